@@ -1,0 +1,94 @@
+"""The `general` section: settings for the whole run."""
+
+import re
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from vega.config.dialect import Treatment, vega_keys
+from vega.config.values import Count, Index, Positive
+from vega.errors import SettingError
+
+_SAFE_NAME = re.compile(r"[^\W][\w .+=,@-]*")
+_LONGEST_NAME_BYTES = 120
+
+
+def unsafe_name_reason(name: str) -> str | None:
+    """Say why a task id or step name cannot name a folder, if it cannot."""
+    if not _SAFE_NAME.fullmatch(name):
+        return f"{name!r} names a folder, so it must start with a letter or digit and hold only those and ' _.+=,@-'"
+    return f"a name may have {_LONGEST_NAME_BYTES} bytes" if len(name.encode()) > _LONGEST_NAME_BYTES else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings:
+    task_id: str | None = None
+    local_base_path: str = "tasks"
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
+        no_effect="best_model_subpath result_subpath use_dloop output_subpath log_subpath worker_subpath",
+        unsupported="backup_base_path",
+    )
+
+    def __post_init__(self) -> None:
+        if self.task_id is not None and (reason := unsafe_name_reason(self.task_id)):
+            raise SettingError("task_id", reason)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    timeout: Positive | None = None
+    env: list[str] = field(default_factory=list)
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="eval_count evaluate_timeout")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggerSettings:
+    level: Literal["debug", "info", "warn", "warning", "error", "critical"] = "info"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings:
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
+        no_effect="""master_ip listen_port hccl_port num_workers num_nodes num_workers_per_node show_all_ranks
+            enable_broadcast_buffers horovod hccl hccl_server_ip""",
+        unsupported="slaves standalone_boot",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneralSettings:
+    plugins: list[str] | str = field(default_factory=list)
+    requires: list[str] = field(default_factory=list)
+    seed: Index | None = None
+    budget: str | None = None
+    backend: Literal["pytorch", "p", "tensorflow", "t", "mindspore", "m"] = "pytorch"
+    device_category: Literal["GPU", "CPU", "NPU"] = "GPU"
+    workers: Count | None = None
+    parallel_search: bool = False
+    parallel_fully_train: bool = False
+    devices_per_trainer: Count = 1
+    clean_worker_dir: bool = True
+    skip_trainer_error: bool = True
+    stop_after_failures: Index = 5
+    task: TaskSettings = TaskSettings()
+    worker: WorkerSettings = field(default_factory=WorkerSettings)
+    logger: LoggerSettings = LoggerSettings()
+    cluster: ClusterSettings = ClusterSettings()
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
+        no_effect="""device_evaluate_before_train python_command data_format TF_CPP_MIN_LOG_LEVEL ms_execute_mode
+            dataset_sink_mode calc_params_each_epoch dft workers_num env message_port step_name""",
+        unsupported="quota security",
+    )
+
+    def unsupported(self) -> dict[str, str]:
+        """Return the keys whose values this version cannot honour, each with the reason."""
+        reasons = {
+            "backend": self.backend[0] != "p" and "this version trains with pytorch only",
+            "device_category": self.device_category == "NPU" and "this version runs on CPU and GPU only",
+            "devices_per_trainer": self.devices_per_trainer > 1
+            and f"asks for {self.devices_per_trainer} devices, but in this version a trial runs on one",
+            "budget": self.budget is not None and "this version cannot plan a run to a time budget",
+        }
+        return {key: reason for key, reason in reasons.items() if reason}

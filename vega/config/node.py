@@ -1,0 +1,147 @@
+"""The configuration tree. It never changes, and every value knows where it was written."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+from vega.errors import InputError
+
+MAX_DEPTH = 50
+MAX_VALUES = 200_000
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a value was written: a file (or flag), a line and a key path."""
+
+    source: str = ""
+    line: int | None = None
+    path: str = ""
+
+    def below(self, key: str | int) -> "Origin":
+        step = f"[{key}]" if isinstance(key, int) else f".{key}" if self.path else key
+        return Origin(self.source, self.line, self.path + step)
+
+    def __str__(self) -> str:
+        place = f"{self.source}:{self.line}" if self.line else self.source
+        return ": ".join(filter(None, [place, self.path]))
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A scalar, a tuple of nodes, or a dict of nodes."""
+
+    value: Any = None
+    origin: Origin = Origin()
+    text: str | None = None  # a scalar as it was typed, so that `task_id: 1.10` keeps its zero
+
+    @classmethod
+    def of(cls, value: Any, origin: Origin = Origin()) -> "Node":
+        """Wrap plain Python data."""
+        remaining = iter(range(MAX_VALUES))
+
+        def wrap(value: Any, origin: Origin, depth: int) -> Node:
+            if depth > MAX_DEPTH:
+                raise InputError(f"{origin}: nested more than {MAX_DEPTH} levels deep")
+            if next(remaining, None) is None:
+                raise InputError(f"{origin}: more than {MAX_VALUES:,} values")
+            if hasattr(value, "tolist"):
+                value = value.tolist()
+            if isinstance(value, Mapping):
+                return cls({str(k): wrap(v, origin.below(str(k)), depth + 1) for k, v in value.items()}, origin)
+            if isinstance(value, list | tuple | range):
+                return cls(tuple(wrap(v, origin.below(i), depth + 1) for i, v in enumerate(value)), origin)
+            if isinstance(value, PurePath):
+                return cls(str(value), origin)
+            if value is None or isinstance(value, bool | int | float | str):
+                return cls(value, origin)
+            raise InputError(
+                f"{origin}: a {type(value).__name__} cannot be stored as a setting; use numbers, text, lists and "
+                "mappings, and name a registered class by its name"
+            )
+
+        return wrap(value, origin, 0)
+
+    @property
+    def given(self) -> bool:
+        return self.value is not None
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.value, dict)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.value, tuple)
+
+    @property
+    def entries(self) -> Mapping[str, "Node"]:
+        """The children of a mapping; empty for anything else."""
+        return self.value if self.is_mapping else {}
+
+    @property
+    def items(self) -> tuple["Node", ...]:
+        """The members of a list. A lone value counts as a list of one."""
+        return self.value if self.is_list else (self,) if self.given else ()
+
+    @property
+    def as_text(self) -> str:
+        return self.text if self.text is not None else str(self.plain())
+
+    def __getitem__(self, key: str) -> "Node":
+        """Return a child, or an empty node that points at where the child would be."""
+        return self.entries.get(key) or Node(None, self.origin.below(key))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.entries
+
+    def plain(self) -> Any:
+        """Return a fresh copy as plain Python data."""
+        if self.is_mapping:
+            return {key: child.plain() for key, child in self.value.items()}
+        if self.is_list:
+            return [child.plain() for child in self.value]
+        return self.value
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.value if self.is_list else self.entries.values():
+            yield from child.walk()
+
+    def with_entries(self, entries: Mapping[str, "Node"]) -> "Node":
+        return Node({**self.entries, **entries}, self.origin)
+
+    def without(self, *keys: str) -> "Node":
+        if not self.is_mapping:
+            return self
+        return Node({key: child for key, child in self.value.items() if key not in keys}, self.origin)
+
+    def merged(self, over: "Node", whole: frozenset[str] = frozenset()) -> "Node":
+        """Lay another tree over this one. Mappings merge, except under the keys in `whole`."""
+        if not (self.is_mapping and over.is_mapping):
+            return over
+        entries = {key: new if key in whole else self[key].merged(new, whole) for key, new in over.value.items()}
+        return Node({**self.value, **entries}, over.origin)
+
+    def with_path(self, dotted_key: str, new: "Node") -> "Node":
+        """Lay a value over a dotted key, in which a number indexes a list."""
+        key, _, rest = dotted_key.partition(".")
+        if self.is_list and key.isdecimal():
+            index, members = int(key), list(self.value)
+            if index >= len(members):
+                raise InputError(f"{new.origin}: there is no item {index} in the list at {self.origin}")
+            members[index] = members[index].with_path(rest, new) if rest else members[index].merged(new)
+            return Node(tuple(members), self.origin)
+        child = self.entries.get(key) or Node(None, new.origin)
+        return self.with_entries({key: child.with_path(rest, new) if rest else child.merged(new)})
+
+    def map_text(self, change: Callable[[str], str]) -> "Node":
+        """Return the tree with a function applied to every string."""
+        if self.is_mapping:
+            return Node({key: child.map_text(change) for key, child in self.value.items()}, self.origin)
+        if self.is_list:
+            return Node(tuple(child.map_text(change) for child in self.value), self.origin)
+        if isinstance(self.value, str) and (changed := change(self.value)) != self.value:
+            return replace(self, value=changed, text=None)
+        return self

@@ -1,0 +1,184 @@
+"""YAML and JSON text to a tree of nodes, within limits and without evaluating anything."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vega.config.findings import ConfigError, Findings, refusal
+from vega.config.node import MAX_DEPTH, MAX_VALUES, Node, Origin
+from vega.config.scalars import as_number, parse_scalar
+from vega.config.text import read_text
+
+_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_STANDARD = "tag:yaml.org,2002:"
+_COLLECTION_TAGS = {None, "!", *(_STANDARD + name for name in ("map", "seq", "python/tuple"))}
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")
+_CURLY_QUOTES = "\u2018\u201c"
+
+
+def read_file(path: Path, findings: Findings) -> Node:
+    """Read a file. Mistakes that leave the rest readable go to `findings`; others raise ConfigError."""
+    text = read_text(path)
+    if path.suffix.lower() == ".json":
+        text = _json_as_yaml(text, str(path))
+    return parse(text, str(path), findings)
+
+
+def parse(text: str, source: str, findings: Findings) -> Node:
+    try:
+        return _TreeBuilder(text, source, findings).document()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text, source) from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise refusal(Origin(source), f"not valid YAML: {error}") from error
+
+
+@dataclass
+class _Anchor:
+    node: Node
+    values: int
+    depth: int
+
+
+class _TreeBuilder:
+    def __init__(self, text: str, source: str, findings: Findings) -> None:
+        self._events = yaml.parse(text, Loader=_PARSER)
+        self._source = source
+        self._findings = findings
+        self._anchors: dict[str, _Anchor] = {}
+        self._values = 0
+        self._deepest = 0
+
+    def document(self) -> Node:
+        found = Node(None, Origin(self._source))
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                node = self._node(event, self._at(event, ""), 0)
+                if node.given and found.given:
+                    raise refusal(node.origin, "a second document starts here; remove the '---' above it")
+                found = node if node.given else found
+        return found
+
+    def _at(self, event: Any, path: str) -> Origin:
+        return Origin(self._source, event.start_mark.line + 1, path)
+
+    def _count(self, values: int, depth: int, origin: Origin) -> None:
+        self._values += values
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise refusal(replace(origin, path=""), f"nested more than {MAX_DEPTH} levels deep")
+        if self._values > MAX_VALUES:
+            raise refusal(origin, f"more than {MAX_VALUES:,} values, counting what aliases expand to")
+
+    def _node(self, event: Any, origin: Origin, depth: int) -> Node:
+        if isinstance(event, yaml.AliasEvent):
+            anchor = self._anchors.get(event.anchor or "")
+            if anchor is None:
+                raise refusal(origin, f"the alias *{event.anchor} has no complete anchor above it")
+            self._count(anchor.values, depth + anchor.depth, origin)
+            return replace(anchor.node, origin=origin)
+        values_before, deepest_before, self._deepest = self._values, self._deepest, 0
+        self._count(1, depth, origin)
+        if isinstance(event, yaml.ScalarEvent):
+            node = self._scalar(event, origin)
+        elif event.tag not in _COLLECTION_TAGS:
+            raise _bad_tag(event.tag, origin)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = self._sequence(origin, depth)
+        else:
+            node = self._mapping(origin, depth)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchor(node, self._values - values_before, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest_before)
+        return node
+
+    def _scalar(self, event: Any, origin: Origin) -> Node:
+        text, tag = event.value, (event.tag or "").removeprefix(_STANDARD)
+        if tag in ("str", "!") or (not tag and event.style):
+            return Node(text, origin, text)
+        if tag not in ("", "int", "float", "bool", "null"):
+            raise _bad_tag(event.tag, origin)
+        value = parse_scalar(text)
+        if tag == "float" and as_number(value) is not None:
+            value = float(value)
+        if tag and type(value).__name__ != tag.replace("null", "NoneType"):
+            self._findings.error(Node(None, origin), f"{text!r} is not a valid !!{tag}")
+        elif isinstance(value, str):
+            self._check_typography(text, origin)
+        return Node(value, origin, text)
+
+    def _check_typography(self, text: str, origin: Origin) -> None:
+        """Catch what pasting from a web page or word processor leaves in unquoted text."""
+        if space := _ODD_SPACE.search(text[:1] + text[-1:] + "".join(re.findall("[:-](.)", text))):
+            message = f"a special space (U+{ord(space[0]):04X}) stands where a plain one belongs; retype it"
+            self._findings.error(Node(None, origin), message)
+        elif text and text[0] in _CURLY_QUOTES:
+            self._findings.error(Node(None, origin), f"{text} is in typographic quotes; use straight ones")
+
+    def _sequence(self, origin: Origin, depth: int) -> Node:
+        items: list[Node] = []
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            items.append(self._node(event, self._at(event, origin.below(len(items)).path), depth + 1))
+        return Node(tuple(items), origin)
+
+    def _mapping(self, origin: Origin, depth: int) -> Node:
+        entries: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key_node = self._node(event, self._at(event, origin.path), depth + 1)
+            if key_node.is_mapping or key_node.is_list:
+                raise refusal(key_node.origin, "a key must be a word; quote a value that starts with '{' or '['")
+            key = key_node.as_text
+            child = self._node(next(self._events), key_node.origin.below(key), depth + 1)
+            if key == "<<" and not getattr(event, "style", None):
+                for base in child.items:
+                    if not base.is_mapping:
+                        self._findings.error(base, "'<<' takes a mapping or a list of mappings")
+                    merged = {**base.entries, **merged}
+            elif key in entries:
+                self._findings.error(child, f"duplicate key; it is also on line {entries[key].origin.line}")
+            else:
+                entries[key] = child
+        return Node(merged | entries, origin)
+
+
+def _bad_tag(tag: str, origin: Origin) -> ConfigError:
+    return refusal(origin, f"the tag {tag.replace(_STANDARD, '!!')} is not allowed: a file holds plain data only")
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> ConfigError:
+    lines = text.split("\n")
+    mark = error.problem_mark or error.context_mark
+    index = min(mark.line, len(lines) - 1) if mark else 0
+    start = min(error.context_mark.line, index) if error.context_mark else index
+    for suspect in (index, start, max(index - 1, 0)):
+        if space := _ODD_SPACE.search(lines[suspect]):
+            message = f"a special space (U+{ord(space[0]):04X}) stands where a plain one belongs; retype it"
+            return refusal(Origin(source, suspect + 1), message)
+        if re.match(r"[ -]*\t", lines[suspect]):
+            return refusal(Origin(source, suspect + 1), "a tab is used to indent; YAML needs spaces")
+    context = f" ({error.context}, from line {start + 1})" if error.context else ""
+    hint = "; quote a value that starts with '{'" if re.search(r": *\{\w+\}", lines[index]) else ""
+    return refusal(Origin(source, index + 1), f"not valid YAML: {error.problem}{context}{hint}")
+
+
+def _json_as_yaml(text: str, source: str) -> str:
+    """Check JSON's own syntax, then respell the few things that the YAML parser would read differently."""
+    try:
+        json.loads(text, parse_int=str)
+    except json.JSONDecodeError as error:
+        raise refusal(Origin(source, error.lineno), f"not valid JSON: {error.msg}") from error
+    except RecursionError as error:
+        raise refusal(Origin(source), f"nested more than {MAX_DEPTH} levels deep") from error
+
+    def respell(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return {"\t": " ", "NaN": ".nan", "Infinity": ".inf"}[match[0]]
+        escaped = (c if " " <= c <= "~" and c not in '"\\' else f"\\U{ord(c):08x}" for c in json.loads(match[1]))
+        return f'"{"".join(escaped)}"' + (": " + "\n" * match[2].count("\n") if match[2] else "")
+
+    return re.sub(r'("(?:[^"\\]|\\.)*")(\s*:)?|\t|NaN|Infinity', respell, text)

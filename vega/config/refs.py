@@ -1,0 +1,50 @@
+"""`ref:` lets a section of a step start from another section."""
+
+from vega.config.findings import Findings, suggestion
+from vega.config.node import MAX_DEPTH, Node
+
+_REPLACED_WHOLE = frozenset({"loss", "metric", "lr_scheduler", "optim", "model_desc", "transforms"})
+_NEVER_INHERITED = ("callbacks", "lazy_built", "max_train_steps", "with_train")
+
+
+class RefResolver:
+    """Resolves in dependency order, so a chain may run through later sections."""
+
+    def __init__(self, root: Node, findings: Findings) -> None:
+        self._root = root
+        self._findings = findings
+
+    def step(self, name: str) -> Node | None:
+        """Return a step with its sections resolved, or None if a `ref` is broken."""
+        step = self._root[name]
+        errors = self._findings.error_count
+        resolved = {key: self._resolve(section, [f"{name}.{key}"]) for key, section in step.entries.items()}
+        return step.with_entries(resolved) if self._findings.error_count == errors else None
+
+    def _resolve(self, section: Node, trail: list[str]) -> Node:
+        if "ref" not in section:
+            return section
+        ref, own = section["ref"], section.without("ref")
+        target = self._target(ref, trail)
+        return target.without(*_NEVER_INHERITED).merged(own, _REPLACED_WHOLE) if target else own
+
+    def _target(self, ref: Node, trail: list[str]) -> Node | None:
+        if not isinstance(ref.value, str):
+            return self._refuse(ref, "needs a dotted path such as 'search.trainer'")
+        if len(trail) > MAX_DEPTH:
+            return self._refuse(ref, f"the chain of refs is longer than {MAX_DEPTH}")
+        node, path = self._root, ""
+        for key in ref.value.split("."):
+            if key not in node:
+                owner = f"'{path}'" if path else "the file"
+                return self._refuse(ref, f"{owner} has no '{key}'{suggestion(key, node.entries)}")
+            node, path = node[key], f"{path}.{key}".lstrip(".")
+            if "ref" in node:
+                if path in trail:
+                    return self._refuse(ref, f"refs form a cycle: {' -> '.join([*trail[trail.index(path) :], path])}")
+                node = self._resolve(node, [*trail, path])
+        return node if node.is_mapping else self._refuse(ref, f"'{ref.value}' is not a section")
+
+    def _refuse(self, ref: Node, message: str) -> Node | None:
+        self._findings.error(ref, message)
+        return None

@@ -1,0 +1,62 @@
+"""The errors that we raise on purpose. Each is complete enough to be shown without a traceback."""
+
+import traceback
+from collections.abc import Iterator
+
+from vega.users_code import is_users_file
+
+
+class VegaError(Exception):
+    """Base of our errors."""
+
+    exit_status = 1
+
+
+class InputError(VegaError):
+    """A file, flag, data set or task folder cannot be used. Found before any work."""
+
+    exit_status = 2
+
+
+class RunFailed(VegaError):
+    """A step could not deliver its result."""
+
+
+class TrialFailed(VegaError):
+    """A trial ran, but has no usable result."""
+
+
+class SettingError(InputError, ValueError):
+    """Raised by a constructor to blame one of its arguments; the checker adds the file and line."""
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(key, reason)
+        self.key = key
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.reason}"
+
+
+def describe(error: BaseException) -> str:
+    """Say in a line or so what went wrong."""
+    if isinstance(error, VegaError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def describe_with_place(error: BaseException) -> str:
+    """As `describe`, and with the last line of the user's own code that the error passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+    place = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames and not isinstance(error, VegaError) else ""
+    return describe(error) + place
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield an error and those that led to it."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__ or link.__context__

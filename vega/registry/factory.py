@@ -1,0 +1,160 @@
+"""The registry, which is the only mutable global."""
+
+import copy
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from types import ModuleType
+from typing import Any, ClassVar, TypeVar
+
+from vega.registry.builtins import BUILT_INS, NAMESPACES
+from vega.registry.kinds import ClassType, kind_label
+from vega.registry.scope import current_scope
+
+Component = TypeVar("Component", bound=Callable[..., Any])
+Loader = Callable[[], Any]
+
+
+class ClassFactory:
+    """Maps a kind and a name to a class or function."""
+
+    __registry__: ClassVar[dict[str, dict[str, Any]]] = {}
+    _deferred: ClassVar[dict[str, dict[str, Loader]]] = {}
+
+    @classmethod
+    def register(cls, type_name: str = ClassType.GENERAL, alias: str | None = None) -> Callable[[Component], Component]:
+        """Decorator that registers a class or function under `alias` or its own name."""
+        if not isinstance(type_name, str):
+            raise TypeError("register needs a kind, as in @ClassFactory.register(ClassType.NETWORK)")
+        return partial(cls.register_cls, type_name=type_name, alias=alias)
+
+    @classmethod
+    def register_cls(cls, t_cls: Component, type_name: str = ClassType.GENERAL, alias: str | None = None) -> Component:
+        name = alias or t_cls.__name__
+        entries = cls.__registry__.setdefault(type_name, {})
+        reloaded = name in entries and _origin(entries[name]) == _origin(t_cls)
+        if not reloaded and (name in entries or name in _built_ins(type_name)):
+            message = f"{_origin(t_cls)} replaces the {kind_label(type_name)} already registered as {name!r}"
+            warnings.warn(message, stacklevel=2)
+        entries[name] = t_cls
+        return t_cls
+
+    @classmethod
+    def register_from_package(cls, package: ModuleType, type_name: str = ClassType.GENERAL) -> None:
+        for name, member in vars(package).items():
+            if not name.startswith("_") and (inspect.isclass(member) or inspect.isfunction(member)):
+                cls.register_cls(member, type_name, alias=name)
+
+    @classmethod
+    def lazy_register(cls, base_pkg: str, pkg_cls_dict: Mapping[str, Iterable[str]]) -> None:
+        """Import a module on the first look-up of one of its names, each `name` or `kind:name`."""
+        for module, names in pkg_cls_dict.items():
+            for entry in names:
+                kind, _, name = entry.rpartition(":")
+                cls._deferred.setdefault(kind, {})[name] = partial(_import, f"{base_pkg}.{module}", name, kind)
+
+    @classmethod
+    def is_exists(cls, type_name: str, cls_name: str | None = None) -> bool:
+        if cls_name is None:
+            return bool(cls.names(type_name))
+        return cls._loader(type_name, cls_name) is not None
+
+    @classmethod
+    def get_cls(cls, type_name: str, t_cls_name: str | None = None) -> Any:
+        """Return a component. Without a name, the one that the running step uses."""
+        name = t_cls_name or _name_in_running_step(type_name)
+        loader = cls._loader(type_name, name)
+        if loader is None:
+            raise ValueError(f"no {kind_label(type_name)} is registered as {name!r}")
+        return loader()
+
+    @classmethod
+    def get_instance(cls, type_name: str, params: str | Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+        given = {"type": params} if params and isinstance(params, str) else copy.deepcopy(dict(params or {}))
+        arguments = given | kwargs
+        if not arguments:
+            return None
+        return cls.get_cls(type_name, arguments.pop("type", None))(**arguments)
+
+    @classmethod
+    def names(cls, type_name: str) -> list[str]:
+        """Return every name of a kind, built-in or not."""
+        tables = (cls.__registry__.get(type_name, {}), cls._deferred.get(type_name, {}))
+        return sorted({*tables[0], *tables[1], *_built_ins(type_name), *_namespace(type_name)}, key=str.lower)
+
+    @classmethod
+    def _loader(cls, kind: str, name: str) -> Loader | None:
+        if name in cls.__registry__.get(kind, {}):
+            return partial(cls.__registry__[kind].get, name)
+        for table in (cls._deferred.get(kind, {}), cls._deferred.get("", {}), _built_ins(kind)):
+            if name in table:
+                return table[name]
+        if name in _namespace(kind):
+            return _namespace(kind)[name]
+        other_cases = [known for known in cls.names(kind) if known.lower() == name.lower()]
+        return cls._loader(kind, other_cases[0]) if other_cases else None
+
+
+def user_entries() -> tuple[dict[tuple[str, str], Any], dict[tuple[str, str], Loader]]:
+    """Return what users have registered, by (kind, name): the components, and the loaders of lazy ones."""
+    components, loaders = (
+        {(kind, name): entry for kind, entries in table.items() for name, entry in entries.items()}
+        for table in (ClassFactory.__registry__, ClassFactory._deferred)
+    )
+    return components, loaders
+
+
+def adopt_entries(components: Mapping[tuple[str, str], Any], loaders: Mapping[tuple[str, str], Loader]) -> None:
+    """Take over another process's `user_entries`."""
+    for (kind, name), component in components.items():
+        ClassFactory.__registry__.setdefault(kind, {})[name] = component
+    for (kind, name), loader in loaders.items():
+        ClassFactory._deferred.setdefault(kind, {})[name] = loader
+
+
+def _origin(component: Any) -> str:
+    return f"{getattr(component, '__module__', '?')}.{getattr(component, '__qualname__', component)}"
+
+
+def _import(module_name: str, attribute: str, kind: str | None = None) -> Any:
+    module = importlib.import_module(module_name)
+    registered = ClassFactory.__registry__.get(kind or "", {})
+    return registered[attribute] if attribute in registered else getattr(module, attribute)
+
+
+@cache
+def _built_ins(kind: str) -> dict[str, Loader]:
+    return {
+        entry.partition("=")[0]: partial(_import, module, entry.rpartition("=")[2])
+        for module, entries in BUILT_INS.get(kind, {}).items()
+        for entry in entries.split()
+    }
+
+
+@cache
+def _namespace(kind: str) -> dict[str, Loader]:
+    if kind not in NAMESPACES:
+        return {}
+    module_name, base_name = NAMESPACES[kind]
+    module = importlib.import_module(module_name)
+    base = getattr(module, base_name)
+    return {
+        name: partial(getattr, module, name)
+        for name, member in vars(module).items()
+        if not name.startswith("_") and inspect.isclass(member) and issubclass(member, base) and member is not base
+    }
+
+
+def _name_in_running_step(kind: str) -> str:
+    try:
+        section: Any = current_scope().section
+    except LookupError:
+        section = {}
+    for key in kind.split("."):
+        section = section.get(key) or {}
+    default = {ClassType.TRAINER: "Trainer", ClassType.HOST_EVALUATOR: "HostEvaluator"}.get(kind)
+    if name := section.get("type", default):
+        return str(name)
+    raise ValueError(f"no name was given, and no running step names a {kind_label(kind)}")

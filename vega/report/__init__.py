@@ -1,0 +1,6 @@
+"""The records of a task, and the files that are views of them."""
+
+from vega.report.server import ReportServer
+from vega.report.vega_record import ReportRecord
+
+__all__ = ["ReportRecord", "ReportServer"]

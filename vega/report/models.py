@@ -1,0 +1,84 @@
+"""The result that one step hands to the next, and reading it from a folder in Vega's layout."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vega.config.dotted import flatten
+from vega.config.findings import raising, refusal
+from vega.config.reader import read_file
+from vega.errors import InputError
+from vega.report.ranking import rank_key
+from vega.report.records import Metrics, Objectives, TrialRecord
+from vega.storage.layout import weights_name
+
+FITTED_KEY = "fitted_to"
+_MODEL_FILE = re.compile(r"(?:desc|hps)_([0-9]+)\.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """A chosen model: its network description, flat hyperparameters, metrics and weights file."""
+
+    id: int
+    desc: dict[str, Any] = field(default_factory=dict)
+    hps: dict[str, Any] = field(default_factory=dict)
+    performance: Metrics = field(default_factory=dict)
+    weights: Path | None = None
+    fitted_to: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, trial: TrialRecord, folder: Path | None) -> "Model":
+        """Return a trial's model, whose weights are in `folder` if it has any."""
+        return cls(
+            id=trial.id,
+            desc=trial.desc,
+            hps=trial.hps,
+            performance=trial.performance,
+            weights=_weights_in(folder, trial.id),
+            fitted_to=trial.fitted_to,
+        )
+
+
+def read_models(folder: Path) -> list[Model]:
+    """Return the models in a step's output folder, by id. Either a description or hyperparameters suffice."""
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}")
+    numbers = {match[1] for path in folder.iterdir() if (match := _MODEL_FILE.fullmatch(path.name))}
+    return sorted((_read_model(folder, number) for number in numbers), key=lambda model: model.id)
+
+
+def find_model(path: Path) -> Model:
+    """Return the model that a file belongs to, or a folder's best by validation accuracy and then loss."""
+    if path.is_file() and (match := re.fullmatch(r"\w+_([0-9]+)", path.stem)):
+        return _read_model(path.parent, match[1])
+    if not (models := read_models(path)):
+        raise InputError(f"{path} holds no desc_N.json or hps_N.json")
+    criteria: list[Objectives] = [{"accuracy": "max"}, {"loss": "min"}]
+    return min(models, key=lambda model: [rank_key(model.performance, criterion)[0] for criterion in criteria])
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    with raising() as findings:
+        node = read_file(path, findings)
+    if not node.is_mapping:
+        raise refusal(node.origin, "expected a mapping of keys to values")
+    return dict(node.plain())
+
+
+def _read_model(folder: Path, number: str) -> Model:
+    paths = (folder / f"{kind}_{number}.json" for kind in ("desc", "hps", "performance"))
+    desc, hps, performance = (read_mapping(path) if path.exists() else {} for path in paths)
+    return Model(
+        id=int(number),
+        fitted_to=desc.pop(FITTED_KEY, None) or {},
+        desc=desc,
+        hps=flatten(hps),
+        performance=performance,
+        weights=_weights_in(folder, int(number)),
+    )
+
+
+def _weights_in(folder: Path | None, trial: int) -> Path | None:
+    return path if folder and (path := folder / weights_name(trial)).is_file() else None

@@ -1,0 +1,37 @@
+"""Which results are best. One that is missing or not finite never is."""
+
+import math
+from collections.abc import Iterable
+
+from vega.report.records import Metrics, Objectives, Status, TrialRecord
+
+
+def is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def costs(performance: Metrics, objectives: Objectives) -> tuple[float, ...] | None:
+    """Return the objectives' values, signed so that lower is better, or None if one is unusable."""
+    values = [performance.get(name) for name in objectives]
+    if not all(map(is_finite, values)):
+        return None
+    return tuple(performance[name] if way == "min" else -performance[name] for name, way in objectives.items())
+
+
+def rank_key(performance: Metrics, objectives: Objectives) -> tuple[float, ...]:
+    """Sort key that puts the best first and, among equals, the smaller network."""
+    size = performance.get("parameters")
+    return (*(costs(performance, objectives) or [math.inf] * len(objectives)), size if size is not None else 0)
+
+
+def pareto_front(trials: Iterable[TrialRecord], objectives: Objectives) -> list[TrialRecord]:
+    """Return the finished trials that no other beats or equals on every objective, best first."""
+    usable = [t for t in trials if t.status is Status.FINISHED and costs(t.performance, objectives) is not None]
+    front: list[tuple[tuple[float, ...], TrialRecord]] = []
+    for trial in sorted(usable, key=lambda trial: (rank_key(trial.performance, objectives), trial.id)):
+        cost = rank_key(trial.performance, objectives)[:-1]
+        # The newest member is likeliest to dominate, and with two objectives it decides alone.
+        rivals = front[-1:] if len(objectives) <= 2 else reversed(front)
+        if not any(all(a <= b for a, b in zip(other, cost, strict=True)) for other, _ in rivals):
+            front.append((cost, trial))
+    return [trial for _, trial in front]

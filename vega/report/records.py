@@ -1,0 +1,59 @@
+"""What is known of a trial and of a step."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+Direction = Literal["min", "max"]
+Objectives = dict[str, Direction]
+Metrics = dict[str, Any]
+
+PASSED_ON = "handed on the models that it was given"  # the message of a step that made none
+
+
+class Status(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    PAUSED = "paused"
+    STOPPED = "stopped"
+    INTERRUPTED = "interrupted"
+    FINISHED = "finished"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialRecord:
+    id: int
+    status: Status = Status.RUNNING
+    seed: int = 0
+    attempt: int = 1
+    hps: dict[str, Any] = field(default_factory=dict)
+    desc: dict[str, Any] = field(default_factory=dict)
+    fitted_to: dict[str, Any] = field(default_factory=dict)  # what the network took from the data
+    performance: Metrics = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)  # an algorithm's own notes, such as a rung
+    epochs: int = 0
+    total_epochs: int | None = None
+    seconds: float = 0.0
+    worker: int | None = None
+    error: str | None = None
+    traceback: str | None = None
+    started: float | None = None
+    ended: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecord:
+    name: str
+    type: str
+    position: int
+    status: Status = Status.PENDING
+    message: str | None = None
+    seconds: float = 0.0
+    started: float | None = None
+    ended: float | None = None
+    objectives: Objectives = field(default_factory=dict)
+    planned_trials: int | None = None
+    samples: dict[str, int] = field(default_factory=dict)
+    best: list[int] = field(default_factory=list)  # the published models, best first
+    basis: dict[str, Any] = field(default_factory=dict)  # what its work depends on; compared on resume

@@ -1,0 +1,147 @@
+"""ReportServer: the one writer of a task's records. It lives in the driver and opens no port."""
+
+import os
+import random
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vega.config.dotted import nest
+from vega.registry.scope import current_scope
+from vega.report import database, views
+from vega.report.models import Model, read_models
+from vega.report.ranking import pareto_front
+from vega.report.records import Status, TrialRecord
+from vega.report.store import RecordStore
+from vega.report.vega_record import ReportRecord, vega_fields
+from vega.storage.layout import TaskFolder
+
+
+class ReportServer:
+    """Queries a task's records: `ReportServer(task_dir)` any task, `ReportServer()` the one that is running."""
+
+    store: RecordStore
+    folder: TaskFolder | None
+
+    def __init__(self, task_dir: str | os.PathLike[str] | None = None) -> None:
+        if task_dir is None:
+            try:
+                scope = current_scope()
+            except LookupError:
+                raise LookupError("no pipeline is running; open a task with ReportServer(task_dir)") from None
+            if scope.reports is not None:
+                self.store, self.folder = scope.reports.store, scope.reports.folder
+                return
+            task_dir = scope.task_dir
+        self.folder = TaskFolder(Path(task_dir or "").expanduser().absolute())
+        self.store = RecordStore(database.open_for_reading(self.folder.database))
+
+    @classmethod
+    @contextmanager
+    def writing(cls, folder: TaskFolder | None) -> Iterator["ReportServer"]:
+        """Open a task for its driver. Without a folder, the records are kept in memory."""
+        connection: sqlite3.Connection = database.open_for_writing(folder.database) if folder else database.in_memory()
+        server = cls.__new__(cls)
+        server.store, server.folder = RecordStore(connection), folder
+        try:
+            yield server
+        finally:
+            database.close_writer(connection)
+
+    def __enter__(self) -> "ReportServer":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.store.close()
+
+    def models(self, step_name: str) -> list[Model]:
+        """Return what a step published, best first."""
+        folder = self.folder.step_output(step_name) if self.folder else None
+        trials = (self.store.trial(step_name, trial) for trial in self.store.step(step_name).best)
+        return [Model.of(trial, folder) for trial in trials if trial]
+
+    def epochs(self, step_name: str, worker_id: int) -> list[dict[str, Any]]:
+        """Return a trial's learning curve: each epoch's number and metrics."""
+        return [{"epoch": epoch, **metrics} for epoch, metrics in self.store.epochs(step_name, worker_id).items()]
+
+    def publish(self, step_name: str, trials: Iterable[TrialRecord]) -> None:
+        """Make these trials the step's result, in its output folder and then in its record."""
+        models = [Model.of(trial, self._weights_folder(step_name, trial.id)) for trial in trials]
+        if self.folder:
+            views.publish(self.folder.step_output(step_name), models)
+        self.store.update_step(step_name, best=[model.id for model in models])
+
+    # Vega's queries
+
+    @property
+    def all_records(self) -> list[ReportRecord]:
+        return [record for step in self.store.steps() for record in self.get_step_records(step.name)]
+
+    def get_step_records(self, step_name: str | None = None) -> list[ReportRecord]:
+        step_name = self._or_current(step_name)
+        return self._as_vega(step_name, self.store.trials(step_name))
+
+    def get_record(self, step_name: str, worker_id: int) -> ReportRecord:
+        trial = self.store.trial(step_name, int(worker_id))
+        if trial is None:
+            raise LookupError(f"step {step_name!r} has no trial {worker_id}")
+        return self._as_vega(step_name, [trial])[0]
+
+    def get_last_record(self) -> ReportRecord | None:
+        return next(reversed(self.all_records), None)
+
+    def get_pareto_front_records(
+        self,
+        step_name: str | None = None,
+        nums: int | None = None,
+        selected_key: Sequence[int] | None = None,
+        choice: object = None,
+    ) -> list[ReportRecord]:
+        """Return the front, best first: among the ids in `selected_key` if given, or one at random with `choice`."""
+        step_name = self._or_current(step_name)
+        front = self._front(step_name, selected_key)
+        return self._as_vega(step_name, [random.choice(front)] if choice and front else front)
+
+    def pareto_front(self, step_name: str | None = None) -> list[ReportRecord]:
+        return self.get_pareto_front_records(step_name)
+
+    def print_best(self, step_name: str | None = None) -> list[dict[str, Any]]:
+        return [{"worker_id": r.worker_id, "performance": r.performance} for r in self.pareto_front(step_name)]
+
+    def output_pareto_front(self, step_name: str) -> None:
+        self.publish(step_name, self._front(step_name))
+
+    def output_step_all_records(self, step_name: str) -> None:
+        self.publish(step_name, (trial for trial in self.store.trials(step_name) if trial.status is Status.FINISHED))
+
+    @staticmethod
+    def load_records_from_model_folder(folder: str | os.PathLike[str]) -> list[ReportRecord]:
+        return [
+            ReportRecord(
+                worker_id=model.id,
+                desc=model.desc,
+                hps=nest(model.hps),
+                performance=model.performance,
+                weights_file=model.weights and str(model.weights),
+            )
+            for model in read_models(Path(folder))
+        ]
+
+    def _front(self, step_name: str, among: Sequence[int] | None = None) -> list[TrialRecord]:
+        trials = (trial for trial in self.store.trials(step_name) if among is None or trial.id in among)
+        return pareto_front(trials, self.store.step(step_name).objectives)
+
+    def _or_current(self, step_name: str | None) -> str:
+        try:
+            return step_name or current_scope().step_name
+        except LookupError:
+            return self.store.steps()[-1].name
+
+    def _weights_folder(self, step_name: str, trial: int) -> Path | None:
+        return self.folder.weights_folder(step_name, trial) if self.folder else None
+
+    def _as_vega(self, step_name: str, trials: Iterable[TrialRecord]) -> list[ReportRecord]:
+        objectives = self.store.step(step_name).objectives
+        return [ReportRecord(**vega_fields(step_name, trial, objectives, self.folder)) for trial in trials]

@@ -1,0 +1,49 @@
+"""A task as `vega status` shows it."""
+
+from pathlib import Path
+from typing import Any
+
+from vega.report.records import Status, StepRecord, TrialRecord
+from vega.report.server import ReportServer
+from vega.storage.layout import TaskFolder
+from vega.storage.lock import is_held
+
+_TRIAL_FIELDS = ("id", "status", "hps", "desc", "epochs", "performance", "seconds", "error", "traceback")
+
+
+def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
+    folder = TaskFolder(task_dir.expanduser().absolute())
+    alive = is_held(folder.lock)  # asked first: a driver that ends in between has recorded how it ended
+
+    def seen(status: Status) -> str:
+        """A killed driver cannot record its own death."""
+        return (Status.INTERRUPTED if status is Status.RUNNING and not alive else status).value
+
+    def trial_status(trial: TrialRecord) -> dict[str, Any]:
+        return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {"status": seen(trial.status)}
+
+    def step_status(step: StepRecord) -> dict[str, Any]:
+        best = filter(None, (server.store.trial(step.name, trial) for trial in step.best))
+        return {
+            "name": step.name,
+            "type": step.type,
+            "status": seen(step.status),
+            "message": step.message,
+            "seconds": step.seconds,
+            "objectives": step.objectives,
+            "samples": step.samples,
+            "planned_trials": step.planned_trials,
+            "best": step.best,
+            "trials": [trial_status(trial) for trial in (best if only_best else server.store.trials(step.name))],
+        }
+
+    with ReportServer(folder.root) as server, server.store.transaction():
+        task = server.store.task()
+        return {
+            "task_id": folder.root.name,
+            "task_dir": str(folder.root),
+            "status": seen(Status(task.get("status", Status.RUNNING))),
+            "message": task.get("message"),
+            "seed": task.get("seed"),
+            "steps": [step_status(step) for step in server.store.steps()],
+        }

@@ -1,0 +1,145 @@
+"""Reading and writing records. All SQL is here."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from vega.report.records import Metrics, Status, StepRecord, TrialRecord
+
+_SYNC_INTERVAL_SECONDS = 1.0
+_STEP = "(SELECT key FROM steps WHERE name = ? AND generation = 0)"
+
+
+class RecordStore:
+    """Steps are addressed by name. Those that were run again keep their rows under a generation above 0."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self._logged = connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
+        self._synced_at = 0.0
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @contextmanager
+    def transaction(self, *, sync: bool = False) -> Iterator[None]:
+        """Commit all or nothing. Every commit survives a kill; one a second, and any with `sync`, a power cut too."""
+        now = time.monotonic()
+        sync = self._logged and (sync or now - self._synced_at > _SYNC_INTERVAL_SECONDS)
+        if self._logged:
+            self._connection.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
+        if sync:
+            self._synced_at = now
+        try:
+            self._connection.execute("BEGIN")
+            yield
+            self._connection.execute("COMMIT")
+        finally:
+            if self._connection.in_transaction:
+                self._connection.execute("ROLLBACK")
+
+    def task(self) -> dict[str, Any]:
+        return {key: json.loads(value) for key, value in self._connection.execute("SELECT key, value FROM task")}
+
+    def save_task(self, **facts: Any) -> None:
+        rows = [(key, json.dumps(value)) for key, value in facts.items()]
+        self._connection.executemany("INSERT OR REPLACE INTO task VALUES (?, ?)", rows)
+
+    def steps(self) -> list[StepRecord]:
+        rows = self._connection.execute("SELECT record FROM steps WHERE generation = 0")
+        return sorted((_step(text) for (text,) in rows), key=lambda step: step.position)
+
+    def step(self, name: str) -> StepRecord:
+        row = self._connection.execute(f"SELECT record FROM steps WHERE key = {_STEP}", (name,)).fetchone()
+        if row is None:
+            raise LookupError(f"the task has no step named {name!r}")
+        return _step(row[0])
+
+    def save_step(self, step: StepRecord) -> None:
+        self._connection.execute(
+            "INSERT INTO steps (name, record) VALUES (?, ?) "
+            "ON CONFLICT (name, generation) DO UPDATE SET record = excluded.record",
+            (step.name, json.dumps(vars(step))),
+        )
+
+    def update_step(self, name: str, **changes: Any) -> StepRecord:
+        step = replace(self.step(name), **changes)
+        with self.transaction(sync=True):
+            self.save_step(step)
+        return step
+
+    def forget_step(self, name: str) -> None:
+        """Drop a step that never started."""
+        self._connection.execute(f"DELETE FROM steps WHERE key = {_STEP}", (name,))
+
+    def set_aside(self, names: list[str]) -> int:
+        """Move steps' rows to a new generation, and return its number."""
+        (generation,) = self._connection.execute("SELECT coalesce(max(generation), 0) + 1 FROM steps").fetchone()
+        rows = [(generation, name) for name in names]
+        self._connection.executemany(f"UPDATE steps SET generation = ? WHERE key = {_STEP}", rows)
+        return int(generation)
+
+    def trials(self, step: str) -> Iterator[TrialRecord]:
+        rows = self._connection.execute(f"SELECT record FROM trials WHERE step = {_STEP} ORDER BY id", (step,))
+        return (_trial(text) for (text,) in rows.fetchall())
+
+    def trial(self, step: str, trial: int) -> TrialRecord | None:
+        query = f"SELECT record FROM trials WHERE step = {_STEP} AND id = ?"
+        row = self._connection.execute(query, (step, trial)).fetchone()
+        return _trial(row[0]) if row else None
+
+    def trial_counts(self, step: str) -> dict[Status, int]:
+        query = f"SELECT status, count(*) FROM trials WHERE step = {_STEP} GROUP BY status"
+        return {Status(status): count for status, count in self._connection.execute(query, (step,))}
+
+    def save_trial(self, step: str, trial: TrialRecord) -> None:
+        self._connection.execute(
+            f"INSERT INTO trials VALUES ({_STEP}, ?, ?, ?) "
+            "ON CONFLICT (step, id) DO UPDATE SET status = excluded.status, record = excluded.record",
+            (step, trial.id, trial.status.value, json.dumps(vars(trial))),
+        )
+
+    def interrupt_trials(self, step: str) -> None:
+        """Mark the trials that were running when their driver stopped."""
+        query = f"SELECT record FROM trials WHERE step = {_STEP} AND status = ?"
+        with self.transaction():
+            for (text,) in self._connection.execute(query, (step, Status.RUNNING.value)).fetchall():
+                self.save_trial(step, replace(_trial(text), status=Status.INTERRUPTED))
+
+    def epochs(self, step: str, trial: int) -> dict[int, Metrics]:
+        query = f"SELECT epoch, metrics FROM epochs WHERE step = {_STEP} AND trial = ? ORDER BY epoch"
+        return {epoch: json.loads(text) for epoch, text in self._connection.execute(query, (step, trial))}
+
+    def epoch_count(self, step: str, trial: int) -> int:
+        query = f"SELECT count(*) FROM epochs WHERE step = {_STEP} AND trial = ?"
+        return int(self._connection.execute(query, (step, trial)).fetchone()[0])
+
+    def save_epoch(self, step: str, trial: int, epoch: int, metrics: Metrics) -> None:
+        row = (step, trial, epoch, json.dumps(metrics))
+        self._connection.execute(f"INSERT OR REPLACE INTO epochs VALUES ({_STEP}, ?, ?, ?)", row)
+
+    def forget_epochs(self, step: str, trial: int) -> None:
+        self._connection.execute(f"DELETE FROM epochs WHERE step = {_STEP} AND trial = ?", (step, trial))
+
+    def journal(self, step: str) -> list[tuple[str, Any]]:
+        """Return a step's proposals and results in the order in which they happened."""
+        query = f"SELECT kind, entry FROM journal WHERE step = {_STEP} ORDER BY position"
+        return [(kind, json.loads(text)) for kind, text in self._connection.execute(query, (step,))]
+
+    def append_journal(self, step: str, kind: str, entry: Any) -> None:
+        row = (step, kind, json.dumps(entry))
+        self._connection.execute(f"INSERT INTO journal (step, kind, entry) VALUES ({_STEP}, ?, ?)", row)
+
+
+def _step(text: str) -> StepRecord:
+    fields = json.loads(text)
+    return StepRecord(**fields | {"status": Status(fields["status"])})
+
+
+def _trial(text: str) -> TrialRecord:
+    fields = json.loads(text)
+    return TrialRecord(**fields | {"status": Status(fields["status"])})

@@ -1,0 +1,119 @@
+"""Files appear whole, by rename, or not at all."""
+
+import errno
+import hashlib
+import json
+import math
+import os
+import shutil
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from vega.errors import causes
+
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_NEARLY_FULL_BYTES = 64 * 1024
+
+
+def partial_path(path: Path) -> Path:
+    """Return the name under which a file or folder is made. It is always the same, so leftovers do not pile up."""
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def atomic_write(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
+    """Open a file for writing. A durable one also survives a power cut, which views of the records need not."""
+    partial = partial_path(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+    if durable:
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Push a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, to_json(value) + "\n")
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as original, atomic_write(target, durable=True) as file:
+        shutil.copyfileobj(original, file)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+
+
+def plain(value: Any) -> Any:
+    """Return a value as Python's own types: no NumPy scalars, tensors, tuples or paths."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value if value is None or isinstance(value, bool | int | float | str) else str(value)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Return JSON that strict parsers read: NaN and infinity become null."""
+    try:
+        return json.dumps(value, allow_nan=False, indent=indent)
+    except ValueError:
+        return json.dumps(_finite(value), indent=indent)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def is_disk_full(error: BaseException, folder: Path | None) -> bool:
+    """Tell whether an error came from a full disk. Libraries often disguise that, so look at the disk too."""
+    for cause in causes(error):
+        if isinstance(cause, OSError) and cause.errno in _FULL:
+            return True
+        if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            return True
+    with suppress(OSError):
+        usage = shutil.disk_usage(folder) if folder else None
+        return usage is not None and usage.total > 0 and usage.free < _NEARLY_FULL_BYTES
+    return False

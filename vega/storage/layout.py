@@ -1,0 +1,55 @@
+"""The names inside a task folder. Records hold no paths, so the folder can be moved."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+def weights_name(trial: int) -> str:
+    return f"model_{trial}.pth"
+
+
+@dataclass(frozen=True)
+class TaskFolder:
+    root: Path
+
+    @property
+    def database(self) -> Path:
+        return self.root / "records.sqlite"
+
+    @property
+    def lock(self) -> Path:
+        return self.root / ".lock"
+
+    @property
+    def output(self) -> Path:
+        return self.root / "output"
+
+    @property
+    def workers(self) -> Path:
+        return self.root / "workers"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def temp(self) -> Path:
+        return self.root / "temp"
+
+    def step_output(self, step: str) -> Path:
+        return self.output / step
+
+    def trial(self, step: str, trial: int) -> Path:
+        return self.root.joinpath("workers", step, str(trial))
+
+    def weights_folder(self, step: str, trial: int) -> Path:
+        """Return where a trial's weights are: after a search's clean-up, the published copy is the only one."""
+        own = self.trial(step, trial)
+        return own if (own / weights_name(trial)).is_file() else self.step_output(step)
+
+    def trial_log(self, step: str, trial: int) -> Path:
+        return self.root.joinpath("logs", f"{step}_worker_{trial}.log")
+
+    def earlier(self, generation: int) -> "TaskFolder":
+        """Return where the files of steps go when those steps are run again."""
+        return TaskFolder(self.root / "earlier" / str(generation))
