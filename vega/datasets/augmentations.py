@@ -1,0 +1,138 @@
+"""Random transforms. Each image's draws are handed in, so its fate depends on its address and not on its batch."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from vega.config.values import Fraction, Index, NonNegative, Positive
+from vega.datasets.transforms import BatchTransform, CenterCrop, Size, like, pair
+from vega.errors import InputError, SettingError
+
+Span = NonNegative | tuple[float, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomCrop(BatchTransform):
+    """Pad, then cut out `size` (by default the image's own) at a random place."""
+
+    size: Size | None = None
+    padding: Index | Annotated[list[Index], Field(min_length=1, max_length=4)] = 0
+    fill: float = 0
+    padding_mode: Literal["constant", "edge", "reflect"] = "constant"
+
+    draws = 2
+
+    def __post_init__(self) -> None:
+        if isinstance(self.padding, list) and len(self.padding) == 3:
+            raise SettingError("padding", "takes one number, [horizontal, vertical] or [left, top, right, bottom]")
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        rows, columns = pair(self.size or list(images.shape[2:]))
+        left, top, right, bottom = (([self.padding] if isinstance(self.padding, int) else self.padding) * 4)[:4]
+        if self.padding_mode == "constant":
+            padded = functional.pad(images, (left, right, top, bottom), value=self.fill)
+        else:
+            mode = self.padding_mode.replace("edge", "replicate")
+            padded = like(functional.pad(images.float(), (left, right, top, bottom), mode=mode), images)
+        if rows > padded.shape[2] or columns > padded.shape[3]:
+            have = f"{padded.shape[2]} x {padded.shape[3]}"
+            raise InputError(f"RandomCrop cannot cut {rows} x {columns} pixels out of {have}, padding included")
+        windows = padded.unfold(2, rows, 1).unfold(3, columns, 1)
+        first_row, first_column = (_whole(uniform[:, axis], windows.shape[2 + axis]) for axis in (0, 1))
+        return windows[torch.arange(len(images), device=images.device), :, first_row, first_column]
+
+    def for_evaluation(self) -> BatchTransform | None:
+        return CenterCrop(size=self.size) if self.size else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomHorizontalFlip(BatchTransform):
+    """Mirror left and right with probability `p`."""
+
+    p: Fraction = 0.5
+
+    draws = 1
+    _axis = 3
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        return torch.where(uniform.view(-1, 1, 1, 1) < self.p, images.flip(self._axis), images)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomVerticalFlip(RandomHorizontalFlip):
+    """Mirror top and bottom with probability `p`."""
+
+    _axis = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomAffine(BatchTransform):
+    """Rotate and shear by up to so many degrees, shift by up to a fraction of each side, and scale."""
+
+    degrees: Span = 0
+    translate: Fraction | tuple[Fraction, Fraction] = 0
+    scale: tuple[Positive, Positive] = (1, 1)
+    shear: Span = 0
+    interpolation: Literal["bilinear", "nearest"] = "bilinear"
+    fill: float = 0
+
+    draws = 5
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        angle = _between(uniform[:, 0], self.degrees) * math.pi / 180
+        slant = torch.tan(_between(uniform[:, 1], self.shear) * math.pi / 180)
+        scale = _between(uniform[:, 2], self.scale)
+        cos, sin, aspect = angle.cos() / scale, angle.sin() / scale, images.shape[2] / images.shape[3]
+        # Maps each output pixel back to its source, in coordinates where both sides run from -1 to 1.
+        entries = [cos - slant * sin, (sin + slant * cos) * aspect, -sin / aspect, cos]
+        inverse = torch.stack(entries, 1).view(-1, 2, 2)
+        shift = (uniform[:, 3:] * 2 - 1) * 2 * uniform.new_tensor(self.translate)
+        matrices = torch.cat([inverse, -inverse @ shift.unsqueeze(2)], 2)
+        grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+        moved = functional.grid_sample(images.float() - self.fill, grid, self.interpolation, align_corners=False)
+        return like(moved + self.fill, images)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomRotation(BatchTransform):
+    """Rotate by up to so many degrees."""
+
+    degrees: Span
+    interpolation: Literal["bilinear", "nearest"] = "bilinear"
+    fill: float = 0
+
+    draws = RandomAffine.draws
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        return RandomAffine(degrees=self.degrees, interpolation=self.interpolation, fill=self.fill)(images, uniform)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cutout(BatchTransform):
+    """Blank a square around a random pixel. As in Vega, its side is twice `length`."""
+
+    length: Index
+
+    draws = 2
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        offsets = (
+            torch.arange(side, device=images.device) - _whole(uniform[:, axis], side).unsqueeze(1)
+            for axis, side in enumerate(images.shape[2:])
+        )
+        rows, columns = ((-self.length <= offset) & (offset < self.length) for offset in offsets)
+        return images.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)
+
+
+def _whole(uniform: Tensor, count: int) -> Tensor:
+    return (uniform * count).long().clamp_(max=count - 1)
+
+
+def _between(uniform: Tensor, span: float | tuple[float, float]) -> Tensor:
+    low, high = (-span, span) if isinstance(span, int | float) else span
+    return low + uniform * (high - low)

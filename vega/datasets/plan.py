@@ -1,0 +1,132 @@
+"""Checking a `dataset` section, without reading any data."""
+
+import inspect
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from vega.config.binding import bind, build, expect_mapping, find_component, typed
+from vega.config.dialect import Treatment, vega_keys
+from vega.config.findings import Findings, nearest
+from vega.config.node import Node
+from vega.config.signature import signature_of
+from vega.config.values import Count, Index
+from vega.datasets.base import ArrayDataset, Dataset, declared_settings
+from vega.datasets.transforms import BatchTransform
+from vega.registry import ClassType
+
+SPLITS = ("train", "val", "test")
+_SOURCE_KEYS = ("data_path", "download")
+_EVALUATION_BATCH_SIZE = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings:
+    """The keys that every data set takes."""
+
+    batch_size: Count = 32
+    shuffle: bool = True
+    drop_last: bool = True
+    num_workers: Index = 0
+    pin_memory: bool = True
+    train_portion: Annotated[float, Field(gt=0, le=1)] = 1.0
+    transforms: Node
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
+        no_effect="""distributed imgs_per_gpu buffer_size fp16 num_parallel_batches num_parallel_calls num_images
+            padding n_class cutout_length data_path download"""
+    )
+
+
+_SETTINGS = [field.name for field in fields(SplitSettings)]
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    node: Node
+    settings: SplitSettings
+    arguments: dict[str, Any]  # for the data set's constructor
+    transforms: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class DataPlan:
+    node: Node
+    source: Any
+    splits: dict[str, SplitPlan]
+
+
+def plan_data(section: Node, findings: Findings) -> DataPlan | None:
+    errors, section = findings.error_count, typed(section)
+    source = find_component(ClassType.DATASET, section, findings, default="Cifar10")
+    if source is None or not all([expect_mapping(section[name], findings) for name in ("common", *SPLITS)]):  # noqa: C419
+        return None
+    loose = section.without("type", "common", *SPLITS)
+    for key in loose.entries:
+        guess = nearest("val" if key.startswith("valid") else key.removesuffix("ing"), ["common", *SPLITS])
+        if guess and loose[key].is_mapping:
+            findings.error(loose[key], f"unknown split; did you mean '{guess}'?")
+            loose = loose.without(key)
+    common = loose.merged(section["common"]) if section["common"].given else loose
+
+    splits: dict[str, SplitPlan] = {}
+    for name in SPLITS:
+        defaults = Node.of(_defaults(source, name), section.origin)
+        node = defaults.merged(common.with_entries(section[name].entries))
+        declared = [*signature_of(source).options, *defaults.entries]
+        arguments = _source_arguments(source, node, name, declared, findings)
+        if "transforms" in section[name] or name == "train":
+            transforms = _transforms(node["transforms"], findings)
+        elif node["transforms"].given:
+            transforms = _for_evaluation(_transforms(node["transforms"], findings), keep_foreign=True)
+        else:
+            transforms = _for_evaluation(splits.get("val", splits["train"]).transforms, "transforms" in section["val"])
+        own_keys = sorted({*arguments, *declared} - set(_SETTINGS))
+        settings = SplitSettings(**bind(SplitSettings, node, findings, elsewhere=own_keys))
+        splits[name] = SplitPlan(node, settings, arguments, transforms)
+    return DataPlan(section, source, splits) if findings.error_count == errors else None
+
+
+def is_kind(source: Any, base: type) -> bool:
+    return inspect.isclass(source) and issubclass(source, base)
+
+
+def _defaults(source: Any, split: str) -> dict[str, Any]:
+    if is_kind(source, ArrayDataset):
+        return dict(source.defaults) if split == "train" else {"batch_size": _EVALUATION_BATCH_SIZE}
+    return declared_settings(source, split) if is_kind(source, Dataset) else {}
+
+
+def _source_arguments(source: Any, node: Node, split: str, declared: list[str], findings: Findings) -> dict[str, Any]:
+    signature = signature_of(source)
+    if signature.takes_any_keyword:
+        # It would swallow a misspelt key of ours, so those are left for SplitSettings to report.
+        known = [*_SETTINGS, *_SOURCE_KEYS, *declared]
+        keys = [key for key in node.entries if key in known or not nearest(key, known)]
+    else:
+        keys = [key for key in node.entries if key in signature]
+    own = Node({key: node[key] for key in keys}, node.origin)
+    arguments = bind(source, own, findings, supplied=["mode"])
+    return arguments | {"mode": split} if "mode" in signature or is_kind(source, Dataset) else arguments
+
+
+def _transforms(node: Node, findings: Findings) -> tuple[Any, ...]:
+    built = []
+    for entry in map(typed, node.items):
+        transform = find_component(ClassType.TRANSFORM, entry, findings)
+        if inspect.isclass(transform):
+            built.append(build(transform, entry, findings, elsewhere=["type"]))
+        elif transform is not None:  # a function of the image, and perhaps of options
+            image = list(signature_of(transform).options)[:1]
+            function = partial(transform, **bind(transform, entry, findings, supplied=image, elsewhere=["type"]))
+            vars(function).update(vars(transform))
+            built.append(function)
+    return tuple(built)
+
+
+def _for_evaluation(transforms: tuple[Any, ...], keep_foreign: bool) -> tuple[Any, ...]:
+    """Drop the augmentation. A user's transform counts as such, unless it was given for evaluation too."""
+    kept = (t.for_evaluation() if isinstance(t, BatchTransform) else t if keep_foreign else None for t in transforms)
+    return tuple(transform for transform in kept if transform is not None)

@@ -1,0 +1,138 @@
+"""One split as its data set delivers it: whole arrays, or item by item."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch.utils.data import TensorDataset
+
+from vega.datasets.base import ArrayDataset, Dataset
+from vega.datasets.plan import is_kind
+from vega.errors import InputError
+from vega.seeding import PrivateRandomness, derive_seed
+
+_DIGESTED_ITEMS = 64
+
+
+class ArraySource:
+    def __init__(self, inputs: torch.Tensor, targets: torch.Tensor, num_classes: int | None = None) -> None:
+        self.inputs, self.targets = inputs, targets
+        self.labels = _class_labels(targets.numpy())
+        self.num_classes = num_classes or _class_count(self.labels)
+        self._on_device: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def near(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the arrays on the device if they take at most a quarter of its free memory, else where they are."""
+        if device not in self._on_device:
+            fits = device.type != "cuda" or self.inputs.nbytes <= torch.cuda.mem_get_info(device)[0] // 4
+            home = device if fits else self.inputs.device
+            self._on_device[device] = self.inputs.to(home), self.targets.to(home)
+        return self._on_device[device]
+
+    @cached_property
+    def digest(self) -> str:
+        return _digest((self.inputs, self.targets))
+
+
+class ItemSource:
+    def __init__(self, dataset: Any) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise InputError(f"{type(dataset).__name__} needs __len__ and __getitem__ to be split and shuffled")
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @cached_property
+    def labels(self) -> NDArray[Any] | None:
+        """Each item's class, from `targets` or `labels`, or else from one pass over the items."""
+        for name in ("targets", "labels"):
+            listed = getattr(self.dataset, name, None)
+            if isinstance(listed, list | tuple | np.ndarray | torch.Tensor) and len(listed) == len(self):
+                try:
+                    if (labels := _class_labels(np.asarray(listed))) is not None:
+                        return labels
+                except ValueError:  # ragged, so not classes
+                    pass
+        with PrivateRandomness(0).active():
+            if _label(self.dataset[0]) is None:
+                return None
+            return _class_labels(np.array([_label(self.dataset[index]) for index in range(len(self))]))
+
+    @cached_property
+    def num_classes(self) -> int | None:
+        declared = getattr(self.dataset, "num_classes", None) or len(getattr(self.dataset, "classes", None) or ())
+        return int(declared) if declared else _class_count(self.labels)
+
+    @cached_property
+    def digest(self) -> str:
+        """Covers the length, every label, and evenly spaced items."""
+        spaced = range(0, len(self), len(self) // _DIGESTED_ITEMS + 1)
+        with PrivateRandomness(0).active():
+            return _digest([len(self), self.labels if len(self) else None, *(self.dataset[i] for i in spaced)])
+
+
+Source = ArraySource | ItemSource
+
+
+def own_splits(component: Any, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the splits that a data set brings. One that is told no `mode` is all training data."""
+    if is_kind(component, ArrayDataset) or "mode" in arguments:
+        return tuple(getattr(component, "splits", ("train", "val", "test")))
+    return ("train",)
+
+
+def open_source(component: Any, arguments: Mapping[str, Any], split: str) -> Source:
+    # Seeded, so that a data set which makes up or shuffles its items is the same in every process.
+    with PrivateRandomness(derive_seed("dataset", split)).active():
+        dataset = component(**arguments)
+    if isinstance(dataset, ArrayDataset):
+        inputs, targets = map(torch.from_numpy, dataset.read(split))
+        return ArraySource(inputs, targets, dataset.num_classes)
+    plain_tensors = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
+    if plain_tensors and len(dataset.tensors) == 2 and not isinstance(dataset, Dataset):
+        return ArraySource(*dataset.tensors, getattr(dataset, "num_classes", None))  # type: ignore[call-arg]
+    return ItemSource(dataset)
+
+
+def _label(item: Any) -> int | None:
+    target = item[-1] if isinstance(item, tuple | list) else None
+    if isinstance(target, torch.Tensor | np.ndarray | np.generic) and target.ndim == 0:
+        target = target.item()
+    return target if isinstance(target, int) else None
+
+
+def _class_labels(targets: NDArray[Any]) -> NDArray[Any] | None:
+    return targets if targets.ndim == 1 and len(targets) and targets.dtype.kind in "iu" else None
+
+
+def _class_count(labels: NDArray[Any] | None) -> int | None:
+    return None if labels is None else int(labels.max()) + 1
+
+
+def _digest(value: Any) -> str:
+    digest = hashlib.sha256()
+
+    def feed(part: Any) -> None:
+        if isinstance(part, Mapping):
+            feed(list(part.items()))
+        elif isinstance(part, list | tuple):
+            for member in part:
+                feed(member)
+        elif isinstance(part, torch.Tensor | np.ndarray | Image.Image):
+            array = np.ascontiguousarray(part.detach() if isinstance(part, torch.Tensor) else part)
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(array.reshape(-1).view(np.uint8).data)
+        elif isinstance(part, int | float | str | bytes | np.generic):
+            digest.update(str(part).encode())
+
+    feed(value)
+    return digest.hexdigest()[:16]

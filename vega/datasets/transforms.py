@@ -1,0 +1,98 @@
+"""Transforms that treat every image alike. Like all built-in ones, they work on a whole batch at once."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from vega.config.values import Count, Positive
+from vega.errors import InputError
+
+Size = Count | Annotated[list[Count], Field(min_length=1, max_length=2)]
+
+
+class BatchTransform(ABC):
+    """Takes images as (item, channel, row, column), either bytes or floats."""
+
+    draws: ClassVar[int] = 0  # how many random numbers it needs for each image
+
+    @abstractmethod
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        """`uniform` holds `draws` numbers from [0, 1) for each image."""
+
+    def for_evaluation(self) -> "BatchTransform | None":
+        """Return what stands in for this transform on validation and test data."""
+        return None if self.draws else self
+
+
+def as_float(images: Tensor) -> Tensor:
+    return images.float().div_(255) if images.dtype == torch.uint8 else images
+
+
+def like(result: Tensor, images: Tensor) -> Tensor:
+    """Return a float result in the type that `images` came in."""
+    return result.round_().clamp_(0, 255).byte() if images.dtype == torch.uint8 else result
+
+
+def pair(size: int | list[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[-1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToTensor(BatchTransform):
+    """Scale bytes to floats from 0 to 1. Added at the end of a list that lacks it."""
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        return as_float(images)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Normalize(BatchTransform):
+    """Subtract `mean` and divide by `std`: one number, or one for each channel."""
+
+    mean: float | list[float]
+    std: Positive | list[Positive]
+    inplace: bool = False
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        images = as_float(images)
+        mean, std = (images.new_tensor(v).view(-1, *[1] * (images.dim() - 2)) for v in (self.mean, self.std))
+        if not {len(mean), len(std)} <= {1, images.shape[1]}:
+            given = f"{len(mean)} means and {len(std)} deviations"
+            raise InputError(f"Normalize has {given}, but the images have {images.shape[1]} channel(s)")
+        return (images - mean).div_(std)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resize(BatchTransform):
+    """Scale to `[rows, columns]`, or so that the shorter side is `size`."""
+
+    size: Size
+    interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    antialias: bool = True
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        size = pair(self.size)
+        if isinstance(self.size, int) or len(self.size) == 1:
+            rows, columns = images.shape[2:]
+            size = (size[0] * rows // min(rows, columns), size[0] * columns // min(rows, columns))
+        smooth = self.antialias and self.interpolation != "nearest"
+        return like(functional.interpolate(images.float(), size, mode=self.interpolation, antialias=smooth), images)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CenterCrop(BatchTransform):
+    """Keep the middle, padding with zeros where the image is smaller than `size`."""
+
+    size: Size
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        margins: list[int] = []
+        for have, want in zip(reversed(images.shape[2:]), reversed(pair(self.size)), strict=True):
+            before = (want - have) // 2 if want > have else -round((have - want) / 2)
+            margins += [before, want - have - before]
+        return functional.pad(images, margins)

@@ -1,0 +1,1 @@
+"""Networks as layer descriptions, and the walkers that count and build them."""

@@ -1,0 +1,95 @@
+"""A blueprint to a torch module, whether its parts are built in or a user's own."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from vega.config.findings import Findings
+from vega.config.node import Node
+from vega.config.signature import signature_of
+from vega.networks.blueprint import (
+    CLASS_ARGUMENTS,
+    Blueprint,
+    Custom,
+    DataShape,
+    Modules,
+    describe_layers,
+    is_described,
+    plan_network,
+)
+from vega.networks.torch_builder import build_layer
+
+_USUAL_INPUT, _USUAL_CLASSES = (3, 32, 32), 10
+
+
+def build_module(blueprint: Blueprint, data: DataShape, inputs: Any = None) -> nn.Module:
+    """Build a network. `inputs`, a real batch, is needed only to chain modules whose input is not one tensor."""
+    if is_described(blueprint):
+        return build_layer(describe_layers(blueprint, data.input_shape, data.num_classes)[0], data.input_shape or ())
+    if isinstance(blueprint, Custom):
+        return _build_custom(blueprint, data)
+    assert isinstance(blueprint, Modules)
+    modules: OrderedDict[str, nn.Module] = OrderedDict()
+    if inputs is None and data.input_shape:
+        inputs = torch.zeros(2, *data.input_shape)
+    for position, (name, member) in enumerate(blueprint.members.items(), start=1):
+        modules[name] = build_module(
+            member, DataShape(input_shape=item_shape(inputs), num_classes=data.num_classes), inputs
+        )
+        if inputs is not None and position < len(blueprint.members):
+            with evaluating(modules[name]):
+                inputs = call(modules[name], inputs)
+    return nn.Sequential(modules)
+
+
+def build_alone(desc: Node, fitted_to: Mapping[str, Any]) -> nn.Module:
+    """Build a network outside a pipeline. A mistake raises ConfigError, and an unknown argument warns."""
+    findings = Findings()
+    blueprint = plan_network(desc, findings)
+    findings.raise_errors()
+    for problem in findings.problems:
+        warnings.warn(str(problem), stacklevel=3)
+    assert blueprint is not None
+    data = DataShape.from_json(fitted_to)
+    if is_described(blueprint) and data.num_classes is None:
+        # Without data to count classes in, a width that is given is right whatever it is.
+        given = [node[key].value for node in desc.walk() for key in CLASS_ARGUMENTS if node[key].given]
+        data = DataShape(input_shape=data.input_shape or _USUAL_INPUT, num_classes=None if given else _USUAL_CLASSES)
+    return build_module(blueprint, data)
+
+
+def _build_custom(blueprint: Custom, data: DataShape) -> nn.Module:
+    known: dict[str, Any] = dict.fromkeys(CLASS_ARGUMENTS, data.num_classes)
+    known |= {"input_shape": data.input_shape, "in_channels": data.input_shape and data.input_shape[0]}
+    signature = signature_of(blueprint.component)
+    filled = {name: value for name, value in known.items() if name in signature and value}
+    module = blueprint.component(**filled | blueprint.arguments)
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"a network must be a torch.nn.Module, and {type(module).__name__} is not")
+    return module
+
+
+def call(module: nn.Module, inputs: Any) -> Any:
+    return module(**inputs) if isinstance(inputs, Mapping) else module(inputs)
+
+
+def item_shape(inputs: Any) -> tuple[int, ...] | None:
+    return tuple(inputs.shape[1:]) if isinstance(inputs, torch.Tensor) else None
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Run a module without changing it."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes:
+            part.training = training

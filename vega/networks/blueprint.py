@@ -1,0 +1,117 @@
+"""Checking a user's `desc`: one network, or a chain of named modules."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vega.config.binding import bind, build, expect_mapping, find_component, typed
+from vega.config.findings import Findings, blame, suggestion
+from vega.config.node import Node
+from vega.networks.layers import Chain, Family, Layer, Shape
+from vega.networks.measure import Measure, measure
+from vega.registry import ClassType
+
+CLASS_ARGUMENTS = ("num_classes", "num_class")
+FROM_DATA = (*CLASS_ARGUMENTS, "input_shape", "in_channels")  # filled in for a user's network that takes them
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataShape:
+    """What a network takes from the data."""
+
+    input_shape: Shape | None = None
+    num_classes: int | None = None
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "DataShape":
+        return cls(input_shape=tuple(stored.get("input_shape") or ()) or None, num_classes=stored.get("num_classes"))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"input_shape": self.input_shape and list(self.input_shape), "num_classes": self.num_classes}
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    node: Node
+    family: Family
+
+
+@dataclass(frozen=True)
+class Custom:
+    node: Node
+    component: Any
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Modules:
+    node: Node
+    members: dict[str, "Blueprint"]
+
+
+Blueprint = BuiltIn | Custom | Modules
+
+
+def plan_network(desc: Node, findings: Findings) -> Blueprint | None:
+    errors, desc = findings.error_count, typed(desc)
+    if not expect_mapping(desc, findings):
+        return None
+    blueprint = _plan_modules(desc, findings) if "modules" in desc else _plan_single(desc, findings)
+    return blueprint if findings.error_count == errors else None
+
+
+def _plan_single(desc: Node, findings: Findings) -> Blueprint | None:
+    component = find_component(ClassType.NETWORK, desc, findings)
+    if component is None:
+        return None
+    if inspect.isclass(component) and issubclass(component, Family):
+        family = build(component, desc, findings, elsewhere=["type"])
+        return BuiltIn(desc, family) if family else None
+    return Custom(desc, component, bind(component, desc, findings, supplied=FROM_DATA, elsewhere=["type"]))
+
+
+def _plan_modules(desc: Node, findings: Findings) -> Blueprint | None:
+    names = [item.as_text for item in desc["modules"].items]
+    if desc["type"].given and desc["type"].as_text.lower() != "sequential":
+        findings.error(desc["type"], "modules can only be joined as 'Sequential' in this version")
+    if not names or len(set(names)) < len(names):
+        findings.error(desc["modules"], "needs a list of different names")
+    others = desc.without("modules", "type", *names).entries
+    for key, child in others.items():
+        if child.is_mapping and "type" in child:
+            findings.warn(child, "is not listed in 'modules', so it is not part of the network")
+        else:
+            findings.unknown_key(child, key, names)
+    members = {}
+    for item, name in zip(desc["modules"].items, names, strict=True):
+        if not desc[name].given:
+            findings.error(item, f"'{name}' is listed, but not described{suggestion(name, others) if others else ''}")
+        elif member := plan_network(desc[name], findings):
+            members[name] = member
+    return next(iter(members.values())) if len(members) == 1 else Modules(desc, members)
+
+
+def is_described(blueprint: Blueprint) -> bool:
+    """Tell whether a network is made of built-in parts alone, and so can be measured without building it."""
+    if isinstance(blueprint, Modules):
+        return all(map(is_described, blueprint.members.values()))
+    return isinstance(blueprint, BuiltIn)
+
+
+def describe_layers(blueprint: Blueprint, shape: Shape | None, classes: int | None) -> tuple[Layer, Measure]:
+    """Return the layers and measure of a network that `is_described`. Raises ConfigError if it does not fit."""
+    if isinstance(blueprint, Modules):
+        layers, total = [], None
+        for name, member in blueprint.members.items():
+            layer, size = describe_layers(member, total.shape if total else shape, classes)
+            layers.append((name, layer))
+            total = total.then(size) if total else size
+        assert total is not None
+        return Chain(tuple(layers)), total
+    assert isinstance(blueprint, BuiltIn)
+    with blame(blueprint.node):
+        if shape is None:
+            raise TypeError("a built-in network needs one tensor as its input")
+        layer = blueprint.family.layers(shape, classes)
+        return layer, measure(layer, shape)

@@ -1,0 +1,79 @@
+"""Shapes, parameters and multiply-accumulates of a description, by arithmetic alone."""
+
+import math
+from dataclasses import dataclass
+from typing import assert_never
+
+from vega.errors import InputError
+from vega.networks import layers as nn
+from vega.networks.layers import Layer, Shape
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Convolutions and linear layers count one MAC for each use of a weight or bias; other layers are free."""
+
+    shape: Shape
+    parameters: int = 0
+    macs: int = 0
+
+    def then(self, other: "Measure") -> "Measure":
+        return Measure(other.shape, self.parameters + other.parameters, self.macs + other.macs)
+
+
+def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
+    match layer:
+        case nn.Conv():
+            kernel = kernel_size(layer)
+            sides = _slide(name, shape, kernel, layer.stride, padding(layer))
+            weights = math.prod(kernel) * layer.channels * (1 if layer.depthwise else shape[0])
+            return Measure((layer.channels, *sides), weights, weights * math.prod(sides))
+        case nn.MaxPool():
+            return Measure((shape[0], *_slide(name, shape, (layer.kernel,) * 2, layer.stride, (layer.padding,) * 2)))
+        case nn.Norm():
+            return Measure(shape, 2 * shape[0])
+        case nn.GlobalPool():
+            return Measure(shape[:1])
+        case nn.Flatten():
+            return Measure((math.prod(shape),))
+        case nn.Linear():
+            weights = (shape[0] + 1) * layer.features
+            return Measure((layer.features,), weights, weights)
+        case nn.Activation() | nn.Dropout():
+            return Measure(shape)
+        case nn.Chain():
+            total = Measure(shape)
+            for child_name, child in layer.layers:
+                total = total.then(measure(child, total.shape, f"{name}.{child_name}".lstrip(".")))
+            return total
+        case nn.Residual():
+            shortcut = measure(layer.shortcut, shape, name) if layer.shortcut else Measure(shape)
+            return shortcut.then(measure(layer.body, shape, name))
+        case _:
+            assert_never(layer)
+
+
+def kernel_size(conv: nn.Conv) -> tuple[int, int]:
+    return (conv.kernel, conv.kernel) if isinstance(conv.kernel, int) else conv.kernel
+
+
+def padding(conv: nn.Conv) -> tuple[int, int]:
+    rows, columns = kernel_size(conv)
+    return (rows // 2, columns // 2) if conv.padded else (0, 0)
+
+
+def show(shape: Shape) -> str:
+    return " x ".join(map(str, shape))
+
+
+def require_image(shape: Shape, name: str) -> None:
+    if len(shape) != 3:
+        raise InputError(f"{name} needs images of channels x rows x columns, but gets {show(shape)}")
+
+
+def _slide(name: str, shape: Shape, window: Shape, stride: int, margin: Shape) -> Shape:
+    require_image(shape, f"layer {name}")
+    sides = tuple((side + 2 * pad - k) // stride + 1 for side, k, pad in zip(shape[1:], window, margin, strict=True))
+    if min(sides) < 1:
+        raise InputError(f"layer {name} gets {show(shape[1:])} pixels, too few for its window of {show(window)}")
+    return sides

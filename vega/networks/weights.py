@@ -1,0 +1,81 @@
+"""Reading and writing weights. Reading never runs code from the file."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vega.errors import InputError
+from vega.storage.files import atomic_write
+
+_NAMES_SHOWN = 4
+
+
+def read_tensors(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} is damaged or holds more than tensors, and loading that could run code; save `model.state_dict()`"
+        ) from error
+    except Exception as error:  # a damaged file can raise anything
+        raise InputError(f"{path} is not a whole torch weights file ({type(error).__name__})") from error
+
+
+def write_tensors(path: Path, value: Any) -> None:
+    with atomic_write(path, durable=True) as file:
+        torch.save(value, file)
+
+
+def snapshot_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Return a copy that later training does not change, in the layout that any reader expects."""
+    return {
+        name: value.detach().to("cpu", copy=True).contiguous() if isinstance(value, Tensor) else value
+        for name, value in module.state_dict().items()
+    }
+
+
+def load_weights(module: nn.Module, path: Path, head: Sequence[str] = ()) -> None:
+    """Load strictly, except for the weights whose names start with a prefix in `head`."""
+    stored = read_tensors(path)
+    if isinstance(stored, Mapping):
+        stored = next((stored[key] for key in ("weight", "state_dict") if isinstance(stored.get(key), Mapping)), stored)
+    if not isinstance(stored, Mapping):
+        raise InputError(f"{path} holds a {type(stored).__name__}, not a state dict")
+    if reason := mismatch(module.state_dict(), stored, head):
+        raise InputError(f"{path} does not fit the network: {reason}")
+    module.load_state_dict(_without(stored, head), strict=False)
+
+
+def mismatch(wanted: Mapping[str, Any], stored: Mapping[str, Any], head: Sequence[str] = ()) -> str | None:
+    """Name the tensors that keep `stored` from being loaded in place of `wanted`."""
+    if unused := [prefix for prefix in head if not any(name.startswith(prefix) for name in wanted)]:
+        return f"no weight's name starts with the head prefix '{unused[0]}'; the last is '{list(wanted)[-1]}'"
+    wanted, stored = _without(wanted, head), _without(stored, head)
+    differing = [
+        f"{name} is {list(stored[name].shape)}, not {list(value.shape)}"
+        for name, value in wanted.items()
+        if isinstance(stored.get(name), Tensor)
+        and not nn.parameter.is_lazy(value)
+        and stored[name].shape != value.shape
+    ]
+    groups = {
+        "missing ": [name for name in wanted if name not in stored],
+        "unexpected ": [name for name in stored if name not in wanted],
+        "": differing,
+    }
+    return "; ".join(label + _some(names) for label, names in groups.items() if names) or None
+
+
+def _without(weights: Mapping[str, Any], head: Sequence[str]) -> dict[str, Any]:
+    return {str(name): value for name, value in weights.items() if not str(name).startswith(tuple(head))}
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,178 @@
+"""The kinds of hyperparameter: how each is drawn, and its points on a grid."""
+
+import copy
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+
+def same(left: Any, right: Any) -> bool:
+    """Equality under which true is not 1."""
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
+
+
+class Parameter(ABC):
+    @abstractmethod
+    def draw(self, rng: Random) -> Any: ...
+
+    @abstractmethod
+    def size(self) -> float:
+        """Return how many values there are, which may be infinity."""
+
+    @abstractmethod
+    def values(self) -> Iterator[Any]:
+        """Yield every value of a finite parameter."""
+
+    def grid(self) -> Iterator[Any]:
+        return self.values()
+
+    def grid_size(self) -> float:
+        return self.size()
+
+    def probes(self) -> list[Any]:
+        """Return the values that are worth checking before a run."""
+        return []
+
+
+@dataclass(frozen=True)
+class Choice(Parameter):
+    choices: tuple[Any, ...]
+    ordered: bool = False
+
+    def draw(self, rng: Random) -> Any:
+        return copy.deepcopy(self.choices[rng.randrange(len(self.choices))])
+
+    def size(self) -> float:
+        return len(self.choices)
+
+    def values(self) -> Iterator[Any]:
+        return map(copy.deepcopy, self.choices)
+
+    def probes(self) -> list[Any]:
+        return list(self.choices)
+
+
+@dataclass(frozen=True)
+class Interval(Parameter):
+    """Numbers from `low` to `high`, both included."""
+
+    low: float
+    high: float
+    whole: bool = False
+    log: bool = False
+    slices: int | None = None
+
+    def draw(self, rng: Random) -> float:
+        if self.whole and not self.log:
+            return rng.randint(int(self.low), int(self.high))
+        if self.whole:
+            return self._clip(math.floor(self._between(rng.random(), self.high + 1)))
+        return self._clip(self._between(rng.random(), self.high))
+
+    def size(self) -> float:
+        return self.high - self.low + 1 if self.whole else 1 if self.low == self.high else math.inf
+
+    def values(self) -> Iterator[float]:
+        return iter(range(int(self.low), int(self.high) + 1) if self.whole else [self.low])
+
+    def grid(self) -> Iterator[float]:
+        if self.slices is None or self.size() == 1 or (not self.log and self.slices >= self.size()):
+            return self.values()
+        spaced = (self._between(index / max(self.slices - 1, 1), self.high) for index in range(self.slices))
+        # Twelve digits turn 0.010000000000000004 back into the 0.01 that was meant.
+        points = (self._clip(round(value) if self.whole else float(f"{value:.12g}")) for value in spaced)
+        return (point for point, _ in itertools.groupby(points))
+
+    def grid_size(self) -> float:
+        return min(self.slices or math.inf, self.size())
+
+    def probes(self) -> list[float]:
+        return [self.low, self.high]
+
+    def _between(self, fraction: float, high: float) -> float:
+        if fraction in (0, 1):
+            return high if fraction else self.low
+        if self.log:
+            return math.exp(math.log(self.low) * (1 - fraction) + math.log(high) * fraction)
+        return self.low * (1 - fraction) + high * fraction
+
+    def _clip(self, value: float) -> float:
+        return min(max(value, self.low), self.high)
+
+
+@dataclass(frozen=True)
+class Arrangement(Parameter):
+    """An ordered selection of different choices."""
+
+    choices: tuple[Any, ...]
+    count: int
+
+    def draw(self, rng: Random) -> list[Any]:
+        return copy.deepcopy(rng.sample(self.choices, self.count))
+
+    def size(self) -> float:
+        return math.perm(len(self.choices), self.count)
+
+    def values(self) -> Iterator[list[Any]]:
+        return (copy.deepcopy(list(chosen)) for chosen in itertools.permutations(self.choices, self.count))
+
+
+@dataclass(frozen=True)
+class Bits(Parameter):
+    """Exactly `ones` ones, or else each bit 1 with a probability drawn from `density`."""
+
+    length: int
+    ones: int | None = None
+    density: tuple[float, float] = (0.8, 0.95)
+
+    def draw(self, rng: Random) -> list[int]:
+        if self.ones is not None:
+            return self._with_ones(rng.sample(range(self.length), self.ones))
+        probability = rng.uniform(*self.density)
+        return [int(rng.random() < probability) for _ in range(self.length)]
+
+    def size(self) -> float:
+        return (
+            float("inf")
+            if self.length > 1000
+            else 2**self.length
+            if self.ones is None
+            else math.comb(self.length, self.ones)
+        )
+
+    def values(self) -> Iterator[list[int]]:
+        if self.ones is None:
+            return map(list, itertools.product((0, 1), repeat=self.length))
+        return map(self._with_ones, itertools.combinations(range(self.length), self.ones))
+
+    def _with_ones(self, positions: Any) -> list[int]:
+        chosen = set(positions)
+        return [int(position in chosen) for position in range(self.length)]
+
+
+@dataclass(frozen=True)
+class Half(Parameter):
+    """All ones or, with probability `prune_ratio`, about half of them in a multiple of 16."""
+
+    length: int
+    prune_ratio: float = 0.2
+
+    @property
+    def _pruned(self) -> Bits | None:
+        ones = 16 * round(self.length / 32)
+        return Bits(self.length, ones) if ones > 16 else None
+
+    def draw(self, rng: Random) -> list[int]:
+        pruned = self._pruned
+        return pruned.draw(rng) if pruned and rng.random() < self.prune_ratio else [1] * self.length
+
+    def size(self) -> float:
+        return 1 + (self._pruned.size() if self._pruned else 0)
+
+    def values(self) -> Iterator[list[int]]:
+        yield [1] * self.length
+        yield from self._pruned.values() if self._pruned else ()

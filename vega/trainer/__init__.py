@@ -1,0 +1,1 @@
+"""Running one trial: a user's function, or the training loop on an engine."""

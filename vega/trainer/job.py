@@ -1,0 +1,130 @@
+"""A unit of work for a trainer, and the messages that it sends back to the driver."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from vega.config.general import GeneralSettings
+from vega.config.node import Node
+from vega.errors import TrialFailed
+from vega.report.ranking import is_finite
+from vega.report.records import Metrics, Objectives
+from vega.storage.files import plain
+from vega.storage.layout import TaskFolder
+
+
+class Role(StrEnum):
+    SEARCH = "search"  # never sees the test split
+    TRAIN = "train"
+    EVALUATE = "evaluate"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSetup:
+    """What all jobs of a step share."""
+
+    name: str
+    role: Role
+    section: Node
+    general: GeneralSettings
+    objectives: Objectives
+    folder: TaskFolder | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    trial: int
+    seed: int
+    attempt: int = 1
+    hps: dict[str, Any] = field(default_factory=dict)
+    desc: dict[str, Any] = field(default_factory=dict)
+    weights: Path | None = None  # to start from
+    total_epochs: int | None = None  # instead of `trainer.epochs`
+    history: dict[int, Metrics] = field(default_factory=dict)  # the epochs that the driver has on record
+
+
+@dataclass(frozen=True)
+class Started:
+    seed: int
+    total_epochs: int
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class EpochEnded:
+    """The only message that waits for a reply, which comes once the epoch is on record."""
+
+    epoch: int
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class Finished:
+    performance: Metrics
+    fitted_to: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: str
+    traceback: str | None = None
+
+
+@dataclass(frozen=True)
+class Killed:
+    """The worker was ended from outside, so the job deserves another go."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class Halted:
+    """No job can run, for instance because the disk is full. No trial is to blame."""
+
+    error: str
+
+
+Ending = Finished | Failed | Killed | Halted
+Message = Started | EpochEnded | Ending
+
+
+@dataclass(frozen=True)
+class JobContext:
+    setup: StepSetup
+    job: Job
+    send: Callable[[Message], None]
+    cache: dict[str, Any]  # lives as long as the worker
+
+    @property
+    def folder(self) -> Path:
+        if self.setup.folder is None:
+            raise LookupError("this search keeps no files")
+        return self.setup.folder.trial(self.setup.name, self.job.trial)
+
+    def report(self, epoch: int, metrics: Metrics) -> None:
+        """Record an epoch, and fail the trial if an objective has stopped being a number."""
+        self.send(EpochEnded(epoch, metrics))
+        require_finite(metrics, [name for name in self.setup.objectives if name in metrics], f" in epoch {epoch + 1}")
+
+
+def as_metrics(values: Any) -> Metrics:
+    """Return a trainer's results as plain data; a tensor of one element becomes a number."""
+    sized = {name: value.item() if _has_one_element(value) else value for name, value in values.items()}
+    return dict(plain(sized))
+
+
+def require_finite(metrics: Metrics, names: list[str], when: str = "") -> None:
+    for name in names:
+        if name not in metrics:
+            raise TrialFailed(
+                f"the trial gave no '{name}', which is an objective; it gave: {', '.join(metrics) or 'nothing'}"
+            )
+        if not is_finite(metrics[name]):
+            raise TrialFailed(f"{name} is {metrics[name]!r}{when}, not a finite number")
+
+
+def _has_one_element(value: Any) -> bool:
+    return hasattr(value, "item") and all(side == 1 for side in getattr(value, "shape", ()))

@@ -1,0 +1,46 @@
+"""A checked trial. The check before a run and the worker that runs it build the same plan."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from vega.config.findings import Findings
+from vega.config.values import Count, Index, Positive
+from vega.report.records import Objectives
+from vega.trainer.job import Finished, JobContext
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonSettings:
+    """The keys that every trainer takes."""
+
+    epochs: Count = 1
+    seed: Index | None = None
+    timeout: Positive | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rehearsal:
+    """What trying a plan on its real data showed."""
+
+    samples: dict[str, int] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    data_shape: dict[str, Any] | None = None
+    misfits: Findings = field(default_factory=Findings)  # of this network only; another sample may be fine
+
+
+class TrialPlan(ABC):
+    settings: CommonSettings
+    runs_users_code = True  # which may read any hyperparameter and give any metric
+    needs_weights = False  # to be evaluated
+
+    def metrics(self) -> Objectives:
+        """Return the metrics that are known to come, with their directions, the main one first."""
+        return {}
+
+    def rehearse(self, findings: Findings, cache: dict[str, Any]) -> Rehearsal:
+        """Read the data and try the network on it, without training."""
+        return Rehearsal()
+
+    @abstractmethod
+    def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished: ...

@@ -1,0 +1,75 @@
+"""Laying one trial's hyperparameters over its step's sections."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vega.config.binding import typed
+from vega.config.node import Node, Origin
+from vega.trainer.job import Role
+
+ROUTED_PREFIXES = ("network", "trainer", "dataset")
+_NOT_INHERITED = ("trainer.epochs", "trainer.checkpoint_path", "trainer.max_train_steps")
+_DATASET_PARTS = ("type", "common", "train", "val", "test")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """A model as far as it is known: in a check a sample of the space, in a run a trial."""
+
+    hps: Mapping[str, Node] = field(default_factory=dict)
+    desc: Node | None = field(default_factory=Node)  # empty: the step's own; None: not known before the run
+    weights: Path | None = None
+    trained_on: Mapping[str, Any] | None = None  # in a check: the data shape that its weights will have
+
+    @classmethod
+    def of(
+        cls, source: str, hps: Mapping[str, Any], desc: Mapping[str, Any], weights: Path | None = None
+    ) -> "Candidate":
+        nodes = {key: Node.of(value, Origin(source, path=key)) for key, value in hps.items()}
+        return cls(hps=nodes, desc=Node.of(desc or None, Origin(source, path="desc")), weights=weights)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    role: Role
+    candidate: Candidate
+    section: Node  # the step's, with the hyperparameters in place
+    desc: Node | None
+
+
+def resolve(section: Node, candidate: Candidate, role: Role) -> Recipe:
+    trainer, dataset = typed(section["trainer"]), typed(section["dataset"])
+    for key, value in candidate.hps.items():
+        prefix, _, rest = key.partition(".")
+        if prefix == "trainer" and rest and (role is Role.SEARCH or key not in _NOT_INHERITED):
+            name = rest.partition(".")[0]
+            if name != rest and isinstance(trainer[name].value, str):  # `optimizer: SGD` must keep its type
+                trainer = trainer.with_entries({name: typed(trainer[name])})
+            trainer = trainer.with_path(rest, value)
+        elif prefix == "dataset" and rest:
+            dataset = _into_dataset(dataset, rest, value)
+    desc = candidate.desc
+    if desc is not None and not desc.given:
+        desc = compose_desc(section, candidate.hps)
+    resolved = section.with_entries({"trainer": trainer, "dataset": dataset})
+    return Recipe(role=role, candidate=candidate, section=resolved, desc=desc)
+
+
+def compose_desc(section: Node, hps: Mapping[str, Node]) -> Node:
+    desc = typed(section["model"]["model_desc"])
+    for key, value in hps.items():
+        if key.startswith("network."):
+            desc = desc.with_path(key.removeprefix("network."), value)
+    return desc
+
+
+def _into_dataset(dataset: Node, key: str, value: Node) -> Node:
+    if key.partition(".")[0] in _DATASET_PARTS:
+        return dataset.with_path(key, value)
+    name = key.partition(".")[0]
+    if name != key and name not in dataset["train"]:  # an index into a list that the training split inherits
+        inherited = dataset["common"][name] if name in dataset["common"] else dataset[name]
+        dataset = dataset.with_path(f"train.{name}", inherited)
+    return dataset.with_path(f"train.{key}", value)

@@ -1,0 +1,76 @@
+"""The `trainer` and `model` sections of a step that uses the training loop."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from vega.config.dialect import Treatment, vega_keys
+from vega.config.node import Node
+from vega.config.values import Count, Index, NonNegative, Positive
+from vega.trainer.plan import CommonSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSettings(CommonSettings):
+    optimizer: Node
+    lr_scheduler: Node
+    loss: Node
+    metric: Node
+    callbacks: Node
+    task: Literal["Classification", "Detection", "Segmentation", "SuperResolution"] = "Classification"
+    grad_clip: Positive | None = None
+    grad_accumulation: Count = 1
+    mixup: bool | NonNegative = False
+    use_amp: bool | Literal["auto"] = False
+    channels_last: bool = True
+    refit: bool = False
+    with_train: bool = True
+    with_valid: bool = True
+    valid_interval: Index = 1
+    max_train_steps: Count | None = None
+    max_valid_steps: Count | None = None
+    perfs_cmp_key: str | None = None
+    perfs_cmp_mode: Literal["max", "min"] | None = None
+    hps_file: str | None = None
+    save_checkpoint: bool = True
+    keep_checkpoint_max: Count = 1
+    load_weights_file: bool = True
+    model_statistics: bool = True
+    calc_latency: bool = False
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
+        no_effect="""
+            opt_level apex_loss_scale apex_combine_grad keep_batchnorm_fp32 loss_scale syncbn load_checkpoint
+            checkpoint_path calc_params_each_epoch train_report_steps valid_report_steps report_freq train_verbose
+            valid_verbose lazy_built script params call_metrics_on_train get_train_metric_after_epoch report_on_valid
+            report_on_epoch eval_per_epoch save_model_desc save_ext_model save_slave_model save_steps train_in_once
+            adaptive_muti_loss use_unsupervised_pretrain use_dag_forward is_detection_trainer is_gan_trainer
+            actions_list unrolled limits codec init_model_file model_desc model_desc_file model_path
+            pretrained_model_file optim valid_freq cuda save_weight warmup_epochs darts_template_file drop_path_prob
+            struc_optim net_optim dataset prefetcher""",
+        unsupported="distributed multi_task",
+    )
+
+    @property
+    def validates(self) -> bool:
+        return self.with_valid and self.valid_interval > 0 and not self.refit
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model_desc: Node
+    model_desc_file: str | None = None
+    models_folder: str | None = None
+    pretrained_model_file: str | None = None
+    head: str | list[str] = field(default_factory=list)
+
+    @property
+    def head_prefixes(self) -> list[str]:
+        return [self.head] if isinstance(self.head, str) else self.head
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluatorSettings:
+    type: Literal["Evaluator"] = "Evaluator"
+    host_evaluator: Node
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(unsupported="device_evaluator")

@@ -1,0 +1,48 @@
+"""Taking a batch apart, and matching a network's output with its target."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+_TARGET_KEYS = ("label", "labels", "target")
+_ELEMENTWISE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """Return inputs and target. The target is a tuple's last member, or a dict's `label`, `labels` or `target`."""
+    if isinstance(batch, Mapping):
+        key = next((key for key in _TARGET_KEYS if key in batch), None)
+        return {name: value for name, value in batch.items() if name != key}, batch.get(key)
+    if not isinstance(batch, list | tuple) or len(batch) < 2:
+        raise TypeError(f"an item must be (input, target) or a dict, not a {type(batch).__name__} alone")
+    return batch[0] if len(batch) == 2 else list(batch[:-1]), batch[-1]
+
+
+def batch_length(batch: Any) -> int:
+    """Return the number of items, which is the length of the last tensor."""
+    while isinstance(batch, Mapping | list | tuple):
+        members = list(batch.values() if isinstance(batch, Mapping) else batch)
+        batch = next((part for part in reversed(members) if isinstance(part, Tensor)), members[0])
+    return len(batch)
+
+
+def compute_loss(loss: Any, output: Any, target: Any) -> Tensor:
+    if isinstance(output, Tensor) and isinstance(target, Tensor):
+        if isinstance(loss, _ELEMENTWISE_LOSSES):
+            if output.numel() != target.numel():
+                raise ValueError(
+                    f"{type(loss).__name__} got outputs {list(output.shape)} for targets {list(target.shape)}"
+                )
+            # (n, 1) against (n,) would silently broadcast to (n, n).
+            output, target = output.float(), target.float().reshape(output.shape)
+        elif not target.is_floating_point():
+            target = target.long()
+    result: Tensor = loss(output, target)
+    return result
+
+
+def main_output(output: Any) -> Tensor:
+    """Return the scores of a network that also gives auxiliary ones."""
+    scores: Tensor = output[0] if isinstance(output, list | tuple) else output
+    return scores.detach().float()

@@ -1,0 +1,68 @@
+"""Choosing the device, and the fast settings that it supports."""
+
+import ctypes
+import platform
+from functools import cache
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from vega.networks.assembly import call, evaluating
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+
+
+def choose_device(category: str) -> torch.device:
+    if category != "CPU" and torch.cuda.is_available():
+        torch.backends.cudnn.benchmark = True
+        return torch.device("cuda")
+    keep_freed_memory()
+    return torch.device("cpu")
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's activations back to the kernel, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**24)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def autocast_type(use_amp: bool | Literal["auto"], device: torch.device) -> torch.dtype | None:
+    """`auto` takes bf16 where the processor has it. `true` insists: fp16 on older GPUs, emulated bf16 on other CPUs."""
+    if not use_amp:
+        return None
+    if has_bf16(device):
+        return torch.bfloat16
+    return None if use_amp == "auto" else torch.float16 if device.type == "cuda" else torch.bfloat16
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def to_channels_last(inputs: Any) -> Any:
+    is_images = isinstance(inputs, torch.Tensor) and inputs.dim() == 4
+    return inputs.to(memory_format=torch.channels_last) if is_images else inputs
+
+
+def try_channels_last(model: nn.Module, inputs: Any) -> bool:
+    """Switch a convolutional model to channels_last, unless it then fails, as one that calls `view` does."""
+    if not any(isinstance(part, nn.Conv2d) for part in model.modules()):
+        return False
+    try:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with evaluating(model):
+            call(model, to_channels_last(inputs))
+    except Exception:
+        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return False
+    return True
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,131 @@
+"""The built-in metrics. They stay on the device until `summary`."""
+
+import importlib
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from vega.config.findings import suggestion
+from vega.config.values import Count
+from vega.errors import SettingError
+from vega.trainer.metrics import MetricBase
+from vega.trainer.torch.batches import main_output
+
+
+class Accuracy(MetricBase):
+    """The fraction of items whose class is among the top k scores. A single score is read as a logit."""
+
+    def __init__(self, topk: Count | Annotated[list[Count], Field(min_length=1)] = [1, 5]) -> None:  # noqa: B006
+        self._topk = [topk] if isinstance(topk, int) else list(topk)
+        self._names = ["accuracy", *(f"accuracy_top{k}" for k in self._topk if len(self._topk) > 1)]
+        self.reset()
+
+    def reset(self) -> None:
+        self._hits: Any = 0
+        self._items = 0
+
+    def __call__(self, output: Any, target: Tensor) -> None:
+        scores = _class_scores(output)
+        if target.numel() != len(scores):
+            raise ValueError(f"accuracy needs one class an item, got targets {list(target.shape)}; set trainer.metric")
+        best = scores.topk(min(max(self._topk), scores.shape[1])).indices
+        hits = (best == target.reshape(-1, 1)) & scores.isfinite().any(1, keepdim=True)
+        self._hits = self._hits + torch.stack([hits[:, :k].sum() for k in self._topk])
+        self._items += len(scores)
+
+    def summary(self) -> dict[str, float]:
+        fractions = [hits / self._items for hits in self._hits.tolist()]
+        return dict(zip(self._names, [fractions[0], *fractions], strict=False))
+
+    @property
+    def objective(self) -> dict[str, str]:
+        return dict.fromkeys(self._names, "MAX")
+
+
+class _WholeSplit(MetricBase):
+    """A metric that needs all outputs at once."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._batches: list[tuple[Tensor, Tensor]] = []
+
+    def __call__(self, output: Any, target: Tensor) -> None:
+        self._batches.append((main_output(output), target))
+
+    def summary(self) -> float:
+        outputs, targets = (torch.cat(parts).cpu() for parts in zip(*self._batches, strict=True))
+        return float(self._score(outputs.double(), targets)) if outputs.isfinite().all() else float("nan")
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        raise NotImplementedError
+
+
+class MeanSquaredError(_WholeSplit):
+    """Mean squared error."""
+
+    __metric_name__ = "mse"
+    objective = "MIN"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        return (outputs - targets.reshape(outputs.shape)).square().mean()
+
+
+class R2Score(_WholeSplit):
+    """The coefficient of determination."""
+
+    __metric_name__ = "r2score"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        return _sklearn().r2_score(targets.reshape(outputs.shape), outputs)
+
+
+class Auc(_WholeSplit):
+    """The area under the ROC curve; with more than two classes, the mean of each against the rest."""
+
+    __metric_name__ = "auc"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        chances, labels = _class_scores(outputs).double().softmax(1), targets.reshape(-1).long()
+        present = labels.unique().tolist()
+        areas = [_sklearn().roc_auc_score(labels == label, chances[:, label]) for label in present if len(present) > 1]
+        return sum(areas) / len(areas) if areas else float("nan")
+
+
+class SklearnMetrics(_WholeSplit):
+    """The function `name` of sklearn.metrics, with any further arguments that it takes."""
+
+    def __init__(self, name: str, **arguments: Any) -> None:
+        super().__init__()
+        known = [known for known in dir(_sklearn()) if known.endswith(("_score", "_loss", "_error", "_corrcoef"))]
+        if name not in known:
+            raise SettingError("name", f"sklearn.metrics has no '{name}'{suggestion(name, known)}")
+        self.__metric_name__: str = name
+        self._arguments = arguments
+
+    @property
+    def objective(self) -> str:
+        return "MIN" if self.__metric_name__.endswith(("_loss", "_error")) else "MAX"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        function = getattr(_sklearn(), self.__metric_name__)
+        if targets.is_floating_point():
+            return function(targets.reshape(outputs.shape), outputs, **self._arguments)
+        chances = _class_scores(outputs).double().softmax(1)
+        if any(word in self.__metric_name__ for word in ("auc", "log_loss", "brier", "average_precision", "top_k")):
+            return function(targets, chances[:, 1] if chances.shape[1] == 2 else chances, **self._arguments)
+        return function(targets, chances.argmax(1), **self._arguments)
+
+
+def _class_scores(output: Any) -> Tensor:
+    scores = main_output(output)
+    if scores.numel() == len(scores):
+        return torch.stack([torch.zeros_like(scores.view(-1)), scores.view(-1)], 1)
+    return scores
+
+
+def _sklearn() -> Any:
+    return importlib.import_module("sklearn.metrics")

@@ -1,0 +1,133 @@
+"""Checking the `{type, params}` sections of a trainer, and building the loss and the optimiser from them."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from vega.config.binding import bind, find_component, typed
+from vega.config.findings import Findings, nearest
+from vega.config.node import Node
+from vega.config.signature import signature_of
+from vega.errors import SettingError
+from vega.registry import ClassFactory, ClassType
+
+_TENSOR_PARAMS = ("weight", "pos_weight")
+_OTHER_ENGINES_LOSS_PARAMS = ("sparse", "is_grad", "from_logits")
+
+
+@dataclass(frozen=True)
+class Part:
+    node: Node
+    component: Any
+    arguments: dict[str, Any]
+
+    def build(self, *positional: Any, **changes: Any) -> Any:
+        return self.component(*positional, **self.arguments | changes)
+
+
+def plan_part(
+    kind: str,
+    section: Node,
+    findings: Findings,
+    default: str,
+    *,
+    supplied: Iterable[str] = (),
+    beside: Iterable[str] = (),
+    foreign: Mapping[str, str] | None = None,
+    unread: Iterable[str] = (),
+) -> Part | None:
+    """`beside` are further keys next to `params`; `unread` are params that the caller converts itself."""
+    errors, section = findings.error_count, typed(section)
+    component = find_component(kind, section, findings, default)
+    if component is None:
+        return None
+    known, options = ["type", "params", *beside], signature_of(component).options
+    for key, child in section.without(*known).entries.items():
+        if key in options:
+            findings.error(child, f"belongs under 'params', as in {{params: {{{key}: {child.as_text}}}}}")
+        else:
+            findings.unknown_key(child, key, known)
+    takes_first = kind in (ClassType.OPTIMIZER, ClassType.LR_SCHEDULER) or not inspect.isclass(component)
+    positional = list(options)[: 2 if kind == ClassType.LOSS else 1] if takes_first else []
+    raw = {key: section["params"][key].plain() for key in unread if key in options and key in section["params"]}
+    params = section["params"].without(*raw)
+    arguments = bind(component, params, findings, supplied=[*positional, *supplied], foreign=foreign)
+    return Part(section, component, arguments | raw) if findings.error_count == errors else None
+
+
+def plan_optimizer(section: Node, findings: Findings) -> Part | None:
+    foreign = dict.fromkeys(_all_optimizer_params(), "is not an option of this optimiser, and is left out")
+    part = plan_part(ClassType.OPTIMIZER, section, findings, "Adam", foreign=foreign)
+    if part and part.component.__module__.startswith("torch."):
+        with findings.blaming(part.node["params"]):
+            _try_constructor(part)
+    return part
+
+
+def plan_loss(section: Node, findings: Findings) -> Part | None:
+    foreign = dict.fromkeys(_OTHER_ENGINES_LOSS_PARAMS, "is for another back end, and is left out")
+    part = plan_part(ClassType.LOSS, section, findings, "CrossEntropyLoss", foreign=foreign, unread=_TENSOR_PARAMS)
+    if part and _takes_tensors(part):
+        for key in part.arguments.keys() & _TENSOR_PARAMS:
+            value = part.arguments[key]
+            numbers = value if isinstance(value, list) else [value]
+            if value not in (None, "balanced") and not all(isinstance(number, int | float) for number in numbers):
+                hint = "; did you mean 'balanced'?" if nearest(str(value), ["balanced"]) else ""
+                findings.error(part.node["params"][key], f"expected a number for each class, or 'balanced'{hint}")
+                return None
+    return part
+
+
+def build_loss(part: Part, labels: NDArray[Any] | None, classes: int | None, device: torch.device) -> Any:
+    """`labels` are the training split's, for `balanced` weights."""
+    if not inspect.isclass(part.component):
+        return lambda output, target: part.build(output, target)
+    tensors = {}
+    for key in part.arguments.keys() & _TENSOR_PARAMS if _takes_tensors(part) else ():
+        value = part.arguments[key]
+        if value == "balanced":
+            if labels is None:
+                raise SettingError("params", "'balanced' needs a data set with class labels")
+            counts = np.maximum(np.bincount(labels, minlength=classes or 0), 1)
+            value = counts[0] / counts[1] if key == "pos_weight" else counts.sum() / (len(counts) * counts)
+        tensors[key] = None if value is None else torch.tensor(value, dtype=torch.float32)
+    loss = part.build(**tensors)
+    return loss.to(device) if isinstance(loss, nn.Module) else loss
+
+
+def build_optimizer(part: Part, model: nn.Module) -> Any:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    fusable = (
+        part.component.__module__.startswith("torch.")
+        and "fused" in signature_of(part.component)
+        and not part.arguments.keys() & {"fused", "foreach", "differentiable"}
+        and all(parameter.is_floating_point() for parameter in parameters)
+        and not any(getattr(module, "sparse", False) is True for module in model.modules())
+    )
+    return part.build(parameters, fused=True) if fusable else part.build(parameters)
+
+
+def _takes_tensors(part: Part) -> bool:
+    return inspect.isclass(part.component) and issubclass(part.component, nn.modules.loss._Loss)
+
+
+def _try_constructor(part: Part) -> None:
+    """Let torch check the values. It does so first, and stops at the empty list before its slow imports."""
+    try:
+        part.build([])
+    except ValueError as error:
+        if "empty parameter list" not in str(error):
+            raise
+
+
+@cache
+def _all_optimizer_params() -> frozenset[str]:
+    classes = (getattr(torch.optim, name, None) for name in ClassFactory.names(ClassType.OPTIMIZER))
+    return frozenset(name for cls in classes if inspect.isclass(cls) for name in signature_of(cls).options)

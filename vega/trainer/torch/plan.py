@@ -1,0 +1,184 @@
+"""Checking everything that the torch trainer reads."""
+
+import inspect
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from vega.config.binding import bind, build, find_component, typed
+from vega.config.findings import Findings, suggestion
+from vega.config.node import Node
+from vega.config.signature import signature_of
+from vega.datasets.plan import DataPlan, plan_data
+from vega.datasets.splits import Data, SourceCache
+from vega.networks.blueprint import Blueprint, plan_network
+from vega.registry import ClassType
+from vega.registry.scope import current_scope, entered
+from vega.report.records import Objectives
+from vega.seeding import derive_seed, seed_globals
+from vega.trainer.callbacks import REPLACEMENTS, Callback
+from vega.trainer.job import Finished, JobContext, Role
+from vega.trainer.loop import Assignment
+from vega.trainer.metrics import MetricSet
+from vega.trainer.plan import Rehearsal, TrialPlan
+from vega.trainer.recipe import Recipe
+from vega.trainer.settings import EvaluatorSettings, ModelSettings, TrainerSettings
+from vega.trainer.torch.evaluator import HostEvaluator
+from vega.trainer.torch.parts import Part, plan_loss, plan_optimizer, plan_part
+from vega.trainer.torch.rehearsal import rehearse
+from vega.trainer.torch.schedule import SchedulePlan, plan_schedule
+
+SIZE_METRICS = ("parameters", "macs", "params", "flops")
+_VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
+_LOSS_PARAMS = {"label_smoothing": "label_smoothing", "class_weights": "weight", "class_weight": "weight"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchPlan(TrialPlan):
+    recipe: Recipe
+    trainer: Part
+    settings: TrainerSettings
+    model: ModelSettings
+    data: DataPlan
+    network: Blueprint | None  # None if it is not known yet, or a user's trainer brings its own
+    optimizer: Part
+    schedule: SchedulePlan
+    loss: Part
+    metric_parts: tuple[Part, ...]
+    callbacks: tuple[type[Callback], ...]
+    evaluator: HostEvaluator | None
+    evaluator_metrics: tuple[Part, ...]
+
+    needs_weights = True
+
+    @property
+    def runs_users_code(self) -> bool:  # type: ignore[override]
+        components = [self.trainer.component, *(part.component for part in self.metric_parts + self.evaluator_metrics)]
+        return bool(self.callbacks) or not all(component.__module__.startswith("vega.") for component in components)
+
+    @property
+    def trains(self) -> bool:
+        return self.settings.with_train and self.recipe.role is not Role.EVALUATE
+
+    @property
+    def initial_weights(self) -> Path | None:
+        own = self.model.pretrained_model_file
+        return (
+            self.recipe.candidate.weights or (Path(own) if own else None) if self.settings.load_weights_file else None
+        )
+
+    def new_metrics(self, with_evaluator: bool = False) -> MetricSet:
+        return MetricSet([part.build() for part in self.metric_parts + self.evaluator_metrics * with_evaluator])
+
+    def metrics(self) -> Objectives:
+        scored = self.settings.validates or not self.trains or self.evaluator is not None
+        found: Objectives = {**self.new_metrics(with_evaluator=True).directions(), "loss": "min"} if scored else {}
+        return found | dict.fromkeys(["train_loss", *SIZE_METRICS, "latency"], "min")
+
+    def open_data(self, cache: dict[str, Any]) -> Data:
+        return Data(self.data, cache.setdefault("sources", SourceCache()))
+
+    def rehearse(self, findings: Findings, cache: dict[str, Any]) -> Rehearsal:
+        return rehearse(self, findings, cache)
+
+    def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
+        context.folder.mkdir(parents=True, exist_ok=True)
+        seed_globals(derive_seed(seed, "start"))
+        signature, job = signature_of(self.trainer.component), context.job
+        offered = {"model": None, "id": job.trial, "hps": job.hps, "model_desc": job.desc}
+        taken = {key: value for key, value in offered.items() if key in signature or signature.takes_any_keyword}
+        with entered(replace(current_scope(), job=Assignment(context, self, seed, total_epochs))):
+            trainer = self.trainer.build(**taken)
+            trainer.train_process()
+            finished: Finished = trainer._conclude()
+        return finished
+
+
+def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan | None:
+    errors, section = findings.error_count, recipe.section
+    trainer = section["trainer"]
+    if "amp" in trainer:  # its name before Vega 1.7
+        trainer = trainer.without("amp").with_entries({"use_amp": trainer.entries.get("use_amp", trainer["amp"])})
+    callbacks = _plan_callbacks(trainer["callbacks"], findings)
+    own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]
+    declared = [*own, *(key for owner in (component, *callbacks) for key in owner.trainer_keys)]
+    for key in (_LOSS_PARAMS.keys() & trainer.entries.keys()) - set(declared):
+        findings.error(trainer[key], f"is an option of the loss: write loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}")
+    read_elsewhere = ["type", *declared, *(key for key in _LOSS_PARAMS if key in trainer)]
+    settings = TrainerSettings(**bind(TrainerSettings, trainer, findings, elsewhere=read_elsewhere))
+    own_section = Node({key: trainer[key] for key in own if key in trainer}, trainer.origin)
+    arguments = bind(component, own_section, findings, supplied=_VEGAS_ARGUMENTS)
+    if settings.task != "Classification":
+        findings.error(trainer["task"], f"Vega's {settings.task} task is not in this version")
+    if settings.refit and recipe.role is Role.SEARCH:
+        findings.error(trainer["refit"], "a search needs its validation data; only a fully-train step can refit")
+
+    network = None
+    if recipe.desc is not None and recipe.desc.given:
+        network = plan_network(recipe.desc, findings)
+    elif recipe.desc is not None and component.__module__.startswith("vega.") and not callbacks:
+        findings.error(section["model"], "no network is given; write model: {model_desc: {type: ...}}")
+    if not section["dataset"].given:
+        findings.error(section["dataset"], "is required, as in dataset: {type: Digits}")
+    evaluator = _plan_evaluator(section["evaluator"], findings)
+    parts: dict[str, Any] = {
+        "model": build(ModelSettings, section["model"], findings),
+        "data": plan_data(section["dataset"], findings),
+        "optimizer": plan_optimizer(settings.optimizer, findings),
+        "schedule": plan_schedule(settings.lr_scheduler, findings),
+        "loss": plan_loss(settings.loss, findings),
+        "metric_parts": _plan_metrics(settings.metric.items or (settings.metric,), findings),
+        "evaluator_metrics": _plan_metrics(evaluator.metric.items if evaluator else (), findings),
+    }
+    if findings.error_count > errors:
+        return None
+    plan = TorchPlan(
+        recipe=recipe,
+        trainer=Part(trainer, component, arguments),
+        settings=settings,
+        network=network,
+        callbacks=callbacks,
+        evaluator=evaluator,
+        **parts,
+    )
+    known = [*plan.new_metrics().directions(), "loss"]
+    if (name := settings.perfs_cmp_key) and name not in known and not plan.runs_users_code:
+        findings.error(trainer["perfs_cmp_key"], f"'{name}' is not a validation metric{suggestion(name, known)}")
+    return plan
+
+
+def _plan_callbacks(node: Node, findings: Findings) -> tuple[type[Callback], ...]:
+    found: list[type[Callback]] = []
+    for item in node.items:
+        callback = find_component(ClassType.CALLBACK, item, findings)
+        for key, child in item.without("type").entries.items():
+            findings.error(child, f"a callback takes no arguments; put '{key}' in the trainer section for it to read")
+        if inspect.isclass(callback) and issubclass(callback, Callback):
+            found.append(callback)
+        elif callback is not None:
+            findings.error(item, "a callback must extend vega.Callback")
+    for name in REPLACEMENTS:
+        if len(providers := [callback.__name__ for callback in found if hasattr(callback, name)]) > 1:
+            findings.error(node, f"{' and '.join(providers)} each replace {name}, and only one can")
+    return tuple(found)
+
+
+def _plan_metrics(sections: tuple[Node, ...], findings: Findings) -> tuple[Part, ...]:
+    parts = [part for section in sections if (part := plan_part(ClassType.METRIC, section, findings, "accuracy"))]
+    for part in parts:
+        with findings.blaming(part.node["params"]):
+            if not all(hasattr(part.component, method) for method in ("reset", "summary")):
+                raise TypeError("a metric must be a class with __call__, reset and summary; see vega.MetricBase")
+            part.build()
+    return tuple(parts)
+
+
+def _plan_evaluator(section: Node, findings: Findings) -> HostEvaluator | None:
+    settings = build(EvaluatorSettings, typed(section), findings)
+    if settings is None or "host_evaluator" not in section:
+        return None
+    host = typed(settings.host_evaluator)
+    component = find_component(ClassType.HOST_EVALUATOR, host, findings, default="HostEvaluator")
+    if component not in (None, HostEvaluator):
+        findings.error(host["type"], "this version runs only the built-in HostEvaluator; register a metric instead")
+    return build(HostEvaluator, host, findings, elsewhere=["type"])

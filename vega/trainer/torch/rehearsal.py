@@ -1,0 +1,140 @@
+"""Trying a plan on its real data before step one, without training."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vega.config.findings import Findings, blame, refusal
+from vega.datasets.loaders import make_loader
+from vega.datasets.splits import Data, Split
+from vega.networks.assembly import build_module, call, evaluating, item_shape
+from vega.networks.blueprint import Blueprint, DataShape, describe_layers, is_described
+from vega.networks.measure import show
+from vega.networks.weights import load_weights, mismatch
+from vega.seeding import PrivateRandomness
+from vega.trainer.job import Role
+from vega.trainer.plan import Rehearsal
+from vega.trainer.torch.batches import batch_length, compute_loss, split_batch
+from vega.trainer.torch.parts import build_loss
+
+if TYPE_CHECKING:
+    from vega.trainer.torch.plan import TorchPlan
+
+_MODULES_BUILT = 8  # for each step; built-in networks are checked by arithmetic, every one
+
+
+def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Rehearsal:
+    # Callbacks and subclasses may bring their own model, batches or steps, so the standard ones prove nothing.
+    standard = not plan.callbacks and plan.trainer.component.__module__.startswith("vega.")
+    with PrivateRandomness(0).active(), findings.blaming(plan.data.node):
+        data = plan.open_data(cache)
+        splits = _splits(plan, data)
+        batches = {name: _sample(split) for name, split in splits.items()}
+        inputs, target = split_batch(batches["train"])
+        shape = DataShape(input_shape=item_shape(inputs), num_classes=data.num_classes)
+        _compare_splits(data, splits, batches, findings)
+        rehearsal = Rehearsal(
+            samples={name: len(split) for name, split in splits.items()},
+            digests={f"{name} data": splits[name].parts[0].source.digest for name in splits},
+            data_shape=shape.to_json(),
+        )
+        with findings.blaming(plan.settings.lr_scheduler):
+            _try_schedule(plan, len(make_loader(splits["train"], training=True)))
+        if plan.network is not None:
+            with rehearsal.misfits.blaming(plan.network.node):
+                output = _try_network(plan, plan.network, shape, batches["train"], cache)
+                if standard and output is not None:
+                    _try_scoring(plan, data, output, target)
+        return rehearsal
+    return Rehearsal()
+
+
+def _splits(plan: "TorchPlan", data: Data) -> dict[str, Split]:
+    splits = {"train": data.refit} if plan.settings.refit else {"train": data.train, "val": data.val}
+    return splits if plan.recipe.role is Role.SEARCH else splits | {"test": data.test}
+
+
+def _sample(split: Split) -> Any:
+    with blame(split.plan.node):
+        return make_loader(split, training=False).sample()
+
+
+def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any], findings: Findings) -> None:
+    shapes = {name: item_shape(split_batch(batch)[0]) for name, batch in batches.items()}
+    for name, shape in shapes.items():
+        if shape and shapes["train"] and shape != shapes["train"]:
+            message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
+            (findings.warn if shape[0] == shapes["train"][0] else findings.error)(splits[name].plan.node, message)
+    train, val, test = (splits[name].parts[0].source if name in splits else None for name in ("train", "val", "test"))
+    if test is None or test is train or train is None:
+        return
+    if test.digest == train.digest:
+        findings.error(
+            data.plan.node, 'its test split is its training split; if it has none, declare splits = ("train",)'
+        )
+    elif val is not None and test.digest == val.digest:
+        findings.warn(
+            data.plan.node, "its validation split is its test split; set train_portion to hold out training data"
+        )
+
+
+def _try_schedule(plan: "TorchPlan", batches: int) -> None:
+    """Check a fixed-length schedule against the training's length, which would otherwise fail near the end."""
+    part, settings = plan.schedule.part, plan.settings
+    if part is None or plan.schedule.warmup or not plan.trains:
+        return
+    steps_per_epoch = -(-min(batches, settings.max_train_steps or batches) // settings.grad_accumulation)
+    needed = settings.epochs * (1 if plan.schedule.by_epoch else steps_per_epoch)
+    given = part.arguments.get("total_steps") or part.arguments.get("epochs", 0) * part.arguments.get(
+        "steps_per_epoch", 0
+    )
+    if part.component is torch.optim.lr_scheduler.OneCycleLR and 0 < given < needed:
+        raise ValueError(f"the schedule has {given} steps, but training takes {needed}; leave its length out")
+
+
+def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch: Any, cache: dict[str, Any]) -> Any:
+    """Return an output for the batch, or None if enough of the user's modules have been built."""
+    inputs, earlier = split_batch(batch)[0], plan.recipe.candidate.trained_on
+    # A file that is missing now was reported already, or an earlier step is still to write it.
+    weights = plan.initial_weights if plan.initial_weights and plan.initial_weights.is_file() else None
+    reshaped = earlier is not None and earlier != shape.to_json() and plan.settings.load_weights_file
+    output = None
+    if is_described(network):
+        output = torch.zeros(
+            batch_length(batch), *describe_layers(network, shape.input_shape, shape.num_classes)[1].shape
+        )
+        if not (weights or reshaped):
+            return output
+    budget = cache.setdefault(f"modules of {plan.recipe.section.origin}", iter(range(_MODULES_BUILT)))
+    if next(budget, None) is None:
+        return output
+    module = build_module(network, shape, inputs)
+    with evaluating(module):
+        output = call(module, inputs)
+    if weights:
+        with blame(plan.recipe.section["model"]):
+            load_weights(module, weights, plan.model.head_prefixes)
+    elif reshaped and earlier:
+        before = build_module(network, DataShape.from_json(earlier))
+        if reason := mismatch(module.state_dict(), before.state_dict(), plan.model.head_prefixes):
+            advice = "set pipe_step.load_weights: false, or name the layers to leave out in model.head"
+            raise refusal(
+                plan.data.node.origin, f"the earlier step's weights will not fit this data: {reason}; {advice}"
+            )
+    return output
+
+
+def _try_scoring(plan: "TorchPlan", data: Data, output: Any, target: Any) -> None:
+    classes = data.num_classes
+    if isinstance(output, torch.Tensor) and classes and isinstance(target, torch.Tensor) and target.dim() == 1:
+        if output.dim() > 2:
+            raise ValueError(f"the network gives {show(tuple(output.shape[1:]))} values an item; does it lack a head?")
+        if output.dim() == 2 and 1 < output.shape[1] < classes:
+            raise ValueError(f"the network gives {output.shape[1]} scores an item, but the data has {classes} classes")
+    with blame(plan.loss.node):
+        compute_loss(build_loss(plan.loss, data.train_labels, classes, torch.device("cpu")), output, target)
+    for part in plan.metric_parts + plan.evaluator_metrics:
+        with blame(part.node):
+            metric = part.build()
+            metric.reset()
+            metric(output, target)

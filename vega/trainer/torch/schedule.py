@@ -1,0 +1,142 @@
+"""Learning-rate schedules: any torch scheduler, by epoch or by step, after an optional warm-up."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.optim import lr_scheduler
+
+from vega.config.binding import typed
+from vega.config.findings import Findings
+from vega.config.node import Node
+from vega.config.signature import Option, signature_of
+from vega.config.values import BadValue, Fraction, Index, convert
+from vega.registry import ClassType
+from vega.trainer.torch.parts import Part, plan_part
+
+_VEGAS_DEFAULT = {"type": "MultiStepLR", "params": {"milestones": [75, 150], "gamma": 0.5}}
+_LENGTH_PARAMS = ("T_max", "total_steps")
+_BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmupScheduler:
+    """Raise the rate from `warmup_ratio` of its value over `warmup_iters` steps, then follow another scheduler."""
+
+    warmup_type: Literal["linear", "constant", "exp"] = "linear"
+    warmup_iters: Index = 0
+    warmup_ratio: Fraction = 0.1
+    after_scheduler_config: Node
+
+    def factor(self, step: int) -> float:
+        if step >= self.warmup_iters:
+            return 1.0
+        ratio, done = self.warmup_ratio, step / self.warmup_iters
+        return float(
+            {"constant": ratio, "linear": ratio + (1 - ratio) * done, "exp": ratio ** (1 - done)}[self.warmup_type]
+        )
+
+
+@dataclass(frozen=True)
+class SchedulePlan:
+    part: Part | None
+    by_epoch: bool = True
+    warmup: WarmupScheduler | None = None
+    warmup_by_epoch: bool = False
+
+    def build_scheduler(self, optimizer: Any, epochs: int, steps_per_epoch: int) -> Any:
+        """Where the file leaves them out, the schedule spans the training and peaks at the optimiser's rate."""
+        if self.part is None:
+            return None
+        warmup_steps = self.warmup.warmup_iters * (steps_per_epoch if self.warmup_by_epoch else 1) if self.warmup else 0
+        steps = epochs * steps_per_epoch - warmup_steps
+        length = max(1, -(-steps // max(steps_per_epoch, 1)) if self.by_epoch else steps)
+        filled: dict[str, Any] = dict.fromkeys(
+            () if "steps_per_epoch" in self.part.arguments else _LENGTH_PARAMS, length
+        )
+        filled["max_lr"] = [group["lr"] for group in optimizer.param_groups]
+        filled["cycle_momentum"] = bool(optimizer.defaults.keys() & {"momentum", "betas"})
+        signature = signature_of(self.part.component)
+        missing = {key: value for key, value in filled.items() if key in signature and key not in self.part.arguments}
+        return self.part.build(optimizer, **missing)
+
+
+def plan_schedule(section: Node, findings: Findings, outer_by_epoch: bool | None = None) -> SchedulePlan | None:
+    section = typed(section)
+    if not section["type"].given and not isinstance(section.value, tuple | int | float):
+        section = Node.of(_VEGAS_DEFAULT, section.origin).merged(section) if section.given else Node.of(_VEGAS_DEFAULT)
+    supplied = [*_LENGTH_PARAMS, "max_lr"]
+    part = plan_part(ClassType.LR_SCHEDULER, section, findings, "", supplied=supplied, beside=["by_epoch"])
+    try:
+        by_epoch = convert(section["by_epoch"], Option("by_epoch", bool | None, None))
+    except BadValue as error:
+        findings.error(section["by_epoch"], str(error))
+        return None
+    if part is None:
+        return None
+    if part.component is not WarmupScheduler:
+        default = part.component not in _BY_STEP if outer_by_epoch is None else outer_by_epoch
+        return SchedulePlan(part, default if by_epoch is None else by_epoch)
+    warmup = part.build()
+    after: SchedulePlan | None = SchedulePlan(None)
+    if warmup.after_scheduler_config.given:
+        after = plan_schedule(warmup.after_scheduler_config, findings, by_epoch)
+    return after and SchedulePlan(after.part, after.by_epoch, warmup, bool(by_epoch))
+
+
+class Schedule:
+    """Steps a scheduler. Its state is the calls that it has had, so any scheduler can be restored by replay."""
+
+    def __init__(self, plan: SchedulePlan, optimizer: Any, scheduler: Any) -> None:
+        self._plan, self._optimizer, self._scheduler = plan, optimizer, scheduler
+        self._steps = 0
+        self._epochs: list[tuple[int, float | None]] = []  # steps so far, and the metric that a plateau watches
+        self._full_rates = [group["lr"] for group in optimizer.param_groups]
+        self._warm_up()
+
+    @property
+    def watches_metric(self) -> bool:
+        return isinstance(self._scheduler, lr_scheduler.ReduceLROnPlateau)
+
+    def after_step(self) -> None:
+        warming = self._warming
+        self._steps += 1
+        if warming:
+            self._warm_up()
+        elif self._scheduler is not None and not self._plan.by_epoch and not self.watches_metric:
+            self._scheduler.step()
+
+    def after_epoch(self, watched: float | None) -> None:
+        warming = self._warming
+        self._epochs.append((self._steps, watched))
+        if warming:
+            self._warm_up()
+        elif self.watches_metric:
+            if watched is not None:
+                self._scheduler.step(watched)
+        elif self._scheduler is not None and self._plan.by_epoch:
+            self._scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epochs": self._epochs}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for steps, watched in state["epochs"]:
+                while self._steps < steps:
+                    self.after_step()
+                self.after_epoch(watched)
+
+    @property
+    def _position(self) -> int:
+        return len(self._epochs) if self._plan.warmup_by_epoch else self._steps
+
+    @property
+    def _warming(self) -> bool:
+        return self._plan.warmup is not None and self._position < self._plan.warmup.warmup_iters
+
+    def _warm_up(self) -> None:
+        if self._plan.warmup:
+            for group, rate in zip(self._optimizer.param_groups, self._full_rates, strict=True):
+                group["lr"] = rate * self._plan.warmup.factor(self._position)
