@@ -1,0 +1,59 @@
+"""Pipelines for neural architecture search. What `__all__` names is public, and is imported on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from vega.compat import install_import_paths
+from vega.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from vega.api import get_network, load_model, optimize, run
+    from vega.config.findings import ConfigError
+    from vega.datasets.base import Dataset
+    from vega.errors import InputError, RunFailed, VegaError
+    from vega.pipeline.result import RunResult
+    from vega.registry import ClassFactory, ClassType
+    from vega.report.models import Model
+    from vega.report.server import ReportServer
+    from vega.search.plugin import SearchAlgorithm
+    from vega.steps.base import PipeStep
+    from vega.trainer.callbacks import Callback
+    from vega.trainer.metrics import MetricBase
+    from vega.trainer.torch.trainer import Trainer
+    from vega.trainer.trial import Trial
+
+_HOMES = {
+    "api": "get_network load_model optimize run",
+    "config.findings": "ConfigError",
+    "datasets.base": "Dataset",
+    "errors": "InputError RunFailed VegaError",
+    "pipeline.result": "RunResult",
+    "registry": "ClassFactory ClassType",
+    "report.models": "Model",
+    "report.server": "ReportServer",
+    "search.plugin": "SearchAlgorithm",
+    "steps.base": "PipeStep",
+    "trainer.callbacks": "Callback",
+    "trainer.metrics": "MetricBase",
+    "trainer.torch.trainer": "Trainer",
+    "trainer.trial": "Trial",
+}
+
+__all__ = [
+    "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "InputError", "MetricBase", "Model", "PipeStep",
+    "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial", "VegaError", "__version__",
+    "get_network", "load_model", "optimize", "run",
+]  # fmt: skip
+
+install_import_paths()
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"vega.{module}"), name)
+    raise AttributeError(f"module 'vega' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,117 @@
+"""The functions that users call from Python."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vega.config.node import Node, Origin
+from vega.errors import InputError
+from vega.pipeline import optimize as in_process
+from vega.pipeline.options import Options, Source
+from vega.pipeline.result import RunResult
+from vega.pipeline.run import run_pipeline
+from vega.report.models import Model, find_model
+from vega.report.progress import Progress
+from vega.report.server import ReportServer
+from vega.storage.layout import TaskFolder
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def run(
+    pipeline: Source,
+    *,
+    task_id: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    resume: bool = False,
+    from_step: str | None = None,
+    retry_failed: bool = False,
+    accept_code_changes: bool = False,
+    quiet: bool = False,
+) -> RunResult:
+    """Run a pipeline file or dict. The options are `vega-run`'s flags; `overrides` maps dotted keys to values.
+
+    Raises InputError for what is found before any work, and RunFailed if a step fails.
+    """
+    from vega.cli.display import show_results, showing_progress
+
+    options = Options(
+        task_id=task_id,
+        output=output,
+        workers=workers,
+        seed=seed,
+        overrides=overrides or {},
+        strict=strict,
+        resume=resume,
+        from_step=from_step,
+        retry_failed=retry_failed,
+        accept_code_changes=accept_code_changes,
+    )
+    with nullcontext(Progress()) if quiet else showing_progress() as display:
+        task_dir = run_pipeline(pipeline, options, display)
+    if not quiet:
+        show_results(task_dir)
+    with ReportServer(task_dir) as reports:
+        return RunResult.of(reports)
+
+
+def optimize(
+    objective: Callable[[dict[str, Any]], Any],
+    space: Sequence[Mapping[str, Any]] | Mapping[str, Any],
+    *,
+    trials: int | None = None,
+    algorithm: str | Mapping[str, Any] | None = None,
+    direction: str | Mapping[str, str] = "min",
+    seed: int = 0,
+) -> RunResult:
+    """Tune `objective(hps)` in this process, without files.
+
+    `space` is a list of hyperparameters or a whole `search_space` section, and `algorithm` a name or a section.
+    The objective returns a number, or a mapping if `direction` is one such as {"loss": "min", "size": "min"}.
+    """
+    section: dict[str, Any] = dict(algorithm) if isinstance(algorithm, Mapping) else {"type": algorithm}
+    section["objective_keys"] = direction if isinstance(direction, Mapping) else {"value": direction}
+    return in_process.optimize(objective, space, section | ({} if trials is None else {"trials": trials}), seed)
+
+
+def get_network(name: str, *, input_shape: Sequence[int] | None = None, **arguments: Any) -> "nn.Module":
+    """Build a registered network. Built-in ones assume 3 x 32 x 32 inputs and 10 classes unless told otherwise."""
+    from vega.networks.assembly import build_alone
+
+    given = {"input_shape": input_shape} if input_shape else {}
+    return build_alone(Node.of({"type": name, **arguments}, Origin("get_network")), given)
+
+
+def load_model(source: str | os.PathLike[str] | Model) -> "nn.Module":
+    """Return a trained network on the CPU, ready to evaluate.
+
+    `source` is a task folder or a step's output folder (for its best model), a `model_N.pth` in one, or a Model.
+    """
+    from vega.networks.assembly import build_alone
+    from vega.networks.weights import load_weights
+
+    model = source if isinstance(source, Model) else _model_at(Path(source).expanduser())
+    if model.weights is None or not model.desc:
+        raise InputError(f"model {model.id} of {source} has no {'weights' if model.desc else 'network description'}")
+    module = build_alone(
+        Node.of(model.desc, Origin(str(model.weights.with_name(f"desc_{model.id}.json")))), model.fitted_to
+    )
+    load_weights(module, model.weights)
+    return module.eval()
+
+
+def _model_at(path: Path) -> Model:
+    if not TaskFolder(path).database.exists():
+        return find_model(path)
+    with ReportServer(path) as reports:
+        for step in reversed(reports.store.steps()):
+            if models := reports.models(step.name):
+                return models[0]
+    raise InputError(f"{path}: no step of this task has chosen a model yet")

@@ -1,0 +1,130 @@
+"""The commands and their flags. Each imports what it needs, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vega.cli.outcome import exit_statuses, print_json
+from vega.version import VERSION
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.info.context_settings = {"help_option_names": ["-h", "--help"]}
+
+File = Annotated[Path, typer.Argument(help="The pipeline, in YAML or JSON.", show_default=False)]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, by its dotted key. Repeatable."),
+]
+Workers = Annotated[int | None, typer.Option(metavar="N", help="How many trials run at once.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="The task's seed.")]
+Budget = Annotated[str | None, typer.Option(hidden=True)]
+Strict = Annotated[bool, typer.Option("--strict", help="Treat unknown keys as errors.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"vega-nas {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _commands(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Search for a network and train it, from one pipeline file."""
+
+
+@app.command()
+def run(
+    file: File,
+    task_id: Annotated[
+        str | None,
+        typer.Option("-t", "--task-id", "--task_id", metavar="ID", help="The task's name; by default the time."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where task folders go; by default ./tasks.")
+    ] = None,
+    workers: Workers = None,
+    seed: Seed = None,
+    budget: Budget = None,
+    assignments: Assignments = None,
+    strict: Strict = False,
+    resume: Annotated[bool, typer.Option("-r", "--resume", help="Continue or extend the task named by -t.")] = False,
+    from_step: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Resume, running this step and later ones afresh.")
+    ] = None,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Resume, trying failed trials again.")] = False,
+    accept_code_changes: Annotated[
+        bool, typer.Option("--accept-code-changes", help="Resume although a plug-in's code has changed.")
+    ] = False,
+) -> None:
+    """Run a pipeline."""
+    flags: dict[str, Any] = {name: value for name, value in locals().items() if name != "file" and value is not None}
+    with exit_statuses() as outcome:
+        from vega.cli.display import show_results, showing_progress
+        from vega.pipeline.options import Options
+        from vega.pipeline.run import run_pipeline
+        from vega.report.progress import Everyone
+
+        with showing_progress() as display:
+            task_dir = run_pipeline(file, Options(**flags), Everyone(display, outcome))
+        show_results(task_dir)
+
+
+@app.command()
+def check(
+    file: File,
+    workers: Workers = None,
+    seed: Seed = None,
+    budget: Budget = None,
+    assignments: Assignments = None,
+    strict: Strict = False,
+    as_json: Json = False,
+) -> None:
+    """Check a pipeline without running it or reading data."""
+    with exit_statuses():
+        from vega.cli.checking import check_file
+        from vega.pipeline.options import Options
+
+        options = Options(workers=workers, seed=seed, budget=budget, assignments=assignments or (), strict=strict)
+        raise typer.Exit(check_file(file, options, as_json))
+
+
+@app.command()
+def status(task_dir: Annotated[Path, typer.Argument(help="A task's folder.")], as_json: Json = False) -> None:
+    """Show a finished or running task."""
+    with exit_statuses():
+        from vega.cli.display import show_status
+        from vega.report.status import task_status
+
+        (print_json if as_json else show_status)(task_status(task_dir))
+
+
+@app.command("list")
+def list_components(
+    kind: Annotated[str | None, typer.Argument(help="Such as network or optimizer; without it, all names.")] = None,
+    plugins: Annotated[
+        list[str] | None, typer.Option("--plugin", metavar="FILE", help="Import this file or module first.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the registered components and their options."""
+    with exit_statuses():
+        from vega.cli.listing import list_registry
+
+        list_registry(kind, plugins or [], as_json)
+
+
+def main(only_run: bool = False) -> None:
+    arguments = sys.argv[1:]
+    if only_run:
+        alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+        alone.command(no_args_is_help=True, context_settings=app.info.context_settings)(run)
+        return alone(arguments, prog_name="vega-run")  # type: ignore[no-any-return]
+    first = arguments[0] if arguments else "--help"
+    is_file = first not in ("run", "check", "status", "list") and ("." in first or Path(first).is_file())
+    is_flag_of_run = first.startswith("-") and first not in ("-h", "--help", "--version")
+    app(["run", *arguments] if is_file or is_flag_of_run else arguments, prog_name="vega")

@@ -1,0 +1,84 @@
+"""Turning errors and signals into messages and exit statuses."""
+
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from vega.errors import InputError, VegaError
+from vega.report.progress import Progress, printable
+from vega.storage.files import to_json
+
+_ONE_OFF_FLAGS = {
+    "--from-step": 1,
+    "--retry-failed": 0,
+    "--resume": 0,
+    "-r": 0,
+    "-t": 1,
+    "--task-id": 1,
+    "--task_id": 1,
+}
+
+
+class Outcome(Progress):
+    """Remembers the task, to say how it can be resumed."""
+
+    task_dir: Path | None = None
+
+    def task_started(self, folder: Path, log_level: str) -> None:
+        self.task_dir = folder
+
+    def resume_command(self) -> str:
+        assert self.task_dir is not None
+        kept, words = [], iter(sys.argv[1:])
+        for word in words:
+            flag, equals, _ = word.partition("=")
+            if flag not in _ONE_OFF_FLAGS:
+                kept.append(word)
+            elif _ONE_OFF_FLAGS[flag] and not equals:
+                next(words, None)
+        program = Path(sys.argv[0]).name
+        return shlex.join(
+            [program if program.startswith("vega") else "vega", *kept, "-t", self.task_dir.name, "--resume"]
+        )
+
+
+@contextmanager
+def exit_statuses() -> Iterator[Outcome]:
+    outcome, received = Outcome(), []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # a second one must not cut the clean-up short
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+    try:
+        yield outcome
+    except BrokenPipeError:  # as when piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BaseException as error:
+        # Libraries sometimes turn the interrupt into an error of their own.
+        if received or isinstance(error, KeyboardInterrupt):
+            _say("interrupted" + (f". To continue: {outcome.resume_command()}" if outcome.task_dir else ""))
+            sys.exit(128 + (received or [signal.SIGINT])[0])
+        if not isinstance(error, VegaError):
+            raise
+        _say(str(error) if hasattr(error, "problems") else f"error: {error}")
+        if outcome.task_dir and not isinstance(error, InputError):
+            _say(f"\nOnce the cause is fixed: {outcome.resume_command()} --retry-failed")
+        sys.exit(error.exit_status)
+
+
+def print_json(value: Any) -> None:
+    print(to_json(value, indent=1), flush=True)
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)

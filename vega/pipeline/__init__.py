@@ -1,0 +1,1 @@
+"""Checking a whole pipeline, running its steps in order, and resuming it."""

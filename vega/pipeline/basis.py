@@ -1,0 +1,88 @@
+"""What a step's work rests on, and how that differs between the stored task and today's file."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from vega.config.findings import Findings
+from vega.config.scalars import parse_scalar
+from vega.pipeline.check import CheckedStep
+from vega.pipeline.code_digest import code_digest
+from vega.registry.factory import user_entries
+from vega.registry.kinds import kind_label
+
+Basis = dict[str, Any]
+
+_TRIAL_COUNTS = (("search_algorithm", "trials"), ("search_algorithm", "policy", "num_sample"))
+# These change no result. Where data and files are does not matter either, since their content is compared.
+_FREE_KEYS = {
+    "trainer": {"timeout", "keep_checkpoint_max"},
+    "dataset": {"num_workers", "pin_memory", "download", "data_path"},
+    "model": {"pretrained_model_file", "model_desc_file"},
+    "pipe_step": {"models_folder", "hps_folder"},
+}
+
+
+def basis_of(step: CheckedStep) -> Basis:
+    words = {node.value.lower() for node in step.written.walk() if isinstance(node.value, str)}
+    used = {
+        f"{kind_label(kind)} {name}": part for (kind, name), part in user_entries()[0].items() if name.lower() in words
+    }
+    return {
+        "config": step.written.plain(),
+        "data": step.outlook.digests,
+        "code": {name: code_digest(component) for name, component in used.items()},
+    }
+
+
+def trial_counts(basis: Basis) -> list[Any]:
+    return [_get(basis["config"], path) for path in _TRIAL_COUNTS]
+
+
+def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findings, accept_code: bool) -> None:
+    """Report each change that would make the step's further work differ from what it has done."""
+    advice = f"Undo that, or run the step afresh with --from-step {step.name}"
+    errors = findings.error_count
+    for path, old, new in _differences(before["config"], now["config"], ()):
+        free = path[-1] in _FREE_KEYS.get(path[0], ()) and (path[0] != "dataset" or now["data"])
+        if not free and path not in _TRIAL_COUNTS:
+            node = step.written
+            for key in path:
+                node = node[key]
+            findings.error(node, f"was {_show(old)} when step '{step.name}' ran, and is now {_show(new)}. {advice}")
+    if findings.error_count == errors:  # other settings explain other data
+        for name in sorted(before["data"].keys() | now["data"].keys()):
+            if before["data"].get(name) != now["data"].get(name):
+                findings.error(step.written, f"its {name} has changed since the step ran. {advice}")
+    for name, digest in now["code"].items():
+        if not accept_code and digest and before["code"].get(name, digest) not in (digest, None):
+            fix = "; if the results so far still hold, as after a bug fix, add --accept-code-changes"
+            findings.error(step.written, f"the code of the {name} has changed since the step ran. {advice}{fix}")
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
+    if isinstance(old or {}, Mapping) and isinstance(new or {}, Mapping) and (old or new) and 0 not in (old, new):
+        for key in {**(old or {}), **(new or {})}:
+            yield from _differences((old or {}).get(key), (new or {}).get(key), (*path, key))
+    elif _canonical(old, path[-1]) != _canonical(new, path[-1]):
+        yield path, old, new
+
+
+def _canonical(value: Any, key: str) -> Any:
+    """Make spellings of one setting equal: quoted or not, a type's name in any case, keys in any order."""
+    if isinstance(value, Mapping):
+        return {name: _canonical(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_canonical(item, key) for item in value]
+    if isinstance(value, str):
+        value = value.lower() if key == "type" else parse_scalar(value)
+    return "nan" if value != value else value
+
+
+def _get(tree: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        tree = tree.get(key) if isinstance(tree, Mapping) else None
+    return tree
+
+
+def _show(value: Any) -> str:
+    return "not set" if value is None else f"{value!r:.100}"

@@ -1,0 +1,69 @@
+"""Checking every step before the first one runs."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from vega.config.binding import bind, find_component, typed
+from vega.config.findings import Findings
+from vega.config.node import Node
+from vega.config.signature import signature_of
+from vega.pipeline.load import Pipeline, Step
+from vega.registry import ClassType
+from vega.registry.scope import Scope, entered
+from vega.steps.base import PipeStep
+from vega.steps.context import CheckContext, Outlook
+from vega.steps.inputs import FOLDER_KEYS
+
+
+@dataclass(frozen=True)
+class CheckedStep:
+    name: str
+    written: Node
+    section: Node
+    component: type[PipeStep]
+    arguments: dict[str, Any]
+    outlook: Outlook
+
+
+def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> list[CheckedStep]:
+    """Report every mistake, and return the steps that could be checked."""
+    outlooks: dict[str, Outlook] = {}
+    cache: dict[str, Any] = {}
+    checked = []
+    for step in pipeline.steps:
+        context = CheckContext(
+            name=step.name,
+            section=(step.section or Node()).with_entries({"pipe_step": typed((step.section or Node())["pipe_step"])}),
+            general=pipeline.general,
+            folder=pipeline.folder,
+            findings=findings,
+            reads_data=reads_data,
+            earlier=dict(outlooks),
+            cache=cache,
+        )
+        if found := _check_step(step, context):
+            checked.append(found)
+        outlooks[step.name] = context.outlook
+    return checked
+
+
+def _check_step(step: Step, context: CheckContext) -> CheckedStep | None:
+    findings, settings = context.findings, context.section["pipe_step"]
+    if step.written is None:
+        return None
+    if not settings.given:
+        findings.error(settings, "is required, as in pipe_step: {type: SearchPipeStep}")
+        return None
+    component = find_component(ClassType.PIPE_STEP, settings, findings)
+    if component is None:
+        return None
+    if not (inspect.isclass(component) and issubclass(component, PipeStep)):
+        findings.error(settings["type"], "a step must extend vega.PipeStep")
+        return None
+    known = ["type", *FOLDER_KEYS, "load_weights"]
+    arguments = bind(component, settings, findings, supplied=["name"], elsewhere=known)
+    with entered(Scope(step.name, context.section.plain(), context.folder.root)):
+        component._check(context)
+    named = {"name": step.name} if "name" in signature_of(component) else {}
+    return CheckedStep(step.name, step.written, context.section, component, arguments | named, context.outlook)

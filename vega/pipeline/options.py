@@ -1,0 +1,84 @@
+"""What the caller says beside the file. These beat the file."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vega.config.findings import ConfigError, Findings, refusal, suggestion
+from vega.config.node import Node, Origin
+from vega.config.reader import parse
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    task_id: str | None = None
+    output: str | os.PathLike[str] | None = None
+    workers: int | None = None
+    seed: int | None = None
+    budget: str | None = None
+    strict: bool = False
+    assignments: Sequence[str] = ()  # "dotted.key=value", as typed after --set
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    resume: bool = False
+    from_step: str | None = None
+    retry_failed: bool = False
+    accept_code_changes: bool = False
+
+    @property
+    def resumes(self) -> bool:
+        return self.resume or self.retry_failed or self.from_step is not None
+
+    def apply(self, root: Node, findings: Findings) -> Node:
+        for key, value in self._changes(findings):
+            top = key.partition(".")[0]
+            if not all(key.split(".")):
+                findings.error(value, "the key has an empty part")
+            elif top not in root and top not in ("general", "pipeline") and not value.is_mapping:
+                findings.error(value, f"the file has no section '{top}'{suggestion(top, [*root.entries, 'general'])}")
+            else:
+                with findings.blaming(value):
+                    root = root.with_path(key, value.map_text(_from_working_directory))
+        return root
+
+    def _changes(self, findings: Findings) -> Iterator[tuple[str, Node]]:
+        for assignment in self.assignments:
+            key, equals, text = assignment.partition("=")
+            if not equals:
+                raise refusal(Origin("--set", path=assignment), "expected dotted.key=value")
+            yield key.strip(), _read_value(key.strip(), text, findings)
+        for key, value in self.overrides.items():
+            yield key, Node.of(value, Origin("overrides", path=key))
+        flags = {
+            "--task-id": ("general.task.task_id", self.task_id),
+            "--output": ("general.task.local_base_path", self.output and os.fspath(self.output)),
+            "--workers": ("general.workers", self.workers),
+            "--seed": ("general.seed", self.seed),
+            "--budget": ("general.budget", self.budget),
+        }
+        yield from ((key, Node(value, Origin(flag))) for flag, (key, value) in flags.items() if value is not None)
+
+
+def _read_value(key: str, text: str, findings: Findings) -> Node:
+    origin = Origin("--set", path=key)
+    try:
+        parsed = parse(text, "--set", findings)
+    except ConfigError:
+        if text.lstrip().startswith("[") or ": " in text:
+            raise refusal(origin, f"{text!r} is not a valid YAML value") from None
+        return Node(text, origin, text)
+    if text.startswith("{local_base_path}"):
+        return Node(text, origin, text)
+    return (
+        Node.of(parsed.plain(), origin)
+        if parsed.is_mapping or parsed.is_list
+        else Node(parsed.value, origin, parsed.text)
+    )
+
+
+def _from_working_directory(text: str) -> str:
+    """In the file `./` means the file's folder, but in a shell it means here."""
+    return str(Path(text).absolute()) if text.startswith("./") else text

@@ -1,0 +1,124 @@
+"""Fitting today's file to a stored task: what stands, what is extended, what runs again and what is refused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from vega.config.findings import Findings, suggestion
+from vega.config.node import Node, Origin
+from vega.pipeline.basis import Basis, basis_of, report_changes, trial_counts
+from vega.pipeline.check import CheckedStep
+from vega.pipeline.load import Pipeline
+from vega.pipeline.options import Options
+from vega.report.records import Status, StepRecord
+from vega.report.server import ReportServer
+from vega.report.store import RecordStore
+
+
+@dataclass(frozen=True)
+class Agenda:
+    """The changes to the records that a run begins with."""
+
+    seed: int
+    steps: list[StepRecord]
+    set_aside: list[str]
+    dropped: list[str]
+
+
+def plan_agenda(
+    pipeline: Pipeline, steps: Sequence[CheckedStep], options: Options, store: RecordStore | None, findings: Findings
+) -> Agenda:
+    """Compare without writing, so that a refusal changes nothing. `store` is None for a new task."""
+    stored = {step.name: step for step in store.steps()} if store else {}
+    names = [step.name for step in steps]
+    if options.from_step is not None and options.from_step not in names:
+        message = f"the pipeline has no step '{options.from_step}'{suggestion(options.from_step, names)}"
+        findings.error(Node(None, Origin("--from-step")), message)
+    afresh = names[names.index(options.from_step) :] if options.from_step in names else []
+    standing = {name for name, step in stored.items() if store and name not in afresh and _has_results(store, step)}
+    for name in sorted(standing - set(names)):
+        if not afresh:
+            advice = "List it again, or set its results aside by naming the step to go on from with --from-step"
+            findings.error(pipeline.root["pipeline"], f"step '{name}' has run, but is no longer listed. {advice}")
+        standing.remove(name)
+
+    stored_seed = store.task().get("seed", 0) if store else 0
+    seed = stored_seed if pipeline.general.seed is None else pipeline.general.seed
+    if seed != stored_seed and standing:
+        findings.error(pipeline.root["general"]["seed"], f"the task ran with seed {stored_seed}, not {seed}")
+
+    records, set_aside = [], [name for name in stored if name not in names or name in afresh]
+    for position, step in enumerate(steps):
+        basis, old = basis_of(step), stored.get(step.name)
+        record = StepRecord(name=step.name, type=step.component.__name__, position=position)
+        if store and old and step.name in standing:
+            report_changes(step, old.basis, basis, findings, options.accept_code_changes)
+            record = replace(_continued(step, old, basis, options, store, findings), position=position)
+        elif old and step.name not in afresh:
+            # Nothing of it is worth keeping, so it may change freely; if it has not, it goes on where it was.
+            changes = Findings()
+            report_changes(step, old.basis, basis, changes, options.accept_code_changes)
+            if changes.error_count or seed != stored_seed:
+                set_aside.append(step.name)
+            else:
+                record = replace(old, position=position)
+        outlook = step.outlook
+        records.append(
+            replace(record, basis=record.basis | basis, objectives=outlook.objectives, samples=outlook.samples)
+        )
+    started = [name for name in set_aside if stored[name].started is not None]
+    return Agenda(seed, records, started, [name for name in set_aside if name not in started])
+
+
+def adopt_agenda(agenda: Agenda, reports: ReportServer) -> None:
+    store = reports.store
+    finish_moving(reports)
+    with store.transaction(sync=True):
+        store.save_task(seed=agenda.seed, status=Status.RUNNING, message=None)
+        for name in agenda.dropped:
+            store.forget_step(name)
+        set_aside(store, agenda.set_aside)
+        for step in agenda.steps:
+            store.save_step(replace(step, status=Status.INTERRUPTED) if step.status is Status.RUNNING else step)
+    finish_moving(reports)
+
+
+def set_aside(store: RecordStore, names: list[str]) -> None:
+    """Within a transaction, retire steps' records and note that their files are to follow."""
+    if names:
+        store.save_task(moving={"generation": store.set_aside(names), "steps": names})
+
+
+def finish_moving(reports: ReportServer) -> None:
+    """Move the files of steps that were set aside. A crash on the way leaves the note, so this is simply done again."""
+    moving, task = reports.store.task().get("moving"), reports.folder
+    if not moving or task is None:
+        return
+    earlier = task.earlier(moving["generation"])
+    for name in moving["steps"]:
+        logs = [log for log in task.logs.glob("*_worker_*.log") if log.name.rpartition("_worker_")[0] == name]
+        for path in filter(lambda path: path.exists(), [task.step_output(name), task.workers / name, *logs]):
+            target = earlier.root / path.relative_to(task.root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+    with reports.store.transaction(sync=True):
+        reports.store.save_task(moving=None)
+
+
+def _has_results(store: RecordStore, step: StepRecord) -> bool:
+    worth_keeping = (
+        t.status is Status.FINISHED or (t.epochs and t.status is not Status.FAILED) for t in store.trials(step.name)
+    )
+    return step.status is Status.FINISHED or any(worth_keeping)
+
+
+def _continued(
+    step: CheckedStep, old: StepRecord, basis: Basis, options: Options, store: RecordStore, findings: Findings
+) -> StepRecord:
+    counts, planned = store.trial_counts(step.name), step.outlook.planned_trials
+    recounted = trial_counts(old.basis) != trial_counts(basis)
+    if recounted and planned is not None and planned < (started := sum(counts.values())):
+        findings.error(
+            step.written["search_algorithm"]["trials"], f"is {planned}, but {started} trials have run already"
+        )
+    reopened = recounted or (options.retry_failed and Status.FAILED in counts)
+    return replace(old, status=Status.INTERRUPTED) if reopened else old

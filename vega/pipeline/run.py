@@ -1,0 +1,145 @@
+"""Running a pipeline: check everything, claim the task folder, then take the steps in order."""
+
+import platform
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+import yaml
+
+from vega.config.findings import Findings
+from vega.errors import InputError, RunFailed, describe
+from vega.pipeline.check import check_steps
+from vega.pipeline.load import Pipeline, load_pipeline
+from vega.pipeline.options import Options, Source
+from vega.pipeline.resume import adopt_agenda, plan_agenda
+from vega.pipeline.step_runner import StepRunner
+from vega.report.progress import Everyone, Lines, Progress
+from vega.report.records import Status
+from vega.report.server import ReportServer
+from vega.report.views import write_reports_json
+from vega.storage.files import is_disk_full, remove, to_json, write_text
+from vega.storage.layout import TaskFolder
+from vega.storage.lock import exclusive
+from vega.version import VERSION
+
+
+def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
+    """Return the task's folder. Raises InputError before any work, and RunFailed after."""
+    findings = Findings(options.strict)
+    pipeline = load_pipeline(source, options, findings)
+    folder = pipeline.folder
+    with ExitStack() as stack:
+        stored = None
+        if exists := _task_exists(folder, options):
+            stack.enter_context(exclusive(folder.lock))
+            stored = ReportServer(folder.root)
+        with stored or ExitStack():
+            steps = check_steps(pipeline, findings, reads_data=True)
+            findings.raise_errors()
+            agenda = plan_agenda(pipeline, steps, options, stored.store if stored else None, findings)
+            findings.raise_errors()
+        stack.enter_context(_naming_a_full_disk(folder))
+        if not exists:
+            _create(folder, stack)
+        for subfolder in (folder.logs, folder.output):
+            subfolder.mkdir(exist_ok=True)
+        progress = Everyone(display, stack.enter_context(_log(folder)))
+        reports = stack.enter_context(ReportServer.writing(folder))
+        progress.task_started(folder.root, pipeline.general.logger.level)
+        for problem in findings.problems:
+            progress.warning(str(problem))
+        fresh = "nothing to resume, so starting" if options.resumes else "starting"
+        progress.note(f"{'resuming' if exists else fresh} task {folder.root}")
+        stack.enter_context(_recording_the_outcome(reports, folder))
+        adopt_agenda(agenda, reports)
+        _save_config(pipeline, reports)
+        runner = StepRunner(pipeline, agenda.seed, options.retry_failed, reports, progress)
+        for step in steps:
+            runner.run(step)
+    return folder.root
+
+
+def _task_exists(folder: TaskFolder, options: Options) -> bool:
+    if folder.database.exists():
+        if not options.resumes:
+            raise InputError(
+                f"{folder.root}: this task exists already; add --resume to continue it, or choose another id"
+            )
+        return True
+    # Only these can be there if a driver was killed before it had made the records.
+    leftovers = {"logs", "output"}
+    if folder.root.is_dir() and any(p.name[0] != "." and p.name not in leftovers for p in folder.root.iterdir()):
+        raise InputError(f"{folder.root}: this folder holds other files and is not a task; choose another id")
+    if folder.output.is_dir() and any(folder.output.iterdir()):
+        raise InputError(f"{folder.root}: this folder holds results but no {folder.database.name}; choose another id")
+    return False
+
+
+def _create(folder: TaskFolder, stack: ExitStack) -> None:
+    try:
+        folder.root.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(exclusive(folder.lock))
+    except OSError as error:
+        raise InputError(f"cannot create the task folder {folder.root}: {error.strerror}") from error
+    if folder.database.exists():
+        raise InputError(f"{folder.root}: another process has just created this task")
+
+
+def _save_config(pipeline: Pipeline, reports: ReportServer) -> None:
+    config = pipeline.root.plain()
+    as_json = pipeline.file_name.lower().endswith(".json")
+    text = to_json(config, indent=2) if as_json else yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+    write_text(pipeline.folder.output / pipeline.file_name, text)
+    run = {"started": time.time(), "version": VERSION, "python": platform.python_version(), "config": config}
+    with reports.store.transaction():
+        reports.store.save_task(runs=[*reports.store.task().get("runs", []), run])
+
+
+@contextmanager
+def _log(folder: TaskFolder) -> Iterator[Progress]:
+    with (folder.logs / "pipeline.log").open("ab", buffering=0) as file:
+
+        def write(line: str) -> None:
+            with suppress(OSError):  # the records matter; the log is not worth stopping for
+                file.write(f"{datetime.now().isoformat(' ', 'seconds')} {line}\n".encode())
+
+        try:
+            yield Lines(write)
+        except BaseException as error:
+            write(describe(error).encode(errors="backslashreplace").decode())
+            raise
+
+
+@contextmanager
+def _recording_the_outcome(reports: ReportServer, folder: TaskFolder) -> Iterator[None]:
+    def record(status: Status, message: str | None) -> None:
+        remove(folder.temp)
+        write_reports_json(reports.store, folder)
+        with reports.store.transaction(sync=True):
+            reports.store.save_task(status=status, message=message)
+
+    try:
+        yield
+    except BaseException as error:
+        with suppress(OSError, sqlite3.Error):  # without a driver, "running" reads as "interrupted" anyway
+            record(*((Status.FAILED, describe(error)) if isinstance(error, Exception) else (Status.INTERRUPTED, None)))
+        raise
+    record(Status.FINISHED, None)
+
+
+@contextmanager
+def _naming_a_full_disk(folder: TaskFolder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error, RunFailed) as error:
+        if is_disk_full(error, folder.root):
+            raise RunFailed(
+                f"the disk that holds {folder.root} is full; nothing is lost, so make room and resume"
+            ) from error
+        if isinstance(error, RunFailed):
+            raise
+        raise RunFailed(f"cannot write to {folder.root}: {describe(error)}") from error

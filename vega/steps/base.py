@@ -1,0 +1,56 @@
+"""The base of all steps."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from vega.config.attributes import Config
+from vega.config.dialect import Treatment, vega_keys
+from vega.registry.scope import current_scope
+from vega.report.models import Model
+from vega.report.server import ReportServer
+from vega.steps.context import CheckContext, StepContext
+from vega.steps.inputs import check_inputs
+from vega.storage.task_ops import TaskOps
+
+
+class PipeStep:
+    """Override `do`. Further constructor arguments are keys of the `pipe_step` section."""
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="alias pretrained_folder")
+    task = TaskOps()
+
+    def __init__(self, name: str | None = None, **kwargs: Any) -> None:
+        self.name = self._context.name
+
+    @property
+    def _context(self) -> StepContext:
+        context: StepContext = current_scope().step
+        return context
+
+    @property
+    def config(self) -> Config:
+        """The step's sections."""
+        return Config(self._context.section.plain())
+
+    @property
+    def inputs(self) -> list[Model]:
+        """The models of the step before, or of `models_folder`, best first."""
+        return list(self._context.inputs)
+
+    @property
+    def reports(self) -> ReportServer:
+        return self._context.reports
+
+    def update_status(self, status: Any, desc: str | None = None) -> None:
+        """Leave a message on the step's record. Whether it finished or failed follows from `do` alone."""
+        if desc:
+            self.reports.store.update_step(self._context.name, message=desc)
+
+    def do(self) -> Sequence[Model] | None:
+        """Return the models to hand on. None hands on those in `task.step_path` or, failing that, the inputs."""
+        raise NotImplementedError(f"{type(self).__name__} must define do()")
+
+    @classmethod
+    def _check(cls, context: CheckContext) -> None:
+        """Report mistakes and fill in the outlook, before step one."""
+        check_inputs(context)

@@ -1,0 +1,59 @@
+"""What a step is given when it is checked and when it runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vega.config.findings import Findings
+from vega.config.general import GeneralSettings
+from vega.config.node import Node
+from vega.registry.plugins import Plugin
+from vega.report.models import Model
+from vega.report.progress import Progress
+from vega.report.records import Objectives
+from vega.report.server import ReportServer
+from vega.storage.layout import TaskFolder
+from vega.trainer.recipe import Candidate
+
+UNKNOWN_MODEL = Candidate(desc=None)
+
+
+@dataclass(kw_only=True)
+class Outlook:
+    """What the check of a step learnt. The checks of later steps, the run and a resume all use it."""
+
+    candidates: list[Candidate] = field(default_factory=lambda: [UNKNOWN_MODEL])  # like those it will hand on
+    objectives: Objectives = field(default_factory=dict)
+    planned_trials: int | None = None
+    samples: dict[str, int] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # of the data and files that it reads
+    reads_steps: list[str] = field(default_factory=list)
+    input_step: str | None = None
+    input_models: list[Model] | None = None  # from a folder outside the task
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckContext:
+    name: str
+    section: Node
+    general: GeneralSettings
+    folder: TaskFolder
+    findings: Findings
+    reads_data: bool  # false for `vega check`
+    earlier: Mapping[str, Outlook]
+    cache: dict[str, Any]
+    outlook: Outlook = field(default_factory=Outlook)  # for the step to fill in
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepContext:
+    name: str
+    section: Node
+    general: GeneralSettings
+    seed: int  # the step's own
+    outlook: Outlook
+    inputs: Sequence[Model]
+    reports: ReportServer
+    progress: Progress
+    plugins: Sequence[Plugin] = ()
+    retry_failed: bool = False

@@ -1,0 +1,117 @@
+"""Where a step's models and files come from: an earlier step of this task, or somewhere outside it."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from vega.config.binding import typed
+from vega.config.dotted import flatten
+from vega.config.findings import blame, suggestion
+from vega.config.node import Node, Origin
+from vega.errors import InputError
+from vega.report.models import FITTED_KEY, Model, find_model, read_mapping, read_models
+from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
+from vega.storage.files import file_digest
+from vega.storage.layout import TaskFolder
+from vega.trainer.job import Role
+from vega.trainer.recipe import Candidate, resolve
+
+FOLDER_KEYS = ("models_folder", "hps_folder")
+
+
+def check_inputs(context: CheckContext) -> list[Candidate] | None:
+    """Return stand-ins for the step's input models, or None if it is a first step without a folder."""
+    outlook, settings = context.outlook, context.section["pipe_step"]
+    named = next((settings[key] for key in FOLDER_KEYS if settings[key].given), None)
+    if named is None:
+        outlook.input_step = next(reversed(list(context.earlier)), None)
+        if outlook.input_step is None:
+            return None
+        outlook.reads_steps.append(outlook.input_step)
+    elif _can_read_now(named, context):
+        with context.findings.blaming(named):
+            outlook.input_models = read_models(Path(named.as_text).absolute())
+            if not outlook.input_models:
+                raise InputError(f"{named.as_text} holds no desc_N.json or hps_N.json")
+            outlook.digests[named.origin.path] = models_digest(outlook.input_models)
+            return [
+                Candidate.of(f"{named.as_text} (model {m.id})", m.hps, m.desc, m.weights) for m in outlook.input_models
+            ]
+    elif (step := _step_of(named, context.folder)) in context.earlier:
+        outlook.input_step = step
+    return context.earlier[outlook.input_step].candidates if outlook.input_step else [UNKNOWN_MODEL]
+
+
+def check_files(context: CheckContext) -> tuple[Node, bool]:
+    """Return the section with its files read in where that is possible yet, and whether its own network is known."""
+
+    def readable(node: Node) -> bool:
+        if not _can_read_now(node, context):
+            return False
+        if context.reads_data and (path := Path(node.as_text)).is_file():
+            context.outlook.digests[node.origin.path] = file_digest(path)[:16]
+        return True
+
+    model, section = context.section["model"], context.section
+    if model["pretrained_model_file"].given:
+        readable(model["pretrained_model_file"])
+    with context.findings.blaming(section):
+        section = _with_files(section, readable, lambda node: find_model(Path(node.as_text)))
+    names_a_file = model["model_desc_file"].given or model["models_folder"].given
+    return section, section["model"]["model_desc"].given or not names_a_file
+
+
+def section_with_files(context: StepContext) -> Node:
+    """Return the section with its files read in, now that the earlier steps have written theirs."""
+
+    def best_in(node: Node) -> Model:
+        step = context.reports.folder and _step_of(node, context.reports.folder)
+        return context.reports.models(step)[0] if step else find_model(Path(node.as_text))
+
+    return _with_files(context.section, lambda node: True, best_in)
+
+
+def models_digest(models: Iterable[Model]) -> str:
+    facts = [(m.id, m.desc, m.hps, m.weights and file_digest(m.weights)) for m in models]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _with_files(section: Node, readable: Callable[[Node], bool], best_in: Callable[[Node], Model]) -> Node:
+    model, hps_file = section["model"], typed(section["trainer"])["hps_file"]
+    desc_file = next((model[key] for key in ("models_folder", "model_desc_file") if model[key].given), None)
+    if desc_file and not model["model_desc"].given and readable(desc_file):
+        with blame(desc_file):
+            path = Path(desc_file.as_text)
+            desc = Node.of(best_in(desc_file).desc if path.is_dir() else read_mapping(path), Origin(str(path)))
+        section = section.with_path("model.model_desc", desc.without(FITTED_KEY))
+    if hps_file.given and readable(hps_file):
+        with blame(hps_file):
+            path = Path(hps_file.as_text)
+            hps = best_in(hps_file).hps if path.is_dir() else flatten(read_mapping(path))
+        section = resolve(section, Candidate.of(str(path), hps, {}), Role.TRAIN).section
+    return section
+
+
+def _can_read_now(node: Node, context: CheckContext) -> bool:
+    """Tell whether a path can be read before step one, and report it if it never can."""
+    findings = context.findings
+    if (step := _step_of(node, context.folder)) is not None:
+        if step in context.earlier:
+            context.outlook.reads_steps.append(step)
+        else:
+            findings.error(node, f"'{step}' is not an earlier step of this pipeline{suggestion(step, context.earlier)}")
+        return False
+    if Path(node.as_text).exists():
+        return True
+    (findings.error if context.reads_data else findings.warn)(node, f"{Path(node.as_text).absolute()} does not exist")
+    return False
+
+
+def _step_of(node: Node, folder: TaskFolder) -> str | None:
+    """Return the step whose results a path in this task's folder stands for."""
+    path = Path(node.as_text).resolve()
+    for parent in (folder.output.resolve(), folder.workers.resolve()):
+        if parent in path.parents:
+            return path.relative_to(parent).parts[0]
+    return None

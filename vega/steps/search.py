@@ -1,0 +1,106 @@
+"""The step that searches."""
+
+from dataclasses import replace
+from typing import Any
+
+from vega.config.findings import Findings, nearest, raising
+from vega.config.node import Node
+from vega.report.ranking import pareto_front
+from vega.report.records import TrialRecord
+from vega.report.vega_record import vega_fields
+from vega.search.space import Sample
+from vega.search.strategy import Algorithm, SearchProblem, Strategy
+from vega.steps.base import PipeStep
+from vega.steps.cleanup import clean_search
+from vega.steps.context import CheckContext, StepContext
+from vega.steps.execution import run_trials
+from vega.steps.failures import require_success
+from vega.steps.inputs import check_files, check_inputs, section_with_files
+from vega.steps.search_setup import read_objectives, read_search
+from vega.steps.trial_check import SECTIONS, check_sections, check_trials
+from vega.trainer.job import Role
+from vega.trainer.recipe import ROUTED_PREFIXES, Candidate, resolve
+
+
+class SearchPipeStep(PipeStep):
+    """Try hyperparameters and networks, and hand on the best: one, or with several objectives the Pareto front."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(name)
+
+    def do(self) -> None:
+        context = self._context
+        section = section_with_files(context)
+        if context.inputs:
+            best = context.inputs[0]
+            section = _continuing(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
+        trials = run_trials(context, section, Role.SEARCH, strategy_for(context))
+        require_success(trials, of_all=False)
+        front = pareto_front(trials, context.outlook.objectives)
+        context.reports.publish(context.name, front)
+        if context.general.clean_worker_dir and context.reports.folder:
+            clean_search(context.reports.folder, context.name, [trial.id for trial in front])
+
+    @classmethod
+    def _check(cls, context: CheckContext) -> None:
+        findings, outlook = context.findings, context.outlook
+        check_sections(context, ["search_algorithm", "search_space", *SECTIONS])
+        inputs = check_inputs(context)
+        section, network_known = check_files(context)
+        if inputs and not section["model"]["model_desc"].given:
+            section, network_known = _continuing(section, inputs[0]), network_known and inputs[0].desc is not None
+        setup, space, declared = read_search(section, findings)
+        built_in = setup is not None and isinstance(setup.algorithm, Algorithm)
+        if not built_in and not section["model"]["model_desc"].given:
+            network_known = False  # a user's algorithm may propose whole descriptions
+        if any(key.startswith("network.") for key in declared.keys() - (space.parameters if space else {}).keys()):
+            network_known = False  # one of its parameters is broken, and is reported as that
+        probes: list[Sample] = space.probes() if space else [{}]
+        candidates = [
+            Candidate(hps=_located(probe, declared), desc=Node() if network_known else None) for probe in probes
+        ]
+        plan = check_trials(context, section, candidates, Role.SEARCH, sampled=True)
+        outlook.objectives = read_objectives(section, plan, findings)
+        if plan and plan.metrics():  # the training loop, which reads three prefixes
+            _check_prefixes(declared, findings, others_may_read=plan.runs_users_code or not built_in)
+        if setup and isinstance(setup.algorithm, Algorithm):
+            with findings.blaming(section["search_algorithm"]):
+                problem = SearchProblem(setup.space, outlook.objectives, 0, print)
+                outlook.planned_trials = setup.algorithm.strategy(problem).planned_trials
+
+
+def strategy_for(context: StepContext) -> Strategy:
+    with raising() as findings:
+        setup = read_search(context.section, findings)[0]
+    assert setup is not None
+    objectives, folder = context.outlook.objectives, context.reports.folder
+
+    def as_record(trial: TrialRecord) -> dict[str, Any]:
+        return vega_fields(context.name, trial, objectives, folder)
+
+    return setup.strategy(SearchProblem(setup.space, objectives, context.seed, context.progress.warning), as_record)
+
+
+def _continuing(section: Node, earlier: Candidate) -> Node:
+    """A search without a network of its own goes on from the best model before it."""
+    if section["model"]["model_desc"].given or earlier.desc is None or not earlier.desc.given:
+        return section
+    return resolve(section, earlier, Role.TRAIN).section.with_path("model.model_desc", earlier.desc)
+
+
+def _check_prefixes(declared: dict[str, Node], findings: Findings, others_may_read: bool) -> None:
+    for key, entry in declared.items():
+        prefix = key.partition(".")[0]
+        guess = nearest("network" if prefix == "model" else prefix, ROUTED_PREFIXES) if "." in key else None
+        if guess and guess != prefix:
+            findings.error(entry["key"], f"nothing reads '{prefix}'; did you mean '{guess}'?")
+        elif not guess and not others_may_read:
+            findings.warn(entry["key"], f"nothing reads '{key}'; keys start with network., trainer. or dataset.")
+
+
+def _located(sample: Sample, declared: dict[str, Node]) -> dict[str, Node]:
+    """Give each sampled value the line of its hyperparameter, and its key as the path."""
+    return {
+        key: Node.of(value, replace(declared[key].origin, path=f"{declared[key].origin.path} ({key})"))
+        for key, value in sample.items()
+    }

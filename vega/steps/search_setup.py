@@ -1,0 +1,119 @@
+"""From the `search_algorithm` and `search_space` sections to a strategy."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vega.config.attributes import private_config
+from vega.config.binding import bind, build, find_component, typed
+from vega.config.findings import Findings, nearest, suggestion
+from vega.config.node import Node
+from vega.config.signature import signature_of
+from vega.config.values import Count
+from vega.registry import ClassType
+from vega.report.records import Direction, Objectives, TrialRecord
+from vega.search.adapter import PluginStrategy
+from vega.search.plugin import SearchSpace
+from vega.search.space import Space
+from vega.search.space_reader import SpaceReader
+from vega.search.strategy import Algorithm, SearchProblem, Strategy
+from vega.trainer.plan import TrialPlan
+
+DEFAULT_ALGORITHM = "RandomSearch"
+_SHARED_KEYS = ("type", "objective_keys", "trials", "policy", "codec")
+_LOWER_IS_BETTER = re.compile(r"(.*_)?(loss|error|mse|rmse|mae|latency|flops|macs|params|parameters)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PluginSettings:
+    trials: Count | None = None
+
+
+@dataclass(frozen=True)
+class SearchSetup:
+    space: Space
+    space_section: Node
+    algorithm: Algorithm | Callable[[SearchSpace], Any]  # a built-in one, or what creates a user's
+    trials: int | None
+
+    def strategy(self, problem: SearchProblem, as_record: Callable[[TrialRecord], dict[str, Any]]) -> Strategy:
+        if isinstance(algorithm := self.algorithm, Algorithm):
+            return algorithm.strategy(problem)
+        return PluginStrategy(
+            problem, lambda: algorithm(SearchSpace(self.space_section.plain())), self.trials, as_record
+        )
+
+
+def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Space | None, dict[str, Node]]:
+    """Return the setup if all is well, and in any case as much of the space as could be read."""
+    section, errors = typed(step["search_algorithm"]), findings.error_count
+    component = find_component(ClassType.SEARCH_ALGORITHM, section, findings, default=DEFAULT_ALGORITHM)
+    built_in = inspect.isclass(component) and issubclass(component, Algorithm)
+    space_section, reader = _space_section(step["search_space"], findings), SpaceReader(findings)
+    space: Space | None = Space({})
+    if built_in or "hyperparameters" in space_section:  # a user's algorithm may read a section of its own making
+        own_keys = (
+            ()
+            if built_in
+            else tuple(key for key in space_section.entries if not nearest(key, ["condition", "forbidden"]))
+        )
+        space = reader.read(space_section, elsewhere=own_keys)
+    algorithm: Any = None
+    if built_in:
+        algorithm = build(component, section, findings, elsewhere=["type", "objective_keys"])
+    elif component is not None:
+        algorithm = _plugin_maker(component, section, findings)
+    trials = bind(_PluginSettings, section, findings, elsewhere=section.entries).get("trials")
+    if findings.error_count > errors or space is None:
+        return None, space, reader.entries
+    return SearchSetup(space, space_section, algorithm, trials), space, reader.entries
+
+
+def read_objectives(step: Node, plan: TrialPlan | None, findings: Findings) -> Objectives:
+    node, known = typed(step["search_algorithm"])["objective_keys"], plan.metrics() if plan else {}
+    named = node.entries or {item.as_text: item for item in node.items if not item.is_mapping}
+    if node.given and (not named or len(named) != len(node.entries or node.items)):
+        findings.error(node, "needs a name, a list of different names, or a mapping such as {loss: min}")
+    objectives: Objectives = {}
+    for name, item in (named or {"accuracy" if "accuracy" in known or not known else next(iter(known)): node}).items():
+        way: Any = item.as_text.lower() if node.entries else known.get(name) or default_direction(name)
+        if way not in ("min", "max", "minimize", "maximize", "minimise", "maximise"):
+            findings.error(item, f"expected min or max, got {item.as_text!r}")
+        elif known and name.startswith("test_"):
+            findings.error(item, f"a search never sees the test split; use '{name.removeprefix('test_')}'")
+        elif plan and known and name not in known and (not plan.runs_users_code or nearest(name, known, edits=1)):
+            findings.error(item, f"the trainer gives no '{name}'{suggestion(name, known)}")
+        objectives[name] = "min" if way.startswith("min") else "max"
+    return objectives
+
+
+def default_direction(name: str) -> Direction:
+    return "min" if _LOWER_IS_BETTER.fullmatch(name) else "max"
+
+
+def _space_section(section: Node, findings: Findings) -> Node:
+    if section["type"].as_text.lower() in ("none", "searchspace"):
+        return section
+    maker = find_component(ClassType.SEARCHSPACE, section, findings)
+    if maker is not None:
+        with findings.blaming(section):
+            bound = not inspect.isfunction(inspect.getattr_static(maker, "get_space"))
+            return Node.of((maker if bound else maker()).get_space(SearchSpace(section.plain())), section.origin)
+    return section
+
+
+def _plugin_maker(component: Any, section: Node, findings: Findings) -> Callable[[SearchSpace], Any]:
+    if not hasattr(component, "search"):
+        findings.error(section["type"], "a search algorithm must define search() and is_completed")
+    signature = signature_of(component)
+    first = next(iter(signature.options), None)
+    takes_space = first is not None and ("space" in first or first not in section)
+    declared = [*_SHARED_KEYS, *private_config(getattr(component, "config", None))]
+    arguments = bind(
+        component, section, findings, supplied=[first] if takes_space and first else [], elsewhere=declared
+    )
+    if takes_space and first:
+        return lambda space: component(**{first: space}, **arguments)
+    return lambda space: component(**({"search_space": space} if signature.takes_any_keyword else {}), **arguments)

@@ -1,0 +1,98 @@
+"""The steps that take each input model in turn: to train it fully, or only to evaluate it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from vega.config.binding import bind
+from vega.config.node import Node
+from vega.errors import RunFailed
+from vega.report.models import Model
+from vega.report.ranking import rank_key
+from vega.report.records import Status
+from vega.search.strategy import Idle, Order, Strategy
+from vega.steps.base import PipeStep
+from vega.steps.context import CheckContext
+from vega.steps.execution import run_trials
+from vega.steps.failures import require_success
+from vega.steps.inputs import check_files, check_inputs, section_with_files
+from vega.steps.trial_check import SECTIONS, check_sections, check_trials
+from vega.trainer.job import Role
+from vega.trainer.recipe import Candidate
+
+
+class _EachModel(Strategy):
+    def __init__(self, models: Sequence[Model]) -> None:
+        self._orders = {model.id: Order(trial=model.id, hps=model.hps, desc=model.desc or None) for model in models}
+        self.planned_trials = len(self._orders)
+
+    def ask(self) -> Order | Idle:
+        return self._orders.pop(next(iter(self._orders))) if self._orders else Idle.DONE
+
+    def recall(self, answer: Order | Idle) -> None:
+        if isinstance(answer, Order):
+            del self._orders[answer.trial]
+
+
+class FullyTrainPipeStep(PipeStep):
+    """Train each model of the step before (or, as a first step, `model`), and score it on the test split."""
+
+    _role: ClassVar[Role] = Role.TRAIN
+    load_weights = True
+
+    def __init__(self, name: str | None = None, load_weights: bool = True) -> None:
+        super().__init__(name)
+        self.load_weights = load_weights
+
+    def do(self) -> None:
+        context = self._context
+        source = context.outlook.input_step
+        if source is not None and not context.inputs:
+            raise RunFailed(f"step '{source}' handed no models to step '{context.name}'")
+        models = context.inputs or [Model(id=1)]
+        weights = {model.id: model.weights for model in models if model.weights and self.load_weights}
+        trials = run_trials(context, section_with_files(context), self._role, _EachModel(models), weights)
+        place = {model.id: position for position, model in enumerate(models)}
+        finished = [trial for trial in trials if trial.status is Status.FINISHED]
+        finished.sort(key=lambda trial: (rank_key(trial.performance, context.outlook.objectives)[:-1], place[trial.id]))
+        context.reports.publish(context.name, finished)
+        require_success(trials, of_all=True)
+
+    @classmethod
+    def _check(cls, context: CheckContext) -> None:
+        check_sections(context, SECTIONS)
+        settings: dict[str, Any] = context.section["pipe_step"].entries  # type: ignore[assignment]
+        loads = bind(cls, context.section["pipe_step"], context.findings, elsewhere=settings).get("load_weights", True)
+        inputs = check_inputs(context)
+        section, network_known = check_files(context)
+        candidates = inputs or [Candidate()]
+        if not network_known:
+            candidates = [c if c.desc and c.desc.given else replace(c, desc=None) for c in candidates]
+        if not loads:
+            candidates = [replace(candidate, weights=None, trained_on=None) for candidate in candidates]
+        sampled = context.outlook.input_step is not None
+        plan = check_trials(context, section, candidates, cls._role, sampled)
+        # Models are ranked by a validation metric, never by a test metric.
+        scores = [(name, way) for name, way in (plan.metrics() if plan else {}).items()]
+        earlier = context.earlier[context.outlook.input_step].objectives if context.outlook.input_step else {}
+        context.outlook.objectives = dict(scores[:1] or list(earlier.items())[:1])
+        context.outlook.planned_trials = None if sampled else len(candidates)
+        if cls._role is Role.EVALUATE and plan and plan.needs_weights and not sampled:
+            _check_weights(context, section, candidates if inputs is None or context.outlook.input_models else [])
+
+
+class BenchmarkPipeStep(FullyTrainPipeStep):
+    """Evaluate each model of the step before (or, as a first step, `model` with its weights), without training."""
+
+    _role = Role.EVALUATE
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(name)
+
+
+def _check_weights(context: CheckContext, section: Node, candidates: Sequence[Candidate]) -> None:
+    own = section["model"]["pretrained_model_file"]
+    if not own.given and any(candidate.weights is None for candidate in candidates):
+        context.findings.error(
+            own, "a benchmark needs weights: give this file, or a models_folder in which every model has them"
+        )

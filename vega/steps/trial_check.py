@@ -1,0 +1,61 @@
+"""Checking the trials that a step may run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vega.config.findings import Findings
+from vega.config.node import Node
+from vega.steps.context import UNKNOWN_MODEL, CheckContext
+from vega.trainer.job import Role
+from vega.trainer.plan import TrialPlan
+from vega.trainer.planning import plan_trial
+from vega.trainer.recipe import Candidate, resolve
+
+SECTIONS = ("pipe_step", "dataset", "model", "trainer", "evaluator")
+
+
+def check_trials(
+    context: CheckContext, section: Node, candidates: Sequence[Candidate], role: Role, sampled: bool
+) -> TrialPlan | None:
+    """Check each candidate, fill in the outlook, and return one of the plans.
+
+    If the candidates are only `sampled`, a network that does not fit the data is an error only when none fits.
+    """
+    findings, outlook = context.findings, context.outlook
+    first_plan, handed_on, misfits = None, [], Findings()
+    for candidate in candidates:
+        plan = None
+        with findings.blaming(section):
+            recipe = resolve(section, candidate, role)
+            plan = plan_trial(recipe, findings)
+        if plan is None:
+            continue
+        first_plan = first_plan or plan
+        trained_on = None
+        if context.reads_data:
+            rehearsal = plan.rehearse(findings, context.cache)
+            outlook.samples = outlook.samples or rehearsal.samples
+            outlook.digests = rehearsal.digests | outlook.digests
+            for problem in rehearsal.misfits.problems:
+                misfits.add(problem)
+            if rehearsal.misfits.error_count:
+                continue
+            trained_on = rehearsal.data_shape
+        handed_on.append(Candidate(hps=candidate.hps, desc=recipe.desc, trained_on=trained_on))
+    for problem in misfits.problems:
+        some_fit = sampled and handed_on
+        findings.add(
+            replace(problem, severity="warning", message=f"some samples will fail: {problem.message}")
+            if some_fit
+            else problem
+        )
+    outlook.candidates = handed_on or [UNKNOWN_MODEL]
+    return first_plan
+
+
+def check_sections(context: CheckContext, known: Sequence[str]) -> None:
+    for key, child in context.section.without(*known).entries.items():
+        if key in ("search_algorithm", "search_space"):
+            context.findings.warn(child, "only a SearchPipeStep reads this")
+        else:
+            context.findings.unknown_key(child, key, known)

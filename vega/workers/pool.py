@@ -1,0 +1,141 @@
+"""Warm worker processes on this machine. One that dies is replaced when there is another job."""
+
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from vega.trainer.job import EpochEnded, Failed, Job, Killed, Started, StepSetup
+from vega.workers.executor import Executor, Listener
+from vega.workers.keeper import SIGNAL_BASE
+from vega.workers.resources import Slot
+
+# Not multiprocessing's spawn, which would run the user's script again in every worker.
+_BOOT = "import sys; sys.path.insert(0, sys.argv[1]); import vega.workers.keeper as k; del sys.path[0]; k.main()"
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_GRACE_SECONDS = 2.0
+_LOG_TAIL_BYTES = 4000
+
+
+class _Worker:
+    def __init__(self, slot: Slot, snapshot: Path, log: Path) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, log.open("ab") as output:
+            arguments = [Path(__file__).parents[2], theirs.fileno(), snapshot, os.getpid()]
+            self.keeper = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _BOOT, *map(str, arguments)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | slot.environment(),
+                start_new_session=True,  # Ctrl-C is for the driver alone
+            )
+        self.channel = Connection(ours.detach())
+        self.trial: int | None = None
+
+    def end(self, grace: float = 0.0) -> int:
+        """End the worker and all that it started, and return its exit status."""
+        self.channel.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.keeper.wait(grace)
+        assert self.keeper.stdin is not None
+        self.keeper.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.keeper.wait(_GRACE_SECONDS)
+        if self.keeper.returncode is None or self.keeper.returncode < 0:  # the keeper is stuck, or was killed
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.keeper.pid, signal.SIGKILL)
+        return self.keeper.wait()
+
+
+class LocalPool(Executor):
+    def __init__(self, setup: StepSetup, snapshot: Path, slots: list[Slot]) -> None:
+        assert setup.folder is not None
+        self._step, self._folder = setup.name, setup.folder
+        self._snapshot, self._slots = snapshot, slots
+        self._workers: dict[int, _Worker] = {}
+        self._selector = selectors.DefaultSelector()
+
+    def has_room(self) -> bool:
+        return self._free_slot() is not None
+
+    def submit(self, job: Job) -> int:
+        slot = self._free_slot()
+        assert slot is not None
+        if slot not in self._workers:
+            self._workers[slot] = _Worker(self._slots[slot], self._snapshot, self._folder.logs / "workers.log")
+            self._selector.register(self._workers[slot].channel, selectors.EVENT_READ, slot)
+        self._workers[slot].trial = job.trial
+        with suppress(OSError):  # it has just died, which `wait` will find
+            self._workers[slot].channel.send(job)
+        return slot
+
+    def wait(self, seconds: float, listener: Listener) -> None:
+        ready = [key.data for key, _ in self._selector.select(seconds)]
+        for slot in ready:
+            self._receive(slot, listener)
+        if not ready:  # a stray process may be holding a dead worker's channel open
+            for slot in [slot for slot, worker in self._workers.items() if worker.keeper.poll() is not None]:
+                self._bury(slot, listener)
+
+    def abort(self, trial: int) -> None:
+        self._remove(next(slot for slot, worker in self._workers.items() if worker.trial == trial)).end()
+
+    def close(self) -> None:
+        workers = [self._remove(slot) for slot in list(self._workers)]
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for worker in workers:
+            worker.channel.close()
+        for worker in sorted(workers, key=lambda worker: worker.trial is None):  # idle ones may exit by themselves
+            worker.end(max(0.0, deadline - time.monotonic()) if worker.trial is None else 0.0)
+        self._selector.close()
+
+    def _free_slot(self) -> int | None:
+        idle = (slot for slot, worker in self._workers.items() if worker.trial is None)
+        return next(idle, next((slot for slot in range(len(self._slots)) if slot not in self._workers), None))
+
+    def _remove(self, slot: int) -> _Worker:
+        self._selector.unregister(self._workers[slot].channel)
+        return self._workers.pop(slot)
+
+    def _receive(self, slot: int, listener: Listener) -> None:
+        worker = self._workers[slot]
+        try:
+            message = worker.channel.recv()
+        except (EOFError, OSError):
+            return self._bury(slot, listener)
+        trial = worker.trial
+        assert trial is not None
+        if not isinstance(message, Started | EpochEnded):
+            worker.trial = None
+        listener(trial, message)
+        if isinstance(message, EpochEnded):
+            with suppress(OSError):
+                worker.channel.send(None)
+
+    def _bury(self, slot: int, listener: Listener) -> None:
+        worker = self._remove(slot)
+        status = worker.end(_GRACE_SECONDS)
+        if worker.trial is None:
+            return
+        number = -status if status < 0 else status - SIGNAL_BASE
+        if number not in signal.valid_signals() or number > signal.SIGSYS:
+            cause = f"the worker exited with status {status}"
+        else:
+            cause = f"the worker was killed by {signal.Signals(number).name}"
+        ending = Killed(cause) if number in _FROM_OUTSIDE else Failed(cause, self._log_tail(worker.trial))
+        listener(worker.trial, ending)
+
+    def _log_tail(self, trial: int) -> str | None:
+        for log in (self._folder.trial_log(self._step, trial), self._folder.logs / "workers.log"):
+            with suppress(OSError), log.open("rb") as file:
+                file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+                return file.read().decode(errors="replace") or None
+        return None

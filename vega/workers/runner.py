@@ -1,0 +1,51 @@
+"""Running jobs, in whatever process."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from vega.config.findings import raising
+from vega.errors import TrialFailed, describe
+from vega.registry.scope import Scope, entered
+from vega.storage.files import is_disk_full
+from vega.trainer.job import Ending, Failed, Halted, Job, JobContext, Message, Started, StepSetup, require_finite
+from vega.trainer.plan import TrialPlan
+from vega.trainer.planning import plan_trial
+from vega.trainer.recipe import Candidate, Recipe, resolve
+
+
+class JobRunner:
+    """Takes one job after another, and keeps the data that they have read."""
+
+    def __init__(self, setup: StepSetup, planner: Callable[[Recipe], TrialPlan] | None = None) -> None:
+        self._setup = setup
+        self._planner = planner or _plan
+        self._cache: dict[str, Any] = {}
+
+    def run(self, job: Job, send: Callable[[Message], None]) -> Ending:
+        setup = self._setup
+        root = setup.folder.root if setup.folder else None
+        try:
+            recipe = resolve(
+                setup.section, Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights), setup.role
+            )
+            with entered(Scope(setup.name, recipe.section.plain(), root)):
+                plan = self._planner(recipe)
+                seed = job.seed if plan.settings.seed is None else plan.settings.seed
+                total_epochs = job.total_epochs or plan.settings.epochs
+                send(Started(seed, total_epochs, plan.settings.timeout or setup.general.worker.timeout))
+                finished = plan.run(JobContext(setup, job, send, self._cache), seed, total_epochs)
+            require_finite(finished.performance, list(setup.objectives))
+        except (Exception, SystemExit) as error:
+            if is_disk_full(error, root):
+                return Halted("the disk is full")
+            ours = isinstance(error, TrialFailed) and error.__cause__ is None
+            return Failed(describe(error), None if ours else traceback.format_exc())
+        return finished
+
+
+def _plan(recipe: Recipe) -> TrialPlan:
+    with raising() as findings:
+        plan = plan_trial(recipe, findings)
+    assert plan is not None
+    return plan

@@ -1,0 +1,140 @@
+"""Everything that a worker needs, in one file: registry, config and environment.
+
+A pickle can run code and suits one version only, so the file is private scratch: it is readable by its owner alone,
+removed after the step, and never needed for a resume.
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import dill
+
+from vega.errors import RunFailed, describe
+from vega.registry.factory import adopt_entries, user_entries
+from vega.registry.plugins import Plugin
+from vega.trainer.job import StepSetup
+from vega.version import VERSION
+
+# A worker's own values of these win: they say which rank it is, which device it has, or where things are on its host.
+_WORKERS_OWN = (
+    *("LOCAL_RANK", "RANK_ID", "RANK_SIZE", "RANK_TABLE_FILE", "DEVICE_ID", "NPU-VISIBLE-DEVICES"),
+    *("NPU_VISIBLE_DEVICES", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "PWD", "ASCEND_OPP_PATH"),
+)
+_ALSO_WORKERS_OWN = (
+    "RANK",
+    "WORLD_SIZE",
+    "CUDA_VISIBLE_DEVICES",
+    "ASCEND_DEVICE_ID",
+    "HOME",
+    "HOSTNAME",
+    "OMP_NUM_THREADS",
+)
+CARRIED_VARIABLES = (*_WORKERS_OWN, "DLS_JOB_ID", "DLS_TASK_NUMBER", "DEVICE_CATEGORY", "BACKEND_TYPE", "VEGA_INIT_ENV")
+
+_HEADER = f"vega-nas {VERSION} on Python {sys.version_info.major}.{sys.version_info.minor}\n".encode()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    setup: StepSetup
+    environment: dict[str, str]
+    import_path: list[str]
+    plugins: Sequence[Plugin]
+    registry: bytes  # opened only once the plug-ins are imported, since it refers to them
+
+
+@contextmanager
+def written(path: Path, setup: StepSetup, plugins: Sequence[Plugin]) -> Iterator[Path]:
+    snapshot = Snapshot(setup, capture_environment(setup.general.worker.env), list(sys.path), plugins, _pack(plugins))
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(_HEADER + dill.dumps(snapshot))
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def read(path: Path) -> Snapshot:
+    with path.open("rb") as file:
+        if (header := file.readline(200)) != _HEADER:
+            raise RunFailed(
+                f"the driver runs {header.decode(errors='replace').strip()}, this worker {_HEADER.decode().strip()}"
+            )
+        snapshot: Snapshot = dill.load(file)
+    return snapshot
+
+
+def start_from(path: Path) -> StepSetup:
+    """Make this process a worker of the step that wrote the snapshot."""
+    snapshot = read(path)
+    apply_environment(snapshot.environment, os.environ)
+    sys.path[:] = dict.fromkeys([*snapshot.import_path, *sys.path])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the driver has shown them
+        for plugin in snapshot.plugins:
+            plugin.load()
+        adopt_entries(*dill.loads(snapshot.registry))
+    return snapshot.setup
+
+
+def capture_environment(extra: Iterable[str]) -> dict[str, str]:
+    return {name: os.environ[name] for name in (*CARRIED_VARIABLES, *extra) if name in os.environ}
+
+
+def apply_environment(carried: Mapping[str, str], environment: MutableMapping[str, str]) -> None:
+    for name, value in carried.items():
+        if name not in environment or name not in (*_WORKERS_OWN, *_ALSO_WORKERS_OWN):
+            environment[name] = value
+
+
+def _pack(plugins: Sequence[Plugin]) -> bytes:
+    """Pickle users' components. One that cannot travel fails only the trials that ask for it."""
+    components, loaders = user_entries()
+    replayed = {plugin.module for plugin in plugins}  # these register their own when the worker imports them
+    components = {key: value for key, value in components.items() if getattr(value, "__module__", None) not in replayed}
+    shared = {key: value for key, value in components.items() if getattr(value, "__module__", None) == "__main__"}
+    for key in components.keys() - shared.keys():  # opened on first use, so unrelated ones cost no imports
+        loaders[key] = _loader(key, components[key])
+    try:
+        return _dumps((shared, loaders))  # together, so that they still share their globals
+    except Exception:
+        return _dumps(({}, loaders | {key: _loader(key, value) for key, value in shared.items()}))
+
+
+def _loader(key: tuple[str, str], component: Any) -> Any:
+    try:
+        return _Unpacked(_dumps(component))
+    except Exception as error:
+        return partial(
+            _refuse, f"'{key[1]}' cannot be sent to a worker ({describe(error)}); define it in a plug-in file"
+        )
+
+
+class _Unpacked:
+    def __init__(self, packed: bytes) -> None:
+        self._packed = packed
+        self._component: Any = None
+
+    def __call__(self) -> Any:
+        if self._component is None:
+            self._component = dill.loads(self._packed)
+        return self._component
+
+
+def _refuse(message: str) -> NoReturn:
+    raise RunFailed(message)
+
+
+def _dumps(value: Any) -> bytes:
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", dill.PicklingWarning)
+        return bytes(dill.dumps(value, recurse=True))

@@ -1,0 +1,65 @@
+"""A worker process: starts from the snapshot, then takes jobs until the driver hangs up."""
+
+import faulthandler
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from vega.errors import describe, describe_with_place
+from vega.storage.files import is_disk_full
+from vega.trainer.job import EpochEnded, Halted, Message
+from vega.workers.runner import JobRunner
+from vega.workers.snapshot import start_from
+
+
+def serve(descriptor: int, snapshot: str) -> None:
+    os.set_inheritable(descriptor, False)
+    driver = Connection(descriptor)
+    faulthandler.enable()  # a segfault then leaves its Python stack in the trial's log
+
+    def send(message: Message) -> None:
+        try:
+            driver.send(message)
+            if isinstance(message, EpochEnded):
+                driver.recv()
+        except (EOFError, OSError):
+            os._exit(0)  # the driver is gone, and the trial must not go on to catch this and write files
+
+    try:
+        setup = start_from(Path(snapshot))
+    except (Exception, SystemExit) as error:
+        return send(Halted(f"a worker could not start: {describe_with_place(error)}"))
+    assert setup.folder is not None
+    runner, home = JobRunner(setup), Path.cwd()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            job = driver.recv()
+            os.chdir(home)
+            try:
+                with _output_to(setup.folder.trial_log(setup.name, job.trial)):
+                    ending = runner.run(job, send)
+            except OSError as error:
+                ending = Halted("the disk is full" if is_disk_full(error, setup.folder.root) else describe(error))
+            send(ending)
+
+
+@contextmanager
+def _output_to(log: Path) -> Iterator[None]:
+    """Catch what a trial prints, from Python or below it. A log that stays empty is not kept."""
+    descriptor, earlier = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666), os.dup(1)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    try:
+        yield
+    finally:
+        for stream, buffered in ((1, sys.stdout), (2, sys.stderr)):
+            buffered.flush()
+            os.dup2(earlier, stream)
+        empty = os.fstat(descriptor).st_size == 0
+        os.close(descriptor)
+        os.close(earlier)
+        if empty:
+            log.unlink(missing_ok=True)
