@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test ci
+.PHONY: install demo lint test test-slow
 
 install: .venv/installed
 
@@ -23,6 +23,6 @@ lint: install
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m 'not slow'
 
-# Also the tests that build and install the package, and those that need system packages; see .ci/run.
-ci: test
-	$(BIN)/pytest -m slow
+# The tests that build and install the package, and those that need system packages; see .ci/run.
+test-slow: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m slow

@@ -22,6 +22,10 @@ class RunFailed(VegaError):
     """A step could not deliver its result."""
 
 
+class DiskFull(RunFailed):
+    """The run stopped for lack of space, and can be resumed as it is."""
+
+
 class TrialFailed(VegaError):
     """A trial ran, but has no usable result."""
 

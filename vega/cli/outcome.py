@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from vega.errors import InputError, VegaError
+from vega.errors import DiskFull, VegaError
 from vega.report.progress import Progress, printable
 from vega.storage.files import to_json
 
@@ -70,8 +70,9 @@ def exit_statuses() -> Iterator[Outcome]:
         if not isinstance(error, VegaError):
             raise
         _say(str(error) if hasattr(error, "problems") else f"error: {error}")
-        if outcome.task_dir and not isinstance(error, InputError):
-            _say(f"\nOnce the cause is fixed: {outcome.resume_command()} --retry-failed")
+        if outcome.task_dir:
+            retry = "" if isinstance(error, DiskFull) else " --retry-failed"
+            _say(f"\nOnce the cause is fixed: {outcome.resume_command()}{retry}")
         sys.exit(error.exit_status)
 
 

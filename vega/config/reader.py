@@ -155,6 +155,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> Config
     mark = error.problem_mark or error.context_mark
     index = min(mark.line, len(lines) - 1) if mark else 0
     start = min(error.context_mark.line, index) if error.context_mark else index
+    if "nesting depth" in str(error.problem):  # the parser looks ahead, and may meet its own limit before ours
+        return refusal(Origin(source, index + 1), f"nested more than {MAX_DEPTH} levels deep")
     for suspect in (index, start, max(index - 1, 0)):
         if space := _ODD_SPACE.search(lines[suspect]):
             message = f"a special space (U+{ord(space[0]):04X}) stands where a plain one belongs; retype it"

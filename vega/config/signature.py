@@ -1,8 +1,10 @@
 """A component's signature is its schema."""
 
+import collections.abc
 import dataclasses
 import inspect
 import sys
+import typing
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -57,6 +59,7 @@ def _evaluated(annotation: Any, namespace: dict[str, Any]) -> Any:
     if not isinstance(annotation, str):
         return annotation
     try:
-        return eval(annotation, namespace)  # Python source of the component, as typing.get_type_hints would
+        # The component's own Python source, as in typing.get_type_hints. Some import these names for checkers only.
+        return eval(annotation, vars(typing) | vars(collections.abc) | namespace)
     except Exception:
         return Any

@@ -102,7 +102,8 @@ def _explain(error: ValidationError, node: Node) -> str:
     details = [detail for detail in error.errors() if detail["type"] != "is_instance_of"] or error.errors()
     # Of a union's alternatives, those that got past the type say most.
     specific = [detail for detail in details if not detail["type"].endswith("_type")] or details
-    wanted = (re.sub("^Input should be |, unable to .*|, got a .*|valid ", "", detail["msg"]) for detail in specific)
+    messages = (detail["msg"].replace("a valid integer", "a whole number") for detail in specific)
+    wanted = (re.sub("^Input should be |, unable to .*|, got a .*|valid ", "", message) for message in messages)
     got = repr(node.value) if isinstance(node.value, str) else node.as_text if node.given else "nothing"
     hint = "; write a decimal point" if re.fullmatch(r"'-?\d+,\d+'", got) else ""
     return f"expected {' or '.join(dict.fromkeys(wanted))}, got {got[:80]}{hint}"

@@ -17,7 +17,7 @@ from vega.seeding import derive_seed
 from vega.steps.context import Outlook, StepContext
 from vega.steps.failures import require_success
 from vega.steps.search import strategy_for
-from vega.steps.search_setup import read_objectives, read_search
+from vega.steps.search_setup import count_trials, read_objectives, read_search
 from vega.steps.trial_loop import TrialLoop
 from vega.trainer.function import FunctionPlan
 from vega.trainer.job import Role, StepSetup
@@ -36,8 +36,9 @@ def optimize(
 ) -> RunResult:
     space_section = space if isinstance(space, Mapping) else {"hyperparameters": space}
     section, findings = Node.of({"search_algorithm": algorithm, "search_space": space_section}), Findings()
-    read_search(section, findings)
+    search = read_search(section, findings)[0]
     objectives = read_objectives(section, None, findings)
+    count_trials(section, search, objectives, findings)
     findings.raise_errors()
     for problem in findings.problems:
         warnings.warn(str(problem), stacklevel=3)

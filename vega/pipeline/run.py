@@ -11,12 +11,12 @@ from pathlib import Path
 import yaml
 
 from vega.config.findings import Findings
-from vega.errors import InputError, RunFailed, describe
+from vega.errors import DiskFull, InputError, RunFailed, describe
 from vega.pipeline.check import check_steps
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
 from vega.pipeline.resume import adopt_agenda, plan_agenda
-from vega.pipeline.step_runner import StepRunner
+from vega.pipeline.step_runner import StepRunner, is_failure
 from vega.report.progress import Everyone, Lines, Progress
 from vega.report.records import Status
 from vega.report.server import ReportServer
@@ -126,7 +126,7 @@ def _recording_the_outcome(reports: ReportServer, folder: TaskFolder) -> Iterato
         yield
     except BaseException as error:
         with suppress(OSError, sqlite3.Error):  # without a driver, "running" reads as "interrupted" anyway
-            record(*((Status.FAILED, describe(error)) if isinstance(error, Exception) else (Status.INTERRUPTED, None)))
+            record(*((Status.FAILED, describe(error)) if is_failure(error, folder) else (Status.INTERRUPTED, None)))
         raise
     record(Status.FINISHED, None)
 
@@ -135,11 +135,11 @@ def _recording_the_outcome(reports: ReportServer, folder: TaskFolder) -> Iterato
 def _naming_a_full_disk(folder: TaskFolder) -> Iterator[None]:
     try:
         yield
-    except (OSError, sqlite3.Error, RunFailed) as error:
+    except Exception as error:
         if is_disk_full(error, folder.root):
-            raise RunFailed(
+            raise DiskFull(
                 f"the disk that holds {folder.root} is full; nothing is lost, so make room and resume"
             ) from error
-        if isinstance(error, RunFailed):
+        if not isinstance(error, OSError | sqlite3.Error):
             raise
         raise RunFailed(f"cannot write to {folder.root}: {describe(error)}") from error

@@ -19,6 +19,13 @@ from vega.seeding import PrivateRandomness, derive_seed
 from vega.steps.context import StepContext
 from vega.steps.handover import record_handover
 from vega.steps.inputs import models_digest
+from vega.storage.files import is_disk_full
+from vega.storage.layout import TaskFolder
+
+
+def is_failure(error: BaseException, folder: TaskFolder) -> bool:
+    """Tell a failure from an interruption, which a signal or a full disk causes."""
+    return isinstance(error, Exception | SystemExit) and not is_disk_full(error, folder.root)
 
 
 class StepRunner:
@@ -46,17 +53,17 @@ class StepRunner:
 
         try:
             self._do(step)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if not is_failure(error, self._pipeline.folder):
+                with suppress(OSError, sqlite3.Error):
+                    close(Status.INTERRUPTED)
+                raise
             reason = describe(error) + (
                 "" if isinstance(error, VegaError) else f"\n\n{traceback.format_exc().rstrip()}"
             )
             with suppress(OSError, sqlite3.Error):
                 close(Status.FAILED, message=reason)
             raise RunFailed(f"step '{step.name}' failed: {reason}") from error
-        except BaseException:
-            with suppress(OSError, sqlite3.Error):
-                close(Status.INTERRUPTED)
-            raise
         close(Status.FINISHED)
         if step.name != self._pipeline.steps[-1].name:  # after the last, it is written with the task's outcome
             write_reports_json(self._store, self._pipeline.folder)

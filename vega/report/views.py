@@ -25,6 +25,10 @@ def write_model_files(folder: Path, model: Model) -> None:
     write_json(folder / f"performance_{model.id}.json", model.performance)
 
 
+def has_model_files(folder: Path, trial: int) -> bool:
+    return (folder / f"performance_{trial}.json").exists()  # the last to be written
+
+
 def publish(folder: Path, models: Sequence[Model]) -> None:
     """Write a step's chosen models to its output folder, and withdraw those that lost their place."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from vega.storage.files import plain
 
 
 class PluginStrategy(Strategy):
-    continues_trials = True
+    uses_trial_folders = True
 
     def __init__(
         self,

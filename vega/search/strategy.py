@@ -33,7 +33,7 @@ class Strategy(ABC):
     """On resume, a fresh strategy gets `recall` and `tell` for everything in the journal, in the original order."""
 
     planned_trials: int | None = None
-    continues_trials = False  # so the checkpoints of ended trials must stay
+    uses_trial_folders = False  # it may read an ended trial's files or continue it, so those must be in place
 
     @abstractmethod
     def ask(self) -> Order | Idle: ...

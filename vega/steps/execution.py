@@ -22,7 +22,7 @@ def run_trials(
     """Run until the strategy is done, and return all of the step's trials."""
     general, folder, store = context.general, context.reports.folder, context.reports.store
     assert folder is not None
-    objectives = context.outlook.objectives if role is Role.SEARCH else {}
+    objectives = context.outlook.objectives
     setup = StepSetup(
         name=context.name, role=role, section=section, general=general, objectives=objectives, folder=folder
     )
@@ -33,7 +33,7 @@ def run_trials(
     step = store.update_step(context.name, planned_trials=planned)
     context.progress.step_started(step, store.trials(context.name))
     facts = [f"{counted(planned, 'trial') if planned else 'trials'} on {describe_slots(slots)}"]
-    facts += [", ".join(f"{way} {name}" for name, way in objectives.items())] if objectives else []
+    facts += [", ".join(f"{way} {name}" for name, way in objectives.items())] if role is Role.SEARCH else []
     facts += (
         [", ".join(f"{count:,} {split}" for split, count in step.samples.items()) + " items"] if step.samples else []
     )

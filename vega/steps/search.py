@@ -16,9 +16,10 @@ from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, section_with_files
-from vega.steps.search_setup import read_objectives, read_search
+from vega.steps.search_setup import count_trials, read_objectives, read_search
 from vega.steps.trial_check import SECTIONS, check_sections, check_trials
 from vega.trainer.job import Role
+from vega.trainer.planning import plan_metrics_only
 from vega.trainer.recipe import ROUTED_PREFIXES, Candidate, resolve
 
 
@@ -60,13 +61,10 @@ class SearchPipeStep(PipeStep):
             Candidate(hps=_located(probe, declared), desc=Node() if network_known else None) for probe in probes
         ]
         plan = check_trials(context, section, candidates, Role.SEARCH, sampled=True)
-        outlook.objectives = read_objectives(section, plan, findings)
+        outlook.objectives = read_objectives(section, plan or plan_metrics_only(section), findings)
         if plan and plan.metrics():  # the training loop, which reads three prefixes
             _check_prefixes(declared, findings, others_may_read=plan.runs_users_code or not built_in)
-        if setup and isinstance(setup.algorithm, Algorithm):
-            with findings.blaming(section["search_algorithm"]):
-                problem = SearchProblem(setup.space, outlook.objectives, 0, print)
-                outlook.planned_trials = setup.algorithm.strategy(problem).planned_trials
+        outlook.planned_trials = count_trials(section, setup, outlook.objectives, findings)
 
 
 def strategy_for(context: StepContext) -> Strategy:

@@ -89,6 +89,14 @@ def read_objectives(step: Node, plan: TrialPlan | None, findings: Findings) -> O
     return objectives
 
 
+def count_trials(step: Node, setup: SearchSetup | None, objectives: Objectives, findings: Findings) -> int | None:
+    """Let a built-in algorithm object to the problem, and return how many trials it plans."""
+    if setup and isinstance(setup.algorithm, Algorithm):
+        with findings.blaming(step["search_algorithm"]):
+            return setup.algorithm.strategy(SearchProblem(setup.space, objectives, 0, print)).planned_trials
+    return None
+
+
 def default_direction(name: str) -> Direction:
     return "min" if _LOWER_IS_BETTER.fullmatch(name) else "max"
 

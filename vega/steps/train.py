@@ -73,9 +73,10 @@ class FullyTrainPipeStep(PipeStep):
         sampled = context.outlook.input_step is not None
         plan = check_trials(context, section, candidates, cls._role, sampled)
         # Models are ranked by a validation metric, never by a test metric.
-        scores = [(name, way) for name, way in (plan.metrics() if plan else {}).items()]
+        known = plan.metrics() if plan else {}
+        validated = dict(list(known.items())[:1]) if "loss" in known else {}
         earlier = context.earlier[context.outlook.input_step].objectives if context.outlook.input_step else {}
-        context.outlook.objectives = dict(scores[:1] or list(earlier.items())[:1])
+        context.outlook.objectives = validated if known else earlier
         context.outlook.planned_trials = None if sampled else len(candidates)
         if cls._role is Role.EVALUATE and plan and plan.needs_weights and not sampled:
             _check_weights(context, section, candidates if inputs is None or context.outlook.input_models else [])

@@ -13,7 +13,7 @@ from typing import Any
 from vega.errors import RunFailed
 from vega.report.models import Model
 from vega.report.records import Status, TrialRecord
-from vega.report.views import write_model_files
+from vega.report.views import has_model_files, write_model_files
 from vega.search.strategy import Idle, Order, Strategy
 from vega.seeding import derive_seed
 from vega.steps import journal
@@ -53,6 +53,7 @@ class TrialLoop:
         self._weights = weights
         self._queue: deque[Order] = deque()
         self._running: dict[int, _Running] = {}
+        self._ended: deque[TrialRecord] = deque()
         self._kills: dict[int, int] = {}
         self._failures = FailureWatch(
             context.general, setup.role, Status.FINISHED in self._store.trial_counts(self._step)
@@ -61,10 +62,18 @@ class TrialLoop:
     def run(self) -> None:
         """Run until the strategy is done, taking up whatever an earlier driver left."""
         self._queue.extend(journal.replay(self._store, self._step, self._strategy, self._context.retry_failed))
+        self._write_missing_files()
+        try:
+            self._loop()
+        finally:
+            self._tidy_up()
+
+    def _loop(self) -> None:
         seconds_before = self._store.step(self._step).seconds
         begun = saved = self._executor.now()
         idle_answers = 0
         while (idle := self._fill()) is not Idle.DONE or self._running:
+            self._tidy_up()
             idle_answers = 0 if self._running else idle_answers + 1
             if idle_answers > _MAX_IDLE_ANSWERS:
                 raise RunFailed(
@@ -116,6 +125,7 @@ class TrialLoop:
             desc=record.desc,
             weights=self._weights.get(order.trial),
             total_epochs=order.total_epochs,
+            may_continue=self._strategy.uses_trial_folders,
             history={} if fresh else self._store.epochs(self._step, order.trial),
         )
         self._running[order.trial] = _Running(order, replace(record, worker=self._executor.submit(job)))
@@ -152,7 +162,7 @@ class TrialLoop:
             case Killed():
                 self._try_again(run, message.error)
             case Halted():
-                raise RunFailed(message.error)
+                raise message.error
 
     def _count_time(self, run: _Running) -> None:
         if run.counted_until is not None:
@@ -181,18 +191,33 @@ class TrialLoop:
             self._end(run, Status.FAILED, error=f"timeout: the trial ran past its limit of {run.timeout:g} seconds")
 
     def _end(self, run: _Running, status: Status, **result: Any) -> None:
-        record, setup = replace(run.record, status=status, ended=time.time(), **result), self._setup
-        folder = setup.folder and setup.folder.trial(self._step, record.id)
-        if folder:  # before the record, so that every ended trial has its files
-            write_model_files(folder, Model.of(record, None))
-        had_checkpoints = record.epochs > 0
-        with self._store.transaction(sync=had_checkpoints and record.seconds > _TICK_SECONDS):
+        record = replace(run.record, status=status, ended=time.time(), **result)
+        with self._store.transaction(sync=record.seconds > _TICK_SECONDS):
             self._store.save_trial(self._step, record)
             journal.note_result(self._store, self._step, record)
         del self._running[record.id]
-        spent = setup.role is Role.SEARCH and setup.general.clean_worker_dir and not self._strategy.continues_trials
-        if folder and had_checkpoints and spent:
-            remove_checkpoints(folder)
-        self._progress.trial_ended(self._step, record)
+        self._ended.append(record)
+        if self._strategy.uses_trial_folders:
+            self._tidy_up()
         self._strategy.tell(record)
         self._failures.observe(record)
+
+    def _tidy_up(self) -> None:
+        """Do what can wait until the workers are busy again: files that are views, and the display."""
+        while self._ended:
+            record = self._ended.popleft()
+            self._progress.trial_ended(self._step, record)
+            self._write_files(record)
+
+    def _write_files(self, record: TrialRecord) -> None:
+        if (setup := self._setup).folder:
+            folder = setup.folder.trial(self._step, record.id)
+            spent = setup.role is Role.SEARCH and setup.general.clean_worker_dir
+            if spent and record.epochs and not self._strategy.uses_trial_folders:
+                remove_checkpoints(folder)
+            write_model_files(folder, Model.of(record, None))
+
+    def _write_missing_files(self) -> None:
+        for record in self._store.trials(self._step) if (task := self._setup.folder) else ():
+            if record.ended and task and not has_model_files(task.trial(self._step, record.id), record.id):
+                self._write_files(record)

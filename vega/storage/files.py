@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from vega.errors import causes
+from vega.errors import DiskFull, causes
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _NEARLY_FULL_BYTES = 64 * 1024
@@ -109,7 +109,7 @@ def _finite(value: Any) -> Any:
 def is_disk_full(error: BaseException, folder: Path | None) -> bool:
     """Tell whether an error came from a full disk. Libraries often disguise that, so look at the disk too."""
     for cause in causes(error):
-        if isinstance(cause, OSError) and cause.errno in _FULL:
+        if isinstance(cause, DiskFull) or (isinstance(cause, OSError) and cause.errno in _FULL):
             return True
         if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
             return True

@@ -34,7 +34,7 @@ class FunctionPlan(TrialPlan):
         function = partial(self.component, **self.arguments)
         returned = function()(trial) if inspect.isclass(function.func) else function(trial)
         objectives = context.setup.objectives
-        return Finished(_best_epoch(trial._history, objectives) | _as_result(returned, objectives))
+        return Finished(_best_epoch(trial._close(), objectives) | _as_result(returned, objectives))
 
 
 def plan_function(component: Any, recipe: Recipe, findings: Findings) -> FunctionPlan | None:
@@ -65,7 +65,8 @@ def _as_result(returned: Any, objectives: Objectives) -> Metrics:
     if returned is None or isinstance(returned, Mapping):
         return as_metrics(returned or {})
     values = list(returned) if isinstance(returned, list | tuple) else [returned]
-    if len(values) != len(objectives):
-        wanted = ", ".join(objectives) or "metrics"
+    names = list(objectives) or ["value"]
+    if len(values) != len(names):
+        wanted = ", ".join(names)
         raise TrialFailed(f"the function returned {returned!r:.80}; return a mapping of {wanted} to numbers")
-    return as_metrics(dict(zip(objectives, values, strict=True)))
+    return as_metrics(dict(zip(names, values, strict=True)))

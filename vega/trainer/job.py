@@ -8,7 +8,7 @@ from typing import Any
 
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
-from vega.errors import TrialFailed
+from vega.errors import RunFailed, TrialFailed
 from vega.report.ranking import is_finite
 from vega.report.records import Metrics, Objectives
 from vega.storage.files import plain
@@ -42,6 +42,7 @@ class Job:
     desc: dict[str, Any] = field(default_factory=dict)
     weights: Path | None = None  # to start from
     total_epochs: int | None = None  # instead of `trainer.epochs`
+    may_continue: bool = False  # a later job may take it further, so its state must be kept at the end too
     history: dict[int, Metrics] = field(default_factory=dict)  # the epochs that the driver has on record
 
 
@@ -84,7 +85,7 @@ class Killed:
 class Halted:
     """No job can run, for instance because the disk is full. No trial is to blame."""
 
-    error: str
+    error: RunFailed
 
 
 Ending = Finished | Failed | Killed | Halted

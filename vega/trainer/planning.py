@@ -2,13 +2,15 @@
 
 import inspect
 
-from vega.config.binding import find_component
+from vega.config.binding import find_component, typed
 from vega.config.findings import Findings
+from vega.config.node import Node
 from vega.registry import ClassType
 from vega.trainer.function import plan_function
+from vega.trainer.job import Role
 from vega.trainer.loop import TrainerBase
 from vega.trainer.plan import TrialPlan
-from vega.trainer.recipe import Recipe
+from vega.trainer.recipe import Candidate, Recipe, resolve
 
 
 def plan_trial(recipe: Recipe, findings: Findings) -> TrialPlan | None:
@@ -19,3 +21,11 @@ def plan_trial(recipe: Recipe, findings: Findings) -> TrialPlan | None:
     if inspect.isclass(component) and issubclass(component, TrainerBase):
         return component.plan(recipe, findings)
     return plan_function(component, recipe, findings)
+
+
+def plan_metrics_only(section: Node) -> TrialPlan | None:
+    """Plan a step with mistakes elsewhere from just the keys that decide its metrics, to check its objectives too."""
+    trainer = typed(section["trainer"])
+    deciding = Node({key: trainer[key] for key in ("type", "metric", "callbacks") if key in trainer})
+    reduced = Node({"trainer": deciding, "evaluator": section["evaluator"], "dataset": Node("Digits")})
+    return plan_trial(resolve(reduced, Candidate(desc=None), Role.SEARCH), Findings())

@@ -91,3 +91,9 @@ class Trial:
         self._context.report(epoch, self._history[epoch])
         if saved and self._state:
             self._state.forget_before(epoch + 1)
+
+    def _close(self) -> dict[int, Metrics]:
+        """Return every epoch's metrics, once the function has returned."""
+        if self._state and self._history and self._context.job.may_continue:
+            self._state.save(max(self._history) + 1)
+        return self._history

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from vega.config.findings import raising
-from vega.errors import TrialFailed, describe
+from vega.errors import DiskFull, TrialFailed, describe
 from vega.registry.scope import Scope, entered
+from vega.report.records import Metrics
 from vega.storage.files import is_disk_full
-from vega.trainer.job import Ending, Failed, Halted, Job, JobContext, Message, Started, StepSetup, require_finite
+from vega.trainer.job import Ending, Failed, Halted, Job, JobContext, Message, Role, Started, StepSetup, require_finite
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, Recipe, resolve
@@ -35,13 +36,20 @@ class JobRunner:
                 total_epochs = job.total_epochs or plan.settings.epochs
                 send(Started(seed, total_epochs, plan.settings.timeout or setup.general.worker.timeout))
                 finished = plan.run(JobContext(setup, job, send, self._cache), seed, total_epochs)
-            require_finite(finished.performance, list(setup.objectives))
+            require_finite(finished.performance, _required(setup, finished.performance))
         except (Exception, SystemExit) as error:
             if is_disk_full(error, root):
-                return Halted("the disk is full")
+                return Halted(DiskFull())
             ours = isinstance(error, TrialFailed) and error.__cause__ is None
             return Failed(describe(error), None if ours else traceback.format_exc())
         return finished
+
+
+def _required(setup: StepSetup, performance: Metrics) -> list[str]:
+    """Return the metrics that must be finite. Outside a search none need be given, but NaN is still no result."""
+    if setup.role is Role.SEARCH:
+        return list(setup.objectives)
+    return [name for name in setup.objectives or performance if isinstance(performance.get(name), float)]
 
 
 def _plan(recipe: Recipe) -> TrialPlan:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from vega.errors import describe, describe_with_place
+from vega.errors import DiskFull, RunFailed, describe, describe_with_place
 from vega.storage.files import is_disk_full
 from vega.trainer.job import EpochEnded, Halted, Message
 from vega.workers.runner import JobRunner
@@ -31,7 +31,7 @@ def serve(descriptor: int, snapshot: str) -> None:
     try:
         setup = start_from(Path(snapshot))
     except (Exception, SystemExit) as error:
-        return send(Halted(f"a worker could not start: {describe_with_place(error)}"))
+        return send(Halted(RunFailed(f"a worker could not start: {describe_with_place(error)}")))
     assert setup.folder is not None
     runner, home = JobRunner(setup), Path.cwd()
     with suppress(EOFError, ConnectionError):
@@ -42,7 +42,7 @@ def serve(descriptor: int, snapshot: str) -> None:
                 with _output_to(setup.folder.trial_log(setup.name, job.trial)):
                     ending = runner.run(job, send)
             except OSError as error:
-                ending = Halted("the disk is full" if is_disk_full(error, setup.folder.root) else describe(error))
+                ending = Halted(DiskFull() if is_disk_full(error, setup.folder.root) else RunFailed(describe(error)))
             send(ending)
 
 

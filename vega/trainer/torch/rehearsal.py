@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vega.config.findings import Findings, blame, refusal
+from vega.config.signature import signature_of
 from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Data, Split
 from vega.networks.assembly import build_module, call, evaluating, item_shape
@@ -15,7 +16,7 @@ from vega.seeding import PrivateRandomness
 from vega.trainer.job import Role
 from vega.trainer.plan import Rehearsal
 from vega.trainer.torch.batches import batch_length, compute_loss, split_batch
-from vega.trainer.torch.parts import build_loss
+from vega.trainer.torch.parts import Part, build_loss
 
 if TYPE_CHECKING:
     from vega.trainer.torch.plan import TorchPlan
@@ -78,17 +79,29 @@ def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any
         )
 
 
+class _Rates(torch.optim.Optimizer):
+    """All of an optimiser that torch's schedulers look at. Building a real one costs a second of imports."""
+
+    def __init__(self, part: Part) -> None:
+        self.defaults = {name: option.default for name, option in signature_of(part.component).options.items()}
+        self.param_groups = [{**self.defaults, **part.arguments, "lr": 0.1}]
+
+    def step(self, closure: Any = None) -> None: ...  # type: ignore[override]
+
+
 def _try_schedule(plan: "TorchPlan", batches: int) -> None:
-    """Check a fixed-length schedule against the training's length, which would otherwise fail near the end."""
+    """Let the scheduler check its values, and check a fixed length, which would otherwise fail near the end."""
     part, settings = plan.schedule.part, plan.settings
-    if part is None or plan.schedule.warmup or not plan.trains:
+    if (
+        part is None
+        or not plan.trains
+        or not all(p.component.__module__.startswith("torch.") for p in (part, plan.optimizer))
+    ):
         return
-    steps_per_epoch = -(-min(batches, settings.max_train_steps or batches) // settings.grad_accumulation)
-    needed = settings.epochs * (1 if plan.schedule.by_epoch else steps_per_epoch)
-    given = part.arguments.get("total_steps") or part.arguments.get("epochs", 0) * part.arguments.get(
-        "steps_per_epoch", 0
-    )
-    if part.component is torch.optim.lr_scheduler.OneCycleLR and 0 < given < needed:
+    steps = -(-min(batches, settings.max_train_steps or batches) // settings.grad_accumulation)
+    scheduler = plan.schedule.build_scheduler(_Rates(plan.optimizer), settings.epochs, steps)
+    needed = plan.schedule.length(settings.epochs, steps)
+    if (given := getattr(scheduler, "total_steps", needed)) < needed:
         raise ValueError(f"the schedule has {given} steps, but training takes {needed}; leave its length out")
 
 

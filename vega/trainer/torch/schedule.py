@@ -44,13 +44,17 @@ class SchedulePlan:
     warmup: WarmupScheduler | None = None
     warmup_by_epoch: bool = False
 
+    def length(self, epochs: int, steps_per_epoch: int) -> int:
+        """Return how often the scheduler steps after the warm-up."""
+        warmup_steps = self.warmup.warmup_iters * (steps_per_epoch if self.warmup_by_epoch else 1) if self.warmup else 0
+        steps = epochs * steps_per_epoch - warmup_steps
+        return max(1, -(-steps // max(steps_per_epoch, 1)) if self.by_epoch else steps)
+
     def build_scheduler(self, optimizer: Any, epochs: int, steps_per_epoch: int) -> Any:
         """Where the file leaves them out, the schedule spans the training and peaks at the optimiser's rate."""
         if self.part is None:
             return None
-        warmup_steps = self.warmup.warmup_iters * (steps_per_epoch if self.warmup_by_epoch else 1) if self.warmup else 0
-        steps = epochs * steps_per_epoch - warmup_steps
-        length = max(1, -(-steps // max(steps_per_epoch, 1)) if self.by_epoch else steps)
+        length = self.length(epochs, steps_per_epoch)
         filled: dict[str, Any] = dict.fromkeys(
             () if "steps_per_epoch" in self.part.arguments else _LENGTH_PARAMS, length
         )

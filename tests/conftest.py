@@ -1,0 +1,30 @@
+import copy
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from vega import ClassFactory
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# One thread a process: tests run side by side, and exact results need a fixed count.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder, registry and plug-in modules."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for table in ("__registry__", "_deferred"):
+        monkeypatch.setattr(ClassFactory, table, {k: copy.copy(v) for k, v in getattr(ClassFactory, table).items()})
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]

@@ -1,0 +1,206 @@
+"""Ways to write a pipeline and to run it: as a command, in this process, or one trial at a time."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import yaml
+
+import vega
+from vega.config.findings import ConfigError, Findings
+from vega.config.general import GeneralSettings
+from vega.config.node import Node
+from vega.pipeline.check import check_steps
+from vega.pipeline.load import load_pipeline
+from vega.pipeline.options import Options
+from vega.report.status import task_status
+from vega.storage.layout import TaskFolder
+from vega.trainer.job import EpochEnded, Job, Role, StepSetup
+from vega.workers.runner import JobRunner
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+TASK = Path("tasks/t")
+X = {"key": "x", "type": "FLOAT", "range": [-5, 5]}
+TINY = {"type": "ConvNet", "stages": 1, "widths": 4, "depths": 1, "head": "flatten"}
+PLUGIN_HEADER = """import json, os, random, signal, subprocess, sys, time
+from pathlib import Path
+import vega
+from vega import ClassFactory, ClassType
+trainer = ClassFactory.register(ClassType.TRAINER)
+
+def once(name):
+    "True the first time only, across processes."
+    return not Path(name).exists() and not Path(name).touch()
+
+def kill_driver(number=signal.SIGKILL):
+    import psutil
+    os.kill(psutil.Process().parent().ppid(), number)
+    time.sleep(60)
+
+def log(name, *words):
+    with open(name, "a") as file:
+        print(*words, file=file)
+"""
+BOWL = """
+@trainer
+def fit(trial):
+    return {"loss": (trial.hps["x"] - 1) ** 2}
+"""
+
+
+def search(trials=3, space=(X,), algorithm="RandomSearch", objectives=None, **trainer):
+    return {
+        "pipe_step": {"type": "SearchPipeStep"},
+        "search_algorithm": {"type": algorithm, "trials": trials, "objective_keys": objectives or {"loss": "min"}},
+        "search_space": {"hyperparameters": [dict(parameter) for parameter in space]},
+        "trainer": {"type": "fit", **trainer},
+    }
+
+
+def train(folder=None, **trainer):
+    return {"pipe_step": {"type": "TrainPipeStep", "models_folder": folder}, "trainer": {"type": "fit", **trainer}}
+
+
+def digits(step_type="TrainPipeStep", desc=TINY, dataset=None, **trainer):
+    return {
+        "pipe_step": {"type": step_type},
+        "dataset": dataset or {"type": "Digits"},
+        "model": {"model_desc": desc},
+        "trainer": trainer,
+    }
+
+
+def digits_search(space, trials=2, objectives="accuracy", **settings):
+    found = search(trials, space, objectives=objectives)
+    return found | digits("SearchPipeStep", **settings)
+
+
+def write(code=BOWL, general=None, **steps):
+    """Write plugin.py and pipeline.yml. Without steps, there is one search over x."""
+    steps = steps or {"hpo": search()}
+    Path("plugin.py").write_text(PLUGIN_HEADER + textwrap.dedent(code))
+    config = {"general": {"plugins": ["plugin.py"], **(general or {})}, "pipeline": list(steps), **steps}
+    Path("pipeline.yml").write_text(yaml.safe_dump(json.loads(json.dumps(config)), sort_keys=False))
+    return Path("pipeline.yml")
+
+
+def run(task_id="t", **options):
+    return vega.run("pipeline.yml", task_id=task_id, quiet=True, **options)
+
+
+def start(*flags, task_id="t", **options):
+    command = [BIN / "vega-run", "pipeline.yml", "-t", task_id, *flags]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def command(program, *arguments, **options):
+    return subprocess.run([BIN / program, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options)
+
+
+def vega_run(*flags, task_id="t"):
+    return command("vega-run", "pipeline.yml", "-t", task_id, *flags)
+
+
+def status(task=TASK):
+    return task_status(Path(task))
+
+
+def trials(step=0, task=TASK):
+    return status(task)["steps"][step]["trials"]
+
+
+def results(task=TASK):
+    """What must be equal between an unbroken run and a resumed one."""
+    keys = ("id", "status", "hps", "desc", "epochs", "performance")
+    return [(s["name"], s["best"], [{k: t[k] for k in keys} for t in s["trials"]]) for s in status(task)["steps"]]
+
+
+def lines(name):
+    return Path(name).read_text().splitlines() if Path(name).exists() else []
+
+
+def problems(source="pipeline.yml", reads_data=False, severity="error", **options):
+    findings = Findings(options.get("strict", False))
+    try:
+        check_steps(load_pipeline(source, Options(**options), findings), findings, reads_data)
+    except ConfigError as error:
+        for problem in error.problems:
+            findings.add(problem)
+    return [str(problem) for problem in findings.problems if problem.severity == severity]
+
+
+def step_problems(*steps, **options):
+    named = {f"s{number}": step for number, step in enumerate(steps, start=1)}
+    return "\n".join(problems({"pipeline": list(named), **named}, **options))
+
+
+def one_trial(section, role=Role.TRAIN, objectives=None, folder="here", on_epoch=None, **job):
+    """Run one job in this process, as a worker would. Returns its ending and the epochs that it reported."""
+    setup = StepSetup(
+        name="step",
+        role=role,
+        section=Node.of(section),
+        general=GeneralSettings(device_category="CPU"),
+        objectives=objectives or {},
+        folder=TaskFolder(Path(folder).absolute()),
+    )
+    epochs = {}
+
+    def send(message):
+        if isinstance(message, EpochEnded):
+            if on_epoch:
+                on_epoch(message.epoch)
+            epochs[message.epoch] = message.metrics
+
+    return JobRunner(setup).run(Job(**{"trial": 1, "seed": 5} | job), send), epochs
+
+
+def performance(section, **options):
+    ending, _ = one_trial(section, **options)
+    assert hasattr(ending, "performance"), ending.traceback or ending.error
+    return ending.performance
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def alive(pids):
+    found = []
+    for pid in map(int, pids):
+        with suppress(psutil.NoSuchProcess):
+            found += [pid] if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE else []
+    return found
+
+
+def needs(available, what):
+    """Skip where the system lacks something. CI installs it, so there that is a failure."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def write_idx(folder, train=60, test=20, zipped=False, seed=0):
+    """Write a small data set in MNIST's format, in which the class sets the brightness."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for prefix, count in (("train", train), ("t10k", test)):
+        labels = (np.arange(count) % 10).astype(np.uint8)
+        noise = np.random.default_rng([seed, count]).integers(0, 20, (count, 28, 28))
+        images = (noise + labels[:, None, None].astype(int) * 25).astype(np.uint8)
+        for name, array in (("images-idx3", images), ("labels-idx1", labels)):
+            data = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
+            path = Path(folder, f"{prefix}-{name}-ubyte{'.gz' if zipped else ''}")
+            path.write_bytes(gzip.compress(data, mtime=0) if zipped else data)

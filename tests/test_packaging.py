@@ -1,0 +1,58 @@
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, command, trials
+
+
+def stub_distribution(folder):
+    """Write what pip leaves of a distribution that also provides `vega`."""
+    Path(folder, "other_plots-1.0.dist-info").mkdir(parents=True)
+    Path(folder, "other_plots-1.0.dist-info/RECORD").write_text("vega/__init__.py,,\n")
+
+
+@pytest.mark.parametrize("overwritten", [True, False])
+def test_a_clash_with_another_vega_is_explained(overwritten):
+    stub_distribution("site")
+    if overwritten:
+        Path("site/vega").mkdir()
+        Path("site/vega/__init__.py").write_text("import a_widget_library")
+    done = command("vega", "--version", env=os.environ | {"PYTHONPATH": "site"})
+    assert "'other-plots' also installs a package named `vega`" in done.stderr
+    assert "pip uninstall other-plots" in done.stderr
+    assert done.returncode == (2 if overwritten else 0)
+
+
+def call(*arguments, **options):
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_runs_the_quick_start_outside_the_checkout(way, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "tasks", "build", "*.egg-info", "__pycache__"))
+    if way == "wheel":
+        call(
+            sys.executable, "-m", "build", "--outdir", tmp_path, source
+        )  # from the source archive, so that is tested too
+        (target,) = tmp_path.glob("*.whl")
+    else:
+        for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m source"):
+            call("git", *words.split(), cwd=source)
+        target = f"git+{source.as_uri()}"
+    venv.create("clean", with_pip=True)
+    call("clean/bin/pip", "install", "--constraint", ROOT / "constraints.txt", target)
+    shutil.rmtree(source)
+    shutil.copy(ROOT / "examples/quickstart.yml", ".")
+
+    assert call("clean/bin/python", "-c", "import vega; print(vega.__file__)").startswith(str(tmp_path / "clean"))
+    call("clean/bin/vega-run", "quickstart.yml", "-t", "t")
+    assert trials(1)[0]["performance"]["test_accuracy"] >= 0.98
+    shutil.rmtree("clean")

@@ -1,0 +1,112 @@
+import importlib
+import sys
+import types
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, command, problems, run, search, write
+
+import vega
+from vega import ClassFactory, ClassType
+from vega.compat import OLD_PATHS
+from vega.registry.builtins import BUILT_INS
+
+
+def test_register_by_name_alias_and_string_kind():
+    @ClassFactory.register("network", alias="Other")
+    class Net:
+        def __init__(self, width=1, depth=1):
+            self.size = width, depth
+
+    params = {"type": "Other", "width": 2, "depth": 2}
+    assert ClassFactory.get_instance(ClassType.NETWORK, params, depth=3).size == (2, 3)
+    assert params == {"type": "Other", "width": 2, "depth": 2}
+    assert ClassFactory.get_instance(ClassType.NETWORK, "other").size == (1, 1)
+    assert ClassFactory.get_instance(ClassType.NETWORK, {}) is None
+    assert ClassFactory.__registry__["network"]["Other"] is Net
+    assert not ClassFactory.is_exists(ClassType.NETWORK, "Net")
+    with pytest.raises(ValueError, match="no network is registered as 'Net'"):
+        ClassFactory.get_cls(ClassType.NETWORK, "Net")
+
+
+def test_a_duplicate_replaces_with_a_warning():
+    with pytest.warns(UserWarning, match="replaces the network"):
+        ClassFactory.register_cls(dict, ClassType.NETWORK, alias="ResNet")
+    assert ClassFactory.get_cls(ClassType.NETWORK, "ResNet") is dict
+
+
+def test_packages_register_at_once_or_lazily(tmp_path):
+    module = types.ModuleType("things")
+    vars(module).update(Shown=dict, _hidden=list, number=3)
+    ClassFactory.register_from_package(module)
+    assert ClassFactory.names(ClassType.GENERAL) == ["Shown"]
+
+    Path("late").mkdir()
+    Path("late/nets.py").write_text("class Late: pass")
+    sys.path.append(str(tmp_path))
+    ClassFactory.lazy_register("late", {"nets": ["network:Late"]})
+    assert ClassFactory.is_exists(ClassType.NETWORK, "Late")
+    assert "late.nets" not in sys.modules
+    assert ClassFactory.get_cls(ClassType.NETWORK, "Late").__name__ == "Late"
+
+
+@pytest.mark.parametrize("kind", BUILT_INS)
+def test_every_built_in_loads_and_is_described(kind):
+    for name in ClassFactory.names(kind):
+        component = ClassFactory.get_cls(kind, name)
+        assert component.__doc__ or not component.__module__.startswith("vega"), name
+
+
+def test_public_names_resolve():
+    assert all(getattr(vega, name) for name in vega.__all__)
+
+
+@pytest.mark.parametrize("path", OLD_PATHS)
+def test_vegas_import_paths_are_reserved(path):
+    folder = ROOT.joinpath(*path.split(".")[:-1])
+    assert PathFinder.find_spec(path, [str(folder)]) is None
+    module = importlib.import_module(path)
+    for name, home in OLD_PATHS[path].items():
+        if home:
+            assert getattr(module, name).__name__ == name
+        else:
+            with pytest.raises(ImportError, match="not in this version"):
+                getattr(module, name)
+
+
+def test_a_plugin_that_raises_is_reported_at_its_own_line():
+    write("\n1 / 0")
+    (problem,) = problems()
+    assert "pipeline.yml:3: general.plugins[0]: ZeroDivisionError" in problem
+    assert f"plugin.py:{len(Path('plugin.py').read_text().splitlines())})" in problem
+
+
+def test_plugins_may_import_neighbours_and_bear_any_name():
+    Path("my code").mkdir()
+    Path("my code/helper.py").write_text("OFFSET = 10")
+    Path("my code/random.py").write_text(
+        "import random, helper, vega\n"
+        "vega.ClassFactory.register('trainer', alias='fit')(lambda trial: helper.OFFSET + random.randint(1, 1))"
+    )
+    write("", general={"plugins": ["my code/random.py"]})
+    assert run().best_value == 11
+
+
+def test_components_of_a_script_reach_workers_and_an_unpicklable_one_fails_alone():
+    Path("script.py").write_text(f"""
+import vega
+stream, SCALE = (n for n in range(9)), 3
+print("script body")
+def scaled(x): return SCALE * x
+@vega.ClassFactory.register("trainer")
+def fit(trial): return {{"loss": scaled(2)}}
+@vega.ClassFactory.register("trainer")
+def stuck(trial): return next(stream)
+step = {search(2)}
+print(vega.run({{"pipeline": ["s"], "s": step}}, quiet=True, workers=2).best_value)
+vega.run({{"pipeline": ["s"], "s": step}}, quiet=True, overrides={{"s.trainer.type": "stuck"}})
+""")
+    done = command("python", "script.py")
+    assert done.stdout.split("\n")[:-1] == ["script body", "6"]
+    assert "'stuck' cannot be sent to a worker" in done.stderr

@@ -1,0 +1,83 @@
+from pathlib import Path
+
+import pytest
+from helpers import TASK, lines, run, search, vega_run, write
+
+import vega
+from vega.config.general import GeneralSettings, WorkerSettings
+from vega.config.node import Node
+from vega.trainer.job import Role, StepSetup
+from vega.workers import resources, snapshot
+
+LISTED = """LOCAL_RANK PYTHONPATH LD_LIBRARY_PATH PWD PATH DLS_JOB_ID DLS_TASK_NUMBER RANK_TABLE_FILE RANK_SIZE RANK_ID
+    DEVICE_ID NPU-VISIBLE-DEVICES NPU_VISIBLE_DEVICES ASCEND_OPP_PATH DEVICE_CATEGORY BACKEND_TYPE
+    VEGA_INIT_ENV""".split()  # noqa: SIM905
+
+
+def test_the_snapshot_is_private_scratch_with_the_listed_variables_only(monkeypatch):
+    for name in [*LISTED, "MINE", "SECRET_KEY"]:
+        monkeypatch.setenv(name, f"value of {name}")
+    general = GeneralSettings(worker=WorkerSettings(env=["MINE", "UNSET"]))
+    setup = StepSetup(
+        name="s", role=Role.SEARCH, section=Node.of({"a": 1}), general=general, objectives={}, folder=None
+    )
+    with snapshot.written(Path("temp/snapshot"), setup, []) as path:
+        assert path.stat().st_mode & 0o777 == 0o600
+        assert b"SECRET_KEY" not in path.read_bytes()
+        assert sorted(snapshot.read(path).environment) == sorted([*LISTED, "MINE"])
+        assert snapshot.read(path).setup == setup
+        path.write_bytes(path.read_bytes().replace(vega.__version__.encode(), b"0.0.0", 1))
+        with pytest.raises(vega.RunFailed, match=r"the driver runs vega-nas 0\.0\.0"):
+            snapshot.read(path)
+    assert not path.exists()
+
+
+def test_a_workers_own_rank_device_and_paths_are_never_overwritten():
+    own = dict.fromkeys(["RANK_ID", "LOCAL_RANK", "DEVICE_ID", "PATH", "CUDA_VISIBLE_DEVICES"], "own")
+    environment = own | {"BACKEND_TYPE": "own"}
+    snapshot.apply_environment(dict.fromkeys([*environment, "RANK_SIZE"], "driver"), environment)
+    assert environment == own | {"BACKEND_TYPE": "driver", "RANK_SIZE": "driver"}
+
+
+def test_cores_are_split_among_workers(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(resources, "usable_cores", lambda: 2)
+
+    def threads(workers, most=None):
+        return [slot.threads for slot in resources.share_machine(workers, most, use_gpus=False)]
+
+    assert [threads(1), threads(None), threads(None, most=1), threads(3)] == [[2], [1, 1], [2], [1, 1, 1]]
+
+
+MEET = """
+@trainer
+def fit(trial):
+    log("started", os.environ["CUDA_VISIBLE_DEVICES"], os.getpid(), "torch" in sys.modules)
+    while len(Path("started").read_text().splitlines()) < TOGETHER:
+        time.sleep(0.01)
+    return 1
+"""
+
+
+@pytest.mark.parametrize(("flags", "devices"), [([], ["4", "5", "6"]), (["--workers=4"], ["4", "4", "5", "6"])])
+def test_warm_workers_take_the_gpus_in_turn(flags, devices, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    write(f"TOGETHER = {len(devices)}" + MEET, general={"parallel_search": True}, hpo=search(6, timeout=60))
+    assert f"6 trials on {len(devices)} workers on GPU 4, 5, 6" in vega_run(*flags).stdout
+    workers = sorted(set(lines("started")))
+    assert [worker.split()[0] for worker in workers] == devices
+    assert all(worker.endswith("False") for worker in workers)
+
+
+def test_nothing_leaks_from_one_trial_into_the_next():
+    code = """
+    @trainer
+    def fit(trial, notes: list):
+        log(Path.cwd() / "seen", notes, trial.config.trainer.notes)
+        notes.append(1), trial.config.trainer.notes.append(1), trial.hps.clear(), os.chdir(trial.dir)
+        return 1
+    """
+    write(code, hpo=search(2, notes=[]))
+    assert all(trial.hps for trial in run().trials)
+    assert lines("seen") == ["[] []"] * 2
+    assert not (TASK / "temp").exists()
