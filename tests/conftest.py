@@ -26,5 +26,5 @@ def _isolated(tmp_path, monkeypatch):
         monkeypatch.setattr(ClassFactory, table, {k: copy.copy(v) for k, v in getattr(ClassFactory, table).items()})
     yield
     for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]

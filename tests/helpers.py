@@ -204,3 +204,28 @@ def write_idx(folder, train=60, test=20, zipped=False, seed=0):
             data = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
             path = Path(folder, f"{prefix}-{name}-ubyte{'.gz' if zipped else ''}")
             path.write_bytes(gzip.compress(data, mtime=0) if zipped else data)
+
+
+def assert_obeys(sample, section):
+    declared = {entry["key"]: entry for entry in section["hyperparameters"]}
+
+    def is_choice(key):
+        return declared[key]["type"] in ("CATEGORY", "ORDINAL")
+
+    def holds(condition):
+        value, values = sample.get(condition["parent"]), condition["range"]
+        if value is not None and condition["type"] == "IN" and not is_choice(condition["parent"]):
+            return values[0] <= value <= values[1]
+        return value is not None and (value in values) != (condition["type"] == "NOT_EQUAL")
+
+    for key, entry in declared.items():
+        conditions = [condition for condition in section["condition"] if condition["child"] == key]
+        assert (key in sample) == (not conditions or any(map(holds, conditions)))
+        if key in sample:
+            assert (
+                sample[key] in entry["range"]
+                if is_choice(key)
+                else entry["range"][0] <= sample[key] <= entry["range"][1]
+            )
+            assert is_choice(key) or type(sample[key]) is (float if "FLOAT" in entry["type"] else int)
+    assert not any(combination.items() <= sample.items() for combination in section["forbidden"])

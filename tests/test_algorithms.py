@@ -1,35 +1,147 @@
-"""What every registered algorithm promises, and Vega's protocol for users' own."""
+"""What every registered algorithm promises. A new one is tested here because it is registered."""
 
-from pathlib import Path
+import math
 
 import pytest
-from helpers import BOWL, X, lines, results, run, search, start, trials, write
+from helpers import X, assert_obeys, lines, results, run, search, start, write
 
 import vega
 from vega import ClassFactory, ClassType
+from vega.pipeline.optimize import simulate
 
-ALGORITHMS = ClassFactory.names(ClassType.SEARCH_ALGORITHM)
+# Those that set their own epochs or warm up for long are made small.
+SMALL = {
+    "PBTHpo": {"policy": {"each_epochs": 1, "total_rungs": 4}},
+    "BayesSearch": {"warmup_count": 3},
+    "EvolutionAlgorithm": {"policy": {"random_samples": 3}},
+    "OptunaSearch": {"params": {"n_startup_trials": 3}},
+}
+PAIRINGS = [{"type": name, **SMALL.get(name, {})} for name in ClassFactory.names(ClassType.SEARCH_ALGORITHM)]
+PAIRINGS += [{"type": "AutoSearch", "scheduler": name} for name in ClassFactory.names(ClassType.SCHEDULER)]
+every_algorithm = pytest.mark.parametrize("algorithm", PAIRINGS, ids=lambda a: a["type"] + a.get("scheduler", ""))
+
 TWO_BY_THREE = [{"key": "a", "type": "BOOL"}, {"key": "x", "type": "ORDINAL", "range": [1, 2, 3]}]
+MIXED = {
+    "hyperparameters": [
+        X | {"slice": 4},
+        {"key": "kind", "type": "CATEGORY", "range": ["a", "b", "c"]},
+        {"key": "count", "type": "INT_EXP", "range": [1, 50], "slice": 2},
+        {"key": "rate", "type": "FLOAT_EXP", "range": [1e-4, 1], "slice": 2},
+    ],
+    "condition": [
+        {"child": "count", "parent": "kind", "type": "NOT_EQUAL", "range": ["a"]},
+        {"child": "rate", "parent": "count", "type": "IN", "range": [1, 9]},
+    ],
+    "forbidden": [{"kind": "b", "count": 1}],
+}
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_small_space_is_covered_without_repeats_by_several_workers(name):
-    write(BOWL, hpo=search(9, TWO_BY_THREE, name))
-    assert sorted(tuple(trial.hps.values()) for trial in run(workers=4).trials) == [
+def simulated(
+    algorithm, space=MIXED, trials=16, loss=lambda job: (job.hps["x"] - 1) ** 2, objectives="loss", **options
+):
+    """Returns the result, and every (trial, hps, epoch) that ran."""
+    ran = []
+
+    def model(job, epoch):
+        ran.append((job.trial, {key: value for key, value in job.hps.items() if "all_configs" not in key}, epoch))
+        return 1 + job.trial % 3, {"loss": loss(job) + 1 / (epoch + 1), "gain": job.hps["x"]}
+
+    return simulate(
+        model, space, algorithm | {"trials": trials, "objective_keys": objectives}, epochs=4, **options
+    ), ran
+
+
+@every_algorithm
+def test_the_same_seed_gives_the_same_trials(algorithm):
+    first, again, other = (simulated(algorithm, seed=seed, workers=3)[1] for seed in (1, 1, 2))
+    assert first == again
+    assert (first == other) == (algorithm["type"] == "GridSearch")
+
+
+@every_algorithm
+@pytest.mark.parametrize("workers", [1, 5])
+def test_bounds_and_conditions_hold_no_epoch_runs_twice_and_the_winner_is_fully_trained(algorithm, workers):
+    result, ran = simulated(algorithm, workers=workers)
+    for _, hps, _ in ran:
+        assert_obeys(hps, MIXED)
+    assert len({(trial, epoch) for trial, _, epoch in ran}) == len(ran)
+    assert [trial.id for trial in result.trials] == list(range(1, 17))
+    assert {trial.status for trial in result.trials} <= {"finished", "stopped"}
+    assert result.trials[result.best.id - 1].epochs == result.trials[0].total_epochs
+
+
+@every_algorithm
+def test_a_small_space_is_covered_without_repeats_by_several_workers(algorithm):
+    _, ran = simulated(algorithm, TWO_BY_THREE, trials=9, workers=4)
+    assert sorted(tuple(hps.values()) for _, hps, epoch in ran if epoch == 0) == [
         (a, x) for a in (False, True) for x in (1, 2, 3)
     ]
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_the_same_seed_gives_the_same_trials(name):
-    def tried(seed):
-        return [
-            t.hps
-            for t in vega.optimize(lambda hps: hps["x"], [X | {"slice": 9}], trials=8, algorithm=name, seed=seed).trials
-        ]
+@every_algorithm
+@pytest.mark.parametrize("direction", ["min", "max"])
+def test_results_that_are_not_finite_fail_and_go_no_further(algorithm, direction):
+    values = {1: 0.7, 2: math.nan, 3: math.inf, 4: 0.9, 5: -math.inf}
+    result, ran = simulated(
+        algorithm, loss=lambda job: values.get(job.trial, job.hps["x"]), objectives={"loss": direction}
+    )
+    assert [trial.id for trial in result.trials if trial.status == "failed"] == [2, 3, 5]
+    assert [trial for trial, _, _ in ran if trial in (2, 3, 5)] == [2, 3, 5]
+    assert math.isfinite(result.best_value)
 
-    assert tried(1) == tried(1)
-    assert (tried(1) == tried(2)) == (name == "GridSearch")
+
+@every_algorithm
+def test_several_objectives_and_lists_of_bits(algorithm):
+    if algorithm.get("scheduler") == "EarlyStopping":
+        with pytest.raises(vega.ConfigError, match="judges by one objective"):
+            simulated(algorithm, objectives=["loss", "gain"])
+        return
+    lists = [
+        {"key": "bits", "type": "BINARY_CODE", "range": [9, 2]},
+        {"key": "pair", "type": "CATEGORY", "range": list("abc"), "sample_num": 2},
+    ]
+    result, ran = simulated(algorithm, [*lists, X | {"slice": 9}], objectives=["loss", "gain"])
+    assert all(sum(hps["bits"]) == len(set(hps["pair"])) == 2 for _, hps, _ in ran)
+    front = [(model.performance["loss"], model.performance["gain"]) for model in result.models]
+    assert [gain for _, gain in front] == sorted({gain for _, gain in front})
+
+
+RESUMABLE = """
+@trainer
+def fit(trial):
+    state = trial.dir / "state"
+    total = float(state.read_text()) if trial.epochs.start else 0
+    for epoch in trial.epochs:
+        log(trial.dir.parents[2].name, trial.id, epoch)
+        total += (trial.hps["x"] - 1) ** 2 + random.random()
+        state.write_text(repr(total))
+        if len(Path("t").read_text().splitlines() if Path("t").exists() else []) in (9, 14):
+            kill_driver()
+        trial.report(epoch, loss=total / (epoch + 1))
+"""
+
+
+@every_algorithm
+def test_a_killed_search_resumes_exactly(algorithm):
+    step = search(space=[X | {"slice": 20}], epochs=4)
+    step["search_algorithm"] |= algorithm | {"trials": 12}
+    write(RESUMABLE, hpo=step)
+    run("unbroken")
+    assert [start().wait(), start("--resume").wait()] == [-9, -9]
+    run(resume=True)
+    assert results() == results("tasks/unbroken")
+    assert [line for number, line in enumerate(lines("t"), start=1) if number not in (9, 14)] == lines("unbroken")
+
+
+@every_algorithm
+def test_a_finished_search_can_be_extended(algorithm):
+    step = search(space=[X | {"slice": 20}], epochs=4)
+    step["search_algorithm"] |= algorithm | {"trials": 4}
+    write(RESUMABLE, hpo=step)
+    before = run("task").best_value
+    after = run("task", resume=True, overrides={"hpo.search_algorithm.trials": 8})
+    assert (len(after.trials), after.best_value <= before) == (8, True)
+    assert len(set(lines("task"))) == len(lines("task"))
 
 
 def test_trial_counts_and_repeats():
@@ -50,113 +162,3 @@ def test_one_and_two_workers_give_the_same_results():
     )
     run("one", workers=1), run("two", workers=2)
     assert results("tasks/one") == results("tasks/two")
-
-
-WALK = """
-import numpy as np
-from vega.common import ConfigSerializable
-from vega.core.search_algs import SearchAlgorithm
-
-class Policy(ConfigSerializable):
-    count = 2
-    stride = 1.0
-
-class WalkConfig(ConfigSerializable):
-    policy = Policy
-
-@ClassFactory.register(ClassType.SEARCH_ALGORITHM)
-class Walk(SearchAlgorithm):
-    config = WalkConfig()
-
-    def __init__(self, search_space=None, **kwargs):
-        super().__init__(search_space, **kwargs)
-        self.asked, self.best = 0, (-99, self.search_space.sample()["x"])
-
-    def search(self):
-        if random.random() < 0.3:
-            return None
-        self.asked += 2
-        step = lambda: self.best[1] + np.float32(NOISE()) * self.config.policy.stride
-        return [(self.asked - 1, {"x": step()}), {"worker_id": self.asked, "encoded_desc": {"x": step()}, "rung_id": 3}]
-
-    def update(self, record):
-        log("updates", record["worker_id"], record["status"], record.get("rung_id"), record["rewards"] is None)
-        self.best = max(self.best, (record["rewards"] or -99, record["hps"]["x"]))
-
-    @property
-    def is_completed(self):
-        return self.asked >= self.config.policy.count
-
-NOISE = np.random.randn
-
-@trainer
-def fit(trial):
-    if trial.id == 5 and os.environ.get("CRASH") and once("crashed"):
-        kill_driver()
-    return (trial.hps["x"] - 1) ** 2 / (trial.id != 3)
-"""
-
-
-def walk(count):
-    return search() | {"search_algorithm": {"type": "Walk", "policy": {"count": count}, "objective_keys": "loss"}}
-
-
-def test_vegas_protocol():
-    write(WALK, hpo=walk(4))
-    result = run()
-    assert lines("updates") == [
-        "1 finished None False",
-        "2 finished 3 False",
-        "3 error None True",
-        "4 finished 3 False",
-    ]
-    assert all(type(trial.hps["x"]) is float for trial in result.trials)
-    assert ClassFactory.get_cls(ClassType.SEARCH_ALGORITHM, "Walk").config.policy.count == 2
-    assert len(run("capped", overrides={"hpo.search_algorithm.trials": 1}).trials) == 1
-
-
-@pytest.mark.parametrize("seeded", [True, False])
-def test_a_plugin_algorithm_is_replayed_on_resume(seeded, monkeypatch):
-    write(WALK if seeded else WALK.replace("np.random.randn", "np.random.default_rng().normal"), hpo=walk(10))
-    run("unbroken")
-    monkeypatch.setenv("CRASH", "1")
-    assert start().wait() == -9
-    before = trials()
-    run(resume=True)
-    assert [trial["hps"] for trial in trials()[:5]] == [trial["hps"] for trial in before]
-    assert len(trials()) == 10
-    assert (results() == results("tasks/unbroken")) == seeded
-    assert ("answers differently" in Path("tasks/t/logs/pipeline.log").read_text()) != seeded
-
-
-def test_the_same_id_again_continues_a_trial():
-    code = """
-    @ClassFactory.register(ClassType.SEARCH_ALGORITHM)
-    class Rungs:
-        def __init__(self):
-            self.lengths = [3, 2]
-        def search(self):
-            return 1, {}, {"trainer": {"epochs": self.lengths.pop()}}
-        is_completed = property(lambda self: not self.lengths)
-
-    @trainer
-    def fit(trial):
-        for epoch in trial.epochs:
-            log(trial.dir / "state", epoch)
-            log("ran", epoch)
-            trial.report(epoch, loss=-len((trial.dir / "state").read_text().split()))
-    """
-    write(code, hpo=search(None, algorithm="Rungs"))
-    assert (run().best_value, lines("ran")) == (-5, list("01234"))
-
-
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [("1 / 0", "ZeroDivisionError"), ("return 'x'", "expected {'worker_id'"), ("pass", "proposed nothing")],
-)
-def test_a_broken_algorithm_fails_the_step(body, message, monkeypatch):
-    monkeypatch.setattr("vega.steps.trial_loop._MAX_IDLE_ANSWERS", 5)
-    code = f"@ClassFactory.register('search_algorithm')\nclass Bad:\n is_completed = False\n def search(self): {body}"
-    write(BOWL + code, hpo=search(algorithm="Bad"))
-    with pytest.raises(vega.RunFailed, match=message):
-        run()

@@ -132,7 +132,12 @@ def test_names_cannot_leave_the_task_folder(name):
 
 def test_what_this_version_cannot_honour_is_refused():
     write(
-        general={"devices_per_trainer": 3, "quota": "params < 1", "cluster": {"slaves": ["a"]}, "backend": "tensorflow"}
+        general={
+            "devices_per_trainer": 3,
+            "quota": "runtime < 1",
+            "cluster": {"slaves": ["a"]},
+            "backend": "tensorflow",
+        }
     )
     keys = [problem.split(": ")[2] for problem in problems()]
     assert sorted(keys) == ["general.backend", "general.cluster.slaves", "general.devices_per_trainer", "general.quota"]
@@ -148,7 +153,7 @@ def test_set_and_flags_beat_the_file_and_pass_through_refs():
         again=train(ref="hpo.trainer"),
     )
     flags = ["--set", "hpo.trainer.size=1e1", "--set=hpo.trainer.tag=1.10", "--seed", "9"]
-    assert vega_run(*flags, "--set", "hpo.search_space.hyperparameters.0.range=[2, 2]").returncode == 0
+    assert vega_run(*flags, "--set", "hpo.search_space.hyperparameters[0].range=[2, 2]").returncode == 0
     assert json.loads(Path("tasks/t/output/again/performance_1.json").read_text()) == {"loss": 10, "tag": "1.10"}
     assert json.loads(Path("tasks/t/output/again/hps_1.json").read_text()) == {"x": 2}
     assert "seed: 9" in Path("tasks/t/output/pipeline.yml").read_text()

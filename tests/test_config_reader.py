@@ -88,7 +88,7 @@ def test_unreadable_files_name_line_and_cause(content, message):
 
 
 def test_bad_json_names_its_line():
-    with pytest.raises(ConfigError, match=r"f\.json:2: not valid JSON"):
+    with pytest.raises(ConfigError, match=r"f\.json:2: not valid JSON: a comma stands before"):
         read('{"a": 1,\n}', "f.json")
 
 

@@ -238,6 +238,29 @@ def test_a_dataset_with_a_mode_brings_its_own_splits_unless_they_are_the_same():
     assert (len(same.train), len(same.val), len(same.test)) == (45, 5, 50)
 
 
+@pytest.mark.parametrize(
+    ("maker", "section"),
+    [
+        (lambda mode: Numbers(0 if mode == "train" else 200), {}),
+        (lambda train: Numbers(0 if train else 200), {}),
+        (lambda start=0, mode="RGB": Numbers(start if mode == "L" else None), {"mode": "L", "test": {"start": 200}}),
+    ],
+)
+def test_a_dataset_with_only_a_test_split_never_validates_on_it(maker, section):
+    vega.ClassFactory.register_cls(maker, "dataset", "Two")
+    data = data_of("Two", **section)
+    assert (len(data.train), len(data.val)) == (45, 5)
+    assert epoch(data.val, training=False)[0][:, 0].max() < 50 < epoch(data.test, training=False)[0][:, 0].min()
+
+
+def test_a_missing_mode_is_named_and_classes_may_be_an_array():
+    named = type("Named", (Numbers,), {"classes": np.array(["a", "b", "c"])})
+    vega.ClassFactory.register_cls(lambda mode: {"train": named()}[mode], "dataset", "One")
+    assert data_of("One").num_classes == 3
+    with pytest.raises(vega.ConfigError, match=r"with mode 'val': KeyError.*splits = \('train', 'test'\)"):
+        len(data_of("One").val)
+
+
 def test_a_tensor_dataset_takes_the_fast_path():
     vega.ClassFactory.register_cls(
         lambda: torch.utils.data.TensorDataset(torch.randn(40, 3), torch.randn(40)), "dataset", "T"

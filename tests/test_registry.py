@@ -95,10 +95,15 @@ def test_plugins_may_import_neighbours_and_bear_any_name():
 
 def test_components_of_a_script_reach_workers_and_an_unpicklable_one_fails_alone():
     Path("script.py").write_text(f"""
-import vega
-stream, SCALE = (n for n in range(9)), 3
+import dataclasses, enum, pickle, vega
+stream = (n for n in range(9))
 print("script body")
-def scaled(x): return SCALE * x
+class Scale(enum.Enum):
+    THREE = 3
+@dataclasses.dataclass
+class Box:
+    x: int
+def scaled(x): return Scale.THREE.value * pickle.loads(pickle.dumps(Box(x))).x
 @vega.ClassFactory.register("trainer")
 def fit(trial): return {{"loss": scaled(2)}}
 @vega.ClassFactory.register("trainer")

@@ -90,6 +90,26 @@ def test_a_function_trainer_resumes_exactly_from_a_kill_at_any_point(crash, repe
     assert list(TASK.rglob(".state")) == []
 
 
+@pytest.mark.parametrize(("loop", "epochs"), [("(n + 1 for n in trial.epochs)", 5), ("range(len(done), 5)", None)])
+def test_a_function_that_counts_epochs_its_own_way_resumes_too(loop, epochs):
+    code = f"""
+    @trainer
+    def fit(trial):
+        state = trial.dir / "state"
+        done = state.read_text().split() if state.exists() else []
+        for number, epoch in enumerate({loop}):
+            log("ran", epoch), log(state, epoch)
+            trial.report(epoch=epoch, loss=1)
+            if number == 2 and once("crashed"):
+                kill_driver()
+    """
+    write(code, hpo=search(1, epochs=epochs))
+    assert start().wait() == -9
+    run(resume=True)
+    assert lines("ran") == lines(TASK / "workers/hpo/1/state") == sorted(set(lines("ran")))
+    assert len(lines("ran")) == 5
+
+
 def test_search_then_train_on_the_digits_resumes_bit_for_bit(monkeypatch):
     code = """
     @ClassFactory.register(ClassType.CALLBACK)
@@ -145,6 +165,7 @@ def test_a_random_search_stopped_halfway_and_extended_equals_a_whole_one():
         ({"overrides": {"hpo.search_space.hyperparameters.0.range": [0, 1]}}, "search_space.hyperparameters: was"),
         ({"overrides": {"full.trainer.epochs": 2}}, "--from-step full"),
         ({"overrides": {"pipeline": ["hpo"]}}, "step 'full' has run, but is no longer listed"),
+        ({"task_id": "typo", "from_step": "full"}, "no such task"),
         ({"seed": 4}, "the task ran with seed 0, not 4"),
         ({"from_step": "ful"}, "did you mean 'full'"),
         ({"resume": False}, "exists already; add --resume"),
@@ -211,10 +232,12 @@ def test_a_step_without_results_may_be_fixed_freely():
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new"), [("plugin.py", "POWER = 2", "POWER = 3"), ("tools.py", "abs(x)", "-x")]
+    ("file", "old", "new"),
+    [("plugin.py", "POWER = 2", "POWER = 3"), ("tools.py", "abs(x)", "-x"), ("late.py", "1", "2")],
 )
 def test_changed_code_is_noticed(file, old, new):
-    Path("tools.py").write_text("def size(x): return abs(x)")
+    Path("tools.py").write_text("def size(x):\n from late import ONE\n return abs(x) * ONE")
+    Path("late.py").write_text("ONE = 1")
     write("from tools import size\nPOWER = 2\n@trainer\ndef fit(trial): return size(trial.hps['x']) ** POWER")
     assert vega_run().returncode == 0
     Path(file).write_text(Path(file).read_text().replace(old, new))

@@ -3,7 +3,7 @@ from collections import Counter
 from random import Random
 
 import pytest
-from helpers import X
+from helpers import X, assert_obeys
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -134,31 +134,6 @@ def sections(draw):
     banned = st.lists(st.sampled_from(parameters), min_size=1, max_size=2)
     forbidden = [{p["key"]: draw(st.sampled_from(p["range"])) for p in ps} for ps in draw(st.lists(banned, max_size=2))]
     return {"hyperparameters": draw(st.permutations(parameters)), "condition": conditions, "forbidden": forbidden}
-
-
-def assert_obeys(sample, section):
-    declared = {entry["key"]: entry for entry in section["hyperparameters"]}
-
-    def is_choice(key):
-        return declared[key]["type"] in ("CATEGORY", "ORDINAL")
-
-    def holds(condition):
-        value, values = sample.get(condition["parent"]), condition["range"]
-        if value is not None and condition["type"] == "IN" and not is_choice(condition["parent"]):
-            return values[0] <= value <= values[1]
-        return value is not None and (value in values) != (condition["type"] == "NOT_EQUAL")
-
-    for key, entry in declared.items():
-        conditions = [condition for condition in section["condition"] if condition["child"] == key]
-        assert (key in sample) == (not conditions or any(map(holds, conditions)))
-        if key in sample:
-            assert (
-                sample[key] in entry["range"]
-                if is_choice(key)
-                else entry["range"][0] <= sample[key] <= entry["range"][1]
-            )
-            assert type(sample[key]) is (float if "FLOAT" in entry["type"] else int)
-    assert not any(combination.items() <= sample.items() for combination in section["forbidden"])
 
 
 def readable_space(section):

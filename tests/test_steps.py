@@ -135,8 +135,10 @@ def test_several_objectives_give_a_front_and_all_of_it_is_trained():
 
 def test_a_second_search_goes_on_from_the_first_ones_network():
     first = grid(8, key="network.width") | {"model": {"model_desc": {"type": "Any"}}}
+    first["search_space"]["hyperparameters"].append({"key": "rate", "type": "ORDINAL", "range": [3]})
     write("@trainer\ndef fit(trial): return 1", nas=first, hpo=grid(2, key="network.depth"))
-    assert run().best.desc == {"type": "Any", "width": 8, "depth": 2}
+    best = run().best
+    assert (best.desc, best.hps) == ({"type": "Any", "width": 8, "depth": 2}, {"rate": 3, "network.depth": 2})
 
 
 def test_files_named_by_a_step_are_read_when_it_starts():
@@ -161,6 +163,8 @@ class Mine(vega.PipeStep):
         log("seen", self.name, [m.id for m in self.inputs], len(vega.ReportServer().get_step_records("hpo")))
         if self.keep == 9:
             Path(self.task.step_path, "hps_7.json").write_text('{"x": 6}')
+        elif self.keep == 8:
+            Path(self.task.step_path, f"model_{self.inputs[0].id}.pth").write_text("pruned")
         elif self.keep >= 0:
             return self.inputs[: self.keep]
 """
@@ -171,6 +175,21 @@ def test_a_users_step_passes_on_its_input_or_what_it_wrote(keep, handed):
     write(ECHO + STEPS, hpo=grid(3, 1), mine={"pipe_step": {"type": "Mine", "keep": keep}}, full=train())
     assert [(model.id, model.hps) for model in run().models] == handed
     assert lines("seen") == ["mine [2] 2"]
+
+
+def test_weights_that_a_users_step_writes_are_handed_on():
+    write(ECHO + STEPS, hpo=grid(3, 1), mine={"pipe_step": {"type": "Mine", "keep": 8}})
+    assert run().best.weights.read_text() == "pruned"
+
+
+def test_a_folders_models_come_best_first_and_a_trials_folder_is_not_a_steps():
+    for number, accuracy in ((1, 0.2), (2, 0.9)):
+        Path(f"desc_{number}.json").write_text(json.dumps({"type": f"Net{number}"}))
+        Path(f"performance_{number}.json").write_text(json.dumps({"accuracy": accuracy}))
+    write(ECHO, hpo=grid(1) | {"pipe_step": {"type": "SearchPipeStep", "models_folder": "."}})
+    assert run().best.desc == {"type": "Net2"}
+    write(ECHO, hpo=grid(1), full=train("{local_base_path}/workers/hpo/1"))
+    assert "models come from {local_base_path}/output/hpo" in problems()[0]
 
 
 def test_an_empty_hand_over_fails_naming_both_steps():
@@ -184,10 +203,10 @@ def test_an_empty_hand_over_fails_naming_both_steps():
 
 def test_a_function_that_reports_epochs_is_judged_by_its_best():
     write(
-        "@trainer\ndef fit(trial):\n for e in trial.epochs: trial.report(e, loss=abs(e - 1), epoch=e)",
+        "@trainer\ndef fit(trial):\n for e in trial.epochs: trial.report(e, loss=abs(e - 1), at=e)",
         hpo=search(1, epochs=3),
     )
-    assert run().best.performance == {"loss": 0, "epoch": 1}
+    assert run().best.performance == {"loss": 0, "at": 1}
     assert [row["loss"] for row in vega.ReportServer(TASK).epochs("hpo", 1)] == [1, 0, 1]
 
 

@@ -324,6 +324,28 @@ def test_a_trial_continues_bit_for_bit(scheduler, crash_at):
     torch.testing.assert_close(weights(), weights("unbroken"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("steps_it", [True, False])
+def test_a_subclass_with_its_own_loop_follows_the_schedule_across_a_pause(steps_it):
+    seen = []
+
+    @ClassFactory.register(ClassType.TRAINER)
+    class Own(vega.Trainer):
+        def build(self):
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 1)
+            self.lr_scheduler = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, 1, total_steps=10)
+
+        def _train_epoch(self):
+            for _ in range(2):
+                self.optimizer.step()
+                seen.append(self.optimizer.param_groups[0]["lr"] * 100)
+                if steps_it:
+                    self.lr_scheduler.step()
+
+    _, history = one_trial(digits(type="Own", epochs=5), pause_at=2)
+    one_trial(digits(type="Own", epochs=5), attempt=2, history=history)
+    assert seen == pytest.approx([100 * rate for rate in rates(5, type="OneCycleLR")])
+
+
 @pytest.mark.parametrize(("keep", "extra"), [(1, []), (2, ["checkpoint_18.pth", "checkpoint_19.pth"])])
 def test_disk_use_does_not_grow_with_epochs(keep, extra):
     performance(digits(epochs=20, max_train_steps=1, keep_checkpoint_max=keep))

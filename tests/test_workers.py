@@ -81,3 +81,9 @@ def test_nothing_leaks_from_one_trial_into_the_next():
     assert all(trial.hps for trial in run().trials)
     assert lines("seen") == ["[] []"] * 2
     assert not (TASK / "temp").exists()
+
+
+def test_torch_is_seeded_even_for_the_trial_that_first_imports_it():
+    write("@trainer\ndef fit(trial):\n import torch\n return torch.rand(1)", hpo=search(2, seed=4))
+    first, second = run().trials
+    assert first.performance == second.performance

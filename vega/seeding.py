@@ -1,6 +1,7 @@
 """Randomness is addressed, not carried: every stream is named by where it is used."""
 
 import hashlib
+import importlib.util
 import random
 import sys
 from collections.abc import Iterator
@@ -18,12 +19,38 @@ def derive_seed(*address: object) -> int:
 
 def seed_globals(seed: int, *, devices: bool = True) -> None:
     """Seed the global generators of Python, NumPy and, if it is loaded, torch."""
+    _LateTorch.seed = seed
     random.seed(seed)
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
         if devices and torch.cuda.is_available():
             torch.cuda.manual_seed_all(seed)
+
+
+def seed_torch_on_import() -> None:
+    """Make a trial that is the first to import torch find it seeded, as any later trial of the worker would."""
+    sys.meta_path.insert(0, _LateTorch())
+
+
+class _LateTorch:
+    seed: int | None = None
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != "torch":
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(module: Any) -> None:
+                execute(module)
+                if self.seed is not None:
+                    module.manual_seed(self.seed)
+
+            spec.loader.exec_module = execute_and_seed
+        return spec
 
 
 class PrivateRandomness:

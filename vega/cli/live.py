@@ -60,7 +60,7 @@ class LiveProgress(Lines):
         super().step_ended(step)
 
     def _count(self, trial: TrialRecord) -> None:
-        if trial.status is not Status.INTERRUPTED:
+        if trial.status is not Status.INTERRUPTED:  # a paused one counts until it is continued
             self._ended[trial.id] = trial.status
         if trial.status is Status.FINISHED and self._step and (objectives := self._step.objectives):
             self._best = min(self._best or trial, trial, key=lambda t: rank_key(t.performance, objectives))

@@ -45,7 +45,7 @@ def run(
         typer.Option("-t", "--task-id", "--task_id", metavar="ID", help="The task's name; by default the time."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where task folders go; by default ./tasks.")
+        str | None, typer.Option(metavar="DIR", help="Where task folders go; by default ./tasks.")
     ] = None,
     workers: Workers = None,
     seed: Seed = None,

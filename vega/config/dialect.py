@@ -20,7 +20,7 @@ def vega_keys(no_effect: str = "", unsupported: str = "") -> dict[str, Treatment
 _MISSING = {
     ClassType.PIPE_STEP: "HorovodTrainStep HcclTrainStep MultiTaskPipeStep",
     ClassType.SEARCH_ALGORITHM: """
-        AshaHpo BohbHpo BossHpo BayesSearch PBTHpo PBAHpo EvolutionAlgorithm BackboneNas PruneEA QuantEA
+        PBAHpo BackboneNas PruneEA QuantEA
         DifferentialAlgorithm CARSAlgorithm MFASC MFKD1 ModNasAlgorithm DblockNas DnetNas DAGBlockNas AutoPrune
         ESRSearch SRRandom SRMutate AdelaideRandom AdelaideMutate SegmentationNas AutoLaneNas SpNasS SpNasP SMNasM""",
     ClassType.DATASET: """
@@ -35,7 +35,7 @@ _MISSING = {
     ClassType.TRAINER: "ScriptRunner",
     ClassType.CALLBACK: """
         DartsTrainerCallback DartsFullTrainerCallback CARSTrainerCallback PruneTrainerCallback QuantTrainerCallback
-        PbtTrainerCallback PbaTrainerCallback TimmTrainerCallback""",
+        PbaTrainerCallback TimmTrainerCallback""",
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from vega.config.dialect import Treatment, vega_keys
+from vega.config.node import Node
 from vega.config.values import Count, Index, Positive
 from vega.errors import SettingError
 
@@ -30,6 +31,8 @@ class TaskSettings:
     )
 
     def __post_init__(self) -> None:
+        if not self.local_base_path:
+            raise SettingError("local_base_path", "is empty; name the folder for tasks")
         if self.task_id is not None and (reason := unsafe_name_reason(self.task_id)):
             raise SettingError("task_id", reason)
 
@@ -71,6 +74,7 @@ class GeneralSettings:
     clean_worker_dir: bool = True
     skip_trainer_error: bool = True
     stop_after_failures: Index = 5
+    quota: Node = field(default_factory=Node)
     task: TaskSettings = TaskSettings()
     worker: WorkerSettings = field(default_factory=WorkerSettings)
     logger: LoggerSettings = LoggerSettings()
@@ -79,7 +83,7 @@ class GeneralSettings:
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
         no_effect="""device_evaluate_before_train python_command data_format TF_CPP_MIN_LOG_LEVEL ms_execute_mode
             dataset_sink_mode calc_params_each_epoch dft workers_num env message_port step_name""",
-        unsupported="quota security",
+        unsupported="security",
     )
 
     def unsupported(self) -> dict[str, str]:

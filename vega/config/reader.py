@@ -173,7 +173,7 @@ def _json_as_yaml(text: str, source: str) -> str:
     try:
         json.loads(text, parse_int=str)
     except json.JSONDecodeError as error:
-        raise refusal(Origin(source, error.lineno), f"not valid JSON: {error.msg}") from error
+        raise refusal(Origin(source, error.lineno), f"not valid JSON: {_json_fault(text, error)}") from error
     except RecursionError as error:
         raise refusal(Origin(source), f"nested more than {MAX_DEPTH} levels deep") from error
 
@@ -184,3 +184,15 @@ def _json_as_yaml(text: str, source: str) -> str:
         return f'"{"".join(escaped)}"' + (": " + "\n" * match[2].count("\n") if match[2] else "")
 
     return re.sub(r'("(?:[^"\\]|\\.)*")(\s*:)?|\t|NaN|Infinity', respell, text)
+
+
+def _json_fault(text: str, error: json.JSONDecodeError) -> str:
+    before, after = text[: error.pos].rstrip(), text[error.pos :]
+    faults = {
+        "the file is empty": not text.strip(),
+        "JSON has no comments": after.startswith(("//", "/*", "#")),
+        "a comma stands before a closing bracket": before.endswith(",") and after.startswith(("]", "}")),
+        "remove the Markdown fence": after.startswith("```"),
+        "text needs straight double quotes": after.startswith(("'", *_CURLY_QUOTES)),
+    }
+    return next((fault for fault, found in faults.items() if found), error.msg)

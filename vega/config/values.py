@@ -64,7 +64,7 @@ def _respelled(value: Any, kinds: frozenset[Any], words: list[str]) -> Any:
         return [_respelled(item, kinds, words) for item in value]
     if not isinstance(value, str) or str in kinds:
         return value
-    if word := next((word for word in words if word.lower() == value.lower()), None):
+    if word := next((word for word in words if word.lower() == value.strip().lower()), None):
         return word
     number = as_number(value)
     return value if number is None else number

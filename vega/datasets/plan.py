@@ -57,6 +57,13 @@ class DataPlan:
     source: Any
     splits: dict[str, SplitPlan]
 
+    @property
+    def own_splits(self) -> tuple[str, ...]:
+        """The splits that the data set brings: those it declares, or else those for which it is built differently."""
+        train = self.splits["train"].arguments
+        differing = [name for name in SPLITS if name == "train" or self.splits[name].arguments != train]
+        return tuple(getattr(self.source, "splits", differing))
+
 
 def plan_data(section: Node, findings: Findings) -> DataPlan | None:
     errors, section = findings.error_count, typed(section)
@@ -108,8 +115,10 @@ def _source_arguments(source: Any, node: Node, split: str, declared: list[str], 
     else:
         keys = [key for key in node.entries if key in signature]
     own = Node({key: node[key] for key in keys}, node.origin)
-    arguments = bind(source, own, findings, supplied=["mode"])
-    return arguments | {"mode": split} if "mode" in signature or is_kind(source, Dataset) else arguments
+    arguments = bind(source, own, findings, supplied=["mode", "train"])
+    if "mode" in signature or is_kind(source, Dataset):
+        return {"mode": split} | arguments
+    return {"train": split != "test"} | arguments if "train" in signature else arguments  # as in torchvision
 
 
 def _transforms(node: Node, findings: Findings) -> tuple[Any, ...]:

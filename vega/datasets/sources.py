@@ -1,7 +1,7 @@
 """One split as its data set delivers it: whole arrays, or item by item."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,6 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from vega.datasets.base import ArrayDataset, Dataset
-from vega.datasets.plan import is_kind
 from vega.errors import InputError
 from vega.seeding import PrivateRandomness, derive_seed
 
@@ -52,6 +51,12 @@ class ItemSource:
         return len(self.dataset)
 
     @cached_property
+    def contents(self) -> str:
+        """A digest of the arrays and lists that the data set holds."""
+        held = getattr(self.dataset, "__dict__", {}).values()
+        return _digest([part for part in held if isinstance(part, list | tuple | np.ndarray | torch.Tensor)])
+
+    @cached_property
     def labels(self) -> NDArray[Any] | None:
         """Each item's class, from `targets` or `labels`, or else from one pass over the items."""
         for name in ("targets", "labels"):
@@ -69,7 +74,8 @@ class ItemSource:
 
     @cached_property
     def num_classes(self) -> int | None:
-        declared = getattr(self.dataset, "num_classes", None) or len(getattr(self.dataset, "classes", None) or ())
+        classes = getattr(self.dataset, "classes", None)
+        declared = getattr(self.dataset, "num_classes", None) or (len(classes) if isinstance(classes, Sized) else None)
         return int(declared) if declared else _class_count(self.labels)
 
     @cached_property
@@ -83,11 +89,13 @@ class ItemSource:
 Source = ArraySource | ItemSource
 
 
-def own_splits(component: Any, arguments: Mapping[str, Any]) -> tuple[str, ...]:
-    """Return the splits that a data set brings. One that is told no `mode` is all training data."""
-    if is_kind(component, ArrayDataset) or "mode" in arguments:
-        return tuple(getattr(component, "splits", ("train", "val", "test")))
-    return ("train",)
+def hold_the_same(first: Source, second: Source) -> bool:
+    """Tell whether two splits are one. Items are looked at only if nothing else tells the two apart."""
+    if len(first) != len(second):
+        return False
+    if isinstance(first, ItemSource) and isinstance(second, ItemSource) and first.contents != second.contents:
+        return False
+    return first.digest == second.digest
 
 
 def open_source(component: Any, arguments: Mapping[str, Any], split: str) -> Source:
@@ -128,7 +136,9 @@ def _digest(value: Any) -> str:
             for member in part:
                 feed(member)
         elif isinstance(part, torch.Tensor | np.ndarray | Image.Image):
-            array = np.ascontiguousarray(part.detach() if isinstance(part, torch.Tensor) else part)
+            array = np.ascontiguousarray(part.detach().cpu() if isinstance(part, torch.Tensor) else part)
+            if array.dtype == object:
+                return feed(array.tolist())
             digest.update(f"{array.dtype}{array.shape}".encode())
             digest.update(array.reshape(-1).view(np.uint8).data)
         elif isinstance(part, int | float | str | bytes | np.generic):

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vega.config.findings import blame, refusal
+from vega.config.findings import ConfigError, blame, refusal
 from vega.datasets.holdout import NON_TEST_PORTION, TRAIN_PORTION, Indices, cut
 from vega.datasets.plan import DataPlan, SplitPlan
-from vega.datasets.sources import Source, open_source, own_splits
+from vega.datasets.sources import Source, hold_the_same, open_source
 
 _CACHED_SOURCES = 6
 
@@ -33,6 +33,19 @@ class Split:
         return sum(len(part.indices) for part in self.parts)
 
 
+def _open(plan: DataPlan, split: str) -> Source:
+    node, arguments = plan.splits[split].node, plan.splits[split].arguments
+    try:
+        with blame(node):
+            return open_source(plan.source, arguments, split)
+    except ConfigError as error:
+        if split == "train" or arguments.get("mode") != split:
+            raise
+        others = tuple(name for name in plan.own_splits if name != split)
+        advice = f"if it has no such split, declare `splits = {others}` in its class"
+        raise refusal(node.origin, f"with mode '{split}': {error.problems[0].message}; {advice}") from error
+
+
 class SourceCache:
     """Lets a warm worker read its data once."""
 
@@ -44,8 +57,7 @@ class SourceCache:
         key = (plan.source, split, json.dumps(arguments, sort_keys=True, default=str))
         source = self._sources.pop(key, None)
         if source is None:
-            with blame(plan.splits[split].node):
-                source = open_source(plan.source, arguments, split)
+            source = _open(plan, split)
         self._sources[key] = source
         if len(self._sources) > _CACHED_SOURCES:
             del self._sources[next(iter(self._sources))]
@@ -58,7 +70,7 @@ class Data:
     def __init__(self, plan: DataPlan, cache: SourceCache) -> None:
         self.plan = plan
         self._cache = cache
-        self._own = own_splits(plan.source, plan.splits["train"].arguments)
+        self._own = plan.own_splits
         self._source = cache.open(plan, "train")
         self._non_test = self._all(self._source)
         self._carved_test: Indices | None = None
@@ -102,12 +114,20 @@ class Data:
         portion = self.plan.splits["train"].settings.train_portion
         if portion == 1 and "val" in self._own:
             source = self._cache.open(self.plan, "val")
-            # A data set that ignores its mode would validate on its own training items.
-            if len(source) and (len(source) != len(self._source) or source.digest != self._source.digest):
+            if len(source) and not self._stands_in_for_another(source):
                 return Part(self._source, self._non_test), Part(source, self._all(source))
         labels = self._source.labels if len(self._source) else None
         train, val = cut(self._non_test, labels, portion if portion < 1 else TRAIN_PORTION)
         return Part(self._source, train), Part(self._source, val)
+
+    def _stands_in_for_another(self, val: Source) -> bool:
+        """A data set that ignores its mode, or knows only two, answers "val" with its training or its test items."""
+        if hold_the_same(val, self._source):
+            return True
+        try:
+            return "test" in self._own and hold_the_same(val, self._cache.open(self.plan, "test"))
+        except ConfigError:  # a search can do without the test split
+            return False
 
     def _split(self, name: str, *parts: Part) -> Split:
         split = Split(parts, self.plan.splits[name])

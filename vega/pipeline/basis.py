@@ -12,30 +12,39 @@ from vega.registry.kinds import kind_label
 
 Basis = dict[str, Any]
 
-_TRIAL_COUNTS = (("search_algorithm", "trials"), ("search_algorithm", "policy", "num_sample"))
+_TRIAL_COUNTS = (
+    ("search_algorithm", "trials"),
+    ("search_algorithm", "policy", "num_sample"),
+    ("search_algorithm", "num_samples"),
+)
 # These change no result. Where data and files are does not matter either, since their content is compared.
 _FREE_KEYS = {
     "trainer": {"timeout", "keep_checkpoint_max"},
     "dataset": {"num_workers", "pin_memory", "download", "data_path"},
     "model": {"pretrained_model_file", "model_desc_file"},
+    "search_algorithm": {"task"},
     "pipe_step": {"models_folder", "hps_folder"},
 }
 
 
 def basis_of(step: CheckedStep) -> Basis:
-    words = {node.value.lower() for node in step.written.walk() if isinstance(node.value, str)}
+    written = [step.written, *(c.desc for c in step.outlook.candidates if c.desc)]
+    words = {node.value.lower() for tree in written for node in tree.walk() if isinstance(node.value, str)}
     used = {
         f"{kind_label(kind)} {name}": part for (kind, name), part in user_entries()[0].items() if name.lower() in words
     }
     return {
         "config": step.written.plain(),
+        "quota": step.outlook.quota,
+        "limits": step.outlook.limits,
         "data": step.outlook.digests,
         "code": {name: code_digest(component) for name, component in used.items()},
     }
 
 
 def trial_counts(basis: Basis) -> list[Any]:
-    return [_get(basis["config"], path) for path in _TRIAL_COUNTS]
+    """Return the settings that say how long a search goes on, which may change."""
+    return [basis["limits"], *(_get(basis["config"], path) for path in _TRIAL_COUNTS)]
 
 
 def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findings, accept_code: bool) -> None:
@@ -43,12 +52,21 @@ def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findi
     advice = f"Undo that, or run the step afresh with --from-step {step.name}"
     errors = findings.error_count
     for path, old, new in _differences(before["config"], now["config"], ()):
-        free = path[-1] in _FREE_KEYS.get(path[0], ()) and (path[0] != "dataset" or now["data"])
+        free = (
+            path[-1] in _FREE_KEYS.get(path[0], ())
+            and (path[0] != "dataset" or now["data"])
+            and "{local_base_path}" not in f"{old}{new}"
+        )
         if not free and path not in _TRIAL_COUNTS:
             node = step.written
             for key in path:
                 node = node[key]
             findings.error(node, f"was {_show(old)} when step '{step.name}' ran, and is now {_show(new)}. {advice}")
+    if before["quota"] != now["quota"]:
+        findings.error(
+            step.written,
+            f"general.quota was {_show(before['quota'])} when it ran, and is now {_show(now['quota'])}. {advice}",
+        )
     if findings.error_count == errors:  # other settings explain other data
         for name in sorted(before["data"].keys() | now["data"].keys()):
             if before["data"].get(name) != now["data"].get(name):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vega.config.binding import bind, find_component, typed
-from vega.config.findings import Findings
+from vega.config.findings import Findings, suggestion
 from vega.config.node import Node
+from vega.config.quota import read_quota
 from vega.config.signature import signature_of
 from vega.pipeline.load import Pipeline, Step
 from vega.registry import ClassType
@@ -28,6 +29,11 @@ class CheckedStep:
 
 def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> list[CheckedStep]:
     """Report every mistake, and return the steps that could be checked."""
+    quota, names = pipeline.general.quota, [step.name for step in pipeline.steps]
+    read_quota(quota, findings)
+    for name, child in (item for key in ("duration", "trials") for item in quota["restrict"][key].entries.items()):
+        if name not in names:
+            findings.error(child, f"is not a step of the pipeline{suggestion(name, names)}")
     outlooks: dict[str, Outlook] = {}
     cache: dict[str, Any] = {}
     checked = []

@@ -6,11 +6,10 @@ Comments, docstrings, layout and unrelated definitions in the same file do not c
 
 import ast
 import hashlib
-import inspect
 import linecache
 import sys
 from collections.abc import Iterator
-from types import ModuleType
+from pathlib import Path
 from typing import Any
 
 from vega.users_code import is_users_file
@@ -21,8 +20,8 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 def code_digest(component: Any) -> str | None:
     """Return the digest, or None where Python has no source for the component."""
     module = sys.modules.get(getattr(component, "__module__", ""))
-    statements = _statements(module)
-    if module is None or not statements:
+    file = Path(getattr(module, "__file__", None) or "").absolute()
+    if not (statements := _statements(file)):
         return None
     qualified_name = getattr(component, "__qualname__", "")
     root = qualified_name.partition(".")[0]
@@ -30,42 +29,43 @@ def code_digest(component: Any) -> str | None:
         # Defined inside a function or a guard, whose other lines are none of its business.
         statements = [*_nested_definitions(statements, qualified_name), *_without(statements, root)]
         root = qualified_name.rpartition(".")[2]
-    text = "\n".join(_reachable_code(module, statements, {root}, {module.__name__}))
+    text = "\n".join(_reachable_code(file, statements, {root}, {file}))
     return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
 
 
-def _reachable_code(module: ModuleType, statements: list[ast.stmt], roots: set[str], seen: set[str]) -> Iterator[str]:
-    wanted, taken = set(roots), set[int]()
+def _reachable_code(file: Path, statements: list[ast.stmt], roots: set[str], seen: set[Path]) -> Iterator[str]:
+    wanted, taken = {*roots, "*"}, set[int]()
     while fresh := [i for i, line in enumerate(statements) if i not in taken and _bound_names(line) & wanted]:
         taken.update(fresh)
         wanted |= {node.id for i in fresh for node in ast.walk(statements[i]) if isinstance(node, ast.Name)}
-    for index in sorted(taken):
-        if not isinstance(statements[index], ast.Import | ast.ImportFrom):
-            yield ast.unparse(statements[index])
-    for name in sorted(wanted):
-        for source in _source_modules(module, statements, name):
-            if source.__name__ not in seen and is_users_file(getattr(source, "__file__", None) or ""):
-                seen.add(source.__name__)
-                lines = _statements(source)
-                yield from _reachable_code(source, lines, set().union(*map(_bound_names, lines)), seen)
+    used = [statements[index] for index in sorted(taken)]
+    yield from (ast.unparse(line) for line in used if not isinstance(line, ast.Import | ast.ImportFrom))
+    for imported in (path for line in used for node in ast.walk(line) for path in _imported_files(node, file)):
+        if imported not in seen:
+            seen.add(imported)
+            lines = _statements(imported)
+            yield from _reachable_code(imported, lines, set().union(*map(_bound_names, lines)), seen)
 
 
-def _source_modules(module: ModuleType, statements: list[ast.stmt], name: str) -> Iterator[ModuleType]:
-    """Yield the modules that an imported name comes from."""
-    value = vars(module).get(name)
-    if inspect.ismodule(value):
-        yield value
-    for statement in statements:
-        imports_it = isinstance(statement, ast.ImportFrom) and {name, "*"} & _bound_names(statement)
-        if imports_it and isinstance(statement, ast.ImportFrom):
-            package = (module.__package__ or "").rsplit(".", statement.level - 1)[0] if statement.level else ""
-            if source := sys.modules.get(".".join(filter(None, [package, statement.module]))):
-                yield source
+def _imported_files(node: ast.AST, importer: Path) -> Iterator[Path]:
+    """Yield the user's own files that an import reads. Found on disk, since one inside a function has not run yet."""
+    if not isinstance(node, ast.Import | ast.ImportFrom):
+        return
+    level = getattr(node, "level", 0)
+    folders = list(importer.parents[level - 1 : level]) if level else [Path(folder).absolute() for folder in sys.path]
+    for alias in node.names:
+        parts = [*filter(None, (getattr(node, "module", None) or "").split(".")), *alias.name.split(".")]
+        for depth in range(1, len(parts) + 1):
+            stems = (folder.joinpath(*parts[:depth]) for folder in folders)
+            candidates = (path for stem in stems for path in (stem / "__init__.py", stem.with_suffix(".py")))
+            if (found := next(filter(Path.is_file, candidates), None)) and is_users_file(str(found)):
+                yield found
 
 
-def _statements(module: ModuleType | None) -> list[ast.stmt]:
+def _statements(file: Path) -> list[ast.stmt]:
     try:
-        tree = ast.parse("".join(linecache.getlines(getattr(module, "__file__", None) or "")))
+        linecache.checkcache(str(file))
+        tree = ast.parse("".join(linecache.getlines(str(file))))
     except (SyntaxError, ValueError):
         return []
     for node in ast.walk(tree):

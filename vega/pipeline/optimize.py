@@ -1,4 +1,4 @@
-"""Tuning a function in this process, through the same loop as a pipeline but without files."""
+"""Searches that keep no files: of a function in this process, or on a simulated clock. Both use the pipeline's loop."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,46 +10,89 @@ from vega.config.node import Node
 from vega.pipeline.result import RunResult
 from vega.registry.scope import Scope, entered
 from vega.report.progress import Progress
-from vega.report.ranking import pareto_front
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
 from vega.seeding import derive_seed
 from vega.steps.context import Outlook, StepContext
-from vega.steps.failures import require_success
-from vega.steps.search import strategy_for
-from vega.steps.search_setup import count_trials, read_objectives, read_search
+from vega.steps.search import publish_front, strategy_for
+from vega.steps.search_setup import fill_outlook, read_objectives, read_search
 from vega.steps.trial_loop import TrialLoop
 from vega.trainer.function import FunctionPlan
 from vega.trainer.job import Role, StepSetup
 from vega.trainer.plan import CommonSettings
+from vega.workers.executor import Executor
 from vega.workers.inline import InlineExecutor
 from vega.workers.runner import JobRunner
+from vega.workers.simulated import EpochModel, SimulatedExecutor
+
+SpaceSection = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 _STEP = "optimize"
 
 
 def optimize(
-    objective: Callable[[dict[str, Any]], Any],
-    space: Sequence[Mapping[str, Any]] | Mapping[str, Any],
+    objective: Callable[[dict[str, Any]], Any], space: SpaceSection, algorithm: Mapping[str, Any], seed: int
+) -> RunResult:
+    def executor(setup: StepSetup) -> Executor:
+        return InlineExecutor(
+            JobRunner(
+                setup, lambda recipe: FunctionPlan(recipe, lambda trial: objective(trial.hps), {}, CommonSettings())
+            )
+        )
+
+    result = _search(space, algorithm, seed, 1, executor, lambda executor: Progress())
+    if failed := [trial for trial in result.trials if trial.status is Status.FAILED]:
+        warnings.warn(
+            f"{len(failed)} of {len(result.trials)} trials failed, the first with: {failed[0].error}", stacklevel=3
+        )
+    return result
+
+
+def simulate(
+    model: EpochModel,
+    space: SpaceSection,
+    algorithm: Mapping[str, Any],
+    *,
+    epochs: int = 1,
+    workers: int = 1,
+    seed: int = 0,
+    watcher: Callable[[Executor], Progress] = lambda executor: Progress(),
+) -> RunResult:
+    """`watcher` makes a display that can read the simulated clock."""
+    return _search(
+        space,
+        algorithm,
+        seed,
+        epochs,
+        lambda setup: SimulatedExecutor(workers, epochs, setup.objectives, model),
+        watcher,
+    )
+
+
+def _search(
+    space: SpaceSection,
     algorithm: Mapping[str, Any],
     seed: int,
+    epochs: int,
+    make_executor: Callable[[StepSetup], Executor],
+    watcher: Callable[[Executor], Progress],
 ) -> RunResult:
     space_section = space if isinstance(space, Mapping) else {"hyperparameters": space}
     section, findings = Node.of({"search_algorithm": algorithm, "search_space": space_section}), Findings()
     search = read_search(section, findings)[0]
-    objectives = read_objectives(section, None, findings)
-    count_trials(section, search, objectives, findings)
+    outlook = Outlook(objectives=read_objectives(section, None, findings), epochs=epochs)
+    if search:
+        fill_outlook(section, search, outlook, findings)
     findings.raise_errors()
     for problem in findings.problems:
-        warnings.warn(str(problem), stacklevel=3)
+        warnings.warn(str(problem), stacklevel=4)
 
-    general = GeneralSettings()
+    general, objectives = GeneralSettings(), outlook.objectives
     setup = StepSetup(
         name=_STEP, role=Role.SEARCH, section=Node({}), general=general, objectives=objectives, folder=None
     )
-    runner = JobRunner(
-        setup, lambda recipe: FunctionPlan(recipe, lambda trial: objective(trial.hps), {}, CommonSettings())
-    )
+    executor = make_executor(setup)
+    begun = executor.now()
     with ReportServer.writing(None) as reports:
         reports.store.save_step(StepRecord(name=_STEP, type="SearchPipeStep", position=0, objectives=objectives))
         context = StepContext(
@@ -57,18 +100,13 @@ def optimize(
             section=section,
             general=general,
             seed=derive_seed(seed, _STEP),
-            outlook=Outlook(objectives=objectives),
+            outlook=outlook,
             inputs=[],
             reports=reports,
-            progress=Progress(),
+            progress=watcher(executor),
         )
         with entered(Scope(_STEP, section.plain(), None, reports, context)):
-            TrialLoop(context, setup, strategy_for(context), InlineExecutor(runner), {}).run()
-        trials = list(reports.store.trials(_STEP))
-        require_success(trials, of_all=False)
-        if failed := [trial for trial in trials if trial.status is Status.FAILED]:
-            warnings.warn(
-                f"{len(failed)} of {len(trials)} trials failed, the first with: {failed[0].error}", stacklevel=3
-            )
-        reports.publish(_STEP, pareto_front(trials, objectives))
+            TrialLoop(context, setup, strategy_for(context), executor).run()
+        reports.store.update_step(_STEP, seconds=executor.now() - begun)
+        publish_front(context, list(reports.store.trials(_STEP)))
         return RunResult.of(reports)

@@ -1,6 +1,7 @@
 """What the caller says beside the file. These beat the file."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +50,8 @@ class Options:
             key, equals, text = assignment.partition("=")
             if not equals:
                 raise refusal(Origin("--set", path=assignment), "expected dotted.key=value")
-            yield key.strip(), _read_value(key.strip(), text, findings)
+            key = re.sub(r"\[(\d+)\]", r".\1", key.strip())  # messages write an index in brackets
+            yield key, _read_value(key, text, findings)
         for key, value in self.overrides.items():
             yield key, Node.of(value, Origin("overrides", path=key))
         flags = {

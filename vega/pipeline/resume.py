@@ -63,7 +63,13 @@ def plan_agenda(
                 record = replace(old, position=position)
         outlook = step.outlook
         records.append(
-            replace(record, basis=record.basis | basis, objectives=outlook.objectives, samples=outlook.samples)
+            replace(
+                record,
+                basis=record.basis | basis,
+                objectives=outlook.objectives,
+                constraints=outlook.constraints,
+                samples=outlook.samples,
+            )
         )
     started = [name for name in set_aside if stored[name].started is not None]
     return Agenda(seed, records, started, [name for name in set_aside if name not in started])

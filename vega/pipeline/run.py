@@ -70,6 +70,8 @@ def _task_exists(folder: TaskFolder, options: Options) -> bool:
                 f"{folder.root}: this task exists already; add --resume to continue it, or choose another id"
             )
         return True
+    if options.from_step is not None:
+        raise InputError(f"{folder.root}: there is no such task to go on from")
     # Only these can be there if a driver was killed before it had made the records.
     leftovers = {"logs", "output"}
     if folder.root.is_dir() and any(p.name[0] != "." and p.name not in leftovers for p in folder.root.iterdir()):

@@ -95,7 +95,7 @@ class StepRunner:
             self._progress.note(
                 f"[{step.name}] its input has changed, so it runs again; the old results move to earlier/"
             )
-            kept = ("name", "type", "position", "objectives", "samples", "basis")
+            kept = ("name", "type", "position", "objectives", "constraints", "samples", "basis")
             record = StepRecord(**{name: getattr(record, name) for name in kept})
         record = replace(record, basis=record.basis | {"inputs": inputs})
         with self._store.transaction(sync=True):

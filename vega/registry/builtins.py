@@ -9,9 +9,16 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.steps.train": "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep BenchmarkPipeStep",
     },
     ClassType.SEARCH_ALGORITHM: {
-        "vega.search.random_search": "RandomSearch",
-        "vega.search.grid_search": "GridSearch",
+        "vega.search.algorithms": "AutoSearch RandomSearch GridSearch EvolutionAlgorithm OptunaSearch",
+        "vega.search.vega_algorithms": "AshaHpo BohbHpo BossHpo BayesSearch PBTHpo",
     },
+    ClassType.SCHEDULER: {
+        "vega.search.schedulers.base": "FullLength",
+        "vega.search.schedulers.stopping": "EarlyStopping",
+        "vega.search.schedulers.halving": "SuccessiveHalving Hyperband",
+        "vega.search.schedulers.population": "Population",
+    },
+    ClassType.CALLBACK: {"vega.trainer.torch.replay": "PbtTrainerCallback"},
     ClassType.TRAINER: {"vega.trainer.torch.trainer": "Trainer"},
     ClassType.HOST_EVALUATOR: {"vega.trainer.torch.evaluator": "HostEvaluator"},
     ClassType.METRIC: {

@@ -15,6 +15,7 @@ class ClassType:
     HOST_EVALUATOR = "evaluator.host_evaluator"
     DEVICE_EVALUATOR = "evaluator.device_evaluator"
     SEARCH_ALGORITHM = "search_algorithm"
+    SCHEDULER = "search_algorithm.scheduler"
     CODEC = "search_algorithm.codec"
     SEARCHSPACE = "searchspace"
     PIPE_STEP = "pipe_step"

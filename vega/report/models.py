@@ -50,13 +50,18 @@ def read_models(folder: Path) -> list[Model]:
 
 
 def find_model(path: Path) -> Model:
-    """Return the model that a file belongs to, or a folder's best by validation accuracy and then loss."""
+    """Return the model that a file belongs to, or a folder's best."""
     if path.is_file() and (match := re.fullmatch(r"\w+_([0-9]+)", path.stem)):
         return _read_model(path.parent, match[1])
     if not (models := read_models(path)):
         raise InputError(f"{path} holds no desc_N.json or hps_N.json")
+    return best_first(models)[0]
+
+
+def best_first(models: list[Model]) -> list[Model]:
+    """Rank models whose objectives are not known: by validation accuracy, and then loss."""
     criteria: list[Objectives] = [{"accuracy": "max"}, {"loss": "min"}]
-    return min(models, key=lambda model: [rank_key(model.performance, criterion)[0] for criterion in criteria])
+    return sorted(models, key=lambda model: [rank_key(model.performance, criterion)[0] for criterion in criteria])
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

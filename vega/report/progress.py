@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vega.report.records import Metrics, Status, StepRecord, TrialRecord
+from vega.report.records import SCHEDULE_KEY, Metrics, Status, StepRecord, TrialRecord
 
 
 class Progress:
@@ -83,6 +83,7 @@ class Lines(Progress):
 
 def shown_metrics(metrics: Metrics) -> Metrics:
     """Leave out what the built-in trainer reports twice over, such as `params` beside `parameters`."""
+    metrics = {name: value for name, value in metrics.items() if not name.startswith(SCHEDULE_KEY)}
     repeats = {"params": "parameters", "flops": "macs"}
     return {k: v for k, v in metrics.items() if repeats.get(k, re.sub(r"_top\d+$", "", k)) not in metrics.keys() - {k}}
 

@@ -1,8 +1,9 @@
 """Which results are best. One that is missing or not finite never is."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from vega.config.bounds import parse_bound
 from vega.report.records import Metrics, Objectives, Status, TrialRecord
 
 
@@ -24,9 +25,13 @@ def rank_key(performance: Metrics, objectives: Objectives) -> tuple[float, ...]:
     return (*(costs(performance, objectives) or [math.inf] * len(objectives)), size if size is not None else 0)
 
 
-def pareto_front(trials: Iterable[TrialRecord], objectives: Objectives) -> list[TrialRecord]:
-    """Return the finished trials that no other beats or equals on every objective, best first."""
+def pareto_front(
+    trials: Iterable[TrialRecord], objectives: Objectives, constraints: Sequence[str] = ()
+) -> list[TrialRecord]:
+    """Of finished trials within the constraints, return those that no other beats or equals on all objectives."""
     usable = [t for t in trials if t.status is Status.FINISHED and costs(t.performance, objectives) is not None]
+    for bound in map(parse_bound, constraints):
+        usable = [trial for trial in usable if bound.holds(trial.performance.get(bound.name))]
     front: list[tuple[tuple[float, ...], TrialRecord]] = []
     for trial in sorted(usable, key=lambda trial: (rank_key(trial.performance, objectives), trial.id)):
         cost = rank_key(trial.performance, objectives)[:-1]

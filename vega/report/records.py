@@ -8,6 +8,7 @@ Direction = Literal["min", "max"]
 Objectives = dict[str, Direction]
 Metrics = dict[str, Any]
 
+SCHEDULE_KEY = "trainer.all_configs"  # population-based training's hyperparameters, round by round
 PASSED_ON = "handed on the models that it was given"  # the message of a step that made none
 
 
@@ -53,6 +54,7 @@ class StepRecord:
     started: float | None = None
     ended: float | None = None
     objectives: Objectives = field(default_factory=dict)
+    constraints: list[str] = field(default_factory=list)
     planned_trials: int | None = None
     samples: dict[str, int] = field(default_factory=dict)
     best: list[int] = field(default_factory=list)  # the published models, best first

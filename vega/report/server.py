@@ -131,7 +131,8 @@ class ReportServer:
 
     def _front(self, step_name: str, among: Sequence[int] | None = None) -> list[TrialRecord]:
         trials = (trial for trial in self.store.trials(step_name) if among is None or trial.id in among)
-        return pareto_front(trials, self.store.step(step_name).objectives)
+        step = self.store.step(step_name)
+        return pareto_front(trials, step.objectives, step.constraints)
 
     def _or_current(self, step_name: str | None) -> str:
         try:

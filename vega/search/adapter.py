@@ -11,7 +11,8 @@ from typing import Any
 from vega.config.dotted import flatten
 from vega.errors import RunFailed
 from vega.report.records import TrialRecord
-from vega.search.strategy import Idle, Order, SearchProblem, Strategy
+from vega.search.problem import SearchProblem
+from vega.search.strategy import Idle, Order, Strategy
 from vega.seeding import PrivateRandomness, derive_seed
 from vega.storage.files import plain
 
@@ -37,16 +38,24 @@ class PluginStrategy(Strategy):
             self.planned_trials = trials or getattr(self._algorithm, "max_samples", None)
 
     def ask(self) -> Order | Idle:
-        if self._limit is not None and len(self._epochs_done) >= self._limit:
+        if not self.may_start or (self._limit is not None and len(self._epochs_done) >= self._limit):
             return Idle.DONE
         answer = self._next_answer()
         if isinstance(answer, Order) and answer.trial in self._running:
             raise RunFailed(f"the search algorithm proposed worker_id {answer.trial} while that trial is running")
+        if isinstance(answer, Order) and answer.trial in self._epochs_done and "trainer.epochs" not in answer.hps:
+            raise RunFailed(
+                f"the search algorithm proposed worker_id {answer.trial} again; give each sample a new one, "
+                "or continue a trial by giving in 'trainer.epochs' how many epochs to add"
+            )
+        if isinstance(answer, Order) and not self._problem.admits(answer.hps, answer.desc):
+            return Idle.AGAIN
         self._note(answer)
         return answer
 
     def recall(self, answer: Order | Idle) -> None:
-        if self._next_answer() != answer and not self._strayed:
+        # Whatever it said then, a recorded wait may stand for a proposal that was outside the quota.
+        if self._next_answer() != answer and isinstance(answer, Order) and not self._strayed:
             self._strayed = True
             self._problem.warn(
                 "the search algorithm answers differently when its calls are replayed, so it draws on something other "

@@ -27,6 +27,17 @@ class Parameter(ABC):
     def values(self) -> Iterator[Any]:
         """Yield every value of a finite parameter."""
 
+    @abstractmethod
+    def contains(self, value: Any) -> bool: ...
+
+    def mutate(self, value: Any, rng: Random) -> Any:
+        """Return a value near this one, for evolution."""
+        return self.draw(rng)
+
+    def perturb(self, value: Any, rng: Random) -> Any:
+        """Return a value that training can switch to midway."""
+        return self.mutate(value, rng)
+
     def grid(self) -> Iterator[Any]:
         return self.values()
 
@@ -54,6 +65,14 @@ class Choice(Parameter):
 
     def probes(self) -> list[Any]:
         return list(self.choices)
+
+    def contains(self, value: Any) -> bool:
+        return any(same(value, choice) for choice in self.choices)
+
+    def mutate(self, value: Any, rng: Random) -> Any:
+        own = next(index for index, choice in enumerate(self.choices) if same(value, choice))
+        others = [i for i in range(len(self.choices)) if i != own and (not self.ordered or abs(i - own) == 1)]
+        return copy.deepcopy(self.choices[rng.choice(others or [own])])
 
 
 @dataclass(frozen=True)
@@ -93,6 +112,23 @@ class Interval(Parameter):
     def probes(self) -> list[float]:
         return [self.low, self.high]
 
+    def contains(self, value: Any) -> bool:
+        return type(value) in ((int,) if self.whole else (int, float)) and self.low <= value <= self.high
+
+    def mutate(self, value: float, rng: Random) -> float:
+        shift = rng.gauss(0, 0.15)
+        return self._moved(
+            value, value * (self.high / self.low) ** shift if self.log else value + (self.high - self.low) * shift
+        )
+
+    def perturb(self, value: float, rng: Random) -> float:
+        return self._moved(value, value * rng.choice((0.9, 1.1))) if value else self.mutate(value, rng)
+
+    def _moved(self, value: float, target: float) -> float:
+        if self.whole:
+            target = round(target) if round(target) != value else value + (1 if target > value else -1)
+        return self._clip(target)
+
     def _between(self, fraction: float, high: float) -> float:
         if fraction in (0, 1):
             return high if fraction else self.low
@@ -119,6 +155,16 @@ class Arrangement(Parameter):
 
     def values(self) -> Iterator[list[Any]]:
         return (copy.deepcopy(list(chosen)) for chosen in itertools.permutations(self.choices, self.count))
+
+    def contains(self, value: Any) -> bool:
+        return isinstance(value, list) and len(value) == self.count == sum(choice in value for choice in self.choices)
+
+    def mutate(self, value: list[Any], rng: Random) -> list[Any]:
+        changed, place, newcomer = copy.deepcopy(value), rng.randrange(self.count), rng.choice(self.choices)
+        if newcomer in changed:
+            changed[changed.index(newcomer)] = changed[place]
+        changed[place] = copy.deepcopy(newcomer)
+        return changed
 
 
 @dataclass(frozen=True)
@@ -149,6 +195,20 @@ class Bits(Parameter):
             return map(list, itertools.product((0, 1), repeat=self.length))
         return map(self._with_ones, itertools.combinations(range(self.length), self.ones))
 
+    def contains(self, value: Any) -> bool:
+        is_bits = isinstance(value, list) and len(value) == self.length and all(bit in (0, 1) for bit in value)
+        return is_bits and self.ones in (None, sum(value))
+
+    def mutate(self, value: list[int], rng: Random) -> list[int]:
+        changed = list(value)
+        for _ in range(rng.randint(1, 1 + self.length // 20)):
+            place, other = rng.randrange(self.length), rng.randrange(self.length)
+            if self.ones is None:
+                changed[place] = 1 - changed[place]
+            else:
+                changed[place], changed[other] = changed[other], changed[place]
+        return changed
+
     def _with_ones(self, positions: Any) -> list[int]:
         chosen = set(positions)
         return [int(position in chosen) for position in range(self.length)]
@@ -176,3 +236,6 @@ class Half(Parameter):
     def values(self) -> Iterator[list[int]]:
         yield [1] * self.length
         yield from self._pruned.values() if self._pruned else ()
+
+    def contains(self, value: Any) -> bool:
+        return value == [1] * self.length or (self._pruned is not None and self._pruned.contains(value))

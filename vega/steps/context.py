@@ -24,9 +24,13 @@ class Outlook:
 
     candidates: list[Candidate] = field(default_factory=lambda: [UNKNOWN_MODEL])  # like those it will hand on
     objectives: Objectives = field(default_factory=dict)
+    constraints: list[str] = field(default_factory=list)
+    epochs: int | None = 1
     planned_trials: int | None = None
     samples: dict[str, int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)  # of the data and files that it reads
+    quota: list[Any] | None = None  # the parts of general.quota that apply to it
+    limits: list[Any] | None = None
     reads_steps: list[str] = field(default_factory=list)
     input_step: str | None = None
     input_models: list[Model] | None = None  # from a folder outside the task
@@ -56,4 +60,5 @@ class StepContext:
     reports: ReportServer
     progress: Progress
     plugins: Sequence[Plugin] = ()
+    inherited_hps: Mapping[str, Any] = field(default_factory=dict)  # under every trial's own
     retry_failed: bool = False

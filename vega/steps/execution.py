@@ -9,6 +9,7 @@ from vega.report.progress import counted
 from vega.report.records import TrialRecord
 from vega.search.strategy import Strategy
 from vega.steps.context import StepContext
+from vega.steps.quota import Limits
 from vega.steps.trial_loop import TrialLoop
 from vega.trainer.job import Role, StepSetup
 from vega.workers import snapshot
@@ -17,7 +18,12 @@ from vega.workers.resources import describe_slots, share_machine
 
 
 def run_trials(
-    context: StepContext, section: Node, role: Role, strategy: Strategy, weights: Mapping[int, Path] | None = None
+    context: StepContext,
+    section: Node,
+    role: Role,
+    strategy: Strategy,
+    weights: Mapping[int, Path] | None = None,
+    limits: Limits | None = None,
 ) -> list[TrialRecord]:
     """Run until the strategy is done, and return all of the step's trials."""
     general, folder, store = context.general, context.reports.folder, context.reports.store
@@ -43,5 +49,5 @@ def run_trials(
         snapshot.written(folder.temp / "snapshot.pkl", setup, context.plugins) as path,
         closing(LocalPool(setup, path, slots)) as pool,
     ):
-        TrialLoop(context, setup, strategy, pool, weights or {}).run()
+        TrialLoop(context, setup, strategy, pool, weights, limits).run()
     return list(store.trials(context.name))

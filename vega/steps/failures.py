@@ -13,10 +13,14 @@ _PATIENCE_WITH_A_SUSPECT = 4
 
 
 class FailureWatch:
-    def __init__(self, general: GeneralSettings, role: Role, any_succeeded: bool) -> None:
+    def __init__(self, general: GeneralSettings, role: Role) -> None:
         self._general = general
-        self._watching = role is Role.SEARCH and general.stop_after_failures > 0 and not any_succeeded
+        self._watching = role is Role.SEARCH and general.stop_after_failures > 0
         self._failed: list[TrialRecord] = []
+
+    def recall(self, trial: TrialRecord) -> None:
+        """Take in a trial of an earlier run. Its failure does not count again, but its success does."""
+        self._watching &= trial.status in (Status.FAILED, Status.RUNNING, Status.INTERRUPTED)
 
     def observe(self, trial: TrialRecord) -> None:
         """Raise RunFailed if the step should not go on."""
@@ -41,8 +45,9 @@ def require_success(trials: Sequence[TrialRecord], of_all: bool) -> None:
     failed = [trial for trial in trials if trial.status is Status.FAILED]
     if not trials:
         raise RunFailed("no trial ran")
-    if failed and (of_all or len(failed) == len(trials)):
-        raise RunFailed(f"{len(trials) - len(failed)} of {len(trials)} succeeded. {explain(failed[0])}")
+    finished = sum(trial.status is Status.FINISHED for trial in trials)
+    if failed and (of_all or not finished):
+        raise RunFailed(f"{finished} of {len(trials)} succeeded. {explain(failed[0])}")
 
 
 def explain(trial: TrialRecord) -> str:

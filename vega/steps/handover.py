@@ -10,6 +10,7 @@ from vega.report.models import Model, read_models
 from vega.report.records import PASSED_ON, Status, TrialRecord
 from vega.steps.context import StepContext
 from vega.storage.files import plain
+from vega.storage.layout import weights_name
 
 
 def record_handover(context: StepContext, returned: Sequence[Model] | None) -> None:
@@ -21,7 +22,10 @@ def record_handover(context: StepContext, returned: Sequence[Model] | None) -> N
         raise RunFailed(f"do() must return a list of vega.Model, or None, not {returned!r:.80}")
     folder = task.step_output(context.name)
     written = read_models(folder) if returned is None and folder.is_dir() else []
-    models = returned if returned is not None else written or context.inputs
+    passed_on = [
+        replace(m, weights=own) if (own := folder / weights_name(m.id)).is_file() else m for m in context.inputs
+    ]
+    models = returned if returned is not None else written or passed_on
     if len({model.id for model in models}) < len(models):
         raise RunFailed("do() returned two models with the same id")
     records = [
@@ -42,5 +46,9 @@ def record_handover(context: StepContext, returned: Sequence[Model] | None) -> N
     with store.transaction():
         for record in records:
             store.save_trial(context.name, record)
-    message = PASSED_ON if models is context.inputs and models else store.step(context.name).message
+    message = (
+        PASSED_ON
+        if models and returned is None and models == list(context.inputs)
+        else store.step(context.name).message
+    )
     store.update_step(context.name, best=[model.id for model in models], message=message)

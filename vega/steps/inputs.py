@@ -10,7 +10,7 @@ from vega.config.dotted import flatten
 from vega.config.findings import blame, suggestion
 from vega.config.node import Node, Origin
 from vega.errors import InputError
-from vega.report.models import FITTED_KEY, Model, find_model, read_mapping, read_models
+from vega.report.models import FITTED_KEY, Model, best_first, find_model, read_mapping, read_models
 from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
 from vega.storage.files import file_digest
 from vega.storage.layout import TaskFolder
@@ -31,15 +31,17 @@ def check_inputs(context: CheckContext) -> list[Candidate] | None:
         outlook.reads_steps.append(outlook.input_step)
     elif _can_read_now(named, context):
         with context.findings.blaming(named):
-            outlook.input_models = read_models(Path(named.as_text).absolute())
+            outlook.input_models = best_first(read_models(Path(named.as_text).absolute()))
             if not outlook.input_models:
                 raise InputError(f"{named.as_text} holds no desc_N.json or hps_N.json")
-            outlook.digests[named.origin.path] = models_digest(outlook.input_models)
+            outlook.digests["models_folder"] = models_digest(outlook.input_models)
             return [
                 Candidate.of(f"{named.as_text} (model {m.id})", m.hps, m.desc, m.weights) for m in outlook.input_models
             ]
     elif (step := _step_of(named, context.folder)) in context.earlier:
         outlook.input_step = step
+        if Path(named.as_text).resolve() != context.folder.step_output(step or "").resolve():
+            context.findings.error(named, f"within this task, models come from {{local_base_path}}/output/{step}")
     return context.earlier[outlook.input_step].candidates if outlook.input_step else [UNKNOWN_MODEL]
 
 
@@ -50,7 +52,7 @@ def check_files(context: CheckContext) -> tuple[Node, bool]:
         if not _can_read_now(node, context):
             return False
         if context.reads_data and (path := Path(node.as_text)).is_file():
-            context.outlook.digests[node.origin.path] = file_digest(path)[:16]
+            context.outlook.digests[node.origin.path.rpartition(".")[2]] = file_digest(path)[:16]
         return True
 
     model, section = context.section["model"], context.section

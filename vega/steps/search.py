@@ -1,26 +1,32 @@
 """The step that searches."""
 
 from dataclasses import replace
-from typing import Any
 
-from vega.config.findings import Findings, nearest, raising
+from vega.config.findings import Findings, nearest, raising, suggestion
 from vega.config.node import Node
+from vega.config.quota import read_quota
+from vega.errors import RunFailed
 from vega.report.ranking import pareto_front
 from vega.report.records import TrialRecord
 from vega.report.vega_record import vega_fields
+from vega.search.algorithms import Algorithm
+from vega.search.problem import SearchProblem
 from vega.search.space import Sample
-from vega.search.strategy import Algorithm, SearchProblem, Strategy
+from vega.search.strategy import Strategy
 from vega.steps.base import PipeStep
-from vega.steps.cleanup import clean_search
 from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, section_with_files
-from vega.steps.search_setup import count_trials, read_objectives, read_search
+from vega.steps.quota import Limits, Screen
+from vega.steps.search_setup import SearchSetup, default_direction, fill_outlook, read_objectives, read_search
+from vega.steps.starting_points import check_warm_start, split_earlier
 from vega.steps.trial_check import SECTIONS, check_sections, check_trials
+from vega.steps.trial_folders import clean_search
 from vega.trainer.job import Role
+from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_metrics_only
-from vega.trainer.recipe import ROUTED_PREFIXES, Candidate, resolve
+from vega.trainer.recipe import ROUTED_PREFIXES, Candidate, inheritable, resolve
 
 
 class SearchPipeStep(PipeStep):
@@ -32,13 +38,17 @@ class SearchPipeStep(PipeStep):
     def do(self) -> None:
         context = self._context
         section = section_with_files(context)
-        if context.inputs:
+        if context.inputs and context.inputs[0].desc and not section["model"]["model_desc"].given:
             best = context.inputs[0]
             section = _continuing(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
-        trials = run_trials(context, section, Role.SEARCH, strategy_for(context))
-        require_success(trials, of_all=False)
-        front = pareto_front(trials, context.outlook.objectives)
-        context.reports.publish(context.name, front)
+            context = replace(context, inherited_hps=inheritable(best.hps))
+        quota = read_quota(context.general.quota, Findings())
+        directions = {
+            name: default_direction(name) for name, _ in filter(None, [quota.target])
+        } | context.outlook.objectives
+        strategy = strategy_for(context, Screen(quota, section, {}))
+        trials = run_trials(context, section, Role.SEARCH, strategy, limits=Limits.of(quota, context.name, directions))
+        front = publish_front(context, trials)
         if context.general.clean_worker_dir and context.reports.folder:
             clean_search(context.reports.folder, context.name, [trial.id for trial in front])
 
@@ -64,19 +74,61 @@ class SearchPipeStep(PipeStep):
         outlook.objectives = read_objectives(section, plan or plan_metrics_only(section), findings)
         if plan and plan.metrics():  # the training loop, which reads three prefixes
             _check_prefixes(declared, findings, others_may_read=plan.runs_users_code or not built_in)
-        outlook.planned_trials = count_trials(section, setup, outlook.objectives, findings)
+        outlook.epochs = None if "trainer.epochs" in declared else plan.settings.epochs if plan else 1
+        if setup:
+            fill_outlook(section, setup, outlook, findings)
+            if setup.warm_start:
+                check_warm_start(setup.warm_start, section["search_algorithm"]["warm_start"], setup.space, context)
+        if setup and plan:
+            _check_quota(context, section, setup, plan, measurable=network_known and built_in)
 
 
-def strategy_for(context: StepContext) -> Strategy:
+def strategy_for(context: StepContext, screen: Screen | None = None) -> Strategy:
     with raising() as findings:
         setup = read_search(context.section, findings)[0]
     assert setup is not None
     objectives, folder = context.outlook.objectives, context.reports.folder
+    records = setup.warm_start.trials(context.reports) if setup.warm_start else []
+    best_before, earlier = split_earlier(records, setup.space, objectives)
+    problem = SearchProblem(
+        space=setup.space,
+        objectives=objectives,
+        seed=context.seed,
+        epochs=context.outlook.epochs,
+        constraints=setup.constraints,
+        initial=setup.initial + best_before,
+        earlier=earlier,
+        warn=context.progress.warning,
+    )
+    problem = replace(problem, admits=screen.admits) if screen else problem
+    return setup.strategy(problem, lambda trial: vega_fields(context.name, trial, objectives, folder))
 
-    def as_record(trial: TrialRecord) -> dict[str, Any]:
-        return vega_fields(context.name, trial, objectives, folder)
 
-    return setup.strategy(SearchProblem(setup.space, objectives, context.seed, context.progress.warning), as_record)
+def publish_front(context: StepContext, trials: list[TrialRecord]) -> list[TrialRecord]:
+    require_success(trials, of_all=False)
+    if not (front := pareto_front(trials, context.outlook.objectives, context.outlook.constraints)):
+        wanted = " and ".join(context.outlook.constraints)
+        raise RunFailed(f"none of {len(trials)} trials finished" + (f" with {wanted}" if wanted else ""))
+    context.reports.publish(context.name, front)
+    return front
+
+
+def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
+    node, findings, outlook = context.general.quota, context.findings, context.outlook
+    quota = read_quota(node, Findings())  # its own mistakes are reported once, for the pipeline
+    outlook.quota = [*(bound.text for bound in quota.bounds), *["model_valid"] * quota.model_valid] or None
+    outlook.limits = [quota.hours.get(context.name), quota.trials.get(context.name), list(quota.target or ())]
+    named = [(bound.name, section["search_algorithm"]["constraints"]) for bound in setup.constraints]
+    for name, place in named + ([(quota.target[0], node["target"]["type"])] if quota.target else []):
+        if not plan.runs_users_code and name not in plan.metrics():
+            findings.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
+    if quota.screens_networks and not plan.metrics():
+        findings.error(
+            node, f"step '{context.name}' has a function trainer, whose network cannot be measured beforehand"
+        )
+    elif quota.screens_networks and measurable and context.reads_data and not findings.error_count:
+        with findings.blaming(node):
+            Screen(quota, section, context.cache).require_any(setup.space)
 
 
 def _continuing(section: Node, earlier: Candidate) -> Node:

@@ -8,6 +8,7 @@ from typing import Any
 
 from vega.config.attributes import private_config
 from vega.config.binding import bind, build, find_component, typed
+from vega.config.bounds import Bound, parse_bound, split_clauses
 from vega.config.findings import Findings, nearest, suggestion
 from vega.config.node import Node
 from vega.config.signature import signature_of
@@ -15,14 +16,20 @@ from vega.config.values import Count
 from vega.registry import ClassType
 from vega.report.records import Direction, Objectives, TrialRecord
 from vega.search.adapter import PluginStrategy
+from vega.search.algorithms import Algorithm
 from vega.search.plugin import SearchSpace
-from vega.search.space import Space
+from vega.search.problem import SearchProblem
+from vega.search.schedulers.base import FullLength
+from vega.search.space import Sample, Space
 from vega.search.space_reader import SpaceReader
-from vega.search.strategy import Algorithm, SearchProblem, Strategy
+from vega.search.strategy import Strategy
+from vega.steps.context import Outlook
+from vega.steps.starting_points import WarmStart, read_initial, read_warm_start
 from vega.trainer.plan import TrialPlan
 
-DEFAULT_ALGORITHM = "RandomSearch"
-_SHARED_KEYS = ("type", "objective_keys", "trials", "policy", "codec")
+DEFAULT_ALGORITHM = "AutoSearch"
+_SHARED_KEYS = ("type", "objective_keys", "trials", "policy", "codec", "constraints")
+_BUILT_IN_KEYS = ("scheduler", "initial", "warm_start")
 _LOWER_IS_BETTER = re.compile(r"(.*_)?(loss|error|mse|rmse|mae|latency|flops|macs|params|parameters)", re.IGNORECASE)
 
 
@@ -31,16 +38,20 @@ class _PluginSettings:
     trials: Count | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SearchSetup:
     space: Space
     space_section: Node
     algorithm: Algorithm | Callable[[SearchSpace], Any]  # a built-in one, or what creates a user's
     trials: int | None
+    scheduler: FullLength | None
+    constraints: list[Bound]
+    initial: list[Sample]
+    warm_start: WarmStart | None
 
     def strategy(self, problem: SearchProblem, as_record: Callable[[TrialRecord], dict[str, Any]]) -> Strategy:
         if isinstance(algorithm := self.algorithm, Algorithm):
-            return algorithm.strategy(problem)
+            return algorithm.strategy(problem, self.scheduler)
         return PluginStrategy(
             problem, lambda: algorithm(SearchSpace(self.space_section.plain())), self.trials, as_record
         )
@@ -62,13 +73,36 @@ def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Spa
         space = reader.read(space_section, elsewhere=own_keys)
     algorithm: Any = None
     if built_in:
-        algorithm = build(component, section, findings, elsewhere=["type", "objective_keys"])
+        algorithm = build(
+            component, section, findings, elsewhere=["type", "objective_keys", "constraints", *_BUILT_IN_KEYS]
+        )
     elif component is not None:
         algorithm = _plugin_maker(component, section, findings)
     trials = bind(_PluginSettings, section, findings, elsewhere=section.entries).get("trials")
+    shared = section if built_in else section.without(*_BUILT_IN_KEYS)  # a user's algorithm may mean its own by them
+    extras: dict[str, Any] = {
+        "scheduler": _read_scheduler(shared["scheduler"], findings),
+        "constraints": _read_constraints(shared["constraints"], findings),
+        "initial": read_initial(shared["initial"], space, findings) if space and findings.error_count == errors else [],
+        "warm_start": read_warm_start(shared["warm_start"], findings),
+    }
     if findings.error_count > errors or space is None:
         return None, space, reader.entries
-    return SearchSetup(space, space_section, algorithm, trials), space, reader.entries
+    setup = SearchSetup(space=space, space_section=space_section, algorithm=algorithm, trials=trials, **extras)
+    return setup, space, reader.entries
+
+
+def _read_scheduler(node: Node, findings: Findings) -> FullLength | None:
+    component = find_component(ClassType.SCHEDULER, node, findings) if node.given else None
+    return build(component, typed(node), findings, elsewhere=["type"]) if component else None
+
+
+def _read_constraints(node: Node, findings: Findings) -> list[Bound]:
+    bounds: list[Bound] = []
+    for item in node.items:
+        with findings.blaming(item):
+            bounds += map(parse_bound, split_clauses(item.as_text))
+    return bounds
 
 
 def read_objectives(step: Node, plan: TrialPlan | None, findings: Findings) -> Objectives:
@@ -89,12 +123,15 @@ def read_objectives(step: Node, plan: TrialPlan | None, findings: Findings) -> O
     return objectives
 
 
-def count_trials(step: Node, setup: SearchSetup | None, objectives: Objectives, findings: Findings) -> int | None:
-    """Let a built-in algorithm object to the problem, and return how many trials it plans."""
-    if setup and isinstance(setup.algorithm, Algorithm):
-        with findings.blaming(step["search_algorithm"]):
-            return setup.algorithm.strategy(SearchProblem(setup.space, objectives, 0, print)).planned_trials
-    return None
+def fill_outlook(step: Node, setup: SearchSetup, outlook: Outlook, findings: Findings) -> None:
+    """Let a built-in algorithm object to the problem, and note how many trials it plans."""
+    outlook.constraints, outlook.planned_trials = [bound.text for bound in setup.constraints], setup.trials
+    if isinstance(setup.algorithm, Algorithm):
+        problem = SearchProblem(
+            space=setup.space, objectives=outlook.objectives, epochs=outlook.epochs, initial=setup.initial
+        )
+        with findings.blaming(typed(step["search_algorithm"])):
+            outlook.planned_trials = setup.algorithm.strategy(problem, setup.scheduler).planned_trials
 
 
 def default_direction(name: str) -> Direction:

@@ -68,6 +68,14 @@ class FullyTrainPipeStep(PipeStep):
         candidates = inputs or [Candidate()]
         if not network_known:
             candidates = [c if c.desc and c.desc.given else replace(c, desc=None) for c in candidates]
+        own, handed = section["model"]["model_desc"], candidates[0].desc
+        if (
+            own.given
+            and handed
+            and handed.given
+            and any(own[key].plain() != handed[key].plain() for key in ("type", "modules"))
+        ):
+            context.findings.warn(own, "is not used, since the step takes the networks of its input models")
         if not loads:
             candidates = [replace(candidate, weights=None, trained_on=None) for candidate in candidates]
         sampled = context.outlook.input_step is not None

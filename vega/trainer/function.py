@@ -34,7 +34,9 @@ class FunctionPlan(TrialPlan):
         function = partial(self.component, **self.arguments)
         returned = function()(trial) if inspect.isclass(function.func) else function(trial)
         objectives = context.setup.objectives
-        return Finished(_best_epoch(trial._close(), objectives) | _as_result(returned, objectives))
+        history, paused = trial._close()
+        reported = history[max(history)] if paused else _best_epoch(history, objectives)
+        return Finished(reported | _as_result(returned, objectives), paused=paused)
 
 
 def plan_function(component: Any, recipe: Recipe, findings: Findings) -> FunctionPlan | None:

@@ -42,7 +42,8 @@ class Job:
     desc: dict[str, Any] = field(default_factory=dict)
     weights: Path | None = None  # to start from
     total_epochs: int | None = None  # instead of `trainer.epochs`
-    may_continue: bool = False  # a later job may take it further, so its state must be kept at the end too
+    pause_at: int | None = None  # when so many epochs are done
+    may_continue: bool = False  # a later job may lengthen it, so its state must be kept at the end too
     history: dict[int, Metrics] = field(default_factory=dict)  # the epochs that the driver has on record
 
 
@@ -55,7 +56,7 @@ class Started:
 
 @dataclass(frozen=True)
 class EpochEnded:
-    """The only message that waits for a reply, which comes once the epoch is on record."""
+    """The only message that waits for a reply, which comes once the epoch is on record: true to stop."""
 
     epoch: int
     metrics: Metrics
@@ -66,6 +67,16 @@ class Finished:
     performance: Metrics
     fitted_to: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    paused: bool = False  # then the performance is the latest epoch's, not the best's
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The trial has obeyed a reply to stop."""
+
+
+class TrialStopped(BaseException):
+    """Unwinds a trial that its scheduler has stopped. Not an Exception, so that users' handlers let it pass."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,7 @@ class Halted:
     error: RunFailed
 
 
-Ending = Finished | Failed | Killed | Halted
+Ending = Finished | Stopped | Failed | Killed | Halted
 Message = Started | EpochEnded | Ending
 
 
@@ -96,7 +107,7 @@ Message = Started | EpochEnded | Ending
 class JobContext:
     setup: StepSetup
     job: Job
-    send: Callable[[Message], None]
+    send: Callable[[Message], bool]
     cache: dict[str, Any]  # lives as long as the worker
 
     @property
@@ -107,7 +118,8 @@ class JobContext:
 
     def report(self, epoch: int, metrics: Metrics) -> None:
         """Record an epoch, and fail the trial if an objective has stopped being a number."""
-        self.send(EpochEnded(epoch, metrics))
+        if self.send(EpochEnded(epoch, metrics)):
+            raise TrialStopped
         require_finite(metrics, [name for name in self.setup.objectives if name in metrics], f" in epoch {epoch + 1}")
 
 

@@ -95,13 +95,13 @@ class TrainerBase(ABC):
         self.callbacks.fire("before_train", {})
         if self._plan.trains:
             self._start_schedule()
-            for epoch in range(self._restore(), self.epochs):
+            for epoch in range(self._restore(), self._last_epoch + 1):
                 if not self.should_stop:
                     self._run_epoch(epoch)
-        if self._best_weights is not None:
+        if self._best_weights is not None and not self._paused:
             self._load_weights(self._best_weights)
         if self._history:
-            self.performance = self.best_performance or self._history[max(self._history)]
+            self.performance = (not self._paused and self.best_performance) or self._history[max(self._history)]
         self.callbacks.fire("after_train", {"summary_perfs": {"best_valid_perfs": self.best_performance}})
         return self.model
 
@@ -114,7 +114,7 @@ class TrainerBase(ABC):
         metrics = as_metrics(self._train_epoch() or {})
         summary: dict[str, Any] = {"loss_avg": metrics.get("train_loss"), "cur_train_perfs": dict(metrics)}
         settings, watched = self._settings, None
-        due = settings.validates and (epoch % settings.valid_interval == 0 or epoch == self.epochs - 1)
+        due = settings.validates and (epoch % settings.valid_interval == 0 or epoch == self._last_epoch)
         if due and is_finite(metrics.get("train_loss", 0)):
             summary |= self._validate(metrics)
             metrics |= summary["cur_valid_perfs"]
@@ -160,11 +160,12 @@ class TrainerBase(ABC):
         return {key: way} | ({"loss": "min"} if key != "loss" and is_finite(scores.get("loss")) else {})
 
     def _save_checkpoint(self, epoch: int) -> None:
-        if not self._settings.save_checkpoint:
+        if not self._settings.save_checkpoint and not self._last_epoch == epoch < self.epochs - 1:
             return
         progress = {
             "format": CHECKPOINT_FORMAT,
             "epoch": epoch,
+            "hps": self._context.job.hps,
             "history": self._history,
             "best_performance": self.best_performance,
             "best_weight": self._best_weights,
@@ -186,9 +187,20 @@ class TrainerBase(ABC):
         self._history, self.should_stop = progress["history"], progress["should_stop"]
         self.best_performance, self._best_weights = progress["best_performance"], progress["best_weight"]
         self.callbacks.load_state_dict(progress["callbacks"])
+        if progress["hps"] != self._context.job.hps:  # a clone takes its donor's state, but not its values
+            self._retune({})
         for epoch in sorted(self._history.keys() - self._context.job.history.keys()):
             self._context.report(epoch, self._history[epoch])
         return int(progress["epoch"]) + 1
+
+    @property
+    def _last_epoch(self) -> int:
+        """Of this job."""
+        return min(self._context.job.pause_at or self.epochs, self.epochs) - 1
+
+    @property
+    def _paused(self) -> bool:
+        return 0 < len(self._history) < self.epochs and self._last_epoch in self._history and not self.should_stop
 
     @property
     def _train_batches(self) -> int:
@@ -214,6 +226,10 @@ class TrainerBase(ABC):
 
     @abstractmethod
     def _start_schedule(self) -> None: ...
+
+    @abstractmethod
+    def _retune(self, params: Mapping[str, Any]) -> None:
+        """Go on as if the optimiser had been built with its configured values, and these over them."""
 
     @abstractmethod
     def _after_epoch(self, validation: Metrics | None) -> None: ...

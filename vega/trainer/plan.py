@@ -6,7 +6,8 @@ from typing import Any
 
 from vega.config.findings import Findings
 from vega.config.values import Count, Index, Positive
-from vega.report.records import Objectives
+from vega.errors import InputError
+from vega.report.records import Metrics, Objectives
 from vega.trainer.job import Finished, JobContext
 
 
@@ -41,6 +42,10 @@ class TrialPlan(ABC):
     def rehearse(self, findings: Findings, cache: dict[str, Any]) -> Rehearsal:
         """Read the data and try the network on it, without training."""
         return Rehearsal()
+
+    def measure(self, names: set[str], cache: dict[str, Any]) -> Metrics:
+        """Return at least these of the network's size and latency, without training. Raises if it is not valid."""
+        raise InputError("a function trainer has no network that a quota could measure")
 
     @abstractmethod
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished: ...

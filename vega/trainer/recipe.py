@@ -7,6 +7,7 @@ from typing import Any
 
 from vega.config.binding import typed
 from vega.config.node import Node, Origin
+from vega.report.records import SCHEDULE_KEY
 from vega.trainer.job import Role
 
 ROUTED_PREFIXES = ("network", "trainer", "dataset")
@@ -55,6 +56,11 @@ def resolve(section: Node, candidate: Candidate, role: Role) -> Recipe:
         desc = compose_desc(section, candidate.hps)
     resolved = section.with_entries({"trainer": trainer, "dataset": dataset})
     return Recipe(role=role, candidate=candidate, section=resolved, desc=desc)
+
+
+def inheritable(hps: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values that a further search takes over. The network's are in the description already."""
+    return {key: value for key, value in hps.items() if not key.startswith((*_NOT_INHERITED, SCHEDULE_KEY, "network."))}
 
 
 def compose_desc(section: Node, hps: Mapping[str, Node]) -> Node:

@@ -16,6 +16,7 @@ class TrainerSettings(CommonSettings):
     loss: Node
     metric: Node
     callbacks: Node
+    all_configs: Node  # written by population-based training
     task: Literal["Classification", "Detection", "Segmentation", "SuperResolution"] = "Classification"
     grad_clip: Positive | None = None
     grad_accumulation: Count = 1

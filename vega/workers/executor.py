@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from vega.trainer.job import Job, Message
 
-Listener = Callable[[int, Message], None]  # called with the trial's id; returning is the reply
+Listener = Callable[[int, Message], bool]  # called with the trial's id; what it returns is the reply
 
 
 class Executor(ABC):

@@ -17,7 +17,7 @@ from vega.workers.keeper import SIGNAL_BASE
 from vega.workers.resources import Slot
 
 # Not multiprocessing's spawn, which would run the user's script again in every worker.
-_BOOT = "import sys; sys.path.insert(0, sys.argv[1]); import vega.workers.keeper as k; del sys.path[0]; k.main()"
+_BOOT = "import sys; sys.path.insert(0, sys.argv[1]); import vega.workers.keeper as _k; del sys.path[0]; _k.main()"
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _GRACE_SECONDS = 2.0
 _LOG_TAIL_BYTES = 4000
@@ -115,10 +115,10 @@ class LocalPool(Executor):
         assert trial is not None
         if not isinstance(message, Started | EpochEnded):
             worker.trial = None
-        listener(trial, message)
+        reply = listener(trial, message)
         if isinstance(message, EpochEnded):
             with suppress(OSError):
-                worker.channel.send(None)
+                worker.channel.send(reply)
 
     def _bury(self, slot: int, listener: Listener) -> None:
         worker = self._remove(slot)

@@ -9,7 +9,20 @@ from vega.errors import DiskFull, TrialFailed, describe
 from vega.registry.scope import Scope, entered
 from vega.report.records import Metrics
 from vega.storage.files import is_disk_full
-from vega.trainer.job import Ending, Failed, Halted, Job, JobContext, Message, Role, Started, StepSetup, require_finite
+from vega.trainer.job import (
+    Ending,
+    Failed,
+    Halted,
+    Job,
+    JobContext,
+    Message,
+    Role,
+    Started,
+    StepSetup,
+    Stopped,
+    TrialStopped,
+    require_finite,
+)
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, Recipe, resolve
@@ -23,7 +36,7 @@ class JobRunner:
         self._planner = planner or _plan
         self._cache: dict[str, Any] = {}
 
-    def run(self, job: Job, send: Callable[[Message], None]) -> Ending:
+    def run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
         setup = self._setup
         root = setup.folder.root if setup.folder else None
         try:
@@ -37,6 +50,8 @@ class JobRunner:
                 send(Started(seed, total_epochs, plan.settings.timeout or setup.general.worker.timeout))
                 finished = plan.run(JobContext(setup, job, send, self._cache), seed, total_epochs)
             require_finite(finished.performance, _required(setup, finished.performance))
+        except TrialStopped:
+            return Stopped()
         except (Exception, SystemExit) as error:
             if is_disk_full(error, root):
                 return Halted(DiskFull())

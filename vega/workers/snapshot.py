@@ -10,17 +10,15 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
 
 import dill
 
-from vega.errors import RunFailed, describe
-from vega.registry.factory import adopt_entries, user_entries
+from vega.errors import RunFailed
 from vega.registry.plugins import Plugin
 from vega.trainer.job import StepSetup
 from vega.version import VERSION
+from vega.workers.packing import pack_registry, unpack_registry
 
 # A worker's own values of these win: they say which rank it is, which device it has, or where things are on its host.
 _WORKERS_OWN = (
@@ -52,7 +50,9 @@ class Snapshot:
 
 @contextmanager
 def written(path: Path, setup: StepSetup, plugins: Sequence[Plugin]) -> Iterator[Path]:
-    snapshot = Snapshot(setup, capture_environment(setup.general.worker.env), list(sys.path), plugins, _pack(plugins))
+    snapshot = Snapshot(
+        setup, capture_environment(setup.general.worker.env), list(sys.path), plugins, pack_registry(plugins)
+    )
     path.parent.mkdir(exist_ok=True)
     path.unlink(missing_ok=True)
     try:
@@ -82,7 +82,7 @@ def start_from(path: Path) -> StepSetup:
         warnings.simplefilter("ignore")  # the driver has shown them
         for plugin in snapshot.plugins:
             plugin.load()
-        adopt_entries(*dill.loads(snapshot.registry))
+        unpack_registry(snapshot.registry)
     return snapshot.setup
 
 
@@ -94,47 +94,3 @@ def apply_environment(carried: Mapping[str, str], environment: MutableMapping[st
     for name, value in carried.items():
         if name not in environment or name not in (*_WORKERS_OWN, *_ALSO_WORKERS_OWN):
             environment[name] = value
-
-
-def _pack(plugins: Sequence[Plugin]) -> bytes:
-    """Pickle users' components. One that cannot travel fails only the trials that ask for it."""
-    components, loaders = user_entries()
-    replayed = {plugin.module for plugin in plugins}  # these register their own when the worker imports them
-    components = {key: value for key, value in components.items() if getattr(value, "__module__", None) not in replayed}
-    shared = {key: value for key, value in components.items() if getattr(value, "__module__", None) == "__main__"}
-    for key in components.keys() - shared.keys():  # opened on first use, so unrelated ones cost no imports
-        loaders[key] = _loader(key, components[key])
-    try:
-        return _dumps((shared, loaders))  # together, so that they still share their globals
-    except Exception:
-        return _dumps(({}, loaders | {key: _loader(key, value) for key, value in shared.items()}))
-
-
-def _loader(key: tuple[str, str], component: Any) -> Any:
-    try:
-        return _Unpacked(_dumps(component))
-    except Exception as error:
-        return partial(
-            _refuse, f"'{key[1]}' cannot be sent to a worker ({describe(error)}); define it in a plug-in file"
-        )
-
-
-class _Unpacked:
-    def __init__(self, packed: bytes) -> None:
-        self._packed = packed
-        self._component: Any = None
-
-    def __call__(self) -> Any:
-        if self._component is None:
-            self._component = dill.loads(self._packed)
-        return self._component
-
-
-def _refuse(message: str) -> NoReturn:
-    raise RunFailed(message)
-
-
-def _dumps(value: Any) -> bytes:
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", dill.PicklingWarning)
-        return bytes(dill.dumps(value, recurse=True))

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from vega.errors import DiskFull, RunFailed, describe, describe_with_place
+from vega.seeding import seed_torch_on_import
 from vega.storage.files import is_disk_full
 from vega.trainer.job import EpochEnded, Halted, Message
 from vega.workers.runner import JobRunner
@@ -18,20 +19,21 @@ from vega.workers.snapshot import start_from
 def serve(descriptor: int, snapshot: str) -> None:
     os.set_inheritable(descriptor, False)
     driver = Connection(descriptor)
+    seed_torch_on_import()
     faulthandler.enable()  # a segfault then leaves its Python stack in the trial's log
 
-    def send(message: Message) -> None:
+    def send(message: Message) -> bool:
         try:
             driver.send(message)
-            if isinstance(message, EpochEnded):
-                driver.recv()
+            return isinstance(message, EpochEnded) and driver.recv()
         except (EOFError, OSError):
             os._exit(0)  # the driver is gone, and the trial must not go on to catch this and write files
 
     try:
         setup = start_from(Path(snapshot))
     except (Exception, SystemExit) as error:
-        return send(Halted(RunFailed(f"a worker could not start: {describe_with_place(error)}")))
+        send(Halted(RunFailed(f"a worker could not start: {describe_with_place(error)}")))
+        return
     assert setup.folder is not None
     runner, home = JobRunner(setup), Path.cwd()
     with suppress(EOFError, ConnectionError):

@@ -9,12 +9,14 @@ from vega.config.binding import bind, build, find_component, typed
 from vega.config.findings import Findings, suggestion
 from vega.config.node import Node
 from vega.config.signature import signature_of
+from vega.datasets.loaders import make_loader
 from vega.datasets.plan import DataPlan, plan_data
 from vega.datasets.splits import Data, SourceCache
+from vega.errors import InputError
 from vega.networks.blueprint import Blueprint, plan_network
 from vega.registry import ClassType
 from vega.registry.scope import current_scope, entered
-from vega.report.records import Objectives
+from vega.report.records import Metrics, Objectives
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.callbacks import REPLACEMENTS, Callback
 from vega.trainer.job import Finished, JobContext, Role
@@ -26,7 +28,9 @@ from vega.trainer.settings import EvaluatorSettings, ModelSettings, TrainerSetti
 from vega.trainer.torch.evaluator import HostEvaluator
 from vega.trainer.torch.parts import Part, plan_loss, plan_optimizer, plan_part
 from vega.trainer.torch.rehearsal import rehearse
+from vega.trainer.torch.replay import PbtTrainerCallback
 from vega.trainer.torch.schedule import SchedulePlan, plan_schedule
+from vega.trainer.torch.statistics import measure_untrained
 
 SIZE_METRICS = ("parameters", "macs", "params", "flops")
 _VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
@@ -81,6 +85,15 @@ class TorchPlan(TrialPlan):
     def rehearse(self, findings: Findings, cache: dict[str, Any]) -> Rehearsal:
         return rehearse(self, findings, cache)
 
+    def measure(self, names: set[str], cache: dict[str, Any]) -> Metrics:
+        if (key := f"sample of {self.data.node.plain()}") not in cache:
+            data = self.open_data(cache)
+            cache[key] = data.num_classes, next(iter(make_loader(data.val, training=False)))
+        if self.network is None:
+            raise InputError("the step describes no network")
+        classes, batch = cache[key]
+        return measure_untrained(self.network, classes, batch, names)
+
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
         context.folder.mkdir(parents=True, exist_ok=True)
         seed_globals(derive_seed(seed, "start"))
@@ -100,6 +113,8 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
     if "amp" in trainer:  # its name before Vega 1.7
         trainer = trainer.without("amp").with_entries({"use_amp": trainer.entries.get("use_amp", trainer["amp"])})
     callbacks = _plan_callbacks(trainer["callbacks"], findings)
+    if trainer["all_configs"].given and recipe.role is Role.TRAIN and PbtTrainerCallback not in callbacks:
+        callbacks += (PbtTrainerCallback,)
     own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]
     declared = [*own, *(key for owner in (component, *callbacks) for key in owner.trainer_keys)]
     for key in (_LOSS_PARAMS.keys() & trainer.entries.keys()) - set(declared):

@@ -7,6 +7,7 @@ import torch
 from vega.config.findings import Findings, blame, refusal
 from vega.config.signature import signature_of
 from vega.datasets.loaders import make_loader
+from vega.datasets.sources import hold_the_same
 from vega.datasets.splits import Data, Split
 from vega.networks.assembly import build_module, call, evaluating, item_shape
 from vega.networks.blueprint import Blueprint, DataShape, describe_layers, is_described
@@ -17,6 +18,7 @@ from vega.trainer.job import Role
 from vega.trainer.plan import Rehearsal
 from vega.trainer.torch.batches import batch_length, compute_loss, split_batch
 from vega.trainer.torch.parts import Part, build_loss
+from vega.trainer.torch.replay import PbtTrainerCallback
 
 if TYPE_CHECKING:
     from vega.trainer.torch.plan import TorchPlan
@@ -26,7 +28,7 @@ _MODULES_BUILT = 8  # for each step; built-in networks are checked by arithmetic
 
 def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Rehearsal:
     # Callbacks and subclasses may bring their own model, batches or steps, so the standard ones prove nothing.
-    standard = not plan.callbacks and plan.trainer.component.__module__.startswith("vega.")
+    standard = set(plan.callbacks) <= {PbtTrainerCallback} and plan.trainer.component.__module__.startswith("vega.")
     with PrivateRandomness(0).active(), findings.blaming(plan.data.node):
         data = plan.open_data(cache)
         splits = _splits(plan, data)
@@ -66,16 +68,10 @@ def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any
         if shape and shapes["train"] and shape != shapes["train"]:
             message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
             (findings.warn if shape[0] == shapes["train"][0] else findings.error)(splits[name].plan.node, message)
-    train, val, test = (splits[name].parts[0].source if name in splits else None for name in ("train", "val", "test"))
-    if test is None or test is train or train is None:
-        return
-    if test.digest == train.digest:
+    train, test = (splits[name].parts[0].source if name in splits else None for name in ("train", "test"))
+    if train is not None and test is not None and test is not train and hold_the_same(train, test):
         findings.error(
             data.plan.node, 'its test split is its training split; if it has none, declare splits = ("train",)'
-        )
-    elif val is not None and test.digest == val.digest:
-        findings.warn(
-            data.plan.node, "its validation split is its test split; set train_portion to hold out training data"
         )
 
 

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch.optim import lr_scheduler
+from torch.optim import Optimizer, lr_scheduler
 
 from vega.config.binding import typed
 from vega.config.findings import Findings
@@ -89,48 +89,82 @@ def plan_schedule(section: Node, findings: Findings, outer_by_epoch: bool | None
 
 
 class Schedule:
-    """Steps a scheduler. Its state is the calls that it has had, so any scheduler can be restored by replay."""
+    """Steps a scheduler. Its state is the calls that it has had, so any scheduler can be restored by replay.
 
-    def __init__(self, plan: SchedulePlan, optimizer: Any, scheduler: Any) -> None:
+    A user's own loop need not call it: it hears of steps from the optimiser, and leaves a scheduler alone once it
+    finds that someone else steps it.
+    """
+
+    def __init__(self, plan: SchedulePlan, optimizer: Any, scheduler: Any, steps_per_epoch: int) -> None:
         self._plan, self._optimizer, self._scheduler = plan, optimizer, scheduler
-        self._steps = 0
+        planned = plan.part is not None and type(scheduler) is plan.part.component
+        self._by_epoch = plan.by_epoch and (planned or not isinstance(scheduler, _BY_STEP))
+        self._steps, self._steps_per_epoch = 0, steps_per_epoch
         self._epochs: list[tuple[int, float | None]] = []  # steps so far, and the metric that a plateau watches
+        self._step_unreported = self._stepped_by_user = False
+        self._left_at = self._scheduler_steps
         self._full_rates = [group["lr"] for group in optimizer.param_groups]
+        self._hook = optimizer.register_step_pre_hook(self._before_step) if isinstance(optimizer, Optimizer) else None
         self._warm_up()
+
+    def close(self) -> None:
+        if self._hook:
+            self._hook.remove()
 
     @property
     def watches_metric(self) -> bool:
         return isinstance(self._scheduler, lr_scheduler.ReduceLROnPlateau)
 
     def after_step(self) -> None:
-        warming = self._warming
+        warming, self._step_unreported = self._warming, False
         self._steps += 1
         if warming:
             self._warm_up()
-        elif self._scheduler is not None and not self._plan.by_epoch and not self.watches_metric:
-            self._scheduler.step()
+        elif not self._by_epoch and not self.watches_metric:
+            self._step_scheduler()
 
     def after_epoch(self, watched: float | None) -> None:
+        if self._step_unreported:
+            self.after_step()
         warming = self._warming
         self._epochs.append((self._steps, watched))
         if warming:
             self._warm_up()
-        elif self.watches_metric:
-            if watched is not None:
-                self._scheduler.step(watched)
-        elif self._scheduler is not None and self._plan.by_epoch:
-            self._scheduler.step()
+        elif self.watches_metric and watched is not None:
+            self._step_scheduler(watched)
+        elif self._by_epoch and not self.watches_metric:
+            self._step_scheduler()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epochs": self._epochs}
+        by_user = self._scheduler_steps if self._stepped_by_user and not self.watches_metric else None
+        return {"epochs": self._epochs, "steps_per_epoch": self._steps_per_epoch, "steps_by_user": by_user}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stepped_by_user = state["steps_by_user"] is not None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for steps, watched in state["epochs"]:
-                while self._steps < steps:
+                # A clone with another batch size takes up the schedule at the same epoch.
+                while self._steps * state["steps_per_epoch"] < steps * self._steps_per_epoch:
                     self.after_step()
                 self.after_epoch(watched)
+            for _ in range(self._scheduler_steps, state["steps_by_user"] or 0):
+                self._scheduler.step()
+
+    def _before_step(self, *arguments: Any) -> None:
+        if self._step_unreported:
+            self.after_step()
+        self._step_unreported = True
+
+    def _step_scheduler(self, *metric: float) -> None:
+        self._stepped_by_user |= self._scheduler_steps != self._left_at
+        if self._scheduler is not None and not self._stepped_by_user:
+            self._scheduler.step(*metric)
+            self._left_at = self._scheduler_steps
+
+    @property
+    def _scheduler_steps(self) -> int:
+        return getattr(self._scheduler, "last_epoch", 0)
 
     @property
     def _position(self) -> int:

@@ -2,12 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from vega.errors import TrialFailed, describe
+from vega.networks.assembly import build_module, call, evaluating, item_shape
 from vega.networks.blueprint import Blueprint, DataShape, describe_layers, is_described
 from vega.report.records import Metrics, Objectives
+from vega.seeding import PrivateRandomness
 from vega.trainer.torch.batches import batch_length, split_batch
+from vega.trainer.torch.device import to_channels_last, try_channels_last
+from vega.trainer.torch.evaluator import measure_latency
 
 
 def model_size(
@@ -27,4 +32,26 @@ def model_size(
             notes["macs"] = f"unavailable: {describe(error)}"
             if objectives.keys() & {"macs", "flops"}:
                 raise TrialFailed(f"the MACs are an objective, but {notes['macs']}") from error
-    return {"parameters": parameters, "macs": macs, "params": parameters / 1e3, "flops": macs and macs / 1e9}, notes
+    return _in_all_units(parameters, macs), notes
+
+
+def measure_untrained(network: Blueprint, classes: int | None, batch: Any, names: set[str]) -> Metrics:
+    """Measure a candidate for a quota, on this process's CPU. A built-in network is built only to time it."""
+    inputs = split_batch(batch)[0]
+    shape = DataShape(input_shape=item_shape(inputs), num_classes=classes)
+    if is_described(network) and "latency" not in names:
+        size = describe_layers(network, shape.input_shape, classes)[1]
+        return _in_all_units(size.parameters, size.macs)
+    with PrivateRandomness(0).active():
+        model = build_module(network, shape, inputs)
+        with evaluating(model):
+            call(model, inputs)
+        found = model_size(model, network, shape, batch, dict.fromkeys(names, "min"))[0]
+        if "latency" in names:
+            inputs = to_channels_last(inputs) if try_channels_last(model, inputs) else inputs
+            found["latency"] = measure_latency(model, inputs, torch.device("cpu"))
+    return found
+
+
+def _in_all_units(parameters: int, macs: int | None) -> Metrics:
+    return {"parameters": parameters, "macs": macs, "params": parameters / 1e3, "flops": macs and macs / 1e9}

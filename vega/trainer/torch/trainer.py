@@ -1,7 +1,7 @@
 """The built-in trainer."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,7 @@ class Trainer(TrainerBase):
         self._channels_last = False
         self._prepared: Any = None
         self._described: Any = None
+        self._configured_groups: list[dict[str, Any]] = []
         self._accumulating, self._step_due = 1, True
 
     @classmethod
@@ -97,8 +98,25 @@ class Trainer(TrainerBase):
         if self.optimizer is None and plan.trains and self.model is not None:
             self.optimizer = build_optimizer(plan.optimizer, self.model)
         if self.lr_scheduler is None and self.optimizer is not None:
-            steps = -(-self._train_batches // self._settings.grad_accumulation)
-            self.lr_scheduler = plan.schedule.build_scheduler(self.optimizer, self.epochs, steps)
+            self._configured_groups = [dict(group) for group in self.optimizer.param_groups]
+            self.lr_scheduler = plan.schedule.build_scheduler(self.optimizer, self.epochs, self._steps_per_epoch)
+
+    @property
+    def _steps_per_epoch(self) -> int:
+        return -(-self._train_batches // self._settings.grad_accumulation)
+
+    def _retune(self, params: Mapping[str, Any]) -> None:
+        state = self._schedule.state_dict()
+        for index, group in enumerate(self.optimizer.param_groups):
+            if self._configured_groups:
+                group.clear()
+                group.update(self._configured_groups[index])
+            group.update({key: value for key, value in params.items() if key in group})
+        if self._configured_groups:  # else the scheduler is the user's own, which we cannot make anew
+            self._schedule.close()
+            self.lr_scheduler = self._plan.schedule.build_scheduler(self.optimizer, self.epochs, self._steps_per_epoch)
+            self._schedule = Schedule(self._plan.schedule, self.optimizer, self.lr_scheduler, self._steps_per_epoch)
+            self._schedule.load_state_dict(state)
 
     def _start_schedule(self) -> None:
         if self.model is None:
@@ -107,7 +125,7 @@ class Trainer(TrainerBase):
         if getattr(self.lr_scheduler, "optimizer", self.optimizer) is not self.optimizer:
             self.lr_scheduler = None
         self._build_missing()
-        self._schedule = Schedule(self._plan.schedule, self.optimizer, self.lr_scheduler)
+        self._schedule = Schedule(self._plan.schedule, self.optimizer, self.lr_scheduler, self._steps_per_epoch)
 
     def make_batch(self, batch: Any) -> Any:
         return to_device(batch, self.device)
@@ -260,9 +278,9 @@ class Trainer(TrainerBase):
             performance["latency"] = measure_latency(
                 self.model, to_channels_last(inputs) if self._channels_last else inputs, self.device
             )
-        if settings.save_checkpoint or not searching:
+        if (settings.save_checkpoint or not searching) and not self._paused:
             write_tensors(Path(self.weights_file), snapshot_weights(self.model))
-        return Finished(performance, self._shape.to_json(), notes)
+        return Finished(performance, self._shape.to_json(), notes, self._paused)
 
     def _score_test(self) -> Metrics:
         return self._score(self._loader(self._data.test), self._plan.new_metrics(with_evaluator=True))

@@ -1,0 +1,191 @@
+import math
+from collections import Counter
+
+import pytest
+from helpers import TASK, X, digits, digits_search, lines, one_trial, problems, run, search, write
+
+import vega
+from vega.pipeline.optimize import simulate
+from vega.search.vega_algorithms import AshaPolicy, BohbPolicy
+from vega.trainer.job import Role
+
+ROWS = [{"key": "row", "type": "INT", "range": [0, 999]}]
+
+
+def scheduled(algorithm, losses, epochs=9, workers=1):
+    """Simulate trials whose loss is their entry in `losses`."""
+    return simulate(
+        lambda job, epoch: (1, {"loss": losses[job.trial - 1]}),
+        ROWS,
+        algorithm | {"objective_keys": "loss"},
+        epochs=epochs,
+        workers=workers,
+    )
+
+
+def lengths(scheduler, losses, **options):
+    result = scheduled({"type": "GridSearch", "trials": len(losses), "scheduler": scheduler}, losses, **options)
+    return [trial.epochs for trial in result.trials]
+
+
+def test_early_stopping_keeps_the_best_third_so_far():
+    assert lengths("EarlyStopping", [5, 6, 4, 7, 4.5, 1]) == [9, 1, 9, 1, 3, 9]
+
+
+def test_halving_promotes_as_soon_as_it_is_earned_and_someone_always_finishes():
+    assert lengths("SuccessiveHalving", [9, 8, 7, 6, 5, 4, 1, 2, 3]) == [1, 1, 3, 3, 9, 9, 9, 9, 3]
+    assert lengths("SuccessiveHalving", [2, 1]) == [1, 9]
+
+
+def test_hyperband_has_brackets_that_start_later():
+    assert Counter(lengths("Hyperband", list(range(17)))) == {1: 6, 3: 2 + 4, 9: 1 + 1 + 3}
+
+
+@pytest.mark.parametrize(("total", "trials", "top"), [(27, 9, 9), (50, 17, 9), (108, 27, 27), (405, 81, 81)])
+def test_ashas_budget_is_vegas_and_is_kept(total, trials, top):
+    policy = AshaPolicy(total_epochs=total)
+    assert (policy.trials, policy.added_epochs[-1]) == (trials, top)
+    result = scheduled({"type": "AshaHpo", "policy": {"total_epochs": total}}, range(99, 0, -1))
+    assert (len(result.trials), result.best.id) == (trials, trials)
+    assert sum(trial.epochs for trial in result.trials) <= total
+
+
+def test_asha_still_stops_weak_trials_after_a_nan():
+    result = scheduled({"type": "AshaHpo", "policy": {"total_epochs": 27}}, [math.nan, *range(8)])
+    assert [trial.epochs for trial in result.trials] == [1, 13, 4, 4, 1, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["BohbHpo", "BossHpo"])
+@pytest.mark.parametrize("total", [30, 81, 300])
+def test_hyperbands_budget_is_kept_and_used(name, total):
+    result = scheduled({"type": name, "policy": {"total_epochs": total}}, range(999))
+    assert total / 2 < sum(trial.epochs for trial in result.trials) <= total
+    assert BohbPolicy().schedule(15) == ([1, 3, 9, 27], [(0, 9), (1, 3), (2, 2), (3, 1)])
+
+
+def test_halving_keeps_many_workers_busy():
+    result = scheduled({"type": "AshaHpo", "trials": 900}, [number * 7919 % 900 for number in range(900)], workers=16)
+    assert sum(trial.seconds for trial in result.trials) / 16 > 0.9 * result.steps["optimize"].seconds
+
+
+def test_a_scheduler_cannot_go_with_searched_epochs():
+    step = search(space=[{"key": "trainer.epochs", "type": "INT", "range": [3, 9]}], algorithm="AutoSearch")
+    write(hpo=step)
+    assert problems() == []
+    assert (
+        "`trainer.epochs` cannot be searched" in problems(overrides={"hpo.search_algorithm.scheduler": "Hyperband"})[0]
+    )
+
+
+def test_perturbed_values_stay_in_range_and_keep_their_type():
+    space = [
+        X | {"range": [0, 1]},
+        {"key": "n", "type": "INT", "range": [1, 3]},
+        {"key": "network.w", "type": "INT", "range": [1, 99]},
+    ]
+    algorithm = {
+        "type": "PBTHpo",
+        "policy": {"config_count": 8, "each_epochs": 1, "total_rungs": 40},
+        "objective_keys": "gain",
+    }
+    result = simulate(
+        lambda job, epoch: (1, {"gain": job.hps["x"] + job.hps["n"]}),
+        space,
+        algorithm | {"initial": [{"x": 0.95}]},
+        workers=3,
+    )
+    rounds = list(result.best.hps["trainer.all_configs"].values())
+    assert len(rounds) == 40
+    assert all(
+        0 <= r["x"] <= 1 and type(r["x"]) is float and r["n"] in (1, 2, 3) and type(r["n"]) is int for r in rounds
+    )
+    assert (rounds[-1]["x"], rounds[-1]["n"], len({r["network.w"] for r in rounds})) == (1, 3, 1)
+
+
+def test_a_clone_gets_its_donors_state_as_it_was_at_the_end_of_the_round():
+    code = """
+    @trainer
+    def fit(trial):
+        for epoch in trial.epochs:
+            log(trial.dir / "state", trial.id)
+            trial.report(epoch, loss=trial.id + epoch)
+        log("ends", trial.id, "".join((trial.dir / "state").read_text().split()))
+    """
+    step = search(4, epochs=3)
+    step["search_algorithm"]["scheduler"] = "Population"
+    write(code, hpo=step)
+    run(workers=2)
+    assert sorted(lines("ends")[-4:]) == ["1 111", "2 222", "3 333", "4 114"]
+
+
+def test_a_function_that_is_stopped_needs_no_state_and_cannot_swallow_the_stop():
+    code = """
+    @trainer
+    def fit(trial):
+        for epoch in range(9):
+            log("ran", trial.id)
+            try:
+                trial.report(epoch, loss=trial.id)
+            except Exception:
+                pass
+    """
+    write(code, hpo=search(3, algorithm="AutoSearch", epochs=9))
+    assert [(trial.status, trial.epochs) for trial in run().trials] == [("finished", 9), ("stopped", 1), ("stopped", 1)]
+    assert len(lines("ran")) == 11
+
+
+def rate_watcher():
+    rates = []
+    watcher = type("Rates", (vega.Callback,), {"after_train_step": lambda self, index, logs: rates.append(logs["lr"])})
+    vega.ClassFactory.register_cls(watcher, vega.ClassType.CALLBACK)
+    return rates
+
+
+def test_a_paused_and_promoted_trial_equals_an_unbroken_one():
+    section = digits(max_train_steps=3, lr_scheduler="OneCycleLR", save_checkpoint=False)
+    whole, all_epochs = one_trial(section, Role.SEARCH, folder="whole", total_epochs=4)
+    paused, first = one_trial(section, Role.SEARCH, total_epochs=4, pause_at=1)
+    promoted, rest = one_trial(section, Role.SEARCH, total_epochs=4, pause_at=4, attempt=2, history=first)
+    assert (paused.paused, list(first), list(rest)) == (True, [0], [1, 2, 3])
+    assert (promoted, first | rest) == (whole, all_epochs)
+
+
+@pytest.mark.parametrize("scheduler", ["MultiStepLR", "CosineAnnealingLR"])
+def test_a_clones_next_step_really_uses_its_own_rate(scheduler):
+    rates = rate_watcher()
+    schedule = {"type": scheduler, "params": {"milestones": [9]} if scheduler == "MultiStepLR" else {}}
+    section = digits(epochs=2, max_train_steps=1, optimizer="SGD", lr_scheduler=schedule, callbacks="Rates")
+    _, history = one_trial(section, Role.SEARCH, hps={"trainer.optimizer.params.lr": 0.1}, pause_at=1)
+    one_trial(section, Role.SEARCH, hps={"trainer.optimizer.params.lr": 0.12}, attempt=2, history=history)
+    assert rates == pytest.approx([0.1, 0.12 if scheduler == "MultiStepLR" else 0.06])
+
+
+def test_population_based_training_on_the_digits_and_its_replay():
+    code = """
+    @ClassFactory.register(ClassType.CALLBACK)
+    class Rates(vega.Callback):
+        def after_train_step(self, index, logs=None):
+            log("rates", logs["lr"])
+    """
+    space = [
+        {"key": "trainer.optimizer.params.lr", "type": "FLOAT_EXP", "range": [1e-4, 0.1]},
+        {"key": "dataset.batch_size", "type": "ORDINAL", "range": [128, 256]},
+    ]
+    first = digits_search(space, lr_scheduler="OneCycleLR")
+    first["search_algorithm"] = {"type": "PBTHpo", "policy": {"config_count": 4, "each_epochs": 1, "total_rungs": 3}}
+    write(code, hpo=first, full=digits(epochs=6, max_train_steps=1, callbacks="Rates"))
+    result = run()
+    assert any("cloned_from" in trial.extras for trial in result.steps["hpo"].trials)
+    schedule = [values["trainer.optimizer.params.lr"] for values in result.best.hps["trainer.all_configs"].values()]
+    assert list(map(float, lines("rates"))) == [rate for rate in schedule for _ in range(2)]
+    assert [path.name for path in TASK.glob("*/hpo/**/*.pth")] == [f"model_{result.best.id}.pth"]
+
+
+def test_a_schedule_is_replayed_on_top_of_the_learning_rate_schedule():
+    rates = rate_watcher()
+    rounds = {str(n): {"trainer.optimizer.params.lr": rate} for n, rate in enumerate([0.1, 0.4])}
+    section = digits(
+        epochs=4, max_train_steps=1, lr_scheduler={"type": "ExponentialLR", "params": {"gamma": 0.5}}, callbacks="Rates"
+    )
+    one_trial(section, hps={"trainer.all_configs": rounds})
+    assert rates == pytest.approx([0.1, 0.05, 0.1, 0.05])

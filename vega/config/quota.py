@@ -1,0 +1,89 @@
+"""`general.quota`, as a string of clauses or as Vega's older mapping."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from vega.config.binding import build
+from vega.config.bounds import Bound, parse_bound, split_clauses
+from vega.config.dialect import Treatment, vega_keys
+from vega.config.findings import Findings, suggestion
+from vega.config.node import Node
+from vega.config.values import Count, NonNegative, Positive
+from vega.errors import InputError
+
+_MEASURES = {name: name for name in ("parameters", "macs", "params", "flops", "latency")} | {"host_latency": "latency"}
+_UNSUPPORTED = ("device_latency", "runtime", "affinity")
+_Range = NonNegative | tuple[NonNegative, NonNegative] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quota:
+    bounds: tuple[Bound, ...] = ()  # on a network, before it is trained
+    model_valid: bool = False
+    target: tuple[str, float] | None = None
+    hours: dict[str, float] = field(default_factory=dict)  # by step
+    trials: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def screens_networks(self) -> bool:
+        return bool(self.bounds) or self.model_valid
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Restrict:
+    parameters: _Range = None
+    macs: _Range = None
+    params: _Range = None
+    flops: _Range = None
+    latency: _Range = None
+    model_valid: bool = False
+    duration: dict[str, Positive] = field(default_factory=dict)
+    trials: dict[str, Count] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Target:
+    type: str | None = None
+    value: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Mapping:
+    restrict: _Restrict = field(default_factory=_Restrict)
+    target: _Target = _Target()
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys("filter_rules", unsupported="runtime strategy affinity")
+
+
+def read_quota(node: Node, findings: Findings) -> Quota:
+    if isinstance(node.value, str):
+        with findings.blaming(node):
+            return _from_clauses(split_clauses(node.value) if node.value.strip() else [])
+        return Quota()
+    mapping = build(_Mapping, node, findings) or _Mapping()
+    restrict, target, bounds = mapping.restrict, mapping.target, []
+    for name in (name for name in _MEASURES if getattr(restrict, name, None) is not None):
+        low, high = limit if isinstance(limit := getattr(restrict, name), tuple) else (0, limit)
+        with findings.blaming(node["restrict"][name]):
+            bounds.append(parse_bound(f"{name} in [{low:.15g}, {high:.15g}]"))
+    if (target.type is None) != (target.value is None):
+        findings.error(node["target"], "needs both a metric's name in 'type' and a 'value'")
+    return Quota(
+        bounds=tuple(bounds),
+        model_valid=restrict.model_valid,
+        target=(target.type, target.value) if target.type and target.value is not None else None,
+        hours=restrict.duration,
+        trials=restrict.trials,
+    )
+
+
+def _from_clauses(clauses: list[str]) -> Quota:
+    bounds = []
+    for clause in (clause for clause in clauses if clause.lower() != "model_valid"):
+        if unsupported := next((name for name in _UNSUPPORTED if clause.lower().startswith(name)), None):
+            raise InputError(f"Vega's '{unsupported}' quota is not in this version")
+        bound = parse_bound(clause)
+        if (name := _MEASURES.get(bound.name.lower())) is None:
+            raise InputError(f"there is no quota on '{bound.name}'{suggestion(bound.name, _MEASURES)}")
+        bounds.append(Bound(name, bound.text, bound.low, bound.high, bound.strict and name != "latency"))
+    return Quota(bounds=tuple(bounds), model_valid=len(bounds) < len(clauses))

@@ -1,0 +1,129 @@
+"""The built-in algorithms: a searcher each, which the key `scheduler` can pair with any scheduler."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from vega.config.values import Count, Index
+from vega.search.evolution import EvolutionSearcher
+from vega.search.grid import GridSearcher, count_cells
+from vega.search.optuna_searcher import OptunaSearcher
+from vega.search.pairing import Pairing
+from vega.search.problem import SearchProblem
+from vega.search.schedulers.base import FullLength, Scheduler
+from vega.search.schedulers.stopping import EarlyStopping
+from vega.search.searcher import RandomSearcher, Searcher
+from vega.search.strategy import Strategy
+
+_USUAL_TRIALS = 50
+_FEWEST_EPOCHS_TO_STOP = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm(ABC):
+    """Its fields are its keys in `search_algorithm`."""
+
+    trials: Count | None = None
+
+    def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
+        """Raises InputError if the algorithm cannot search this problem."""
+        chosen = scheduler.scheduler(problem) if scheduler else self._scheduler(problem)
+        return Pairing(problem, self._searcher(problem), chosen, self._trial_count(problem))
+
+    @abstractmethod
+    def _searcher(self, problem: SearchProblem) -> Searcher: ...
+
+    def _scheduler(self, problem: SearchProblem) -> Scheduler:
+        return Scheduler()
+
+    def _trial_count(self, problem: SearchProblem) -> int:
+        return int(min(self.trials or self._usual_trials(), problem.space.size()))
+
+    def _usual_trials(self) -> int:
+        return _USUAL_TRIALS
+
+
+def model_searcher(problem: SearchProblem, warm_up: int | None = None) -> Searcher:
+    from vega.search.model.searcher import ModelSearcher  # SciPy is slow to import
+
+    return ModelSearcher(problem, warm_up)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoSearch(Algorithm):
+    """The one to use: a Gaussian process chooses the trials, and weak ones are stopped early if they have epochs."""
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return model_searcher(problem)
+
+    def _scheduler(self, problem: SearchProblem) -> Scheduler:
+        # With several objectives, a small network that lags in accuracy may be just what is wanted.
+        stoppable = (problem.epochs or 0) >= _FEWEST_EPOCHS_TO_STOP and len(problem.objectives) == 1
+        return (EarlyStopping() if stoppable else FullLength()).scheduler(problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomPolicy:
+    num_sample: Count = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomSearch(Algorithm):
+    """Draw each trial at random. No configuration comes twice unless `repeats` is set."""
+
+    repeats: bool = False
+    policy: RandomPolicy = RandomPolicy()
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return RandomSearcher(problem, self.repeats)
+
+    def _trial_count(self, problem: SearchProblem) -> int:
+        return (self.trials or self._usual_trials()) if self.repeats else super()._trial_count(problem)
+
+    def _usual_trials(self) -> int:
+        return self.policy.num_sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridSearch(Algorithm):
+    """Try every combination, or the first `trials` of them. FLOAT axes need `slice`."""
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return GridSearcher(problem)
+
+    def _trial_count(self, problem: SearchProblem) -> int:
+        cells = count_cells(problem.space, self.trials) + len(problem.initial)
+        return min(cells, self.trials or cells)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvolutionPolicy:
+    random_samples: Count = 32
+    num_individual: Count = 8
+    num_generation: Index = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvolutionAlgorithm(Algorithm):
+    """After `random_samples` random trials: regularised evolution for one objective, NSGA-II for several."""
+
+    policy: EvolutionPolicy = EvolutionPolicy()
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        # Ageing must not drop the random trials before any of them has had children.
+        ageing = self.policy.random_samples if len(problem.objectives) == 1 else 0
+        return EvolutionSearcher(problem, self.policy.random_samples, max(self.policy.num_individual, ageing))
+
+    def _usual_trials(self) -> int:
+        return self.policy.random_samples + self.policy.num_individual * self.policy.num_generation
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptunaSearch(Algorithm):
+    """Let a sampler of `optuna.samplers` choose, built with `params`. Needs the extra `optuna`."""
+
+    sampler: str = "TPESampler"
+    params: dict[str, Any] = field(default_factory=dict)
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return OptunaSearcher(problem, self.sampler, self.params)

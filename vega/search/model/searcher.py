@@ -1,0 +1,168 @@
+"""Proposes where a Gaussian process expects the most improvement.
+
+A proposal depends only on the results so far and on its own random stream, so a resumed search needs no stored model.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+from scipy.special import log_ndtr, ndtri
+from scipy.stats import rankdata
+from threadpoolctl import ThreadpoolController
+
+from vega.report.ranking import costs, is_finite
+from vega.report.records import Status, TrialRecord
+from vega.search.dominance import non_dominated
+from vega.search.model.acquisition import HypervolumeGain, Warp, log_expected_improvement
+from vega.search.model.coding import Array, Coding
+from vega.search.model.process import Kernel, Posterior, fit_kernel
+from vega.search.problem import SearchProblem
+from vega.search.searcher import RandomSearcher
+from vega.search.space import Sample
+
+_MOST_MODELLED = 200  # results; beyond that the best, the latest and a spread of the rest
+_MOST_PENDING, _PESSIMISM = 32, 0.3
+_WARM_UP = 6
+_RANDOM_CANDIDATES, _MUTANTS, _PARENTS = 200, 300, 5
+_REFINEMENT_STEPS, _REFINED = (0.3, 0.1), 100
+_CANDIDATES_TRIED = 300
+_FULL_LENGTH = 2**40
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    rows: Array
+    points: Array
+    values: Array  # a column for each objective, then one for each constraint's excess
+    standing: Array  # lower is better
+    feasible: NDArray[np.bool_]
+
+
+class ModelSearcher(RandomSearcher):
+    def __init__(self, problem: SearchProblem, warm_up: int | None = None) -> None:
+        super().__init__(problem)
+        self._coding = Coding(problem.space)
+        self._warm_up = max(2, warm_up or _WARM_UP)
+        self._blas = ThreadpoolController()
+        self._rows: dict[int, Array] = {}
+        self._pending: dict[int, None] = {}
+        self._log: list[list[float]] = []  # trial, epochs reached, values; a trial's last entry counts
+        self._kernels: tuple[int, list[Kernel]] = (0, [])
+
+    def adopt(self, trial: int, sample: Sample) -> None:
+        super().adopt(trial, sample)
+        self._rows[trial] = self._coding.encode(sample, np.random.default_rng(abs(trial)))
+        self._pending[trial] = None
+
+    def observe(self, trial: TrialRecord) -> None:
+        problem, metrics = self._problem, trial.performance
+        self._pending.pop(trial.id, None)
+        found = None if trial.status is Status.FAILED else costs(metrics, problem.objectives)
+        excesses = [
+            bound.excess(metrics[bound.name]) if is_finite(metrics.get(bound.name)) else np.nan
+            for bound in problem.constraints
+        ]
+        reached = trial.epochs if trial.status in (Status.PAUSED, Status.STOPPED) else _FULL_LENGTH
+        self._log.append(
+            [trial.id, reached if found else -1, *(found or [np.nan] * len(problem.objectives)), *excesses]
+        )
+
+    def propose(self, rng: Random) -> Sample | None:
+        if len(self._log) < self._warm_up:
+            return super().propose(rng)
+        # One thread: these matrices are small, the workers need the cores, and results must not depend on the count.
+        with self._blas.limit(limits=1), np.errstate(all="ignore"):
+            ranked = self._ranked_candidates(np.random.default_rng(rng.getrandbits(63)))
+        samples = map(self._coding.decode, ranked[:_CANDIDATES_TRIED])
+        return next(filter(self.is_usable, samples), None) or super().propose(rng)
+
+    def _ranked_candidates(self, rng: Generator) -> Array:
+        coding, log = self._coding, np.array(self._log)
+        coding.forget_candidates()
+        evidence = self._evidence(log)
+        score = self._scorer(evidence, self._fitted_kernels(log, evidence), rng)
+        parents = evidence.rows[
+            np.argsort(evidence.standing, kind="stable")[: max(_PARENTS, (evidence.standing == 0).sum())]
+        ]
+        mutants = coding.mutate(parents[rng.integers(len(parents), size=_MUTANTS)], rng, 0.5)
+        rows = np.vstack([coding.draw(_RANDOM_CANDIDATES, rng), mutants])
+        scores = score(coding.embed(rows))
+        for step in _REFINEMENT_STEPS:
+            leaders = rows[np.argsort(-scores, kind="stable")[:_PARENTS]]
+            refined = coding.mutate(np.repeat(leaders, _REFINED // _PARENTS, 0), rng, step)
+            rows, scores = np.vstack([rows, refined]), np.concatenate([scores, score(coding.embed(refined))])
+        order = np.argsort(-scores, kind="stable")
+        distinct: Array = rows[order[np.diff(scores[order], prepend=np.inf) != 0]]  # equal scores mean equal rows
+        return distinct
+
+    def _fitted_kernels(self, log: Array, evidence: _Evidence) -> list[Kernel]:
+        """Fitting is the slow part, so it is redone only each time the results have grown by a few percent."""
+        count = len(log) - len(log) % 2 ** max(0, len(log).bit_length() - 5)
+        if self._kernels[0] != count:
+            basis = evidence if count == len(log) else self._evidence(log[:count])
+            fitted = [
+                fit_kernel(basis.points, Warp.of(values)(values), self._coding.owners) for values in basis.values.T
+            ]
+            self._kernels = count, fitted
+        return self._kernels[1]
+
+    def _evidence(self, log: Array) -> _Evidence:
+        objectives = len(self._problem.objectives)
+        log = log[np.sort(len(log) - 1 - np.unique(log[::-1, 0], return_index=True)[1])]
+        reached, values = log[:, 1], np.clip(log[:, 2:], -1e150, 1e150)
+        feasible = (reached >= 0) & (values[:, objectives:] <= 0).all(1)
+        for column in values.T:  # a failure counts as the worst result
+            column[np.isnan(column)] = np.nanmax(column, initial=0.0 if np.isnan(column).all() else -np.inf)
+        if len(np.unique(reached[reached >= 0])) > 1:
+            # Results after different epochs do not compare, but a trial that was taken further was the better one.
+            for column in values.T[:objectives]:
+                column[:] = np.exp(
+                    ndtri(rankdata(rankdata(column) - rankdata(reached, "dense") * len(log)) / (len(log) + 1))
+                )
+        standing = rankdata(values[:, :objectives], axis=0).min(1) + np.where(feasible, 0, len(log))
+        if objectives > 1 and feasible.any():
+            standing[np.flatnonzero(feasible)[non_dominated(values[feasible, :objectives])]] = 0
+        kept = _subset(standing)
+        rows = np.array([self._rows[int(trial)] for trial in log[kept, 0]])
+        return _Evidence(rows, self._coding.embed(rows), values[kept], standing[kept], feasible[kept])
+
+    def _scorer(self, evidence: _Evidence, kernels: list[Kernel], rng: Generator) -> Callable[[Array], Array]:
+        objectives, warps = len(self._problem.objectives), [Warp.of(values) for values in evidence.values.T]
+        models = [
+            Posterior(k, evidence.points, warp(v)) for k, warp, v in zip(kernels, warps, evidence.values.T, strict=True)
+        ]
+        achieved = evidence.values[evidence.feasible, :objectives]
+        if pending := [self._rows[trial] for trial in list(self._pending)[-_MOST_PENDING:]]:
+            # Running trials are assumed to turn out a little worse than expected, which sends others elsewhere.
+            points = self._coding.embed(np.array(pending))
+            assumed = [mean + _PESSIMISM * deviation for mean, deviation in (model.predict(points) for model in models)]
+            models = [model.assuming(points, targets) for model, targets in zip(models, assumed, strict=True)]
+        gain = None
+        if objectives > 1 and len(achieved):
+            gain = HypervolumeGain(achieved[non_dominated(achieved)], achieved, rng)
+
+        def score(points: Array) -> Array:
+            predictions = [model.predict(points) for model in models]
+            total = np.zeros(len(points))
+            for (mean, deviation), warp in zip(predictions[objectives:], warps[objectives:], strict=True):
+                total += log_ndtr((warp(np.zeros(1)) - mean) / deviation)
+            if gain:
+                return total + gain(predictions[:objectives], warps[:objectives])
+            if len(achieved):
+                return total + log_expected_improvement(*predictions[0], warps[0](achieved[:, 0]).min())
+            return total + np.log(predictions[0][1])  # nothing has worked yet, so explore
+
+        return score
+
+
+def _subset(standing: Array) -> NDArray[np.int64]:
+    count = len(standing)
+    if count <= _MOST_MODELLED:
+        return np.arange(count)
+    best = np.argsort(standing, kind="stable")[: _MOST_MODELLED // 2]
+    latest = np.arange(count - _MOST_MODELLED // 4, count)
+    return np.unique(np.concatenate([best, latest, np.linspace(0, count - 1, _MOST_MODELLED // 4).astype(int)]))

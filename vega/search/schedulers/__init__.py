@@ -1,0 +1,1 @@
+"""Schedulers decide how far each trial runs. They see only values, so they run as well on a simulated clock."""

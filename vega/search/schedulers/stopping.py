@@ -1,0 +1,58 @@
+"""Stopping weak trials as they run. Nothing is paused, so a trainer need keep no state."""
+
+import bisect
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from vega.config.values import Count
+from vega.errors import InputError
+from vega.report.ranking import costs
+from vega.report.records import Metrics, Status, TrialRecord
+from vega.search.problem import SearchProblem
+from vega.search.schedulers.base import FullLength, Scheduler, full_length, rungs_up_to
+
+Eta = Annotated[int, Field(ge=2)]
+
+
+class _Stopper(Scheduler):
+    def __init__(self, problem: SearchProblem, rungs: list[int], eta: int) -> None:
+        self._problem, self._eta = problem, eta
+        self._seen: dict[int, list[float]] = {epochs: [] for epochs in rungs}
+        self._entries: dict[int, list[tuple[int, float]]] = {}
+        self._any_finished = False
+
+    def observe(self, trial: TrialRecord) -> None:
+        self._any_finished |= trial.status is Status.FINISHED
+        for epochs, cost in self._entries.pop(trial.id, []):
+            if trial.status is Status.FAILED:  # a fast start that ends in divergence is no yardstick
+                self._seen[epochs].remove(cost)
+
+    def watches(self, epoch: int) -> bool:
+        return epoch + 1 in self._seen
+
+    def should_stop(self, trial: int, epoch: int, metrics: Metrics) -> bool:
+        found = costs(metrics, self._problem.objectives)
+        if found is None or not all(bound.holds(metrics.get(bound.name)) for bound in self._problem.constraints):
+            return False  # it is no yardstick for others, and theirs is not its problem
+        seen = self._seen[epoch + 1]
+        better = bisect.bisect_left(seen, found[0])
+        bisect.insort(seen, found[0])
+        self._entries.setdefault(trial, []).append((epoch + 1, found[0]))
+        return self._any_finished and better >= -(-len(seen) // self._eta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStopping(FullLength):
+    """After `min_epochs`, and `eta` times as many, and so on, stop a trial unless it is in the best 1/`eta` so far."""
+
+    min_epochs: Count | None = None
+    eta: Eta = 3
+
+    def scheduler(self, problem: SearchProblem) -> Scheduler:
+        if len(problem.objectives) > 1:
+            raise InputError("EarlyStopping judges by one objective; for several, use SuccessiveHalving")
+        length = full_length(problem)
+        first = self.min_epochs or -(-length // self.eta**3)
+        return _Stopper(problem, rungs_up_to(length, first, self.eta)[:-1], self.eta)

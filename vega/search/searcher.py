@@ -1,0 +1,49 @@
+"""A searcher proposes what to try. The random one is also what the others fall back on."""
+
+from abc import ABC, abstractmethod
+from random import Random
+
+from vega.report.records import TrialRecord
+from vega.search.problem import SearchProblem
+from vega.search.space import MAX_DRAWS, Sample, sample_key
+
+_MAX_LISTED = 200_000
+
+
+class Searcher(ABC):
+    # Normally only `adopt` and `observe` change a searcher, so a resume need not propose everything again.
+    proposing_changes_it = False
+
+    @abstractmethod
+    def propose(self, rng: Random) -> Sample | None:
+        """Return a sample, or None when none is left."""
+
+    @abstractmethod
+    def adopt(self, trial: int, sample: Sample) -> None:
+        """Count a sample as taken. The ids of an earlier search's trials are negative."""
+
+    def observe(self, trial: TrialRecord) -> None:  # noqa: B027
+        """Learn from a result. A trial that pauses has several."""
+
+
+class RandomSearcher(Searcher):
+    def __init__(self, problem: SearchProblem, repeats: bool = False) -> None:
+        self._problem, self._repeats = problem, repeats
+        self._taken: set[str] = set()
+
+    def propose(self, rng: Random) -> Sample | None:
+        space = self._problem.space
+        listable = space.size() <= _MAX_LISTED
+        for _ in range(int(min(MAX_DRAWS, 10 * space.size())) if listable else MAX_DRAWS):
+            if self.is_usable(sample := space.draw(rng)):
+                return sample
+        # Nearly all are taken, so look for the rest one by one.
+        left = list(filter(self.is_usable, space.samples())) if listable else []
+        return rng.choice(left) if left else None
+
+    def is_usable(self, sample: Sample) -> bool:
+        is_new = self._repeats or sample_key(sample) not in self._taken
+        return is_new and not self._problem.space.is_forbidden(sample) and self._problem.admits(sample, None)
+
+    def adopt(self, trial: int, sample: Sample) -> None:
+        self._taken.add(sample_key(sample))

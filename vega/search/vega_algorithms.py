@@ -1,0 +1,197 @@
+"""Vega's hyperparameter algorithms and their keys, as pairings of our searchers and schedulers.
+
+Those with rungs or rounds set the number of epochs themselves, as they did in Vega.
+"""
+
+import bisect
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from vega.config.dialect import Treatment, vega_keys
+from vega.config.values import Count
+from vega.errors import SettingError
+from vega.search.algorithms import Algorithm, model_searcher
+from vega.search.problem import SearchProblem
+from vega.search.schedulers.base import Scheduler
+from vega.search.schedulers.halving import Halving
+from vega.search.schedulers.population import Rounds
+from vega.search.schedulers.stopping import Eta
+from vega.search.searcher import RandomSearcher, Searcher
+
+Budget = Annotated[int, Field(ge=-1, le=10**9)]
+_NO_BUDGET = -1
+_MODEL_KEYS = vega_keys(no_effect="tuner prob_crossover prob_mutatation")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AshaPolicy:
+    """`total_epochs` is the sum over all trials, and decides the other two counts unless it is -1."""
+
+    total_epochs: Budget = 50
+    max_epochs: Count = 81
+    num_samples: Count = 9
+    eta: Eta = 3
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="config_count")
+
+    def __post_init__(self) -> None:
+        if self.total_epochs == 0:
+            raise SettingError("total_epochs", "must be 1 or more, or -1 to go by num_samples and max_epochs")
+
+    @property
+    def added_epochs(self) -> list[int]:
+        """What each rung adds to a trial."""
+
+        def fits(rung: int) -> bool:
+            if self.total_epochs == _NO_BUDGET:
+                return bool(self.eta**rung <= self.max_epochs)
+            return bool(self.eta**rung * (rung + 1) <= self.total_epochs)
+
+        return [self.eta**rung for rung in itertools.takewhile(fits, itertools.count())]
+
+    @property
+    def trials(self) -> int:
+        if self.total_epochs == _NO_BUDGET:
+            return self.num_samples
+        added = self.added_epochs
+        return bisect.bisect_right(
+            range(1, self.total_epochs + 1), self.total_epochs, key=lambda n: sum(n // a * a for a in added)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AshaHpo(Algorithm):
+    """Random proposals under asynchronous successive halving."""
+
+    policy: AshaPolicy = AshaPolicy()
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return RandomSearcher(problem)
+
+    def _scheduler(self, problem: SearchProblem) -> Scheduler:
+        # One bracket of a set size keeps to the budget. A count of the user's own has no budget to keep.
+        size = float("inf") if self.trials else self.policy.trials
+        return Halving(problem, list(itertools.accumulate(self.policy.added_epochs)), self.policy.eta, [(0, size)])
+
+    def _usual_trials(self) -> int:
+        return self.policy.trials
+
+
+@dataclass(frozen=True, kw_only=True)
+class BohbPolicy:
+    total_epochs: Budget = 81
+    min_epochs: Count = 1
+    max_epochs: Count = 81
+    num_samples: Count = 40
+    repeat_times: Count = 1
+    eta: Eta = 3
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="config_count")
+
+    def __post_init__(self) -> None:
+        if self.min_epochs > self.max_epochs:
+            raise SettingError("min_epochs", f"is above max_epochs, {self.max_epochs}")
+        if self.total_epochs != _NO_BUDGET and self.total_epochs < (least := self.min_epochs * self.repeat_times):
+            raise SettingError("total_epochs", f"must be {least} or more, or -1 to go by num_samples")
+
+    @cached_property
+    def group(self) -> int:
+        """The trials of one of the `repeat_times` passes."""
+        if self.total_epochs == _NO_BUDGET:
+            return -(-self.num_samples // self.repeat_times)
+        budget = self.total_epochs // self.repeat_times
+        # Cost does not always grow with the count, so look a little past the edge that halving finds.
+        edge = bisect.bisect_right(range(1, budget + 1), budget, key=self._cost)
+        return max(count for count in range(max(edge, 1), edge + 200) if self._cost(count) <= budget)
+
+    def schedule(self, count: int) -> tuple[list[int], list[tuple[int, int]]]:
+        """Cut trials into brackets of 1, eta, eta², … and a remainder. Returns the rungs and the brackets."""
+        sizes: list[int] = []
+        while (left := count - sum(sizes)) > 0:
+            sizes.append(min(self.eta ** len(sizes), left))
+        rungs = sorted({min(self.min_epochs * self.eta**level, self.max_epochs) for level in range(len(sizes))})
+        return rungs, [(min(level, len(rungs) - 1), size) for level, size in enumerate(sorted(sizes, reverse=True))]
+
+    def _cost(self, count: int) -> int:
+        rungs, brackets = self.schedule(count)
+        total = 0
+        for first, size in brackets:
+            for step, (before, after) in enumerate(itertools.pairwise([0, *rungs[first:]])):
+                total += max(1, size // self.eta**step) * (after - before)
+        return total
+
+
+@dataclass(frozen=True, kw_only=True)
+class BohbHpo(Algorithm):
+    """Model-based proposals under Hyperband."""
+
+    policy: BohbPolicy = BohbPolicy()
+    random_samples: Count | None = None
+
+    vega_keys: ClassVar[dict[str, Treatment]] = _MODEL_KEYS
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return model_searcher(problem, self.random_samples)
+
+    def _scheduler(self, problem: SearchProblem) -> Scheduler:
+        rungs, brackets = self.policy.schedule(self.policy.group)
+        return Halving(problem, rungs, self.policy.eta, brackets)
+
+    def _usual_trials(self) -> int:
+        policy = self.policy
+        return policy.num_samples if policy.total_epochs == _NO_BUDGET else policy.group * policy.repeat_times
+
+
+@dataclass(frozen=True, kw_only=True)
+class BossPolicy(BohbPolicy):
+    repeat_times: Count = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class BossHpo(BohbHpo):
+    """As BohbHpo, in two passes. Rungs promote by halving, where Vega's used sub-sampling."""
+
+    policy: BossPolicy = BossPolicy()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BayesSearch(Algorithm):
+    """`warmup_count` random trials, then model-based ones, all at full length."""
+
+    num_samples: Count = 32
+    warmup_count: Count = 16
+
+    vega_keys: ClassVar[dict[str, Treatment]] = _MODEL_KEYS
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return model_searcher(problem, self.warmup_count)
+
+    def _usual_trials(self) -> int:
+        return self.num_samples
+
+
+@dataclass(frozen=True, kw_only=True)
+class PbtPolicy:
+    config_count: Count = 16
+    each_epochs: Count = 3
+    total_rungs: Count = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class PBTHpo(Algorithm):
+    """Population-based training. A later fully-train step replays the winner's schedule of optimiser values."""
+
+    policy: PbtPolicy = PbtPolicy()
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return RandomSearcher(problem)
+
+    def _scheduler(self, problem: SearchProblem) -> Scheduler:
+        return Rounds(problem, self.policy.each_epochs, self.policy.each_epochs * self.policy.total_rungs)
+
+    def _usual_trials(self) -> int:
+        return self.policy.config_count

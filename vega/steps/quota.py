@@ -1,0 +1,94 @@
+"""Holding a search to its quota: screening networks before they cost a trial, and ending at a limit."""
+
+import math
+import time
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from vega.config.findings import raising
+from vega.config.node import Node
+from vega.config.quota import Quota
+from vega.errors import InputError, describe
+from vega.report.progress import show_value
+from vega.report.ranking import is_finite
+from vega.report.records import Metrics, Objectives, Status, TrialRecord
+from vega.search.space import MAX_DRAWS, Sample, Space, sample_key
+from vega.trainer.job import Role
+from vega.trainer.planning import plan_trial
+from vega.trainer.recipe import Candidate, resolve
+
+_PATIENCE_SECONDS = 30
+
+
+class Screen:
+    def __init__(self, quota: Quota, section: Node, cache: dict[str, Any]) -> None:
+        self._quota, self._section, self._cache = quota, section, cache
+        self._measured: dict[str, Metrics | str] = {}
+
+    def admits(self, sample: Sample, desc: dict[str, Any] | None) -> bool:
+        if not self._quota.screens_networks:
+            return True
+        found = self._measure(sample, desc)
+        return isinstance(found, dict) and all(bound.holds(found[bound.name]) for bound in self._quota.bounds)
+
+    def require_any(self, space: Space) -> None:
+        """Raise InputError, with what was seen, if no sample seems to be within the quota."""
+        rng, deadline = Random(0), time.monotonic() + _PATIENCE_SECONDS
+        for _ in range(MAX_DRAWS):
+            if self.admits(space.draw(rng), None):
+                return
+            if time.monotonic() > deadline:
+                break
+        measured = [found for found in self._measured.values() if isinstance(found, dict)]
+        if not measured:
+            raise InputError(f"no network of the space can be measured: {next(iter(self._measured.values()))}")
+        spans = []
+        for bound in self._quota.bounds:
+            values = [found[bound.name] for found in measured]
+            meeting = sum(map(bound.holds, values))
+            spans.append(
+                f"{meeting} meet '{bound.text}' (they have {show_value(min(values))} to {show_value(max(values))})"
+            )
+        raise InputError(
+            f"none of {len(measured):,} networks drawn from the space is within the quota: {', '.join(spans)}"
+        )
+
+    def _measure(self, sample: Sample, desc: dict[str, Any] | None) -> Metrics | str:
+        shaping = {key: value for key, value in sample.items() if key.startswith(("network.", "dataset."))}
+        if (key := sample_key({"hps": shaping, "desc": desc})) not in self._measured:
+            try:
+                with raising() as findings:
+                    plan = plan_trial(
+                        resolve(self._section, Candidate.of("quota", shaping, desc or {}), Role.SEARCH), findings
+                    )
+                assert plan is not None
+                self._measured[key] = plan.measure({bound.name for bound in self._quota.bounds}, self._cache)
+            except Exception as error:
+                self._measured[key] = describe(error)
+        return self._measured[key]
+
+
+@dataclass
+class Limits:
+    """When a search starts no more trials."""
+
+    seconds: float = math.inf
+    trials: float = math.inf
+    target: tuple[str, float, bool] | None = None  # metric, value, and whether lower is better
+    target_met: bool = False
+
+    @classmethod
+    def of(cls, quota: Quota, step: str, directions: Objectives) -> "Limits":
+        target = (*quota.target, directions.get(quota.target[0]) == "min") if quota.target else None
+        return cls(quota.hours.get(step, math.inf) * 3600, quota.trials.get(step, math.inf), target)
+
+    def observe(self, trial: TrialRecord) -> None:
+        if self.target and trial.status is Status.FINISHED and is_finite(trial.performance.get(self.target[0])):
+            name, goal, lower_is_better = self.target
+            self.target_met |= trial.performance[name] <= goal if lower_is_better else trial.performance[name] >= goal
+
+    def reached(self, seconds: float, trials: int) -> str | None:
+        """Name the limit that has been reached. The first trial always starts."""
+        limits = {"target": self.target_met, "duration": seconds >= self.seconds, "trial count": trials >= self.trials}
+        return next((name for name, reached in limits.items() if reached and trials), None)
