@@ -1,13 +1,9 @@
 # Search for a small network on handwritten digits, then train the winner. Needs no download.
-general:
-  seed: 0
-  parallel_search: true
-
 pipeline: [search, train]
 
 search:
   pipe_step: {type: SearchPipeStep}
-  search_algorithm: {type: RandomSearch, trials: 8, objective_keys: {loss: min}}
+  search_algorithm: {type: AutoSearch, trials: 16, objective_keys: {loss: min}}
   search_space:
     hyperparameters:
       - {key: network.widths, type: ORDINAL, range: [16, 24, 32]}

@@ -12,7 +12,7 @@ class Perceptron(nn.Sequential):
         super().__init__(nn.Flatten(), nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, num_classes))
 
 
-bowl = vega.optimize(lambda hps: (hps["x"] - 1) ** 2, [{"key": "x", "type": "FLOAT", "range": [-5, 5]}], trials=50)
+bowl = vega.optimize(lambda hps: (hps["x"] - 1) ** 2, [{"key": "x", "type": "FLOAT", "range": [-5, 5]}], trials=20)
 print("the bowl is lowest near", bowl.best_hps)
 
 result = vega.run(

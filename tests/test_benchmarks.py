@@ -1,5 +1,7 @@
 """The benchmarks keep running. Their figures are never asserted here."""
 
+import gzip
+import json
 from pathlib import Path
 
 import pytest
@@ -26,3 +28,29 @@ def test_throughput():
     write_idx("idx", train=700)
     flags = [f"--data={Path('idx').absolute()}", "--network=6k", "--steps=2", "--epochs=1", "--rounds=1"]
     assert "hand-tuned" in benchmark("throughput.py", *flags)
+
+
+def test_time_example():
+    short = ["--set=search.search_algorithm.trials=1", "--set=train.trainer.epochs=1"]
+    assert "checkpoints" in benchmark("time_example.py", ROOT / "examples/quickstart.yml", *short)
+
+
+def test_search_tables():
+    rows = "".join(f"{a},{b},{(a - 7) ** 2 + abs(b - 3)}\n" for a in range(12) for b in range(12))
+    Path("t.csv.gz").write_bytes(gzip.compress(f"a,b,value\n{rows}".encode()))
+    parameters = dict.fromkeys("ab", {"kind": "ordinal", "choices": list(range(12))})  # noqa: RUF024
+    Path("index.json").write_text(
+        json.dumps({"t": {"file": "t.csv.gz", "best": 0, "median": 12, "parameters": parameters}})
+    )
+    assert "ratio at 50 trials" in benchmark("search_tables.py", ".", "--seeds=1")
+
+
+def test_search_schedulers():
+    rows = [[f"step_{n}" for n in range(51)], *([row % 7 + 1 / (n + 1) for n in range(51)] for row in range(30))]
+    Path("c.csv.gz").write_bytes(gzip.compress("\n".join(",".join(map(str, row)) for row in rows).encode()))
+    Path("index.json").write_text(json.dumps({"c": {"file": "c.csv.gz", "best": 0, "median": 3}}))
+    assert "Hyperband" in benchmark("search_schedulers.py", ".", "--seeds=1")
+
+
+def test_search_functions():
+    assert "mean hypervolume" in benchmark("search_functions.py", "--seeds=1")

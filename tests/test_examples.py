@@ -1,8 +1,9 @@
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, needs, status, trials
+from helpers import ROOT, command, needs, problems, status, trials
 
 from vega.datasets.mnist import FashionMnist
 
@@ -12,7 +13,18 @@ EXAMPLES = ROOT / "examples"
 def run_example(name, *flags):
     done = command("vega-run", EXAMPLES / name, "-t", "t", *flags)
     assert done.returncode == 0, done.stderr
-    assert all(trial["status"] == "finished" for step in status()["steps"] for trial in step["trials"])
+    assert all(trial["status"] != "failed" for step in status()["steps"] for trial in step["trials"])
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_docs_links_and_whole_pipelines_are_right(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = (page.parent / target if target else page).read_text()
+        assert not anchor or re.search(f"^#+ {anchor.replace('-', ' ')}$", linked, re.IGNORECASE | re.MULTILINE)
+    for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+        Path("pipeline.yml").write_text(block)
+        assert "pipeline:" not in block or problems(strict=True) == []
 
 
 def test_quickstart():
@@ -43,6 +55,15 @@ def test_pareto():
     assert len(trials(0)) == 7
     assert [trial["id"] for trial in trials(1)] == sorted(status()["steps"][0]["best"])
     assert all(trial["performance"]["latency"] > 0 < trial["performance"]["test_f1_score"] for trial in trials(1))
+
+
+@pytest.mark.slow
+def test_early_stopping_shortened():
+    needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
+    short = ["search_algorithm.trials=8", "trainer.epochs=3", "trainer.max_train_steps=10", "trainer.max_valid_steps=2"]
+    run_example("early_stopping.yml", "--workers=1", *(f"--set=tune.{setting}" for setting in short))
+    assert {trial["status"] for trial in trials()} == {"finished", "stopped"}
+    assert all(trial["performance"].get("parameters", 0) < 30_000 for trial in trials())
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ pipeline: [position, rate]
 
 position:
   pipe_step: {type: SearchPipeStep}
-  search_algorithm: {type: RandomSearch, trials: 20, objective_keys: {loss: min}}
+  search_algorithm: {type: AutoSearch, trials: 20, objective_keys: {loss: min}}
   search_space:
     hyperparameters:
       - {key: x, type: FLOAT, range: [-5, 5]}
