@@ -88,7 +88,7 @@ def test_the_likelihoods_gradient_is_right(monkeypatch):
 
     monkeypatch.setattr(process, "minimize", checking)
     points = np.random.default_rng(0).random((40, 4))
-    kernel = process.fit_kernel(points, stats.zscore(np.sin(5 * points[:, 0])), np.array([0, 1, 1, 2]))
+    kernel = process.fit_kernel(points, stats.zscore(np.sin(5 * points[:, 0])), np.array([0, 1, 1, 2]), trend=0.5)
     assert errors[0] < 1e-4
     assert kernel.scales[0] > 5 * kernel.scales[1:].max()
 

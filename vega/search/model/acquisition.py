@@ -10,7 +10,8 @@ from scipy.special import erfcx, ndtr
 
 from vega.search.model.coding import Array
 
-_WARP_OFFSET = 0.1
+_WARP_OFFSET = 0.2
+_EARLY_RESULTS = 12
 _DIRECTIONS, _DRAWS = 48, 6
 _REFERENCE_MARGIN = 0.2
 
@@ -21,22 +22,25 @@ class Warp:
 
     floor: float
     unit: float
-    mean: float
+    zero: float
     deviation: float
 
     @classmethod
-    def of(cls, values: Array) -> "Warp":
+    def of(cls, values: Array, caution: float) -> "Warp":
+        """Zero, which is what the model expects of the unknown, is the average, or with `caution` the upper quartile."""
         best = values.min()
         unit = float(np.median(values) - best) or float(values.max() - best) or 1.0
+        # Where trials can crowd ever closer to the best, their median would have us chase ever smaller gains.
+        unit = max(unit, caution * float(np.median(values[:_EARLY_RESULTS]) - best))
         logs = np.log((values - best) / unit + _WARP_OFFSET)
-        return cls(best, unit, logs.mean(), logs.std() or 1.0)
+        return cls(best, unit, logs.mean() + caution * (np.quantile(logs, 0.75) - logs.mean()), logs.std() or 1.0)
 
     def __call__(self, values: Array) -> Array:
         logs: Array = np.log(np.maximum((values - self.floor) / self.unit + _WARP_OFFSET, _WARP_OFFSET / 100))
-        return (logs - self.mean) / self.deviation
+        return (logs - self.zero) / self.deviation
 
     def undo(self, targets: Array) -> Array:
-        logs = np.minimum(targets * self.deviation + self.mean, 50)
+        logs = np.minimum(targets * self.deviation + self.zero, 50)
         return np.asarray((np.exp(logs) - _WARP_OFFSET) * self.unit + self.floor)
 
 

@@ -60,7 +60,8 @@ class _Line(_Axis):
 
     def mutate(self, codes: Array, steps: Array, rng: Generator) -> Array:
         shifts = steps * rng.standard_normal(len(codes))
-        before, after = self._values(codes), self._values(np.clip(codes + shifts, 0, 1))
+        moved = np.clip(1 - np.abs(1 - np.abs(codes + shifts)), 0, 1)  # reflected, so as not to pile up at the ends
+        before, after = self._values(codes), self._values(moved)
         if self._interval.whole:
             after = np.where(after == before, before + np.sign(shifts), after)
         return self._codes(np.clip(after, self._interval.low, self._interval.high))

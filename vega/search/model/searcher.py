@@ -3,6 +3,7 @@
 A proposal depends only on the results so far and on its own random stream, so a resumed search needs no stored model.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
@@ -27,6 +28,8 @@ from vega.search.space import Sample
 _MOST_MODELLED = 200  # results; beyond that the best, the latest and a spread of the rest
 _MOST_PENDING, _PESSIMISM = 32, 0.3
 _WARM_UP = 6
+_TREND = 0.5
+_SMALL_TO_LARGE_DIGITS = (6, 9)  # of the number of configurations
 _RANDOM_CANDIDATES, _MUTANTS, _PARENTS = 200, 300, 5
 _REFINEMENT_STEPS, _REFINED = (0.3, 0.1), 100
 _CANDIDATES_TRIED = 300
@@ -47,6 +50,9 @@ class ModelSearcher(RandomSearcher):
         super().__init__(problem)
         self._coding = Coding(problem.space)
         self._warm_up = max(2, warm_up or _WARM_UP)
+        # In a small space the best region is soon used up, and optimism about the rest pays. In a large one it would
+        # only send trials to the corners.
+        self._caution = float(np.interp(math.log10(problem.space.size()), _SMALL_TO_LARGE_DIGITS, (0, 1)))
         self._blas = ThreadpoolController()
         self._rows: dict[int, Array] = {}
         self._pending: dict[int, None] = {}
@@ -105,7 +111,10 @@ class ModelSearcher(RandomSearcher):
         if self._kernels[0] != count:
             basis = evidence if count == len(log) else self._evidence(log[:count])
             fitted = [
-                fit_kernel(basis.points, Warp.of(values)(values), self._coding.owners) for values in basis.values.T
+                fit_kernel(
+                    basis.points, Warp.of(values, self._caution)(values), self._coding.owners, self._caution * _TREND
+                )
+                for values in basis.values.T
             ]
             self._kernels = count, fitted
         return self._kernels[1]
@@ -131,7 +140,10 @@ class ModelSearcher(RandomSearcher):
         return _Evidence(rows, self._coding.embed(rows), values[kept], standing[kept], feasible[kept])
 
     def _scorer(self, evidence: _Evidence, kernels: list[Kernel], rng: Generator) -> Callable[[Array], Array]:
-        objectives, warps = len(self._problem.objectives), [Warp.of(values) for values in evidence.values.T]
+        objectives, warps = (
+            len(self._problem.objectives),
+            [Warp.of(values, self._caution) for values in evidence.values.T],
+        )
         models = [
             Posterior(k, evidence.points, warp(v)) for k, warp, v in zip(kernels, warps, evidence.values.T, strict=True)
         ]
@@ -141,19 +153,21 @@ class ModelSearcher(RandomSearcher):
             points = self._coding.embed(np.array(pending))
             assumed = [mean + _PESSIMISM * deviation for mean, deviation in (model.predict(points) for model in models)]
             models = [model.assuming(points, targets) for model, targets in zip(models, assumed, strict=True)]
+        seen, believed = warps[0](achieved[:, 0]), models[0].predict(evidence.points[evidence.feasible])[0]
+        best = np.interp(self._caution, (0, 1), (seen.min(), believed.min())) if len(achieved) else 0.0
         gain = None
         if objectives > 1 and len(achieved):
             gain = HypervolumeGain(achieved[non_dominated(achieved)], achieved, rng)
 
         def score(points: Array) -> Array:
-            predictions = [model.predict(points) for model in models]
+            predictions = [model.predict(points, 1 - self._caution) for model in models]
             total = np.zeros(len(points))
             for (mean, deviation), warp in zip(predictions[objectives:], warps[objectives:], strict=True):
                 total += log_ndtr((warp(np.zeros(1)) - mean) / deviation)
             if gain:
                 return total + gain(predictions[:objectives], warps[:objectives])
             if len(achieved):
-                return total + log_expected_improvement(*predictions[0], warps[0](achieved[:, 0]).min())
+                return total + log_expected_improvement(*predictions[0], best)
             return total + np.log(predictions[0][1])  # nothing has worked yet, so explore
 
         return score
