@@ -87,3 +87,18 @@ def test_torch_is_seeded_even_for_the_trial_that_first_imports_it():
     write("@trainer\ndef fit(trial):\n import torch\n return torch.rand(1)", hpo=search(2, seed=4))
     first, second = run().trials
     assert first.performance == second.performance
+
+
+def test_a_worker_is_replaced_after_a_cuda_error_but_not_after_another():
+    code = """
+    @trainer
+    def fit(trial):
+        log("pids", os.getpid())
+        if trial.id < 3:
+            raise RuntimeError("CUDA error: device-side assert triggered" if trial.id == 2 else "plain")
+        return 1
+    """
+    write(code)
+    run()
+    first, second, third = lines("pids")
+    assert first == second != third

@@ -115,6 +115,8 @@ class LocalPool(Executor):
         assert trial is not None
         if not isinstance(message, Started | EpochEnded):
             worker.trial = None
+        if isinstance(message, Failed) and "CUDA error" in message.error:  # it would fail every later trial too
+            self._remove(slot).end()
         reply = listener(trial, message)
         if isinstance(message, EpochEnded):
             with suppress(OSError):
@@ -126,7 +128,7 @@ class LocalPool(Executor):
         if worker.trial is None:
             return
         number = -status if status < 0 else status - SIGNAL_BASE
-        if number not in signal.valid_signals() or number > signal.SIGSYS:
+        if number not in set(signal.Signals):
             cause = f"the worker exited with status {status}"
         else:
             cause = f"the worker was killed by {signal.Signals(number).name}"

@@ -27,7 +27,7 @@ class Warp:
 
     @classmethod
     def of(cls, values: Array, caution: float) -> "Warp":
-        """Zero, which is what the model expects of the unknown, is the average, or with `caution` the upper quartile."""
+        """Zero, which the model expects of the unknown, is the average, or with `caution` the upper quartile."""
         best = values.min()
         unit = float(np.median(values) - best) or float(values.max() - best) or 1.0
         # Where trials can crowd ever closer to the best, their median would have us chase ever smaller gains.
