@@ -80,7 +80,7 @@ class Narrowing:
 def test_a_rejected_candidate_costs_no_trial():
     steps = {name: digits_search(WIDTHS, with_train=False) for name in ("AutoSearch", "Narrowing")}
     for name, step in steps.items():
-        step["search_algorithm"] |= {"type": name, "trials": 8}
+        step["search_algorithm"] |= {"type": name, "trials": 8, "constraints": "latency > 0"}  # so it is measured
     write(WIDER, general={"quota": "parameters < 5300"}, **steps)
     for step in run().steps.values():
         assert sorted(trial.performance["parameters"] for trial in step.trials) == [

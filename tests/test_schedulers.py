@@ -32,6 +32,14 @@ def test_early_stopping_keeps_the_best_third_so_far():
     assert lengths("EarlyStopping", [5, 6, 4, 7, 4.5, 1]) == [9, 1, 9, 1, 3, 9]
 
 
+def test_a_constraint_that_is_known_only_at_the_end_does_not_keep_trials_from_stopping():
+    def model(job, epoch):
+        return 1, {"loss": job.trial} | ({"size": 1} if epoch == 8 else {})
+
+    algorithm = {"trials": 9, "objective_keys": "loss", "constraints": "size < 2"}
+    assert [trial.epochs for trial in simulate(model, ROWS, algorithm, epochs=9).trials] == [9] + [1] * 8
+
+
 def test_halving_promotes_as_soon_as_it_is_earned_and_someone_always_finishes():
     assert lengths("SuccessiveHalving", [9, 8, 7, 6, 5, 4, 1, 2, 3]) == [1, 1, 3, 3, 9, 9, 9, 9, 3]
     assert lengths("SuccessiveHalving", [2, 1]) == [1, 9]

@@ -42,28 +42,22 @@ def show_status(status: dict[str, Any]) -> None:
         trials = step["trials"]
         counts = ", ".join(f"{count} {name}" for name, count in Counter(trial["status"] for trial in trials).items())
         planned = f" of {step['planned_trials']} planned" if (step["planned_trials"] or 0) > len(trials) else ""
-        _print(
-            f"\n{step['name']}: {step['status']}"
-            + (f" after {show_seconds(step['seconds'])}; {counts}{planned}" if trials else "")
-        )
-        for line in filter(None, [step["message"]]):
-            _print(f"  {line}")
+        so_far = f" after {show_seconds(step['seconds'])}; {counts}{planned}" if trials else ""
+        _print(f"\n{step['name']}: {step['status']}{so_far}")
+        if step["message"]:
+            _print(f"  {step['message']}")
         shown = trials[-_TRIALS_SHOWN:]
-        rows = [
-            [
-                t["id"],
-                t["status"],
-                t["epochs"],
-                show_seconds(t["seconds"]),
-                (t["error"] or show_values(t["performance"])).partition("\n")[0],
-                show_values(t["hps"]),
-            ]
-            for t in shown
-        ]
+        rows = [_trial_row(trial) for trial in shown]
         if rows:
             title = f"The last {len(shown)} trials; --json has them all" if len(shown) < len(trials) else ""
             _table(title, ["trial", "status", "epochs", "time", "result", "hyperparameters"], rows)
         _show_models(status, step)
+
+
+def _trial_row(trial: dict[str, Any]) -> list[Any]:
+    result = (trial["error"] or show_values(trial["performance"])).partition("\n")[0]
+    time = show_seconds(trial["seconds"])
+    return [trial["id"], trial["status"], trial["epochs"], time, result, show_values(trial["hps"])]
 
 
 def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:

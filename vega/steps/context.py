@@ -25,6 +25,7 @@ class Outlook:
     candidates: list[Candidate] = field(default_factory=lambda: [UNKNOWN_MODEL])  # like those it will hand on
     objectives: Objectives = field(default_factory=dict)
     constraints: list[str] = field(default_factory=list)
+    limited: list[str] = field(default_factory=list)
     epochs: int | None = 1
     planned_trials: int | None = None
     samples: dict[str, int] = field(default_factory=dict)

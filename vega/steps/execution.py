@@ -30,7 +30,13 @@ def run_trials(
     assert folder is not None
     objectives = context.outlook.objectives
     setup = StepSetup(
-        name=context.name, role=role, section=section, general=general, objectives=objectives, folder=folder
+        name=context.name,
+        role=role,
+        section=section,
+        general=general,
+        objectives=objectives,
+        folder=folder,
+        limited=context.outlook.limited,
     )
     parallel = general.parallel_search if role is Role.SEARCH else general.parallel_fully_train
     planned = strategy.planned_trials

@@ -14,6 +14,7 @@ from vega.report.progress import show_value
 from vega.report.ranking import is_finite
 from vega.report.records import Metrics, Objectives, Status, TrialRecord
 from vega.search.space import MAX_DRAWS, Sample, Space, sample_key
+from vega.steps.search_setup import default_direction
 from vega.trainer.job import Role
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, resolve
@@ -79,8 +80,11 @@ class Limits:
     target_met: bool = False
 
     @classmethod
-    def of(cls, quota: Quota, step: str, directions: Objectives) -> "Limits":
-        target = (*quota.target, directions.get(quota.target[0]) == "min") if quota.target else None
+    def of(cls, quota: Quota, step: str, objectives: Objectives) -> "Limits":
+        target = None
+        if quota.target:
+            name, goal = quota.target
+            target = name, goal, objectives.get(name, default_direction(name)) == "min"
         return cls(quota.hours.get(step, math.inf) * 3600, quota.trials.get(step, math.inf), target)
 
     def observe(self, trial: TrialRecord) -> None:

@@ -19,7 +19,7 @@ from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, section_with_files
 from vega.steps.quota import Limits, Screen
-from vega.steps.search_setup import SearchSetup, default_direction, fill_outlook, read_objectives, read_search
+from vega.steps.search_setup import SearchSetup, fill_outlook, read_objectives, read_search
 from vega.steps.starting_points import check_warm_start, split_earlier
 from vega.steps.trial_check import SECTIONS, check_sections, check_trials
 from vega.steps.trial_folders import clean_search
@@ -43,11 +43,9 @@ class SearchPipeStep(PipeStep):
             section = _continuing(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
             context = replace(context, inherited_hps=inheritable(best.hps))
         quota = read_quota(context.general.quota, Findings())
-        directions = {
-            name: default_direction(name) for name, _ in filter(None, [quota.target])
-        } | context.outlook.objectives
         strategy = strategy_for(context, Screen(quota, section, {}))
-        trials = run_trials(context, section, Role.SEARCH, strategy, limits=Limits.of(quota, context.name, directions))
+        limits = Limits.of(quota, context.name, context.outlook.objectives)
+        trials = run_trials(context, section, Role.SEARCH, strategy, limits=limits)
         front = publish_front(context, trials)
         if context.general.clean_worker_dir and context.reports.folder:
             clean_search(context.reports.folder, context.name, [trial.id for trial in front])
@@ -119,7 +117,9 @@ def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan:
     outlook.quota = [*(bound.text for bound in quota.bounds), *["model_valid"] * quota.model_valid] or None
     outlook.limits = [quota.hours.get(context.name), quota.trials.get(context.name), list(quota.target or ())]
     named = [(bound.name, section["search_algorithm"]["constraints"]) for bound in setup.constraints]
-    for name, place in named + ([(quota.target[0], node["target"]["type"])] if quota.target else []):
+    named += [(quota.target[0], node["target"]["type"])] if quota.target else []
+    outlook.limited = [name for name, _ in named]
+    for name, place in named:
         if not plan.runs_users_code and name not in plan.metrics():
             findings.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
     if quota.screens_networks and not plan.metrics():

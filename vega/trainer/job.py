@@ -1,6 +1,6 @@
 """A unit of work for a trainer, and the messages that it sends back to the driver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -31,6 +31,7 @@ class StepSetup:
     general: GeneralSettings
     objectives: Objectives
     folder: TaskFolder | None
+    limited: Collection[str] = ()  # further metrics that the search needs, for a constraint or a target
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -124,6 +124,9 @@ class ModelSearcher(RandomSearcher):
         log = log[np.sort(len(log) - 1 - np.unique(log[::-1, 0], return_index=True)[1])]
         reached, values = log[:, 1], np.clip(log[:, 2:], -1e150, 1e150)
         feasible = (reached >= 0) & (values[:, objectives:] <= 0).all(1)
+        for column in values.T[objectives:]:  # a stopped trial has not measured such things as its size
+            if not np.isnan(column).all():
+                column[np.isnan(column) & (reached >= 0) & (reached < _FULL_LENGTH)] = np.nanmedian(column)
         for column in values.T:  # a failure counts as the worst result
             column[np.isnan(column)] = np.nanmax(column, initial=0.0 if np.isnan(column).all() else -np.inf)
         if len(np.unique(reached[reached >= 0])) > 1:

@@ -34,7 +34,8 @@ class _Stopper(Scheduler):
 
     def should_stop(self, trial: int, epoch: int, metrics: Metrics) -> bool:
         found = costs(metrics, self._problem.objectives)
-        if found is None or not all(bound.holds(metrics.get(bound.name)) for bound in self._problem.constraints):
+        known = [bound for bound in self._problem.constraints if bound.name in metrics]
+        if found is None or not all(bound.holds(metrics[bound.name]) for bound in known):
             return False  # it is no yardstick for others, and theirs is not its problem
         seen = self._seen[epoch + 1]
         better = bisect.bisect_left(seen, found[0])

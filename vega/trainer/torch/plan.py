@@ -30,9 +30,8 @@ from vega.trainer.torch.parts import Part, plan_loss, plan_optimizer, plan_part
 from vega.trainer.torch.rehearsal import rehearse
 from vega.trainer.torch.replay import PbtTrainerCallback
 from vega.trainer.torch.schedule import SchedulePlan, plan_schedule
-from vega.trainer.torch.statistics import measure_untrained
+from vega.trainer.torch.statistics import SIZE_METRICS, measure_untrained
 
-SIZE_METRICS = ("parameters", "macs", "params", "flops")
 _VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
 _LOSS_PARAMS = {"label_smoothing": "label_smoothing", "class_weights": "weight", "class_weight": "weight"}
 

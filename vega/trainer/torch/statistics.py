@@ -8,15 +8,17 @@ from torch import nn
 from vega.errors import TrialFailed, describe
 from vega.networks.assembly import build_module, call, evaluating, item_shape
 from vega.networks.blueprint import Blueprint, DataShape, describe_layers, is_described
-from vega.report.records import Metrics, Objectives
+from vega.report.records import Metrics
 from vega.seeding import PrivateRandomness
 from vega.trainer.torch.batches import batch_length, split_batch
 from vega.trainer.torch.device import to_channels_last, try_channels_last
 from vega.trainer.torch.evaluator import measure_latency
 
+SIZE_METRICS = ("parameters", "macs", "params", "flops")
+
 
 def model_size(
-    model: nn.Module, network: Blueprint | None, shape: DataShape, batch: Any, objectives: Objectives
+    model: nn.Module, network: Blueprint | None, shape: DataShape, batch: Any, needed: set[str]
 ) -> tuple[Metrics, dict[str, str]]:
     """Return the metrics, and for any that could not be measured the reason."""
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -30,8 +32,8 @@ def model_size(
             macs = trace_macs(model, split_batch(batch)[0], batch_length(batch))
         except Exception as error:
             notes["macs"] = f"unavailable: {describe(error)}"
-            if objectives.keys() & {"macs", "flops"}:
-                raise TrialFailed(f"the MACs are an objective, but {notes['macs']}") from error
+            if needed & {"macs", "flops"}:
+                raise TrialFailed(f"the MACs are an objective or have a limit, but are {notes['macs']}") from error
     return _in_all_units(parameters, macs), notes
 
 
@@ -46,7 +48,7 @@ def measure_untrained(network: Blueprint, classes: int | None, batch: Any, names
         model = build_module(network, shape, inputs)
         with evaluating(model):
             call(model, inputs)
-        found = model_size(model, network, shape, batch, dict.fromkeys(names, "min"))[0]
+        found = model_size(model, network, shape, batch, names)[0]
         if "latency" in names:
             inputs = to_channels_last(inputs) if try_channels_last(model, inputs) else inputs
             found["latency"] = measure_latency(model, inputs, torch.device("cpu"))

@@ -30,7 +30,7 @@ from vega.trainer.torch.evaluator import measure_latency
 from vega.trainer.torch.parts import build_loss, build_optimizer
 from vega.trainer.torch.plan import TorchPlan, plan_torch
 from vega.trainer.torch.schedule import Schedule
-from vega.trainer.torch.statistics import model_size
+from vega.trainer.torch.statistics import SIZE_METRICS, model_size
 
 _VEGAS_MIXUP_ALPHA = 0.1
 
@@ -219,7 +219,10 @@ class Trainer(TrainerBase):
         return torch.autocast(self.device.type, self._amp, enabled=self._amp is not None)
 
     def _forward(self, inputs: Any) -> Any:
-        return call(self.model, to_channels_last(inputs) if self._channels_last else inputs)
+        return call(self.model, self._laid_out(inputs))
+
+    def _laid_out(self, inputs: Any) -> Any:
+        return to_channels_last(inputs) if self._channels_last else inputs
 
     def _after_epoch(self, validation: Metrics | None) -> None:
         watched = None
@@ -237,9 +240,8 @@ class Trainer(TrainerBase):
     def _stateful(self) -> dict[str, Any]:
         """In the order of loading: replaying the schedule moves the rates, which the optimiser's state then fixes."""
         parts = {"weight": self.model, "lr_scheduler": self._schedule, "optimizer": self.optimizer}
-        return (
-            parts | {"scaler": self._scaler} | ({"loss": self.loss} if isinstance(self.loss, torch.nn.Module) else {})
-        )
+        loss = {"loss": self.loss} if isinstance(self.loss, torch.nn.Module) else {}
+        return parts | {"scaler": self._scaler} | loss
 
     def _write_checkpoint(self, path: Path, progress: dict[str, Any]) -> None:
         checkpoint.write(path, self._stateful(), progress)
@@ -248,39 +250,33 @@ class Trainer(TrainerBase):
         return checkpoint.read(path, self._stateful())
 
     def _conclude(self) -> Finished:
-        """Measure the final model and save its weights."""
+        """Score and measure the final model, and save its weights."""
         plan, settings, searching = self._plan, self._settings, self._plan.recipe.role is Role.SEARCH
         performance = as_metrics(self.performance or self.best_performance or {})
         if self.model is None:  # a subclass that does everything itself
             return Finished(performance)
         self._build_missing()
         seed_globals(derive_seed(self.seed, "conclusion"))
-        unscored = not plan.trains or (
-            searching and plan.evaluator and (plan.evaluator_metrics or not settings.validates)
-        )
-        if unscored and self.valid_loader is not None:
+        evaluator_adds = searching and plan.evaluator and (plan.evaluator_metrics or not settings.validates)
+        if (evaluator_adds or not plan.trains) and self.valid_loader is not None:
             performance |= self._score(self.valid_loader, plan.new_metrics(searching), self._valid_batches)
         if not searching:
-            performance |= {f"test_{name}": value for name, value in self._score_test().items()}
-        objectives = self._context.setup.objectives
-        notes: dict[str, str] = {}
-        if settings.model_statistics or objectives.keys() & {"parameters", "macs", "params", "flops"}:
-            size, notes = model_size(
-                self.model,
-                plan.network if self.model is self._described else None,
-                self._shape,
-                self._sample,
-                objectives,
-            )
-            performance |= size
-        if settings.calc_latency or "latency" in objectives or (plan.evaluator and plan.evaluator.evaluate_latency):
-            inputs = split_batch(next(iter(self._loader(self._data.val))))[0]
-            performance["latency"] = measure_latency(
-                self.model, to_channels_last(inputs) if self._channels_last else inputs, self.device
-            )
+            scores = self._score(self._loader(self._data.test), plan.new_metrics(with_evaluator=True))
+            performance |= {f"test_{name}": value for name, value in scores.items()}
+        costs, notes = self._measure_costs()
         if (settings.save_checkpoint or not searching) and not self._paused:
             write_tensors(Path(self.weights_file), snapshot_weights(self.model))
-        return Finished(performance, self._shape.to_json(), notes, self._paused)
+        return Finished(performance | costs, self._shape.to_json(), notes, self._paused)
 
-    def _score_test(self) -> Metrics:
-        return self._score(self._loader(self._data.test), self._plan.new_metrics(with_evaluator=True))
+    def _measure_costs(self) -> tuple[Metrics, dict[str, str]]:
+        plan, setup = self._plan, self._context.setup
+        needed = {*setup.objectives, *setup.limited}
+        costs: Metrics = {}
+        notes: dict[str, str] = {}
+        if self._settings.model_statistics or needed & set(SIZE_METRICS):
+            network = plan.network if self.model is self._described else None
+            costs, notes = model_size(self.model, network, self._shape, self._sample, needed)
+        if self._settings.calc_latency or "latency" in needed or (plan.evaluator and plan.evaluator.evaluate_latency):
+            inputs = split_batch(next(iter(self._loader(self._data.val))))[0]
+            costs["latency"] = measure_latency(self.model, self._laid_out(inputs), self.device)
+        return costs, notes
