@@ -135,3 +135,19 @@ def test_optuna_samplers_by_name_and_the_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(vega.ConfigError, match="pip install 'optuna"):
         vega.optimize(bowl, BOX, algorithm="OptunaSearch")
+
+
+def test_a_sampler_that_runs_out():
+    algorithm = {"type": "OptunaSearch", "sampler": "BruteForceSampler"}
+    assert (
+        len(vega.optimize(lambda hps: 0, [{"key": "n", "type": "INT", "range": [3]}], algorithm=algorithm).trials) == 4
+    )
+
+
+def test_a_warm_start_and_a_target_heed_the_constraints():
+    step = search(None, [{"key": "x", "type": "ORDINAL", "range": [9, 1, 4]}], "GridSearch")
+    step["search_algorithm"]["constraints"] = "size < 5"
+    code = "@trainer\ndef fit(trial): return {'loss': -trial.hps['x'], 'size': trial.hps['x']}"
+    write(code, general={"quota": {"target": {"type": "loss", "value": -3}}}, first=step, second=step)
+    result = run(overrides={"second.search_algorithm.warm_start": {"step": "first"}})
+    assert [[trial.hps["x"] for trial in step.trials] for step in result.steps.values()] == [[9, 1, 4], [4]]

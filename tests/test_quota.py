@@ -6,6 +6,10 @@ import vega
 from vega.config.findings import raising
 from vega.config.node import Node
 from vega.config.quota import read_quota
+from vega.search.algorithms import RandomSearch
+from vega.search.parameters import Interval
+from vega.search.problem import SearchProblem
+from vega.search.space import Space
 from vega.steps.quota import Screen
 
 WIDTHS = [{"key": "network.widths", "type": "INT", "range": [1, 40]}]
@@ -102,3 +106,10 @@ def test_trial_count_target_and_duration_end_a_search():
 def test_a_function_trainer_has_no_network_to_screen():
     write(BOWL, general={"quota": "params < 1"})
     assert "has a function trainer" in problems()[0]
+
+
+def test_a_tight_quota_does_not_end_a_search_early():
+    space = Space({"x": Interval(0, 1), "y": Interval(0, 1)})
+    problem = SearchProblem(space=space, objectives={"loss": "min"}, admits=lambda sample, desc: sample["x"] < 0.001)
+    strategy = RandomSearch(trials=20).strategy(problem)
+    assert all(strategy.ask().hps["x"] < 0.001 for _ in range(20))

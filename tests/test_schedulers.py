@@ -40,6 +40,45 @@ def test_a_constraint_that_is_known_only_at_the_end_does_not_keep_trials_from_st
     assert [trial.epochs for trial in simulate(model, ROWS, algorithm, epochs=9).trials] == [9] + [1] * 8
 
 
+@pytest.mark.parametrize("scheduler", ["EarlyStopping", "SuccessiveHalving", "Hyperband", "Population"])
+def test_schedulers_favour_trials_within_the_constraints(scheduler):
+    algorithm = {
+        "type": "RandomSearch",
+        "trials": 12,
+        "scheduler": scheduler,
+        "constraints": "size < 0",
+        "objective_keys": "loss",
+    }
+    result = simulate(lambda job, epoch: (1, {"loss": -job.hps["x"], "size": job.hps["x"]}), [X], algorithm, epochs=9)
+    assert result.best_hps["x"] == max(trial.hps["x"] for trial in result.trials if trial.hps["x"] < 0)
+
+
+def test_a_rungs_leader_finishes_even_if_the_rung_is_too_small_to_promote_it():
+    assert lengths("SuccessiveHalving", [5, 6, 7, 4, 8, 9, 9, 9, 9, 1])[-1] == 9
+
+
+def test_a_function_that_does_not_report_is_not_taken_for_finished_at_a_pause():
+    step = search(3, epochs=9)
+    step["search_algorithm"]["scheduler"] = "SuccessiveHalving"
+    write("@trainer\ndef fit(trial): return {'loss': trial.id, 'ran': len(list(trial.epochs))}", hpo=step)
+    assert [(t.status, t.performance["ran"]) for t in run().trials] == [("finished", 9), ("stopped", 1), ("stopped", 1)]
+
+
+def test_after_the_duration_only_a_populations_leader_goes_on():
+    step = search(4, epochs=5)
+    step["search_algorithm"]["scheduler"] = "Population"
+    code = """
+    @trainer
+    def fit(trial):
+        for epoch in trial.epochs:
+            time.sleep(4 if (trial.id, epoch) == (2, 0) else 0)
+            trial.report(epoch, loss=-trial.id)
+    """
+    write(code, general={"quota": {"restrict": {"duration": {"hpo": 4 / 3600}}}}, hpo=step)
+    *others, leader = run().trials
+    assert (leader.epochs, {trial.epochs for trial in others} <= {1}) == (5, True)
+
+
 def test_halving_promotes_as_soon_as_it_is_earned_and_someone_always_finishes():
     assert lengths("SuccessiveHalving", [9, 8, 7, 6, 5, 4, 1, 2, 3]) == [1, 1, 3, 3, 9, 9, 9, 9, 3]
     assert lengths("SuccessiveHalving", [2, 1]) == [1, 9]

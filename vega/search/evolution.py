@@ -61,6 +61,4 @@ class EvolutionSearcher(RandomSearcher):
             genes, other = (members[min(rng.choices(range(len(members)), k=2))][1] for _ in range(2))
             if rng.random() < _CROSSOVER_PROBABILITY:
                 genes = genes | {key: value for key, value in other.items() if rng.random() < 0.5}
-        genes = space.complete(genes, rng)
-        key = rng.choice(list(genes))
-        return space.complete(genes | {key: space.parameters[key].mutate(genes[key], rng)}, rng)
+        return space.mutate(space.complete(genes, rng), rng)

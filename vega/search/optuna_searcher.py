@@ -1,5 +1,6 @@
 """Any Optuna sampler as a searcher."""
 
+import importlib.util
 import warnings
 from random import Random
 from typing import Any
@@ -32,6 +33,8 @@ class OptunaSearcher(RandomSearcher):
         names = {name.lower(): name for name in optuna.samplers.__all__ if name.endswith("Sampler")}
         if (name := names.get(sampler.lower().removesuffix("sampler") + "sampler")) is None:
             raise SettingError("sampler", f"Optuna has no sampler '{sampler}'{suggestion(sampler, names.values())}")
+        if name == "CmaEsSampler" and importlib.util.find_spec("cmaes") is None:
+            raise SettingError("sampler", "needs a further package; run: pip install cmaes")
         cls = getattr(optuna.samplers, name)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings():
@@ -40,6 +43,8 @@ class OptunaSearcher(RandomSearcher):
             self._study = optuna.create_study(
                 sampler=cls(**seed | params), directions=["minimize"] * len(problem.objectives)
             )
+        # Samplers that run out call this, which works only within `optimize`. Their repeats tell us the same.
+        self._study.stop = lambda: None  # type: ignore[method-assign]
         self._asked: tuple[Any, Sample] | None = None
         self._open: dict[int, Any] = {}
 

@@ -23,10 +23,14 @@ class Pairing(Strategy):
 
     def ask(self) -> Order | Idle:
         can_start = self.may_start and self._started < self._limit and not self._exhausted
+        self._scheduler.out_of_time = self.out_of_time
         order = self._scheduler.continuation(can_start)
         if order is None and can_start:
             if (sample := self._propose()) is None:
                 self._exhausted = True
+                self._problem.warn(
+                    f"after {self._started} trials, no untried configuration is allowed and within the quota"
+                )
                 return self.ask()
             order = self._scheduler.start(self._started + 1, sample)
         if order is None:

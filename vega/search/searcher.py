@@ -1,6 +1,8 @@
 """A searcher proposes what to try. The random one is also what the others fall back on."""
 
 from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
 from random import Random
 
 from vega.report.records import TrialRecord
@@ -30,6 +32,7 @@ class RandomSearcher(Searcher):
     def __init__(self, problem: SearchProblem, repeats: bool = False) -> None:
         self._problem, self._repeats = problem, repeats
         self._taken: set[str] = set()
+        self._recent: deque[Sample] = deque(maxlen=100)
 
     def propose(self, rng: Random) -> Sample | None:
         space = self._problem.space
@@ -37,13 +40,22 @@ class RandomSearcher(Searcher):
         for _ in range(int(min(MAX_DRAWS, 10 * space.size())) if listable else MAX_DRAWS):
             if self.is_usable(sample := space.draw(rng)):
                 return sample
+        if not listable:
+            return next(filter(self.is_usable, self._last_resorts(rng)), None)
         # Nearly all are taken, so look for the rest one by one.
-        left = list(filter(self.is_usable, space.samples())) if listable else []
+        left = list(filter(self.is_usable, space.samples()))
         return rng.choice(left) if left else None
+
+    def _last_resorts(self, rng: Random) -> Iterator[Sample]:
+        """For a tight quota: neighbours of what it has admitted, or at first the draws that the check found one in."""
+        space, checked = self._problem.space, Random(0)
+        for _ in range(MAX_DRAWS):
+            yield space.mutate(rng.choice(self._recent), rng) if self._recent else space.draw(checked)
 
     def is_usable(self, sample: Sample) -> bool:
         is_new = self._repeats or sample_key(sample) not in self._taken
         return is_new and not self._problem.space.is_forbidden(sample) and self._problem.admits(sample, None)
 
     def adopt(self, trial: int, sample: Sample) -> None:
+        self._recent.append(sample)
         self._taken.add(sample_key(sample))

@@ -62,6 +62,11 @@ class Space:
                 sample[key] = given[key] if key in given else parameter.draw(rng)
         return sample
 
+    def mutate(self, sample: Sample, rng: Random) -> Sample:
+        """Change one value. The result may be forbidden."""
+        key = rng.choice(list(sample))
+        return self.complete(sample | {key: self.parameters[key].mutate(sample[key], rng)}, rng)
+
     def draw(self, rng: Random) -> Sample:
         for _ in range(MAX_DRAWS):
             if not self.is_forbidden(sample := self.complete({}, rng)):

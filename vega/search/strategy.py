@@ -34,6 +34,7 @@ class Strategy(ABC):
     planned_trials: int | None = None
     uses_trial_folders = False  # it may read a finished trial's files or continue it, so those must be in place
     may_start = True  # cleared when a limit of the step is reached; paused trials may still go on
+    out_of_time = False  # set if that limit is the duration
 
     @abstractmethod
     def ask(self) -> Order | Idle: ...

@@ -16,15 +16,24 @@ from vega.config.values import Count
 from vega.errors import SettingError
 from vega.search.algorithms import Algorithm, model_searcher
 from vega.search.problem import SearchProblem
-from vega.search.schedulers.base import Scheduler
+from vega.search.schedulers.base import FullLength, Scheduler
 from vega.search.schedulers.halving import Halving
 from vega.search.schedulers.population import Rounds
 from vega.search.schedulers.stopping import Eta
 from vega.search.searcher import RandomSearcher, Searcher
+from vega.search.strategy import Strategy
 
 Budget = Annotated[int, Field(ge=-1, le=10**9)]
 _NO_BUDGET = -1
 _MODEL_KEYS = vega_keys(no_effect="tuner prob_crossover prob_mutatation")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SetsEpochs(Algorithm):
+    def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
+        if problem.epochs is None and scheduler is None:
+            problem.warn(f"{type(self).__name__} sets the epochs itself, so searching trainer.epochs has no effect")
+        return super().strategy(problem, scheduler)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +73,7 @@ class AshaPolicy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AshaHpo(Algorithm):
+class AshaHpo(_SetsEpochs):
     """Random proposals under asynchronous successive halving."""
 
     policy: AshaPolicy = AshaPolicy()
@@ -126,7 +135,7 @@ class BohbPolicy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BohbHpo(Algorithm):
+class BohbHpo(_SetsEpochs):
     """Model-based proposals under Hyperband."""
 
     policy: BohbPolicy = BohbPolicy()
@@ -182,7 +191,7 @@ class PbtPolicy:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PBTHpo(Algorithm):
+class PBTHpo(_SetsEpochs):
     """Population-based training. A later fully-train step replays the winner's schedule of optimiser values."""
 
     policy: PbtPolicy = PbtPolicy()

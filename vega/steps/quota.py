@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -11,9 +12,10 @@ from vega.config.node import Node
 from vega.config.quota import Quota
 from vega.errors import InputError, describe
 from vega.report.progress import show_value
-from vega.report.ranking import is_finite
-from vega.report.records import Metrics, Objectives, Status, TrialRecord
+from vega.report.ranking import pareto_front
+from vega.report.records import Metrics, TrialRecord
 from vega.search.space import MAX_DRAWS, Sample, Space, sample_key
+from vega.steps.context import Outlook
 from vega.steps.search_setup import default_direction
 from vega.trainer.job import Role
 from vega.trainer.planning import plan_trial
@@ -77,18 +79,21 @@ class Limits:
     seconds: float = math.inf
     trials: float = math.inf
     target: tuple[str, float, bool] | None = None  # metric, value, and whether lower is better
+    constraints: Sequence[str] = ()
     target_met: bool = False
 
     @classmethod
-    def of(cls, quota: Quota, step: str, objectives: Objectives) -> "Limits":
+    def of(cls, quota: Quota, step: str, outlook: Outlook) -> "Limits":
         target = None
         if quota.target:
             name, goal = quota.target
-            target = name, goal, objectives.get(name, default_direction(name)) == "min"
-        return cls(quota.hours.get(step, math.inf) * 3600, quota.trials.get(step, math.inf), target)
+            target = name, goal, outlook.objectives.get(name, default_direction(name)) == "min"
+        return cls(
+            quota.hours.get(step, math.inf) * 3600, quota.trials.get(step, math.inf), target, outlook.constraints
+        )
 
     def observe(self, trial: TrialRecord) -> None:
-        if self.target and trial.status is Status.FINISHED and is_finite(trial.performance.get(self.target[0])):
+        if self.target and pareto_front([trial], {self.target[0]: "min"}, self.constraints):  # that is, it could win
             name, goal, lower_is_better = self.target
             self.target_met |= trial.performance[name] <= goal if lower_is_better else trial.performance[name] >= goal
 

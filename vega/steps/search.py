@@ -20,7 +20,7 @@ from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, section_with_files
 from vega.steps.quota import Limits, Screen
 from vega.steps.search_setup import SearchSetup, fill_outlook, read_objectives, read_search
-from vega.steps.starting_points import check_warm_start, split_earlier
+from vega.steps.starting_points import check_warm_start, with_earlier
 from vega.steps.trial_check import SECTIONS, check_sections, check_trials
 from vega.steps.trial_folders import clean_search
 from vega.trainer.job import Role
@@ -44,7 +44,7 @@ class SearchPipeStep(PipeStep):
             context = replace(context, inherited_hps=inheritable(best.hps))
         quota = read_quota(context.general.quota, Findings())
         strategy = strategy_for(context, Screen(quota, section, {}))
-        limits = Limits.of(quota, context.name, context.outlook.objectives)
+        limits = Limits.of(quota, context.name, context.outlook)
         trials = run_trials(context, section, Role.SEARCH, strategy, limits=limits)
         front = publish_front(context, trials)
         if context.general.clean_worker_dir and context.reports.folder:
@@ -86,19 +86,18 @@ def strategy_for(context: StepContext, screen: Screen | None = None) -> Strategy
         setup = read_search(context.section, findings)[0]
     assert setup is not None
     objectives, folder = context.outlook.objectives, context.reports.folder
-    records = setup.warm_start.trials(context.reports) if setup.warm_start else []
-    best_before, earlier = split_earlier(records, setup.space, objectives)
     problem = SearchProblem(
         space=setup.space,
         objectives=objectives,
         seed=context.seed,
         epochs=context.outlook.epochs,
         constraints=setup.constraints,
-        initial=setup.initial + best_before,
-        earlier=earlier,
+        initial=setup.initial,
         warn=context.progress.warning,
     )
     problem = replace(problem, admits=screen.admits) if screen else problem
+    if setup.warm_start:
+        problem = with_earlier(problem, setup.warm_start.trials(context.reports))
     return setup.strategy(problem, lambda trial: vega_fields(context.name, trial, objectives, folder))
 
 

@@ -14,6 +14,7 @@ from vega.errors import SettingError
 from vega.report.ranking import costs, pareto_front
 from vega.report.records import Objectives, Status, TrialRecord
 from vega.report.server import ReportServer
+from vega.search.problem import SearchProblem
 from vega.search.space import Sample, Space
 from vega.steps.context import CheckContext
 
@@ -59,13 +60,13 @@ def check_warm_start(source: WarmStart, node: Node, space: Space, context: Check
                 context.findings.error(node, f"none of its {len(trials)} trials lies in this space and has {wanted}")
 
 
-def split_earlier(
-    trials: list[TrialRecord], space: Space, objectives: Objectives
-) -> tuple[list[Sample], list[TrialRecord]]:
-    """Return the best configurations, to be trained again so that this task has their models, and the other records."""
-    usable = _usable(trials, space, objectives)
-    best = pareto_front(usable, objectives)[:_MOST_REPEATED]
-    return [trial.hps for trial in best], [trial for trial in usable if all(trial.hps != other.hps for other in best)]
+def with_earlier(problem: SearchProblem, trials: list[TrialRecord]) -> SearchProblem:
+    """Put the best configurations first, so that this task has their models, and add the other records."""
+    usable = _usable(trials, problem.space, problem.objectives)
+    admitted = (trial for trial in usable if problem.admits(trial.hps, None))
+    front = pareto_front(admitted, problem.objectives, [bound.text for bound in problem.constraints])
+    best = [trial.hps for trial in front[:_MOST_REPEATED]]
+    return replace(problem, initial=[*problem.initial, *best], earlier=[t for t in usable if t.hps not in best])
 
 
 def read_initial(node: Node, space: Space, findings: Findings) -> list[Sample]:

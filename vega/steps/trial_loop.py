@@ -93,6 +93,7 @@ class TrialLoop:
             if limit and self._strategy.may_start:
                 self._progress.note(f"[{self._step}] the quota's {limit} is reached, so no more trials start")
                 self._strategy.may_start = False
+            self._strategy.out_of_time = self._executor.now() - self._begun >= self._limits.seconds
             if isinstance(answer := self._strategy.ask(), Idle):
                 return self._note_idle(answer)
             self._idle_answers = 0

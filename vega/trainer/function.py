@@ -35,7 +35,7 @@ class FunctionPlan(TrialPlan):
         returned = function()(trial) if inspect.isclass(function.func) else function(trial)
         objectives = context.setup.objectives
         history, paused = trial._close()
-        reported = history[max(history)] if paused else _best_epoch(history, objectives)
+        reported = history[max(history)] if paused and history else _best_epoch(history, objectives)
         return Finished(reported | _as_result(returned, objectives), paused=paused)
 
 

@@ -100,7 +100,7 @@ class Trial:
 
     def _close(self) -> tuple[dict[int, Metrics], bool]:
         """Once the function has returned, return every epoch's metrics and whether the trial has only paused."""
-        done = max(self._history, default=-1) + 1
+        done = max([*self._history, -1 if self.epochs._current is None else self.epochs._current]) + 1
         paused = self._stop <= done < self.total_epochs  # not if it ignored `epochs`, or broke off
         if self._state and done and (paused or self._context.job.may_continue):
             self._state.save(done)

@@ -188,6 +188,10 @@ class Coding:
             mutated[where, column] = self._axes[column].mutate(rows[where, column], steps[where], rng)
         return mutated
 
+    def same_branch(self, rows: Array, other: Array) -> NDArray[np.bool_]:
+        """Tell which rows have the same active parameters as another row."""
+        return np.asarray((self._active(rows) == self._active(other[None])).all(1))
+
     def embed(self, rows: Array) -> Array:
         return np.hstack(self._parts(rows))
 

@@ -29,6 +29,7 @@ _MOST_MODELLED = 200  # results; beyond that the best, the latest and a spread o
 _MOST_PENDING, _PESSIMISM = 32, 0.3
 _WARM_UP = 6
 _TREND = 0.5
+_BRANCH_VISITS = 0.3
 _SMALL_TO_LARGE_DIGITS = (6, 9)  # of the number of configurations
 _RANDOM_CANDIDATES, _MUTANTS, _PARENTS = 200, 300, 5
 _REFINEMENT_STEPS, _REFINED = (0.3, 0.1), 100
@@ -90,17 +91,24 @@ class ModelSearcher(RandomSearcher):
         coding, log = self._coding, np.array(self._log)
         coding.forget_candidates()
         evidence = self._evidence(log)
-        score = self._scorer(evidence, self._fitted_kernels(log, evidence), rng)
+        promise = self._scorer(evidence, self._fitted_kernels(log, evidence), rng)
         parents = evidence.rows[
             np.argsort(evidence.standing, kind="stable")[: max(_PARENTS, (evidence.standing == 0).sum())]
         ]
         mutants = coding.mutate(parents[rng.integers(len(parents), size=_MUTANTS)], rng, 0.5)
         rows = np.vstack([coding.draw(_RANDOM_CANDIDATES, rng), mutants])
-        scores = score(coding.embed(rows))
+        # A branch's own parameters are learnt only there, so one that started badly must be visited now and then.
+        branch = rows[0] if self._problem.space.conditions and rng.random() < _BRANCH_VISITS else None
+
+        def score(rows: Array) -> Array:
+            found = promise(coding.embed(rows))
+            return found if branch is None else np.where(coding.same_branch(rows, branch), found, -np.inf)
+
+        scores = score(rows)
         for step in _REFINEMENT_STEPS:
             leaders = rows[np.argsort(-scores, kind="stable")[:_PARENTS]]
             refined = coding.mutate(np.repeat(leaders, _REFINED // _PARENTS, 0), rng, step)
-            rows, scores = np.vstack([rows, refined]), np.concatenate([scores, score(coding.embed(refined))])
+            rows, scores = np.vstack([rows, refined]), np.concatenate([scores, score(refined)])
         order = np.argsort(-scores, kind="stable")
         distinct: Array = rows[order[np.diff(scores[order], prepend=np.inf) != 0]]  # equal scores mean equal rows
         return distinct

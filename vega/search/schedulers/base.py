@@ -12,6 +12,8 @@ from vega.search.strategy import Order
 class Scheduler:
     """Only `note`, `observe` and `should_stop` may change what a scheduler later answers."""
 
+    out_of_time = False
+
     def continuation(self, can_start: bool) -> Order | None:
         """Return an order for a paused trial, if one should go before a new trial."""
         return None

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vega.config.values import Count
-from vega.report.ranking import costs
 from vega.report.records import Status, TrialRecord
 from vega.search.dominance import best_first
 from vega.search.problem import SearchProblem
@@ -75,10 +74,11 @@ class Halving(Scheduler):
                 trial = rung.best_paused(self._eta)
                 if trial is not None:
                     return self._order(trial, self._orders[trial].hps, number, level + 1)
-            if not (filling or bracket.running or bracket.has_finisher):  # too few to earn it, but one must finish
-                for level in reversed(range(len(self._rungs) - 1)):
-                    if paused := bracket.rungs[level].paused:
-                        return self._order(paused[0][1], self._orders[paused[0][1]].hps, number, level + 1)
+            if not (filling or bracket.running):  # a rung may be too small to promote any, but its leader must finish
+                for level, rung in reversed(list(enumerate(bracket.rungs))):
+                    if rung.paused and (rung.paused[0] == rung.results[0] or not bracket.has_finisher):
+                        trial = rung.paused[0][1]
+                        return self._order(trial, self._orders[trial].hps, number, level + 1)
         return None
 
     def start(self, trial: int, sample: Sample) -> Order:
@@ -101,7 +101,7 @@ class Halving(Scheduler):
         if trial.id in self._running:
             self._running.remove(trial.id)
             bracket.running -= 1
-        found = costs(trial.performance, self._problem.objectives)
+        found = self._problem.standing(trial.performance)
         if trial.status is Status.STOPPED:
             self._unpause(trial.id)
         elif trial.status is Status.FAILED or found is None:

@@ -6,7 +6,6 @@ from random import Random
 import numpy as np
 
 from vega.config.values import Count
-from vega.report.ranking import costs
 from vega.report.records import SCHEDULE_KEY, Status, TrialRecord
 from vega.search.dominance import best_first
 from vega.search.problem import SearchProblem
@@ -24,11 +23,17 @@ class Rounds(Scheduler):
         self._problem, self._round_epochs, self._length = problem, round_epochs, length
         self._lineages: dict[int, list[Sample]] = {}  # the values of each round so far, a donor's included
         self._running: set[int] = set()
+        self._any_finished = False
         self._paused: dict[int, tuple[float, ...]] = {}
         self._next_round: dict[int, Order] = {}
         self._inherited: dict[int, list[Sample]] = {}
 
     def continuation(self, can_start: bool) -> Order | None:
+        if self.out_of_time:  # only the leader goes on, so that the search has a result
+            if self._running or self._any_finished or not self._paused:
+                return None
+            leader = min(self._paused, key=lambda trial: (-len(self._lineages[trial]), self._paused[trial]))
+            return self._order(leader, [*self._lineages[leader], self._lineages[leader][-1]])
         if can_start or (self._running and not self._next_round):
             return None
         return next(iter((self._next_round or self._plan_round()).values()), None)
@@ -43,14 +48,16 @@ class Rounds(Scheduler):
                 self._next_round, self._inherited = self._plan_round(), dict(self._lineages)
             self._next_round.pop(order.trial, None)
             del self._paused[order.trial]
-            past = self._inherited[order.clone_from or order.trial]
+            past = self._inherited[order.clone_from] if order.clone_from else self._lineages[order.trial]
         self._lineages[order.trial] = [*past, {key: value for key, value in order.hps.items() if key != SCHEDULE_KEY}]
         self._running.add(order.trial)
 
     def observe(self, trial: TrialRecord) -> None:
         self._running.discard(trial.id)
+        self._next_round.pop(trial.id, None)
+        self._any_finished |= trial.status is Status.FINISHED
         self._paused.pop(trial.id, None)
-        if trial.status is Status.PAUSED and (found := costs(trial.performance, self._problem.objectives)):
+        if trial.status is Status.PAUSED and (found := self._problem.standing(trial.performance)):
             self._paused[trial.id] = found
 
     def _plan_round(self) -> dict[int, Order]:

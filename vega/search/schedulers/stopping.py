@@ -8,7 +8,6 @@ from pydantic import Field
 
 from vega.config.values import Count
 from vega.errors import InputError
-from vega.report.ranking import costs
 from vega.report.records import Metrics, Status, TrialRecord
 from vega.search.problem import SearchProblem
 from vega.search.schedulers.base import FullLength, Scheduler, full_length, rungs_up_to
@@ -33,10 +32,8 @@ class _Stopper(Scheduler):
         return epoch + 1 in self._seen
 
     def should_stop(self, trial: int, epoch: int, metrics: Metrics) -> bool:
-        found = costs(metrics, self._problem.objectives)
-        known = [bound for bound in self._problem.constraints if bound.name in metrics]
-        if found is None or not all(bound.holds(metrics[bound.name]) for bound in known):
-            return False  # it is no yardstick for others, and theirs is not its problem
+        if (found := self._problem.standing(metrics)) is None:
+            return False  # the trial fails by itself, or has not been validated
         seen = self._seen[epoch + 1]
         better = bisect.bisect_left(seen, found[0])
         bisect.insort(seen, found[0])
