@@ -23,6 +23,6 @@ lint: install
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m 'not slow'
 
-# The tests that build and install the package, and those that need system packages; see .ci/run.
+# The long tests, and those that need system packages; see .ci/run.
 test-slow: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m slow

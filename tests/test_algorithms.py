@@ -121,6 +121,7 @@ def fit(trial):
 """
 
 
+@pytest.mark.slow
 @every_algorithm
 def test_a_killed_search_resumes_exactly(algorithm):
     step = search(space=[X | {"slice": 20}], epochs=4)

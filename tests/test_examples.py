@@ -43,6 +43,7 @@ def test_plugins_of_every_kind_work_in_workers():
     assert "# Bars and boxes" in Path("tasks/t/output/card/card.md").read_text()
 
 
+@pytest.mark.slow
 def test_script():
     shutil.copy(EXAMPLES / "script.py", ".")
     done = command("python", "script.py")

@@ -110,6 +110,7 @@ def test_a_function_that_counts_epochs_its_own_way_resumes_too(loop, epochs):
     assert len(lines("ran")) == 5
 
 
+@pytest.mark.slow
 def test_search_then_train_on_the_digits_resumes_bit_for_bit(monkeypatch):
     code = """
     @ClassFactory.register(ClassType.CALLBACK)

@@ -207,6 +207,7 @@ def test_a_clones_next_step_really_uses_its_own_rate(scheduler):
     assert rates == pytest.approx([0.1, 0.12 if scheduler == "MultiStepLR" else 0.06])
 
 
+@pytest.mark.slow
 def test_population_based_training_on_the_digits_and_its_replay():
     code = """
     @ClassFactory.register(ClassType.CALLBACK)

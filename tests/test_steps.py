@@ -84,6 +84,7 @@ def test_search_then_train_on_the_digits_in_vegas_layout():
     assert run("other").best.performance["test_accuracy"] == final.performance["test_accuracy"]
 
 
+@pytest.mark.slow
 def test_a_model_that_raises_in_the_train_step_fails_the_run_and_shows_no_search_score():
     code = """
     import torch
