@@ -134,7 +134,7 @@ def test_what_this_version_cannot_honour_is_refused():
     write(
         general={
             "devices_per_trainer": 3,
-            "quota": "runtime < 1",
+            "quota": "device_latency < 1",
             "cluster": {"slaves": ["a"]},
             "backend": "tensorflow",
         }

@@ -41,7 +41,7 @@ def test_status_json_keeps_the_contract():
         (["check", "missing.yml"], "missing.yml: cannot read the file"),
         (["run", "pipeline.yml", "--resume"], "say which task"),
         (["run", "pipeline.yml", "--workers", "0"], "--workers: expected greater than or equal to 1"),
-        (["run", "pipeline.yml", "--budget", "30m"], "cannot plan a run to a time budget"),
+        (["run", "pipeline.yml", "--budget", "soon"], "is not a length of time"),
         (["list", "netwrk"], "did you mean 'network'"),
     ],
 )

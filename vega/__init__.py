@@ -7,10 +7,11 @@ from vega.compat import install_import_paths
 from vega.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from vega.api import get_network, load_model, optimize, run
+    from vega.api import estimate, get_network, load_model, optimize, run
     from vega.config.findings import ConfigError
     from vega.datasets.base import Dataset
     from vega.errors import InputError, RunFailed, VegaError
+    from vega.forecast.estimate import Estimate
     from vega.pipeline.result import RunResult
     from vega.registry import ClassFactory, ClassType
     from vega.report.models import Model
@@ -23,10 +24,11 @@ if TYPE_CHECKING:
     from vega.trainer.trial import Trial
 
 _HOMES = {
-    "api": "get_network load_model optimize run",
+    "api": "estimate get_network load_model optimize run",
     "config.findings": "ConfigError",
     "datasets.base": "Dataset",
     "errors": "InputError RunFailed VegaError",
+    "forecast.estimate": "Estimate",
     "pipeline.result": "RunResult",
     "registry": "ClassFactory ClassType",
     "report.models": "Model",
@@ -40,9 +42,9 @@ _HOMES = {
 }
 
 __all__ = [
-    "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "InputError", "MetricBase", "Model", "PipeStep",
-    "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial", "VegaError", "__version__",
-    "get_network", "load_model", "optimize", "run",
+    "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "InputError", "MetricBase", "Model",
+    "PipeStep", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial", "VegaError",
+    "__version__", "estimate", "get_network", "load_model", "optimize", "run",
 ]  # fmt: skip
 
 install_import_paths()

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from vega.config.node import Node, Origin
 from vega.errors import InputError
+from vega.forecast.estimate import Estimate
 from vega.pipeline import optimize as in_process
+from vega.pipeline.estimate import estimate_pipeline
 from vega.pipeline.options import Options, Source
 from vega.pipeline.result import RunResult
 from vega.pipeline.run import run_pipeline
@@ -28,6 +30,7 @@ def run(
     output: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     seed: int | None = None,
+    budget: str | float | None = None,
     overrides: Mapping[str, Any] | None = None,
     strict: bool = False,
     resume: bool = False,
@@ -47,6 +50,7 @@ def run(
         output=output,
         workers=workers,
         seed=seed,
+        budget=budget,
         overrides=overrides or {},
         strict=strict,
         resume=resume,
@@ -60,6 +64,27 @@ def run(
         show_results(task_dir)
     with ReportServer(task_dir) as reports:
         return RunResult.of(reports)
+
+
+def estimate(
+    pipeline: Source,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    seed: int | None = None,
+    budget: str | float | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    probe_seconds: float = 12.0,
+) -> Estimate:
+    """Forecast a pipeline's time, memory and disk from a tiny run, which leaves no trace.
+
+    Raises InputError for a mistake in the file, and for a step that fails in that run.
+    """
+    options = Options(
+        output=output, workers=workers, seed=seed, budget=budget, overrides=overrides or {}, strict=strict
+    )
+    return estimate_pipeline(pipeline, options, probe_seconds)
 
 
 def optimize(

@@ -1,15 +1,23 @@
-"""Progress and tables: live and ruled on a terminal, plain lines on a pipe."""
+"""Showing a run's progress, its results and its status."""
 
 import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vega.report.progress import Lines, Progress, printable, show_seconds, show_value, show_values, shown_metrics
-from vega.report.records import PASSED_ON
+from vega.cli.output import print_line, print_table
+from vega.report.progress import (
+    Lines,
+    Progress,
+    show_left,
+    show_seconds,
+    show_values,
+    shown_metrics,
+)
+from vega.report.records import PASSED_ON, TimeLeft
 from vega.report.status import task_status
 from vega.storage.layout import TaskFolder, weights_name
 
@@ -25,7 +33,7 @@ def showing_progress() -> Iterator[Progress]:
         with LiveProgress() as live:
             yield live
     else:
-        yield Lines(_print)
+        yield Lines(print_line)
 
 
 def show_results(task_dir: Path) -> None:
@@ -33,24 +41,30 @@ def show_results(task_dir: Path) -> None:
     status = task_status(task_dir, only_best=True)
     for step in status["steps"]:
         _show_models(status, step)
-    _print(f"\nTask folder: {_near(task_dir)}")
+    print_line(f"\nTask folder: {_near(task_dir)}")
 
 
 def show_status(status: dict[str, Any]) -> None:
-    _print(f"Task {status['task_id']}: {status['status']}")
+    facts = [status["status"]]
+    if status["budget_seconds"]:
+        facts.append(f"{show_seconds(status['seconds'])} spent of {show_seconds(status['budget_seconds'])}")
+    if status["seconds_left"] is not None:
+        step, run, whole = (status[key] for key in ("step_seconds_left", "seconds_left", "seconds_left_is_whole"))
+        facts.append(show_left(TimeLeft(step=step, run=run, whole=whole, at=0)))
+    print_line(f"Task {status['task_id']}: {'; '.join(facts)}")
     for step in status["steps"]:
         trials = step["trials"]
         counts = ", ".join(f"{count} {name}" for name, count in Counter(trial["status"] for trial in trials).items())
         planned = f" of {step['planned_trials']} planned" if (step["planned_trials"] or 0) > len(trials) else ""
         so_far = f" after {show_seconds(step['seconds'])}; {counts}{planned}" if trials else ""
-        _print(f"\n{step['name']}: {step['status']}{so_far}")
+        print_line(f"\n{step['name']}: {step['status']}{so_far}")
         if step["message"]:
-            _print(f"  {step['message']}")
+            print_line(f"  {step['message']}")
         shown = trials[-_TRIALS_SHOWN:]
         rows = [_trial_row(trial) for trial in shown]
         if rows:
             title = f"The last {len(shown)} trials; --json has them all" if len(shown) < len(trials) else ""
-            _table(title, ["trial", "status", "epochs", "time", "result", "hyperparameters"], rows)
+            print_table(title, ["trial", "status", "epochs", "time", "result", "hyperparameters"], rows)
         _show_models(status, step)
 
 
@@ -72,38 +86,13 @@ def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
     main = [name for name in names if name in step["objectives"] or not name.endswith("loss") or len(names) < 5]
     more = f", the first {len(models)} of {len(step['best'])}" if len(models) < len(step["best"]) else ""
     rows = [[model["id"], *(model["performance"].get(name) for name in main)] for model in models]
-    _table(f"\nBest of {step['name']}{more}", ["model", *main], rows)
+    print_table(f"\nBest of {step['name']}{more}", ["model", *main], rows)
     for model in models:
         weights, hps = folder / weights_name(model["id"]), f"hps_{model['id']}.json"
-        _print(f"  {model['id']}: {_near(weights if weights.exists() else folder / hps)}")
+        print_line(f"  {model['id']}: {_near(weights if weights.exists() else folder / hps)}")
         if model["hps"]:
-            _print(f"  {' ' * len(str(model['id']))}  {show_values(model['hps'])}")
-
-
-def _table(title: str, headers: list[str], rows: list[list[Any]]) -> None:
-    if title:
-        _print(title)
-    cells = [
-        [printable(f"{cell:,}" if type(cell) is int else show_value(cell)) for cell in row] for row in (headers, *rows)
-    ]
-    if not sys.stdout.isatty():
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        for row in cells:
-            _print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
-        return
-    from rich import box, console, table, text
-
-    ruled = table.Table(*(table.Column(text.Text(name), overflow="fold") for name in cells[0]), box=box.ROUNDED)
-    for row in cells[1:]:
-        ruled.add_row(*map(text.Text, row))
-    console.Console().print(ruled)
+            print_line(f"  {' ' * len(str(model['id']))}  {show_values(model['hps'])}")
 
 
 def _near(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
-def _print(line: str) -> None:
-    with suppress(OSError):  # a closed pipe or a full disk under the output is no reason to lose a run
-        encoding = sys.stdout.encoding or "utf-8"
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)

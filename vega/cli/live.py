@@ -9,9 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from vega.report.progress import Lines, printable, show_seconds, show_values
+from vega.report.progress import Lines, printable, show_left, show_seconds, show_values
 from vega.report.ranking import rank_key
-from vega.report.records import Metrics, Status, StepRecord, TrialRecord
+from vega.report.records import Metrics, Status, StepRecord, TimeLeft, TrialRecord
 
 _RUNNING_SHOWN = 12
 
@@ -24,6 +24,7 @@ class LiveProgress(Lines):
         self._running: dict[int, tuple[TrialRecord, Metrics]] = {}
         self._ended: dict[int, Status] = {}
         self._best: TrialRecord | None = None
+        self._left: TimeLeft | None = None
         self._begun = time.monotonic()
         self._idle_text = "checking the pipeline and its data"
         self._live = Live(get_renderable=self._render, transient=True, refresh_per_second=4)
@@ -37,7 +38,7 @@ class LiveProgress(Lines):
         self._live.stop()
 
     def step_started(self, step: StepRecord, earlier: Iterable[TrialRecord]) -> None:
-        self._running, self._ended, self._best = {}, {}, None
+        self._running, self._ended, self._best, self._left = {}, {}, None, None
         self._begun, self._step = time.monotonic() - step.seconds, step
         for trial in earlier:
             self._count(trial)
@@ -54,6 +55,9 @@ class LiveProgress(Lines):
         self._count(trial)
         if trial.status is Status.FAILED:
             super().trial_ended(step, trial)
+
+    def time_left(self, step: str, left: TimeLeft) -> None:
+        self._left = left
 
     def step_ended(self, step: StepRecord) -> None:
         self._step, self._idle_text = None, ""
@@ -79,6 +83,7 @@ class LiveProgress(Lines):
             expand=True,
         )
         elapsed = show_seconds(time.monotonic() - self._begun)
+        elapsed += f", {show_left(left.now())}" if (left := self._left) else ""
         grid.add_row(Text(step.name, style="bold"), ProgressBar(step.planned_trials, len(ended), 20), count, elapsed)
         for trial, metrics in list(self._running.values())[:_RUNNING_SHOWN]:
             bar = ProgressBar(trial.total_epochs, trial.epochs, 20, complete_style="cyan")

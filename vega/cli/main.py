@@ -1,12 +1,13 @@
 """The commands and their flags. Each imports what it needs, so that `--help` is quick."""
 
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from vega.cli.outcome import exit_statuses, print_json
+from vega.cli.outcome import exit_statuses, print_json, process_start
 from vega.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,7 +20,8 @@ Assignments = Annotated[
 ]
 Workers = Annotated[int | None, typer.Option(metavar="N", help="How many trials run at once.")]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="The task's seed.")]
-Budget = Annotated[str | None, typer.Option(hidden=True)]
+Budget = Annotated[str | None, typer.Option(metavar="TIME", help="Fit the run into this time, such as 30m or 8h.")]
+Output = Annotated[str | None, typer.Option(metavar="DIR", help="Where task folders go; by default ./tasks.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Treat unknown keys as errors.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 
@@ -44,9 +46,7 @@ def run(
         str | None,
         typer.Option("-t", "--task-id", "--task_id", metavar="ID", help="The task's name; by default the time."),
     ] = None,
-    output: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Where task folders go; by default ./tasks.")
-    ] = None,
+    output: Output = None,
     workers: Workers = None,
     seed: Seed = None,
     budget: Budget = None,
@@ -70,7 +70,7 @@ def run(
         from vega.report.progress import Everyone
 
         with showing_progress() as display:
-            task_dir = run_pipeline(file, Options(**flags), Everyone(display, outcome))
+            task_dir = run_pipeline(file, Options(**flags, begun=process_start()), Everyone(display, outcome))
         show_results(task_dir)
 
 
@@ -91,6 +91,31 @@ def check(
 
         options = Options(workers=workers, seed=seed, budget=budget, assignments=assignments or (), strict=strict)
         raise typer.Exit(check_file(file, options, as_json))
+
+
+@app.command()
+def estimate(
+    file: File,
+    output: Output = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="What if there were so many workers?")] = None,
+    seed: Seed = None,
+    budget: Budget = None,
+    assignments: Assignments = None,
+    strict: Strict = False,
+    probe_seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = 12.0,
+    as_json: Json = False,
+) -> None:
+    """Forecast time, memory and disk from a tiny run."""
+    flags: dict[str, Any] = {"output": output, "workers": workers, "seed": seed, "budget": budget, "strict": strict}
+    with exit_statuses():
+        from vega.cli.estimating import show_estimate
+        from vega.pipeline.estimate import estimate_pipeline
+        from vega.pipeline.options import Options
+
+        with redirect_stdout(sys.stderr):  # plug-ins may print
+            options = Options(**flags, assignments=assignments or (), begun=process_start())
+            found = estimate_pipeline(file, options, probe_seconds)
+        print_json(found.to_dict()) if as_json else show_estimate(found)
 
 
 @app.command()
@@ -125,6 +150,7 @@ def main(only_run: bool = False) -> None:
         alone.command(no_args_is_help=True, context_settings=app.info.context_settings)(run)
         return alone(arguments, prog_name="vega-run")  # type: ignore[no-any-return]
     first = arguments[0] if arguments else "--help"
-    is_file = first not in ("run", "check", "status", "list") and ("." in first or Path(first).is_file())
+    commands = [command.name or getattr(command.callback, "__name__", "") for command in app.registered_commands]
+    is_file = first not in commands and ("." in first or Path(first).is_file())
     is_flag_of_run = first.startswith("-") and first not in ("-h", "--help", "--version")
     app(["run", *arguments] if is_file or is_flag_of_run else arguments, prog_name="vega")

@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from vega.errors import DiskFull, VegaError
 from vega.report.progress import Progress, printable
 from vega.storage.files import to_json
 
+_IMPORTED = time.monotonic()
 _ONE_OFF_FLAGS = {
     "--from-step": 1,
     "--retry-failed": 0,
@@ -74,6 +76,11 @@ def exit_statuses() -> Iterator[Outcome]:
             retry = "" if isinstance(error, DiskFull) else " --retry-failed"
             _say(f"\nOnce the cause is fixed: {outcome.resume_command()}{retry}")
         sys.exit(error.exit_status)
+
+
+def process_start() -> float:
+    """On the monotonic clock. The time since then is the user's too, though little of it is ours to see."""
+    return time.monotonic() - max(time.process_time(), time.monotonic() - _IMPORTED)
 
 
 def print_json(value: Any) -> None:

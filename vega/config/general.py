@@ -93,6 +93,5 @@ class GeneralSettings:
             "device_category": self.device_category == "NPU" and "this version runs on CPU and GPU only",
             "devices_per_trainer": self.devices_per_trainer > 1
             and f"asks for {self.devices_per_trainer} devices, but in this version a trial runs on one",
-            "budget": self.budget is not None and "this version cannot plan a run to a time budget",
         }
         return {key: reason for key, reason in reasons.items() if reason}

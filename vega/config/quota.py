@@ -12,7 +12,7 @@ from vega.config.values import Count, NonNegative, Positive
 from vega.errors import InputError
 
 _MEASURES = {name: name for name in ("parameters", "macs", "params", "flops", "latency")} | {"host_latency": "latency"}
-_UNSUPPORTED = ("device_latency", "runtime", "affinity")
+_UNSUPPORTED = ("device_latency", "affinity")
 _Range = NonNegative | tuple[NonNegative, NonNegative] | None
 
 
@@ -23,6 +23,8 @@ class Quota:
     target: tuple[str, float] | None = None
     hours: dict[str, float] = field(default_factory=dict)  # by step
     trials: dict[str, int] = field(default_factory=dict)
+    runtime_hours: float | None = None  # of the whole pipeline
+    only_search: bool = False  # or else of its searches alone
 
     @property
     def screens_networks(self) -> bool:
@@ -48,11 +50,19 @@ class _Target:
 
 
 @dataclass(frozen=True, kw_only=True)
+class _Strategy:
+    runtime: Positive | None = None
+    only_search: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Mapping:
+    runtime: Positive | None = None
+    strategy: _Strategy = _Strategy()
     restrict: _Restrict = field(default_factory=_Restrict)
     target: _Target = _Target()
 
-    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys("filter_rules", unsupported="runtime strategy affinity")
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys("filter_rules", unsupported="affinity")
 
 
 def read_quota(node: Node, findings: Findings) -> Quota:
@@ -74,16 +84,23 @@ def read_quota(node: Node, findings: Findings) -> Quota:
         target=(target.type, target.value) if target.type and target.value is not None else None,
         hours=restrict.duration,
         trials=restrict.trials,
+        runtime_hours=mapping.strategy.runtime or mapping.runtime,
+        only_search=mapping.strategy.only_search,
     )
 
 
 def _from_clauses(clauses: list[str]) -> Quota:
-    bounds = []
+    bounds, hours = [], None
     for clause in (clause for clause in clauses if clause.lower() != "model_valid"):
         if unsupported := next((name for name in _UNSUPPORTED if clause.lower().startswith(name)), None):
             raise InputError(f"Vega's '{unsupported}' quota is not in this version")
         bound = parse_bound(clause)
+        if bound.name.lower() == "runtime":
+            if bound.low > 0 or bound.high <= 0:
+                raise InputError(f"write {clause!r} as 'runtime < hours', with a number above 0")
+            hours = bound.high
+            continue
         if (name := _MEASURES.get(bound.name.lower())) is None:
-            raise InputError(f"there is no quota on '{bound.name}'{suggestion(bound.name, _MEASURES)}")
+            raise InputError(f"there is no quota on '{bound.name}'{suggestion(bound.name, [*_MEASURES, 'runtime'])}")
         bounds.append(Bound(name, bound.text, bound.low, bound.high, bound.strict and name != "latency"))
-    return Quota(bounds=tuple(bounds), model_valid=len(bounds) < len(clauses))
+    return Quota(bounds=tuple(bounds), model_valid="model_valid" in map(str.lower, clauses), runtime_hours=hours)

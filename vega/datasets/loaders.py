@@ -12,11 +12,18 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from vega.datasets import base
 from vega.datasets.chain import TransformChain, image_tensor
+from vega.datasets.plan import SplitSettings
 from vega.datasets.sources import ArraySource, ItemSource
 from vega.datasets.splits import Split
 from vega.seeding import derive_seed, seed_globals
 
 _CHUNK_VALUES = 2**20  # transformed at once: enough to hide the cost of a call, few enough to stay in cache
+
+
+def epoch_items(items: int, settings: SplitSettings, training: bool) -> int:
+    odd = items % settings.batch_size
+    # A last batch of one would break batch norm.
+    return items - odd if training and items > settings.batch_size and (settings.drop_last or odd == 1) else items
 
 
 class Loader(ABC):
@@ -26,10 +33,7 @@ class Loader(ABC):
         self._shuffle = training and split.plan.settings.shuffle
         self._epoch = 0
         self.batch_size = split.plan.settings.batch_size
-        items = len(split)
-        # A last batch of one would break batch norm.
-        drop = training and items > self.batch_size and (split.plan.settings.drop_last or items % self.batch_size == 1)
-        self.items = items - items % self.batch_size if drop else items
+        self.items = epoch_items(len(split), split.plan.settings, training)
 
     def __len__(self) -> int:
         return -(-self.items // self.batch_size)

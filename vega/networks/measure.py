@@ -16,9 +16,19 @@ class Measure:
     shape: Shape
     parameters: int = 0
     macs: int = 0
+    layers: int = 0
+    activations: int = 0  # values that they put out
 
     def then(self, other: "Measure") -> "Measure":
-        return Measure(other.shape, self.parameters + other.parameters, self.macs + other.macs)
+        return Measure(other.shape, *(ours + theirs for ours, theirs in zip(self._counts, other._counts, strict=True)))
+
+    @property
+    def _counts(self) -> tuple[int, ...]:
+        return self.parameters, self.macs, self.layers, self.activations
+
+
+def _leaf(shape: Shape, parameters: int = 0, macs: int = 0) -> Measure:
+    return Measure(shape, parameters, macs, 1, math.prod(shape))
 
 
 def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
@@ -27,20 +37,20 @@ def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
             kernel = kernel_size(layer)
             sides = _slide(name, shape, kernel, layer.stride, padding(layer))
             weights = math.prod(kernel) * layer.channels * (1 if layer.depthwise else shape[0])
-            return Measure((layer.channels, *sides), weights, weights * math.prod(sides))
+            return _leaf((layer.channels, *sides), weights, weights * math.prod(sides))
         case nn.MaxPool():
-            return Measure((shape[0], *_slide(name, shape, (layer.kernel,) * 2, layer.stride, (layer.padding,) * 2)))
+            return _leaf((shape[0], *_slide(name, shape, (layer.kernel,) * 2, layer.stride, (layer.padding,) * 2)))
         case nn.Norm():
-            return Measure(shape, 2 * shape[0])
+            return _leaf(shape, 2 * shape[0])
         case nn.GlobalPool():
-            return Measure(shape[:1])
+            return _leaf(shape[:1])
         case nn.Flatten():
-            return Measure((math.prod(shape),))
+            return _leaf((math.prod(shape),))
         case nn.Linear():
             weights = (shape[0] + 1) * layer.features
-            return Measure((layer.features,), weights, weights)
+            return _leaf((layer.features,), weights, weights)
         case nn.Activation() | nn.Dropout():
-            return Measure(shape)
+            return _leaf(shape)
         case nn.Chain():
             total = Measure(shape)
             for child_name, child in layer.layers:

@@ -7,7 +7,6 @@ from typing import Any
 from vega.config.binding import bind, find_component, typed
 from vega.config.findings import Findings, suggestion
 from vega.config.node import Node
-from vega.config.quota import read_quota
 from vega.config.signature import signature_of
 from vega.pipeline.load import Pipeline, Step
 from vega.registry import ClassType
@@ -15,6 +14,7 @@ from vega.registry.scope import Scope, entered
 from vega.steps.base import PipeStep
 from vega.steps.context import CheckContext, Outlook
 from vega.steps.inputs import FOLDER_KEYS
+from vega.trainer.plan import DATA_FACTS
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,25 @@ class CheckedStep:
 def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> list[CheckedStep]:
     """Report every mistake, and return the steps that could be checked."""
     quota, names = pipeline.general.quota, [step.name for step in pipeline.steps]
-    read_quota(quota, findings)
     for name, child in (item for key in ("duration", "trials") for item in quota["restrict"][key].entries.items()):
         if name not in names:
             findings.error(child, f"is not a step of the pipeline{suggestion(name, names)}")
     outlooks: dict[str, Outlook] = {}
-    cache: dict[str, Any] = {}
+    data_facts: dict[str, Any] = {}
+    cache: dict[str, Any] = {DATA_FACTS: data_facts}
     checked = []
     for step in pipeline.steps:
         context = CheckContext(
             name=step.name,
             section=(step.section or Node()).with_entries({"pipe_step": typed((step.section or Node())["pipe_step"])}),
             general=pipeline.general,
+            quota=pipeline.quota,
             folder=pipeline.folder,
             findings=findings,
             reads_data=reads_data,
             earlier=dict(outlooks),
             cache=cache,
+            outlook=Outlook(data_facts=data_facts),
         )
         if found := _check_step(step, context):
             checked.append(found)

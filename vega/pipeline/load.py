@@ -11,9 +11,11 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from vega.config.binding import build
+from vega.config.budget import Budget, read_budget
 from vega.config.findings import Findings, nearest, refusal, suggestion
 from vega.config.general import GeneralSettings, unsafe_name_reason
 from vega.config.node import Node, Origin
+from vega.config.quota import Quota, read_quota
 from vega.config.reader import read_file
 from vega.config.refs import RefResolver
 from vega.errors import InputError
@@ -37,6 +39,8 @@ class Pipeline:
     file_name: str
     root: Node  # with the flags applied
     general: GeneralSettings
+    quota: Quota
+    budget: Budget | None
     folder: TaskFolder
     plugins: tuple[Plugin, ...]
     steps: tuple[Step, ...]
@@ -71,7 +75,10 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
     for name in _step_names(root, file_name, findings):
         written = resolver.step(name) if root[name].is_mapping else None
         steps.append(Step(name, written, written and written.map_text(lambda text: _expand(text, home, folder))))
-    return Pipeline(file_name, root, general, folder, plugins, tuple(steps))
+    quota = read_quota(general.quota, findings)
+    return Pipeline(
+        file_name, root, general, quota, read_budget(section, quota, findings), folder, plugins, tuple(steps)
+    )
 
 
 def _expand(text: str, home: Path, task: TaskFolder | None = None) -> str:

@@ -23,7 +23,7 @@ from vega.trainer.plan import CommonSettings
 from vega.workers.executor import Executor
 from vega.workers.inline import InlineExecutor
 from vega.workers.runner import JobRunner
-from vega.workers.simulated import EpochModel, SimulatedExecutor
+from vega.workers.simulated import EpochModel, JobShape, SimulatedExecutor
 
 SpaceSection = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
@@ -64,7 +64,7 @@ def simulate(
         algorithm,
         seed,
         epochs,
-        lambda setup: SimulatedExecutor(workers, epochs, setup.objectives, model),
+        lambda setup: SimulatedExecutor(workers, lambda job: JobShape(epochs), setup.objectives, model),
         watcher,
     )
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,7 @@ class Options:
     output: str | os.PathLike[str] | None = None
     workers: int | None = None
     seed: int | None = None
-    budget: str | None = None
+    budget: str | float | None = None
     strict: bool = False
     assignments: Sequence[str] = ()  # "dotted.key=value", as typed after --set
     overrides: Mapping[str, Any] = field(default_factory=dict)
@@ -28,6 +29,7 @@ class Options:
     from_step: str | None = None
     retry_failed: bool = False
     accept_code_changes: bool = False
+    begun: float = field(default_factory=time.monotonic)  # from when a budget counts
 
     @property
     def resumes(self) -> bool:

@@ -17,6 +17,7 @@ from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
 from vega.pipeline.resume import adopt_agenda, plan_agenda
 from vega.pipeline.step_runner import StepRunner, is_failure
+from vega.pipeline.timetable import Timetable
 from vega.report.progress import Everyone, Lines, Progress
 from vega.report.records import Status
 from vega.report.server import ReportServer
@@ -42,6 +43,9 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
             findings.raise_errors()
             agenda = plan_agenda(pipeline, steps, options, stored.store if stored else None, findings)
             findings.raise_errors()
+            timetable = Timetable(pipeline, steps, agenda, stored, options.begun)
+        stack.callback(timetable.close)
+        timetable.plan(display)
         stack.enter_context(_naming_a_full_disk(folder))
         if not exists:
             _create(folder, stack)
@@ -57,7 +61,8 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
         stack.enter_context(_recording_the_outcome(reports, folder))
         adopt_agenda(agenda, reports)
         _save_config(pipeline, reports)
-        runner = StepRunner(pipeline, agenda.seed, options.retry_failed, reports, progress)
+        timetable.open(reports, progress)
+        runner = StepRunner(pipeline, agenda.seed, options.retry_failed, reports, progress, timetable)
         for step in steps:
             runner.run(step)
     return folder.root

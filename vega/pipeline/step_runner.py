@@ -8,15 +8,16 @@ from dataclasses import replace
 
 from vega.errors import RunFailed, VegaError, describe
 from vega.pipeline.check import CheckedStep
+from vega.pipeline.forecasters import step_context
 from vega.pipeline.load import Pipeline
 from vega.pipeline.resume import finish_moving, set_aside
+from vega.pipeline.timetable import Timetable
 from vega.registry.scope import Scope, entered
 from vega.report.progress import Progress
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
 from vega.report.views import write_reports_json
-from vega.seeding import PrivateRandomness, derive_seed
-from vega.steps.context import StepContext
+from vega.seeding import PrivateRandomness
 from vega.steps.handover import record_handover
 from vega.steps.inputs import models_digest
 from vega.storage.files import is_disk_full
@@ -30,8 +31,15 @@ def is_failure(error: BaseException, folder: TaskFolder) -> bool:
 
 class StepRunner:
     def __init__(
-        self, pipeline: Pipeline, seed: int, retry_failed: bool, reports: ReportServer, progress: Progress
+        self,
+        pipeline: Pipeline,
+        seed: int,
+        retry_failed: bool,
+        reports: ReportServer,
+        progress: Progress,
+        timetable: Timetable,
     ) -> None:
+        self._timetable = timetable
         self._pipeline, self._seed, self._retry_failed = pipeline, seed, retry_failed
         self._reports, self._store, self._progress = reports, reports.store, progress
 
@@ -46,13 +54,14 @@ class StepRunner:
 
         def close(status: Status, **changes: str) -> None:
             self._store.interrupt_trials(step.name)
+            self._timetable.leave()
             seconds = record.seconds + time.monotonic() - begun
             self._progress.step_ended(
                 self._store.update_step(step.name, status=status, seconds=seconds, ended=time.time(), **changes)
             )
 
         try:
-            self._do(step)
+            self._do(step, record)
         except BaseException as error:
             if not is_failure(error, self._pipeline.folder):
                 with suppress(OSError, sqlite3.Error):
@@ -68,20 +77,15 @@ class StepRunner:
         if step.name != self._pipeline.steps[-1].name:  # after the last, it is written with the task's outcome
             write_reports_json(self._store, self._pipeline.folder)
 
-    def _do(self, step: CheckedStep) -> None:
+    def _do(self, step: CheckedStep, record: StepRecord) -> None:
         outlook = step.outlook
-        context = StepContext(
-            name=step.name,
-            section=step.section,
-            general=self._pipeline.general,
-            seed=derive_seed(self._seed, step.name),
-            outlook=outlook,
+        context = replace(
+            step_context(self._pipeline, step, self._seed, self._reports),
             inputs=self._reports.models(outlook.input_step) if outlook.input_step else outlook.input_models or [],
-            reports=self._reports,
             progress=self._progress,
-            plugins=self._pipeline.plugins,
             retry_failed=self._retry_failed,
         )
+        context = self._timetable.enter(context, record)
         scope = Scope(step.name, step.section.plain(), self._pipeline.folder.root, self._reports, context)
         with entered(scope), PrivateRandomness(context.seed).active():
             record_handover(context, step.component(**step.arguments).do())
@@ -95,7 +99,7 @@ class StepRunner:
             self._progress.note(
                 f"[{step.name}] its input has changed, so it runs again; the old results move to earlier/"
             )
-            kept = ("name", "type", "position", "objectives", "constraints", "samples", "basis")
+            kept = ("name", "type", "position", "objectives", "constraints", "samples", "basis", "probed")
             record = StepRecord(**{name: getattr(record, name) for name in kept})
         record = replace(record, basis=record.basis | {"inputs": inputs})
         with self._store.transaction(sync=True):

@@ -1,11 +1,15 @@
 """What a run tells whoever watches it."""
 
+import math
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vega.report.records import SCHEDULE_KEY, Metrics, Status, StepRecord, TrialRecord
+from vega.report.records import SCHEDULE_KEY, Metrics, Status, StepRecord, TimeLeft, TrialRecord
+
+_LEFT_SECONDS = 15  # between lines that give the time left
 
 
 class Progress:
@@ -24,6 +28,8 @@ class Progress:
     def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None: ...
 
     def trial_ended(self, step: str, trial: TrialRecord) -> None: ...
+
+    def time_left(self, step: str, left: TimeLeft) -> None: ...
 
     def step_ended(self, step: StepRecord) -> None: ...
 
@@ -50,6 +56,7 @@ class Lines(Progress):
     def __init__(self, write: Callable[[str], object], brief: bool = False) -> None:
         self._write = write
         self._brief = brief
+        self._left_shown = 0.0
         self._errors_seen: dict[tuple[str, str], int] = {}
 
     def task_started(self, folder: Path, log_level: str) -> None:
@@ -77,6 +84,11 @@ class Lines(Progress):
         else:
             self.note(f"{label} in {show_seconds(trial.seconds)}: {show_values(trial.performance)}{settings}")
 
+    def time_left(self, step: str, left: TimeLeft) -> None:
+        if time.time() - self._left_shown > max(_LEFT_SECONDS, left.run / 50):
+            self._left_shown = time.time()
+            self.note(f"[{step}] {show_left(left)}")
+
     def step_ended(self, step: StepRecord) -> None:
         self.note(f"[{step.name}] {step.status} after {show_seconds(step.seconds)}")
 
@@ -103,6 +115,16 @@ def show_seconds(seconds: float) -> str:
         return f"{seconds:.1f}s"
     hours, minutes = divmod(int(seconds) // 60, 60)
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{int(seconds) % 60:02}s"
+
+
+def show_left(left: TimeLeft) -> str:
+    own = f" ({show_seconds(left.step)} in this step)" if left.run > left.step else ""
+    return f"{'about' if left.whole else 'at least'} {show_seconds(left.run)} left{own}"
+
+
+def show_bytes(size: float) -> str:
+    unit = min(max(int(math.log(max(size, 1), 1000)), 1), 4)
+    return f"{size / 1000**unit:.{int(size < 10 * 1000**unit)}f} {'kMGT'[unit - 1]}B"
 
 
 def printable(text: str) -> str:

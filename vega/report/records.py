@@ -1,5 +1,6 @@
 """What is known of a trial and of a step."""
 
+import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
@@ -44,6 +45,15 @@ class TrialRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Allotment:
+    """The counts that a budget has set for a search. They shape its journal, so a resume keeps them."""
+
+    epochs: int | None = None  # of one trial, at most
+    trials: int | None = None  # at most
+    endless: bool = False  # it has no count of its own, and fills its share
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepRecord:
     name: str
     type: str
@@ -59,3 +69,19 @@ class StepRecord:
     samples: dict[str, int] = field(default_factory=dict)
     best: list[int] = field(default_factory=list)  # the published models, best first
     basis: dict[str, Any] = field(default_factory=dict)  # what its work depends on; compared on resume
+    allotment: dict[str, Any] | None = None  # an Allotment's fields
+    probed: dict[str, Any] | None = None  # what a budget's tiny run measured
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeLeft:
+    """Seconds, as forecast at the time `at`."""
+
+    step: float
+    run: float
+    whole: bool  # else a later step is unknown, and `run` leaves it out
+    at: float
+
+    def now(self) -> "TimeLeft":
+        passed = min(max(0.0, time.time() - self.at), self.step)
+        return TimeLeft(step=self.step - passed, run=self.run - passed, whole=self.whole, at=time.time())

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from vega.report.records import Status, StepRecord, TrialRecord
+from vega.report.records import Status, StepRecord, TimeLeft, TrialRecord
 from vega.report.server import ReportServer
 from vega.storage.layout import TaskFolder
 from vega.storage.lock import is_held
@@ -39,11 +39,17 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
 
     with ReportServer(folder.root) as server, server.store.transaction():
         task = server.store.task()
+        left = TimeLeft(**task["left"]).now() if alive and task.get("left") else None
         return {
             "task_id": folder.root.name,
             "task_dir": str(folder.root),
             "status": seen(Status(task.get("status", Status.RUNNING))),
             "message": task.get("message"),
             "seed": task.get("seed"),
+            "seconds": task.get("seconds"),
+            "budget_seconds": task.get("budget"),
+            "seconds_left": left and left.run,
+            "step_seconds_left": left and left.step,
+            "seconds_left_is_whole": left and left.whole,
             "steps": [step_status(step) for step in server.store.steps()],
         }

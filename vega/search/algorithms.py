@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from vega.config.values import Count, Index
 from vega.search.evolution import EvolutionSearcher
@@ -24,6 +24,7 @@ class Algorithm(ABC):
     """Its fields are its keys in `search_algorithm`."""
 
     trials: Count | None = None
+    can_go_on: ClassVar[bool] = True  # past its usual count, to fill a budget
 
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
         """Raises InputError if the algorithm cannot search this problem."""
@@ -87,6 +88,8 @@ class RandomSearch(Algorithm):
 @dataclass(frozen=True, kw_only=True)
 class GridSearch(Algorithm):
     """Try every combination, or the first `trials` of them. FLOAT axes need `slice`."""
+
+    can_go_on = False
 
     def _searcher(self, problem: SearchProblem) -> Searcher:
         return GridSearcher(problem)

@@ -14,6 +14,7 @@ class Pairing(Strategy):
     def __init__(self, problem: SearchProblem, searcher: Searcher, scheduler: Scheduler, trials: int) -> None:
         self._problem, self._searcher, self._scheduler = problem, searcher, scheduler
         self.planned_trials = self._limit = trials
+        self.in_lockstep = scheduler.in_lockstep
         self._started = 0
         self._exhausted = False
         self._initial = self._complete_initial()
@@ -36,6 +37,11 @@ class Pairing(Strategy):
         if order is None:
             return Idle.DONE
         self._note(order)
+        return order
+
+    def finish_leader(self) -> Order | None:
+        if order := self._scheduler.finish_leader():
+            self._note(order)
         return order
 
     def recall(self, answer: Order | Idle) -> None:

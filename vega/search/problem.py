@@ -21,6 +21,7 @@ class SearchProblem:
     objectives: Objectives
     seed: int = 0
     epochs: int | None = 1  # a full training's; None if that varies from trial to trial
+    most_epochs: int | None = None  # set if a budget is too short for the whole search
     constraints: Sequence[Bound] = ()  # on a trial's results
     admits: Callable[[Sample, dict[str, Any] | None], bool] = lambda sample, desc: True  # the quota on its network
     initial: Sequence[Sample] = ()  # to be tried first; what they leave out is drawn

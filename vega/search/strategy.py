@@ -1,6 +1,7 @@
 """What the trial loop asks of anything that decides which trials run."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -33,6 +34,7 @@ class Strategy(ABC):
 
     planned_trials: int | None = None
     uses_trial_folders = False  # it may read a finished trial's files or continue it, so those must be in place
+    in_lockstep = False  # all of its trials advance together, so their number must be known at the start
     may_start = True  # cleared when a limit of the step is reached; paused trials may still go on
     out_of_time = False  # set if that limit is the duration
 
@@ -43,6 +45,10 @@ class Strategy(ABC):
     def recall(self, answer: Order | Idle) -> None:
         """Get into the state that followed this answer to `ask`."""
 
+    def finish_leader(self) -> Order | None:
+        """With time running out, return an order that takes the most promising paused trial straight to its end."""
+        return None
+
     def watches(self, epoch: int) -> bool:
         """Tell whether `should_stop` is to be asked after this epoch."""
         return False
@@ -52,3 +58,18 @@ class Strategy(ABC):
 
     def tell(self, trial: TrialRecord) -> None:  # noqa: B027
         """Learn how a trial's order ended, or that a paused trial was stopped for good."""
+
+
+class Listed(Strategy):
+    """Gives fixed orders, each for a trial of its own."""
+
+    def __init__(self, orders: Iterable[Order]) -> None:
+        self._orders = {order.trial: order for order in orders}
+        self.planned_trials = len(self._orders)
+
+    def ask(self) -> Order | Idle:
+        return self._orders.pop(next(iter(self._orders))) if self._orders and self.may_start else Idle.DONE
+
+    def recall(self, answer: Order | Idle) -> None:
+        if isinstance(answer, Order):
+            del self._orders[answer.trial]

@@ -83,7 +83,7 @@ class AshaHpo(_SetsEpochs):
 
     def _scheduler(self, problem: SearchProblem) -> Scheduler:
         # One bracket of a set size keeps to the budget. A count of the user's own has no budget to keep.
-        size = float("inf") if self.trials else self.policy.trials
+        size = float("inf") if self.trials or problem.most_epochs else self.policy.trials
         return Halving(problem, list(itertools.accumulate(self.policy.added_epochs)), self.policy.eta, [(0, size)])
 
     def _usual_trials(self) -> int:

@@ -1,6 +1,6 @@
 """The base of all steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from vega.config.attributes import Config
@@ -10,6 +10,7 @@ from vega.report.models import Model
 from vega.report.server import ReportServer
 from vega.steps.context import CheckContext, StepContext
 from vega.steps.inputs import check_inputs
+from vega.steps.work import Work
 from vega.storage.task_ops import TaskOps
 
 
@@ -49,6 +50,15 @@ class PipeStep:
     def do(self) -> Sequence[Model] | None:
         """Return the models to hand on. None hands on those in `task.step_path` or, failing that, the inputs."""
         raise NotImplementedError(f"{type(self).__name__} must define do()")
+
+    def estimate_seconds(self) -> float | None:
+        """Return how long `do` will take. A forecast never calls `do`, so without this the step is unknown."""
+        return None
+
+    @classmethod
+    def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work | None:
+        """Return the step's trials, if it runs any. That is all it takes to be forecast and to keep a budget."""
+        return None
 
     @classmethod
     def _check(cls, context: CheckContext) -> None:

@@ -1,19 +1,26 @@
 """What a step is given when it is checked and when it runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vega.config.findings import Findings
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
+from vega.config.quota import Quota
 from vega.registry.plugins import Plugin
 from vega.report.models import Model
 from vega.report.progress import Progress
-from vega.report.records import Objectives
+from vega.report.records import Allotment, Objectives
 from vega.report.server import ReportServer
+from vega.steps.timekeeper import Timekeeper
 from vega.storage.layout import TaskFolder
 from vega.trainer.recipe import Candidate
+from vega.workers.pool import Spares
+
+if TYPE_CHECKING:
+    from vega.steps.search_setup import SearchSetup
+    from vega.steps.work import Work
 
 UNKNOWN_MODEL = Candidate(desc=None)
 
@@ -26,9 +33,12 @@ class Outlook:
     objectives: Objectives = field(default_factory=dict)
     constraints: list[str] = field(default_factory=list)
     limited: list[str] = field(default_factory=list)
+    search: "SearchSetup | None" = None
+    runs_trials: bool = False
     epochs: int | None = 1
     planned_trials: int | None = None
     samples: dict[str, int] = field(default_factory=dict)
+    data_facts: dict[str, Any] = field(default_factory=dict)  # sizes and shapes, so that a forecast need not read data
     digests: dict[str, str] = field(default_factory=dict)  # of the data and files that it reads
     quota: list[Any] | None = None  # the parts of general.quota that apply to it
     limits: list[Any] | None = None
@@ -42,6 +52,7 @@ class CheckContext:
     name: str
     section: Node
     general: GeneralSettings
+    quota: Quota
     folder: TaskFolder
     findings: Findings
     reads_data: bool  # false for `vega check`
@@ -63,3 +74,7 @@ class StepContext:
     plugins: Sequence[Plugin] = ()
     inherited_hps: Mapping[str, Any] = field(default_factory=dict)  # under every trial's own
     retry_failed: bool = False
+    quota: Quota = field(default_factory=Quota)
+    allotment: Allotment = field(default_factory=Allotment)
+    spares: Spares | None = None
+    keeper_for: Callable[["Work", int], Timekeeper] = lambda work, workers: Timekeeper()

@@ -71,7 +71,11 @@ def section_with_files(context: StepContext) -> Node:
         step = context.reports.folder and _step_of(node, context.reports.folder)
         return context.reports.models(step)[0] if step else find_model(Path(node.as_text))
 
-    return _with_files(context.section, lambda node: True, best_in)
+    def readable(node: Node) -> bool:
+        """A simulated step does without what earlier steps are still to write."""
+        return context.reports.folder is not None or Path(node.as_text).exists()
+
+    return _with_files(context.section, readable, best_in)
 
 
 def models_digest(models: Iterable[Model]) -> str:

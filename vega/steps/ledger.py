@@ -54,7 +54,7 @@ class Ledger:
             before_retry(order.trial)
         cloned = {"cloned_from": order.clone_from} if order.clone_from is not None else {}
         record = replace(
-            record, hps=self._inherited | order.hps, desc=order.desc or self._desc(order), extras=order.extras | cloned
+            record, hps=self._inherited | order.hps, desc=desc_of(self._section, order), extras=order.extras | cloned
         )
         with store.transaction():
             if is_new:
@@ -126,6 +126,7 @@ class Ledger:
         self._store.append_journal(self._step, "result", {name: getattr(trial, name) for name in _RESULT_FIELDS})
         return trial
 
-    def _desc(self, order: Order) -> dict[str, Any]:
-        network = {key: value for key, value in order.hps.items() if key.startswith("network.")}
-        return compose_desc(self._section, Candidate.of(f"trial {order.trial}", network, {}).hps).plain() or {}
+
+def desc_of(section: Node, order: Order) -> dict[str, Any]:
+    network = {key: value for key, value in order.hps.items() if key.startswith("network.")}
+    return order.desc or compose_desc(section, Candidate.of(f"trial {order.trial}", network, {}).hps).plain() or {}

@@ -1,10 +1,11 @@
 """The step that searches."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from vega.config.findings import Findings, nearest, raising, suggestion
+from vega.config.findings import Findings, nearest, suggestion
 from vega.config.node import Node
-from vega.config.quota import read_quota
 from vega.errors import RunFailed
 from vega.report.ranking import pareto_front
 from vega.report.records import TrialRecord
@@ -23,6 +24,7 @@ from vega.steps.search_setup import SearchSetup, fill_outlook, read_objectives, 
 from vega.steps.starting_points import check_warm_start, with_earlier
 from vega.steps.trial_check import SECTIONS, check_sections, check_trials
 from vega.steps.trial_folders import clean_search
+from vega.steps.work import Work
 from vega.trainer.job import Role
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_metrics_only
@@ -37,18 +39,28 @@ class SearchPipeStep(PipeStep):
 
     def do(self) -> None:
         context = self._context
-        section = section_with_files(context)
+        front = publish_front(context, run_trials(self._work(context, {})))
+        if context.general.clean_worker_dir and context.reports.folder:
+            clean_search(context.reports.folder, context.name, [trial.id for trial in front])
+
+    @classmethod
+    def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
+        section, outlook = section_with_files(context), context.outlook
         if context.inputs and context.inputs[0].desc and not section["model"]["model_desc"].given:
             best = context.inputs[0]
             section = _continuing(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
             context = replace(context, inherited_hps=inheritable(best.hps))
-        quota = read_quota(context.general.quota, Findings())
-        strategy = strategy_for(context, Screen(quota, section, {}))
-        limits = Limits.of(quota, context.name, context.outlook)
-        trials = run_trials(context, section, Role.SEARCH, strategy, limits=limits)
-        front = publish_front(context, trials)
-        if context.general.clean_worker_dir and context.reports.folder:
-            clean_search(context.reports.folder, context.name, [trial.id for trial in front])
+        screen = Screen(context.quota, section, {})
+        return Work(
+            context=context,
+            section=section,
+            role=Role.SEARCH,
+            strategy=lambda: strategy_for(context, screen),
+            choose=lambda trials: pareto_front(trials, outlook.objectives, outlook.constraints),
+            limits=lambda: Limits.of(context.quota, context.name, outlook),
+            has_own_count=_setup_of(context).has_own_count,
+            users_strategy=not isinstance(_setup_of(context).algorithm, Algorithm),
+        )
 
     @classmethod
     def _check(cls, context: CheckContext) -> None:
@@ -81,16 +93,20 @@ class SearchPipeStep(PipeStep):
             _check_quota(context, section, setup, plan, measurable=network_known and built_in)
 
 
+def _setup_of(context: StepContext) -> SearchSetup:
+    assert context.outlook.search is not None
+    return context.outlook.search
+
+
 def strategy_for(context: StepContext, screen: Screen | None = None) -> Strategy:
-    with raising() as findings:
-        setup = read_search(context.section, findings)[0]
-    assert setup is not None
+    setup = _setup_of(context).within(context.allotment)
     objectives, folder = context.outlook.objectives, context.reports.folder
     problem = SearchProblem(
         space=setup.space,
         objectives=objectives,
         seed=context.seed,
         epochs=context.outlook.epochs,
+        most_epochs=context.allotment.epochs,
         constraints=setup.constraints,
         initial=setup.initial,
         warn=context.progress.warning,
@@ -112,7 +128,7 @@ def publish_front(context: StepContext, trials: list[TrialRecord]) -> list[Trial
 
 def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
     node, findings, outlook = context.general.quota, context.findings, context.outlook
-    quota = read_quota(node, Findings())  # its own mistakes are reported once, for the pipeline
+    quota = context.quota
     outlook.quota = [*(bound.text for bound in quota.bounds), *["model_valid"] * quota.model_valid] or None
     outlook.limits = [quota.hours.get(context.name), quota.trials.get(context.name), list(quota.target or ())]
     named = [(bound.name, section["search_algorithm"]["constraints"]) for bound in setup.constraints]

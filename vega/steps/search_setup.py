@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vega.config.attributes import private_config
@@ -14,7 +14,7 @@ from vega.config.node import Node
 from vega.config.signature import signature_of
 from vega.config.values import Count
 from vega.registry import ClassType
-from vega.report.records import Direction, Objectives, TrialRecord
+from vega.report.records import Allotment, Direction, Objectives, TrialRecord
 from vega.search.adapter import PluginStrategy
 from vega.search.algorithms import Algorithm
 from vega.search.plugin import SearchSpace
@@ -30,6 +30,8 @@ from vega.trainer.plan import TrialPlan
 DEFAULT_ALGORITHM = "AutoSearch"
 _SHARED_KEYS = ("type", "objective_keys", "trials", "policy", "codec", "constraints")
 _BUILT_IN_KEYS = ("scheduler", "initial", "warm_start")
+_COUNT_KEYS = {"trials", "num_sample", "num_samples", "total_epochs", "num_generation"}
+_ENDLESS = 10**9
 _LOWER_IS_BETTER = re.compile(r"(.*_)?(loss|error|mse|rmse|mae|latency|flops|macs|params|parameters)", re.IGNORECASE)
 
 
@@ -48,6 +50,13 @@ class SearchSetup:
     constraints: list[Bound]
     initial: list[Sample]
     warm_start: WarmStart | None
+    has_own_count: bool
+
+    def within(self, allotment: Allotment) -> "SearchSetup":
+        trials = _ENDLESS if allotment.endless and not self.has_own_count else allotment.trials
+        if trials and isinstance(self.algorithm, Algorithm):
+            return replace(self, algorithm=replace(self.algorithm, trials=trials))
+        return self
 
     def strategy(self, problem: SearchProblem, as_record: Callable[[TrialRecord], dict[str, Any]]) -> Strategy:
         if isinstance(algorithm := self.algorithm, Algorithm):
@@ -88,6 +97,8 @@ def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Spa
     }
     if findings.error_count > errors or space is None:
         return None, space, reader.entries
+    counted = any(part[key].given for part in (section, section["policy"]) for key in _COUNT_KEYS)
+    extras["has_own_count"] = counted or not built_in or not algorithm.can_go_on
     setup = SearchSetup(space=space, space_section=space_section, algorithm=algorithm, trials=trials, **extras)
     return setup, space, reader.entries
 
@@ -125,6 +136,7 @@ def read_objectives(step: Node, plan: TrialPlan | None, findings: Findings) -> O
 
 def fill_outlook(step: Node, setup: SearchSetup, outlook: Outlook, findings: Findings) -> None:
     """Let a built-in algorithm object to the problem, and note how many trials it plans."""
+    outlook.search = setup
     outlook.constraints, outlook.planned_trials = [bound.text for bound in setup.constraints], setup.trials
     if isinstance(setup.algorithm, Algorithm):
         problem = SearchProblem(

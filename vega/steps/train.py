@@ -1,6 +1,6 @@
 """The steps that take each input model in turn: to train it fully, or only to evaluate it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -9,29 +9,17 @@ from vega.config.node import Node
 from vega.errors import RunFailed
 from vega.report.models import Model
 from vega.report.ranking import rank_key
-from vega.report.records import Status
-from vega.search.strategy import Idle, Order, Strategy
+from vega.report.records import Status, TrialRecord
+from vega.search.strategy import Listed, Order
 from vega.steps.base import PipeStep
-from vega.steps.context import CheckContext
+from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, section_with_files
 from vega.steps.trial_check import SECTIONS, check_sections, check_trials
+from vega.steps.work import Work
 from vega.trainer.job import Role
 from vega.trainer.recipe import Candidate
-
-
-class _EachModel(Strategy):
-    def __init__(self, models: Sequence[Model]) -> None:
-        self._orders = {model.id: Order(trial=model.id, hps=model.hps, desc=model.desc or None) for model in models}
-        self.planned_trials = len(self._orders)
-
-    def ask(self) -> Order | Idle:
-        return self._orders.pop(next(iter(self._orders))) if self._orders else Idle.DONE
-
-    def recall(self, answer: Order | Idle) -> None:
-        if isinstance(answer, Order):
-            del self._orders[answer.trial]
 
 
 class FullyTrainPipeStep(PipeStep):
@@ -45,18 +33,33 @@ class FullyTrainPipeStep(PipeStep):
         self.load_weights = load_weights
 
     def do(self) -> None:
-        context = self._context
+        work = self._work(self._context, {"load_weights": self.load_weights})
+        trials = run_trials(work)
+        self.reports.publish(self._context.name, work.choose(trials))
+        require_success(trials, of_all=True)
+
+    @classmethod
+    def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
         source = context.outlook.input_step
         if source is not None and not context.inputs:
             raise RunFailed(f"step '{source}' handed no models to step '{context.name}'")
         models = context.inputs or [Model(id=1)]
-        weights = {model.id: model.weights for model in models if model.weights and self.load_weights}
-        trials = run_trials(context, section_with_files(context), self._role, _EachModel(models), weights)
         place = {model.id: position for position, model in enumerate(models)}
-        finished = [trial for trial in trials if trial.status is Status.FINISHED]
-        finished.sort(key=lambda trial: (rank_key(trial.performance, context.outlook.objectives)[:-1], place[trial.id]))
-        context.reports.publish(context.name, finished)
-        require_success(trials, of_all=True)
+
+        def ranked(trials: list[TrialRecord]) -> list[TrialRecord]:
+            finished = [trial for trial in trials if trial.status is Status.FINISHED]
+            return sorted(
+                finished, key=lambda t: (rank_key(t.performance, context.outlook.objectives)[:-1], place[t.id])
+            )
+
+        return Work(
+            context=context,
+            section=section_with_files(context),
+            role=cls._role,
+            strategy=lambda: Listed(Order(trial=model.id, hps=model.hps, desc=model.desc or None) for model in models),
+            choose=ranked,
+            weights={m.id: m.weights for m in models if m.weights and arguments.get("load_weights", True)},
+        )
 
     @classmethod
     def _check(cls, context: CheckContext) -> None:

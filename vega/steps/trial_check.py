@@ -22,6 +22,7 @@ def check_trials(
     If the candidates are only `sampled`, a network that does not fit the data is an error only when none fits.
     """
     findings, outlook = context.findings, context.outlook
+    outlook.runs_trials = True
     first_plan, handed_on, misfits = None, [], Findings()
     for candidate in candidates:
         plan = None

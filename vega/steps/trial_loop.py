@@ -17,11 +17,13 @@ from vega.steps.context import StepContext
 from vega.steps.failures import FailureWatch
 from vega.steps.ledger import Ledger
 from vega.steps.quota import Limits
+from vega.steps.timekeeper import Timekeeper
 from vega.steps.trial_folders import TrialFolders
 from vega.trainer.job import EpochEnded, Failed, Finished, Halted, Job, Killed, Message, Started, StepSetup
 from vega.workers.executor import Executor
 
 _TICK_SECONDS = 1.0
+_POLL_SECONDS = 0.25
 _MAX_KILLS_WITHOUT_PROGRESS = 3
 _MAX_IDLE_ANSWERS = 1000
 
@@ -43,9 +45,11 @@ class TrialLoop:
         executor: Executor,
         weights: Mapping[int, Path] | None = None,
         limits: Limits | None = None,
+        keeper: Timekeeper | None = None,
     ) -> None:
         self._context, self._strategy, self._executor = context, strategy, executor
         self._step, self._progress = context.name, context.progress
+        self._keeper = keeper or Timekeeper()
         self._weights, self._limits = weights or {}, limits or Limits()
         self._ledger = Ledger(context, setup.section)
         self._folders = TrialFolders(setup, keep_checkpoints=strategy.uses_trial_folders)
@@ -61,7 +65,9 @@ class TrialLoop:
     def run(self) -> None:
         """Run until the strategy is done, taking up whatever an earlier driver left."""
         self._queue.extend(self._ledger.replay(self._strategy, self._context.retry_failed))
+        self._keeper.begin(self._executor)
         for record in self._ledger.trials():
+            self._keeper.take_up(record)
             self._limits.observe(record)
             self._failures.recall(record)
             self._folders.repair(record)
@@ -75,10 +81,11 @@ class TrialLoop:
         saved = time.monotonic()
         while (idle := self._fill()) is not Idle.DONE or self._running:
             self._tidy_up()
-            pause = _TICK_SECONDS if self._running else self._idle_answers * 1e-5
+            pause = _POLL_SECONDS if self._running else self._idle_answers * 1e-5
             until_deadline = min(self._deadlines.values(), default=float("inf")) - self._executor.now()
             self._executor.wait(0.0 if idle is Idle.AGAIN else max(0.0, min(pause, until_deadline)), self._receive)
             self._enforce_deadlines()
+            self._keeper.tick()
             if time.monotonic() - saved > _TICK_SECONDS:  # so that a kill does not lose the step's time
                 saved = time.monotonic()
                 self._ledger.save_seconds(self._executor.now() - self._begun)
@@ -88,6 +95,11 @@ class TrialLoop:
         while self._executor.has_room():
             if self._queue:
                 self._dispatch(self._queue.popleft(), is_new=False)
+                continue
+            if self._keeper.is_closing():
+                if not (self._keeper.lets_leader_finish() and (order := self._strategy.finish_leader())):
+                    return Idle.DONE
+                self._dispatch(order, is_new=True)
                 continue
             limit = self._limits.reached(self._executor.now() - self._begun, self._ledger.trial_count)
             if limit and self._strategy.may_start:
@@ -126,7 +138,9 @@ class TrialLoop:
             pause_at=order.pause_at,
             may_continue=self._strategy.uses_trial_folders,
             history=self._ledger.history(record),
+            most_epochs=self._context.allotment.epochs,
         )
+        job = self._keeper.fit(job)
         self._running[order.trial] = _Running(order, replace(record, worker=self._executor.submit(job)))
 
     def _receive(self, trial: int, message: Message) -> bool:
@@ -143,14 +157,18 @@ class TrialLoop:
             if message.timeout:
                 self._deadlines[trial] = run.counted_until + message.timeout - run.record.seconds
             run.record = replace(run.record, seed=message.seed, total_epochs=message.total_epochs)
+            self._keeper.started(run.record)
             self._progress.trial_started(self._step, run.record)
         elif isinstance(message, EpochEnded):
             self._kills.pop(trial, None)
-            run.record = self._ledger.note_epoch(run.record, message, self._strategy)
+            planned = replace(run.record, total_epochs=message.total_epochs or run.record.total_epochs)
+            run.record = self._ledger.note_epoch(planned, message, self._strategy)
+            self._keeper.timed(run.record, message.timing)
             self._progress.epoch_ended(self._step, run.record, message.metrics)
             if run.record.status is Status.STOPPED:
                 self._learn(run.record)
         elif isinstance(message, Finished):
+            self._keeper.timed(run.record, message.timing)
             result = {"performance": message.performance, "fitted_to": message.fitted_to}
             self._end(
                 run,
@@ -187,6 +205,13 @@ class TrialLoop:
                 trial, Failed(f"timeout: the trial ran past its limit of {self._running[trial].timeout:g} seconds")
             )
 
+        for trial in self._keeper.overdue():
+            if (run := self._running.get(trial)) and run.record.status is not Status.STOPPED:
+                self._executor.abort(trial)
+                self._count_time(run)
+                history = self._ledger.history(run.record)
+                self._end(run, Status.STOPPED, performance=history[max(history)] if history else {})
+
     def _release(self, trial: int) -> _Running:
         self._deadlines.pop(trial, None)
         return self._running.pop(trial)
@@ -198,6 +223,7 @@ class TrialLoop:
 
     def _learn(self, record: TrialRecord) -> None:
         self._ended.append(record)
+        self._keeper.ended(record)
         if self._strategy.uses_trial_folders:
             self._tidy_up()
         self._strategy.tell(record)

@@ -9,6 +9,7 @@ from typing import Any
 from vega.config.binding import bind
 from vega.config.findings import Findings
 from vega.config.signature import signature_of
+from vega.costs.timing import Workload
 from vega.errors import TrialFailed
 from vega.report.ranking import rank_key
 from vega.report.records import Metrics, Objectives
@@ -16,7 +17,7 @@ from vega.seeding import seed_globals
 from vega.trainer.job import Finished, JobContext, as_metrics
 from vega.trainer.plan import CommonSettings, TrialPlan
 from vega.trainer.recipe import Recipe
-from vega.trainer.trial import Trial
+from vega.trainer.trial import CutShort, Trial
 
 _COMMON_KEYS = list(signature_of(CommonSettings).options)
 
@@ -28,11 +29,17 @@ class FunctionPlan(TrialPlan):
     arguments: dict[str, Any]
     settings: CommonSettings
 
+    def workload(self, cache: dict[str, Any]) -> Workload:
+        return Workload(epochs=self.settings.epochs)
+
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
         trial = Trial(context, self.recipe.section, seed, total_epochs)
         seed_globals(seed)
         function = partial(self.component, **self.arguments)
-        returned = function()(trial) if inspect.isclass(function.func) else function(trial)
+        try:
+            returned = function()(trial) if inspect.isclass(function.func) else function(trial)
+        except CutShort:
+            returned = None
         objectives = context.setup.objectives
         history, paused = trial._close()
         reported = history[max(history)] if paused and history else _best_epoch(history, objectives)

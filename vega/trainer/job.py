@@ -1,5 +1,6 @@
 """A unit of work for a trainer, and the messages that it sends back to the driver."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,11 +9,13 @@ from typing import Any
 
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
+from vega.costs.timing import Timing
 from vega.errors import RunFailed, TrialFailed
 from vega.report.ranking import is_finite
 from vega.report.records import Metrics, Objectives
 from vega.storage.files import plain
 from vega.storage.layout import TaskFolder
+from vega.trainer.stopwatch import Stopwatch
 
 
 class Role(StrEnum):
@@ -35,6 +38,25 @@ class StepSetup:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Probe:
+    """Makes a job run only as much as it takes to time it."""
+
+    seconds: float  # of training
+    patience: float  # for a trainer that may not let itself be shortened
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """The time in which a job is to finish, by shortening its training if need be."""
+
+    seconds: float  # from when it is submitted, so a worker's own start counts
+    expected: Timing
+
+    def less(self, seconds: float) -> "Allowance":
+        return Allowance(seconds=self.seconds - seconds, expected=self.expected)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     trial: int
     seed: int
@@ -46,6 +68,14 @@ class Job:
     pause_at: int | None = None  # when so many epochs are done
     may_continue: bool = False  # a later job may lengthen it, so its state must be kept at the end too
     history: dict[int, Metrics] = field(default_factory=dict)  # the epochs that the driver has on record
+    most_epochs: int | None = None  # a budget's limit; the schedule keeps its whole length, and is run through faster
+    allowance: Allowance | None = None
+    on_the_clock: bool = False  # under a budget, where speed matters more than repeatable sums
+    probe: Probe | None = None
+
+    def length(self, configured_epochs: int) -> int:
+        epochs = self.total_epochs or configured_epochs
+        return min(epochs, self.most_epochs or epochs)
 
 
 @dataclass(frozen=True)
@@ -61,6 +91,8 @@ class EpochEnded:
 
     epoch: int
     metrics: Metrics
+    timing: Timing | None = None  # of the job so far
+    total_epochs: int | None = None  # if its allowance has changed that
 
 
 @dataclass(frozen=True)
@@ -69,6 +101,7 @@ class Finished:
     fitted_to: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     paused: bool = False  # then the performance is the latest epoch's, not the best's
+    timing: Timing | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -110,6 +143,11 @@ class JobContext:
     job: Job
     send: Callable[[Message], bool]
     cache: dict[str, Any]  # lives as long as the worker
+    stopwatch: Stopwatch
+
+    @property
+    def seconds_left(self) -> float:
+        return self.job.allowance.seconds - self.stopwatch.elapsed if self.job.allowance else math.inf
 
     @property
     def folder(self) -> Path:
@@ -117,9 +155,9 @@ class JobContext:
             raise LookupError("this search keeps no files")
         return self.setup.folder.trial(self.setup.name, self.job.trial)
 
-    def report(self, epoch: int, metrics: Metrics) -> None:
+    def report(self, epoch: int, metrics: Metrics, total_epochs: int | None = None) -> None:
         """Record an epoch, and fail the trial if an objective has stopped being a number."""
-        if self.send(EpochEnded(epoch, metrics)):
+        if self.send(EpochEnded(epoch, metrics, self.stopwatch.timing(), total_epochs)):
             raise TrialStopped
         require_finite(metrics, [name for name in self.setup.objectives if name in metrics], f" in epoch {epoch + 1}")
 

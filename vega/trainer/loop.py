@@ -1,7 +1,8 @@
 """The loop over epochs: callbacks, the best epoch, checkpoints and reports. An engine does the arithmetic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ from vega.storage.layout import weights_name
 from vega.trainer.callbacks import Callback, CallbackList
 from vega.trainer.job import JobContext, as_metrics, require_finite
 from vega.trainer.metrics import MetricSet
+from vega.trainer.pacing import Metered, Pacer
 from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.settings import TrainerSettings
@@ -62,6 +64,9 @@ class TrainerBase(ABC):
         self.model_desc = Config(job.desc)
         self.model = model
         self.epochs = assignment.total_epochs
+        self._stopwatch = self._context.stopwatch
+        self._schedule_epochs = max(self.epochs, self._settings.epochs) if job.most_epochs else self.epochs
+        self._pacer = Pacer(self._context, self.epochs, self._schedule_epochs)
         self.optimizer: Any = None
         self.lr_scheduler: Any = None
         self.loss: Any = None
@@ -98,6 +103,7 @@ class TrainerBase(ABC):
             for epoch in range(self._restore(), self._last_epoch + 1):
                 if not self.should_stop:
                     self._run_epoch(epoch)
+        self._stopwatch.switch("ending")
         if self._best_weights is not None and not self._paused:
             self._load_weights(self._best_weights)
         if self._history:
@@ -106,12 +112,17 @@ class TrainerBase(ABC):
         return self.model
 
     def _run_epoch(self, epoch: int) -> None:
+        self._stopwatch.switch("train", lap=True)
         seed_globals(derive_seed(self.seed, "epoch", epoch))
         if hasattr(self.train_loader, "set_epoch"):
             self.train_loader.set_epoch(epoch)
         sizes = {"train_num_batches": self._train_batches, "valid_num_batches": self._valid_batches}
         self.callbacks.fire("before_epoch", epoch, sizes)
-        metrics = as_metrics(self._train_epoch() or {})
+        with self._metered("train_loader", self._train_batches, epoch):
+            metrics = as_metrics(self._train_epoch() or {})
+        if self._pacer.epochs != self.epochs and self._context.job.allowance:
+            self.epochs = max(self._pacer.epochs, epoch + 1)
+        self.should_stop |= self._pacer.finished and bool(self._pacer.skipped)
         summary: dict[str, Any] = {"loss_avg": metrics.get("train_loss"), "cur_train_perfs": dict(metrics)}
         settings, watched = self._settings, None
         due = settings.validates and (epoch % settings.valid_interval == 0 or epoch == self._last_epoch)
@@ -128,14 +139,40 @@ class TrainerBase(ABC):
         self.callbacks.fire("after_epoch", epoch, sizes | {"summary_perfs": summary})
         self._history[epoch] = metrics
         # The checkpoint first: on resume it can supply a missing report, but no report could supply it.
+        self._stopwatch.switch("checkpoint", lap=True)
         self._save_checkpoint(epoch)
-        self._context.report(epoch, metrics)
+        self._stopwatch.switch("train")
+        self._context.report(epoch, metrics, self.epochs)
+        self.should_stop |= self._stopwatch.has_seen_enough
+
+    @contextmanager
+    def _metered(self, name: str, count: int, epoch: int | None = None) -> Iterator[None]:
+        """Shorten a pass through its loader, so that a subclass's own loop is shortened too."""
+        loader = getattr(self, name)
+        metered = self._sampled(loader, count)
+        if metered is loader and loader is not None and epoch is not None and self._pacer.active:
+            metered = Metered(loader, lambda batches: self._pacer.pace(batches, count, epoch, self._catch_up))
+        setattr(self, name, metered)
+        try:
+            yield
+        finally:
+            if getattr(self, name) is metered:
+                setattr(self, name, loader)
+
+    def _sampled(self, loader: Any, count: int) -> Any:
+        if self._context.job.probe is None or loader is None:
+            return loader
+        return Metered(loader, lambda batches: self._stopwatch.sample(batches, count, self._synchronize))
 
     def _validate(self, training: Metrics) -> dict[str, Any]:
         self.callbacks.fire("before_valid", {})
         self.performance = None
         self.valid_metrics.reset()
-        self.performance = scores = as_metrics(self._valid_epoch() or self.performance or self.valid_metrics.results)
+        self._stopwatch.switch("valid", lap=True)
+        with self._metered("valid_loader", self._valid_batches):
+            scores = as_metrics(self._valid_epoch() or self.performance or self.valid_metrics.results)
+        self._stopwatch.switch("train")
+        self.performance = scores
         criterion = self._criterion(scores)
         improved = rank_key(scores, criterion) < rank_key(self.best_performance or {}, criterion)
         if improved:
@@ -170,10 +207,12 @@ class TrainerBase(ABC):
             "best_performance": self.best_performance,
             "best_weight": self._best_weights,
             "should_stop": self.should_stop,
+            "skipped": self._pacer.skipped,
             "callbacks": self.callbacks.state_dict(),
         }
         path = self._context.folder / CHECKPOINT_NAME
         self._write_checkpoint(path, progress)
+        self._stopwatch.note_size("checkpoint_bytes", path.stat().st_size * self._settings.checkpoints_kept)
         if (keep := self._settings.keep_checkpoint_max) > 1:
             path.with_stem(f"checkpoint_{epoch - keep}").unlink(missing_ok=True)
             copy_file(path, path.with_stem(f"checkpoint_{epoch}"))
@@ -187,6 +226,7 @@ class TrainerBase(ABC):
         self._history, self.should_stop = progress["history"], progress["should_stop"]
         self.best_performance, self._best_weights = progress["best_performance"], progress["best_weight"]
         self.callbacks.load_state_dict(progress["callbacks"])
+        self._pacer.skipped = progress.get("skipped", 0.0)
         if progress["hps"] != self._context.job.hps:  # a clone takes its donor's state, but not its values
             self._retune({})
         for epoch in sorted(self._history.keys() - self._context.job.history.keys()):
@@ -226,6 +266,14 @@ class TrainerBase(ABC):
 
     @abstractmethod
     def _start_schedule(self) -> None: ...
+
+    @abstractmethod
+    def _catch_up(self, epochs: float) -> None:
+        """Move the schedule on to this position."""
+
+    @abstractmethod
+    def _synchronize(self) -> None:
+        """Wait for the device."""
 
     @abstractmethod
     def _retune(self, params: Mapping[str, Any]) -> None:

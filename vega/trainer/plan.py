@@ -6,9 +6,12 @@ from typing import Any
 
 from vega.config.findings import Findings
 from vega.config.values import Count, Index, Positive
+from vega.costs.timing import Workload
 from vega.errors import InputError
 from vega.report.records import Metrics, Objectives
 from vega.trainer.job import Finished, JobContext
+
+DATA_FACTS = "data facts"  # in a cache: what a rehearsal has learnt of each data set, which outlives the data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,7 @@ class TrialPlan(ABC):
     settings: CommonSettings
     runs_users_code = True  # which may read any hyperparameter and give any metric
     needs_weights = False  # to be evaluated
+    can_be_shortened = False  # for certain, so that a probe need not be given up on
 
     def metrics(self) -> Objectives:
         """Return the metrics that are known to come, with their directions, the main one first."""
@@ -46,6 +50,9 @@ class TrialPlan(ABC):
     def measure(self, names: set[str], cache: dict[str, Any]) -> Metrics:
         """Return at least these of the network's size and latency, without training. Raises if it is not valid."""
         raise InputError("a function trainer has no network that a quota could measure")
+
+    @abstractmethod
+    def workload(self, cache: dict[str, Any]) -> Workload: ...
 
     @abstractmethod
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished: ...

@@ -52,6 +52,10 @@ class TrainerSettings(CommonSettings):
     )
 
     @property
+    def checkpoints_kept(self) -> int:
+        return 1 if self.keep_checkpoint_max == 1 else 1 + min(self.keep_checkpoint_max, self.epochs)
+
+    @property
     def validates(self) -> bool:
         return self.with_valid and self.valid_interval > 0 and not self.refit
 

@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
@@ -14,12 +14,18 @@ from vega.seeding import derive_seed, seed_globals
 from vega.trainer.job import JobContext, as_metrics
 from vega.trainer.saved_state import SavedState
 
+_ENDING_EPOCHS = 0.25  # the time that is kept for what follows the loop, unless that is known to be more
+
+
+class CutShort(BaseException):
+    """Unwinds a function that counts its epochs itself, when its time is up."""
+
 
 class Epochs(Sequence[int]):
     """A range that seeds the global generators as each epoch begins, so a resumed epoch draws the same numbers."""
 
-    def __init__(self, numbers: range, seed: int) -> None:
-        self._numbers, self._seed = numbers, seed
+    def __init__(self, numbers: range, seed: int, goes_on: Callable[[int], bool]) -> None:
+        self._numbers, self._seed, self._goes_on = numbers, seed, goes_on
         self.start, self.stop = numbers.start, numbers.stop
         self._current: int | None = None
 
@@ -28,6 +34,8 @@ class Epochs(Sequence[int]):
             seed_globals(derive_seed(self._seed, "epoch", epoch))
             self._current = epoch
             yield epoch
+            if not self._goes_on(epoch):
+                return
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -73,7 +81,10 @@ class Trial:
         if self._state and job.attempt > 1:
             start = self._state.restore(start)
         self._history: dict[int, Metrics] = {epoch: m for epoch, m in job.history.items() if epoch < start}
-        self.epochs = Epochs(range(start, self._stop), seed)
+        self._start, self._timed, self._lap_ended = start, start - 1, 0.0
+        if job.allowance and job.allowance.expected.train:
+            self._fit(start, job.allowance.expected.train, job.allowance.expected.setup)
+        self.epochs = Epochs(range(start, self._stop), seed, self._goes_on)
 
     @cached_property
     def dir(self) -> Path:
@@ -94,12 +105,52 @@ class Trial:
             epoch -= 1
         self._history[epoch] = as_metrics(metrics)
         saved = self._state is not None and epoch + 1 != self._stop and self._state.save(epoch + 1)
-        self._context.report(epoch, self._history[epoch])
+        planned, goes_on = self.total_epochs, self._goes_on(epoch)
+        self._context.report(epoch, self._history[epoch], self.total_epochs)
         if saved and self._state:
             self._state.forget_before(epoch + 1)
+        if not goes_on and self.epochs._current is None and epoch + 1 < planned:
+            raise CutShort
+
+    def _goes_on(self, epoch: int) -> bool:
+        """Time an epoch that has ended, and tell whether there is to be another."""
+        stopwatch, job = self._context.stopwatch, self._context.job
+        if epoch > self._timed:
+            self._timed, lap, self._lap_ended = epoch, stopwatch.elapsed - self._lap_ended, stopwatch.elapsed
+            laps = epoch + 1 - self._start
+            # A function that reports more epochs than it was given has its own idea of them.
+            stopwatch.switch("train", lap=laps <= max(self.total_epochs - self._start, 1))
+            if laps == 1:
+                stopwatch.move(lap, "setup", "train")
+            elif laps == 2:  # only now can the first epoch be told from the function's own setting up
+                stopwatch.move(max(0.0, self._lap_ended - 2 * lap), "train", "setup")
+            if job.probe and stopwatch.has_seen_enough and (laps > 1 or lap > job.probe.patience / 3):
+                self._stop = self.total_epochs = min(epoch + 1, self.total_epochs)
+            if job.allowance and epoch + 1 < self._stop:
+                self._fit(epoch + 1, max(lap, job.allowance.expected.train if laps == 1 else 0.0), ended=True)
+        return epoch + 1 < self._stop
+
+    def _fit(self, done: int, epoch_seconds: float, setup: float = 0.0, ended: bool = False) -> None:
+        """Lower the length to what there is time for."""
+        allowance = self._context.job.allowance
+        assert allowance is not None
+        reserve = setup + max(allowance.expected.ending, _ENDING_EPOCHS * epoch_seconds)
+        affordable = max(int((self._context.seconds_left - reserve) / max(epoch_seconds, 1e-6)), 0 if ended else 1)
+        # One slow epoch must not decide the length, so once under way it is lowered by a third of the gap at a time.
+        gap = max(0, self._stop - done - affordable)
+        self._stop -= gap if not ended or affordable <= 1 else gap // 3
+        self.total_epochs = self._stop
 
     def _close(self) -> tuple[dict[int, Metrics], bool]:
         """Once the function has returned, return every epoch's metrics and whether the trial has only paused."""
+        stopwatch = self._context.stopwatch
+        stopwatch.switch("ending")
+        if self._timed >= self._start:
+            stopwatch.move(stopwatch.elapsed - self._lap_ended, "train", "ending")
+        if self._context.job.probe:
+            kept = sum(path.stat().st_size for path in self._context.folder.glob("*") if path.is_file())
+            stopwatch.note_size("weights_bytes", kept)
+            stopwatch.note_size("checkpoint_bytes", kept * (self._timed > self._start))
         done = max([*self._history, -1 if self.epochs._current is None else self.epochs._current]) + 1
         paused = self._stop <= done < self.total_epochs  # not if it ignored `epochs`, or broke off
         if self._state and done and (paused or self._context.job.may_continue):

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import NoReturn
 
@@ -20,6 +21,7 @@ SIGNAL_BASE = 128  # a worker's death by signal N is passed on as exit status 12
 
 
 def main() -> None:
+    born = time.monotonic()
     channel, snapshot, driver = int(sys.argv[-3]), sys.argv[-2], int(sys.argv[-1])
     if sys.platform == "linux":  # orphans come to us, even those that left the session
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -32,7 +34,7 @@ def main() -> None:
     if os.read(armed, 1):
         from vega.workers.worker import serve
 
-        serve(channel, snapshot)
+        serve(channel, snapshot, born)
 
 
 def _keep(worker: int, driver: int, arming: int) -> NoReturn:

@@ -15,6 +15,7 @@ from vega.trainer.job import EpochEnded, Failed, Job, Killed, Started, StepSetup
 from vega.workers.executor import Executor, Listener
 from vega.workers.keeper import SIGNAL_BASE
 from vega.workers.resources import Slot
+from vega.workers.snapshot import Transfer
 
 # Not multiprocessing's spawn, which would run the user's script again in every worker.
 _BOOT = "import sys; sys.path.insert(0, sys.argv[1]); import vega.workers.keeper as _k; del sys.path[0]; _k.main()"
@@ -38,6 +39,7 @@ class _Worker:
                 start_new_session=True,  # Ctrl-C is for the driver alone
             )
         self.channel = Connection(ours.detach())
+        self.gpu = slot.gpu
         self.trial: int | None = None
 
     def end(self, grace: float = 0.0) -> int:
@@ -55,8 +57,35 @@ class _Worker:
         return self.keeper.wait()
 
 
+class Spares:
+    """Idle workers, kept from one pool for the next. A short budget cannot afford to start them for every step."""
+
+    def __init__(self) -> None:
+        self.workers: list[_Worker] = []
+
+    def take(self, slot: Slot) -> _Worker | None:
+        for worker in self.workers:
+            if worker.gpu == slot.gpu and worker.keeper.poll() is None:
+                self.workers.remove(worker)
+                return worker
+        return None
+
+    def close(self, keep: int = 0) -> None:
+        _end_all(self.workers[keep:])
+        del self.workers[keep:]
+
+
+def _end_all(workers: list[_Worker]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for worker in workers:
+        worker.channel.close()
+    for worker in sorted(workers, key=lambda worker: worker.trial is None):  # idle ones may exit by themselves
+        worker.end(max(0.0, deadline - time.monotonic()) if worker.trial is None else 0.0)
+
+
 class LocalPool(Executor):
-    def __init__(self, setup: StepSetup, snapshot: Path, slots: list[Slot]) -> None:
+    def __init__(self, setup: StepSetup, snapshot: Path, slots: list[Slot], spares: Spares | None = None) -> None:
+        self._spares = spares
         assert setup.folder is not None
         self._step, self._folder = setup.name, setup.folder
         self._snapshot, self._slots = snapshot, slots
@@ -70,7 +99,7 @@ class LocalPool(Executor):
         slot = self._free_slot()
         assert slot is not None
         if slot not in self._workers:
-            self._workers[slot] = _Worker(self._slots[slot], self._snapshot, self._folder.logs / "workers.log")
+            self._workers[slot] = self._hire(self._slots[slot])
             self._selector.register(self._workers[slot].channel, selectors.EVENT_READ, slot)
         self._workers[slot].trial = job.trial
         with suppress(OSError):  # it has just died, which `wait` will find
@@ -90,12 +119,18 @@ class LocalPool(Executor):
 
     def close(self) -> None:
         workers = [self._remove(slot) for slot in list(self._workers)]
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for worker in workers:
-            worker.channel.close()
-        for worker in sorted(workers, key=lambda worker: worker.trial is None):  # idle ones may exit by themselves
-            worker.end(max(0.0, deadline - time.monotonic()) if worker.trial is None else 0.0)
+        if self._spares is not None:
+            self._spares.workers += [worker for worker in workers if worker.trial is None]
+        _end_all([worker for worker in workers if self._spares is None or worker.trial is not None])
         self._selector.close()
+
+    def _hire(self, slot: Slot) -> _Worker:
+        log = self._folder.logs / "workers.log"
+        if self._spares is None or (worker := self._spares.take(slot)) is None:
+            return _Worker(slot, self._snapshot, log)
+        with suppress(OSError):
+            worker.channel.send(Transfer(self._snapshot, log, slot.environment(), slot.threads))
+        return worker
 
     def _free_slot(self) -> int | None:
         idle = (slot for slot, worker in self._workers.items() if worker.trial is None)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -29,11 +30,17 @@ class Slot:
 def share_machine(workers: int | None, most: int | None, use_gpus: bool) -> list[Slot]:
     """Return a slot for each worker; for None, as many as the machine holds. Extra workers share GPUs in turn."""
     cores, gpus = usable_cores(), visible_gpus() if use_gpus else []
-    holds = min(len(gpus) or cores, max(1, psutil.virtual_memory().available // _BYTES_PER_WORKER))
-    count = min(workers or holds, most or workers or holds)
+    holds = workers or machine_holds(use_gpus)
+    count = min(holds, most or holds)
     wanted = os.environ.get("OMP_NUM_THREADS", "")
     threads = int(wanted) if wanted.isdecimal() and int(wanted) else max(1, cores // count)
     return [Slot(threads, gpus[index % len(gpus)] if gpus else None) for index in range(count)]
+
+
+def machine_holds(use_gpus: bool) -> int:
+    """Return how many workers can have a GPU, or else a core, of their own."""
+    places = len(visible_gpus() if use_gpus else []) or usable_cores()
+    return min(places, max(1, available_memory() // _BYTES_PER_WORKER))
 
 
 def describe_slots(slots: list[Slot]) -> str:
@@ -49,11 +56,25 @@ def usable_cores() -> int:
     return cores
 
 
+def available_memory() -> int:
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError, IndexError):  # a container's limit; its cached files can be dropped
+        group = Path("/sys/fs/cgroup")
+        used = int((group / "memory.stat").read_text().partition("anon ")[2].split()[0])
+        available = min(available, int((group / "memory.max").read_text()) - used)
+    return available
+
+
 def visible_gpus() -> list[str]:
     """Asks the driver's tool, not torch, so that a search over a plain function never imports that."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = [name.strip() for name in listed.split(",")]
         return [] if "-1" in names else list(filter(None, names))
+    return _installed_gpus()
+
+
+@cache
+def _installed_gpus() -> list[str]:
     if tool := shutil.which("nvidia-smi"):
         with suppress(OSError, subprocess.SubprocessError):
             query = [tool, "--query-gpu=index", "--format=csv,noheader"]

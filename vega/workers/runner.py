@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from vega.config.findings import raising
@@ -26,6 +27,7 @@ from vega.trainer.job import (
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, Recipe, resolve
+from vega.trainer.stopwatch import Stopwatch
 
 
 class JobRunner:
@@ -39,6 +41,7 @@ class JobRunner:
     def run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
         setup = self._setup
         root = setup.folder.root if setup.folder else None
+        stopwatch = Stopwatch(job.probe.seconds if job.probe else None)
         try:
             recipe = resolve(
                 setup.section, Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights), setup.role
@@ -46,9 +49,12 @@ class JobRunner:
             with entered(Scope(setup.name, recipe.section.plain(), root)):
                 plan = self._planner(recipe)
                 seed = job.seed if plan.settings.seed is None else plan.settings.seed
-                total_epochs = job.total_epochs or plan.settings.epochs
-                send(Started(seed, total_epochs, plan.settings.timeout or setup.general.worker.timeout))
-                finished = plan.run(JobContext(setup, job, send, self._cache), seed, total_epochs)
+                total_epochs = job.length(plan.settings.epochs)
+                timeout = plan.settings.timeout or setup.general.worker.timeout
+                if job.probe:
+                    timeout = None if plan.can_be_shortened else job.probe.patience
+                send(Started(seed, total_epochs, timeout))
+                finished = plan.run(JobContext(setup, job, send, self._cache, stopwatch), seed, total_epochs)
             require_finite(finished.performance, _required(setup, finished.performance))
         except TrialStopped:
             return Stopped()
@@ -57,7 +63,7 @@ class JobRunner:
                 return Halted(DiskFull())
             ours = isinstance(error, TrialFailed) and error.__cause__ is None
             return Failed(describe(error), None if ours else traceback.format_exc())
-        return finished
+        return replace(finished, timing=stopwatch.timing())
 
 
 def _required(setup: StepSetup, performance: Metrics) -> list[str]:

@@ -2,7 +2,10 @@
 
 import heapq
 import itertools
+import math
+import time
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 
 from vega.errors import TrialFailed
 from vega.report.records import Metrics, Objectives
@@ -13,17 +16,37 @@ EpochModel = Callable[[Job, int], tuple[float, Metrics]]  # the seconds that an 
 _Script = Generator[tuple[float, Message], bool | None, None]
 
 
-class SimulatedExecutor(Executor):
-    """A simulated trial's result is its last epoch's."""
+@dataclass(frozen=True)
+class JobShape:
+    epochs: int  # as configured; 0 for a job that does not train
+    setup: float = 0.0
+    ending: float = 0.0
 
-    def __init__(self, workers: int, epochs: int, objectives: Objectives, model: EpochModel) -> None:
+
+class SimulatedExecutor(Executor):
+    """A simulated trial's result is its last epoch's. With `counts_driver`, the caller's real time passes too."""
+
+    def __init__(
+        self,
+        workers: int,
+        shape: Callable[[Job], JobShape],
+        objectives: Objectives,
+        model: EpochModel,
+        startup: float = 0.0,
+        counts_driver: bool = False,
+    ) -> None:
         self._free = list(reversed(range(workers)))
-        self._epochs, self._objectives, self._model = epochs, objectives, model
+        self._cold = set(self._free)
+        self._shape, self._objectives, self._model, self._startup = shape, objectives, model, startup
         self._clock = 0.0
+        self._left_at = time.perf_counter() if counts_driver else None
         self._ticket = itertools.count()
         self._due: list[tuple[float, int, int, int, Message, _Script]] = []
 
     def now(self) -> float:
+        if self._left_at is not None:
+            before, self._left_at = self._left_at, time.perf_counter()
+            self._clock += self._left_at - before
         return self._clock
 
     def has_room(self) -> bool:
@@ -31,36 +54,52 @@ class SimulatedExecutor(Executor):
 
     def submit(self, job: Job) -> int:
         worker = self._free.pop()
-        self._advance(job.trial, worker, self._script(job), None)
+        self._advance(job.trial, worker, self._script(job, self._startup if worker in self._cold else 0.0), None)
+        self._cold.discard(worker)
         return worker
 
     def wait(self, seconds: float, listener: Listener) -> None:
         if self._due:
-            self._clock, _, trial, worker, message, script = heapq.heappop(self._due)
+            due, _, trial, worker, message, script = heapq.heappop(self._due)
+            self._clock = max(self.now(), due)
             self._advance(trial, worker, script, listener(trial, message))
 
+    def abort(self, trial: int) -> None:
+        self._free += [event[3] for event in self._due if event[2] == trial]
+        self._due = sorted(event for event in self._due if event[2] != trial)
+
     def _advance(self, trial: int, worker: int, script: _Script, reply: bool | None) -> None:
+        now = self.now()
         try:
             delay, message = script.send(reply)
         except StopIteration:
             self._free.append(worker)
         else:
-            heapq.heappush(self._due, (self._clock + delay, next(self._ticket), trial, worker, message, script))
+            heapq.heappush(self._due, (now + delay, next(self._ticket), trial, worker, message, script))
+        if self._left_at is not None:  # the model's own time is not the driver's
+            self._left_at = time.perf_counter()
 
-    def _script(self, job: Job) -> _Script:
-        total = job.total_epochs or self._epochs
+    def _script(self, job: Job, startup: float) -> _Script:
+        shape = self._shape(job)
+        total = job.length(shape.epochs) if shape.epochs else 0
         stop = min(job.pause_at or total, total)
-        yield 0.0, Started(job.seed, total, None)
-        done = max(job.history, default=-1)
-        metrics = job.history.get(done, {})
+        yield startup, Started(job.seed, total, None)
+        left = job.allowance.seconds - startup - shape.setup - shape.ending if job.allowance else math.inf
+        done, setup = max(job.history, default=-1), shape.setup
+        metrics = job.history.get(done, {}) if total else self._model(job, 0)[1]
         for epoch in range(done + 1, stop):
             seconds, metrics = self._model(job, epoch)
-            if (yield seconds, EpochEnded(epoch, metrics)):
+            if seconds >= left:
+                seconds, total = max(left, 0.0), epoch + 1
+            if (yield setup + seconds, EpochEnded(epoch, metrics, total_epochs=total)):
                 yield 0.0, Stopped()
                 return
+            left, setup = left - seconds, 0.0
             try:
                 require_finite(metrics, list(self._objectives))
             except TrialFailed as error:
                 yield 0.0, Failed(str(error))
                 return
-        yield 0.0, Finished(metrics, paused=stop < total)
+            if epoch + 1 == total:
+                break
+        yield setup + shape.ending, Finished(metrics, paused=stop < total)

@@ -48,6 +48,16 @@ class Snapshot:
     registry: bytes  # opened only once the plug-ins are imported, since it refers to them
 
 
+@dataclass(frozen=True)
+class Transfer:
+    """Tells a warm worker to go on with another step."""
+
+    snapshot: Path
+    log: Path
+    environment: dict[str, str]
+    threads: int
+
+
 @contextmanager
 def written(path: Path, setup: StepSetup, plugins: Sequence[Plugin]) -> Iterator[Path]:
     snapshot = Snapshot(

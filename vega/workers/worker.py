@@ -1,22 +1,26 @@
 """A worker process: starts from the snapshot, then takes jobs until the driver hangs up."""
 
 import faulthandler
+import gc
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from vega.errors import DiskFull, RunFailed, describe, describe_with_place
 from vega.seeding import seed_torch_on_import
 from vega.storage.files import is_disk_full
-from vega.trainer.job import EpochEnded, Halted, Message
+from vega.trainer.job import EpochEnded, Halted, Message, StepSetup
 from vega.workers.runner import JobRunner
-from vega.workers.snapshot import start_from
+from vega.workers.snapshot import Transfer, start_from
 
 
-def serve(descriptor: int, snapshot: str) -> None:
+def serve(descriptor: int, snapshot: str, born: float | None) -> None:
+    """`born` is when the process was started for its first job."""
     os.set_inheritable(descriptor, False)
     driver = Connection(descriptor)
     seed_torch_on_import()
@@ -29,23 +33,46 @@ def serve(descriptor: int, snapshot: str) -> None:
         except (EOFError, OSError):
             os._exit(0)  # the driver is gone, and the trial must not go on to catch this and write files
 
-    try:
-        setup = start_from(Path(snapshot))
-    except (Exception, SystemExit) as error:
-        send(Halted(RunFailed(f"a worker could not start: {describe_with_place(error)}")))
-        return
-    assert setup.folder is not None
-    runner, home = JobRunner(setup), Path.cwd()
+    def take_up(snapshot: Path) -> tuple[StepSetup, JobRunner]:
+        try:
+            setup = start_from(snapshot)
+        except (Exception, SystemExit) as error:
+            send(Halted(RunFailed(f"a worker could not start: {describe_with_place(error)}")))
+            sys.exit()
+        return setup, JobRunner(setup)
+
+    (setup, runner), home = take_up(Path(snapshot)), Path.cwd()
     with suppress(EOFError, ConnectionError):
         while True:
             job = driver.recv()
             os.chdir(home)
+            if isinstance(job, Transfer):
+                _settle_in(job)
+                setup, runner = take_up(job.snapshot)
+                continue
+            if job.allowance and born:
+                job = replace(job, allowance=job.allowance.less(time.monotonic() - born))
+            born = None
+            assert setup.folder is not None
             try:
                 with _output_to(setup.folder.trial_log(setup.name, job.trial)):
                     ending = runner.run(job, send)
             except OSError as error:
                 ending = Halted(DiskFull() if is_disk_full(error, setup.folder.root) else RunFailed(describe(error)))
             send(ending)
+    gc.freeze()  # collecting all of torch would take most of a second, for which the driver waits
+
+
+def _settle_in(transfer: Transfer) -> None:
+    from threadpoolctl import threadpool_limits
+
+    os.environ.update(transfer.environment)
+    threadpool_limits(transfer.threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(transfer.threads)
+    with transfer.log.open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
 
 
 @contextmanager

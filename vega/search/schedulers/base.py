@@ -13,9 +13,13 @@ class Scheduler:
     """Only `note`, `observe` and `should_stop` may change what a scheduler later answers."""
 
     out_of_time = False
+    in_lockstep = False
 
     def continuation(self, can_start: bool) -> Order | None:
         """Return an order for a paused trial, if one should go before a new trial."""
+        return None
+
+    def finish_leader(self) -> Order | None:
         return None
 
     def start(self, trial: int, sample: Sample) -> Order:
@@ -43,7 +47,7 @@ class FullLength:
 def full_length(problem: SearchProblem) -> int:
     if problem.epochs is None:
         raise InputError("this scheduler compares trials after equal epochs, so `trainer.epochs` cannot be searched")
-    return problem.epochs
+    return min(problem.epochs, problem.most_epochs or problem.epochs)
 
 
 def rungs_up_to(length: int, first: int, eta: int) -> list[int]:

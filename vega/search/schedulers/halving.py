@@ -57,8 +57,10 @@ class Halving(Scheduler):
     def __init__(
         self, problem: SearchProblem, rungs: Sequence[int], eta: int, layout: Sequence[tuple[int, float]]
     ) -> None:
+        if (most := problem.most_epochs) and most < rungs[-1]:
+            rungs = [*(rung for rung in rungs if rung * 1.5 <= most), most]
         self._problem, self._rungs, self._eta = problem, rungs, eta
-        self._layout = itertools.cycle(layout)
+        self._layout = itertools.cycle((min(first, len(rungs) - 1), size) for first, size in layout)
         self._brackets: list[_Bracket] = []
         self._open_bracket()
         self._orders: dict[int, Order] = {}
@@ -81,6 +83,14 @@ class Halving(Scheduler):
                         return self._order(trial, self._orders[trial].hps, number, level + 1)
         return None
 
+    def finish_leader(self) -> Order | None:
+        for level in reversed(range(len(self._rungs) - 1)):
+            paused = [(b.rungs[level].paused[0], n) for n, b in enumerate(self._brackets) if b.rungs[level].paused]
+            if paused:
+                (_, trial), bracket = min(paused)
+                return self._order(trial, self._orders[trial].hps, bracket, len(self._rungs) - 1)
+        return None
+
     def start(self, trial: int, sample: Sample) -> Order:
         return self._order(trial, sample, len(self._brackets) - 1, self._brackets[-1].first_rung)
 
@@ -98,12 +108,13 @@ class Halving(Scheduler):
 
     def observe(self, trial: TrialRecord) -> None:
         bracket, rung = self._place(trial.id)
-        if trial.id in self._running:
+        if was_running := trial.id in self._running:
             self._running.remove(trial.id)
             bracket.running -= 1
         found = self._problem.standing(trial.performance)
         if trial.status is Status.STOPPED:
-            self._unpause(trial.id)
+            if not was_running:
+                self._unpause(trial.id)
         elif trial.status is Status.FAILED or found is None:
             rung.failures += 1
         else:

@@ -19,7 +19,10 @@ _KEEP_PROBABILITY = 0.2
 class Rounds(Scheduler):
     """All members finish a round before any starts the next, and clones go first, so a donor is still as it was."""
 
+    in_lockstep = True
+
     def __init__(self, problem: SearchProblem, round_epochs: int, length: int) -> None:
+        length = min(length, problem.most_epochs or length)
         self._problem, self._round_epochs, self._length = problem, round_epochs, length
         self._lineages: dict[int, list[Sample]] = {}  # the values of each round so far, a donor's included
         self._running: set[int] = set()
@@ -30,13 +33,17 @@ class Rounds(Scheduler):
 
     def continuation(self, can_start: bool) -> Order | None:
         if self.out_of_time:  # only the leader goes on, so that the search has a result
-            if self._running or self._any_finished or not self._paused:
-                return None
-            leader = min(self._paused, key=lambda trial: (-len(self._lineages[trial]), self._paused[trial]))
-            return self._order(leader, [*self._lineages[leader], self._lineages[leader][-1]])
+            return None if self._running or self._any_finished else self.finish_leader()
         if can_start or (self._running and not self._next_round):
             return None
         return next(iter((self._next_round or self._plan_round()).values()), None)
+
+    def finish_leader(self) -> Order | None:
+        if not self._paused:
+            return None
+        leader = min(self._paused, key=lambda trial: (-len(self._lineages[trial]), self._paused[trial]))
+        lineage, rounds = self._lineages[leader], -(-self._length // self._round_epochs)
+        return self._order(leader, lineage + lineage[-1:] * (rounds - len(lineage)))
 
     def start(self, trial: int, sample: Sample) -> Order:
         return self._order(trial, [sample])

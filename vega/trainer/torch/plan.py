@@ -9,9 +9,10 @@ from vega.config.binding import bind, build, find_component, typed
 from vega.config.findings import Findings, suggestion
 from vega.config.node import Node
 from vega.config.signature import signature_of
+from vega.costs.timing import Workload
 from vega.datasets.loaders import make_loader
 from vega.datasets.plan import DataPlan, plan_data
-from vega.datasets.splits import Data, SourceCache
+from vega.datasets.splits import Data, SourceCache, Split
 from vega.errors import InputError
 from vega.networks.blueprint import Blueprint, plan_network
 from vega.registry import ClassType
@@ -31,6 +32,7 @@ from vega.trainer.torch.rehearsal import rehearse
 from vega.trainer.torch.replay import PbtTrainerCallback
 from vega.trainer.torch.schedule import SchedulePlan, plan_schedule
 from vega.trainer.torch.statistics import SIZE_METRICS, measure_untrained
+from vega.trainer.torch.workload import workload_of
 
 _VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
 _LOSS_PARAMS = {"label_smoothing": "label_smoothing", "class_weights": "weight", "class_weight": "weight"}
@@ -60,6 +62,11 @@ class TorchPlan(TrialPlan):
         return bool(self.callbacks) or not all(component.__module__.startswith("vega.") for component in components)
 
     @property
+    def can_be_shortened(self) -> bool:  # type: ignore[override]
+        loops = (getattr(self.trainer.component, name) for name in ("train_process", "_train_epoch", "_valid_epoch"))
+        return all(loop.__module__.startswith("vega.") for loop in loops)
+
+    @property
     def trains(self) -> bool:
         return self.settings.with_train and self.recipe.role is not Role.EVALUATE
 
@@ -80,6 +87,13 @@ class TorchPlan(TrialPlan):
 
     def open_data(self, cache: dict[str, Any]) -> Data:
         return Data(self.data, cache.setdefault("sources", SourceCache()))
+
+    def splits_of(self, data: Data) -> dict[str, Split]:
+        splits = {"train": data.refit} if self.settings.refit else {"train": data.train, "val": data.val}
+        return splits if self.recipe.role is Role.SEARCH else splits | {"test": data.test}
+
+    def workload(self, cache: dict[str, Any]) -> Workload:
+        return workload_of(self, cache)
 
     def rehearse(self, findings: Findings, cache: dict[str, Any]) -> Rehearsal:
         return rehearse(self, findings, cache)

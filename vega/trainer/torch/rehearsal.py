@@ -14,11 +14,11 @@ from vega.networks.blueprint import Blueprint, DataShape, describe_layers, is_de
 from vega.networks.measure import show
 from vega.networks.weights import load_weights, mismatch
 from vega.seeding import PrivateRandomness
-from vega.trainer.job import Role
 from vega.trainer.plan import Rehearsal
 from vega.trainer.torch.batches import batch_length, compute_loss, split_batch
 from vega.trainer.torch.parts import Part, build_loss
 from vega.trainer.torch.replay import PbtTrainerCallback
+from vega.trainer.torch.workload import data_facts
 
 if TYPE_CHECKING:
     from vega.trainer.torch.plan import TorchPlan
@@ -31,13 +31,13 @@ def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Re
     standard = set(plan.callbacks) <= {PbtTrainerCallback} and plan.trainer.component.__module__.startswith("vega.")
     with PrivateRandomness(0).active(), findings.blaming(plan.data.node):
         data = plan.open_data(cache)
-        splits = _splits(plan, data)
+        splits = plan.splits_of(data)
         batches = {name: _sample(split) for name, split in splits.items()}
-        inputs, target = split_batch(batches["train"])
-        shape = DataShape(input_shape=item_shape(inputs), num_classes=data.num_classes)
+        target, facts = split_batch(batches["train"])[1], data_facts(plan, cache, data)
+        shape = facts.shape
         _compare_splits(data, splits, batches, findings)
         rehearsal = Rehearsal(
-            samples={name: len(split) for name, split in splits.items()},
+            samples=facts.samples,
             digests={f"{name} data": splits[name].parts[0].source.digest for name in splits},
             data_shape=shape.to_json(),
         )
@@ -50,11 +50,6 @@ def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Re
                     _try_scoring(plan, data, output, target)
         return rehearsal
     return Rehearsal()
-
-
-def _splits(plan: "TorchPlan", data: Data) -> dict[str, Split]:
-    splits = {"train": data.refit} if plan.settings.refit else {"train": data.train, "val": data.val}
-    return splits if plan.recipe.role is Role.SEARCH else splits | {"test": data.test}
 
 
 def _sample(split: Split) -> Any:

@@ -13,7 +13,7 @@ class PbtTrainerCallback(Callback):
 
     def before_epoch(self, epoch: int, logs: Logs = None) -> None:
         rounds = self.trainer.config.get("all_configs") or {}
-        current = epoch * len(rounds) // self.trainer.epochs
+        current = min(epoch * len(rounds) // self.trainer.epochs, len(rounds) - 1)
         if rounds and current != self._round:
             self._round, values = current, flatten(rounds[sorted(rounds, key=int)[current]])
             self.trainer._retune({key.removeprefix(_PREFIX): v for key, v in values.items() if key.startswith(_PREFIX)})

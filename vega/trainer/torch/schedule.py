@@ -1,6 +1,9 @@
 """Learning-rate schedules: any torch scheduler, by epoch or by step, after an optional warm-up."""
 
+import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -101,7 +104,7 @@ class Schedule:
         self._by_epoch = plan.by_epoch and (planned or not isinstance(scheduler, _BY_STEP))
         self._steps, self._steps_per_epoch = 0, steps_per_epoch
         self._epochs: list[tuple[int, float | None]] = []  # steps so far, and the metric that a plateau watches
-        self._step_unreported = self._stepped_by_user = False
+        self._step_unreported = self._stepped_by_user = self._hurried = False
         self._left_at = self._scheduler_steps
         self._full_rates = [group["lr"] for group in optimizer.param_groups]
         self._hook = optimizer.register_step_pre_hook(self._before_step) if isinstance(optimizer, Optimizer) else None
@@ -123,9 +126,31 @@ class Schedule:
         elif not self._by_epoch and not self.watches_metric:
             self._step_scheduler()
 
+    def catch_up(self, steps: int) -> None:
+        """Skip ahead. From now on, the schedule's epochs end by its steps and not by the passes over the data."""
+        self._hurried = True
+        with _stepping_alone():
+            if self._step_unreported:
+                self.after_step()
+            for target in range(len(self._epochs) + 1, steps // self._steps_per_epoch + 1):
+                self._step_to(target * self._steps_per_epoch)
+                self._end_epoch(None)
+            self._step_to(steps)
+            if self._stepped_by_user and not self.watches_metric:
+                for _ in range(self._scheduler_steps, len(self._epochs) if self._by_epoch else steps):
+                    self._scheduler.step()
+
+    def _step_to(self, steps: int) -> None:
+        while self._steps < steps:
+            self.after_step()
+
     def after_epoch(self, watched: float | None) -> None:
         if self._step_unreported:
             self.after_step()
+        if not self._hurried or watched is not None:
+            self._end_epoch(watched)
+
+    def _end_epoch(self, watched: float | None) -> None:
         warming = self._warming
         self._epochs.append((self._steps, watched))
         if warming:
@@ -137,17 +162,22 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any]:
         by_user = self._scheduler_steps if self._stepped_by_user and not self.watches_metric else None
-        return {"epochs": self._epochs, "steps_per_epoch": self._steps_per_epoch, "steps_by_user": by_user}
+        return {
+            "steps": self._steps,
+            "epochs": self._epochs,
+            "steps_per_epoch": self._steps_per_epoch,
+            "steps_by_user": by_user,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._stepped_by_user = state["steps_by_user"] is not None
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        # A clone with another batch size takes up the schedule at the same epoch.
+        ours, theirs = self._steps_per_epoch, state["steps_per_epoch"]
+        with _stepping_alone():
             for steps, watched in state["epochs"]:
-                # A clone with another batch size takes up the schedule at the same epoch.
-                while self._steps * state["steps_per_epoch"] < steps * self._steps_per_epoch:
-                    self.after_step()
-                self.after_epoch(watched)
+                self._step_to(-(-steps * ours // theirs))
+                self._end_epoch(watched)
+            self._step_to(state.get("steps", 0) * ours // theirs)
             for _ in range(self._scheduler_steps, state["steps_by_user"] or 0):
                 self._scheduler.step()
 
@@ -158,7 +188,8 @@ class Schedule:
 
     def _step_scheduler(self, *metric: float) -> None:
         self._stepped_by_user |= self._scheduler_steps != self._left_at
-        if self._scheduler is not None and not self._stepped_by_user:
+        at_its_end = self._hurried and self._scheduler_steps >= getattr(self._scheduler, "total_steps", math.inf) - 1
+        if self._scheduler is not None and not self._stepped_by_user and not at_its_end:
             self._scheduler.step(*metric)
             self._left_at = self._scheduler_steps
 
@@ -178,3 +209,10 @@ class Schedule:
         if self._plan.warmup:
             for group, rate in zip(self._optimizer.param_groups, self._full_rates, strict=True):
                 group["lr"] = rate * self._plan.warmup.factor(self._position)
+
+
+@contextmanager
+def _stepping_alone() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        yield

@@ -25,12 +25,13 @@ from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.torch import checkpoint
 from vega.trainer.torch.batches import batch_length, compute_loss, split_batch
-from vega.trainer.torch.device import autocast_type, choose_device, to_channels_last, try_channels_last
+from vega.trainer.torch.device import autocast_type, choose_device, synchronize, to_channels_last, try_channels_last
 from vega.trainer.torch.evaluator import measure_latency
 from vega.trainer.torch.parts import build_loss, build_optimizer
 from vega.trainer.torch.plan import TorchPlan, plan_torch
 from vega.trainer.torch.schedule import Schedule
 from vega.trainer.torch.statistics import SIZE_METRICS, model_size
+from vega.trainer.torch.threads import governor
 
 _VEGAS_MIXUP_ALPHA = 0.1
 
@@ -46,7 +47,9 @@ class Trainer(TrainerBase):
     ) -> None:
         super().__init__(model, id, hps, model_desc, **kwargs)
         self.device = choose_device(self._context.setup.general.device_category)
+        self._stopwatch.switch("data")
         self._data = self._plan.open_data(self._context.cache)
+        self._stopwatch.switch("setup")
         self._sample = self._loader(self._data.train).sample()
         self._shape = DataShape(
             input_shape=item_shape(split_batch(self._sample)[0]), num_classes=self._data.num_classes
@@ -99,7 +102,9 @@ class Trainer(TrainerBase):
             self.optimizer = build_optimizer(plan.optimizer, self.model)
         if self.lr_scheduler is None and self.optimizer is not None:
             self._configured_groups = [dict(group) for group in self.optimizer.param_groups]
-            self.lr_scheduler = plan.schedule.build_scheduler(self.optimizer, self.epochs, self._steps_per_epoch)
+            self.lr_scheduler = plan.schedule.build_scheduler(
+                self.optimizer, self._schedule_epochs, self._steps_per_epoch
+            )
 
     @property
     def _steps_per_epoch(self) -> int:
@@ -114,7 +119,9 @@ class Trainer(TrainerBase):
             group.update({key: value for key, value in params.items() if key in group})
         if self._configured_groups:  # else the scheduler is the user's own, which we cannot make anew
             self._schedule.close()
-            self.lr_scheduler = self._plan.schedule.build_scheduler(self.optimizer, self.epochs, self._steps_per_epoch)
+            self.lr_scheduler = self._plan.schedule.build_scheduler(
+                self.optimizer, self._schedule_epochs, self._steps_per_epoch
+            )
             self._schedule = Schedule(self._plan.schedule, self.optimizer, self.lr_scheduler, self._steps_per_epoch)
             self._schedule.load_state_dict(state)
 
@@ -127,6 +134,12 @@ class Trainer(TrainerBase):
         self._build_missing()
         self._schedule = Schedule(self._plan.schedule, self.optimizer, self.lr_scheduler, self._steps_per_epoch)
 
+    def _catch_up(self, epochs: float) -> None:
+        self._schedule.catch_up(int(epochs * self._steps_per_epoch + 1e-6))
+
+    def _synchronize(self) -> None:
+        synchronize(self.device)
+
     def make_batch(self, batch: Any) -> Any:
         return to_device(batch, self.device)
 
@@ -138,10 +151,14 @@ class Trainer(TrainerBase):
         make_batch, train_step = self._step_method("make_batch"), self._step_method("train_step")
         count, group, schedule = self._train_batches, self._settings.grad_accumulation, self._schedule
         total: Any = 0.0
+        threads = governor(self._context.cache) if self._context.job.on_the_clock else None
+        index = 0
         for index, raw in enumerate(itertools.islice(self.train_loader, count)):
+            if threads:
+                threads.check()
             batch = make_batch(raw)
             self._accumulating = min(group, count - index // group * group)
-            self._step_due = (index + 1) % group == 0 or index + 1 == count
+            self._step_due = (index + 1) % group == 0 or index + 1 == count or self._pacer.finished
             self.callbacks.fire("before_train_step", index, {"train_batch": batch})
             logs = {"train_batch": batch, "lr": self.optimizer.param_groups[0]["lr"], **train_step(batch)}
             # Summed on the device, since reading the value would wait for it.
@@ -149,7 +166,7 @@ class Trainer(TrainerBase):
             self.callbacks.fire("after_train_step", index, logs)
             if self._step_due:
                 schedule.after_step()
-        return {"train_loss": float(total) / count}
+        return {"train_loss": float(total) / (index + 1)}
 
     def train_step(self, batch: Any) -> dict[str, Any]:
         inputs, target = split_batch(batch)
@@ -259,13 +276,20 @@ class Trainer(TrainerBase):
         seed_globals(derive_seed(self.seed, "conclusion"))
         evaluator_adds = searching and plan.evaluator and (plan.evaluator_metrics or not settings.validates)
         if (evaluator_adds or not plan.trains) and self.valid_loader is not None:
-            performance |= self._score(self.valid_loader, plan.new_metrics(searching), self._valid_batches)
+            loader = self._sampled(self.valid_loader, self._valid_batches)
+            performance |= self._score(loader, plan.new_metrics(searching), self._valid_batches)
         if not searching:
-            scores = self._score(self._loader(self._data.test), plan.new_metrics(with_evaluator=True))
+            self._stopwatch.switch("data")
+            loader = self._loader(self._data.test)
+            self._stopwatch.switch("ending")
+            scores = self._score(self._sampled(loader, len(loader)), plan.new_metrics(with_evaluator=True))
             performance |= {f"test_{name}": value for name, value in scores.items()}
         costs, notes = self._measure_costs()
         if (settings.save_checkpoint or not searching) and not self._paused:
             write_tensors(Path(self.weights_file), snapshot_weights(self.model))
+            self._stopwatch.note_size("weights_bytes", Path(self.weights_file).stat().st_size)
+        if self.device.type == "cuda":
+            self._stopwatch.note_size("device_bytes", torch.cuda.max_memory_reserved(self.device))
         return Finished(performance | costs, self._shape.to_json(), notes, self._paused)
 
     def _measure_costs(self) -> tuple[Metrics, dict[str, str]]:

@@ -1,0 +1,32 @@
+"""The time that a run may take: `general.budget`, or else Vega's runtime quota."""
+
+import math
+from dataclasses import dataclass
+
+from vega.config.duration import parse_duration
+from vega.config.findings import Findings
+from vega.config.node import Node
+from vega.config.quota import Quota
+
+_NONE = ("none", "off", "false", "no")
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float  # infinite if the user said `none`
+    node: Node
+    only_search: bool = False
+
+    @property
+    def is_set(self) -> bool:
+        return self.seconds < math.inf
+
+
+def read_budget(general: Node, quota: Quota, findings: Findings) -> Budget | None:
+    node = general["budget"]
+    if node.given:
+        with findings.blaming(node):
+            return Budget(math.inf if node.as_text.lower() in _NONE else parse_duration(node.as_text), node)
+    elif quota.runtime_hours:
+        return Budget(quota.runtime_hours * 3600, general["quota"], quota.only_search)
+    return None

@@ -1,0 +1,186 @@
+"""A run's time: what it has spent, what is left, and how a budget is shared from here on."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from vega.config.budget import Budget
+from vega.config.node import Node, Origin
+from vega.errors import RunFailed
+from vega.forecast.chain import Slice, foresee, plan_budget, run_tiny
+from vega.forecast.forecaster import Forecaster, Unknown
+from vega.forecast.step_costs import Probed
+from vega.forecast.watch import Watch
+from vega.pipeline import budgeting
+from vega.pipeline.check import CheckedStep
+from vega.pipeline.forecasters import forecasters_of
+from vega.pipeline.load import Pipeline
+from vega.pipeline.resume import Agenda
+from vega.report.models import Model
+from vega.report.progress import Progress, show_seconds
+from vega.report.records import Allotment, Status, StepRecord, TimeLeft
+from vega.report.server import ReportServer
+from vega.steps.context import StepContext
+from vega.steps.timekeeper import Timekeeper
+from vega.steps.work import Work
+from vega.workers.pool import Spares
+
+_FLAG = "--budget"
+_LAST_SECONDS = 0.8  # before the budget ends, when whatever still runs is ended
+_SAVE_SECONDS = 1.0
+
+
+class Timetable:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        steps: Sequence[CheckedStep],
+        agenda: Agenda,
+        stored: ReportServer | None,
+        begun: float,
+    ) -> None:
+        facts = stored.store.task() if stored else {}
+        self._task, self._records = pipeline.folder, {record.name: record for record in agenda.steps}
+        self._origin: float = begun - facts.get("seconds", sum(record.seconds for record in agenda.steps))
+        self._flagged = facts.get("budget_flag")
+        budget = pipeline.budget
+        if budget and budget.node.origin.source == _FLAG:
+            self._flagged = budget.seconds if budget.is_set else None
+        elif self._flagged:  # so that a resume need not repeat the flag
+            budget = Budget(self._flagged, Node(None, Origin(_FLAG)))
+        self._budget = budget if budget and budget.is_set else None
+        self._steps = forecasters_of(pipeline, steps, agenda.seed)
+        finished = [record.name for record in agenda.steps if record.status is Status.FINISHED]
+        self._handed: dict[str, Sequence[Model]] = {name: stored.models(name) for name in finished if stored}
+        for step, record in zip(self._steps, agenda.steps, strict=True):
+            step.allotment = Allotment(**record.allotment) if record.allotment else None
+            if record.probed:
+                step.costs.probed = Probed.from_json(record.probed)
+                step.costs.refit()
+        self._uncounted = sum(self._records[step.name].seconds for step in self._steps if not self._counts(step))
+        self._spares = Spares() if self._budget else None
+        for step in self._steps:
+            step.context = replace(step.context, spares=self._spares)
+        self._plan: list[str] = []
+        self._left: TimeLeft | None = None
+        self._saved = 0.0
+
+    def plan(self, progress: Progress) -> None:
+        """Fit the steps to the budget, if there is one. Raises InputError if they cannot be, and writes nothing."""
+        budget, steps = self._budget, [step for step in self._steps if step.name not in self._handed]
+        if budget is None or not steps:
+            return
+        if not all(self._records[step.name].probed for step in steps):
+            progress.note("timing a tiny run, to plan the budget")
+            seconds, patience = budgeting.probing_seconds(budget), budgeting.patience_within(budget)
+            run_tiny(steps, self._handed, self._task, progress, seconds=seconds, patience=patience, strict=False)
+        begun = frozenset(name for name, record in self._records.items() if record.seconds)
+        slices = budgeting.first_plan(steps, self._handed, budget, self._spent, begun)
+        whose = " for the searches" if budget.only_search else ""
+        self._plan = [f"plan for {show_seconds(budget.seconds)}{whose}, of which {show_seconds(self._spent)} is spent:"]
+        self._plan += budgeting.plan_lines(steps, self._handed, slices)
+
+    def close(self) -> None:
+        if self._spares:
+            self._spares.close()
+
+    def open(self, reports: ReportServer, progress: Progress) -> None:
+        self._reports, self._store, self._progress = reports, reports.store, progress
+        with self._store.transaction():
+            self._store.save_task(budget_flag=self._flagged, budget=self._budget and self._budget.seconds)
+            for step in self._steps if self._plan else ():
+                self._store.save_step(replace(self._store.step(step.name), probed=step.costs.probed.to_json()))
+        self.save(None)
+        for line in self._plan:
+            progress.note(line)
+
+    def save(self, left: TimeLeft | None) -> None:
+        self._saved = time.monotonic()
+        with self._store.transaction():
+            self._store.save_task(seconds=self._saved - self._origin, left=left and asdict(left))
+
+    def enter(self, context: StepContext, record: StepRecord) -> StepContext:
+        """Give a step that is about to run its counts and its timekeeper."""
+        position = [step.name for step in self._steps].index(context.name)
+        self._ahead, step = self._steps[position:], self._steps[position]
+        self._handed = {done.name: self._reports.models(done.name) for done in self._steps[:position]}
+        self._entered, self._earlier_seconds, self._left = time.monotonic(), record.seconds, None
+        self._slices = self._replan({}) if self._counts(step) else {}
+        if record.allotment:
+            step.allotment = Allotment(**record.allotment)
+        else:
+            # The journal of a search that has begun must be replayed under the counts that it began with.
+            fresh = self._slices and not self._store.trial_counts(step.name)
+            step.allotment = self._slices[step.name].allotment if fresh else Allotment()
+            self._store.update_step(step.name, allotment=asdict(step.allotment))
+        if not self._slices:
+            step.allotment = replace(step.allotment, endless=False)
+        if self._spares and not context.outlook.runs_trials:  # it may need their memory
+            self._spares.close()
+        return replace(context, allotment=step.allotment, spares=self._spares, keeper_for=self._keeper)
+
+    def leave(self) -> None:
+        if not self._counts(self._ahead[0]):
+            self._uncounted += time.monotonic() - self._entered
+        self.save(None)
+
+    @property
+    def _spent(self) -> float:
+        return time.monotonic() - self._origin - self._uncounted
+
+    def _counts(self, step: Forecaster) -> bool:
+        return self._budget is None or step.searches or not self._budget.only_search
+
+    def _replan(self, leaders: dict[str, Sequence[Model]]) -> dict[str, Slice]:
+        """Share out the time from the running step's start on."""
+        if (budget := self._budget) is None:
+            return {}
+        used = self._earlier_seconds + time.monotonic() - self._entered
+        seconds = budget.seconds - budgeting.closing_seconds(budget) - self._spent + used
+        slices = plan_budget(self._ahead, {**self._handed, **leaders}, seconds, budget.only_search, budgeting.quickly)
+        name = self._ahead[0].name  # it may use whatever the others are not given
+        own = seconds - sum(part.seconds for other, part in slices.items() if other != name)
+        return slices | {name: replace(slices[name], seconds=own)}
+
+    def _share_end(self) -> float:
+        if (part := self._slices.get(self._ahead[0].name)) is None:
+            return math.inf
+        return self._entered + part.seconds - self._earlier_seconds - self._ahead[0].costs.probed.closing
+
+    def _keeper(self, work: Work, workers: int) -> Timekeeper:
+        if self._spares:
+            self._spares.close(keep=workers)
+        return Watch(work, self._ahead[0].costs, workers, self._share_end, self._tick, self._review)
+
+    def _tick(self) -> None:
+        if self._slices and self._budget and self._spent > self._budget.seconds - _LAST_SECONDS:
+            raise RunFailed(
+                f"the budget of {show_seconds(self._budget.seconds)} ran out, since a trial took longer than it could "
+                "be foreseen to; nothing is lost, so resume with a larger --budget"
+            )
+        if time.monotonic() - self._saved > _SAVE_SECONDS:
+            self.save(self._left)
+
+    def _review(self, watch: Watch) -> None:
+        """Plan and forecast again, from the real timings."""
+        step = self._ahead[0]
+        for later in self._ahead:
+            later.costs.forget_predictions()
+        leaders: dict[str, Sequence[Model]] = {}
+        if step.searches and (chosen := watch.work.choose(watch.finished)):
+            leaders[step.name] = [Model.of(trial, None) for trial in chosen]
+        self._slices = self._replan(leaders) if self._slices else {}
+        outcomes = foresee(self._ahead, {**self._handed, **leaders}, self._slices, budgeting.quickly)
+        own = outcomes.pop(step.name)
+        if isinstance(own, Unknown):
+            return
+        seconds = min(own.seconds - own.position(watch.trials, watch.epochs), self._share_end() - time.monotonic())
+        if step.allotment and step.allotment.endless:
+            seconds = self._share_end() - time.monotonic()
+        seconds = max(0.0, seconds - (0.0 if self._slices else watch.seconds_since_news))
+        later_seconds = [outcome.seconds for outcome in outcomes.values() if not isinstance(outcome, Unknown)]
+        self._left = TimeLeft(
+            step=seconds, run=seconds + sum(later_seconds), whole=len(later_seconds) == len(outcomes), at=time.time()
+        )
+        self._progress.time_left(step.name, self._left)

@@ -1,0 +1,45 @@
+"""The trials of a step, as a value. The same value is run, probed and simulated."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vega.config.node import Node
+from vega.report.records import TrialRecord
+from vega.search.strategy import Strategy
+from vega.steps.context import StepContext
+from vega.steps.quota import Limits
+from vega.trainer.job import Role, StepSetup
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    context: StepContext
+    section: Node  # with its files read in
+    role: Role
+    strategy: Callable[[], Strategy]  # a fresh one each time
+    choose: Callable[[list[TrialRecord]], list[TrialRecord]]  # those to hand on, best first
+    weights: Mapping[int, Path] = field(default_factory=dict)  # to start from, by trial
+    limits: Callable[[], Limits] = Limits
+    has_own_count: bool = True  # else it can go on for as long as a budget allows
+    users_strategy: bool = False  # which may do anything, so it is not simulated beside a run
+
+    @property
+    def setup(self) -> StepSetup:
+        context = self.context
+        return StepSetup(
+            name=context.name,
+            role=self.role,
+            section=self.section,
+            general=context.general,
+            objectives=context.outlook.objectives,
+            folder=context.reports.folder,
+            limited=context.outlook.limited,
+        )
+
+    @property
+    def workers(self) -> int | None:
+        """As many as the file asks for; None for as many as the machine holds."""
+        general = self.context.general
+        parallel = general.parallel_search if self.role is Role.SEARCH else general.parallel_fully_train
+        return general.workers or (None if parallel else 1)

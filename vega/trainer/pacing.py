@@ -1,0 +1,88 @@
+"""Fitting a training into fewer epochs or less time, by running through its whole schedule faster."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from vega.trainer.job import JobContext
+
+_MEMORY_SECONDS = 2.0  # of the mean time of a batch
+_WARM_UP_BATCHES = 2
+_ENDING_MARGIN = 1.5
+_LEAST_RESERVE_SECONDS = 0.1
+
+
+class Pacer:
+    """Before each batch, skips just enough of the schedule for its end to fall on the last affordable batch.
+
+    Epochs stay whole passes over the data, except the last. With time enough, nothing is skipped.
+    """
+
+    def __init__(self, context: JobContext, epochs: int, schedule_epochs: int) -> None:
+        self._context, self._most_epochs, self._schedule_epochs = context, epochs, schedule_epochs
+        self.skipped = 0.0  # epochs of the schedule
+        self.epochs = epochs  # as many as there seems to be time for
+        self.finished = False
+        self._batch_seconds = 0.0
+        self._batches_seen = 0
+
+    @property
+    def active(self) -> bool:
+        return bool(self._context.job.allowance or self.skipped or self._most_epochs < self._schedule_epochs)
+
+    def pace(self, batches: Iterable[Any], count: int, epoch: int, catch_up: Callable[[float], None]) -> Iterator[Any]:
+        """Yield an epoch's batches. `catch_up` moves the schedule to a position, in epochs."""
+        last = time.monotonic()
+        for index, batch in enumerate(batches):
+            now = time.monotonic()
+            if index:
+                self._time_batch(now - last)
+            last, done = now, epoch * count + index
+            left = (self._schedule_epochs - self.skipped) * count - done
+            affordable = max(1.0, min(left, self._most_epochs * count - done, self._affordable(count)))
+            self.finished = affordable < 1.5
+            self.skipped += max(0.0, left / (1 if self.finished else affordable) - 1) / count
+            self.epochs = epoch + 1 if self.finished else -(-(done + round(affordable)) // count)
+            if self.skipped:
+                catch_up(self.skipped + done / count)
+            yield batch
+            if self.finished:
+                return
+
+    def _time_batch(self, seconds: float) -> None:
+        self._batches_seen += 1
+        if (timed := self._batches_seen - _WARM_UP_BATCHES) > 0:
+            weight = max(1 / timed, -math.expm1(-max(seconds, self._batch_seconds) / _MEMORY_SECONDS))
+            self._batch_seconds += weight * (seconds - self._batch_seconds)
+
+    def _affordable(self, count: int) -> float:
+        """Return for how many more batches there is time."""
+        if (allowance := self._context.job.allowance) is None:
+            return math.inf
+        expected = allowance.expected
+        batch = self._batch_seconds or expected.train / count
+        # What follows the batches is taken to slow down as they do.
+        scale = batch * count / expected.train if expected.train else 1.0
+        between = (expected.valid + expected.checkpoint) * scale
+        reserve = (between + expected.ending * scale) * _ENDING_MARGIN if expected.train else allowance.seconds / 10
+        seconds = self._context.seconds_left - reserve - _LEAST_RESERVE_SECONDS
+        if seconds <= 0 or not self._batch_seconds:
+            return math.inf if seconds > 0 else 0.0
+        return seconds / (batch + between / count)
+
+
+class Metered:
+    """A loader whose batches pass through a filter. Everything else is the loader's own."""
+
+    def __init__(self, loader: Any, through: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
+        self._loader, self._through = loader, through
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._through(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
