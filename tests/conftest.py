@@ -14,13 +14,16 @@ settings.load_profile("seeded")
 
 # One thread a process: tests run side by side, and exact results need a fixed count.
 os.environ["OMP_NUM_THREADS"] = "1"
+_HUB_HOME = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")  # noqa: PTH111
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test has its own working folder, registry and plug-in modules."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", _HUB_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(sys, "path", list(sys.path))
     for table in ("__registry__", "_deferred"):
         monkeypatch.setattr(ClassFactory, table, {k: copy.copy(v) for k, v in getattr(ClassFactory, table).items()})

@@ -14,11 +14,14 @@ import numpy as np
 import psutil
 import pytest
 import yaml
+from PIL import Image
 
 import vega
-from vega.config.findings import ConfigError, Findings
+from vega.config.findings import ConfigError, Findings, raising
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
+from vega.datasets.plan import plan_data
+from vega.datasets.splits import Data, SourceCache
 from vega.pipeline.check import check_steps
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
@@ -229,3 +232,31 @@ def assert_obeys(sample, section):
             )
             assert is_choice(key) or type(sample[key]) is (float if "FLOAT" in entry["type"] else int)
     assert not any(combination.items() <= sample.items() for combination in section["forbidden"])
+
+
+def open_data(section, fold=0):
+    with raising() as findings:
+        plan = plan_data(Node.of(section), findings)
+    return Data(plan, SourceCache(), fold)
+
+
+def write_images(folder, count=20, seed=0):
+    """Write noisy images of several sizes, in which the class sets the colour."""
+    rng = np.random.default_rng(seed)
+    for channel, name in enumerate(["red", "green", "blue"]):
+        Path(folder, name).mkdir(parents=True)
+        for number in range(count):
+            pixels = rng.integers(0, 90, (16 + number % 3, 20, 3), np.uint8)
+            pixels[..., channel] += 150
+            Image.fromarray(pixels).save(Path(folder, name, f"{number}.png"))
+
+
+def click_rows(count, seed=0):
+    """Return rows of the Criteo log's shape, in which a count and a category decide the label."""
+    rng, rows = np.random.default_rng(seed), []
+    for _ in range(count):
+        counts, kinds = rng.integers(-1, 50, 13), rng.integers(1, 20, 26)
+        cells = [*map(str, counts), *(f"{kind * 2654435761 % 2**32:08x}" for kind in kinds)]
+        label = int(kinds[0] % 2 == 0 or counts[0] > 40)
+        rows.append([str(label), *("" if i % 5 == 4 and rng.random() < 0.3 else cell for i, cell in enumerate(cells))])
+    return rows

@@ -78,3 +78,42 @@ def test_fashion_mnist_shortened():
     ]
     run_example("fashion_mnist.yml", *(f"--set={setting}" for setting in short))
     assert trials(1)[0]["performance"]["test_accuracy"] > 0.75
+
+
+def run_on_own_data(name, *flags):
+    shutil.copytree(EXAMPLES / "own_data", "own", ignore=shutil.ignore_patterns("data"))
+    assert command("python", "own/make_data.py").returncode == 0
+    run_example(Path("own", name).absolute(), *flags)
+
+
+@pytest.mark.slow
+def test_table():
+    run_on_own_data("table.yml", "--set=search.search_algorithm.trials=4")
+    assert trials(1)[0]["performance"]["test_auc"] > 0.98
+
+
+@pytest.mark.slow
+def test_fine_tune_shortened():
+    run_on_own_data("fine_tune.yml", "--set=head.trainer.epochs=1")
+    assert 0.6 < trials(0)[0]["performance"]["test_accuracy"] < trials(1)[0]["performance"]["test_accuracy"]
+
+
+@pytest.mark.slow
+def test_family_sweep_shortened():
+    run_on_own_data(
+        "family_sweep.yml", "--set=sweep.trainer.max_train_steps=2", "--set=sweep.trainer.max_valid_steps=1"
+    )
+    assert (len(trials()), trials()[4]["performance"]["test_auc"] > 0.75) == (6, True)
+
+
+@pytest.mark.slow
+def test_a_few_of_the_regnet_sweep():
+    run_on_own_data("regnet_sweep.yml", "--set=sweep.pipe_step.matrix={network.type: [regnet_x_200mf, regnet_y_400mf]}")
+    assert [trial["performance"]["parameters"] for trial in trials()] == [2_684_792 - 369 * 990, 4_344_144 - 441 * 990]
+
+
+@pytest.mark.slow
+def test_multi_task_shortened():
+    needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
+    run_example("multi_task.yml", "--set=both.pipe_step.multi_task_epochs=2")
+    assert [trial["performance"]["test_accuracy"] > 0.8 for trial in trials()[1:]] == [True, True]

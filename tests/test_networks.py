@@ -9,7 +9,8 @@ import vega
 from vega.config.findings import raising
 from vega.config.node import Node
 from vega.networks.assembly import build_module
-from vega.networks.blueprint import DataShape, describe_layers, plan_network
+from vega.networks.blueprint import describe_layers, plan_network
+from vega.networks.layers import DataShape
 from vega.networks.tracing import trace_macs
 from vega.networks.weights import load_weights
 
@@ -35,7 +36,12 @@ def count(module):
 )
 def test_parameter_counts(name, arguments, parameters):
     assert count(vega.get_network(name, **arguments)) == parameters
-    assert describe_layers(blueprint({"type": name, **arguments}), (3, 32, 32), 10)[1].parameters == parameters
+    assert (
+        describe_layers(blueprint({"type": name, **arguments}), DataShape(input_shape=(3, 32, 32), num_classes=10))[
+            1
+        ].parameters
+        == parameters
+    )
 
 
 BACKBONE = {"type": "ResNetGeneral", "base_depth": 18, "base_channel": 4, "stage": 2}
@@ -57,7 +63,7 @@ BACKBONE = {"type": "ResNetGeneral", "base_depth": 18, "base_channel": 4, "stage
     ],
 )
 def test_arithmetic_agrees_with_the_built_module(desc, shape):
-    size = describe_layers(blueprint(desc), shape, 7)[1]
+    size = describe_layers(blueprint(desc), DataShape(input_shape=shape, num_classes=7))[1]
     module, inputs = build_module(blueprint(desc), DataShape(input_shape=shape, num_classes=7)), torch.randn(2, *shape)
     assert module(inputs).shape == (2, 7) == (2, *size.shape)
     assert (count(module), trace_macs(module, inputs, 2)) == (size.parameters, size.macs)

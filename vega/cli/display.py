@@ -76,7 +76,7 @@ def _trial_row(trial: dict[str, Any]) -> list[Any]:
 
 def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
     trials = {trial["id"]: trial for trial in step["trials"]}
-    models = [trials[trial] for trial in step["best"][:_MODELS_SHOWN]]
+    models = [trials[trial] for trial in step["best"][: 1 if step["type"] == "SweepPipeStep" else _MODELS_SHOWN]]
     if not models or step["message"] == PASSED_ON:
         return
     folder = TaskFolder(Path(status["task_dir"])).step_output(step["name"])

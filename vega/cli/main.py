@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports what it needs, so that `--help` is quick."""
 
+import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -116,6 +117,24 @@ def estimate(
             options = Options(**flags, assignments=assignments or (), begun=process_start())
             found = estimate_pipeline(file, options, probe_seconds)
         print_json(found.to_dict()) if as_json else show_estimate(found)
+
+
+@app.command()
+def init(
+    data: Annotated[Path, typer.Argument(help="A folder of images, a table or a click log.", show_default=False)],
+    file: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path(
+        "pipeline.yml"
+    ),
+    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
+) -> None:
+    """Write a first pipeline for your data."""
+    with exit_statuses():
+        from vega.cli.output import print_line
+        from vega.pipeline.starter import write_starter
+
+        print_line(
+            f"{write_starter(data, file, target)}\nWrote {file}. To run it: {shlex.join(['vega-run', str(file)])}"
+        )
 
 
 @app.command()

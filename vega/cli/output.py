@@ -4,7 +4,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from vega.report.progress import printable, show_value
+from vega.report.progress import aligned, printable, show_value
 
 
 def print_table(title: str, headers: list[str], rows: list[list[Any]]) -> None:
@@ -14,9 +14,7 @@ def print_table(title: str, headers: list[str], rows: list[list[Any]]) -> None:
         [printable(f"{cell:,}" if type(cell) is int else show_value(cell)) for cell in row] for row in (headers, *rows)
     ]
     if not sys.stdout.isatty():
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        for row in cells:
-            print_line("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+        print_line("\n".join(aligned(cells)))
         return
     from rich import box, console, table, text
 

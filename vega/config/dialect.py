@@ -18,19 +18,19 @@ def vega_keys(no_effect: str = "", unsupported: str = "") -> dict[str, Treatment
 
 
 _MISSING = {
-    ClassType.PIPE_STEP: "HorovodTrainStep HcclTrainStep MultiTaskPipeStep",
+    ClassType.PIPE_STEP: "HorovodTrainStep HcclTrainStep",
     ClassType.SEARCH_ALGORITHM: """
         PBAHpo BackboneNas PruneEA QuantEA
         DifferentialAlgorithm CARSAlgorithm MFASC MFKD1 ModNasAlgorithm DblockNas DnetNas DAGBlockNas AutoPrune
         ESRSearch SRRandom SRMutate AdelaideRandom AdelaideMutate SegmentationNas AutoLaneNas SpNasS SpNasP SMNasM""",
     ClassType.DATASET: """
-        Imagenet ClassificationDataset AvazuDataset DIV2K Div2kUnpair Set5 Set14 BSDS100 REDS Cityscapes CocoDataset
+        AvazuDataset DIV2K Div2kUnpair Set5 Set14 BSDS100 REDS Cityscapes CocoDataset
         DetectionDataset AutoLaneDataset GlueDataset SpatiotemporalDataset Nasbench Pacs""",
     ClassType.NETWORK: """
-        MobileNetV2 MobileNetV3Small MobileNetV3Large MobileNetV2Tiny MobileNetV3Tiny VisionTransformer DartsNetwork
+        MobileNetV3Small MobileNetV3Large MobileNetV2Tiny MobileNetV3Tiny VisionTransformer DartsNetwork
         CARSDartsNetwork GDASDartsNetwork DNet NAGO DeepFactorizationMachineModel AutoGateModel AutoGroupModel""",
     ClassType.TRANSFORM: """
-        RandomResizedCrop ColorJitter Rotate Shear_X Shear_Y Translate_X Translate_Y Brightness Color Contrast
+        Rotate Shear_X Shear_Y Translate_X Translate_Y Brightness Color Contrast
         Sharpness Posterize Solarize Invert Equalize AutoContrast""",
     ClassType.TRAINER: "ScriptRunner",
     ClassType.CALLBACK: """
@@ -40,5 +40,4 @@ _MISSING = {
 
 
 def is_missing_class(kind: str, name: str) -> bool:
-    from_torchvision = kind == ClassType.NETWORK and name.startswith("torchvision_")
-    return from_torchvision or name.lower() in _MISSING.get(kind, "").lower().split()
+    return name.lower() in _MISSING.get(kind, "").lower().split()

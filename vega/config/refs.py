@@ -19,6 +19,10 @@ class RefResolver:
         step = self._root[name]
         errors = self._findings.error_count
         resolved = {key: self._resolve(section, [f"{name}.{key}"]) for key, section in step.entries.items()}
+        for task in (item.as_text for item in resolved.get("pipe_step", Node())["tasks"].items):
+            if (own := resolved.get(task)) and own.is_mapping:  # a task has sections of its own
+                sections = {key: self._resolve(child, [f"{name}.{task}.{key}"]) for key, child in own.entries.items()}
+                resolved[task] = own.with_entries(sections)
         return step.with_entries(resolved) if self._findings.error_count == errors else None
 
     def _resolve(self, section: Node, trail: list[str]) -> Node:

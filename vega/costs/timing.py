@@ -12,6 +12,7 @@ class Workload:
     """Known without running. The network's figures are 0 where only building it would tell."""
 
     epochs: int = 1
+    folds: int = 1
     train_batches: int = 0  # of an epoch
     train_items: int = 0
     valid_batches: int = 0
@@ -52,7 +53,11 @@ class Timing:
 
     def trial(self, workload: Workload, epochs: int | None = None) -> float:
         epochs = workload.epochs if epochs is None else epochs
-        return self.setup + epochs * self.epoch(workload.valid_interval) + self.ending
+        return self.setup + epochs * self.epoch(workload.valid_interval) + self.ending + self.folds(workload, epochs)
+
+    def folds(self, workload: Workload, epochs: int) -> float:
+        """Return the time of the further folds, which train once the first has finished."""
+        return (workload.folds - 1) * (self.setup + epochs * (self.epoch(workload.valid_interval) - self.checkpoint))
 
     def slowed(self, factor: float) -> "Timing":
         return replace(self, **{part: getattr(self, part) * factor for part in SECONDS})

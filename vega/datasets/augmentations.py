@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vega.config.values import Fraction, Index, NonNegative, Positive
-from vega.datasets.transforms import BatchTransform, CenterCrop, Size, like, pair
+from vega.datasets.transforms import BatchTransform, CenterCrop, Resize, ResizedCenterCrop, Size, like, pair
 from vega.errors import InputError, SettingError
 
 Span = NonNegative | tuple[float, float]
@@ -51,6 +51,34 @@ class RandomCrop(BatchTransform):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RandomResizedCrop(BatchTransform):
+    """Cut out `scale` of the area with an aspect `ratio`, and resize that to `size`."""
+
+    size: Size
+    scale: tuple[Fraction, Fraction] = (0.08, 1.0)
+    ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
+    interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    antialias: bool = True
+
+    draws = 4
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        area = between(uniform[:, 0], self.scale)
+        ratio = between(uniform[:, 1], (math.log(self.ratio[0]), math.log(self.ratio[1]))).exp()
+        ratio = ratio * images.shape[2] / images.shape[3]  # of the fractions of the two sides
+        sides = torch.stack([area * ratio, area / ratio], 1).sqrt().clamp(max=1)
+        matrices = torch.cat([sides.diag_embed(), ((uniform[:, 2:] * 2 - 1) * (1 - sides)).unsqueeze(2)], 2)
+        source = images
+        if self.antialias and min(images.shape[2:]) > 2 * max(pair(self.size)):
+            source = Resize(size=2 * max(pair(self.size)))(images, uniform)
+        grid = functional.affine_grid(matrices, [*images.shape[:2], *pair(self.size)], align_corners=False)
+        return like(functional.grid_sample(source.float(), grid, self.interpolation, "border", False), images)
+
+    def for_evaluation(self) -> BatchTransform | None:
+        return ResizedCenterCrop(size=self.size)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RandomHorizontalFlip(BatchTransform):
     """Mirror left and right with probability `p`."""
 
@@ -84,9 +112,9 @@ class RandomAffine(BatchTransform):
     draws = 5
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
-        angle = _between(uniform[:, 0], self.degrees) * math.pi / 180
-        slant = torch.tan(_between(uniform[:, 1], self.shear) * math.pi / 180)
-        scale = _between(uniform[:, 2], self.scale)
+        angle = between(uniform[:, 0], self.degrees) * math.pi / 180
+        slant = torch.tan(between(uniform[:, 1], self.shear) * math.pi / 180)
+        scale = between(uniform[:, 2], self.scale)
         cos, sin, aspect = angle.cos() / scale, angle.sin() / scale, images.shape[2] / images.shape[3]
         # Maps each output pixel back to its source, in coordinates where both sides run from -1 to 1.
         entries = [cos - slant * sin, (sin + slant * cos) * aspect, -sin / aspect, cos]
@@ -133,6 +161,6 @@ def _whole(uniform: Tensor, count: int) -> Tensor:
     return (uniform * count).long().clamp_(max=count - 1)
 
 
-def _between(uniform: Tensor, span: float | tuple[float, float]) -> Tensor:
+def between(uniform: Tensor, span: float | tuple[float, float]) -> Tensor:
     low, high = (-span, span) if isinstance(span, int | float) else span
     return low + uniform * (high - low)

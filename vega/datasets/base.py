@@ -1,16 +1,20 @@
-"""The two kinds of data set that we know by their base class. Any other torch `Dataset` works too."""
+"""The kinds of data set that we know by their base class. Any other torch `Dataset` works too."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vega.config.attributes import Config, private_config
+from vega.config.findings import nearest
 from vega.errors import SettingError
+from vega.storage.cache import cache_folder
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from vega.datasets.sources import Source
 
     Arrays = tuple[NDArray[Any], NDArray[Any]]
 
@@ -26,9 +30,42 @@ class ArrayDataset(ABC):
     def read(self, split: str) -> "Arrays": ...
 
 
+@dataclass(frozen=True, kw_only=True)
+class FileDataset(ABC):
+    """A built-in reader of the user's own files. Only they tell which splits there are."""
+
+    data_path: str
+
+    @property
+    def path(self) -> Path:
+        if not (path := Path(self.data_path).expanduser().absolute()).exists():
+            near = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+            guess = nearest(path.name, near)
+            raise SettingError("data_path", f"{path} does not exist" + (f"; did you mean '{guess}'?" if guess else ""))
+        return path
+
+    def defaults(self, split: str) -> dict[str, Any]:
+        """Return a split's settings, where the file gives none."""
+        return {}
+
+    def trainer_defaults(self) -> dict[str, Any]:
+        return {}
+
+    def has_split(self, split: str) -> bool:
+        """Tell whether `data_path` holds this split beside the training data."""
+        return False
+
+    def variant(self, transforms: Sequence[Any]) -> Any:
+        """Return whatever of the training transforms decides how the data is read."""
+        return None
+
+    @abstractmethod
+    def open(self, split: str, variant: Any, training: "Source | None") -> "Source":
+        """`training` is None when that is the split to open."""
+
+
 def data_folder(data_path: str | None) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "vega-nas" if data_path is None else Path(data_path).absolute()
+    return cache_folder() if data_path is None else Path(data_path).absolute()
 
 
 def missing_data(folder: Path, file: str) -> SettingError:

@@ -27,3 +27,23 @@ def cut(indices: Indices, labels: NDArray[Any] | None, portion: float) -> tuple[
         order = order[np.argsort((place_in_class + 0.5) / counts[classes], kind="stable")]
     first = math.floor(portion * len(order) + 1e-9)  # 0.29 * 100 falls just short of 29
     return np.sort(order[:first]), np.sort(order[first:])
+
+
+def cut_groups(indices: Indices, groups: NDArray[Any], portion: float) -> tuple[Indices, Indices]:
+    """As `cut`, but a group stays whole. With two groups or more, each side gets one."""
+    _, member, sizes = np.unique(groups[indices], return_inverse=True, return_counts=True)
+    place = np.random.RandomState(0).permutation(len(sizes))
+    return _cut_runs(indices, place[member], portion)
+
+
+def cut_in_time(indices: Indices, times: NDArray[Any], portion: float) -> tuple[Indices, Indices]:
+    """Return the earlier items and the later. Those of one moment stay together."""
+    return _cut_runs(indices, np.unique(times[indices], return_inverse=True)[1], portion)
+
+
+def _cut_runs(indices: Indices, ranks: Indices, portion: float) -> tuple[Indices, Indices]:
+    if not 0 < portion < 1:
+        return (indices, indices[:0]) if portion else (indices[:0], indices)
+    ends = np.cumsum(np.bincount(ranks))
+    last = int(np.abs(ends[:-1] - portion * len(indices)).argmin()) if len(ends) > 1 else 0
+    return indices[ranks <= last], indices[ranks > last]

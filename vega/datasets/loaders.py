@@ -1,7 +1,10 @@
 """Batches of a split. Their order and augmentation depend only on (seed, epoch, item)."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,11 +16,12 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from vega.datasets import base
 from vega.datasets.chain import TransformChain, image_tensor
 from vega.datasets.plan import SplitSettings
-from vega.datasets.sources import ArraySource, ItemSource
+from vega.datasets.sources import ArraySource, ItemSource, RowSource
 from vega.datasets.splits import Split
 from vega.seeding import derive_seed, seed_globals
 
 _CHUNK_VALUES = 2**20  # transformed at once: enough to hide the cost of a call, few enough to stay in cache
+_BLOCK_ROWS, _BLOCKS_MIXED = 2048, 32
 
 
 def epoch_items(items: int, settings: SplitSettings, training: bool) -> int:
@@ -62,7 +66,7 @@ class ArrayLoader(Loader):
     def __init__(self, split: Split, source: ArraySource, **options: Any) -> None:
         super().__init__(split, **options)
         self._inputs, self._targets = source.near(self._device)
-        self._indices = torch.from_numpy(split.parts[0].indices)
+        self._indices = torch.as_tensor(split.parts[0].indices)
 
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
         items = self._indices[order].to(self._inputs.device)
@@ -76,6 +80,74 @@ class ArrayLoader(Loader):
             yield from zip(inputs.split(self.batch_size), targets.split(self.batch_size), strict=True)
             start += chunk
             chunk = self.batch_size * max(1, _CHUNK_VALUES // (inputs[0].numel() * self.batch_size))
+
+
+class ReadAheadLoader(Loader):
+    """For images that are decoded as they are needed, and for splits that are joined. Threads read a few batches on."""
+
+    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
+        parts = self._split.parts
+        sources = [part.source for part in parts if isinstance(part.source, RowSource)]
+        firsts = [0, *itertools.accumulate(map(len, sources))]
+        items = torch.cat([torch.as_tensor(part.indices) + first for part, first in zip(parts, firsts, strict=False)])
+        uniform = self._chain.draw(firsts[-1], seed)
+
+        def read(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            own = [rows[(first <= rows) & (rows < end)] for first, end in itertools.pairwise(firsts)]
+            found = [(s, chosen - first) for s, chosen, first in zip(sources, own, firsts, strict=False) if len(chosen)]
+            return torch.cat(own), torch.cat([s.read(r) for s, r in found]), torch.cat([s.targets[r] for s, r in found])
+
+        threads = self._split.plan.settings.num_workers or torch.get_num_threads()
+        batches = (items[order[start : start + self.batch_size]] for start in range(0, len(order), self.batch_size))
+        for rows, inputs, targets in _read_ahead(read, batches, threads):
+            yield self._chain(inputs.to(self._device), uniform[rows], rows, seed), targets.to(self._device)
+
+
+def _read_ahead(read: Callable[[Any], Any], requests: Iterator[Any], threads: int) -> Iterator[Any]:
+    pool = ThreadPoolExecutor(threads)
+    try:
+        pending = deque(pool.submit(read, request) for request in itertools.islice(requests, threads + 1))
+        while pending:
+            result = pending.popleft().result()
+            pending.extend(pool.submit(read, request) for request in itertools.islice(requests, 1))
+            yield result
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class BlockLoader(Loader):
+    """For more rows than memory holds: blocks are read in a random order, and the rows of a few are shuffled."""
+
+    def __iter__(self) -> Iterator[Any]:
+        rng = np.random.default_rng(derive_seed(self._seed, "order", self._epoch))
+        blocks = [
+            (part.source, part.indices[start : start + _BLOCK_ROWS])
+            for part in self._split.parts
+            for start in range(0, len(part.indices), _BLOCK_ROWS)
+        ]
+        order = rng.permutation(len(blocks)) if self._shuffle else range(len(blocks))
+        left: list[tuple[Tensor, Tensor]] = []
+        wanted = self.items
+        for start in range(0, len(blocks), _BLOCKS_MIXED):
+            read = [self._read(*blocks[number]) for number in order[start : start + _BLOCKS_MIXED]]
+            inputs, targets = (torch.cat(parts) for parts in zip(*left, *read, strict=True))
+            if self._shuffle:
+                mixed = torch.from_numpy(rng.permutation(len(targets)))
+                inputs, targets = inputs[mixed], targets[mixed]
+            whole = wanted if wanted <= len(targets) else len(targets) - len(targets) % self.batch_size
+            for first in range(0, whole, self.batch_size):
+                rows = slice(first, min(first + self.batch_size, whole))
+                yield inputs[rows].to(self._device), targets[rows].to(self._device)
+            left, wanted = [(inputs[whole:], targets[whole:])], wanted - whole
+
+    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
+        part = self._split.parts[0]
+        yield to_device(self._read(part.source, part.indices[: len(order)]), self._device)
+
+    @staticmethod
+    def _read(source: Any, rows: Any) -> tuple[Tensor, Tensor]:
+        block: tuple[Tensor, Tensor] = source.read_block(rows)
+        return block
 
 
 class ItemLoader(Loader):
@@ -105,12 +177,7 @@ class ItemLoader(Loader):
 class _Items(Dataset[Any]):
     def __init__(self, split: Split, chain: TransformChain, seed: int) -> None:
         sources = [part.source for part in split.parts]
-        self.datasets = [
-            source.dataset
-            if isinstance(source, ItemSource)
-            else torch.utils.data.TensorDataset(source.inputs, source.targets)
-            for source in sources
-        ]
+        self.datasets = [source.dataset for source in sources if isinstance(source, ItemSource)]
         self.transform_themselves = isinstance(self.datasets[0], base.Dataset)
         self._parts = np.repeat(np.arange(len(sources)), [len(part.indices) for part in split.parts])
         self._indices = np.concatenate([part.indices for part in split.parts])
@@ -142,7 +209,9 @@ def make_loader(split: Split, *, training: bool, seed: int = 0, device: torch.de
     source = split.parts[0].source
     if isinstance(source, ArraySource) and len(split.parts) == 1:
         return ArrayLoader(split, source, **options)
-    return ItemLoader(split, **options)
+    if isinstance(source, RowSource):
+        return ReadAheadLoader(split, **options)
+    return (ItemLoader if isinstance(source, ItemSource) else BlockLoader)(split, **options)
 
 
 def to_device(value: Any, device: torch.device) -> Any:

@@ -1,17 +1,17 @@
 """MNIST and Fashion-MNIST, from their idx files."""
 
-import gzip
 import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from vega.datasets.base import ArrayDataset, data_folder, missing_data
 from vega.errors import SettingError
 from vega.storage.download import download
+from vega.storage.files import unzipped
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -109,8 +109,7 @@ class FashionMnist(_IdxImages):
 def _read_idx(path: Path, dimensions: int) -> "NDArray[np.uint8]":
     try:
         with path.open("rb") as raw:
-            # By content, since browsers unpack a download and keep its name.
-            file = cast(BinaryIO, gzip.open(raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw)  # noqa: SIM115
+            file = unzipped(raw)
             header = file.read(4 + 4 * dimensions)
             if len(header) < 4 + 4 * dimensions or header[:4] != _UNSIGNED_BYTES + bytes([dimensions]):
                 raise ValueError(f"it is not an idx file of bytes in {dimensions} dimension(s)")

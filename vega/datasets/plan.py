@@ -9,11 +9,11 @@ from pydantic import Field
 
 from vega.config.binding import bind, build, expect_mapping, find_component, typed
 from vega.config.dialect import Treatment, vega_keys
-from vega.config.findings import Findings, nearest
+from vega.config.findings import Findings, blame, nearest
 from vega.config.node import Node
 from vega.config.signature import signature_of
 from vega.config.values import Count, Index
-from vega.datasets.base import ArrayDataset, Dataset, declared_settings
+from vega.datasets.base import ArrayDataset, Dataset, FileDataset, declared_settings
 from vega.datasets.transforms import BatchTransform
 from vega.registry import ClassType
 
@@ -32,6 +32,7 @@ class SplitSettings:
     num_workers: Index = 0
     pin_memory: bool = True
     train_portion: Annotated[float, Field(gt=0, le=1)] = 1.0
+    folds: Annotated[int, Field(ge=1, le=100)] = 1
     transforms: Node
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
@@ -62,7 +63,14 @@ class DataPlan:
         """The splits that the data set brings: those it declares, or else those for which it is built differently."""
         train = self.splits["train"].arguments
         differing = [name for name in SPLITS if name == "train" or self.splits[name].arguments != train]
+        if reader := self.reader("train"):
+            with blame(self.splits["train"].node):
+                paths = {name: split.arguments["data_path"] for name, split in self.splits.items()}
+                return tuple(n for n in SPLITS if n == "train" or paths[n] != paths["train"] or reader.has_split(n))
         return tuple(getattr(self.source, "splits", differing))
+
+    def reader(self, split: str) -> FileDataset | None:
+        return self.source(**self.splits[split].arguments) if is_kind(self.source, FileDataset) else None
 
 
 def plan_data(section: Node, findings: Findings) -> DataPlan | None:
@@ -80,8 +88,12 @@ def plan_data(section: Node, findings: Findings) -> DataPlan | None:
 
     splits: dict[str, SplitPlan] = {}
     for name in SPLITS:
-        defaults = Node.of(_defaults(source, name), section.origin)
-        node = defaults.merged(common.with_entries(section[name].entries))
+        given = common.with_entries(section[name].entries)
+        if is_kind(source, FileDataset) and name != "train":  # a file of its own is read like the training one
+            shared = splits["train"].node.entries.items()
+            given = Node({k: v for k, v in shared if k in signature_of(source)}, given.origin).merged(given)
+        defaults = Node.of(_defaults(source, given, name, findings), section.origin)
+        node = defaults.merged(given)
         declared = [*signature_of(source).options, *defaults.entries]
         arguments = _source_arguments(source, node, name, declared, findings)
         if "transforms" in section[name] or name == "train":
@@ -92,6 +104,8 @@ def plan_data(section: Node, findings: Findings) -> DataPlan | None:
             transforms = _for_evaluation(splits.get("val", splits["train"]).transforms, "transforms" in section["val"])
         own_keys = sorted({*arguments, *declared} - set(_SETTINGS))
         settings = SplitSettings(**bind(SplitSettings, node, findings, elsewhere=own_keys))
+        if settings.folds > 1 and settings.train_portion < 1:
+            findings.error(node["folds"], "decides what validates, so it cannot be set together with train_portion")
         splits[name] = SplitPlan(node, settings, arguments, transforms)
     return DataPlan(section, source, splits) if findings.error_count == errors else None
 
@@ -100,7 +114,10 @@ def is_kind(source: Any, base: type) -> bool:
     return inspect.isclass(source) and issubclass(source, base)
 
 
-def _defaults(source: Any, split: str) -> dict[str, Any]:
+def _defaults(source: Any, given: Node, split: str, findings: Findings) -> dict[str, Any]:
+    if is_kind(source, FileDataset):
+        reader: FileDataset | None = build(source, given, findings, elsewhere=given.entries)
+        return reader.defaults(split) if reader else {}
     if is_kind(source, ArrayDataset):
         return dict(source.defaults) if split == "train" else {"batch_size": _EVALUATION_BATCH_SIZE}
     return declared_settings(source, split) if is_kind(source, Dataset) else {}

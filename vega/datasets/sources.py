@@ -1,6 +1,7 @@
 """One split as its data set delivers it: whole arrays, or item by item."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sized
 from functools import cached_property
 from typing import Any
@@ -12,21 +13,71 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from vega.datasets.base import ArrayDataset, Dataset
+from vega.datasets.holdout import Indices, cut
 from vega.errors import InputError
 from vega.seeding import PrivateRandomness, derive_seed
 
 _DIGESTED_ITEMS = 64
 
 
-class ArraySource:
+Positions = Indices | range
+
+
+class Source(ABC):
+    labels: NDArray[Any] | None = None  # each item's class
+    num_classes: int | None = None  # or the number of values to predict
+    categories: tuple[int, ...] = ()
+    in_time_order = False  # then only earlier items may train what is scored on later ones
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def digest(self) -> str: ...
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """What it takes to turn new raw data into inputs, and outputs into answers. It is saved with a model."""
+        return {}
+
+    def everything(self) -> Positions:
+        return np.arange(len(self))
+
+    def cut(self, positions: Positions, portion: float) -> tuple[Positions, Positions]:
+        """A smaller portion's first part lies within a larger one's."""
+        return cut(np.asarray(positions), self.labels if len(self) else None, portion)
+
+    def prepared(self, training: "Source", positions: Positions) -> "Source":
+        """Return the items as networks get them, with any statistics taken from these items of `training`."""
+        return self
+
+    def in_own_units(self, values: Any) -> Any:
+        """Undo what preparing has done to the targets."""
+        return values
+
+
+class RowSource(Source):
+    """Gives any items at once, as tensors."""
+
+    targets: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @abstractmethod
+    def read(self, rows: torch.Tensor) -> torch.Tensor: ...
+
+
+class ArraySource(RowSource):
     def __init__(self, inputs: torch.Tensor, targets: torch.Tensor, num_classes: int | None = None) -> None:
         self.inputs, self.targets = inputs, targets
         self.labels = _class_labels(targets.numpy())
         self.num_classes = num_classes or _class_count(self.labels)
         self._on_device: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def __len__(self) -> int:
-        return len(self.targets)
+    def read(self, rows: torch.Tensor) -> torch.Tensor:
+        return self.inputs.index_select(0, rows)
 
     def near(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the arrays on the device if they take at most a quarter of its free memory, else where they are."""
@@ -38,10 +89,10 @@ class ArraySource:
 
     @cached_property
     def digest(self) -> str:
-        return _digest((self.inputs, self.targets))
+        return digest_of((self.inputs, self.targets))
 
 
-class ItemSource:
+class ItemSource(Source):
     def __init__(self, dataset: Any) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise InputError(f"{type(dataset).__name__} needs __len__ and __getitem__ to be split and shuffled")
@@ -54,10 +105,10 @@ class ItemSource:
     def contents(self) -> str:
         """A digest of the arrays and lists that the data set holds."""
         held = getattr(self.dataset, "__dict__", {}).values()
-        return _digest([part for part in held if isinstance(part, list | tuple | np.ndarray | torch.Tensor)])
+        return digest_of([part for part in held if isinstance(part, list | tuple | np.ndarray | torch.Tensor)])
 
     @cached_property
-    def labels(self) -> NDArray[Any] | None:
+    def labels(self) -> NDArray[Any] | None:  # type: ignore[override]
         """Each item's class, from `targets` or `labels`, or else from one pass over the items."""
         for name in ("targets", "labels"):
             listed = getattr(self.dataset, name, None)
@@ -73,7 +124,7 @@ class ItemSource:
             return _class_labels(np.array([_label(self.dataset[index]) for index in range(len(self))]))
 
     @cached_property
-    def num_classes(self) -> int | None:
+    def num_classes(self) -> int | None:  # type: ignore[override]
         classes = getattr(self.dataset, "classes", None)
         declared = getattr(self.dataset, "num_classes", None) or (len(classes) if isinstance(classes, Sized) else None)
         return int(declared) if declared else _class_count(self.labels)
@@ -83,10 +134,7 @@ class ItemSource:
         """Covers the length, every label, and evenly spaced items."""
         spaced = range(0, len(self), len(self) // _DIGESTED_ITEMS + 1)
         with PrivateRandomness(0).active():
-            return _digest([len(self), self.labels if len(self) else None, *(self.dataset[i] for i in spaced)])
-
-
-Source = ArraySource | ItemSource
+            return digest_of([len(self), self.labels if len(self) else None, *(self.dataset[i] for i in spaced)])
 
 
 def hold_the_same(first: Source, second: Source) -> bool:
@@ -126,7 +174,7 @@ def _class_count(labels: NDArray[Any] | None) -> int | None:
     return None if labels is None else int(labels.max()) + 1
 
 
-def _digest(value: Any) -> str:
+def digest_of(value: Any) -> str:
     digest = hashlib.sha256()
 
     def feed(part: Any) -> None:

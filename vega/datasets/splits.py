@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vega.config.findings import ConfigError, blame, refusal
-from vega.datasets.holdout import NON_TEST_PORTION, TRAIN_PORTION, Indices, cut
+from vega.datasets.holdout import NON_TEST_PORTION, TRAIN_PORTION
 from vega.datasets.plan import DataPlan, SplitPlan
-from vega.datasets.sources import Source, hold_the_same, open_source
+from vega.datasets.sources import Positions, Source, hold_the_same, open_source
 
 _CACHED_SOURCES = 6
 
@@ -19,7 +19,7 @@ _CACHED_SOURCES = 6
 @dataclass(frozen=True)
 class Part:
     source: Source
-    indices: Indices
+    indices: Positions
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,15 @@ class SourceCache:
         self._sources: dict[Any, Source] = {}
 
     def open(self, plan: DataPlan, split: str) -> Source:
-        arguments = plan.splits[split].arguments
-        key = (plan.source, split, json.dumps(arguments, sort_keys=True, default=str))
+        arguments, reader = plan.splits[split].arguments, plan.reader(split)
+        variant = reader.variant(plan.splits["train"].transforms) if reader else None
+        training = self.open(plan, "train") if reader and split != "train" else None
+        key = (plan.source, split, json.dumps(arguments, sort_keys=True, default=str), variant, training)
         source = self._sources.pop(key, None)
-        if source is None:
+        if source is None and reader:
+            with blame(plan.splits[split].node):
+                source = reader.open(split, variant, training)
+        elif source is None:
             source = _open(plan, split)
         self._sources[key] = source
         if len(self._sources) > _CACHED_SOURCES:
@@ -67,15 +72,15 @@ class SourceCache:
 class Data:
     """The three splits of a data set. The test split is read only if it is asked for."""
 
-    def __init__(self, plan: DataPlan, cache: SourceCache) -> None:
-        self.plan = plan
+    def __init__(self, plan: DataPlan, cache: SourceCache, fold: int = 0) -> None:
+        self.plan, self._fold = plan, fold
         self._cache = cache
         self._own = plan.own_splits
         self._source = cache.open(plan, "train")
-        self._non_test = self._all(self._source)
-        self._carved_test: Indices | None = None
+        self._non_test = self._source.everything()
+        self._carved_test: Positions | None = None
         if "test" not in self._own and len(self._source):
-            self._non_test, self._carved_test = cut(self._non_test, self._source.labels, NON_TEST_PORTION)
+            self._non_test, self._carved_test = self._source.cut(self._non_test, NON_TEST_PORTION)
 
     @property
     def num_classes(self) -> int | None:
@@ -107,18 +112,28 @@ class Data:
         if self._carved_test is not None:
             return self._split("test", Part(self._source, self._carved_test))
         source = self._cache.open(self.plan, "test")
-        return self._split("test", Part(source, self._all(source)))
+        return self._split("test", Part(source, source.everything()))
 
     @cached_property
     def _train_and_val(self) -> tuple[Part, Part]:
         portion = self.plan.splits["train"].settings.train_portion
+        if (folds := self.plan.splits["train"].settings.folds) > 1:
+            return self._folded(folds)
         if portion == 1 and "val" in self._own:
             source = self._cache.open(self.plan, "val")
             if len(source) and not self._stands_in_for_another(source):
-                return Part(self._source, self._non_test), Part(source, self._all(source))
-        labels = self._source.labels if len(self._source) else None
-        train, val = cut(self._non_test, labels, portion if portion < 1 else TRAIN_PORTION)
+                return Part(self._source, self._non_test), Part(source, source.everything())
+        train, val = self._source.cut(self._non_test, portion if portion < 1 else TRAIN_PORTION)
         return Part(self._source, train), Part(self._source, val)
+
+    def _folded(self, folds: int) -> tuple[Part, Part]:
+        """Fold 0 validates on the last part. In time, each fold trains on what came before its part."""
+        source = self._source
+        parts = folds + source.in_time_order
+        upto, later = source.cut(self._non_test, (parts - self._fold) / parts)
+        train = source.cut(self._non_test, (parts - self._fold - 1) / parts)[0]
+        val = upto[len(train) :] if isinstance(upto, range) else np.setdiff1d(upto, train)
+        return Part(source, train if source.in_time_order else np.union1d(train, later)), Part(source, val)
 
     def _stands_in_for_another(self, val: Source) -> bool:
         """A data set that ignores its mode, or knows only two, answers "val" with its training or its test items."""
@@ -130,12 +145,10 @@ class Data:
             return False
 
     def _split(self, name: str, *parts: Part) -> Split:
-        split = Split(parts, self.plan.splits[name])
-        if not len(split):
+        plan = self.plan.splits[name]
+        if not len(Split(parts, plan)):
             message = f"the {name} split is empty; the training data has {len(self._source)} items"
-            raise refusal(split.plan.node.origin, message)
-        return split
-
-    @staticmethod
-    def _all(source: Source) -> Indices:
-        return np.arange(len(source))
+            raise refusal(plan.node.origin, message)
+        training = self._train_and_val[0].indices
+        with blame(plan.node):
+            return Split(tuple(Part(p.source.prepared(self._source, training), p.indices) for p in parts), plan)

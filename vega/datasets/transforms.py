@@ -80,6 +80,8 @@ class Resize(BatchTransform):
         if isinstance(self.size, int) or len(self.size) == 1:
             rows, columns = images.shape[2:]
             size = (size[0] * rows // min(rows, columns), size[0] * columns // min(rows, columns))
+        if size == images.shape[2:]:
+            return images
         smooth = self.antialias and self.interpolation != "nearest"
         return like(functional.interpolate(images.float(), size, mode=self.interpolation, antialias=smooth), images)
 
@@ -96,3 +98,34 @@ class CenterCrop(BatchTransform):
             before = (want - have) // 2 if want > have else -round((have - want) / 2)
             margins += [before, want - have - before]
         return functional.pad(images, margins)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizedCenterCrop(BatchTransform):
+    """The usual way to evaluate what was trained on random crops: the middle of a somewhat larger image."""
+
+    size: Size
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        return CenterCrop(size=self.size)(Resize(size=with_margin(max(pair(self.size))))(images, uniform), uniform)
+
+
+def with_margin(side: int) -> int:
+    """Return the side from which crops of this one are usually taken: 256 for 224."""
+    return round(side * 8 / 7)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grayscale(BatchTransform):
+    """Keep only the brightness, in one channel or in three equal ones."""
+
+    num_output_channels: Literal[1, 3] = 1
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        return like(brightness(images.float()), images).repeat(1, self.num_output_channels, 1, 1)
+
+
+def brightness(images: Tensor) -> Tensor:
+    if images.shape[1] != 3:
+        return images.mean(1, keepdim=True)
+    return torch.einsum("nchw,c->nhw", images, images.new_tensor([0.299, 0.587, 0.114])).unsqueeze(1)

@@ -185,7 +185,9 @@ class Forecaster:
         if not claim.searches or not sketch.trials:
             return Allotment()
         endless = not (sketch.work.has_own_count or sketch.in_lockstep)
-        epoch = statistics.mean(timing.epoch(workload.valid_interval) for workload, timing, _ in sketch.trials)
+        epoch = statistics.mean(
+            timing.epoch(workload.valid_interval) * workload.folds for workload, timing, _ in sketch.trials
+        )
         if seconds >= claim.wanted / _MARGIN or not epoch or sketch.work.users_strategy:
             return Allotment(endless=endless)
         probed, length = self.costs.probed, max(length for *_, length in sketch.trials)

@@ -76,7 +76,7 @@ class Simulation(Progress):
 
     def run(self, strategy: Strategy, seconds: float = math.inf) -> Outcome:
         work, outcome = self._work, self._outcome
-        context, keeps = work.context, work.role is not Role.SEARCH or not work.context.general.clean_worker_dir
+        context, keeps = work.context, work.role.inherits or not work.context.general.clean_worker_dir
         self._disk = DiskUse(keeps or strategy.uses_trial_folders, keeps)
         keeper = Timekeeper() if seconds == math.inf else share_of(work, self._costs, self._workers, seconds)
         general = replace(context.general, skip_trainer_error=True, stop_after_failures=0)
@@ -120,7 +120,9 @@ class Simulation(Progress):
             self._outcome.starts.append(self._executor.now())
         workload, timing = self._trials[job.trial] = self._costs.predict(self._work, job.hps, job.desc)
         self._disk.running(job.trial, timing)
-        return JobShape(workload.epochs, timing.setup + self._costs.probed.between_jobs, timing.ending)
+        length = job.length(workload.epochs)
+        folds = timing.folds(workload, length) if (job.pause_at or length) >= length else 0.0
+        return JobShape(workload.epochs, timing.setup + self._costs.probed.between_jobs, timing.ending + folds)
 
     def _epoch(self, job: Job, epoch: int) -> tuple[float, Metrics]:
         workload, timing = self._trials[job.trial]

@@ -17,7 +17,7 @@ from vega.trainer.plan import DATA_FACTS
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, resolve
 
-_SHAPING = ("network.", "dataset.", "trainer.")
+_SHAPING = ("network", "dataset", "trainer.", "model.")
 _NOT_SHAPING = ("trainer.optimizer.params", "trainer.lr_scheduler.params", "trainer.loss.params", "trainer.all_configs")
 _MOST_OBSERVATIONS = 80
 _THREAD_SCALING = 0.6  # a guess, for a step that has no timing of its own yet

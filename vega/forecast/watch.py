@@ -147,6 +147,7 @@ class Watch(Timekeeper):
             workload, timing = costs.predict(work, stretch.trial.hps, stretch.trial.desc)
             real += stretch.seconds
             expected += timing.epoch(workload.valid_interval) if stretch.is_epoch else timing.ending
+            expected += 0.0 if stretch.is_epoch else timing.folds(workload, stretch.trial.epochs)
             expected += timing.setup * stretch.opens
             if real > _RECENT_SECONDS:
                 break

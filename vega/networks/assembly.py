@@ -4,6 +4,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,22 +16,22 @@ from vega.config.signature import signature_of
 from vega.networks.blueprint import (
     CLASS_ARGUMENTS,
     Blueprint,
+    BuiltIn,
     Custom,
-    DataShape,
     Modules,
     describe_layers,
     is_described,
     plan_network,
 )
+from vega.networks.import_path import is_from_a_zoo
+from vega.networks.layers import DataShape, Family
 from vega.networks.torch_builder import build_layer
-
-_USUAL_INPUT, _USUAL_CLASSES = (3, 32, 32), 10
 
 
 def build_module(blueprint: Blueprint, data: DataShape, inputs: Any = None) -> nn.Module:
     """Build a network. `inputs`, a real batch, is needed only to chain modules whose input is not one tensor."""
     if is_described(blueprint):
-        return build_layer(describe_layers(blueprint, data.input_shape, data.num_classes)[0], data.input_shape or ())
+        return build_layer(describe_layers(blueprint, data)[0], data.input_shape or ())
     if isinstance(blueprint, Custom):
         return _build_custom(blueprint, data)
     assert isinstance(blueprint, Modules)
@@ -38,9 +39,7 @@ def build_module(blueprint: Blueprint, data: DataShape, inputs: Any = None) -> n
     if inputs is None and data.input_shape:
         inputs = torch.zeros(2, *data.input_shape)
     for position, (name, member) in enumerate(blueprint.members.items(), start=1):
-        modules[name] = build_module(
-            member, DataShape(input_shape=item_shape(inputs), num_classes=data.num_classes), inputs
-        )
+        modules[name] = build_module(member, data.after(item_shape(inputs)) if modules else data, inputs)
         if inputs is not None and position < len(blueprint.members):
             with evaluating(modules[name]):
                 inputs = call(modules[name], inputs)
@@ -59,7 +58,8 @@ def build_alone(desc: Node, fitted_to: Mapping[str, Any]) -> nn.Module:
     if is_described(blueprint) and data.num_classes is None:
         # Without data to count classes in, a width that is given is right whatever it is.
         given = [node[key].value for node in desc.walk() for key in CLASS_ARGUMENTS if node[key].given]
-        data = DataShape(input_shape=data.input_shape or _USUAL_INPUT, num_classes=None if given else _USUAL_CLASSES)
+        usual = (blueprint.family if isinstance(blueprint, BuiltIn) else Family).usual_data
+        data = replace(data if data.input_shape else usual, num_classes=None if given else usual.num_classes)
     return build_module(blueprint, data)
 
 
@@ -68,6 +68,10 @@ def _build_custom(blueprint: Custom, data: DataShape) -> nn.Module:
     known |= {"input_shape": data.input_shape, "in_channels": data.input_shape and data.input_shape[0]}
     signature = signature_of(blueprint.component)
     filled = {name: value for name, value in known.items() if name in signature and value}
+    filled |= {"categories": list(data.categories)} if "categories" in signature else {}
+    if is_from_a_zoo(blueprint.component):
+        filled |= {"num_classes": data.num_classes} if data.num_classes else {}
+        filled |= {"in_chans": known["in_channels"] or 3} if blueprint.component.__module__.startswith("timm") else {}
     module = blueprint.component(**filled | blueprint.arguments)
     if not isinstance(module, nn.Module):
         raise TypeError(f"a network must be a torch.nn.Module, and {type(module).__name__} is not")

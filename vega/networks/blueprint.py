@@ -1,34 +1,24 @@
 """Checking a user's `desc`: one network, or a chain of named modules."""
 
 import inspect
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from vega.config.binding import bind, build, expect_mapping, find_component, typed
 from vega.config.findings import Findings, blame, suggestion
 from vega.config.node import Node
-from vega.networks.layers import Chain, Family, Layer, Shape
+from vega.networks.import_path import import_network, is_import_path
+from vega.networks.layers import Chain, DataShape, Family, Layer
 from vega.networks.measure import Measure, measure
 from vega.registry import ClassType
 
 CLASS_ARGUMENTS = ("num_classes", "num_class")
-FROM_DATA = (*CLASS_ARGUMENTS, "input_shape", "in_channels")  # filled in for a user's network that takes them
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataShape:
-    """What a network takes from the data."""
-
-    input_shape: Shape | None = None
-    num_classes: int | None = None
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "DataShape":
-        return cls(input_shape=tuple(stored.get("input_shape") or ()) or None, num_classes=stored.get("num_classes"))
-
-    def to_json(self) -> dict[str, Any]:
-        return {"input_shape": self.input_shape and list(self.input_shape), "num_classes": self.num_classes}
+FROM_DATA = (
+    *CLASS_ARGUMENTS,
+    "input_shape",
+    "in_channels",
+    "categories",
+)  # filled in for a user's network that takes them
 
 
 @dataclass(frozen=True)
@@ -62,7 +52,12 @@ def plan_network(desc: Node, findings: Findings) -> Blueprint | None:
 
 
 def _plan_single(desc: Node, findings: Findings) -> Blueprint | None:
-    component = find_component(ClassType.NETWORK, desc, findings)
+    component = None
+    if is_import_path(name := desc["type"].as_text.strip()):
+        with findings.blaming(desc["type"]):
+            component = import_network(name)
+    else:
+        component = find_component(ClassType.NETWORK, desc, findings)
     if component is None:
         return None
     if inspect.isclass(component) and issubclass(component, Family):
@@ -99,19 +94,19 @@ def is_described(blueprint: Blueprint) -> bool:
     return isinstance(blueprint, BuiltIn)
 
 
-def describe_layers(blueprint: Blueprint, shape: Shape | None, classes: int | None) -> tuple[Layer, Measure]:
+def describe_layers(blueprint: Blueprint, data: DataShape) -> tuple[Layer, Measure]:
     """Return the layers and measure of a network that `is_described`. Raises ConfigError if it does not fit."""
     if isinstance(blueprint, Modules):
         layers, total = [], None
         for name, member in blueprint.members.items():
-            layer, size = describe_layers(member, total.shape if total else shape, classes)
+            layer, size = describe_layers(member, data.after(total.shape) if total else data)
             layers.append((name, layer))
             total = total.then(size) if total else size
         assert total is not None
         return Chain(tuple(layers)), total
     assert isinstance(blueprint, BuiltIn)
     with blame(blueprint.node):
-        if shape is None:
+        if (shape := data.input_shape) is None:
             raise TypeError("a built-in network needs one tensor as its input")
-        layer = blueprint.family.layers(shape, classes)
+        layer = blueprint.family.layers(shape, data)
         return layer, measure(layer, shape)

@@ -12,6 +12,7 @@ from vega.networks.layers import (
     ActivationName,
     Chain,
     Conv,
+    DataShape,
     Dropout,
     Family,
     Flatten,
@@ -62,7 +63,7 @@ class ConvNet(Family):
         stages = self._stage_count
         return values[:stages] if isinstance(values, list) else [values * growth**stage for stage in range(stages)]
 
-    def layers(self, shape: Shape, classes: int | None) -> Chain:
+    def layers(self, shape: Shape, data: DataShape) -> Chain:
         require_image(shape, "ConvNet")
         stages: dict[str, Layer] = {}
         settings = zip(self._each(self.widths, 2), self._each(self.depths), self._each(self.kernels), strict=True)
@@ -78,7 +79,7 @@ class ConvNet(Family):
             **stages,
             pool=GlobalPool() if self.head == "average" else Flatten(),
             dropout=Dropout(self.dropout) if self.dropout else None,
-            fc=Linear(class_count("num_classes", self.num_classes, classes)),
+            fc=Linear(class_count("num_classes", self.num_classes, data)),
         )
 
     def _unit(self, conv: Conv, activated: bool = True) -> Chain:

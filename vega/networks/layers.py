@@ -1,13 +1,39 @@
 """Frozen descriptions of layers. A layer states only its output; its input follows from what comes before."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, make_dataclass
+from typing import Any, ClassVar, Literal
 
 from vega.errors import SettingError
 
 Shape = tuple[int, ...]  # of one item, without the batch
-ActivationName = Literal["relu", "relu6", "silu", "gelu", "hardswish"]
+ActivationName = Literal["relu", "relu6", "silu", "gelu", "hardswish", "sigmoid"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataShape:
+    """What a network takes from the data."""
+
+    input_shape: Shape | None = None
+    num_classes: int | None = None  # or the number of values to predict
+    categories: tuple[int, ...] = ()  # a table's last columns hold codes, and these say how many each has
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "DataShape":
+        return cls(
+            input_shape=tuple(stored.get("input_shape") or ()) or None,
+            num_classes=stored.get("num_classes"),
+            categories=tuple(stored.get("categories") or ()),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        found = {"input_shape": self.input_shape and list(self.input_shape), "num_classes": self.num_classes}
+        return found | ({"categories": list(self.categories)} if self.categories else {})
+
+    def after(self, shape: Shape | None) -> "DataShape":
+        """Return what the next module of a chain gets."""
+        return DataShape(input_shape=shape, num_classes=self.num_classes)
 
 
 @dataclass(frozen=True)
@@ -17,6 +43,12 @@ class Conv:
     stride: int = 1
     depthwise: bool = False
     padded: bool = True  # by half the kernel
+    groups: int = 1
+    bias: bool = False
+    keeps_variance: bool = False  # He's initialisation, without which a deep stack that has no norms never learns
+
+    def group_count(self, incoming: int) -> int:
+        return incoming if self.depthwise else self.groups
 
 
 @dataclass(frozen=True)
@@ -39,6 +71,22 @@ class MaxPool:
 @dataclass(frozen=True)
 class GlobalPool:
     """Averages each channel, giving a vector."""
+
+
+@dataclass(frozen=True)
+class AveragePool:
+    """Averages or repeats, to an image with this side."""
+
+    side: int
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Replaces the codes at the end of a row by vectors: side by side, or `summed` to one."""
+
+    categories: tuple[int, ...]
+    width: int
+    summed: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +120,22 @@ class Residual:
     after: Activation | None = None
 
 
-Layer = Conv | Norm | Activation | MaxPool | GlobalPool | Flatten | Dropout | Linear | Chain | Residual
+@dataclass(frozen=True)
+class Gate:
+    """x * body(x), in which the body gives one value for each channel."""
+
+    body: Chain
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Adds up what its branches make of one input."""
+
+    branches: tuple[tuple[str, "Layer"], ...]
+
+
+Leaf = Conv | Norm | Activation | MaxPool | GlobalPool | AveragePool | Embedding | Flatten | Dropout | Linear
+Layer = Leaf | Chain | Residual | Gate | Sum
 
 
 def chain(*numbered: Layer, **named: Layer | None) -> Chain:
@@ -81,18 +144,32 @@ def chain(*numbered: Layer, **named: Layer | None) -> Chain:
     return Chain(tuple((name, layer) for name, layer in layers.items() if layer is not None))
 
 
+IMAGENET = DataShape(input_shape=(3, 224, 224), num_classes=1000)
+
+
 class Family(ABC):
     """A built-in network. Its fields are its keys in a description."""
 
+    usual_data: ClassVar[DataShape] = DataShape(input_shape=(3, 32, 32), num_classes=10)  # when it is built alone
+
     @abstractmethod
-    def layers(self, shape: Shape, classes: int | None) -> Layer:
-        """Describe the network for inputs of this shape, and data with so many classes if that is known."""
+    def layers(self, shape: Shape, data: DataShape) -> Layer:
+        """Describe the network for inputs of this shape."""
 
 
-def class_count(key: str, given: int | None, classes: int | None) -> int:
+def class_count(key: str, given: int | None, data: DataShape) -> int:
     """Return the width of a classifier: as given, or else as the data has it."""
+    classes = data.num_classes
     if given is None and classes is None:
         raise SettingError(key, "is required here, since the data has no class labels to count")
     if given is not None and classes is not None and 1 < given < classes:
         raise SettingError(key, f"is {given}, but the data has {classes} classes; leave it out to follow the data")
     return given or classes or 0
+
+
+def preset(family: type[Family], name: str, summary: str, **defaults: Any) -> type[Family]:
+    """Return a family under another name and with other defaults."""
+    types = {known.name: known.type for known in fields(family)}  # type: ignore[arg-type]
+    changed = [(key, types[key], field(default=value)) for key, value in defaults.items()]
+    namespace = {"__doc__": summary, "__module__": family.__module__}
+    return make_dataclass(name, changed, bases=(family,), namespace=namespace, frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import assert_never
 
 from vega.errors import InputError
@@ -36,7 +37,7 @@ def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
         case nn.Conv():
             kernel = kernel_size(layer)
             sides = _slide(name, shape, kernel, layer.stride, padding(layer))
-            weights = math.prod(kernel) * layer.channels * (1 if layer.depthwise else shape[0])
+            weights = (math.prod(kernel) * shape[0] // layer.group_count(shape[0]) + layer.bias) * layer.channels
             return _leaf((layer.channels, *sides), weights, weights * math.prod(sides))
         case nn.MaxPool():
             return _leaf((shape[0], *_slide(name, shape, (layer.kernel,) * 2, layer.stride, (layer.padding,) * 2)))
@@ -44,6 +45,13 @@ def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
             return _leaf(shape, 2 * shape[0])
         case nn.GlobalPool():
             return _leaf(shape[:1])
+        case nn.AveragePool():
+            return _leaf((shape[0], layer.side, layer.side))
+        case nn.Embedding():
+            vectors = 1 if layer.summed else len(layer.categories)
+            return _leaf(
+                (shape[0] - len(layer.categories) + vectors * layer.width,), sum(layer.categories) * layer.width
+            )
         case nn.Flatten():
             return _leaf((math.prod(shape),))
         case nn.Linear():
@@ -59,6 +67,10 @@ def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
         case nn.Residual():
             shortcut = measure(layer.shortcut, shape, name) if layer.shortcut else Measure(shape)
             return shortcut.then(measure(layer.body, shape, name))
+        case nn.Gate():
+            return measure(layer.body, shape, name).then(Measure(shape))
+        case nn.Sum():
+            return reduce(Measure.then, (measure(branch, shape, f"{name}.{key}") for key, branch in layer.branches))
         case _:
             assert_never(layer)
 

@@ -9,9 +9,11 @@ from vega.config.dialect import Treatment, vega_keys
 from vega.config.values import Count
 from vega.errors import SettingError
 from vega.networks.layers import (
+    IMAGENET,
     Activation,
     Chain,
     Conv,
+    DataShape,
     Family,
     GlobalPool,
     Layer,
@@ -22,6 +24,7 @@ from vega.networks.layers import (
     Shape,
     chain,
     class_count,
+    preset,
 )
 from vega.networks.measure import measure
 
@@ -59,7 +62,7 @@ class ResNetGeneral(Family):
             if flags is not None and len(flags) != blocks:
                 raise SettingError(key, f"needs a 0 or 1 for each of the {blocks} blocks, but has {len(flags)}")
 
-    def layers(self, shape: Shape, classes: int | None) -> Chain:
+    def layers(self, shape: Shape, data: DataShape) -> Chain:
         counts = _BLOCKS[self.base_depth][: self.stage]
         standard = [int(stage > 0 and block == 0) for stage, count in enumerate(counts) for block in range(count)]
         changes = zip(self.doublechannel or standard, self.downsample or standard, strict=True)
@@ -101,9 +104,9 @@ class LinearClassificationHead(Family):
     base_channel: Count | None = None
     num_classes: Count | None = None
 
-    def layers(self, shape: Shape, classes: int | None) -> Chain:
+    def layers(self, shape: Shape, data: DataShape) -> Chain:
         _require_channels("base_channel", self.base_channel, shape)
-        return chain(pool=GlobalPool(), linear=Linear(class_count("num_classes", self.num_classes, classes)))
+        return chain(pool=GlobalPool(), linear=Linear(class_count("num_classes", self.num_classes, data)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,10 +125,10 @@ class ResNet(Family):
     def __post_init__(self) -> None:
         self._backbone()
 
-    def layers(self, shape: Shape, classes: int | None) -> Chain:
-        backbone = self._backbone().layers(shape, classes)
+    def layers(self, shape: Shape, data: DataShape) -> Chain:
+        backbone = self._backbone().layers(shape, data)
         _require_channels("out_plane", self.out_plane, measure(backbone, shape).shape)
-        head = chain(pool=GlobalPool(), fc=Linear(class_count("num_class", self.num_class, classes)))
+        head = chain(pool=GlobalPool(), fc=Linear(class_count("num_class", self.num_class, data)))
         return Chain(backbone.layers + head.layers)
 
     def _backbone(self) -> ResNetGeneral:
@@ -142,3 +145,25 @@ class ResNet(Family):
 def _require_channels(key: str, given: int | None, shape: Shape) -> None:
     if given is not None and given != shape[0]:
         raise SettingError(key, f"is {given}, but {shape[0]} channels arrive here; leave it out to follow them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ImageNetResNet(Family):
+    depth: Depth = 18
+    base_channel: Count = 64
+    small_input: bool = False
+    num_classes: Count | None = None
+
+    usual_data = IMAGENET
+
+    def layers(self, shape: Shape, data: DataShape) -> Chain:
+        classes = class_count("num_classes", self.num_classes, data)
+        same = ResNet(depth=self.depth, base_channel=self.base_channel, small_input=self.small_input, num_class=classes)
+        return same.layers(shape, data)
+
+
+PRESETS = {
+    f"resnet{depth}": preset(_ImageNetResNet, f"resnet{depth}", f"ResNet-{depth} in its ImageNet form.", depth=depth)
+    for depth in (18, 34, 50, 101, 152)
+}
+globals().update(PRESETS)

@@ -9,6 +9,7 @@ from vega.networks.layers import (
     Activation,
     Chain,
     Conv,
+    DataShape,
     Family,
     Flatten,
     Linear,
@@ -31,7 +32,7 @@ class SimpleCnn(Family):
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="fp16")
 
-    def layers(self, shape: Shape, classes: int | None) -> Chain:
+    def layers(self, shape: Shape, data: DataShape) -> Chain:
         require_image(shape, "SimpleCnn")
         block = chain(conv=Conv(self.channels), bn=Norm(), act=Activation())
         return chain(
@@ -42,5 +43,5 @@ class SimpleCnn(Family):
             conv2=Conv(64),
             global_conv=Conv(64, (shape[1] // 4, shape[2] // 4), padded=False),
             flatten=Flatten(),
-            fc=Linear(class_count("num_class", self.num_class, classes)),
+            fc=Linear(class_count("num_class", self.num_class, data)),
         )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vega.config.findings import suggestion
 from vega.errors import InputError
 from vega.storage.files import atomic_write
 
@@ -16,9 +17,13 @@ _NAMES_SHOWN = 4
 
 def read_tensors(path: Path) -> Any:
     try:
+        if path.suffix.lower() == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} is damaged or holds more than tensors, and loading that could run code; save `model.state_dict()`"
@@ -40,16 +45,47 @@ def snapshot_weights(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def load_weights(module: nn.Module, path: Path, head: Sequence[str] = ()) -> None:
-    """Load strictly, except for the weights whose names start with a prefix in `head`."""
+def load_weights(module: nn.Module, path: Path, head: Sequence[str] = (), any_classes: bool = False) -> None:
+    """Load strictly, except for the weights whose names start with a prefix in `head`.
+
+    With `any_classes`, a last layer that is of another size, or that the file lacks, stays as it is too.
+    """
     stored = read_tensors(path)
     if isinstance(stored, Mapping):
         stored = next((stored[key] for key in ("weight", "state_dict") if isinstance(stored.get(key), Mapping)), stored)
     if not isinstance(stored, Mapping):
         raise InputError(f"{path} holds a {type(stored).__name__}, not a state dict")
+    if any_classes and not head and mismatch(module.state_dict(), stored):
+        head = last_layer(module)
     if reason := mismatch(module.state_dict(), stored, head):
         raise InputError(f"{path} does not fit the network: {reason}")
     module.load_state_dict(_without(stored, head), strict=False)
+
+
+def last_layer(module: nn.Module) -> list[str]:
+    """Return the prefix of the last weights' names."""
+    owner = [name for name, _ in module.named_parameters()][-1].rpartition(".")[0]
+    return [f"{owner}."] if owner else []
+
+
+def freeze(module: nn.Module, prefixes: Sequence[str] | None, head: Sequence[str]) -> None:
+    """Keep training from changing weights or statistics: those under the prefixes or, for None, all but the head."""
+    names, head = [name for name, _ in module.named_parameters()], tuple(head or last_layer(module))
+    if unused := [prefix for prefix in prefixes or () if not any(name.startswith(prefix) for name in names)]:
+        tops = dict.fromkeys(name.partition(".")[0] for name in names)
+        raise InputError(f"no weight's name starts with '{unused[0]}'{suggestion(unused[0], tops)}")
+    for name, parameter in module.named_parameters():
+        if not name.startswith(tuple(head)) if prefixes is None else name.startswith(tuple(prefixes)):
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise InputError("every weight would be frozen, which leaves nothing to train")
+    for part in module.modules():
+        if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.affine and not part.weight.requires_grad:
+            part.register_forward_pre_hook(_evaluate)
+
+
+def _evaluate(part: nn.Module, inputs: Any) -> None:
+    part.training = False
 
 
 def mismatch(wanted: Mapping[str, Any], stored: Mapping[str, Any], head: Sequence[str] = ()) -> str | None:

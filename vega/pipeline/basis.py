@@ -20,8 +20,8 @@ _TRIAL_COUNTS = (
 # These change no result. Where data and files are does not matter either, since their content is compared.
 _FREE_KEYS = {
     "trainer": {"timeout", "keep_checkpoint_max"},
-    "dataset": {"num_workers", "pin_memory", "download", "data_path"},
-    "model": {"pretrained_model_file", "model_desc_file"},
+    "dataset": {"num_workers", "pin_memory", "download", "data_path", "cached"},
+    "model": {"pretrained", "pretrained_model_file", "model_desc_file"},
     "search_algorithm": {"task"},
     "pipe_step": {"models_folder", "hps_folder"},
 }
@@ -52,9 +52,10 @@ def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findi
     advice = f"Undo that, or run the step afresh with --from-step {step.name}"
     errors = findings.error_count
     for path, old, new in _differences(before["config"], now["config"], ()):
+        section = next((key for key in path[:2] if key in _FREE_KEYS), "")  # a task's are one level down
         free = (
-            path[-1] in _FREE_KEYS.get(path[0], ())
-            and (path[0] != "dataset" or now["data"])
+            path[-1] in _FREE_KEYS.get(section, ())
+            and (section != "dataset" or now["data"])
             and "{local_base_path}" not in f"{old}{new}"
         )
         if not free and path not in _TRIAL_COUNTS:

@@ -2,11 +2,15 @@
 
 from vega.registry.kinds import ClassType
 
+_REGNET_SIZES = "200mf 400mf 600mf 800mf 1_6gf 3_2gf 4_0gf 6_4gf 8_0gf 12gf 16gf 32gf".split()  # noqa: SIM905
+
 # kind -> module -> names; "Name=attribute" where the two differ
 BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.PIPE_STEP: {
         "vega.steps.search": "SearchPipeStep NasPipeStep=SearchPipeStep",
         "vega.steps.train": "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep BenchmarkPipeStep",
+        "vega.steps.sweep": "SweepPipeStep",
+        "vega.steps.multi_task": "MultiTaskPipeStep",
     },
     ClassType.SEARCH_ALGORITHM: {
         "vega.search.algorithms": "AutoSearch RandomSearch GridSearch EvolutionAlgorithm OptunaSearch",
@@ -19,16 +23,30 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.search.schedulers.population": "Population",
     },
     ClassType.CALLBACK: {"vega.trainer.torch.replay": "PbtTrainerCallback"},
-    ClassType.TRAINER: {"vega.trainer.torch.trainer": "Trainer"},
+    ClassType.TRAINER: {
+        "vega.trainer.torch.trainer": "Trainer",
+        "vega.trainer.torch.multi_task": "_Tasks=MultiTaskTrainer",
+    },
     ClassType.HOST_EVALUATOR: {"vega.trainer.torch.evaluator": "HostEvaluator"},
     ClassType.METRIC: {
-        "vega.trainer.torch.metrics": "accuracy=Accuracy auc=Auc mse=MeanSquaredError r2score=R2Score SklearnMetrics",
+        "vega.trainer.torch.metrics": (
+            "accuracy=Accuracy auc=Auc f1=F1 log_loss=LogLoss mae=MeanAbsoluteError mse=MeanSquaredError "
+            "r2score=R2Score top_k=TopK SklearnMetrics"
+        ),
     },
     ClassType.OPTIMIZER: {"torch.optim": "Momentum=SGD RMSProp=RMSprop"},
     ClassType.LR_SCHEDULER: {"vega.trainer.torch.schedule": "WarmupScheduler"},
     ClassType.LOSS: {"vega.trainer.torch.losses": "CrossEntropyLabelSmooth MixAuxiliaryLoss"},
     ClassType.NETWORK: {
-        "vega.networks.resnet": "ResNet ResNetGeneral LinearClassificationHead",
+        "vega.networks.resnet": (
+            "ResNet ResNetGeneral LinearClassificationHead resnet18 resnet34 resnet50 resnet101 resnet152"
+        ),
+        "vega.networks.regnet": " ".join(
+            ["RegNet", *(f"regnet_{kind}_{size}" for kind in "xy" for size in _REGNET_SIZES)]
+        ),
+        "vega.networks.vgg": "VGG vgg11 vgg13 vgg16 vgg19 vgg11_bn vgg13_bn vgg16_bn vgg19_bn",
+        "vega.networks.mobilenet": "MobileNetV2",
+        "vega.networks.tabular": "MLP WideDeep",
         "vega.networks.simple_cnn": "SimpleCnn",
         "vega.networks.convnet": "ConvNet",
     },
@@ -36,11 +54,15 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.datasets.digits": "Digits",
         "vega.datasets.mnist": "Mnist FashionMnist",
         "vega.datasets.cifar": "Cifar10 Cifar100",
+        "vega.datasets.images.folders": "ClassificationDataset Imagenet",
+        "vega.datasets.tables.table": "Table",
+        "vega.datasets.tables.criteo": "Criteo",
     },
     ClassType.TRANSFORM: {
-        "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop",
+        "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop Grayscale",
+        "vega.datasets.colour": "ColorJitter",
         "vega.datasets.augmentations": (
-            "RandomCrop RandomHorizontalFlip RandomVerticalFlip RandomAffine RandomRotation Cutout"
+            "RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip RandomAffine RandomRotation Cutout"
         ),
     },
 }

@@ -82,7 +82,8 @@ class ClassFactory:
     def names(cls, type_name: str) -> list[str]:
         """Return every name of a kind, built-in or not."""
         tables = (cls.__registry__.get(type_name, {}), cls._deferred.get(type_name, {}))
-        return sorted({*tables[0], *tables[1], *_built_ins(type_name), *_namespace(type_name)}, key=str.lower)
+        built_in = (name for name in _built_ins(type_name) if not name.startswith("_"))  # those are steps' own
+        return sorted({*tables[0], *tables[1], *built_in, *_namespace(type_name)}, key=str.lower)
 
     @classmethod
     def _loader(cls, kind: str, name: str) -> Loader | None:

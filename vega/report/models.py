@@ -51,7 +51,9 @@ def read_models(folder: Path) -> list[Model]:
 
 def find_model(path: Path) -> Model:
     """Return the model that a file belongs to, or a folder's best."""
-    if path.is_file() and (match := re.fullmatch(r"\w+_([0-9]+)", path.stem)):
+    if path.is_file() and (
+        match := re.fullmatch(r"(?:model|desc)_(.+)", path.stem) or re.fullmatch(r"\w+_([0-9]+)", path.stem)
+    ):
         return _read_model(path.parent, match[1])
     if not (models := read_models(path)):
         raise InputError(f"{path} holds no desc_N.json or hps_N.json")
@@ -76,14 +78,14 @@ def _read_model(folder: Path, number: str) -> Model:
     paths = (folder / f"{kind}_{number}.json" for kind in ("desc", "hps", "performance"))
     desc, hps, performance = (read_mapping(path) if path.exists() else {} for path in paths)
     return Model(
-        id=int(number),
+        id=int(number) if number.isdecimal() else 0,  # a task's model has a name instead
         fitted_to=desc.pop(FITTED_KEY, None) or {},
         desc=desc,
         hps=flatten(hps),
         performance=performance,
-        weights=_weights_in(folder, int(number)),
+        weights=_weights_in(folder, int(number) if number.isdecimal() else number),
     )
 
 
-def _weights_in(folder: Path | None, trial: int) -> Path | None:
+def _weights_in(folder: Path | None, trial: int | str) -> Path | None:
     return path if folder and (path := folder / weights_name(trial)).is_file() else None

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,11 @@ def shown_metrics(metrics: Metrics) -> Metrics:
     """Leave out what the built-in trainer reports twice over, such as `params` beside `parameters`."""
     metrics = {name: value for name, value in metrics.items() if not name.startswith(SCHEDULE_KEY)}
     repeats = {"params": "parameters", "flops": "macs"}
-    return {k: v for k, v in metrics.items() if repeats.get(k, re.sub(r"_top\d+$", "", k)) not in metrics.keys() - {k}}
+    return {
+        k: v
+        for k, v in metrics.items()
+        if repeats.get(k, re.sub(r"_top\d+(_std)?$", "", k)) not in metrics.keys() - {k}
+    }
 
 
 def show_values(values: Mapping[str, Any]) -> str:
@@ -125,6 +129,11 @@ def show_left(left: TimeLeft) -> str:
 def show_bytes(size: float) -> str:
     unit = min(max(int(math.log(max(size, 1), 1000)), 1), 4)
     return f"{size / 1000**unit:.{int(size < 10 * 1000**unit)}f} {'kMGT'[unit - 1]}B"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def printable(text: str) -> str:

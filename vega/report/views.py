@@ -17,12 +17,13 @@ from vega.storage.layout import TaskFolder, weights_name
 _MODEL_FILE = re.compile(r"\.?(?:desc|hps|performance|model)_([0-9]+)\.(?:json|pth)(?:\.partial)?")
 
 
-def write_model_files(folder: Path, model: Model) -> None:
+def write_model_files(folder: Path, model: Model, name: str | None = None) -> None:
+    """The files are named by the model's id, unless it has a name."""
     folder.mkdir(parents=True, exist_ok=True)
-    fitted = {FITTED_KEY: model.fitted_to} if model.desc and model.fitted_to else {}
-    write_json(folder / f"desc_{model.id}.json", model.desc | fitted)
-    write_json(folder / f"hps_{model.id}.json", nested_hps(model.hps, model.desc))
-    write_json(folder / f"performance_{model.id}.json", model.performance)
+    fitted, suffix = {FITTED_KEY: model.fitted_to} if model.desc and model.fitted_to else {}, name or model.id
+    write_json(folder / f"desc_{suffix}.json", model.desc | fitted)
+    write_json(folder / f"hps_{suffix}.json", nested_hps(model.hps, model.desc))
+    write_json(folder / f"performance_{suffix}.json", model.performance)
 
 
 def has_model_files(folder: Path, trial: int) -> bool:

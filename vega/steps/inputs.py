@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from vega.config.binding import typed
@@ -15,7 +16,7 @@ from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
 from vega.storage.files import file_digest
 from vega.storage.layout import TaskFolder
 from vega.trainer.job import Role
-from vega.trainer.recipe import Candidate, resolve
+from vega.trainer.recipe import Candidate, inheritable, resolve
 
 FOLDER_KEYS = ("models_folder", "hps_folder")
 
@@ -76,6 +77,20 @@ def section_with_files(context: StepContext) -> Node:
         return context.reports.folder is not None or Path(node.as_text).exists()
 
     return _with_files(context.section, readable, best_in)
+
+
+def going_on_from(section: Node, earlier: Candidate) -> Node:
+    """A search or sweep without a network of its own goes on from the best model before it."""
+    if section["model"]["model_desc"].given or earlier.desc is None or not earlier.desc.given:
+        return section
+    return resolve(section, earlier, Role.TRAIN).section.with_path("model.model_desc", earlier.desc)
+
+
+def going_on_from_best(context: StepContext, section: Node) -> tuple[StepContext, Node]:
+    if not context.inputs or not (best := context.inputs[0]).desc or section["model"]["model_desc"].given:
+        return context, section
+    section = going_on_from(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
+    return replace(context, inherited_hps=inheritable(best.hps)), section
 
 
 def models_digest(models: Iterable[Model]) -> str:

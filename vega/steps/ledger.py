@@ -128,5 +128,5 @@ class Ledger:
 
 
 def desc_of(section: Node, order: Order) -> dict[str, Any]:
-    network = {key: value for key, value in order.hps.items() if key.startswith("network.")}
+    network = {key: value for key, value in order.hps.items() if key.partition(".")[0] == "network"}
     return order.desc or compose_desc(section, Candidate.of(f"trial {order.trial}", network, {}).hps).plain() or {}

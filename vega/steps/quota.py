@@ -58,7 +58,7 @@ class Screen:
         )
 
     def _measure(self, sample: Sample, desc: dict[str, Any] | None) -> Metrics | str:
-        shaping = {key: value for key, value in sample.items() if key.startswith(("network.", "dataset."))}
+        shaping = {key: value for key, value in sample.items() if key.startswith(("network", "dataset"))}
         if (key := sample_key({"hps": shaping, "desc": desc})) not in self._measured:
             try:
                 with raising() as findings:

@@ -18,7 +18,7 @@ from vega.steps.base import PipeStep
 from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
-from vega.steps.inputs import check_files, check_inputs, section_with_files
+from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
 from vega.steps.quota import Limits, Screen
 from vega.steps.search_setup import SearchSetup, fill_outlook, read_objectives, read_search
 from vega.steps.starting_points import check_warm_start, with_earlier
@@ -28,7 +28,7 @@ from vega.steps.work import Work
 from vega.trainer.job import Role
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_metrics_only
-from vega.trainer.recipe import ROUTED_PREFIXES, Candidate, inheritable, resolve
+from vega.trainer.recipe import MODEL_KEYS, ROUTED_PREFIXES, Candidate
 
 
 class SearchPipeStep(PipeStep):
@@ -45,11 +45,7 @@ class SearchPipeStep(PipeStep):
 
     @classmethod
     def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
-        section, outlook = section_with_files(context), context.outlook
-        if context.inputs and context.inputs[0].desc and not section["model"]["model_desc"].given:
-            best = context.inputs[0]
-            section = _continuing(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
-            context = replace(context, inherited_hps=inheritable(best.hps))
+        (context, section), outlook = going_on_from_best(context, section_with_files(context)), context.outlook
         screen = Screen(context.quota, section, {})
         return Work(
             context=context,
@@ -69,7 +65,7 @@ class SearchPipeStep(PipeStep):
         inputs = check_inputs(context)
         section, network_known = check_files(context)
         if inputs and not section["model"]["model_desc"].given:
-            section, network_known = _continuing(section, inputs[0]), network_known and inputs[0].desc is not None
+            section, network_known = going_on_from(section, inputs[0]), network_known and inputs[0].desc is not None
         setup, space, declared = read_search(section, findings)
         built_in = setup is not None and isinstance(setup.algorithm, Algorithm)
         if not built_in and not section["model"]["model_desc"].given:
@@ -146,16 +142,9 @@ def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan:
             Screen(quota, section, context.cache).require_any(setup.space)
 
 
-def _continuing(section: Node, earlier: Candidate) -> Node:
-    """A search without a network of its own goes on from the best model before it."""
-    if section["model"]["model_desc"].given or earlier.desc is None or not earlier.desc.given:
-        return section
-    return resolve(section, earlier, Role.TRAIN).section.with_path("model.model_desc", earlier.desc)
-
-
 def _check_prefixes(declared: dict[str, Node], findings: Findings, others_may_read: bool) -> None:
     for key, entry in declared.items():
-        prefix = key.partition(".")[0]
+        prefix = "trainer" if key in MODEL_KEYS else key.partition(".")[0]
         guess = nearest("network" if prefix == "model" else prefix, ROUTED_PREFIXES) if "." in key else None
         if guess and guess != prefix:
             findings.error(entry["key"], f"nothing reads '{prefix}'; did you mean '{guess}'?")

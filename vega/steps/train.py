@@ -16,7 +16,7 @@ from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, section_with_files
-from vega.steps.trial_check import SECTIONS, check_sections, check_trials
+from vega.steps.trial_check import SECTIONS, check_sections, check_trials, ranking_objective
 from vega.steps.work import Work
 from vega.trainer.job import Role
 from vega.trainer.recipe import Candidate
@@ -83,11 +83,8 @@ class FullyTrainPipeStep(PipeStep):
             candidates = [replace(candidate, weights=None, trained_on=None) for candidate in candidates]
         sampled = context.outlook.input_step is not None
         plan = check_trials(context, section, candidates, cls._role, sampled)
-        # Models are ranked by a validation metric, never by a test metric.
-        known = plan.metrics() if plan else {}
-        validated = dict(list(known.items())[:1]) if "loss" in known else {}
         earlier = context.earlier[context.outlook.input_step].objectives if context.outlook.input_step else {}
-        context.outlook.objectives = validated if known else earlier
+        context.outlook.objectives = ranking_objective(plan) if plan and plan.metrics() else earlier
         context.outlook.planned_trials = None if sampled else len(candidates)
         if cls._role is Role.EVALUATE and plan and plan.needs_weights and not sampled:
             _check_weights(context, section, candidates if inputs is None or context.outlook.input_models else [])
@@ -104,7 +101,9 @@ class BenchmarkPipeStep(FullyTrainPipeStep):
 
 def _check_weights(context: CheckContext, section: Node, candidates: Sequence[Candidate]) -> None:
     own = section["model"]["pretrained_model_file"]
-    if not own.given and any(candidate.weights is None for candidate in candidates):
+    if not (own.given or section["model"]["pretrained"].given) and any(
+        candidate.weights is None for candidate in candidates
+    ):
         context.findings.error(
             own, "a benchmark needs weights: give this file, or a models_folder in which every model has them"
         )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from vega.config.findings import Findings
 from vega.config.node import Node
+from vega.report.records import Objectives
 from vega.steps.context import UNKNOWN_MODEL, CheckContext
 from vega.trainer.job import Role
 from vega.trainer.plan import TrialPlan
@@ -36,7 +37,9 @@ def check_trials(
         if context.reads_data:
             rehearsal = plan.rehearse(findings, context.cache)
             outlook.samples = outlook.samples or rehearsal.samples
-            outlook.digests = rehearsal.digests | outlook.digests
+            for name, digest in rehearsal.digests.items():  # the cells of a sweep may each read other data
+                if digest not in (seen := outlook.digests.setdefault(name, digest)) and role is Role.SWEEP:
+                    outlook.digests[name] = f"{seen} {digest}"
             for problem in rehearsal.misfits.problems:
                 misfits.add(problem)
             if rehearsal.misfits.error_count:
@@ -52,6 +55,12 @@ def check_trials(
         )
     outlook.candidates = handed_on or [UNKNOWN_MODEL]
     return first_plan
+
+
+def ranking_objective(plan: TrialPlan | None) -> Objectives:
+    """Trained models are ranked by the main validation metric, never by a test metric."""
+    known = plan.metrics() if plan else {}
+    return dict(list(known.items())[:1]) if "loss" in known else {}
 
 
 def check_sections(context: CheckContext, known: Sequence[str]) -> None:

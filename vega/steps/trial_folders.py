@@ -10,7 +10,7 @@ from vega.report.records import Status, TrialRecord
 from vega.report.views import has_model_files, write_model_files
 from vega.storage.files import remove, sync
 from vega.storage.layout import TaskFolder, weights_name
-from vega.trainer.job import Role, StepSetup
+from vega.trainer.job import StepSetup
 from vega.trainer.loop import CHECKPOINT_NAME
 from vega.trainer.saved_state import STATE_FOLDER
 
@@ -22,7 +22,7 @@ class TrialFolders:
 
     def __init__(self, setup: StepSetup, keep_checkpoints: bool) -> None:
         self._task, self._step = setup.folder, setup.name
-        self._keep = keep_checkpoints or setup.role is not Role.SEARCH or not setup.general.clean_worker_dir
+        self._keep = keep_checkpoints or setup.role.inherits or not setup.general.clean_worker_dir
 
     def settle(self, trial: TrialRecord) -> None:
         """Write the files of a trial that has ended for good, and drop its checkpoints."""

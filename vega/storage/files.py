@@ -1,7 +1,9 @@
 """Files appear whole, by rename, or not at all."""
 
 import errno
+import gzip
 import hashlib
+import io
 import json
 import math
 import os
@@ -10,7 +12,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from vega.errors import DiskFull, causes
 
@@ -72,6 +74,11 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def unzipped(file: io.BufferedReader) -> io.BufferedReader:
+    """Go by content, since browsers unpack a download and keep its name."""
+    return cast(io.BufferedReader, gzip.GzipFile(fileobj=file)) if file.peek(3).startswith(b"\x1f\x8b\x08") else file
 
 
 def file_digest(path: Path, algorithm: str = "sha256") -> str:

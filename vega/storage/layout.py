@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 
-def weights_name(trial: int) -> str:
+def weights_name(trial: int | str) -> str:
     return f"model_{trial}.pth"
 
 

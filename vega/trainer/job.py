@@ -21,7 +21,13 @@ from vega.trainer.stopwatch import Stopwatch
 class Role(StrEnum):
     SEARCH = "search"  # never sees the test split
     TRAIN = "train"
+    SWEEP = "sweep"  # a training whose hyperparameters are its own, and which is timed
     EVALUATE = "evaluate"
+
+    @property
+    def inherits(self) -> bool:
+        """Its trials are an earlier step's models. They are few, so their checkpoints are kept."""
+        return self in (Role.TRAIN, Role.EVALUATE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +105,7 @@ class EpochEnded:
 class Finished:
     performance: Metrics
     fitted_to: dict[str, Any] = field(default_factory=dict)
-    notes: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
     paused: bool = False  # then the performance is the latest epoch's, not the best's
     timing: Timing | None = field(default=None, compare=False)
 

@@ -19,7 +19,7 @@ from vega.seeding import derive_seed, seed_globals
 from vega.storage.files import copy_file
 from vega.storage.layout import weights_name
 from vega.trainer.callbacks import Callback, CallbackList
-from vega.trainer.job import JobContext, as_metrics, require_finite
+from vega.trainer.job import JobContext, Role, as_metrics, require_finite
 from vega.trainer.metrics import MetricSet
 from vega.trainer.pacing import Metered, Pacer
 from vega.trainer.plan import TrialPlan
@@ -149,9 +149,10 @@ class TrainerBase(ABC):
     def _metered(self, name: str, count: int, epoch: int | None = None) -> Iterator[None]:
         """Shorten a pass through its loader, so that a subclass's own loop is shortened too."""
         loader = getattr(self, name)
-        metered = self._sampled(loader, count)
-        if metered is loader and loader is not None and epoch is not None and self._pacer.active:
+        if loader is not None and epoch is not None and self._pacer.active and not self._context.job.probe:
             metered = Metered(loader, lambda batches: self._pacer.pace(batches, count, epoch, self._catch_up))
+        else:
+            metered = self._sampled(loader, count)
         setattr(self, name, metered)
         try:
             yield
@@ -160,7 +161,7 @@ class TrainerBase(ABC):
                 setattr(self, name, loader)
 
     def _sampled(self, loader: Any, count: int) -> Any:
-        if self._context.job.probe is None or loader is None:
+        if loader is None or not (self._context.job.probe or self._context.setup.role is Role.SWEEP):
             return loader
         return Metered(loader, lambda batches: self._stopwatch.sample(batches, count, self._synchronize))
 

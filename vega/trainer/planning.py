@@ -28,4 +28,6 @@ def plan_metrics_only(section: Node) -> TrialPlan | None:
     trainer = typed(section["trainer"])
     deciding = Node({key: trainer[key] for key in ("type", "metric", "callbacks") if key in trainer})
     reduced = Node({"trainer": deciding, "evaluator": section["evaluator"], "dataset": Node("Digits")})
-    return plan_trial(resolve(reduced, Candidate(desc=None), Role.SEARCH), Findings())
+    with_own_data = reduced.with_entries({"dataset": section["dataset"]})  # which may choose the metrics
+    plans = (plan_trial(resolve(s, Candidate(desc=None), Role.SEARCH), Findings()) for s in (with_own_data, reduced))
+    return next(filter(None, plans), None)

@@ -11,6 +11,7 @@ from vega.report.records import SCHEDULE_KEY
 from vega.trainer.job import Role
 
 ROUTED_PREFIXES = ("network", "trainer", "dataset")
+MODEL_KEYS = ("model.pretrained", "model.pretrained_model_file", "model.head", "model.freeze")
 _NOT_INHERITED = ("trainer.epochs", "trainer.checkpoint_path", "trainer.max_train_steps")
 _DATASET_PARTS = ("type", "common", "train", "val", "test")
 
@@ -41,10 +42,12 @@ class Recipe:
 
 
 def resolve(section: Node, candidate: Candidate, role: Role) -> Recipe:
-    trainer, dataset = typed(section["trainer"]), typed(section["dataset"])
+    trainer, dataset = typed(section["trainer"]), typed(_whole("dataset", candidate.hps) or section["dataset"])
     for key, value in candidate.hps.items():
         prefix, _, rest = key.partition(".")
-        if prefix == "trainer" and rest and (role is Role.SEARCH or key not in _NOT_INHERITED):
+        if key in MODEL_KEYS:
+            section = section.with_path(key, value)
+        elif prefix == "trainer" and rest and not (role.inherits and key in _NOT_INHERITED):
             name = rest.partition(".")[0]
             if name != rest and isinstance(trainer[name].value, str):  # `optimizer: SGD` must keep its type
                 trainer = trainer.with_entries({name: typed(trainer[name])})
@@ -64,11 +67,16 @@ def inheritable(hps: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def compose_desc(section: Node, hps: Mapping[str, Node]) -> Node:
-    desc = typed(section["model"]["model_desc"])
+    desc = typed(_whole("network", hps) or section["model"]["model_desc"])
     for key, value in hps.items():
         if key.startswith("network."):
             desc = desc.with_path(key.removeprefix("network."), value)
     return desc
+
+
+def _whole(key: str, hps: Mapping[str, Node]) -> Node | None:
+    """A mapping under a bare prefix replaces that section."""
+    return hps[key] if key in hps and "type" in hps[key] else None
 
 
 def _into_dataset(dataset: Node, key: str, value: Node) -> Node:

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node
 from vega.config.values import Count, Index, NonNegative, Positive
+from vega.errors import SettingError
 from vega.trainer.plan import CommonSettings
 
 
@@ -24,6 +25,7 @@ class TrainerSettings(CommonSettings):
     use_amp: bool | Literal["auto"] = False
     channels_last: bool = True
     refit: bool = False
+    multi_task: bool = False  # Vega's mark of a task's trainer, which needs none here
     with_train: bool = True
     with_valid: bool = True
     valid_interval: Index = 1
@@ -48,7 +50,7 @@ class TrainerSettings(CommonSettings):
             actions_list unrolled limits codec init_model_file model_desc model_desc_file model_path
             pretrained_model_file optim valid_freq cuda save_weight warmup_epochs darts_template_file drop_path_prob
             struc_optim net_optim dataset prefetcher""",
-        unsupported="distributed multi_task",
+        unsupported="distributed",
     )
 
     @property
@@ -66,7 +68,13 @@ class ModelSettings:
     model_desc_file: str | None = None
     models_folder: str | None = None
     pretrained_model_file: str | None = None
+    pretrained: str | None = None
     head: str | list[str] = field(default_factory=list)
+    freeze: bool | str | list[str] = False
+
+    def __post_init__(self) -> None:
+        if self.pretrained and self.pretrained_model_file:
+            raise SettingError("pretrained", "and pretrained_model_file both name weights; keep one")
 
     @property
     def head_prefixes(self) -> list[str]:

@@ -1,14 +1,13 @@
 """Timing the parts of a job. A probe does only the start of each part, and adds what the rest would take."""
 
-import resource
-import sys
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from vega.costs.timing import Timing
+from vega.trainer.memory import peak_memory
 
 _PER_EPOCH = ("train", "valid", "checkpoint")
 _WARM_UP_BATCHES = 2
@@ -50,17 +49,20 @@ class Stopwatch:
             self._trained += seconds if target in _PER_EPOCH else 0.0
             self._seconds[source] -= seconds
 
+    def seconds(self, part: str) -> float:
+        return self._seconds[part]
+
     def note_size(self, name: str, size: float) -> None:
         self._sizes[name] = size
 
     def timing(self) -> Timing:
         self.switch(self._part)
         means = {part: max(0.0, seconds) / max(self._laps[part], 1) for part, seconds in self._seconds.items()}
-        return Timing(**means, **self._sizes, memory_bytes=_peak_memory() if self._probe_seconds is not None else 0)
+        return Timing(**means, **self._sizes, memory_bytes=peak_memory() if self._probe_seconds is not None else 0)
 
     def sample(self, batches: Iterable[Any], count: int, synchronize: Callable[[], None]) -> Iterator[Any]:
-        """In a probe, yield the first few of `count` batches."""
-        part, limit = self._part, (self._probe_seconds or 0.0) * (1 if self._part == "train" else 0.25)
+        """Yield `count` batches, or in a probe the first few, and count their warming up as setting up."""
+        part, limit = self._part, (self._probe_seconds or math.inf) * (1 if self._part == "train" else 0.25)
         warm_up = 0 if part in self._warmed else min(count - 1, _WARM_UP_BATCHES if part == "train" else 1)
         self._warmed.add(part)
         first = warm = 0.0
@@ -86,11 +88,3 @@ class Stopwatch:
             self.move((count - done) * each, None, part)
         if done == count:
             yield batch
-
-
-def _peak_memory() -> float:
-    """Of this process. Linux's `ru_maxrss` starts at the parent's, so there the kernel is asked another way."""
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024

@@ -24,6 +24,7 @@ from vega.trainer.job import (
     TrialStopped,
     require_finite,
 )
+from vega.trainer.memory import peak_memory, reset_peak_memory
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, Recipe, resolve
@@ -41,6 +42,8 @@ class JobRunner:
     def run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
         setup = self._setup
         root = setup.folder.root if setup.folder else None
+        if setup.role is Role.SWEEP:
+            reset_peak_memory()
         stopwatch = Stopwatch(job.probe.seconds if job.probe else None)
         try:
             recipe = resolve(
@@ -63,7 +66,9 @@ class JobRunner:
                 return Halted(DiskFull())
             ours = isinstance(error, TrialFailed) and error.__cause__ is None
             return Failed(describe(error), None if ours else traceback.format_exc())
-        return replace(finished, timing=stopwatch.timing())
+        timing = stopwatch.timing()
+        memory = {"peak_memory_bytes": int(timing.device_bytes or peak_memory())} if setup.role is Role.SWEEP else {}
+        return replace(finished, performance=finished.performance | memory, timing=timing)
 
 
 def _required(setup: StepSetup, performance: Metrics) -> list[str]:

@@ -15,7 +15,10 @@ _PLAIN = (torch.Tensor, torch.dtype, torch.Size, bool, int, float, str, bytes, t
 
 def write(path: Path, parts: dict[str, Any], progress: dict[str, Any]) -> None:
     state = progress | {name: part.state_dict() for name, part in parts.items()}
-    write_tensors(path, state | {name: _loadable(state[name], name) for name in ("optimizer", "callbacks")})
+    write_tensors(
+        path,
+        state | {name: _loadable(state[name], name) for name in state if name.endswith(("optimizer", "callbacks"))},
+    )
 
 
 def read(path: Path, parts: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The built-in metrics. They stay on the device until `summary`."""
 
 import importlib
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
@@ -44,6 +44,35 @@ class Accuracy(MetricBase):
         return dict.fromkeys(self._names, "MAX")
 
 
+class TopK(Accuracy):
+    """The fraction of items whose class is among the top `k` scores, as `top_<k>`."""
+
+    def __init__(self, k: Count = 5) -> None:
+        super().__init__(k)
+        self._names = [f"top_{k}"]
+
+
+class LogLoss(MetricBase):
+    """The mean negative logarithm of the chance that was given to the true class."""
+
+    __metric_name__ = "log_loss"
+    objective = "MIN"
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._total: Any = 0.0
+        self._items = 0
+
+    def __call__(self, output: Any, target: Tensor) -> None:
+        losses = torch.nn.functional.cross_entropy(_class_scores(output), target.reshape(-1).long(), reduction="none")
+        self._total, self._items = self._total + losses.double().sum(), self._items + len(losses)
+
+    def summary(self) -> float:
+        return float(self._total) / self._items
+
+
 class _WholeSplit(MetricBase):
     """A metric that needs all outputs at once."""
 
@@ -72,6 +101,30 @@ class MeanSquaredError(_WholeSplit):
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
         return (outputs - targets.reshape(outputs.shape)).square().mean()
+
+
+class MeanAbsoluteError(MeanSquaredError):
+    """Mean absolute error."""
+
+    __metric_name__ = "mae"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        return (outputs - targets.reshape(outputs.shape)).abs().mean()
+
+
+class F1(_WholeSplit):
+    """The F1 score: of the second class if there are two, and else the mean over classes, unless `average` says."""
+
+    __metric_name__ = "f1"
+
+    def __init__(self, average: Literal["binary", "macro", "micro", "weighted"] | None = None) -> None:
+        super().__init__()
+        self._average = average
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        scores = _class_scores(outputs)
+        average = self._average or ("binary" if scores.shape[1] == 2 else "macro")
+        return _sklearn().f1_score(targets.reshape(-1).long(), scores.argmax(1), average=average, zero_division=0)
 
 
 class R2Score(_WholeSplit):

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from vega.config.binding import bind, build, find_component, typed
-from vega.config.findings import Findings, suggestion
+from vega.config.findings import Findings, blame, suggestion
 from vega.config.node import Node
 from vega.config.signature import signature_of
 from vega.costs.timing import Workload
@@ -15,24 +17,27 @@ from vega.datasets.plan import DataPlan, plan_data
 from vega.datasets.splits import Data, SourceCache, Split
 from vega.errors import InputError
 from vega.networks.blueprint import Blueprint, plan_network
+from vega.networks.hub import find_weights
+from vega.networks.weights import freeze, load_weights
 from vega.registry import ClassType
 from vega.registry.scope import current_scope, entered
 from vega.report.records import Metrics, Objectives
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.callbacks import REPLACEMENTS, Callback
-from vega.trainer.job import Finished, JobContext, Role
+from vega.trainer.job import Finished, Job, JobContext, Role
 from vega.trainer.loop import Assignment
 from vega.trainer.metrics import MetricSet
 from vega.trainer.plan import Rehearsal, TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.settings import EvaluatorSettings, ModelSettings, TrainerSettings
 from vega.trainer.torch.evaluator import HostEvaluator
+from vega.trainer.torch.folds import cross_validate
 from vega.trainer.torch.parts import Part, plan_loss, plan_optimizer, plan_part
 from vega.trainer.torch.rehearsal import rehearse
 from vega.trainer.torch.replay import PbtTrainerCallback
 from vega.trainer.torch.schedule import SchedulePlan, plan_schedule
 from vega.trainer.torch.statistics import SIZE_METRICS, measure_untrained
-from vega.trainer.torch.workload import workload_of
+from vega.trainer.torch.workload import shape_of, workload_of
 
 _VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
 _LOSS_PARAMS = {"label_smoothing": "label_smoothing", "class_weights": "weight", "class_weight": "weight"}
@@ -54,6 +59,8 @@ class TorchPlan(TrialPlan):
     evaluator: HostEvaluator | None
     evaluator_metrics: tuple[Part, ...]
 
+    fold: int = 0
+
     needs_weights = True
 
     @property
@@ -72,10 +79,25 @@ class TorchPlan(TrialPlan):
 
     @property
     def initial_weights(self) -> Path | None:
-        own = self.model.pretrained_model_file
-        return (
-            self.recipe.candidate.weights or (Path(own) if own else None) if self.settings.load_weights_file else None
-        )
+        if not self.settings.load_weights_file:
+            return None
+        if self.recipe.candidate.weights or not self.model.pretrained:
+            own = self.model.pretrained_model_file
+            return self.recipe.candidate.weights or (Path(own) if own else None)
+        with blame(self.recipe.section["model"]["pretrained"]):
+            return find_weights(self.model.pretrained)
+
+    def prepare(self, module: nn.Module, weights: Path | None) -> None:
+        """Load the weights to start from, and freeze what is to stay."""
+        model, head = self.model, self.model.head_prefixes
+        if weights and model.pretrained and self.recipe.candidate.weights:
+            load_weights(module, weights)  # an earlier step has trained the new head already
+        elif weights:
+            load_weights(module, weights, head, any_classes=bool(model.pretrained))
+        if model.freeze:
+            with blame(self.recipe.section["model"]["freeze"]):
+                listed = [model.freeze] if isinstance(model.freeze, str) else model.freeze
+                freeze(module, None if listed is True else listed, head)
 
     def new_metrics(self, with_evaluator: bool = False) -> MetricSet:
         return MetricSet([part.build() for part in self.metric_parts + self.evaluator_metrics * with_evaluator])
@@ -86,7 +108,7 @@ class TorchPlan(TrialPlan):
         return found | dict.fromkeys(["train_loss", *SIZE_METRICS, "latency"], "min")
 
     def open_data(self, cache: dict[str, Any]) -> Data:
-        return Data(self.data, cache.setdefault("sources", SourceCache()))
+        return Data(self.data, cache.setdefault("sources", SourceCache()), self.fold)
 
     def splits_of(self, data: Data) -> dict[str, Split]:
         splits = {"train": data.refit} if self.settings.refit else {"train": data.train, "val": data.val}
@@ -101,20 +123,33 @@ class TorchPlan(TrialPlan):
     def measure(self, names: set[str], cache: dict[str, Any]) -> Metrics:
         if (key := f"sample of {self.data.node.plain()}") not in cache:
             data = self.open_data(cache)
-            cache[key] = data.num_classes, next(iter(make_loader(data.val, training=False)))
+            cache[key] = shape_of(data), next(iter(make_loader(data.val, training=False)))
         if self.network is None:
             raise InputError("the step describes no network")
-        classes, batch = cache[key]
-        return measure_untrained(self.network, classes, batch, names)
+        shape, batch = cache[key]
+        return measure_untrained(self.network, shape, batch, names)
+
+    @property
+    def folds(self) -> int:
+        return self.data.splits["train"].settings.folds if self.trains else 1
 
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
+        return (
+            cross_validate(self, context, seed, total_epochs)
+            if self.folds > 1
+            else self.run_once(context, seed, total_epochs)
+        )
+
+    def build_trainer(self, job: Job) -> Any:
+        signature = signature_of(self.trainer.component)
+        offered = {"model": None, "id": job.trial, "hps": job.hps, "model_desc": job.desc}
+        return self.trainer.build(**{k: v for k, v in offered.items() if k in signature or signature.takes_any_keyword})
+
+    def run_once(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
         context.folder.mkdir(parents=True, exist_ok=True)
         seed_globals(derive_seed(seed, "start"))
-        signature, job = signature_of(self.trainer.component), context.job
-        offered = {"model": None, "id": job.trial, "hps": job.hps, "model_desc": job.desc}
-        taken = {key: value for key, value in offered.items() if key in signature or signature.takes_any_keyword}
         with entered(replace(current_scope(), job=Assignment(context, self, seed, total_epochs))):
-            trainer = self.trainer.build(**taken)
+            trainer = self.build_trainer(context.job)
             trainer.train_process()
             finished: Finished = trainer._conclude()
         return finished
@@ -125,6 +160,10 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
     trainer = section["trainer"]
     if "amp" in trainer:  # its name before Vega 1.7
         trainer = trainer.without("amp").with_entries({"use_amp": trainer.entries.get("use_amp", trainer["amp"])})
+    data = plan_data(section["dataset"], findings)
+    if data and (reader := data.reader("train")):
+        suited = Node.of(reader.trainer_defaults(), trainer.origin).entries
+        trainer = trainer.with_entries({key: value for key, value in suited.items() if not trainer[key].given})
     callbacks = _plan_callbacks(trainer["callbacks"], findings)
     if trainer["all_configs"].given and recipe.role is Role.TRAIN and PbtTrainerCallback not in callbacks:
         callbacks += (PbtTrainerCallback,)
@@ -141,6 +180,8 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
     if settings.refit and recipe.role is Role.SEARCH:
         findings.error(trainer["refit"], "a search needs its validation data; only a fully-train step can refit")
 
+    if settings.refit and data and data.splits["train"].settings.folds > 1:
+        findings.error(trainer["refit"], "leaves nothing to validate on, so it cannot go with the data set's `folds`")
     network = None
     if recipe.desc is not None and recipe.desc.given:
         network = plan_network(recipe.desc, findings)
@@ -151,7 +192,7 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
     evaluator = _plan_evaluator(section["evaluator"], findings)
     parts: dict[str, Any] = {
         "model": build(ModelSettings, section["model"], findings),
-        "data": plan_data(section["dataset"], findings),
+        "data": data,
         "optimizer": plan_optimizer(settings.optimizer, findings),
         "schedule": plan_schedule(settings.lr_scheduler, findings),
         "loss": plan_loss(settings.loss, findings),

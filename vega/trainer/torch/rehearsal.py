@@ -1,5 +1,6 @@
 """Trying a plan on its real data before step one, without training."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,10 +11,12 @@ from vega.datasets.loaders import make_loader
 from vega.datasets.sources import hold_the_same
 from vega.datasets.splits import Data, Split
 from vega.networks.assembly import build_module, call, evaluating, item_shape
-from vega.networks.blueprint import Blueprint, DataShape, describe_layers, is_described
+from vega.networks.blueprint import Blueprint, describe_layers, is_described
+from vega.networks.layers import DataShape
 from vega.networks.measure import show
-from vega.networks.weights import load_weights, mismatch
+from vega.networks.weights import mismatch
 from vega.seeding import PrivateRandomness
+from vega.storage.files import file_digest
 from vega.trainer.plan import Rehearsal
 from vega.trainer.torch.batches import batch_length, compute_loss, split_batch
 from vega.trainer.torch.parts import Part, build_loss
@@ -41,6 +44,8 @@ def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Re
             digests={f"{name} data": splits[name].parts[0].source.digest for name in splits},
             data_shape=shape.to_json(),
         )
+        if plan.model.pretrained and not plan.recipe.candidate.weights and (weights := plan.initial_weights):
+            rehearsal.digests[f"pretrained weights {Path(plan.model.pretrained).name}"] = _digest_once(weights, cache)
         with findings.blaming(plan.settings.lr_scheduler):
             _try_schedule(plan, len(make_loader(splits["train"], training=True)))
         if plan.network is not None:
@@ -50,6 +55,12 @@ def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Re
                     _try_scoring(plan, data, output, target)
         return rehearsal
     return Rehearsal()
+
+
+def _digest_once(path: Path, cache: dict[str, Any]) -> str:
+    if (key := f"digest of {path}") not in cache:
+        cache[key] = file_digest(path)[:16]
+    return str(cache[key])
 
 
 def _sample(split: Split) -> Any:
@@ -104,10 +115,8 @@ def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch:
     reshaped = earlier is not None and earlier != shape.to_json() and plan.settings.load_weights_file
     output = None
     if is_described(network):
-        output = torch.zeros(
-            batch_length(batch), *describe_layers(network, shape.input_shape, shape.num_classes)[1].shape
-        )
-        if not (weights or reshaped):
+        output = torch.zeros(batch_length(batch), *describe_layers(network, shape)[1].shape)
+        if not (weights or reshaped or plan.model.freeze):
             return output
     budget = cache.setdefault(f"modules of {plan.recipe.section.origin}", iter(range(_MODULES_BUILT)))
     if next(budget, None) is None:
@@ -115,10 +124,9 @@ def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch:
     module = build_module(network, shape, inputs)
     with evaluating(module):
         output = call(module, inputs)
-    if weights:
-        with blame(plan.recipe.section["model"]):
-            load_weights(module, weights, plan.model.head_prefixes)
-    elif reshaped and earlier:
+    with blame(plan.recipe.section["model"]):
+        plan.prepare(module, weights)
+    if reshaped and earlier and not weights:
         before = build_module(network, DataShape.from_json(earlier))
         if reason := mismatch(module.state_dict(), before.state_dict(), plan.model.head_prefixes):
             advice = "set pipe_step.load_weights: false, or name the layers to leave out in model.head"

@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from vega.errors import TrialFailed, describe
-from vega.networks.assembly import build_module, call, evaluating, item_shape
-from vega.networks.blueprint import Blueprint, DataShape, describe_layers, is_described
+from vega.networks.assembly import build_module, call, evaluating
+from vega.networks.blueprint import Blueprint, describe_layers, is_described
+from vega.networks.layers import DataShape
 from vega.report.records import Metrics
 from vega.seeding import PrivateRandomness
 from vega.trainer.torch.batches import batch_length, split_batch
@@ -24,7 +25,7 @@ def model_size(
     parameters = sum(parameter.numel() for parameter in model.parameters())
     macs, notes = None, {}
     if network is not None and is_described(network):
-        macs = describe_layers(network, shape.input_shape, shape.num_classes)[1].macs
+        macs = describe_layers(network, shape)[1].macs
     else:
         from vega.networks.tracing import trace_macs  # a slow import
 
@@ -37,12 +38,11 @@ def model_size(
     return _in_all_units(parameters, macs), notes
 
 
-def measure_untrained(network: Blueprint, classes: int | None, batch: Any, names: set[str]) -> Metrics:
+def measure_untrained(network: Blueprint, shape: DataShape, batch: Any, names: set[str]) -> Metrics:
     """Measure a candidate for a quota, on this process's CPU. A built-in network is built only to time it."""
     inputs = split_batch(batch)[0]
-    shape = DataShape(input_shape=item_shape(inputs), num_classes=classes)
     if is_described(network) and "latency" not in names:
-        size = describe_layers(network, shape.input_shape, classes)[1]
+        size = describe_layers(network, shape)[1]
         return _in_all_units(size.parameters, size.macs)
     with PrivateRandomness(0).active():
         model = build_module(network, shape, inputs)

@@ -8,7 +8,8 @@ from vega.costs.timing import Workload
 from vega.datasets.loaders import epoch_items, make_loader
 from vega.datasets.splits import Data
 from vega.networks.assembly import item_shape
-from vega.networks.blueprint import DataShape, describe_layers, is_described
+from vega.networks.blueprint import describe_layers, is_described
+from vega.networks.layers import DataShape
 from vega.networks.measure import Measure
 from vega.seeding import PrivateRandomness
 from vega.trainer.job import Role
@@ -25,6 +26,12 @@ class DataFacts:
     samples: dict[str, int]
 
 
+def shape_of(data: Data) -> DataShape:
+    inputs = split_batch(make_loader(data.train, training=False).sample())[0]
+    categories = data.train.parts[0].source.categories
+    return DataShape(input_shape=item_shape(inputs), num_classes=data.num_classes, categories=categories)
+
+
 def data_facts(plan: "TorchPlan", cache: dict[str, Any], data: Data | None = None) -> DataFacts:
     splits = plan.data.splits
     deciding = [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
@@ -34,16 +41,14 @@ def data_facts(plan: "TorchPlan", cache: dict[str, Any], data: Data | None = Non
         with PrivateRandomness(0).active():
             data = data or plan.open_data(cache)
             used = plan.splits_of(data)
-            inputs = split_batch(make_loader(used["train"], training=False).sample())[0]
-        shape = DataShape(input_shape=item_shape(inputs), num_classes=data.num_classes)
-        known[key] = DataFacts(shape, {name: len(split) for name, split in used.items()})
+            known[key] = DataFacts(shape_of(data), {name: len(split) for name, split in used.items()})
     return known[key]
 
 
 def workload_of(plan: "TorchPlan", cache: dict[str, Any]) -> Workload:
     facts, settings, size = data_facts(plan, cache), plan.settings, Measure(())
     if plan.network is not None and is_described(plan.network):
-        size = describe_layers(plan.network, facts.shape.input_shape, facts.shape.num_classes)[1]
+        size = describe_layers(plan.network, facts.shape)[1]
 
     def batches_and_items(split: str, most: int | None) -> tuple[int, int]:
         loading = plan.data.splits[split].settings
@@ -58,6 +63,7 @@ def workload_of(plan: "TorchPlan", cache: dict[str, Any]) -> Workload:
     scored_again = not plan.trains or (plan.recipe.role is Role.SEARCH and bool(plan.evaluator_metrics))
     return Workload(
         epochs=settings.epochs if plan.trains else 0,
+        folds=plan.folds,
         train_batches=train[0],
         train_items=train[1],
         valid_batches=valid[0],

@@ -1,0 +1,166 @@
+"""`--budget`. That a run ends in time is the promise, so it is asserted, with trials that sleep rather than compute."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+import pytest
+from helpers import (
+    TASK,
+    X,
+    command,
+    digits,
+    digits_search,
+    lines,
+    problems,
+    run,
+    search,
+    start,
+    status,
+    train,
+    trials,
+    vega_run,
+    wait_until,
+    write,
+)
+
+SLEEPY = """
+@trainer
+def fit(trial):
+    for epoch in trial.epochs:
+        time.sleep(0.2 if Path("slow").exists() else 0.05)
+        trial.report(epoch, loss=(trial.hps.get("x", 0) - 1) ** 2 + 1 / (epoch + 1))
+        if epoch == 10 and trial.config.trainer.epochs > 500 and Path("tasks/t").exists() and Path("kill").exists():
+            Path("kill").unlink()
+            kill_driver()
+    log("lengths", epoch + 1, trial.total_epochs)
+"""
+
+
+def timed(*flags):
+    begun = time.monotonic()
+    done = vega_run(*flags)
+    assert done.returncode == 0, done.stderr
+    return time.monotonic() - begun, done.stdout
+
+
+def test_an_open_search_fills_its_share_and_the_training_is_lowered():
+    write(SLEEPY, hpo=search(None, epochs=2), final=train(epochs=1000))
+    seconds, shown = timed("--budget", "14s")
+    assert 10 < seconds < 14
+    assert re.search(r"hpo: .* trials of 2 epochs, to fill its share\n  final: .* lowered to fit", shown)
+    assert len(trials(0)) > 10  # which is RandomSearch's usual count
+    (model,) = trials(1)
+    assert (model["status"], lines("lengths")[-1]) == ("finished", f"{model['epochs']} {model['epochs']}")
+    assert 30 < model["epochs"] < 1000
+
+
+def test_counts_are_never_raised():
+    write(SLEEPY, {"budget": "1h"}, hpo=search(3, epochs=2), final=train(epochs=4))
+    assert timed()[1].count("as the file asks") == 2
+    assert [trial["epochs"] for step in (0, 1) for trial in trials(step)] == [2, 2, 2, 4]
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        {"type": "PBTHpo"},
+        {"type": "AshaHpo", "policy": {"total_epochs": 5000}},
+        pytest.param({"type": "BohbHpo", "policy": {"total_epochs": 900}}, marks=pytest.mark.slow),
+        pytest.param({"type": "AutoSearch", "scheduler": "Hyperband"}, marks=pytest.mark.slow),
+        pytest.param({"type": "GridSearch"}, marks=pytest.mark.slow),
+    ],
+    ids=lambda algorithm: algorithm["type"],
+)
+def test_every_kind_of_search_has_a_winner_in_time_though_the_machine_slows(algorithm):
+    hpo = search(space=[X | {"slice": 500}], epochs=200)
+    hpo["search_algorithm"] = algorithm | {"objective_keys": "loss"}
+    write(SLEEPY, {"workers": 2}, hpo=hpo, final=train(epochs=20))
+    begun, process = time.monotonic(), start("--budget=12")
+    wait_until(
+        lambda: (TASK / "records.sqlite").exists() and any(t["epochs"] for s in status()["steps"] for t in s["trials"])
+    )
+    Path("slow").touch()
+    assert process.wait() == 0, process.stderr.read()
+    assert time.monotonic() - begun < 12
+    assert len(trials(0)) > 1
+    assert [trial["status"] for trial in trials(1)] == ["finished"]
+
+
+def test_an_impossible_budget_is_refused_with_one_that_does():
+    write(SLEEPY, hpo=search(50), final=train(epochs=100))
+    refused = vega_run("--budget=1s")
+    assert (refused.returncode, Path("tasks").exists()) == (2, False)
+    least = int(re.search(r"the least that would do is (\d+)s", refused.stderr)[1])
+    assert timed(f"--budget={least}")[0] < least < 20
+
+
+def test_running_time_counts_across_resumes_and_status_shows_what_is_left():
+    write(SLEEPY, hpo=search(40, epochs=2), final=train(epochs=1000))
+    Path("kill").touch()
+    begun, process = time.monotonic(), start("--budget=16s")
+    left = wait_until(lambda: (TASK / "records.sqlite").exists() and status()["seconds_left"])
+    assert left == pytest.approx(16 - (time.monotonic() - begun), abs=4)
+    assert process.wait() == -9
+    first, before = time.monotonic() - begun, trials(0)
+    assert status()["seconds_left"] is None
+    time.sleep(2)
+    seconds, shown = timed("--resume")
+    assert 12 < first + seconds < 17.5  # a kill loses up to a second of the count
+    assert ("tiny run" in shown, trials(0), trials(1)[0]["status"]) == (False, before, "finished")
+    assert "spent of 16.0s" in command("vega", "status", TASK).stdout
+
+
+def test_a_trial_that_hangs_cannot_break_the_deadline():
+    code = """
+@trainer
+def fit(trial):
+    time.sleep(600 if Path("tasks/t").exists() and once("hung") else 0.01)
+    return 1
+"""
+    write(code, hpo=search(2))
+    begun, done = time.monotonic(), vega_run("--budget=6s")
+    assert time.monotonic() - begun < 6.5
+    assert (done.returncode, "resume with a larger --budget" in done.stderr) == (1, True)
+    assert vega_run("--resume", "--budget=none").returncode == 0
+    assert [trial["status"] for trial in trials()] == ["finished"] * 2
+
+
+def test_vegas_runtime_quota_is_a_budget():
+    write(SLEEPY, {"quota": "runtime < 0.0001"})
+    assert "general.quota: 0.4s is too short" in vega_run().stderr
+    write(
+        SLEEPY,
+        {"quota": {"strategy": {"runtime": 6 / 3600, "only_search": True}}},
+        hpo=search(None),
+        final=train(epochs=60),
+    )
+    run()
+    assert status()["steps"][0]["seconds"] < 6
+    assert (len(trials(0)) > 10, trials(1)[0]["epochs"]) == (True, 60)
+    write(general={"quota": "runtime > 2", "budget": "1:30"})
+    assert len(problems()) == 2
+
+
+def test_the_time_left_is_shown_without_a_budget():
+    write(SLEEPY, hpo=search(30, epochs=3), final=train(epochs=20))
+    assert re.search(r"\[hpo\] about [\d.]+s left \([\d.]+s in this step\)", timed()[1])
+
+
+@pytest.mark.slow
+def test_real_training_ends_its_schedule_in_time():
+    code = """
+@ClassFactory.register(ClassType.CALLBACK)
+class Rate(vega.Callback):
+    def after_train_step(self, index, logs):
+        self.rate = logs["lr"]
+    def after_train(self, logs):
+        Path("rate").write_text(str(self.rate))
+"""
+    rate = {"key": "trainer.optimizer.params.lr", "type": "FLOAT_EXP", "range": [0.003, 0.03]}
+    final = digits(epochs=5000, lr_scheduler={"type": "CosineAnnealingLR", "params": {"T_max": 5000}}, callbacks="Rate")
+    write(code, {"parallel_search": True}, hpo=digits_search([rate], None, epochs=3), final=final)
+    assert timed("--budget=45s")[0] < 45
+    assert json.loads(Path("rate").read_text()) < 1e-6
+    assert trials(1)[0]["performance"]["test_accuracy"] > 0.93

@@ -1,0 +1,103 @@
+"""A folder for each class, with or without `train`, `val` and `test` folders above them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from vega.config.values import Count
+from vega.datasets.augmentations import RandomCrop, RandomResizedCrop
+from vega.datasets.base import FileDataset
+from vega.datasets.images.decoding import Sizing
+from vega.datasets.images.listing import list_images, split_folder
+from vega.datasets.images.source import ImageFiles
+from vega.datasets.sources import Source
+from vega.datasets.transforms import CenterCrop, Resize, pair, with_margin
+from vega.errors import SettingError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationDataset(FileDataset):
+    """Images in a folder for each class. `image_size` is the side that the default transforms give them."""
+
+    image_size: Count = 224
+    channels: Literal[1, 3] = 3
+    cached: bool = True
+
+    def defaults(self, split: str) -> dict[str, Any]:
+        if split != "train":
+            return {"batch_size": 256 if self.image_size <= 64 else 64}
+        mean, std = self._statistics()
+        ending = [{"type": "ToTensor"}, {"type": "Normalize", "mean": mean, "std": std}]
+        return {"batch_size": self._batch_size(), "transforms": [*self._augmentation(), *ending]}
+
+    def has_split(self, split: str) -> bool:
+        return split_folder(self._root, "train") is not None and self._folder(split) is not None
+
+    def variant(self, transforms: Sequence[Any]) -> Sizing | None:
+        """Images are decoded to the size that the first resizing asks for, or else stay as they are."""
+        for transform in transforms:
+            if isinstance(transform, RandomResizedCrop):
+                side = with_margin(max(pair(transform.size)))
+                return Sizing(rows=side, columns=side, crop=True)
+            if isinstance(transform, Resize):
+                rows, columns = pair(transform.size)
+                return Sizing(
+                    rows=rows, columns=columns, crop=isinstance(transform.size, int) or len(transform.size) == 1
+                )
+            if isinstance(transform, CenterCrop | RandomCrop):  # it counts in the image's own pixels
+                break
+        return None
+
+    def open(self, split: str, variant: Sizing | None, training: Source | None) -> Source:
+        if split == "train" and not self._folder("train") and (other := self._folder("val") or self._folder("test")):
+            siblings = {path.name for path in self._root.iterdir() if path.is_dir() and path.name[0] != "."}
+            if any(path.is_dir() for path in other.iterdir()):
+                raise SettingError(
+                    "data_path", f"{self._root} has '{other.name}', but no 'train' among {sorted(siblings)}"
+                )
+        classes = training.preprocessing["classes"] if training else None
+        return ImageFiles(list_images(self._folder(split) or self._root, classes), variant, self.channels).opened(
+            self.cached
+        )
+
+    @property
+    def _root(self) -> Path:
+        if not self.path.is_dir():
+            raise SettingError("data_path", f"{self.path} is a file; give a folder of images, unpacked")
+        return self.path
+
+    def _folder(self, split: str) -> Path | None:
+        return split_folder(self._root, split)
+
+    def _batch_size(self) -> int:
+        return 32
+
+    def _augmentation(self) -> list[dict[str, Any]]:
+        larger = {"type": "Resize", "size": [with_margin(self.image_size)] * 2}
+        return [larger, {"type": "RandomCrop", "size": self.image_size}, {"type": "RandomHorizontalFlip"}]
+
+    def _statistics(self) -> tuple[list[float], list[float]]:
+        return [0.5], [0.5]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Imagenet(ClassificationDataset):
+    """As ClassificationDataset, with ImageNet's usual transforms. Without a `test` folder, `val` is the test split."""
+
+    def _folder(self, split: str) -> Path | None:
+        # ImageNet's own test folder has no labels.
+        test = split_folder(self._root, "test")
+        if split == "train" or (test and any(path.is_dir() for path in test.iterdir())):
+            return super()._folder(split)
+        return super()._folder("val") if split == "test" else None
+
+    def _batch_size(self) -> int:
+        return 64
+
+    def _augmentation(self) -> list[dict[str, Any]]:
+        jitter = {"type": "ColorJitter", "brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.2}
+        return [{"type": "RandomResizedCrop", "size": self.image_size}, {"type": "RandomHorizontalFlip"}, jitter]
+
+    def _statistics(self) -> tuple[list[float], list[float]]:
+        return ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]) if self.channels == 3 else ([0.449], [0.226])

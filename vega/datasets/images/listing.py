@@ -1,0 +1,81 @@
+"""Finding splits, classes and images in a folder, among whatever else it holds."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vega.config.findings import suggestion
+from vega.errors import InputError
+
+# The last two cannot be decoded, but are better named as that than left out in silence.
+_FORMATS = "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm heic heif"
+SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
+_SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+_CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
+_DEEPEST = 20
+
+
+@dataclass(frozen=True)
+class Listing:
+    folder: Path
+    classes: list[str]
+    names: list[str]  # relative to the folder
+    labels: list[int]
+
+
+def split_folder(root: Path, split: str) -> Path | None:
+    found = [entry for entry in _entries(root) if entry.is_dir() and entry.name.lower() in _SPLIT_NAMES[split]]
+    if len(found) > 1:
+        raise InputError(f"{root} has both '{found[0].name}' and '{found[1].name}'; keep one as the {split} split")
+    return Path(found[0].path) if found else None
+
+
+def list_images(folder: Path, classes: Sequence[str] | None = None) -> Listing:
+    """Each folder in it is a class, and may have folders of its own. `classes` are the training split's."""
+    by_class = {entry.name: list(images_in(entry.path)) for entry in _entries(folder) if entry.is_dir()}
+    by_class = {name: files for name, files in by_class.items() if files}
+    if not by_class or (classes is None and len(by_class) < 2):
+        loose = any(entry.name.lower().endswith(SUFFIXES) for entry in _entries(folder))
+        held = f"only the class folder '{next(iter(by_class))}'" if by_class else "no class folders with images"
+        advice = "; its images lie loose, so their classes are not known" if loose and not by_class else ""
+        raise InputError(
+            f"{folder} has {held}{advice}. Expected a folder for each class, as in {folder / 'cats/1.jpg'}"
+        )
+    known = list(classes or by_class)
+    numbers = {_folded(name): number for number, name in enumerate(known)} | {name: n for n, name in enumerate(known)}
+    names, labels = list[str](), list[int]()
+    for name, files in by_class.items():
+        if (number := numbers.get(name, numbers.get(_folded(name)))) is None:
+            raise InputError(f"{folder / name} is a class that the training data lacks{suggestion(name, known)}")
+        names += [file[len(str(folder)) + 1 :] for file in files]
+        labels += [number] * len(files)
+    return Listing(folder, known, names, labels)
+
+
+def images_in(folder: str, depth: int = 0) -> Iterator[str]:
+    if depth > _DEEPEST:
+        raise InputError(f"{folder} is more than {_DEEPEST} folders deep; does a link lead in a circle?")
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from images_in(entry.path, depth + 1)
+        elif entry.name.lower().endswith(SUFFIXES):
+            yield entry.path
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            kept = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _CLUTTER]
+    except OSError as error:
+        raise InputError(f"cannot list {folder}: {error.strerror}") from error
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()

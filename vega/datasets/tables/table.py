@@ -1,0 +1,44 @@
+"""A table with a named target."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vega.config.values import Count
+from vega.datasets.base import FileDataset
+from vega.datasets.sources import Source
+from vega.errors import SettingError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(FileDataset):
+    """A CSV, TSV or Parquet file. Every column but `target` is an input, as a number, a date or a category."""
+
+    target: str
+    task: Literal["classification", "regression"] = "classification"
+    ignore: list[str] | str = field(default_factory=list)
+    categorical: list[str] | str = field(default_factory=list)
+    group_by: str | None = None
+    time_by: str | None = None
+    max_categories: Count = 1000
+    missing: list[str | int | float] = field(default_factory=list)
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+    date_format: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.group_by and self.time_by:
+            raise SettingError("time_by", "and group_by each decide the splits; keep one")
+        if self.separator is not None and (len(self.separator.encode()) != 1 or self.separator in '"\r\n'):
+            raise SettingError("separator", 'is one character, such as ";" or "\\t" in double quotes')
+
+    def defaults(self, split: str) -> dict[str, Any]:
+        return {"batch_size": 64, "drop_last": False} if split == "train" else {"batch_size": 1024}
+
+    def trainer_defaults(self) -> dict[str, Any]:
+        return {"loss": "MSELoss", "metric": ["r2score", "mse"]} if self.task == "regression" else {}
+
+    def open(self, split: str, variant: Any, training: Source | None) -> Source:
+        from vega.datasets.tables.reading import read_table  # polars is slow to import
+
+        return read_table(self, training)

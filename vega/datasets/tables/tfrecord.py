@@ -1,0 +1,74 @@
+"""Reading TFRecord files of `tf.train.Example`, without TensorFlow."""
+
+import struct
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+from vega.errors import InputError
+
+_HEADER = struct.Struct("<QI")  # a record's length, and that field's checksum
+_LONGEST_RECORD = 2**26
+
+
+def starts_one(head: bytes) -> bool:
+    """No text has so many zero bytes there."""
+    return len(head) >= _HEADER.size and head[4:8] == bytes(4) and any(head[:4])
+
+
+def examples(file: IO[bytes], path: Path) -> Iterator[dict[str, Any]]:
+    """Yield each record as its features' values by name."""
+    try:
+        import google_crc32c
+        from google.protobuf.message import DecodeError
+    except ImportError:
+        raise InputError(f"{path} is a TFRecord file; to read it, run: pip install protobuf google-crc32c") from None
+
+    def checksum(data: bytes) -> int:
+        crc = int(google_crc32c.value(data))
+        return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+    number = 0
+    while header := file.read(_HEADER.size):
+        number += 1
+        length, expected = _HEADER.unpack(header.ljust(_HEADER.size))
+        whole = expected == checksum(header[:8]) and length <= _LONGEST_RECORD
+        data = file.read(length) if whole else b""
+        if not whole or file.read(4) != struct.pack("<I", checksum(data)):
+            raise InputError(f"{path}, record {number}: it is damaged or cut short")
+        try:
+            entries = _example_class().FromString(data).features.entries
+        except DecodeError as error:
+            raise InputError(f"{path}, record {number}: it is not a tf.train.Example") from error
+        yield {e.name: e.feature.integers.values or e.feature.floats.values or e.feature.texts.values for e in entries}
+
+
+@cache
+def _example_class() -> Any:
+    """Only the numbers and types of the fields matter on the wire."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    field = descriptor_pb2.FieldDescriptorProto
+    messages: dict[str, list[tuple[str, Any, bool]]] = {
+        "Texts": [("values", field.TYPE_BYTES, True)],
+        "Floats": [("values", field.TYPE_FLOAT, True)],
+        "Integers": [("values", field.TYPE_INT64, True)],
+        "Feature": [("texts", "Texts", False), ("floats", "Floats", False), ("integers", "Integers", False)],
+        "Entry": [("name", field.TYPE_STRING, False), ("feature", "Feature", False)],
+        "Features": [("entries", "Entry", True)],
+        "Example": [("features", "Features", False)],
+    }
+    schema = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for name, fields in messages.items():
+        message = schema.message_type.add(name=name)
+        for number, (key, kind, repeated) in enumerate(fields, start=1):
+            typed: Any = (
+                {"type": field.TYPE_MESSAGE, "type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
+            )
+            message.field.add(
+                name=key, number=number, label=field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL, **typed
+            )
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(schema)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

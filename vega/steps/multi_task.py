@@ -1,0 +1,97 @@
+"""The step that trains several tasks on one backbone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vega.config.findings import suggestion
+from vega.config.general import unsafe_name_reason
+from vega.config.node import Node
+from vega.config.scalars import as_number
+from vega.config.values import Count
+from vega.report.models import Model
+from vega.report.records import Status
+from vega.report.views import write_model_files
+from vega.search.strategy import Listed, Order
+from vega.steps.base import PipeStep
+from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
+from vega.steps.execution import run_trials
+from vega.steps.failures import require_success
+from vega.steps.inputs import check_inputs
+from vega.steps.trial_check import check_sections, check_trials, ranking_objective
+from vega.steps.work import Work
+from vega.storage.files import copy_file
+from vega.trainer.job import Role
+from vega.trainer.recipe import Candidate, compose_desc
+
+_JOINT = 0  # the id of the training; the tasks' models count from 1
+_SECTIONS = ("dataset", "model", "trainer", "evaluator")
+
+
+class MultiTaskPipeStep(PipeStep):
+    """Train `tasks` for `multi_task_epochs` rounds. Each is a key of the step, with a model, data set and trainer."""
+
+    def __init__(self, name: str | None = None, *, tasks: list[str], multi_task_epochs: Count) -> None:
+        super().__init__(name)
+
+    def do(self) -> list[Model]:
+        context, task = self._context, self.reports.folder
+        assert task is not None
+        work = self._work(context, {})
+        trials = [trial for trial in run_trials(work) if trial.id == _JOINT]
+        require_success(trials, of_all=True)
+        models, output = [], task.step_output(context.name)
+        for number, (name, section) in enumerate(work.section["tasks"].entries.items(), start=1):
+            weights = task.trial(context.name, _JOINT) / f"model_{name}.pth"
+            desc = compose_desc(section, {}).plain() or {}
+            models.append(
+                Model(id=number, desc=desc, weights=weights, hps={"task": name}, **trials[0].extras["tasks"][name])
+            )
+            write_model_files(output, models[-1], name)
+            copy_file(weights, output / weights.name)
+        return models
+
+    @classmethod
+    def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
+        return Work(
+            context=context,
+            section=_joint(context.section, context.inputs[0].desc if context.inputs else None),
+            role=Role.TRAIN,
+            strategy=lambda: Listed([Order(trial=_JOINT)]),
+            choose=lambda trials: [trial for trial in trials if trial.status is Status.FINISHED],
+        )
+
+    @classmethod
+    def _check(cls, context: CheckContext) -> None:
+        findings, section, listed = context.findings, context.section, context.section["pipe_step"]["tasks"]
+        errors, names = findings.error_count, [item.as_text for item in listed.items]
+        for item, name in zip(listed.items, names, strict=True):
+            if reason := unsafe_name_reason(name) or (name.isdecimal() and "a task's name cannot be a number"):
+                findings.error(item, reason)
+            elif not section[name].is_mapping:
+                findings.error(
+                    item, f"the step has no section '{name}'{suggestion(name, section.without('pipe_step').entries)}"
+                )
+            for key, child in section[name].without(*_SECTIONS).entries.items():
+                findings.unknown_key(child, key, _SECTIONS)
+            for key in ("model_desc_file", "models_folder"):
+                if section[name]["model"][key].given:
+                    findings.error(section[name]["model"][key], "a task takes `model_desc`, or else the step's input")
+        if len(set(names)) < max(len(names), 2):
+            findings.error(listed, "needs a list of two or more different names")
+        check_sections(context, ["pipe_step", *names])
+        inputs = check_inputs(context)
+        if findings.error_count == errors:
+            desc = inputs[0].desc.plain() if inputs and inputs[0].desc else None
+            plan = check_trials(context, _joint(section, desc), [Candidate()], Role.TRAIN, sampled=False)
+            context.outlook.objectives, context.outlook.planned_trials = ranking_objective(plan), 1
+        context.outlook.candidates = [UNKNOWN_MODEL]
+
+
+def _joint(section: Node, inherited: dict[str, Any] | None) -> Node:
+    """Return the section of the one trial. A task without a network takes the best input model's."""
+    tasks = {item.as_text: section[item.as_text] for item in section["pipe_step"]["tasks"].items}
+    for name, own in tasks.items():
+        if inherited and not own["model"]["model_desc"].given:
+            tasks[name] = own.with_path("model.model_desc", Node.of(inherited, own.origin))
+    rounds = max(1, int(as_number(section["pipe_step"]["multi_task_epochs"].value) or 1))
+    return Node({"trainer": Node.of({"type": "_Tasks", "epochs": rounds}), "tasks": Node(tasks)}, section.origin)

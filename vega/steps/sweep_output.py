@@ -1,0 +1,77 @@
+"""A sweep's folders, one for each cell, and its closing table."""
+
+import csv
+import io
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vega.report.models import Model
+from vega.report.progress import Progress, aligned, show_bytes, show_value, shown_metrics
+from vega.report.records import Status, TrialRecord
+from vega.report.views import write_model_files
+from vega.steps.sweep_cells import Cell, label
+from vega.storage.files import copy_file, remove, sync, write_text
+from vega.storage.layout import TaskFolder, weights_name
+
+_COSTS = ("parameters", "macs", "samples_per_second", "peak_memory_bytes")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class CellFolders(Progress):
+    """Writes each cell's folder as soon as the cell has ended."""
+
+    def __init__(self, task: TaskFolder, cells: Sequence[Cell]) -> None:
+        self._task, self._names = task, {cell.id: cell.name for cell in cells}
+
+    def trial_ended(self, step: str, trial: TrialRecord) -> None:
+        output, name = self._task.step_output(step), weights_name(trial.id)
+        folder, own = output / self._names[trial.id], self._task.trial(step, trial.id) / name
+        write_model_files(folder, Model.of(trial, None))
+        remove(folder / "error.txt")
+        if trial.status is Status.FAILED:
+            write_text(folder / "error.txt", f"{trial.error}\n\n{trial.traceback or ''}".rstrip() + "\n")
+        elif own.is_file():  # moved and linked, since a sweep's weights add up
+            own.replace(output / name)
+            sync(output)
+        if (output / name).is_file() and not (folder / name).exists():
+            try:
+                os.link(output / name, folder / name)
+            except OSError:
+                copy_file(output / name, folder / name)
+
+
+def write_table(task: TaskFolder, step: str, cells: Sequence[Cell], trials: Mapping[int, TrialRecord]) -> list[str]:
+    """Write sweep.csv with everything, and return the lines of a narrower table."""
+    keys = list(dict.fromkeys(key for cell in cells for key in cell.axes))
+    results = [trials[cell.id].performance if cell.id in trials else {} for cell in cells]
+    scores = list(dict.fromkeys(name for result in results for name in shown_metrics(result) if name not in _COSTS))
+    rows: list[list[Any]] = [["cell", *keys, "status", *scores, *_COSTS, "seconds", "error"]]
+    shown = [["cell", "status", "validation", "test", "parameters", "MACs", "samples/s", "memory"]]
+    for cell, result in zip(cells, results, strict=True):
+        trial = trials.get(cell.id) or TrialRecord(id=cell.id, status=Status.PENDING)
+        values = [cell.axes[key].plain() if key in cell.axes else None for key in keys]
+        values = [label(value) if isinstance(value, dict | list) else value for value in values]
+        figures = [result.get(name) for name in (*scores, *_COSTS)]
+        rows.append(
+            [cell.name, *values, trial.status.value, *figures, trial.seconds, (trial.error or "").partition("\n")[0]]
+        )
+        shown.append([cell.name, trial.status.value, *_summary(result)])
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows([_as_text(value) for value in row] for row in rows)
+    write_text(task.step_output(step) / "sweep.csv", table.getvalue())
+    return aligned(shown)
+
+
+def _summary(result: Mapping[str, Any]) -> list[str]:
+    main = next(
+        (n.removeprefix("test_") for n in result if n != "train_loss" and n not in (*_COSTS, "params", "flops")), ""
+    )
+    scores = [f"{main} {show_value(result[name])}" if name in result else "" for name in (main, f"test_{main}")]
+    counts = [f"{result[name]:,.0f}" if result.get(name) is not None else "" for name in _COSTS[:3]]
+    return [*scores, *counts, show_bytes(result[_COSTS[3]]) if _COSTS[3] in result else ""]
+
+
+def _as_text(value: Any) -> Any:
+    """Keep a spreadsheet from reading the user's text as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value

@@ -1,0 +1,65 @@
+"""Files that are costly to make, made once for all workers, tasks and runs on this machine."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from vega.errors import InputError
+from vega.storage.files import partial_path, sync
+
+_KEPT_BYTES = 20 * 2**30  # beside what is in use
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vega-nas"
+
+
+def prepared_folder() -> Path:
+    """Where the home folder cannot be written, as in many containers, this is among the temporary files."""
+    for folder in (cache_folder() / "prepared", Path(tempfile.gettempdir(), f"vega-nas-{os.getuid()}")):
+        with suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if folder.stat().st_uid == os.getuid() and os.access(folder, os.W_OK):
+                return folder
+    raise InputError(f"cannot write to {cache_folder()}; set XDG_CACHE_HOME to a folder that can be written")
+
+
+def free_bytes() -> int:
+    return shutil.disk_usage(prepared_folder()).free
+
+
+def prepared_path(key: object) -> Path:
+    return prepared_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.data"
+
+
+def made_once(key: object, make: Callable[[Path], None]) -> Path:
+    """Return the file for this key. One process makes it while the others wait, and a half-made one is never used."""
+    path = prepared_path(key)
+    with path.with_suffix(".lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            _drop_least_used(path.parent)
+            partial = partial_path(path)
+            try:
+                make(partial)
+                sync(partial)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        path.touch()
+    return path
+
+
+def _drop_least_used(folder: Path) -> None:
+    """A process that has one open keeps it."""
+    with suppress(FileNotFoundError):
+        kept = 0
+        for path in sorted(folder.glob("*.data"), key=lambda path: -path.stat().st_mtime):
+            before, kept = kept, kept + path.stat().st_size
+            if before and kept > _KEPT_BYTES:
+                path.unlink()
