@@ -101,14 +101,14 @@ PIPELINES = {
     ),
     "a ResNet trained": pipeline(
         1,
-        train=train(epochs=4, max_train_steps=90)
+        train=train(epochs=6, max_train_steps=90)
         | {"model": {"model_desc": {"type": "ResNet", "depth": 20, "base_channel": 16, "stages": 3}}},
     ),
     "a function, 2 workers": pipeline(
         2,
         search={
             "pipe_step": {"type": "SearchPipeStep"},
-            "search_algorithm": {"type": "RandomSearch", "trials": 44, "objective_keys": "loss"},
+            "search_algorithm": {"type": "RandomSearch", "trials": 54, "objective_keys": "loss"},
             "search_space": {
                 "hyperparameters": [
                     {"key": "rank", "type": "INT_EXP", "range": [8, 200]},

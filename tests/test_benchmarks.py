@@ -54,3 +54,7 @@ def test_search_schedulers():
 
 def test_search_functions():
     assert "mean hypervolume" in benchmark("search_functions.py", "--seeds=1")
+
+
+def test_own_data():
+    assert "streamed clicks x 10" in benchmark("own_data.py", "--images=20", "--rows=100")

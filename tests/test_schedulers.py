@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from random import Random
 
 import pytest
 from helpers import TASK, X, digits, digits_search, lines, one_trial, problems, run, search, write
@@ -237,3 +238,12 @@ def test_a_schedule_is_replayed_on_top_of_the_learning_rate_schedule():
     )
     one_trial(section, hps={"trainer.all_configs": rounds})
     assert rates == pytest.approx([0.1, 0.05, 0.1, 0.05])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ashas_budget_is_kept_when_the_ranks_change_between_rungs(seed):
+    algorithm = {"type": "AshaHpo", "objective_keys": "loss", "policy": {"total_epochs": 108}}
+    result = simulate(
+        lambda job, epoch: (1, {"loss": Random(f"{job.seed} {epoch}").random()}), [X], algorithm, seed=seed
+    )
+    assert sum(trial.epochs for trial in result.trials) == 108

@@ -25,7 +25,7 @@ def divide(seconds: float, claims: Sequence[Claim]) -> list[float]:
     }
     wanted = {kind: sum(wishes.values()) for kind, wishes in more.items()}
     part = SEARCHES_PART * seconds - sum(claim.least for claim in claims if claim.searches)
-    searching = min(wanted[True], spare, max(part, spare - wanted[False]))
+    searching = min(wanted[True], spare, max(0.0, part, spare - wanted[False]))
     extra = _spread(searching, more[True]) | _spread(spare - searching, more[False])
     return [claim.least + extra[index] for index, claim in enumerate(claims)]
 

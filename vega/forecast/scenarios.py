@@ -18,7 +18,7 @@ from vega.forecast.simulation import Outcome, likely_models
 from vega.report.models import Model
 
 _SCENARIOS = 41
-_SIMULATING_SECONDS = 2.5
+_SIMULATING_SECONDS = 3.0
 _MACHINE_NOISE = 0.15  # between runs of one job on a shared machine
 _KEEPER_BYTES = 16 * 2**20
 _QUANTILES = (0.1, 0.5, 0.9)
@@ -45,13 +45,19 @@ def play(steps: Sequence[Forecaster], slices: Mapping[str, Slice]) -> dict[str, 
     played: dict[str, list[Outcome] | Unknown] = {}
     for step in steps:
         try:
-            played[step.name] = _play_step(step, handed, slices.get(step.name), _SIMULATING_SECONDS / len(steps))
+            played[step.name] = _play_step(
+                step, handed, slices.get(step.name), _SIMULATING_SECONDS * _weight(step) / sum(map(_weight, steps))
+            )
         except Unknown as unknown:
             played[step.name] = unknown
         for number, models in enumerate(handed):
             outcomes = played[step.name]
             models[step.name] = inputs_of(step, models) if isinstance(outcomes, Unknown) else outcomes[number].models
     return played
+
+
+def _weight(step: Forecaster) -> int:
+    return 4 if step.searches else 1
 
 
 def _play_step(

@@ -68,7 +68,7 @@ class Simulation(Progress):
     ) -> None:
         self._work, self._costs, self._workers, self._patience = work, costs, workers, patience
         objectives, probed = work.context.outlook.objectives, costs.probed
-        self._scenario = Scenario(number, objectives)
+        self._scenario = Scenario(number, work.context.outlook)
         self._executor = SimulatedExecutor(workers, self._shape, objectives, self._epoch, probed.startup, True)
         self._trials: dict[int, tuple[Workload, Timing]] = {}
         self._outcome, self._training = Outcome(), 0.0
@@ -129,7 +129,7 @@ class Simulation(Progress):
         last = min(job.pause_at or math.inf, job.length(workload.epochs)) - 1
         seconds = timing.train + timing.checkpoint + timing.valid * workload.validates(epoch, int(last))
         self._training += seconds
-        return seconds, self._scenario.metrics(job.trial, epoch, workload, timing)
+        return seconds, self._scenario.metrics(job.trial, job.hps, epoch, workload, timing)
 
     def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None:
         self._disk.epochs += 1
@@ -148,7 +148,9 @@ def likely_models(work: Work, costs: StepCosts, records: list[TrialRecord], numb
     objectives = work.context.outlook.objectives
     finished = [trial for trial in records if trial.status is Status.FINISHED]
     if number is not None or not finished:
-        scenario = Scenario(number or 0, objectives)
-        results = ((t, scenario.metrics(t.id, 9, *costs.predict(work, t.hps, t.desc))) for t in finished or records)
+        scenario = Scenario(number or 0, work.context.outlook)
+        results = (
+            (t, scenario.metrics(t.id, t.hps, 9, *costs.predict(work, t.hps, t.desc))) for t in finished or records
+        )
         finished = [replace(trial, status=Status.FINISHED, performance=metrics) for trial, metrics in results]
     return [Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in pareto_front(finished, objectives)]

@@ -84,7 +84,9 @@ class AshaHpo(_SetsEpochs):
     def _scheduler(self, problem: SearchProblem) -> Scheduler:
         # One bracket of a set size keeps to the budget. A count of the user's own has no budget to keep.
         size = float("inf") if self.trials or problem.most_epochs else self.policy.trials
-        return Halving(problem, list(itertools.accumulate(self.policy.added_epochs)), self.policy.eta, [(0, size)])
+        return Halving(
+            problem, list(itertools.accumulate(self.policy.added_epochs)), self.policy.eta, [(0, size)], thrifty=True
+        )
 
     def _usual_trials(self) -> int:
         return self.policy.trials
@@ -148,7 +150,7 @@ class BohbHpo(_SetsEpochs):
 
     def _scheduler(self, problem: SearchProblem) -> Scheduler:
         rungs, brackets = self.policy.schedule(self.policy.group)
-        return Halving(problem, rungs, self.policy.eta, brackets)
+        return Halving(problem, rungs, self.policy.eta, brackets, thrifty=True)
 
     def _usual_trials(self) -> int:
         policy = self.policy

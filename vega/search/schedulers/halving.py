@@ -51,12 +51,19 @@ class Halving(Scheduler):
     """`layout` lists brackets as (first rung, trials), and repeats if there are more trials.
 
     A bracket of a set size is filled before any of it is promoted, unless workers would idle. One of unlimited size
-    promotes as soon as a trial has earned it.
+    promotes as soon as a trial has earned it. A `thrifty` one of a set size fills each rung before the next, and so
+    never promotes a trial that a later one beats.
     """
 
     def __init__(
-        self, problem: SearchProblem, rungs: Sequence[int], eta: int, layout: Sequence[tuple[int, float]]
+        self,
+        problem: SearchProblem,
+        rungs: Sequence[int],
+        eta: int,
+        layout: Sequence[tuple[int, float]],
+        thrifty: bool = False,
     ) -> None:
+        self._thrifty = thrifty
         if (most := problem.most_epochs) and most < rungs[-1]:
             rungs = [*(rung for rung in rungs if rung * 1.5 <= most), most]
         self._problem, self._rungs, self._eta = problem, rungs, eta
@@ -71,7 +78,8 @@ class Halving(Scheduler):
             filling = can_start and bracket.vacancies > 0
             if filling and bracket.vacancies < math.inf:
                 break
-            for level in reversed(range(len(self._rungs) - 1)):
+            levels = range(len(self._rungs) - 1)
+            for level in levels if self._thrifty and bracket.vacancies < math.inf else reversed(levels):
                 rung = bracket.rungs[level]
                 trial = rung.best_paused(self._eta)
                 if trial is not None:
