@@ -11,6 +11,13 @@ install: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,hub,optuna,tfrecord]'
 	touch $@
 
+# What only the slow tests need. No current torchvision imports beside this torch, but timm runs with an old one.
+.venv/engines: .venv/installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt 'ray[tune]' requests
+	$(BIN)/python -m pip install --quiet --no-deps timm torchvision==0.16.2
+	$(BIN)/python -c 'import horovod.torch' 2>/dev/null || $(BIN)/vega install-horovod --quick
+	touch $@
+
 demo: install
 	$(BIN)/vega-run examples/quickstart.yml
 
@@ -24,5 +31,5 @@ test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m 'not slow'
 
 # The long tests, and those that need system packages; see .ci/run.
-test-slow: install
+test-slow: .venv/engines
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m slow

@@ -38,7 +38,7 @@ class Clock(vega.Callback):
         with open("memory", "w") as file:
             print(peak_memory(), file=file)
 """
-DRIVER = "import sys, vega; from vega.trainer.memory import peak_memory; vega.run(sys.argv[1], quiet=True); print(peak_memory())"
+DRIVER = "import sys, vega, vega.trainer.memory as m; vega.run(sys.argv[1], quiet=True); print(m.peak_memory())"
 
 
 def write_images(folder, count):
@@ -146,7 +146,7 @@ def main():
             for times in (1, 10):
                 ((seconds, items),), memory = ours(folder, dataset | {"data_path": f"{name}{times}"}, network, 2)
                 print(
-                    f"streamed {name} x {times}: {items:,.0f} in {seconds:.2f} s, {items / seconds:,.0f}/s; {memory / 1e6:.0f} MB",
+                    f"streamed {name} x {times}: {items:,.0f} in {seconds:.2f} s; {memory / 1e6:.0f} MB",
                     flush=True,
                 )
 

@@ -2,10 +2,12 @@
 
 import gzip
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, write_idx
+from helpers import BIN, ROOT, command, needs, write_idx
+from hosts import RAY, offline
 
 pytestmark = pytest.mark.slow
 
@@ -58,3 +60,13 @@ def test_search_functions():
 
 def test_own_data():
     assert "streamed clicks x 10" in benchmark("own_data.py", "--images=20", "--rows=100")
+
+
+def test_many_workers():
+    assert "AutoSearch" in benchmark("many_workers.py", "--workers=10", "--trials=40")
+
+
+def test_ray_overhead():
+    needs(RAY, "Ray")
+    command = offline(BIN / "python", ROOT / "benchmarks/ray_overhead.py", "--trials=3", "--rounds=1")
+    assert "ours / Tune's" in subprocess.check_output(command, text=True)

@@ -90,7 +90,6 @@ def test_a_stray_key_warns_unless_strict_and_vegas_keys_are_named_as_such():
         (digits(epochs=True), "epochs: expected a number, got True"),
         (digits(epochs=0), "greater than or equal to 1"),
         (digits(grad_clip="0,5"), "write a decimal point"),
-        (digits(distributed=True), "trainer.distributed: is a Vega setting that this version does not support"),
         (digits(optimizer={"type": "SGD", "lr": 1}), "belongs under 'params'"),
         (digits(optimizer={"type": "SGD", "params": {"lr": -1}}), "Invalid learning rate"),
         (digits(lr_scheduler="StepLR"), "'step_size' is required"),
@@ -133,14 +132,13 @@ def test_names_cannot_leave_the_task_folder(name):
 def test_what_this_version_cannot_honour_is_refused():
     write(
         general={
-            "devices_per_trainer": 3,
             "quota": "device_latency < 1",
             "cluster": {"slaves": ["a"]},
             "backend": "tensorflow",
         }
     )
     keys = [problem.split(": ")[2] for problem in problems()]
-    assert sorted(keys) == ["general.backend", "general.cluster.slaves", "general.devices_per_trainer", "general.quota"]
+    assert sorted(keys) == ["general.backend", "general.cluster.master_ip", "general.quota"]
     write(general={"requires": ["no-such-distribution>=1"]})
     assert "pip install 'no-such-distribution>=1'" in problems()[0]
 

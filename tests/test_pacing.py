@@ -30,8 +30,9 @@ def rates(monkeypatch):
         def after_train_step(self, index, logs):
             seen.append(logs["lr"])
             clock[0] += 3 if self.trainer.config.get("slows") and len(seen) > 30 else 1
+            clock[0] += 25 * (bool(self.trainer.config.get("stalls")) and len(seen) == 60)
 
-        trainer_keys = ("slows",)
+        trainer_keys = ("slows", "stalls")
 
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     return seen
@@ -60,6 +61,12 @@ def test_it_speeds_up_when_the_machine_slows_down(rates):
     one_trial(section(slows=True), allowance=allowed(90))
     assert 86 <= time.monotonic() <= 92
     assert rates[-1] < 0.001 * max(rates)
+
+
+def test_a_short_stall_does_not_end_it_early(rates):
+    one_trial(section(stalls=True), allowance=Allowance(seconds=300, expected=Timing(train=10, ending=8)))
+    assert 270 < time.monotonic() < 300
+    assert rates[150] > 0.3 * max(rates)
 
 
 def test_with_time_enough_nothing_changes(rates):

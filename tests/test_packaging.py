@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -6,7 +7,8 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, trials
+from helpers import ROOT, command, digits, needs, trials, write
+from hosts import HOROVOD, offline
 
 
 def stub_distribution(folder):
@@ -55,4 +57,14 @@ def test_an_installed_copy_runs_the_quick_start_outside_the_checkout(way, tmp_pa
     assert call("clean/bin/python", "-c", "import vega; print(vega.__file__)").startswith(str(tmp_path / "clean"))
     call("clean/bin/vega-run", "quickstart.yml", "-t", "t")
     assert trials(1)[0]["performance"]["test_accuracy"] >= 0.98
+    if way == "wheel":
+        needs(HOROVOD, "Horovod")
+        site = next(Path("clean/lib").glob("*/site-packages")).absolute()
+        for name in ("horovod", "cloudpickle", "cffi", "pycparser", "_cffi_backend"):  # building takes minutes
+            found = Path(importlib.util.find_spec(name).origin)
+            found = found.parent if found.name == "__init__.py" else found
+            (site / found.name).symlink_to(found)
+        write(t=digits(distributed={"world_size": 2}), h=digits("HorovodTrainStep", distributed={"world_size": 2}))
+        call(*offline("clean/bin/vega-run", "pipeline.yml", "-t", "ranks"))
+        assert [len(trials(step, "tasks/ranks")) for step in (0, 1)] == [1, 1]
     shutil.rmtree("clean")

@@ -21,7 +21,7 @@ def test_the_snapshot_is_private_scratch_with_the_listed_variables_only(monkeypa
     setup = StepSetup(
         name="s", role=Role.SEARCH, section=Node.of({"a": 1}), general=general, objectives={}, folder=None
     )
-    with snapshot.written(Path("temp/snapshot"), setup, []) as path:
+    with snapshot.written(Path("temp/snapshot"), snapshot.packed(snapshot.take(setup, []))) as path:
         assert path.stat().st_mode & 0o777 == 0o600
         assert b"SECRET_KEY" not in path.read_bytes()
         assert sorted(snapshot.read(path).environment) == sorted([*LISTED, "MINE"])

@@ -162,6 +162,17 @@ def list_components(
         list_registry(kind, plugins or [], as_json)
 
 
+@app.command("install-horovod")
+def install_horovod(
+    quick: Annotated[bool, typer.Option("--quick", help="Optimise less, to build sooner.")] = False,
+) -> None:
+    """Build Horovod against the installed torch, which takes some minutes."""
+    with exit_statuses():
+        from vega.horovod import install
+
+        raise typer.Exit(install.install_horovod(quick))
+
+
 def main(only_run: bool = False) -> None:
     arguments = sys.argv[1:]
     if only_run:

@@ -2,14 +2,17 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node
-from vega.config.values import Count, Index, Positive
+from vega.config.values import Count, Index, NonNegative, Positive
 from vega.errors import SettingError
 
 _SAFE_NAME = re.compile(r"[^\W][\w .+=,@-]*")
+_HOST = r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}"
 _LONGEST_NAME_BYTES = 120
 
 
@@ -41,6 +44,8 @@ class TaskSettings:
 class WorkerSettings:
     timeout: Positive | None = None
     env: list[str] = field(default_factory=list)
+    cpus: Count = 1  # that a trial asks of a Ray cluster
+    gpus: NonNegative | None = None
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="eval_count evaluate_timeout")
 
@@ -52,11 +57,37 @@ class LoggerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
+    address: str | None = None  # of a Ray cluster's head, or `local` or `auto`
+    master_ip: str | None = None
+    slaves: list[str] = field(default_factory=list)
+    listen_port: Annotated[int, Field(ge=1, le=65535)] = 6379
+    standalone_boot: bool = False
+    platform_launcher: str | None = None
+
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
-        no_effect="""master_ip listen_port hccl_port num_workers num_nodes num_workers_per_node show_all_ranks
-            enable_broadcast_buffers horovod hccl hccl_server_ip""",
-        unsupported="slaves standalone_boot",
+        no_effect="""hccl_port num_workers num_nodes num_workers_per_node show_all_ranks enable_broadcast_buffers
+            horovod hccl hccl_server_ip"""
     )
+
+    def __post_init__(self) -> None:
+        for key, host in [("master_ip", self.master_ip or "localhost"), *(("slaves", host) for host in self.slaves)]:
+            if not re.fullmatch(_HOST, host):
+                raise SettingError(key, f"{host!r} is not a host's name or IPv4 address")
+        if len(set(self.hosts)) < len(self.hosts):
+            raise SettingError("slaves", "names a host twice, or the master")
+        if self.slaves and not self.master_ip:
+            raise SettingError("master_ip", "is needed with `slaves`: this machine's address, as they see it")
+        if self.address and not re.fullmatch(rf"{_HOST}(:\d{{1,5}})?", self.address):
+            raise SettingError("address", f"{self.address!r} is not 'local', 'auto' or a Ray head's host:port")
+
+    @property
+    def hosts(self) -> list[str]:
+        return [self.master_ip or "127.0.0.1", *self.slaves]
+
+    @property
+    def ray_address(self) -> str | None:
+        address = self.address or (self.hosts[0] if self.standalone_boot else None)
+        return address if address in (None, "local", "auto") or ":" in address else f"{address}:{self.listen_port}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +109,7 @@ class GeneralSettings:
     task: TaskSettings = TaskSettings()
     worker: WorkerSettings = field(default_factory=WorkerSettings)
     logger: LoggerSettings = LoggerSettings()
-    cluster: ClusterSettings = ClusterSettings()
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
         no_effect="""device_evaluate_before_train python_command data_format TF_CPP_MIN_LOG_LEVEL ms_execute_mode
@@ -91,7 +122,5 @@ class GeneralSettings:
         reasons = {
             "backend": self.backend[0] != "p" and "this version trains with pytorch only",
             "device_category": self.device_category == "NPU" and "this version runs on CPU and GPU only",
-            "devices_per_trainer": self.devices_per_trainer > 1
-            and f"asks for {self.devices_per_trainer} devices, but in this version a trial runs on one",
         }
         return {key: reason for key, reason in reasons.items() if reason}

@@ -21,7 +21,12 @@ def _passes(batches: int, items: int, work: Workload, effort: float) -> list[flo
 
 _TERMS: dict[str, Callable[[Workload], list[float]]] = {
     "setup": lambda w: [5e-3, w.layers * 5e-4, w.parameters * 2e-8, w.footprint * 1e-9],
-    "train": lambda w: [1e-3, w.train_batches * w.parameters * 2e-9, *_passes(w.train_batches, w.train_items, w, 3)],
+    "train": lambda w: [
+        1e-3,
+        w.train_batches * (w.ranks > 1) * (1e-3 + w.parameters * 4e-9),
+        w.train_batches * w.parameters * 2e-9,
+        *_passes(w.train_batches, w.train_items, w, 3),
+    ],
     "valid": lambda w: [1e-3, *_passes(w.valid_batches, w.valid_items, w, 1)],
     "checkpoint": lambda w: [3e-3, w.layers * 1e-4, w.parameters * 2e-8],
     "ending": lambda w: [5e-3, w.parameters * 1e-8, *_passes(w.ending_items // 256, w.ending_items, w, 1)],

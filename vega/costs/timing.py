@@ -13,6 +13,7 @@ class Workload:
 
     epochs: int = 1
     folds: int = 1
+    ranks: int = 1  # the counts below are each rank's
     train_batches: int = 0  # of an epoch
     train_items: int = 0
     valid_batches: int = 0

@@ -1,11 +1,12 @@
 """Batches of a split. Their order and augmentation depend only on (seed, epoch, item)."""
 
+import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,20 +25,40 @@ _CHUNK_VALUES = 2**20  # transformed at once: enough to hide the cost of a call,
 _BLOCK_ROWS, _BLOCKS_MIXED = 2048, 32
 
 
-def epoch_items(items: int, settings: SplitSettings, training: bool) -> int:
-    odd = items % settings.batch_size
-    # A last batch of one would break batch norm.
-    return items - odd if training and items > settings.batch_size and (settings.drop_last or odd == 1) else items
+def epoch_items(items: int, settings: SplitSettings, training: bool, ranks: int = 1) -> int:
+    """In training, every rank gets as many. A last batch of one would break batch norm."""
+    if not training:
+        return items
+    odd = items % (settings.batch_size * ranks)
+    return items - odd if items > odd and (settings.drop_last or odd < 2 * ranks) else items - odd % ranks
 
 
 class Loader(ABC):
-    def __init__(self, split: Split, *, training: bool, seed: int, device: torch.device) -> None:
-        self._split, self._seed, self._device = split, seed, device
+    """`share` is a rank and the number of ranks. In training, they cut up the batches of one larger batch size."""
+
+    def __init__(
+        self, split: Split, *, training: bool, seed: int, device: torch.device, share: tuple[int, int]
+    ) -> None:
+        self._split, self._seed, self._device, self._training = split, seed, device, training
+        self._rank, self._ranks = share
         self._chain = TransformChain(split.plan.transforms)
         self._shuffle = training and split.plan.settings.shuffle
         self._epoch = 0
         self.batch_size = split.plan.settings.batch_size
-        self.items = epoch_items(len(split), split.plan.settings, training)
+        self._all_items = epoch_items(len(split), split.plan.settings, training, self._ranks)
+        rounds, odd = divmod(self._all_items, self.batch_size * self._ranks)
+        self.items = rounds * self.batch_size + len(self._own(range(odd)))
+
+    def _own(self, rows: Any) -> Any:
+        """Return this rank's part of one batch for each rank, or of what is left at the end."""
+        each = len(rows) // self._ranks if self._training else self.batch_size
+        return rows[self._rank * each : (self._rank + 1) * each]
+
+    def dealt(self, rank: int, ranks: int) -> Self:
+        """Return a loader of every `ranks`-th batch."""
+        other = copy.copy(self)
+        other._rank, other._ranks = rank, ranks
+        return other
 
     def __len__(self) -> int:
         return -(-self.items // self.batch_size)
@@ -49,7 +70,10 @@ class Loader(ABC):
         count = len(self._split)
         generator = torch.Generator().manual_seed(derive_seed(self._seed, "order", self._epoch))
         order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
-        return self._batches(order[: self.items], derive_seed(self._seed, "augment", self._epoch))
+        order = order[: self._all_items]
+        if self._ranks > 1:
+            order = torch.cat([self._own(rows) for rows in order.split(self.batch_size * self._ranks)])
+        return self._batches(order, derive_seed(self._seed, "augment", self._epoch))
 
     def sample(self, count: int = 2) -> Any:
         """Return a batch of the first items, for checks and measurements."""
@@ -127,17 +151,17 @@ class BlockLoader(Loader):
         ]
         order = rng.permutation(len(blocks)) if self._shuffle else range(len(blocks))
         left: list[tuple[Tensor, Tensor]] = []
-        wanted = self.items
+        wanted, step = self._all_items, self.batch_size * self._ranks
         for start in range(0, len(blocks), _BLOCKS_MIXED):
             read = [self._read(*blocks[number]) for number in order[start : start + _BLOCKS_MIXED]]
             inputs, targets = (torch.cat(parts) for parts in zip(*left, *read, strict=True))
             if self._shuffle:
                 mixed = torch.from_numpy(rng.permutation(len(targets)))
                 inputs, targets = inputs[mixed], targets[mixed]
-            whole = wanted if wanted <= len(targets) else len(targets) - len(targets) % self.batch_size
-            for first in range(0, whole, self.batch_size):
-                rows = slice(first, min(first + self.batch_size, whole))
-                yield inputs[rows].to(self._device), targets[rows].to(self._device)
+            whole = wanted if wanted <= len(targets) else len(targets) - len(targets) % step
+            for first in range(0, whole, step):
+                if rows := self._own(range(first, min(first + step, whole))):
+                    yield to_device((inputs[rows.start : rows.stop], targets[rows.start : rows.stop]), self._device)
             left, wanted = [(inputs[whole:], targets[whole:])], wanted - whole
 
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
@@ -155,7 +179,7 @@ class ItemLoader(Loader):
 
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
         settings, items = self._split.plan.settings, _Items(self._split, self._chain, seed)
-        batches = order.split(self.batch_size)
+        batches = order.split(self.batch_size) if len(order) else ()
         loader = DataLoader(
             items,
             batch_sampler=[batch.tolist() for batch in batches],
@@ -170,7 +194,7 @@ class ItemLoader(Loader):
             if not items.transform_themselves and isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
                 batch = (self._chain(batch[0], uniform[positions], positions, seed), *batch[1:])
             # Loading reseeded the generators only if it ran in this process; dropout must not depend on that.
-            seed_globals(derive_seed(seed, "batch", number), devices=False)
+            seed_globals(derive_seed(seed, "batch", number * self._ranks + self._rank), devices=False)
             yield batch
 
 
@@ -204,8 +228,15 @@ class _Items(Dataset[Any]):
         return item
 
 
-def make_loader(split: Split, *, training: bool, seed: int = 0, device: torch.device | None = None) -> Loader:
-    options: dict[str, Any] = {"training": training, "seed": seed, "device": device or torch.device("cpu")}
+def make_loader(
+    split: Split, *, training: bool, seed: int = 0, device: torch.device | None = None, share: tuple[int, int] = (0, 1)
+) -> Loader:
+    options: dict[str, Any] = {
+        "training": training,
+        "seed": seed,
+        "share": share,
+        "device": device or torch.device("cpu"),
+    }
     source = split.parts[0].source
     if isinstance(source, ArraySource) and len(split.parts) == 1:
         return ArrayLoader(split, source, **options)

@@ -82,8 +82,11 @@ def _claim(
         if not step.searches:
             return step.claim(sketch, None), sketch, inputs or [Model(id=1)]
         has_count = sketch.work.has_own_count or sketch.in_lockstep
-        simulated = step.simulate(inputs, 0, patience, allotment=Allotment()).seconds if has_count else None
-        return step.claim(sketch, simulated), sketch, step.typical_models(sketch)
+        return (
+            step.claim(sketch, step.whole_seconds(sketch, patience) if has_count else None),
+            sketch,
+            step.typical_models(sketch),
+        )
     except Unknown:
         return Claim(0.0, math.inf if step.searches else seconds * _UNKNOWN_STEPS_PART, step.searches), None, inputs
 

@@ -22,18 +22,17 @@ from vega.search.strategy import Listed, Order, Strategy
 from vega.seeding import PrivateRandomness
 from vega.steps.base import PipeStep
 from vega.steps.context import StepContext
-from vega.steps.execution import slots_for
 from vega.steps.ledger import desc_of
+from vega.steps.placement import Placement, place
 from vega.steps.work import Work
 from vega.trainer.job import Role
-from vega.workers.resources import Slot
 
 Patience = Callable[[float], float]
 
 _FEWEST_TRIALS = 6  # a search's trials are shortened, rather than be fewer
 _FEWEST_EPOCHS, _FEWEST_MEMBERS = 4, 2  # of a population
 _SAMPLED_ORDERS = 9
-_MARGIN = 1.08  # on the time that is reserved for a training
+_MARGIN = 1.05  # on the time that is reserved for a training
 
 
 class Unknown(Exception):
@@ -45,7 +44,7 @@ class Sketch:
     """What can be said of a step without simulating it."""
 
     work: Work
-    slots: list[Slot]
+    placement: Placement
     planned_trials: int | None
     in_lockstep: bool
     orders: list[Order]  # of a search only the first few
@@ -64,6 +63,8 @@ class Forecaster:
         self.asks_users_strategy = False  # else that is stood in for by the orders that it is known to have given
         self.pretended_workers: int | None = None
         self.doubt: str | None = None
+        self._in_first_trials: float | None = None
+        self.placement: Placement | None = None  # as last simulated
 
     @contextmanager
     def working(self, context: StepContext) -> Iterator[Work | None]:
@@ -117,15 +118,15 @@ class Forecaster:
                 trials.append((workload, timing, order.total_epochs or workload.epochs))
             return Sketch(
                 work,
-                slots_for(work, strategy.planned_trials),
+                place(work, strategy.planned_trials),
                 strategy.planned_trials,
                 strategy.in_lockstep,
                 orders,
                 trials,
             )
 
-    def workers(self, slots: list[Slot], trials: int | None) -> int:
-        return min(self.pretended_workers or len(slots), trials or 10**9)
+    def workers(self, placement: Placement, trials: int | None) -> int:
+        return min(self.pretended_workers or placement.workers, trials or 10**9)
 
     def simulate(
         self,
@@ -143,9 +144,9 @@ class Forecaster:
                 raise Unknown(reason)
             try:
                 strategy = work.strategy()
-                slots = slots_for(work, strategy.planned_trials)
-                self.costs.set_threads(slots[0].threads if work.context.outlook.samples else 1)
-                workers = self.workers(slots, strategy.planned_trials)
+                placement = self.placement = place(work, strategy.planned_trials)
+                self.costs.set_threads(placement.threads if work.context.outlook.samples else 1)
+                workers = self.workers(placement, strategy.planned_trials)
                 simulation = Simulation(work, self.costs, workers, number, patience)
                 return simulation.run(strategy, seconds - self.costs.probed.closing)
             except Endless:
@@ -156,6 +157,14 @@ class Forecaster:
                 self.asks_users_strategy = False  # it may need its trials' real files or metrics
                 self.doubt = f"its search algorithm cannot run on made-up results ({describe_with_place(error)})"
         return self.simulate(inputs, number, patience, seconds, allotment)
+
+    def whole_seconds(self, sketch: Sketch, patience: Patience) -> float:
+        """Return a search's time without a budget. It is simulated once, and then follows its first trials' cost."""
+        first_trials = sum(timing.trial(workload, length) for workload, timing, length in sketch.trials) or 1.0
+        if self._in_first_trials is None:
+            outcome = self.simulate(sketch.work.context.inputs, 0, patience, allotment=Allotment())
+            self._in_first_trials = outcome.seconds / first_trials
+        return self._in_first_trials * first_trials
 
     def typical_models(self, sketch: Sketch) -> list[Model]:
         """Stand in for what a search will choose: a trial of middling cost or, for a front, a few of all costs."""
@@ -170,7 +179,7 @@ class Forecaster:
     def claim(self, sketch: Sketch, simulated: float | None) -> Claim:
         """`simulated` is the time that a search takes without a budget, if that is known."""
         probed, searches = self.costs.probed, sketch.work.role is Role.SEARCH
-        overhead, workers = probed.startup + probed.closing, self.workers(sketch.slots, sketch.planned_trials)
+        overhead, workers = probed.startup + probed.closing, self.workers(sketch.placement, sketch.planned_trials)
         shortest = [timing.trial(workload, min(1, length)) for workload, timing, length in sketch.trials]
         if searches:
             endless = not (sketch.work.has_own_count or sketch.in_lockstep)
@@ -192,7 +201,7 @@ class Forecaster:
             return Allotment(endless=endless)
         probed, length = self.costs.probed, max(length for *_, length in sketch.trials)
         around = statistics.mean(timing.setup + timing.ending for _, timing, _ in sketch.trials) + probed.between_jobs
-        working = (seconds - probed.startup - probed.closing) * self.workers(sketch.slots, sketch.planned_trials)
+        working = (seconds - probed.startup - probed.closing) * self.workers(sketch.placement, sketch.planned_trials)
         trials = sketch.planned_trials or _FEWEST_TRIALS
         if sketch.in_lockstep:
             epoch += around  # it pauses about that often

@@ -12,11 +12,11 @@ from vega.forecast.step_costs import Probed, StepCosts
 from vega.report.records import Status, TrialRecord
 from vega.search.strategy import Idle, Order, Strategy
 from vega.steps.execution import run_trials
+from vega.steps.placement import Placement
 from vega.steps.quota import Limits
 from vega.steps.timekeeper import Timekeeper
 from vega.steps.work import Work
 from vega.trainer.job import Job, Probe
-from vega.workers.resources import Slot
 
 _PROBE_SECONDS = (0.15, 3.0)  # of training, at least and at most
 _FEWEST_REPEATS = 5  # probes for each worker, if there is time
@@ -39,18 +39,18 @@ class Prober(Strategy, Timekeeper):
         self._until = self._last_end = math.inf
         self.gave_up = False
 
-    def run(self, slots: list[Slot]) -> list[TrialRecord]:
+    def run(self, placement: Placement) -> list[TrialRecord]:
         """Fill in what the step's costs say was probed, and return the trials under the ids of their orders."""
         work, context = self._work, self._work.context
-        self._workers = len(slots)
-        wanted = max(min(len(self._orders), 16), 3 * len(slots))
+        self._workers = placement.workers
+        wanted = max(min(len(self._orders), 16), 3 * placement.workers)
         low, high = _PROBE_SECONDS
         self._probe = Probe(
-            seconds=min(max(0.6 * self._seconds * len(slots) / wanted, low), high), patience=self._patience
+            seconds=min(max(0.6 * self._seconds * placement.workers / wanted, low), high), patience=self._patience
         )
         general = replace(context.general, skip_trainer_error=True, stop_after_failures=0)
         context = replace(context, general=general, keeper_for=lambda work, workers: self)
-        run_trials(replace(work, context=context, strategy=lambda: self, limits=Limits), slots)
+        run_trials(replace(work, context=context, strategy=lambda: self, limits=Limits), placement)
         self._costs.probed = self._measured(time.monotonic() - self._last_end)
         return self._trials
 
@@ -112,7 +112,7 @@ class Prober(Strategy, Timekeeper):
             + max(0.0, o.timing.setup - costs.model.predict(o.hps, o.workload).setup)
             for trial, o in cold.items()
         ]
-        if work.context.spares:  # the real step takes over these workers
+        if work.context.spares and work.context.spares.workers:  # the real step takes over these workers
             startups = [o.timing.data for o in cold.values()]
         costs.forget_predictions()
         largest: dict[int | None, float] = {}

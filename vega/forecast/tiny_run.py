@@ -51,7 +51,7 @@ class TinyRun:
                 if not orders:
                     raise InputError("its search algorithm proposes nothing")
                 prober = Prober(work, step.costs, orders, seconds, patience)
-                trials = prober.run(sketch.slots)
+                trials = prober.run(sketch.placement)
                 if work.users_strategy:
                     step.costs.probed.orders, step.costs.probed.planned_trials = orders, sketch.planned_trials
                 self._judge(step, trials, prober.gave_up, patience)

@@ -42,10 +42,11 @@ class Watch(Timekeeper):
         workers: int,
         share_end: Callable[[], float],
         on_tick: Callable[[], None],
-        review: Callable[["Watch"], None],
+        replan: Callable[["Watch"], None],
+        foresee: Callable[["Watch"], None],
     ) -> None:
         self.work, self._costs = work, costs
-        self._share_end, self._on_tick, self._review = share_end, on_tick, review
+        self._share_end, self._on_tick, self._replan, self._foresee = share_end, on_tick, replan, foresee
         self._share = share_of(work, costs, workers, math.inf) if share_end() < math.inf else None
         self._keeper = self._share or Timekeeper()
         self.finished: list[TrialRecord] = []  # those that may still be chosen
@@ -70,7 +71,7 @@ class Watch(Timekeeper):
 
     def begin(self, executor: Executor) -> None:
         self._begun = time.monotonic()
-        self._due = self._begun + _REVIEW_SECONDS
+        self._plan_due = self._forecast_due = self._begun + _REVIEW_SECONDS
         self._keeper.begin(executor)
         self._move_share()
 
@@ -109,11 +110,16 @@ class Watch(Timekeeper):
 
     def tick(self) -> None:
         self._on_tick()
-        if (now := time.monotonic()) > self._due and self._news:
+        # Planning is cheap and must follow the leader. Simulating is not, and only feeds the display.
+        now = time.monotonic()
+        if self._news and now > (self._plan_due if self._share else self._forecast_due):
             self._learn()
-            self._review(self)
+            self._replan(self)
             self._move_share()
-            self._due = time.monotonic() + max(_REVIEW_SECONDS, (time.monotonic() - now) / _REVIEW_SHARE)
+            self._plan_due = _next_review(now)
+            if now > self._forecast_due:
+                self._foresee(self)
+                self._forecast_due = _next_review(now)
 
     def is_closing(self) -> bool:
         return self._keeper.is_closing()
@@ -154,3 +160,7 @@ class Watch(Timekeeper):
         # A second or two of evidence moves the pace only part of the way.
         costs.model.pace = (real + 1.0) / (expected + 1.0)
         costs.forget_predictions()
+
+
+def _next_review(begun: float) -> float:
+    return time.monotonic() + max(_REVIEW_SECONDS, (time.monotonic() - begun) / _REVIEW_SHARE)

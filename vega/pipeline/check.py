@@ -1,7 +1,7 @@
 """Checking every step before the first one runs."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vega.config.binding import bind, find_component, typed
@@ -13,8 +13,10 @@ from vega.registry import ClassType
 from vega.registry.scope import Scope, entered
 from vega.steps.base import PipeStep
 from vega.steps.context import CheckContext, Outlook
+from vega.steps.distributed import with_distribution
 from vega.steps.inputs import FOLDER_KEYS
 from vega.trainer.plan import DATA_FACTS
+from vega.workers.ray.cluster import require_room
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
     for name, child in (item for key in ("duration", "trials") for item in quota["restrict"][key].entries.items()):
         if name not in names:
             findings.error(child, f"is not a step of the pipeline{suggestion(name, names)}")
+    if reads_data and pipeline.general.cluster.ray_address and not findings.error_count:
+        with findings.blaming(pipeline.root["general"]["cluster"]):
+            require_room(pipeline.general)
     outlooks: dict[str, Outlook] = {}
     data_facts: dict[str, Any] = {}
     cache: dict[str, Any] = {DATA_FACTS: data_facts}
@@ -71,6 +76,9 @@ def _check_step(step: Step, context: CheckContext) -> CheckedStep | None:
         return None
     known = ["type", *FOLDER_KEYS, "load_weights"]
     arguments = bind(component, settings, findings, supplied=["name"], elsewhere=known)
+    if component._has_a_trainer:
+        section = with_distribution(context.section, context.general, component._launcher, component._trains_finally)
+        context = replace(context, section=section)
     with entered(Scope(step.name, context.section.plain(), context.folder.root)):
         component._check(context)
     named = {"name": step.name} if "name" in signature_of(component) else {}

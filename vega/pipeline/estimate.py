@@ -20,12 +20,16 @@ from vega.pipeline.forecasters import forecasters_of
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
 from vega.report.progress import Lines, counted, show_bytes
-from vega.workers.resources import available_memory, machine_holds
+from vega.workers.ranks.copies import leading_the_copies
+from vega.workers.ray.cluster import own_session
+from vega.workers.resources import available_memory, machine_holds, usable_cores
 
 _EXIT_SECONDS = 0.3
 _DISK_HEADROOM = 1.5  # a file is written beside the one that it replaces
 
 
+@leading_the_copies()
+@own_session()
 def estimate_pipeline(source: Source, options: Options, probe_seconds: float) -> Estimate:
     """Raises InputError for a mistake in the file, and for a step that fails in its tiny run."""
     if not 0 < probe_seconds <= 86400:
@@ -57,7 +61,10 @@ def estimate_pipeline(source: Source, options: Options, probe_seconds: float) ->
             step.costs.probed.startup = step.costs.probed.closing = 0.0
         slices = budgeting.first_plan(steps, {}, budget, before)
 
-    played, summary = play(steps, slices), Summary(lambda step, workers: min(workers, holds) if pretended else workers)
+    played, summary = (
+        play(steps, slices),
+        Summary(lambda step, workers: _processes_here(step, min(workers, holds) if pretended else workers)),
+    )
     known = {name: outcomes for name, outcomes in played.items() if not isinstance(outcomes, Unknown)}
     estimates = [
         summary.of(step, known[step.name], slices.get(step.name))
@@ -86,6 +93,12 @@ def estimate_pipeline(source: Source, options: Options, probe_seconds: float) ->
         assumptions=assumptions,
         warnings=[*warnings, *_shortages(pipeline, summary)],
     )
+
+
+def _processes_here(step: Forecaster, workers: int) -> int:
+    """A cluster's nodes are taken to be like this machine."""
+    each = step.placement.processes_here if step.placement else 1
+    return workers * each or min(workers, usable_cores())
 
 
 def _assumptions(step: Forecaster, outcomes: Sequence[Outcome] | Unknown, pipeline: Pipeline) -> Iterator[str]:

@@ -60,6 +60,8 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
     home = path.absolute().parent if path else Path.cwd()
 
     section = root["general"].map_text(lambda text: _expand(text, home))
+    if isinstance(section["cluster"].value, str):
+        section = section.with_entries({"cluster": Node({"address": section["cluster"]}, section["cluster"].origin)})
     general = build(GeneralSettings, section, findings) or GeneralSettings()
     for key, reason in general.unsupported().items():
         findings.error(section[key], reason)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vega.config.findings import Findings
@@ -17,6 +18,7 @@ from vega.steps.context import Outlook, StepContext
 from vega.steps.search import publish_front, strategy_for
 from vega.steps.search_setup import fill_outlook, read_objectives, read_search
 from vega.steps.trial_loop import TrialLoop
+from vega.storage.layout import TaskFolder
 from vega.trainer.function import FunctionPlan
 from vega.trainer.job import Role, StepSetup
 from vega.trainer.plan import CommonSettings
@@ -57,15 +59,22 @@ def simulate(
     workers: int = 1,
     seed: int = 0,
     watcher: Callable[[Executor], Progress] = lambda executor: Progress(),
+    real_driver: Path | None = None,
 ) -> RunResult:
-    """`watcher` makes a display that can read the simulated clock."""
+    """`watcher` makes a display that can read the simulated clock.
+
+    With a folder as `real_driver`, the records are kept there, and the time that the driver really takes counts too.
+    """
     return _search(
         space,
         algorithm,
         seed,
         epochs,
-        lambda setup: SimulatedExecutor(workers, lambda job: JobShape(epochs), setup.objectives, model),
+        lambda setup: SimulatedExecutor(
+            workers, lambda job: JobShape(epochs), setup.objectives, model, 0.0, bool(real_driver)
+        ),
         watcher,
+        TaskFolder(real_driver) if real_driver else None,
     )
 
 
@@ -76,6 +85,7 @@ def _search(
     epochs: int,
     make_executor: Callable[[StepSetup], Executor],
     watcher: Callable[[Executor], Progress],
+    folder: TaskFolder | None = None,
 ) -> RunResult:
     space_section = space if isinstance(space, Mapping) else {"hyperparameters": space}
     section, findings = Node.of({"search_algorithm": algorithm, "search_space": space_section}), Findings()
@@ -93,7 +103,7 @@ def _search(
     )
     executor = make_executor(setup)
     begun = executor.now()
-    with ReportServer.writing(None) as reports:
+    with ReportServer.writing(folder) as reports:
         reports.store.save_step(StepRecord(name=_STEP, type="SearchPipeStep", position=0, objectives=objectives))
         context = StepContext(
             name=_STEP,

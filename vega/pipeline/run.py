@@ -26,8 +26,12 @@ from vega.storage.files import is_disk_full, remove, to_json, write_text
 from vega.storage.layout import TaskFolder
 from vega.storage.lock import exclusive
 from vega.version import VERSION
+from vega.workers.ranks.copies import leading_the_copies
+from vega.workers.ray.cluster import own_session
 
 
+@leading_the_copies()
+@own_session()
 def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
     """Return the task's folder. Raises InputError before any work, and RunFailed after."""
     findings = Findings(options.strict)

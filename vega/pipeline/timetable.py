@@ -106,7 +106,7 @@ class Timetable:
         self._ahead, step = self._steps[position:], self._steps[position]
         self._handed = {done.name: self._reports.models(done.name) for done in self._steps[:position]}
         self._entered, self._earlier_seconds, self._left = time.monotonic(), record.seconds, None
-        self._slices = self._replan({}) if self._counts(step) else {}
+        self._slices = self._replan() if self._counts(step) else {}
         if record.allotment:
             step.allotment = Allotment(**record.allotment)
         else:
@@ -132,13 +132,13 @@ class Timetable:
     def _counts(self, step: Forecaster) -> bool:
         return self._budget is None or step.searches or not self._budget.only_search
 
-    def _replan(self, leaders: dict[str, Sequence[Model]]) -> dict[str, Slice]:
+    def _replan(self) -> dict[str, Slice]:
         """Share out the time from the running step's start on."""
         if (budget := self._budget) is None:
             return {}
         used = self._earlier_seconds + time.monotonic() - self._entered
         seconds = budget.seconds - budgeting.closing_seconds(budget) - self._spent + used
-        slices = plan_budget(self._ahead, {**self._handed, **leaders}, seconds, budget.only_search, budgeting.quickly)
+        slices = plan_budget(self._ahead, self._handed, seconds, budget.only_search, budgeting.quickly)
         name = self._ahead[0].name  # it may use whatever the others are not given
         own = seconds - sum(part.seconds for other, part in slices.items() if other != name)
         return slices | {name: replace(slices[name], seconds=own)}
@@ -151,7 +151,7 @@ class Timetable:
     def _keeper(self, work: Work, workers: int) -> Timekeeper:
         if self._spares:
             self._spares.close(keep=workers)
-        return Watch(work, self._ahead[0].costs, workers, self._share_end, self._tick, self._review)
+        return Watch(work, self._ahead[0].costs, workers, self._share_end, self._tick, self._review, self._foresee)
 
     def _tick(self) -> None:
         if self._slices and self._budget and self._spent > self._budget.seconds - _LAST_SECONDS:
@@ -163,15 +163,17 @@ class Timetable:
             self.save(self._left)
 
     def _review(self, watch: Watch) -> None:
-        """Plan and forecast again, from the real timings."""
+        """Plan again, from the real timings and the real leader."""
         step = self._ahead[0]
         for later in self._ahead:
             later.costs.forget_predictions()
-        leaders: dict[str, Sequence[Model]] = {}
         if step.searches and (chosen := watch.work.choose(watch.finished)):
-            leaders[step.name] = [Model.of(trial, None) for trial in chosen]
-        self._slices = self._replan(leaders) if self._slices else {}
-        outcomes = foresee(self._ahead, {**self._handed, **leaders}, self._slices, budgeting.quickly)
+            self._handed[step.name] = [Model.of(trial, None) for trial in chosen]
+        self._slices = self._replan() if self._slices else {}
+
+    def _foresee(self, watch: Watch) -> None:
+        step = self._ahead[0]
+        outcomes = foresee(self._ahead, self._handed, self._slices, budgeting.quickly)
         own = outcomes.pop(step.name)
         if isinstance(own, Unknown):
             return

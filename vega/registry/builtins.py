@@ -8,7 +8,7 @@ _REGNET_SIZES = "200mf 400mf 600mf 800mf 1_6gf 3_2gf 4_0gf 6_4gf 8_0gf 12gf 16gf
 BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.PIPE_STEP: {
         "vega.steps.search": "SearchPipeStep NasPipeStep=SearchPipeStep",
-        "vega.steps.train": "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep BenchmarkPipeStep",
+        "vega.steps.train": "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep BenchmarkPipeStep",
         "vega.steps.sweep": "SweepPipeStep",
         "vega.steps.multi_task": "MultiTaskPipeStep",
     },

@@ -26,20 +26,22 @@ class Plugin:
         if self.path is None:
             importlib.import_module(self.module)
             return
-        filename = str(self.path)
         if str(self.path.parent) not in sys.path:
             # At the end, so that the file's neighbours can be imported but shadow nothing.
             sys.path.append(str(self.path.parent))
         module = ModuleType(self.module)
-        module.__file__ = filename
-        module.__spec__ = importlib.util.spec_from_file_location(self.module, filename)
+        module.__spec__ = importlib.util.spec_from_file_location(self.module, self.path)
         sys.modules[self.module] = module
-        linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
         try:
-            exec(compile(self.source, filename, "exec"), module.__dict__)
+            self.execute(module)
         except BaseException:
             del sys.modules[self.module]
             raise
+
+    def execute(self, module: ModuleType) -> None:
+        module.__file__ = filename = str(self.path)
+        linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
+        exec(compile(self.source, filename, "exec"), module.__dict__)
 
 
 def _module_name(path: Path) -> str:

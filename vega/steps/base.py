@@ -19,6 +19,9 @@ class PipeStep:
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="alias pretrained_folder")
     task = TaskOps()
+    _launcher: ClassVar[str | None] = None  # that its trainings are spread by, unless the file names another
+    _has_a_trainer: ClassVar[bool] = False
+    _trains_finally: ClassVar[bool] = False
 
     def __init__(self, name: str | None = None, **kwargs: Any) -> None:
         self.name = self._context.name

@@ -15,6 +15,7 @@ from vega.report.records import Allotment, Objectives
 from vega.report.server import ReportServer
 from vega.steps.timekeeper import Timekeeper
 from vega.storage.layout import TaskFolder
+from vega.trainer.distribution import Distribution
 from vega.trainer.recipe import Candidate
 from vega.workers.pool import Spares
 
@@ -35,6 +36,7 @@ class Outlook:
     limited: list[str] = field(default_factory=list)
     search: "SearchSetup | None" = None
     runs_trials: bool = False
+    distributions: list[Distribution] = field(default_factory=list)  # that its trials may ask for
     epochs: int | None = 1
     planned_trials: int | None = None
     samples: dict[str, int] = field(default_factory=dict)

@@ -34,6 +34,8 @@ from vega.trainer.recipe import MODEL_KEYS, ROUTED_PREFIXES, Candidate
 class SearchPipeStep(PipeStep):
     """Try hyperparameters and networks, and hand on the best: one, or with several objectives the Pareto front."""
 
+    _has_a_trainer = True
+
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
 

@@ -28,6 +28,8 @@ _KEYS = ("matrix", "exclude", "include", "settings")
 class SweepPipeStep(PipeStep):
     """Train every cell of `matrix`, less `exclude` and plus `include`. `settings` are rules of `when` and `set`."""
 
+    _has_a_trainer = True
+
     def __init__(
         self,
         name: str | None = None,

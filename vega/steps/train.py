@@ -26,6 +26,7 @@ class FullyTrainPipeStep(PipeStep):
     """Train each model of the step before (or, as a first step, `model`), and score it on the test split."""
 
     _role: ClassVar[Role] = Role.TRAIN
+    _has_a_trainer = _trains_finally = True
     load_weights = True
 
     def __init__(self, name: str | None = None, load_weights: bool = True) -> None:
@@ -90,10 +91,17 @@ class FullyTrainPipeStep(PipeStep):
             _check_weights(context, section, candidates if inputs is None or context.outlook.input_models else [])
 
 
+class HorovodTrainStep(FullyTrainPipeStep):
+    """As FullyTrainPipeStep, with each model in turn trained on all devices through Horovod."""
+
+    _launcher = "horovod"
+
+
 class BenchmarkPipeStep(FullyTrainPipeStep):
     """Evaluate each model of the step before (or, as a first step, `model` with its weights), without training."""
 
     _role = Role.EVALUATE
+    _trains_finally = False
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)

@@ -7,6 +7,7 @@ from vega.config.findings import Findings
 from vega.config.node import Node
 from vega.report.records import Objectives
 from vega.steps.context import UNKNOWN_MODEL, CheckContext
+from vega.steps.placement import require_possible
 from vega.trainer.job import Role
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
@@ -33,6 +34,11 @@ def check_trials(
         if plan is None:
             continue
         first_plan = first_plan or plan
+        if plan.distribution and plan.distribution not in outlook.distributions:
+            outlook.distributions.append(plan.distribution)
+            with findings.blaming(recipe.section["trainer"]["distributed"]):
+                if context.reads_data:  # `vega check` may be run on another machine
+                    require_possible(plan.distribution, context.general)
         trained_on = None
         if context.reads_data:
             rehearsal = plan.rehearse(findings, context.cache)

@@ -14,6 +14,7 @@ from vega.errors import TrialFailed
 from vega.report.ranking import rank_key
 from vega.report.records import Metrics, Objectives
 from vega.seeding import seed_globals
+from vega.trainer.distribution import written_distribution
 from vega.trainer.job import Finished, JobContext, as_metrics
 from vega.trainer.plan import CommonSettings, TrialPlan
 from vega.trainer.recipe import Recipe
@@ -54,10 +55,15 @@ def plan_function(component: Any, recipe: Recipe, findings: Findings) -> Functio
         findings.error(section["type"], "a trainer class must extend vega.Trainer or define __call__(self, trial)")
     elif not is_class and not options:
         findings.error(section["type"], "a trainer function takes the trial as its first argument")
+    if written_distribution(section):
+        findings.error(
+            section["distributed"], "needs the built-in trainer or a subclass; a function runs as one process"
+        )
+        section = section.without("distributed", "mesh")
     # The search space may use any keys, whether or not the function declares them.
     sampled = [key.split(".")[1] for key in recipe.candidate.hps if key.startswith("trainer.")]
     settings = bind(CommonSettings, section, findings, elsewhere=section.entries)
-    known = ["type", *_COMMON_KEYS, *sampled]
+    known = ["type", "distributed", *_COMMON_KEYS, *sampled]
     arguments = bind(component, section, findings, supplied=[] if is_class else options[:1], elsewhere=known)
     if findings.error_count > errors:
         return None

@@ -15,6 +15,7 @@ from vega.report.ranking import is_finite
 from vega.report.records import Metrics, Objectives
 from vega.storage.files import plain
 from vega.storage.layout import TaskFolder
+from vega.trainer.collectives import Collectives
 from vega.trainer.stopwatch import Stopwatch
 
 
@@ -150,6 +151,7 @@ class JobContext:
     send: Callable[[Message], bool]
     cache: dict[str, Any]  # lives as long as the worker
     stopwatch: Stopwatch
+    ranks: Collectives = field(default_factory=Collectives)
 
     @property
     def seconds_left(self) -> float:

@@ -43,7 +43,6 @@ class Assignment:
 class TrainerBase(ABC):
     trainer_keys: ClassVar[Sequence[str]] = ()  # further keys of the trainer section that it reads from `config`
     settings_class = TrainerSettings
-    is_chief = True
 
     def __init__(
         self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None, **kwargs: Any
@@ -64,7 +63,8 @@ class TrainerBase(ABC):
         self.model_desc = Config(job.desc)
         self.model = model
         self.epochs = assignment.total_epochs
-        self._stopwatch = self._context.stopwatch
+        self._stopwatch, self._ranks = self._context.stopwatch, self._context.ranks
+        self.rank, self.world_size, self.is_chief = self._ranks.rank, self._ranks.size, self._ranks.rank == 0
         self._schedule_epochs = max(self.epochs, self._settings.epochs) if job.most_epochs else self.epochs
         self._pacer = Pacer(self._context, self.epochs, self._schedule_epochs)
         self.optimizer: Any = None
@@ -113,13 +113,14 @@ class TrainerBase(ABC):
 
     def _run_epoch(self, epoch: int) -> None:
         self._stopwatch.switch("train", lap=True)
-        seed_globals(derive_seed(self.seed, "epoch", epoch))
+        seed_globals(derive_seed(self.seed, "epoch", epoch, *[self.rank] * (not self.is_chief)))
         if hasattr(self.train_loader, "set_epoch"):
             self.train_loader.set_epoch(epoch)
         sizes = {"train_num_batches": self._train_batches, "valid_num_batches": self._valid_batches}
         self.callbacks.fire("before_epoch", epoch, sizes)
         with self._metered("train_loader", self._train_batches, epoch):
             metrics = as_metrics(self._train_epoch() or {})
+        metrics = self._merge_ranks(metrics)
         if self._pacer.epochs != self.epochs and self._context.job.allowance:
             self.epochs = max(self._pacer.epochs, epoch + 1)
         self.should_stop |= self._pacer.finished and bool(self._pacer.skipped)
@@ -138,6 +139,7 @@ class TrainerBase(ABC):
         self._after_epoch(watched)
         self.callbacks.fire("after_epoch", epoch, sizes | {"summary_perfs": summary})
         self._history[epoch] = metrics
+        self.should_stop = any(self._ranks.gather(self.should_stop))
         # The checkpoint first: on resume it can supply a missing report, but no report could supply it.
         self._stopwatch.switch("checkpoint", lap=True)
         self._save_checkpoint(epoch)
@@ -160,6 +162,13 @@ class TrainerBase(ABC):
             if getattr(self, name) is metered:
                 setattr(self, name, loader)
 
+    def _merge_ranks(self, metrics: Metrics) -> Metrics:
+        """Return the mean of what the ranks have made of their parts of an epoch."""
+        if len(each := self._ranks.gather(metrics)) == 1:
+            return metrics
+        numeric = (name for name in each[0] if all(isinstance(own.get(name), float) for own in each))
+        return each[0] | {name: sum(own[name] for own in each) / len(each) for name in numeric}
+
     def _sampled(self, loader: Any, count: int) -> Any:
         if loader is None or not (self._context.job.probe or self._context.setup.role is Role.SWEEP):
             return loader
@@ -171,7 +180,9 @@ class TrainerBase(ABC):
         self.valid_metrics.reset()
         self._stopwatch.switch("valid", lap=True)
         with self._metered("valid_loader", self._valid_batches):
-            scores = as_metrics(self._valid_epoch() or self.performance or self.valid_metrics.results)
+            scores = self._ranks.agree(
+                as_metrics(self._valid_epoch() or self.performance or self.valid_metrics.results)
+            )
         self._stopwatch.switch("train")
         self.performance = scores
         criterion = self._criterion(scores)
@@ -213,6 +224,8 @@ class TrainerBase(ABC):
         }
         path = self._context.folder / CHECKPOINT_NAME
         self._write_checkpoint(path, progress)
+        if not self.is_chief:
+            return
         self._stopwatch.note_size("checkpoint_bytes", path.stat().st_size * self._settings.checkpoints_kept)
         if (keep := self._settings.keep_checkpoint_max) > 1:
             path.with_stem(f"checkpoint_{epoch - keep}").unlink(missing_ok=True)

@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from vega.trainer.job import JobContext
+from vega.trainer.job import Allowance, JobContext
 
-_MEMORY_SECONDS = 2.0  # of the mean time of a batch
+# What is skipped cannot be had back, so the mean time of a batch looks back over this part of the time that is left.
+_MEMORY, _LEAST_MEMORY_SECONDS = 0.2, 1.0
+_MOST_SLOWDOWN = 3.0  # that the ending is expected to share with the batches
 _WARM_UP_BATCHES = 2
 _ENDING_MARGIN = 1.5
 _LEAST_RESERVE_SECONDS = 0.1
@@ -53,17 +55,20 @@ class Pacer:
     def _time_batch(self, seconds: float) -> None:
         self._batches_seen += 1
         if (timed := self._batches_seen - _WARM_UP_BATCHES) > 0:
-            weight = max(1 / timed, -math.expm1(-max(seconds, self._batch_seconds) / _MEMORY_SECONDS))
+            memory = max(self._context.seconds_left * _MEMORY, _LEAST_MEMORY_SECONDS)
+            weight = max(1 / timed, -math.expm1(-self._batch_seconds / memory))
             self._batch_seconds += weight * (seconds - self._batch_seconds)
 
     def _affordable(self, count: int) -> float:
         """Return for how many more batches there is time."""
         if (allowance := self._context.job.allowance) is None:
             return math.inf
+        return self._context.ranks.agree(self._by_own_clock(allowance, count))
+
+    def _by_own_clock(self, allowance: Allowance, count: int) -> float:
         expected = allowance.expected
         batch = self._batch_seconds or expected.train / count
-        # What follows the batches is taken to slow down as they do.
-        scale = batch * count / expected.train if expected.train else 1.0
+        scale = min(batch * count / expected.train, _MOST_SLOWDOWN) if expected.train else 1.0
         between = (expected.valid + expected.checkpoint) * scale
         reserve = (between + expected.ending * scale) * _ENDING_MARGIN if expected.train else allowance.seconds / 10
         seconds = self._context.seconds_left - reserve - _LEAST_RESERVE_SECONDS
@@ -76,13 +81,13 @@ class Metered:
     """A loader whose batches pass through a filter. Everything else is the loader's own."""
 
     def __init__(self, loader: Any, through: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
-        self._loader, self._through = loader, through
+        self.unmetered, self._through = loader, through
 
     def __iter__(self) -> Iterator[Any]:
-        return self._through(self._loader)
+        return self._through(self.unmetered)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.unmetered)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        return getattr(self.unmetered, name)

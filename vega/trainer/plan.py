@@ -9,6 +9,7 @@ from vega.config.values import Count, Index, Positive
 from vega.costs.timing import Workload
 from vega.errors import InputError
 from vega.report.records import Metrics, Objectives
+from vega.trainer.distribution import Distribution
 from vega.trainer.job import Finished, JobContext
 
 DATA_FACTS = "data facts"  # in a cache: what a rehearsal has learnt of each data set, which outlives the data
@@ -36,6 +37,7 @@ class Rehearsal:
 class TrialPlan(ABC):
     settings: CommonSettings
     runs_users_code = True  # which may read any hyperparameter and give any metric
+    distribution: Distribution | None = None
     needs_weights = False  # to be evaluated
     can_be_shortened = False  # for certain, so that a probe need not be given up on
 

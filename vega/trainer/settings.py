@@ -17,12 +17,14 @@ class TrainerSettings(CommonSettings):
     loss: Node
     metric: Node
     callbacks: Node
+    distributed: Node
+    mesh: Node
     all_configs: Node  # written by population-based training
     task: Literal["Classification", "Detection", "Segmentation", "SuperResolution"] = "Classification"
     grad_clip: Positive | None = None
     grad_accumulation: Count = 1
     mixup: bool | NonNegative = False
-    use_amp: bool | Literal["auto"] = False
+    use_amp: bool | Literal["auto", "bf16", "fp16"] = False
     channels_last: bool = True
     refit: bool = False
     multi_task: bool = False  # Vega's mark of a task's trainer, which needs none here
@@ -50,7 +52,6 @@ class TrainerSettings(CommonSettings):
             actions_list unrolled limits codec init_model_file model_desc model_desc_file model_path
             pretrained_model_file optim valid_freq cuda save_weight warmup_epochs darts_template_file drop_path_prob
             struc_optim net_optim dataset prefetcher""",
-        unsupported="distributed",
     )
 
     @property

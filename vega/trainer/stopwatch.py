@@ -16,7 +16,9 @@ _WARM_UP_BATCHES = 2
 class Stopwatch:
     """All time since the job began goes to the part that was named last."""
 
-    def __init__(self, probe_seconds: float | None = None) -> None:
+    def __init__(self, probe_seconds: float | None = None, agree: Callable[[bool], bool] = bool) -> None:
+        """`agree` gives all ranks the same answer, whatever their own clocks say."""
+        self._agree = agree
         self._probe_seconds = probe_seconds
         self._begun = self._since = time.monotonic()
         self._part = "setup"
@@ -32,7 +34,7 @@ class Stopwatch:
 
     @property
     def has_seen_enough(self) -> bool:
-        return self._probe_seconds is not None and self._trained >= self._probe_seconds
+        return self._probe_seconds is not None and self._agree(self._trained >= self._probe_seconds)
 
     def switch(self, part: str, lap: bool = False) -> None:
         """`lap` counts one more pass of that part."""
@@ -74,7 +76,7 @@ class Stopwatch:
             done += 1
             if done < count:
                 yield batch
-                if done <= warm_up or time.monotonic() - warm < limit:
+                if done <= warm_up or limit == math.inf or self._agree(time.monotonic() - warm < limit):
                     continue
             break
         else:

@@ -21,20 +21,25 @@ SIGNAL_BASE = 128  # a worker's death by signal N is passed on as exit status 12
 
 
 def main() -> None:
+    """The arguments are the driver's id, then `serve CHANNEL SNAPSHOT` or `run COMMAND...`."""
     born = time.monotonic()
-    channel, snapshot, driver = int(sys.argv[-3]), sys.argv[-2], int(sys.argv[-1])
+    driver, mode, arguments = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
     if sys.platform == "linux":  # orphans come to us, even those that left the session
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     armed, arming = os.pipe()
     if worker := os.fork():
-        os.close(channel)
+        if mode == "serve":
+            os.close(int(arguments[0]))
         _keep(worker, driver, arming)
     os.close(arming)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if os.read(armed, 1):
+        if mode == "run":
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            os.execvp(arguments[0], arguments)
         from vega.workers.worker import serve
 
-        serve(channel, snapshot, born)
+        serve(int(arguments[0]), arguments[1], born)
 
 
 def _keep(worker: int, driver: int, arming: int) -> NoReturn:

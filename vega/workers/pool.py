@@ -1,69 +1,24 @@
 """Warm worker processes on this machine. One that dies is replaced when there is another job."""
 
-import os
 import selectors
-import signal
-import socket
-import subprocess
-import sys
 import time
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 
-from vega.trainer.job import EpochEnded, Failed, Job, Killed, Started, StepSetup
+from vega.trainer.job import EpochEnded, Failed, Job, Started, StepSetup
 from vega.workers.executor import Executor, Listener
-from vega.workers.keeper import SIGNAL_BASE
+from vega.workers.process import GRACE_SECONDS, Worker, ending_of
 from vega.workers.resources import Slot
 from vega.workers.snapshot import Transfer
-
-# Not multiprocessing's spawn, which would run the user's script again in every worker.
-_BOOT = "import sys; sys.path.insert(0, sys.argv[1]); import vega.workers.keeper as _k; del sys.path[0]; _k.main()"
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_GRACE_SECONDS = 2.0
-_LOG_TAIL_BYTES = 4000
-
-
-class _Worker:
-    def __init__(self, slot: Slot, snapshot: Path, log: Path) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs, log.open("ab") as output:
-            arguments = [Path(__file__).parents[2], theirs.fileno(), snapshot, os.getpid()]
-            self.keeper = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _BOOT, *map(str, arguments)],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | slot.environment(),
-                start_new_session=True,  # Ctrl-C is for the driver alone
-            )
-        self.channel = Connection(ours.detach())
-        self.gpu = slot.gpu
-        self.trial: int | None = None
-
-    def end(self, grace: float = 0.0) -> int:
-        """End the worker and all that it started, and return its exit status."""
-        self.channel.close()
-        with suppress(subprocess.TimeoutExpired):
-            self.keeper.wait(grace)
-        assert self.keeper.stdin is not None
-        self.keeper.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            self.keeper.wait(_GRACE_SECONDS)
-        if self.keeper.returncode is None or self.keeper.returncode < 0:  # the keeper is stuck, or was killed
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.keeper.pid, signal.SIGKILL)
-        return self.keeper.wait()
 
 
 class Spares:
     """Idle workers, kept from one pool for the next. A short budget cannot afford to start them for every step."""
 
     def __init__(self) -> None:
-        self.workers: list[_Worker] = []
+        self.workers: list[Worker] = []
 
-    def take(self, slot: Slot) -> _Worker | None:
+    def take(self, slot: Slot) -> Worker | None:
         for worker in self.workers:
             if worker.gpu == slot.gpu and worker.keeper.poll() is None:
                 self.workers.remove(worker)
@@ -75,8 +30,8 @@ class Spares:
         del self.workers[keep:]
 
 
-def _end_all(workers: list[_Worker]) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
+def _end_all(workers: list[Worker]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
     for worker in workers:
         worker.channel.close()
     for worker in sorted(workers, key=lambda worker: worker.trial is None):  # idle ones may exit by themselves
@@ -89,7 +44,7 @@ class LocalPool(Executor):
         assert setup.folder is not None
         self._step, self._folder = setup.name, setup.folder
         self._snapshot, self._slots = snapshot, slots
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, Worker] = {}
         self._selector = selectors.DefaultSelector()
 
     def has_room(self) -> bool:
@@ -124,10 +79,10 @@ class LocalPool(Executor):
         _end_all([worker for worker in workers if self._spares is None or worker.trial is not None])
         self._selector.close()
 
-    def _hire(self, slot: Slot) -> _Worker:
+    def _hire(self, slot: Slot) -> Worker:
         log = self._folder.logs / "workers.log"
         if self._spares is None or (worker := self._spares.take(slot)) is None:
-            return _Worker(slot, self._snapshot, log)
+            return Worker(slot, self._snapshot, log)
         with suppress(OSError):
             worker.channel.send(Transfer(self._snapshot, log, slot.environment(), slot.threads))
         return worker
@@ -136,7 +91,7 @@ class LocalPool(Executor):
         idle = (slot for slot, worker in self._workers.items() if worker.trial is None)
         return next(idle, next((slot for slot in range(len(self._slots)) if slot not in self._workers), None))
 
-    def _remove(self, slot: int) -> _Worker:
+    def _remove(self, slot: int) -> Worker:
         self._selector.unregister(self._workers[slot].channel)
         return self._workers.pop(slot)
 
@@ -159,20 +114,8 @@ class LocalPool(Executor):
 
     def _bury(self, slot: int, listener: Listener) -> None:
         worker = self._remove(slot)
-        status = worker.end(_GRACE_SECONDS)
+        status = worker.end(GRACE_SECONDS)
         if worker.trial is None:
             return
-        number = -status if status < 0 else status - SIGNAL_BASE
-        if number not in set(signal.Signals):
-            cause = f"the worker exited with status {status}"
-        else:
-            cause = f"the worker was killed by {signal.Signals(number).name}"
-        ending = Killed(cause) if number in _FROM_OUTSIDE else Failed(cause, self._log_tail(worker.trial))
-        listener(worker.trial, ending)
-
-    def _log_tail(self, trial: int) -> str | None:
-        for log in (self._folder.trial_log(self._step, trial), self._folder.logs / "workers.log"):
-            with suppress(OSError), log.open("rb") as file:
-                file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-                return file.read().decode(errors="replace") or None
-        return None
+        logs = [self._folder.trial_log(self._step, worker.trial), self._folder.logs / "workers.log"]
+        listener(worker.trial, ending_of(status, "the worker", logs))

@@ -10,6 +10,7 @@ from vega.errors import DiskFull, TrialFailed, describe
 from vega.registry.scope import Scope, entered
 from vega.report.records import Metrics
 from vega.storage.files import is_disk_full
+from vega.trainer.collectives import Collectives
 from vega.trainer.job import (
     Ending,
     Failed,
@@ -34,7 +35,10 @@ from vega.trainer.stopwatch import Stopwatch
 class JobRunner:
     """Takes one job after another, and keeps the data that they have read."""
 
-    def __init__(self, setup: StepSetup, planner: Callable[[Recipe], TrialPlan] | None = None) -> None:
+    def __init__(
+        self, setup: StepSetup, planner: Callable[[Recipe], TrialPlan] | None = None, ranks: Collectives | None = None
+    ) -> None:
+        self._ranks = ranks or Collectives()
         self._setup = setup
         self._planner = planner or _plan
         self._cache: dict[str, Any] = {}
@@ -44,7 +48,7 @@ class JobRunner:
         root = setup.folder.root if setup.folder else None
         if setup.role is Role.SWEEP:
             reset_peak_memory()
-        stopwatch = Stopwatch(job.probe.seconds if job.probe else None)
+        stopwatch = Stopwatch(job.probe.seconds if job.probe else None, self._ranks.agree)
         try:
             recipe = resolve(
                 setup.section, Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights), setup.role
@@ -57,7 +61,9 @@ class JobRunner:
                 if job.probe:
                     timeout = None if plan.can_be_shortened else job.probe.patience
                 send(Started(seed, total_epochs, timeout))
-                finished = plan.run(JobContext(setup, job, send, self._cache, stopwatch), seed, total_epochs)
+                finished = plan.run(
+                    JobContext(setup, job, send, self._cache, stopwatch, self._ranks), seed, total_epochs
+                )
             require_finite(finished.performance, _required(setup, finished.performance))
         except TrialStopped:
             return Stopped()

@@ -8,9 +8,10 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import dill
 
@@ -18,6 +19,7 @@ from vega.errors import RunFailed
 from vega.registry.plugins import Plugin
 from vega.trainer.job import StepSetup
 from vega.version import VERSION
+from vega.workers.carried import CarriedModules, users_modules
 from vega.workers.packing import pack_registry, unpack_registry
 
 # A worker's own values of these win: they say which rank it is, which device it has, or where things are on its host.
@@ -46,6 +48,9 @@ class Snapshot:
     import_path: list[str]
     plugins: Sequence[Plugin]
     registry: bytes  # opened only once the plug-ins are imported, since it refers to them
+    helpers: dict[str, Plugin]  # the user's modules that those import, for hosts that lack them
+    home: Path  # the working directory
+    meeting: Any = None  # for ranks: how they find each other and the driver
 
 
 @dataclass(frozen=True)
@@ -58,36 +63,51 @@ class Transfer:
     threads: int
 
 
+def take(setup: StepSetup, plugins: Sequence[Plugin]) -> Snapshot:
+    environment, registry = capture_environment(setup.general.worker.env), pack_registry(plugins)
+    return Snapshot(setup, environment, list(sys.path), plugins, registry, users_modules(plugins), Path.cwd())
+
+
+def packed(snapshot: Snapshot) -> bytes:
+    content: bytes = _HEADER + dill.dumps(snapshot)
+    return content
+
+
 @contextmanager
-def written(path: Path, setup: StepSetup, plugins: Sequence[Plugin]) -> Iterator[Path]:
-    snapshot = Snapshot(
-        setup, capture_environment(setup.general.worker.env), list(sys.path), plugins, pack_registry(plugins)
-    )
+def written(path: Path, content: bytes) -> Iterator[Path]:
     path.parent.mkdir(exist_ok=True)
     path.unlink(missing_ok=True)
     try:
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(_HEADER + dill.dumps(snapshot))
+            file.write(content)
         yield path
     finally:
         path.unlink(missing_ok=True)
 
 
-def read(path: Path) -> Snapshot:
-    with path.open("rb") as file:
-        if (header := file.readline(200)) != _HEADER:
-            raise RunFailed(
-                f"the driver runs {header.decode(errors='replace').strip()}, this worker {_HEADER.decode().strip()}"
-            )
-        snapshot: Snapshot = dill.load(file)
+def unpacked(content: bytes) -> Snapshot:
+    header, _, pickled = content.partition(b"\n")
+    if header + b"\n" != _HEADER:
+        raise RunFailed(
+            f"the driver runs {header[:200].decode(errors='replace')}, this worker {_HEADER.decode().strip()}"
+        )
+    snapshot: Snapshot = dill.loads(pickled)
     return snapshot
 
 
-def start_from(path: Path) -> StepSetup:
-    """Make this process a worker of the step that wrote the snapshot."""
-    snapshot = read(path)
+def read(path: Path) -> Snapshot:
+    return unpacked(path.read_bytes())
+
+
+def start_from(snapshot: Snapshot, as_rank: bool = False) -> StepSetup:
+    """Make this process a worker of the step that took the snapshot."""
     apply_environment(snapshot.environment, os.environ)
+    with suppress(OSError):  # another host need not have it
+        os.chdir(snapshot.home)
     sys.path[:] = dict.fromkeys([*snapshot.import_path, *sys.path])
+    if as_rank and (code := os.environ.get("VEGA_INIT_ENV")):
+        exec(compile(code, "VEGA_INIT_ENV", "exec"), {})
+    sys.meta_path.append(CarriedModules(snapshot.helpers))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the driver has shown them
         for plugin in snapshot.plugins:

@@ -16,7 +16,7 @@ from vega.seeding import seed_torch_on_import
 from vega.storage.files import is_disk_full
 from vega.trainer.job import EpochEnded, Halted, Message, StepSetup
 from vega.workers.runner import JobRunner
-from vega.workers.snapshot import Transfer, start_from
+from vega.workers.snapshot import Transfer, read, start_from
 
 
 def serve(descriptor: int, snapshot: str, born: float | None) -> None:
@@ -35,7 +35,7 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
 
     def take_up(snapshot: Path) -> tuple[StepSetup, JobRunner]:
         try:
-            setup = start_from(snapshot)
+            setup = start_from(read(snapshot))
         except (Exception, SystemExit) as error:
             send(Halted(RunFailed(f"a worker could not start: {describe_with_place(error)}")))
             sys.exit()

@@ -14,7 +14,7 @@ from vega.networks.weights import snapshot_weights
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.loop import TrainerBase
-from vega.trainer.torch import checkpoint
+from vega.trainer.torch import checkpoint, dealing, parallel
 from vega.trainer.torch.batches import split_batch
 from vega.trainer.torch.device import autocast_type, choose_device, synchronize, try_channels_last
 from vega.trainer.torch.parts import build_loss, build_optimizer
@@ -28,6 +28,7 @@ class BuiltTrainer(TrainerBase):
 
     _plan: TorchPlan
     _schedule: Schedule
+    _step_due = True  # false while gradients only accumulate
 
     def __init__(
         self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None, **kwargs: Any
@@ -47,7 +48,8 @@ class BuiltTrainer(TrainerBase):
         self._configured_groups: list[dict[str, Any]] = []
 
     def _loader(self, split: Split, training: bool = False) -> Loader:
-        return make_loader(split, training=training, seed=self.seed, device=self.device)
+        share = (self.rank, self.world_size) if training else (0, 1)
+        return make_loader(split, training=training, seed=self.seed, device=self.device, share=share)
 
     def _build_model(self) -> None:
         inputs = split_batch(self._sample)[0]
@@ -58,11 +60,33 @@ class BuiltTrainer(TrainerBase):
             )
         if self.model is None or self.model is self._prepared:
             return
-        self._plan.prepare(self.model, self._plan.initial_weights)
+        self._plan.prepare(self.model, self._plan.initial_weights if self.is_chief else None)
         if self._prepared is not None and self.optimizer is not None and not self._optimizes(self.model):
             self.optimizer = self.lr_scheduler = None  # they were made for the model that this one replaces
         self._prepared = self.model.to(self.device)
-        self._channels_last = self._settings.channels_last and try_channels_last(self.model, inputs)
+        self._channels_last = (
+            self._settings.channels_last and not self._sharded and try_channels_last(self.model, inputs)
+        )
+        if self.world_size > 1:
+            self._spread_model()
+
+    @property
+    def _sharded(self) -> bool:
+        return self._plan.distribution is not None and self._plan.distribution.shards > 1
+
+    def _spread_model(self) -> None:
+        parallel.copy_from_rank_zero([*self.model.parameters(), *self.model.buffers()], self._ranks)
+        if not self._sharded:
+            parallel.GradientAverager(self.model, self._ranks, lambda: self._step_due)
+        elif self.optimizer is not None:
+            raise TrialFailed("a mesh replaces the model's parameters, so leave the optimiser for the trainer to build")
+        elif self._plan.distribution:
+            parallel.shard(self.model, self._plan.distribution.axes, self.device)
+
+    def _merge_ranks(self, metrics: Metrics) -> Metrics:
+        if self.world_size > 1:  # batch norm's statistics, so that all ranks score and resume the model that is saved
+            parallel.copy_from_rank_zero(list(self.model.buffers()), self._ranks)
+        return super()._merge_ranks(metrics)
 
     def _optimizes(self, model: torch.nn.Module) -> bool:
         own = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
@@ -73,6 +97,7 @@ class BuiltTrainer(TrainerBase):
         plan, data = self._plan, self._data
         if self.train_loader is None:
             self.train_loader = self._loader(data.refit if self._settings.refit else data.train, training=True)
+        self.train_loader = dealing.for_training(self.train_loader, self._ranks)
         if self.valid_loader is None and not self._settings.refit:
             self.valid_loader = self._loader(data.val)
         if self.loss is None:
@@ -127,19 +152,24 @@ class BuiltTrainer(TrainerBase):
         self._schedule.after_epoch(watched)
 
     def _copy_weights(self) -> Any:
-        return snapshot_weights(self.model)
+        return snapshot_weights(self._weights)
 
     def _load_weights(self, weights: Any) -> None:
-        self.model.load_state_dict(weights)
+        self._weights.load_state_dict(weights)
+
+    @property
+    def _weights(self) -> Any:
+        return parallel.WholeModel(self.model) if self._sharded else self.model
 
     def _stateful(self) -> dict[str, Any]:
         """In the order of loading: replaying the schedule moves the rates, which the optimiser's state then fixes."""
-        parts = {"weight": self.model, "lr_scheduler": self._schedule, "optimizer": self.optimizer}
+        optimizer = parallel.WholeOptimizer(self.optimizer) if self._sharded else self.optimizer
+        parts = {"weight": self._weights, "lr_scheduler": self._schedule, "optimizer": optimizer}
         loss = {"loss": self.loss} if isinstance(self.loss, torch.nn.Module) else {}
         return parts | {"scaler": self._scaler} | loss
 
     def _write_checkpoint(self, path: Path, progress: dict[str, Any]) -> None:
-        checkpoint.write(path, self._stateful(), progress)
+        checkpoint.write(path, self._stateful(), progress, self.is_chief)
 
     def _read_checkpoint(self, path: Path) -> dict[str, Any]:
         return checkpoint.read(path, self._stateful())

@@ -13,8 +13,10 @@ from vega.trainer.loop import CHECKPOINT_FORMAT
 _PLAIN = (torch.Tensor, torch.dtype, torch.Size, bool, int, float, str, bytes, type(None))
 
 
-def write(path: Path, parts: dict[str, Any], progress: dict[str, Any]) -> None:
-    state = progress | {name: part.state_dict() for name, part in parts.items()}
+def write(path: Path, parts: dict[str, Any], progress: dict[str, Any], is_chief: bool = True) -> None:
+    state = progress | {name: part.state_dict() for name, part in parts.items()}  # which may need every rank
+    if not is_chief:
+        return
     write_tensors(
         path,
         state | {name: _loadable(state[name], name) for name in state if name.endswith(("optimizer", "callbacks"))},

@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 def choose_device(category: str) -> torch.device:
     if category != "CPU" and torch.cuda.is_available():
         torch.backends.cudnn.benchmark = True
-        return torch.device("cuda")
+        return torch.device("cuda", torch.cuda.current_device())
     keep_freed_memory()
     return torch.device("cpu")
 
@@ -29,10 +29,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def autocast_type(use_amp: bool | Literal["auto"], device: torch.device) -> torch.dtype | None:
+def autocast_type(use_amp: bool | str, device: torch.device) -> torch.dtype | None:
     """`auto` takes bf16 where the processor has it. `true` insists: fp16 on older GPUs, emulated bf16 on other CPUs."""
     if not use_amp:
         return None
+    if use_amp in ("bf16", "fp16"):
+        return torch.bfloat16 if use_amp == "bf16" else torch.float16
     if has_bf16(device):
         return torch.bfloat16
     return None if use_amp == "auto" else torch.float16 if device.type == "cuda" else torch.bfloat16

@@ -120,12 +120,20 @@ class MultiTaskTrainer(TrainerBase):
         errors, tasks = findings.error_count, {}
         for name, section in recipe.section["tasks"].entries.items():
             plan = plan_trial(resolve(section, Candidate(), recipe.role), findings)
-            if isinstance(plan, TorchPlan) and plan.can_be_shortened and plan.trains and plan.folds == 1:
+            if (
+                isinstance(plan, TorchPlan)
+                and plan.can_be_shortened
+                and plan.trains
+                and plan.folds == 1
+                and not plan.distribution
+            ):
                 tasks[name] = plan
             elif plan is not None:
-                reason = "tasks take turns by batch, so each must train with the built-in loop, and without folds"
+                reason = "tasks take turns by batch, so each must train with the built-in loop, on one device and fold"
                 findings.error(typed(section["trainer"]), reason)
-        parts: Any = dict.fromkeys(["optimizer", "lr_scheduler", "loss", "metric", "callbacks", "all_configs"], Node())
+        parts: Any = dict.fromkeys(
+            ["optimizer", "lr_scheduler", "loss", "metric", "callbacks", "all_configs", "distributed", "mesh"], Node()
+        )
         validates = any(plan.settings.validates for plan in tasks.values())
         settings = TrainerSettings(epochs=recipe.section["trainer"]["epochs"].value, with_valid=validates, **parts)
         return MultiTaskPlan(recipe, settings, tasks) if findings.error_count == errors else None
@@ -175,7 +183,7 @@ class MultiTaskTrainer(TrainerBase):
         scores, mains = dict[str, Any](), []
         for name, trainer in self._tasks.items():
             if trainer._settings.validates:
-                loader = self._sampled(trainer.valid_loader, trainer._valid_batches)
+                loader = trainer.valid_loader
                 trainer.performance = own = trainer._score(loader, trainer.valid_metrics, trainer._valid_batches, True)
                 key, way = next(iter(trainer._criterion(own).items()))
                 mains.append(own[key] if way == "max" else -own[key])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from vega.config.binding import bind, build, find_component, typed
@@ -24,6 +25,7 @@ from vega.registry.scope import current_scope, entered
 from vega.report.records import Metrics, Objectives
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.callbacks import REPLACEMENTS, Callback
+from vega.trainer.distribution import Distribution, read_distribution
 from vega.trainer.job import Finished, Job, JobContext, Role
 from vega.trainer.loop import Assignment
 from vega.trainer.metrics import MetricSet
@@ -59,6 +61,7 @@ class TorchPlan(TrialPlan):
     evaluator: HostEvaluator | None
     evaluator_metrics: tuple[Part, ...]
 
+    distribution: Distribution | None
     fold: int = 0
 
     needs_weights = True
@@ -189,6 +192,7 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
         findings.error(section["model"], "no network is given; write model: {model_desc: {type: ...}}")
     if not section["dataset"].given:
         findings.error(section["dataset"], "is required, as in dataset: {type: Digits}")
+    distribution = read_distribution(trainer, findings)
     evaluator = _plan_evaluator(section["evaluator"], findings)
     parts: dict[str, Any] = {
         "model": build(ModelSettings, section["model"], findings),
@@ -201,7 +205,11 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
     }
     if findings.error_count > errors:
         return None
+    if distribution:
+        settings = replace(settings, epochs=settings.epochs * distribution.size ** int(distribution.scale_epochs))
+        parts |= _spread(distribution, parts["data"], parts["optimizer"], trainer["distributed"], findings)
     plan = TorchPlan(
+        distribution=distribution,
         recipe=recipe,
         trainer=Part(trainer, component, arguments),
         settings=settings,
@@ -214,6 +222,22 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
     if (name := settings.perfs_cmp_key) and name not in known and not plan.runs_users_code:
         findings.error(trainer["perfs_cmp_key"], f"'{name}' is not a validation metric{suggestion(name, known)}")
     return plan
+
+
+def _spread(how: Distribution, data: DataPlan, optimizer: Part, node: Node, findings: Findings) -> dict[str, Any]:
+    """Return the data and the optimiser as each rank has them."""
+    train = data.splits["train"]
+    if train.settings.folds > 1 or optimizer.component is torch.optim.LBFGS:
+        findings.error(node, "cannot go with the data set's `folds`, or with LBFGS")
+    if not how.scale_batch_size:
+        each, odd = divmod(train.settings.batch_size, how.size)
+        if odd:
+            findings.error(train.node["batch_size"], f"cannot be divided among {how.size} ranks")
+        train = replace(train, settings=replace(train.settings, batch_size=max(each, 1)))
+    if how.lr_factor != 1:
+        rate = optimizer.arguments.get("lr", signature_of(optimizer.component).options["lr"].default)
+        optimizer = replace(optimizer, arguments=optimizer.arguments | {"lr": rate * how.lr_factor})
+    return {"data": replace(data, splits=data.splits | {"train": train}), "optimizer": optimizer}
 
 
 def _plan_callbacks(node: Node, findings: Findings) -> tuple[type[Callback], ...]:

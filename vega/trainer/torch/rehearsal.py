@@ -46,8 +46,13 @@ def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Re
         )
         if plan.model.pretrained and not plan.recipe.candidate.weights and (weights := plan.initial_weights):
             rehearsal.digests[f"pretrained weights {Path(plan.model.pretrained).name}"] = _digest_once(weights, cache)
+        ranks = plan.distribution.size if plan.distribution else 1
+        if len(splits["train"]) < ranks:
+            findings.error(
+                plan.settings.distributed, f"has {ranks} ranks, but only {len(splits['train'])} items to train on"
+            )
         with findings.blaming(plan.settings.lr_scheduler):
-            _try_schedule(plan, len(make_loader(splits["train"], training=True)))
+            _try_schedule(plan, len(make_loader(splits["train"], training=True, share=(0, ranks))))
         if plan.network is not None:
             with rehearsal.misfits.blaming(plan.network.node):
                 output = _try_network(plan, plan.network, shape, batches["train"], cache)

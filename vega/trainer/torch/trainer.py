@@ -12,13 +12,15 @@ from torch import Tensor
 from vega.config.findings import Findings
 from vega.datasets.loaders import to_device
 from vega.networks.assembly import call
-from vega.networks.weights import snapshot_weights, write_tensors
+from vega.networks.weights import write_tensors
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.job import Finished, Role, as_metrics
 from vega.trainer.metrics import MetricSet
+from vega.trainer.pacing import Metered
 from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Recipe
+from vega.trainer.torch import dealing
 from vega.trainer.torch.batches import batch_length, compute_loss, split_batch
 from vega.trainer.torch.building import BuiltTrainer
 from vega.trainer.torch.device import to_channels_last
@@ -33,7 +35,7 @@ _VEGAS_MIXUP_ALPHA = 0.1
 class Trainer(BuiltTrainer):
     """Trains a torch module. Subclasses may override `build`, `_train_epoch` and `_valid_epoch`."""
 
-    _accumulating, _step_due = 1, True
+    _accumulating = 1
     _samples = 0  # trained in this job
 
     @classmethod
@@ -56,7 +58,7 @@ class Trainer(BuiltTrainer):
 
     def _train_batch(self, raw: Any, index: int, count: int) -> Any:
         """Return the loss."""
-        if self._context.job.on_the_clock:
+        if self._context.job.on_the_clock and self.world_size == 1:
             governor(self._context.cache).check()
         batch, group = self._step_method("make_batch")(raw), self._settings.grad_accumulation
         self._accumulating = min(group, count - index // group * group)
@@ -71,7 +73,7 @@ class Trainer(BuiltTrainer):
         if self._step_due:
             self._schedule.after_step()
         if self._plan.recipe.role is Role.SWEEP:
-            self._samples += batch_length(raw)
+            self._samples += batch_length(raw) * self.world_size
         return logs["loss"].detach() if isinstance(logs["loss"], Tensor) else logs["loss"]
 
     def train_step(self, batch: Any) -> dict[str, Any]:
@@ -114,29 +116,45 @@ class Trainer(BuiltTrainer):
         return self._score(self.valid_loader, self.valid_metrics, self._valid_batches, hooks=True)
 
     def _score(self, loader: Any, metrics: MetricSet, batches: int | None = None, hooks: bool = False) -> Metrics:
+        """The ranks take the batches in turn, and each one's metrics see all of them."""
         self.model.eval()
-        make_batch, valid_step = self._step_method("make_batch"), self._step_method("valid_step")
-        own_steps = any(map(self.callbacks.replacement, ("train_step", "valid_step")))  # so the loss may not apply
         metrics.reset()
+        own, turns = dealing.for_scoring(
+            loader.unmetered if isinstance(loader, Metered) else loader, batches, self._ranks
+        )
+        in_own_units = self._data.train.parts[0].source.in_own_units
         total: Any = 0.0
         items = 0
         with torch.no_grad():
-            for index, raw in enumerate(itertools.islice(loader, batches)):
-                batch = make_batch(raw)
-                if hooks:
-                    self.callbacks.fire("before_valid_step", index, {"valid_batch": batch})
-                logs = {"valid_batch": batch, **valid_step(batch)}
-                output, target = logs["valid_batch_output"], split_batch(batch)[1]
-                output = output.float() if self._amp and isinstance(output, Tensor) else output
-                metrics(*map(self._data.train.parts[0].source.in_own_units, (output, target)))
-                if not own_steps:
-                    weight = 1 if getattr(self.loss, "reduction", None) == "sum" else batch_length(batch)
-                    total = total + compute_loss(self.loss, output, target).double() * weight
-                    items += batch_length(batch)
-                if hooks:
-                    self.callbacks.fire("after_valid_step", index, logs)
+            for turn, raw in enumerate(itertools.islice(self._sampled(own, turns), turns)):
+                scored = self._score_batch(raw, turn * self.world_size + self.rank, hooks)
+                if self.world_size > 1:
+                    scored = to_device(scored, torch.device("cpu"))
+                    self._synchronize()
+                for output, target, loss, count in filter(None, self._ranks.gather(scored)):
+                    metrics(in_own_units(output), in_own_units(target))
+                    total, items = total + loss, items + count
         results = metrics.results
         return results | {"loss": float(total) / items} if items and "loss" not in results else results
+
+    def _score_batch(self, raw: Any, index: int, hooks: bool) -> tuple[Any, Any, Any, int] | None:
+        """Return output, target, summed loss, and the number of items in that sum."""
+        if raw is None:
+            if self._sharded:  # the others need this rank's shards
+                self._forward(split_batch(self._sample)[0])
+            return None
+        batch = self._step_method("make_batch")(raw)
+        if hooks:
+            self.callbacks.fire("before_valid_step", index, {"valid_batch": batch})
+        logs = {"valid_batch": batch, **self._step_method("valid_step")(batch)}
+        output, target = logs["valid_batch_output"], split_batch(batch)[1]
+        output = output.float() if self._amp and isinstance(output, Tensor) else output
+        if hooks:
+            self.callbacks.fire("after_valid_step", index, logs)
+        if any(map(self.callbacks.replacement, ("train_step", "valid_step"))):  # so the loss may not apply
+            return output, target, 0.0, 0
+        weight = 1 if getattr(self.loss, "reduction", None) == "sum" else batch_length(batch)
+        return output, target, compute_loss(self.loss, output, target).double() * weight, batch_length(batch)
 
     def _autocast(self) -> Any:
         return torch.autocast(self.device.type, self._amp, enabled=self._amp is not None)
@@ -157,22 +175,24 @@ class Trainer(BuiltTrainer):
         seed_globals(derive_seed(self.seed, "conclusion"))
         evaluator_adds = searching and plan.evaluator and (plan.evaluator_metrics or not settings.validates)
         if (evaluator_adds or not plan.trains) and self.valid_loader is not None:
-            loader = self._sampled(self.valid_loader, self._valid_batches)
-            performance |= self._score(loader, plan.new_metrics(searching), self._valid_batches)
+            performance |= self._score(self.valid_loader, plan.new_metrics(searching), self._valid_batches)
         if not searching:
             self._stopwatch.switch("data")
             loader = self._loader(self._data.test)
             self._stopwatch.switch("ending")
-            scores = self._score(self._sampled(loader, len(loader)), plan.new_metrics(with_evaluator=True))
+            scores = self._score(loader, plan.new_metrics(with_evaluator=True))
             performance |= {f"test_{name}": value for name, value in scores.items()}
         costs, notes = self._measure_costs()
         if (settings.save_checkpoint or not searching) and not self._paused:
-            write_tensors(Path(self.weights_file), snapshot_weights(self.model))
-            self._stopwatch.note_size("weights_bytes", Path(self.weights_file).stat().st_size)
+            weights = self._copy_weights()
+            if self.is_chief:
+                write_tensors(Path(self.weights_file), weights)
+                self._stopwatch.note_size("weights_bytes", Path(self.weights_file).stat().st_size)
         if self.device.type == "cuda":
             self._stopwatch.note_size("device_bytes", torch.cuda.max_memory_reserved(self.device))
         if self._samples:
             costs["samples_per_second"] = self._samples / self._stopwatch.seconds("train")
+            costs |= {"ranks": self.world_size} if plan.distribution else {}
         preprocessing = self._data.train.parts[0].source.preprocessing
         fitted_to = self._shape.to_json() | ({"preprocessing": preprocessing} if preprocessing else {})
         return Finished(performance | costs, fitted_to, notes, self._paused)

@@ -50,9 +50,14 @@ def workload_of(plan: "TorchPlan", cache: dict[str, Any]) -> Workload:
     if plan.network is not None and is_described(plan.network):
         size = describe_layers(plan.network, facts.shape)[1]
 
+    ranks = plan.distribution.size if plan.distribution else 1
+
     def batches_and_items(split: str, most: int | None) -> tuple[int, int]:
         loading = plan.data.splits[split].settings
-        items = epoch_items(facts.samples.get(split, 0), loading, training=split == "train")
+        if split == "train":
+            items = epoch_items(facts.samples[split], loading, True, ranks) // ranks
+        else:
+            items = -(-min(facts.samples.get(split, 0), (most or 10**12) * loading.batch_size) // ranks)
         items = min(items, (most or items) * loading.batch_size)
         return -(-items // loading.batch_size), items
 
@@ -64,12 +69,13 @@ def workload_of(plan: "TorchPlan", cache: dict[str, Any]) -> Workload:
     return Workload(
         epochs=settings.epochs if plan.trains else 0,
         folds=plan.folds,
+        ranks=ranks,
         train_batches=train[0],
         train_items=train[1],
         valid_batches=valid[0],
         valid_items=valid[1],
         valid_interval=settings.valid_interval if settings.validates else 0,
-        ending_items=facts.samples.get("test", 0) + valid[1] * scored_again,
+        ending_items=facts.samples.get("test", 0) // ranks + valid[1] * scored_again,
         layers=size.layers,
         parameters=size.parameters,
         macs=size.macs,

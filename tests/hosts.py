@@ -1,0 +1,111 @@
+"""Keeping engines off the network: a namespace with loopback alone, or test hosts that reach only each other."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+from helpers import ROOT, needs, wait_until
+
+HOROVOD, RAY = (importlib.util.find_spec(name) for name in ("horovod", "ray"))
+QUIET = ["env", "RAY_USAGE_STATS_ENABLED=0", "AWS_EC2_METADATA_DISABLED=true"]
+
+
+def needs_namespaces():
+    allowed = shutil.which("ip") and subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode == 0
+    needs(allowed, "iproute2, and the right to make network namespaces")
+
+
+def offline(*command):
+    needs_namespaces()
+    return ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *QUIET, *map(str, command)]
+
+
+class Host:
+    """Has its own network, mounts and processes. Ending its first process ends them all, as a power cut would."""
+
+    def __init__(self, address):
+        self.address = address
+        flags = ["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        self._outer = subprocess.Popen(
+            ["unshare", *flags, "sh", "-c", "echo; while :; do sleep 1; done"], stdout=subprocess.PIPE
+        )
+        self._outer.stdout.readline()
+        self.pid = psutil.Process(self._outer.pid).children()[0].pid
+        self.shell("ip link set lo up; mount -t tmpfs none /run; mount -t tmpfs none /dev/shm")
+
+    def command(self, *words, cwd="/"):
+        return [
+            "nsenter",
+            "-t",
+            str(self.pid),
+            "-n",
+            "-m",
+            "-u",
+            "-p",
+            *QUIET[:1],
+            "-C",
+            str(cwd),
+            *QUIET[1:],
+            *map(str, words),
+        ]
+
+    def shell(self, script, *arguments, text=None):
+        done = subprocess.run(
+            self.command("sh", "-ec", script, "sh", *arguments), input=text, text=True, capture_output=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def start(self, *words):
+        return subprocess.Popen(self.command(*words), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def hide(self, *folders):
+        """Give it empty folders of its own, but leave it the installed code."""
+        kept = dict(enumerate([ROOT, Path(sys.prefix), Path(sys.base_prefix)]))
+        for number, path in kept.items():
+            self.shell('mkdir "$2"; mount --rbind "$1" "$2"', path, f"/run/{number}")
+        for folder in folders:
+            self.shell('test ! -d "$1" || mount -t tmpfs none "$1"', folder)
+        for number, path in kept.items():
+            self.shell('mkdir -p "$1"; mount --rbind "$2" "$1"', path, f"/run/{number}")
+
+    def let_in(self, other):
+        """Run an ssh server that takes the other host's key."""
+        needs(Path("/usr/sbin/sshd").exists(), "openssh-server")
+        key = other.shell("ssh-keygen -qt ed25519 -N '' -f /run/key; cat /run/key.pub")
+        config = "IdentityFile /run/key\nUserKnownHostsFile /run/known_hosts\n"
+        other.shell("mount -t tmpfs none /etc/ssh; cat >/etc/ssh/ssh_config", text=config)
+        self.shell("mkdir /run/sshd; cat >/run/keys; ssh-keygen -qt ed25519 -N '' -f /run/host", text=key)
+        options = ["AuthorizedKeysFile=/run/keys", "StrictModes=no", "UsePAM=yes", "SetEnv=OMP_NUM_THREADS=1"]
+        self.start("/usr/sbin/sshd", "-D", "-f", "/dev/null", "-h", "/run/host", *(f"-o{option}" for option in options))
+        wait_until(lambda: ":22 " in self.shell("ss -ltn"))
+
+    def kill(self):
+        self._outer.kill()
+        self._outer.wait()
+        self._outer.stdout.close()
+
+
+@contextmanager
+def two_hosts():
+    """The first sees the test's folder, and the second shares no writable folder with it."""
+    needs_namespaces()
+    with ExitStack() as stack:
+        hosts = []
+        for number in (1, 2):
+            hosts.append(Host(f"10.77.0.{number}"))
+            stack.callback(hosts[-1].kill)
+        link = f"ip link add eth0 netns {hosts[0].pid} type veth peer name eth0 netns {hosts[1].pid}"
+        subprocess.run(["unshare", "-n", *link.split()], check=True)
+        names = "127.0.0.1 localhost\n10.77.0.1 host1\n10.77.0.2 host2\n"
+        for number, host in enumerate(hosts, start=1):
+            host.shell(
+                'ip address add "$1/24" dev eth0; ip link set eth0 up; hostname "$2"', host.address, f"host{number}"
+            )
+            host.shell("cat >/run/hosts; mount --bind /run/hosts /etc/hosts", text=names)
+        hosts[1].hide(Path.cwd(), "/tmp")
+        yield hosts

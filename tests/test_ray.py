@@ -1,0 +1,112 @@
+"""Searches on a real Ray cluster, which is kept off the network."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import BIN, TASK, X, digits, digits_search, needs, results, run, search, status, trials, wait_until, write
+from hosts import RAY, offline, two_hosts
+
+import vega
+
+pytestmark = pytest.mark.slow
+CODE = """
+import socket
+from helper import score
+
+@trainer
+def fit(trial):
+    state = trial.dir / "epochs"
+    assert trial.epochs.start == (int(state.read_text()) if state.exists() else 0)
+    for epoch in trial.epochs:
+        time.sleep(trial.config.trainer.pause)
+        state.write_text(str(epoch + 1))
+        print("epoch", epoch)
+        trial.report(epoch, loss=score(trial.hps["x"], epoch), host=socket.gethostname())
+"""
+
+
+@pytest.fixture(autouse=True)
+def _helper():
+    needs(RAY, "Ray")
+    Path("helper.py").write_text("def score(x, epoch):\n    return x**2 + 1 / (epoch + 1)")
+
+
+def code(pause):
+    return CODE.replace("trial.config.trainer.pause", str(pause))
+
+
+def launch(*flags):
+    return subprocess.run(
+        offline(BIN / "vega-run", "pipeline.yml", *flags), capture_output=True, text=True, timeout=240
+    )
+
+
+def test_a_local_cluster_gives_the_results_of_local_workers():
+    halving = search(9, epochs=9)
+    halving["search_algorithm"] |= {"type": "PBTHpo", "trials": 4, "policy": {"each_epochs": 1, "total_rungs": 3}}
+    nets = digits_search([{"key": "network.widths", "type": "INT", "range": [2, 9]}], max_train_steps=3)
+    slow = search(2, [X | {"type": "CATEGORY", "range": [0, 600]}], type="stall", timeout=3)
+    stall = "@trainer\ndef stall(trial):\n    time.sleep(trial.hps['x'])\n    return 1\n"
+    write(code(0) + stall, {"parallel_fully_train": True}, slow=slow, pbt=halving, nets=nets, train=digits())
+    run("local")
+    done = launch("-t", "t", "--set=general.cluster=local")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("of the Ray cluster") == 4
+    assert results() == results("tasks/local")
+    assert "epoch 2" in (TASK / "logs/pbt_worker_1.log").read_text()
+    assert vega.load_model(TASK).fc.weight.equal(vega.load_model("tasks/local").fc.weight)
+
+
+def test_impossible_requests_are_refused():
+    write(code(0), {"cluster": {"address": "127.0.0.1:7"}})
+    assert "cannot reach the Ray cluster at 127.0.0.1:7" in launch().stderr
+    done = launch("--set=general.cluster=local", "--set=general.worker.gpus=1")
+    assert (done.returncode, "asks for 1 CPU(s) and 1 GPU(s)" in done.stderr) == (2, True)
+
+
+def test_a_node_joins_and_is_killed_in_the_middle_of_a_trial():
+    write(code(0.5), {"cluster": "10.77.0.1:6379"}, hpo=search(12, epochs=6))
+    with two_hosts() as (first, second):
+        first.shell("mkdir /run/ray")
+        node = [
+            BIN / "ray",
+            "start",
+            "--block",
+            "--num-cpus=1",
+            "--object-store-memory=100000000",
+            "--disable-usage-stats",
+        ]
+        quick = [
+            "env",
+            "RAY_health_check_period_ms=500",
+            "RAY_health_check_timeout_ms=2000",
+            "RAY_health_check_failure_threshold=3",
+        ]
+        first.start(
+            *quick, *node, "--head", "--include-dashboard=false", "--node-ip-address=10.77.0.1", "--temp-dir=/run/ray"
+        )
+        wait_until(lambda: "raylet" in first.shell("ss -ltnp"), 60)
+        command = first.command(BIN / "vega-run", "pipeline.yml", "-t", "t", cwd=Path.cwd())
+        driver = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        wait_until(lambda: driver.poll() is not None or (TASK / "records.sqlite").exists(), 60)
+        second.start(*node, "--address=10.77.0.1:6379", "--node-ip-address=10.77.0.2")
+
+        def hosts_of(trial):
+            with vega.ReportServer(TASK) as reports:
+                return [epoch["host"] for epoch in reports.epochs("hpo", trial)]
+
+        def running_there():
+            assert driver.poll() is None, driver.stdout.read()
+            found = (trial["id"] for step in status()["steps"] for trial in step["trials"] if trial["epochs"] == 2)
+            return next((trial for trial in found if hosts_of(trial) == ["host2"] * 2), None)
+
+        lost = wait_until(running_there, 90)
+        second.kill()
+        shown = driver.communicate(timeout=150)[0]
+    assert driver.returncode == 0, shown
+    assert f"trial {lost}: its node failed" in shown
+    assert [(trial["id"], trial["status"], trial["epochs"]) for trial in trials()] == [
+        (n, "finished", 6) for n in range(1, 13)
+    ]
+    assert (hosts_of(lost)[:2], hosts_of(lost)[-1]) == (["host2"] * 2, "host1")

@@ -1,0 +1,1 @@
+"""Horovod: its shell launchers, its ranks, and building it."""

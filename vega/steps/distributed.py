@@ -1,0 +1,36 @@
+"""Filling in `trainer.distributed` from the step's type, `general` and the machine."""
+
+from vega.config.binding import typed
+from vega.config.general import GeneralSettings
+from vega.config.node import Node
+from vega.steps.placement import host_count
+from vega.trainer.distribution import written_distribution
+from vega.workers.ranks.copies import copy_launcher
+from vega.workers.resources import usable_cores, visible_gpus
+
+_MOST_CPU_RANKS = 4  # on one host, unless the file says
+
+
+def with_distribution(section: Node, general: GeneralSettings, launcher: str | None, final: bool) -> Node:
+    """Return the section with launcher and world size spelt out. A `final` training uses all copies of the command."""
+    trainer, copies = typed(section["trainer"]), copy_launcher()
+    written = written_distribution(trainer)
+    implied = launcher or general.devices_per_trainer > 1 or (copies and final)
+    if not written and (not implied or (written is False and not launcher)):
+        return section
+    given = written if isinstance(written, Node) else Node({}, trainer["distributed"].origin)
+    if not given.is_mapping:
+        return section
+    usual = launcher or ("horovod" if general.cluster.slaves and not given["mesh"].given and not copies else "torch")
+    filled: dict[str, object] = {"launcher": usual}
+    if not given["mesh"].given:
+        devices = len(visible_gpus() if general.device_category == "GPU" else []) or min(
+            usable_cores(), _MOST_CPU_RANKS
+        )
+        everywhere = devices * host_count(
+            given["launcher"].as_text.lower() if given["launcher"].given else usual, general
+        )
+        asked = general.devices_per_trainer
+        filled["world_size"] = asked if asked > 1 else copies.copy.size if copies else everywhere
+    whole = Node.of(filled, given.origin).with_entries({k: node for k, node in given.entries.items() if node.given})
+    return section.with_entries({"trainer": trainer.without("mesh").with_entries({"distributed": whole})})

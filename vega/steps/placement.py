@@ -1,0 +1,123 @@
+"""Where a step's trials run: on warm workers here, on groups of ranks, or on a Ray cluster. It is chosen only here."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from vega.config.findings import Findings
+from vega.config.general import GeneralSettings
+from vega.errors import InputError
+from vega.horovod.launcher import HorovodLauncher, is_managed
+from vega.report.progress import counted
+from vega.steps.work import Work
+from vega.trainer.distribution import Distribution, read_distribution
+from vega.trainer.job import Job
+from vega.trainer.recipe import Candidate, resolve
+from vega.workers import snapshot
+from vega.workers.executor import Executor
+from vega.workers.pool import LocalPool
+from vega.workers.ranks.copies import copy_launcher
+from vega.workers.ranks.executor import RankGroups
+from vega.workers.ranks.group import Launcher
+from vega.workers.ray import cluster
+from vega.workers.resources import Slot, describe_slots, share_machine, usable_cores, visible_gpus
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int  # trials at once
+    threads: int  # of each process
+    processes_here: int  # for each trial
+    description: str
+    open: Callable[[Work], AbstractContextManager[Executor]]
+
+
+def place(work: Work, trials: int | None) -> Placement:
+    general = work.context.general
+    if work.context.outlook.distributions:
+        return _on_ranks(work, trials)
+    if general.cluster.ray_address and (not work.role.inherits or work.workers != 1):
+        most = min(filter(None, (general.workers, trials)), default=None)
+        count = min(room := cluster.require_room(general), most or room)
+        description = f"{counted(count, 'worker')} of the Ray cluster, {counted(general.worker.cpus, 'thread')} each"
+        return Placement(count, general.worker.cpus, 0, description, partial(_open_ray, most))
+    slots = share_machine(work.workers, trials, general.device_category == "GPU")
+    return Placement(len(slots), slots[0].threads, 1, describe_slots(slots), partial(_open_pool, slots))
+
+
+def require_possible(how: Distribution, general: GeneralSettings) -> None:
+    """Raises InputError if these ranks cannot be had."""
+    if copies := copy_launcher():
+        if how.launcher != "torch" or how.size > copies.copy.size:
+            raise InputError(
+                f"{copies.copy.size} copies of the command give at most that many ranks, launched by 'torch'"
+            )
+        return
+    if how.launcher == "horovod":
+        HorovodLauncher(general).check()
+    hosts, gpus = host_count(how.launcher, general), _gpus(general)
+    if gpus and how.size > len(gpus) * hosts:
+        each = f" on each of {hosts} hosts" * (hosts > 1)
+        raise InputError(f"asks for {how.size} ranks, but there are {counted(len(gpus), 'GPU')}{each}")
+
+
+def host_count(launcher: str, general: GeneralSettings) -> int:
+    if launcher != "horovod":
+        return 1
+    given = os.environ.get("DLS_TASK_NUMBER", "")
+    return max(int(given), 1) if given.isdecimal() else len(general.cluster.hosts)
+
+
+def _gpus(general: GeneralSettings) -> list[str]:
+    return visible_gpus() if general.device_category == "GPU" else []
+
+
+def _on_ranks(work: Work, trials: int | None) -> Placement:
+    general, kinds = work.context.general, work.context.outlook.distributions
+    size, gpus = max(how.size for how in kinds), _gpus(general)
+    hosts = max(host_count(how.launcher, general) for how in kinds)
+    if hosts > 1 or copy_launcher() or (is_managed() and any(how.launcher == "horovod" for how in kinds)):
+        count = 1
+    else:
+        holds = max(1, (len(gpus) or usable_cores()) // size)
+        count = min(work.workers or holds, trials or holds, holds if gpus else 2**16)
+    # The same for every size of group, so that a sweep's scaling figures compare like with like.
+    threads = max(1, usable_cores() // (count * -(-size // hosts)))
+    slots = [Slot(threads, ",".join(gpus[n * size : (n + 1) * size]) or None) for n in range(count)]
+    up_to = "up to " * (len({how.size for how in kinds}) > 1)
+    ranks = f"{up_to}{counted(size, 'rank')} ({kinds[0].launcher})"
+    description = f"{counted(count, 'group')} of {ranks} on the {'GPU' if gpus else 'CPU'}"
+    return Placement(count, threads, -(-size // hosts), description, partial(_open_ranks, slots))
+
+
+@contextmanager
+def _open_pool(slots: list[Slot], work: Work) -> Iterator[Executor]:
+    setup = work.setup
+    assert setup.folder is not None
+    content = snapshot.packed(snapshot.take(setup, work.context.plugins))
+    with (
+        snapshot.written(setup.folder.temp / "snapshot.pkl", content) as path,
+        closing(LocalPool(setup, path, slots, work.context.spares)) as pool,
+    ):
+        yield pool
+
+
+def _open_ranks(slots: Sequence[Slot], work: Work) -> AbstractContextManager[Executor]:
+    def distribution(job: Job) -> Distribution:
+        recipe = resolve(work.section, Candidate.of(f"trial {job.trial}", job.hps, job.desc), work.role)
+        return read_distribution(recipe.section["trainer"], Findings()) or Distribution()
+
+    def launcher(how: Distribution) -> Launcher:
+        return copy_launcher() or (HorovodLauncher(work.context.general) if how.launcher == "horovod" else Launcher())
+
+    if work.context.spares:
+        work.context.spares.close()
+    return closing(RankGroups(snapshot.take(work.setup, work.context.plugins), list(slots), distribution, launcher))
+
+
+def _open_ray(most: int | None, work: Work) -> AbstractContextManager[Executor]:
+    from vega.workers.ray.executor import RayExecutor
+
+    return closing(RayExecutor(snapshot.take(work.setup, work.context.plugins), most, work.context.progress.warning))

@@ -1,0 +1,79 @@
+"""`trainer.distributed`: how one trial is spread over several ranks."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from vega.config.binding import build, typed
+from vega.config.findings import Findings
+from vega.config.node import Node
+from vega.config.scalars import parse_scalar
+from vega.config.values import Count, Positive
+from vega.errors import SettingError
+
+Launcher = Literal["torch", "horovod"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distribution:
+    launcher: Launcher = "torch"
+    world_size: Annotated[int, Field(ge=1, le=2**16)] | None = None
+    mesh: str | dict[str, Count] | list[Count] | None = None
+    scale_batch_size: bool = True  # else the ranks divide `batch_size` among them
+    scale_epochs: bool = False
+    scale_lr: Literal["none", "sqrt", "linear"] = "none"
+    timeout: Positive = 60.0  # that ranks wait for one which has stopped answering
+
+    def __post_init__(self) -> None:
+        if self.mesh is None:
+            return
+        if self.world_size not in (None, product := math.prod(self.axes)):
+            raise SettingError("mesh", f"multiplies to {product}, but the world size is {self.world_size}")
+        if self.shards > 1 and self.launcher != "torch":
+            raise SettingError("mesh", "shards parameters, which only the launcher 'torch' can")
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        """How often the model is replicated, and into how many shards each replica is cut."""
+        mesh = self.mesh
+        if isinstance(mesh, str):
+            parts = [
+                re.fullmatch(r"\s*(?:\w+\s*:)?\s*([1-9]\d{0,4})\s*", p)
+                for p in re.split(r"[;,]|(?<=\d)x(?=\d)", mesh.strip(" ;"))
+            ]
+            mesh = [int(part[1]) for part in parts if part] if all(parts) else []
+        sizes = [self.world_size or 1] if mesh is None else list(mesh.values() if isinstance(mesh, dict) else mesh)
+        if not 1 <= len(sizes) <= 2:
+            raise SettingError("mesh", 'takes one or two axes, as in "b1:2;b2:2" or {replicas: 2, shards: 2}')
+        return sizes[0], math.prod(sizes[1:])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.axes)
+
+    @property
+    def shards(self) -> int:
+        return self.axes[1]
+
+    @property
+    def lr_factor(self) -> float:
+        return float(self.size ** {"none": 0, "sqrt": 0.5, "linear": 1}[self.scale_lr])
+
+
+def written_distribution(trainer: Node) -> Node | bool | None:
+    """Return the section, true for one that is only switched on, false if it is off, and None if nothing is said."""
+    trainer = typed(trainer)
+    node = trainer["distributed"]
+    value = parse_scalar(node.value) if isinstance(node.value, str) else node.value
+    node = Node({"launcher": node}, node.origin) if isinstance(value, str) else node
+    if trainer["mesh"].given and value is not False:
+        return Node({**node.entries, "mesh": trainer["mesh"]}, node.origin)
+    return value if value is None or isinstance(value, bool) else node
+
+
+def read_distribution(trainer: Node, findings: Findings) -> Distribution | None:
+    written = written_distribution(trainer)
+    return build(Distribution, Node() if written is True else written, findings) if written else None

@@ -1,0 +1,192 @@
+"""Where torchrun, Slurm or a platform starts the command once for each device, the copies form one run.
+
+Copy 0 is the driver. Each other copy starts a rank whenever the driver posts a snapshot in the store that they share.
+"""
+
+import itertools
+import os
+import re
+import select
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from vega.errors import InputError, RunFailed, VegaError
+from vega.workers import snapshot
+from vega.workers.ranks.faults import Fault
+from vega.workers.ranks.group import Command, Followed, Launcher, torch_rank
+from vega.workers.ranks.rank import Meeting
+from vega.workers.resources import Slot, usable_cores
+
+_MEETING_SECONDS = 300
+_POLL_SECONDS = 0.2
+_PARTING_SECONDS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    host: str
+    port: int
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return dict(os.environ) | Slot(max(1, usable_cores() // self.local_size)).environment()
+
+
+def this_copy() -> Copy | None:
+    """Return None if this command was started only once, or is told to mind its own business."""
+    given = os.environ
+    by_torch = "RANK" in given and "WORLD_SIZE" in given
+    names = (
+        ("RANK", "WORLD_SIZE", "LOCAL_RANK") if by_torch else ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+    )
+    if given.get("VEGA_ALONE") or not all(name in given for name in names[:2]):
+        return None
+    try:
+        rank, size = int(given[names[0]]), int(given[names[1]])
+        port = int(given.get("MASTER_PORT") or 20_000 + int(given.get("SLURM_JOB_ID", 9500)) % 10_000)
+        local_rank, here = (
+            int(given.get(names[2], 0)),
+            given.get("LOCAL_WORLD_SIZE" if by_torch else "SLURM_STEP_TASKS_PER_NODE"),
+        )
+        local_size = int(re.split(r"[(,]", here or "1")[0])
+    except ValueError as error:
+        raise InputError(f"cannot read {', '.join(names)} and MASTER_PORT from the environment: {error}") from error
+    if size <= 1:
+        return None
+    # The first of Slurm's `gpu[03-05,09],other`.
+    host = (
+        given.get("MASTER_ADDR")
+        or re.sub(r"\[(\w+)[^\]]*\]", r"\1", given.get("SLURM_STEP_NODELIST", "")).split(",")[0]
+    )
+    if not host or not 0 <= rank < size:
+        raise InputError(f"this is copy {rank} of {size} ({names[0]}), which needs a rank below that, and MASTER_ADDR")
+    return Copy(rank=rank, size=size, local_rank=local_rank, local_size=local_size, host=host, port=port)
+
+
+class CopyLauncher(Launcher):
+    """The driver's side."""
+
+    def __init__(self, copy: Copy) -> None:
+        self.copy, self._store, self._numbers, self._number, self._heard = (
+            copy,
+            _open_store(copy),
+            itertools.count(),
+            -1,
+            0,
+        )
+
+    def meeting(self, planned: Meeting) -> Meeting:
+        self._number, self._heard = next(self._numbers), 0
+        return replace(planned, store=(self.copy.host, self.copy.port, f"{_prefix()}/ranks/{self._number}"))
+
+    def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
+        self._store.set(f"faults/{self._number}", "")
+        self._store.set(f"start/{self._number}", path.read_bytes())
+        return [torch_rank(0, self.copy.local_rank, meeting.size, path, self.copy.environment)]
+
+    def faults_elsewhere(self) -> list[Fault]:
+        told = self._store.get(f"faults/{self._number}").decode()
+        news, self._heard = told[self._heard :], len(told)
+        return list(filter(None, map(Fault.in_line, news.splitlines())))
+
+    def stop_elsewhere(self) -> None:
+        self._store.set(f"stop/{self._number}", "")
+
+    def dismiss(self, status: int) -> None:
+        with suppress(RuntimeError):
+            self._store.set("exit", str(status))
+            deadline = time.monotonic() + _PARTING_SECONDS
+            while self._store.add("gone", 0) < self.copy.size - 1 and time.monotonic() < deadline:
+                time.sleep(0.05)
+
+
+_leading: ContextVar[CopyLauncher | None] = ContextVar("vega_copies", default=None)
+copy_launcher = _leading.get
+
+
+@contextmanager
+def leading_the_copies() -> Iterator[None]:
+    """In any copy but the first this never enters its block: it serves the driver, and then exits."""
+    if (copy := this_copy()) is None:
+        yield
+        return
+    if copy.rank:
+        sys.exit(_follow(copy))
+    launcher = CopyLauncher(copy)
+    token, status = _leading.set(launcher), 1
+    try:
+        yield
+        status = 0
+    except VegaError as error:
+        status = error.exit_status
+        raise
+    finally:
+        _leading.reset(token)
+        launcher.dismiss(status)
+
+
+def _follow(copy: Copy) -> int:
+    store = _open_store(copy)
+    try:
+        for number in itertools.count():
+            while not store.check([f"start/{number}"]):
+                if store.check(["exit"]):
+                    status = int(store.get("exit"))
+                    store.add("gone", 1)
+                    time.sleep(_PARTING_SECONDS / 3 * bool(status))  # or the driver may be ended before it has said why
+                    return status
+                time.sleep(_POLL_SECONDS)
+            content = store.get(f"start/{number}")
+            if copy.rank < snapshot.unpacked(content).meeting.size:
+                _run_rank(copy, store, number, content)
+    except RuntimeError as error:
+        raise RunFailed(f"copy {copy.rank} has lost the driver at {copy.host}:{copy.port}") from error
+    raise AssertionError
+
+
+def _run_rank(copy: Copy, store: Any, number: int, content: bytes) -> None:
+    with tempfile.TemporaryDirectory() as folder, snapshot.written(Path(folder, "snapshot.pkl"), content) as path:
+        size = snapshot.unpacked(content).meeting.size
+        process = Followed(torch_rank(copy.rank, copy.local_rank, size, path, copy.environment))
+        try:
+            while not process.has_ended and not store.check([f"stop/{number}"]):
+                if select.select([process], [], [], _POLL_SECONDS)[0]:
+                    for fault in process.read(sys.stdout.write):
+                        store.append(f"faults/{number}", fault.line)
+        except KeyboardInterrupt:
+            with suppress(RuntimeError):
+                store.append(f"faults/{number}", Fault(copy.rank, "raised", "its copy of the command was ended").line)
+            raise
+        finally:
+            process.end()
+
+
+def _prefix() -> str:
+    return f"vega/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+
+
+def _open_store(copy: Copy) -> Any:
+    from torch import distributed
+
+    serves = copy.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"  # else torchrun does
+    try:
+        patience = timedelta(seconds=float(os.environ.get("VEGA_MEETING_SECONDS", _MEETING_SECONDS)))
+        store = distributed.TCPStore(copy.host, copy.port, is_master=serves, timeout=patience, wait_for_workers=False)
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"copy {copy.rank} of {copy.size} cannot meet the others at {copy.host}:{copy.port}: {cause}"
+        ) from error
+    return distributed.PrefixStore(_prefix(), store)

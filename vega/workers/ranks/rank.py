@@ -1,0 +1,119 @@
+"""The life of a rank, whatever launched it. Rank 0 speaks to the driver, and the others follow it."""
+
+import faulthandler
+import os
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Client
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vega.errors import describe_with_place
+from vega.seeding import seed_torch_on_import
+from vega.storage.files import remove
+from vega.storage.layout import TaskFolder
+from vega.trainer.collectives import Collectives, Value
+from vega.trainer.job import EpochEnded, Failed, Halted, Job, Message, StepSetup
+from vega.trainer.loop import CHECKPOINT_NAME
+from vega.workers import snapshot
+from vega.workers.ranks.faults import Fault, Watchdog
+from vega.workers.runner import JobRunner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meeting:
+    socket: str  # the driver's, in a folder that only its owner can enter
+    size: int
+    patience: float
+    use_gpus: bool
+    threads: int | None = None  # else a host's cores are shared among its ranks
+    store: tuple[str, int, str] | None = None  # host, port and prefix of a torch store; else a file beside the socket
+
+
+class _Watched(Collectives):
+    def __init__(self, ranks: Collectives, watchdog: Watchdog) -> None:
+        self._ranks, self._watchdog, self.rank, self.size = ranks, watchdog, ranks.rank, ranks.size
+
+    def gather(self, value: Value) -> list[Value]:
+        with self._watchdog.waiting():
+            gathered = self._ranks.gather(value)
+        self._watchdog.stepping = True
+        return gathered
+
+    def agree(self, value: Value) -> Value:
+        with self._watchdog.waiting():
+            return self._ranks.agree(value)
+
+    def broadcast(self, tensor: Any) -> None:
+        with self._watchdog.waiting():
+            self._ranks.broadcast(tensor)
+
+    def add_up(self, tensor: Any) -> Callable[[], object]:
+        started = self._ranks.add_up(tensor)
+
+        def wait() -> None:
+            with self._watchdog.waiting():
+                started()
+            self._watchdog.stepping = True
+
+        return wait
+
+
+def serve(path: Path, rank: int, join: Callable[[Meeting], Collectives]) -> NoReturn:
+    born, watchdog = time.monotonic(), Watchdog()
+    watchdog.rank = rank
+    seed_torch_on_import()
+    faulthandler.enable()
+    try:
+        taken = snapshot.read(path)
+        setup = snapshot.start_from(taken, as_rank=True)
+        ranks = _Watched(join(taken.meeting), watchdog)
+        with tempfile.TemporaryDirectory(prefix="vega-rank-") as scratch:
+            own = replace(setup, folder=TaskFolder(Path(scratch))) if rank else setup
+            fault = _take_jobs(own, taken.meeting, ranks, watchdog, born)
+    except (Exception, SystemExit) as error:
+        fault = Fault(rank, "raised", describe_with_place(error), traceback.format_exc())
+        watchdog.tell(fault)
+    os._exit(int(fault is not None))  # an engine's own shutdown may wait for ranks that have gone
+
+
+def _take_jobs(
+    setup: StepSetup, meeting: Meeting, ranks: Collectives, watchdog: Watchdog, born: float | None
+) -> Fault | None:
+    assert setup.folder is not None
+    driver = None if ranks.rank else Client(meeting.socket, "AF_UNIX")
+    runner = JobRunner(setup, ranks=ranks)
+
+    def send(message: Message) -> bool:
+        if driver:
+            driver.send(message)
+        return isinstance(message, EpochEnded) and bool(ranks.agree(driver and driver.recv()))
+
+    while True:
+        job: Job | None = None
+        watchdog.patience = None
+        with suppress(EOFError, ConnectionError):
+            job = driver.recv() if driver else None
+        checkpoint = setup.folder.trial(setup.name, job.trial) / CHECKPOINT_NAME if job else None
+        job, state = ranks.agree((job, checkpoint.read_bytes() if checkpoint and checkpoint.exists() else None))
+        if job is None:
+            return None
+        if ranks.rank:  # its host may share no folder with the driver's
+            remove(setup.folder.workers)
+            (folder := setup.folder.trial(setup.name, job.trial)).mkdir(parents=True)
+            if state:
+                (folder / CHECKPOINT_NAME).write_bytes(state)
+        if job.allowance and born:
+            job = replace(job, allowance=job.allowance.less(time.monotonic() - born))
+        watchdog.patience, watchdog.stepping, born, state = meeting.patience, False, None, None
+        ending = runner.run(job, send)
+        if isinstance(ending, Failed | Halted):
+            kind: Any = "raised" if isinstance(ending, Failed) else "halted"
+            watchdog.tell(fault := Fault(ranks.rank, kind, str(ending.error), getattr(ending, "traceback", None)))
+            return fault
+        ranks.gather(None)  # a trial has succeeded only if every rank has
+        send(ending)

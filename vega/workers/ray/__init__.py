@@ -1,0 +1,1 @@
+"""Running jobs on a Ray cluster, whose nodes need share no folder."""

@@ -1,0 +1,110 @@
+"""What runs on a node: an actor that keeps one ordinary worker, in a task folder of its own."""
+
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vega.storage.files import remove
+from vega.storage.layout import TaskFolder
+from vega.trainer.job import Failed, Job, Message, Started
+from vega.workers import snapshot
+from vega.workers.process import GRACE_SECONDS, Worker, ending_of
+from vega.workers.ray.files import Changes, Mirror
+from vega.workers.resources import Slot
+
+_BRIEF_SECONDS = 0.05  # a job this short is reported in one answer
+_QUIET_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A job with its files."""
+
+    job: Job
+    folder: Changes
+    weights: tuple[str, bytes] | None
+
+
+@dataclass(frozen=True)
+class Report:
+    messages: list[Message]
+    folder: Changes
+    printed: bytes
+
+
+class NodeWorker:
+    def __init__(self, content: bytes, files: dict[str, bytes], threads: int) -> None:
+        """`files` are those that the step names and that only the driver has, by their paths there."""
+        self._task = TaskFolder(Path(tempfile.mkdtemp(prefix="vega-node-")))
+        self._task.logs.mkdir()
+        taken, moved = snapshot.unpacked(content), {}
+        for number, (path, data) in enumerate(files.items()):
+            moved[path] = str(self._task.root / f"{number}{Path(path).suffix}")
+            Path(moved[path]).write_bytes(data)
+        section = taken.setup.section.map_text(lambda text: moved.get(text, text))
+        self._step, self._path = taken.setup.name, self._task.root / "snapshot.pkl"
+        self._path.write_bytes(
+            snapshot.packed(replace(taken, setup=replace(taken.setup, folder=self._task, section=section)))
+        )
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        self._slot = Slot(threads)
+        self._worker: Worker | None = Worker(self._slot, self._path, self._task.logs / "workers.log")
+
+    def ready(self) -> bool:
+        return True
+
+    def start(self, parcel: Parcel) -> Report:
+        job = parcel.job
+        remove(self._task.workers)
+        folder, self._log = self._task.trial(self._step, job.trial), self._task.trial_log(self._step, job.trial)
+        remove(self._log)
+        parcel.folder.apply(folder)
+        self._mirror, self._printed = Mirror(folder), 0
+        self._mirror.mark_sent()
+        if parcel.weights:
+            job = replace(job, weights=self._task.root / f"weights{parcel.weights[0]}")
+            (self._task.root / f"weights{parcel.weights[0]}").write_bytes(parcel.weights[1])
+        self._worker = self._worker or Worker(self._slot, self._path, self._task.logs / "workers.log")
+        return self.go_on(job)
+
+    def go_on(self, answer: object = None) -> Report:
+        """Pass on any answer, and return once the worker waits for another, has ended its job, or has been quiet."""
+        worker, messages = self._worker, list[Message]()
+        assert worker is not None
+        try:
+            if answer is not None:
+                worker.channel.send(answer)
+            while all(isinstance(message, Started) for message in messages):
+                if not worker.channel.poll(_BRIEF_SECONDS if messages else _QUIET_SECONDS):
+                    if worker.keeper.poll() is not None:
+                        raise EOFError
+                    return Report(messages, Changes(), self._read_log())  # it may be writing its files
+                messages.append(worker.channel.recv())
+        except (EOFError, OSError):
+            self._worker = None
+            messages.append(
+                ending_of(worker.end(GRACE_SECONDS), "the worker", [self._log, self._task.logs / "workers.log"])
+            )
+        if isinstance(messages[-1], Failed) and "CUDA error" in messages[-1].error:  # it would fail every later trial
+            self.stop()
+        return Report(messages, self._mirror.changes(), self._read_log())
+
+    def stop(self) -> None:
+        """End the worker, whatever it is doing."""
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.end()
+
+    def close(self) -> None:
+        self.stop()
+        shutil.rmtree(self._task.root, ignore_errors=True)
+
+    def _read_log(self) -> bytes:
+        with suppress(OSError), self._log.open("rb") as file:
+            file.seek(self._printed)
+            self._printed += len(printed := file.read())
+            return printed
+        return b""
