@@ -83,6 +83,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="those whose name holds this")
     options, flags = parser.parse_known_args()
+    if not any(options.only in name for name in PIPELINES):
+        parser.error(f"the pipelines are: {'; '.join(PIPELINES)}")
     print(machine())
     rows = []
     for name, config in PIPELINES.items():

@@ -101,7 +101,7 @@ PIPELINES = {
     ),
     "a ResNet trained": pipeline(
         1,
-        train=train(epochs=6, max_train_steps=90)
+        train=train(epochs=4, max_train_steps=90)
         | {"model": {"model_desc": {"type": "ResNet", "depth": 20, "base_channel": 16, "stages": 3}}},
     ),
     "a function, 2 workers": pipeline(

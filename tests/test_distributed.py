@@ -28,7 +28,10 @@ from hosts import HOROVOD, offline, two_hosts
 
 import vega
 from vega.datasets.loaders import make_loader
+from vega.trainer.collectives import Collectives
 from vega.trainer.distribution import Distribution
+from vega.trainer.torch.dealing import for_training
+from vega.trainer.torch.parallel import GradientAverager
 from vega.workers.ranks.copies import this_copy
 from vega.workers.ranks.faults import Fault, first_cause
 
@@ -36,13 +39,14 @@ slow = pytest.mark.slow
 NET = {"type": "SimpleCnn", "blocks": 0}  # without batch norm
 SGD = {"type": "SGD", "params": {"lr": 0.05, "momentum": 0.9, "weight_decay": 1e-3}}
 CODE = """
-import torch
+import psutil
 
 @ClassFactory.register(ClassType.CALLBACK)
 class Mischief(vega.Callback):
     def before_train(self, logs):
         if Path("tasks").is_dir():
             log("ranks", self.trainer.rank, os.getpid(), os.environ.get("PREPARED"))
+            log("listening", *(own.laddr.ip for own in psutil.net_connections() if own.status == "LISTEN"))
 
     def before_train_step(self, index, logs):
         plan = json.loads(os.environ.get("MISCHIEF", "{}"))
@@ -96,6 +100,7 @@ def test_two_torch_ranks_equal_one_process_with_the_doubled_batch():
     write(CODE, train=training(2, distributed={"world_size": 2}, grad_accumulation=2))
     succeeded(launch(VEGA_INIT_ENV="import os; os.environ['PREPARED'] = 'yes'"))
     assert sorted(line.split()[::2] for line in lines("ranks")) == [["0", "yes"], ["1", "yes"]]
+    assert set(Path("listening").read_text().split()) == {"127.0.0.1"}
     assert_equals_one_process(grad_accumulation=2)
 
 
@@ -300,3 +305,27 @@ def test_slurms_node_list_names_the_driver(monkeypatch):
     assert (this_copy().host, this_copy().rank, this_copy().local_size) == ("gpu03", 5, 4)
     monkeypatch.setenv("VEGA_ALONE", "1")
     assert this_copy() is None
+
+
+def test_a_users_shuffled_loader_is_partitioned_though_ranks_have_their_own_generators():
+    seen = []
+    for rank in (0, 1):
+        ranks = Collectives()
+        ranks.rank, ranks.size = rank, 2
+        torch.manual_seed(rank)
+        seen += [
+            n
+            for batch in for_training(torch.utils.data.DataLoader(range(40), 5, True), ranks, 0)
+            for n in batch.tolist()
+        ]
+    assert sorted(seen) == list(range(40))
+
+
+def test_a_parameter_that_is_unfrozen_later_is_averaged_too():
+    ranks, model = Collectives(), torch.nn.Linear(1, 1)
+    ranks.size, model.weight.requires_grad = 2, False  # the other rank adds nothing, so a mean is half
+    averager = GradientAverager(model, ranks, lambda: True)
+    model.weight.requires_grad = True
+    averager.follow(model)
+    model(torch.ones(1)).backward()
+    assert (model.weight.grad.item(), model.bias.grad.item()) == (0.5, 0.5)

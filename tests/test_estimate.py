@@ -111,15 +111,19 @@ def test_a_users_algorithm_runs_on_the_simulated_clock():
 @ClassFactory.register(ClassType.SEARCH_ALGORITHM)
 class Forty(vega.SearchAlgorithm):
     given = 0
+    asked = False
     is_completed = property(lambda self: self.given == 40)
-    def search(self):
+    def update(self, record):
         self.given += 1
-        return self.given, self.search_space.sample()
+    def search(self):
+        self.asked, first = True, not self.asked
+        return None if first else (self.given + 1, self.search_space.sample())
 """
     write(SLEEPY + code, hpo=search(None, algorithm="Forty", epochs=3))
     assert estimate().steps[0].trials == 40
 
 
+@pytest.mark.slow
 def test_step_threes_error_is_met_in_its_first_backward_pass():
     code = """
 import torch
@@ -144,6 +148,7 @@ def test_the_parts_are_timed_apart_and_shortages_are_named(monkeypatch):
     assert [warning.partition(":")[0] for warning in found.warnings] == ["memory will not do", "the disk will not do"]
 
 
+@pytest.mark.slow
 def test_a_budgets_plan_can_be_seen_beforehand():
     write(SLEEPY, hpo=search(None, [X], epochs=10), final=train(epochs=10_000))
     found = estimate(budget="5m")

@@ -37,6 +37,7 @@ def test_function():
     assert trials(1)[status()["steps"][1]["best"][0] - 1]["hps"] == {"lr": 0.1}
 
 
+@pytest.mark.slow
 def test_plugins_of_every_kind_work_in_workers():
     run_example("plugins/pipeline.yml", "--workers=2")
     assert trials(1)[0]["performance"]["test_accuracy"] > 0.9

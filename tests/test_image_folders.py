@@ -72,7 +72,7 @@ def test_stray_files_change_nothing_and_a_network_learns():
     ("kind", "folders", "sizes"),
     [
         ("ClassificationDataset", {"Train": 20, "valid": 3, "TEST": 4}, (60, 9, 12)),
-        ("ClassificationDataset", {"train": 20, "test": 4}, (54, 6, 12)),
+        ("ClassificationDataset", {"seg_train": 20, "seg_test": 4}, (54, 6, 12)),
         ("ClassificationDataset", {"train": 20, "val": 3}, (48, 9, 12)),
         ("Imagenet", {"train": 20, "val": 3}, (54, 6, 9)),
     ],
@@ -139,6 +139,7 @@ def test_resized_crops_and_colour_jitter():
     assert [ColorJitter(hue=(turn, turn))(red, draws).argmax() for turn in (0, 1 / 3, -1 / 3)] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_init_writes_a_pipeline_that_runs_as_it_is():
     write_images("my data")
     assert "60 images in 3 classes" in command("vega", "init", "my data").stdout

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, results, run, step_problems, trials, vega_run, write
+from helpers import TINY, problems, results, run, step_problems, trials, vega_run, write
 
 import vega
 
@@ -59,6 +59,9 @@ def test_it_is_forecast_and_keeps_a_budget():
 
 
 def test_mistakes():
+    own = {"dataset": {"type": "Digits"}, "model": {"model_desc": TINY, "freeze": True}}
+    write(CODE, both=step(parity=own))
+    assert "must be as in the first task" in problems()[0]
     assert "no section 'parity'; did you mean 'party'" in step_problems(
         {k: v for k, v in step().items() if k != "parity"} | {"party": {}}
     )

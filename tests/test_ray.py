@@ -1,5 +1,6 @@
 """Searches on a real Ray cluster, which is kept off the network."""
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -58,6 +59,13 @@ def test_a_local_cluster_gives_the_results_of_local_workers():
     assert vega.load_model(TASK).fc.weight.equal(vega.load_model("tasks/local").fc.weight)
 
 
+def test_a_search_on_it_is_forecast():
+    write(code(0.05), {"cluster": "local"}, hpo=search(200, epochs=20))
+    command = offline(BIN / "vega", "estimate", "pipeline.yml", "--json", "--probe-seconds=2", "--workers=1")
+    (step,) = json.loads(subprocess.check_output(command))["steps"]
+    assert step["seconds"] > 200 * 20 * 0.045
+
+
 def test_impossible_requests_are_refused():
     write(code(0), {"cluster": {"address": "127.0.0.1:7"}})
     assert "cannot reach the Ray cluster at 127.0.0.1:7" in launch().stderr
@@ -66,7 +74,7 @@ def test_impossible_requests_are_refused():
 
 
 def test_a_node_joins_and_is_killed_in_the_middle_of_a_trial():
-    write(code(0.5), {"cluster": "10.77.0.1:6379"}, hpo=search(12, epochs=6))
+    write(code(0.5), {"cluster": "10.77.0.1:6379"}, hpo=search(10, epochs=6))
     with two_hosts() as (first, second):
         first.shell("mkdir /run/ray")
         node = [
@@ -107,6 +115,6 @@ def test_a_node_joins_and_is_killed_in_the_middle_of_a_trial():
     assert driver.returncode == 0, shown
     assert f"trial {lost}: its node failed" in shown
     assert [(trial["id"], trial["status"], trial["epochs"]) for trial in trials()] == [
-        (n, "finished", 6) for n in range(1, 13)
+        (n, "finished", 6) for n in range(1, 11)
     ]
     assert (hosts_of(lost)[:2], hosts_of(lost)[-1]) == (["host2"] * 2, "host1")

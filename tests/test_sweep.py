@@ -101,6 +101,13 @@ def test_families_with_their_own_data_and_a_later_step():
         ({"matrix": {"network.widths": []}}, "at least one value"),
         ({"matrix": {"trianer.epochs": [1]}}, "did you mean 'trainer'"),
         ({"matrix": {"trainer.epoch": [1]}}, "did you mean 'epochs'"),
+        (
+            {
+                "matrix": {"trainer.epochs": [1]},
+                "settings": {"when": {"trainer.epochs": 1}, "set": {"trainer.epochs": 2}},
+            },
+            "is an axis",
+        ),
         ({"matrix": {"lr": [1]}}, "nothing reads 'lr'"),
         ({"matrix": {"network.type": ["ConvNet", "regnet_x_2000mf"]}}, "did you mean 'regnet_x_200mf'"),
         ({"matrix": {"network.block": ["plain"]}, "exclude": [{"network.block": "plane"}]}, "did you mean 'plain'"),

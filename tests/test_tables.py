@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 from pathlib import Path
 
@@ -58,6 +59,12 @@ VARIANTS = {
     "title": "Sales, all shops\n\n" + text(),
     "padded title": "Sales;;;;;\n;;;;;\n" + text(";"),
     "sep line": "sep=;\n" + text(";"),
+    "two files joined": text(table=rows()[:90]) + text(table=rows()[:1] + rows()[90:]),
+    "spaces before quotes": text(", ", lambda value: f'"{value}"'),
+    "gaps and currency": text(
+        ";", lambda value: f"₹{value:,}".replace(",", " ") if isinstance(value, float) else value
+    ),
+    "pandas' index": "".join(f"{n or 'Unnamed: 0'},{line}\n" for n, line in enumerate(text().splitlines())),
     "empty rows": text().replace("big\n", "big\n\n,,,,,\n"),
     "spaces": text(", "),
     "letter case": text().replace("kind", "KIND").replace("Bonn", "BONN", 9).replace("small", "Small", 5),
@@ -96,11 +103,16 @@ def changed(row, column, value):
         (text().encode("cp1252"), {}, "t.csv:2: byte 0xc5"),
         ("a;kind\n1,234;x\n2,345;y\n", {}, "t.csv:2: '1,234' in column 'a' can be read in two ways"),
         ("a,kind\n01/02/2024,x\n03/04/2024,y\n", {}, "may begin with the day or the month"),
+        (changed(9, 5, ['"big']), {}, "is a quote left open"),
+        (changed(9, 2, ["unknown"]), {}, "t.csv:12: 'unknown' in column 'day' is not a date"),
+        (text(table=[*rows(), ["", "", "", "", sum(row[4] for row in rows()[1:]), "big"]]), {}, "the column's total"),
+        ("a,kind\n1.5 kg,x\n2 kg,y\n", {}, "'1.5 kg' in column 'a' is not a number"),
+        ("a,kind\n01/02/90,x\n03/04/00,y\n", {"date_format": "%d/%m/%Y"}, "write %y"),
         ("a,kind\n", {}, "no rows"),
         ("", {}, "no row of column names"),
         (b"PK\x03\x04", {}, "save the sheet as CSV"),
     ],
-    ids=range(13),
+    ids=itertools.count(),
 )
 def test_bad_tables_are_named_with_line_and_cause(content, settings, message):
     assert message in problem(content, **settings)
@@ -108,7 +120,7 @@ def test_bad_tables_are_named_with_line_and_cause(content, settings, message):
 
 def test_options_settle_what_is_ambiguous():
     assert read(text().encode("cp1252"), encoding="cp1252") == read(text())
-    assert read(changed(8, 0, ["-999"]), missing=[-999]) == read(text())
+    assert read(changed(8, 0, ["-999.0"]), missing=[-999]) == read(text())
     body = "".join(f"{n},234;{1 + n % 9:02}/02/2024;{n % 2}\n" for n in range(1, 30))
     read("a;d;kind\n" + body, decimal=",", date_format="%d/%m/%Y")
     numeric = (
@@ -116,6 +128,16 @@ def test_options_settle_what_is_ambiguous():
     )
     assert numeric["a"]["mean"] < 30
     assert numeric["d"]["std"] < 5
+
+
+def test_another_columns_commas_and_leading_zeros_and_signs_as_classes():
+    read("a,b,zip,kind\n" + "".join(f'1.{n:03},"0,{n}",0210{n % 2},{"+-"[n % 2]}\n' for n in range(40)), ignore="b")
+    found = open_data(TABLE | {"ignore": "b"}).train.parts[0].source.preprocessing
+    assert (found["numeric"]["a"]["mean"] < 2, list(found["categorical"]), found["classes"]) == (
+        True,
+        ["zip"],
+        ["+", "-"],
+    )
 
 
 def test_statistics_come_from_the_training_rows_alone():
@@ -177,6 +199,7 @@ def test_classification_metrics_and_a_test_file_of_its_own():
     assert found["log_loss"] == pytest.approx(found["loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_init_then_run_then_load_with_the_statistics():
     table = [[number or "id", *row[:4], row[5], row[4]] for number, row in enumerate(rows())]
     Path("t.csv").write_text("A title\n" + text(";", lambda value: str(german(value)), table))

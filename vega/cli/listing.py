@@ -4,7 +4,7 @@ import inspect
 import sys
 import textwrap
 from contextlib import redirect_stdout
-from dataclasses import is_dataclass
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -65,13 +65,8 @@ def _entry(kind: str, name: str) -> dict[str, Any]:
     options = []
     for option in (o for s in signatures for o in s.options.values() if o.name not in _SUPPLIED.get(kind, ())):
         required = option.default is REQUIRED and option.annotation is not Node
-        default = (
-            None
-            if option.default is REQUIRED
-            else vars(option.default)
-            if is_dataclass(option.default)
-            else option.default
-        )
+        default = None if option.default is REQUIRED or option.annotation is Node else option.default
+        default = asdict(default) if is_dataclass(default) and not isinstance(default, type) else default
         options += [
             {"name": key, "required": required, "default": value}
             for key, value in flatten({option.name: plain(default)}).items()

@@ -114,8 +114,7 @@ class _TreeBuilder:
     def _check_typography(self, text: str, origin: Origin) -> None:
         """Catch what pasting from a web page or word processor leaves in unquoted text."""
         if space := _ODD_SPACE.search(text[:1] + text[-1:] + "".join(re.findall("[:-](.)", text))):
-            message = f"a special space (U+{ord(space[0]):04X}) stands where a plain one belongs; retype it"
-            self._findings.error(Node(None, origin), message)
+            self._findings.error(Node(None, origin), _about_space(space[0]))
         elif text and text[0] in _CURLY_QUOTES:
             self._findings.error(Node(None, origin), f"{text} is in typographic quotes; use straight ones")
 
@@ -146,6 +145,10 @@ class _TreeBuilder:
         return Node(merged | entries, origin)
 
 
+def _about_space(space: str) -> str:
+    return f"a special space (U+{ord(space):04X}) stands where a plain one belongs; retype it"
+
+
 def _bad_tag(tag: str, origin: Origin) -> ConfigError:
     return refusal(origin, f"the tag {tag.replace(_STANDARD, '!!')} is not allowed: a file holds plain data only")
 
@@ -159,8 +162,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> Config
         return refusal(Origin(source, index + 1), f"nested more than {MAX_DEPTH} levels deep")
     for suspect in (index, start, max(index - 1, 0)):
         if space := _ODD_SPACE.search(lines[suspect]):
-            message = f"a special space (U+{ord(space[0]):04X}) stands where a plain one belongs; retype it"
-            return refusal(Origin(source, suspect + 1), message)
+            return refusal(Origin(source, suspect + 1), _about_space(space[0]))
         if re.match(r"[ -]*\t", lines[suspect]):
             return refusal(Origin(source, suspect + 1), "a tab is used to indent; YAML needs spaces")
     context = f" ({error.context}, from line {start + 1})" if error.context else ""

@@ -80,7 +80,7 @@ def _claim(
         if (sketch := step.sketch(inputs)) is None:
             return Claim(stated := step.stated_seconds(inputs), stated), None, inputs
         if not step.searches:
-            return step.claim(sketch, None), sketch, inputs or [Model(id=1)]
+            return step.claim(sketch, None), sketch, step.typical_models(sketch)
         has_count = sketch.work.has_own_count or sketch.in_lockstep
         return (
             step.claim(sketch, step.whole_seconds(sketch, patience) if has_count else None),

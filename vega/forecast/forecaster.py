@@ -167,10 +167,11 @@ class Forecaster:
         return self._in_first_trials * first_trials
 
     def typical_models(self, sketch: Sketch) -> list[Model]:
-        """Stand in for what a search will choose: a trial of middling cost or, for a front, a few of all costs."""
+        """Stand in for what the step hands on. A search's is a trial of middling cost or, for a front, a few of all."""
         work, costs = sketch.work, [timing.epoch() for _, timing, _ in sketch.trials]
         orders = [sketch.orders[index] for index in sorted(range(len(costs)), key=costs.__getitem__)]
         chosen = orders[1::3] or orders if len(work.context.outlook.objectives) > 1 else orders[len(orders) // 2 :][:1]
+        chosen = chosen if work.role is Role.SEARCH else sketch.orders
         return [
             Model(id=o.trial, hps=dict(work.context.inherited_hps) | o.hps, desc=desc_of(work.section, o))
             for o in chosen

@@ -7,13 +7,14 @@ from vega.costs.sharing import makespan
 from vega.costs.timing import Timing
 from vega.forecast.step_costs import StepCosts
 from vega.report.records import Status, TrialRecord
-from vega.search.strategy import Order
+from vega.search.strategy import Idle, Order
 from vega.steps.timekeeper import Timekeeper
 from vega.steps.work import Work
 from vega.trainer.job import Allowance, Job, Role
 from vega.workers.executor import Executor
 
 _WORTH_STARTING = 0.4  # the part of a trial for which there must be time
+_MOST_IDLE_ANSWERS = 200
 _GRACE = 0.05  # of a job's time, past which it is stopped
 _LEAST_GRACE_SECONDS = 0.5
 
@@ -135,6 +136,12 @@ def share_of(work: Work, costs: StepCosts, workers: int, seconds: float) -> Shar
 def listed_orders(work: Work, most: int | None = None) -> list[Order]:
     """Return the orders that a step's strategy gives before it has heard of any result."""
     strategy, orders = work.strategy(), list[Order]()
-    while len(orders) != most and isinstance(answer := strategy.ask(), Order):
-        orders.append(answer)
+    idle = 0
+    try:
+        while len(orders) != most and idle < _MOST_IDLE_ANSWERS and (answer := strategy.ask()) is not Idle.DONE:
+            orders += [answer] if isinstance(answer, Order) else []
+            idle = 0 if isinstance(answer, Order) else idle + 1
+    except Exception:
+        if not orders or not work.users_strategy:  # which may count on a result after each proposal
+            raise
     return orders

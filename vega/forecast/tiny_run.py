@@ -64,7 +64,9 @@ class TinyRun:
             return list(inputs), list(likely)
         finally:
             step.asks_users_strategy = asked
-        return made, likely_models(work, step.costs, trials, 0) if work.role is Role.SEARCH else list(likely) or made
+        return made, likely_models(work, step.costs, trials, 0) if work.role is Role.SEARCH else step.typical_models(
+            sketch
+        )
 
     def _judge(self, step: Forecaster, trials: list[TrialRecord], gave_up: bool, patience: float) -> None:
         failed = [t for t in trials if t.status is Status.FAILED and not (t.error or "").startswith("timeout:")]
@@ -82,7 +84,7 @@ class TinyRun:
 
     def _publish(self, work: Work, trials: list[TrialRecord]) -> list[Model]:
         finished = [trial for trial in trials if trial.status is Status.FINISHED]
-        self._inputs_are_real &= bool(finished)
+        self._inputs_are_real &= bool(finished) and work.hands_on_trials
         self._reports.publish(work.context.name, (finished or trials)[:_MOST_HANDED_ON])
         return self._reports.models(work.context.name)
 

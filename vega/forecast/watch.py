@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from vega.costs.timing import Observation, Timing
+from vega.errors import describe
 from vega.forecast.share import share_of
 from vega.forecast.step_costs import StepCosts
 from vega.report.records import Status, TrialRecord
@@ -113,13 +114,21 @@ class Watch(Timekeeper):
         # Planning is cheap and must follow the leader. Simulating is not, and only feeds the display.
         now = time.monotonic()
         if self._news and now > (self._plan_due if self._share else self._forecast_due):
-            self._learn()
-            self._replan(self)
-            self._move_share()
-            self._plan_due = _next_review(now)
-            if now > self._forecast_due:
-                self._foresee(self)
-                self._forecast_due = _next_review(now)
+            try:
+                self._review(now)
+            except Exception as error:  # the last plan still holds, and no forecast is worth a run
+                self._plan_due = self._forecast_due = math.inf
+                context = self.work.context
+                context.progress.warning(f"[{context.name}] the time left can no longer be forecast: {describe(error)}")
+
+    def _review(self, begun: float) -> None:
+        self._learn()
+        self._replan(self)
+        self._move_share()
+        self._plan_due = _next_review(begun)
+        if begun > self._forecast_due:
+            self._foresee(self)
+            self._forecast_due = _next_review(begun)
 
     def is_closing(self) -> bool:
         return self._keeper.is_closing()

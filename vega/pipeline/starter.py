@@ -7,8 +7,9 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
-from vega.config.findings import raising
+from vega.config.findings import ConfigError, raising
 from vega.config.node import Node, Origin
+from vega.config.scalars import as_number
 from vega.datasets.images.decoding import describe_image
 from vega.datasets.images.listing import images_in, list_images, split_folder
 from vega.datasets.plan import plan_data
@@ -66,12 +67,6 @@ def write_starter(data: Path, file: Path, target: str | None) -> str:
     if not (data := data.expanduser().absolute()).exists():
         raise InputError(f"{data} does not exist")
     draft = _draft(data, target)
-    settings = {"data_path": str(data)} | {key: value for key, value, _ in draft.dataset}
-    if settings["type"] != "Criteo":  # which could take hours to convert
-        with raising() as findings:
-            plan = plan_data(Node.of(settings, Origin("vega init")), findings)
-        assert plan is not None
-        Data(plan, SourceCache()).val  # noqa: B018 (so that bad data is named now)
     home = file.absolute().parent
     path = f"./{os.path.relpath(data, home)}" if data.is_relative_to(home) else str(data)
     lines = [draft.dataset[0], ("data_path", path, ""), *draft.dataset[1:]]
@@ -84,14 +79,29 @@ def write_starter(data: Path, file: Path, target: str | None) -> str:
         network=draft.network,
         epochs=min(max(150 // batches, 3), 20),
         short=", max_train_steps: 150" * (batches > 150),
-        final_epochs=min(max(3000 // batches, 1 if settings["type"] == "Criteo" else 10), 60),
+        final_epochs=min(max(3000 // batches, 1 if draft.dataset[0][1] == "Criteo" else 10), 60),
     )
     try:
         with file.open("x", encoding="utf-8") as output:
             output.write(text)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}") from error
+    try:
+        _try_reading({"data_path": str(data)} | {key: value for key, value, _ in draft.dataset})
+    except ConfigError as error:
+        guess = "\nThe target was a guess; --target names it." * any(
+            key == "target" and note != "" for key, _, note in lines
+        )
+        raise InputError(f"wrote {file}, but it cannot run yet: {error.problems[0].message}{guess}") from error
     return draft.about
+
+
+def _try_reading(dataset: dict[str, object]) -> None:
+    if dataset["type"] != "Criteo":  # which could take hours to convert
+        with raising() as findings:
+            plan = plan_data(Node.of(dataset, Origin("vega init")), findings)
+        assert plan is not None
+        Data(plan, SourceCache()).val  # noqa: B018
 
 
 def _as_yaml(value: object) -> str:
@@ -152,6 +162,8 @@ def _for_table(data: Path, target: str | None) -> _Draft:
     cells, rows = Cells(sheet, None, None, []), sheet.frame.height
     usual = (name for word in _TARGET_NAMES for name in sheet.columns if folded(name) == word)
     name = sheet.column(target, "--target") if target else next(usual, sheet.columns[-1])
+    if (cells.text(name) == name).any() or all(as_number(column) is not None for column in sheet.columns[:-1]):
+        raise InputError(f"{data} seems to have no header; put a row of column names above the first")
     dataset: list[tuple[str, object, str]] = [
         ("type", "Table", ""),
         ("target", name, "" if target else "a guess; change it if it is wrong"),

@@ -43,6 +43,7 @@ class Timetable:
         facts = stored.store.task() if stored else {}
         self._task, self._records = pipeline.folder, {record.name: record for record in agenda.steps}
         self._origin: float = begun - facts.get("seconds", sum(record.seconds for record in agenda.steps))
+        self._origin += sum(stored.store.step(name).seconds for name in agenda.set_aside if stored)
         self._flagged = facts.get("budget_flag")
         budget = pipeline.budget
         if budget and budget.node.origin.source == _FLAG:
@@ -62,6 +63,7 @@ class Timetable:
         self._spares = Spares() if self._budget else None
         for step in self._steps:
             step.context = replace(step.context, spares=self._spares)
+        self._ahead, self._entered = self._steps, begun  # the running step and those after it, and when it began
         self._plan: list[str] = []
         self._left: TimeLeft | None = None
         self._saved = 0.0

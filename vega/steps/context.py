@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vega.config.findings import Findings
 from vega.config.general import GeneralSettings
-from vega.config.node import Node
+from vega.config.node import Node, Origin
 from vega.config.quota import Quota
 from vega.registry.plugins import Plugin
 from vega.report.models import Model
@@ -45,6 +45,7 @@ class Outlook:
     quota: list[Any] | None = None  # the parts of general.quota that apply to it
     limits: list[Any] | None = None
     reads_steps: list[str] = field(default_factory=list)
+    read_later: list[Origin] = field(default_factory=list)  # the keys that name those steps' files
     input_step: str | None = None
     input_models: list[Model] | None = None  # from a folder outside the task
 

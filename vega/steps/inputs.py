@@ -74,7 +74,7 @@ def section_with_files(context: StepContext) -> Node:
 
     def readable(node: Node) -> bool:
         """A simulated step does without what earlier steps are still to write."""
-        return context.reports.folder is not None or Path(node.as_text).exists()
+        return context.reports.folder is not None or node.origin not in context.outlook.read_later
 
     return _with_files(context.section, readable, best_in)
 
@@ -120,6 +120,7 @@ def _can_read_now(node: Node, context: CheckContext) -> bool:
     if (step := _step_of(node, context.folder)) is not None:
         if step in context.earlier:
             context.outlook.reads_steps.append(step)
+            context.outlook.read_later.append(node.origin)
         else:
             findings.error(node, f"'{step}' is not an earlier step of this pipeline{suggestion(step, context.earlier)}")
         return False

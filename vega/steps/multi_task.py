@@ -56,6 +56,7 @@ class MultiTaskPipeStep(PipeStep):
             context=context,
             section=_joint(context.section, context.inputs[0].desc if context.inputs else None),
             role=Role.TRAIN,
+            hands_on_trials=False,
             strategy=lambda: Listed([Order(trial=_JOINT)]),
             choose=lambda trials: [trial for trial in trials if trial.status is Status.FINISHED],
         )

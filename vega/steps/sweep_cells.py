@@ -70,7 +70,9 @@ def read_cells(matrix: Node, exclude: Node, include: Node, settings: Node, findi
             for key, child in rule.without("when", "set").entries.items():
                 findings.error(child, f"a rule has 'when' and 'set', not '{key}'")
             for cell in _matching(rule["when"], grid, findings):
-                further[id(cell)] |= _values(rule["set"], findings)
+                further[id(cell)] |= (changes := _values(rule["set"], findings))
+                for key in changes.keys() & cell.keys():
+                    findings.error(changes[key], "is an axis of a cell that this rule matches; use exclude and include")
     return [Cell(n, cell, _routed(cell | further[id(cell)])) for n, cell in enumerate(grid, start=1)]
 
 

@@ -21,6 +21,7 @@ class Work:
     choose: Callable[[list[TrialRecord]], list[TrialRecord]]  # those to hand on, best first
     weights: Mapping[int, Path] = field(default_factory=dict)  # to start from, by trial
     limits: Callable[[], Limits] = Limits
+    hands_on_trials: bool = True  # else the step makes other models of them
     has_own_count: bool = True  # else it can go on for as long as a budget allows
     users_strategy: bool = False  # which may do anything, so it is not simulated beside a run
 

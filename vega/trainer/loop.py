@@ -118,6 +118,7 @@ class TrainerBase(ABC):
             self.train_loader.set_epoch(epoch)
         sizes = {"train_num_batches": self._train_batches, "valid_num_batches": self._valid_batches}
         self.callbacks.fire("before_epoch", epoch, sizes)
+        self._begin_epoch()
         with self._metered("train_loader", self._train_batches, epoch):
             metrics = as_metrics(self._train_epoch() or {})
         metrics = self._merge_ranks(metrics)
@@ -161,6 +162,9 @@ class TrainerBase(ABC):
         finally:
             if getattr(self, name) is metered:
                 setattr(self, name, loader)
+
+    def _begin_epoch(self) -> None:  # noqa: B027
+        """The callbacks have made their changes."""
 
     def _merge_ranks(self, metrics: Metrics) -> Metrics:
         """Return the mean of what the ranks have made of their parts of an epoch."""

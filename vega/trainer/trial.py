@@ -1,6 +1,7 @@
 """What a function trainer is handed."""
 
 import copy
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -72,6 +73,7 @@ class Trial:
         self.hps: dict[str, Any] = copy.deepcopy(job.hps)
         self.desc: dict[str, Any] = copy.deepcopy(job.desc)
         self.total_epochs = total_epochs
+        self._asked_epochs = math.inf if job.most_epochs == total_epochs else total_epochs
         self._context, self._section = context, section
         self._state = SavedState(context.folder) if context.setup.folder else None
         # The last epoch always runs, since what follows the loop may need its variables.
@@ -103,14 +105,14 @@ class Trial:
             raise ValueError(f"epochs count from 0, got {epoch}")
         if self.epochs._current == epoch - 1:  # counted from 1, which must not make a resume skip an epoch
             epoch -= 1
+        if epoch >= self.total_epochs and self.total_epochs < self._asked_epochs:
+            raise CutShort
         self._history[epoch] = as_metrics(metrics)
         saved = self._state is not None and epoch + 1 != self._stop and self._state.save(epoch + 1)
-        planned, goes_on = self.total_epochs, self._goes_on(epoch)
+        self._goes_on(epoch)
         self._context.report(epoch, self._history[epoch], self.total_epochs)
         if saved and self._state:
             self._state.forget_before(epoch + 1)
-        if not goes_on and self.epochs._current is None and epoch + 1 < planned:
-            raise CutShort
 
     def _goes_on(self, epoch: int) -> bool:
         """Time an epoch that has ended, and tell whether there is to be another."""
@@ -135,6 +137,8 @@ class Trial:
         allowance = self._context.job.allowance
         assert allowance is not None
         reserve = setup + max(allowance.expected.ending, _ENDING_EPOCHS * epoch_seconds)
+        # A function that counts its epochs itself is stopped only at the report after its last.
+        reserve += epoch_seconds * (ended and self.epochs._current is None)
         affordable = max(int((self._context.seconds_left - reserve) / max(epoch_seconds, 1e-6)), 0 if ended else 1)
         # One slow epoch must not decide the length, so once under way it is lowered by a third of the gap at a time.
         gap = max(0, self._stop - done - affordable)

@@ -13,12 +13,14 @@ from vega.users_code import is_users_file
 
 
 def users_modules(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
+    """Return the imported modules that lie with the plug-ins, the script or the working directory."""
     found, own = {}, {"__main__", *(plugin.module for plugin in plugins if plugin.path)}
-    libraries = (sys.prefix, sys.base_prefix)  # a quick first sieve, since torch alone has thousands of modules
+    script = getattr(sys.modules["__main__"], "__file__", None) or "."
+    homes = [Path.cwd(), Path(script).absolute().parent, *(plugin.path.parent for plugin in plugins if plugin.path)]
+    near = tuple(f"{home}/" for home in homes)
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        is_ours = name in own or name.startswith("vega.")
-        if isinstance(file, str) and not is_ours and not ("/lib/python" in file and file.startswith(libraries)):
+        if isinstance(file, str) and file.startswith(near) and name not in own and "-packages/" not in file:
             with suppress(OSError, SyntaxError, ValueError):
                 if is_users_file(file):
                     found[name] = Plugin(name, Path(file), importlib.util.decode_source(Path(file).read_bytes()))

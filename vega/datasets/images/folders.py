@@ -51,11 +51,7 @@ class ClassificationDataset(FileDataset):
 
     def open(self, split: str, variant: Sizing | None, training: Source | None) -> Source:
         if split == "train" and not self._folder("train") and (other := self._folder("val") or self._folder("test")):
-            siblings = {path.name for path in self._root.iterdir() if path.is_dir() and path.name[0] != "."}
-            if any(path.is_dir() for path in other.iterdir()):
-                raise SettingError(
-                    "data_path", f"{self._root} has '{other.name}', but no 'train' among {sorted(siblings)}"
-                )
+            raise SettingError("data_path", f"{self._root} has the split '{other.name}', but no 'train'")
         classes = training.preprocessing["classes"] if training else None
         return ImageFiles(list_images(self._folder(split) or self._root, classes), variant, self.channels).opened(
             self.cached
@@ -86,9 +82,7 @@ class Imagenet(ClassificationDataset):
     """As ClassificationDataset, with ImageNet's usual transforms. Without a `test` folder, `val` is the test split."""
 
     def _folder(self, split: str) -> Path | None:
-        # ImageNet's own test folder has no labels.
-        test = split_folder(self._root, "test")
-        if split == "train" or (test and any(path.is_dir() for path in test.iterdir())):
+        if split == "train" or super()._folder("test"):
             return super()._folder(split)
         return super()._folder("val") if split == "test" else None
 

@@ -1,6 +1,7 @@
 """Finding splits, classes and images in a folder, among whatever else it holds."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ _FORMATS = "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm
 SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
 _SPLIT_NAMES = {
     "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev"),
+    "val": ("val", "valid", "validation", "dev", "eval"),
     "test": ("test", "testing"),
 }
 _CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
@@ -30,7 +31,11 @@ class Listing:
 
 
 def split_folder(root: Path, split: str) -> Path | None:
-    found = [entry for entry in _entries(root) if entry.is_dir() and entry.name.lower() in _SPLIT_NAMES[split]]
+    """Only a folder of folders counts, so a class may be called `train`, and an unlabelled `test` is left out."""
+    named = (
+        e for e in _entries(root) if e.is_dir() and set(re.split("[_ -]", e.name.lower())) & set(_SPLIT_NAMES[split])
+    )
+    found = [entry for entry in named if any(inner.is_dir() for inner in _entries(entry.path))]
     if len(found) > 1:
         raise InputError(f"{root} has both '{found[0].name}' and '{found[1].name}'; keep one as the {split} split")
     return Path(found[0].path) if found else None

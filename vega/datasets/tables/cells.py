@@ -8,18 +8,27 @@ import polars as pl
 from vega.datasets.tables.sheet import Sheet
 from vega.errors import InputError
 
-_MISSING = ["", "na", "n/a", "n.a.", "nan", "null", "?", "-", "--", "#n/a", "#value!", "#div/0!", "\\n"]
-_DECORATION = r"^'|[\s'\u2019$€£¥%]"
+_MISSING = ["", "na", "n/a", "n.a.", "nan", "null", "?", "#n/a", "#value!", "#div/0!", "\\n"]
+_MISSING_UNLESS_A_CLASS = ["none", "-", "--", "."]
+_DECORATION = r"^'|\s*[\p{Sc}%]\s*"
+_THOUSANDS_GAP = r"(\d)[\s'\u2019](\d{3})"
+_WITH_A_UNIT = r"^[-+]?[\d.,]+ \p{L}{1,4}$"
 _NUMBER = r"^[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$"
 _MARKS = {".": (r"\.", ","), ",": (",", r"\.")}  # the decimal mark, and the thousands' one
 _ISO_DATE = r"^\d{4}[-/]\d\d?[-/]\d\d?([ T]\d\d?:\d\d.*)?$"
-_OTHER_DATE = r"^\d\d?[-./]\d\d?[-./](\d\d|\d{4})( \d\d?:\d\d.*)?$"
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_OTHER_DATE = rf"^(\d\d?[-./]\d\d?[-./]|\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )(\d\d|\d{{4}})( \d\d?:\d\d.*)?$"
 _MOSTLY = 0.8
+_FEW_WORDS, _MANY_NUMBERS = 3, 20
 
 
 def _written_with(mark: str) -> str:
     decimal, thousands = _MARKS[mark]
     return rf"^[-+]?(\d*|[1-9]\d{{0,2}}({thousands}\d{{3}})+)({decimal}\d*)?([eE][-+]?\d+)?$"
+
+
+def _mostly(fitting: pl.Series) -> bool:
+    return int(fitting.sum()) >= _MOSTLY * len(fitting) > 0
 
 
 def spelt_alike(categories: pl.Series) -> pl.Series:
@@ -31,7 +40,8 @@ class Cells:
     def __init__(self, sheet: Sheet, decimal: str | None, date_format: str | None, missing: Sequence[str]) -> None:
         self.sheet, self._decimal, self._date_format = sheet, decimal, date_format
         self._texts: dict[str, pl.Series] = {}
-        self._missing = [*_MISSING, *(word.strip().lower() for word in missing)]
+        self._missing = [*_MISSING, *spelt_alike(pl.Series([word.strip() for word in missing], dtype=pl.String))]
+        self.class_column: str | None = None
 
     def text(self, name: str) -> pl.Series:
         """Null where a cell is missing."""
@@ -44,7 +54,8 @@ class Cells:
         if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
             raise InputError(f"{self.sheet.path}: column '{name}' holds {column.dtype}; list it under `ignore`")
         column = column.cast(pl.String).str.replace_all(r"\s+", " ").str.strip_chars()
-        return column.set(column.str.to_lowercase().is_in(self._missing).fill_null(True), None)
+        missing = self._missing + _MISSING_UNLESS_A_CLASS * (name != self.class_column)
+        return column.set(spelt_alike(column).is_in(missing).fill_null(True), None)
 
     def keys(self, name: str) -> pl.Series:
         return spelt_alike(self.text(name))
@@ -53,8 +64,12 @@ class Cells:
         """Also if a few cells are not, since those are then mistakes that `numbers` names."""
         if (kind := self.sheet.frame[name].dtype) != pl.String:
             return kind.is_numeric() or kind.is_temporal()
-        fitting = self._bare(name).drop_nulls().str.contains(_NUMBER)
-        return self._is_date(name) or int(fitting.sum()) >= _MOSTLY * len(fitting) > 0
+        bare = self._bare(name).drop_nulls()
+        fitting = bare.str.contains(f"{_NUMBER}|{_WITH_A_UNIT}")
+        if self._is_date(name) or bare.str.contains(r"^0\d+$").any():  # a leading zero marks a code
+            return self._is_date(name)
+        few_words = bare.filter(~fitting).n_unique() <= _FEW_WORDS and bare.filter(fitting).n_unique() > _MANY_NUMBERS
+        return few_words or _mostly(fitting)
 
     def numbers(self, name: str) -> pl.Series:
         """Dates become days. Raises InputError at a cell that is no number, or could be two."""
@@ -87,11 +102,13 @@ class Cells:
 
     def _bare(self, name: str) -> pl.Series:
         bare = self.text(name).str.replace_all(_DECORATION, "").str.replace("\u2212", "-")
+        bare = bare.str.replace_all(_THOUSANDS_GAP, "${1}${2}").str.replace_all(_THOUSANDS_GAP, "${1}${2}")
         return bare.str.replace(r"^\((.*)\)$", "-${1}")
 
     def _mark(self, name: str) -> str:
         """A column's own cells decide, and else the other columns'. Only 1,234 and 1.234 can be read both ways."""
-        marks = self._marks_needed.get(name) or set().union(*self._marks_needed.values())
+        elsewhere = set().union(*self._marks_needed.values()) - {self.sheet.separator or ""}
+        marks = self._marks_needed.get(name) or elsewhere
         if self._decimal or len(marks) == 1:
             return self._decimal or next(iter(marks))
         if not self._marks_needed.get(name):
@@ -115,15 +132,22 @@ class Cells:
 
     def _is_date(self, name: str) -> bool:
         first = self.text(name).drop_nulls().head(50)
-        by_format = self._date_format and first.str.to_datetime(self._date_format, strict=False).is_not_null().all()
-        return len(first) > 0 and bool(by_format or first.str.contains(f"{_ISO_DATE}|{_OTHER_DATE}").all())
+        return self._has_given_format(first) or _mostly(first.str.contains(f"{_ISO_DATE}|{_OTHER_DATE}"))
+
+    def _has_given_format(self, text: pl.Series) -> bool:
+        return bool(self._date_format) and _mostly(text.str.to_datetime(self._date_format, strict=False).is_not_null())
 
     def _dates(self, name: str) -> pl.Series:
         text = self.text(name)
-        is_iso = text.drop_nulls().head(50).str.contains(_ISO_DATE).all()
+        first = text.drop_nulls().head(50)
+        is_iso = not self._has_given_format(first) and _mostly(first.str.contains(_ISO_DATE))
         advice = "give the dates' form, as in `date_format: '%d/%m/%Y'`, or list the column under `ignore`"
         if not is_iso and not self._date_format:
             self.refuse(name, text.is_not_null(), f"may begin with the day or the month; {advice}")
-        dates = text.str.to_datetime(None if is_iso else self._date_format, strict=False, time_zone="UTC")
+        try:
+            dates = text.str.to_datetime(None if is_iso else self._date_format, strict=False, time_zone="UTC")
+        except pl.exceptions.PolarsError:  # it found no form that fits
+            dates = pl.Series([None] * len(text), dtype=pl.Datetime)
         self.refuse(name, dates.is_null() & text.is_not_null(), f"is not a date like the others; {advice}")
+        self.refuse(name, (dates.dt.year() < 1000).fill_null(False), "has a short year; write %y in `date_format`")
         return dates

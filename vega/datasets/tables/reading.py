@@ -1,5 +1,6 @@
 """Giving each column of a table its part: target, input, group, time or none."""
 
+import math
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -32,6 +33,7 @@ def read_table(table: "Table", training: Source | None) -> TableRows:
         return column
 
     (target,) = named("target")
+    cells.class_column = target if table.task == "classification" else None
     if like:
         kinds = {own.name: (sheet.column(own.name, "data_path"), own.dtype != pl.String) for own in like.features}
     else:
@@ -45,6 +47,10 @@ def read_table(table: "Table", training: Source | None) -> TableRows:
     )
     complete(target, cells.text(target), "target")
     values, classes = (cells.numbers(target), None) if table.task == "regression" else _classes(cells, target, like)
+    for column in [values] * (not classes) + [
+        features[own].alias(name) for own, (name, numeric) in kinds.items() if numeric
+    ]:
+        _refuse_a_total(cells, column)
     if like:
         return TableRows(features, values, classes, table.max_categories)
     groups = [complete(name, cells.keys(name), "group").rank("dense").to_numpy() for name in named("group_by")]
@@ -53,6 +59,13 @@ def read_table(table: "Table", training: Source | None) -> TableRows:
         if found and (count := len(set(found[0].tolist()))) < 3:
             raise SettingError(key, f"the column has {count} different value(s), too few for three splits")
     return TableRows(features, values, classes, table.max_categories, *(next(iter(f), None) for f in (groups, times)))
+
+
+def _refuse_a_total(cells: Cells, column: pl.Series) -> None:
+    values = column.fill_null(0).to_numpy()
+    others, last = values[:-1], values[-1]
+    if len(others) > 3 and abs(last) > 2 * abs(others).max() and math.isclose(last, others.sum(), rel_tol=1e-4):
+        cells.refuse(column.name, pl.Series([False] * len(others) + [True]), "is the column's total; remove that row")
 
 
 def is_quantity(cells: Cells, name: str) -> bool:

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -75,10 +76,12 @@ def read_sheet(path: Path, known_column: str | None, separator: str | None, enco
     except pl.exceptions.PolarsError:
         frame = None
     # Polars would fill up a short row in silence, and names no line. It is also stricter about stray quotes.
-    if frame is None or frame[1:, -1].has_nulls():
+    is_doubtful = frame is None or frame[1:, -1].has_nulls() or f'{separator} "' in text
+    if frame is None or is_doubtful or frame.height < text.rstrip("\n").count("\n") + 1:
         frame = _read_slowly(path, text, line, separator, names)
     frame = frame[1:].select(pl.all().str.strip_chars().replace("", None)).with_row_index(ROW)
-    frame = frame.filter(pl.any_horizontal(pl.exclude(ROW).is_not_null()))
+    repeats_header = pl.all_horizontal(pl.col(n).eq_missing(n) for n in names if not n.startswith("\0"))  # joined files
+    frame = frame.filter(~repeats_header, pl.any_horizontal(pl.exclude(ROW).is_not_null()))
     if not frame.height:
         raise InputError(f"{path} has a header on line {line}, but no rows")
     return Sheet(path, frame.drop(name for name in names if name.startswith("\0")), separator, text, line)
@@ -110,9 +113,9 @@ def _decode(data: bytes, path: Path, encoding: str | None) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _records(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Yield each record with the line on which it starts."""
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
+    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict), 1
     for cells in reader:
         yield line, cells
         line = reader.line_num + 1
@@ -146,7 +149,9 @@ def _column_names(path: Path, line: int, header: list[str]) -> list[str]:
     if len(header) > MAX_COLUMNS:
         raise InputError(f"{path}:{line}: it has more than {MAX_COLUMNS:,} columns")
     # A column without a name is a saved index, or what follows a last separator.
-    names = [" ".join(name.split()) or f"\0{number}" for number, name in enumerate(header)]
+    names = [
+        re.sub(r"^Unnamed: \d+$", "", " ".join(name.split())) or f"\0{number}" for number, name in enumerate(header)
+    ]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{path}:{line}: two columns are named '{repeated[0]}'; the first row must name the columns")
     return names
@@ -156,7 +161,7 @@ def _read_slowly(path: Path, text: str, first_line: int, separator: str, names: 
     rows, line = [], 0
     needed = max(number for number, name in enumerate(names, start=1) if not name.startswith("\0"))
     try:
-        for line, cells in _records(text, separator):
+        for line, cells in _records(re.sub(f'" +(?={re.escape(separator)}|\n)', '"', text), separator, strict=True):
             if any(cell.strip() for cell in cells) and (len(cells) < needed or any(cells[len(names) :])):
                 hint = "; quote a cell that holds the separator" if len(cells) > len(names) else ""
                 counts = f"the row has {len(cells)} cell(s), and the header {needed}"

@@ -28,6 +28,7 @@ class BuiltTrainer(TrainerBase):
 
     _plan: TorchPlan
     _schedule: Schedule
+    _averager: parallel.GradientAverager | None = None
     _step_due = True  # false while gradients only accumulate
 
     def __init__(
@@ -77,11 +78,15 @@ class BuiltTrainer(TrainerBase):
     def _spread_model(self) -> None:
         parallel.copy_from_rank_zero([*self.model.parameters(), *self.model.buffers()], self._ranks)
         if not self._sharded:
-            parallel.GradientAverager(self.model, self._ranks, lambda: self._step_due)
+            self._averager = parallel.GradientAverager(self.model, self._ranks, lambda: self._step_due)
         elif self.optimizer is not None:
             raise TrialFailed("a mesh replaces the model's parameters, so leave the optimiser for the trainer to build")
         elif self._plan.distribution:
             parallel.shard(self.model, self._plan.distribution.axes, self.device)
+
+    def _begin_epoch(self) -> None:
+        if self._averager:
+            self._averager.follow(self.model)
 
     def _merge_ranks(self, metrics: Metrics) -> Metrics:
         if self.world_size > 1:  # batch norm's statistics, so that all ranks score and resume the model that is saved
@@ -97,7 +102,7 @@ class BuiltTrainer(TrainerBase):
         plan, data = self._plan, self._data
         if self.train_loader is None:
             self.train_loader = self._loader(data.refit if self._settings.refit else data.train, training=True)
-        self.train_loader = dealing.for_training(self.train_loader, self._ranks)
+        self.train_loader = dealing.for_training(self.train_loader, self._ranks, self.seed)
         if self.valid_loader is None and not self._settings.refit:
             self.valid_loader = self._loader(data.val)
         if self.loss is None:

@@ -131,6 +131,12 @@ class MultiTaskTrainer(TrainerBase):
             elif plan is not None:
                 reason = "tasks take turns by batch, so each must train with the built-in loop, on one device and fold"
                 findings.error(typed(section["trainer"]), reason)
+        first, *others = (section["model"] for section in recipe.section["tasks"].entries.values())
+        for key in ("pretrained", "pretrained_model_file", "freeze"):
+            for node in (
+                model[key] for model in others if model[key].given and model[key].plain() != first[key].plain()
+            ):
+                findings.error(node, "must be as in the first task, whose backbone all tasks share")
         parts: Any = dict.fromkeys(
             ["optimizer", "lr_scheduler", "loss", "metric", "callbacks", "all_configs", "distributed", "mesh"], Node()
         )
@@ -202,7 +208,10 @@ class MultiTaskTrainer(TrainerBase):
             joint |= {
                 f"{name}_{key}": value for key, value in results[name].performance.items() if key.startswith("test_")
             }
-        notes: Any = {name: {"performance": r.performance, "fitted_to": r.fitted_to} for name, r in results.items()}
+        score = {SCORE: joint[SCORE]} if SCORE in joint else {}
+        notes: Any = {
+            name: {"performance": r.performance | score, "fitted_to": r.fitted_to} for name, r in results.items()
+        }
         return Finished(joint, notes={"tasks": notes})
 
     def _catch_up(self, epochs: float) -> None:

@@ -36,9 +36,19 @@ class GradientAverager:
 
     def __init__(self, model: nn.Module, ranks: Collectives, is_due: Callable[[], bool]) -> None:
         self._ranks, self._is_due = ranks, is_due
+        self._bucket_of: dict[int, _Bucket] = {}
+        self._hooks: list[Any] = []
+        self._started: list[Callable[[], object]] | None = None
+        self.follow(model)
+
+    def follow(self, model: nn.Module) -> None:
+        """Take up the parameters that are trained now, which a callback may have changed."""
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if set(map(id, trained)) == self._bucket_of.keys():
+            return
         groups: list[list[nn.Parameter]] = []
         size = 0
-        for parameter in reversed([parameter for parameter in model.parameters() if parameter.requires_grad]):
+        for parameter in reversed(trained):
             if not groups or size >= _BUCKET_BYTES or groups[-1][0].dtype != parameter.dtype:
                 groups.append([])
                 size = 0
@@ -46,10 +56,9 @@ class GradientAverager:
             size += parameter.nbytes
         self._buckets = list(map(_Bucket, groups))
         self._bucket_of = {id(parameter): bucket for bucket in self._buckets for parameter in bucket.parameters}
-        self._started: list[Callable[[], object]] | None = None
-        for group in groups:
-            for parameter in group:
-                parameter.register_post_accumulate_grad_hook(self._ready)
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._ready) for parameter in trained]
 
     def _ready(self, parameter: Tensor) -> None:
         if not self._is_due():
