@@ -63,7 +63,8 @@ def test_an_installed_copy_runs_the_quick_start_outside_the_checkout(way, tmp_pa
         for name in ("horovod", "cloudpickle", "cffi", "pycparser", "_cffi_backend"):  # building takes minutes
             found = Path(importlib.util.find_spec(name).origin)
             found = found.parent if found.name == "__init__.py" else found
-            (site / found.name).symlink_to(found)
+            if not (site / found.name).exists():
+                (site / found.name).symlink_to(found)
         write(t=digits(distributed={"world_size": 2}), h=digits("HorovodTrainStep", distributed={"world_size": 2}))
         call(*offline("clean/bin/vega-run", "pipeline.yml", "-t", "ranks"))
         assert [len(trials(step, "tasks/ranks")) for step in (0, 1)] == [1, 1]

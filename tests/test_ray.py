@@ -76,7 +76,8 @@ def test_impossible_requests_are_refused():
 def test_a_node_joins_and_is_killed_in_the_middle_of_a_trial():
     write(code(0.5), {"cluster": "10.77.0.1:6379"}, hpo=search(10, epochs=6))
     with two_hosts() as (first, second):
-        first.shell("mkdir /run/ray")
+        # The link goes with the second host, and must not take the head's own address along.
+        first.shell("mkdir /run/ray; ip address add 10.77.0.1/32 dev lo")
         node = [
             BIN / "ray",
             "start",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 # When not everything fits. A worse model costs less accuracy than a training that is much too short.
 SEARCHES_PART = 1 / 3
+MARGIN = 1.05  # that a claim adds to its forecast
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,9 @@ class Claim:
     least: float
     wanted: float  # infinite for a search that goes on as long as it may
     searches: bool = False
+
+    def fits(self, seconds: float) -> bool:
+        return seconds * MARGIN >= self.wanted
 
 
 def divide(seconds: float, claims: Sequence[Claim]) -> list[float]:

@@ -1,6 +1,6 @@
 """What a trial has to do, and what that was measured to take."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 SECONDS = ("setup", "train", "valid", "checkpoint", "ending")
@@ -59,9 +59,6 @@ class Timing:
     def folds(self, workload: Workload, epochs: int) -> float:
         """Return the time of the further folds, which train once the first has finished."""
         return (workload.folds - 1) * (self.setup + epochs * (self.epoch(workload.valid_interval) - self.checkpoint))
-
-    def slowed(self, factor: float) -> "Timing":
-        return replace(self, **{part: getattr(self, part) * factor for part in SECONDS})
 
 
 @dataclass(frozen=True)

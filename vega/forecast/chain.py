@@ -81,9 +81,9 @@ def _claim(
             return Claim(stated := step.stated_seconds(inputs), stated), None, inputs
         if not step.searches:
             return step.claim(sketch, None), sketch, step.typical_models(sketch)
-        has_count = sketch.work.has_own_count or sketch.in_lockstep
+        whole = None if sketch.is_endless else step.whole_seconds(sketch, patience)
         return (
-            step.claim(sketch, step.whole_seconds(sketch, patience) if has_count else None),
+            step.claim(sketch, whole),
             sketch,
             step.typical_models(sketch),
         )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vega.costs.sharing import Claim, makespan
+from vega.costs.sharing import MARGIN, Claim, makespan
 from vega.costs.timing import Timing, Workload
 from vega.errors import describe_with_place
 from vega.forecast.share import listed_orders
@@ -32,7 +32,6 @@ Patience = Callable[[float], float]
 _FEWEST_TRIALS = 6  # a search's trials are shortened, rather than be fewer
 _FEWEST_EPOCHS, _FEWEST_MEMBERS = 4, 2  # of a population
 _SAMPLED_ORDERS = 9
-_MARGIN = 1.05  # on the time that is reserved for a training
 
 
 class Unknown(Exception):
@@ -49,6 +48,10 @@ class Sketch:
     in_lockstep: bool
     orders: list[Order]  # of a search only the first few
     trials: list[tuple[Workload, Timing, int]]  # for each order, with its length
+
+    @property
+    def is_endless(self) -> bool:
+        return not (self.work.has_own_count or self.in_lockstep)
 
 
 class Forecaster:
@@ -183,22 +186,21 @@ class Forecaster:
         overhead, workers = probed.startup + probed.closing, self.workers(sketch.placement, sketch.planned_trials)
         shortest = [timing.trial(workload, min(1, length)) for workload, timing, length in sketch.trials]
         if searches:
-            endless = not (sketch.work.has_own_count or sketch.in_lockstep)
-            wanted = math.inf if endless or simulated is None else simulated * _MARGIN
+            wanted = math.inf if simulated is None else simulated * MARGIN
             return Claim(overhead + (shortest[0] if shortest else 0.0), wanted, searches=True)
         whole = makespan((timing.trial(workload) for workload, timing, _ in sketch.trials), workers)
-        wanted = overhead + whole * _MARGIN if self.costs.model.knows else math.inf
+        wanted = overhead + whole * MARGIN if self.costs.model.knows else math.inf
         return Claim(overhead + makespan(shortest, workers), wanted)
 
     def allot(self, sketch: Sketch, claim: Claim, seconds: float) -> Allotment:
         """Choose a search's counts for its share."""
         if not claim.searches or not sketch.trials:
             return Allotment()
-        endless = not (sketch.work.has_own_count or sketch.in_lockstep)
+        endless = sketch.is_endless
         epoch = statistics.mean(
             timing.epoch(workload.valid_interval) * workload.folds for workload, timing, _ in sketch.trials
         )
-        if seconds >= claim.wanted / _MARGIN or not epoch or sketch.work.users_strategy:
+        if claim.fits(seconds) or not epoch or sketch.work.users_strategy:
             return Allotment(endless=endless)
         probed, length = self.costs.probed, max(length for *_, length in sketch.trials)
         around = statistics.mean(timing.setup + timing.ending for _, timing, _ in sketch.trials) + probed.between_jobs

@@ -120,7 +120,7 @@ class TrainingShare(Share):
         others = [timing.trial(workload) or 1.0 for workload, timing in predicted]
         if len(others) + len(self._running) >= self._workers and others:  # some will have to follow this one
             rest, busy = rest or 1.0, [max(0.0, running.expected_end - now) for running in self._running.values()]
-            scale = 1e-3
+            scale = 1e-3  # the largest factor under which all end in time, by bisecting its logarithm
             for step in (2.0**exponent for exponent in (8, 4, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)):
                 if makespan((each * scale * step for each in [rest, *others]), self._workers, busy) <= seconds:
                     scale *= step

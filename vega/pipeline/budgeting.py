@@ -58,7 +58,7 @@ def plan_lines(steps: Sequence[Forecaster], handed: Handed, slices: Mapping[str,
         work = (
             f"{counted(outcome.trials, 'trial' if step.searches else 'model')} of {counted(outcome.longest, 'epoch')}"
         )
-        whole = part.seconds >= part.claim.wanted / 1.1
+        whole = part.claim.fits(part.seconds)
         verdict = "as the file asks" if whole else "to fill its share" if part.allotment.endless else "lowered to fit"
         yield f"  {step.name}: {show_seconds(outcome.seconds)}" + (f", {work}, {verdict}" if outcome.trials else "")
 
