@@ -42,7 +42,9 @@ def by_hand(engine, steps, data):
 
     keep_freed_memory()
     images, labels = map(torch.from_numpy, FashionMnist(data_path=data or None).read("train"))
-    network = vega.get_network("ConvNet", input_shape=(1, 28, 28), **NETWORK).to(memory_format=torch.channels_last)
+    network = vega.get_network("ConvNet", input_shape=(1, 28, 28), **NETWORK)
+    if engine != "horovod":  # which takes only contiguous tensors; the inputs' layout still decides the convolutions'
+        network.to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(network.parameters(), fused=True)
     if engine == "horovod":
         import horovod.torch as hvd
