@@ -13,11 +13,12 @@ from packaging.requirements import Requirement
 from vega.config.binding import build
 from vega.config.budget import Budget, read_budget
 from vega.config.findings import Findings, nearest, refusal, suggestion
-from vega.config.general import GeneralSettings, unsafe_name_reason
+from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
 from vega.config.quota import Quota, read_quota
 from vega.config.reader import read_file
 from vega.config.refs import RefResolver
+from vega.config.task import unsafe_name_reason
 from vega.errors import InputError
 from vega.pipeline.options import Options, Source
 from vega.registry.plugins import Plugin

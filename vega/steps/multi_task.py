@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from vega.config.findings import suggestion
-from vega.config.general import unsafe_name_reason
 from vega.config.node import Node
 from vega.config.scalars import as_number
+from vega.config.task import unsafe_name_reason
 from vega.config.values import Count
 from vega.report.models import Model
 from vega.report.records import Status
