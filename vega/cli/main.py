@@ -173,6 +173,42 @@ def install_horovod(
         raise typer.Exit(install.install_horovod(quick))
 
 
+@app.command("ascend-launch")
+def ascend_launch(
+    script: Annotated[Path, typer.Argument(help="The training script.", show_default=False)],
+    arguments: Annotated[list[str] | None, typer.Argument(help="More arguments for it, after --.")] = None,
+    rank_table: Annotated[Path | None, typer.Option(metavar="FILE", help="By default $RANK_TABLE_FILE.")] = None,
+    hccn_conf: Annotated[Path | None, typer.Option(metavar="FILE", help="By default /etc/hccn.conf.")] = None,
+    hccl_timeout: Annotated[int, typer.Option(metavar="S", min=1, help="How long ranks wait to connect.")] = 120,
+    hyperparameters: Annotated[
+        Path | None, typer.Option(metavar="FILE.ini", help="Pass its [config] section on as --key=value.")
+    ] = None,
+    mindrecord_dir: Annotated[
+        str | None, typer.Option("--mindrecord-dir", "--mindrecord_dir", metavar="DIR", help="Passed on.")
+    ] = None,
+    load_checkpoint_path: Annotated[
+        str | None, typer.Option("--load-checkpoint-path", "--load_checkpoint_path", metavar="FILE", help="Passed on.")
+    ] = None,
+    log_dir: Annotated[Path, typer.Option(metavar="DIR", help="Where the folders LOG<device id> go.")] = Path(),
+    cmd_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the launch as a shell script, and start nothing.")
+    ] = None,
+) -> None:
+    """Start a script once for each Ascend device of this server."""
+    with exit_statuses():
+        from vega.ascend.hyperparameters import read_hyperparameters
+        from vega.ascend.launch_plan import plan_ranks, script_arguments
+        from vega.ascend.rank_table import read_rank_table
+        from vega.cli.launching import launch
+
+        table = read_rank_table(rank_table)
+        server = table.this_server(hccn_conf)
+        settings = read_hyperparameters(hyperparameters) if hyperparameters else {}
+        paths = {"mindrecord_dir": mindrecord_dir, "load_checkpoint_path": load_checkpoint_path}
+        command = script_arguments(script, table.size, settings, arguments or (), paths)
+        launch(plan_ranks(table, server, command, log_dir, hccl_timeout), table, server, cmd_file)
+
+
 def main(only_run: bool = False) -> None:
     arguments = sys.argv[1:]
     if only_run:

@@ -1,0 +1,168 @@
+"""Rank tables in both of their forms, and finding this server in one."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from vega.config.findings import raising, refusal
+from vega.config.node import Node, Origin
+from vega.config.reader import read_file
+from vega.config.text import read_text
+from vega.errors import InputError
+
+HCCN_CONF = Path("/etc/hccn.conf")
+_ADDRESS = re.compile(r"""^\s*(?:ipv6_)?address_\d+\s*=\s*["']?([0-9a-f.:]+)""", re.IGNORECASE | re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Device:
+    id: int
+    rank: int
+    address: str  # may be empty where there is only one server
+
+
+@dataclass(frozen=True)
+class Server:
+    id: str  # usually its address
+    devices: tuple[Device, ...]  # in the order of their ranks
+
+
+@dataclass(frozen=True)
+class RankTable:
+    path: Path
+    servers: tuple[Server, ...]  # in the order of their ranks
+
+    @property
+    def size(self) -> int:
+        return sum(len(server.devices) for server in self.servers)
+
+    def this_server(self, hccn_conf: Path | None = None) -> Server:
+        """Return the server that has one of the addresses in `hccn.conf`."""
+        has_addresses = any(device.address for server in self.servers for device in server.devices)
+        # Containers often lack the file, and one server leaves no doubt.
+        if len(self.servers) == 1 and not (has_addresses and (hccn_conf or HCCN_CONF.exists())):
+            return self.servers[0]
+        conf = hccn_conf or HCCN_CONF
+        ours = device_addresses(conf)
+        found = [server for server in self.servers if any(device.address in ours for device in server.devices)]
+        if not found:
+            raise InputError(
+                f"{self.path}: this server is not in the rank table: no device_ip there is among the addresses in "
+                f"{conf} ({', '.join(ours)})"
+            )
+        if len(found) > 1:
+            names = " and ".join(server.id for server in found)
+            raise InputError(f"{self.path}: cannot tell which server this is: {conf} has addresses of {names}")
+        return found[0]
+
+
+def device_addresses(hccn_conf: Path) -> list[str]:
+    if not hccn_conf.exists():
+        raise InputError(f"{hccn_conf}: no such file. It tells which server this is; --hccn-conf gives another path")
+    if not (addresses := _ADDRESS.findall(read_text(hccn_conf).lower())):
+        raise refusal(Origin(str(hccn_conf)), "has no line such as address_0=192.168.100.101")
+    return addresses
+
+
+def read_rank_table(path: Path | None = None) -> RankTable:
+    """Read and check a table; by default the one that RANK_TABLE_FILE names."""
+    if path is None and not os.environ.get("RANK_TABLE_FILE"):
+        raise InputError("no rank table: give --rank-table FILE, or set RANK_TABLE_FILE")
+    path = path or Path(os.environ["RANK_TABLE_FILE"])
+    with raising() as findings:
+        table = read_file(path, findings)
+    if not table.is_mapping:
+        raise refusal(table.origin, "is not a rank table, which is a JSON object with server_list or group_list")
+    if (status := table["status"]).given and status.as_text.lower() != "completed":
+        raise refusal(status.origin, f"the rank table is incomplete: its status is {status.as_text!r}, not 'completed'")
+    listed = list(_of_groups(table) if "group_list" in table and "server_list" not in table else _of_servers(table))
+    _check_ranks(listed, table)
+    by_server: dict[str, list[Device]] = {}
+    for entry in sorted(listed, key=lambda entry: entry.device.rank):
+        devices = by_server.setdefault(entry.server, [])
+        if any(other.id == entry.device.id for other in devices):
+            raise refusal(entry.origin, f"server {entry.server} lists device {entry.device.id} twice")
+        devices.append(entry.device)
+    return RankTable(path.absolute(), tuple(Server(name, tuple(devices)) for name, devices in by_server.items()))
+
+
+@dataclass(frozen=True)
+class _Entry:
+    server: str
+    device: Device
+    origin: Origin
+
+
+def _entry(server: Node, device: Node, rank: int) -> _Entry:
+    address = device["device_ip"].as_text.strip().lower() if device["device_ip"].given else ""
+    name = _required(server["server_id"]).as_text
+    return _Entry(name, Device(_number(device["device_id"]), rank, address), device.origin)
+
+
+def _of_servers(table: Node) -> Iterator[_Entry]:
+    for server in _members(table["server_list"], table["server_count"]):
+        for device in _required(server["device"]).items:
+            yield _entry(server, device, _number(device["rank_id"]))
+
+
+def _of_groups(table: Node) -> Iterator[_Entry]:
+    """In the older form an instance is either one rank with its `rank_id`, or a pod with several devices."""
+    instances: list[Node] = []
+    for group in _members(table["group_list"], table["group_count"]):
+        members = _members(group["instance_list"], group["instance_count"]) if group["instance_list"].items else ()
+        devices = sum(len(member["devices"].items) for member in members)
+        _check_count(group["device_count" if "device_count" in group else "device_num"], devices)
+        instances += sorted((member for member in members if member["devices"].items), key=_pod_number)
+    if not any(instance["rank_id"].given for instance in instances):
+        pairs = ((instance, device) for instance in instances for device in instance["devices"].items)
+        yield from (_entry(instance, device, rank) for rank, (instance, device) in enumerate(pairs))
+        return
+    for instance in instances:
+        for offset, device in enumerate(instance["devices"].items):
+            yield _entry(instance, device, _number(instance["rank_id"]) + offset)
+
+
+def _pod_number(instance: Node) -> int:
+    """Pods are listed as they come up, and ranked by the number that ends their names."""
+    number = re.search(r"\d{1,9}$", instance["pod_name"].as_text)
+    return int(number[0]) if number else 0
+
+
+def _check_ranks(listed: list[_Entry], table: Node) -> None:
+    if not listed:
+        raise refusal(table.origin, "the rank table is incomplete: it lists no device")
+    owners: dict[int, _Entry] = {}
+    for entry in listed:
+        if (first := owners.setdefault(entry.device.rank, entry)) is not entry:
+            owner = f"device {first.device.id} of server {first.server}"
+            raise refusal(entry.origin, f"duplicate rank {entry.device.rank}: {owner} has it too")
+    if missing := [rank for rank in range(len(listed)) if rank not in owners]:
+        raise refusal(
+            table.origin, f"the rank table is incomplete: it has rank {max(owners)}, but no rank {missing[0]}"
+        )
+
+
+def _members(listed: Node, count: Node) -> tuple[Node, ...]:
+    members = _required(listed).items
+    _check_count(count, len(members))
+    return members
+
+
+def _check_count(count: Node, found: int) -> None:
+    if count.given and (stated := _number(count)) != found:
+        verdict = "is incomplete" if found < stated else "contradicts itself"
+        raise refusal(count.origin, f"the rank table {verdict}: this says {stated}, but it lists {found}")
+
+
+def _required(node: Node) -> Node:
+    if node.value in (None, "", ()):
+        raise refusal(node.origin, "the rank table is incomplete: this is missing or empty")
+    return node
+
+
+def _number(node: Node) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text := _required(node).as_text.strip()):
+        raise refusal(node.origin, f"expected a whole number from 0 up, got {text!r}")
+    return int(text)
