@@ -32,8 +32,8 @@ from vega.trainer.collectives import Collectives
 from vega.trainer.distribution import Distribution
 from vega.trainer.torch.dealing import for_training
 from vega.trainer.torch.parallel import GradientAverager
-from vega.workers.ranks.copies import this_copy
 from vega.workers.ranks.faults import Fault, first_cause
+from vega.workers.ranks.identity import this_copy
 
 slow = pytest.mark.slow
 NET = {"type": "SimpleCnn", "blocks": 0}  # without batch norm

@@ -5,7 +5,6 @@ Copy 0 is the driver. Each other copy starts a rank whenever the driver posts a 
 
 import itertools
 import os
-import re
 import select
 import sys
 import tempfile
@@ -13,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -22,57 +21,13 @@ from vega.errors import InputError, RunFailed, VegaError
 from vega.workers import snapshot
 from vega.workers.ranks.faults import Fault
 from vega.workers.ranks.group import Command, Followed, Launcher, torch_rank
+from vega.workers.ranks.identity import Copy, is_msruns_scheduler, this_copy
 from vega.workers.ranks.rank import Meeting
-from vega.workers.resources import Slot, usable_cores
+from vega.workers.resources import Slot
 
 _MEETING_SECONDS = 300
 _POLL_SECONDS = 0.2
 _PARTING_SECONDS = 10
-
-
-@dataclass(frozen=True, kw_only=True)
-class Copy:
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    host: str
-    port: int
-
-    @property
-    def environment(self) -> dict[str, str]:
-        return dict(os.environ) | Slot(max(1, usable_cores() // self.local_size)).environment()
-
-
-def this_copy() -> Copy | None:
-    """Return None if this command was started only once, or is told to mind its own business."""
-    given = os.environ
-    by_torch = "RANK" in given and "WORLD_SIZE" in given
-    names = (
-        ("RANK", "WORLD_SIZE", "LOCAL_RANK") if by_torch else ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
-    )
-    if given.get("VEGA_ALONE") or not all(name in given for name in names[:2]):
-        return None
-    try:
-        rank, size = int(given[names[0]]), int(given[names[1]])
-        port = int(given.get("MASTER_PORT") or 20_000 + int(given.get("SLURM_JOB_ID", 9500)) % 10_000)
-        local_rank, here = (
-            int(given.get(names[2], 0)),
-            given.get("LOCAL_WORLD_SIZE" if by_torch else "SLURM_STEP_TASKS_PER_NODE"),
-        )
-        local_size = int(re.split(r"[(,]", here or "1")[0])
-    except ValueError as error:
-        raise InputError(f"cannot read {', '.join(names)} and MASTER_PORT from the environment: {error}") from error
-    if size <= 1:
-        return None
-    # The first of Slurm's `gpu[03-05,09],other`.
-    host = (
-        given.get("MASTER_ADDR")
-        or re.sub(r"\[(\w+)[^\]]*\]", r"\1", given.get("SLURM_STEP_NODELIST", "")).split(",")[0]
-    )
-    if not host or not 0 <= rank < size:
-        raise InputError(f"this is copy {rank} of {size} ({names[0]}), which needs a rank below that, and MASTER_ADDR")
-    return Copy(rank=rank, size=size, local_rank=local_rank, local_size=local_size, host=host, port=port)
 
 
 class CopyLauncher(Launcher):
@@ -119,6 +74,8 @@ copy_launcher = _leading.get
 @contextmanager
 def leading_the_copies() -> Iterator[None]:
     """In any copy but the first this never enters its block: it serves the driver, and then exits."""
+    if is_msruns_scheduler():
+        sys.exit(0)  # it would pass for a second copy 0, and each group of ranks gets a scheduler of its own
     if (copy := this_copy()) is None:
         yield
         return

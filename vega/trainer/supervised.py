@@ -1,0 +1,181 @@
+"""Passes over labelled batches, and a trial's conclusion. An engine takes the single steps."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vega.datasets.loaders import to_device
+from vega.networks.blueprint import Blueprint
+from vega.networks.weights import write_tensors
+from vega.report.records import Metrics
+from vega.seeding import derive_seed, seed_globals
+from vega.trainer.assembled import AssembledTrainer
+from vega.trainer.job import Finished, Role, as_metrics
+from vega.trainer.metrics import MetricSet
+from vega.trainer.pacing import Metered
+from vega.trainer.torch import dealing
+from vega.trainer.torch.batches import batch_length, split_batch
+from vega.trainer.torch.statistics import SIZE_METRICS
+
+_VEGAS_MIXUP_ALPHA = 0.1
+
+
+class SupervisedTrainer(AssembledTrainer):
+    _accumulating = 1
+    _step_due = True  # false while gradients only accumulate
+    _samples = 0  # trained in this job
+
+    def _step_method(self, name: str) -> Callable[[Any], Any]:
+        return self.callbacks.replacement(name) or getattr(self, name)
+
+    def _train_epoch(self) -> Metrics | None:
+        self._set_training(True)
+        count, index = self._train_batches, 0
+        total: Any = 0.0  # summed on the device, since reading the value would wait for it
+        for index, raw in enumerate(itertools.islice(self.train_loader, count)):
+            total = total + self._train_batch(raw, index, count)
+        return {"train_loss": float(total) / (index + 1)}
+
+    def _train_batch(self, raw: Any, index: int, count: int) -> Any:
+        """Return the loss."""
+        batch, group = self._step_method("make_batch")(raw), self._settings.grad_accumulation
+        self._accumulating = min(group, count - index // group * group)
+        self._step_due = (index + 1) % group == 0 or index + 1 == count or self._pacer.finished
+        self.callbacks.fire("before_train_step", index, {"train_batch": batch})
+        logs = {
+            "train_batch": batch,
+            "lr": self.optimizer.param_groups[0]["lr"],
+            **self._step_method("train_step")(batch),
+        }
+        self.callbacks.fire("after_train_step", index, logs)
+        if self._step_due:
+            self._schedule.after_step()
+        if self._plan.recipe.role is Role.SWEEP:
+            self._samples += batch_length(raw) * self.world_size
+        return logs["loss"].detach() if isinstance(logs["loss"], Tensor) else logs["loss"]
+
+    def _valid_epoch(self) -> Metrics | None:
+        return self._score(self.valid_loader, self.valid_metrics, self._valid_batches, hooks=True)
+
+    def _score(self, loader: Any, metrics: MetricSet, batches: int | None = None, hooks: bool = False) -> Metrics:
+        """The ranks take the batches in turn, and each one's metrics see all of them."""
+        self._set_training(False)
+        metrics.reset()
+        own, turns = dealing.for_scoring(
+            loader.unmetered if isinstance(loader, Metered) else loader, batches, self._ranks
+        )
+        in_own_units = self._data.train.parts[0].source.in_own_units
+        total: Any = 0.0
+        items = 0
+        with torch.no_grad():
+            for turn, raw in enumerate(itertools.islice(self._sampled(own, turns), turns)):
+                scored = self._score_batch(raw, turn * self.world_size + self.rank, hooks)
+                if self.world_size > 1:
+                    scored = to_device(scored, torch.device("cpu"))
+                    self._synchronize()
+                for output, target, loss, count in filter(None, self._ranks.gather(scored)):
+                    metrics(in_own_units(output), in_own_units(target))
+                    total, items = total + loss, items + count
+        results = metrics.results
+        return results | {"loss": float(total) / items} if items and "loss" not in results else results
+
+    def _score_batch(self, raw: Any, index: int, hooks: bool) -> tuple[Any, Any, Any, int] | None:
+        """Return output, target, summed loss, and the number of items in that sum."""
+        if raw is None:
+            return None
+        batch = self._step_method("make_batch")(raw)
+        if hooks:
+            self.callbacks.fire("before_valid_step", index, {"valid_batch": batch})
+        logs = {"valid_batch": batch, **self._step_method("valid_step")(batch)}
+        output, target = logs["valid_batch_output"], split_batch(batch)[1]
+        if hooks:
+            self.callbacks.fire("after_valid_step", index, logs)
+        if any(map(self.callbacks.replacement, ("train_step", "valid_step"))):  # so the loss may not apply
+            return self._for_metrics(output), self._for_metrics(target), 0.0, 0
+        weight = 1 if getattr(self.loss, "reduction", None) == "sum" else batch_length(batch)
+        loss = self._scoring_loss(output, target) * weight
+        return self._for_metrics(output), self._for_metrics(target), loss, batch_length(batch)
+
+    def _conclude(self) -> Finished:
+        """Score and measure the final model, and save its weights."""
+        plan, settings, searching = self._plan, self._settings, self._plan.recipe.role is Role.SEARCH
+        performance = as_metrics(self.performance or self.best_performance or {})
+        if self.model is None:  # a subclass that does everything itself
+            return Finished(performance)
+        self._build_missing()
+        seed_globals(derive_seed(self.seed, "conclusion"))
+        evaluator_adds = searching and plan.evaluator and (plan.evaluator_metrics or not settings.validates)
+        if (evaluator_adds or not plan.trains) and self.valid_loader is not None:
+            performance |= self._score(self.valid_loader, plan.new_metrics(searching), self._valid_batches)
+        if not searching:
+            self._stopwatch.switch("data")
+            loader = self._loader(self._data.test)
+            self._stopwatch.switch("ending")
+            scores = self._score(loader, plan.new_metrics(with_evaluator=True))
+            performance |= {f"test_{name}": value for name, value in scores.items()}
+        costs, notes = self._measure_costs()
+        if (settings.save_checkpoint or not searching) and not self._paused:
+            weights = self._copy_weights()
+            if self.is_chief:
+                write_tensors(Path(self.weights_file), weights)
+                self._stopwatch.note_size("weights_bytes", Path(self.weights_file).stat().st_size)
+        if self._samples:
+            costs["samples_per_second"] = self._samples / self._stopwatch.seconds("train")
+            costs |= {"ranks": self.world_size} if plan.distribution else {}
+        preprocessing = self._data.train.parts[0].source.preprocessing
+        fitted_to = self._shape.to_json() | ({"preprocessing": preprocessing} if preprocessing else {})
+        return Finished(performance | costs, fitted_to, notes, self._paused)
+
+    def _measure_costs(self) -> tuple[Metrics, dict[str, str]]:
+        plan, setup = self._plan, self._context.setup
+        needed = {*setup.objectives, *setup.limited}
+        costs: Metrics = {}
+        notes: dict[str, str] = {}
+        if self._settings.model_statistics or needed & set(SIZE_METRICS):
+            network = plan.network if self.model is self._described else None
+            costs, notes = self._size(network, needed)
+        if self._settings.calc_latency or "latency" in needed or (plan.evaluator and plan.evaluator.evaluate_latency):
+            inputs = split_batch(next(iter(self._loader(self._data.val))))[0]
+            costs["latency"] = self._latency(inputs)
+        return costs, notes
+
+    def _mixup_share(self, generator: Any = np.random) -> float:
+        """Draw how much of each item stays, beside its neighbour."""
+        alpha = _VEGAS_MIXUP_ALPHA if self._settings.mixup is True else self._settings.mixup
+        return float(generator.beta(alpha, alpha))
+
+    @abstractmethod
+    def make_batch(self, batch: Any) -> Any:
+        """Return a loader's batch as the engine's tensors."""
+
+    @abstractmethod
+    def train_step(self, batch: Any) -> dict[str, Any]:
+        """Return at least `loss`."""
+
+    @abstractmethod
+    def valid_step(self, batch: Any) -> dict[str, Any]:
+        """Return at least `valid_batch_output`."""
+
+    @abstractmethod
+    def _set_training(self, training: bool) -> None: ...
+
+    @abstractmethod
+    def _for_metrics(self, value: Any) -> Any:
+        """Return the engine's tensors as torch's."""
+
+    @abstractmethod
+    def _scoring_loss(self, output: Any, target: Any) -> Any:
+        """Return a number, or a tensor of doubles."""
+
+    @abstractmethod
+    def _size(self, network: Blueprint | None, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
+        """Return the size metrics, and for any that could not be measured the reason."""
+
+    @abstractmethod
+    def _latency(self, inputs: Any) -> float: ...
