@@ -37,6 +37,14 @@ class DataShape:
 
 
 @dataclass(frozen=True)
+class Bits:
+    """The widths to which a layer's weights and inputs are rounded. None leaves them as they are."""
+
+    weights: int | None
+    inputs: int | None
+
+
+@dataclass(frozen=True)
 class Conv:
     channels: int
     kernel: int | tuple[int, int] = 3
@@ -46,6 +54,8 @@ class Conv:
     groups: int = 1
     bias: bool = False
     keeps_variance: bool = False  # He's initialisation, without which a deep stack that has no norms never learns
+    dilation: int = 1
+    bits: Bits | None = None
 
     def group_count(self, incoming: int) -> int:
         return incoming if self.depthwise else self.groups
@@ -66,6 +76,15 @@ class MaxPool:
     kernel: int = 2
     stride: int = 2
     padding: int = 0
+
+
+@dataclass(frozen=True)
+class MeanPool:
+    """The padding does not count in the mean."""
+
+    kernel: int = 3
+    stride: int = 1
+    padding: int = 1
 
 
 @dataclass(frozen=True)
@@ -100,8 +119,16 @@ class Dropout:
 
 
 @dataclass(frozen=True)
+class DropPath:
+    """Dropout of whole items."""
+
+    rate: float
+
+
+@dataclass(frozen=True)
 class Linear:
     features: int
+    bits: Bits | None = None
 
 
 @dataclass(frozen=True)
@@ -134,8 +161,40 @@ class Sum:
     branches: tuple[tuple[str, "Layer"], ...]
 
 
-Leaf = Conv | Norm | Activation | MaxPool | GlobalPool | AveragePool | Embedding | Flatten | Dropout | Linear
-Layer = Leaf | Chain | Residual | Gate | Sum
+INPUT = "input"  # by which a graph's vertices name its input
+
+
+@dataclass(frozen=True)
+class Vertex:
+    """layer(sum of the inputs), or of the inputs side by side in the channels. No layer leaves that as it is."""
+
+    inputs: tuple[str, ...]
+    layer: "Layer | None" = None
+    concatenates: bool = False
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Vertices that each read earlier ones. The last is the output, and a layer's weights are named by its vertex.
+
+    In training the output is a pair if there is an `auxiliary` vertex, which otherwise neither runs nor counts.
+    """
+
+    vertices: tuple[tuple[str, Vertex], ...]
+    auxiliary: str | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A weighted sum of operations, of which None gives zeros. Choices with one key share their weighting."""
+
+    key: str
+    options: tuple[tuple[str, "Layer | None"], ...]
+
+
+Pool = MaxPool | MeanPool | GlobalPool | AveragePool
+Leaf = Conv | Norm | Activation | Pool | Embedding | Flatten | Dropout | DropPath | Linear
+Layer = Leaf | Chain | Residual | Gate | Sum | Graph | Choice
 
 
 def chain(*numbered: Layer, **named: Layer | None) -> Chain:

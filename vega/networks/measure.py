@@ -36,10 +36,10 @@ def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
     match layer:
         case nn.Conv():
             kernel = kernel_size(layer)
-            sides = _slide(name, shape, kernel, layer.stride, padding(layer))
+            sides = _slide(name, shape, _reach(layer), layer.stride, padding(layer))
             weights = (math.prod(kernel) * shape[0] // layer.group_count(shape[0]) + layer.bias) * layer.channels
             return _leaf((layer.channels, *sides), weights, weights * math.prod(sides))
-        case nn.MaxPool():
+        case nn.MaxPool() | nn.MeanPool():
             return _leaf((shape[0], *_slide(name, shape, (layer.kernel,) * 2, layer.stride, (layer.padding,) * 2)))
         case nn.Norm():
             return _leaf(shape, 2 * shape[0])
@@ -57,7 +57,7 @@ def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
         case nn.Linear():
             weights = (shape[0] + 1) * layer.features
             return _leaf((layer.features,), weights, weights)
-        case nn.Activation() | nn.Dropout():
+        case nn.Activation() | nn.Dropout() | nn.DropPath():
             return _leaf(shape)
         case nn.Chain():
             total = Measure(shape)
@@ -71,16 +71,40 @@ def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
             return measure(layer.body, shape, name).then(Measure(shape))
         case nn.Sum():
             return reduce(Measure.then, (measure(branch, shape, f"{name}.{key}") for key, branch in layer.branches))
+        case nn.Graph():
+            counted = (
+                size for key, (_, size) in measure_vertices(layer, shape, name).items() if key != layer.auxiliary
+            )
+            return reduce(Measure.then, counted)
+        case nn.Choice():
+            return reduce(Measure.then, (measure(one, shape, f"{name}.{key}") for key, one in layer.options if one))
         case _:
             assert_never(layer)
+
+
+def measure_vertices(graph: nn.Graph, shape: Shape, name: str = "") -> dict[str, tuple[Shape, Measure]]:
+    """Return what each vertex's layer gets, and its measure."""
+    shapes, found = {nn.INPUT: shape}, {}
+    for key, vertex in graph.vertices:
+        path, (first, *others) = f"{name}.{key}".lstrip("."), (shapes[source] for source in vertex.inputs)
+        if odd := [other for other in others if other[vertex.concatenates :] != first[vertex.concatenates :]]:
+            raise InputError(f"layer {path} cannot join {show(first)} with {show(odd[0])}")
+        joined = (first[0] + sum(other[0] for other in others), *first[1:]) if vertex.concatenates else first
+        size = measure(vertex.layer, joined, path) if vertex.layer else Measure(joined)
+        shapes[key], found[key] = size.shape, (joined, size)
+    return found
 
 
 def kernel_size(conv: nn.Conv) -> tuple[int, int]:
     return (conv.kernel, conv.kernel) if isinstance(conv.kernel, int) else conv.kernel
 
 
+def _reach(conv: nn.Conv) -> Shape:
+    return tuple((side - 1) * conv.dilation + 1 for side in kernel_size(conv))
+
+
 def padding(conv: nn.Conv) -> tuple[int, int]:
-    rows, columns = kernel_size(conv)
+    rows, columns = _reach(conv)
     return (rows // 2, columns // 2) if conv.padded else (0, 0)
 
 

@@ -1,0 +1,83 @@
+"""Layers that compute in floats, but with weights and inputs rounded to a few bits. Gradients pass straight through."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vega.networks.layers import Bits
+
+# By bits: the step, in standard deviations, that rounds a normal distribution with the least error (Max, 1960).
+_BEST_STEPS = {1: 1.596, 2: 0.996, 3: 0.586, 4: 0.335, 5: 0.188, 6: 0.104, 7: 0.057}
+_HEAVY_TAILS = 1.5  # activations reach further than a normal distribution
+_RANGE_MOMENTUM = 0.05
+_RANGE_ITEMS = 16
+_TINY = 1e-12
+
+
+def round_weights(weight: Tensor, bits: int) -> Tensor:
+    """Round to a step of each output channel's own, times a signed integer. One bit keeps only the sign."""
+    rows = weight.detach().flatten(1)
+    if bits == 1:
+        rounded = torch.where(rows < 0, -1.0, 1.0) * rows.abs().mean(1, keepdim=True)
+    else:
+        top = 2 ** (bits - 1) - 1
+        step = rows.abs().amax(1, keepdim=True) / top
+        if bits in _BEST_STEPS:
+            step = step.minimum(_BEST_STEPS[bits] * rows.square().mean(1, keepdim=True).sqrt())
+        step = step.clamp_min(_TINY)
+        rounded = (rows / step).round().clamp(-top - 1, top) * step
+    return weight + (rounded.reshape(weight.shape) - weight.detach())
+
+
+class InputRounding(nn.Module):
+    """Rounds to one scale and zero point, which follow the inputs during training."""
+
+    bounds: Tensor
+
+    def __init__(self, bits: int) -> None:
+        super().__init__()
+        self._bits = bits
+        self.register_buffer("bounds", torch.zeros(2))
+
+    def reset_running_stats(self) -> None:
+        self.bounds.zero_()
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.training:
+            self._follow(features.detach()[:_RANGE_ITEMS].float())
+        (low, high), top = self.bounds.tolist(), 2**self._bits - 1
+        if low == high:  # nothing has been seen yet
+            return features
+        step = (high - low) / top
+        return torch.fake_quantize_per_tensor_affine(features, step, round(-low / step), 0, top)
+
+    def _follow(self, seen: Tensor) -> None:
+        low, high = seen.amin().clamp_max(0), seen.amax().clamp_min(0)
+        bits = self._bits + bool(low == 0)  # one-sided values spend no bit on a sign
+        if bits in _BEST_STEPS:
+            spread = (seen.square().sum() / seen.count_nonzero().clamp_min(1)).sqrt()
+            reach = _HEAVY_TAILS * _BEST_STEPS[bits] * 2 ** (bits - 1) * spread
+            low, high = low.maximum(-reach), high.minimum(reach)
+        self.bounds.lerp_(torch.stack([low, high]), _RANGE_MOMENTUM if self.bounds.any() else 1.0)
+
+
+class RoundedConv(nn.Conv2d):
+    def __init__(self, bits: Bits, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.bits, self.inputs = bits, InputRounding(bits.inputs) if bits.inputs else nn.Identity()
+
+    def forward(self, features: Tensor) -> Tensor:
+        weight = round_weights(self.weight, self.bits.weights) if self.bits.weights else self.weight
+        outputs: Tensor = self._conv_forward(self.inputs(features), weight, self.bias)
+        return outputs
+
+
+class RoundedLinear(nn.Linear):
+    def __init__(self, bits: Bits, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.bits, self.inputs = bits, InputRounding(bits.inputs) if bits.inputs else nn.Identity()
+
+    def forward(self, features: Tensor) -> Tensor:
+        weight = round_weights(self.weight, self.bits.weights) if self.bits.weights else self.weight
+        return nn.functional.linear(self.inputs(features), weight, self.bias)
