@@ -1,5 +1,6 @@
 """Keeping engines off the network: a namespace with loopback alone, or test hosts that reach only each other."""
 
+import ctypes
 import importlib.util
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 from helpers import ROOT, needs, wait_until
 
 HOROVOD, RAY = (importlib.util.find_spec(name) for name in ("horovod", "ray"))
@@ -22,6 +24,22 @@ def needs_namespaces():
 def offline(*command):
     needs_namespaces()
     return ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *QUIET, *map(str, command)]
+
+
+@contextmanager
+def offline_here():
+    """As `offline`, for this thread and for the threads and processes that it starts."""
+    needs_namespaces()
+    libc, new_network = ctypes.CDLL(None), 0x40000000
+    with Path("/proc/thread-self/ns/net").open() as outside, pytest.MonkeyPatch.context() as patch:
+        assert libc.unshare(new_network) == 0
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            for setting in QUIET[1:]:
+                patch.setenv(*setting.split("="))
+            yield patch
+        finally:
+            assert libc.setns(outside.fileno(), new_network) == 0
 
 
 class Host:

@@ -22,7 +22,20 @@ Assignments = Annotated[
 Workers = Annotated[int | None, typer.Option(metavar="N", help="How many trials run at once.")]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="The task's seed.")]
 Budget = Annotated[str | None, typer.Option(metavar="TIME", help="Fit the run into this time, such as 30m or 8h.")]
-Output = Annotated[str | None, typer.Option(metavar="DIR", help="Where task folders go; by default ./tasks.")]
+Output = Annotated[
+    str | None,
+    typer.Option("--output", "--ckpt_save_dir", metavar="DIR", help="Where task folders go; by default ./tasks."),
+]
+DataUrl = Annotated[
+    str | None, typer.Option("--data_url", "--data-url", metavar="URL", help="Where every step's data is.")
+]
+DataDir = Annotated[
+    str | None,
+    typer.Option("--data_dir", "--data-dir", metavar="DIR", help="Where --data_url is downloaded to; alone, the data."),
+]
+DeviceTarget = Annotated[
+    str | None, typer.Option("--device_target", "--device-target", metavar="NAME", help="Ascend, GPU or CPU.")
+]
 Strict = Annotated[bool, typer.Option("--strict", help="Treat unknown keys as errors.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 
@@ -31,6 +44,11 @@ def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"vega-nas {VERSION}")
         raise typer.Exit
+
+
+def _given(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
+    """Return those of a command's arguments that are options of a run, and were given."""
+    return {name: value for name, value in arguments.items() if name not in others and value is not None}
 
 
 @app.callback()
@@ -61,9 +79,15 @@ def run(
     accept_code_changes: Annotated[
         bool, typer.Option("--accept-code-changes", help="Resume although a plug-in's code has changed.")
     ] = False,
+    data_url: DataUrl = None,
+    data_dir: DataDir = None,
+    train_url: Annotated[
+        str | None, typer.Option("--train_url", "--train-url", metavar="URL", help="Back the task up below this.")
+    ] = None,
+    device_target: DeviceTarget = None,
 ) -> None:
     """Run a pipeline."""
-    flags: dict[str, Any] = {name: value for name, value in locals().items() if name != "file" and value is not None}
+    flags = _given(locals(), "file")
     with exit_statuses() as outcome:
         from vega.cli.display import show_results, showing_progress
         from vega.pipeline.options import Options
@@ -83,15 +107,18 @@ def check(
     budget: Budget = None,
     assignments: Assignments = None,
     strict: Strict = False,
+    data_url: DataUrl = None,
+    data_dir: DataDir = None,
+    device_target: DeviceTarget = None,
     as_json: Json = False,
 ) -> None:
     """Check a pipeline without running it or reading data."""
+    flags = _given(locals(), "file", "as_json")
     with exit_statuses():
         from vega.cli.checking import check_file
         from vega.pipeline.options import Options
 
-        options = Options(workers=workers, seed=seed, budget=budget, assignments=assignments or (), strict=strict)
-        raise typer.Exit(check_file(file, options, as_json))
+        raise typer.Exit(check_file(file, Options(**flags), as_json))
 
 
 @app.command()
@@ -104,18 +131,22 @@ def estimate(
     assignments: Assignments = None,
     strict: Strict = False,
     probe_seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = 12.0,
+    data_url: DataUrl = None,
+    data_dir: DataDir = None,
+    device_target: DeviceTarget = None,
     as_json: Json = False,
 ) -> None:
     """Forecast time, memory and disk from a tiny run."""
-    flags: dict[str, Any] = {"output": output, "workers": workers, "seed": seed, "budget": budget, "strict": strict}
+    flags = _given(locals(), "file", "probe_seconds", "as_json")
     with exit_statuses():
         from vega.cli.estimating import show_estimate
+        from vega.cli.output import print_line
         from vega.pipeline.estimate import estimate_pipeline
         from vega.pipeline.options import Options
+        from vega.report.progress import Lines
 
         with redirect_stdout(sys.stderr):  # plug-ins may print
-            options = Options(**flags, assignments=assignments or (), begun=process_start())
-            found = estimate_pipeline(file, options, probe_seconds)
+            found = estimate_pipeline(file, Options(**flags, begun=process_start()), probe_seconds, Lines(print_line))
         print_json(found.to_dict()) if as_json else show_estimate(found)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from vega.errors import DiskFull, VegaError
 from vega.report.progress import Progress, printable
+from vega.storage.backup import UploadFailed
 from vega.storage.files import to_json
 
 _IMPORTED = time.monotonic()
@@ -73,7 +74,7 @@ def exit_statuses() -> Iterator[Outcome]:
             raise
         _say(str(error) if hasattr(error, "problems") else f"error: {error}")
         if outcome.task_dir:
-            retry = "" if isinstance(error, DiskFull) else " --retry-failed"
+            retry = "" if isinstance(error, DiskFull | UploadFailed) else " --retry-failed"
             _say(f"\nOnce the cause is fixed: {outcome.resume_command()}{retry}")
         sys.exit(error.exit_status)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from vega.config.dialect import Treatment, vega_keys
-from vega.errors import SettingError
+from vega.config.duration import parse_duration
+from vega.errors import InputError, SettingError
 
 _SAFE_NAME = re.compile(r"[^\W][\w .+=,@-]*")
 _LONGEST_NAME_BYTES = 120
@@ -22,10 +23,12 @@ def unsafe_name_reason(name: str) -> str | None:
 class TaskSettings:
     task_id: str | None = None
     local_base_path: str = "tasks"
+    backup_base_path: str | None = None
+    backup_interval: str = "5m"
+    download_path: str | None = None  # else the user's cache
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
         no_effect="best_model_subpath result_subpath use_dloop output_subpath log_subpath worker_subpath",
-        unsupported="backup_base_path",
     )
 
     def __post_init__(self) -> None:
@@ -33,3 +36,16 @@ class TaskSettings:
             raise SettingError("local_base_path", "is empty; name the folder for tasks")
         if self.task_id is not None and (reason := unsafe_name_reason(self.task_id)):
             raise SettingError("task_id", reason)
+        if self.backup_base_path == "":
+            raise SettingError("backup_base_path", "is empty; name a folder or a URL, or leave it out")
+        for key in ("local_base_path", "download_path"):
+            if "://" in (getattr(self, key) or ""):
+                raise SettingError(key, "is a folder on this machine; for a URL there is general.task.backup_base_path")
+        try:
+            parse_duration(self.backup_interval)
+        except InputError as error:
+            raise SettingError("backup_interval", str(error)) from error
+
+    @property
+    def backup_seconds(self) -> float:
+        return parse_duration(self.backup_interval)

@@ -1,7 +1,7 @@
 """Checking a `dataset` section, without reading any data."""
 
 import inspect
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
@@ -16,6 +16,7 @@ from vega.config.values import Count, Index
 from vega.datasets.base import ArrayDataset, Dataset, FileDataset, declared_settings
 from vega.datasets.transforms import BatchTransform
 from vega.registry import ClassType
+from vega.storage.remote.downloads import with_local_paths
 
 SPLITS = ("train", "val", "test")
 _SOURCE_KEYS = ("data_path", "download")
@@ -68,6 +69,17 @@ class DataPlan:
                 paths = {name: split.arguments["data_path"] for name, split in self.splits.items()}
                 return tuple(n for n in SPLITS if n == "train" or paths[n] != paths["train"] or reader.has_split(n))
         return tuple(getattr(self.source, "splits", differing))
+
+    def on_this_node(self) -> "DataPlan":
+        """Return the plan with local paths in place of URLs, so that no data set need know of those."""
+        splits = dict(self.splits)
+        for name, split in self.splits.items():
+            with blame(split.node):
+                local = with_local_paths(split.node, "dataset")
+            if local.plain() != split.node.plain():  # mistakes were reported for the section as it is written
+                arguments = _source_arguments(self.source, local, name, [*split.arguments], Findings())
+                splits[name] = replace(split, arguments=arguments)
+        return replace(self, splits=splits)
 
     def reader(self, split: str) -> FileDataset | None:
         return self.source(**self.splits[split].arguments) if is_kind(self.source, FileDataset) else None

@@ -73,7 +73,8 @@ class Data:
     """The three splits of a data set. The test split is read only if it is asked for."""
 
     def __init__(self, plan: DataPlan, cache: SourceCache, fold: int = 0) -> None:
-        self.plan, self._fold = plan, fold
+        self.plan = plan = plan.on_this_node()
+        self._fold = fold
         self._cache = cache
         self._own = plan.own_splits
         self._source = cache.open(plan, "train")

@@ -16,10 +16,11 @@ from vega.forecast.scenarios import Span, Summary, model_error, play
 from vega.forecast.simulation import Outcome
 from vega.pipeline import budgeting
 from vega.pipeline.check import check_steps
+from vega.pipeline.fetching import with_inputs_fetched
 from vega.pipeline.forecasters import forecasters_of
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
-from vega.report.progress import Lines, counted, show_bytes
+from vega.report.progress import Lines, Progress, counted, show_bytes
 from vega.workers.ranks.copies import leading_the_copies
 from vega.workers.ray.cluster import own_session
 from vega.workers.resources import available_memory, machine_holds, usable_cores
@@ -30,12 +31,21 @@ _DISK_HEADROOM = 1.5  # a file is written beside the one that it replaces
 
 @leading_the_copies()
 @own_session()
-def estimate_pipeline(source: Source, options: Options, probe_seconds: float) -> Estimate:
+def estimate_pipeline(
+    source: Source, options: Options, probe_seconds: float, display: Progress | None = None
+) -> Estimate:
     """Raises InputError for a mistake in the file, and for a step that fails in its tiny run."""
     if not 0 < probe_seconds <= 86400:
         raise InputError(f"the time to probe must be above 0 and at most a day, not {probe_seconds:g} seconds")
     findings = Findings(options.strict)
-    pipeline = load_pipeline(source, options, findings)
+    loaded, fetching_began = load_pipeline(source, options, findings), time.monotonic()
+    with with_inputs_fetched(loaded, findings, display or Progress()) as pipeline:
+        # The run will find its files in the cache.
+        options = replace(options, begun=options.begun + time.monotonic() - fetching_began)
+        return _estimate(pipeline, options, probe_seconds, findings)
+
+
+def _estimate(pipeline: Pipeline, options: Options, probe_seconds: float, findings: Findings) -> Estimate:
     checked = check_steps(pipeline, findings, reads_data=True)
     findings.raise_errors()
     before = time.monotonic() - options.begun

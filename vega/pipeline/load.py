@@ -20,6 +20,7 @@ from vega.config.reader import read_file
 from vega.config.refs import RefResolver
 from vega.config.task import unsafe_name_reason
 from vega.errors import InputError
+from vega.pipeline.locations import check_locations, with_data_at
 from vega.pipeline.options import Options, Source
 from vega.registry.plugins import Plugin
 from vega.storage.layout import TaskFolder
@@ -77,7 +78,14 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
     resolver, steps = RefResolver(root, findings), []
     for name in _step_names(root, file_name, findings):
         written = resolver.step(name) if root[name].is_mapping else None
+        if written and written["dataset"].given and options.data_place.given:
+            written = with_data_at(written, options.data_place)
+            root = root.with_entries({name: root[name].with_entries({"dataset": written["dataset"]})})
         steps.append(Step(name, written, written and written.map_text(lambda text: _expand(text, home, folder))))
+    sections = [step.section for step in steps if step.section]
+    if options.data_place.given and not any(step["dataset"].given for step in sections):
+        findings.warn(options.data_place, "is not used, since no step has a `dataset`")
+    check_locations(section, sections, findings)
     quota = read_quota(general.quota, findings)
     return Pipeline(
         file_name, root, general, quota, read_budget(section, quota, findings), folder, plugins, tuple(steps)

@@ -12,6 +12,8 @@ from vega.config.findings import ConfigError, Findings, refusal, suggestion
 from vega.config.node import Node, Origin
 from vega.config.reader import parse
 
+_DEVICE_TARGETS = {"Ascend": "NPU", "GPU": "GPU", "CPU": "CPU"}
+
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -29,11 +31,21 @@ class Options:
     from_step: str | None = None
     retry_failed: bool = False
     accept_code_changes: bool = False
+    data_url: str | None = None
+    data_dir: str | None = None
+    train_url: str | None = None
+    device_target: str | None = None
     begun: float = field(default_factory=time.monotonic)  # from when a budget counts
 
     @property
     def resumes(self) -> bool:
         return self.resume or self.retry_failed or self.from_step is not None
+
+    @property
+    def data_place(self) -> Node:
+        """Where the flags say that the data is, if they do."""
+        flag, place = ("--data_url", self.data_url) if self.data_url else ("--data_dir", self.data_dir)
+        return Node(place or None, Origin(flag)).map_text(_from_working_directory)
 
     def apply(self, root: Node, findings: Findings) -> Node:
         for key, value in self._changes(findings):
@@ -62,8 +74,20 @@ class Options:
             "--workers": ("general.workers", self.workers),
             "--seed": ("general.seed", self.seed),
             "--budget": ("general.budget", self.budget),
+            "--train_url": ("general.task.backup_base_path", self.train_url or None),
+            "--data_dir": ("general.task.download_path", (self.data_url and self.data_dir) or None),
+            "--device_target": ("general.device_category", self.device_target and _category(self.device_target)),
         }
         yield from ((key, Node(value, Origin(flag))) for flag, (key, value) in flags.items() if value is not None)
+
+
+def _category(device_target: str) -> str:
+    for name, category in _DEVICE_TARGETS.items():
+        if device_target.upper() in (name.upper(), category):
+            return category
+    raise refusal(
+        Origin("--device_target"), f"unknown device {device_target!r}{suggestion(device_target, _DEVICE_TARGETS)}"
+    )
 
 
 def _read_value(key: str, text: str, findings: Findings) -> Node:

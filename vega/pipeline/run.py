@@ -12,7 +12,9 @@ import yaml
 
 from vega.config.findings import Findings
 from vega.errors import DiskFull, InputError, RunFailed, describe
+from vega.pipeline.backup import open_backup
 from vega.pipeline.check import check_steps
+from vega.pipeline.fetching import with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
 from vega.pipeline.resume import adopt_agenda, plan_agenda
@@ -22,6 +24,7 @@ from vega.report.progress import Everyone, Lines, Progress
 from vega.report.records import Status
 from vega.report.server import ReportServer
 from vega.report.views import write_reports_json
+from vega.storage.backup import UploadFailed
 from vega.storage.files import is_disk_full, remove, to_json, write_text
 from vega.storage.layout import TaskFolder
 from vega.storage.lock import exclusive
@@ -38,10 +41,11 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
     pipeline = load_pipeline(source, options, findings)
     folder = pipeline.folder
     with ExitStack() as stack:
-        stored = None
+        backup = None if findings.error_count else open_backup(pipeline, options.resumes, display)
         if exists := _task_exists(folder, options):
             stack.enter_context(exclusive(folder.lock))
-            stored = ReportServer(folder.root)
+        pipeline = stack.enter_context(with_inputs_fetched(pipeline, findings, display))
+        stored = ReportServer(folder.root) if exists else None
         with stored or ExitStack():
             steps = check_steps(pipeline, findings, reads_data=True)
             findings.raise_errors()
@@ -55,13 +59,16 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
             _create(folder, stack)
         for subfolder in (folder.logs, folder.output):
             subfolder.mkdir(exist_ok=True)
-        progress = Everyone(display, stack.enter_context(_log(folder)))
+        progress = Everyone(display, stack.enter_context(_log(folder)), backup or Progress())
         reports = stack.enter_context(ReportServer.writing(folder))
         progress.task_started(folder.root, pipeline.general.logger.level)
         for problem in findings.problems:
             progress.warning(str(problem))
         fresh = "nothing to resume, so starting" if options.resumes else "starting"
         progress.note(f"{'resuming' if exists else fresh} task {folder.root}")
+        if backup:  # it ends last, so that the outcome is uploaded too
+            stack.enter_context(_recording_a_failed_upload(reports))
+            stack.enter_context(backup.following(reports.store, progress))
         stack.enter_context(_recording_the_outcome(reports, folder))
         adopt_agenda(agenda, reports)
         _save_config(pipeline, reports)
@@ -140,6 +147,16 @@ def _recording_the_outcome(reports: ReportServer, folder: TaskFolder) -> Iterato
             record(*((Status.FAILED, describe(error)) if is_failure(error, folder) else (Status.INTERRUPTED, None)))
         raise
     record(Status.FINISHED, None)
+
+
+@contextmanager
+def _recording_a_failed_upload(reports: ReportServer) -> Iterator[None]:
+    try:
+        yield
+    except UploadFailed as error:
+        with suppress(OSError, sqlite3.Error), reports.store.transaction(sync=True):
+            reports.store.save_task(status=Status.FAILED, message=str(error))
+        raise
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 import json
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from vega.report.records import Metrics, Status, StepRecord, TrialRecord
@@ -21,6 +22,7 @@ class RecordStore:
         self._connection = connection
         self._logged = connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
         self._synced_at = 0.0
+        self._listeners: list[Callable[[], None]] = []
 
     def close(self) -> None:
         self._connection.close()
@@ -41,6 +43,24 @@ class RecordStore:
         finally:
             if self._connection.in_transaction:
                 self._connection.execute("ROLLBACK")
+        for listener in self._listeners:
+            listener()
+
+    @contextmanager
+    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Call it after each commit, when records and files are in a state from which a resume works."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    def copy_to(self, path: Path) -> None:
+        """Write the records as one plain file."""
+        with closing(sqlite3.connect(path, isolation_level=None)) as copy:
+            copy.execute("PRAGMA synchronous = OFF")
+            self._connection.backup(copy)
+            copy.execute("PRAGMA journal_mode = DELETE")
 
     def task(self) -> dict[str, Any]:
         return {key: json.loads(value) for key, value in self._connection.execute("SELECT key, value FROM task")}

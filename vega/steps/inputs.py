@@ -15,6 +15,8 @@ from vega.report.models import FITTED_KEY, Model, best_first, find_model, read_m
 from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
 from vega.storage.files import file_digest
 from vega.storage.layout import TaskFolder
+from vega.storage.remote.downloads import with_local_paths
+from vega.storage.remote.urls import scheme_of
 from vega.trainer.job import Role
 from vega.trainer.recipe import Candidate, inheritable, resolve
 
@@ -24,7 +26,7 @@ FOLDER_KEYS = ("models_folder", "hps_folder")
 def check_inputs(context: CheckContext) -> list[Candidate] | None:
     """Return stand-ins for the step's input models, or None if it is a first step without a folder."""
     outlook, settings = context.outlook, context.section["pipe_step"]
-    named = next((settings[key] for key in FOLDER_KEYS if settings[key].given), None)
+    named = next((with_local_paths(settings[key], key) for key in FOLDER_KEYS if settings[key].given), None)
     if named is None:
         outlook.input_step = next(reversed(list(context.earlier)), None)
         if outlook.input_step is None:
@@ -56,7 +58,8 @@ def check_files(context: CheckContext) -> tuple[Node, bool]:
             context.outlook.digests[node.origin.path.rpartition(".")[2]] = file_digest(path)[:16]
         return True
 
-    model, section = context.section["model"], context.section
+    section = _with_local_models(context.section)
+    model = section["model"]
     if model["pretrained_model_file"].given:
         readable(model["pretrained_model_file"])
     with context.findings.blaming(section):
@@ -76,7 +79,7 @@ def section_with_files(context: StepContext) -> Node:
         """A simulated step does without what earlier steps are still to write."""
         return context.reports.folder is not None or node.origin not in context.outlook.read_later
 
-    return _with_files(context.section, readable, best_in)
+    return _with_files(_with_local_models(context.section), readable, best_in)
 
 
 def going_on_from(section: Node, earlier: Candidate) -> Node:
@@ -98,6 +101,13 @@ def models_digest(models: Iterable[Model]) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _with_local_models(section: Node) -> Node:
+    """The driver reads these files, or passes them on. Data is left to each node."""
+    return section.with_entries(
+        {key: with_local_paths(section[key], key) for key in ("model", "trainer") if key in section}
+    )
+
+
 def _with_files(section: Node, readable: Callable[[Node], bool], best_in: Callable[[Node], Model]) -> Node:
     model, hps_file = section["model"], typed(section["trainer"])["hps_file"]
     desc_file = next((model[key] for key in ("models_folder", "model_desc_file") if model[key].given), None)
@@ -117,6 +127,8 @@ def _with_files(section: Node, readable: Callable[[Node], bool], best_in: Callab
 def _can_read_now(node: Node, context: CheckContext) -> bool:
     """Tell whether a path can be read before step one, and report it if it never can."""
     findings = context.findings
+    if scheme_of(node.as_text):  # a check downloads nothing
+        return False
     if (step := _step_of(node, context.folder)) is not None:
         if step in context.earlier:
             context.outlook.reads_steps.append(step)

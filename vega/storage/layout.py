@@ -36,6 +36,11 @@ class TaskFolder:
     def temp(self) -> Path:
         return self.root / "temp"
 
+    @property
+    def backup(self) -> Path:
+        """What the driver keeps here to make the backup, which is elsewhere."""
+        return self.root / ".backup"
+
     def step_output(self, step: str) -> Path:
         return self.output / step
 

@@ -1,0 +1,142 @@
+"""Keeping a task's backup: it listens to the records, and uploads beside the run."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from vega.config.findings import blame
+from vega.errors import InputError, describe
+from vega.pipeline.fetching import DownloadLines
+from vega.pipeline.load import Pipeline
+from vega.report.progress import Progress
+from vega.report.records import StepRecord, TrialRecord
+from vega.report.store import RecordStore
+from vega.storage.backup import UploadFailed
+from vega.storage.backup.manifest import Lineage, Manifest, read_manifest
+from vega.storage.backup.restoring import restore
+from vega.storage.backup.sending import Sender
+from vega.storage.backup.still import Still, drop_still, take_still
+from vega.storage.layout import TaskFolder
+from vega.storage.remote.transfers import Refused, Remote, TransferFailed
+from vega.storage.remote.urls import path_on_this_host
+
+_PARTING_SECONDS = 20.0  # that an interrupted run gives its last upload; platforms kill a job soon after SIGTERM
+_AFTER_FAILURE_SECONDS = 15.0
+_REST_PER_STALL = 50  # so that taking stills costs the driver at most a fiftieth of its time
+
+
+class Backup(Progress):
+    """Stills are taken in the driver's thread, right after a commit. Another thread sends one at a time."""
+
+    def __init__(self, remote: Remote, folder: TaskFolder, found: Manifest | None, interval: float) -> None:
+        self._remote, self._folder, self._interval = remote, folder, interval
+        self._sender = Sender(remote, folder, found)
+        self._thread: threading.Thread | None = None
+        self._due = self._rested = 0.0
+        self._failure: str | None = None
+        self._warned, self._is_sent = False, False
+
+    def trial_ended(self, step: str, trial: TrialRecord) -> None:
+        self._due = 0.0
+
+    def step_ended(self, step: StepRecord) -> None:
+        self._due = 0.0
+
+    @contextmanager
+    def following(self, store: RecordStore, progress: Progress) -> Iterator[None]:
+        """Upload during the block, and all that is left after it. Raises UploadFailed only if nothing else failed."""
+        self._store, self._progress = store, progress
+        try:
+            with store.listening(self._committed):
+                yield
+        except BaseException as error:
+            if failure := self._finish(None if isinstance(error, Exception) else _PARTING_SECONDS):
+                progress.warning(f"warning: the backup is not up to date: {failure}")
+            raise
+        if failure := self._finish(None):
+            raise UploadFailed(f"{failure}. Nothing is lost: all is in {self._folder.root}, and a resume uploads it")
+        progress.note(f"backed up to {self._remote.url}")
+
+    def _committed(self) -> None:
+        if self._thread and self._thread.is_alive():
+            return
+        if self._warned != bool(self._failure):
+            self._warned = not self._warned
+            failing = f"warning: {self._failure}. The run goes on, and the upload is tried again"
+            self._progress.warning(failing if self._failure else f"uploads to {self._remote.url} work again")
+        if time.monotonic() >= max(self._due, self._rested):
+            self._begin(is_last=False)
+
+    def _begin(self, is_last: bool) -> None:
+        begun, self._is_sent = time.monotonic(), False
+        self._due = begun + self._interval
+        try:
+            still = take_still(self._folder, self._store.copy_to, self._sender.stored)
+        except (OSError, sqlite3.Error) as error:
+            return self._fail(f"cannot prepare an upload from {self._folder.root}: {describe(error)}")
+        self._rested = begun + (time.monotonic() - begun) * _REST_PER_STALL
+        self._thread = threading.Thread(target=self._send, args=(still, is_last), daemon=True)
+        self._thread.start()
+
+    def _send(self, still: Still, is_last: bool) -> None:
+        try:
+            self._is_sent, self._failure = self._sender.send(still, is_last), None
+            if not self._is_sent:
+                self._due = 0.0
+        except Exception as error:
+            self._fail(describe(error))
+        finally:
+            with suppress(OSError):
+                drop_still(self._folder)
+
+    def _fail(self, reason: str) -> None:
+        self._failure, self._due = reason, 0.0
+        self._rested = time.monotonic() + min(self._interval, _AFTER_FAILURE_SECONDS)
+
+    def _finish(self, patience: float | None) -> str | None:
+        """Return why the backup is not whole, if it is not."""
+        deadline = patience and time.monotonic() + patience
+
+        def is_idle() -> bool:
+            if self._thread:
+                self._thread.join(deadline and max(0.0, deadline - time.monotonic()))
+            return not (self._thread and self._thread.is_alive())
+
+        for _ in range(2):
+            if is_idle():
+                self._begin(is_last=True)
+            if not is_idle():
+                return f"the last upload took more than {patience:g} seconds"
+            if self._is_sent or self._failure:
+                return self._failure
+        return f"{self._remote.url} keeps changing"
+
+
+def open_backup(pipeline: Pipeline, resumes: bool, display: Progress) -> Backup | None:
+    """Compare the task folder with its backup, and on a resume restore it if the backup is further on."""
+    settings, folder = pipeline.general.task, pipeline.folder
+    if settings.backup_base_path is None:
+        return None
+    with blame(pipeline.root["general"]["task"]["backup_base_path"]):
+        url = f"{settings.backup_base_path.rstrip('/')}/{folder.root.name}"
+        if (near := path_on_this_host(url)) and near.resolve().is_relative_to(folder.root.resolve()):
+            raise InputError("would put the backup inside the task folder itself; name another place")
+        remote, is_here = Remote(url), folder.database.exists()
+        try:
+            found = read_manifest(remote)
+        except TransferFailed as error:
+            if isinstance(error, Refused) or (resumes and not is_here):  # to start afresh would hide what it holds
+                raise
+            found = None  # each upload looks again, and says if it fails
+        lineage = Lineage.of(folder)
+        if found and not is_here and not resumes:
+            raise InputError(f"{url} holds this task already; add --resume to continue it, or choose another id")
+        if found and is_here and found.task != lineage.task:
+            raise InputError(f"{url} holds another task of this id; choose another place for the backup")
+        if found and resumes and not (is_here and lineage.includes(found)):
+            if aside := restore(remote, found, folder, DownloadLines(url, display)):
+                display.warning(f"warning: the backup is further on than the folder here, which is now {aside}")
+            display.note(f"restored the task from {url}")
+    return Backup(remote, folder, found, settings.backup_seconds)

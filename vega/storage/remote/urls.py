@@ -1,0 +1,62 @@
+"""Which settings name files by a URL."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import unquote
+
+from vega.config.node import Node
+
+_URL = re.compile(r"([a-z][a-z0-9+-]+)://", re.IGNORECASE)
+_CREDENTIALS = re.compile(r"^\w+://[^/@]*:[^/@]*@|^(s3a?|obs)://[^/]*:.*@|[?&][\w-]*(sig|token)\w*=", re.IGNORECASE)
+_FILE_KEYS = ("pretrained", "pretrained_model_file", "model_desc_file", "models_folder", "hps_folder", "hps_file")
+_DATA_KEY = re.compile(r"(^|_)(path|dir|folder|file|root)s?$")
+
+
+def scheme_of(text: str) -> str | None:
+    return match[1].lower() if (match := _URL.match(text)) else None
+
+
+def holds_credentials(url: str) -> bool:
+    return _CREDENTIALS.search(url) is not None
+
+
+def path_on_this_host(location: str) -> Path | None:
+    """Return what a plain path or a `file://` URL names, and None for any other URL."""
+    if scheme_of(location) is None:
+        return Path(location).expanduser().absolute()
+    if scheme_of(location) != "file":
+        return None
+    text = re.sub("^localhost(?=/)", "", location.partition("://")[2])
+    return Path(text if Path(text).exists() else unquote(text)).absolute()
+
+
+def is_data_key(key: str) -> bool:
+    """Other keys are left alone, so that a data set can have a `url` that it reads by itself."""
+    return _DATA_KEY.search(key) is not None
+
+
+def map_file_urls(node: Node, change: Callable[[Node], Node], keys: tuple[str, ...] = ()) -> Node:
+    """Change each URL of data, weights or models below a node, whose own place in a step is `keys`."""
+    if node.is_mapping:
+        children = node.entries.items()
+        return node.with_entries({k: map_file_urls(child, change, (*keys, *k.split("."))) for k, child in children})
+    if node.is_list:
+        return Node(tuple(map_file_urls(child, change, keys) for child in node.items), node.origin)
+    if not keys or not isinstance(node.value, str) or (scheme := scheme_of(node.value)) is None:
+        return node
+    if "dataset" in keys:
+        return change(node) if is_data_key(keys[-1]) else node
+    is_ours = keys[-1] in _FILE_KEYS and "model_desc" not in keys and "network" not in keys
+    return change(node) if is_ours and (keys[-1], scheme) != ("pretrained", "hf") else node
+
+
+def file_urls(section: Node) -> list[Node]:
+    found: list[Node] = []
+
+    def note(node: Node) -> Node:
+        found.append(node)
+        return node
+
+    map_file_urls(section, note)
+    return found
