@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
+from vega.config.findings import Findings, refusal
 from vega.config.node import Node, Origin
 from vega.errors import InputError
 from vega.forecast.estimate import Estimate
@@ -114,22 +115,43 @@ def get_network(name: str, *, input_shape: Sequence[int] | None = None, **argume
     return build_alone(Node.of({"type": name, **arguments}, Origin("get_network")), given)
 
 
-def load_model(source: str | os.PathLike[str] | Model) -> "nn.Module":
-    """Return a trained network on the CPU, ready to evaluate.
+@overload
+def load_model(source: str | os.PathLike[str] | Model, backend: Literal["pytorch"] = ...) -> "nn.Module": ...
+@overload
+def load_model(source: str | os.PathLike[str] | Model, backend: Literal["mindspore"]) -> Any: ...
+def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch") -> Any:
+    """Return a trained network, ready to evaluate: a torch module on the CPU, or a MindSpore cell.
 
     `source` is a task folder or a step's output folder (for its best model), a `model_N.pth` in one, or a Model.
+    A built-in network loads on either back end, whichever has trained it.
     """
     from vega.networks.assembly import build_alone
+    from vega.networks.mindspore.limits import require_mindspore
     from vega.networks.weights import load_weights
 
+    if backend not in ("pytorch", "mindspore"):
+        raise InputError(f"backend is {backend!r}; give 'pytorch' or 'mindspore'")
     model = source if isinstance(source, Model) else _model_at(Path(source).expanduser())
     if model.weights is None or not model.desc:
         raise InputError(f"model {model.id} of {source} has no {'weights' if model.desc else 'network description'}")
-    module = build_alone(
-        Node.of(model.desc, Origin(str(model.weights.with_name(f"desc_{model.id}.json")))), model.fitted_to
-    )
+    desc = Node.of(model.desc, Origin(str(model.weights.with_name(f"desc_{model.id}.json"))))
+    if backend == "mindspore":
+        require_mindspore()
+        from vega.networks.mindspore.assembly import load_cell
+
+        return load_cell(desc, model.fitted_to, model.weights)
+    _refuse_cells(desc)
+    module = build_alone(desc, model.fitted_to)
     load_weights(module, model.weights)
     return module.eval()
+
+
+def _refuse_cells(desc: Node) -> None:
+    from vega.networks.blueprint import plan_network
+    from vega.networks.mindspore.limits import users_cells
+
+    if (blueprint := plan_network(desc, Findings())) and (cells := users_cells(blueprint)):
+        raise refusal(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
 
 
 def _model_at(path: Path) -> Model:

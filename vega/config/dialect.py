@@ -18,7 +18,6 @@ def vega_keys(no_effect: str = "", unsupported: str = "") -> dict[str, Treatment
 
 
 _MISSING = {
-    ClassType.PIPE_STEP: "HcclTrainStep",
     ClassType.SEARCH_ALGORITHM: """
         PBAHpo BackboneNas PruneEA QuantEA
         DifferentialAlgorithm CARSAlgorithm MFASC MFKD1 ModNasAlgorithm DblockNas DnetNas DAGBlockNas AutoPrune

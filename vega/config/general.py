@@ -73,6 +73,8 @@ class GeneralSettings:
     budget: str | None = None
     backend: Literal["pytorch", "p", "tensorflow", "t", "mindspore", "m"] = "pytorch"
     device_category: Literal["GPU", "CPU", "NPU"] = "GPU"
+    ms_execute_mode: Literal[0, 1, "graph", "pynative"] = "graph"
+    dataset_sink_mode: bool = False
     workers: Count | None = None
     parallel_search: bool = False
     parallel_fully_train: bool = False
@@ -87,15 +89,17 @@ class GeneralSettings:
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
-        no_effect="""device_evaluate_before_train python_command data_format TF_CPP_MIN_LOG_LEVEL ms_execute_mode
-            dataset_sink_mode calc_params_each_epoch dft workers_num env message_port step_name""",
+        no_effect="""device_evaluate_before_train python_command data_format TF_CPP_MIN_LOG_LEVEL
+            calc_params_each_epoch dft workers_num env message_port step_name""",
         unsupported="security",
     )
 
     def unsupported(self) -> dict[str, str]:
         """Return the keys whose values this version cannot honour, each with the reason."""
         reasons = {
-            "backend": self.backend[0] != "p" and "this version trains with pytorch only",
-            "device_category": self.device_category == "NPU" and "this version runs on CPU and GPU only",
+            "backend": self.backend[0] == "t" and "this version trains with pytorch and mindspore only",
+            "device_category": self.device_category == "NPU"
+            and self.backend[0] != "m"
+            and "NPUs need `backend: mindspore`",
         }
         return {key: reason for key, reason in reasons.items() if reason}

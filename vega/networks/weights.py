@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vega.config.findings import suggestion
 from vega.errors import InputError
+from vega.networks.mindspore.limits import require_mindspore
 from vega.storage.files import atomic_write
 
 _NAMES_SHOWN = 4
@@ -21,7 +22,14 @@ def read_tensors(path: Path) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
+        if _is_mindspores(path):
+            require_mindspore()
+            from vega.networks.mindspore.exchange import read_checkpoint
+
+            return read_checkpoint(path)
         return torch.load(path, map_location="cpu", weights_only=True)
+    except InputError as error:
+        raise InputError(f"{path} is a MindSpore checkpoint, but {error}") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
     except pickle.UnpicklingError as error:
@@ -30,6 +38,12 @@ def read_tensors(path: Path) -> Any:
         ) from error
     except Exception as error:  # a damaged file can raise anything
         raise InputError(f"{path} is not a whole torch weights file ({type(error).__name__})") from error
+
+
+def _is_mindspores(path: Path) -> bool:
+    """Lightning names torch's files .ckpt too. MindSpore's begin with the tag of a protocol buffer's first field."""
+    with path.open("rb") as file:
+        return path.suffix.lower() == ".ckpt" and file.read(1) == b"\n"
 
 
 def write_tensors(path: Path, value: Any) -> None:

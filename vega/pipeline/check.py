@@ -11,10 +11,12 @@ from vega.config.signature import signature_of
 from vega.pipeline.load import Pipeline, Step
 from vega.registry import ClassType
 from vega.registry.scope import Scope, entered
+from vega.steps.backend import with_backend, with_backend_of_tasks
 from vega.steps.base import PipeStep
 from vega.steps.context import CheckContext, Outlook
 from vega.steps.distributed import with_distribution
 from vega.steps.inputs import FOLDER_KEYS
+from vega.steps.multi_task import MultiTaskPipeStep
 from vega.trainer.plan import DATA_FACTS
 from vega.workers.ray.cluster import require_room
 
@@ -38,6 +40,9 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
     if reads_data and pipeline.general.cluster.ray_address and not findings.error_count:
         with findings.blaming(pipeline.root["general"]["cluster"]):
             require_room(pipeline.general)
+    if reads_data and pipeline.general.device_category == "NPU" and not pipeline.general.cluster.ray_address:
+        with findings.blaming(pipeline.root["general"]["device_category"]):
+            _require_ascend()
     outlooks: dict[str, Outlook] = {}
     data_facts: dict[str, Any] = {}
     cache: dict[str, Any] = {DATA_FACTS: data_facts}
@@ -55,13 +60,22 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
             cache=cache,
             outlook=Outlook(data_facts=data_facts),
         )
-        if found := _check_step(step, context):
+        if found := _check_step(step, context, pipeline.root["general"]):
             checked.append(found)
         outlooks[step.name] = context.outlook
     return checked
 
 
-def _check_step(step: Step, context: CheckContext) -> CheckedStep | None:
+def _require_ascend() -> None:
+    from vega.networks.mindspore.limits import require_mindspore
+
+    require_mindspore()
+    from vega.trainer.mindspore.device import require_ascend
+
+    require_ascend()
+
+
+def _check_step(step: Step, context: CheckContext, general: Node) -> CheckedStep | None:
     findings, settings = context.findings, context.section["pipe_step"]
     if step.written is None:
         return None
@@ -77,8 +91,11 @@ def _check_step(step: Step, context: CheckContext) -> CheckedStep | None:
     known = ["type", *FOLDER_KEYS, "load_weights"]
     arguments = bind(component, settings, findings, supplied=["name"], elsewhere=known)
     if component._has_a_trainer:
-        section = with_distribution(context.section, context.general, component._launcher, component._trains_finally)
+        section = with_backend(context.section, general)
+        section = with_distribution(section, context.general, component._launcher, component._trains_finally)
         context = replace(context, section=section)
+    elif issubclass(component, MultiTaskPipeStep):
+        context = replace(context, section=with_backend_of_tasks(context.section, general))
     with entered(Scope(step.name, context.section.plain(), context.folder.root)):
         component._check(context)
     named = {"name": step.name} if "name" in signature_of(component) else {}

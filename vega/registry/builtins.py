@@ -8,7 +8,9 @@ _REGNET_SIZES = "200mf 400mf 600mf 800mf 1_6gf 3_2gf 4_0gf 6_4gf 8_0gf 12gf 16gf
 BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.PIPE_STEP: {
         "vega.steps.search": "SearchPipeStep NasPipeStep=SearchPipeStep",
-        "vega.steps.train": "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep BenchmarkPipeStep",
+        "vega.steps.train": (
+            "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep HcclTrainStep BenchmarkPipeStep"
+        ),
         "vega.steps.sweep": "SweepPipeStep",
         "vega.steps.multi_task": "MultiTaskPipeStep",
     },
@@ -55,6 +57,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.datasets.mnist": "Mnist FashionMnist",
         "vega.datasets.cifar": "Cifar10 Cifar100",
         "vega.datasets.images.folders": "ClassificationDataset Imagenet",
+        "vega.datasets.mindrecord": "MindRecord",
         "vega.datasets.tables.table": "Table",
         "vega.datasets.tables.criteo": "Criteo",
     },

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from vega.ascend.hccl import HcclLauncher, local_table
 from vega.config.findings import Findings
 from vega.config.general import GeneralSettings
 from vega.errors import InputError
@@ -21,8 +22,17 @@ from vega.workers.pool import LocalPool
 from vega.workers.ranks.copies import copy_launcher
 from vega.workers.ranks.executor import RankGroups
 from vega.workers.ranks.group import Launcher
+from vega.workers.ranks.msrun import Msrun
 from vega.workers.ray import cluster
-from vega.workers.resources import Slot, describe_slots, share_machine, usable_cores, visible_gpus
+from vega.workers.resources import (
+    Slot,
+    describe_slots,
+    share_machine,
+    share_npus,
+    usable_cores,
+    visible_gpus,
+    visible_npus,
+)
 
 
 @dataclass(frozen=True)
@@ -43,24 +53,33 @@ def place(work: Work, trials: int | None) -> Placement:
         count = min(room := cluster.require_room(general), most or room)
         description = f"{counted(count, 'worker')} of the Ray cluster, {counted(general.worker.cpus, 'thread')} each"
         return Placement(count, general.worker.cpus, 0, description, partial(_open_ray, most))
-    slots = share_machine(work.workers, trials, general.device_category == "GPU")
+    if general.device_category == "NPU":
+        slots = share_npus(work.workers, trials)
+    else:
+        slots = share_machine(work.workers, trials, general.device_category == "GPU")
     return Placement(len(slots), slots[0].threads, 1, describe_slots(slots), partial(_open_pool, slots))
 
 
 def require_possible(how: Distribution, general: GeneralSettings) -> None:
     """Raises InputError if these ranks cannot be had."""
     if copies := copy_launcher():
-        if how.launcher != "torch" or how.size > copies.copy.size:
+        if how.launcher == "horovod" or how.size > copies.copy.size:
             raise InputError(
-                f"{copies.copy.size} copies of the command give at most that many ranks, launched by 'torch'"
+                f"{copies.copy.size} copies of the command give at most that many ranks, and none of Horovod's"
             )
         return
     if how.launcher == "horovod":
         HorovodLauncher(general).check()
-    hosts, gpus = host_count(how.launcher, general), _gpus(general)
+    if how.launcher == "hccl":
+        if how.size > (table := local_table()).size:
+            raise InputError(f"asks for {how.size} ranks, but {table.path} gives {counted(table.size, 'device')}")
+        return
+    hosts, gpus = host_count(how.launcher, general), devices_for(how.engine, general)
     if gpus and how.size > len(gpus) * hosts:
         each = f" on each of {hosts} hosts" * (hosts > 1)
-        raise InputError(f"asks for {how.size} ranks, but there are {counted(len(gpus), 'GPU')}{each}")
+        raise InputError(
+            f"asks for {how.size} ranks, but there are {counted(len(gpus), general.device_category)}{each}"
+        )
 
 
 def host_count(launcher: str, general: GeneralSettings) -> int:
@@ -70,25 +89,30 @@ def host_count(launcher: str, general: GeneralSettings) -> int:
     return max(int(given), 1) if given.isdecimal() else len(general.cluster.hosts)
 
 
-def _gpus(general: GeneralSettings) -> list[str]:
+def devices_for(engine: str, general: GeneralSettings) -> list[str]:
+    """Return this host's accelerators that an engine can use."""
+    if engine == "mindspore":
+        return visible_npus() if general.device_category == "NPU" else []
     return visible_gpus() if general.device_category == "GPU" else []
 
 
 def _on_ranks(work: Work, trials: int | None) -> Placement:
     general, kinds = work.context.general, work.context.outlook.distributions
-    size, gpus = max(how.size for how in kinds), _gpus(general)
+    size, gpus = max(how.size for how in kinds), devices_for(kinds[0].engine, general)
     hosts = max(host_count(how.launcher, general) for how in kinds)
-    if hosts > 1 or copy_launcher() or (is_managed() and any(how.launcher == "horovod" for how in kinds)):
+    launchers = {how.launcher for how in kinds}
+    if hosts > 1 or copy_launcher() or "hccl" in launchers or (is_managed() and "horovod" in launchers):
         count = 1
     else:
         holds = max(1, (len(gpus) or usable_cores()) // size)
         count = min(work.workers or holds, trials or holds, holds if gpus else 2**16)
     # The same for every size of group, so that a sweep's scaling figures compare like with like.
     threads = max(1, usable_cores() // (count * -(-size // hosts)))
-    slots = [Slot(threads, ",".join(gpus[n * size : (n + 1) * size]) or None) for n in range(count)]
+    shares = [",".join(gpus[n * size : (n + 1) * size]) or None for n in range(count)]
+    slots = [Slot(threads, npu=own) if general.device_category == "NPU" else Slot(threads, own) for own in shares]
     up_to = "up to " * (len({how.size for how in kinds}) > 1)
     ranks = f"{up_to}{counted(size, 'rank')} ({kinds[0].launcher})"
-    description = f"{counted(count, 'group')} of {ranks} on the {'GPU' if gpus else 'CPU'}"
+    description = f"{counted(count, 'group')} of {ranks} on the {general.device_category if gpus else 'CPU'}"
     return Placement(count, threads, -(-size // hosts), description, partial(_open_ranks, slots))
 
 
@@ -110,7 +134,13 @@ def _open_ranks(slots: Sequence[Slot], work: Work) -> AbstractContextManager[Exe
         return read_distribution(recipe.section["trainer"], Findings()) or Distribution()
 
     def launcher(how: Distribution) -> Launcher:
-        return copy_launcher() or (HorovodLauncher(work.context.general) if how.launcher == "horovod" else Launcher())
+        assert work.setup.folder is not None
+        launchers = {
+            "horovod": HorovodLauncher(work.context.general),
+            "mindspore": Msrun(),
+            "hccl": HcclLauncher(work.setup.folder.logs),
+        }
+        return copy_launcher() or launchers.get(how.launcher, Launcher())
 
     if work.context.spares:
         work.context.spares.close()

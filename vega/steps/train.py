@@ -1,8 +1,9 @@
 """The steps that take each input model in turn: to train it fully, or only to evaluate it."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from vega.config.binding import bind
 from vega.config.node import Node
@@ -18,7 +19,10 @@ from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, section_with_files
 from vega.steps.trial_check import SECTIONS, check_sections, check_trials, ranking_objective
 from vega.steps.work import Work
+from vega.storage.files import copy_file
+from vega.storage.layout import weights_name
 from vega.trainer.job import Role
+from vega.trainer.mindspore.settings import ExportFormat
 from vega.trainer.recipe import Candidate
 
 
@@ -36,8 +40,17 @@ class FullyTrainPipeStep(PipeStep):
     def do(self) -> None:
         work = self._work(self._context, {"load_weights": self.load_weights})
         trials = run_trials(work)
-        self.reports.publish(self._context.name, work.choose(trials))
+        self._publish_exports(chosen := work.choose(trials))
+        self.reports.publish(self._context.name, chosen)
         require_success(trials, of_all=True)
+
+    def _publish_exports(self, trials: Sequence[TrialRecord]) -> None:
+        task, step = self.reports.folder, self._context.name
+        assert task is not None
+        for trial, kind in itertools.product(trials, get_args(ExportFormat)):
+            if (path := (task.trial(step, trial.id) / weights_name(trial.id)).with_suffix(f".{kind}")).is_file():
+                task.step_output(step).mkdir(parents=True, exist_ok=True)
+                copy_file(path, task.step_output(step) / path.name)
 
     @classmethod
     def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
@@ -95,6 +108,12 @@ class HorovodTrainStep(FullyTrainPipeStep):
     """As FullyTrainPipeStep, with each model in turn trained on all devices through Horovod."""
 
     _launcher = "horovod"
+
+
+class HcclTrainStep(FullyTrainPipeStep):
+    """As FullyTrainPipeStep, with each model in turn trained by MindSpore on the Ascend devices of a rank table."""
+
+    _launcher = "hccl"
 
 
 class BenchmarkPipeStep(FullyTrainPipeStep):

@@ -25,3 +25,7 @@ class Collectives:
     def add_up(self, tensor: Any) -> Callable[[], object]:
         """Start to sum a tensor over the ranks, in place. Returns a function that waits for it."""
         return lambda: None
+
+    def total(self, tensor: Any) -> Any:
+        """Return the sum of a MindSpore tensor over the ranks."""
+        return tensor

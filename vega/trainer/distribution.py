@@ -14,7 +14,7 @@ from vega.config.scalars import parse_scalar
 from vega.config.values import Count, Positive
 from vega.errors import SettingError
 
-Launcher = Literal["torch", "horovod"]
+Launcher = Literal["torch", "horovod", "mindspore", "hccl"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,10 @@ class Distribution:
         if not 1 <= len(sizes) <= 2:
             raise SettingError("mesh", 'takes one or two axes, as in "b1:2;b2:2" or {replicas: 2, shards: 2}')
         return sizes[0], math.prod(sizes[1:])
+
+    @property
+    def engine(self) -> Literal["torch", "mindspore"]:
+        return "mindspore" if self.launcher in ("mindspore", "hccl") else "torch"
 
     @property
     def size(self) -> int:

@@ -1,4 +1,4 @@
-"""Choosing between a function and the training loop."""
+"""Choosing between a function and the training loop, and the loop's engine."""
 
 import inspect
 
@@ -18,9 +18,23 @@ def plan_trial(recipe: Recipe, findings: Findings) -> TrialPlan | None:
     component = find_component(ClassType.TRAINER, recipe.section["trainer"], findings, default="Trainer")
     if component is None:
         return None
-    if inspect.isclass(component) and issubclass(component, TrainerBase):
+    if not (inspect.isclass(component) and issubclass(component, TrainerBase)):
+        return plan_function(component, recipe, findings)
+    trainer = typed(recipe.section["trainer"])
+    if not on_mindspore(trainer["backend"]):
         return component.plan(recipe, findings)
-    return plan_function(component, recipe, findings)
+    from vega.trainer.mindspore.plan import plan_mindspore
+    from vega.trainer.torch.trainer import Trainer
+
+    if component is Trainer:
+        return plan_mindspore(recipe, findings)
+    reason = "this step's trainer is written for torch; set `backend: pytorch` in its trainer section"
+    findings.error(trainer["type"] if trainer["type"].origin.line else trainer["backend"], reason)
+    return None
+
+
+def on_mindspore(backend: Node) -> bool:
+    return backend.as_text.strip().lower() in ("mindspore", "m")
 
 
 def plan_metrics_only(section: Node) -> TrialPlan | None:

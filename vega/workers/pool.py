@@ -20,7 +20,7 @@ class Spares:
 
     def take(self, slot: Slot) -> Worker | None:
         for worker in self.workers:
-            if worker.gpu == slot.gpu and worker.keeper.poll() is None:
+            if worker.devices == (slot.gpu, slot.npu) and worker.keeper.poll() is None:
                 self.workers.remove(worker)
                 return worker
         return None

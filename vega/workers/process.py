@@ -63,7 +63,7 @@ class Worker(Kept):
             arguments = ["serve", theirs.fileno(), snapshot]
             super().__init__(arguments, output, os.environ | slot.environment(), pass_fds=[theirs.fileno()])
         self.channel = Connection(ours.detach())
-        self.gpu = slot.gpu
+        self.devices = slot.gpu, slot.npu
         self.trial: int | None = None
 
     def end(self, grace: float = 0.0) -> int:

@@ -21,10 +21,12 @@ _BYTES_PER_WORKER = 2**30
 class Slot:
     threads: int
     gpu: str | None = None
+    npu: str | None = None
 
     def environment(self) -> dict[str, str]:
         threads = {name: os.environ.get(name, str(self.threads)) for name in _THREAD_VARIABLES}
-        return threads | ({} if self.gpu is None else {"CUDA_VISIBLE_DEVICES": self.gpu})
+        devices = {"CUDA_VISIBLE_DEVICES": self.gpu, "DEVICE_ID": self.npu}
+        return threads | {name: device for name, device in devices.items() if device is not None}
 
 
 def share_machine(workers: int | None, most: int | None, use_gpus: bool) -> list[Slot]:
@@ -37,6 +39,12 @@ def share_machine(workers: int | None, most: int | None, use_gpus: bool) -> list
     return [Slot(threads, gpus[index % len(gpus)] if gpus else None) for index in range(count)]
 
 
+def share_npus(workers: int | None, most: int | None) -> list[Slot]:
+    """An Ascend device serves one process, so there are no more workers than devices."""
+    npus = visible_npus()[:workers][:most]
+    return [Slot(max(1, usable_cores() // len(npus)), npu=npu) for npu in npus]
+
+
 def machine_holds(use_gpus: bool) -> int:
     """Return how many workers can have a GPU, or else a core, of their own."""
     places = len(visible_gpus() if use_gpus else []) or usable_cores()
@@ -45,6 +53,7 @@ def machine_holds(use_gpus: bool) -> int:
 
 def describe_slots(slots: list[Slot]) -> str:
     devices = f"on GPU {', '.join(str(slot.gpu) for slot in slots)}" if slots[0].gpu is not None else "on the CPU"
+    devices = f"on NPU {', '.join(str(slot.npu) for slot in slots)}" if slots[0].npu is not None else devices
     return f"{counted(len(slots), 'worker')} {devices}, {counted(slots[0].threads, 'thread')} each"
 
 
@@ -63,6 +72,15 @@ def available_memory() -> int:
         used = int((group / "memory.stat").read_text().partition("anon ")[2].split()[0])
         available = min(available, int((group / "memory.max").read_text()) - used)
     return available
+
+
+def listed_npus() -> list[str] | None:
+    listed = os.environ.get("NPU_VISIBLE_DEVICES") or os.environ.get("NPU-VISIBLE-DEVICES") or ""
+    return listed.replace(",", " ").split() or None
+
+
+def visible_npus() -> list[str]:
+    return [own] if (own := os.environ.get("DEVICE_ID")) else listed_npus() or ["0"]
 
 
 def visible_gpus() -> list[str]:

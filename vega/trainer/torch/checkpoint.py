@@ -23,10 +23,14 @@ def write(path: Path, parts: dict[str, Any], progress: dict[str, Any], is_chief:
     )
 
 
-def read(path: Path, parts: dict[str, Any]) -> dict[str, Any]:
+def read(path: Path, parts: dict[str, Any], backend: str = "pytorch") -> dict[str, Any]:
     state: dict[str, Any] = read_tensors(path)
     if state["format"] > CHECKPOINT_FORMAT:
         raise InputError(f"{path} was written in format {state['format']} by a newer vega-nas; upgrade to resume it")
+    if (earlier := state.get("backend", "pytorch")) != backend:
+        raise InputError(
+            f"{path} was written by the {earlier} back end; go back to it, or start afresh with --from-step"
+        )
     for name, part in parts.items():
         part.load_state_dict(state[name])
     return state

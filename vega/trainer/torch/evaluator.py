@@ -12,7 +12,7 @@ from vega.config.node import Node
 from vega.networks.assembly import call, evaluating
 from vega.trainer.torch.device import synchronize
 
-_WARM_UP_PASSES, _TIMED_PASSES = 2, 10
+WARM_UP_PASSES, TIMED_PASSES = 2, 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,11 +28,11 @@ class HostEvaluator:
 def measure_latency(model: nn.Module, inputs: Any, device: torch.device) -> float:
     """Return the mean time of a forward pass of one batch, in milliseconds."""
     with evaluating(model):
-        for _ in range(_WARM_UP_PASSES):
+        for _ in range(WARM_UP_PASSES):
             call(model, inputs)
         synchronize(device)
         start = time.perf_counter()
-        for _ in range(_TIMED_PASSES):
+        for _ in range(TIMED_PASSES):
             call(model, inputs)
         synchronize(device)
-    return (time.perf_counter() - start) / _TIMED_PASSES * 1000
+    return (time.perf_counter() - start) / TIMED_PASSES * 1000

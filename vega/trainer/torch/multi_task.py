@@ -20,7 +20,7 @@ from vega.trainer.job import Finished, JobContext
 from vega.trainer.loop import Assignment, TrainerBase
 from vega.trainer.metrics import MetricSet
 from vega.trainer.plan import Rehearsal, TrialPlan
-from vega.trainer.planning import plan_trial
+from vega.trainer.planning import on_mindspore, plan_trial
 from vega.trainer.recipe import Candidate, Recipe, resolve
 from vega.trainer.settings import TrainerSettings
 from vega.trainer.torch import checkpoint
@@ -120,7 +120,9 @@ class MultiTaskTrainer(TrainerBase):
         errors, tasks = findings.error_count, {}
         for name, section in recipe.section["tasks"].entries.items():
             plan = plan_trial(resolve(section, Candidate(), recipe.role), findings)
-            if (
+            if on_mindspore(backend := typed(section["trainer"])["backend"]):
+                findings.error(backend, "tasks train together only on torch; set `backend: pytorch` in their trainers")
+            elif (
                 isinstance(plan, TorchPlan)
                 and plan.can_be_shortened
                 and plan.trains

@@ -1,6 +1,7 @@
 """Checking everything that the torch trainer reads."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,11 @@ from vega.datasets.loaders import make_loader
 from vega.datasets.plan import DataPlan, plan_data
 from vega.datasets.splits import Data, SourceCache, Split
 from vega.errors import InputError
+from vega.networks.assembly import build_module
 from vega.networks.blueprint import Blueprint, plan_network
 from vega.networks.hub import find_weights
+from vega.networks.layers import DataShape
+from vega.networks.mindspore.limits import users_cells
 from vega.networks.weights import freeze, load_weights
 from vega.registry import ClassType
 from vega.registry.scope import current_scope, entered
@@ -34,7 +38,7 @@ from vega.trainer.recipe import Recipe
 from vega.trainer.settings import EvaluatorSettings, ModelSettings, TrainerSettings
 from vega.trainer.torch.evaluator import HostEvaluator
 from vega.trainer.torch.folds import cross_validate
-from vega.trainer.torch.parts import Part, plan_loss, plan_optimizer, plan_part
+from vega.trainer.torch.parts import Part, build_loss, plan_loss, plan_optimizer, plan_part
 from vega.trainer.torch.rehearsal import rehearse
 from vega.trainer.torch.replay import PbtTrainerCallback
 from vega.trainer.torch.schedule import SchedulePlan, plan_schedule
@@ -42,6 +46,8 @@ from vega.trainer.torch.statistics import SIZE_METRICS, measure_untrained
 from vega.trainer.torch.workload import shape_of, workload_of
 
 _VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
+# With whether leaving it out would change the result.
+_MINDSPORES_KEYS = {"amp_level": True, "export": True, "execute_mode": False, "dataset_sink_mode": False}
 _LOSS_PARAMS = {"label_smoothing": "label_smoothing", "class_weights": "weight", "class_weight": "weight"}
 
 
@@ -130,7 +136,18 @@ class TorchPlan(TrialPlan):
         if self.network is None:
             raise InputError("the step describes no network")
         shape, batch = cache[key]
-        return measure_untrained(self.network, shape, batch, names)
+        return self.measure_untrained(self.network, shape, batch, names)
+
+    def measure_untrained(self, network: Blueprint, shape: DataShape, batch: Any, names: set[str]) -> Metrics:
+        return measure_untrained(network, shape, batch, names)
+
+    def trial_module(self, network: Blueprint, shape: DataShape, inputs: Any = None) -> nn.Module:
+        """Return the network as a rehearsal tries it: on the CPU, and taking torch's tensors."""
+        return build_module(network, shape, inputs)
+
+    def trial_loss(self, data: Data) -> Any:
+        """As `trial_module`."""
+        return build_loss(self.loss, data.train_labels, data.num_classes, torch.device("cpu"))
 
     @property
     def folds(self) -> int:
@@ -158,7 +175,8 @@ class TorchPlan(TrialPlan):
         return finished
 
 
-def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan | None:
+def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: Sequence[str] = ()) -> TorchPlan | None:
+    """Another engine, which goes on to translate the plan, names the keys that it reads itself."""
     errors, section = findings.error_count, recipe.section
     trainer = section["trainer"]
     if "amp" in trainer:  # its name before Vega 1.7
@@ -171,10 +189,12 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
     if trainer["all_configs"].given and recipe.role is Role.TRAIN and PbtTrainerCallback not in callbacks:
         callbacks += (PbtTrainerCallback,)
     own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]
-    declared = [*own, *(key for owner in (component, *callbacks) for key in owner.trainer_keys)]
+    declared = [*own, *engine_keys, *(key for owner in (component, *callbacks) for key in owner.trainer_keys)]
     for key in (_LOSS_PARAMS.keys() & trainer.entries.keys()) - set(declared):
         findings.error(trainer[key], f"is an option of the loss: write loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}")
-    read_elsewhere = ["type", *declared, *(key for key in _LOSS_PARAMS if key in trainer)]
+    for key in (_MINDSPORES_KEYS.keys() & trainer.entries.keys()) - set(declared):
+        (findings.error if _MINDSPORES_KEYS[key] else findings.warn)(trainer[key], "is for the mindspore back end only")
+    read_elsewhere = ["type", *declared, *(key for key in (*_LOSS_PARAMS, *_MINDSPORES_KEYS) if key in trainer)]
     settings = TrainerSettings(**bind(TrainerSettings, trainer, findings, elsewhere=read_elsewhere))
     own_section = Node({key: trainer[key] for key in own if key in trainer}, trainer.origin)
     arguments = bind(component, own_section, findings, supplied=_VEGAS_ARGUMENTS)
@@ -193,6 +213,8 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
     if not section["dataset"].given:
         findings.error(section["dataset"], "is required, as in dataset: {type: Digits}")
     distribution = read_distribution(trainer, findings)
+    if not engine_keys:
+        _refuse_mindspores(network, distribution, trainer, findings)
     evaluator = _plan_evaluator(section["evaluator"], findings)
     parts: dict[str, Any] = {
         "model": build(ModelSettings, section["model"], findings),
@@ -222,6 +244,13 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings) -> TorchPlan 
     if (name := settings.perfs_cmp_key) and name not in known and not plan.runs_users_code:
         findings.error(trainer["perfs_cmp_key"], f"'{name}' is not a validation metric{suggestion(name, known)}")
     return plan
+
+
+def _refuse_mindspores(network: Blueprint | None, how: Distribution | None, trainer: Node, findings: Findings) -> None:
+    for cell in users_cells(network) if network else ():
+        findings.error(cell.node["type"], "is a MindSpore Cell, which needs `backend: mindspore`")
+    if how and how.engine != "torch":
+        findings.error(trainer["distributed"], f"the launcher '{how.launcher}' needs `backend: mindspore`")
 
 
 def _spread(how: Distribution, data: DataPlan, optimizer: Part, node: Node, findings: Findings) -> dict[str, Any]:

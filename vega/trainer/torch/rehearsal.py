@@ -10,7 +10,7 @@ from vega.config.signature import signature_of
 from vega.datasets.loaders import make_loader
 from vega.datasets.sources import hold_the_same
 from vega.datasets.splits import Data, Split
-from vega.networks.assembly import build_module, call, evaluating, item_shape
+from vega.networks.assembly import call, evaluating, item_shape
 from vega.networks.blueprint import Blueprint, describe_layers, is_described
 from vega.networks.layers import DataShape
 from vega.networks.measure import show
@@ -19,7 +19,7 @@ from vega.seeding import PrivateRandomness
 from vega.storage.files import file_digest
 from vega.trainer.plan import Rehearsal
 from vega.trainer.torch.batches import batch_length, compute_loss, split_batch
-from vega.trainer.torch.parts import Part, build_loss
+from vega.trainer.torch.parts import Part
 from vega.trainer.torch.replay import PbtTrainerCallback
 from vega.trainer.torch.workload import data_facts
 
@@ -126,13 +126,13 @@ def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch:
     budget = cache.setdefault(f"modules of {plan.recipe.section.origin}", iter(range(_MODULES_BUILT)))
     if next(budget, None) is None:
         return output
-    module = build_module(network, shape, inputs)
+    module = plan.trial_module(network, shape, inputs)
     with evaluating(module):
         output = call(module, inputs)
     with blame(plan.recipe.section["model"]):
         plan.prepare(module, weights)
     if reshaped and earlier and not weights:
-        before = build_module(network, DataShape.from_json(earlier))
+        before = plan.trial_module(network, DataShape.from_json(earlier))
         if reason := mismatch(module.state_dict(), before.state_dict(), plan.model.head_prefixes):
             advice = "set pipe_step.load_weights: false, or name the layers to leave out in model.head"
             raise refusal(
@@ -149,7 +149,7 @@ def _try_scoring(plan: "TorchPlan", data: Data, output: Any, target: Any) -> Non
         if output.dim() == 2 and 1 < output.shape[1] < classes:
             raise ValueError(f"the network gives {output.shape[1]} scores an item, but the data has {classes} classes")
     with blame(plan.loss.node):
-        compute_loss(build_loss(plan.loss, data.train_labels, classes, torch.device("cpu")), output, target)
+        compute_loss(plan.trial_loss(data), output, target)
     for part in plan.metric_parts + plan.evaluator_metrics:
         with blame(part.node):
             metric = part.build()

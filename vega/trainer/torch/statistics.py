@@ -35,7 +35,7 @@ def model_size(
             notes["macs"] = f"unavailable: {describe(error)}"
             if needed & {"macs", "flops"}:
                 raise TrialFailed(f"the MACs are an objective or have a limit, but are {notes['macs']}") from error
-    return _in_all_units(parameters, macs), notes
+    return in_all_units(parameters, macs), notes
 
 
 def measure_untrained(network: Blueprint, shape: DataShape, batch: Any, names: set[str]) -> Metrics:
@@ -43,7 +43,7 @@ def measure_untrained(network: Blueprint, shape: DataShape, batch: Any, names: s
     inputs = split_batch(batch)[0]
     if is_described(network) and "latency" not in names:
         size = describe_layers(network, shape)[1]
-        return _in_all_units(size.parameters, size.macs)
+        return in_all_units(size.parameters, size.macs)
     with PrivateRandomness(0).active():
         model = build_module(network, shape, inputs)
         with evaluating(model):
@@ -55,5 +55,5 @@ def measure_untrained(network: Blueprint, shape: DataShape, batch: Any, names: s
     return found
 
 
-def _in_all_units(parameters: int, macs: int | None) -> Metrics:
+def in_all_units(parameters: int, macs: int | None) -> Metrics:
     return {"parameters": parameters, "macs": macs, "params": parameters / 1e3, "flops": macs and macs / 1e9}

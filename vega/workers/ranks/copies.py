@@ -20,8 +20,9 @@ from typing import Any
 from vega.errors import InputError, RunFailed, VegaError
 from vega.workers import snapshot
 from vega.workers.ranks.faults import Fault
-from vega.workers.ranks.group import Command, Followed, Launcher, torch_rank
+from vega.workers.ranks.group import Command, Followed, Launcher, rank_command, scheduler_commands
 from vega.workers.ranks.identity import Copy, is_msruns_scheduler, this_copy
+from vega.workers.ranks.mindspore_cluster import with_scheduler
 from vega.workers.ranks.rank import Meeting
 from vega.workers.resources import Slot
 
@@ -44,12 +45,16 @@ class CopyLauncher(Launcher):
 
     def meeting(self, planned: Meeting) -> Meeting:
         self._number, self._heard = next(self._numbers), 0
+        if planned.engine == "mindspore":
+            table_size = self.copy.size if os.environ.get("RANK_TABLE_FILE") else None
+            planned = with_scheduler(planned, self.copy.host, table_size)
         return replace(planned, store=(self.copy.host, self.copy.port, f"{_prefix()}/ranks/{self._number}"))
 
     def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
         self._store.set(f"faults/{self._number}", "")
         self._store.set(f"start/{self._number}", path.read_bytes())
-        return [torch_rank(0, self.copy.local_rank, meeting.size, path, self.copy.environment)]
+        own = rank_command(0, self.copy.local_rank, meeting, path, self.copy.environment)
+        return [own, *scheduler_commands(meeting, path, self.copy.environment)]
 
     def faults_elsewhere(self) -> list[Fault]:
         told = self._store.get(f"faults/{self._number}").decode()
@@ -115,8 +120,8 @@ def _follow(copy: Copy) -> int:
 
 def _run_rank(copy: Copy, store: Any, number: int, content: bytes) -> None:
     with tempfile.TemporaryDirectory() as folder, snapshot.written(Path(folder, "snapshot.pkl"), content) as path:
-        size = snapshot.unpacked(content).meeting.size
-        process = Followed(torch_rank(copy.rank, copy.local_rank, size, path, copy.environment))
+        meeting = snapshot.unpacked(content).meeting
+        process = Followed(rank_command(copy.rank, copy.local_rank, meeting, path, copy.environment))
         try:
             while not process.has_ended and not store.check([f"stop/{number}"]):
                 if select.select([process], [], [], _POLL_SECONDS)[0]:

@@ -110,7 +110,7 @@ class RankGroups(Executor):
             if all(process.has_ended for process in group.processes) and len(group.processes) != 1:
                 break
         cause = first_cause(group.faults or [Fault(0, "raised", "it hung up on the driver")], group.how.size)
-        who = f"the {group.how.launcher} launcher" if cause.rank == LAUNCHER else f"rank {cause.rank}"
+        who = f"the {group.how.launcher} launcher" if cause.rank <= LAUNCHER else f"rank {cause.rank}"
         if cause.kind == "halted":
             return Halted(DiskFull() if cause.rank == 0 else RunFailed(f"the disk of {who} is full"))
         if cause.kind != "died":

@@ -16,7 +16,9 @@ from typing import Literal
 _MARK = "vega-nas rank fault: "
 _LONGEST = 3000  # so that one write is not mixed up with another rank's
 _START_PATIENCE = 10  # times the usual, until the first step: data and models may load slowly on one host
-_ECHOES = re.compile(r"gloo|nccl|horovod|DistBackendError|DistNetworkError|connection (reset|closed)", re.IGNORECASE)
+_ECHOES = re.compile(
+    r"gloo|nccl|mccl|hccl|horovod|DistBackendError|DistNetworkError|connection (reset|closed)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,12 @@ from vega.trainer.distribution import Distribution
 from vega.workers import snapshot
 from vega.workers.process import GRACE_SECONDS, Kept, python_command
 from vega.workers.ranks.faults import Fault
+from vega.workers.ranks.mindspore_cluster import in_cluster, rank_program
 from vega.workers.ranks.rank import Meeting
 from vega.workers.resources import Slot
 
 LAUNCHER = -1  # in place of a rank, for a process that runs several
+_SCHEDULER = -2  # MindSpore's, which outlives the ranks by a minute
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,8 @@ class Launcher:
         return planned
 
     def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
-        local = {"GLOO_SOCKET_IFNAME": _loopback(), "NCCL_SOCKET_IFNAME": _loopback()}
-        environment = local | dict(os.environ) | slot.environment()
-        return [torch_rank(rank, rank, meeting.size, path, environment) for rank in range(meeting.size)]
+        environment = on_loopback() | slot.environment()
+        return [rank_command(rank, rank, meeting, path, environment) for rank in range(meeting.size)]
 
     def faults_elsewhere(self) -> list[Fault]:
         """Of ranks that are not our own processes' doing."""
@@ -50,13 +51,25 @@ class Launcher:
     def stop_elsewhere(self) -> None: ...
 
 
-def torch_rank(rank: int, local_rank: int, size: int, path: Path, environment: Mapping[str, str]) -> Command:
-    own = {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(size)}
+def rank_command(rank: int, local_rank: int, meeting: Meeting, path: Path, environment: Mapping[str, str]) -> Command:
+    if meeting.engine == "mindspore":
+        return Command(
+            rank, rank_program(path), in_cluster({**environment, "DEVICE_ID": str(local_rank)}, meeting, rank)
+        )
+    own = {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(meeting.size)}
     return Command(rank, [*python_command("vega.workers.ranks.torch_rank"), path], {**environment, **own})
 
 
-def _loopback() -> str:
-    return next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+def scheduler_commands(meeting: Meeting, path: Path, environment: Mapping[str, str]) -> list[Command]:
+    return (
+        [Command(_SCHEDULER, rank_program(path), in_cluster(environment, meeting, None))] if meeting.scheduler else []
+    )
+
+
+def on_loopback() -> dict[str, str]:
+    """Return our environment, for ranks that are all on this machine."""
+    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
+    return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | dict(os.environ)
 
 
 class Followed(Kept):
@@ -102,9 +115,15 @@ class Group:
             self._listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
             self._listener.bind(address := f"{private}/driver")
             self._listener.listen()
-            use_gpus = taken.setup.general.device_category == "GPU"
+            category = taken.setup.general.device_category
             planned = Meeting(
-                socket=address, size=how.size, patience=how.timeout, use_gpus=use_gpus, threads=slot.threads
+                socket=address,
+                size=how.size,
+                patience=how.timeout,
+                use_gpus=category == "GPU",
+                use_npus=category == "NPU",
+                engine=how.engine,
+                threads=slot.threads,
             )
             meeting = launcher.meeting(planned)
             content = snapshot.packed(replace(taken, meeting=meeting))
@@ -117,6 +136,11 @@ class Group:
     @property
     def readable(self) -> list[Any]:
         return [self.channel or self._listener, *(process for process in self.processes if not process.has_ended)]
+
+    @property
+    def has_ended(self) -> bool:
+        died = {fault.rank for fault in self.faults if fault.kind == "died"}
+        return died >= set(range(self.how.size)) or all(p.has_ended for p in self.processes if p.rank != _SCHEDULER)
 
     def accept(self) -> Connection:
         self.channel = Connection(self._listener.accept()[0].detach())
@@ -135,7 +159,7 @@ class Group:
         if self.channel:
             self.channel.close()
         deadline = time.monotonic() + grace
-        while time.monotonic() < deadline and not all(process.has_ended for process in self.processes):
+        while time.monotonic() < deadline and not self.has_ended:
             self.read_output(0.05)
         self._launcher.stop_elsewhere()
         for process in self.processes:

@@ -30,6 +30,9 @@ class Meeting:
     size: int
     patience: float
     use_gpus: bool
+    use_npus: bool = False
+    engine: str = "torch"
+    scheduler: tuple[str, int] | None = None  # MindSpore's; without one, its ranks meet by their rank table
     threads: int | None = None  # else a host's cores are shared among its ranks
     store: tuple[str, int, str] | None = None  # host, port and prefix of a torch store; else a file beside the socket
 
@@ -61,6 +64,12 @@ class _Watched(Collectives):
             self._watchdog.stepping = True
 
         return wait
+
+    def total(self, tensor: Any) -> Any:
+        with self._watchdog.waiting():
+            summed = self._ranks.total(tensor)
+        self._watchdog.stepping = True
+        return summed
 
 
 def serve(path: Path, rank: int, join: Callable[[Meeting], Collectives]) -> NoReturn:

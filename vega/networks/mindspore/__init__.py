@@ -1,0 +1,1 @@
+"""Networks on MindSpore. Only `limits` and `names` can be imported without it."""

@@ -1,0 +1,46 @@
+"""MindSpore's names for weights, and torch's. Shapes and layouts are the same in both."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_OF_A_NORM = {"gamma": "weight", "beta": "bias"}
+_ANYWHERE = {"moving_mean": "running_mean", "moving_variance": "running_var", "embedding_table": "weight"}
+
+# What MindSpore's own training saves beside the network.
+_TRAINING_STATE = """global_step learning_rate momentum beta1_power beta2_power epoch_num step_num cur_step_num
+    scale_sense loss_scale current_iterator_step last_overflow_iterator_step random_op""".split()  # noqa: SIM905
+_FOR_EACH_WEIGHT = "moments moment moment1 moment2 accum stat adam_m adam_v vhat mean_square mean_grad".split()  # noqa: SIM905
+
+
+def torch_names(names: Collection[str]) -> dict[str, str]:
+    """Map each name to torch's. A `gamma` without a `beta`, or beside a `weight`, is no norm's and keeps its name."""
+    found = {}
+    for name in names:
+        owner, dot, leaf = name.rpartition(".")
+        is_norm = all(
+            owner + dot + own in names and owner + dot + other not in names for own, other in _OF_A_NORM.items()
+        )
+        renamed = owner + dot + (_ANYWHERE | (_OF_A_NORM if is_norm else {})).get(leaf, leaf)
+        found[name] = name if renamed in names else renamed
+    return found
+
+
+def as_state_dict(arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Return copies under torch's names, with the counter that its batch norms insist on."""
+    state = {}
+    for own, name in torch_names(arrays).items():
+        state[name] = torch.from_numpy(np.array(arrays[own]))
+        if own.rpartition(".")[2] == "moving_variance":
+            state[name.removesuffix("running_var") + "num_batches_tracked"] = torch.tensor(0)
+    return state
+
+
+def without_training_state(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    def is_state(name: str) -> bool:
+        prefix, _, weight = name.partition(".")
+        return name in _TRAINING_STATE or (prefix in _FOR_EACH_WEIGHT and weight in arrays)
+
+    return {name: value for name, value in arrays.items() if not is_state(name)}

@@ -1,0 +1,37 @@
+"""Laying `general`'s choice of engine under a step's own."""
+
+import inspect
+
+from vega.config.binding import find_component, typed
+from vega.config.findings import Findings
+from vega.config.node import Node
+from vega.registry import ClassType
+from vega.trainer.loop import TrainerBase
+from vega.trainer.planning import on_mindspore
+
+
+def with_backend_of_tasks(section: Node, general: Node) -> Node:
+    """For a step whose trainers are one level down."""
+    names = [item.as_text for item in section["pipe_step"]["tasks"].items]
+    return section.with_entries(
+        {name: with_backend(section[name], general) for name in names if section[name].is_mapping}
+    )
+
+
+def with_backend(section: Node, general: Node) -> Node:
+    """Return the section with the engine spelt out in `trainer`. A function trainer has none."""
+    trainer = typed(section["trainer"])
+    chosen = trainer["backend"] if trainer["backend"].given else general["backend"]
+    if not on_mindspore(chosen) or (trainer.given and not trainer.is_mapping):
+        return section
+    component = find_component(ClassType.TRAINER, trainer, Findings(), default="Trainer")
+    if not (inspect.isclass(component) and issubclass(component, TrainerBase)):
+        return section
+    mode = general["ms_execute_mode"]
+    usual = {
+        "backend": chosen,
+        "execute_mode": Node({"0": "graph", "1": "pynative"}.get(mode.as_text, mode.value), mode.origin),
+        "dataset_sink_mode": general["dataset_sink_mode"],
+    }
+    filled = {key: node for key, node in usual.items() if node.given and not trainer[key].given}
+    return section.with_entries({"trainer": trainer.with_entries(filled)})

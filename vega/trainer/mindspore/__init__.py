@@ -1,0 +1,1 @@
+"""The MindSpore engine. Only `plan` and `settings` can be imported without MindSpore."""

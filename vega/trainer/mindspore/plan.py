@@ -1,0 +1,157 @@
+"""Checking a trial for MindSpore: all that is checked for torch, and then what this engine cannot honour."""
+
+import inspect
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from vega.config.binding import build, typed
+from vega.config.findings import Findings, options
+from vega.config.node import Node
+from vega.datasets.splits import Data
+from vega.networks.blueprint import Blueprint, is_described
+from vega.networks.layers import DataShape
+from vega.networks.mindspore.limits import check_network, extends, require_mindspore
+from vega.report.records import Metrics
+from vega.seeding import PrivateRandomness
+from vega.trainer.job import Finished, Job, JobContext
+from vega.trainer.mindspore.settings import MindSporeSettings
+from vega.trainer.recipe import Recipe
+from vega.trainer.torch.batches import split_batch
+from vega.trainer.torch.losses import CrossEntropyLabelSmooth, MixAuxiliaryLoss
+from vega.trainer.torch.parts import Part
+from vega.trainer.torch.plan import TorchPlan, plan_torch
+from vega.trainer.torch.trainer import Trainer
+
+OPTIMIZERS = tuple(getattr(torch.optim, name) for name in "SGD Adam AdamW Adamax RMSprop Adagrad Adadelta".split())  # noqa: SIM905
+_TORCHS_LOSSES = "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss"
+LOSSES = (*(getattr(torch.nn, name) for name in _TORCHS_LOSSES.split()), CrossEntropyLabelSmooth, MixAuxiliaryLoss)
+_KEYS = [field.name for field in fields(MindSporeSettings)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MindSporePlan(TorchPlan):
+    """Its parts are still torch's: the engine translates them. The driver loads MindSpore only for a user's cell."""
+
+    engine: MindSporeSettings
+
+    @property
+    def has_torchs_loss(self) -> bool:
+        return _base_loss(self.loss) in LOSSES
+
+    def amp_level(self, device: str) -> str:
+        left_to_us = self.settings.use_amp == "auto" and self.engine.amp_level == "O0"
+        return "O2" if left_to_us and device == "Ascend" else self.engine.amp_level
+
+    def build_trainer(self, job: Job) -> Any:
+        from vega.trainer.mindspore.trainer import MindSporeTrainer
+
+        return MindSporeTrainer()
+
+    def run_once(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
+        from vega.trainer.mindspore.device import executing, spare_imports_from_collection, use_device
+
+        use_device(context.setup.general.device_category)
+        spare_imports_from_collection()
+        with executing(self.engine.execute_mode):
+            return super().run_once(context, seed, total_epochs)
+
+    def build_cell_loss(self, data: Data) -> Any:
+        from vega.trainer.mindspore.losses import FunctionLoss, translate_loss
+
+        if not inspect.isclass(self.loss.component):
+            return FunctionLoss(self.loss.component, self.loss.arguments)
+        return translate_loss(super().trial_loss(data))
+
+    def trial_loss(self, data: Data) -> Any:
+        if self.has_torchs_loss:
+            return super().trial_loss(data)
+        from vega.networks.mindspore.exchange import to_mindspore, to_torch
+
+        _on_the_host()
+        loss = self.build_cell_loss(data)
+        return lambda output, target: to_torch(loss(to_mindspore(output), to_mindspore(target)))
+
+    def trial_module(self, network: Blueprint, shape: DataShape, inputs: Any = None) -> torch.nn.Module:
+        if is_described(network):
+            return super().trial_module(network, shape, inputs)
+        from vega.networks.mindspore.assembly import build_cell
+        from vega.networks.mindspore.exchange import CellWeights
+
+        _on_the_host()
+        return CellWeights(build_cell(network, shape, inputs).set_train(False)).mirror()
+
+    def measure_untrained(self, network: Blueprint, shape: DataShape, batch: Any, names: set[str]) -> Metrics:
+        if is_described(network) and "latency" not in names:
+            return super().measure_untrained(network, shape, batch, names)
+        from vega.networks.mindspore.assembly import build_cell
+        from vega.networks.mindspore.exchange import call_cell, to_mindspore, to_torch
+        from vega.trainer.mindspore.device import executing
+        from vega.trainer.mindspore.statistics import cell_latency, cell_size
+
+        _on_the_host()
+        inputs = split_batch(batch)[0]
+        with PrivateRandomness(0).active(), executing(self.engine.execute_mode):
+            cell = build_cell(network, shape, inputs).set_train(False)
+            to_torch(call_cell(cell, to_mindspore(inputs)))
+            parameters = sum(int(parameter.size) for parameter in cell.trainable_params())
+            found = cell_size(cell, parameters, network, shape, batch, names)[0]
+            return found | ({"latency": cell_latency(cell, inputs)} if "latency" in names else {})
+
+
+def _on_the_host() -> None:
+    """A device serves one process, which must not be the driver."""
+    from vega.trainer.mindspore.device import use_device
+
+    with suppress(RuntimeError):  # the script that called us has chosen
+        use_device("CPU")
+
+
+def plan_mindspore(recipe: Recipe, findings: Findings) -> MindSporePlan | None:
+    errors, trainer = findings.error_count, typed(recipe.section["trainer"])
+    with findings.blaming(trainer["backend"]):
+        require_mindspore()
+    engine = build(MindSporeSettings, Node({k: trainer[k] for k in _KEYS if k in trainer}, trainer.origin), findings)
+    plan = plan_torch(Trainer, recipe, findings, engine_keys=_KEYS)
+    if plan is None or engine is None:
+        return None
+    _check_parts(plan, findings)
+    _check_settings(plan, engine, trainer, findings)
+    if plan.network is not None:
+        check_network(plan.network, findings)
+    if findings.error_count > errors:
+        return None
+    return MindSporePlan(engine=engine, **{field.name: getattr(plan, field.name) for field in fields(plan)})
+
+
+def _check_parts(plan: TorchPlan, findings: Findings) -> None:
+    if plan.optimizer.component not in OPTIMIZERS:
+        known = options((known.__name__ for known in OPTIMIZERS), "It has")
+        findings.error(plan.optimizer.node["type"], f"is not an optimiser of the MindSpore engine. {known}")
+    with findings.blaming(plan.loss.node):
+        if inspect.isclass(loss := _base_loss(plan.loss)) and loss not in LOSSES and not extends(loss, "mindspore"):
+            known = options((known.__name__ for known in LOSSES), "It has")
+            findings.error(plan.loss.node["type"], f"is neither a Cell nor a loss of the MindSpore engine. {known}")
+
+
+def _base_loss(loss: Part) -> Any:
+    return type(loss.build().base) if loss.component is MixAuxiliaryLoss else loss.component
+
+
+def _check_settings(plan: TorchPlan, engine: MindSporeSettings, trainer: Node, findings: Findings) -> None:
+    if plan.settings.use_amp not in (False, "auto"):
+        given = trainer["use_amp" if "use_amp" in trainer else "amp"]
+        findings.error(given, "is torch's mixed precision; on MindSpore write `amp_level: O2`, or `auto` here")
+    if trainer["channels_last"].given and plan.settings.channels_last:
+        findings.error(trainer["channels_last"], "is torch's memory layout, which the MindSpore engine lacks")
+    if engine.formats and not plan.recipe.role.inherits:
+        findings.error(trainer["export"], "only a fully-train or benchmark step exports its models")
+    train = plan.data.splits["train"]
+    if engine.dataset_sink_mode and not train.settings.drop_last:
+        findings.error(train.node["drop_last"], "must be true with dataset_sink_mode, whose batches have one shape")
+    if plan.distribution and plan.distribution.engine != "mindspore":
+        written = trainer["distributed"]["launcher"]
+        reason = f"the launcher '{plan.distribution.launcher}' starts torch's ranks; MindSpore's is 'mindspore'"
+        findings.error(written if written.given else trainer["distributed"], reason)
