@@ -99,6 +99,7 @@ def test_torch_refuses_what_only_mindspore_does():
     assert "the launcher 'hccl' needs `backend: mindspore`" in refusals(digits("HcclTrainStep"), {})[0]
     assert "NPUs need `backend: mindspore`" in refusals(digits(), {"device_category": "NPU"})[0]
     assert "is for the mindspore back end" in refusals(digits(execute_mode="graph"), {}, severity="warning")[0]
+    assert "no step trains on MindSpore" in refusals(digits(), {"ms_execute_mode": 0}, severity="warning")[0]
 
 
 def test_generals_settings_reach_the_trainer_unless_it_has_its_own():

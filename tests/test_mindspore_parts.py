@@ -84,21 +84,25 @@ def test_a_small_member_of_every_family_gives_torchs_outputs(name):
             assert_same_outputs(build_module(network, data), build_cell(network, data), inputs)
 
 
-def test_the_rarer_layers_agree_too_when_compiled():
+def test_the_rarer_layers_agree_too_when_compiled_and_so_do_their_gradients_at_every_step(ms):  # noqa: F811
     from vega.networks.mindspore.builder import build_layers
-    from vega.networks.mindspore.exchange import to_mindspore
+    from vega.networks.mindspore.exchange import to_mindspore, to_torch
     from vega.trainer.mindspore.device import executing
 
     vertices = {
         "cells": Vertex(("input",), chain(layers.Conv(4, (1, 3), dilation=2, groups=2), layers.Activation("gelu"))),
-        "mean": Vertex(("input", "cells"), chain(layers.MeanPool(), layers.DropPath(0.5))),
+        "mean": Vertex(("input", "cells"), chain(layers.MeanPool(), layers.MaxPool(3, 1, 1), layers.DropPath(0.5))),
         "side": Vertex(("mean",), chain(layers.GlobalPool(), layers.Linear(2))),
         "both": Vertex(("mean", "cells"), chain(layers.MeanPool(3, 2), layers.Activation("hardswish")), True),
         "head": Vertex(("both",), chain(layers.AveragePool(2), layers.Flatten(), layers.Linear(3))),
     }
     graph, inputs = layers.Graph(tuple(vertices.items()), "side"), torch.randn(4, 4, 6, 6)
     with executing("graph"):
-        assert_same_outputs(build_layer(graph, (4, 6, 6)), cell := build_layers(graph, (4, 6, 6)), inputs)
+        assert_same_outputs(module := build_layer(graph, (4, 6, 6)), cell := build_layers(graph, (4, 6, 6)), inputs)
+        gradient = ms.grad(cell)
+        for _ in range(4):
+            module(images := torch.randn(32, 4, 6, 6, requires_grad=True)).sum().backward()
+            assert torch.allclose(to_torch(gradient(to_mindspore(images))), images.grad, atol=1e-5)
         assert [output.shape for output in cell.set_train(True)(to_mindspore(inputs))] == [(4, 3), (4, 2)]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import BIN, TASK, alive, lines, one_trial, trials, write
-from hosts import offline
+from hosts import two_hosts
 from on_mindspore import MARKS, largest_difference, ms  # noqa: F401
 from test_distributed import CODE, launch, succeeded, training
 
@@ -45,12 +45,28 @@ def test_two_ranks_under_msrun_equal_one_process_with_the_doubled_batch_though_o
     assert_equals_one_process(backend="mindspore")
 
 
-def test_a_platforms_copies_form_one_run():
-    write(CODE + SEEN, GENERAL, train=training(2, callbacks="Seen", **SHORT))
-    script = 'RANK_ID=1 DEVICE_ID=5 "$@" & RANK_ID=0 DEVICE_ID=4 "$@" && wait $!'
-    command = offline("sh", "-c", script, "sh", BIN / "vega-run", "pipeline.yml", "-t", "t")
-    succeeded(subprocess.run(command, capture_output=True, text=True, timeout=240, env=os.environ | {"RANK_SIZE": "2"}))
-    assert sorted(line.split()[:3] for line in lines("seen")) == [["0", "2", "4"], ["1", "2", "5"]]
+def test_copies_on_two_servers_of_a_rank_table_form_one_run_of_the_hccl_step():
+    write(CODE + SEEN, GENERAL, train=training(2, step_type="HcclTrainStep", callbacks="Seen", **SHORT))
+    servers = [
+        {
+            "server_id": f"10.77.0.{n + 1}",
+            "device": [{"device_id": "4", "device_ip": f"192.0.2.{n}", "rank_id": str(n)}],
+        }
+        for n in (0, 1)
+    ]
+    script = f"import os, vega; os.chdir({str(Path.cwd())!r}); vega.run('pipeline.yml', task_id='t')"
+    flags = ["--rank-table=table.json", "--hccn-conf=hccn.conf", "start.py"]
+    with two_hosts() as hosts:
+        for number, host in enumerate(hosts):
+            files = {"table.json": json.dumps({"server_list": servers}), "hccn.conf": f"address_4=192.0.2.{number}"}
+            for name, text in (files | {"start.py": script}).items():
+                host.shell('mkdir -p "$1"; cat >"$1/$2"', Path.cwd(), name, text=text)
+        commands = [host.command(BIN / "vega", "ascend-launch", *flags, cwd=Path.cwd()) for host in hosts]
+        with subprocess.Popen(commands[1]) as second:
+            succeeded(subprocess.run(commands[0], capture_output=True, text=True, timeout=240))
+            assert second.wait(30) == 0
+        seen = [host.shell('cat "$1/seen"', Path.cwd()).split()[:3] for host in hosts]
+    assert seen == [["0", "2", "4"], ["1", "2", "4"]]
     assert_equals_one_process()
 
 

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import threading
 from collections.abc import Sequence
 from contextlib import closing
@@ -20,7 +21,7 @@ from vega.datasets.images.folders import ClassificationDataset
 from vega.datasets.sources import ArraySource, RowSource, Source, digest_of
 from vega.errors import InputError, SettingError
 
-_SPLIT_NAMES = {"train": ("train",), "val": ("val", "eval"), "test": ("test",)}
+_SPLIT_NAMES = {"train": {"train", "training"}, "val": {"val", "valid", "validation", "eval"}, "test": {"test"}}
 _USUAL_INPUTS = ("image", "data")
 _HELD_BYTES = 2**30  # of decoded items; more are read as they are needed
 _DIGESTED_ITEMS = 64
@@ -62,8 +63,8 @@ class MindRecord(FileDataset):
         """Return those whose folder or name has the split in it."""
         if not self.path.is_dir():
             return []
-        named = ((file, str(file.relative_to(self.path)).lower()) for file in self._files())
-        return [file for file, name in named if any(word in name for word in _SPLIT_NAMES[split])]
+        named = ((file, re.findall("[a-z]+", str(file.relative_to(self.path)).lower())) for file in self._files())
+        return [file for file, words in named if _SPLIT_NAMES[split].intersection(words)]
 
 
 class _Encoded(io.BytesIO):

@@ -18,6 +18,7 @@ from vega.steps.distributed import with_distribution
 from vega.steps.inputs import FOLDER_KEYS
 from vega.steps.multi_task import MultiTaskPipeStep
 from vega.trainer.plan import DATA_FACTS
+from vega.trainer.planning import on_mindspore
 from vega.workers.ray.cluster import require_room
 
 
@@ -63,6 +64,9 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
         if found := _check_step(step, context, pipeline.root["general"]):
             checked.append(found)
         outlooks[step.name] = context.outlook
+    if not any(on_mindspore(typed(step.section["trainer"])["backend"]) for step in checked):
+        for key in {"ms_execute_mode", "dataset_sink_mode"} & pipeline.root["general"].entries.keys():
+            findings.warn(pipeline.root["general"][key], "has no effect, since no step trains on MindSpore")
     return checked
 
 

@@ -87,6 +87,16 @@ class Graph(Chain):
         return total
 
 
+def _padded(images: Any, margin: int, value: float) -> Any:
+    """On the CPU, `ops.pad` gives wrong gradients from a compiled graph's second run on (MindSpore 2.10)."""
+    if not margin:
+        return images
+    items, channels, rows, columns = images.shape
+    side = ops.full((items, channels, rows, margin), value, dtype=images.dtype)
+    top = ops.full((items, channels, margin, columns + 2 * margin), value, dtype=images.dtype)
+    return ops.cat((top, ops.cat((side, images, side), 3), top), 2)
+
+
 class MeanPool(nn.Cell):
     """MindSpore's plain pool counts the padding, which `correction` makes up for."""
 
@@ -101,7 +111,7 @@ class MeanPool(nn.Cell):
         self.correction = ms.Tensor(1 / windows.mean((2, 3)))
 
     def construct(self, features: Any) -> Any:
-        return self.pool(ops.pad(features, (self.margin,) * 4)) * self.correction.astype(features.dtype)
+        return self.pool(_padded(features, self.margin, 0.0)) * self.correction.astype(features.dtype)
 
 
 class GlobalPool(nn.Cell):
@@ -116,9 +126,7 @@ class MaxPool(nn.Cell):
         self.pool = ops.MaxPool(layer.kernel, layer.stride, "valid")
 
     def construct(self, features: Any) -> Any:
-        if self.margin:
-            features = ops.pad(features, (self.margin,) * 4, value=_LOWEST_HALF)
-        return self.pool(features)
+        return self.pool(_padded(features, self.margin, _LOWEST_HALF))
 
 
 class Embedding(nn.Cell):
