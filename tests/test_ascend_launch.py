@@ -153,6 +153,19 @@ def test_the_older_form_gives_the_same_ranks(pods):
     assert read_rank_table(save(older_table(pods), "old.json")).servers == read_rank_table(save(table())).servers
 
 
+@pytest.mark.parametrize("name", ["worker", "job-7-worker-9"])
+def test_pods_whose_order_is_in_doubt_are_refused(name):
+    content = older_table(pods=True)
+    content["group_list"][0]["instance_list"][0]["pod_name"] = name
+    with pytest.raises(InputError, match="pod_name: cannot rank this pod"):
+        read_rank_table(save(content))
+
+
+def test_quotes_and_comments_are_not_part_of_a_value():
+    Path("h.ini").write_text("[config]\na = 0.1  # tuned\nb = 'x ; y' ; why\nc = run no #3\nd = \"\"\ne = #fff")
+    assert read_hyperparameters(Path("h.ini")) == {"a": "0.1", "b": "x ; y", "c": "run no #3", "d": "", "e": "#fff"}
+
+
 def test_cores_are_shared_out_whole():
     assert share_cores([2, 3, 4, 8, 9, 10, 11], 3) == [(2, 3), (4, 8), (9, 10, 11)]
     assert share_cores([4, 6], 4) == [(4,), (4,), (6,), (6,)]

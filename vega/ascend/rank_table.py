@@ -75,7 +75,7 @@ def read_rank_table(path: Path | None = None) -> RankTable:
         table = read_file(path, findings)
     if not table.is_mapping:
         raise refusal(table.origin, "is not a rank table, which is a JSON object with server_list or group_list")
-    if (status := table["status"]).given and status.as_text.lower() != "completed":
+    if (status := table["status"]).given and status.as_text.strip().lower() != "completed":
         raise refusal(status.origin, f"the rank table is incomplete: its status is {status.as_text!r}, not 'completed'")
     listed = list(_of_groups(table) if "group_list" in table and "server_list" not in table else _of_servers(table))
     _check_ranks(listed, table)
@@ -114,7 +114,7 @@ def _of_groups(table: Node) -> Iterator[_Entry]:
         members = _members(group["instance_list"], group["instance_count"]) if group["instance_list"].items else ()
         devices = sum(len(member["devices"].items) for member in members)
         _check_count(group["device_count" if "device_count" in group else "device_num"], devices)
-        instances += sorted((member for member in members if member["devices"].items), key=_pod_number)
+        instances += _in_order([member for member in members if member["devices"].items])
     if not any(instance["rank_id"].given for instance in instances):
         pairs = ((instance, device) for instance in instances for device in instance["devices"].items)
         yield from (_entry(instance, device, rank) for rank, (instance, device) in enumerate(pairs))
@@ -124,10 +124,16 @@ def _of_groups(table: Node) -> Iterator[_Entry]:
             yield _entry(instance, device, _number(instance["rank_id"]) + offset)
 
 
-def _pod_number(instance: Node) -> int:
-    """Pods are listed as they come up, and ranked by the number that ends their names."""
-    number = re.search(r"\d{1,9}$", instance["pod_name"].as_text)
-    return int(number[0]) if number else 0
+def _in_order(instances: list[Node]) -> list[Node]:
+    """Pods are listed as they come up, and ranked by the number that ends their names, if they have one."""
+    numbers = [re.search(r"(?:^|-)([0-9]{1,9})$", instance["pod_name"].as_text.strip()) for instance in instances]
+    if not any(numbers) or any(instance["rank_id"].given for instance in instances):
+        return instances
+    by_number: dict[int, Node] = {}
+    for instance, number in zip(instances, numbers, strict=True):
+        if not number or by_number.setdefault(int(number[1]), instance) is not instance:
+            raise refusal(instance["pod_name"].origin, "cannot rank this pod: its name must end in a number of its own")
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def _check_ranks(listed: list[_Entry], table: Node) -> None:
