@@ -56,7 +56,8 @@ class Backup(Progress):
                 progress.warning(f"warning: the backup is not up to date: {failure}")
             raise
         if failure := self._finish(None):
-            raise UploadFailed(f"{failure}. Nothing is lost: all is in {self._folder.root}, and a resume uploads it")
+            comfort = f"Nothing is lost: all is in {self._folder.root}, and a resume uploads it"
+            raise UploadFailed(f"the backup is not up to date: {failure}. {comfort}")
         progress.note(f"backed up to {self._remote.url}")
 
     def _committed(self) -> None:
@@ -64,7 +65,7 @@ class Backup(Progress):
             return
         if self._warned != bool(self._failure):
             self._warned = not self._warned
-            failing = f"warning: {self._failure}. The run goes on, and the upload is tried again"
+            failing = f"warning: the backup has failed: {self._failure}. The run goes on, and tries again"
             self._progress.warning(failing if self._failure else f"uploads to {self._remote.url} work again")
         if time.monotonic() >= max(self._due, self._rested):
             self._begin(is_last=False)
@@ -129,7 +130,8 @@ def open_backup(pipeline: Pipeline, resumes: bool, display: Progress) -> Backup 
         except TransferFailed as error:
             if isinstance(error, Refused) or (resumes and not is_here):  # to start afresh would hide what it holds
                 raise
-            found = None  # each upload looks again, and says if it fails
+            found = None  # each upload looks again
+            display.warning(f"warning: the backup cannot be reached yet: {error}")
         lineage = Lineage.of(folder)
         if found and not is_here and not resumes:
             raise InputError(f"{url} holds this task already; add --resume to continue it, or choose another id")
