@@ -72,8 +72,9 @@ class Server:
         from botocore import config, session
 
         self._folder, self.relay = folder, Relay()
-        once = config.Config(retries={"total_max_attempts": 1}, request_checksum_calculation="when_required")
-        self.client = session.Session().create_client("s3", endpoint_url=f"http://127.0.0.1:{PORT}", config=once)
+        # A server that has just started answers the odd request with an internal error.
+        patient = config.Config(retries={"total_max_attempts": 6}, request_checksum_calculation="when_required")
+        self.client = session.Session().create_client("s3", endpoint_url=f"http://127.0.0.1:{PORT}", config=patient)
 
     def start(self):
         with (self._folder / "log").open("ab") as log:
@@ -84,6 +85,7 @@ class Server:
     def _works(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()[-3000:]
         with suppress(Exception):
+            socket.create_connection(("127.0.0.1", PORT)).close()
             if not self.client.list_buckets()["Buckets"]:
                 self.client.create_bucket(Bucket=BUCKET)
             self.put("ready", b"yes" * 1000)

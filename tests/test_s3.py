@@ -52,8 +52,7 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def s3(server, monkeypatch):
-    monkeypatch.setenv("VEGA_STORAGE_ATTEMPTS", "2")
+def s3(server):
     server.relay.requests.clear()
     return server
 
@@ -220,7 +219,8 @@ def test_a_wrong_secret_is_named_as_such_and_not_shown(s3, monkeypatch):
     assert not TASK.exists()
 
 
-def test_the_server_going_away_in_mid_transfer_loses_nothing(s3):
+def test_the_server_going_away_in_mid_transfer_loses_nothing(s3, monkeypatch):
+    monkeypatch.setenv("VEGA_STORAGE_ATTEMPTS", "2")
     code = """
     @trainer
     def fit(trial):
@@ -249,6 +249,7 @@ def test_the_server_going_away_in_mid_transfer_loses_nothing(s3):
     assert (uploader.returncode, status()["status"], "Nothing is lost" in said) == (1, "failed", True), said
     assert said.endswith("-t t --resume\n")
 
+    monkeypatch.delenv("VEGA_STORAGE_ATTEMPTS")
     resumed = vega_run("--resume")
     assert (resumed.returncode, status()["status"], len(lines("trained"))) == (0, "finished", 1), resumed.stderr
     assert s3.get("outage/t/output/train/model_1.pth") == (TASK / "output/train/model_1.pth").read_bytes()
