@@ -9,7 +9,7 @@ from helpers import BIN, alive, command, lines, wait_until
 
 from vega.ascend.hyperparameters import read_hyperparameters
 from vega.ascend.launch_plan import share_cores
-from vega.ascend.rank_table import read_rank_table
+from vega.config.rank_table import read_rank_table
 from vega.errors import InputError
 
 AWKWARD = """it's a "b" $(touch pwned) `x`; *"""

@@ -83,6 +83,16 @@ def test_data_weights_and_models_may_be_urls_and_are_stored_as_such():
     assert len(list(Path("elsewhere").rglob("inputs.pt"))) == 1
 
 
+@pytest.mark.slow
+def test_a_sweeps_cell_may_name_its_weights_by_url():
+    write("", train=digits())
+    parent = run("first").best
+    step = digits("SweepPipeStep", with_train=False)
+    step["pipe_step"]["matrix"] = {"model.pretrained_model_file": [url(parent.weights)]}
+    write("", sweep=step)
+    assert run().trials[0].performance["loss"] == pytest.approx(parent.performance["loss"])
+
+
 def test_a_check_downloads_nothing_and_a_mistake_does_not_wait_for_a_download():
     write_idx("idx")
     step = digits(dataset={"type": "Mnist", "data_path": url("idx")})

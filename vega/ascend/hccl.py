@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vega.ascend.launch_plan import plan_ranks
-from vega.ascend.rank_table import RankTable, Server, read_rank_table
+from vega.config.rank_table import RankTable, Server, read_rank_table
 from vega.errors import InputError
 from vega.storage.files import write_text
 from vega.workers.ranks.group import Command, Launcher, on_loopback, scheduler_commands

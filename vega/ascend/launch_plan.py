@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vega.ascend.rank_table import Device, RankTable, Server
+from vega.config.rank_table import Device, RankTable, Server
 from vega.errors import InputError
 from vega.storage.files import write_text
 from vega.storage.secrets import masked_environment

@@ -6,8 +6,8 @@ from pathlib import Path
 from vega.ascend.launch import run_ranks
 from vega.ascend.launch_plan import LocalRank
 from vega.ascend.launch_script import write_launch_script
-from vega.ascend.rank_table import RankTable, Server
 from vega.cli.output import print_line, print_table
+from vega.config.rank_table import RankTable, Server
 from vega.report.progress import counted
 
 

@@ -229,8 +229,8 @@ def ascend_launch(
     with exit_statuses():
         from vega.ascend.hyperparameters import read_hyperparameters
         from vega.ascend.launch_plan import plan_ranks, script_arguments
-        from vega.ascend.rank_table import read_rank_table
         from vega.cli.launching import launch
+        from vega.config.rank_table import read_rank_table
 
         table = read_rank_table(rank_table)
         server = table.this_server(hccn_conf)

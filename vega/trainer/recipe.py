@@ -8,6 +8,7 @@ from typing import Any
 from vega.config.binding import typed
 from vega.config.node import Node, Origin
 from vega.report.records import SCHEDULE_KEY
+from vega.storage.remote.downloads import with_local_paths
 from vega.trainer.job import Role
 
 ROUTED_PREFIXES = ("network", "trainer", "dataset")
@@ -46,7 +47,7 @@ def resolve(section: Node, candidate: Candidate, role: Role) -> Recipe:
     for key, value in candidate.hps.items():
         prefix, _, rest = key.partition(".")
         if key in MODEL_KEYS:
-            section = section.with_path(key, value)
+            section = section.with_path(key, with_local_paths(value, prefix, rest))
         elif prefix == "trainer" and rest and not (role.inherits and key in _NOT_INHERITED):
             name = rest.partition(".")[0]
             if name != rest and isinstance(trainer[name].value, str):  # `optimizer: SGD` must keep its type

@@ -1,12 +1,12 @@
 """Reading from the environment which of several copies of the command this is, and where they meet."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from vega.config.rank_table import read_rank_table
 from vega.errors import InputError
 from vega.workers.resources import Slot, usable_cores
 
@@ -74,12 +74,9 @@ def _platforms_first_host(given: Mapping[str, str]) -> str:
     if not (path := given.get("RANK_TABLE_FILE")):
         return ""
     try:
-        table = json.loads(Path(path).read_text(encoding="utf-8"))
-        entries = table.get("server_list") or [each for group in table["group_list"] for each in group["instance_list"]]
-        first = (e for e in entries if any(str(own.get("rank_id")) == "0" for own in (e, *e.get("device", ()))))
-        several = len({entry["server_id"] for entry in entries}) > 1
-        return str(next(first, entries[0])["server_id"]) if several else _LOOPBACK
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        servers = read_rank_table(Path(path)).servers
+    except InputError as error:
         raise InputError(
-            f"{path} (RANK_TABLE_FILE) does not say where the copies meet ({error!r}); mend it, or set MASTER_ADDR"
+            f"RANK_TABLE_FILE does not say where the copies meet; mend it, or set MASTER_ADDR: {error}"
         ) from error
+    return servers[0].id if len(servers) > 1 else _LOOPBACK
