@@ -25,6 +25,7 @@ from vega.networks.blueprint import (
 )
 from vega.networks.import_path import is_from_a_zoo
 from vega.networks.layers import DataShape, Family
+from vega.networks.marks import choosing
 from vega.networks.torch_builder import build_layer
 
 
@@ -72,7 +73,8 @@ def _build_custom(blueprint: Custom, data: DataShape) -> nn.Module:
     if is_from_a_zoo(blueprint.component):
         filled |= {"num_classes": data.num_classes} if data.num_classes else {}
         filled |= {"in_chans": known["in_channels"] or 3} if blueprint.component.__module__.startswith("timm") else {}
-    module = blueprint.component(**filled | blueprint.arguments)
+    with choosing(blueprint.choices):
+        module = blueprint.component(**filled | blueprint.arguments)
     if not isinstance(module, nn.Module):
         raise TypeError(f"a network must be a torch.nn.Module, and {type(module).__name__} is not")
     return module

@@ -1,17 +1,24 @@
 """Checking a user's `desc`: one network, or a chain of named modules."""
 
 import inspect
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 from vega.config.binding import bind, build, expect_mapping, find_component, typed
 from vega.config.findings import Findings, blame, suggestion
 from vega.config.node import Node
+from vega.config.signature import signature_of
+from vega.config.values import Count
+from vega.networks.channels import ChannelMap
 from vega.networks.import_path import import_network, is_import_path
 from vega.networks.layers import Chain, DataShape, Family, Layer
+from vega.networks.marks import CHOICES_KEY
 from vega.networks.measure import Measure, measure
+from vega.networks.precision import with_bits
 from vega.registry import ClassType
 
+KEPT_KEY = "kept_channels"
+BitWidth = Literal[1, 2, 3, 4, 5, 6, 7, 8, 16, 32]
 CLASS_ARGUMENTS = ("num_classes", "num_class")
 FROM_DATA = (
     *CLASS_ARGUMENTS,
@@ -32,6 +39,7 @@ class Custom:
     node: Node
     component: Any
     arguments: dict[str, Any]
+    choices: dict[str, Any] = field(default_factory=dict)  # for what its constructor marks
 
 
 @dataclass(frozen=True)
@@ -40,14 +48,38 @@ class Modules:
     members: dict[str, "Blueprint"]
 
 
-Blueprint = BuiltIn | Custom | Modules
+@dataclass(frozen=True, kw_only=True)
+class Compression:
+    """Keys that any description of built-in parts may have."""
+
+    kept_channels: list[Count] | None = None
+    nbit_w_list: list[BitWidth] | None = None
+    nbit_a_list: list[BitWidth] | None = None
+
+
+@dataclass(frozen=True)
+class Compressed:
+    node: Node
+    whole: "Blueprint"
+    how: Compression
+
+
+Blueprint = BuiltIn | Custom | Modules | Compressed
+COMPRESSION_KEYS = tuple(key.name for key in fields(Compression))
 
 
 def plan_network(desc: Node, findings: Findings) -> Blueprint | None:
     errors, desc = findings.error_count, typed(desc)
     if not expect_mapping(desc, findings):
         return None
-    blueprint = _plan_modules(desc, findings) if "modules" in desc else _plan_single(desc, findings)
+    whole = desc.without(*COMPRESSION_KEYS)
+    blueprint = _plan_modules(whole, findings) if "modules" in desc else _plan_single(whole, findings)
+    if blueprint and (given := [key for key in COMPRESSION_KEYS if desc[key].given]):
+        if not is_described(blueprint):
+            findings.error(desc[given[0]], "only a network of built-in parts can be compressed")
+        blueprint = Compressed(
+            desc, blueprint, Compression(**bind(Compression, desc, findings, elsewhere=desc.entries))
+        )
     return blueprint if findings.error_count == errors else None
 
 
@@ -63,7 +95,10 @@ def _plan_single(desc: Node, findings: Findings) -> Blueprint | None:
     if inspect.isclass(component) and issubclass(component, Family):
         family = build(component, desc, findings, elsewhere=["type"])
         return BuiltIn(desc, family) if family else None
-    return Custom(desc, component, bind(component, desc, findings, supplied=FROM_DATA, elsewhere=["type"]))
+    if CHOICES_KEY in signature_of(component) or not desc[CHOICES_KEY].is_mapping:
+        return Custom(desc, component, bind(component, desc, findings, supplied=FROM_DATA, elsewhere=["type"]))
+    arguments = bind(component, desc, findings, supplied=FROM_DATA, elsewhere=["type", CHOICES_KEY])
+    return Custom(desc, component, arguments, desc[CHOICES_KEY].plain())
 
 
 def _plan_modules(desc: Node, findings: Findings) -> Blueprint | None:
@@ -91,11 +126,23 @@ def is_described(blueprint: Blueprint) -> bool:
     """Tell whether a network is made of built-in parts alone, and so can be measured without building it."""
     if isinstance(blueprint, Modules):
         return all(map(is_described, blueprint.members.values()))
-    return isinstance(blueprint, BuiltIn)
+    return is_described(blueprint.whole) if isinstance(blueprint, Compressed) else isinstance(blueprint, BuiltIn)
+
+
+def is_rounded(blueprint: Blueprint) -> bool:
+    return isinstance(blueprint, Compressed) and bool(blueprint.how.nbit_w_list or blueprint.how.nbit_a_list)
 
 
 def describe_layers(blueprint: Blueprint, data: DataShape) -> tuple[Layer, Measure]:
     """Return the layers and measure of a network that `is_described`. Raises ConfigError if it does not fit."""
+    if isinstance(blueprint, Compressed):
+        layer, how, incoming = describe_layers(blueprint.whole, data)[0], blueprint.how, data.input_shape or ()
+        if how.kept_channels is not None:
+            with blame(blueprint.node[KEPT_KEY]):
+                layer = ChannelMap(layer, incoming).narrowed(how.kept_channels)
+        with blame(blueprint.node):
+            layer = with_bits(layer, how.nbit_w_list, how.nbit_a_list)
+        return layer, measure(layer, incoming)
     if isinstance(blueprint, Modules):
         layers, total = [], None
         for name, member in blueprint.members.items():

@@ -56,6 +56,7 @@ class Conv:
     keeps_variance: bool = False  # He's initialisation, without which a deep stack that has no norms never learns
     dilation: int = 1
     bits: Bits | None = None
+    was_grouped: bool = False  # before it was cut, perhaps to one group
 
     def group_count(self, incoming: int) -> int:
         return incoming if self.depthwise else self.groups

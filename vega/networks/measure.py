@@ -8,6 +8,7 @@ from typing import assert_never
 from vega.errors import InputError
 from vega.networks import layers as nn
 from vega.networks.layers import Layer, Shape
+from vega.networks.walking import SHORTCUT, below
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,37 @@ def _leaf(shape: Shape, parameters: int = 0, macs: int = 0) -> Measure:
     return Measure(shape, parameters, macs, 1, math.prod(shape))
 
 
-def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
+def measure_leaves(layer: Layer, shape: Shape) -> dict[str, Measure]:
+    """Return the measure of each leaf that counts, under the name of its weights."""
+    found: dict[str, Measure] = {}
+    measure(layer, shape, "", found)
+    return found
+
+
+def measure(layer: Layer, shape: Shape, name: str = "", leaves: dict[str, Measure] | None = None) -> Measure:
+    match layer:
+        case nn.Chain():
+            total = Measure(shape)
+            for key, child in layer.layers:
+                total = total.then(measure(child, total.shape, below(name, key), leaves))
+            return total
+        case nn.Residual():
+            around = measure(layer.shortcut, shape, below(name, SHORTCUT), leaves) if layer.shortcut else Measure(shape)
+            return around.then(measure(layer.body, shape, name, leaves))
+        case nn.Gate():
+            return measure(layer.body, shape, name, leaves).then(Measure(shape))
+        case nn.Sum(branches) | nn.Choice(_, branches):
+            return reduce(Measure.then, (measure(one, shape, below(name, key), leaves) for key, one in branches if one))
+        case nn.Graph():
+            sizes = measure_vertices(layer, shape, name, leaves)
+            return reduce(Measure.then, (size for key, (_, size) in sizes.items() if key != layer.auxiliary))
+    size = _measure_leaf(layer, shape, name)
+    if leaves is not None:
+        leaves[name] = size
+    return size
+
+
+def _measure_leaf(layer: nn.Leaf, shape: Shape, name: str) -> Measure:
     match layer:
         case nn.Conv():
             kernel = kernel_size(layer)
@@ -59,38 +90,22 @@ def measure(layer: Layer, shape: Shape, name: str = "") -> Measure:
             return _leaf((layer.features,), weights, weights)
         case nn.Activation() | nn.Dropout() | nn.DropPath():
             return _leaf(shape)
-        case nn.Chain():
-            total = Measure(shape)
-            for child_name, child in layer.layers:
-                total = total.then(measure(child, total.shape, f"{name}.{child_name}".lstrip(".")))
-            return total
-        case nn.Residual():
-            shortcut = measure(layer.shortcut, shape, name) if layer.shortcut else Measure(shape)
-            return shortcut.then(measure(layer.body, shape, name))
-        case nn.Gate():
-            return measure(layer.body, shape, name).then(Measure(shape))
-        case nn.Sum():
-            return reduce(Measure.then, (measure(branch, shape, f"{name}.{key}") for key, branch in layer.branches))
-        case nn.Graph():
-            counted = (
-                size for key, (_, size) in measure_vertices(layer, shape, name).items() if key != layer.auxiliary
-            )
-            return reduce(Measure.then, counted)
-        case nn.Choice():
-            return reduce(Measure.then, (measure(one, shape, f"{name}.{key}") for key, one in layer.options if one))
         case _:
             assert_never(layer)
 
 
-def measure_vertices(graph: nn.Graph, shape: Shape, name: str = "") -> dict[str, tuple[Shape, Measure]]:
+def measure_vertices(
+    graph: nn.Graph, shape: Shape, name: str = "", leaves: dict[str, Measure] | None = None
+) -> dict[str, tuple[Shape, Measure]]:
     """Return what each vertex's layer gets, and its measure."""
     shapes, found = {nn.INPUT: shape}, {}
     for key, vertex in graph.vertices:
-        path, (first, *others) = f"{name}.{key}".lstrip("."), (shapes[source] for source in vertex.inputs)
+        path, (first, *others) = below(name, key), (shapes[source] for source in vertex.inputs)
         if odd := [other for other in others if other[vertex.concatenates :] != first[vertex.concatenates :]]:
             raise InputError(f"layer {path} cannot join {show(first)} with {show(odd[0])}")
         joined = (first[0] + sum(other[0] for other in others), *first[1:]) if vertex.concatenates else first
-        size = measure(vertex.layer, joined, path) if vertex.layer else Measure(joined)
+        counted = None if key == graph.auxiliary else leaves
+        size = measure(vertex.layer, joined, path, counted) if vertex.layer else Measure(joined)
         shapes[key], found[key] = size.shape, (joined, size)
     return found
 

@@ -1,12 +1,13 @@
 """Residual networks (He, Zhang, Ren and Sun, 2015), with the weight names that torch users know."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from vega.config.dialect import Treatment, vega_keys
-from vega.config.values import Count
+from vega.config.values import Count, Fraction, Index
 from vega.errors import SettingError
 from vega.networks.layers import (
     IMAGENET,
@@ -30,7 +31,8 @@ from vega.networks.measure import measure
 
 Depth = Literal[18, 20, 34, 50, 101, 152]
 Stages = Annotated[int, Field(ge=1, le=4)]
-Flags = list[Literal[0, 1]] | None
+Flags = list[Literal[0, 1]] | Index | None
+Places = list[Fraction] | None
 
 _BLOCKS = {
     18: (2, 2, 2, 2),
@@ -43,38 +45,76 @@ _BLOCKS = {
 _EXPANSION = 4
 
 
+def flags_for(depth: int, stages: int, given: Flags = None, places: Places = None) -> list[int]:
+    """Return a 0 or 1 for each block. A count is spread evenly, unless it is that of the stages' boundaries."""
+    counts = _BLOCKS[depth][:stages]
+    if isinstance(given, list):
+        return list(given)
+    if places is None and given in (None, len(counts) - 1):
+        return [int(stage > 0 and block == 0) for stage, count in enumerate(counts) for block in range(count)]
+    free = list(range(sum(counts)))
+    for place in sorted([(n + 1) / ((given or 0) + 1) for n in range(given or 0)] if places is None else places):
+        free.remove(min(free, key=lambda block: abs(block + 0.5 - place * sum(counts))))
+    return [int(block not in free) for block in range(sum(counts))]
+
+
 @dataclass(frozen=True, kw_only=True)
-class ResNetGeneral(Family):
-    """A ResNet without its head. `doublechannel` and `downsample` hold a 0 or 1 for each block."""
+class _Changes:
+    doublechannel: Flags = None
+    downsample: Flags = None
+    widen_at: Places = None
+    shrink_at: Places = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResNetGeneral(_Changes, Family):
+    """A ResNet without its head. `doublechannel` and `downsample` hold a 0 or 1 for each block, or a count of ones.
+
+    `widen_at` and `shrink_at` say the same in fractions of the depth. `chn` and `chn_node` set the width inside each
+    block, and that of each stage.
+    """
 
     base_depth: Depth = 50
     base_channel: Count = 64
     stage: Stages = 4
     small_input: bool = True
-    doublechannel: Flags = None
-    downsample: Flags = None
+    chn: list[Count] | None = None
+    chn_node: list[Count] | None = None
 
-    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(unsupported="chn chn_node")
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys("encoding chn_mask chn_node_mask base_chn base_chn_node")
 
     def __post_init__(self) -> None:
         blocks = sum(_BLOCKS[self.base_depth][: self.stage])
-        for key, flags in (("doublechannel", self.doublechannel), ("downsample", self.downsample)):
-            if flags is not None and len(flags) != blocks:
+        for key, other in (("doublechannel", "widen_at"), ("downsample", "shrink_at")):
+            flags, places = getattr(self, key), getattr(self, other)
+            if isinstance(flags, list) and len(flags) != blocks:
                 raise SettingError(key, f"needs a 0 or 1 for each of the {blocks} blocks, but has {len(flags)}")
+            if flags is not None and places is not None:
+                raise SettingError(other, f"says the same as `{key}`; keep one")
+            if (flags if isinstance(flags, int) else len(places or ())) > blocks:
+                raise SettingError(other if places else key, f"asks for more changes than the {blocks} blocks can make")
+        for key, count, what in (("chn", blocks, "blocks"), ("chn_node", self.stage, "stages")):
+            if (widths := getattr(self, key)) is not None and len(widths) != count:
+                raise SettingError(key, f"needs a width for each of the {count} {what}, but has {len(widths)}")
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
-        counts = _BLOCKS[self.base_depth][: self.stage]
-        standard = [int(stage > 0 and block == 0) for stage, count in enumerate(counts) for block in range(count)]
-        changes = zip(self.doublechannel or standard, self.downsample or standard, strict=True)
+        doubles = flags_for(self.base_depth, self.stage, self.doublechannel, self.widen_at)
+        shrinks = flags_for(self.base_depth, self.stage, self.downsample, self.shrink_at)
         width = channels = self.base_channel
         stages: dict[str, Layer] = {}
-        for stage, count in enumerate(counts, start=1):
+        numbers = itertools.count()
+        for stage, count in enumerate(_BLOCKS[self.base_depth][: self.stage]):
             blocks = []
-            for _, (double, shrink) in zip(range(count), changes, strict=False):
-                width *= 2 if double else 1
-                block, channels = self._block(channels, width, 2 if shrink else 1)
-                blocks.append(block)
-            stages[f"layer{stage}"] = chain(*blocks)
+            for number in itertools.islice(numbers, count):
+                width *= 2 if doubles[number] else 1
+                outgoing = (
+                    self.chn_node[stage] if self.chn_node else width * (1 if self.base_depth < 50 else _EXPANSION)
+                )
+                blocks.append(
+                    self._block(channels, self.chn[number] if self.chn else width, outgoing, 1 + shrinks[number])
+                )
+                channels = outgoing
+            stages[f"layer{stage + 1}"] = chain(*blocks)
         return chain(
             conv1=Conv(self.base_channel) if self.small_input else Conv(self.base_channel, 7, 2),
             bn1=Norm(),
@@ -83,18 +123,17 @@ class ResNetGeneral(Family):
             **stages,
         )
 
-    def _block(self, incoming: int, width: int, stride: int) -> tuple[Residual, int]:
+    def _block(self, incoming: int, width: int, outgoing: int, stride: int) -> Residual:
         if self.base_depth < 50:
-            convs = [Conv(width, 3, stride), Conv(width)]
+            convs = [Conv(width, 3, stride), Conv(outgoing)]
         else:
-            convs = [Conv(width, 1), Conv(width, 3, stride), Conv(width * _EXPANSION, 1)]
+            convs = [Conv(width, 1), Conv(width, 3, stride), Conv(outgoing, 1)]
         body: dict[str, Layer | None] = {}
         for number, conv in enumerate(convs, start=1):
             body |= {f"conv{number}": conv, f"bn{number}": Norm()}
             body[f"act{number}"] = Activation() if number < len(convs) else None
-        outgoing = convs[-1].channels
         shortcut = chain(Conv(outgoing, 1, stride), Norm()) if stride > 1 or incoming != outgoing else None
-        return Residual(chain(**body), shortcut, Activation()), outgoing
+        return Residual(chain(**body), shortcut, Activation())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +149,7 @@ class LinearClassificationHead(Family):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResNet(Family):
+class ResNet(_Changes, Family):
     """A ResNet classifier. `small_input` keeps the stem from shrinking the image."""
 
     depth: Depth = 18
@@ -118,8 +157,6 @@ class ResNet(Family):
     stages: Stages = 4
     num_class: Count | None = None
     small_input: bool = True
-    doublechannel: Flags = None
-    downsample: Flags = None
     out_plane: Count | None = None
 
     def __post_init__(self) -> None:
@@ -139,6 +176,8 @@ class ResNet(Family):
             small_input=self.small_input,
             doublechannel=self.doublechannel,
             downsample=self.downsample,
+            widen_at=self.widen_at,
+            shrink_at=self.shrink_at,
         )
 
 

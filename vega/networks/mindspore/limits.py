@@ -4,15 +4,17 @@ import dataclasses
 import importlib.util
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from vega.config.findings import ConfigError, Findings
 from vega.errors import InputError
-from vega.networks.blueprint import Blueprint, BuiltIn, Custom, Modules, describe_layers
+from vega.networks.blueprint import Blueprint, BuiltIn, Compressed, Custom, Modules, describe_layers, is_described
 from vega.networks.import_path import is_from_a_zoo
 from vega.networks.layers import Bits, Choice, Layer
+from vega.networks.marks import CHOICES_KEY
 
 _INSTALL = "run: pip install 'vega-nas[mindspore]'"
 
@@ -32,6 +34,8 @@ def _members(blueprint: Blueprint) -> Iterator[BuiltIn | Custom]:
     if isinstance(blueprint, Modules):
         for member in blueprint.members.values():
             yield from _members(member)
+    elif isinstance(blueprint, Compressed):
+        yield from _members(blueprint.whole)
     else:
         yield blueprint
 
@@ -41,17 +45,17 @@ def users_cells(blueprint: Blueprint) -> list[Custom]:
 
 
 def check_network(blueprint: Blueprint, findings: Findings) -> None:
-    for member in _members(blueprint):
-        if isinstance(member, Custom):
-            if extends(member.component, "torch") or is_from_a_zoo(member.component):
-                findings.error(member.node["type"], "is a torch module; MindSpore needs a built-in network or a Cell")
-            continue
-        try:
-            layer = describe_layers(member, member.family.usual_data)[0]
-        except ConfigError:  # whether it fits is for the real data to show
-            continue
-        if reason := unbuildable(layer):
-            findings.error(member.node["type"], reason)
+    for member in (member for member in _members(blueprint) if isinstance(member, Custom)):
+        if extends(member.component, "torch") or is_from_a_zoo(member.component):
+            findings.error(member.node["type"], "is a torch module; MindSpore needs a built-in network or a Cell")
+        elif member.choices:
+            findings.error(member.node[CHOICES_KEY], "only the pytorch back end builds marked choices")
+    for part in [blueprint] if isinstance(blueprint, Compressed) else _members(blueprint):
+        if is_described(part):
+            usual = next(m.family.usual_data for m in _members(part) if isinstance(m, BuiltIn))
+            with suppress(ConfigError):  # whether it fits is for the real data to show
+                if reason := unbuildable(describe_layers(part, usual)[0]):
+                    findings.error(part.node["type"], reason)
 
 
 def unbuildable(layer: Layer) -> str | None:

@@ -1,0 +1,1 @@
+"""Networks that repeat a searched cell."""

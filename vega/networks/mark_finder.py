@@ -1,0 +1,40 @@
+"""Finding the choices that a user's network marks, by building it."""
+
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+from vega.config.findings import blame
+from vega.errors import InputError
+from vega.networks.blueprint import Custom
+from vega.networks.layers import DataShape
+from vega.networks.marks import Mark, choosing
+from vega.seeding import PrivateRandomness
+
+MAX_MARKS = 200
+
+
+def marks_of(network: Custom, data: DataShape) -> dict[str, Mark]:
+    """Return the marks that the constructor meets under the network's own choices."""
+    from vega.networks.assembly import build_module  # which imports torch
+
+    with blame(network.node), PrivateRandomness(0).active(), choosing({}) as marks:
+        build_module(network, data)
+    return marks.met
+
+
+def all_marks(network: Custom, data: DataShape) -> dict[str, Mark]:
+    """Also those that only some option of another brings about. What the description has chosen is left out."""
+    found: dict[str, Mark] = {}
+    waiting: deque[dict[str, Any]] = deque([network.choices])
+    while waiting:
+        chosen = waiting.popleft()
+        for name, mark in marks_of(replace(network, choices=chosen), data).items():
+            if name in found and found[name] != mark:
+                raise InputError(f"the options of the choice '{name}' depend on another choice; give each set a name")
+            if name not in found and name not in network.choices:
+                found[name] = mark
+                waiting += [chosen | {name: option} for option in mark.options[1:]]
+        if len(found) > MAX_MARKS:
+            raise InputError(f"the network marks more than {MAX_MARKS} choices")
+    return found
