@@ -88,6 +88,18 @@ def digits_search(space, trials=2, objectives="accuracy", **settings):
     return found | digits("SearchPipeStep", **settings)
 
 
+def nas(algorithm, space=None, desc=None, epochs=1, **trainer):
+    """A search of networks on the digits."""
+    recipe = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01}}, "lr_scheduler": "OneCycleLR"}
+    step = digits("SearchPipeStep", desc, epochs=epochs, **recipe | trainer) | {"search_algorithm": algorithm}
+    return step | ({"search_space": space} if space else {})
+
+
+def algorithms(needs_network):
+    names = vega.ClassFactory.names(vega.ClassType.SEARCH_ALGORITHM)
+    return [n for n in names if vega.ClassFactory.get_cls("search_algorithm", n).needs_network == needs_network]
+
+
 def write(code=BOWL, general=None, **steps):
     """Write plugin.py and pipeline.yml. Without steps, there is one search over x."""
     steps = steps or {"hpo": search()}

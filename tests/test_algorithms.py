@@ -1,9 +1,9 @@
-"""What every registered algorithm promises. A new one is tested here because it is registered."""
+"""What every algorithm that can tune a function promises. A new one is tested here because it is registered."""
 
 import math
 
 import pytest
-from helpers import X, assert_obeys, lines, results, run, search, start, write
+from helpers import X, algorithms, assert_obeys, lines, results, run, search, start, write
 
 import vega
 from vega import ClassFactory, ClassType
@@ -16,7 +16,7 @@ SMALL = {
     "EvolutionAlgorithm": {"policy": {"random_samples": 3}},
     "OptunaSearch": {"params": {"n_startup_trials": 3}},
 }
-PAIRINGS = [{"type": name, **SMALL.get(name, {})} for name in ClassFactory.names(ClassType.SEARCH_ALGORITHM)]
+PAIRINGS = [{"type": name, **SMALL.get(name, {})} for name in algorithms(needs_network=False)]
 PAIRINGS += [{"type": "AutoSearch", "scheduler": name} for name in ClassFactory.names(ClassType.SCHEDULER)]
 every_algorithm = pytest.mark.parametrize("algorithm", PAIRINGS, ids=lambda a: a["type"] + a.get("scheduler", ""))
 

@@ -134,7 +134,7 @@ def test_names_cannot_leave_the_task_folder(name):
 def test_what_this_version_cannot_honour_is_refused():
     write(
         general={
-            "quota": "device_latency < 1",
+            "quota": "affinity > 1",
             "cluster": {"slaves": ["a"]},
             "backend": "tensorflow",
         }

@@ -118,3 +118,20 @@ def test_multi_task_shortened():
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
     run_example("multi_task.yml", "--set=both.pipe_step.multi_task_epochs=2")
     assert [trial["performance"]["test_accuracy"] > 0.8 for trial in trials()[1:]] == [True, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("backbone", ["search_algorithm.trials=5"]),
+        ("cars", ["search_algorithm.policy.pareto_model_num=1", "trainer.epochs=6"]),
+        ("darts", ["trainer.epochs=2"]),
+        ("marked", ["search_algorithm.trials=10", "trainer.epochs=5"]),
+        ("screen", ["search_algorithm.trials=4", "search_algorithm.screen.candidates=40", "trainer.epochs=3"]),
+        ("supernet", ["search_algorithm.trials=10", "trainer.epochs=5"]),
+    ],
+)
+def test_architecture_search_shortened(name, short):
+    run_example(f"nas/{name}.yml", "--set=train.trainer.epochs=5", *(f"--set=search.{setting}" for setting in short))
+    assert max(trial["performance"]["test_accuracy"] for trial in trials(1)) > 0.9

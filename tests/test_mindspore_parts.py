@@ -29,6 +29,9 @@ TABLE = DataShape(input_shape=(5,), num_classes=5, categories=(3, 4))
 # A family that is not here is tried as it comes.
 SMALL = {
     "ConvNet": [{"stages": 2, "widths": 4, "block": block} for block in ("plain", "residual", "separable", "inverted")],
+    "DartsNetwork": [{"init_channels": 4, "cells": {"modules": ["normal", "reduce"]}}],
+    "InvertedResidualNet": [{"widths": [4, 4, 8, 8], "operations": ["inverted", "inverted_se", "fused", "separable"]}],
+    "NasBench201Network": [{"width": 4, "cells": 1, "edges": ["avg_pool_3x3", "none", "nor_conv_1x1"] * 2}],
     "MobileNetV2": [{"width_mult": 0.1}],
     "RegNet": [{"depth": 4, "w0": 8, "wa": 8, "wm": 2, "group_width": 4, "se_ratio": 0.25}],
     "ResNet": [{"depth": 18, "base_channel": 4, "small_input": False}, {"depth": 50, "base_channel": 2}],

@@ -56,7 +56,7 @@ def test_a_users_network_is_built_and_run():
         ("parms < 1", "did you mean 'params'"),
         ("params < 1 or flops < 1", "cannot read"),
         ("params < __import__('os')", "cannot read"),
-        ("device_latency < 1", "'device_latency' quota is not in this version"),
+        ("device_latency < 1", "has no evaluator.device_evaluator"),
         ({"restrict": {"trials": {"nsa": 3}}}, "did you mean 'nas'"),
         ({"target": {"type": "acuracy", "value": 0.9}}, "did you mean 'accuracy'"),
         (

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vega.datasets.base import Dataset
     from vega.errors import InputError, RunFailed, VegaError
     from vega.forecast.estimate import Estimate
+    from vega.networks.marks import choose, choose_layer
     from vega.pipeline.result import RunResult
     from vega.registry import ClassFactory, ClassType
     from vega.report.models import Model
@@ -29,6 +30,7 @@ _HOMES = {
     "datasets.base": "Dataset",
     "errors": "InputError RunFailed VegaError",
     "forecast.estimate": "Estimate",
+    "networks.marks": "choose choose_layer",
     "pipeline.result": "RunResult",
     "registry": "ClassFactory ClassType",
     "report.models": "Model",
@@ -44,7 +46,7 @@ _HOMES = {
 __all__ = [
     "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "InputError", "MetricBase", "Model",
     "PipeStep", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial", "VegaError",
-    "__version__", "estimate", "get_network", "load_model", "optimize", "run",
+    "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model", "optimize", "run",
 ]  # fmt: skip
 
 install_import_paths()

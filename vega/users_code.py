@@ -9,3 +9,7 @@ def is_users_file(filename: str) -> bool:
     libraries = (Path(__file__).parent, Path(sysconfig.get_path("stdlib")))
     installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, libraries))
     return path.suffix == ".py" and not installed
+
+
+def is_built_in(component: object) -> bool:
+    return component.__module__.startswith("vega.")

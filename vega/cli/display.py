@@ -12,6 +12,7 @@ from vega.cli.output import print_line, print_table
 from vega.report.progress import (
     Lines,
     Progress,
+    show_hps,
     show_left,
     show_seconds,
     show_values,
@@ -71,7 +72,7 @@ def show_status(status: dict[str, Any]) -> None:
 def _trial_row(trial: dict[str, Any]) -> list[Any]:
     result = (trial["error"] or show_values(trial["performance"])).partition("\n")[0]
     time = show_seconds(trial["seconds"])
-    return [trial["id"], trial["status"], trial["epochs"], time, result, show_values(trial["hps"])]
+    return [trial["id"], trial["status"], trial["epochs"], time, result, show_hps(trial["hps"])]
 
 
 def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
@@ -91,7 +92,7 @@ def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
         weights, hps = folder / weights_name(model["id"]), f"hps_{model['id']}.json"
         print_line(f"  {model['id']}: {_near(weights if weights.exists() else folder / hps)}")
         if model["hps"]:
-            print_line(f"  {' ' * len(str(model['id']))}  {show_values(model['hps'])}")
+            print_line(f"  {' ' * len(str(model['id']))}  {show_hps(model['hps'])}")
 
 
 def _near(path: Path) -> Path:

@@ -26,6 +26,7 @@ _SUPPLIED = {
     ClassType.LR_SCHEDULER: {"optimizer"},
     ClassType.PIPE_STEP: {"name"},
     ClassType.SEARCH_ALGORITHM: {"search_space"},
+    ClassType.SCORE: {"network", "batches", "loss"},
     ClassType.DATASET: {"mode", "hps"},
     ClassType.TRAINER: {"trial", "model", "id", "hps", "model_desc"},
 }

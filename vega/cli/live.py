@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from vega.report.progress import Lines, printable, show_left, show_seconds, show_values
+from vega.report.progress import Lines, printable, show_hps, show_left, show_seconds, show_values
 from vega.report.ranking import rank_key
 from vega.report.records import Metrics, Status, StepRecord, TimeLeft, TrialRecord
 
@@ -93,7 +93,7 @@ class LiveProgress(Lines):
         if best is None:
             return grid
         scores = show_values({name: best.performance.get(name) for name in step.objectives})
-        return Group(grid, _line(f"  best so far: trial {best.id}, {scores} | {show_values(best.hps)}", "green"))
+        return Group(grid, _line(f"  best so far: trial {best.id}, {scores} | {show_hps(best.hps)}", "green"))
 
 
 def _line(text: str, style: str = "") -> Text:

@@ -19,22 +19,20 @@ def vega_keys(no_effect: str = "", unsupported: str = "") -> dict[str, Treatment
 
 _MISSING = {
     ClassType.SEARCH_ALGORITHM: """
-        PBAHpo BackboneNas PruneEA QuantEA
-        DifferentialAlgorithm CARSAlgorithm MFASC MFKD1 ModNasAlgorithm DblockNas DnetNas DAGBlockNas AutoPrune
+        PBAHpo MFASC MFKD1 ModNasAlgorithm DblockNas DnetNas DAGBlockNas AutoPrune
         ESRSearch SRRandom SRMutate AdelaideRandom AdelaideMutate SegmentationNas AutoLaneNas SpNasS SpNasP SMNasM""",
     ClassType.DATASET: """
         AvazuDataset DIV2K Div2kUnpair Set5 Set14 BSDS100 REDS Cityscapes CocoDataset
         DetectionDataset AutoLaneDataset GlueDataset SpatiotemporalDataset Nasbench Pacs""",
     ClassType.NETWORK: """
-        MobileNetV3Small MobileNetV3Large MobileNetV2Tiny MobileNetV3Tiny VisionTransformer DartsNetwork
-        CARSDartsNetwork GDASDartsNetwork DNet NAGO DeepFactorizationMachineModel AutoGateModel AutoGroupModel""",
+        MobileNetV3Small MobileNetV3Large MobileNetV2Tiny MobileNetV3Tiny VisionTransformer
+        GDASDartsNetwork DNet NAGO DeepFactorizationMachineModel AutoGateModel AutoGroupModel""",
     ClassType.TRANSFORM: """
         Rotate Shear_X Shear_Y Translate_X Translate_Y Brightness Color Contrast
         Sharpness Posterize Solarize Invert Equalize AutoContrast""",
     ClassType.TRAINER: "ScriptRunner",
-    ClassType.CALLBACK: """
-        DartsTrainerCallback DartsFullTrainerCallback CARSTrainerCallback PruneTrainerCallback QuantTrainerCallback
-        PbaTrainerCallback TimmTrainerCallback""",
+    ClassType.CALLBACK: "PbaTrainerCallback TimmTrainerCallback",
+    ClassType.DEVICE_EVALUATOR: "DeviceEvaluator",
 }
 
 

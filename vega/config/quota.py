@@ -11,8 +11,8 @@ from vega.config.node import Node
 from vega.config.values import Count, NonNegative, Positive
 from vega.errors import InputError
 
-_MEASURES = {name: name for name in ("parameters", "macs", "params", "flops", "latency")} | {"host_latency": "latency"}
-_UNSUPPORTED = ("device_latency", "affinity")
+_NAMES = ("parameters", "macs", "params", "flops", "latency", "device_latency")
+_MEASURES = {name: name for name in _NAMES} | {"host_latency": "latency"}
 _Range = NonNegative | tuple[NonNegative, NonNegative] | None
 
 
@@ -25,6 +25,11 @@ class Quota:
     trials: dict[str, int] = field(default_factory=dict)
     runtime_hours: float | None = None  # of the whole pipeline
     only_search: bool = False  # or else of its searches alone
+
+    @property
+    def counted(self) -> tuple[Bound, ...]:
+        """The bounds that need no timing."""
+        return tuple(bound for bound in self.bounds if not bound.name.endswith("latency"))
 
     @property
     def screens_networks(self) -> bool:
@@ -92,8 +97,8 @@ def read_quota(node: Node, findings: Findings) -> Quota:
 def _from_clauses(clauses: list[str]) -> Quota:
     bounds, hours = [], None
     for clause in (clause for clause in clauses if clause.lower() != "model_valid"):
-        if unsupported := next((name for name in _UNSUPPORTED if clause.lower().startswith(name)), None):
-            raise InputError(f"Vega's '{unsupported}' quota is not in this version")
+        if clause.lower().startswith("affinity"):
+            raise InputError("Vega's 'affinity' quota is not in this version")
         bound = parse_bound(clause)
         if bound.name.lower() == "runtime":
             if bound.low > 0 or bound.high <= 0:
@@ -102,5 +107,5 @@ def _from_clauses(clauses: list[str]) -> Quota:
             continue
         if (name := _MEASURES.get(bound.name.lower())) is None:
             raise InputError(f"there is no quota on '{bound.name}'{suggestion(bound.name, [*_MEASURES, 'runtime'])}")
-        bounds.append(Bound(name, bound.text, bound.low, bound.high, bound.strict and name != "latency"))
+        bounds.append(Bound(name, bound.text, bound.low, bound.high, bound.strict and not name.endswith("latency")))
     return Quota(bounds=tuple(bounds), model_valid="model_valid" in map(str.lower, clauses), runtime_hours=hours)

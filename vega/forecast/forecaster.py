@@ -11,7 +11,7 @@ from vega.costs.sharing import MARGIN, Claim, makespan
 from vega.costs.timing import Timing, Workload
 from vega.errors import describe_with_place
 from vega.forecast.share import listed_orders
-from vega.forecast.simulation import Endless, Outcome, Simulation
+from vega.forecast.simulation import Endless, Outcome, Simulation, as_many
 from vega.forecast.step_costs import StepCosts
 from vega.registry.scope import Scope, entered
 from vega.report.models import Model
@@ -174,11 +174,11 @@ class Forecaster:
         work, costs = sketch.work, [timing.epoch() for _, timing, _ in sketch.trials]
         orders = [sketch.orders[index] for index in sorted(range(len(costs)), key=costs.__getitem__)]
         chosen = orders[1::3] or orders if len(work.context.outlook.objectives) > 1 else orders[len(orders) // 2 :][:1]
+        if count := work.context.outlook.search and work.context.outlook.search.hand_on:
+            chosen = orders[max(0, (len(orders) - count) // 2) :][:count]
         chosen = chosen if work.role is Role.SEARCH else sketch.orders
-        return [
-            Model(id=o.trial, hps=dict(work.context.inherited_hps) | o.hps, desc=desc_of(work.section, o))
-            for o in chosen
-        ]
+        inherited = dict(work.context.inherited_hps)
+        return as_many([Model(id=o.trial, hps=inherited | o.hps, desc=desc_of(work.section, o)) for o in chosen], work)
 
     def claim(self, sketch: Sketch, simulated: float | None) -> Claim:
         """`simulated` is the time that a search takes without a budget, if that is known."""
@@ -200,7 +200,8 @@ class Forecaster:
         epoch = statistics.mean(
             timing.epoch(workload.valid_interval) * workload.folds for workload, timing, _ in sketch.trials
         )
-        if claim.fits(seconds) or not epoch or sketch.work.users_strategy:
+        paces_itself = sketch.work.algorithm and sketch.work.algorithm.own_trainer  # its one training fills the share
+        if claim.fits(seconds) or not epoch or sketch.work.users_strategy or paces_itself:
             return Allotment(endless=endless)
         probed, length = self.costs.probed, max(length for *_, length in sketch.trials)
         around = statistics.mean(timing.setup + timing.ending for _, timing, _ in sketch.trials) + probed.between_jobs

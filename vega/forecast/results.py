@@ -31,6 +31,7 @@ class Scenario:
         size = math.log(timing.train or timing.setup or 1)
         self._usual = size if self._usual is None else self._usual
         known: dict[str, Any] = {"latency": timing.valid * 1e3 / max(workload.valid_batches, 1)}
+        known["device_latency"] = known["latency"]
         if workload.parameters:
             known |= {"parameters": workload.parameters, "params": workload.parameters / 1e3}
             known |= {"macs": workload.macs, "flops": workload.macs / 1e9}

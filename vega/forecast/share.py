@@ -64,6 +64,8 @@ class SearchShare(Share):
 
     def fit(self, job: Job) -> Job:
         (rest, timing), left = self._rest_of(job), max(self._left, 0.0)
+        if self._work.algorithm and (share := self._work.algorithm.endings_share) < 1:
+            timing = replace(timing, ending=min(timing.ending, share * left))
         if not job.history:
             self._usual_trial += (rest - self._usual_trial) * (0.2 if self._usual_trial else 1.0)
         if self._paused.pop(job.trial, None) is self._furthest:

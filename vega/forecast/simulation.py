@@ -14,12 +14,15 @@ from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.ranking import pareto_front
 from vega.report.records import Metrics, Status, StepRecord, TrialRecord
+from vega.search.dominance import best_trials
 from vega.search.strategy import Strategy
 from vega.steps.timekeeper import Timekeeper
 from vega.steps.trial_loop import TrialLoop
 from vega.steps.work import Work
 from vega.trainer.job import Job, Role
 from vega.workers.simulated import JobShape, SimulatedExecutor
+
+_USUAL_FRONT = 4
 
 
 class Endless(Exception):
@@ -122,7 +125,8 @@ class Simulation(Progress):
         self._disk.running(job.trial, timing)
         length = job.length(workload.epochs)
         folds = timing.folds(workload, length) if (job.pause_at or length) >= length else 0.0
-        return JobShape(workload.epochs, timing.setup + self._costs.probed.between_jobs, timing.ending + folds)
+        ending = (job.allowance.expected if job.allowance else timing).ending
+        return JobShape(workload.epochs, timing.setup + self._costs.probed.between_jobs, ending + folds)
 
     def _epoch(self, job: Job, epoch: int) -> tuple[float, Metrics]:
         workload, timing = self._trials[job.trial]
@@ -153,4 +157,16 @@ def likely_models(work: Work, costs: StepCosts, records: list[TrialRecord], numb
             (t, scenario.metrics(t.id, t.hps, 9, *costs.predict(work, t.hps, t.desc))) for t in finished or records
         )
         finished = [replace(trial, status=Status.FINISHED, performance=metrics) for trial, metrics in results]
-    return [Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in pareto_front(finished, objectives)]
+    count = work.context.outlook.search and work.context.outlook.search.hand_on
+    chosen = best_trials(finished, objectives, (), count) if count else pareto_front(finished, objectives)
+    return as_many([Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in chosen], work)
+
+
+def as_many(models: list[Model], work: Work) -> list[Model]:
+    """One training that shares weights stands for all the networks that it will find."""
+    search = work.context.outlook.search
+    if not (models and search and work.algorithm and work.algorithm.finds_several):
+        return models
+    count = search.hand_on or (_USUAL_FRONT if len(work.context.outlook.objectives) > 1 else 1)
+    last = max(model.id for model in models)
+    return models + [replace(models[0], id=last + number + 1) for number in range(count - len(models))]

@@ -1,6 +1,7 @@
 """Checking every step before the first one runs."""
 
 import inspect
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,7 +60,9 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
             reads_data=reads_data,
             earlier=dict(outlooks),
             cache=cache,
-            outlook=Outlook(data_facts=data_facts),
+            outlook=Outlook(
+                data_facts=data_facts, budget_seconds=pipeline.budget.seconds if pipeline.budget else math.inf
+            ),
         )
         if found := _check_step(step, context, pipeline.root["general"]):
             checked.append(found)

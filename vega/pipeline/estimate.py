@@ -63,10 +63,14 @@ def _estimate(pipeline: Pipeline, options: Options, probe_seconds: float, findin
         step.pretended_workers, step.asks_users_strategy = pretended, True
     watcher = Lines(warnings.append, brief=True)
     run_tiny(steps, {}, pipeline.folder, watcher, seconds=probe_seconds, patience=probe_seconds * 2 / 3, strict=True)
+    screening = {s.name: search.screening_seconds for s in steps if (search := s.context.outlook.search)}
+    for step in steps:
+        step.costs.probed.closing += screening.get(step.name, 0.0)
     slices, budget = {}, pipeline.budget if pipeline.budget and pipeline.budget.is_set else None
     if budget:
         # Under a budget workers start once, for the tiny run, and are kept.
         before += budgeting.probing_seconds(budget) + max(step.costs.probed.startup for step in steps)
+        before += sum(screening.values())
         for step in steps:
             step.costs.probed.startup = step.costs.probed.closing = 0.0
         slices = budgeting.first_plan(steps, {}, budget, before)

@@ -35,6 +35,7 @@ def forecasters_of(pipeline: Pipeline, steps: Sequence[CheckedStep], seed: int) 
         for step in steps:
             trainer = typed(step.section["trainer"])["type"]
             name = trainer.as_text.lower() if trainer.given else "trainer"
+            name = getattr(step.outlook.search and step.outlook.search.algorithm, "own_trainer", None) or name
             context = step_context(pipeline, step, seed, nowhere)
             found.append(Forecaster(step.component, step.arguments, context, latest.get(name)))
             if found[-1].searches or name not in latest:

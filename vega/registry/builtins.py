@@ -17,17 +17,30 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.SEARCH_ALGORITHM: {
         "vega.search.algorithms": "AutoSearch RandomSearch GridSearch EvolutionAlgorithm OptunaSearch",
         "vega.search.vega_algorithms": "AshaHpo BohbHpo BossHpo BayesSearch PBTHpo",
+        "vega.nas.backbone": "BackboneNas",
+        "vega.nas.compression": "PruneEA QuantEA",
+        "vega.nas.one_shot": "DifferentialAlgorithm SupernetSearch CARSAlgorithm",
     },
+    ClassType.SEARCHSPACE: {
+        "vega.nas.spaces": "ResNetSpace RegNetSpace InvertedResidualSpace NasBench201Space DartsSpace MarkedChoices",
+    },
+    ClassType.SCORE: {"vega.networks.scores": "synflow naswot grad_norm zico"},
     ClassType.SCHEDULER: {
         "vega.search.schedulers.base": "FullLength",
         "vega.search.schedulers.stopping": "EarlyStopping",
         "vega.search.schedulers.halving": "SuccessiveHalving Hyperband",
         "vega.search.schedulers.population": "Population",
     },
-    ClassType.CALLBACK: {"vega.trainer.torch.replay": "PbtTrainerCallback"},
+    ClassType.CALLBACK: {
+        "vega.trainer.torch.replay": "PbtTrainerCallback",
+        "vega.nas.inheritance": "PruneTrainerCallback=InheritWeights QuantTrainerCallback=InheritWeights",
+        "vega.nas.darts_trainer": "DartsFullTrainerCallback",
+    },
     ClassType.TRAINER: {
         "vega.trainer.torch.trainer": "Trainer",
         "vega.trainer.torch.multi_task": "_Tasks=MultiTaskTrainer",
+        "vega.nas.darts_trainer": "_Darts=DartsTrainer",
+        "vega.nas.supernet_trainer": "_Supernet=SupernetTrainer",
     },
     ClassType.HOST_EVALUATOR: {"vega.trainer.torch.evaluator": "HostEvaluator"},
     ClassType.METRIC: {
@@ -51,6 +64,9 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.networks.tabular": "MLP WideDeep",
         "vega.networks.simple_cnn": "SimpleCnn",
         "vega.networks.convnet": "ConvNet",
+        "vega.networks.inverted": "InvertedResidualNet",
+        "vega.networks.cells.nas_bench": "NasBench201Network",
+        "vega.networks.cells.darts": "DartsNetwork CARSDartsNetwork=DartsNetwork",
     },
     ClassType.DATASET: {
         "vega.datasets.digits": "Digits",

@@ -18,6 +18,7 @@ class ClassType:
     SCHEDULER = "search_algorithm.scheduler"
     CODEC = "search_algorithm.codec"
     SEARCHSPACE = "searchspace"
+    SCORE = "score"
     PIPE_STEP = "pipe_step"
     DATASET = "dataset"
     TRANSFORM = "dataset.transforms"

@@ -75,7 +75,7 @@ class Lines(Progress):
     def trial_ended(self, step: str, trial: TrialRecord) -> None:
         label, settings = (
             f"[{step}] trial {trial.id} {trial.status}",
-            f" | {show_values(trial.hps)}" if trial.hps else "",
+            f" | {show_hps(trial.hps)}" if trial.hps else "",
         )
         if trial.status is Status.FAILED:
             first = self._errors_seen.setdefault((step, trial.error or ""), trial.id)
@@ -106,6 +106,17 @@ def shown_metrics(metrics: Metrics) -> Metrics:
 
 def show_values(values: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={show_value(value)}" for name, value in shown_metrics(dict(values)).items())
+
+
+def show_hps(hps: Mapping[str, Any]) -> str:
+    """A space of networks has a key for each entry of a list, and those are shown as one."""
+    joined: dict[str, list[str]] = {}
+    for key in hps:
+        joined.setdefault(re.sub(r"(\.\d+)+$", "", key), []).append(key)
+    shown: dict[str, Any] = {}
+    for name, keys in joined.items():
+        shown |= {name: "/".join(show_value(hps[key]) for key in keys)} if len(keys) > 1 else {keys[0]: hps[keys[0]]}
+    return show_values(shown)
 
 
 def show_value(value: Any) -> str:

@@ -1,9 +1,11 @@
 """The built-in algorithms: a searcher each, which the key `scheduler` can pair with any scheduler."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from vega.config.node import Node
 from vega.config.values import Count, Index
 from vega.search.evolution import EvolutionSearcher
 from vega.search.grid import GridSearcher, count_cells
@@ -13,7 +15,11 @@ from vega.search.problem import SearchProblem
 from vega.search.schedulers.base import FullLength, Scheduler
 from vega.search.schedulers.stopping import EarlyStopping
 from vega.search.searcher import RandomSearcher, Searcher
+from vega.search.space import Sample, Space
 from vega.search.strategy import Strategy
+
+if TYPE_CHECKING:
+    from vega.networks.layers import DataShape
 
 _USUAL_TRIALS = 50
 _FEWEST_EPOCHS_TO_STOP = 3
@@ -25,6 +31,35 @@ class Algorithm(ABC):
 
     trials: Count | None = None
     can_go_on: ClassVar[bool] = True  # past its usual count, to fill a budget
+    needs_network: ClassVar[bool] = False  # so it cannot tune a function
+    inherits_weights: ClassVar[bool] = False  # its trials start from those of the step's input model
+    needs_weights: ClassVar[bool] = False
+    own_trainer: ClassVar[str | None] = None  # the registered name of one that it puts in place of the step's
+    endings_share: ClassVar[float] = 1.0  # the most of a short budget that is kept for what follows the epochs
+    finds_several: ClassVar[bool] = False  # networks in one trial
+
+    def translated(self, step: Node) -> Node:
+        """Return the step's sections with what Vega's files say elsewhere in its place here."""
+        return step
+
+    def shaped(self, step: Node, with_space: Callable[[Node], Node], data: "DataShape | None") -> Node:
+        """Return the step's sections as its trials need them. `with_space` spells out a built-in space.
+
+        `data` is None in a check that reads none.
+        """
+        return with_space(step)
+
+    @property
+    def leaves_weights(self) -> bool:
+        return True
+
+    def smallest(self, space: Space) -> Sample | None:
+        """Return a sample that it can reach, though random draws hardly would."""
+        return None
+
+    def hands_on(self) -> int | None:
+        """Return how many models to hand on if the file does not say; None for the Pareto front."""
+        return None
 
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
         """Raises InputError if the algorithm cannot search this problem."""

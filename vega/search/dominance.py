@@ -1,7 +1,13 @@
 """Pareto ranking of rows of costs, in which lower is better."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
+
+from vega.report.ranking import costs as costs_of
+from vega.report.ranking import pareto_front
+from vega.report.records import Objectives, TrialRecord
 
 
 def non_dominated(costs: NDArray[np.float64]) -> NDArray[np.int64]:
@@ -26,3 +32,16 @@ def best_first(costs: NDArray[np.float64], count: int) -> list[int]:
         order += front[np.argsort(-room, kind="stable")].tolist()
         left = np.setdiff1d(left, front)
     return order[:count]
+
+
+def best_trials(
+    trials: Sequence[TrialRecord], objectives: Objectives, constraints: Sequence[str], count: int
+) -> list[TrialRecord]:
+    """Return up to `count` finished trials, front by front, and of the last front those that lie furthest apart."""
+    chosen: list[TrialRecord] = []
+    while len(chosen) < count and (front := pareto_front(trials, objectives, constraints)):
+        spread = best_first(np.array([costs_of(trial.performance, objectives) for trial in front]), count - len(chosen))
+        chosen += [front[index] for index in sorted(spread)]
+        taken = {trial.id for trial in front}
+        trials = [trial for trial in trials if trial.id not in taken]
+    return chosen

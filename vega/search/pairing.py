@@ -6,7 +6,7 @@ from vega.report.records import Metrics, TrialRecord
 from vega.search.problem import SearchProblem
 from vega.search.schedulers.base import Scheduler
 from vega.search.searcher import Searcher
-from vega.search.space import Sample, sample_key
+from vega.search.space import Sample
 from vega.search.strategy import Idle, Order, Strategy
 
 
@@ -17,7 +17,9 @@ class Pairing(Strategy):
         self.in_lockstep = scheduler.in_lockstep
         self._started = 0
         self._exhausted = False
-        self._initial = self._complete_initial()
+        # By identity, since a screen under a budget may give another list after a resume.
+        self._initial = {problem.identity(sample): sample for sample in complete_initial(problem)}
+        self._initial_count = len(self._initial)
         for number, record in enumerate(problem.earlier, start=1):
             searcher.adopt(-number, record.hps)
             searcher.observe(replace(record, id=-number))
@@ -61,27 +63,27 @@ class Pairing(Strategy):
         self._scheduler.observe(trial)
 
     def _propose(self) -> Sample | None:
-        if self._started < len(self._initial):
-            return self._initial[self._started]
+        if self._started < self._initial_count:
+            return next(iter(self._initial.values()))
         return self._searcher.propose(self._problem.rng(self._started + 1))
 
     def _note(self, order: Order) -> None:
         if order.trial > self._started:
             self._started = order.trial
-            self._searcher.adopt(
-                order.trial, {k: v for k, v in order.hps.items() if k in self._problem.space.parameters}
-            )
+            sample = {key: value for key, value in order.hps.items() if key in self._problem.space.parameters}
+            self._searcher.adopt(order.trial, sample)
+            if self._started < self._initial_count:
+                self._initial.pop(self._problem.identity(sample), None)
         self._scheduler.note(order)
 
-    def _complete_initial(self) -> list[Sample]:
-        problem, found = self._problem, dict[str, Sample]()
-        for number, given in enumerate(problem.initial, start=1):
-            rng = problem.rng("initial", number)
-            tries = (problem.space.complete(given, rng) for _ in range(100))
-            if sample := next(
-                (s for s in tries if not problem.space.is_forbidden(s) and problem.admits(s, None)), None
-            ):
-                found.setdefault(sample_key(sample), sample)
-            else:
-                problem.warn(f"the initial configuration {given} is forbidden or outside the quota, and is left out")
-        return list(found.values())
+
+def complete_initial(problem: SearchProblem) -> list[Sample]:
+    found: dict[str, Sample] = {}
+    for number, given in enumerate(problem.initial, start=1):
+        rng = problem.rng("initial", number)
+        tries = (problem.space.complete(given, rng) for _ in range(100))
+        if sample := next((s for s in tries if not problem.space.is_forbidden(s) and problem.admits(s, None)), None):
+            found.setdefault(problem.identity(sample), sample)
+        else:
+            problem.warn(f"the initial configuration {given} is forbidden or outside the quota, and is left out")
+    return list(found.values())

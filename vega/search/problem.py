@@ -9,7 +9,7 @@ from typing import Any
 from vega.config.bounds import Bound
 from vega.report.ranking import costs, is_finite
 from vega.report.records import Metrics, Objectives, TrialRecord
-from vega.search.space import Sample, Space
+from vega.search.space import Sample, Space, sample_key
 from vega.seeding import derive_seed
 
 _INFEASIBLE = 1e300
@@ -24,6 +24,9 @@ class SearchProblem:
     most_epochs: int | None = None  # set if a budget is too short for the whole search
     constraints: Sequence[Bound] = ()  # on a trial's results
     admits: Callable[[Sample, dict[str, Any] | None], bool] = lambda sample, desc: True  # the quota on its network
+    identity: Callable[[Sample], str] = sample_key  # equal for samples that would train the same thing
+    network: Callable[[Sample], dict[str, Any]] = lambda sample: {}  # its description
+    size: Callable[[Sample], Metrics | None] = lambda sample: None  # of a network of built-in parts, by arithmetic
     initial: Sequence[Sample] = ()  # to be tried first; what they leave out is drawn
     earlier: Sequence[TrialRecord] = ()  # another search's results, all within the space
     warn: Callable[[str], None] = lambda message: None

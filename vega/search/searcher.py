@@ -7,7 +7,7 @@ from random import Random
 
 from vega.report.records import TrialRecord
 from vega.search.problem import SearchProblem
-from vega.search.space import MAX_DRAWS, Sample, sample_key
+from vega.search.space import MAX_DRAWS, Sample
 
 _MAX_LISTED = 200_000
 
@@ -53,9 +53,9 @@ class RandomSearcher(Searcher):
             yield space.mutate(rng.choice(self._recent), rng) if self._recent else space.draw(checked)
 
     def is_usable(self, sample: Sample) -> bool:
-        is_new = self._repeats or sample_key(sample) not in self._taken
+        is_new = self._repeats or self._problem.identity(sample) not in self._taken
         return is_new and not self._problem.space.is_forbidden(sample) and self._problem.admits(sample, None)
 
     def adopt(self, trial: int, sample: Sample) -> None:
         self._recent.append(sample)
-        self._taken.add(sample_key(sample))
+        self._taken.add(self._problem.identity(sample))

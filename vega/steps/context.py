@@ -1,5 +1,6 @@
 """What a step is given when it is checked and when it runs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from vega.config.findings import Findings
 from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
 from vega.config.quota import Quota
+from vega.networks.layers import DataShape
 from vega.registry.plugins import Plugin
 from vega.report.models import Model
 from vega.report.progress import Progress
@@ -35,6 +37,8 @@ class Outlook:
     constraints: list[str] = field(default_factory=list)
     limited: list[str] = field(default_factory=list)
     search: "SearchSetup | None" = None
+    data_shape: DataShape | None = None  # if the space depends on it
+    leaves_weights: bool = True
     runs_trials: bool = False
     distributions: list[Distribution] = field(default_factory=list)  # that its trials may ask for
     epochs: int | None = 1
@@ -46,6 +50,7 @@ class Outlook:
     limits: list[Any] | None = None
     reads_steps: list[str] = field(default_factory=list)
     read_later: list[Origin] = field(default_factory=list)  # the keys that name those steps' files
+    budget_seconds: float = math.inf  # of the whole run
     input_step: str | None = None
     input_models: list[Model] | None = None  # from a folder outside the task
 

@@ -64,6 +64,10 @@ def check_files(context: CheckContext) -> tuple[Node, bool]:
         readable(model["pretrained_model_file"])
     with context.findings.blaming(section):
         section = _with_files(section, readable, lambda node: find_model(Path(node.as_text)))
+    teacher = section["trainer"]["distill"]["teacher"]
+    source = _step_of(teacher, context.folder) if teacher.origin in context.outlook.read_later else None
+    if source and not context.earlier[source].leaves_weights:
+        context.findings.error(teacher, f"step '{source}' hands on no weights to learn from")
     names_a_file = model["model_desc_file"].given or model["models_folder"].given
     return section, section["model"]["model_desc"].given or not names_a_file
 
@@ -121,6 +125,12 @@ def _with_files(section: Node, readable: Callable[[Node], bool], best_in: Callab
             path = Path(hps_file.as_text)
             hps = best_in(hps_file).hps if path.is_dir() else flatten(read_mapping(path))
         section = resolve(section, Candidate.of(str(path), hps, {}), Role.TRAIN).section
+    if isinstance((teacher := section["trainer"]["distill"]["teacher"]).value, str) and readable(teacher):
+        with blame(teacher):
+            path = Path(teacher.as_text)
+            if (weights := (best_in(teacher) if path.is_dir() else find_model(path)).weights) is None:
+                raise InputError(f"{path} has no weights to learn from")
+        section = section.with_path("trainer.distill.teacher", Node(str(weights.absolute()), teacher.origin))
     return section
 
 

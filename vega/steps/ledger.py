@@ -1,7 +1,7 @@
 """A step's writes to the records, and the journal of orders and results from which a resume rebuilds its strategy."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,8 @@ from vega.report.records import Metrics, Status, TrialRecord
 from vega.search.strategy import Idle, Order, Strategy
 from vega.seeding import derive_seed
 from vega.steps.context import StepContext
+from vega.steps.finds import Find
+from vega.steps.sampled_networks import network_part
 from vega.trainer.job import EpochEnded
 from vega.trainer.recipe import Candidate, compose_desc
 
@@ -82,8 +84,25 @@ class Ledger:
             store.save_trial(step, trial)
         return trial
 
-    def end(self, trial: TrialRecord) -> TrialRecord:
+    def records_of(self, finder: TrialRecord, finds: Sequence[Find], planned: int) -> list[TrialRecord]:
+        """The first find is the finder's own result. The others get ids that no planned trial will need."""
+        last = max(planned, *(trial.id for trial in self.trials()))
+        records = []
+        for place, find in enumerate(finds):
+            other = TrialRecord(
+                id=last + place, status=Status.FINISHED, seed=finder.seed, extras={"found_by": finder.id}
+            )
+            own = (
+                replace(other, started=time.time(), ended=time.time(), fitted_to=finder.fitted_to) if place else finder
+            )
+            desc = desc_of(self._section, Order(trial=own.id, hps=find.hps))
+            records.append(replace(own, hps=self._inherited | find.hps, desc=desc, performance=find.performance))
+        return records
+
+    def end(self, trial: TrialRecord, finds: Sequence[TrialRecord] = ()) -> TrialRecord:
         with self._store.transaction(sync=trial.seconds > _WORTH_A_SYNC_SECONDS):
+            for find in finds:
+                self._store.save_trial(self._step, find)
             return self._write_result(trial)
 
     def stop_paused(self) -> list[TrialRecord]:
@@ -128,5 +147,5 @@ class Ledger:
 
 
 def desc_of(section: Node, order: Order) -> dict[str, Any]:
-    network = {key: value for key, value in order.hps.items() if key.partition(".")[0] == "network"}
-    return order.desc or compose_desc(section, Candidate.of(f"trial {order.trial}", network, {}).hps).plain() or {}
+    hps = Candidate.of(f"trial {order.trial}", network_part(order.hps), {}).hps
+    return order.desc or compose_desc(section, hps).plain() or {}

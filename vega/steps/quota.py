@@ -25,18 +25,28 @@ _PATIENCE_SECONDS = 30
 
 
 class Screen:
-    def __init__(self, quota: Quota, section: Node, cache: dict[str, Any]) -> None:
+    def __init__(
+        self, quota: Quota, section: Node, cache: dict[str, Any], measured: dict[str, Metrics | str] | None = None
+    ) -> None:
+        """`measured` may outlive the cache, which holds the data."""
         self._quota, self._section, self._cache = quota, section, cache
-        self._measured: dict[str, Metrics | str] = {}
+        self._measured = {} if measured is None else measured
 
     def admits(self, sample: Sample, desc: dict[str, Any] | None) -> bool:
         if not self._quota.screens_networks:
             return True
-        found = self._measure(sample, desc)
-        return isinstance(found, dict) and all(bound.holds(found[bound.name]) for bound in self._quota.bounds)
+        # What arithmetic can refuse is not timed.
+        counted = self._quota.counted
+        for bounds in [counted, self._quota.bounds] if counted else [self._quota.bounds]:
+            found = self.measure(sample, {bound.name for bound in bounds}, desc)
+            if isinstance(found, str) or not all(bound.holds(found[bound.name]) for bound in bounds):
+                return False
+        return True
 
-    def require_any(self, space: Space) -> None:
+    def require_any(self, space: Space, smallest: Sample | None = None) -> None:
         """Raise InputError, with what was seen, if no sample seems to be within the quota."""
+        if smallest is not None and self.admits(smallest, None):
+            return
         rng, deadline = Random(0), time.monotonic() + _PATIENCE_SECONDS
         for _ in range(MAX_DRAWS):
             if self.admits(space.draw(rng), None):
@@ -48,7 +58,8 @@ class Screen:
             raise InputError(f"no network of the space can be measured: {next(iter(self._measured.values()))}")
         spans = []
         for bound in self._quota.bounds:
-            values = [found[bound.name] for found in measured]
+            if not (values := [found[bound.name] for found in measured if bound.name in found]):
+                continue
             meeting = sum(map(bound.holds, values))
             spans.append(
                 f"{meeting} meet '{bound.text}' (they have {show_value(min(values))} to {show_value(max(values))})"
@@ -57,16 +68,18 @@ class Screen:
             f"none of {len(measured):,} networks drawn from the space is within the quota: {', '.join(spans)}"
         )
 
-    def _measure(self, sample: Sample, desc: dict[str, Any] | None) -> Metrics | str:
+    def measure(self, sample: Sample, names: set[str], desc: dict[str, Any] | None = None) -> Metrics | str:
+        """Return at least these of the untrained network's metrics, or why it has none."""
         shaping = {key: value for key, value in sample.items() if key.startswith(("network", "dataset"))}
-        if (key := sample_key({"hps": shaping, "desc": desc})) not in self._measured:
+        known = self._measured.get(key := sample_key({"hps": shaping, "desc": desc}))
+        if known is None or (isinstance(known, dict) and not names <= known.keys()):
             try:
                 with raising() as findings:
                     plan = plan_trial(
                         resolve(self._section, Candidate.of("quota", shaping, desc or {}), Role.SEARCH), findings
                     )
                 assert plan is not None
-                self._measured[key] = plan.measure({bound.name for bound in self._quota.bounds}, self._cache)
+                self._measured[key] = (known or {}) | plan.measure(names, self._cache)
             except Exception as error:
                 self._measured[key] = describe(error)
         return self._measured[key]

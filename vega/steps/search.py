@@ -1,34 +1,37 @@
 """The step that searches."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vega.config.findings import Findings, nearest, suggestion
+from vega.config.findings import raising
 from vega.config.node import Node
 from vega.errors import RunFailed
-from vega.report.ranking import pareto_front
-from vega.report.records import TrialRecord
+from vega.networks.layers import DataShape
+from vega.report.records import Metrics, TrialRecord
 from vega.report.vega_record import vega_fields
 from vega.search.algorithms import Algorithm
 from vega.search.problem import SearchProblem
-from vega.search.space import Sample
+from vega.search.space import sample_key
 from vega.search.strategy import Strategy
 from vega.steps.base import PipeStep
 from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
-from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
+from vega.steps.inputs import going_on_from_best, section_with_files
 from vega.steps.quota import Limits, Screen
-from vega.steps.search_setup import SearchSetup, fill_outlook, read_objectives, read_search
-from vega.steps.starting_points import check_warm_start, with_earlier
-from vega.steps.trial_check import SECTIONS, check_sections, check_trials
+from vega.steps.sampled_networks import SampledNetworks
+from vega.steps.search_check import check_search
+from vega.steps.search_section import shaped, takes_inputs_weights, translated
+from vega.steps.search_setup import SCREENING_SECONDS, SearchSetup, read_search
+from vega.steps.shortlist import Shortlist, shortlist
+from vega.steps.starting_points import with_earlier
 from vega.steps.trial_folders import clean_search
-from vega.steps.work import Work
+from vega.steps.work import ForAllTrials, Work
 from vega.trainer.job import Role
-from vega.trainer.plan import TrialPlan
-from vega.trainer.planning import plan_metrics_only
-from vega.trainer.recipe import MODEL_KEYS, ROUTED_PREFIXES, Candidate
+from vega.trainer.quiet import Quiet
+
+_MOST_FOR_SCREENING = 0.15  # of a budget
 
 
 class SearchPipeStep(PipeStep):
@@ -47,48 +50,62 @@ class SearchPipeStep(PipeStep):
 
     @classmethod
     def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
-        (context, section), outlook = going_on_from_best(context, section_with_files(context)), context.outlook
-        screen = Screen(context.quota, section, {})
+        context, section = _completed(context)
+        setup, outlook = _setup_of(context), context.outlook
+        known = _knowledge(context, section)
+        if context.reports.folder:  # a simulation beside the run goes on using it
+            known.quiet.join(context.reports.folder)
+        screen = Screen(context.quota, section, known.quiet.in_cache(), known.measured)
+        inherits = isinstance(setup.algorithm, Algorithm) and setup.algorithm.inherits_weights
+        inherits = inherits and takes_inputs_weights(section, context.inputs[0].desc if context.inputs else None)
         return Work(
             context=context,
             section=section,
             role=Role.SEARCH,
-            strategy=lambda: strategy_for(context, screen),
-            choose=lambda trials: pareto_front(trials, outlook.objectives, outlook.constraints),
+            strategy=lambda: _strategy(context, known, screen),
+            choose=lambda trials: setup.choose(trials, outlook.objectives),
+            weights=ForAllTrials(context.inputs[0].weights if inherits else None),
             limits=lambda: Limits.of(context.quota, context.name, outlook),
-            has_own_count=_setup_of(context).has_own_count,
-            users_strategy=not isinstance(_setup_of(context).algorithm, Algorithm),
+            has_own_count=setup.has_own_count,
+            users_strategy=not isinstance(setup.algorithm, Algorithm),
         )
 
     @classmethod
     def _check(cls, context: CheckContext) -> None:
-        findings, outlook = context.findings, context.outlook
-        check_sections(context, ["search_algorithm", "search_space", *SECTIONS])
-        inputs = check_inputs(context)
-        section, network_known = check_files(context)
-        if inputs and not section["model"]["model_desc"].given:
-            section, network_known = going_on_from(section, inputs[0]), network_known and inputs[0].desc is not None
-        setup, space, declared = read_search(section, findings)
-        built_in = setup is not None and isinstance(setup.algorithm, Algorithm)
-        if not built_in and not section["model"]["model_desc"].given:
-            network_known = False  # a user's algorithm may propose whole descriptions
-        if any(key.startswith("network.") for key in declared.keys() - (space.parameters if space else {}).keys()):
-            network_known = False  # one of its parameters is broken, and is reported as that
-        probes: list[Sample] = space.probes() if space else [{}]
-        candidates = [
-            Candidate(hps=_located(probe, declared), desc=Node() if network_known else None) for probe in probes
-        ]
-        plan = check_trials(context, section, candidates, Role.SEARCH, sampled=True)
-        outlook.objectives = read_objectives(section, plan or plan_metrics_only(section), findings)
-        if plan and plan.metrics():  # the training loop, which reads three prefixes
-            _check_prefixes(declared, findings, others_may_read=plan.runs_users_code or not built_in)
-        outlook.epochs = None if "trainer.epochs" in declared else plan.settings.epochs if plan else 1
-        if setup:
-            fill_outlook(section, setup, outlook, findings)
-            if setup.warm_start:
-                check_warm_start(setup.warm_start, section["search_algorithm"]["warm_start"], setup.space, context)
-        if setup and plan:
-            _check_quota(context, section, setup, plan, measurable=network_known and built_in)
+        check_search(context)
+
+
+@dataclass
+class _Knowledge:
+    """Of the networks that a step's samples make."""
+
+    networks: SampledNetworks | None
+    measured: dict[str, Metrics | str] = field(default_factory=dict)
+    quiet: Quiet = field(default_factory=Quiet)
+    shortlists: dict[int, Shortlist] = field(default_factory=dict)  # by seed
+
+
+def _completed(context: StepContext) -> tuple[StepContext, Node]:
+    """The space may follow from the input model, for which the check had only a stand-in."""
+    context, section = going_on_from_best(
+        context, section_with_files(replace(context, section=translated(context.section)))
+    )
+    checked = _setup_of(context)
+    if (key := f"sections from {sample_key(section.plain())}") not in checked.memory:
+        with raising() as findings:
+            completed, setup = shaped(section, findings, context.outlook.data_shape), None
+            if completed is not None and completed["search_space"] != section["search_space"]:
+                setup = read_search(completed, findings)[0]
+        checked.memory[key] = completed, replace(setup, memory=checked.memory) if setup else checked
+    section, setup = checked.memory[key]
+    return replace(context, outlook=replace(context.outlook, search=setup)), section
+
+
+def _knowledge(context: StepContext, section: Node) -> _Knowledge:
+    shape = next((c.trained_on for c in context.outlook.candidates if c.trained_on), None)
+    fresh = _Knowledge(SampledNetworks(section, DataShape.from_json(shape)) if shape else None)
+    known: _Knowledge = _setup_of(context).memory.setdefault(f"networks of {sample_key(section.plain())}", fresh)
+    return known
 
 
 def _setup_of(context: StepContext) -> SearchSetup:
@@ -96,7 +113,12 @@ def _setup_of(context: StepContext) -> SearchSetup:
     return context.outlook.search
 
 
-def strategy_for(context: StepContext, screen: Screen | None = None) -> Strategy:
+def strategy_for(context: StepContext) -> Strategy:
+    """For a search that has no network."""
+    return _strategy(context, _Knowledge(None), None)
+
+
+def _strategy(context: StepContext, known: _Knowledge, screen: Screen | None) -> Strategy:
     setup = _setup_of(context).within(context.allotment)
     objectives, folder = context.outlook.objectives, context.reports.folder
     problem = SearchProblem(
@@ -110,6 +132,19 @@ def strategy_for(context: StepContext, screen: Screen | None = None) -> Strategy
         warn=context.progress.warning,
     )
     problem = replace(problem, admits=screen.admits) if screen else problem
+    if known.networks:
+        problem = known.networks.posed(problem)
+    if setup.screen and screen:
+        if context.seed not in known.shortlists:
+            seconds = context.outlook.budget_seconds * _MOST_FOR_SCREENING
+            known.shortlists[context.seed] = shortlist(setup.screen, problem, screen.measure, seconds)
+        best = known.shortlists[context.seed]
+        setup.memory[SCREENING_SECONDS] = max(setup.screening_seconds, best.seconds)
+        context.progress.note(
+            f"[{context.name}] screened {best.screened:,} networks by {' and '.join(setup.screen.names)} in "
+            f"{best.seconds:.1f} s; the best {len(best.samples):,} go first"
+        )
+        problem = replace(problem, initial=[*problem.initial, *best.samples])
     if setup.warm_start:
         problem = with_earlier(problem, setup.warm_start.trials(context.reports))
     return setup.strategy(problem, lambda trial: vega_fields(context.name, trial, objectives, folder))
@@ -117,46 +152,8 @@ def strategy_for(context: StepContext, screen: Screen | None = None) -> Strategy
 
 def publish_front(context: StepContext, trials: list[TrialRecord]) -> list[TrialRecord]:
     require_success(trials, of_all=False)
-    if not (front := pareto_front(trials, context.outlook.objectives, context.outlook.constraints)):
+    if not (front := _setup_of(context).choose(trials, context.outlook.objectives)):
         wanted = " and ".join(context.outlook.constraints)
         raise RunFailed(f"none of {len(trials)} trials finished" + (f" with {wanted}" if wanted else ""))
     context.reports.publish(context.name, front)
     return front
-
-
-def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
-    node, findings, outlook = context.general.quota, context.findings, context.outlook
-    quota = context.quota
-    outlook.quota = [*(bound.text for bound in quota.bounds), *["model_valid"] * quota.model_valid] or None
-    outlook.limits = [quota.hours.get(context.name), quota.trials.get(context.name), list(quota.target or ())]
-    named = [(bound.name, section["search_algorithm"]["constraints"]) for bound in setup.constraints]
-    named += [(quota.target[0], node["target"]["type"])] if quota.target else []
-    outlook.limited = [name for name, _ in named]
-    for name, place in named:
-        if not plan.runs_users_code and name not in plan.metrics():
-            findings.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
-    if quota.screens_networks and not plan.metrics():
-        findings.error(
-            node, f"step '{context.name}' has a function trainer, whose network cannot be measured beforehand"
-        )
-    elif quota.screens_networks and measurable and context.reads_data and not findings.error_count:
-        with findings.blaming(node):
-            Screen(quota, section, context.cache).require_any(setup.space)
-
-
-def _check_prefixes(declared: dict[str, Node], findings: Findings, others_may_read: bool) -> None:
-    for key, entry in declared.items():
-        prefix = "trainer" if key in MODEL_KEYS else key.partition(".")[0]
-        guess = nearest("network" if prefix == "model" else prefix, ROUTED_PREFIXES) if "." in key else None
-        if guess and guess != prefix:
-            findings.error(entry["key"], f"nothing reads '{prefix}'; did you mean '{guess}'?")
-        elif not guess and not others_may_read:
-            findings.warn(entry["key"], f"nothing reads '{key}'; keys start with network., trainer. or dataset.")
-
-
-def _located(sample: Sample, declared: dict[str, Node]) -> dict[str, Node]:
-    """Give each sampled value the line of its hyperparameter, and its key as the path."""
-    return {
-        key: Node.of(value, replace(declared[key].origin, path=f"{declared[key].origin.path} ({key})"))
-        for key, value in sample.items()
-    }

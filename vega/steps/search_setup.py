@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vega.config.attributes import private_config
@@ -14,9 +14,11 @@ from vega.config.node import Node
 from vega.config.signature import signature_of
 from vega.config.values import Count
 from vega.registry import ClassType
+from vega.report.ranking import pareto_front
 from vega.report.records import Allotment, Direction, Objectives, TrialRecord
 from vega.search.adapter import PluginStrategy
 from vega.search.algorithms import Algorithm
+from vega.search.dominance import best_trials
 from vega.search.plugin import SearchSpace
 from vega.search.problem import SearchProblem
 from vega.search.schedulers.base import FullLength
@@ -24,20 +26,30 @@ from vega.search.space import Sample, Space
 from vega.search.space_reader import SpaceReader
 from vega.search.strategy import Strategy
 from vega.steps.context import Outlook
+from vega.steps.sampled_networks import SampledNetworks
+from vega.steps.shortlist import ScreenSettings
 from vega.steps.starting_points import WarmStart, read_initial, read_warm_start
 from vega.trainer.plan import TrialPlan
 
 DEFAULT_ALGORITHM = "AutoSearch"
+SCREENING_SECONDS = "screening seconds"
 _SHARED_KEYS = ("type", "objective_keys", "trials", "policy", "codec", "constraints")
-_BUILT_IN_KEYS = ("scheduler", "initial", "warm_start")
+_BUILT_IN_KEYS = ("scheduler", "initial", "warm_start", "screen", "hand_on")
 _COUNT_KEYS = {"trials", "num_sample", "num_samples", "total_epochs", "num_generation"}
 _ENDLESS = 10**9
-_LOWER_IS_BETTER = re.compile(r"(.*_)?(loss|error|mse|rmse|mae|latency|flops|macs|params|parameters)", re.IGNORECASE)
+_LOWER_IS_BETTER = re.compile(
+    r"(.*_)?(loss|error|mse|rmse|mae|latency|flops|macs|params|parameters)|weight_bits|bit_operations", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _PluginSettings:
     trials: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Handover:
+    hand_on: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +63,22 @@ class SearchSetup:
     initial: list[Sample]
     warm_start: WarmStart | None
     has_own_count: bool
+    screen: ScreenSettings | None
+    hand_on: int | None
+    # What was worked out for each network that the step may start from, which every forecast would repeat.
+    memory: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def screening_seconds(self) -> float:
+        """Known once a strategy has been made."""
+        return float(self.memory.get(SCREENING_SECONDS, 0.0))
+
+    def choose(self, trials: Sequence[TrialRecord], objectives: Objectives) -> list[TrialRecord]:
+        """Return the trials to hand on, best first."""
+        constraints = [bound.text for bound in self.constraints]
+        if self.hand_on is None:
+            return pareto_front(trials, objectives, constraints)
+        return best_trials(trials, objectives, constraints, self.hand_on)
 
     def within(self, allotment: Allotment) -> "SearchSetup":
         trials = _ENDLESS if allotment.endless and not self.has_own_count else allotment.trials
@@ -73,7 +101,8 @@ def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Spa
     built_in = inspect.isclass(component) and issubclass(component, Algorithm)
     space_section, reader = _space_section(step["search_space"], findings), SpaceReader(findings)
     space: Space | None = Space({})
-    if built_in or "hyperparameters" in space_section:  # a user's algorithm may read a section of its own making
+    # A user's algorithm may read a section of its own making, and a compression has no space until its model is known.
+    if (built_in and not component.inherits_weights) or "hyperparameters" in space_section:
         own_keys = (
             ()
             if built_in
@@ -94,6 +123,9 @@ def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Spa
         "constraints": _read_constraints(shared["constraints"], findings),
         "initial": read_initial(shared["initial"], space, findings) if space and findings.error_count == errors else [],
         "warm_start": read_warm_start(shared["warm_start"], findings),
+        "screen": _read_screen(shared["screen"], findings),
+        "hand_on": bind(_Handover, shared, findings, elsewhere=shared.entries).get("hand_on")
+        or (algorithm.hands_on() if isinstance(algorithm, Algorithm) else None),
     }
     if findings.error_count > errors or space is None:
         return None, space, reader.entries
@@ -106,6 +138,13 @@ def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Spa
 def _read_scheduler(node: Node, findings: Findings) -> FullLength | None:
     component = find_component(ClassType.SCHEDULER, node, findings) if node.given else None
     return build(component, typed(node), findings, elsewhere=["type"]) if component else None
+
+
+def _read_screen(node: Node, findings: Findings) -> ScreenSettings | None:
+    if not node.given or node.value is False:
+        return None
+    short = Node({} if node.value is True else {"by": node}, node.origin)
+    return build(ScreenSettings, node if node.is_mapping else short, findings)
 
 
 def _read_constraints(node: Node, findings: Findings) -> list[Bound]:
@@ -142,6 +181,8 @@ def fill_outlook(step: Node, setup: SearchSetup, outlook: Outlook, findings: Fin
         problem = SearchProblem(
             space=setup.space, objectives=outlook.objectives, epochs=outlook.epochs, initial=setup.initial
         )
+        if setup.algorithm.inherits_weights and outlook.data_shape:  # its target is a matter of sizes
+            problem = SampledNetworks(step, outlook.data_shape).posed(problem)
         with findings.blaming(typed(step["search_algorithm"])):
             outlook.planned_trials = setup.algorithm.strategy(problem, setup.scheduler).planned_trials
 
@@ -154,10 +195,12 @@ def _space_section(section: Node, findings: Findings) -> Node:
     if section["type"].as_text.lower() in ("none", "searchspace"):
         return section
     maker = find_component(ClassType.SEARCHSPACE, section, findings)
-    if maker is not None:
+    if maker is not None and hasattr(maker, "get_space"):
         with findings.blaming(section):
             bound = not inspect.isfunction(inspect.getattr_static(maker, "get_space"))
             return Node.of((maker if bound else maker()).get_space(SearchSpace(section.plain())), section.origin)
+    elif maker is not None:
+        findings.error(section["type"], "a search space must define get_space()")
     return section
 
 

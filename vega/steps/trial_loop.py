@@ -5,9 +5,8 @@ Everything is on record before anything acts on it, so the records alone say wha
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from vega.errors import RunFailed
@@ -15,10 +14,12 @@ from vega.report.records import Status, TrialRecord
 from vega.search.strategy import Idle, Order, Strategy
 from vega.steps.context import StepContext
 from vega.steps.failures import FailureWatch
+from vega.steps.finds import FINDS_KEY, Find, hand_out_weights
 from vega.steps.ledger import Ledger
 from vega.steps.quota import Limits
 from vega.steps.timekeeper import Timekeeper
 from vega.steps.trial_folders import TrialFolders
+from vega.steps.work import ForAllTrials, Weights
 from vega.trainer.job import EpochEnded, Failed, Finished, Halted, Job, Killed, Message, Started, StepSetup
 from vega.workers.executor import Executor
 
@@ -43,14 +44,14 @@ class TrialLoop:
         setup: StepSetup,
         strategy: Strategy,
         executor: Executor,
-        weights: Mapping[int, Path] | None = None,
+        weights: Weights | None = None,
         limits: Limits | None = None,
         keeper: Timekeeper | None = None,
     ) -> None:
         self._context, self._strategy, self._executor = context, strategy, executor
         self._step, self._progress = context.name, context.progress
         self._keeper = keeper or Timekeeper()
-        self._weights, self._limits = weights or {}, limits or Limits()
+        self._weights, self._limits = weights or ForAllTrials(), limits or Limits()
         self._ledger = Ledger(context, setup.section)
         self._folders = TrialFolders(setup, keep_checkpoints=strategy.uses_trial_folders)
         self._failures = FailureWatch(context.general, setup.role)
@@ -169,18 +170,26 @@ class TrialLoop:
                 self._learn(run.record)
         elif isinstance(message, Finished):
             self._keeper.timed(run.record, message.timing)
-            result = {"performance": message.performance, "fitted_to": message.fitted_to}
-            self._end(
-                run,
-                Status.PAUSED if message.paused else Status.FINISHED,
-                extras=run.record.extras | message.notes,
-                **result,
-            )
+            self._finish(run, message)
         elif isinstance(message, Failed):
             self._end(run, Status.FAILED, error=message.error, traceback=message.traceback)
         elif isinstance(message, Killed):
             self._try_again(run, message.error)
         return run.record.status is Status.STOPPED
+
+    def _finish(self, run: _Running, message: Finished) -> None:
+        """A trial that has found networks goes on record as the best of them, and the others as further trials."""
+        notes = dict(message.notes)
+        finds = [Find(**entry) for entry in notes.pop(FINDS_KEY, ())]
+        extras = run.record.extras | notes
+        run.record = replace(run.record, performance=message.performance, fitted_to=message.fitted_to, extras=extras)
+        others: list[TrialRecord] = []
+        if finds:
+            run.record, *others = self._ledger.records_of(run.record, finds, self._strategy.planned_trials or 0)
+            hand_out_weights(self._context.reports.folder, self._step, [run.record, *others], finds)
+        self._end(run, Status.PAUSED if message.paused else Status.FINISHED, others)
+        for record in others:
+            self._folders.settle(record)
 
     def _count_time(self, run: _Running) -> None:
         if run.counted_until is not None:
@@ -216,8 +225,8 @@ class TrialLoop:
         self._deadlines.pop(trial, None)
         return self._running.pop(trial)
 
-    def _end(self, run: _Running, status: Status, **result: Any) -> None:
-        record = self._ledger.end(replace(run.record, status=status, **result))
+    def _end(self, run: _Running, status: Status, finds: Sequence[TrialRecord] = (), **result: Any) -> None:
+        record = self._ledger.end(replace(run.record, status=status, **result), finds)
         self._release(record.id)
         self._learn(record)
 

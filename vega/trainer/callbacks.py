@@ -16,6 +16,7 @@ class Callback:
 
     priority: int = 100  # lower runs first
     trainer_keys: ClassVar[Sequence[str]] = ()  # keys of the trainer section that it reads from `trainer.config`
+    needs_torch: ClassVar[bool] = False  # so it is refused on another back end
     trainer: Any = None
 
     def set_trainer(self, trainer: Any) -> None:

@@ -16,6 +16,7 @@ from vega.report.records import Metrics, Objectives
 from vega.storage.files import plain
 from vega.storage.layout import TaskFolder
 from vega.trainer.collectives import Collectives
+from vega.trainer.quiet import Quiet
 from vega.trainer.stopwatch import Stopwatch
 
 
@@ -158,6 +159,14 @@ class JobContext:
         return self.job.allowance.seconds - self.stopwatch.elapsed if self.job.allowance else math.inf
 
     @property
+    def quiet(self) -> Quiet:
+        """Ranks stay out of it, since they wait for each other."""
+        quiet = Quiet.of(self.cache)
+        if self.setup.folder and self.ranks.size == 1:
+            quiet.join(self.setup.folder)
+        return quiet
+
+    @property
     def folder(self) -> Path:
         if self.setup.folder is None:
             raise LookupError("this search keeps no files")
@@ -165,7 +174,9 @@ class JobContext:
 
     def report(self, epoch: int, metrics: Metrics, total_epochs: int | None = None) -> None:
         """Record an epoch, and fail the trial if an objective has stopped being a number."""
-        if self.send(EpochEnded(epoch, metrics, self.stopwatch.timing(), total_epochs)):
+        with Quiet.of(self.cache).resting():  # the driver may be timing a network
+            stop = self.send(EpochEnded(epoch, metrics, self.stopwatch.timing(), total_epochs))
+        if stop:
             raise TrialStopped
         require_finite(metrics, [name for name in self.setup.objectives if name in metrics], f" in epoch {epoch + 1}")
 

@@ -63,7 +63,7 @@ class TrainerBase(ABC):
         self.model_desc = Config(job.desc)
         self.model = model
         self.epochs = assignment.total_epochs
-        self._stopwatch, self._ranks = self._context.stopwatch, self._context.ranks
+        self._stopwatch, self._ranks, self._quiet = self._context.stopwatch, self._context.ranks, self._context.quiet
         self.rank, self.world_size, self.is_chief = self._ranks.rank, self._ranks.size, self._ranks.rank == 0
         self._schedule_epochs = max(self.epochs, self._settings.epochs) if job.most_epochs else self.epochs
         self._pacer = Pacer(self._context, self.epochs, self._schedule_epochs)

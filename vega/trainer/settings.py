@@ -19,6 +19,7 @@ class TrainerSettings(CommonSettings):
     callbacks: Node
     distributed: Node
     mesh: Node
+    distill: Node
     all_configs: Node  # written by population-based training
     backend: Literal["pytorch", "p", "mindspore", "m"] = "pytorch"
     task: Literal["Classification", "Detection", "Segmentation", "SuperResolution"] = "Classification"
@@ -87,5 +88,4 @@ class ModelSettings:
 class EvaluatorSettings:
     type: Literal["Evaluator"] = "Evaluator"
     host_evaluator: Node
-
-    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(unsupported="device_evaluator")
+    device_evaluator: Node

@@ -3,6 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,19 @@ from torch import Tensor
 
 from vega.datasets.loaders import to_device
 from vega.networks.blueprint import Blueprint
+from vega.networks.precision import PRECISION_METRICS
 from vega.networks.weights import write_tensors
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.assembled import AssembledTrainer
 from vega.trainer.job import Finished, Role, as_metrics
+from vega.trainer.latency import LATENCY
 from vega.trainer.metrics import MetricSet
 from vega.trainer.pacing import Metered
 from vega.trainer.torch import dealing
 from vega.trainer.torch.batches import batch_length, split_batch
 from vega.trainer.torch.statistics import SIZE_METRICS
+from vega.trainer.torch.untrained import score_names
 
 _VEGAS_MIXUP_ALPHA = 0.1
 
@@ -44,6 +48,7 @@ class SupervisedTrainer(AssembledTrainer):
 
     def _train_batch(self, raw: Any, index: int, count: int) -> Any:
         """Return the loss."""
+        self._quiet.give_way()
         batch, group = self._step_method("make_batch")(raw), self._settings.grad_accumulation
         self._accumulating = min(group, count - index // group * group)
         self._step_due = (index + 1) % group == 0 or index + 1 == count or self._pacer.finished
@@ -89,6 +94,7 @@ class SupervisedTrainer(AssembledTrainer):
         """Return output, target, summed loss, and the number of items in that sum."""
         if raw is None:
             return None
+        self._quiet.give_way()
         batch = self._step_method("make_batch")(raw)
         if hooks:
             self.callbacks.fire("before_valid_step", index, {"valid_batch": batch})
@@ -128,22 +134,33 @@ class SupervisedTrainer(AssembledTrainer):
         if self._samples:
             costs["samples_per_second"] = self._samples / self._stopwatch.seconds("train")
             costs |= {"ranks": self.world_size} if plan.distribution else {}
+        return Finished(performance | costs, self._fitted_to(), notes, self._paused)
+
+    def _fitted_to(self) -> dict[str, Any]:
         preprocessing = self._data.train.parts[0].source.preprocessing
-        fitted_to = self._shape.to_json() | ({"preprocessing": preprocessing} if preprocessing else {})
-        return Finished(performance | costs, fitted_to, notes, self._paused)
+        return self._shape.to_json() | ({"preprocessing": preprocessing} if preprocessing else {})
 
     def _measure_costs(self) -> tuple[Metrics, dict[str, str]]:
         plan, setup = self._plan, self._context.setup
         needed = {*setup.objectives, *setup.limited}
         costs: Metrics = {}
         notes: dict[str, str] = {}
-        if self._settings.model_statistics or needed & set(SIZE_METRICS):
+        if self._settings.model_statistics or needed & {*SIZE_METRICS, *PRECISION_METRICS}:
             network = plan.network if self.model is self._described else None
             costs, notes = self._size(network, needed)
-        if self._settings.calc_latency or "latency" in needed or (plan.evaluator and plan.evaluator.evaluate_latency):
-            inputs = split_batch(next(iter(self._loader(self._data.val))))[0]
-            costs["latency"] = self._latency(inputs)
+        if self._settings.calc_latency or LATENCY in needed or (plan.evaluator and plan.evaluator.evaluate_latency):
+            inputs = self._timed_inputs
+            with self._quiet.alone():
+                costs[LATENCY] = self._latency(inputs)
+        if scores := score_names(needed):
+            costs |= {
+                name: value for name, value in plan.measure(scores, self._context.cache).items() if name in scores
+            }
         return costs, notes
+
+    @cached_property
+    def _timed_inputs(self) -> Any:
+        return split_batch(self._plan.timed_batch(self._loader(self._data.val)))[0]
 
     def _mixup_share(self, generator: Any = np.random) -> float:
         """Draw how much of each item stays, beside its neighbour."""

@@ -9,7 +9,15 @@ from vega.config.node import Node
 
 _URL = re.compile(r"([a-z][a-z0-9+-]+)://", re.IGNORECASE)
 _CREDENTIALS = re.compile(r"^\w+://[^/@]*:[^/@]*@|^(s3a?|obs)://[^/]*:.*@|[?&][\w-]*(sig|token)\w*=", re.IGNORECASE)
-_FILE_KEYS = ("pretrained", "pretrained_model_file", "model_desc_file", "models_folder", "hps_folder", "hps_file")
+_FILE_KEYS = (
+    "pretrained",
+    "pretrained_model_file",
+    "model_desc_file",
+    "models_folder",
+    "hps_folder",
+    "hps_file",
+    "teacher",
+)
 _DATA_KEY = re.compile(r"(^|_)(path|dir|folder|file|root)s?$")
 
 

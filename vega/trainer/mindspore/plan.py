@@ -15,15 +15,17 @@ from vega.networks.blueprint import Blueprint, is_described
 from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import check_network, extends, require_mindspore
 from vega.report.records import Metrics
-from vega.seeding import PrivateRandomness
 from vega.trainer.job import Finished, Job, JobContext
+from vega.trainer.latency import LATENCY
 from vega.trainer.mindspore.settings import MindSporeSettings
+from vega.trainer.quiet import Quiet
 from vega.trainer.recipe import Recipe
 from vega.trainer.torch.batches import split_batch
 from vega.trainer.torch.losses import CrossEntropyLabelSmooth, MixAuxiliaryLoss
 from vega.trainer.torch.parts import Part
 from vega.trainer.torch.plan import TorchPlan, plan_torch
 from vega.trainer.torch.trainer import Trainer
+from vega.trainer.torch.untrained import Probes
 
 OPTIMIZERS = tuple(getattr(torch.optim, name) for name in "SGD Adam AdamW Adamax RMSprop Adagrad Adadelta".split())  # noqa: SIM905
 _TORCHS_LOSSES = "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss"
@@ -83,22 +85,23 @@ class MindSporePlan(TorchPlan):
         _on_the_host()
         return CellWeights(build_cell(network, shape, inputs).set_train(False)).mirror()
 
-    def measure_untrained(self, network: Blueprint, shape: DataShape, batch: Any, names: set[str]) -> Metrics:
-        if is_described(network) and "latency" not in names:
-            return super().measure_untrained(network, shape, batch, names)
+    def measure_built(self, network: Blueprint, probes: Probes, names: set[str], cache: dict[str, Any]) -> Metrics:
         from vega.networks.mindspore.assembly import build_cell
         from vega.networks.mindspore.exchange import call_cell, to_mindspore, to_torch
         from vega.trainer.mindspore.device import executing
         from vega.trainer.mindspore.statistics import cell_latency, cell_size
 
         _on_the_host()
-        inputs = split_batch(batch)[0]
-        with PrivateRandomness(0).active(), executing(self.engine.execute_mode):
+        shape, batch, inputs = probes.shape, probes.timed, split_batch(probes.timed)[0]
+        with executing(self.engine.execute_mode):
             cell = build_cell(network, shape, inputs).set_train(False)
             to_torch(call_cell(cell, to_mindspore(inputs)))
             parameters = sum(int(parameter.size) for parameter in cell.trainable_params())
             found = cell_size(cell, parameters, network, shape, batch, names)[0]
-            return found | ({"latency": cell_latency(cell, inputs)} if "latency" in names else {})
+            if LATENCY in names:
+                with Quiet.of(cache).alone():
+                    found[LATENCY] = cell_latency(cell, inputs)
+            return found
 
 
 def _on_the_host() -> None:
@@ -146,6 +149,11 @@ def _check_settings(plan: TorchPlan, engine: MindSporeSettings, trainer: Node, f
         findings.error(given, "is torch's mixed precision; on MindSpore write `amp_level: O2`, or `auto` here")
     if trainer["channels_last"].given and plan.settings.channels_last:
         findings.error(trainer["channels_last"], "is torch's memory layout, which the MindSpore engine lacks")
+    for node in (trainer["distill"], plan.recipe.section["evaluator"]["device_evaluator"]):
+        if node.plain():
+            findings.error(node, "is for the pytorch back end only")
+    if any(callback.needs_torch for callback in plan.callbacks):
+        findings.error(trainer["backend"], "this step's algorithm or callback is written for torch; set `pytorch` here")
     if engine.formats and not plan.recipe.role.inherits:
         findings.error(trainer["export"], "only a fully-train or benchmark step exports its models")
     train = plan.data.splits["train"]

@@ -27,7 +27,17 @@ def batch_length(batch: Any) -> int:
     return len(batch)
 
 
+def first_items(batch: Any, count: int) -> Any:
+    if isinstance(batch, Mapping):
+        return {name: first_items(part, count) for name, part in batch.items()}
+    if isinstance(batch, list | tuple) and any(isinstance(part, Tensor | Mapping | list | tuple) for part in batch):
+        return [first_items(part, count) for part in batch]
+    return batch[:count]
+
+
 def compute_loss(loss: Any, output: Any, target: Any) -> Tensor:
+    if isinstance(output, tuple) and isinstance(loss, nn.modules.loss._Loss):
+        output = output[0]  # torch's losses know of no auxiliary head
     if isinstance(output, Tensor) and isinstance(target, Tensor):
         if isinstance(loss, _ELEMENTWISE_LOSSES):
             if output.numel() != target.numel():

@@ -1,38 +1,92 @@
-"""Measuring a trained model on this host."""
+"""The `evaluator` section: measuring a model on this host, or on a device."""
 
-import time
+import copy
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
+from vega.config.binding import bind, build, find_component, typed
 from vega.config.dialect import Treatment, vega_keys
+from vega.config.findings import Findings
 from vega.config.node import Node
+from vega.config.values import Count
+from vega.datasets.loaders import to_device
+from vega.errors import TrialFailed
 from vega.networks.assembly import call, evaluating
+from vega.registry import ClassType
+from vega.report.ranking import is_finite
+from vega.report.records import Metrics
+from vega.trainer.job import as_metrics
+from vega.trainer.latency import DEVICE_LATENCY, median_milliseconds
+from vega.trainer.settings import EvaluatorSettings
 from vega.trainer.torch.device import synchronize
-
-WARM_UP_PASSES, TIMED_PASSES = 2, 10
+from vega.trainer.torch.parts import Part
 
 
 @dataclass(frozen=True, kw_only=True)
 class HostEvaluator:
     """Add metrics and latency to a trial: from the validation split in a search, from the test split otherwise."""
 
-    metric: Node
+    metric: Node = Node()
     evaluate_latency: bool = True
+    latency_batch_size: Count | None = None  # else that of validation
+    latency_threads: Count = 1  # fixed, so that the driver and workers of any size agree
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="report_freq is_fusion cuda")
 
 
-def measure_latency(model: nn.Module, inputs: Any, device: torch.device) -> float:
-    """Return the mean time of a forward pass of one batch, in milliseconds."""
-    with evaluating(model):
-        for _ in range(WARM_UP_PASSES):
-            call(model, inputs)
+def plan_evaluators(section: Node, findings: Findings) -> tuple[HostEvaluator | None, Part | None]:
+    """Return the host's evaluator and the device's."""
+    if (settings := build(EvaluatorSettings, typed(section), findings)) is None:
+        return None, None
+    host = _plan_host(typed(settings.host_evaluator), findings) if "host_evaluator" in section else None
+    return host, _plan_device(typed(settings.device_evaluator), findings) if settings.device_evaluator.given else None
+
+
+def _plan_host(section: Node, findings: Findings) -> HostEvaluator | None:
+    component = find_component(ClassType.HOST_EVALUATOR, section, findings, default="HostEvaluator")
+    if component not in (None, HostEvaluator):
+        findings.error(section["type"], "this version runs only the built-in HostEvaluator; register a metric instead")
+    return build(HostEvaluator, section, findings, elsewhere=["type"])
+
+
+def _plan_device(section: Node, findings: Findings) -> Part | None:
+    if (component := find_component(ClassType.DEVICE_EVALUATOR, section, findings)) is None:
+        return None
+    if not (inspect.isclass(component) and hasattr(component, "evaluate")):
+        findings.error(section["type"], "a device evaluator must be a class with evaluate(model, inputs)")
+    return Part(section, component, bind(component, section, findings, elsewhere=["type"]))
+
+
+def measure_latency(
+    model: nn.Module, inputs: Any, device: torch.device, threads: int, agree: Callable[[bool], bool] = bool
+) -> float:
+    def forward() -> None:
+        call(model, inputs)
         synchronize(device)
-        start = time.perf_counter()
-        for _ in range(TIMED_PASSES):
-            call(model, inputs)
-        synchronize(device)
-    return (time.perf_counter() - start) / TIMED_PASSES * 1000
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with evaluating(model):
+            return median_milliseconds(forward, agree)
+    finally:
+        torch.set_num_threads(before)
+
+
+def measure_on_device(evaluator: Part, model: nn.Module, inputs: Any, cache: dict[str, Any]) -> Metrics:
+    """The evaluator is built once in each process, and gets a copy that it may convert."""
+    if (key := f"device evaluator {evaluator.node.plain()}") not in cache:
+        cache[key] = evaluator.build()
+    copied = copy.deepcopy(model).cpu().to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+    result = cache[key].evaluate(copied, to_device(inputs, torch.device("cpu")))
+    found = as_metrics(result if isinstance(result, Mapping) else {"latency": result})
+    found = {name if name.startswith("device_") else f"device_{name}": value for name, value in found.items()}
+    if not is_finite(found.get(DEVICE_LATENCY)):
+        name = evaluator.component.__name__
+        raise TrialFailed(f"{name}.evaluate must return milliseconds, or a dict with 'latency', not {result!r:.80}")
+    return found

@@ -9,41 +9,45 @@ from typing import Any
 import torch
 from torch import nn
 
-from vega.config.binding import bind, build, find_component, typed
+from vega.config.binding import bind, build, find_component
 from vega.config.findings import Findings, blame, suggestion
 from vega.config.node import Node
 from vega.config.signature import signature_of
 from vega.costs.timing import Workload
-from vega.datasets.loaders import make_loader
+from vega.datasets.loaders import Loader
 from vega.datasets.plan import DataPlan, plan_data
 from vega.datasets.splits import Data, SourceCache, Split
-from vega.errors import InputError
 from vega.networks.assembly import build_module
-from vega.networks.blueprint import Blueprint, plan_network
+from vega.networks.blueprint import Blueprint, is_described, plan_network
 from vega.networks.hub import find_weights
 from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import users_cells
+from vega.networks.precision import PRECISION_METRICS
 from vega.networks.weights import freeze, load_weights
-from vega.registry import ClassType
+from vega.registry import ClassFactory, ClassType
 from vega.registry.scope import current_scope, entered
 from vega.report.records import Metrics, Objectives
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.callbacks import REPLACEMENTS, Callback
 from vega.trainer.distribution import Distribution, read_distribution
 from vega.trainer.job import Finished, Job, JobContext, Role
+from vega.trainer.latency import DEVICE_LATENCY, LATENCY
 from vega.trainer.loop import Assignment
 from vega.trainer.metrics import MetricSet
 from vega.trainer.plan import Rehearsal, TrialPlan
 from vega.trainer.recipe import Recipe
-from vega.trainer.settings import EvaluatorSettings, ModelSettings, TrainerSettings
-from vega.trainer.torch.evaluator import HostEvaluator
+from vega.trainer.settings import ModelSettings, TrainerSettings
+from vega.trainer.torch.distillation import Distillation, plan_distillation
+from vega.trainer.torch.evaluator import HostEvaluator, plan_evaluators
 from vega.trainer.torch.folds import cross_validate
 from vega.trainer.torch.parts import Part, build_loss, plan_loss, plan_optimizer, plan_part
 from vega.trainer.torch.rehearsal import rehearse
 from vega.trainer.torch.replay import PbtTrainerCallback
 from vega.trainer.torch.schedule import SchedulePlan, plan_schedule
-from vega.trainer.torch.statistics import SIZE_METRICS, measure_untrained
-from vega.trainer.torch.workload import shape_of, workload_of
+from vega.trainer.torch.statistics import SIZE_METRICS
+from vega.trainer.torch.untrained import Probes, measure_module, measure_untrained
+from vega.trainer.torch.workload import workload_of
+from vega.users_code import is_built_in
 
 _VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
 # With whether leaving it out would change the result.
@@ -67,6 +71,8 @@ class TorchPlan(TrialPlan):
     evaluator: HostEvaluator | None
     evaluator_metrics: tuple[Part, ...]
 
+    device_evaluator: Part | None
+    distillation: Distillation | None
     distribution: Distribution | None
     fold: int = 0
 
@@ -74,13 +80,17 @@ class TorchPlan(TrialPlan):
 
     @property
     def runs_users_code(self) -> bool:  # type: ignore[override]
-        components = [self.trainer.component, *(part.component for part in self.metric_parts + self.evaluator_metrics)]
-        return bool(self.callbacks) or not all(component.__module__.startswith("vega.") for component in components)
+        parts = filter(None, [self.trainer, *self.metric_parts, *self.evaluator_metrics, self.device_evaluator])
+        return not all(map(is_built_in, [*self.callbacks, *(part.component for part in parts)]))
+
+    @property
+    def host(self) -> HostEvaluator:
+        return self.evaluator or HostEvaluator()
 
     @property
     def can_be_shortened(self) -> bool:  # type: ignore[override]
         loops = (getattr(self.trainer.component, name) for name in ("train_process", "_train_epoch", "_valid_epoch"))
-        return all(loop.__module__.startswith("vega.") for loop in loops)
+        return all(map(is_built_in, loops))
 
     @property
     def trains(self) -> bool:
@@ -114,7 +124,11 @@ class TorchPlan(TrialPlan):
     def metrics(self) -> Objectives:
         scored = self.settings.validates or not self.trains or self.evaluator is not None
         found: Objectives = {**self.new_metrics(with_evaluator=True).directions(), "loss": "min"} if scored else {}
-        return found | dict.fromkeys(["train_loss", *SIZE_METRICS, "latency"], "min")
+        costs = ["train_loss", *SIZE_METRICS, LATENCY, *[DEVICE_LATENCY] * bool(self.device_evaluator)]
+        costs += PRECISION_METRICS if self.network is None or is_described(self.network) else ()
+        found |= dict.fromkeys(costs, "min")
+        found |= dict.fromkeys(ClassFactory.names(ClassType.SCORE), "max")
+        return found
 
     def open_data(self, cache: dict[str, Any]) -> Data:
         return Data(self.data, cache.setdefault("sources", SourceCache()), self.fold)
@@ -130,16 +144,14 @@ class TorchPlan(TrialPlan):
         return rehearse(self, findings, cache)
 
     def measure(self, names: set[str], cache: dict[str, Any]) -> Metrics:
-        if (key := f"sample of {self.data.node.plain()}") not in cache:
-            data = self.open_data(cache)
-            cache[key] = shape_of(data), next(iter(make_loader(data.val, training=False)))
-        if self.network is None:
-            raise InputError("the step describes no network")
-        shape, batch = cache[key]
-        return self.measure_untrained(self.network, shape, batch, names)
+        return measure_untrained(self, names, cache)
 
-    def measure_untrained(self, network: Blueprint, shape: DataShape, batch: Any, names: set[str]) -> Metrics:
-        return measure_untrained(network, shape, batch, names)
+    def measure_built(self, network: Blueprint, probes: Probes, names: set[str], cache: dict[str, Any]) -> Metrics:
+        return measure_module(self, network, probes, names, cache)
+
+    def timed_batch(self, validation: Loader) -> Any:
+        size = self.host.latency_batch_size
+        return validation.sample(size) if size else next(iter(validation))
 
     def trial_module(self, network: Blueprint, shape: DataShape, inputs: Any = None) -> nn.Module:
         """Return the network as a rehearsal tries it: on the CPU, and taking torch's tensors."""
@@ -168,7 +180,10 @@ class TorchPlan(TrialPlan):
     def run_once(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
         context.folder.mkdir(parents=True, exist_ok=True)
         seed_globals(derive_seed(seed, "start"))
-        with entered(replace(current_scope(), job=Assignment(context, self, seed, total_epochs))):
+        with (
+            entered(replace(current_scope(), job=Assignment(context, self, seed, total_epochs))),
+            context.quiet.working(),
+        ):
             trainer = self.build_trainer(context.job)
             trainer.train_process()
             finished: Finished = trainer._conclude()
@@ -208,17 +223,21 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: 
     network = None
     if recipe.desc is not None and recipe.desc.given:
         network = plan_network(recipe.desc, findings)
-    elif recipe.desc is not None and component.__module__.startswith("vega.") and not callbacks:
+    elif recipe.desc is not None and all(map(is_built_in, (component, *callbacks))):
         findings.error(section["model"], "no network is given; write model: {model_desc: {type: ...}}")
     if not section["dataset"].given:
         findings.error(section["dataset"], "is required, as in dataset: {type: Digits}")
     distribution = read_distribution(trainer, findings)
+    if distribution and distribution.shards > 1 and section["evaluator"]["device_evaluator"].given:
+        findings.error(section["evaluator"]["device_evaluator"], "cannot go with a mesh; add a BenchmarkPipeStep")
     if not engine_keys:
         _refuse_mindspores(network, distribution, trainer, findings)
-    evaluator = _plan_evaluator(section["evaluator"], findings)
+    evaluator, device_evaluator = plan_evaluators(section["evaluator"], findings)
     parts: dict[str, Any] = {
         "model": build(ModelSettings, section["model"], findings),
         "data": data,
+        "device_evaluator": device_evaluator,
+        "distillation": plan_distillation(settings.distill, findings),
         "optimizer": plan_optimizer(settings.optimizer, findings),
         "schedule": plan_schedule(settings.lr_scheduler, findings),
         "loss": plan_loss(settings.loss, findings),
@@ -293,14 +312,3 @@ def _plan_metrics(sections: tuple[Node, ...], findings: Findings) -> tuple[Part,
                 raise TypeError("a metric must be a class with __call__, reset and summary; see vega.MetricBase")
             part.build()
     return tuple(parts)
-
-
-def _plan_evaluator(section: Node, findings: Findings) -> HostEvaluator | None:
-    settings = build(EvaluatorSettings, typed(section), findings)
-    if settings is None or "host_evaluator" not in section:
-        return None
-    host = typed(settings.host_evaluator)
-    component = find_component(ClassType.HOST_EVALUATOR, host, findings, default="HostEvaluator")
-    if component not in (None, HostEvaluator):
-        findings.error(host["type"], "this version runs only the built-in HostEvaluator; register a metric instead")
-    return build(HostEvaluator, host, findings, elsewhere=["type"])

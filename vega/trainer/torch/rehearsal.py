@@ -19,9 +19,10 @@ from vega.seeding import PrivateRandomness
 from vega.storage.files import file_digest
 from vega.trainer.plan import Rehearsal
 from vega.trainer.torch.batches import batch_length, compute_loss, split_batch
+from vega.trainer.torch.distillation import Distillation
 from vega.trainer.torch.parts import Part
-from vega.trainer.torch.replay import PbtTrainerCallback
 from vega.trainer.torch.workload import data_facts
+from vega.users_code import is_built_in
 
 if TYPE_CHECKING:
     from vega.trainer.torch.plan import TorchPlan
@@ -31,7 +32,7 @@ _MODULES_BUILT = 8  # for each step; built-in networks are checked by arithmetic
 
 def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Rehearsal:
     # Callbacks and subclasses may bring their own model, batches or steps, so the standard ones prove nothing.
-    standard = set(plan.callbacks) <= {PbtTrainerCallback} and plan.trainer.component.__module__.startswith("vega.")
+    standard = all(map(is_built_in, (plan.trainer.component, *plan.callbacks)))
     with PrivateRandomness(0).active(), findings.blaming(plan.data.node):
         data = plan.open_data(cache)
         splits = plan.splits_of(data)
@@ -53,6 +54,9 @@ def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Re
             )
         with findings.blaming(plan.settings.lr_scheduler):
             _try_schedule(plan, len(make_loader(splits["train"], training=True, share=(0, ranks))))
+        if plan.distillation and Path(plan.distillation.teacher).is_file():  # else an earlier step is to write it
+            with findings.blaming(plan.settings.distill["teacher"]):
+                _try_teacher(plan.distillation, shape, batches["train"], cache)
         if plan.network is not None:
             with rehearsal.misfits.blaming(plan.network.node):
                 output = _try_network(plan, plan.network, shape, batches["train"], cache)
@@ -110,6 +114,12 @@ def _try_schedule(plan: "TorchPlan", batches: int) -> None:
     needed = plan.schedule.length(settings.epochs, steps)
     if (given := getattr(scheduler, "total_steps", needed)) < needed:
         raise ValueError(f"the schedule has {given} steps, but training takes {needed}; leave its length out")
+
+
+def _try_teacher(distillation: Distillation, shape: DataShape, batch: Any, cache: dict[str, Any]) -> None:
+    if (key := f"tried {distillation.teacher} on {shape}") not in cache:
+        cache[key] = True
+        call(distillation.load_teacher(shape), split_batch(batch)[0])
 
 
 def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch: Any, cache: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """The built-in trainer."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.torch.batches import compute_loss, split_batch
 from vega.trainer.torch.building import BuiltTrainer
-from vega.trainer.torch.device import to_channels_last
-from vega.trainer.torch.evaluator import measure_latency
+from vega.trainer.torch.device import to_channels_last, try_channels_last
+from vega.trainer.torch.evaluator import measure_latency, measure_on_device
 from vega.trainer.torch.plan import plan_torch
 from vega.trainer.torch.statistics import model_size
 from vega.trainer.torch.threads import governor
@@ -54,6 +55,8 @@ class Trainer(BuiltTrainer):
                 loss = compute_loss(self.loss, output, target)
                 if mixup:
                     loss = share * loss + (1 - share) * compute_loss(self.loss, output, target.roll(1, 0))
+                if distillation := self._plan.distillation:
+                    loss = distillation.blend(loss, output, self._teacher, self._laid_out(inputs))
             self._scaler.scale(loss / self._accumulating if self._accumulating > 1 else loss).backward()
             result.update(loss=loss.detach(), train_batch_output=output)
             return loss
@@ -70,6 +73,17 @@ class Trainer(BuiltTrainer):
             self._scaler.update()
             self.optimizer.zero_grad()
         return result
+
+    @cached_property
+    def _teacher(self) -> torch.nn.Module:
+        distillation = self._plan.distillation
+        assert distillation is not None
+        if (key := f"teacher {distillation.teacher}") not in self._context.cache:
+            self._context.cache[key] = distillation.load_teacher(self._shape).to(self.device)
+        teacher: torch.nn.Module = self._context.cache[key]
+        if self._channels_last:
+            try_channels_last(teacher, split_batch(self._sample)[0])
+        return teacher
 
     def valid_step(self, batch: Any) -> dict[str, Any]:
         with self._autocast():
@@ -99,7 +113,18 @@ class Trainer(BuiltTrainer):
         return model_size(self.model, network, self._shape, self._sample, needed)
 
     def _latency(self, inputs: Any) -> float:
-        return measure_latency(self.model, self._laid_out(inputs), self.device)
+        threads = self._plan.host.latency_threads
+        return measure_latency(self.model, self._laid_out(inputs), self.device, threads, self._ranks.agree)
+
+    def _measure_costs(self) -> tuple[Metrics, dict[str, str]]:
+        costs, notes = super()._measure_costs()
+        if (evaluator := self._plan.device_evaluator) is None:
+            return costs, notes
+        found: Metrics = {}
+        if self.is_chief:
+            with self._quiet.in_turn("device"):
+                found = measure_on_device(evaluator, self.model, self._timed_inputs, self._context.cache)
+        return costs | self._ranks.agree(found), notes
 
     def _conclude(self) -> Finished:
         finished = super()._conclude()

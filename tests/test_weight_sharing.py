@@ -1,0 +1,152 @@
+"""DARTS, the supernet and CARS."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TASK, digits, nas, results, run, start, status, step_problems, trials, write
+from torch import nn
+
+import vega
+from vega.nas.supernet import Supernet
+
+METHODS = {
+    "DARTS": {"type": "DifferentialAlgorithm"},
+    "second-order DARTS": {"type": "DifferentialAlgorithm", "second_order": True},
+    "supernet": {"type": "SupernetSearch", "trials": 8},
+    "CARS": {"type": "CARSAlgorithm", "policy": {"num_individual": 2, "warmup": 1}},
+}
+CELLS = {"type": "NasBench201Space", "operations": ["skip_connect", "nor_conv_1x1", "nor_conv_3x3"]}
+SMALL = {"width": 4, "cells": 1, "stages": 1}
+PLANTED = """
+import torch
+from torch import nn
+
+class Blur(nn.Module):
+    def forward(self, features):
+        return features.mean((2, 3), keepdim=True).expand_as(features)
+
+@ClassFactory.register(ClassType.NETWORK)
+class Planted(nn.Sequential):
+    def __init__(self):
+        def choice(name):
+            conv = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())
+            return vega.choose_layer(name, {"blur": Blur, "conv": conv})
+
+        super().__init__(nn.Conv2d(1, 8, 1), choice("a"), choice("b"), nn.Flatten(), nn.Linear(512, 10))
+"""
+KILLER = """
+@ClassFactory.register(ClassType.CALLBACK)
+class Killer(vega.Callback):
+    def before_epoch(self, epoch, logs=None):
+        log("epochs", epoch)
+        if epoch == 2 and Path("armed").exists() and once("killed"):
+            kill_driver()
+"""
+every_method = pytest.mark.parametrize("algorithm", METHODS.values(), ids=METHODS)
+
+
+def test_a_path_trains_the_first_channels_and_the_middle_of_the_shared_kernel():
+    supernet = Supernet([nn.Conv2d(1, 4, 5), path := nn.Conv2d(1, 2, 3)])
+    supernet.follow(path)
+    output = supernet(images := torch.ones(1, 1, 3, 3))
+    output.sum().backward()
+    touched = torch.zeros(4, 1, 5, 5)
+    touched[:2, :, 1:4, 1:4] = 1
+    assert torch.equal(supernet.shared["weight:4"].grad, touched)
+    supernet.hand_down(path)
+    assert torch.equal(path(images), output)
+
+
+@pytest.mark.slow
+@every_method
+def test_it_prefers_a_convolution_to_a_planted_useless_operation(algorithm):
+    search = nas(algorithm, {"type": "MarkedChoices"}, {"type": "Planted"}, epochs=5)
+    write(
+        PLANTED, {"seed": 0}, search=search, train=digits(desc=None, epochs=4, optimizer=search["trainer"]["optimizer"])
+    )
+    best = run().best
+    assert best.desc == {"type": "Planted", "choices": dict.fromkeys("ab", "conv")}
+    assert best.performance["test_accuracy"] > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(METHODS)[1:])
+def test_a_killed_search_goes_on_from_its_epoch_to_the_same_end(name):
+    write(KILLER, {"seed": 0}, search=nas(METHODS[name], CELLS, SMALL, 4, callbacks="Killer", max_train_steps=4))
+    run("unbroken")
+    Path("epochs").unlink()
+    Path("armed").touch()
+    with start() as killed:
+        killed.communicate()
+    assert killed.returncode == -signal.SIGKILL
+    run(resume=True)
+    assert Path("epochs").read_text().split() == list("01223")
+    assert results() == results("tasks/unbroken")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["DARTS", "supernet"])
+def test_finds_keep_to_the_quota_and_a_budget_shortens_the_training(name):
+    search = nas(METHODS[name], CELLS, SMALL, epochs=2000)
+    write("", {"quota": "parameters < 400"}, search=search, train=digits(desc=None))
+    result = run(budget=25)
+    assert 0 < trials()[0]["epochs"] < 2000
+    assert all(trial.performance["parameters"] < 400 for step in result.steps.values() for trial in step.trials)
+
+
+@pytest.mark.slow
+def test_the_next_step_gets_the_inherited_weights_and_is_forecast_for_every_find():
+    search = nas(METHODS["supernet"] | {"hand_on": 3}, CELLS, SMALL, epochs=2)
+    write("", search=search, check=digits("BenchmarkPipeStep", None))
+    searching, checking = vega.estimate("pipeline.yml", probe_seconds=2).steps
+    assert (searching.epochs, checking.trials) == (2, 3)
+    found, checked = ({m.id: m.performance["loss"] for m in step.models} for step in run().steps.values())
+    assert (len(trials()), len(found), checked) == (8, 3, pytest.approx(found))
+
+
+@pytest.mark.slow
+def test_darts_as_a_vega_user_writes_it():
+    operations = ["none", "skip_connect", "max_pool_3x3", "dil_conv_3x3"]
+    cell = {"steps": 2, "concat": [2, 3], "genotype": [[operations, n, s] for n in (2, 3) for s in range(n)]}
+    cells = {"modules": ["normal", "reduce"], "normal": cell | {"type": "NormalCell"}, "reduce": cell}
+    network = {"type": "DartsNetwork", "stem": {"type": "PreOneStem", "init_channels": 2, "stem_multi": 3}}
+    network |= {"init_channels": 2, "num_classes": 10, "search": True, "auxiliary": False, "cells": cells}
+    template = network | {"search": False, "auxiliary": True, "auxiliary_layer": 1, "drop_path_prob": 0.2}
+    template["cells"] = {"modules": ["normal", "reduce", "normal"], "normal": {}, "reduce": {}}
+    Path("template.json").write_text(json.dumps({"modules": ["super_network"], "super_network": template}))
+    algorithm = {"type": "DifferentialAlgorithm", "codec": "DartsCodec", "arch_optim": {"type": "Adam", "lr": 3e-4}}
+    space = {"type": "SearchSpace", "modules": ["super_network"], "super_network": network}
+    trainer = {"callbacks": "DartsTrainerCallback", "darts_template_file": "template.json", "unrolled": True}
+    retraining = {"callbacks": "DartsFullTrainerCallback", "loss": "MixAuxiliaryLoss", "max_train_steps": 2}
+    write(
+        "",
+        nas=nas(algorithm | {"max_skips": 0}, space, max_train_steps=2, **trainer),
+        fully_train=digits(desc=None, epochs=2, **retraining),
+    )
+    found = run(strict=True).best.desc["super_network"]
+    assert (found["cells"]["modules"], found["auxiliary"]) == (["normal", "reduce", "normal"], True)
+    for kind in ("normal", "reduce"):
+        assert [node for _, node, _ in found["cells"][kind]["genotype"]] == [2, 2, 3, 3]
+        assert {name for name, _, _ in found["cells"][kind]["genotype"]} <= {"max_pool_3x3", "dil_conv_3x3"}
+    assert (status()["status"], (TASK / "output/nas/desc_1.json").exists()) == ("finished", True)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (nas(METHODS["DARTS"], {"type": "InvertedResidualSpace"}), "SupernetSearch can search it"),
+        (nas(METHODS["supernet"] | {"objective_keys": "train_loss"}, CELLS), "gives no 'train_loss'"),
+        (nas(METHODS["DARTS"] | {"screen": True}, CELLS), "searches within one training"),
+        (nas(METHODS["supernet"], CELLS, distributed={"world_size": 2}), "cannot go with a search that shares weights"),
+        (nas(METHODS["supernet"], CELLS, backend="mindspore"), "written for torch"),
+        (
+            nas(METHODS["CARS"], CELLS | {"hyperparameters": [{"key": "trainer.mixup", "type": "BOOL"}]}),
+            "cannot search 'trainer.mixup'",
+        ),
+    ],
+)
+def test_mistakes_are_found_by_the_check(step, message):
+    assert message in step_problems(step)

@@ -1,0 +1,1 @@
+"""Architecture search and compression: spaces, algorithms, and the trainers that share weights."""

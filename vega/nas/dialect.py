@@ -1,0 +1,58 @@
+"""Where Vega's files for architecture search say what we read elsewhere."""
+
+from pathlib import Path
+
+from vega.config.binding import typed
+from vega.config.findings import blame
+from vega.config.node import Node, Origin
+from vega.report.models import read_mapping
+from vega.search.network_space import unwrapped
+
+_SMALL_IMAGES = {
+    "init_channels": 36,
+    "stem": {"init_channels": 16, "stem_multi": 3},
+    "cells": {"modules": 20},
+    "auxiliary": True,
+    "auxiliary_layer": 13,
+    "drop_path_prob": 0.2,
+}
+_TEMPLATES = {
+    "{default_darts_cifar10_template}": _SMALL_IMAGES,
+    "{default_darts_cifar100_template}": _SMALL_IMAGES,
+    "{default_darts_imagenet_template}": _SMALL_IMAGES
+    | {"init_channels": 48, "cells": {"modules": 14}, "auxiliary_layer": 9, "drop_path_prob": 0.0},
+}
+
+
+def with_described_space(step: Node) -> Node:
+    """A `search_space` that lists `modules` is the step's network."""
+    space = step["search_space"]
+    if "modules" not in space:
+        return step
+    keys = ["modules", *(item.as_text for item in space["modules"].items)]
+    desc = Node({key: space[key] for key in keys if key in space}, space.origin)
+    model = step["model"].with_entries({"model_desc": desc})
+    return step.with_entries({"model": model, "search_space": space.without(*keys)})
+
+
+def moved(step: Node, source: str, key: str, target: str) -> Node:
+    """Move a key of one section to a dotted place."""
+    section = typed(step[source])
+    return step.with_entries({source: section.without(key)}).with_path(target, section[key]) if key in section else step
+
+
+def with_callbacks(step: Node, dropped: tuple[str, ...], added: str | None = None) -> Node:
+    trainer = typed(step["trainer"])
+    kept = [item for item in trainer["callbacks"].items if typed(item)["type"].as_text not in dropped]
+    callbacks = Node((*[Node(added, trainer.origin)] * bool(added), *kept), trainer["callbacks"].origin)
+    return step.with_entries({"trainer": trainer.with_entries({"callbacks": callbacks})})
+
+
+def read_template(node: Node) -> Node:
+    """Return the settings of the network into which found cells go, from a file or one of Vega's placeholders."""
+    if node.as_text in _TEMPLATES:
+        return Node.of(_TEMPLATES[node.as_text], node.origin)
+    with blame(node):
+        template = unwrapped(Node.of(read_mapping(Path(node.as_text)), Origin(node.as_text)))[1]
+    cells = template["cells"].without("normal", "reduce")
+    return template.without("type").with_entries({"cells": cells} if cells.given else {})

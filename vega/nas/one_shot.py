@@ -1,0 +1,197 @@
+"""The algorithms that search within one training, by sharing weights among networks."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from vega.config.binding import typed
+from vega.config.dialect import Treatment, vega_keys
+from vega.config.findings import Findings, refusal
+from vega.config.node import Node
+from vega.config.values import Count, Fraction, Index, Positive
+from vega.errors import InputError
+from vega.nas.dialect import moved, read_template, with_callbacks, with_described_space
+from vega.nas.relaxation import relax
+from vega.nas.spaces import CELL_KINDS, DartsSpace
+from vega.networks.layers import DataShape
+from vega.search.algorithms import Algorithm
+from vega.search.network_space import unwrapped
+from vega.search.problem import SearchProblem
+from vega.search.schedulers.base import FullLength
+from vega.search.searcher import RandomSearcher, Searcher
+from vega.search.space import Space
+from vega.search.space_reader import SpaceReader
+from vega.search.strategy import Listed, Order, Strategy
+from vega.steps.sampled_networks import network_part
+
+SEARCHED_KEY = "searched network"  # in a step: what the search trains, which may differ from what it hands on
+_CALLBACKS = ("DartsTrainerCallback", "CARSTrainerCallback")
+_NOT_FOR_ONE_TRAINING = ("scheduler", "warm_start", "screen")
+_TYPICAL_OF = 9
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneShot(Algorithm):
+    scale_up: Node = field(default_factory=Node)  # laid over the description of each network that is handed on
+
+    can_go_on = False
+    needs_network = True
+
+    def translated(self, step: Node) -> Node:
+        step = with_callbacks(with_described_space(step), _CALLBACKS)
+        step = step.with_entries({"search_algorithm": typed(step["search_algorithm"])})
+        if (template := step["trainer"]["darts_template_file"]).given:
+            step = step.with_path("search_algorithm.scale_up", read_template(template))
+        return step.with_entries({"trainer": step["trainer"].without("darts_template_file")})
+
+    def shaped(self, step: Node, with_space: Callable[[Node], Node], data: DataShape | None) -> Node:
+        name, trainer = type(self).__name__, step["trainer"]
+        if trainer["type"].given and trainer["type"].as_text.lower() != "trainer":
+            raise refusal(trainer["type"].origin, f"{name} has a trainer of its own; a callback can add to it")
+        unsuited = (*_NOT_FOR_ONE_TRAINING, *["initial"] * (not self.finds_several))
+        if key := next((key for key in unsuited if step["search_algorithm"][key].given), None):
+            raise refusal(step["search_algorithm"][key].origin, f"{name} searches within one training, without this")
+        step = with_space(_with_cell_space(step)).with_path("trainer.type", Node(self.own_trainer, trainer.origin))
+        if (space := SpaceReader(Findings()).read(step["search_space"])) is None:
+            return step  # its mistakes are reported when it is read again
+        if others := space.parameters.keys() - network_part(dict(space.parameters)).keys():
+            raise InputError(f"{name} trains once, so it cannot search '{min(others)}'; leave that to another step")
+        desc = typed(step["model"]["model_desc"])
+        step = step.with_entries({SEARCHED_KEY: self._searched(desc, space)})
+        if self.scale_up.given:
+            step = step.with_path(f"model.model_desc.{unwrapped(desc)[0]}".rstrip("."), self.scale_up)
+        return step
+
+    @property
+    def leaves_weights(self) -> bool:
+        return self.finds_several and not self.scale_up.given
+
+    def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
+        """Until it has found better, a trial stands for a network of middling cost, from which forecasts go on."""
+        drawer = self._searcher(problem)
+        drawn = list(filter(None, (drawer.propose(problem.rng("typical", n)) for n in range(_TYPICAL_OF))))
+        if not drawn:
+            raise InputError("no network of the space is allowed and within the quota")
+        typical = sorted(drawn, key=lambda sample: (problem.size(sample) or {}).get("macs", 0))[len(drawn) // 2]
+        return Listed(Order(trial=number + 1, hps=typical) for number in range(self._trainings))
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return RandomSearcher(problem)
+
+    def _searched(self, desc: Node, space: Space) -> Node:
+        return desc
+
+    @property
+    @abstractmethod
+    def _trainings(self) -> int: ...
+
+
+def _with_cell_space(step: Node) -> Node:
+    """A DartsNetwork brings its own space: the candidates that its genotypes list, or else the usual ones."""
+    space, network = step["search_space"], unwrapped(typed(step["model"]["model_desc"]))[1]
+    is_plain = space["type"].as_text.lower() in ("none", "searchspace") and "hyperparameters" not in space
+    if not is_plain or network["type"].as_text not in DartsSpace.networks:
+        return step
+    edges = [edge.items for kind in CELL_KINDS for edge in network["cells"][kind]["genotype"].items]
+    listed = [name.as_text for edge in edges if edge and edge[0].is_list for name in edge[0].items]
+    options: dict[str, Any] = {"type": "DartsSpace"} | ({"operations": list(dict.fromkeys(listed))} if listed else {})
+    if targets := [edge[1].value for edge in edges if len(edge) > 1 and isinstance(edge[1].value, int)]:
+        options["steps"] = max(targets) - 1
+    return step.with_entries({"search_space": space.with_entries(Node.of(options, network.origin).entries)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class DifferentialAlgorithm(OneShot):
+    """DARTS: learn a weighting of each edge's operations by gradient descent on the validation data.
+
+    Against a collapse into skip connections: only weights learn during `warm_up`, each edge has a shortcut of its own
+    that fades out (Chu and others, 2021), and a cell keeps at most `max_skips`.
+    """
+
+    second_order: bool = False
+    arch_optim: Node = field(default_factory=Node)
+    warm_up: Fraction = 0.2
+    fading_shortcut: bool = True
+    max_skips: Index | None = 2
+    sample_num: Count = 1
+
+    own_trainer = "_Darts"
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="codec criterion momentum weight_decay")
+
+    def translated(self, step: Node) -> Node:
+        return moved(super().translated(step), "trainer", "unrolled", "search_algorithm.second_order")
+
+    def _searched(self, desc: Node, space: Space) -> Node:
+        return relax(space).mixed(desc)
+
+    @property
+    def _trainings(self) -> int:
+        return self.trials or self.sample_num
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupernetSearch(OneShot):
+    """Train one random network of the space at each step, all on shared weights; then evolve `trials` of them.
+
+    Each is scored with the weights that it inherits and recalibrated batch norms (Guo and others, 2020).
+    """
+
+    population: Annotated[int, Field(ge=2)] = 20
+
+    own_trainer = "_Supernet"
+    finds_several = True
+    endings_share = 0.2
+    _trainings = 1
+
+    @property
+    def candidates(self) -> int:
+        return self.trials or 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class CarsPolicy:
+    """`warmup` epochs train random networks; without it, or if it is all of them, the first half do."""
+
+    num_individual: Annotated[int, Field(ge=2)] = 8
+    num_generation: Count = 1
+    warmup: Index | None = None
+    start_ga_epoch: Index = 0
+    ga_interval: Count = 1
+    expand: Positive = 1.0
+    pareto_model_num: Count | None = None
+    sample_num: Count = 1
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
+        no_effect="num_individual_per_iter select_method nsga_method arch_optim criterion momentum weight_decay"
+    )
+
+    @property
+    def generation_size(self) -> int:
+        return self.num_individual + max(1, round(self.expand * self.num_individual))
+
+    def generations_after(self, epoch: int, epochs: int) -> int:
+        start = max(self.start_ga_epoch, epochs // 2 if self.warmup is None else self.warmup)
+        since = epoch + 1 - max(1, epochs // 2 if start >= epochs else start)
+        return self.num_generation if since >= 0 and since % self.ga_interval == 0 and epoch + 1 < epochs else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CARSAlgorithm(OneShot):
+    """As SupernetSearch, but a population evolves between the epochs, and they train it (Yang and others, 2020)."""
+
+    policy: CarsPolicy = CarsPolicy()
+
+    own_trainer = "_Supernet"
+    finds_several = True
+    endings_share = 0.05  # most of its scoring comes between the epochs
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="codec")
+
+    def hands_on(self) -> int | None:
+        return self.policy.pareto_model_num
+
+    @property
+    def _trainings(self) -> int:
+        return self.trials or self.policy.sample_num

@@ -1,0 +1,114 @@
+"""What the trainers of DARTS and of supernets have in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+from torch import nn
+
+from vega.config.findings import Findings, raising
+from vega.config.quota import read_quota
+from vega.costs.timing import Workload
+from vega.nas.one_shot import SEARCHED_KEY
+from vega.networks.assembly import build_module
+from vega.networks.blueprint import Blueprint, plan_network
+from vega.report.records import Metrics, Objectives
+from vega.search.problem import SearchProblem
+from vega.search.space import Sample
+from vega.steps.finds import FINDS_KEY, Find
+from vega.steps.quota import Screen
+from vega.steps.sampled_networks import SampledNetworks
+from vega.steps.search_setup import read_search
+from vega.trainer.job import Finished
+from vega.trainer.plan import TrialPlan
+from vega.trainer.recipe import Recipe
+from vega.trainer.torch.plan import TorchPlan
+from vega.trainer.torch.trainer import Trainer
+
+_UNSUITED = {"trainer": ("distributed", "mesh"), "model": ("pretrained", "pretrained_model_file", "freeze")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharingPlan(TorchPlan):
+    """Its `network` is one that could be handed on, and `searched` the one that it trains."""
+
+    searched: Blueprint | None
+
+    def metrics(self) -> Objectives:
+        return {name: way for name, way in super().metrics().items() if name != "train_loss"}  # a find has none
+
+    def workload(self, cache: dict[str, Any]) -> Workload:
+        return TorchPlan.workload(replace(self, network=self.searched), cache)
+
+
+class SharingTrainer(Trainer):
+    """Keeps its last epoch, and ends with the networks that it has found."""
+
+    _plan: SharingPlan
+
+    @classmethod
+    def plan(cls, recipe: Recipe, findings: Findings) -> TrialPlan | None:
+        section = recipe.section
+        for node in (section[part][key] for part, keys in _UNSUITED.items() for key in keys):
+            if node.plain():
+                findings.error(node, "cannot go with a search that shares weights")
+        if not isinstance(plan := super().plan(recipe, findings), TorchPlan):
+            return None
+        if plan.folds > 1 or not plan.trains:
+            findings.error(section["trainer"], "a search that shares weights needs one training, without `folds`")
+        searched = plan_network(section[SEARCHED_KEY], Findings()) if section[SEARCHED_KEY].given else None
+        return SharingPlan(**{key.name: getattr(plan, key.name) for key in fields(plan)}, searched=searched)
+
+    def __init__(self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None) -> None:
+        super().__init__(model, id, hps, model_desc)
+        setup, section = self._context.setup, self._context.setup.section
+        with raising() as findings:
+            search, self._quota = read_search(section, findings)[0], read_quota(setup.general.quota, findings)
+        assert search is not None
+        self._search, self._handed_on = search, SampledNetworks(section, self._shape)
+        problem = SearchProblem(
+            space=search.space,
+            objectives=setup.objectives,
+            seed=self.seed,
+            constraints=search.constraints,
+            initial=search.initial,
+            admits=Screen(self._quota, section, self._context.cache).admits,
+        )
+        self._problem = self._handed_on.posed(problem)
+
+    @property
+    def _epoch(self) -> int:
+        return len(self._history)
+
+    def _copy_weights(self) -> None:
+        """No epoch is the best, since a lucky score of one network says nothing of the others."""
+
+    def _built(self, networks: SampledNetworks, sample: Sample) -> tuple[nn.Module, Blueprint]:
+        with raising() as findings:
+            blueprint = networks.blueprint(sample, findings)
+        assert blueprint is not None
+        return build_module(blueprint, self._shape).to(self.device), blueprint
+
+    @contextmanager
+    def _standing_in(self, module: nn.Module, blueprint: Blueprint) -> Iterator[None]:
+        """Let one network be scored and measured as if this trainer had trained it."""
+        own = self.model, self._described, self._plan
+        self.model, self._described, self._plan = module, module, replace(self._plan, network=blueprint)
+        try:
+            yield
+        finally:
+            self.model, self._described, self._plan = own
+
+    def _costs_of(self, module: nn.Module, blueprint: Blueprint) -> Metrics:
+        with self._standing_in(module, blueprint):
+            return self._measure_costs()[0]
+
+    def _conclude(self) -> Finished:
+        finds, notes = self._finds()
+        return Finished(finds[0].performance, self._fitted_to(), notes | {FINDS_KEY: [asdict(find) for find in finds]})
+
+    @abstractmethod
+    def _finds(self) -> tuple[list[Find], dict[str, Any]]:
+        """Return the networks, best first, and notes for the record."""

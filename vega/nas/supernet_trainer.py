@@ -1,0 +1,229 @@
+"""Training a supernet one path at a time, and evolving networks on its weights."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from random import Random
+from typing import Any
+
+from torch import nn
+
+from vega.config.findings import ConfigError
+from vega.errors import TrialFailed, describe
+from vega.nas.calibration import calibrate, calibration_batches
+from vega.nas.one_shot import SEARCHED_KEY, CARSAlgorithm, CarsPolicy, SupernetSearch
+from vega.nas.sharing import SharingTrainer
+from vega.nas.supernet import Supernet
+from vega.networks.blueprint import Blueprint
+from vega.networks.weights import snapshot_weights, write_tensors
+from vega.report.ranking import costs, rank_key
+from vega.report.records import Metrics, Status, TrialRecord
+from vega.search.dominance import best_trials
+from vega.search.evolution import EvolutionSearcher
+from vega.search.pairing import complete_initial
+from vega.search.parameters import Choice, Interval
+from vega.search.space import Sample
+from vega.seeding import PrivateRandomness, derive_seed, seed_globals
+from vega.steps.finds import Find, find_weights_name
+from vega.steps.quota import Screen
+from vega.steps.sampled_networks import SampledNetworks
+from vega.trainer.job import as_metrics
+from vega.trainer.torch.batches import split_batch
+from vega.trainer.torch.device import try_channels_last
+
+_EXAMPLES = 60  # random networks from which the shared weights take their shapes
+_DRAWS_A_STEP = 4  # for a path within the quota, before an earlier one is trained again
+_EXPLORATION = 0.25  # of the steps that leave the population aside, so that its children find trained weights
+_PROBED_CANDIDATES = 3
+_SAVE_EVERY_SECONDS = 10.0
+_MOST_FOR_GENERATIONS = 0.3  # of a budget
+
+Scored = tuple[Sample, Metrics]
+
+
+@dataclass
+class _Progress:
+    population: list[Sample] = field(default_factory=list)
+    scored: list[Scored] = field(default_factory=list)  # with the final weights
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class SupernetTrainer(SharingTrainer):
+    def __init__(self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None) -> None:
+        super().__init__(model, id, hps, model_desc)
+        section, algorithm = self._context.setup.section, self._search.algorithm
+        assert isinstance(algorithm, SupernetSearch | CARSAlgorithm)
+        self._algorithm, self._progress = algorithm, _Progress()
+        self._cars: CarsPolicy | None = algorithm.policy if isinstance(algorithm, CARSAlgorithm) else None
+        searched = section["model"].with_entries({"model_desc": section[SEARCHED_KEY]})
+        self._searched = SampledNetworks(section.with_entries({"model": searched}), self._shape)
+        self._is_scaled_up = algorithm.scale_up.given
+        untimed = replace(self._quota, bounds=self._quota.counted)
+        self._worth_training = Screen(untimed, section, self._context.cache).admits
+        self._paths: list[Sample] = []
+        seed_globals(derive_seed(self.seed, "model"))
+        self.model = self._supernet = Supernet(self._examples())
+        self._supernet.follow(self._built(self._searched, self._typical)[0])
+
+    @cached_property
+    def _typical(self) -> Sample:
+        return {key: value for key, value in self._context.job.hps.items() if key in self._problem.space.parameters}
+
+    def _examples(self) -> Iterator[nn.Module]:
+        space, rng = self._problem.space, Random(0)
+        tops = {
+            key: max(parameter.probes())
+            for key, parameter in space.parameters.items()
+            if isinstance(parameter, Interval)
+            or (isinstance(parameter, Choice) and parameter.ordered and _are_numbers(parameter.choices))
+        }
+        samples = [self._typical, *space.probes(), *(space.draw(rng) for _ in range(_EXAMPLES))]
+        samples += [space.complete(sample | tops, rng) for sample in space.probes() if tops]
+        for sample in {self._searched.identity(sample): sample for sample in samples}.values():
+            if not space.is_forbidden(sample) and (network := self._try_building(sample)):
+                yield network
+
+    def _try_building(self, sample: Sample) -> nn.Module | None:
+        """A network that does not fit the data has been warned of by the check."""
+        try:
+            return self._built(self._searched, sample)[0]
+        except ConfigError:
+            return None
+
+    def _build_model(self) -> None:
+        super()._build_model()
+        if self._settings.channels_last and not self._channels_last:  # the supernet has no layers of its own to try
+            typical = self._built(self._searched, self._typical)[0]
+            self._channels_last = try_channels_last(typical, split_batch(self._sample)[0])
+
+    def _stateful(self) -> dict[str, Any]:
+        return super()._stateful() | {"evolution": self._progress}
+
+    def _begin_epoch(self) -> None:
+        self._paths = [self._typical]
+
+    def _train_batch(self, raw: Any, index: int, count: int) -> Any:
+        rng, population = self._problem.rng("path", self._epoch, index), self._progress.population
+        if population and rng.random() > _EXPLORATION:
+            sample = rng.choice(population)
+        else:
+            draws = (self._problem.space.draw(rng) for _ in range(_DRAWS_A_STEP))
+            fresh = next((drawn for drawn in draws if self._worth_training(drawn, None)), None)
+            self._paths += [fresh] if fresh else []
+            sample = fresh or rng.choice(self._paths)
+        self._supernet.follow(self._try_building(sample) or self._built(self._searched, self._typical)[0])
+        return super()._train_batch(raw, index, count)
+
+    def _valid_epoch(self) -> Metrics | None:
+        """Of one network that stands for all."""
+        with self._standing_in(*self._inheriting(self._typical)):
+            return super()._valid_epoch()
+
+    @cached_property
+    def _calibration(self) -> list[Any]:
+        return calibration_batches(self)
+
+    def _inheriting(self, sample: Sample) -> tuple[nn.Module, Blueprint]:
+        with PrivateRandomness(0).active():
+            network, blueprint = self._built(self._searched, sample)
+            self._supernet.hand_down(network)
+            if self._channels_last:
+                try_channels_last(network, split_batch(self._sample)[0])
+            calibrate(network, self._calibration)
+        return network, blueprint
+
+    def _score_network(self, sample: Sample) -> Metrics:
+        try:
+            built = self._inheriting(sample)
+        except ConfigError as error:
+            return {"error": describe(error)}
+        with self._standing_in(*built):
+            scores = self._score(self.valid_loader, self._plan.new_metrics(with_evaluator=True), self._valid_batches)
+        return as_metrics(scores) | self._costs_of(
+            *(self._built(self._handed_on, sample) if self._is_scaled_up else built)
+        )
+
+    def _evolve(self, scored: list[Scored], start: Sequence[Sample], count: int, *address: object) -> Iterator[None]:
+        """Add to `scored`, one at a time: first the networks of `start`, then random ones, then children."""
+        size = self._cars.num_individual if self._cars else min(self._algorithm.population, max(2, count // 3))  # type: ignore[union-attr]
+        searcher = EvolutionSearcher(self._problem, size, size)
+        for number in range(count):
+            if number == len(scored):
+                sample = start[number] if number < len(start) else searcher.propose(self._problem.rng(*address, number))
+                if sample is None:
+                    return
+                scored.append((sample, self._score_network(sample)))
+                yield
+            searcher.adopt(number, scored[number][0])
+            searcher.observe(_as_trials(scored[number : number + 1], number)[0])
+
+    def _after_epoch(self, validation: Metrics | None) -> None:
+        super()._after_epoch(validation)
+        job, cars = self._context.job, self._cars
+        if cars is None or job.probe:
+            return
+        self._stopwatch.switch("ending")  # where the forecast counts all scoring of networks
+        for generation in range(cars.generations_after(self._epoch, self.epochs)):
+            if job.allowance and self._stopwatch.seconds("ending") > _MOST_FOR_GENERATIONS * self._stopwatch.elapsed:
+                break
+            scored: list[Scored] = []
+            list(self._evolve(scored, self._progress.population, cars.generation_size, self._epoch, generation))
+            fittest = best_trials(_as_trials(scored), self._problem.objectives, (), cars.num_individual)
+            self._progress.population = [trial.hps for trial in fittest]
+        self._stopwatch.switch("train")
+
+    def _finds(self) -> tuple[list[Find], dict[str, Any]]:
+        self._search_finally()
+        objectives = self._problem.objectives
+        trials = [trial for trial in _as_trials(self._progress.scored) if costs(trial.performance, objectives)]
+        if not trials:
+            first = next((metrics for _, metrics in self._progress.scored), {})
+            raise TrialFailed(f"no network has a finite {' and '.join(objectives)}: {first.get('error', first)}")
+        chosen = [trial.id for trial in self._search.choose(trials, objectives)]
+        trials.sort(key=lambda trial: (trial.id not in chosen, rank_key(trial.performance, objectives)))
+        finds = []
+        for place, trial in enumerate(trials[:1] if self._context.job.probe else trials):
+            name = find_weights_name(place) if trial.id in chosen and not self._is_scaled_up else None
+            if name:
+                write_tensors(self._context.folder / name, snapshot_weights(self._inheriting(trial.hps)[0]))
+                self._stopwatch.note_size("weights_bytes", (self._context.folder / name).stat().st_size)
+            finds.append(Find(trial.hps, trial.performance, name))
+        return finds, {}
+
+    def _search_finally(self) -> None:
+        progress, stopwatch, cars = self._progress, self._stopwatch, self._cars
+        count = cars.generation_size if cars else self._algorithm.candidates  # type: ignore[union-attr]
+        stopwatch.switch("ending")
+        before, saved = stopwatch.seconds("ending"), time.monotonic()
+        first = [*complete_initial(self._problem), *progress.population]
+        for done, _ in enumerate(self._evolve(progress.scored, first, count, "last"), start=1):
+            stopwatch.switch("ending")
+            each = (stopwatch.seconds("ending") - before) / done
+            if self._context.job.probe and done == _PROBED_CANDIDATES:
+                epochs = self._settings.epochs
+                generations = sum(cars.generations_after(epoch, epochs) for epoch in range(epochs)) if cars else 0
+                total = min(count, self._problem.space.size()) * (1 + generations)
+                stopwatch.move(each * max(0, total - done), None, "ending")
+                return
+            if self._context.seconds_left < (2 + (self._search.hand_on or 1)) * each:
+                return
+            if time.monotonic() - saved > _SAVE_EVERY_SECONDS:
+                self._save_checkpoint(self._epoch - 1)
+                saved = time.monotonic()
+
+
+def _as_trials(scored: Sequence[Scored], first: int = 0) -> list[TrialRecord]:
+    return [
+        TrialRecord(id=number, status=Status.FINISHED, hps=sample, performance=metrics)
+        for number, (sample, metrics) in enumerate(scored, start=first)
+    ]
+
+
+def _are_numbers(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, int | float) for value in values)

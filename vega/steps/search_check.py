@@ -1,0 +1,141 @@
+"""Checking a search step before step one."""
+
+from dataclasses import replace
+
+from vega.config.binding import typed
+from vega.config.findings import Findings, nearest, suggestion
+from vega.config.node import Node
+from vega.registry import ClassFactory, ClassType
+from vega.search.algorithms import Algorithm
+from vega.search.space import Sample
+from vega.steps.context import CheckContext
+from vega.steps.inputs import check_files, check_inputs, going_on_from
+from vega.steps.quota import Screen
+from vega.steps.search_section import built_in_algorithm, data_shape, shaped, takes_inputs_weights, translated
+from vega.steps.search_setup import SearchSetup, fill_outlook, read_objectives, read_search
+from vega.steps.shortlist import SIZE_SCORES
+from vega.steps.starting_points import check_warm_start
+from vega.steps.trial_check import SECTIONS, check_sections, check_trials
+from vega.trainer.job import Role
+from vega.trainer.latency import DEVICE_LATENCY
+from vega.trainer.plan import TrialPlan
+from vega.trainer.planning import plan_metrics_only
+from vega.trainer.recipe import MODEL_KEYS, ROUTED_PREFIXES, Candidate
+
+
+def check_search(context: CheckContext) -> None:
+    findings, outlook = context.findings, context.outlook
+    check_sections(context, ["search_algorithm", "search_space", *SECTIONS])
+    inputs = check_inputs(context)
+    section, network_known = check_files(replace(context, section=translated(context.section)))
+    if inputs and not section["model"]["model_desc"].given:
+        section, network_known = going_on_from(section, inputs[0]), network_known and inputs[0].desc is not None
+    algorithm = built_in_algorithm(section)
+    if algorithm and algorithm.inherits_weights:
+        _check_parent(context, section, algorithm, inputs[0] if inputs else None, network_known)
+    outlook.data_shape = data_shape(section, findings, context.cache) if context.reads_data else None
+    if (completed := shaped(section, findings, outlook.data_shape)) is None:
+        return
+    setup, space, declared = read_search(section := completed, findings)
+    built_in = setup is not None and isinstance(setup.algorithm, Algorithm)
+    if not built_in and not section["model"]["model_desc"].given:
+        network_known = False  # a user's algorithm may propose whole descriptions
+    if any(key.startswith("network.") for key in declared.keys() - (space.parameters if space else {}).keys()):
+        network_known = False  # one of its parameters is broken, and is reported as that
+    probes: list[Sample] = space.probes() if space else [{}]
+    candidates = [Candidate(hps=_located(probe, declared), desc=Node() if network_known else None) for probe in probes]
+    plan = check_trials(context, section, candidates, Role.SEARCH, sampled=True)
+    outlook.objectives = read_objectives(section, plan or plan_metrics_only(section), findings)
+    if plan and plan.metrics():  # the training loop, which reads three prefixes
+        _check_prefixes(declared, findings, others_may_read=plan.runs_users_code or not built_in)
+    outlook.epochs = None if "trainer.epochs" in declared else plan.settings.epochs if plan else 1
+    saves = getattr(plan and plan.settings, "save_checkpoint", True)
+    outlook.leaves_weights = algorithm is None or (algorithm.leaves_weights and (saves or algorithm.finds_several))
+    if setup:
+        fill_outlook(section, setup, outlook, findings)
+        if setup.warm_start:
+            check_warm_start(setup.warm_start, section["search_algorithm"]["warm_start"], setup.space, context)
+    if setup and plan:
+        _check_quota(context, section, setup, plan, measurable=network_known and built_in)
+        _check_screen(context, section, setup, plan, candidates[0])
+    if algorithm and algorithm.needs_network and plan and not plan.metrics():
+        findings.error(section["trainer"], f"{type(algorithm).__name__} works on networks, not on a function")
+
+
+def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
+    node, findings, outlook = context.general.quota, context.findings, context.outlook
+    quota = context.quota
+    outlook.quota = [*(bound.text for bound in quota.bounds), *["model_valid"] * quota.model_valid] or None
+    outlook.limits = [quota.hours.get(context.name), quota.trials.get(context.name), list(quota.target or ())]
+    named = [(bound.name, section["search_algorithm"]["constraints"]) for bound in setup.constraints]
+    named += [(quota.target[0], node["target"]["type"])] if quota.target else []
+    outlook.limited = [name for name, _ in named]
+    for name, place in named:
+        if not plan.runs_users_code and name not in plan.metrics():
+            findings.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
+    if quota.screens_networks and not plan.metrics():
+        findings.error(
+            node, f"step '{context.name}' has a function trainer, whose network cannot be measured beforehand"
+        )
+    elif DEVICE_LATENCY in {bound.name for bound in quota.bounds} - plan.metrics().keys():
+        findings.error(node, f"step '{context.name}' has no evaluator.device_evaluator to measure {DEVICE_LATENCY}")
+    elif quota.screens_networks and measurable and context.reads_data and not findings.error_count:
+        smallest = setup.algorithm.smallest(setup.space) if isinstance(setup.algorithm, Algorithm) else None
+        with findings.blaming(node):
+            Screen(quota, section, context.cache).require_any(setup.space, smallest)
+
+
+def _check_parent(
+    context: CheckContext, section: Node, algorithm: Algorithm, parent: Candidate | None, is_known: bool
+) -> None:
+    """Check the model to compress as it is, with its weights."""
+    model, outlook, source = section["model"], context.outlook, context.outlook.input_step
+    if algorithm.needs_weights and not (model["pretrained_model_file"].given or model["pretrained"].given):
+        lack = None
+        if parent is None:
+            lack = "put it after a step that trains one, or give pipe_step.models_folder or this file"
+        elif source and not context.earlier[source].leaves_weights:
+            lack = f"step '{source}' hands on no weights, so put a fully-train step between them"
+        elif outlook.input_models and parent.weights is None:
+            lack = "the best model of pipe_step.models_folder has no weights"
+        elif is_known and parent.desc is not None and not takes_inputs_weights(section, parent.desc.plain()):
+            lack = "the step describes another network than its input; leave that out, or give this file"
+        if lack:
+            name = type(algorithm).__name__
+            context.findings.error(model["pretrained_model_file"], f"{name} needs a trained model: {lack}")
+    candidates = [Candidate(desc=Node() if is_known else None)]
+    check_trials(context, section, candidates, Role.SEARCH, sampled=parent is not None)
+
+
+def _check_screen(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, one: Candidate) -> None:
+    if setup.screen is None:
+        return
+    node, findings = typed(section["search_algorithm"])["screen"], context.findings
+    known = [*ClassFactory.names(ClassType.SCORE), *SIZE_SCORES]
+    if not plan.metrics() or not any(key.startswith("network") for key in setup.space.parameters):
+        findings.error(node, "compares networks, and this step searches none")
+    for name in (name for name in setup.screen.names if name not in known):
+        findings.error(node, f"there is no score '{name}'{suggestion(name, known)}")
+    if context.reads_data and one.desc is not None and not findings.error_count:
+        screen = Screen(context.quota, section, context.cache)
+        tries = (screen.measure(probe, set(setup.screen.names)) for probe in setup.space.probes(most=8))
+        if isinstance(first := next(tries), str) and all(isinstance(found, str) for found in tries):
+            findings.error(node, first)
+
+
+def _check_prefixes(declared: dict[str, Node], findings: Findings, others_may_read: bool) -> None:
+    for key, entry in declared.items():
+        prefix = "trainer" if key in MODEL_KEYS else key.partition(".")[0]
+        guess = nearest("network" if prefix == "model" else prefix, ROUTED_PREFIXES) if "." in key else None
+        if guess and guess != prefix:
+            findings.error(entry["key"], f"nothing reads '{prefix}'; did you mean '{guess}'?")
+        elif not guess and not others_may_read:
+            findings.warn(entry["key"], f"nothing reads '{key}'; keys start with network., trainer. or dataset.")
+
+
+def _located(sample: Sample, declared: dict[str, Node]) -> dict[str, Node]:
+    """Give each sampled value the line of its hyperparameter, and its key as the path."""
+    return {
+        key: Node.of(value, replace(declared[key].origin, path=f"{declared[key].origin.path} ({key})"))
+        for key, value in sample.items()
+    }
