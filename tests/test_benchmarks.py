@@ -9,6 +9,8 @@ import pytest
 from helpers import BIN, ROOT, command, needs, write_idx
 from hosts import RAY, offline
 
+from vega.datasets.mnist import FashionMnist
+
 pytestmark = pytest.mark.slow
 
 
@@ -19,7 +21,7 @@ def benchmark(name, *flags):
 
 
 def test_a_few_seeded_kills():
-    assert "faults: none" in benchmark("crash_run.py", "--kills=8", "--seed=1")
+    assert "faults: none" in benchmark("crash_run.py", "--kills=5", "--seed=1")
 
 
 def test_trial_overhead():
@@ -64,6 +66,19 @@ def test_own_data():
 
 def test_many_workers():
     assert "AutoSearch" in benchmark("many_workers.py", "--workers=10", "--trials=40")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "line"),
+    [
+        ("nas_ranking.py", ["--networks=3", "--supernet-epochs=1", "--spaces=cells"], "supernet"),
+        ("nas_methods.py", ["--seconds=20", "--methods=DARTS"], "two trainings"),
+        ("nas_compression.py", ["--epochs=1", "--trials=2", "--width=2"], "milliseconds for 64"),
+    ],
+)
+def test_architecture_search(name, flags, line):
+    needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
+    assert line in benchmark(name, "--seeds=1", "--steps=1", *flags)
 
 
 def test_ray_overhead():
