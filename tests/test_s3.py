@@ -26,7 +26,7 @@ from helpers import (
 )
 from s3_server import BUCKET, KEY, SECRET, s3_server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]  # so that they share one server
 
 S3 = f"s3://{BUCKET}"
 FETCH = """
