@@ -124,12 +124,12 @@ def test_a_platforms_copies_know_their_device_and_where_to_meet(monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(vega.InputError, match=r"copy 9 of 16 \(RANK_ID\).*MASTER_ADDR"):
         this_copy()
-    servers = [{"server_id": f"10.0.0.{n}", "device": [{"rank_id": str(rank)}]} for n, rank in ((1, 8), (2, 0))]
+    servers = [{"server_id": f"10.0.0.{n}", "device": [{"device_id": "0", "rank_id": str(2 - n)}]} for n in (1, 2)]
     Path("table.json").write_text(json.dumps({"server_list": servers}))
     monkeypatch.setenv("RANK_TABLE_FILE", "table.json")
     assert (this_copy().host, this_copy().local_rank, this_copy().local_size) == ("10.0.0.2", 1, 8)
     Path("table.json").write_text("{}")
-    with pytest.raises(vega.InputError, match=r"table\.json \(RANK_TABLE_FILE\) does not say where the copies meet"):
+    with pytest.raises(vega.InputError, match=r"does not say where the copies meet.*table\.json"):
         this_copy()
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
+SPLITS = ("train", "val", "test")
 TRAIN_PORTION = 0.9  # when no validation split is given
 NON_TEST_PORTION = 0.8  # when no test split is given
 

@@ -14,11 +14,11 @@ from vega.config.node import Node
 from vega.config.signature import signature_of
 from vega.config.values import Count, Index
 from vega.datasets.base import ArrayDataset, Dataset, FileDataset, declared_settings
+from vega.datasets.holdout import SPLITS
 from vega.datasets.transforms import BatchTransform
 from vega.registry import ClassType
 from vega.storage.remote.downloads import with_local_paths
 
-SPLITS = ("train", "val", "test")
 _SOURCE_KEYS = ("data_path", "download")
 _EVALUATION_BATCH_SIZE = 256
 

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -139,9 +139,7 @@ class MultiTaskTrainer(TrainerBase):
                 model[key] for model in others if model[key].given and model[key].plain() != first[key].plain()
             ):
                 findings.error(node, "must be as in the first task, whose backbone all tasks share")
-        parts: Any = dict.fromkeys(
-            ["optimizer", "lr_scheduler", "loss", "metric", "callbacks", "all_configs", "distributed", "mesh"], Node()
-        )
+        parts: Any = {key.name: Node() for key in fields(TrainerSettings) if key.type is Node}
         validates = any(plan.settings.validates for plan in tasks.values())
         settings = TrainerSettings(epochs=recipe.section["trainer"]["epochs"].value, with_valid=validates, **parts)
         return MultiTaskPlan(recipe, settings, tasks) if findings.error_count == errors else None
