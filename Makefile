@@ -10,7 +10,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vega-nas needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,hub,optuna,s3,tfrecord]'
+	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,hub,onnx,optuna,s3,tensorboard,tfrecord]'
 	touch $@
 
 # What only the slow tests need. No current torchvision imports beside this torch, but timm runs with an old one.

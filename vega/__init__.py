@@ -7,7 +7,7 @@ from vega.compat import install_import_paths
 from vega.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from vega.api import estimate, get_network, load_model, optimize, run
+    from vega.api import estimate, get_network, load_model, optimize, predict, run
     from vega.config.findings import ConfigError
     from vega.datasets.base import Dataset
     from vega.errors import InputError, RunFailed, VegaError
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from vega.trainer.trial import Trial
 
 _HOMES = {
-    "api": "estimate get_network load_model optimize run",
+    "api": "estimate get_network load_model optimize predict run",
     "config.findings": "ConfigError",
     "datasets.base": "Dataset",
     "errors": "InputError RunFailed VegaError",
@@ -46,7 +46,8 @@ _HOMES = {
 __all__ = [
     "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "InputError", "MetricBase", "Model",
     "PipeStep", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial", "VegaError",
-    "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model", "optimize", "run",
+    "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model", "optimize", "predict",
+    "run",
 ]  # fmt: skip
 
 install_import_paths()

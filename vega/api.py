@@ -6,21 +6,23 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from vega.config.findings import Findings, refusal
 from vega.config.node import Node, Origin
 from vega.errors import InputError
 from vega.forecast.estimate import Estimate
+from vega.networks.mindspore.limits import require_mindspore
 from vega.pipeline import optimize as in_process
+from vega.pipeline.afterwards import open_predictor
 from vega.pipeline.estimate import estimate_pipeline
 from vega.pipeline.options import Options, Source
 from vega.pipeline.result import RunResult
 from vega.pipeline.run import run_pipeline
-from vega.report.models import Model, find_model
+from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.server import ReportServer
-from vega.storage.layout import TaskFolder
+from vega.results.saved import Saved, load_module, locate, require_weights
 
 if TYPE_CHECKING:
+    import polars as pl
     from torch import nn
 
 
@@ -122,43 +124,27 @@ def load_model(source: str | os.PathLike[str] | Model, backend: Literal["mindspo
 def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch") -> Any:
     """Return a trained network, ready to evaluate: a torch module on the CPU, or a MindSpore cell.
 
-    `source` is a task folder or a step's output folder (for its best model), a `model_N.pth` in one, or a Model.
+    `source` is a task's or a step's folder (for its best model), a `model_N.pth` in one, an export, or a Model.
     A built-in network loads on either back end, whichever has trained it.
     """
-    from vega.networks.assembly import build_alone
-    from vega.networks.mindspore.limits import require_mindspore
-    from vega.networks.weights import load_weights
-
     if backend not in ("pytorch", "mindspore"):
         raise InputError(f"backend is {backend!r}; give 'pytorch' or 'mindspore'")
-    model = source if isinstance(source, Model) else _model_at(Path(source).expanduser())
-    if model.weights is None or not model.desc:
-        raise InputError(f"model {model.id} of {source} has no {'weights' if model.desc else 'network description'}")
-    desc = Node.of(model.desc, Origin(str(model.weights.with_name(f"desc_{model.id}.json"))))
-    if backend == "mindspore":
-        require_mindspore()
-        from vega.networks.mindspore.assembly import load_cell
+    saved = Saved.of(source) if isinstance(source, Model) else locate(Path(source))
+    if backend == "pytorch":
+        return load_module(saved)
+    require_mindspore()
+    from vega.networks.mindspore.assembly import load_cell
 
-        return load_cell(desc, model.fitted_to, model.weights)
-    _refuse_cells(desc)
-    module = build_alone(desc, model.fitted_to)
-    load_weights(module, model.weights)
-    return module.eval()
+    return load_cell(saved.desc, saved.model.fitted_to, require_weights(saved))
 
 
-def _refuse_cells(desc: Node) -> None:
-    from vega.networks.blueprint import plan_network
-    from vega.networks.mindspore.limits import users_cells
+def predict(
+    model: str | os.PathLike[str], *inputs: str | os.PathLike[str], every_class: bool = False
+) -> "pl.DataFrame":
+    """Return what `vega predict` writes: `input`, `prediction` and `probability` for each image or row."""
+    import polars as pl
 
-    if (blueprint := plan_network(desc, Findings())) and (cells := users_cells(blueprint)):
-        raise refusal(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
-
-
-def _model_at(path: Path) -> Model:
-    if not TaskFolder(path).database.exists():
-        return find_model(path)
-    with ReportServer(path) as reports:
-        for step in reversed(reports.store.steps()):
-            if models := reports.models(step.name):
-                return models[0]
-    raise InputError(f"{path}: no step of this task has chosen a model yet")
+    if not inputs:
+        raise InputError("give the images, folders or tables to predict from")
+    header, *rows = open_predictor(Path(model)).rows([Path(path).expanduser() for path in inputs], every_class)
+    return pl.DataFrame(rows, list(header), orient="row", infer_schema_length=None)

@@ -4,14 +4,17 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from vega.cli.output import print_line, print_table
+from vega.errors import InputError
+from vega.report.gain import Comparison
 from vega.report.progress import (
     Lines,
     Progress,
+    counted,
     show_hps,
     show_left,
     show_seconds,
@@ -19,7 +22,11 @@ from vega.report.progress import (
     shown_metrics,
 )
 from vega.report.records import PASSED_ON, TimeLeft
+from vega.report.server import ReportServer
 from vega.report.status import task_status
+from vega.results.answer import Answer
+from vega.results.export_folder import Export, export_table, exports_in
+from vega.storage.files import nearby
 from vega.storage.layout import TaskFolder, weights_name
 
 _MODELS_SHOWN = 10
@@ -42,7 +49,19 @@ def show_results(task_dir: Path) -> None:
     status = task_status(task_dir, only_best=True)
     for step in status["steps"]:
         _show_models(status, step)
-    print_line(f"\nTask folder: {_near(task_dir)}")
+    print_line(f"\nTask folder: {nearby(task_dir)}")
+    if (page := TaskFolder(task_dir).page).exists():
+        print_line(f"Report: {nearby(page)}")
+    with ReportServer(task_dir) as reports:
+        if (answer := Answer.of(reports)) and answer.command:
+            print_line(f"To use the best model: {answer.command}")
+
+
+def show_export(export: Export) -> None:
+    items = counted(export.card.get("checked_on", 0), "validation item")
+    print_table(
+        f"\nExport of model {export.card['id']}, checked on {items}: {nearby(export.folder)}", *export_table(export)
+    )
 
 
 def show_status(status: dict[str, Any]) -> None:
@@ -78,9 +97,12 @@ def _trial_row(trial: dict[str, Any]) -> list[Any]:
 def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
     trials = {trial["id"]: trial for trial in step["trials"]}
     models = [trials[trial] for trial in step["best"][: 1 if step["type"] == "SweepPipeStep" else _MODELS_SHOWN]]
+    folder = TaskFolder(Path(status["task_dir"])).step_output(step["name"])
+    with suppress(InputError):  # an export that was damaged since is named when it is used
+        for export in exports_in(folder)[:_MODELS_SHOWN]:
+            show_export(export)
     if not models or step["message"] == PASSED_ON:
         return
-    folder = TaskFolder(Path(status["task_dir"])).step_output(step["name"])
     names = list(
         dict.fromkeys([*step["objectives"], *(name for m in models for name in shown_metrics(m["performance"]))])
     )
@@ -90,10 +112,16 @@ def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
     print_table(f"\nBest of {step['name']}{more}", ["model", *main], rows)
     for model in models:
         weights, hps = folder / weights_name(model["id"]), f"hps_{model['id']}.json"
-        print_line(f"  {model['id']}: {_near(weights if weights.exists() else folder / hps)}")
+        print_line(f"  {model['id']}: {nearby(weights if weights.exists() else folder / hps)}")
         if model["hps"]:
             print_line(f"  {' ' * len(str(model['id']))}  {show_hps(model['hps'])}")
+    if step["comparison"]:
+        _show_comparison(step["name"], Comparison.from_json(step["comparison"]))
 
 
-def _near(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+def _show_comparison(step: str, comparison: Comparison) -> None:
+    title = "Was the search worth it?" if comparison.baselines else "Over several seeds"
+    rows = [[group.name, group.summary] for group in comparison.groups]
+    print_table(f"\n{title}", [f"in {step}", f"{comparison.metric}, mean ± deviation"], rows)
+    for group in comparison.baselines:
+        print_line(group.sentence)

@@ -1,46 +1,33 @@
 """`vega list`."""
 
-import inspect
 import sys
 import textwrap
 from contextlib import redirect_stdout
-from dataclasses import asdict, is_dataclass
-from pathlib import Path
-from typing import Any
 
 from vega.cli.outcome import print_json
-from vega.config.dotted import flatten
-from vega.config.findings import Findings, suggestion
-from vega.config.node import Node, Origin
-from vega.config.signature import REQUIRED, signature_of
+from vega.cli.reference import describe_component, reference
+from vega.config.findings import suggestion
 from vega.errors import InputError
-from vega.pipeline.load import load_plugins
+from vega.pipeline.afterwards import import_plugins
 from vega.registry import ClassFactory, ClassType
 from vega.registry.kinds import kind_label
-from vega.storage.files import plain, to_json
+from vega.storage.files import to_json
 
 _KINDS: dict[str, str] = {kind_label(kind): kind for name, kind in vars(ClassType).items() if name.isupper()}
-# The framework passes these itself.
-_SUPPLIED = {
-    ClassType.OPTIMIZER: {"params"},
-    ClassType.LR_SCHEDULER: {"optimizer"},
-    ClassType.PIPE_STEP: {"name"},
-    ClassType.SEARCH_ALGORITHM: {"search_space"},
-    ClassType.SCORE: {"network", "batches", "loss"},
-    ClassType.DATASET: {"mode", "hps"},
-    ClassType.TRAINER: {"trial", "model", "id", "hps", "model_desc"},
-}
 
 
-def list_registry(word: str | None, plugins: list[str], as_json: bool) -> None:
-    findings = Findings()
+def list_registry(word: str | None, plugins: list[str], as_json: bool, as_markdown: bool = False) -> None:
     with redirect_stdout(sys.stderr):
-        load_plugins(Node.of(plugins, Origin("--plugin")), Path.cwd(), findings)
+        import_plugins(plugins)
     kinds = [_kind(word)] if word else [kind for kind in _KINDS.values() if ClassFactory.is_exists(kind)]
-    if as_json:
-        print_json({kind_label(kind): [_entry(kind, name) for name in ClassFactory.names(kind)] for kind in kinds})
+    if as_markdown:
+        print(reference(kinds, with_sections=word is None), end="")
+    elif as_json:
+        print_json(
+            {kind_label(kind): [describe_component(kind, name) for name in ClassFactory.names(kind)] for kind in kinds}
+        )
     elif word:
-        for entry in (_entry(kinds[0], name) for name in ClassFactory.names(kinds[0])):
+        for entry in (describe_component(kinds[0], name) for name in ClassFactory.names(kinds[0])):
             options = ", ".join(
                 o["name"] + ("" if o["required"] else f"={to_json(o['default'])}") for o in entry["options"]
             )
@@ -58,22 +45,6 @@ def _kind(word: str) -> str:
         if matches:
             return _KINDS.get(spelling, matches[0])
     raise InputError(f"there is no kind '{word}'{suggestion(label, _KINDS)}")
-
-
-def _entry(kind: str, name: str) -> dict[str, Any]:
-    component = ClassFactory.get_cls(kind, name)
-    signatures = [signature_of(owner) for owner in (component, getattr(component, "settings_class", None)) if owner]
-    options = []
-    for option in (o for s in signatures for o in s.options.values() if o.name not in _SUPPLIED.get(kind, ())):
-        required = option.default is REQUIRED and option.annotation is not Node
-        default = None if option.default is REQUIRED or option.annotation is Node else option.default
-        default = asdict(default) if is_dataclass(default) and not isinstance(default, type) else default
-        options += [
-            {"name": key, "required": required, "default": value}
-            for key, value in flatten({option.name: plain(default)}).items()
-        ]
-    summary = (inspect.getdoc(component) or "").partition("\n\n")[0].replace("\n", " ")
-    return {"name": name, "summary": summary if component.__doc__ else "", "options": options}
 
 
 def _indented(text: str) -> str:

@@ -37,6 +37,10 @@ DeviceTarget = Annotated[
     str | None, typer.Option("--device_target", "--device-target", metavar="NAME", help="Ascend, GPU or CPU.")
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Treat unknown keys as errors.")]
+TaskDir = Annotated[Path, typer.Argument(help="A task's folder.", show_default=False)]
+Plugins = Annotated[
+    list[str] | None, typer.Option("--plugin", metavar="FILE", help="Import this file or module first.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 
 
@@ -169,7 +173,7 @@ def init(
 
 
 @app.command()
-def status(task_dir: Annotated[Path, typer.Argument(help="A task's folder.")], as_json: Json = False) -> None:
+def status(task_dir: TaskDir, as_json: Json = False) -> None:
     """Show a finished or running task."""
     with exit_statuses():
         from vega.cli.display import show_status
@@ -178,19 +182,86 @@ def status(task_dir: Annotated[Path, typer.Argument(help="A task's folder.")], a
         (print_json if as_json else show_status)(task_status(task_dir))
 
 
+@app.command()
+def report(
+    task_dir: TaskDir,
+    file: Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write it here instead.")] = None,
+) -> None:
+    """Write report.html in a task's folder, also while it runs."""
+    with exit_statuses():
+        from vega.cli.using import write_report
+
+        write_report(task_dir, file)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(help="A task's folder, an export or its ONNX file.", show_default=False)],
+    inputs: Annotated[list[Path], typer.Argument(help="Images, folders of them, or tables.", show_default=False)],
+    file: Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="By default it prints.")] = None,
+    every_class: Annotated[bool, typer.Option("--every-class", help="Add each class's probability.")] = False,
+    plugins: Plugins = None,
+) -> None:
+    """Predict with a task's best model or an export, as CSV."""
+    with exit_statuses():
+        from vega.cli import using
+
+        using.predict(model, inputs, file, every_class, plugins or [])
+
+
+@app.command()
+def export(
+    task_dir: TaskDir,
+    folder: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="DIR", help="By default `export` in the task's folder.")
+    ] = None,
+    step: Annotated[str | None, typer.Option(metavar="NAME", help="By default the last that has a model.")] = None,
+    model: Annotated[int | None, typer.Option(metavar="ID", help="By default the best.")] = None,
+    onnx: Annotated[bool, typer.Option(help="Write an ONNX file.")] = True,
+    int8: Annotated[bool, typer.Option("--int8", help="Write one rounded to int8 too.")] = False,
+    tolerance: Annotated[float | None, typer.Option(min=0, metavar="X", help="Of the ONNX file's outputs.")] = None,
+    int8_tolerance: Annotated[float | None, typer.Option(min=0, metavar="X", help="Of int8's main metric.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="Where the data is, if it has moved.")] = None,
+    plugins: Plugins = None,
+) -> None:
+    """Write a task's model as a folder that stands alone, and check it."""
+    settings = _given(locals(), "task_dir", "folder", "step", "model", "data", "plugins")
+    with exit_statuses():
+        from vega.cli.display import show_export
+        from vega.pipeline.afterwards import export_from_task
+        from vega.results.export_settings import ExportSettings
+
+        how = ExportSettings(**settings)
+        show_export(
+            export_from_task(task_dir, folder, how, step_name=step, model_id=model, data=data, plugins=plugins or [])
+        )
+
+
+@app.command()
+def compare(
+    task_dirs: Annotated[list[Path], typer.Argument(help="The tasks' folders.", show_default=False)],
+    as_json: Json = False,
+) -> None:
+    """Show several tasks' results, and the settings in which they differ."""
+    with exit_statuses():
+        from vega.cli.using import show_comparison
+        from vega.results.comparing import compare_tasks
+
+        (print_json if as_json else show_comparison)(compare_tasks(task_dirs))
+
+
 @app.command("list")
 def list_components(
     kind: Annotated[str | None, typer.Argument(help="Such as network or optimizer; without it, all names.")] = None,
-    plugins: Annotated[
-        list[str] | None, typer.Option("--plugin", metavar="FILE", help="Import this file or module first.")
-    ] = None,
+    plugins: Plugins = None,
     as_json: Json = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the reference of all keys and kinds.")] = False,
 ) -> None:
     """List the registered components and their options."""
     with exit_statuses():
         from vega.cli.listing import list_registry
 
-        list_registry(kind, plugins or [], as_json)
+        list_registry(kind, plugins or [], as_json, markdown)
 
 
 @app.command("install-horovod")

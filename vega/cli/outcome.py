@@ -13,7 +13,8 @@ from typing import Any
 from vega.errors import DiskFull, VegaError
 from vega.report.progress import Progress, printable
 from vega.storage.backup import UploadFailed
-from vega.storage.files import to_json
+from vega.storage.files import nearby, to_json
+from vega.storage.layout import TaskFolder
 
 _IMPORTED = time.monotonic()
 _ONE_OFF_FLAGS = {
@@ -75,6 +76,8 @@ def exit_statuses() -> Iterator[Outcome]:
         _say(str(error) if hasattr(error, "problems") else f"error: {error}")
         if outcome.task_dir:
             retry = "" if isinstance(error, DiskFull | UploadFailed) else " --retry-failed"
+            if (page := TaskFolder(outcome.task_dir).page).exists():
+                _say(f"\nReport: {nearby(page)}")
             _say(f"\nOnce the cause is fixed: {outcome.resume_command()}{retry}")
         sys.exit(error.exit_status)
 

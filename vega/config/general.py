@@ -82,6 +82,7 @@ class GeneralSettings:
     clean_worker_dir: bool = True
     skip_trainer_error: bool = True
     stop_after_failures: Index = 5
+    tensorboard: bool = False
     quota: Node = field(default_factory=Node)
     task: TaskSettings = field(default_factory=TaskSettings)
     worker: WorkerSettings = field(default_factory=WorkerSettings)

@@ -29,6 +29,10 @@ class ArrayDataset(ABC):
     @abstractmethod
     def read(self, split: str) -> "Arrays": ...
 
+    def class_names(self) -> Sequence[str]:
+        """Empty where the classes are known by their numbers."""
+        return ()
+
 
 @dataclass(frozen=True, kw_only=True)
 class FileDataset(ABC):

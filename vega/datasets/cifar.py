@@ -36,6 +36,7 @@ class _Cifar(ArrayDataset):
     folder: ClassVar[str]
     files: ClassVar[dict[str, list[str]]]
     label_key: ClassVar[str]
+    names_file: ClassVar[str]
     url: ClassVar[str]
     checksum: ClassVar[str]
 
@@ -43,6 +44,14 @@ class _Cifar(ArrayDataset):
         folder = self._find(self.files[split])
         images, labels = zip(*(self._read_batch(folder / name) for name in self.files[split]), strict=True)
         return np.concatenate(images), np.concatenate(labels)
+
+    def class_names(self) -> list[str]:
+        try:
+            with (self._find(self.files["train"]) / self.names_file).open("rb") as file:
+                names = _ArraysOnly(file, encoding="latin1").load()[f"{self.label_key.removesuffix('s')}_names"]
+        except Exception:  # training does without them, so copies often lack the file
+            return []
+        return list(map(str, names)) if len(names) == self.num_classes else []
 
     def _find(self, names: list[str]) -> Path:
         root = data_folder(self.data_path)
@@ -60,7 +69,8 @@ class _Cifar(ArrayDataset):
         download(self.url, archive, self.checksum)
         (root / self.folder).mkdir(exist_ok=True)
         with tarfile.open(archive) as members:
-            for name in self.files["train"] + self.files["test"]:
+            named = [self.names_file] * (f"{self.folder}/{self.names_file}" in members.getnames())
+            for name in [*named, *self.files["train"], *self.files["test"]]:
                 if member := members.extractfile(f"{self.folder}/{name}"):
                     with atomic_write(root / self.folder / name) as file:
                         shutil.copyfileobj(member, file)
@@ -89,6 +99,7 @@ class Cifar10(_Cifar):
     folder = "cifar-10-batches-py"
     files: ClassVar[dict[str, list[str]]] = {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}
     label_key = "labels"
+    names_file = "batches.meta"
     url = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
     checksum = "c58f30108f718f92721af3b95e74349a"
     defaults = _defaults([0.49139968, 0.48215827, 0.44653124], [0.24703233, 0.24348505, 0.26158768])
@@ -102,6 +113,7 @@ class Cifar100(_Cifar):
     folder = "cifar-100-python"
     files: ClassVar[dict[str, list[str]]] = {"train": ["train"], "test": ["test"]}
     label_key = "fine_labels"
+    names_file = "meta"
     url = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
     checksum = "eb9058c3a382ffc7106e4002c42a8d85"
     defaults = _defaults([0.50707519, 0.48654887, 0.44091785], [0.26733428, 0.25643846, 0.27615049])

@@ -48,9 +48,10 @@ class MindRecord(FileDataset):
         elif others := [name for name in ("val", "test") if self._files_of(name) and split == "train"]:
             raise SettingError("data_path", f"{self.path} has the split '{others[0]}', but no 'train'")
         records = _Records(self, [str(file) for file in files] if self.path.is_dir() else str(self.path), variant)
-        if math.prod(records.shape) * len(records) * records.item_size > _HELD_BYTES:
-            return records
-        return ArraySource(records.read(torch.arange(len(records))), records.targets)
+        is_large = math.prod(records.shape) * len(records) * records.item_size > _HELD_BYTES
+        source = records if is_large else ArraySource(records.read(torch.arange(len(records))), records.targets)
+        source.is_cropped = bool(variant and variant.crop)
+        return source
 
     def _files(self) -> list[Path]:
         """They are known by the index beside each."""

@@ -105,6 +105,20 @@ class FashionMnist(_IdxImages):
         ],
     }
 
+    def class_names(self) -> list[str]:
+        return [
+            "T-shirt/top",
+            "Trouser",
+            "Pullover",
+            "Dress",
+            "Coat",
+            "Sandal",
+            "Shirt",
+            "Sneaker",
+            "Bag",
+            "Ankle boot",
+        ]
+
 
 def _read_idx(path: Path, dimensions: int) -> "NDArray[np.uint8]":
     try:

@@ -18,6 +18,7 @@ from vega.datasets.holdout import SPLITS
 from vega.datasets.transforms import BatchTransform
 from vega.registry import ClassType
 from vega.storage.remote.downloads import with_local_paths
+from vega.users_code import is_built_in
 
 _SOURCE_KEYS = ("data_path", "download")
 _EVALUATION_BATCH_SIZE = 256
@@ -50,7 +51,20 @@ class SplitPlan:
     node: Node
     settings: SplitSettings
     arguments: dict[str, Any]  # for the data set's constructor
-    transforms: tuple[Any, ...]
+    written_transforms: tuple[tuple[Any, Node], ...]  # each with its entry in the file
+
+    @property
+    def transforms(self) -> tuple[Any, ...]:
+        return tuple(transform for transform, _ in self.written_transforms)
+
+    def transforms_as_data(self) -> list[dict[str, Any]]:
+        """Return a list from which `plan_transforms` makes them again."""
+        return [
+            {"type": type(transform).__name__, **vars(transform)}
+            if isinstance(transform, BatchTransform) and is_built_in(type(transform))
+            else entry.plain()
+            for transform, entry in self.written_transforms
+        ]
 
 
 @dataclass(frozen=True)
@@ -109,11 +123,12 @@ def plan_data(section: Node, findings: Findings) -> DataPlan | None:
         declared = [*signature_of(source).options, *defaults.entries]
         arguments = _source_arguments(source, node, name, declared, findings)
         if "transforms" in section[name] or name == "train":
-            transforms = _transforms(node["transforms"], findings)
+            transforms = plan_transforms(node["transforms"], findings)
         elif node["transforms"].given:
-            transforms = _for_evaluation(_transforms(node["transforms"], findings), keep_foreign=True)
+            transforms = _for_evaluation(plan_transforms(node["transforms"], findings), keep_foreign=True)
         else:
-            transforms = _for_evaluation(splits.get("val", splits["train"]).transforms, "transforms" in section["val"])
+            inherited = splits.get("val", splits["train"]).written_transforms
+            transforms = _for_evaluation(inherited, "transforms" in section["val"])
         own_keys = sorted({*arguments, *declared} - set(_SETTINGS))
         settings = SplitSettings(**bind(SplitSettings, node, findings, elsewhere=own_keys))
         if settings.folds > 1 and settings.train_portion < 1:
@@ -150,21 +165,25 @@ def _source_arguments(source: Any, node: Node, split: str, declared: list[str], 
     return {"train": split != "test"} | arguments if "train" in signature else arguments  # as in torchvision
 
 
-def _transforms(node: Node, findings: Findings) -> tuple[Any, ...]:
-    built = []
+def plan_transforms(node: Node, findings: Findings) -> tuple[tuple[Any, Node], ...]:
+    built: list[tuple[Any, Node]] = []
     for entry in map(typed, node.items):
         transform = find_component(ClassType.TRANSFORM, entry, findings)
         if inspect.isclass(transform):
-            built.append(build(transform, entry, findings, elsewhere=["type"]))
+            built.append((build(transform, entry, findings, elsewhere=["type"]), entry))
         elif transform is not None:  # a function of the image, and perhaps of options
             image = list(signature_of(transform).options)[:1]
             function = partial(transform, **bind(transform, entry, findings, supplied=image, elsewhere=["type"]))
             vars(function).update(vars(transform))
-            built.append(function)
+            built.append((function, entry))
     return tuple(built)
 
 
-def _for_evaluation(transforms: tuple[Any, ...], keep_foreign: bool) -> tuple[Any, ...]:
+def _for_evaluation(transforms: tuple[tuple[Any, Node], ...], keep_foreign: bool) -> tuple[tuple[Any, Node], ...]:
     """Drop the augmentation. A user's transform counts as such, unless it was given for evaluation too."""
-    kept = (t.for_evaluation() if isinstance(t, BatchTransform) else t if keep_foreign else None for t in transforms)
-    return tuple(transform for transform in kept if transform is not None)
+    kept = (
+        (transform.for_evaluation() if isinstance(transform, BatchTransform) else transform, entry)
+        for transform, entry in transforms
+        if keep_foreign or isinstance(transform, BatchTransform)
+    )
+    return tuple((transform, entry) for transform, entry in kept if transform is not None)

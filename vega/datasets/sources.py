@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Any
 
@@ -61,9 +61,20 @@ class RowSource(Source):
     """Gives any items at once, as tensors."""
 
     targets: torch.Tensor
+    class_names: Sequence[str] = ()
+    is_cropped = False  # its images were brought to one size by cutting off their ends
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        first = self.read(torch.arange(1))
+        if first.dtype != torch.uint8 or first.dim() != 4 or first.shape[1] not in (1, 3):
+            return {}
+        size = dict(zip(("channels", "rows", "columns"), first.shape[1:], strict=True))
+        classes = {"classes": list(self.class_names or map(str, range(self.num_classes or 0)))}
+        return {"kind": "images", **(classes if self.labels is not None else {}), **size, "crop": self.is_cropped}
 
     @abstractmethod
     def read(self, rows: torch.Tensor) -> torch.Tensor: ...
@@ -100,6 +111,11 @@ class ItemSource(Source):
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        classes = getattr(self.dataset, "classes", None)
+        return {"classes": list(map(str, classes))} if isinstance(classes, list | tuple) else {}
 
     @cached_property
     def contents(self) -> str:
@@ -152,7 +168,9 @@ def open_source(component: Any, arguments: Mapping[str, Any], split: str) -> Sou
         dataset = component(**arguments)
     if isinstance(dataset, ArrayDataset):
         inputs, targets = map(torch.from_numpy, dataset.read(split))
-        return ArraySource(inputs, targets, dataset.num_classes)
+        source = ArraySource(inputs, targets, dataset.num_classes)
+        source.class_names = dataset.class_names()
+        return source
     plain_tensors = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
     if plain_tensors and len(dataset.tensors) == 2 and not isinstance(dataset, Dataset):
         return ArraySource(*dataset.tensors, getattr(dataset, "num_classes", None))  # type: ignore[call-arg]

@@ -88,6 +88,13 @@ class Data:
         return self._source.num_classes
 
     @property
+    def preprocessing(self) -> dict[str, Any]:
+        """What makes new data into inputs as the test split's are made. It is saved with a model."""
+        found = self.train.parts[0].source.preprocessing
+        transforms = self.plan.splits["test"].transforms_as_data()
+        return found | ({"transforms": transforms} if transforms and "kind" in found else {})
+
+    @property
     def train_labels(self) -> NDArray[Any] | None:
         labels = self._source.labels
         return None if labels is None else labels[self._train_and_val[0].indices]

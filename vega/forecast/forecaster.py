@@ -16,7 +16,7 @@ from vega.forecast.step_costs import StepCosts
 from vega.registry.scope import Scope, entered
 from vega.report.models import Model
 from vega.report.progress import Progress
-from vega.report.records import Allotment
+from vega.report.records import Allotment, only_compares
 from vega.report.server import ReportServer
 from vega.search.strategy import Listed, Order, Strategy
 from vega.seeding import PrivateRandomness
@@ -176,7 +176,7 @@ class Forecaster:
         chosen = orders[1::3] or orders if len(work.context.outlook.objectives) > 1 else orders[len(orders) // 2 :][:1]
         if count := work.context.outlook.search and work.context.outlook.search.hand_on:
             chosen = orders[max(0, (len(orders) - count) // 2) :][:count]
-        chosen = chosen if work.role is Role.SEARCH else sketch.orders
+        chosen = chosen if work.role is Role.SEARCH else [o for o in sketch.orders if not only_compares(o.extras)]
         inherited = dict(work.context.inherited_hps)
         return as_many([Model(id=o.trial, hps=inherited | o.hps, desc=desc_of(work.section, o)) for o in chosen], work)
 

@@ -13,7 +13,7 @@ from vega.forecast.step_costs import StepCosts
 from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.ranking import pareto_front
-from vega.report.records import Metrics, Status, StepRecord, TrialRecord
+from vega.report.records import Metrics, Status, StepRecord, TrialRecord, only_compares
 from vega.search.dominance import best_trials
 from vega.search.strategy import Strategy
 from vega.steps.timekeeper import Timekeeper
@@ -148,7 +148,9 @@ class Simulation(Progress):
 def likely_models(work: Work, costs: StepCosts, records: list[TrialRecord], number: int | None) -> list[Model]:
     """Return what a simulated step hands on. With a scenario's number, as if its results had been that one's."""
     if work.role is not Role.SEARCH:
-        return [Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in records]
+        return [
+            Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in records if not only_compares(trial.extras)
+        ]
     objectives = work.context.outlook.objectives
     finished = [trial for trial in records if trial.status is Status.FINISHED]
     if number is not None or not finished:

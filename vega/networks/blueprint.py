@@ -1,11 +1,12 @@
 """Checking a user's `desc`: one network, or a chain of named modules."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from vega.config.binding import bind, build, expect_mapping, find_component, typed
-from vega.config.findings import Findings, blame, suggestion
+from vega.config.findings import ConfigError, Findings, blame, suggestion
 from vega.config.node import Node
 from vega.config.signature import signature_of
 from vega.config.values import Count
@@ -157,3 +158,16 @@ def describe_layers(blueprint: Blueprint, data: DataShape) -> tuple[Layer, Measu
             raise TypeError("a built-in network needs one tensor as its input")
         layer = blueprint.family.layers(shape, data)
         return layer, measure(layer, shape)
+
+
+def stored_layers(desc: Mapping[str, Any], fitted_to: Mapping[str, Any]) -> tuple[Layer, Measure] | None:
+    """As `describe_layers`, for a model on record. None unless it is of built-in parts; nothing is imported for it."""
+    node = Node.of(desc)
+    if not desc or any(is_import_path(part["type"].as_text.strip()) for part in node.walk() if part["type"].given):
+        return None
+    if (blueprint := plan_network(node, Findings())) is None or not is_described(blueprint):
+        return None
+    try:
+        return describe_layers(blueprint, DataShape.from_json(fitted_to))
+    except ConfigError:
+        return None

@@ -34,6 +34,7 @@ class InputRounding(nn.Module):
     """Rounds to one scale and zero point, which follow the inputs during training."""
 
     bounds: Tensor
+    is_for_export = False
 
     def __init__(self, bits: int) -> None:
         super().__init__()
@@ -50,7 +51,11 @@ class InputRounding(nn.Module):
         if low == high:  # nothing has been seen yet
             return features
         step = (high - low) / top
-        return torch.fake_quantize_per_tensor_affine(features, step, round(-low / step), 0, top)
+        zero = round(-low / step)
+        if self.is_for_export:  # ONNX's own operator takes eight bits only
+            steps: Tensor = (features * (1 / step)).round()
+            return steps.clamp(-zero, top - zero).mul(step)
+        return torch.fake_quantize_per_tensor_affine(features, step, zero, 0, top)
 
     def _follow(self, seen: Tensor) -> None:
         low, high = seen.amin().clamp_max(0), seen.amax().clamp_min(0)

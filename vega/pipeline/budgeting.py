@@ -5,16 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from vega.config.budget import Budget
 from vega.config.findings import refusal
-from vega.forecast.chain import Handed, Slice, foresee, plan_budget
+from vega.forecast.chain import Handed, Slice, plan_budget
 from vega.forecast.forecaster import Forecaster, Unknown
+from vega.forecast.simulation import Outcome
 from vega.report.progress import counted, show_seconds
 
+_WRITING_SECONDS = 2e-4  # of one trial, into reports.json and the page
 _LEAST_MARGIN = 1.2  # so that the budget which a refusal names is not refused in its turn
 
 
-def closing_seconds(budget: Budget) -> float:
+def closing_seconds(budget: Budget, trials: int = 0) -> float:
     """Return the time that is kept back for writing the results and for the unforeseen."""
-    return 1.5 + min(budget.seconds / 100, 120.0)
+    return 1.5 + min(budget.seconds / 100, 120.0) + trials * _WRITING_SECONDS
 
 
 def probing_seconds(budget: Budget) -> float:
@@ -48,8 +50,9 @@ def first_plan(
     return slices
 
 
-def plan_lines(steps: Sequence[Forecaster], handed: Handed, slices: Mapping[str, Slice]) -> Iterator[str]:
-    outcomes = foresee(steps, handed, slices, quickly)
+def plan_lines(
+    steps: Sequence[Forecaster], outcomes: Mapping[str, Outcome | Unknown], slices: Mapping[str, Slice]
+) -> Iterator[str]:
     for step in (step for step in steps if step.name in slices):
         part, outcome = slices[step.name], outcomes[step.name]
         if isinstance(outcome, Unknown):

@@ -9,6 +9,7 @@ from vega.config.binding import bind, find_component, typed
 from vega.config.findings import Findings, suggestion
 from vega.config.node import Node
 from vega.config.signature import signature_of
+from vega.extras import require_extra
 from vega.pipeline.load import Pipeline, Step
 from vega.registry import ClassType
 from vega.registry.scope import Scope, entered
@@ -45,6 +46,9 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
     if reads_data and pipeline.general.device_category == "NPU" and not pipeline.general.cluster.ray_address:
         with findings.blaming(pipeline.root["general"]["device_category"]):
             _require_ascend()
+    if reads_data and pipeline.general.tensorboard:
+        with findings.blaming(pipeline.root["general"]["tensorboard"]):
+            require_extra("tensorboard", "logging for TensorBoard", "tensorboard")
     outlooks: dict[str, Outlook] = {}
     data_facts: dict[str, Any] = {}
     cache: dict[str, Any] = {DATA_FACTS: data_facts}
@@ -95,7 +99,8 @@ def _check_step(step: Step, context: CheckContext, general: Node) -> CheckedStep
     if not (inspect.isclass(component) and issubclass(component, PipeStep)):
         findings.error(settings["type"], "a step must extend vega.PipeStep")
         return None
-    known = ["type", *FOLDER_KEYS, "load_weights"]
+    further = signature_of(component.settings_class).options if component.settings_class else ()
+    known = ["type", *FOLDER_KEYS, "load_weights", *further]
     arguments = bind(component, settings, findings, supplied=["name"], elsewhere=known)
     if component._has_a_trainer:
         section = with_backend(context.section, general)
@@ -103,6 +108,7 @@ def _check_step(step: Step, context: CheckContext, general: Node) -> CheckedStep
         context = replace(context, section=section)
     elif issubclass(component, MultiTaskPipeStep):
         context = replace(context, section=with_backend_of_tasks(context.section, general))
+    context.outlook.section = context.section
     with entered(Scope(step.name, context.section.plain(), context.folder.root)):
         component._check(context)
     named = {"name": step.name} if "name" in signature_of(component) else {}

@@ -21,6 +21,7 @@ from vega.pipeline.forecasters import forecasters_of
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
 from vega.report.progress import Lines, Progress, counted, show_bytes
+from vega.results.page.writing import page_bytes
 from vega.workers.ranks.copies import leading_the_copies
 from vega.workers.ray.cluster import own_session
 from vega.workers.resources import available_memory, machine_holds, usable_cores
@@ -102,7 +103,7 @@ def _estimate(pipeline: Pipeline, options: Options, probe_seconds: float, findin
         high=high if len(known) == len(steps) else None,
         steps=estimates,
         peak_memory_bytes=max(estimate.peak_memory_bytes or 0 for estimate in estimates),
-        disk_bytes=max(estimate.disk_bytes or 0 for estimate in estimates),
+        disk_bytes=max(estimate.disk_bytes or 0 for estimate in estimates) + page_bytes(),
         budget_seconds=budget.seconds if budget else None,
         assumptions=assumptions,
         warnings=[*warnings, *_shortages(pipeline, summary)],

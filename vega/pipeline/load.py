@@ -39,6 +39,7 @@ class Step:
 @dataclass(frozen=True)
 class Pipeline:
     file_name: str
+    home: Path  # what `./` means
     root: Node  # with the flags applied
     general: GeneralSettings
     quota: Quota
@@ -61,7 +62,7 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
     root = options.apply(root, findings)
     home = path.absolute().parent if path else Path.cwd()
 
-    section = root["general"].map_text(lambda text: _expand(text, home))
+    section = root["general"].map_text(lambda text: expand_paths(text, home))
     if isinstance(section["cluster"].value, str):
         section = section.with_entries({"cluster": Node({"address": section["cluster"]}, section["cluster"].origin)})
     general = build(GeneralSettings, section, findings) or GeneralSettings()
@@ -81,18 +82,18 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
         if written and written["dataset"].given and options.data_place.given:
             written = with_data_at(written, options.data_place)
             root = root.with_entries({name: root[name].with_entries({"dataset": written["dataset"]})})
-        steps.append(Step(name, written, written and written.map_text(lambda text: _expand(text, home, folder))))
+        steps.append(Step(name, written, written and written.map_text(lambda text: expand_paths(text, home, folder))))
     sections = [step.section for step in steps if step.section]
     if options.data_place.given and not any(step["dataset"].given for step in sections):
         findings.warn(options.data_place, "is not used, since no step has a `dataset`")
     check_locations(section, sections, findings)
     quota = read_quota(general.quota, findings)
     return Pipeline(
-        file_name, root, general, quota, read_budget(section, quota, findings), folder, plugins, tuple(steps)
+        file_name, home, root, general, quota, read_budget(section, quota, findings), folder, plugins, tuple(steps)
     )
 
 
-def _expand(text: str, home: Path, task: TaskFolder | None = None) -> str:
+def expand_paths(text: str, home: Path, task: TaskFolder | None = None) -> str:
     if text.startswith("./"):
         text = str(home / text)
     elif text.startswith("~/"):

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vega.report.models import Model
 from vega.report.records import Objectives, TrialRecord
 from vega.report.server import ReportServer
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,12 @@ class RunResult:
     def best_value(self) -> float | None:
         """The best model's first objective."""
         return self.best.performance.get(next(iter(self._last.objectives), ""))
+
+    def to_frame(self) -> "pl.DataFrame":
+        """Return a row for each trial of every step."""
+        from vega.report.frames import trials_frame
+
+        return trials_frame((name, [m.id for m in step.models], step.trials) for name, step in self.steps.items())
 
     def __repr__(self) -> str:
         return f"RunResult(task_dir={self.task_dir!r}, steps={list(self.steps)})"

@@ -1,10 +1,9 @@
 """Running a pipeline: check everything, claim the task folder, then take the steps in order."""
 
-import platform
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from vega.config.findings import Findings
 from vega.errors import DiskFull, InputError, RunFailed, describe
 from vega.pipeline.backup import open_backup
 from vega.pipeline.check import check_steps
+from vega.pipeline.environment import describe_environment
 from vega.pipeline.fetching import with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
@@ -23,12 +23,13 @@ from vega.pipeline.timetable import Timetable
 from vega.report.progress import Everyone, Lines, Progress
 from vega.report.records import Status
 from vega.report.server import ReportServer
+from vega.report.tensorboard import TensorBoardLog
 from vega.report.views import write_reports_json
+from vega.results.page.writing import write_page
 from vega.storage.backup import UploadFailed
 from vega.storage.files import is_disk_full, remove, to_json, write_text
 from vega.storage.layout import TaskFolder
 from vega.storage.lock import exclusive
-from vega.version import VERSION
 from vega.workers.ranks.copies import leading_the_copies
 from vega.workers.ray.cluster import own_session
 
@@ -60,6 +61,8 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
         for subfolder in (folder.logs, folder.output):
             subfolder.mkdir(exist_ok=True)
         progress = Everyone(display, stack.enter_context(_log(folder)), backup or Progress())
+        if pipeline.general.tensorboard:
+            progress = Everyone(progress, stack.enter_context(closing(TensorBoardLog(folder.visual, progress))))
         reports = stack.enter_context(ReportServer.writing(folder))
         progress.task_started(folder.root, pipeline.general.logger.level)
         for problem in findings.problems:
@@ -69,7 +72,7 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
         if backup:  # it ends last, so that the outcome is uploaded too
             stack.enter_context(_recording_a_failed_upload(reports))
             stack.enter_context(backup.following(reports.store, progress))
-        stack.enter_context(_recording_the_outcome(reports, folder))
+        stack.enter_context(_recording_the_outcome(reports, folder, progress))
         adopt_agenda(agenda, reports)
         _save_config(pipeline, reports)
         timetable.open(reports, progress)
@@ -112,7 +115,15 @@ def _save_config(pipeline: Pipeline, reports: ReportServer) -> None:
     as_json = pipeline.file_name.lower().endswith(".json")
     text = to_json(config, indent=2) if as_json else yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     write_text(pipeline.folder.output / pipeline.file_name, text)
-    run = {"started": time.time(), "version": VERSION, "python": platform.python_version(), "config": config}
+    run = {
+        "started": time.time(),
+        "config": config,
+        "file": pipeline.file_name,
+        "home": str(pipeline.home),
+        "working_directory": str(Path.cwd()),
+        "plugins": [str(plugin.path or plugin.module) for plugin in pipeline.plugins],
+        **describe_environment(),
+    }
     with reports.store.transaction():
         reports.store.save_task(runs=[*reports.store.task().get("runs", []), run])
 
@@ -133,12 +144,16 @@ def _log(folder: TaskFolder) -> Iterator[Progress]:
 
 
 @contextmanager
-def _recording_the_outcome(reports: ReportServer, folder: TaskFolder) -> Iterator[None]:
+def _recording_the_outcome(reports: ReportServer, folder: TaskFolder, progress: Progress) -> Iterator[None]:
     def record(status: Status, message: str | None) -> None:
         remove(folder.temp)
         write_reports_json(reports.store, folder)
         with reports.store.transaction(sync=True):
             reports.store.save_task(status=status, message=message)
+        try:
+            write_page(reports, has_driver=False)
+        except Exception as error:  # it is only a view, and `vega report` writes it again
+            progress.warning(f"warning: {folder.page} was not written: {describe(error)}")
 
     try:
         yield

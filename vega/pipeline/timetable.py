@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from vega.config.budget import Budget
@@ -10,6 +10,8 @@ from vega.config.node import Node, Origin
 from vega.errors import RunFailed
 from vega.forecast.chain import Slice, foresee, plan_budget, run_tiny
 from vega.forecast.forecaster import Forecaster, Unknown
+from vega.forecast.log import ForecastLog
+from vega.forecast.simulation import Outcome
 from vega.forecast.step_costs import Probed
 from vega.forecast.watch import Watch
 from vega.pipeline import budgeting
@@ -65,6 +67,8 @@ class Timetable:
             step.context = replace(step.context, spares=self._spares)
         self._ahead, self._entered = self._steps, begun  # the running step and those after it, and when it began
         self._plan: list[str] = []
+        self._planned: dict[str, Outcome | Unknown] = {}
+        self._trials: dict[str, int] = {}  # so far, by step
         self._left: TimeLeft | None = None
         self._saved = 0.0
 
@@ -81,7 +85,9 @@ class Timetable:
         slices = budgeting.first_plan(steps, self._handed, budget, self._spent, begun)
         whose = " for the searches" if budget.only_search else ""
         self._plan = [f"plan for {show_seconds(budget.seconds)}{whose}, of which {show_seconds(self._spent)} is spent:"]
-        self._plan += budgeting.plan_lines(steps, self._handed, slices)
+        outcomes = foresee(steps, self._handed, slices, budgeting.quickly)
+        self._plan += budgeting.plan_lines(steps, outcomes, slices)
+        self._planned = outcomes
 
     def close(self) -> None:
         if self._spares:
@@ -94,6 +100,11 @@ class Timetable:
             for step in self._steps if self._plan else ():
                 self._store.save_step(replace(self._store.step(step.name), probed=step.costs.probed.to_json()))
         self.save(None)
+        self._log = ForecastLog(self._store)
+        if self._planned:
+            seconds, now = _seconds_of(self._planned), time.monotonic() - self._origin
+            unbegun = {name: each for name, each in seconds.items() if not self._records[name].seconds}
+            self._log.note(now, unbegun, now + sum(seconds.values()) if len(unbegun) == len(self._planned) else None)
         for line in self._plan:
             progress.note(line)
 
@@ -139,7 +150,7 @@ class Timetable:
         if (budget := self._budget) is None:
             return {}
         used = self._earlier_seconds + time.monotonic() - self._entered
-        seconds = budget.seconds - budgeting.closing_seconds(budget) - self._spent + used
+        seconds = budget.seconds - budgeting.closing_seconds(budget, sum(self._trials.values())) - self._spent + used
         slices = plan_budget(self._ahead, self._handed, seconds, budget.only_search, budgeting.quickly)
         name = self._ahead[0].name  # it may use whatever the others are not given
         own = seconds - sum(part.seconds for other, part in slices.items() if other != name)
@@ -167,6 +178,7 @@ class Timetable:
     def _review(self, watch: Watch) -> None:
         """Plan again, from the real timings and the real leader."""
         step = self._ahead[0]
+        self._trials[step.name] = watch.trials
         for later in self._ahead:
             later.costs.forget_predictions()
         if step.searches and (chosen := watch.work.choose(watch.finished)):
@@ -183,8 +195,14 @@ class Timetable:
         if step.allotment and step.allotment.endless:
             seconds = self._share_end() - time.monotonic()
         seconds = max(0.0, seconds - (0.0 if self._slices else watch.seconds_since_news))
-        later_seconds = [outcome.seconds for outcome in outcomes.values() if not isinstance(outcome, Unknown)]
-        self._left = TimeLeft(
-            step=seconds, run=seconds + sum(later_seconds), whole=len(later_seconds) == len(outcomes), at=time.time()
+        later = _seconds_of(outcomes)
+        self._left = left = TimeLeft(
+            step=seconds, run=seconds + sum(later.values()), whole=len(later) == len(outcomes), at=time.time()
         )
-        self._progress.time_left(step.name, self._left)
+        self._progress.time_left(step.name, left)
+        now, so_far = time.monotonic() - self._origin, self._earlier_seconds + time.monotonic() - self._entered
+        self._log.note(now, later | {step.name: so_far + seconds}, now + left.run if left.whole else None)
+
+
+def _seconds_of(outcomes: Mapping[str, Outcome | Unknown]) -> dict[str, float]:
+    return {name: outcome.seconds for name, outcome in outcomes.items() if not isinstance(outcome, Unknown)}

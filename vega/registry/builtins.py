@@ -11,6 +11,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.steps.train": (
             "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep HcclTrainStep BenchmarkPipeStep"
         ),
+        "vega.steps.export": "ExportPipeStep",
         "vega.steps.sweep": "SweepPipeStep",
         "vega.steps.multi_task": "MultiTaskPipeStep",
     },
@@ -78,7 +79,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.datasets.tables.criteo": "Criteo",
     },
     ClassType.TRANSFORM: {
-        "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop Grayscale",
+        "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop ResizedCenterCrop Grayscale",
         "vega.datasets.colour": "ColorJitter",
         "vega.datasets.augmentations": (
             "RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip RandomAffine RandomRotation Cutout"

@@ -1,6 +1,7 @@
 """What is known of a trial and of a step."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
@@ -10,6 +11,12 @@ Objectives = dict[str, Direction]
 Metrics = dict[str, Any]
 
 SCHEDULE_KEY = "trainer.all_configs"  # population-based training's hyperparameters, round by round
+# Among a trial's extras:
+ITEM_LATENCY_KEY = "item_latency"  # milliseconds for one item, by kind of device
+OUTLINE_KEY = "outline"  # the layers of a user's own network
+REPEAT_KEY = "repeat_of"  # the model that it trains again, with another seed
+BASELINE_KEY = "baseline"  # the kind that it is
+
 PASSED_ON = "handed on the models that it was given"  # the message of a step that made none
 
 
@@ -42,6 +49,12 @@ class TrialRecord:
     traceback: str | None = None
     started: float | None = None
     ended: float | None = None
+    stints: list[list[Any]] = field(default_factory=list)  # each of its jobs: worker, start and end
+
+
+def only_compares(extras: Mapping[str, Any]) -> bool:
+    """Tell whether a trial is trained only to judge another by, and so is not handed on."""
+    return REPEAT_KEY in extras or BASELINE_KEY in extras
 
 
 @dataclass(frozen=True, kw_only=True)

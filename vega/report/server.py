@@ -6,17 +6,20 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vega.config.dotted import nest
 from vega.registry.scope import current_scope
 from vega.report import database, views
 from vega.report.models import Model, read_models
 from vega.report.ranking import pareto_front
-from vega.report.records import Status, TrialRecord
+from vega.report.records import Status, StepRecord, TrialRecord
 from vega.report.store import RecordStore
 from vega.report.vega_record import ReportRecord, vega_fields
 from vega.storage.layout import TaskFolder
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 class ReportServer:
@@ -61,6 +64,24 @@ class ReportServer:
         folder = self.folder.step_output(step_name) if self.folder else None
         trials = (self.store.trial(step_name, trial) for trial in self.store.step(step_name).best)
         return [Model.of(trial, folder) for trial in trials if trial]
+
+    def final_step(self) -> StepRecord | None:
+        """Return the last step that has chosen a model."""
+        return next((step for step in reversed(self.store.steps()) if step.best), None)
+
+    def to_frame(self, step_name: str | None = None) -> "pl.DataFrame":
+        """Return a row for each trial of a step, or of all steps."""
+        from vega.report.frames import trials_frame  # polars is slow to import
+
+        return trials_frame(
+            (step.name, step.best, self.store.trials(step.name)) for step in self._one_or_all(step_name)
+        )
+
+    def epochs_frame(self, step_name: str | None = None) -> "pl.DataFrame":
+        """Return a row for each epoch of each trial."""
+        from vega.report.frames import epochs_frame
+
+        return epochs_frame(self.store, self._one_or_all(step_name))
 
     def epochs(self, step_name: str, worker_id: int) -> list[dict[str, Any]]:
         """Return a trial's learning curve: each epoch's number and metrics."""
@@ -133,6 +154,9 @@ class ReportServer:
         trials = (trial for trial in self.store.trials(step_name) if among is None or trial.id in among)
         step = self.store.step(step_name)
         return pareto_front(trials, step.objectives, step.constraints)
+
+    def _one_or_all(self, step_name: str | None) -> list[StepRecord]:
+        return self.store.steps() if step_name is None else [self.store.step(step_name)]
 
     def _or_current(self, step_name: str | None) -> str:
         try:

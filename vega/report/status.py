@@ -1,8 +1,10 @@
 """A task as `vega status` shows it."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vega.report.gain import comparison_of
 from vega.report.records import Status, StepRecord, TimeLeft, TrialRecord
 from vega.report.server import ReportServer
 from vega.storage.layout import TaskFolder
@@ -11,13 +13,16 @@ from vega.storage.lock import is_held
 _TRIAL_FIELDS = ("id", "status", "hps", "desc", "epochs", "performance", "seconds", "error", "traceback")
 
 
+def as_seen(status: Status, has_driver: bool) -> str:
+    """A killed driver cannot record its own death."""
+    return (Status.INTERRUPTED if status is Status.RUNNING and not has_driver else status).value
+
+
 def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
     folder = TaskFolder(task_dir.expanduser().absolute())
     alive = is_held(folder.lock)  # asked first: a driver that ends in between has recorded how it ended
 
-    def seen(status: Status) -> str:
-        """A killed driver cannot record its own death."""
-        return (Status.INTERRUPTED if status is Status.RUNNING and not alive else status).value
+    seen = partial(as_seen, has_driver=alive)
 
     def trial_status(trial: TrialRecord) -> dict[str, Any]:
         return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {"status": seen(trial.status)}
@@ -34,10 +39,11 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
             "samples": step.samples,
             "planned_trials": step.planned_trials,
             "best": step.best,
+            "comparison": comparison.to_json() if (comparison := comparison_of(server.store, step)) else None,
             "trials": [trial_status(trial) for trial in (best if only_best else server.store.trials(step.name))],
         }
 
-    with ReportServer(folder.root) as server, server.store.transaction():
+    with ReportServer(folder.root) as server, server.store.reading():
         task = server.store.task()
         left = TimeLeft(**task["left"]).now() if alive and task.get("left") else None
         return {

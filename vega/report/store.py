@@ -47,6 +47,15 @@ class RecordStore:
             listener()
 
     @contextmanager
+    def reading(self) -> Iterator[None]:
+        """See the records as they are at one instant."""
+        self._connection.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self._connection.execute("ROLLBACK")
+
+    @contextmanager
     def listening(self, listener: Callable[[], None]) -> Iterator[None]:
         """Call it after each commit, when records and files are in a state from which a resume works."""
         self._listeners.append(listener)

@@ -1,7 +1,5 @@
 """The files of Vega's layout. They are written from the records and never read back on resume."""
 
-import csv
-import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +7,7 @@ from typing import Any
 
 from vega.report.models import FITTED_KEY, Model
 from vega.report.records import StepRecord
+from vega.report.spreadsheet import as_csv
 from vega.report.store import RecordStore
 from vega.report.vega_record import nested_hps, vega_fields, vega_status, vega_time
 from vega.storage.files import atomic_write, copy_file, sync, to_json, write_json, write_text
@@ -41,11 +40,8 @@ def publish(folder: Path, models: Sequence[Model]) -> None:
     for path in list(folder.iterdir()):
         if (match := _MODEL_FILE.fullmatch(path.name)) and int(match[1]) not in chosen:
             path.unlink()
-    table = io.StringIO()
     rows = [(model.id, to_json(model.performance), to_json(model.desc)) for model in models]
-    # Users' text occurs only inside JSON objects, so no cell can start as a formula does.
-    csv.writer(table, lineterminator="\n").writerows([("worker_id", "performance", "desc"), *rows])
-    write_text(folder / "output.csv", table.getvalue())
+    write_text(folder / "output.csv", as_csv([("worker_id", "performance", "desc"), *rows]))
     for path in [*folder.glob("*.json"), folder / "output.csv", folder]:
         sync(path)
 

@@ -19,6 +19,7 @@ class PipeStep:
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="alias pretrained_folder")
     task = TaskOps()
+    settings_class: ClassVar[type | None] = None  # whose fields are further keys of `pipe_step`
     _launcher: ClassVar[str | None] = None  # that its trainings are spread by, unless the file names another
     _has_a_trainer: ClassVar[bool] = False
     _trains_finally: ClassVar[bool] = False

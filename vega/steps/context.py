@@ -33,6 +33,8 @@ class Outlook:
     """What the check of a step learnt. The checks of later steps, the run and a resume all use it."""
 
     candidates: list[Candidate] = field(default_factory=lambda: [UNKNOWN_MODEL])  # like those it will hand on
+    section: Node = field(default_factory=Node)  # a search's as its space and algorithm have completed it
+    has_own_network: bool = False  # in its section, rather than from an earlier step
     objectives: Objectives = field(default_factory=dict)
     constraints: list[str] = field(default_factory=list)
     limited: list[str] = field(default_factory=list)
@@ -52,6 +54,7 @@ class Outlook:
     read_later: list[Origin] = field(default_factory=list)  # the keys that name those steps' files
     budget_seconds: float = math.inf  # of the whole run
     input_step: str | None = None
+    upstream: list["Outlook"] = field(default_factory=list)  # of the steps that its models come through, nearest first
     input_models: list[Model] | None = None  # from a folder outside the task
 
 

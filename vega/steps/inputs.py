@@ -45,7 +45,11 @@ def check_inputs(context: CheckContext) -> list[Candidate] | None:
         outlook.input_step = step
         if Path(named.as_text).resolve() != context.folder.step_output(step or "").resolve():
             context.findings.error(named, f"within this task, models come from {{local_base_path}}/output/{step}")
-    return context.earlier[outlook.input_step].candidates if outlook.input_step else [UNKNOWN_MODEL]
+    if outlook.input_step is None:
+        return [UNKNOWN_MODEL]
+    source = context.earlier[outlook.input_step]
+    outlook.upstream = [source, *source.upstream]
+    return source.candidates
 
 
 def check_files(context: CheckContext) -> tuple[Node, bool]:

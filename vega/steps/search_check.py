@@ -28,7 +28,8 @@ def check_search(context: CheckContext) -> None:
     check_sections(context, ["search_algorithm", "search_space", *SECTIONS])
     inputs = check_inputs(context)
     section, network_known = check_files(replace(context, section=translated(context.section)))
-    if inputs and not section["model"]["model_desc"].given:
+    outlook.has_own_network = section["model"]["model_desc"].given
+    if inputs and not outlook.has_own_network:
         section, network_known = going_on_from(section, inputs[0]), network_known and inputs[0].desc is not None
     algorithm = built_in_algorithm(section)
     if algorithm and algorithm.inherits_weights:
@@ -36,7 +37,8 @@ def check_search(context: CheckContext) -> None:
     outlook.data_shape = data_shape(section, findings, context.cache) if context.reads_data else None
     if (completed := shaped(section, findings, outlook.data_shape)) is None:
         return
-    setup, space, declared = read_search(section := completed, findings)
+    section = outlook.section = completed
+    setup, space, declared = read_search(section, findings)
     built_in = setup is not None and isinstance(setup.algorithm, Algorithm)
     if not built_in and not section["model"]["model_desc"].given:
         network_known = False  # a user's algorithm may propose whole descriptions

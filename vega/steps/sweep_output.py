@@ -1,7 +1,5 @@
 """A sweep's folders, one for each cell, and its closing table."""
 
-import csv
-import io
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 from vega.report.models import Model
 from vega.report.progress import Progress, aligned, show_bytes, show_value, shown_metrics
 from vega.report.records import Metrics, Status, TrialRecord
+from vega.report.spreadsheet import as_csv
 from vega.report.views import write_model_files
 from vega.search.space import sample_key
 from vega.steps.sweep_cells import Cell, label
@@ -17,7 +16,6 @@ from vega.storage.layout import TaskFolder, weights_name
 
 _COSTS = ("parameters", "macs", "samples_per_second", "peak_memory_bytes")
 _EFFICIENCY = "scaling_efficiency"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class CellFolders(Progress):
@@ -63,9 +61,7 @@ def write_table(task: TaskFolder, step: str, cells: Sequence[Cell], trials: Mapp
             [cell.name, *values, trial.status.value, *figures, trial.seconds, (trial.error or "").partition("\n")[0]]
         )
         shown.append([cell.name, trial.status.value, *_summary(result), *[_percent(result.get(_EFFICIENCY))] * scaled])
-    table = io.StringIO()
-    csv.writer(table, lineterminator="\n").writerows([_as_text(value) for value in row] for row in rows)
-    write_text(task.step_output(step) / "sweep.csv", table.getvalue())
+    write_text(task.step_output(step) / "sweep.csv", as_csv(rows))
     return aligned(shown)
 
 
@@ -103,8 +99,3 @@ def _summary(result: Mapping[str, Any]) -> list[str]:
     scores = [f"{main} {show_value(result[name])}" if name in result else "" for name in (main, f"test_{main}")]
     counts = [f"{result[name]:,.0f}" if result.get(name) is not None else "" for name in _COSTS[:3]]
     return [*scores, *counts, show_bytes(result[_COSTS[3]]) if _COSTS[3] in result else ""]
-
-
-def _as_text(value: Any) -> Any:
-    """Keep a spreadsheet from reading the user's text as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value

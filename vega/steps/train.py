@@ -3,16 +3,20 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, get_args
+from types import MappingProxyType
+from typing import Annotated, Any, ClassVar, get_args
+
+from pydantic import Field
 
 from vega.config.binding import bind
 from vega.config.node import Node
 from vega.errors import RunFailed
 from vega.report.models import Model
 from vega.report.ranking import rank_key
-from vega.report.records import Status, TrialRecord
+from vega.report.records import BASELINE_KEY, REPEAT_KEY, Status, TrialRecord
 from vega.search.strategy import Listed, Order
 from vega.steps.base import PipeStep
+from vega.steps.baselines import Baseline, check_baselines, comparing_orders, kinds_of
 from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
@@ -31,18 +35,24 @@ class FullyTrainPipeStep(PipeStep):
 
     _role: ClassVar[Role] = Role.TRAIN
     _has_a_trainer = _trains_finally = True
-    load_weights = True
+    _arguments: Mapping[str, Any] = MappingProxyType({})
 
-    def __init__(self, name: str | None = None, load_weights: bool = True) -> None:
+    def __init__(
+        self,
+        name: str | None = None,
+        load_weights: bool | None = None,
+        baseline: Baseline | list[Baseline] | None = None,
+        seeds: Annotated[int, Field(ge=1, le=100)] = 1,
+    ) -> None:
         super().__init__(name)
-        self.load_weights = load_weights
+        self._arguments = {"load_weights": load_weights, "baseline": baseline, "seeds": seeds}
 
     def do(self) -> None:
-        work = self._work(self._context, {"load_weights": self.load_weights})
+        work = self._work(self._context, self._arguments)
         trials = run_trials(work)
         self._publish_exports(chosen := work.choose(trials))
         self.reports.publish(self._context.name, chosen)
-        require_success(trials, of_all=True)
+        require_success([trial for trial in trials if BASELINE_KEY not in trial.extras], of_all=True)
 
     def _publish_exports(self, trials: Sequence[TrialRecord]) -> None:
         task, step = self.reports.folder, self._context.name
@@ -61,25 +71,33 @@ class FullyTrainPipeStep(PipeStep):
         place = {model.id: position for position, model in enumerate(models)}
 
         def ranked(trials: list[TrialRecord]) -> list[TrialRecord]:
-            finished = [trial for trial in trials if trial.status is Status.FINISHED]
+            finished = [trial for trial in trials if trial.status is Status.FINISHED and trial.id in place]
             return sorted(
                 finished, key=lambda t: (rank_key(t.performance, context.outlook.objectives)[:-1], place[t.id])
             )
 
+        section = section_with_files(context)
+        orders = [Order(trial=model.id, hps=model.hps, desc=model.desc or None) for model in models]
+        orders += comparing_orders(
+            context, section, models, kinds_of(arguments.get("baseline")), arguments.get("seeds", 1)
+        )
+        sources = {o.trial: o.extras.get(REPEAT_KEY, o.trial) for o in orders} if _loads_weights(arguments) else {}
+        files = {model.id: model.weights for model in models}
         return Work(
             context=context,
-            section=section_with_files(context),
+            section=section,
             role=cls._role,
-            strategy=lambda: Listed(Order(trial=model.id, hps=model.hps, desc=model.desc or None) for model in models),
+            strategy=lambda: Listed(orders),
             choose=ranked,
-            weights={m.id: m.weights for m in models if m.weights and arguments.get("load_weights", True)},
+            weights={trial: file for trial, source in sources.items() if (file := files.get(source))},
         )
 
     @classmethod
     def _check(cls, context: CheckContext) -> None:
         check_sections(context, SECTIONS)
         settings: dict[str, Any] = context.section["pipe_step"].entries  # type: ignore[assignment]
-        loads = bind(cls, context.section["pipe_step"], context.findings, elsewhere=settings).get("load_weights", True)
+        arguments = bind(cls, context.section["pipe_step"], context.findings, elsewhere=settings)
+        kinds, seeds = kinds_of(arguments.get("baseline")), arguments.get("seeds", 1)
         inputs = check_inputs(context)
         section, network_known = check_files(context)
         candidates = inputs or [Candidate()]
@@ -88,18 +106,21 @@ class FullyTrainPipeStep(PipeStep):
         own, handed = section["model"]["model_desc"], candidates[0].desc
         if (
             own.given
+            and "own" not in kinds
             and handed
             and handed.given
             and any(own[key].plain() != handed[key].plain() for key in ("type", "modules"))
         ):
             context.findings.warn(own, "is not used, since the step takes the networks of its input models")
-        if not loads:
+        if not _loads_weights(arguments):
             candidates = [replace(candidate, weights=None, trained_on=None) for candidate in candidates]
         sampled = context.outlook.input_step is not None
+        if baselines := check_baselines(context, section, kinds, seeds):
+            check_trials(context, section, baselines, cls._role, sampled=False)
         plan = check_trials(context, section, candidates, cls._role, sampled)
         earlier = context.earlier[context.outlook.input_step].objectives if context.outlook.input_step else {}
         context.outlook.objectives = ranking_objective(plan) if plan and plan.metrics() else earlier
-        context.outlook.planned_trials = None if sampled else len(candidates)
+        context.outlook.planned_trials = None if sampled else (len(candidates) + len(kinds)) * seeds
         if cls._role is Role.EVALUATE and plan and plan.needs_weights and not sampled:
             _check_weights(context, section, candidates if inputs is None or context.outlook.input_models else [])
 
@@ -124,6 +145,12 @@ class BenchmarkPipeStep(FullyTrainPipeStep):
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
+
+
+def _loads_weights(arguments: Mapping[str, Any]) -> bool:
+    """Beside a baseline, which has none, all start from nothing unless the file says."""
+    given = arguments.get("load_weights")
+    return not arguments.get("baseline") if given is None else bool(given)
 
 
 def _check_weights(context: CheckContext, section: Node, candidates: Sequence[Candidate]) -> None:

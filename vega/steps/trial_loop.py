@@ -157,7 +157,8 @@ class TrialLoop:
             run.counted_until, run.timeout = self._executor.now(), message.timeout
             if message.timeout:
                 self._deadlines[trial] = run.counted_until + message.timeout - run.record.seconds
-            run.record = replace(run.record, seed=message.seed, total_epochs=message.total_epochs)
+            stints = [*run.record.stints, [run.record.worker, _timestamp(), _timestamp()]]
+            run.record = replace(run.record, seed=message.seed, total_epochs=message.total_epochs, stints=stints)
             self._keeper.started(run.record)
             self._progress.trial_started(self._step, run.record)
         elif isinstance(message, EpochEnded):
@@ -194,7 +195,9 @@ class TrialLoop:
     def _count_time(self, run: _Running) -> None:
         if run.counted_until is not None:
             now = self._executor.now()
-            run.record = replace(run.record, seconds=run.record.seconds + now - run.counted_until)
+            *earlier, (worker, start, _) = run.record.stints
+            seconds = run.record.seconds + now - run.counted_until
+            run.record = replace(run.record, seconds=seconds, stints=[*earlier, [worker, start, _timestamp()]])
             run.counted_until = now
 
     def _try_again(self, run: _Running, cause: str) -> None:
@@ -245,3 +248,7 @@ class TrialLoop:
             record = self._ended.popleft()
             self._progress.trial_ended(self._step, record)
             self._folders.settle(record)
+
+
+def _timestamp() -> float:
+    return round(time.time(), 3)

@@ -124,3 +124,8 @@ def is_disk_full(error: BaseException, folder: Path | None) -> bool:
         usage = shutil.disk_usage(folder) if folder else None
         return usage is not None and usage.total > 0 and usage.free < _NEARLY_FULL_BYTES
     return False
+
+
+def nearby(path: Path) -> Path:
+    """Return a path as a user would type it here."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

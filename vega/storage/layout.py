@@ -33,6 +33,15 @@ class TaskFolder:
         return self.root / "logs"
 
     @property
+    def page(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def visual(self) -> Path:
+        """TensorBoard's files."""
+        return self.root / "visual"
+
+    @property
     def temp(self) -> Path:
         return self.root / "temp"
 

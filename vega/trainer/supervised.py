@@ -137,7 +137,7 @@ class SupervisedTrainer(AssembledTrainer):
         return Finished(performance | costs, self._fitted_to(), notes, self._paused)
 
     def _fitted_to(self) -> dict[str, Any]:
-        preprocessing = self._data.train.parts[0].source.preprocessing
+        preprocessing = self._data.preprocessing
         return self._shape.to_json() | ({"preprocessing": preprocessing} if preprocessing else {})
 
     def _measure_costs(self) -> tuple[Metrics, dict[str, str]]:

@@ -28,11 +28,17 @@ _COUNT_NAME = re.compile(r"(?:i|int|int[-_]feature|integer[-_]feature|dense)[-_]
 _CATEGORY_NAME = re.compile(r"(?:c|cat|categorical[-_]feature|sparse)[-_]?(\d+)", re.IGNORECASE)
 
 
+def read_rows(path: Path, labelled: bool = True) -> Iterator[Any]:
+    """Yield a file's rows, a chunk at a time. Rows that have no label get 0."""
+    with _opened(path) as file:
+        yield from _from_records(file, path) if tfrecord.starts_one(file.peek(12)) else _from_text(file, path, labelled)
+
+
 def convert(files: Sequence[Path], target: Path) -> None:
     with target.open("wb") as output:
         for path in files:
-            with _opened(path) as file:
-                for rows in (_from_records if tfrecord.starts_one(file.peek(12)) else _from_text)(file, path):
+            with _naming_faults(path):
+                for rows in read_rows(path):
                     output.write(rows.tobytes())
         if not output.tell():
             raise InputError(f"{files[0]} holds no rows of a label, {COUNTS} counts and {CATEGORIES} categories")
@@ -51,21 +57,28 @@ def is_click_log(path: Path) -> bool:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedReader]:
+    with _naming_faults(path), path.open("rb") as file:
+        yield unzipped(file)
+
+
+@contextmanager
+def _naming_faults(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            yield unzipped(file)
+        yield
     except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
         if getattr(error, "errno", None) == errno.ENOSPC:
             raise InputError(f"the disk is too full to keep {path} converted; set XDG_CACHE_HOME to another") from error
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _from_text(file: io.BufferedReader, path: Path) -> Iterator[Any]:
+def _from_text(file: io.BufferedReader, path: Path, labelled: bool) -> Iterator[Any]:
     text, line, separator = io.TextIOWrapper(file, encoding_of(file.peek(4))), 1, None
     while chunk := text.read(_CHUNK_BYTES):
         chunk = (chunk + text.readline(_LONGEST_LINE)).lstrip("\ufeff").rstrip("\x1a").removesuffix("\n")
         lines = pl.DataFrame({"text": chunk.split("\n")}).with_row_index("line", line)
         line += lines.height
+        if not labelled:
+            lines = lines.with_columns(pl.col("text").str.replace(r"^(.*\t)", "0\t${1}"))
         if separator is None:
             separator, first = _layout(lines["text"].head(_TOP_LINES).to_list(), path)
             lines = lines[first:]

@@ -63,6 +63,12 @@ class Criteo(FileDataset):
         return sorted(found, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), str(path)))
 
 
+def click_inputs(rows: Any, buckets: int) -> Any:
+    counts, hashes = np.nan_to_num(rows["counts"]), rows["hashes"]
+    codes = np.where(hashes == 0, 0, 1 + hashes % (buckets - 1))
+    return np.concatenate([np.sign(counts) * np.log1p(np.abs(counts)), codes], 1, dtype=np.float32)
+
+
 class ClickRows(Source):
     """Read block by block, and split by ranges, so that nothing in memory grows with the log. It is in time order."""
 
@@ -97,10 +103,7 @@ class ClickRows(Source):
 
     def read_block(self, rows: range) -> tuple[torch.Tensor, torch.Tensor]:
         block = self._rows(rows)
-        counts, hashes = np.nan_to_num(block["counts"]), block["hashes"]
-        codes = np.where(hashes == 0, 0, 1 + hashes % (self._buckets - 1))
-        inputs = np.concatenate([np.sign(counts) * np.log1p(np.abs(counts)), codes], 1, dtype=np.float32)
-        return torch.from_numpy(inputs), torch.from_numpy(block["label"].astype(np.int64))
+        return torch.from_numpy(click_inputs(block, self._buckets)), torch.from_numpy(block["label"].astype(np.int64))
 
     def _rows(self, rows: range) -> Any:
         return np.frombuffer(os.pread(self._descriptor, len(rows) * ROW.itemsize, rows.start * ROW.itemsize), ROW)

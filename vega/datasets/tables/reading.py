@@ -52,13 +52,13 @@ def read_table(table: "Table", training: Source | None) -> TableRows:
     ]:
         _refuse_a_total(cells, column)
     if like:
-        return TableRows(features, values, classes, table.max_categories)
+        return TableRows(features, values, classes, table)
     groups = [complete(name, cells.keys(name), "group").rank("dense").to_numpy() for name in named("group_by")]
     times = [complete(name, cells.numbers(name), "time").to_numpy() for name in named("time_by")]
     for key, found in (("group_by", groups), ("time_by", times)):
         if found and (count := len(set(found[0].tolist()))) < 3:
             raise SettingError(key, f"the column has {count} different value(s), too few for three splits")
-    return TableRows(features, values, classes, table.max_categories, *(next(iter(f), None) for f in (groups, times)))
+    return TableRows(features, values, classes, table, *(next(iter(f), None) for f in (groups, times)))
 
 
 def _refuse_a_total(cells: Cells, column: pl.Series) -> None:

@@ -139,6 +139,10 @@ def _find_header(path: Path, text: str, known_column: str | None, separator: str
             named = [row for row in named if row in full] or named
             if header := next(iter(named or full), None):
                 found.append(((bool(named), len(header[1]) == length, count, length), candidate, header))
+    if known_column and not any(is_named for (is_named, *_), _, _ in found):  # new rows may have that column alone
+        for line, row_text in enumerate(text[: 2**16].split("\n")[:_ROWS_SAMPLED], start=1):
+            if folded(name := row_text.strip(' "')) == folded(known_column):
+                return separator or "\t", line, [name]
     if not found:
         raise InputError(f"{path} has no row of column names separated by commas, semicolons, tabs or bars")
     _, separator, (line, header_cells) = max(found)

@@ -1,7 +1,7 @@
 """One table as a split: as it was read, and encoded by the training rows' statistics."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -12,6 +12,9 @@ from vega.datasets.holdout import cut_groups, cut_in_time
 from vega.datasets.sources import ArraySource, Positions, Source, digest_of
 from vega.datasets.tables import encoding
 
+if TYPE_CHECKING:
+    from vega.datasets.tables.table import Table
+
 
 class TableRows(Source):
     """`classes` is None for a target that is a quantity."""
@@ -21,11 +24,11 @@ class TableRows(Source):
         features: pl.DataFrame,
         target: pl.Series,
         classes: list[str] | None,
-        most_categories: int,
+        table: "Table",
         groups: NDArray[Any] | None = None,
         times: NDArray[Any] | None = None,
     ) -> None:
-        self.features, self.target, self.classes, self._most_categories = features, target, classes, most_categories
+        self.features, self.target, self.classes, self._table = features, target, classes, table
         self._groups, self._times, self.in_time_order = groups, times, times is not None
         self.labels = target.to_numpy().astype(np.int64) if classes else None
         self.num_classes = len(classes) if classes else 1
@@ -50,11 +53,11 @@ class TableRows(Source):
         assert isinstance(training, TableRows)
         if (key := digest_of(np.asarray(positions))) not in self._encoded:
             rows = np.asarray(positions)
-            statistics = encoding.fit(training.features[rows], self._most_categories)
+            statistics = encoding.fit(training.features[rows], self._table.max_categories)
             answers = {"classes": self.classes} if self.classes else {"scale": encoding.scale_of(training.target[rows])}
-            self._encoded[key] = EncodedTable(
-                self, {"kind": "table", "target": self.target.name} | answers | statistics
-            )
+            reading = {name: getattr(self._table, name) for name in ("decimal", "date_format", "missing", "encoding")}
+            facts = {"kind": "table", "target": self.target.name, "reading": reading}
+            self._encoded[key] = EncodedTable(self, facts | answers | statistics)
         return self._encoded[key]
 
 

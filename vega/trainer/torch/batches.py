@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _TARGET_KEYS = ("label", "labels", "target")
@@ -56,3 +57,11 @@ def main_output(output: Any) -> Tensor:
     """Return the scores of a network that also gives auxiliary ones."""
     scores: Tensor = output[0] if isinstance(output, list | tuple) else output
     return scores.detach().float()
+
+
+def class_scores(output: Any) -> Tensor:
+    """A single score for each item is the logit of the second of two classes."""
+    scores = main_output(output)
+    if scores.numel() == len(scores):
+        return torch.stack([torch.zeros_like(scores.view(-1)), scores.view(-1)], 1)
+    return scores

@@ -11,7 +11,7 @@ from vega.config.findings import suggestion
 from vega.config.values import Count
 from vega.errors import SettingError
 from vega.trainer.metrics import MetricBase
-from vega.trainer.torch.batches import main_output
+from vega.trainer.torch.batches import class_scores, main_output
 
 
 class Accuracy(MetricBase):
@@ -27,7 +27,7 @@ class Accuracy(MetricBase):
         self._items = 0
 
     def __call__(self, output: Any, target: Tensor) -> None:
-        scores = _class_scores(output)
+        scores = class_scores(output)
         if target.numel() != len(scores):
             raise ValueError(f"accuracy needs one class an item, got targets {list(target.shape)}; set trainer.metric")
         best = scores.topk(min(max(self._topk), scores.shape[1])).indices
@@ -66,7 +66,7 @@ class LogLoss(MetricBase):
         self._items = 0
 
     def __call__(self, output: Any, target: Tensor) -> None:
-        losses = torch.nn.functional.cross_entropy(_class_scores(output), target.reshape(-1).long(), reduction="none")
+        losses = torch.nn.functional.cross_entropy(class_scores(output), target.reshape(-1).long(), reduction="none")
         self._total, self._items = self._total + losses.double().sum(), self._items + len(losses)
 
     def summary(self) -> float:
@@ -122,7 +122,7 @@ class F1(_WholeSplit):
         self._average = average
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
-        scores = _class_scores(outputs)
+        scores = class_scores(outputs)
         average = self._average or ("binary" if scores.shape[1] == 2 else "macro")
         return _sklearn().f1_score(targets.reshape(-1).long(), scores.argmax(1), average=average, zero_division=0)
 
@@ -142,7 +142,7 @@ class Auc(_WholeSplit):
     __metric_name__ = "auc"
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
-        chances, labels = _class_scores(outputs).double().softmax(1), targets.reshape(-1).long()
+        chances, labels = class_scores(outputs).double().softmax(1), targets.reshape(-1).long()
         present = labels.unique().tolist()
         areas = [_sklearn().roc_auc_score(labels == label, chances[:, label]) for label in present if len(present) > 1]
         return sum(areas) / len(areas) if areas else float("nan")
@@ -167,17 +167,10 @@ class SklearnMetrics(_WholeSplit):
         function = getattr(_sklearn(), self.__metric_name__)
         if targets.is_floating_point():
             return function(targets.reshape(outputs.shape), outputs, **self._arguments)
-        chances = _class_scores(outputs).double().softmax(1)
+        chances = class_scores(outputs).double().softmax(1)
         if any(word in self.__metric_name__ for word in ("auc", "log_loss", "brier", "average_precision", "top_k")):
             return function(targets, chances[:, 1] if chances.shape[1] == 2 else chances, **self._arguments)
         return function(targets, chances.argmax(1), **self._arguments)
-
-
-def _class_scores(output: Any) -> Tensor:
-    scores = main_output(output)
-    if scores.numel() == len(scores):
-        return torch.stack([torch.zeros_like(scores.view(-1)), scores.view(-1)], 1)
-    return scores
 
 
 def _sklearn() -> Any:

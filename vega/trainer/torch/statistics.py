@@ -1,5 +1,6 @@
 """The size of a model."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from vega.networks.precision import PRECISION_METRICS, precision_costs
 from vega.report.records import Metrics
 from vega.trainer.torch.batches import batch_length, split_batch
 
+_MOST_OUTLINED = 300
 SIZE_METRICS = ("parameters", "macs", "params", "flops")
 
 
@@ -48,3 +50,16 @@ def traced_size(parameters: int, trace: Callable[[], int], needed: set[str]) -> 
 
 def in_all_units(parameters: int, macs: int | None) -> Metrics:
     return {"parameters": parameters, "macs": macs, "params": parameters / 1e3, "flops": macs and macs / 1e9}
+
+
+def outline(model: nn.Module) -> list[tuple[str, str, int]]:
+    """Return the name, class and parameter count of the first innermost modules."""
+    leaves = ((name, part) for name, part in model.named_modules() if not any(True for _ in part.children()))
+    return [
+        (
+            name,
+            type(part).__name__,
+            sum(weight.numel() for weight in part.parameters() if not nn.parameter.is_lazy(weight)),
+        )
+        for name, part in itertools.islice(leaves, _MOST_OUTLINED)
+    ]

@@ -1,5 +1,7 @@
 """The built-in trainer."""
 
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,17 +11,17 @@ from torch import Tensor
 from vega.config.findings import Findings
 from vega.datasets.loaders import to_device
 from vega.networks.assembly import call
-from vega.networks.blueprint import Blueprint
-from vega.report.records import Metrics
-from vega.trainer.job import Finished
+from vega.networks.blueprint import Blueprint, is_described
+from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
+from vega.trainer.job import Finished, Role
 from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Recipe
-from vega.trainer.torch.batches import compute_loss, split_batch
+from vega.trainer.torch.batches import compute_loss, first_items, split_batch
 from vega.trainer.torch.building import BuiltTrainer
 from vega.trainer.torch.device import to_channels_last, try_channels_last
 from vega.trainer.torch.evaluator import measure_latency, measure_on_device
 from vega.trainer.torch.plan import plan_torch
-from vega.trainer.torch.statistics import model_size
+from vega.trainer.torch.statistics import model_size, outline
 from vega.trainer.torch.threads import governor
 
 
@@ -127,7 +129,20 @@ class Trainer(BuiltTrainer):
         return costs | self._ranks.agree(found), notes
 
     def _conclude(self) -> Finished:
+        if self._plan.recipe.role is not Role.SEARCH:
+            self._amp = None  # the test split scores the model as it will be used
         finished = super()._conclude()
+        if self._plan.recipe.role.inherits and self.model is not None and not self._sharded:
+            finished = replace(finished, notes=finished.notes | self._portrait())
         if self.device.type == "cuda":
             self._stopwatch.note_size("device_bytes", torch.cuda.max_memory_reserved(self.device))
         return finished
+
+    def _portrait(self) -> dict[str, Any]:
+        """What a report says of a final model beside its metrics, which repeat exactly and so hold no time unasked."""
+        network = self._plan.network if self.model is self._described else None
+        facts: dict[str, Any] = {} if network and is_described(network) else {OUTLINE_KEY: outline(self.model)}
+        with suppress(Exception), self._quiet.alone():  # a user's network may refuse a batch of one
+            item = self._laid_out(first_items(split_batch(self._sample)[0], 1))
+            facts[ITEM_LATENCY_KEY] = {self.device.type: measure_latency(self.model, item, self.device, threads=1)}
+        return facts

@@ -1,0 +1,98 @@
+"""Baselines and seeds: was the search worth it?"""
+
+import json
+from pathlib import Path
+
+import pytest
+from helpers import (
+    TINY,
+    command,
+    digits,
+    digits_search,
+    lines,
+    problems,
+    run,
+    search,
+    status,
+    step_problems,
+    train,
+    trials,
+    vega_run,
+    write,
+)
+from scipy import stats
+
+from vega.report.gain import judge
+
+NOISY = """
+@trainer
+def fit(trial):
+    log("seeds", trial.seed)
+    if Path("crash").exists() and len(Path("seeds").read_text().split()) == 24:
+        kill_driver()
+    return {"loss": WEIGHT * (trial.hps.get("x", -3) - 1) ** 2 + random.random()}
+"""
+WIDTHS = [{"key": "network.widths", "type": "INT", "range": [2, 40]}]
+
+
+def compared(step, **settings):
+    return step | {"pipe_step": step["pipe_step"] | settings}
+
+
+def test_the_interval_is_welchs():
+    ours, theirs = [0.91, 0.93, 0.92], [0.88, 0.9, 0.85, 0.91]
+    low, high = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval(0.95)
+    expected = {"gain": pytest.approx((low + high) / 2), "margin": pytest.approx((high - low) / 2)}
+    assert judge(ours, theirs, "max") == expected | {"verdict": "within noise"}
+    assert [judge([1, 1.1, 1.2], [3, 3.1, 3.3], way)["verdict"] for way in ("min", "max")] == ["better", "worse"]
+    assert judge([1.0, 1.0], [1.0, 1.0], "max")["verdict"] == "within noise"
+    assert judge([1.0], [5.0], "min") == {"gain": 4.0, "verdict": "unknown"}
+
+
+@pytest.mark.parametrize(("weight", "verdict"), [(1, "the search was worth it"), (0, "that is within noise")])
+def test_a_gain_is_told_from_noise_also_across_a_kill(weight, verdict):
+    code = NOISY.replace("WEIGHT", str(weight))
+    write(code, {"seed": 1}, hpo=search(20), final=compared(train(), baseline=["own", "random"], seeds=4))
+    if weight:
+        Path("crash").touch()
+        assert vega_run().returncode == -9
+    done = vega_run("--resume")
+    (own,) = [line for line in done.stdout.splitlines() if line.startswith("Against the file's own model")]
+    assert own.endswith(f"(95% interval): {verdict}.")
+    assert own.replace("'", "&#39;") in Path("tasks/t/report.html").read_text()
+    searched, final = status()["steps"]
+    assert (final["best"], len(final["trials"]), len(set(lines("seeds")))) == (searched["best"], 12, 32)
+    assert len({trial["hps"].get("x") for trial in final["trials"]}) == 1 + 1 + 4
+    assert [(group["baseline"], len(group["values"])) for group in final["comparison"]["groups"]] == [
+        (None, 4),
+        ("own", 4),
+        ("random", 4),
+    ]
+
+
+@pytest.mark.slow
+def test_baselines_keep_the_quota_start_from_nothing_and_are_forecast():
+    final = compared(digits(desc=None, max_train_steps=1), baseline=["own", "random"], seeds=2)
+    steps = {"search": digits_search(WIDTHS, epochs=3), "train": final, "again": digits("BenchmarkPipeStep", None)}
+    write("", {"quota": "parameters < 8000"}, **steps)
+    result = run().steps
+    widths = {
+        kind: [t.desc["widths"] for t in result["train"].trials if t.extras.get("baseline") == kind]
+        for kind in ("own", "random")
+    }
+    assert widths["own"] == [TINY["widths"]] * 2
+    assert len(widths["random"]) == 2
+    assert all(t["performance"]["parameters"] < 8000 and t["performance"]["accuracy"] < 0.5 for t in trials(1))
+    assert result["search"].models[0].performance["accuracy"] > 0.8
+    assert [t["id"] for t in trials(2)] == [result["search"].models[0].id]
+    forecast = json.loads(command("vega", "estimate", "pipeline.yml", "--json", "--probe-seconds=1").stdout)
+    assert [step["trials"] for step in forecast["steps"]] == [2, 6, 1]
+
+
+def test_a_comparison_that_cannot_be_made_is_refused():
+    assert "none comes before" in step_problems(digits(), compared(digits(), baseline="random"))
+    assert "nothing to compare" in step_problems(compared(digits(), baseline="own"))
+    assert "would make all 3" in step_problems(compared(digits(seed=1), seeds=3))
+    assert "did you mean 'random'" in step_problems(digits(), compared(digits(), baseline="randon"))
+    write(s=digits_search(WIDTHS), t=compared(digits(), baseline="own", load_weights=True))
+    assert "a start that the baseline does not have" in problems(severity="warning")[0]

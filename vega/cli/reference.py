@@ -1,0 +1,106 @@
+"""The keys of each component and section, read from their signatures."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, is_dataclass
+from typing import Any, Literal, get_args, get_origin
+
+from vega.config.dotted import flatten
+from vega.config.node import Node
+from vega.config.signature import REQUIRED, signature_of
+from vega.registry import ClassFactory, ClassType
+from vega.registry.builtins import NAMESPACES
+from vega.registry.kinds import kind_label
+from vega.storage.files import plain, to_json
+
+# The framework passes these itself.
+_SUPPLIED = {
+    ClassType.OPTIMIZER: {"params"},
+    ClassType.LR_SCHEDULER: {"optimizer"},
+    ClassType.PIPE_STEP: {"name"},
+    ClassType.SEARCH_ALGORITHM: {"search_space"},
+    ClassType.SCORE: {"network", "batches", "loss"},
+    ClassType.DATASET: {"mode", "hps"},
+    ClassType.TRAINER: {"trial", "model", "id", "hps", "model_desc"},
+}
+_OPENING = """\
+# Reference
+
+Written by `vega list --markdown`, from the registry. A key stands with its default, or with its choices and the default
+first. One in bold is required, and one alone has no default or takes a section. The other pages say what they mean.
+"""
+
+
+def describe_component(kind: str, name: str) -> dict[str, Any]:
+    component = ClassFactory.get_cls(kind, name)
+    owners = filter(None, (component, getattr(component, "settings_class", None)))
+    summary = (inspect.getdoc(component) or "").partition("\n\n")[0].replace("\n", " ")
+    options = [option for owner in owners for option in _options(owner, _SUPPLIED.get(kind, ()))]
+    return {"name": name, "summary": summary if component.__doc__ else "", "options": options}
+
+
+def reference(kinds: Sequence[str], with_sections: bool) -> str:
+    lines = [_OPENING, *(_sections() if with_sections else ())]
+    for kind in kinds:
+        lines += [f"## {kind_label(kind)}", ""]
+        if kind in NAMESPACES:
+            lines += [f"Every one of `{NAMESPACES[kind][0].partition('.modules')[0]}`, with its own keys, and:", ""]
+        lines += ["| Name | What it is | Keys |", "|---|---|---|", *_rows(kind), ""]
+    return "\n".join(lines[:-1]) + "\n"
+
+
+def _sections() -> list[str]:
+    from vega.config.general import GeneralSettings
+    from vega.datasets.plan import SplitSettings
+    from vega.trainer.settings import EvaluatorSettings, ModelSettings
+
+    classes = {
+        "general": GeneralSettings,
+        "dataset": SplitSettings,
+        "model": ModelSettings,
+        "evaluator": EvaluatorSettings,
+    }
+    rows = (f"| `{name}` | {_keys(_options(owner, ()))} |" for name, owner in classes.items())
+    return ["## Sections", "", "| Section | Keys |", "|---|---|", *rows, ""]
+
+
+def _rows(kind: str) -> Iterator[str]:
+    """Further names of one class share its row, and a preset gives only what it changes."""
+    names: dict[Any, list[str]] = {}
+    for name in ClassFactory.names(kind):
+        component = ClassFactory.get_cls(kind, name)
+        if not (component.__module__.startswith("torch.") and component.__name__ == name):
+            names.setdefault(component, []).append(name)
+    for component, aliases in names.items():
+        entry, listed = describe_component(kind, aliases[0]), ", ".join(f"`{name}`" for name in aliases)
+        if component.__module__.startswith("torch."):
+            yield f"| {listed} | Another name for `{component.__name__}`. | |"
+            continue
+        options, like = entry["options"], ""
+        if parent := next((base for base in getattr(component, "__mro__", ())[1:] if base in names), None):
+            inherited = describe_component(kind, names[parent][0])["options"]
+            if {option["name"] for option in inherited} <= {option["name"] for option in options}:
+                options = [option for option in options if option not in inherited]
+                like = f"As `{names[parent][0]}`{', with ' if options else ''}"
+        yield f"| {listed} | {entry['summary'].replace('|', '/')} | {like}{_keys(options)} |"
+
+
+def _options(owner: Any, supplied: Iterable[str]) -> Iterator[dict[str, Any]]:
+    for option in (option for option in signature_of(owner).options.values() if option.name not in supplied):
+        required = option.default is REQUIRED and option.annotation is not Node
+        default = None if option.default is REQUIRED or option.annotation is Node else option.default
+        default = asdict(default) if is_dataclass(default) and not isinstance(default, type) else default
+        choices = {"choices": list(get_args(option.annotation))} if get_origin(option.annotation) is Literal else {}
+        for key, value in flatten({option.name: plain(default)}).items():
+            yield {"name": key, "required": required, "default": value, **choices}
+
+
+def _keys(options: Iterable[dict[str, Any]]) -> str:
+    def shown(option: dict[str, Any]) -> str:
+        name, default = option["name"], option["default"]
+        values = [*[default] * (default not in (None, [], {})), *(c for c in option.get("choices", ()) if c != default)]
+        texts = " / ".join(value if isinstance(value, str) and value else to_json(value) for value in values)
+        code = f"`{name}: {texts}`" if texts else f"`{name}`"
+        return f"**{code}**" if option["required"] else code
+
+    return ", ".join(map(shown, options))

@@ -1,0 +1,113 @@
+"""Using a stored task's model: with its plug-ins, and with its data where the run found that."""
+
+from collections.abc import Sequence
+from contextlib import chdir
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vega.config.findings import Findings, suggestion
+from vega.config.node import Node, Origin
+from vega.errors import InputError
+from vega.pipeline.load import expand_paths, load_plugins
+from vega.pipeline.locations import with_data_at
+from vega.registry.plugins import Plugin
+from vega.report.models import Model
+from vega.report.records import StepRecord
+from vega.report.server import ReportServer
+from vega.results.export_folder import CARD, INT8, ONNX, PLUGINS, WEIGHTS, Export
+from vega.results.export_settings import ExportSettings, has_data
+from vega.results.saved import Saved, require_weights
+from vega.storage.remote.urls import scheme_of
+
+if TYPE_CHECKING:
+    from vega.results.predicting import Predictor
+
+
+def import_plugins(names: Sequence[str], source: str = "--plugin", home: Path | None = None) -> tuple[Plugin, ...]:
+    return load_plugins(Node.of(list(names), Origin(source)), home or Path.cwd(), Findings())
+
+
+def open_predictor(model: Path, plugins: Sequence[str] = ()) -> "Predictor":
+    from vega.results.predicting import Predictor
+
+    import_plugins(plugins)
+    return Predictor.open(model, lambda recorded: import_plugins(_still_there(recorded), f"the plug-ins of {model}"))
+
+
+def export_from_task(
+    task_dir: Path,
+    folder: Path | None,
+    settings: ExportSettings,
+    *,
+    step_name: str | None = None,
+    model_id: int | None = None,
+    data: str | None = None,
+    plugins: Sequence[str] = (),
+) -> Export:
+    """Raises InputError before any work, and RunFailed if the export does not match its model."""
+    settings.require_packages()
+    with ReportServer(task_dir) as reports:
+        assert reports.folder is not None
+        task, step = reports.folder, _step(reports, step_name)
+        model, section = _model(reports, step, model_id), _data_section(reports, step)
+        run = reports.store.task()["runs"][-1]
+    require_weights(Saved.of(model))
+    folder = (folder or task.root / "export").expanduser().absolute()
+    if folder.exists() and (folder.is_file() or (any(folder.iterdir()) and not _is_only_an_export(folder))):
+        raise InputError(f"{folder} holds something other than an export; name another place with -o")
+    home, then = (Path(run.get(key) or Path.cwd()) for key in ("home", "working_directory"))
+    loaded = import_plugins(plugins) or import_plugins(_still_there(run.get("plugins", [])), str(task.root), home)
+    if data:
+        section = with_data_at(section, Node(data if scheme_of(data) else str(Path(data).absolute()), Origin("--data")))
+    section = section.map_text(lambda text: expand_paths(text, home, task))
+
+    from vega.results.exporting import export_model
+
+    try:
+        with chdir(then if then.is_dir() else Path.cwd()):
+            return export_model(model, section, folder, settings, loaded)
+    except InputError as error:
+        advice = "\nIf the data has moved, say where with --data." * ("data_path" in str(error) and not data)
+        raise InputError(f"{str(error).removeprefix('error: ')}{advice}") from error
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror or error}") from error
+
+
+def _is_only_an_export(folder: Path) -> bool:
+    return (folder / CARD).is_file() and {path.name for path in folder.iterdir()} <= {
+        CARD,
+        WEIGHTS,
+        ONNX,
+        INT8,
+        PLUGINS,
+    }
+
+
+def _still_there(plugins: Sequence[str]) -> list[str]:
+    return [name for name in plugins if not Path(name).is_absolute() or Path(name).is_file()]
+
+
+def _step(reports: ReportServer, name: str | None) -> StepRecord:
+    steps = {step.name: step for step in reports.store.steps()}
+    if name is not None and name not in steps:
+        raise InputError(f"the task has no step '{name}'{suggestion(name, steps)}")
+    if (step := steps[name] if name else reports.final_step()) is None or not step.best:
+        raise InputError(f"{f'step {name!r} has not' if name else 'no step of this task has'} chosen a model yet")
+    return step
+
+
+def _model(reports: ReportServer, step: StepRecord, wanted: int | None) -> Model:
+    if wanted is not None and wanted not in step.best:
+        raise InputError(f"step '{step.name}' has no model {wanted}{suggestion(str(wanted), map(str, step.best))}")
+    return reports.models(step.name)[0 if wanted is None else step.best.index(wanted)]
+
+
+def _data_section(reports: ReportServer, step: StepRecord) -> Node:
+    steps = {each.name: each for each in reports.store.steps()}
+    source: StepRecord | None = step
+    while source:
+        section = Node.of(source.basis["config"], Origin(f"step '{source.name}'"))
+        if has_data(section):
+            return section
+        source = steps.get(next(iter(source.basis.get("inputs", ())), ""))
+    raise InputError(f"step '{step.name}' has no data set to check an export on")

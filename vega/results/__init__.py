@@ -1,0 +1,1 @@
+"""What becomes of a finished run: its page, exports and predictions."""

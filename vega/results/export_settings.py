@@ -1,0 +1,30 @@
+"""What an export holds, and how closely its forms must agree."""
+
+from dataclasses import dataclass
+
+from vega.config.node import Node
+from vega.config.values import Count, NonNegative
+from vega.errors import SettingError
+from vega.extras import require_extra
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    onnx: bool = True
+    int8: bool = False
+    tolerance: NonNegative = 1e-3  # of an output, as a part of the largest
+    int8_tolerance: NonNegative = 0.02  # of the main metric
+    max_items: Count = 10_000  # of the validation split
+
+    def __post_init__(self) -> None:
+        if self.int8 and not self.onnx:
+            raise SettingError("int8", "is made from the ONNX file, so it needs that too")
+
+    def require_packages(self) -> None:
+        if self.onnx:
+            require_extra("onnx", "an export to ONNX", "onnx", "onnxruntime", "onnxscript")
+
+
+def has_data(section: Node) -> bool:
+    """Tell whether a step has data to check an export on, for itself or for its tasks."""
+    return section["dataset"].given or section["pipe_step"]["tasks"].given

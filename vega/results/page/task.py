@@ -1,0 +1,73 @@
+"""A task's records, read at one instant."""
+
+import bisect
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from vega.report.ranking import is_finite
+from vega.report.records import Direction, Status, StepRecord, TrialRecord
+from vega.report.store import RecordStore
+
+
+@dataclass(frozen=True)
+class Step:
+    record: StepRecord
+    trials: list[TrialRecord]
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def searches(self) -> bool:
+        return bool(self.record.basis.get("config", {}).keys() & {"search_algorithm", "search_space"})
+
+    @property
+    def sweeps(self) -> bool:
+        return self.record.type == "SweepPipeStep"
+
+    @property
+    def objective(self) -> tuple[str, Direction] | None:
+        return next(iter(self.record.objectives.items()), None)
+
+    @cached_property
+    def ran(self) -> list[TrialRecord]:
+        """Without the records of models that were only handed on."""
+        return [trial for trial in self.trials if trial.started is not None]
+
+    @cached_property
+    def scored(self) -> list[TrialRecord]:
+        """Those with a value of the first objective, best first. One that was cut short has its last epoch's."""
+        if self.objective is None:
+            return []
+        name, way = self.objective
+        usable = (t for t in self.ran if t.status is not Status.FAILED and is_finite(t.performance.get(name)))
+        return sorted(usable, key=lambda trial: trial.performance[name], reverse=way == "max")
+
+
+class Task:
+    def __init__(self, store: RecordStore) -> None:
+        self.facts: dict[str, Any] = store.task()
+        self.steps = [Step(step, list(store.trials(step.name))) for step in store.steps()]
+        self._starts = [run["started"] for run in self.facts.get("runs", [])] or [0.0]
+        ends = dict(enumerate(self._starts))
+        for step in self.steps:
+            moments = (trial.stints[-1][2] if trial.stints else trial.ended for trial in step.ran)
+            for moment in filter(None, (step.record.started, step.record.ended, *moments)):
+                run = self._run_at(moment)
+                ends[run] = max(ends[run], moment)
+        self._before = [sum(ends[n] - self._starts[n] for n in range(run)) for run in ends]
+
+    @property
+    def last_run(self) -> dict[str, Any]:
+        runs: list[dict[str, Any]] = self.facts.get("runs") or [{}]
+        return runs[-1]
+
+    def running_time(self, moment: float) -> float:
+        """Return the seconds up to a moment, without those between a stop and its resume."""
+        run = self._run_at(moment)
+        return float(self._before[run] + moment - self._starts[run])
+
+    def _run_at(self, moment: float) -> int:
+        return max(bisect.bisect(self._starts, moment) - 1, 0)

@@ -1,0 +1,108 @@
+"""Finding a trained model by any path that may stand for one, and loading it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vega.config.findings import Findings, refusal
+from vega.config.node import Node, Origin
+from vega.errors import InputError
+from vega.networks.import_path import is_import_path
+from vega.registry import ClassFactory, ClassType
+from vega.registry.builtins import BUILT_INS
+from vega.report.models import Model, find_model
+from vega.report.server import ReportServer
+from vega.results.export_folder import CARD, WEIGHTS, Export, folder_name
+from vega.storage.layout import TaskFolder
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Saved:
+    model: Model
+    place: str  # the file that describes it
+    export: Export | None = None
+    plugins: list[str] = field(default_factory=list)  # that its task ran with
+
+    @classmethod
+    def of(cls, model: Model, plugins: list[str] | None = None) -> "Saved":
+        place = model.weights.with_name(f"desc_{model.id}.json") if model.weights else f"model {model.id}"
+        return cls(model, str(place), plugins=plugins or [])
+
+    @property
+    def desc(self) -> Node:
+        return Node.of(self.model.desc, Origin(self.place, path="desc" if self.export else ""))
+
+
+def locate(path: Path) -> Saved:
+    """Take a task's folder, a step's output folder, an export, or a model's file in one of those."""
+    if not (path := path.expanduser()).exists():
+        raise InputError(f"{path} does not exist")
+    if TaskFolder(path).database.exists():
+        with ReportServer(path) as reports:
+            if (step := reports.final_step()) is None:
+                raise InputError(f"{path}: no step of this task has chosen a model yet")
+            return Saved.of(reports.models(step.name)[0], _plugins_of(reports))
+    beside = [path.parent] if path.name in (CARD, WEIGHTS) or path.suffix.lower() == ".onnx" else []
+    for folder in beside or [path, path / folder_name(1)]:
+        if (folder / CARD).exists() or (folder / WEIGHTS).exists():
+            export = Export.read(folder)
+            return Saved(export.model, str(folder / CARD), export)
+    for task in path.absolute().parents[1:3]:  # of a step's output folder, or of a file in one
+        if TaskFolder(task).database.exists():
+            with ReportServer(task) as reports:
+                return Saved.of(find_model(path), _plugins_of(reports))
+    return Saved.of(find_model(path))
+
+
+def _plugins_of(reports: ReportServer) -> list[str]:
+    runs = reports.store.task().get("runs") or [{}]
+    return list(runs[-1].get("plugins", []))
+
+
+def users_parts(model: Model) -> Iterator[tuple[str, str]]:
+    """Yield the kind and name of each part that is not built in."""
+
+    def networks(desc: Any) -> Iterator[Any]:
+        if isinstance(desc, dict) and isinstance(desc.get("modules"), list):
+            for name in desc["modules"]:
+                yield from networks(desc.get(name))
+        else:
+            yield desc
+
+    transforms = model.fitted_to.get("preprocessing", {}).get("transforms", [])
+    for kind, entries in ((ClassType.NETWORK, networks(model.desc)), (ClassType.TRANSFORM, transforms)):
+        built_in = {word.partition("=")[0].lower() for names in BUILT_INS[kind].values() for word in names.split()}
+        for entry in entries:
+            name = str(entry.get("type") if isinstance(entry, dict) else entry).strip()
+            if entry and name.lower() not in built_in:
+                yield kind, name
+
+
+def lacking_parts(model: Model) -> list[tuple[str, str]]:
+    """Return those of a user's parts that cannot be had until a plug-in is imported."""
+    return [(k, name) for k, name in users_parts(model) if is_import_path(name) or not ClassFactory.is_exists(k, name)]
+
+
+def require_weights(saved: Saved) -> Path:
+    model = saved.model
+    if model.weights is None or not model.desc:
+        raise InputError(f"{saved.place} has no {'weights' if model.desc else 'network description'}")
+    return model.weights
+
+
+def load_module(saved: Saved) -> "nn.Module":
+    from vega.networks.assembly import build_alone
+    from vega.networks.blueprint import plan_network
+    from vega.networks.mindspore.limits import users_cells
+    from vega.networks.weights import load_weights
+
+    weights = require_weights(saved)
+    if (blueprint := plan_network(saved.desc, Findings())) and (cells := users_cells(blueprint)):
+        raise refusal(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
+    module = build_alone(saved.desc, saved.model.fitted_to)
+    load_weights(module, weights)
+    return module.eval()
