@@ -47,15 +47,15 @@ def network(widths, depths):
 class PerImage(torch.utils.data.Dataset):
     """What torchvision's RandomCrop, RandomHorizontalFlip, ToTensor and Normalize do, with less overhead."""
 
-    def __init__(self, images, labels):
-        self.images, self.labels = images, labels
+    def __init__(self, images, labels, padding=PADDING):
+        self.images, self.labels, self.padding = images, labels, padding
 
     def __len__(self):
         return len(self.labels)
 
     def __getitem__(self, index):
-        image = ImageOps.expand(Image.fromarray(self.images[index, 0]), PADDING)
-        left, top = random.randint(0, 2 * PADDING), random.randint(0, 2 * PADDING)
+        image = ImageOps.expand(Image.fromarray(self.images[index, 0]), self.padding)
+        left, top = random.randint(0, 2 * self.padding), random.randint(0, 2 * self.padding)
         image = image.crop((left, top, left + 28, top + 28))
         if random.random() < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)

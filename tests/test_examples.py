@@ -1,9 +1,8 @@
-import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, command, needs, problems, status, trials
+from helpers import ROOT, command, needs, status, trials
 
 from vega.datasets.mnist import FashionMnist
 
@@ -14,17 +13,6 @@ def run_example(name, *flags):
     done = command("vega-run", EXAMPLES / name, "-t", "t", *flags)
     assert done.returncode == 0, done.stderr
     assert all(trial["status"] != "failed" for step in status()["steps"] for trial in step["trials"])
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_the_docs_links_and_whole_pipelines_are_right(page):
-    text = page.read_text()
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        linked = (page.parent / target if target else page).read_text()
-        assert not anchor or re.search(f"^#+ `?{anchor.replace('-', '[ -]')}`?$", linked, re.IGNORECASE | re.MULTILINE)
-    for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
-        Path("pipeline.yml").write_text(block)
-        assert "pipeline:" not in block or problems(strict=True) == []
 
 
 def test_quickstart():

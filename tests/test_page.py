@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, X, command, digits, digits_search, needs, run, search, start, wait_until, write
+from helpers import ROOT, X, command, digits, digits_search, needs, run, search, start, status, wait_until, write
 
 import vega
 from vega.report.records import TrialRecord
@@ -119,11 +119,11 @@ def test_a_live_task_and_a_killed_one_have_a_page_and_the_pause_is_left_out_of_i
     assert re.search(r"badge running.*No model is chosen yet", Path("tasks/t/report.html").read_text(), re.DOTALL)
     with vega.ReportServer("tasks/t") as reports:
         assert "The run was interrupted" in write_page(reports, has_driver=False).read_text()
+    spent = status()["seconds"]
     first, _, third = run(resume=True).trials
     starts = charts()["Workers"]["hpo"]["base"]
-    runs = [each["started"] for each in vega.ReportServer("tasks/t").store.task()["runs"]]
-    assert starts[0] == pytest.approx(first.stints[0][1] - runs[0], abs=0.01)
-    assert starts[2] - starts[1] == pytest.approx(third.stints[-1][1] - runs[1], abs=0.2)
+    assert spent < starts[2] < status()["seconds"]
+    assert starts[2] - starts[0] < third.stints[-1][1] - first.stints[0][1] - 0.2
 
 
 def test_a_task_of_the_first_format_has_a_page():

@@ -28,6 +28,7 @@ _OPENING = """\
 
 Written by `vega list --markdown`, from the registry. A key stands with its default, or with its choices and the default
 first. One in bold is required, and one alone has no default or takes a section. The other pages say what they mean.
+Choices that only Vega has, such as `tensorflow`, are known in order to be [refused by name](from-vega.md).
 """
 
 

@@ -74,7 +74,7 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
             stack.enter_context(backup.following(reports.store, progress))
         stack.enter_context(_recording_the_outcome(reports, folder, progress))
         adopt_agenda(agenda, reports)
-        _save_config(pipeline, reports)
+        _save_config(pipeline, reports, timetable.running_time)
         timetable.open(reports, progress)
         runner = StepRunner(pipeline, agenda.seed, options.retry_failed, reports, progress, timetable)
         for step in steps:
@@ -110,13 +110,14 @@ def _create(folder: TaskFolder, stack: ExitStack) -> None:
         raise InputError(f"{folder.root}: another process has just created this task")
 
 
-def _save_config(pipeline: Pipeline, reports: ReportServer) -> None:
+def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float) -> None:
     config = pipeline.root.plain()
     as_json = pipeline.file_name.lower().endswith(".json")
     text = to_json(config, indent=2) if as_json else yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     write_text(pipeline.folder.output / pipeline.file_name, text)
     run = {
         "started": time.time(),
+        "spent": spent,
         "config": config,
         "file": pipeline.file_name,
         "home": str(pipeline.home),

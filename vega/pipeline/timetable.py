@@ -102,7 +102,7 @@ class Timetable:
         self.save(None)
         self._log = ForecastLog(self._store)
         if self._planned:
-            seconds, now = _seconds_of(self._planned), time.monotonic() - self._origin
+            seconds, now = _seconds_of(self._planned), self.running_time
             unbegun = {name: each for name, each in seconds.items() if not self._records[name].seconds}
             self._log.note(now, unbegun, now + sum(seconds.values()) if len(unbegun) == len(self._planned) else None)
         for line in self._plan:
@@ -139,8 +139,13 @@ class Timetable:
         self.save(None)
 
     @property
+    def running_time(self) -> float:
+        """Over all of the task's starts."""
+        return time.monotonic() - self._origin
+
+    @property
     def _spent(self) -> float:
-        return time.monotonic() - self._origin - self._uncounted
+        return self.running_time - self._uncounted
 
     def _counts(self, step: Forecaster) -> bool:
         return self._budget is None or step.searches or not self._budget.only_search
@@ -200,7 +205,7 @@ class Timetable:
             step=seconds, run=seconds + sum(later.values()), whole=len(later) == len(outcomes), at=time.time()
         )
         self._progress.time_left(step.name, left)
-        now, so_far = time.monotonic() - self._origin, self._earlier_seconds + time.monotonic() - self._entered
+        now, so_far = self.running_time, self._earlier_seconds + time.monotonic() - self._entered
         self._log.note(now, later | {step.name: so_far + seconds}, now + left.run if left.whole else None)
 
 

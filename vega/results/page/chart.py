@@ -34,7 +34,7 @@ def label(text: object, most: int = _LONGEST_LABEL) -> str:
 def axis(title: str, values: Sequence[float] = ()) -> dict[str, Any]:
     """Logarithmic if the values span more than two decades."""
     is_log = bool(values) and min(values) > 0 and max(values) > 100 * min(values)
-    return {"title": {"text": label(title)}, "type": "log" if is_log else "linear"}
+    return {"title": {"text": label(title, 40)}, "type": "log" if is_log else "linear"}
 
 
 def time_unit(seconds: float) -> tuple[float, str]:

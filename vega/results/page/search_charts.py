@@ -112,7 +112,7 @@ def curves(step: Step, epochs_of: Callable[[int], dict[int, Metrics]]) -> Iterat
 
 
 def mattered(step: Step) -> Iterator[Chart]:
-    if not step.searches or step.objective is None or not step.scored:
+    if not step.searches or step.objective is None or not any(len(trial.hps) > 1 for trial in step.scored):
         return
     name, title = step.objective[0], f"What mattered in {step.name}"
     found = dict(list(importances(step.scored, name).items())[:_MOST_BARS])

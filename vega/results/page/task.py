@@ -50,14 +50,8 @@ class Task:
     def __init__(self, store: RecordStore) -> None:
         self.facts: dict[str, Any] = store.task()
         self.steps = [Step(step, list(store.trials(step.name))) for step in store.steps()]
-        self._starts = [run["started"] for run in self.facts.get("runs", [])] or [0.0]
-        ends = dict(enumerate(self._starts))
-        for step in self.steps:
-            moments = (trial.stints[-1][2] if trial.stints else trial.ended for trial in step.ran)
-            for moment in filter(None, (step.record.started, step.record.ended, *moments)):
-                run = self._run_at(moment)
-                ends[run] = max(ends[run], moment)
-        self._before = [sum(ends[n] - self._starts[n] for n in range(run)) for run in ends]
+        runs = self.facts.get("runs") or [{"started": 0.0}]
+        self._starts, self._spent = [run["started"] for run in runs], [run.get("spent", 0.0) for run in runs]
 
     @property
     def last_run(self) -> dict[str, Any]:
@@ -66,8 +60,5 @@ class Task:
 
     def running_time(self, moment: float) -> float:
         """Return the seconds up to a moment, without those between a stop and its resume."""
-        run = self._run_at(moment)
-        return float(self._before[run] + moment - self._starts[run])
-
-    def _run_at(self, moment: float) -> int:
-        return max(bisect.bisect(self._starts, moment) - 1, 0)
+        run = max(bisect.bisect(self._starts, moment) - 1, 0)
+        return float(self._spent[run] + moment - self._starts[run])
