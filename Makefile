@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --no-compile
 SLOW := --numprocesses auto --maxprocesses 4 --dist loadgroup --durations 15
 
-.PHONY: install demo lint test test-slow
+.PHONY: install demo lint test test-slow try-benchmarks
 
 install: .venv/installed
 
@@ -44,5 +44,9 @@ test: lint
 
 # The long tests, and those that need system packages; see .ci/run.
 test-slow: .venv/engines .venv/mindspore/installed .venv/seaweedfs/bin/weed
-	PATH="$(abspath .venv/seaweedfs/bin):$$PATH" $(BIN)/pytest $(SLOW) -m 'slow and not mindspore'
+	PATH="$(abspath .venv/seaweedfs/bin):$$PATH" $(BIN)/pytest $(SLOW) -m 'slow and not mindspore and not lengthy'
 	.venv/mindspore/bin/pytest $(SLOW) tests/test_mindspore_*.py -m mindspore
+
+# The benchmarks that are too long for CI even in small. Run it after changing one.
+try-benchmarks: .venv/engines
+	$(BIN)/pytest -m lengthy

@@ -89,7 +89,7 @@ def main():
                 results.append(found["test_accuracy"])
                 values = [round(value, 4) if isinstance(value, float) else value for value in found["hps"].values()]
                 print(
-                    f"{contender}, seed {seed}: test accuracy {results[-1]:.2%} with {found['parameters']:,} parameters, "
+                    f"{contender}, seed {seed}: test accuracy {results[-1]:.2%} and {found['parameters']:,} weights, "
                     f"in {found['seconds']:.0f} s of {seconds:.0f}; {found['trials']} trials chose {values}",
                     flush=True,
                 )

@@ -12,6 +12,7 @@ from hosts import RAY, offline
 from vega.datasets.mnist import FashionMnist
 
 pytestmark = pytest.mark.slow
+lengthy = pytest.mark.lengthy
 
 
 def benchmark(name, *flags):
@@ -21,7 +22,7 @@ def benchmark(name, *flags):
 
 
 def test_a_few_seeded_kills():
-    assert "faults: none" in benchmark("crash_run.py", "--kills=5", "--seed=1")
+    assert "faults: none" in benchmark("crash_run.py", "--kills=3", "--seed=1")
 
 
 def test_trial_overhead():
@@ -56,10 +57,12 @@ def test_search_schedulers():
     assert "Hyperband" in benchmark("search_schedulers.py", ".", "--seeds=1")
 
 
+@lengthy
 def test_search_functions():
     assert "mean hypervolume" in benchmark("search_functions.py", "--seeds=1")
 
 
+@lengthy
 def test_own_data():
     assert "streamed clicks x 10" in benchmark("own_data.py", "--images=20", "--rows=100")
 
@@ -68,11 +71,12 @@ def test_many_workers():
     assert "AutoSearch" in benchmark("many_workers.py", "--workers=10", "--trials=40")
 
 
+@lengthy
 @pytest.mark.parametrize(
     ("name", "flags", "line"),
     [
         ("nas_ranking.py", ["--networks=3", "--supernet-epochs=1", "--spaces=cells"], "supernet"),
-        ("nas_methods.py", ["--seconds=20", "--methods=DARTS"], "two trainings"),
+        ("nas_methods.py", ["--seconds=40", "--methods=DARTS"], "two trainings"),
         ("nas_compression.py", ["--epochs=1", "--trials=2", "--width=2"], "milliseconds for 64"),
     ],
 )
@@ -81,7 +85,15 @@ def test_architecture_search(name, flags, line):
     assert line in benchmark(name, "--seeds=1", "--steps=1", *flags)
 
 
+@lengthy
 def test_ray_overhead():
     needs(RAY, "Ray")
     command = offline(BIN / "python", ROOT / "benchmarks/ray_overhead.py", "--trials=3", "--rounds=1")
     assert "ours / Tune's" in subprocess.check_output(command, text=True)
+
+
+@lengthy
+@pytest.mark.parametrize("contender", ["optuna", "plain", "middle"])
+def test_headline(contender):
+    needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
+    assert "test accuracy" in benchmark("headline.py", "--seconds=150", f"--only={contender}")

@@ -226,7 +226,7 @@ def test_a_sweep_over_device_counts_gives_scaling_and_ranks_are_forecast_and_kee
     speed_up = float(two["samples_per_second"]) / float(one["samples_per_second"])
     assert (float(one["scaling_efficiency"]), float(two["scaling_efficiency"])) == pytest.approx((1, speed_up / 2))
     assert [trial["epochs"] for trial in trials()] == [1, 2]
-    write(CODE, train=training(2, distributed={"world_size": 2}, epochs=100_000))
+    write(CODE, train=training(2, distributed={"world_size": 2}, epochs=100_000, max_valid_steps=1))
     succeeded(done := launch("--budget=45s", task="short"))
     assert "lowered to fit" in done.stdout
     assert trials(0, "tasks/short")[0]["performance"]["test_accuracy"] > 0.85

@@ -115,7 +115,7 @@ def test_multi_task_shortened():
         ("backbone", ["search_algorithm.trials=5"]),
         ("cars", ["search_algorithm.policy.pareto_model_num=1", "trainer.epochs=6"]),
         ("darts", ["trainer.epochs=2"]),
-        ("marked", ["search_algorithm.trials=10", "trainer.epochs=5"]),
+        ("marked", ["search_algorithm.trials=10"]),
         ("screen", ["search_algorithm.trials=4", "search_algorithm.screen.candidates=40", "trainer.epochs=3"]),
         ("supernet", ["search_algorithm.trials=10", "trainer.epochs=5"]),
     ],

@@ -35,37 +35,41 @@ def call(*arguments, **options):
     return done.stdout
 
 
+@pytest.fixture
+def source(tmp_path):
+    clutter = shutil.ignore_patterns(".*", "tasks", "build", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=clutter)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_runs_the_quick_start_outside_the_checkout(way, tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "tasks", "build", "*.egg-info", "__pycache__"))
-    if way == "wheel":
-        call(
-            sys.executable, "-m", "build", "--outdir", tmp_path, source
-        )  # from the source archive, so that is tested too
-        (target,) = tmp_path.glob("*.whl")
-    else:
-        for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m source"):
-            call("git", *words.split(), cwd=source)
-        target = f"git+{source.as_uri()}"
+def test_an_installed_wheel_runs_the_quick_start_outside_the_checkout(source, tmp_path):
+    call(sys.executable, "-m", "build", "--outdir", tmp_path, source)  # from the source archive, so that is tested too
     venv.create("clean", with_pip=True)
-    call("clean/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", target)
+    call("clean/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", *tmp_path.glob("*.whl"))
     shutil.rmtree(source)
     shutil.copy(ROOT / "examples/quickstart.yml", ".")
-
     assert call("clean/bin/python", "-c", "import vega; print(vega.__file__)").startswith(str(tmp_path / "clean"))
     call("clean/bin/vega-run", "quickstart.yml", "-t", "t", "--set=search.search_algorithm.trials=2")
     assert trials(1)[0]["performance"]["test_accuracy"] >= 0.95
-    if way == "wheel":
-        needs(HOROVOD, "Horovod")
-        site = next(Path("clean/lib").glob("*/site-packages")).absolute()
-        for name in ("horovod", "cloudpickle", "cffi", "pycparser", "_cffi_backend"):  # building takes minutes
-            found = Path(importlib.util.find_spec(name).origin)
-            found = found.parent if found.name == "__init__.py" else found
-            if not (site / found.name).exists():
-                (site / found.name).symlink_to(found)
-        write(t=digits(distributed={"world_size": 2}), h=digits("HorovodTrainStep", distributed={"world_size": 2}))
-        call(*offline("clean/bin/vega-run", "pipeline.yml", "-t", "ranks"))
-        assert [len(trials(step, "tasks/ranks")) for step in (0, 1)] == [1, 1]
+    assert "test accuracy" in Path("tasks/t/report.html").read_text()
+    needs(HOROVOD, "Horovod")
+    site = next(Path("clean/lib").glob("*/site-packages")).absolute()
+    for name in ("horovod", "cloudpickle", "cffi", "pycparser", "_cffi_backend"):  # building takes minutes
+        found = Path(importlib.util.find_spec(name).origin)
+        found = found.parent if found.name == "__init__.py" else found
+        if not (site / found.name).exists():
+            (site / found.name).symlink_to(found)
+    write(t=digits(distributed={"world_size": 2}), h=digits("HorovodTrainStep", distributed={"world_size": 2}))
+    call(*offline("clean/bin/vega-run", "pipeline.yml", "-t", "ranks"))
+    assert [len(trials(step, "tasks/ranks")) for step in (0, 1)] == [1, 1]
     shutil.rmtree("clean")
+
+
+@pytest.mark.slow
+def test_an_install_from_a_git_url_has_every_file(source):
+    for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m source"):
+        call("git", *words.split(), cwd=source)
+    call(sys.executable, "-m", "pip", "install", "--no-compile", "--no-deps", "--target=site", f"git+{source.as_uri()}")
+    ours, installed = ({path.relative_to(top) for path in top.glob("vega/**/*.*")} for top in (source, Path("site")))
+    assert installed == ours
+    assert call("site/bin/vega", "--version", env=os.environ | {"PYTHONPATH": "site"}).startswith("vega-nas ")

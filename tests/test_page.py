@@ -138,7 +138,7 @@ def test_a_real_run_opens_with_its_answer_on_any_screen(browser):
     sweep = digits("SweepPipeStep") | {"pipe_step": {"type": "SweepPipeStep", "matrix": {"trainer.epochs": [1, 2]}}}
     searching = digits_search(space, 8, desc={"type": "ConvNet", "stages": 2, "block": "residual"}, epochs=2)
     write("", sweep=sweep, search=searching, train=digits(desc=None, epochs=3), export={"pipe_step": "ExportPipeStep"})
-    best = run(budget="5m").best
+    best = run(budget="2m").best
     assert {"forecast", "actual"} == charts()["Forecast and actual time"].keys()
     for width in (1200, 360):
         with opened(browser, width) as page:

@@ -5,9 +5,12 @@ import shutil
 import pytest
 import torch
 from helpers import ROOT, lines, run, status
+from PIL import Image
 
 import vega
+from vega.datasets.digits import Digits
 from vega.report.database import FORMAT_VERSION
+from vega.results import export_folder
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -45,3 +48,13 @@ def test_an_interrupted_task_resumes(task, left):
     assert lines("epochs.log") == left
     assert result.steps["hpo"].trials[1].performance["done"] == "012"
     assert result.best.performance["test_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("file", ["", "model.safetensors", "model.int8.onnx"])
+@pytest.mark.parametrize("version", range(1, export_folder.FORMAT + 1))
+def test_an_export_still_predicts(version, file):
+    images, labels = Digits().read("train")
+    for number in range(10):
+        Image.fromarray(images[number, 0]).save(f"{number}.png")
+    found = vega.predict(ROOT / f"tests/fixtures/export-{version}" / file, ".")
+    assert found["prediction"].to_list() == list(map(str, labels[:10]))

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from vega.cli.outcome import exit_statuses, print_json, process_start
+from vega.quick_start import hurry
 from vega.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -266,7 +267,7 @@ def list_components(
 
 @app.command("install-horovod")
 def install_horovod(
-    quick: Annotated[bool, typer.Option("--quick", help="Optimise less, to build sooner.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Do not optimise, to build sooner.")] = False,
 ) -> None:
     """Build Horovod against the installed torch, which takes some minutes."""
     with exit_statuses():
@@ -312,6 +313,7 @@ def ascend_launch(
 
 
 def main(only_run: bool = False) -> None:
+    hurry()
     arguments = sys.argv[1:]
     if only_run:
         alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

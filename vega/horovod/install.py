@@ -31,7 +31,7 @@ def install_horovod(quick: bool) -> int:
     without_mpi = {} if "HOROVOD_WITH_MPI" in os.environ else {"HOROVOD_WITHOUT_MPI": "1"}
     with tempfile.TemporaryDirectory() as folder:
         wrapper = Path(folder, "cxx17")
-        wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(compiler)} "$@" -std=c++17 -g0 -w{" -O1" * quick}\n')
+        wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(compiler)} "$@" -std=c++17 -g0 -w{" -O0" * quick}\n')
         wrapper.chmod(0o755)
         environment = {
             "MAKEFLAGS": f"-j{usable_cores()}",

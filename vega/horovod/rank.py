@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vega.quick_start import hurry
 from vega.trainer.collectives import Collectives, Value
 from vega.workers.ranks.rank import Meeting, serve
 from vega.workers.resources import usable_cores
@@ -54,6 +55,7 @@ class HorovodCollectives(Collectives):
 
 
 def main() -> None:
+    hurry()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cf_file", type=Path, required=True)
     parser.add_argument(

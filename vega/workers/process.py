@@ -22,7 +22,10 @@ _LOG_TAIL_BYTES = 4000
 
 def python_command(module: str) -> list[str]:
     """Run a module's `main` with this very copy of the package. Multiprocessing would run the user's script again."""
-    boot = f"import sys; sys.path.insert(0, sys.argv.pop(1)); import {module} as _m; del sys.path[0]; _m.main()"
+    boot = (
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); from vega.quick_start import hurry; hurry(); "
+        f"import {module} as _m; del sys.path[0]; _m.main()"
+    )
     return [sys.executable, "-P", "-u", "-c", boot, str(Path(__file__).parents[2])]
 
 

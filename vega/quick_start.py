@@ -1,0 +1,47 @@
+"""Starting and ending our own processes sooner.
+
+Importing torch makes a million objects that all stay, and searching them for garbage takes as long as the rest of it.
+"""
+
+import atexit
+import gc
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+_LARGE = frozenset(
+    """torch torch._dynamo torch.distributed.fsdp torch.onnx mindspore ray optuna polars s3fs timm onnxscript
+    sklearn sklearn.metrics scipy.optimize scipy.stats vega.pipeline.run vega.workers.worker""".split()  # noqa: SIM905
+)
+
+
+def hurry() -> None:
+    """Only for a process that we own, since it changes how that imports and exits."""
+    if not any(isinstance(finder, _Uncollected) for finder in sys.meta_path):
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Uncollected())
+        atexit.register(gc.freeze)
+
+
+class _Uncollected:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path, target) if name in _LARGE else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_uncollected(module: Any) -> None:
+            if not gc.isenabled():
+                execute(module)
+                return
+            gc.disable()
+            try:
+                execute(module)
+            finally:
+                if not gc.get_freeze_count():  # these two make everything old, without looking at it
+                    gc.freeze()
+                    gc.unfreeze()
+                gc.enable()
+
+        spec.loader.exec_module = execute_uncollected
+        found: ModuleSpec = spec
+        return found
