@@ -1,5 +1,6 @@
 import copy
 import os
+import signal
 import sys
 
 import pytest
@@ -16,6 +17,7 @@ settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 _HUB_HOME = os.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")  # noqa: PTH111
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 
 @pytest.fixture(autouse=True)

@@ -21,20 +21,23 @@ def benchmark(name, *flags):
     return done.stdout
 
 
+@lengthy
 def test_a_few_seeded_kills():
-    assert "faults: none" in benchmark("crash_run.py", "--kills=3", "--seed=1")
+    assert "faults: none" in benchmark("crash_run.py", "--kills=5", "--seed=1")
 
 
 def test_trial_overhead():
     assert "ours / Optuna's" in benchmark("trial_overhead.py", "--trials=200", "--optuna-trials=5", "--rounds=1")
 
 
+@lengthy
 def test_throughput():
     write_idx("idx", train=700)
     flags = [f"--data={Path('idx').absolute()}", "--network=6k", "--steps=2", "--epochs=1", "--rounds=1"]
     assert "hand-tuned" in benchmark("throughput.py", *flags)
 
 
+@lengthy
 def test_time_example():
     short = ["--set=search.search_algorithm.trials=1", "--set=train.trainer.epochs=1"]
     assert "checkpoints" in benchmark("time_example.py", ROOT / "examples/quickstart.yml", *short)

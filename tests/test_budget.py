@@ -88,6 +88,7 @@ def test_every_kind_of_search_has_a_winner_in_time_though_the_machine_slows(algo
     assert [trial["status"] for trial in trials(1)] == ["finished"]
 
 
+@pytest.mark.slow
 def test_an_impossible_budget_is_refused_with_one_that_does():
     write(SLEEPY, hpo=search(50), final=train(epochs=100))
     refused = vega_run("--budget=1s")
@@ -113,6 +114,7 @@ def test_running_time_counts_across_resumes_and_status_shows_what_is_left():
     assert "spent of 16.0s" in command("vega", "status", TASK).stdout
 
 
+@pytest.mark.slow
 def test_a_trial_that_hangs_cannot_break_the_deadline():
     code = """
 @trainer
@@ -167,6 +169,7 @@ class Rate(vega.Callback):
     assert trials(1)[0]["performance"]["test_accuracy"] > 0.93
 
 
+@pytest.mark.slow
 def test_a_function_that_counts_its_own_epochs_is_cut_and_each_cell_of_a_sweep_is_reserved_for():
     own = SLEEPY.replace("in trial.epochs", "in range(trial.config.trainer.epochs)")
     sweep = train(epochs=1000) | {"pipe_step": {"type": "SweepPipeStep", "matrix": {"x": list(range(8))}}}

@@ -8,7 +8,6 @@ from helpers import (
     ROOT,
     TINY,
     X,
-    command,
     digits,
     digits_search,
     problems,
@@ -70,10 +69,8 @@ def test_every_mistake_is_reported_at_once_with_line_key_and_suggestion():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.yml")), ids=lambda p: str(p.relative_to(ROOT)))
 def test_every_example_is_clean(path):
-    done = command("vega", "check", path, "--strict", "--json")
-    found = json.loads(done.stdout)["problems"]
-    lacking = [problem for problem in found if problem["message"].startswith("MindSpore is not installed")]
-    assert (done.returncode, found) == (2 if lacking else 0, lacking)
+    found = problems(path, strict=True) + problems(path, strict=True, severity="warning")
+    assert [problem for problem in found if "MindSpore is not installed" not in problem] == []
 
 
 def test_a_stray_key_warns_unless_strict_and_vegas_keys_are_named_as_such():

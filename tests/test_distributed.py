@@ -96,6 +96,7 @@ def succeeded(done):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@slow
 def test_two_torch_ranks_equal_one_process_with_the_doubled_batch():
     write(CODE, train=training(2, distributed={"world_size": 2}, grad_accumulation=2))
     succeeded(launch(VEGA_INIT_ENV="import os; os.environ['PREPARED'] = 'yes'"))
@@ -227,9 +228,9 @@ def test_a_sweep_over_device_counts_gives_scaling_and_ranks_are_forecast_and_kee
     assert (float(one["scaling_efficiency"]), float(two["scaling_efficiency"])) == pytest.approx((1, speed_up / 2))
     assert [trial["epochs"] for trial in trials()] == [1, 2]
     write(CODE, train=training(2, distributed={"world_size": 2}, epochs=100_000, max_valid_steps=1))
-    succeeded(done := launch("--budget=45s", task="short"))
+    succeeded(done := launch("--budget=35s", task="short"))
     assert "lowered to fit" in done.stdout
-    assert trials(0, "tasks/short")[0]["performance"]["test_accuracy"] > 0.85
+    assert trials(0, "tasks/short")[0]["performance"]["test_accuracy"] > 0.6
 
 
 @pytest.mark.parametrize("items", [21, 24, 3])

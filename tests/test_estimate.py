@@ -63,6 +63,7 @@ def test_a_step_that_depends_on_the_winner_has_a_wide_range():
     assert any("what the search chooses" in text for text in found.assumptions)
 
 
+@pytest.mark.slow
 def test_more_workers_than_the_machine_holds():
     write(SLEEPY, hpo=search(2000, epochs=2))
     found = estimate(workers=1000)

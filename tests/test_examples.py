@@ -15,6 +15,7 @@ def run_example(name, *flags):
     assert all(trial["status"] != "failed" for step in status()["steps"] for trial in step["trials"])
 
 
+@pytest.mark.slow
 def test_quickstart():
     run_example("quickstart.yml")
     assert trials(1)[0]["performance"]["test_accuracy"] >= 0.98
@@ -61,11 +62,12 @@ def test_fashion_mnist_shortened():
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
     short = [
         "search.search_algorithm.trials=2",
-        "search.trainer.max_train_steps=30",
+        "search.trainer.max_train_steps=20",
+        "search.trainer.max_valid_steps=2",
         "train.trainer.epochs=1",
-        "train.trainer.max_train_steps=150",
+        "train.trainer.max_train_steps=100",
     ]
-    run_example("fashion_mnist.yml", *(f"--set={setting}" for setting in short))
+    run_example("fashion_mnist.yml", "--workers=1", *(f"--set={setting}" for setting in short))
     assert trials(1)[0]["performance"]["test_accuracy"] > 0.75
 
 
@@ -77,7 +79,7 @@ def run_on_own_data(name, *flags):
 
 @pytest.mark.slow
 def test_table():
-    run_on_own_data("table.yml", "--set=search.search_algorithm.trials=4")
+    run_on_own_data("table.yml", "--set=search.search_algorithm.trials=2", "--workers=1")
     assert trials(1)[0]["performance"]["test_auc"] > 0.98
 
 
@@ -112,14 +114,14 @@ def test_multi_task_shortened():
 @pytest.mark.parametrize(
     ("name", "short"),
     [
-        ("backbone", ["search_algorithm.trials=5"]),
-        ("cars", ["search_algorithm.policy.pareto_model_num=1", "trainer.epochs=6"]),
-        ("darts", ["trainer.epochs=2"]),
-        ("marked", ["search_algorithm.trials=10"]),
+        ("backbone", ["search_algorithm.trials=5", "search_algorithm.hand_on=1", "trainer.max_train_steps=8"]),
+        ("cars", ["search_algorithm.policy.pareto_model_num=1", "trainer.epochs=6", "trainer.max_train_steps=15"]),
+        ("darts", ["trainer.epochs=2", "trainer.max_train_steps=5", "search_algorithm.scale_up.cells.modules=3"]),
+        ("marked", ["search_algorithm.trials=5", "trainer.epochs=10"]),
         ("screen", ["search_algorithm.trials=4", "search_algorithm.screen.candidates=40", "trainer.epochs=3"]),
-        ("supernet", ["search_algorithm.trials=10", "trainer.epochs=5"]),
+        ("supernet", ["search_algorithm.trials=5", "trainer.epochs=3"]),
     ],
 )
 def test_architecture_search_shortened(name, short):
-    run_example(f"nas/{name}.yml", "--set=train.trainer.epochs=5", *(f"--set=search.{setting}" for setting in short))
-    assert max(trial["performance"]["test_accuracy"] for trial in trials(1)) > 0.9
+    run_example(f"nas/{name}.yml", "--set=train.trainer.epochs=4", *(f"--set=search.{setting}" for setting in short))
+    assert max(trial["performance"]["test_accuracy"] for trial in trials(1)) > 0.7

@@ -33,8 +33,10 @@ from vega.config.node import Node
 from vega.datasets.loaders import make_loader
 from vega.datasets.mnist import FashionMnist
 from vega.pipeline.afterwards import export_from_task
+from vega.results.answer import Answer
 from vega.results.export_settings import ExportSettings
 from vega.results.exporting import export_model
+from vega.results.saved import locate
 
 EXPORT = {"pipe_step": {"type": "ExportPipeStep"}}
 FAST = {"optimizer": {"type": "AdamW", "params": {"lr": 0.02}}}
@@ -57,7 +59,7 @@ class Mine(torch.nn.Module):
         scores = self.fc(x.flatten(1))
         return scores * 2 if self.trick == "reads a value" and x.abs().sum().item() > 500 else scores
 
-@ClassFactory.register(ClassType.TRANSFORM)
+@ClassFactory.register(ClassType.TRANSFORM, "Grayscale")  # a built-in one's name
 def invert(image, top=255):
     return image.point(lambda value: top - value)
 """
@@ -170,11 +172,13 @@ def test_new_rows_are_read_by_the_training_tables_columns_however_they_are_saved
         vega.predict("out", "new.csv")
 
 
-def test_a_model_of_one_column_takes_a_file_of_that_column():
-    dataset = write_table() | {"target": "kind", "ignore": ["day", "colour", "price"]}
+def test_a_model_of_one_column_takes_a_file_of_that_column_or_one_with_its_own_separator():
+    dataset = write_table() | {"target": "kind", "ignore": ["day", "colour", "price"], "separator": ":"}
+    Path("t.csv").write_text(Path("t.csv").read_text().replace(",", ":"))
     exported(digits(desc={"type": "MLP", "widths": 8}, dataset=dataset, epochs=20, **FAST), onnx=False)
     Path("new.csv").write_text("Size\n2.5\n-2.5\n")
     assert vega.predict("out", "new.csv")["prediction"].to_list() == ["=big", "-1"]
+    assert len(vega.predict("out", "t.csv")) == 120
 
 
 def test_a_click_log_is_read_with_or_without_its_labels():
@@ -210,6 +214,7 @@ def test_what_cannot_be_used_is_named_and_nothing_is_written():
     for damage, message in [
         (lambda card: card["desc"].pop("type"), r"model\.json: desc: the key 'type' is missing"),
         (lambda card: card["fitted_to"]["preprocessing"].pop("rows"), r"model\.json: .*the key 'rows' is missing"),
+        (lambda card: card["fitted_to"]["preprocessing"].pop("transforms"), "the key 'transforms' is missing"),
         (lambda card: card.pop("fitted_to"), "the key 'fitted_to' is missing"),
         (lambda card: card.update(format=2), "newer vega-nas"),
     ]:
@@ -263,7 +268,7 @@ def test_a_mismatch_fails_the_step_and_its_settings_can_then_change():
 @pytest.mark.slow
 def test_a_users_own_parts_and_data_that_has_moved():
     write_images("photos")
-    dataset = PHOTOS | {"transforms": [{"type": "Resize", "size": [8, 8]}, {"type": "invert", "top": 250}]}
+    dataset = PHOTOS | {"transforms": [{"type": "Resize", "size": [8, 8]}, {"type": "Grayscale", "top": 250}]}
     write(NETWORKS, train=digits(desc={"type": "Mine"}, dataset=dataset, epochs=10, **FAST))
     run()
     Path("elsewhere").mkdir()
@@ -279,12 +284,37 @@ def test_a_users_own_parts_and_data_that_has_moved():
     unasked = command("vega", "predict", "elsewhere/out", "moved/red")
     assert unasked.returncode == 2
     assert unasked.stderr.endswith(
-        "'invert' is not built in; import it with --plugin elsewhere/out/plugins/plugin.py\n"
+        "'Grayscale' is not built in; import it with --plugin elsewhere/out/plugins/plugin.py\n"
     )
     asked = command("vega", "predict", "elsewhere/out", "moved/red", *unasked.stderr.split()[-2:]).stdout
     assert [line.split(",")[:2] for line in asked.split()] == [line.split(",")[:2] for line in from_task.split()]
-    with pytest.raises(vega.InputError, match="holds something other than an export"):
-        export_from_task(Path("tasks/t"), Path("moved"), ExportSettings())
+    Path("theirs").mkdir()
+    Path("theirs/model.json").write_text("{}")
+    for folder in ("moved", "theirs"):
+        with pytest.raises(vega.InputError, match="holds something other than an export"):
+            export_from_task(Path("tasks/t"), Path(folder), ExportSettings())
+
+
+@pytest.mark.slow
+def test_each_folder_stands_for_its_own_steps_choice():
+    sweep = {"pipe_step": {"type": "SweepPipeStep", "matrix": {"dataset": ["Digits"], "trainer.epochs": [3, 1]}}}
+    sweep |= {"model": {"model_desc": TINY}, "trainer": {"metric": "mine"}}
+    code = """
+    from vega.trainer.torch.metrics import LogLoss
+
+    @ClassFactory.register(ClassType.METRIC)
+    class mine(LogLoss):
+        objective = "MAX"
+    """
+    export = {
+        "pipe_step": {"type": "ExportPipeStep", "models_folder": "{local_base_path}/output/sweep", "models": "all"}
+    }
+    write(code, sweep=sweep, again=digits(max_train_steps=1), export=export)
+    assert run().best.id == 2  # though the other has the lower loss
+    assert locate(Path("tasks/t/output/sweep")).model.id == 2
+    assert [locate(Path("tasks/t/output/export", name)).model.id for name in ("", "model-2")] == [2, 1]
+    with vega.ReportServer("tasks/t") as reports:
+        assert (Answer.of(reports).step.name, Answer.of(reports).export.folder.name) == ("sweep", "model")
 
 
 @pytest.mark.slow

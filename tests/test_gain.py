@@ -72,7 +72,7 @@ def test_a_gain_is_told_from_noise_also_across_a_kill(weight, verdict):
 
 @pytest.mark.slow
 def test_baselines_keep_the_quota_start_from_nothing_and_are_forecast():
-    final = compared(digits(desc=None, max_train_steps=1), baseline=["own", "random"], seeds=2)
+    final = compared(digits(desc=None, max_train_steps=1, refit=True), baseline=["own", "random"], seeds=2)
     steps = {"search": digits_search(WIDTHS, epochs=3), "train": final, "again": digits("BenchmarkPipeStep", None)}
     write("", {"quota": "parameters < 8000"}, **steps)
     result = run().steps
@@ -82,9 +82,10 @@ def test_baselines_keep_the_quota_start_from_nothing_and_are_forecast():
     }
     assert widths["own"] == [TINY["widths"]] * 2
     assert len(widths["random"]) == 2
-    assert all(t["performance"]["parameters"] < 8000 and t["performance"]["accuracy"] < 0.5 for t in trials(1))
+    assert all(t["performance"]["parameters"] < 8000 and t["performance"]["test_accuracy"] < 0.5 for t in trials(1))
     assert result["search"].models[0].performance["accuracy"] > 0.8
     assert [t["id"] for t in trials(2)] == [result["search"].models[0].id]
+    assert status()["steps"][1]["comparison"]["metric"] == "test_accuracy"
     forecast = json.loads(command("vega", "estimate", "pipeline.yml", "--json", "--probe-seconds=1").stdout)
     assert [step["trials"] for step in forecast["steps"]] == [2, 6, 1]
 

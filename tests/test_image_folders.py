@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import command, digits, open_data, performance, step_problems, trials, write_images
+from helpers import command, digits, open_data, performance, problems, step_problems, write_images
 from PIL import Image
 
 from vega.datasets.augmentations import RandomResizedCrop
@@ -140,12 +140,8 @@ def test_resized_crops_and_colour_jitter():
 
 
 @pytest.mark.slow
-def test_init_writes_a_pipeline_that_runs_as_it_is():
+def test_init_writes_a_clean_pipeline_and_overwrites_none():
     write_images("my data")
     assert "60 images in 3 classes" in command("vega", "init", "my data").stdout
     assert "exists already" in command("vega", "init", "my data").stderr
-    done = command(
-        "vega-run", "pipeline.yml", "-t", "t", "--strict", "--workers=1", "--set=search.search_algorithm.trials=1"
-    )
-    assert done.returncode == 0, done.stderr
-    assert trials(1)[0]["performance"]["test_accuracy"] == 1
+    assert problems(reads_data=True, strict=True) == []  # the tutorial runs one

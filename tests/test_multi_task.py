@@ -36,6 +36,7 @@ def step(rounds=3, **changes):
     return {"pipe_step": settings, "digit": digit, "parity": parity} | changes
 
 
+@pytest.mark.slow
 def test_both_tasks_learn_on_one_backbone_and_a_crash_changes_nothing():
     write(CODE, both=step())
     digit, parity = run("whole").models

@@ -32,7 +32,10 @@ def rates(monkeypatch):
             clock[0] += 3 if self.trainer.config.get("slows") and len(seen) > 30 else 1
             clock[0] += 25 * (bool(self.trainer.config.get("stalls")) and len(seen) == 60)
 
-        trainer_keys = ("slows", "stalls")
+        def before_valid(self, logs):
+            clock[0] += self.trainer.config.get("validation_seconds", 0)
+
+        trainer_keys = ("slows", "stalls", "validation_seconds")
 
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     return seen
@@ -60,6 +63,13 @@ def test_the_whole_schedule_is_run_through(rates, schedule, job, steps):
 def test_it_speeds_up_when_the_machine_slows_down(rates):
     one_trial(section(slows=True), allowance=allowed(90))
     assert 86 <= time.monotonic() <= 92
+    assert rates[-1] < 0.001 * max(rates)
+
+
+@pytest.mark.parametrize("seconds", [200, 210, 220])
+def test_validation_that_takes_longer_than_foreseen_is_reserved_for(rates, seconds):
+    one_trial(section(validation_seconds=20), allowance=Allowance(seconds=seconds, expected=Timing(train=10, valid=1)))
+    assert seconds - 40 < time.monotonic() <= seconds
     assert rates[-1] < 0.001 * max(rates)
 
 

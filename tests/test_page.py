@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import vega
 from vega.report.records import TrialRecord
 from vega.results.page.importance import importances
 from vega.results.page.writing import write_page
+from vega.storage.layout import TaskFolder
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><a href="x">&amp;{{7*7}}'
 FLAGS = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
@@ -179,8 +181,14 @@ def test_users_text_stays_text_in_a_failed_run(browser):
 
 @pytest.mark.slow
 def test_ten_thousand_trials_sort_and_filter(browser):
-    write(hpo=search(10_000))
-    losses = [trial.performance["loss"] for trial in run().trials]
+    write(hpo=search(1))
+    (model,), rng = run().trials, random.Random(0)
+    losses = [0.0, *(rng.random() for _ in range(9999))]
+    with vega.ReportServer.writing(TaskFolder(Path("tasks/t").absolute())) as reports:  # running them takes long
+        with reports.store.transaction():
+            for number, loss in enumerate(losses, start=1):
+                reports.store.save_trial("hpo", replace(model, id=number, performance={"loss": loss}))
+        write_page(reports, has_driver=False)
     with opened(browser) as page:
         assert page.locator("*").count() < 5000  # what keeps it quick
         first = page.locator("tbody tr td").first

@@ -35,6 +35,7 @@ def grid(*values, key="x", **options):
     return search(None, [{"key": key, "type": "ORDINAL", "range": list(values)}], "GridSearch", **options)
 
 
+@pytest.mark.slow
 def test_search_then_train_on_the_digits_in_vegas_layout():
     space = [
         {"key": "network.widths", "type": "ORDINAL", "range": [4, 6]},

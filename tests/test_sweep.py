@@ -68,6 +68,7 @@ def test_a_cells_memory_is_its_own():
     assert large - small == pytest.approx(3e8, rel=0.05)
 
 
+@pytest.mark.slow
 def test_families_with_their_own_data_and_a_later_step():
     Path("log").write_text("".join("\t".join(row) + "\n" for row in click_rows(200)))
     own = {

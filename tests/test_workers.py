@@ -102,3 +102,18 @@ def test_a_worker_is_replaced_after_a_cuda_error_but_not_after_another():
     run()
     first, second, third = lines("pids")
     assert first == second != third
+
+
+def test_a_file_that_a_plugin_leaves_open_is_written_in_driver_and_worker():
+    code = """
+    class Log:
+        file = open("left-open", "a")
+        print("imported", file=file)
+
+    @trainer
+    def fit(trial):
+        return {"loss": 0}
+    """
+    write(code)
+    assert vega_run().returncode == 0
+    assert lines("left-open") == ["imported"] * 2

@@ -5,6 +5,7 @@ Importing torch makes a million objects that all stay, and searching them for ga
 
 import atexit
 import gc
+import io
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
@@ -13,13 +14,21 @@ _LARGE = frozenset(
     """torch torch._dynamo torch.distributed.fsdp torch.onnx mindspore ray optuna polars s3fs timm onnxscript
     sklearn sklearn.metrics scipy.optimize scipy.stats vega.pipeline.run vega.workers.worker""".split()  # noqa: SIM905
 )
+_STANDARD_ERROR = 2
 
 
 def hurry() -> None:
     """Only for a process that we own, since it changes how that imports and exits."""
     if not any(isinstance(finder, _Uncollected) for finder in sys.meta_path):
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _Uncollected())
-        atexit.register(gc.freeze)
+        atexit.register(_skip_the_last_collection)
+
+
+def _skip_the_last_collection() -> None:
+    """Unless a file is open for writing, since a plug-in may count on that collection to close it."""
+    files = (each for each in gc.get_objects() if type(each) is io.FileIO and not each.closed)
+    if not any(file.writable() and file.fileno() > _STANDARD_ERROR for file in files):
+        gc.freeze()
 
 
 class _Uncollected:

@@ -91,8 +91,7 @@ class Data:
     def preprocessing(self) -> dict[str, Any]:
         """What makes new data into inputs as the test split's are made. It is saved with a model."""
         found = self.train.parts[0].source.preprocessing
-        transforms = self.plan.splits["test"].transforms_as_data()
-        return found | ({"transforms": transforms} if transforms and "kind" in found else {})
+        return found | ({"transforms": self.plan.splits["test"].transforms_as_data()} if "kind" in found else {})
 
     @property
     def train_labels(self) -> NDArray[Any] | None:

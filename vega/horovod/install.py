@@ -34,11 +34,11 @@ def install_horovod(quick: bool) -> int:
         wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(compiler)} "$@" -std=c++17 -g0 -w{" -O0" * quick}\n')
         wrapper.chmod(0o755)
         environment = {
-            "MAKEFLAGS": f"-j{usable_cores()}",
             **_SWITCHES,
             **without_mpi,
             **os.environ,
             "CXX": str(wrapper),
+            "MAKEFLAGS": f"-j{usable_cores()}",  # those of a `make` above us name a job server that pip closes
         }
         build = [*pip, "--no-cache-dir", "--no-build-isolation", "--force-reinstall", "--no-deps", _RELEASE]
         return subprocess.call([*pip, *_NEEDS]) or subprocess.call(build, env=environment)

@@ -1,9 +1,10 @@
 """Using a stored task's model: with its plug-ins, and with its data where the run found that."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import chdir
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vega.config.findings import Findings, suggestion
 from vega.config.node import Node, Origin
@@ -14,8 +15,8 @@ from vega.registry.plugins import Plugin
 from vega.report.models import Model
 from vega.report.records import StepRecord
 from vega.report.server import ReportServer
-from vega.results.export_folder import CARD, INT8, ONNX, PLUGINS, WEIGHTS, Export
-from vega.results.export_settings import ExportSettings, has_data
+from vega.results.export_folder import CONTENTS, DRAFT, Export
+from vega.results.export_settings import ExportSettings, has_data, own_section
 from vega.results.saved import Saved, require_weights
 from vega.storage.remote.urls import scheme_of
 
@@ -31,7 +32,7 @@ def open_predictor(model: Path, plugins: Sequence[str] = ()) -> "Predictor":
     from vega.results.predicting import Predictor
 
     import_plugins(plugins)
-    return Predictor.open(model, lambda recorded: import_plugins(_still_there(recorded), f"the plug-ins of {model}"))
+    return Predictor.open(model, lambda run: _import_plugins_of(run, model))
 
 
 def export_from_task(
@@ -49,14 +50,16 @@ def export_from_task(
     with ReportServer(task_dir) as reports:
         assert reports.folder is not None
         task, step = reports.folder, _step(reports, step_name)
-        model, section = _model(reports, step, model_id), _data_section(reports, step)
-        run = reports.store.task()["runs"][-1]
+        model = _model(reports, step, model_id)
+        section = own_section(_data_section(reports, step), model.hps)
+        run = reports.store.last_run()
     require_weights(Saved.of(model))
-    folder = (folder or task.root / "export").expanduser().absolute()
-    if folder.exists() and (folder.is_file() or (any(folder.iterdir()) and not _is_only_an_export(folder))):
+    folder = (folder or task.export).expanduser().absolute()
+    is_taken = folder.is_dir() and any(path.name != DRAFT for path in folder.iterdir())
+    if folder.is_file() or (is_taken and not _is_only_an_export(folder)):
         raise InputError(f"{folder} holds something other than an export; name another place with -o")
     home, then = (Path(run.get(key) or Path.cwd()) for key in ("home", "working_directory"))
-    loaded = import_plugins(plugins) or import_plugins(_still_there(run.get("plugins", [])), str(task.root), home)
+    loaded = import_plugins(plugins) or _import_plugins_of(run, task.root)
     if data:
         section = with_data_at(section, Node(data if scheme_of(data) else str(Path(data).absolute()), Origin("--data")))
     section = section.map_text(lambda text: expand_paths(text, home, task))
@@ -74,17 +77,18 @@ def export_from_task(
 
 
 def _is_only_an_export(folder: Path) -> bool:
-    return (folder / CARD).is_file() and {path.name for path in folder.iterdir()} <= {
-        CARD,
-        WEIGHTS,
-        ONNX,
-        INT8,
-        PLUGINS,
-    }
+    try:
+        Export.read(folder)
+    except InputError:
+        return False
+    return {path.name for path in folder.iterdir()} <= {*CONTENTS, DRAFT}
 
 
-def _still_there(plugins: Sequence[str]) -> list[str]:
-    return [name for name in plugins if not Path(name).is_absolute() or Path(name).is_file()]
+def _import_plugins_of(run: dict[str, Any], task: Path) -> tuple[Plugin, ...]:
+    """Those files that are gone may not be needed."""
+    names = [name for name in run.get("plugins", ()) if not Path(name).is_absolute() or Path(name).is_file()]
+    sys.path.extend({run.get("working_directory", "")} - {"", *sys.path} if names else ())
+    return import_plugins(names, f"the plug-ins of {task}", Path(run.get("home") or Path.cwd()))
 
 
 def _step(reports: ReportServer, name: str | None) -> StepRecord:
@@ -109,5 +113,5 @@ def _data_section(reports: ReportServer, step: StepRecord) -> Node:
         section = Node.of(source.basis["config"], Origin(f"step '{source.name}'"))
         if has_data(section):
             return section
-        source = steps.get(next(iter(source.basis.get("inputs", ())), ""))
+        source = steps.get(source.input_step or "")
     raise InputError(f"step '{step.name}' has no data set to check an export on")

@@ -107,6 +107,12 @@ def user_entries() -> tuple[dict[tuple[str, str], Any], dict[tuple[str, str], Lo
     return components, loaders
 
 
+def is_users_name(kind: str, name: str) -> bool:
+    """Tell whether a plug-in has registered this name, be it that of a built-in component."""
+    wanted = kind, name.strip().lower()
+    return any((own_kind, own.lower()) == wanted for table in user_entries() for own_kind, own in table)
+
+
 def adopt_entries(components: Mapping[tuple[str, str], Any], loaders: Mapping[tuple[str, str], Loader]) -> None:
     """Take over another process's `user_entries`."""
     for (kind, name), component in components.items():

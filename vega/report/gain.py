@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from vega.report.progress import counted, show_value
-from vega.report.ranking import is_finite
+from vega.report.ranking import is_finite, main_metric
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, Direction, Status, StepRecord, TrialRecord
 from vega.report.store import RecordStore
 
@@ -44,7 +44,8 @@ class Group:
             return f"Against {self.name}, there is nothing to compare."
         gain = f"Against {self.name}, the gain is {self.gain:+.3g}"
         if self.margin is None:
-            return f"{gain}. Single trainings cannot tell that from noise; set pipe_step.seeds to 3 or more."
+            advice = "the others failed" if self.failed else "set pipe_step.seeds to 3 or more"
+            return f"{gain}. A single training cannot tell that from noise; {advice}."
         endings = {"better": "the search was worth it", "worse": "the baseline is better"}
         ending = endings.get(self.verdict or "", "that is within noise")
         return f"{gain} ± {self.margin:.2g} ({_CONFIDENCE:.0%} interval): {ending}."
@@ -70,7 +71,7 @@ class Comparison:
 def comparison_of(store: RecordStore, step: StepRecord) -> Comparison | None:
     """None unless the step has trained a baseline, or used several seeds. The best model was chosen on validation."""
     settings = step.basis.get("config", {}).get("pipe_step")
-    if not (step.best and step.objectives and isinstance(settings, dict) and settings.keys() & {"baseline", "seeds"}):
+    if not (step.best and isinstance(settings, dict) and settings.keys() & {"baseline", "seeds"}):
         return None
     members: dict[int | str, list[TrialRecord]] = {model: [] for model in step.best}
     for trial in store.trials(step.name):
@@ -79,8 +80,9 @@ def comparison_of(store: RecordStore, step: StepRecord) -> Comparison | None:
             members.setdefault(key, []).append(trial)
     if all(len(trials) == 1 and key in step.best for key, trials in members.items()):
         return None
-    name, way = next(iter(step.objectives.items()))
-    metric = f"test_{name}" if f"test_{name}" in members[step.best[0]][0].performance else name
+    if (main := main_metric(members[step.best[0]][0].performance, step.objectives)) is None:
+        return None
+    metric, way = main
     best, groups = _values(members[step.best[0]], metric), []
     for key, trials in members.items():
         values, failed = _values(trials, metric), sum(trial.status is Status.FAILED for trial in trials)

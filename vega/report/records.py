@@ -85,6 +85,11 @@ class StepRecord:
     allotment: dict[str, Any] | None = None  # an Allotment's fields
     probed: dict[str, Any] | None = None  # what a budget's tiny run measured
 
+    @property
+    def input_step(self) -> str | None:
+        """The first step whose results it read, which is the one that its models came from."""
+        return next(iter(self.basis.get("inputs", ())), None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TimeLeft:

@@ -74,6 +74,11 @@ class RecordStore:
     def task(self) -> dict[str, Any]:
         return {key: json.loads(value) for key, value in self._connection.execute("SELECT key, value FROM task")}
 
+    def last_run(self) -> dict[str, Any]:
+        """Return what the task's latest start ran with."""
+        runs: list[dict[str, Any]] = self.task().get("runs") or [{}]
+        return runs[-1]
+
     def save_task(self, **facts: Any) -> None:
         rows = [(key, json.dumps(value)) for key, value in facts.items()]
         self._connection.executemany("INSERT OR REPLACE INTO task VALUES (?, ?)", rows)

@@ -1,18 +1,18 @@
 """What a task has arrived at: its best model, and how to use it."""
 
 import shlex
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from vega.errors import InputError
 from vega.report.gain import Comparison, comparison_of
 from vega.report.models import Model
-from vega.report.ranking import is_finite
+from vega.report.ranking import is_finite, main_metric
 from vega.report.records import ITEM_LATENCY_KEY, PASSED_ON, StepRecord, TrialRecord
 from vega.report.server import ReportServer
-from vega.results.export_folder import ONNX, Export, exports_in
-from vega.storage.files import nearby
+from vega.results.export_folder import ONNX, Export, folder_name
+from vega.results.saved import users_parts
+from vega.storage.files import nearby, to_json
 
 _INPUTS = {"images": "IMAGES", "table": "TABLE.csv", "criteo": "CLICKS.txt"}
 
@@ -30,30 +30,31 @@ class Answer:
     @classmethod
     def of(cls, reports: ReportServer) -> "Answer | None":
         assert reports.folder is not None
-        chosen = [step for step in reports.store.steps() if step.best]
-        if not chosen:
+        if (last := reports.final_step()) is None:
             return None
-        model = reports.models(chosen[-1].name)[0]
-        step = next((s for s in reversed(chosen) if s.message != PASSED_ON and model.id in s.best), chosen[-1])
-        trial = reports.store.trial(step.name, model.id)
+        model, steps, way = reports.models(last.name)[0], {step.name: step for step in reports.store.steps()}, [last]
+        while (
+            way[-1].message == PASSED_ON and (source := steps.get(way[-1].input_step or "")) and model.id in source.best
+        ):
+            way.append(source)
+        trial = reports.store.trial((step := way[-1]).name, model.id)
         assert trial is not None
-        exports = (e for s in reversed(chosen[chosen.index(step) :]) for e in _exports_of(reports, s))
+        folders = [*(reports.folder.step_output(each.name) / folder_name(1) for each in way), reports.folder.export]
+        exports = filter(None, (_export_of(model, folder) for folder in folders))
         return cls(
             task_dir=reports.folder.root,
             step=step,
             trial=trial,
             model=model,
-            others=len(chosen[-1].best) - 1,
+            others=len(last.best) - 1,
             comparison=comparison_of(reports.store, step),
-            export=next((export for export in exports if export.card["id"] == model.id), None),
+            export=next(exports, None),
         )
 
     @property
     def main_metric(self) -> str | None:
-        """On the test split, if the model was scored there."""
-        performance = self.model.performance
-        first = next(iter(self.step.objectives), None) or next(iter(performance), None)
-        return f"test_{first}" if f"test_{first}" in performance else first
+        found = main_metric(self.model.performance, self.step.objectives)
+        return found and found[0]
 
     @property
     def latency(self) -> tuple[float, str] | None:
@@ -70,13 +71,16 @@ class Answer:
         if not (self.model.weights and self.model.desc):
             return None
         kind = self.model.fitted_to.get("preprocessing", {}).get("kind")
-        source = nearby(self.export.folder if self.export else self.task_dir)
+        stands_alone = self.export and not any(users_parts(self.model))  # only a task brings its plug-ins
+        source = nearby(self.export.folder if self.export and stands_alone else self.task_dir)
         return shlex.join(["vega", "predict", str(source), _INPUTS.get(kind, "INPUTS.npy")])
 
 
-def _exports_of(reports: ReportServer, step: StepRecord) -> list[Export]:
-    """A folder that was damaged since is no reason to show nothing."""
-    assert reports.folder is not None
-    with suppress(InputError):
-        return exports_in(reports.folder.step_output(step.name))
-    return []
+def _export_of(model: Model, folder: Path) -> Export | None:
+    """A folder that is damaged, or of a model that has been trained again since, does not count."""
+    try:
+        export = Export.read(folder)
+    except InputError:
+        return None
+    is_same = (export.card["id"], to_json(export.card["performance"])) == (model.id, to_json(model.performance))
+    return export if is_same else None

@@ -36,7 +36,7 @@ def _summary(path: Path) -> dict[str, Any]:
         facts, answer, steps = reports.store.task(), Answer.of(reports), reports.store.steps()
         ran = (step.name for step in steps if step.message != PASSED_ON)
         trials = sum(sum(reports.store.trial_counts(name).values()) for name in ran)
-    config = (facts.get("runs") or [{}])[-1].get("config", {})
+        config = reports.store.last_run().get("config", {})
     return {
         "task_id": folder.root.name,
         "task_dir": str(folder.root),

@@ -12,6 +12,8 @@ from vega.report.progress import show_bytes, show_value
 
 FORMAT = 1
 CARD, WEIGHTS, ONNX, INT8, PLUGINS = "model.json", "model.safetensors", "model.onnx", "model.int8.onnx", "plugins"
+CONTENTS = (WEIGHTS, ONNX, INT8, PLUGINS, CARD)  # the card is written last
+DRAFT = ".partial"
 ONNX_PROPERTY = "vega.model"  # an ONNX file holds its card too, so that it can travel alone
 _MAX_CARD_BYTES = 64 * 2**20
 _PARTS = {"desc": dict, "fitted_to": dict, "hps": dict, "performance": dict, "files": dict, "id": int}

@@ -1,6 +1,8 @@
 """What an export holds, and how closely its forms must agree."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from vega.config.node import Node
 from vega.config.values import Count, NonNegative
@@ -26,5 +28,12 @@ class ExportSettings:
 
 
 def has_data(section: Node) -> bool:
-    """Tell whether a step has data to check an export on, for itself or for its tasks."""
-    return section["dataset"].given or section["pipe_step"]["tasks"].given
+    """Tell whether a step has data to check an export on: itself, in its tasks, or in its cells."""
+    cells = (section["pipe_step"]["matrix"], *section["pipe_step"]["include"].items)
+    in_cells = any(key in ("dataset", "dataset.type") for cell in cells for key in cell.entries)
+    return section["dataset"].given or section["pipe_step"]["tasks"].given or in_cells
+
+
+def own_section(section: Node, hps: Mapping[str, Any]) -> Node:
+    """Of a step with several tasks, return the one whose model has these hyperparameters."""
+    return section[str(hps.get("task"))] if section["pipe_step"]["tasks"].given else section

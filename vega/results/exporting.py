@@ -24,7 +24,7 @@ from vega.results.export_settings import ExportSettings
 from vega.results.onnx_files import Exporter, OnnxRunner, set_property, write_int8, write_onnx
 from vega.results.proving import Forward, Proof, ProvingGround
 from vega.results.saved import Saved, load_module, users_parts
-from vega.storage.files import is_disk_full, partial_path, remove, sync, to_json, write_text
+from vega.storage.files import is_disk_full, remove, sync, to_json, write_text
 from vega.trainer.torch.batches import main_output
 from vega.trainer.torch.evaluator import measure_latency
 from vega.version import VERSION
@@ -38,19 +38,22 @@ def export_model(
     """`section` has the data and metrics. Raises RunFailed if a form does not agree with the torch model."""
     ground = ProvingGround(section, model, settings.max_items)
     model = replace(model, fitted_to=ground.fitted_to(model))
-    draft = partial_path(folder)
+    is_new, draft = not folder.exists(), folder / names.DRAFT  # inside, since the folder may be a mount or a link
     remove(draft)
     draft.mkdir(parents=True)
     try:
         card = _Writer(model, ground, draft, settings).write()
         _copy_plugins(plugins if any(users_parts(model)) else (), draft / names.PLUGINS)
-        for path in [*draft.rglob("*"), draft]:
+        for path in draft.rglob("*"):
             sync(path)
-        remove(folder)
-        draft.rename(folder)
-        sync(folder.parent)
+        for name in reversed(names.CONTENTS):
+            remove(folder / name)
+        for name in (name for name in names.CONTENTS if (draft / name).exists()):
+            (draft / name).rename(folder / name)
+        is_new = False
+        sync(folder)
     finally:
-        remove(draft)
+        remove(folder if is_new else draft)
     return Export(folder, card)
 
 

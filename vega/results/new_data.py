@@ -1,5 +1,6 @@
 """Turning new files into a model's inputs, as its own data was."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +22,7 @@ Batch = tuple[list[Any], Tensor]  # what names each item, and the inputs
 _VALUES_AT_ONCE = 2**20
 _MOST_AT_ONCE = 256
 _NEEDED = {
-    "images": ("channels", "rows", "columns", "crop"),
+    "images": ("channels", "rows", "columns", "crop", "transforms"),
     "table": ("numeric", "categorical"),
     "criteo": ("buckets",),
 }
@@ -32,7 +33,7 @@ def read_inputs(paths: Sequence[Path], fitted_to: Mapping[str, Any], place: str)
     how, shape = fitted_to.get("preprocessing") or {}, fitted_to.get("input_shape")
     origin = Origin(place, path="fitted_to.preprocessing")
     if missing := [key for key in _NEEDED.get(how.get("kind", ""), ()) if key not in how]:
-        raise InputError(f"{origin}: the key '{missing[0]}' is missing")
+        raise InputError(f"{origin}: the key '{missing[0]}' is missing; `vega export` takes it from the data")
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist")
@@ -93,16 +94,20 @@ def _table(path: Path, how: Mapping[str, Any]) -> Iterator[Any]:
 
     from vega.datasets.tables import encoding
     from vega.datasets.tables.cells import Cells
-    from vega.datasets.tables.sheet import read_sheet
+    from vega.datasets.tables.sheet import folded, read_sheet
 
     _require_rows(path)
     reading, first = how.get("reading", {}), next(iter([*how["numeric"], *how["categorical"]]))
-    try:
-        sheet = read_sheet(path, first, None, None)
-    except InputError:
-        if not reading.get("encoding"):
-            raise
-        sheet = read_sheet(path, first, None, reading["encoding"])
+    forms = dict.fromkeys(itertools.product((None, reading.get("separator")), (None, reading.get("encoding"))))
+    for form in forms:  # new rows may be saved in the usual way, or as the training file was
+        try:
+            sheet = read_sheet(path, first, *form)
+        except InputError:
+            if form == list(forms)[-1]:
+                raise
+        else:
+            if folded(first) in map(folded, sheet.columns):
+                break
     cells = Cells(sheet, reading.get("decimal"), reading.get("date_format"), [*map(str, reading.get("missing", ()))])
     try:
         columns = {name: cells.numbers(sheet.column(name, "input")) for name in how["numeric"]}

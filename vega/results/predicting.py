@@ -19,7 +19,7 @@ from vega.registry.kinds import kind_label
 from vega.results.export_folder import ONNX, ONNX_PROPERTY, PLUGINS, Export, parse_card
 from vega.results.new_data import read_inputs
 from vega.results.onnx_files import OnnxRunner
-from vega.results.saved import Saved, lacking_parts, load_module, locate
+from vega.results.saved import Saved, gives_quantities, lacking_parts, load_module, locate
 from vega.trainer.torch.batches import class_scores, main_output
 
 COLUMNS = ("input", "prediction", "probability")
@@ -31,7 +31,7 @@ class Predictor:
     forward: Callable[[Any], Any]
 
     @classmethod
-    def open(cls, path: Path, import_plugins: Callable[[list[str]], object]) -> "Predictor":
+    def open(cls, path: Path, import_plugins: Callable[[dict[str, Any]], object]) -> "Predictor":
         """An export runs as ONNX if it can. A task's plug-ins are imported if the model needs them."""
         path = path.expanduser()
         runner: OnnxRunner | None
@@ -43,7 +43,7 @@ class Predictor:
             onnx = saved.export.folder / ONNX if saved.export and path.is_dir() else None
             runner = OnnxRunner(onnx) if onnx and onnx.is_file() and is_installed("onnxruntime") else None
         if any(kind == ClassType.TRANSFORM or not runner for kind, _ in lacking_parts(saved.model)):
-            import_plugins(saved.plugins)
+            import_plugins(saved.run)
             _require_parts(saved, with_network=runner is None)
         return cls(saved, runner or partial(call, load_module(saved)))
 
@@ -52,7 +52,7 @@ class Predictor:
         has_header = False
         for names, inputs in read_inputs(paths, self.saved.model.fitted_to, self.saved.place):
             outputs = self._outputs(inputs, names[0])
-            if self._predicts_quantities:
+            if gives_quantities(self.saved.model.fitted_to):
                 further, answers = self._quantities(outputs)
             else:
                 further, answers = self._classes(outputs, every_class)
@@ -66,10 +66,6 @@ class Predictor:
     @property
     def _preprocessing(self) -> dict[str, Any]:
         return self.saved.model.fitted_to.get("preprocessing") or {}
-
-    @property
-    def _predicts_quantities(self) -> bool:
-        return "scale" in self._preprocessing or not self.saved.model.fitted_to.get("num_classes", True)
 
     def _outputs(self, inputs: torch.Tensor, first: Any) -> torch.Tensor:
         try:

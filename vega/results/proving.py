@@ -18,6 +18,8 @@ from vega.errors import InputError
 from vega.networks.layers import DataShape
 from vega.report.models import Model
 from vega.report.records import Metrics
+from vega.results.export_settings import own_section
+from vega.results.saved import gives_quantities
 from vega.seeding import PrivateRandomness
 from vega.trainer.job import Role
 from vega.trainer.latency import median_milliseconds
@@ -34,8 +36,7 @@ _MOST_AT_ONCE = 256
 
 def plan_scoring(section: Node, hps: dict[str, Any], findings: Findings) -> TorchPlan | None:
     """Plan the data and metrics alone, of the step that has trained a model with these hyperparameters."""
-    if not section["dataset"].given:  # one of several tasks
-        section = section[str(hps.get("task"))]
+    section = own_section(section, hps)
     metric = typed(section["trainer"])["metric"]
     reduced = Node({"dataset": section["dataset"], "trainer": Node({"metric": metric} if metric.given else {})})
     own = Candidate.of("model", {key: value for key, value in hps.items() if key.startswith("dataset")}, {})
@@ -59,8 +60,7 @@ class ProvingGround:
         self._plan, self._data, self._most_items = plan, plan.open_data({}), most_items
         self._require_same_data(model)
         self.sample = split_batch(make_loader(self._data.train, training=False).sample())[0]
-        self.classifies = self._data.train_labels is not None or bool(self._data.train.parts[0].source.categories)
-        self.classifies &= "scale" not in self._data.preprocessing
+        self._classifies = not gives_quantities(self.fitted_to(model))
         self.main_metric, self.direction = next(iter(plan.new_metrics().directions().items()))
 
     def _require_same_data(self, model: Model) -> None:
@@ -73,8 +73,8 @@ class ProvingGround:
 
     def fitted_to(self, model: Model) -> dict[str, Any]:
         """A model from a user's own step or folder may not say, and then this data's holds."""
-        own = {"preprocessing": self._data.preprocessing} if self._data.preprocessing else {}
-        return shape_of(self._data).to_json() | own | model.fitted_to
+        preprocessing = self._data.preprocessing | model.fitted_to.get("preprocessing", {})
+        return shape_of(self._data).to_json() | model.fitted_to | {"preprocessing": preprocessing}
 
     def prove(self, forward: Forward) -> Proof:
         metrics, outputs = self._plan.new_metrics(), []
@@ -101,7 +101,7 @@ class ProvingGround:
 
     def agreement(self, ours: Proof, theirs: Proof) -> dict[str, float]:
         found = {"largest_difference": float((ours.outputs - theirs.outputs).abs().max())}
-        if self.classifies:
+        if self._classifies:
             same = class_scores(ours.outputs).argmax(1) == class_scores(theirs.outputs).argmax(1)
             found["same_class"] = float(same.double().mean())
         return found

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from vega.config.findings import Findings, refusal
 from vega.config.node import Node, Origin
 from vega.errors import InputError
-from vega.networks.import_path import is_import_path
-from vega.registry import ClassFactory, ClassType
+from vega.registry import ClassType
 from vega.registry.builtins import BUILT_INS
+from vega.registry.factory import is_users_name
 from vega.report.models import Model, find_model
 from vega.report.server import ReportServer
 from vega.results.export_folder import CARD, WEIGHTS, Export, folder_name
@@ -25,12 +25,12 @@ class Saved:
     model: Model
     place: str  # the file that describes it
     export: Export | None = None
-    plugins: list[str] = field(default_factory=list)  # that its task ran with
+    run: dict[str, Any] = field(default_factory=dict)  # the record of its task's last start
 
     @classmethod
-    def of(cls, model: Model, plugins: list[str] | None = None) -> "Saved":
+    def of(cls, model: Model, run: dict[str, Any] | None = None) -> "Saved":
         place = model.weights.with_name(f"desc_{model.id}.json") if model.weights else f"model {model.id}"
-        return cls(model, str(place), plugins=plugins or [])
+        return cls(model, str(place), run=run or {})
 
     @property
     def desc(self) -> Node:
@@ -45,7 +45,7 @@ def locate(path: Path) -> Saved:
         with ReportServer(path) as reports:
             if (step := reports.final_step()) is None:
                 raise InputError(f"{path}: no step of this task has chosen a model yet")
-            return Saved.of(reports.models(step.name)[0], _plugins_of(reports))
+            return Saved.of(reports.models(step.name)[0], reports.store.last_run())
     beside = [path.parent] if path.name in (CARD, WEIGHTS) or path.suffix.lower() == ".onnx" else []
     for folder in beside or [path, path / folder_name(1)]:
         if (folder / CARD).exists() or (folder / WEIGHTS).exists():
@@ -54,13 +54,10 @@ def locate(path: Path) -> Saved:
     for task in path.absolute().parents[1:3]:  # of a step's output folder, or of a file in one
         if TaskFolder(task).database.exists():
             with ReportServer(task) as reports:
-                return Saved.of(find_model(path), _plugins_of(reports))
+                steps = (step for step in reports.store.steps() if step.best)
+                own = next((s for s in steps if TaskFolder(task).step_output(s.name) == path.absolute()), None)
+                return Saved.of(reports.models(own.name)[0] if own else find_model(path), reports.store.last_run())
     return Saved.of(find_model(path))
-
-
-def _plugins_of(reports: ReportServer) -> list[str]:
-    runs = reports.store.task().get("runs") or [{}]
-    return list(runs[-1].get("plugins", []))
 
 
 def users_parts(model: Model) -> Iterator[tuple[str, str]]:
@@ -74,17 +71,24 @@ def users_parts(model: Model) -> Iterator[tuple[str, str]]:
             yield desc
 
     transforms = model.fitted_to.get("preprocessing", {}).get("transforms", [])
+    recorded = {(kind, name.strip()) for kind, name in model.fitted_to.get("plugged_in", ())}  # also under our names
     for kind, entries in ((ClassType.NETWORK, networks(model.desc)), (ClassType.TRANSFORM, transforms)):
         built_in = {word.partition("=")[0].lower() for names in BUILT_INS[kind].values() for word in names.split()}
         for entry in entries:
             name = str(entry.get("type") if isinstance(entry, dict) else entry).strip()
-            if entry and name.lower() not in built_in:
+            if entry and (name.lower() not in built_in or (kind, name) in recorded):
                 yield kind, name
 
 
 def lacking_parts(model: Model) -> list[tuple[str, str]]:
     """Return those of a user's parts that cannot be had until a plug-in is imported."""
-    return [(k, name) for k, name in users_parts(model) if is_import_path(name) or not ClassFactory.is_exists(k, name)]
+    return [(kind, name) for kind, name in users_parts(model) if not is_users_name(kind, name)]
+
+
+def gives_quantities(fitted_to: dict[str, Any]) -> bool:
+    """Rather than scores of classes. Where the data has no classes to count, outputs are left as they are."""
+    said = fitted_to.get("preprocessing", {}).keys() & {"scale", "gives_quantities"}
+    return bool(said) or not fitted_to.get("num_classes", True)
 
 
 def require_weights(saved: Saved) -> Path:

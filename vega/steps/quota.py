@@ -12,11 +12,10 @@ from vega.config.node import Node
 from vega.config.quota import Quota
 from vega.errors import InputError, describe
 from vega.report.progress import show_value
-from vega.report.ranking import pareto_front
+from vega.report.ranking import default_direction, pareto_front
 from vega.report.records import Metrics, TrialRecord
 from vega.search.space import MAX_DRAWS, Sample, Space, sample_key
 from vega.steps.context import Outlook
-from vega.steps.search_setup import default_direction
 from vega.trainer.job import Role
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, resolve

@@ -1,7 +1,6 @@
 """From the `search_algorithm` and `search_space` sections to a strategy."""
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,8 +13,8 @@ from vega.config.node import Node
 from vega.config.signature import signature_of
 from vega.config.values import Count
 from vega.registry import ClassType
-from vega.report.ranking import pareto_front
-from vega.report.records import Allotment, Direction, Objectives, TrialRecord
+from vega.report.ranking import default_direction, pareto_front
+from vega.report.records import Allotment, Objectives, TrialRecord
 from vega.search.adapter import PluginStrategy
 from vega.search.algorithms import Algorithm
 from vega.search.dominance import best_trials
@@ -37,9 +36,6 @@ _SHARED_KEYS = ("type", "objective_keys", "trials", "policy", "codec", "constrai
 _BUILT_IN_KEYS = ("scheduler", "initial", "warm_start", "screen", "hand_on")
 _COUNT_KEYS = {"trials", "num_sample", "num_samples", "total_epochs", "num_generation"}
 _ENDLESS = 10**9
-_LOWER_IS_BETTER = re.compile(
-    r"(.*_)?(loss|error|mse|rmse|mae|latency|flops|macs|params|parameters)|weight_bits|bit_operations", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,10 +181,6 @@ def fill_outlook(step: Node, setup: SearchSetup, outlook: Outlook, findings: Fin
             problem = SampledNetworks(step, outlook.data_shape).posed(problem)
         with findings.blaming(typed(step["search_algorithm"])):
             outlook.planned_trials = setup.algorithm.strategy(problem, setup.scheduler).planned_trials
-
-
-def default_direction(name: str) -> Direction:
-    return "min" if _LOWER_IS_BETTER.fullmatch(name) else "max"
 
 
 def _space_section(section: Node, findings: Findings) -> Node:

@@ -182,7 +182,7 @@ class TrialLoop:
         """A trial that has found networks goes on record as the best of them, and the others as further trials."""
         notes = dict(message.notes)
         finds = [Find(**entry) for entry in notes.pop(FINDS_KEY, ())]
-        extras = run.record.extras | notes
+        extras = run.record.extras | notes | message.clocked
         run.record = replace(run.record, performance=message.performance, fitted_to=message.fitted_to, extras=extras)
         others: list[TrialRecord] = []
         if finds:

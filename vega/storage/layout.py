@@ -37,6 +37,11 @@ class TaskFolder:
         return self.root / "report.html"
 
     @property
+    def export(self) -> Path:
+        """Where `vega export` writes, unless it is told."""
+        return self.root / "export"
+
+    @property
     def visual(self) -> Path:
         """TensorBoard's files."""
         return self.root / "visual"

@@ -110,6 +110,7 @@ class Finished:
     notes: dict[str, Any] = field(default_factory=dict)
     paused: bool = False  # then the performance is the latest epoch's, not the best's
     timing: Timing | None = field(default=None, compare=False)
+    clocked: dict[str, Any] = field(default_factory=dict, compare=False)  # further notes, which no two runs share
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Fitting a training into fewer epochs or less time, by running through its whole schedule faster."""
 
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ from vega.trainer.job import Allowance, JobContext
 _MEMORY, _LEAST_MEMORY_SECONDS = 0.2, 1.0
 _MOST_SLOWDOWN = 3.0  # that the ending is expected to share with the batches
 _WARM_UP_BATCHES = 2
+_PAUSES_REMEMBERED = 4
 _ENDING_MARGIN = 1.5
 _LEAST_RESERVE_SECONDS = 0.1
 
@@ -28,6 +31,8 @@ class Pacer:
         self.finished = False
         self._batch_seconds = 0.0
         self._batches_seen = 0
+        self._pauses: deque[float] = deque(maxlen=_PAUSES_REMEMBERED)  # between epochs
+        self._batch_begun: float | None = None
 
     @property
     def active(self) -> bool:
@@ -36,6 +41,8 @@ class Pacer:
     def pace(self, batches: Iterable[Any], count: int, epoch: int, catch_up: Callable[[float], None]) -> Iterator[Any]:
         """Yield an epoch's batches. `catch_up` moves the schedule to a position, in epochs."""
         last = time.monotonic()
+        if self._batch_begun is not None:
+            self._pauses.append(max(0.0, last - self._batch_begun - self._batch_seconds))
         for index, batch in enumerate(batches):
             now = time.monotonic()
             if index:
@@ -48,6 +55,7 @@ class Pacer:
             self.epochs = epoch + 1 if self.finished else -(-(done + round(affordable)) // count)
             if self.skipped:
                 catch_up(self.skipped + done / count)
+            self._batch_begun = now
             yield batch
             if self.finished:
                 return
@@ -69,7 +77,10 @@ class Pacer:
         expected = allowance.expected
         batch = self._batch_seconds or expected.train / count
         scale = min(batch * count / expected.train, _MOST_SLOWDOWN) if expected.train else 1.0
-        between = (expected.valid + expected.checkpoint) * scale
+        foreseen = expected.valid + expected.checkpoint
+        between = max(foreseen * scale, statistics.fmean(self._pauses or [0.0]))
+        if foreseen:  # the ending is mostly scoring too, which may slow down more than training does
+            scale = max(scale, min(between / foreseen, _MOST_SLOWDOWN))
         reserve = (between + expected.ending * scale) * _ENDING_MARGIN if expected.train else allowance.seconds / 10
         seconds = self._context.seconds_left - reserve - _LEAST_RESERVE_SECONDS
         if seconds <= 0 or not self._batch_seconds:

@@ -15,6 +15,8 @@ from vega.datasets.loaders import to_device
 from vega.networks.blueprint import Blueprint
 from vega.networks.precision import PRECISION_METRICS
 from vega.networks.weights import write_tensors
+from vega.registry import ClassType
+from vega.registry.factory import is_users_name
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.assembled import AssembledTrainer
@@ -28,6 +30,7 @@ from vega.trainer.torch.statistics import SIZE_METRICS
 from vega.trainer.torch.untrained import score_names
 
 _VEGAS_MIXUP_ALPHA = 0.1
+_REGRESSION_LOSSES = ("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss")
 
 
 class SupervisedTrainer(AssembledTrainer):
@@ -138,7 +141,16 @@ class SupervisedTrainer(AssembledTrainer):
 
     def _fitted_to(self) -> dict[str, Any]:
         preprocessing = self._data.preprocessing
-        return self._shape.to_json() | ({"preprocessing": preprocessing} if preprocessing else {})
+        if type(self.loss).__name__ in _REGRESSION_LOSSES:
+            preprocessing = preprocessing | {"gives_quantities": True}
+        desc = self._plan.recipe.desc
+        named = {
+            ClassType.NETWORK: [node["type"].as_text for node in desc.walk() if "type" in node] if desc else [],
+            ClassType.TRANSFORM: [entry["type"] for entry in preprocessing.get("transforms", ())],
+        }
+        own = [[kind, name] for kind, names in named.items() for name in names if is_users_name(kind, name)]
+        further = {"preprocessing": preprocessing, "plugged_in": own}
+        return self._shape.to_json() | {key: value for key, value in further.items() if value}
 
     def _measure_costs(self) -> tuple[Metrics, dict[str, str]]:
         plan, setup = self._plan, self._context.setup

@@ -1,7 +1,6 @@
 """A worker process: starts from the snapshot, then takes jobs until the driver hangs up."""
 
 import faulthandler
-import gc
 import os
 import sys
 import time
@@ -60,7 +59,6 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
             except OSError as error:
                 ending = Halted(DiskFull() if is_disk_full(error, setup.folder.root) else RunFailed(describe(error)))
             send(ending)
-    gc.freeze()  # collecting all of torch would take most of a second, for which the driver waits
 
 
 def _settle_in(transfer: Transfer) -> None:

@@ -15,6 +15,8 @@ from vega.datasets.tables import encoding
 if TYPE_CHECKING:
     from vega.datasets.tables.table import Table
 
+_READING_KEYS = ("separator", "encoding", "decimal", "date_format", "missing")
+
 
 class TableRows(Source):
     """`classes` is None for a target that is a quantity."""
@@ -55,7 +57,7 @@ class TableRows(Source):
             rows = np.asarray(positions)
             statistics = encoding.fit(training.features[rows], self._table.max_categories)
             answers = {"classes": self.classes} if self.classes else {"scale": encoding.scale_of(training.target[rows])}
-            reading = {name: getattr(self._table, name) for name in ("decimal", "date_format", "missing", "encoding")}
+            reading = {name: getattr(self._table, name) for name in _READING_KEYS}
             facts = {"kind": "table", "target": self.target.name, "reading": reading}
             self._encoded[key] = EncodedTable(self, facts | answers | statistics)
         return self._encoded[key]

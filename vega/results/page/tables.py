@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from vega.report.progress import shown_metrics
-from vega.report.ranking import is_finite
+from vega.report.ranking import is_finite, main_metric
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, Status, TrialRecord
 from vega.report.status import as_seen
 from vega.results.page.task import Step
@@ -25,7 +25,8 @@ def trial_table(step: Step, has_driver: bool) -> dict[str, Any]:
         failed = [trial for trial in trials[MOST_ROWS // 2 :] if trial.status is Status.FAILED][: MOST_ROWS // 2]
         trials = [*trials[: MOST_ROWS // 2], *failed]
     seen = shown_metrics(dict.fromkeys(name for trial in trials for name in trial.performance))
-    mains = [name for main in step.record.objectives for name in (main, f"test_{main}") if name in seen]
+    firsts = step.record.objectives or [name for name, _ in filter(None, [main_metric(seen, {})])]
+    mains = [name for main in firsts for name in (main, f"test_{main}") if name in seen]
     metrics = list(dict.fromkeys([*mains, *seen]))[:_MOST_COLUMNS]
     hps = list(shown_metrics(dict.fromkeys(name for trial in trials for name in trial.hps)))[:_MOST_COLUMNS]
     chosen, errors = set(step.record.best), dict[tuple[str, str], int]()

@@ -145,11 +145,12 @@ def _causes(task: Task) -> Iterator[tuple[str, int, str]]:
 def _repeat(task: Task, root: Path) -> dict[str, Any]:
     run = task.last_run
     file = run.get("file", "pipeline.yml")
+    original = str(nearby(Path(run.get("home", ""), file)))
     versions = {"vega-nas": run.get("version"), "Python": run.get("python"), **run.get("packages", {})}
     return {
         "config": _as_yaml(run.get("config", {})),
         "command": shlex.join(["vega-run", file, "-t", f"{root.name}-again", "--seed", str(task.facts.get("seed", 0))]),
-        "resume": shlex.join(["vega-run", file, "-t", root.name, "--output", str(nearby(root.parent)), "--resume"]),
+        "resume": shlex.join(["vega-run", original, "-t", root.name, "--output", str(nearby(root.parent)), "--resume"]),
         "file": file,
         "versions": {name: version for name, version in versions.items() if version},
         "machine": run.get("machine"),

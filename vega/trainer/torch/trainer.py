@@ -133,16 +133,19 @@ class Trainer(BuiltTrainer):
             self._amp = None  # the test split scores the model as it will be used
         finished = super()._conclude()
         if self._plan.recipe.role.inherits and self.model is not None and not self._sharded:
-            finished = replace(finished, notes=finished.notes | self._portrait())
+            finished = replace(finished, notes=finished.notes | self._outline(), clocked=self._item_latency())
         if self.device.type == "cuda":
             self._stopwatch.note_size("device_bytes", torch.cuda.max_memory_reserved(self.device))
         return finished
 
-    def _portrait(self) -> dict[str, Any]:
-        """What a report says of a final model beside its metrics, which repeat exactly and so hold no time unasked."""
+    def _outline(self) -> dict[str, Any]:
+        """A report draws a built-in network from its description."""
         network = self._plan.network if self.model is self._described else None
-        facts: dict[str, Any] = {} if network and is_described(network) else {OUTLINE_KEY: outline(self.model)}
+        return {} if network and is_described(network) else {OUTLINE_KEY: outline(self.model)}
+
+    def _item_latency(self) -> dict[str, Any]:
+        """For the report. It is not among the metrics, since those repeat exactly."""
         with suppress(Exception), self._quiet.alone():  # a user's network may refuse a batch of one
             item = self._laid_out(first_items(split_batch(self._sample)[0], 1))
-            facts[ITEM_LATENCY_KEY] = {self.device.type: measure_latency(self.model, item, self.device, threads=1)}
-        return facts
+            return {ITEM_LATENCY_KEY: {self.device.type: measure_latency(self.model, item, self.device, threads=1)}}
+        return {}
