@@ -49,7 +49,7 @@ class Pacer:
                 self._time_batch(now - last)
             last, done = now, epoch * count + index
             left = (self._schedule_epochs - self.skipped) * count - done
-            affordable = max(1.0, min(left, self._most_epochs * count - done, self._affordable(count)))
+            affordable = max(1.0, min(left, self._most_epochs * count - done, self._affordable(count, index)))
             self.finished = affordable < 1.5
             self.skipped += max(0.0, left / (1 if self.finished else affordable) - 1) / count
             self.epochs = epoch + 1 if self.finished else -(-(done + round(affordable)) // count)
@@ -67,13 +67,13 @@ class Pacer:
             weight = max(1 / timed, -math.expm1(-self._batch_seconds / memory))
             self._batch_seconds += weight * (seconds - self._batch_seconds)
 
-    def _affordable(self, count: int) -> float:
-        """Return for how many more batches there is time."""
+    def _affordable(self, count: int, index: int) -> float:
+        """Return for how many more batches there is time, from this one of an epoch's `count`."""
         if (allowance := self._context.job.allowance) is None:
             return math.inf
-        return self._context.ranks.agree(self._by_own_clock(allowance, count))
+        return self._context.ranks.agree(self._by_own_clock(allowance, count, index))
 
-    def _by_own_clock(self, allowance: Allowance, count: int) -> float:
+    def _by_own_clock(self, allowance: Allowance, count: int, index: int) -> float:
         expected = allowance.expected
         batch = self._batch_seconds or expected.train / count
         scale = min(batch * count / expected.train, _MOST_SLOWDOWN) if expected.train else 1.0
@@ -85,7 +85,9 @@ class Pacer:
         seconds = self._context.seconds_left - reserve - _LEAST_RESERVE_SECONDS
         if seconds <= 0 or not self._batch_seconds:
             return math.inf if seconds > 0 else 0.0
-        return seconds / (batch + between / count)
+        rest = min(count - index, seconds / batch)
+        epochs, spare = divmod(max(0.0, seconds - rest * batch), between + count * batch)
+        return rest + epochs * count + max(0.0, spare - between) / batch
 
 
 class Metered:
