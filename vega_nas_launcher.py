@@ -6,18 +6,23 @@ package of the same name. If one has overwritten ours, nothing inside ours can b
 
 import importlib.util
 import sys
+from functools import partial
 from pathlib import Path
 
 
-def main(only_run: bool = False) -> None:
+def main(program: str = "vega") -> None:
     _check_for_clash()
     from vega.cli.main import main as run_commands
 
-    run_commands(only_run)
+    run_commands(program)
 
 
-def run() -> None:
-    main(only_run=True)
+run = partial(main, "vega-run")
+inference = partial(main, "vega-inference")
+progress = partial(main, "vega-progress")
+process = partial(main, "vega-process")
+kill = partial(main, "vega-kill")
+verify_cluster = partial(main, "vega-verify-cluster")
 
 
 def _check_for_clash() -> None:

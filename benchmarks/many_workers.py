@@ -38,7 +38,8 @@ def busy_share(algorithm, workers):
             algorithm | {"objective_keys": "loss"},
             workers=workers,
             watcher=watcher,
-            real_driver=Path(folder),
+            records=Path(folder),
+            real_driver=True,
         )
     end = max(starts.values())
     return sum(max(0.0, min(last, end) - first) for first, last in spans) / (workers * end), end

@@ -18,7 +18,6 @@ from PIL import Image
 
 import vega
 from vega.config.findings import ConfigError, Findings, raising
-from vega.config.general import GeneralSettings
 from vega.config.node import Node
 from vega.datasets.plan import plan_data
 from vega.datasets.splits import Data, SourceCache
@@ -26,9 +25,7 @@ from vega.pipeline.check import check_steps
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
 from vega.report.status import task_status
-from vega.storage.layout import TaskFolder
-from vega.trainer.job import EpochEnded, Job, Role, StepSetup
-from vega.workers.runner import JobRunner
+from vega.testing.trials import finished, one_trial
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -159,31 +156,8 @@ def step_problems(*steps, **options):
     return "\n".join(problems({"pipeline": list(named), **named}, **options))
 
 
-def one_trial(section, role=Role.TRAIN, objectives=None, folder="here", on_epoch=None, **job):
-    """Run one job in this process, as a worker would. Returns its ending and the epochs that it reported."""
-    setup = StepSetup(
-        name="step",
-        role=role,
-        section=Node.of(section),
-        general=GeneralSettings(device_category="CPU"),
-        objectives=objectives or {},
-        folder=TaskFolder(Path(folder).absolute()),
-    )
-    epochs = {}
-
-    def send(message):
-        if isinstance(message, EpochEnded):
-            if on_epoch:
-                on_epoch(message.epoch)
-            epochs[message.epoch] = message.metrics
-
-    return JobRunner(setup).run(Job(**{"trial": 1, "seed": 5} | job), send), epochs
-
-
 def performance(section, **options):
-    ending, _ = one_trial(section, **options)
-    assert hasattr(ending, "performance"), ending.traceback or ending.error
-    return ending.performance
+    return finished(one_trial(section, **options)[0]).performance
 
 
 def wait_until(condition, seconds=30):

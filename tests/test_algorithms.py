@@ -1,13 +1,13 @@
 """What every algorithm that can tune a function promises. A new one is tested here because it is registered."""
 
-import math
-
 import pytest
 from helpers import X, algorithms, assert_obeys, lines, results, run, search, start, write
 
 import vega
 from vega import ClassFactory, ClassType
 from vega.pipeline.optimize import simulate
+from vega.testing import AlgorithmContract
+from vega.testing.algorithms import MIXED_SPACE
 
 # Those that set their own epochs or warm up for long are made small.
 SMALL = {
@@ -21,23 +21,17 @@ PAIRINGS += [{"type": "AutoSearch", "scheduler": name} for name in ClassFactory.
 every_algorithm = pytest.mark.parametrize("algorithm", PAIRINGS, ids=lambda a: a["type"] + a.get("scheduler", ""))
 
 TWO_BY_THREE = [{"key": "a", "type": "BOOL"}, {"key": "x", "type": "ORDINAL", "range": [1, 2, 3]}]
-MIXED = {
-    "hyperparameters": [
-        X | {"slice": 4},
-        {"key": "kind", "type": "CATEGORY", "range": ["a", "b", "c"]},
-        {"key": "count", "type": "INT_EXP", "range": [1, 50], "slice": 2},
-        {"key": "rate", "type": "FLOAT_EXP", "range": [1e-4, 1], "slice": 2},
-    ],
-    "condition": [
-        {"child": "count", "parent": "kind", "type": "NOT_EQUAL", "range": ["a"]},
-        {"child": "rate", "parent": "count", "type": "IN", "range": [1, 9]},
-    ],
-    "forbidden": [{"kind": "b", "count": 1}],
-}
+
+
+@every_algorithm
+class TestEveryAlgorithm(AlgorithmContract):
+    @pytest.fixture(autouse=True)
+    def _chosen(self, algorithm):
+        self.algorithm, self.is_random = algorithm, algorithm["type"] != "GridSearch"
 
 
 def simulated(
-    algorithm, space=MIXED, trials=16, loss=lambda job: (job.hps["x"] - 1) ** 2, objectives="loss", **options
+    algorithm, space=MIXED_SPACE, trials=16, loss=lambda job: (job.hps["x"] - 1) ** 2, objectives="loss", **options
 ):
     """Returns the result, and every (trial, hps, epoch) that ran."""
     ran = []
@@ -52,21 +46,11 @@ def simulated(
 
 
 @every_algorithm
-def test_the_same_seed_gives_the_same_trials(algorithm):
-    first, again, other = (simulated(algorithm, seed=seed, workers=3)[1] for seed in (1, 1, 2))
-    assert first == again
-    assert (first == other) == (algorithm["type"] == "GridSearch")
-
-
-@every_algorithm
-@pytest.mark.parametrize("workers", [1, 5])
-def test_bounds_and_conditions_hold_no_epoch_runs_twice_and_the_winner_is_fully_trained(algorithm, workers):
-    result, ran = simulated(algorithm, workers=workers)
+def test_conditions_hold_ids_count_up_and_the_winner_is_fully_trained(algorithm):
+    result, ran = simulated(algorithm, workers=5)
     for _, hps, _ in ran:
-        assert_obeys(hps, MIXED)
-    assert len({(trial, epoch) for trial, _, epoch in ran}) == len(ran)
+        assert_obeys(hps, MIXED_SPACE)
     assert [trial.id for trial in result.trials] == list(range(1, 17))
-    assert {trial.status for trial in result.trials} <= {"finished", "stopped"}
     assert result.trials[result.best.id - 1].epochs == result.trials[0].total_epochs
 
 
@@ -76,18 +60,6 @@ def test_a_small_space_is_covered_without_repeats_by_several_workers(algorithm):
     assert sorted(tuple(hps.values()) for _, hps, epoch in ran if epoch == 0) == [
         (a, x) for a in (False, True) for x in (1, 2, 3)
     ]
-
-
-@every_algorithm
-@pytest.mark.parametrize("direction", ["min", "max"])
-def test_results_that_are_not_finite_fail_and_go_no_further(algorithm, direction):
-    values = {1: 0.7, 2: math.nan, 3: math.inf, 4: 0.9, 5: -math.inf}
-    result, ran = simulated(
-        algorithm, loss=lambda job: values.get(job.trial, job.hps["x"]), objectives={"loss": direction}
-    )
-    assert [trial.id for trial in result.trials if trial.status == "failed"] == [2, 3, 5]
-    assert [trial for trial, _, _ in ran if trial in (2, 3, 5)] == [2, 3, 5]
-    assert math.isfinite(result.best_value)
 
 
 @every_algorithm

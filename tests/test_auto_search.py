@@ -133,7 +133,7 @@ def test_optuna_samplers_by_name_and_the_missing_extra(monkeypatch):
     with pytest.raises(vega.ConfigError, match="did you mean 'TPESampler'"):
         vega.optimize(bowl, BOX, algorithm={"type": "OptunaSearch", "sampler": "TPSampler"})
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(vega.ConfigError, match="pip install 'optuna"):
+    with pytest.raises(vega.ConfigError, match=r"pip install 'vega-nas\[optuna\]'"):
         vega.optimize(bowl, BOX, algorithm="OptunaSearch")
 
 

@@ -41,6 +41,12 @@ def test_script():
 
 
 @pytest.mark.slow
+def test_own_script_shortened():
+    run_example("own_script/pipeline.yml", "--set=tune.search_algorithm.trials=2")
+    assert trials()[0]["performance"]["accuracy"] > 0.8
+
+
+@pytest.mark.slow
 def test_pareto():
     run_example("pareto.yml")
     assert len(trials(0)) == 7

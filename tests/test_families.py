@@ -59,6 +59,8 @@ PUBLISHED = {
     "resnet101": 44_549_160,
     "resnet152": 60_192_808,
     "MobileNetV2": 3_504_872,
+    "MobileNetV3Small": 2_542_856,
+    "MobileNetV3Large": 5_483_032,
 }
 
 
@@ -98,6 +100,7 @@ IMAGES, ROWS = (
         ({"type": "RegNet", "depth": 3, "se_ratio": 0.25}, IMAGES),
         ({"type": "vgg11", "base_channel": 2, "hidden": 8, "pooled_side": 2}, IMAGES),
         ({"type": "MobileNetV2", "width_mult": 0.25, "last_channel": 16}, IMAGES),
+        ({"type": "MobileNetV3Small", "width_mult": 0.25}, IMAGES),
         ({"type": "MLP", "batch_norm": True}, IMAGES),
         ({"type": "MLP", "depth": 0}, ROWS),
         ({"type": "WideDeep", "widths": [6, 5]}, ROWS),
@@ -162,3 +165,16 @@ def test_zoos_take_their_classes_from_the_data():
     section = digits(desc={"type": "timm.create_model", "model_name": "resnet10t"}, max_train_steps=1)
     performance(section)
     assert torch.load("here/workers/step/1/model_1.pth")["fc.weight"].shape[0] == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["Small", "Large"])
+def test_mobilenet_v3_computes_what_timms_does(size):
+    needs(importlib.util.find_spec("timm"), "timm")
+    theirs = vega.get_network("timm.create_model", model_name=f"mobilenetv3_{size.lower()}_100").train()
+    ours = vega.get_network(f"MobileNetV3{size}", num_classes=1000, special_stride=2).train()
+    pairs = zip(ours.state_dict().items(), theirs.state_dict().values(), strict=True)
+    ours.load_state_dict({name: given.view(own.shape) for (name, own), given in pairs})
+    ours.classifier.eval()
+    images = torch.randn(4, 3, 64, 64)
+    torch.testing.assert_close(ours(images), theirs(images), atol=1e-4, rtol=1e-3)

@@ -63,16 +63,12 @@ def test_public_names_resolve():
 
 
 @pytest.mark.parametrize("path", OLD_PATHS)
-def test_vegas_import_paths_are_reserved(path):
+def test_vegas_import_paths_work(path):
     folder = ROOT.joinpath(*path.split(".")[:-1])
     assert PathFinder.find_spec(path, [str(folder)]) is None
     module = importlib.import_module(path)
-    for name, home in OLD_PATHS[path].items():
-        if home:
-            assert getattr(module, name).__name__ == name
-        else:
-            with pytest.raises(ImportError, match="not in this version"):
-                getattr(module, name)
+    for entry in " ".join(OLD_PATHS[path].values()).split():
+        assert getattr(module, entry.partition("=")[0]).__name__ == entry.rpartition("=")[2]
 
 
 def test_a_plugin_that_raises_is_reported_at_its_own_line():

@@ -77,9 +77,11 @@ def test_valid_interval_step_limits_and_refit():
     ) == [44]
 
 
-@pytest.mark.parametrize("name", sorted(set(ClassFactory.names(ClassType.OPTIMIZER)) - {"SparseAdam", "Muon"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(ClassFactory.names(ClassType.OPTIMIZER)) - {"SparseAdam", "Muon", "TimmOptimizer"})
+)
 def test_any_torch_optimiser_lowers_the_loss(name):
-    """The two left out accept only sparse gradients, or only matrices."""
+    """Those left out accept only sparse gradients or only matrices, or need timm."""
     params = {"LBFGS": {"max_iter": 2, "lr": 0.1}, "Adadelta": {"lr": 1}}.get(name, {"lr": 0.01})
     _, epochs = one_trial(digits(epochs=2, max_train_steps=8, optimizer={"type": name, "params": params}))
     assert epochs[1]["train_loss"] < epochs[0]["train_loss"]

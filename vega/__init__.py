@@ -1,9 +1,9 @@
 """Pipelines for neural architecture search. What `__all__` names is public, and is imported on first use."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vega.compat import install_import_paths
+from vega.lazy import lazy_names
 from vega.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from vega.report.server import ReportServer
     from vega.search.plugin import SearchAlgorithm
     from vega.steps.base import PipeStep
+    from vega.trainer.agent import TrialAgent
     from vega.trainer.callbacks import Callback
     from vega.trainer.metrics import MetricBase
     from vega.trainer.torch.trainer import Trainer
@@ -41,23 +42,27 @@ _HOMES = {
     "trainer.metrics": "MetricBase",
     "trainer.torch.trainer": "Trainer",
     "trainer.trial": "Trial",
+    "trainer.agent": "TrialAgent",
+}
+_VEGAS_NAMES = {
+    "compat.data": "get_dataset",
+    "compat.environment": """set_backend get_devices is_cpu_device is_gpu_device is_npu_device is_torch_backend
+        is_tf_backend is_ms_backend module_existed""",
+    "compat.files": "FileOps",
+    "compat.lone_trainer": "get_trainer",
+    "compat.search": "get_quota",
+    "compat.views": "init_cluster_args",
 }
 
 __all__ = [
     "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "InputError", "MetricBase", "Model",
-    "PipeStep", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial", "VegaError",
-    "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model", "optimize", "predict",
-    "run",
+    "PipeStep", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial", "TrialAgent",
+    "VegaError", "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model", "optimize",
+    "predict", "run",
 ]  # fmt: skip
 
 install_import_paths()
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"vega.{module}"), name)
-    raise AttributeError(f"module 'vega' has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, _HOMES | _VEGAS_NAMES)
 
 
 def __dir__() -> list[str]:

@@ -6,7 +6,10 @@ from vega.errors import InputError
 
 
 def is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # of a dotted name's parent
+        return False
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

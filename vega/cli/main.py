@@ -9,13 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from vega.cli.outcome import exit_statuses, print_json, process_start
+from vega.cli.vegas_commands import COMMANDS
 from vega.quick_start import hurry
 from vega.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.info.context_settings = {"help_option_names": ["-h", "--help"]}
 
-File = Annotated[Path, typer.Argument(help="The pipeline, in YAML or JSON.", show_default=False)]
+File = Annotated[Path, typer.Argument(help="The pipeline, in YAML, JSON or Python.", show_default=False)]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, by its dotted key. Repeatable."),
@@ -65,6 +66,7 @@ def _commands(
 
 @app.command()
 def run(
+    context: typer.Context,
     file: File,
     task_id: Annotated[
         str | None,
@@ -91,8 +93,8 @@ def run(
     ] = None,
     device_target: DeviceTarget = None,
 ) -> None:
-    """Run a pipeline."""
-    flags = _given(locals(), "file")
+    """Run a pipeline. Vega's flags, such as -es and -bs, work too."""
+    flags = _given(locals(), "context", "file") | context.obj
     with exit_statuses() as outcome:
         from vega.cli.display import show_results, showing_progress
         from vega.pipeline.options import Options
@@ -106,6 +108,7 @@ def run(
 
 @app.command()
 def check(
+    context: typer.Context,
     file: File,
     workers: Workers = None,
     seed: Seed = None,
@@ -118,7 +121,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check a pipeline without running it or reading data."""
-    flags = _given(locals(), "file", "as_json")
+    flags = _given(locals(), "context", "file", "as_json") | context.obj
     with exit_statuses():
         from vega.cli.checking import check_file
         from vega.pipeline.options import Options
@@ -128,6 +131,7 @@ def check(
 
 @app.command()
 def estimate(
+    context: typer.Context,
     file: File,
     output: Output = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="What if there were so many workers?")] = None,
@@ -142,7 +146,7 @@ def estimate(
     as_json: Json = False,
 ) -> None:
     """Forecast time, memory and disk from a tiny run."""
-    flags = _given(locals(), "file", "probe_seconds", "as_json")
+    flags = _given(locals(), "context", "file", "probe_seconds", "as_json") | context.obj
     with exit_statuses():
         from vega.cli.estimating import show_estimate
         from vega.cli.output import print_line
@@ -312,15 +316,27 @@ def ascend_launch(
         launch(plan_ranks(table, server, command, log_dir, hccl_timeout), table, server, cmd_file)
 
 
-def main(only_run: bool = False) -> None:
+def main(program: str = "vega") -> None:
     hurry()
     arguments = sys.argv[1:]
-    if only_run:
+    if program != "vega":
         alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-        alone.command(no_args_is_help=True, context_settings=app.info.context_settings)(run)
-        return alone(arguments, prog_name="vega-run")  # type: ignore[no-any-return]
+        command = COMMANDS.get(program, run)
+        alone.command(no_args_is_help=program != "vega-process", context_settings=app.info.context_settings)(command)
+        arguments, options = _with_vegas_flags(arguments) if command is run else (arguments, {})
+        return alone(arguments, prog_name=program, obj=options)  # type: ignore[no-any-return]
     first = arguments[0] if arguments else "--help"
     commands = [command.name or getattr(command.callback, "__name__", "") for command in app.registered_commands]
     is_file = first not in commands and ("." in first or Path(first).is_file())
     is_flag_of_run = first.startswith("-") and first not in ("-h", "--help", "--version")
-    app(["run", *arguments] if is_file or is_flag_of_run else arguments, prog_name="vega")
+    arguments, options = ["run", *arguments] if is_file or is_flag_of_run else arguments, {}
+    if arguments[:1] in (["run"], ["check"], ["estimate"]):
+        arguments, options = _with_vegas_flags(arguments)
+    app(arguments, prog_name="vega", obj=options)
+
+
+def _with_vegas_flags(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
+    with exit_statuses():
+        from vega.compat.flags import split_flags
+
+        return split_flags(arguments)

@@ -1,7 +1,7 @@
 """What the commands show that use a finished task: predictions, its page and comparisons."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,21 @@ _LONGEST_CELL = 40
 
 
 def predict(model: Path, inputs: Sequence[Path], output: Path | None, every_class: bool, plugins: list[str]) -> None:
+    write_answers(lambda: open_predictor(model, plugins).rows(inputs, every_class), [model, *inputs], output)
+
+
+def write_answers(
+    answer: Callable[[], Iterable[Sequence[Any]]], inputs: Sequence[Path], output: Path | None, header: bool = True
+) -> None:
     """Nothing is written unless every item has its answer."""
     if output and (output.is_dir() or not output.absolute().parent.is_dir()):
         raise InputError(
             f"cannot write {output}: {'it is a folder' if output.is_dir() else 'its folder does not exist'}"
         )
-    if output and output.exists() and any(path.exists() and output.samefile(path) for path in (model, *inputs)):
+    if output and output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"{output} is read by this command; write the predictions to another file")
     with redirect_stdout(sys.stderr):  # plug-ins may print
-        rows = list(open_predictor(model, plugins).rows(inputs, every_class))
+        rows = list(answer())
     if output is None or (output.exists() and not output.is_file()):  # such as a pipe
         with output.open("wb") if output else nullcontext(sys.stdout.buffer) as stream:
             stream.write(as_csv(rows).encode(errors="backslashreplace"))
@@ -39,7 +45,7 @@ def predict(model: Path, inputs: Sequence[Path], output: Path | None, every_clas
         write_text(output, as_csv(rows))
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}") from error
-    print_line(f"Wrote {counted(len(rows) - 1, 'prediction')} to {output}")
+    print_line(f"Wrote {counted(len(rows) - header, 'prediction')} to {output}")
 
 
 def write_report(task_dir: Path, file: Path | None) -> None:

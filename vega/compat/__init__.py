@@ -1,41 +1,47 @@
 """Vega's import paths, as lazy re-exports of our own classes."""
 
-import importlib
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
-# old module -> name -> our module, or None for what this version lacks. No real module may take these paths.
-_REGISTRY: dict[str, str | None] = {"ClassFactory": "vega.registry", "ClassType": "vega.registry"}
-OLD_PATHS: dict[str, dict[str, str | None]] = {
+from vega.lazy import lazy_names
+
+# old module -> our module -> names, with "Name=ours" where the two differ. No real module may take these paths.
+_REGISTRY = {"registry": "ClassFactory ClassType"}
+OLD_PATHS: dict[str, dict[str, str]] = {
     "vega.common": {
         **_REGISTRY,
-        "Config": "vega.config.attributes",
-        "ConfigSerializable": "vega.compat.config",
-        "TaskOps": "vega.storage.task_ops",
-        **dict.fromkeys(["General", "UserConfig", "FileOps", "Status", "update_dict"]),
+        "config.attributes": "Config",
+        "compat.config": "ConfigSerializable update_dict",
+        "compat.files": "FileOps",
+        "compat.reporting": "Status",
+        "compat.views": "General UserConfig",
+        "storage.task_ops": "TaskOps",
     },
     "vega.common.class_factory": _REGISTRY,
-    "vega.common.general": {"General": None},
-    "vega.core.search_algs": {"SearchAlgorithm": "vega.search.plugin", "EAConfig": None, "ParetoFront": None},
-    "vega.core.search_algs.codec": {"Codec": None},
-    "vega.core.search_space": {"SearchSpace": "vega.search.plugin", "SpaceSet": None},
-    "vega.core.pipeline.pipe_step": {"PipeStep": "vega.steps.base"},
-    "vega.core.pipeline.conf": {"PipeStepConfig": None, "PipelineConfig": None},
-    "vega.trainer.trainer_base": {"TrainerBase": None},
-    "vega.trainer.trainer": {"Trainer": "vega.trainer.torch.trainer"},
-    "vega.trainer.conf": {"TrainerConfig": None},
-    "vega.trainer.trial_agent": {"TrialAgent": None},
-    "vega.datasets.common.dataset": {"Dataset": "vega.datasets.base"},
-    "vega.datasets.conf.base": {"BaseConfig": None},
-    "vega.datasets.conf.dataset": {"DatasetConfig": None},
-    "vega.metrics.pytorch.metrics": {"MetricBase": "vega.trainer.metrics", "Metrics": None},
-    "vega.model_zoo": {"ModelZoo": None},
-    "vega.modules.module": {"Module": None},
-    "vega.networks.model_config": {"ModelConfig": None},
-    "vega.evaluator.conf": {"EvaluatorConfig": None},
+    "vega.common.general": {"compat.views": "General"},
+    "vega.core.search_algs": {
+        "search.plugin": "SearchAlgorithm",
+        "compat.config": "EAConfig",
+        "compat.search": "ParetoFront",
+    },
+    "vega.core.search_algs.codec": {"compat.search": "Codec"},
+    "vega.core.search_space": {"search.plugin": "SearchSpace", "compat.search": "SpaceSet"},
+    "vega.core.pipeline.pipe_step": {"steps.base": "PipeStep"},
+    "vega.core.pipeline.conf": {"compat.views": "PipeStepConfig PipelineConfig"},
+    "vega.trainer.trainer_base": {"trainer.torch.trainer": "TrainerBase=Trainer"},
+    "vega.trainer.trainer": {"trainer.torch.trainer": "Trainer"},
+    "vega.trainer.conf": {"compat.views": "TrainerConfig"},
+    "vega.trainer.trial_agent": {"trainer.agent": "TrialAgent"},
+    "vega.datasets.common.dataset": {"datasets.base": "Dataset"},
+    "vega.datasets.conf.base": {"compat.config": "BaseConfig"},
+    "vega.datasets.conf.dataset": {"compat.views": "DatasetConfig"},
+    "vega.metrics.pytorch.metrics": {"trainer.metrics": "MetricBase", "compat.models": "Metrics"},
+    "vega.model_zoo": {"compat.models": "ModelZoo"},
+    "vega.modules.module": {"compat.models": "Module"},
+    "vega.networks.model_config": {"compat.views": "ModelConfig"},
+    "vega.evaluator.conf": {"compat.views": "EvaluatorConfig"},
 }
 _PARENTS = "core core.pipeline datasets.common datasets.conf metrics metrics.pytorch modules evaluator"
 OLD_PATHS |= {f"vega.{parent}": {} for parent in _PARENTS.split()}
@@ -49,16 +55,7 @@ class _OldPathImporter:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        homes = OLD_PATHS[module.__name__]
-
-        def look_up(name: str) -> Any:
-            if name not in homes:
-                raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-            if (home := homes[name]) is None:
-                raise ImportError(f"Vega's {module.__name__}.{name} is not in this version of vega-nas")
-            return getattr(importlib.import_module(home), name)
-
-        vars(module)["__getattr__"] = look_up
+        vars(module)["__getattr__"] = lazy_names(module.__name__, OLD_PATHS[module.__name__])
 
 
 def install_import_paths() -> None:

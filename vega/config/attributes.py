@@ -1,18 +1,31 @@
 """Settings as plug-ins like to read them: `config.optimizer.params.lr`."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import yaml
+
+from vega.config.findings import raising, refusal
+from vega.config.node import Node
+from vega.config.reader import read_file
 
 
 class Config(dict[str, Any]):
     """A dict with recursive attribute access. Always a private copy, so changing it affects nothing else."""
 
-    def __init__(self, *mappings: Mapping[str, Any], **entries: Any) -> None:
+    def __init__(self, /, *sources: Mapping[str, Any] | str | os.PathLike[str], **entries: Any) -> None:
+        """A source is a mapping, or the path of a YAML or JSON file. Later ones are laid over earlier ones."""
         super().__init__()
-        for mapping in (*mappings, entries):
-            for key, value in mapping.items():
-                both_mappings = isinstance(value, Mapping) and isinstance(self.get(key), Mapping)
-                self[key] = Config(self[key], value) if both_mappings else _wrapped(value)
+        for source in (*sources, entries):
+            self.from_dict(source if isinstance(source, Mapping) else read_mapping(Path(source)))
+
+    def from_dict(self, data: Mapping[str, Any], skip_check: bool = True) -> "Config":
+        for key, value in data.items():
+            both_mappings = isinstance(value, Mapping) and isinstance(self.get(key), Mapping)
+            self[key] = Config(self[key], value) if both_mappings else _wrapped(value)
+        return self
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -24,7 +37,26 @@ class Config(dict[str, Any]):
         self[name] = value
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value.to_dict() if isinstance(value, Config) else value for key, value in self.items()}
+        return {key: _unwrapped(value) for key, value in self.items()}
+
+    to_json, from_json = to_dict, from_dict
+
+    def dump_yaml(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(yaml.safe_dump(Node.of(self).plain(), sort_keys=False))
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    with raising() as findings:
+        node = read_file(path, findings)
+    if not node.is_mapping:
+        raise refusal(node.origin, "expected a mapping of keys to values")
+    return dict(node.plain())
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, Config):
+        return value.to_dict()
+    return [_unwrapped(item) for item in value] if isinstance(value, list) else value
 
 
 def _wrapped(value: Any) -> Any:
@@ -38,13 +70,22 @@ def private_config(template: Any, given: Mapping[str, Any] | None = None) -> Con
     return Config(_defaults(template), given or {})
 
 
+def declared_config(owner: type) -> Any:
+    """Return a class's `config` if that is a ConfigSerializable. Anything else under that name is its own affair."""
+    return template if _is_serializable(template := getattr(owner, "config", None)) else None
+
+
+def _is_serializable(value: Any) -> bool:
+    return hasattr(value, "get_config") and hasattr(value, "renew")
+
+
 def _defaults(template: Any) -> dict[str, Any]:
     if template is None or isinstance(template, Mapping):
         return dict(template or {})
     found = {}
     for name in dir(template):
         value = getattr(template, name)
-        is_section = "Config" in (value if isinstance(value, type) else type(value)).__name__
+        is_section = _is_serializable(value) or "Config" in type(value).__name__
         if not name.startswith("_") and (is_section or isinstance(value, type) or not callable(value)):
             found[name] = _defaults(value) if is_section or isinstance(value, type) else value
     return found

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from vega.config.dialect import Treatment, is_missing_class
+from vega.config.dialect import PLUGIN_GUIDE, Treatment, is_missing_class
 from vega.config.findings import Findings, suggestion
 from vega.config.node import Node
 from vega.config.signature import REQUIRED, signature_of
@@ -101,7 +101,7 @@ def find_component(kind: str, section: Node, findings: Findings, default: str | 
         with findings.blaming(named):
             return ClassFactory.get_cls(kind, name)
     elif is_missing_class(kind, name):
-        findings.error(named, f"Vega's {label} '{name}' is not in this version; a plug-in can register one")
+        findings.error(named, f"Vega's {label} '{name}' is not in this version; to add it, see {PLUGIN_GUIDE}")
     else:
         findings.error(named, f"no {label} is registered as '{name}'{suggestion(name, ClassFactory.names(kind))}")
     return None

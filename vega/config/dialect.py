@@ -4,6 +4,8 @@ from enum import Enum
 
 from vega.registry import ClassType
 
+PLUGIN_GUIDE = "the guide docs/plugins.md"
+
 
 class Treatment(Enum):
     NO_EFFECT = "is a Vega setting that has no effect here"
@@ -19,19 +21,15 @@ def vega_keys(no_effect: str = "", unsupported: str = "") -> dict[str, Treatment
 
 _MISSING = {
     ClassType.SEARCH_ALGORITHM: """
-        PBAHpo MFASC MFKD1 ModNasAlgorithm DblockNas DnetNas DAGBlockNas AutoPrune
+        MFASC MFKD1 ModNasAlgorithm DblockNas DnetNas DAGBlockNas AutoPrune
         ESRSearch SRRandom SRMutate AdelaideRandom AdelaideMutate SegmentationNas AutoLaneNas SpNasS SpNasP SMNasM""",
     ClassType.DATASET: """
         AvazuDataset DIV2K Div2kUnpair Set5 Set14 BSDS100 REDS Cityscapes CocoDataset
         DetectionDataset AutoLaneDataset GlueDataset SpatiotemporalDataset Nasbench Pacs""",
     ClassType.NETWORK: """
-        MobileNetV3Small MobileNetV3Large MobileNetV2Tiny MobileNetV3Tiny VisionTransformer
+        MobileNetV2Tiny MobileNetV3Tiny VisionTransformer
         GDASDartsNetwork DNet NAGO DeepFactorizationMachineModel AutoGateModel AutoGroupModel""",
-    ClassType.TRANSFORM: """
-        Rotate Shear_X Shear_Y Translate_X Translate_Y Brightness Color Contrast
-        Sharpness Posterize Solarize Invert Equalize AutoContrast""",
-    ClassType.TRAINER: "ScriptRunner",
-    ClassType.CALLBACK: "PbaTrainerCallback TimmTrainerCallback",
+    ClassType.LOSS: "SoftTargetCrossEntropy JsdCrossEntropy BinaryCrossEntropy",
     ClassType.DEVICE_EVALUATOR: "DeviceEvaluator",
 }
 

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from vega.config.dialect import Treatment, vega_keys
+from vega.config.dialect import PLUGIN_GUIDE, Treatment, vega_keys
 from vega.config.node import Node
 from vega.config.task import TaskSettings
 from vega.config.values import Count, Index, NonNegative, Positive
@@ -83,6 +83,7 @@ class GeneralSettings:
     skip_trainer_error: bool = True
     stop_after_failures: Index = 5
     tensorboard: bool = False
+    python_command: str | None = None  # for ScriptRunner
     quota: Node = field(default_factory=Node)
     task: TaskSettings = field(default_factory=TaskSettings)
     worker: WorkerSettings = field(default_factory=WorkerSettings)
@@ -90,7 +91,7 @@ class GeneralSettings:
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
-        no_effect="""device_evaluate_before_train python_command data_format TF_CPP_MIN_LOG_LEVEL
+        no_effect="""device_evaluate_before_train data_format TF_CPP_MIN_LOG_LEVEL
             calc_params_each_epoch dft workers_num env message_port step_name""",
         unsupported="security",
     )
@@ -98,7 +99,8 @@ class GeneralSettings:
     def unsupported(self) -> dict[str, str]:
         """Return the keys whose values this version cannot honour, each with the reason."""
         reasons = {
-            "backend": self.backend[0] == "t" and "this version trains with pytorch and mindspore only",
+            "backend": self.backend[0] == "t"
+            and f"TensorFlow is not supported; choose pytorch or mindspore, or see ScriptRunner in {PLUGIN_GUIDE}",
             "device_category": self.device_category == "NPU"
             and self.backend[0] != "m"
             and "NPUs need `backend: mindspore`",

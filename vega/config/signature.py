@@ -32,6 +32,12 @@ def signature_of(target: Any) -> Signature:
     return _read_signature(target)
 
 
+def defaults_of(target: Any) -> dict[str, Any]:
+    return {
+        name: option.default for name, option in signature_of(target).options.items() if option.default is not REQUIRED
+    }
+
+
 @lru_cache(maxsize=512)
 def _read_signature(target: Any) -> Signature:
     is_class = inspect.isclass(target)

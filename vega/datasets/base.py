@@ -1,5 +1,6 @@
 """The kinds of data set that we know by their base class. Any other torch `Dataset` works too."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -101,6 +102,15 @@ class Dataset:
         own = {key: value for key, value in settings.items() if key not in ("mode", "hps")}
         self.args = Config(declared_settings(type(self), mode), own)
         self.transforms: Callable[[Any], Any] = _unchanged
+
+    @property
+    def loader(self) -> Any:
+        """For use outside a pipeline, which makes its own."""
+        return vars(self).get("loader") or importlib.import_module("vega.compat.data").Adapter(self).loader
+
+    @loader.setter
+    def loader(self, own: Any) -> None:
+        vars(self)["loader"] = own
 
     def dataset_init(self) -> None:
         """Hook that runs once `args` and `mode` are set."""

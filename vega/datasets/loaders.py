@@ -19,6 +19,7 @@ from vega.datasets.chain import TransformChain, image_tensor
 from vega.datasets.plan import SplitSettings
 from vega.datasets.sources import ArraySource, ItemSource, RowSource
 from vega.datasets.splits import Split
+from vega.datasets.transforms import BatchTransform
 from vega.seeding import derive_seed, seed_globals
 
 _CHUNK_VALUES = 2**20  # transformed at once: enough to hide the cost of a call, few enough to stay in cache
@@ -59,6 +60,10 @@ class Loader(ABC):
         other = copy.copy(self)
         other._rank, other._ranks = rank, ranks
         return other
+
+    def augment_first(self, transform: BatchTransform) -> None:
+        """Put a transform before the split's own, in place of any that was put there earlier."""
+        self._chain = TransformChain([transform, *self._split.plan.transforms])
 
     def __len__(self) -> int:
         return -(-self.items // self.batch_size)

@@ -20,6 +20,7 @@ from vega.datasets.images.decoding import Sizing, decode, describe_image
 from vega.datasets.images.folders import ClassificationDataset
 from vega.datasets.sources import ArraySource, RowSource, Source, digest_of
 from vega.errors import InputError, SettingError
+from vega.extras import require_extra
 
 _SPLIT_NAMES = {"train": {"train", "training"}, "val": {"val", "valid", "validation", "eval"}, "test": {"test"}}
 _USUAL_INPUTS = ("image", "data")
@@ -81,10 +82,9 @@ class _Encoded(io.BytesIO):
 
 class _Records(RowSource):
     def __init__(self, section: MindRecord, files: list[str] | str, sizing: Sizing | None) -> None:
-        try:
-            from mindspore import dataset, mindrecord
-        except ImportError:
-            raise InputError("MindRecord is read by MindSpore; run: pip install 'vega-nas[mindspore]'") from None
+        require_extra("mindspore", "MindRecord", "mindspore")
+        from mindspore import dataset, mindrecord
+
         self._section, self._lock = section, threading.Lock()
         try:
             with closing(mindrecord.FileReader(files, 1)) as reader:

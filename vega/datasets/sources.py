@@ -174,7 +174,17 @@ def open_source(component: Any, arguments: Mapping[str, Any], split: str) -> Sou
     plain_tensors = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
     if plain_tensors and len(dataset.tensors) == 2 and not isinstance(dataset, Dataset):
         return ArraySource(*dataset.tensors, getattr(dataset, "num_classes", None))  # type: ignore[call-arg]
+    if not hasattr(dataset, "__getitem__") and hasattr(dataset, "data_loader"):
+        return _behind(dataset.data_loader)
     return ItemSource(dataset)
+
+
+def _behind(loader: Any) -> Source:
+    """Splitting and resuming need single items, so a loader's own batches are not used as they are."""
+    if hasattr(loader, "dataset") and hasattr(loader.dataset, "__len__"):
+        return ItemSource(loader.dataset)
+    inputs, targets = (torch.cat([torch.as_tensor(part) for part in parts]) for parts in zip(*loader, strict=True))
+    return ArraySource(inputs, targets)
 
 
 def _label(item: Any) -> int | None:

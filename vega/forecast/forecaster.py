@@ -72,7 +72,14 @@ class Forecaster:
     @contextmanager
     def working(self, context: StepContext) -> Iterator[Work | None]:
         folder = context.reports.folder
-        scope = Scope(self.name, context.section.plain(), folder.root if folder else None, context.reports, context)
+        scope = Scope(
+            self.name,
+            context.section.plain(),
+            folder.root if folder else None,
+            context.reports,
+            context,
+            general=context.general,
+        )
         with entered(scope), PrivateRandomness(context.seed).active():
             yield self._component._work(context, self._arguments)
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from vega.config.attributes import read_mapping
 from vega.config.binding import typed
 from vega.config.findings import blame
 from vega.config.node import Node, Origin
-from vega.report.models import read_mapping
 from vega.search.network_space import unwrapped
 
 _SMALL_IMAGES = {

@@ -12,7 +12,6 @@ from torch import nn
 
 from vega.config.findings import Findings
 from vega.config.node import Node
-from vega.config.signature import signature_of
 from vega.networks.blueprint import (
     CLASS_ARGUMENTS,
     Blueprint,
@@ -23,7 +22,6 @@ from vega.networks.blueprint import (
     is_described,
     plan_network,
 )
-from vega.networks.import_path import is_from_a_zoo
 from vega.networks.layers import DataShape, Family
 from vega.networks.marks import choosing
 from vega.networks.torch_builder import build_layer
@@ -65,16 +63,8 @@ def build_alone(desc: Node, fitted_to: Mapping[str, Any]) -> nn.Module:
 
 
 def _build_custom(blueprint: Custom, data: DataShape) -> nn.Module:
-    known: dict[str, Any] = dict.fromkeys(CLASS_ARGUMENTS, data.num_classes)
-    known |= {"input_shape": data.input_shape, "in_channels": data.input_shape and data.input_shape[0]}
-    signature = signature_of(blueprint.component)
-    filled = {name: value for name, value in known.items() if name in signature and value}
-    filled |= {"categories": list(data.categories)} if "categories" in signature else {}
-    if is_from_a_zoo(blueprint.component):
-        filled |= {"num_classes": data.num_classes} if data.num_classes else {}
-        filled |= {"in_chans": known["in_channels"] or 3} if blueprint.component.__module__.startswith("timm") else {}
     with choosing(blueprint.choices):
-        module = blueprint.component(**filled | blueprint.arguments)
+        module = blueprint.component(**blueprint.filled_from(data) | blueprint.arguments)
     if not isinstance(module, nn.Module):
         raise TypeError(f"a network must be a torch.nn.Module, and {type(module).__name__} is not")
     return module

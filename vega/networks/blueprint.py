@@ -11,7 +11,7 @@ from vega.config.node import Node
 from vega.config.signature import signature_of
 from vega.config.values import Count
 from vega.networks.channels import ChannelMap
-from vega.networks.import_path import import_network, is_import_path
+from vega.networks.import_path import import_network, is_from_a_zoo, is_import_path
 from vega.networks.layers import Chain, DataShape, Family, Layer
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.measure import Measure, measure
@@ -41,6 +41,18 @@ class Custom:
     component: Any
     arguments: dict[str, Any]
     choices: dict[str, Any] = field(default_factory=dict)  # for what its constructor marks
+
+    def filled_from(self, data: DataShape) -> dict[str, Any]:
+        """Return the arguments of its constructor that follow from the data."""
+        known: dict[str, Any] = dict.fromkeys(CLASS_ARGUMENTS, data.num_classes)
+        known |= {"input_shape": data.input_shape, "in_channels": data.input_shape and data.input_shape[0]}
+        signature = signature_of(self.component)
+        filled = {name: value for name, value in known.items() if name in signature and value}
+        filled |= {"categories": list(data.categories)} if "categories" in signature else {}
+        if is_from_a_zoo(self.component):
+            filled |= {"num_classes": data.num_classes} if data.num_classes else {}
+            filled |= {"in_chans": known["in_channels"] or 3} if self.component.__module__.startswith("timm") else {}
+        return filled
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from vega.errors import InputError
+from vega.extras import require_extra
 
 _NAME = re.compile(r"(?:hf:(?://)?)?(?P<model>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?")
 _SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors")
@@ -23,10 +24,9 @@ def find_weights(source: str) -> Path:
 
 @cache
 def _download(model: str, revision: str | None) -> Path:
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError:
-        raise InputError("weights by name need Hugging Face's client; run: pip install huggingface_hub") from None
+    require_extra("hub", "a model's name on Hugging Face", "huggingface_hub")
+    from huggingface_hub import errors, hf_hub_download
+
     # What is at hand is used as it is, so that all of a task's workers and resumes load the same weights.
     for file in _FILES:
         with suppress(errors.LocalEntryNotFoundError):

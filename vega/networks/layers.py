@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from vega.errors import SettingError
 
 Shape = tuple[int, ...]  # of one item, without the batch
-ActivationName = Literal["relu", "relu6", "silu", "gelu", "hardswish", "sigmoid"]
+ActivationName = Literal["relu", "relu6", "silu", "gelu", "hardswish", "sigmoid", "hardsigmoid"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,10 +79,13 @@ class MobileNetV2(StageChanges, Family):
         return chain(features=chain(*features), pool=GlobalPool(), classifier=chain(Dropout(0.2), Linear(classes)))
 
     def _rounded(self, width: float) -> int:
-        """To the nearest multiple, but never down by more than a tenth."""
-        step = self.round_nearest
-        nearest = max(step, int(width / step + 0.5) * step)
-        return nearest + step * (nearest < 0.9 * width)
+        return rounded_width(width, self.round_nearest)
+
+
+def rounded_width(width: float, step: int = 8) -> int:
+    """To the nearest multiple, but never down by more than a tenth."""
+    nearest = max(step, int(width / step + 0.5) * step)
+    return nearest + step * (nearest < 0.9 * width)
 
 
 def _unit(conv: Conv) -> Chain:

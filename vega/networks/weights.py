@@ -59,21 +59,37 @@ def snapshot_weights(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def load_weights(module: nn.Module, path: Path, head: Sequence[str] = (), any_classes: bool = False) -> None:
+def load_weights(
+    module: nn.Module, path: Path, head: Sequence[str] = (), any_classes: bool = False, by_order: bool = False
+) -> None:
     """Load strictly, except for the weights whose names start with a prefix in `head`.
 
     With `any_classes`, a last layer that is of another size, or that the file lacks, stays as it is too.
+    With `by_order`, the file may name its tensors differently, as Vega does.
     """
     stored = read_tensors(path)
     if isinstance(stored, Mapping):
         stored = next((stored[key] for key in ("weight", "state_dict") if isinstance(stored.get(key), Mapping)), stored)
     if not isinstance(stored, Mapping):
         raise InputError(f"{path} holds a {type(stored).__name__}, not a state dict")
+    if by_order:
+        stored = _renamed(stored, module.state_dict())
     if any_classes and not head and mismatch(module.state_dict(), stored):
         head = last_layer(module)
     if reason := mismatch(module.state_dict(), stored, head):
         raise InputError(f"{path} does not fit the network: {reason}")
     module.load_state_dict(_without(stored, head), strict=False)
+
+
+def _renamed(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Only if every tensor, in order, has the same role and shape, and no name that both have would move."""
+
+    def kinds(weights: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        return [(str(name).rpartition(".")[2], getattr(value, "shape", None)) for name, value in weights.items()]
+
+    if kinds(stored) != kinds(wanted) or any(a != b and a in wanted for a, b in zip(stored, wanted, strict=True)):
+        return stored
+    return dict(zip(wanted, stored.values(), strict=True))
 
 
 def last_layer(module: nn.Module) -> list[str]:

@@ -9,6 +9,7 @@ from vega.pipeline.check import CheckedStep
 from vega.pipeline.code_digest import code_digest
 from vega.registry.factory import user_entries
 from vega.registry.kinds import kind_label
+from vega.trainer.plan import SCRIPT_DIGEST
 
 Basis = dict[str, Any]
 
@@ -19,7 +20,7 @@ _TRIAL_COUNTS = (
 )
 # These change no result. Where data and files are does not matter either, since their content is compared.
 _FREE_KEYS = {
-    "trainer": {"timeout", "keep_checkpoint_max"},
+    "trainer": {"timeout", "script", "keep_checkpoint_max"},
     "dataset": {"num_workers", "pin_memory", "download", "data_path", "cached"},
     "model": {"pretrained", "pretrained_model_file", "model_desc_file"},
     "search_algorithm": {"task"},
@@ -33,12 +34,14 @@ def basis_of(step: CheckedStep) -> Basis:
     used = {
         f"{kind_label(kind)} {name}": part for (kind, name), part in user_entries()[0].items() if name.lower() in words
     }
+    data = dict(step.outlook.digests)
+    script = {SCRIPT_DIGEST: data.pop(SCRIPT_DIGEST)} if SCRIPT_DIGEST in data else {}
     return {
         "config": step.written.plain(),
         "quota": step.outlook.quota,
         "limits": step.outlook.limits,
-        "data": step.outlook.digests,
-        "code": {name: code_digest(component) for name, component in used.items()},
+        "data": data,
+        "code": {name: code_digest(component) for name, component in used.items()} | script,
     }
 
 

@@ -68,7 +68,7 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
                 data_facts=data_facts, budget_seconds=pipeline.budget.seconds if pipeline.budget else math.inf
             ),
         )
-        if found := _check_step(step, context, pipeline.root["general"]):
+        if found := _check_step(step, context, pipeline.root):
             checked.append(found)
         outlooks[step.name] = context.outlook
     if not any(on_mindspore(typed(step.section["trainer"])["backend"]) for step in checked):
@@ -86,8 +86,8 @@ def _require_ascend() -> None:
     require_ascend()
 
 
-def _check_step(step: Step, context: CheckContext, general: Node) -> CheckedStep | None:
-    findings, settings = context.findings, context.section["pipe_step"]
+def _check_step(step: Step, context: CheckContext, root: Node) -> CheckedStep | None:
+    findings, settings, general = context.findings, context.section["pipe_step"], root["general"]
     if step.written is None:
         return None
     if not settings.given:
@@ -109,7 +109,9 @@ def _check_step(step: Step, context: CheckContext, general: Node) -> CheckedStep
     elif issubclass(component, MultiTaskPipeStep):
         context = replace(context, section=with_backend_of_tasks(context.section, general))
     context.outlook.section = context.section
-    with entered(Scope(step.name, context.section.plain(), context.folder.root)):
+    with entered(
+        Scope(step.name, context.section.plain(), context.folder.root, general=context.general, pipeline=root)
+    ):
         component._check(context)
     named = {"name": step.name} if "name" in signature_of(component) else {}
     return CheckedStep(step.name, step.written, context.section, component, arguments | named, context.outlook)

@@ -15,6 +15,7 @@ from vega.config.budget import Budget, read_budget
 from vega.config.findings import Findings, nearest, refusal, suggestion
 from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
+from vega.config.python_file import run_file
 from vega.config.quota import Quota, read_quota
 from vega.config.reader import read_file
 from vega.config.refs import RefResolver
@@ -22,6 +23,7 @@ from vega.config.task import unsafe_name_reason
 from vega.errors import InputError
 from vega.pipeline.locations import check_locations, with_data_at
 from vega.pipeline.options import Options, Source
+from vega.pipeline.timm_step import without_timm_callback
 from vega.registry.plugins import Plugin
 from vega.storage.layout import TaskFolder
 
@@ -52,11 +54,10 @@ class Pipeline:
 def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipeline:
     """Read a pipeline and import its plug-ins. Raises ConfigError only for what makes further checks pointless."""
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
-    if path and path.suffix.lower() == ".py":
-        raise refusal(
-            Origin(str(path)), "this version reads pipelines from YAML and JSON; from Python, call vega.run(dict)"
-        )
-    root = read_file(path, findings) if path else Node.of(source)
+    if path is None:
+        root = Node.of(source)
+    else:
+        root = run_file(path) if path.suffix.lower() == ".py" else read_file(path, findings)
     if not root.is_mapping:
         raise refusal(root.origin, "expected a mapping with 'pipeline' and a section for each step")
     root = options.apply(root, findings)
@@ -79,6 +80,7 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
     resolver, steps = RefResolver(root, findings), []
     for name in _step_names(root, file_name, findings):
         written = resolver.step(name) if root[name].is_mapping else None
+        written = written and without_timm_callback(written, findings)
         if written and written["dataset"].given and options.data_place.given:
             written = with_data_at(written, options.data_place)
             root = root.with_entries({name: root[name].with_entries({"dataset": written["dataset"]})})

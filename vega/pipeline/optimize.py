@@ -59,11 +59,12 @@ def simulate(
     workers: int = 1,
     seed: int = 0,
     watcher: Callable[[Executor], Progress] = lambda executor: Progress(),
-    real_driver: Path | None = None,
+    records: Path | None = None,
+    real_driver: bool = False,
 ) -> RunResult:
     """`watcher` makes a display that can read the simulated clock.
 
-    With a folder as `real_driver`, the records are kept there, and the time that the driver really takes counts too.
+    It goes on from any `records` in that folder. With `real_driver`, the time that the driver takes counts too.
     """
     return _search(
         space,
@@ -71,10 +72,10 @@ def simulate(
         seed,
         epochs,
         lambda setup: SimulatedExecutor(
-            workers, lambda job: JobShape(epochs), setup.objectives, model, 0.0, bool(real_driver)
+            workers, lambda job: JobShape(epochs), setup.objectives, model, 0.0, real_driver
         ),
         watcher,
-        TaskFolder(real_driver) if real_driver else None,
+        TaskFolder(records) if records else None,
     )
 
 

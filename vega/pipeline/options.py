@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vega.config.binding import typed
 from vega.config.findings import ConfigError, Findings, refusal, suggestion
 from vega.config.node import Node, Origin
 from vega.config.reader import parse
+from vega.errors import InputError
 
+EVERY_STEP = "*"
 _DEVICE_TARGETS = {"Ascend": "NPU", "GPU": "GPU", "CPU": "CPU"}
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -35,6 +38,8 @@ class Options:
     data_dir: str | None = None
     train_url: str | None = None
     device_target: str | None = None
+    flagged: Sequence[tuple[str, Node]] = ()  # dotted keys, with the values that further flags give them
+    overlay: str | None = None  # a top-level section to lay over the file
     begun: float = field(default_factory=time.monotonic)  # from when a budget counts
 
     @property
@@ -48,10 +53,17 @@ class Options:
         return Node(place or None, Origin(flag)).map_text(_from_working_directory)
 
     def apply(self, root: Node, findings: Findings) -> Node:
+        if self.overlay and not root[self.overlay].is_mapping:
+            findings.error(root[self.overlay], "is asked for by a flag, but the file has no such section")
+        elif self.overlay:
+            root = root.without(self.overlay).merged(root[self.overlay])
         for key, value in self._changes(findings):
             top = key.partition(".")[0]
             if not all(key.split(".")):
                 findings.error(value, "the key has an empty part")
+            elif top == EVERY_STEP:
+                with findings.blaming(value):
+                    root = _in_every_step(root, key.partition(".")[2], value.map_text(_from_working_directory))
             elif top not in root and top not in ("general", "pipeline") and not value.is_mapping:
                 findings.error(value, f"the file has no section '{top}'{suggestion(top, [*root.entries, 'general'])}")
             else:
@@ -60,6 +72,7 @@ class Options:
         return root
 
     def _changes(self, findings: Findings) -> Iterator[tuple[str, Node]]:
+        yield from self.flagged
         for assignment in self.assignments:
             key, equals, text = assignment.partition("=")
             if not equals:
@@ -79,6 +92,22 @@ class Options:
             "--device_target": ("general.device_category", self.device_target and _category(self.device_target)),
         }
         yield from ((key, Node(value, Origin(flag))) for flag, (key, value) in flags.items() if value is not None)
+
+
+def _in_every_step(root: Node, key: str, value: Node) -> Node:
+    """Set a key in each step or task that has its section. One that has data has a trainer, written or not."""
+    section = key.partition(".")[0]
+
+    def changed(step: Node) -> Node:
+        tasks = {task.as_text: changed(step[task.as_text]) for task in step["pipe_step"]["tasks"].items}
+        if tasks or not (step[section].given or (section == "trainer" and step["dataset"].given)):
+            return step.with_entries(tasks) if tasks else step
+        return step.with_entries({section: typed(step[section])}).with_path(key, value)
+
+    steps = {item.as_text: changed(root[item.as_text]) for item in root["pipeline"].items if item.as_text in root}
+    if all(step == root[name] and not step[section].given for name, step in steps.items()):
+        raise InputError(f"no step has a section '{section}'")
+    return root.with_entries(steps)
 
 
 def _category(device_target: str) -> str:

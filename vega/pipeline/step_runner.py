@@ -87,6 +87,7 @@ class StepRunner:
         )
         context = self._timetable.enter(context, record)
         scope = Scope(step.name, step.section.plain(), self._pipeline.folder.root, self._reports, context)
+        scope = replace(scope, general=context.general, pipeline=self._pipeline.root)
         with entered(scope), PrivateRandomness(context.seed).active():
             record_handover(context, step.component(**step.arguments).do())
 

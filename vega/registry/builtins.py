@@ -3,6 +3,8 @@
 from vega.registry.kinds import ClassType
 
 _REGNET_SIZES = "200mf 400mf 600mf 800mf 1_6gf 3_2gf 4_0gf 6_4gf 8_0gf 12gf 16gf 32gf".split()  # noqa: SIM905
+LEVELLED_OPERATIONS = """Rotate Shear_X Shear_Y Translate_X Translate_Y Brightness Color Contrast Sharpness Posterize
+    Solarize Invert Equalize AutoContrast"""
 
 # kind -> module -> names; "Name=attribute" where the two differ
 BUILT_INS: dict[str, dict[str, str]] = {
@@ -18,6 +20,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.SEARCH_ALGORITHM: {
         "vega.search.algorithms": "AutoSearch RandomSearch GridSearch EvolutionAlgorithm OptunaSearch",
         "vega.search.vega_algorithms": "AshaHpo BohbHpo BossHpo BayesSearch PBTHpo",
+        "vega.search.augmentation": "PBAHpo",
         "vega.nas.backbone": "BackboneNas",
         "vega.nas.compression": "PruneEA QuantEA",
         "vega.nas.one_shot": "DifferentialAlgorithm SupernetSearch CARSAlgorithm",
@@ -33,12 +36,13 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.search.schedulers.population": "Population",
     },
     ClassType.CALLBACK: {
-        "vega.trainer.torch.replay": "PbtTrainerCallback",
+        "vega.trainer.torch.replay": "PbtTrainerCallback PbaTrainerCallback",
         "vega.nas.inheritance": "PruneTrainerCallback=InheritWeights QuantTrainerCallback=InheritWeights",
         "vega.nas.darts_trainer": "DartsFullTrainerCallback",
     },
     ClassType.TRAINER: {
         "vega.trainer.torch.trainer": "Trainer",
+        "vega.trainer.script": "ScriptRunner",
         "vega.trainer.torch.multi_task": "_Tasks=MultiTaskTrainer",
         "vega.nas.darts_trainer": "_Darts=DartsTrainer",
         "vega.nas.supernet_trainer": "_Supernet=SupernetTrainer",
@@ -50,9 +54,17 @@ BUILT_INS: dict[str, dict[str, str]] = {
             "r2score=R2Score top_k=TopK SklearnMetrics"
         ),
     },
-    ClassType.OPTIMIZER: {"torch.optim": "Momentum=SGD RMSProp=RMSprop"},
-    ClassType.LR_SCHEDULER: {"vega.trainer.torch.schedule": "WarmupScheduler"},
-    ClassType.LOSS: {"vega.trainer.torch.losses": "CrossEntropyLabelSmooth MixAuxiliaryLoss"},
+    ClassType.OPTIMIZER: {
+        "torch.optim": "Momentum=SGD RMSProp=RMSprop",
+        "vega.trainer.torch.timm_parts": "TimmOptimizer=timm_optimizer",
+    },
+    ClassType.LR_SCHEDULER: {
+        "vega.trainer.torch.schedule": "WarmupScheduler",
+        "vega.trainer.torch.timm_parts": "TimmScheduler",
+    },
+    ClassType.LOSS: {
+        "vega.trainer.torch.losses": "CrossEntropyLabelSmooth LabelSmoothingCrossEntropy MixAuxiliaryLoss"
+    },
     ClassType.NETWORK: {
         "vega.networks.resnet": (
             "ResNet ResNetGeneral LinearClassificationHead resnet18 resnet34 resnet50 resnet101 resnet152"
@@ -62,6 +74,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         ),
         "vega.networks.vgg": "VGG vgg11 vgg13 vgg16 vgg19 vgg11_bn vgg13_bn vgg16_bn vgg19_bn",
         "vega.networks.mobilenet": "MobileNetV2",
+        "vega.networks.mobilenet_v3": "MobileNetV3Small MobileNetV3Large",
         "vega.networks.tabular": "MLP WideDeep",
         "vega.networks.simple_cnn": "SimpleCnn",
         "vega.networks.convnet": "ConvNet",
@@ -81,6 +94,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.TRANSFORM: {
         "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop ResizedCenterCrop Grayscale",
         "vega.datasets.colour": "ColorJitter",
+        "vega.datasets.operations": LEVELLED_OPERATIONS,
         "vega.datasets.augmentations": (
             "RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip RandomAffine RandomRotation Cutout"
         ),

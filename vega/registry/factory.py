@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
 from vega.registry.builtins import BUILT_INS, NAMESPACES
+from vega.registry.installed import installed_components
 from vega.registry.kinds import ClassType, kind_label
 from vega.registry.scope import current_scope
 
@@ -83,7 +84,9 @@ class ClassFactory:
         """Return every name of a kind, built-in or not."""
         tables = (cls.__registry__.get(type_name, {}), cls._deferred.get(type_name, {}))
         built_in = (name for name in _built_ins(type_name) if not name.startswith("_"))  # those are steps' own
-        return sorted({*tables[0], *tables[1], *built_in, *_namespace(type_name)}, key=str.lower)
+        return sorted(
+            {*tables[0], *tables[1], *built_in, *_namespace(type_name), *installed_components(type_name)}, key=str.lower
+        )
 
     @classmethod
     def _loader(cls, kind: str, name: str) -> Loader | None:
@@ -94,6 +97,8 @@ class ClassFactory:
                 return table[name]
         if name in _namespace(kind):
             return _namespace(kind)[name]
+        if name in installed_components(kind):
+            return partial(_import, *installed_components(kind)[name], kind)
         other_cases = [known for known in cls.names(kind) if known.lower() == name.lower()]
         return cls._loader(kind, other_cases[0]) if other_cases else None
 
@@ -110,7 +115,8 @@ def user_entries() -> tuple[dict[tuple[str, str], Any], dict[tuple[str, str], Lo
 def is_users_name(kind: str, name: str) -> bool:
     """Tell whether a plug-in has registered this name, be it that of a built-in component."""
     wanted = kind, name.strip().lower()
-    return any((own_kind, own.lower()) == wanted for table in user_entries() for own_kind, own in table)
+    installed = [(kind, own) for own in installed_components(kind) if own not in _built_ins(kind)]
+    return any((own_kind, own.lower()) == wanted for table in (*user_entries(), installed) for own_kind, own in table)
 
 
 def adopt_entries(components: Mapping[tuple[str, str], Any], loaders: Mapping[tuple[str, str], Loader]) -> None:

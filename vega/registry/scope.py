@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,21 @@ class Scope:
     reports: Any = None
     step: Any = None
     job: Any = None
+    general: Any = None
+    pipeline: Any = None  # the whole file, which a worker does not have
+    trial: int | None = None  # in a worker
+    reported: dict[str, Any] = field(default_factory=dict)  # what plug-ins add to that trial's record
 
 
 _current: ContextVar[Scope | None] = ContextVar("vega_scope", default=None)
 
 
+def running_scope() -> Scope | None:
+    return _current.get()
+
+
 def current_scope() -> Scope:
-    scope = _current.get()
-    if scope is None:
+    if (scope := running_scope()) is None:
         raise LookupError("no pipeline step is running")
     return scope
 

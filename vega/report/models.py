@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vega.config.attributes import read_mapping
 from vega.config.dotted import flatten
-from vega.config.findings import raising, refusal
-from vega.config.reader import read_file
 from vega.errors import InputError
 from vega.report.ranking import rank_key
 from vega.report.records import Metrics, Objectives, TrialRecord
@@ -64,14 +63,6 @@ def best_first(models: list[Model]) -> list[Model]:
     """Rank models whose objectives are not known: by validation accuracy, and then loss."""
     criteria: list[Objectives] = [{"accuracy": "max"}, {"loss": "min"}]
     return sorted(models, key=lambda model: [rank_key(model.performance, criterion)[0] for criterion in criteria])
-
-
-def read_mapping(path: Path) -> dict[str, Any]:
-    with raising() as findings:
-        node = read_file(path, findings)
-    if not node.is_mapping:
-        raise refusal(node.origin, "expected a mapping of keys to values")
-    return dict(node.plain())
 
 
 def _read_model(folder: Path, number: str) -> Model:

@@ -51,7 +51,7 @@ def write_reports_json(store: RecordStore, task: TaskFolder) -> None:
     steps = store.steps()
     task.output.mkdir(exist_ok=True)
     with atomic_write(task.output / "reports.json") as file:
-        file.write(f'{{"_steps_": {to_json([_step_info(store, step) for step in steps], indent=1)}'.encode())
+        file.write(f'{{"_steps_": {to_json([step_info(store, step) for step in steps], indent=1)}'.encode())
         for step in steps:
             file.write(f",\n{to_json(step.name)}: [".encode())
             for index, trial in enumerate(store.trials(step.name)):
@@ -61,7 +61,7 @@ def write_reports_json(store: RecordStore, task: TaskFolder) -> None:
         file.write(b"}\n")
 
 
-def _step_info(store: RecordStore, step: StepRecord) -> dict[str, Any]:
+def step_info(store: RecordStore, step: StepRecord) -> dict[str, Any]:
     best = filter(None, (store.trial(step.name, trial) for trial in step.best))
     return {
         "step_name": step.name,

@@ -1,6 +1,6 @@
 """Finding a trained model by any path that may stand for one, and loading it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -98,9 +98,9 @@ def require_weights(saved: Saved) -> Path:
     return model.weights
 
 
-def load_module(saved: Saved) -> "nn.Module":
+def load_module(saved: Saved, head: Sequence[str] = ()) -> "nn.Module":
     from vega.networks.assembly import build_alone
-    from vega.networks.blueprint import plan_network
+    from vega.networks.blueprint import is_described, plan_network
     from vega.networks.mindspore.limits import users_cells
     from vega.networks.weights import load_weights
 
@@ -108,5 +108,5 @@ def load_module(saved: Saved) -> "nn.Module":
     if (blueprint := plan_network(saved.desc, Findings())) and (cells := users_cells(blueprint)):
         raise refusal(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
     module = build_alone(saved.desc, saved.model.fitted_to)
-    load_weights(module, weights)
+    load_weights(module, weights, head, by_order=bool(blueprint and is_described(blueprint)))
     return module.eval()

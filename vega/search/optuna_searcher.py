@@ -1,13 +1,13 @@
 """Any Optuna sampler as a searcher."""
 
-import importlib.util
 import warnings
 from random import Random
 from typing import Any
 
 from vega.config.findings import suggestion
 from vega.config.signature import signature_of
-from vega.errors import InputError, SettingError
+from vega.errors import SettingError
+from vega.extras import is_installed, require_extra
 from vega.report.ranking import costs
 from vega.report.records import Status, TrialRecord
 from vega.search.parameters import Choice, Interval, same
@@ -25,15 +25,14 @@ class OptunaSearcher(RandomSearcher):
 
     def __init__(self, problem: SearchProblem, sampler: str, params: dict[str, Any]) -> None:
         super().__init__(problem)
-        try:
-            import optuna
-        except ImportError:
-            raise InputError("OptunaSearch needs Optuna; run: pip install 'optuna>=4'") from None
+        require_extra("optuna", "OptunaSearch", "optuna")
+        import optuna
+
         self._optuna = optuna
         names = {name.lower(): name for name in optuna.samplers.__all__ if name.endswith("Sampler")}
         if (name := names.get(sampler.lower().removesuffix("sampler") + "sampler")) is None:
             raise SettingError("sampler", f"Optuna has no sampler '{sampler}'{suggestion(sampler, names.values())}")
-        if name == "CmaEsSampler" and importlib.util.find_spec("cmaes") is None:
+        if name == "CmaEsSampler" and not is_installed("cmaes"):
             raise SettingError("sampler", "needs a further package; run: pip install cmaes")
         cls = getattr(optuna.samplers, name)
         optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -1,7 +1,8 @@
 """The classes that a user's search algorithm builds on, as Vega defined them."""
 
+import inspect
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vega.config.attributes import Config, private_config
@@ -36,8 +37,39 @@ class SearchSpace(Config):
         """Return the number of hyperparameters."""
         return len(self._space.parameters)
 
+    def contains(self, sample: Mapping[str, Any]) -> bool:
+        """Tell whether a sample has exactly the active keys, within their ranges, and is not forbidden."""
+        return self._space.contains(dict(sample))
+
     def get_hp_names(self) -> list[str]:
         return list(self._space.parameters)
+
+    def get_hp(self, name: str) -> Config:
+        """Return a hyperparameter's entry, with its key also as `name`."""
+        return {entry.name: entry for entry in self.params()}[name]
+
+    def params(self) -> list[Config]:
+        return [Config(entry, name=entry["key"]) for entry in self["hyperparameters"]]
+
+    def get_sample_space(self, n: int = 1000, gridding: bool = False) -> Any:
+        """Return `n` random rows of numbers, or the grid's, as a NumPy array with a column for each hyperparameter."""
+        from vega.search.rows import grid_rows, random_rows
+
+        return (
+            grid_rows(self._space) if gridding else random_rows(self._space, n, random.Random(random.getrandbits(64)))
+        )
+
+    def decode(self, row: Sequence[float]) -> Sample:
+        from vega.search.rows import sample_of
+
+        return sample_of(self._space, row)
+
+
+def space_method(maker: Any, name: str) -> Callable[[Any], Any]:
+    """Return a method of a user's search space class, be it of the class or of an instance."""
+    is_of_instances = inspect.isfunction(inspect.getattr_static(maker, name))
+    method: Callable[[Any], Any] = getattr(maker() if is_of_instances else maker, name)
+    return method
 
 
 class SearchAlgorithm(TaskOps):

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from vega.config.attributes import read_mapping
 from vega.config.binding import typed
 from vega.config.dotted import flatten
 from vega.config.findings import blame, suggestion
 from vega.config.node import Node, Origin
 from vega.errors import InputError
-from vega.report.models import FITTED_KEY, Model, best_first, find_model, read_mapping, read_models
+from vega.report.models import FITTED_KEY, Model, best_first, find_model, read_models
 from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
 from vega.storage.files import file_digest
 from vega.storage.layout import TaskFolder

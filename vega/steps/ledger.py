@@ -11,7 +11,8 @@ from vega.search.strategy import Idle, Order, Strategy
 from vega.seeding import derive_seed
 from vega.steps.context import StepContext
 from vega.steps.finds import Find
-from vega.steps.sampled_networks import network_part
+from vega.steps.sampled_networks import network_part, users_describer
+from vega.storage.files import plain
 from vega.trainer.job import EpochEnded
 from vega.trainer.recipe import Candidate, compose_desc
 
@@ -147,5 +148,7 @@ class Ledger:
 
 
 def desc_of(section: Node, order: Order) -> dict[str, Any]:
+    if not order.desc and (describe := users_describer(section)):
+        return dict(plain(describe(dict(order.hps))))
     hps = Candidate.of(f"trial {order.trial}", network_part(order.hps), {}).hps
     return order.desc or compose_desc(section, hps).plain() or {}

@@ -1,6 +1,8 @@
 """What the samples of a space make of the step's network, found without training or data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from vega.config.findings import ConfigError, Findings
 from vega.config.node import Node
@@ -10,7 +12,9 @@ from vega.networks.layers import DataShape
 from vega.networks.mark_finder import marks_of
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.precision import precision_costs
+from vega.registry import ClassFactory, ClassType
 from vega.report.records import Metrics
+from vega.search.plugin import space_method
 from vega.search.problem import SearchProblem
 from vega.search.space import Sample, sample_key
 from vega.trainer.recipe import Candidate, compose_desc
@@ -18,6 +22,15 @@ from vega.trainer.recipe import Candidate, compose_desc
 
 def network_part(sample: Sample) -> Sample:
     return {key: value for key, value in sample.items() if key.partition(".")[0] == "network"}
+
+
+def users_describer(section: Node) -> Callable[[Sample], Any] | None:
+    """Return the `to_desc` of the step's search space, if that is a user's class with one."""
+    name = section["search_space"]["type"]
+    if not (name.given and ClassFactory.is_exists(ClassType.SEARCHSPACE, name.as_text)):
+        return None
+    maker = ClassFactory.get_cls(ClassType.SEARCHSPACE, name.as_text)
+    return space_method(maker, "to_desc") if hasattr(maker, "to_desc") else None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from vega.search.space import Sample
 from vega.steps.context import CheckContext
 from vega.steps.inputs import check_files, check_inputs, going_on_from
 from vega.steps.quota import Screen
+from vega.steps.sampled_networks import users_describer
 from vega.steps.search_section import built_in_algorithm, data_shape, shaped, takes_inputs_weights, translated
 from vega.steps.search_setup import SearchSetup, fill_outlook, read_objectives, read_search
 from vega.steps.shortlist import SIZE_SCORES
@@ -42,6 +43,10 @@ def check_search(context: CheckContext) -> None:
     built_in = setup is not None and isinstance(setup.algorithm, Algorithm)
     if not built_in and not section["model"]["model_desc"].given:
         network_known = False  # a user's algorithm may propose whole descriptions
+    if described_by_user := users_describer(section) is not None:
+        network_known = False
+        if context.quota.screens_networks or (setup and setup.screen):
+            findings.error(section["search_space"]["type"], "has to_desc, so it cannot be screened; use `constraints`")
     if any(key.startswith("network.") for key in declared.keys() - (space.parameters if space else {}).keys()):
         network_known = False  # one of its parameters is broken, and is reported as that
     probes: list[Sample] = space.probes() if space else [{}]
@@ -49,7 +54,7 @@ def check_search(context: CheckContext) -> None:
     plan = check_trials(context, section, candidates, Role.SEARCH, sampled=True)
     outlook.objectives = read_objectives(section, plan or plan_metrics_only(section), findings)
     if plan and plan.metrics():  # the training loop, which reads three prefixes
-        _check_prefixes(declared, findings, others_may_read=plan.runs_users_code or not built_in)
+        _check_prefixes(declared, findings, others_may_read=plan.runs_users_code or described_by_user or not built_in)
     outlook.epochs = None if "trainer.epochs" in declared else plan.settings.epochs if plan else 1
     saves = getattr(plan and plan.settings, "save_checkpoint", True)
     outlook.leaves_weights = algorithm is None or (algorithm.leaves_weights and (saves or algorithm.finds_several))

@@ -18,7 +18,7 @@ from vega.report.records import Allotment, Objectives, TrialRecord
 from vega.search.adapter import PluginStrategy
 from vega.search.algorithms import Algorithm
 from vega.search.dominance import best_trials
-from vega.search.plugin import SearchSpace
+from vega.search.plugin import SearchSpace, space_method
 from vega.search.problem import SearchProblem
 from vega.search.schedulers.base import FullLength
 from vega.search.space import Sample, Space
@@ -189,8 +189,7 @@ def _space_section(section: Node, findings: Findings) -> Node:
     maker = find_component(ClassType.SEARCHSPACE, section, findings)
     if maker is not None and hasattr(maker, "get_space"):
         with findings.blaming(section):
-            bound = not inspect.isfunction(inspect.getattr_static(maker, "get_space"))
-            return Node.of((maker if bound else maker()).get_space(SearchSpace(section.plain())), section.origin)
+            return Node.of(space_method(maker, "get_space")(SearchSpace(section.plain())), section.origin)
     elif maker is not None:
         findings.error(section["type"], "a search space must define get_space()")
     return section

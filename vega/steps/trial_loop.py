@@ -184,6 +184,7 @@ class TrialLoop:
         finds = [Find(**entry) for entry in notes.pop(FINDS_KEY, ())]
         extras = run.record.extras | notes | message.clocked
         run.record = replace(run.record, performance=message.performance, fitted_to=message.fitted_to, extras=extras)
+        run.record = replace(run.record, desc=message.desc or run.record.desc)
         others: list[TrialRecord] = []
         if finds:
             run.record, *others = self._ledger.records_of(run.record, finds, self._strategy.planned_trials or 0)

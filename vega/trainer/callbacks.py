@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from vega.config.attributes import declared_config, private_config
+
 Logs = dict[str, Any] | None
 
 REPLACEMENTS = ("make_batch", "train_step", "valid_step")
@@ -17,6 +19,8 @@ class Callback:
     priority: int = 100  # lower runs first
     trainer_keys: ClassVar[Sequence[str]] = ()  # keys of the trainer section that it reads from `trainer.config`
     needs_torch: ClassVar[bool] = False  # so it is refused on another back end
+    disable_callbacks: ClassVar[Sequence[str]] = ()  # class names of others that are to be left out
+    enable_callbacks: ClassVar[Sequence[str]] = ()  # registered names of those that run in place of the others
     trainer: Any = None
 
     def set_trainer(self, trainer: Any) -> None:
@@ -55,6 +59,8 @@ class CallbackList:
     def __init__(self, classes: Sequence[type[Callback]], trainer: Any) -> None:
         self.callbacks = sorted((cls() for cls in classes), key=lambda callback: callback.priority)
         for callback in self.callbacks:
+            if template := declared_config(type(callback)):
+                vars(callback).setdefault("config", private_config(template, trainer._given_settings))
             callback.set_trainer(trainer)
 
     def fire(self, hook: str, *arguments: Any) -> None:

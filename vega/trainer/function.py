@@ -47,7 +47,9 @@ class FunctionPlan(TrialPlan):
         return Finished(reported | _as_result(returned, objectives), paused=paused)
 
 
-def plan_function(component: Any, recipe: Recipe, findings: Findings) -> FunctionPlan | None:
+def plan_function(
+    component: Any, recipe: Recipe, findings: Findings, kind: type[FunctionPlan] = FunctionPlan
+) -> FunctionPlan | None:
     errors, section = findings.error_count, recipe.section["trainer"]
     options = list(signature_of(component).options)
     is_class = inspect.isclass(component)
@@ -67,7 +69,7 @@ def plan_function(component: Any, recipe: Recipe, findings: Findings) -> Functio
     arguments = bind(component, section, findings, supplied=[] if is_class else options[:1], elsewhere=known)
     if findings.error_count > errors:
         return None
-    return FunctionPlan(recipe, component, arguments, CommonSettings(**settings))
+    return kind(recipe, component, arguments, CommonSettings(**settings))
 
 
 def _best_epoch(history: dict[int, Metrics], objectives: Objectives) -> Metrics:

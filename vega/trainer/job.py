@@ -1,8 +1,9 @@
 """A unit of work for a trainer, and the messages that it sends back to the driver."""
 
 import math
+import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,12 @@ class Job:
         epochs = self.total_epochs or configured_epochs
         return min(epochs, self.most_epochs or epochs)
 
+    def less_start_up(self, born: float | None) -> "Job":
+        """A process's first job pays for the time since `born`, on the monotonic clock."""
+        return (
+            replace(self, allowance=self.allowance.less(time.monotonic() - born)) if self.allowance and born else self
+        )
+
 
 @dataclass(frozen=True)
 class Started:
@@ -110,6 +117,7 @@ class Finished:
     notes: dict[str, Any] = field(default_factory=dict)
     paused: bool = False  # then the performance is the latest epoch's, not the best's
     timing: Timing | None = field(default=None, compare=False)
+    desc: dict[str, Any] | None = None  # in place of the job's, if a plug-in has changed the network
     clocked: dict[str, Any] = field(default_factory=dict, compare=False)  # further notes, which no two runs share
 
 
@@ -126,6 +134,11 @@ class TrialStopped(BaseException):
 class Failed:
     error: str
     traceback: str | None = None
+
+    @property
+    def spoils_its_worker(self) -> bool:
+        """Every later trial in that process would fail too."""
+        return "CUDA error" in self.error
 
 
 @dataclass(frozen=True)

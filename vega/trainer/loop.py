@@ -1,5 +1,6 @@
 """The loop over epochs: callbacks, the best epoch, checkpoints and reports. An engine does the arithmetic."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from vega.config.attributes import Config
+from vega.config.attributes import Config, declared_config, private_config
 from vega.config.findings import Findings, suggestion
-from vega.config.signature import REQUIRED, signature_of
+from vega.config.signature import defaults_of
 from vega.errors import TrialFailed
-from vega.registry.scope import current_scope
+from vega.registry.scope import current_scope, running_scope
 from vega.report.ranking import is_finite, rank_key
 from vega.report.records import Metrics
 from vega.report.vega_record import nested_hps
@@ -44,6 +45,12 @@ class TrainerBase(ABC):
     trainer_keys: ClassVar[Sequence[str]] = ()  # further keys of the trainer section that it reads from `config`
     settings_class = TrainerSettings
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        scope = running_scope()
+        if scope is None or scope.job is None:
+            return importlib.import_module("vega.compat.lone_trainer").LoneTrainer(cls, args, kwargs)
+        return super().__new__(cls)
+
     def __init__(
         self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None, **kwargs: Any
     ) -> None:
@@ -54,10 +61,10 @@ class TrainerBase(ABC):
         self._history: dict[int, Metrics] = {}
         self._best_weights: Any = None
         job = self._context.job
-        defaults = {
-            name: o.default for name, o in signature_of(TrainerSettings).options.items() if o.default is not REQUIRED
-        }
-        self.config = Config(defaults, self._plan.recipe.section["trainer"].plain() or {})
+        self._given_settings = self._plan.recipe.section["trainer"].plain() or {}
+        self.config = Config(
+            defaults_of(TrainerSettings), private_config(declared_config(type(self))), self._given_settings
+        )
         self.worker_id, self.step_name, self.seed = job.trial, self._context.setup.name, assignment.seed
         self.hps = Config(nested_hps(job.hps, job.desc))
         self.model_desc = Config(job.desc)

@@ -13,6 +13,7 @@ from vega.trainer.distribution import Distribution
 from vega.trainer.job import Finished, JobContext
 
 DATA_FACTS = "data facts"  # in a cache: what a rehearsal has learnt of each data set, which outlives the data
+SCRIPT_DIGEST = "script"  # among a rehearsal's digests, the one that is of code
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from vega.trainer.job import Role
 from vega.trainer.loop import TrainerBase
 from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Candidate, Recipe, resolve
+from vega.trainer.script import ScriptPlan, ScriptRunner
 
 
 def plan_trial(recipe: Recipe, findings: Findings) -> TrialPlan | None:
@@ -18,6 +19,8 @@ def plan_trial(recipe: Recipe, findings: Findings) -> TrialPlan | None:
     component = find_component(ClassType.TRAINER, recipe.section["trainer"], findings, default="Trainer")
     if component is None:
         return None
+    if inspect.isclass(component) and issubclass(component, ScriptRunner):
+        return plan_function(component, recipe, findings, ScriptPlan)
     if not (inspect.isclass(component) and issubclass(component, TrainerBase)):
         return plan_function(component, recipe, findings)
     trainer = typed(recipe.section["trainer"])

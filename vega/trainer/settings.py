@@ -20,6 +20,7 @@ class TrainerSettings(CommonSettings):
     distributed: Node
     mesh: Node
     distill: Node
+    augment: Node
     all_configs: Node  # written by population-based training
     backend: Literal["pytorch", "p", "mindspore", "m"] = "pytorch"
     task: Literal["Classification", "Detection", "Segmentation", "SuperResolution"] = "Classification"

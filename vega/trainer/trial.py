@@ -101,6 +101,9 @@ class Trial:
 
     def report(self, epoch: int, **metrics: Any) -> None:
         """Record an epoch's metrics. Save any state in `dir` first. Does not return if the trial is stopped."""
+        self._report(epoch, metrics)
+
+    def _report(self, epoch: int, metrics: Metrics) -> None:
         if (epoch := operator.index(epoch)) < 0:
             raise ValueError(f"epochs count from 0, got {epoch}")
         if self.epochs._current == epoch - 1:  # counted from 1, which must not make a resume skip an epoch

@@ -105,7 +105,7 @@ class LocalPool(Executor):
         assert trial is not None
         if not isinstance(message, Started | EpochEnded):
             worker.trial = None
-        if isinstance(message, Failed) and "CUDA error" in message.error:  # it would fail every later trial too
+        if isinstance(message, Failed) and message.spoils_its_worker:
             self._remove(slot).end()
         reply = listener(trial, message)
         if isinstance(message, EpochEnded):

@@ -14,6 +14,7 @@ from vega.trainer.collectives import Collectives
 from vega.trainer.job import (
     Ending,
     Failed,
+    Finished,
     Halted,
     Job,
     JobContext,
@@ -53,7 +54,8 @@ class JobRunner:
             recipe = resolve(
                 setup.section, Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights), setup.role
             )
-            with entered(Scope(setup.name, recipe.section.plain(), root)):
+            scope = Scope(setup.name, recipe.section.plain(), root, general=setup.general, trial=job.trial)
+            with entered(scope):
                 plan = self._planner(recipe)
                 seed = job.seed if plan.settings.seed is None else plan.settings.seed
                 total_epochs = job.length(plan.settings.epochs)
@@ -64,6 +66,7 @@ class JobRunner:
                 finished = plan.run(
                     JobContext(setup, job, send, self._cache, stopwatch, self._ranks), seed, total_epochs
                 )
+            finished = _with_reported(finished, scope.reported)
             require_finite(finished.performance, _required(setup, finished.performance))
         except TrialStopped:
             return Stopped()
@@ -75,6 +78,12 @@ class JobRunner:
         timing = stopwatch.timing()
         memory = {"peak_memory_bytes": int(timing.device_bytes or peak_memory())} if setup.role is Role.SWEEP else {}
         return replace(finished, performance=finished.performance | memory, timing=timing)
+
+
+def _with_reported(finished: Finished, reported: dict[str, Any]) -> Finished:
+    notes = {key: value for key, value in reported.items() if key not in ("performance", "desc")}
+    performance = finished.performance | reported.get("performance", {})
+    return replace(finished, performance=performance, notes=finished.notes | notes, desc=reported.get("desc"))
 
 
 def _required(setup: StepSetup, performance: Metrics) -> list[str]:

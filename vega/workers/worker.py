@@ -3,10 +3,8 @@
 import faulthandler
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -49,9 +47,7 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
                 _settle_in(job)
                 setup, runner = take_up(job.snapshot)
                 continue
-            if job.allowance and born:
-                job = replace(job, allowance=job.allowance.less(time.monotonic() - born))
-            born = None
+            job, born = job.less_start_up(born), None
             assert setup.folder is not None
             try:
                 with _output_to(setup.folder.trial_log(setup.name, job.trial)):

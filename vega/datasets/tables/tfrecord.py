@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from vega.errors import InputError
+from vega.extras import require_extra
 
 _HEADER = struct.Struct("<QI")  # a record's length, and that field's checksum
 _LONGEST_RECORD = 2**26
@@ -19,11 +20,9 @@ def starts_one(head: bytes) -> bool:
 
 def examples(file: IO[bytes], path: Path) -> Iterator[dict[str, Any]]:
     """Yield each record as its features' values by name."""
-    try:
-        import google_crc32c
-        from google.protobuf.message import DecodeError
-    except ImportError:
-        raise InputError(f"{path} is a TFRecord file; to read it, run: pip install protobuf google-crc32c") from None
+    require_extra("tfrecord", f"the TFRecord file {path}", "google_crc32c", "google.protobuf")
+    import google_crc32c
+    from google.protobuf.message import DecodeError
 
     def checksum(data: bytes) -> int:
         crc = int(google_crc32c.value(data))

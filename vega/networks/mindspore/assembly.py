@@ -10,10 +10,8 @@ from mindspore import nn
 
 from vega.config.findings import raising
 from vega.config.node import Node
-from vega.config.signature import signature_of
 from vega.networks.assembly import build_module, item_shape
 from vega.networks.blueprint import (
-    CLASS_ARGUMENTS,
     Blueprint,
     Custom,
     Modules,
@@ -60,12 +58,7 @@ def load_cell(desc: Node, fitted_to: Mapping[str, Any], path: Path) -> Any:
 
 
 def _build_custom(blueprint: Custom, data: DataShape) -> Any:
-    known: dict[str, Any] = dict.fromkeys(CLASS_ARGUMENTS, data.num_classes)
-    known |= {"input_shape": data.input_shape, "in_channels": data.input_shape and data.input_shape[0]}
-    signature = signature_of(blueprint.component)
-    filled = {name: value for name, value in known.items() if name in signature and value}
-    filled |= {"categories": list(data.categories)} if "categories" in signature else {}
-    cell = blueprint.component(**filled | blueprint.arguments)
+    cell = blueprint.component(**blueprint.filled_from(data) | blueprint.arguments)
     require_cell(cell)
     names = [parameter.name for parameter in cell.get_parameters()]
     return cell if len(set(names)) == len(names) else named_by_path(cell)

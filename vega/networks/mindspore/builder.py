@@ -18,6 +18,7 @@ _ACTIVATIONS = {
     "silu": nn.SiLU,
     "gelu": partial(nn.GELU, approximate=False),
     "hardswish": nn.HSwish,
+    "hardsigmoid": nn.HSigmoid,
     "sigmoid": nn.Sigmoid,
 }
 _ZEROS = {"weight_init": "zeros", "bias_init": "zeros"}

@@ -1,6 +1,5 @@
 """From a URL and the environment to a store. Nothing here opens a connection to S3 or OBS."""
 
-import importlib.util
 import os
 import re
 from typing import Any
@@ -8,6 +7,7 @@ from urllib.parse import urlsplit
 
 from vega.config.findings import suggestion
 from vega.errors import InputError
+from vega.extras import require_extra
 from vega.storage.remote.moxing_store import MoxingStore, platforms_moxing
 from vega.storage.remote.stores import FolderStore, FsspecStore, Store
 from vega.storage.remote.urls import holds_credentials, path_on_this_host, scheme_of
@@ -69,8 +69,7 @@ def obs_options(endpoint: str | None) -> dict[str, Any]:
 
 
 def _s3_store(path: str, options: dict[str, Any]) -> Store:
-    if not importlib.util.find_spec("s3fs"):
-        raise InputError("object storage needs s3fs; run: pip install 'vega-nas[s3]'")
+    require_extra("s3", "object storage", "s3fs")
     from botocore.config import Config
     from s3fs import S3FileSystem
 

@@ -15,6 +15,13 @@ class CrossEntropyLabelSmooth(nn.CrossEntropyLoss):
         super().__init__(label_smoothing=epsilon)
 
 
+class LabelSmoothingCrossEntropy(nn.CrossEntropyLoss):
+    """The same, as timm names it."""
+
+    def __init__(self, smoothing: Fraction = 0.1) -> None:
+        super().__init__(label_smoothing=smoothing)
+
+
 class MixAuxiliaryLoss(nn.Module):
     """A base loss on a network's first output, plus `aux_weight` times that on its second."""
 

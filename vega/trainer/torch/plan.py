@@ -1,6 +1,5 @@
 """Checking everything that the torch trainer reads."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from vega.config.binding import bind, build, find_component
+from vega.config.binding import bind, build
+from vega.config.dialect import PLUGIN_GUIDE
 from vega.config.findings import Findings, blame, suggestion
 from vega.config.node import Node
 from vega.config.signature import signature_of
@@ -28,7 +28,7 @@ from vega.registry import ClassFactory, ClassType
 from vega.registry.scope import current_scope, entered
 from vega.report.records import Metrics, Objectives
 from vega.seeding import derive_seed, seed_globals
-from vega.trainer.callbacks import REPLACEMENTS, Callback
+from vega.trainer.callbacks import Callback
 from vega.trainer.distribution import Distribution, read_distribution
 from vega.trainer.job import Finished, Job, JobContext, Role
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
@@ -37,12 +37,12 @@ from vega.trainer.metrics import MetricSet
 from vega.trainer.plan import Rehearsal, TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.settings import ModelSettings, TrainerSettings
+from vega.trainer.torch.callback_plan import declared_keys, plan_callbacks
 from vega.trainer.torch.distillation import Distillation, plan_distillation
 from vega.trainer.torch.evaluator import HostEvaluator, plan_evaluators
 from vega.trainer.torch.folds import cross_validate
 from vega.trainer.torch.parts import Part, build_loss, plan_loss, plan_optimizer, plan_part
 from vega.trainer.torch.rehearsal import rehearse
-from vega.trainer.torch.replay import PbtTrainerCallback
 from vega.trainer.torch.schedule import SchedulePlan, plan_schedule
 from vega.trainer.torch.statistics import SIZE_METRICS
 from vega.trainer.torch.untrained import Probes, measure_module, measure_untrained
@@ -112,7 +112,8 @@ class TorchPlan(TrialPlan):
         if weights and model.pretrained and self.recipe.candidate.weights:
             load_weights(module, weights)  # an earlier step has trained the new head already
         elif weights:
-            load_weights(module, weights, head, any_classes=bool(model.pretrained))
+            by_order = bool(self.recipe.candidate.weights and self.network and is_described(self.network))
+            load_weights(module, weights, head, any_classes=bool(model.pretrained), by_order=by_order)
         if model.freeze:
             with blame(self.recipe.section["model"]["freeze"]):
                 listed = [model.freeze] if isinstance(model.freeze, str) else model.freeze
@@ -200,11 +201,9 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: 
     if data and (reader := data.reader("train")):
         suited = Node.of(reader.trainer_defaults(), trainer.origin).entries
         trainer = trainer.with_entries({key: value for key, value in suited.items() if not trainer[key].given})
-    callbacks = _plan_callbacks(trainer["callbacks"], findings)
-    if trainer["all_configs"].given and recipe.role is Role.TRAIN and PbtTrainerCallback not in callbacks:
-        callbacks += (PbtTrainerCallback,)
+    callbacks = plan_callbacks(trainer, recipe.role, findings)
     own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]
-    declared = [*own, *engine_keys, *(key for owner in (component, *callbacks) for key in owner.trainer_keys)]
+    declared = [*own, *engine_keys, *(key for owner in (component, *callbacks) for key in declared_keys(owner))]
     for key in (_LOSS_PARAMS.keys() & trainer.entries.keys()) - set(declared):
         findings.error(trainer[key], f"is an option of the loss: write loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}")
     for key in (_MINDSPORES_KEYS.keys() & trainer.entries.keys()) - set(declared):
@@ -214,7 +213,7 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: 
     own_section = Node({key: trainer[key] for key in own if key in trainer}, trainer.origin)
     arguments = bind(component, own_section, findings, supplied=_VEGAS_ARGUMENTS)
     if settings.task != "Classification":
-        findings.error(trainer["task"], f"Vega's {settings.task} task is not in this version")
+        findings.error(trainer["task"], f"Vega's {settings.task} task is not in this version; see {PLUGIN_GUIDE}")
     if settings.refit and recipe.role is Role.SEARCH:
         findings.error(trainer["refit"], "a search needs its validation data; only a fully-train step can refit")
 
@@ -241,8 +240,8 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: 
         "optimizer": plan_optimizer(settings.optimizer, findings),
         "schedule": plan_schedule(settings.lr_scheduler, findings),
         "loss": plan_loss(settings.loss, findings),
-        "metric_parts": _plan_metrics(settings.metric.items or (settings.metric,), findings),
-        "evaluator_metrics": _plan_metrics(evaluator.metric.items if evaluator else (), findings),
+        "metric_parts": plan_metrics(settings.metric.items or (settings.metric,), findings),
+        "evaluator_metrics": plan_metrics(evaluator.metric.items if evaluator else (), findings),
     }
     if findings.error_count > errors:
         return None
@@ -288,23 +287,7 @@ def _spread(how: Distribution, data: DataPlan, optimizer: Part, node: Node, find
     return {"data": replace(data, splits=data.splits | {"train": train}), "optimizer": optimizer}
 
 
-def _plan_callbacks(node: Node, findings: Findings) -> tuple[type[Callback], ...]:
-    found: list[type[Callback]] = []
-    for item in node.items:
-        callback = find_component(ClassType.CALLBACK, item, findings)
-        for key, child in item.without("type").entries.items():
-            findings.error(child, f"a callback takes no arguments; put '{key}' in the trainer section for it to read")
-        if inspect.isclass(callback) and issubclass(callback, Callback):
-            found.append(callback)
-        elif callback is not None:
-            findings.error(item, "a callback must extend vega.Callback")
-    for name in REPLACEMENTS:
-        if len(providers := [callback.__name__ for callback in found if hasattr(callback, name)]) > 1:
-            findings.error(node, f"{' and '.join(providers)} each replace {name}, and only one can")
-    return tuple(found)
-
-
-def _plan_metrics(sections: tuple[Node, ...], findings: Findings) -> tuple[Part, ...]:
+def plan_metrics(sections: tuple[Node, ...], findings: Findings) -> tuple[Part, ...]:
     parts = [part for section in sections if (part := plan_part(ClassType.METRIC, section, findings, "accuracy"))]
     for part in parts:
         with findings.blaming(part.node["params"]):

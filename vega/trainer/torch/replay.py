@@ -1,19 +1,46 @@
-"""Following the schedule of optimiser values that population-based training found."""
+"""Following the schedules that population-based training found."""
 
-from vega.config.dotted import flatten
+from typing import Any
+
+from vega.config.dotted import flatten, nest
+from vega.config.findings import raising
+from vega.config.node import Node, Origin
+from vega.errors import TrialFailed
 from vega.trainer.callbacks import Callback, Logs
+from vega.trainer.job import Role
+from vega.trainer.torch.augmenting import read_policy
 
-_PREFIX = "trainer.optimizer.params."
+
+def _values_in(epoch: int, trainer: Any, prefix: str) -> dict[str, Any] | None:
+    """Each round of `trainer.all_configs` has an equal share of the epochs."""
+    if not (rounds := trainer.config.get("all_configs")):
+        return None
+    current = sorted(rounds, key=int)[min(epoch * len(rounds) // trainer.epochs, len(rounds) - 1)]
+    return {key.removeprefix(prefix): v for key, v in flatten(rounds[current]).items() if key.startswith(prefix)}
 
 
 class PbtTrainerCallback(Callback):
-    """Replay `trainer.all_configs`, giving each round an equal share of the epochs. Added by itself where needed."""
+    """Replay the optimiser's values in `trainer.all_configs`. Added by itself where needed."""
 
-    _round: int | None = None
+    _values: dict[str, Any] | None = None
 
     def before_epoch(self, epoch: int, logs: Logs = None) -> None:
-        rounds = self.trainer.config.get("all_configs") or {}
-        current = min(epoch * len(rounds) // self.trainer.epochs, len(rounds) - 1)
-        if rounds and current != self._round:
-            self._round, values = current, flatten(rounds[sorted(rounds, key=int)[current]])
-            self.trainer._retune({key.removeprefix(_PREFIX): v for key, v in values.items() if key.startswith(_PREFIX)})
+        if (values := _values_in(epoch, self.trainer, "trainer.optimizer.params.")) != self._values:
+            self._values = values
+            self.trainer._retune(values)
+
+
+class PbaTrainerCallback(Callback):
+    """Apply `trainer.augment`, or replay its schedule in `trainer.all_configs`. Added by itself where needed."""
+
+    def before_epoch(self, epoch: int, logs: Logs = None) -> None:
+        trainer = self.trainer
+        replays = trainer._plan.recipe.role is Role.TRAIN
+        scheduled = _values_in(epoch, trainer, "trainer.augment.") if replays else None
+        section = Node.of(trainer.config.get("augment")).merged(Node.of(nest(scheduled or {})))
+        with raising() as findings:
+            policy = read_policy(Node.of(section.plain(), Origin(path="trainer.augment")), findings)
+        if policy and not hasattr(trainer.train_loader, "augment_first"):
+            raise TrialFailed("trainer.augment needs the step's own loader, and this trainer has assigned another")
+        if policy:
+            trainer.train_loader.augment_first(policy)

@@ -116,8 +116,7 @@ def _take_jobs(
             (folder := setup.folder.trial(setup.name, job.trial)).mkdir(parents=True)
             if state:
                 (folder / CHECKPOINT_NAME).write_bytes(state)
-        if job.allowance and born:
-            job = replace(job, allowance=job.allowance.less(time.monotonic() - born))
+        job = job.less_start_up(born)
         watchdog.patience, watchdog.stepping, born, state = meeting.patience, False, None, None
         ending = runner.run(job, send)
         if isinstance(ending, Failed | Halted):

@@ -1,6 +1,5 @@
 """Connecting to a Ray cluster, or starting one here, and what it can hold."""
 
-import importlib.util
 import logging
 import os
 import signal
@@ -14,6 +13,7 @@ from typing import Any
 
 from vega.config.general import GeneralSettings
 from vega.errors import InputError, describe
+from vega.extras import require_extra
 from vega.workers.resources import usable_cores
 
 _CONNECT_SECONDS = 5
@@ -29,8 +29,7 @@ class Request:
 
 
 def require_ray() -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise InputError("a cluster needs Ray; run: pip install 'ray>=2.40'")
+    require_extra("ray", "a cluster", "ray")
 
 
 def connect(general: GeneralSettings) -> Any:

@@ -88,7 +88,7 @@ class NodeWorker:
             messages.append(
                 ending_of(worker.end(GRACE_SECONDS), "the worker", [self._log, self._task.logs / "workers.log"])
             )
-        if isinstance(messages[-1], Failed) and "CUDA error" in messages[-1].error:  # it would fail every later trial
+        if isinstance(messages[-1], Failed) and messages[-1].spoils_its_worker:
             self.stop()
         return Report(messages, self._mirror.changes(), self._read_log())
 

@@ -1,0 +1,155 @@
+"""Pipeline files and output folders as Vega's users have them."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from helpers import TINY, digits, lines, needs, problems, run, step_problems, trials, write, write_images
+
+import vega
+
+BASE = """
+general: {backend: pytorch}
+pipeline: [hpo]
+hpo:
+  pipe_step: {type: SearchPipeStep}
+  search_algorithm: {type: AshaHpo, policy: {total_epochs: 50}}
+  search_space:
+    type: SearchSpace
+    hyperparameters:
+      - {key: dataset.batch_size, type: CATEGORY, range: [32, 64]}
+  dataset: {type: Cifar10, common: {data_path: /cache/datasets/cifar10/}}
+  model: {model_desc: {modules: [backbone], backbone: {type: ResNet, depth: 18}}}
+  trainer: {type: Trainer, epochs: 1}
+"""
+ODDITIES = [
+    "hpo.trainer.optimizer={type: Adam, params: {lr: 1e-3, momentum: 0.9}}",
+    "hpo.trainer.loss={type: CrossEntropyLoss, params: {sparse: true, is_grad: false}}",
+    "hpo.trainer={optim: {type: SGD, lr: 0.1}, valid_freq: 1, cuda: true, save_weight: true, warmup_epochs: 5}",
+    "hpo.trainer={darts_template_file: '{default_darts_cifar10_template}', drop_path_prob: 0.2, prefetcher: true}",
+    "hpo.trainer={struc_optim: {lr: 1}, net_optim: {lr: 1}, model_desc: {a: 1}, dataset: {b: 2}}",
+    "hpo.trainer.lr_scheduler={type: CosineAnnealingLR, params: {T_max: 600.0}}",
+    "hpo.trainer.lr_scheduler={type: StepLR, params: {step_size: 1e2, gamma: 4.0e-1}}",
+    "hpo.dataset={batch_size: 64, train: {cutout_length: 16, download: false}}",
+    "hpo.dataset.train.transforms=[{type: Rotate, level: 3}, {type: ToTensor}, {type: Cutout, length: 8}]",
+    "hpo.pipe_step={alias: other, pretrained_folder: /cache/x}",
+    "unlisted={pipe_step: {type: NoSuchStep}}",
+    "general.requires=[dataclasses, 'timm==0.3.2', 'horovod>=0.19', 'torch==1.3']",
+    "general={cluster: {master_ip: 192.168.0.2, slaves: [192.168.0.3]}, python_command: python3}",
+    "hpo.model.pretrained_model_file=<home dir>/model.pth",
+]
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_oddities_pass_the_check(oddity):
+    Path("pipeline.yml").write_text(BASE)
+    assert problems(assignments=[oddity]) == []
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        digits(dataset={"type": "CocoDataset"}),
+        digits(task="Segmentation"),
+        digits("SearchPipeStep") | {"search_algorithm": {"type": "ESRSearch"}},
+    ],
+)
+def test_other_domains_are_refused_by_name_with_a_pointer(step):
+    assert "is not in this version" in (said := step_problems(step))
+    assert "docs/plugins.md" in said
+
+
+def test_tensorflow_is_refused_by_name_with_a_pointer():
+    write(general={"backend": "t"})
+    assert "TensorFlow is not supported" in problems()[0]
+
+
+def test_a_python_file_is_a_pipeline_and_may_register_its_own_parts():
+    Path("tune.py").write_text(
+        "import math\nimport vega\n_ROOT = math.sqrt(4)\n"
+        "@vega.ClassFactory.register('trainer')\ndef fit(trial): return {'accuracy': trial.hps['x'] * _ROOT}\n"
+        "pipeline = ['hpo']\nhpo = dict(pipe_step=dict(type='SearchPipeStep'), trainer=dict(type='fit'),\n"
+        "    search_space={'hyperparameters': [dict(key='x', type='INT', range=(1, 3))]})\n"
+    )
+    assert vega.run("tune.py", task_id="t", quiet=True).best_value == 6
+    assert list(yaml.safe_load(Path("tasks/t/output/pipeline.yml").read_text())) == ["pipeline", "hpo", "general"]
+    Path("tune.py").write_text("pipeline = []\n1 / 0")
+    assert "ZeroDivisionError: division by zero (at tune.py:2)" in problems("tune.py")[0]
+
+
+def test_a_folder_that_vega_wrote_is_trained_on_with_its_weights_if_their_order_fits():
+    weights = vega.get_network(
+        "ConvNet", input_shape=(1, 8, 8), **{k: v for k, v in TINY.items() if k != "type"}
+    ).state_dict()
+    renamed = {
+        f"module.{number}.{name.rpartition('.')[2]}": value for number, (name, value) in enumerate(weights.items())
+    }
+    Path("old").mkdir()
+    files = {
+        "desc": {"modules": ["net"], "net": TINY},
+        "hps": {"trainer": {"epochs": 81}},
+        "performance": {"accuracy": 0.5},
+    }
+    for name, content in files.items():
+        Path(f"old/{name}_0.json").write_text(json.dumps(content))
+    Path("old/output.csv").write_text("worker_id,performance,desc\n0,{'accuracy': 0.5},{}\n")
+    torch.save(renamed, "old/model_0.pth")
+    step = digits(with_train=False) | {"pipe_step": {"type": "TrainPipeStep", "models_folder": "old"}}
+    write("", train=step)
+    torch.testing.assert_close(torch.load(run().best.weights), dict(weights))
+    assert trials()[0]["id"] == 0
+    torch.save(dict(reversed(renamed.items())), "old/model_0.pth")
+    assert "does not fit the network" in problems(reads_data=True)[0]
+
+
+TIMM_STEP = """
+pipeline: [fit]
+fit:
+  pipe_step: {type: TrainPipeStep}
+  dataset: ~
+  trainer:
+    callbacks: [TimmTrainerCallback, Rates]
+    lazy_built: true
+    epochs: 4
+    model_desc: {model_name: resnet10t, pretrained: false, initial_checkpoint: '', gp: avg, drop: 0.1, bn_tf: false}
+    dataset: {data_dir: images, input_size: [3, 16, 16], batch_size: 16, workers: 0, aa: rand-m9}
+    optimizer: {params: {opt: rmsproptf, lr: 0.004, opt_eps: 0.001, weight_decay: 1e-5}}
+    lr_scheduler: {params: {sched: step, decay_epochs: 1.5, decay_rate: 0.5, warmup_epochs: 1, warmup_lr: 1e-6}}
+    loss: {type: LabelSmoothingCrossEntropy, params: {smoothing: 0.1}}
+general: {plugins: [plugin.py]}
+"""
+RATES = """
+@ClassFactory.register(ClassType.CALLBACK)
+class Rates(vega.Callback):
+    def before_epoch(self, epoch, logs=None):
+        optimizer = self.trainer.optimizer
+        values = [group[key] for key in ("lr", "weight_decay") for group in optimizer.param_groups]
+        log("rates", type(optimizer).__name__, *values)
+"""
+
+
+@pytest.mark.slow
+def test_a_step_of_timms_callback_trains_timms_network_with_its_optimiser_and_schedule():
+    needs(importlib.util.find_spec("timm"), "timm")
+    write(RATES)
+    write_images("images")
+    Path("pipeline.yml").write_text(TIMM_STEP)
+    (warning,) = problems(severity="warning")
+    assert "pipeline.yml:11: fit.trainer.dataset.aa: is a setting of TimmTrainerCallback" in warning
+    assert vega.load_model(run().task_dir).fc.out_features == 3
+    assert lines("rates") == [f"RMSpropTF {rate} {rate} 1e-05 0.0" for rate in (1e-6, 0.004, 0.002, 0.001)]
+
+
+@pytest.mark.slow
+def test_torchvisions_networks_and_transforms_are_at_hand():
+    needs(importlib.util.find_spec("torchvision"), "torchvision")
+    write_images("images")
+    transforms = [{"type": "Resize", "size": [16, 16]}, {"type": "Pad", "padding": 8}, "ToTensor"]
+    data = {"type": "ClassificationDataset", "data_path": "images", "transforms": transforms}
+    registering = "import torchvision\nClassFactory.register_cls(torchvision.transforms.Pad, ClassType.TRANSFORM)"
+    write(registering, train=digits(desc={"modules": ["net"], "net": {"type": "torchvision_resnet18"}}, dataset=data))
+    best = run().best
+    assert (best.performance["parameters"], best.fitted_to["input_shape"]) == (11_689_512 - 513 * 997, [3, 32, 32])

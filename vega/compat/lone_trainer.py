@@ -1,0 +1,127 @@
+"""A trainer that is made outside a pipeline. It becomes a trial of its own when it is told to train."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vega.compat.environment import device_category
+from vega.config.attributes import Config, declared_config, private_config
+from vega.config.dotted import flatten
+from vega.config.findings import raising
+from vega.config.general import GeneralSettings
+from vega.config.node import Node, Origin
+from vega.datasets.holdout import SPLITS
+from vega.datasets.plan import DataPlan, SplitPlan, SplitSettings
+from vega.errors import InputError
+from vega.registry import ClassFactory, ClassType
+from vega.registry.scope import Scope, entered
+from vega.storage.layout import TaskFolder
+from vega.trainer.job import Job, JobContext, Role, StepSetup
+from vega.trainer.loop import Assignment
+from vega.trainer.recipe import Candidate, resolve
+from vega.trainer.stopwatch import Stopwatch
+
+_STEP = "train"
+_ARGUMENTS = ("model", "id", "hps", "model_desc")
+
+
+def get_trainer(name: str = "Trainer", **arguments: Any) -> Any:
+    return ClassFactory.get_cls(ClassType.TRAINER, name)(**arguments)
+
+
+@dataclass
+class _StandIn:
+    """In place of a data set. While the trainer is made, it shows what the user's batches look like."""
+
+    batch: Any
+    num_classes: int | None
+    is_shown: bool = False
+
+    def __len__(self) -> int:
+        return 100
+
+    def __getitem__(self, index: int) -> None:
+        return None
+
+    def collate_fn(self, items: Any) -> Any:
+        if self.is_shown:
+            raise InputError("outside a pipeline, assign the trainer's train_loader and valid_loader")
+        return self.batch
+
+
+class LoneTrainer:
+    """Takes `config` and any attributes until `train_process`, and from then on shows the real trainer's."""
+
+    def __init__(self, kind: type[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        parts: dict[str, Any] = {name: {"params": {}} for name in ("optimizer", "loss", "metric")}
+        config = Config({"epochs": 1}, parts, private_config(declared_config(kind)))
+        vars(self).update(_kind=kind, _call=(args, kwargs), _given=given, _assigned={}, _real=None, config=config)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "epochs":
+            self.config.epochs = value
+        elif name == "config":
+            vars(self)["config"] = private_config(value)
+        else:
+            self._assigned[name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name in self._assigned:
+            return self._assigned[name]
+        if self._real is not None:
+            return getattr(self._real, name)
+        if name in (known := {"model": None, **self._given, "epochs": self.config.get("epochs", 1)}):
+            return known[name]
+        raise AttributeError(f"outside a pipeline, a trainer has '{name}' only once train_process() has run")
+
+    def train_process(self) -> Any:
+        """Train in this process, keeping no files, and return the model with the weights of its best epoch."""
+        loader, hps = self._assigned.get("train_loader"), flatten(self._given.get("hps") or {})
+        batch = (torch.zeros(2, 1), torch.zeros(2)) if loader is None else next(iter(loader))
+        stand_in = _StandIn(batch, getattr(getattr(loader, "dataset", None), "num_classes", None))
+        desc = Config(self._given.get("model_desc") or {}).to_dict()
+        candidate = replace(
+            Candidate.of("hps", hps, desc), desc=Node.of(desc, Origin(path="model_desc")) if desc else None
+        )
+        recipe = resolve(self._section(loader is not None), candidate, Role.TRAIN)
+        with raising() as findings:
+            plan = self._kind.plan(recipe, findings)
+        split = SplitPlan(Node({}), SplitSettings(transforms=Node()), {}, ())
+        plan = replace(plan, data=DataPlan(Node({}), lambda: stand_in, dict.fromkeys(SPLITS, split)))
+        general, seed = GeneralSettings(device_category=device_category()), plan.settings.seed or 0  # type: ignore[arg-type]
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = TaskFolder(Path(scratch))
+            setup = StepSetup(
+                name=_STEP, role=Role.TRAIN, section=recipe.section, general=general, objectives={}, folder=folder
+            )
+            job = Job(trial=self._given.get("id") or 1, seed=seed, hps=hps, desc=desc)
+            context = JobContext(setup, job, lambda message: False, {}, Stopwatch())
+            context.folder.mkdir(parents=True)
+            assignment = Assignment(context, plan, seed, plan.settings.epochs)
+            with entered(
+                Scope(_STEP, recipe.section.plain(), folder.root, job=assignment, general=general, trial=job.trial)
+            ):
+                vars(self)["_real"] = real = self._kind(*self._call[0], **self._call[1])
+                stand_in.is_shown = True
+                for name, value in self._assigned.items():
+                    setattr(real, name, value)
+                return real.train_process()
+
+    def _section(self, has_loader: bool) -> Node:
+        defaults = {"save_checkpoint": False, "channels_last": False}
+        defaults["with_valid"] = "valid_loader" in self._assigned or not has_loader
+        given = {key: value for key, value in self.config.items() if not _is_empty(value)}
+        model = {"pretrained_model_file": str(file)} if (file := self._given.get("pretrained_model_file")) else {}
+        # The data set is only there to pass the check, and is replaced afterwards.
+        return Node.of({"trainer": defaults | given, "model": model, "dataset": {"type": "Digits"}}, Origin("config"))
+
+
+def _is_empty(section: Any) -> bool:
+    return isinstance(section, Mapping) and not any(section.values())

@@ -1,0 +1,86 @@
+"""Vega's way for a plug-in to add to a record."""
+
+import time
+from dataclasses import replace
+from enum import StrEnum
+from typing import Any
+
+from vega.config.dotted import flatten
+from vega.errors import InputError
+from vega.registry.scope import Scope, current_scope
+from vega.report import records
+from vega.report.models import Model
+from vega.report.server import ReportServer
+from vega.report.vega_record import ReportRecord, vega_fields
+from vega.report.views import write_model_files
+from vega.storage.files import plain
+from vega.trainer.job import as_metrics
+
+Status = StrEnum("Status", "unstarted initializing running finished unknown error stopped")
+
+
+class ReportClient:
+    """In a trial, changes go on record with its result. In a step, they do so at once."""
+
+    def update(self, step_name: str, worker_id: int, **fields: Any) -> ReportRecord:
+        """`performance`, `hps` and further mappings merge with what is there, and `desc` replaces it."""
+        scope = current_scope()
+        fields = {
+            key: as_metrics(v) if key == "performance" else plain(v) for key, v in fields.items() if v is not None
+        }
+        fields = {key: value for key, value in fields.items() if key in _WRITABLE or key not in _OURS}
+        if step_name != scope.step_name or scope.trial not in (None, int(worker_id)):
+            raise InputError(f"a plug-in can change only its own records, not trial {worker_id} of step '{step_name}'")
+        if scope.trial is None:
+            _save(scope, _changed(_stored(step_name, worker_id), fields))
+        else:
+            scope.reported.update(_merged(scope.reported, {k: v for k, v in fields.items() if k != "hps"}))
+        return self.get_record(step_name, worker_id)
+
+    def set_finished(self, step_name: str, worker_id: int) -> ReportRecord:
+        """A trial is finished when it ends, so this matters only for the records that a step makes itself."""
+        self.update(step_name, worker_id)
+        if (scope := current_scope()).trial is None:
+            _save(scope, replace(_stored(step_name, worker_id), status=records.Status.FINISHED, ended=time.time()))
+        return self.get_record(step_name, worker_id)
+
+    def get_record(self, step_name: str, worker_id: int) -> ReportRecord:
+        scope = current_scope()
+        if (scope.step_name, scope.trial) != (step_name, int(worker_id)):
+            return ReportServer().get_record(step_name, worker_id)
+        own = records.TrialRecord(id=int(worker_id))
+        if scope.job:  # from the job, since a worker on another host cannot read the records
+            job = scope.job.context.job
+            own = replace(own, hps=job.hps, desc=job.desc, total_epochs=scope.job.total_epochs)
+        return ReportRecord(**vega_fields(step_name, _changed(own, scope.reported), {}, None))
+
+
+_WRITABLE = ("performance", "desc", "hps")
+_OURS = vars(ReportRecord())  # the other fields follow from how a trial runs
+
+
+def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    merging = [key for key in new if key != "desc" and isinstance(new[key], dict) and isinstance(old.get(key), dict)]
+    return old | new | {key: old[key] | new[key] for key in merging}
+
+
+def _changed(record: records.TrialRecord, fields: dict[str, Any]) -> records.TrialRecord:
+    return replace(
+        record,
+        desc=fields.get("desc", record.desc),
+        hps=record.hps | flatten(fields.get("hps", {})),
+        performance=record.performance | fields.get("performance", {}),
+        extras=_merged(record.extras, {key: value for key, value in fields.items() if key not in _WRITABLE}),
+    )
+
+
+def _stored(step_name: str, worker_id: int) -> records.TrialRecord:
+    found = ReportServer().store.trial(step_name, int(worker_id))
+    return found or records.TrialRecord(id=int(worker_id), started=time.time())
+
+
+def _save(scope: Scope, record: records.TrialRecord) -> None:
+    with scope.reports.store.transaction():
+        scope.reports.store.save_trial(scope.step_name, record)
+    if scope.reports.folder:
+        write_model_files(scope.reports.folder.trial(scope.step_name, record.id), Model.of(record, None))

@@ -1,0 +1,198 @@
+"""The operations of learnt augmentation policies (Cubuk et al., 2019; Ho et al., 2019), each at a level of 0 to 10."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from vega.datasets.augmentations import RandomAffine
+from vega.datasets.transforms import BatchTransform, brightness, like
+from vega.errors import InputError
+
+TOP_LEVEL = 10
+Level = Annotated[float, Field(ge=0, le=TOP_LEVEL)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation(BatchTransform):
+    level: Level = 5
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        if images.dtype == torch.uint8:
+            return like(self._change(images.float(), uniform), images)
+        if images.min() < 0 or images.max() > 1:
+            raise InputError(f"{type(self).__name__} takes values from 0 to 1; put it before Normalize")
+        return self._change(images * 255, uniform).clamp(0, 255) / 255
+
+    def for_evaluation(self) -> None:
+        return None
+
+    @property
+    def _strength(self) -> float:
+        return self.level / TOP_LEVEL
+
+    @abstractmethod
+    def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
+        """Take floats from 0 to 255."""
+
+
+class _Movement(Operation):
+    """Goes either way with equal odds."""
+
+    draws = 1
+
+    def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
+        matrices = torch.eye(2, 3, device=pixels.device).repeat(len(pixels), 1, 1)
+        self._fill_in(matrices, torch.where(uniform[:, 0] < 0.5, -1, 1) * self._strength, *pixels.shape[2:])
+        grid = functional.affine_grid(matrices, list(pixels.shape), align_corners=False)
+        return functional.grid_sample(pixels, grid, align_corners=False)
+
+    @abstractmethod
+    def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
+        """Both sides of an image run from -1 to 1."""
+
+
+class Shear_X(_Movement):
+    """Slant sideways, by 0.3 at level 10."""
+
+    def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
+        matrices[:, 0, 1] = 0.3 * amounts * rows / columns
+
+
+class Shear_Y(_Movement):
+    """Slant up or down, by 0.3 at level 10."""
+
+    def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
+        matrices[:, 1, 0] = 0.3 * amounts * columns / rows
+
+
+class Translate_X(_Movement):
+    """Shift left or right by `level` pixels."""
+
+    def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
+        matrices[:, 0, 2] = 2 * TOP_LEVEL * amounts / columns
+
+
+class Translate_Y(_Movement):
+    """Shift up or down by `level` pixels."""
+
+    def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
+        matrices[:, 1, 2] = 2 * TOP_LEVEL * amounts / rows
+
+
+class Rotate(Operation):
+    """Turn either way, by 30 degrees at level 10."""
+
+    draws = 1
+
+    def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
+        either_end = (uniform >= 0.5).float().expand(-1, RandomAffine.draws)
+        return RandomAffine(degrees=30 * self._strength)(pixels, either_end)
+
+
+class _Enhancement(Operation):
+    """Scales the distance from a dull form of the image: by 0.1 at level 0, 1 at level 5 and 1.9 at level 10."""
+
+    def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
+        return torch.lerp(self._dull(pixels), pixels, 0.1 + 1.8 * self._strength)
+
+    @abstractmethod
+    def _dull(self, pixels: Tensor) -> Tensor: ...
+
+
+class Brightness(_Enhancement):
+    """Darken below level 5, and brighten above it."""
+
+    def _dull(self, pixels: Tensor) -> Tensor:
+        return torch.zeros_like(pixels)
+
+
+class Color(_Enhancement):
+    """Fade the colours below level 5, and deepen them above it."""
+
+    def _dull(self, pixels: Tensor) -> Tensor:
+        return brightness(pixels)
+
+
+class Contrast(_Enhancement):
+    """Lower the contrast below level 5, and raise it above."""
+
+    def _dull(self, pixels: Tensor) -> Tensor:
+        return brightness(pixels).mean((2, 3), keepdim=True)
+
+
+class Sharpness(_Enhancement):
+    """Blur below level 5, and sharpen above it."""
+
+    def _dull(self, pixels: Tensor) -> Tensor:
+        smooth = pixels.clone()
+        if min(pixels.shape[2:]) > 2:
+            smooth[..., 1:-1, 1:-1] = (9 * functional.avg_pool2d(pixels, 3, 1) + 4 * pixels[..., 1:-1, 1:-1]) / 13
+        return smooth
+
+
+class Posterize(Operation):
+    """Keep each value's first bits: all 8 at level 0, and 4 at level 10."""
+
+    def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
+        return pixels.round() - pixels.round().remainder(1 << int(4 * self._strength))
+
+
+class Solarize(Operation):
+    """Invert the brightest values: none at level 0, and all at level 10."""
+
+    def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
+        return torch.where(pixels.round() >= 256 - int(256 * self._strength), 255 - pixels, pixels)
+
+
+class Invert(Operation):
+    """Make the negative, at any level."""
+
+    def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
+        return 255 - pixels
+
+
+class AutoContrast(Operation):
+    """Stretch each channel to the whole range, at any level."""
+
+    def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
+        low, high = pixels.amin((2, 3), keepdim=True), pixels.amax((2, 3), keepdim=True)
+        return torch.where(high > low, (pixels - low) * 255 / (high - low), pixels)
+
+
+class Equalize(Operation):
+    """Flatten each channel's histogram, at any level."""
+
+    def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
+        values = pixels.round().long().flatten(2)
+        counts = values.new_zeros(*values.shape[:2], 256).scatter_add_(2, values, torch.ones_like(values))
+        darker = (counts.cumsum(2) - counts).gather(2, values)
+        most = darker.amax(2, keepdim=True)
+        return torch.where(most > 0, darker * 255 / most, values).view(pixels.shape)
+
+
+class Policy(BatchTransform):
+    """Each operation is picked with its probability, and an image gets at most two of those picked."""
+
+    _LIMIT_ODDS: ClassVar[tuple[float, ...]] = (0.2, 0.5)  # that an image gets at most none, and at most one
+
+    def __init__(self, entries: Sequence[tuple[BatchTransform, float]]) -> None:
+        self._entries = entries
+        self.draws = 1 + 2 * len(entries) + sum(operation.draws for operation, _ in entries)  # type: ignore[misc]
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        count = len(self._entries)
+        limit, chance, order, *own = uniform.split([1, count, count, *(part.draws for part, _ in self._entries)], 1)
+        picked = chance < uniform.new_tensor([probability for _, probability in self._entries])
+        place = order.masked_fill(~picked, 2).argsort(1).argsort(1)
+        picked &= place < (limit >= uniform.new_tensor(self._LIMIT_ODDS)).sum(1, keepdim=True)
+        images = images.clone()
+        for (operation, _), rows, draws in zip(self._entries, picked.T, own, strict=True):
+            if rows.any():
+                images[rows] = operation(images[rows], draws[rows])
+        return images

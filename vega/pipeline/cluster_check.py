@@ -1,0 +1,57 @@
+"""Trying a cluster's hosts as a training across them would use them."""
+
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+from vega.config.general import ClusterSettings
+from vega.errors import InputError
+from vega.version import VERSION
+
+_SSH = ("ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "StrictHostKeyChecking=accept-new", "--")
+_PATIENCE_SECONDS = 120
+_START = "import torch, vega.workers.worker; print(vega.__version__)"
+_CALL_BACK = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 10).close()"
+
+
+def check_hosts(cluster: ClusterSettings, shared: Path | None) -> Iterator[tuple[str, str | None]]:
+    """Yield each slave with its first fault. Raises InputError for a fault of this machine."""
+    if shared and not shared.is_dir():
+        raise InputError(f"there is no folder {shared}")
+    master, port = cluster.hosts[0], cluster.listen_port
+    try:
+        listener = socket.create_server((master, port))
+    except OSError as error:
+        raise InputError(f"cannot listen at {master}:{port}, which must be this machine: {error}") from error
+    with listener, tempfile.NamedTemporaryFile(dir=shared, prefix=".vega-") if shared else nullcontext() as mark:
+        for host in cluster.slaves:
+            yield host, _fault_of(host, master, port, mark.name if mark else None)
+
+
+def _fault_of(host: str, master: str, port: int, mark: str | None) -> str | None:
+    tries = {
+        "cannot be reached by ssh without a password": ["true"],
+        f"cannot start a worker of vega-nas {VERSION} with {sys.executable}": [sys.executable, "-P", "-c", _START],
+        f"cannot reach {master}:{port}": [sys.executable, "-c", _CALL_BACK, master, str(port)],
+        "does not share the folder": ["test", "-w", str(Path(mark).absolute())] if mark else ["true"],
+    }
+    for fault, command in tries.items():
+        try:
+            done = subprocess.run(
+                [*_SSH, host, shlex.join(command)],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_PATIENCE_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return f"{fault}: {error}"
+        if done.returncode or (_START in command and done.stdout.split()[-1:] != [VERSION]):
+            return ": ".join([fault, *(done.stderr if done.returncode else done.stdout).strip().splitlines()[-1:]])
+    return None

@@ -1,0 +1,50 @@
+"""The tasks that this user is running on this machine. A task's driver is the process that holds its lock."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from vega.storage.layout import TaskFolder
+from vega.storage.lock import is_held
+
+
+@dataclass(frozen=True)
+class RunningTask:
+    folder: Path
+    driver: psutil.Process
+
+
+def running_tasks() -> list[RunningTask]:
+    holders = {process: folders for process in psutil.process_iter() if (folders := list(_locked_by(process)))}
+    pids = {process.pid for process in holders}
+    found = []
+    for process, folders in holders.items():
+        with suppress(psutil.Error):  # a child that was forked shares its driver's files
+            found += [RunningTask(folder, process) for folder in folders if process.ppid() not in pids]
+    return found
+
+
+def stop(tasks: Iterable[RunningTask], patience: float, force: bool) -> list[RunningTask]:
+    """Return those that are still running. Workers end with their driver, however it ends."""
+    tasks = list(tasks)
+    for task in tasks:
+        with suppress(psutil.NoSuchProcess):
+            task.driver.kill() if force else task.driver.terminate()
+    deadline = time.monotonic() + patience
+    while (tasks := [task for task in tasks if is_held(TaskFolder(task.folder).lock)]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return tasks
+
+
+def _locked_by(process: psutil.Process) -> Iterator[Path]:
+    with suppress(psutil.Error, OSError):
+        for file in process.open_files() if process.uids().real == os.getuid() else ():
+            task = TaskFolder(Path(file.path).parent)
+            is_for_writing = getattr(file, "mode", "a") != "r"  # `vega status` reads it
+            if Path(file.path) == task.lock and is_for_writing and task.database.exists() and is_held(task.lock):
+                yield task.root
