@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import TASK, lines, run, search, vega_run, write
+from helpers import TASK, digits, lines, problems, run, search, vega_run, write
 
 import vega
 from vega.config.general import GeneralSettings, WorkerSettings
@@ -67,6 +67,14 @@ def test_warm_workers_take_the_gpus_in_turn(flags, devices, monkeypatch):
     workers = sorted(set(lines("started")))
     assert [worker.split()[0] for worker in workers] == devices
     assert all(worker.endswith("False") for worker in workers)
+
+
+def test_more_devices_than_a_trial_can_have_are_refused_at_the_key_that_asks(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    write("@trainer\ndef fit(trial): return 1", {"devices_per_trainer": 3}, hpo=search(6))
+    assert "general.devices_per_trainer: needs the built-in trainer" in problems()[0]
+    write("", {"devices_per_trainer": 4}, train=digits())
+    assert "general.devices_per_trainer: asks for 4 ranks, but there are 3 GPUs" in problems(reads_data=True)[0]
 
 
 def test_nothing_leaks_from_one_trial_into_the_next():

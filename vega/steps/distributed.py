@@ -5,7 +5,7 @@ from contextlib import suppress
 from vega.ascend.hccl import local_table
 from vega.config.binding import typed
 from vega.config.general import GeneralSettings
-from vega.config.node import Node
+from vega.config.node import Node, Origin
 from vega.errors import InputError
 from vega.steps.placement import devices_for, host_count
 from vega.trainer.distribution import written_distribution
@@ -23,7 +23,10 @@ def with_distribution(section: Node, general: GeneralSettings, launcher: str | N
     implied = launcher or general.devices_per_trainer > 1 or (copies and final)
     if not written and (not implied or (written is False and not launcher)):
         return section
-    given = written if isinstance(written, Node) else Node({}, trainer["distributed"].origin)
+    origin = trainer["distributed"].origin
+    if not written and general.devices_per_trainer > 1:
+        origin = Origin(origin.source, path="general.devices_per_trainer")
+    given = written if isinstance(written, Node) else Node({}, origin)
     if not given.is_mapping:
         return section
     across_hosts = general.cluster.slaves and not given["mesh"].given and not copies
