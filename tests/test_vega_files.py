@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,21 @@ def test_oddities_pass_the_check(oddity):
 def test_other_domains_are_refused_by_name_with_a_pointer(step):
     assert "is not in this version" in (said := step_problems(step))
     assert "docs/plugins.md" in said
+
+
+def test_a_transform_of_torchvision_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    said = step_problems(digits(dataset={"type": "Digits", "train": {"transforms": ["randomerasing"]}}))
+    assert "transforms[0]" in said
+    assert "RandomErasing comes from torchvision; run: pip install torchvision" in said
+
+
+def test_a_key_that_a_search_uses_is_not_called_useless_when_a_later_step_inherits_it():
+    search = digits("SearchPipeStep", desc={"type": "DartsNetwork", "init_channels": 2}, unrolled=True)
+    search["search_algorithm"] = {"type": "DifferentialAlgorithm"}
+    write("", nas=search, train=digits(desc=None) | {"trainer": {"ref": "nas.trainer"}})
+    (warning,) = problems(severity="warning")
+    assert "nas.trainer.unrolled: has an effect only in a step of the search algorithm" in warning
 
 
 def test_tensorflow_is_refused_by_name_with_a_pointer():
@@ -148,8 +164,8 @@ def test_torchvisions_networks_and_transforms_are_at_hand():
     needs(importlib.util.find_spec("torchvision"), "torchvision")
     write_images("images")
     transforms = [{"type": "Resize", "size": [16, 16]}, {"type": "Pad", "padding": 8}, "ToTensor"]
-    data = {"type": "ClassificationDataset", "data_path": "images", "transforms": transforms}
-    registering = "import torchvision\nClassFactory.register_cls(torchvision.transforms.Pad, ClassType.TRANSFORM)"
-    write(registering, train=digits(desc={"modules": ["net"], "net": {"type": "torchvision_resnet18"}}, dataset=data))
+    augmented = {"transforms": [*transforms[:2], "RandAugment", "RandomGrayscale", "ToTensor", "RandomErasing"]}
+    data = {"type": "ClassificationDataset", "data_path": "images", "transforms": transforms, "train": augmented}
+    write("", train=digits(desc={"modules": ["net"], "net": {"type": "torchvision_resnet18"}}, dataset=data))
     best = run().best
     assert (best.performance["parameters"], best.fitted_to["input_shape"]) == (11_689_512 - 513 * 997, [3, 32, 32])

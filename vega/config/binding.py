@@ -108,7 +108,7 @@ def find_component(kind: str, section: Node, findings: Findings, default: str | 
 
 
 def _report_vega_key(node: Node, treatment: Treatment, findings: Findings) -> None:
-    if treatment is Treatment.NO_EFFECT:
+    if treatment is not Treatment.UNSUPPORTED:
         findings.warn(node, treatment.value)
     elif node.plain():
         findings.error(node, treatment.value)

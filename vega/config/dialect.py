@@ -9,14 +9,14 @@ PLUGIN_GUIDE = "the guide docs/plugins.md"
 
 class Treatment(Enum):
     NO_EFFECT = "is a Vega setting that has no effect here"
+    FOR_A_SEARCH = "has an effect only in a step of the search algorithm that it belongs to"
     UNSUPPORTED = "is a Vega setting that this version does not support"  # refused, unless it is switched off
 
 
-def vega_keys(no_effect: str = "", unsupported: str = "") -> dict[str, Treatment]:
-    """Build the `vega_keys` table of a settings class from two lists of words."""
-    return dict.fromkeys(no_effect.split(), Treatment.NO_EFFECT) | dict.fromkeys(
-        unsupported.split(), Treatment.UNSUPPORTED
-    )
+def vega_keys(no_effect: str = "", for_a_search: str = "", unsupported: str = "") -> dict[str, Treatment]:
+    """Build the `vega_keys` table of a settings class from lists of words."""
+    lists = {Treatment.NO_EFFECT: no_effect, Treatment.FOR_A_SEARCH: for_a_search, Treatment.UNSUPPORTED: unsupported}
+    return {key: treatment for treatment, keys in lists.items() for key in keys.split()}
 
 
 _MISSING = {

@@ -107,3 +107,13 @@ NAMESPACES: dict[str, tuple[str, str]] = {
     ClassType.LR_SCHEDULER: ("torch.optim.lr_scheduler", "LRScheduler"),
     ClassType.LOSS: ("torch.nn.modules.loss", "_Loss"),
 }
+
+# Names that are looked up last, in a package that we do not depend on.
+BORROWED: dict[str, tuple[str, str]] = {
+    ClassType.TRANSFORM: (
+        "torchvision.transforms",
+        """AugMix AutoAugment ElasticTransform GaussianBlur Pad RandAugment RandomAdjustSharpness RandomAutocontrast
+        RandomEqualize RandomErasing RandomGrayscale RandomInvert RandomPerspective RandomPosterize RandomSolarize
+        ToPILImage TrivialAugmentWide""",
+    ),
+}

@@ -9,7 +9,9 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
-from vega.registry.builtins import BUILT_INS, NAMESPACES
+from vega.errors import InputError
+from vega.extras import is_installed
+from vega.registry.builtins import BORROWED, BUILT_INS, NAMESPACES
 from vega.registry.installed import installed_components
 from vega.registry.kinds import ClassType, kind_label
 from vega.registry.scope import current_scope
@@ -100,7 +102,7 @@ class ClassFactory:
         if name in installed_components(kind):
             return partial(_import, *installed_components(kind)[name], kind)
         other_cases = [known for known in cls.names(kind) if known.lower() == name.lower()]
-        return cls._loader(kind, other_cases[0]) if other_cases else None
+        return cls._loader(kind, other_cases[0]) if other_cases else _borrowed(kind).get(name.lower())
 
 
 def user_entries() -> tuple[dict[tuple[str, str], Any], dict[tuple[str, str], Loader]]:
@@ -158,6 +160,18 @@ def _namespace(kind: str) -> dict[str, Loader]:
         for name, member in vars(module).items()
         if not name.startswith("_") and inspect.isclass(member) and issubclass(member, base) and member is not base
     }
+
+
+@cache
+def _borrowed(kind: str) -> dict[str, Loader]:
+    module_name, names = BORROWED.get(kind, ("", ""))
+    return {name.lower(): partial(_borrow, module_name, name) for name in names.split()}
+
+
+def _borrow(module_name: str, name: str) -> Any:
+    if not is_installed(package := module_name.partition(".")[0]):
+        raise InputError(f"{name} comes from {package}; run: pip install {package}")
+    return _import(module_name, name)
 
 
 def _name_in_running_step(kind: str) -> str:

@@ -52,9 +52,9 @@ class TrainerSettings(CommonSettings):
             valid_verbose lazy_built script params call_metrics_on_train get_train_metric_after_epoch report_on_valid
             report_on_epoch eval_per_epoch save_model_desc save_ext_model save_slave_model save_steps train_in_once
             adaptive_muti_loss use_unsupervised_pretrain use_dag_forward is_detection_trainer is_gan_trainer
-            actions_list unrolled limits codec init_model_file model_desc model_desc_file model_path
-            pretrained_model_file optim valid_freq cuda save_weight warmup_epochs darts_template_file drop_path_prob
-            struc_optim net_optim dataset prefetcher""",
+            actions_list limits codec model_desc model_desc_file model_path pretrained_model_file optim valid_freq cuda
+            save_weight warmup_epochs drop_path_prob struc_optim net_optim dataset prefetcher""",
+        for_a_search="unrolled darts_template_file init_model_file",  # a later step often has them through `ref`
     )
 
     @property
