@@ -26,6 +26,7 @@ class _Place:
     slot: Slot  # the GPUs of the whole group, and the threads of one rank
     group: Group | None = None
     job: Job | None = None
+    submitted: float | None = None  # a job that waits for the ranks to start pays for that
 
 
 class RankGroups(Executor):
@@ -50,7 +51,7 @@ class RankGroups(Executor):
 
     def submit(self, job: Job) -> int:
         number, place = next((number, place) for number, place in enumerate(self._places) if place.job is None)
-        how = self._distribution(job)
+        how, place.submitted = self._distribution(job), time.monotonic()
         if place.group and (_needs(place.group.how) != _needs(how) or place.group.faults):
             self._dissolve(place, _PARTING_SECONDS)
         place.group = place.group or Group(how, self._launcher(how), self._taken, place.slot, next(self._numbers))
@@ -88,7 +89,7 @@ class RankGroups(Executor):
         """Return whether rank 0 is still there."""
         try:
             if not group.channel:
-                group.accept().send(place.job)
+                group.accept().send(place.job and place.job.less_start_up(place.submitted))
                 return True
             message = group.channel.recv()
         except (EOFError, OSError):

@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import tempfile
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -73,7 +72,7 @@ class _Watched(Collectives):
 
 
 def serve(path: Path, rank: int, join: Callable[[Meeting], Collectives]) -> NoReturn:
-    born, watchdog = time.monotonic(), Watchdog()
+    watchdog = Watchdog()
     watchdog.rank = rank
     seed_torch_on_import()
     faulthandler.enable()
@@ -83,16 +82,14 @@ def serve(path: Path, rank: int, join: Callable[[Meeting], Collectives]) -> NoRe
         ranks = _Watched(join(taken.meeting), watchdog)
         with tempfile.TemporaryDirectory(prefix="vega-rank-") as scratch:
             own = replace(setup, folder=TaskFolder(Path(scratch))) if rank else setup
-            fault = _take_jobs(own, taken.meeting, ranks, watchdog, born)
+            fault = _take_jobs(own, taken.meeting, ranks, watchdog)
     except (Exception, SystemExit) as error:
         fault = Fault(rank, "raised", describe_with_place(error), traceback.format_exc())
         watchdog.tell(fault)
     os._exit(int(fault is not None))  # an engine's own shutdown may wait for ranks that have gone
 
 
-def _take_jobs(
-    setup: StepSetup, meeting: Meeting, ranks: Collectives, watchdog: Watchdog, born: float | None
-) -> Fault | None:
+def _take_jobs(setup: StepSetup, meeting: Meeting, ranks: Collectives, watchdog: Watchdog) -> Fault | None:
     assert setup.folder is not None
     driver = None if ranks.rank else Client(meeting.socket, "AF_UNIX")
     runner = JobRunner(setup, ranks=ranks)
@@ -116,8 +113,7 @@ def _take_jobs(
             (folder := setup.folder.trial(setup.name, job.trial)).mkdir(parents=True)
             if state:
                 (folder / CHECKPOINT_NAME).write_bytes(state)
-        job = job.less_start_up(born)
-        watchdog.patience, watchdog.stepping, born, state = meeting.patience, False, None, None
+        watchdog.patience, watchdog.stepping, state = meeting.patience, False, None
         ending = runner.run(job, send)
         if isinstance(ending, Failed | Halted):
             kind: Any = "raised" if isinstance(ending, Failed) else "halted"
