@@ -60,6 +60,26 @@ def test_the_whole_schedule_is_run_through(rates, schedule, job, steps):
     assert rates[-1] <= 0.0101 * max(rates) < rates[len(rates) // 3] / 10
 
 
+@pytest.mark.parametrize("schedule", ["OneCycleLR", {"type": "CyclicLR", "params": {"base_lr": 1e-5}}], ids=str)
+def test_skipped_steps_are_leapt_over_to_the_rates_that_stepping_gives(rates, monkeypatch, schedule):
+    name = schedule if isinstance(schedule, str) else schedule["type"]
+    leaping, calls = getattr(torch.optim.lr_scheduler, name), []
+    step = leaping.step
+    monkeypatch.setattr(leaping, "step", lambda self: calls.append(step(self)))
+    one_trial(section(schedule, epochs=500), most_epochs=2, folder="leaping")
+    leaps = len(calls)
+
+    @vega.ClassFactory.register("trainer.lr_scheduler")
+    class Stepping(leaping):
+        pass
+
+    own = {"type": "Stepping", "by_epoch": False, "params": {} if isinstance(schedule, str) else schedule["params"]}
+    one_trial(section(own, epochs=500), most_epochs=2)
+    assert leaps < 600
+    assert len(calls) - leaps > 4900
+    assert rates[:20] == rates[20:]
+
+
 def test_it_speeds_up_when_the_machine_slows_down(rates):
     one_trial(section(slows=True), allowance=allowed(90))
     assert 86 <= time.monotonic() <= 92

@@ -1,6 +1,5 @@
 """Learning-rate schedules: any torch scheduler, by epoch or by step, after an optional warm-up."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from vega.trainer.torch.parts import Part, plan_part
 
 _VEGAS_DEFAULT = {"type": "MultiStepLR", "params": {"milestones": [75, 150], "gamma": 0.5}}
 _LENGTH_PARAMS = ("T_max", "total_steps")
-_BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+_BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)  # their rates depend on the count of steps alone
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,12 +118,8 @@ class Schedule:
         return isinstance(self._scheduler, lr_scheduler.ReduceLROnPlateau)
 
     def after_step(self) -> None:
-        warming, self._step_unreported = self._warming, False
-        self._steps += 1
-        if warming:
-            self._warm_up()
-        elif not self._by_epoch and not self.watches_metric:
-            self._step_scheduler()
+        self._step_unreported = False
+        self._step_to(self._steps + 1)
 
     def catch_up(self, steps: int) -> None:
         """Skip ahead. From now on, the schedule's epochs end by its steps and not by the passes over the data."""
@@ -137,12 +132,16 @@ class Schedule:
                 self._end_epoch(None)
             self._step_to(steps)
             if self._stepped_by_user and not self.watches_metric:
-                for _ in range(self._scheduler_steps, len(self._epochs) if self._by_epoch else steps):
-                    self._scheduler.step()
+                _advance(self._scheduler, (len(self._epochs) if self._by_epoch else steps) - self._scheduler_steps)
 
     def _step_to(self, steps: int) -> None:
-        while self._steps < steps:
-            self.after_step()
+        while self._steps < steps and self._warming:
+            self._steps += 1
+            self._warm_up()
+        if (ahead := steps - self._steps) > 0:
+            self._steps = steps
+            if not self._by_epoch and not self.watches_metric:
+                self._step_scheduler(times=ahead)
 
     def after_epoch(self, watched: float | None) -> None:
         if self._step_unreported:
@@ -178,19 +177,19 @@ class Schedule:
                 self._step_to(-(-steps * ours // theirs))
                 self._end_epoch(watched)
             self._step_to(state.get("steps", 0) * ours // theirs)
-            for _ in range(self._scheduler_steps, state["steps_by_user"] or 0):
-                self._scheduler.step()
+            _advance(self._scheduler, (state["steps_by_user"] or 0) - self._scheduler_steps)
 
     def _before_step(self, *arguments: Any) -> None:
         if self._step_unreported:
             self.after_step()
         self._step_unreported = True
 
-    def _step_scheduler(self, *metric: float) -> None:
+    def _step_scheduler(self, *metric: float, times: int = 1) -> None:
         self._stepped_by_user |= self._scheduler_steps != self._left_at
-        at_its_end = self._hurried and self._scheduler_steps >= getattr(self._scheduler, "total_steps", math.inf) - 1
-        if self._scheduler is not None and not self._stepped_by_user and not at_its_end:
-            self._scheduler.step(*metric)
+        if self._hurried and hasattr(self._scheduler, "total_steps"):
+            times = min(times, self._scheduler.total_steps - 1 - self._scheduler_steps)
+        if self._scheduler is not None and not self._stepped_by_user:
+            _advance(self._scheduler, times, *metric)
             self._left_at = self._scheduler_steps
 
     @property
@@ -209,6 +208,15 @@ class Schedule:
         if self._plan.warmup:
             for group, rate in zip(self._optimizer.param_groups, self._full_rates, strict=True):
                 group["lr"] = rate * self._plan.warmup.factor(self._position)
+
+
+def _advance(scheduler: Any, times: int, *metric: float) -> None:
+    """Step `times` times, in one leap where that is exact: a budget may skip millions of steps."""
+    if times > 1 and type(scheduler) in _BY_STEP:
+        scheduler.last_epoch += times - 1
+        times = 1
+    for _ in range(times):
+        scheduler.step(*metric)
 
 
 @contextmanager
