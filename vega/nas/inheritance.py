@@ -14,6 +14,7 @@ from vega.nas.calibration import calibrate, calibration_batches
 from vega.networks.assembly import build_module, call
 from vega.networks.blueprint import Compressed, describe_layers, plan_network
 from vega.networks.channels import ChannelMap, Channels, Group
+from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
 from vega.networks.walking import below
 from vega.networks.weights import snapshot_weights
 from vega.seeding import PrivateRandomness
@@ -78,7 +79,7 @@ class _Parent:
 def channels_by_worth(module: nn.Module, wiring: ChannelMap, batches: Iterable[Any], loss: Any) -> dict[Group, Tensor]:
     """Return each group's channels, first those whose loss would hurt most (Molchanov and others, 2019)."""
     worth = {group: torch.zeros(group.width) for group in wiring.groups}
-    module.train().requires_grad_()
+    guard_narrow_shortcuts(module).train().requires_grad_()
     for inputs, target in map(split_batch, batches):
         module.zero_grad()
         compute_loss(loss, call(module, inputs), target).backward()

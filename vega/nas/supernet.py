@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
+
 
 class Supernet(nn.Module):
     """Computes as the network in `path` does, but with shared weights: the first channels, and a kernel's middle.
@@ -28,7 +30,7 @@ class Supernet(nn.Module):
         self._path: list[nn.Module] = []  # in a list, so that it is no part of this module
 
     def follow(self, path: nn.Module) -> None:
-        self._path[:] = [path]
+        self._path[:] = [guard_narrow_shortcuts(path)]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         path = self._path[0].train(self.training)

@@ -8,6 +8,7 @@ import torch
 from vega.datasets.loaders import to_device
 from vega.errors import TrialFailed
 from vega.networks.assembly import build_module
+from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
 from vega.networks.weights import snapshot_weights
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
@@ -53,7 +54,7 @@ class BuiltTrainer(SupervisedTrainer):
         self._plan.prepare(self.model, self._plan.initial_weights if self.is_chief else None)
         if self._prepared is not None and self.optimizer is not None and not self._optimizes(self.model):
             self.optimizer = self.lr_scheduler = None  # they were made for the model that this one replaces
-        self._prepared = self.model.to(self.device)
+        self._prepared = guard_narrow_shortcuts(self.model).to(self.device)
         self._channels_last = (
             self._settings.channels_last and not self._sharded and try_channels_last(self.model, inputs)
         )

@@ -11,6 +11,7 @@ from vega.datasets.loaders import make_loader
 from vega.errors import InputError
 from vega.networks.assembly import call, evaluating
 from vega.networks.blueprint import Blueprint, is_described
+from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
 from vega.registry import ClassFactory, ClassType
 from vega.report.records import Metrics
 from vega.seeding import PrivateRandomness
@@ -91,7 +92,7 @@ def _score(name: str, plan: "TorchPlan", network: Blueprint, probes: Probes) -> 
     with PrivateRandomness(0).active():  # apart, so that the first network scored gets the same weights as any other
         batches = probes.scored
     with PrivateRandomness(0).active(), torch.enable_grad():
-        model = plan.trial_module(network, probes.shape, batches[0][0])
+        model = guard_narrow_shortcuts(plan.trial_module(network, probes.shape, batches[0][0]))
         value = float(ClassFactory.get_cls(ClassType.SCORE, name)(model, batches, probes.loss))
     if not math.isfinite(value):
         raise InputError(f"its {name} is {value}")
