@@ -28,7 +28,10 @@ IMAGES = DataShape(input_shape=(3, 32, 32), num_classes=5)
 TABLE = DataShape(input_shape=(5,), num_classes=5, categories=(3, 4))
 # A family that is not here is tried as it comes.
 SMALL = {
-    "ConvNet": [{"stages": 2, "widths": 4, "block": block} for block in ("plain", "residual", "separable", "inverted")],
+    "ConvNet": [
+        *({"stages": 2, "widths": 4, "block": block} for block in ("plain", "residual", "separable", "inverted")),
+        {"stages": 2, "widths": 4, "pooling": "before_norm"},
+    ],
     "DartsNetwork": [{"init_channels": 4, "cells": {"modules": ["normal", "reduce"]}}],
     "InvertedResidualNet": [{"widths": [4, 4, 8, 8], "operations": ["inverted", "inverted_se", "fused", "separable"]}],
     "NasBench201Network": [{"width": 4, "cells": 1, "edges": ["avg_pool_3x3", "none", "nor_conv_1x1"] * 2}],

@@ -114,3 +114,13 @@ def test_weights_load_without_running_code_and_a_mismatch_names_tensors():
         load_weights(other, Path("good.pth"))
     load_weights(other, Path("good.pth"), head=["1."])
     assert torch.equal(other[0].weight, stored[0].weight)
+
+
+def test_pooling_before_the_norm_computes_the_same_with_the_same_weights():
+    late, early = (vega.get_network("ConvNet", pooling=order).eval() for order in ("after_norm", "before_norm"))
+    early.load_state_dict(late.state_dict())
+    sides = []
+    early.stage1.blocks[-1].bn.register_forward_pre_hook(lambda norm, inputs: sides.append(inputs[0].shape[-1]))
+    images = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(early(images), late(images))
+    assert sides == [16]

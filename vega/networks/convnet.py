@@ -42,6 +42,7 @@ class ConvNet(Family):
     kernels: PerStage = 3
     block: Literal["plain", "residual", "separable", "inverted"] = "plain"
     expansion: Count = 3
+    pooling: Literal["after_norm", "before_norm"] = "after_norm"
     activation: ActivationName = "relu"
     head: Literal["average", "flatten"] = "average"
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -53,6 +54,8 @@ class ConvNet(Family):
                 raise SettingError(key, f"has {len(values)} values, but there are {self._stage_count} stages")
         if any(kernel % 2 == 0 for kernel in self._each(self.kernels)):
             raise SettingError("kernels", "must be odd, so that a block keeps the image's size")
+        if self.pooling == "before_norm" and self.block != "plain":
+            raise SettingError("pooling", f"before_norm needs plain blocks, but they are {self.block}")
 
     @property
     def _stage_count(self) -> int:
@@ -69,11 +72,14 @@ class ConvNet(Family):
         settings = zip(self._each(self.widths, 2), self._each(self.depths), self._each(self.kernels), strict=True)
         for number, (width, depth, kernel) in enumerate(settings, start=1):
             # A stage opens by changing the width and, after the first, halving the image while that is possible.
-            pool = MaxPool() if number > 1 and min(shape[1:]) > 1 else None
+            pool = MaxPool() if min(shape[1:]) > 1 else None
             light = number > 1 and self.block in ("separable", "inverted")
             opening = self._separable(shape[0], width, kernel) if light else self._unit(Conv(width, kernel))
             blocks = [opening, *[self._block(width, kernel)] * (depth - 1)]
-            stages[f"stage{number}"] = stage = chain(pool=pool, blocks=chain(*blocks))
+            if self.pooling == "before_norm":  # the stage before halves it, so its last norm has a quarter of the work
+                blocks[-1] = self._unit(Conv(width, kernel), pool=pool if number < self._stage_count else None)
+            opens_with = pool if number > 1 and self.pooling == "after_norm" else None
+            stages[f"stage{number}"] = stage = chain(pool=opens_with, blocks=chain(*blocks))
             shape = measure(stage, shape).shape
         return chain(
             **stages,
@@ -82,8 +88,8 @@ class ConvNet(Family):
             fc=Linear(class_count("num_classes", self.num_classes, data)),
         )
 
-    def _unit(self, conv: Conv, activated: bool = True) -> Chain:
-        return chain(conv=conv, bn=Norm(), act=Activation(self.activation) if activated else None)
+    def _unit(self, conv: Conv, activated: bool = True, pool: MaxPool | None = None) -> Chain:
+        return chain(conv=conv, pool=pool, bn=Norm(), act=Activation(self.activation) if activated else None)
 
     def _separable(self, incoming: int, width: int, kernel: int) -> Chain:
         return chain(depthwise=self._unit(Conv(incoming, kernel, depthwise=True)), pointwise=self._unit(Conv(width, 1)))

@@ -56,6 +56,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
     },
     ClassType.OPTIMIZER: {
         "torch.optim": "Momentum=SGD RMSProp=RMSprop",
+        "vega.trainer.torch.muon": "MuonAdamW",
         "vega.trainer.torch.timm_parts": "TimmOptimizer=timm_optimizer",
     },
     ClassType.LR_SCHEDULER: {
