@@ -178,3 +178,10 @@ def test_a_function_that_counts_its_own_epochs_is_cut_and_each_cell_of_a_sweep_i
     assert "8 models" in shown.partition("final: ")[2]
     assert "no longer be forecast" not in shown
     assert [trial["status"] for step in (0, 1) for trial in trials(step)] == ["finished"] * 16
+
+
+def test_a_budget_that_is_set_on_a_resume_beats_the_remembered_one():
+    write(SLEEPY, hpo=search(1))
+    run(budget=100)
+    run(resume=True, overrides={"general.budget": 200})
+    assert status()["budget_seconds"] == 200

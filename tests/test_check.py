@@ -21,6 +21,7 @@ from helpers import (
 )
 
 import vega
+from vega.config.node import Node
 
 MISTAKES = """\
 general: {wrokers: 2}
@@ -139,7 +140,8 @@ def test_what_this_version_cannot_honour_is_refused():
     keys = [problem.split(": ")[2] for problem in problems()]
     assert sorted(keys) == ["general.backend", "general.cluster.master_ip", "general.quota"]
     write(general={"requires": ["no-such-distribution>=1"]})
-    assert "pip install 'no-such-distribution>=1'" in problems()[0]
+    assert "pip install 'no-such-distribution>=1'" in problems(reads_data=True)[0]
+    assert problems() == []
 
 
 def test_set_and_flags_beat_the_file_and_pass_through_refs():
@@ -217,3 +219,23 @@ def test_weights_that_will_not_fit_a_later_steps_data():
         step_problems(first, second | {"pipe_step": {"type": "TrainPipeStep", "load_weights": False}}, reads_data=True)
         == ""
     )
+
+
+@pytest.mark.parametrize("key", ["optimizer", "search_algorithm", "dataset"])
+def test_settings_that_are_laid_over_a_bare_name_keep_it(key):
+    step, whole = Node.of({key: "Named", "tag": "a"}), {key: {"type": "Named", "size": 1}, "tag": "a"}
+    assert step.with_path(f"{key}.size", Node(1)).plain() == whole
+    assert step.merged(Node.of({key: {"size": 1}})).plain() == whole
+    assert step.merged(Node.of({key: "Other", "tag": {"b": 1}})).plain() == {key: "Other", "tag": {"b": 1}}
+
+
+def test_a_warm_start_from_a_missing_step_is_refused():
+    second = search()
+    second["search_algorithm"]["warm_start"] = {"step": "nas9"}
+    write(first=search(), second=second)
+    assert "warm_start.step: is not an earlier step. Known: first" in problems()[0]
+
+
+def test_whole_networks_may_be_searched():
+    step = digits_search([{"key": "network", "type": "CATEGORY", "range": [TINY, {"type": "MLP"}]}])
+    assert step_problems(step, strict=True) == ""

@@ -10,17 +10,19 @@ from test_networks import blueprint
 from torch import nn
 
 import vega
+from vega.nas.calibration import calibrate
 from vega.nas.inheritance import channels_by_worth, cut_weights
 from vega.networks.blueprint import describe_layers
 from vega.networks.channels import ChannelMap
 from vega.networks.layers import DataShape
 from vega.networks.rounding import InputRounding, round_weights
 from vega.networks.torch_builder import build_layer
+from vega.networks.weights import freeze
 
 IMAGES = DataShape(input_shape=(3, 32, 32), num_classes=5)
 FAMILIES = [
     *({"type": "ConvNet", "widths": 6, "block": block} for block in ("plain", "residual", "separable", "inverted")),
-    {"type": "ConvNet", "widths": 6, "head": "flatten"},
+    {"type": "ConvNet", "widths": 6, "head": "flatten", "pooling": "before_norm"},
     {"type": "DartsNetwork", "init_channels": 4, "cells": {"modules": 3}},
     {
         "type": "InvertedResidualNet",
@@ -192,3 +194,16 @@ def test_a_student_learns_from_its_teacher_alone():
 )
 def test_mistakes_are_found_before_step_one(steps, message):
     assert message in step_problems(*steps, reads_data=True)
+
+
+def test_calibration_leaves_frozen_norms_their_statistics():
+    module = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2))
+    module[0].running_mean.fill_(3)
+    freeze(module, ["0."], ())
+    calibrate(module, [(torch.full((4, 2), 5.0), torch.zeros(4))])
+    assert [norm.running_mean[0].item() for norm in module] == pytest.approx([3, 2], abs=1e-3)
+
+
+def test_a_trained_model_is_not_compressed_on_folds():
+    step = nas({"type": "PruneEA"}) | {"dataset": {"type": "Digits", "train": {"folds": 3}}}
+    assert "cannot have `folds` here" in step_problems(training(), step)

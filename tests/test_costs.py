@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from vega.config.duration import parse_duration
 from vega.costs.model import CostModel
-from vega.costs.sharing import Claim, divide, makespan
+from vega.costs.sharing import Claim, divide, makespan, most_for_first
 from vega.costs.timing import Observation, Timing, Workload
 from vega.errors import InputError
 
@@ -98,3 +98,15 @@ def test_a_training_is_reserved_first_but_leaves_a_search_its_third():
     assert divide(90, [Claim(1, math.inf, True), Claim(1, 20)]) == pytest.approx([70, 20])
     assert divide(90, [Claim(1, math.inf, True), Claim(1, 900)]) == pytest.approx([30, 60])
     assert makespan([4, 1, 1, 1], 2, busy=[2]) == 5
+
+
+def test_a_search_that_outlasts_its_forecast_may_go_on_for_a_third_but_leaves_the_others_their_least():
+    def most(*claims):
+        return most_for_first(300, claims, divide(300, claims))
+
+    search = Claim(5, 50, searches=True)
+    assert most(search, Claim(10, 1000)) == pytest.approx(100)
+    assert most(search, Claim(10, 60)) == pytest.approx(240)
+    assert most(search, Claim(230, 1000)) == pytest.approx(70)
+    assert most(search, Claim(5, 30, searches=True), Claim(10, 1000)) == pytest.approx(70)
+    assert most(Claim(10, 1000), search) == pytest.approx(250)

@@ -102,3 +102,24 @@ def test_wide_and_deep_learns_it_and_init_knows_it():
     assert (found["test_auc"] > 0.9, found["test_log_loss"] < 0.45) == (True, True)
     assert "click log" in command("vega", "init", "log").stdout
     assert problems(strict=True, reads_data=True) == []
+
+
+def test_only_a_whole_word_names_a_split():
+    Path("log").mkdir()
+    for name, count in {"latest.txt": 100, "interval_1.txt": 50, "eval.txt": 30, "TestSet.txt": 20}.items():
+        Path("log", name).write_text(text(click_rows(count, seed=count)))
+    data = open_data(LOG)
+    assert [len(data.train), len(data.val), len(data.test)] == [150, 30, 20]
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [
+        ({"mixup": True}, "mixup: blends inputs"),
+        ({"augment": {"Rotate": {"level": 1}}}, "augment: needs images"),
+        ({"dataset": LOG | {"transforms": ["ToTensor"]}}, "transforms: do not apply"),
+    ],
+)
+def test_augmentation_that_cannot_apply_is_refused(step, said):
+    Path("log").write_text(text())
+    assert said in step_problems(digits(desc={"type": "MLP"}, **{"dataset": LOG} | step), reads_data=True)

@@ -295,3 +295,12 @@ def test_a_dataset_written_for_vega():
     inputs, _ = make_loader(data.val, training=False).sample()
     assert torch.allclose(inputs, torch.full((2, 1, 2, 2), 0.2))
     assert (data.train.plan.settings.batch_size, Common.shade) == (5, 255)
+
+
+def test_doubles_become_floats_and_a_sample_may_exceed_a_batch():
+    @dataset
+    def Doubles():
+        return torch.utils.data.TensorDataset(torch.rand(100, 3).double(), torch.arange(100) % 2)
+
+    inputs, _ = make_loader(data_of("Doubles", batch_size=4).train, training=False).sample(9)
+    assert (inputs.dtype, len(inputs)) == (torch.float32, 9)

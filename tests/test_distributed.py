@@ -11,6 +11,7 @@ import torch
 from helpers import (
     BIN,
     TASK,
+    X,
     alive,
     digits,
     digits_search,
@@ -44,12 +45,14 @@ import psutil
 @ClassFactory.register(ClassType.CALLBACK)
 class Mischief(vega.Callback):
     def before_train(self, logs):
+        if os.environ.get("MISCHIEF") == "setup" and self.trainer.rank == 1:
+            raise ValueError("no such device")
         if Path("tasks").is_dir():
             log("ranks", self.trainer.rank, os.getpid(), os.environ.get("PREPARED"))
             log("listening", *(own.laddr.ip for own in psutil.net_connections() if own.status == "LISTEN"))
 
     def before_train_step(self, index, logs):
-        plan = json.loads(os.environ.get("MISCHIEF", "{}"))
+        plan = json.loads(os.environ.get("MISCHIEF", "{}").replace("setup", "{}"))
         due = index == 2 and len(self.trainer._history) == plan.get("epoch", 0)
         act = due and plan.get(str(self.trainer.rank))
         if act == "raise":
@@ -211,7 +214,8 @@ def test_a_killed_rank_changes_no_result_and_a_search_hands_on_to_ranks():
         train=training(2, desc=desc, use_amp="bf16")
         | {"evaluator": {"host_evaluator": {"metric": "auc", "evaluate_latency": False}}},
     )
-    succeeded(launch(task="whole"))
+    succeeded(done := launch(task="whole"))
+    assert done.stdout.count("of 2 ranks") == 2
     succeeded(launch(MISCHIEF='{"1": "kill", "epoch": 1}'))
     assert (Path("killed").exists(), results()) == (True, results("tasks/whole"))
     assert trials(1)[0]["performance"]["test_auc"] > 0.6
@@ -330,3 +334,10 @@ def test_a_parameter_that_is_unfrozen_later_is_averaged_too():
     averager.follow(model)
     model(torch.ones(1)).backward()
     assert (model.weight.grad.item(), model.bias.grad.item()) == (0.5, 0.5)
+
+
+@slow
+def test_in_a_distributed_search_a_rank_that_fails_to_set_up_is_the_one_named():
+    write(CODE, hpo=digits_search([X], trials=1, distributed={"world_size": 2}, callbacks="Mischief"))
+    assert launch(MISCHIEF="setup").returncode == 1
+    assert trials()[0]["error"].startswith("rank 1: ValueError: no such device")

@@ -69,3 +69,12 @@ def test_mistakes():
     write(CODE, both=step(parity={"dataset": {"type": "Digits"}, "model": {"model_desc": "MLP"}}))
     with pytest.raises(vega.RunFailed, match="'parity' has no weight of the same name"):
         run()
+
+
+@pytest.mark.slow
+def test_a_task_may_have_a_policy_of_augmentation():
+    both = step(rounds=1)
+    both["digit"] |= {"dataset": {"type": "Digits", "batch_size": 64}}
+    write(CODE, both=both)
+    plain = run("plain").models[0].performance["loss"]
+    assert run(overrides={"both.digit.trainer.augment.Invert.probability": 1}).models[0].performance["loss"] > plain

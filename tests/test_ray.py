@@ -49,7 +49,8 @@ def test_a_local_cluster_gives_the_results_of_local_workers():
     nets = digits_search([{"key": "network.widths", "type": "INT", "range": [2, 9]}], max_train_steps=3)
     slow = search(2, [X | {"type": "CATEGORY", "range": [0, 600]}], type="stall", timeout=3)
     stall = "@trainer\ndef stall(trial):\n    time.sleep(trial.hps['x'])\n    return 1\n"
-    write(code(0) + stall, {"parallel_fully_train": True}, slow=slow, pbt=halving, nets=nets, train=digits())
+    taught = digits(distill={"teacher": "{local_base_path}/output/nets"})
+    write(code(0) + stall, {"parallel_fully_train": True}, slow=slow, pbt=halving, nets=nets, train=taught)
     run("local")
     done = launch("-t", "t", "--set=general.cluster=local")
     assert done.returncode == 0, done.stdout + done.stderr

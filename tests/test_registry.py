@@ -111,3 +111,18 @@ vega.run({{"pipeline": ["s"], "s": step}}, quiet=True, overrides={{"s.trainer.ty
     done = command("python", "script.py")
     assert done.stdout.split("\n")[:-1] == ["script body", "6"]
     assert "'stuck' cannot be sent to a worker" in done.stderr
+
+
+def test_an_instance_gets_the_callers_own_tensors():
+    import torch
+
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = ClassFactory.get_instance(ClassType.OPTIMIZER, {"type": "SGD", "params": [weight]})
+    assert optimizer.param_groups[0]["params"][0] is weight
+
+
+def test_a_lazy_name_without_a_kind_may_be_an_alias():
+    Path("late_part.py").write_text("import vega\nvega.ClassFactory.register_cls(int, 'network', 'Aliased')")
+    sys.path.append(str(Path.cwd().parent))
+    ClassFactory.lazy_register(Path.cwd().name, {"late_part": ["Aliased"]})
+    assert ClassFactory.get_cls(ClassType.NETWORK, "Aliased") is int

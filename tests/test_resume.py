@@ -30,6 +30,11 @@ from helpers import (
 )
 
 import vega
+from vega.config.findings import Findings
+from vega.pipeline.basis import basis_of, report_changes
+from vega.pipeline.check import check_steps
+from vega.pipeline.load import load_pipeline
+from vega.pipeline.options import Options
 from vega.storage.filesystem import is_local
 
 COUNTED = """
@@ -357,3 +362,21 @@ def test_shared_storage_gets_no_write_ahead_log(monkeypatch):
     monkeypatch.setattr("vega.report.database.is_local", lambda path: False)
     write("@trainer\ndef fit(trial): return len([*Path().rglob('*-wal')]) + len(vega.ReportServer().all_records)")
     assert [trial.performance["loss"] for trial in run().trials] == [1, 2, 3]
+
+
+def test_a_setting_is_free_to_change_only_in_its_own_place():
+    code = "@trainer\ndef fit(trial, params: dict): return 1"
+    write(code, hpo=search(1, params={"timeout": 1}, timeout=50))
+    run()
+    assert run(resume=True, overrides={"hpo.trainer.timeout": 60}).best_value == 1
+    with pytest.raises(vega.ConfigError, match=r"params\.timeout: was 1"):
+        run(resume=True, overrides={"hpo.trainer.params.timeout": 2})
+
+
+def test_a_step_does_not_go_on_with_another_back_end():
+    findings = Findings()
+    (step,) = check_steps(load_pipeline(write("", train=digits()), Options(), findings), findings, False)
+    now = basis_of(step)
+    report_changes(step, now | {"engines": ["mindspore"]}, now, findings, False)
+    assert now["engines"] == ["torch"]
+    assert "general.backend has changed" in str(findings.problems[0])

@@ -155,6 +155,7 @@ def test_a_clone_gets_its_donors_state_as_it_was_at_the_end_of_the_round():
     @trainer
     def fit(trial):
         for epoch in trial.epochs:
+            time.sleep(0.3 * (trial.id == 4))  # while its donor would be free to go on
             log(trial.dir / "state", trial.id)
             trial.report(epoch, loss=trial.id + epoch)
         log("ends", trial.id, "".join((trial.dir / "state").read_text().split()))

@@ -123,3 +123,20 @@ def test_mistakes_are_found_before_step_one():
     assert "stands for dataset.data_path" in found
     with pytest.raises(vega.InputError, match="ScriptRunner has started"):
         vega.TrialAgent()
+
+
+def test_a_script_may_report_twice_an_epoch_and_its_children_end_with_it():
+    code = """
+        import psutil
+        earlier = filter(psutil.pid_exists, map(int, (HOME / "pids").read_text().split()))
+        assert all(psutil.Process(pid).status() == "zombie" for pid in earlier)
+        (HOME / "pids").write_text(str(subprocess.Popen(["sleep", "100"]).pid))
+        for epoch in range(agent.epochs):
+            agent.update(performance={"train_loss": epoch})
+            agent.update(performance={"loss": 10 + epoch}, desc={"type": "Mine"})
+    """
+    Path("pids").touch()
+    write("", hpo=search(2, **script(code, epochs=2)))
+    assert [(trial.status, trial.desc) for trial in run().trials] == [("finished", {"type": "Mine"})] * 2
+    with vega.ReportServer(TASK) as reports:
+        assert reports.epochs("hpo", 1) == [{"epoch": n, "train_loss": n, "loss": 10 + n} for n in range(2)]

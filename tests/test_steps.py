@@ -23,6 +23,7 @@ from helpers import (
 )
 
 import vega
+from vega.report.models import best_first
 
 ECHO = """
 @trainer
@@ -244,3 +245,11 @@ def test_optimize_keeps_no_files_and_leaves_the_callers_randomness_alone():
     assert result.best_hps["x"] == pytest.approx(1, abs=0.1)
     assert result.best_value == max(trial.performance["value"] for trial in result.trials)
     assert (result.task_dir, list(Path().iterdir())) == (None, [])
+
+
+def test_a_folders_models_keep_the_order_in_which_they_were_published():
+    step = grid(1, 2, 3, objectives={"size": "min"})
+    step["search_algorithm"]["hand_on"] = 3
+    write(ECHO, hpo=step)
+    run()
+    assert [model.hps["x"] for model in best_first(TASK / "output/hpo")] == [3, 2, 1]

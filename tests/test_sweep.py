@@ -117,3 +117,16 @@ def test_families_with_their_own_data_and_a_later_step():
 )
 def test_mistakes_are_found_before_step_one(keys, message):
     assert message in step_problems(sweep(digits(), **keys))
+
+
+def test_a_function_may_have_any_keys():
+    write("@trainer\ndef fit(trial): return 1", sweep=sweep(matrix={"model": ["forest", "svm"], "data": [1]}))
+    assert [trial.hps["model"] for trial in run().trials] == ["forest", "svm"]
+
+
+def test_a_cells_folder_names_that_cell_and_not_the_winner():
+    code = "@trainer\ndef fit(trial, size: int = 0): return {'loss': size}"
+    later = sweep(matrix={"a": [1]})
+    later["trainer"] = {"type": "fit", "hps_file": "{local_base_path}/output/sweep/2-size=9"}
+    write(code, sweep=sweep(matrix={"trainer.size": [1, 9]}), later=later)
+    assert run().trials[0].performance["loss"] == 9

@@ -358,3 +358,31 @@ def test_disk_use_does_not_grow_with_epochs(keep, extra):
 def test_state_that_could_not_be_resumed_is_refused_at_once():
     register(type("Odd", (vega.Callback,), {"state_dict": lambda self: {"path": Path()}}), ClassType.CALLBACK)
     assert "callbacks.path holds a PosixPath" in one_trial(digits(max_train_steps=1, callbacks="Odd"))[0].error
+
+
+def test_a_clone_keeps_its_own_class_weights():
+    def weights_of(first):
+        return {"trainer.loss.params.weight": [first] + [1.0] * 9}
+
+    section = digits(epochs=2, max_train_steps=1)
+    watched("before_epoch", lambda trainer, logs: None, section, hps=weights_of(2.0), pause_at=1)
+    job = {"hps": weights_of(3.0), "attempt": 2}
+    assert watched("before_epoch", lambda trainer, logs: trainer.loss.weight[0].item(), section, **job) == [3]
+
+
+def test_a_plateau_without_a_loss_keeps_the_rate_while_accuracy_rises():
+    class Rising(vega.Trainer):
+        def _valid_epoch(self):
+            return {"accuracy": 0.1 * (len(self._history) + 1)}
+
+    register(Rising, ClassType.TRAINER)
+    scheduler = {"type": "ReduceLROnPlateau", "params": {"patience": 0}}
+    section = digits(type="Rising", epochs=3, max_train_steps=1, lr_scheduler=scheduler)
+    assert watched("after_epoch", lambda trainer, logs: trainer.optimizer.param_groups[0]["lr"], section) == [1e-3] * 3
+
+
+@pytest.mark.parametrize("hook", ["after_epoch", "after_train"])
+def test_the_summary_always_has_vegas_keys(hook):
+    keys = {"loss_avg", "best_changed", *(f"{a}_{b}_perfs" for a in ("cur", "best") for b in ("train", "valid"))}
+    section = digits(epochs=3, max_train_steps=1, valid_interval=2)
+    assert all(found == keys for found in watched(hook, lambda trainer, logs: set(logs["summary_perfs"]), section))

@@ -11,6 +11,10 @@ import yaml
 from helpers import TINY, digits, lines, needs, problems, run, step_problems, trials, write, write_images
 
 import vega
+from vega.config.findings import Findings
+from vega.config.node import Node
+from vega.pipeline.load import load_pipeline
+from vega.pipeline.options import Options
 
 BASE = """
 general: {backend: pytorch}
@@ -84,8 +88,9 @@ def test_tensorflow_is_refused_by_name_with_a_pointer():
 
 
 def test_a_python_file_is_a_pipeline_and_may_register_its_own_parts():
+    Path("near.py").write_text("_ROOT = 2")
     Path("tune.py").write_text(
-        "import math\nimport vega\n_ROOT = math.sqrt(4)\n"
+        "from __future__ import annotations\nimport logging, vega\nfrom near import _ROOT\nlog = logging.getLogger()\n"
         "@vega.ClassFactory.register('trainer')\ndef fit(trial): return {'accuracy': trial.hps['x'] * _ROOT}\n"
         "pipeline = ['hpo']\nhpo = dict(pipe_step=dict(type='SearchPipeStep'), trainer=dict(type='fit'),\n"
         "    search_space={'hyperparameters': [dict(key='x', type='INT', range=(1, 3))]})\n"
@@ -117,6 +122,9 @@ def test_a_folder_that_vega_wrote_is_trained_on_with_its_weights_if_their_order_
     write("", train=step)
     torch.testing.assert_close(torch.load(run().best.weights), dict(weights))
     assert trials()[0]["id"] == 0
+    tuned = digits(desc=TINY | {"num_classes": 12})
+    tuned["model"] |= {"pretrained_model_file": "old/model_0.pth", "head": "fc"}
+    assert step_problems(tuned, reads_data=True) == ""
     torch.save(dict(reversed(renamed.items())), "old/model_0.pth")
     assert "does not fit the network" in problems(reads_data=True)[0]
 
@@ -169,3 +177,22 @@ def test_torchvisions_networks_and_transforms_are_at_hand():
     write("", train=digits(desc={"modules": ["net"], "net": {"type": "torchvision_resnet18"}}, dataset=data))
     best = run().best
     assert (best.performance["parameters"], best.fitted_to["input_shape"]) == (11_689_512 - 513 * 997, [3, 32, 32])
+
+
+def test_model_0_of_an_earlier_step_is_its_best():
+    later = digits("SweepPipeStep", with_train=False)
+    later["pipe_step"]["matrix"] = {"trainer.seed": [1]}
+    later["model"]["pretrained_model_file"] = "{local_base_path}/output/first/model_0.pth"
+    write("", first=digits(max_train_steps=5), later=later)
+    first, second = (step.models[0].performance["test_loss"] for step in run().steps.values())
+    assert first == pytest.approx(second)
+
+
+def test_flags_reach_the_data_of_a_step_for_timm():
+    Path("pipeline.yml").write_text(TIMM_STEP.replace("plugin.py", ""))
+    flagged = [("*.dataset.train.batch_size", Node(4))]
+    (step,) = load_pipeline("pipeline.yml", Options(flagged=flagged), Findings()).steps
+    assert (step.section["dataset"]["type"].value, step.section["dataset"]["train"].plain()) == (
+        "Imagenet",
+        {"batch_size": 4},
+    )

@@ -315,3 +315,62 @@ def test_the_model_zoo_builds_loads_and_leaves_a_head_out():
     assert ModelZoo.get_model({"modules": ["a"], "a": {"type": "ResNet", "num_class": 7}})(
         torch.ones(2, 3, 8, 8)
     ).shape == (2, 7)
+
+
+def test_a_step_trains_by_itself_with_its_sections_and_publishes_the_front():
+    seen = {}
+
+    class Settings(ConfigSerializable):
+        rounds = 1
+        kind = float
+
+    @ClassFactory.register(ClassType.PIPE_STEP)
+    class ByHand(PipeStep):
+        config = Settings()
+
+        def __init__(self, name=None, **kwargs):
+            super().__init__(name)
+            seen.update(rounds=self.config.rounds, kind=self.config.kind, layout=General.data_format)
+
+        def do(self):
+            seen["batch"] = len(next(iter(ClassFactory.get_cls(ClassType.DATASET)(mode="train").loader))[1])
+            model = ClassFactory.get_instance(ClassType.NETWORK, TINY, input_shape=(1, 8, 8))
+            trainer = ClassFactory.get_cls("trainer")(model=model, id=1)
+            trainer.train_process()
+            seen.update(epochs=trainer.epochs, optimizer=type(trainer.optimizer).__name__)
+            for number, error in enumerate([0.3, 0.1, 0.2], start=1):
+                fields = {"performance": {"slip": error}, "objectives": {"slip": "MIN"}, "status": Status.finished}
+                ReportClient().update(self.name, number, **fields)
+            with ReportServer() as reports:
+                reports.output_pareto_front(self.name)
+
+    step = digits("ByHand", dataset={"type": "Digits", "batch_size": 7}, epochs=2, max_train_steps=1, optimizer="SGD")
+    step["pipe_step"]["rounds"] = 3
+    write("", own=step)
+    assert [model.id for model in run().models] == [2]
+    assert seen == {"rounds": 3, "kind": float, "layout": "channels_first", "batch": 7, "epochs": 2, "optimizer": "SGD"}
+
+
+def test_constructors_see_their_settings_and_nested_hyperparameters():
+    seen = []
+
+    class Settings(ConfigSerializable):
+        patience = 1
+
+    @ClassFactory.register(ClassType.CALLBACK)
+    class Patient(vega.Callback):
+        config = Settings()
+
+        def __init__(self):
+            seen.append(self.config.patience)
+
+    @ClassFactory.register(ClassType.TRAINER)
+    class Curious(vega.Trainer):
+        def __init__(self, hps=None, **kwargs):
+            super().__init__(hps=hps, **kwargs)
+            seen.append((hps["trainer"]["grad_clip"], self.config.optimizer.params))
+
+    performance(
+        digits(type="Curious", callbacks="Patient", patience=4, max_train_steps=1), hps={"trainer.grad_clip": 2}
+    )
+    assert seen == [4, (2, {})]

@@ -1,11 +1,17 @@
 from pathlib import Path
 
 import pytest
-from helpers import TASK, digits, lines, problems, run, search, vega_run, write
+from helpers import TASK, X, digits, digits_search, lines, problems, run, search, vega_run, write
 
 import vega
+from vega.config.findings import Findings
 from vega.config.general import GeneralSettings, WorkerSettings
 from vega.config.node import Node
+from vega.pipeline.check import check_steps
+from vega.pipeline.forecasters import step_context
+from vega.pipeline.load import load_pipeline
+from vega.pipeline.options import Options
+from vega.steps.placement import place
 from vega.trainer.job import Role, StepSetup
 from vega.workers import resources, snapshot
 
@@ -73,6 +79,12 @@ def test_more_devices_than_a_trial_can_have_are_refused_at_the_key_that_asks(mon
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     write("@trainer\ndef fit(trial): return 1", {"devices_per_trainer": 3}, hpo=search(6))
     assert "general.devices_per_trainer: needs the built-in trainer" in problems()[0]
+    findings, options = Findings(), Options()
+    pipeline = load_pipeline(write("", {"devices_per_trainer": 3}, hpo=digits_search([X], 6)), options, findings)
+    (step,) = check_steps(pipeline, findings, reads_data=False)
+    with vega.ReportServer.writing(None) as reports:
+        context = step_context(pipeline, step, 0, reports)
+        assert place(step.component._work(context, {}), 6).description == "1 group of 3 ranks (torch) on the GPU"
     write("", {"devices_per_trainer": 4}, train=digits())
     assert "general.devices_per_trainer: asks for 4 ranks, but there are 3 GPUs" in problems(reads_data=True)[0]
 

@@ -10,7 +10,7 @@ from vega.errors import InputError
 from vega.pipeline.check import CheckedStep, check_steps
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
-from vega.report.progress import counted, printable
+from vega.report.text import counted, printable
 
 
 def check_file(file: Path, options: Options, as_json: bool) -> int:

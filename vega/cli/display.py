@@ -11,19 +11,11 @@ from typing import Any
 from vega.cli.output import print_line, print_table
 from vega.errors import InputError
 from vega.report.gain import Comparison
-from vega.report.progress import (
-    Lines,
-    Progress,
-    counted,
-    show_hps,
-    show_left,
-    show_seconds,
-    show_values,
-    shown_metrics,
-)
-from vega.report.records import PASSED_ON, TimeLeft
+from vega.report.progress import Lines, Progress
+from vega.report.records import TimeLeft, passed_on
 from vega.report.server import ReportServer
 from vega.report.status import task_status
+from vega.report.text import counted, show_hps, show_left, show_seconds, show_values, shown_metrics
 from vega.results.answer import Answer
 from vega.results.export_folder import Export, export_table, exports_in
 from vega.storage.files import nearby
@@ -101,7 +93,7 @@ def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
     with suppress(InputError):  # an export that was damaged since is named when it is used
         for export in exports_in(folder)[:_MODELS_SHOWN]:
             show_export(export)
-    if not models or step["message"] == PASSED_ON:
+    if not models or passed_on(step["message"]):
         return
     names = list(
         dict.fromkeys([*step["objectives"], *(name for m in models for name in shown_metrics(m["performance"]))])

@@ -2,7 +2,7 @@
 
 from vega.cli.output import print_line, print_table
 from vega.forecast.estimate import Estimate, StepEstimate
-from vega.report.progress import show_bytes, show_seconds
+from vega.report.text import show_bytes, show_seconds
 
 _HEADERS = ["step", "workers", "trials", "epochs", "an epoch", "time", "range", "memory", "disk"]
 _PARTS = {"startup": "worker start", "data": "data", "setup": "model", "train": "training", "valid": "validation"}

@@ -8,7 +8,7 @@ from vega.ascend.launch_plan import LocalRank
 from vega.ascend.launch_script import write_launch_script
 from vega.cli.output import print_line, print_table
 from vega.config.rank_table import RankTable, Server
-from vega.report.progress import counted
+from vega.report.text import counted
 
 
 def launch(ranks: Sequence[LocalRank], table: RankTable, server: Server, cmd_file: Path | None) -> None:

@@ -11,7 +11,7 @@ from vega.errors import InputError
 from vega.pipeline.afterwards import import_plugins
 from vega.registry import ClassFactory, ClassType
 from vega.registry.kinds import kind_label
-from vega.storage.files import to_json
+from vega.storage.plain_data import to_json
 
 _KINDS: dict[str, str] = {kind_label(kind): kind for name, kind in vars(ClassType).items() if name.isupper()}
 

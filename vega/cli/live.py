@@ -9,9 +9,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from vega.report.progress import Lines, printable, show_hps, show_left, show_seconds, show_values
+from vega.report.progress import Lines
 from vega.report.ranking import rank_key
 from vega.report.records import Metrics, Status, StepRecord, TimeLeft, TrialRecord
+from vega.report.text import printable, show_hps, show_left, show_seconds, show_values
 
 _RUNNING_SHOWN = 12
 

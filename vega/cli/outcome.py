@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from vega.errors import DiskFull, VegaError
-from vega.report.progress import Progress, printable
+from vega.report.progress import Progress
+from vega.report.text import printable
 from vega.storage.backup import UploadFailed
-from vega.storage.files import nearby, to_json
+from vega.storage.files import nearby
 from vega.storage.layout import TaskFolder
+from vega.storage.plain_data import to_json
 
 _IMPORTED = time.monotonic()
 _ONE_OFF_FLAGS = {

@@ -4,7 +4,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from vega.report.progress import aligned, printable, show_value
+from vega.report.text import aligned, printable, show_value
 
 
 def print_table(title: str, headers: list[str], rows: list[list[Any]]) -> None:

@@ -11,7 +11,7 @@ from vega.config.signature import REQUIRED, signature_of
 from vega.registry import ClassFactory, ClassType
 from vega.registry.builtins import NAMESPACES
 from vega.registry.kinds import kind_label
-from vega.storage.files import plain, to_json
+from vega.storage.plain_data import plain, to_json
 
 # The framework passes these itself.
 _SUPPLIED = {

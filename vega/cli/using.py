@@ -9,9 +9,9 @@ from typing import Any
 from vega.cli.output import print_line, print_table
 from vega.errors import InputError, describe
 from vega.pipeline.afterwards import open_predictor
-from vega.report.progress import counted, show_seconds, show_value
 from vega.report.server import ReportServer
 from vega.report.spreadsheet import as_csv
+from vega.report.text import counted, show_seconds, show_value
 from vega.results.page.writing import write_page
 from vega.storage.files import nearby, write_text
 from vega.storage.layout import TaskFolder

@@ -7,11 +7,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from vega.config.attributes import Config
-from vega.config.binding import typed
 from vega.config.findings import raising
-from vega.config.node import Node, Origin
+from vega.config.node import Node, Origin, typed
+from vega.datasets.base import SPLITS
 from vega.datasets.chain import TransformChain
-from vega.datasets.holdout import SPLITS
 from vega.datasets.loaders import make_loader
 from vega.datasets.plan import SplitSettings, plan_data, plan_transforms
 from vega.datasets.splits import Data, SourceCache

@@ -2,8 +2,7 @@
 
 import os
 
-from vega.config.binding import typed
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.errors import InputError
 from vega.extras import is_installed
 from vega.registry.scope import running_scope

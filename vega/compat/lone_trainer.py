@@ -1,4 +1,4 @@
-"""A trainer that is made outside a pipeline. It becomes a trial of its own when it is told to train."""
+"""A trainer that is made outside a pipeline, or by a step. It becomes a trial of its own when it is told to train."""
 
 import tempfile
 from collections.abc import Mapping
@@ -13,16 +13,17 @@ from vega.config.attributes import Config, declared_config, private_config
 from vega.config.dotted import flatten
 from vega.config.findings import raising
 from vega.config.general import GeneralSettings
-from vega.config.node import Node, Origin
-from vega.datasets.holdout import SPLITS
+from vega.config.node import Node, Origin, typed
+from vega.datasets.base import SPLITS
 from vega.datasets.plan import DataPlan, SplitPlan, SplitSettings
 from vega.errors import InputError
 from vega.registry import ClassFactory, ClassType
-from vega.registry.scope import Scope, entered
+from vega.registry.scope import Scope, entered, running_scope
 from vega.storage.layout import TaskFolder
 from vega.trainer.job import Job, JobContext, Role, StepSetup
 from vega.trainer.loop import Assignment
 from vega.trainer.recipe import Candidate, resolve
+from vega.trainer.settings import shown_defaults
 from vega.trainer.stopwatch import Stopwatch
 
 _STEP = "train"
@@ -58,9 +59,12 @@ class LoneTrainer:
 
     def __init__(self, kind: type[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-        parts: dict[str, Any] = {name: {"params": {}} for name in ("optimizer", "loss", "metric")}
-        config = Config({"epochs": 1}, parts, private_config(declared_config(kind)))
-        vars(self).update(_kind=kind, _call=(args, kwargs), _given=given, _assigned={}, _real=None, config=config)
+        step = Node.of(scope.section if (scope := running_scope()) else {})
+        parts = {name: value for name, value in shown_defaults().items() if isinstance(value, dict)}
+        own = typed(step["trainer"]).without("type").plain() or {}
+        config = Config({"epochs": 1}, parts, private_config(declared_config(kind)), own)
+        vars(self).update(_kind=kind, _call=(args, kwargs), _given=given, _assigned={}, _real=None, _step=step)
+        vars(self)["config"] = config
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "epochs":
@@ -87,6 +91,8 @@ class LoneTrainer:
         batch = (torch.zeros(2, 1), torch.zeros(2)) if loader is None else next(iter(loader))
         stand_in = _StandIn(batch, getattr(getattr(loader, "dataset", None), "num_classes", None))
         desc = Config(self._given.get("model_desc") or {}).to_dict()
+        if not desc and self._given.get("model") is None and "model" not in self._assigned:
+            desc = typed(self._step["model"]["model_desc"]).plain() or {}
         candidate = replace(
             Candidate.of("hps", hps, desc), desc=Node.of(desc, Origin(path="model_desc")) if desc else None
         )
@@ -94,7 +100,8 @@ class LoneTrainer:
         with raising() as findings:
             plan = self._kind.plan(recipe, findings)
         split = SplitPlan(Node({}), SplitSettings(transforms=Node()), {}, ())
-        plan = replace(plan, data=DataPlan(Node({}), lambda: stand_in, dict.fromkeys(SPLITS, split)))
+        if not self._step["dataset"].given:
+            plan = replace(plan, data=DataPlan(Node({}), lambda: stand_in, dict.fromkeys(SPLITS, split)))
         general, seed = GeneralSettings(device_category=device_category()), plan.settings.seed or 0  # type: ignore[arg-type]
         with tempfile.TemporaryDirectory() as scratch:
             folder = TaskFolder(Path(scratch))
@@ -116,11 +123,11 @@ class LoneTrainer:
 
     def _section(self, has_loader: bool) -> Node:
         defaults = {"save_checkpoint": False, "channels_last": False}
-        defaults["with_valid"] = "valid_loader" in self._assigned or not has_loader
+        defaults["with_valid"] = "valid_loader" in self._assigned or not has_loader or self._step["dataset"].given
         given = {key: value for key, value in self.config.items() if not _is_empty(value)}
         model = {"pretrained_model_file": str(file)} if (file := self._given.get("pretrained_model_file")) else {}
-        # The data set is only there to pass the check, and is replaced afterwards.
-        return Node.of({"trainer": defaults | given, "model": model, "dataset": {"type": "Digits"}}, Origin("config"))
+        dataset = self._step["dataset"].plain() or {"type": "Digits"}  # which only passes the check, and is replaced
+        return Node.of({"trainer": defaults | given, "model": model, "dataset": dataset}, Origin("config"))
 
 
 def _is_empty(section: Any) -> bool:

@@ -5,16 +5,18 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
+from vega.config.attributes import Config
 from vega.config.dotted import flatten
 from vega.errors import InputError
 from vega.registry.scope import Scope, current_scope
 from vega.report import records
 from vega.report.models import Model
+from vega.report.ranking import default_direction, is_finite
 from vega.report.server import ReportServer
 from vega.report.vega_record import ReportRecord, vega_fields
 from vega.report.views import write_model_files
-from vega.storage.files import plain
-from vega.trainer.job import as_metrics
+from vega.storage.plain_data import plain
+from vega.trainer.reported import as_metrics
 
 Status = StrEnum("Status", "unstarted initializing running finished unknown error stopped")
 
@@ -28,21 +30,19 @@ class ReportClient:
         fields = {
             key: as_metrics(v) if key == "performance" else plain(v) for key, v in fields.items() if v is not None
         }
-        fields = {key: value for key, value in fields.items() if key in _WRITABLE or key not in _OURS}
+        given, fields = fields, {key: value for key, value in fields.items() if key in _WRITABLE or key not in _OURS}
         if step_name != scope.step_name or scope.trial not in (None, int(worker_id)):
             raise InputError(f"a plug-in can change only its own records, not trial {worker_id} of step '{step_name}'")
         if scope.trial is None:
-            _save(scope, _changed(_stored(step_name, worker_id), fields))
+            _save(scope, record := _with_status(_changed(_stored(step_name, worker_id), fields), given))
+            _note_objectives(scope, record, given)
         else:
             scope.reported.update(_merged(scope.reported, {k: v for k, v in fields.items() if k != "hps"}))
         return self.get_record(step_name, worker_id)
 
     def set_finished(self, step_name: str, worker_id: int) -> ReportRecord:
         """A trial is finished when it ends, so this matters only for the records that a step makes itself."""
-        self.update(step_name, worker_id)
-        if (scope := current_scope()).trial is None:
-            _save(scope, replace(_stored(step_name, worker_id), status=records.Status.FINISHED, ended=time.time()))
-        return self.get_record(step_name, worker_id)
+        return self.update(step_name, worker_id, status=Status.finished)
 
     def get_record(self, step_name: str, worker_id: int) -> ReportRecord:
         scope = current_scope()
@@ -57,11 +57,29 @@ class ReportClient:
 
 _WRITABLE = ("performance", "desc", "hps")
 _OURS = vars(ReportRecord())  # the other fields follow from how a trial runs
+_ENDINGS = {"finished": records.Status.FINISHED, "error": records.Status.FAILED, "stopped": records.Status.STOPPED}
 
 
 def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    merging = [key for key in new if key != "desc" and isinstance(new[key], dict) and isinstance(old.get(key), dict)]
-    return old | new | {key: old[key] | new[key] for key in merging}
+    return Config(old, new).to_dict() | {key: value for key, value in new.items() if key == "desc"}
+
+
+def _with_status(record: records.TrialRecord, fields: dict[str, Any]) -> records.TrialRecord:
+    if (ending := _ENDINGS.get(str(fields.get("status")))) is None:
+        return record
+    return replace(record, status=ending, ended=time.time(), error=fields.get("message"))
+
+
+def _note_objectives(scope: Scope, record: records.TrialRecord, fields: dict[str, Any]) -> None:
+    """A step's own records are ranked by the objectives that it names, or else by all that the first one reports."""
+    store, ways = scope.reports.store, fields.get("objectives", {})
+    named = fields.get("objective_keys") or list(ways)
+    if named or not store.step(scope.step_name).objectives:
+        names = (
+            [named] if isinstance(named, str) else named or [k for k, v in record.performance.items() if is_finite(v)]
+        )
+        objectives = {name: str(ways.get(name, default_direction(name))).lower() for name in names}
+        store.update_step(scope.step_name, objectives=objectives)
 
 
 def _changed(record: records.TrialRecord, fields: dict[str, Any]) -> records.TrialRecord:

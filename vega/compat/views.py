@@ -6,12 +6,11 @@ from typing import Any, ClassVar
 from vega.compat.config import ConfigSerializable
 from vega.compat.environment import backend_name, device_category
 from vega.config.attributes import Config, private_config
-from vega.config.binding import typed
 from vega.config.general import GeneralSettings
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.signature import defaults_of
 from vega.registry.scope import running_scope
-from vega.trainer.settings import ModelSettings, TrainerSettings
+from vega.trainer.settings import ModelSettings, shown_defaults
 
 
 class _Viewing(type):
@@ -51,7 +50,8 @@ class General(_View):
         if scope and scope.task_dir:
             found["task"] |= {"task_id": scope.task_dir.name, "local_base_path": str(scope.task_dir.parent)}
         own = {"backend": backend_name(), "device_category": device_category(), "step_name": scope and scope.step_name}
-        return dict(found | own)
+        written = scope.pipeline["general"].plain() if scope and scope.pipeline else None
+        return Config({"data_format": "channels_first"}, written or {}, found, own).to_dict()
 
 
 class PipeStepConfig(_View):
@@ -81,7 +81,7 @@ class PipelineConfig(_View):
 
 
 class TrainerConfig(_View):
-    _section, _defaults = "trainer", defaults_of(TrainerSettings)
+    _section, _defaults = "trainer", shown_defaults()
 
 
 class DatasetConfig(_View):

@@ -85,7 +85,9 @@ def _defaults(template: Any) -> dict[str, Any]:
     found = {}
     for name in dir(template):
         value = getattr(template, name)
-        is_section = _is_serializable(value) or "Config" in type(value).__name__
+        kind = value if isinstance(value, type) else type(value)
+        is_nested = kind is value and "." in kind.__qualname__.rpartition("<locals>.")[2]
+        is_section = _is_serializable(value) or "Config" in kind.__name__ or is_nested
         if not name.startswith("_") and (is_section or isinstance(value, type) or not callable(value)):
-            found[name] = _defaults(value) if is_section or isinstance(value, type) else value
+            found[name] = _defaults(value) if is_section else value
     return found

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from vega.config.dialect import PLUGIN_GUIDE, Treatment, is_missing_class
 from vega.config.findings import Findings, suggestion
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.signature import REQUIRED, signature_of
 from vega.config.values import BadValue, convert
 from vega.registry import ClassFactory
@@ -81,11 +81,6 @@ def expect_mapping(section: Node, findings: Findings) -> bool:
         findings.error(section, f"expected a mapping of keys to values, got {got}{hint}")
         return False
     return True
-
-
-def typed(section: Node) -> Node:
-    """Read a bare name as `{type: name}`."""
-    return Node({"type": section}, section.origin) if isinstance(section.value, str) else section
 
 
 def find_component(kind: str, section: Node, findings: Findings, default: str | None = None) -> Any:

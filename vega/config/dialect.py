@@ -30,6 +30,7 @@ _MISSING = {
         MobileNetV2Tiny MobileNetV3Tiny VisionTransformer
         GDASDartsNetwork DNet NAGO DeepFactorizationMachineModel AutoGateModel AutoGroupModel""",
     ClassType.LOSS: "SoftTargetCrossEntropy JsdCrossEntropy BinaryCrossEntropy",
+    ClassType.TRANSFORM: "ConvertImageDtype FiveCrop TenCrop RandomApply RandomChoice RandomOrder",
     ClassType.DEVICE_EVALUATOR: "DeviceEvaluator",
 }
 

@@ -9,6 +9,11 @@ from vega.errors import InputError
 
 MAX_DEPTH = 50
 MAX_VALUES = 200_000
+# Sections that may be written as a bare name, which is their `type`.
+_NAMED_PARTS = frozenset(
+    """pipe_step search_algorithm scheduler search_space dataset model_desc trainer optimizer lr_scheduler
+    after_scheduler_config loss metric host_evaluator device_evaluator""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +126,9 @@ class Node:
         """Lay another tree over this one. Mappings merge, except under the keys in `whole`."""
         if not (self.is_mapping and over.is_mapping):
             return over
-        entries = {key: new if key in whole else self[key].merged(new, whole) for key, new in over.value.items()}
+        entries = {
+            key: new if key in whole else self._ground(key).merged(new, whole) for key, new in over.value.items()
+        }
         return Node({**self.value, **entries}, over.origin)
 
     def with_path(self, dotted_key: str, new: "Node") -> "Node":
@@ -133,8 +140,12 @@ class Node:
                 raise InputError(f"{new.origin}: there is no item {index} in the list at {self.origin}")
             members[index] = members[index].with_path(rest, new) if rest else members[index].merged(new)
             return Node(tuple(members), self.origin)
-        child = self.entries.get(key) or Node(None, new.origin)
+        child = self._ground(key) if key in self else Node(None, new.origin)
         return self.with_entries({key: child.with_path(rest, new) if rest else child.merged(new)})
+
+    def _ground(self, key: str) -> "Node":
+        """Return a child to lay settings over. They must not replace a bare name."""
+        return typed(self[key]) if key in _NAMED_PARTS else self[key]
 
     def map_text(self, change: Callable[[str], str]) -> "Node":
         """Return the tree with a function applied to every string."""
@@ -145,3 +156,8 @@ class Node:
         if isinstance(self.value, str) and (changed := change(self.value)) != self.value:
             return replace(self, value=changed, text=None)
         return self
+
+
+def typed(section: Node) -> Node:
+    """Read a bare name as `{type: name}`."""
+    return Node({"type": section}, section.origin) if isinstance(section.value, str) else section

@@ -34,6 +34,16 @@ def divide(seconds: float, claims: Sequence[Claim]) -> list[float]:
     return [claim.least + extra[index] for index, claim in enumerate(claims)]
 
 
+def most_for_first(seconds: float, claims: Sequence[Claim], shares: Sequence[float]) -> float:
+    """The running step may use what the others are not given. A search that outlasts its forecast keeps its part."""
+    unclaimed = seconds - sum(shares[1:])
+    if not claims[0].searches:
+        return unclaimed
+    searching = min(SEARCHES_PART * seconds, seconds - sum(claim.least for claim in claims if not claim.searches))
+    later = sum(share for claim, share in zip(claims[1:], shares[1:], strict=True) if claim.searches)
+    return max(unclaimed, searching - later)
+
+
 def _spread(seconds: float, wishes: dict[int, float]) -> dict[int, float]:
     """In proportion to the wishes. Beside endless ones, each of the others has its wish, up to an equal part."""
     endless = [index for index, wish in wishes.items() if wish == math.inf]

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from vega.config.attributes import Config, private_config
 from vega.config.findings import nearest
+from vega.config.node import Node
 from vega.errors import SettingError
+from vega.registry import ClassFactory, ClassType
+from vega.registry.scope import running_scope
 from vega.storage.cache import cache_folder
 
 if TYPE_CHECKING:
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     from vega.datasets.sources import Source
 
     Arrays = tuple[NDArray[Any], NDArray[Any]]
+
+SPLITS = ("train", "val", "test")
 
 
 class ArrayDataset(ABC):
@@ -100,7 +105,7 @@ class Dataset:
         self.mode = mode
         self.train = mode == "train"
         own = {key: value for key, value in settings.items() if key not in ("mode", "hps")}
-        self.args = Config(declared_settings(type(self), mode), own)
+        self.args = Config(declared_settings(type(self), mode), _steps_settings(type(self), mode), own)
         self.transforms: Callable[[Any], Any] = _unchanged
 
     @property
@@ -119,6 +124,20 @@ class Dataset:
 def declared_settings(dataset: type[Dataset], split: str) -> dict[str, Any]:
     config = private_config(dataset.config)
     return {**(config.get("common") or {}), **(config.get(split) or {})}
+
+
+def _steps_settings(dataset: type[Dataset], split: str) -> dict[str, Any]:
+    """Those of the running step, if this is its data set."""
+    scope = running_scope()
+    section = Node.of(scope.section.get("dataset") if scope else None)
+    name = section["type"].as_text
+    if not (
+        ClassFactory.is_exists(ClassType.DATASET, name) and ClassFactory.get_cls(ClassType.DATASET, name) is dataset
+    ):
+        return {}
+    return Config(
+        section.without("type", "common", *SPLITS).plain(), *(section[k].plain() or {} for k in ("common", split))
+    )
 
 
 def _unchanged(item: Any) -> Any:

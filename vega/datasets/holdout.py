@@ -1,6 +1,7 @@
 """Cutting a data set in two, the same way in every step and task."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,16 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
-SPLITS = ("train", "val", "test")
 TRAIN_PORTION = 0.9  # when no validation split is given
 NON_TEST_PORTION = 0.8  # when no test split is given
+_SPLIT_WORDS = {
+    split: re.compile(f"({words})(set|data)?")
+    for split, words in {
+        "train": "train|training",
+        "val": "val|valid|validation|dev|eval",
+        "test": "test|testing",
+    }.items()
+}
 
 
 def cut(indices: Indices, labels: NDArray[Any] | None, portion: float) -> tuple[Indices, Indices]:
@@ -48,3 +56,8 @@ def _cut_runs(indices: Indices, ranks: Indices, portion: float) -> tuple[Indices
     ends = np.cumsum(np.bincount(ranks))
     last = int(np.abs(ends[:-1] - portion * len(indices)).argmin()) if len(ends) > 1 else 0
     return indices[ranks <= last], indices[ranks > last]
+
+
+def names_split(name: str, split: str) -> bool:
+    """Tell whether a file's or folder's name has a word for this split, as `seg_train` has and `latest` has not."""
+    return any(_SPLIT_WORDS[split].fullmatch(word) for word in re.findall("[a-z]+", name.lower()))

@@ -20,6 +20,7 @@ from vega.datasets.plan import SplitSettings
 from vega.datasets.sources import ArraySource, ItemSource, RowSource
 from vega.datasets.splits import Split
 from vega.datasets.transforms import BatchTransform
+from vega.errors import SettingError
 from vega.seeding import derive_seed, seed_globals
 
 _CHUNK_VALUES = 2**20  # transformed at once: enough to hide the cost of a call, few enough to stay in cache
@@ -82,7 +83,9 @@ class Loader(ABC):
 
     def sample(self, count: int = 2) -> Any:
         """Return a batch of the first items, for checks and measurements."""
-        return next(self._batches(torch.arange(min(count, len(self._split))), 0, in_process=True))
+        whole = copy.copy(self)
+        whole.batch_size = count
+        return next(whole._batches(torch.arange(min(count, len(self._split))), 0, in_process=True))
 
     @abstractmethod
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
@@ -170,6 +173,8 @@ class BlockLoader(Loader):
             left, wanted = [(inputs[whole:], targets[whole:])], wanted - whole
 
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
+        if self._chain:
+            raise SettingError("transforms", "do not apply to rows that are read in blocks")
         part = self._split.parts[0]
         yield to_device(self._read(part.source, part.indices[: len(order)]), self._device)
 
@@ -198,6 +203,8 @@ class ItemLoader(Loader):
             batch = to_device(batch, self._device)
             if not items.transform_themselves and isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
                 batch = (self._chain(batch[0], uniform[positions], positions, seed), *batch[1:])
+            elif self._chain and not items.transform_themselves:
+                raise SettingError("transforms", "apply only to items that are a tensor and a target")
             # Loading reseeded the generators only if it ran in this process; dropout must not depend on that.
             seed_globals(derive_seed(seed, "batch", number * self._ranks + self._rank), devices=False)
             yield batch

@@ -2,7 +2,6 @@
 
 import io
 import math
-import re
 import threading
 from collections.abc import Sequence
 from contextlib import closing
@@ -16,13 +15,13 @@ import torch
 
 from vega.config.findings import suggestion
 from vega.datasets.base import FileDataset
+from vega.datasets.holdout import names_split
 from vega.datasets.images.decoding import Sizing, decode, describe_image
 from vega.datasets.images.folders import ClassificationDataset
 from vega.datasets.sources import ArraySource, RowSource, Source, digest_of
 from vega.errors import InputError, SettingError
 from vega.extras import require_extra
 
-_SPLIT_NAMES = {"train": {"train", "training"}, "val": {"val", "valid", "validation", "eval"}, "test": {"test"}}
 _USUAL_INPUTS = ("image", "data")
 _HELD_BYTES = 2**30  # of decoded items; more are read as they are needed
 _DIGESTED_ITEMS = 64
@@ -65,8 +64,7 @@ class MindRecord(FileDataset):
         """Return those whose folder or name has the split in it."""
         if not self.path.is_dir():
             return []
-        named = ((file, re.findall("[a-z]+", str(file.relative_to(self.path)).lower())) for file in self._files())
-        return [file for file, words in named if _SPLIT_NAMES[split].intersection(words)]
+        return [file for file in self._files() if names_split(str(file.relative_to(self.path)), split)]
 
 
 class _Encoded(io.BytesIO):

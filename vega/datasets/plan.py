@@ -7,14 +7,13 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from vega.config.binding import bind, build, expect_mapping, find_component, typed
+from vega.config.binding import bind, build, expect_mapping, find_component
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.findings import Findings, blame, nearest
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.signature import signature_of
 from vega.config.values import Count, Index
-from vega.datasets.base import ArrayDataset, Dataset, FileDataset, declared_settings
-from vega.datasets.holdout import SPLITS
+from vega.datasets.base import SPLITS, ArrayDataset, Dataset, FileDataset, declared_settings
 from vega.datasets.transforms import BatchTransform
 from vega.registry import ClassType
 from vega.storage.remote.downloads import with_local_paths

@@ -82,7 +82,9 @@ class RowSource(Source):
 
 class ArraySource(RowSource):
     def __init__(self, inputs: torch.Tensor, targets: torch.Tensor, num_classes: int | None = None) -> None:
-        self.inputs, self.targets = inputs, targets
+        self.inputs, self.targets = (
+            part.float() if part.dtype == torch.float64 else part for part in (inputs, targets)
+        )
         self.labels = _class_labels(targets.numpy())
         self.num_classes = num_classes or _class_count(self.labels)
         self._on_device: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}

@@ -10,7 +10,8 @@ _TRIAL_BYTES, _EPOCH_BYTES = 2600, 150  # its rows, its JSON files and its line 
 
 
 class DiskUse:
-    def __init__(self, keeps_checkpoints: bool, keeps_weights: bool) -> None:
+    def __init__(self, keeps_checkpoints: bool, keeps_weights: bool, moves_weights: bool = False) -> None:
+        self._moves_weights = moves_weights  # to the output folder, rather than copying them
         self._keeps_checkpoints, self._keeps_weights = keeps_checkpoints, keeps_weights
         self._held: dict[int, float] = {}
         self._weights: dict[int, float] = {}
@@ -31,8 +32,9 @@ class DiskUse:
         """Return the most that the step held, and what it leaves. `scale` is the whole over what was simulated."""
         records = _TRIAL_BYTES * len(self._held) + _EPOCH_BYTES * self.epochs
         output = sum(self._weights.get(trial, 0.0) for trial in chosen)
-        kept = self._files * scale if self._keeps_weights else 0.0
-        return max(self.peak * scale, self._files * scale + output) + records * scale, kept + output + records * scale
+        staying = self._files * scale - (output if self._moves_weights else 0.0)
+        kept = staying if self._keeps_weights else 0.0
+        return max(self.peak * scale, staying + output) + records * scale, kept + output + records * scale
 
     def _hold(self, trial: int, size: float) -> None:
         self._files += size - self._held.get(trial, 0.0)

@@ -13,7 +13,7 @@ from vega.errors import describe_with_place
 from vega.forecast.share import listed_orders
 from vega.forecast.simulation import Endless, Outcome, Simulation, as_many
 from vega.forecast.step_costs import StepCosts
-from vega.registry.scope import Scope, entered
+from vega.registry.scope import entered
 from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.records import Allotment, only_compares
@@ -71,16 +71,7 @@ class Forecaster:
 
     @contextmanager
     def working(self, context: StepContext) -> Iterator[Work | None]:
-        folder = context.reports.folder
-        scope = Scope(
-            self.name,
-            context.section.plain(),
-            folder.root if folder else None,
-            context.reports,
-            context,
-            general=context.general,
-        )
-        with entered(scope), PrivateRandomness(context.seed).active():
+        with entered(context.scope()), PrivateRandomness(context.seed).active():
             yield self._component._work(context, self._arguments)
 
     @contextmanager

@@ -12,8 +12,9 @@ from vega.forecast.step_costs import Probed, StepCosts
 from vega.report.records import Status, TrialRecord
 from vega.search.strategy import Idle, Order, Strategy
 from vega.steps.execution import run_trials
+from vega.steps.failures import timed_out
+from vega.steps.limits import Limits
 from vega.steps.placement import Placement
-from vega.steps.quota import Limits
 from vega.steps.timekeeper import Timekeeper
 from vega.steps.work import Work
 from vega.trainer.job import Job, Probe
@@ -90,7 +91,7 @@ class Prober(Strategy, Timekeeper):
 
     def ended(self, trial: TrialRecord) -> None:
         self._free_since[trial.worker] = self._last_end = time.monotonic()
-        self.gave_up |= (trial.error or "").startswith("timeout:")
+        self.gave_up |= timed_out(trial)
         self._trials.append(trial)
 
     def _measured(self, closing: float) -> Probed:

@@ -79,8 +79,8 @@ class Simulation(Progress):
 
     def run(self, strategy: Strategy, seconds: float = math.inf) -> Outcome:
         work, outcome = self._work, self._outcome
-        context, keeps = work.context, work.role.inherits or not work.context.general.clean_worker_dir
-        self._disk = DiskUse(keeps or strategy.uses_trial_folders, keeps)
+        context, keeps = work.context, work.setup.keeps_files
+        self._disk = DiskUse(keeps or strategy.uses_trial_folders, keeps, moves_weights=work.role is Role.SWEEP)
         keeper = Timekeeper() if seconds == math.inf else share_of(work, self._costs, self._workers, seconds)
         general = replace(context.general, skip_trainer_error=True, stop_after_failures=0)
         context = replace(context, general=general, progress=self)

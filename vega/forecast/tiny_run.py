@@ -16,7 +16,7 @@ from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.records import Status, StepRecord, TrialRecord
 from vega.report.server import ReportServer
-from vega.steps.failures import explain
+from vega.steps.failures import explain, timed_out
 from vega.steps.work import Work
 from vega.storage.layout import TaskFolder
 from vega.trainer.job import Role
@@ -69,7 +69,7 @@ class TinyRun:
         )
 
     def _judge(self, step: Forecaster, trials: list[TrialRecord], gave_up: bool, patience: float) -> None:
-        failed = [t for t in trials if t.status is Status.FAILED and not (t.error or "").startswith("timeout:")]
+        failed = [t for t in trials if t.status is Status.FAILED and not timed_out(t)]
         if failed and len(failed) == len(trials):
             raise InputError(explain(failed[0]))
         if failed:

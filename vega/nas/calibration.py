@@ -10,6 +10,7 @@ from torch import nn
 from vega.datasets.loaders import make_loader
 from vega.networks.assembly import call
 from vega.networks.rounding import InputRounding
+from vega.networks.weights import is_frozen_norm
 from vega.trainer.torch.batches import split_batch
 
 _ITEMS = 512
@@ -27,7 +28,7 @@ def calibrate(module: nn.Module, batches: Iterable[Any]) -> None:
     norms = {part: part.momentum for part in module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)}
     module.eval()
     for part in module.modules():
-        if isinstance(part, nn.modules.batchnorm._BatchNorm | InputRounding):
+        if isinstance(part, nn.modules.batchnorm._BatchNorm | InputRounding) and not is_frozen_norm(part):
             part.train().reset_running_stats()
     for norm in norms:
         norm.momentum = None  # a plain mean

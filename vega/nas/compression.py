@@ -9,10 +9,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from vega.config.binding import typed
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.findings import Findings, refusal
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.values import Count, Index
 from vega.errors import InputError
 from vega.nas.dialect import moved, with_callbacks, with_described_space

@@ -1,13 +1,13 @@
 """Training a network of mixed operations and its weighting in turn (Liu, Simonyan and Yang, 2019)."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vega.config.findings import Findings, raising
+from vega.config.findings import Findings
 from vega.config.node import Node
 from vega.errors import TrialFailed
 from vega.nas.one_shot import SEARCHED_KEY, DifferentialAlgorithm
@@ -16,11 +16,10 @@ from vega.nas.sharing import SharingPlan, SharingTrainer
 from vega.networks.assembly import build_module, call, evaluating
 from vega.networks.blueprint import plan_network
 from vega.networks.layers import DataShape
-from vega.networks.torch_modules import DropPath, Mixture
+from vega.networks.torch_modules import Mixture
 from vega.search.space import MAX_DRAWS, Sample
 from vega.seeding import PrivateRandomness, derive_seed, seed_globals
 from vega.steps.finds import Find
-from vega.trainer.callbacks import Callback, Logs
 from vega.trainer.plan import Rehearsal, TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.torch.batches import compute_loss, split_batch
@@ -57,17 +56,15 @@ class DartsTrainer(SharingTrainer):
         optimizer = plan_optimizer(Node({"type": kind, "params": params}, flat.origin), findings)
         if not isinstance(plan, SharingPlan) or optimizer is None:
             return None
-        return _DartsPlan(**{key.name: getattr(plan, key.name) for key in fields(plan)}, weighting_optimizer=optimizer)
+        return plan.extended(_DartsPlan, weighting_optimizer=optimizer)
 
     def __init__(self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None) -> None:
         super().__init__(model, id, hps, model_desc)
         assert isinstance(self._search.algorithm, DifferentialAlgorithm)
         self._algorithm = self._search.algorithm
-        with raising() as findings:
-            blueprint = plan_network(self._plan.recipe.section[SEARCHED_KEY], findings)
-        assert blueprint is not None
+        assert self._plan.searched is not None
         seed_globals(derive_seed(self.seed, "model"))
-        self.model = build_module(blueprint, self._shape)
+        self.model = build_module(self._plan.searched, self._shape)
         self._mixtures = [part for part in self.model.modules() if isinstance(part, Mixture)]
         self._names = {mixture.key: mixture.names for mixture in self._mixtures}
         self._logits = nn.ParameterList(1e-3 * torch.randn(len(names)) for names in self._names.values()).to(
@@ -178,14 +175,3 @@ class DartsTrainer(SharingTrainer):
                 if not (too_many_skips or problem.space.is_forbidden(sample)) and problem.admits(sample, None):
                     return sample
         raise TrialFailed(f"none of {MAX_DRAWS:,} networks near the learnt weighting is within the quota and max_skips")
-
-
-class DartsFullTrainerCallback(Callback):
-    """Raises a DartsNetwork's `drop_path_prob` from 0 over the epochs, as the paper's retraining does."""
-
-    needs_torch = True
-
-    def before_epoch(self, epoch: int, logs: Logs = None) -> None:
-        for part in self.trainer.model.modules():
-            if isinstance(part, DropPath):
-                part.rate = part.full_rate * epoch / self.trainer.epochs

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from vega.config.attributes import read_mapping
-from vega.config.binding import typed
 from vega.config.findings import blame
-from vega.config.node import Node, Origin
+from vega.config.node import Node, Origin, typed
 from vega.search.network_space import unwrapped
 
 _SMALL_IMAGES = {

@@ -7,10 +7,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from vega.config.binding import typed
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.findings import Findings, refusal
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.values import Count, Fraction, Index, Positive
 from vega.errors import InputError
 from vega.nas.dialect import moved, read_template, with_callbacks, with_described_space

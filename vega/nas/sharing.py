@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -59,7 +59,7 @@ class SharingTrainer(Trainer):
         if plan.folds > 1 or not plan.trains:
             findings.error(section["trainer"], "a search that shares weights needs one training, without `folds`")
         searched = plan_network(section[SEARCHED_KEY], Findings()) if section[SEARCHED_KEY].given else None
-        return SharingPlan(**{key.name: getattr(plan, key.name) for key in fields(plan)}, searched=searched)
+        return plan.extended(SharingPlan, searched=searched)
 
     def __init__(self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None) -> None:
         super().__init__(model, id, hps, model_desc)

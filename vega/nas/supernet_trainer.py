@@ -28,7 +28,7 @@ from vega.seeding import PrivateRandomness, derive_seed, seed_globals
 from vega.steps.finds import Find, find_weights_name
 from vega.steps.quota import Screen
 from vega.steps.sampled_networks import SampledNetworks
-from vega.trainer.job import as_metrics
+from vega.trainer.reported import as_metrics
 from vega.trainer.torch.batches import split_batch
 from vega.trainer.torch.device import try_channels_last
 

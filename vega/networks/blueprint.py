@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from vega.config.binding import bind, build, expect_mapping, find_component, typed
+from vega.config.binding import bind, build, expect_mapping, find_component
 from vega.config.findings import ConfigError, Findings, blame, suggestion
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.signature import signature_of
 from vega.config.values import Count
 from vega.networks.channels import ChannelMap

@@ -73,7 +73,7 @@ def load_weights(
     if not isinstance(stored, Mapping):
         raise InputError(f"{path} holds a {type(stored).__name__}, not a state dict")
     if by_order:
-        stored = _renamed(stored, module.state_dict())
+        stored = _renamed(stored, module.state_dict(), head or last_layer(module))
     if any_classes and not head and mismatch(module.state_dict(), stored):
         head = last_layer(module)
     if reason := mismatch(module.state_dict(), stored, head):
@@ -81,15 +81,16 @@ def load_weights(
     module.load_state_dict(_without(stored, head), strict=False)
 
 
-def _renamed(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Only if every tensor, in order, has the same role and shape, and no name that both have would move."""
+def _renamed(stored: Mapping[str, Any], wanted: Mapping[str, Any], head: Sequence[str]) -> Mapping[str, Any]:
+    """Only if every tensor, in order, has the same role and (but for the head) shape, and no shared name would move."""
 
-    def kinds(weights: Mapping[str, Any]) -> list[tuple[str, Any]]:
-        return [(str(name).rpartition(".")[2], getattr(value, "shape", None)) for name, value in weights.items()]
+    def matches(old: str, new: str) -> bool:
+        shapes = {getattr(value, "shape", None) for value in (stored[old], wanted[new])}
+        same_role = str(old).rpartition(".")[2] == new.rpartition(".")[2]
+        return same_role and (len(shapes) == 1 or new.startswith(tuple(head))) and (old == new or old not in wanted)
 
-    if kinds(stored) != kinds(wanted) or any(a != b and a in wanted for a, b in zip(stored, wanted, strict=True)):
-        return stored
-    return dict(zip(wanted, stored.values(), strict=True))
+    fits = len(stored) == len(wanted) and all(map(matches, stored, wanted))
+    return dict(zip(wanted, stored.values(), strict=True)) if fits else stored
 
 
 def last_layer(module: nn.Module) -> list[str]:
@@ -109,9 +110,12 @@ def freeze(module: nn.Module, prefixes: Sequence[str] | None, head: Sequence[str
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("every weight would be frozen, which leaves nothing to train")
-    for part in module.modules():
-        if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.affine and not part.weight.requires_grad:
-            part.register_forward_pre_hook(_evaluate)
+    for part in filter(is_frozen_norm, module.modules()):
+        part.register_forward_pre_hook(_evaluate)
+
+
+def is_frozen_norm(part: nn.Module) -> bool:
+    return isinstance(part, nn.modules.batchnorm._BatchNorm) and part.affine and not part.weight.requires_grad
 
 
 def _evaluate(part: nn.Module, inputs: Any) -> None:

@@ -9,6 +9,7 @@ from vega.pipeline.check import CheckedStep
 from vega.pipeline.code_digest import code_digest
 from vega.registry.factory import user_entries
 from vega.registry.kinds import kind_label
+from vega.steps.backend import engines_of
 from vega.trainer.plan import SCRIPT_DIGEST
 
 Basis = dict[str, Any]
@@ -20,12 +21,12 @@ _TRIAL_COUNTS = (
 )
 # These change no result. Where data and files are does not matter either, since their content is compared.
 _FREE_KEYS = {
-    "trainer": {"timeout", "script", "keep_checkpoint_max"},
-    "dataset": {"num_workers", "pin_memory", "download", "data_path", "cached"},
+    "trainer": {"timeout", "distributed.timeout", "script", "keep_checkpoint_max"},
     "model": {"pretrained", "pretrained_model_file", "model_desc_file"},
-    "search_algorithm": {"task"},
+    "search_algorithm": {"warm_start.task"},
     "pipe_step": {"models_folder", "hps_folder"},
 }
+_FREE_DATA_KEYS = {"num_workers", "pin_memory", "download", "data_path", "cached"}  # of any split
 
 
 def basis_of(step: CheckedStep) -> Basis:
@@ -38,6 +39,7 @@ def basis_of(step: CheckedStep) -> Basis:
     script = {SCRIPT_DIGEST: data.pop(SCRIPT_DIGEST)} if SCRIPT_DIGEST in data else {}
     return {
         "config": step.written.plain(),
+        "engines": engines_of(step.section),
         "quota": step.outlook.quota,
         "limits": step.outlook.limits,
         "data": data,
@@ -55,17 +57,14 @@ def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findi
     advice = f"Undo that, or run the step afresh with --from-step {step.name}"
     errors = findings.error_count
     for path, old, new in _differences(before["config"], now["config"], ()):
-        section = next((key for key in path[:2] if key in _FREE_KEYS), "")  # a task's are one level down
-        free = (
-            path[-1] in _FREE_KEYS.get(section, ())
-            and (section != "dataset" or now["data"])
-            and "{local_base_path}" not in f"{old}{new}"
-        )
+        free = _is_free(path, knows_data=bool(now["data"])) and "{local_base_path}" not in f"{old}{new}"
         if not free and path not in _TRIAL_COUNTS:
             node = step.written
             for key in path:
                 node = node[key]
             findings.error(node, f"was {_show(old)} when step '{step.name}' ran, and is now {_show(new)}. {advice}")
+    if findings.error_count == errors and before.get("engines", now["engines"]) != now["engines"]:
+        findings.error(step.written, f"general.backend has changed since the step ran. {advice}")
     if before["quota"] != now["quota"]:
         findings.error(
             step.written,
@@ -79,6 +78,13 @@ def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findi
         if not accept_code and digest and before["code"].get(name, digest) not in (digest, None):
             fix = "; if the results so far still hold, as after a bug fix, add --accept-code-changes"
             findings.error(step.written, f"the code of the {name} has changed since the step ran. {advice}{fix}")
+
+
+def _is_free(path: tuple[str, ...], knows_data: bool) -> bool:
+    section, *keys = path if path[0] in (*_FREE_KEYS, "dataset") else path[1:] or path  # a task's are one level down
+    if section == "dataset":
+        return knows_data and path[-1] in _FREE_DATA_KEYS
+    return ".".join(keys) in _FREE_KEYS.get(section, ())
 
 
 def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any, Any]]:

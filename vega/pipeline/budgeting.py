@@ -8,7 +8,7 @@ from vega.config.findings import refusal
 from vega.forecast.chain import Handed, Slice, plan_budget
 from vega.forecast.forecaster import Forecaster, Unknown
 from vega.forecast.simulation import Outcome
-from vega.report.progress import counted, show_seconds
+from vega.report.text import counted, show_seconds
 
 _WRITING_SECONDS = 2e-4  # of one trial, into reports.json and the page
 _LEAST_MARGIN = 1.2  # so that the budget which a refusal names is not refused in its turn

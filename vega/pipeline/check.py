@@ -5,23 +5,22 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vega.config.binding import bind, find_component, typed
+from vega.config.binding import bind, find_component
 from vega.config.findings import Findings, suggestion
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.signature import signature_of
 from vega.extras import require_extra
 from vega.pipeline.load import Pipeline, Step
+from vega.pipeline.requirements import check_requirements
 from vega.registry import ClassType
 from vega.registry.scope import Scope, entered
-from vega.steps.backend import with_backend, with_backend_of_tasks
+from vega.steps.backend import warn_of_unused_keys, with_backend, with_backend_of_tasks
 from vega.steps.base import PipeStep
 from vega.steps.context import CheckContext, Outlook
 from vega.steps.distributed import with_distribution
 from vega.steps.inputs import FOLDER_KEYS
-from vega.steps.multi_task import MultiTaskPipeStep
+from vega.steps.placement import check_machines
 from vega.trainer.plan import DATA_FACTS
-from vega.trainer.planning import on_mindspore
-from vega.workers.ray.cluster import require_room
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,9 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
     for name, child in (item for key in ("duration", "trials") for item in quota["restrict"][key].entries.items()):
         if name not in names:
             findings.error(child, f"is not a step of the pipeline{suggestion(name, names)}")
-    if reads_data and pipeline.general.cluster.ray_address and not findings.error_count:
-        with findings.blaming(pipeline.root["general"]["cluster"]):
-            require_room(pipeline.general)
-    if reads_data and pipeline.general.device_category == "NPU" and not pipeline.general.cluster.ray_address:
-        with findings.blaming(pipeline.root["general"]["device_category"]):
-            _require_ascend()
+    check_requirements(pipeline.root["general"]["requires"], findings, before_a_run=reads_data)
+    if reads_data:
+        check_machines(pipeline.general, pipeline.root["general"], findings)
     if reads_data and pipeline.general.tensorboard:
         with findings.blaming(pipeline.root["general"]["tensorboard"]):
             require_extra("tensorboard", "logging for TensorBoard", "tensorboard")
@@ -71,19 +67,8 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
         if found := _check_step(step, context, pipeline.root):
             checked.append(found)
         outlooks[step.name] = context.outlook
-    if not any(on_mindspore(typed(step.section["trainer"])["backend"]) for step in checked):
-        for key in {"ms_execute_mode", "dataset_sink_mode"} & pipeline.root["general"].entries.keys():
-            findings.warn(pipeline.root["general"][key], "has no effect, since no step trains on MindSpore")
+    warn_of_unused_keys([step.section for step in checked], pipeline.root["general"], findings)
     return checked
-
-
-def _require_ascend() -> None:
-    from vega.networks.mindspore.limits import require_mindspore
-
-    require_mindspore()
-    from vega.trainer.mindspore.device import require_ascend
-
-    require_ascend()
 
 
 def _check_step(step: Step, context: CheckContext, root: Node) -> CheckedStep | None:
@@ -102,12 +87,11 @@ def _check_step(step: Step, context: CheckContext, root: Node) -> CheckedStep | 
     further = signature_of(component.settings_class).options if component.settings_class else ()
     known = ["type", *FOLDER_KEYS, "load_weights", *further]
     arguments = bind(component, settings, findings, supplied=["name"], elsewhere=known)
+    section = with_backend_of_tasks(context.section, general) if component._has_tasks else context.section
     if component._has_a_trainer:
-        section = with_backend(context.section, general)
+        section = with_backend(section, general)
         section = with_distribution(section, context.general, component._launcher, component._trains_finally)
-        context = replace(context, section=section)
-    elif issubclass(component, MultiTaskPipeStep):
-        context = replace(context, section=with_backend_of_tasks(context.section, general))
+    context = replace(context, section=section)
     context.outlook.section = context.section
     with entered(
         Scope(step.name, context.section.plain(), context.folder.root, general=context.general, pipeline=root)

@@ -20,7 +20,8 @@ from vega.pipeline.fetching import with_inputs_fetched
 from vega.pipeline.forecasters import forecasters_of
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
-from vega.report.progress import Lines, Progress, counted, show_bytes
+from vega.report.progress import Lines, Progress
+from vega.report.text import counted, show_bytes
 from vega.results.page.writing import page_bytes
 from vega.workers.ranks.copies import leading_the_copies
 from vega.workers.ray.cluster import own_session

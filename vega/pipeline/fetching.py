@@ -9,7 +9,8 @@ from dataclasses import replace
 from vega.config.findings import Findings, blame
 from vega.pipeline.check import check_steps
 from vega.pipeline.load import Pipeline
-from vega.report.progress import Progress, counted, show_bytes, show_seconds
+from vega.report.progress import Progress
+from vega.report.text import counted, show_bytes, show_seconds
 from vega.storage.remote.downloads import RUN_VARIABLE, fetching_for_a_run, local_path
 from vega.storage.remote.transfers import Advance
 from vega.storage.remote.urls import file_urls

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vega.config.binding import typed
+from vega.config.node import typed
 from vega.forecast.forecaster import Forecaster
 from vega.forecast.step_costs import StepCosts
 from vega.pipeline.check import CheckedStep
@@ -26,6 +26,7 @@ def step_context(pipeline: Pipeline, step: CheckedStep, seed: int, reports: Repo
         reports=reports,
         progress=Progress(),
         plugins=pipeline.plugins,
+        pipeline=pipeline.root,
     )
 
 

@@ -1,14 +1,11 @@
 """From a file and flags to one frozen pipeline."""
 
-import importlib.metadata
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-
-from packaging.requirements import Requirement
 
 from vega.config.binding import build
 from vega.config.budget import Budget, read_budget
@@ -40,7 +37,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Pipeline:
-    file_name: str
+    file_name: str  # of its copy in the task
+    source_name: str | None  # None for a mapping
     home: Path  # what `./` means
     root: Node  # with the flags applied
     general: GeneralSettings
@@ -54,6 +52,8 @@ class Pipeline:
 def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipeline:
     """Read a pipeline and import its plug-ins. Raises ConfigError only for what makes further checks pointless."""
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
+    home = path.absolute().parent if path else Path.cwd()
+    sys.path.extend(folder for folder in dict.fromkeys(map(str, (Path.cwd(), home))) if folder not in sys.path)
     if path is None:
         root = Node.of(source)
     else:
@@ -61,7 +61,6 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
     if not root.is_mapping:
         raise refusal(root.origin, "expected a mapping with 'pipeline' and a section for each step")
     root = options.apply(root, findings)
-    home = path.absolute().parent if path else Path.cwd()
 
     section = root["general"].map_text(lambda text: expand_paths(text, home))
     if isinstance(section["cluster"].value, str):
@@ -69,7 +68,6 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
     general = build(GeneralSettings, section, findings) or GeneralSettings()
     for key, reason in general.unsupported().items():
         findings.error(section[key], reason)
-    _check_requirements(section["requires"], findings)
     if options.resumes and general.task.task_id is None and not section["task"]["task_id"].given:
         findings.error(Node(None, Origin("--resume")), "say which task, with -t ID")
     task_id = general.task.task_id or datetime.now().strftime("%m%d.%H%M%S.%f")[:-3]
@@ -91,7 +89,16 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
     check_locations(section, sections, findings)
     quota = read_quota(general.quota, findings)
     return Pipeline(
-        file_name, home, root, general, quota, read_budget(section, quota, findings), folder, plugins, tuple(steps)
+        file_name,
+        path.name if path else None,
+        home,
+        root,
+        general,
+        quota,
+        read_budget(section, quota, findings),
+        folder,
+        plugins,
+        tuple(steps),
     )
 
 
@@ -147,25 +154,8 @@ def load_plugins(listed: Node, home: Path, findings: Findings) -> tuple[Plugin, 
 
 def _plugin(name: str, home: Path) -> Plugin:
     if not name.lower().endswith(".py") and "/" not in name:
-        sys.path.extend(folder for folder in {str(Path.cwd()): 0, str(home): 0} if folder not in sys.path)
         return Plugin(name)
     if not (path := home / name).is_file():
         neighbours = [other.name for other in path.parent.glob("*.py")]
         raise InputError(f"there is no file {path}{suggestion(path.name, neighbours) if neighbours else ''}")
     return Plugin.from_file(path)
-
-
-def _check_requirements(listed: Node, findings: Findings) -> None:
-    for item in listed.items:
-        with findings.blaming(item):
-            requirement = Requirement(item.as_text)
-            if requirement.name in sys.stdlib_module_names or (
-                requirement.marker and not requirement.marker.evaluate()
-            ):
-                continue
-            try:
-                installed = importlib.metadata.version(requirement.name)
-            except importlib.metadata.PackageNotFoundError:
-                raise InputError(f"{requirement.name} is not installed; run: pip install '{requirement}'") from None
-            if not requirement.specifier.contains(installed, prereleases=True):
-                findings.warn(item, f"asks for {requirement}, but {installed} is installed")

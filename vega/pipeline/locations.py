@@ -2,10 +2,9 @@
 
 from pathlib import PurePosixPath
 
-from vega.config.binding import typed
 from vega.config.findings import Findings
-from vega.config.node import Node
-from vega.datasets.holdout import SPLITS
+from vega.config.node import Node, typed
+from vega.datasets.base import SPLITS
 from vega.storage.remote.connect import LOGIN_VARIABLES, check_url
 from vega.storage.remote.urls import file_urls
 

@@ -9,7 +9,7 @@ from vega.config.findings import Findings
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
 from vega.pipeline.result import RunResult
-from vega.registry.scope import Scope, entered
+from vega.registry.scope import entered
 from vega.report.progress import Progress
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
@@ -116,7 +116,7 @@ def _search(
             reports=reports,
             progress=watcher(executor),
         )
-        with entered(Scope(_STEP, section.plain(), None, reports, context)):
+        with entered(context.scope()):
             TrialLoop(context, setup, strategy_for(context), executor).run()
         reports.store.update_step(_STEP, seconds=executor.now() - begun)
         publish_front(context, list(reports.store.trials(_STEP)))

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vega.config.binding import typed
 from vega.config.findings import ConfigError, Findings, refusal, suggestion
 from vega.config.node import Node, Origin
 from vega.config.reader import parse
@@ -100,9 +99,10 @@ def _in_every_step(root: Node, key: str, value: Node) -> Node:
 
     def changed(step: Node) -> Node:
         tasks = {task.as_text: changed(step[task.as_text]) for task in step["pipe_step"]["tasks"].items}
-        if tasks or not (step[section].given or (section == "trainer" and step["dataset"].given)):
+        has_data = step["dataset"].given or step["trainer"]["dataset"].is_mapping  # as in a step for timm
+        if tasks or not (step[section].given or (section in ("trainer", "dataset") and has_data)):
             return step.with_entries(tasks) if tasks else step
-        return step.with_entries({section: typed(step[section])}).with_path(key, value)
+        return step.with_path(key, value)
 
     steps = {item.as_text: changed(root[item.as_text]) for item in root["pipeline"].items if item.as_text in root}
     if all(step == root[name] and not step[section].given for name, step in steps.items()):

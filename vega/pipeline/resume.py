@@ -101,10 +101,7 @@ def finish_moving(reports: ReportServer) -> None:
         return
     earlier = task.earlier(moving["generation"])
     for name in moving["steps"]:
-        logs = [log for log in task.logs.glob("*_worker_*.log") if log.name.rpartition("_worker_")[0] == name]
-        for path in filter(
-            lambda path: path.exists(), [task.step_output(name), task.workers / name, task.visual / name, *logs]
-        ):
+        for path in task.files_of(name):
             target = earlier.root / path.relative_to(task.root)
             target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)

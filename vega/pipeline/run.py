@@ -27,9 +27,10 @@ from vega.report.tensorboard import TensorBoardLog
 from vega.report.views import write_reports_json
 from vega.results.page.writing import write_page
 from vega.storage.backup import UploadFailed
-from vega.storage.files import is_disk_full, remove, to_json, write_text
+from vega.storage.files import is_disk_full, remove, write_text
 from vega.storage.layout import TaskFolder
 from vega.storage.lock import exclusive
+from vega.storage.plain_data import to_json
 from vega.workers.ranks.copies import leading_the_copies
 from vega.workers.ray.cluster import own_session
 
@@ -120,6 +121,7 @@ def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float) -> Non
         "spent": spent,
         "config": config,
         "file": pipeline.file_name,
+        "source": pipeline.source_name,
         "home": str(pipeline.home),
         "working_directory": str(Path.cwd()),
         "plugins": [str(plugin.path or plugin.module) for plugin in pipeline.plugins],

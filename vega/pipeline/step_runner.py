@@ -12,7 +12,7 @@ from vega.pipeline.forecasters import step_context
 from vega.pipeline.load import Pipeline
 from vega.pipeline.resume import finish_moving, set_aside
 from vega.pipeline.timetable import Timetable
-from vega.registry.scope import Scope, entered
+from vega.registry.scope import entered
 from vega.report.progress import Progress
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
@@ -86,9 +86,7 @@ class StepRunner:
             retry_failed=self._retry_failed,
         )
         context = self._timetable.enter(context, record)
-        scope = Scope(step.name, step.section.plain(), self._pipeline.folder.root, self._reports, context)
-        scope = replace(scope, general=context.general, pipeline=self._pipeline.root)
-        with entered(scope), PrivateRandomness(context.seed).active():
+        with entered(context.scope()), PrivateRandomness(context.seed).active():
             record_handover(context, step.component(**step.arguments).do())
 
     def _record_for_current_inputs(self, step: CheckedStep) -> StepRecord:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 
 from vega.config.budget import Budget
 from vega.config.node import Node, Origin
+from vega.costs.sharing import most_for_first
 from vega.errors import RunFailed
 from vega.forecast.chain import Slice, foresee, plan_budget, run_tiny
 from vega.forecast.forecaster import Forecaster, Unknown
@@ -20,9 +21,10 @@ from vega.pipeline.forecasters import forecasters_of
 from vega.pipeline.load import Pipeline
 from vega.pipeline.resume import Agenda
 from vega.report.models import Model
-from vega.report.progress import Progress, show_seconds
+from vega.report.progress import Progress
 from vega.report.records import Allotment, Status, StepRecord, TimeLeft
 from vega.report.server import ReportServer
+from vega.report.text import show_seconds
 from vega.steps.context import StepContext
 from vega.steps.timekeeper import Timekeeper
 from vega.steps.work import Work
@@ -48,7 +50,7 @@ class Timetable:
         self._origin += sum(stored.store.step(name).seconds for name in agenda.set_aside if stored)
         self._flagged = facts.get("budget_flag")
         budget = pipeline.budget
-        if budget and budget.node.origin.source == _FLAG:
+        if budget and budget.node.origin.source in (_FLAG, "--set", "overrides"):
             self._flagged = budget.seconds if budget.is_set else None
         elif self._flagged:  # so that a resume need not repeat the flag
             budget = Budget(self._flagged, Node(None, Origin(_FLAG)))
@@ -157,8 +159,8 @@ class Timetable:
         used = self._earlier_seconds + time.monotonic() - self._entered
         seconds = budget.seconds - budgeting.closing_seconds(budget, sum(self._trials.values())) - self._spent + used
         slices = plan_budget(self._ahead, self._handed, seconds, budget.only_search, budgeting.quickly)
-        name = self._ahead[0].name  # it may use whatever the others are not given
-        own = seconds - sum(part.seconds for other, part in slices.items() if other != name)
+        name, parts = self._ahead[0].name, slices.values()
+        own = most_for_first(seconds, [part.claim for part in parts], [part.seconds for part in parts])
         return slices | {name: replace(slices[name], seconds=own)}
 
     def _share_end(self) -> float:

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from vega.config.binding import typed
 from vega.config.findings import Findings
-from vega.config.node import Node
+from vega.config.node import Node, typed
 
 _CALLBACK = "TimmTrainerCallback"
 

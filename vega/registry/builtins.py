@@ -38,7 +38,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.CALLBACK: {
         "vega.trainer.torch.replay": "PbtTrainerCallback PbaTrainerCallback",
         "vega.nas.inheritance": "PruneTrainerCallback=InheritWeights QuantTrainerCallback=InheritWeights",
-        "vega.nas.darts_trainer": "DartsFullTrainerCallback",
+        "vega.nas.drop_path": "DartsFullTrainerCallback",
     },
     ClassType.TRAINER: {
         "vega.trainer.torch.trainer": "Trainer",
@@ -113,8 +113,8 @@ NAMESPACES: dict[str, tuple[str, str]] = {
 BORROWED: dict[str, tuple[str, str]] = {
     ClassType.TRANSFORM: (
         "torchvision.transforms",
-        """AugMix AutoAugment ElasticTransform GaussianBlur Pad RandAugment RandomAdjustSharpness RandomAutocontrast
-        RandomEqualize RandomErasing RandomGrayscale RandomInvert RandomPerspective RandomPosterize RandomSolarize
-        ToPILImage TrivialAugmentWide""",
+        """AugMix AutoAugment ElasticTransform GaussianBlur Pad PILToTensor RandAugment RandomAdjustSharpness
+        RandomAutocontrast RandomEqualize RandomErasing RandomGrayscale RandomInvert RandomPerspective RandomPosterize
+        RandomSolarize ToPILImage TrivialAugmentWide""",
     ),
 }

@@ -1,4 +1,4 @@
-"""The registry, which is the only mutable global."""
+"""The registry of all components."""
 
 import copy
 import importlib
@@ -17,7 +17,8 @@ from vega.registry.kinds import ClassType, kind_label
 from vega.registry.scope import current_scope
 
 Component = TypeVar("Component", bound=Callable[..., Any])
-Loader = Callable[[], Any]
+Loader = Callable[..., Any]
+_BUILDERS = {ClassType.NETWORK: "get_network", ClassType.DATASET: "get_dataset"}  # our classes only describe these
 
 
 class ClassFactory:
@@ -56,7 +57,7 @@ class ClassFactory:
         for module, names in pkg_cls_dict.items():
             for entry in names:
                 kind, _, name = entry.rpartition(":")
-                cls._deferred.setdefault(kind, {})[name] = partial(_import, f"{base_pkg}.{module}", name, kind)
+                cls._deferred.setdefault(kind, {})[name] = partial(_import, f"{base_pkg}.{module}", name, kind=kind)
 
     @classmethod
     def is_exists(cls, type_name: str, cls_name: str | None = None) -> bool:
@@ -71,15 +72,21 @@ class ClassFactory:
         loader = cls._loader(type_name, name)
         if loader is None:
             raise ValueError(f"no {kind_label(type_name)} is registered as {name!r}")
-        return loader()
+        component = loader()
+        if t_cls_name is None and type_name == ClassType.DATASET and _is_ours(component):
+            return partial(_import("vega", "get_dataset"), None)  # Vega's plug-ins call it with `mode`
+        return component
 
     @classmethod
     def get_instance(cls, type_name: str, params: str | Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
-        given = {"type": params} if params and isinstance(params, str) else copy.deepcopy(dict(params or {}))
+        given = {"type": params} if params and isinstance(params, str) else _copied(dict(params or {}))
         arguments = given | kwargs
         if not arguments:
             return None
-        return cls.get_cls(type_name, arguments.pop("type", None))(**arguments)
+        component = cls.get_cls(type_name, name := arguments.pop("type", None))
+        if type_name in _BUILDERS and _is_ours(component):
+            return _import("vega", _BUILDERS[type_name])(name, **arguments)
+        return component(**arguments)
 
     @classmethod
     def names(cls, type_name: str) -> list[str]:
@@ -94,9 +101,11 @@ class ClassFactory:
     def _loader(cls, kind: str, name: str) -> Loader | None:
         if name in cls.__registry__.get(kind, {}):
             return partial(cls.__registry__[kind].get, name)
-        for table in (cls._deferred.get(kind, {}), cls._deferred.get("", {}), _built_ins(kind)):
+        for table in (cls._deferred.get(kind, {}), _built_ins(kind)):
             if name in table:
                 return table[name]
+        if name in cls._deferred.get("", {}):  # of whichever kind its module registers it as
+            return partial(cls._deferred[""][name], kind=kind)
         if name in _namespace(kind):
             return _namespace(kind)[name]
         if name in installed_components(kind):
@@ -127,6 +136,18 @@ def adopt_entries(components: Mapping[tuple[str, str], Any], loaders: Mapping[tu
         ClassFactory.__registry__.setdefault(kind, {})[name] = component
     for (kind, name), loader in loaders.items():
         ClassFactory._deferred.setdefault(kind, {})[name] = loader
+
+
+def _is_ours(component: Any) -> bool:
+    return _origin(component).startswith("vega.")
+
+
+def _copied(value: Any) -> Any:
+    """Copy containers but not their members, which may be a model's weights."""
+    if isinstance(value, dict):
+        (copied := copy.copy(value)).update({key: _copied(item) for key, item in value.items()})
+        return copied
+    return [_copied(item) for item in value] if isinstance(value, list) else value
 
 
 def _origin(component: Any) -> str:
@@ -181,6 +202,7 @@ def _name_in_running_step(kind: str) -> str:
         section = {}
     for key in kind.split("."):
         section = section.get(key) or {}
+        section = {"type": section} if isinstance(section, str) else section
     default = {ClassType.TRAINER: "Trainer", ClassType.HOST_EVALUATOR: "HostEvaluator"}.get(kind)
     if name := section.get("type", default):
         return str(name)

@@ -7,7 +7,7 @@ import polars as pl
 
 from vega.report.records import StepRecord, TrialRecord
 from vega.report.store import RecordStore
-from vega.storage.files import to_json
+from vega.storage.plain_data import to_json
 
 
 def trials_frame(steps: Iterable[tuple[str, list[int], Iterable[TrialRecord]]]) -> pl.DataFrame:

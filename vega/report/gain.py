@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from vega.report.progress import counted, show_value
 from vega.report.ranking import is_finite, main_metric
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, Direction, Status, StepRecord, TrialRecord
 from vega.report.store import RecordStore
+from vega.report.text import counted, show_value
 
 Verdict = Literal["better", "worse", "within noise", "unknown"]
 _CONFIDENCE = 0.95

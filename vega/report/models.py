@@ -1,5 +1,7 @@
 """The result that one step hands to the next, and reading it from a folder in Vega's layout."""
 
+import csv
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +15,7 @@ from vega.report.records import Metrics, Objectives, TrialRecord
 from vega.storage.layout import weights_name
 
 FITTED_KEY = "fitted_to"
+TABLE_NAME = "output.csv"
 _MODEL_FILE = re.compile(r"(?:desc|hps)_([0-9]+)\.json")
 
 
@@ -54,15 +57,27 @@ def find_model(path: Path) -> Model:
         match := re.fullmatch(r"(?:model|desc)_(.+)", path.stem) or re.fullmatch(r"\w+_([0-9]+)", path.stem)
     ):
         return _read_model(path.parent, match[1])
-    if not (models := read_models(path)):
+    if not (models := best_first(path)):
         raise InputError(f"{path} holds no desc_N.json or hps_N.json")
-    return best_first(models)[0]
+    return models[0]
 
 
-def best_first(models: list[Model]) -> list[Model]:
-    """Rank models whose objectives are not known: by validation accuracy, and then loss."""
+def best_first(folder: Path) -> list[Model]:
+    """Return a folder's models as we published them. Others' are ranked by validation accuracy, and then loss."""
+    models, places = read_models(folder), _published_places(folder / TABLE_NAME)
+    if places.keys() >= {model.id for model in models}:
+        return sorted(models, key=lambda model: places[model.id])
     criteria: list[Objectives] = [{"accuracy": "max"}, {"loss": "min"}]
     return sorted(models, key=lambda model: [rank_key(model.performance, criterion)[0] for criterion in criteria])
+
+
+def _published_places(table: Path) -> dict[int, int]:
+    """Vega's table is in no order of merit, and its cells are not JSON."""
+    try:
+        rows = list(csv.reader(table.read_text(encoding="utf-8-sig").splitlines()))[1:]
+        return {int(row[0]): place for place, row in enumerate(rows) if isinstance(json.loads(row[1]), dict)}
+    except (OSError, ValueError, IndexError, csv.Error):
+        return {}
 
 
 def _read_model(folder: Path, number: str) -> Model:

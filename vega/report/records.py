@@ -17,7 +17,7 @@ OUTLINE_KEY = "outline"  # the layers of a user's own network
 REPEAT_KEY = "repeat_of"  # the model that it trains again, with another seed
 BASELINE_KEY = "baseline"  # the kind that it is
 
-PASSED_ON = "handed on the models that it was given"  # the message of a step that made none
+PASSED_ON = "handed on the models that it was given"  # opens the message of a step that made none
 
 
 class Status(StrEnum):
@@ -52,6 +52,10 @@ class TrialRecord:
     stints: list[list[Any]] = field(default_factory=list)  # each of its jobs: worker, start and end
 
 
+def passed_on(message: str | None) -> bool:
+    return (message or "").startswith(PASSED_ON)
+
+
 def only_compares(extras: Mapping[str, Any]) -> bool:
     """Tell whether a trial is trained only to judge another by, and so is not handed on."""
     return REPEAT_KEY in extras or BASELINE_KEY in extras
@@ -84,6 +88,15 @@ class StepRecord:
     basis: dict[str, Any] = field(default_factory=dict)  # what its work depends on; compared on resume
     allotment: dict[str, Any] | None = None  # an Allotment's fields
     probed: dict[str, Any] | None = None  # what a budget's tiny run measured
+
+    @property
+    def searches(self) -> bool:
+        sections = self.basis.get("config", {}).keys()
+        return self.type == "SearchPipeStep" or "search_algorithm" in sections
+
+    @property
+    def sweeps(self) -> bool:
+        return self.type == "SweepPipeStep"
 
     @property
     def input_step(self) -> str | None:

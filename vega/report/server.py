@@ -27,6 +27,7 @@ class ReportServer:
 
     store: RecordStore
     folder: TaskFolder | None
+    _owns_store = False
 
     def __init__(self, task_dir: str | os.PathLike[str] | None = None) -> None:
         if task_dir is None:
@@ -39,7 +40,7 @@ class ReportServer:
                 return
             task_dir = scope.task_dir
         self.folder = TaskFolder(Path(task_dir or "").expanduser().absolute())
-        self.store = RecordStore(database.open_for_reading(self.folder.database))
+        self.store, self._owns_store = RecordStore(database.open_for_reading(self.folder.database)), True
 
     @classmethod
     @contextmanager
@@ -57,7 +58,8 @@ class ReportServer:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.store.close()
+        if self._owns_store:  # else it is the driver's
+            self.store.close()
 
     def models(self, step_name: str) -> list[Model]:
         """Return what a step published, best first."""

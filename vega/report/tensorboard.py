@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from vega.errors import describe
-from vega.report.progress import Progress, shown_metrics
+from vega.report.progress import Progress
 from vega.report.ranking import is_finite
 from vega.report.records import Metrics, TrialRecord
+from vega.report.text import shown_metrics
 
 
 class TensorBoardLog(Progress):

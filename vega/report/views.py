@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vega.report.models import FITTED_KEY, Model
+from vega.report.models import FITTED_KEY, TABLE_NAME, Model
 from vega.report.records import StepRecord
 from vega.report.spreadsheet import as_csv
 from vega.report.store import RecordStore
 from vega.report.vega_record import nested_hps, vega_fields, vega_status, vega_time
-from vega.storage.files import atomic_write, copy_file, sync, to_json, write_json, write_text
+from vega.storage.files import atomic_write, copy_file, sync, write_json, write_text
 from vega.storage.layout import TaskFolder, weights_name
+from vega.storage.plain_data import to_json
 
 _MODEL_FILE = re.compile(r"\.?(?:desc|hps|performance|model)_([0-9]+)\.(?:json|pth)(?:\.partial)?")
 
@@ -41,8 +42,8 @@ def publish(folder: Path, models: Sequence[Model]) -> None:
         if (match := _MODEL_FILE.fullmatch(path.name)) and int(match[1]) not in chosen:
             path.unlink()
     rows = [(model.id, to_json(model.performance), to_json(model.desc)) for model in models]
-    write_text(folder / "output.csv", as_csv([("worker_id", "performance", "desc"), *rows]))
-    for path in [*folder.glob("*.json"), folder / "output.csv", folder]:
+    write_text(folder / TABLE_NAME, as_csv([("worker_id", "performance", "desc"), *rows]))
+    for path in [*folder.glob("*.json"), folder / TABLE_NAME, folder]:
         sync(path)
 
 

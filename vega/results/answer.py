@@ -8,11 +8,12 @@ from vega.errors import InputError
 from vega.report.gain import Comparison, comparison_of
 from vega.report.models import Model
 from vega.report.ranking import is_finite, main_metric
-from vega.report.records import ITEM_LATENCY_KEY, PASSED_ON, StepRecord, TrialRecord
+from vega.report.records import ITEM_LATENCY_KEY, StepRecord, TrialRecord, passed_on
 from vega.report.server import ReportServer
 from vega.results.export_folder import ONNX, Export, folder_name
 from vega.results.saved import users_parts
-from vega.storage.files import nearby, to_json
+from vega.storage.files import nearby
+from vega.storage.plain_data import to_json
 
 _INPUTS = {"images": "IMAGES", "table": "TABLE.csv", "criteo": "CLICKS.txt"}
 
@@ -34,7 +35,7 @@ class Answer:
             return None
         model, steps, way = reports.models(last.name)[0], {step.name: step for step in reports.store.steps()}, [last]
         while (
-            way[-1].message == PASSED_ON and (source := steps.get(way[-1].input_step or "")) and model.id in source.best
+            passed_on(way[-1].message) and (source := steps.get(way[-1].input_step or "")) and model.id in source.best
         ):
             way.append(source)
         trial = reports.store.trial((step := way[-1]).name, model.id)

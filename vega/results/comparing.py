@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from vega.config.dotted import flatten
-from vega.report.progress import shown_metrics
-from vega.report.records import PASSED_ON, Status
+from vega.report.records import Status, passed_on
 from vega.report.server import ReportServer
 from vega.report.status import as_seen
+from vega.report.text import shown_metrics
 from vega.results.answer import Answer
-from vega.storage.files import nearby, to_json
+from vega.storage.files import nearby
 from vega.storage.layout import TaskFolder
 from vega.storage.lock import is_held
+from vega.storage.plain_data import to_json
 
 _NAMING_KEYS = ("general.task.task_id", "general.task.local_base_path")
 
@@ -34,7 +35,7 @@ def _summary(path: Path) -> dict[str, Any]:
     has_driver = is_held(folder.lock)
     with ReportServer(folder.root) as reports, reports.store.reading():
         facts, answer, steps = reports.store.task(), Answer.of(reports), reports.store.steps()
-        ran = (step.name for step in steps if step.message != PASSED_ON)
+        ran = (step.name for step in steps if not passed_on(step.message))
         trials = sum(sum(reports.store.trial_counts(name).values()) for name in ran)
         config = reports.store.last_run().get("config", {})
     return {

@@ -8,7 +8,7 @@ from typing import Any
 from vega.config.text import encoding_of
 from vega.errors import InputError
 from vega.report.models import Model
-from vega.report.progress import show_bytes, show_value
+from vega.report.text import show_bytes, show_value
 
 FORMAT = 1
 CARD, WEIGHTS, ONNX, INT8, PLUGINS = "model.json", "model.safetensors", "model.onnx", "model.int8.onnx", "plugins"

@@ -17,14 +17,15 @@ from vega.networks.rounding import InputRounding
 from vega.networks.weights import snapshot_weights
 from vega.registry.plugins import Plugin
 from vega.report.models import Model
-from vega.report.progress import show_value, shown_metrics
+from vega.report.text import show_value, shown_metrics
 from vega.results import export_folder as names
 from vega.results.export_folder import Export
 from vega.results.export_settings import ExportSettings
 from vega.results.onnx_files import Exporter, OnnxRunner, set_property, write_int8, write_onnx
 from vega.results.proving import Forward, Proof, ProvingGround
 from vega.results.saved import Saved, load_module, users_parts
-from vega.storage.files import is_disk_full, remove, sync, to_json, write_text
+from vega.storage.files import is_disk_full, remove, sync, write_text
+from vega.storage.plain_data import to_json
 from vega.trainer.torch.batches import main_output
 from vega.trainer.torch.evaluator import measure_latency
 from vega.version import VERSION

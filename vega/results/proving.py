@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vega.config.binding import typed
 from vega.config.findings import Findings, raising
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Split
 from vega.errors import InputError

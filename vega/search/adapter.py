@@ -14,7 +14,7 @@ from vega.report.records import TrialRecord
 from vega.search.problem import SearchProblem
 from vega.search.strategy import Idle, Order, Strategy
 from vega.seeding import PrivateRandomness, derive_seed
-from vega.storage.files import plain
+from vega.storage.plain_data import plain
 
 
 class PluginStrategy(Strategy):

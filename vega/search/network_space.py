@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from vega.config.binding import typed
 from vega.config.dotted import nest
 from vega.config.findings import refusal
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.networks.layers import DataShape
 from vega.search.space import Sample
 

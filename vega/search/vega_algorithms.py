@@ -124,7 +124,8 @@ class BohbPolicy:
         sizes: list[int] = []
         while (left := count - sum(sizes)) > 0:
             sizes.append(min(self.eta ** len(sizes), left))
-        rungs = sorted({min(self.min_epochs * self.eta**level, self.max_epochs) for level in range(len(sizes))})
+        longest = self.max_epochs if self.total_epochs == _NO_BUDGET else self.total_epochs
+        rungs = sorted({min(self.min_epochs * self.eta**level, longest) for level in range(len(sizes))})
         return rungs, [(min(level, len(rungs) - 1), size) for level, size in enumerate(sorted(sizes, reverse=True))]
 
     def _cost(self, count: int) -> int:

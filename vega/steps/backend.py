@@ -2,9 +2,9 @@
 
 import inspect
 
-from vega.config.binding import find_component, typed
+from vega.config.binding import find_component
 from vega.config.findings import Findings
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.registry import ClassType
 from vega.trainer.loop import TrainerBase
 from vega.trainer.planning import on_mindspore
@@ -35,3 +35,19 @@ def with_backend(section: Node, general: Node) -> Node:
     }
     filled = {key: node for key, node in usual.items() if node.given and not trainer[key].given}
     return section.with_entries({"trainer": trainer.with_entries(filled)})
+
+
+def engines_of(section: Node) -> list[str]:
+    """Return the engine of a completed section's trainer, or of each of its tasks'."""
+    owners = [section[task.as_text] for task in section["pipe_step"]["tasks"].items] or [section]
+    return [engine_of(typed(owner["trainer"])) for owner in owners]
+
+
+def engine_of(trainer: Node) -> str:
+    return "mindspore" if on_mindspore(trainer["backend"]) else "torch"
+
+
+def warn_of_unused_keys(sections: list[Node], general: Node, findings: Findings) -> None:
+    if not any("mindspore" in engines_of(section) for section in sections):
+        for key in {"ms_execute_mode", "dataset_sink_mode"} & general.entries.keys():
+            findings.warn(general[key], "has no effect, since no step trains on MindSpore")

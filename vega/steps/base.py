@@ -1,11 +1,13 @@
 """The base of all steps."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
-from vega.config.attributes import Config
+from vega.config.attributes import Config, declared_config, private_config
 from vega.config.dialect import Treatment, vega_keys
-from vega.registry.scope import current_scope
+from vega.config.node import Node, typed
+from vega.registry.scope import current_scope, running_scope
 from vega.report.models import Model
 from vega.report.server import ReportServer
 from vega.steps.context import CheckContext, StepContext
@@ -22,7 +24,14 @@ class PipeStep:
     settings_class: ClassVar[type | None] = None  # whose fields are further keys of `pipe_step`
     _launcher: ClassVar[str | None] = None  # that its trainings are spread by, unless the file names another
     _has_a_trainer: ClassVar[bool] = False
+    _has_tasks: ClassVar[bool] = False
     _trains_finally: ClassVar[bool] = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        step = super().__new__(cls)
+        if (template := declared_config(cls)) and (scope := running_scope()):  # Vega fills it before the constructor
+            step.config = private_config(template, typed(Node.of(scope.section.get("pipe_step"))).plain())
+        return step
 
     def __init__(self, name: str | None = None, **kwargs: Any) -> None:
         self.name = self._context.name
@@ -32,7 +41,7 @@ class PipeStep:
         context: StepContext = current_scope().step
         return context
 
-    @property
+    @cached_property
     def config(self) -> Config:
         """The step's sections."""
         return Config(self._context.section.plain())

@@ -6,8 +6,7 @@ from dataclasses import replace
 from random import Random
 from typing import Any, Literal
 
-from vega.config.binding import typed
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.errors import RunFailed
 from vega.report.models import Model
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, SCHEDULE_KEY

@@ -11,6 +11,7 @@ from vega.config.node import Node, Origin
 from vega.config.quota import Quota
 from vega.networks.layers import DataShape
 from vega.registry.plugins import Plugin
+from vega.registry.scope import Scope
 from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.records import Allotment, Objectives
@@ -89,3 +90,11 @@ class StepContext:
     allotment: Allotment = field(default_factory=Allotment)
     spares: Spares | None = None
     keeper_for: Callable[["Work", int], Timekeeper] = lambda work, workers: Timekeeper()
+    pipeline: Node | None = None  # the whole file
+
+    def scope(self) -> Scope:
+        """Return what the step's plug-ins see of it."""
+        root = self.reports.folder.root if self.reports.folder else None
+        return Scope(
+            self.name, self.section.plain(), root, self.reports, self, general=self.general, pipeline=self.pipeline
+        )

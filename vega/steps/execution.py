@@ -1,7 +1,7 @@
 """Running a step's trials on the workers that the file asks for."""
 
-from vega.report.progress import counted
 from vega.report.records import TrialRecord
+from vega.report.text import counted
 from vega.steps.placement import Placement, place
 from vega.steps.trial_loop import TrialLoop
 from vega.steps.work import Work

@@ -9,7 +9,12 @@ from vega.report.records import Status, TrialRecord
 from vega.search.parameters import same
 from vega.trainer.job import Role
 
+TIMEOUT = "timeout:"  # opens the error of a trial that ran too long
 _PATIENCE_WITH_A_SUSPECT = 4
+
+
+def timed_out(trial: TrialRecord) -> bool:
+    return (trial.error or "").startswith(TIMEOUT)
 
 
 class FailureWatch:

@@ -9,8 +9,8 @@ from vega.report import views
 from vega.report.models import Model, read_models
 from vega.report.records import PASSED_ON, Status, TrialRecord
 from vega.steps.context import StepContext
-from vega.storage.files import plain
 from vega.storage.layout import weights_name
+from vega.storage.plain_data import plain
 
 
 def record_handover(context: StepContext, returned: Sequence[Model] | None) -> None:
@@ -46,9 +46,7 @@ def record_handover(context: StepContext, returned: Sequence[Model] | None) -> N
     with store.transaction():
         for record in records:
             store.save_trial(context.name, record)
-    message = (
-        PASSED_ON
-        if models and returned is None and models == list(context.inputs)
-        else store.step(context.name).message
-    )
+    message = store.step(context.name).message
+    if models and returned is None and models == list(context.inputs):
+        message = f"{PASSED_ON}: {message}" if message else PASSED_ON
     store.update_step(context.name, best=[model.id for model in models], message=message)

@@ -2,17 +2,17 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from vega.config.attributes import read_mapping
-from vega.config.binding import typed
 from vega.config.dotted import flatten
 from vega.config.findings import blame, suggestion
-from vega.config.node import Node, Origin
+from vega.config.node import Node, Origin, typed
 from vega.errors import InputError
-from vega.report.models import FITTED_KEY, Model, best_first, find_model, read_models
+from vega.report.models import FITTED_KEY, Model, best_first, find_model
 from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
 from vega.storage.files import file_digest
 from vega.storage.layout import TaskFolder
@@ -22,6 +22,7 @@ from vega.trainer.job import Role
 from vega.trainer.recipe import Candidate, inheritable, resolve
 
 FOLDER_KEYS = ("models_folder", "hps_folder")
+_MODEL_ZERO = re.compile(r"(.*/(?:model|desc|hps)_)0(\.pth|\.json)")
 
 
 def check_inputs(context: CheckContext) -> list[Candidate] | None:
@@ -35,7 +36,7 @@ def check_inputs(context: CheckContext) -> list[Candidate] | None:
         outlook.reads_steps.append(outlook.input_step)
     elif _can_read_now(named, context):
         with context.findings.blaming(named):
-            outlook.input_models = best_first(read_models(Path(named.as_text).absolute()))
+            outlook.input_models = best_first(Path(named.as_text).absolute())
             if not outlook.input_models:
                 raise InputError(f"{named.as_text} holds no desc_N.json or hps_N.json")
             outlook.digests["models_folder"] = models_digest(outlook.input_models)
@@ -81,14 +82,22 @@ def section_with_files(context: StepContext) -> Node:
     """Return the section with its files read in, now that the earlier steps have written theirs."""
 
     def best_in(node: Node) -> Model:
-        step = context.reports.folder and _step_of(node, context.reports.folder)
-        return context.reports.models(step)[0] if step else find_model(Path(node.as_text))
+        path, task = Path(node.as_text), context.reports.folder
+        step = task and _step_of(node, task)
+        is_its_own = task and path.resolve().parent in (task.output.resolve(), task.workers.resolve())
+        return context.reports.models(step)[0] if step and is_its_own else find_model(path)
 
     def readable(node: Node) -> bool:
         """A simulated step does without what earlier steps are still to write."""
         return context.reports.folder is not None or node.origin not in context.outlook.read_later
 
-    return _with_files(_with_local_models(context.section), readable, best_in)
+    def renumbered(text: str) -> str:
+        """Vega's first training is model 0, and ours is not."""
+        task, found = context.reports.folder, _MODEL_ZERO.fullmatch(text)
+        step = _step_of(Node(text), task) if task and found and not Path(text).exists() else None
+        return f"{found[1]}{context.reports.models(step)[0].id}{found[2]}" if found and step else text
+
+    return _with_files(_with_local_models(context.section).map_text(renumbered), readable, best_in)
 
 
 def going_on_from(section: Node, earlier: Candidate) -> Node:

@@ -12,7 +12,7 @@ from vega.seeding import derive_seed
 from vega.steps.context import StepContext
 from vega.steps.finds import Find
 from vega.steps.sampled_networks import network_part, users_describer
-from vega.storage.files import plain
+from vega.storage.plain_data import plain
 from vega.trainer.job import EpochEnded
 from vega.trainer.recipe import Candidate, compose_desc
 

@@ -30,6 +30,8 @@ _SECTIONS = ("dataset", "model", "trainer", "evaluator")
 class MultiTaskPipeStep(PipeStep):
     """Train `tasks` for `multi_task_epochs` rounds. Each is a key of the step, with a model, data set and trainer."""
 
+    _has_tasks = True
+
     def __init__(self, name: str | None = None, *, tasks: list[str], multi_task_epochs: Count) -> None:
         super().__init__(name)
 

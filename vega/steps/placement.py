@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from vega.ascend.hccl import HcclLauncher, local_table
 from vega.config.findings import Findings
 from vega.config.general import GeneralSettings
+from vega.config.node import Node
 from vega.errors import InputError
 from vega.horovod.launcher import HorovodLauncher, is_managed
-from vega.report.progress import counted
+from vega.networks.mindspore.limits import require_mindspore
+from vega.report.text import counted
 from vega.steps.work import Work
 from vega.trainer.distribution import Distribution, read_distribution
 from vega.trainer.job import Job
@@ -33,6 +35,8 @@ from vega.workers.resources import (
     visible_gpus,
     visible_npus,
 )
+
+_MOST_CPU_RANKS = 4  # on one host, unless the file says
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,20 @@ def place(work: Work, trials: int | None) -> Placement:
     return Placement(len(slots), slots[0].threads, 1, describe_slots(slots), partial(_open_pool, slots))
 
 
+def check_machines(general: GeneralSettings, written: Node, findings: Findings) -> None:
+    """Report a cluster or a kind of device that is not there."""
+    if general.cluster.ray_address:
+        if not findings.error_count:
+            with findings.blaming(written["cluster"]):
+                cluster.require_room(general)
+    elif general.device_category == "NPU":
+        with findings.blaming(written["device_category"]):
+            require_mindspore()
+            from vega.trainer.mindspore.device import require_ascend
+
+            require_ascend()
+
+
 def require_possible(how: Distribution, general: GeneralSettings) -> None:
     """Raises InputError if these ranks cannot be had."""
     if copies := copy_launcher():
@@ -80,6 +98,15 @@ def require_possible(how: Distribution, general: GeneralSettings) -> None:
         raise InputError(
             f"asks for {how.size} ranks, but there are {counted(len(gpus), general.device_category)}{each}"
         )
+
+
+def all_ranks(launcher: str, engine: str, general: GeneralSettings) -> int:
+    if launcher == "hccl":
+        with suppress(InputError):  # which is reported before a run, but not by `vega check`
+            return local_table().size
+        return 1
+    devices = len(devices_for(engine, general)) or min(usable_cores(), _MOST_CPU_RANKS)
+    return devices * host_count(launcher, general)
 
 
 def host_count(launcher: str, general: GeneralSettings) -> int:

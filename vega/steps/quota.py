@@ -1,9 +1,6 @@
 """Holding a search to its quota: screening networks before they cost a trial, and ending at a limit."""
 
-import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 from random import Random
 from typing import Any
 
@@ -11,11 +8,9 @@ from vega.config.findings import raising
 from vega.config.node import Node
 from vega.config.quota import Quota
 from vega.errors import InputError, describe
-from vega.report.progress import show_value
-from vega.report.ranking import default_direction, pareto_front
-from vega.report.records import Metrics, TrialRecord
+from vega.report.records import Metrics
+from vega.report.text import show_value
 from vega.search.space import MAX_DRAWS, Sample, Space, sample_key
-from vega.steps.context import Outlook
 from vega.trainer.job import Role
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, resolve
@@ -82,34 +77,3 @@ class Screen:
             except Exception as error:
                 self._measured[key] = describe(error)
         return self._measured[key]
-
-
-@dataclass
-class Limits:
-    """When a search starts no more trials."""
-
-    seconds: float = math.inf
-    trials: float = math.inf
-    target: tuple[str, float, bool] | None = None  # metric, value, and whether lower is better
-    constraints: Sequence[str] = ()
-    target_met: bool = False
-
-    @classmethod
-    def of(cls, quota: Quota, step: str, outlook: Outlook) -> "Limits":
-        target = None
-        if quota.target:
-            name, goal = quota.target
-            target = name, goal, outlook.objectives.get(name, default_direction(name)) == "min"
-        return cls(
-            quota.hours.get(step, math.inf) * 3600, quota.trials.get(step, math.inf), target, outlook.constraints
-        )
-
-    def observe(self, trial: TrialRecord) -> None:
-        if self.target and pareto_front([trial], {self.target[0]: "min"}, self.constraints):  # that is, it could win
-            name, goal, lower_is_better = self.target
-            self.target_met |= trial.performance[name] <= goal if lower_is_better else trial.performance[name] >= goal
-
-    def reached(self, seconds: float, trials: int) -> str | None:
-        """Name the limit that has been reached. The first trial always starts."""
-        limits = {"target": self.target_met, "duration": seconds >= self.seconds, "trial count": trials >= self.trials}
-        return next((name for name, reached in limits.items() if reached and trials), None)

@@ -19,7 +19,8 @@ from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
 from vega.steps.inputs import going_on_from_best, section_with_files
-from vega.steps.quota import Limits, Screen
+from vega.steps.limits import Limits
+from vega.steps.quota import Screen
 from vega.steps.sampled_networks import SampledNetworks
 from vega.steps.search_check import check_search
 from vega.steps.search_section import shaped, takes_inputs_weights, translated

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from vega.config.binding import typed
-from vega.config.findings import Findings, nearest, suggestion
-from vega.config.node import Node
+from vega.config.findings import suggestion
+from vega.config.node import Node, typed
 from vega.registry import ClassFactory, ClassType
 from vega.search.algorithms import Algorithm
 from vega.search.space import Sample
@@ -16,12 +15,12 @@ from vega.steps.search_section import built_in_algorithm, data_shape, shaped, ta
 from vega.steps.search_setup import SearchSetup, fill_outlook, read_objectives, read_search
 from vega.steps.shortlist import SIZE_SCORES
 from vega.steps.starting_points import check_warm_start
-from vega.steps.trial_check import SECTIONS, check_sections, check_trials
+from vega.steps.trial_check import SECTIONS, check_keys, check_sections, check_trials
 from vega.trainer.job import Role
 from vega.trainer.latency import DEVICE_LATENCY
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_metrics_only
-from vega.trainer.recipe import MODEL_KEYS, ROUTED_PREFIXES, Candidate
+from vega.trainer.recipe import Candidate
 
 
 def check_search(context: CheckContext) -> None:
@@ -54,7 +53,9 @@ def check_search(context: CheckContext) -> None:
     plan = check_trials(context, section, candidates, Role.SEARCH, sampled=True)
     outlook.objectives = read_objectives(section, plan or plan_metrics_only(section), findings)
     if plan and plan.metrics():  # the training loop, which reads three prefixes
-        _check_prefixes(declared, findings, others_may_read=plan.runs_users_code or described_by_user or not built_in)
+        others_may_read = plan.runs_users_code or described_by_user or not built_in
+        keys = {key: entry["key"] for key, entry in declared.items()}
+        check_keys(keys, findings, None if others_may_read else findings.warn)
     outlook.epochs = None if "trainer.epochs" in declared else plan.settings.epochs if plan else 1
     saves = getattr(plan and plan.settings, "save_checkpoint", True)
     outlook.leaves_weights = algorithm is None or (algorithm.leaves_weights and (saves or algorithm.finds_several))
@@ -111,7 +112,9 @@ def _check_parent(
             name = type(algorithm).__name__
             context.findings.error(model["pretrained_model_file"], f"{name} needs a trained model: {lack}")
     candidates = [Candidate(desc=Node() if is_known else None)]
-    check_trials(context, section, candidates, Role.SEARCH, sampled=parent is not None)
+    plan = check_trials(context, section, candidates, Role.SEARCH, sampled=parent is not None)
+    if parent is not None and getattr(plan, "folds", 1) > 1:
+        context.findings.error(section["dataset"], "cannot have `folds` here: the model has trained on the other folds")
 
 
 def _check_screen(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, one: Candidate) -> None:
@@ -128,16 +131,6 @@ def _check_screen(context: CheckContext, section: Node, setup: SearchSetup, plan
         tries = (screen.measure(probe, set(setup.screen.names)) for probe in setup.space.probes(most=8))
         if isinstance(first := next(tries), str) and all(isinstance(found, str) for found in tries):
             findings.error(node, first)
-
-
-def _check_prefixes(declared: dict[str, Node], findings: Findings, others_may_read: bool) -> None:
-    for key, entry in declared.items():
-        prefix = "trainer" if key in MODEL_KEYS else key.partition(".")[0]
-        guess = nearest("network" if prefix == "model" else prefix, ROUTED_PREFIXES) if "." in key else None
-        if guess and guess != prefix:
-            findings.error(entry["key"], f"nothing reads '{prefix}'; did you mean '{guess}'?")
-        elif not guess and not others_may_read:
-            findings.warn(entry["key"], f"nothing reads '{key}'; keys start with network., trainer. or dataset.")
 
 
 def _located(sample: Sample, declared: dict[str, Node]) -> dict[str, Node]:

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from vega.config.binding import build, find_component, typed
+from vega.config.binding import build, find_component
 from vega.config.findings import Findings
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.networks.blueprint import COMPRESSION_KEYS
 from vega.networks.layers import DataShape
 from vega.registry import ClassFactory, ClassType

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vega.config.attributes import private_config
-from vega.config.binding import bind, build, find_component, typed
+from vega.config.binding import bind, build, find_component
 from vega.config.bounds import Bound, parse_bound, split_clauses
 from vega.config.findings import Findings, nearest, suggestion
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.signature import signature_of
 from vega.config.values import Count
 from vega.registry import ClassType
@@ -18,7 +18,7 @@ from vega.report.records import Allotment, Objectives, TrialRecord
 from vega.search.adapter import PluginStrategy
 from vega.search.algorithms import Algorithm
 from vega.search.dominance import best_trials
-from vega.search.plugin import SearchSpace, space_method
+from vega.search.plugin import SearchAlgorithm, SearchSpace, space_method
 from vega.search.problem import SearchProblem
 from vega.search.schedulers.base import FullLength
 from vega.search.space import Sample, Space
@@ -198,6 +198,8 @@ def _space_section(section: Node, findings: Findings) -> Node:
 def _plugin_maker(component: Any, section: Node, findings: Findings) -> Callable[[SearchSpace], Any]:
     if not hasattr(component, "search"):
         findings.error(section["type"], "a search algorithm must define search() and is_completed")
+    if section["codec"].given and inspect.isclass(component) and issubclass(component, SearchAlgorithm):
+        find_component(ClassType.CODEC, section["codec"], findings)
     signature = signature_of(component)
     first = next(iter(signature.options), None)
     takes_space = first is not None and ("space" in first or first not in section)

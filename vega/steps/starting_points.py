@@ -34,7 +34,7 @@ class WarmStart:
         if self.task is None:
             return list(own.store.trials(self.step or "")) if own else []
         with ReportServer(Path(self.task)) as reports:
-            searches = [step.name for step in reports.store.steps() if "search_space" in step.basis["config"]]
+            searches = [step.name for step in reports.store.steps() if step.searches]
             if (name := self.step or next(reversed(searches), "")) not in searches:
                 raise SettingError("step", f"{self.task} has no search '{name}'{suggestion(name, searches)}")
             return list(reports.store.trials(name))

@@ -17,10 +17,10 @@ from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
 from vega.steps.sweep_cells import Cell, read_cells
 from vega.steps.sweep_output import CellFolders, write_table
-from vega.steps.trial_check import SECTIONS, check_sections, check_trials, ranking_objective
+from vega.steps.trial_check import SECTIONS, check_keys, check_sections, check_trials, ranking_objective
 from vega.steps.work import Work
 from vega.trainer.job import Role
-from vega.trainer.recipe import ROUTED_PREFIXES, Candidate
+from vega.trainer.recipe import Candidate
 
 _KEYS = ("matrix", "exclude", "include", "settings")
 
@@ -83,12 +83,9 @@ class SweepPipeStep(PipeStep):
             section, network_known = going_on_from(section, inputs[0]), network_known and inputs[0].desc is not None
         candidates = [Candidate(hps=cell.hps, desc=Node() if network_known else None) for cell in cells]
         plan = check_trials(context, section, candidates, Role.SWEEP, sampled=True)
-        if plan and not plan.runs_users_code:
-            for key, node in {key: node for cell in cells for key, node in cell.hps.items()}.items():
-                if key.partition(".")[0] not in (*ROUTED_PREFIXES, "model"):
-                    context.findings.error(
-                        node, f"nothing reads '{key}'; keys start with network., trainer. or dataset."
-                    )
+        if plan is None or plan.metrics():  # a function may read any key
+            keys = {key: node for cell in cells for key, node in cell.hps.items()}
+            check_keys(keys, context.findings, context.findings.error if plan and not plan.runs_users_code else None)
         context.outlook.objectives, context.outlook.planned_trials = ranking_objective(plan), len(cells)
 
 

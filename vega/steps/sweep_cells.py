@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from vega.config.binding import expect_mapping
-from vega.config.findings import Findings, nearest, suggestion
+from vega.config.findings import Findings, suggestion
 from vega.config.node import Node
 from vega.search.parameters import same
 from vega.search.space import sample_key
-from vega.trainer.recipe import MODEL_KEYS, ROUTED_PREFIXES
+from vega.trainer.recipe import DATASET_PARTS, ROUTED_PREFIXES
 
 MAX_CELLS = 10_000
 _LONGEST_NAME = 100
-_OWN_PARTS = ("type", "common", "train", "val", "test")
 _TRAINING_KEYS = ("batch_size", "transforms", "shuffle", "drop_last", "train_portion", "folds")
 Values = dict[str, Node]
 
@@ -80,12 +79,8 @@ def _values(node: Node, findings: Findings) -> Values:
     values: Values = {}
     for written, child in node.entries.items() if expect_mapping(node, findings) else ():
         key = re.sub(r"^model\.model_desc", "network", written)
-        prefix = key.partition(".")[0]
-        guess = None if key in MODEL_KEYS else nearest("network" if prefix == "model" else prefix, ROUTED_PREFIXES)
         if not all(key.split(".")):
             findings.error(child, "the key has an empty part")
-        elif guess and guess != prefix:
-            findings.error(child, f"nothing reads '{prefix}'; did you mean '{guess}'?")
         elif key == "trainer" and child.is_mapping:
             values |= {f"trainer.{name}": value for name, value in child.entries.items()}
         else:
@@ -126,7 +121,7 @@ def _routed(values: Values) -> Values:
     routed = {}
     for key, node in values.items():
         prefix, _, rest = key.partition(".")
-        for_all = prefix == "dataset" and rest and rest.partition(".")[0] not in (*_OWN_PARTS, *_TRAINING_KEYS)
+        for_all = prefix == "dataset" and rest and rest.partition(".")[0] not in (*DATASET_PARTS, *_TRAINING_KEYS)
         whole = key in ("network", "dataset") and isinstance(node.value, str)
         routed[f"dataset.common.{rest}" if for_all else key] = Node({"type": node}, node.origin) if whole else node
     return routed

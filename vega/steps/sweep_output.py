@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vega.report.models import Model
-from vega.report.progress import Progress, aligned, show_bytes, show_value, shown_metrics
+from vega.report.progress import Progress
 from vega.report.records import Metrics, Status, TrialRecord
 from vega.report.spreadsheet import as_csv
+from vega.report.text import aligned, show_bytes, show_value, shown_metrics
 from vega.report.views import write_model_files
 from vega.search.space import sample_key
 from vega.steps.sweep_cells import Cell, label

@@ -1,9 +1,9 @@
 """Checking the trials that a step may run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from vega.config.findings import Findings
+from vega.config.findings import Findings, nearest
 from vega.config.node import Node
 from vega.report.records import Objectives
 from vega.steps.context import UNKNOWN_MODEL, CheckContext
@@ -11,7 +11,7 @@ from vega.steps.placement import require_possible
 from vega.trainer.job import Role
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
-from vega.trainer.recipe import Candidate, resolve
+from vega.trainer.recipe import MODEL_KEYS, ROUTED_PREFIXES, Candidate, resolve
 
 SECTIONS = ("pipe_step", "dataset", "model", "trainer", "evaluator")
 
@@ -61,6 +61,18 @@ def check_trials(
         )
     outlook.candidates = handed_on or [UNKNOWN_MODEL]
     return first_plan
+
+
+def check_keys(keys: Mapping[str, Node], findings: Findings, unread: Callable[[Node, str], None] | None) -> None:
+    """Report hyperparameters with a misspelt prefix, and to `unread` any others that the training loop leaves alone."""
+    for key, node in keys.items():
+        if key in MODEL_KEYS or (prefix := key.partition(".")[0]) in ROUTED_PREFIXES:
+            continue
+        guess = nearest("network" if prefix == "model" else prefix, ROUTED_PREFIXES)
+        if guess and (unread or "." in key):
+            findings.error(node, f"nothing reads '{prefix}'; did you mean '{guess}'?")
+        elif unread:
+            unread(node, f"nothing reads '{key}'; keys start with network., trainer. or dataset.")
 
 
 def ranking_objective(plan: TrialPlan | None) -> Objectives:

@@ -22,7 +22,7 @@ class TrialFolders:
 
     def __init__(self, setup: StepSetup, keep_checkpoints: bool) -> None:
         self._task, self._step = setup.folder, setup.name
-        self._keep = keep_checkpoints or setup.role.inherits or not setup.general.clean_worker_dir
+        self._keep = keep_checkpoints or setup.keeps_files
 
     def settle(self, trial: TrialRecord) -> None:
         """Write the files of a trial that has ended for good, and drop its checkpoints."""

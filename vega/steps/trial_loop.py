@@ -13,10 +13,10 @@ from vega.errors import RunFailed
 from vega.report.records import Status, TrialRecord
 from vega.search.strategy import Idle, Order, Strategy
 from vega.steps.context import StepContext
-from vega.steps.failures import FailureWatch
+from vega.steps.failures import TIMEOUT, FailureWatch
 from vega.steps.finds import FINDS_KEY, Find, hand_out_weights
 from vega.steps.ledger import Ledger
-from vega.steps.quota import Limits
+from vega.steps.limits import Limits
 from vega.steps.timekeeper import Timekeeper
 from vega.steps.trial_folders import TrialFolders
 from vega.steps.work import ForAllTrials, Weights
@@ -215,7 +215,7 @@ class TrialLoop:
         for trial in [trial for trial, deadline in self._deadlines.items() if deadline <= self._executor.now()]:
             self._executor.abort(trial)
             self._receive(
-                trial, Failed(f"timeout: the trial ran past its limit of {self._running[trial].timeout:g} seconds")
+                trial, Failed(f"{TIMEOUT} the trial ran past its limit of {self._running[trial].timeout:g} seconds")
             )
 
         for trial in self._keeper.overdue():

@@ -10,7 +10,7 @@ from vega.report.records import TrialRecord
 from vega.search.algorithms import Algorithm
 from vega.search.strategy import Strategy
 from vega.steps.context import StepContext
-from vega.steps.quota import Limits
+from vega.steps.limits import Limits
 from vega.trainer.job import Role, StepSetup
 
 

@@ -4,17 +4,16 @@ import errno
 import gzip
 import hashlib
 import io
-import json
-import math
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from vega.errors import DiskFull, causes
+from vega.storage.plain_data import to_json
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _NEARLY_FULL_BYTES = 64 * 1024
@@ -84,33 +83,6 @@ def unzipped(file: io.BufferedReader) -> io.BufferedReader:
 def file_digest(path: Path, algorithm: str = "sha256") -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
-
-
-def plain(value: Any) -> Any:
-    """Return a value as Python's own types: no NumPy scalars, tensors, tuples or paths."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return value if value is None or isinstance(value, bool | int | float | str) else str(value)
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Return JSON that strict parsers read: NaN and infinity become null."""
-    try:
-        return json.dumps(value, allow_nan=False, indent=indent)
-    except ValueError:
-        return json.dumps(_finite(value), indent=indent)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def is_disk_full(error: BaseException, folder: Path | None) -> bool:

@@ -33,6 +33,11 @@ class TaskFolder:
         return self.root / "logs"
 
     @property
+    def workers_log(self) -> Path:
+        """What workers print between trials."""
+        return self.logs / "workers.log"
+
+    @property
     def page(self) -> Path:
         return self.root / "report.html"
 
@@ -68,6 +73,13 @@ class TaskFolder:
 
     def trial_log(self, step: str, trial: int) -> Path:
         return self.root.joinpath("logs", f"{step}_worker_{trial}.log")
+
+    def files_of(self, step: str) -> list[Path]:
+        """Return the files and folders that a step has left."""
+        logs = [log for log in self.logs.glob("*_worker_*.log") if log.name.rpartition("_worker_")[0] == step]
+        return [
+            path for path in (self.step_output(step), self.workers / step, self.visual / step, *logs) if path.exists()
+        ]
 
     def earlier(self, generation: int) -> "TaskFolder":
         """Return where the files of steps go when those steps are run again."""

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,12 @@ class TrialAgent:
 
     def update(self, performance: dict[str, Any] | None = None, **fields: Any) -> dict[str, Any]:
         """Record an epoch's metrics, and return the record. Does not return if the trial is stopped."""
+        request = {"performance": dict(performance or {})} | ({"desc": fields.pop("desc")} if "desc" in fields else {})
+        if fields:
+            warnings.warn(f"update records only `performance` and `desc`, not {', '.join(fields)}", stacklevel=2)
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as stream:
             connection.connect(self._address)
-            connection.sendall(json.dumps({"performance": dict(performance or {})}, default=_number).encode() + b"\n")
+            connection.sendall(json.dumps(request, default=_number).encode() + b"\n")
             if not (reply := stream.readline()):
                 raise SystemExit(0)
         own = {"step_name": self.step_name, "worker_id": self.worker_id, "hps": self.hps, "desc": self.model_desc}

@@ -93,8 +93,10 @@ class AssembledTrainer(TrainerBase):
     def _after_epoch(self, validation: Metrics | None) -> None:
         watched = None
         if self._schedule.watches_metric and validation:
-            by_loss = self.lr_scheduler.mode == "min" and "loss" in validation
-            watched = validation["loss" if by_loss else next(iter(self._criterion(self.performance or {})))]
+            key, way = next(iter(self._criterion(self.performance or {}).items()))
+            if self.lr_scheduler.mode == "min" and "loss" in validation:
+                key, way = "loss", "min"
+            watched = _turned(validation[key]) if way != self.lr_scheduler.mode else validation[key]
         self._schedule.after_epoch(watched)
 
     @abstractmethod
@@ -107,3 +109,8 @@ class AssembledTrainer(TrainerBase):
     @abstractmethod
     def _new_optimizer(self) -> Any:
         """Return one with `param_groups`, which the schedule steers."""
+
+
+def _turned(value: float) -> float:
+    """Reverse the order and stay positive, since a plateau's threshold is relative."""
+    return 1 / (1 + value) if value >= 0 else 1 - value

@@ -55,12 +55,20 @@ class Callback:
     def after_train(self, logs: Logs = None) -> None: ...
 
 
+def _configured(cls: type[Callback], settings: dict[str, Any]) -> Callback:
+    """Vega fills `config` before the constructor runs."""
+    callback = cls.__new__(cls)
+    if template := declared_config(cls):
+        vars(callback)["config"] = private_config(template, settings)
+    cls.__init__(callback)
+    return callback
+
+
 class CallbackList:
     def __init__(self, classes: Sequence[type[Callback]], trainer: Any) -> None:
-        self.callbacks = sorted((cls() for cls in classes), key=lambda callback: callback.priority)
+        made = (_configured(cls, trainer._given_settings) for cls in classes)
+        self.callbacks = sorted(made, key=lambda callback: callback.priority)
         for callback in self.callbacks:
-            if template := declared_config(type(callback)):
-                vars(callback).setdefault("config", private_config(template, trainer._given_settings))
             callback.set_trainer(trainer)
 
     def fire(self, hook: str, *arguments: Any) -> None:

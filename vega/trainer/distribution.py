@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from vega.config.binding import build, typed
+from vega.config.binding import build
 from vega.config.findings import Findings
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.scalars import parse_scalar
 from vega.config.values import Count, Positive
 from vega.errors import SettingError

@@ -15,9 +15,10 @@ from vega.report.ranking import rank_key
 from vega.report.records import Metrics, Objectives
 from vega.seeding import seed_globals
 from vega.trainer.distribution import written_distribution
-from vega.trainer.job import Finished, JobContext, as_metrics
+from vega.trainer.job import Finished, JobContext
 from vega.trainer.plan import CommonSettings, TrialPlan
 from vega.trainer.recipe import Recipe
+from vega.trainer.reported import as_metrics
 from vega.trainer.trial import CutShort, Trial
 
 _COMMON_KEYS = list(signature_of(CommonSettings).options)

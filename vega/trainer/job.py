@@ -11,13 +11,12 @@ from typing import Any
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
 from vega.costs.timing import Timing
-from vega.errors import RunFailed, TrialFailed
-from vega.report.ranking import is_finite
+from vega.errors import RunFailed
 from vega.report.records import Metrics, Objectives
-from vega.storage.files import plain
 from vega.storage.layout import TaskFolder
 from vega.trainer.collectives import Collectives
 from vega.trainer.quiet import Quiet
+from vega.trainer.reported import require_finite
 from vega.trainer.stopwatch import Stopwatch
 
 
@@ -44,6 +43,11 @@ class StepSetup:
     objectives: Objectives
     folder: TaskFolder | None
     limited: Collection[str] = ()  # further metrics that the search needs, for a constraint or a target
+
+    @property
+    def keeps_files(self) -> bool:
+        """Of every trial, and not only of the chosen."""
+        return self.role.inherits or not self.general.clean_worker_dir
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,6 +171,7 @@ class JobContext:
     cache: dict[str, Any]  # lives as long as the worker
     stopwatch: Stopwatch
     ranks: Collectives = field(default_factory=Collectives)
+    scratch: Path | None = None  # for its files, instead of the trial's folder
 
     @property
     def seconds_left(self) -> float:
@@ -182,6 +187,8 @@ class JobContext:
 
     @property
     def folder(self) -> Path:
+        if self.scratch:
+            return self.scratch
         if self.setup.folder is None:
             raise LookupError("this search keeps no files")
         return self.setup.folder.trial(self.setup.name, self.job.trial)
@@ -193,23 +200,3 @@ class JobContext:
         if stop:
             raise TrialStopped
         require_finite(metrics, [name for name in self.setup.objectives if name in metrics], f" in epoch {epoch + 1}")
-
-
-def as_metrics(values: Any) -> Metrics:
-    """Return a trainer's results as plain data; a tensor of one element becomes a number."""
-    sized = {name: value.item() if _has_one_element(value) else value for name, value in values.items()}
-    return dict(plain(sized))
-
-
-def require_finite(metrics: Metrics, names: list[str], when: str = "") -> None:
-    for name in names:
-        if name not in metrics:
-            raise TrialFailed(
-                f"the trial gave no '{name}', which is an objective; it gave: {', '.join(metrics) or 'nothing'}"
-            )
-        if not is_finite(metrics[name]):
-            raise TrialFailed(f"{name} is {metrics[name]!r}{when}, not a finite number")
-
-
-def _has_one_element(value: Any) -> bool:
-    return hasattr(value, "item") and all(side == 1 for side in getattr(value, "shape", ()))

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 from vega.config.attributes import Config, declared_config, private_config
 from vega.config.findings import Findings, suggestion
-from vega.config.signature import defaults_of
 from vega.errors import TrialFailed
 from vega.registry.scope import current_scope, running_scope
 from vega.report.ranking import is_finite, rank_key
@@ -20,12 +19,13 @@ from vega.seeding import derive_seed, seed_globals
 from vega.storage.files import copy_file
 from vega.storage.layout import weights_name
 from vega.trainer.callbacks import Callback, CallbackList
-from vega.trainer.job import JobContext, Role, as_metrics, require_finite
+from vega.trainer.job import JobContext, Role
 from vega.trainer.metrics import MetricSet
 from vega.trainer.pacing import Metered, Pacer
 from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Recipe
-from vega.trainer.settings import TrainerSettings
+from vega.trainer.reported import as_metrics, require_finite
+from vega.trainer.settings import TrainerSettings, shown_defaults
 
 CHECKPOINT_NAME = "checkpoint.pth"
 CHECKPOINT_FORMAT = 1
@@ -62,9 +62,7 @@ class TrainerBase(ABC):
         self._best_weights: Any = None
         job = self._context.job
         self._given_settings = self._plan.recipe.section["trainer"].plain() or {}
-        self.config = Config(
-            defaults_of(TrainerSettings), private_config(declared_config(type(self))), self._given_settings
-        )
+        self.config = Config(shown_defaults(), private_config(declared_config(type(self))), self._given_settings)
         self.worker_id, self.step_name, self.seed = job.trial, self._context.setup.name, assignment.seed
         self.hps = Config(nested_hps(job.hps, job.desc))
         self.model_desc = Config(job.desc)
@@ -115,7 +113,7 @@ class TrainerBase(ABC):
             self._load_weights(self._best_weights)
         if self._history:
             self.performance = (not self._paused and self.best_performance) or self._history[max(self._history)]
-        self.callbacks.fire("after_train", {"summary_perfs": {"best_valid_perfs": self.best_performance}})
+        self.callbacks.fire("after_train", {"summary_perfs": self._summary()})
         return self.model
 
     def _run_epoch(self, epoch: int) -> None:
@@ -133,6 +131,7 @@ class TrainerBase(ABC):
             self.epochs = max(self._pacer.epochs, epoch + 1)
         self.should_stop |= self._pacer.finished and bool(self._pacer.skipped)
         summary: dict[str, Any] = {"loss_avg": metrics.get("train_loss"), "cur_train_perfs": dict(metrics)}
+        summary |= {"cur_valid_perfs": None, "best_changed": False}
         settings, watched = self._settings, None
         due = settings.validates and (epoch % settings.valid_interval == 0 or epoch == self._last_epoch)
         if due and is_finite(metrics.get("train_loss", 0)):
@@ -145,7 +144,7 @@ class TrainerBase(ABC):
                 f"the training loss is {metrics['train_loss']} in epoch {epoch + 1}; is the learning rate too high?"
             )
         self._after_epoch(watched)
-        self.callbacks.fire("after_epoch", epoch, sizes | {"summary_perfs": summary})
+        self.callbacks.fire("after_epoch", epoch, sizes | {"summary_perfs": self._summary(metrics) | summary})
         self._history[epoch] = metrics
         self.should_stop = any(self._ranks.gather(self.should_stop))
         # The checkpoint first: on resume it can supply a missing report, but no report could supply it.
@@ -154,6 +153,19 @@ class TrainerBase(ABC):
         self._stopwatch.switch("train")
         self._context.report(epoch, metrics, self.epochs)
         self.should_stop |= self._stopwatch.has_seen_enough
+
+    def _summary(self, *latest: Metrics) -> dict[str, Any]:
+        """Vega's `summary_perfs`."""
+        epochs = [*self._history.values(), *latest]
+        last = epochs[-1] if epochs else {}
+        return {
+            "loss_avg": last.get("train_loss"),
+            "cur_train_perfs": last,
+            "best_train_perfs": min(epochs, key=lambda metrics: metrics.get("train_loss", 0), default={}),
+            "cur_valid_perfs": last,
+            "best_valid_perfs": self.best_performance,
+            "best_changed": False,
+        }
 
     @contextmanager
     def _metered(self, name: str, count: int, epoch: int | None = None) -> Iterator[None]:

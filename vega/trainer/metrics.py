@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vega.report.records import Direction, Metrics, Objectives
-from vega.trainer.job import as_metrics
+from vega.trainer.reported import as_metrics
 
 
 class MetricBase:

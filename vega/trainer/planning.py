@@ -2,9 +2,9 @@
 
 import inspect
 
-from vega.config.binding import find_component, typed
+from vega.config.binding import find_component
 from vega.config.findings import Findings
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.registry import ClassType
 from vega.trainer.function import plan_function
 from vega.trainer.job import Role

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vega.config.binding import typed
-from vega.config.node import Node, Origin
+from vega.config.node import Node, Origin, typed
 from vega.report.records import SCHEDULE_KEY
 from vega.storage.remote.downloads import with_local_paths
 from vega.trainer.job import Role
@@ -14,7 +13,7 @@ from vega.trainer.job import Role
 ROUTED_PREFIXES = ("network", "trainer", "dataset")
 MODEL_KEYS = ("model.pretrained", "model.pretrained_model_file", "model.head", "model.freeze")
 _NOT_INHERITED = ("trainer.epochs", "trainer.checkpoint_path", "trainer.max_train_steps")
-_DATASET_PARTS = ("type", "common", "train", "val", "test")
+DATASET_PARTS = ("type", "common", "train", "val", "test")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +48,6 @@ def resolve(section: Node, candidate: Candidate, role: Role) -> Recipe:
         if key in MODEL_KEYS:
             section = section.with_path(key, with_local_paths(value, prefix, rest))
         elif prefix == "trainer" and rest and not (role.inherits and key in _NOT_INHERITED):
-            name = rest.partition(".")[0]
-            if name != rest and isinstance(trainer[name].value, str):  # `optimizer: SGD` must keep its type
-                trainer = trainer.with_entries({name: typed(trainer[name])})
             trainer = trainer.with_path(rest, value)
         elif prefix == "dataset" and rest:
             dataset = _into_dataset(dataset, rest, value)
@@ -81,7 +77,7 @@ def _whole(key: str, hps: Mapping[str, Node]) -> Node | None:
 
 
 def _into_dataset(dataset: Node, key: str, value: Node) -> Node:
-    if key.partition(".")[0] in _DATASET_PARTS:
+    if key.partition(".")[0] in DATASET_PARTS:
         return dataset.with_path(key, value)
     name = key.partition(".")[0]
     if name != key and name not in dataset["train"]:  # an index into a list that the training split inherits

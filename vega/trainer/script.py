@@ -1,37 +1,30 @@
 """Any training script as a trainer. It runs in the trial's folder, and reports through a `TrialAgent`."""
 
-import json
 import os
 import shlex
 import shutil
-import socket
-import subprocess
 import sys
-import tempfile
-import threading
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
-
-import psutil
+from typing import Any
 
 from vega.config.findings import Findings
 from vega.config.node import Node
 from vega.errors import InputError, TrialFailed
+from vega.registry.scope import current_scope
 from vega.report.vega_record import nested_hps
-from vega.storage.files import file_digest, to_json
+from vega.storage.files import file_digest
+from vega.storage.plain_data import to_json
 from vega.storage.remote.downloads import with_local_paths
 from vega.trainer.agent import TRIAL_FILE, TRIAL_VARIABLE
 from vega.trainer.function import FunctionPlan
 from vega.trainer.plan import SCRIPT_DIGEST, Rehearsal
+from vega.trainer.script_process import listening, running, serve
 from vega.trainer.trial import Trial
 
 _DATA_PLACEHOLDER = "{data_path}"
-_LOOK_SECONDS, _GRACE_SECONDS = 0.05, 3.0
-_LINES_KEPT = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +37,11 @@ class ScriptRunner:
     def __call__(self, trial: Trial) -> None:
         python = _python(trial._context.setup.general.python_command)
         command = [*python, str(Path(self.script).absolute()), *self.arguments(trial._section)]
-        with _listening() as listener, _described(trial, listener.getsockname()) as file:
+        with listening() as listener, _described(trial, listener.getsockname()) as file:
             environment = os.environ | {TRIAL_VARIABLE: str(file), "PYTHONUNBUFFERED": "1"}
-            with _running(command, trial.dir, environment) as (process, last_words):
+            with running(command, trial.dir, environment) as (process, last_words):
                 reports = _Reports(trial)
-                _serve(listener, process, reports)
+                serve(listener, process, reports.answer)
         if process.returncode:
             ending = f"status {process.returncode}" if process.returncode > 0 else f"signal {-process.returncode}"
             said = "".join(last_words).rstrip()
@@ -82,19 +75,29 @@ class ScriptPlan(FunctionPlan):
 
 
 class _Reports:
-    """Each of the script's reports ends an epoch."""
+    """A report ends an epoch if it has an objective. Others add to the epoch, until one of their keys comes again."""
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._next = trial, trial.epochs.start
-        self._performance: dict[str, Any] = {}
+        history, self._objectives = trial._context.job.history, trial._context.setup.objectives.keys()
+        self._performance: dict[str, Any] = dict(history[max(history)]) if history else {}
+        self._pending: set[str] = set()
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        trial = self._trial
+        if "desc" in request:
+            current_scope().reported["desc"] = request["desc"]
         if performance := request.get("performance"):
+            if self._pending & performance.keys():
+                self._end_epoch()
             self._performance |= performance
-            trial._report(self._next, self._performance)
-            self._next += 1
+            self._pending |= performance.keys()
+            if not self._objectives or self._objectives & performance.keys():
+                self._end_epoch()
         return {"status": "running", "performance": self._performance, "current_epoch": self._next}
+
+    def _end_epoch(self) -> None:
+        self._trial._report(self._next, self._performance)
+        self._next, self._pending = self._next + 1, set()
 
     def close(self) -> None:
         """A script may report less often, and has still run all the epochs that it was given."""
@@ -108,16 +111,6 @@ def _python(command: str | None) -> list[str]:
     if (found := shutil.which(words[0])) is None:
         raise TrialFailed(f"general.python_command: there is no program {words[0]}")
     return [str(Path(found).absolute()), *words[1:]]
-
-
-@contextmanager
-def _listening() -> Iterator[socket.socket]:
-    """In a folder that only this user can enter, and whose path is short enough for a socket."""
-    with tempfile.TemporaryDirectory(prefix="vega-", dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{folder}/trial")
-        listener.listen()
-        listener.settimeout(_LOOK_SECONDS)
-        yield listener
 
 
 @contextmanager
@@ -139,51 +132,3 @@ def _described(trial: Trial, address: str) -> Iterator[Path]:
         yield file
     finally:
         file.unlink(missing_ok=True)
-
-
-@contextmanager
-def _running(
-    command: list[str], folder: Path, environment: dict[str, str]
-) -> Iterator[tuple[subprocess.Popen[bytes], deque[str]]]:
-    """Yield the process and the end of its standard error. Its children end with it if it has to be ended."""
-    process = subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    last_words: deque[str] = deque(maxlen=_LINES_KEPT)
-    relay = threading.Thread(target=_relay, args=(process.stderr, last_words), daemon=True)
-    relay.start()
-    try:
-        yield process, last_words
-    finally:
-        if process.poll() is None:
-            _end(psutil.Process(process.pid))
-            process.wait()
-        relay.join(_GRACE_SECONDS)  # a child that outlives it may hold the pipe
-
-
-def _relay(stream: IO[bytes], last_words: deque[str]) -> None:
-    with stream:
-        while line := stream.readline(4096).decode(errors="replace"):
-            last_words.append(line)
-            print(line, end="", file=sys.stderr, flush=True)
-
-
-def _end(script: psutil.Process) -> None:
-    family = [script, *script.children(recursive=True)]
-    for end in (psutil.Process.terminate, psutil.Process.kill):
-        for member in family:
-            with suppress(psutil.NoSuchProcess):
-                end(member)
-        family = psutil.wait_procs(family, _GRACE_SECONDS)[1]
-
-
-def _serve(listener: socket.socket, process: subprocess.Popen[bytes], reports: _Reports) -> None:
-    """A connection carries one request and its reply, so the script cannot end with a report under way."""
-    while process.poll() is None:
-        try:
-            connection = listener.accept()[0]
-        except TimeoutError:
-            continue
-        with connection, connection.makefile("rb") as stream:
-            if (line := stream.readline()).endswith(b"\n"):
-                reply = json.dumps(reports.answer(json.loads(line))).encode() + b"\n"
-                with suppress(ConnectionError):
-                    connection.sendall(reply)

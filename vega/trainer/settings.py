@@ -1,10 +1,11 @@
 """The `trainer` and `model` sections of a step that uses the training loop."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node
+from vega.config.signature import defaults_of
 from vega.config.values import Count, Index, NonNegative, Positive
 from vega.errors import SettingError
 from vega.trainer.plan import CommonSettings
@@ -90,3 +91,9 @@ class EvaluatorSettings:
     type: Literal["Evaluator"] = "Evaluator"
     host_evaluator: Node
     device_evaluator: Node
+
+
+def shown_defaults() -> dict[str, Any]:
+    """What a plug-in finds in a trainer's `config` where the file is silent."""
+    parts: dict[str, Any] = {name: {"params": {}} for name in ("optimizer", "lr_scheduler", "loss", "metric")}
+    return {"callbacks": None, "distributed": False, **parts, **defaults_of(TrainerSettings)}

@@ -20,10 +20,11 @@ from vega.registry.factory import is_users_name
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.assembled import AssembledTrainer
-from vega.trainer.job import Finished, Role, as_metrics
+from vega.trainer.job import Finished, Role
 from vega.trainer.latency import LATENCY
 from vega.trainer.metrics import MetricSet
 from vega.trainer.pacing import Metered
+from vega.trainer.reported import as_metrics
 from vega.trainer.torch import dealing
 from vega.trainer.torch.batches import batch_length, split_batch
 from vega.trainer.torch.statistics import SIZE_METRICS

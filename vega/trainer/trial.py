@@ -12,7 +12,8 @@ from vega.config.attributes import Config
 from vega.config.node import Node
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
-from vega.trainer.job import JobContext, as_metrics
+from vega.trainer.job import JobContext
+from vega.trainer.reported import as_metrics
 from vega.trainer.saved_state import SavedState
 
 _ENDING_EPOCHS = 0.25  # the time that is kept for what follows the loop, unless that is known to be more

@@ -80,7 +80,7 @@ class LocalPool(Executor):
         self._selector.close()
 
     def _hire(self, slot: Slot) -> Worker:
-        log = self._folder.logs / "workers.log"
+        log = self._folder.workers_log
         if self._spares is None or (worker := self._spares.take(slot)) is None:
             return Worker(slot, self._snapshot, log)
         with suppress(OSError):
@@ -117,5 +117,5 @@ class LocalPool(Executor):
         status = worker.end(GRACE_SECONDS)
         if worker.trial is None:
             return
-        logs = [self._folder.trial_log(self._step, worker.trial), self._folder.logs / "workers.log"]
+        logs = [self._folder.trial_log(self._step, worker.trial), self._folder.workers_log]
         listener(worker.trial, ending_of(status, "the worker", logs))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from vega.report.progress import counted
+from vega.report.text import counted
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _BYTES_PER_WORKER = 2**30

@@ -24,12 +24,12 @@ from vega.trainer.job import (
     StepSetup,
     Stopped,
     TrialStopped,
-    require_finite,
 )
 from vega.trainer.memory import peak_memory, reset_peak_memory
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, Recipe, resolve
+from vega.trainer.reported import require_finite
 from vega.trainer.stopwatch import Stopwatch
 
 

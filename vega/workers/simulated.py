@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from vega.errors import TrialFailed
 from vega.report.records import Metrics, Objectives
-from vega.trainer.job import EpochEnded, Failed, Finished, Job, Message, Started, Stopped, require_finite
+from vega.trainer.job import EpochEnded, Failed, Finished, Job, Message, Started, Stopped
+from vega.trainer.reported import require_finite
 from vega.workers.executor import Executor, Listener
 
 EpochModel = Callable[[Job, int], tuple[float, Metrics]]  # the seconds that an epoch takes, and its metrics

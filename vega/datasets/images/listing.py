@@ -1,23 +1,18 @@
 """Finding splits, classes and images in a folder, among whatever else it holds."""
 
 import os
-import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from vega.config.findings import suggestion
+from vega.datasets.holdout import names_split
 from vega.errors import InputError
 
 # The last two cannot be decoded, but are better named as that than left out in silence.
 _FORMATS = "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm heic heif"
 SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
-_SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev", "eval"),
-    "test": ("test", "testing"),
-}
 _CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
 _DEEPEST = 20
 
@@ -32,9 +27,7 @@ class Listing:
 
 def split_folder(root: Path, split: str) -> Path | None:
     """Only a folder of folders counts, so a class may be called `train`, and an unlabelled `test` is left out."""
-    named = (
-        e for e in _entries(root) if e.is_dir() and set(re.split("[_ -]", e.name.lower())) & set(_SPLIT_NAMES[split])
-    )
+    named = (entry for entry in _entries(root) if entry.is_dir() and names_split(entry.name, split))
     found = [entry for entry in named if any(inner.is_dir() for inner in _entries(entry.path))]
     if len(found) > 1:
         raise InputError(f"{root} has both '{found[0].name}' and '{found[1].name}'; keep one as the {split} split")

@@ -13,6 +13,7 @@ import torch
 from pydantic import Field
 
 from vega.datasets.base import FileDataset
+from vega.datasets.holdout import names_split
 from vega.datasets.sources import Positions, Source, digest_of
 from vega.errors import SettingError
 from vega.storage.cache import made_once
@@ -21,7 +22,6 @@ COUNTS, CATEGORIES = 13, 26
 # A missing count is NaN, and a missing category 0.
 ROW = np.dtype([("label", "<i4"), ("counts", "<f4", COUNTS), ("hashes", "<u4", CATEGORIES)])
 _VERSION = 1  # of what is cached
-_SPLIT_WORDS = {"val": ("val",), "test": ("test", "eval")}
 _STRAY_SUFFIXES = (".md", ".json", ".pkl", ".py", ".sh", ".crc", ".index", ".idx", ".db", ".ini")
 
 
@@ -58,7 +58,7 @@ class Criteo(FileDataset):
         for path in self.path.rglob("*"):
             name = str(path.relative_to(self.path)).lower()
             stray = name.endswith(_STRAY_SUFFIXES) or re.search(r"(^|/)([._]|readme|licen[sc]e)", name)
-            belongs = next((s for s, words in _SPLIT_WORDS.items() if any(word in name for word in words)), "train")
+            belongs = next((other for other in ("val", "test") if names_split(name, other)), "train")
             found += [path] if path.is_file() and not stray and belongs == split else []
         return sorted(found, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), str(path)))
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vega.report.progress import shown_metrics
 from vega.report.ranking import is_finite
 from vega.report.records import TrialRecord
+from vega.report.text import shown_metrics
 
 Matrix = NDArray[np.float64]
 FEWEST_TRIALS = 8

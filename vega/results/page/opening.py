@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vega.report.progress import show_bytes, show_value, shown_metrics
 from vega.report.ranking import is_finite
+from vega.report.text import show_bytes, show_value, shown_metrics
 from vega.results.answer import Answer
 from vega.results.export_folder import ONNX
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from vega.report.progress import show_value, shown_metrics
 from vega.report.ranking import is_finite, pareto_front
 from vega.report.records import BASELINE_KEY, Metrics, Objectives, Status, TrialRecord
+from vega.report.text import show_value, shown_metrics
 from vega.results.page.chart import MAIN, MUTED, SECOND, Chart, axis, label, thinned, thinning_note, time_unit
 from vega.results.page.importance import FEWEST_TRIALS, importances
 from vega.results.page.task import Step, Task

@@ -3,12 +3,12 @@
 from collections import Counter
 from typing import Any
 
-from vega.report.progress import shown_metrics
 from vega.report.ranking import is_finite, main_metric
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, Status, TrialRecord
 from vega.report.status import as_seen
+from vega.report.text import shown_metrics
 from vega.results.page.task import Step
-from vega.storage.files import to_json
+from vega.storage.plain_data import to_json
 
 MOST_ROWS = 20_000
 _MOST_COLUMNS = 40  # of metrics, and of hyperparameters

@@ -21,11 +21,11 @@ class Step:
 
     @property
     def searches(self) -> bool:
-        return bool(self.record.basis.get("config", {}).keys() & {"search_algorithm", "search_space"})
+        return self.record.searches
 
     @property
     def sweeps(self) -> bool:
-        return self.record.type == "SweepPipeStep"
+        return self.record.sweeps
 
     @property
     def objective(self) -> tuple[str, Direction] | None:

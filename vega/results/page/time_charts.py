@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vega.report.progress import show_seconds
 from vega.report.records import Status
+from vega.report.text import show_seconds
 from vega.results.page.chart import BAD, MAIN, MUTED, STEP_COLOURS, Chart, axis, label, time_unit
 from vega.results.page.task import Task
 

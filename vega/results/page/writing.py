@@ -1,6 +1,6 @@
 """Putting the page together."""
 
-import importlib.resources
+import importlib.util
 import itertools
 import shlex
 from collections import Counter
@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from vega.report.gain import comparison_of
-from vega.report.progress import counted, printable, show_left, show_seconds, show_value, shown_metrics
-from vega.report.records import PASSED_ON, Status, TimeLeft
+from vega.report.records import Status, TimeLeft, passed_on
 from vega.report.server import ReportServer
 from vega.report.status import as_seen
+from vega.report.text import counted, printable, show_left, show_seconds, show_value, shown_metrics
 from vega.results.answer import Answer
 from vega.results.export_folder import export_table
 from vega.results.page import search_charts, time_charts
@@ -25,7 +25,8 @@ from vega.results.page.drawing import draw
 from vega.results.page.opening import further_metrics, main_figures
 from vega.results.page.tables import trial_table
 from vega.results.page.task import Task
-from vega.storage.files import nearby, to_json, write_text
+from vega.storage.files import nearby, write_text
+from vega.storage.plain_data import to_json
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -52,7 +53,9 @@ def page_bytes() -> int:
 
 def _library() -> Path:
     """Plotly's script, which its Python package carries for use without a network."""
-    return Path(str(importlib.resources.files("plotly"))) / "package_data" / "plotly.min.js"
+    spec = importlib.util.find_spec("plotly")
+    assert spec is not None
+    return Path(spec.origin or "").with_name("package_data") / "plotly.min.js"
 
 
 @cache
@@ -74,7 +77,7 @@ def _content(reports: ReportServer, has_driver: bool) -> dict[str, Any]:
     assert reports.folder is not None
     task, answer, root = Task(reports.store), Answer.of(reports), reports.folder.root
     facts, charts = task.facts, _charts(task, reports)
-    tables = [trial_table(step, has_driver) for step in task.steps if step.ran and step.record.message != PASSED_ON]
+    tables = [trial_table(step, has_driver) for step in task.steps if step.ran and not passed_on(step.record.message)]
     data = {"charts": [vars(chart) for group in charts.values() for chart in group if chart.data], "tables": tables}
     comparisons = ((step.name, comparison_of(reports.store, step.record)) for step in task.steps)
     status = as_seen(Status(facts.get("status", Status.RUNNING)), has_driver)
@@ -145,12 +148,15 @@ def _causes(task: Task) -> Iterator[tuple[str, int, str]]:
 def _repeat(task: Task, root: Path) -> dict[str, Any]:
     run = task.last_run
     file = run.get("file", "pipeline.yml")
-    original = str(nearby(Path(run.get("home", ""), file)))
+    source = run.get("source", file)  # None for a mapping
+    resumed = ["vega-run", str(nearby(Path(run.get("home", ""), source)))] if source else []
     versions = {"vega-nas": run.get("version"), "Python": run.get("python"), **run.get("packages", {})}
     return {
         "config": _as_yaml(run.get("config", {})),
         "command": shlex.join(["vega-run", file, "-t", f"{root.name}-again", "--seed", str(task.facts.get("seed", 0))]),
-        "resume": shlex.join(["vega-run", original, "-t", root.name, "--output", str(nearby(root.parent)), "--resume"]),
+        "resume": shlex.join([*resumed, "-t", root.name, "--output", str(nearby(root.parent)), "--resume"])
+        if source
+        else None,
         "file": file,
         "versions": {name: version for name, version in versions.items() if version},
         "machine": run.get("machine"),

@@ -14,6 +14,12 @@ from vega.search.space import Sample
 from vega.search.strategy import Order
 
 _KEEP_PROBABILITY = 0.2
+_WHOLE_PARTS = ("network", "dataset", "trainer.optimizer", "trainer.lr_scheduler", "trainer.loss")
+
+
+def _shapes_the_state(key: str) -> bool:
+    """The cloned weights and optimiser state fit only the donor's network and classes."""
+    return key in _WHOLE_PARTS or key.startswith(("network.", "model.")) or key.endswith(".type")
 
 
 class Rounds(Scheduler):
@@ -86,18 +92,15 @@ class Rounds(Scheduler):
     def _vary(self, sample: Sample, rng: Random) -> Sample:
         space = self._problem.space
         for _ in range(100):
-            # The cloned weights and optimiser state fit only the donor's network and classes.
-            free = [key for key in sample if not key.startswith("network.") and not key.endswith(".type")]
+            free = [key for key in sample if not _shapes_the_state(key)]
             changes = {
                 key: space.parameters[key].perturb(sample[key], rng)
                 for key in free
                 if rng.random() >= _KEEP_PROBABILITY
             }
             varied = space.complete(sample | changes, rng)
-            fixed = (sample.keys() | varied.keys()) - set(free)
-            if not space.is_forbidden(varied) and all(
-                sample.get(k) == varied.get(k) for k in fixed if k.startswith("network.")
-            ):
+            fixed = filter(_shapes_the_state, sample.keys() | varied.keys())
+            if not space.is_forbidden(varied) and all(sample.get(key) == varied.get(key) for key in fixed):
                 return varied
         return sample
 

@@ -1,6 +1,5 @@
 """The little that we ask of a store, and fsspec's way of giving it."""
 
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vega.storage.files import atomic_write
+from vega.storage.files import copy_file
 
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "Content-MD5", "LastModified", "Last-Modified", "last_modified", "mtime")
 
@@ -93,8 +92,7 @@ class FolderStore(FsspecStore):
 
     def put(self, source: Path, name: str) -> None:
         (target := Path(self._path(name))).parent.mkdir(parents=True, exist_ok=True)
-        with source.open("rb") as original, atomic_write(target, durable=True) as file:
-            shutil.copyfileobj(original, file)
+        copy_file(source, target)
 
     def remove(self, name: str) -> None:
         super().remove(name)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from vega.config.binding import build, typed
+from vega.config.binding import build
 from vega.config.findings import Findings, options
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.datasets.splits import Data
 from vega.networks.blueprint import Blueprint, is_described
 from vega.networks.layers import DataShape
@@ -126,7 +126,7 @@ def plan_mindspore(recipe: Recipe, findings: Findings) -> MindSporePlan | None:
         check_network(plan.network, findings)
     if findings.error_count > errors:
         return None
-    return MindSporePlan(engine=engine, **{field.name: getattr(plan, field.name) for field in fields(plan)})
+    return plan.extended(MindSporePlan, engine=engine)
 
 
 def _check_parts(plan: TorchPlan, findings: Findings) -> None:
@@ -159,6 +159,8 @@ def _check_settings(plan: TorchPlan, engine: MindSporeSettings, trainer: Node, f
     train = plan.data.splits["train"]
     if engine.dataset_sink_mode and not train.settings.drop_last:
         findings.error(train.node["drop_last"], "must be true with dataset_sink_mode, whose batches have one shape")
+    if engine.dataset_sink_mode and trainer["augment"].plain():
+        findings.error(trainer["augment"], "cannot go with dataset_sink_mode; list the operations in `transforms`")
     if plan.distribution and plan.distribution.engine != "mindspore":
         written = trainer["distributed"]["launcher"]
         reason = f"the launcher '{plan.distribution.launcher}' starts torch's ranks; MindSpore's is 'mindspore'"

@@ -104,7 +104,11 @@ class BuiltTrainer(SupervisedTrainer):
         """In the order of loading: replaying the schedule moves the rates, which the optimiser's state then fixes."""
         optimizer = parallel.WholeOptimizer(self.optimizer) if self._sharded else self.optimizer
         parts = {"weight": self._weights, "lr_scheduler": self._schedule, "optimizer": optimizer}
-        loss = {"loss": self.loss} if isinstance(self.loss, torch.nn.Module) else {}
+        # The tensors of built-in losses are settings, which a clone must not take from its donor.
+        has_state = isinstance(self.loss, torch.nn.Module) and not type(self.loss).__module__.startswith(
+            ("torch.", "vega.")
+        )
+        loss = {"loss": self.loss} if has_state else {}
         return parts | {"scaler": self._scaler} | loss
 
     def _write_checkpoint(self, path: Path, progress: dict[str, Any]) -> None:

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from vega.config.binding import bind, build, find_component, typed
+from vega.config.binding import bind, build, find_component
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.findings import Findings
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.values import Count
 from vega.datasets.loaders import to_device
 from vega.errors import TrialFailed
@@ -20,8 +20,8 @@ from vega.networks.assembly import call, evaluating
 from vega.registry import ClassType
 from vega.report.ranking import is_finite
 from vega.report.records import Metrics
-from vega.trainer.job import as_metrics
 from vega.trainer.latency import DEVICE_LATENCY, median_milliseconds
+from vega.trainer.reported import as_metrics
 from vega.trainer.settings import EvaluatorSettings
 from vega.trainer.torch.device import synchronize
 from vega.trainer.torch.parts import Part

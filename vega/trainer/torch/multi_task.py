@@ -7,9 +7,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from vega.config.binding import typed
 from vega.config.findings import Findings
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.costs.timing import Workload
 from vega.errors import TrialFailed
 from vega.networks.weights import last_layer
@@ -93,6 +92,8 @@ class _Rounds:
         for number in range(passes):
             if hasattr(trainer.train_loader, "set_epoch"):
                 trainer.train_loader.set_epoch(self._round * passes + number)
+            trainer.model.train()
+            trainer.callbacks.fire("before_epoch", self._round * passes + number, {"train_num_batches": count})
             for index, batch in enumerate(itertools.islice(trainer.train_loader, count)):
                 yield (number * count + index + 0.5) / (passes * count), name, number * count + index, batch
 
@@ -170,14 +171,22 @@ class MultiTaskTrainer(TrainerBase):
         for trainer in self._tasks.values():
             trainer._start_schedule()
 
+    def _restore(self) -> int:
+        epoch = super()._restore()
+        if validated := [metrics for metrics in self._history.values() if SCORE in metrics]:
+            self._share_out(validated[-1])  # a plateau watches it
+        return epoch
+
+    def _share_out(self, joint: Metrics) -> None:
+        for name, trainer in self._tasks.items():
+            own = dict.fromkeys([*trainer._plan.metrics(), *(trainer.performance or {})])
+            trainer.performance = {key: joint[f"{name}_{key}"] for key in own if f"{name}_{key}" in joint}
+
     def _train_epoch(self) -> Metrics | None:
         losses: dict[str, list[Any]] = {name: [0.0, 0] for name in self._tasks}
         for _, name, position, batch in itertools.islice(self.train_loader, self._train_batches):
             trainer, count = self._tasks[name], self._tasks[name]._train_batches
             epoch, index = divmod(len(self._history) * trainer._settings.epochs * count + position, count)
-            if index == 0:
-                trainer.model.train()
-                trainer.callbacks.fire("before_epoch", epoch, {"train_num_batches": count})
             losses[name] = [losses[name][0] + trainer._train_batch(batch, index, count), losses[name][1] + 1]
             if index + 1 == count:
                 trainer._after_epoch(trainer.performance)
@@ -199,10 +208,9 @@ class MultiTaskTrainer(TrainerBase):
     def conclude(self) -> Finished:
         """The notes carry each task's own result, for the step to hand on."""
         joint = dict(self.performance or {})
+        self._share_out(joint)
         results = {}
         for name, trainer in self._tasks.items():
-            own = trainer._plan.metrics().keys() | (trainer.performance or {}).keys()
-            trainer.performance = {key: joint[f"{name}_{key}"] for key in sorted(own) if f"{name}_{key}" in joint}
             trainer.callbacks.fire("after_train", {})
             results[name] = trainer._conclude()
             joint |= {

@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from vega.config.binding import bind, find_component, typed
+from vega.config.binding import bind, find_component
 from vega.config.findings import Findings, nearest
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.signature import signature_of
 from vega.errors import SettingError
 from vega.registry import ClassFactory, ClassType

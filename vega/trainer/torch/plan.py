@@ -1,13 +1,14 @@
 """Checking everything that the torch trainer reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from vega.config.attributes import Config
 from vega.config.binding import bind, build
 from vega.config.dialect import PLUGIN_GUIDE
 from vega.config.findings import Findings, blame, suggestion
@@ -27,6 +28,7 @@ from vega.networks.weights import freeze, load_weights
 from vega.registry import ClassFactory, ClassType
 from vega.registry.scope import current_scope, entered
 from vega.report.records import Metrics, Objectives
+from vega.report.vega_record import nested_hps
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.callbacks import Callback
 from vega.trainer.distribution import Distribution, read_distribution
@@ -53,6 +55,7 @@ _VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
 # With whether leaving it out would change the result.
 _MINDSPORES_KEYS = {"amp_level": True, "export": True, "execute_mode": False, "dataset_sink_mode": False}
 _LOSS_PARAMS = {"label_smoothing": "label_smoothing", "class_weights": "weight", "class_weight": "weight"}
+Extension = TypeVar("Extension", bound="TorchPlan")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,12 +115,16 @@ class TorchPlan(TrialPlan):
         if weights and model.pretrained and self.recipe.candidate.weights:
             load_weights(module, weights)  # an earlier step has trained the new head already
         elif weights:
-            by_order = bool(self.recipe.candidate.weights and self.network and is_described(self.network))
+            by_order = bool(not model.pretrained and self.network and is_described(self.network))
             load_weights(module, weights, head, any_classes=bool(model.pretrained), by_order=by_order)
         if model.freeze:
             with blame(self.recipe.section["model"]["freeze"]):
                 listed = [model.freeze] if isinstance(model.freeze, str) else model.freeze
                 freeze(module, None if listed is True else listed, head)
+
+    def extended(self, kind: type[Extension], **more: Any) -> Extension:
+        """Return this plan as one of a subclass."""
+        return kind(**{field.name: getattr(self, field.name) for field in fields(self)}, **more)
 
     def new_metrics(self, with_evaluator: bool = False) -> MetricSet:
         return MetricSet([part.build() for part in self.metric_parts + self.evaluator_metrics * with_evaluator])
@@ -175,7 +182,7 @@ class TorchPlan(TrialPlan):
 
     def build_trainer(self, job: Job) -> Any:
         signature = signature_of(self.trainer.component)
-        offered = {"model": None, "id": job.trial, "hps": job.hps, "model_desc": job.desc}
+        offered = {"model": None, "id": job.trial, "hps": Config(nested_hps(job.hps, job.desc)), "model_desc": job.desc}
         return self.trainer.build(**{k: v for k, v in offered.items() if k in signature or signature.takes_any_keyword})
 
     def run_once(self, context: JobContext, seed: int, total_epochs: int) -> Finished:

@@ -40,6 +40,7 @@ def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Re
         target, facts = split_batch(batches["train"])[1], data_facts(plan, cache, data)
         shape = facts.shape
         _compare_splits(data, splits, batches, findings)
+        _check_augmenting(plan, shape, batches["train"], findings)
         rehearsal = Rehearsal(
             samples=facts.samples,
             digests={f"{name} data": splits[name].parts[0].source.digest for name in splits},
@@ -88,6 +89,14 @@ def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any
         findings.error(
             data.plan.node, 'its test split is its training split; if it has none, declare splits = ("train",)'
         )
+
+
+def _check_augmenting(plan: "TorchPlan", shape: DataShape, batch: Any, findings: Findings) -> None:
+    inputs, trainer = split_batch(batch)[0], plan.recipe.section["trainer"]
+    if plan.settings.mixup and (shape.categories or not (torch.is_tensor(inputs) and inputs.is_floating_point())):
+        findings.error(trainer["mixup"], "blends inputs, so they must be one tensor of quantities, with no categories")
+    if trainer["augment"].plain() and not (torch.is_tensor(inputs) and inputs.dim() == 4):
+        findings.error(trainer["augment"], "needs images, and this data has none")
 
 
 class _Rates(torch.optim.Optimizer):

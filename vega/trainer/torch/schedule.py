@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer, lr_scheduler
 
-from vega.config.binding import typed
 from vega.config.findings import Findings
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.config.signature import Option, signature_of
 from vega.config.values import BadValue, Fraction, Index, convert
 from vega.registry import ClassType

@@ -105,7 +105,7 @@ class Group:
     ) -> None:
         assert taken.setup.folder is not None
         self.how, self._launcher, self._stack = how, launcher, ExitStack()
-        self.log = taken.setup.folder.logs / "workers.log"
+        self.log = taken.setup.folder.workers_log
         self.faults: list[Fault] = []
         self.channel: Connection | None = None
         self.processes: list[Followed] = []

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vega.config.node import Node
 from vega.errors import RunFailed
 from vega.trainer.job import EpochEnded, Job, Killed, Started
 from vega.workers import snapshot
@@ -30,6 +31,17 @@ class _Actor:
     ready: bool = False
 
 
+def _named_files(section: Node) -> dict[str, dict[str, bytes]]:
+    """Return each file of weights by its path, with the description that lies beside it."""
+    named = section["model"]["pretrained"], section["model"]["pretrained_model_file"]
+    files = {}
+    for text in (node.as_text for node in (*named, section["trainer"]["distill"]["teacher"])):
+        if (path := Path(text)).is_file():
+            desc = path.with_name(f"desc_{path.stem.rpartition('_')[2]}.json")
+            files[text] = {own.name: own.read_bytes() for own in (path, desc) if own.is_file()}
+    return files
+
+
 class RayExecutor(Executor):
     def __init__(self, taken: snapshot.Snapshot, most: int | None, warn: Callable[[str], None]) -> None:
         setup = taken.setup
@@ -38,8 +50,7 @@ class RayExecutor(Executor):
         self._step, self._folder, self._most, self._warn = setup.name, setup.folder, most, warn
         self._request = request = cluster.request_of(setup.general, ray)
         self._class = ray.remote(num_cpus=request.cpus, num_gpus=request.gpus, scheduling_strategy="SPREAD")(NodeWorker)
-        named = (setup.section["model"][key].as_text for key in ("pretrained", "pretrained_model_file"))
-        files = {path: Path(path).read_bytes() for path in named if Path(path).is_file()}
+        files = _named_files(setup.section)
         self._arguments = ray.put(snapshot.packed(taken)), ray.put(files), request.cpus
         self._actors: dict[int, _Actor] = {}
         self._idle: list[_Actor] = []

@@ -36,14 +36,14 @@ class Report:
 
 
 class NodeWorker:
-    def __init__(self, content: bytes, files: dict[str, bytes], threads: int) -> None:
+    def __init__(self, content: bytes, files: dict[str, dict[str, bytes]], threads: int) -> None:
         """`files` are those that the step names and that only the driver has, by their paths there."""
         self._task = TaskFolder(Path(tempfile.mkdtemp(prefix="vega-node-")))
         self._task.logs.mkdir()
         taken, moved = snapshot.unpacked(content), {}
-        for number, (path, data) in enumerate(files.items()):
-            moved[path] = str(self._task.root / f"{number}{Path(path).suffix}")
-            Path(moved[path]).write_bytes(data)
+        for number, (path, contents) in enumerate(files.items()):
+            Changes(contents).apply(folder := self._task.root / str(number))
+            moved[path] = str(folder / Path(path).name)
         section = taken.setup.section.map_text(lambda text: moved.get(text, text))
         self._step, self._path = taken.setup.name, self._task.root / "snapshot.pkl"
         self._path.write_bytes(
@@ -51,7 +51,7 @@ class NodeWorker:
         )
         os.environ["OMP_NUM_THREADS"] = str(threads)
         self._slot = Slot(threads)
-        self._worker: Worker | None = Worker(self._slot, self._path, self._task.logs / "workers.log")
+        self._worker: Worker | None = Worker(self._slot, self._path, self._task.workers_log)
 
     def ready(self) -> bool:
         return True
@@ -67,7 +67,7 @@ class NodeWorker:
         if parcel.weights:
             job = replace(job, weights=self._task.root / f"weights{parcel.weights[0]}")
             (self._task.root / f"weights{parcel.weights[0]}").write_bytes(parcel.weights[1])
-        self._worker = self._worker or Worker(self._slot, self._path, self._task.logs / "workers.log")
+        self._worker = self._worker or Worker(self._slot, self._path, self._task.workers_log)
         return self.go_on(job)
 
     def go_on(self, answer: object = None) -> Report:
@@ -85,9 +85,7 @@ class NodeWorker:
                 messages.append(worker.channel.recv())
         except (EOFError, OSError):
             self._worker = None
-            messages.append(
-                ending_of(worker.end(GRACE_SECONDS), "the worker", [self._log, self._task.logs / "workers.log"])
-            )
+            messages.append(ending_of(worker.end(GRACE_SECONDS), "the worker", [self._log, self._task.workers_log]))
         if isinstance(messages[-1], Failed) and messages[-1].spoils_its_worker:
             self.stop()
         return Report(messages, self._mirror.changes(), self._read_log())
