@@ -42,7 +42,7 @@ def pipeline_of(contender, config):
     config = copy.deepcopy(config)
     if contender == "optuna":
         stopping = {"type": "EarlyStopping", "min_epochs": 1, "eta": 2}
-        config["search"]["search_algorithm"] = {"type": "OptunaSearch", "scheduler": stopping}
+        config["search"]["search_algorithm"] |= {"type": "OptunaSearch", "scheduler": stopping}
     elif contender == "middle":
         config["pipeline"].remove("search")
         config["general"].pop("quota")

@@ -1,7 +1,8 @@
 """What a user would write instead: Optuna's TPE and median pruner around a plain PyTorch loop. See headline.py.
 
-It has the pipeline's space, networks, quota, augmentation, optimiser, schedule, loss and length of a trial. It searches
-for the same part of the time, and then trains the winner on all training images, on a schedule that follows the clock.
+It has the pipeline's space, networks, quota, augmentation, batch sizes, schedule, loss, objective, and count and length
+of trials, with torch's AdamW in single precision. It searches for at most the same part of the time, and then trains
+the winner on all training images, on a schedule that follows the clock.
 """
 
 import json
@@ -56,17 +57,21 @@ def training(step, sample, model, data, position):
             yield done
 
 
-def accuracy(model, images, labels):
+def scores(model, images):
     inputs = (torch.from_numpy(images) / 255 - MEAN) / STD
     with torch.no_grad():
-        chosen = torch.cat([model.eval()(part).argmax(1) for part in inputs.split(256)])
-    return float((chosen == torch.from_numpy(labels)).double().mean())
+        return torch.cat([model.eval()(part) for part in inputs.split(256)])
+
+
+def trained(study):
+    return sum(bool(trial.intermediate_values) for trial in study.trials)
 
 
 def main(pipeline, seconds, search_part, seed):
     torch.manual_seed(seed)
     with open(pipeline) as file:  # noqa: PTH123
-        step = yaml.safe_load(file)["search"]
+        config = yaml.safe_load(file)
+    step = config["search"]
     settings, (images, labels) = step["trainer"], FashionMnist().read("train")
     searched_on = PerImage(images[VALIDATION_ITEMS:], labels[VALIDATION_ITEMS:], padding=1)
     scored = slice(min(settings.get("max_valid_steps", math.inf) * 256, VALIDATION_ITEMS))
@@ -78,26 +83,29 @@ def main(pipeline, seconds, search_part, seed):
             raise optuna.TrialPruned
         for done in training(step, sample, model, searched_on, lambda done: done / each / settings["epochs"]):
             if done % each == 0:
-                trial.report(found := accuracy(model, images[scored], labels[scored]), done // each)
+                outputs, targets = scores(model, images[scored]), torch.from_numpy(labels[scored])
+                found = float(functional.cross_entropy(outputs, targets, **settings["loss"]["params"]))
+                trial.report(found, done // each)
                 if done == each * settings["epochs"]:
                     return found
                 if trial.should_prune():
                     raise optuna.TrialPruned
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed))
-    study.optimize(objective, timeout=seconds * search_part)
-    while not study.best_trials:
+    study = optuna.create_study(direction="minimize", sampler=optuna.samplers.TPESampler(seed=seed))
+    most_trials, until = step["search_algorithm"]["trials"], time.monotonic() + seconds * search_part
+    while not study.best_trials or (trained(study) < most_trials and time.monotonic() < until):
         study.optimize(objective, n_trials=1)
     model, start, end = network_of(step, study.best_params), time.monotonic(), BEGUN + seconds - CLOSING_SECONDS
-    data = PerImage(images, labels, padding=1)
+    data, step = PerImage(images, labels, padding=1), step | {"dataset": config["train"]["dataset"]}
     for _ in training(step, study.best_params, model, data, lambda done: (time.monotonic() - start) / (end - start)):
         if time.monotonic() > end:
             break
-    found = accuracy(model, *FashionMnist().read("test"))
+    images, labels = FashionMnist().read("test")
+    found = float((scores(model, images).argmax(1).numpy() == labels).mean())
     torch.onnx.export(model, (torch.zeros(1, 1, 28, 28),), "model.onnx", dynamo=False)
     parameters = sum(weight.numel() for weight in model.parameters())
-    trials = sum(bool(trial.intermediate_values) for trial in study.trials)
+    trials = trained(study)
     print(json.dumps({"test_accuracy": found, "parameters": parameters, "trials": trials, "hps": study.best_params}))
 
 

@@ -77,6 +77,16 @@ def test_fashion_mnist_shortened():
     assert trials(1)[0]["performance"]["test_accuracy"] > 0.75
 
 
+@pytest.mark.slow
+def test_headline_shortened():
+    needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
+    short = ["search.search_algorithm.trials=1", "search.trainer.epochs=1", "export.pipe_step.max_items=100"]
+    short += ["train.trainer.epochs=1", "train.trainer.max_train_steps=60"]
+    run_example("headline.yml", "--seed=0", *(f"--set={setting}" for setting in short))
+    assert trials(1)[0]["performance"]["test_accuracy"] > 0.5
+    assert Path("tasks/t/output/export/model/model.onnx").is_file()
+
+
 def run_on_own_data(name, *flags):
     shutil.copytree(EXAMPLES / "own_data", "own", ignore=shutil.ignore_patterns("data"))
     assert command("python", "own/make_data.py").returncode == 0
