@@ -80,12 +80,8 @@ def test_a_running_task_is_listed_followed_and_stopped_and_no_other_process_is(h
             assert listed in json.loads(command("vega-process", "-j").stdout)
             progress = json.loads(command("vega-progress", "-t", name, "-r", "tasks").stdout)
             (step,) = progress["steps"]
-            assert (progress["status"], step["models"], step["finished_models"], step["finished_epochs"]) == (
-                "running",
-                3,
-                1,
-                1,
-            )
+            assert (progress["status"], step["models"], step["finished_models"]) == ("running", 3, 1)
+            assert (step["finished_epochs"], step["num_epochs"]) == (1, 3)
             assert command("vega-kill", "-p", bystander.pid).returncode == 2
             assert command("vega-kill", *(["-t", name] if how == "name" else ["-f", "-p", driver.pid])).returncode == 0
             assert (driver.wait(), bystander.poll()) == (143 if how == "name" else -9, None)

@@ -50,7 +50,7 @@ _VEGAS_NAMES = {
         is_tf_backend is_ms_backend module_existed""",
     "compat.files": "FileOps",
     "compat.lone_trainer": "get_trainer",
-    "compat.search": "get_quota",
+    "compat.quota": "get_quota",
     "compat.views": "init_cluster_args",
 }
 

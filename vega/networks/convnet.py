@@ -26,7 +26,7 @@ from vega.networks.layers import (
     chain,
     class_count,
 )
-from vega.networks.measure import measure, require_image
+from vega.networks.measure import measure, require_image, require_odd
 
 PerStage = Count | Annotated[list[Count], Field(min_length=1)]
 _DEFAULT_STAGES = 3
@@ -52,8 +52,7 @@ class ConvNet(Family):
         for key in ("widths", "depths", "kernels"):
             if isinstance(values := getattr(self, key), list) and len(values) < self._stage_count:
                 raise SettingError(key, f"has {len(values)} values, but there are {self._stage_count} stages")
-        if any(kernel % 2 == 0 for kernel in self._each(self.kernels)):
-            raise SettingError("kernels", "must be odd, so that a block keeps the image's size")
+        require_odd(self._each(self.kernels))
         if self.pooling == "before_norm" and self.block != "plain":
             raise SettingError("pooling", f"before_norm needs plain blocks, but they are {self.block}")
 

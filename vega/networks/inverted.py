@@ -26,7 +26,7 @@ from vega.networks.layers import (
     chain,
     class_count,
 )
-from vega.networks.measure import require_image
+from vega.networks.measure import require_image, require_odd
 from vega.networks.stem import stem
 
 Block = Literal["inverted", "inverted_se", "fused", "separable"]
@@ -54,8 +54,7 @@ class InvertedResidualNet(Family):
         for key in _PER_STAGE:
             if isinstance(values := getattr(self, key), list) and len(values) != len(self.widths):
                 raise SettingError(key, f"has {len(values)} values, but `widths` has {len(self.widths)}")
-        if any(kernel % 2 == 0 for kernel in (self.kernels if isinstance(self.kernels, list) else [self.kernels])):
-            raise SettingError("kernels", "must be odd, so that a block keeps the image's size")
+        require_odd(self.kernels)
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
         require_image(shape, "InvertedResidualNet")

@@ -1,11 +1,12 @@
 """Shapes, parameters and multiply-accumulates of a description, by arithmetic alone."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import assert_never
 
-from vega.errors import InputError
+from vega.errors import InputError, SettingError
 from vega.networks import layers as nn
 from vega.networks.layers import Layer, Shape
 from vega.networks.walking import SHORTCUT, below
@@ -130,6 +131,11 @@ def show(shape: Shape) -> str:
 def require_image(shape: Shape, name: str) -> None:
     if len(shape) != 3:
         raise InputError(f"{name} needs images of channels x rows x columns, but gets {show(shape)}")
+
+
+def require_odd(kernels: int | Sequence[int]) -> None:
+    if any(kernel % 2 == 0 for kernel in ([kernels] if isinstance(kernels, int) else kernels)):
+        raise SettingError("kernels", "must be odd, so that a block keeps the image's size")
 
 
 def _slide(name: str, shape: Shape, window: Shape, stride: int, margin: Shape) -> Shape:

@@ -6,7 +6,6 @@ from typing import Annotated
 from pydantic import Field
 
 from vega.config.values import Count, Positive
-from vega.errors import SettingError
 from vega.networks.layers import (
     Activation,
     Chain,
@@ -23,7 +22,7 @@ from vega.networks.layers import (
     chain,
     class_count,
 )
-from vega.networks.measure import require_image
+from vega.networks.measure import require_image, require_odd
 
 # expansion, channels, repetitions and stride
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
@@ -61,8 +60,7 @@ class MobileNetV2(StageChanges, Family):
     desc: StageChanges = StageChanges()
 
     def __post_init__(self) -> None:
-        if any(kernel % 2 == 0 for kernel in self.kernels):
-            raise SettingError("kernels", "must be odd, so that a block keeps the image's size")
+        require_odd(self.kernels)
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
         require_image(shape, "MobileNetV2")

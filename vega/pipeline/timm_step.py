@@ -4,20 +4,16 @@ from collections.abc import Mapping
 
 from vega.config.findings import Findings
 from vega.config.node import Node, typed
+from vega.lazy import aliases
 
 _CALLBACK = "TimmTrainerCallback"
 
-
-def _names(words: str) -> dict[str, str]:
-    """Read `theirs=ours`, or one name for both."""
-    return {word.partition("=")[0]: word.rpartition("=")[2] for word in words.split()}
-
-
-_NETWORK = _names("""model_name pretrained num_classes initial_checkpoint=checkpoint_path gp=global_pool drop=drop_rate
+# Each is `theirs=ours`, or one name for both.
+_NETWORK = aliases("""model_name pretrained num_classes initial_checkpoint=checkpoint_path gp=global_pool drop=drop_rate
     drop_path=drop_path_rate drop_block=drop_block_rate bn_momentum bn_eps""")
-_DATA = _names("data_dir=data_path data_path input_size=image_size batch_size workers=num_workers shuffle")
-_OPTIMIZER = _names("opt lr weight_decay momentum opt_eps opt_betas")
-_SCHEDULE = _names("sched epochs decay_epochs decay_rate min_lr warmup_lr warmup_epochs")
+_DATA = aliases("data_dir=data_path data_path input_size=image_size batch_size workers=num_workers shuffle")
+_OPTIMIZER = aliases("opt lr weight_decay momentum opt_eps opt_betas")
+_SCHEDULE = aliases("sched epochs decay_epochs decay_rate min_lr warmup_lr warmup_epochs")
 
 
 def without_timm_callback(step: Node, findings: Findings) -> Node:

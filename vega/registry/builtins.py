@@ -5,6 +5,7 @@ from vega.registry.kinds import ClassType
 _REGNET_SIZES = "200mf 400mf 600mf 800mf 1_6gf 3_2gf 4_0gf 6_4gf 8_0gf 12gf 16gf 32gf".split()  # noqa: SIM905
 LEVELLED_OPERATIONS = """Rotate Shear_X Shear_Y Translate_X Translate_Y Brightness Color Contrast Sharpness Posterize
     Solarize Invert Equalize AutoContrast"""
+POLICY_OPERATIONS = (*LEVELLED_OPERATIONS.split(), "Cutout")  # what an augmentation policy may name
 
 # kind -> module -> names; "Name=attribute" where the two differ
 BUILT_INS: dict[str, dict[str, str]] = {

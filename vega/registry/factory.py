@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 
 from vega.errors import InputError
 from vega.extras import is_installed
+from vega.lazy import aliases
 from vega.registry.builtins import BORROWED, BUILT_INS, NAMESPACES
 from vega.registry.installed import installed_components
 from vega.registry.kinds import ClassType, kind_label
@@ -163,9 +164,9 @@ def _import(module_name: str, attribute: str, kind: str | None = None) -> Any:
 @cache
 def _built_ins(kind: str) -> dict[str, Loader]:
     return {
-        entry.partition("=")[0]: partial(_import, module, entry.rpartition("=")[2])
+        name: partial(_import, module, attribute)
         for module, entries in BUILT_INS.get(kind, {}).items()
-        for entry in entries.split()
+        for name, attribute in aliases(entries).items()
     }
 
 

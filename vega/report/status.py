@@ -18,6 +18,10 @@ def as_seen(status: Status, has_driver: bool) -> str:
     return (Status.INTERRUPTED if status is Status.RUNNING and not has_driver else status).value
 
 
+def task_state(facts: dict[str, Any], has_driver: bool) -> str:
+    return as_seen(Status(facts.get("status", Status.RUNNING)), has_driver)
+
+
 def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
     folder = TaskFolder(task_dir.expanduser().absolute())
     alive = is_held(folder.lock)  # asked first: a driver that ends in between has recorded how it ended
@@ -49,7 +53,7 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
         return {
             "task_id": folder.root.name,
             "task_dir": str(folder.root),
-            "status": seen(Status(task.get("status", Status.RUNNING))),
+            "status": task_state(task, alive),
             "message": task.get("message"),
             "seed": task.get("seed"),
             "seconds": task.get("seconds"),

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from vega.config.dotted import flatten
-from vega.report.records import Status, passed_on
+from vega.report.records import passed_on
 from vega.report.server import ReportServer
-from vega.report.status import as_seen
+from vega.report.status import task_state
 from vega.report.text import shown_metrics
 from vega.results.answer import Answer
 from vega.storage.files import nearby
@@ -41,7 +41,7 @@ def _summary(path: Path) -> dict[str, Any]:
     return {
         "task_id": folder.root.name,
         "task_dir": str(folder.root),
-        "status": as_seen(Status(facts.get("status", Status.RUNNING)), has_driver),
+        "status": task_state(facts, has_driver),
         "seconds": facts.get("seconds", sum(step.seconds for step in steps)),
         "trials": trials,
         "step": answer and answer.step.name,

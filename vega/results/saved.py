@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vega.config.findings import Findings, refusal
 from vega.config.node import Node, Origin
 from vega.errors import InputError
+from vega.lazy import aliases
 from vega.registry import ClassType
 from vega.registry.builtins import BUILT_INS
 from vega.registry.factory import is_users_name
@@ -73,7 +74,7 @@ def users_parts(model: Model) -> Iterator[tuple[str, str]]:
     transforms = model.fitted_to.get("preprocessing", {}).get("transforms", [])
     recorded = {(kind, name.strip()) for kind, name in model.fitted_to.get("plugged_in", ())}  # also under our names
     for kind, entries in ((ClassType.NETWORK, networks(model.desc)), (ClassType.TRANSFORM, transforms)):
-        built_in = {word.partition("=")[0].lower() for names in BUILT_INS[kind].values() for word in names.split()}
+        built_in = {name.lower() for names in BUILT_INS[kind].values() for name in aliases(names)}
         for entry in entries:
             name = str(entry.get("type") if isinstance(entry, dict) else entry).strip()
             if entry and (name.lower() not in built_in or (kind, name) in recorded):

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node
-from vega.registry.builtins import LEVELLED_OPERATIONS
+from vega.registry.builtins import POLICY_OPERATIONS
 from vega.search.vega_algorithms import PBTHpo, PbtPolicy
 
 _RANGES = {"probability": [tenths / 10 for tenths in range(11)], "level": list(range(11))}
@@ -25,9 +25,7 @@ class PBAHpo(PBTHpo):
 
     def translated(self, step: Node) -> Node:
         space, listed = step["search_space"], step["search_space"]["transformers"]
-        names = (
-            _switched_on(listed) if listed.given else dict.fromkeys([*LEVELLED_OPERATIONS.split(), "Cutout"], listed)
-        )
+        names = _switched_on(listed) if listed.given else dict.fromkeys(POLICY_OPERATIONS, listed)
         entries = [
             Node.of({"key": f"trainer.augment.{name}.{key}", "type": "ORDINAL", "range": values}, place.origin)
             for name, place in names.items()

@@ -15,7 +15,7 @@ import yaml
 from vega.report.gain import comparison_of
 from vega.report.records import Status, TimeLeft, passed_on
 from vega.report.server import ReportServer
-from vega.report.status import as_seen
+from vega.report.status import as_seen, task_state
 from vega.report.text import counted, printable, show_left, show_seconds, show_value, shown_metrics
 from vega.results.answer import Answer
 from vega.results.export_folder import export_table
@@ -80,7 +80,7 @@ def _content(reports: ReportServer, has_driver: bool) -> dict[str, Any]:
     tables = [trial_table(step, has_driver) for step in task.steps if step.ran and not passed_on(step.record.message)]
     data = {"charts": [vars(chart) for group in charts.values() for chart in group if chart.data], "tables": tables}
     comparisons = ((step.name, comparison_of(reports.store, step.record)) for step in task.steps)
-    status = as_seen(Status(facts.get("status", Status.RUNNING)), has_driver)
+    status = task_state(facts, has_driver)
     return {
         "name": root.name,
         "status": status,

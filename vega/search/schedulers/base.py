@@ -50,10 +50,15 @@ def full_length(problem: SearchProblem) -> int:
     return min(problem.epochs, problem.most_epochs or problem.epochs)
 
 
+def is_worth_a_rung(epochs: int, length: int) -> bool:
+    """A rung just short of the end would save next to nothing."""
+    return epochs * 1.5 <= length and epochs < length
+
+
 def rungs_up_to(length: int, first: int, eta: int) -> list[int]:
     """Return epoch counts that grow `eta`-fold from `first`, the last being the whole length."""
     rungs = []
-    while first * 1.5 <= length and first < length:  # a rung just short of the end would save next to nothing
+    while is_worth_a_rung(first, length):
         rungs.append(first)
         first *= eta
     return [*rungs, length]

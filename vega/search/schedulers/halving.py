@@ -12,7 +12,7 @@ from vega.config.values import Count
 from vega.report.records import Status, TrialRecord
 from vega.search.dominance import best_first
 from vega.search.problem import SearchProblem
-from vega.search.schedulers.base import FullLength, Scheduler, full_length, rungs_up_to
+from vega.search.schedulers.base import FullLength, Scheduler, full_length, is_worth_a_rung, rungs_up_to
 from vega.search.schedulers.stopping import Eta
 from vega.search.space import Sample
 from vega.search.strategy import Order
@@ -65,7 +65,7 @@ class Halving(Scheduler):
     ) -> None:
         self._thrifty = thrifty
         if (most := problem.most_epochs) and most < rungs[-1]:
-            rungs = [*(rung for rung in rungs if rung * 1.5 <= most), most]
+            rungs = [*(rung for rung in rungs if is_worth_a_rung(rung, most)), most]
         self._problem, self._rungs, self._eta = problem, rungs, eta
         self._layout = itertools.cycle((min(first, len(rungs) - 1), size) for first, size in layout)
         self._brackets: list[_Bracket] = []

@@ -9,9 +9,7 @@ from vega.config.values import Fraction
 from vega.datasets.augmentations import Cutout
 from vega.datasets.operations import Level, Policy
 from vega.registry import ClassFactory, ClassType
-from vega.registry.builtins import LEVELLED_OPERATIONS
-
-_NAMES = [*LEVELLED_OPERATIONS.split(), "Cutout"]
+from vega.registry.builtins import POLICY_OPERATIONS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +21,8 @@ class _Entry:
 def read_policy(section: Node, findings: Findings) -> Policy | None:
     entries = []
     for name, node in sorted(section.entries.items()) if expect_mapping(section, findings) else ():
-        if name not in _NAMES:
-            findings.error(node, f"there is no operation '{name}'{suggestion(name, _NAMES)}")
+        if name not in POLICY_OPERATIONS:
+            findings.error(node, f"there is no operation '{name}'{suggestion(name, POLICY_OPERATIONS)}")
         elif entry := build(_Entry, node, findings):
             kind = ClassFactory.get_cls(ClassType.TRANSFORM, name)
             operation = Cutout(length=round(entry.level)) if name == "Cutout" else kind(level=entry.level)
