@@ -124,7 +124,7 @@ def test_a_live_task_and_a_killed_one_have_a_page_and_the_pause_is_left_out_of_i
     spent = status()["seconds"]
     first, _, third = run(resume=True).trials
     starts = charts()["Workers"]["hpo"]["base"]
-    assert spent < starts[2] < status()["seconds"]
+    assert spent < starts[2] < status()["seconds"] + 1  # a kill loses the time since the last save
     assert starts[2] - starts[0] < third.stints[-1][1] - first.stints[0][1] - 0.2
 
 

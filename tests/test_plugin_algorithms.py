@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import BOWL, lines, results, run, search, start, trials, write
+from helpers import BOWL, TINY, digits, lines, results, run, search, start, trials, write
 
 import vega
 from vega import ClassFactory, ClassType
@@ -121,3 +121,24 @@ def test_a_broken_algorithm_fails_the_step(body, message, monkeypatch):
     write(BOWL + code, hpo=search(algorithm="Bad"))
     with pytest.raises(vega.RunFailed, match=message):
         run()
+
+
+def test_an_algorithm_decodes_its_own_samples_from_the_descriptions_that_it_is_handed():
+    code = """
+    from vega.core.search_algs import SearchAlgorithm
+
+    @ClassFactory.register(ClassType.SEARCH_ALGORITHM)
+    class Doubling(SearchAlgorithm):
+        def search(self):
+            return self.search_space_list.pop()
+        def decode(self, sample):
+            return 7, sample | {"widths": 2 * sample["widths"]}, {"trainer.seed": 3}, {"parent": sample["widths"]}
+        def update(self, record):
+            log("parents", record["parent"])
+        is_completed = property(lambda self: not self.search_space_list)
+    """
+    second = digits("SearchPipeStep", desc=None, max_train_steps=1) | {"search_algorithm": {"type": "Doubling"}}
+    second["pipe_step"]["models_folder"] = "{local_base_path}/output/first"
+    write(code, first=digits(max_train_steps=1), second=second)
+    (trial,) = run().trials
+    assert (trial.id, trial.desc, trial.hps, lines("parents")) == (7, TINY | {"widths": 8}, {"trainer.seed": 3}, ["4"])

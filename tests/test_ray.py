@@ -74,6 +74,36 @@ def test_impossible_requests_are_refused():
     assert (done.returncode, "asks for 1 CPU(s) and 1 GPU(s)" in done.stderr) == (2, True)
 
 
+CROWDED = """
+import threading, time
+from pathlib import Path
+import ray, vega
+from vega.workers.ray import executor
+
+executor._WAIT_NOTED_SECONDS = 0.5
+ray.init("local", num_cpus=1, include_dashboard=False)
+other = ray.remote(num_cpus=1)(type("Other", (), {"ready": lambda self: True})).remote()
+ray.get(other.ready.remote())
+
+def make_room():
+    log = Path("tasks/t/logs/pipeline.log")
+    while not log.exists() or "waiting for a node of the cluster to have 1 CPU(s) free" not in log.read_text():
+        time.sleep(0.1)
+    ray.kill(other)
+
+threading.Thread(target=make_room, daemon=True).start()
+vega.run("pipeline.yml", task_id="t")
+assert ray.is_initialized()
+"""
+
+
+def test_a_wait_for_a_busy_cluster_states_its_reason():
+    write(code(0), {"cluster": "local"})
+    Path("script.py").write_text(CROWDED)
+    subprocess.run(offline(BIN / "python", "script.py"), check=True, timeout=120)
+    assert [trial["status"] for trial in trials()] == ["finished"] * 3
+
+
 def test_a_node_joins_and_is_killed_in_the_middle_of_a_trial():
     write(code(0.5), {"cluster": "10.77.0.1:6379"}, hpo=search(10, epochs=6))
     with two_hosts() as (first, second):

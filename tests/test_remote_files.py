@@ -1,5 +1,6 @@
 """URLs of data, weights and models. fsspec's `local://` is a file system like any other, so it is downloaded."""
 
+import fcntl
 import functools
 import http.server
 import os
@@ -159,6 +160,13 @@ def test_a_run_keeps_to_one_version_on_every_node(monkeypatch):
         monkeypatch.setenv("XDG_CACHE_HOME", str(Path("third node").absolute()))
         with pytest.raises(InputError, match="has changed since this run began"):
             local_path(location)
+
+
+def test_a_wait_for_another_download_is_told():
+    first = local_path(folder_of(a="first"))
+    with cached("lock")[0].open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert (local_path(url("store"), waiting=held.close), held.closed) == (first, True)
 
 
 def test_a_version_that_is_in_use_stays_and_a_damaged_one_is_mended():

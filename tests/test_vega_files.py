@@ -129,6 +129,41 @@ def test_a_folder_that_vega_wrote_is_trained_on_with_its_weights_if_their_order_
     assert "does not fit the network" in problems(reads_data=True)[0]
 
 
+BACKBONE = {"type": "ResNet", "depth": 18, "base_channel": 2, "num_class": 10}
+BACKBONE |= {"doublechannel": [0, 1, 0, 0, 1, 0, 0, 0], "downsample": [0, 0, 1, 0, 0, 0, 1, 0]}
+PRUNED = {"type": "ResNetGeneral", "base_depth": 20, "stage": 3, "base_channel": 3, "encoding": [1, 0, 1]}
+PRUNED |= {"chn": [1, 2, 3] * 3, "chn_node": [3, 5, 7], "base_chn": [4] * 9, "base_chn_node": [4, 4, 8, 8]}
+PRUNED |= {"chn_mask": [[1, 0, 0, 0]] * 9, "chn_node_mask": [[1, 1, 1, 0]] * 4}
+HEAD = {"type": "LinearClassificationHead", "base_channel": 7, "num_classes": 10}
+GENOTYPE = [["sep_conv_3x3", 2, 0], ["skip_connect", 2, 1], ["max_pool_3x3", 3, 0], ["dil_conv_3x3", 3, 2]]
+DARTS = {"type": "DartsNetwork", "init_channels": 2, "num_classes": 10, "search": False, "auxiliary": False}
+DARTS |= {"stem": {"type": "PreOneStem", "init_channels": 2, "stem_multi": 3}, "head": {"type": HEAD["type"]}}
+DARTS["cells"] = {"modules": ["normal", "reduce"]} | {
+    name: {"type": f"{name.title()}Cell", "steps": 2, "concat": [2, 3], "genotype": GENOTYPE}
+    for name in ("normal", "reduce")
+}
+
+
+def test_what_vegas_searches_leave_in_a_folder_is_trained():
+    rounds = {str(number): {"trainer.optimizer.params.lr": rate} for number, rate in enumerate([0.03, 0.01])}
+    files = {
+        "desc_3": {"modules": ["backbone"], "backbone": BACKBONE},
+        "desc_10": {"modules": ["backbone", "head"], "backbone": PRUNED, "head": HEAD},
+        "desc_11": {"modules": ["super_network"], "super_network": DARTS},
+        "desc_12": {},
+        "hps_12": {"trainer": {"epochs": 3, "checkpoint_path": "/cache/pbt/12", "all_configs": rounds}},
+    }
+    Path("old").mkdir()
+    for name, content in files.items():
+        Path(f"old/{name}.json").write_text(json.dumps(content))
+    step = digits(epochs=2, max_train_steps=1, max_valid_steps=1, callbacks="Rates", optimizer={"params": {"lr": 0.5}})
+    step["pipe_step"]["models_folder"] = "old"
+    write(RATES.replace("before_epoch(self, epoch", "after_train_step(self, index"), train=step)
+    weights = {model.id: list(torch.load(model.weights).values()) for model in run().models}
+    assert {number: tensors[-2].shape[1] for number, tensors in weights.items()} == {3: 8, 10: 7, 11: 8, 12: 256}
+    assert [line.split()[1] for line in lines("rates")] == ["0.5"] * 6 + ["0.03", "0.01"]
+
+
 TIMM_STEP = """
 pipeline: [fit]
 fit:
