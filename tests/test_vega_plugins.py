@@ -224,13 +224,13 @@ def test_a_callback_reports_through_the_client_and_switches_others_off():
         assert reports.get_record("nas", best.id).colour == "red"
 
 
-def test_a_callback_replaces_the_set_of_callbacks():
-    called = []
-    for name, enabled in {"Chooser": ["Wanted", "ModelCheckpoint"], "Wanted": [], "Listed": []}.items():
+def test_callbacks_replace_the_set_of_callbacks_with_all_that_they_enable():
+    called, choosers = [], {"Chooser": ["Wanted", "ModelCheckpoint"], "Second": "Also"}
+    for name, enabled in (choosers | {"Wanted": [], "Also": [], "Listed": []}).items():
         members = {"enable_callbacks": enabled, "before_train": lambda self, logs=None, name=name: called.append(name)}
         ClassFactory.register_cls(type(name, (vega.Callback,), members), ClassType.CALLBACK)
-    performance(digits(max_train_steps=1, callbacks=["Listed", "Chooser"]))
-    assert called == ["Chooser", "Wanted"]
+    performance(digits(max_train_steps=1, callbacks=["Listed", "Chooser", "Second"]))
+    assert called == ["Chooser", "Second", "Wanted", "Also"]
 
 
 class TwoLayers(Module):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from vega.config.node import Node, Origin
 from vega.errors import InputError
+from vega.forecast import PROBE_SECONDS
 from vega.forecast.estimate import Estimate
 from vega.networks.mindspore.limits import require_mindspore
 from vega.pipeline import optimize as in_process
@@ -78,7 +79,7 @@ def estimate(
     budget: str | float | None = None,
     overrides: Mapping[str, Any] | None = None,
     strict: bool = False,
-    probe_seconds: float = 12.0,
+    probe_seconds: float = PROBE_SECONDS,
 ) -> Estimate:
     """Forecast a pipeline's time, memory and disk from a tiny run, which leaves no trace.
 

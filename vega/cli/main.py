@@ -10,6 +10,7 @@ import typer
 
 from vega.cli.outcome import exit_statuses, print_json, process_start
 from vega.cli.vegas_commands import COMMANDS
+from vega.forecast import PROBE_SECONDS
 from vega.quick_start import hurry
 from vega.version import VERSION
 
@@ -139,7 +140,7 @@ def estimate(
     budget: Budget = None,
     assignments: Assignments = None,
     strict: Strict = False,
-    probe_seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = 12.0,
+    probe_seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = PROBE_SECONDS,
     data_url: DataUrl = None,
     data_dir: DataDir = None,
     device_target: DeviceTarget = None,

@@ -7,7 +7,7 @@ from typing import Any
 
 from vega.costs.timing import Timing, Workload
 from vega.report.records import Metrics
-from vega.search.parameters import Choice, Interval
+from vega.search.parameters import Choice, Interval, position
 from vega.steps.context import Outlook
 
 # All in units of the usual effect of a hyperparameter.
@@ -53,8 +53,8 @@ class Scenario:
         if isinstance(parameter, Interval) and parameter.low < parameter.high and parameter.contains(value):
             low, own, high = map(math.log if parameter.log else float, (parameter.low, value, parameter.high))
             place = (own - low) / (high - low)
-        elif isinstance(parameter, Choice) and parameter.ordered and value in parameter.choices:
-            place = (parameter.choices.index(value) + 0.5) / len(parameter.choices)
+        elif isinstance(parameter, Choice) and parameter.ordered and parameter.contains(value):
+            place = (position(value, parameter.choices) + 0.5) / len(parameter.choices)
         else:
             return weight * Random(f"{rng.random()} {value}").gauss(0, 0.7) if parameter else 0.0
         return -4 * weight * (place - rng.uniform(0.15, 0.85)) ** 2

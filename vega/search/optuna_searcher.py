@@ -10,7 +10,7 @@ from vega.errors import SettingError
 from vega.extras import is_installed, require_extra
 from vega.report.ranking import costs
 from vega.report.records import Status, TrialRecord
-from vega.search.parameters import Choice, Interval, same
+from vega.search.parameters import Choice, Interval, position
 from vega.search.problem import SearchProblem
 from vega.search.searcher import RandomSearcher
 from vega.search.space import Sample
@@ -97,7 +97,7 @@ class OptunaSearcher(RandomSearcher):
     def _code(self, key: str, value: Any) -> Any:
         parameter = self._problem.space.parameters[key]
         if isinstance(parameter, Choice):
-            return next(index for index, choice in enumerate(parameter.choices) if same(choice, value))
+            return position(value, parameter.choices)
         return value if isinstance(parameter, Interval) else None
 
     def _drop_asked(self) -> None:

@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -13,6 +13,10 @@ from typing import Any
 def same(left: Any, right: Any) -> bool:
     """Equality under which true is not 1."""
     return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
+
+
+def position(value: Any, choices: Iterable[Any]) -> int:
+    return next(index for index, choice in enumerate(choices) if same(choice, value))
 
 
 class Parameter(ABC):
@@ -70,7 +74,7 @@ class Choice(Parameter):
         return any(same(value, choice) for choice in self.choices)
 
     def mutate(self, value: Any, rng: Random) -> Any:
-        own = next(index for index, choice in enumerate(self.choices) if same(value, choice))
+        own = position(value, self.choices)
         others = [i for i in range(len(self.choices)) if i != own and (not self.ordered or abs(i - own) == 1)]
         return copy.deepcopy(self.choices[rng.choice(others or [own])])
 

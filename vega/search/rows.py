@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vega.errors import InputError
-from vega.search.parameters import Choice, Interval, Parameter, same
+from vega.search.parameters import Choice, Interval, Parameter, position
 from vega.search.space import MAX_DRAWS, Sample, Space
 
 MAX_GRID_ROWS = 100_000
@@ -56,7 +56,7 @@ def _drawn(parameter: Parameter, rng: Random) -> float:
 
 def _number(parameter: Parameter, value: Any) -> float:
     if isinstance(parameter, Choice):
-        return next(position for position, choice in enumerate(parameter.choices) if same(choice, value))
+        return position(value, parameter.choices)
     return float(value)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from vega.search.parameters import Choice, Interval, Parameter, same
+from vega.search.parameters import Choice, Interval, Parameter, position
 from vega.search.space import Sample, Space
 
 Array = NDArray[Any]  # of floats
@@ -87,7 +87,7 @@ class _Choices(_Axis):
         self._ordered = choice.ordered or numeric
 
     def encode(self, value: Any) -> float:
-        return next(index for index, choice in enumerate(self._values) if same(choice, value))
+        return position(value, self._values)
 
     def decode(self, code: float) -> Any:
         return self._values[int(code)]

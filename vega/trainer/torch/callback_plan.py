@@ -1,6 +1,7 @@
 """Which callbacks a trainer has: those that the file names, and those that other keys or callbacks ask for."""
 
 import inspect
+from itertools import chain
 from typing import Any
 
 from vega.config.attributes import declared_config, private_config
@@ -21,9 +22,9 @@ _PARTS_OF_THE_LOOP = """ModelBuilder RuntimeCallback ModelStatistics MetricsEval
 def plan_callbacks(trainer: Node, role: Role, findings: Findings) -> tuple[type[Callback], ...]:
     node = trainer["callbacks"]
     found = _named(node, findings)
-    for callback in [callback for callback in found if callback.enable_callbacks]:
-        enabled = _named(Node.of(callback.enable_callbacks, node.origin), findings)
-        found = list(dict.fromkeys([*(other for other in found if other.enable_callbacks), *enabled]))
+    if choosers := [callback for callback in found if callback.enable_callbacks]:
+        lists = [_named(Node.of(chooser.enable_callbacks, node.origin), findings) for chooser in choosers]
+        found = list(dict.fromkeys(chain(choosers, *lists)))
     disabled = {item.as_text for callback in found for item in Node.of(callback.disable_callbacks).items}
     found = [callback for callback in found if callback.__name__ not in disabled]
     if trainer["all_configs"].given and role is Role.TRAIN and PbtTrainerCallback not in found:
