@@ -29,7 +29,7 @@ search:
     epochs: 3
     max_train_steps: 100    # not inherited through `ref`
     max_valid_steps: 4
-    optimizer: {type: MuonAdamW, params: {weight_decay: 0.1}}
+    optimizer: {type: MuonAdamW, params: {weight_decay: 0.01}}    # more would ruin a long training at a high rate
     lr_scheduler: {type: OneCycleLR, params: {pct_start: 0.1, anneal_strategy: linear}}
     loss: {type: CrossEntropyLoss, params: {label_smoothing: 0.1}}
     use_amp: auto
