@@ -26,8 +26,8 @@ def commands_of(page):
 def test_the_docs_links_and_whole_pipelines_are_right(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        linked = (page.parent / target if target else page).read_text(errors="replace")
-        assert not anchor or re.search(f"^#+ `?{anchor.replace('-', '[ -]')}`?$", linked, re.IGNORECASE | re.MULTILINE)
+        linked = (page.parent / target if target else page).read_text(errors="replace").replace("`", "")
+        assert not anchor or re.search(f"^#+ {anchor.replace('-', '[ -]')}$", linked, re.IGNORECASE | re.MULTILINE)
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         Path("pipeline.yml").write_text(block)
         assert "pipeline:" not in block or problems(strict=True) == []

@@ -217,6 +217,7 @@ def test_what_cannot_be_used_is_named_and_nothing_is_written():
         (lambda card: card["fitted_to"]["preprocessing"].pop("transforms"), "the key 'transforms' is missing"),
         (lambda card: card.pop("fitted_to"), "the key 'fitted_to' is missing"),
         (lambda card: card.update(format=2), "newer vega-nas"),
+        (lambda card: card.update(format="1"), "must be a whole number"),
     ]:
         damage(card := json.loads(whole))
         Path("out/model.json").write_text(json.dumps(card))

@@ -10,6 +10,7 @@ import torch
 from helpers import command, digits, one_trial, open_data, performance, step_problems, trials
 
 import vega
+from vega.datasets.tables import encoding
 from vega.trainer.job import Role
 
 TABLE = {"type": "Table", "data_path": "t.csv", "target": "kind"}
@@ -197,6 +198,14 @@ def test_classification_metrics_and_a_test_file_of_its_own():
     )
     assert (found["test_auc"] > 0.95, found["test_f1"] > 0.85, found["test_top_2"]) == (True, True, 1)
     assert found["log_loss"] == pytest.approx(found["loss"], rel=1e-4)
+
+
+def test_saved_statistics_encode_alike_with_their_keys_sorted_or_without_an_order():
+    features = pl.DataFrame({"z": [1.0, None, 3.0], "y": ["p", "p", "q"], "b": [4.0, 2.0, 0.0], "a": ["r", "s", "s"]})
+    statistics = encoding.fit(features, 10)
+    unordered = {key: statistics[key] for key in ("numeric", "categorical")}
+    for saved in (statistics, json.loads(json.dumps(statistics, sort_keys=True)), unordered):
+        assert encoding.encode(features, saved)[0].tolist() == pytest.approx([-1, 1.5**0.5, 0, 1, 0])
 
 
 @pytest.mark.slow

@@ -62,8 +62,10 @@ def parse_card(data: bytes, place: str) -> dict[str, Any]:
         raise InputError(f"{place}:{error.lineno}: not valid JSON: {error.msg}") from error
     except (UnicodeDecodeError, RecursionError, ValueError) as error:
         raise InputError(f"{place}: not a JSON file in UTF-8 ({type(error).__name__})") from error
-    if not isinstance(card, dict) or type(card.get("format")) is not int:
+    if not isinstance(card, dict) or "format" not in card:
         raise InputError(f"{place}: the key 'format' is missing, so it does not describe an exported model")
+    if type(card["format"]) is not int:
+        raise InputError(f"{place}: the key 'format' must be a whole number, without quotes or a point")
     if card["format"] > FORMAT:
         raise InputError(f"{place}: written in format {card['format']} by a newer vega-nas; upgrade to open it")
     for key, kind in _PARTS.items():

@@ -25,7 +25,7 @@ def fit(features: pl.DataFrame, most_categories: int) -> Statistics:
             numeric[column.name] = scale_of(column) | {"marks_missing": column.has_nulls()}
     if sum(map(len, categorical.values())) > _MOST_VALUES:
         raise SettingError("max_categories", f"the columns have over {_MOST_VALUES:,} categories in all; lower this")
-    return {"numeric": numeric, "categorical": categorical}
+    return {"numeric": numeric, "categorical": categorical, "order": features.columns}
 
 
 def scale_of(column: pl.Series) -> dict[str, float]:
@@ -37,10 +37,16 @@ def scale_of(column: pl.Series) -> dict[str, float]:
 
 def encode(features: pl.DataFrame, statistics: Statistics) -> NDArray[np.float32]:
     """Standardised numbers, 0 if missing; a flag for each that was ever missing; then codes, 0 for unknown."""
-    numeric, categorical = statistics["numeric"], statistics["categorical"]
+    numeric, categorical = _in_order(statistics, "numeric"), _in_order(statistics, "categorical")
     columns = [((features[name] - scale["mean"]) / scale["std"]).fill_null(0) for name, scale in numeric.items()]
     columns += [features[name].is_null() for name, scale in numeric.items() if scale["marks_missing"]]
     for name, values in categorical.items():
         codes = {value: code for code, value in enumerate(values, start=1)}
         columns.append(features[name].fill_null("").replace_strict(codes, default=0, return_dtype=pl.Int64))
     return np.column_stack([column.cast(pl.Float32).to_numpy() for column in columns])
+
+
+def _in_order(statistics: Statistics, kind: str) -> dict[str, Any]:
+    """Tools may sort a JSON file's keys. Models saved without `order` have only the keys' own."""
+    columns = statistics[kind]
+    return {name: columns[name] for name in [*statistics.get("order", ()), *columns] if name in columns}
