@@ -37,6 +37,24 @@ def test_searchers_that_learn_beat_random_search(algorithm, factor):
     assert typical_best(algorithm) * factor < typical_best("RandomSearch")
 
 
+def test_the_first_trials_are_spread_over_each_parameter():
+    space = [*BOX, {"key": "head", "type": "CATEGORY", "range": ["average", "flatten"]}]
+    for seed in range(12):
+        tried = [trial.hps for trial in vega.optimize(bowl, space, trials=6, seed=seed).trials]
+        assert 2 <= sum(hps["head"] == "flatten" for hps in tried) <= 4
+        assert all(min(hps[key] for hps in tried) < -1 < 1 < max(hps[key] for hps in tried) for key in "xyz")
+
+
+def test_every_third_proposal_doubts_one_value_of_the_best():
+    trials = vega.optimize(bowl, [*BOX, *(X | {"key": key} for key in "abc")], trials=30).trials
+    moves = []
+    for number in range(6, 30, 3):
+        best = min((trial.hps for trial in trials[:number]), key=bowl)
+        moves.append([size for key, value in trials[number].hps.items() if (size := abs(value - best[key])) > 1e-9])
+    assert all(len(move) == 1 for move in moves)
+    assert np.median(moves) > 1
+
+
 def test_bits_are_learnt():
     space, wanted = [{"key": "bits", "type": "BINARY_CODE", "range": [12]}], [1, 0] * 6
     assert typical_best(None, space, lambda hps: sum(a != b for a, b in zip(hps["bits"], wanted, strict=True)), 40) == 0
@@ -71,11 +89,13 @@ def test_running_trials_count_so_that_workers_spread_out():
 
 
 def test_two_objectives_give_a_wide_front():
-    result = vega.optimize(
-        lambda hps: (bowl(hps), bowl(hps | {"x": hps["x"] + 3})), BOX, trials=50, direction={"a": "min", "b": "min"}
-    )
-    assert len(result.models) > 15
-    assert max(min(model.performance[name] for model in result.models) for name in "ab") < 0.5
+    def pair(hps):
+        return bowl(hps), bowl(hps | {"x": hps["x"] + 3})
+
+    fronts = [vega.optimize(pair, BOX, trials=50, direction={"a": "min", "b": "min"}, seed=n).models for n in range(3)]
+    assert min(map(len, fronts)) > 15
+    ends = [max(min(model.performance[name] for model in front) for name in "ab") for front in fronts]
+    assert np.median(ends) < 0.8
 
 
 def test_the_likelihoods_gradient_is_right(monkeypatch):

@@ -188,6 +188,11 @@ class Coding:
             mutated[where, column] = self._axes[column].mutate(rows[where, column], steps[where], rng)
         return mutated
 
+    def redraw_one(self, row: Array, count: int, rng: Generator) -> Array:
+        """Return copies of a row, each with one active parameter drawn anew."""
+        chosen = rng.choice(np.flatnonzero(self._active(row[None])[0]), count)
+        return np.where(np.arange(len(row)) == chosen[:, None], self.draw(count, rng), row)
+
     def same_branch(self, rows: Array, other: Array) -> NDArray[np.bool_]:
         """Tell which rows have the same active parameters as another row."""
         return np.asarray((self._active(rows) == self._active(other[None])).all(1))

@@ -4,7 +4,7 @@ A proposal depends only on the results so far and on its own random stream, so a
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
@@ -21,13 +21,15 @@ from vega.search.dominance import non_dominated
 from vega.search.model.acquisition import HypervolumeGain, Warp, log_expected_improvement
 from vega.search.model.coding import Array, Coding
 from vega.search.model.process import Kernel, Posterior, fit_kernel
+from vega.search.model.spreading import evenest_first
 from vega.search.problem import SearchProblem
 from vega.search.searcher import RandomSearcher
 from vega.search.space import Sample
 
 _MOST_MODELLED = 200  # results; beyond that the best, the latest and a spread of the rest
 _MOST_PENDING, _PESSIMISM = 32, 0.3
-_WARM_UP = 6
+_WARM_UP, _MOST_SPREAD = 6, 32
+_DOUBT_EVERY, _DOUBTS_OPTIMISM = 3, 2.0  # proposals; deviations
 _TREND = 0.5
 _BRANCH_VISITS = 0.3
 _SMALL_TO_LARGE_DIGITS = (6, 9)  # of the number of configurations
@@ -79,19 +81,39 @@ class ModelSearcher(RandomSearcher):
         )
 
     def propose(self, rng: Random) -> Sample | None:
-        if len(self._log) < self._warm_up:
+        warming_up = len(self._log) < self._warm_up
+        if warming_up and not 0 < len(self._rows) < _MOST_SPREAD:
             return super().propose(rng)
+        self._coding.forget_candidates()
+        rank = self._spread_candidates if warming_up else self._ranked_candidates
         # One thread: these matrices are small, the workers need the cores, and results must not depend on the count.
         with self._blas.limit(limits=1), np.errstate(all="ignore"):
-            ranked = self._ranked_candidates(np.random.default_rng(rng.getrandbits(63)))
+            ranked = rank(np.random.default_rng(rng.getrandbits(63)))
         samples = map(self._coding.decode, ranked[:_CANDIDATES_TRIED])
         return next(filter(self.is_usable, samples), None) or super().propose(rng)
 
+    def _spread_candidates(self, rng: Generator) -> Array:
+        return evenest_first(self._coding, np.array(list(self._rows.values())), rng)
+
     def _ranked_candidates(self, rng: Generator) -> Array:
-        coding, log = self._coding, np.array(self._log)
-        coding.forget_candidates()
+        log = np.array(self._log)
         evidence = self._evidence(log)
-        promise = self._scorer(evidence, self._fitted_kernels(log, evidence), rng)
+        kernels = self._fitted_kernels(log, evidence)
+        may_doubt = len(self._problem.objectives) == 1 and evidence.feasible.any()
+        if may_doubt and len(self._rows) % _DOUBT_EVERY == 0 and rng.random() < self._caution:
+            return self._doubting_candidates(evidence, kernels, rng)
+        return self._improving_candidates(evidence, kernels, rng)
+
+    def _doubting_candidates(self, evidence: _Evidence, kernels: list[Kernel], rng: Generator) -> Array:
+        """The best with one parameter drawn anew, judged hopefully. Caution alone can keep to a first lucky value."""
+        rows = self._coding.redraw_one(evidence.rows[np.argmin(evidence.standing)], _MUTANTS, rng)
+        warps, models = self._models(evidence, kernels, caution=0)
+        (mean, deviation), *bounded = (model.predict(self._coding.embed(rows), 0) for model in models)
+        scores = _DOUBTS_OPTIMISM * deviation - mean + _log_chance_to_hold(bounded, warps[1:])
+        return _best_first(rows, scores)
+
+    def _improving_candidates(self, evidence: _Evidence, kernels: list[Kernel], rng: Generator) -> Array:
+        coding, promise = self._coding, self._scorer(evidence, kernels, rng)
         parents = evidence.rows[
             np.argsort(evidence.standing, kind="stable")[: max(_PARENTS, (evidence.standing == 0).sum())]
         ]
@@ -109,9 +131,7 @@ class ModelSearcher(RandomSearcher):
             leaders = rows[np.argsort(-scores, kind="stable")[:_PARENTS]]
             refined = coding.mutate(np.repeat(leaders, _REFINED // _PARENTS, 0), rng, step)
             rows, scores = np.vstack([rows, refined]), np.concatenate([scores, score(refined)])
-        order = np.argsort(-scores, kind="stable")
-        distinct: Array = rows[order[np.diff(scores[order], prepend=np.inf) != 0]]  # equal scores mean equal rows
-        return distinct
+        return _best_first(rows, scores)
 
     def _fitted_kernels(self, log: Array, evidence: _Evidence) -> list[Kernel]:
         """Fitting is the slow part, so it is redone only each time the results have grown by a few percent."""
@@ -150,20 +170,22 @@ class ModelSearcher(RandomSearcher):
         rows = np.array([self._rows[int(trial)] for trial in log[kept, 0]])
         return _Evidence(rows, self._coding.embed(rows), values[kept], standing[kept], feasible[kept])
 
-    def _scorer(self, evidence: _Evidence, kernels: list[Kernel], rng: Generator) -> Callable[[Array], Array]:
-        objectives, warps = (
-            len(self._problem.objectives),
-            [Warp.of(values, self._caution) for values in evidence.values.T],
-        )
+    def _models(self, evidence: _Evidence, kernels: list[Kernel], caution: float) -> tuple[list[Warp], list[Posterior]]:
+        warps = [Warp.of(values, caution) for values in evidence.values.T]
         models = [
             Posterior(k, evidence.points, warp(v)) for k, warp, v in zip(kernels, warps, evidence.values.T, strict=True)
         ]
-        achieved = evidence.values[evidence.feasible, :objectives]
         if pending := [self._rows[trial] for trial in list(self._pending)[-_MOST_PENDING:]]:
             # Running trials are assumed to turn out a little worse than expected, which sends others elsewhere.
             points = self._coding.embed(np.array(pending))
             assumed = [mean + _PESSIMISM * deviation for mean, deviation in (model.predict(points) for model in models)]
             models = [model.assuming(points, targets) for model, targets in zip(models, assumed, strict=True)]
+        return warps, models
+
+    def _scorer(self, evidence: _Evidence, kernels: list[Kernel], rng: Generator) -> Callable[[Array], Array]:
+        objectives = len(self._problem.objectives)
+        warps, models = self._models(evidence, kernels, self._caution)
+        achieved = evidence.values[evidence.feasible, :objectives]
         seen, believed = warps[0](achieved[:, 0]), models[0].predict(evidence.points[evidence.feasible])[0]
         best = np.interp(self._caution, (0, 1), (seen.min(), believed.min())) if len(achieved) else 0.0
         gain = None
@@ -172,9 +194,7 @@ class ModelSearcher(RandomSearcher):
 
         def score(points: Array) -> Array:
             predictions = [model.predict(points, 1 - self._caution) for model in models]
-            total = np.zeros(len(points))
-            for (mean, deviation), warp in zip(predictions[objectives:], warps[objectives:], strict=True):
-                total += log_ndtr((warp(np.zeros(1)) - mean) / deviation)
+            total = _log_chance_to_hold(predictions[objectives:], warps[objectives:])
             if gain:
                 return total + gain(predictions[:objectives], warps[:objectives])
             if len(achieved):
@@ -182,6 +202,17 @@ class ModelSearcher(RandomSearcher):
             return total + np.log(predictions[0][1])  # nothing has worked yet, so explore
 
         return score
+
+
+def _log_chance_to_hold(excesses: Sequence[tuple[Array, Array]], warps: Sequence[Warp]) -> Array:
+    pairs = zip(excesses, warps, strict=True)
+    return np.asarray(sum(log_ndtr((warp(np.zeros(1)) - mean) / deviation) for (mean, deviation), warp in pairs))
+
+
+def _best_first(rows: Array, scores: Array) -> Array:
+    order = np.argsort(-scores, kind="stable")
+    distinct: Array = rows[order[np.diff(scores[order], prepend=np.inf) != 0]]  # equal scores mean equal rows
+    return distinct
 
 
 def _subset(standing: Array) -> NDArray[np.int64]:
