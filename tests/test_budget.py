@@ -58,7 +58,10 @@ def test_an_open_search_fills_its_share_and_the_training_is_lowered():
 
 def test_counts_are_never_raised():
     write(SLEEPY, {"budget": "1h"}, hpo=search(3, epochs=2), final=train(epochs=4))
-    assert succeed().count("as the file asks") == 2
+    shown = succeed()
+    assert shown.count("as the file asks") == 2
+    assert "[hpo] up to 3 trials on" in shown
+    assert "[final] 1 trial on" in shown
     assert [trial["epochs"] for step in (0, 1) for trial in trials(step)] == [2, 2, 2, 4]
 
 

@@ -1,5 +1,7 @@
 """Running a step's trials on the workers that the file asks for."""
 
+import math
+
 from vega.report.records import TrialRecord
 from vega.report.text import counted
 from vega.steps.placement import Placement, place
@@ -15,7 +17,9 @@ def run_trials(work: Work, placement: Placement | None = None) -> list[TrialReco
     planned = None if context.allotment.endless else strategy.planned_trials
     step = store.update_step(context.name, planned_trials=planned)
     context.progress.step_started(step, store.trials(context.name))
-    facts = [f"{counted(planned, 'trial') if planned else 'trials'} on {placement.description}"]
+    count = counted(planned, "trial") if planned else "trials"
+    may_be_cut = planned and work.role is Role.SEARCH and math.isfinite(context.outlook.budget_seconds)
+    facts = [f"{'up to ' if may_be_cut else ''}{count} on {placement.description}"]
     if work.role is Role.SEARCH:
         facts.append(", ".join(f"{way} {name}" for name, way in setup.objectives.items()))
     if step.samples:
