@@ -5,6 +5,7 @@ import math
 import random
 import re
 import shutil
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -121,11 +122,12 @@ def test_a_live_task_and_a_killed_one_have_a_page_and_the_pause_is_left_out_of_i
     assert re.search(r"badge running.*No model is chosen yet", Path("tasks/t/report.html").read_text(), re.DOTALL)
     with vega.ReportServer("tasks/t") as reports:
         assert "The run was interrupted" in write_page(reports, has_driver=False).read_text()
-    spent = status()["seconds"]
+    spent, pause = status()["seconds"], 1
+    time.sleep(pause)
     first, _, third = run(resume=True).trials
     starts = charts()["Workers"]["hpo"]["base"]
     assert spent < starts[2] < status()["seconds"] + 1  # a kill loses the time since the last save
-    assert starts[2] - starts[0] < third.stints[-1][1] - first.stints[0][1] - 0.2
+    assert starts[2] - starts[0] < third.stints[-1][1] - first.stints[0][1] - pause
 
 
 def test_a_task_of_the_first_format_has_a_page():
