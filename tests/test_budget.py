@@ -188,3 +188,11 @@ def test_a_budget_that_is_set_on_a_resume_beats_the_remembered_one():
     run(budget=100)
     run(resume=True, overrides={"general.budget": 200})
     assert status()["budget_seconds"] == 200
+
+
+def test_the_remembered_budget_reaches_the_steps_of_a_resume():
+    write(SLEEPY, hpo=search(1))
+    run(budget=1000)
+    write(SLEEPY, hpo=search(1), more=search(3))
+    assert "[more] up to 3 trials on" in succeed("--resume")
+    assert status()["budget_seconds"] == 1000

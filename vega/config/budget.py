@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from vega.config.duration import parse_duration
 from vega.config.findings import Findings
-from vega.config.node import Node
+from vega.config.node import Node, Origin
 from vega.config.quota import Quota
 
+_FLAG = "--budget"
 _NONE = ("none", "off", "false", "no")
 
 
@@ -20,6 +21,17 @@ class Budget:
     @property
     def is_set(self) -> bool:
         return self.seconds < math.inf
+
+    @property
+    def is_flag(self) -> bool:
+        return self.node.origin.source in (_FLAG, "--set", "overrides")
+
+
+def on_resuming(budget: Budget | None, earlier_flag: float | None) -> Budget | None:
+    """A resume need not repeat the flag: the remembered one beats the file, and only a new one beats it."""
+    if not earlier_flag or (budget and budget.is_flag):
+        return budget
+    return Budget(earlier_flag, Node(None, Origin(_FLAG)))
 
 
 def read_budget(general: Node, quota: Quota, findings: Findings) -> Budget | None:

@@ -4,11 +4,13 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 import yaml
 
+from vega.config.budget import on_resuming
 from vega.config.findings import Findings
 from vega.errors import DiskFull, InputError, RunFailed, describe
 from vega.pipeline.backup import open_backup
@@ -49,6 +51,9 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
         pipeline = stack.enter_context(with_inputs_fetched(pipeline, findings, display))
         stored = ReportServer(folder.root) if exists else None
         with stored or ExitStack():
+            if stored:
+                budget = on_resuming(pipeline.budget, stored.store.task().get("budget_flag"))
+                pipeline = replace(pipeline, budget=budget)
             steps = check_steps(pipeline, findings, reads_data=True)
             findings.raise_errors()
             agenda = plan_agenda(pipeline, steps, options, stored.store if stored else None, findings)

@@ -5,8 +5,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
-from vega.config.budget import Budget
-from vega.config.node import Node, Origin
 from vega.costs.sharing import most_for_first
 from vega.errors import RunFailed
 from vega.forecast.chain import Slice, foresee, plan_budget, run_tiny
@@ -30,7 +28,6 @@ from vega.steps.timekeeper import Timekeeper
 from vega.steps.work import Work
 from vega.workers.pool import Spares
 
-_FLAG = "--budget"
 _LAST_SECONDS = 0.8  # before the budget ends, when whatever still runs is ended
 _SAVE_SECONDS = 1.0
 
@@ -48,13 +45,7 @@ class Timetable:
         self._task, self._records = pipeline.folder, {record.name: record for record in agenda.steps}
         self._origin: float = begun - facts.get("seconds", sum(record.seconds for record in agenda.steps))
         self._origin += sum(stored.store.step(name).seconds for name in agenda.set_aside if stored)
-        self._flagged = facts.get("budget_flag")
-        budget = pipeline.budget
-        if budget and budget.node.origin.source in (_FLAG, "--set", "overrides"):
-            self._flagged = budget.seconds if budget.is_set else None
-        elif self._flagged:  # so that a resume need not repeat the flag
-            budget = Budget(self._flagged, Node(None, Origin(_FLAG)))
-        self._budget = budget if budget and budget.is_set else None
+        self._budget = pipeline.budget if pipeline.budget and pipeline.budget.is_set else None
         self._steps = forecasters_of(pipeline, steps, agenda.seed)
         finished = [record.name for record in agenda.steps if record.status is Status.FINISHED]
         self._handed: dict[str, Sequence[Model]] = {name: stored.models(name) for name in finished if stored}
@@ -97,8 +88,10 @@ class Timetable:
 
     def open(self, reports: ReportServer, progress: Progress) -> None:
         self._reports, self._store, self._progress = reports, reports.store, progress
+        seconds_given = self._budget and self._budget.seconds
+        flagged = seconds_given if self._budget and self._budget.is_flag else None
         with self._store.transaction():
-            self._store.save_task(budget_flag=self._flagged, budget=self._budget and self._budget.seconds)
+            self._store.save_task(budget_flag=flagged, budget=seconds_given)
             for step in self._steps if self._plan else ():
                 self._store.save_step(replace(self._store.step(step.name), probed=step.costs.probed.to_json()))
         self.save(None)
