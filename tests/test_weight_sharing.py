@@ -88,7 +88,7 @@ def test_a_killed_search_goes_on_from_its_epoch_to_the_same_end(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["DARTS", "supernet"])
+@pytest.mark.parametrize("name", ["DARTS", "supernet", "CARS"])
 def test_finds_keep_to_the_quota_and_a_budget_shortens_the_training(name):
     search = nas(METHODS[name], CELLS, SMALL, epochs=2000)
     write("", {"quota": "parameters < 400"}, search=search, train=digits(desc=None))

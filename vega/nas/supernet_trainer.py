@@ -57,6 +57,7 @@ class _Progress:
 class SupernetTrainer(SharingTrainer):
     def __init__(self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None) -> None:
         super().__init__(model, id, hps, model_desc)
+        self._generation_seconds = 0.0
         section, algorithm = self._context.setup.section, self._search.algorithm
         assert isinstance(algorithm, SupernetSearch | CARSAlgorithm)
         self._algorithm, self._progress = algorithm, _Progress()
@@ -168,15 +169,16 @@ class SupernetTrainer(SharingTrainer):
         job, cars = self._context.job, self._cars
         if cars is None or job.probe:
             return
-        self._stopwatch.switch("ending")  # where the forecast counts all scoring of networks
+        self._stopwatch.switch("train")  # a cost of each epoch, which a budget lowers with their number
         for generation in range(cars.generations_after(self._epoch, self.epochs)):
-            if job.allowance and self._stopwatch.seconds("ending") > _MOST_FOR_GENERATIONS * self._stopwatch.elapsed:
+            if job.allowance and self._generation_seconds > _MOST_FOR_GENERATIONS * self._stopwatch.elapsed:
                 break
+            begun = time.monotonic()
             scored: list[Scored] = []
             list(self._evolve(scored, self._progress.population, cars.generation_size, self._epoch, generation))
             fittest = best_trials(_as_trials(scored), self._problem.objectives, (), cars.num_individual)
             self._progress.population = [trial.hps for trial in fittest]
-        self._stopwatch.switch("train")
+            self._generation_seconds += time.monotonic() - begun
 
     def _finds(self) -> tuple[list[Find], dict[str, Any]]:
         self._search_finally()
@@ -208,8 +210,9 @@ class SupernetTrainer(SharingTrainer):
             if self._context.job.probe and done == _PROBED_CANDIDATES:
                 epochs = self._settings.epochs
                 generations = sum(cars.generations_after(epoch, epochs) for epoch in range(epochs)) if cars else 0
-                total = min(count, self._problem.space.size()) * (1 + generations)
+                total = min(count, self._problem.space.size())
                 stopwatch.move(each * max(0, total - done), None, "ending")
+                stopwatch.add_to_each_lap(each * total * generations / max(epochs, 1), "train")
                 return
             if self._context.seconds_left < (2 + (self._search.hand_on or 1)) * each:
                 return

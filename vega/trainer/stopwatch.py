@@ -51,6 +51,10 @@ class Stopwatch:
             self._trained += seconds if target in _PER_EPOCH else 0.0
             self._seconds[source] -= seconds
 
+    def add_to_each_lap(self, seconds: float, part: str) -> None:
+        """Count work that a probe left out of every pass."""
+        self._seconds[part] += seconds * self._laps[part]
+
     def seconds(self, part: str) -> float:
         return self._seconds[part]
 
