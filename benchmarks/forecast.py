@@ -2,7 +2,7 @@
 
 The order is run, estimate, run. An error is relative to the mean of the two runs, and the noise is their difference
 over that mean. Memory is the summed resident size of all processes, and disk the task folder's size, each at its
-peak when looked at twice a second.
+peak when looked at twice a second. The page is written in a run's last moment, so it is added to the last look.
 
 Vega's method times one epoch of the first trial, e. A search then takes e x epochs x trials / workers, and a
 training e x epochs. It is given the first trial's real time for an epoch, and the algorithm's true longest length.
@@ -30,15 +30,18 @@ def watched_run(folder, file, task, flags):
     process = psutil.Popen(
         [sys.executable, "-m", "vega", file, "-t", task, *flags], cwd=folder, stdout=subprocess.DEVNULL
     )
-    memory = disk = 0
+    memory = disk = last = 0
+    page = folder / "tasks" / task / "report.html"
     while process.poll() is None:
         with suppress(psutil.Error, OSError):
             memory = max(memory, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
-            disk = max(disk, sum(p.stat().st_size for p in (folder / "tasks" / task).rglob("*") if p.is_file()))
+            last = sum(p.stat().st_size for p in page.parent.rglob("*") if p.is_file() and page.name not in p.name)
+            disk = max(disk, last)
         with suppress(psutil.TimeoutExpired):
             process.wait(0.5)
     seconds, status = time.perf_counter() - begun, task_status(folder / "tasks" / task)
     assert status["status"] == "finished", status["message"]
+    disk = max(disk, last + page.stat().st_size)
     return {"seconds": seconds, "memory": memory, "disk": disk, "steps": status["steps"]}
 
 
