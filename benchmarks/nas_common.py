@@ -46,6 +46,10 @@ def parser(description):
     return found
 
 
+class BudgetRefused(Exception):
+    """Not even one epoch fits on this machine."""
+
+
 class Lab:
     """Runs pipelines side by side, each pinned to one core, and remembers them by their content."""
 
@@ -83,9 +87,11 @@ class Lab:
             core = self._cores.get()
             try:
                 command = ["taskset", "-c", str(core), sys.executable, "-m", "vega", file, *flags]
-                subprocess.run(command, stdout=subprocess.DEVNULL, check=True, cwd=self._folder)
+                ended = subprocess.run(command, capture_output=True, text=True, cwd=self._folder)
             finally:
                 self._cores.put(core)
+            if ended.returncode:
+                raise (BudgetRefused if "is too short" in ended.stderr else RuntimeError)(ended.stderr)
         status = task_status(task)
         return status | {"steps": {step["name"]: step for step in status["steps"]}}
 

@@ -7,7 +7,7 @@ every trial fully. The methods that share weights are given more epochs than fit
 import json
 import statistics
 
-from nas_common import Lab, parser, spread, winner
+from nas_common import BudgetRefused, Lab, parser, spread, winner
 
 QUOTA = "macs < 3000000"  # half of the largest network's
 ENDLESS_EPOCHS = 60
@@ -40,16 +40,20 @@ def main():
     def search(job):
         seed, (algorithm, share, trainer) = job[0], METHODS[job[1]]
         step = lab.search("backbones" if job[1].startswith("backbones") else "cells", algorithm, **trainer)
-        task = lab.run({"search": step}, seed=seed, quota=QUOTA, budget=f"{options.seconds * share:g}s")
+        try:
+            task = lab.run({"search": step}, seed=seed, quota=QUOTA, budget=f"{options.seconds * share:g}s")
+        except BudgetRefused as refusal:
+            print(f"{job[1]}, seed {seed}, is left out: {refusal}", end="", flush=True)
+            return None
         return task["steps"]["search"]
 
     jobs = [(seed, name) for seed in range(1, options.seeds + 1) for name in options.methods]
-    searches = dict(zip(jobs, lab.map(search, jobs), strict=True))
+    searches = {job: step for job, step in zip(jobs, lab.map(search, jobs), strict=True) if step}
     winners = {job: json.dumps(winner(step)["desc"], sort_keys=True) for job, step in searches.items()}
     distinct = sorted(set(winners.values()))
     finals = list(lab.map(lambda seed: lab.train([json.loads(desc) for desc in distinct], seed), (101, 102)))
-    for name in options.methods:
-        own = [job for job in jobs if job[1] == name]
+    for name in dict.fromkeys(name for _, name in searches):
+        own = [job for job in searches if job[1] == name]
         places = [distinct.index(winners[job]) for job in own]
         accuracies = [100 * statistics.mean(final[place]["test_accuracy"] for final in finals) for place in places]
         print(
