@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     Arrays = tuple[NDArray[Any], NDArray[Any]]
 
 SPLITS = ("train", "val", "test")
+Preprocessing = Mapping[str, Any]  # as a model stores it under `fitted_to.preprocessing`
 
 
 class ArrayDataset(ABC):
@@ -70,8 +71,12 @@ class FileDataset(ABC):
         return None
 
     @abstractmethod
-    def open(self, split: str, variant: Any, training: "Source | None") -> "Source":
-        """`training` is None when that is the split to open."""
+    def open(self, split: str, variant: Any, training: "Source | None", fitted: Preprocessing) -> "Source":
+        """Read one split. `training` is None when that is the split to open.
+
+        `fitted` is the preprocessing of the trained model that this data is for, or empty if there is none. It is
+        then applied as it is, with its classes matched by name, and nothing is fitted again.
+        """
 
 
 def data_folder(data_path: str | None) -> Path:

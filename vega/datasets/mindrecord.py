@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from vega.config.findings import suggestion
-from vega.datasets.base import FileDataset
+from vega.datasets.base import FileDataset, Preprocessing
 from vega.datasets.holdout import names_split
 from vega.datasets.images.decoding import Sizing, decode, describe_image
 from vega.datasets.images.folders import ClassificationDataset
@@ -41,7 +41,7 @@ class MindRecord(FileDataset):
     def variant(self, transforms: Sequence[Any]) -> Sizing | None:
         return ClassificationDataset(data_path=self.data_path).variant(transforms)
 
-    def open(self, split: str, variant: Sizing | None, training: Source | None) -> Source:
+    def open(self, split: str, variant: Sizing | None, training: Source | None, fitted: Preprocessing) -> Source:
         files = self._files()
         if self.has_split(split):
             files = self._files_of(split)

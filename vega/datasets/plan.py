@@ -1,7 +1,7 @@
 """Checking a `dataset` section, without reading any data."""
 
 import inspect
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
@@ -13,7 +13,7 @@ from vega.config.findings import Findings, blame, nearest
 from vega.config.node import Node, typed
 from vega.config.signature import signature_of
 from vega.config.values import Count, Index
-from vega.datasets.base import SPLITS, ArrayDataset, Dataset, FileDataset, declared_settings
+from vega.datasets.base import SPLITS, ArrayDataset, Dataset, FileDataset, Preprocessing, declared_settings
 from vega.datasets.transforms import BatchTransform
 from vega.registry import ClassType
 from vega.storage.remote.downloads import with_local_paths
@@ -42,7 +42,7 @@ class SplitSettings:
     )
 
 
-_SETTINGS = [field.name for field in fields(SplitSettings)]
+_SETTINGS = [setting.name for setting in fields(SplitSettings)]
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class DataPlan:
     node: Node
     source: Any
     splits: dict[str, SplitPlan]
+    fitted: Preprocessing = field(default_factory=dict)  # of the trained model that this data is for
 
     @property
     def own_splits(self) -> tuple[str, ...]:

@@ -56,11 +56,11 @@ class SourceCache:
         arguments, reader = plan.splits[split].arguments, plan.reader(split)
         variant = reader.variant(plan.splits["train"].transforms) if reader else None
         training = self.open(plan, "train") if reader and split != "train" else None
-        key = (plan.source, split, json.dumps(arguments, sort_keys=True, default=str), variant, training)
+        key = (plan.source, split, json.dumps([arguments, plan.fitted], sort_keys=True, default=str), variant, training)
         source = self._sources.pop(key, None)
         if source is None and reader:
             with blame(plan.splits[split].node):
-                source = reader.open(split, variant, training)
+                source = reader.open(split, variant, training, plan.fitted)
         elif source is None:
             source = _open(plan, split)
         self._sources[key] = source

@@ -2,26 +2,20 @@
 
 import json
 import os
-import re
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
 from vega.config.findings import ConfigError, raising
 from vega.config.node import Node, Origin
-from vega.config.scalars import as_number
 from vega.datasets.images.decoding import describe_image
 from vega.datasets.images.listing import images_in, list_images, split_folder
 from vega.datasets.plan import plan_data
 from vega.datasets.splits import Data, SourceCache
-from vega.datasets.tables.cells import Cells
 from vega.datasets.tables.click_files import is_click_log
-from vega.datasets.tables.reading import is_quantity
-from vega.datasets.tables.sheet import folded, read_sheet
+from vega.datasets.tables.survey import survey
 from vega.errors import InputError
 
-_TARGET_NAMES = ("target", "label", "class", "y", "outcome")
-_IDENTIFIER = re.compile(r"(.*[ _-])?(id|ID|Id|index)|.*[a-z]Id")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 _LARGEST_SIDE = 64
 _RATE = "{key: trainer.optimizer.params.lr, type: FLOAT_EXP, range: [0.0005, 0.02]}"
@@ -158,18 +152,13 @@ def _for_images(data: Path) -> _Draft:
 
 
 def _for_table(data: Path, target: str | None) -> _Draft:
-    sheet = read_sheet(data, target, None, None)
-    cells, rows = Cells(sheet, None, None, []), sheet.frame.height
-    usual = (name for word in _TARGET_NAMES for name in sheet.columns if folded(name) == word)
-    name = sheet.column(target, "--target") if target else next(usual, sheet.columns[-1])
-    if (cells.text(name) == name).any() or all(as_number(column) is not None for column in sheet.columns[:-1]):
-        raise InputError(f"{data} seems to have no header; put a row of column names above the first")
+    found = survey(data, target)
+    name, rows, quantity, unique = found.target, found.rows, found.is_quantity, found.identifiers
     dataset: list[tuple[str, object, str]] = [
         ("type", "Table", ""),
         ("target", name, "" if target else "a guess; change it if it is wrong"),
     ]
-    dataset += [("task", "regression", "")] * (quantity := is_quantity(cells, name))
-    unique = [c for c in sheet.columns if c != name and _IDENTIFIER.fullmatch(c) and cells.keys(c).n_unique() == rows]
+    dataset += [("task", "regression", "")] * quantity
     dataset += [("ignore", unique, "these only number the rows")] * bool(unique)
     return _Draft(
         about=f"{rows:,} rows, to predict the {'number' if quantity else 'class'} {name!a}.",

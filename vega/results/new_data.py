@@ -1,8 +1,6 @@
 """Turning new files into a model's inputs, as its own data was."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +11,12 @@ from torch import Tensor
 from vega.config.findings import raising
 from vega.config.node import Node, Origin
 from vega.datasets.chain import TransformChain
-from vega.datasets.images.decoding import Sizing, decode
-from vega.datasets.images.listing import SUFFIXES, images_in
+from vega.datasets.images.inputs import image_inputs
+from vega.datasets.images.listing import SUFFIXES
 from vega.datasets.plan import plan_transforms
-from vega.errors import InputError, SettingError
+from vega.errors import InputError
 
 Batch = tuple[list[Any], Tensor]  # what names each item, and the inputs
-_VALUES_AT_ONCE = 2**20
 _MOST_AT_ONCE = 256
 _NEEDED = {
     "images": ("channels", "rows", "columns", "crop", "transforms"),
@@ -39,10 +36,9 @@ def read_inputs(paths: Sequence[Path], fitted_to: Mapping[str, Any], place: str)
             raise InputError(f"{path} does not exist")
     is_ready = list(map(_is_ready, paths))
     if how.get("kind") == "images" and not any(is_ready):
-        batches = _images(paths, how)
+        batches = image_inputs(paths, how)
     elif how.get("kind") in ("table", "criteo") or all(is_ready):
-        read = _table if how.get("kind") == "table" else _clicks
-        files = ((path, _array(path, shape) if _is_ready(path) else read(path, how)) for path in paths)
+        files = ((path, _array(path, shape) if _is_ready(path) else _rows(path, how)) for path in paths)
         batches = (batch for path, parts in files for batch in _numbered(parts, f"{path}:" if len(paths) > 1 else ""))
     else:
         raise InputError(f"{place} does not say how such files become its inputs; give the inputs in .npy files alone")
@@ -64,20 +60,6 @@ def _transforms(how: Mapping[str, Any], origin: Origin) -> TransformChain:
     return TransformChain([transform for transform, _ in planned])
 
 
-def _images(paths: Sequence[Path], how: Mapping[str, Any]) -> Iterator[Batch]:
-    files: list[str] = []
-    for path in paths:
-        if not (found := list(images_in(str(path))) if path.is_dir() else [str(path)]):
-            raise InputError(f"{path} holds no images, and the model takes those")
-        files += found
-    sizing, channels = Sizing(rows=how["rows"], columns=how["columns"], crop=how["crop"]), how["channels"]
-    count = min(max(_VALUES_AT_ONCE // (channels * sizing.rows * sizing.columns), 8), _MOST_AT_ONCE)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, len(files), count):
-            names = files[start : start + count]
-            yield names, torch.from_numpy(np.stack(list(pool.map(lambda n: decode(Path(n), sizing, channels), names))))
-
-
 def _numbered(parts: Iterator[Any], prefix: str) -> Iterator[Batch]:
     """Rows count from 1."""
     done = 0
@@ -89,45 +71,12 @@ def _numbered(parts: Iterator[Any], prefix: str) -> Iterator[Batch]:
             done += len(rows)
 
 
-def _table(path: Path, how: Mapping[str, Any]) -> Iterator[Any]:
-    import polars as pl
+def _rows(path: Path, how: Mapping[str, Any]) -> Iterator[Any]:
+    from vega.datasets.tables.inputs import click_log_inputs, table_inputs  # polars is slow to import
 
-    from vega.datasets.tables import encoding
-    from vega.datasets.tables.cells import Cells
-    from vega.datasets.tables.sheet import folded, read_sheet
-
-    _require_rows(path)
-    reading, first = how.get("reading", {}), next(iter([*how["numeric"], *how["categorical"]]))
-    forms = dict.fromkeys(itertools.product((None, reading.get("separator")), (None, reading.get("encoding"))))
-    for form in forms:  # new rows may be saved in the usual way, or as the training file was
-        try:
-            sheet = read_sheet(path, first, *form)
-        except InputError:
-            if form == list(forms)[-1]:
-                raise
-        else:
-            if folded(first) in map(folded, sheet.columns):
-                break
-    cells = Cells(sheet, reading.get("decimal"), reading.get("date_format"), [*map(str, reading.get("missing", ()))])
-    try:
-        columns = {name: cells.numbers(sheet.column(name, "input")) for name in how["numeric"]}
-        columns |= {name: cells.keys(sheet.column(name, "input")) for name in how["categorical"]}
-    except SettingError as error:
-        raise InputError(f"the model needs every column that it was trained on, and {error.reason}") from error
-    yield encoding.encode(pl.DataFrame(columns), dict(how))
-
-
-def _clicks(path: Path, how: Mapping[str, Any]) -> Iterator[Any]:
-    from vega.datasets.tables.click_files import has_labels, read_rows
-    from vega.datasets.tables.criteo import click_inputs
-
-    _require_rows(path)
-    return (click_inputs(rows, how["buckets"]) for rows in read_rows(path, has_labels(path)))
-
-
-def _require_rows(path: Path) -> None:
     if path.is_dir() or path.suffix.lower() in SUFFIXES:
         raise InputError(f"{path} is {'a folder' if path.is_dir() else 'an image'}, and the model takes a file of rows")
+    return table_inputs(path, how) if how["kind"] == "table" else click_log_inputs(path, how)
 
 
 def _array(path: Path, shape: Sequence[int] | None) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from vega.config.values import Count
 from vega.datasets.augmentations import RandomCrop, RandomResizedCrop
-from vega.datasets.base import FileDataset
+from vega.datasets.base import FileDataset, Preprocessing
 from vega.datasets.images.decoding import Sizing
 from vega.datasets.images.listing import list_images, split_folder
 from vega.datasets.images.source import ImageFiles
@@ -49,7 +49,7 @@ class ClassificationDataset(FileDataset):
                 break
         return None
 
-    def open(self, split: str, variant: Sizing | None, training: Source | None) -> Source:
+    def open(self, split: str, variant: Sizing | None, training: Source | None, fitted: Preprocessing) -> Source:
         if split == "train" and not self._folder("train") and (other := self._folder("val") or self._folder("test")):
             raise SettingError("data_path", f"{self._root} has the split '{other.name}', but no 'train'")
         classes = training.preprocessing["classes"] if training else None

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from vega.datasets.base import FileDataset
+from vega.datasets.base import FileDataset, Preprocessing
 from vega.datasets.holdout import names_split
 from vega.datasets.sources import Positions, Source, digest_of
 from vega.errors import SettingError
@@ -42,7 +42,7 @@ class Criteo(FileDataset):
 
         return self.path.is_dir() and any(map(has_labels, self._files(split)))  # Kaggle's test.txt has none
 
-    def open(self, split: str, variant: Any, training: Source | None) -> Source:
+    def open(self, split: str, variant: Any, training: Source | None, fitted: Preprocessing) -> Source:
         from vega.datasets.tables.click_files import convert
 
         if not (files := self._files(split) or self._files("train")):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vega.config.values import Count
-from vega.datasets.base import FileDataset
+from vega.datasets.base import FileDataset, Preprocessing
 from vega.datasets.sources import Source
 from vega.errors import SettingError
 
@@ -38,7 +38,7 @@ class Table(FileDataset):
     def trainer_defaults(self) -> dict[str, Any]:
         return {"loss": "MSELoss", "metric": ["r2score", "mse"]} if self.task == "regression" else {}
 
-    def open(self, split: str, variant: Any, training: Source | None) -> Source:
+    def open(self, split: str, variant: Any, training: Source | None, fitted: Preprocessing) -> Source:
         from vega.datasets.tables.reading import read_table  # polars is slow to import
 
         return read_table(self, training)
