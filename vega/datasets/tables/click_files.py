@@ -3,6 +3,7 @@
 import errno
 import io
 import itertools
+import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from vega.config.text import encoding_of
 from vega.datasets.tables import tfrecord
 from vega.datasets.tables.criteo import CATEGORIES, COUNTS, ROW
 from vega.errors import InputError
@@ -72,7 +72,7 @@ def _naming_faults(path: Path) -> Iterator[None]:
 
 
 def _from_text(file: io.BufferedReader, path: Path, labelled: bool) -> Iterator[Any]:
-    text, line, separator = io.TextIOWrapper(file, encoding_of(file.peek(4))), 1, None
+    text, line, separator = io.TextIOWrapper(file, json.detect_encoding(file.peek(4))), 1, None
     while chunk := text.read(_CHUNK_BYTES):
         chunk = (chunk + text.readline(_LONGEST_LINE)).lstrip("\ufeff").rstrip("\x1a").removesuffix("\n")
         lines = pl.DataFrame({"text": chunk.split("\n")}).with_row_index("line", line)

@@ -48,7 +48,8 @@ class Criteo(FileDataset):
         if not (files := self._files(split) or self._files("train")):
             raise SettingError("data_path", f"{self.path} holds no click log to train on")
         key = (_VERSION, [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-        return ClickRows(made_once(key, lambda target: convert(files, target)), self.buckets)
+        buckets = fitted["buckets"] if fitted.get("kind") == "criteo" else self.buckets
+        return ClickRows(made_once(key, lambda target: convert(files, target)), buckets)
 
     def _files(self, split: str) -> list[Path]:
         """In a folder, a name says which split a file belongs to. Numbers count as such, so day_2 is before day_10."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from vega.datasets.base import Preprocessing
 from vega.datasets.sources import Source
 from vega.datasets.tables.cells import Cells, spelt_alike
 from vega.datasets.tables.sheet import read_sheet
@@ -18,7 +19,7 @@ _FEW_VALUES, _MANY_VALUES = 20, 100
 _MOST_CLASSES = 10_000
 
 
-def read_table(table: "Table", training: Source | None) -> TableRows:
+def read_table(table: "Table", training: Source | None, fitted: Preprocessing) -> TableRows:
     """A validation or test file is read by the training file's columns and classes."""
     sheet = read_sheet(table.path, table.target, table.separator, table.encoding)
     cells = Cells(sheet, table.decimal, table.date_format, [str(word) for word in table.missing])
@@ -34,7 +35,12 @@ def read_table(table: "Table", training: Source | None) -> TableRows:
 
     (target,) = named("target")
     cells.class_column = target if table.task == "classification" else None
-    if like:
+    if fitted:
+        kinds = {
+            n: (sheet.column(n, "data_path"), n in fitted["numeric"])
+            for n in [*fitted["numeric"], *fitted["categorical"]]
+        }
+    elif like:
         kinds = {own.name: (sheet.column(own.name, "data_path"), own.dtype != pl.String) for own in like.features}
     else:
         left_out, categorical = {target, *named("ignore"), *named("group_by"), *named("time_by")}, named("categorical")
@@ -46,19 +52,23 @@ def read_table(table: "Table", training: Source | None) -> TableRows:
         {own: (cells.numbers if numeric else cells.keys)(name) for own, (name, numeric) in kinds.items()}
     )
     complete(target, cells.text(target), "target")
-    values, classes = (cells.numbers(target), None) if table.task == "regression" else _classes(cells, target, like)
+    values, classes = (
+        (cells.numbers(target), None)
+        if table.task == "regression"
+        else _classes(cells, target, fitted.get("classes") or (like and like.classes))
+    )
     for column in [values] * (not classes) + [
         features[own].alias(name) for own, (name, numeric) in kinds.items() if numeric
     ]:
         _refuse_a_total(cells, column)
     if like:
-        return TableRows(features, values, classes, table)
+        return TableRows(features, values, classes, table, fitted)
     groups = [complete(name, cells.keys(name), "group").rank("dense").to_numpy() for name in named("group_by")]
     times = [complete(name, cells.numbers(name), "time").to_numpy() for name in named("time_by")]
     for key, found in (("group_by", groups), ("time_by", times)):
         if found and (count := len(set(found[0].tolist()))) < 3:
             raise SettingError(key, f"the column has {count} different value(s), too few for three splits")
-    return TableRows(features, values, classes, table, *(next(iter(f), None) for f in (groups, times)))
+    return TableRows(features, values, classes, table, fitted, *(next(iter(f), None) for f in (groups, times)))
 
 
 def _refuse_a_total(cells: Cells, column: pl.Series) -> None:
@@ -75,10 +85,10 @@ def is_quantity(cells: Cells, name: str) -> bool:
     return bool((values != values.round()).any()) or distinct > min(_MANY_VALUES, len(values) / 5)
 
 
-def _classes(cells: Cells, name: str, like: TableRows | None) -> tuple[pl.Series, list[str]]:
+def _classes(cells: Cells, name: str, known: list[str] | None) -> tuple[pl.Series, list[str]]:
     keys = cells.keys(name)
-    if like and like.classes:
-        classes = like.classes
+    if known:
+        classes = known
     else:
         if is_quantity(cells, name) and keys.n_unique() > len(keys) / 20:
             raise SettingError("target", f"'{name}' has {keys.n_unique()} different numbers; add `task: regression`")

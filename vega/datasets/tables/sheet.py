@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import json
 import re
 import zlib
 from collections import Counter
@@ -13,7 +14,6 @@ from pathlib import Path
 import polars as pl
 
 from vega.config.findings import suggestion
-from vega.config.text import encoding_of
 from vega.errors import InputError, SettingError
 from vega.storage.files import unzipped
 
@@ -26,7 +26,7 @@ _ROWS_SAMPLED = 60
 
 @dataclass(frozen=True)
 class Sheet:
-    path: Path
+    path: Path | str
     frame: pl.DataFrame  # of text, unless it came from Parquet
     separator: str | None = None
     text: str = ""  # from the header on
@@ -65,6 +65,13 @@ def read_sheet(path: Path, known_column: str | None, separator: str | None, enco
             raise InputError(f"{path} is not a whole Parquet file: {error}") from error
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save the sheet as CSV")
+    if path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson")):
+        try:
+            is_list = data.lstrip().startswith(b"[")
+            records = json.loads(data) if is_list else [json.loads(line) for line in data.splitlines() if line.strip()]
+            return Sheet(path, pl.from_dicts(records, infer_schema_length=None).with_row_index(ROW))
+        except (ValueError, TypeError, pl.exceptions.PolarsError) as error:
+            raise InputError(f"{path} is not a JSON file of records: {error}") from error
     text = _decode(data, path, encoding)
     separator, line, header = _find_header(path, text, known_column, separator)
     text = text.split("\n", line - 1)[-1]
@@ -101,7 +108,7 @@ def _read_bytes(path: Path) -> bytes:
 
 def _decode(data: bytes, path: Path, encoding: str | None) -> str:
     try:
-        text = data.decode(encoding or encoding_of(data))
+        text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         advice = "save it as UTF-8, or name its encoding, as in `encoding: cp1252`"

@@ -8,6 +8,7 @@ import polars as pl
 import torch
 from numpy.typing import NDArray
 
+from vega.datasets.base import Preprocessing
 from vega.datasets.holdout import cut_groups, cut_in_time
 from vega.datasets.sources import ArraySource, Positions, Source, digest_of
 from vega.datasets.tables import encoding
@@ -27,6 +28,7 @@ class TableRows(Source):
         target: pl.Series,
         classes: list[str] | None,
         table: "Table",
+        fitted: Preprocessing,
         groups: NDArray[Any] | None = None,
         times: NDArray[Any] | None = None,
     ) -> None:
@@ -35,6 +37,7 @@ class TableRows(Source):
         self.labels = target.to_numpy().astype(np.int64) if classes else None
         self.num_classes = len(classes) if classes else 1
         self._encoded: dict[str, EncodedTable] = {}
+        self._fitted = fitted
 
     def __len__(self) -> int:
         return len(self.target)
@@ -53,6 +56,10 @@ class TableRows(Source):
 
     def prepared(self, training: Source, positions: Positions) -> Source:
         assert isinstance(training, TableRows)
+        if self._fitted:
+            if "" not in self._encoded:
+                self._encoded[""] = EncodedTable(self, dict(self._fitted))
+            return self._encoded[""]
         if (key := digest_of(np.asarray(positions))) not in self._encoded:
             rows = np.asarray(positions)
             statistics = encoding.fit(training.features[rows], self._table.max_categories)
@@ -83,4 +90,4 @@ class EncodedTable(ArraySource):
         return self._statistics
 
     def in_own_units(self, values: Any) -> Any:
-        return values * self._scale["std"] + self._scale["mean"] if self._scale else values
+        return values.double() * self._scale["std"] + self._scale["mean"] if self._scale else values

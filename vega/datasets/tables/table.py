@@ -41,4 +41,4 @@ class Table(FileDataset):
     def open(self, split: str, variant: Any, training: Source | None, fitted: Preprocessing) -> Source:
         from vega.datasets.tables.reading import read_table  # polars is slow to import
 
-        return read_table(self, training)
+        return read_table(self, training, fitted if fitted.get("kind") == "table" else {})
