@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +8,13 @@ import torch
 from helpers import command, digits, open_data, performance, problems, step_problems, write_images
 from PIL import Image
 
+import vega
 from vega.datasets.augmentations import RandomResizedCrop
 from vega.datasets.colour import ColorJitter
 from vega.datasets.images import source
 from vega.datasets.images.decoding import Sizing, decode
 from vega.datasets.loaders import make_loader
+from vega.datasets.splits import Data, SourceCache
 
 FOLDER = {"type": "ClassificationDataset", "data_path": "data", "image_size": 14, "batch_size": 8}
 RED, SIZE = (200, 30, 30), Sizing(rows=4, columns=8)
@@ -94,6 +97,22 @@ def test_a_split_that_lacks_a_class_keeps_the_training_labels():
     assert sorted(everything(data.test)[1].tolist()) == [1, 1, 2, 2]
     Path("other/Red").rename("other/reed")
     assert "did you mean 'red'" in data_problems(test={"data_path": "other"})
+
+
+def test_a_trained_models_classes_and_decoding_are_applied_as_they_are():
+    write_images("data")
+    shutil.rmtree("data/blue")
+    Path("data/red").rename("data/Red")
+    stored = {"kind": "images", "classes": ["blue", "green", "red"], "channels": 1, "rows": 6, "columns": 6}
+    stored["crop"] = True
+    plan = replace(open_data(FOLDER).plan, fitted=stored)
+    images = Data(plan, SourceCache()).test.parts[0].source
+    assert images.preprocessing == stored
+    assert (images.num_classes, images.labels.tolist()) == (3, [2] * 20 + [1] * 20)
+    assert images.read(torch.arange(2)).shape == (2, 1, 6, 6)
+    Path("data/Red").rename("data/reed")
+    with pytest.raises(vega.ConfigError, match=r"reed is a class that the model's .* did you mean 'red'"):
+        Data(plan, SourceCache())
 
 
 def test_streamed_batches_equal_cached_ones_and_the_cache_is_decoded_once(monkeypatch):

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -47,10 +47,15 @@ class MindRecord(FileDataset):
             files = self._files_of(split)
         elif others := [name for name in ("val", "test") if self._files_of(name) and split == "train"]:
             raise SettingError("data_path", f"{self.path} has the split '{others[0]}', but no 'train'")
-        records = _Records(self, [str(file) for file in files] if self.path.is_dir() else str(self.path), variant)
+        sizing = Sizing.stored(fitted) or variant
+        section = replace(self, channels=fitted.get("channels", self.channels))
+        records = _Records(section, [str(file) for file in files] if self.path.is_dir() else str(self.path), sizing)
+        if classes := fitted.get("classes"):
+            records.number_classes_as(classes)
         is_large = math.prod(records.shape) * len(records) * records.item_size > _HELD_BYTES
         source = records if is_large else ArraySource(records.read(torch.arange(len(records))), records.targets)
-        source.is_cropped = bool(variant and variant.crop)
+        source.is_cropped = bool(sizing and sizing.crop)
+        source.class_names, source.num_classes = records.class_names, records.num_classes
         return source
 
     def _files(self) -> list[Path]:
@@ -107,6 +112,18 @@ class _Records(RowSource):
             self._sizing = sizing or Sizing(rows=rows, columns=columns)
         first = self._item(0)
         self.shape, self.item_size = first.shape, first.itemsize
+
+    def number_classes_as(self, classes: Sequence[str]) -> None:
+        """Take a trained model's classes. A label is a class's name if all names are numbers, and else its place."""
+        if self.labels is None:
+            return
+        names = classes if all(name.isdecimal() for name in classes) else range(len(classes))
+        places = {int(name): place for place, name in enumerate(names)}
+        if unknown := sorted(set(self.labels.tolist()) - places.keys()):
+            lack = f"which is none of the model's {len(classes)} classes"
+            raise SettingError("data_path", f"{self._section.path} has the label {unknown[0]}, {lack}")
+        self.targets = torch.tensor([places[label] for label in self.labels.tolist()])
+        self.labels, self.class_names, self.num_classes = self.targets.numpy(), classes, len(classes)
 
     def read(self, rows: torch.Tensor) -> torch.Tensor:
         items = [self._item(row) for row in rows.tolist()]

@@ -1,10 +1,11 @@
 """One image file to an array of a set size, upright and without transparency."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,13 @@ class Sizing:
     rows: int
     columns: int
     crop: bool = False  # keep the proportions and cut off the ends, rather than squeeze
+
+    @classmethod
+    def stored(cls, preprocessing: Mapping[str, Any]) -> "Sizing | None":
+        """Return the sizing in a model's preprocessing, or None if that describes no images."""
+        if preprocessing.get("kind") != "images":
+            return None
+        return cls(rows=preprocessing["rows"], columns=preprocessing["columns"], crop=preprocessing["crop"])
 
 
 def decode(path: Path, sizing: Sizing, channels: int) -> NDArray[np.uint8]:

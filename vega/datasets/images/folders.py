@@ -52,10 +52,10 @@ class ClassificationDataset(FileDataset):
     def open(self, split: str, variant: Sizing | None, training: Source | None, fitted: Preprocessing) -> Source:
         if split == "train" and not self._folder("train") and (other := self._folder("val") or self._folder("test")):
             raise SettingError("data_path", f"{self._root} has the split '{other.name}', but no 'train'")
-        classes = training.preprocessing["classes"] if training else None
-        return ImageFiles(list_images(self._folder(split) or self._root, classes), variant, self.channels).opened(
-            self.cached
-        )
+        classes = training.preprocessing["classes"] if training else fitted.get("classes") or None
+        listing = list_images(self._folder(split) or self._root, classes)
+        images = ImageFiles(listing, Sizing.stored(fitted) or variant, fitted.get("channels", self.channels))
+        return images.opened(self.cached)
 
     @property
     def _root(self) -> Path:

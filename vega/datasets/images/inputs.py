@@ -22,7 +22,8 @@ def image_inputs(paths: Sequence[Path], how: Mapping[str, Any]) -> Iterator[tupl
         if not (found := list(images_in(str(path))) if path.is_dir() else [str(path)]):
             raise InputError(f"{path} holds no images, and the model takes those")
         files += found
-    sizing, channels = Sizing(rows=how["rows"], columns=how["columns"], crop=how["crop"]), how["channels"]
+    sizing, channels = Sizing.stored(how), how["channels"]
+    assert sizing is not None
     count = min(max(_VALUES_AT_ONCE // (channels * sizing.rows * sizing.columns), 8), _MOST_AT_ONCE)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in range(0, len(files), count):

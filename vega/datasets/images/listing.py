@@ -35,7 +35,7 @@ def split_folder(root: Path, split: str) -> Path | None:
 
 
 def list_images(folder: Path, classes: Sequence[str] | None = None) -> Listing:
-    """Each folder in it is a class, and may have folders of its own. `classes` are the training split's."""
+    """Each folder in it is a class, and may have folders of its own. `classes` are those that the model knows."""
     by_class = {entry.name: list(images_in(entry.path)) for entry in _entries(folder) if entry.is_dir()}
     by_class = {name: files for name, files in by_class.items() if files}
     if not by_class or (classes is None and len(by_class) < 2):
@@ -50,7 +50,9 @@ def list_images(folder: Path, classes: Sequence[str] | None = None) -> Listing:
     names, labels = list[str](), list[int]()
     for name, files in by_class.items():
         if (number := numbers.get(name, numbers.get(_folded(name)))) is None:
-            raise InputError(f"{folder / name} is a class that the training data lacks{suggestion(name, known)}")
+            raise InputError(
+                f"{folder / name} is a class that the model's training data lacks{suggestion(name, known)}"
+            )
         names += [file[len(str(folder)) + 1 :] for file in files]
         labels += [number] * len(files)
     return Listing(folder, known, names, labels)
