@@ -47,6 +47,8 @@ class FileDataset(ABC):
 
     data_path: str
 
+    kind: ClassVar[str] = "images"  # as its preprocessing calls itself
+
     @property
     def path(self) -> Path:
         if not (path := Path(self.data_path).expanduser().absolute()).exists():

@@ -1,6 +1,7 @@
 """Checking a `dataset` section, without reading any data."""
 
 import inspect
+import json
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar
@@ -10,7 +11,7 @@ from pydantic import Field
 from vega.config.binding import bind, build, expect_mapping, find_component
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.findings import Findings, blame, nearest
-from vega.config.node import Node, typed
+from vega.config.node import Node, Origin, typed
 from vega.config.signature import signature_of
 from vega.config.values import Count, Index
 from vega.datasets.base import SPLITS, ArrayDataset, Dataset, FileDataset, Preprocessing, declared_settings
@@ -95,6 +96,34 @@ class DataPlan:
                 splits[name] = replace(split, arguments=arguments)
         return replace(self, splits=splits)
 
+    def for_model(self, fitted: Preprocessing, findings: Findings, *, keep_transforms: bool) -> "DataPlan":
+        """Return the plan that prepares this data as a trained model's own data was prepared.
+
+        With `keep_transforms` the model's transforms replace the section's. Otherwise the section's stay, and if they
+        differ from the model's, images are decoded for them and only the model's classes are kept.
+        """
+        kind = self.source.kind if is_kind(self.source, FileDataset) else None
+        if not fitted or (kind and kind != fitted.get("kind")):
+            return self
+        stored = fitted.get("transforms")
+        if stored is None or _as_json(stored) == _as_json(self.splits["test"].transforms_as_data()):
+            return replace(self, fitted=fitted)
+        if keep_transforms:
+            transforms = plan_transforms(
+                Node.of(stored, Origin("the model's preprocessing", path="transforms")), findings
+            )
+            splits = {name: replace(split, written_transforms=transforms) for name, split in self.splits.items()}
+            return replace(self, fitted=fitted, splits=splits)
+        if fitted.get("kind") == "images":
+            fitted = {key: fitted[key] for key in ("kind", "classes") if key in fitted}
+        return replace(self, fitted=fitted)
+
+    @property
+    def names_transforms(self) -> bool:
+        """Tell whether the section itself says how its items are to be transformed."""
+        sections = (self.node, *(self.node[name] for name in ("common", *SPLITS)))
+        return any(key in section for section in sections for key in ("transforms", "image_size"))
+
     def reader(self, split: str) -> FileDataset | None:
         return self.source(**self.splits[split].arguments) if is_kind(self.source, FileDataset) else None
 
@@ -135,6 +164,11 @@ def plan_data(section: Node, findings: Findings) -> DataPlan | None:
             findings.error(node["folds"], "decides what validates, so it cannot be set together with train_portion")
         splits[name] = SplitPlan(node, settings, arguments, transforms)
     return DataPlan(section, source, splits) if findings.error_count == errors else None
+
+
+def _as_json(value: Any) -> str:
+    """Spell a value so that it equals its stored form, in which tuples are lists and keys may be sorted."""
+    return json.dumps(value, sort_keys=True, default=str)
 
 
 def is_kind(source: Any, base: type) -> bool:

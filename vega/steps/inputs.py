@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vega.config.attributes import read_mapping
 from vega.config.dotted import flatten
@@ -41,7 +42,10 @@ def check_inputs(context: CheckContext) -> list[Candidate] | None:
                 raise InputError(f"{named.as_text} holds no desc_N.json or hps_N.json")
             outlook.digests["models_folder"] = models_digest(outlook.input_models)
             return [
-                Candidate.of(f"{named.as_text} (model {m.id})", m.hps, m.desc, m.weights) for m in outlook.input_models
+                Candidate.of(
+                    f"{named.as_text} (model {m.id})", m.hps, m.desc, m.weights, preprocessing_of([m], m.weights)
+                )
+                for m in outlook.input_models
             ]
     elif (step := _step_of(named, context.folder)) in context.earlier:
         outlook.input_step = step
@@ -112,6 +116,12 @@ def going_on_from_best(context: StepContext, section: Node) -> tuple[StepContext
         return context, section
     section = going_on_from(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
     return replace(context, inherited_hps=inheritable(best.hps)), section
+
+
+def preprocessing_of(models: Iterable[Model], weights: Path | None) -> dict[str, Any]:
+    """Return the preprocessing of the model that has these weights. It is empty if none has."""
+    owners = (model for model in models if weights and model.weights == weights)
+    return next((model.fitted_to.get("preprocessing") or {} for model in owners), {})
 
 
 def models_digest(models: Iterable[Model]) -> str:

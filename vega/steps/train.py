@@ -113,7 +113,9 @@ class FullyTrainPipeStep(PipeStep):
         ):
             context.findings.warn(own, "is not used, since the step takes the networks of its input models")
         if not _loads_weights(arguments):
-            candidates = [replace(candidate, weights=None, trained_on=None) for candidate in candidates]
+            candidates = [
+                replace(candidate, weights=None, trained_on=None, preprocessing={}) for candidate in candidates
+            ]
         sampled = context.outlook.input_step is not None
         if baselines := check_baselines(context, section, kinds, seeds):
             check_trials(context, section, baselines, cls._role, sampled=False)

@@ -24,13 +24,20 @@ class Candidate:
     desc: Node | None = field(default_factory=Node)  # empty: the step's own; None: not known before the run
     weights: Path | None = None
     trained_on: Mapping[str, Any] | None = None  # in a check: the data shape that its weights will have
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)  # what its weights were trained with
 
     @classmethod
     def of(
-        cls, source: str, hps: Mapping[str, Any], desc: Mapping[str, Any], weights: Path | None = None
+        cls,
+        source: str,
+        hps: Mapping[str, Any],
+        desc: Mapping[str, Any],
+        weights: Path | None = None,
+        preprocessing: Mapping[str, Any] | None = None,
     ) -> "Candidate":
         nodes = {key: Node.of(value, Origin(source, path=key)) for key, value in hps.items()}
-        return cls(hps=nodes, desc=Node.of(desc or None, Origin(source, path="desc")), weights=weights)
+        described = Node.of(desc or None, Origin(source, path="desc"))
+        return cls(hps=nodes, desc=described, weights=weights, preprocessing=preprocessing or {})
 
 
 @dataclass(frozen=True, kw_only=True)
