@@ -72,6 +72,7 @@ def test_anchors_and_merge_keys():
         ("a:\n\u00a0\u00a0b: 1\n", "file.yml:2: .*special space"),
         ("a: 1\nb: \u201cDigits\u201d\n", "file.yml:2: b: .*typographic quotes"),
         ("a: 1\nb: café\n".encode("cp1252"), "file.yml:2: byte 0xe9 is not valid UTF-8"),
+        (b"\xef\xbb\xbfa: 1\n\xe9: 2\n", "file.yml:2: byte 0xe9 is not valid UTF-8"),
         ("a: [1, 2\nb: 3\n", r"file.yml:2: not valid YAML.*from line 1"),
         ("a: {local_base_path}/output\n", "quote a value that starts with '{'"),
         ("a: 1\n---\nb: 2\n", "file.yml:3: a second document"),
@@ -104,8 +105,18 @@ DEEP_ALIASES = "a0: &a0 x\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in ran
         ("[" * 500_000 + "]" * 500_000, "f.json", "nested more than 50"),
         (DEEP_ALIASES, "f.yml", "nested more than 50"),
         (LAUGHS, "f.yml", "more than 200,000 values"),
+        (f"a: &a {'x' * 10**6}\nb: [{'*a, ' * 90_000}]", "f.yml", "f.yml:2: b.*more than 20,000,000 characters"),
+        (f"a: &a {'x' * 10**6}\n*a : [{'1, ' * 30}]", "f.yml", "more than 20,000,000 characters"),
     ],
-    ids=["size", "depth", "json depth", "alias depth", "alias expansion"],
+    ids=[
+        "size",
+        "depth",
+        "json depth",
+        "alias depth",
+        "alias expansion",
+        "alias of a long text",
+        "alias as a long key",
+    ],
 )
 def test_limits(content, name, message):
     begun = time.process_time()
@@ -138,6 +149,12 @@ shared:
         "with_valid": False,
         "epochs": 3,
     }
+
+
+def test_refs_cannot_multiply_a_long_text():
+    sections = "".join(f"  k{number}: {{ref: shared}}\n" for number in range(30))
+    with pytest.raises(ConfigError, match=r"step\.k\d+\.ref: refs copy more than"):
+        resolved(f"shared: {{text: {'x' * 10**6}}}\nstep:\n{sections}", "step")
 
 
 def test_bad_refs_are_named():

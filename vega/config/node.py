@@ -9,6 +9,7 @@ from vega.errors import InputError
 
 MAX_DEPTH = 50
 MAX_VALUES = 200_000
+MAX_CHARACTERS = 20_000_000  # of all keys and values together, which aliases and refs can multiply
 # Sections that may be written as a bare name, which is their `type`.
 _NAMED_PARTS = frozenset(
     """pipe_step search_algorithm scheduler search_space dataset model_desc trainer optimizer lr_scheduler

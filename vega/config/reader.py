@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from vega.config.findings import ConfigError, Findings, refusal
-from vega.config.node import MAX_DEPTH, MAX_VALUES, Node, Origin
+from vega.config.node import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Node, Origin
 from vega.config.scalars import as_number, parse_scalar
 from vega.config.text import read_text
 
@@ -41,6 +41,7 @@ def parse(text: str, source: str, findings: Findings) -> Node:
 class _Anchor:
     node: Node
     values: int
+    characters: int
     depth: int
 
 
@@ -51,6 +52,7 @@ class _TreeBuilder:
         self._findings = findings
         self._anchors: dict[str, _Anchor] = {}
         self._values = 0
+        self._characters = 0
         self._deepest = 0
 
     def document(self) -> Node:
@@ -66,23 +68,29 @@ class _TreeBuilder:
     def _at(self, event: Any, path: str) -> Origin:
         return Origin(self._source, event.start_mark.line + 1, path)
 
-    def _count(self, values: int, depth: int, origin: Origin) -> None:
+    def _count(self, values: int, characters: int, depth: int, origin: Origin) -> None:
         self._values += values
+        self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
             raise refusal(replace(origin, path=""), f"nested more than {MAX_DEPTH} levels deep")
         if self._values > MAX_VALUES:
             raise refusal(origin, f"more than {MAX_VALUES:,} values, counting what aliases expand to")
+        if self._characters > MAX_CHARACTERS:
+            message = f"more than {MAX_CHARACTERS:,} characters, counting what aliases expand to"
+            raise refusal(replace(origin, path=origin.path[:100]), message)
 
     def _node(self, event: Any, origin: Origin, depth: int) -> Node:
         if isinstance(event, yaml.AliasEvent):
             anchor = self._anchors.get(event.anchor or "")
             if anchor is None:
                 raise refusal(origin, f"the alias *{event.anchor} has no complete anchor above it")
-            self._count(anchor.values, depth + anchor.depth, origin)
+            self._count(anchor.values, anchor.characters + len(origin.path), depth + anchor.depth, origin)
             return replace(anchor.node, origin=origin)
-        values_before, deepest_before, self._deepest = self._values, self._deepest, 0
-        self._count(1, depth, origin)
+        values_before, characters_before = self._values, self._characters
+        deepest_before, self._deepest = self._deepest, 0
+        # A key is part of the path of everything below it, so a long one counts each time.
+        self._count(1, len(getattr(event, "value", "")) + len(origin.path), depth, origin)
         if isinstance(event, yaml.ScalarEvent):
             node = self._scalar(event, origin)
         elif event.tag not in _COLLECTION_TAGS:
@@ -92,7 +100,9 @@ class _TreeBuilder:
         else:
             node = self._mapping(origin, depth)
         if event.anchor:
-            self._anchors[event.anchor] = _Anchor(node, self._values - values_before, self._deepest - depth)
+            self._anchors[event.anchor] = _Anchor(
+                node, self._values - values_before, self._characters - characters_before, self._deepest - depth
+            )
         self._deepest = max(self._deepest, deepest_before)
         return node
 

@@ -1,7 +1,7 @@
 """`ref:` lets a section of a step start from another section."""
 
-from vega.config.findings import Findings, suggestion
-from vega.config.node import MAX_DEPTH, Node
+from vega.config.findings import Findings, refusal, suggestion
+from vega.config.node import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Node
 
 _REPLACED_WHOLE = frozenset({"loss", "metric", "lr_scheduler", "optim", "model_desc", "transforms"})
 _NEVER_INHERITED = ("callbacks", "lazy_built", "max_train_steps", "with_train")
@@ -13,6 +13,8 @@ class RefResolver:
     def __init__(self, root: Node, findings: Findings) -> None:
         self._root = root
         self._findings = findings
+        self._values = 0
+        self._characters = 0
 
     def step(self, name: str) -> Node | None:
         """Return a step with its sections resolved, or None if a `ref` is broken."""
@@ -47,7 +49,16 @@ class RefResolver:
                 if path in trail:
                     return self._refuse(ref, f"refs form a cycle: {' -> '.join([*trail[trail.index(path) :], path])}")
                 node = self._resolve(node, [*trail, path])
+        self._count(node, ref)
         return node if node.is_mapping else self._refuse(ref, f"'{ref.value}' is not a section")
+
+    def _count(self, copied: Node, ref: Node) -> None:
+        """Refs multiply a file's content as aliases do, so the same limits hold for them."""
+        for part in copied.walk():
+            self._values += 1
+            self._characters += len(part.text or "") + sum(map(len, part.entries))
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            raise refusal(ref.origin, f"refs copy more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters")
 
     def _refuse(self, ref: Node, message: str) -> Node | None:
         self._findings.error(ref, message)

@@ -1,6 +1,6 @@
 """Turning a file's bytes into text, however it was saved."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -9,12 +9,6 @@ from vega.config.node import Origin
 
 MAX_FILE_BYTES = 2 * 2**20
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
 
 
@@ -31,12 +25,13 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes, source: str) -> str:
-    encoding = encoding_of(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        message = f"byte 0x{data[error.start]:02x} is not valid {encoding.upper()}; save the file as UTF-8"
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        message = (
+            f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}; save the file as UTF-8"
+        )
         raise refusal(Origin(source, line), message) from error
     # Ctrl-Z is the end mark that some Windows tools append.
     text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
@@ -47,9 +42,4 @@ def decode(data: bytes, source: str) -> str:
 
 
 def encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
+    return json.detect_encoding(data)
