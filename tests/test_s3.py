@@ -255,3 +255,20 @@ def test_the_server_going_away_in_mid_transfer_loses_nothing(s3, monkeypatch):
     assert s3.get("outage/t/output/train/model_1.pth") == (TASK / "output/train/model_1.pth").read_bytes()
     assert "output/train/model_1.pth" in json.loads(s3.get("outage/t/backup.json"))["files"]
     assert contents(fetched(fetch(f"{S3}/away"))) == {"large": large}
+
+
+@pytest.mark.parametrize(("actions", "name"), [(["GetObject", "ListBucket"], "data"), (["GetObject"], "data/a")])
+def test_a_public_bucket_is_read_without_credentials(s3, monkeypatch, actions, name):
+    bucket = f"public-{len(actions)}"
+    s3.client.create_bucket(Bucket=bucket)
+    s3.client.put_object(Bucket=bucket, Key="data/a", Body=b"for everyone")
+    rule = {"Effect": "Allow", "Principal": "*", "Action": [f"s3:{action}" for action in actions]}
+    rule["Resource"] = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
+    s3.client.put_bucket_policy(Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+    for variable in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("HOME", str(Path.cwd()))  # which has no credentials file
+
+    path = fetched(fetch(f"s3://{bucket}/{name}"))
+    assert (path / "a" if path.is_dir() else path).read_bytes() == b"for everyone"
+    assert "no credentials were found; set AWS_ACCESS_KEY_ID" in fetch(f"{S3}/mnist").communicate(timeout=120)[1]

@@ -29,7 +29,7 @@ from vega.report.tensorboard import TensorBoardLog
 from vega.report.views import write_reports_json
 from vega.results.page.writing import write_page
 from vega.storage.backup import UploadFailed
-from vega.storage.files import is_disk_full, remove, write_text
+from vega.storage.files import is_disk_full, remove, remove_leftovers, write_text
 from vega.storage.layout import TaskFolder
 from vega.storage.lock import exclusive
 from vega.storage.plain_data import to_json
@@ -79,6 +79,7 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
             stack.enter_context(_recording_a_failed_upload(reports))
             stack.enter_context(backup.following(reports.store, progress))
         stack.enter_context(_recording_the_outcome(reports, folder, progress))
+        remove_leftovers(folder.root, "**/*")
         adopt_agenda(agenda, reports)
         _save_config(pipeline, reports, timetable.running_time)
         timetable.open(reports, progress)

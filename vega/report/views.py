@@ -14,7 +14,7 @@ from vega.storage.files import atomic_write, copy_file, sync, write_json, write_
 from vega.storage.layout import TaskFolder, weights_name
 from vega.storage.plain_data import to_json
 
-_MODEL_FILE = re.compile(r"\.?(?:desc|hps|performance|model)_([0-9]+)\.(?:json|pth)(?:\.partial)?")
+_MODEL_FILE = re.compile(r"(?:desc|hps|performance|model)_([0-9]+)\.(?:json|pth)")
 
 
 def write_model_files(folder: Path, model: Model, name: str | None = None) -> None:

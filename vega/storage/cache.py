@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vega.errors import InputError
-from vega.storage.files import partial_path, sync
+from vega.storage.files import remove_leftovers, replacing
 
 _KEPT_BYTES = 20 * 2**30  # beside what is in use
 
@@ -44,13 +44,9 @@ def made_once(key: object, make: Callable[[Path], None]) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
             _drop_least_used(path.parent)
-            partial = partial_path(path)
-            try:
+            remove_leftovers(path.parent, path.name)
+            with replacing(path, durable=True) as partial:
                 make(partial)
-                sync(partial)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
         path.touch()
     return path
 

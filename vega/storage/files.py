@@ -7,6 +7,7 @@ import io
 import os
 import shutil
 import sqlite3
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,29 +18,50 @@ from vega.storage.plain_data import to_json
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _NEARLY_FULL_BYTES = 64 * 1024
+_KEPT_LETTERS = 50  # of a name within its partial name, which must fit 255 bytes
 
 
 def partial_path(path: Path) -> Path:
-    """Return the name under which a file or folder is made. It is always the same, so leftovers do not pile up."""
-    return path.with_name(f".{path.name}.partial")
+    """Return a hidden name beside `path` that no other writer has, for a file or folder that is not whole yet."""
+    return path.with_name(f".{path.name[:_KEPT_LETTERS]}.{uuid.uuid4().hex}.partial")
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Give the name under which to make a file or folder, and move that to `path` if the block ends without an error.
+
+    Several threads and processes may do this at once, and the last to finish wins. A durable result also survives a
+    power cut, which views of the records need not.
+    """
+    partial = partial_path(path)
+    try:
+        yield partial
+        if durable:
+            sync(partial)
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):  # the first error is the one to report
+            remove(partial)
+        raise
+    if durable:
+        sync(path.parent)
 
 
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
-    """Open a file for writing. A durable one also survives a power cut, which views of the records need not."""
-    partial = partial_path(path)
-    try:
-        with partial.open("wb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise
-    if durable:
-        sync(path.parent)
+    """Open a file for writing, as `replacing` does."""
+    with replacing(path, durable=durable) as partial, partial.open("wb") as file:
+        yield file
+
+
+def remove_leftovers(folder: Path, pattern: str) -> None:
+    """Remove what killed writers left half made of the files in a folder that match a glob pattern.
+
+    The caller holds a lock that keeps living writers away.
+    """
+    subfolders, _, name = pattern.rpartition("/")
+    for path in list(folder.glob(str(Path(subfolders, f".{name}.{'[0-9a-f]' * 32}.partial")))):
+        remove(path)
 
 
 def sync(path: Path) -> None:

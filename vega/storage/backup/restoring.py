@@ -7,7 +7,7 @@ from pathlib import Path
 from vega.errors import InputError
 from vega.storage.backup.manifest import Lineage, Manifest
 from vega.storage.backup.sending import is_log
-from vega.storage.files import partial_path, remove
+from vega.storage.files import remove
 from vega.storage.layout import TaskFolder
 from vega.storage.lock import exclusive
 from vega.storage.remote.transfers import Remote, Wanted, Watcher, require_plain_names
@@ -16,7 +16,8 @@ from vega.storage.remote.transfers import Remote, Wanted, Watcher, require_plain
 def restore(remote: Remote, manifest: Manifest, folder: TaskFolder, watch: Watcher) -> Path | None:
     """The folder appears whole or not at all. Returns where whatever was in its place has been moved."""
     require_plain_names([*manifest.files, *manifest.links, *manifest.empty_folders], remote.url)
-    partial = TaskFolder(partial_path(folder.root))
+    # The name is always the same, so that its lock keeps a second restore out and a cut one leaves nothing for long.
+    partial = TaskFolder(folder.root.with_name(f".{folder.root.name}.partial"))
     try:
         partial.root.mkdir(parents=True, exist_ok=True)
         with exclusive(partial.lock):

@@ -1,4 +1,4 @@
-"""From a URL and the environment to a store. Nothing here opens a connection to S3 or OBS."""
+"""From a URL and the environment to a store."""
 
 import os
 import re
@@ -16,8 +16,10 @@ _AWS_LOGIN = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "to
 _OBS_LOGIN = {"key": "OBS_ACCESS_KEY_ID", "secret": "OBS_SECRET_ACCESS_KEY", "token": "OBS_SECURITY_TOKEN"}
 LOGIN_VARIABLES = (*_AWS_LOGIN.values(), *_OBS_LOGIN.values())
 _S3_SCHEMES = ("s3", "s3a", "obs")
+_WEB_SCHEMES = ("http", "https")
+_SILENT_SECONDS = 60  # after which a server that sends nothing is given up
 # We retry whole transfers, and three layers of retries would multiply.
-_S3_CONFIG = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": 60}
+_S3_CONFIG = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": _SILENT_SECONDS}
 _PARTS_AT_ONCE = 4  # of one large file; each is held in memory
 
 
@@ -50,9 +52,17 @@ def open_store(url: str) -> Store:
     if scheme in _S3_SCHEMES:
         return _s3_store(rest, {"endpoint_url": endpoint} if endpoint else {})
     try:
-        return FsspecStore(*fsspec.url_to_fs(f"{scheme}://{rest}"))
+        return FsspecStore(*fsspec.url_to_fs(f"{scheme}://{rest}", **_web_options() if scheme in _WEB_SCHEMES else {}))
     except ImportError as error:
         raise InputError(f"{scheme}:// needs another package: {error}") from error
+
+
+def _web_options() -> dict[str, Any]:
+    """Left to itself, aiohttp ignores the proxy variables and breaks off any download after five minutes."""
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+    return {"client_kwargs": {"trust_env": True, "timeout": timeout}, "skip_instance_cache": True}
 
 
 def obs_options(endpoint: str | None) -> dict[str, Any]:
@@ -77,12 +87,28 @@ def _s3_store(path: str, options: dict[str, Any]) -> Store:
     if "endpoint_url" in options and "request_checksum_calculation" in Config.OPTION_DEFAULTS:
         # OBS and others reject the checksums that only AWS asks for.
         settings |= dict.fromkeys(["request_checksum_calculation", "response_checksum_validation"], "when_required")
-    files = S3FileSystem(**options | {"config_kwargs": settings}, use_listings_cache=False, skip_instance_cache=True)
+    anonymous = "key" not in options and not _has_aws_credentials()  # which is enough for a public bucket
+    files = S3FileSystem(
+        **options | {"config_kwargs": settings}, anon=anonymous, use_listings_cache=False, skip_instance_cache=True
+    )
     files.retries, files.max_concurrency = 1, _PARTS_AT_ONCE
     store, login = FsspecStore(files, path.rstrip("/")), _OBS_LOGIN if "key" in options else _AWS_LOGIN
     store.origin = options.get("endpoint_url", "")
-    store.login_advice = f"check {login['key']} and {login['secret']}, and what that key may do"
+    variables = f"{login['key']} and {login['secret']}"
+    store.login_advice = (
+        f"no credentials were found; set {variables}" if anonymous else f"check {variables}, and what that key may do"
+    )
     return store
+
+
+def _has_aws_credentials() -> bool:
+    from botocore.exceptions import BotoCoreError
+    from botocore.session import Session
+
+    try:
+        return Session().get_credentials() is not None
+    except BotoCoreError:  # such as a key without its secret, which the first transfer then reports
+        return True
 
 
 def _first_set(*names: str) -> str | None:

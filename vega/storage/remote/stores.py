@@ -58,7 +58,13 @@ class FsspecStore(Store):
     def listing(self) -> dict[str, Entry]:
         if self._is_web:  # a page's links are no listing
             return {"": _entry(self._files.info(self._root))}
-        found, prefix = self._files.find(self._root, detail=True), self._root.rstrip("/")
+        try:
+            found = self._files.find(self._root, detail=True)
+        except PermissionError:  # a public bucket often lets anyone read a file, but nobody list its files
+            if not self._files.isfile(self._root):
+                raise
+            found = {self._root: self._files.info(self._root)}
+        prefix = self._root.rstrip("/")
         files = {path: info for path, info in found.items() if info["type"] == "file" and not path.endswith("/")}
         return {path.removeprefix(prefix).removeprefix("/"): _entry(info) for path, info in files.items()}
 

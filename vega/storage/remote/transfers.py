@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from vega.errors import InputError, causes, describe
+from vega.storage.files import file_digest, replacing
 from vega.storage.remote.connect import open_store
 from vega.storage.remote.parallel import in_parallel
 from vega.storage.remote.stores import Entry
@@ -51,6 +52,7 @@ class Wanted:
     name: str
     size: int | None
     target: Path
+    md5: str | None = None
 
 
 class Remote:
@@ -72,20 +74,19 @@ class Remote:
         return {name: entry for name, entry in found.items() if entry.size or name not in folders}
 
     def get(self, wanted: Wanted, advance: Callable[[int], None] = lambda size: None) -> None:
-        """The target appears only once it is whole."""
-        partial = wanted.target.with_name(f".{id(wanted):x}.partial")
+        """The target appears only once it is whole, and has the checksum if one is wanted."""
 
         def attempt() -> None:
             wanted.target.parent.mkdir(parents=True, exist_ok=True)
-            self._store.get(wanted.name, partial, advance)
-            _compare_sizes(partial.stat().st_size, wanted.size)
-            partial.replace(wanted.target)
+            with replacing(wanted.target) as partial:
+                self._store.get(wanted.name, partial, advance)
+                _compare_sizes(partial.stat().st_size, wanted.size)
+                if wanted.md5 and (found := file_digest(partial, "md5")) != wanted.md5:
+                    raise TransferFailed(
+                        f"{masked(self.url)} has the MD5 checksum {found}, not {wanted.md5}; the download was discarded"
+                    )
 
-        try:
-            self._trying("download", wanted.name, attempt)
-        finally:
-            if partial.exists():
-                partial.unlink()
+        self._trying("download", wanted.name, attempt)
 
     def get_all(self, files: list[Wanted], watch: Watcher) -> None:
         arrived, done, total = dict.fromkeys(files, 0), [], sum(file.size or 0 for file in files)
@@ -117,6 +118,8 @@ class Remote:
         for attempt in itertools.count(1):
             try:
                 return action()
+            except TransferFailed:
+                raise
             except Exception as error:  # each library has errors of its own
                 reason = str(error).strip() if isinstance(error, OSError) else describe(error)
                 what = masked(f"cannot {verb} {self.url}{'/' * bool(name)}{name}")
@@ -130,6 +133,11 @@ class Remote:
                     raise TransferFailed(f"{what}: {reason}" + f" (tried {attempt} times)" * (attempt > 1)) from None
             time.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 10), _LONGEST_PAUSE_SECONDS))
         raise AssertionError
+
+
+def download(url: str, target: Path, md5: str) -> None:
+    """Save one file whose checksum is known. A cut-off or wrong file is never left under the target's name."""
+    Remote(url).get(Wanted("", None, target, md5))
 
 
 def _is_disguised(error: FileNotFoundError) -> bool:
