@@ -10,9 +10,9 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 
 
-def as_csv(rows: Iterable[Iterable[Any]]) -> str:
+def as_csv(rows: Iterable[Iterable[Any]], separator: str = ",") -> str:
     table = io.StringIO()
-    csv.writer(table, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+    csv.writer(table, delimiter=separator, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
     return table.getvalue()
 
 
