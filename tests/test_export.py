@@ -275,18 +275,19 @@ def test_a_users_own_parts_and_data_that_has_moved():
     Path("elsewhere").mkdir()
     export_from_task(Path("tasks/t"), None, ExportSettings(onnx=False))
     Path("photos").rename("moved")
-    lost = command("vega", "export", "../tasks/t", cwd="elsewhere")
+    lost = command("vega", "export", "../tasks/t", "--plugin=../plugin.py", cwd="elsewhere")
     assert (lost.returncode, "say where with --data" in lost.stderr) == (2, True)
-    done = command("vega", "export", "../tasks/t", "--data=../moved", "-o", "out", cwd="elsewhere")
+    done = command(
+        "vega", "export", "../tasks/t", "--plugin=../plugin.py", "--data=../moved", "-o", "out", cwd="elsewhere"
+    )
     assert "model.onnx" in done.stdout, done.stderr
-    from_task = command("vega", "predict", "tasks/t", "moved/red").stdout
+    from_task = command("vega", "predict", "tasks/t", "moved/red", "--plugin=plugin.py").stdout
     assert [row["prediction"] for row in csv.DictReader(io.StringIO(from_task))] == ["red"] * 20
     Path("plugin.py").unlink()
     unasked = command("vega", "predict", "elsewhere/out", "moved/red")
     assert unasked.returncode == 2
-    assert unasked.stderr.endswith(
-        "'Grayscale' is not built in; import it with --plugin elsewhere/out/plugins/plugin.py\n"
-    )
+    assert "'Grayscale' is not built in" in unasked.stderr
+    assert unasked.stderr.endswith("add --plugin elsewhere/out/plugins/plugin.py\n")
     asked = command("vega", "predict", "elsewhere/out", "moved/red", *unasked.stderr.split()[-2:]).stdout
     assert [line.split(",")[:2] for line in asked.split()] == [line.split(",")[:2] for line in from_task.split()]
     Path("theirs").mkdir()

@@ -17,9 +17,12 @@ from vega.pipeline.estimate import estimate_pipeline
 from vega.pipeline.options import Options, Source
 from vega.pipeline.result import RunResult
 from vega.pipeline.run import run_pipeline
+from vega.registry import ClassType
 from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.server import ReportServer
+from vega.results.own_code import require_imported
+from vega.results.prediction_files import as_frame
 from vega.results.saved import Saved, load_module, locate, require_weights
 
 if TYPE_CHECKING:
@@ -126,11 +129,13 @@ def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch")
     """Return a trained network, ready to evaluate: a torch module on the CPU, or a MindSpore cell.
 
     `source` is a task's or a step's folder (for its best model), a `model_N.pth` in one, an export, or a Model.
-    A built-in network loads on either back end, whichever has trained it.
+    A built-in network loads on either back end, whichever has trained it. A network of your own must have been
+    imported, since no code that `source` names is run.
     """
     if backend not in ("pytorch", "mindspore"):
         raise InputError(f"backend is {backend!r}; give 'pytorch' or 'mindspore'")
     saved = Saved.of(source) if isinstance(source, Model) else locate(Path(source))
+    require_imported(saved, ClassType.NETWORK)
     if backend == "pytorch":
         return load_module(saved)
     require_mindspore()
@@ -139,13 +144,15 @@ def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch")
     return load_cell(saved.desc, saved.model.fitted_to, require_weights(saved))
 
 
-def predict(
-    model: str | os.PathLike[str], *inputs: str | os.PathLike[str], every_class: bool = False
-) -> "pl.DataFrame":
-    """Return what `vega predict` writes: `input`, `prediction` and `probability` for each image or row."""
-    import polars as pl
+def predict(model: str | os.PathLike[str], *inputs: Any, every_class: bool = False) -> "pl.DataFrame":
+    """Return what `vega predict` writes: `input`, `prediction` and `probability` for each image or row.
+
+    An input is a path, a Polars or pandas frame, a dict of columns, a dict for one row, a list of such dicts, or an
+    array of inputs as the network takes them.
+    """
+    from vega.results.new_data import as_input
 
     if not inputs:
         raise InputError("give the images, folders or tables to predict from")
-    header, *rows = open_predictor(Path(model)).rows([Path(path).expanduser() for path in inputs], every_class)
-    return pl.DataFrame(rows, list(header), orient="row", infer_schema_length=None)
+    sources = [as_input(given) for given in inputs]
+    return as_frame(list(open_predictor(Path(model)).rows(sources, every_class)))

@@ -204,11 +204,14 @@ def report(
 def predict(
     model: Annotated[Path, typer.Argument(help="A task's folder, an export or its ONNX file.", show_default=False)],
     inputs: Annotated[list[Path], typer.Argument(help="Images, folders of them, or tables.", show_default=False)],
-    file: Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="By default it prints.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .json file; else it prints."),
+    ] = None,
     every_class: Annotated[bool, typer.Option("--every-class", help="Add each class's probability.")] = False,
     plugins: Plugins = None,
 ) -> None:
-    """Predict with a task's best model or an export, as CSV."""
+    """Predict with a task's best model or an export."""
     with exit_statuses():
         from vega.cli import using
 

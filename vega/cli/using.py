@@ -1,60 +1,88 @@
 """What the commands show that use a finished task: predictions, its page and comparisons."""
 
+import os
+import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from vega.cli.output import print_line, print_table
+from vega.cli.vegas_commands import INFERENCE_FILE
 from vega.errors import InputError, describe
 from vega.pipeline.afterwards import open_predictor
 from vega.report.server import ReportServer
 from vega.report.spreadsheet import as_csv
 from vega.report.text import counted, show_seconds, show_value
 from vega.results.page.writing import write_page
+from vega.results.prediction_files import Rows, as_text, holds_predictions, require_known_format, write_predictions
 from vega.storage.files import nearby, write_text
 from vega.storage.layout import TaskFolder
 from vega.storage.lock import is_held
+from vega.storage.outputs import first_bytes, require_replaceable
 
 _LONGEST_CELL = 40
 
 
 def predict(model: Path, inputs: Sequence[Path], output: Path | None, every_class: bool, plugins: list[str]) -> None:
-    write_answers(lambda: open_predictor(model, plugins).rows(inputs, every_class), [model, *inputs], output)
-
-
-def write_answers(
-    answer: Callable[[], Iterable[Sequence[Any]]], inputs: Sequence[Path], output: Path | None, header: bool = True
-) -> None:
-    """Nothing is written unless every item has its answer."""
-    if output and (output.is_dir() or not output.absolute().parent.is_dir()):
-        raise InputError(
-            f"cannot write {output}: {'it is a folder' if output.is_dir() else 'its folder does not exist'}"
-        )
-    if output and output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise InputError(f"{output} is read by this command; write the predictions to another file")
+    if output:
+        require_known_format(output)
+        _require_free(output, [model, *inputs], holds_predictions)
     with redirect_stdout(sys.stderr):  # plug-ins may print
-        rows = list(answer())
+        rows = list(open_predictor(model, plugins).rows(inputs, every_class))
+    _deliver(rows, len(rows) - 1, output, write_predictions)
+
+
+def write_class_numbers(answer: Callable[[], Rows], model: Sequence[Path], images: Path, output: Path) -> None:
+    """Write the answer of `vega-inference`, which is CSV without a header."""
+    _require_free(output, [*model, images], lambda path: _holds_class_numbers(path, images))
+    with redirect_stdout(sys.stderr):
+        rows = answer()
+    _deliver(rows, len(rows), output, lambda rows, path: write_text(path, as_csv(rows)))
+
+
+def _holds_class_numbers(path: Path, images: Path) -> bool:
+    """A list of labels has this form too, so it must be the command's usual file or name the same folder."""
+    row = re.match(rb'"?([^\n]+\.\w+)"?,[0-9]+\r?\n', first_bytes(path))
+    return bool(row and (path.name == INFERENCE_FILE or os.fsdecode(row[1]).startswith(str(images))))
+
+
+def _require_free(output: Path, inputs: Sequence[Path], is_earlier_output: Callable[[Path], bool]) -> None:
+    if output.is_file() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise InputError(f"{output} is read by this command; write the predictions to another file")
+    require_replaceable(output, "earlier predictions", is_earlier_output)
+
+
+def _deliver(rows: Rows, count: int, output: Path | None, write: Callable[[Rows, Path], None]) -> None:
     if output is None or (output.exists() and not output.is_file()):  # such as a pipe
         with output.open("wb") if output else nullcontext(sys.stdout.buffer) as stream:
-            stream.write(as_csv(rows).encode(errors="backslashreplace"))
+            stream.write(as_text(rows))
             stream.flush()
         return
     try:
-        write_text(output, as_csv(rows))
+        write(rows, output)
     except OSError as error:
-        raise InputError(f"cannot write {output}: {error.strerror}") from error
-    print_line(f"Wrote {counted(len(rows) - header, 'prediction')} to {output}")
+        raise InputError(f"cannot write {output}: {error.strerror or error}") from error
+    print_line(f"Wrote {counted(count, 'prediction')} to {output}")
 
 
 def write_report(task_dir: Path, file: Path | None) -> None:
+    if file:
+        require_replaceable(file, "a report", _holds_a_report)
+        if file.exists() and not file.is_file():  # writing by rename would put a file in the place of a device
+            raise InputError(f"cannot write the report to {file}, which is not a file")
     has_driver = is_held(TaskFolder(task_dir.expanduser()).lock)  # asked first, as for a status
     with ReportServer(task_dir) as reports:
         try:
             print_line(f"Wrote {nearby(write_page(reports, has_driver, file))}")
         except OSError as error:
             raise InputError(f"cannot write the report: {describe(error)}; -o names another file") from error
+
+
+def _holds_a_report(path: Path) -> bool:
+    start = first_bytes(path)
+    return start.lstrip().startswith(b"<!doctype html>") and b" vega-nas</title>" in start
 
 
 def show_comparison(comparison: dict[str, Any]) -> None:

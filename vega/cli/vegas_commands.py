@@ -9,6 +9,7 @@ import typer
 from vega.cli.outcome import exit_statuses, print_json
 from vega.errors import InputError, RunFailed
 
+INFERENCE_FILE = "result.csv"
 _PATIENCE_SECONDS = 30
 TaskId = typer.Option("-t", "--task_id", "--task-id", metavar="ID", help="The task's name.")
 
@@ -17,7 +18,7 @@ def inference(
     desc: Annotated[Path, typer.Option("-c", "--model_desc", metavar="FILE", help="Such as desc_1.json.")],
     weights: Annotated[Path, typer.Option("-m", "--model", metavar="FILE", help="Such as model_1.pth.")],
     images: Annotated[Path, typer.Option("-dp", "--data_path", metavar="DIR", help="A folder of images.")],
-    output: Annotated[Path, typer.Option("-o", "--output_file", metavar="FILE")] = Path("result.csv"),
+    output: Annotated[Path, typer.Option("-o", "--output_file", metavar="FILE")] = Path(INFERENCE_FILE),
     data_format: Annotated[str, typer.Option("-df", "--data_format", metavar="KIND")] = "classification",
     backend: Annotated[str, typer.Option("-b", "--backend", metavar="NAME")] = "pytorch",
     device: Annotated[str, typer.Option("-d", "--device", metavar="NAME", help="It runs on the CPU anyway.")] = "GPU",
@@ -25,7 +26,7 @@ def inference(
 ) -> None:
     """Write each image's class number, as CSV without a header. See also `vega predict`."""
     with exit_statuses():
-        from vega.cli.using import write_answers
+        from vega.cli.using import write_class_numbers
         from vega.compat.environment import set_backend
         from vega.compat.inference import class_numbers
         from vega.pipeline.afterwards import import_plugins
@@ -34,9 +35,7 @@ def inference(
             raise InputError(f"--data_format is {data_format!r}, and only classification is supported")
         set_backend(backend, device)
         import_plugins(plugins or [])
-        write_answers(
-            lambda: class_numbers(desc, weights, images, print), [desc, weights, images], output, header=False
-        )
+        write_class_numbers(lambda: class_numbers(desc, weights, images, print), [desc, weights], images, output)
 
 
 def progress(

@@ -1,22 +1,24 @@
-"""Using a stored task's model: with its plug-ins, and with its data where the run found that."""
+"""Using a stored task's model: with the plug-ins that the user names, and with its data where the run found that."""
 
-import sys
+import shlex
 from collections.abc import Sequence
 from contextlib import chdir
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vega.config.findings import Findings, suggestion
 from vega.config.node import Node, Origin
 from vega.errors import InputError
 from vega.pipeline.load import expand_paths, load_plugins
 from vega.pipeline.locations import with_data_at
+from vega.registry import ClassType
 from vega.registry.plugins import Plugin
 from vega.report.models import Model
 from vega.report.records import StepRecord
 from vega.report.server import ReportServer
 from vega.results.export_folder import CONTENTS, DRAFT, Export
 from vega.results.export_settings import ExportSettings, has_data, own_section
+from vega.results.own_code import plugin_flags, require_imported
 from vega.results.saved import Saved, require_weights
 from vega.storage.remote.urls import scheme_of
 
@@ -24,15 +26,16 @@ if TYPE_CHECKING:
     from vega.results.predicting import Predictor
 
 
-def import_plugins(names: Sequence[str], source: str = "--plugin", home: Path | None = None) -> tuple[Plugin, ...]:
-    return load_plugins(Node.of(list(names), Origin(source)), home or Path.cwd(), Findings())
+def import_plugins(names: Sequence[str]) -> tuple[Plugin, ...]:
+    """Import the files and modules that `--plugin` names."""
+    return load_plugins(Node.of(list(names), Origin("--plugin")), Path.cwd(), Findings())
 
 
 def open_predictor(model: Path, plugins: Sequence[str] = ()) -> "Predictor":
     from vega.results.predicting import Predictor
 
     import_plugins(plugins)
-    return Predictor.open(model, lambda run: _import_plugins_of(run, model))
+    return Predictor.open(model)
 
 
 def export_from_task(
@@ -53,13 +56,14 @@ def export_from_task(
         model = _model(reports, step, model_id)
         section = own_section(_data_section(reports, step), model.hps)
         run = reports.store.last_run()
-    require_weights(Saved.of(model))
+    require_weights(saved := Saved.of(model, run))
     folder = (folder or task.export).expanduser().absolute()
     is_taken = folder.is_dir() and any(path.name != DRAFT for path in folder.iterdir())
     if folder.is_file() or (is_taken and not _is_only_an_export(folder)):
         raise InputError(f"{folder} holds something other than an export; name another place with -o")
     home, then = (Path(run.get(key) or Path.cwd()) for key in ("home", "working_directory"))
-    loaded = import_plugins(plugins) or _import_plugins_of(run, task.root)
+    loaded = import_plugins(plugins)
+    require_imported(saved, ClassType.NETWORK, ClassType.TRANSFORM)
     if data:
         section = with_data_at(section, Node(data if scheme_of(data) else str(Path(data).absolute()), Origin("--data")))
     section = section.map_text(lambda text: expand_paths(text, home, task))
@@ -71,6 +75,8 @@ def export_from_task(
             return export_model(model, section, folder, settings, loaded)
     except InputError as error:
         advice = "\nIf the data has moved, say where with --data." * ("data_path" in str(error) and not data)
+        if not advice and not plugins and (flags := plugin_flags(saved)):  # its data set or metric may be in them
+            advice = f"\nThe task's plug-ins are not run unasked. If you trust them, add {shlex.join(flags)}"
         raise InputError(f"{str(error).removeprefix('error: ')}{advice}") from error
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror or error}") from error
@@ -82,13 +88,6 @@ def _is_only_an_export(folder: Path) -> bool:
     except InputError:
         return False
     return {path.name for path in folder.iterdir()} <= {*CONTENTS, DRAFT}
-
-
-def _import_plugins_of(run: dict[str, Any], task: Path) -> tuple[Plugin, ...]:
-    """Those files that are gone may not be needed."""
-    names = [name for name in run.get("plugins", ()) if not Path(name).is_absolute() or Path(name).is_file()]
-    sys.path.extend({run.get("working_directory", "")} - {"", *sys.path} if names else ())
-    return import_plugins(names, f"the plug-ins of {task}", Path(run.get("home") or Path.cwd()))
 
 
 def _step(reports: ReportServer, name: str | None) -> StepRecord:

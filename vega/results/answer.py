@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vega.errors import InputError
 from vega.report.gain import Comparison, comparison_of
@@ -11,7 +12,8 @@ from vega.report.ranking import is_finite, main_metric
 from vega.report.records import ITEM_LATENCY_KEY, StepRecord, TrialRecord, passed_on
 from vega.report.server import ReportServer
 from vega.results.export_folder import ONNX, Export, folder_name
-from vega.results.saved import users_parts
+from vega.results.own_code import plugin_flags, users_parts
+from vega.results.saved import Saved
 from vega.storage.files import nearby
 from vega.storage.plain_data import to_json
 
@@ -27,6 +29,7 @@ class Answer:
     others: int  # that were handed on beside it
     comparison: Comparison | None
     export: Export | None
+    run: dict[str, Any]  # the record of the task's last start
 
     @classmethod
     def of(cls, reports: ReportServer) -> "Answer | None":
@@ -50,6 +53,7 @@ class Answer:
             others=len(last.best) - 1,
             comparison=comparison_of(reports.store, step),
             export=next(exports, None),
+            run=reports.store.last_run(),
         )
 
     @property
@@ -72,9 +76,12 @@ class Answer:
         if not (self.model.weights and self.model.desc):
             return None
         kind = self.model.fitted_to.get("preprocessing", {}).get("kind")
-        stands_alone = self.export and not any(users_parts(self.model))  # only a task brings its plug-ins
-        source = nearby(self.export.folder if self.export and stands_alone else self.task_dir)
-        return shlex.join(["vega", "predict", str(source), _INPUTS.get(kind, "INPUTS.npy")])
+        inputs = _INPUTS.get(kind, "INPUTS.npy")
+        if any(users_parts(self.model)):  # a plug-in may import its neighbours, so its copy in an export may not do
+            flags = plugin_flags(Saved.of(self.model, self.run))
+            return shlex.join(["vega", "predict", str(nearby(self.task_dir)), inputs, *flags])
+        source = nearby(self.export.folder if self.export else self.task_dir)
+        return shlex.join(["vega", "predict", str(source), inputs])
 
 
 def _export_of(model: Model, folder: Path) -> Export | None:

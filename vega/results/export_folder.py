@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vega.config.text import encoding_of
 from vega.errors import InputError
 from vega.report.models import Model
 from vega.report.text import show_bytes, show_value
@@ -57,7 +56,7 @@ def exports_in(step_output: Path) -> list[Export]:
 
 def parse_card(data: bytes, place: str) -> dict[str, Any]:
     try:
-        card = json.loads(data.decode(encoding_of(data)).lstrip("\ufeff").rstrip("\x1a"))
+        card = json.loads(data)
     except json.JSONDecodeError as error:
         raise InputError(f"{place}:{error.lineno}: not valid JSON: {error.msg}") from error
     except (UnicodeDecodeError, RecursionError, ValueError) as error:

@@ -22,8 +22,9 @@ from vega.results import export_folder as names
 from vega.results.export_folder import Export
 from vega.results.export_settings import ExportSettings
 from vega.results.onnx_files import Exporter, OnnxRunner, set_property, write_int8, write_onnx
+from vega.results.own_code import users_parts
 from vega.results.proving import Forward, Proof, ProvingGround
-from vega.results.saved import Saved, load_module, users_parts
+from vega.results.saved import Saved, load_module
 from vega.storage.files import is_disk_full, remove, sync, write_text
 from vega.storage.plain_data import to_json
 from vega.trainer.torch.batches import main_output

@@ -54,7 +54,9 @@ class ProvingGround:
 
     def __init__(self, section: Node, model: Model, most_items: int) -> None:
         with raising() as findings:
-            plan = plan_scoring(section, model.hps, findings)
+            if plan := plan_scoring(section, model.hps, findings):
+                fitted = model.fitted_to.get("preprocessing", {})
+                plan = replace(plan, data=plan.data.for_model(fitted, findings, keep_transforms=True))
         assert plan is not None
         self._plan, self._data, self._most_items = plan, plan.open_data({}), most_items
         self._require_same_data(model)

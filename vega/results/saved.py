@@ -1,6 +1,6 @@
 """Finding a trained model by any path that may stand for one, and loading it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,10 +8,6 @@ from typing import TYPE_CHECKING, Any
 from vega.config.findings import Findings, refusal
 from vega.config.node import Node, Origin
 from vega.errors import InputError
-from vega.lazy import aliases
-from vega.registry import ClassType
-from vega.registry.builtins import BUILT_INS
-from vega.registry.factory import is_users_name
 from vega.report.models import Model, find_model
 from vega.report.server import ReportServer
 from vega.results.export_folder import CARD, WEIGHTS, Export, folder_name
@@ -59,31 +55,6 @@ def locate(path: Path) -> Saved:
                 own = next((s for s in steps if TaskFolder(task).step_output(s.name) == path.absolute()), None)
                 return Saved.of(reports.models(own.name)[0] if own else find_model(path), reports.store.last_run())
     return Saved.of(find_model(path))
-
-
-def users_parts(model: Model) -> Iterator[tuple[str, str]]:
-    """Yield the kind and name of each part that is not built in."""
-
-    def networks(desc: Any) -> Iterator[Any]:
-        if isinstance(desc, dict) and isinstance(desc.get("modules"), list):
-            for name in desc["modules"]:
-                yield from networks(desc.get(name))
-        else:
-            yield desc
-
-    transforms = model.fitted_to.get("preprocessing", {}).get("transforms", [])
-    recorded = {(kind, name.strip()) for kind, name in model.fitted_to.get("plugged_in", ())}  # also under our names
-    for kind, entries in ((ClassType.NETWORK, networks(model.desc)), (ClassType.TRANSFORM, transforms)):
-        built_in = {name.lower() for names in BUILT_INS[kind].values() for name in aliases(names)}
-        for entry in entries:
-            name = str(entry.get("type") if isinstance(entry, dict) else entry).strip()
-            if entry and (name.lower() not in built_in or (kind, name) in recorded):
-                yield kind, name
-
-
-def lacking_parts(model: Model) -> list[tuple[str, str]]:
-    """Return those of a user's parts that cannot be had until a plug-in is imported."""
-    return [(kind, name) for kind, name in users_parts(model) if not is_users_name(kind, name)]
 
 
 def gives_quantities(fitted_to: dict[str, Any]) -> bool:
