@@ -188,7 +188,10 @@ def test_check_reads_no_data_but_a_run_finds_a_later_steps_bad_path_first():
             digits(dataset={"type": "Digits", "train": {"transforms": [{"type": "RandomCrop", "size": 32}]}}),
             "cannot cut 32",
         ),
-        (digits(dataset={"type": "Digits", "train_portion": 0.0001}), "the train split is empty"),
+        (
+            digits(dataset={"type": "Digits", "train_portion": 0.0001}),
+            "train_portion: 0.0001 leaves the train split empty",
+        ),
         (digits(epochs=2, lr_scheduler={"type": "OneCycleLR", "params": {"total_steps": 9}}), "training takes 80"),
         (digits(lr_scheduler={"type": "OneCycleLR", "params": {"pct_start": 5}}), "pct_start"),
     ],

@@ -1,6 +1,8 @@
 """Deciding which items train, validate and test. Validation never falls back to test data."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -46,6 +48,21 @@ def _open(plan: DataPlan, split: str) -> Source:
         raise refusal(node.origin, f"with mode '{split}': {error.problems[0].message}; {advice}") from error
 
 
+@contextmanager
+def _advising_on_weights(plan: DataPlan) -> Iterator[None]:
+    """Say why data is held to a model's classes and columns, and how to start on another problem."""
+    try:
+        yield
+    except ConfigError as error:
+        if not plan.fitted:
+            raise
+        advice = (
+            "The data is read as that of the model whose weights are used. To train them for another problem, "
+            "name the layers to make anew in model.head; to start from nothing, set pipe_step.load_weights: false"
+        )
+        raise refusal(error.problems[0].origin, f"{error.problems[0].message}\n  {advice}") from error
+
+
 class SourceCache:
     """Lets a warm worker read its data once."""
 
@@ -59,7 +76,7 @@ class SourceCache:
         key = (plan.source, split, json.dumps([arguments, plan.fitted], sort_keys=True, default=str), variant, training)
         source = self._sources.pop(key, None)
         if source is None and reader:
-            with blame(plan.splits[split].node):
+            with _advising_on_weights(plan), blame(plan.splits[split].node):
                 source = reader.open(split, variant, training, plan.fitted)
         elif source is None:
             source = _open(plan, split)
@@ -154,8 +171,17 @@ class Data:
     def _split(self, name: str, *parts: Part) -> Split:
         plan = self.plan.splits[name]
         if not len(Split(parts, plan)):
-            message = f"the {name} split is empty; the training data has {len(self._source)} items"
-            raise refusal(plan.node.origin, message)
+            raise self._why_empty(name)
         training = self._train_and_val[0].indices
         with blame(plan.node):
             return Split(tuple(Part(p.source.prepared(self._source, training), p.indices) for p in parts), plan)
+
+    def _why_empty(self, name: str) -> ConfigError:
+        """Blame the key that has left a split without items, if one has."""
+        train, count = self.plan.splits["train"], len(self._non_test)
+        deciding = {"train_portion": train.settings.train_portion, "folds": train.settings.folds}
+        for key, value in deciding.items():
+            if value != 1 and count and name != "test":
+                return refusal(train.node[key].origin, f"{value} leaves the {name} split empty, out of {count} items")
+        message = f"the {name} split is empty; the training data has {len(self._source)} items"
+        return refusal(self.plan.splits[name].node.origin, message)
