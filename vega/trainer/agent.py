@@ -22,7 +22,7 @@ class TrialAgent:
 
     def __init__(self) -> None:
         try:
-            facts = json.loads(Path(os.environ.get(TRIAL_VARIABLE, TRIAL_FILE)).read_text())
+            facts = json.loads(Path(os.environ.get(TRIAL_VARIABLE, TRIAL_FILE)).read_bytes())
         except FileNotFoundError:
             raise InputError("a TrialAgent works in a script that a pipeline's ScriptRunner has started") from None
         self._address: str = facts["address"]

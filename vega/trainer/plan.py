@@ -32,6 +32,7 @@ class Rehearsal:
     samples: dict[str, int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     data_shape: dict[str, Any] | None = None
+    preprocessing: dict[str, Any] = field(default_factory=dict)
     misfits: Findings = field(default_factory=Findings)  # of this network only; another sample may be fine
 
 

@@ -9,7 +9,7 @@ import shutil
 import time
 from pathlib import Path
 
-from vega.storage.files import partial_path, remove, sync
+from vega.storage.files import partial_path, remove, replacing, sync
 
 STATE_FOLDER = ".state"
 _CLOCK_GRAIN_SECONDS = 2  # a file this young can change without its time stamp changing
@@ -26,8 +26,6 @@ class SavedState:
         if not self._folder.is_dir() or not any(self._folder.iterdir()):
             return False
         target = self._copies / str(next_epoch)
-        partial = partial_path(target)
-        remove(partial)
         earlier, self._settled = self._settled, {}
 
         def copy(source: str, destination: str) -> None:
@@ -40,10 +38,9 @@ class SavedState:
             if time.time() - status.st_mtime > _CLOCK_GRAIN_SECONDS:
                 self._settled[Path(source)] = stamp, target / Path(destination).relative_to(partial)
 
-        shutil.copytree(self._folder, partial, True, shutil.ignore_patterns(STATE_FOLDER), copy)
-        remove(target)
-        partial.rename(target)
-        sync(self._copies)
+        with replacing(target, durable=True) as partial:
+            shutil.copytree(self._folder, partial, True, shutil.ignore_patterns(STATE_FOLDER), copy)
+            remove(target)
         return True
 
     def forget_before(self, epoch: int) -> None:
@@ -72,7 +69,6 @@ class SavedState:
 
     def _discard(self, number: int) -> None:
         doomed = partial_path(self._copies / str(number))  # renamed first, so that no half copy has a number
-        remove(doomed)
         remove((self._copies / str(number)).rename(doomed))
 
 

@@ -51,9 +51,8 @@ class JobRunner:
             reset_peak_memory()
         stopwatch = Stopwatch(job.probe.seconds if job.probe else None, self._ranks.agree)
         try:
-            recipe = resolve(
-                setup.section, Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights), setup.role
-            )
+            candidate = Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights, job.preprocessing)
+            recipe = resolve(setup.section, candidate, setup.role)
             scope = Scope(setup.name, recipe.section.plain(), root, general=setup.general, trial=job.trial)
             with entered(scope):
                 plan = self._planner(recipe)

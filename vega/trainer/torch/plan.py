@@ -19,7 +19,7 @@ from vega.datasets.loaders import Loader
 from vega.datasets.plan import DataPlan, plan_data
 from vega.datasets.splits import Data, SourceCache, Split
 from vega.networks.assembly import build_module
-from vega.networks.blueprint import Blueprint, is_described, plan_network
+from vega.networks.blueprint import Blueprint, Compressed, is_described, plan_network
 from vega.networks.hub import find_weights
 from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import users_cells
@@ -32,6 +32,7 @@ from vega.report.vega_record import nested_hps
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.callbacks import Callback
 from vega.trainer.distribution import Distribution, read_distribution
+from vega.trainer.inherited import inherited_preprocessing
 from vega.trainer.job import Finished, Job, JobContext, Role
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
 from vega.trainer.loop import Assignment
@@ -252,6 +253,12 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: 
     }
     if findings.error_count > errors:
         return None
+    loads_weights = settings.load_weights_file or isinstance(network, Compressed)  # a search cuts its parent's to size
+    teacher = parts["distillation"] and parts["distillation"].teacher
+    with findings.blaming(section["model"]):
+        fitted = inherited_preprocessing(recipe.candidate, parts["model"], loads_weights, teacher)
+        only_scores = recipe.role is Role.EVALUATE and not parts["data"].names_transforms
+        parts["data"] = parts["data"].for_model(fitted, findings, keep_transforms=only_scores)
     if distribution:
         settings = replace(settings, epochs=settings.epochs * distribution.size ** int(distribution.scale_epochs))
         parts |= _spread(distribution, parts["data"], parts["optimizer"], trainer["distributed"], findings)

@@ -45,6 +45,7 @@ def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Re
             samples=facts.samples,
             digests={f"{name} data": splits[name].parts[0].source.digest for name in splits},
             data_shape=shape.to_json(),
+            preprocessing=data.preprocessing,
         )
         if plan.model.pretrained and not plan.recipe.candidate.weights and (weights := plan.initial_weights):
             rehearsal.digests[f"pretrained weights {Path(plan.model.pretrained).name}"] = _digest_once(weights, cache)

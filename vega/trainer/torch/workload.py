@@ -35,6 +35,7 @@ def shape_of(data: Data) -> DataShape:
 def data_facts(plan: "TorchPlan", cache: dict[str, Any], data: Data | None = None) -> DataFacts:
     splits = plan.data.splits
     deciding = [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
+    deciding.append(plan.data.fitted)
     key = json.dumps([plan.data.source, deciding, plan.settings.refit, plan.recipe.role], sort_keys=True, default=str)
     known: dict[str, DataFacts] = cache.setdefault(DATA_FACTS, {})
     if key not in known:
