@@ -43,6 +43,10 @@ class TrialPlan(ABC):
     needs_weights = False  # to be evaluated
     can_be_shortened = False  # for certain, so that a probe need not be given up on
 
+    def usable_gpus(self) -> int | None:
+        """Return how many of this host's GPUs the trial's engine can use, or None if the user's code decides that."""
+        return None
+
     def metrics(self) -> Objectives:
         """Return the metrics that are known to come, with their directions, the main one first."""
         return {}

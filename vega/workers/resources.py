@@ -29,10 +29,13 @@ class Slot:
         return threads | {name: device for name, device in devices.items() if device is not None}
 
 
-def share_machine(workers: int | None, most: int | None, use_gpus: bool) -> list[Slot]:
-    """Return a slot for each worker; for None, as many as the machine holds. Extra workers share GPUs in turn."""
-    cores, gpus = usable_cores(), visible_gpus() if use_gpus else []
-    holds = workers or machine_holds(use_gpus)
+def share_machine(workers: int | None, most: int | None, use_gpus: bool, usable_gpus: int | None = None) -> list[Slot]:
+    """Return a slot for each worker; for None, as many as the machine holds. Extra workers share GPUs in turn.
+
+    `usable_gpus` is how many the trials' engine can use, if that is known. A torch without CUDA can use none.
+    """
+    cores, gpus = usable_cores(), visible_gpus()[:usable_gpus] if use_gpus else []
+    holds = workers or machine_holds(use_gpus, usable_gpus)
     count = min(holds, most or holds)
     wanted = os.environ.get("OMP_NUM_THREADS", "")
     threads = int(wanted) if wanted.isdecimal() and int(wanted) else max(1, cores // count)
@@ -45,15 +48,18 @@ def share_npus(workers: int | None, most: int | None) -> list[Slot]:
     return [Slot(max(1, usable_cores() // len(npus)), npu=npu) for npu in npus]
 
 
-def machine_holds(use_gpus: bool) -> int:
+def machine_holds(use_gpus: bool, usable_gpus: int | None = None) -> int:
     """Return how many workers can have a GPU, or else a core, of their own."""
-    places = len(visible_gpus() if use_gpus else []) or usable_cores()
+    places = len(visible_gpus()[:usable_gpus] if use_gpus else []) or usable_cores()
     return min(places, max(1, available_memory() // _BYTES_PER_WORKER))
 
 
-def describe_slots(slots: list[Slot]) -> str:
-    devices = f"on GPU {', '.join(str(slot.gpu) for slot in slots)}" if slots[0].gpu is not None else "on the CPU"
-    devices = f"on NPU {', '.join(str(slot.npu) for slot in slots)}" if slots[0].npu is not None else devices
+def describe_slots(slots: list[Slot], device_is_known: bool = True) -> str:
+    """Say where the trials run. A user's function is only offered its device, and may well not use it."""
+    kind, names = ("NPU", [slot.npu for slot in slots]) if slots[0].npu else ("GPU", [slot.gpu for slot in slots])
+    devices = "on the CPU"
+    if names[0] is not None:
+        devices = f"{'on' if device_is_known else 'with access to'} {kind} {', '.join(map(str, names))}"
     return f"{counted(len(slots), 'worker')} {devices}, {counted(slots[0].threads, 'thread')} each"
 
 

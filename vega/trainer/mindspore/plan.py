@@ -43,6 +43,9 @@ class MindSporePlan(TorchPlan):
     def has_torchs_loss(self) -> bool:
         return _base_loss(self.loss) in LOSSES
 
+    def usable_gpus(self) -> int:
+        return 0
+
     def amp_level(self, device: str) -> str:
         left_to_us = self.settings.use_amp == "auto" and self.engine.amp_level == "O0"
         return "O2" if left_to_us and device == "Ascend" else self.engine.amp_level

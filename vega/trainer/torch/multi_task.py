@@ -38,6 +38,9 @@ class MultiTaskPlan(TrialPlan):
     callbacks = ()
     trains = can_be_shortened = True
 
+    def usable_gpus(self) -> int:
+        return next(iter(self.tasks.values())).usable_gpus()
+
     def new_metrics(self) -> MetricSet:
         return MetricSet([])
 

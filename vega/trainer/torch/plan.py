@@ -110,6 +110,9 @@ class TorchPlan(TrialPlan):
         with blame(self.recipe.section["model"]["pretrained"]):
             return find_weights(self.model.pretrained)
 
+    def usable_gpus(self) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
     def prepare(self, module: nn.Module, weights: Path | None) -> None:
         """Load the weights to start from, and freeze what is to stay."""
         model, head = self.model, self.model.head_prefixes
