@@ -22,6 +22,7 @@ from helpers import (
 )
 from scipy import stats
 
+import vega
 from vega.report.gain import judge
 
 NOISY = """
@@ -97,3 +98,22 @@ def test_a_comparison_that_cannot_be_made_is_refused():
     assert "did you mean 'random'" in step_problems(digits(), compared(digits(), baseline="randon"))
     write(s=digits_search(WIDTHS), t=compared(digits(), baseline="own", load_weights=True))
     assert "a start that the baseline does not have" in problems(severity="warning")[0]
+
+
+def test_a_baseline_that_failed_is_named_and_withholds_the_verdict(capsys):
+    code = """
+    @trainer
+    def fit(trial):
+        if "x" not in trial.hps and once("failed"):
+            raise MemoryError("too large")
+        return {"loss": (trial.hps.get("x", -50) - 1) ** 2 + random.random()}
+    """
+    write(code, hpo=search(1), final=compared(train(), baseline="own", seeds=3))
+    result = vega.run("pipeline.yml", task_id="t")
+    said = "no verdict: 1 of its 3 trainings failed (trial 2: MemoryError: too large"
+    assert said in " ".join(capsys.readouterr().out.split())
+    assert said in Path("tasks/t/report.html").read_text()
+    (own,) = result.comparison.baselines
+    assert (own.verdict, own.failed, len(own.values)) == ("unknown", 1, 2)
+    (own,) = run(resume=True, retry_failed=True).comparison.baselines
+    assert (own.verdict, own.failed, len(own.values)) == ("better", 0, 3)

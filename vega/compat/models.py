@@ -12,6 +12,7 @@ from vega.config.findings import raising
 from vega.config.node import Node, Origin
 from vega.networks.assembly import build_alone
 from vega.registry.scope import running_scope
+from vega.report.directions import known_direction
 from vega.report.models import FITTED_KEY, Model
 from vega.results.saved import Saved, load_module
 from vega.trainer.metrics import MetricSet
@@ -62,4 +63,5 @@ class Metrics(MetricSet):
 
     @property
     def objectives(self) -> dict[str, str]:
-        return {name: way.upper() for name, way in self.directions().items()}
+        found = {name: declared or known_direction(name) for name, declared in self.directions().items()}
+        return {name: way.upper() for name, way in found.items() if way}

@@ -10,8 +10,9 @@ from vega.config.dotted import flatten
 from vega.errors import InputError
 from vega.registry.scope import Scope, current_scope
 from vega.report import records
+from vega.report.directions import known_direction
 from vega.report.models import Model
-from vega.report.ranking import default_direction, is_finite
+from vega.report.ranking import is_finite
 from vega.report.server import ReportServer
 from vega.report.vega_record import ReportRecord, vega_fields
 from vega.report.views import write_model_files
@@ -71,15 +72,19 @@ def _with_status(record: records.TrialRecord, fields: dict[str, Any]) -> records
 
 
 def _note_objectives(scope: Scope, record: records.TrialRecord, fields: dict[str, Any]) -> None:
-    """A step's own records are ranked by the objectives that it names, or else by all that the first one reports."""
-    store, ways = scope.reports.store, fields.get("objectives", {})
-    named = fields.get("objective_keys") or list(ways)
-    if named or not store.step(scope.step_name).objectives:
-        names = (
-            [named] if isinstance(named, str) else named or [k for k, v in record.performance.items() if is_finite(v)]
-        )
-        objectives = {name: str(ways.get(name, default_direction(name))).lower() for name in names}
-        store.update_step(scope.step_name, objectives=objectives)
+    """Rank a step's own records by the objectives that it names, or else by the first metrics of a known direction."""
+    store, given = scope.reports.store, fields.get("objectives", {})
+    named = fields.get("objective_keys") or list(given)
+    stored = store.step(scope.step_name).objectives
+    if stored and not named:
+        return
+    reported = [name for name, value in record.performance.items() if is_finite(value) and known_direction(name)]
+    objectives = {}
+    for name in [named] if isinstance(named, str) else named or reported:
+        objectives[name] = str(given.get(name) or stored.get(name) or known_direction(name)).lower()
+        if objectives[name] not in ("min", "max"):
+            raise InputError(f"say which way '{name}' is better, with objectives={{'{name}': 'MIN'}} or 'MAX'")
+    store.update_step(scope.step_name, objectives=objectives)
 
 
 def _changed(record: records.TrialRecord, fields: dict[str, Any]) -> records.TrialRecord:

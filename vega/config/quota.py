@@ -1,7 +1,7 @@
 """`general.quota`, as a string of clauses or as Vega's older mapping."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from vega.config.binding import build
 from vega.config.bounds import Bound, parse_bound, split_clauses
@@ -21,6 +21,7 @@ class Quota:
     bounds: tuple[Bound, ...] = ()  # on a network, before it is trained
     model_valid: bool = False
     target: tuple[str, float] | None = None
+    target_mode: Literal["min", "max"] | None = None  # only needed where the metric's direction is not known
     hours: dict[str, float] = field(default_factory=dict)  # by step
     trials: dict[str, int] = field(default_factory=dict)
     runtime_hours: float | None = None  # of the whole pipeline
@@ -52,6 +53,7 @@ class _Restrict:
 class _Target:
     type: str | None = None
     value: float | None = None
+    mode: Literal["min", "max"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +89,7 @@ def read_quota(node: Node, findings: Findings) -> Quota:
         bounds=tuple(bounds),
         model_valid=restrict.model_valid,
         target=(target.type, target.value) if target.type and target.value is not None else None,
+        target_mode=target.mode,
         hours=restrict.duration,
         trials=restrict.trials,
         runtime_hours=mapping.strategy.runtime or mapping.runtime,

@@ -60,6 +60,7 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
             reads_data=reads_data,
             earlier=dict(outlooks),
             cache=cache,
+            stored_objectives=pipeline.stored_objectives.get(step.name),
             outlook=Outlook(
                 data_facts=data_facts, budget_seconds=pipeline.budget.seconds if pipeline.budget else math.inf
             ),

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from vega.pipeline.locations import check_locations, with_data_at
 from vega.pipeline.options import Options, Source
 from vega.pipeline.timm_step import without_timm_callback
 from vega.registry.plugins import Plugin
+from vega.report.records import Objectives
 from vega.storage.layout import TaskFolder
 
 _RESERVED_STEP_NAMES = ("general", "pipeline", "_steps_", "reports.json")
@@ -47,6 +48,7 @@ class Pipeline:
     folder: TaskFolder
     plugins: tuple[Plugin, ...]
     steps: tuple[Step, ...]
+    stored_objectives: Mapping[str, Objectives] = field(default_factory=dict)  # of the steps that a resume goes on with
 
 
 def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipeline:

@@ -1,22 +1,28 @@
 """Searches that keep no files: of a function in this process, or on a simulated clock. Both use the pipeline's loop."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vega.config.findings import Findings
+from vega.config.binding import find_component
+from vega.config.findings import Findings, raising
 from vega.config.general import GeneralSettings
-from vega.config.node import Node
+from vega.config.node import Node, Origin
 from vega.pipeline.result import RunResult
+from vega.registry import ClassType
 from vega.registry.scope import entered
 from vega.report.progress import Progress
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
+from vega.search.algorithms import Algorithm
+from vega.search.schedulers.base import FullLength
 from vega.seeding import derive_seed
 from vega.steps.context import Outlook, StepContext
+from vega.steps.objectives import function_objectives
 from vega.steps.search import publish_front, strategy_for
-from vega.steps.search_setup import fill_outlook, read_objectives, read_search
+from vega.steps.search_setup import DEFAULT_ALGORITHM, fill_outlook, read_search
 from vega.steps.trial_loop import TrialLoop
 from vega.storage.layout import TaskFolder
 from vega.trainer.function import FunctionPlan
@@ -42,12 +48,32 @@ def optimize(
             )
         )
 
+    _refuse_what_needs_a_trainer(Node.of(algorithm, Origin(path="algorithm")))
     result = _search(space, algorithm, seed, 1, executor, lambda executor: Progress())
     if failed := [trial for trial in result.trials if trial.status is Status.FAILED]:
         warnings.warn(
             f"{len(failed)} of {len(result.trials)} trials failed, the first with: {failed[0].error}", stacklevel=3
         )
     return result
+
+
+def _refuse_what_needs_a_trainer(section: Node) -> None:
+    """The objective is called once for a trial and has no network, so nothing could act on its epochs or its layers."""
+    remedy = "use vega.run with a function trainer, which reports its epochs"
+    with raising() as findings:
+        algorithm = find_component(ClassType.SEARCH_ALGORITHM, section, findings, default=DEFAULT_ALGORITHM)
+        if not (inspect.isclass(algorithm) and issubclass(algorithm, Algorithm)):
+            return  # a user's algorithm may mean its own by these keys
+        if section["scheduler"].given:
+            if find_component(ClassType.SCHEDULER, section["scheduler"], findings) not in (FullLength, None):
+                findings.error(section["scheduler"], f"acts on epochs, and an objective has none; {remedy}")
+        elif algorithm.sets_epochs:
+            findings.error(
+                section["type"], f"{algorithm.__name__} shares out epochs, and an objective has none; {remedy}"
+            )
+        if algorithm.needs_network or section["screen"].value:
+            place = section["type" if algorithm.needs_network else "screen"]
+            findings.error(place, "works on networks, and an objective has none; use vega.run")
 
 
 def simulate(
@@ -91,7 +117,7 @@ def _search(
     space_section = space if isinstance(space, Mapping) else {"hyperparameters": space}
     section, findings = Node.of({"search_algorithm": algorithm, "search_space": space_section}), Findings()
     search = read_search(section, findings)[0]
-    outlook = Outlook(objectives=read_objectives(section, None, findings), epochs=epochs)
+    outlook = Outlook(objectives=function_objectives(section, findings), epochs=epochs)
     if search:
         fill_outlook(section, search, outlook, findings)
     findings.raise_errors()

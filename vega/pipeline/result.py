@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vega.report.gain import Comparison, comparison_of
 from vega.report.models import Model
 from vega.report.records import Objectives, TrialRecord
 from vega.report.server import ReportServer
@@ -19,6 +20,7 @@ class StepResult:
     models: list[Model]  # what it handed on, best first
     trials: list[TrialRecord]
     seconds: float
+    comparison: Comparison | None = None  # with its baselines, or over its seeds
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,12 @@ class RunResult:
         store = reports.store
         steps = {
             step.name: StepResult(
-                step.name, step.objectives, reports.models(step.name), list(store.trials(step.name)), step.seconds
+                step.name,
+                step.objectives,
+                reports.models(step.name),
+                list(store.trials(step.name)),
+                step.seconds,
+                comparison_of(store, step),
             )
             for step in store.steps()
         }
@@ -65,6 +72,11 @@ class RunResult:
     def best_value(self) -> float | None:
         """The best model's first objective."""
         return self.best.performance.get(next(iter(self._last.objectives), ""))
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """Whether the search was worth it, from the last step that trained baselines or used several seeds."""
+        return next((step.comparison for step in reversed(self.steps.values()) if step.comparison), None)
 
     def to_frame(self) -> "pl.DataFrame":
         """Return a row for each trial of every step."""

@@ -1,5 +1,6 @@
 """Running a pipeline: check everything, claim the task folder, then take the steps in order."""
 
+import itertools
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -48,6 +49,7 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
         backup = None if findings.error_count else open_backup(pipeline, options.resumes, display)
         if exists := _task_exists(folder, options):
             stack.enter_context(exclusive(folder.lock))
+            pipeline = _with_stored_objectives(pipeline, options.from_step)
         pipeline = stack.enter_context(with_inputs_fetched(pipeline, findings, display))
         stored = ReportServer(folder.root) if exists else None
         with stored or ExitStack():
@@ -105,6 +107,14 @@ def _task_exists(folder: TaskFolder, options: Options) -> bool:
     if folder.output.is_dir() and any(folder.output.iterdir()):
         raise InputError(f"{folder.root}: this folder holds results but no {folder.database.name}; choose another id")
     return False
+
+
+def _with_stored_objectives(pipeline: Pipeline, from_step: str | None) -> Pipeline:
+    """A step that goes on keeps the directions with which the task began, and one that runs afresh does not."""
+    going_on = set(itertools.takewhile(lambda name: name != from_step, (step.name for step in pipeline.steps)))
+    with ReportServer(pipeline.folder.root) as stored:
+        objectives = {step.name: step.objectives for step in stored.store.steps() if step.name in going_on}
+    return replace(pipeline, stored_objectives=objectives)
 
 
 def _create(folder: TaskFolder, stack: ExitStack) -> None:

@@ -3,9 +3,11 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from vega.config.node import Node
+from vega.config.scalars import as_number
 from vega.report.ranking import is_finite, main_metric
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, Direction, Status, StepRecord, TrialRecord
 from vega.report.store import RecordStore
@@ -13,6 +15,7 @@ from vega.report.text import counted, show_value
 
 Verdict = Literal["better", "worse", "within noise", "unknown"]
 _CONFIDENCE = 0.95
+_LONGEST_CAUSE = 200
 _BASELINE_NAMES = {"own": "the file's own model", "random": "random picks from the space"}
 
 
@@ -23,7 +26,8 @@ class Group:
     name: str
     baseline: str | None
     values: list[float]
-    failed: int
+    failed: int  # the trainings that gave no value, whether they failed, gave NaN or had no time to run
+    cause: str | None = None  # of the first of those
     gain: float | None = None  # of the best model over this baseline; above 0 is better
     margin: float | None = None  # of that, either way
     verdict: Verdict | None = None
@@ -40,15 +44,19 @@ class Group:
 
     @property
     def sentence(self) -> str:
+        failures = f"{self.failed} of its {counted(self.failed + len(self.values), 'training')} failed ({self.cause})"
         if self.gain is None:
-            return f"Against {self.name}, there is nothing to compare."
+            reason = failures if self.failed else "the metric has no value, or no known direction"
+            return f"Against {self.name}, there is no verdict: {reason}."
         gain = f"Against {self.name}, the gain is {self.gain:+.3g}"
+        if self.margin is not None:
+            gain += f" ± {self.margin:.2g} ({_CONFIDENCE:.0%} interval)"
+        if self.failed:
+            return f"{gain}, but that is no verdict: {failures}, and the gain is over the others alone."
         if self.margin is None:
-            advice = "the others failed" if self.failed else "set pipe_step.seeds to 3 or more"
-            return f"{gain}. A single training cannot tell that from noise; {advice}."
+            return f"{gain}. A single training cannot tell that from noise; set pipe_step.seeds to 3 or more."
         endings = {"better": "the search was worth it", "worse": "the baseline is better"}
-        ending = endings.get(self.verdict or "", "that is within noise")
-        return f"{gain} ± {self.margin:.2g} ({_CONFIDENCE:.0%} interval): {ending}."
+        return f"{gain}: {endings.get(self.verdict or '', 'that is within noise')}."
 
 
 @dataclass(frozen=True)
@@ -73,25 +81,40 @@ def comparison_of(store: RecordStore, step: StepRecord) -> Comparison | None:
     settings = step.basis.get("config", {}).get("pipe_step")
     if not (step.best and isinstance(settings, dict) and settings.keys() & {"baseline", "seeds"}):
         return None
+    seeds = int(as_number(settings.get("seeds")) or 1)
+    named = {item.as_text.strip().lower() for item in Node.of(settings.get("baseline")).items}
+    if seeds == 1 and not named:
+        return None
     members: dict[int | str, list[TrialRecord]] = {model: [] for model in step.best}
     for trial in store.trials(step.name):
         key = trial.extras.get(BASELINE_KEY) or trial.extras.get(REPEAT_KEY, trial.id)
         if key in members or key in _BASELINE_NAMES:
             members.setdefault(key, []).append(trial)
-    if all(len(trials) == 1 and key in step.best for key, trials in members.items()):
-        return None
+    members |= {kind: [] for kind in _BASELINE_NAMES if kind in named and kind not in members}  # none of them began
     if (main := main_metric(members[step.best[0]][0].performance, step.objectives)) is None:
         return None
     metric, way = main
-    best, groups = _values(members[step.best[0]], metric), []
-    for key, trials in members.items():
-        values, failed = _values(trials, metric), sum(trial.status is Status.FAILED for trial in trials)
-        if isinstance(key, int):
-            groups.append(Group(name=f"model {key}", baseline=None, values=values, failed=failed))
+    groups = [_group(key, trials, metric, seeds) for key, trials in members.items()]
+    return Comparison(metric, [_judged(group, groups[0], way) if group.baseline else group for group in groups])
+
+
+def _group(key: int | str, trials: Sequence[TrialRecord], metric: str, planned: int) -> Group:
+    values, causes = [], []
+    for trial in trials:
+        if trial.status is Status.FINISHED and is_finite(trial.performance.get(metric)):
+            values.append(float(trial.performance[metric]))
         else:
-            judged = judge(best, values, way)
-            groups.append(Group(name=_BASELINE_NAMES[key], baseline=key, values=values, failed=failed, **judged))
-    return Comparison(metric, groups)
+            error = (trial.error or f"it gave no finite {metric}").partition("\n")[0]
+            causes.append(f"trial {trial.id}: {error[:_LONGEST_CAUSE]}")
+    causes += ["it was never started"] * (planned - len(trials))
+    name, baseline = (f"model {key}", None) if isinstance(key, int) else (_BASELINE_NAMES[key], key)
+    return Group(name=name, baseline=baseline, values=values, failed=len(causes), cause=next(iter(causes), None))
+
+
+def _judged(baseline: Group, best: Group, way: Direction | None) -> Group:
+    """What is missing could have turned the result either way, so a baseline with failures gets no verdict."""
+    judged = replace(baseline, **judge(best.values, baseline.values, way)) if way else baseline
+    return replace(judged, verdict="unknown") if baseline.failed or not way else judged
 
 
 def judge(ours: Sequence[float], theirs: Sequence[float], way: Direction) -> dict[str, Any]:
@@ -110,8 +133,3 @@ def judge(ours: Sequence[float], theirs: Sequence[float], way: Direction) -> dic
         margin = float(stdtrit(freedom, (1 + _CONFIDENCE) / 2)) * math.sqrt(variance)
     verdict = "within noise" if abs(gain) <= margin + 1e-12 else "better" if gain > 0 else "worse"
     return {"gain": gain, "margin": margin, "verdict": verdict}
-
-
-def _values(trials: Sequence[TrialRecord], metric: str) -> list[float]:
-    found: Any = (trial.performance.get(metric) for trial in trials if trial.status is Status.FINISHED)
-    return [float(value) for value in found if is_finite(value)]

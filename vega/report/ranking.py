@@ -2,27 +2,19 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterable, Sequence
 
 from vega.config.bounds import parse_bound
+from vega.report.directions import known_direction
 from vega.report.records import Direction, Metrics, Objectives, Status, TrialRecord
 
-_LOWER_IS_BETTER = re.compile(
-    r"(.*_)?(loss|error|mse|rmse|mae|latency|flops|macs|params|parameters)|weight_bits|bit_operations", re.IGNORECASE
-)
 
-
-def default_direction(name: str) -> Direction:
-    return "min" if _LOWER_IS_BETTER.fullmatch(name) else "max"
-
-
-def main_metric(performance: Metrics, objectives: Objectives) -> tuple[str, Direction] | None:
+def main_metric(performance: Metrics, objectives: Objectives) -> tuple[str, Direction | None] | None:
     """Return what to show of a result first: from the test split if possible, which is all that a refit has."""
     tested = (name.removeprefix("test_") for name in performance if name.startswith("test_"))
     if (name := next(itertools.chain(objectives, tested, performance), None)) is None:
         return None
-    return f"test_{name}" if f"test_{name}" in performance else name, objectives.get(name) or default_direction(name)
+    return f"test_{name}" if f"test_{name}" in performance else name, objectives.get(name) or known_direction(name)
 
 
 def is_finite(value: object) -> bool:

@@ -31,6 +31,7 @@ class Algorithm(ABC):
 
     trials: Count | None = None
     can_go_on: ClassVar[bool] = True  # past its usual count, to fill a budget
+    sets_epochs: ClassVar[bool] = False  # with a scheduler of its own, whatever trainer.epochs says
     needs_network: ClassVar[bool] = False  # so it cannot tune a function
     inherits_weights: ClassVar[bool] = False  # its trials start from those of the step's input model
     needs_weights: ClassVar[bool] = False

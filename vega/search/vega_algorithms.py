@@ -30,6 +30,8 @@ _MODEL_KEYS = vega_keys(no_effect="tuner prob_crossover prob_mutatation")
 
 @dataclass(frozen=True, kw_only=True)
 class _SetsEpochs(Algorithm):
+    sets_epochs: ClassVar[bool] = True
+
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
         if problem.epochs is None and scheduler is None:
             problem.warn(f"{type(self).__name__} sets the epochs itself, so searching trainer.epochs has no effect")

@@ -14,7 +14,7 @@ from vega.registry.plugins import Plugin
 from vega.registry.scope import Scope
 from vega.report.models import Model
 from vega.report.progress import Progress
-from vega.report.records import Allotment, Objectives
+from vega.report.records import Allotment, Direction, Objectives
 from vega.report.server import ReportServer
 from vega.steps.timekeeper import Timekeeper
 from vega.storage.layout import TaskFolder
@@ -37,6 +37,7 @@ class Outlook:
     section: Node = field(default_factory=Node)  # a search's as its space and algorithm have completed it
     has_own_network: bool = False  # in its section, rather than from an earlier step
     objectives: Objectives = field(default_factory=dict)
+    target_direction: Direction | None = None  # of the metric that general.quota.target names
     constraints: list[str] = field(default_factory=list)
     limited: list[str] = field(default_factory=list)
     search: "SearchSetup | None" = None
@@ -70,6 +71,7 @@ class CheckContext:
     reads_data: bool  # false for `vega check`
     earlier: Mapping[str, Outlook]
     cache: dict[str, Any]
+    stored_objectives: Objectives | None = None  # if the step goes on from a stored task
     outlook: Outlook = field(default_factory=Outlook)  # for the step to fill in
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vega.config.quota import Quota
-from vega.report.ranking import default_direction, pareto_front
+from vega.report.ranking import pareto_front
 from vega.report.records import TrialRecord
 from vega.steps.context import Outlook
 
@@ -25,7 +25,7 @@ class Limits:
         target = None
         if quota.target:
             name, goal = quota.target
-            target = name, goal, outlook.objectives.get(name, default_direction(name)) == "min"
+            target = name, goal, outlook.target_direction == "min"
         return cls(
             quota.hours.get(step, math.inf) * 3600, quota.trials.get(step, math.inf), target, outlook.constraints
         )

@@ -17,7 +17,8 @@ from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
 from vega.steps.inputs import check_inputs
-from vega.steps.trial_check import check_sections, check_trials, ranking_objective
+from vega.steps.objectives import main_objective
+from vega.steps.trial_check import check_sections, check_trials
 from vega.steps.work import Work
 from vega.storage.files import copy_file
 from vega.trainer.job import Role
@@ -86,7 +87,7 @@ class MultiTaskPipeStep(PipeStep):
         if findings.error_count == errors:
             desc = inputs[0].desc.plain() if inputs and inputs[0].desc else None
             plan = check_trials(context, _joint(section, desc), [Candidate()], Role.TRAIN, sampled=False)
-            context.outlook.objectives, context.outlook.planned_trials = ranking_objective(plan), 1
+            context.outlook.objectives, context.outlook.planned_trials = main_objective(context, plan), 1
         context.outlook.candidates = [UNKNOWN_MODEL]
 
 

@@ -9,10 +9,11 @@ from vega.search.algorithms import Algorithm
 from vega.search.space import Sample
 from vega.steps.context import CheckContext
 from vega.steps.inputs import check_files, check_inputs, going_on_from
+from vega.steps.objectives import search_objectives, target_direction
 from vega.steps.quota import Screen
 from vega.steps.sampled_networks import users_describer
 from vega.steps.search_section import built_in_algorithm, data_shape, shaped, takes_inputs_weights, translated
-from vega.steps.search_setup import SearchSetup, fill_outlook, read_objectives, read_search
+from vega.steps.search_setup import SearchSetup, fill_outlook, read_search
 from vega.steps.shortlist import SIZE_SCORES
 from vega.steps.starting_points import check_warm_start
 from vega.steps.trial_check import SECTIONS, check_keys, check_sections, check_trials
@@ -51,7 +52,7 @@ def check_search(context: CheckContext) -> None:
     probes: list[Sample] = space.probes() if space else [{}]
     candidates = [Candidate(hps=_located(probe, declared), desc=Node() if network_known else None) for probe in probes]
     plan = check_trials(context, section, candidates, Role.SEARCH, sampled=True)
-    outlook.objectives = read_objectives(section, plan or plan_metrics_only(section), findings)
+    outlook.objectives = search_objectives(context, section, plan or plan_metrics_only(section))
     if plan and plan.metrics():  # the training loop, which reads three prefixes
         others_may_read = plan.runs_users_code or described_by_user or not built_in
         keys = {key: entry["key"] for key, entry in declared.items()}
@@ -77,6 +78,7 @@ def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan:
     outlook.limits = [quota.hours.get(context.name), quota.trials.get(context.name), list(quota.target or ())]
     named = [(bound.name, section["search_algorithm"]["constraints"]) for bound in setup.constraints]
     named += [(quota.target[0], node["target"]["type"])] if quota.target else []
+    outlook.target_direction = target_direction(context, plan)
     outlook.limited = [name for name, _ in named]
     for name, place in named:
         if not plan.runs_users_code and name not in plan.metrics():

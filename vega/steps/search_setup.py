@@ -8,12 +8,12 @@ from typing import Any
 from vega.config.attributes import private_config
 from vega.config.binding import bind, build, find_component
 from vega.config.bounds import Bound, parse_bound, split_clauses
-from vega.config.findings import Findings, nearest, suggestion
+from vega.config.findings import Findings, nearest
 from vega.config.node import Node, typed
 from vega.config.signature import signature_of
 from vega.config.values import Count
 from vega.registry import ClassType
-from vega.report.ranking import default_direction, pareto_front
+from vega.report.ranking import pareto_front
 from vega.report.records import Allotment, Objectives, TrialRecord
 from vega.search.adapter import PluginStrategy
 from vega.search.algorithms import Algorithm
@@ -28,7 +28,6 @@ from vega.steps.context import Outlook
 from vega.steps.sampled_networks import SampledNetworks
 from vega.steps.shortlist import ScreenSettings
 from vega.steps.starting_points import WarmStart, read_initial, read_warm_start
-from vega.trainer.plan import TrialPlan
 
 DEFAULT_ALGORITHM = "AutoSearch"
 SCREENING_SECONDS = "screening seconds"
@@ -149,24 +148,6 @@ def _read_constraints(node: Node, findings: Findings) -> list[Bound]:
         with findings.blaming(item):
             bounds += map(parse_bound, split_clauses(item.as_text))
     return bounds
-
-
-def read_objectives(step: Node, plan: TrialPlan | None, findings: Findings) -> Objectives:
-    node, known = typed(step["search_algorithm"])["objective_keys"], plan.metrics() if plan else {}
-    named = node.entries or {item.as_text: item for item in node.items if not item.is_mapping}
-    if node.given and (not named or len(named) != len(node.entries or node.items)):
-        findings.error(node, "needs a name, a list of different names, or a mapping such as {loss: min}")
-    objectives: Objectives = {}
-    for name, item in (named or {"accuracy" if "accuracy" in known or not known else next(iter(known)): node}).items():
-        way: Any = item.as_text.lower() if node.entries else known.get(name) or default_direction(name)
-        if way not in ("min", "max", "minimize", "maximize", "minimise", "maximise"):
-            findings.error(item, f"expected min or max, got {item.as_text!r}")
-        elif known and name.startswith("test_"):
-            findings.error(item, f"a search never sees the test split; use '{name.removeprefix('test_')}'")
-        elif plan and known and name not in known and (not plan.runs_users_code or nearest(name, known, edits=1)):
-            findings.error(item, f"the trainer gives no '{name}'{suggestion(name, known)}")
-        objectives[name] = "min" if way.startswith("min") else "max"
-    return objectives
 
 
 def fill_outlook(step: Node, setup: SearchSetup, outlook: Outlook, findings: Findings) -> None:

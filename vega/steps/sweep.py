@@ -6,18 +6,20 @@ from typing import Any
 
 from vega.config.findings import Findings
 from vega.config.node import Node
+from vega.report.directions import known_direction
 from vega.report.progress import Everyone
 from vega.report.ranking import rank_key
-from vega.report.records import Status
+from vega.report.records import Objectives, Status, TrialRecord
 from vega.search.strategy import Listed, Order
 from vega.steps.base import PipeStep
 from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
+from vega.steps.objectives import main_objective
 from vega.steps.sweep_cells import Cell, read_cells
 from vega.steps.sweep_output import CellFolders, write_table
-from vega.steps.trial_check import SECTIONS, check_keys, check_sections, check_trials, ranking_objective
+from vega.steps.trial_check import SECTIONS, check_keys, check_sections, check_trials
 from vega.steps.work import Work
 from vega.trainer.job import Role
 from vega.trainer.recipe import Candidate
@@ -69,9 +71,7 @@ class SweepPipeStep(PipeStep):
             section=section,
             role=Role.SWEEP,
             strategy=lambda: Listed(orders),
-            choose=lambda trials: sorted(
-                (t for t in trials if t.status is Status.FINISHED), key=lambda t: rank_key(t.performance, objectives)
-            ),
+            choose=lambda trials: _best_first(trials, objectives),
         )
 
     @classmethod
@@ -86,7 +86,15 @@ class SweepPipeStep(PipeStep):
         if plan is None or plan.metrics():  # a function may read any key
             keys = {key: node for cell in cells for key, node in cell.hps.items()}
             check_keys(keys, context.findings, context.findings.error if plan and not plan.runs_users_code else None)
-        context.outlook.objectives, context.outlook.planned_trials = ranking_objective(plan), len(cells)
+        context.outlook.objectives, context.outlook.planned_trials = main_objective(context, plan), len(cells)
+
+
+def _best_first(trials: list[TrialRecord], objectives: Objectives) -> list[TrialRecord]:
+    """A function declares no metrics, so its cells are ranked by the first that it reports with a known direction."""
+    finished = [trial for trial in trials if trial.status is Status.FINISHED]
+    names = (name for trial in finished for name in trial.performance if not name.startswith("test_"))
+    criterion = objectives or next(({name: way} for name in names if (way := known_direction(name))), {})
+    return sorted(finished, key=lambda trial: rank_key(trial.performance, criterion))
 
 
 def _cells(section: Node, findings: Findings) -> list[Cell]:

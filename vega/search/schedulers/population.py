@@ -70,6 +70,9 @@ class Rounds(Scheduler):
         self._next_round.pop(trial.id, None)
         self._any_finished |= trial.status is Status.FINISHED
         self._paused.pop(trial.id, None)
+        if trial.status is Status.FAILED:  # if it is tried again, it trains from the start with its last values
+            lineage = self._lineages[trial.id]
+            self._lineages[trial.id] = lineage[-1:] * len(lineage)
         if trial.status is Status.PAUSED and (found := self._problem.standing(trial.performance)):
             self._paused[trial.id] = found
 
