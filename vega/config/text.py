@@ -39,7 +39,3 @@ def decode(data: bytes, source: str) -> str:
         line = text.count("\n", 0, control.start()) + 1
         raise refusal(Origin(source, line), f"control character U+{ord(control[0]):04X}; is this a text file?")
     return text
-
-
-def encoding_of(data: bytes) -> str:
-    return json.detect_encoding(data)

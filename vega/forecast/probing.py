@@ -13,6 +13,7 @@ from vega.report.records import Status, TrialRecord
 from vega.search.strategy import Idle, Order, Strategy
 from vega.steps.execution import run_trials
 from vega.steps.failures import timed_out
+from vega.steps.inputs import preprocessing_of
 from vega.steps.limits import Limits
 from vega.steps.placement import Placement
 from vega.steps.timekeeper import Timekeeper
@@ -76,7 +77,9 @@ class Prober(Strategy, Timekeeper):
 
     def fit(self, job: Job) -> Job:
         self._submitted[job.trial] = time.monotonic()
-        return replace(job, probe=self._probe, weights=self._work.weights.get(self._given[job.trial].trial))
+        weights = self._work.weights.get(self._given[job.trial].trial)
+        preprocessing = preprocessing_of(self._work.context.inputs, weights)
+        return replace(job, probe=self._probe, weights=weights, preprocessing=preprocessing)
 
     def started(self, trial: TrialRecord) -> None:
         if trial.worker in self._free_since:

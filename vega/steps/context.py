@@ -44,6 +44,7 @@ class Outlook:
     data_shape: DataShape | None = None  # if the space depends on it
     leaves_weights: bool = True
     runs_trials: bool = False
+    usable_gpus: int | None = None  # by its trials' engine; None if the user's code decides
     distributions: list[Distribution] = field(default_factory=list)  # that its trials may ask for
     epochs: int | None = 1
     planned_trials: int | None = None

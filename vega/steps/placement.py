@@ -49,7 +49,7 @@ class Placement:
 
 
 def place(work: Work, trials: int | None) -> Placement:
-    general = work.context.general
+    general, usable_gpus = work.context.general, work.context.outlook.usable_gpus
     if work.context.outlook.distributions:
         return _on_ranks(work, trials)
     if general.cluster.ray_address and (not work.role.inherits or work.workers != 1):
@@ -60,8 +60,10 @@ def place(work: Work, trials: int | None) -> Placement:
     if general.device_category == "NPU":
         slots = share_npus(work.workers, trials)
     else:
-        slots = share_machine(work.workers, trials, general.device_category == "GPU")
-    return Placement(len(slots), slots[0].threads, 1, describe_slots(slots), partial(_open_pool, slots))
+        slots = share_machine(work.workers, trials, general.device_category == "GPU", usable_gpus)
+    return Placement(
+        len(slots), slots[0].threads, 1, describe_slots(slots, usable_gpus is not None), partial(_open_pool, slots)
+    )
 
 
 def check_machines(general: GeneralSettings, written: Node, findings: Findings) -> None:
@@ -126,6 +128,8 @@ def devices_for(engine: str, general: GeneralSettings) -> list[str]:
 def _on_ranks(work: Work, trials: int | None) -> Placement:
     general, kinds = work.context.general, work.context.outlook.distributions
     size, gpus = max(how.size for how in kinds), devices_for(kinds[0].engine, general)
+    if kinds[0].engine == "torch":
+        gpus = gpus[: work.context.outlook.usable_gpus]
     hosts = max(host_count(how.launcher, general) for how in kinds)
     launchers = {how.launcher for how in kinds}
     if hosts > 1 or copy_launcher() or "hccl" in launchers or (is_managed() and "horovod" in launchers):

@@ -34,12 +34,13 @@ def check_trials(
         if plan is None:
             continue
         first_plan = first_plan or plan
+        outlook.usable_gpus = plan.usable_gpus()
         if plan.distribution and plan.distribution not in outlook.distributions:
             outlook.distributions.append(plan.distribution)
             with findings.blaming(recipe.section["trainer"]["distributed"]):
                 if context.reads_data:  # `vega check` may be run on another machine
                     require_possible(plan.distribution, context.general)
-        trained_on = None
+        trained_on, preprocessing = None, {}
         if context.reads_data:
             rehearsal = plan.rehearse(findings, context.cache)
             outlook.samples = outlook.samples or rehearsal.samples
@@ -50,8 +51,10 @@ def check_trials(
                 misfits.add(problem)
             if rehearsal.misfits.error_count:
                 continue
-            trained_on = rehearsal.data_shape
-        handed_on.append(Candidate(hps=candidate.hps, desc=recipe.desc, trained_on=trained_on))
+            trained_on, preprocessing = rehearsal.data_shape, rehearsal.preprocessing
+        handed_on.append(
+            Candidate(hps=candidate.hps, desc=recipe.desc, trained_on=trained_on, preprocessing=preprocessing)
+        )
     for problem in misfits.problems:
         some_fit = sampled and handed_on
         findings.add(

@@ -15,6 +15,7 @@ from vega.search.strategy import Idle, Order, Strategy
 from vega.steps.context import StepContext
 from vega.steps.failures import TIMEOUT, FailureWatch
 from vega.steps.finds import FINDS_KEY, Find, hand_out_weights
+from vega.steps.inputs import preprocessing_of
 from vega.steps.ledger import Ledger
 from vega.steps.limits import Limits
 from vega.steps.timekeeper import Timekeeper
@@ -128,13 +129,15 @@ class TrialLoop:
         if is_new and order.clone_from is not None:
             self._folders.clone(order.clone_from, order.trial)
         record = self._ledger.begin(order, is_new, before_retry=self._folders.clear)
+        weights = self._weights.get(order.trial)
         job = Job(
             trial=order.trial,
             seed=record.seed,
             attempt=record.attempt,
             hps=record.hps,
             desc=record.desc,
-            weights=self._weights.get(order.trial),
+            weights=weights,
+            preprocessing=preprocessing_of(self._context.inputs, weights),
             total_epochs=order.total_epochs,
             pause_at=order.pause_at,
             may_continue=self._strategy.uses_trial_folders,
