@@ -111,7 +111,9 @@ def test_a_trained_models_classes_and_decoding_are_applied_as_they_are():
     assert (images.num_classes, images.labels.tolist()) == (3, [2] * 20 + [1] * 20)
     assert images.read(torch.arange(2)).shape == (2, 1, 6, 6)
     Path("data/Red").rename("data/reed")
-    with pytest.raises(vega.ConfigError, match=r"reed is a class that the model's .* did you mean 'red'"):
+    with pytest.raises(
+        vega.ConfigError, match=r"reed is a class that the model was not trained on; did you mean 'red'"
+    ):
         Data(plan, SourceCache())
 
 

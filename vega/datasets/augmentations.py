@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vega.config.values import Fraction, Index, NonNegative, Positive
+from vega.datasets.preparation import FIRST, image_preparation
 from vega.datasets.transforms import BatchTransform, CenterCrop, Resize, ResizedCenterCrop, Size, like, pair
 from vega.errors import InputError, SettingError
 
@@ -75,7 +76,9 @@ class RandomResizedCrop(BatchTransform):
         return like(functional.grid_sample(source.float(), grid, self.interpolation, "border", False), images)
 
     def for_evaluation(self) -> BatchTransform | None:
-        return ResizedCenterCrop(size=self.size)
+        if image_preparation() == FIRST:
+            return ResizedCenterCrop(size=self.size)
+        return Resize(size=list(pair(self.size)), interpolation=self.interpolation, antialias=self.antialias)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,8 @@ import numpy as np
 
 from vega.datasets.base import ArrayDataset, data_folder, missing_data
 from vega.errors import SettingError
-from vega.storage.download import download
 from vega.storage.files import atomic_write
+from vega.storage.remote.transfers import download
 
 if TYPE_CHECKING:
     from vega.datasets.base import Arrays

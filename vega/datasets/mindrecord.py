@@ -16,9 +16,12 @@ import torch
 from vega.config.findings import suggestion
 from vega.datasets.base import FileDataset, Preprocessing
 from vega.datasets.holdout import names_split
-from vega.datasets.images.decoding import Sizing, decode, describe_image
+from vega.datasets.images.decoding import Sizing, decode, deep_extremes, describe_image
 from vega.datasets.images.folders import ClassificationDataset
+from vega.datasets.images.tones import Levels, levels_for
+from vega.datasets.preparation import FIRST
 from vega.datasets.sources import ArraySource, RowSource, Source, digest_of
+from vega.datasets.twins import fingerprints_of
 from vega.errors import InputError, SettingError
 from vega.extras import require_extra
 
@@ -49,13 +52,18 @@ class MindRecord(FileDataset):
             raise SettingError("data_path", f"{self.path} has the split '{others[0]}', but no 'train'")
         sizing = Sizing.stored(fitted) or variant
         section = replace(self, channels=fitted.get("channels", self.channels))
-        records = _Records(section, [str(file) for file in files] if self.path.is_dir() else str(self.path), sizing)
+        named = [str(file) for file in files] if self.path.is_dir() else str(self.path)
+        records = _Records(section, named, sizing, training.preprocessing if training else fitted)
         if classes := fitted.get("classes"):
             records.number_classes_as(classes)
-        is_large = math.prod(records.shape) * len(records) * records.item_size > _HELD_BYTES
-        source = records if is_large else ArraySource(records.read(torch.arange(len(records))), records.targets)
-        source.is_cropped = bool(sizing and sizing.crop)
-        source.class_names, source.num_classes = records.class_names, records.num_classes
+        source: RowSource = records
+        if math.prod(records.shape) * len(records) * records.item_size <= _HELD_BYTES:
+            source = ArraySource(records.read(torch.arange(len(records))), records.targets, records.num_classes)
+            source.sizing, source.class_names = records.sizing, records.class_names
+        if records.sizing:
+            source.fingerprints = fingerprints_of(
+                source.read(row).numpy() for row in torch.arange(len(source))[:, None]
+            )
         return source
 
     def _files(self) -> list[Path]:
@@ -84,7 +92,10 @@ class _Encoded(io.BytesIO):
 
 
 class _Records(RowSource):
-    def __init__(self, section: MindRecord, files: list[str] | str, sizing: Sizing | None) -> None:
+    def __init__(
+        self, section: MindRecord, files: list[str] | str, sizing: Sizing | None, known: Preprocessing
+    ) -> None:
+        """`known` is the preprocessing of the model or of the training split, if there is one yet."""
         require_extra("mindspore", "MindRecord", "mindspore")
         from mindspore import dataset, mindrecord
 
@@ -98,7 +109,6 @@ class _Records(RowSource):
         if not count:
             raise SettingError("data_path", f"{section.path} holds no records")
         self._column = _input_column(section, schema)
-        self._encoded = schema[self._column]["type"] == "bytes"
         self._items = dataset.MindDataset(files, [self._column], shuffle=False)
         labelled = dataset.MindDataset(files, [section.label], shuffle=False)
         targets = np.stack([labelled[row][0] for row in range(count)])
@@ -107,9 +117,12 @@ class _Records(RowSource):
         if targets.dtype.kind == "i" and targets.ndim == 1:
             self.labels, self.num_classes = self.targets.numpy(), int(targets.max()) + 1
         self._resized = sizing is not None
-        if self._encoded:
+        self.sizing: Sizing | None = None
+        if schema[self._column]["type"] == "bytes":
             rows, columns, _ = describe_image(self._image(0))
-            self._sizing = sizing or Sizing(rows=rows, columns=columns)
+            self.sizing = (sizing or Sizing(rows=rows, columns=columns)).with_tones_of(known)
+            if "rows" not in known and self.sizing.version != FIRST and not self.sizing.levels:
+                self.sizing = replace(self.sizing, levels=self._levels())
         first = self._item(0)
         self.shape, self.item_size = first.shape, first.itemsize
 
@@ -117,8 +130,8 @@ class _Records(RowSource):
         """Take a trained model's classes. A label is a class's name if all names are numbers, and else its place."""
         if self.labels is None:
             return
-        names = classes if all(name.isdecimal() for name in classes) else range(len(classes))
-        places = {int(name): place for place, name in enumerate(names)}
+        are_numbers = all(name.isdecimal() for name in classes)
+        places = {int(name) if are_numbers else place: place for place, name in enumerate(classes)}
         if unknown := sorted(set(self.labels.tolist()) - places.keys()):
             lack = f"which is none of the model's {len(classes)} classes"
             raise SettingError("data_path", f"{self._section.path} has the label {unknown[0]}, {lack}")
@@ -136,14 +149,20 @@ class _Records(RowSource):
         """Covers every label, and evenly spaced items."""
         return digest_of([self.targets, self.read(torch.arange(0, len(self), len(self) // _DIGESTED_ITEMS + 1))])
 
+    def _levels(self) -> Levels | None:
+        """Return one black and one white for all images, if they have more than 8 bits."""
+        if not deep_extremes(self._image(0)):
+            return None
+        return levels_for(filter(None, (deep_extremes(self._image(row)) for row in range(len(self)))))
+
     def _item(self, row: int) -> Any:
-        if not self._encoded:
+        if self.sizing is None:
             array = np.atleast_1d(self._stored(row)).astype(np.float32)
             is_rows_first = array.ndim == 3 and array.shape[2] in (1, 3) and array.shape[0] not in (1, 3)
             return array.transpose(2, 0, 1) if is_rows_first else array[None] if array.ndim == 2 else array
-        if not self._resized and describe_image(self._image(row))[:2] != (self._sizing.rows, self._sizing.columns):
+        if not self._resized and describe_image(self._image(row))[:2] != (self.sizing.rows, self.sizing.columns):
             raise InputError(f"{self._place(row)} differs in size from the first; begin `transforms` with Resize")
-        return decode(self._image(row), self._sizing, self._section.channels)
+        return decode(self._image(row), self.sizing, self._section.channels)
 
     def _image(self, row: int) -> Path:
         return cast(Path, _Encoded(self._stored(row).tobytes(), self._place(row)))

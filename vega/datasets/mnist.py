@@ -10,8 +10,8 @@ import numpy as np
 
 from vega.datasets.base import ArrayDataset, data_folder, missing_data
 from vega.errors import SettingError
-from vega.storage.download import download
 from vega.storage.files import unzipped
+from vega.storage.remote.transfers import download
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -102,7 +102,7 @@ class CenterCrop(BatchTransform):
 
 @dataclass(frozen=True, kw_only=True)
 class ResizedCenterCrop(BatchTransform):
-    """The usual way to evaluate what was trained on random crops: the middle of a somewhat larger image."""
+    """Keep the middle of a somewhat larger image, as published ImageNet scores do."""
 
     size: Size
 

@@ -1,5 +1,6 @@
 """A folder for each class, with or without `train`, `val` and `test` folders above them."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +10,10 @@ from vega.config.values import Count
 from vega.datasets.augmentations import RandomCrop, RandomResizedCrop
 from vega.datasets.base import FileDataset, Preprocessing
 from vega.datasets.images.decoding import Sizing
-from vega.datasets.images.listing import list_images, split_folder
+from vega.datasets.images.label_file import find_label_file, list_labelled_images
+from vega.datasets.images.listing import Listing, flat_folder, list_images, split_folder
 from vega.datasets.images.source import ImageFiles
+from vega.datasets.preparation import FIRST, image_preparation
 from vega.datasets.sources import Source
 from vega.datasets.transforms import CenterCrop, Resize, pair, with_margin
 from vega.errors import SettingError
@@ -35,16 +38,21 @@ class ClassificationDataset(FileDataset):
         return split_folder(self._root, "train") is not None and self._folder(split) is not None
 
     def variant(self, transforms: Sequence[Any]) -> Sizing | None:
-        """Images are decoded to the size that the first resizing asks for, or else stay as they are."""
-        for transform in transforms:
+        """Images are decoded to the size that the first resizing asks for, or else stay as they are.
+
+        All must be equally large to be batched. A long image is squeezed, so that its ends count as well, unless the
+        transforms themselves ask for its middle.
+        """
+        keeps_the_middle = image_preparation() == FIRST
+        for transform, following in itertools.pairwise([*transforms, None]):
             if isinstance(transform, RandomResizedCrop):
                 side = with_margin(max(pair(transform.size)))
-                return Sizing(rows=side, columns=side, crop=True)
+                return Sizing(rows=side, columns=side, crop=keeps_the_middle)
             if isinstance(transform, Resize):
                 rows, columns = pair(transform.size)
-                return Sizing(
-                    rows=rows, columns=columns, crop=isinstance(transform.size, int) or len(transform.size) == 1
-                )
+                keeps_proportions = isinstance(transform.size, int) or len(transform.size) == 1
+                crop = keeps_proportions and (keeps_the_middle or isinstance(following, CenterCrop))
+                return Sizing(rows=rows, columns=columns, crop=crop)
             if isinstance(transform, CenterCrop | RandomCrop):  # it counts in the image's own pixels
                 break
         return None
@@ -52,10 +60,13 @@ class ClassificationDataset(FileDataset):
     def open(self, split: str, variant: Sizing | None, training: Source | None, fitted: Preprocessing) -> Source:
         if split == "train" and not self._folder("train") and (other := self._folder("val") or self._folder("test")):
             raise SettingError("data_path", f"{self._root} has the split '{other.name}', but no 'train'")
-        classes = training.preprocessing["classes"] if training else fitted.get("classes") or None
-        listing = list_images(self._folder(split) or self._root, classes)
-        images = ImageFiles(listing, Sizing.stored(fitted) or variant, fitted.get("channels", self.channels))
+        known = training.preprocessing if training else fitted
+        listing = self._listing(split, known.get("classes") or None)
+        images = ImageFiles(listing, Sizing.stored(fitted) or variant, fitted.get("channels", self.channels), known)
         return images.opened(self.cached)
+
+    def _listing(self, split: str, classes: Sequence[str] | None) -> Listing:
+        return list_images(self._folder(split) or self._root, classes)
 
     @property
     def _root(self) -> Path:
@@ -70,8 +81,11 @@ class ClassificationDataset(FileDataset):
         return 32
 
     def _augmentation(self) -> list[dict[str, Any]]:
-        larger = {"type": "Resize", "size": [with_margin(self.image_size)] * 2}
-        return [larger, {"type": "RandomCrop", "size": self.image_size}, {"type": "RandomHorizontalFlip"}]
+        side, larger, flip = self.image_size, with_margin(self.image_size), {"type": "RandomHorizontalFlip"}
+        if image_preparation() == FIRST:
+            return [{"type": "Resize", "size": [larger] * 2}, {"type": "RandomCrop", "size": side}, flip]
+        # Shifting by padding, rather than by cropping a larger image, lets evaluation see the edges at the same scale.
+        return [{"type": "Resize", "size": [side] * 2}, {"type": "RandomCrop", "padding": (larger - side) // 2}, flip]
 
     def _statistics(self) -> tuple[list[float], list[float]]:
         return [0.5], [0.5]
@@ -81,10 +95,28 @@ class ClassificationDataset(FileDataset):
 class Imagenet(ClassificationDataset):
     """As ClassificationDataset, with ImageNet's usual transforms. Without a `test` folder, `val` is the test split."""
 
+    label_file: str | None = None  # the classes of a flat `val` folder
+
     def _folder(self, split: str) -> Path | None:
-        if split == "train" or super()._folder("test"):
-            return super()._folder(split)
-        return super()._folder("val") if split == "test" else None
+        if split == "train":
+            return super()._folder("train")
+        val = self._flat_val() or super()._folder("val")
+        if test := super()._folder("test"):
+            return test if split == "test" else val
+        return val if split == "test" else None
+
+    def _flat_val(self) -> Path | None:
+        if image_preparation() == FIRST or not super()._folder("train"):
+            return None
+        return flat_folder(self._root, "val")
+
+    def _listing(self, split: str, classes: Sequence[str] | None) -> Listing:
+        folder = self._folder(split) or self._root
+        is_flat = folder == self._flat_val() or (self.label_file and folder == flat_folder(folder.parent, "val"))
+        if split == "train" or not is_flat:
+            return super()._listing(split, classes)
+        label_file = Path(self.label_file).expanduser() if self.label_file else find_label_file(folder)
+        return list_labelled_images(folder, label_file, classes or ())
 
     def _batch_size(self) -> int:
         return 64

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vega.datasets.images.decoding import Sizing, decode
+from vega.datasets.images.decoding import Sizing, decode, decoding_threads
 from vega.datasets.images.listing import images_in
 from vega.errors import InputError
 
@@ -25,7 +25,7 @@ def image_inputs(paths: Sequence[Path], how: Mapping[str, Any]) -> Iterator[tupl
     sizing, channels = Sizing.stored(how), how["channels"]
     assert sizing is not None
     count = min(max(_VALUES_AT_ONCE // (channels * sizing.rows * sizing.columns), 8), _MOST_AT_ONCE)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor(decoding_threads()) as pool:
         for start in range(0, len(files), count):
             names = files[start : start + count]
             yield names, torch.from_numpy(np.stack(list(pool.map(lambda n: decode(Path(n), sizing, channels), names))))
