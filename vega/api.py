@@ -100,16 +100,20 @@ def optimize(
     *,
     trials: int | None = None,
     algorithm: str | Mapping[str, Any] | None = None,
-    direction: str | Mapping[str, str] = "min",
+    direction: str | Mapping[str, str] | None = None,
     seed: int = 0,
 ) -> RunResult:
     """Tune `objective(hps)` in this process, without files.
 
     `space` is a list of hyperparameters or a whole `search_space` section, and `algorithm` a name or a section.
     The objective returns a number, or a mapping if `direction` is one such as {"loss": "min", "size": "min"}.
+    A number is minimised unless `direction` or the section's `objective_keys` says otherwise.
     """
     section: dict[str, Any] = dict(algorithm) if isinstance(algorithm, Mapping) else {"type": algorithm}
-    section["objective_keys"] = direction if isinstance(direction, Mapping) else {"value": direction}
+    if section.get("objective_keys") is None:
+        section["objective_keys"] = direction if isinstance(direction, Mapping) else {"value": direction or "min"}
+    elif direction is not None:
+        raise InputError("give direction or objective_keys in the algorithm's section, but not both")
     return in_process.optimize(objective, space, section | ({} if trials is None else {"trials": trials}), seed)
 
 

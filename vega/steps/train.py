@@ -21,7 +21,8 @@ from vega.steps.context import CheckContext, StepContext
 from vega.steps.execution import run_trials
 from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, section_with_files
-from vega.steps.trial_check import SECTIONS, check_sections, check_trials, ranking_objective
+from vega.steps.objectives import main_objective
+from vega.steps.trial_check import SECTIONS, check_sections, check_trials
 from vega.steps.work import Work
 from vega.storage.files import copy_file
 from vega.storage.layout import weights_name
@@ -121,7 +122,7 @@ class FullyTrainPipeStep(PipeStep):
             check_trials(context, section, baselines, cls._role, sampled=False)
         plan = check_trials(context, section, candidates, cls._role, sampled)
         earlier = context.earlier[context.outlook.input_step].objectives if context.outlook.input_step else {}
-        context.outlook.objectives = ranking_objective(plan) if plan and plan.metrics() else earlier
+        context.outlook.objectives = main_objective(context, plan) if plan and plan.metrics() else earlier
         context.outlook.planned_trials = None if sampled else (len(candidates) + len(kinds)) * seeds
         if cls._role is Role.EVALUATE and plan and plan.needs_weights and not sampled:
             _check_weights(context, section, candidates if inputs is None or context.outlook.input_models else [])
