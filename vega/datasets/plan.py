@@ -100,7 +100,7 @@ class DataPlan:
         """Return the plan that prepares this data as a trained model's own data was prepared.
 
         With `keep_transforms` the model's transforms replace the section's. Otherwise the section's stay, and if they
-        differ from the model's, images are decoded for them and only the model's classes are kept.
+        differ from the model's, images are decoded for them and only the model's classes and tones are kept.
         """
         kind = self.source.kind if is_kind(self.source, FileDataset) else None
         if not fitted or (kind and kind != fitted.get("kind")):
@@ -115,7 +115,7 @@ class DataPlan:
             splits = {name: replace(split, written_transforms=transforms) for name, split in self.splits.items()}
             return replace(self, fitted=fitted, splits=splits)
         if fitted.get("kind") == "images":
-            fitted = {key: fitted[key] for key in ("kind", "classes") if key in fitted}
+            fitted = {key: fitted[key] for key in ("kind", "classes", "version", "levels") if key in fitted}
         return replace(self, fitted=fitted)
 
     @property

@@ -14,7 +14,8 @@ from torch.utils.data import TensorDataset
 
 from vega.datasets.base import ArrayDataset, Dataset
 from vega.datasets.holdout import Indices, cut
-from vega.errors import InputError
+from vega.datasets.images.decoding import Sizing
+from vega.errors import InputError, SettingError
 from vega.seeding import PrivateRandomness, derive_seed
 
 _DIGESTED_ITEMS = 64
@@ -27,7 +28,9 @@ class Source(ABC):
     labels: NDArray[Any] | None = None  # each item's class
     num_classes: int | None = None  # or the number of values to predict
     categories: tuple[int, ...] = ()
+    fingerprints: NDArray[np.uint64] | None = None  # of decoded images, by which twins are found
     in_time_order = False  # then only earlier items may train what is scored on later ones
+    objections: Sequence[SettingError] = ()  # what would waste a new task's training, each with the key to change
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -62,7 +65,7 @@ class RowSource(Source):
 
     targets: torch.Tensor
     class_names: Sequence[str] = ()
-    is_cropped = False  # its images were brought to one size by cutting off their ends
+    sizing: Sizing | None = None  # how its images were decoded, if they came from image files
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -72,9 +75,10 @@ class RowSource(Source):
         first = self.read(torch.arange(1))
         if first.dtype != torch.uint8 or first.dim() != 4 or first.shape[1] not in (1, 3):
             return {}
-        size = dict(zip(("channels", "rows", "columns"), first.shape[1:], strict=True))
+        sizing = self.sizing or Sizing(rows=first.shape[2], columns=first.shape[3])
         classes = {"classes": list(self.class_names or map(str, range(self.num_classes or 0)))}
-        return {"kind": "images", **(classes if self.labels is not None else {}), **size, "crop": self.is_cropped}
+        described = {"channels": first.shape[1], **sizing.to_json()}
+        return {"kind": "images", **(classes if self.labels is not None else {}), **described}
 
     @abstractmethod
     def read(self, rows: torch.Tensor) -> torch.Tensor: ...
@@ -82,6 +86,7 @@ class RowSource(Source):
 
 class ArraySource(RowSource):
     def __init__(self, inputs: torch.Tensor, targets: torch.Tensor, num_classes: int | None = None) -> None:
+        inputs, targets = inputs.detach().cpu(), targets.detach().cpu()  # `near` puts them on the trial's own device
         self.inputs, self.targets = (
             part.float() if part.dtype == torch.float64 else part for part in (inputs, targets)
         )
@@ -131,6 +136,7 @@ class ItemSource(Source):
         for name in ("targets", "labels"):
             listed = getattr(self.dataset, name, None)
             if isinstance(listed, list | tuple | np.ndarray | torch.Tensor) and len(listed) == len(self):
+                listed = listed.detach().cpu() if isinstance(listed, torch.Tensor) else listed
                 try:
                     if (labels := _class_labels(np.asarray(listed))) is not None:
                         return labels

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from vega.config.findings import ConfigError, blame, refusal
 from vega.datasets.holdout import NON_TEST_PORTION, TRAIN_PORTION
 from vega.datasets.plan import DataPlan, SplitPlan
 from vega.datasets.sources import Positions, Source, hold_the_same, open_source
+from vega.datasets.twins import without_twins
 
 _CACHED_SOURCES = 6
 
@@ -30,6 +31,7 @@ class Split:
 
     parts: tuple[Part, ...]
     plan: SplitPlan
+    twins: str | None = None  # a sentence for the log, if some of its images are copies of ones that the model sees
 
     def __len__(self) -> int:
         return sum(len(part.indices) for part in self.parts)
@@ -121,7 +123,7 @@ class Data:
 
     @cached_property
     def val(self) -> Split:
-        return self._split("val", self._train_and_val[1])
+        return self._held_out("val", self._train_and_val[1], self._train_and_val[0])
 
     @cached_property
     def refit(self) -> Split:
@@ -134,9 +136,9 @@ class Data:
     @cached_property
     def test(self) -> Split:
         if self._carved_test is not None:
-            return self._split("test", Part(self._source, self._carved_test))
+            return self._held_out("test", Part(self._source, self._carved_test), *self._train_and_val)
         source = self._cache.open(self.plan, "test")
-        return self._split("test", Part(source, source.everything()))
+        return self._held_out("test", Part(source, source.everything()), *self._train_and_val)
 
     @cached_property
     def _train_and_val(self) -> tuple[Part, Part]:
@@ -167,6 +169,20 @@ class Data:
             return "test" in self._own and hold_the_same(val, self._cache.open(self.plan, "test"))
         except ConfigError:  # a search can do without the test split
             return False
+
+    def _held_out(self, name: str, part: Part, *seen: Part) -> Split:
+        """Return a split for scoring, without the twins of the images that train the model or choose its epoch."""
+        kept = without_twins((part.source, part.indices), [(other.source, other.indices) for other in seen])
+        if (count := len(part.indices)) == len(kept):
+            return self._split(name, part)
+        copies = f"are copies of training {'or validation ' * (name == 'test')}images"
+        if len(kept):
+            twins = f"{count - len(kept)} of the {count} {name} images {copies}, and are left out of the score"
+            return replace(self._split(name, Part(part.source, kept)), twins=twins)
+        twins = f"all {count} {name} images {copies}, so a score on them says nothing about new images"
+        if part.source is not self._source:
+            raise refusal(self.plan.splits[name].node.origin, f"{twins}; without that split, one is held out")
+        return replace(self._split(name, part), twins=twins)  # no cut of so few distinct images could do better
 
     def _split(self, name: str, *parts: Part) -> Split:
         plan = self.plan.splits[name]

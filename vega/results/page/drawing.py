@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, assert_never
 
 from vega.networks import layers as nn
 from vega.networks.blueprint import stored_layers
@@ -114,7 +114,10 @@ def _leaf(layer: nn.Leaf) -> Box:
             return Box("minor", f"dropout {layer.rate:.2g}")
         case nn.Activation():
             return Box("minor", layer.name)
-    return Box("minor", "norm")
+        case nn.Norm():
+            return Box("minor", "norm")
+        case _:
+            assert_never(layer)
 
 
 def _compacted(boxes: Iterable[Box]) -> list[Box]:
