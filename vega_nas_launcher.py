@@ -12,7 +12,13 @@ from pathlib import Path
 
 def main(program: str = "vega") -> None:
     _check_for_clash()
-    from vega.cli.main import main as run_commands
+    try:
+        from vega.cli.main import main as run_commands
+    except ImportError as error:
+        if error.name != "vega":
+            raise
+        print(f"error: {error}", file=sys.stderr)  # the package itself has said why it cannot run here
+        sys.exit(2)
 
     run_commands(program)
 

@@ -126,3 +126,36 @@ def test_a_lazy_name_without_a_kind_may_be_an_alias():
     sys.path.append(str(Path.cwd().parent))
     ClassFactory.lazy_register(Path.cwd().name, {"late_part": ["Aliased"]})
     assert ClassFactory.get_cls(ClassType.NETWORK, "Aliased") is int
+
+
+def test_a_scripts_classes_keep_their_parents_and_their_modules_in_a_worker():
+    Path("settings.py").write_text("SCALE = 1")
+    Path("library.py").write_text("""
+import contextvars, typing
+STATE = contextvars.ContextVar("state")
+class Items(typing.Generic[typing.TypeVar("Item")]):
+    def __len__(self): return 5
+""")
+    Path("script.py").write_text(f"""
+import library, settings, vega
+from library import Items
+settings.SCALE = 100
+class Mine(Items): pass
+def inherits(trial): return len(Mine())
+def chooses(trial): return vega.choose("width", [7, 8]) * settings.SCALE
+def uses_a_library(trial): return library.STATE.get(9)
+for function in (inherits, chooses, uses_a_library):
+    vega.ClassFactory.register("trainer")(function)
+steps = {{name: {search(1)} | {{"trainer": name}} for name in ("inherits", "chooses", "uses_a_library")}}
+result = vega.run({{"pipeline": list(steps), **steps}}, quiet=True)
+print([step.models[0].performance for step in result.steps.values()])
+""")
+    done = command("python", "script.py")
+    assert done.stdout == f"{[{'loss': 5}, {'loss': 700}, {'loss': 9}]}\n", done.stderr
+
+
+@pytest.mark.parametrize("code", ["import vega", "import vega_nas_launcher; vega_nas_launcher.main()"])
+def test_windows_is_sent_to_wsl(code):
+    done = command("python", "-c", f"import pathlib, sys; sys.platform = 'win32'; {code}")
+    assert "install vega-nas inside WSL" in done.stderr
+    assert ("Traceback" in done.stderr) == (code == "import vega")

@@ -1,6 +1,13 @@
 """Pipelines for neural architecture search. What `__all__` names is public, and is imported on first use."""
 
+import sys
 from typing import TYPE_CHECKING
+
+if sys.platform == "win32":  # before any import that needs POSIX's file locks, signals or process groups
+    raise ImportError(
+        "vega-nas runs on Linux and macOS. On Windows, run `wsl --install`, and install vega-nas inside WSL.",
+        name="vega",
+    )
 
 from vega.compat import install_import_paths
 from vega.lazy import lazy_names
