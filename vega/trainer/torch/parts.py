@@ -20,6 +20,13 @@ from vega.registry import ClassFactory, ClassType
 
 _TENSOR_PARAMS = ("weight", "pos_weight")
 _OTHER_ENGINES_LOSS_PARAMS = ("sparse", "is_grad", "from_logits")
+# The devices that have a fused kernel in torch 2.6, the oldest that we accept.
+_FUSED_ON = {
+    torch.optim.SGD: ("cpu", "cuda"),
+    torch.optim.Adam: ("cpu", "cuda"),
+    torch.optim.AdamW: ("cpu", "cuda"),
+    torch.optim.Adagrad: ("cpu",),
+}
 
 
 @dataclass(frozen=True)
@@ -104,14 +111,30 @@ def build_loss(part: Part, labels: NDArray[Any] | None, classes: int | None, dev
 
 def build_optimizer(part: Part, model: nn.Module) -> Any:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    is_damped = bool(part.arguments.get("dampening"))  # then momentum cannot start from zeros
     fusable = (
-        part.component.__module__.startswith("torch.")
-        and "fused" in signature_of(part.component)
+        part.component in _FUSED_ON
+        and not is_damped
         and not part.arguments.keys() & {"fused", "foreach", "differentiable"}
-        and all(parameter.is_floating_point() for parameter in parameters)
+        and all(own.is_floating_point() and own.device.type in _FUSED_ON[part.component] for own in parameters)
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     )
-    return part.build(parameters, fused=True) if fusable else part.build(parameters)
+    optimizer = part.build(parameters, fused=True) if fusable else part.build(parameters)
+    if part.component is torch.optim.SGD and not is_damped:
+        optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    return optimizer
+
+
+def _start_momentum_at_zero(optimizer: Any, *_: Any) -> None:
+    """Give each parameter its momentum buffer before its first step, which then is the same as without one.
+
+    Fused SGD makes the buffers itself only if no parameter has one. So it fails on a parameter whose first gradient
+    comes late, and if the loss scaler skips the first step, it keeps buffers of uninitialised memory.
+    """
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["fused"] and group["momentum"] else ():
+            if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def _takes_tensors(part: Part) -> bool:
