@@ -25,7 +25,7 @@ from vega.trainer.job import (
     Stopped,
     TrialStopped,
 )
-from vega.trainer.memory import peak_memory, reset_peak_memory
+from vega.trainer.memory import Sweeper, peak_memory, reset_peak_memory
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.recipe import Candidate, Recipe, resolve
@@ -43,12 +43,17 @@ class JobRunner:
         self._setup = setup
         self._planner = planner or _plan
         self._cache: dict[str, Any] = {}
+        self._sweeper = Sweeper()
 
     def run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
+        if self._setup.role is Role.SWEEP:
+            reset_peak_memory()
+        with self._sweeper.around_job():
+            return self._run(job, send)
+
+    def _run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
         setup = self._setup
         root = setup.folder.root if setup.folder else None
-        if setup.role is Role.SWEEP:
-            reset_peak_memory()
         stopwatch = Stopwatch(job.probe.seconds if job.probe else None, self._ranks.agree)
         try:
             candidate = Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights, job.preprocessing)

@@ -1,5 +1,6 @@
 """Keeping the ranks' copies of a model equal: by averaging gradients, or by sharding it over a mesh."""
 
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -31,11 +32,13 @@ def _shaped_like(flat: Tensor, parameter: Tensor) -> Tensor:
 class GradientAverager:
     """When `backward` returns, each gradient is the mean over the ranks. Sums start while it is still running.
 
-    It hooks the parameters, not the module or the optimiser, so that any loop of a user's is covered.
+    It hooks the parameters, not the module or the optimiser, so that any loop of a user's is covered for as long as
+    its owner keeps it.
+    If the backward pass has sums of its own, `overlaps` must be false, since all ranks must start sums in one order.
     """
 
-    def __init__(self, model: nn.Module, ranks: Collectives, is_due: Callable[[], bool]) -> None:
-        self._ranks, self._is_due = ranks, is_due
+    def __init__(self, model: nn.Module, ranks: Collectives, is_due: Callable[[], bool], overlaps: bool = True) -> None:
+        self._ranks, self._is_due, self._overlaps = ranks, is_due, overlaps
         self._bucket_of: dict[int, _Bucket] = {}
         self._hooks: list[Any] = []
         self._started: list[Callable[[], object]] | None = None
@@ -58,7 +61,14 @@ class GradientAverager:
         self._bucket_of = {id(parameter): bucket for bucket in self._buckets for parameter in bucket.parameters}
         for hook in self._hooks:
             hook.remove()
-        self._hooks = [parameter.register_post_accumulate_grad_hook(self._ready) for parameter in trained]
+        # The garbage collector cannot see through these hooks, so a strong reference would keep the model for ever.
+        method = weakref.WeakMethod(self._ready)
+
+        def ready(parameter: Tensor) -> None:
+            if (alive := method()) is not None:
+                alive(parameter)
+
+        self._hooks = [parameter.register_post_accumulate_grad_hook(ready) for parameter in trained]
 
     def _ready(self, parameter: Tensor) -> None:
         if not self._is_due():
@@ -66,6 +76,8 @@ class GradientAverager:
         if self._started is None:
             self._started = []
             torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+        if not self._overlaps:
+            return
         self._bucket_of[id(parameter)].missing -= 1
         while len(self._started) < len(self._buckets) and not self._buckets[len(self._started)].missing:
             self._start(self._buckets[len(self._started)])
