@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from copy import deepcopy
 
 import pytest
@@ -58,3 +60,54 @@ def test_a_trained_model_can_still_be_scripted_and_traced():
     network, images = guard_narrow_shortcuts(nn.Sequential(nn.Conv2d(4, 8, 1, 2))), torch.randn(2, 4, 8, 8)
     for compiled in (torch.jit.script(network), torch.jit.trace(network, images)):
         torch.testing.assert_close(compiled(images), network(images))
+
+
+OWN_CONVOLUTIONS = """
+import torch, vega
+from torch import nn
+from torch.nn import functional
+from vega.testing.trials import finished, one_trial
+
+class Subclass(nn.Conv2d):
+    def forward(self, images):
+        return self._conv_forward(images, self.weight * 2, None)
+
+class Own(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.kernel = nn.Conv2d(1, 4, 3, padding=1), nn.Parameter(torch.randn(16, 4, 3, 3))
+        self.subclass, self.line = Subclass(1, 16, 1, 2, bias=False), nn.Conv1d(1, 16, 1, 2)
+        self.up, self.wide_line = nn.ConvTranspose2d(16, 4, 1, 2, output_padding=1), nn.Conv1d(4, 16, 1, 2)
+
+    def forward(self, images):
+        images = functional.interpolate(images, scale_factor=2)
+        features = self.stem(images)
+        small = functional.conv2d(features, self.kernel[..., 1:2, 1:2], stride=2) + self.subclass(images)
+        lines = self.line(images.flatten(2)) + self.wide_line(self.up(small).flatten(2))
+        return lines.tanh().mean(2)
+
+@vega.ClassFactory.register("trainer.callback")
+class Compare(vega.Callback):
+    def train_step(self, batch):
+        model, exact = self.trainer.model, Own().double()  # oneDNN takes no doubles
+        exact.load_state_dict(model.state_dict())
+        assert model.kernel.is_contiguous(memory_format=torch.channels_last)
+        images = batch[0].clone(memory_format=torch.channels_last)
+        found, true = (
+            torch.autograd.grad(network(inputs).square().sum(), list(network.parameters()))
+            for network, inputs in ((model, images), (exact, images.double()))
+        )
+        torch.testing.assert_close(found, true, check_dtype=False, rtol=1e-3, atol=1e-3)
+        return {"loss": 0.0}
+
+vega.ClassFactory.register_cls(Own, "network")
+trainer = {"callbacks": "Compare", "max_train_steps": 3}
+finished(one_trial({"dataset": {"type": "Digits"}, "model": {"model_desc": "Own"}, "trainer": trainer})[0])
+"""
+
+
+@pytest.mark.slow
+def test_a_users_own_convolutions_get_the_true_gradients():
+    """This has a process of its own, because the fault corrupts memory."""
+    done = subprocess.run([sys.executable, "-c", OWN_CONVOLUTIONS], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr

@@ -1,9 +1,16 @@
-"""A way around a fault of oneDNN, which computes torch's convolutions on x86 processors.
+"""Two ways around a fault of oneDNN, which computes torch's convolutions on x86 processors.
 
 Given a strided 1 x 1 convolution in channels_last with fewer input channels than a vector holds, it writes past a
 buffer while it computes the weights' gradient: training crashes, hangs or goes quietly wrong. Narrow and pruned
 networks have such shortcuts. See https://github.com/uxlfoundation/oneDNN/issues/6035.
+
+The faulty code runs only in two dimensions, and only where the strides divide the image's sides. A plain convolution
+layer is kept from it at no cost, by trimming the edges that it does not read. Other code may convolve in any way, so
+for it the gradient itself is intercepted, at the cost of a Python call for each convolution.
 """
+
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,28 +20,67 @@ from vega.networks.rounding import RoundedConv
 
 _WIDEST_VECTOR = 16  # AVX-512's; AVX2's holds 8
 _KNOWN_FORWARDS = (nn.Conv2d.forward, RoundedConv.forward)  # another might read the rows that we trim
+_KNOWN_PACKAGES = ("torch.nn.", "vega.")
 
 
 def guard_narrow_shortcuts(network: nn.Module) -> nn.Module:
-    """Make a network safe to take gradients of. It computes the same as before."""
+    """Make a network safe to take gradients of, on the device that it is on. It computes the same as before."""
+    may_convolve_otherwise = False
     for part in network.modules():
-        if (
-            isinstance(part, nn.Conv2d)
-            and type(part).forward in _KNOWN_FORWARDS
-            and part.kernel_size == (1, 1)
-            and max(part.stride) > 1
-            and part.padding in ((0, 0), "valid")
-            and part.in_channels < _WIDEST_VECTOR
-        ):
+        if isinstance(part, nn.ConvTranspose2d) or not type(part).__module__.startswith(_KNOWN_PACKAGES):
+            may_convolve_otherwise = True
+        if _can_be_trimmed(part) and _trim_unread_edges not in part._forward_pre_hooks.values():
             part.register_forward_pre_hook(_trim_unread_edges)
+    if may_convolve_otherwise and any(parameter.is_cpu for parameter in network.parameters()):
+        _intercept_gradients()
     return network
 
 
+def _can_be_trimmed(part: nn.Module) -> bool:
+    return (
+        isinstance(part, nn.Conv2d)
+        and type(part).forward in _KNOWN_FORWARDS
+        and part.kernel_size == (1, 1)
+        and max(part.stride) > 1
+        and part.padding in ((0, 0), "valid")
+        and part.in_channels < _WIDEST_VECTOR
+    )
+
+
 def _trim_unread_edges(conv: nn.Conv2d, arguments: tuple[Tensor]) -> tuple[Tensor]:
-    """The faulty code runs only where the strides divide the image's sides, which they then no longer do."""
     if not is_scripting():  # noqa: SIM102 - TorchScript skips a block only under this bare test
         if arguments and not is_tracing() and arguments[0].is_cpu and torch.is_grad_enabled():
             images = arguments[0]
             height, width = images.shape[-2:]
             return (images[..., : height - (height - 1) % conv.stride[0], : width - (width - 1) % conv.stride[1]],)
     return arguments
+
+
+@cache
+def _intercept_gradients() -> torch.library.Library:
+    """From now on, compute the endangered gradients of this process in the contiguous layout, where they are right.
+
+    The registration lasts as long as the library object, which the cache keeps. Every call of the operator passes the
+    dispatch key BackendSelect just before its kernel, and torch registers nothing of its own there for this one.
+    """
+    operator, key = torch.ops.aten.convolution_backward.default, torch.DispatchKey.BackendSelect
+
+    def convolution_backward(keys: Any, gradient: Tensor, images: Tensor, weight: Tensor, *options: Any) -> Any:
+        if _meets_the_fault(gradient, images, weight, *options):
+            # Unlike contiguous(), this also changes a tensor whose shape fits both layouts.
+            gradient, images, weight = (
+                tensor.clone(memory_format=torch.contiguous_format) for tensor in (gradient, images, weight)
+            )
+        return operator.redispatch(keys.remove(key), gradient, images, weight, *options)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, convolution_backward, key.name, with_keyset=True)
+    return library
+
+
+def _meets_the_fault(gradient: Tensor, images: Tensor, weight: Tensor, bias: Any, stride: list[int], *_: Any) -> bool:
+    if max(stride) == 1 or weight.shape[2:] != (1, 1) or weight.shape[1] >= _WIDEST_VECTOR or not weight.is_cpu:
+        return False
+    # In a transposed convolution, the larger image is the output.
+    small, large = sorted([images.shape[2:], gradient.shape[2:]])
+    return large == (small[0] * stride[0], small[1] * stride[-1])
