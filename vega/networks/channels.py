@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import assert_never
 
 from vega.errors import InputError
 from vega.networks import layers as nn
@@ -130,8 +131,10 @@ class ChannelMap:
                 outputs = self._new(path, leaf.channels, is_fixed=True)
             elif not leaf.depthwise:
                 inputs[0][0].root.unit = math.lcm(inputs[0][0].root.unit, leaf.channels // groups)
-        elif not isinstance(leaf, nn.Norm):
+        elif isinstance(leaf, nn.Weightless):
             return inputs
+        elif not isinstance(leaf, nn.Norm):
+            assert_never(leaf)
         self.wirings[path] = Wiring(leaf, inputs, outputs)
         return outputs
 

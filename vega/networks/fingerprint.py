@@ -1,8 +1,23 @@
 """What a description computes, whatever its parts are called and in whichever order it adds them up."""
 
 import hashlib
+from typing import assert_never
 
-from vega.networks.layers import INPUT, Chain, Choice, Conv, Gate, Graph, Layer, Linear, Norm, Residual, Sum
+from vega.networks.layers import (
+    INPUT,
+    Chain,
+    Choice,
+    Conv,
+    Embedding,
+    Gate,
+    Graph,
+    Layer,
+    Linear,
+    Norm,
+    Residual,
+    Sum,
+    Weightless,
+)
 
 _Terms = tuple[str, ...]  # of a sum
 
@@ -38,7 +53,10 @@ def _apply(layer: Layer | None, terms: _Terms, learnt: list[str]) -> _Terms:
                 values[name] = terms = _apply(vertex.layer, joined, learnt)
             return terms
     digest = _digest(layer, terms)
-    learnt += [digest] * isinstance(layer, Conv | Linear | Norm)
+    if isinstance(layer, Conv | Linear | Norm | Embedding):
+        learnt.append(digest)
+    elif not isinstance(layer, Weightless):
+        assert_never(layer)
     return (digest,)
 
 

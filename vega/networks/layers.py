@@ -194,7 +194,9 @@ class Choice:
 
 
 Pool = MaxPool | MeanPool | GlobalPool | AveragePool
-Leaf = Conv | Norm | Activation | Pool | Embedding | Flatten | Dropout | DropPath | Linear
+# Walkers name the kinds of leaf that they pass over, so that a new kind stops them, and mypy, until it has a case.
+Weightless = Activation | Pool | Flatten | Dropout | DropPath
+Leaf = Conv | Norm | Embedding | Linear | Weightless
 Layer = Leaf | Chain | Residual | Gate | Sum | Graph | Choice
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import assert_never
 
 from vega.errors import SettingError
-from vega.networks.layers import Bits, Conv, Layer, Leaf, Linear, Shape
+from vega.networks.layers import Bits, Conv, Embedding, Layer, Leaf, Linear, Norm, Shape, Weightless
 from vega.networks.measure import measure_leaves
 from vega.networks.walking import leaves, rewritten
 
@@ -14,7 +15,14 @@ PRECISION_METRICS = ("weight_bits", "bit_operations")
 
 
 def weighted_layers(layer: Layer) -> dict[str, Conv | Linear]:
-    return {path: leaf for path, leaf in leaves(layer).items() if isinstance(leaf, Conv | Linear)}
+    """Return the layers whose weights can be rounded."""
+    found = {}
+    for path, leaf in leaves(layer).items():
+        if isinstance(leaf, Conv | Linear):
+            found[path] = leaf
+        elif not isinstance(leaf, Norm | Embedding | Weightless):
+            assert_never(leaf)
+    return found
 
 
 def with_bits(layer: Layer, weights: Sequence[int] | None, inputs: Sequence[int] | None) -> Layer:

@@ -1,16 +1,26 @@
 """Counting a torch module's multiply-accumulates by running it, under the rules of `measure`."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from vega.networks.assembly import call, evaluating
 
 Size = Sequence[int]
+
+# torch's own operators that do the work of a convolution or a matrix product, by the words in their names.
+_SUMS_PRODUCTS = re.compile(
+    r"(^|_)((s|sp|add|badd|sspadd|h|hsp)?b?mm|(add)?mv|v?dot|addr|matmul|(tri)?linear|conv|convolution|rnn|attention"
+    r"|transformer|quantized_(gru|lstm)|fft_[cr]2[cr]|[cp]?dist|cholesky|solve|linalg_(?!vector_norm|cross|_).*)([123]d)?($|_)"
+)
+_BOOKKEEPING = ("prim", "profiler", "c10d", "_c10d_functional", "fsdp")  # namespaces of operators that compute nothing
 
 
 def trace_macs(module: nn.Module, inputs: Any, items: int) -> int:
@@ -19,14 +29,74 @@ def trace_macs(module: nn.Module, inputs: Any, items: int) -> int:
         raise NotImplementedError(f"the fused kernels of {type(recurrent).__name__} cannot be traced")
     aten = torch.ops.aten
     formulas: dict[Any, Any] = {aten.addmm: _linear, aten.convolution: _convolution}
+    formulas |= {
+        aten.mv: _by_vector,
+        aten.dot: _by_vector,
+        aten.addmv: _biased_by_vector,
+        aten.addbmm: _summed_products,
+    }
     if (cpu_attention := getattr(aten, "_scaled_dot_product_flash_attention_for_cpu", None)) is not None:
         formulas[cpu_attention] = _attention
-    # With gradients on, transformer layers keep off their fused path, which cannot be seen into.
-    with evaluating(module), torch.enable_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    others = _OtherOperations(module, counter.flop_registry)
+    with evaluating(module), torch.enable_grad(), _unfused_attention(), others, counter:
         call(module, inputs)
-    if not (operations := counter.get_total_flops()):
+    if others.unknown:
+        raise NotImplementedError(f"the network runs {others.unknown[0]}, whose cost is not known")
+    if not (operations := counter.get_total_flops() + 2 * others.macs):
         raise NotImplementedError("the network ran no convolution or matrix product")
     return int(operations) // 2 // items
+
+
+class _OtherOperations(TorchDispatchMode):
+    """Looks at the operations that torch's counter has no formula for, which it would take for free."""
+
+    def __init__(self, module: nn.Module, counted: Container[Any]) -> None:
+        super().__init__()
+        self._counted = counted
+        self._matrices = {id(weight) for weight in module.parameters() if sum(side > 1 for side in weight.shape) > 1}
+        self.macs = 0
+        self.unknown: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, operator = func(*args, **kwargs or {}), func.overloadpacket
+        if operator in self._counted or func.namespace in _BOOKKEEPING:
+            return result
+        name = operator.__name__
+        if func.namespace != "aten" or (_SUMS_PRODUCTS.search(name) and not name.startswith("upsample")):
+            self.unknown.append(str(operator))
+        elif operator is torch.ops.aten.mul and self._spreads_weights(args, result):
+            self.macs += result.numel()
+        return result
+
+    def _spreads_weights(self, factors: Sequence[Any], product: Tensor) -> bool:
+        """Tell whether this is a linear layer written as a product and a sum, as against a scaling or a mask."""
+        if not all(isinstance(factor, Tensor) and factor.numel() < product.numel() for factor in factors):
+            return False
+        return any(id(factor if factor._base is None else factor._base) in self._matrices for factor in factors)
+
+
+@contextmanager
+def _unfused_attention() -> Iterator[None]:
+    """Keep transformer layers off their fused path, which cannot be seen into."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _by_vector(factor: Size, vector: Size, *args: Any, **kwargs: Any) -> int:
+    return 2 * math.prod(factor)
+
+
+def _biased_by_vector(bias: Size, matrix: Size, *args: Any, **kwargs: Any) -> int:
+    return 2 * matrix[0] * (matrix[1] + 1)
+
+
+def _summed_products(bias: Size, left: Size, right: Size, *args: Any, **kwargs: Any) -> int:
+    return 2 * math.prod(left) * right[-1]
 
 
 def _linear(bias: Size, left: Size, right: Size, *args: Any, out_shape: Size, **kwargs: Any) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, assert_never
 
 from vega.networks.layers import Chain, Choice, Gate, Graph, Layer, Leaf, Residual, Sum
 
@@ -31,6 +31,8 @@ def rewritten(layer: Layer, change: Callable[[str, Leaf], Leaf], path: str = "")
             return replace(layer, vertices=vertices)
         case Choice():
             return replace(layer, options=tuple((name, part(inner, name)) for name, inner in layer.options))
+    if not isinstance(layer, Leaf):
+        assert_never(layer)
     return change(path, layer)
 
 
