@@ -15,6 +15,7 @@ from vega.networks.import_path import import_network, is_from_a_zoo, is_import_p
 from vega.networks.layers import Chain, DataShape, Family, Layer
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.measure import Measure, measure
+from vega.networks.part_names import part_names
 from vega.networks.precision import with_bits
 from vega.registry import ClassType
 
@@ -175,7 +176,7 @@ def describe_layers(blueprint: Blueprint, data: DataShape) -> tuple[Layer, Measu
 def stored_layers(desc: Mapping[str, Any], fitted_to: Mapping[str, Any]) -> tuple[Layer, Measure] | None:
     """As `describe_layers`, for a model on record. None unless it is of built-in parts; nothing is imported for it."""
     node = Node.of(desc)
-    if not desc or any(is_import_path(part["type"].as_text.strip()) for part in node.walk() if part["type"].given):
+    if not desc or any(map(is_import_path, part_names(node))):
         return None
     if (blueprint := plan_network(node, Findings())) is None or not is_described(blueprint):
         return None
