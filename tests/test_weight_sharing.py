@@ -6,11 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TASK, digits, nas, results, run, start, status, step_problems, trials, write
+from helpers import TASK, digits, finished, nas, one_trial, results, run, start, status, step_problems, trials, write
 from torch import nn
 
 import vega
+from vega.config.findings import Findings
 from vega.nas.supernet import Supernet
+from vega.pipeline.check import check_steps
+from vega.pipeline.load import load_pipeline
+from vega.pipeline.options import Options
+from vega.steps.finds import FINDS_KEY
+from vega.trainer.job import Role
 
 METHODS = {
     "DARTS": {"type": "DifferentialAlgorithm"},
@@ -150,3 +156,35 @@ def test_darts_as_a_vega_user_writes_it():
 )
 def test_mistakes_are_found_by_the_check(step, message):
     assert message in step_problems(step)
+
+
+def search_here(algorithm, space, desc, **trainer):
+    """Run the one trial of a search in this process, and return its finds."""
+    findings = Findings()
+    source = {"pipeline": ["search"], "search": nas(algorithm, space, desc, **trainer)}
+    (step,) = check_steps(load_pipeline(source, Options(), findings), findings, reads_data=True)
+    findings.raise_errors()
+    section = step.outlook.section.plain()
+    return finished(one_trial(section, Role.SEARCH, {"accuracy": "max"})[0]).notes[FINDS_KEY]
+
+
+@pytest.mark.parametrize("kind", ["reduce", "normal"])
+def test_darts_searches_a_network_with_only_one_kind_of_cell(kind):
+    space = {"type": "DartsSpace", "steps": 2, "operations": ["skip_connect", "max_pool_3x3"]}
+    desc = {"init_channels": 2, "cells": {"modules": [kind]}}
+    algorithm = METHODS["DARTS"] | {"max_skips": 3}
+    (find,) = search_here(algorithm, space, desc, max_train_steps=2, max_valid_steps=1, lr_scheduler=None)
+    assert all(find["hps"][key] != "skip_connect" for key in find["hps"] if kind not in key)
+
+
+def test_a_supernet_builds_no_layer_twice_while_it_trains(monkeypatch):
+    built, counts, reset = [], [], nn.Conv2d.reset_parameters
+    monkeypatch.setattr(nn.Conv2d, "reset_parameters", lambda conv: (built.append(conv.weight.shape), reset(conv)))
+
+    @vega.ClassFactory.register("trainer.callback")
+    class Count(vega.Callback):
+        def after_train_step(self, index, logs=None):
+            counts.append(len(built))
+
+    search_here(METHODS["supernet"] | {"trials": 1}, CELLS, SMALL, max_train_steps=20, callbacks="Count")
+    assert counts[-1] - counts[0] <= 2 * 6  # two convolutions for each edge

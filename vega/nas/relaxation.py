@@ -70,11 +70,17 @@ class _Edges(Relaxation):
         for kind in self._kinds:
             for node in self._nodes:
                 shares = [weighting.get(f"{kind}.{node}.{source}", {}) for source in range(node)]
-                best = [max((own.get(name, 0.0), name) for name in self._operations) for own in shares]
+                best = [self._strongest_operation(own) for own in shares]
                 for slot, source in enumerate(sorted(sorted(range(node), key=best.__getitem__)[-2:])):
                     entry = f"network.{self._prefix}cells.{kind}.genotype.{2 * (node - 2) + slot}"
                     sample |= {f"{entry}.0": best[source][1], f"{entry}.2": source}
         return {key: sample[key] for key in self._options}
+
+    def _strongest_operation(self, shares: Mapping[str, float]) -> tuple[float, str]:
+        """A network may lack one kind of cell, whose edges then have no weighting and must not count as skips."""
+        if not shares:
+            return 0.0, next((name for name in self._operations if name != SKIP), SKIP)
+        return max((shares.get(name, 0.0), name) for name in self._operations)
 
 
 def relax(space: Space) -> Relaxation:

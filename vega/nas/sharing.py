@@ -14,7 +14,8 @@ from vega.costs.timing import Workload
 from vega.nas.one_shot import SEARCHED_KEY
 from vega.networks.assembly import build_module
 from vega.networks.blueprint import Blueprint, plan_network
-from vega.report.records import Metrics, Objectives
+from vega.report.directions import DeclaredDirections
+from vega.report.records import Metrics
 from vega.search.problem import SearchProblem
 from vega.search.space import Sample
 from vega.steps.finds import FINDS_KEY, Find
@@ -22,6 +23,7 @@ from vega.steps.quota import Screen
 from vega.steps.sampled_networks import SampledNetworks
 from vega.steps.search_setup import read_search
 from vega.trainer.job import Finished
+from vega.trainer.latency import LATENCY, TIMED_ON_KEY
 from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.torch.plan import TorchPlan
@@ -36,7 +38,7 @@ class SharingPlan(TorchPlan):
 
     searched: Blueprint | None
 
-    def metrics(self) -> Objectives:
+    def metrics(self) -> DeclaredDirections:
         return {name: way for name, way in super().metrics().items() if name != "train_loss"}  # a find has none
 
     def workload(self, cache: dict[str, Any]) -> Workload:
@@ -85,10 +87,15 @@ class SharingTrainer(Trainer):
     def _copy_weights(self) -> None:
         """No epoch is the best, since a lucky score of one network says nothing of the others."""
 
-    def _built(self, networks: SampledNetworks, sample: Sample) -> tuple[nn.Module, Blueprint]:
+    @staticmethod
+    def _blueprint(networks: SampledNetworks, sample: Sample) -> Blueprint:
         with raising() as findings:
             blueprint = networks.blueprint(sample, findings)
         assert blueprint is not None
+        return blueprint
+
+    def _built(self, networks: SampledNetworks, sample: Sample) -> tuple[nn.Module, Blueprint]:
+        blueprint = self._blueprint(networks, sample)
         return build_module(blueprint, self._shape).to(self.device), blueprint
 
     @contextmanager
@@ -107,6 +114,8 @@ class SharingTrainer(Trainer):
 
     def _conclude(self) -> Finished:
         finds, notes = self._finds()
+        if LATENCY in finds[0].performance:
+            notes[TIMED_ON_KEY] = self._plan.host.latency_device
         return Finished(finds[0].performance, self._fitted_to(), notes | {FINDS_KEY: [asdict(find) for find in finds]})
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """One set of weights from which every network of a space takes its own, by name."""
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,7 +35,16 @@ class Supernet(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         path = self._path[0].train(self.training)
-        return torch.func.functional_call(path, self._weights_of(path), args, kwargs)
+        # Copies, so that a path which is followed again starts as it did the first time.
+        buffers = {name: buffer.clone() for name, buffer in path.named_buffers()}
+        return torch.func.functional_call(path, self._weights_of(path) | buffers, args, kwargs)
+
+    def covers(self, network: nn.Module) -> bool:
+        """Tell whether all of a network's weights are among the shared ones."""
+        return all(
+            (key := _key(name, own)) in self.shared and all(map(operator.le, own.shape, self.shared[key].shape))
+            for name, own in network.named_parameters()
+        )
 
     def hand_down(self, network: nn.Module) -> None:
         with torch.no_grad():

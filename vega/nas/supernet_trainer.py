@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random
 from typing import Any
 
@@ -13,6 +13,7 @@ from vega.config.findings import ConfigError
 from vega.errors import TrialFailed, describe
 from vega.nas.calibration import calibrate, calibration_batches
 from vega.nas.one_shot import SEARCHED_KEY, CARSAlgorithm, CarsPolicy, SupernetSearch
+from vega.nas.paths import Paths
 from vega.nas.sharing import SharingTrainer
 from vega.nas.supernet import Supernet
 from vega.networks.blueprint import Blueprint
@@ -71,6 +72,7 @@ class SupernetTrainer(SharingTrainer):
         seed_globals(derive_seed(self.seed, "model"))
         self.model = self._supernet = Supernet(self._examples())
         self._supernet.follow(self._built(self._searched, self._typical)[0])
+        self._networks = Paths(self._supernet, partial(self._blueprint, self._searched), self._shape, self.device)
 
     @cached_property
     def _typical(self) -> Sample:
@@ -118,7 +120,10 @@ class SupernetTrainer(SharingTrainer):
             fresh = next((drawn for drawn in draws if self._worth_training(drawn, None)), None)
             self._paths += [fresh] if fresh else []
             sample = fresh or rng.choice(self._paths)
-        self._supernet.follow(self._try_building(sample) or self._built(self._searched, self._typical)[0])
+        try:
+            self._supernet.follow(self._networks.get(sample))
+        except ConfigError:  # the check has warned that some networks do not fit the data
+            self._supernet.follow(self._networks.get(self._typical))
         return super()._train_batch(raw, index, count)
 
     def _valid_epoch(self) -> Metrics | None:

@@ -1,15 +1,18 @@
 """Layer descriptions to torch modules."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, assert_never
 
 from torch import nn
 
 from vega.networks import layers
-from vega.networks.layers import Layer, Shape
+from vega.networks.layers import Layer, Leaf, Shape
 from vega.networks.measure import kernel_size, measure, measure_vertices, padding
 from vega.networks.rounding import RoundedConv, RoundedLinear
 from vega.networks.torch_modules import DropPath, Embedding, Gate, GlobalPool, Graph, Mixture, Residual, Sum
+
+LeafMaker = Callable[[Leaf, Shape], nn.Module]
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "relu": nn.ReLU,
@@ -22,7 +25,7 @@ _ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 
 
-def build_layer(layer: Layer, shape: Shape) -> nn.Module:
+def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
     match layer:
         case layers.Conv():
             geometry = kernel_size(layer), layer.stride, padding(layer), layer.dilation
@@ -54,31 +57,44 @@ def build_layer(layer: Layer, shape: Shape) -> nn.Module:
         case layers.Linear():
             sizes = shape[0], layer.features
             return RoundedLinear(layer.bits, *sizes) if layer.bits else nn.Linear(*sizes)
-        case layers.Chain():
-            return nn.Sequential(_build_chain(layer, shape))
-        case layers.Residual():
-            body = _build_chain(layer.body, shape)
-            shortcut, after = (build_layer(part, shape) if part else None for part in (layer.shortcut, layer.after))
-            return Residual(body, shortcut, after and _in_place(after))
-        case layers.Gate():
-            return Gate(_build_chain(layer.body, shape))
-        case layers.Sum():
-            return Sum({name: build_layer(branch, shape) for name, branch in layer.branches})
-        case layers.Graph():
-            sizes_by_name = measure_vertices(layer, shape)
-            built = {name: build_layer(v.layer, sizes_by_name[name][0]) for name, v in layer.vertices if v.layer}
-            return Graph(layer, built)
-        case layers.Choice():
-            options = {name: build_layer(option, shape) if option else None for name, option in layer.options}
-            return Mixture(layer.key, options)
         case _:
             assert_never(layer)
 
 
-def _build_chain(chain: layers.Chain, shape: Shape) -> OrderedDict[str, nn.Module]:
+def build_layer(layer: Layer, shape: Shape, make_leaf: LeafMaker = build_leaf) -> nn.Module:
+    match layer:
+        case layers.Chain():
+            return nn.Sequential(_build_chain(layer, shape, make_leaf))
+        case layers.Residual():
+            body = _build_chain(layer.body, shape, make_leaf)
+            shortcut, after = (
+                build_layer(part, shape, make_leaf) if part else None for part in (layer.shortcut, layer.after)
+            )
+            return Residual(body, shortcut, after and _in_place(after))
+        case layers.Gate():
+            return Gate(_build_chain(layer.body, shape, make_leaf))
+        case layers.Sum():
+            return Sum({name: build_layer(branch, shape, make_leaf) for name, branch in layer.branches})
+        case layers.Graph():
+            sizes_by_name = measure_vertices(layer, shape)
+            built = {
+                name: build_layer(v.layer, sizes_by_name[name][0], make_leaf) for name, v in layer.vertices if v.layer
+            }
+            return Graph(layer, built)
+        case layers.Choice():
+            options = {
+                name: build_layer(option, shape, make_leaf) if option else None for name, option in layer.options
+            }
+            return Mixture(layer.key, options)
+        case _:
+            return make_leaf(layer, shape)
+
+
+def _build_chain(chain: layers.Chain, shape: Shape, make_leaf: LeafMaker) -> OrderedDict[str, nn.Module]:
     modules, is_private = OrderedDict(), False
     for name, layer in chain.layers:
-        modules[name] = _in_place(build_layer(layer, shape)) if is_private else build_layer(layer, shape)
+        module = build_layer(layer, shape, make_leaf)
+        modules[name] = _in_place(module) if is_private else module
         shape, is_private = measure(layer, shape).shape, isinstance(layer, layers.Conv | layers.Norm | layers.Linear)
     return modules
 
