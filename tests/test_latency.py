@@ -1,5 +1,6 @@
 """Timing networks: on this host while other trials wait, and on a device."""
 
+import fcntl
 import threading
 import time
 from pathlib import Path
@@ -103,3 +104,11 @@ def test_a_device_evaluator_must_give_a_latency():
 def test_vegas_evaluation_service_is_refused_by_name():
     step = digits() | {"evaluator": {"device_evaluator": {"type": "DeviceEvaluator", "hardware": "Davinci"}}}
     assert "not in this version" in step_problems(step)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_no_lock_is_taken_unless_a_timing_is_asked_for(asked, monkeypatch):
+    locks, flock = [], fcntl.flock
+    monkeypatch.setattr(fcntl, "flock", lambda *arguments: (locks.append(arguments), flock(*arguments)))
+    performance(digits(max_train_steps=5, calc_latency=asked))
+    assert len(locks) >= 5 if asked else not locks

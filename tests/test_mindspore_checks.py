@@ -156,3 +156,9 @@ def test_multi_task_training_is_left_to_torch():
         "b": task,
     }
     assert "general.backend: tasks train together only on torch" in refusals(step)[0]
+
+
+def test_synchronised_batch_norm_is_refused_on_several_ranks():
+    ranks = {"launcher": "mindspore", "world_size": 2}
+    assert "trainer.syncbn: is for the pytorch back end only" in refusals(digits(syncbn=True, distributed=ranks))[0]
+    assert refusals(digits(syncbn=True)) == []

@@ -171,3 +171,26 @@ def test_ascend_is_refused_before_any_work_where_there_is_none():
     assert problems() == []
     (problem,) = problems(reads_data=True)
     assert "general.device_category: MindSpore finds no Ascend device" in problem
+
+
+def test_errors_in_the_users_units_keep_their_digits():
+    found = []
+    for offset in (0, 1_700_000_000):
+        Path(f"{offset}.csv").write_text("\n".join(["x,y", *(f"{x / 200},{offset + x / 2}" for x in range(200))]))
+        dataset = {"type": "Table", "data_path": f"{offset}.csv", "target": "y", "task": "regression"}
+        section = digits(desc={"type": "MLP", "widths": 4}, dataset=dataset, metric="mae", max_train_steps=1, **EAGER)
+        found.append(performance(section, folder=str(offset))["test_mae"])
+    assert found[1] == pytest.approx(found[0], rel=1e-5)
+
+
+def test_a_cell_that_returns_a_dict_is_told_what_is_expected(ms):  # noqa: F811
+    @vega.ClassFactory.register("network")
+    class Named(ms.nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.dense = ms.nn.Dense(64, 10)
+
+        def construct(self, images):
+            return {"logits": self.dense(images.reshape(-1, 64))}
+
+    assert "return a tensor or a tuple" in step_problems(digits(desc="Named", **EAGER), reads_data=True)

@@ -69,7 +69,7 @@ def fit(trial):
 def test_warm_workers_take_the_gpus_in_turn(flags, devices, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     write(f"TOGETHER = {len(devices)}" + MEET, general={"parallel_search": True}, hpo=search(6, timeout=60))
-    assert f"6 trials on {len(devices)} workers on GPU 4, 5, 6" in vega_run(*flags).stdout
+    assert f"6 trials on {len(devices)} workers with access to GPU 4, 5, 6" in vega_run(*flags).stdout
     workers = sorted(set(lines("started")))
     assert [worker.split()[0] for worker in workers] == devices
     assert all(worker.endswith("False") for worker in workers)
@@ -84,9 +84,20 @@ def test_more_devices_than_a_trial_can_have_are_refused_at_the_key_that_asks(mon
     (step,) = check_steps(pipeline, findings, reads_data=False)
     with vega.ReportServer.writing(None) as reports:
         context = step_context(pipeline, step, 0, reports)
-        assert place(step.component._work(context, {}), 6).description == "1 group of 3 ranks (torch) on the GPU"
+        assert place(step.component._work(context, {}), 6).description.startswith("1 group of 3 ranks (torch)")
     write("", {"devices_per_trainer": 4}, train=digits())
     assert "general.devices_per_trainer: asks for 4 ranks, but there are 3 GPUs" in problems(reads_data=True)[0]
+
+
+@pytest.mark.parametrize("distributed", [False, {"world_size": 2}])
+def test_the_log_names_no_gpu_that_torch_cannot_use(distributed, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "94,95")
+    findings = Findings()
+    pipeline = load_pipeline(write("", hpo=digits_search([X], 6, distributed=distributed)), Options(), findings)
+    (step,) = check_steps(pipeline, findings, reads_data=False)
+    with vega.ReportServer.writing(None) as reports:
+        work = step.component._work(step_context(pipeline, step, 0, reports), {})
+        assert "on the CPU" in place(work, 6).description
 
 
 def test_nothing_leaks_from_one_trial_into_the_next():

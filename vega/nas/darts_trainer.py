@@ -22,7 +22,7 @@ from vega.seeding import PrivateRandomness, derive_seed, seed_globals
 from vega.steps.finds import Find
 from vega.trainer.plan import Rehearsal, TrialPlan
 from vega.trainer.recipe import Recipe
-from vega.trainer.torch.batches import compute_loss, split_batch
+from vega.trainer.torch.batches import split_batch
 from vega.trainer.torch.parts import Part, build_optimizer, plan_optimizer
 
 _USUAL_OPTIMIZER = {"lr": 3e-3, "betas": [0.5, 0.999], "weight_decay": 1e-3}
@@ -118,8 +118,8 @@ class DartsTrainer(SharingTrainer):
         self._share_out()
         inputs, target = split_batch(batch)
         with self._autocast():
-            loss = compute_loss(self.loss, self._forward(inputs), target)
-        return torch.autograd.grad(loss, of, materialize_grads=True)
+            output = self._forward(inputs)
+        return torch.autograd.grad(self._loss_of(output, target), of, materialize_grads=True)
 
     def _unrolled(self, batch: Any, held_out: Any) -> Sequence[Tensor]:
         """Return the gradient of the validation loss after one more step of the weights, through that step."""

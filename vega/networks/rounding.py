@@ -47,6 +47,8 @@ class InputRounding(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         if self.training:
             self._follow(features.detach()[:_RANGE_ITEMS].float())
+        if not features.is_cpu:
+            return self._round_on_device(features)
         (low, high), top = self.bounds.tolist(), 2**self._bits - 1
         if low == high:  # nothing has been seen yet
             return features
@@ -57,14 +59,31 @@ class InputRounding(nn.Module):
             return steps.clamp(-zero, top - zero).mul(step)
         return torch.fake_quantize_per_tensor_affine(features, step, zero, 0, top)
 
+    def _round_on_device(self, features: Tensor) -> Tensor:
+        """Round as on the CPU, in more passes but without making the host wait to read the bounds."""
+        (low, high), top = self.bounds.double(), 2**self._bits - 1
+        has_seen = low != high
+        step = torch.where(has_seen, (high - low) / top, 1.0)
+        zero, step = (-low / step).round().float(), step.float()
+        steps = (features.detach() * step.reciprocal()).round()
+        kept = steps.clamp(-zero, top - zero)
+        # The difference is zero, and lets the gradient pass where the value was within the bounds.
+        rounded = kept * step + (features - features.detach()) * (kept == steps)
+        return torch.where(has_seen, rounded, features)
+
     def _follow(self, seen: Tensor) -> None:
         low, high = seen.amin().clamp_max(0), seen.amax().clamp_min(0)
-        bits = self._bits + bool(low == 0)  # one-sided values spend no bit on a sign
-        if bits in _BEST_STEPS:
+        if self._bits in _BEST_STEPS:
             spread = (seen.square().sum() / seen.count_nonzero().clamp_min(1)).sqrt()
-            reach = _HEAVY_TAILS * _BEST_STEPS[bits] * 2 ** (bits - 1) * spread
+            one_sided, two_sided = (
+                _HEAVY_TAILS * _BEST_STEPS[bits] * 2 ** (bits - 1) * spread if bits in _BEST_STEPS else high
+                for bits in (self._bits + 1, self._bits)  # one-sided values spend no bit on a sign
+            )
+            reach = torch.where(low == 0, one_sided, two_sided)
             low, high = low.maximum(-reach), high.minimum(reach)
-        self.bounds.lerp_(torch.stack([low, high]), _RANGE_MOMENTUM if self.bounds.any() else 1.0)
+        self.bounds.lerp_(
+            torch.stack([low, high]), torch.where(self.bounds.any(), _RANGE_MOMENTUM, 1.0).to(self.bounds.dtype)
+        )
 
 
 class RoundedConv(nn.Conv2d):

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from vega.errors import InputError
 from vega.networks.assembly import call
+from vega.networks.outputs import main_tensor
 
 Batches = Sequence[tuple[Any, Any]]  # inputs and targets
 Loss = Callable[[Any, Any], Tensor]
@@ -40,7 +41,7 @@ def synflow(network: nn.Module, batches: Batches, loss: Loss) -> float:
         parameter.data.abs_()
     with _AtActivations(lambda features, activate: features):
         output = network(torch.ones_like(inputs[:1], dtype=torch.float64))
-    (output[0] if isinstance(output, tuple) else output).sum().backward()
+    main_tensor(output).sum().backward()
     return math.log(sum(float((weight * grad).abs().sum()) for weight, grad in _gradients(network)) + _TINY)
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 LATENCY, DEVICE_LATENCY = "latency", "device_latency"
+TIMED_ON_KEY = "latency_device"  # among a trial's notes: CPU, GPU or NPU
 _WARM_UP = (2, 5, 0.02)  # passes at least, passes at most, and the seconds after which no further one starts
 _TIMED = (5, 50, 0.1)
 

@@ -12,6 +12,7 @@ from vega.config.attributes import Config, declared_config, private_config
 from vega.config.findings import Findings, suggestion
 from vega.errors import TrialFailed
 from vega.registry.scope import current_scope, running_scope
+from vega.report.directions import known_direction
 from vega.report.ranking import is_finite, rank_key
 from vega.report.records import Metrics
 from vega.report.vega_record import nested_hps
@@ -226,9 +227,9 @@ class TrainerBase(ABC):
             raise TrialFailed(f"perfs_cmp_key '{key}' is not a validation metric{suggestion(key, scores)}")
         require_finite(scores, [key])
         directions: Mapping[str, Any] = {"loss": "min"} | self._plan.metrics() | self._context.setup.objectives
-        way = (
-            self._settings.perfs_cmp_mode or directions.get(key) or self.valid_metrics.directions(True).get(key, "max")
-        )
+        way = self._settings.perfs_cmp_mode or directions.get(key) or self.valid_metrics.directions(True).get(key)
+        if (way := way or known_direction(key)) is None:
+            raise TrialFailed(f"it is not known whether a lower or a higher '{key}' is better; set perfs_cmp_mode")
         return {key: way} | ({"loss": "min"} if key != "loss" and is_finite(scores.get("loss")) else {})
 
     def _save_checkpoint(self, epoch: int) -> None:

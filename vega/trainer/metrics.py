@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vega.report.records import Direction, Metrics, Objectives
+from vega.errors import InputError
+from vega.report.directions import DeclaredDirections
+from vega.report.records import Direction, Metrics
 from vega.trainer.reported import as_metrics
 
 
@@ -22,9 +24,9 @@ class MetricBase:
         raise NotImplementedError(f"{type(self).__name__} must define summary()")
 
     @property
-    def objective(self) -> str | Mapping[str, str]:
-        """ "MAX", "MIN", or one of those for each key of the summary."""
-        return "MAX"
+    def objective(self) -> str | Mapping[str, str] | None:
+        """Say "MAX", "MIN", or one of those for each key of the summary. With None, the metric's name must tell."""
+        return None
 
 
 class MetricSet:
@@ -43,14 +45,14 @@ class MetricSet:
     def results(self) -> Metrics:
         return as_metrics({name: value for metric in self._metrics for name, value in _summary(metric).items()})
 
-    def directions(self, with_results: bool = False) -> Objectives:
-        """Return each known name's direction. Results can reveal names that a metric does not declare."""
-        found: Objectives = {}
+    def directions(self, with_results: bool = False) -> DeclaredDirections:
+        """Return the direction that is declared for each name. Results can reveal further names."""
+        found: DeclaredDirections = {}
         for metric in self._metrics:
-            objective = getattr(metric, "objective", "MAX")
+            objective = getattr(metric, "objective", None)
             if not isinstance(objective, Mapping):
                 objective = dict.fromkeys(_summary(metric) if with_results else [_name(metric)], objective)
-            found |= {name: _direction(way) for name, way in objective.items()}
+            found |= {name: _direction(name, way) for name, way in objective.items()}
         return found
 
 
@@ -63,5 +65,9 @@ def _name(metric: Any) -> str:
     return getattr(metric, "__metric_name__", None) or type(metric).__name__
 
 
-def _direction(word: str) -> Direction:
-    return "min" if word.lower() == "min" else "max"
+def _direction(name: str, word: object) -> Direction | None:
+    if word is None:
+        return None
+    if not str(word).lower().startswith(("min", "max")):
+        raise InputError(f"the objective of the metric '{name}' must be 'MIN' or 'MAX', not {word!r}")
+    return "min" if str(word).lower().startswith("min") else "max"

@@ -8,7 +8,8 @@ from vega.config.findings import Findings
 from vega.config.values import Count, Index, Positive
 from vega.costs.timing import Workload
 from vega.errors import InputError
-from vega.report.records import Metrics, Objectives
+from vega.report.directions import DeclaredDirections
+from vega.report.records import Metrics
 from vega.trainer.distribution import Distribution
 from vega.trainer.job import Finished, JobContext
 
@@ -47,7 +48,7 @@ class TrialPlan(ABC):
         """Return how many of this host's GPUs the trial's engine can use, or None if the user's code decides that."""
         return None
 
-    def metrics(self) -> Objectives:
+    def metrics(self) -> DeclaredDirections:
         """Return the metrics that are known to come, with their directions, the main one first."""
         return {}
 

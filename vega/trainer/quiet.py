@@ -3,7 +3,7 @@
 import fcntl
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -75,6 +75,10 @@ class Quiet:
                 while not _try(floor, fcntl.LOCK_EX) and time.monotonic() < until:
                     time.sleep(_POLL_SECONDS)
                 yield
+
+    def alone_if_others_pause(self) -> AbstractContextManager[None]:
+        """For a timing that nobody has asked for, which is not worth a lock in a step that otherwise has none."""
+        return self.alone() if self._held else nullcontext()
 
     @contextmanager
     def in_turn(self, name: str) -> Iterator[None]:

@@ -30,6 +30,10 @@ class TrainerSettings(CommonSettings):
     mixup: bool | NonNegative = False
     use_amp: bool | Literal["auto", "bf16", "fp16"] = False
     channels_last: bool = True
+    syncbn: bool = False
+    deterministic: bool = False
+    cudnn_benchmark: bool = True
+    tf32: bool | None = None  # None leaves torch's choice: for convolutions, but not for matrix products
     refit: bool = False
     multi_task: bool = False  # Vega's mark of a task's trainer, which needs none here
     with_train: bool = True
@@ -48,14 +52,14 @@ class TrainerSettings(CommonSettings):
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
         no_effect="""
-            opt_level apex_loss_scale apex_combine_grad keep_batchnorm_fp32 loss_scale syncbn load_checkpoint
+            opt_level apex_loss_scale apex_combine_grad keep_batchnorm_fp32 loss_scale load_checkpoint
             checkpoint_path calc_params_each_epoch train_report_steps valid_report_steps report_freq train_verbose
             valid_verbose lazy_built script params call_metrics_on_train get_train_metric_after_epoch report_on_valid
             report_on_epoch eval_per_epoch save_model_desc save_ext_model save_slave_model save_steps train_in_once
-            adaptive_muti_loss use_unsupervised_pretrain use_dag_forward is_detection_trainer is_gan_trainer
-            actions_list limits codec model_desc model_desc_file model_path pretrained_model_file optim valid_freq cuda
+            use_dag_forward actions_list limits codec model_desc model_path optim valid_freq cuda
             save_weight warmup_epochs drop_path_prob struc_optim net_optim dataset prefetcher""",
         for_a_search="unrolled darts_template_file init_model_file",  # a later step often has them through `ref`
+        unsupported="adaptive_muti_loss use_unsupervised_pretrain is_detection_trainer is_gan_trainer",
     )
 
     @property

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vega.datasets.loaders import to_device
 from vega.networks.blueprint import Blueprint
+from vega.networks.outputs import main_tensor
 from vega.networks.precision import PRECISION_METRICS
 from vega.networks.weights import write_tensors
 from vega.registry import ClassType
@@ -21,7 +22,7 @@ from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.assembled import AssembledTrainer
 from vega.trainer.job import Finished, Role
-from vega.trainer.latency import LATENCY
+from vega.trainer.latency import LATENCY, TIMED_ON_KEY
 from vega.trainer.metrics import MetricSet
 from vega.trainer.pacing import Metered
 from vega.trainer.reported import as_metrics
@@ -87,9 +88,9 @@ class SupervisedTrainer(AssembledTrainer):
                 scored = self._score_batch(raw, turn * self.world_size + self.rank, hooks)
                 if self.world_size > 1:
                     scored = to_device(scored, torch.device("cpu"))
-                    self._synchronize()
                 for output, target, loss, count in filter(None, self._ranks.gather(scored)):
-                    metrics(in_own_units(output), in_own_units(target))
+                    own_target = in_own_units(target)
+                    metrics(output if own_target is target else in_own_units(main_tensor(output)), own_target)
                     total, items = total + loss, items + count
         results = metrics.results
         return results | {"loss": float(total) / items} if items and "loss" not in results else results
@@ -161,10 +162,10 @@ class SupervisedTrainer(AssembledTrainer):
         if self._settings.model_statistics or needed & {*SIZE_METRICS, *PRECISION_METRICS}:
             network = plan.network if self.model is self._described else None
             costs, notes = self._size(network, needed)
-        if self._settings.calc_latency or LATENCY in needed or (plan.evaluator and plan.evaluator.evaluate_latency):
+        if plan.reports_latency(setup):
             inputs = self._timed_inputs
             with self._quiet.alone():
-                costs[LATENCY] = self._latency(inputs)
+                costs[LATENCY], notes[TIMED_ON_KEY] = self._latency(inputs)
         if scores := score_names(needed):
             costs |= {
                 name: value for name, value in plan.measure(scores, self._context.cache).items() if name in scores
@@ -208,4 +209,5 @@ class SupervisedTrainer(AssembledTrainer):
         """Return the size metrics, and for any that could not be measured the reason."""
 
     @abstractmethod
-    def _latency(self, inputs: Any) -> float: ...
+    def _latency(self, inputs: Any) -> tuple[float, str]:
+        """Return the milliseconds of a forward pass, and the kind of device that took them."""

@@ -11,9 +11,11 @@ from vega.config.binding import build
 from vega.config.findings import Findings, options
 from vega.config.node import Node, typed
 from vega.datasets.splits import Data
+from vega.errors import InputError
 from vega.networks.blueprint import Blueprint, is_described
 from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import check_network, extends, require_mindspore
+from vega.registry.scope import running_scope
 from vega.report.records import Metrics
 from vega.trainer.job import Finished, Job, JobContext
 from vega.trainer.latency import LATENCY
@@ -38,6 +40,8 @@ class MindSporePlan(TorchPlan):
     """Its parts are still torch's: the engine translates them. The driver loads MindSpore only for a user's cell."""
 
     engine: MindSporeSettings
+
+    reads_dict_outputs = False
 
     @property
     def has_torchs_loss(self) -> bool:
@@ -94,6 +98,12 @@ class MindSporePlan(TorchPlan):
         from vega.trainer.mindspore.device import executing
         from vega.trainer.mindspore.statistics import cell_latency, cell_size
 
+        general = (scope := running_scope()) and scope.general
+        if LATENCY in names and general and general.device_category == "NPU":
+            raise InputError(
+                "trials measure `latency` on their NPU, which the driver cannot use; "
+                "limit it in search_algorithm.constraints instead of the quota"
+            )
         _on_the_host()
         shape, batch, inputs = probes.shape, probes.timed, split_batch(probes.timed)[0]
         with executing(self.engine.execute_mode):
@@ -152,9 +162,14 @@ def _check_settings(plan: TorchPlan, engine: MindSporeSettings, trainer: Node, f
         findings.error(given, "is torch's mixed precision; on MindSpore write `amp_level: O2`, or `auto` here")
     if trainer["channels_last"].given and plan.settings.channels_last:
         findings.error(trainer["channels_last"], "is torch's memory layout, which the MindSpore engine lacks")
-    for node in (trainer["distill"], plan.recipe.section["evaluator"]["device_evaluator"]):
+    evaluator = plan.recipe.section["evaluator"]
+    for node in (trainer["distill"], trainer["deterministic"], trainer["tf32"], evaluator["device_evaluator"]):
         if node.plain():
             findings.error(node, "is for the pytorch back end only")
+    if plan.host.latency_device == "GPU":
+        findings.error(evaluator["host_evaluator"]["latency_device"], "MindSpore has no GPUs to time a network on")
+    if plan.settings.syncbn and plan.distribution and plan.distribution.size > 1:
+        findings.error(trainer["syncbn"], "is for the pytorch back end only; here each rank normalises its own batch")
     if any(callback.needs_torch for callback in plan.callbacks):
         findings.error(trainer["backend"], "this step's algorithm or callback is written for torch; set `pytorch` here")
     if engine.formats and not plan.recipe.role.inherits:

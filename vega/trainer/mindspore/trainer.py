@@ -208,8 +208,8 @@ class MindSporeTrainer(SupervisedTrainer):
     def _size(self, network: Blueprint | None, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
         return cell_size(self.model, self._parameter_count, network, self._shape, self._sample, needed)
 
-    def _latency(self, inputs: Any) -> float:
-        return cell_latency(self._network, inputs)
+    def _latency(self, inputs: Any) -> tuple[float, str]:
+        return cell_latency(self._network, inputs), "CPU" if self.device == "CPU" else "NPU"
 
     def _conclude(self) -> Finished:
         finished = super()._conclude()

@@ -5,7 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from vega.networks.outputs import main_tensor
+
+_HALF_PRECISION = (torch.float16, torch.bfloat16)
 _TARGET_KEYS = ("label", "labels", "target")
 _ELEMENTWISE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
@@ -32,13 +36,18 @@ def first_items(batch: Any, count: int) -> Any:
     if isinstance(batch, Mapping):
         return {name: first_items(part, count) for name, part in batch.items()}
     if isinstance(batch, list | tuple) and any(isinstance(part, Tensor | Mapping | list | tuple) for part in batch):
-        return [first_items(part, count) for part in batch]
+        parts = [first_items(part, count) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else parts  # a network may read it by name
     return batch[:count]
 
 
 def compute_loss(loss: Any, output: Any, target: Any) -> Tensor:
-    if isinstance(output, tuple) and isinstance(loss, nn.modules.loss._Loss):
-        output = output[0]  # torch's losses know of no auxiliary head
+    if isinstance(loss, nn.modules.loss._Loss):
+        if type(loss).forward.__module__.startswith("torch."):  # torch's losses take one tensor
+            output = main_tensor(output)
+            output = output.float() if output.dtype in _HALF_PRECISION else output
+        elif isinstance(output, tuple):  # a user's subclass may read a dict, but knows of no auxiliary head
+            output = output[0]
     if isinstance(output, Tensor) and isinstance(target, Tensor):
         if isinstance(loss, _ELEMENTWISE_LOSSES):
             if output.numel() != target.numel():
@@ -54,9 +63,14 @@ def compute_loss(loss: Any, output: Any, target: Any) -> Tensor:
 
 
 def main_output(output: Any) -> Tensor:
-    """Return the scores of a network that also gives auxiliary ones."""
-    scores: Tensor = output[0] if isinstance(output, list | tuple) else output
-    return scores.detach().float()
+    """Return a network's scores as floats. Doubles stay doubles, since values in the user's units need the digits."""
+    scores = main_tensor(output).detach()
+    return scores if scores.dtype == torch.float64 else scores.float()
+
+
+def in_full_precision(output: Any) -> Any:
+    """Return an output whose tensors of half precision, at any depth of tuples and dicts, have become floats."""
+    return tree_map_only(Tensor, lambda part: part.float() if part.dtype in _HALF_PRECISION else part, output)
 
 
 def class_scores(output: Any) -> Tensor:

@@ -17,6 +17,7 @@ from vega.trainer.torch import checkpoint, parallel
 from vega.trainer.torch.batches import split_batch
 from vega.trainer.torch.device import autocast_type, choose_device, synchronize, try_channels_last
 from vega.trainer.torch.parts import build_loss, build_optimizer
+from vega.trainer.torch.sync_batch_norm import synchronize_batch_norms
 
 
 class BuiltTrainer(SupervisedTrainer):
@@ -34,6 +35,7 @@ class BuiltTrainer(SupervisedTrainer):
 
     def _claim_device(self) -> torch.device:
         self.device = choose_device(self._context.setup.general.device_category)
+        self._timing_device = self._plan.host.timing_device()  # now, so that a missing GPU costs no training
         return self.device
 
     def _new_loss(self) -> Any:
@@ -54,7 +56,7 @@ class BuiltTrainer(SupervisedTrainer):
         self._plan.prepare(self.model, self._plan.initial_weights if self.is_chief else None)
         if self._prepared is not None and self.optimizer is not None and not self._optimizes(self.model):
             self.optimizer = self.lr_scheduler = None  # they were made for the model that this one replaces
-        self._prepared = guard_narrow_shortcuts(self.model).to(self.device)
+        self._prepared = guard_narrow_shortcuts(self.model.to(self.device))
         self._channels_last = (
             self._settings.channels_last and not self._sharded and try_channels_last(self.model, inputs)
         )
@@ -67,8 +69,10 @@ class BuiltTrainer(SupervisedTrainer):
 
     def _spread_model(self) -> None:
         parallel.copy_from_rank_zero([*self.model.parameters(), *self.model.buffers()], self._ranks)
+        if syncbn := self._settings.syncbn:
+            synchronize_batch_norms(self.model, self._ranks)
         if not self._sharded:
-            self._averager = parallel.GradientAverager(self.model, self._ranks, lambda: self._step_due)
+            self._averager = parallel.GradientAverager(self.model, self._ranks, lambda: self._step_due, not syncbn)
         elif self.optimizer is not None:
             raise TrialFailed("a mesh replaces the model's parameters, so leave the optimiser for the trainer to build")
         elif self._plan.distribution:

@@ -1,7 +1,10 @@
 """Choosing the device, and the fast settings that it supports."""
 
 import ctypes
+import os
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -9,16 +12,39 @@ import torch
 from torch import nn
 
 from vega.networks.assembly import call, evaluating
+from vega.trainer.settings import TrainerSettings
 
+ARITHMETIC_KEYS = ("deterministic", "cudnn_benchmark", "tf32")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def choose_device(category: str) -> torch.device:
     if category != "CPU" and torch.cuda.is_available():
-        torch.backends.cudnn.benchmark = True
         return torch.device("cuda", torch.cuda.current_device())
     keep_freed_memory()
     return torch.device("cpu")
+
+
+@contextmanager
+def gpu_arithmetic(settings: TrainerSettings) -> Iterator[None]:
+    """Set torch's global choices of kernels for one trial, and put back what the worker had before."""
+    cudnn = torch.backends.cudnn
+    flags: list[tuple[Any, str, bool]] = [(cudnn, "benchmark", settings.cudnn_benchmark and not settings.deterministic)]
+    if settings.tf32 is not None:
+        flags += [(owner, "allow_tf32", settings.tf32) for owner in (cudnn, torch.backends.cuda.matmul)]
+    with ExitStack() as undo:
+        if settings.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats its sums only with this
+            undo.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(True)  # which covers cuDNN's convolutions
+        for owner, name, value in flags:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 @cache

@@ -12,9 +12,10 @@ from vega.config.findings import Findings
 from vega.config.node import Node, Origin
 from vega.config.values import Fraction, Positive
 from vega.errors import InputError
-from vega.networks.assembly import build_alone, call
+from vega.networks.assembly import build_alone
 from vega.networks.layers import DataShape
 from vega.networks.measure import show
+from vega.networks.outputs import main_tensor
 from vega.networks.weights import load_weights
 from vega.report.models import find_model
 from vega.seeding import PrivateRandomness
@@ -37,10 +38,8 @@ class Distillation:
         load_weights(teacher, model.weights)
         return teacher.eval().requires_grad_(False)
 
-    def blend(self, loss: Tensor, output: Any, teacher: nn.Module, inputs: Any) -> Tensor:
-        with torch.no_grad():
-            taught = call(teacher, inputs).float()
-        scores = (output[0] if isinstance(output, tuple) else output).float()
+    def blend(self, loss: Tensor, output: Any, teachers_output: Any) -> Tensor:
+        scores, taught = main_tensor(output).float(), main_tensor(teachers_output).float()
         if scores.dim() == 2 and scores.shape[1] > 1:
             ours, theirs = ((each / self.temperature).log_softmax(1) for each in (scores, taught))
             gap = nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) * self.temperature**2

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from vega.config.findings import Findings
 from vega.config.node import Node, typed
 from vega.config.values import Count
 from vega.datasets.loaders import to_device
-from vega.errors import TrialFailed
+from vega.errors import InputError, TrialFailed
 from vega.networks.assembly import call, evaluating
 from vega.registry import ClassType
 from vega.report.ranking import is_finite
@@ -23,7 +23,7 @@ from vega.report.records import Metrics
 from vega.trainer.latency import DEVICE_LATENCY, median_milliseconds
 from vega.trainer.reported import as_metrics
 from vega.trainer.settings import EvaluatorSettings
-from vega.trainer.torch.device import synchronize
+from vega.trainer.torch.device import choose_device, synchronize
 from vega.trainer.torch.parts import Part
 
 
@@ -35,8 +35,15 @@ class HostEvaluator:
     evaluate_latency: bool = True
     latency_batch_size: Count | None = None  # else that of validation
     latency_threads: Count = 1  # fixed, so that the driver and workers of any size agree
+    latency_device: Literal["CPU", "GPU"] = "CPU"  # for a quota and for trials alike, wherever those train
 
-    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="report_freq is_fusion cuda")
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="report_freq cuda", unsupported="is_fusion")
+
+    def timing_device(self) -> torch.device:
+        device = choose_device("GPU") if self.latency_device == "GPU" else torch.device("cpu")
+        if self.latency_device == "GPU" and device.type != "cuda":
+            raise InputError("evaluator.host_evaluator.latency_device is GPU, but torch finds no GPU on this host")
+        return device
 
 
 def plan_evaluators(section: Node, findings: Findings) -> tuple[HostEvaluator | None, Part | None]:

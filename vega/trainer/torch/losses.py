@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from vega.config.values import Fraction, NonNegative
+from vega.networks.outputs import auxiliary_tensor, main_tensor
 from vega.registry import ClassFactory, ClassType
 
 
@@ -31,7 +32,6 @@ class MixAuxiliaryLoss(nn.Module):
         self.base = ClassFactory.get_instance(ClassType.LOSS, section, **section.pop("params", None) or {})
         self.aux_weight = aux_weight
 
-    def forward(self, output: Tensor | tuple[Tensor, Tensor], target: Tensor) -> Any:
-        if isinstance(output, Tensor):
-            return self.base(output, target)
-        return self.base(output[0], target) + self.aux_weight * self.base(output[1], target)
+    def forward(self, output: Any, target: Tensor) -> Any:
+        loss, auxiliary = self.base(main_tensor(output), target), auxiliary_tensor(output)
+        return loss if auxiliary is None else loss + self.aux_weight * self.base(auxiliary, target)

@@ -1,6 +1,7 @@
 """The built-in metrics. They stay on the device until `summary`."""
 
 import importlib
+import inspect
 from typing import Annotated, Any, Literal
 
 import torch
@@ -12,6 +13,8 @@ from vega.config.values import Count
 from vega.errors import SettingError
 from vega.trainer.metrics import MetricBase
 from vega.trainer.torch.batches import class_scores, main_output
+
+_EACH_AGAINST_THE_REST = ("roc_auc_score", "average_precision_score")
 
 
 class Accuracy(MetricBase):
@@ -116,6 +119,7 @@ class F1(_WholeSplit):
     """The F1 score: of the second class if there are two, and else the mean over classes, unless `average` says."""
 
     __metric_name__ = "f1"
+    objective = "MAX"
 
     def __init__(self, average: Literal["binary", "macro", "micro", "weighted"] | None = None) -> None:
         super().__init__()
@@ -131,6 +135,7 @@ class R2Score(_WholeSplit):
     """The coefficient of determination."""
 
     __metric_name__ = "r2score"
+    objective = "MAX"
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
         return _sklearn().r2_score(targets.reshape(outputs.shape), outputs)
@@ -140,6 +145,7 @@ class Auc(_WholeSplit):
     """The area under the ROC curve; with more than two classes, the mean of each against the rest."""
 
     __metric_name__ = "auc"
+    objective = "MAX"
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
         chances, labels = class_scores(outputs).double().softmax(1), targets.reshape(-1).long()
@@ -161,16 +167,30 @@ class SklearnMetrics(_WholeSplit):
 
     @property
     def objective(self) -> str:
-        return "MIN" if self.__metric_name__.endswith(("_loss", "_error")) else "MAX"
+        return "MIN" if self.__metric_name__.endswith(("_loss", "_error", "davies_bouldin_score")) else "MAX"
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
         function = getattr(_sklearn(), self.__metric_name__)
         if targets.is_floating_point():
             return function(targets.reshape(outputs.shape), outputs, **self._arguments)
-        chances = class_scores(outputs).double().softmax(1)
-        if any(word in self.__metric_name__ for word in ("auc", "log_loss", "brier", "average_precision", "top_k")):
-            return function(targets, chances[:, 1] if chances.shape[1] == 2 else chances, **self._arguments)
-        return function(targets, chances.argmax(1), **self._arguments)
+        name, scores = self.__metric_name__, class_scores(outputs).double()
+        chances, classes = scores.softmax(1), list(range(scores.shape[1]))
+        if name == "hinge_loss":
+            per_class = scores[:, 1] - scores[:, 0] if len(classes) == 2 else scores
+        elif any(word in name for word in ("auc", "log_loss", "brier", "average_precision", "top_k")):
+            per_class = chances[:, 1] if len(classes) == 2 else chances
+        else:
+            return function(targets, chances.argmax(1), **self._arguments)
+        arguments, is_one_of_many = self._arguments, len(classes) > 2 and targets.numel() == len(targets)
+        if name in _EACH_AGAINST_THE_REST and is_one_of_many and arguments.get("multi_class") != "ovo":
+            # A class that the split lacks has no curve, so it is left out of the mean.
+            if len(present := targets.unique().long()) < 2:
+                return float("nan")
+            return function(targets.reshape(-1, 1) == present, chances[:, present], **arguments)
+        # Without `labels`, scikit-learn counts the classes in the split, which may lack some.
+        if "labels" in inspect.signature(function).parameters:
+            arguments = {"labels": classes} | arguments
+        return function(targets, per_class, **arguments)
 
 
 def _sklearn() -> Any:

@@ -13,7 +13,8 @@ from vega.costs.timing import Workload
 from vega.errors import TrialFailed
 from vega.networks.weights import last_layer
 from vega.registry.scope import current_scope, entered
-from vega.report.records import Metrics, Objectives
+from vega.report.directions import DeclaredDirections
+from vega.report.records import Metrics
 from vega.seeding import derive_seed
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.loop import Assignment, TrainerBase
@@ -23,6 +24,7 @@ from vega.trainer.planning import on_mindspore, plan_trial
 from vega.trainer.recipe import Candidate, Recipe, resolve
 from vega.trainer.settings import TrainerSettings
 from vega.trainer.torch import checkpoint
+from vega.trainer.torch.device import ARITHMETIC_KEYS, gpu_arithmetic
 from vega.trainer.torch.plan import TorchPlan
 from vega.trainer.torch.trainer import Trainer
 
@@ -44,7 +46,7 @@ class MultiTaskPlan(TrialPlan):
     def new_metrics(self) -> MetricSet:
         return MetricSet([])
 
-    def metrics(self) -> Objectives:
+    def metrics(self) -> DeclaredDirections:
         return {SCORE: "max", "loss": "min"}
 
     def rehearse(self, findings: Findings, cache: dict[str, Any]) -> Rehearsal:
@@ -69,7 +71,10 @@ class MultiTaskPlan(TrialPlan):
 
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
         context.folder.mkdir(parents=True, exist_ok=True)
-        with entered(replace(current_scope(), job=Assignment(context, self, seed, total_epochs))):
+        with (
+            entered(replace(current_scope(), job=Assignment(context, self, seed, total_epochs))),
+            gpu_arithmetic(next(iter(self.tasks.values())).settings),
+        ):
             trainer = MultiTaskTrainer()
             trainer.train_process()
             return trainer.conclude()
@@ -143,6 +148,9 @@ class MultiTaskTrainer(TrainerBase):
                 model[key] for model in others if model[key].given and model[key].plain() != first[key].plain()
             ):
                 findings.error(node, "must be as in the first task, whose backbone all tasks share")
+        for plan, other in itertools.pairwise(tasks.values()):
+            for key in (key for key in ARITHMETIC_KEYS if getattr(plan.settings, key) != getattr(other.settings, key)):
+                findings.error(other.trainer.node[key], "must be the same in all tasks, since they share one process")
         parts: Any = {key.name: Node() for key in fields(TrainerSettings) if key.type is Node}
         validates = any(plan.settings.validates for plan in tasks.values())
         settings = TrainerSettings(epochs=recipe.section["trainer"]["epochs"].value, with_valid=validates, **parts)

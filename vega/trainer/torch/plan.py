@@ -1,6 +1,7 @@
 """Checking everything that the torch trainer reads."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,13 +14,16 @@ from vega.config.binding import bind, build
 from vega.config.dialect import PLUGIN_GUIDE
 from vega.config.findings import Findings, blame, suggestion
 from vega.config.node import Node
+from vega.config.quota import read_quota
 from vega.config.signature import signature_of
 from vega.costs.timing import Workload
 from vega.datasets.loaders import Loader
 from vega.datasets.plan import DataPlan, plan_data
+from vega.datasets.pretrained import ExpectedImages, only_restates, with_expected_images
 from vega.datasets.splits import Data, SourceCache, Split
 from vega.networks.assembly import build_module
 from vega.networks.blueprint import Blueprint, Compressed, is_described, plan_network
+from vega.networks.expected_images import expected_images
 from vega.networks.hub import find_weights
 from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import users_cells
@@ -27,13 +31,14 @@ from vega.networks.precision import PRECISION_METRICS
 from vega.networks.weights import freeze, load_weights
 from vega.registry import ClassFactory, ClassType
 from vega.registry.scope import current_scope, entered
-from vega.report.records import Metrics, Objectives
+from vega.report.directions import DeclaredDirections
+from vega.report.records import Metrics
 from vega.report.vega_record import nested_hps
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.callbacks import Callback
 from vega.trainer.distribution import Distribution, read_distribution
 from vega.trainer.inherited import inherited_preprocessing
-from vega.trainer.job import Finished, Job, JobContext, Role
+from vega.trainer.job import Finished, Job, JobContext, Role, StepSetup
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
 from vega.trainer.loop import Assignment
 from vega.trainer.metrics import MetricSet
@@ -41,6 +46,7 @@ from vega.trainer.plan import Rehearsal, TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.settings import ModelSettings, TrainerSettings
 from vega.trainer.torch.callback_plan import declared_keys, plan_callbacks
+from vega.trainer.torch.device import gpu_arithmetic
 from vega.trainer.torch.distillation import Distillation, plan_distillation
 from vega.trainer.torch.evaluator import HostEvaluator, plan_evaluators
 from vega.trainer.torch.folds import cross_validate
@@ -56,6 +62,7 @@ _VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
 # With whether leaving it out would change the result.
 _MINDSPORES_KEYS = {"amp_level": True, "export": True, "execute_mode": False, "dataset_sink_mode": False}
 _LOSS_PARAMS = {"label_smoothing": "label_smoothing", "class_weights": "weight", "class_weight": "weight"}
+_MODELS_KEYS = ("pretrained_model_file", "model_desc_file")
 Extension = TypeVar("Extension", bound="TorchPlan")
 
 
@@ -81,6 +88,7 @@ class TorchPlan(TrialPlan):
     fold: int = 0
 
     needs_weights = True
+    reads_dict_outputs = True  # with its built-in losses
 
     @property
     def runs_users_code(self) -> bool:  # type: ignore[override]
@@ -133,9 +141,11 @@ class TorchPlan(TrialPlan):
     def new_metrics(self, with_evaluator: bool = False) -> MetricSet:
         return MetricSet([part.build() for part in self.metric_parts + self.evaluator_metrics * with_evaluator])
 
-    def metrics(self) -> Objectives:
+    def metrics(self) -> DeclaredDirections:
         scored = self.settings.validates or not self.trains or self.evaluator is not None
-        found: Objectives = {**self.new_metrics(with_evaluator=True).directions(), "loss": "min"} if scored else {}
+        found: DeclaredDirections = (
+            {**self.new_metrics(with_evaluator=True).directions(), "loss": "min"} if scored else {}
+        )
         costs = ["train_loss", *SIZE_METRICS, LATENCY, *[DEVICE_LATENCY] * bool(self.device_evaluator)]
         costs += PRECISION_METRICS if self.network is None or is_described(self.network) else ()
         found |= dict.fromkeys(costs, "min")
@@ -143,7 +153,13 @@ class TorchPlan(TrialPlan):
         return found
 
     def open_data(self, cache: dict[str, Any]) -> Data:
-        return Data(self.data, cache.setdefault("sources", SourceCache()), self.fold)
+        data, candidate = self.data, self.recipe.candidate
+        if not (data.fitted or candidate.weights or candidate.preprocessing):
+            # This may ask the hub, so it waits until data is read: a check without data downloads nothing.
+            pretrained = self.model.pretrained if self.settings.load_weights_file else None
+            with blame(self.recipe.section["model"]["pretrained"]):
+                data = with_expected_images(data, lambda: expected_images(pretrained, self.recipe.desc))
+        return Data(data, cache.setdefault("sources", SourceCache()), self.fold)
 
     def splits_of(self, data: Data) -> dict[str, Split]:
         splits = {"train": data.refit} if self.settings.refit else {"train": data.train, "val": data.val}
@@ -189,12 +205,22 @@ class TorchPlan(TrialPlan):
         offered = {"model": None, "id": job.trial, "hps": Config(nested_hps(job.hps, job.desc)), "model_desc": job.desc}
         return self.trainer.build(**{k: v for k, v in offered.items() if k in signature or signature.takes_any_keyword})
 
+    def reports_latency(self, setup: StepSetup) -> bool:
+        needed = LATENCY in {*setup.objectives, *setup.limited}
+        return needed or self.settings.calc_latency or bool(self.evaluator and self.evaluator.evaluate_latency)
+
+    def _is_timed(self, setup: StepSetup) -> bool:
+        """Tell whether a trial or the driver is to time a network in this step, for which the others must pause."""
+        bounds = read_quota(setup.general.quota, Findings()).bounds
+        return self.reports_latency(setup) or any(bound.name == LATENCY for bound in bounds)
+
     def run_once(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
         context.folder.mkdir(parents=True, exist_ok=True)
         seed_globals(derive_seed(seed, "start"))
         with (
             entered(replace(current_scope(), job=Assignment(context, self, seed, total_epochs))),
-            context.quiet.working(),
+            context.quiet.working() if self._is_timed(context.setup) else nullcontext(),
+            gpu_arithmetic(self.settings),
         ):
             trainer = self.build_trainer(context.job)
             trainer.train_process()
@@ -219,7 +245,11 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: 
         findings.error(trainer[key], f"is an option of the loss: write loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}")
     for key in (_MINDSPORES_KEYS.keys() & trainer.entries.keys()) - set(declared):
         (findings.error if _MINDSPORES_KEYS[key] else findings.warn)(trainer[key], "is for the mindspore back end only")
-    read_elsewhere = ["type", *declared, *(key for key in (*_LOSS_PARAMS, *_MINDSPORES_KEYS) if key in trainer)]
+    for key in _MODELS_KEYS:
+        if key not in declared and trainer[key].plain():
+            findings.error(trainer[key], "is not read here; move it to the step's `model` section")
+    misplaced = (*_LOSS_PARAMS, *_MINDSPORES_KEYS, *_MODELS_KEYS)
+    read_elsewhere = ["type", *declared, *(key for key in misplaced if key in trainer)]
     settings = TrainerSettings(**bind(TrainerSettings, trainer, findings, elsewhere=read_elsewhere))
     own_section = Node({key: trainer[key] for key in own if key in trainer}, trainer.origin)
     arguments = bind(component, own_section, findings, supplied=_VEGAS_ARGUMENTS)
@@ -260,8 +290,10 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: 
     teacher = parts["distillation"] and parts["distillation"].teacher
     with findings.blaming(section["model"]):
         fitted = inherited_preprocessing(recipe.candidate, parts["model"], loads_weights, teacher)
-        only_scores = recipe.role is Role.EVALUATE and not parts["data"].names_transforms
-        parts["data"] = parts["data"].for_model(fitted, findings, keep_transforms=only_scores)
+        earlier = fitted or (recipe.candidate.preprocessing if loads_weights else {})  # a new head keeps the scaling
+        data = with_expected_images(parts["data"], lambda: ExpectedImages.stored(earlier))
+        only_scores = recipe.role is Role.EVALUATE and (not data.names_transforms or only_restates(data, fitted))
+        parts["data"] = data.for_model(fitted, findings, keep_transforms=only_scores)
     if distribution:
         settings = replace(settings, epochs=settings.epochs * distribution.size ** int(distribution.scale_epochs))
         parts |= _spread(distribution, parts["data"], parts["optimizer"], trainer["distributed"], findings)

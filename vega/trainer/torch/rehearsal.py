@@ -1,5 +1,6 @@
 """Trying a plan on its real data before step one, without training."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from vega.networks.assembly import call, evaluating, item_shape
 from vega.networks.blueprint import Blueprint, describe_layers, is_described
 from vega.networks.layers import DataShape
 from vega.networks.measure import show
+from vega.networks.outputs import main_tensor
 from vega.networks.weights import mismatch
 from vega.seeding import PrivateRandomness
 from vega.storage.files import file_digest
@@ -81,6 +83,9 @@ def _sample(split: Split) -> Any:
 
 def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any], findings: Findings) -> None:
     shapes = {name: item_shape(split_batch(batch)[0]) for name, batch in batches.items()}
+    for split in splits.values():
+        if split.twins:
+            findings.warn(data.plan.node, split.twins)
     for name, shape in shapes.items():
         if shape and shapes["train"] and shape != shapes["train"]:
             message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
@@ -163,11 +168,15 @@ def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch:
 
 def _try_scoring(plan: "TorchPlan", data: Data, output: Any, target: Any) -> None:
     classes = data.num_classes
-    if isinstance(output, torch.Tensor) and classes and isinstance(target, torch.Tensor) and target.dim() == 1:
-        if output.dim() > 2:
-            raise ValueError(f"the network gives {show(tuple(output.shape[1:]))} values an item; does it lack a head?")
-        if output.dim() == 2 and 1 < output.shape[1] < classes:
-            raise ValueError(f"the network gives {output.shape[1]} scores an item, but the data has {classes} classes")
+    is_ours = plan.loss.component.__module__.startswith(("torch.", "vega."))  # a user's loss may read any output
+    if is_ours and isinstance(output, Mapping) and not plan.reads_dict_outputs:
+        raise TypeError("the network returns a dict; on this back end, return a tensor or a tuple that begins with one")
+    scores = main_tensor(output) if is_ours else output
+    if isinstance(scores, torch.Tensor) and classes and isinstance(target, torch.Tensor) and target.dim() == 1:
+        if scores.dim() > 2:
+            raise ValueError(f"the network gives {show(tuple(scores.shape[1:]))} values an item; does it lack a head?")
+        if scores.dim() == 2 and 1 < scores.shape[1] < classes:
+            raise ValueError(f"the network gives {scores.shape[1]} scores an item, but the data has {classes} classes")
     with blame(plan.loss.node):
         compute_loss(plan.trial_loss(data), output, target)
     for part in plan.metric_parts + plan.evaluator_metrics:

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from vega.config.findings import Findings
 from vega.datasets.loaders import to_device
-from vega.networks.assembly import call
+from vega.errors import TrialFailed
+from vega.networks.assembly import build_module, call
 from vega.networks.blueprint import Blueprint, is_described
 from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
 from vega.trainer.job import Finished, Role
 from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Recipe
-from vega.trainer.torch.batches import compute_loss, first_items, split_batch
+from vega.trainer.torch.batches import compute_loss, first_items, in_full_precision, split_batch
 from vega.trainer.torch.building import BuiltTrainer
 from vega.trainer.torch.device import to_channels_last, try_channels_last
 from vega.trainer.torch.evaluator import measure_latency, measure_on_device
@@ -54,11 +55,13 @@ class Trainer(BuiltTrainer):
         def backward() -> Tensor:
             with self._autocast():
                 output = self._forward(inputs)
-                loss = compute_loss(self.loss, output, target)
-                if mixup:
-                    loss = share * loss + (1 - share) * compute_loss(self.loss, output, target.roll(1, 0))
-                if distillation := self._plan.distillation:
-                    loss = distillation.blend(loss, output, self._teacher, self._laid_out(inputs))
+            loss = self._loss_of(output, target)
+            if mixup:
+                loss = share * loss + (1 - share) * self._loss_of(output, target.roll(1, 0))
+            if distillation := self._plan.distillation:
+                with self._autocast(), torch.no_grad():
+                    taught = call(self._teacher, self._laid_out(inputs))
+                loss = distillation.blend(loss, output, taught)
             self._scaler.scale(loss / self._accumulating if self._accumulating > 1 else loss).backward()
             result.update(loss=loss.detach(), train_batch_output=output)
             return loss
@@ -97,10 +100,14 @@ class Trainer(BuiltTrainer):
         return super()._score_batch(raw, index, hooks)
 
     def _for_metrics(self, value: Any) -> Any:
-        return value.float() if self._amp and isinstance(value, Tensor) and value.is_floating_point() else value
+        return in_full_precision(value) if self._amp else value
 
     def _scoring_loss(self, output: Any, target: Any) -> Any:
-        return compute_loss(self.loss, self._for_metrics(output), target).double()
+        return self._loss_of(output, target).double()
+
+    def _loss_of(self, output: Any, target: Any) -> Tensor:
+        """To be called outside autocast, which refuses some losses on a GPU and would round others."""
+        return compute_loss(self.loss, self._for_metrics(output), target)
 
     def _autocast(self) -> Any:
         return torch.autocast(self.device.type, self._amp, enabled=self._amp is not None)
@@ -114,9 +121,22 @@ class Trainer(BuiltTrainer):
     def _size(self, network: Blueprint | None, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
         return model_size(self.model, network, self._shape, self._sample, needed)
 
-    def _latency(self, inputs: Any) -> float:
-        threads = self._plan.host.latency_threads
-        return measure_latency(self.model, self._laid_out(inputs), self.device, threads, self._ranks.agree)
+    def _latency(self, inputs: Any) -> tuple[float, str]:
+        host, device, model = self._plan.host, self._timing_device, self.model
+        inputs = to_device(inputs, device)
+        if self._sharded and device != self.device:  # shards cannot move, and the time does not depend on the weights
+            if self._plan.network is None or model is not self._described:
+                raise TrialFailed("a sharded model of your own can only be timed with `latency_device: GPU`")
+            model = build_module(self._plan.network, self._shape, inputs)
+        moves = model is self.model and device != self.device
+        try:
+            timed, agree = model.to(device) if moves else model, self._ranks.agree
+            return measure_latency(
+                timed, self._laid_out(inputs), device, host.latency_threads, agree
+            ), host.latency_device
+        finally:
+            if moves:
+                model.to(self.device)
 
     def _measure_costs(self) -> tuple[Metrics, dict[str, str]]:
         costs, notes = super()._measure_costs()
@@ -145,7 +165,7 @@ class Trainer(BuiltTrainer):
 
     def _item_latency(self) -> dict[str, Any]:
         """For the report. It is not among the metrics, since those repeat exactly."""
-        with suppress(Exception), self._quiet.alone():  # a user's network may refuse a batch of one
+        with suppress(Exception), self._quiet.alone_if_others_pause():  # a user's network may refuse a batch of one
             item = self._laid_out(first_items(split_batch(self._sample)[0], 1))
             return {ITEM_LATENCY_KEY: {self.device.type: measure_latency(self.model, item, self.device, threads=1)}}
         return {}

@@ -1,4 +1,4 @@
-"""Measuring a candidate that has not been trained, on this process's CPU."""
+"""Measuring a candidate that has not been trained, in this process."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vega.datasets.loaders import make_loader
+from vega.datasets.loaders import make_loader, to_device
 from vega.errors import InputError
 from vega.networks.assembly import call, evaluating
 from vega.networks.blueprint import Blueprint, is_described
@@ -80,11 +80,12 @@ def measure_module(
         with quiet.in_turn("device"):
             found |= measure_on_device(plan.device_evaluator, model, inputs, cache)
     if LATENCY in names:
-        inputs = (
-            to_channels_last(inputs) if plan.settings.channels_last and try_channels_last(model, inputs) else inputs
-        )
+        device = plan.host.timing_device()
+        model, inputs = model.to(device), to_device(inputs, device)
+        if plan.settings.channels_last and try_channels_last(model, inputs):
+            inputs = to_channels_last(inputs)
         with quiet.alone():
-            found[LATENCY] = measure_latency(model, inputs, torch.device("cpu"), plan.host.latency_threads)
+            found[LATENCY] = measure_latency(model, inputs, device, plan.host.latency_threads)
     return found
 
 

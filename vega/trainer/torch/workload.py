@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from vega.config.node import Node
 from vega.costs.timing import Workload
 from vega.datasets.loaders import epoch_items, make_loader
 from vega.datasets.splits import Data
@@ -36,6 +37,8 @@ def data_facts(plan: "TorchPlan", cache: dict[str, Any], data: Data | None = Non
     splits = plan.data.splits
     deciding = [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
     deciding.append(plan.data.fitted)
+    desc = plan.recipe.desc or Node()
+    deciding += [plan.model.pretrained, desc["pretrained"].given and desc.plain()]  # weights bring their size
     key = json.dumps([plan.data.source, deciding, plan.settings.refit, plan.recipe.role], sort_keys=True, default=str)
     known: dict[str, DataFacts] = cache.setdefault(DATA_FACTS, {})
     if key not in known:
