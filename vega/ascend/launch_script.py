@@ -9,6 +9,7 @@ from vega.ascend.launch_plan import ENVIRONMENT_LOG, MINDSPORE_LOGS, TRAINING_LO
 from vega.errors import InputError
 from vega.storage import secrets
 from vega.storage.files import atomic_write
+from vega.storage.outputs import first_bytes, require_replaceable
 
 _HEAD = rf"""#!/bin/sh
 # Starts this server's ranks, stops them all when one fails, and returns that one's status.
@@ -79,8 +80,10 @@ done
 
 def write_launch_script(ranks: Sequence[LocalRank], path: Path) -> None:
     """It holds only the variables that the launcher sets; the rest are those of whoever runs it."""
+    opening = _HEAD.partition("\n\n")[0].encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        require_replaceable(path, "a launch script", lambda existing: first_bytes(existing).startswith(opening))
         with atomic_write(path) as file:
             file.write(os.fsencode("".join([_HEAD, *map(_start, ranks), _TAIL])))
             os.fchmod(file.fileno(), os.fstat(file.fileno()).st_mode | 0o100)
