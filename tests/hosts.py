@@ -1,11 +1,14 @@
-"""Keeping engines off the network: a namespace with loopback alone, or test hosts that reach only each other."""
+"""Keeping engines off the network, in a namespace or on test hosts, and seeing where they listen."""
 
 import ctypes
 import importlib.util
+import ipaddress
 import shutil
+import struct
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+import threading
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +17,17 @@ from helpers import ROOT, needs, wait_until
 
 HOROVOD, RAY = (importlib.util.find_spec(name) for name in ("horovod", "ray"))
 QUIET = ["env", "RAY_USAGE_STATS_ENABLED=0", "AWS_EC2_METADATA_DISABLED=true"]
+LOOPBACK = {"127.0.0.1", "::1"}
+# An interface that leads nowhere. The machine is named after it, since engines listen where the host's name points.
+_LIKE_A_SERVER = """
+ip link set lo up
+ip link add eth0 type veth peer name unplugged
+ip address add 10.77.0.1/24 dev eth0
+ip link set eth0 up
+ip link set unplugged up
+hostname 10.77.0.1
+exec "$@"
+"""
 
 
 def needs_namespaces():
@@ -23,12 +37,67 @@ def needs_namespaces():
 
 def offline(*command):
     needs_namespaces()
-    return ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *QUIET, *map(str, command)]
+    return ["unshare", "--net", "--uts", "sh", "-ec", _LIKE_A_SERVER, "sh", *QUIET, *map(str, command)]
+
+
+def run_offline(*command, timeout=240, **options):
+    """Run a command in a namespace of its own. The result's `listened` holds every address and port that listened."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(offline(*command), **pipes, **options) as process, listeners(process.pid) as listened:
+        try:
+            printed = process.communicate(timeout=timeout)
+        finally:
+            process.kill()
+    done = subprocess.CompletedProcess(command, process.returncode, *printed)
+    done.listened = listened
+    return done
+
+
+@contextmanager
+def listeners(pid):
+    """Collect the TCP and UDP sockets, of IPv4 and IPv6, that listen in a process's namespace during the block."""
+    found, finished = set(), threading.Event()
+    ours = Path("/proc/thread-self/ns/net").readlink()
+
+    def watch():
+        while not finished.wait(0.05):
+            with suppress(OSError):  # the process has ended
+                if Path(f"/proc/{pid}/ns/net").readlink() != ours:
+                    found.update(_listening_now(pid))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield found
+    finally:
+        finished.set()
+        watcher.join()
+
+
+def _listening_now(pid):
+    for table, listening in {"tcp": "0A", "tcp6": "0A", "udp": "07", "udp6": "07"}.items():
+        path = Path(f"/proc/{pid}/net/{table}")
+        for row in map(str.split, path.read_text().splitlines()[1:] if path.exists() else []):
+            if row[3] == listening:
+                digits, port = row[1].split(":")
+                words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
+                address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+                yield str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
+
+
+def addresses(listened, but_ports=()):
+    return {address for address, port in listened if port not in but_ports}
+
+
+def assert_only_loopback(listened, but_ports=()):
+    found = addresses(listened, but_ports)
+    assert found, "nothing was seen to listen, so nothing is shown"
+    assert found <= LOOPBACK, sorted(listened)
 
 
 @contextmanager
 def offline_here():
-    """As `offline`, for this thread and for the threads and processes that it starts."""
+    """Give this thread, and the threads and processes that it starts, a network of loopback alone."""
     needs_namespaces()
     libc, new_network = ctypes.CDLL(None), 0x40000000
     with Path("/proc/thread-self/ns/net").open() as outside, pytest.MonkeyPatch.context() as patch:

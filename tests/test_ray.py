@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import BIN, TASK, X, digits, digits_search, needs, results, run, search, status, trials, wait_until, write
-from hosts import RAY, offline, two_hosts
+from hosts import RAY, assert_only_loopback, offline, run_offline, two_hosts
 
 import vega
 
@@ -28,8 +28,9 @@ def fit(trial):
 
 
 @pytest.fixture(autouse=True)
-def _helper():
+def _helper(monkeypatch):
     needs(RAY, "Ray")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "only-for-this-test")
     Path("helper.py").write_text("def score(x, epoch):\n    return x**2 + 1 / (epoch + 1)")
 
 
@@ -38,9 +39,7 @@ def code(pause):
 
 
 def launch(*flags):
-    return subprocess.run(
-        offline(BIN / "vega-run", "pipeline.yml", *flags), capture_output=True, text=True, timeout=240
-    )
+    return run_offline(BIN / "vega-run", "pipeline.yml", *flags)
 
 
 def test_a_local_cluster_gives_the_results_of_local_workers():
@@ -52,8 +51,11 @@ def test_a_local_cluster_gives_the_results_of_local_workers():
     taught = digits(distill={"teacher": "{local_base_path}/output/nets"})
     write(code(0) + stall, {"parallel_fully_train": True}, slow=slow, pbt=halving, nets=nets, train=taught)
     run("local")
-    done = launch("-t", "t", "--set=general.cluster=local")
+    # Ray reads some of its settings on import, which a script may do before we are called.
+    script = "import ray, vega_nas_launcher; vega_nas_launcher.run()"
+    done = run_offline(BIN / "python", "-c", script, "pipeline.yml", "-t", "t", "--set=general.cluster=local")
     assert done.returncode == 0, done.stdout + done.stderr
+    assert_only_loopback(done.listened)
     assert done.stdout.count("of the Ray cluster") == 4
     assert results() == results("tasks/local")
     assert "epoch 2" in (TASK / "logs/pbt_worker_1.log").read_text()
@@ -67,11 +69,14 @@ def test_a_search_on_it_is_forecast():
     assert step["seconds"] > 200 * 20 * 0.045
 
 
-def test_impossible_requests_are_refused():
+def test_impossible_requests_are_refused(monkeypatch):
     write(code(0), {"cluster": {"address": "127.0.0.1:7"}})
     assert "cannot reach the Ray cluster at 127.0.0.1:7" in launch().stderr
     done = launch("--set=general.cluster=local", "--set=general.worker.gpus=1")
     assert (done.returncode, "asks for 1 CPU(s) and 1 GPU(s)" in done.stderr) == (2, True)
+    assert_only_loopback(done.listened)
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    assert "could run code here. Unset it" in launch().stderr
 
 
 CROWDED = """

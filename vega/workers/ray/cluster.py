@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,24 +37,46 @@ def connect(general: GeneralSettings) -> Any:
     require_ray()
     address = general.cluster.ray_address
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address == "local":
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # makes it take loopback as its address
     import ray
 
     if ray.is_initialized():
         return ray
+    if address != "local" and os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        raise InputError(
+            f"RAY_AUTH_MODE is 'disabled', so anyone who reaches the Ray cluster at {address} could run code here. "
+            "Unset it, run `ray get-auth-token --generate`, copy ~/.ray/auth_token to every node, and restart Ray"
+        )
     try:
         if address and ":" in address:  # Ray itself would go on trying for minutes
             host, _, port = address.partition(":")
             socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
         own: dict[str, Any] = {"include_dashboard": False, "num_cpus": usable_cores()} if address == "local" else {}
         handler = signal.getsignal(signal.SIGTERM)
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+        with _on_loopback() if address == "local" else nullcontext():
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
     except (OSError, ValueError, OverflowError, RuntimeError) as error:
         raise InputError(f"cannot reach the Ray cluster at {address}: {describe(error)}") from error
     return ray
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Have a cluster that is started in the block take loopback as its address, to which all its services then keep.
+
+    Ray replaces an address of 127.0.0.1 by the machine's own unless it is in its mode for one machine. Its processes
+    read that from a variable when they import it, which the user's script may have done long ago.
+    """
+    from ray._private import ray_constants
+
+    variable = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    os.environ[variable] = "0"
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER, os.environ[variable] = before, str(int(before))
 
 
 @contextmanager
