@@ -11,6 +11,7 @@ from vega.ascend.hyperparameters import read_hyperparameters
 from vega.ascend.launch_plan import share_cores
 from vega.config.rank_table import read_rank_table
 from vega.errors import InputError
+from vega.workers.ranks.identity import this_copy
 
 AWKWARD = """it's a "b" $(touch pwned) `x`; *"""
 REPORT = """import json, os, sys
@@ -235,3 +236,22 @@ def test_bad_hyperparameters_are_refused_by_line(text, message):
     Path("h.ini").write_text(text)
     with pytest.raises(InputError, match=message):
         read_hyperparameters(Path("h.ini"))
+
+
+def test_the_written_script_replaces_an_earlier_one_but_no_other_file():
+    Path("train.py").write_text("print('my work')")
+    flags = ["vega", "ascend-launch", "train.py", "--rank-table", save(table(1)), "--cmd-file"]
+    assert [command(*flags, name).returncode for name in ("new/start.sh", "new/start.sh", "train.py")] == [0, 0, 2]
+    assert Path("train.py").read_text() == "print('my work')"
+
+
+def test_copies_meet_at_the_first_servers_host_ip_and_take_modelarts_device(monkeypatch):
+    content = table()
+    for number, server in enumerate(content["server_list"]):
+        server |= {"server_id": f"node_{number}", "host_ip": f"10.9.0.{number + 1}"}
+    variables = {"RANK_ID": "11", "RANK_SIZE": "16", "ASCEND_DEVICE_ID": "3", "RANK_TABLE_FILE": str(save(content))}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert (this_copy().host, this_copy().local_rank) == ("10.9.0.1", 3)
+    monkeypatch.setenv("DEVICE_ID", "5")
+    assert this_copy().local_rank == 5

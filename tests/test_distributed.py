@@ -25,7 +25,7 @@ from helpers import (
     trials,
     write,
 )
-from hosts import HOROVOD, offline, two_hosts
+from hosts import HOROVOD, addresses, assert_only_loopback, listeners, run_offline, two_hosts
 
 import vega
 from vega.datasets.loaders import make_loader
@@ -49,7 +49,13 @@ class Mischief(vega.Callback):
             raise ValueError("no such device")
         if Path("tasks").is_dir():
             log("ranks", self.trainer.rank, os.getpid(), os.environ.get("PREPARED"))
-            log("listening", *(own.laddr.ip for own in psutil.net_connections() if own.status == "LISTEN"))
+            log("commands", *(word for process in psutil.Process().parents() for word in process.cmdline()))
+
+    def before_valid(self, logs):
+        if os.environ.get("LONG_VALIDATION") and self.trainer.is_chief and once("validated"):
+            for _ in range(int(os.environ["LONG_VALIDATION"])):
+                time.sleep(0.5)
+                time.sleep(0.5)  # at another place, as honest work would be
 
     def before_train_step(self, index, logs):
         plan = json.loads(os.environ.get("MISCHIEF", "{}").replace("setup", "{}"))
@@ -57,8 +63,11 @@ class Mischief(vega.Callback):
         act = due and plan.get(str(self.trainer.rank))
         if act == "raise":
             raise ValueError("my own fault")
-        if act == "sleep":
-            time.sleep(600)
+        if act == "enqueue":  # as under NCCL, where a collective returns at once and the host blocks somewhere else
+            import torch
+            torch.distributed.all_reduce(torch.ones(1), async_op=True)
+        if act in ("sleep", "enqueue"):
+            time.sleep(60)
         if act == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
         if act == "kill" and once("killed"):
@@ -81,9 +90,12 @@ def training(ranks=1, batch_size=32, step_type="TrainPipeStep", desc=NET, **sett
     return digits(step_type, desc, data, **usual | settings)
 
 
-def launch(*flags, task="t", prefix=(), **environment):
-    command = offline(*prefix, BIN / "vega-run", "pipeline.yml", "-t", task, *flags)
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, env=os.environ | environment)
+def launch(*flags, task="t", prefix=(), launchers_ports=(), **environment):
+    """Every run on one machine must keep to loopback, apart from the ports of someone else's launcher."""
+    done = run_offline(*prefix, BIN / "vega-run", "pipeline.yml", "-t", task, *flags, env=os.environ | environment)
+    assert done.listened, done.stdout + done.stderr
+    assert_only_loopback(done.listened, launchers_ports)
+    return done
 
 
 def assert_equals_one_process(step="train", **settings):
@@ -100,11 +112,11 @@ def succeeded(done):
 
 
 @slow
-def test_two_torch_ranks_equal_one_process_with_the_doubled_batch():
-    write(CODE, train=training(2, distributed={"world_size": 2}, grad_accumulation=2))
-    succeeded(launch(VEGA_INIT_ENV="import os; os.environ['PREPARED'] = 'yes'"))
+def test_two_torch_ranks_equal_one_process_with_the_doubled_batch_though_one_validates_for_long():
+    write(CODE, train=training(2, distributed={"world_size": 2, "timeout": 3}, grad_accumulation=2))
+    succeeded(launch(VEGA_INIT_ENV="import os; os.environ['PREPARED'] = 'yes'", LONG_VALIDATION="6"))
+    assert Path("validated").exists()
     assert sorted(line.split()[::2] for line in lines("ranks")) == [["0", "yes"], ["1", "yes"]]
-    assert set(Path("listening").read_text().split()) == {"127.0.0.1"}
     assert_equals_one_process(grad_accumulation=2)
 
 
@@ -114,8 +126,9 @@ def test_two_horovod_ranks_equal_it_too_in_a_folder_that_a_shell_would_misread(t
     (folder := tmp_path / 'it\'s $(touch ran); a "folder"').mkdir()
     monkeypatch.chdir(folder)
     write(CODE, {"devices_per_trainer": 2}, train=training(2, step_type="HorovodTrainStep"))
-    succeeded(done := launch())
+    succeeded(done := launch(SOME_PASSWORD="not for command lines"))
     assert "2 ranks (horovod)" in done.stdout
+    assert "not for command lines" not in Path("commands").read_text()
     assert_equals_one_process()
     assert not Path("ran").exists()
 
@@ -124,7 +137,7 @@ def test_two_horovod_ranks_equal_it_too_in_a_folder_that_a_shell_would_misread(t
 def test_a_two_by_two_mesh_equals_it_after_a_kill_and_its_checkpoint_loads_on_one_device():
     settings = {"max_train_steps": 11, "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "eps": 1e-3}}}
     write(CODE, train=training(4, mesh="b1:2;b2:2", **settings))
-    succeeded(done := launch(MISCHIEF='{"3": "kill", "epoch": 1}'))
+    succeeded(done := launch(MISCHIEF='{"3": "kill", "epoch": 1}', GLOO_SOCKET_IFNAME="eth0"))
     assert "rank 3 was killed by SIGKILL" in done.stdout
     assert_equals_one_process(**settings)
     ours, theirs = (torch.load(f"{task}/1/checkpoint.pth") for task in (TASK / "workers/train", "here/workers/step"))
@@ -143,11 +156,14 @@ def test_horovod_trains_across_two_hosts_over_ssh_and_names_an_unreachable_one()
             command = first.command(BIN / "vega-run", "pipeline.yml", *flags, cwd=Path.cwd())
             return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
-        succeeded(run("-t", "t"))
+        with listeners(first.pid) as here, listeners(second.pid) as there:
+            succeeded(run("-t", "t"))
+        assert (addresses(here), addresses(there, but_ports=[22])) == ({"10.77.0.1"}, {"10.77.0.2"})
         assert [line.split()[0] for line in lines("ranks")] == ["0"]  # the other had no such folder to write in
         assert "snapshot" not in second.shell("find /tmp -xdev")
         assert "cannot use the host 10.77.0.9" in run("--set=general.cluster.slaves=[10.77.0.9]").stderr
         assert "not this machine" in run("--set=general.cluster.master_ip=10.77.0.8").stderr
+        assert "which here means 127.0.0.1" in run("--set=general.cluster.master_ip=0.0.0.0").stderr
     assert_equals_one_process()
 
 
@@ -159,24 +175,66 @@ def test_a_managed_platforms_launcher_gets_world_size_and_snapshot():
     Path("platform.sh").write_text(script)
     step = training(2, step_type="HorovodTrainStep", epochs=1, distributed={"world_size": 2})
     write(CODE, {"cluster": {"platform_launcher": "./platform.sh"}}, train=step)
-    succeeded(launch(DLS_TASK_NUMBER="2"))
+    succeeded(run_offline("env", "DLS_TASK_NUMBER=2", BIN / "vega-run", "pipeline.yml"))  # it chooses where to listen
     assert (lines("arguments"), len(lines("ranks"))) == (["2 2"], 2)
 
 
 @slow
 def test_copies_started_by_torchrun_form_one_run():
     write(CODE, train=training(2))
-    torchrun = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--no-python"]
-    succeeded(launch(prefix=torchrun, GLOO_SOCKET_IFNAME="lo"))
+    torchrun = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=10.77.0.1", "--master-port=29400", "--no-python"]
+    succeeded(launch(prefix=torchrun, launchers_ports=[29400]))
     assert_equals_one_process()
+
+
+SLURM = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_STEP_NODELIST": "10.77.0.1"}
+
+
+def srun(second=""):
+    both = f'SLURM_PROCID=1 {second} "$@" & SLURM_PROCID=0 "$@"; first=$?; wait $!; echo "statuses $first $?"'
+    return ["sh", "-c", both, "sh"]
+
+
+@slow
+def test_a_copy_with_another_secret_is_given_no_work():
+    write(CODE, train=training(2))
+    secrets = {"VEGA_RUN_SECRET": "the first copy's secret", "VEGA_MEETING_SECONDS": "3"}
+    other = "VEGA_RUN_SECRET=that-of-some-other-run VEGA_MEETING_SECONDS=100"
+    done = run_offline(*srun(other), BIN / "vega-run", "pipeline.yml", env=os.environ | SLURM | secrets)
+    assert "statuses 1 2" in done.stdout, done.stdout + done.stderr
+    assert "copy 0 did not accept this copy's secret; give every copy the same VEGA_RUN_SECRET" in done.stderr
+    assert not lines("ranks")
+
+
+@slow
+def test_copies_on_two_hosts_listen_at_their_own_addresses_and_need_a_secret_if_they_share_no_home():
+    write(CODE, train=training(2, epochs=1))
+    with two_hosts() as hosts, listeners(hosts[0].pid) as here, listeners(hosts[1].pid) as there:
+
+        def copy(rank):
+            variables = [f"RANK={rank}", "WORLD_SIZE=2", "MASTER_ADDR=host1", f"HOME={Path.cwd()}"]
+            words = ["env", *variables, BIN / "vega-run", "pipeline.yml", "-t", "t"]
+            return hosts[rank].command(*words, cwd=Path.cwd())
+
+        hosts[1].shell('mkdir -p "$1"', Path.cwd())
+        with subprocess.Popen(copy(0), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as driver:
+            refused = subprocess.run(copy(1), capture_output=True, text=True, timeout=200)
+            assert (refused.returncode, "the same VEGA_RUN_SECRET" in refused.stderr) == (2, True), refused.stderr
+            (folder,) = Path().glob(".vega-nas-run-*")
+            assert (folder.stat().st_mode & 0o777, (folder / "secret").stat().st_mode & 0o777) == (0o700, 0o600)
+            # From here on, the second host sees what a shared home would show it.
+            archive = subprocess.check_output(["tar", "c", folder])
+            subprocess.run(hosts[1].command("tar", "x", cwd=Path.cwd()), input=archive, check=True)
+            succeeded(subprocess.run(copy(1), capture_output=True, text=True, timeout=200))
+            assert driver.wait(60) == 0, driver.stdout.read()
+    assert (addresses(here), addresses(there)) == ({"10.77.0.1"}, {"10.77.0.2"})
+    assert not folder.exists()
 
 
 @slow
 def test_copies_started_by_slurm_all_end_with_the_failing_ranks_error():
     write(CODE, train=training(2))
-    both = 'SLURM_PROCID=1 "$@" & SLURM_PROCID=0 "$@"; first=$?; wait $!; echo "statuses $first $?"'
-    slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost", "GLOO_SOCKET_IFNAME": "lo"}
-    done = launch(prefix=["sh", "-c", both, "sh"], MISCHIEF='{"1": "raise"}', **slurm)
+    done = launch(prefix=srun(), MISCHIEF='{"1": "raise"}', **SLURM)
     assert "statuses 1 1" in done.stdout
     assert "rank 1: ValueError: my own fault" in done.stderr
 
@@ -186,15 +244,17 @@ def test_copies_started_by_slurm_all_end_with_the_failing_ranks_error():
     [
         ("torch", '{"0": "sleep", "1": "raise"}', "rank 1: ValueError: my own fault"),
         pytest.param("torch", '{"0": "raise", "1": "sleep"}', "rank 0: ValueError: my own fault", marks=slow),
-        pytest.param("torch", '{"1": "sleep"}', "rank 1: it hung", marks=slow),
+        pytest.param("torch", '{"0": "enqueue", "1": "sleep"}', "rank 1: it hung", marks=slow),
+        pytest.param("mesh", '{"1": "sleep"}', "rank 1: it hung", marks=slow),
         pytest.param("torch", '{"1": "crash"}', "rank 1 was killed by SIGSEGV", marks=slow),
         pytest.param("horovod", '{"1": "raise"}', "rank 1: ValueError: my own fault", marks=slow),
         pytest.param("horovod", '{"0": "sleep"}', "rank 0: it hung", marks=slow),
     ],
 )
 def test_the_error_is_the_failing_ranks_own_and_no_rank_is_left(launcher, mischief, message):
-    needs(launcher == "torch" or HOROVOD, "Horovod")
-    write(CODE, train=training(2, distributed={"launcher": launcher, "world_size": 2, "timeout": 3}))
+    needs(launcher != "horovod" or HOROVOD, "Horovod")
+    how = {"mesh": "1x2"} if launcher == "mesh" else {"launcher": launcher}
+    write(CODE, train=training(2, distributed=how | {"world_size": 2, "timeout": 3}))
     done = launch(MISCHIEF=mischief)
     assert time.time() - Path("ranks").stat().st_mtime < 20
     assert (done.returncode, trials()[0]["error"][: len(message)]) == (1, message)
@@ -293,8 +353,8 @@ def test_a_lost_connection_is_never_the_cause():
         Fault(0, "raised", "RuntimeError: [gloo] Connection closed by peer"),
         Fault(1, "raised", "KeyError: 'x'"),
     )
-    assert first_cause([echo, Fault(0, "died", status=1), own], 2) == own
-    assert first_cause([echo, Fault(0, "died", status=1), Fault(1, "died", status=139)], 2).rank == 1
+    assert first_cause([echo, Fault(0, "died", status=1), own]) == own
+    assert first_cause([echo, Fault(0, "died", status=1), Fault(1, "died", status=139)]).rank == 1
 
 
 def test_slurms_node_list_names_the_driver(monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import BIN, TASK, alive, lines, one_trial, trials, write
-from hosts import two_hosts
+from hosts import addresses, listeners, two_hosts
 from on_mindspore import MARKS, largest_difference, ms  # noqa: F401
 from test_distributed import CODE, launch, succeeded, training
 
@@ -40,7 +40,6 @@ def test_two_ranks_under_msrun_equal_one_process_with_the_doubled_batch_though_o
     succeeded(launch(MISCHIEF=json.dumps({"1": "kill", "epoch": 1})))
     assert Path("killed").exists()
     assert sorted(line.split()[0] for line in lines("ranks")) == ["0", "0", "1", "1"]
-    assert set(Path("listening").read_text().split()) == {"127.0.0.1"}
     assert not alive(line.split()[1] for line in lines("ranks"))
     assert_equals_one_process(backend="mindspore")
 
@@ -49,7 +48,8 @@ def test_copies_on_two_servers_of_a_rank_table_form_one_run_of_the_hccl_step():
     write(CODE + SEEN, GENERAL, train=training(2, step_type="HcclTrainStep", callbacks="Seen", **SHORT))
     servers = [
         {
-            "server_id": f"10.77.0.{n + 1}",
+            "server_id": f"node_{n}",
+            "host_ip": f"10.77.0.{n + 1}",
             "device": [{"device_id": "4", "device_ip": f"192.0.2.{n}", "rank_id": str(n)}],
         }
         for n in (0, 1)
@@ -61,12 +61,15 @@ def test_copies_on_two_servers_of_a_rank_table_form_one_run_of_the_hccl_step():
             files = {"table.json": json.dumps({"server_list": servers}), "hccn.conf": f"address_4=192.0.2.{number}"}
             for name, text in (files | {"start.py": script}).items():
                 host.shell('mkdir -p "$1"; cat >"$1/$2"', Path.cwd(), name, text=text)
-        commands = [host.command(BIN / "vega", "ascend-launch", *flags, cwd=Path.cwd()) for host in hosts]
-        with subprocess.Popen(commands[1]) as second:
+        words = ["env", "VEGA_RUN_SECRET=only-for-this-test", BIN / "vega", "ascend-launch", *flags]
+        commands = [host.command(*words, cwd=Path.cwd()) for host in hosts]
+        with listeners(hosts[0].pid) as here, listeners(hosts[1].pid) as there, subprocess.Popen(commands[1]) as second:
             succeeded(subprocess.run(commands[0], capture_output=True, text=True, timeout=240))
             assert second.wait(30) == 0
         seen = [host.shell('cat "$1/seen"', Path.cwd()).split()[:3] for host in hosts]
     assert seen == [["0", "2", "4"], ["1", "2", "4"]]
+    assert (addresses(here), addresses(there)) == ({"10.77.0.1"}, {"10.77.0.2"})
+    assert "VEGA_RUN_SECRET=***" in lines("LOG4/env.log")
     assert_equals_one_process()
 
 

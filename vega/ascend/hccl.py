@@ -9,8 +9,9 @@ from vega.ascend.launch_plan import plan_ranks
 from vega.config.rank_table import RankTable, Server, read_rank_table
 from vega.errors import InputError
 from vega.storage.files import write_text
-from vega.workers.ranks.group import Command, Launcher, on_loopback, scheduler_commands
-from vega.workers.ranks.mindspore_cluster import LOOPBACK, in_cluster, rank_program, with_scheduler
+from vega.workers.ranks.addresses import LOOPBACK
+from vega.workers.ranks.group import Command, Launcher, scheduler_commands
+from vega.workers.ranks.mindspore_cluster import in_cluster, rank_program, with_scheduler
 from vega.workers.ranks.rank import Meeting
 from vega.workers.resources import Slot, listed_npus
 
@@ -51,7 +52,7 @@ class HcclLauncher(Launcher):
         table = _renumbered(table, replace(table.servers[0], devices=table.servers[0].devices[: meeting.size]))
         if table != read_rank_table():
             table = _written(table, self._logs / "rank_table_file.json")
-        inherited = on_loopback() | Slot(slot.threads).environment()
+        inherited = os.environ | Slot(slot.threads).environment()
         commands = scheduler_commands(meeting, path, inherited)
         for rank in plan_ranks(table, table.servers[0], lambda device: rank_program(path), self._logs):
             rank.prepare_folder()
@@ -68,6 +69,7 @@ def _written(table: RankTable, path: Path) -> RankTable:
         | ({"device_ip": device.address} if device.address else {})
         for device in table.servers[0].devices
     ]
-    servers = [{"server_id": table.servers[0].id, "device": devices}]
+    host_ip = table.servers[0].host_ip
+    servers = [{"server_id": table.servers[0].id, "device": devices} | ({"host_ip": host_ip} if host_ip else {})]
     write_text(path, json.dumps({"version": "1.0", "server_count": "1", "server_list": servers, "status": "completed"}))
     return replace(table, path=path)

@@ -25,8 +25,14 @@ class Device:
 
 @dataclass(frozen=True)
 class Server:
-    id: str  # usually its address
+    id: str
     devices: tuple[Device, ...]  # in the order of their ranks
+    host_ip: str = ""
+
+    @property
+    def host(self) -> str:
+        """Where other servers reach this one. An id may be any name, but tables without `host_ip` use the address."""
+        return self.host_ip or self.id
 
 
 @dataclass(frozen=True)
@@ -85,12 +91,15 @@ def read_rank_table(path: Path | None = None) -> RankTable:
         if any(other.id == entry.device.id for other in devices):
             raise refusal(entry.origin, f"server {entry.server} lists device {entry.device.id} twice")
         devices.append(entry.device)
-    return RankTable(path.absolute(), tuple(Server(name, tuple(devices)) for name, devices in by_server.items()))
+    host_ips = {entry.server: entry.host_ip for entry in listed if entry.host_ip}
+    servers = (Server(name, tuple(devices), host_ips.get(name, "")) for name, devices in by_server.items())
+    return RankTable(path.absolute(), tuple(servers))
 
 
 @dataclass(frozen=True)
 class _Entry:
     server: str
+    host_ip: str
     device: Device
     origin: Origin
 
@@ -98,7 +107,8 @@ class _Entry:
 def _entry(server: Node, device: Node, rank: int) -> _Entry:
     address = device["device_ip"].as_text.strip().lower() if device["device_ip"].given else ""
     name = _required(server["server_id"]).as_text
-    return _Entry(name, Device(_number(device["device_id"]), rank, address), device.origin)
+    host_ip = server["host_ip"].as_text.strip() if server["host_ip"].given else ""
+    return _Entry(name, host_ip, Device(_number(device["device_id"]), rank, address), device.origin)
 
 
 def _of_servers(table: Node) -> Iterator[_Entry]:

@@ -9,15 +9,12 @@ from pathlib import Path
 
 from vega.config.general import GeneralSettings
 from vega.errors import InputError
+from vega.horovod.hosts import masters_address
 from vega.workers.ranks.group import LAUNCHER, Command, Launcher
 from vega.workers.ranks.rank import Meeting
 from vega.workers.resources import Slot
 
 _ONE_NODE, _CLUSTER = "run_horovod_train.sh", "run_cluster_horovod_train.sh"
-# Horovod writes the whole environment into its ssh commands, where other users can read it.
-_FOR_OTHER_HOSTS = ("PATH", "HOME", "USER", "LANG", "SSH_AUTH_SOCK", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
-_ENGINE_PREFIXES = ("HOROVOD_", "NCCL_", "GLOO_", "LC_")
-_SHIPPED = ("PYTHONPATH", "LD_LIBRARY_PATH")
 
 
 def is_managed() -> bool:
@@ -39,13 +36,7 @@ class HorovodLauncher(Launcher):
                     f"DLS_TASK_NUMBER is set, but the platform's launcher {self._platforms} is missing; {advice}"
                 )
             return
-        try:
-            with socket.socket() as probe:
-                probe.bind((self._cluster.hosts[0], 0))
-        except OSError as error:
-            raise InputError(
-                f"general.cluster.master_ip is {self._cluster.hosts[0]}, which is not this machine"
-            ) from error
+        masters_address(self._cluster.hosts)
         for host in self._cluster.slaves:
             try:
                 socket.gethostbyname(host)
@@ -59,14 +50,12 @@ class HorovodLauncher(Launcher):
         return Path(self._cluster.platform_launcher or Path("/home/work", _ONE_NODE)).absolute()
 
     def meeting(self, planned: Meeting) -> Meeting:
-        return replace(planned, threads=None) if self._cluster.slaves or is_managed() else planned
+        return replace(planned, driver=None, threads=None if self._cluster.slaves or is_managed() else planned.threads)
 
     def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
         if is_managed():
             return [Command(LAUNCHER, ["bash", self._platforms, meeting.size, path], os.environ)]
-        hosts, environment = self._cluster.hosts[: meeting.size], dict(os.environ) | slot.environment()
-        if len(hosts) > 1:
-            kept = (*_FOR_OTHER_HOSTS, *_SHIPPED)
-            environment = {k: v for k, v in os.environ.items() if k in kept or k.startswith(_ENGINE_PREFIXES)}
+        hosts = self._cluster.hosts[: meeting.size]
+        environment = os.environ | (slot.environment() if len(hosts) == 1 else {})
         script = Path(__file__).with_name(_CLUSTER if len(hosts) > 1 else _ONE_NODE)
         return [Command(LAUNCHER, ["bash", script, meeting.size, path, ",".join(hosts), sys.executable], environment)]

@@ -8,23 +8,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vega.horovod.rendezvous import client_settings
 from vega.quick_start import hurry
-from vega.trainer.collectives import Collectives, Value
+from vega.trainer.collectives import Collectives
+from vega.workers.ranks.addresses import confine_engines
+from vega.workers.ranks.hangs import engine_seconds
 from vega.workers.ranks.rank import Meeting, serve
+from vega.workers.ranks.signed_values import SignedCollectives
 from vega.workers.resources import usable_cores
 
 _RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")  # a platform may launch through MPI
 
 
-class HorovodCollectives(Collectives):
+class HorovodCollectives(SignedCollectives):
     def __init__(self, meeting: Meeting) -> None:
-        os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(meeting.patience * 20 + 300)))
+        os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(engine_seconds(meeting.patience))))
         import horovod.torch as engine
         import torch
 
         engine.init()
-        self._engine, self.rank, self.size = engine, engine.rank(), engine.size()
-        self._calls, self._open = itertools.count(), 0
+        super().__init__(engine.rank(), engine.size(), meeting.secret)
+        self._engine, self._calls, self._open = engine, itertools.count(), 0
         if self.size != meeting.size:
             raise RuntimeError(f"the launcher started {self.size} ranks, not {meeting.size}")
         if meeting.use_gpus and torch.cuda.is_available():
@@ -32,12 +36,11 @@ class HorovodCollectives(Collectives):
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(meeting.threads or max(1, usable_cores() // engine.local_size()))
 
-    def gather(self, value: Value) -> list[Value]:
-        return list(self._engine.allgather_object(value, name=f"gather{next(self._calls)}"))
+    def _gather_bytes(self, own: Any) -> list[Any]:
+        return list(self._engine.allgather(own, name=f"gather{next(self._calls)}").chunk(self.size))
 
-    def agree(self, value: Value) -> Value:
-        agreed: Value = self._engine.broadcast_object(value, name=f"agree{next(self._calls)}")
-        return agreed
+    def _broadcast_bytes(self, tensor: Any) -> None:
+        self.broadcast(tensor)
 
     def broadcast(self, tensor: Any) -> None:
         self._engine.broadcast_(tensor, 0, name=f"broadcast{next(self._calls)}")
@@ -61,9 +64,14 @@ def main() -> None:
     parser.add_argument(
         "--remove", action="store_true", help="remove the snapshot and its folder once all ranks have met"
     )
+    parser.add_argument("--rendezvous", nargs=2, metavar=("ADDRESS", "PORT"), help="ours, unless a platform has one")
     options = parser.parse_args()
 
     def join(meeting: Meeting) -> Collectives:
+        if options.rendezvous:
+            address, port = options.rendezvous
+            confine_engines(address)
+            os.environ.update(client_settings(address, int(port), meeting.secret))
         ranks = HorovodCollectives(meeting)
         if options.remove:
             with suppress(OSError):

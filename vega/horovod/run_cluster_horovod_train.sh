@@ -9,7 +9,7 @@ fi
 world=$1 snapshot=$2 python=$4
 IFS=, read -r -a hosts <<<"$3"
 
-# Horovod hands these to a shell as they are.
+# These go to the other hosts' shells as they are.
 for word in "${hosts[@]}" "$python"; do
     if [[ ! $word =~ ^[A-Za-z0-9/][A-Za-z0-9._/+@-]*$ ]]; then
         echo "Horovod cannot use '$word' on a cluster: a host or the interpreter's path must be a plain word" >&2
@@ -34,6 +34,4 @@ for index in "${!hosts[@]}"; do
     fi
 done
 
-cd / # Horovod would also put the working directory into a shell command. The ranks go back to it themselves.
-"$python" -P -m horovod.runner.launch --gloo --disable-cache --start-timeout 300 -np "$world" -H "$slots" \
-    "$python" -P -m vega.horovod.rank --cf_file "$folder/snapshot.pkl" --remove
+"$python" -P -m vega.horovod.start "$folder/snapshot.pkl" "$slots" --remove

@@ -7,5 +7,4 @@ if [ $# -ne 4 ]; then
 fi
 world=$1 snapshot=$2 host=$3 python=$4
 
-exec "$python" -P -m horovod.runner.launch --gloo --disable-cache --start-timeout 300 -np "$world" -H "$host:$world" \
-    "$python" -P -m vega.horovod.rank --cf_file "$snapshot"
+exec "$python" -P -m vega.horovod.start "$snapshot" "$host:$world"

@@ -1,7 +1,6 @@
 """Trying a cluster's hosts as a training across them would use them."""
 
 import shlex
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,9 +10,10 @@ from pathlib import Path
 
 from vega.config.general import ClusterSettings
 from vega.errors import InputError
+from vega.horovod.hosts import SSH, masters_address
 from vega.version import VERSION
+from vega.workers.ranks.addresses import listen_at
 
-_SSH = ("ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "StrictHostKeyChecking=accept-new", "--")
 _PATIENCE_SECONDS = 120
 _START = "import torch, vega.workers.worker; print(vega.__version__)"
 _CALL_BACK = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 10).close()"
@@ -25,9 +25,9 @@ def check_hosts(cluster: ClusterSettings, shared: Path | None) -> Iterator[tuple
         raise InputError(f"there is no folder {shared}")
     master, port = cluster.hosts[0], cluster.listen_port
     try:
-        listener = socket.create_server((master, port))
+        listener = listen_at(masters_address(cluster.hosts), port)
     except OSError as error:
-        raise InputError(f"cannot listen at {master}:{port}, which must be this machine: {error}") from error
+        raise InputError(f"cannot listen at {master}:{port}: {error}") from error
     with listener, tempfile.NamedTemporaryFile(dir=shared, prefix=".vega-") if shared else nullcontext() as mark:
         for host in cluster.slaves:
             yield host, _fault_of(host, master, port, mark.name if mark else None)
@@ -43,7 +43,7 @@ def _fault_of(host: str, master: str, port: int, mark: str | None) -> str | None
     for fault, command in tries.items():
         try:
             done = subprocess.run(
-                [*_SSH, host, shlex.join(command)],
+                [*SSH, host, shlex.join(command)],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

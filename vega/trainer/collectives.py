@@ -1,6 +1,7 @@
 """All that a trainer needs of the other ranks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
@@ -29,3 +30,11 @@ class Collectives:
     def total(self, tensor: Any) -> Any:
         """Return the sum of a MindSpore tensor over the ranks."""
         return tensor
+
+    def working_alone(self) -> AbstractContextManager[None]:
+        """Mark a block in which this rank may wait long for something else, and must not be taken for hung."""
+        return nullcontext()
+
+    def begun(self) -> dict[str, int]:
+        """Return how many collectives this rank has begun in each of the engine's groups, if the engine says."""
+        return {}

@@ -1,33 +1,35 @@
 """Where torchrun, Slurm or a platform starts the command once for each device, the copies form one run.
 
-Copy 0 is the driver. Each other copy starts a rank whenever the driver posts a snapshot in the store that they share.
+Copy 0 is the driver. It says three things to each other copy: `start` with a snapshot, for which that copy starts a
+rank, `stop`, and `exit` with a status. The other copy passes its rank's faults back, under the number of its group.
 """
 
-import itertools
 import os
 import select
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from vega.errors import InputError, RunFailed, VegaError
+from vega.errors import RunFailed, VegaError
 from vega.workers import snapshot
+from vega.workers.ranks.addresses import listen_at
 from vega.workers.ranks.faults import Fault
 from vega.workers.ranks.group import Command, Followed, Launcher, rank_command, scheduler_commands
 from vega.workers.ranks.identity import Copy, is_msruns_scheduler, this_copy
+from vega.workers.ranks.link import Link
 from vega.workers.ranks.mindspore_cluster import with_scheduler
 from vega.workers.ranks.rank import Meeting
+from vega.workers.ranks.reception import Reception, reach_the_driver
+from vega.workers.ranks.signing import WrongSecret, derive
 from vega.workers.resources import Slot
 
-_MEETING_SECONDS = 300
-_POLL_SECONDS = 0.2
 _PARTING_SECONDS = 10
 
 
@@ -35,41 +37,75 @@ class CopyLauncher(Launcher):
     """The driver's side."""
 
     def __init__(self, copy: Copy) -> None:
-        self.copy, self._store, self._numbers, self._number, self._heard = (
-            copy,
-            _open_store(copy),
-            itertools.count(),
-            -1,
-            0,
+        self.copy, self._reception = copy, Reception(copy)
+        self._number = 0  # of the present group of ranks
+        self._salt = b""
+        self._working: dict[int, Link] = {}
+
+    @cached_property
+    def _store(self) -> Any:
+        """Here the ranks leave their addresses for each other. torch itself would listen on every interface."""
+        from torch import distributed
+
+        address = self._reception.address
+        listener = listen_at(address)
+        port = listener.getsockname()[1]
+        return distributed.TCPStore(
+            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
 
     def meeting(self, planned: Meeting) -> Meeting:
-        self._number, self._heard = next(self._numbers), 0
+        self._reception.require(planned.size)
+        self._number, self._salt = self._number + 1, planned.secret
         if planned.engine == "mindspore":
             table_size = self.copy.size if os.environ.get("RANK_TABLE_FILE") else None
-            planned = with_scheduler(planned, self.copy.host, table_size)
-        return replace(planned, store=(self.copy.host, self.copy.port, f"{_prefix()}/ranks/{self._number}"))
+            planned = with_scheduler(planned, self._reception.address, table_size)
+        secret = _groups_secret(self._reception.secret, self._salt)
+        return replace(
+            planned, driver=self._reception.address, store=(self._store.port, f"ranks/{self._number}"), secret=secret
+        )
 
     def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
-        self._store.set(f"faults/{self._number}", "")
-        self._store.set(f"start/{self._number}", path.read_bytes())
+        # A link is not encrypted, so the group's secret stays here, and each copy works it out again.
+        content = snapshot.packed(replace(snapshot.read(path), meeting=replace(meeting, secret=self._salt)))
+        self._working = {rank: self._reception.links[rank] for rank in range(1, meeting.size)}
+        self._tell(self._working, "start", b"%d %b" % (self._number, content))
         own = rank_command(0, self.copy.local_rank, meeting, path, self.copy.environment)
         return [own, *scheduler_commands(meeting, path, self.copy.environment)]
 
     def faults_elsewhere(self) -> list[Fault]:
-        told = self._store.get(f"faults/{self._number}").decode()
-        news, self._heard = told[self._heard :], len(told)
-        return list(filter(None, map(Fault.in_line, news.splitlines())))
+        faults: list[Fault] = []
+        for rank, link in list(self._working.items()):
+            try:
+                while link.has_news():
+                    number, line = link.receive()
+                    if int(number) == self._number:  # else it is a late word on an earlier group
+                        faults += filter(None, [Fault.in_line(line.decode())])
+            except (OSError, WrongSecret) as error:
+                del self._working[rank]
+                cause = str(error) if isinstance(error, WrongSecret) else "its copy of the command was ended"
+                faults.append(Fault(rank, "raised", cause))
+        return faults
 
     def stop_elsewhere(self) -> None:
-        self._store.set(f"stop/{self._number}", "")
+        working, self._working = self._working, {}
+        self._tell(working, "stop")
 
     def dismiss(self, status: int) -> None:
-        with suppress(RuntimeError):
-            self._store.set("exit", str(status))
-            deadline = time.monotonic() + _PARTING_SECONDS
-            while self._store.add("gone", 0) < self.copy.size - 1 and time.monotonic() < deadline:
-                time.sleep(0.05)
+        deadline = time.monotonic() + _PARTING_SECONDS
+        with closing(self._reception):
+            self._reception.wait_for(self.copy.size, _PARTING_SECONDS)
+            links = self._reception.links.copy()
+            self._tell(links, "exit", b"%d" % status)
+            for link in links.values():
+                with suppress(OSError, WrongSecret):  # they hang up once they have heard it
+                    while link.has_news(max(0.0, deadline - time.monotonic())):
+                        link.receive()
+
+    def _tell(self, links: dict[int, Link], word: str, content: bytes = b"") -> None:
+        for link in links.values():
+            with suppress(OSError):  # that copy has gone, which `faults_elsewhere` will find
+                link.send(word, content)
 
 
 _leading: ContextVar[CopyLauncher | None] = ContextVar("vega_copies", default=None)
@@ -99,56 +135,37 @@ def leading_the_copies() -> Iterator[None]:
         launcher.dismiss(status)
 
 
+def _groups_secret(runs_secret: bytes, salt: bytes) -> bytes:
+    return derive(runs_secret, b"ranks " + salt)
+
+
 def _follow(copy: Copy) -> int:
-    store = _open_store(copy)
+    """Lend this copy's device to the driver, and return the driver's exit status."""
+    link = reach_the_driver(copy)
     try:
-        for number in itertools.count():
-            while not store.check([f"start/{number}"]):
-                if store.check(["exit"]):
-                    status = int(store.get("exit"))
-                    store.add("gone", 1)
-                    time.sleep(_PARTING_SECONDS / 3 * bool(status))  # or the driver may be ended before it has said why
-                    return status
-                time.sleep(_POLL_SECONDS)
-            content = store.get(f"start/{number}")
-            if copy.rank < snapshot.unpacked(content).meeting.size:
-                _run_rank(copy, store, number, content)
-    except RuntimeError as error:
-        raise RunFailed(f"copy {copy.rank} has lost the driver at {copy.host}:{copy.port}") from error
-    raise AssertionError
+        with link.connection:
+            while (order := link.receive())[0] != "exit":
+                if order[0] == "start":
+                    number, _, content = order[1].partition(b" ")
+                    _run_rank(copy, link, number.decode(), snapshot.unpacked(content))
+    except (ConnectionError, TimeoutError) as error:
+        raise RunFailed(f"copy {copy.rank} has lost the driver at {copy.driver}") from error
+    if status := int(order[1]):
+        time.sleep(_PARTING_SECONDS / 3)  # or the launcher may end the driver before it has said why
+    return status
 
 
-def _run_rank(copy: Copy, store: Any, number: int, content: bytes) -> None:
+def _run_rank(copy: Copy, link: Link, number: str, taken: snapshot.Snapshot) -> None:
+    """Keep a rank until it ends, or the driver has something to say, which is always the end of its group."""
+    secret = _groups_secret(link.secret, taken.meeting.secret)
+    meeting = replace(taken.meeting, driver=link.connection.getpeername()[0], secret=secret)
+    content = snapshot.packed(replace(taken, meeting=meeting))
     with tempfile.TemporaryDirectory() as folder, snapshot.written(Path(folder, "snapshot.pkl"), content) as path:
-        meeting = snapshot.unpacked(content).meeting
         process = Followed(rank_command(copy.rank, copy.local_rank, meeting, path, copy.environment))
+        readable: list[Any] = [process, link]
         try:
-            while not process.has_ended and not store.check([f"stop/{number}"]):
-                if select.select([process], [], [], _POLL_SECONDS)[0]:
-                    for fault in process.read(sys.stdout.write):
-                        store.append(f"faults/{number}", fault.line)
-        except KeyboardInterrupt:
-            with suppress(RuntimeError):
-                store.append(f"faults/{number}", Fault(copy.rank, "raised", "its copy of the command was ended").line)
-            raise
+            while not process.has_ended and link not in select.select(readable, [], [])[0]:
+                for fault in process.read(sys.stdout.write):
+                    link.send(number, fault.line.strip().encode())
         finally:
             process.end()
-
-
-def _prefix() -> str:
-    return f"vega/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-
-
-def _open_store(copy: Copy) -> Any:
-    from torch import distributed
-
-    serves = copy.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"  # else torchrun does
-    try:
-        patience = timedelta(seconds=float(os.environ.get("VEGA_MEETING_SECONDS", _MEETING_SECONDS)))
-        store = distributed.TCPStore(copy.host, copy.port, is_master=serves, timeout=patience, wait_for_workers=False)
-    except (RuntimeError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(
-            f"copy {copy.rank} of {copy.size} cannot meet the others at {copy.host}:{copy.port}: {cause}"
-        ) from error
-    return distributed.PrefixStore(_prefix(), store)

@@ -58,7 +58,7 @@ class RankGroups(Executor):
         place.job, place.group.log = job, self._folder.trial_log(self._taken.setup.name, job.trial)
         if place.group.channel:
             with suppress(OSError):  # it has just died, which `wait` will find
-                place.group.channel.send(job)
+                place.group.send(job)
         return number
 
     def wait(self, seconds: float, listener: Listener) -> None:
@@ -72,7 +72,9 @@ class RankGroups(Executor):
                 group.faults.append(
                     Fault(LAUNCHER, "raised", "the ranks did not all start in time", log_tail([group.log]))
                 )
-            if not heard or any(fault.kind != "busy" for fault in group.faults):
+            if group.channel and place.job and (hang := group.hangs.hang()):
+                group.faults.append(hang)
+            if not heard or group.faults:
                 job, ending = place.job, self._hear_out(group)
                 self._dissolve(place)
                 if job:
@@ -89,7 +91,8 @@ class RankGroups(Executor):
         """Return whether rank 0 is still there."""
         try:
             if not group.channel:
-                group.accept().send(place.job and place.job.less_start_up(place.submitted))
+                group.accept()
+                group.send(place.job and place.job.less_start_up(place.submitted))
                 return True
             message = group.channel.recv()
         except (EOFError, OSError):
@@ -97,7 +100,7 @@ class RankGroups(Executor):
         assert place.job is not None
         trial = place.job.trial
         if not isinstance(message, Started | EpochEnded):
-            place.job, group.faults = None, [fault for fault in group.faults if fault.kind != "busy"]
+            place.job = None
         reply = listener(trial, message)
         if isinstance(message, EpochEnded):
             with suppress(OSError):
@@ -110,7 +113,7 @@ class RankGroups(Executor):
             group.read_output(0.05)
             if all(process.has_ended for process in group.processes) and len(group.processes) != 1:
                 break
-        cause = first_cause(group.faults or [Fault(0, "raised", "it hung up on the driver")], group.how.size)
+        cause = first_cause(group.faults or [Fault(0, "raised", "it hung up on the driver")])
         who = f"the {group.how.launcher} launcher" if cause.rank <= LAUNCHER else f"rank {cause.rank}"
         if cause.kind == "halted":
             return Halted(DiskFull() if cause.rank == 0 else RunFailed(f"the disk of {who} is full"))

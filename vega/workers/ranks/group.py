@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from vega.trainer.distribution import Distribution
+from vega.trainer.job import Job
 from vega.workers import snapshot
 from vega.workers.process import GRACE_SECONDS, Kept, python_command
 from vega.workers.ranks.faults import Fault
+from vega.workers.ranks.hangs import HangFinder
 from vega.workers.ranks.mindspore_cluster import in_cluster, rank_program
 from vega.workers.ranks.rank import Meeting
 from vega.workers.resources import Slot
@@ -41,7 +43,7 @@ class Launcher:
         return planned
 
     def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
-        environment = on_loopback() | slot.environment()
+        environment = os.environ | slot.environment()
         return [rank_command(rank, rank, meeting, path, environment) for rank in range(meeting.size)]
 
     def faults_elsewhere(self) -> list[Fault]:
@@ -64,12 +66,6 @@ def scheduler_commands(meeting: Meeting, path: Path, environment: Mapping[str, s
     return (
         [Command(_SCHEDULER, rank_program(path), in_cluster(environment, meeting, None))] if meeting.scheduler else []
     )
-
-
-def on_loopback() -> dict[str, str]:
-    """Return our environment, for ranks that are all on this machine."""
-    loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
-    return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} | dict(os.environ)
 
 
 class Followed(Kept):
@@ -109,6 +105,7 @@ class Group:
         self.faults: list[Fault] = []
         self.channel: Connection | None = None
         self.processes: list[Followed] = []
+        self.hangs = HangFinder(how.size, how.timeout)
         self.due = time.monotonic() + launcher.start_seconds
         try:
             private = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="vega-", dir="/tmp"))  # a short path
@@ -142,14 +139,23 @@ class Group:
         died = {fault.rank for fault in self.faults if fault.kind == "died"}
         return died >= set(range(self.how.size)) or all(p.has_ended for p in self.processes if p.rank != _SCHEDULER)
 
-    def accept(self) -> Connection:
+    def accept(self) -> None:
         self.channel = Connection(self._listener.accept()[0].detach())
-        return self.channel
+
+    def send(self, job: Job | None) -> None:
+        assert self.channel is not None
+        self.hangs = HangFinder(self.how.size, self.how.timeout)
+        self.channel.send(job)
 
     def read_output(self, seconds: float = 0.0) -> None:
-        self.faults += self._launcher.faults_elsewhere()
+        told = self._launcher.faults_elsewhere()
         for process in select.select([p for p in self.processes if not p.has_ended], [], [], seconds)[0]:
-            self.faults += process.read(self._write)
+            told += process.read(self._write)
+        for fault in told:
+            if fault.kind == "pulse":
+                self.hangs.hear(fault)
+            else:
+                self.faults.append(fault)
 
     def _write(self, line: str) -> None:
         with suppress(OSError), self.log.open("a", encoding="utf-8") as file:

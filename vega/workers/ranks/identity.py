@@ -3,14 +3,18 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from vega.config.ascend_device import given_ascend_device
 from vega.config.rank_table import read_rank_table
 from vega.errors import InputError
+from vega.workers.ranks.addresses import LOOPBACK
 from vega.workers.resources import Slot, usable_cores
 
-_LOOPBACK = "127.0.0.1"
+_MEETING_SECONDS = 300
 _DEVICES_OF_A_SERVER = 8
 
 # Rank, size, and the number of the device on this host. The first set that is there counts.
@@ -25,8 +29,15 @@ class Copy:
     size: int
     local_rank: int
     local_size: int
-    host: str
+    hosts: Literal["one", "several", "unknown"]  # that the copies are on, as far as their launcher says
+    host: str  # copy 0's, as the launcher names it
     port: int
+    patience: float  # the seconds within which the copies must meet
+
+    @property
+    def driver(self) -> str:
+        """Where copy 0 listens. On one machine that is loopback, whatever name the launcher has for it."""
+        return LOOPBACK if self.hosts == "one" else self.host
 
     @property
     def environment(self) -> dict[str, str]:
@@ -44,22 +55,47 @@ def this_copy() -> Copy | None:
     if given.get("VEGA_ALONE") or names is None:
         return None
     try:
-        rank, size, local_rank = int(given[names[0]]), int(given[names[1]]), int(given.get(names[2], 0))
+        rank, size = int(given[names[0]]), int(given[names[1]])
+        local_rank = int((given_ascend_device() if names is _ASCEND else given.get(names[2])) or 0)
+        patience = float(given.get("VEGA_MEETING_SECONDS", _MEETING_SECONDS))
         usual_port = 20_000 + int(given.get("SLURM_JOB_ID", 9500)) % 10_000
         port = int(given.get("MASTER_PORT") or given.get("MS_SCHED_PORT") or usual_port)
         here = given.get("SLURM_STEP_TASKS_PER_NODE" if names is _SLURM else "LOCAL_WORLD_SIZE")
         usual_here = min(size, _DEVICES_OF_A_SERVER) if names is _ASCEND else 1
         local_size = int(re.split(r"[(,]", here)[0]) if here else usual_here
     except ValueError as error:
-        raise InputError(f"cannot read {', '.join(names)} and MASTER_PORT from the environment: {error}") from error
+        read = f"{', '.join(names)}, MASTER_PORT and VEGA_MEETING_SECONDS"
+        raise InputError(f"cannot read {read} from the environment: {error}") from error
     if size <= 1:
         return None
     host = given.get("MASTER_ADDR") or _first_node(given)
     if not host and names is _ASCEND:
-        host = _platforms_first_host(given) or (_LOOPBACK if size <= local_size else "")
+        host = _platforms_first_host(given) or (LOOPBACK if size <= local_size else "")
     if not host or not 0 <= rank < size:
         raise InputError(f"this is copy {rank} of {size} ({names[0]}), which needs a rank below that, and MASTER_ADDR")
-    return Copy(rank=rank, size=size, local_rank=local_rank, local_size=local_size, host=host, port=port)
+    on_one_host = size <= local_size if here else _platform_has_one_host(given, size)
+    return Copy(
+        rank=rank,
+        size=size,
+        local_rank=local_rank,
+        local_size=local_size,
+        hosts="unknown" if on_one_host is None else "one" if on_one_host else "several",
+        host=host,
+        port=port,
+        patience=patience,
+    )
+
+
+def _platform_has_one_host(given: Mapping[str, str], size: int) -> bool | None:
+    """Return None unless Slurm, ModelArts or a rank table says where all the copies are."""
+    if given.get("SLURM_STEP_NUM_TASKS") == str(size) and (nodes := given.get("SLURM_STEP_NUM_NODES")):
+        return nodes == "1"
+    if listed := given.get("VC_WORKER_HOSTS"):
+        return "," not in listed
+    with suppress(InputError):
+        if (table := read_rank_table()).size == size:
+            return len(table.servers) == 1
+    return None
 
 
 def _first_node(given: Mapping[str, str]) -> str:
@@ -79,4 +115,4 @@ def _platforms_first_host(given: Mapping[str, str]) -> str:
         raise InputError(
             f"RANK_TABLE_FILE does not say where the copies meet; mend it, or set MASTER_ADDR: {error}"
         ) from error
-    return servers[0].id if len(servers) > 1 else _LOOPBACK
+    return servers[0].host if len(servers) > 1 else LOOPBACK

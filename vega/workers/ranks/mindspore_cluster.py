@@ -1,30 +1,27 @@
 """How MindSpore's ranks find each other: at a scheduler process, as under msrun, or on Ascend by a rank table."""
 
-import socket
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from vega.workers.process import python_command
+from vega.workers.ranks.addresses import listen_at
 from vega.workers.ranks.rank import Meeting
 
-LOOPBACK = "127.0.0.1"
 MEETING_SECONDS = 300
 _OF_A_CLUSTER = ("MS_ROLE", "MS_NODE_ID", "MS_WORKER_NUM", "MS_SCHED_HOST", "MS_SCHED_PORT", "RANK_TABLE_FILE", "RANK")
 
 
-def free_port(host: str) -> int:
-    with socket.socket() as probe:
-        probe.bind((host, 0))
+def free_port(address: str) -> int:
+    with listen_at(address) as probe:
         return int(probe.getsockname()[1])
 
 
-def with_scheduler(meeting: Meeting, host: str, table_size: int | None) -> Meeting:
+def with_scheduler(meeting: Meeting, address: str, table_size: int | None) -> Meeting:
     """HCCL needs none if the group is all of a rank table."""
     if meeting.use_npus and meeting.size == table_size:
         return meeting
-    address = socket.gethostbyname(host)
-    return replace(meeting, scheduler=(address, free_port("" if address != LOOPBACK else address)))
+    return replace(meeting, scheduler=(address, free_port(address)))
 
 
 def rank_program(path: Path) -> list[object]:

@@ -5,8 +5,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from vega.workers.ranks.group import LAUNCHER, Command, Launcher, on_loopback
-from vega.workers.ranks.mindspore_cluster import LOOPBACK, MEETING_SECONDS, free_port, rank_program, without_cluster
+from vega.workers.ranks.addresses import LOOPBACK
+from vega.workers.ranks.group import LAUNCHER, Command, Launcher
+from vega.workers.ranks.mindspore_cluster import MEETING_SECONDS, free_port, rank_program, without_cluster
 from vega.workers.ranks.mindspore_rank import DEVICES_VARIABLE
 from vega.workers.ranks.rank import Meeting
 from vega.workers.resources import Slot
@@ -37,4 +38,4 @@ class Msrun(Launcher):
         own |= {DEVICES_VARIABLE: slot.npu} if slot.npu else {}
         msrun = [sys.executable, "-P", "-m", "mindspore.parallel.cluster.run"]
         arguments = [*msrun, *(f"--{name}={value}" for name, value in flags.items()), *program]
-        return [Command(LAUNCHER, arguments, without_cluster(on_loopback() | slot.environment()) | own)]
+        return [Command(LAUNCHER, arguments, without_cluster(os.environ | slot.environment()) | own)]

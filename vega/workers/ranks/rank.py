@@ -2,11 +2,12 @@
 
 import faulthandler
 import os
+import secrets
 import tempfile
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +20,9 @@ from vega.trainer.collectives import Collectives, Value
 from vega.trainer.job import EpochEnded, Failed, Halted, Job, Message, StepSetup
 from vega.trainer.loop import CHECKPOINT_NAME
 from vega.workers import snapshot
-from vega.workers.ranks.faults import Fault, Watchdog
+from vega.workers.ranks.addresses import LOOPBACK, confine_engines
+from vega.workers.ranks.faults import Fault
+from vega.workers.ranks.watchdog import Watchdog
 from vega.workers.runner import JobRunner
 
 
@@ -33,7 +36,9 @@ class Meeting:
     engine: str = "torch"
     scheduler: tuple[str, int] | None = None  # MindSpore's; without one, its ranks meet by their rank table
     threads: int | None = None  # else a host's cores are shared among its ranks
-    store: tuple[str, int, str] | None = None  # host, port and prefix of a torch store; else a file beside the socket
+    driver: str | None = LOOPBACK  # the address at which this rank reaches the driver's host; Horovod's is told later
+    store: tuple[int, str] | None = None  # port and prefix of a torch store there; else a file beside the socket
+    secret: bytes = field(default_factory=secrets.token_bytes, repr=False)  # signs what the ranks send each other
 
 
 class _Watched(Collectives):
@@ -70,16 +75,20 @@ class _Watched(Collectives):
         self._watchdog.stepping = True
         return summed
 
+    def working_alone(self) -> AbstractContextManager[None]:
+        return self._watchdog.excused()
+
 
 def serve(path: Path, rank: int, join: Callable[[Meeting], Collectives]) -> NoReturn:
-    watchdog = Watchdog()
-    watchdog.rank = rank
+    watchdog = Watchdog(rank)
     seed_torch_on_import()
     faulthandler.enable()
     try:
         taken = snapshot.read(path)
         setup = snapshot.start_from(taken, as_rank=True)
-        ranks = _Watched(join(taken.meeting), watchdog)
+        if taken.meeting.driver:
+            confine_engines(taken.meeting.driver)
+        ranks = _watched(join(taken.meeting), taken.meeting.patience, watchdog)
         with tempfile.TemporaryDirectory(prefix="vega-rank-") as scratch:
             own = replace(setup, folder=TaskFolder(Path(scratch))) if rank else setup
             fault = _take_jobs(own, taken.meeting, ranks, watchdog)
@@ -89,20 +98,33 @@ def serve(path: Path, rank: int, join: Callable[[Meeting], Collectives]) -> NoRe
     os._exit(int(fault is not None))  # an engine's own shutdown may wait for ranks that have gone
 
 
+def _watched(ranks: Collectives, patience: float, watchdog: Watchdog) -> Collectives:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    ranks.gather(None)  # every rank proves the secret before it is told anything
+    watchdog.start_pulses(patience, ranks.begun)
+    # A sharded model's steps make none of our own collectives.
+    register_optimizer_step_post_hook(lambda *_: setattr(watchdog, "stepping", True))
+    return _Watched(ranks, watchdog)
+
+
 def _take_jobs(setup: StepSetup, meeting: Meeting, ranks: Collectives, watchdog: Watchdog) -> Fault | None:
     assert setup.folder is not None
     driver = None if ranks.rank else Client(meeting.socket, "AF_UNIX")
     runner = JobRunner(setup, ranks=ranks)
 
     def send(message: Message) -> bool:
+        stop = False
         if driver:
-            driver.send(message)
-        return isinstance(message, EpochEnded) and bool(ranks.agree(driver and driver.recv()))
+            with ranks.working_alone():
+                driver.send(message)
+                stop = isinstance(message, EpochEnded) and driver.recv()
+        return isinstance(message, EpochEnded) and bool(ranks.agree(stop))
 
     while True:
         job: Job | None = None
-        watchdog.patience = None
-        with suppress(EOFError, ConnectionError):
+        watchdog.stepping = False
+        with suppress(EOFError, ConnectionError), ranks.working_alone():
             job = driver.recv() if driver else None
         checkpoint = setup.folder.trial(setup.name, job.trial) / CHECKPOINT_NAME if job else None
         job, state = ranks.agree((job, checkpoint.read_bytes() if checkpoint and checkpoint.exists() else None))
@@ -113,7 +135,7 @@ def _take_jobs(setup: StepSetup, meeting: Meeting, ranks: Collectives, watchdog:
             (folder := setup.folder.trial(setup.name, job.trial)).mkdir(parents=True)
             if state:
                 (folder / CHECKPOINT_NAME).write_bytes(state)
-        watchdog.patience, watchdog.stepping, state = meeting.patience, False, None
+        del state
         ending = runner.run(job, send)
         if isinstance(ending, Failed | Halted):
             kind: Any = "raised" if isinstance(ending, Failed) else "halted"

@@ -1,0 +1,82 @@
+"""Starting Horovod's ranks for the shell launchers: `python -m vega.horovod.start SNAPSHOT HOST:RANKS,...`.
+
+horovodrun would open unguarded ports on every interface of every host, and would write the whole environment into
+command lines, where other users can read it.
+"""
+
+import argparse
+import math
+import os
+import select
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from vega.errors import InputError
+from vega.horovod.hosts import SSH, masters_address
+from vega.horovod.rendezvous import serving
+from vega.storage.secrets import is_secret
+from vega.workers import snapshot
+from vega.workers.ranks.group import Command, Followed
+
+_FOR_OTHER_HOSTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG", "OMP_NUM_THREADS")
+_ENGINE_PREFIXES = ("HOROVOD_", "NCCL_", "GLOO_", "LC_")
+_HEARING_SECONDS = 1.0  # after a rank has failed, for the others to say what they know
+
+
+def main() -> None:
+    from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("snapshot", type=Path, help="it must have this path on every host")
+    parser.add_argument("hosts", type=parse_hosts, help="the first is this machine")
+    parser.add_argument("--remove", action="store_true", help="the ranks remove the snapshot once they have met")
+    options = parser.parse_args()
+    slots = get_host_assignments(options.hosts, sum(host.slots for host in options.hosts))
+    try:
+        address = masters_address([host.hostname for host in options.hosts])
+    except InputError as error:
+        sys.exit(str(error))
+    with serving(address, snapshot.read(options.snapshot).meeting.secret, slots) as port:
+        program = [sys.executable, "-P", "-u", "-m", "vega.horovod.rank", "--cf_file", str(options.snapshot)]
+        program += ["--rendezvous", address, str(port), *["--remove"] * options.remove]
+        sys.exit(_supervise([_command(slot, program, slot.hostname == slots[0].hostname) for slot in slots]))
+
+
+def _command(slot: Any, program: list[str], is_here: bool) -> Command:
+    from horovod.runner.gloo_run import create_slot_env_vars
+
+    own = create_slot_env_vars(slot) | {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "gloo"}
+    if is_here:
+        return Command(slot.rank, program, dict(os.environ) | own)
+    passed_on = {
+        name: value
+        for name, value in os.environ.items()
+        if (name in _FOR_OTHER_HOSTS or name.startswith(_ENGINE_PREFIXES)) and not is_secret(name)
+    }
+    words = ["env", *(f"{name}={value}" for name, value in (passed_on | own).items()), *program]
+    # The shell stays to turn a signal into an exit status. For a signal, ssh itself only ever says 255.
+    return Command(slot.rank, [*SSH, slot.hostname, f"{shlex.join(words)}; exit"], os.environ)
+
+
+def _supervise(commands: list[Command]) -> int:
+    """Pass on what the ranks print until all have ended, or one has failed, and return an exit status."""
+    processes, deadline = list(map(Followed, commands)), math.inf
+    try:
+        while (running := [process for process in processes if not process.has_ended]) and time.monotonic() < deadline:
+            for process in select.select(running, [], [], _HEARING_SECONDS / 4)[0]:
+                for fault in process.read(sys.stdout.write):
+                    sys.stdout.write(fault.line)
+                    if fault.status:
+                        deadline = min(deadline, time.monotonic() + _HEARING_SECONDS)
+            sys.stdout.flush()
+    finally:
+        for process in processes:
+            process.end()
+    return int(deadline < math.inf)
+
+
+if __name__ == "__main__":
+    main()
