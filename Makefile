@@ -1,33 +1,64 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := -m pip install --quiet --no-compile
+EXTRAS := hub,onnx,optuna,s3,tensorboard,tfrecord
+QUICK := --numprocesses auto --maxprocesses 8 --dist worksteal -m 'not slow'
 SLOW := --numprocesses auto --maxprocesses 4 --dist loadgroup --durations 15
 
-.PHONY: install demo lint test test-slow try-benchmarks
+# pip fills .venv, as it does for users. uv fills the other environments, since it unpacks each wheel once for all.
+UV := .venv/uv/bin/uv
+ifdef PIP_FIND_LINKS
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
+
+# Nothing is compiled when it is installed. Without byte code, every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install install-all demo lint test test-quick test-lowest test-slow try-benchmarks
 
 install: .venv/installed
+
+# All that the tests need. Its parts can be made side by side, with --jobs.
+install-all: .venv/engines .venv/lowest/installed .venv/mindspore/installed .venv/seaweedfs/bin/weed
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vega-nas needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP) --constraint constraints.txt --editable '.[dev,hub,onnx,optuna,s3,tensorboard,tfrecord]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,$(EXTRAS)]'
 	touch $@
 
+$(UV):
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/python -m pip install --quiet 'uv>=0.10'
+
 # What only the slow tests need. No current torchvision imports beside this torch, but timm runs with an old one.
-.venv/engines: .venv/installed
-	$(BIN)/python $(PIP) --constraint constraints.txt 'ray[tune]' requests
-	$(BIN)/python $(PIP) --no-deps timm torchvision==0.16.2
+.venv/engines: .venv/installed | $(UV)
+	$(UV) pip install --quiet --python .venv --constraint constraints.txt --requirement pyproject.toml --extra ray 'ray[tune]' requests
+	$(UV) pip install --quiet --python .venv --no-deps timm torchvision==0.16.2
 	$(BIN)/python -c 'import horovod.torch' 2>/dev/null || $(BIN)/vega install-horovod --quick
 	touch $@
 
 # MindSpore needs NumPy 1, so it has an environment of its own.
-.venv/mindspore/installed: .venv/installed
-	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP) --constraint constraints.txt --editable '.[mindspore]' hypothesis pytest pytest-xdist
+.venv/mindspore/dependencies: pyproject.toml constraints.txt | $(UV)
+	test -x $(@D)/bin/python || $(UV) venv --quiet --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) --constraint constraints.txt --requirement pyproject.toml --extra mindspore \
+		hypothesis pytest pytest-xdist
+	touch $@
+
+# The oldest Python and the oldest release of each dependency that pyproject.toml accepts.
+.venv/lowest/dependencies: pyproject.toml .ci/lowest.py .ci/unused-on-cpu.txt | $(UV)
+	test -x $(@D)/bin/python || $(UV) venv --quiet --python $$($(PYTHON) .ci/lowest.py --python) $(@D)
+	$(PYTHON) .ci/lowest.py --extras $(EXTRAS),testing > $(@D)/requirements.txt
+	$(UV) pip install --quiet --python $(@D) --requirement $(@D)/requirements.txt --excludes .ci/unused-on-cpu.txt \
+		hypothesis pytest-xdist tfrecord
+	touch $@
+
+# The package itself goes in last, since its builds share the folder vega_nas.egg-info and so cannot run beside pip's.
+.venv/%/installed: .venv/%/dependencies | .venv/installed
+	$(UV) pip install --quiet --python $(@D) --no-deps --editable .
 	touch $@
 
 # The S3 server. Without it, its tests are skipped.
-.venv/seaweedfs/bin/weed: | .venv/installed
+.venv/seaweedfs/bin/weed:
 	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(abspath .venv/seaweedfs) -c conda-forge seaweedfs; fi
 
 demo: install
@@ -39,12 +70,17 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m 'not slow'
+test: lint test-quick
+
+test-quick: install
+	$(BIN)/pytest $(QUICK)
+
+test-lowest: .venv/lowest/installed
+	.venv/lowest/bin/pytest $(QUICK)
 
 # The long tests, and those that need system packages; see .ci/run.
 test-slow: .venv/engines .venv/mindspore/installed .venv/seaweedfs/bin/weed
-	PATH="$(abspath .venv/seaweedfs/bin):$$PATH" $(BIN)/pytest $(SLOW) -m 'slow and not mindspore and not lengthy'
+	PATH="$(abspath .venv/seaweedfs/bin):$$PATH" UV=$(abspath $(UV)) $(BIN)/pytest $(SLOW) -m 'slow and not mindspore and not lengthy'
 	.venv/mindspore/bin/pytest $(SLOW) tests/test_mindspore_*.py -m mindspore
 
 # The benchmarks that are too long for CI even in small. Run it after changing one.
