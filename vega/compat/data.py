@@ -11,6 +11,7 @@ from vega.config.findings import raising
 from vega.config.node import Node, Origin, typed
 from vega.datasets.base import SPLITS
 from vega.datasets.chain import TransformChain
+from vega.datasets.items import TransformedItems
 from vega.datasets.loaders import make_loader
 from vega.datasets.plan import SplitSettings, plan_data, plan_transforms
 from vega.datasets.splits import Data, SourceCache
@@ -73,14 +74,15 @@ class Adapter:
         args, training = getattr(dataset, "args", {}), getattr(dataset, "mode", "train") == "train"
         with raising() as findings:
             planned = plan_transforms(Node.of(args.get("transforms"), Origin(path="transforms")), findings)
-        if planned:
-            dataset.transforms = TransformChain([transform for transform, _ in planned]).on_item
+        if chain := TransformChain([transform for transform, _ in planned]):
+            dataset.transforms = chain.on_item
+        items = TransformedItems(dataset, chain)
         size = args.get("batch_size", SplitSettings.batch_size)
         return DataLoader(
-            dataset,
+            items,
             size,
             shuffle=training and args.get("shuffle", True),
             drop_last=training and args.get("drop_last", True) and len(dataset) > size,
             num_workers=args.get("num_workers", 0),
-            collate_fn=getattr(dataset, "collate_fn", None),
+            collate_fn=items.collate,
         )

@@ -1,7 +1,7 @@
 """Random transforms. Each image's draws are handed in, so its fate depends on its address and not on its batch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vega.config.values import Fraction, Index, NonNegative, Positive
+from vega.datasets.devices import constant
 from vega.datasets.preparation import FIRST, image_preparation
 from vega.datasets.transforms import BatchTransform, CenterCrop, Resize, ResizedCenterCrop, Size, like, pair
 from vega.errors import InputError, SettingError
@@ -27,6 +28,7 @@ class RandomCrop(BatchTransform):
     padding_mode: Literal["constant", "edge", "reflect"] = "constant"
 
     draws = 2
+    moves_pixels = True
 
     def __post_init__(self) -> None:
         if isinstance(self.padding, list) and len(self.padding) == 3:
@@ -39,13 +41,17 @@ class RandomCrop(BatchTransform):
             padded = functional.pad(images, (left, right, top, bottom), value=self.fill)
         else:
             mode = self.padding_mode.replace("edge", "replicate")
-            padded = like(functional.pad(images.float(), (left, right, top, bottom), mode=mode), images)
+            floats = images if images.is_floating_point() else images.float()
+            padded = like(functional.pad(floats, (left, right, top, bottom), mode=mode), images)
         if rows > padded.shape[2] or columns > padded.shape[3]:
             have = f"{padded.shape[2]} x {padded.shape[3]}"
             raise InputError(f"RandomCrop cannot cut {rows} x {columns} pixels out of {have}, padding included")
         windows = padded.unfold(2, rows, 1).unfold(3, columns, 1)
         first_row, first_column = (_whole(uniform[:, axis], windows.shape[2 + axis]) for axis in (0, 1))
         return windows[torch.arange(len(images), device=images.device), :, first_row, first_column]
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        return replace(self, fill=0)(maps, uniform)
 
     def for_evaluation(self) -> BatchTransform | None:
         return CenterCrop(size=self.size) if self.size else None
@@ -62,6 +68,7 @@ class RandomResizedCrop(BatchTransform):
     antialias: bool = True
 
     draws = 4
+    moves_pixels = True
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         area = between(uniform[:, 0], self.scale)
@@ -73,7 +80,10 @@ class RandomResizedCrop(BatchTransform):
         if self.antialias and min(images.shape[2:]) > 2 * max(pair(self.size)):
             source = Resize(size=2 * max(pair(self.size)))(images, uniform)
         grid = functional.affine_grid(matrices, [*images.shape[:2], *pair(self.size)], align_corners=False)
-        return like(functional.grid_sample(source.float(), grid, self.interpolation, "border", False), images)
+        return like(functional.grid_sample(source.to(grid.dtype), grid, self.interpolation, "border", False), images)
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        return (replace(self, interpolation="nearest", antialias=False) if nearest else self)(maps, uniform)
 
     def for_evaluation(self) -> BatchTransform | None:
         if image_preparation() == FIRST:
@@ -88,6 +98,7 @@ class RandomHorizontalFlip(BatchTransform):
     p: Fraction = 0.5
 
     draws = 1
+    moves_pixels = moves_any_size = True
     _axis = 3
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
@@ -113,6 +124,7 @@ class RandomAffine(BatchTransform):
     fill: float = 0
 
     draws = 5
+    moves_pixels = moves_any_size = True
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         angle = between(uniform[:, 0], self.degrees) * math.pi / 180
@@ -122,11 +134,14 @@ class RandomAffine(BatchTransform):
         # Maps each output pixel back to its source, in coordinates where both sides run from -1 to 1.
         entries = [cos - slant * sin, (sin + slant * cos) * aspect, -sin / aspect, cos]
         inverse = torch.stack(entries, 1).view(-1, 2, 2)
-        shift = (uniform[:, 3:] * 2 - 1) * 2 * uniform.new_tensor(self.translate)
+        shift = (uniform[:, 3:] * 2 - 1) * 2 * constant(self.translate, uniform)
         matrices = torch.cat([inverse, -inverse @ shift.unsqueeze(2)], 2)
         grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
-        moved = functional.grid_sample(images.float() - self.fill, grid, self.interpolation, align_corners=False)
+        moved = functional.grid_sample(images.to(grid.dtype) - self.fill, grid, self.interpolation, align_corners=False)
         return like(moved + self.fill, images)
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        return replace(self, interpolation="nearest" if nearest else self.interpolation, fill=0)(maps, uniform)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,9 +153,13 @@ class RandomRotation(BatchTransform):
     fill: float = 0
 
     draws = RandomAffine.draws
+    moves_pixels = moves_any_size = True
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         return RandomAffine(degrees=self.degrees, interpolation=self.interpolation, fill=self.fill)(images, uniform)
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        return replace(self, interpolation="nearest" if nearest else self.interpolation, fill=0)(maps, uniform)
 
 
 @dataclass(frozen=True, kw_only=True)

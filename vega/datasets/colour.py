@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from vega.datasets.augmentations import Span, between
+from vega.datasets.devices import constant
 from vega.datasets.transforms import BatchTransform, brightness, like
 from vega.errors import SettingError
 
-_TO_YIQ = [[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]]
+_TO_YIQ = ((0.299, 0.587, 0.114), (0.596, -0.274, -0.322), (0.211, -0.523, 0.312))
+_FROM_YIQ = tuple(map(tuple, torch.tensor(_TO_YIQ).inverse().tolist()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +44,8 @@ class ColorJitter(BatchTransform):
             )
             cos, sin, zero = angle.cos() * scale, angle.sin() * scale, torch.zeros_like(angle)
             turn = torch.stack([zero + 1, zero, zero, zero, cos, sin, zero, -sin, cos], 1).view(-1, 3, 3)
-            basis = uniform.new_tensor(_TO_YIQ)
-            changed = (basis.inverse() @ turn @ basis @ changed.flatten(2)).view(images.shape).clamp_(0, top)
+            there_and_back = constant(_FROM_YIQ, uniform) @ turn @ constant(_TO_YIQ, uniform)
+            changed = (there_and_back @ changed.flatten(2)).view(images.shape).clamp_(0, top)
         return like(changed, images)
 
 

@@ -4,27 +4,30 @@ import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader
 
-from vega.datasets import base
-from vega.datasets.chain import TransformChain, image_tensor
+from vega.datasets.chain import TransformChain
+from vega.datasets.devices import send
+from vega.datasets.images.decoding import decoding_threads
+from vega.datasets.items import Items
 from vega.datasets.plan import SplitSettings
 from vega.datasets.sources import ArraySource, ItemSource, RowSource
 from vega.datasets.splits import Split
+from vega.datasets.targets import are_single_boxes, cannot_follow, map_members, members, with_members
 from vega.datasets.transforms import BatchTransform
 from vega.errors import SettingError
 from vega.seeding import derive_seed, seed_globals
 
 _CHUNK_VALUES = 2**20  # transformed at once: enough to hide the cost of a call, few enough to stay in cache
 _BLOCK_ROWS, _BLOCKS_MIXED = 2048, 32
+_ITEMS_TO_TELL_BOXES = 32
 
 
 def epoch_items(items: int, settings: SplitSettings, training: bool, ranks: int = 1) -> int:
@@ -87,6 +90,13 @@ class Loader(ABC):
         whole.batch_size = count
         return next(whole._batches(torch.arange(min(count, len(self._split))), 0, in_process=True))
 
+    def _refuse_single_boxes(self, first_targets: Callable[[int], Any]) -> None:
+        """Four numbers for each image may be anything, so only their values over many items show them to be a box."""
+        if moving := self._chain.built_in_movements:
+            targets = first_targets(_ITEMS_TO_TELL_BOXES)
+            if any(isinstance(member, Tensor) and are_single_boxes(member) for _, member in members(targets)):
+                raise cannot_follow(moving[0], "a target that holds the corners of a box")
+
     @abstractmethod
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
         """Yield the items at these positions of the split."""
@@ -98,17 +108,19 @@ class ArrayLoader(Loader):
     def __init__(self, split: Split, source: ArraySource, **options: Any) -> None:
         super().__init__(split, **options)
         self._inputs, self._targets = source.near(self._device)
+        self._host_targets = source.targets
         self._indices = torch.as_tensor(split.parts[0].indices)
 
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
-        items = self._indices[order].to(self._inputs.device)
-        uniform = self._chain.draw(len(self._inputs), seed).to(items.device)[items]
+        self._refuse_single_boxes(lambda count: self._host_targets[:count])
+        items = self._indices[order]
+        places, uniform = send(items, self._inputs.device), self._chain.draw(len(self._inputs), seed)[items]
         start, chunk = 0, self.batch_size  # the first batch shows how large the transforms make an item
         while start < len(items):
-            rows = items[start : start + chunk]
-            inputs = self._inputs.index_select(0, rows).to(self._device, non_blocking=True)
-            inputs = self._chain(inputs, uniform[start : start + chunk], rows, seed)
-            targets = self._targets.index_select(0, rows).to(self._device, non_blocking=True)
+            part = slice(start, start + chunk)
+            inputs = send(self._inputs.index_select(0, places[part]), self._device)
+            targets = send(self._targets.index_select(0, places[part]), self._device)
+            inputs, targets = self._chain.with_targets(inputs, targets, uniform[part], items[part], seed)
             yield from zip(inputs.split(self.batch_size), targets.split(self.batch_size), strict=True)
             start += chunk
             chunk = self.batch_size * max(1, _CHUNK_VALUES // (inputs[0].numel() * self.batch_size))
@@ -120,6 +132,7 @@ class ReadAheadLoader(Loader):
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
         parts = self._split.parts
         sources = [part.source for part in parts if isinstance(part.source, RowSource)]
+        self._refuse_single_boxes(lambda count: sources[0].targets[:count])
         firsts = [0, *itertools.accumulate(map(len, sources))]
         items = torch.cat([torch.as_tensor(part.indices) + first for part, first in zip(parts, firsts, strict=False)])
         uniform = self._chain.draw(firsts[-1], seed)
@@ -129,10 +142,11 @@ class ReadAheadLoader(Loader):
             found = [(s, chosen - first) for s, chosen, first in zip(sources, own, firsts, strict=False) if len(chosen)]
             return torch.cat(own), torch.cat([s.read(r) for s, r in found]), torch.cat([s.targets[r] for s, r in found])
 
-        threads = self._split.plan.settings.num_workers or torch.get_num_threads()
+        threads = self._split.plan.settings.num_workers or decoding_threads()
         batches = (items[order[start : start + self.batch_size]] for start in range(0, len(order), self.batch_size))
         for rows, inputs, targets in _read_ahead(read, batches, threads):
-            yield self._chain(inputs.to(self._device), uniform[rows], rows, seed), targets.to(self._device)
+            sent = send(inputs, self._device), send(targets, self._device)
+            yield self._chain.with_targets(*sent, uniform[rows], rows, seed)
 
 
 def _read_ahead(read: Callable[[Any], Any], requests: Iterator[Any], threads: int) -> Iterator[Any]:
@@ -169,7 +183,8 @@ class BlockLoader(Loader):
             whole = wanted if wanted <= len(targets) else len(targets) - len(targets) % step
             for first in range(0, whole, step):
                 if rows := self._own(range(first, min(first + step, whole))):
-                    yield to_device((inputs[rows.start : rows.stop], targets[rows.start : rows.stop]), self._device)
+                    batch = tuple(send(part[rows.start : rows.stop], self._device) for part in (inputs, targets))
+                    yield to_device(batch, self._device)
             left, wanted = [(inputs[whole:], targets[whole:])], wanted - whole
 
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
@@ -188,56 +203,32 @@ class ItemLoader(Loader):
     """Any other data set, through torch's DataLoader."""
 
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
-        settings, items = self._split.plan.settings, _Items(self._split, self._chain, seed)
+        settings, items = self._split.plan.settings, Items(self._split, self._chain, seed)
         batches = order.split(self.batch_size) if len(order) else ()
+        workers, pins = 0 if in_process else settings.num_workers, settings.pin_memory and self._device.type == "cuda"
+        if (workers or pins) and any(isinstance(part, Tensor) and not part.is_cpu for _, part in members(items[0])):
+            workers, pins = 0, False  # tensors on a GPU can be neither pinned nor read by a forked process
         loader = DataLoader(
             items,
             batch_sampler=[batch.tolist() for batch in batches],
-            collate_fn=getattr(items.datasets[0], "collate_fn", None) or default_collate,
-            num_workers=0 if in_process else settings.num_workers,
-            pin_memory=settings.pin_memory and self._device.type == "cuda",
+            collate_fn=items.collate,
+            num_workers=workers,
+            pin_memory=pins,
             generator=torch.Generator(),
         )
         uniform = self._chain.draw(len(items), seed)
         for number, (positions, batch) in enumerate(zip(batches, loader, strict=True)):
             batch = to_device(batch, self._device)
             if not items.transform_themselves and isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
-                batch = (self._chain(batch[0], uniform[positions], positions, seed), *batch[1:])
+                if number == 0 and any(getattr(part, "shape", ())[1:] == (4,) for _, part in members(batch[1:])):
+                    self._refuse_single_boxes(items.first_targets)
+                inputs, targets = self._chain.with_targets(batch[0], batch[1:], uniform[positions], positions, seed)
+                batch = with_members(batch if hasattr(batch, "_fields") else (), [inputs, *targets])
             elif self._chain and not items.transform_themselves:
                 raise SettingError("transforms", "apply only to items that are a tensor and a target")
             # Loading reseeded the generators only if it ran in this process; dropout must not depend on that.
             seed_globals(derive_seed(seed, "batch", number * self._ranks + self._rank), devices=False)
             yield batch
-
-
-class _Items(Dataset[Any]):
-    def __init__(self, split: Split, chain: TransformChain, seed: int) -> None:
-        sources = [part.source for part in split.parts]
-        self.datasets = [source.dataset for source in sources if isinstance(source, ItemSource)]
-        self.transform_themselves = isinstance(self.datasets[0], base.Dataset)
-        self._parts = np.repeat(np.arange(len(sources)), [len(part.indices) for part in split.parts])
-        self._indices = np.concatenate([part.indices for part in split.parts])
-        self._chain, self._seed = chain, seed
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, position: int) -> Any:
-        dataset, index = self.datasets[self._parts[position]], int(self._indices[position])
-        seed_globals(derive_seed(self._seed, position), devices=False)
-        if self.transform_themselves and self._chain:
-            # One instance may serve training and validation, which have different transforms.
-            own, dataset.transforms = dataset.transforms, self._chain.on_item
-            try:
-                item = dataset[index]
-            finally:
-                dataset.transforms = own
-        else:
-            item = dataset[index]
-        if isinstance(item, tuple | list) and isinstance(item[0], Image.Image):
-            picture = TransformChain(()).on_item(item[0]) if self.transform_themselves else image_tensor(item[0])
-            return (picture, *item[1:])
-        return item
 
 
 def make_loader(
@@ -259,10 +250,12 @@ def make_loader(
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move every tensor of a batch. NumPy's and Python's doubles become the floats that networks use."""
-    if isinstance(value, Tensor):
-        return value.to(device, torch.float32 if value.dtype == torch.float64 else None, non_blocking=True)
-    if isinstance(value, Mapping):
-        return {key: to_device(item, device) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(to_device(item, device) for item in value)
-    return value
+
+    def moved(member: Any) -> Any:
+        if not isinstance(member, Tensor):
+            return member
+        kind = torch.float32 if member.dtype == torch.float64 else None
+        # A GPU does its work in order, but the host would read a copy before it has arrived.
+        return member.to(device, kind, non_blocking=device.type == "cuda")
+
+    return map_members(value, moved)

@@ -1,7 +1,7 @@
 """The operations of learnt augmentation policies (Cubuk et al., 2019; Ho et al., 2019), each at a level of 0 to 10."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vega.datasets.augmentations import RandomAffine
+from vega.datasets.devices import send
 from vega.datasets.transforms import BatchTransform, brightness, like
 from vega.errors import InputError
 
@@ -25,9 +26,13 @@ class Operation(BatchTransform):
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         if images.dtype == torch.uint8:
             return like(self._change(images.float(), uniform), images)
-        if images.min() < 0 or images.max() > 1:
-            raise InputError(f"{type(self).__name__} takes values from 0 to 1; put it before Normalize")
+        if images.is_cpu:  # looking would stall a GPU, and the check before step one runs on the CPU
+            self.check_range(images)
         return self._change(images * 255, uniform).clamp(0, 255) / 255
+
+    def check_range(self, images: Tensor) -> None:
+        if images.dtype != torch.uint8 and (images.min() < 0 or images.max() > 1):
+            raise InputError(f"{type(self).__name__} takes values from 0 to 1; put it before Normalize")
 
     def for_evaluation(self) -> None:
         return None
@@ -45,12 +50,16 @@ class _Movement(Operation):
     """Goes either way with equal odds."""
 
     draws = 1
+    moves_pixels = True
 
     def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
-        matrices = torch.eye(2, 3, device=pixels.device).repeat(len(pixels), 1, 1)
-        self._fill_in(matrices, torch.where(uniform[:, 0] < 0.5, -1, 1) * self._strength, *pixels.shape[2:])
-        grid = functional.affine_grid(matrices, list(pixels.shape), align_corners=False)
-        return functional.grid_sample(pixels, grid, align_corners=False)
+        return self.move(pixels, uniform, nearest=False)
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        matrices = torch.eye(2, 3, dtype=maps.dtype, device=maps.device).repeat(len(maps), 1, 1)
+        self._fill_in(matrices, (1 - 2 * (uniform[:, 0] < 0.5)) * self._strength, *maps.shape[2:])
+        grid = functional.affine_grid(matrices, list(maps.shape), align_corners=False)
+        return functional.grid_sample(maps, grid, "nearest" if nearest else "bilinear", align_corners=False)
 
     @abstractmethod
     def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
@@ -60,12 +69,16 @@ class _Movement(Operation):
 class Shear_X(_Movement):
     """Slant sideways, by 0.3 at level 10."""
 
+    moves_any_size = True
+
     def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
         matrices[:, 0, 1] = 0.3 * amounts * rows / columns
 
 
 class Shear_Y(_Movement):
     """Slant up or down, by 0.3 at level 10."""
+
+    moves_any_size = True
 
     def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
         matrices[:, 1, 0] = 0.3 * amounts * columns / rows
@@ -89,10 +102,14 @@ class Rotate(Operation):
     """Turn either way, by 30 degrees at level 10."""
 
     draws = 1
+    moves_pixels = moves_any_size = True
 
     def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
-        either_end = (uniform >= 0.5).float().expand(-1, RandomAffine.draws)
-        return RandomAffine(degrees=30 * self._strength)(pixels, either_end)
+        return self.move(pixels, uniform, nearest=False)
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        either_end = (uniform >= 0.5).to(uniform.dtype).expand(-1, RandomAffine.draws)
+        return RandomAffine(degrees=30 * self._strength).move(maps, either_end, nearest)
 
 
 class _Enhancement(Operation):
@@ -181,18 +198,38 @@ class Policy(BatchTransform):
 
     _LIMIT_ODDS: ClassVar[tuple[float, ...]] = (0.2, 0.5)  # that an image gets at most none, and at most one
 
+    draws_on_host = True  # so that choosing the images for each operation does not wait for a GPU
+
     def __init__(self, entries: Sequence[tuple[BatchTransform, float]]) -> None:
         self._entries = entries
         self.draws = 1 + 2 * len(entries) + sum(operation.draws for operation, _ in entries)  # type: ignore[misc]
+        moving = [operation for operation, probability in entries if operation.moves_pixels and probability]
+        self.moves_pixels, self.moves_any_size = bool(moving), all(operation.moves_any_size for operation in moving)
+        self._range_is_checked = False
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        images = images.clone()
+        for operation, rows, draws in self._picks(uniform, images.device):
+            if isinstance(operation, Operation) and not self._range_is_checked:  # once, since a GPU must be waited for
+                operation.check_range(images)
+                self._range_is_checked = True
+            images[rows] = operation(images[rows], draws)
+        return images
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        maps = maps.clone()
+        for operation, rows, draws in self._picks(uniform, maps.device):
+            if operation.moves_pixels:
+                maps[rows] = operation.move(maps[rows], draws, nearest)
+        return maps
+
+    def _picks(self, uniform: Tensor, device: torch.device) -> Iterator[tuple[BatchTransform, Tensor, Tensor]]:
+        """Yield each operation that some images get, with their places in the batch and their draws."""
         count = len(self._entries)
         limit, chance, order, *own = uniform.split([1, count, count, *(part.draws for part, _ in self._entries)], 1)
-        picked = chance < uniform.new_tensor([probability for _, probability in self._entries])
+        picked = chance < torch.tensor([probability for _, probability in self._entries], dtype=torch.float32)
         place = order.masked_fill(~picked, 2).argsort(1).argsort(1)
-        picked &= place < (limit >= uniform.new_tensor(self._LIMIT_ODDS)).sum(1, keepdim=True)
-        images = images.clone()
-        for (operation, _), rows, draws in zip(self._entries, picked.T, own, strict=True):
-            if rows.any():
-                images[rows] = operation(images[rows], draws[rows])
-        return images
+        picked &= place < (limit >= torch.tensor(self._LIMIT_ODDS)).sum(1, keepdim=True)
+        for (operation, _), chosen, draws in zip(self._entries, picked.T, own, strict=True):
+            if len(rows := chosen.nonzero()[:, 0]):
+                yield operation, send(rows, device), send(draws[rows], device)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vega.config.values import Count, Positive
+from vega.datasets.devices import constant
 from vega.errors import InputError
 
 Size = Count | Annotated[list[Count], Field(min_length=1, max_length=2)]
@@ -19,10 +20,17 @@ class BatchTransform(ABC):
     """Takes images as (item, channel, row, column), either bytes or floats."""
 
     draws: ClassVar[int] = 0  # how many random numbers it needs for each image
+    draws_on_host: ClassVar[bool] = False  # whether it wants them there, even when the images are on a GPU
+    moves_pixels = False  # if it does, a mask must be moved too
+    moves_any_size = False  # whether it counts in parts of a side, so that it suits a mask of another resolution
 
     @abstractmethod
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         """`uniform` holds `draws` numbers from [0, 1) for each image."""
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        """Move floats that lie on the images as the images are moved, with 0 for whatever comes from outside."""
+        return self(maps, uniform)
 
     def for_evaluation(self) -> "BatchTransform | None":
         """Return what stands in for this transform on validation and test data."""
@@ -60,7 +68,7 @@ class Normalize(BatchTransform):
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         images = as_float(images)
-        mean, std = (images.new_tensor(v).view(-1, *[1] * (images.dim() - 2)) for v in (self.mean, self.std))
+        mean, std = (constant(v, images).view(-1, *[1] * (images.dim() - 2)) for v in (self.mean, self.std))
         if not {len(mean), len(std)} <= {1, images.shape[1]}:
             given = f"{len(mean)} means and {len(std)} deviations"
             raise InputError(f"Normalize has {given}, but the images have {images.shape[1]} channel(s)")
@@ -75,15 +83,27 @@ class Resize(BatchTransform):
     interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
     antialias: bool = True
 
+    moves_pixels = True
+
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
-        size = pair(self.size)
-        if isinstance(self.size, int) or len(self.size) == 1:
-            rows, columns = images.shape[2:]
-            size = (size[0] * rows // min(rows, columns), size[0] * columns // min(rows, columns))
-        if size == images.shape[2:]:
+        if (size := self._size_for(images)) == images.shape[2:]:
             return images
         smooth = self.antialias and self.interpolation != "nearest"
         return like(functional.interpolate(images.float(), size, mode=self.interpolation, antialias=smooth), images)
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        if not nearest:
+            return self(maps, uniform)
+        # Torch's plain "nearest" lies half a pixel off from its other modes, so it suits only an image resized by it.
+        mode = "nearest" if self.interpolation == "nearest" else "nearest-exact"
+        moved: Tensor = functional.interpolate(maps, self._size_for(maps), mode=mode)
+        return moved
+
+    def _size_for(self, images: Tensor) -> tuple[int, int]:
+        size, (rows, columns) = pair(self.size), images.shape[2:]
+        if isinstance(self.size, int) or len(self.size) == 1:
+            return size[0] * rows // min(rows, columns), size[0] * columns // min(rows, columns)
+        return size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +111,8 @@ class CenterCrop(BatchTransform):
     """Keep the middle, padding with zeros where the image is smaller than `size`."""
 
     size: Size
+
+    moves_pixels = True
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         margins: list[int] = []
@@ -106,8 +128,14 @@ class ResizedCenterCrop(BatchTransform):
 
     size: Size
 
+    moves_pixels = True
+
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
-        return CenterCrop(size=self.size)(Resize(size=with_margin(max(pair(self.size))))(images, uniform), uniform)
+        return self.move(images, uniform, nearest=False)
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        larger = Resize(size=with_margin(max(pair(self.size)))).move(maps, uniform, nearest)
+        return CenterCrop(size=self.size)(larger, uniform)
 
 
 def with_margin(side: int) -> int:
@@ -128,4 +156,4 @@ class Grayscale(BatchTransform):
 def brightness(images: Tensor) -> Tensor:
     if images.shape[1] != 3:
         return images.mean(1, keepdim=True)
-    return torch.einsum("nchw,c->nhw", images, images.new_tensor([0.299, 0.587, 0.114])).unsqueeze(1)
+    return torch.einsum("nchw,c->nhw", images, constant([0.299, 0.587, 0.114], images)).unsqueeze(1)
