@@ -77,6 +77,7 @@ def test_anchors_and_merge_keys():
         ("a: {local_base_path}/output\n", "quote a value that starts with '{'"),
         ("a: 1\n---\nb: 2\n", "file.yml:3: a second document"),
         ("a: &a [*a]\n", "alias"),
+        ("```yaml\na: 1\n```\n", "file.yml:1: not valid YAML: remove the Markdown fence"),
         ("a: !!python/object/apply:os.system [touch ran]\n", "plain data only"),
         ("a: !!int x\n", "not a valid !!int"),
         (b"PK\x03\x04\x00", "is this a text file"),

@@ -156,3 +156,15 @@ def test_a_budgets_plan_can_be_seen_beforehand():
     assert 270 < found.seconds <= found.high <= 300
     assert found.steps[0].trials > 20
     assert found.steps[1].epochs < 10_000
+
+
+def test_the_page_is_not_added_to_the_fullest_step():
+    code = """
+    @trainer
+    def fit(trial):
+        (trial.dir / "state.pth").write_bytes(bytes(3_000_000))
+        return {"loss": trial.hps["x"]}
+    """
+    write(code, hpo=search(20))
+    found = estimate(probe_seconds=3)
+    assert found.disk_bytes == found.steps[0].disk_bytes > 20 * 3_000_000

@@ -58,6 +58,7 @@ def blame(node: Node) -> Iterator[None]:
 class Findings:
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
+        self.resuming = False  # whether the task exists already
         self.error_count = 0  # counts repeats too, so a caller can tell whether its own part failed
         self._problems: dict[Problem, None] = {}
 
@@ -74,6 +75,10 @@ class Findings:
 
     def warn(self, node: Node, message: str) -> None:
         self.add(Problem("warning", node.origin, message))
+
+    def error_unless_resuming(self, node: Node, message: str) -> None:
+        """Report what keeps a task from starting. One that has begun may go on, since mending it would restart it."""
+        (self.warn if self.resuming else self.error)(node, message)
 
     def unknown_key(self, node: Node, key: str, known: Iterable[str]) -> None:
         """Report a key that nothing reads: an error if it looks like a slip of the hand."""

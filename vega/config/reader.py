@@ -170,6 +170,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> Config
     start = min(error.context_mark.line, index) if error.context_mark else index
     if "nesting depth" in str(error.problem):  # the parser looks ahead, and may meet its own limit before ours
         return refusal(Origin(source, index + 1), f"nested more than {MAX_DEPTH} levels deep")
+    if lines[index].startswith("```"):
+        return refusal(Origin(source, index + 1), "not valid YAML: remove the Markdown fence")
     for suspect in (index, start, max(index - 1, 0)):
         if space := _ODD_SPACE.search(lines[suspect]):
             return refusal(Origin(source, suspect + 1), _about_space(space[0]))
@@ -185,7 +187,7 @@ def _json_as_yaml(text: str, source: str) -> str:
     try:
         json.loads(text, parse_int=str)
     except json.JSONDecodeError as error:
-        raise refusal(Origin(source, error.lineno), f"not valid JSON: {_json_fault(text, error)}") from error
+        raise refusal(Origin(source, error.lineno), f"not valid JSON: {json_fault(text, error)}") from error
     except RecursionError as error:
         raise refusal(Origin(source), f"nested more than {MAX_DEPTH} levels deep") from error
 
@@ -198,7 +200,8 @@ def _json_as_yaml(text: str, source: str) -> str:
     return re.sub(r'("(?:[^"\\]|\\.)*")(\s*:)?|\t|NaN|Infinity', respell, text)
 
 
-def _json_fault(text: str, error: json.JSONDecodeError) -> str:
+def json_fault(text: str, error: json.JSONDecodeError) -> str:
+    """Name the usual causes of a syntax error in JSON more plainly than the parser does."""
     before, after = text[: error.pos].rstrip(), text[error.pos :]
     faults = {
         "the file is empty": not text.strip(),

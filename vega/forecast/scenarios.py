@@ -101,6 +101,11 @@ class Summary:
         self._kept = self._jobs = self._epochs = self._seconds = 0.0
         self.worst_memory = self.worst_disk = 0.0
 
+    @property
+    def left_on_disk(self) -> float:
+        """What the steps so far leave behind, while the records are still open."""
+        return self._kept + log_bytes(self._jobs, self._epochs, self._seconds)
+
     def of(self, step: Forecaster, outcomes: Sequence[Outcome], part: Slice | None) -> StepEstimate:
         def median(name: str) -> float:
             return float(statistics.median(getattr(outcome, name) for outcome in outcomes))
@@ -109,7 +114,7 @@ class Summary:
         span = Span.of([outcome.seconds for outcome in outcomes], model_error(step, outcomes))
         self._jobs, self._epochs = self._jobs + median("jobs"), self._epochs + median("epochs")
         self._seconds += span.middle
-        held = self._kept + log_bytes(self._jobs, self._epochs, self._seconds)
+        held = self.left_on_disk
         self._kept += median("kept_disk")
         memories = [
             self._driver_bytes

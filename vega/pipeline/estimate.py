@@ -104,11 +104,16 @@ def _estimate(pipeline: Pipeline, options: Options, probe_seconds: float, findin
         high=high if len(known) == len(steps) else None,
         steps=estimates,
         peak_memory_bytes=max(estimate.peak_memory_bytes or 0 for estimate in estimates),
-        disk_bytes=max(estimate.disk_bytes or 0 for estimate in estimates) + page_bytes(),
+        disk_bytes=max(_final_size(summary), *(estimate.disk_bytes or 0 for estimate in estimates)),
         budget_seconds=budget.seconds if budget else None,
         assumptions=assumptions,
         warnings=[*warnings, *_shortages(pipeline, summary)],
     )
+
+
+def _final_size(summary: Summary) -> int:
+    """The page is written after the last step, when the checkpoints have gone."""
+    return round(summary.left_on_disk) + page_bytes()
 
 
 def _processes_here(step: Forecaster, workers: int) -> int:
@@ -139,7 +144,9 @@ def _shortages(pipeline: Pipeline, summary: Summary) -> Iterator[str]:
             "free; use fewer workers or smaller batches"
         )
     near = next(folder for folder in pipeline.folder.root.parents if folder.exists())
-    if (needed := summary.worst_disk * _DISK_HEADROOM) > (free := shutil.disk_usage(near).free):
+    if (needed := max(summary.worst_disk * _DISK_HEADROOM, _final_size(summary))) > (
+        free := shutil.disk_usage(near).free
+    ):
         yield (
             f"the disk will not do: up to {show_bytes(needed)} are needed, and {show_bytes(free)} are free in {near}; "
             "choose another --output"

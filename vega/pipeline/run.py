@@ -49,13 +49,14 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
         backup = None if findings.error_count else open_backup(pipeline, options.resumes, display)
         if exists := _task_exists(folder, options):
             stack.enter_context(exclusive(folder.lock))
+            findings.resuming = True
             pipeline = _with_stored_objectives(pipeline, options.from_step)
         pipeline = stack.enter_context(with_inputs_fetched(pipeline, findings, display))
         stored = ReportServer(folder.root) if exists else None
         with stored or ExitStack():
             if stored:
                 budget = on_resuming(pipeline.budget, stored.store.task().get("budget_flag"))
-                pipeline = replace(pipeline, budget=budget)
+                pipeline = _with_first_image_preparation(replace(pipeline, budget=budget), stored)
             steps = check_steps(pipeline, findings, reads_data=True)
             findings.raise_errors()
             agenda = plan_agenda(pipeline, steps, options, stored.store if stored else None, findings)
@@ -117,6 +118,13 @@ def _with_stored_objectives(pipeline: Pipeline, from_step: str | None) -> Pipeli
     return replace(pipeline, stored_objectives=objectives)
 
 
+def _with_first_image_preparation(pipeline: Pipeline, stored: ReportServer) -> Pipeline:
+    """A task prepares images as its first run did, so that no model is trained in one way and then in another."""
+    if not (runs := stored.store.task().get("runs")):
+        return pipeline
+    return replace(pipeline, general=replace(pipeline.general, image_preparation=runs[0].get("image_preparation", 1)))
+
+
 def _create(folder: TaskFolder, stack: ExitStack) -> None:
     try:
         folder.root.mkdir(parents=True, exist_ok=True)
@@ -135,6 +143,7 @@ def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float) -> Non
     run = {
         "started": time.time(),
         "spent": spent,
+        "image_preparation": pipeline.general.image_preparation,
         "config": config,
         "file": pipeline.file_name,
         "source": pipeline.source_name,

@@ -1,7 +1,6 @@
 """The result that one step hands to the next, and reading it from a folder in Vega's layout."""
 
 import csv
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,10 @@ from typing import Any
 
 from vega.config.attributes import read_mapping
 from vega.config.dotted import flatten
+from vega.config.scalars import as_number
+from vega.config.text import decode
 from vega.errors import InputError
+from vega.report.directions import known_direction
 from vega.report.ranking import rank_key
 from vega.report.records import Metrics, Objectives, TrialRecord
 from vega.storage.layout import weights_name
@@ -17,6 +19,7 @@ from vega.storage.layout import weights_name
 FITTED_KEY = "fitted_to"
 TABLE_NAME = "output.csv"
 _MODEL_FILE = re.compile(r"(?:desc|hps)_([0-9]+)\.json")
+_HEADER = re.compile(r"^(?=.*worker_id)(?=.*performance).*?(?P<separator>[,;\t])", re.IGNORECASE | re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,21 +66,38 @@ def find_model(path: Path) -> Model:
 
 
 def best_first(folder: Path) -> list[Model]:
-    """Return a folder's models as we published them. Others' are ranked by validation accuracy, and then loss."""
+    """Return a folder's models as we published them. Others' go by accuracy, loss and then further metrics."""
     models, places = read_models(folder), _published_places(folder / TABLE_NAME)
     if places.keys() >= {model.id for model in models}:
         return sorted(models, key=lambda model: places[model.id])
-    criteria: list[Objectives] = [{"accuracy": "max"}, {"loss": "min"}]
-    return sorted(models, key=lambda model: [rank_key(model.performance, criterion)[0] for criterion in criteria])
+    scores = {model.id: {name: as_number(value) for name, value in model.performance.items()} for model in models}
+    names = ["accuracy", "loss", *(name for own in scores.values() for name in own if not name.startswith("test_"))]
+    criteria: list[Objectives] = [{name: way} for name in dict.fromkeys(names) if (way := known_direction(name))]
+    return sorted(models, key=lambda model: [rank_key(scores[model.id], criterion)[0] for criterion in criteria])
 
 
 def _published_places(table: Path) -> dict[int, int]:
-    """Vega's table is in no order of merit, and its cells are not JSON."""
+    """Return each model's place in our table, also after a spreadsheet has saved it again.
+
+    Vega's own table gives no places: it is in no order of merit, and its cells are Python's text and not JSON.
+    """
     try:
-        rows = list(csv.reader(table.read_text(encoding="utf-8-sig").splitlines()))[1:]
-        return {int(row[0]): place for place, row in enumerate(rows) if isinstance(json.loads(row[1]), dict)}
-    except (OSError, ValueError, IndexError, csv.Error):
+        text = decode(table.read_bytes(), str(table)) if table.exists() else ""
+    except OSError as error:
+        raise InputError(f"cannot read {table}: {error.strerror}") from error
+    if (header := _HEADER.search(text)) is None:
         return {}
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a description can be longer than the usual limit
+    names, *rows = csv.reader(text[header.start() :].split("\n"), delimiter=header["separator"], skipinitialspace=True)
+    places: dict[int, int] = {}
+    for row in rows:
+        cells = {name.strip().lower(): cell.strip() for name, cell in zip(names, row, strict=False)}
+        if cells.get("performance", "").startswith(('{"', "{}")):
+            number = as_number(cells.get("worker_id"))
+            if number is None or number % 1:
+                raise InputError(f"{table}: the worker_id {cells.get('worker_id')!r} is not a whole number")
+            places.setdefault(int(number), len(places))
+    return places
 
 
 def _read_model(folder: Path, number: str) -> Model:
