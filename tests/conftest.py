@@ -33,3 +33,18 @@ def _isolated(tmp_path, tmp_path_factory, monkeypatch):
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    """Run the trials of `vega.run` in the test's own process, which saves each step the start of a worker.
+
+    It is for tests whose subject is neither workers nor time. Ranks and Ray still start their own processes.
+    """
+    from contextlib import closing
+
+    from vega.steps import placement
+    from vega.workers.inline import InlineExecutor
+    from vega.workers.runner import JobRunner
+
+    monkeypatch.setattr(placement, "_open_pool", lambda _, work: closing(InlineExecutor(JobRunner(work.setup))))

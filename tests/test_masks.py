@@ -2,7 +2,6 @@
 
 from collections import namedtuple
 
-import numpy as np
 import pytest
 import torch
 from helpers import digits, open_data, performance, step_problems

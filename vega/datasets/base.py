@@ -113,7 +113,7 @@ class Dataset:
         self.train = mode == "train"
         own = {key: value for key, value in settings.items() if key not in ("mode", "hps")}
         self.args = Config(declared_settings(type(self), mode), _steps_settings(type(self), mode), own)
-        self.transforms: Callable[[Any], Any] = _unchanged
+        self.transforms: Callable[..., Any] = _unchanged
 
     @property
     def loader(self) -> Any:
@@ -147,5 +147,5 @@ def _steps_settings(dataset: type[Dataset], split: str) -> dict[str, Any]:
     )
 
 
-def _unchanged(item: Any) -> Any:
-    return item
+def _unchanged(item: Any, *targets: Any) -> Any:
+    return (item, *targets) if targets else item

@@ -69,7 +69,10 @@ class Answer:
         for device, milliseconds in self.trial.extras.get(ITEM_LATENCY_KEY, {}).items():
             return milliseconds, "one item, one CPU thread" if device == "cpu" else f"one item, {device.upper()}"
         measured = self.model.performance.get("latency")
-        return (float(measured or 0), "one batch") if is_finite(measured) else None
+        device = self.trial.extras.get("latency_device")
+        return (
+            (float(measured or 0), f"one batch, {device}" if device else "one batch") if is_finite(measured) else None
+        )
 
     @property
     def command(self) -> str | None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from vega.errors import InputError, describe
 from vega.networks.assembly import call
+from vega.networks.outputs import main_tensor
 
 # Tracing takes a fraction of a second and torch.export ten, but each takes some networks that the other does not.
 Exporter = Literal["tracing", "torch.export"]
@@ -42,8 +43,7 @@ class _Flat(nn.Module):
 
     def forward(self, *parts: Tensor) -> Any:
         inputs = parts[0] if self._is_single else dict(zip(self._keys, parts, strict=True)) if self._keys else [*parts]
-        output = call(self.network, inputs)
-        return output[0] if isinstance(output, list | tuple) else output
+        return main_tensor(call(self.network, inputs))
 
 
 def write_onnx(module: nn.Module, inputs: Any, path: Path, exporter: Exporter) -> None:

@@ -25,7 +25,7 @@ def require_replaceable(path: Path, kind: str, is_that_kind: Callable[[Path], bo
             return
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
-    raise InputError(f"{path} exists and does not hold {kind}, so it is not replaced; name another file with -o")
+    raise InputError(f"{path} exists and does not hold {kind}, so it is not replaced; name another file")
 
 
 def first_bytes(path: Path, count: int = 4096) -> bytes:
