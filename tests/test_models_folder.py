@@ -33,7 +33,7 @@ def order(content=None, **performances):
         "sep=;\n" + table(";"),
         table("\t").replace("\n", "\r\n").encode("utf-16"),
         "Results\n\n" + table(rows=[row[::-1] for row in ROWS]),
-        table().replace("3,", "3.0,"),
+        table().replace("3,", "3.0,").replace("worker_id", "Worker ID"),
         table().replace("{}", "x" * 200_000),
     ],
     ids=["clean", "empty rows", "semicolons", "unicode text", "title and column order", "point", "long cell"],

@@ -19,7 +19,7 @@ from vega.storage.layout import weights_name
 FITTED_KEY = "fitted_to"
 TABLE_NAME = "output.csv"
 _MODEL_FILE = re.compile(r"(?:desc|hps)_([0-9]+)\.json")
-_HEADER = re.compile(r"^(?=.*worker_id)(?=.*performance).*?(?P<separator>[,;\t])", re.IGNORECASE | re.MULTILINE)
+_HEADER = re.compile(r"^(?=.*worker.?id)(?=.*performance).*?(?P<separator>[,;\t])", re.IGNORECASE | re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,11 +91,11 @@ def _published_places(table: Path) -> dict[int, int]:
     names, *rows = csv.reader(text[header.start() :].split("\n"), delimiter=header["separator"], skipinitialspace=True)
     places: dict[int, int] = {}
     for row in rows:
-        cells = {name.strip().lower(): cell.strip() for name, cell in zip(names, row, strict=False)}
+        cells = {re.sub(r"[\W_]", "", name.lower()): cell.strip() for name, cell in zip(names, row, strict=False)}
         if cells.get("performance", "").startswith(('{"', "{}")):
-            number = as_number(cells.get("worker_id"))
+            number = as_number(cells.get("workerid"))
             if number is None or number % 1:
-                raise InputError(f"{table}: the worker_id {cells.get('worker_id')!r} is not a whole number")
+                raise InputError(f"{table}: the worker_id {cells.get('workerid')!r} is not a whole number")
             places.setdefault(int(number), len(places))
     return places
 

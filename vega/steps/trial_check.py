@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from vega.config.findings import Findings, nearest
 from vega.config.node import Node
-from vega.report.records import Objectives
 from vega.steps.context import UNKNOWN_MODEL, CheckContext
 from vega.steps.placement import require_possible
 from vega.trainer.job import Role
@@ -76,12 +75,6 @@ def check_keys(keys: Mapping[str, Node], findings: Findings, unread: Callable[[N
             findings.error(node, f"nothing reads '{prefix}'; did you mean '{guess}'?")
         elif unread:
             unread(node, f"nothing reads '{key}'; keys start with network., trainer. or dataset.")
-
-
-def ranking_objective(plan: TrialPlan | None) -> Objectives:
-    """Trained models are ranked by the main validation metric, never by a test metric."""
-    known = plan.metrics() if plan else {}
-    return dict(list(known.items())[:1]) if "loss" in known else {}
 
 
 def check_sections(context: CheckContext, known: Sequence[str]) -> None:
