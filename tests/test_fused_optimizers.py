@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import digits, nas, performance
+from helpers import digits, performance
 from torch import nn
 
 import vega
@@ -68,13 +68,3 @@ def test_a_skipped_first_step_leaves_no_garbage_in_the_momentum(monkeypatch):
 def test_an_optimizer_is_fused_only_on_a_device_that_has_the_kernel(kind):
     assert optimizer_for(nn.Linear(2, 2), kind).defaults["fused"]
     assert not optimizer_for(nn.Linear(2, 2, device="meta"), kind).defaults["fused"]
-
-
-@pytest.mark.slow
-def test_a_supernet_trains_with_sgd_and_momentum():
-    optimizer = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9}}
-    space = {"type": "NasBench201Space", "operations": ["skip_connect", "nor_conv_1x1", "nor_conv_3x3"]}
-    search = nas({"type": "SupernetSearch", "trials": 2}, space, {"width": 8, "cells": 1, "stages": 1}, 2)
-    search["trainer"]["optimizer"] = optimizer
-    result = vega.run({"general": {"seed": 0}, "pipeline": ["search"], "search": search}, quiet=True)
-    assert result.best.performance["accuracy"] > 0.2

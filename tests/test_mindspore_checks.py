@@ -144,6 +144,8 @@ def test_ascend_ranks_meet_by_their_table_only_if_they_are_all_of_it():
 def test_each_worker_gets_an_ascend_device_of_its_own(monkeypatch):
     monkeypatch.setenv("NPU_VISIBLE_DEVICES", "2,5")
     assert [slot.environment()["DEVICE_ID"] for slot in share_npus(4, None)] == ["2", "5"]
+    monkeypatch.setenv("ASCEND_DEVICE_ID", "2")
+    assert [slot.npu for slot in share_npus(None, None)] == ["2"]
     monkeypatch.setenv("DEVICE_ID", "5")
     assert [slot.environment()["DEVICE_ID"] for slot in share_npus(None, None)] == ["5"]
 

@@ -188,3 +188,12 @@ def test_a_supernet_builds_no_layer_twice_while_it_trains(monkeypatch):
 
     search_here(METHODS["supernet"] | {"trials": 1}, CELLS, SMALL, max_train_steps=20, callbacks="Count")
     assert counts[-1] - counts[0] <= 2 * 6  # two convolutions for each edge
+
+
+def test_a_supernet_trains_with_sgd_and_momentum_as_it_does_unfused():
+    losses = []
+    for more in ({}, {"fused": False}):
+        optimizer = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9} | more}
+        (find,) = search_here(METHODS["supernet"] | {"trials": 1}, CELLS, SMALL, max_train_steps=8, optimizer=optimizer)
+        losses.append(find["performance"]["loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

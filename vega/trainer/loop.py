@@ -264,7 +264,7 @@ class TrainerBase(ABC):
         self._history, self.should_stop = progress["history"], progress["should_stop"]
         self.best_performance, self._best_weights = progress["best_performance"], progress["best_weight"]
         self.callbacks.load_state_dict(progress["callbacks"])
-        self._pacer.skipped = progress.get("skipped", 0.0)
+        self._pacer.skipped = progress["skipped"]
         if progress["hps"] != self._context.job.hps:  # a clone takes its donor's state, but not its values
             self._retune({})
         for epoch in sorted(self._history.keys() - self._context.job.history.keys()):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from vega.config.ascend_device import given_ascend_device
 from vega.report.text import counted
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -86,7 +87,7 @@ def listed_npus() -> list[str] | None:
 
 
 def visible_npus() -> list[str]:
-    return [own] if (own := os.environ.get("DEVICE_ID")) else listed_npus() or ["0"]
+    return [own] if (own := given_ascend_device()) else listed_npus() or ["0"]
 
 
 def visible_gpus() -> list[str]:

@@ -1,7 +1,6 @@
 """Setting MindSpore up in this process. Its device can be chosen only once."""
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -9,6 +8,7 @@ from functools import cache
 import mindspore as ms
 import torch
 
+from vega.config.ascend_device import given_ascend_device
 from vega.errors import InputError
 
 _MODES = {"graph": ms.GRAPH_MODE, "pynative": ms.PYNATIVE_MODE}
@@ -24,8 +24,8 @@ def use_device(category: str) -> str:
     """Return MindSpore's name for it."""
     if category == "NPU":
         require_ascend()
-        if not (number := os.environ.get("DEVICE_ID", "0").strip()).isdecimal():
-            raise InputError(f"DEVICE_ID is {number!r}, not the number of a device")
+        if not (number := given_ascend_device() or "0").isdecimal():
+            raise InputError(f"DEVICE_ID or ASCEND_DEVICE_ID is {number!r}, not the number of a device")
         ms.set_device("Ascend", int(number))
         return "Ascend"
     if ms.get_context("device_target") != "CPU":

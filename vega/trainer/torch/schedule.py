@@ -175,7 +175,7 @@ class Schedule:
             for steps, watched in state["epochs"]:
                 self._step_to(-(-steps * ours // theirs))
                 self._end_epoch(watched)
-            self._step_to(state.get("steps", 0) * ours // theirs)
+            self._step_to(state["steps"] * ours // theirs)
             _advance(self._scheduler, (state["steps_by_user"] or 0) - self._scheduler_steps)
 
     def _before_step(self, *arguments: Any) -> None:

@@ -144,7 +144,7 @@ class Trainer(BuiltTrainer):
             return costs, notes
         found: Metrics = {}
         if self.is_chief:
-            with self._quiet.in_turn("device"):
+            with self._quiet.in_turn("device"), self._ranks.working_alone():
                 found = measure_on_device(evaluator, self.model, self._timed_inputs, self._context.cache)
         return costs | self._ranks.agree(found), notes
 
