@@ -22,7 +22,7 @@ _LOWER_IS_BETTER = _words(
 )
 _HIGHER_IS_BETTER = _words(
     """accuracy acc auc auroc auprc rocauc fscore precision recall sensitivity specificity iou miou dice map
-    psnr ssim bleu rouge ndcg mrr kappa mcc reward fitness throughput"""
+    psnr ssim bleu rouge ndcg mrr kappa mcc reward gain fitness throughput"""
 )
 # These say which data or which variant a value is of, and leave its direction alone.
 _QUALIFIERS = _words(

@@ -78,12 +78,9 @@ def main_objective(context: CheckContext, plan: TrialPlan | None) -> Objectives:
     return objectives
 
 
-def target_direction(context: CheckContext, plan: TrialPlan) -> Direction | None:
-    """Return the side from which the quota's target is reached, if there is one."""
-    if context.quota.target is None:
-        return None
-    name, place = context.quota.target[0], context.general.quota["target"]
-    directions = _directions(context, plan)
+def target_direction(context: CheckContext, plan: TrialPlan, name: str) -> Direction:
+    """Return the direction of the metric that the quota's target names."""
+    place, directions = context.general.quota["target"], _directions(context, plan)
     found = context.quota.target_mode or context.outlook.objectives.get(name) or directions.find(name, place)
     if found is None and context.stored_objectives is not None:
         return "max"  # a stored task does not record it, and could only begin without a mode while this was assumed

@@ -78,11 +78,12 @@ def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan:
     outlook.limits = [quota.hours.get(context.name), quota.trials.get(context.name), list(quota.target or ())]
     named = [(bound.name, section["search_algorithm"]["constraints"]) for bound in setup.constraints]
     named += [(quota.target[0], node["target"]["type"])] if quota.target else []
-    outlook.target_direction = target_direction(context, plan)
     outlook.limited = [name for name, _ in named]
     for name, place in named:
         if not plan.runs_users_code and name not in plan.metrics():
             findings.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
+    if quota.target and (plan.runs_users_code or quota.target[0] in plan.metrics()):
+        outlook.target_direction = target_direction(context, plan, quota.target[0])
     if quota.screens_networks and not plan.metrics():
         findings.error(
             node, f"step '{context.name}' has a function trainer, whose network cannot be measured beforehand"
