@@ -62,8 +62,12 @@ def expected_images(pretrained: str | None, desc: Node | None) -> ExpectedImages
     """Ask the weights in `model.pretrained`, or else those that timm loads for the description. None if none say."""
     if pretrained:
         return _published_with(pretrained)
-    is_timms = desc is not None and desc["type"].as_text == "timm.create_model" and is_installed("timm")
-    if desc is None or not is_timms or desc["pretrained"].as_text.lower() != "true":
+    return expected_of_timms(desc) if desc and desc["pretrained"].as_text.lower() == "true" else None
+
+
+def expected_of_timms(desc: Node) -> ExpectedImages | None:
+    """Return what timm has on record for the model that a description names, if it names one of timm's."""
+    if desc["type"].as_text != "timm.create_model" or not is_installed("timm"):
         return None
     if (name := desc["model_name"].as_text).startswith(("hf-hub:", "hf_hub:")):
         return _published_with(name)
