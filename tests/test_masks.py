@@ -1,5 +1,6 @@
 """Targets that lie on an image move with it, or the transform is refused."""
 
+import itertools
 from collections import namedtuple
 
 import pytest
@@ -28,6 +29,7 @@ MOVEMENTS = [
     *({"type": name, "level": 9} for name in ("Rotate", "Shear_X", "Shear_Y", "Translate_X", "Translate_Y")),
 ]
 FLIP_AND_CROP = ["RandomHorizontalFlip", {"type": "RandomCrop", "size": 20, "padding": 2}]
+NUMBERS = itertools.count()
 CLASSES = torch.tensor([0, 100, 250], dtype=torch.uint8)
 # Each image shows its own mask, in blocks of 8 x 8 pixels, so the two can be compared after any movement.
 MASKS = CLASSES[torch.randint(3, (30, 3, 4), generator=torch.Generator().manual_seed(0))]
@@ -36,8 +38,8 @@ IMAGES = MASKS[:, None].repeat(1, 3, 1, 1)
 
 
 def split_of(make, transforms):
-    vega.ClassFactory.register_cls(make, "dataset", "Own")
-    return open_data({"type": "Own", "batch_size": 7, "transforms": transforms}).train
+    vega.ClassFactory.register_cls(make, "dataset", name := f"Own{next(NUMBERS)}")
+    return open_data({"type": name, "batch_size": 7, "transforms": transforms}).train
 
 
 def pairs(target, image=lambda row: IMAGES[row]):
@@ -162,7 +164,7 @@ def seeded_alike(self, row):
     torch.manual_seed(seed)
     image = self.transforms(picture(row))
     torch.manual_seed(seed)
-    return image, (self.transforms(Image.fromarray(MASKS[row].numpy())) * 255).round()
+    return image, self.transforms(MASKS[row][None])
 
 
 @pytest.mark.parametrize(
@@ -185,7 +187,7 @@ def test_a_data_set_that_calls_its_transforms_itself(read):
     "read",
     [
         lambda self, row: (self.transforms(picture(row)), self.transforms(MASKS[row][None])),
-        lambda self, row: (self.transforms(picture(row)).flip(1), MASKS[row].flip(0)),
+        lambda self, row: (self.transforms(IMAGES[row]).flip(1), MASKS[row].flip(0)),
     ],
 )
 def test_such_a_data_set_is_refused_where_the_two_would_part(read):
@@ -196,7 +198,22 @@ def test_such_a_data_set_is_refused_where_the_two_would_part(read):
 def test_segmentation_is_learnt_with_flips_a_policy_and_mixup():
     masks = (MASKS > 0).long()
     vega.ClassFactory.register_cls(lambda: TensorDataset((masks[:, None] * 255).byte(), masks), "dataset", "Own")
+
+    @vega.ClassFactory.register(vega.ClassType.METRIC)
+    class Pixels(vega.MetricBase):
+        __metric_name__ = "pixel_accuracy"
+
+        def reset(self):
+            self.right = []
+
+        def __call__(self, output, target):
+            self.right.append(float((output.argmax(1) == target).float().mean()))
+
+        def summary(self):
+            return min(self.right)
+
     step = digits(
+        metric={"type": "Pixels"},
         desc={"type": "torch.nn.Conv2d", "in_channels": 1, "out_channels": 2, "kernel_size": 1},
         dataset={"type": "Own", "batch_size": 3, "transforms": MOVEMENTS[:2]},
         epochs=4,

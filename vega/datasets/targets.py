@@ -129,7 +129,7 @@ def _moved_map(target: Tensor, transform: BatchTransform, uniform: Tensor, image
     numbers = torch.arange(1, rows * columns + 1, dtype=kind, device=target.device).view(1, 1, rows, columns)
     origins = transform.move(numbers.expand(count, -1, -1, -1), uniform.to(kind), nearest=True).long()
     values = torch.cat([maps.new_zeros(*maps.shape[:2], 1), maps.flatten(2)], 2)
-    moved = values.gather(2, origins.flatten(2).expand(-1, maps.shape[1], -1)).unflatten(2, origins.shape[2:])
+    moved: Tensor = values.gather(2, origins.flatten(2).expand(-1, maps.shape[1], -1)).unflatten(2, origins.shape[2:])
     if target.is_floating_point() and target.dim() == 4 and maps.shape[1] == image_channels:
         blended = transform.move(maps.float(), uniform, nearest=False).to(target.dtype)
         moved = torch.where(_are_masks(maps).view(-1, 1, 1, 1), moved, blended)

@@ -1,16 +1,19 @@
 """Pickling what another process cannot import, such as the classes and functions of a script."""
 
 import enum
+import importlib
 import inspect
 import io
 import sys
 import warnings
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import dill
 
 from vega.registry.plugins import Plugin
+from vega.users_code import is_users_file
 
 
 class SentByValue:
@@ -36,12 +39,41 @@ def _rebuild(kind: type[Any], plugins: list[Plugin], packed: bytes) -> Any:
 
 
 class _Pickler(dill.Pickler):  # type: ignore[misc]
+    copies_users_modules = True
+
+    def save(self, value: Any, save_persistent_id: bool = True) -> None:
+        """Keep dill from rebuilding a class on the bases of a generic ancestor, such as torch's `Dataset`.
+
+        It takes `__orig_bases__` for the class's own even where that is inherited, and so loses the true parents.
+        """
+        is_copied = isinstance(value, type) and (value.__module__ == "__main__" or "<locals>" in value.__qualname__)
+        if is_copied and hasattr(value, "__orig_bases__") and "__orig_bases__" not in vars(value):
+            value.__orig_bases__ = value.__bases__
+            try:
+                super().save(value, save_persistent_id)
+            finally:
+                del value.__orig_bases__
+        else:
+            super().save(value, save_persistent_id)
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and value.__name__ != "__main__" and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,), self._variables_of(value)
         if isinstance(value, enum.EnumType) and value.__module__ == "__main__":  # dill cannot copy these itself
             members: dict[str, Any] = {name: member._value_ for name, member in vars(value)["_member_map_"].items()}
             written = {k: v for k, v in vars(value).items() if inspect.isfunction(v) and v.__module__ == "__main__"}
             return _rebuild_enum, (value.__name__, value.__bases__, members, written)
         return NotImplemented
+
+    def _variables_of(self, module: ModuleType) -> dict[str, Any] | None:
+        """Return what travels with a module of the user's own, since the script may have set it.
+
+        The worker's own import supplies the rest, such as a lock. Left to itself, dill copies all of every module
+        that is outside site-packages, even of this package.
+        """
+        if not (self.copies_users_modules and is_users_file(vars(module).get("__file__") or "")):
+            return None
+        return {name: value for name, value in vars(module).items() if not name.startswith("__") and _can_travel(value)}
 
 
 def _rebuild_enum(name: str, bases: tuple[Any, ...], members: dict[str, Any], methods: dict[str, Any]) -> Any:
@@ -51,11 +83,21 @@ def _rebuild_enum(name: str, bases: tuple[Any, ...], members: dict[str, Any], me
     return rebuilt
 
 
-def dumps(value: Any) -> bytes:
+def _can_travel(value: Any) -> bool:
+    try:
+        dumps(value, copies_users_modules=False)
+    except Exception:
+        return False
+    return True
+
+
+def dumps(value: Any, copies_users_modules: bool = True) -> bytes:
     file = io.BytesIO()
+    pickler = _Pickler(file, recurse=True)
+    pickler.copies_users_modules = copies_users_modules
     with warnings.catch_warnings():
         warnings.simplefilter("error", dill.PicklingWarning)
-        _Pickler(file, recurse=True).dump(value)
+        pickler.dump(value)
     return file.getvalue()
 
 
