@@ -16,6 +16,7 @@ from vega.results.own_code import plugin_flags, users_parts
 from vega.results.saved import Saved
 from vega.storage.files import nearby
 from vega.storage.plain_data import to_json
+from vega.trainer.latency import TIMED_ON_KEY
 
 _INPUTS = {"images": "IMAGES", "table": "TABLE.csv", "criteo": "CLICKS.txt"}
 
@@ -69,10 +70,9 @@ class Answer:
         for device, milliseconds in self.trial.extras.get(ITEM_LATENCY_KEY, {}).items():
             return milliseconds, "one item, one CPU thread" if device == "cpu" else f"one item, {device.upper()}"
         measured = self.model.performance.get("latency")
-        device = self.trial.extras.get("latency_device")
-        return (
-            (float(measured or 0), f"one batch, {device}" if device else "one batch") if is_finite(measured) else None
-        )
+        timed_on = self.trial.extras.get(TIMED_ON_KEY)
+        of_what = f"one batch, {timed_on}" if timed_on else "one batch"
+        return (float(measured or 0), of_what) if is_finite(measured) else None
 
     @property
     def command(self) -> str | None:

@@ -156,7 +156,7 @@ class _Writer:
         name = self._ground.main_metric
         name = name if name in proof.metrics else next(iter(proof.metrics))
         before, after = (float(each.metrics[name]) for each in (self._reference, proof))
-        loss = before - after if self._ground.direction == "max" else after - before
+        loss = {"max": before - after, "min": after - before, None: abs(after - before)}[self._ground.direction]
         allowed = self._settings.int8_tolerance * max(1.0, abs(before))
         if proof.outputs.isfinite().all() and (loss <= allowed or math.isnan(before)):
             return None

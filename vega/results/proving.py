@@ -15,6 +15,7 @@ from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Split
 from vega.errors import InputError
 from vega.networks.layers import DataShape
+from vega.report.directions import known_direction
 from vega.report.models import Model
 from vega.report.records import Metrics
 from vega.results.export_settings import own_section
@@ -62,7 +63,8 @@ class ProvingGround:
         self._require_same_data(model)
         self.sample = split_batch(make_loader(self._data.train, training=False).sample())[0]
         self._classifies = not gives_quantities(self.fitted_to(model))
-        self.main_metric, self.direction = next(iter(plan.new_metrics().directions().items()))
+        self.main_metric, declared = next(iter(plan.new_metrics().directions().items()))
+        self.direction = declared or known_direction(self.main_metric)
 
     def _require_same_data(self, model: Model) -> None:
         trained, found = DataShape.from_json(model.fitted_to), shape_of(self._data)
