@@ -50,7 +50,7 @@ def show_results(task_dir: Path) -> None:
 
 
 def show_export(export: Export) -> None:
-    items = counted(export.card.get("checked_on", 0), "validation item")
+    items = counted(export.card["checked_on"], "validation item")
     print_table(
         f"\nExport of model {export.card['id']}, checked on {items}: {nearby(export.folder)}", *export_table(export)
     )

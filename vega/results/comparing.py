@@ -42,7 +42,7 @@ def _summary(path: Path) -> dict[str, Any]:
         "task_id": folder.root.name,
         "task_dir": str(folder.root),
         "status": task_state(facts, has_driver),
-        "seconds": facts.get("seconds", sum(step.seconds for step in steps)),
+        "seconds": facts.get("seconds", 0.0),
         "trials": trials,
         "step": answer and answer.step.name,
         "model": answer and answer.model.id,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vega.config.reader import json_fault
 from vega.errors import InputError
 from vega.report.models import Model
 from vega.report.text import show_bytes, show_value
@@ -15,7 +16,16 @@ CONTENTS = (WEIGHTS, ONNX, INT8, PLUGINS, CARD)  # the card is written last
 DRAFT = ".partial"
 ONNX_PROPERTY = "vega.model"  # an ONNX file holds its card too, so that it can travel alone
 _MAX_CARD_BYTES = 64 * 2**20
-_PARTS = {"desc": dict, "fitted_to": dict, "hps": dict, "performance": dict, "files": dict, "id": int}
+_PARTS = {
+    "desc": dict,
+    "fitted_to": dict,
+    "hps": dict,
+    "performance": dict,
+    "files": dict,
+    "id": int,
+    "checked_on": int,
+    "metric": str,
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,7 @@ def parse_card(data: bytes, place: str) -> dict[str, Any]:
     try:
         card = json.loads(data)
     except json.JSONDecodeError as error:
-        raise InputError(f"{place}:{error.lineno}: not valid JSON: {error.msg}") from error
+        raise InputError(f"{place}:{error.lineno}: not valid JSON: {json_fault(error.doc, error)}") from error
     except (UnicodeDecodeError, RecursionError, ValueError) as error:
         raise InputError(f"{place}: not a JSON file in UTF-8 ({type(error).__name__})") from error
     if not isinstance(card, dict) or "format" not in card:
@@ -77,7 +87,7 @@ def parse_card(data: bytes, place: str) -> dict[str, Any]:
 
 def export_table(export: Export) -> tuple[list[str], list[list[str]]]:
     """Return the headers and rows by which the terminal and the page show an export."""
-    metric = export.card.get("metric", "")
+    metric = export.card["metric"]
     rows = [
         [
             name,

@@ -26,7 +26,7 @@ Batch = tuple[list[Any], Tensor]  # what names each item, and the inputs
 _MOST_AT_ONCE = 256
 _NEEDED = {
     "images": ("channels", "rows", "columns", "crop", "transforms"),
-    "table": ("numeric", "categorical"),
+    "table": ("numeric", "categorical", "order", "reading"),
     "criteo": ("buckets",),
 }
 
@@ -67,7 +67,7 @@ def read_inputs(sources: Sequence[Input], fitted_to: Mapping[str, Any], place: s
     how = fitted_to.get("preprocessing") or {}
     kind, origin = how.get("kind", ""), Origin(place, path="fitted_to.preprocessing")
     if missing := [key for key in _NEEDED.get(kind, ()) if key not in how]:
-        raise InputError(f"{origin}: the key '{missing[0]}' is missing; `vega export` takes it from the data")
+        raise InputError(f"{origin}: the key '{missing[0]}' is missing")
     paths = [source for source in sources if isinstance(source, Path)]
     for path in paths:
         if not path.exists():

@@ -51,8 +51,8 @@ class Task:
         self.facts: dict[str, Any] = store.task()
         self.last_run = store.last_run()
         self.steps = [Step(step, list(store.trials(step.name))) for step in store.steps()]
-        runs = self.facts.get("runs") or [{"started": 0.0}]
-        self._starts, self._spent = [run["started"] for run in runs], [run.get("spent", 0.0) for run in runs]
+        runs = self.facts.get("runs") or [{"started": 0.0, "spent": 0.0}]
+        self._starts, self._spent = [run["started"] for run in runs], [run["spent"] for run in runs]
 
     def running_time(self, moment: float) -> float:
         """Return the seconds up to a moment, without those between a stop and its resume."""

@@ -128,7 +128,7 @@ def _answer(answer: Answer) -> dict[str, Any]:
         "hps": shown_metrics(model.hps),
         "command": answer.command,
         "folder": repr(str(nearby(answer.task_dir))),
-        "export": answer.export and (*export_table(answer.export), answer.export.card.get("checked_on", 0)),
+        "export": answer.export and (*export_table(answer.export), answer.export.card["checked_on"]),
         "stages": draw(answer),
         "desc": _as_yaml(model.desc) if model.desc else None,
     }
@@ -148,7 +148,7 @@ def _causes(task: Task) -> Iterator[tuple[str, int, str]]:
 def _repeat(task: Task, root: Path) -> dict[str, Any]:
     run = task.last_run
     file = run.get("file", "pipeline.yml")
-    source = run.get("source", file)  # None for a mapping
+    source = run.get("source")  # None for a mapping
     resumed = ["vega-run", str(nearby(Path(run.get("home", ""), source)))] if source else []
     versions = {"vega-nas": run.get("version"), "Python": run.get("python"), **run.get("packages", {})}
     return {
