@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import BIN, alive, command, lines, wait_until
 
+import vega
 from vega.ascend.hyperparameters import read_hyperparameters
 from vega.ascend.launch_plan import share_cores
 from vega.config.rank_table import read_rank_table
@@ -253,5 +254,7 @@ def test_copies_meet_at_the_first_servers_host_ip_and_take_modelarts_device(monk
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert (this_copy().host, this_copy().local_rank) == ("10.9.0.1", 3)
+    monkeypatch.setenv("DEVICE_CATEGORY", "NPU")
+    assert vega.get_devices() == "npu:3"
     monkeypatch.setenv("DEVICE_ID", "5")
     assert this_copy().local_rank == 5

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import BIN, TASK, alive, command, digits, lines, run, search, start, wait_until, write, write_images
-from hosts import two_hosts
+from hosts import listeners, two_hosts
 
 from vega.compat.flags import split_flags
 from vega.config.findings import Findings
@@ -123,7 +123,10 @@ def test_a_cluster_is_verified_host_by_host():
             return done.returncode, done.stdout + done.stderr
 
         second.let_in(first)
-        assert verify("-s", "host2") == (0, "host2 is ready\n")
+        with listeners(first.pid) as listened:
+            assert verify("-s", "host2") == (0, "host2 is ready\n")
+        assert listened == {("10.77.0.1", 8786)}
+        assert verify("-m", "0.0.0.0", "-s", "host2")[0] == 2
         status, said = verify("-s", "10.77.0.2", "10.77.0.9", "-n", Path.cwd())
         assert (status, "10.77.0.2 does not share" in said, "10.77.0.9 cannot be reached" in said) == (1, True, True)
         assert verify("-s", "a;b")[0] == verify("-m", "10.77.0.8", "-s", "host2")[0] == 2

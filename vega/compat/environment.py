@@ -2,6 +2,7 @@
 
 import os
 
+from vega.config.ascend_device import given_ascend_device
 from vega.config.node import Node, typed
 from vega.errors import InputError
 from vega.extras import is_installed
@@ -35,7 +36,7 @@ def device_category() -> str:
 def get_devices() -> str:
     """Return the device as torch names it. `GPU` means the CPU where there is none."""
     if is_npu_device():
-        return f"npu:{os.environ.get('DEVICE_ID', 0)}"
+        return f"npu:{given_ascend_device() or 0}"
     from vega.trainer.torch.device import choose_device
 
     return str(choose_device(device_category()))

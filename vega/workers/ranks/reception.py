@@ -18,7 +18,6 @@ from vega.workers.ranks.run_secret import ADVICE, found_secret, offered_secret
 from vega.workers.ranks.signing import WrongSecret
 
 _POLL_SECONDS = 0.1
-_PORT_KEY = "vega-nas/port"
 
 
 class Reception:
@@ -36,7 +35,7 @@ class Reception:
                 self.secret = stack.enter_context(offered_secret(self._run, self.address))
                 self._port = self._listener.getsockname()[1]
                 if _port_is_torchruns():
-                    _torchruns_store(copy).set(_PORT_KEY, str(self._port))
+                    _torchruns_store(copy).set(_port_key(), str(self._port))
             except (OSError, RuntimeError, OverflowError) as error:
                 advice = "MASTER_ADDR, or a rank table's host_ip, must be an address of copy 0's host, with a free port"
                 raise _cannot_meet(copy, f"{_first_line(error)}; {advice}") from error
@@ -90,7 +89,7 @@ def reach_the_driver(copy: Copy) -> Link:
     try:
         store = _torchruns_store(copy) if _port_is_torchruns() else None
         while True:
-            port = int(store.get(_PORT_KEY)) if store else copy.port
+            port = int(store.get(_port_key())) if store else copy.port
             try:
                 connection = socket.create_connection((copy.driver, port), copy.patience)
                 break
@@ -119,6 +118,11 @@ def _own_address(copy: Copy) -> str:
 
 def _port_is_torchruns() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _port_key() -> str:
+    """Several jobs may share one store of torchrun's, and a job that is restarted keeps it."""
+    return f"vega-nas/{os.environ.get('TORCHELASTIC_RUN_ID')}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/port"
 
 
 def _torchruns_store(copy: Copy) -> Any:

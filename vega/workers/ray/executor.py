@@ -32,13 +32,14 @@ class _Actor:
 
 
 def _named_files(section: Node) -> dict[str, dict[str, bytes]]:
-    """Return each file of weights by its path, with the description that lies beside it."""
+    """Return each file of weights by its path, with the descriptions that lie beside it."""
     named = section["model"]["pretrained"], section["model"]["pretrained_model_file"]
     files = {}
     for text in (node.as_text for node in (*named, section["trainer"]["distill"]["teacher"])):
         if (path := Path(text)).is_file():
             desc = path.with_name(f"desc_{path.stem.rpartition('_')[2]}.json")
-            files[text] = {own.name: own.read_bytes() for own in (path, desc) if own.is_file()}
+            beside = desc, path.with_name("config.json"), path.with_name("preprocessor_config.json")
+            files[text] = {own.name: own.read_bytes() for own in (path, *beside) if own.is_file()}
     return files
 
 
