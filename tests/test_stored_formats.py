@@ -1,60 +1,144 @@
-"""What any release stored must open and resume. These tasks are never regenerated; see fixtures/create.py."""
+"""What a release stored must open, report, resume and predict as it did then. See fixtures/create.py."""
 
-import shutil
+import json
+from pathlib import Path
 
 import pytest
-import torch
-from helpers import ROOT, lines, run, status
-from PIL import Image
+from helpers import lines
+from pinned import FIXTURES, assert_as_recorded, describe_task, predictions, unpack, vega_command
 
 import vega
-from vega.datasets.digits import Digits
 from vega.report.database import FORMAT_VERSION
-from vega.results import export_folder
+
+RECORDED = {
+    (version, name): record
+    for version in range(1, FORMAT_VERSION + 1)
+    for name, record in json.loads((FIXTURES / f"format-{version}/recorded.json").read_bytes()).items()
+}
+# Processors and library versions round differently, and training or 8-bit activations magnify that.
+SAME_WEIGHTS, TRAINED_FURTHER, INT8 = 1e-5, 1e-3, 0.02
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def _stored(request):
-    shutil.copytree(ROOT / f"tests/fixtures/format-{request.param}", ".", dirs_exist_ok=True)
+def cases(wanted, quick=None):
+    """Run a test for each fixture whose name is `wanted`. If `quick` lists some names, the others are slow tests."""
+    return pytest.mark.parametrize(
+        ("version", "name"),
+        [
+            pytest.param(version, name, marks=[] if quick is None or name in quick else [pytest.mark.slow])
+            for version, name in RECORDED
+            if wanted(name)
+        ],
+    )
 
 
-@pytest.mark.usefixtures("_stored")
-def test_a_finished_task_opens_whole():
-    search, training = status("finished")["steps"]
-    assert [(t["status"], t["epochs"]) for t in search["trials"]] == [
-        ("stopped", 1),
-        ("finished", 3),
-        ("stopped", 1),
-        ("finished", 3),
-    ]
-    assert (search["best"], training["best"]) == ([4], [4])
-    assert [row["loss"] for row in vega.ReportServer("finished").epochs("hpo", 4)] == [1, 1 / 2, 1 / 3]
-    assert vega.load_model("finished")(torch.zeros(1, 1, 8, 8)).shape == (1, 10)
-    assert run("finished", output=".", resume=True).best.performance == training["trials"][0]["performance"]
+def is_task(name):
+    return not name.startswith(("export", "backup"))
+
+
+def restored(version, name):
+    unpack(name, version)
+    return RECORDED[version, name]
+
+
+def resume(record, **options):
+    return vega.run(record["pipeline"], task_id="task", output=".", resume=True, quiet=True, **options)
+
+
+def assert_predicts(record, tolerance):
+    found = {model: predictions(model, record["inputs"]) for model in record["predictions"]}
+    assert_as_recorded(found, record["predictions"], tolerance)
+
+
+def assert_resumed_as_recorded(record):
+    assert lines("epochs.log") == record["epochs run on resuming"]
+    assert_as_recorded(describe_task("task"), record["resumed"], TRAINED_FURTHER)
+    assert_predicts(record, TRAINED_FURTHER)
+
+
+@cases(is_task)
+def test_a_task_opens_whole_and_has_a_report(version, name):
+    stored = restored(version, name)["stored"]
+    assert_as_recorded(describe_task("task"), stored)
+    trials = [(step_name, trial) for step_name, step in stored["steps"].items() for trial in step["trials"]]
+    with vega.ReportServer("task") as reports:
+        assert reports.to_frame().select("step", "id").rows() == [(step, trial["id"]) for step, trial in trials]
+        assert len(reports.all_records) == len(trials)
+        assert len(reports.epochs_frame()) == sum(len(trial["losses"]) for _, trial in trials)
+    assert stored["status"] in vega_command("status", "task")
+    vega_command("report", "task")
+    assert stored["status"] in Path("task/report.html").read_text().partition("<script")[0]
+
+
+@cases(lambda name: is_task(name) and "killed" not in name)
+def test_a_finished_task_predicts_the_same_and_a_resume_leaves_it_alone(version, name):
+    record = restored(version, name)
+    assert_predicts(record, SAME_WEIGHTS)
+    resume(record)
     assert lines("epochs.log") == []
+    assert_as_recorded(describe_task("task"), record["stored"])
+    assert_predicts(record, SAME_WEIGHTS)
 
 
-@pytest.mark.usefixtures("_stored")
+@cases(lambda name: "killed" in name and "budget" not in name, quick=["function-killed", "classes-killed"])
+def test_a_killed_task_resumes_to_the_same_end(version, name):
+    record = restored(version, name)
+    resume(record)
+    assert_resumed_as_recorded(record)
+
+
+@pytest.mark.slow
+@cases(lambda name: name.startswith("budget"))
+def test_a_killed_task_keeps_its_budget_and_the_counts_that_it_set(version, name):
+    record = restored(version, name)
+    spent = json.loads(vega_command("status", "task", "--json"))["seconds"]
+    resume(record)
+    assert_resumed_as_recorded(record)
+    assert json.loads(vega_command("status", "task", "--json"))["seconds"] > spent
+
+
+@cases(lambda name: name.startswith("backup"), quick=[])
+def test_a_backup_is_restored_on_an_empty_disk_and_resumes(version, name):
+    record = restored(version, name)
+    assert not Path("task").exists()
+    resume(record, overrides={"general.task.backup_base_path": "backups"})
+    assert_resumed_as_recorded(record)
+    assert_as_recorded(describe_task("backups/task"), record["resumed"], TRAINED_FURTHER)
+
+
+@cases(lambda name: name.startswith("export"))
+def test_an_export_predicts_the_same_from_each_of_its_files(version, name):
+    record = restored(version, name)
+    for file, recorded in record["predictions"].items():
+        assert_as_recorded(predictions(file, record["inputs"]), recorded, INT8 if "int8" in file else SAME_WEIGHTS)
+
+
+@cases(lambda name: name in ("crops", "regression"))
+def test_a_stored_task_can_be_exported_and_the_export_predicts_the_same(version, name):
+    record = restored(version, name)
+    data = {"crops": "data/images", "regression": "data/flats.csv"}[name]
+    last_step = list(record["stored"]["steps"])[-1]
+    vega_command("export", "task", "--data", data, "-o", "export")
+    recorded = record["predictions"][f"task/output/{last_step}"]
+    assert_as_recorded(predictions("export", record["inputs"]), recorded, SAME_WEIGHTS)
+
+
 @pytest.mark.parametrize(
-    ("task", "left"),
+    ("name", "file", "old", "new"),
     [
-        ("interrupted-search", ["hpo 2 2", "hpo 4 0", "hpo 4 1", "hpo 4 2", "train 4 0", "train 4 1", "train 4 2"]),
-        ("interrupted-training", ["train 4 2"]),
+        ("classes-killed", "customers.csv", "north", "east"),
+        ("regression", "flats.csv", "13.01.2023", "14.01.2023"),
+        ("clicks", "clicks.txt", "\n1\t", "\n0\t"),
     ],
 )
-def test_an_interrupted_task_resumes(task, left):
-    assert status(task)["status"] == "interrupted"
-    result = run(task, output=".", resume=True)
-    assert lines("epochs.log") == left
-    assert result.steps["hpo"].trials[1].performance["done"] == "012"
-    assert result.best.performance["test_accuracy"] > 0.9
+def test_a_stored_task_still_notices_one_changed_cell(name, file, old, new):
+    record, table = restored(1, name), Path("data", file)
+    table.write_bytes(table.read_bytes().replace(old.encode(), new.encode(), 1))
+    with pytest.raises(vega.InputError, match="has changed since the step ran"):
+        resume(record)
 
 
-@pytest.mark.parametrize("file", ["", "model.safetensors", "model.int8.onnx"])
-@pytest.mark.parametrize("version", range(1, export_folder.FORMAT + 1))
-def test_an_export_still_predicts(version, file):
-    images, labels = Digits().read("train")
-    for number in range(10):
-        Image.fromarray(images[number, 0]).save(f"{number}.png")
-    found = vega.predict(ROOT / f"tests/fixtures/export-{version}" / file, ".")
-    assert found["prediction"].to_list() == list(map(str, labels[:10]))
+def test_a_stored_task_still_notices_a_changed_image():
+    record = restored(1, "crops-killed")
+    Path("data/images/red/0.png").write_bytes(Path("data/new-images/red0.png").read_bytes())
+    with pytest.raises(vega.InputError, match="has changed since the step ran"):
+        resume(record)
