@@ -63,7 +63,7 @@ def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findi
             for key in path:
                 node = node[key]
             findings.error(node, f"was {_show(old)} when step '{step.name}' ran, and is now {_show(new)}. {advice}")
-    if findings.error_count == errors and before.get("engines", now["engines"]) != now["engines"]:
+    if findings.error_count == errors and before["engines"] != now["engines"]:
         findings.error(step.written, f"general.backend has changed since the step ran. {advice}")
     if before["quota"] != now["quota"]:
         findings.error(

@@ -43,7 +43,7 @@ class Timetable:
     ) -> None:
         facts = stored.store.task() if stored else {}
         self._task, self._records = pipeline.folder, {record.name: record for record in agenda.steps}
-        self._origin: float = begun - facts.get("seconds", sum(record.seconds for record in agenda.steps))
+        self._origin: float = begun - facts.get("seconds", 0.0)
         self._origin += sum(stored.store.step(name).seconds for name in agenda.set_aside if stored)
         self._budget = pipeline.budget if pipeline.budget and pipeline.budget.is_set else None
         self._steps = forecasters_of(pipeline, steps, agenda.seed)
