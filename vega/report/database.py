@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from vega.errors import InputError
-from vega.storage.files import partial_path, sync
+from vega.storage.files import replacing
 from vega.storage.filesystem import is_local
 
 FORMAT_VERSION = 1
@@ -49,12 +49,8 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
 def open_for_writing(path: Path) -> sqlite3.Connection:
     """Open or create the file. The caller holds the task's lock."""
     if not path.exists():
-        partial = partial_path(path)
-        partial.unlink(missing_ok=True)
-        with closing(sqlite3.connect(partial, isolation_level=None)) as fresh:
+        with replacing(path, durable=True) as partial, closing(sqlite3.connect(partial, isolation_level=None)) as fresh:
             fresh.executescript("PRAGMA journal_mode = OFF;" + _SCHEMA)
-        sync(partial)
-        partial.replace(path)
     connection = _connect(path)
     # The write-ahead log is many times faster, but needs memory that is shared with readers on other hosts.
     connection.execute(f"PRAGMA journal_mode = {'WAL' if is_local(path.parent) else 'DELETE'}")
