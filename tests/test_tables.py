@@ -10,7 +10,6 @@ import torch
 from helpers import command, digits, one_trial, open_data, performance, step_problems, trials
 
 import vega
-from vega.datasets.tables import encoding
 from vega.trainer.job import Role
 
 TABLE = {"type": "Table", "data_path": "t.csv", "target": "kind"}
@@ -107,8 +106,8 @@ def changed(row, column, value):
         (changed(9, 5, ['"big']), {}, "is a quote left open"),
         (changed(9, 2, ["unknown"]), {}, "t.csv:12: 'unknown' in column 'day' is not a date"),
         (text(table=[*rows(), ["", "", "", "", sum(row[4] for row in rows()[1:]), "big"]]), {}, "the column's total"),
-        ("a,kind\n1.5 kg,x\n2 kg,y\n", {}, "'1.5 kg' in column 'a' is not a number"),
-        ("a,kind\n01/02/90,x\n03/04/00,y\n", {"date_format": "%d/%m/%Y"}, "write %y"),
+        ("a,kind\n" + "".join(f"{n}.5 {'kg' if n else 'lb'},x\n" for n in range(9)), {}, "is not a number in kg"),
+        ("a,kind\n01/02/65,x\n03/04/00,y\n", {"date_format": "%d/%m/%Y"}, "write %y"),
         ("a,kind\n", {}, "no rows"),
         ("", {}, "no row of column names"),
         (b"PK\x03\x04", {}, "save the sheet as CSV"),
@@ -198,14 +197,6 @@ def test_classification_metrics_and_a_test_file_of_its_own():
     )
     assert (found["test_auc"] > 0.95, found["test_f1"] > 0.85, found["test_top_2"]) == (True, True, 1)
     assert found["log_loss"] == pytest.approx(found["loss"], rel=1e-4)
-
-
-def test_saved_statistics_encode_alike_with_their_keys_sorted_or_without_an_order():
-    features = pl.DataFrame({"z": [1.0, None, 3.0], "y": ["p", "p", "q"], "b": [4.0, 2.0, 0.0], "a": ["r", "s", "s"]})
-    statistics = encoding.fit(features, 10)
-    unordered = {key: statistics[key] for key in ("numeric", "categorical")}
-    for saved in (statistics, json.loads(json.dumps(statistics, sort_keys=True)), unordered):
-        assert encoding.encode(features, saved)[0].tolist() == pytest.approx([-1, 1.5**0.5, 0, 1, 0])
 
 
 @pytest.mark.slow

@@ -1,153 +1,145 @@
-"""What a column's cells mean: numbers however they are written, dates, or categories."""
+"""One column's cells as clean text, and errors that point at a cell."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 
 import polars as pl
 
 from vega.datasets.tables.sheet import Sheet
 from vega.errors import InputError
 
-_MISSING = ["", "na", "n/a", "n.a.", "nan", "null", "?", "#n/a", "#value!", "#div/0!", "\\n"]
-_MISSING_UNLESS_A_CLASS = ["none", "-", "--", "."]
-_DECORATION = r"^'|\s*[\p{Sc}%]\s*"
-_THOUSANDS_GAP = r"(\d)[\s'\u2019](\d{3})"
-_WITH_A_UNIT = r"^[-+]?[\d.,]+ \p{L}{1,4}$"
-_NUMBER = r"^[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$"
-_MARKS = {".": (r"\.", ","), ",": (",", r"\.")}  # the decimal mark, and the thousands' one
-_ISO_DATE = r"^\d{4}[-/]\d\d?[-/]\d\d?([ T]\d\d?:\d\d.*)?$"
-_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_OTHER_DATE = rf"^(\d\d?[-./]\d\d?[-./]|\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )(\d\d|\d{{4}})( \d\d?:\d\d.*)?$"
+MISSING = ("", "na", "n/a", "n.a.", "nan", "null", "?", "#n/a", "#value!", "#div/0!", "\\n", "none", "-", "--", ".")
 _MOSTLY = 0.8
-_FEW_WORDS, _MANY_NUMBERS = 3, 20
 
 
-def _written_with(mark: str) -> str:
-    decimal, thousands = _MARKS[mark]
-    return rf"^[-+]?(\d*|[1-9]\d{{0,2}}({thousands}\d{{3}})+)({decimal}\d*)?([eE][-+]?\d+)?$"
+def is_most(part: float, whole: float) -> bool:
+    """Tell whether so many cells agree that the others are taken for mistakes."""
+    return part >= _MOSTLY * whole > 0
 
 
-def _mostly(fitting: pl.Series) -> bool:
-    return int(fitting.sum()) >= _MOSTLY * len(fitting) > 0
+def spelt_alike(texts: pl.Series) -> pl.Series:
+    """Return texts as they are compared: letter case does not count, and 1.0 is 1."""
+    return texts.str.to_lowercase().str.normalize("NFC").str.replace(r"^(-?\d+)[.,]0{1,2}$", "${1}")
 
 
-def spelt_alike(categories: pl.Series) -> pl.Series:
-    """Letter case does not count, and 1.0 is 1."""
-    return categories.str.to_lowercase().str.normalize("NFC").str.replace(r"^(-?\d+)[.,]0{1,2}$", "${1}")
+def for_each_value(cells: pl.Series, convert: Callable[[pl.Series], pl.Series]) -> pl.Series:
+    """Convert a column by converting each of its different values once."""
+    values = cells.drop_nulls().unique(maintain_order=True)
+    converted = convert(values)
+    if converted.dtype == cells.dtype:
+        return replaced(cells, values, converted)
+    if values.is_empty():
+        return converted.clear(len(cells))
+    return cells.replace_strict(values, converted, default=None, return_dtype=converted.dtype)
+
+
+def replaced(cells: pl.Series, old: pl.Series, new: pl.Series) -> pl.Series:
+    """Replace values by others of their type. This costs nothing if none differs."""
+    differs = old.ne_missing(new)
+    return cells.replace(old.filter(differs), new.filter(differs)) if differs.any() else cells
 
 
 class Cells:
-    def __init__(self, sheet: Sheet, decimal: str | None, date_format: str | None, missing: Sequence[str]) -> None:
-        self.sheet, self._decimal, self._date_format = sheet, decimal, date_format
-        self._texts: dict[str, pl.Series] = {}
-        self._missing = [*_MISSING, *spelt_alike(pl.Series([word.strip() for word in missing], dtype=pl.String))]
-        self.class_column: str | None = None
+    """A column of a sheet.
 
-    def text(self, name: str) -> pl.Series:
-        """Null where a cell is missing."""
-        if name not in self._texts:
-            self._texts[name] = self._cleaned(name)
-        return self._texts[name]
+    `missing` are the words for a missing cell. `has_keys` says whether the user has a `dataset` section in which
+    advice about keys can be followed, as is not so for new rows.
+    """
 
-    def _cleaned(self, name: str) -> pl.Series:
-        column = self.sheet.frame[name]
-        if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
-            raise InputError(f"{self.sheet.path}: column '{name}' holds {column.dtype}; list it under `ignore`")
-        column = column.cast(pl.String).str.replace_all(r"\s+", " ").str.strip_chars()
-        missing = self._missing + _MISSING_UNLESS_A_CLASS * (name != self.class_column)
-        return column.set(spelt_alike(column).is_in(missing).fill_null(True), None)
+    def __init__(self, sheet: Sheet, name: str, missing: Sequence[str], has_keys: bool = True) -> None:
+        self.sheet, self.name, self._has_keys = sheet, name, has_keys
+        self._missing, self._missing_numbers = _missing_keys(tuple(missing))
+        self.raw = sheet.columns[name]
+        if isinstance(self.raw.dtype, pl.Duration):
+            self.raw = self.raw.dt.total_microseconds() / 1e6
 
-    def keys(self, name: str) -> pl.Series:
-        return spelt_alike(self.text(name))
-
-    def is_numeric(self, name: str) -> bool:
-        """Also if a few cells are not, since those are then mistakes that `numbers` names."""
-        if (kind := self.sheet.frame[name].dtype) != pl.String:
-            return kind.is_numeric() or kind.is_temporal()
-        bare = self._bare(name).drop_nulls()
-        fitting = bare.str.contains(f"{_NUMBER}|{_WITH_A_UNIT}")
-        if self._is_date(name) or bare.str.contains(r"^0\d+$").any():  # a leading zero marks a code
-            return self._is_date(name)
-        few_words = bare.filter(~fitting).n_unique() <= _FEW_WORDS and bare.filter(fitting).n_unique() > _MANY_NUMBERS
-        return few_words or _mostly(fitting)
-
-    def numbers(self, name: str) -> pl.Series:
-        """Dates become days. Raises InputError at a cell that is no number, or could be two."""
-        column = self.sheet.frame[name]
-        if column.dtype == pl.String and self._is_date(name):
-            column = self._dates(name)
-        if column.dtype in (pl.Date, pl.Datetime):
-            return column.cast(pl.Datetime("ms")).cast(pl.Int64) / 86_400_000
-        if column.dtype != pl.String:
-            values = (column.to_physical() if column.dtype.is_temporal() else column).cast(pl.Float64).fill_nan(None)
-            values = values.set(self.text(name).is_null(), None)
-        else:
-            bare, mark = self._bare(name), self._mark(name)
-            plain = bare.str.replace_all(_MARKS[mark][1], "").str.replace(",", ".")
-            values = plain.cast(pl.Float64, strict=False).set(
-                ~bare.str.contains(_written_with(mark)).fill_null(True), None
-            )
-        fix = "correct it, list it under `missing`, or list the column under `categorical`"
-        self.refuse(
-            name, self.text(name).is_not_null() & ~values.is_finite().fill_null(False), f"is not a number; {fix}"
-        )
-        return values
-
-    def refuse(self, name: str, bad: pl.Series, reason: str) -> None:
-        if bad.any():
-            row = int(bad.arg_true()[0])
-            cell = self.sheet.frame[name][row]
-            shown = "the empty cell" if cell is None else repr(str(cell)[:60])
-            raise InputError(f"{self.sheet.place(row)}: {shown} in column '{name}' {reason}")
-
-    def _bare(self, name: str) -> pl.Series:
-        bare = self.text(name).str.replace_all(_DECORATION, "").str.replace("\u2212", "-")
-        bare = bare.str.replace_all(_THOUSANDS_GAP, "${1}${2}").str.replace_all(_THOUSANDS_GAP, "${1}${2}")
-        return bare.str.replace(r"^\((.*)\)$", "-${1}")
-
-    def _mark(self, name: str) -> str:
-        """A column's own cells decide, and else the other columns'. Only 1,234 and 1.234 can be read both ways."""
-        elsewhere = set().union(*self._marks_needed.values()) - {self.sheet.separator or ""}
-        marks = self._marks_needed.get(name) or elsewhere
-        if self._decimal or len(marks) == 1:
-            return self._decimal or next(iter(marks))
-        if not self._marks_needed.get(name):
-            doubtful = "[.,]" if self.sheet.separator == ";" or marks else ","
-            reason = "can be read in two ways; say which is meant with `decimal: ','` or `decimal: '.'`"
-            self.refuse(
-                name,
-                self._bare(name).str.contains(doubtful).fill_null(False) & self._bare(name).str.contains(_NUMBER),
-                reason,
-            )
-        return "."
+    @property
+    def has_single_values(self) -> bool:
+        return not self.raw.dtype.is_nested() and self.raw.dtype not in (pl.Binary, pl.Object)
 
     @cached_property
-    def _marks_needed(self) -> dict[str, set[str]]:
-        found = {}
-        for name in (name for name in self.sheet.columns if self.sheet.frame[name].dtype == pl.String):
-            if self.is_numeric(name) and not self._is_date(name):
-                point, comma = (self._bare(name).str.contains(_written_with(mark)) for mark in ".,")
-                found[name] = {mark for mark, only in ((".", point & ~comma), (",", comma & ~point)) if only.any()}
-        return found
+    def written(self) -> pl.Series:
+        """The cells as text, without the spaces around them."""
+        if not self.has_single_values:
+            what = "lists or records" if self.raw.dtype.is_nested() else "bytes or objects"
+            fix = "; list it under `ignore`" * self._has_keys
+            raise InputError(f"{self.sheet.source}: column '{self.name}' holds {what}, not single values{fix}")
+        return self.raw if self._at_once is not None else self.raw.cast(pl.String).str.strip_chars()
 
-    def _is_date(self, name: str) -> bool:
-        first = self.text(name).drop_nulls().head(50)
-        return self._has_given_format(first) or _mostly(first.str.contains(f"{_ISO_DATE}|{_OTHER_DATE}"))
+    @cached_property
+    def _at_once(self) -> pl.Series | None:
+        """The values of a column of text that Polars reads as numbers just as it is, as most are."""
+        if self.raw.dtype != pl.String:
+            return None
+        for part in (self.raw.head(100), self.raw):
+            if (values := part.cast(pl.Float64, strict=False)).count() < part.count():
+                return None
+        return values
 
-    def _has_given_format(self, text: pl.Series) -> bool:
-        return bool(self._date_format) and _mostly(text.str.to_datetime(self._date_format, strict=False).is_not_null())
+    @cached_property
+    def has_commas(self) -> bool:
+        return self._at_once is None and self.contains(",")
 
-    def _dates(self, name: str) -> pl.Series:
-        text = self.text(name)
-        first = text.drop_nulls().head(50)
-        is_iso = not self._has_given_format(first) and _mostly(first.str.contains(_ISO_DATE))
-        advice = "give the dates' form, as in `date_format: '%d/%m/%Y'`, or list the column under `ignore`"
-        if not is_iso and not self._date_format:
-            self.refuse(name, text.is_not_null(), f"may begin with the day or the month; {advice}")
-        try:
-            dates = text.str.to_datetime(None if is_iso else self._date_format, strict=False, time_zone="UTC")
-        except pl.exceptions.PolarsError:  # it found no form that fits
-            dates = pl.Series([None] * len(text), dtype=pl.Datetime)
-        self.refuse(name, dates.is_null() & text.is_not_null(), f"is not a date like the others; {advice}")
-        self.refuse(name, (dates.dt.year() < 1000).fill_null(False), "has a short year; write %y in `date_format`")
-        return dates
+    def contains(self, part: str) -> bool:
+        """Tell whether any cell has this text in it."""
+        return any(cells.str.contains(part, literal=True).any() for cells in (self.written.head(100), self.written))
+
+    @cached_property
+    def plain(self) -> pl.Series:
+        """The value of each cell that is a bare number with at most one mark, which is taken for the decimal one.
+
+        Polars finds these quickly, so only the other cells need the slower work on text.
+        """
+        if (values := self._at_once) is None:
+            text = self.written.str.replace(",", ".", literal=True) if self.has_commas else self.written
+            values = text.cast(pl.Float64, strict=False)
+        return values if values.is_finite().all() else values.set(~values.is_finite().fill_null(True), None)
+
+    @cached_property
+    def text(self) -> pl.Series:
+        """The cells with single spaces inside them, and null where one is missing."""
+        if self.plain.null_count() == self.written.null_count() and not self._missing_numbers:
+            return self.written
+        doubtful = self.plain.is_null()
+        if self._missing_numbers:
+            doubtful |= self.plain.is_in(self._missing_numbers)
+        values = self.written.filter(doubtful).drop_nulls().unique()
+        clean = values.str.replace_all(r"\s{2,}|[^\S ]", " ")
+        return replaced(self.written, values, clean.set(spelt_alike(clean).is_in(self._missing), None))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether every cell that is not missing is a bare number."""
+        return not (self.plain.is_null() & self.text.is_not_null()).any()
+
+    @cached_property
+    def keys(self) -> pl.Series:
+        """The cells as categories."""
+        return for_each_value(self.text, spelt_alike)
+
+    @cached_property
+    def own_numbers(self) -> pl.Series:
+        """The values of a column that has a type of number, with null for NaN and for the user's missing values."""
+        values = (self.raw.to_physical() if self.raw.dtype == pl.Time else self.raw).cast(pl.Float64).fill_nan(None)
+        return values.set(self.text.is_null(), None) if self._missing_numbers else values
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.own_numbers if self.raw.dtype.is_numeric() else self.text).count()
+
+    def refuse(self, bad: pl.Series, reason: str, by_keys: str = "") -> None:
+        """Raise InputError at the first cell that `bad` marks. `by_keys` says how a `dataset` section can settle it."""
+        if bad.any():
+            row = int(bad.arg_true()[0])
+            cell = self.raw[row] if self.raw.dtype != pl.String else self.written[row]
+            shown = "the empty cell" if cell in (None, "") else repr(str(cell)[:60])
+            advice = f", or {by_keys}" if by_keys and self._has_keys else ""
+            raise InputError(f"{self.sheet.place(row)}: {shown} in column '{self.name}' {reason}{advice}")
+
+
+@lru_cache(maxsize=8)
+def _missing_keys(words: tuple[str, ...]) -> tuple[list[str], list[float]]:
+    """Return the words for a missing cell as they are compared, and the values of those that are numbers."""
+    keys = spelt_alike(pl.Series([word.strip() for word in words], dtype=pl.String))
+    numbers = keys.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    return keys.to_list(), numbers.drop_nulls().drop_nans().to_list()

@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 
 from vega.datasets.tables import tfrecord
-from vega.datasets.tables.criteo import CATEGORIES, COUNTS, ROW
+from vega.datasets.tables.click_rows import CATEGORIES, COUNTS, ROW
 from vega.errors import InputError
 from vega.storage.files import unzipped
 

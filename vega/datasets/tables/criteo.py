@@ -6,7 +6,7 @@ import weakref
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,12 +15,10 @@ from pydantic import Field
 from vega.datasets.base import FileDataset, Preprocessing
 from vega.datasets.holdout import names_split
 from vega.datasets.sources import Positions, Source, digest_of
+from vega.datasets.tables.click_rows import CATEGORIES, ROW, click_inputs
 from vega.errors import SettingError
 from vega.storage.cache import made_once
 
-COUNTS, CATEGORIES = 13, 26
-# A missing count is NaN, and a missing category 0.
-ROW = np.dtype([("label", "<i4"), ("counts", "<f4", COUNTS), ("hashes", "<u4", CATEGORIES)])
 _VERSION = 1  # of what is cached
 _STRAY_SUFFIXES = (".md", ".json", ".pkl", ".py", ".sh", ".crc", ".index", ".idx", ".db", ".ini")
 
@@ -28,6 +26,8 @@ _STRAY_SUFFIXES = (".md", ".json", ".pkl", ".py", ".sh", ".crc", ".index", ".idx
 @dataclass(frozen=True, kw_only=True)
 class Criteo(FileDataset):
     """A file or folder of the click log, as text or TFRecords. Each category is hashed into `buckets` codes."""
+
+    kind: ClassVar[str] = "criteo"
 
     buckets: Annotated[int, Field(ge=2, le=2**24)] = 10_000
 
@@ -48,7 +48,7 @@ class Criteo(FileDataset):
         if not (files := self._files(split) or self._files("train")):
             raise SettingError("data_path", f"{self.path} holds no click log to train on")
         key = (_VERSION, [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-        buckets = fitted["buckets"] if fitted.get("kind") == "criteo" else self.buckets
+        buckets = fitted.get("buckets", self.buckets)
         return ClickRows(made_once(key, lambda target: convert(files, target)), buckets)
 
     def _files(self, split: str) -> list[Path]:
@@ -62,12 +62,6 @@ class Criteo(FileDataset):
             belongs = next((other for other in ("val", "test") if names_split(name, other)), "train")
             found += [path] if path.is_file() and not stray and belongs == split else []
         return sorted(found, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), str(path)))
-
-
-def click_inputs(rows: Any, buckets: int) -> Any:
-    counts, hashes = np.nan_to_num(rows["counts"]), rows["hashes"]
-    codes = np.where(hashes == 0, 0, 1 + hashes % (buckets - 1))
-    return np.concatenate([np.sign(counts) * np.log1p(np.abs(counts)), codes], 1, dtype=np.float32)
 
 
 class ClickRows(Source):

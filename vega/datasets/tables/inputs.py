@@ -1,7 +1,6 @@
 """Turning new rows into a model's inputs, as its own table was turned."""
 
-import itertools
-import logging
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,42 +8,55 @@ from typing import Any
 import polars as pl
 
 from vega.datasets.tables import encoding
-from vega.datasets.tables.cells import Cells
 from vega.datasets.tables.click_files import has_labels, read_rows
-from vega.datasets.tables.criteo import click_inputs
-from vega.datasets.tables.sheet import ROW, Sheet, folded, read_sheet
+from vega.datasets.tables.click_rows import click_inputs
+from vega.datasets.tables.columns import Columns, Conventions
+from vega.datasets.tables.delimited import SEPARATORS
+from vega.datasets.tables.familiarity import as_known
+from vega.datasets.tables.forms import CATEGORY, Layout
+from vega.datasets.tables.reading import read_inputs
+from vega.datasets.tables.sheet import Sheet, parse_sheet, read_bytes, sheet_of
 from vega.errors import InputError, SettingError
 
 
-def table_inputs(path: Path | pl.DataFrame, how: Mapping[str, Any]) -> Iterator[Any]:
-    reading, first = how.get("reading", {}), next(iter([*how["numeric"], *how["categorical"]]))
-    forms = dict.fromkeys(itertools.product((None, reading.get("separator")), (None, reading.get("encoding"))))
-    for form in forms:  # new rows may be saved in the usual way, or as the training file was
-        if isinstance(path, pl.DataFrame):
-            sheet = Sheet("the frame", path.with_row_index(ROW))
-            break
-        try:
-            sheet = read_sheet(path, first, *form)
-        except InputError:
-            if form == list(forms)[-1]:
-                raise
-        else:
-            if folded(first) in map(folded, sheet.columns):
-                break
-    cells = Cells(sheet, reading.get("decimal"), reading.get("date_format"), [*map(str, reading.get("missing", ()))])
+def table_inputs(source: Path | pl.DataFrame, how: Mapping[str, Any]) -> Iterator[Any]:
+    """Yield a network's inputs for the rows of a file or a frame. `how` is the model's stored preprocessing.
+
+    Each column's missing cells and unseen values are counted in a warning on the `vega` logger.
+    """
+    layout, reading = Layout.from_json(how), how["reading"]
+    sheet = sheet_of(source, "the frame") if isinstance(source, pl.DataFrame) else _read_file(source, layout, reading)
     try:
-        columns = {name: cells.numbers(sheet.column(name, "input")) for name in how["numeric"]}
-        columns |= {name: cells.keys(sheet.column(name, "input")) for name in how["categorical"]}
+        names = {name: sheet.find(name, "input") for name in layout.inputs}
     except SettingError as error:
         raise InputError(f"the model needs every column that it was trained on, and {error.reason}") from error
-    for name, column in columns.items():
-        unseen = (~column.drop_nulls().is_in(how["categorical"][name])).sum() if name in how["categorical"] else 0
-        if column.has_nulls() or unseen:
-            logging.getLogger("vega").warning(
-                f"{sheet.path}: column '{name}' has {column.null_count():,} missing and {unseen:,} unseen value(s)"
-            )
-    yield encoding.encode(pl.DataFrame(columns), dict(how))
+    said = {} if "forms" in how else reading  # each column's form holds what the keys said of it
+    conventions = Conventions(
+        decimal=said.get("decimal"),
+        date_format=said.get("date_format"),
+        missing=[str(word) for word in reading["missing"]],
+        has_keys=False,
+    )
+    columns = Columns(sheet, conventions, {names[name]: form for name, form in layout.inputs.items()})
+    numeric = [name for name, form in layout.inputs.items() if form != CATEGORY]
+    known = {names[name]: values for name, values in how["categorical"].items()}
+    inputs, _ = read_inputs(columns, names, numeric, None, known)
+    yield encoding.encode(as_known(inputs, how, sheet.source, strict=True), how)
+
+
+def _read_file(path: Path, layout: Layout, reading: Mapping[str, Any]) -> Sheet:
+    """New rows are in the training file's encoding, unless a byte-order mark says otherwise."""
+    data, separator = read_bytes(path), reading["separator"] or ""
+    own = reading["encoding"] if json.detect_encoding(data) == "utf-8" else None
+    advice = (
+        f"save it as {own}, as the training file was, or as UTF-8 with a byte-order mark" if own else "save it as UTF-8"
+    )
+    sheet = parse_sheet(path, data, list(layout.inputs), "".join(dict.fromkeys(SEPARATORS + separator)), own, advice)
+    if own and sheet.lines is not None and data.decode(errors="ignore").encode() == data != data.decode(own).encode():
+        raise InputError(f"{path} is in UTF-8, so its letters would be misread; {advice}")
+    return sheet
 
 
 def click_log_inputs(path: Path, how: Mapping[str, Any]) -> Iterator[Any]:
+    """Yield a network's inputs for the rows of a click log, with or without their labels."""
     return (click_inputs(rows, how["buckets"]) for rows in read_rows(path, has_labels(path)))

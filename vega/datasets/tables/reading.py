@@ -1,104 +1,164 @@
-"""Giving each column of a table its part: target, input, group, time or none."""
+"""Reading a table into typed columns, each with its part: input, target, group or time."""
 
-import math
-from typing import TYPE_CHECKING
+import hashlib
+import io
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from vega.datasets.base import Preprocessing
-from vega.datasets.sources import Source
-from vega.datasets.tables.cells import Cells, spelt_alike
-from vega.datasets.tables.sheet import read_sheet
-from vega.datasets.tables.source import TableRows
+from vega.datasets.tables import summary_rows, targets
+from vega.datasets.tables.categories import unified
+from vega.datasets.tables.cells import Cells
+from vega.datasets.tables.columns import Columns, Conventions
+from vega.datasets.tables.delimited import SEPARATORS
+from vega.datasets.tables.forms import CATEGORY, Form, Layout
+from vega.datasets.tables.sheet import parse_sheet, read_bytes
 from vega.errors import SettingError
+from vega.storage.cache import made_once
 
 if TYPE_CHECKING:
     from vega.datasets.tables.table import Table
 
-_FEW_VALUES, _MANY_VALUES = 20, 100
-_MOST_CLASSES = 10_000
+_VERSION = 1  # of what is cached; raise it with any change to how a cell is read
+_SHARED_FROM_BYTES = 2**20  # a smaller table is read again in less time than it takes to store it
 
 
-def read_table(table: "Table", training: Source | None, fitted: Preprocessing) -> TableRows:
-    """A validation or test file is read by the training file's columns and classes."""
-    sheet = read_sheet(table.path, table.target, table.separator, table.encoding)
-    cells = Cells(sheet, table.decimal, table.date_format, [str(word) for word in table.missing])
-    like = training if isinstance(training, TableRows) else None
+@dataclass(frozen=True, kw_only=True)
+class TypedTable:
+    """A table's columns as float64 numbers or as categories, with null for a missing cell."""
+
+    layout: Layout
+    inputs: dict[str, pl.Series]
+    target_name: str
+    target: pl.Series  # the quantity, or the number of each row's class
+    groups: pl.Series | None = None
+    times: pl.Series | None = None
+
+
+def read_table(table: "Table", like: Layout | None = None, is_cut: bool = True) -> TypedTable:
+    """Read a table as it shows itself, or in the layout of another. Groups and times are read only if it `is_cut`.
+
+    A large table is parsed by the first process that needs it, and the others take it from the cache.
+    """
+    data = read_bytes(table.path)
+    if len(data) < _SHARED_FROM_BYTES:
+        return _parse(table, data, like, is_cut)
+    settings = asdict(replace(table, data_path="", max_categories=1))
+    key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut)
+    parsed: list[TypedTable] = []
+
+    def make(path: Path) -> None:
+        parsed.append(_parse(table, data, like, is_cut))
+        _store(parsed[0], path)
+
+    with suppress(OSError):  # a full disk only costs the others the time to parse it too
+        path = made_once(key, make)
+        return parsed[0] if parsed else _load(path)
+    return parsed[0] if parsed else _parse(table, data, like, is_cut)
+
+
+def read_inputs(
+    columns: Columns, names: Mapping[str, str], numeric: list[str], target: Cells | None, known: summary_rows.Known
+) -> tuple[dict[str, pl.Series], dict[str, Form]]:
+    """Return the values and forms of some columns, after refusing rows of units or totals.
+
+    `names` gives the sheet's name for each. Those that are not `numeric` are categories, as is a `target`.
+    """
+    others = [columns[own] for name, own in names.items() if name not in numeric] + ([target] if target else [])
+    summary_rows.refuse_units(columns, [names[name] for name in numeric], others, known)
+    summary_rows.refuse_named_totals(columns, known)
+    read = {name: columns.numbers(names[name]) for name in numeric}
+    summary_rows.refuse_sums(columns, {names[name]: values for name, (values, _) in read.items()}, known)
+    read = {name: read.get(name) or (columns[own].keys, CATEGORY) for name, own in names.items()}
+    return {name: values for name, (values, _) in read.items()}, {name: form for name, (_, form) in read.items()}
+
+
+def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool) -> TypedTable:
+    sheet = parse_sheet(table.path, data, [table.target], table.separator or SEPARATORS, table.encoding)
 
     def named(key: str) -> list[str]:
         given = getattr(table, key)
-        return [sheet.column(name, key) for name in ([given] if isinstance(given, str) else given or [])]
-
-    def complete(name: str, column: pl.Series, part: str) -> pl.Series:
-        cells.refuse(name, column.is_null(), f"leaves the row without a {part}; fill it in or remove the row")
-        return column
+        return [sheet.find(name, key) for name in ([given] if isinstance(given, str) else given or [])]
 
     (target,) = named("target")
-    cells.class_column = target if table.task == "classification" else None
-    if fitted:
-        kinds = {
-            n: (sheet.column(n, "data_path"), n in fitted["numeric"])
-            for n in [*fitted["numeric"], *fitted["categorical"]]
-        }
-    elif like:
-        kinds = {own.name: (sheet.column(own.name, "data_path"), own.dtype != pl.String) for own in like.features}
-    else:
-        left_out, categorical = {target, *named("ignore"), *named("group_by"), *named("time_by")}, named("categorical")
-        inputs = (name for name in sheet.columns if name not in left_out and cells.text(name).count())
-        kinds = {name: (name, name not in categorical and cells.is_numeric(name)) for name in inputs}
-    if not kinds:
-        raise SettingError("data_path", f"{sheet.path} has no column left to predict '{target}' from")
-    features = pl.DataFrame(
-        {own: (cells.numbers if numeric else cells.keys)(name) for own, (name, numeric) in kinds.items()}
-    )
-    complete(target, cells.text(target), "target")
-    values, classes = (
-        (cells.numbers(target), None)
-        if table.task == "regression"
-        else _classes(cells, target, fitted.get("classes") or (like and like.classes))
-    )
-    for column in [values] * (not classes) + [
-        features[own].alias(name) for own, (name, numeric) in kinds.items() if numeric
-    ]:
-        _refuse_a_total(cells, column)
+    missing = [str(word) for word in table.missing]
+    conventions = Conventions(decimal=table.decimal, date_format=table.date_format, missing=missing)
     if like:
-        return TableRows(features, values, classes, table, fitted)
-    groups = [complete(name, cells.keys(name), "group").rank("dense").to_numpy() for name in named("group_by")]
-    times = [complete(name, cells.numbers(name), "time").to_numpy() for name in named("time_by")]
-    for key, found in (("group_by", groups), ("time_by", times)):
-        if found and (count := len(set(found[0].tolist()))) < 3:
-            raise SettingError(key, f"the column has {count} different value(s), too few for three splits")
-    return TableRows(features, values, classes, table, fitted, *(next(iter(f), None) for f in (groups, times)))
-
-
-def _refuse_a_total(cells: Cells, column: pl.Series) -> None:
-    values = column.fill_null(0).to_numpy()
-    others, last = values[:-1], values[-1]
-    if len(others) > 3 and abs(last) > 2 * abs(others).max() and math.isclose(last, others.sum(), rel_tol=1e-4):
-        cells.refuse(column.name, pl.Series([False] * len(others) + [True]), "is the column's total; remove that row")
-
-
-def is_quantity(cells: Cells, name: str) -> bool:
-    if not cells.is_numeric(name) or (distinct := cells.keys(name).n_unique()) <= _FEW_VALUES:
-        return False
-    values = cells.numbers(name)
-    return bool((values != values.round()).any()) or distinct > min(_MANY_VALUES, len(values) / 5)
-
-
-def _classes(cells: Cells, name: str, known: list[str] | None) -> tuple[pl.Series, list[str]]:
-    keys = cells.keys(name)
-    if known:
-        classes = known
+        names = {name: sheet.find(name, "data_path") for name in like.inputs}
+        if target in names.values():
+            raise SettingError("target", f"'{target}' is one of the model's inputs")
+        stored = {names[name]: form for name, form in like.inputs.items()} | {target: like.target}
+        columns, categorical = Columns(sheet, conventions, stored), []
+        numeric = [name for name, form in like.inputs.items() if form != CATEGORY]
     else:
-        if is_quantity(cells, name) and keys.n_unique() > len(keys) / 20:
-            raise SettingError("target", f"'{name}' has {keys.n_unique()} different numbers; add `task: regression`")
-        # Each class is named as it is first spelt.
-        spellings = dict(zip(reversed(keys.to_list()), reversed(cells.text(name).to_list()), strict=True))
-        if not 2 <= len(spellings) <= _MOST_CLASSES:
-            raise SettingError("target", f"'{name}' has {len(spellings):,} class(es), and needs 2 to {_MOST_CLASSES:,}")
-        whole = all(key.removeprefix("-").isdecimal() for key in spellings)
-        classes = sorted(spellings, key=int) if whole else [spellings[key] for key in sorted(spellings)]
-    codes = dict(zip(spelt_alike(pl.Series(classes)), range(len(classes)), strict=True))
-    values = keys.replace_strict(codes, default=None, return_dtype=pl.Int64)
-    cells.refuse(name, values.is_null(), "is a class that the training file lacks")
-    return values, classes
+        columns, categorical = Columns(sheet, conventions), named("categorical")
+        left_out = {target, *named("ignore"), *named("group_by"), *named("time_by")}
+        names = {name: name for name in sheet.columns if name not in left_out and not columns[name].is_empty}
+        numeric = [name for name in names if name not in categorical and columns.holds_numbers(name)]
+    if not names:
+        raise SettingError("data_path", f"{sheet.source} has no column left to predict '{target}' from")
+
+    classes: list[str]
+    if table.task == "regression":
+        key = f"\0{target}"  # which is no input's name
+        inputs, forms = read_inputs(columns, names | {key: target}, [*numeric, key], None, {})
+        values, target_form, classes = _complete(columns[target], inputs.pop(key), "target"), forms.pop(key), []
+    else:
+        cells = targets.class_cells(columns, target, like.classes if like else (), target in categorical)
+        inputs, forms = read_inputs(columns, names, numeric, cells, {})
+        _complete(cells, cells.text, "target", "list the column under `categorical` if that is the name of a class")
+        found = (
+            (targets.match_classes(cells, like.classes), like.classes) if like else targets.find_classes(columns, cells)
+        )
+        (values, classes), target_form = found, CATEGORY
+    if not like:
+        inputs = {name: column if name in numeric else unified(column) for name, column in inputs.items()}
+    layout = like or Layout(inputs=forms, target=target_form, classes=classes)
+    typed = TypedTable(layout=layout, inputs=inputs, target_name=target, target=values)
+    for name in named("group_by") if is_cut else ():
+        groups = _complete(columns[name], unified(columns[name].keys), "group").rank("dense")
+        typed = replace(typed, groups=_enough_to_cut(groups, "group_by"))
+    for name in named("time_by") if is_cut else ():
+        times = _complete(columns[name], columns.numbers(name)[0], "time")
+        typed = replace(typed, times=_enough_to_cut(times, "time_by"))
+    return typed
+
+
+def _complete(cells: Cells, values: pl.Series, part: str, by_keys: str = "") -> pl.Series:
+    if values.has_nulls():
+        is_word = bool(cells.written.filter(values.is_null())[0])
+        reason = f"leaves the row without a {part}; fill it in or remove the row"
+        cells.refuse(values.is_null(), reason, by_keys if is_word else "")
+    return values
+
+
+def _enough_to_cut(values: pl.Series, key: str) -> pl.Series:
+    if (count := values.n_unique()) < 3:
+        raise SettingError(key, f"the column has {count} different value(s), too few for three splits")
+    return values
+
+
+def _store(table: TypedTable, path: Path) -> None:
+    """Write a line of JSON, and then the columns in Arrow's format."""
+    columns = {str(number): column for number, column in enumerate(table.inputs.values())}
+    parts = {"target": table.target, "groups": table.groups, "times": table.times}
+    frame = pl.DataFrame(columns | {part: column for part, column in parts.items() if column is not None})
+    arrow = io.BytesIO()  # so that a full disk raises Python's own error
+    frame.write_ipc(arrow, compression="lz4")
+    with path.open("wb") as file:
+        file.write(json.dumps([table.target_name, table.layout.to_json()]).encode() + b"\n")
+        file.write(arrow.getbuffer())
+
+
+def _load(path: Path) -> TypedTable:
+    with path.open("rb") as file:
+        target_name, stored = json.loads(file.readline())
+        columns: dict[str, Any] = {column.name: column.alias("") for column in pl.read_ipc(file.read())}
+    layout = Layout.from_json(stored)
+    inputs = {name: columns.pop(str(number)) for number, name in enumerate(layout.inputs)}
+    return TypedTable(layout=layout, inputs=inputs, target_name=target_name, **columns)

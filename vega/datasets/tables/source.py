@@ -1,17 +1,24 @@
-"""One table as a split: as it was read, and encoded by the training rows' statistics."""
+"""One table as a split: as it was read, and encoded by the training rows' statistics or by a trained model's."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 import torch
-from numpy.typing import NDArray
 
 from vega.datasets.base import Preprocessing
 from vega.datasets.holdout import cut_groups, cut_in_time
 from vega.datasets.sources import ArraySource, Positions, Source, digest_of
 from vega.datasets.tables import encoding
+from vega.datasets.tables.categories import is_nearly_all_distinct
+from vega.datasets.tables.delimited import folded
+from vega.datasets.tables.familiarity import as_known
+from vega.datasets.tables.forms import Layout
+from vega.datasets.tables.reading import TypedTable, read_table
+from vega.errors import SettingError
 
 if TYPE_CHECKING:
     from vega.datasets.tables.table import Table
@@ -19,33 +26,55 @@ if TYPE_CHECKING:
 _READING_KEYS = ("separator", "encoding", "decimal", "date_format", "missing")
 
 
-class TableRows(Source):
-    """`classes` is None for a target that is a quantity."""
+def open_rows(table: "Table", training: Source | None, fitted: Preprocessing) -> "TableRows":
+    """Read a table by a trained model's columns and classes, or else by the training file's, or else by its own."""
+    like = training.typed.layout if isinstance(training, TableRows) else None
+    if fitted:
+        like, said = Layout.from_json(fitted), fitted["reading"]
+        if (task := "classification" if like.classes else "regression") != table.task:
+            raise SettingError("task", f"the model was trained for {task}; write `task: {task}`")
+        table = replace(table, missing=[*table.missing, *said["missing"]])
+        if "forms" not in fitted:  # each column's form holds what the keys said of it
+            table = replace(table, **{key: getattr(table, key) or said[key] for key in ("decimal", "date_format")})
+    return TableRows(read_table(table, like, is_cut=training is None), table, fitted)
 
-    def __init__(
-        self,
-        features: pl.DataFrame,
-        target: pl.Series,
-        classes: list[str] | None,
-        table: "Table",
-        fitted: Preprocessing,
-        groups: NDArray[Any] | None = None,
-        times: NDArray[Any] | None = None,
-    ) -> None:
-        self.features, self.target, self.classes, self._table = features, target, classes, table
-        self._groups, self._times, self.in_time_order = groups, times, times is not None
-        self.labels = target.to_numpy().astype(np.int64) if classes else None
-        self.num_classes = len(classes) if classes else 1
+
+class TableRows(Source):
+    """A table's typed columns. They are encoded once it is known which rows train."""
+
+    def __init__(self, typed: TypedTable, table: "Table", fitted: Preprocessing) -> None:
+        self.typed, self._table, self._fitted = typed, table, fitted
+        self._groups, self._times = (None if part is None else part.to_numpy() for part in (typed.groups, typed.times))
+        self.in_time_order = self._times is not None
+        self.labels = typed.target.to_numpy().astype(np.int64) if typed.layout.classes else None
+        self.num_classes = len(typed.layout.classes) or 1
         self._encoded: dict[str, EncodedTable] = {}
-        self._fitted = fitted
 
     def __len__(self) -> int:
-        return len(self.target)
+        return len(self.typed.target)
 
     @cached_property
     def digest(self) -> str:
-        columns = (c.to_list() if c.dtype == pl.String else c.to_numpy() for c in (*self.features, self.target))
-        return digest_of([*columns, self._groups, self._times])
+        columns = [*self.typed.inputs.values(), self.typed.target]
+        parts = [column.str.join("").item() if column.dtype == pl.String else column.to_numpy() for column in columns]
+        return digest_of([*parts, self._groups, self._times])
+
+    @cached_property
+    def objections(self) -> Sequence[SettingError]:  # type: ignore[override]
+        """A category is learnt from the rows that share it, so a column of names would be lost without a word."""
+        given = self._table.categorical
+        wanted = {folded(name) for name in ([given] if isinstance(given, str) else given)}
+        categories = {name: keys for name, keys in self.typed.inputs.items() if keys.dtype == pl.String}
+        return [
+            SettingError(
+                "ignore",
+                f"column '{name}' has {keys.drop_nulls().n_unique():,} different values in {len(keys):,} rows, and "
+                "nothing can be learnt from a value that occurs once; list the column under `ignore`, or under "
+                "`categorical` to use the values that recur",
+            )
+            for name, keys in categories.items()
+            if not self._fitted and folded(name) not in wanted and is_nearly_all_distinct(keys)
+        ]
 
     def cut(self, positions: Positions, portion: float) -> tuple[Positions, Positions]:
         if self._groups is not None:
@@ -56,30 +85,38 @@ class TableRows(Source):
 
     def prepared(self, training: Source, positions: Positions) -> Source:
         assert isinstance(training, TableRows)
-        if self._fitted:
-            if "" not in self._encoded:
-                self._encoded[""] = EncodedTable(self, dict(self._fitted))
-            return self._encoded[""]
-        if (key := digest_of(np.asarray(positions))) not in self._encoded:
-            rows = np.asarray(positions)
-            statistics = encoding.fit(training.features[rows], self._table.max_categories)
-            answers = {"classes": self.classes} if self.classes else {"scale": encoding.scale_of(training.target[rows])}
-            reading = {name: getattr(self._table, name) for name in _READING_KEYS}
-            facts = {"kind": "table", "target": self.target.name, "reading": reading}
-            self._encoded[key] = EncodedTable(self, facts | answers | statistics)
+        key = "fitted" if self._fitted else digest_of(np.asarray(positions))
+        if key not in self._encoded:
+            statistics, inputs = dict(self._fitted) or training._fit(positions), self.typed.inputs
+            if self._fitted or self is not training:
+                # A validation or test file may fairly hold only new values, such as the months after the training ones.
+                inputs = as_known(inputs, statistics, str(self._table.path), strict=self is training)
+            self._encoded[key] = EncodedTable(self, inputs, statistics)
         return self._encoded[key]
+
+    def _fit(self, positions: Positions) -> dict[str, Any]:
+        typed, rows = self.typed, pl.Series(np.asarray(positions))
+        inputs = {name: column.gather(rows) for name, column in typed.inputs.items()}
+        reading = {name: getattr(self._table, name) for name in _READING_KEYS}
+        facts = {"kind": "table", "target": typed.target_name, "reading": reading}
+        scale = {} if typed.layout.classes else {"scale": encoding.scale_of(typed.target.gather(rows))}
+        return facts | typed.layout.to_json() | scale | encoding.fit(inputs, self._table.max_categories)
 
 
 class EncodedTable(ArraySource):
-    def __init__(self, rows: TableRows, statistics: encoding.Statistics) -> None:
+    """A table as the network gets it. A quantity is standardised before it becomes float32."""
+
+    def __init__(self, rows: TableRows, inputs: encoding.Inputs, statistics: dict[str, Any]) -> None:
         self._rows, self._statistics, self._scale = rows, statistics, statistics.get("scale")
         targets: Any = rows.labels
         if self._scale:
-            targets = ((rows.target - self._scale["mean"]) / self._scale["std"]).to_numpy().astype(np.float32)
-        super().__init__(
-            torch.from_numpy(encoding.encode(rows.features, statistics)), torch.tensor(targets), rows.num_classes
-        )
-        self.categories = tuple(len(values) + 1 for values in statistics["categorical"].values())
+            targets = ((rows.typed.target - self._scale["mean"]) / self._scale["std"]).to_numpy().astype(np.float32)
+        super().__init__(torch.from_numpy(encoding.encode(inputs, statistics)), torch.tensor(targets), rows.num_classes)
+        self.categories = tuple(len(values) + 1 for values in encoding.in_order(statistics, "categorical").values())
+
+    @property
+    def objections(self) -> Sequence[SettingError]:  # type: ignore[override]
+        return self._rows.objections
 
     @cached_property
     def digest(self) -> str:
@@ -90,4 +127,5 @@ class EncodedTable(ArraySource):
         return self._statistics
 
     def in_own_units(self, values: Any) -> Any:
+        """Return standardised quantities in the target's units, as float64, since float32 has only seven digits."""
         return values.double() * self._scale["std"] + self._scale["mean"] if self._scale else values

@@ -1,17 +1,21 @@
 """A table with a named target."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from vega.config.values import Count
 from vega.datasets.base import FileDataset, Preprocessing
-from vega.datasets.sources import Source
 from vega.errors import SettingError
+
+if TYPE_CHECKING:
+    from vega.datasets.sources import Source
 
 
 @dataclass(frozen=True, kw_only=True)
 class Table(FileDataset):
-    """A CSV, TSV or Parquet file. Every column but `target` is an input, as a number, a date or a category."""
+    """A CSV, TSV, Parquet or JSON file. Every column but `target` is an input: a number, a date or a category."""
+
+    kind: ClassVar[str] = "table"
 
     target: str
     task: Literal["classification", "regression"] = "classification"
@@ -38,7 +42,7 @@ class Table(FileDataset):
     def trainer_defaults(self) -> dict[str, Any]:
         return {"loss": "MSELoss", "metric": ["r2score", "mse"]} if self.task == "regression" else {}
 
-    def open(self, split: str, variant: Any, training: Source | None, fitted: Preprocessing) -> Source:
-        from vega.datasets.tables.reading import read_table  # polars is slow to import
+    def open(self, split: str, variant: Any, training: "Source | None", fitted: Preprocessing) -> "Source":
+        from vega.datasets.tables.source import open_rows  # polars is slow to import
 
-        return read_table(self, training, fitted if fitted.get("kind") == "table" else {})
+        return open_rows(self, training, fitted)
