@@ -39,11 +39,15 @@ def training(batch_size, **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["torch", "horovod"])
-def test_two_ranks_equal_one_process_with_the_doubled_batch(launcher):
-    needs(launcher == "torch" or HOROVOD, "Horovod")
-    ranks = {"launcher": launcher, "world_size": 2}
-    write(CODE, train=training(8, distributed=ranks, syncbn=True, callbacks="Copier"))
+@pytest.mark.parametrize(
+    "ranks",
+    [{"world_size": 2}, {"launcher": "horovod", "world_size": 2}, {"mesh": [1, 2]}],
+    ids=["torch", "horovod", "sharded"],
+)
+def test_two_ranks_equal_one_process_with_the_doubled_batch(ranks):
+    needs("launcher" not in ranks or HOROVOD, "Horovod")
+    callbacks = None if "mesh" in ranks else "Copier"  # torch cannot copy a sharded model
+    write(CODE, train=training(8, distributed=ranks, syncbn=True, callbacks=callbacks))
     command = offline(BIN / "vega-run", "pipeline.yml", "-t", "t")
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -116,13 +116,19 @@ def build_optimizer(part: Part, model: nn.Module) -> Any:
         part.component in _FUSED_ON
         and not is_damped
         and not part.arguments.keys() & {"fused", "foreach", "differentiable"}
-        and all(own.is_floating_point() and own.device.type in _FUSED_ON[part.component] for own in parameters)
+        and all(_has_fused_kernel(part.component, parameter) for parameter in parameters)
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     )
     optimizer = part.build(parameters, fused=True) if fusable else part.build(parameters)
     if part.component is torch.optim.SGD and not is_damped:
         optimizer.register_step_pre_hook(_start_momentum_at_zero)
     return optimizer
+
+
+def _has_fused_kernel(optimizer: Any, parameter: nn.Parameter) -> bool:
+    if hasattr(parameter, "device_mesh") and optimizer not in (torch.optim.Adam, torch.optim.AdamW):
+        return False  # torch can apply only these two to a sharded parameter
+    return parameter.is_floating_point() and parameter.device.type in _FUSED_ON[optimizer]
 
 
 def _start_momentum_at_zero(optimizer: Any, *_: Any) -> None:
