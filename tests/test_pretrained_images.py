@@ -107,7 +107,7 @@ def test_a_damaged_configuration_is_named():
 def own_hub(monkeypatch):
     """Serves one model on loopback, since no test can move a revision on the real hub. Empty, it is out of reach."""
     needs(importlib.util.find_spec("huggingface_hub"), "huggingface_hub")
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
 
     files = {}
 
@@ -135,9 +135,10 @@ def own_hub(monkeypatch):
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, file_download):  # older versions keep a copy in the second
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert file_download.hf_hub_url("owner/name", "file").startswith(address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub").absolute()))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield files

@@ -42,6 +42,8 @@ class Items(SentByValue, Dataset[Any]):
         if not isinstance(item, tuple | list):
             return item
         first, *rest = item
+        if isinstance(first, torch.Tensor) and all(isinstance(part, int | torch.Tensor) for part in rest):
+            return item  # the usual case, which has nothing to convert
         if isinstance(first, Image.Image):
             first = as_float(image_tensor(first)) if self.transform_themselves else image_tensor(first)
         has_own_collation = getattr(dataset, "collate_fn", None) is not None

@@ -12,6 +12,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from vega.config.findings import suggestion
 from vega.datasets.base import FileDataset, Preprocessing
@@ -24,6 +25,7 @@ from vega.datasets.sources import ArraySource, RowSource, Source, digest_of
 from vega.datasets.twins import fingerprints_of
 from vega.errors import InputError, SettingError
 from vega.extras import require_extra
+from vega.storage import cache
 
 _USUAL_INPUTS = ("image", "data")
 _HELD_BYTES = 2**30  # of decoded items; more are read as they are needed
@@ -61,9 +63,7 @@ class MindRecord(FileDataset):
             source = ArraySource(records.read(torch.arange(len(records))), records.targets, records.num_classes)
             source.sizing, source.class_names = records.sizing, records.class_names
         if records.sizing:
-            source.fingerprints = fingerprints_of(
-                source.read(row).numpy() for row in torch.arange(len(source))[:, None]
-            )
+            source.fingerprints = records.fingerprints_of_files(files)
         return source
 
     def _files(self) -> list[Path]:
@@ -148,6 +148,13 @@ class _Records(RowSource):
     def digest(self) -> str:
         """Covers every label, and evenly spaced items."""
         return digest_of([self.targets, self.read(torch.arange(0, len(self), len(self) // _DIGESTED_ITEMS + 1))])
+
+    def fingerprints_of_files(self, files: Sequence[Path]) -> NDArray[np.uint64]:
+        """These are of the encoded images, since a large data set is never decoded as a whole. They are kept."""
+        stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        images = (self._stored(row) for row in range(len(self)))
+        key = ("fingerprints", stamps, self._column, len(self))
+        return np.fromfile(cache.made_once(key, lambda target: fingerprints_of(images).tofile(target)), np.uint64)
 
     def _levels(self) -> Levels | None:
         """Return one black and one white for all images, if they have more than 8 bits."""

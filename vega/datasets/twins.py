@@ -14,7 +14,7 @@ Items = tuple[Source, Positions]
 
 
 def fingerprints_of(images: Iterable[NDArray[Any]]) -> NDArray[np.uint64]:
-    """Return a number for each decoded image, which is the same for equal pixels whatever file they came from."""
+    """Return a number for each image, which is the same for equal contents whatever file they came from."""
     digests = (hashlib.sha1(image.tobytes(), usedforsecurity=False).digest()[:8] for image in images)
     return np.frombuffer(b"".join(digests), np.uint64)
 
