@@ -205,6 +205,7 @@ def flat_val(folder="data/val"):
     ("file", "header", "line"),
     [
         ("LOC_val_solution.csv", "ImageId,PredictionString\n", "{stem},{label} 1 2 3 4"),
+        ("val.csv", ",class,file\n", "0,{number}.0,val/{name}"),
         ("val.txt", "", "{name} {number}"),
         ("val/val_annotations.txt", "", "{name}\t{label}\t0\t3\t9\t8"),
         ("imagenet_2012_validation_synset_labels.txt", "", "{label}"),

@@ -99,6 +99,8 @@ def test_a_damaged_configuration_is_named():
     write_images("data", 5)
     publish(config={"mean": MEAN, "std": [0, 1, 1]})
     assert "config.json: std: input should be greater than 0" in step_problems(tuning(), reads_data=True)
+    Path("published/config.json").write_text('{"mean": [NaN], "std": [1]}')
+    assert "config.json: mean: input should be a finite number" in step_problems(tuning(), reads_data=True)
     Path("published/config.json").write_text("{")
     assert "config.json cannot be read as JSON" in step_problems(tuning(), reads_data=True)
 

@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from vega.config.node import Node
-from vega.config.values import Positive
 from vega.datasets.pretrained import ExpectedImages
 from vega.errors import InputError
 from vega.extras import is_installed
 from vega.networks.hub import find_beside_weights
 
 _Side = Annotated[int, Field(ge=1, le=16384)]
-_Means = Annotated[list[float], Field(min_length=1)]
-_Deviations = Annotated[list[Positive], Field(min_length=1)]
+_Positive = Annotated[FiniteFloat, Field(gt=0)]
+_Means = Annotated[list[FiniteFloat], Field(min_length=1)]
+_Deviations = Annotated[list[_Positive], Field(min_length=1)]
 
 
 class _TimmConfig(BaseModel):
@@ -35,11 +35,11 @@ class _Sides(BaseModel):
 
 
 class _TransformersConfig(BaseModel):
-    image_mean: _Means | float = 0.0
-    image_std: _Deviations | Positive = 1.0
+    image_mean: _Means | FiniteFloat = 0.0
+    image_std: _Deviations | _Positive = 1.0
     do_normalize: bool = True
     do_rescale: bool = True
-    rescale_factor: Positive = 1 / 255
+    rescale_factor: _Positive = 1 / 255
     do_center_crop: bool = True
     crop_size: _Side | _Sides | None = None
     size: _Side | _Sides | None = None

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from vega.config.findings import suggestion
 from vega.datasets.holdout import names_split
-from vega.datasets.images.listing import Listing, class_finder, images_in
+from vega.datasets.images.listing import Listing, class_finder, folded, images_in
 from vega.errors import InputError, SettingError
 
 _SUFFIXES = (".txt", ".csv", ".tsv")
@@ -45,7 +45,7 @@ def list_labelled_images(folder: Path, label_file: Path, classes: Sequence[str])
     labels = []
     for line, label in written:
         first_word = label.partition(" ")[0]  # Kaggle's file goes on with boxes
-        meanings = (find_class(label), find_class(first_word), places.get(label))
+        meanings = (find_class(label), find_class(first_word), places.get(label.removesuffix(".0")))
         if (number := next((number for number in meanings if number is not None), None)) is None:
             hint = f"; numbers count from 0 to {len(classes) - 1}" if label.isdecimal() and places else ""
             problem = f"'{label[:80]}' is no class of the training data{hint or suggestion(first_word, classes)}"
@@ -78,17 +78,23 @@ def _bare(cell: str) -> str:
 
 
 def _by_name(rows: list[tuple[int, list[str]]], names: list[str], path: Path) -> list[tuple[int, str]]:
-    """A line's class is the cell after the image's name. A line that names no image, such as a header, is skipped."""
-    keys = [Path(name).stem.casefold() for name in names]
+    """A line's class is the cell after the image's name, or before it if that is last. A header names no image."""
+    keys = [folded(Path(name).stem) for name in names]
     if len(wanted := set(keys)) < len(keys):
         raise InputError(f"{path} names images without their folders and suffixes, so no two may share such a name")
     written: dict[str, tuple[int, str]] = {}
-    for line, (name, *rest) in rows:
-        listed = PurePosixPath(name.replace("\\", "/").casefold())
-        if (key := listed.name if listed.name in wanted else listed.stem) in wanted and rest:
-            earlier, label = written.setdefault(key, (line, rest[0]))
-            if label != rest[0]:
-                raise InputError(f"{path}, line {line}: {name} has another class than in line {earlier}")
+    for line, cells in rows:
+        listed = [PurePosixPath(folded(cell).replace("\\", "/")) for cell in cells]
+        named = [cell.name if cell.name in wanted else cell.stem for cell in listed]
+        # Where images are named by numbers, an index or a class may look like one, so a name with a suffix goes first.
+        places = sorted(
+            (n for n, key in enumerate(named) if key in wanted), key=lambda n: not listed[n].suffix[1:].isalpha()
+        )
+        if places and len(cells) > 1:
+            label = cells[places[0] + 1 if places[0] + 1 < len(cells) else places[0] - 1]
+            earlier, before = written.setdefault(named[places[0]], (line, label))
+            if label != before:
+                raise InputError(f"{path}, line {line}: {cells[places[0]]} has another class than in line {earlier}")
     if missing := [name for name, key in zip(names, keys, strict=True) if key not in written]:
         raise InputError(f"{path} gives no class for {len(missing)} image(s), such as {missing[0]}; it needs {_FORMS}")
     return [written[key] for key in keys]

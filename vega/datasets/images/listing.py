@@ -58,7 +58,7 @@ def _refuse_if_it_may_be_a_class(root: Path, folder: os.DirEntry[str], split: st
 
 
 def _subfolders(folder: os.DirEntry[str]) -> set[str]:
-    return {_folded(entry.name) for entry in _entries(folder.path) if entry.is_dir()}
+    return {folded(entry.name) for entry in _entries(folder.path) if entry.is_dir()}
 
 
 def flat_folder(root: Path, split: str) -> Path | None:
@@ -72,8 +72,8 @@ def flat_folder(root: Path, split: str) -> Path | None:
 
 def class_finder(classes: Sequence[str]) -> Callable[[str], int | None]:
     """Return what gives the number of a class's name. If no name is equal, one in another letter case counts."""
-    numbers = {_folded(name): n for n, name in enumerate(classes)} | {name: n for n, name in enumerate(classes)}
-    return lambda name: numbers.get(name, numbers.get(_folded(name)))
+    numbers = {folded(name): n for n, name in enumerate(classes)} | {name: n for n, name in enumerate(classes)}
+    return lambda name: numbers.get(name, numbers.get(folded(name)))
 
 
 def list_images(folder: Path, classes: Sequence[str] | None = None) -> Listing:
@@ -117,5 +117,6 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
+    """Return one spelling for names that differ only in letter case, spaces around them or the form of accents."""
     return unicodedata.normalize("NFC", name).strip().casefold()
