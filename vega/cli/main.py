@@ -162,20 +162,25 @@ def estimate(
 
 @app.command()
 def init(
-    data: Annotated[Path, typer.Argument(help="A folder of images, a table or a click log.", show_default=False)],
+    data: Annotated[
+        Path, typer.Argument(help="Images, a table, a folder of tables or a click log.", show_default=False)
+    ],
     file: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path(
         "pipeline.yml"
     ),
     target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
+    test: Annotated[Path | None, typer.Option(metavar="PATH", help="The test data, if it lies elsewhere.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key of the data set. Repeatable.")
+    ] = None,
 ) -> None:
     """Write a first pipeline for your data."""
     with exit_statuses():
         from vega.cli.output import print_line
         from vega.pipeline.starter import write_starter
 
-        print_line(
-            f"{write_starter(data, file, target)}\nWrote {file}. To run it: {shlex.join(['vega-run', str(file)])}"
-        )
+        found = write_starter(data, file, target, test, assignments or ())
+        print_line(f"{found}\nWrote {file}. To run it: {shlex.join(['vega-run', str(file)])}")
 
 
 @app.command()
