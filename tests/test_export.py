@@ -257,6 +257,7 @@ def test_mistakes_in_an_export_step_are_found_beforehand(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline")
 def test_a_mismatch_fails_the_step_and_its_settings_can_then_change():
     write(NETWORKS, train=digits(desc={"type": "Mine", "trick": "reads a value"}, max_train_steps=1), export=EXPORT)
     with pytest.raises(vega.RunFailed, match=r"(?s)step 'export' failed.*by tracing: outputs differ by"):
@@ -298,6 +299,7 @@ def test_a_users_own_parts_and_data_that_has_moved():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline")
 def test_each_folder_stands_for_its_own_steps_choice():
     sweep = {"pipe_step": {"type": "SweepPipeStep", "matrix": {"dataset": ["Digits"], "trainer.epochs": [3, 1]}}}
     sweep |= {"model": {"model_desc": TINY}, "trainer": {"metric": "mine"}}

@@ -49,7 +49,7 @@ def forget_plugin():
     Path("imported").unlink()
 
 
-def test_a_tasks_plug_ins_run_only_when_they_are_named():
+def test_a_tasks_plug_ins_run_only_when_they_are_named(inline):
     write(NETWORK, train=digits(desc={"type": "Mine"}, max_train_steps=1))
     run()
     with vega.ReportServer("tasks/t") as reports:

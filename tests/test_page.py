@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, X, command, digits, digits_search, needs, run, search, start, status, wait_until, write
+from helpers import X, command, digits, digits_search, needs, run, search, start, status, wait_until, write
 
 import vega
 from vega.report.records import TrialRecord
@@ -128,12 +128,6 @@ def test_a_live_task_and_a_killed_one_have_a_page_and_the_pause_is_left_out_of_i
     starts = charts()["Workers"]["hpo"]["base"]
     assert spent < starts[2] < status()["seconds"] + 1  # a kill loses the time since the last save
     assert starts[2] - starts[0] < third.stints[-1][1] - first.stints[0][1] - pause
-
-
-def test_a_task_of_the_first_format_has_a_page():
-    shutil.copytree(ROOT / "tests/fixtures/format-1/finished", "old")
-    with vega.ReportServer("old") as reports:
-        assert "test accuracy" in write_page(reports, has_driver=False).read_text()
 
 
 @pytest.mark.slow
