@@ -6,8 +6,10 @@ import torch
 from helpers import click_rows, command, digits, open_data, performance, problems, step_problems
 from tfrecord.writer import TFRecordWriter
 
+import vega
 from vega.datasets import loaders
 from vega.datasets.tables import click_files
+from vega.datasets.tables.inputs import click_log_inputs
 
 LOG = {"type": "Criteo", "data_path": "log", "buckets": 101, "batch_size": 64}
 ROWS = click_rows(300)
@@ -52,6 +54,40 @@ def test_every_form_gives_the_same(monkeypatch):
         lambda kind, n: f"int-feature-{n}" if kind == "I" else f"categorical-feature-{n + 13}", as_bytes=False
     )
     assert read() == clean
+
+
+NAMES = ["Label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+SAVED_AS = {
+    "a last separator": lambda rows: text([[*row, ""] for row in rows]),
+    "a title, semicolons and old line ends": lambda rows: ("Clicks\n\n" + text(rows, ";")).replace("\n", "\r"),
+    "rows of separators": lambda rows: text([*rows, [""] * len(rows[0])]),
+    "words for missing": lambda rows: text([[cell or "NaN" for cell in row] for row in rows], ","),
+    "numbered columns": lambda rows: text([list(map(str, range(len(rows[0])))), *rows], ","),
+    "named columns in another order": lambda rows: text(
+        [["7" if number else "Id", *row[::-1]] for number, row in enumerate([NAMES[-len(rows[0]) :], *rows])], ","
+    ),
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_log_as_people_save_it_gives_the_same_with_or_without_labels(form):
+    clean = read(text(ROWS[:40]))
+    assert read(SAVED_AS[form](ROWS[:40])) == clean
+    Path("new").write_text(SAVED_AS[form]([row[1:] for row in ROWS[:40]]))
+    (inputs,) = click_log_inputs(Path("new"), LOG)
+    assert inputs.tolist() == clean[0]
+
+
+@pytest.mark.parametrize(
+    ("first", "message"),
+    [
+        (["", *ROWS[0][1:]], "log:1: cell 1 is '', not 0 or 1"),
+        (["1", "1.702", *ROWS[0][2:]], "log:1: cell 2 is '1.702', which can be read in two ways"),
+    ],
+)
+def test_a_bad_first_row_is_not_passed_over_or_misread(first, message):
+    with pytest.raises(vega.InputError, match=message):
+        read(text([first, *ROWS[:40]]))
 
 
 def test_damage_is_named(monkeypatch):

@@ -15,26 +15,29 @@ import numpy as np
 import polars as pl
 
 from vega.datasets.tables import tfrecord
+from vega.datasets.tables.click_layout import FIELDS, TextLayout, field_places, text_layout
 from vega.datasets.tables.click_rows import CATEGORIES, COUNTS, ROW
 from vega.errors import InputError
 from vega.storage.files import unzipped
 
-_FIELDS = 1 + COUNTS + CATEGORIES
 _CHUNK_BYTES = 2**21
 _LONGEST_LINE = 2**14
 _CHUNK_RECORDS = 4096
-_TOP_LINES = 10  # in which a title or a header may stand
-_COUNT_NAME = re.compile(r"(?:i|int|int[-_]feature|integer[-_]feature|dense)[-_]?(\d+)", re.IGNORECASE)
-_CATEGORY_NAME = re.compile(r"(?:c|cat|categorical[-_]feature|sparse)[-_]?(\d+)", re.IGNORECASE)
+_TOP_LINES = 100  # from which the layout is found
+_MISSING = ["na", "nan", "n/a", "null", "\\n"]
+_THOUSANDS_POINT = r"^-?[1-9]\d{0,2}\.\d{3}$"
+_ORIGINAL_ROW = re.compile(r"[01](\t-?\d*){13}(\t([0-9a-f]{8})?){26}\s*")
 
 
-def read_rows(path: Path, labelled: bool = True) -> Iterator[Any]:
-    """Yield a file's rows, a chunk at a time. Rows that have no label get 0."""
+def read_rows(path: Path, needs_labels: bool = True) -> Iterator[Any]:
+    """Yield a file's rows, a chunk at a time. Unless it `needs_labels`, rows that have none get 0."""
     with _opened(path) as file:
-        yield from _from_records(file, path) if tfrecord.starts_one(file.peek(12)) else _from_text(file, path, labelled)
+        is_records = tfrecord.starts_one(file.peek(12))
+        yield from _from_records(file, path, needs_labels) if is_records else _from_text(file, path, needs_labels)
 
 
 def convert(files: Sequence[Path], target: Path) -> None:
+    """Write the rows of all the files to one file of fixed-size rows."""
     with target.open("wb") as output:
         for path in files:
             with _naming_faults(path):
@@ -45,14 +48,26 @@ def convert(files: Sequence[Path], target: Path) -> None:
 
 
 def has_labels(path: Path) -> bool:
-    with _opened(path) as file:
-        return tfrecord.starts_one(file.peek(12)) or file.readline(_LONGEST_LINE).count(b"\t") != _FIELDS - 2
+    """Tell whether a file may have labels. What is no click log at all is named as such when it is read."""
+    layout = text_layout(_top_lines(path) or [])
+    return layout is None or layout.cells[0] is not None
 
 
 def is_click_log(path: Path) -> bool:
+    """Tell whether a file is of TFRecords, or of text in the form in which the log is published."""
+    top = _top_lines(path)
+    return top is None or any(map(_ORIGINAL_ROW.fullmatch, top))
+
+
+def _top_lines(path: Path) -> list[str] | None:
+    """Return the first lines of a file of any kind, or None if it is of TFRecords."""
     with _opened(path) as file:
-        line = file.readline(_LONGEST_LINE)
-    return tfrecord.starts_one(line) or bool(re.fullmatch(rb"[01](\t-?\d*){13}(\t([0-9a-f]{8})?){26}\s*", line))
+        data = file.read(2**16)
+    return (
+        None
+        if tfrecord.starts_one(data)
+        else data.decode(json.detect_encoding(data), "replace").splitlines()[:_TOP_LINES]
+    )
 
 
 @contextmanager
@@ -65,67 +80,93 @@ def _opened(path: Path) -> Iterator[io.BufferedReader]:
 def _naming_faults(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path}: byte 0x{error.object[error.start]:02x} is not valid text; save it as UTF-8"
+        ) from error
+    except (OSError, EOFError, zlib.error) as error:
         if getattr(error, "errno", None) == errno.ENOSPC:
             raise InputError(f"the disk is too full to keep {path} converted; set XDG_CACHE_HOME to another") from error
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _from_text(file: io.BufferedReader, path: Path, labelled: bool) -> Iterator[Any]:
-    text, line, separator = io.TextIOWrapper(file, json.detect_encoding(file.peek(4))), 1, None
+def _from_text(file: io.BufferedReader, path: Path, needs_labels: bool) -> Iterator[Any]:
+    text, line, layout = io.TextIOWrapper(file, json.detect_encoding(file.peek(4))), 1, None
     while chunk := text.read(_CHUNK_BYTES):
         chunk = (chunk + text.readline(_LONGEST_LINE)).lstrip("\ufeff").rstrip("\x1a").removesuffix("\n")
         lines = pl.DataFrame({"text": chunk.split("\n")}).with_row_index("line", line)
         line += lines.height
-        if not labelled:
-            lines = lines.with_columns(pl.col("text").str.replace(r"^(.*\t)", "0\t${1}"))
-        if separator is None:
-            separator, first = _layout(lines["text"].head(_TOP_LINES).to_list(), path)
-            lines = lines[first:]
-        lines = lines.filter(pl.col("text").str.contains(r"[^\s,;]"))
-        cells = lines["text"].str.split(separator)
-        if (wrong := cells.list.len() != _FIELDS).any():
+        if layout is None:
+            layout = _checked_layout(lines["text"].head(_TOP_LINES).to_list(), path, needs_labels)
+            lines = lines[layout.lines_above :]
+        lines = lines.filter(pl.col("text").str.contains(r'[^\s,;|"]'))
+        cells = lines["text"].str.split(layout.separator)
+        wrong = cells.list.len() != layout.width
+        if wrong.any():  # empty cells at the end do no harm
+            spare = cells.list.slice(layout.width).list.join("").str.contains(r'[^\s"]')
+            wrong = (cells.list.len() < layout.width) | spare
+        if wrong.any():
             row = int(wrong.arg_true()[0])
-            raise InputError(f"{path}:{lines['line'][row]}: the row has {len(cells[row])} cell(s), not {_FIELDS}")
-        columns = [cells.list.get(index).str.strip_chars(' "').replace("", None) for index in range(_FIELDS)]
-        yield _rows(columns, f"{path}:", lines["line"])
+            raise InputError(f"{path}:{lines['line'][row]}: the row has {len(cells[row])} cell(s), not {layout.width}")
+        columns = [
+            pl.repeat("0", len(cells), eager=True) if cell is None else cells.list.get(cell).str.strip_chars(' "')
+            for cell in layout.cells
+        ]
+        yield _rows([column.replace("", None) for column in columns], layout.cells, f"{path}:", lines["line"])
 
 
-def _layout(top: list[str], path: Path) -> tuple[str, int]:
-    for number, line in enumerate(top):
-        if match := re.match(r'"?[01](?:\.0)?"? *([\t,;|])', line):
-            return match[1], number
-    raise InputError(f"{path}: none of its first lines begins with a label of 0 or 1, as a click log's rows do")
-
-
-def _rows(columns: list[pl.Series], file: str, numbers: Any) -> Any:
-    rows = np.empty(len(columns[0]), ROW)
-    for index, column in enumerate(columns):
-        values = (
-            column.str.to_integer(base=16, strict=False) if index > COUNTS else column.cast(pl.Float32, strict=False)
+def _checked_layout(top: list[str], path: Path, needs_labels: bool) -> TextLayout:
+    if (layout := text_layout(top)) is None:
+        raise InputError(
+            f"{path}: none of its first lines is a row of a label, {COUNTS} counts and {CATEGORIES} hashes"
         )
-        bad = column.is_not_null() & ~values.is_finite().fill_null(False)
-        if (bad := bad if index else ~values.is_in([0.0, 1.0]).fill_null(False)).any():
-            row, kind = (
-                int(bad.arg_true()[0]),
-                "a hexadecimal hash" if index > COUNTS else "a count" if index else "0 or 1",
+    if needs_labels and layout.cells[0] is None:
+        raise InputError(f"{path}: its rows have no label, or lack one of their {FIELDS} cells")
+    return layout
+
+
+def _rows(columns: list[pl.Series], cells: Sequence[int | None], file: str, numbers: Any) -> Any:
+    """Convert a column of text for each field. `cells` and `numbers` say where each column and row is in the file."""
+
+    def refuse(field: int, bad: pl.Series, reason: str) -> None:
+        if bad.any():
+            row, cell = int(bad.arg_true()[0]), (cells[field] or 0) + 1
+            raise InputError(f"{file}{numbers[row]}: cell {cell} is {columns[field][row] or ''!r:.40}, {reason}")
+
+    rows = np.empty(len(columns[0]), ROW)
+    labels = columns[0].cast(pl.Float32, strict=False)
+    refuse(0, ~labels.is_in([0.0, 1.0]).fill_null(False), "not 0 or 1")
+    rows["label"] = labels.to_numpy()
+    for field, column in enumerate(columns[1:], start=1):
+        is_hash = field > COUNTS
+        values = column.str.to_integer(base=16, strict=False) if is_hash else column.cast(pl.Float32, strict=False)
+        if (bad := column.is_not_null() & ~values.is_finite().fill_null(False)).any():
+            refuse(
+                field,
+                bad & ~column.str.to_lowercase().is_in(_MISSING),
+                "not a hexadecimal hash" if is_hash else "not a count",
             )
-            raise InputError(f"{file}{numbers[row]}: cell {index + 1} is {column[row] or ''!r:.40}, not {kind}")
-        if index > COUNTS:
-            rows["hashes"][:, index - COUNTS - 1] = values.fill_null(0).to_numpy().astype(np.uint32)
-        elif index:
-            rows["counts"][:, index - 1] = values.to_numpy()
+        if is_hash:
+            rows["hashes"][:, field - COUNTS - 1] = values.fill_null(0).to_numpy().astype(np.uint32)
         else:
-            rows["label"] = values.to_numpy()
+            rows["counts"][:, field - 1] = values.to_numpy()
+    if (rows["counts"] % 1 > 0).any():  # either the counts were scaled, or a spreadsheet wrote 1702 as 1.702
+        counts = pl.concat(columns[1 : 1 + COUNTS])
+        if counts.filter(counts.str.contains(".", literal=True)).str.contains(_THOUSANDS_POINT).all():
+            for field in range(1, 1 + COUNTS):
+                reason = "which can be read in two ways; write counts without a thousands mark"
+                refuse(field, columns[field].str.contains(_THOUSANDS_POINT), reason)
     return rows
 
 
-def _from_records(file: io.BufferedReader, path: Path) -> Iterator[Any]:
+def _from_records(file: io.BufferedReader, path: Path, needs_labels: bool) -> Iterator[Any]:
     examples, first, positions = tfrecord.examples(file, path), 1, dict[str, int]()
     while chunk := list(itertools.islice(examples, _CHUNK_RECORDS)):
-        cells: list[list[str | None]] = [[None] * len(chunk) for _ in range(_FIELDS)]
+        cells: list[list[str | None]] = [[None] * len(chunk) for _ in range(FIELDS)]
         if not (names := set().union(*chunk)) <= positions.keys():
-            positions = _positions(positions.keys() | names, path)
+            positions = _positions(positions.keys() | names, path, needs_labels)
+        if 0 not in positions.values():
+            cells[0] = ["0"] * len(chunk)
         for row, example in enumerate(chunk):
             for name, values in example.items():
                 if len(values) > 1:
@@ -136,6 +177,7 @@ def _from_records(file: io.BufferedReader, path: Path) -> Iterator[Any]:
                     cells[index][row] = _as_cell(values[0], index)
         yield _rows(
             [pl.Series(column, dtype=pl.String) for column in cells],
+            range(FIELDS),
             f"{path}, record ",
             range(first, first + len(chunk)),
         )
@@ -148,17 +190,12 @@ def _as_cell(value: bytes | float, index: int) -> str | None:
     return None if value != value else f"{int(value) % 2**32:x}" if index > COUNTS else str(value)
 
 
-def _positions(names: set[str], path: Path) -> dict[str, int]:
-    """Return each feature's place in a row, or -1. Writers number them from 0 or 1, and some carry on from 14."""
-    found = {name: 0 if name.lower() in ("label", "labels", "clicked", "click") else -1 for name in names}
-    numbered = [
-        {n: int(m[1]) for n in names if (m := pattern.fullmatch(n))} for pattern in (_COUNT_NAME, _CATEGORY_NAME)
-    ]
-    base = 0 if any(0 in numbers.values() for numbers in numbered) else 1
-    carried_on = max(numbered[1].values(), default=0) >= CATEGORIES + base
-    found |= {name: number - base + 1 for name, number in numbered[0].items()}
-    found |= {name: number - base + 1 + COUNTS * (not carried_on) for name, number in numbered[1].items()}
-    if 0 not in found.values() or not all(numbered) or max(found.values()) >= _FIELDS:
+def _positions(names: set[str], path: Path, needs_labels: bool) -> dict[str, int]:
+    """Return each feature's place in a row, or -1 if it has none."""
+    places = field_places(names)
+    fields = set(places.values())
+    has_both = any(0 < field <= COUNTS for field in fields) and any(field > COUNTS for field in fields)
+    if not has_both or max(fields) >= FIELDS or (needs_labels and 0 not in fields):
         have = ", ".join(sorted(names)[:8])
         raise InputError(f"{path}: expected the features label, I1 to I13 and C1 to C26, but its records have {have}")
-    return found
+    return dict.fromkeys(names, -1) | places

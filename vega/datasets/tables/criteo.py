@@ -19,7 +19,7 @@ from vega.datasets.tables.click_rows import CATEGORIES, ROW, click_inputs
 from vega.errors import SettingError
 from vega.storage.cache import made_once
 
-_VERSION = 1  # of what is cached
+_VERSION = 2  # of what is cached
 _STRAY_SUFFIXES = (".md", ".json", ".pkl", ".py", ".sh", ".crc", ".index", ".idx", ".db", ".ini")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from vega.datasets.tables import encoding
-from vega.datasets.tables.click_files import has_labels, read_rows
+from vega.datasets.tables.click_files import read_rows
 from vega.datasets.tables.click_rows import click_inputs
 from vega.datasets.tables.columns import Columns, Conventions
 from vega.datasets.tables.delimited import SEPARATORS
@@ -59,4 +59,4 @@ def _read_file(path: Path, layout: Layout, reading: Mapping[str, Any]) -> Sheet:
 
 def click_log_inputs(path: Path, how: Mapping[str, Any]) -> Iterator[Any]:
     """Yield a network's inputs for the rows of a click log, with or without their labels."""
-    return (click_inputs(rows, how["buckets"]) for rows in read_rows(path, has_labels(path)))
+    return (click_inputs(rows, how["buckets"]) for rows in read_rows(path, needs_labels=False))
