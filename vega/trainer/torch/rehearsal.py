@@ -42,6 +42,8 @@ def rehearse(plan: "TorchPlan", findings: Findings, cache: dict[str, Any]) -> Re
         target, facts = split_batch(batches["train"])[1], data_facts(plan, cache, data)
         shape = facts.shape
         _compare_splits(data, splits, batches, findings)
+        for objection in splits["train"].parts[0].source.objections:
+            findings.error_unless_resuming(splits["train"].plan.node[objection.key], objection.reason)
         _check_augmenting(plan, shape, batches["train"], findings)
         rehearsal = Rehearsal(
             samples=facts.samples,
