@@ -113,7 +113,7 @@ def test_each_step_gets_the_models_of_the_one_it_names():
 
 
 def test_several_objectives_give_a_front_and_all_of_it_is_trained():
-    write(ECHO, hpo=grid(-1, 2, 0, 1, -3, objectives={"loss": "min", "size": "max"}), full=train())
+    write(ECHO, hpo=grid(-1, 2, 0, 1, -3, objectives=["loss", "size"]), full=train())
     result = run(overrides={"hpo.search_algorithm.objective_keys": {"loss": "min", "size": "min"}})
     assert [model.hps["x"] for model in result.steps["hpo"].models] == [0, 1, 2]
     assert [model.id for model in result.models] == [3, 4, 2]

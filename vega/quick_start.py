@@ -1,6 +1,8 @@
 """Starting and ending our own processes sooner.
 
-Importing torch makes a million objects that all stay, and searching them for garbage takes as long as the rest of it.
+Importing torch makes a great many objects that all stay, and searching them for garbage adds a fifth to its time. The
+collector is therefore paused during such imports, which happen late and in many places. Raising its threshold instead
+would also keep dead tensors alive for longer during training. `benchmarks/start_up.py` compares the two.
 """
 
 import atexit
