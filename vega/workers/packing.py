@@ -1,22 +1,13 @@
 """Sending users' components to workers. Those of a script travel by value, since a worker does not run the script."""
 
-import enum
-import importlib
-import inspect
-import io
-import sys
-import warnings
 from collections.abc import Sequence
 from functools import partial
-from types import ModuleType
 from typing import Any, NoReturn
 
-import dill
-
 from vega.errors import RunFailed, describe
+from vega.registry.by_value import dumps, loads
 from vega.registry.factory import adopt_entries, user_entries
 from vega.registry.plugins import Plugin
-from vega.users_code import is_users_file
 
 
 def pack_registry(plugins: Sequence[Plugin]) -> bytes:
@@ -28,18 +19,18 @@ def pack_registry(plugins: Sequence[Plugin]) -> bytes:
     for key in components.keys() - shared.keys():  # opened on first use, so unrelated ones cost no imports
         loaders[key] = _loader(key, components[key])
     try:
-        return _dumps((shared, loaders))  # together, so that they still share their globals
+        return dumps((shared, loaders))  # together, so that they still share their globals
     except Exception:
-        return _dumps(({}, loaders | {key: _loader(key, value) for key, value in shared.items()}))
+        return dumps(({}, loaders | {key: _loader(key, value) for key, value in shared.items()}))
 
 
 def unpack_registry(packed: bytes) -> None:
-    adopt_entries(*_loads(packed))
+    adopt_entries(*loads(packed))
 
 
 def _loader(key: tuple[str, str], component: Any) -> Any:
     try:
-        return _Unpacked(_dumps(component))
+        return _Unpacked(dumps(component))
     except Exception as error:
         return partial(
             _refuse, f"'{key[1]}' cannot be sent to a worker ({describe(error)}); define it in a plug-in file"
@@ -53,82 +44,9 @@ class _Unpacked:
 
     def __call__(self) -> Any:
         if self._component is None:
-            self._component = _loads(self._packed)
+            self._component = loads(self._packed)
         return self._component
 
 
 def _refuse(message: str) -> NoReturn:
     raise RunFailed(message)
-
-
-class _Pickler(dill.Pickler):  # type: ignore[misc]
-    copies_users_modules = True
-
-    def save(self, value: Any, save_persistent_id: bool = True) -> None:
-        """Keep dill from rebuilding a class on the bases of a generic ancestor, such as torch's `Dataset`.
-
-        It takes `__orig_bases__` for the class's own even where that is inherited, and so loses the true parents.
-        """
-        is_copied = isinstance(value, type) and (value.__module__ == "__main__" or "<locals>" in value.__qualname__)
-        if is_copied and hasattr(value, "__orig_bases__") and "__orig_bases__" not in vars(value):
-            value.__orig_bases__ = value.__bases__
-            try:
-                super().save(value, save_persistent_id)
-            finally:
-                del value.__orig_bases__
-        else:
-            super().save(value, save_persistent_id)
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, ModuleType) and value.__name__ != "__main__" and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,), self._variables_of(value)
-        if isinstance(value, enum.EnumType) and value.__module__ == "__main__":  # dill cannot copy these itself
-            members: dict[str, Any] = {name: member._value_ for name, member in vars(value)["_member_map_"].items()}
-            written = {k: v for k, v in vars(value).items() if inspect.isfunction(v) and v.__module__ == "__main__"}
-            return _rebuild_enum, (value.__name__, value.__bases__, members, written)
-        return NotImplemented
-
-    def _variables_of(self, module: ModuleType) -> dict[str, Any] | None:
-        """Return what travels with a module of the user's own, since the script may have set it.
-
-        The worker's own import supplies the rest, such as a lock. Left to itself, dill copies all of every module
-        that is outside site-packages, even of this package.
-        """
-        if not (self.copies_users_modules and is_users_file(vars(module).get("__file__") or "")):
-            return None
-        return {name: value for name, value in vars(module).items() if not name.startswith("__") and _can_travel(value)}
-
-
-def _rebuild_enum(name: str, bases: tuple[Any, ...], members: dict[str, Any], methods: dict[str, Any]) -> Any:
-    rebuilt = bases[-1](name, members, module="__main__", type=bases[0] if len(bases) > 1 else None)
-    for method, function in methods.items():
-        setattr(rebuilt, method, function)
-    return rebuilt
-
-
-def _can_travel(value: Any) -> bool:
-    try:
-        _dumps(value, copies_users_modules=False)
-    except Exception:
-        return False
-    return True
-
-
-def _dumps(value: Any, copies_users_modules: bool = True) -> bytes:
-    file = io.BytesIO()
-    pickler = _Pickler(file, recurse=True)
-    pickler.copies_users_modules = copies_users_modules
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", dill.PicklingWarning)
-        pickler.dump(value)
-    return file.getvalue()
-
-
-def _loads(packed: bytes) -> Any:
-    """Also put the script's classes and functions where `pickle` and `multiprocessing` look for them."""
-    unpickler = dill.Unpickler(io.BytesIO(packed))
-    value = unpickler.load()
-    for part in unpickler.memo.copy().values():
-        if (inspect.isclass(part) or inspect.isfunction(part)) and part.__module__ == "__main__":
-            vars(sys.modules["__main__"]).setdefault(part.__qualname__, part)
-    return value
