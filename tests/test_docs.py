@@ -1,4 +1,4 @@
-"""The docs' links, pipelines and commands."""
+"""The docs' links, whole pipelines and commands. `test_doc_blocks.py` runs their YAML and Python."""
 
 import os
 import re
@@ -8,29 +8,33 @@ from pathlib import Path
 
 import pytest
 import typer
+from doc_blocks import PAGES, blocks_of
 from helpers import BIN, ROOT, problems, status
 
 from vega.cli.listing import list_registry
 from vega.cli.main import app
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
 
 def commands_of(page):
-    return [
-        line for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL) for line in block.splitlines()
-    ]
+    return [line for block in blocks_of(page) if block.language == "sh" for line in block.text.splitlines()]
+
+
+def anchors_of(page):
+    """Return the anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_docs_links_and_whole_pipelines_are_right(page):
-    text = page.read_text()
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        linked = (page.parent / target if target else page).read_text(errors="replace").replace("`", "")
-        assert not anchor or re.search(f"^#+ {anchor.replace('-', '[ -]')}$", linked, re.IGNORECASE | re.MULTILINE)
-    for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
-        Path("pipeline.yml").write_text(block)
-        assert "pipeline:" not in block or problems(strict=True) == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.is_file()
+        assert not anchor or anchor in anchors_of(linked), f"{linked.name} has no heading for #{anchor}"
+    for block in blocks_of(page):
+        if block.language == "yaml" and "pipeline:" in block.text:
+            Path("pipeline.yml").write_text(block.text)
+            assert problems(strict=True) == []
 
 
 def test_every_command_in_the_docs_is_one_that_we_take():
