@@ -87,6 +87,7 @@ def test_rounding_leaves_so_many_values_and_lets_gradients_through(bits):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline")
 def test_the_example_halves_the_macs_and_rounds_to_four_bits_at_little_cost():
     short = {"train.trainer.epochs": 5, "tune.trainer.epochs": 3, "finish.trainer.epochs": 2}
     short |= {f"{step}.search_algorithm.trials": 6 for step in ("prune", "quantise")}
@@ -121,6 +122,7 @@ def test_pruning_finds_planted_dead_channels_in_a_file_written_for_vega():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline")
 def test_quantisation_spends_its_spare_bits_on_the_first_layer_and_trains_with_its_rounding():
     step = nas({"type": "QuantEA", "objective_keys": "loss", "trials": 12, "policy": {"random_samples": 6}})
     step |= {"search_space": {"bit_candidates": [1, 8]}, "trainer": {"with_train": False}}
@@ -151,6 +153,7 @@ def test_a_quota_that_only_the_narrowest_networks_meet_is_accepted():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline")
 def test_a_regnet_is_pruned_twice_and_rounded_and_another_network_starts_afresh():
     def step(name, desc=None, **options):
         return nas({"type": name, "trials": 2, "objective_keys": "loss", **options}, desc=desc, with_train=False)

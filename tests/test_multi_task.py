@@ -72,6 +72,7 @@ def test_mistakes():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline")
 def test_a_task_may_have_a_policy_of_augmentation():
     both = step(rounds=1)
     both["digit"] |= {"dataset": {"type": "Digits", "batch_size": 64}}

@@ -78,6 +78,7 @@ def test_encodings_are_equivalent_only_if_they_compute_the_same():
     assert len({identity(edges) for edges in ("000c00", "c000c0", "c00cs0", "c0s0ss", "c000p0", "p000c0")}) == 6
 
 
+@pytest.mark.usefixtures("inline")
 def test_equivalent_encodings_are_trained_once():
     space = {"type": "NasBench201Space", "operations": ["none", "skip_connect"]}
     write("", search=nas({"type": "RandomSearch", "trials": 64}, space, CELLS, max_train_steps=1))
@@ -93,6 +94,7 @@ def test_marked_choices_are_searched_and_one_that_is_switched_off_makes_no_new_n
     assert sum(weights.numel() for weights in vega.load_model(best).parameters()) == best.performance["parameters"]
 
 
+@pytest.mark.usefixtures("inline")
 def test_backbone_counts_become_flags_that_mutations_keep():
     choices = {"depth": [18, 34], "doublechannel": [1, 2], "downsample": [2]}
     space = [{"key": f"network.backbone.{key}", "type": "CATEGORY", "range": own} for key, own in choices.items()]

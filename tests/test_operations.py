@@ -89,6 +89,7 @@ def test_a_schedule_is_replayed_round_by_round():
     assert "did you mean 'Invert'" in step_problems(digits(augment={"Invret": {}}))
 
 
+@pytest.mark.usefixtures("inline")
 def test_pba_searches_the_named_operations_and_hands_its_schedule_on():
     step = digits_search([], max_train_steps=2)
     step["search_algorithm"] = {"type": "PBAHpo", "policy": {"config_count": 3, "each_epochs": 1, "total_rungs": 2}}

@@ -38,6 +38,7 @@ def test_grad_norm_adds_up_the_layers_gradients():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("score", ["naswot", "synflow", "zico"])  # grad_norm does not; see the benchmarks
+@pytest.mark.usefixtures("inline")
 def test_a_screen_prefers_convolutions_to_a_planted_useless_operation(score):
     algorithm = {"type": "RandomSearch", "trials": 3, "screen": {"by": score, "candidates": 40}}
     write("", search=nas(algorithm, PLANTED, CELLS, with_train=False))

@@ -68,6 +68,7 @@ def test_a_path_trains_the_first_channels_and_the_middle_of_the_shared_kernel():
 
 @pytest.mark.slow
 @every_method
+@pytest.mark.usefixtures("inline")
 def test_it_prefers_a_convolution_to_a_planted_useless_operation(algorithm):
     search = nas(algorithm, {"type": "MarkedChoices"}, {"type": "Planted"}, epochs=5)
     write(
@@ -114,6 +115,7 @@ def test_the_next_step_gets_the_inherited_weights_and_is_forecast_for_every_find
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline")
 def test_darts_as_a_vega_user_writes_it():
     operations = ["none", "skip_connect", "max_pool_3x3", "dil_conv_3x3"]
     cell = {"steps": 2, "concat": [2, 3], "genotype": [[operations, n, s] for n in (2, 3) for s in range(n)]}
