@@ -107,6 +107,7 @@ def test_a_killed_search_resumes_exactly(algorithm):
 
 
 @every_algorithm
+@pytest.mark.usefixtures("inline")
 def test_a_finished_search_can_be_extended(algorithm):
     step = search(space=[X | {"slice": 20}], epochs=4)
     step["search_algorithm"] |= algorithm | {"trials": 4}

@@ -132,6 +132,7 @@ def test_given_configurations_go_first_and_are_checked():
         vega.optimize(bowl, BOX, algorithm={"initial": [{"x": 9, "w": 1}]})
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_warm_start_from_another_task_or_an_earlier_step():
     warm = search(3, algorithm="AutoSearch")
     write(BOWL, first=search(12), second=warm)
@@ -164,6 +165,7 @@ def test_a_sampler_that_runs_out():
     )
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_warm_start_and_a_target_heed_the_constraints():
     step = search(None, [{"key": "x", "type": "ORDINAL", "range": [9, 1, 4]}], "GridSearch")
     step["search_algorithm"]["constraints"] = "size < 5"

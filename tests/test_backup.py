@@ -135,6 +135,7 @@ def test_sigterm_uploads_the_latest_epoch_whatever_the_interval():
     assert status("saved here/t")["status"] == "finished"
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_failed_upload_fails_the_run_at_its_end_and_is_made_up_for():
     write(BOWL, SETTINGS)
     Path("saved").write_text("a file is in the way")
@@ -146,6 +147,7 @@ def test_a_failed_upload_fails_the_run_at_its_end_and_is_made_up_for():
     assert results("saved/t") == results()
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_backup_is_never_overwritten_by_an_older_folder_or_by_another_task():
     write(BOWL, SETTINGS)
     run()

@@ -77,6 +77,7 @@ def test_a_target_needs_a_direction_too():
     assert problems() == []
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_sweep_of_a_function_hands_on_its_best_cell_first():
     sweep = {
         "pipe_step": {"type": "SweepPipeStep", "matrix": {"x": [2, 1, 3]}},
@@ -86,6 +87,7 @@ def test_a_sweep_of_a_function_hands_on_its_best_cell_first():
     assert [model.hps["x"] for model in run().models] == [1, 2, 3]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_stored_task_goes_on_in_the_direction_in_which_it_began():
     write(REPORTS_X, hpo=search(2, SPACE, "GridSearch", "logloss", name="logloss"))
     run()
@@ -119,6 +121,7 @@ def test_optimize_follows_the_objectives_of_its_algorithm():
 
 
 @pytest.mark.parametrize("failing_round", [1, 2])
+@pytest.mark.usefixtures("inline")
 def test_a_member_that_is_tried_again_has_the_history_that_it_ran(failing_round):
     code = f"""
     @trainer

@@ -46,6 +46,7 @@ def test_a_failed_write_keeps_the_old_content_even_of_a_file_with_the_longest_na
     assert (list(Path().iterdir()), path.read_bytes()) == ([path], b"old")
 
 
+@pytest.mark.usefixtures("inline")
 def test_what_killed_writers_leave_does_not_pile_up():
     write()
     run()

@@ -100,6 +100,7 @@ def test_a_comparison_that_cannot_be_made_is_refused():
     assert "a start that the baseline does not have" in problems(severity="warning")[0]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_baseline_that_failed_is_named_and_withholds_the_verdict(capsys):
     code = """
     @trainer

@@ -85,6 +85,7 @@ def test_a_plugin_algorithm_is_replayed_on_resume(seeded, monkeypatch):
     assert ("answers differently" in Path("tasks/t/logs/pipeline.log").read_text()) != seeded
 
 
+@pytest.mark.usefixtures("inline")
 def test_the_same_id_again_continues_a_trial():
     code = """
     @ClassFactory.register(ClassType.SEARCH_ALGORITHM)
@@ -115,6 +116,7 @@ def test_the_same_id_again_continues_a_trial():
         ("return 0, {'x': 1}", "worker_id 0 again"),
     ],
 )
+@pytest.mark.usefixtures("inline")
 def test_a_broken_algorithm_fails_the_step(body, message, monkeypatch):
     monkeypatch.setattr("vega.steps.trial_loop._MAX_IDLE_ANSWERS", 5)
     code = f"@ClassFactory.register('search_algorithm')\nclass Bad:\n is_completed = False\n def search(self): {body}"
@@ -123,6 +125,7 @@ def test_a_broken_algorithm_fails_the_step(body, message, monkeypatch):
         run()
 
 
+@pytest.mark.usefixtures("inline")
 def test_an_algorithm_decodes_its_own_samples_from_the_descriptions_that_it_is_handed():
     code = """
     from vega.core.search_algs import SearchAlgorithm

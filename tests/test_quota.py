@@ -81,6 +81,7 @@ class Narrowing:
 """
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_rejected_candidate_costs_no_trial():
     steps = {name: digits_search(WIDTHS, with_train=False) for name in ("AutoSearch", "Narrowing")}
     for name, step in steps.items():
@@ -92,6 +93,7 @@ def test_a_rejected_candidate_costs_no_trial():
         ]
 
 
+@pytest.mark.usefixtures("inline")
 def test_trial_count_target_and_duration_end_a_search():
     code = "@trainer\ndef fit(trial):\n time.sleep(0.05)\n return 1 / trial.id"
     write(code, general={"quota": {"restrict": {"trials": {"hpo": 2}}}}, hpo=search(1000))

@@ -19,6 +19,7 @@ def fit(trial):
 """
 
 
+@pytest.mark.usefixtures("inline")
 def test_frames_hold_every_trial_and_epoch():
     mixed = {"key": "size", "type": "CATEGORY", "range": [1, "all", [2, 3]]}
     write(CURVES, hpo=search(9, [X, mixed], epochs=2))
@@ -48,6 +49,7 @@ def test_tensorboard_reads_each_trials_curve(monkeypatch):
     assert "pip install 'vega-nas[tensorboard]'" in problems(reads_data=True)[0]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_comparison_gives_results_and_only_the_settings_that_differ():
     write()
     first, second = run("a"), run("b", seed=4, overrides={"hpo.search_space.hyperparameters.0.range": [0, 2]})

@@ -210,6 +210,7 @@ def test_a_clones_next_step_really_uses_its_own_rate(scheduler):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline")
 def test_population_based_training_on_the_digits_and_its_replay():
     code = """
     @ClassFactory.register(ClassType.CALLBACK)

@@ -104,6 +104,7 @@ def test_a_model_that_raises_in_the_train_step_fails_the_run_and_shows_no_search
     assert (status()["status"], status()["steps"][1]["best"], trials(1)[0]["performance"]) == ("failed", [], {})
 
 
+@pytest.mark.usefixtures("inline")
 def test_each_step_gets_the_models_of_the_one_it_names():
     folder = "{local_base_path}/output/nas1"
     write(ECHO, nas1=grid(3, 1), nas2=grid(2, 5), usual=train(epochs=4), named=train(folder))
@@ -112,6 +113,7 @@ def test_each_step_gets_the_models_of_the_one_it_names():
     assert [(m.id, m.hps) for m in result.steps["named"].models] == [(2, {"x": 1})]
 
 
+@pytest.mark.usefixtures("inline")
 def test_several_objectives_give_a_front_and_all_of_it_is_trained():
     write(ECHO, hpo=grid(-1, 2, 0, 1, -3, objectives=["loss", "size"]), full=train())
     result = run(overrides={"hpo.search_algorithm.objective_keys": {"loss": "min", "size": "min"}})
@@ -136,6 +138,7 @@ def test_several_objectives_give_a_front_and_all_of_it_is_trained():
     ]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_second_search_goes_on_from_the_first_ones_network():
     first = grid(8, key="network.width") | {"model": {"model_desc": {"type": "Any"}}}
     first["search_space"]["hyperparameters"].append({"key": "rate", "type": "ORDINAL", "range": [3]})
@@ -144,6 +147,7 @@ def test_a_second_search_goes_on_from_the_first_ones_network():
     assert (best.desc, best.hps) == ({"type": "Any", "width": 8, "depth": 2}, {"rate": 3, "network.depth": 2})
 
 
+@pytest.mark.usefixtures("inline")
 def test_files_named_by_a_step_are_read_when_it_starts():
     code = "@trainer\ndef fit(trial, rate: float = 0): return {'loss': rate}"
     first = grid(3, 2, key="trainer.rate") | {"model": {"model_desc_file": "./net.json"}}
@@ -174,17 +178,20 @@ class Mine(vega.PipeStep):
 
 
 @pytest.mark.parametrize(("keep", "handed"), [(-1, [(2, {"x": 1})]), (9, [(7, {"x": 6})])])
+@pytest.mark.usefixtures("inline")
 def test_a_users_step_passes_on_its_input_or_what_it_wrote(keep, handed):
     write(ECHO + STEPS, hpo=grid(3, 1), mine={"pipe_step": {"type": "Mine", "keep": keep}}, full=train())
     assert [(model.id, model.hps) for model in run().models] == handed
     assert lines("seen") == ["mine [2] 2"]
 
 
+@pytest.mark.usefixtures("inline")
 def test_weights_that_a_users_step_writes_are_handed_on():
     write(ECHO + STEPS, hpo=grid(3, 1), mine={"pipe_step": {"type": "Mine", "keep": 8}})
     assert run().best.weights.read_text() == "pruned"
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_folders_models_come_best_first_and_a_trials_folder_is_not_a_steps():
     for number, accuracy in ((1, 0.2), (2, 0.9)):
         Path(f"desc_{number}.json").write_text(json.dumps({"type": f"Net{number}"}))
@@ -195,6 +202,7 @@ def test_a_folders_models_come_best_first_and_a_trials_folder_is_not_a_steps():
     assert "models come from {local_base_path}/output/hpo" in problems()[0]
 
 
+@pytest.mark.usefixtures("inline")
 def test_an_empty_hand_over_fails_naming_both_steps():
     write(ECHO + STEPS, hpo=grid(1), mine={"pipe_step": {"type": "Mine", "keep": 0}}, full=train())
     with pytest.raises(vega.RunFailed, match="step 'mine' handed no models to step 'full'"):
@@ -204,6 +212,7 @@ def test_an_empty_hand_over_fails_naming_both_steps():
     assert "empty holds no desc_N.json" in problems()[0]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_function_that_reports_epochs_is_judged_by_its_best():
     write(
         "@trainer\ndef fit(trial):\n for e in trial.epochs: trial.report(e, loss=abs(e - 1), at=e)",
@@ -213,6 +222,7 @@ def test_a_function_that_reports_epochs_is_judged_by_its_best():
     assert [row["loss"] for row in vega.ReportServer(TASK).epochs("hpo", 1)] == [1, 0, 1]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_registered_search_space():
     code = """
 @ClassFactory.register(ClassType.SEARCHSPACE)
@@ -225,6 +235,7 @@ class Around:
     assert [trial.hps["x"] for trial in run().trials] == [4, 5, 6]
 
 
+@pytest.mark.usefixtures("inline")
 def test_cells_cannot_become_formulas():
     write("@trainer\ndef fit(trial): return {'loss': -1, '=cmd()': '@x'}", hpo=grid("=1+1\n@A1", key="network.name"))
     run()
@@ -247,6 +258,7 @@ def test_optimize_keeps_no_files_and_leaves_the_callers_randomness_alone():
     assert (result.task_dir, list(Path().iterdir())) == (None, [])
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_folders_models_keep_the_order_in_which_they_were_published():
     step = grid(1, 2, 3, objectives={"size": "min"})
     step["search_algorithm"]["hand_on"] = 3

@@ -119,11 +119,13 @@ def test_mistakes_are_found_before_step_one(keys, message):
     assert message in step_problems(sweep(digits(), **keys))
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_function_may_have_any_keys():
     write("@trainer\ndef fit(trial): return 1", sweep=sweep(matrix={"model": ["forest", "svm"], "data": [1]}))
     assert [trial.hps["model"] for trial in run().trials] == ["forest", "svm"]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_cells_folder_names_that_cell_and_not_the_winner():
     code = "@trainer\ndef fit(trial, size: int = 0): return {'loss': size}"
     later = sweep(matrix={"a": [1]})

@@ -101,6 +101,7 @@ def test_a_python_file_is_a_pipeline_and_may_register_its_own_parts():
     assert "ZeroDivisionError: division by zero (at tune.py:2)" in problems("tune.py")[0]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_folder_that_vega_wrote_is_trained_on_with_its_weights_if_their_order_fits():
     weights = vega.get_network(
         "ConvNet", input_shape=(1, 8, 8), **{k: v for k, v in TINY.items() if k != "type"}
@@ -144,6 +145,7 @@ DARTS["cells"] = {"modules": ["normal", "reduce"]} | {
 }
 
 
+@pytest.mark.usefixtures("inline")
 def test_what_vegas_searches_leave_in_a_folder_is_trained():
     rounds = {str(number): {"trainer.optimizer.params.lr": rate} for number, rate in enumerate([0.03, 0.01])}
     files = {
@@ -191,6 +193,7 @@ class Rates(vega.Callback):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("inline")
 def test_a_step_of_timms_callback_trains_timms_network_with_its_optimiser_and_schedule():
     needs(importlib.util.find_spec("timm"), "timm")
     write(RATES)
@@ -214,6 +217,7 @@ def test_torchvisions_networks_and_transforms_are_at_hand():
     assert (best.performance["parameters"], best.fitted_to["input_shape"]) == (11_689_512 - 513 * 997, [3, 32, 32])
 
 
+@pytest.mark.usefixtures("inline")
 def test_model_0_of_an_earlier_step_is_its_best():
     later = digits("SweepPipeStep", with_train=False)
     later["pipe_step"]["matrix"] = {"trainer.seed": [1]}

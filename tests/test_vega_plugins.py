@@ -61,6 +61,7 @@ class WideningConfig(ConfigSerializable):
         return {"codec": {"type": str, "required": True}}
 
 
+@pytest.mark.usefixtures("inline")
 def test_an_algorithm_with_a_config_a_codec_a_front_and_the_quota():
     fronts = []
 
@@ -137,6 +138,7 @@ def test_a_space_as_rows_of_numbers():
     ]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_space_class_describes_its_samples():
     code = f"""
     @ClassFactory.register(ClassType.SEARCHSPACE)
