@@ -139,6 +139,7 @@ def test_search_then_train_on_the_digits_resumes_bit_for_bit(monkeypatch):
     torch.testing.assert_close(torch.load(resumed.best.weights), torch.load(unbroken.best.weights), rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("inline")
 def test_more_trials_extend_a_task_and_a_later_step_reruns_only_for_a_new_input():
     def ordered(count):
         step = search(count, [{"key": "x", "type": "ORDINAL", "range": [3, 2, 4, 1]}], "GridSearch")
@@ -156,6 +157,7 @@ def test_more_trials_extend_a_task_and_a_later_step_reruns_only_for_a_new_input(
         ordered(1)
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_random_search_stopped_halfway_and_extended_equals_a_whole_one():
     write(BOWL, hpo=search(5))
     run(seed=7)
@@ -177,6 +179,7 @@ def test_a_random_search_stopped_halfway_and_extended_equals_a_whole_one():
         ({"resume": False}, "exists already; add --resume"),
     ],
 )
+@pytest.mark.usefixtures("inline")
 def test_any_other_change_is_refused_and_changes_nothing(change, message):
     write(COUNTED, hpo=search(), full=train())
     run()
@@ -194,6 +197,7 @@ def test_changes_that_alter_no_result_are_free():
     assert len(lines("ran")) == 3
 
 
+@pytest.mark.usefixtures("inline")
 def test_from_step_reruns_with_a_changed_file_and_keeps_the_earlier_results():
     write(COUNTED, hpo=search(), full=train())
     first = run()
@@ -204,6 +208,7 @@ def test_from_step_reruns_with_a_changed_file_and_keeps_the_earlier_results():
     assert json.loads(kept.read_text()) == first.best.performance
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_crash_while_files_are_set_aside_is_made_good(monkeypatch):
     write(COUNTED, hpo=search(), full=train())
     run()
@@ -228,6 +233,7 @@ def test_retry_failed():
     assert (ran_since(3)[:2], results()) == (["S 2", "S 1"], results("tasks/unbroken"))
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_step_without_results_may_be_fixed_freely():
     write(COUNTED, hpo=search(), full=train(scale=float("inf")))
     with pytest.raises(vega.RunFailed):
@@ -252,6 +258,7 @@ def test_changed_code_is_noticed(file, old, new):
     assert [vega_run("--resume", "--accept-code-changes").returncode, vega_run("--resume").returncode] == [0, 0]
 
 
+@pytest.mark.usefixtures("inline")
 def test_changed_data_is_noticed_but_moved_data_is_not_a_change():
     write_idx("here")
     write("", full=digits(dataset={"type": "Mnist", "common": {"data_path": "here"}}, with_train=False))
@@ -296,6 +303,7 @@ def test_a_folder_that_is_not_a_task_is_left_alone():
     assert len(files()) == 1
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_newer_format_is_refused():
     write()
     run()
@@ -357,6 +365,7 @@ def test_a_task_on_a_network_file_system():
     assert results("remote/t") == results("tasks/unbroken")
 
 
+@pytest.mark.usefixtures("inline")
 def test_shared_storage_gets_no_write_ahead_log(monkeypatch):
     assert not is_local(Path("/proc"))
     monkeypatch.setattr("vega.report.database.is_local", lambda path: False)
@@ -364,6 +373,7 @@ def test_shared_storage_gets_no_write_ahead_log(monkeypatch):
     assert [trial.performance["loss"] for trial in run().trials] == [1, 2, 3]
 
 
+@pytest.mark.usefixtures("inline")
 def test_a_setting_is_free_to_change_only_in_its_own_place():
     code = "@trainer\ndef fit(trial, params: dict): return 1"
     write(code, hpo=search(1, params={"timeout": 1}, timeout=50))
