@@ -15,6 +15,7 @@ from vega.cli.main import app
 
 FIXTURES = Path(__file__).parent / "fixtures"
 _MEASURED_BY_THE_CLOCK = ("latency", "seconds", "per_second", "memory")
+_ONE_ANSWER = 0.007  # of the digits' 144 validation items; the least rounding can turn one that is a near tie
 
 
 def vega_command(*arguments):
@@ -78,7 +79,8 @@ def differences(found, recorded, tolerance=0.0, place=""):
         pairs = {f"{place}/{number}": pair for number, pair in enumerate(zip(found, recorded, strict=True))}
     else:
         if isinstance(recorded, float) and isinstance(found, int | float):
-            same = math.isclose(found, recorded, rel_tol=tolerance, abs_tol=tolerance)
+            allowed = max(tolerance, _ONE_ANSWER) if tolerance and "accuracy" in place else tolerance
+            same = math.isclose(found, recorded, rel_tol=allowed, abs_tol=allowed)
         else:
             same = found == recorded
         return [] if same else [f"{place} is {found!r:.200}, but was recorded as {recorded!r:.200}"]

@@ -17,18 +17,12 @@ RECORDED = {
 }
 # Processors and library versions round differently, and training or 8-bit activations magnify that.
 SAME_WEIGHTS, TRAINED_FURTHER, INT8 = 1e-5, 1e-3, 0.02
+RESIZED_IMAGES = 0.01  # versions of Pillow differ by one level of grey in some pixels of a tall image
 
 
-def cases(wanted, quick=None):
-    """Run a test for each fixture whose name is `wanted`. If `quick` lists some names, the others are slow tests."""
-    return pytest.mark.parametrize(
-        ("version", "name"),
-        [
-            pytest.param(version, name, marks=[] if quick is None or name in quick else [pytest.mark.slow])
-            for version, name in RECORDED
-            if wanted(name)
-        ],
-    )
+def cases(wanted):
+    """Run a test for each fixture whose name is wanted."""
+    return pytest.mark.parametrize(("version", "name"), [(version, name) for version, name in RECORDED if wanted(name)])
 
 
 def is_task(name):
@@ -44,14 +38,18 @@ def resume(record, **options):
     return vega.run(record["pipeline"], task_id="task", output=".", resume=True, quiet=True, **options)
 
 
+def allowed(record, tolerance):
+    return tolerance + (RESIZED_IMAGES if record["inputs"].endswith("new-images") else 0)
+
+
 def assert_predicts(record, tolerance):
     found = {model: predictions(model, record["inputs"]) for model in record["predictions"]}
-    assert_as_recorded(found, record["predictions"], tolerance)
+    assert_as_recorded(found, record["predictions"], allowed(record, tolerance))
 
 
 def assert_resumed_as_recorded(record):
     assert lines("epochs.log") == record["epochs run on resuming"]
-    assert_as_recorded(describe_task("task"), record["resumed"], TRAINED_FURTHER)
+    assert_as_recorded(describe_task("task"), record["resumed"], allowed(record, TRAINED_FURTHER))
     assert_predicts(record, TRAINED_FURTHER)
 
 
@@ -79,7 +77,8 @@ def test_a_finished_task_predicts_the_same_and_a_resume_leaves_it_alone(version,
     assert_predicts(record, SAME_WEIGHTS)
 
 
-@cases(lambda name: "killed" in name and "budget" not in name, quick=["function-killed", "classes-killed"])
+@pytest.mark.usefixtures("inline")
+@cases(lambda name: "killed" in name and "budget" not in name)
 def test_a_killed_task_resumes_to_the_same_end(version, name):
     record = restored(version, name)
     resume(record)
@@ -96,7 +95,8 @@ def test_a_killed_task_keeps_its_budget_and_the_counts_that_it_set(version, name
     assert json.loads(vega_command("status", "task", "--json"))["seconds"] > spent
 
 
-@cases(lambda name: name.startswith("backup"), quick=[])
+@pytest.mark.slow
+@cases(lambda name: name.startswith("backup"))
 def test_a_backup_is_restored_on_an_empty_disk_and_resumes(version, name):
     record = restored(version, name)
     assert not Path("task").exists()
@@ -109,7 +109,8 @@ def test_a_backup_is_restored_on_an_empty_disk_and_resumes(version, name):
 def test_an_export_predicts_the_same_from_each_of_its_files(version, name):
     record = restored(version, name)
     for file, recorded in record["predictions"].items():
-        assert_as_recorded(predictions(file, record["inputs"]), recorded, INT8 if "int8" in file else SAME_WEIGHTS)
+        tolerance = allowed(record, INT8 if "int8" in file else SAME_WEIGHTS)
+        assert_as_recorded(predictions(file, record["inputs"]), recorded, tolerance)
 
 
 @cases(lambda name: name in ("crops", "regression"))
@@ -119,7 +120,7 @@ def test_a_stored_task_can_be_exported_and_the_export_predicts_the_same(version,
     last_step = list(record["stored"]["steps"])[-1]
     vega_command("export", "task", "--data", data, "-o", "export")
     recorded = record["predictions"][f"task/output/{last_step}"]
-    assert_as_recorded(predictions("export", record["inputs"]), recorded, SAME_WEIGHTS)
+    assert_as_recorded(predictions("export", record["inputs"]), recorded, allowed(record, SAME_WEIGHTS))
 
 
 @pytest.mark.parametrize(
