@@ -39,7 +39,7 @@ def class_numbers(desc_file: Path, weights: Path, images: Path, warn: Callable[[
             warn(f"warning: {desc_file} does not say how its images were prepared, so they are only scaled to 0..1")
         desc.pop("dataset", None)
         fitted_to = {"input_shape": preprocessing.pop("input_shape")} | fitted_to
-    unnamed = fitted_to | {"preprocessing": preprocessing | {"classes": []}}
+    unnamed: dict[str, Any] = fitted_to | {"preprocessing": preprocessing | {"classes": []}}
     saved = Saved(Model(id=0, desc=desc, weights=weights, fitted_to=unnamed), str(desc_file))
     require_imported(saved, ClassType.NETWORK, ClassType.TRANSFORM)
     _, *rows = Predictor(saved, partial(call, load_module(saved))).rows([images])
