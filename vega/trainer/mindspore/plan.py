@@ -23,9 +23,10 @@ from vega.trainer.mindspore.settings import MindSporeSettings
 from vega.trainer.quiet import Quiet
 from vega.trainer.recipe import Recipe
 from vega.trainer.torch.batches import split_batch
+from vega.trainer.torch.checking import plan_torch
 from vega.trainer.torch.losses import CrossEntropyLabelSmooth, MixAuxiliaryLoss
 from vega.trainer.torch.parts import Part
-from vega.trainer.torch.plan import TorchPlan, plan_torch
+from vega.trainer.torch.plan import TorchPlan
 from vega.trainer.torch.trainer import Trainer
 from vega.trainer.torch.untrained import Probes
 

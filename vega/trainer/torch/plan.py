@@ -1,6 +1,5 @@
-"""Checking everything that the torch trainer reads."""
+"""A checked trial of the torch trainer, and what can be done with it."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -10,23 +9,20 @@ import torch
 from torch import nn
 
 from vega.config.attributes import Config
-from vega.config.binding import bind, build
-from vega.config.dialect import PLUGIN_GUIDE
-from vega.config.findings import Findings, blame, suggestion
+from vega.config.findings import Findings, blame
 from vega.config.node import Node
 from vega.config.quota import read_quota
 from vega.config.signature import signature_of
 from vega.costs.timing import Workload
 from vega.datasets.loaders import Loader
-from vega.datasets.plan import DataPlan, plan_data
-from vega.datasets.pretrained import ExpectedImages, only_restates, with_expected_images
+from vega.datasets.plan import DataPlan
+from vega.datasets.pretrained import with_expected_images
 from vega.datasets.splits import Data, SourceCache, Split
 from vega.networks.assembly import build_module
-from vega.networks.blueprint import Blueprint, Compressed, is_described, plan_network
+from vega.networks.blueprint import Blueprint, is_described
 from vega.networks.expected_images import expected_images
 from vega.networks.hub import find_weights
 from vega.networks.layers import DataShape
-from vega.networks.mindspore.limits import users_cells
 from vega.networks.precision import PRECISION_METRICS
 from vega.networks.weights import freeze, load_weights
 from vega.registry import ClassFactory, ClassType
@@ -36,8 +32,7 @@ from vega.report.records import Metrics
 from vega.report.vega_record import nested_hps
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.callbacks import Callback
-from vega.trainer.distribution import Distribution, read_distribution
-from vega.trainer.inherited import inherited_preprocessing
+from vega.trainer.distribution import Distribution
 from vega.trainer.job import Finished, Job, JobContext, Role, StepSetup
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
 from vega.trainer.loop import Assignment
@@ -45,24 +40,18 @@ from vega.trainer.metrics import MetricSet
 from vega.trainer.plan import Rehearsal, TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.settings import ModelSettings, TrainerSettings
-from vega.trainer.torch.callback_plan import declared_keys, plan_callbacks
 from vega.trainer.torch.device import gpu_arithmetic
-from vega.trainer.torch.distillation import Distillation, plan_distillation
-from vega.trainer.torch.evaluator import HostEvaluator, plan_evaluators
+from vega.trainer.torch.distillation import Distillation
+from vega.trainer.torch.evaluator import HostEvaluator
 from vega.trainer.torch.folds import cross_validate
-from vega.trainer.torch.parts import Part, build_loss, plan_loss, plan_optimizer, plan_part
+from vega.trainer.torch.parts import Part, build_loss, plan_part
 from vega.trainer.torch.rehearsal import rehearse
-from vega.trainer.torch.schedule import SchedulePlan, plan_schedule
+from vega.trainer.torch.schedule import SchedulePlan
 from vega.trainer.torch.statistics import SIZE_METRICS
 from vega.trainer.torch.untrained import Probes, measure_module, measure_untrained
 from vega.trainer.torch.workload import workload_of
 from vega.users_code import is_built_in
 
-_VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
-# With whether leaving it out would change the result.
-_MINDSPORES_KEYS = {"amp_level": True, "export": True, "execute_mode": False, "dataset_sink_mode": False}
-_LOSS_PARAMS = {"label_smoothing": "label_smoothing", "class_weights": "weight", "class_weight": "weight"}
-_MODELS_KEYS = ("pretrained_model_file", "model_desc_file")
 Extension = TypeVar("Extension", bound="TorchPlan")
 
 
@@ -226,114 +215,6 @@ class TorchPlan(TrialPlan):
             trainer.train_process()
             finished: Finished = trainer._conclude()
         return finished
-
-
-def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: Sequence[str] = ()) -> TorchPlan | None:
-    """Another engine, which goes on to translate the plan, names the keys that it reads itself."""
-    errors, section = findings.error_count, recipe.section
-    trainer = section["trainer"]
-    if "amp" in trainer:  # its name before Vega 1.7
-        trainer = trainer.without("amp").with_entries({"use_amp": trainer.entries.get("use_amp", trainer["amp"])})
-    data = plan_data(section["dataset"], findings)
-    if data and (reader := data.reader("train")):
-        suited = Node.of(reader.trainer_defaults(), trainer.origin).entries
-        trainer = trainer.with_entries({key: value for key, value in suited.items() if not trainer[key].given})
-    callbacks = plan_callbacks(trainer, recipe.role, findings)
-    own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]
-    declared = [*own, *engine_keys, *(key for owner in (component, *callbacks) for key in declared_keys(owner))]
-    for key in (_LOSS_PARAMS.keys() & trainer.entries.keys()) - set(declared):
-        findings.error(trainer[key], f"is an option of the loss: write loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}")
-    for key in (_MINDSPORES_KEYS.keys() & trainer.entries.keys()) - set(declared):
-        (findings.error if _MINDSPORES_KEYS[key] else findings.warn)(trainer[key], "is for the mindspore back end only")
-    for key in _MODELS_KEYS:
-        if key not in declared and trainer[key].plain():
-            findings.error(trainer[key], "is not read here; move it to the step's `model` section")
-    misplaced = (*_LOSS_PARAMS, *_MINDSPORES_KEYS, *_MODELS_KEYS)
-    read_elsewhere = ["type", *declared, *(key for key in misplaced if key in trainer)]
-    settings = TrainerSettings(**bind(TrainerSettings, trainer, findings, elsewhere=read_elsewhere))
-    own_section = Node({key: trainer[key] for key in own if key in trainer}, trainer.origin)
-    arguments = bind(component, own_section, findings, supplied=_VEGAS_ARGUMENTS)
-    if settings.task != "Classification":
-        findings.error(trainer["task"], f"Vega's {settings.task} task is not in this version; see {PLUGIN_GUIDE}")
-    if settings.refit and recipe.role is Role.SEARCH:
-        findings.error(trainer["refit"], "a search needs its validation data; only a fully-train step can refit")
-
-    if settings.refit and data and data.splits["train"].settings.folds > 1:
-        findings.error(trainer["refit"], "leaves nothing to validate on, so it cannot go with the data set's `folds`")
-    network = None
-    if recipe.desc is not None and recipe.desc.given:
-        network = plan_network(recipe.desc, findings)
-    elif recipe.desc is not None and all(map(is_built_in, (component, *callbacks))):
-        findings.error(section["model"], "no network is given; write model: {model_desc: {type: ...}}")
-    if not section["dataset"].given:
-        findings.error(section["dataset"], "is required, as in dataset: {type: Digits}")
-    distribution = read_distribution(trainer, findings)
-    if distribution and distribution.shards > 1 and section["evaluator"]["device_evaluator"].given:
-        findings.error(section["evaluator"]["device_evaluator"], "cannot go with a mesh; add a BenchmarkPipeStep")
-    if not engine_keys:
-        _refuse_mindspores(network, distribution, trainer, findings)
-    evaluator, device_evaluator = plan_evaluators(section["evaluator"], findings)
-    parts: dict[str, Any] = {
-        "model": build(ModelSettings, section["model"], findings),
-        "data": data,
-        "device_evaluator": device_evaluator,
-        "distillation": plan_distillation(settings.distill, findings),
-        "optimizer": plan_optimizer(settings.optimizer, findings),
-        "schedule": plan_schedule(settings.lr_scheduler, findings),
-        "loss": plan_loss(settings.loss, findings),
-        "metric_parts": plan_metrics(settings.metric.items or (settings.metric,), findings),
-        "evaluator_metrics": plan_metrics(evaluator.metric.items if evaluator else (), findings),
-    }
-    if findings.error_count > errors:
-        return None
-    loads_weights = settings.load_weights_file or isinstance(network, Compressed)  # a search cuts its parent's to size
-    teacher = parts["distillation"] and parts["distillation"].teacher
-    with findings.blaming(section["model"]):
-        fitted = inherited_preprocessing(recipe.candidate, parts["model"], loads_weights, teacher)
-        earlier = fitted or (recipe.candidate.preprocessing if loads_weights else {})  # a new head keeps the scaling
-        data = with_expected_images(parts["data"], lambda: ExpectedImages.stored(earlier))
-        only_scores = recipe.role is Role.EVALUATE and (not data.names_transforms or only_restates(data, fitted))
-        parts["data"] = data.for_model(fitted, findings, keep_transforms=only_scores)
-    if distribution:
-        settings = replace(settings, epochs=settings.epochs * distribution.size ** int(distribution.scale_epochs))
-        parts |= _spread(distribution, parts["data"], parts["optimizer"], trainer["distributed"], findings)
-    plan = TorchPlan(
-        distribution=distribution,
-        recipe=recipe,
-        trainer=Part(trainer, component, arguments),
-        settings=settings,
-        network=network,
-        callbacks=callbacks,
-        evaluator=evaluator,
-        **parts,
-    )
-    known = [*plan.new_metrics().directions(), "loss"]
-    if (name := settings.perfs_cmp_key) and name not in known and not plan.runs_users_code:
-        findings.error(trainer["perfs_cmp_key"], f"'{name}' is not a validation metric{suggestion(name, known)}")
-    return plan
-
-
-def _refuse_mindspores(network: Blueprint | None, how: Distribution | None, trainer: Node, findings: Findings) -> None:
-    for cell in users_cells(network) if network else ():
-        findings.error(cell.node["type"], "is a MindSpore Cell, which needs `backend: mindspore`")
-    if how and how.engine != "torch":
-        findings.error(trainer["distributed"], f"the launcher '{how.launcher}' needs `backend: mindspore`")
-
-
-def _spread(how: Distribution, data: DataPlan, optimizer: Part, node: Node, findings: Findings) -> dict[str, Any]:
-    """Return the data and the optimiser as each rank has them."""
-    train = data.splits["train"]
-    if train.settings.folds > 1 or optimizer.component is torch.optim.LBFGS:
-        findings.error(node, "cannot go with the data set's `folds`, or with LBFGS")
-    if not how.scale_batch_size:
-        each, odd = divmod(train.settings.batch_size, how.size)
-        if odd:
-            findings.error(train.node["batch_size"], f"cannot be divided among {how.size} ranks")
-        train = replace(train, settings=replace(train.settings, batch_size=max(each, 1)))
-    if how.lr_factor != 1:
-        rate = optimizer.arguments.get("lr", signature_of(optimizer.component).options["lr"].default)
-        optimizer = replace(optimizer, arguments=optimizer.arguments | {"lr": rate * how.lr_factor})
-    return {"data": replace(data, splits=data.splits | {"train": train}), "optimizer": optimizer}
 
 
 def plan_metrics(sections: tuple[Node, ...], findings: Findings) -> tuple[Part, ...]:

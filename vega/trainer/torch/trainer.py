@@ -19,9 +19,9 @@ from vega.trainer.plan import TrialPlan
 from vega.trainer.recipe import Recipe
 from vega.trainer.torch.batches import compute_loss, first_items, in_full_precision, split_batch
 from vega.trainer.torch.building import BuiltTrainer
+from vega.trainer.torch.checking import plan_torch
 from vega.trainer.torch.device import to_channels_last, try_channels_last
 from vega.trainer.torch.evaluator import measure_latency, measure_on_device
-from vega.trainer.torch.plan import plan_torch
 from vega.trainer.torch.statistics import model_size, outline
 from vega.trainer.torch.threads import governor
 
