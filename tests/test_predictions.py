@@ -116,7 +116,7 @@ def test_no_command_replaces_data_a_tasks_files_or_a_file_of_another_kind(comman
     assert {"train.csv", "records.sqlite", ".lock", "output.csv"} <= {path.name for path in others}
     for path in others:
         before = path.read_bytes()
-        with pytest.raises(vega.InputError, match=r"is not replaced|cannot write predictions as"):
+        with pytest.raises(vega.InputError, match="is not replaced"):
             write_to(path)
         assert path.read_bytes() == before
     write_to(Path("own"))

@@ -27,8 +27,8 @@ _LONGEST_CELL = 40
 
 def predict(model: Path, inputs: Sequence[Path], output: Path | None, every_class: bool, plugins: list[str]) -> None:
     if output:
-        require_known_format(output)
         _require_free(output, [model, *inputs], holds_predictions)
+        require_known_format(output)
     with redirect_stdout(sys.stderr):  # plug-ins may print
         rows = list(open_predictor(model, plugins).rows(inputs, every_class))
     _deliver(rows, len(rows) - 1, output, write_predictions)
