@@ -3,11 +3,13 @@
 import json
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
-from helpers import TASK, X, digits, lines, performance, problems, run, search, step_problems, write
+from helpers import TASK, X, digits, lines, performance, problems, run, search, step_problems, train, write
 
 import vega
+from vega.config.dotted import nest
 from vega.pipeline.optimize import simulate
 
 SPACE = [{"key": "x", "type": "CATEGORY", "range": [2, 1, 3]}]
@@ -145,3 +147,19 @@ def test_a_member_that_is_tried_again_has_the_history_that_it_ran(failing_round)
         history = [values["x"] for values in member.hps["trainer.all_configs"].values()]
         assert history == json.loads(member.performance["ran"])
     assert "cloned_from" not in members[int(lines("failed")[0])].extras
+
+
+@pytest.mark.usefixtures("inline")
+def test_a_final_training_that_is_tried_again_keeps_the_schedule_that_it_was_given():
+    code = """
+    @trainer
+    def fit(trial):
+        return {"loss": 1 / (not once("failed"))}
+    """
+    schedule = {"0": {"x": 1}, "1": {"x": 2}}
+    Path("models").mkdir()
+    Path("models/hps_1.json").write_text(json.dumps({"x": 2, "trainer": {"all_configs": schedule}}))
+    write(code, final=train("models"))
+    with pytest.raises(vega.RunFailed):
+        run()
+    assert nest(run(resume=True, retry_failed=True).best_hps)["trainer"]["all_configs"] == schedule

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from doc_blocks import each_block, run_block
 from helpers import (
     TASK,
     digits,
@@ -272,3 +273,17 @@ def test_a_public_bucket_is_read_without_credentials(s3, monkeypatch, actions, n
     path = fetched(fetch(f"s3://{bucket}/{name}"))
     assert (path / "a" if path.is_dir() else path).read_bytes() == b"for everyone"
     assert "no credentials were found; set AWS_ACCESS_KEY_ID" in fetch(f"{S3}/mnist").communicate(timeout=120)[1]
+
+
+@each_block("s3")
+@pytest.mark.usefixtures("inline")
+def test_a_block_of_the_docs_runs(s3, block):
+    def upload(path, url):
+        key = url.removeprefix(f"{S3}/")
+        if path.is_dir():
+            s3.put_folder(path, key)
+        else:
+            s3.put(key, path.read_bytes())
+
+    run_block(block, upload)
+    assert s3.keys("tasks/t/")

@@ -52,6 +52,9 @@ class Pairing(Strategy):
                 self._propose()
             self._note(answer)
 
+    def retry_of(self, order: Order) -> Order:
+        return self._scheduler.retry_of(order)
+
     def watches(self, epoch: int) -> bool:
         return self._scheduler.watches(epoch)
 

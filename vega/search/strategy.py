@@ -49,6 +49,10 @@ class Strategy(ABC):
         """With time running out, return an order that takes the most promising paused trial straight to its end."""
         return None
 
+    def retry_of(self, order: Order) -> Order:
+        """Return the order by which a trial that failed in this one runs again from its start."""
+        return order
+
     def watches(self, epoch: int) -> bool:
         """Tell whether `should_stop` is to be asked after this epoch."""
         return False

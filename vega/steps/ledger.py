@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from vega.config.node import Node
-from vega.report.records import SCHEDULE_KEY, Metrics, Status, TrialRecord
+from vega.report.records import Metrics, Status, TrialRecord
 from vega.search.strategy import Idle, Order, Strategy
 from vega.seeding import derive_seed
 from vega.steps.context import StepContext
@@ -134,7 +134,7 @@ class Ledger:
                 }
                 strategy.tell(replace(trials[order.trial], **facts))
                 if facts["status"] is Status.FAILED:
-                    latest[order.trial] = _from_the_start(order)
+                    latest[order.trial] = strategy.retry_of(order)
             elif kind == "epoch":
                 strategy.should_stop(**entry)
             else:
@@ -147,14 +147,6 @@ class Ledger:
         self._store.save_trial(self._step, trial)
         self._store.append_journal(self._step, "result", {name: getattr(trial, name) for name in _RESULT_FIELDS})
         return trial
-
-
-def _from_the_start(order: Order) -> Order:
-    """Return an order as it is tried again after a failure: with no donor, and with its last values in every round."""
-    hps = {key: value for key, value in order.hps.items() if key != SCHEDULE_KEY}
-    if SCHEDULE_KEY in order.hps:
-        hps[SCHEDULE_KEY] = {number: dict(hps) for number in order.hps[SCHEDULE_KEY]}
-    return replace(order, hps=hps, clone_from=None)
 
 
 def desc_of(section: Node, order: Order) -> dict[str, Any]:

@@ -29,6 +29,10 @@ class Scheduler:
 
     def observe(self, trial: TrialRecord) -> None: ...
 
+    def retry_of(self, order: Order) -> Order:
+        """Return the order by which a trial runs again from its start, once its failure has been observed."""
+        return order
+
     def watches(self, epoch: int) -> bool:
         return False
 

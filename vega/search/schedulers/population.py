@@ -76,6 +76,9 @@ class Rounds(Scheduler):
         if trial.status is Status.PAUSED and (found := self._problem.standing(trial.performance)):
             self._paused[trial.id] = found
 
+    def retry_of(self, order: Order) -> Order:
+        return self._order(order.trial, self._lineages[order.trial])
+
     def _plan_round(self) -> dict[int, Order]:
         done = min((len(self._lineages[trial]) for trial in self._paused), default=0)
         members = sorted(trial for trial in self._paused if len(self._lineages[trial]) == done)
