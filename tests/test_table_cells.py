@@ -65,6 +65,7 @@ def test_numbers_and_dates_are_read_however_they_are_written(cells, meant):
     [
         ([0.2, "<0.1", 0.3], "<0.1"),
         ([4, "ND", 7], "ND"),
+        ([4, "12.5kg", 7], "12.5kg"),
         ([cell for n in range(30) for cell in (n + 0.5, f"<{n}")], "<0"),
         ([cell for n in range(20) for cell in (n, f"{n}.5kg", n + 20)], "0.5kg"),
         (["10%", "0.2", "30%"], "0.2"),

@@ -12,7 +12,7 @@ from vega.datasets.tables.click_files import read_rows
 from vega.datasets.tables.click_rows import click_inputs
 from vega.datasets.tables.columns import Columns, Conventions
 from vega.datasets.tables.delimited import SEPARATORS
-from vega.datasets.tables.familiarity import as_known
+from vega.datasets.tables.familiarity import Comparison
 from vega.datasets.tables.forms import CATEGORY, Layout
 from vega.datasets.tables.reading import read_inputs
 from vega.datasets.tables.sheet import Sheet, parse_sheet, read_bytes, sheet_of
@@ -41,7 +41,10 @@ def table_inputs(source: Path | pl.DataFrame, how: Mapping[str, Any]) -> Iterato
     numeric = [name for name, form in layout.inputs.items() if form != CATEGORY]
     known = {names[name]: values for name, values in how["categorical"].items()}
     inputs, _ = read_inputs(columns, names, numeric, None, known)
-    yield encoding.encode(as_known(inputs, how, sheet.source, strict=True), how)
+    comparison = Comparison(inputs, how, sheet.source)
+    comparison.refuse_useless_columns()
+    comparison.log_counts()
+    yield encoding.encode(comparison.inputs, how)
 
 
 def _read_file(path: Path, layout: Layout, reading: Mapping[str, Any]) -> Sheet:

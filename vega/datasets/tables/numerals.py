@@ -88,8 +88,9 @@ class Numerals:
         words = others.filter(pl.col("digits").is_null())
         numbers, units = pl.concat([plain, with_number["digits"]]).unique(), with_number["unit"].drop_nulls().unique()
         has_fractions = bool(numbers.str.contains(r"[.,]\d*[1-9]").any())
-        if exact_cells and units.is_empty() and words["text"].str.contains(_NOT_MEASURED).all():
-            return has_fractions or with_number["limit"].count() == 0 or len(numbers) > _MANY_NUMBERS
+        has_only_gaps = bool(exact_cells and words["text"].str.contains(_NOT_MEASURED).all())
+        if has_only_gaps and (has_fractions or len(with_number) == len(exact)):
+            return True
         if len(units) > _FEW_WORDS or len(numbers) <= (_SEVERAL_FRACTIONS if has_fractions else _MANY_NUMBERS):
             return False
         number_cells = cells - int(words["count"].sum())

@@ -15,7 +15,7 @@ from vega.datasets.sources import ArraySource, Positions, Source, digest_of
 from vega.datasets.tables import encoding
 from vega.datasets.tables.categories import is_nearly_all_distinct
 from vega.datasets.tables.delimited import folded
-from vega.datasets.tables.familiarity import as_known
+from vega.datasets.tables.familiarity import Comparison
 from vega.datasets.tables.forms import Layout
 from vega.datasets.tables.reading import TypedTable, read_table
 from vega.errors import SettingError
@@ -89,8 +89,12 @@ class TableRows(Source):
         if key not in self._encoded:
             statistics, inputs = dict(self._fitted) or training._fit(positions), self.typed.inputs
             if self._fitted or self is not training:
+                comparison = Comparison(inputs, statistics, str(self._table.path))
                 # A validation or test file may fairly hold only new values, such as the months after the training ones.
-                inputs = as_known(inputs, statistics, str(self._table.path), strict=self is training)
+                if self is training:
+                    comparison.refuse_useless_columns()
+                comparison.log_counts(only_unusual=True)
+                inputs = comparison.inputs
             self._encoded[key] = EncodedTable(self, inputs, statistics)
         return self._encoded[key]
 

@@ -31,10 +31,6 @@ class Survey:
     is_quantity: bool
     left_out: dict[str, str]  # the columns to list under `ignore`, each with the reason
 
-    @property
-    def identifiers(self) -> list[str]:
-        return list(self.left_out)
-
 
 def survey(data: Path, target: str | None, options: Mapping[str, Any] = _NO_OPTIONS) -> Survey:
     """Look at a table. Without `target`, the column to predict is guessed. `options` are keys of `Table`."""
