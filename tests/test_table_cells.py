@@ -12,10 +12,14 @@ from helpers import digits, open_data, step_problems
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vega.config.findings import Findings
 from vega.datasets.tables import reading
 from vega.datasets.tables.sheet import parse_sheet
 from vega.datasets.tables.survey import has_column, survey
 from vega.errors import InputError
+from vega.pipeline.check import check_steps
+from vega.pipeline.load import load_pipeline
+from vega.pipeline.options import Options
 
 TABLE = {"type": "Table", "data_path": "t.csv", "target": "kind"}
 
@@ -164,6 +168,17 @@ def test_a_column_of_names_is_an_error_that_gives_the_fix():
     write(x=range(60), name=[f"person {n}" for n in range(58)])
     assert "column 'name' has 58 different values in 60 rows" in problems()
     assert problems(ignore="name") == problems(categorical="name") == ""
+
+
+def test_a_task_that_began_with_a_column_of_names_still_resumes():
+    write(x=range(60), name=[f"person {n}" for n in range(60)])
+    findings = Findings()
+    findings.resuming = True
+    pipeline = {"pipeline": ["train"], "train": digits(desc={"type": "MLP"}, dataset=TABLE)}
+    check_steps(load_pipeline(pipeline, Options(), findings), findings, reads_data=True)
+    assert [(problem.severity, "column 'name'" in problem.message) for problem in findings.problems] == [
+        ("warning", True)
+    ]
 
 
 def test_init_leaves_out_what_only_tells_rows_apart():

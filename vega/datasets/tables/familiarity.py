@@ -3,8 +3,6 @@
 import logging
 from dataclasses import dataclass
 
-import polars as pl
-
 from vega.datasets.tables.categories import are_truth_values, matched
 from vega.datasets.tables.cells import is_most
 from vega.datasets.tables.encoding import Inputs, Statistics, bounded
