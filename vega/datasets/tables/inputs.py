@@ -50,7 +50,9 @@ def table_inputs(source: Path | pl.DataFrame, how: Mapping[str, Any]) -> Iterato
 def _read_file(path: Path, layout: Layout, reading: Mapping[str, Any]) -> Sheet:
     """New rows are in the training file's encoding, unless a byte-order mark says otherwise."""
     data, separator = read_bytes(path), reading["separator"] or ""
-    own = reading["encoding"] if json.detect_encoding(data) == "utf-8" else None
+    own = reading["encoding"]
+    if json.detect_encoding(data) != "utf-8" or (own or "").lower().startswith("utf"):
+        own = None  # Unicode's encodings need not be named
     advice = (
         f"save it as {own}, as the training file was, or as UTF-8 with a byte-order mark" if own else "save it as UTF-8"
     )

@@ -19,7 +19,7 @@ from vega.storage.files import unzipped
 
 MAX_BYTES = 2 * 2**30
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*"')
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,10 @@ def parse_sheet(
             raise InputError(f"{path} is not a whole Parquet file: {error}") from error
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save the sheet as CSV")
-    text = _decode(data, path, encoding, advice)
-    if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) or _JSON_START.match(text):
+    if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) or _JSON_START.match(data):
+        text = _decode(data, path, None, "save it as UTF-8")  # JSON has no other encodings than Unicode's
         return Sheet(str(path), json_records.read_columns(text, str(path)))
-    found = delimited.read_columns(text, str(path), expected, separators)
+    found = delimited.read_columns(_decode(data, path, encoding, advice), str(path), expected, separators)
     return Sheet(str(path), found.columns, found.unnamed, found.lines, found.separator)
 
 
