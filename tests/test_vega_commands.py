@@ -93,6 +93,7 @@ def test_a_running_task_is_listed_followed_and_stopped_and_no_other_process_is(h
     assert len(run(name, resume=True).trials) == 3
 
 
+@pytest.mark.usefixtures("inline")
 def test_inference_gives_class_numbers_also_from_vegas_own_files():
     write_images("images")
     data = {"type": "ClassificationDataset", "data_path": "images", "batch_size": 8}
