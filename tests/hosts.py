@@ -18,6 +18,7 @@ from helpers import ROOT, needs, wait_until
 HOROVOD, RAY = (importlib.util.find_spec(name) for name in ("horovod", "ray"))
 QUIET = ["env", "RAY_USAGE_STATS_ENABLED=0", "AWS_EC2_METADATA_DISABLED=true"]
 LOOPBACK = {"127.0.0.1", "::1"}
+_ESTABLISHED = "01"  # in the kernel's tables of sockets
 # An interface that leads nowhere. The machine is named after it, since engines listen where the host's name points.
 _LIKE_A_SERVER = """
 ip link set lo up
@@ -78,11 +79,18 @@ def _listening_now(pid):
     for table, listening in {"tcp": "0A", "tcp6": "0A", "udp": "07", "udp6": "07"}.items():
         path = Path(f"/proc/{pid}/net/{table}")
         for row in map(str.split, path.read_text().splitlines()[1:] if path.exists() else []):
+            own, peer = map(_endpoint, row[1:3])
             if row[3] == listening:
-                digits, port = row[1].split(":")
-                words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
-                address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-                yield str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
+                yield own
+            elif row[3] == _ESTABLISHED and table.startswith("tcp") and own[0] == peer[0] not in LOOPBACK:
+                yield min(own, peer)  # Horovod's ranks listen only for a moment, but their connections show where
+
+
+def _endpoint(written):
+    digits, port = written.split(":")
+    words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
 
 
 def addresses(listened, but_ports=()):

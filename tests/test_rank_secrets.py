@@ -16,6 +16,8 @@ from helpers import needs, wait_until
 from hosts import HOROVOD
 
 import vega
+from vega.horovod.install import MENDED
+from vega.horovod.rank import _require_keeping_to
 from vega.horovod.rendezvous import client_settings, serving
 from vega.workers.ranks.addresses import confine_engines
 from vega.workers.ranks.copies import leading_the_copies
@@ -193,6 +195,18 @@ def test_on_one_machine_a_clusters_settings_do_not_open_nccl_or_hccl():
     confine_engines("127.0.0.1")
     assert os.environ["NCCL_SOCKET_IFNAME"] == os.environ["HCCL_SOCKET_IFNAME"] == "=lo"
     assert not {"NCCL_COMM_ID", "HCCL_IF_IP"} & os.environ.keys()
+
+
+@pytest.mark.slow
+def test_a_build_of_horovod_that_goes_by_the_hosts_name_is_refused_where_that_is_another_address(monkeypatch):
+    needs(HOROVOD, "Horovod")
+    monkeypatch.delattr(f"horovod.{MENDED}", raising=False)
+    monkeypatch.setattr(socket, "gethostname", lambda: "127.0.1.1")
+    _require_keeping_to("127.0.0.1")
+    monkeypatch.setattr(socket, "gethostname", lambda: "10.77.0.1")
+    _require_keeping_to("10.77.0.1")
+    with pytest.raises(vega.RunFailed, match=r"would listen at 10\.77\.0\.1 instead of 127.*vega install-horovod"):
+        _require_keeping_to("127.0.0.1")
 
 
 @pytest.mark.slow

@@ -1,10 +1,14 @@
-"""Building Horovod against the torch that is installed. Its own recipe asks for C++14, which torch now refuses."""
+"""Building Horovod against the torch that is installed.
+
+Its own recipe asks for C++14, which torch refuses, and its source has a fault that opens ports on the wrong interface.
+"""
 
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -12,6 +16,7 @@ from vega.errors import InputError
 from vega.workers.resources import usable_cores
 
 _RELEASE = "horovod==0.28.1"
+MENDED = "KEEPS_TO_ITS_INTERFACE"  # an attribute of the package `horovod`, if we have built it
 _NEEDS = ("setuptools", "wheel", "packaging", "cffi", "cloudpickle")
 _SWITCHES = {
     "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
@@ -27,7 +32,7 @@ def install_horovod(quick: bool) -> int:
     compiler = os.environ.get("CXX", "g++")
     if missing := [tool for tool in (compiler, "cmake", "make") if not shutil.which(tool)]:
         raise InputError(f"building Horovod needs {' and '.join(missing)}; on Debian: apt install g++ cmake make")
-    pip = [sys.executable, "-m", "pip", "install"]
+    pip = [sys.executable, "-m", "pip"]
     without_mpi = {} if "HOROVOD_WITH_MPI" in os.environ else {"HOROVOD_WITHOUT_MPI": "1"}
     with tempfile.TemporaryDirectory() as folder:
         wrapper = Path(folder, "cxx17")
@@ -40,5 +45,25 @@ def install_horovod(quick: bool) -> int:
             "CXX": str(wrapper),
             "MAKEFLAGS": f"-j{usable_cores()}",  # those of a `make` above us name a job server that pip closes
         }
-        build = [*pip, "--no-cache-dir", "--no-build-isolation", "--force-reinstall", "--no-deps", _RELEASE]
-        return subprocess.call([*pip, *_NEEDS]) or subprocess.call(build, env=environment)
+        alone = ["--no-cache-dir", "--no-build-isolation", "--no-deps"]
+        download = [*pip, "download", *alone, "--no-binary=horovod", f"--dest={folder}", _RELEASE]
+        if status := subprocess.call([*pip, "install", *_NEEDS]) or subprocess.call(download, env=environment):
+            return status
+        with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+            archive.extractall(folder)  # its setup.py is about to be run, so a filter would guard nothing
+        _mend(source := Path(folder, _RELEASE.replace("==", "-")))
+        return subprocess.call([*pip, "install", *alone, "--force-reinstall", source], env=environment)
+
+
+def _mend(source: Path) -> None:
+    """Make Horovod's second round of connections use HOROVOD_GLOO_IFACE, as its first does.
+
+    As released it reads an empty copy of that setting, so each rank listens at whatever its host's name stands for.
+    """
+    path = source / "horovod/common/gloo/gloo_context.cc"
+    first_round, second_round = path.read_bytes().split(b"::InitializeForProcessSet(")
+    before, after = second_round.split(b"device_attr.iface = gloo_iface_;")
+    second_round = before + b"device_attr.iface = global_context.gloo_iface_;" + after
+    path.write_bytes(first_round + b"::InitializeForProcessSet(" + second_round)
+    with (source / "horovod/__init__.py").open("ab") as package:
+        package.write(f"\n{MENDED} = True\n".encode())

@@ -3,15 +3,18 @@
 import argparse
 import itertools
 import os
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vega.errors import RunFailed
+from vega.horovod.install import MENDED
 from vega.horovod.rendezvous import client_settings
 from vega.quick_start import hurry
 from vega.trainer.collectives import Collectives
-from vega.workers.ranks.addresses import confine_engines
+from vega.workers.ranks.addresses import confine_engines, is_loopback, resolve
 from vega.workers.ranks.hangs import engine_seconds
 from vega.workers.ranks.rank import Meeting, serve
 from vega.workers.ranks.signed_values import SignedCollectives
@@ -57,6 +60,20 @@ class HorovodCollectives(SignedCollectives):
         return wait
 
 
+def _require_keeping_to(own: str) -> None:
+    """Refuse a build of Horovod that would listen elsewhere, because it goes by the name of the host."""
+    import horovod
+
+    if hasattr(horovod, MENDED):
+        return
+    named = resolve(socket.gethostname())
+    if named != own and not (is_loopback(named) and is_loopback(own)):
+        raise RunFailed(
+            f"this build of Horovod would listen at {named} instead of {own}; "
+            f"run `vega install-horovod` on {socket.gethostname()}, which builds one that does not"
+        )
+
+
 def main() -> None:
     hurry()
     parser = argparse.ArgumentParser(description=__doc__)
@@ -70,7 +87,7 @@ def main() -> None:
     def join(meeting: Meeting) -> Collectives:
         if options.rendezvous:
             address, port = options.rendezvous
-            confine_engines(address)
+            _require_keeping_to(confine_engines(address))
             os.environ.update(client_settings(address, int(port), meeting.secret))
         ranks = HorovodCollectives(meeting)
         if options.remove:

@@ -24,11 +24,12 @@ def listen_at(address: str, port: int = 0) -> socket.socket:
     return socket.create_server((address, port), family=_family(address), backlog=socket.SOMAXCONN)
 
 
-def confine_engines(driver: str) -> None:
+def confine_engines(driver: str) -> str:
     """Tell Gloo, NCCL, HCCL, Horovod and MindSpore to listen only on the interface that leads to the driver's address.
 
     Across hosts the user's own choice of interface stands. On one machine it does not, because such variables are
-    usually set for a whole cluster, and no other host has any business with these ranks.
+    usually set for a whole cluster, and no other host has any business with these ranks. Returns this host's address
+    on that interface.
     """
     own = LOOPBACK if is_loopback(driver) else _own_address_towards(driver)
     interface = next(name for name, held in psutil.net_if_addrs().items() if any(one.address == own for one in held))
@@ -44,6 +45,7 @@ def confine_engines(driver: str) -> None:
             os.environ.pop(name, None)
     for name, value in settings.items():
         os.environ.setdefault(name, value)
+    return own
 
 
 def _own_address_towards(address: str) -> str:
