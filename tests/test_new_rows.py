@@ -273,18 +273,16 @@ def test_ordinary_first_and_last_rows_are_not_taken_for_units_or_totals():
     assert len(inputs(Path("u.csv"), how)) == 6
 
 
-def test_new_rows_are_in_the_training_files_encoding_unless_they_have_a_mark():
+def test_new_rows_are_unicode_or_in_the_training_files_encoding():
     Path("t.csv").write_text("town,kind\n" + "Århus,a\nBonn,b\n" * 20, "cp1252")
     how = open_data(TABLE | {"encoding": "cp1252"}).preprocessing
-    for encoding in ("cp1252", "utf-8-sig", "utf-16"):
+    for encoding in ("cp1252", "utf-8", "utf-8-sig", "utf-16"):
         Path("u.csv").write_text("town\nÅrhus\nBonn\n", encoding)
         assert inputs(Path("u.csv"), how) == [[2], [1]]
     Path("u.json").write_text('{"town": ["Århus", "Bonn"]}', "utf-8")
     assert inputs(Path("u.json"), how) == [[2], [1]]
     Path("u.csv").write_text("town\nÅrhus\nBonn\n", "utf-8")
     assert inputs(Path("u.csv"), how | {"reading": how["reading"] | {"encoding": "utf-16"}}) == [[2], [1]]
-    with pytest.raises(InputError, match="is in UTF-8, so its letters would be misread; save it as cp1252"):
-        inputs(Path("u.csv"), how)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports what it needs, so that `--help` is quick."""
 
+import logging
 import shlex
 import sys
 from contextlib import redirect_stdout
@@ -327,6 +328,7 @@ def ascend_launch(
 
 def main(program: str = "vega") -> None:
     hurry()
+    _show_warnings()
     arguments = sys.argv[1:]
     if program != "vega":
         alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -342,6 +344,15 @@ def main(program: str = "vega") -> None:
     if arguments[:1] in (["run"], ["check"], ["estimate"]):
         arguments, options = _with_vegas_flags(arguments)
     app(arguments, prog_name="vega", obj=options)
+
+
+def _show_warnings() -> None:
+    """Print what the package logs, such as a table's unseen values, as our other warnings are printed."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logger = logging.getLogger("vega")
+    logger.addHandler(handler)
+    logger.propagate = False
 
 
 def _with_vegas_flags(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:

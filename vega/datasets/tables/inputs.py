@@ -48,18 +48,11 @@ def table_inputs(source: Path | pl.DataFrame, how: Mapping[str, Any]) -> Iterato
 
 
 def _read_file(path: Path, layout: Layout, reading: Mapping[str, Any]) -> Sheet:
-    """New rows are in the training file's encoding, unless a byte-order mark says otherwise."""
-    data, separator = read_bytes(path), reading["separator"] or ""
-    own = reading["encoding"]
-    if json.detect_encoding(data) != "utf-8" or (own or "").lower().startswith("utf"):
-        own = None  # Unicode's encodings need not be named
-    advice = (
-        f"save it as {own}, as the training file was, or as UTF-8 with a byte-order mark" if own else "save it as UTF-8"
-    )
-    sheet = parse_sheet(path, data, list(layout.inputs), "".join(dict.fromkeys(SEPARATORS + separator)), own, advice)
-    if own and sheet.lines is not None and data.decode(errors="ignore").encode() == data != data.decode(own).encode():
-        raise InputError(f"{path} is in UTF-8, so its letters would be misread; {advice}")
-    return sheet
+    """New rows may be Unicode whatever the training file was, and else they are in that file's encoding."""
+    data, separators = read_bytes(path), "".join(dict.fromkeys(SEPARATORS + (reading["separator"] or "")))
+    is_unicode = json.detect_encoding(data) != "utf-8" or data.decode(errors="ignore").encode() == data
+    named = None if is_unicode else reading["encoding"]
+    return parse_sheet(path, data, list(layout.inputs), separators, named, "save it as UTF-8")
 
 
 def click_log_inputs(path: Path, how: Mapping[str, Any]) -> Iterator[Any]:
