@@ -70,6 +70,16 @@ def test_own_data():
     assert "streamed clicks x 10" in benchmark("own_data.py", "--images=20", "--rows=100")
 
 
+@lengthy
+def test_start_up():
+    assert "hurry" in benchmark("start_up.py", "--rounds=1")
+
+
+@lengthy
+def test_table_reading():
+    assert "Decimal commas" in benchmark("table_reading.py", "--rows=20000", "--repeats=1")
+
+
 def test_many_workers():
     assert "AutoSearch" in benchmark("many_workers.py", "--workers=10", "--trials=40")
 
