@@ -23,7 +23,7 @@ from doc_blocks import (
     save,
     whole_pipeline,
 )
-from helpers import BIN, needs, wait_until
+from helpers import BIN, needs
 from hosts import HOROVOD, RAY, offline_here, two_hosts
 
 slow = pytest.mark.slow
@@ -115,6 +115,6 @@ def test_a_block_runs_on_ray(block, monkeypatch):
         flags = f"""--head --block --node-ip-address={head.address} --num-cpus={cpus} --num-gpus={gpus}
             --object-store-memory=100000000 --temp-dir=/run/ray --include-dashboard=false --disable-usage-stats"""
         head.start(BIN / "ray", "start", *flags.split())
-        wait_until(lambda: "raylet" in head.shell("ss -ltnp"), 60)
+        head.shell("timeout 60 sh -c 'until ss -ltnp | grep -q raylet; do sleep 0.3; done'")
         general["cluster"] = f"{head.address}:6379"
         assert "of the Ray cluster" in run_on(head, pipeline)
