@@ -34,7 +34,7 @@ $(UV):
 .venv/engines: .venv/installed | $(UV)
 	$(UV) pip install --quiet --python .venv --constraint constraints.txt --requirement pyproject.toml --extra ray 'ray[tune]' requests
 	$(UV) pip install --quiet --python .venv --no-deps timm torchvision==0.16.2
-	$(BIN)/python -c 'import horovod.torch' 2>/dev/null || $(BIN)/vega install-horovod --quick
+	$(BIN)/python -c 'import horovod.torch; horovod.KEEPS_TO_ITS_INTERFACE' 2>/dev/null || $(BIN)/vega install-horovod --quick
 	touch $@
 
 # MindSpore needs NumPy 1, so it has an environment of its own.
