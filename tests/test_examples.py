@@ -1,9 +1,13 @@
+"""The examples run. One of each kind runs as a command with workers, and the others in this process."""
+
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from helpers import ROOT, command, needs, status, trials
 
+import vega
 from vega.datasets.mnist import FashionMnist
 
 EXAMPLES = ROOT / "examples"
@@ -12,7 +16,23 @@ EXAMPLES = ROOT / "examples"
 def run_example(name, *flags):
     done = command("vega-run", EXAMPLES / name, "-t", "t", *flags)
     assert done.returncode == 0, done.stderr
+    assert_none_failed()
+
+
+def assert_none_failed():
     assert all(trial["status"] != "failed" for step in status()["steps"] for trial in step["trials"])
+
+
+@pytest.fixture
+def run_inline(inline):
+    """Run an example in this process, with settings such as `--set` takes."""
+
+    def run(name, *settings):
+        overrides = {key: yaml.safe_load(value) for key, _, value in (each.partition("=") for each in settings)}
+        vega.run(EXAMPLES / name, task_id="t", workers=1, overrides=overrides, quiet=True)
+        assert_none_failed()
+
+    return run
 
 
 @pytest.mark.slow
@@ -55,16 +75,16 @@ def test_pareto():
 
 
 @pytest.mark.slow
-def test_early_stopping_shortened():
+def test_early_stopping_shortened(run_inline):
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
     short = ["search_algorithm.trials=8", "trainer.epochs=3", "trainer.max_train_steps=10", "trainer.max_valid_steps=2"]
-    run_example("early_stopping.yml", "--workers=1", *(f"--set=tune.{setting}" for setting in short))
+    run_inline("early_stopping.yml", *(f"tune.{setting}" for setting in short))
     assert {trial["status"] for trial in trials()} == {"finished", "stopped"}
     assert all(trial["performance"].get("parameters", 0) < 30_000 for trial in trials())
 
 
 @pytest.mark.slow
-def test_fashion_mnist_shortened():
+def test_fashion_mnist_shortened(run_inline):
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
     short = [
         "search.search_algorithm.trials=2",
@@ -73,7 +93,7 @@ def test_fashion_mnist_shortened():
         "train.trainer.epochs=1",
         "train.trainer.max_train_steps=100",
     ]
-    run_example("fashion_mnist.yml", "--workers=1", *(f"--set={setting}" for setting in short))
+    run_inline("fashion_mnist.yml", *short)
     assert trials(1)[0]["performance"]["test_accuracy"] > 0.75
 
 
@@ -87,42 +107,43 @@ def test_headline_shortened():
     assert Path("tasks/t/output/export/model/model.onnx").is_file()
 
 
-def run_on_own_data(name, *flags):
-    shutil.copytree(EXAMPLES / "own_data", "own", ignore=shutil.ignore_patterns("data"))
-    assert command("python", "own/make_data.py").returncode == 0
-    run_example(Path("own", name).absolute(), *flags)
+@pytest.fixture(scope="module")
+def own_data(tmp_path_factory):
+    """A copy of examples/own_data, with the data that its script makes."""
+    folder = tmp_path_factory.mktemp("examples") / "own_data"
+    shutil.copytree(EXAMPLES / "own_data", folder, ignore=shutil.ignore_patterns("data"))
+    assert command("python", folder / "make_data.py").returncode == 0
+    return folder
 
 
 @pytest.mark.slow
-def test_table():
-    run_on_own_data("table.yml", "--set=search.search_algorithm.trials=2", "--workers=1")
+def test_table(own_data):
+    run_example(own_data / "table.yml", "--set=search.search_algorithm.trials=2", "--workers=1")
     assert trials(1)[0]["performance"]["test_auc"] > 0.98
 
 
 @pytest.mark.slow
-def test_fine_tune_shortened():
-    run_on_own_data("fine_tune.yml", "--set=head.trainer.epochs=1")
+def test_fine_tune_shortened(run_inline, own_data):
+    run_inline(own_data / "fine_tune.yml", "head.trainer.epochs=1")
     assert 0.6 < trials(0)[0]["performance"]["test_accuracy"] < trials(1)[0]["performance"]["test_accuracy"]
 
 
 @pytest.mark.slow
-def test_family_sweep_shortened():
-    run_on_own_data(
-        "family_sweep.yml", "--set=sweep.trainer.max_train_steps=2", "--set=sweep.trainer.max_valid_steps=1"
-    )
+def test_family_sweep_shortened(run_inline, own_data):
+    run_inline(own_data / "family_sweep.yml", "sweep.trainer.max_train_steps=2", "sweep.trainer.max_valid_steps=1")
     assert (len(trials()), trials()[4]["performance"]["test_auc"] > 0.75) == (6, True)
 
 
 @pytest.mark.slow
-def test_a_few_of_the_regnet_sweep():
-    run_on_own_data("regnet_sweep.yml", "--set=sweep.pipe_step.matrix={network.type: [regnet_x_200mf, regnet_y_400mf]}")
+def test_a_few_of_the_regnet_sweep(run_inline, own_data):
+    run_inline(own_data / "regnet_sweep.yml", "sweep.pipe_step.matrix={network.type: [regnet_x_200mf, regnet_y_400mf]}")
     assert [trial["performance"]["parameters"] for trial in trials()] == [2_684_792 - 369 * 990, 4_344_144 - 441 * 990]
 
 
 @pytest.mark.slow
-def test_multi_task_shortened():
+def test_multi_task_shortened(run_inline):
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
-    run_example("multi_task.yml", "--set=both.pipe_step.multi_task_epochs=2")
+    run_inline("multi_task.yml", "both.pipe_step.multi_task_epochs=2")
     assert [trial["performance"]["test_accuracy"] > 0.8 for trial in trials()[1:]] == [True, True]
 
 
@@ -138,6 +159,6 @@ def test_multi_task_shortened():
         ("supernet", ["search_algorithm.trials=5", "trainer.epochs=3"]),
     ],
 )
-def test_architecture_search_shortened(name, short):
-    run_example(f"nas/{name}.yml", "--set=train.trainer.epochs=4", *(f"--set=search.{setting}" for setting in short))
+def test_architecture_search_shortened(run_inline, name, short):
+    run_inline(f"nas/{name}.yml", "train.trainer.epochs=4", *(f"search.{setting}" for setting in short))
     assert max(trial["performance"]["test_accuracy"] for trial in trials(1)) > 0.7
