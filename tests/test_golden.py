@@ -8,7 +8,7 @@ PIPELINES, RECORDED = pipelines(), recorded()
 # Other processors and library versions move a network's figures by a few millionths, or by some ten-thousandths
 # where rounding puts an activation on the other side of zero. A function's proposals differ only in their last digits.
 NETWORKS, FUNCTIONS = 1e-3, 1e-9
-SLOW = ["backbone", "darts-of-second-order", "screen", "search-then-train"]
+SLOW = ["backbone", "cars", "darts-of-second-order", "pbt-of-a-network", "quantisation", "screen", "search-then-train"]
 
 
 def assert_gives_the_recorded_results(name):
@@ -24,7 +24,7 @@ def test_a_seeded_pipeline_gives_the_recorded_results(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["asha", "pbt-of-a-network", "supernet"])
+@pytest.mark.parametrize("name", ["asha", "pbt", "supernet"])
 def test_worker_processes_give_the_same_results(name):
     assert_gives_the_recorded_results(name)
 
