@@ -259,7 +259,7 @@ def test_decoding_uses_the_processs_cores_whatever_torchs_count(cached, monkeypa
 def test_a_task_keeps_the_preparation_with_which_it_began():
     write_long_images("data", 5)
     step = digits(dataset=FOLDER | {"type": "Imagenet"}, max_train_steps=1)
-    vega.run({"general": {"image_preparation": 1}, "pipeline": ["first"], "first": step}, task_id="t", quiet=True)
+    vega.run({"general": {"data_preparation": 1}, "pipeline": ["first"], "first": step}, task_id="t", quiet=True)
     later = step | {"pipe_step": {"type": "TrainPipeStep", "load_weights": False}}
     vega.run({"pipeline": ["first", "later"], "first": step, "later": later}, task_id="t", quiet=True, resume=True)
     first, then = (json.loads(path.read_text())["fitted_to"] for path in Path("tasks/t/output").glob("*/desc_*.json"))

@@ -83,7 +83,7 @@ class GeneralSettings:
     skip_trainer_error: bool = True
     stop_after_failures: Index = 5
     tensorboard: bool = False
-    image_preparation: Literal[1, 2] = 2  # a task keeps the version with which it began
+    data_preparation: Literal[1, 2] = 2  # a task keeps the version with which it began
     python_command: str | None = None  # for ScriptRunner
     quota: Node = field(default_factory=Node)
     task: TaskSettings = field(default_factory=TaskSettings)

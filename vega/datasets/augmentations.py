@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from vega.config.values import Fraction, Index, NonNegative, Positive
 from vega.datasets.devices import constant
-from vega.datasets.preparation import FIRST, image_preparation
+from vega.datasets.preparation import FIRST, data_preparation
 from vega.datasets.transforms import BatchTransform, CenterCrop, Resize, ResizedCenterCrop, Size, like, pair
 from vega.errors import InputError, SettingError
 
@@ -86,7 +86,7 @@ class RandomResizedCrop(BatchTransform):
         return (replace(self, interpolation="nearest", antialias=False) if nearest else self)(maps, uniform)
 
     def for_evaluation(self) -> BatchTransform | None:
-        if image_preparation() == FIRST:
+        if data_preparation() == FIRST:
             return ResizedCenterCrop(size=self.size)
         return Resize(size=list(pair(self.size)), interpolation=self.interpolation, antialias=self.antialias)
 

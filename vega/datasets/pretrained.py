@@ -9,7 +9,7 @@ from vega.config.node import Node
 from vega.datasets.base import SPLITS, ArrayDataset
 from vega.datasets.images.folders import ClassificationDataset
 from vega.datasets.plan import DataPlan, is_kind, plan_data
-from vega.datasets.preparation import FIRST, image_preparation
+from vega.datasets.preparation import FIRST, data_preparation
 from vega.datasets.transforms import pair
 
 _RESIZING = ("Resize", "RandomResizedCrop")
@@ -41,7 +41,7 @@ def with_expected_images(plan: DataPlan, find: Callable[[], ExpectedImages | Non
     `find` may have to ask the hub, so it is called only if its answer would be used.
     """
     has_defaults = is_kind(plan.source, ArrayDataset) or is_kind(plan.source, ClassificationDataset)
-    if not has_defaults or _is_given(plan, "transforms") or image_preparation() == FIRST or not (expected := find()):
+    if not has_defaults or _is_given(plan, "transforms") or data_preparation() == FIRST or not (expected := find()):
         return plan
     if expected == _gives(plan):
         return plan

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vega.datasets.preparation import FIRST, image_preparation
+from vega.datasets.preparation import FIRST, data_preparation
 from vega.datasets.sources import Positions, Source
 
 Items = tuple[Source, Positions]
@@ -22,7 +22,7 @@ def fingerprints_of(images: Iterable[NDArray[Any]]) -> NDArray[np.uint64]:
 def without_twins(held_out: Items, seen: Iterable[Items]) -> Positions:
     """Return the held-out positions whose image equals no seen one. Only a source of image files can tell."""
     source, positions = held_out
-    if source.fingerprints is None or image_preparation() == FIRST:
+    if source.fingerprints is None or data_preparation() == FIRST:
         return positions
     known = [other.fingerprints[own] for other, own in seen if other.fingerprints is not None]
     is_twin = np.isin(source.fingerprints[positions], np.concatenate([np.zeros(0, np.uint64), *known]))

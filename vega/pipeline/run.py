@@ -56,7 +56,7 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
         with stored or ExitStack():
             if stored:
                 budget = on_resuming(pipeline.budget, stored.store.task().get("budget_flag"))
-                pipeline = _with_first_image_preparation(replace(pipeline, budget=budget), stored)
+                pipeline = _with_first_data_preparation(replace(pipeline, budget=budget), stored)
             steps = check_steps(pipeline, findings, reads_data=True)
             findings.raise_errors()
             agenda = plan_agenda(pipeline, steps, options, stored.store if stored else None, findings)
@@ -118,11 +118,11 @@ def _with_stored_objectives(pipeline: Pipeline, from_step: str | None) -> Pipeli
     return replace(pipeline, stored_objectives=objectives)
 
 
-def _with_first_image_preparation(pipeline: Pipeline, stored: ReportServer) -> Pipeline:
-    """A task prepares images as its first run did, so that no model is trained in one way and then in another."""
+def _with_first_data_preparation(pipeline: Pipeline, stored: ReportServer) -> Pipeline:
+    """A task prepares data as its first run did, so that no model is trained in one way and then in another."""
     if not (runs := stored.store.task().get("runs")):
         return pipeline
-    return replace(pipeline, general=replace(pipeline.general, image_preparation=runs[0].get("image_preparation", 1)))
+    return replace(pipeline, general=replace(pipeline.general, data_preparation=runs[0].get("data_preparation", 1)))
 
 
 def _create(folder: TaskFolder, stack: ExitStack) -> None:
@@ -143,7 +143,7 @@ def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float) -> Non
     run = {
         "started": time.time(),
         "spent": spent,
-        "image_preparation": pipeline.general.image_preparation,
+        "data_preparation": pipeline.general.data_preparation,
         "config": config,
         "file": pipeline.file_name,
         "source": pipeline.source_name,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vega.datasets.images import tones
-from vega.datasets.preparation import FIRST, image_preparation
+from vega.datasets.preparation import FIRST, data_preparation
 from vega.errors import InputError
 
 MAX_PIXELS = 150_000_000
@@ -29,7 +29,7 @@ class Sizing:
     rows: int
     columns: int
     crop: bool = False  # keep the proportions and cut off the ends, rather than squeeze
-    version: int = field(default_factory=image_preparation)
+    version: int = field(default_factory=data_preparation)
     levels: tones.Levels | None = None  # of the data set's deep images
 
     @classmethod

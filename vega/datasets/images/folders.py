@@ -13,7 +13,7 @@ from vega.datasets.images.decoding import Sizing
 from vega.datasets.images.label_file import find_label_file, list_labelled_images
 from vega.datasets.images.listing import Listing, flat_folder, list_images, split_folder
 from vega.datasets.images.source import ImageFiles
-from vega.datasets.preparation import FIRST, image_preparation
+from vega.datasets.preparation import FIRST, data_preparation
 from vega.datasets.sources import Source
 from vega.datasets.transforms import CenterCrop, Resize, pair, with_margin
 from vega.errors import SettingError
@@ -43,7 +43,7 @@ class ClassificationDataset(FileDataset):
         All must be equally large to be batched. A long image is squeezed, so that its ends count as well, unless the
         transforms themselves ask for its middle.
         """
-        keeps_the_middle = image_preparation() == FIRST
+        keeps_the_middle = data_preparation() == FIRST
         for transform, following in itertools.pairwise([*transforms, None]):
             if isinstance(transform, RandomResizedCrop):
                 side = with_margin(max(pair(transform.size)))
@@ -82,7 +82,7 @@ class ClassificationDataset(FileDataset):
 
     def _augmentation(self) -> list[dict[str, Any]]:
         side, larger, flip = self.image_size, with_margin(self.image_size), {"type": "RandomHorizontalFlip"}
-        if image_preparation() == FIRST:
+        if data_preparation() == FIRST:
             return [{"type": "Resize", "size": [larger] * 2}, {"type": "RandomCrop", "size": side}, flip]
         # Shifting by padding, rather than by cropping a larger image, lets evaluation see the edges at the same scale.
         return [{"type": "Resize", "size": [side] * 2}, {"type": "RandomCrop", "padding": (larger - side) // 2}, flip]
@@ -106,7 +106,7 @@ class Imagenet(ClassificationDataset):
         return val if split == "test" else None
 
     def _flat_val(self) -> Path | None:
-        if image_preparation() == FIRST or not super()._folder("train"):
+        if data_preparation() == FIRST or not super()._folder("train"):
             return None
         return flat_folder(self._root, "val")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from vega.config.findings import suggestion
 from vega.datasets.base import SPLITS
 from vega.datasets.holdout import names_split
-from vega.datasets.preparation import FIRST, image_preparation
+from vega.datasets.preparation import FIRST, data_preparation
 from vega.errors import InputError
 
 # The last two cannot be decoded, but are better named as that than left out in silence.
@@ -35,7 +35,7 @@ def split_folder(root: Path, split: str) -> Path | None:
     found = [entry for entry in named if any(inner.is_dir() for inner in _entries(entry.path))]
     if len(found) > 1:
         raise InputError(f"{root} has both '{found[0].name}' and '{found[1].name}'; keep one as the {split} split")
-    if found and image_preparation() != FIRST:
+    if found and data_preparation() != FIRST:
         _refuse_if_it_may_be_a_class(root, found[0], split)
     return Path(found[0].path) if found else None
 

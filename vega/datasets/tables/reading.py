@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from vega.datasets.tables import summary_rows, targets
+from vega.datasets.preparation import FIRST, data_preparation
+from vega.datasets.tables import first_version, summary_rows, targets
 from vega.datasets.tables.categories import unified
 from vega.datasets.tables.cells import Cells
 from vega.datasets.tables.columns import Columns, Conventions
@@ -49,7 +50,7 @@ def read_table(table: "Table", like: Layout | None = None, is_cut: bool = True) 
     if len(data) < _SHARED_FROM_BYTES:
         return _parse(table, data, like, is_cut)
     settings = asdict(replace(table, data_path="", max_categories=1))
-    key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut)
+    key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut, data_preparation())
     parsed: list[TypedTable] = []
 
     def make(path: Path) -> None:
@@ -70,8 +71,9 @@ def read_inputs(
     `names` gives the sheet's name for each. Those that are not `numeric` are categories, as is a `target`.
     """
     others = [columns[own] for name, own in names.items() if name not in numeric] + ([target] if target else [])
-    summary_rows.refuse_units(columns, [names[name] for name in numeric], others, known)
-    summary_rows.refuse_named_totals(columns, known)
+    if data_preparation() != FIRST:  # a task that has trained on such a row must still resume
+        summary_rows.refuse_units(columns, [names[name] for name in numeric], others, known)
+        summary_rows.refuse_named_totals(columns, known)
     read = {name: columns.numbers(names[name]) for name in numeric}
     summary_rows.refuse_sums(columns, {names[name]: values for name, (values, _) in read.items()}, known)
     read = {name: read.get(name) or (columns[own].keys, CATEGORY) for name, own in names.items()}
@@ -99,6 +101,8 @@ def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool) -> Ty
         columns, categorical = Columns(sheet, conventions), named("categorical")
         left_out = {target, *named("ignore"), *named("group_by"), *named("time_by")}
         names = {name: name for name in sheet.columns if name not in left_out and not columns[name].is_empty}
+        if data_preparation() == FIRST:
+            categorical += [name for name in names if first_version.holds_categories(columns[name], table.date_format)]
         numeric = [name for name in names if name not in categorical and columns.holds_numbers(name)]
     if not names:
         raise SettingError("data_path", f"{sheet.source} has no column left to predict '{target}' from")
@@ -116,12 +120,13 @@ def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool) -> Ty
             (targets.match_classes(cells, like.classes), like.classes) if like else targets.find_classes(columns, cells)
         )
         (values, classes), target_form = found, CATEGORY
-    if not like:
+    if not like and data_preparation() != FIRST:
         inputs = {name: column if name in numeric else unified(column) for name, column in inputs.items()}
     layout = like or Layout(inputs=forms, target=target_form, classes=classes)
     typed = TypedTable(layout=layout, inputs=inputs, target_name=target, target=values)
     for name in named("group_by") if is_cut else ():
-        groups = _complete(columns[name], unified(columns[name].keys), "group").rank("dense")
+        keys = columns[name].keys if data_preparation() == FIRST else unified(columns[name].keys)
+        groups = _complete(columns[name], keys, "group").rank("dense")
         typed = replace(typed, groups=_enough_to_cut(groups, "group_by"))
     for name in named("time_by") if is_cut else ():
         times = _complete(columns[name], columns.numbers(name)[0], "time")
