@@ -49,7 +49,8 @@ def test_a_local_cluster_gives_the_results_of_local_workers():
     slow = search(2, [X | {"type": "CATEGORY", "range": [0, 600]}], type="stall", timeout=3)
     stall = "@trainer\ndef stall(trial):\n    time.sleep(trial.hps['x'])\n    return 1\n"
     taught = digits(distill={"teacher": "{local_base_path}/output/nets"})
-    write(code(0) + stall, {"parallel_fully_train": True}, slow=slow, pbt=halving, nets=nets, train=taught)
+    anywhere = code(0).replace("socket.gethostname()", "'any'")  # the namespace has a name of its own
+    write(anywhere + stall, {"parallel_fully_train": True}, slow=slow, pbt=halving, nets=nets, train=taught)
     run("local")
     # Ray reads some of its settings on import, which a script may do before we are called.
     script = "import ray, vega_nas_launcher; vega_nas_launcher.run()"
