@@ -44,8 +44,12 @@ def source(tmp_path):
 @pytest.mark.slow
 def test_an_installed_wheel_runs_the_quick_start_outside_the_checkout(source, tmp_path):
     call(sys.executable, "-m", "build", "--outdir", tmp_path, source)  # from the source archive, so that is tested too
-    venv.create("clean", with_pip=True)
-    call("clean/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", *tmp_path.glob("*.whl"))
+    venv.create("clean")
+    # With its own cache, and not the test's empty one, uv only links the packages that `make` has fetched.
+    needs(uv := os.environ.get("UV"), "uv, which `make test-slow` names in $UV")
+    outside = {name: value for name, value in os.environ.items() if name != "XDG_CACHE_HOME"}
+    (wheel,) = tmp_path.glob("*.whl")
+    call(uv, "pip", "install", "--python=clean", "--constraint", ROOT / "constraints.txt", wheel, env=outside)
     shutil.rmtree(source)
     shutil.copy(ROOT / "examples/quickstart.yml", ".")
     assert call("clean/bin/python", "-c", "import vega; print(vega.__file__)").startswith(str(tmp_path / "clean"))
