@@ -56,7 +56,7 @@ class TorchCollectives(SignedCollectives):
 
     def begun(self) -> dict[str, int]:
         # torch has no public way to list its groups, or to ask how far one has got.
-        groups: dict[Any, str] = self._engine.distributed_c10d._world.pg_names.copy()
+        groups: dict[Any, Any] = self._engine.distributed_c10d._world.pg_names.copy()
         counts = {}
         for group, name in groups.items():
             with suppress(RuntimeError):  # a plug-in's group may be on a back end that keeps no count
