@@ -1,5 +1,6 @@
 """Putting the page together."""
 
+import importlib.resources
 import importlib.util
 import itertools
 import shlex
