@@ -222,3 +222,45 @@ def test_segmentation_is_learnt_with_flips_a_policy_and_mixup():
         mixup=0.05,
     )
     assert performance(step)["loss"] < 0.1
+
+
+@pytest.mark.parametrize(
+    "item_of",
+    [
+        lambda image: (image, image),
+        lambda image: (image + 0.0, image),
+        lambda image: (image + torch.randn(()) * 1e-6, image.clone()),
+        lambda image: (image, (image[0] * 255).round().long()),
+    ],
+)
+def test_a_target_that_is_made_from_the_transformed_image_is_not_moved_again(item_of):
+    dataset = written_for_vega(lambda self, row: item_of(self.transforms(IMAGES[row] / 255)))
+    images, targets = epoch(split_of(dataset, FLIP_AND_CROP))
+    shown = images if targets.is_floating_point() else images[:, 0] * 255
+    assert torch.allclose(shown, targets.float(), atol=1e-3)
+
+
+@pytest.mark.parametrize("others", [[0], [1, 2]], ids=["two views", "a triplet"])
+def test_several_images_of_an_item_are_augmented_each_on_its_own(others):
+    def read(self, row):
+        pictures = {step: picture((row + step) % 30) for step in (0, *others)}
+        return tuple(self.transforms(pictures[step]) for step in (0, *others))
+
+    first, second, *_ = epoch(split_of(written_for_vega(read), FLIP_AND_CROP))
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("shape", [(4,), (3, 4)])
+def test_boxes_in_fractions_of_the_image_go_with_a_resizing(shape):
+    boxes = torch.tensor([0.1, 0.2, 0.6, 0.7]).expand(shape)
+    make = pairs(lambda row: boxes + row / 100)
+    assert torch.equal(epoch(split_of(make, [{"type": "Resize", "size": [9, 9]}]))[1], epoch(split_of(make, []))[1])
+
+
+@pytest.mark.parametrize("target", [torch.eye(10)[:4], torch.tensor([1.7, 30, 70, 2000])], ids=["codes", "numbers"])
+def test_a_target_that_only_looks_spatial_can_be_left_alone(target):
+    vega.ClassFactory.register_cls(pairs(lambda row: target), "dataset", "Own")
+    section = {"type": "Own", "batch_size": 7, "transforms": FLIP_AND_CROP}
+    with pytest.raises(vega.InputError, match="move_targets: false"):
+        epoch(open_data(section).train)
+    assert (epoch(open_data(section | {"move_targets": False}).train)[1] == target).all()

@@ -74,7 +74,7 @@ class Adapter:
         args, training = getattr(dataset, "args", {}), getattr(dataset, "mode", "train") == "train"
         with raising() as findings:
             planned = plan_transforms(Node.of(args.get("transforms"), Origin(path="transforms")), findings)
-        if chain := TransformChain([transform for transform, _ in planned]):
+        if chain := TransformChain([transform for transform, _ in planned], args.get("move_targets", True)):
             dataset.transforms = chain.on_item
         items = TransformedItems(dataset, chain)
         size = args.get("batch_size", SplitSettings.batch_size)

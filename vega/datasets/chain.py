@@ -26,8 +26,8 @@ class Movement:
 
 
 class TransformChain:
-    def __init__(self, transforms: Sequence[Any]) -> None:
-        self._transforms = list(transforms)
+    def __init__(self, transforms: Sequence[Any], moves_targets: bool = True) -> None:
+        self._transforms, self.moves_targets = list(transforms), moves_targets
         self._draws = [t.draws if isinstance(t, BatchTransform) else 0 for t in self._transforms]
 
     def __bool__(self) -> bool:
@@ -49,7 +49,7 @@ class TransformChain:
         self, images: Tensor, targets: Any, uniform: Tensor, items: Tensor, seed: int
     ) -> tuple[Tensor, Any]:
         """As a call, and move any masks among the targets with their images. `uniform` and `items` are on the host."""
-        follow = images.dim() == 4 and may_lie_on_the_image(targets, len(images))
+        follow = self.moves_targets and images.dim() == 4 and may_lie_on_the_image(targets, len(images))
         on_host = uniform.split(self._draws, 1) if self else ()
         on_device = send(uniform, images.device).split(self._draws, 1) if uniform.numel() else on_host
         for position, transform in enumerate(self._transforms):

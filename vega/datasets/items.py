@@ -1,23 +1,25 @@
 """Reading a user's data set item by item, in this process or in a loader's worker processes."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from vega.datasets import base
 from vega.datasets.chain import Movement, TransformChain, as_batch_of_one, follow_movements, image_tensor, target_tensor
-from vega.datasets.sources import ItemSource
+from vega.datasets.sources import ItemSource, digest_of
 from vega.datasets.splits import Split
-from vega.datasets.targets import map_members, may_lie_on_the_image, with_members
+from vega.datasets.targets import UNLESS_UNRELATED, map_members, may_lie_on_the_image, with_members
 from vega.datasets.transforms import as_float
 from vega.errors import SettingError
 from vega.registry.by_value import SentByValue
-from vega.seeding import derive_seed, seed_globals
+from vega.seeding import PrivateRandomness, derive_seed, seed_globals
 
+_DERIVED = "_vega_derived_members"  # an attribute of the data set, which need not be hashable
 _TOGETHER = "write `image, target = self.transforms(image, target)` in its __getitem__"
 
 
@@ -42,7 +44,7 @@ class Items(SentByValue, Dataset[Any]):
         if not isinstance(item, tuple | list):
             return item
         first, *rest = item
-        if isinstance(first, torch.Tensor) and all(isinstance(part, int | torch.Tensor) for part in rest):
+        if isinstance(first, Tensor) and all(isinstance(part, int | Tensor) for part in rest):
             return item  # the usual case, which has nothing to convert
         if isinstance(first, Image.Image):
             first = as_float(image_tensor(first)) if self.transform_themselves else image_tensor(first)
@@ -82,13 +84,44 @@ def transformed_item(dataset: Any, index: int, chain: TransformChain) -> Any:
     """Read from a data set that calls `self.transforms`, and move a mask that it has not passed along."""
     if not chain:
         return dataset[index]
-    # One instance may serve training and validation, which have different transforms.
-    own, dataset.transforms = getattr(dataset, "transforms", None), (calls := _Calls(chain))
+    item = _read_with(dataset, index, calls := _Calls(chain))
+    if not chain.moves_targets or calls.had_targets or not calls.alone or not isinstance(item, tuple | list | Mapping):
+        return item
+    if len(calls.alone) > 1:
+        _require_target_to_match(item, calls.alone, dataset)
+        return item
+    (call,), keyed = calls.alone, _keyed(item)
+    rest = {key: member for key, member in keyed.items() if member is not call.result}
+    if not call.movements or not _lies_on_an_image(rest):
+        return item
+    derived = _derived_members(dataset, index, call.result)
+    rest = {key: member for key, member in rest.items() if key not in derived}
+    if not _lies_on_an_image(rest):
+        return item
+    if not any(member is call.result for member in keyed.values()):
+        # It has changed the image further, so the order of the changes is not known.
+        if any(movement.uniform.numel() for movement in call.movements):
+            raise _parted(dataset, "moves an image but not its target")
+        return item
+    keyed |= follow_movements(rest, call.movements)
+    return keyed if isinstance(item, Mapping) else with_members(item, list(keyed.values()))
+
+
+def _read_with(dataset: Any, index: int, transforms: Callable[..., Any]) -> Any:
+    """One instance may serve training and validation, which have different transforms."""
+    own, dataset.transforms = getattr(dataset, "transforms", None), transforms
     try:
-        item = dataset[index]
+        return dataset[index]
     finally:
         dataset.transforms = own
-    return calls.completed(item, type(dataset).__name__)
+
+
+class _Call(NamedTuple):
+    """One call of a data set's `transforms` with an image alone."""
+
+    image: Any
+    result: Any
+    movements: list[Movement]
 
 
 class _Calls:
@@ -96,40 +129,58 @@ class _Calls:
 
     def __init__(self, chain: TransformChain) -> None:
         self._chain = chain
-        self._alone: list[tuple[Any, list[Movement]]] = []  # the result of each call without targets
-        self._had_targets = False
+        self.alone: list[_Call] = []
+        self.had_targets = False
 
     def __call__(self, image: Any, *targets: Any) -> Any:
         result, movements = self._chain.traced(image)
         if targets:
-            self._had_targets = True
+            self.had_targets = True
             return (result, *follow_movements(targets, movements))
-        self._alone.append((result, movements))
+        self.alone.append(_Call(image, result, movements))
         return result
 
-    def completed(self, item: Any, dataset: str) -> Any:
-        if self._had_targets or not self._alone or not isinstance(item, tuple | list | Mapping):
-            return item
-        image, movements = self._alone[0]
-        keyed = dict(item if isinstance(item, Mapping) else enumerate(item))
-        place = next((key for key, member in keyed.items() if member is image), None)
-        if len(self._alone) > 1:
-            # Two views of an image, or a pair of images, are to differ. Only the target must match its image.
-            target = item if isinstance(item, Mapping) else item[-1]
-            if isinstance(item, Mapping):
-                target = {key: value for key, value in item.items() if _is_a_target(key)}
-            if _lies_on_an_image(target) and not all(_are_equal(movements, other) for _, other in self._alone):
-                raise SettingError("transforms", f"{dataset} moves an image and its target differently; {_TOGETHER}")
-            return item
-        rest = {key: member for key, member in keyed.items() if key != (next(iter(keyed)) if place is None else place)}
-        if not movements or not _lies_on_an_image(rest):
-            return item
-        if place is None:  # it has changed the image further, so the order of the changes is not known
-            if any(movement.uniform.numel() for movement in movements):
-                raise SettingError("transforms", f"{dataset} moves an image but not its target; {_TOGETHER}")
-            return item
-        keyed |= follow_movements(rest, movements)
-        return keyed if isinstance(item, Mapping) else with_members(item, list(keyed.values()))
+
+def _require_target_to_match(item: Any, calls: list[_Call], dataset: Any) -> None:
+    """Two views of one image, or a triplet of images, are to differ. Only a target must match its image."""
+    first = calls[0]
+    are_views = all(call.image is first.image for call in calls)
+    are_a_triplet = len(calls) == 3 and all(np.shape(call.result) == np.shape(first.result) for call in calls)
+    target = {key: value for key, value in item.items() if _is_a_target(key)} if isinstance(item, Mapping) else item[-1]
+    if are_views or are_a_triplet or not _lies_on_an_image(target):
+        return
+    if not all(_are_equal(first.movements, call.movements) for call in calls):
+        raise _parted(dataset, "moves an image and its target differently")
+
+
+def _derived_members(dataset: Any, index: int, result: Any) -> set[Any]:
+    """Return the keys of the members that are made from the transformed image, as an autoencoder's target is.
+
+    Those have moved already. They are told, once for each data set, by reading an item with noise for that image.
+    """
+    if (known := vars(dataset).get(_DERIVED)) is not None:
+        return set(known)
+
+    def digests(image: Tensor) -> dict[Any, str]:
+        with PrivateRandomness(0).active():
+            item = _read_with(dataset, index, lambda _: image.clone())
+        return {key: digest_of(member) for key, member in _keyed(item).items() if _lies_on_an_image([member])}
+
+    image = image_tensor(result)
+    noise = (torch.rand(image.shape, generator=torch.Generator().manual_seed(0)) * 4 - 2).to(image.dtype)
+    first, again, other = digests(image), digests(image), digests(noise)
+    if first != again:
+        raise _parted(dataset, "makes its target at random, so it cannot be told whether that has moved with the image")
+    vars(dataset)[_DERIVED] = derived = {key for key in first if first[key] != other.get(key)}
+    return derived
+
+
+def _keyed(item: Any) -> dict[Any, Any]:
+    return dict(item if isinstance(item, Mapping) else enumerate(item))
+
+
+def _parted(dataset: Any, fault: str) -> SettingError:
+    return SettingError("transforms", f"{type(dataset).__name__} {fault}; {_TOGETHER}. {UNLESS_UNRELATED}")
 
 
 def _is_a_target(key: Any) -> bool:

@@ -20,7 +20,7 @@ from vega.datasets.items import Items
 from vega.datasets.plan import SplitSettings
 from vega.datasets.sources import ArraySource, ItemSource, RowSource
 from vega.datasets.splits import Split
-from vega.datasets.targets import are_single_boxes, cannot_follow, map_members, members, with_members
+from vega.datasets.targets import are_single_boxes, cannot_follow, keeps_coordinates, map_members, members, with_members
 from vega.datasets.transforms import BatchTransform
 from vega.errors import SettingError
 from vega.seeding import derive_seed, seed_globals
@@ -46,7 +46,7 @@ class Loader(ABC):
     ) -> None:
         self._split, self._seed, self._device, self._training = split, seed, device, training
         self._rank, self._ranks = share
-        self._chain = TransformChain(split.plan.transforms)
+        self._chain = TransformChain(split.plan.transforms, split.plan.settings.move_targets)
         self._shuffle = training and split.plan.settings.shuffle
         self._epoch = 0
         self.batch_size = split.plan.settings.batch_size
@@ -67,7 +67,7 @@ class Loader(ABC):
 
     def augment_first(self, transform: BatchTransform) -> None:
         """Put a transform before the split's own, in place of any that was put there earlier."""
-        self._chain = TransformChain([transform, *self._split.plan.transforms])
+        self._chain = TransformChain([transform, *self._split.plan.transforms], self._chain.moves_targets)
 
     def __len__(self) -> int:
         return -(-self.items // self.batch_size)
@@ -92,10 +92,11 @@ class Loader(ABC):
 
     def _refuse_single_boxes(self, first_targets: Callable[[int], Any]) -> None:
         """Four numbers for each image may be anything, so only their values over many items show them to be a box."""
-        if moving := self._chain.built_in_movements:
-            targets = first_targets(_ITEMS_TO_TELL_BOXES)
-            if any(isinstance(member, Tensor) and are_single_boxes(member) for _, member in members(targets)):
-                raise cannot_follow(moving[0], "a target that holds the corners of a box")
+        if self._chain.moves_targets and (moving := self._chain.built_in_movements):
+            targets = (member for _, member in members(first_targets(_ITEMS_TO_TELL_BOXES)))
+            for boxes in (target for target in targets if isinstance(target, Tensor) and are_single_boxes(target)):
+                if spoiling := [transform for transform in moving if not keeps_coordinates(transform, boxes)]:
+                    raise cannot_follow(spoiling[0], "a target that holds the corners of a box")
 
     @abstractmethod
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:

@@ -36,6 +36,7 @@ class SplitSettings:
     train_portion: Annotated[float, Field(gt=0, le=1)] = 1.0
     folds: Annotated[int, Field(ge=1, le=100)] = 1
     transforms: Node
+    move_targets: bool = True  # false if no target lies on its image, whatever its shape suggests
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
         no_effect="""distributed imgs_per_gpu buffer_size fp16 num_parallel_batches num_parallel_calls num_images

@@ -18,6 +18,7 @@ _MOST_COORDINATES = 6  # in a row for a point or a box, with perhaps a class and
 _TORCHVISIONS_IN_PLACE = """GaussianBlur PILToTensor RandomAdjustSharpness RandomAutocontrast RandomEqualize
     RandomErasing RandomGrayscale RandomInvert RandomPosterize RandomSolarize ToPILImage"""
 _DO_IT_YOURSELF = "leave it out, and transform the image and its target together in the data set"
+UNLESS_UNRELATED = "If the target does not lie on the image, set `move_targets: false` in the dataset section"
 
 
 def members(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -75,16 +76,23 @@ def moved_along(targets: Any, transform: Any, uniform: Tensor, before: torch.Siz
         raise SettingError(
             "transforms",
             f"{_name_of(transform)} may move the image, and the mask or boxes in the target cannot follow it. If it "
-            f"only changes values, give it the attribute `moves_pixels = False`; otherwise {_DO_IT_YOURSELF}",
+            f"only changes values, give it the attribute `moves_pixels = False`; otherwise {_DO_IT_YOURSELF}. "
+            + UNLESS_UNRELATED,
         )
-    if keys := [key for key, _ in members(targets) if _COORDINATE_KEY.search(key)]:
+    coordinates = ((key, member) for key, member in members(targets) if _COORDINATE_KEY.search(key))
+    if keys := [key for key, member in coordinates if not keeps_coordinates(transform, member)]:
         raise cannot_follow(transform, f"the target's '{keys[0]}'")
     return map_members(targets, lambda member: _moved(member, transform, uniform, before))
 
 
+def keeps_coordinates(transform: Any, coordinates: Any) -> bool:
+    """Tell whether points or boxes stay true, as fractions of the sides do under a resizing."""
+    return isinstance(transform, Resize) and isinstance(coordinates, Tensor) and bool((coordinates.abs() <= 1).all())
+
+
 def cannot_follow(transform: Any, target: str) -> SettingError:
     problem = f"{_name_of(transform)} moves the image, and {target} cannot follow it"
-    return SettingError("transforms", f"{problem}; {_DO_IT_YOURSELF}")
+    return SettingError("transforms", f"{problem}; {_DO_IT_YOURSELF}. {UNLESS_UNRELATED}")
 
 
 def _name_of(transform: Any) -> str:
@@ -111,7 +119,7 @@ def _moved(target: Any, transform: BatchTransform, uniform: Tensor, images: torc
     if target.dim() == 4 and target.shape[1:3] == (rows, columns):  # channels last, as in NumPy's images
         return _moved_map(target.movedim(3, 1), transform, uniform, channels).movedim(1, 3)
     described = f"a target of {' x '.join(map(str, target.shape[1:]))} values"
-    if target.shape[-1] <= _MOST_COORDINATES:
+    if target.shape[-1] <= _MOST_COORDINATES and not keeps_coordinates(transform, target):
         raise cannot_follow(transform, f"{described}, which look like points or boxes,")
     if isinstance(transform, Resize):  # the target still covers the whole image, at a size of its own
         return target
