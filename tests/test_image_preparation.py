@@ -265,3 +265,11 @@ def test_a_task_keeps_the_preparation_with_which_it_began():
     first, then = (json.loads(path.read_text())["fitted_to"] for path in Path("tasks/t/output").glob("*/desc_*.json"))
     assert first == then
     assert then["preprocessing"]["crop"]
+
+
+@pytest.mark.parametrize(("stray", "files"), [(-9999, 1), (-9999, 20), (-3.4e38, 20), (500, 1)])
+def test_a_stray_value_does_not_blank_the_other_pixels(stray, files):
+    pixels = np.full((20, 4, 4), 0.8, np.float32)
+    pixels[:files, 3, 3] = stray
+    images = shown(list(pixels), "tif")[0]
+    assert images[:, 0, 0, 0].unique().tolist() == [204]

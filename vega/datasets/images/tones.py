@@ -13,6 +13,9 @@ Levels = tuple[float, float]  # the values that are shown as black and as white
 
 _USUAL_WHITES = (1, 255, 65535)
 _OVERSHOOT = 1.1  # resampling and noise carry a few values past the ends of their range
+_NO_DATA, _HUGE = (-9999, -99999, -32767, -32768), 1e30  # as maps and scanners mark what they have not measured
+_STRAY_SHARE = 1e-4  # of an image's pixels, such as a sensor's hot ones
+_FAR_OUT = 8  # times the range that nine in ten images keep to
 _LIGHT = 200  # a brightness that is hard to tell from a white ground
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -33,16 +36,21 @@ def deep_values(image: Image.Image, again: Image.Image) -> NDArray[np.float32]:
 
 
 def extremes(values: NDArray[np.float32]) -> tuple[float, float]:
-    """Return the smallest and the largest value, leaving out opacity and whatever is not a finite number."""
+    """Return the smallest and the largest value, leaving out opacity, a few stray pixels and marks for "no data"."""
     colours = values[..., :3] if values.ndim == 3 else values
-    finite = colours[np.isfinite(colours)]
-    return float(finite.min(initial=0)), float(finite.max(initial=0))
+    measured = colours[(np.abs(colours) < _HUGE) & ~np.isin(colours, _NO_DATA)]
+    if not measured.size:
+        return 0.0, 0.0
+    smallest, largest = np.quantile(measured, [_STRAY_SHARE, 1 - _STRAY_SHARE], method="nearest")
+    return min(float(smallest), 0.0), max(float(largest), 0.0)
 
 
 def levels_for(found: Iterable[tuple[float, float]]) -> Levels:
     """Choose black and white for images with these extremes. Cameras often fill only 10 or 12 of the 16 bits."""
-    smallest, largest = zip(*found, strict=True)
-    below, above = -min(smallest), max(largest)
+    extents = np.abs(np.array(list(found)))  # for each image, how far it reaches below and above zero
+    reach = extents.max(1)
+    usual = np.quantile(reach[reach > 0], 0.9, method="higher") if reach.any() else 0.0
+    below, above = map(float, extents[reach <= _FAR_OUT * usual].max(0))  # a few odd files must not blank all others
     return -_end_of_range(below) if below > above * (_OVERSHOOT - 1) else 0.0, _end_of_range(above)
 
 
@@ -56,7 +64,7 @@ def _end_of_range(largest: float) -> float:
 def in_eight_bits(values: NDArray[np.float32], levels: Levels | None) -> Image.Image:
     """Without levels from its data set, an image is judged by its own values."""
     black, white = levels or levels_for([extremes(values)])
-    scaled = np.nan_to_num((values - black) / (white - black) * 255)
+    scaled = np.nan_to_num((values.clip(black, white) - black) / (white - black) * 255)
     if values.ndim == 3:
         scaled[..., 3:] = values[..., 3:] / 257  # opacity always fills its range
     return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
