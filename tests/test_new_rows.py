@@ -302,3 +302,30 @@ def test_json_that_is_no_table_is_refused_with_the_cause(content, message):
     Path("u.json").write_text(content)
     with pytest.raises(InputError, match=message):
         inputs(Path("u.json"), how)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"ignore": "leak"}, "ignore: 'leak' is one of the model's inputs"),
+        ({"categorical": ["X"]}, "categorical: the model takes 'x' as a number"),
+        ({"target": "rate"}, "target: the model predicts 'price'"),
+    ],
+)
+def test_keys_that_ask_for_another_problem_than_the_models_are_refused(keys, message):
+    regression = {"target": "price", "task": "regression", "ignore": "rate"}
+    how = trained(regression, x=range(40), leak=[1, 2, 4], price=range(500, 540), rate=[0.1, 0.2, 0.4])
+    with pytest.raises(ConfigError, match=f"(?s){message}.*load_weights"):
+        for_model(how, TABLE | regression | keys)
+
+
+def test_a_constant_column_blocks_no_new_rows_and_has_no_effect():
+    how = trained(x=range(40), quarter=["2023-Q4"], version=[7])
+    write("u.csv", x=[1, 2, 3], quarter=["2024-Q1"], version=[""])
+    assert inputs(Path("u.csv"), how) == inputs(pl.DataFrame({"x": [1, 2, 3], "quarter": "2023-Q4", "version": 7}), how)
+
+
+def test_a_class_named_like_a_summary_is_a_class():
+    how = trained(x=range(40), kind=["Good", "Poor", "Average"])
+    write("u.csv", x=[1, 5, 2, 4], kind=["Good", "Poor", "Good", "Average"])
+    assert len(inputs(Path("u.csv"), how)) == 4

@@ -238,3 +238,25 @@ def test_a_table_is_read_though_the_cache_has_no_room(monkeypatch):
     monkeypatch.setattr(reading, "_store", full)
     write(x=range(60))
     assert len(source()) == 60
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["250ml", "330ml", "500ml", "750ml", "1L", "1.5L", "2L"],
+        ["1.2L", "1.4L", "1.6L", "2.0L", "2.5L", "3.0L", "Electric"],
+        ["1 year", *(f"{n} years" for n in range(2, 30))],
+    ],
+)
+def test_recurring_labels_with_several_units_are_categories(labels):
+    write(150, x=labels)
+    known = source().preprocessing["categorical"]["x"]
+    assert set(known) <= {label.lower() for label in labels}
+    assert len(known) > 0.9 * len(labels)
+
+
+def test_a_header_is_believed_where_it_has_the_targets_name():
+    Path("t.csv").write_text("words,spam\n" + "3,spam\n4,ham\n" * 20)
+    assert survey(Path("t.csv"), "spam").target == "spam"
+    Path("t.csv").write_text("0,1,target\n" + "3,5,a\n4,6,b\n" * 20)
+    assert survey(Path("t.csv"), None).target == "target"

@@ -57,6 +57,14 @@ def _is_constant(values: NDArray[Any]) -> bool:
     return not len(values) or bool(np.ptp(values) <= _ROUNDING * abs(values[0]))
 
 
+def was_constant(statistics: Statistics, name: str) -> bool:
+    """Tell whether every training row had the same value in a column, which then has no effect."""
+    if statistics.get("known_shares", {}).get(name) != 1:
+        return False
+    scale = statistics["numeric"].get(name)
+    return bool(scale["low"] == scale["high"]) if scale else len(statistics["categorical"][name]) == 1
+
+
 def bounded(column: pl.Series, scale: Statistics) -> pl.Series:
     """Return a column's numbers as the network is to see them, with those that lie far out held at a bound."""
     if "low" in scale:
@@ -78,7 +86,8 @@ def encode(inputs: Inputs, statistics: Statistics) -> NDArray[np.float32]:
     columns += [inputs[name].is_null() for name, scale in numeric.items() if scale["marks_missing"]]
     for name, values in categorical.items():
         codes = {value: code for code, value in enumerate(values, start=1)}
-        columns.append(inputs[name].fill_null("").replace_strict(codes, default=0, return_dtype=pl.Int64))
+        unknown = 1 if was_constant(statistics, name) else 0  # the code 0 of a constant has never been trained
+        columns.append(inputs[name].fill_null("").replace_strict(codes, default=unknown, return_dtype=pl.Int64))
     return np.column_stack([column.cast(pl.Float32).to_numpy() for column in columns])
 
 

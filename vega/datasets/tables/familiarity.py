@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vega.datasets.tables.categories import are_truth_values, matched
 from vega.datasets.tables.cells import is_most
-from vega.datasets.tables.encoding import Inputs, Statistics, bounded
+from vega.datasets.tables.encoding import Inputs, Statistics, bounded, was_constant
 from vega.errors import InputError
 
 _LOG = logging.getLogger("vega")
@@ -38,7 +38,7 @@ class Comparison:
         if self._rows == 1 and len(useless) < len(self._tallies):  # one row shows no pattern
             return
         for name, tally in useless.items():
-            if self._chance_of_nothing(name) >= _UNLIKELY:
+            if was_constant(self._statistics, name) or self._chance_of_nothing(name) >= _UNLIKELY:
                 continue
             if not tally.unseen:
                 raise InputError(f"{self._source}: column '{name}' is empty, and the model needs its values")

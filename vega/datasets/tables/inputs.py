@@ -14,7 +14,7 @@ from vega.datasets.tables.columns import Columns, Conventions
 from vega.datasets.tables.delimited import SEPARATORS
 from vega.datasets.tables.familiarity import Comparison
 from vega.datasets.tables.forms import CATEGORY, Layout
-from vega.datasets.tables.reading import read_inputs
+from vega.datasets.tables.reading import known_classes, read_inputs
 from vega.datasets.tables.sheet import Sheet, parse_sheet, read_bytes, sheet_of
 from vega.errors import InputError, SettingError
 
@@ -39,7 +39,8 @@ def table_inputs(source: Path | pl.DataFrame, how: Mapping[str, Any]) -> Iterato
     )
     columns = Columns(sheet, conventions, {names[name]: form for name, form in layout.inputs.items()})
     numeric = [name for name, form in layout.inputs.items() if form != CATEGORY]
-    known = {names[name]: values for name, values in how["categorical"].items()}
+    known = {name: known_classes(layout) for name in sheet.columns if name not in names.values()}
+    known |= {names[name]: values for name, values in how["categorical"].items()}
     inputs, _ = read_inputs(columns, names, numeric, None, known)
     comparison = Comparison(inputs, how, sheet.source)
     comparison.refuse_useless_columns()

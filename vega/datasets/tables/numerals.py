@@ -21,6 +21,7 @@ _WRITTEN_WITH = {
 _TWO_WAYS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 _NOT_MEASURED = r"(?i)^(n\.?d\.?|n/d|bdl|<? ?lo[dq]|not detected|trace)$"  # as laboratories write it
 _FEW_WORDS, _MANY_NUMBERS, _SEVERAL_FRACTIONS = 3, 20, 5
+_ROWS_FOR_A_LABEL, _LEAST_ODD = 3, 0.02
 _LEAST_PADDED = 0.05  # a smaller share of short numbers with a leading zero is a slip, not a code
 
 
@@ -93,8 +94,21 @@ class Numerals:
             return True
         if len(units) > _FEW_WORDS or len(numbers) <= (_SEVERAL_FRACTIONS if has_fractions else _MANY_NUMBERS):
             return False
+        if self._are_mixed_labels():
+            return False
         number_cells = cells - int(words["count"].sum())
         return len(words) <= _FEW_WORDS or is_most(number_cells, cells) or (has_fractions and number_cells > cells / 2)
+
+    def _are_mixed_labels(self) -> bool:
+        """Tell whether the cells are labels, such as 500ml and 1L or 1.2L and Electric, and not numbers with a slip.
+
+        Labels recur, and so do those among them that lack the commonest unit.
+        """
+        text = self._cells.text.drop_nulls()
+        if self.units is None or len(text) < _ROWS_FOR_A_LABEL * text.n_unique():
+            return False
+        odd_cells = len(text) - self.units.drop_nulls().unique_counts().max()  # type: ignore[operator]
+        return bool(odd_cells >= max(2, _LEAST_ODD * len(text)))
 
     def _are_codes(self) -> bool:
         """Leading zeros mark codes, such as 02101, unless they are few and short or stand among fractions."""

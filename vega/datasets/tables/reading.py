@@ -80,6 +80,11 @@ def read_inputs(
     return {name: values for name, (values, _) in read.items()}, {name: form for name, (_, form) in read.items()}
 
 
+def known_classes(layout: Layout) -> list[str]:
+    """Return a model's classes as cells are compared, so that a class such as `Average` is not taken for a summary."""
+    return [name.lower() for name in layout.classes]
+
+
 def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool) -> TypedTable:
     sheet = parse_sheet(table.path, data, [table.target], table.separator or SEPARATORS, table.encoding)
 
@@ -114,7 +119,7 @@ def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool) -> Ty
         values, target_form, classes = _complete(columns[target], inputs.pop(key), "target"), forms.pop(key), []
     else:
         cells = targets.class_cells(columns, target, like.classes if like else (), target in categorical)
-        inputs, forms = read_inputs(columns, names, numeric, cells, {})
+        inputs, forms = read_inputs(columns, names, numeric, cells, {target: known_classes(like)} if like else {})
         _complete(cells, cells.text, "target", "list the column under `categorical` if that is the name of a class")
         found = (
             (targets.match_classes(cells, like.classes), like.classes) if like else targets.find_classes(columns, cells)

@@ -16,7 +16,7 @@ from vega.datasets.tables import encoding
 from vega.datasets.tables.categories import is_nearly_all_distinct
 from vega.datasets.tables.delimited import folded
 from vega.datasets.tables.familiarity import Comparison
-from vega.datasets.tables.forms import Layout
+from vega.datasets.tables.forms import CATEGORY, Layout
 from vega.datasets.tables.reading import TypedTable, read_table
 from vega.errors import SettingError
 
@@ -31,12 +31,28 @@ def open_rows(table: "Table", training: Source | None, fitted: Preprocessing) ->
     like = training.typed.layout if isinstance(training, TableRows) else None
     if fitted:
         like, said = Layout.from_json(fitted), fitted["reading"]
-        if (task := "classification" if like.classes else "regression") != table.task:
-            raise SettingError("task", f"the model was trained for {task}; write `task: {task}`")
+        _require_same_problem(table, like, fitted["target"])
         table = replace(table, missing=[*table.missing, *said["missing"]])
         if "forms" not in fitted:  # each column's form holds what the keys said of it
             table = replace(table, **{key: getattr(table, key) or said[key] for key in ("decimal", "date_format")})
     return TableRows(read_table(table, like, is_cut=training is None), table, fitted)
+
+
+def _require_same_problem(table: "Table", like: Layout, target: str) -> None:
+    """Refuse the keys that ask for other inputs or another target than the model has, rather than pass over them."""
+    if (task := "classification" if like.classes else "regression") != table.task:
+        raise SettingError("task", f"the model was trained for {task}; write `task: {task}`")
+    if task == "regression" and folded(table.target) != folded(target):  # classes are matched by their own names
+        raise SettingError("target", f"the model predicts '{target}', on that column's scale")
+    for name, form in like.inputs.items():
+        if folded(name) in _folded_names(table.ignore):
+            raise SettingError("ignore", f"'{name}' is one of the model's inputs")
+        if form != CATEGORY and folded(name) in _folded_names(table.categorical):
+            raise SettingError("categorical", f"the model takes '{name}' as a number")
+
+
+def _folded_names(given: list[str] | str) -> set[str]:
+    return {folded(name) for name in ([given] if isinstance(given, str) else given)}
 
 
 class TableRows(Source):
@@ -62,8 +78,7 @@ class TableRows(Source):
     @cached_property
     def objections(self) -> Sequence[SettingError]:  # type: ignore[override]
         """A category is learnt from the rows that share it, so a column of names would be lost without a word."""
-        given = self._table.categorical
-        wanted = {folded(name) for name in ([given] if isinstance(given, str) else given)}
+        wanted = _folded_names(self._table.categorical)
         categories = {name: keys for name, keys in self.typed.inputs.items() if keys.dtype == pl.String}
         return [
             SettingError(

@@ -47,6 +47,7 @@ def survey(data: Path, target: str | None, options: Mapping[str, Any] = _NO_OPTI
 
     ignored, categorical = named("ignore", "group_by", "time_by"), named("categorical")
     reasons = {name: _reason_to_leave_out(columns, name) for name in sheet.columns if name not in ignored + categorical}
+    is_given = bool(target)
     if target:
         target = sheet.find(target, "--target")
     else:
@@ -54,9 +55,12 @@ def survey(data: Path, target: str | None, options: Mapping[str, Any] = _NO_OPTI
         usual = (name for word in _TARGET_NAMES for name in candidates if folded(name) == word)
         target = next(usual, (candidates or list(sheet.columns))[-1])
     others = [name for name in sheet.columns if name != target]
-    repeats_its_name = (columns[target].text == target).any()
-    if sheet.lines is not None and others and (repeats_its_name or all(as_number(name) is not None for name in others)):
-        raise InputError(f"{data} seems to have no header; put a row of column names above the first")
+    is_named = is_given or folded(target) in _TARGET_NAMES  # as `spam` may be, above cells of `spam` and `ham`
+    looks_like_a_row = (columns[target].text == target).any() or all(as_number(name) is not None for name in others)
+    if sheet.lines is not None and others and looks_like_a_row and not is_named:
+        raise InputError(
+            f"{data} seems to have no header; put a row of column names above the first, or name one with --target"
+        )
     left_out = {name: reason for name, reason in reasons.items() if reason and name != target}
     if left_out and left_out.keys() >= set(others):
         name, reason = next(iter(left_out.items()))
