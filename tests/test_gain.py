@@ -23,7 +23,7 @@ from helpers import (
 from scipy import stats
 
 import vega
-from vega.report.gain import judge
+from vega.report.gain import Group, _judged, judge
 
 NOISY = """
 @trainer
@@ -118,3 +118,10 @@ def test_a_baseline_that_failed_is_named_and_withholds_the_verdict(capsys):
     assert (own.verdict, own.failed, len(own.values)) == ("unknown", 1, 2)
     (own,) = run(resume=True, retry_failed=True).comparison.baselines
     assert (own.verdict, own.failed, len(own.values)) == ("better", 0, 3)
+
+
+def test_failed_trainings_of_the_best_model_withhold_the_verdict_too():
+    best = Group(name="model 1", baseline=None, values=[0.9, 0.91], failed=3, cause="trial 4: NaN")
+    judged = _judged(Group(name="the file's own model", baseline="own", values=[0.8, 0.81, 0.8], failed=0), best, "max")
+    assert judged.verdict == "unknown"
+    assert "no verdict: 3 of the best model's 5 trainings failed (trial 4: NaN)" in judged.sentence

@@ -31,6 +31,10 @@ class Group:
     gain: float | None = None  # of the best model over this baseline; above 0 is better
     margin: float | None = None  # of that, either way
     verdict: Verdict | None = None
+    best_failures: str | None = None  # if trainings of the model that this baseline is compared with have failed
+
+    def failures(self, whose: str) -> str:
+        return f"{self.failed} of {whose} {counted(self.failed + len(self.values), 'training')} failed ({self.cause})"
 
     @property
     def summary(self) -> str:
@@ -44,14 +48,14 @@ class Group:
 
     @property
     def sentence(self) -> str:
-        failures = f"{self.failed} of its {counted(self.failed + len(self.values), 'training')} failed ({self.cause})"
+        failures = self.failures("its") if self.failed else self.best_failures
         if self.gain is None:
-            reason = failures if self.failed else "the metric has no value, or no known direction"
+            reason = failures or "the metric has no value, or no known direction"
             return f"Against {self.name}, there is no verdict: {reason}."
         gain = f"Against {self.name}, the gain is {self.gain:+.3g}"
         if self.margin is not None:
             gain += f" ± {self.margin:.2g} ({_CONFIDENCE:.0%} interval)"
-        if self.failed:
+        if failures:
             return f"{gain}, but that is no verdict: {failures}, and the gain is over the others alone."
         if self.margin is None:
             return f"{gain}. A single training cannot tell that from noise; set pipe_step.seeds to 3 or more."
@@ -112,9 +116,11 @@ def _group(key: int | str, trials: Sequence[TrialRecord], metric: str, planned: 
 
 
 def _judged(baseline: Group, best: Group, way: Direction | None) -> Group:
-    """What is missing could have turned the result either way, so a baseline with failures gets no verdict."""
+    """What is missing could have turned the result either way, so failures on either side leave no verdict."""
     judged = replace(baseline, **judge(best.values, baseline.values, way)) if way else baseline
-    return replace(judged, verdict="unknown") if baseline.failed or not way else judged
+    if best.failed:
+        judged = replace(judged, best_failures=best.failures("the best model's"))
+    return replace(judged, verdict="unknown") if baseline.failed or best.failed or not way else judged
 
 
 def judge(ours: Sequence[float], theirs: Sequence[float], way: Direction) -> dict[str, Any]:
