@@ -337,3 +337,12 @@ def test_fashion_mnist_saved_as_pictures_gives_the_recorded_test_accuracy():
         assert command("vega", "predict", source, "png", "-o", "p.csv").stdout == "Wrote 10,000 predictions to p.csv\n"
         found = [row["prediction"] for row in csv.DictReader(Path("p.csv").read_text().splitlines())]
         assert np.mean(truth == found) == pytest.approx(recorded, abs=1.5e-4)  # a tie may go either way
+
+
+@pytest.mark.usefixtures("inline")
+def test_a_task_is_exported_with_the_preparation_of_data_that_it_ran_with():
+    write_images("photos/train", 10)
+    shutil.copytree("photos/train/red", "photos/samples")  # a layout that only the first version takes
+    write("", {"data_preparation": 1}, train=digits(dataset=PHOTOS))
+    run()
+    assert export_from_task(Path("tasks/t"), None, ExportSettings(onnx=False)).card["checked_on"] == 3

@@ -45,7 +45,7 @@ def test_a_second_table_is_scaled_and_coded_as_the_first_by_a_benchmark_a_traini
     for weights in (trained.weights, export.model.weights):
         section = {"dataset": second, "model": {"model_desc": MLP, "pretrained_model_file": str(weights)}}
         assert finished(one_trial(section, Role.EVALUATE, folder=weights.stem)[0]).fitted_to == trained.fitted_to
-    student = digits(desc=MLP, dataset=second, distill={"teacher": str(trained.weights)})
+    student = digits(desc=MLP, dataset=second, distill={"teacher": str(trained.weights.parent)})
     assert finished(one_trial(student, folder="student")[0]).fitted_to == trained.fitted_to
 
 

@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import lines
+from helpers import TASK, digits, lines, run, write
 from pinned import FIXTURES, assert_as_recorded, describe_task, predictions, unpack, vega_command
 
 import vega
 from vega.report.database import FORMAT_VERSION
+from vega.storage.layout import TaskFolder
 
 RECORDED = {
     (version, name): record
@@ -143,3 +144,15 @@ def test_a_stored_task_still_notices_a_changed_image():
     Path("data/images/red/0.png").write_bytes(Path("data/new-images/red0.png").read_bytes())
     with pytest.raises(vega.InputError, match="has changed since the step ran"):
         resume(record)
+
+
+@pytest.mark.usefixtures("inline")
+@pytest.mark.parametrize("ignored", [{"is_detection_trainer": True}, {"model_desc_file": "desc.json"}])
+def test_a_key_that_the_first_release_ignored_may_be_removed_from_its_task(ignored):
+    write("", train=digits(max_train_steps=1))
+    first = run().best
+    with vega.ReportServer.writing(TaskFolder(TASK.absolute())) as reports:
+        basis = reports.store.step("train").basis
+        basis["config"]["trainer"] |= ignored
+        reports.store.update_step("train", basis=basis)
+    assert run(resume=True).best == first

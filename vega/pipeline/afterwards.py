@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vega.config.findings import Findings, suggestion
+from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
+from vega.datasets.preparation import FIRST
 from vega.errors import InputError
 from vega.pipeline.load import expand_paths, load_plugins
 from vega.pipeline.locations import with_data_at
 from vega.registry import ClassType
 from vega.registry.plugins import Plugin
+from vega.registry.scope import Scope, entered
 from vega.report.models import Model
 from vega.report.records import StepRecord
 from vega.report.server import ReportServer
@@ -68,10 +71,12 @@ def export_from_task(
         section = with_data_at(section, Node(data if scheme_of(data) else str(Path(data).absolute()), Origin("--data")))
     section = section.map_text(lambda text: expand_paths(text, home, task))
 
+    as_the_task = GeneralSettings(data_preparation=run.get("data_preparation", FIRST))
+
     from vega.results.exporting import export_model
 
     try:
-        with chdir(then if then.is_dir() else Path.cwd()):
+        with chdir(then if then.is_dir() else Path.cwd()), entered(Scope(step.name, {}, general=as_the_task)):
             return export_model(model, section, folder, settings, loaded)
     except InputError as error:
         advice = "\nIf the data has moved, say where with --data." * ("data_path" in str(error) and not data)

@@ -19,14 +19,23 @@ _TRIAL_COUNTS = (
     ("search_algorithm", "policy", "num_sample"),
     ("search_algorithm", "num_samples"),
 )
+_MISPLACED = ("pretrained_model_file", "model_desc_file")  # which the first release ignored under `trainer`
 # These change no result. Where data and files are does not matter either, since their content is compared.
 _FREE_KEYS = {
-    "trainer": {"timeout", "distributed.timeout", "script", "keep_checkpoint_max"},
+    "trainer": {"timeout", "distributed.timeout", "script", "keep_checkpoint_max", *_MISPLACED},
     "model": {"pretrained", "pretrained_model_file", "model_desc_file"},
     "search_algorithm": {"warm_start.task"},
     "pipe_step": {"models_folder", "hps_folder"},
 }
 _FREE_DATA_KEYS = {"num_workers", "pin_memory", "download", "data_path", "cached"}  # of any split
+# The first release stored tasks with these keys, and ignored them. They are refused, so they must be free to go.
+_ONCE_IGNORED = {
+    "adaptive_muti_loss",
+    "use_unsupervised_pretrain",
+    "is_detection_trainer",
+    "is_gan_trainer",
+    "is_fusion",
+}
 
 
 def basis_of(step: CheckedStep) -> Basis:
@@ -58,7 +67,7 @@ def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findi
     errors = findings.error_count
     for path, old, new in _differences(before["config"], now["config"], ()):
         free = _is_free(path, knows_data=bool(now["data"])) and "{local_base_path}" not in f"{old}{new}"
-        if not free and path not in _TRIAL_COUNTS:
+        if not free and path not in _TRIAL_COUNTS and not _keeps_what_ran(path, old, new):
             node = step.written
             for key in path:
                 node = node[key]
@@ -78,6 +87,11 @@ def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findi
         if not accept_code and digest and before["code"].get(name, digest) not in (digest, None):
             fix = "; if the results so far still hold, as after a bug fix, add --accept-code-changes"
             findings.error(step.written, f"the code of the {name} has changed since the step ran. {advice}{fix}")
+
+
+def _keeps_what_ran(path: tuple[str, ...], old: Any, new: Any) -> bool:
+    """Tell whether an edit is one that a task of the first release needs, in order to go on as it began."""
+    return (new is None and path[-1] in _ONCE_IGNORED) or (old is None and path[-1] == "latency_device")
 
 
 def _is_free(path: tuple[str, ...], knows_data: bool) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vega.config.attributes import read_mapping
-from vega.report.models import FITTED_KEY
+from vega.report.models import FITTED_KEY, find_model
 from vega.trainer.recipe import Candidate
 from vega.trainer.settings import ModelSettings
 
@@ -29,7 +29,9 @@ def inherited_preprocessing(
         return candidate.preprocessing
     if is_same_problem and model.pretrained_model_file:
         return _stored_with(Path(model.pretrained_model_file), model.model_desc_file)
-    return _stored_with(Path(teacher), None) if teacher else {}
+    if teacher and Path(teacher).exists():  # during the check, an earlier step may still have to write it
+        return dict(find_model(Path(teacher)).fitted_to.get("preprocessing") or {})
+    return {}
 
 
 def _stored_with(weights: Path, desc_file: str | None) -> Mapping[str, Any]:
