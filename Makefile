@@ -75,8 +75,9 @@ test: lint test-quick
 test-quick: install
 	$(BIN)/pytest $(QUICK)
 
+# The oldest torch has no Muon of its own to compare ours with.
 test-lowest: .venv/lowest/installed
-	.venv/lowest/bin/pytest $(QUICK)
+	.venv/lowest/bin/pytest $(QUICK) --deselect tests/test_muon.py::test_kernels_move_as_under_torchs_muon
 
 # The long tests, and those that need system packages; see .ci/run.
 test-slow: .venv/engines .venv/mindspore/installed .venv/seaweedfs/bin/weed

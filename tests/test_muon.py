@@ -8,7 +8,6 @@ from vega.trainer.torch.muon import MuonAdamW
 SETTINGS = {"lr": 0.02, "weight_decay": 0.1}
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon of its own to compare with")
 @pytest.mark.parametrize("shape", [(8, 4, 3, 3), (12, 3, 1, 1)])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_kernels_move_as_under_torchs_muon_and_the_rest_as_under_its_adamw(shape, layout):
