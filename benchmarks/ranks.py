@@ -2,7 +2,7 @@
 
 All train one network on the same Fashion-MNIST tensors, 64 images a rank and step, in channels_last with fused Adam.
 The figure is the median speed of the epochs after the first, over fresh processes that take turns. Run it where
-Horovod's listening on every interface does no harm, as under `unshare -n`.
+it does no harm that the hand-written script's `horovodrun` listens on every interface, as under `unshare -n`.
 """
 
 import argparse
