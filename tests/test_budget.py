@@ -46,6 +46,7 @@ def succeed(*flags):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_an_open_search_fills_its_share_and_the_training_is_lowered():
     write(SLEEPY, hpo=search(None, epochs=2), final=train(epochs=1000))
     shown = succeed("--budget", "14s")
@@ -149,6 +150,7 @@ def test_vegas_runtime_quota_is_a_budget():
     assert len(problems()) == 2
 
 
+@pytest.mark.slow
 def test_the_time_left_is_shown_without_a_budget():
     write(SLEEPY, hpo=search(30, epochs=3), final=train(epochs=20))
     assert re.search(r"\[hpo\] about [\d.]+s left \([\d.]+s in this step\)", succeed())

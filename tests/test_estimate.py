@@ -25,6 +25,7 @@ def estimate(**options):
     return vega.estimate("pipeline.yml", **{"probe_seconds": 1} | options)
 
 
+@pytest.mark.slow
 def test_hours_are_forecast_from_a_few_epochs_and_no_trace_is_left():
     write(SLEEPY, hpo=search(100, epochs=50), final=train(epochs=2000))
     done = command("vega", "estimate", "pipeline.yml", "--json", "--probe-seconds=1")
@@ -56,6 +57,7 @@ def test_the_real_scheduler_decides_how_many_epochs_run():
     assert 81 * 2 < step.seconds / step.epoch_seconds < 81 * 27 / 3
 
 
+@pytest.mark.slow
 def test_a_step_that_depends_on_the_winner_has_a_wide_range():
     write(SLEEPY, hpo=search(20, [COST], epochs=2), final=train(epochs=100))
     found = estimate(probe_seconds=3)
@@ -92,6 +94,7 @@ class Stated(Deploy):
 )
 
 
+@pytest.mark.slow
 def test_what_cannot_be_shortened_is_unknown_and_never_zero():
     steps = {name: {"pipe_step": {"type": name.title()}} for name in ("stated", "deploy")}
     write(UNKNOWNS, hpo=search(), **steps, slow=train(type="opaque"))
@@ -107,6 +110,7 @@ def test_what_cannot_be_shortened_is_unknown_and_never_zero():
     assert "or more" in shown
 
 
+@pytest.mark.slow
 def test_a_users_algorithm_runs_on_the_simulated_clock():
     code = """
 @ClassFactory.register(ClassType.SEARCH_ALGORITHM)
@@ -140,6 +144,7 @@ def detached(output, target):
     assert "does not require grad" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_parts_are_timed_apart_and_shortages_are_named(monkeypatch):
     monkeypatch.setattr("vega.pipeline.estimate.available_memory", lambda: 10**6)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=10**9, free=10**5))

@@ -81,6 +81,7 @@ def test_no_trial_takes_a_step_while_another_is_timed():
     assert (len(spells), len({line.split()[0] for line in spells})) == (4, 2)
 
 
+@pytest.mark.slow
 def test_a_device_evaluator_gives_objectives_and_a_quota():
     step = digits_search(WIDTHS, trials=4, objectives="device_latency", max_train_steps=1)
     host = {"latency_batch_size": 1, "evaluate_latency": False}

@@ -86,6 +86,7 @@ def test_equivalent_encodings_are_trained_once():
     assert len(trials()) == 4  # such a cell only multiplies its input, by its number of paths
 
 
+@pytest.mark.slow
 def test_marked_choices_are_searched_and_one_that_is_switched_off_makes_no_new_network():
     write(MARKED, search=nas({"type": "RandomSearch", "trials": 9}, {"type": "MarkedChoices"}, {"type": "Mine"}))
     assert problems() == []

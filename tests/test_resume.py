@@ -247,6 +247,7 @@ def test_a_step_without_results_may_be_fixed_freely():
     ("file", "old", "new"),
     [("plugin.py", "POWER = 2", "POWER = 3"), ("tools.py", "abs(x)", "-x"), ("late.py", "1", "2")],
 )
+@pytest.mark.slow
 def test_changed_code_is_noticed(file, old, new):
     Path("tools.py").write_text("def size(x):\n from late import ONE\n return abs(x) * ONE")
     Path("late.py").write_text("ONE = 1")
@@ -271,6 +272,7 @@ def test_changed_data_is_noticed_but_moved_data_is_not_a_change():
         run(resume=True, overrides=moved)
 
 
+@pytest.mark.slow
 def test_a_second_driver_is_refused_and_a_copy_of_the_task_resumes_elsewhere():
     code = """
     @trainer
@@ -330,6 +332,7 @@ def moment(name, trial, epoch):
 
 
 @pytest.mark.parametrize("when", ["writing 1", "saved 1", "reported 2"])
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_loses_nothing(when):
     write(STATEFUL + FILLS, hpo=search(5, epochs=3), full=train(epochs=2))
     run("unbroken")

@@ -65,6 +65,7 @@ def test_a_function_that_does_not_report_is_not_taken_for_finished_at_a_pause():
     assert [(t.status, t.performance["ran"]) for t in run().trials] == [("finished", 9), ("stopped", 1), ("stopped", 1)]
 
 
+@pytest.mark.slow
 def test_after_the_duration_only_a_populations_leader_goes_on():
     step = search(4, epochs=5)
     step["search_algorithm"]["scheduler"] = "Population"

@@ -46,6 +46,7 @@ def test_a_screen_prefers_convolutions_to_a_planted_useless_operation(score):
     assert chosen.count("nor_conv_3x3") >= 12
 
 
+@pytest.mark.slow
 def test_a_users_score_is_an_objective_and_agrees_with_the_screens():
     code = """
     @ClassFactory.register(ClassType.SCORE)

@@ -67,6 +67,7 @@ def test_halving_gives_each_rung_its_length_however_often_the_script_reports(eac
     assert [(t["status"], t["epochs"]) for t in trials()] == [("finished", 3), ("stopped", 1), ("stopped", 1)]
 
 
+@pytest.mark.slow
 def test_failures_time_outs_and_early_stops_are_as_any_trials_and_leave_no_process():
     code = """
         child = subprocess.Popen(["sleep", "100"], stderr=subprocess.DEVNULL)
@@ -87,6 +88,7 @@ def test_failures_time_outs_and_early_stops_are_as_any_trials_and_leave_no_proce
     assert not alive(Path("pids").read_text().split())
 
 
+@pytest.mark.slow
 def test_a_changed_script_is_noticed_and_may_be_accepted():
     write("", hpo=search(2, **script("sys.exit(3) if agent.worker_id == 2 else agent.update({'loss': 1})")))
     assert "status 3" in run().trials[1].error

@@ -29,6 +29,7 @@ def table():
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_cells_fail_alone_resume_and_are_tabled():
     keys = {
         "matrix": {"a": [1, 2], "b": ["x", "=1+1/../y"]},

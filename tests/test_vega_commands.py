@@ -70,6 +70,7 @@ def fit(trial):
 
 
 @pytest.mark.parametrize("how", ["name", "force"])
+@pytest.mark.slow
 def test_a_running_task_is_listed_followed_and_stopped_and_no_other_process_is(how, tmp_path):
     write(SLEEPER, hpo=search())
     name = tmp_path.name.strip("_")
