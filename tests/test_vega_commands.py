@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def fit(trial):
 @pytest.mark.slow
 def test_a_running_task_is_listed_followed_and_stopped_and_no_other_process_is(how, tmp_path):
     write(SLEEPER, hpo=search())
-    name = tmp_path.name.strip("_")
+    name = f"{how}-{os.getpid()}"  # vega-kill sees the tasks of tests that run beside this one
     with start(task_id=name) as driver, subprocess.Popen(["sleep", "100"]) as bystander:
         try:
             wait_until(lambda: lines("pids"))
