@@ -77,12 +77,12 @@ test-quick: install
 
 # The oldest torch has no Muon of its own to compare ours with.
 test-lowest: .venv/lowest/installed
-	.venv/lowest/bin/pytest $(QUICK) --deselect tests/test_muon.py::test_kernels_move_as_under_torchs_muon
+	.venv/lowest/bin/pytest $(QUICK) --deselect tests/trainer/test_muon.py::test_kernels_move_as_under_torchs_muon
 
 # The long tests, and those that need system packages; see .ci/run.
 test-slow: .venv/engines .venv/mindspore/installed .venv/seaweedfs/bin/weed
 	PATH="$(abspath .venv/seaweedfs/bin):$$PATH" UV=$(abspath $(UV)) $(BIN)/pytest $(SLOW) -m 'slow and not mindspore and not lengthy'
-	.venv/mindspore/bin/pytest $(SLOW) tests/test_mindspore_*.py -m mindspore
+	.venv/mindspore/bin/pytest $(SLOW) tests/*/test_mindspore_*.py -m mindspore
 
 # The benchmarks that are too long for CI even in small. Run it after changing one.
 try-benchmarks: .venv/engines

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vega import ClassFactory, ClassType
-from vega.datasets.mnist import FashionMnist
+from vega.datasets.published import FashionMnist
 
 
 @ClassFactory.register(ClassType.DATASET)

@@ -23,8 +23,8 @@ from pathlib import Path
 import yaml
 from common import ROOT, machine
 
+from vega.budget.controller import SEARCHES_PART
 from vega.config.node import Node
-from vega.costs.sharing import SEARCHES_PART
 from vega.report.status import task_status
 
 CONTENDERS = ("ours", "third", "plain", "optuna", "middle")

@@ -19,8 +19,8 @@ from throughput import MEAN, STD, PerImage  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 import vega  # noqa: E402
-from vega.config.dotted import nest  # noqa: E402
-from vega.datasets.mnist import FashionMnist  # noqa: E402
+from vega.config.node import nest  # noqa: E402
+from vega.datasets.published import FashionMnist  # noqa: E402
 
 MOST_PARAMETERS, VALIDATION_ITEMS, CLOSING_SECONDS = 100_000, 6000, 8
 

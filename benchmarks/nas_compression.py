@@ -9,7 +9,7 @@ import torch
 from nas_common import Lab, parser, spread, winner
 
 import vega
-from vega.trainer.torch.evaluator import measure_latency
+from vega.trainer.evaluator import measure_latency
 
 RESNET_20 = {"type": "ResNet", "depth": 20, "stages": 3}
 PARENT = "{local_base_path}/output/whole"

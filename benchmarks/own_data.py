@@ -23,7 +23,7 @@ NETWORK = {"type": "ConvNet", "widths": 8, "depths": 1}
 EPOCHS, BATCH = 4, 64
 CLOCK = """
 import time, vega
-from vega.trainer.memory import peak_memory
+from vega.trainer.timing import peak_memory
 
 @vega.ClassFactory.register(vega.ClassType.CALLBACK)
 class Clock(vega.Callback):
@@ -38,7 +38,7 @@ class Clock(vega.Callback):
         with open("memory", "w") as file:
             print(peak_memory(), file=file)
 """
-DRIVER = "import sys, vega, vega.trainer.memory as m; vega.run(sys.argv[1], quiet=True); print(m.peak_memory())"
+DRIVER = "import sys, vega, vega.trainer.timing as m; vega.run(sys.argv[1], quiet=True); print(m.peak_memory())"
 
 
 def write_images(folder, count):

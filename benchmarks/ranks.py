@@ -37,8 +37,8 @@ def by_hand(engine, steps, data):
     import torch
 
     import vega
-    from vega.datasets.mnist import FashionMnist
-    from vega.trainer.torch.device import keep_freed_memory
+    from vega.datasets.published import FashionMnist
+    from vega.trainer.engines.torch.device import keep_freed_memory
 
     keep_freed_memory()
     images, labels = map(torch.from_numpy, FashionMnist(data_path=data or None).read("train"))

@@ -22,7 +22,7 @@ import gc, json, time, weakref
 stamps = []
 gc.callbacks.append(lambda phase, info: stamps.append(time.process_time()))
 {before}
-import vega.workers.worker, vega.trainer.torch.trainer, torch._dynamo
+import vega.execution.worker, vega.trainer.engines.torch.trainer, torch._dynamo
 {after}
 collecting = sum(stamps[1::2]) - sum(stamps[::2])
 importing = time.process_time() - collecting

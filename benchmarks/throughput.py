@@ -24,7 +24,7 @@ from torch import nn
 from torch.nn import functional
 
 import vega
-from vega.datasets.mnist import FashionMnist
+from vega.datasets.published import FashionMnist
 
 BATCH, PADDING, MEAN, STD = 128, 2, 0.286, 0.353
 NETWORKS = {

@@ -43,8 +43,7 @@ def inline(monkeypatch):
     """
     from contextlib import closing
 
-    from vega.steps import placement
-    from vega.workers.inline import InlineExecutor
-    from vega.workers.runner import JobRunner
+    from vega.execution import placement
+    from vega.execution.worker import InlineExecutor, JobRunner
 
     monkeypatch.setattr(placement, "_open_pool", lambda _, work: closing(InlineExecutor(JobRunner(work.setup))))

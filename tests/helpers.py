@@ -17,7 +17,7 @@ import yaml
 from PIL import Image
 
 import vega
-from vega.config.findings import ConfigError, Findings, raising
+from vega.config.diagnostics import ConfigError, Findings, raising
 from vega.config.node import Node
 from vega.datasets.plan import plan_data
 from vega.datasets.splits import Data, SourceCache
@@ -25,7 +25,7 @@ from vega.pipeline.check import check_steps
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
 from vega.report.status import task_status
-from vega.testing.trials import finished, one_trial
+from vega.testing.trainers import finished, one_trial
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

@@ -25,7 +25,7 @@ def ms(monkeypatch):
         assert libc.unshare(_CLONE_NEWNET) == 0
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-            from vega.trainer.mindspore.device import use_device
+            from vega.trainer.engines.mindspore.device import use_device
 
             use_device("CPU")
             yield importlib.import_module("mindspore")

@@ -9,7 +9,7 @@ import pytest
 from helpers import BIN, ROOT, command, needs, write_idx
 from hosts import RAY, offline
 
-from vega.datasets.mnist import FashionMnist
+from vega.datasets.published import FashionMnist
 
 pytestmark = pytest.mark.slow
 lengthy = pytest.mark.lengthy

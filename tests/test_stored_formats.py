@@ -8,7 +8,7 @@ from helpers import TASK, digits, lines, run, write
 from pinned import FIXTURES, assert_as_recorded, describe_task, predictions, unpack, vega_command
 
 import vega
-from vega.report.database import FORMAT_VERSION
+from vega.report.store import FORMAT_VERSION
 from vega.storage.layout import TaskFolder
 
 RECORDED = {

@@ -15,10 +15,10 @@ from vega.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from vega.api import estimate, get_network, load_model, optimize, predict, run
-    from vega.config.findings import ConfigError
+    from vega.budget.estimate import Estimate
+    from vega.config.diagnostics import ConfigError
     from vega.datasets.base import Dataset
     from vega.errors import InputError, RunFailed, VegaError
-    from vega.forecast.estimate import Estimate
     from vega.networks.marks import choose, choose_layer
     from vega.pipeline.result import RunResult
     from vega.registry import ClassFactory, ClassType
@@ -28,16 +28,16 @@ if TYPE_CHECKING:
     from vega.steps.base import PipeStep
     from vega.trainer.agent import TrialAgent
     from vega.trainer.callbacks import Callback
+    from vega.trainer.engines.torch.trainer import Trainer
+    from vega.trainer.function import Trial
     from vega.trainer.metrics import MetricBase
-    from vega.trainer.torch.trainer import Trainer
-    from vega.trainer.trial import Trial
 
 _HOMES = {
     "api": "estimate get_network load_model optimize predict run",
-    "config.findings": "ConfigError",
+    "config.diagnostics": "ConfigError",
     "datasets.base": "Dataset",
     "errors": "InputError RunFailed VegaError",
-    "forecast.estimate": "Estimate",
+    "budget.estimate": "Estimate",
     "networks.marks": "choose choose_layer",
     "pipeline.result": "RunResult",
     "registry": "ClassFactory ClassType",
@@ -47,18 +47,17 @@ _HOMES = {
     "steps.base": "PipeStep",
     "trainer.callbacks": "Callback",
     "trainer.metrics": "MetricBase",
-    "trainer.torch.trainer": "Trainer",
-    "trainer.trial": "Trial",
+    "trainer.engines.torch.trainer": "Trainer",
+    "trainer.function": "Trial",
     "trainer.agent": "TrialAgent",
 }
 _VEGAS_NAMES = {
-    "compat.data": "get_dataset",
+    "compat.models": "get_dataset",
     "compat.environment": """set_backend get_devices is_cpu_device is_gpu_device is_npu_device is_torch_backend
-        is_tf_backend is_ms_backend module_existed""",
-    "compat.files": "FileOps",
+        is_tf_backend is_ms_backend module_existed FileOps""",
     "compat.lone_trainer": "get_trainer",
-    "compat.quota": "get_quota",
-    "compat.views": "init_cluster_args",
+    "compat.search": "get_quota",
+    "compat.config": "init_cluster_args",
 }
 
 __all__ = [

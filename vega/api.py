@@ -6,24 +6,23 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from vega.budget import PROBE_SECONDS
+from vega.budget.estimate import Estimate
 from vega.config.node import Node, Origin
 from vega.errors import InputError
-from vega.forecast import PROBE_SECONDS
-from vega.forecast.estimate import Estimate
+from vega.inference.prediction_files import as_frame
+from vega.inference.stored_model import Saved, load_module, locate, require_imported, require_weights
 from vega.networks.mindspore.limits import require_mindspore
 from vega.pipeline import optimize as in_process
-from vega.pipeline.afterwards import open_predictor
 from vega.pipeline.estimate import estimate_pipeline
 from vega.pipeline.options import Options, Source
 from vega.pipeline.result import RunResult
 from vega.pipeline.run import run_pipeline
+from vega.pipeline.stored_task import open_predictor
 from vega.registry import ClassType
 from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.server import ReportServer
-from vega.results.own_code import require_imported
-from vega.results.prediction_files import as_frame
-from vega.results.saved import Saved, load_module, locate, require_weights
 
 if TYPE_CHECKING:
     import polars as pl
@@ -143,7 +142,7 @@ def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch")
     if backend == "pytorch":
         return load_module(saved)
     require_mindspore()
-    from vega.networks.mindspore.assembly import load_cell
+    from vega.networks.mindspore.builder import load_cell
 
     return load_cell(saved.desc, saved.model.fitted_to, require_weights(saved))
 
@@ -154,7 +153,7 @@ def predict(model: str | os.PathLike[str], *inputs: Any, every_class: bool = Fal
     An input is a path, a Polars or pandas frame, a dict of columns, a dict for one row, a list of such dicts, or an
     array of inputs as the network takes them.
     """
-    from vega.results.new_data import as_input
+    from vega.datasets.preprocessing import as_input
 
     if not inputs:
         raise InputError("give the images, folders or tables to predict from")

@@ -22,6 +22,10 @@ class RunFailed(VegaError):
     """A step could not deliver its result."""
 
 
+class UploadFailed(RunFailed):
+    """The work is done and is on this machine, but its backup is not whole."""
+
+
 class DiskFull(RunFailed):
     """The run stopped for lack of space, and can be resumed as it is."""
 

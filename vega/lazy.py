@@ -1,8 +1,14 @@
-"""Names that a module offers, but imports only on first use."""
+"""Names that a module offers, but imports only on first use.
+
+Optional parts, which come with an extra of the package.
+"""
 
 import importlib
+import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from vega.errors import InputError
 
 
 def aliases(words: str) -> dict[str, str]:
@@ -20,3 +26,16 @@ def lazy_names(owner: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
         raise AttributeError(f"module {owner!r} has no attribute {name!r}")
 
     return look_up
+
+
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # of a dotted name's parent
+        return False
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Raises InputError, with the command that installs it. Nothing is imported."""
+    if missing := [name for name in modules if not is_installed(name)]:
+        raise InputError(f"{purpose} needs {missing[0]}; run: pip install 'vega-nas[{extra}]'")

@@ -14,7 +14,7 @@ from typing import Any
 
 _LARGE = frozenset(
     """torch torch._dynamo torch.distributed.fsdp torch.onnx mindspore ray optuna polars s3fs timm onnxscript
-    sklearn sklearn.metrics scipy.optimize scipy.stats vega.pipeline.run vega.workers.worker""".split()  # noqa: SIM905
+    sklearn sklearn.metrics scipy.optimize scipy.stats vega.pipeline.run vega.execution.worker""".split()  # noqa: SIM905
 )
 _STANDARD_ERROR = 2
 

@@ -1,15 +1,28 @@
-"""Running this server's ranks until all have finished or one has failed."""
+"""Running this server's ranks until all have finished or one has failed.
 
+The ranks of `HcclTrainStep` on one server, as the rank table lists them.
+"""
+
+import json
+import os
 import queue
 import shutil
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from vega.ascend.launch_plan import LocalRank
+from vega.ascend.launch_plan import LocalRank, plan_ranks
+from vega.config.rank_table import RankTable, Server, read_rank_table
 from vega.errors import InputError, RunFailed
-from vega.storage.secrets import masked
-from vega.workers.keeper import SIGNAL_BASE
-from vega.workers.process import Kept, ending_of, log_tail
+from vega.execution.local import Kept, ending_of, log_tail
+from vega.execution.ranks.group import Command, Launcher, in_cluster, rank_program, scheduler_commands, with_scheduler
+from vega.execution.ranks.identity import LOOPBACK
+from vega.execution.ranks.rank import Meeting
+from vega.execution.resources import Slot, listed_npus
+from vega.execution.supervisor import SIGNAL_BASE
+from vega.storage.files import write_text
+from vega.storage.plain_data import masked
 
 _SHOWN_LINES = 15
 
@@ -48,3 +61,62 @@ def run_ranks(ranks: Sequence[LocalRank]) -> None:
     finally:
         for process in processes:
             process.end()
+
+
+def local_table() -> RankTable:
+    """Return the table of RANK_TABLE_FILE, with only the devices that NPU_VISIBLE_DEVICES lists, if it is set."""
+    if not os.environ.get("RANK_TABLE_FILE"):
+        raise InputError("the launcher 'hccl' needs a rank table; name it in RANK_TABLE_FILE")
+    table = read_rank_table()
+    if len(table.servers) > 1:
+        raise InputError(
+            f"{table.path} lists {len(table.servers)} servers, so the command must be started once for each device, "
+            "with RANK_ID, RANK_SIZE and DEVICE_ID, as a platform or `vega ascend-launch` does"
+        )
+    server, visible = table.this_server(), listed_npus()
+    devices = [device for device in server.devices if visible is None or str(device.id) in visible]
+    if not devices:
+        raise InputError(f"{table.path} has none of the devices in NPU_VISIBLE_DEVICES")
+    return _renumbered(table, replace(server, devices=tuple(devices)))
+
+
+def _renumbered(table: RankTable, server: Server) -> RankTable:
+    devices = tuple(replace(device, rank=rank) for rank, device in enumerate(server.devices))
+    return replace(table, servers=(replace(server, devices=devices),))
+
+
+class HcclLauncher(Launcher):
+    """Without Ascend devices the same ranks start, and add up their gradients on the CPU."""
+
+    def __init__(self, logs: Path) -> None:
+        self._logs = logs
+
+    def meeting(self, planned: Meeting) -> Meeting:
+        return with_scheduler(planned, LOOPBACK, planned.size)
+
+    def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
+        table = local_table()
+        table = _renumbered(table, replace(table.servers[0], devices=table.servers[0].devices[: meeting.size]))
+        if table != read_rank_table():
+            table = _written(table, self._logs / "rank_table_file.json")
+        inherited = os.environ | Slot(slot.threads).environment()
+        commands = scheduler_commands(meeting, path, inherited)
+        for rank in plan_ranks(table, table.servers[0], lambda device: rank_program(path), self._logs):
+            rank.prepare_folder()
+            own = {**rank.variables, "ASCEND_DEVICE_ID": str(rank.device.id)}
+            commands.append(
+                Command(rank.device.rank, rank.command, in_cluster(inherited | own, meeting, rank.device.rank))
+            )
+        return commands
+
+
+def _written(table: RankTable, path: Path) -> RankTable:
+    devices = [
+        {"device_id": str(device.id), "rank_id": str(device.rank)}
+        | ({"device_ip": device.address} if device.address else {})
+        for device in table.servers[0].devices
+    ]
+    host_ip = table.servers[0].host_ip
+    servers = [{"server_id": table.servers[0].id, "device": devices} | ({"host_ip": host_ip} if host_ip else {})]
+    write_text(path, json.dumps({"version": "1.0", "server_count": "1", "server_list": servers, "status": "completed"}))
+    return replace(table, path=path)

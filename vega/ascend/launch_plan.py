@@ -1,19 +1,67 @@
-"""What each rank on this server is started with. Planning starts nothing and writes nothing."""
+"""What each rank on this server is started with. Planning starts nothing and writes nothing.
 
+A script's arguments, from the `[config]` section of an .ini file.
+"""
+
+import configparser
 import itertools
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vega.config.diagnostics import refusal
+from vega.config.node import Origin
 from vega.config.rank_table import Device, RankTable, Server
+from vega.config.reader import read_text
 from vega.errors import InputError
 from vega.storage.files import write_text
-from vega.storage.secrets import masked_environment
+from vega.storage.plain_data import masked_environment
 
+_LAUNCHERS_OWN = {
+    "device_id": "it comes from the rank table",
+    "device_num": "it comes from the rank table",
+    "mindrecord_dir": "give --mindrecord-dir instead",
+}
+# A quoted value or a single word, perhaps with a comment. In longer text, # and ; are taken to belong to it.
+_VALUE = re.compile(r"""(?:"([^"]*)"|'([^']*)'|(\S+))(?:\s+[#;].*)?""")
 HCCL_TIMEOUT_SECONDS = 120
 TRAINING_LOG, ENVIRONMENT_LOG, MINDSPORE_LOGS = "training_log.txt", "env.log", "ms_log"
+
+
+class _Parser(configparser.ConfigParser):
+    def optionxform(self, optionstr: str) -> str:
+        return optionstr  # a script's flags are case-sensitive
+
+
+def read_hyperparameters(path: Path) -> dict[str, str]:
+    # An indented key would otherwise become part of the value above it.
+    lines = [line.strip() for line in read_text(path).split("\n")]
+    parser = _Parser(interpolation=None)
+    try:
+        parser.read_file(lines)
+    except configparser.MissingSectionHeaderError as error:
+        raise refusal(Origin(str(path), error.lineno), "expected [config] above this line") from error
+    except configparser.ParsingError as error:
+        raise refusal(Origin(str(path), error.errors[0][0]), "expected a line such as key = value") from error
+    except (configparser.DuplicateOptionError, configparser.DuplicateSectionError) as error:
+        repeated = getattr(error, "option", f"[{error.section}]")
+        raise refusal(Origin(str(path), error.lineno), f"{repeated} is given twice") from error
+    sections = [name for name in parser.sections() if name.strip().lower() == "config"]
+    if len(sections) != 1:
+        raise refusal(Origin(str(path)), f"expected one [config] section, found {len(sections)}")
+    values = {key: _bare(value) for key, value in parser[sections[0]].items()}
+    for key, remedy in _LAUNCHERS_OWN.items():
+        if key in values:
+            line = next(n for n, text in enumerate(lines, 1) if text.replace(":", "=").split("=")[0].strip() == key)
+            raise refusal(Origin(str(path), line, key), f"the launcher sets this itself; {remedy}")
+    return values
+
+
+def _bare(value: str) -> str:
+    return "".join(match.groups("")) if (match := _VALUE.fullmatch(value)) else value
 
 
 @dataclass(frozen=True, kw_only=True)

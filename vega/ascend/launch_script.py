@@ -7,9 +7,8 @@ from pathlib import Path
 
 from vega.ascend.launch_plan import ENVIRONMENT_LOG, MINDSPORE_LOGS, TRAINING_LOG, LocalRank
 from vega.errors import InputError
-from vega.storage import secrets
-from vega.storage.files import atomic_write
-from vega.storage.outputs import first_bytes, require_replaceable
+from vega.storage import plain_data
+from vega.storage.files import atomic_write, first_bytes, require_replaceable
 
 _HEAD = rf"""#!/bin/sh
 # Starts this server's ranks, stops them all when one fails, and returns that one's status.
@@ -17,18 +16,18 @@ _HEAD = rf"""#!/bin/sh
 masked_environment() {{
     awk 'BEGIN {{
         for (name in ENVIRON)
-            if (toupper(name) ~ "{secrets.SECRET_NAME}") hidden[name] = ENVIRON[name]
+            if (toupper(name) ~ "{plain_data.SECRET_NAME}") hidden[name] = ENVIRON[name]
         for (name in ENVIRON) {{
             rest = ENVIRON[name]
             for (other in hidden) {{
-                if (length(hidden[other]) < {secrets.SHORTEST_SECRET}) continue
+                if (length(hidden[other]) < {plain_data.SHORTEST_SECRET}) continue
                 for (done = ""; at = index(rest, hidden[other]); rest = substr(rest, at + length(hidden[other])))
-                    done = done substr(rest, 1, at - 1) "{secrets.MASK}"
+                    done = done substr(rest, 1, at - 1) "{plain_data.MASK}"
                 rest = done rest
             }}
-            gsub("{secrets.URL_LOGIN}", "://{secrets.MASK}@", rest)
-            gsub("{secrets.URL_SIGNATURE}", "?{secrets.MASK}", rest)
-            print name "=" (name in hidden ? "{secrets.MASK}" : rest)
+            gsub("{plain_data.URL_LOGIN}", "://{plain_data.MASK}@", rest)
+            gsub("{plain_data.URL_SIGNATURE}", "?{plain_data.MASK}", rest)
+            print name "=" (name in hidden ? "{plain_data.MASK}" : rest)
         }}
     }}' | sort
 }}

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from vega.cli.outcome import exit_statuses, print_json, process_start
+from vega.budget import PROBE_SECONDS
+from vega.cli.output import exit_statuses, print_json, process_start
 from vega.cli.vegas_commands import COMMANDS
-from vega.forecast import PROBE_SECONDS
 from vega.quick_start import hurry
 from vega.version import VERSION
 
@@ -150,7 +150,7 @@ def estimate(
     """Forecast time, memory and disk from a tiny run."""
     flags = _given(locals(), "context", "file", "probe_seconds", "as_json") | context.obj
     with exit_statuses():
-        from vega.cli.estimating import show_estimate
+        from vega.cli.checking import show_estimate
         from vega.cli.output import print_line
         from vega.pipeline.estimate import estimate_pipeline
         from vega.pipeline.options import Options
@@ -178,7 +178,7 @@ def init(
     """Write a first pipeline for your data."""
     with exit_statuses():
         from vega.cli.output import print_line
-        from vega.pipeline.starter import write_starter
+        from vega.presets.pipeline_file import write_starter
 
         found = write_starter(data, file, target, test, assignments or ())
         print_line(f"{found}\nWrote {file}. To run it: {shlex.join(['vega-run', str(file)])}")
@@ -243,8 +243,8 @@ def export(
     settings = _given(locals(), "task_dir", "folder", "step", "model", "data", "plugins")
     with exit_statuses():
         from vega.cli.display import show_export
-        from vega.pipeline.afterwards import export_from_task
-        from vega.results.export_settings import ExportSettings
+        from vega.inference.export_folder import ExportSettings
+        from vega.pipeline.stored_task import export_from_task
 
         how = ExportSettings(**settings)
         show_export(
@@ -260,7 +260,7 @@ def compare(
     """Show several tasks' results, and the settings in which they differ."""
     with exit_statuses():
         from vega.cli.using import show_comparison
-        from vega.results.comparing import compare_tasks
+        from vega.inference.best_model import compare_tasks
 
         (print_json if as_json else show_comparison)(compare_tasks(task_dirs))
 
@@ -274,7 +274,7 @@ def list_components(
 ) -> None:
     """List the registered components and their options."""
     with exit_statuses():
-        from vega.cli.listing import list_registry
+        from vega.cli.reference import list_registry
 
         list_registry(kind, plugins or [], as_json, markdown)
 
@@ -313,9 +313,8 @@ def ascend_launch(
 ) -> None:
     """Start a script once for each Ascend device of this server."""
     with exit_statuses():
-        from vega.ascend.hyperparameters import read_hyperparameters
-        from vega.ascend.launch_plan import plan_ranks, script_arguments
-        from vega.cli.launching import launch
+        from vega.ascend.launch_plan import plan_ranks, read_hyperparameters, script_arguments
+        from vega.cli.checking import launch
         from vega.config.rank_table import read_rank_table
 
         table = read_rank_table(rank_table)

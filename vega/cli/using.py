@@ -11,16 +11,14 @@ from typing import Any
 from vega.cli.output import print_line, print_table
 from vega.cli.vegas_commands import INFERENCE_FILE
 from vega.errors import InputError, describe
-from vega.pipeline.afterwards import open_predictor
+from vega.html_report.page import write_page
+from vega.inference.prediction_files import Rows, as_text, holds_predictions, require_known_format, write_predictions
+from vega.pipeline.stored_task import open_predictor
 from vega.report.server import ReportServer
-from vega.report.spreadsheet import as_csv
 from vega.report.text import counted, show_seconds, show_value
-from vega.results.page.writing import write_page
-from vega.results.prediction_files import Rows, as_text, holds_predictions, require_known_format, write_predictions
-from vega.storage.files import nearby, write_text
+from vega.report.views import as_csv
+from vega.storage.files import first_bytes, is_held, nearby, require_replaceable, write_text
 from vega.storage.layout import TaskFolder
-from vega.storage.lock import is_held
-from vega.storage.outputs import first_bytes, require_replaceable
 
 _LONGEST_CELL = 40
 

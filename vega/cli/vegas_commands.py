@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from vega.cli.outcome import exit_statuses, print_json
+from vega.cli.output import exit_statuses, print_json
 from vega.errors import InputError, RunFailed
 
 INFERENCE_FILE = "result.csv"
@@ -29,7 +29,7 @@ def inference(
         from vega.cli.using import write_class_numbers
         from vega.compat.environment import set_backend
         from vega.compat.inference import class_numbers
-        from vega.pipeline.afterwards import import_plugins
+        from vega.pipeline.stored_task import import_plugins
 
         if data_format.lower() not in ("classification", "c"):
             raise InputError(f"--data_format is {data_format!r}, and only classification is supported")
@@ -44,7 +44,7 @@ def progress(
 ) -> None:
     """Print a task's progress as JSON, in Vega's shape. See also `vega status`."""
     with exit_statuses():
-        from vega.compat.progress import task_progress
+        from vega.compat.reporting import task_progress
 
         print_json(task_progress(root / task_id))
 

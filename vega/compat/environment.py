@@ -1,15 +1,22 @@
-"""Which back end and device are in use: the running step's, or else those given to `set_backend`."""
+"""Which back end and device are in use: the running step's, or else those given to `set_backend`.
+
+Vega's helpers for local files.
+"""
 
 import os
+import shutil
+from pathlib import Path
 
-from vega.config.ascend_device import given_ascend_device
+from vega.config.general import given_ascend_device
 from vega.config.node import Node, typed
 from vega.errors import InputError
-from vega.extras import is_installed
+from vega.lazy import is_installed
 from vega.registry.scope import running_scope
+from vega.storage import files
 
 _BACKENDS = {"p": "pytorch", "m": "mindspore"}
 _CATEGORIES = ("GPU", "CPU", "NPU")
+Place = str | os.PathLike[str]
 
 
 def set_backend(backend: str = "pytorch", device_category: str = "GPU") -> None:
@@ -37,7 +44,7 @@ def get_devices() -> str:
     """Return the device as torch names it. `GPU` means the CPU where there is none."""
     if is_npu_device():
         return f"npu:{given_ascend_device() or 0}"
-    from vega.trainer.torch.device import choose_device
+    from vega.trainer.engines.torch.device import choose_device
 
     return str(choose_device(device_category()))
 
@@ -68,3 +75,35 @@ def is_tf_backend() -> bool:
 
 def module_existed(module_name: str) -> bool:
     return is_installed(module_name)
+
+
+class FileOps:
+    @staticmethod
+    def join_path(*parts: Place) -> str:
+        return str(Path(*parts))
+
+    @staticmethod
+    def exists(path: Place) -> bool:
+        return Path(path).exists()
+
+    @staticmethod
+    def make_dir(*parts: Place) -> None:
+        Path(*parts).mkdir(parents=True, exist_ok=True)
+
+    @staticmethod
+    def make_base_dir(*parts: Place) -> None:
+        """Make the folder that is to hold this file."""
+        FileOps.make_dir(Path(*parts).parent)
+
+    @staticmethod
+    def copy_file(src: Place, dst: Place) -> None:
+        FileOps.make_base_dir(dst)
+        shutil.copy(src, dst)
+
+    @staticmethod
+    def copy_folder(src: Place, dst: Place) -> None:
+        shutil.copytree(src, dst, dirs_exist_ok=True)
+
+    @staticmethod
+    def remove(path: Place) -> None:
+        files.remove(Path(path))

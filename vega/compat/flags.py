@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from vega.config.findings import refusal
+from vega.config.diagnostics import refusal
 from vega.config.node import Node, Origin
-from vega.config.scalars import parse_scalar
+from vega.config.reader import parse_scalar
 
 _KEYS = {
     "-b --backend": "general.backend",

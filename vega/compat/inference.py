@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vega.config.attributes import read_mapping
-from vega.config.findings import raising
+from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin
 from vega.datasets.base import ArrayDataset
 from vega.datasets.images.decoding import Sizing, describe_image
@@ -14,13 +14,12 @@ from vega.datasets.images.listing import images_in
 from vega.datasets.plan import is_kind, plan_data
 from vega.datasets.transforms import pair
 from vega.errors import InputError
+from vega.inference.predict import Predictor
+from vega.inference.stored_model import Saved, load_module, require_imported
 from vega.networks.assembly import call
-from vega.networks.expected_images import expected_images, expected_of_timms
+from vega.networks.hub import expected_images, expected_of_timms
 from vega.registry import ClassType
 from vega.report.models import FITTED_KEY, Model
-from vega.results.own_code import require_imported
-from vega.results.predicting import Predictor
-from vega.results.saved import Saved, load_module
 
 _CHANNEL_KEYS = ("in_channels", "in_chans")
 _SIZE_KEYS = ("input_shape", "input_size", "img_size", "image_size")

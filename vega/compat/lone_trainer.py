@@ -10,21 +10,21 @@ import torch
 
 from vega.compat.environment import device_category
 from vega.config.attributes import Config, declared_config, private_config
-from vega.config.dotted import flatten
-from vega.config.findings import raising
+from vega.config.diagnostics import raising
 from vega.config.general import GeneralSettings
-from vega.config.node import Node, Origin, typed
+from vega.config.node import Node, Origin, flatten, typed
 from vega.datasets.base import SPLITS
 from vega.datasets.plan import DataPlan, SplitPlan, SplitSettings
 from vega.errors import InputError
 from vega.registry import ClassFactory, ClassType
 from vega.registry.scope import Scope, entered, running_scope
 from vega.storage.layout import TaskFolder
+from vega.trainer.cache import Cache
 from vega.trainer.job import Job, JobContext, Role, StepSetup
 from vega.trainer.loop import Assignment
-from vega.trainer.recipe import Candidate, resolve
 from vega.trainer.settings import shown_defaults
-from vega.trainer.stopwatch import Stopwatch
+from vega.trainer.timing import Stopwatch
+from vega.trainer.trial_config import Candidate, resolve
 
 _STEP = "train"
 _ARGUMENTS = ("model", "id", "hps", "model_desc")
@@ -109,7 +109,7 @@ class LoneTrainer:
                 name=_STEP, role=Role.TRAIN, section=recipe.section, general=general, objectives={}, folder=folder
             )
             job = Job(trial=self._given.get("id") or 1, seed=seed, hps=hps, desc=desc)
-            context = JobContext(setup, job, lambda message: False, {}, Stopwatch())
+            context = JobContext(setup, job, lambda message: False, Cache(), Stopwatch())
             context.folder.mkdir(parents=True)
             assignment = Assignment(context, plan, seed, plan.settings.epochs)
             with entered(

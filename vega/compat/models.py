@@ -1,22 +1,35 @@
-"""Vega's ways to write, load and score a network."""
+"""Vega's ways to write, load and score a network.
 
+A data set and its loader, for code that trains by itself.
+"""
+
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 from vega.config.attributes import Config
-from vega.config.findings import raising
-from vega.config.node import Node, Origin
+from vega.config.diagnostics import raising
+from vega.config.node import Node, Origin, typed
+from vega.datasets.base import SPLITS
+from vega.datasets.chain import TransformChain
+from vega.datasets.items import TransformedItems
+from vega.datasets.loaders import make_loader
+from vega.datasets.plan import SplitSettings, plan_data, plan_transforms
+from vega.datasets.splits import Data, SourceCache
+from vega.errors import InputError
+from vega.inference.stored_model import Saved, load_module
 from vega.networks.assembly import build_alone
 from vega.registry.scope import running_scope
-from vega.report.directions import known_direction
 from vega.report.models import FITTED_KEY, Model
-from vega.results.saved import Saved, load_module
+from vega.report.ranking import known_direction
 from vega.trainer.metrics import MetricSet
-from vega.trainer.torch.plan import plan_metrics
+from vega.trainer.network_plan import plan_metrics
+from vega.trainer.pacing import Metered
 
 
 class Module(nn.Module):
@@ -65,3 +78,71 @@ class Metrics(MetricSet):
     def objectives(self) -> dict[str, str]:
         found = {name: declared or known_direction(name) for name, declared in self.directions().items()}
         return {name: way.upper() for name, way in found.items() if way}
+
+
+class DataSplit:
+    """One split as a pipeline would make it, so that `val` is held out of the training data."""
+
+    def __init__(self, section: Node, mode: str) -> None:
+        if mode not in SPLITS:
+            raise InputError(f"mode is {mode!r}; give one of {', '.join(SPLITS)}")
+        with raising() as findings:
+            plan = plan_data(section, findings)
+        assert plan is not None
+        data = Data(plan, SourceCache())
+        self.mode, self.args, self.num_classes = mode, Config(plan.splits[mode].node.plain()), data.num_classes
+        self._split = getattr(data, mode)
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    @property
+    def loader(self) -> Any:
+        """In training, each pass has its own order and augmentation."""
+        loader, passes = make_loader(self._split, training=self.mode == "train"), itertools.count()
+
+        def next_pass(batches: Iterable[Any]) -> Iterator[Any]:
+            loader.set_epoch(next(passes))
+            return iter(batches)
+
+        return Metered(loader, next_pass)
+
+
+def get_dataset(name: str | None = None, mode: str = "train", **settings: Any) -> DataSplit:
+    """Without a name, the running step's. The keywords are keys of the `dataset` section, for this split."""
+    origin = Origin("get_dataset")
+    if name is not None:
+        return DataSplit(Node.of({"type": name, **settings}, origin), mode)
+    if (scope := running_scope()) is None or not scope.section.get("dataset"):
+        raise InputError("no name was given, and no running step has a dataset")
+    return DataSplit(typed(Node.of(scope.section["dataset"], origin)).merged(Node.of({mode: settings}, origin)), mode)
+
+
+class Adapter:
+    """`loader` gives the batches of what `get_dataset` returned, or of an instance of a user's data set."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    @property
+    def loader(self) -> Any:
+        dataset = self.dataset
+        if isinstance(dataset, DataSplit):
+            return dataset.loader
+        if hasattr(dataset, "data_loader"):
+            return dataset.data_loader
+        args, training = getattr(dataset, "args", {}), getattr(dataset, "mode", "train") == "train"
+        with raising() as findings:
+            planned = plan_transforms(Node.of(args.get("transforms"), Origin(path="transforms")), findings)
+        if chain := TransformChain([transform for transform, _ in planned], args.get("move_targets", True)):
+            dataset.transforms = chain.on_item
+        items = TransformedItems(dataset, chain)
+        size = args.get("batch_size", SplitSettings.batch_size)
+        return DataLoader(
+            items,
+            size,
+            shuffle=training and args.get("shuffle", True),
+            drop_last=training and args.get("drop_last", True) and len(dataset) > size,
+            num_workers=args.get("num_workers", 0),
+            collate_fn=items.collate,
+        )

@@ -1,23 +1,26 @@
-"""Vega's way for a plug-in to add to a record."""
+"""Vega's way for a plug-in to add to a record.
+
+A task as Vega's `vega-progress` shows it.
+"""
 
 import time
 from dataclasses import replace
 from enum import StrEnum
+from pathlib import Path
 from typing import Any
 
 from vega.config.attributes import Config
-from vega.config.dotted import flatten
+from vega.config.node import flatten
 from vega.errors import InputError
 from vega.registry.scope import Scope, current_scope
 from vega.report import records
-from vega.report.directions import known_direction
 from vega.report.models import Model
-from vega.report.ranking import is_finite
+from vega.report.ranking import is_finite, known_direction
 from vega.report.server import ReportServer
-from vega.report.vega_record import ReportRecord, vega_fields
-from vega.report.views import write_model_files
+from vega.report.status import task_status
+from vega.report.views import ReportRecord, step_info, vega_fields, vega_status, vega_time, write_model_files
 from vega.storage.plain_data import plain
-from vega.trainer.reported import as_metrics
+from vega.trainer.metrics import as_metrics
 
 Status = StrEnum("Status", "unstarted initializing running finished unknown error stopped")
 
@@ -107,3 +110,28 @@ def _save(scope: Scope, record: records.TrialRecord) -> None:
         scope.reports.store.save_trial(scope.step_name, record)
     if scope.reports.folder:
         write_model_files(scope.reports.folder.trial(scope.step_name, record.id), Model.of(record, None))
+
+
+def task_progress(task_dir: Path) -> dict[str, Any]:
+    task = task_status(task_dir)
+    with ReportServer(task_dir) as reports:
+        infos = {step.name: step_info(reports.store, step) for step in reports.store.steps()}
+        lengths = {name: [trial.total_epochs or trial.epochs for trial in reports.store.trials(name)] for name in infos}
+    steps = []
+    for step in task["steps"]:
+        info, left = (
+            infos[step["name"]],
+            task["step_seconds_left"] if step["status"] == records.Status.RUNNING else None,
+        )
+        models = max(step["planned_trials"] or 0, len(step["trials"]))
+        own = {
+            "status": vega_status(records.Status(step["status"])),
+            "models": models,
+            "finished_models": sum(t["status"] in _ENDINGS.values() for t in step["trials"]),
+            "finished_epochs": info["num_epochs"],
+            "estimated_end_time": info["end_time"] if left is None else vega_time(time.time() + left),
+        }
+        if step["status"] != records.Status.FINISHED:  # what is planned, so that `finished_epochs` is a part of it
+            own["num_epochs"] = max(info["num_epochs"], models * max(lengths[step["name"]], default=0))
+        steps.append(info | own)
+    return {"status": vega_status(records.Status(task["status"])), "message": task["message"], "steps": steps}

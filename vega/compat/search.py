@@ -1,12 +1,19 @@
-"""What search algorithms written for Vega build on, beside `SearchAlgorithm` and `SearchSpace`."""
+"""What search algorithms written for Vega build on, beside `SearchAlgorithm` and `SearchSpace`.
+
+`general.quota`, as Vega's plug-ins ask for it.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from vega.config.attributes import private_config
+from vega.config.node import Node
+from vega.config.quota import Quota
+from vega.registry.scope import current_scope
 from vega.report.ranking import pareto_front
 from vega.report.records import Objectives, Status, TrialRecord
 from vega.search.plugin import SearchSpace
+from vega.trainer.cache import Cache
 
 
 class Codec:
@@ -71,3 +78,21 @@ class ParetoFront:
         return {
             trial.id: self._configs.get(trial.id) for trial in pareto_front(self._scored.values(), self._objectives)
         }
+
+
+class StepQuota:
+    def __init__(self, quota: Quota, section: Node) -> None:
+        from vega.steps.search.screening import Screen
+
+        self._screen = Screen(quota, section, Cache())
+
+    def verify_sample(self, model_desc: Mapping[str, Any]) -> bool:
+        """Tell whether a network is within `general.quota`, on the step's data."""
+        return self._screen.admits({}, Node.of(model_desc).plain())
+
+
+def get_quota() -> StepQuota:
+    """For a search algorithm or a step."""
+    if (step := current_scope().step) is None:
+        raise LookupError("the quota is known to search algorithms and steps, once they run")
+    return StepQuota(step.quota, step.outlook.section)

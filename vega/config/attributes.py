@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from vega.config.findings import raising, refusal
+from vega.config.diagnostics import raising, refusal
 from vega.config.node import Node
 from vega.config.reader import read_file
 

@@ -1,18 +1,185 @@
-"""Matching a section of a file to a constructor, without building anything heavy."""
+"""Matching a section of a file to a constructor, without building anything heavy.
 
+A component's signature is its schema.
+Converting one written value to the type that an option declares.
+"""
+
+import collections.abc
 import dataclasses
+import inspect
+import math
+import re
+import sys
+import types
+import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+
+from vega.config.diagnostics import Findings, suggestion
 from vega.config.dialect import PLUGIN_GUIDE, Treatment, is_missing_class
-from vega.config.findings import Findings, suggestion
 from vega.config.node import Node, typed
-from vega.config.signature import REQUIRED, signature_of
-from vega.config.values import BadValue, convert
+from vega.config.reader import as_number, parse_scalar
 from vega.registry import ClassFactory
 from vega.registry.kinds import kind_label
 
+REQUIRED = inspect.Parameter.empty
+Count = Annotated[int, Field(ge=1)]
+Index = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Built = TypeVar("Built")
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    annotation: Any
+    default: Any
+
+
+@dataclass(frozen=True)
+class Signature:
+    options: dict[str, Option]
+    takes_any_keyword: bool
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.options
+
+
+def signature_of(target: Any) -> Signature:
+    return _read_signature(target)
+
+
+def defaults_of(target: Any) -> dict[str, Any]:
+    return {
+        name: option.default for name, option in signature_of(target).options.items() if option.default is not REQUIRED
+    }
+
+
+@lru_cache(maxsize=512)
+def _read_signature(target: Any) -> Signature:
+    is_class = inspect.isclass(target)
+    function = target.__init__ if is_class else target
+    if is_class and (function is object.__init__ or function.__qualname__ == "Module.__init__"):
+        return Signature({}, False)  # both claim to take anything, and take nothing
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[is_class:]
+    except (TypeError, ValueError):
+        return Signature({}, True)
+    namespace = vars(sys.modules.get(getattr(function, "__module__", ""), sys))
+    fields = dataclasses.fields(target) if dataclasses.is_dataclass(target) else ()
+    made = {f.name: f.default_factory() for f in fields if f.default_factory is not dataclasses.MISSING}
+    options = {
+        p.name: Option(p.name, _evaluated(p.annotation, namespace), made.get(p.name, p.default))
+        for p in parameters
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
+    return Signature(options, any(p.kind is p.VAR_KEYWORD for p in parameters))
+
+
+def _evaluated(annotation: Any, namespace: dict[str, Any]) -> Any:
+    if annotation is inspect.Parameter.empty:
+        return Any
+    if not isinstance(annotation, str):
+        return annotation
+    try:
+        # The component's own Python source, as in typing.get_type_hints. Some import these names for checkers only.
+        return eval(annotation, vars(typing) | vars(collections.abc) | namespace)
+    except Exception:
+        return Any
+
+
+class BadValue(Exception):
+    pass
+
+
+def convert(node: Node, option: Option) -> Any:
+    value = node.plain()
+    if option.annotation is Any:
+        return _like_default(value, option.default)
+    kinds = _kinds(option.annotation)
+    words = [kind for kind in kinds if isinstance(kind, str)]
+    value = _respelled(value, kinds, words)
+    if str in kinds and not {int, float, bool} & kinds and isinstance(node.value, int | float):
+        value = node.as_text
+    elif isinstance(value, bool) and {int, float} & kinds and bool not in kinds:
+        raise BadValue(f"expected a number, got {node.as_text}")
+    if isinstance(value, float) and math.isnan(value):
+        raise BadValue("expected a number, got NaN")
+    adapter = _adapter(option.annotation)
+    if adapter is None:
+        return value
+    try:
+        converted = adapter.validate_python(value)
+        return list(converted) if isinstance(converted, collections.abc.Iterator) else converted
+    except ValidationError as error:
+        if words and isinstance(value, str):
+            raise BadValue(f"{value!r} is not a choice{suggestion(value, sorted(words))}") from error
+        raise BadValue(_explain(error, node)) from error
+
+
+def _like_default(value: Any, default: Any) -> Any:
+    """Without an annotation, read a quoted number or flag as the default's type."""
+    if isinstance(value, str) and isinstance(default, int | float):
+        parsed = parse_scalar(value.strip())
+        if isinstance(parsed, int | float) and isinstance(parsed, bool) == isinstance(default, bool):
+            return parsed
+    return value
+
+
+def _respelled(value: Any, kinds: frozenset[Any], words: list[str]) -> Any:
+    if isinstance(value, list):
+        return [_respelled(item, kinds, words) for item in value]
+    if not isinstance(value, str) or str in kinds:
+        return value
+    if word := next((word for word in words if word.lower() == value.strip().lower()), None):
+        return word
+    number = as_number(value)
+    return value if number is None else number
+
+
+def _kinds(annotation: Any) -> frozenset[Any]:
+    """Return the plain types and the literal values that occur in an annotation."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return frozenset(value if isinstance(value, str) else type(value) for value in arguments)
+    if origin is Annotated:
+        return _kinds(arguments[0])
+    if origin in (Union, types.UnionType, list, tuple, collections.abc.Sequence, collections.abc.Iterable):
+        return frozenset().union(*map(_kinds, arguments))
+    return frozenset([annotation] if isinstance(annotation, type) else [])
+
+
+@lru_cache(maxsize=1024)
+def _cached_adapter(annotation: Any) -> TypeAdapter[Any]:
+    adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+    adapter.validator  # noqa: B018 (fails now if the annotation has unresolved names)
+    return adapter
+
+
+def _adapter(annotation: Any) -> TypeAdapter[Any] | None:
+    """Return None for an annotation that pydantic cannot check; the component then checks for itself."""
+    try:
+        adapter = _cached_adapter(annotation)
+    except Exception:
+        return None
+    return adapter if getattr(adapter, "pydantic_complete", True) else None
+
+
+def _explain(error: ValidationError, node: Node) -> str:
+    details = [detail for detail in error.errors() if detail["type"] != "is_instance_of"] or error.errors()
+    # Of a union's alternatives, those that got past the type say most.
+    specific = [detail for detail in details if not detail["type"].endswith("_type")] or details
+    messages = (detail["msg"].replace("a valid integer", "a whole number") for detail in specific)
+    wanted = (re.sub("^Input should be |, unable to .*|, got a .*|valid ", "", message) for message in messages)
+    got = repr(node.value) if isinstance(node.value, str) else node.as_text if node.given else "nothing"
+    hint = "; write a decimal point" if re.fullmatch(r"'-?\d+,\d+'", got) else ""
+    return f"expected {' or '.join(dict.fromkeys(wanted))}, got {got[:80]}{hint}"
 
 
 def bind(

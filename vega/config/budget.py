@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from vega.config.diagnostics import Findings
 from vega.config.duration import parse_duration
-from vega.config.findings import Findings
 from vega.config.node import Node, Origin
 from vega.config.quota import Quota
 

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vega.config.findings import raising, refusal
+from vega.config.diagnostics import raising, refusal
 from vega.config.node import Node, Origin
-from vega.config.reader import read_file
-from vega.config.text import read_text
+from vega.config.reader import read_file, read_text
 from vega.errors import InputError
 
 HCCN_CONF = Path("/etc/hccn.conf")

@@ -1,23 +1,96 @@
-"""YAML and JSON text to a tree of nodes, within limits and without evaluating anything."""
+"""YAML and JSON text to a tree of nodes, within limits and without evaluating anything.
+
+Turning a file's bytes into text, however it was saved.
+What an unquoted word in a file means.
+
+This is YAML 1.1 without its traps: `1e-3` is a number, `010` is ten, and `12:30` and dates stay text.
+A pipeline that is written in Python. Its module-level names are the keys.
+"""
 
 import json
+import math
 import re
+import runpy
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from vega.config.findings import ConfigError, Findings, refusal
+from vega.config.diagnostics import ConfigError, Findings, refusal
 from vega.config.node import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Node, Origin
-from vega.config.scalars import as_number, parse_scalar
-from vega.config.text import read_text
+from vega.errors import describe_with_place
 
+MAX_FILE_BYTES = 2 * 2**20
+
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
+_WORDS: dict[str, Any] = {
+    **dict.fromkeys(["", "~", "null"]),
+    **dict.fromkeys(["true", "yes", "on"], True),
+    **dict.fromkeys(["false", "no", "off"], False),
+    **{".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf, ".nan": math.nan},
+}
+_DIGITS = "[0-9]+(?:_[0-9]+)*"
+_INTEGER = re.compile(f"[-+]?{_DIGITS}")
+_HEXADECIMAL = re.compile("[-+]?0x[0-9a-fA-F]+")
+_FLOAT = re.compile(rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]+)?")
+_LONGEST_NUMBER = 100
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _STANDARD = "tag:yaml.org,2002:"
 _COLLECTION_TAGS = {None, "!", *(_STANDARD + name for name in ("map", "seq", "python/tuple"))}
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")
 _CURLY_QUOTES = "\u2018\u201c"
+_DATA = (Mapping, list, tuple, str, int, float)
+
+
+def read_text(path: Path) -> str:
+    where = Origin(str(path))
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise refusal(where, f"cannot read the file: {getattr(error, 'strerror', error)}") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise refusal(where, f"the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
+    return decode(data, str(path))
+
+
+def decode(data: bytes, source: str) -> str:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        message = (
+            f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}; save the file as UTF-8"
+        )
+        raise refusal(Origin(source, line), message) from error
+    # Ctrl-Z is the end mark that some Windows tools append.
+    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if control := _CONTROL.search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        raise refusal(Origin(source, line), f"control character U+{ord(control[0]):04X}; is this a text file?")
+    return text
+
+
+def parse_scalar(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    number = as_number(text)
+    return text if number is None else number
+
+
+def as_number(value: Any) -> int | float | None:
+    """Return the number that a value is or spells, or None."""
+    if isinstance(value, int | float):
+        return None if isinstance(value, bool) else value
+    if not isinstance(value, str) or len(text := value.strip()) > _LONGEST_NUMBER:
+        return None
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _HEXADECIMAL.fullmatch(text):
+        return int(text, 16)
+    return float(text) if _FLOAT.fullmatch(text) else None
 
 
 def read_file(path: Path, findings: Findings) -> Node:
@@ -211,3 +284,15 @@ def json_fault(text: str, error: json.JSONDecodeError) -> str:
         "text needs straight double quotes": after.startswith(("'", *_CURLY_QUOTES)),
     }
     return next((fault for fault, found in faults.items() if found), error.msg)
+
+
+def run_file(path: Path) -> Node:
+    """Names that start with `_` are left out, and so is what is no data, such as a module or a logger."""
+    where = Origin(str(path))
+    if not path.is_file():
+        raise refusal(where, "cannot read the file: there is none")
+    try:
+        names = runpy.run_path(str(path), run_name="vega_pipeline_file")
+    except (Exception, SystemExit) as error:
+        raise refusal(where, describe_with_place(error)) from error
+    return Node.of({k: v for k, v in names.items() if isinstance(v, _DATA) and not k.startswith("_")}, where)

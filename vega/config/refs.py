@@ -1,6 +1,6 @@
 """`ref:` lets a section of a step start from another section."""
 
-from vega.config.findings import Findings, refusal, suggestion
+from vega.config.diagnostics import Findings, refusal, suggestion
 from vega.config.node import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Node
 
 _REPLACED_WHOLE = frozenset({"loss", "metric", "lr_scheduler", "optim", "model_desc", "transforms"})

@@ -1,4 +1,15 @@
-"""The kinds of data set that we know by their base class. Any other torch `Dataset` works too."""
+"""The kinds of data set that we know by their base class. Any other torch `Dataset` works too.
+
+Which way of preparing images and tables a task uses.
+
+A model only works on data that is prepared as its training data was. So a task keeps the way with which it began, in
+`general.data_preparation`, and a model of images stores it as the `version` of its preprocessing.
+
+Version 1 keeps the middle square of a long image, takes 65535 for the white of every 16-bit image, lays every
+transparent image on white, scores twins, and takes nothing from the configuration of pretrained weights. In a table,
+it takes a column with a slip such as `05` for categories, keeps spellings such as `yes` and `yes.` apart, and reads a
+row of dashes as missing values.
+"""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -8,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vega.config.attributes import Config, private_config
-from vega.config.findings import nearest
+from vega.config.diagnostics import nearest
 from vega.config.node import Node
 from vega.errors import SettingError
 from vega.registry import ClassFactory, ClassType
@@ -24,6 +35,7 @@ if TYPE_CHECKING:
 
 SPLITS = ("train", "val", "test")
 Preprocessing = Mapping[str, Any]  # as a model stores it under `fitted_to.preprocessing`
+FIRST, LATEST = 1, 2
 
 
 class ArrayDataset(ABC):
@@ -118,7 +130,7 @@ class Dataset:
     @property
     def loader(self) -> Any:
         """For use outside a pipeline, which makes its own."""
-        return vars(self).get("loader") or importlib.import_module("vega.compat.data").Adapter(self).loader
+        return vars(self).get("loader") or importlib.import_module("vega.compat.models").Adapter(self).loader
 
     @loader.setter
     def loader(self, own: Any) -> None:
@@ -149,3 +161,9 @@ def _steps_settings(dataset: type[Dataset], split: str) -> dict[str, Any]:
 
 def _unchanged(item: Any, *targets: Any) -> Any:
     return (item, *targets) if targets else item
+
+
+def data_preparation() -> int:
+    """Return the version of the running task. Outside a task it is the latest."""
+    scope = running_scope()
+    return int(getattr(scope and scope.general, "data_preparation", LATEST))

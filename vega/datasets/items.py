@@ -10,10 +10,20 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from vega.datasets import base
-from vega.datasets.chain import Movement, TransformChain, as_batch_of_one, follow_movements, image_tensor, target_tensor
+from vega.datasets.chain import (
+    UNLESS_UNRELATED,
+    Movement,
+    TransformChain,
+    as_batch_of_one,
+    follow_movements,
+    image_tensor,
+    map_members,
+    may_lie_on_the_image,
+    target_tensor,
+    with_members,
+)
 from vega.datasets.sources import ItemSource, digest_of
 from vega.datasets.splits import Split
-from vega.datasets.targets import UNLESS_UNRELATED, map_members, may_lie_on_the_image, with_members
 from vega.datasets.transforms import as_float
 from vega.errors import SettingError
 from vega.registry.by_value import SentByValue

@@ -13,15 +13,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from vega.datasets.chain import TransformChain
-from vega.datasets.devices import send
+from vega.datasets.chain import (
+    TransformChain,
+    are_single_boxes,
+    cannot_follow,
+    keeps_coordinates,
+    map_members,
+    members,
+    with_members,
+)
 from vega.datasets.images.decoding import decoding_threads
 from vega.datasets.items import Items
 from vega.datasets.plan import SplitSettings
 from vega.datasets.sources import ArraySource, ItemSource, RowSource
 from vega.datasets.splits import Split
-from vega.datasets.targets import are_single_boxes, cannot_follow, keeps_coordinates, map_members, members, with_members
-from vega.datasets.transforms import BatchTransform
+from vega.datasets.transforms import BatchTransform, send
 from vega.errors import SettingError
 from vega.seeding import derive_seed, seed_globals
 

@@ -14,17 +14,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vega.config.findings import suggestion
-from vega.datasets.base import FileDataset, Preprocessing
+from vega.config.diagnostics import suggestion
+from vega.datasets.base import FIRST, FileDataset, Preprocessing
 from vega.datasets.holdout import names_split
-from vega.datasets.images.decoding import Sizing, decode, deep_extremes, describe_image
+from vega.datasets.images.decoding import Levels, Sizing, decode, deep_extremes, describe_image, levels_for
 from vega.datasets.images.folders import ClassificationDataset
-from vega.datasets.images.tones import Levels, levels_for
-from vega.datasets.preparation import FIRST
 from vega.datasets.sources import ArraySource, RowSource, Source, digest_of
-from vega.datasets.twins import fingerprints_of
+from vega.datasets.splits import fingerprints_of
 from vega.errors import InputError, SettingError
-from vega.extras import require_extra
+from vega.lazy import require_extra
 from vega.storage import cache
 
 _USUAL_INPUTS = ("image", "data")

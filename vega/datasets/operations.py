@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vega.datasets.augmentations import RandomAffine
-from vega.datasets.devices import send
-from vega.datasets.transforms import BatchTransform, brightness, like
+from vega.datasets.transforms import BatchTransform, brightness, like, send
 from vega.errors import InputError
 
 TOP_LEVEL = 10

@@ -8,12 +8,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from vega.config.binding import bind, build, expect_mapping, find_component
+from vega.config.binding import Count, Index, bind, build, expect_mapping, find_component, signature_of
+from vega.config.diagnostics import Findings, blame, nearest
 from vega.config.dialect import Treatment, vega_keys
-from vega.config.findings import Findings, blame, nearest
 from vega.config.node import Node, Origin, typed
-from vega.config.signature import signature_of
-from vega.config.values import Count, Index
 from vega.datasets.base import SPLITS, ArrayDataset, Dataset, FileDataset, Preprocessing, declared_settings
 from vega.datasets.transforms import BatchTransform
 from vega.registry import ClassType

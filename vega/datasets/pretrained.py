@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vega.config.findings import raising
+from vega.config.diagnostics import raising
 from vega.config.node import Node
-from vega.datasets.base import SPLITS, ArrayDataset
+from vega.datasets.base import FIRST, SPLITS, ArrayDataset, data_preparation
 from vega.datasets.images.folders import ClassificationDataset
 from vega.datasets.plan import DataPlan, is_kind, plan_data
-from vega.datasets.preparation import FIRST, data_preparation
 from vega.datasets.transforms import pair
 
 _RESIZING = ("Resize", "RandomResizedCrop")

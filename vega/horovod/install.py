@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from vega.errors import InputError
-from vega.workers.resources import usable_cores
+from vega.execution.resources import usable_cores
 
 _RELEASE = "horovod==0.28.1"
 MENDED = "KEEPS_TO_ITS_INTERFACE"  # an attribute of the package `horovod`, if we have built it

@@ -1,20 +1,41 @@
-"""Choosing and calling the shell launcher."""
+"""Choosing and calling the shell launcher.
+
+The hosts of `general.cluster`: how the others are reached, and where this one listens for them.
+"""
 
 import importlib.util
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from vega.config.general import GeneralSettings
 from vega.errors import InputError
-from vega.horovod.hosts import masters_address
-from vega.workers.ranks.group import LAUNCHER, Command, Launcher
-from vega.workers.ranks.rank import Meeting
-from vega.workers.resources import Slot
+from vega.execution.ranks.group import LAUNCHER, Command, Launcher
+from vega.execution.ranks.identity import LOOPBACK, is_loopback, listen_at, resolve
+from vega.execution.ranks.rank import Meeting
+from vega.execution.resources import Slot
 
+SSH = ("ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "StrictHostKeyChecking=accept-new", "--")
 _ONE_NODE, _CLUSTER = "run_horovod_train.sh", "run_cluster_horovod_train.sh"
+
+
+def masters_address(hosts: Sequence[str]) -> str:
+    """Return the address at which the first host, which must be this machine, listens for the ranks of all of them."""
+    try:
+        listen_at(address := resolve(hosts[0])).close()
+    except OSError as error:
+        raise InputError(f"general.cluster.master_ip is {hosts[0]}, which is not this machine") from error
+    if len(hosts) == 1:
+        return LOOPBACK
+    if is_loopback(address) and not all(host == "localhost" or host.startswith("127.") for host in hosts[1:]):
+        raise InputError(
+            f"general.cluster.master_ip is {hosts[0]}, which here means {address}; "
+            "give the address at which the other hosts reach this machine"
+        )
+    return address
 
 
 def is_managed() -> bool:

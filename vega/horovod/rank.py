@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from vega.errors import RunFailed
+from vega.execution.ranks.faults import engine_seconds
+from vega.execution.ranks.identity import confine_engines, is_loopback, resolve
+from vega.execution.ranks.rank import Meeting, serve
+from vega.execution.ranks.signing import SignedCollectives
+from vega.execution.resources import usable_cores
 from vega.horovod.install import MENDED
-from vega.horovod.rendezvous import client_settings
+from vega.horovod.start import client_settings
 from vega.quick_start import hurry
-from vega.trainer.collectives import Collectives
-from vega.workers.ranks.addresses import confine_engines, is_loopback, resolve
-from vega.workers.ranks.hangs import engine_seconds
-from vega.workers.ranks.rank import Meeting, serve
-from vega.workers.ranks.signed_values import SignedCollectives
-from vega.workers.resources import usable_cores
+from vega.trainer.distribution import Collectives
 
 _RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")  # a platform may launch through MPI
 

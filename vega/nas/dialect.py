@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from vega.config.attributes import read_mapping
-from vega.config.findings import blame
+from vega.config.diagnostics import blame
 from vega.config.node import Node, Origin, typed
-from vega.search.network_space import unwrapped
+from vega.search.space import unwrapped
 
 _SMALL_IMAGES = {
     "init_channels": 36,

@@ -1,35 +1,69 @@
-"""What the trainers of DARTS and of supernets have in common."""
+"""What the trainers of DARTS and of supernets have in common.
 
+Fitting a network's running statistics to weights that were not trained in it.
+"""
+
+import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from vega.config.findings import Findings, raising
+from vega.config.diagnostics import Findings, raising
 from vega.config.quota import read_quota
-from vega.costs.timing import Workload
+from vega.datasets.loaders import make_loader
+from vega.execution.journal import FINDS_KEY, Find
 from vega.nas.one_shot import SEARCHED_KEY
-from vega.networks.assembly import build_module
-from vega.networks.blueprint import Blueprint, plan_network
-from vega.report.directions import DeclaredDirections
+from vega.networks.assembly import build_module, call
+from vega.networks.quantization import InputRounding
+from vega.networks.spec import Blueprint, plan_network
+from vega.networks.weights import is_frozen_norm
+from vega.report.ranking import DeclaredDirections
 from vega.report.records import Metrics
-from vega.search.problem import SearchProblem
 from vega.search.space import Sample
-from vega.steps.finds import FINDS_KEY, Find
-from vega.steps.quota import Screen
-from vega.steps.sampled_networks import SampledNetworks
-from vega.steps.search_setup import read_search
+from vega.search.strategy import SearchProblem
+from vega.steps.search.screening import SampledNetworks, Screen
+from vega.steps.search.setup import read_search
+from vega.trainer.batches import split_batch
+from vega.trainer.cache import Cache
+from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.job import Finished
 from vega.trainer.latency import LATENCY, TIMED_ON_KEY
+from vega.trainer.network_plan import TorchPlan
 from vega.trainer.plan import TrialPlan
-from vega.trainer.recipe import Recipe
-from vega.trainer.torch.plan import TorchPlan
-from vega.trainer.torch.trainer import Trainer
+from vega.trainer.timing import Workload
+from vega.trainer.trial_config import Recipe
 
+_ITEMS = 512
 _UNSUITED = {"trainer": ("distributed", "mesh"), "model": ("pretrained", "pretrained_model_file", "freeze")}
+
+
+def calibration_batches(trainer: Any, count: int | None = None) -> list[Any]:
+    """Return training batches that are the same for every trial."""
+    loader = make_loader(trainer._data.train, training=True, seed=0, device=trainer.device)
+    count = count or -(-_ITEMS // loader.batch_size)
+    return [trainer.make_batch(batch) for batch in itertools.islice(loader, count)]
+
+
+def calibrate(module: nn.Module, batches: Iterable[Any]) -> None:
+    """Dropout stays off, as it will be when the statistics are used."""
+    norms = {part: part.momentum for part in module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)}
+    module.eval()
+    for part in module.modules():
+        if isinstance(part, nn.modules.batchnorm._BatchNorm | InputRounding) and not is_frozen_norm(part):
+            part.train().reset_running_stats()
+    for norm in norms:
+        norm.momentum = None  # a plain mean
+    with torch.no_grad():
+        for batch in batches:
+            call(module, split_batch(batch)[0])
+    for norm, momentum in norms.items():
+        norm.momentum = momentum
+    module.eval()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +75,7 @@ class SharingPlan(TorchPlan):
     def metrics(self) -> DeclaredDirections:
         return {name: way for name, way in super().metrics().items() if name != "train_loss"}  # a find has none
 
-    def workload(self, cache: dict[str, Any]) -> Workload:
+    def workload(self, cache: Cache) -> Workload:
         return TorchPlan.workload(replace(self, network=self.searched), cache)
 
 

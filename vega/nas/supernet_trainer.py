@@ -9,29 +9,25 @@ from typing import Any
 
 from torch import nn
 
-from vega.config.findings import ConfigError
+from vega.config.diagnostics import ConfigError
 from vega.errors import TrialFailed, describe
-from vega.nas.calibration import calibrate, calibration_batches
+from vega.execution.journal import Find, find_weights_name
 from vega.nas.one_shot import SEARCHED_KEY, CARSAlgorithm, CarsPolicy, SupernetSearch
-from vega.nas.paths import Paths
-from vega.nas.sharing import SharingTrainer
-from vega.nas.supernet import Supernet
-from vega.networks.blueprint import Blueprint
+from vega.nas.sharing import SharingTrainer, calibrate, calibration_batches
+from vega.nas.supernet import Paths, Supernet
+from vega.networks.spec import Blueprint
 from vega.networks.weights import snapshot_weights, write_tensors
 from vega.report.ranking import costs, rank_key
 from vega.report.records import Metrics, Status, TrialRecord
-from vega.search.dominance import best_trials
-from vega.search.evolution import EvolutionSearcher
-from vega.search.pairing import complete_initial
+from vega.search.algorithms import complete_initial
+from vega.search.evolution import EvolutionSearcher, best_trials
 from vega.search.parameters import Choice, Interval
 from vega.search.space import Sample
 from vega.seeding import PrivateRandomness, derive_seed, seed_globals
-from vega.steps.finds import Find, find_weights_name
-from vega.steps.quota import Screen
-from vega.steps.sampled_networks import SampledNetworks
-from vega.trainer.reported import as_metrics
-from vega.trainer.torch.batches import split_batch
-from vega.trainer.torch.device import try_channels_last
+from vega.steps.search.screening import SampledNetworks, Screen
+from vega.trainer.batches import split_batch
+from vega.trainer.engines.torch.device import try_channels_last
+from vega.trainer.metrics import as_metrics
 
 _EXAMPLES = 60  # random networks from which the shared weights take their shapes
 _DRAWS_A_STEP = 4  # for a path within the quota, before an earlier one is trained again

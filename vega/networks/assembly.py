@@ -1,4 +1,7 @@
-"""A blueprint to a torch module, whether its parts are built in or a user's own."""
+"""A blueprint to a torch module, whether its parts are built in or a user's own.
+
+Finding the scores among what a network returns.
+"""
 
 import warnings
 from collections import OrderedDict
@@ -8,11 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from vega.config.findings import Findings
+from vega.config.diagnostics import Findings
 from vega.config.node import Node
-from vega.networks.blueprint import (
+from vega.networks.layers import DataShape, Family
+from vega.networks.marks import choosing
+from vega.networks.spec import (
     CLASS_ARGUMENTS,
     Blueprint,
     BuiltIn,
@@ -22,9 +27,43 @@ from vega.networks.blueprint import (
     is_described,
     plan_network,
 )
-from vega.networks.layers import DataShape, Family
-from vega.networks.marks import choosing
 from vega.networks.torch_builder import build_layer
+
+# Hugging Face's models call their scores `logits`, and torchvision's segmentation models call them `out`.
+_MAIN_NAMES = ("logits", "out", "output")
+_AUXILIARY_NAMES = ("aux_logits", "aux")
+
+
+def main_tensor(output: Any) -> Tensor:
+    """Return the scores or predicted values, leaving out anything else that the network gives beside them."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, list | tuple) and output:
+        return main_tensor(output[0])
+    if (named := _named_tensor(output, _MAIN_NAMES)) is not None:
+        return named
+    found = "None" if output is None else f"a {type(output).__name__}"
+    if isinstance(output, Mapping):
+        tensors = [value for value in output.values() if isinstance(value, Tensor)]
+        if len(tensors) == 1:
+            return tensors[0]
+        found += f" with the keys {list(output)}"
+    raise TypeError(
+        f"the network returns {found}; it must return a tensor, a tuple that begins with one, "
+        "or a dict or object that has one named 'logits', 'out' or 'output'"
+    )
+
+
+def auxiliary_tensor(output: Any) -> Tensor | None:
+    """Return the scores of an auxiliary head, if the network gives any."""
+    if isinstance(output, list | tuple):
+        return output[1] if len(output) > 1 else None
+    return _named_tensor(output, _AUXILIARY_NAMES)
+
+
+def _named_tensor(output: Any, names: tuple[str, ...]) -> Tensor | None:
+    values = (output.get(name) if isinstance(output, Mapping) else getattr(output, name, None) for name in names)
+    return next((value for value in values if isinstance(value, Tensor)), None)
 
 
 def build_module(blueprint: Blueprint, data: DataShape, inputs: Any = None) -> nn.Module:

@@ -9,8 +9,7 @@ from typing import assert_never
 from vega.errors import InputError
 from vega.networks import layers as nn
 from vega.networks.layers import Layer, Leaf, Shape
-from vega.networks.measure import measure
-from vega.networks.walking import SHORTCUT, below, rewritten
+from vega.networks.measure import SHORTCUT, below, measure, rewritten
 
 
 @dataclass(eq=False)

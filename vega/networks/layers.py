@@ -1,4 +1,7 @@
-"""Frozen descriptions of layers. A layer states only its output; its input follows from what comes before."""
+"""Frozen descriptions of layers. A layer states only its output; its input follows from what comes before.
+
+A first stage that suits images of any size.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,6 +12,7 @@ from vega.errors import SettingError
 
 Shape = tuple[int, ...]  # of one item, without the batch
 ActivationName = Literal["relu", "relu6", "silu", "gelu", "hardswish", "sigmoid", "hardsigmoid"]
+_LARGEST_SIDE = 48
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,3 +239,12 @@ def preset(family: type[Family], name: str, summary: str, **defaults: Any) -> ty
     changed = [(key, types[key], field(default=value)) for key, value in defaults.items()]
     namespace = {"__doc__": summary, "__module__": family.__module__}
     return make_dataclass(name, changed, bases=(family,), namespace=namespace, frozen=True, kw_only=True)
+
+
+def stem(channels: int, shape: Shape, halvings: int | None) -> Chain:
+    """Ends in a norm. Without a count of `halvings`, the image is halved until it is small."""
+    if halvings is None:
+        halvings = next(count for count in range(64) if min(shape[1:]) <= _LARGEST_SIDE << count)
+    layers: list[Layer] = [Conv(channels, 3, 2 if halvings else 1), Norm()]
+    further: list[Layer] = [Activation(), Conv(channels, 3, 2), Norm()]
+    return chain(*layers, *further * (halvings - 1))

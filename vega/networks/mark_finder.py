@@ -4,11 +4,11 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from vega.config.findings import blame
+from vega.config.diagnostics import blame
 from vega.errors import InputError
-from vega.networks.blueprint import Custom
 from vega.networks.layers import DataShape
 from vega.networks.marks import Mark, choosing
+from vega.networks.spec import Custom
 from vega.seeding import PrivateRandomness
 
 MAX_MARKS = 200

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from vega.config.findings import nearest, suggestion
+from vega.config.diagnostics import nearest, suggestion
 from vega.errors import InputError
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def choose_layer(name: str, options: Mapping[str, "nn.Module | Callable[[], nn.M
     """As `choose`, among named modules or functions that make them. DARTS mixes these, if their outputs are alike."""
     from torch import nn
 
-    from vega.networks.torch_modules import Mixture
+    from vega.networks.torch_builder import Mixture
 
     chosen = (_building.get() or Marks({})).meet(name, Mark(tuple(options), is_layer=True))
     wanted = {key: options[key] for key in (chosen if isinstance(chosen, list) else [chosen])}

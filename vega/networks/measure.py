@@ -1,15 +1,39 @@
-"""Shapes, parameters and multiply-accumulates of a description, by arithmetic alone."""
+"""Shapes, parameters and multiply-accumulates of a description, by arithmetic alone.
+
+Going through the leaves of a description, under the names that their weights have.
+The bit widths of a description's layers, and what they cost.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import assert_never
+from typing import Any, assert_never
 
 from vega.errors import InputError, SettingError
 from vega.networks import layers as nn
-from vega.networks.layers import Layer, Shape
-from vega.networks.walking import SHORTCUT, below
+from vega.networks.layers import (
+    Bits,
+    Chain,
+    Choice,
+    Conv,
+    Embedding,
+    Gate,
+    Graph,
+    Layer,
+    Leaf,
+    Linear,
+    Norm,
+    Residual,
+    Shape,
+    Sum,
+    Weightless,
+)
+
+SHORTCUT = "downsample"  # the name of a residual's shortcut
+FLOAT_BITS = 32
+WEIGHT_BITS_KEY, INPUT_BITS_KEY = "nbit_w_list", "nbit_a_list"
+PRECISION_METRICS = ("weight_bits", "bit_operations")
 
 
 @dataclass(frozen=True)
@@ -144,3 +168,77 @@ def _slide(name: str, shape: Shape, window: Shape, stride: int, margin: Shape) -
     if min(sides) < 1:
         raise InputError(f"layer {name} gets {show(shape[1:])} pixels, too few for its window of {show(window)}")
     return sides
+
+
+def below(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def rewritten(layer: Layer, change: Callable[[str, Leaf], Leaf], path: str = "") -> Layer:
+    """Return the description with each leaf changed. A residual's body comes before its shortcut."""
+
+    def part(inner: Layer | None, name: str | None = None) -> Any:
+        return inner and rewritten(inner, change, path if name is None else below(path, name))
+
+    match layer:
+        case Chain(members) | Sum(members):
+            return type(layer)(tuple((name, part(inner, name)) for name, inner in members))
+        case Residual():
+            return replace(layer, body=part(layer.body), shortcut=part(layer.shortcut, SHORTCUT))
+        case Gate():
+            return Gate(part(layer.body))
+        case Graph():
+            vertices = tuple((name, replace(v, layer=part(v.layer, name))) for name, v in layer.vertices)
+            return replace(layer, vertices=vertices)
+        case Choice():
+            return replace(layer, options=tuple((name, part(inner, name)) for name, inner in layer.options))
+    if not isinstance(layer, Leaf):
+        assert_never(layer)
+    return change(path, layer)
+
+
+def leaves(layer: Layer) -> dict[str, Leaf]:
+    found: dict[str, Leaf] = {}
+    rewritten(layer, found.setdefault)
+    return found
+
+
+def weighted_layers(layer: Layer) -> dict[str, Conv | Linear]:
+    """Return the layers whose weights can be rounded."""
+    found = {}
+    for path, leaf in leaves(layer).items():
+        if isinstance(leaf, Conv | Linear):
+            found[path] = leaf
+        elif not isinstance(leaf, Norm | Embedding | Weightless):
+            assert_never(leaf)
+    return found
+
+
+def with_bits(layer: Layer, weights: Sequence[int] | None, inputs: Sequence[int] | None) -> Layer:
+    """Each list has a width for every convolution and linear layer, in order."""
+    places = {path: place for place, path in enumerate(weighted_layers(layer))}
+    for key, widths in ((WEIGHT_BITS_KEY, weights), (INPUT_BITS_KEY, inputs)):
+        if widths is not None and len(widths) != len(places):
+            raise SettingError(
+                key, f"needs a width for each of {len(places)} layers with weights, but has {len(widths)}"
+            )
+
+    def rounded(path: str, leaf: Leaf) -> Leaf:
+        if not isinstance(leaf, Conv | Linear):
+            return leaf
+        own = [None if not w or w[places[path]] == FLOAT_BITS else w[places[path]] for w in (weights, inputs)]
+        return replace(leaf, bits=Bits(*own) if any(own) else None)
+
+    return rewritten(layer, rounded)
+
+
+def precision_costs(layer: Layer, shape: Shape) -> dict[str, float]:
+    """Return the mean bits of a weight, and the MACs each multiplied by the bits of both its factors."""
+    sizes, weights, bits, operations = measure_leaves(layer, shape), 0, 0, 0
+    for path, leaf in weighted_layers(layer).items():
+        if size := sizes.get(path):
+            own = leaf.bits or Bits(None, None)
+            count = size.parameters - (leaf.features if isinstance(leaf, Linear) else leaf.channels * leaf.bias)
+            weights, bits = weights + count, bits + count * (own.weights or FLOAT_BITS)
+            operations += size.macs * (own.weights or FLOAT_BITS) * (own.inputs or FLOAT_BITS)
+    return {"weight_bits": bits / max(weights, 1), "bit_operations": operations}

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import is_scripting, is_tracing  # type: ignore[attr-defined]
 
-from vega.networks.rounding import RoundedConv
+from vega.networks.quantization import RoundedConv
 
 _WIDEST_VECTOR = 16  # AVX-512's; AVX2's holds 8
 _KNOWN_FORWARDS = (nn.Conv2d.forward, RoundedConv.forward)  # another might read the rows that we trim

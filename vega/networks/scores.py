@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from vega.errors import InputError
-from vega.networks.assembly import call
-from vega.networks.outputs import main_tensor
+from vega.networks.assembly import call, main_tensor
 
 Batches = Sequence[tuple[Any, Any]]  # inputs and targets
 Loss = Callable[[Any, Any], Tensor]

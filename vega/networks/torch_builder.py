@@ -1,16 +1,20 @@
-"""Layer descriptions to torch modules."""
+"""Layer descriptions to torch modules.
+
+The torch modules that layer descriptions need beyond torch's own.
+"""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any, assert_never
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from vega.networks import layers
 from vega.networks.layers import Layer, Leaf, Shape
 from vega.networks.measure import kernel_size, measure, measure_vertices, padding
-from vega.networks.rounding import RoundedConv, RoundedLinear
-from vega.networks.torch_modules import DropPath, Embedding, Gate, GlobalPool, Graph, Mixture, Residual, Sum
+from vega.networks.quantization import RoundedConv, RoundedLinear
 
 LeafMaker = Callable[[Leaf, Shape], nn.Module]
 
@@ -23,6 +27,110 @@ _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "hardsigmoid": nn.Hardsigmoid,
     "sigmoid": nn.Sigmoid,
 }
+
+
+class GlobalPool(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        if features.dim() < 4:
+            return features
+        # Unlike mean(), this keeps the gradient in channels_last, which spares the layers below a copy.
+        return nn.functional.adaptive_avg_pool2d(features, 1).flatten(1)
+
+
+class Residual(nn.Module):
+    def __init__(self, body: dict[str, nn.Module], downsample: nn.Module | None, after: nn.Module | None) -> None:
+        super().__init__()
+        self._body = tuple(body)
+        for name, module in body.items():
+            self.add_module(name, module)
+        self.downsample = downsample
+        self.after = after
+
+    def forward(self, features: Tensor) -> Tensor:
+        shortcut = features if self.downsample is None else self.downsample(features)
+        for name in self._body:
+            features = getattr(self, name)(features)
+        features = features + shortcut
+        return features if self.after is None else self.after(features)
+
+
+class Gate(nn.Sequential):
+    def forward(self, features: Tensor) -> Tensor:
+        scales: Tensor = super().forward(features)
+        return features * scales
+
+
+class Sum(nn.ModuleDict):
+    def forward(self, features: Tensor) -> Tensor:
+        total: Tensor = torch.stack([branch(features) for branch in self.values()]).sum(0)
+        return total
+
+
+class Embedding(nn.Module):
+    offsets: Tensor
+
+    def __init__(self, layer: layers.Embedding) -> None:
+        super().__init__()
+        self._summed = layer.summed
+        # Small, so that a code which training never met says next to nothing.
+        self.weight = nn.Parameter(torch.randn(sum(layer.categories), layer.width) * (0.0 if layer.summed else 0.05))
+        self.register_buffer("offsets", torch.tensor([0, *layer.categories[:-1]]).cumsum(0), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        numbers = rows.shape[1] - len(self.offsets)
+        vectors = nn.functional.embedding(rows[:, numbers:].long() + self.offsets, self.weight)
+        return torch.cat([rows[:, :numbers], vectors.sum(1) if self._summed else vectors.flatten(1)], 1)
+
+
+class DropPath(nn.Module):
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = self.full_rate = rate
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not (self.training and self.rate):
+            return features
+        kept = features.new_empty(len(features), *[1] * (features.dim() - 1)).bernoulli_(1 - self.rate)
+        return features * (kept / (1 - self.rate))
+
+
+class Graph(nn.ModuleDict):
+    def __init__(self, graph: layers.Graph, modules: Mapping[str, nn.Module]) -> None:
+        super().__init__(modules)
+        self._graph = graph
+        self._last_readers = {source: name for name, vertex in graph.vertices for source in vertex.inputs}
+
+    def forward(self, features: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        values, auxiliary = {layers.INPUT: features}, self._graph.auxiliary
+        for name, vertex in self._graph.vertices:
+            if name == auxiliary and not self.training:
+                continue
+            inputs = [values[source] for source in vertex.inputs]
+            features = torch.cat(inputs, 1) if vertex.concatenates else reduce(torch.add, inputs)
+            values[name] = features = self[name](features) if vertex.layer else features
+            for source in vertex.inputs:
+                if self._last_readers[source] == name:
+                    values.pop(source, None)
+        return (features, values[auxiliary]) if auxiliary and self.training else features
+
+
+class Mixture(nn.Module):
+    """A weighted sum of operations. Whoever learns the weighting assigns `shares` before each pass."""
+
+    def __init__(self, key: str, options: Mapping[str, nn.Module | None]) -> None:
+        super().__init__()
+        self.key, self.names = key, list(options)
+        self.shares: Tensor | None = None
+        self.bypass = 0.0  # the weight of a shortcut around all options
+        for name, option in options.items():
+            if option is not None:
+                self.add_module(name, option)
+
+    def forward(self, features: Tensor) -> Tensor:
+        shares = features.new_full([len(self.names)], 1 / len(self.names)) if self.shares is None else self.shares
+        outputs = (shares[self.names.index(name)] * option(features) for name, option in self.named_children())
+        total: Tensor = reduce(torch.add, outputs)
+        return total + self.bypass * features if self.bypass and total.shape == features.shape else total
 
 
 def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vega.config.findings import suggestion
+from vega.config.diagnostics import suggestion
 from vega.errors import InputError
 from vega.networks.mindspore.limits import require_mindspore
 from vega.storage.files import atomic_write

@@ -6,18 +6,23 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from vega.config.findings import blame
-from vega.errors import InputError, describe
-from vega.pipeline.fetching import DownloadLines
+from vega.config.diagnostics import blame
+from vega.errors import InputError, UploadFailed, describe
+from vega.pipeline.check import DownloadLines
 from vega.pipeline.load import Pipeline
 from vega.report.progress import Progress
 from vega.report.records import StepRecord, TrialRecord
 from vega.report.store import RecordStore
-from vega.storage.backup import UploadFailed
-from vega.storage.backup.manifest import Lineage, Manifest, read_manifest
-from vega.storage.backup.restoring import restore
-from vega.storage.backup.sending import Sender
-from vega.storage.backup.still import Still, drop_still, take_still
+from vega.storage.backup import (
+    Lineage,
+    Manifest,
+    Sender,
+    Still,
+    drop_still,
+    read_manifest,
+    restore,
+    take_still,
+)
 from vega.storage.layout import TaskFolder
 from vega.storage.remote.transfers import Refused, Remote, TransferFailed
 from vega.storage.remote.urls import path_on_this_host

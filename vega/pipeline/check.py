@@ -1,26 +1,61 @@
-"""Checking every step before the first one runs."""
+"""Checking every step before the first one runs.
 
+The packages that `general.requires` names.
+Checking the URLs that a pipeline names, and downloading their files before any work.
+"""
+
+import copy
+import importlib.metadata
 import inspect
 import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vega.config.binding import bind, find_component
-from vega.config.findings import Findings, suggestion
+from packaging.requirements import Requirement
+
+from vega.config.binding import bind, find_component, signature_of
+from vega.config.diagnostics import Findings, blame, suggestion
 from vega.config.node import Node, typed
-from vega.config.signature import signature_of
-from vega.extras import require_extra
+from vega.execution.context import CheckContext, Outlook
+from vega.execution.placement import check_machines
+from vega.lazy import require_extra
 from vega.pipeline.load import Pipeline, Step
-from vega.pipeline.requirements import check_requirements
 from vega.registry import ClassType
 from vega.registry.scope import Scope, entered
-from vega.steps.backend import warn_of_unused_keys, with_backend, with_backend_of_tasks
+from vega.report.progress import Progress
+from vega.report.text import counted, show_bytes, show_seconds
 from vega.steps.base import PipeStep
-from vega.steps.context import CheckContext, Outlook
-from vega.steps.distributed import with_distribution
+from vega.steps.defaults import warn_of_unused_keys, with_backend, with_backend_of_tasks, with_distribution
 from vega.steps.inputs import FOLDER_KEYS
-from vega.steps.placement import check_machines
-from vega.trainer.plan import DATA_FACTS
+from vega.storage.remote.downloads import RUN_VARIABLE, fetching_for_a_run, local_path
+from vega.storage.remote.transfers import Advance
+from vega.storage.remote.urls import file_urls
+from vega.trainer.cache import Cache
+
+_LINE_SECONDS = 5.0
+
+
+def check_requirements(listed: Node, findings: Findings, before_a_run: bool) -> None:
+    """`vega check` only warns, since it may be run on another machine."""
+    for item in listed.items:
+        with findings.blaming(item):
+            requirement = Requirement(item.as_text)
+            if requirement.name in sys.stdlib_module_names or (
+                requirement.marker and not requirement.marker.evaluate()
+            ):
+                continue
+            try:
+                installed = importlib.metadata.version(requirement.name)
+            except importlib.metadata.PackageNotFoundError:
+                report = findings.error if before_a_run else findings.warn
+                report(item, f"{requirement.name} is not installed; run: pip install '{requirement}'")
+                continue
+            if not requirement.specifier.contains(installed, prereleases=True):
+                findings.warn(item, f"asks for {requirement}, but {installed} is installed")
 
 
 @dataclass(frozen=True)
@@ -46,8 +81,7 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
         with findings.blaming(pipeline.root["general"]["tensorboard"]):
             require_extra("tensorboard", "logging for TensorBoard", "tensorboard")
     outlooks: dict[str, Outlook] = {}
-    data_facts: dict[str, Any] = {}
-    cache: dict[str, Any] = {DATA_FACTS: data_facts}
+    cache = Cache()
     checked = []
     for step in pipeline.steps:
         context = CheckContext(
@@ -62,7 +96,7 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
             cache=cache,
             stored_objectives=pipeline.stored_objectives.get(step.name),
             outlook=Outlook(
-                data_facts=data_facts, budget_seconds=pipeline.budget.seconds if pipeline.budget else math.inf
+                data_facts=cache.data_facts, budget_seconds=pipeline.budget.seconds if pipeline.budget else math.inf
             ),
         )
         if found := _check_step(step, context, pipeline.root):
@@ -100,3 +134,45 @@ def _check_step(step: Step, context: CheckContext, root: Node) -> CheckedStep | 
         component._check(context)
     named = {"name": step.name} if "name" in signature_of(component) else {}
     return CheckedStep(step.name, step.written, context.section, component, arguments | named, context.outlook)
+
+
+class DownloadLines:
+    """Tells of one download as it goes."""
+
+    def __init__(self, url: str, display: Progress) -> None:
+        self._url, self._display = url, display
+        self._begun: float | None = None
+        self._shown = 0.0
+
+    def __call__(self, advance: Advance) -> None:
+        now, files = time.monotonic(), counted(advance.all_files, "file")
+        size = f"{show_bytes(advance.all_bytes)} in " if advance.all_bytes else ""
+        if self._begun is None:
+            self._begun = self._shown = now
+            self._display.note(f"downloading {self._url}: {size}{files}")
+        elif advance.files == advance.all_files:
+            self._display.note(f"downloaded {self._url} in {show_seconds(now - self._begun)}")
+        elif now - self._shown > _LINE_SECONDS:
+            self._shown = now
+            self._display.note(f"  {show_bytes(advance.bytes)} and {advance.files:,} of {files} so far")
+
+    def waiting(self) -> None:
+        self._display.note(f"waiting for another process that is fetching {self._url}")
+
+
+@contextmanager
+def with_inputs_fetched(pipeline: Pipeline, findings: Findings, display: Progress) -> Iterator[Pipeline]:
+    """Yield the pipeline with its URLs as they are, since each node turns them into paths of its own."""
+    general = pipeline.general
+    urls = [url for step in pipeline.steps if step.section for url in file_urls(step.section)]
+    if urls:  # a mistake in the file should not have to wait for a download
+        beforehand = copy.deepcopy(findings)
+        check_steps(pipeline, beforehand, reads_data=False)
+        beforehand.raise_errors()
+        general = replace(general, worker=replace(general.worker, env=[*general.worker.env, RUN_VARIABLE]))
+    with fetching_for_a_run(general.task.download_path):
+        for url in urls:
+            with blame(url):
+                lines = DownloadLines(url.value, display)
+                local_path(url.value, lines, lines.waiting)
+        yield replace(pipeline, general=general)

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from vega.config.general import ClusterSettings
 from vega.errors import InputError
-from vega.horovod.hosts import SSH, masters_address
+from vega.execution.ranks.identity import listen_at
+from vega.horovod.launcher import SSH, masters_address
 from vega.version import VERSION
-from vega.workers.ranks.addresses import listen_at
 
 _PATIENCE_SECONDS = 120
-_START = "import torch, vega.workers.worker; print(vega.__version__)"
+_START = "import torch, vega.execution.worker; print(vega.__version__)"
 _CALL_BACK = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 10).close()"
 
 

@@ -7,25 +7,23 @@ from dataclasses import replace
 
 import psutil
 
-from vega.config.findings import Findings
+from vega.budget.chain import run_tiny
+from vega.budget.estimate import Estimate, Span, StepEstimate, Summary, model_error, play
+from vega.budget.forecaster import Forecaster, Unknown
+from vega.budget.simulation import Outcome
+from vega.config.diagnostics import Findings
 from vega.errors import InputError
-from vega.forecast.chain import run_tiny
-from vega.forecast.estimate import Estimate, StepEstimate
-from vega.forecast.forecaster import Forecaster, Unknown
-from vega.forecast.scenarios import Span, Summary, model_error, play
-from vega.forecast.simulation import Outcome
-from vega.pipeline import budgeting
-from vega.pipeline.check import check_steps
-from vega.pipeline.fetching import with_inputs_fetched
-from vega.pipeline.forecasters import forecasters_of
+from vega.execution.ranks.copies import leading_the_copies
+from vega.execution.ray.executor import own_session
+from vega.execution.resources import available_memory, machine_holds, usable_cores
+from vega.html_report.page import page_bytes
+from vega.pipeline import timetable
+from vega.pipeline.check import check_steps, with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
+from vega.pipeline.timetable import forecasters_of
 from vega.report.progress import Lines, Progress
 from vega.report.text import counted, show_bytes
-from vega.results.page.writing import page_bytes
-from vega.workers.ranks.copies import leading_the_copies
-from vega.workers.ray.cluster import own_session
-from vega.workers.resources import available_memory, machine_holds, usable_cores
 
 _EXIT_SECONDS = 0.3
 _DISK_HEADROOM = 1.5  # a file is written beside the one that it replaces
@@ -71,11 +69,11 @@ def _estimate(pipeline: Pipeline, options: Options, probe_seconds: float, findin
     slices, budget = {}, pipeline.budget if pipeline.budget and pipeline.budget.is_set else None
     if budget:
         # Under a budget workers start once, for the tiny run, and are kept.
-        before += budgeting.probing_seconds(budget) + max(step.costs.probed.startup for step in steps)
+        before += timetable.probing_seconds(budget) + max(step.costs.probed.startup for step in steps)
         before += sum(screening.values())
         for step in steps:
             step.costs.probed.startup = step.costs.probed.closing = 0.0
-        slices = budgeting.first_plan(steps, {}, budget, before)
+        slices = timetable.first_plan(steps, {}, budget, before)
 
     played, summary = (
         play(steps, slices),

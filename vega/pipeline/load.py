@@ -1,32 +1,105 @@
-"""From a file and flags to one frozen pipeline."""
+"""From a file and flags to one frozen pipeline.
+
+A step of Vega's `TimmTrainerCallback`, which keeps its network and data in the trainer section, in our own words.
+Where a pipeline's data and backup are: the platforms' flag for data, and what a URL may hold.
+"""
 
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from vega.config.binding import build
 from vega.config.budget import Budget, read_budget
-from vega.config.findings import Findings, nearest, refusal, suggestion
-from vega.config.general import GeneralSettings
-from vega.config.node import Node, Origin
-from vega.config.python_file import run_file
+from vega.config.diagnostics import Findings, nearest, refusal, suggestion
+from vega.config.general import GeneralSettings, unsafe_name_reason
+from vega.config.node import Node, Origin, typed
 from vega.config.quota import Quota, read_quota
-from vega.config.reader import read_file
+from vega.config.reader import read_file, run_file
 from vega.config.refs import RefResolver
-from vega.config.task import unsafe_name_reason
+from vega.datasets.base import SPLITS
 from vega.errors import InputError
-from vega.pipeline.locations import check_locations, with_data_at
+from vega.lazy import aliases
 from vega.pipeline.options import Options, Source
-from vega.pipeline.timm_step import without_timm_callback
 from vega.registry.plugins import Plugin
 from vega.report.records import Objectives
 from vega.storage.layout import TaskFolder
+from vega.storage.remote.stores import LOGIN_VARIABLES, check_url
+from vega.storage.remote.urls import file_urls
 
+_CALLBACK = "TimmTrainerCallback"
+
+# Each is `theirs=ours`, or one name for both.
+_NETWORK = aliases("""model_name pretrained num_classes initial_checkpoint=checkpoint_path gp=global_pool drop=drop_rate
+    drop_path=drop_path_rate drop_block=drop_block_rate bn_momentum bn_eps""")
+_DATA = aliases("data_dir=data_path data_path input_size=image_size batch_size workers=num_workers shuffle")
+_OPTIMIZER = aliases("opt lr weight_decay momentum opt_eps opt_betas")
+_SCHEDULE = aliases("sched epochs decay_epochs decay_rate min_lr warmup_lr warmup_epochs")
 _RESERVED_STEP_NAMES = ("general", "pipeline", "_steps_", "reports.json")
 _SUFFIXES = (".yml", ".yaml", ".json")
+
+
+def without_timm_callback(step: Node, findings: Findings) -> Node:
+    trainer = step["trainer"]
+    callbacks = trainer["callbacks"].items
+    others = tuple(item for item in callbacks if item.as_text != _CALLBACK)
+    if len(others) == len(callbacks):
+        return step
+    changed = {"callbacks": Node(others, trainer["callbacks"].origin)}
+    for key, kind, names in (("optimizer", "TimmOptimizer", _OPTIMIZER), ("lr_scheduler", "TimmScheduler", _SCHEDULE)):
+        if (part := typed(trainer[key])).given and not part["type"].given:
+            params = _renamed(part["params"], names, findings)
+            changed[key] = part.with_entries({"type": Node(kind, part.origin), "params": params})
+    sections = {"trainer": trainer.without("lazy_built", "model_desc", "dataset").with_entries(changed)}
+    if (network := trainer["model_desc"]).given:
+        desc = _renamed(network, _NETWORK, findings).with_path("type", Node("timm.create_model", network.origin))
+        sections["model"] = step["model"].with_entries({"model_desc": desc})
+    if (data := trainer["dataset"]).given:
+        if data["input_size"].is_list:  # channels, rows and columns
+            data = data.with_entries({"input_size": data["input_size"].items[-1]})
+        dataset = _renamed(data.without("type"), _DATA, findings).with_path("type", Node("Imagenet", data.origin))
+        sections["dataset"] = dataset.merged(typed(step["dataset"])) if step["dataset"].given else dataset
+    return step.with_entries(sections)
+
+
+def _renamed(section: Node, names: Mapping[str, str], findings: Findings) -> Node:
+    given = {key: child for key, child in section.entries.items() if child.value not in (None, "")}
+    for key, child in given.items():
+        if key not in names and child.value:
+            findings.warn(child, f"is a setting of {_CALLBACK} that has no effect here")
+    return Node({names[key]: child for key, child in given.items() if key in names}, section.origin)
+
+
+def with_data_at(step: Node, place: Node) -> Node:
+    """Point a step's data set at a place. What the file names as a file, or for one split, is looked for in it."""
+    if not (dataset := typed(step["dataset"])).is_mapping:
+        return step
+
+    def moved(written: Node, is_a_splits: bool) -> Node:
+        name = PurePosixPath(written.as_text if written.given else "")
+        is_inside = is_a_splits or (name.suffix[1:].isalpha() and name.suffix != PurePosixPath(place.as_text).suffix)
+        return Node(f"{place.as_text.rstrip('/')}/{name.name}", place.origin) if is_inside else place
+
+    parts = [part for part in ("common", *SPLITS) if dataset[part]["data_path"].given]
+    differ = len({dataset[part]["data_path"].as_text for part in parts if part != "common"}) > 1
+    for part in parts:
+        dataset = dataset.with_path(f"{part}.data_path", moved(dataset[part]["data_path"], differ and part != "common"))
+    if dataset["data_path"].given or not parts:
+        dataset = dataset.with_path("data_path", moved(dataset["data_path"], False))
+    return step.with_entries({"dataset": dataset})
+
+
+def check_locations(general: Node, steps: list[Node], findings: Findings) -> None:
+    """Nothing is fetched, and no credential may be on its way into the records or a snapshot."""
+    backup = general["task"]["backup_base_path"]
+    for url in [*(url for step in steps for url in file_urls(step)), *[backup] * isinstance(backup.value, str)]:
+        with findings.blaming(url):
+            check_url(url.value)
+    for name in general["worker"]["env"].items:
+        if name.value in LOGIN_VARIABLES:
+            findings.error(name, "would put a credential into the snapshot; set it in each node's own environment")
 
 
 @dataclass(frozen=True)

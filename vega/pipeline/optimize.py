@@ -7,9 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from vega.config.binding import find_component
-from vega.config.findings import Findings, raising
+from vega.config.diagnostics import Findings, raising
 from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
+from vega.execution.context import Outlook, StepContext
+from vega.execution.executor import Executor
+from vega.execution.simulated import EpochModel, JobShape, SimulatedExecutor
+from vega.execution.trial_loop import TrialLoop
+from vega.execution.worker import InlineExecutor, JobRunner
 from vega.pipeline.result import RunResult
 from vega.registry import ClassType
 from vega.registry.scope import entered
@@ -17,21 +22,15 @@ from vega.report.progress import Progress
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
 from vega.search.algorithms import Algorithm
-from vega.search.schedulers.base import FullLength
+from vega.search.scheduler import FullLength
 from vega.seeding import derive_seed
-from vega.steps.context import Outlook, StepContext
-from vega.steps.objectives import function_objectives
-from vega.steps.search import publish_front, strategy_for
-from vega.steps.search_setup import DEFAULT_ALGORITHM, fill_outlook, read_search
-from vega.steps.trial_loop import TrialLoop
+from vega.steps.search.setup import DEFAULT_ALGORITHM, fill_outlook, read_search
+from vega.steps.search.step import publish_front, strategy_for
+from vega.steps.trial_check import function_objectives
 from vega.storage.layout import TaskFolder
 from vega.trainer.function import FunctionPlan
 from vega.trainer.job import Role, StepSetup
 from vega.trainer.plan import CommonSettings
-from vega.workers.executor import Executor
-from vega.workers.inline import InlineExecutor
-from vega.workers.runner import JobRunner
-from vega.workers.simulated import EpochModel, JobShape, SimulatedExecutor
 
 SpaceSection = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vega.config.findings import ConfigError, Findings, refusal, suggestion
+from vega.config.diagnostics import ConfigError, Findings, refusal, suggestion
 from vega.config.node import Node, Origin
 from vega.config.reader import parse
 from vega.errors import InputError

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from vega.config.findings import Findings, suggestion
+from vega.config.diagnostics import Findings, suggestion
 from vega.config.node import Node, Origin
-from vega.pipeline.basis import Basis, basis_of, report_changes, trial_counts
 from vega.pipeline.check import CheckedStep
 from vega.pipeline.load import Pipeline
 from vega.pipeline.options import Options
+from vega.pipeline.resume_signature import Basis, basis_of, report_changes, trial_counts
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
 from vega.report.store import RecordStore

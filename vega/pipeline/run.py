@@ -1,41 +1,144 @@
-"""Running a pipeline: check everything, claim the task folder, then take the steps in order."""
+"""Running a pipeline: check everything, claim the task folder, then take the steps in order.
 
+What it takes, beside the file and the data, to repeat a run.
+Running one step, unless its results stand.
+"""
+
+import importlib.metadata
 import itertools
+import os
+import platform
 import sqlite3
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from vega.config.budget import on_resuming
-from vega.config.findings import Findings
-from vega.errors import DiskFull, InputError, RunFailed, describe
+from vega.config.diagnostics import Findings
+from vega.errors import DiskFull, InputError, RunFailed, UploadFailed, VegaError, describe
+from vega.execution.ranks.copies import leading_the_copies
+from vega.execution.ray.executor import own_session
+from vega.html_report.page import write_page
 from vega.pipeline.backup import open_backup
-from vega.pipeline.check import check_steps
-from vega.pipeline.environment import describe_environment
-from vega.pipeline.fetching import with_inputs_fetched
+from vega.pipeline.check import CheckedStep, check_steps, with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
-from vega.pipeline.resume import adopt_agenda, plan_agenda
-from vega.pipeline.step_runner import StepRunner, is_failure
-from vega.pipeline.timetable import Timetable
-from vega.report.progress import Everyone, Lines, Progress
-from vega.report.records import Status
+from vega.pipeline.resume import adopt_agenda, finish_moving, plan_agenda, set_aside
+from vega.pipeline.timetable import Timetable, step_context
+from vega.registry.scope import entered
+from vega.report.progress import Everyone, Lines, Progress, TensorBoardLog
+from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
-from vega.report.tensorboard import TensorBoardLog
 from vega.report.views import write_reports_json
-from vega.results.page.writing import write_page
-from vega.storage.backup import UploadFailed
-from vega.storage.files import is_disk_full, remove, remove_leftovers, write_text
+from vega.seeding import PrivateRandomness
+from vega.steps.base import record_handover
+from vega.steps.inputs import models_digest
+from vega.storage.files import exclusive, is_disk_full, remove, remove_leftovers, write_text
 from vega.storage.layout import TaskFolder
-from vega.storage.lock import exclusive
 from vega.storage.plain_data import to_json
-from vega.workers.ranks.copies import leading_the_copies
-from vega.workers.ray.cluster import own_session
+from vega.version import VERSION
+
+_PACKAGES = "torch numpy scipy scikit-learn pillow polars mindspore horovod ray optuna onnx onnxruntime"
+
+
+def describe_environment() -> dict[str, Any]:
+    packages = {}
+    for name in _PACKAGES.split():
+        with suppress(importlib.metadata.PackageNotFoundError):
+            packages[name] = importlib.metadata.version(name)
+    machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
+    return {"version": VERSION, "python": platform.python_version(), "packages": packages, "machine": machine}
+
+
+def is_failure(error: BaseException, folder: TaskFolder) -> bool:
+    """Tell a failure from an interruption, which a signal or a full disk causes."""
+    return isinstance(error, Exception | SystemExit) and not is_disk_full(error, folder.root)
+
+
+class StepRunner:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        seed: int,
+        retry_failed: bool,
+        reports: ReportServer,
+        progress: Progress,
+        timetable: Timetable,
+    ) -> None:
+        self._timetable = timetable
+        self._pipeline, self._seed, self._retry_failed = pipeline, seed, retry_failed
+        self._reports, self._store, self._progress = reports, reports.store, progress
+
+    def run(self, step: CheckedStep) -> None:
+        record = self._record_for_current_inputs(step)
+        if record.status is Status.FINISHED:
+            self._progress.note(f"[{step.name}] finished earlier")
+            return
+        self._store.interrupt_trials(step.name)
+        self._store.update_step(step.name, status=Status.RUNNING, message=None, started=record.started or time.time())
+        begun = time.monotonic()
+
+        def close(status: Status, **changes: str) -> None:
+            self._store.interrupt_trials(step.name)
+            self._timetable.leave()
+            seconds = record.seconds + time.monotonic() - begun
+            self._progress.step_ended(
+                self._store.update_step(step.name, status=status, seconds=seconds, ended=time.time(), **changes)
+            )
+
+        try:
+            self._do(step, record)
+        except BaseException as error:
+            if not is_failure(error, self._pipeline.folder):
+                with suppress(OSError, sqlite3.Error):
+                    close(Status.INTERRUPTED)
+                raise
+            reason = describe(error) + (
+                "" if isinstance(error, VegaError) else f"\n\n{traceback.format_exc().rstrip()}"
+            )
+            with suppress(OSError, sqlite3.Error):
+                close(Status.FAILED, message=reason)
+            raise RunFailed(f"step '{step.name}' failed: {reason}") from error
+        close(Status.FINISHED)
+        if step.name != self._pipeline.steps[-1].name:  # after the last, it is written with the task's outcome
+            write_reports_json(self._store, self._pipeline.folder)
+
+    def _do(self, step: CheckedStep, record: StepRecord) -> None:
+        outlook = step.outlook
+        context = replace(
+            step_context(self._pipeline, step, self._seed, self._reports),
+            inputs=self._reports.models(outlook.input_step) if outlook.input_step else outlook.input_models or [],
+            progress=self._progress,
+            retry_failed=self._retry_failed,
+        )
+        context = self._timetable.enter(context, record)
+        with entered(context.scope()), PrivateRandomness(context.seed).active():
+            record_handover(context, step.component(**step.arguments).do())
+
+    def _record_for_current_inputs(self, step: CheckedStep) -> StepRecord:
+        """Return the step's record, or a fresh one if earlier steps now hand it other models."""
+        record = self._store.step(step.name)
+        inputs = {name: models_digest(self._reports.models(name)) for name in step.outlook.reads_steps}
+        stale = record.basis.get("inputs", inputs) != inputs
+        if stale:
+            self._progress.note(
+                f"[{step.name}] its input has changed, so it runs again; the old results move to earlier/"
+            )
+            kept = ("name", "type", "position", "objectives", "constraints", "samples", "basis", "probed")
+            record = StepRecord(**{name: getattr(record, name) for name in kept})
+        record = replace(record, basis=record.basis | {"inputs": inputs})
+        with self._store.transaction(sync=True):
+            set_aside(self._store, [step.name] if stale else [])
+            self._store.save_step(record)
+        finish_moving(self._reports)
+        return record
 
 
 @leading_the_copies()

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from vega.storage.files import is_held
 from vega.storage.layout import TaskFolder
-from vega.storage.lock import is_held
 
 
 @dataclass(frozen=True)

@@ -1,35 +1,128 @@
-"""A run's time: what it has spent, what is left, and how a budget is shared from here on."""
+"""A run's time: what it has spent, what is left, and how a budget is shared from here on.
+
+From checked steps to their forecasters.
+Planning a run to its budget, before step one.
+"""
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 
-from vega.costs.sharing import most_for_first
+from vega.budget.chain import Handed, Slice, foresee, plan_budget, run_tiny
+from vega.budget.controller import most_for_first
+from vega.budget.cost_model import Probed, StepCosts
+from vega.budget.forecaster import Forecaster, Unknown
+from vega.budget.simulation import Outcome
+from vega.budget.watch import ForecastLog, Watch
+from vega.config.budget import Budget
+from vega.config.diagnostics import refusal
+from vega.config.node import typed
 from vega.errors import RunFailed
-from vega.forecast.chain import Slice, foresee, plan_budget, run_tiny
-from vega.forecast.forecaster import Forecaster, Unknown
-from vega.forecast.log import ForecastLog
-from vega.forecast.simulation import Outcome
-from vega.forecast.step_costs import Probed
-from vega.forecast.watch import Watch
-from vega.pipeline import budgeting
+from vega.execution.context import StepContext, Work
+from vega.execution.local import Spares
+from vega.execution.timekeeper import Timekeeper
 from vega.pipeline.check import CheckedStep
-from vega.pipeline.forecasters import forecasters_of
 from vega.pipeline.load import Pipeline
 from vega.pipeline.resume import Agenda
 from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.records import Allotment, Status, StepRecord, TimeLeft
 from vega.report.server import ReportServer
-from vega.report.text import show_seconds
-from vega.steps.context import StepContext
-from vega.steps.timekeeper import Timekeeper
-from vega.steps.work import Work
-from vega.workers.pool import Spares
+from vega.report.text import counted, show_seconds
+from vega.seeding import derive_seed
 
+_WRITING_SECONDS = 2e-4  # of one trial, into reports.json and the page
+_LEAST_MARGIN = 1.2  # so that the budget which a refusal names is not refused in its turn
 _LAST_SECONDS = 0.8  # before the budget ends, when whatever still runs is ended
 _SAVE_SECONDS = 1.0
+
+
+def step_context(pipeline: Pipeline, step: CheckedStep, seed: int, reports: ReportServer) -> StepContext:
+    """Without inputs, and watched by nobody."""
+    return StepContext(
+        name=step.name,
+        section=step.section,
+        general=pipeline.general,
+        quota=pipeline.quota,
+        seed=derive_seed(seed, step.name),
+        outlook=step.outlook,
+        inputs=[],
+        reports=reports,
+        progress=Progress(),
+        plugins=pipeline.plugins,
+        pipeline=pipeline.root,
+    )
+
+
+def forecasters_of(pipeline: Pipeline, steps: Sequence[CheckedStep], seed: int) -> list[Forecaster]:
+    found, latest = [], dict[str, StepCosts]()
+    with ReportServer.writing(None) as nowhere:  # each simulation brings records of its own
+        for step in steps:
+            trainer = typed(step.section["trainer"])["type"]
+            name = trainer.as_text.lower() if trainer.given else "trainer"
+            name = getattr(step.outlook.search and step.outlook.search.algorithm, "own_trainer", None) or name
+            context = step_context(pipeline, step, seed, nowhere)
+            found.append(Forecaster(step.component, step.arguments, context, latest.get(name)))
+            if found[-1].searches or name not in latest:
+                latest[name] = found[-1].costs
+    return found
+
+
+def closing_seconds(budget: Budget, trials: int = 0) -> float:
+    """Return the time that is kept back for writing the results and for the unforeseen."""
+    return 1.5 + min(budget.seconds / 100, 120.0) + trials * _WRITING_SECONDS
+
+
+def probing_seconds(budget: Budget) -> float:
+    return min(max(budget.seconds / 70, 1.0), 60.0)
+
+
+def patience_within(budget: Budget) -> float:
+    return max(budget.seconds / 30, 4.0)
+
+
+def quickly(clock: float) -> float:
+    return min(0.15 + clock / 1000, 2.0)
+
+
+def first_plan(
+    steps: Sequence[Forecaster], handed: Handed, budget: Budget, spent: float, begun: frozenset[str] = frozenset()
+) -> dict[str, Slice]:
+    """Raises ConfigError if the budget cannot be kept. A step that has `begun` only needs to be brought to an end."""
+    seconds = budget.seconds - spent - closing_seconds(budget)
+    slices = plan_budget(steps, handed, seconds, budget.only_search, quickly)
+    overheads = {step.name: step.costs.probed.startup + step.costs.probed.closing for step in steps}
+    needed = {name: overheads[name] if name in begun else part.claim.least for name, part in slices.items()}
+    if slices and sum(needed.values()) > seconds:
+        least = math.ceil((spent + sum(needed.values()) + closing_seconds(budget)) * _LEAST_MARGIN + 1)
+        parts = ", ".join(f"{show_seconds(seconds)} for '{name}'" for name, seconds in needed.items())
+        raise refusal(
+            budget.node.origin,
+            f"{show_seconds(budget.seconds)} is too short; the least that would do is {_as_flag(least)}. "
+            f"{show_seconds(spent)} is spent, and one epoch of one model takes {parts}",
+        )
+    return slices
+
+
+def plan_lines(
+    steps: Sequence[Forecaster], outcomes: Mapping[str, Outcome | Unknown], slices: Mapping[str, Slice]
+) -> Iterator[str]:
+    for step in (step for step in steps if step.name in slices):
+        part, outcome = slices[step.name], outcomes[step.name]
+        if isinstance(outcome, Unknown):
+            yield f"  {step.name}: up to {show_seconds(part.seconds)}, but {outcome}"
+            continue
+        work = (
+            f"{counted(outcome.trials, 'trial' if step.searches else 'model')} of {counted(outcome.longest, 'epoch')}"
+        )
+        whole = part.claim.fits(part.seconds)
+        verdict = "as the file asks" if whole else "to fill its share" if part.allotment.endless else "lowered to fit"
+        yield f"  {step.name}: {show_seconds(outcome.seconds)}" + (f", {work}, {verdict}" if outcome.trials else "")
+
+
+def _as_flag(seconds: int) -> str:
+    return f"{seconds}s" if seconds < 300 else f"{math.ceil(seconds / 60)}m"
 
 
 class Timetable:
@@ -72,14 +165,14 @@ class Timetable:
             return
         if not all(self._records[step.name].probed for step in steps):
             progress.note("timing a tiny run, to plan the budget")
-            seconds, patience = budgeting.probing_seconds(budget), budgeting.patience_within(budget)
+            seconds, patience = probing_seconds(budget), patience_within(budget)
             run_tiny(steps, self._handed, self._task, progress, seconds=seconds, patience=patience, strict=False)
         begun = frozenset(name for name, record in self._records.items() if record.seconds)
-        slices = budgeting.first_plan(steps, self._handed, budget, self._spent, begun)
+        slices = first_plan(steps, self._handed, budget, self._spent, begun)
         whose = " for the searches" if budget.only_search else ""
         self._plan = [f"plan for {show_seconds(budget.seconds)}{whose}, of which {show_seconds(self._spent)} is spent:"]
-        outcomes = foresee(steps, self._handed, slices, budgeting.quickly)
-        self._plan += budgeting.plan_lines(steps, outcomes, slices)
+        outcomes = foresee(steps, self._handed, slices, quickly)
+        self._plan += plan_lines(steps, outcomes, slices)
         self._planned = outcomes
 
     def close(self) -> None:
@@ -150,8 +243,8 @@ class Timetable:
         if (budget := self._budget) is None:
             return {}
         used = self._earlier_seconds + time.monotonic() - self._entered
-        seconds = budget.seconds - budgeting.closing_seconds(budget, sum(self._trials.values())) - self._spent + used
-        slices = plan_budget(self._ahead, self._handed, seconds, budget.only_search, budgeting.quickly)
+        seconds = budget.seconds - closing_seconds(budget, sum(self._trials.values())) - self._spent + used
+        slices = plan_budget(self._ahead, self._handed, seconds, budget.only_search, quickly)
         name, parts = self._ahead[0].name, slices.values()
         own = most_for_first(seconds, [part.claim for part in parts], [part.seconds for part in parts])
         return slices | {name: replace(slices[name], seconds=own)}
@@ -187,7 +280,7 @@ class Timetable:
 
     def _foresee(self, watch: Watch) -> None:
         step = self._ahead[0]
-        outcomes = foresee(self._ahead, self._handed, self._slices, budgeting.quickly)
+        outcomes = foresee(self._ahead, self._handed, self._slices, quickly)
         own = outcomes.pop(step.name)
         if isinstance(own, Unknown):
             return

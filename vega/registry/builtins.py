@@ -10,7 +10,7 @@ POLICY_OPERATIONS = (*LEVELLED_OPERATIONS.split(), "Cutout")  # what an augmenta
 # kind -> module -> names; "Name=attribute" where the two differ
 BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.PIPE_STEP: {
-        "vega.steps.search": "SearchPipeStep NasPipeStep=SearchPipeStep",
+        "vega.steps.search.step": "SearchPipeStep NasPipeStep=SearchPipeStep",
         "vega.steps.train": (
             "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep HcclTrainStep BenchmarkPipeStep"
         ),
@@ -20,10 +20,9 @@ BUILT_INS: dict[str, dict[str, str]] = {
     },
     ClassType.SEARCH_ALGORITHM: {
         "vega.search.algorithms": "AutoSearch RandomSearch GridSearch EvolutionAlgorithm OptunaSearch",
-        "vega.search.vega_algorithms": "AshaHpo BohbHpo BossHpo BayesSearch PBTHpo",
-        "vega.search.augmentation": "PBAHpo",
-        "vega.nas.backbone": "BackboneNas",
-        "vega.nas.compression": "PruneEA QuantEA",
+        "vega.search.vega_algorithms": "AshaHpo BohbHpo BossHpo BayesSearch PBTHpo PBAHpo",
+        "vega.nas.spaces": "BackboneNas",
+        "vega.compression.algorithms": "PruneEA QuantEA",
         "vega.nas.one_shot": "DifferentialAlgorithm SupernetSearch CARSAlgorithm",
     },
     ClassType.SEARCHSPACE: {
@@ -31,63 +30,54 @@ BUILT_INS: dict[str, dict[str, str]] = {
     },
     ClassType.SCORE: {"vega.networks.scores": "synflow naswot grad_norm zico"},
     ClassType.SCHEDULER: {
-        "vega.search.schedulers.base": "FullLength",
-        "vega.search.schedulers.stopping": "EarlyStopping",
-        "vega.search.schedulers.halving": "SuccessiveHalving Hyperband",
-        "vega.search.schedulers.population": "Population",
+        "vega.search.scheduler": "FullLength EarlyStopping",
+        "vega.search.halving": "SuccessiveHalving Hyperband",
+        "vega.search.population": "Population",
     },
     ClassType.CALLBACK: {
-        "vega.trainer.torch.replay": "PbtTrainerCallback PbaTrainerCallback",
-        "vega.nas.inheritance": "PruneTrainerCallback=InheritWeights QuantTrainerCallback=InheritWeights",
-        "vega.nas.drop_path": "DartsFullTrainerCallback",
+        "vega.trainer.replay": "PbtTrainerCallback PbaTrainerCallback",
+        "vega.compression.inheritance": "PruneTrainerCallback=InheritWeights QuantTrainerCallback=InheritWeights",
+        "vega.nas.darts": "DartsFullTrainerCallback",
     },
     ClassType.TRAINER: {
-        "vega.trainer.torch.trainer": "Trainer",
+        "vega.trainer.engines.torch.trainer": "Trainer",
         "vega.trainer.script": "ScriptRunner",
-        "vega.trainer.torch.multi_task": "_Tasks=MultiTaskTrainer",
-        "vega.nas.darts_trainer": "_Darts=DartsTrainer",
+        "vega.trainer.multi_task": "_Tasks=MultiTaskTrainer",
+        "vega.nas.darts": "_Darts=DartsTrainer",
         "vega.nas.supernet_trainer": "_Supernet=SupernetTrainer",
     },
-    ClassType.HOST_EVALUATOR: {"vega.trainer.torch.evaluator": "HostEvaluator"},
+    ClassType.HOST_EVALUATOR: {"vega.trainer.evaluator": "HostEvaluator"},
     ClassType.METRIC: {
-        "vega.trainer.torch.metrics": (
+        "vega.trainer.builtin_metrics": (
             "accuracy=Accuracy auc=Auc f1=F1 log_loss=LogLoss mae=MeanAbsoluteError mse=MeanSquaredError "
             "r2score=R2Score top_k=TopK SklearnMetrics"
         ),
     },
     ClassType.OPTIMIZER: {
         "torch.optim": "Momentum=SGD RMSProp=RMSprop",
-        "vega.trainer.torch.muon": "MuonAdamW",
-        "vega.trainer.torch.timm_parts": "TimmOptimizer=timm_optimizer",
+        "vega.trainer.optimizers": "MuonAdamW TimmOptimizer=timm_optimizer",
     },
     ClassType.LR_SCHEDULER: {
-        "vega.trainer.torch.schedule": "WarmupScheduler",
-        "vega.trainer.torch.timm_parts": "TimmScheduler",
+        "vega.trainer.schedule": "WarmupScheduler",
+        "vega.trainer.optimizers": "TimmScheduler",
     },
-    ClassType.LOSS: {
-        "vega.trainer.torch.losses": "CrossEntropyLabelSmooth LabelSmoothingCrossEntropy MixAuxiliaryLoss"
-    },
+    ClassType.LOSS: {"vega.trainer.parts": "CrossEntropyLabelSmooth LabelSmoothingCrossEntropy MixAuxiliaryLoss"},
     ClassType.NETWORK: {
-        "vega.networks.resnet": (
+        "vega.networks.families.resnet": (
             "ResNet ResNetGeneral LinearClassificationHead resnet18 resnet34 resnet50 resnet101 resnet152"
         ),
-        "vega.networks.regnet": " ".join(
+        "vega.networks.families.regnet": " ".join(
             ["RegNet", *(f"regnet_{kind}_{size}" for kind in "xy" for size in _REGNET_SIZES)]
         ),
-        "vega.networks.vgg": "VGG vgg11 vgg13 vgg16 vgg19 vgg11_bn vgg13_bn vgg16_bn vgg19_bn",
-        "vega.networks.mobilenet": "MobileNetV2",
-        "vega.networks.mobilenet_v3": "MobileNetV3Small MobileNetV3Large",
-        "vega.networks.tabular": "MLP WideDeep",
-        "vega.networks.simple_cnn": "SimpleCnn",
-        "vega.networks.convnet": "ConvNet",
-        "vega.networks.inverted": "InvertedResidualNet",
-        "vega.networks.cells.nas_bench": "NasBench201Network",
-        "vega.networks.cells.darts": "DartsNetwork CARSDartsNetwork=DartsNetwork",
+        "vega.networks.families.convnet": (
+            "ConvNet SimpleCnn VGG vgg11 vgg13 vgg16 vgg19 vgg11_bn vgg13_bn vgg16_bn vgg19_bn"
+        ),
+        "vega.networks.families.mobilenet": "MobileNetV2 MobileNetV3Small MobileNetV3Large InvertedResidualNet",
+        "vega.networks.families.tabular": "MLP WideDeep",
+        "vega.networks.families.cells": "NasBench201Network DartsNetwork CARSDartsNetwork=DartsNetwork",
     },
     ClassType.DATASET: {
-        "vega.datasets.digits": "Digits",
-        "vega.datasets.mnist": "Mnist FashionMnist",
-        "vega.datasets.cifar": "Cifar10 Cifar100",
+        "vega.datasets.published": "Digits Mnist FashionMnist Cifar10 Cifar100",
         "vega.datasets.images.folders": "ClassificationDataset Imagenet",
         "vega.datasets.mindrecord": "MindRecord",
         "vega.datasets.tables.table": "Table",
@@ -95,10 +85,10 @@ BUILT_INS: dict[str, dict[str, str]] = {
     },
     ClassType.TRANSFORM: {
         "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop ResizedCenterCrop Grayscale",
-        "vega.datasets.colour": "ColorJitter",
         "vega.datasets.operations": LEVELLED_OPERATIONS,
         "vega.datasets.augmentations": (
-            "RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip RandomAffine RandomRotation Cutout"
+            "RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip RandomAffine RandomRotation Cutout "
+            "ColorJitter"
         ),
     },
 }

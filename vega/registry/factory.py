@@ -1,4 +1,7 @@
-"""The registry of all components."""
+"""The registry of all components.
+
+Components that other packages declare as entry points, in a group such as `vega.network`.
+"""
 
 import copy
 import importlib
@@ -10,16 +13,31 @@ from types import ModuleType
 from typing import Any, ClassVar, TypeVar
 
 from vega.errors import InputError
-from vega.extras import is_installed
-from vega.lazy import aliases
+from vega.lazy import aliases, is_installed
 from vega.registry.builtins import BORROWED, BUILT_INS, NAMESPACES
-from vega.registry.installed import installed_components
 from vega.registry.kinds import ClassType, kind_label
 from vega.registry.scope import current_scope
 
+_PREFIX = "vega."
 Component = TypeVar("Component", bound=Callable[..., Any])
 Loader = Callable[..., Any]
 _BUILDERS = {ClassType.NETWORK: "get_network", ClassType.DATASET: "get_dataset"}  # our classes only describe these
+
+
+def installed_components(kind: str) -> dict[str, tuple[str, str]]:
+    """Return each name's module and attribute. Nothing is imported."""
+    return _declared().get(_PREFIX + kind_label(kind), {})
+
+
+@cache
+def _declared() -> dict[str, dict[str, tuple[str, str]]]:
+    import importlib.metadata  # slow, and a run of built-in parts may never need it
+
+    groups: dict[str, dict[str, tuple[str, str]]] = {}
+    for distribution in importlib.metadata.distributions():
+        for entry in (entry for entry in distribution.entry_points if entry.group.startswith(_PREFIX)):
+            groups.setdefault(entry.group, {}).setdefault(entry.name, (entry.module, entry.attr or entry.name))
+    return groups
 
 
 class ClassFactory:

@@ -2,7 +2,7 @@
 
 from vega.lazy import lazy_names
 from vega.report.server import ReportServer
-from vega.report.vega_record import ReportRecord
+from vega.report.views import ReportRecord
 
 __all__ = ["ReportRecord", "ReportServer"]
 __getattr__ = lazy_names(__name__, {"compat.reporting": "ReportClient"})  # where Vega has it

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from vega.config.node import Node
-from vega.config.scalars import as_number
+from vega.config.reader import as_number
 from vega.report.ranking import is_finite, main_metric
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, Direction, Status, StepRecord, TrialRecord
 from vega.report.store import RecordStore

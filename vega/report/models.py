@@ -2,17 +2,16 @@
 
 import csv
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vega.config.attributes import read_mapping
-from vega.config.dotted import flatten
-from vega.config.scalars import as_number
-from vega.config.text import decode
+from vega.config.node import flatten
+from vega.config.reader import as_number, decode
 from vega.errors import InputError
-from vega.report.directions import known_direction
-from vega.report.ranking import rank_key
+from vega.report.ranking import known_direction, rank_key
 from vega.report.records import Metrics, Objectives, TrialRecord
 from vega.storage.layout import weights_name
 
@@ -115,3 +114,9 @@ def _read_model(folder: Path, number: str) -> Model:
 
 def _weights_in(folder: Path | None, trial: int | str) -> Path | None:
     return path if folder and (path := folder / weights_name(trial)).is_file() else None
+
+
+def preprocessing_of(models: Iterable[Model], weights: Path | None) -> dict[str, Any]:
+    """Return the preprocessing of the model that has these weights. It is empty if none has."""
+    owners = (model for model in models if weights and model.weights == weights)
+    return next((model.fitted_to.get("preprocessing") or {} for model in owners), {})

@@ -8,14 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vega.config.dotted import nest
+from vega.config.node import nest
 from vega.registry.scope import current_scope
-from vega.report import database, views
+from vega.report import store as database
+from vega.report import views
 from vega.report.models import Model, read_models
 from vega.report.ranking import pareto_front
 from vega.report.records import Status, StepRecord, TrialRecord
 from vega.report.store import RecordStore
-from vega.report.vega_record import ReportRecord, vega_fields
+from vega.report.views import ReportRecord, vega_fields
 from vega.storage.layout import TaskFolder
 
 if TYPE_CHECKING:

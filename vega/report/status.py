@@ -7,8 +7,8 @@ from typing import Any
 from vega.report.gain import comparison_of
 from vega.report.records import Status, StepRecord, TimeLeft, TrialRecord
 from vega.report.server import ReportServer
+from vega.storage.files import is_held
 from vega.storage.layout import TaskFolder
-from vega.storage.lock import is_held
 
 _TRIAL_FIELDS = ("id", "status", "hps", "desc", "epochs", "performance", "seconds", "error", "traceback")
 

@@ -1,20 +1,114 @@
-"""The files of Vega's layout. They are written from the records and never read back on resume."""
+"""The files of Vega's layout. They are written from the records and never read back on resume.
 
+CSV in which users' text stays text.
+A trial in the shape that Vega's plug-ins and `reports.json` use.
+"""
+
+import copy
+import csv
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from vega.config.node import nest
 from vega.report.models import FITTED_KEY, TABLE_NAME, Model
-from vega.report.records import StepRecord
-from vega.report.spreadsheet import as_csv
+from vega.report.ranking import costs
+from vega.report.records import Objectives, Status, StepRecord, TrialRecord
 from vega.report.store import RecordStore
-from vega.report.vega_record import nested_hps, vega_fields, vega_status, vega_time
 from vega.storage.files import atomic_write, copy_file, sync, write_json, write_text
 from vega.storage.layout import TaskFolder, weights_name
 from vega.storage.plain_data import to_json
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
+_FIELDS = """step_name worker_id status message start_time end_time desc hps performance objectives objective_keys
+    rewards original_rewards current_epoch num_epochs epoch runtime weights_file checkpoint_path model_path
+    multi_task""".split()  # noqa: SIM905
+_STATUS = {Status.PENDING: "unstarted", Status.FAILED: "error", Status.INTERRUPTED: "stopped", Status.PAUSED: "stopped"}
 _MODEL_FILE = re.compile(r"(?:desc|hps|performance|model)_([0-9]+)\.(?:json|pth)")
+
+
+def as_csv(rows: Iterable[Iterable[Any]], separator: str = ",") -> str:
+    table = io.StringIO()
+    csv.writer(table, delimiter=separator, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+    return table.getvalue()
+
+
+def _as_text(value: Any) -> Any:
+    """Keep a spreadsheet from reading it as a formula."""
+    is_risky = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(value)
+    return f"'{value}" if is_risky else value
+
+
+class ReportRecord:
+    """A copy: changing it changes nothing that is stored."""
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(dict.fromkeys(_FIELDS), **fields)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a record has no field {name!r}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(vars(self))
+
+    serialize = to_dict
+
+    def load_dict(self, fields: Mapping[str, Any]) -> "ReportRecord":
+        vars(self).update(copy.deepcopy(dict(fields)))
+        return self
+
+    def __repr__(self) -> str:
+        return f"ReportRecord({self.step_name!r}, {self.worker_id}, {self.status}, {self.performance})"
+
+
+def vega_fields(step: str, trial: TrialRecord, objectives: Objectives, task: TaskFolder | None) -> dict[str, Any]:
+    cost = None if trial.status is Status.FAILED else costs(trial.performance, objectives)
+    weights = task.weights_folder(step, trial.id) / weights_name(trial.id) if task and trial.fitted_to else None
+    return (
+        dict.fromkeys(_FIELDS)
+        | trial.extras
+        | {
+            "step_name": step,
+            "worker_id": trial.id,
+            "status": vega_status(trial.status),
+            "message": trial.error,
+            "start_time": vega_time(trial.started),
+            "end_time": vega_time(trial.ended),
+            "desc": copy.deepcopy(trial.desc),
+            "hps": nested_hps(trial.hps, trial.desc),
+            "performance": dict(trial.performance),
+            "objectives": {name: way.upper() for name, way in objectives.items()},
+            "objective_keys": list(objectives),
+            "rewards": _scalar_or_list([-value for value in cost]) if cost else None,
+            "original_rewards": _scalar_or_list([trial.performance[name] for name in objectives]) if cost else None,
+            "current_epoch": trial.epochs,
+            "epoch": trial.epochs,
+            "num_epochs": trial.total_epochs,
+            "runtime": trial.seconds / 3600,
+            "weights_file": str(weights) if weights and weights.is_file() else None,
+        }
+    )
+
+
+def nested_hps(hps: Mapping[str, Any], desc: Mapping[str, Any]) -> dict[str, Any]:
+    """Return hyperparameters as Vega keeps them: nested, and without those that went into the description."""
+    return nest({key: value for key, value in hps.items() if not (desc and key.startswith("network."))})
+
+
+def vega_status(status: Status) -> str:
+    return _STATUS.get(status, status.value)
+
+
+def vega_time(timestamp: float | None) -> str | None:
+    return None if timestamp is None else datetime.fromtimestamp(timestamp).isoformat(" ", "seconds")
+
+
+def _scalar_or_list(values: list[float]) -> float | list[float]:
+    return values[0] if len(values) == 1 else values
 
 
 def write_model_files(folder: Path, model: Model, name: str | None = None) -> None:

@@ -4,16 +4,16 @@ import warnings
 from random import Random
 from typing import Any
 
-from vega.config.findings import suggestion
-from vega.config.signature import signature_of
+from vega.config.binding import signature_of
+from vega.config.diagnostics import suggestion
 from vega.errors import SettingError
-from vega.extras import is_installed, require_extra
+from vega.lazy import is_installed, require_extra
 from vega.report.ranking import costs
 from vega.report.records import Status, TrialRecord
 from vega.search.parameters import Choice, Interval, position
-from vega.search.problem import SearchProblem
 from vega.search.searcher import RandomSearcher
 from vega.search.space import Sample
+from vega.search.strategy import SearchProblem
 
 _ATTEMPTS = 10
 

@@ -1,15 +1,22 @@
-"""A searcher proposes what to try. The random one is also what the others fall back on."""
+"""A searcher proposes what to try. The random one is also what the others fall back on.
 
+Going through a grid, cell by cell.
+"""
+
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from random import Random
 
+from vega.errors import InputError
 from vega.report.records import TrialRecord
-from vega.search.problem import SearchProblem
-from vega.search.space import MAX_DRAWS, Sample
+from vega.search.space import MAX_DRAWS, Sample, Space
+from vega.search.strategy import SearchProblem
 
 _MAX_LISTED = 200_000
+MAX_CELLS = 100_000
 
 
 class Searcher(ABC):
@@ -59,3 +66,25 @@ class RandomSearcher(Searcher):
     def adopt(self, trial: int, sample: Sample) -> None:
         self._recent.append(sample)
         self._taken.add(self._problem.identity(sample))
+
+
+class GridSearcher(RandomSearcher):
+    def __init__(self, problem: SearchProblem) -> None:
+        super().__init__(problem)
+        self._cells = itertools.islice(problem.space.grid(), MAX_CELLS)
+        self._next = next(self._cells, None)
+
+    def propose(self, rng: Random) -> Sample | None:
+        while self._next is not None and not self.is_usable(self._next):
+            self._next = next(self._cells, None)
+        return self._next
+
+
+def count_cells(space: Space, most: int | None) -> int:
+    for key, parameter in space.parameters.items():
+        if parameter.grid_size() == math.inf:
+            raise InputError(f"a grid needs a number of points for '{key}'; give it a `slice`")
+    cells = len([None for _ in itertools.islice(space.grid(), min(most or MAX_CELLS + 1, MAX_CELLS + 1))])
+    if cells > MAX_CELLS:
+        raise InputError(f"the grid has more than {MAX_CELLS:,} cells; make it coarser, or use AutoSearch")
+    return cells

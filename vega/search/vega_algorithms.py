@@ -1,6 +1,8 @@
 """Vega's hyperparameter algorithms and their keys, as pairings of our searchers and schedulers.
 
 Those with rungs or rounds set the number of epochs themselves, as they did in Vega.
+
+Population-based augmentation (Ho, Liang, Stoica, Abbeel and Chen, 2019).
 """
 
 import bisect
@@ -11,21 +13,22 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from vega.config.binding import Count
 from vega.config.dialect import Treatment, vega_keys
-from vega.config.values import Count
+from vega.config.node import Node
 from vega.errors import SettingError
+from vega.registry.builtins import POLICY_OPERATIONS
 from vega.search.algorithms import Algorithm, model_searcher
-from vega.search.problem import SearchProblem
-from vega.search.schedulers.base import FullLength, Scheduler
-from vega.search.schedulers.halving import Halving
-from vega.search.schedulers.population import Rounds
-from vega.search.schedulers.stopping import Eta
+from vega.search.halving import Halving
+from vega.search.population import Rounds
+from vega.search.scheduler import Eta, FullLength, Scheduler
 from vega.search.searcher import RandomSearcher, Searcher
-from vega.search.strategy import Strategy
+from vega.search.strategy import SearchProblem, Strategy
 
 Budget = Annotated[int, Field(ge=-1, le=10**9)]
 _NO_BUDGET = -1
 _MODEL_KEYS = vega_keys(no_effect="tuner prob_crossover prob_mutatation")
+_RANGES = {"probability": [tenths / 10 for tenths in range(11)], "level": list(range(11))}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,3 +212,35 @@ class PBTHpo(_SetsEpochs):
 
     def _usual_trials(self) -> int:
         return self.policy.config_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class PbaPolicy(PbtPolicy):
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="total_epochs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PBAHpo(PBTHpo):
+    """Population-based training of `trainer.augment`, for the operations in `search_space.transformers`, or all."""
+
+    policy: PbaPolicy = PbaPolicy()
+    needs_network: ClassVar[bool] = True
+
+    def translated(self, step: Node) -> Node:
+        space, listed = step["search_space"], step["search_space"]["transformers"]
+        names = _switched_on(listed) if listed.given else dict.fromkeys(POLICY_OPERATIONS, listed)
+        entries = [
+            Node.of({"key": f"trainer.augment.{name}.{key}", "type": "ORDINAL", "range": values}, place.origin)
+            for name, place in names.items()
+            for key, values in _RANGES.items()
+        ]
+        searched = Node((*space["hyperparameters"].items, *entries), listed.origin)
+        return step.with_entries(
+            {"search_space": space.without("transformers").with_entries({"hyperparameters": searched})}
+        )
+
+
+def _switched_on(listed: Node) -> dict[str, Node]:
+    """Take names, mappings of names to true or false, or a list of either."""
+    switches = [item.entries if item.is_mapping else {item.as_text: item} for item in listed.items]
+    return {name: node for switch in switches for name, node in switch.items() if node.value}

@@ -2,16 +2,14 @@
 
 from typing import Any, Literal
 
-from vega.config.binding import build
-from vega.config.findings import Findings
+from vega.config.binding import Count, build
+from vega.config.diagnostics import Findings
 from vega.config.node import Node
-from vega.config.values import Count
 from vega.errors import RunFailed
-from vega.networks.blueprint import stored_layers
-from vega.results.export_folder import exports_in, folder_name
-from vega.results.export_settings import ExportSettings, has_data
+from vega.execution.context import CheckContext, Outlook
+from vega.inference.export_folder import ExportSettings, exports_in, folder_name, has_data
+from vega.networks.spec import stored_layers
 from vega.steps.base import PipeStep
-from vega.steps.context import CheckContext, Outlook
 from vega.steps.inputs import check_inputs
 from vega.steps.trial_check import check_sections
 from vega.storage.files import remove
@@ -31,7 +29,7 @@ class ExportPipeStep(PipeStep):
         self._count = None if models == "all" else models
 
     def do(self) -> None:
-        from vega.results.exporting import export_model  # which imports torch
+        from vega.inference.export import export_model  # which imports torch
 
         context, task = self._context, self.reports.folder
         assert task is not None
@@ -64,7 +62,7 @@ class ExportPipeStep(PipeStep):
 
     @classmethod
     def _check(cls, context: CheckContext) -> None:
-        from vega.results.proving import plan_scoring
+        from vega.inference.export_validation import plan_scoring
 
         findings, outlook, own = context.findings, context.outlook, context.section["pipe_step"]
         check_sections(context, ["pipe_step", "dataset", "trainer"])

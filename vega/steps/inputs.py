@@ -6,21 +6,19 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from vega.config.attributes import read_mapping
-from vega.config.dotted import flatten
-from vega.config.findings import blame, suggestion
-from vega.config.node import Node, Origin, typed
+from vega.config.diagnostics import blame, suggestion
+from vega.config.node import Node, Origin, flatten, typed
 from vega.errors import InputError
-from vega.report.models import FITTED_KEY, Model, best_first, find_model
-from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
+from vega.execution.context import UNKNOWN_MODEL, CheckContext, StepContext
+from vega.report.models import FITTED_KEY, Model, best_first, find_model, preprocessing_of
 from vega.storage.files import file_digest
 from vega.storage.layout import TaskFolder
 from vega.storage.remote.downloads import with_local_paths
 from vega.storage.remote.urls import scheme_of
 from vega.trainer.job import Role
-from vega.trainer.recipe import Candidate, inheritable, resolve
+from vega.trainer.trial_config import Candidate, inheritable, resolve
 
 FOLDER_KEYS = ("models_folder", "hps_folder")
 _MODEL_ZERO = re.compile(r"(.*/(?:model|desc|hps)_)0(\.pth|\.json)")
@@ -116,12 +114,6 @@ def going_on_from_best(context: StepContext, section: Node) -> tuple[StepContext
         return context, section
     section = going_on_from(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
     return replace(context, inherited_hps=inheritable(best.hps)), section
-
-
-def preprocessing_of(models: Iterable[Model], weights: Path | None) -> dict[str, Any]:
-    """Return the preprocessing of the model that has these weights. It is empty if none has."""
-    owners = (model for model in models if weights and model.weights == weights)
-    return next((model.fitted_to.get("preprocessing") or {} for model in owners), {})
 
 
 def models_digest(models: Iterable[Model]) -> str:

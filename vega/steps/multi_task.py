@@ -3,26 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vega.config.findings import suggestion
+from vega.config.binding import Count
+from vega.config.diagnostics import suggestion
+from vega.config.general import unsafe_name_reason
 from vega.config.node import Node
-from vega.config.scalars import as_number
-from vega.config.task import unsafe_name_reason
-from vega.config.values import Count
+from vega.config.reader import as_number
+from vega.execution.context import UNKNOWN_MODEL, CheckContext, StepContext, Work
+from vega.execution.placement import run_trials
+from vega.execution.trial_loop import require_success
 from vega.report.models import Model
 from vega.report.records import Status
 from vega.report.views import write_model_files
 from vega.search.strategy import Listed, Order
 from vega.steps.base import PipeStep
-from vega.steps.context import UNKNOWN_MODEL, CheckContext, StepContext
-from vega.steps.execution import run_trials
-from vega.steps.failures import require_success
 from vega.steps.inputs import check_inputs
-from vega.steps.objectives import main_objective
-from vega.steps.trial_check import check_sections, check_trials
-from vega.steps.work import Work
+from vega.steps.trial_check import check_sections, check_trials, main_objective
 from vega.storage.files import copy_file
 from vega.trainer.job import Role
-from vega.trainer.recipe import Candidate, compose_desc
+from vega.trainer.trial_config import Candidate, compose_desc
 
 _JOINT = 0  # the id of the training; the tasks' models count from 1
 _SECTIONS = ("dataset", "model", "trainer", "evaluator")

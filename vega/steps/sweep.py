@@ -1,30 +1,238 @@
-"""The step that trains every cell of a matrix."""
+"""The step that trains every cell of a matrix.
 
-from collections.abc import Mapping
-from dataclasses import replace
+A sweep's matrix to its cells.
+A sweep's folders, one for each cell, and its closing table.
+"""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from vega.config.findings import Findings
+from vega.config.binding import expect_mapping
+from vega.config.diagnostics import Findings, suggestion
 from vega.config.node import Node
-from vega.report.directions import known_direction
-from vega.report.progress import Everyone
-from vega.report.ranking import rank_key
-from vega.report.records import Objectives, Status, TrialRecord
+from vega.execution.context import CheckContext, StepContext, Work
+from vega.execution.placement import run_trials
+from vega.execution.trial_loop import require_success
+from vega.report.models import Model
+from vega.report.progress import Everyone, Progress
+from vega.report.ranking import known_direction, rank_key
+from vega.report.records import Metrics, Objectives, Status, TrialRecord
+from vega.report.text import aligned, show_bytes, show_value, shown_metrics
+from vega.report.views import as_csv, write_model_files
+from vega.search.parameters import same
+from vega.search.space import sample_key
 from vega.search.strategy import Listed, Order
 from vega.steps.base import PipeStep
-from vega.steps.context import CheckContext, StepContext
-from vega.steps.execution import run_trials
-from vega.steps.failures import require_success
 from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
-from vega.steps.objectives import main_objective
-from vega.steps.sweep_cells import Cell, read_cells
-from vega.steps.sweep_output import CellFolders, write_table
-from vega.steps.trial_check import SECTIONS, check_keys, check_sections, check_trials
-from vega.steps.work import Work
+from vega.steps.trial_check import SECTIONS, check_keys, check_sections, check_trials, main_objective
+from vega.storage.files import copy_file, remove, sync, write_text
+from vega.storage.layout import TaskFolder, weights_name
 from vega.trainer.job import Role
-from vega.trainer.recipe import Candidate
+from vega.trainer.trial_config import DATASET_PARTS, ROUTED_PREFIXES, Candidate
 
+MAX_CELLS = 10_000
+_LONGEST_NAME = 100
+_TRAINING_KEYS = ("batch_size", "transforms", "shuffle", "drop_last", "train_portion", "folds")
+Values = dict[str, Node]
+_COSTS = ("parameters", "macs", "samples_per_second", "peak_memory_bytes")
+_EFFICIENCY = "scaling_efficiency"
 _KEYS = ("matrix", "exclude", "include", "settings")
+
+
+@dataclass(frozen=True)
+class Cell:
+    id: int
+    axes: Values  # what tells it from the others
+    hps: Values  # with the settings that apply to it
+
+    @property
+    def name(self) -> str:
+        """Such as `3-regnet_x_200mf,num_classes=10`. It is safe as a folder's name."""
+        words = []
+        for key, node in self.axes.items():
+            value, last = label(node.plain()), key.rpartition(".")[2]
+            words.append(value if last in ("type", *ROUTED_PREFIXES) else f"{last}={value}")
+        return re.sub(r"[^\w.,=+-]+", "_", f"{self.id}-{','.join(words)}", flags=re.ASCII)[:_LONGEST_NAME].rstrip("._")
+
+
+def label(value: Any) -> str:
+    if isinstance(value, dict):
+        return "_".join(map(label, value.values()))
+    return (
+        "x".join(map(label, value))
+        if isinstance(value, list)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
+    )
+
+
+def read_cells(matrix: Node, exclude: Node, include: Node, settings: Node, findings: Findings) -> list[Cell]:
+    """The last axis changes fastest, and included cells come at the end."""
+    axes = {key: node.items for key, node in _values(matrix, findings).items()}
+    for key in (key for key, values in axes.items() if not values):
+        findings.error(matrix[key], "needs a list with at least one value")
+    if (count := math.prod(map(len, axes.values())) + len(include.items)) > MAX_CELLS:
+        findings.error(matrix, f"gives {count:,} cells, and a sweep has at most {MAX_CELLS:,}; use a search")
+        return []
+    grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())] if axes else []
+    for rule in exclude.items:
+        unwanted = _matching(rule, grid, findings)
+        grid = [cell for cell in grid if not any(cell is other for other in unwanted)]
+    grid += [_values(extra, findings) for extra in include.items]
+    grid = list({sample_key({k: node.plain() for k, node in cell.items()}): cell for cell in grid if cell}.values())
+    if not grid and not findings.error_count:
+        findings.error(matrix, "leaves no cell to train; write it like matrix: {network.type: [vgg11, resnet18]}")
+    further: dict[int, Values] = {id(cell): {} for cell in grid}
+    for rule in settings.items:
+        if expect_mapping(rule, findings):
+            for key, child in rule.without("when", "set").entries.items():
+                findings.error(child, f"a rule has 'when' and 'set', not '{key}'")
+            for cell in _matching(rule["when"], grid, findings):
+                further[id(cell)] |= (changes := _values(rule["set"], findings))
+                for key in changes.keys() & cell.keys():
+                    findings.error(changes[key], "is an axis of a cell that this rule matches; use exclude and include")
+    return [Cell(n, cell, _routed(cell | further[id(cell)])) for n, cell in enumerate(grid, start=1)]
+
+
+def _values(node: Node, findings: Findings) -> Values:
+    values: Values = {}
+    for written, child in node.entries.items() if expect_mapping(node, findings) else ():
+        key = re.sub(r"^model\.model_desc", "network", written)
+        if not all(key.split(".")):
+            findings.error(child, "the key has an empty part")
+        elif key == "trainer" and child.is_mapping:
+            values |= {f"trainer.{name}": value for name, value in child.entries.items()}
+        else:
+            values[key] = child
+    return values
+
+
+def _matching(rule: Node, cells: list[Values], findings: Findings) -> list[Values]:
+    """A rule may give a list of values for a key. One that matches nothing is taken for a mistake."""
+    wanted, errors = _values(rule, findings), findings.error_count
+
+    def holds(key: str, cell: Values) -> bool:
+        whole, _, part = key.partition(".")
+        own = cell.get(key) or (cell[whole][part] if whole in cell else Node())
+        return own.given and any(_alike(own.plain(), value.plain()) for value in (wanted[key], *wanted[key].items))
+
+    for key, node in wanted.items():
+        if not any(holds(key, cell) for cell in cells):
+            seen = dict.fromkeys(cell[key].as_text for cell in cells if key in cell)
+            keys = dict.fromkeys(name for cell in cells for name in cell)
+            fault = (
+                f"no cell has this value{suggestion(node.as_text, seen)}"
+                if seen
+                else f"no cell has this key{suggestion(key, keys)}"
+            )
+            findings.error(node, fault)
+    if not wanted and findings.error_count == errors:
+        findings.error(rule, "needs keys and values, to say which cells are meant")
+    return [cell for cell in cells if wanted and all(holds(key, cell) for key in wanted)]
+
+
+def _alike(left: Any, right: Any) -> bool:
+    return left.lower() == right.lower() if isinstance(left, str) and isinstance(right, str) else same(left, right)
+
+
+def _routed(values: Values) -> Values:
+    """In a search `dataset.x` means the training split. Here that holds only for what concerns training alone."""
+    routed = {}
+    for key, node in values.items():
+        prefix, _, rest = key.partition(".")
+        for_all = prefix == "dataset" and rest and rest.partition(".")[0] not in (*DATASET_PARTS, *_TRAINING_KEYS)
+        whole = key in ("network", "dataset") and isinstance(node.value, str)
+        routed[f"dataset.common.{rest}" if for_all else key] = Node({"type": node}, node.origin) if whole else node
+    return routed
+
+
+class CellFolders(Progress):
+    """Writes each cell's folder as soon as the cell has ended."""
+
+    def __init__(self, task: TaskFolder, cells: Sequence[Cell]) -> None:
+        self._task, self._names = task, {cell.id: cell.name for cell in cells}
+
+    def trial_ended(self, step: str, trial: TrialRecord) -> None:
+        output, name = self._task.step_output(step), weights_name(trial.id)
+        folder, own = output / self._names[trial.id], self._task.trial(step, trial.id) / name
+        write_model_files(folder, Model.of(trial, None))
+        remove(folder / "error.txt")
+        if trial.status is Status.FAILED:
+            write_text(folder / "error.txt", f"{trial.error}\n\n{trial.traceback or ''}".rstrip() + "\n")
+        elif own.is_file():  # moved and linked, since a sweep's weights add up
+            own.replace(output / name)
+            sync(output)
+        if (output / name).is_file() and not (folder / name).exists():
+            try:
+                os.link(output / name, folder / name)
+            except OSError:
+                copy_file(output / name, folder / name)
+
+
+def write_table(task: TaskFolder, step: str, cells: Sequence[Cell], trials: Mapping[int, TrialRecord]) -> list[str]:
+    """Write sweep.csv with everything, and return the lines of a narrower table."""
+    keys = list(dict.fromkeys(key for cell in cells for key in cell.axes))
+    results = [trials[cell.id].performance if cell.id in trials else {} for cell in cells]
+    results = [result | extra for result, extra in zip(results, _scaling(cells, results), strict=True)]
+    scaled = any(_EFFICIENCY in result for result in results)
+    scores = list(dict.fromkeys(name for result in results for name in shown_metrics(result) if name not in _COSTS))
+    rows: list[list[Any]] = [["cell", *keys, "status", *scores, *_COSTS, "seconds", "error"]]
+    shown = [
+        ["cell", "status", "validation", "test", "parameters", "MACs", "samples/s", "memory", *["scaling"] * scaled]
+    ]
+    for cell, result in zip(cells, results, strict=True):
+        trial = trials.get(cell.id) or TrialRecord(id=cell.id, status=Status.PENDING)
+        values = [cell.axes[key].plain() if key in cell.axes else None for key in keys]
+        values = [label(value) if isinstance(value, dict | list) else value for value in values]
+        figures = [result.get(name) for name in (*scores, *_COSTS)]
+        rows.append(
+            [cell.name, *values, trial.status.value, *figures, trial.seconds, (trial.error or "").partition("\n")[0]]
+        )
+        shown.append([cell.name, trial.status.value, *_summary(result), *[_percent(result.get(_EFFICIENCY))] * scaled])
+    write_text(task.step_output(step) / "sweep.csv", as_csv(rows))
+    return aligned(shown)
+
+
+def _scaling(cells: Sequence[Cell], results: Sequence[Metrics]) -> list[Metrics]:
+    """Return each cell's speed for a rank, over that of the cell with the fewest ranks that is otherwise the same."""
+    kinds = [
+        sample_key(
+            {
+                k: node.plain()
+                for k, node in cell.axes.items()
+                if not k.startswith(("trainer.distributed", "trainer.mesh"))
+            }
+        )
+        for cell in cells
+    ]
+    timed = [(kind, r.get("ranks", 1), r.get("samples_per_second")) for kind, r in zip(kinds, results, strict=True)]
+    found: list[Metrics] = []
+    for kind, ranks, speed in timed:
+        rivals = [(size, rate) for other, size, rate in timed if other == kind and rate] if speed else []
+        least, base = min(rivals, key=lambda rival: rival[0], default=(0, 0))
+        found.append(
+            {_EFFICIENCY: speed / ranks / (base / least)} if speed and any(size > least for size, _ in rivals) else {}
+        )
+    return found
+
+
+def _percent(fraction: float | None) -> str:
+    return "" if fraction is None else f"{fraction:.0%}"
+
+
+def _summary(result: Mapping[str, Any]) -> list[str]:
+    main = next(
+        (n.removeprefix("test_") for n in result if n != "train_loss" and n not in (*_COSTS, "params", "flops")), ""
+    )
+    scores = [f"{main} {show_value(result[name])}" if name in result else "" for name in (main, f"test_{main}")]
+    counts = [f"{result[name]:,.0f}" if result.get(name) is not None else "" for name in _COSTS[:3]]
+    return [*scores, *counts, show_bytes(result[_COSTS[3]]) if _COSTS[3] in result else ""]
 
 
 class SweepPipeStep(PipeStep):

@@ -1,24 +1,36 @@
-"""Files appear whole, by rename, or not at all."""
+"""Files appear whole, by rename, or not at all.
+
+Telling a local disk from shared storage.
+One driver per task. The kernel frees the lock when its holder dies, so it is never stale.
+Deciding whether a command may write to the file that a user has named.
+"""
 
 import errno
+import fcntl
 import gzip
 import hashlib
 import io
 import os
 import shutil
 import sqlite3
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
 
-from vega.errors import DiskFull, causes
+import psutil
+
+from vega.errors import DiskFull, InputError, causes
+from vega.storage.layout import TaskFolder
 from vega.storage.plain_data import to_json
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _NEARLY_FULL_BYTES = 64 * 1024
 _KEPT_LETTERS = 50  # of a name within its partial name, which must fit 255 bytes
+_LOCAL = frozenset("apfs bcachefs btrfs ext2 ext3 ext4 f2fs hfs overlay ramfs tmpfs xfs zfs".split())  # noqa: SIM905
+_PATIENCE_SECONDS = 0.5  # `vega status` holds the lock for an instant
 
 
 def partial_path(path: Path) -> Path:
@@ -123,3 +135,70 @@ def is_disk_full(error: BaseException, folder: Path | None) -> bool:
 def nearby(path: Path) -> Path:
     """Return a path as a user would type it here."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def is_local(path: Path) -> bool:
+    """Tell whether a path is known to be on this host's own disk. Anything unknown counts as shared."""
+    resolved = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if resolved.is_relative_to(mount.mountpoint)]
+    # Reversed, since the last of several mounts on one point is the one in force.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in _LOCAL
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    with path.open("ab") as file:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not _acquire(file, fcntl.LOCK_EX, path):
+            if time.monotonic() > deadline:
+                raise InputError(f"{path.parent}: this task is running in another process; `vega status` shows it")
+            time.sleep(0.02)
+        yield
+
+
+def is_held(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        return not _acquire(file, fcntl.LOCK_SH, path)
+
+
+def _acquire(file: IO[bytes], mode: int, path: Path) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        raise InputError(
+            f"{path.parent}: this file system cannot lock files ({error.strerror}); "
+            "mount it with locking, or choose another --output"
+        ) from error
+    return True
+
+
+def require_replaceable(path: Path, kind: str, is_that_kind: Callable[[Path], bool]) -> None:
+    """Raise InputError unless the path is free, or holds an earlier output of the same kind, such as "a report".
+
+    A slip of the keyboard must never cost someone their data or a task's records.
+    """
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if not path.absolute().parent.is_dir():
+        raise InputError(f"cannot write {path}: its folder does not exist")
+    if not path.is_file():  # nothing yet, or a pipe
+        return
+    try:
+        is_in_a_task = any(TaskFolder(folder).database.exists() for folder in path.resolve().parents)
+        is_placeholder = path.stat().st_size == 0 and not is_in_a_task  # as `mktemp` leaves; a task's lock is empty too
+        if is_placeholder or is_that_kind(path):
+            return
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    raise InputError(f"{path} exists and does not hold {kind}, so it is not replaced; name another file")
+
+
+def first_bytes(path: Path, count: int = 4096) -> bytes:
+    """Return the start of a file, which is enough to tell what wrote it."""
+    with path.open("rb") as file:
+        return file.read(count)

@@ -1,14 +1,64 @@
-"""What a trainer promises: a function, a class or a script."""
+"""What a trainer promises: a function, a class or a script.
 
-from collections.abc import Mapping
+Running one job in this process, as a worker would.
+What a network promises.
+"""
+
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vega.report.records import Metrics
-from vega.testing.trials import finished, one_trial
-from vega.trainer.job import Ending, Role, Stopped
+import torch
 
+from vega.api import load_model
+from vega.compat.models import get_dataset
+from vega.config.general import GeneralSettings
+from vega.config.node import Node
+from vega.datasets.loaders import to_device
+from vega.execution.worker import JobRunner
+from vega.networks.assembly import call
+from vega.report.models import Model
+from vega.report.records import Metrics, Objectives
+from vega.storage.layout import TaskFolder, weights_name
+from vega.trainer.batches import main_output, split_batch
+from vega.trainer.job import Ending, EpochEnded, Failed, Finished, Job, Message, Role, StepSetup, Stopped
+
+STEP = "step"
 _EPOCHS = 3
+
+
+def one_trial(
+    section: Mapping[str, Any],
+    role: Role = Role.TRAIN,
+    objectives: Objectives | None = None,
+    folder: str | Path = "here",
+    on_epoch: Callable[[int], object] | None = None,
+    **job: Any,
+) -> tuple[Ending, dict[int, Metrics]]:
+    """Return the job's ending and the epochs that it reported. It is told to stop when `on_epoch` returns True."""
+    setup = StepSetup(
+        name=STEP,
+        role=role,
+        section=Node.of(section),
+        general=GeneralSettings(device_category="CPU"),
+        objectives=objectives or {},
+        folder=TaskFolder(Path(folder).absolute()),
+    )
+    epochs: dict[int, Metrics] = {}
+
+    def send(message: Message) -> bool:
+        if not isinstance(message, EpochEnded):
+            return False
+        stops = on_epoch is not None and on_epoch(message.epoch) is True
+        epochs[message.epoch] = message.metrics
+        return stops
+
+    return JobRunner(setup).run(Job(**{"trial": 1, "seed": 5, **job}), send), epochs
+
+
+def finished(ending: Ending) -> Finished:
+    assert isinstance(ending, Finished), (ending.traceback or ending.error) if isinstance(ending, Failed) else ending
+    return ending
 
 
 class TrainerContract:
@@ -39,3 +89,38 @@ class TrainerContract:
     def test_it_stops_when_it_is_told_to(self, tmp_path: Path) -> None:
         ending, epochs = self.run(tmp_path, on_epoch=lambda epoch: True)
         assert (ending, list(epochs)) == (Stopped(), [0])
+
+
+class NetworkContract:
+    """Set `desc` to a small member of the family, and `dataset` if it cannot take 8 x 8 grey images."""
+
+    desc: Mapping[str, Any]
+    dataset: Mapping[str, Any] = {"type": "Digits"}
+    trainer: Mapping[str, Any] = {"epochs": 2, "max_train_steps": 12, "optimizer": {"params": {"lr": 0.003}}}
+
+    def train(self, folder: Path, **changes: Any) -> tuple[Finished, list[float], Model]:
+        section = {"dataset": self.dataset, "model": {"model_desc": self.desc}, "trainer": {**self.trainer, **changes}}
+        ending, epochs = one_trial(section, folder=folder)
+        result, weights = finished(ending), TaskFolder(folder).trial(STEP, 1) / weights_name(1)
+        model = Model(id=1, desc=dict(self.desc), weights=weights, fitted_to=result.fitted_to)
+        return result, [metrics["train_loss"] for metrics in epochs.values()], model
+
+    def test_it_learns(self, tmp_path: Path) -> None:
+        losses = self.train(tmp_path)[1]
+        assert losses[-1] < losses[0]
+
+    def test_the_same_seed_gives_the_same_result(self, tmp_path: Path) -> None:
+        first, again = (self.train(tmp_path / name, epochs=1, max_train_steps=2)[0] for name in ("first", "again"))
+        assert first.performance == again.performance
+
+    def test_it_loads_as_it_was_counted_and_treats_each_item_alone(self, tmp_path: Path) -> None:
+        result, _, model = self.train(tmp_path, epochs=1, max_train_steps=2)
+        module, settings = load_model(model), {k: v for k, v in self.dataset.items() if k != "type"}
+        assert sum(weight.numel() for weight in module.parameters()) >= result.performance["parameters"] > 0
+        loader = get_dataset(self.dataset["type"], "val", **settings).loader
+        with torch.no_grad():
+            few, more = (
+                main_output(call(module, to_device(split_batch(loader.sample(count))[0], torch.device("cpu"))))
+                for count in (1, 4)
+            )
+        torch.testing.assert_close(few, more[:1], rtol=1e-3, atol=1e-4)

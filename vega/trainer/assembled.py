@@ -10,11 +10,11 @@ from vega.datasets.loaders import Loader, make_loader
 from vega.datasets.splits import Split
 from vega.errors import TrialFailed
 from vega.report.records import Metrics
+from vega.trainer import sharding
+from vega.trainer.dry_run import shape_of
 from vega.trainer.loop import TrainerBase
-from vega.trainer.torch import dealing
-from vega.trainer.torch.plan import TorchPlan
-from vega.trainer.torch.schedule import Schedule
-from vega.trainer.torch.workload import shape_of
+from vega.trainer.network_plan import TorchPlan
+from vega.trainer.schedule import Schedule
 
 
 class AssembledTrainer(TrainerBase):
@@ -46,7 +46,7 @@ class AssembledTrainer(TrainerBase):
         plan, data = self._plan, self._data
         if self.train_loader is None:
             self.train_loader = self._loader(data.refit if self._settings.refit else data.train, training=True)
-        self.train_loader = dealing.for_training(self.train_loader, self._ranks, self.seed)
+        self.train_loader = sharding.for_training(self.train_loader, self._ranks, self.seed)
         if self.valid_loader is None and not self._settings.refit:
             self.valid_loader = self._loader(data.val)
         if self.loss is None:

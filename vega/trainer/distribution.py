@@ -1,20 +1,25 @@
-"""`trainer.distributed`: how one trial is spread over several ranks."""
+"""`trainer.distributed`: how one trial is spread over several ranks.
+
+All that a trainer needs of the other ranks.
+"""
 
 import math
 import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
-from vega.config.binding import build
-from vega.config.findings import Findings
+from vega.config.binding import Count, Positive, build
+from vega.config.diagnostics import Findings
 from vega.config.node import Node, typed
-from vega.config.scalars import parse_scalar
-from vega.config.values import Count, Positive
+from vega.config.reader import parse_scalar
 from vega.errors import SettingError
 
 Launcher = Literal["torch", "horovod", "mindspore", "hccl"]
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,3 +86,36 @@ def written_distribution(trainer: Node) -> Node | bool | None:
 def read_distribution(trainer: Node, findings: Findings) -> Distribution | None:
     written = written_distribution(trainer)
     return build(Distribution, Node() if written is True else written, findings) if written else None
+
+
+class Collectives:
+    """Every rank must make the same calls in the same order. This one is a rank on its own."""
+
+    rank, size = 0, 1
+
+    def gather(self, value: Value) -> list[Value]:
+        """Return every rank's value, on every rank."""
+        return [value]
+
+    def agree(self, value: Value) -> Value:
+        """Return rank 0's value."""
+        return value
+
+    def broadcast(self, tensor: Any) -> None:
+        """Overwrite a tensor with rank 0's."""
+
+    def add_up(self, tensor: Any) -> Callable[[], object]:
+        """Start to sum a tensor over the ranks, in place. Returns a function that waits for it."""
+        return lambda: None
+
+    def total(self, tensor: Any) -> Any:
+        """Return the sum of a MindSpore tensor over the ranks."""
+        return tensor
+
+    def working_alone(self) -> AbstractContextManager[None]:
+        """Mark a block in which this rank may wait long for something else, and must not be taken for hung."""
+        return nullcontext()
+
+    def begun(self) -> dict[str, int]:
+        """Return how many collectives this rank has begun in each of the engine's groups, if the engine says."""
+        return {}

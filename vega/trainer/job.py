@@ -10,14 +10,14 @@ from typing import Any
 
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
-from vega.costs.timing import Timing
 from vega.errors import RunFailed
 from vega.report.records import Metrics, Objectives
 from vega.storage.layout import TaskFolder
-from vega.trainer.collectives import Collectives
-from vega.trainer.quiet import Quiet
-from vega.trainer.reported import require_finite
-from vega.trainer.stopwatch import Stopwatch
+from vega.trainer.cache import Cache
+from vega.trainer.distribution import Collectives
+from vega.trainer.latency import Quiet
+from vega.trainer.metrics import require_finite
+from vega.trainer.timing import Stopwatch, Timing
 
 
 class Role(StrEnum):
@@ -169,7 +169,7 @@ class JobContext:
     setup: StepSetup
     job: Job
     send: Callable[[Message], bool]
-    cache: dict[str, Any]  # lives as long as the worker
+    cache: Cache  # lives as long as the worker
     stopwatch: Stopwatch
     ranks: Collectives = field(default_factory=Collectives)
     scratch: Path | None = None  # for its files, instead of the trial's folder
@@ -181,7 +181,7 @@ class JobContext:
     @property
     def quiet(self) -> Quiet:
         """Ranks stay out of it, since they wait for each other."""
-        quiet = Quiet.of(self.cache)
+        quiet = self.cache.quiet
         if self.setup.folder and self.ranks.size == 1:
             quiet.join(self.setup.folder)
         return quiet
@@ -196,7 +196,7 @@ class JobContext:
 
     def report(self, epoch: int, metrics: Metrics, total_epochs: int | None = None) -> None:
         """Record an epoch, and fail the trial if an objective has stopped being a number."""
-        with Quiet.of(self.cache).resting():  # the driver may be timing a network
+        with self.cache.quiet.resting():  # the driver may be timing a network
             stop = self.send(EpochEnded(epoch, metrics, self.stopwatch.timing(), total_epochs))
         if stop:
             raise TrialStopped

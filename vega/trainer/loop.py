@@ -9,24 +9,22 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from vega.config.attributes import Config, declared_config, private_config
-from vega.config.findings import Findings, suggestion
+from vega.config.diagnostics import Findings, suggestion
 from vega.errors import TrialFailed
 from vega.registry.scope import current_scope, running_scope
-from vega.report.directions import known_direction
-from vega.report.ranking import is_finite, rank_key
+from vega.report.ranking import is_finite, known_direction, rank_key
 from vega.report.records import Metrics
-from vega.report.vega_record import nested_hps
+from vega.report.views import nested_hps
 from vega.seeding import derive_seed, seed_globals
 from vega.storage.files import copy_file
 from vega.storage.layout import weights_name
 from vega.trainer.callbacks import Callback, CallbackList
 from vega.trainer.job import JobContext, Role
-from vega.trainer.metrics import MetricSet
+from vega.trainer.metrics import MetricSet, as_metrics, require_finite
 from vega.trainer.pacing import Metered, Pacer
 from vega.trainer.plan import TrialPlan
-from vega.trainer.recipe import Recipe
-from vega.trainer.reported import as_metrics, require_finite
 from vega.trainer.settings import TrainerSettings, shown_defaults
+from vega.trainer.trial_config import Recipe
 
 CHECKPOINT_NAME = "checkpoint.pth"
 CHECKPOINT_FORMAT = 1

@@ -4,16 +4,16 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from vega.config.findings import Findings
-from vega.config.values import Count, Index, Positive
-from vega.costs.timing import Workload
+from vega.config.binding import Count, Index, Positive
+from vega.config.diagnostics import Findings
 from vega.errors import InputError
-from vega.report.directions import DeclaredDirections
+from vega.report.ranking import DeclaredDirections
 from vega.report.records import Metrics
+from vega.trainer.cache import Cache
 from vega.trainer.distribution import Distribution
 from vega.trainer.job import Finished, JobContext
+from vega.trainer.timing import Workload
 
-DATA_FACTS = "data facts"  # in a cache: what a rehearsal has learnt of each data set, which outlives the data
 SCRIPT_DIGEST = "script"  # among a rehearsal's digests, the one that is of code
 
 
@@ -52,16 +52,16 @@ class TrialPlan(ABC):
         """Return the metrics that are known to come, with their directions, the main one first."""
         return {}
 
-    def rehearse(self, findings: Findings, cache: dict[str, Any]) -> Rehearsal:
+    def rehearse(self, findings: Findings, cache: Cache) -> Rehearsal:
         """Read the data and try the network on it, without training."""
         return Rehearsal()
 
-    def measure(self, names: set[str], cache: dict[str, Any]) -> Metrics:
+    def measure(self, names: set[str], cache: Cache) -> Metrics:
         """Return at least these of the network's size and latency, without training. Raises if it is not valid."""
         raise InputError("a function trainer has no network that a quota could measure")
 
     @abstractmethod
-    def workload(self, cache: dict[str, Any]) -> Workload: ...
+    def workload(self, cache: Cache) -> Workload: ...
 
     @abstractmethod
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished: ...

@@ -3,15 +3,15 @@
 import inspect
 
 from vega.config.binding import find_component
-from vega.config.findings import Findings
+from vega.config.diagnostics import Findings
 from vega.config.node import Node, typed
 from vega.registry import ClassType
 from vega.trainer.function import plan_function
 from vega.trainer.job import Role
 from vega.trainer.loop import TrainerBase
 from vega.trainer.plan import TrialPlan
-from vega.trainer.recipe import Candidate, Recipe, resolve
 from vega.trainer.script import ScriptPlan, ScriptRunner
+from vega.trainer.trial_config import Candidate, Recipe, resolve
 
 
 def plan_trial(recipe: Recipe, findings: Findings) -> TrialPlan | None:
@@ -26,8 +26,8 @@ def plan_trial(recipe: Recipe, findings: Findings) -> TrialPlan | None:
     trainer = typed(recipe.section["trainer"])
     if not on_mindspore(trainer["backend"]):
         return component.plan(recipe, findings)
-    from vega.trainer.mindspore.plan import plan_mindspore
-    from vega.trainer.torch.trainer import Trainer
+    from vega.trainer.engines.mindspore.plan import plan_mindspore
+    from vega.trainer.engines.torch.trainer import Trainer
 
     if component is Trainer:
         return plan_mindspore(recipe, findings)

@@ -1,30 +1,107 @@
-"""Any training script as a trainer. It runs in the trial's folder, and reports through a `TrialAgent`."""
+"""Any training script as a trainer. It runs in the trial's folder, and reports through a `TrialAgent`.
 
+A script's process: starting it, answering its reports, and leaving nothing of it behind.
+"""
+
+import json
 import os
 import shlex
 import shutil
+import socket
+import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from vega.config.findings import Findings
+import psutil
+
+from vega.config.diagnostics import Findings
 from vega.config.node import Node
 from vega.errors import InputError, TrialFailed
 from vega.registry.scope import current_scope
-from vega.report.vega_record import nested_hps
+from vega.report.views import nested_hps
 from vega.storage.files import file_digest
 from vega.storage.plain_data import to_json
 from vega.storage.remote.downloads import with_local_paths
 from vega.trainer.agent import TRIAL_FILE, TRIAL_VARIABLE
-from vega.trainer.function import FunctionPlan
+from vega.trainer.cache import Cache
+from vega.trainer.function import FunctionPlan, Trial
 from vega.trainer.plan import SCRIPT_DIGEST, Rehearsal
-from vega.trainer.script_process import listening, running, serve
-from vega.trainer.trial import Trial
 
+_LOOK_SECONDS, _GRACE_SECONDS = 0.05, 3.0
+_LINES_KEPT = 15
 _DATA_PLACEHOLDER = "{data_path}"
+
+
+@contextmanager
+def listening() -> Iterator[socket.socket]:
+    """In a folder that only this user can enter, and whose path is short enough for a socket."""
+    with tempfile.TemporaryDirectory(prefix="vega-", dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{folder}/trial")
+        listener.listen()
+        listener.settimeout(_LOOK_SECONDS)
+        yield listener
+
+
+@contextmanager
+def running(
+    command: list[str], folder: Path, environment: dict[str, str]
+) -> Iterator[tuple[subprocess.Popen[bytes], deque[str]]]:
+    """Yield the process and the end of its standard error. Its children end with it."""
+    process = subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    last_words: deque[str] = deque(maxlen=_LINES_KEPT)
+    relay = threading.Thread(target=_relay, args=(process.stderr, last_words), daemon=True)
+    relay.start()
+    try:
+        yield process, last_words
+    finally:
+        script = [psutil.Process(process.pid)] if process.poll() is None else []
+        _end([*script, *(script[0].children(recursive=True) if script else ()), *_orphans(environment[TRIAL_VARIABLE])])
+        process.wait()
+        relay.join(_GRACE_SECONDS)  # a child that has escaped may hold the pipe
+
+
+def _relay(stream: IO[bytes], last_words: deque[str]) -> None:
+    with stream:
+        while line := stream.readline(4096).decode(errors="replace"):
+            last_words.append(line)
+            print(line, end="", file=sys.stderr, flush=True)
+
+
+def _orphans(trial_file: str) -> Iterator[psutil.Process]:
+    """The worker's keeper has adopted them, and their environment tells whose they are."""
+    for process in psutil.Process(os.getppid()).children(recursive=True):
+        with suppress(psutil.Error):
+            if process.environ().get(TRIAL_VARIABLE) == trial_file:
+                yield process
+
+
+def _end(family: list[psutil.Process]) -> None:
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                end(member)
+        family = psutil.wait_procs(family, _GRACE_SECONDS)[1]
+
+
+def serve(listener: socket.socket, process: subprocess.Popen[bytes], answer: Callable[[Any], Any]) -> None:
+    """A connection carries one request and its reply, so the script cannot end with a report under way."""
+    while process.poll() is None:
+        try:
+            connection = listener.accept()[0]
+        except TimeoutError:
+            continue
+        with connection, connection.makefile("rb") as stream:
+            if (line := stream.readline()).endswith(b"\n"):
+                reply = json.dumps(answer(json.loads(line))).encode() + b"\n"
+                with suppress(ConnectionError):
+                    connection.sendall(reply)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +141,7 @@ class ScriptRunner:
 
 @dataclass(frozen=True)
 class ScriptPlan(FunctionPlan):
-    def rehearse(self, findings: Findings, cache: dict[str, Any]) -> Rehearsal:
+    def rehearse(self, findings: Findings, cache: Cache) -> Rehearsal:
         runner, trainer = self.component(**self.arguments), self.recipe.section["trainer"]
         with findings.blaming(trainer["params"]):
             runner.arguments(self.recipe.section)

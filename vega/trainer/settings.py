@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from vega.config.binding import Count, Index, NonNegative, Positive, defaults_of
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node
-from vega.config.signature import defaults_of
-from vega.config.values import Count, Index, NonNegative, Positive
 from vega.errors import SettingError
 from vega.trainer.plan import CommonSettings
 

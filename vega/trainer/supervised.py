@@ -12,24 +12,22 @@ import torch
 from torch import Tensor
 
 from vega.datasets.loaders import to_device
-from vega.networks.blueprint import Blueprint
-from vega.networks.outputs import main_tensor
-from vega.networks.precision import PRECISION_METRICS
+from vega.networks.assembly import main_tensor
+from vega.networks.measure import PRECISION_METRICS
+from vega.networks.spec import Blueprint
 from vega.networks.weights import write_tensors
 from vega.registry import ClassType
 from vega.registry.factory import is_users_name
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
+from vega.trainer import sharding
 from vega.trainer.assembled import AssembledTrainer
+from vega.trainer.batches import batch_length, split_batch
 from vega.trainer.job import Finished, Role
 from vega.trainer.latency import LATENCY, TIMED_ON_KEY
-from vega.trainer.metrics import MetricSet
+from vega.trainer.measuring import SIZE_METRICS, score_names
+from vega.trainer.metrics import MetricSet, as_metrics
 from vega.trainer.pacing import Metered
-from vega.trainer.reported import as_metrics
-from vega.trainer.torch import dealing
-from vega.trainer.torch.batches import batch_length, split_batch
-from vega.trainer.torch.statistics import SIZE_METRICS
-from vega.trainer.torch.untrained import score_names
 
 _VEGAS_MIXUP_ALPHA = 0.1
 _REGRESSION_LOSSES = ("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss")
@@ -77,7 +75,7 @@ class SupervisedTrainer(AssembledTrainer):
         """The ranks take the batches in turn, and each one's metrics see all of them."""
         self._set_training(False)
         metrics.reset()
-        own, turns = dealing.for_scoring(
+        own, turns = sharding.for_scoring(
             loader.unmetered if isinstance(loader, Metered) else loader, batches, self._ranks
         )
         in_own_units = self._data.train.parts[0].source.in_own_units

@@ -6,14 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from vega.config.values import Count
+from vega.config.binding import Count
 from vega.datasets.augmentations import RandomCrop, RandomResizedCrop
-from vega.datasets.base import FileDataset, Preprocessing
+from vega.datasets.base import FIRST, FileDataset, Preprocessing, data_preparation
 from vega.datasets.images.decoding import Sizing
-from vega.datasets.images.label_file import find_label_file, list_labelled_images
-from vega.datasets.images.listing import Listing, flat_folder, list_images, split_folder
+from vega.datasets.images.listing import (
+    Listing,
+    find_label_file,
+    flat_folder,
+    list_images,
+    list_labelled_images,
+    split_folder,
+)
 from vega.datasets.images.source import ImageFiles
-from vega.datasets.preparation import FIRST, data_preparation
 from vega.datasets.sources import Source
 from vega.datasets.transforms import CenterCrop, Resize, pair, with_margin
 from vega.errors import SettingError

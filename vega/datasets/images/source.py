@@ -1,9 +1,12 @@
-"""The images of one split: decoded once into a file that all workers map, or decoded as they are needed."""
+"""The images of one split: decoded once into a file that all workers map, or decoded as they are needed.
+
+Decoding new images as a model's own were decoded.
+"""
 
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -15,13 +18,19 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
-from vega.datasets.base import Preprocessing
-from vega.datasets.images.decoding import Sizing, decode, decoding_threads, deep_extremes, describe_image
-from vega.datasets.images.listing import Listing
-from vega.datasets.images.tones import Levels, levels_for
-from vega.datasets.preparation import FIRST
+from vega.datasets.base import FIRST, Preprocessing
+from vega.datasets.images.decoding import (
+    Levels,
+    Sizing,
+    decode,
+    decoding_threads,
+    deep_extremes,
+    describe_image,
+    levels_for,
+)
+from vega.datasets.images.listing import Listing, images_in
 from vega.datasets.sources import ArraySource, RowSource, Source, digest_of
-from vega.datasets.twins import fingerprints_of
+from vega.datasets.splits import fingerprints_of
 from vega.errors import InputError
 from vega.storage import cache
 
@@ -30,6 +39,8 @@ _VERSION = 2  # of what is cached
 _SAMPLED_FILES = 64
 _CHUNK = 64
 _NAMED = 5
+_VALUES_AT_ONCE = 2**20
+_MOST_AT_ONCE = 256
 
 
 class ImageFiles(RowSource):
@@ -154,3 +165,18 @@ class DecodedImages(ArraySource):
     @property
     def preprocessing(self) -> dict[str, Any]:
         return self._files.preprocessing
+
+
+def image_inputs(paths: Sequence[Path], how: Mapping[str, Any]) -> Iterator[tuple[list[str], torch.Tensor]]:
+    files: list[str] = []
+    for path in paths:
+        if not (found := list(images_in(str(path))) if path.is_dir() else [str(path)]):
+            raise InputError(f"{path} holds no images, and the model takes those")
+        files += found
+    sizing, channels = Sizing.stored(how), how["channels"]
+    assert sizing is not None
+    count = min(max(_VALUES_AT_ONCE // (channels * sizing.rows * sizing.columns), 8), _MOST_AT_ONCE)
+    with ThreadPoolExecutor(decoding_threads()) as pool:
+        for start in range(0, len(files), count):
+            names = files[start : start + count]
+            yield names, torch.from_numpy(np.stack(list(pool.map(lambda n: decode(Path(n), sizing, channels), names))))

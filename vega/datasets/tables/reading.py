@@ -1,9 +1,16 @@
-"""Reading a table into typed columns, each with its part: input, target, group or time."""
+"""Reading a table into typed columns, each with its part: input, target, group or time.
+
+The column to predict: its classes, or whether it is a quantity.
+Which columns version 1 of the data's preparation takes for categories.
+
+A task that began with that version has networks with an embedding for each such column. So it must go on reading them
+as categories, also where they hold numbers with a slip such as `05` or `ND`.
+"""
 
 import hashlib
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,13 +18,11 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from vega.datasets.preparation import FIRST, data_preparation
-from vega.datasets.tables import first_version, summary_rows, targets
-from vega.datasets.tables.categories import unified
-from vega.datasets.tables.cells import Cells
-from vega.datasets.tables.columns import Columns, Conventions
+from vega.datasets.base import FIRST, data_preparation
+from vega.datasets.tables import dates, summary_rows
+from vega.datasets.tables.cells import MISSING, TRUTH, Cells, is_most, matched, spelt_alike, unified
+from vega.datasets.tables.columns import CATEGORY, Columns, Conventions, Form, Layout
 from vega.datasets.tables.delimited import SEPARATORS
-from vega.datasets.tables.forms import CATEGORY, Form, Layout
 from vega.datasets.tables.sheet import parse_sheet, read_bytes
 from vega.errors import SettingError
 from vega.storage.cache import made_once
@@ -25,8 +30,82 @@ from vega.storage.cache import made_once
 if TYPE_CHECKING:
     from vega.datasets.tables.table import Table
 
+_FEW_VALUES, _MANY_VALUES = 20, 100
+_MOST_CLASSES = 10_000
+_CLASS_NAMES = {"none", "-", "--", "."}  # in any other column these are missing cells
+_DECORATION = r"^'|\s*[\p{Sc}%]\s*"
+_THOUSANDS_GAP = r"(\d)[\s'\u2019](\d{3})"
+_NUMBER = r"^[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$|^[-+]?[\d.,]+ \p{L}{1,4}$"
+_FEW_WORDS, _MANY_NUMBERS = 3, 20
 _VERSION = 1  # of what is cached; raise it with any change to how a cell is read
 _SHARED_FROM_BYTES = 2**20  # a smaller table is read again in less time than it takes to store it
+
+
+def class_cells(columns: Columns, name: str, known: Sequence[str], as_written: bool) -> Cells:
+    """Return a column of classes, in which some words for a missing cell are names.
+
+    With `as_written`, all of them are. `NA` is one if it recurs among other names, as a region does. Beside numbers
+    or yes and no, it stands for a missing answer.
+    """
+    names = _CLASS_NAMES | {word.lower() for word in known} | set(MISSING if as_written else ())
+    if not known and (usual := columns[name]).text.has_nulls():
+        only_answers = (usual.keys.is_in(list(TRUTH)) | usual.plain.is_not_null()).filter(usual.text.is_not_null())
+        if (usual.written.str.to_lowercase() == "na").sum() > 1 and not only_answers.all():
+            names.add("na")
+    missing = [word for word in MISSING if not word or word not in names]
+    return Cells(columns.sheet, name, [*missing, *columns.conventions.missing])
+
+
+def is_quantity(columns: Columns, name: str) -> bool:
+    """Tell whether a column has too many different numbers for them to be classes."""
+    if not columns.holds_numbers(name) or (distinct := columns[name].keys.n_unique()) <= _FEW_VALUES:
+        return False
+    values, _ = columns.numbers(name)
+    return bool((values != values.round()).any()) or distinct > min(_MANY_VALUES, len(values) / 5)
+
+
+def find_classes(columns: Columns, cells: Cells) -> tuple[pl.Series, list[str]]:
+    """Return each row's class as a number, and the classes, each named as it is first written."""
+    keys = unified(cells.keys)
+    count = keys.n_unique()
+    if count > max(len(keys) / 20, _FEW_VALUES) and is_quantity(columns, cells.name):
+        raise SettingError("target", f"'{cells.name}' has {count} different numbers; add `task: regression`")
+    if not 2 <= count <= _MOST_CLASSES:
+        raise SettingError("target", f"'{cells.name}' has {count:,} class(es), and needs 2 to {_MOST_CLASSES:,}")
+    first = cells.keys.is_first_distinct() & (cells.keys == keys)
+    spellings = dict(zip(keys.filter(first), cells.text.filter(first), strict=True))
+    are_whole = all(key.removeprefix("-").isdecimal() for key in spellings)
+    order = sorted(spellings, key=int) if are_whole else sorted(spellings)
+    return _numbered(keys, order), order if are_whole else [spellings[key] for key in order]
+
+
+def match_classes(cells: Cells, classes: Sequence[str]) -> pl.Series:
+    """Return each row's number among classes that are already known."""
+    known = spelt_alike(pl.Series(classes)).to_list()
+    numbers = _numbered(matched(cells.keys, known), known)
+    listed = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
+    cells.refuse(numbers.is_null(), f"is a class that the training file lacks; its classes are {listed}")
+    return numbers
+
+
+def _numbered(keys: pl.Series, order: Sequence[str]) -> pl.Series:
+    return keys.replace_strict({key: number for number, key in enumerate(order)}, default=None, return_dtype=pl.Int64)
+
+
+def holds_categories(cells: Cells, date_format: str | None) -> bool:
+    """Tell whether a column of text has a number with a leading zero, or more than a few cells that are no numbers."""
+    if cells.raw.dtype != pl.String or dates.are_dates(cells, date_format):
+        return False
+    bare = cells.text.drop_nulls().str.replace_all(_DECORATION, "").str.replace("\u2212", "-")
+    bare = bare.str.replace_all(_THOUSANDS_GAP, "${1}${2}").str.replace_all(_THOUSANDS_GAP, "${1}${2}")
+    bare = bare.str.replace(r"^\((.*)\)$", "-${1}")
+    if bare.str.contains(r"^0\d+$").any():
+        return True
+    is_number = bare.str.contains(_NUMBER)
+    has_few_words = bare.filter(~is_number).n_unique() <= _FEW_WORDS
+    if has_few_words and bare.filter(is_number).n_unique() > _MANY_NUMBERS:
+        return False
+    return not is_most(int(is_number.sum()), len(bare))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +186,7 @@ def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool) -> Ty
         left_out = {target, *named("ignore"), *named("group_by"), *named("time_by")}
         names = {name: name for name in sheet.columns if name not in left_out and not columns[name].is_empty}
         if data_preparation() == FIRST:
-            categorical += [name for name in names if first_version.holds_categories(columns[name], table.date_format)]
+            categorical += [name for name in names if holds_categories(columns[name], table.date_format)]
         numeric = [name for name in names if name not in categorical and columns.holds_numbers(name)]
     if not names:
         raise SettingError("data_path", f"{sheet.source} has no column left to predict '{target}' from")
@@ -118,12 +197,10 @@ def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool) -> Ty
         inputs, forms = read_inputs(columns, names | {key: target}, [*numeric, key], None, {})
         values, target_form, classes = _complete(columns[target], inputs.pop(key), "target"), forms.pop(key), []
     else:
-        cells = targets.class_cells(columns, target, like.classes if like else (), target in categorical)
+        cells = class_cells(columns, target, like.classes if like else (), target in categorical)
         inputs, forms = read_inputs(columns, names, numeric, cells, {target: known_classes(like)} if like else {})
         _complete(cells, cells.text, "target", "list the column under `categorical` if that is the name of a class")
-        found = (
-            (targets.match_classes(cells, like.classes), like.classes) if like else targets.find_classes(columns, cells)
-        )
+        found = (match_classes(cells, like.classes), like.classes) if like else find_classes(columns, cells)
         (values, classes), target_form = found, CATEGORY
     if not like and data_preparation() != FIRST:
         inputs = {name: column if name in numeric else unified(column) for name, column in inputs.items()}

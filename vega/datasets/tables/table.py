@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from vega.config.values import Count
+from vega.config.binding import Count
 from vega.datasets.base import FileDataset, Preprocessing
 from vega.errors import SettingError
 

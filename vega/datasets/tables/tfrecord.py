@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from vega.errors import InputError
-from vega.extras import require_extra
+from vega.lazy import require_extra
 
 _HEADER = struct.Struct("<QI")  # a record's length, and that field's checksum
 _LONGEST_RECORD = 2**26

@@ -9,12 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from vega.config.findings import ConfigError, Findings
+from vega.config.diagnostics import ConfigError, Findings
 from vega.errors import InputError
-from vega.networks.blueprint import Blueprint, BuiltIn, Compressed, Custom, Modules, describe_layers, is_described
-from vega.networks.import_path import is_from_a_zoo
 from vega.networks.layers import Bits, Choice, Layer
 from vega.networks.marks import CHOICES_KEY
+from vega.networks.spec import (
+    Blueprint,
+    BuiltIn,
+    Compressed,
+    Custom,
+    Modules,
+    describe_layers,
+    is_described,
+    is_from_a_zoo,
+)
 
 _INSTALL = "run: pip install 'vega-nas[mindspore]'"
 

@@ -1,15 +1,43 @@
-"""The little that we ask of a store, and fsspec's way of giving it."""
+"""The little that we ask of a store, and fsspec's way of giving it.
 
+Doing many transfers at once.
+OBS through `moxing`, which ModelArts puts in its images and logs in for the job.
+From a URL and the environment to a store.
+"""
+
+import importlib
+import os
+import queue
+import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
+from vega.config.diagnostics import suggestion
+from vega.errors import InputError
+from vega.lazy import require_extra
 from vega.storage.files import copy_file
+from vega.storage.remote.urls import holds_credentials, path_on_this_host, scheme_of
 
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "Content-MD5", "LastModified", "Last-Modified", "last_modified", "mtime")
+Item = TypeVar("Item")
+
+_THREADS = 16
+_TICK_SECONDS = 0.5
+_AWS_LOGIN = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
+_OBS_LOGIN = {"key": "OBS_ACCESS_KEY_ID", "secret": "OBS_SECRET_ACCESS_KEY", "token": "OBS_SECURITY_TOKEN"}
+LOGIN_VARIABLES = (*_AWS_LOGIN.values(), *_OBS_LOGIN.values())
+_S3_SCHEMES = ("s3", "s3a", "obs")
+_WEB_SCHEMES = ("http", "https")
+_SILENT_SECONDS = 60  # after which a server that sends nothing is given up
+# We retry whole transfers, and three layers of retries would multiply.
+_S3_CONFIG = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64, "read_timeout": _SILENT_SECONDS}
+_PARTS_AT_ONCE = 4  # of one large file; each is held in memory
 
 
 @dataclass(frozen=True)
@@ -109,3 +137,181 @@ class FolderStore(FsspecStore):
 
 def _entry(info: dict[str, Any]) -> Entry:
     return Entry(info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), ""))
+
+
+def in_parallel(work: Callable[[Item], object], items: Sequence[Item], tick: Callable[[], None] = lambda: None) -> None:
+    """After an error no more items are begun, and it is raised once those under way have ended.
+
+    A thread pool would not do: Python waits for its threads at exit, so Ctrl-C would wait for a large file.
+    """
+    remaining, stop = iter(items), threading.Event()
+    endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def take_items() -> None:
+        try:
+            for item in remaining:
+                if stop.is_set():
+                    break
+                work(item)
+        except Exception as error:
+            stop.set()
+            endings.put(error)
+        else:
+            endings.put(None)
+
+    count, ended = min(_THREADS, len(items)), list[Exception | None]()
+    try:
+        for _ in range(count):
+            threading.Thread(target=take_items, daemon=True).start()
+        while len(ended) < count:
+            try:
+                ended.append(endings.get(timeout=_TICK_SECONDS))
+            except queue.Empty:
+                tick()
+    finally:
+        stop.set()
+    if first := next(filter(None, ended), None):
+        raise first
+
+
+def platforms_moxing() -> Any:
+    """Return its file interface, or None. The package of that name on PyPI is another, and has none."""
+    try:
+        files = getattr(importlib.import_module("moxing"), "file", None)
+    except ImportError:
+        return None
+    return files if hasattr(files, "list_directory") else None
+
+
+class MoxingStore(Store):
+    origin = "moxing"
+    login_advice = "check that the job may use this bucket"
+
+    def __init__(self, files: Any, url: str) -> None:
+        self._files, self._url = files, url.rstrip("/")
+
+    def _path(self, name: str) -> str:
+        return f"{self._url}/{name}" if name else self._url
+
+    def listing(self) -> dict[str, Entry]:
+        if not self._files.exists(self._url):
+            return {}
+        found = {}
+
+        def look_at(name: str) -> None:
+            if not (status := self._files.stat(self._path(name))).is_directory:
+                found[name] = Entry(status.length, str(status.mtime_nsec))
+
+        is_folder = self._files.is_directory(self._url)
+        in_parallel(look_at, list(self._files.list_directory(self._url, recursive=True)) if is_folder else [""])
+        return found
+
+    def size(self, name: str) -> int:
+        return int(self._files.get_size(self._existing(name)))
+
+    def get(self, name: str, target: Path, advance: Callable[[int], None]) -> None:
+        self._files.copy(self._existing(name), str(target))
+
+    def put(self, source: Path, name: str) -> None:
+        self._files.copy(str(source), self._path(name))
+
+    def remove(self, name: str) -> None:
+        if self._files.exists(self._path(name)):
+            self._files.remove(self._path(name), recursive=False)
+
+    def _existing(self, name: str) -> str:
+        if not self._files.exists(self._path(name)):
+            raise FileNotFoundError(self._path(name))
+        return self._path(name)
+
+
+def check_url(url: str) -> None:
+    """Refuse what could work on no machine."""
+    from fsspec import available_protocols
+
+    scheme, known = scheme_of(url), ["s3", "obs", "file", *available_protocols()]
+    if holds_credentials(url):
+        raise InputError("a URL is stored with the task, so it may hold no password or signature; use the environment")
+    if scheme and scheme not in known:
+        raise InputError(f"no file system is known for {scheme}://{suggestion(scheme, known)}")
+    if scheme in _S3_SCHEMES and not re.match(r"[\w.-]+(/|$)", url.partition("://")[2]):
+        raise InputError(f"{url} names no bucket; write {scheme}://bucket/path")
+
+
+def open_store(url: str) -> Store:
+    import fsspec
+
+    check_url(url)
+    if (folder := path_on_this_host(url)) is not None:
+        return FolderStore(fsspec.filesystem("file"), str(folder))
+    scheme, rest = scheme_of(url), url.partition("://")[2]
+    endpoint = _first_set("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+    # ModelArts hands its jobs s3:// URLs that mean OBS.
+    if (scheme == "obs" or (scheme == "s3" and not endpoint)) and (moxing := platforms_moxing()):
+        return MoxingStore(moxing, f"{scheme}://{rest}")
+    if scheme == "obs":
+        return _s3_store(rest, obs_options(_first_set("OBS_ENDPOINT", "S3_ENDPOINT") or endpoint))
+    if scheme in _S3_SCHEMES:
+        return _s3_store(rest, {"endpoint_url": endpoint} if endpoint else {})
+    try:
+        return FsspecStore(*fsspec.url_to_fs(f"{scheme}://{rest}", **_web_options() if scheme in _WEB_SCHEMES else {}))
+    except ImportError as error:
+        raise InputError(f"{scheme}:// needs another package: {error}") from error
+
+
+def _web_options() -> dict[str, Any]:
+    """Left to itself, aiohttp ignores the proxy variables and breaks off any download after five minutes."""
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+    return {"client_kwargs": {"trust_env": True, "timeout": timeout}, "skip_instance_cache": True}
+
+
+def obs_options(endpoint: str | None) -> dict[str, Any]:
+    """OBS refuses requests that have the bucket in their path, unless it is addressed by number."""
+    if not endpoint:
+        raise InputError("obs:// needs the region's endpoint: set OBS_ENDPOINT, as in obs.cn-north-4.myhuaweicloud.com")
+    endpoint = endpoint if scheme_of(endpoint) else f"https://{endpoint}"
+    host = urlsplit(endpoint).hostname or ""
+    style = "path" if re.fullmatch(r"localhost|[\d.]+|.*:.*", host) else "virtual"
+    options: dict[str, Any] = {"endpoint_url": endpoint, "config_kwargs": {"s3": {"addressing_style": style}}}
+    if region := re.match(r"obs\.([a-z]+-[a-z]+-\d+)\.", host):
+        options["client_kwargs"] = {"region_name": region[1]}
+    return options | {option: os.environ[name] for option, name in _OBS_LOGIN.items() if os.environ.get(name)}
+
+
+def _s3_store(path: str, options: dict[str, Any]) -> Store:
+    require_extra("s3", "object storage", "s3fs")
+    from botocore.config import Config
+    from s3fs import S3FileSystem
+
+    settings: dict[str, Any] = _S3_CONFIG | options.get("config_kwargs", {})
+    if "endpoint_url" in options and "request_checksum_calculation" in Config.OPTION_DEFAULTS:
+        # OBS and others reject the checksums that only AWS asks for.
+        settings |= dict.fromkeys(["request_checksum_calculation", "response_checksum_validation"], "when_required")
+    anonymous = "key" not in options and not _has_aws_credentials()  # which is enough for a public bucket
+    files = S3FileSystem(
+        **options | {"config_kwargs": settings}, anon=anonymous, use_listings_cache=False, skip_instance_cache=True
+    )
+    files.retries, files.max_concurrency = 1, _PARTS_AT_ONCE
+    store, login = FsspecStore(files, path.rstrip("/")), _OBS_LOGIN if "key" in options else _AWS_LOGIN
+    store.origin = options.get("endpoint_url", "")
+    variables = f"{login['key']} and {login['secret']}"
+    store.login_advice = (
+        f"no credentials were found; set {variables}" if anonymous else f"check {variables}, and what that key may do"
+    )
+    return store
+
+
+def _has_aws_credentials() -> bool:
+    from botocore.exceptions import BotoCoreError
+    from botocore.session import Session
+
+    try:
+        return Session().get_credentials() is not None
+    except BotoCoreError:  # such as a key without its secret, which the first transfer then reports
+        return True
+
+
+def _first_set(*names: str) -> str | None:
+    return next((value for name in names if (value := os.environ.get(name, "").strip())), None)

@@ -11,10 +11,8 @@ from typing import TypeVar
 
 from vega.errors import InputError, causes, describe
 from vega.storage.files import file_digest, replacing
-from vega.storage.remote.connect import open_store
-from vega.storage.remote.parallel import in_parallel
-from vega.storage.remote.stores import Entry
-from vega.storage.secrets import masked
+from vega.storage.plain_data import masked
+from vega.storage.remote.stores import Entry, in_parallel, open_store
 
 Result = TypeVar("Result")
 

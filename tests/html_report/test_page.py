@@ -1,0 +1,198 @@
+"""report.html: what it says, and how it behaves in a browser that has no network."""
+
+import json
+import math
+import random
+import re
+import shutil
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from helpers import X, command, digits, digits_search, needs, run, search, start, status, wait_until, write
+
+import vega
+from vega.html_report.importance import importances
+from vega.html_report.page import write_page
+from vega.report.records import TrialRecord
+from vega.storage.layout import TaskFolder
+
+HOSTILE = '</script><img src=x onerror="document.title=1"><a href="x">&amp;{{7*7}}'
+FLAGS = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
+TEXTS = f"""
+@trainer
+def fit(trial):
+    if trial.hps["x"] < -3:
+        raise ValueError({HOSTILE!r})
+    for epoch in trial.epochs:
+        trial.report(epoch, size=-trial.hps["x"], **{{{HOSTILE!r}: trial.hps["x"] + 1 / (epoch + 1)}})
+"""
+
+
+def page_data(task="tasks/t"):
+    text = Path(task, "report.html").read_text()
+    return json.loads(re.search('<script type="application/json" id="data">(.*?)</script>', text)[1])
+
+
+def charts(task="tasks/t"):
+    return {chart["title"]: {line.get("name"): line for line in chart["data"]} for chart in page_data(task)["charts"]}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    needs(program, "Chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=program, args=[*FLAGS.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
+
+
+@contextmanager
+def opened(browser, width=1200):
+    """The page alone is copied away. Any request, dialog or complaint fails the test."""
+    Path("alone").mkdir(exist_ok=True)
+    address, faults = Path(shutil.copy("tasks/t/report.html", "alone")).absolute().as_uri(), []
+    page = browser.new_context(offline=True, viewport={"width": width, "height": 800}).new_page()
+    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+    page.on("request", lambda request: request.url != address and faults.append(request.url))
+    for event in ("pageerror", "dialog"):
+        page.on(event, lambda what: faults.append(what))
+    page.goto(address)
+    page.wait_for_selector("body[data-drawn]")
+    assert page.locator(".chart:has(.main-svg)").count() == len(page_data()["charts"])
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    yield page
+    page.context.close()
+    assert faults == []
+
+
+def test_importance_finds_what_was_planted_and_nothing_in_noise():
+    def found(result):
+        rng = random.Random(0)
+        samples = [
+            {"rate": 10 ** rng.uniform(-4, 0), "kind": rng.choice("abc"), "idle": rng.random()} for _ in range(80)
+        ]
+        records = [TrialRecord(id=1, hps=hps, performance={"y": result(hps) + rng.gauss(0, 0.2)}) for hps in samples]
+        return importances(records, "y")
+
+    planted = found(lambda hps: (math.log10(hps["rate"]) + 2) ** 2 + (hps["kind"] == "b"))
+    assert list(planted) == ["rate", "kind", "idle"]
+    assert (planted["rate"] > 0.6, 0.05 < planted["kind"] < 0.3, planted["idle"] < 0.02) == (True, True, True)
+    assert max(found(lambda hps: 0).values()) < 0.05
+
+
+def test_the_charts_show_the_records():
+    code = """
+    @trainer
+    def fit(trial):
+        for epoch in trial.epochs:
+            trial.report(epoch, loss=abs(trial.hps["x"]) + 1 / (epoch + 1), size=trial.hps["x"])
+    """
+    write(code, hpo=search(12, objectives={"loss": "min", "size": "max"}, epochs=3))
+    result, found = run(), charts()
+    losses = [trial.performance["loss"] for trial in result.trials]
+    assert sorted(found["Pareto front of hpo"]["front"]["y"]) == [model.performance["loss"] for model in result.models]
+    records = sorted({min(losses[: n + 1]) for n in range(12)}, reverse=True)
+    assert found["Best so far in hpo"]["best so far"]["y"] == [*records, records[-1]]
+    assert found["Learning curves of hpo"]["chosen"]["x"] == [1, 2, 3]
+    bars = found["Workers"]["hpo"]
+    assert (bars["y"], bars["base"]) == ([1] * 12, sorted(bars["base"]))
+
+
+def test_a_live_task_and_a_killed_one_have_a_page_and_the_pause_is_left_out_of_its_time():
+    code = """
+    @trainer
+    def fit(trial):
+        if trial.id == 3 and once("waiting"):
+            time.sleep(60)
+        return {"loss": trial.hps["x"]}
+    """
+    write(code)
+    with start() as driver:
+        try:
+            wait_until(Path("waiting").exists)
+            assert command("vega", "report", "tasks/t").stdout == "Wrote tasks/t/report.html\n"
+        finally:
+            driver.kill()
+    assert re.search(r"badge running.*No model is chosen yet", Path("tasks/t/report.html").read_text(), re.DOTALL)
+    with vega.ReportServer("tasks/t") as reports:
+        assert "The run was interrupted" in write_page(reports, has_driver=False).read_text()
+    spent, pause = status()["seconds"], 1
+    time.sleep(pause)
+    first, _, third = run(resume=True).trials
+    starts = charts()["Workers"]["hpo"]["base"]
+    assert spent < starts[2] < status()["seconds"] + 1  # a kill loses the time since the last save
+    assert starts[2] - starts[0] < third.stints[-1][1] - first.stints[0][1] - pause
+
+
+@pytest.mark.slow
+def test_a_real_run_opens_with_its_answer_on_any_screen(browser):
+    space = [{"key": "network.widths", "type": "INT", "range": [4, 12]}]
+    sweep = digits("SweepPipeStep") | {"pipe_step": {"type": "SweepPipeStep", "matrix": {"trainer.epochs": [1, 2]}}}
+    searching = digits_search(space, 8, desc={"type": "ConvNet", "stages": 2, "block": "residual"}, epochs=2)
+    write("", sweep=sweep, search=searching, train=digits(desc=None, epochs=3), export={"pipe_step": "ExportPipeStep"})
+    best = run(budget="2m").best
+    assert {"forecast", "actual"} == charts()["Forecast and actual time"].keys()
+    for width in (1200, 360):
+        with opened(browser, width) as page:
+            answer = page.inner_text("#answer")
+            for part in (
+                f"{best.performance['test_accuracy']:.2%}",
+                f"{best.performance['parameters']:,}",
+                " kB",
+                " ms",
+            ):
+                assert part in answer
+            assert page.locator("#answer .command").bounding_box()["y"] < 750
+            assert page.inner_text("#answer .command") == "vega predict tasks/t/output/export/model IMAGES"
+            assert page.locator("#network .box.residual").count() == 2
+            assert f"3, {best.desc['widths']} · norm · relu" in page.inner_text("#network")
+            assert page.locator(".trials:has-text('Sweep sweep') tbody tr").count() == 2
+            assert "torch" in page.inner_text("#repeat")
+
+
+@pytest.mark.slow
+def test_users_text_stays_text_in_a_failed_run(browser):
+    space = [X, {"key": HOSTILE, "type": "CATEGORY", "range": [HOSTILE, "b"]}]
+    failing = search(2, [X | {"range": [-5, -4]}])
+    write(TEXTS, first=search(30, space, objectives={HOSTILE: "min", "size": "min"}, epochs=2), second=failing)
+    with pytest.raises(vega.RunFailed):
+        run()
+    with opened(browser) as page:
+        assert f"ValueError: {HOSTILE}" in page.inner_text("#trouble .cause")
+        page.locator(".chart").first.scroll_into_view_if_needed()
+        page.locator(".chart .point").first.hover(force=True)
+        assert "<img src=x" in page.text_content(".hovertext")
+        assert page.locator(".ytitle").first.text_content().startswith("</script><img src=x")
+        page.locator(".trials input").first.fill("FAILED")
+        page.locator("tr.error summary").first.click()
+        assert "plugin.py" in page.locator("tr.error pre").first.inner_text()
+        assert (page.locator("img, a").count(), page.title()) == (0, "t · vega-nas")
+
+
+@pytest.mark.slow
+def test_ten_thousand_trials_sort_and_filter(browser):
+    write(hpo=search(1))
+    (model,), rng = run().trials, random.Random(0)
+    losses = [0.0, *(rng.random() for _ in range(9999))]
+    with vega.ReportServer.writing(TaskFolder(Path("tasks/t").absolute())) as reports:  # running them takes long
+        with reports.store.transaction():
+            for number, loss in enumerate(losses, start=1):
+                reports.store.save_trial("hpo", replace(model, id=number, performance={"loss": loss}))
+        write_page(reports, has_driver=False)
+    with opened(browser) as page:
+        assert page.locator("*").count() < 5000  # what keeps it quick
+        first = page.locator("tbody tr td").first
+        assert first.inner_text() == str(losses.index(min(losses)) + 1)
+        for _ in range(2):
+            page.get_by_role("button", name="loss").click()
+        assert first.inner_text() == str(losses.index(max(losses)) + 1)
+        page.get_by_role("button", name="Next").click()
+        assert page.inner_text(".controls span") == "21 to 40 of 10,000"
+        page.fill(".trials input", "chosen")
+        assert page.locator("tbody tr").count() == 1

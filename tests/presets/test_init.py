@@ -1,0 +1,99 @@
+"""The first pipeline that `vega init` writes."""
+
+import errno
+import resource
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import yaml
+from helpers import open_data, problems, write_images
+
+import vega
+from vega.presets.pipeline_file import write_starter
+
+
+def rows(count, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=count).round(3)
+    return pl.DataFrame({"x": x, "noise": rng.normal(size=count).round(3), "label": np.where(x > 0, "yes", "no")})
+
+
+def init(data, *, target=None, **more):
+    """Return the message and the two steps."""
+    message = write_starter(Path(data), Path("pipeline.yml"), target, **more)
+    assert problems(reads_data=True, strict=True) == problems(severity="warning") == []
+    written = yaml.safe_load(Path("pipeline.yml").read_text())
+    Path("pipeline.yml").unlink()
+    return message, written["search"], written["train"]
+
+
+def test_a_folder_of_tables_trains_on_the_one_and_tests_on_the_other():
+    Path("data").mkdir()
+    rows(100).write_csv("data/train.csv")
+    rows(37, seed=1).write_csv("data/Test.csv")
+    rows(3).write_csv("data/sample_submission.csv")
+    message, search, _ = init("data")
+    data = open_data(search["dataset"])
+    assert (len(data.train) + len(data.val), len(data.test)) == (100, 37)
+    assert "'Test.csv' is the test split" in message
+
+    rows(37).drop("label").write_csv("data/Test.csv")
+    message, search, _ = init("data")
+    assert "test" not in search["dataset"]
+    assert "'Test.csv' lacks that column" in message
+
+    rows(21, seed=2).write_parquet("later.parquet")
+    assert len(open_data(init("data", test=Path("later.parquet"))[1]["dataset"]).test) == 21
+
+    Path("data/train.csv").rename("data/2024.csv")
+    with pytest.raises(vega.InputError, match="do not tell which to train on"):
+        init("data")
+
+
+def test_columns_that_only_identify_rows_are_left_out_in_one_line():
+    numbers = np.arange(100)
+    named = {"__index_level_0__": numbers, "RowNumber": numbers + 1, "customerID": [f"{n}-AB" for n in numbers]}
+    pl.concat([pl.DataFrame(named), rows(100)], how="horizontal").write_parquet("t.parquet")
+    assert init("t.parquet", assignments=["ignore=noise"])[1]["dataset"]["ignore"] == ["noise", *named]
+
+
+def test_nothing_is_left_when_the_data_cannot_be_used_and_a_flag_gives_the_missing_key():
+    days = [f"{day % 12 + 1:02}/{day % 7 + 1:02}/2024" for day in range(100)]
+    rows(100).rename({"label": "sold"}).with_columns(day=pl.Series(days), country=pl.lit("NL")).write_csv("t.csv")
+    for target, message in [(None, "--target"), ("sold", "date_format")]:
+        with pytest.raises(vega.InputError, match=message):
+            write_starter(Path("t.csv"), Path("pipeline.yml"), target)
+        assert [path.name for path in Path().iterdir()] == ["t.csv"]
+    dataset = init("t.csv", target="sold", assignments=["date_format=%d/%m/%Y"])[1]["dataset"]
+    assert dataset["date_format"] == "%d/%m/%Y"
+
+
+def test_nothing_is_left_when_the_disk_is_full():
+    rows(100).write_csv("t.csv")
+    init("t.csv")  # so that nothing is still to be imported or cached
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
+    try:
+        with pytest.raises(vega.InputError, match=r"cannot write pipeline\.yml") as raised:
+            write_starter(Path("t.csv"), Path("pipeline.yml"), None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert raised.value.__cause__.errno == errno.EFBIG
+    assert [path.name for path in Path().iterdir()] == ["t.csv"]
+
+
+def test_no_trial_or_epoch_is_chosen_by_the_accuracy_of_a_few_items():
+    rows(750).write_csv("small.csv")
+    _, search, train = init("small.csv")
+    assert (search["search_algorithm"]["objective_keys"], search["dataset"]["folds"]) == ("loss", 5)
+    assert search["trainer"]["valid_interval"] == search["trainer"]["epochs"]
+    assert train["trainer"] == {"ref": "search.trainer", "refit": True}
+
+    rows(6000).write_csv("large.csv")
+    _, search, train = init("large.csv")
+    assert ("folds" in search["dataset"], train["trainer"]["perfs_cmp_key"]) == (False, "loss")
+
+    write_images("photos")
+    assert init("photos")[2]["trainer"]["refit"] is True

@@ -1,0 +1,122 @@
+"""Starting a compressed network from the trained one that it was made of."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vega.config.diagnostics import raising
+from vega.errors import TrialFailed
+from vega.nas.sharing import calibrate, calibration_batches
+from vega.networks.assembly import build_module, call
+from vega.networks.channels import ChannelMap, Channels, Group
+from vega.networks.measure import below
+from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
+from vega.networks.spec import Compressed, describe_layers, plan_network
+from vega.networks.weights import snapshot_weights
+from vega.seeding import PrivateRandomness
+from vega.steps.search.check import built_in_algorithm
+from vega.trainer.batches import compute_loss, split_batch
+from vega.trainer.callbacks import Callback, Logs
+from vega.trainer.job import Role
+
+_RANKING_BATCHES = 16
+
+
+class InheritWeights(Callback):
+    """Gives a trial of PruneEA or QuantEA its parent's weights. Those algorithms add it themselves."""
+
+    priority = 0
+    needs_torch = True
+
+    def before_train(self, logs: Logs = None) -> None:
+        trainer, plan = self.trainer, self.trainer._plan
+        if plan.recipe.role is not Role.SEARCH or not isinstance(plan.network, Compressed):
+            return  # a later step loads the weights that the search has left
+        if (path := replace(plan, settings=replace(plan.settings, load_weights_file=True)).initial_weights) is None:
+            if getattr(built_in_algorithm(plan.recipe.section), "needs_weights", False):
+                raise TrialFailed("the model to prune has no weights")
+            return
+        parent = trainer._context.cache.get((_Parent, path), lambda: _Parent(trainer, path))
+        weights = parent.weights_for(plan.network.how.kept_channels, trainer)
+        trainer.model.load_state_dict(
+            {k: v for k, v in weights.items() if k in trainer.model.state_dict()}, strict=False
+        )
+        calibrate(trainer.model, calibration_batches(trainer))
+
+
+class _Parent:
+    def __init__(self, trainer: Any, path: Any) -> None:
+        plan, shape = trainer._plan, trainer._shape
+        with raising() as findings:
+            blueprint = plan_network(plan.recipe.section["model"]["model_desc"], findings)
+        assert blueprint is not None
+        with PrivateRandomness(0).active():
+            module = build_module(blueprint, shape)
+            plan.prepare(module.requires_grad_(), path)
+            self._weights = snapshot_weights(module)
+            self._map = ChannelMap(describe_layers(blueprint, shape)[0], shape.input_shape)
+        self._module, self._order = module, dict[Group, Tensor]()
+
+    def weights_for(self, counts: Sequence[int] | None, trainer: Any) -> Mapping[str, Tensor]:
+        if not counts or counts == [group.width for group in self._map.groups]:
+            return self._weights
+        if not self._order:
+            with PrivateRandomness(0).active():
+                batches = calibration_batches(trainer, _RANKING_BATCHES)
+                self._order = channels_by_worth(self._module.to(trainer.device), self._map, batches, trainer.loss)
+        kept = {
+            group: self._order[group][:count].sort()[0] for group, count in zip(self._map.groups, counts, strict=True)
+        }
+        return cut_weights(self._weights, self._map, kept)
+
+
+def channels_by_worth(module: nn.Module, wiring: ChannelMap, batches: Iterable[Any], loss: Any) -> dict[Group, Tensor]:
+    """Return each group's channels, first those whose loss would hurt most (Molchanov and others, 2019)."""
+    worth = {group: torch.zeros(group.width) for group in wiring.groups}
+    guard_narrow_shortcuts(module).train().requires_grad_()
+    for inputs, target in map(split_batch, batches):
+        module.zero_grad()
+        compute_loss(loss, call(module, inputs), target).backward()
+        effects = {group: torch.zeros(group.width) for group in worth}
+        for path, wires in wiring.wirings.items():
+            for parameter in module.get_submodule(path).parameters(recurse=False):
+                if parameter.grad is not None:
+                    effect = (parameter.detach() * parameter.grad).reshape(len(parameter), -1).sum(1).cpu()
+                    parts = effect.split([group.width * each for group, each in wires.outputs])
+                    for (group, _), part in zip(wires.outputs, parts, strict=True):
+                        if group.root in effects:
+                            effects[group.root] += part.reshape(group.width, -1).sum(1)
+        for group, effect in effects.items():
+            worth[group] += effect.square()
+    return {group: _in_blocks(values, group.unit) for group, values in worth.items()}
+
+
+def _in_blocks(worth: Tensor, unit: int) -> Tensor:
+    blocks = worth.reshape(-1, unit).sum(1).argsort(descending=True, stable=True)
+    return (blocks[:, None] * unit + torch.arange(unit)).flatten()
+
+
+def cut_weights(weights: Mapping[str, Tensor], wiring: ChannelMap, kept: Mapping[Group, Tensor]) -> dict[str, Tensor]:
+    """Return the weights of the network that has only these channels of each group."""
+
+    def positions(channels: Channels) -> Tensor:
+        starts = itertools.accumulate((group.width * each for group, each in channels), initial=0)
+        own = ((kept.get(group.root, torch.arange(group.width)), each) for group, each in channels)
+        return torch.cat(
+            [(s + c[:, None] * each + torch.arange(each)).flatten() for s, (c, each) in zip(starts, own, strict=False)]
+        )
+
+    cut = dict(weights)
+    for path, wires in wiring.wirings.items():
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            if (key := below(path, name)) in cut:
+                cut[key] = cut[key][positions(wires.outputs)]
+                if cut[key].dim() > 1 and wires.mixes_channels and getattr(wires.layer, "groups", 1) == 1:
+                    cut[key] = (
+                        cut[key] if getattr(wires.layer, "depthwise", False) else cut[key][:, positions(wires.inputs)]
+                    )
+    return cut

@@ -1,1 +1,0 @@
-"""What trials cost, and how a budget is shared. Plain arithmetic: nothing here runs or reads anything."""

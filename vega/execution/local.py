@@ -1,0 +1,207 @@
+"""Warm worker processes on this machine. One that dies is replaced when there is another job.
+
+A process that runs under a keeper, and a worker as one.
+"""
+
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from vega.execution.executor import Executor, Listener
+from vega.execution.resources import Slot
+from vega.execution.snapshot import Transfer
+from vega.execution.supervisor import SIGNAL_BASE
+from vega.trainer.job import EpochEnded, Failed, Job, Killed, Started, StepSetup
+
+GRACE_SECONDS = 2.0
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_LOG_TAIL_BYTES = 4000
+
+
+def python_command(module: str) -> list[str]:
+    """Run a module's `main` with this very copy of the package. Multiprocessing would run the user's script again."""
+    boot = (
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); from vega.quick_start import hurry; hurry(); "
+        f"import {module} as _m; del sys.path[0]; _m.main()"
+    )
+    return [sys.executable, "-P", "-u", "-c", boot, str(Path(__file__).parents[2])]
+
+
+class Kept:
+    """Neither it nor anything that it starts outlives this object's `end`, or the driver."""
+
+    def __init__(
+        self, arguments: Sequence[object], output: Any, environment: Mapping[str, str], **options: Any
+    ) -> None:
+        self.keeper = subprocess.Popen(
+            [*python_command("vega.execution.supervisor"), str(os.getpid()), *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for the driver alone
+            **options,
+        )
+
+    def end(self, grace: float = 0.0) -> int:
+        """Return its exit status."""
+        with suppress(subprocess.TimeoutExpired):
+            self.keeper.wait(grace)
+        assert self.keeper.stdin is not None
+        self.keeper.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.keeper.wait(GRACE_SECONDS)
+        if self.keeper.returncode is None or self.keeper.returncode < 0:  # the keeper is stuck, or was killed
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.keeper.pid, signal.SIGKILL)
+        return self.keeper.wait()
+
+
+class Worker(Kept):
+    def __init__(self, slot: Slot, snapshot: Path, log: Path) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, log.open("ab") as output:
+            arguments = ["serve", theirs.fileno(), snapshot]
+            super().__init__(arguments, output, os.environ | slot.environment(), pass_fds=[theirs.fileno()])
+        self.channel = Connection(ours.detach())
+        self.devices = slot.gpu, slot.npu
+        self.trial: int | None = None
+
+    def end(self, grace: float = 0.0) -> int:
+        self.channel.close()
+        return super().end(grace)
+
+
+def ending_of(status: int, who: str, logs: Sequence[Path]) -> Killed | Failed:
+    """Say what a process's death in the middle of a job means for that job."""
+    number = -status if status < 0 else status - SIGNAL_BASE
+    if number not in set(signal.Signals):
+        return Failed(f"{who} exited with status {status}", log_tail(logs))
+    cause = f"{who} was killed by {signal.Signals(number).name}"
+    return Killed(cause) if number in _FROM_OUTSIDE else Failed(cause, log_tail(logs))
+
+
+def log_tail(logs: Sequence[Path]) -> str | None:
+    for log in logs:
+        with suppress(OSError), log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+            return file.read().decode(errors="replace") or None
+    return None
+
+
+class Spares:
+    """Idle workers, kept from one pool for the next. A short budget cannot afford to start them for every step."""
+
+    def __init__(self) -> None:
+        self.workers: list[Worker] = []
+
+    def take(self, slot: Slot) -> Worker | None:
+        for worker in self.workers:
+            if worker.devices == (slot.gpu, slot.npu) and worker.keeper.poll() is None:
+                self.workers.remove(worker)
+                return worker
+        return None
+
+    def close(self, keep: int = 0) -> None:
+        _end_all(self.workers[keep:])
+        del self.workers[keep:]
+
+
+def _end_all(workers: list[Worker]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    for worker in workers:
+        worker.channel.close()
+    for worker in sorted(workers, key=lambda worker: worker.trial is None):  # idle ones may exit by themselves
+        worker.end(max(0.0, deadline - time.monotonic()) if worker.trial is None else 0.0)
+
+
+class LocalPool(Executor):
+    def __init__(self, setup: StepSetup, snapshot: Path, slots: list[Slot], spares: Spares | None = None) -> None:
+        self._spares = spares
+        assert setup.folder is not None
+        self._step, self._folder = setup.name, setup.folder
+        self._snapshot, self._slots = snapshot, slots
+        self._workers: dict[int, Worker] = {}
+        self._selector = selectors.DefaultSelector()
+
+    def has_room(self) -> bool:
+        return self._free_slot() is not None
+
+    def submit(self, job: Job) -> int:
+        slot = self._free_slot()
+        assert slot is not None
+        if slot not in self._workers:
+            self._workers[slot] = self._hire(self._slots[slot])
+            self._selector.register(self._workers[slot].channel, selectors.EVENT_READ, slot)
+        self._workers[slot].trial = job.trial
+        with suppress(OSError):  # it has just died, which `wait` will find
+            self._workers[slot].channel.send(job)
+        return slot
+
+    def wait(self, seconds: float, listener: Listener) -> None:
+        ready = [key.data for key, _ in self._selector.select(seconds)]
+        for slot in ready:
+            self._receive(slot, listener)
+        if not ready:  # a stray process may be holding a dead worker's channel open
+            for slot in [slot for slot, worker in self._workers.items() if worker.keeper.poll() is not None]:
+                self._bury(slot, listener)
+
+    def abort(self, trial: int) -> None:
+        self._remove(next(slot for slot, worker in self._workers.items() if worker.trial == trial)).end()
+
+    def close(self) -> None:
+        workers = [self._remove(slot) for slot in list(self._workers)]
+        if self._spares is not None:
+            self._spares.workers += [worker for worker in workers if worker.trial is None]
+        _end_all([worker for worker in workers if self._spares is None or worker.trial is not None])
+        self._selector.close()
+
+    def _hire(self, slot: Slot) -> Worker:
+        log = self._folder.workers_log
+        if self._spares is None or (worker := self._spares.take(slot)) is None:
+            return Worker(slot, self._snapshot, log)
+        with suppress(OSError):
+            worker.channel.send(Transfer(self._snapshot, log, slot.environment(), slot.threads))
+        return worker
+
+    def _free_slot(self) -> int | None:
+        idle = (slot for slot, worker in self._workers.items() if worker.trial is None)
+        return next(idle, next((slot for slot in range(len(self._slots)) if slot not in self._workers), None))
+
+    def _remove(self, slot: int) -> Worker:
+        self._selector.unregister(self._workers[slot].channel)
+        return self._workers.pop(slot)
+
+    def _receive(self, slot: int, listener: Listener) -> None:
+        worker = self._workers[slot]
+        try:
+            message = worker.channel.recv()
+        except (EOFError, OSError):
+            return self._bury(slot, listener)
+        trial = worker.trial
+        assert trial is not None
+        if not isinstance(message, Started | EpochEnded):
+            worker.trial = None
+        if isinstance(message, Failed) and message.spoils_its_worker:
+            self._remove(slot).end()
+        reply = listener(trial, message)
+        if isinstance(message, EpochEnded):
+            with suppress(OSError):
+                worker.channel.send(reply)
+
+    def _bury(self, slot: int, listener: Listener) -> None:
+        worker = self._remove(slot)
+        status = worker.end(GRACE_SECONDS)
+        if worker.trial is None:
+            return
+        logs = [self._folder.trial_log(self._step, worker.trial), self._folder.workers_log]
+        listener(worker.trial, ending_of(status, "the worker", logs))

@@ -1,0 +1,107 @@
+"""Sharing this machine's cores and GPUs among workers."""
+
+import math
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from vega.config.general import given_ascend_device
+from vega.report.text import counted
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_BYTES_PER_WORKER = 2**30
+
+
+@dataclass(frozen=True)
+class Slot:
+    threads: int
+    gpu: str | None = None
+    npu: str | None = None
+
+    def environment(self) -> dict[str, str]:
+        threads = {name: os.environ.get(name, str(self.threads)) for name in _THREAD_VARIABLES}
+        devices = {"CUDA_VISIBLE_DEVICES": self.gpu, "DEVICE_ID": self.npu}
+        return threads | {name: device for name, device in devices.items() if device is not None}
+
+
+def share_machine(workers: int | None, most: int | None, use_gpus: bool, usable_gpus: int | None = None) -> list[Slot]:
+    """Return a slot for each worker; for None, as many as the machine holds. Extra workers share GPUs in turn.
+
+    `usable_gpus` is how many the trials' engine can use, if that is known. A torch without CUDA can use none.
+    """
+    cores, gpus = usable_cores(), visible_gpus()[:usable_gpus] if use_gpus else []
+    holds = workers or machine_holds(use_gpus, usable_gpus)
+    count = min(holds, most or holds)
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(wanted) if wanted.isdecimal() and int(wanted) else max(1, cores // count)
+    return [Slot(threads, gpus[index % len(gpus)] if gpus else None) for index in range(count)]
+
+
+def share_npus(workers: int | None, most: int | None) -> list[Slot]:
+    """An Ascend device serves one process, so there are no more workers than devices."""
+    npus = visible_npus()[:workers][:most]
+    return [Slot(max(1, usable_cores() // len(npus)), npu=npu) for npu in npus]
+
+
+def machine_holds(use_gpus: bool, usable_gpus: int | None = None) -> int:
+    """Return how many workers can have a GPU, or else a core, of their own."""
+    places = len(visible_gpus()[:usable_gpus] if use_gpus else []) or usable_cores()
+    return min(places, max(1, available_memory() // _BYTES_PER_WORKER))
+
+
+def describe_slots(slots: list[Slot], device_is_known: bool = True) -> str:
+    """Say where the trials run. A user's function is only offered its device, and may well not use it."""
+    kind, names = ("NPU", [slot.npu for slot in slots]) if slots[0].npu else ("GPU", [slot.gpu for slot in slots])
+    devices = "on the CPU"
+    if names[0] is not None:
+        devices = f"{'on' if device_is_known else 'with access to'} {kind} {', '.join(map(str, names))}"
+    return f"{counted(len(slots), 'worker')} {devices}, {counted(slots[0].threads, 'thread')} each"
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container's share; "max" means no limit
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def available_memory() -> int:
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError, IndexError):  # a container's limit; its cached files can be dropped
+        group = Path("/sys/fs/cgroup")
+        used = int((group / "memory.stat").read_text().partition("anon ")[2].split()[0])
+        available = min(available, int((group / "memory.max").read_text()) - used)
+    return available
+
+
+def listed_npus() -> list[str] | None:
+    listed = os.environ.get("NPU_VISIBLE_DEVICES") or os.environ.get("NPU-VISIBLE-DEVICES") or ""
+    return listed.replace(",", " ").split() or None
+
+
+def visible_npus() -> list[str]:
+    return [own] if (own := given_ascend_device()) else listed_npus() or ["0"]
+
+
+def visible_gpus() -> list[str]:
+    """Asks the driver's tool, not torch, so that a search over a plain function never imports that."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name.strip() for name in listed.split(",")]
+        return [] if "-1" in names else list(filter(None, names))
+    return _installed_gpus()
+
+
+@cache
+def _installed_gpus() -> list[str]:
+    if tool := shutil.which("nvidia-smi"):
+        with suppress(OSError, subprocess.SubprocessError):
+            query = [tool, "--query-gpu=index", "--format=csv,noheader"]
+            return subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.split()
+    return []

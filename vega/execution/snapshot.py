@@ -1,0 +1,209 @@
+"""Everything that a worker needs, in one file: registry, config and environment.
+
+A pickle can run code and suits one version only, so the file is private scratch: it is readable by its owner alone,
+removed after the step, and never needed for a resume.
+
+The user's own modules travel in the snapshot, for a host that cannot import them.
+Sending users' components to workers. Those of a script travel by value, since a worker does not run the script.
+"""
+
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+import dill
+
+from vega.errors import RunFailed, describe
+from vega.registry.by_value import dumps, loads
+from vega.registry.factory import adopt_entries, user_entries
+from vega.registry.plugins import Plugin
+from vega.trainer.job import StepSetup
+from vega.users_code import is_users_file
+from vega.version import VERSION
+
+# A worker's own values of these win: they say which rank it is, which device it has, or where things are on its host.
+_WORKERS_OWN = (
+    *("LOCAL_RANK", "RANK_ID", "RANK_SIZE", "RANK_TABLE_FILE", "DEVICE_ID", "NPU-VISIBLE-DEVICES"),
+    *("NPU_VISIBLE_DEVICES", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "PWD", "ASCEND_OPP_PATH"),
+)
+_ALSO_WORKERS_OWN = (
+    "RANK",
+    "WORLD_SIZE",
+    "CUDA_VISIBLE_DEVICES",
+    "ASCEND_DEVICE_ID",
+    "HOME",
+    "HOSTNAME",
+    "OMP_NUM_THREADS",
+)
+CARRIED_VARIABLES = (*_WORKERS_OWN, "DLS_JOB_ID", "DLS_TASK_NUMBER", "DEVICE_CATEGORY", "BACKEND_TYPE", "VEGA_INIT_ENV")
+
+_HEADER = f"vega-nas {VERSION} on Python {sys.version_info.major}.{sys.version_info.minor}\n".encode()
+
+
+def users_modules(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
+    """Return the imported modules that lie with the plug-ins, the script or the working directory."""
+    found, own = {}, {"__main__", *(plugin.module for plugin in plugins if plugin.path)}
+    script = getattr(sys.modules["__main__"], "__file__", None) or "."
+    homes = [Path.cwd(), Path(script).absolute().parent, *(plugin.path.parent for plugin in plugins if plugin.path)]
+    near = tuple(f"{home}/" for home in homes)
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.startswith(near) and name not in own and "-packages/" not in file:
+            with suppress(OSError, SyntaxError, ValueError):
+                if is_users_file(file):
+                    found[name] = Plugin(name, Path(file), importlib.util.decode_source(Path(file).read_bytes()))
+    return found
+
+
+class CarriedModules:
+    """The last of Python's finders, so it is asked only for what no file here provides."""
+
+    def __init__(self, modules: Mapping[str, Plugin]) -> None:
+        self._modules = modules
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        is_package = any(other.startswith(f"{name}.") for other in self._modules)
+        return ModuleSpec(name, self, is_package=is_package) if is_package or name in self._modules else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if carried := self._modules.get(module.__name__):
+            carried.execute(module)
+
+
+def pack_registry(plugins: Sequence[Plugin]) -> bytes:
+    """Pickle users' components. One that cannot travel fails only the trials that ask for it."""
+    components, loaders = user_entries()
+    replayed = {plugin.module for plugin in plugins}  # these register their own when the worker imports them
+    components = {key: value for key, value in components.items() if getattr(value, "__module__", None) not in replayed}
+    shared = {key: value for key, value in components.items() if getattr(value, "__module__", None) == "__main__"}
+    for key in components.keys() - shared.keys():  # opened on first use, so unrelated ones cost no imports
+        loaders[key] = _loader(key, components[key])
+    try:
+        return dumps((shared, loaders))  # together, so that they still share their globals
+    except Exception:
+        return dumps(({}, loaders | {key: _loader(key, value) for key, value in shared.items()}))
+
+
+def unpack_registry(packed: bytes) -> None:
+    adopt_entries(*loads(packed))
+
+
+def _loader(key: tuple[str, str], component: Any) -> Any:
+    try:
+        return _Unpacked(dumps(component))
+    except Exception as error:
+        return partial(
+            _refuse, f"'{key[1]}' cannot be sent to a worker ({describe(error)}); define it in a plug-in file"
+        )
+
+
+class _Unpacked:
+    def __init__(self, packed: bytes) -> None:
+        self._packed = packed
+        self._component: Any = None
+
+    def __call__(self) -> Any:
+        if self._component is None:
+            self._component = loads(self._packed)
+        return self._component
+
+
+def _refuse(message: str) -> NoReturn:
+    raise RunFailed(message)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    setup: StepSetup
+    environment: dict[str, str]
+    import_path: list[str]
+    plugins: Sequence[Plugin]
+    registry: bytes  # opened only once the plug-ins are imported, since it refers to them
+    helpers: dict[str, Plugin]  # the user's modules that those import, for hosts that lack them
+    home: Path  # the working directory
+    meeting: Any = None  # for ranks: how they find each other and the driver
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Tells a warm worker to go on with another step."""
+
+    snapshot: Path
+    log: Path
+    environment: dict[str, str]
+    threads: int
+
+
+def take(setup: StepSetup, plugins: Sequence[Plugin]) -> Snapshot:
+    environment, registry = capture_environment(setup.general.worker.env), pack_registry(plugins)
+    return Snapshot(setup, environment, list(sys.path), plugins, registry, users_modules(plugins), Path.cwd())
+
+
+def packed(snapshot: Snapshot) -> bytes:
+    content: bytes = _HEADER + dill.dumps(snapshot)
+    return content
+
+
+@contextmanager
+def written(path: Path, content: bytes) -> Iterator[Path]:
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content)
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def unpacked(content: bytes) -> Snapshot:
+    header, _, pickled = content.partition(b"\n")
+    if header + b"\n" != _HEADER:
+        raise RunFailed(
+            f"the driver runs {header[:200].decode(errors='replace')}, this worker {_HEADER.decode().strip()}"
+        )
+    snapshot: Snapshot = dill.loads(pickled)
+    return snapshot
+
+
+def read(path: Path) -> Snapshot:
+    return unpacked(path.read_bytes())
+
+
+def start_from(snapshot: Snapshot, as_rank: bool = False) -> StepSetup:
+    """Make this process a worker of the step that took the snapshot."""
+    apply_environment(snapshot.environment, os.environ)
+    with suppress(OSError):  # another host need not have it
+        os.chdir(snapshot.home)
+    sys.path[:] = dict.fromkeys([*snapshot.import_path, *sys.path])
+    if as_rank and (code := os.environ.get("VEGA_INIT_ENV")):
+        exec(compile(code, "VEGA_INIT_ENV", "exec"), {})
+    sys.meta_path.append(CarriedModules(snapshot.helpers))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the driver has shown them
+        for plugin in snapshot.plugins:
+            plugin.load()
+        unpack_registry(snapshot.registry)
+    return snapshot.setup
+
+
+def capture_environment(extra: Iterable[str]) -> dict[str, str]:
+    return {name: os.environ[name] for name in (*CARRIED_VARIABLES, *extra) if name in os.environ}
+
+
+def apply_environment(carried: Mapping[str, str], environment: MutableMapping[str, str]) -> None:
+    for name, value in carried.items():
+        if name not in environment or name not in (*_WORKERS_OWN, *_ALSO_WORKERS_OWN):
+            environment[name] = value

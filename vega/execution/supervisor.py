@@ -1,0 +1,103 @@
+"""A small parent for each worker, which sees to it that neither the worker nor anything it started is left behind.
+
+The worker cannot do that itself: it may be stuck, or be killed. The keeper leads a session of its own, and its
+standard input is a pipe from the driver, which closes when the driver dies.
+"""
+
+import ctypes
+import fcntl
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+_PR_SET_CHILD_SUBREAPER = 36
+SIGNAL_BASE = 128  # a worker's death by signal N is passed on as exit status 128 + N
+
+
+def main() -> None:
+    """The arguments are the driver's id, then `serve CHANNEL SNAPSHOT` or `run COMMAND...`."""
+    born = time.monotonic()
+    driver, mode, arguments = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
+    if sys.platform == "linux":  # orphans come to us, even those that left the session
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    armed, arming = os.pipe()
+    if worker := os.fork():
+        if mode == "serve":
+            os.close(int(arguments[0]))
+        _keep(worker, driver, arming)
+    os.close(arming)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if os.read(armed, 1):
+        if mode == "run":
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            os.execvp(arguments[0], arguments)
+        from vega.execution.worker import serve
+
+        serve(int(arguments[0]), arguments[1], born)
+
+
+def _keep(worker: int, driver: int, arming: int) -> NoReturn:
+    _tripwire = _kill_group_on_exit()
+    signal.signal(signal.SIGTERM, lambda *_: _kill(worker))
+    os.write(arming, b"!")
+    threading.Thread(target=_watch_driver, args=(worker, driver), daemon=True).start()
+    while (ended := os.wait())[0] != worker:
+        pass
+    _kill_descendants()
+    code = os.waitstatus_to_exitcode(ended[1])
+    os._exit(code if code >= 0 else SIGNAL_BASE - code)
+
+
+def _watch_driver(worker: int, driver: int) -> None:
+    # The pipe alone would not do: a process that the driver forked can hold it open.
+    while not select.select([0], [], [], 0.5)[0] and os.getppid() == driver:
+        pass
+    _kill(worker)
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def _kill_descendants() -> None:
+    if sys.platform != "linux":  # orphans went to init, so only the group can reach them
+        for pid in _group_members():
+            _kill(pid)
+        return
+    with suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                import psutil  # only now, since most workers leave nothing behind
+
+                for process in psutil.Process().children(recursive=True):
+                    _kill(process.pid)
+                os.wait()
+
+
+def _group_members() -> list[int]:
+    import psutil
+
+    members = []
+    for pid in psutil.pids():
+        with suppress(OSError):
+            members += [pid] if pid != os.getpid() and os.getpgid(pid) == os.getpid() else []
+    return members
+
+
+def _kill_group_on_exit() -> tuple[socket.socket, ...]:
+    """Have the kernel kill our group if we are killed: closing one end of the pair signals the other's owner."""
+    if sys.platform != "linux":
+        return ()
+    pair = socket.socketpair()
+    for end in pair:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return pair

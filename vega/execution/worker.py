@@ -1,0 +1,210 @@
+"""A worker process: starts from the snapshot, then takes jobs until the driver hangs up.
+
+Running jobs, in whatever process.
+Running jobs in the caller's own process.
+"""
+
+import faulthandler
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from vega.config.diagnostics import raising
+from vega.errors import DiskFull, RunFailed, TrialFailed, describe, describe_with_place
+from vega.execution.executor import Executor, Listener
+from vega.execution.snapshot import Transfer, read, start_from
+from vega.registry.scope import Scope, entered
+from vega.report.records import Metrics
+from vega.seeding import PrivateRandomness, seed_torch_on_import
+from vega.storage.files import is_disk_full
+from vega.trainer.cache import Cache
+from vega.trainer.distribution import Collectives
+from vega.trainer.job import (
+    Ending,
+    EpochEnded,
+    Failed,
+    Finished,
+    Halted,
+    Job,
+    JobContext,
+    Message,
+    Role,
+    Started,
+    StepSetup,
+    Stopped,
+    TrialStopped,
+)
+from vega.trainer.metrics import require_finite
+from vega.trainer.plan import TrialPlan
+from vega.trainer.planning import plan_trial
+from vega.trainer.timing import Stopwatch, Sweeper, peak_memory, reset_peak_memory
+from vega.trainer.trial_config import Candidate, Recipe, resolve
+
+
+class JobRunner:
+    """Takes one job after another, and keeps the data that they have read."""
+
+    def __init__(
+        self, setup: StepSetup, planner: Callable[[Recipe], TrialPlan] | None = None, ranks: Collectives | None = None
+    ) -> None:
+        self._ranks = ranks or Collectives()
+        self._setup = setup
+        self._planner = planner or _plan
+        self._cache = Cache()
+        self._sweeper = Sweeper()
+
+    def run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
+        if self._setup.role is Role.SWEEP:
+            reset_peak_memory()
+        with self._sweeper.around_job():
+            return self._run(job, send)
+
+    def _run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
+        setup = self._setup
+        root = setup.folder.root if setup.folder else None
+        stopwatch = Stopwatch(job.probe.seconds if job.probe else None, self._ranks.agree)
+        try:
+            candidate = Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights, job.preprocessing)
+            recipe = resolve(setup.section, candidate, setup.role)
+            scope = Scope(setup.name, recipe.section.plain(), root, general=setup.general, trial=job.trial)
+            with entered(scope):
+                plan = self._planner(recipe)
+                seed = job.seed if plan.settings.seed is None else plan.settings.seed
+                total_epochs = job.length(plan.settings.epochs)
+                timeout = plan.settings.timeout or setup.general.worker.timeout
+                if job.probe:
+                    timeout = None if plan.can_be_shortened else job.probe.patience
+                send(Started(seed, total_epochs, timeout))
+                finished = plan.run(
+                    JobContext(setup, job, send, self._cache, stopwatch, self._ranks), seed, total_epochs
+                )
+            finished = _with_reported(finished, scope.reported)
+            require_finite(finished.performance, _required(setup, finished.performance))
+        except TrialStopped:
+            return Stopped()
+        except (Exception, SystemExit) as error:
+            if is_disk_full(error, root):
+                return Halted(DiskFull())
+            ours = isinstance(error, TrialFailed) and error.__cause__ is None
+            return Failed(describe(error), None if ours else traceback.format_exc())
+        timing = stopwatch.timing()
+        memory = {"peak_memory_bytes": int(timing.device_bytes or peak_memory())} if setup.role is Role.SWEEP else {}
+        return replace(finished, performance=finished.performance | memory, timing=timing)
+
+
+def _with_reported(finished: Finished, reported: dict[str, Any]) -> Finished:
+    notes = {key: value for key, value in reported.items() if key not in ("performance", "desc")}
+    performance = finished.performance | reported.get("performance", {})
+    return replace(finished, performance=performance, notes=finished.notes | notes, desc=reported.get("desc"))
+
+
+def _required(setup: StepSetup, performance: Metrics) -> list[str]:
+    """Return the metrics that must be finite. Outside a search none need be given, but NaN is still no result."""
+    if setup.role is Role.SEARCH:
+        return list(setup.objectives)
+    return [name for name in setup.objectives or performance if isinstance(performance.get(name), float)]
+
+
+def _plan(recipe: Recipe) -> TrialPlan:
+    with raising() as findings:
+        plan = plan_trial(recipe, findings)
+    assert plan is not None
+    return plan
+
+
+class InlineExecutor(Executor):
+    def __init__(self, runner: JobRunner) -> None:
+        self._runner = runner
+        self._job: Job | None = None
+
+    def has_room(self) -> bool:
+        return self._job is None
+
+    def submit(self, job: Job) -> int:
+        self._job = job
+        return 0
+
+    def wait(self, seconds: float, listener: Listener) -> None:
+        job, self._job = self._job, None
+        if job is not None:
+            with PrivateRandomness(job.seed).active():
+                ending = self._runner.run(job, lambda message: listener(job.trial, message))
+            listener(job.trial, ending)
+
+
+def serve(descriptor: int, snapshot: str, born: float | None) -> None:
+    """`born` is when the process was started for its first job."""
+    os.set_inheritable(descriptor, False)
+    driver = Connection(descriptor)
+    seed_torch_on_import()
+    faulthandler.enable()  # a segfault then leaves its Python stack in the trial's log
+
+    def send(message: Message) -> bool:
+        try:
+            driver.send(message)
+            return isinstance(message, EpochEnded) and driver.recv()
+        except (EOFError, OSError):
+            os._exit(0)  # the driver is gone, and the trial must not go on to catch this and write files
+
+    def take_up(snapshot: Path) -> tuple[StepSetup, JobRunner]:
+        try:
+            setup = start_from(read(snapshot))
+        except (Exception, SystemExit) as error:
+            send(Halted(RunFailed(f"a worker could not start: {describe_with_place(error)}")))
+            sys.exit()
+        return setup, JobRunner(setup)
+
+    (setup, runner), home = take_up(Path(snapshot)), Path.cwd()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            job = driver.recv()
+            os.chdir(home)
+            if isinstance(job, Transfer):
+                _settle_in(job)
+                setup, runner = take_up(job.snapshot)
+                continue
+            job, born = job.less_start_up(born), None
+            assert setup.folder is not None
+            try:
+                with _output_to(setup.folder.trial_log(setup.name, job.trial)):
+                    ending = runner.run(job, send)
+            except OSError as error:
+                ending = Halted(DiskFull() if is_disk_full(error, setup.folder.root) else RunFailed(describe(error)))
+            send(ending)
+
+
+def _settle_in(transfer: Transfer) -> None:
+    from threadpoolctl import threadpool_limits
+
+    os.environ.update(transfer.environment)
+    threadpool_limits(transfer.threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(transfer.threads)
+    with transfer.log.open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+
+
+@contextmanager
+def _output_to(log: Path) -> Iterator[None]:
+    """Catch what a trial prints, from Python or below it. A log that stays empty is not kept."""
+    descriptor, earlier = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666), os.dup(1)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    try:
+        yield
+    finally:
+        for stream, buffered in ((1, sys.stdout), (2, sys.stderr)):
+            buffered.flush()
+            os.dup2(earlier, stream)
+        empty = os.fstat(descriptor).st_size == 0
+        os.close(descriptor)
+        os.close(earlier)
+        if empty:
+            log.unlink(missing_ok=True)

@@ -1,0 +1,347 @@
+"""Charts of one step's trials.
+
+One chart, as Plotly's data and layout.
+Charts of where the time went, and of what was forecast.
+"""
+
+import html
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from vega.html_report.importance import FEWEST_TRIALS, importances
+from vega.html_report.task import Step, Task
+from vega.report.ranking import is_finite, pareto_front
+from vega.report.records import BASELINE_KEY, Metrics, Objectives, Status, TrialRecord
+from vega.report.text import printable, show_seconds, show_value, shown_metrics
+
+Item = TypeVar("Item")
+MAIN, SECOND, MUTED, BAD = "#2563eb", "#d97706", "#94a3b8", "#dc2626"
+STEP_COLOURS = (MAIN, "#0d9488", SECOND, "#7c3aed", "#db2777", "#65a30d")
+MOST_POINTS = 1000
+_LONGEST_LABEL = 60
+_MOST_CURVES, _MOST_EPOCHS, _MOST_BARS, _HPS_SHOWN = 40, 200, 15, 8
+_WAYS = {"min": "lower is better", "max": "higher is better"}
+_MOST_TIMELINE_BARS = 1200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chart:
+    title: str
+    note: str = ""
+    data: list[dict[str, Any]] = field(default_factory=list)  # none: the note stands alone
+    layout: dict[str, Any] = field(default_factory=dict)
+    height: int = 300
+    is_wide: bool = False
+
+
+def label(text: object, most: int = _LONGEST_LABEL) -> str:
+    """Plotly reads tags in any text that it shows."""
+    plain = printable(str(text)).replace("\n", " ")
+    return html.escape(plain if len(plain) <= most else f"{plain[: most - 1]}…", quote=False)
+
+
+def axis(title: str, values: Sequence[float] = ()) -> dict[str, Any]:
+    """Logarithmic if the values span more than two decades."""
+    is_log = bool(values) and min(values) > 0 and max(values) > 100 * min(values)
+    return {"title": {"text": label(title, 40)}, "type": "log" if is_log else "linear"}
+
+
+def time_unit(seconds: float) -> tuple[float, str]:
+    return (1, "seconds") if seconds < 300 else (60, "minutes") if seconds < 5 * 3600 else (3600, "hours")
+
+
+def thinned(items: Sequence[Item], most: int = MOST_POINTS) -> Sequence[Item]:
+    return items[:: max(1, math.ceil(len(items) / most))]
+
+
+def thinning_note(shown: int, count: int) -> str:
+    return f" {shown:,} of {count:,} trials are drawn." if shown < count else ""
+
+
+def fronts(step: Step) -> Iterator[Chart]:
+    """The first objective against each other one or, if it is alone, against the networks' size."""
+    if not (step.searches or step.sweeps) or step.objective is None:
+        return
+    (name, way), *others = step.record.objectives.items()
+    for other, other_way in others or [("parameters", "min")]:
+        trials = [trial for trial in step.scored if is_finite(trial.performance.get(other))]
+        sizes = [trial.performance[other] for trial in trials]
+        if other == name or len(set(sizes)) < 2:
+            continue
+        objectives: Objectives = {other: other_way, name: way}
+        front, shown = thinned(pareto_front(trials, objectives, step.record.constraints)), thinned(trials)
+
+        def across(trial: TrialRecord, other: str = other) -> float:
+            return float(trial.performance[other])
+
+        line = {"mode": "lines+markers", "line": {"color": MAIN, "shape": "hv"}, "marker": {"color": MAIN, "size": 8}}
+        yield Chart(
+            title=f"Pareto front of {step.name}",
+            note=f"No finished trial beats one on the line in both.{thinning_note(len(shown), len(trials))}",
+            data=[
+                *_clouds(shown, across, name),
+                _points("front", front, across, name) | line,
+                _chosen(step, trials, across, name),
+            ],
+            layout={"xaxis": axis(other, sizes), "yaxis": _result_axis(step)},
+        )
+
+
+def progress(step: Step, task: Task) -> Iterator[Chart]:
+    if not step.searches or step.objective is None or not step.scored:
+        return
+    name, way = step.objective
+    origin = task.running_time(step.record.started or 0)
+    seconds = {trial.id: task.running_time(trial.ended or trial.started or 0) - origin for trial in step.scored}
+    unit, unit_name = time_unit(max(seconds.values()))
+    in_order, leaders = sorted(step.scored, key=lambda trial: seconds[trial.id]), list[TrialRecord]()
+    for trial in (trial for trial in in_order if trial.status is Status.FINISHED):
+        gain = trial.performance[name] - leaders[-1].performance[name] if leaders else None
+        if (gain is None or (gain > 0 if way == "max" else gain < 0)) and pareto_front(
+            [trial], {name: way}, step.record.constraints
+        ):
+            leaders.append(trial)
+
+    def when(trial: TrialRecord) -> float:
+        return round(seconds[trial.id] / unit, 3)
+
+    line = _points("best so far", [*thinned(leaders[:-1]), *leaders[-1:] * 2], when, name)
+    if leaders:
+        line["x"][-1] = when(in_order[-1])
+    shown = thinned(in_order)
+    yield Chart(
+        title=f"Best so far in {step.name}",
+        note=f"Each trial at the time when it ended.{thinning_note(len(shown), len(in_order))}",
+        data=[*_clouds(shown, when, name), line | {"mode": "lines", "line": {"color": MAIN, "shape": "hv"}}],
+        layout={"xaxis": axis(unit_name) | {"rangemode": "tozero"}, "yaxis": _result_axis(step)},
+    )
+
+
+def curves(step: Step, epochs_of: Callable[[int], dict[int, Metrics]]) -> Iterator[Chart]:
+    trained = [trial for trial in step.ran if trial.epochs]
+    if not any(trial.epochs > 1 for trial in trained):
+        return
+    chosen = [trial for trial in trained if trial.id in step.record.best[:5]]
+    shown = [*thinned([trial for trial in trained if trial.id not in step.record.best[:5]], _MOST_CURVES), *chosen]
+    histories = {trial.id: epochs_of(trial.id) for trial in shown}
+    seen = dict.fromkeys(name for rows in histories.values() for row in rows.values() for name in shown_metrics(row))
+    if (name := next((n for n in (*step.record.objectives, "train_loss", *seen) if n in seen), None)) is None:
+        return
+    data, named = list[dict[str, Any]](), set[str]()
+    for trial in shown:
+        rows = [(epoch + 1, row[name]) for epoch, row in histories[trial.id].items() if is_finite(row.get(name))]
+        rows = [*thinned(rows[:-1], _MOST_EPOCHS), *rows[-1:]]
+        kind = "chosen" if trial in chosen else "baseline" if BASELINE_KEY in trial.extras else "others"
+        colour = {"chosen": MAIN, "baseline": SECOND}.get(kind, MUTED)
+        data.append(
+            {
+                "x": [epoch for epoch, _ in rows],
+                "y": [value for _, value in rows],
+                "name": kind,
+                "legendgroup": kind,
+                "showlegend": kind not in named,
+                "mode": "lines" if len(rows) > 1 else "markers",
+                "line": {"color": colour, "width": 2.5 if kind == "chosen" else 1},
+                "hovertemplate": f"trial {trial.id}, epoch %{{x}}: %{{y:.4g}}<extra></extra>",
+            }
+        )
+        named.add(kind)
+    longest, values = max(trial.epochs for trial in shown), [value for line in data for value in line["y"]]
+    yield Chart(
+        title=f"Learning curves of {step.name}",
+        note=f"After each epoch.{thinning_note(len(shown), len(trained))}",
+        data=data,
+        layout={"xaxis": axis("epoch") | ({"dtick": 1} if longest < 8 else {}), "yaxis": axis(name, values)},
+    )
+
+
+def mattered(step: Step) -> Iterator[Chart]:
+    if not step.searches or step.objective is None or not any(len(trial.hps) > 1 for trial in step.scored):
+        return
+    name, title = step.objective[0], f"What mattered in {step.name}"
+    found = dict(list(importances(step.scored, name).items())[:_MOST_BARS])
+    if len(step.scored) < FEWEST_TRIALS:
+        yield Chart(title=title, note=f"It takes {FEWEST_TRIALS} trials with a result to tell.")
+    elif not any(share > 0.01 for share in found.values()):
+        yield Chart(title=title, note=f"No single parameter predicts {name} in these {len(step.scored):,} trials.")
+    else:
+        bars = {
+            "type": "bar",
+            "orientation": "h",
+            "marker": {"color": MAIN},
+            "hoverinfo": "text",
+            "textposition": "none",
+        }
+        ticks = [label(key if len(key) <= 22 else f"…{key[-21:]}") for key in found]
+        texts = [f"{label(key)}: {share:.0%}" for key, share in found.items()]
+        yield Chart(
+            title=title,
+            note=f"The share of the ranking by {name} that only each predicts. Joint effects do not show.",
+            data=[bars | {"x": list(found.values()), "y": list(range(len(found))), "text": texts}],
+            layout={
+                "xaxis": {"tickformat": ".0%", "rangemode": "tozero"},
+                "yaxis": {"tickvals": list(range(len(found))), "ticktext": ticks, "autorange": "reversed"},
+                "showlegend": False,
+            },
+            height=min(max(70 + 40 * len(found), 160), 360),
+        )
+
+
+def _result_axis(step: Step) -> dict[str, Any]:
+    assert step.objective is not None
+    name, way = step.objective
+    return axis(f"{name} ({_WAYS[way]})", [trial.performance[name] for trial in step.scored])
+
+
+def _clouds(trials: Sequence[TrialRecord], across: Callable[[TrialRecord], float], name: str) -> list[dict[str, Any]]:
+    size = 7 if len(trials) < 200 else 4
+    groups = {
+        "finished": ([trial for trial in trials if trial.status is Status.FINISHED], "circle"),
+        "cut short": ([trial for trial in trials if trial.status is not Status.FINISHED], "circle-open"),
+    }
+    return [
+        _points(kind, members, across, name) | {"marker": {"color": MUTED, "size": size, "symbol": symbol}}
+        for kind, (members, symbol) in groups.items()
+        if members
+    ]
+
+
+def _chosen(step: Step, trials: Sequence[TrialRecord], across: Callable[[TrialRecord], float], name: str) -> Any:
+    best = [trial for trial in trials if trial.id in step.record.best[:1]]
+    return _points("chosen", best, across, name) | {"marker": {"color": SECOND, "size": 15, "symbol": "star"}}
+
+
+def _points(
+    kind: str, trials: Sequence[TrialRecord], across: Callable[[TrialRecord], float], name: str
+) -> dict[str, Any]:
+    return {
+        "name": kind,
+        "mode": "markers",
+        "x": [across(trial) for trial in trials],
+        "y": [trial.performance[name] for trial in trials],
+        "text": [_hover(trial, name) for trial in trials],
+        "hoverinfo": "text",
+    }
+
+
+def _hover(trial: TrialRecord, name: str) -> str:
+    values = [(name, trial.performance[name]), *list(shown_metrics(trial.hps).items())[:_HPS_SHOWN]]
+    return "<br>".join([f"trial {trial.id}", *(label(f"{key} = {show_value(value)}") for key, value in values)])
+
+
+@dataclass(frozen=True)
+class _Bar:
+    start: float
+    end: float
+    trial: int
+    jobs: int = 1
+
+
+def timeline(task: Task) -> Iterator[Chart]:
+    lanes: dict[tuple[int, bool, int], list[_Bar]] = defaultdict(list)  # by step, failure and worker
+    for position, step in enumerate(task.steps):
+        for trial in step.ran:
+            for worker, start, end in trial.stints:
+                begun = task.running_time(start)
+                lanes[position, trial.status is Status.FAILED, worker or 0].append(
+                    _Bar(begun, begun + end - start, trial.id)
+                )
+    if not lanes:
+        return
+    length = max(bar.end for bars in lanes.values() for bar in bars)
+    rows = {worker: row for row, worker in enumerate(sorted({worker for *_, worker in lanes}), start=1)}
+    is_crowded = sum(map(len, lanes.values())) > _MOST_TIMELINE_BARS
+    grain = length * min(len(rows) / _MOST_TIMELINE_BARS * 4, 0.1) if is_crowded else 0.0
+    (unit, unit_name), traces = time_unit(length), dict[int | None, dict[str, Any]]()
+    for (position, failed, worker), bars in sorted(lanes.items()):
+        name = label(task.steps[position].name)
+        colour = BAD if failed else STEP_COLOURS[position % len(STEP_COLOURS)]
+        trace = traces.setdefault(None if failed else position, _bars("failed" if failed else name, colour, is_crowded))
+        for bar in _joined(bars, 0.0 if failed and len(bars) < _MOST_TIMELINE_BARS / len(rows) else grain):
+            what = f"trial {bar.trial}" if bar.jobs == 1 else f"{bar.jobs:,} jobs from trial {bar.trial} on"
+            trace["base"].append(round(bar.start / unit, 4))
+            trace["x"].append(round(max(bar.end - bar.start, length / 1500) / unit, 4))
+            trace["y"].append(rows[worker])
+            trace["text"].append(f"{name}, {what}: {show_seconds(bar.end - bar.start)}")
+    yield Chart(
+        title="Workers",
+        note="A bar for each job. Gaps are starts of workers, the search's own thinking, and steps without trials."
+        + " Short jobs are joined." * is_crowded,
+        data=[traces[key] for key in sorted(traces, key=lambda key: key is None)],
+        layout={
+            "barmode": "overlay",
+            "xaxis": axis(unit_name) | {"rangemode": "tozero"},
+            "yaxis": axis("worker") | {"autorange": "reversed", "dtick": -(-len(rows) // 12), "showgrid": False},
+        },
+        height=min(130 + 30 * len(rows), 480),
+        is_wide=True,
+    )
+
+
+def _bars(name: str, colour: str, is_crowded: bool) -> dict[str, Any]:
+    marker = {"color": colour, "line": {"color": "white", "width": 0 if is_crowded or colour == BAD else 0.5}}
+    style = {"type": "bar", "orientation": "h", "width": 0.7, "hoverinfo": "text", "textposition": "none"}
+    return style | {"name": name, "marker": marker, "base": [], "x": [], "y": [], "text": []}
+
+
+def _joined(bars: list[_Bar], grain: float) -> list[_Bar]:
+    """Join those that start within one grain of each other."""
+    found: list[_Bar] = []
+    for bar in sorted(bars, key=lambda bar: bar.start):
+        if found and bar.start - found[-1].start < grain:
+            found[-1] = replace(found[-1], end=bar.end, jobs=found[-1].jobs + 1)
+        else:
+            found.append(bar)
+    return found
+
+
+def forecasts(task: Task) -> Iterator[Chart]:
+    stored = task.facts.get("forecasts", {})
+    first, totals = stored.get("steps", {}), stored.get("totals", [])
+    steps = [step.record for step in task.steps if step.name in first]
+    title = "Forecast and actual time"
+    if not steps:
+        yield Chart(title=title, note="No forecast was made. The first comes once a step has run for some seconds.")
+        return
+    unit, unit_name = time_unit(max(max(step.seconds, first[step.name]["seconds"]) for step in steps))
+    made = [
+        f"{show_seconds(first[s.name]['seconds'])}, forecast after {show_seconds(first[s.name]['at'])}" for s in steps
+    ]
+    took = [show_seconds(step.seconds) + " so far" * (step.status is not Status.FINISHED) for step in steps]
+    style = {"type": "bar", "x": list(range(len(steps))), "hoverinfo": "text", "textposition": "none"}
+    expected = [first[step.name]["seconds"] / unit for step in steps]
+    yield Chart(
+        title=title,
+        note="Each step's first forecast: a budget's plan, or else from the run's first timings.",
+        data=[
+            style | {"name": "forecast", "y": expected, "text": made, "marker": {"color": MUTED}},
+            style | {"name": "actual", "y": [s.seconds / unit for s in steps], "text": took, "marker": {"color": MAIN}},
+        ],
+        layout={
+            "xaxis": {"tickvals": style["x"], "ticktext": [label(step.name, 20) for step in steps]},
+            "yaxis": axis(unit_name),
+        },
+    )
+    if len(totals) > 2:
+        yield _totals(task, totals)
+
+
+def _totals(task: Task, totals: list[list[float]]) -> Chart:
+    spent = task.facts.get("seconds", 0.0)
+    unit, unit_name = time_unit(max(spent, *(total for _, total in totals)))
+    line = {"x": [at / unit for at, _ in totals], "y": [total / unit for _, total in totals]}
+    data = [line | {"name": "forecast", "mode": "lines", "line": {"color": MUTED}}]
+    actual = spent if task.facts.get("status") == Status.FINISHED else None
+    for name, seconds, dash in (("actual", actual, "solid"), ("budget", task.facts.get("budget"), "dash")):
+        if seconds:
+            level = {"x": [0, spent / unit], "y": [seconds / unit] * 2}
+            data.append(level | {"name": name, "mode": "lines", "line": {"color": MAIN, "dash": dash}})
+    return Chart(
+        title="Forecast of the whole run",
+        note="As it was revised while the run went on.",
+        data=data,
+        layout={"xaxis": axis(f"{unit_name} spent"), "yaxis": axis(f"{unit_name} in all") | {"rangemode": "tozero"}},
+    )

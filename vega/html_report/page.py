@@ -1,0 +1,168 @@
+"""Putting the page together."""
+
+import importlib.resources
+import importlib.util
+import itertools
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from datetime import datetime
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from vega.html_report import charts as search_charts
+from vega.html_report import charts as time_charts
+from vega.html_report.charts import Chart
+from vega.html_report.drawing import draw
+from vega.html_report.task import Task, further_metrics, main_figures, trial_table
+from vega.inference.best_model import Answer
+from vega.inference.export_folder import export_table
+from vega.report.gain import comparison_of
+from vega.report.records import Status, TimeLeft, passed_on
+from vega.report.server import ReportServer
+from vega.report.status import as_seen, task_state
+from vega.report.text import counted, printable, show_left, show_seconds, show_value, shown_metrics
+from vega.storage.files import nearby, write_text
+from vega.storage.plain_data import to_json
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_OWN_BYTES = 100_000  # about, beside the library
+_MOST_CAUSES = 3
+
+
+def write_page(reports: ReportServer, has_driver: bool, path: Path | None = None) -> Path:
+    """`has_driver` tells a running task from one whose driver was killed."""
+    assert reports.folder is not None
+    with reports.store.reading():
+        content = _content(reports, has_driver)
+    own = importlib.resources.files(__package__)
+    trusted = {name: own.joinpath(f"report.{name}").read_text(encoding="utf-8") for name in ("css", "js")}
+    text = _template().render(**content, **trusted, library=_library().read_text(encoding="utf-8"))
+    write_text(path := path or reports.folder.page, text)
+    return path
+
+
+def page_bytes() -> int:
+    return _library().stat().st_size + _OWN_BYTES
+
+
+def _library() -> Path:
+    """Plotly's script, which its Python package carries for use without a network."""
+    spec = importlib.util.find_spec("plotly")
+    assert spec is not None
+    return Path(spec.origin or "").with_name("package_data") / "plotly.min.js"
+
+
+@cache
+def _template() -> "Template":
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"seconds": show_seconds, "value": show_value, "counted": counted, "printable": printable}
+    return environment.get_template("report.html")
+
+
+def _content(reports: ReportServer, has_driver: bool) -> dict[str, Any]:
+    assert reports.folder is not None
+    task, answer, root = Task(reports.store), Answer.of(reports), reports.folder.root
+    facts, charts = task.facts, _charts(task, reports)
+    tables = [trial_table(step, has_driver) for step in task.steps if step.ran and not passed_on(step.record.message)]
+    data = {"charts": [vars(chart) for group in charts.values() for chart in group if chart.data], "tables": tables}
+    comparisons = ((step.name, comparison_of(reports.store, step.record)) for step in task.steps)
+    status = task_state(facts, has_driver)
+    return {
+        "name": root.name,
+        "status": status,
+        "facts": facts,
+        "left": show_left(TimeLeft(**facts["left"]).now()) if status == "running" and facts.get("left") else None,
+        "written": datetime.now().isoformat(" ", "minutes"),
+        "steps": [(step, as_seen(step.record.status, has_driver)) for step in task.steps],
+        "causes": list(_causes(task)),
+        "leader": None if answer else next(((s, s.scored[0]) for s in reversed(task.steps) if s.scored), None),
+        "answer": answer and _answer(answer),
+        "comparisons": [(name, comparison) for name, comparison in comparisons if comparison],
+        "charts": {title: group for title, group in charts.items() if group},
+        "tables": tables,
+        "repeat": _repeat(task, root),
+        # In a script element only `<` could end the text, and JSON may spell that otherwise.
+        "data": to_json(data).replace("<", "\\u003c"),
+    }
+
+
+def _charts(task: Task, reports: ReportServer) -> dict[str, list[Chart]]:
+    of_steps = (
+        itertools.chain(
+            search_charts.fronts(step),
+            search_charts.progress(step, task),
+            search_charts.curves(step, partial(reports.store.epochs, step.name)),
+            search_charts.mattered(step),
+        )
+        for step in task.steps
+    )
+    has_run = any(step.ran for step in task.steps)
+    return {
+        "Results": [chart for charts in of_steps for chart in charts],
+        "Time": [*time_charts.timeline(task), *time_charts.forecasts(task)] if has_run else [],
+    }
+
+
+def _answer(answer: Answer) -> dict[str, Any]:
+    model = answer.model
+    return {
+        "id": model.id,
+        "step": answer.step.name,
+        "others": answer.others,
+        "figures": main_figures(answer),
+        "metrics": further_metrics(answer),
+        "hps": shown_metrics(model.hps),
+        "command": answer.command,
+        "folder": repr(str(nearby(answer.task_dir))),
+        "export": answer.export and (*export_table(answer.export), answer.export.card["checked_on"]),
+        "stages": draw(answer),
+        "desc": _as_yaml(model.desc) if model.desc else None,
+    }
+
+
+def _causes(task: Task) -> Iterator[tuple[str, int, str]]:
+    """The commonest errors, each with its step and count."""
+    failures = Counter(
+        (step.name, (trial.error or "").partition("\n")[0][:300])
+        for step in task.steps
+        for trial in step.trials
+        if trial.status is Status.FAILED
+    )
+    return ((step, count, error) for (step, error), count in failures.most_common(_MOST_CAUSES))
+
+
+def _repeat(task: Task, root: Path) -> dict[str, Any]:
+    run = task.last_run
+    file = run.get("file", "pipeline.yml")
+    source = run.get("source")  # None for a mapping
+    resumed = ["vega-run", str(nearby(Path(run.get("home", ""), source)))] if source else []
+    versions = {"vega-nas": run.get("version"), "Python": run.get("python"), **run.get("packages", {})}
+    return {
+        "config": _as_yaml(run.get("config", {})),
+        "command": shlex.join(["vega-run", file, "-t", f"{root.name}-again", "--seed", str(task.facts.get("seed", 0))]),
+        "resume": shlex.join([*resumed, "-t", root.name, "--output", str(nearby(root.parent)), "--resume"])
+        if source
+        else None,
+        "file": file,
+        "versions": {name: version for name, version in versions.items() if version},
+        "machine": run.get("machine"),
+        "runs": len(task.facts.get("runs", [])),
+    }
+
+
+def _as_yaml(value: Any) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)

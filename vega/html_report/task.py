@@ -1,0 +1,172 @@
+"""A task's records, read at one instant.
+
+The figures with which the page opens.
+A step's trials, as rows for the page's script to sort and show.
+"""
+
+import bisect
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from vega.inference.best_model import Answer
+from vega.inference.export_folder import ONNX
+from vega.report.ranking import is_finite, main_metric
+from vega.report.records import BASELINE_KEY, REPEAT_KEY, Direction, Status, StepRecord, TrialRecord
+from vega.report.status import as_seen
+from vega.report.store import RecordStore
+from vega.report.text import show_bytes, show_value, shown_metrics
+from vega.storage.plain_data import to_json
+
+_FRACTIONS = ("accuracy", "top_")
+_COSTS = ("parameters", "macs", "latency")
+_MOST_FURTHER = 12
+MOST_ROWS = 20_000
+_MOST_COLUMNS = 40  # of metrics, and of hyperparameters
+_LONGEST_CELL, _LONGEST_ERROR, _MOST_TRACEBACKS = 200, 6000, 200
+
+
+@dataclass(frozen=True)
+class Step:
+    record: StepRecord
+    trials: list[TrialRecord]
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def searches(self) -> bool:
+        return self.record.searches
+
+    @property
+    def sweeps(self) -> bool:
+        return self.record.sweeps
+
+    @property
+    def objective(self) -> tuple[str, Direction] | None:
+        return next(iter(self.record.objectives.items()), None)
+
+    @cached_property
+    def ran(self) -> list[TrialRecord]:
+        """Without the records of models that were only handed on."""
+        return [trial for trial in self.trials if trial.started is not None]
+
+    @cached_property
+    def scored(self) -> list[TrialRecord]:
+        """Those with a value of the first objective, best first. One that was cut short has its last epoch's."""
+        if self.objective is None:
+            return []
+        name, way = self.objective
+        usable = (t for t in self.ran if t.status is not Status.FAILED and is_finite(t.performance.get(name)))
+        return sorted(usable, key=lambda trial: trial.performance[name], reverse=way == "max")
+
+
+class Task:
+    def __init__(self, store: RecordStore) -> None:
+        self.facts: dict[str, Any] = store.task()
+        self.last_run = store.last_run()
+        self.steps = [Step(step, list(store.trials(step.name))) for step in store.steps()]
+        runs = self.facts.get("runs") or [{"started": 0.0, "spent": 0.0}]
+        self._starts, self._spent = [run["started"] for run in runs], [run["spent"] for run in runs]
+
+    def running_time(self, moment: float) -> float:
+        """Return the seconds up to a moment, without those between a stop and its resume."""
+        run = max(bisect.bisect(self._starts, moment) - 1, 0)
+        return float(self._spent[run] + moment - self._starts[run])
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: str
+    name: str
+    detail: str = ""
+
+
+def main_figures(answer: Answer) -> list[Figure]:
+    performance, found = answer.model.performance, []
+    if (main := answer.main_metric) in performance and main:
+        split = "" if main.startswith("test_") or not answer.model.fitted_to else "on validation data"
+        found.append(Figure(show_metric(main, performance[main]), main.replace("test_", "test ", 1), split))
+    if is_finite(parameters := performance.get("parameters")):
+        macs = performance.get("macs")
+        found.append(Figure(f"{parameters:,}", "parameters", f"{macs:,} MACs" if is_finite(macs) else ""))
+    if answer.export and (onnx := answer.export.card["files"].get(ONNX)):
+        found.append(Figure(show_bytes(onnx["bytes"]), "size", "of the ONNX file"))
+    elif answer.model.weights:
+        found.append(Figure(show_bytes(answer.model.weights.stat().st_size), "size", "of the weights"))
+    if latency := answer.latency:
+        found.append(Figure(f"{latency[0]:.3g} ms", "latency", latency[1]))
+    return found
+
+
+def further_metrics(answer: Answer) -> dict[str, str]:
+    """The test split's first."""
+    metrics = shown_metrics(answer.model.performance)
+    names = sorted(metrics.keys() - {answer.main_metric, *_COSTS}, key=lambda n: (not n.startswith("test_"), n))
+    return {name: show_metric(name, metrics[name]) for name in names[:_MOST_FURTHER]}
+
+
+def show_metric(name: str, value: Any) -> str:
+    is_fraction = name.removeprefix("test_").startswith(_FRACTIONS) and isinstance(value, float) and 0 <= value <= 1
+    return f"{value:.2%}" if is_fraction else f"{value:,}" if type(value) is int else show_value(value)[:80]
+
+
+def trial_table(step: Step, has_driver: bool) -> dict[str, Any]:
+    """Chosen trials come first, then the others by their result. A row ends with the place of its error, if any."""
+    by_id = {trial.id: trial for trial in step.trials}
+    finished_first = sorted(step.scored, key=lambda trial: trial.status is not Status.FINISHED)
+    order = dict.fromkeys([*step.record.best, *(trial.id for trial in finished_first), *by_id])
+    trials = [by_id[number] for number in order if number in by_id]
+    if len(trials) > MOST_ROWS:
+        failed = [trial for trial in trials[MOST_ROWS // 2 :] if trial.status is Status.FAILED][: MOST_ROWS // 2]
+        trials = [*trials[: MOST_ROWS // 2], *failed]
+    seen = shown_metrics(dict.fromkeys(name for trial in trials for name in trial.performance))
+    firsts = step.record.objectives or [name for name, _ in filter(None, [main_metric(seen, {})])]
+    mains = [name for main in firsts for name in (main, f"test_{main}") if name in seen]
+    metrics = list(dict.fromkeys([*mains, *seen]))[:_MOST_COLUMNS]
+    hps = list(shown_metrics(dict.fromkeys(name for trial in trials for name in trial.hps)))[:_MOST_COLUMNS]
+    chosen, errors = set(step.record.best), dict[tuple[str, str], int]()
+
+    def row(trial: TrialRecord) -> list[Any]:
+        results = [_cell(trial.performance.get(name)) for name in metrics]
+        values = [_cell(trial.hps.get(name)) for name in hps]
+        traceback = (trial.traceback or "")[-_LONGEST_ERROR:] if len(errors) < _MOST_TRACEBACKS else ""
+        key = (trial.error or "")[: _LONGEST_ERROR if len(errors) < _MOST_TRACEBACKS else _LONGEST_CELL], traceback
+        error = errors.setdefault(key, len(errors)) if trial.error else None
+        state = as_seen(trial.status, has_driver) + _part(trial, trial.id in chosen and not step.sweeps)
+        return [
+            trial.id,
+            state,
+            *results[: len(mains)],
+            *values,
+            *results[len(mains) :],
+            trial.epochs,
+            _cell(trial.seconds),
+            error,
+        ]
+
+    counts = Counter(as_seen(trial.status, has_driver) for trial in step.trials)
+    return {
+        "title": f"{'Sweep' if step.sweeps else 'Trials of'} {step.name}",
+        "counts": ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+        + f". The best and the failed ones are listed, {len(trials):,} in all" * (len(trials) < len(step.trials)),
+        "columns": ["trial", "status", *metrics[: len(mains)], *hps, *metrics[len(mains) :], "epochs", "seconds"],
+        "rows": [row(trial) for trial in trials],
+        "errors": list(errors),
+    }
+
+
+def _part(trial: TrialRecord, is_chosen: bool) -> str:
+    if BASELINE_KEY in trial.extras:
+        return f", {trial.extras[BASELINE_KEY]} baseline"
+    return f", repeats {trial.extras[REPEAT_KEY]}" if REPEAT_KEY in trial.extras else ", chosen" * is_chosen
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if is_finite(value) else str(value)
+    if value is None or (type(value) is int and abs(value) < 2**53):
+        return value
+    return (value if isinstance(value, str) else to_json(value))[:_LONGEST_CELL]

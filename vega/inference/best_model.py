@@ -1,0 +1,153 @@
+"""What a task has arrived at: its best model, and how to use it.
+
+Several tasks side by side.
+"""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vega.config.node import flatten
+from vega.errors import InputError
+from vega.inference.export_folder import ONNX, Export, folder_name
+from vega.inference.stored_model import Saved, plugin_flags, users_parts
+from vega.report.gain import Comparison, comparison_of
+from vega.report.models import Model
+from vega.report.ranking import is_finite, main_metric
+from vega.report.records import ITEM_LATENCY_KEY, StepRecord, TrialRecord, passed_on
+from vega.report.server import ReportServer
+from vega.report.status import task_state
+from vega.report.text import shown_metrics
+from vega.storage.files import is_held, nearby
+from vega.storage.layout import TaskFolder
+from vega.storage.plain_data import to_json
+from vega.trainer.latency import TIMED_ON_KEY
+
+_INPUTS = {"images": "IMAGES", "table": "TABLE.csv", "criteo": "CLICKS.txt"}
+_NAMING_KEYS = ("general.task.task_id", "general.task.local_base_path")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    task_dir: Path
+    step: StepRecord  # that made the model, rather than one that only handed it on
+    trial: TrialRecord
+    model: Model
+    others: int  # that were handed on beside it
+    comparison: Comparison | None
+    export: Export | None
+    run: dict[str, Any]  # the record of the task's last start
+
+    @classmethod
+    def of(cls, reports: ReportServer) -> "Answer | None":
+        assert reports.folder is not None
+        if (last := reports.final_step()) is None:
+            return None
+        model, steps, way = reports.models(last.name)[0], {step.name: step for step in reports.store.steps()}, [last]
+        while (
+            passed_on(way[-1].message) and (source := steps.get(way[-1].input_step or "")) and model.id in source.best
+        ):
+            way.append(source)
+        trial = reports.store.trial((step := way[-1]).name, model.id)
+        assert trial is not None
+        folders = [*(reports.folder.step_output(each.name) / folder_name(1) for each in way), reports.folder.export]
+        exports = filter(None, (_export_of(model, folder) for folder in folders))
+        return cls(
+            task_dir=reports.folder.root,
+            step=step,
+            trial=trial,
+            model=model,
+            others=len(last.best) - 1,
+            comparison=comparison_of(reports.store, step),
+            export=next(exports, None),
+            run=reports.store.last_run(),
+        )
+
+    @property
+    def main_metric(self) -> str | None:
+        found = main_metric(self.model.performance, self.step.objectives)
+        return found and found[0]
+
+    @property
+    def latency(self) -> tuple[float, str] | None:
+        """Milliseconds, and of what."""
+        if self.export and (onnx := self.export.card["files"].get(ONNX)):
+            return onnx["latency"], "one item, ONNX, one CPU thread"
+        for device, milliseconds in self.trial.extras.get(ITEM_LATENCY_KEY, {}).items():
+            return milliseconds, "one item, one CPU thread" if device == "cpu" else f"one item, {device.upper()}"
+        measured = self.model.performance.get("latency")
+        timed_on = self.trial.extras.get(TIMED_ON_KEY)
+        of_what = f"one batch, {timed_on}" if timed_on else "one batch"
+        return (float(measured or 0), of_what) if is_finite(measured) else None
+
+    @property
+    def command(self) -> str | None:
+        if not (self.model.weights and self.model.desc):
+            return None
+        kind = self.model.fitted_to.get("preprocessing", {}).get("kind")
+        inputs = _INPUTS.get(kind, "INPUTS.npy")
+        if any(users_parts(self.model)):  # a plug-in may import its neighbours, so its copy in an export may not do
+            flags = plugin_flags(Saved.of(self.model, self.run))
+            return shlex.join(["vega", "predict", str(nearby(self.task_dir)), inputs, *flags])
+        source = nearby(self.export.folder if self.export else self.task_dir)
+        return shlex.join(["vega", "predict", str(source), inputs])
+
+
+def _export_of(model: Model, folder: Path) -> Export | None:
+    """A folder that is damaged, or of a model that has been trained again since, does not count."""
+    try:
+        export = Export.read(folder)
+    except InputError:
+        return None
+    is_same = (export.card["id"], to_json(export.card["performance"])) == (model.id, to_json(model.performance))
+    return export if is_same else None
+
+
+def compare_tasks(folders: Sequence[Path]) -> dict[str, Any]:
+    """Return each task's result and, of its settings, those that are not the same in all."""
+    tasks = [_summary(folder) for folder in folders]
+    keys = dict.fromkeys(key for task in tasks for key in task["settings"] if key not in _NAMING_KEYS)
+    differing = [key for key in keys if len({to_json(task["settings"].get(key)) for task in tasks}) > 1]
+    names = [task["task_id"] for task in tasks]
+    for task in tasks:
+        task["settings"] = {key: task["settings"].get(key) for key in differing}
+        task["name"] = task["task_id"] if len(set(names)) == len(names) else str(nearby(Path(task["task_dir"])))
+    return {"tasks": tasks}
+
+
+def _summary(path: Path) -> dict[str, Any]:
+    folder = TaskFolder(path.expanduser().absolute())
+    has_driver = is_held(folder.lock)
+    with ReportServer(folder.root) as reports, reports.store.reading():
+        facts, answer, steps = reports.store.task(), Answer.of(reports), reports.store.steps()
+        ran = (step.name for step in steps if not passed_on(step.message))
+        trials = sum(sum(reports.store.trial_counts(name).values()) for name in ran)
+        config = reports.store.last_run().get("config", {})
+    return {
+        "task_id": folder.root.name,
+        "task_dir": str(folder.root),
+        "status": task_state(facts, has_driver),
+        "seconds": facts.get("seconds", 0.0),
+        "trials": trials,
+        "step": answer and answer.step.name,
+        "model": answer and answer.model.id,
+        "metric": answer and answer.main_metric,
+        "performance": shown_metrics(answer.model.performance) if answer else {},
+        "hps": shown_metrics(answer.model.hps) if answer else {},
+        "settings": _flat(config) | {"general.seed": facts.get("seed", 0)},
+    }
+
+
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    """Each hyperparameter of a space is a setting of its own, under its key."""
+    found: dict[str, Any] = {}
+    for key, value in flatten(config).items():
+        if isinstance(value, list) and value and all(isinstance(item, dict) and "key" in item for item in value):
+            found |= {
+                f"{key}[{item['key']}].{name}": part for item in value for name, part in item.items() if name != "key"
+            }
+        else:
+            found[key] = value
+    return found

@@ -1,0 +1,138 @@
+"""The folder of an exported model, and reading it.
+
+What an export holds, and how closely its forms must agree.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vega.config.binding import Count, NonNegative
+from vega.config.node import Node
+from vega.config.reader import json_fault
+from vega.errors import InputError, SettingError
+from vega.lazy import require_extra
+from vega.report.models import Model
+from vega.report.text import show_bytes, show_value
+
+FORMAT = 1
+CARD, WEIGHTS, ONNX, INT8, PLUGINS = "model.json", "model.safetensors", "model.onnx", "model.int8.onnx", "plugins"
+CONTENTS = (WEIGHTS, ONNX, INT8, PLUGINS, CARD)  # the card is written last
+DRAFT = ".partial"
+ONNX_PROPERTY = "vega.model"  # an ONNX file holds its card too, so that it can travel alone
+_MAX_CARD_BYTES = 64 * 2**20
+_PARTS = {
+    "desc": dict,
+    "fitted_to": dict,
+    "hps": dict,
+    "performance": dict,
+    "files": dict,
+    "id": int,
+    "checked_on": int,
+    "metric": str,
+}
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    card: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Export":
+        path = folder / CARD
+        try:
+            with path.open("rb") as file:
+                data = file.read(_MAX_CARD_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        if len(data) > _MAX_CARD_BYTES:
+            raise InputError(f"{path} is larger than {_MAX_CARD_BYTES // 2**20} MiB")
+        return cls(folder, parse_card(data, str(path)))
+
+    @property
+    def model(self) -> Model:
+        parts = {name: self.card[name] for name in ("id", "desc", "hps", "performance", "fitted_to")}
+        return Model(**parts, weights=self.folder / WEIGHTS)
+
+
+def folder_name(rank: int) -> str:
+    """Of the export of a step's model with this place, counted from 1."""
+    return "model" if rank == 1 else f"model-{rank}"
+
+
+def exports_in(step_output: Path) -> list[Export]:
+    """Best first."""
+    found: list[Export] = []
+    while ((folder := step_output / folder_name(len(found) + 1)) / CARD).is_file():
+        found.append(Export.read(folder))
+    return found
+
+
+def parse_card(data: bytes, place: str) -> dict[str, Any]:
+    try:
+        card = json.loads(data)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{place}:{error.lineno}: not valid JSON: {json_fault(error.doc, error)}") from error
+    except (UnicodeDecodeError, RecursionError, ValueError) as error:
+        raise InputError(f"{place}: not a JSON file in UTF-8 ({type(error).__name__})") from error
+    if not isinstance(card, dict) or "format" not in card:
+        raise InputError(f"{place}: the key 'format' is missing, so it does not describe an exported model")
+    if type(card["format"]) is not int:
+        raise InputError(f"{place}: the key 'format' must be a whole number, without quotes or a point")
+    if card["format"] > FORMAT:
+        raise InputError(f"{place}: written in format {card['format']} by a newer vega-nas; upgrade to open it")
+    for key, kind in _PARTS.items():
+        if not isinstance(card.get(key), kind):
+            raise InputError(f"{place}: the key '{key}' is {'not of the right kind' if key in card else 'missing'}")
+    if not {"type", "modules"} & card["desc"].keys():
+        raise InputError(f"{place}: desc: the key 'type' is missing, which names the network")
+    return card
+
+
+def export_table(export: Export) -> tuple[list[str], list[list[str]]]:
+    """Return the headers and rows by which the terminal and the page show an export."""
+    metric = export.card["metric"]
+    rows = [
+        [
+            name,
+            show_bytes(figures["bytes"]),
+            show_value(figures["metrics"].get(metric)),
+            f"{figures['same_class']:.2%}" if "same_class" in figures else "",
+            f"{figures['largest_difference']:.2g}" if "largest_difference" in figures else "",
+            f"{figures['latency']:.3g} ms",
+        ]
+        for name, figures in export.card["files"].items()
+    ]
+    return ["file", "size", metric, "same class", "largest difference", "one item"], rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    onnx: bool = True
+    int8: bool = False
+    tolerance: NonNegative = 1e-3  # of an output, as a part of the largest
+    int8_tolerance: NonNegative = 0.02  # of the main metric
+    max_items: Count = 10_000  # of the validation split
+
+    def __post_init__(self) -> None:
+        if self.int8 and not self.onnx:
+            raise SettingError("int8", "is made from the ONNX file, so it needs that too")
+
+    def require_packages(self) -> None:
+        if self.onnx:
+            require_extra("onnx", "an export to ONNX", "onnx", "onnxruntime", "onnxscript")
+
+
+def has_data(section: Node) -> bool:
+    """Tell whether a step has data to check an export on: itself, in its tasks, or in its cells."""
+    cells = (section["pipe_step"]["matrix"], *section["pipe_step"]["include"].items)
+    in_cells = any(key in ("dataset", "dataset.type") for cell in cells for key in cell.entries)
+    return section["dataset"].given or section["pipe_step"]["tasks"].given or in_cells
+
+
+def own_section(section: Node, hps: Mapping[str, Any]) -> Node:
+    """Of a step with several tasks, return the one whose model has these hyperparameters."""
+    return section[str(hps.get("task"))] if section["pipe_step"]["tasks"].given else section

@@ -1,0 +1,75 @@
+"""Predictions as a frame, and as a file in the format that its name asks for."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vega.errors import InputError
+from vega.report.views import as_csv
+from vega.storage.files import atomic_write, first_bytes
+
+if TYPE_CHECKING:
+    import polars as pl
+
+Rows = Sequence[Sequence[Any]]  # the header, and then a row for each item
+
+COLUMNS = ("input", "prediction", "probability")
+_FRAME_WRITERS = {
+    ".parquet": "write_parquet",
+    ".pq": "write_parquet",
+    ".json": "write_json",
+    ".jsonl": "write_ndjson",
+    ".ndjson": "write_ndjson",
+}
+_OTHER_FORMATS = re.compile(
+    r"\.(xls[xmb]?|ods|feather|arrow|ipc|orc|avro|np[yz]|pkl|pickle|h5|hdf5|sqlite|db|gz|bz2|xz|zst|zip|html?|xml"
+    r"|ya?ml|py|pth?|onnx|safetensors|png|jpe?g|pdf)"
+)
+_TEXT_START = re.compile(rb'input[,\t]prediction[,\t]probability|\[?\{"input":("(\\.|[^"\\])*"|\d+),"prediction":')
+
+
+def require_known_format(path: Path) -> None:
+    """Refuse a name that promises a format which we do not write. Any name that promises none gets CSV."""
+    if _OTHER_FORMATS.fullmatch(suffix := path.suffix.lower()):
+        raise InputError(f"cannot write predictions as {suffix}; name a .csv, .tsv, .parquet, .json or .jsonl file")
+
+
+def holds_predictions(path: Path) -> bool:
+    """Tell whether `write_predictions` wrote this file."""
+    start = first_bytes(path)
+    if not start.startswith(b"PAR1"):
+        return bool(_TEXT_START.match(start))
+    import polars as pl
+
+    try:
+        with path.open("rb") as file:
+            return tuple(pl.read_parquet_schema(file))[: len(COLUMNS)] == COLUMNS
+    except pl.exceptions.PolarsError:
+        return False
+
+
+def write_predictions(rows: Rows, path: Path) -> None:
+    suffix = path.suffix.lower()
+    with atomic_write(path) as file:
+        if suffix in _FRAME_WRITERS:
+            getattr(as_frame(rows), _FRAME_WRITERS[suffix])(file)
+        else:
+            file.write(as_text(rows, "\t" if suffix == ".tsv" else ","))
+
+
+def as_text(rows: Rows, separator: str = ",") -> bytes:
+    return as_csv(rows, separator).encode(errors="backslashreplace")
+
+
+def as_frame(rows: Rows) -> "pl.DataFrame":
+    import polars as pl
+
+    # A file's name need not be valid Unicode, and a frame's text must be.
+    items = [[_unicode(name) if isinstance(name, str) else name, *answer] for name, *answer in rows[1:]]
+    types = {"probability": pl.Float64}  # also for a regression, which has none
+    return pl.DataFrame(items, list(rows[0]), schema_overrides=types, orient="row", infer_schema_length=None)
+
+
+def _unicode(name: str) -> str:
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,192 @@
+"""Training a network of mixed operations and its weighting in turn (Liu, Simonyan and Yang, 2019).
+
+The schedule by which a DARTS network is trained once it has been found.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vega.config.diagnostics import Findings
+from vega.config.node import Node
+from vega.errors import TrialFailed
+from vega.execution.journal import Find
+from vega.nas.one_shot import SEARCHED_KEY, DifferentialAlgorithm, Weighting, relax
+from vega.nas.sharing import SharingPlan, SharingTrainer
+from vega.networks.assembly import build_module, call, evaluating
+from vega.networks.layers import DataShape
+from vega.networks.spec import plan_network
+from vega.networks.torch_builder import DropPath, Mixture
+from vega.search.space import MAX_DRAWS, Sample
+from vega.seeding import PrivateRandomness, derive_seed, seed_globals
+from vega.trainer.batches import split_batch
+from vega.trainer.cache import Cache
+from vega.trainer.callbacks import Callback, Logs
+from vega.trainer.parts import Part, build_optimizer, plan_optimizer
+from vega.trainer.plan import Rehearsal, TrialPlan
+from vega.trainer.trial_config import Recipe
+
+_USUAL_OPTIMIZER = {"lr": 3e-3, "betas": [0.5, 0.999], "weight_decay": 1e-3}
+_NUDGE = 0.01  # of the weights, for the finite difference
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DartsPlan(SharingPlan):
+    weighting_optimizer: Part
+
+    def rehearse(self, findings: Findings, cache: Cache) -> Rehearsal:
+        rehearsal, desc = super().rehearse(findings, cache), self.recipe.section[SEARCHED_KEY]
+        if desc.given and rehearsal.data_shape and cache.get(("mixed", str(desc.origin)), lambda: self) is self:
+            with findings.blaming(desc), PrivateRandomness(0).active():
+                shape = DataShape.from_json(rehearsal.data_shape)
+                if blueprint := plan_network(desc, findings):
+                    with evaluating(module := build_module(blueprint, shape)):
+                        call(module, torch.zeros(2, *shape.input_shape)) if shape.input_shape else None
+        return rehearsal
+
+
+class DartsTrainer(SharingTrainer):
+    _plan: _DartsPlan
+
+    @classmethod
+    def plan(cls, recipe: Recipe, findings: Findings) -> TrialPlan | None:
+        plan, flat = super().plan(recipe, findings), recipe.section["search_algorithm"]["arch_optim"]
+        kind = flat["type"] if flat["type"].given else Node("Adam", flat.origin)
+        usual = Node.of(_USUAL_OPTIMIZER if kind.as_text == "Adam" else {}, flat.origin)
+        params = usual.with_entries(flat.without("type").entries)
+        optimizer = plan_optimizer(Node({"type": kind, "params": params}, flat.origin), findings)
+        if not isinstance(plan, SharingPlan) or optimizer is None:
+            return None
+        return plan.extended(_DartsPlan, weighting_optimizer=optimizer)
+
+    def __init__(self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None) -> None:
+        super().__init__(model, id, hps, model_desc)
+        assert isinstance(self._search.algorithm, DifferentialAlgorithm)
+        self._algorithm = self._search.algorithm
+        assert self._plan.searched is not None
+        seed_globals(derive_seed(self.seed, "model"))
+        self.model = build_module(self._plan.searched, self._shape)
+        self._mixtures = [part for part in self.model.modules() if isinstance(part, Mixture)]
+        self._names = {mixture.key: mixture.names for mixture in self._mixtures}
+        self._logits = nn.ParameterList(1e-3 * torch.randn(len(names)) for names in self._names.values()).to(
+            self.device
+        )
+        self._weighting_optimizer = build_optimizer(self._plan.weighting_optimizer, self._logits)
+        self._held_out: Iterator[Any] = iter(())
+
+    def _stateful(self) -> dict[str, Any]:
+        return super()._stateful() | {"weighting": self._logits, "weighting_optimizer": self._weighting_optimizer}
+
+    def _begin_epoch(self) -> None:
+        self._held_out = self._held_out_batches(self._epoch)
+
+    def _held_out_batches(self, epoch: int) -> Iterator[Any]:
+        loader = self._loader(self._data.val, training=True)
+        for turn in range(self._train_batches):
+            loader.set_epoch(epoch * self._train_batches + turn)
+            yield from map(self.make_batch, loader)
+
+    def _train_batch(self, raw: Any, index: int, count: int) -> Any:
+        progress = min(1.0, (self._epoch + index / count + self._pacer.skipped) / self._schedule_epochs)
+        for mixture in self._mixtures:
+            mixture.bypass = (1 - progress) * self._algorithm.fading_shortcut
+        if self._learns_weighting(progress, index):
+            held_out = next(self._held_out)
+            grads = (
+                self._unrolled(self.make_batch(raw), held_out)
+                if self._algorithm.second_order
+                else self._gradients(held_out, list(self._logits))
+            )
+            for logits, grad in zip(self._logits, grads, strict=True):
+                logits.grad = grad
+            self._weighting_optimizer.step()
+        with torch.no_grad():
+            self._share_out()
+        return super()._train_batch(raw, index, count)
+
+    def _learns_weighting(self, progress: float, index: int) -> bool:
+        warm_up = self._algorithm.warm_up
+        if self._context.job.probe:  # which must meet both kinds of step in their proportion
+            return int((index + 1) * warm_up) == int(index * warm_up)
+        return progress >= warm_up
+
+    def _share_out(self) -> None:
+        shares = dict(zip(self._names, (logits.softmax(0) for logits in self._logits), strict=True))
+        for mixture in self._mixtures:
+            mixture.shares = shares[mixture.key]
+
+    def _gradients(self, batch: Any, of: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._share_out()
+        inputs, target = split_batch(batch)
+        with self._autocast():
+            output = self._forward(inputs)
+        return torch.autograd.grad(self._loss_of(output, target), of, materialize_grads=True)
+
+    def _unrolled(self, batch: Any, held_out: Any) -> Sequence[Tensor]:
+        """Return the gradient of the validation loss after one more step of the weights, through that step."""
+        logits, group = list(self._logits), self.optimizer.param_groups[0]
+        weights, rate = [weight for weight in self.model.parameters() if weight.requires_grad], group["lr"]
+        starts = [weight.detach().clone() for weight in weights]
+
+        def move_by(length: float, directions: Sequence[Tensor]) -> None:
+            for weight, start, direction in zip(weights, starts, directions, strict=True):
+                weight.data.copy_(start + length * direction)
+
+        steps = [
+            grad
+            + group.get("weight_decay", 0) * start
+            + group.get("momentum", 0) * self.optimizer.state.get(weight, {}).get("momentum_buffer", 0)
+            for weight, start, grad in zip(weights, starts, self._gradients(batch, weights), strict=True)
+        ]
+        move_by(-rate, steps)
+        grads = self._gradients(held_out, logits + weights)
+        direct, directions = grads[: len(logits)], grads[len(logits) :]
+        nudge = _NUDGE / max(float(torch.stack([direction.norm() for direction in directions]).norm()), 1e-12)
+        sides = []
+        for sign in (1, -1):
+            move_by(sign * nudge, directions)
+            sides.append(self._gradients(batch, logits))
+        move_by(0.0, directions)
+        return [own - rate * (up - down) / (2 * nudge) for own, up, down in zip(direct, *sides, strict=True)]
+
+    def _finds(self) -> tuple[list[Find], dict[str, Any]]:
+        """Its scores are the mixed network's, and its costs those of the network that it hands on."""
+        sample = self._strongest_allowed()
+        performance = dict(self.performance or {}) | self._costs_of(*self._built(self._handed_on, sample))
+        shares = {key: {name: round(share, 4) for name, share in own.items()} for key, own in self._weighting().items()}
+        return [Find(sample, performance)], {"weighting": shares}
+
+    def _weighting(self, noise: float = 0.0) -> Weighting:
+        logits = [own.detach().cpu() for own in self._logits]
+        spread = noise * float(torch.cat([own - own.mean() for own in logits]).square().mean().sqrt())
+        shares = ((own + spread * torch.randn_like(own)).softmax(0).tolist() for own in logits)
+        return {
+            key: dict(zip(names, own, strict=True))
+            for (key, names), own in zip(self._names.items(), shares, strict=True)
+        }
+
+    def _strongest_allowed(self) -> Sample:
+        """Blur the weighting more and more, until its strongest network keeps to the quota and the other rules."""
+        problem, most_skips = self._problem, self._algorithm.max_skips
+        relaxation = relax(problem.space)
+        with PrivateRandomness(self.seed).active():
+            for attempt in range(MAX_DRAWS):
+                sample = relaxation.strongest(self._weighting(noise=(attempt / 200) ** 2))
+                too_many_skips = most_skips is not None and relaxation.skips(sample) > most_skips
+                if not (too_many_skips or problem.space.is_forbidden(sample)) and problem.admits(sample, None):
+                    return sample
+        raise TrialFailed(f"none of {MAX_DRAWS:,} networks near the learnt weighting is within the quota and max_skips")
+
+
+class DartsFullTrainerCallback(Callback):
+    """Raises a DartsNetwork's `drop_path_prob` from 0 over the epochs, as the paper's retraining does."""
+
+    needs_torch = True
+
+    def before_epoch(self, epoch: int, logs: Logs = None) -> None:
+        for part in self.trainer.model.modules():
+            if isinstance(part, DropPath):
+                part.rate = part.full_rate * epoch / self.trainer.epochs

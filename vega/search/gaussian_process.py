@@ -1,0 +1,195 @@
+"""A Gaussian process with a mean of zero, a Matérn-5/2 kernel and a weight for each parameter.
+
+How promising a candidate is. Lower values of a target are better; higher scores are.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+from scipy.linalg import lapack, solve_triangular
+from scipy.optimize import minimize
+from scipy.special import erfcx, ndtr
+
+from vega.search.embedding import Array
+
+_FIT_ITERATIONS = 15
+_JITTER = 1e-6
+# Priors, as mean and deviation of a logarithm. Weights shrink with their number, so that typical distances stay alike.
+_WEIGHTS_SUM, _WEIGHT_DEVIATION = 6.0, 1.4
+_SIGNAL_PRIOR = (0.0, 1.0)
+_NOISE_PRIOR = (math.log(0.05), 1.2)
+_WARP_OFFSET = 0.2
+_EARLY_RESULTS = 12
+_DIRECTIONS, _DRAWS = 48, 6
+_REFERENCE_MARGIN = 0.2
+
+
+@dataclass(frozen=True)
+class Kernel:
+    scales: Array  # of each column of the embedding
+    signal: float
+    noise: float
+    rim: Array  # for each column, its part in a trend from the middle of the space to its edges
+
+    def __call__(self, left: Array, right: Array) -> Array:
+        distances = _distances(left * self.scales, right * self.scales)
+        local = self.signal * (1 + distances + distances**2 / 3) * np.exp(-distances)
+        return np.asarray(local + np.outer(_outwardness(left, self.rim), _outwardness(right, self.rim)))
+
+
+def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: float) -> Kernel:
+    """Return the most probable kernel for standardised targets. It depends on nothing but its arguments.
+
+    `trend` is how much better or worse the edges of all ranges together may be, which few trials suffice to learn.
+    """
+    count, size = owners[-1] + 1, len(targets)
+    weight_prior = (math.log(_WEIGHTS_SUM / count), _WEIGHT_DEVIATION)
+    means, deviations = np.array([*[weight_prior] * count, _SIGNAL_PRIOR, _NOISE_PRIOR]).T
+    on_a_line = np.bincount(owners)[owners] == 1
+    rim = on_a_line * trend / math.sqrt(max(on_a_line.sum(), 1))
+    squares, outward = points**2, _outwardness(points, rim)
+    shared = np.outer(outward, outward)
+
+    def kernel_at(logs: Array) -> Kernel:
+        return Kernel(np.exp(logs[owners] / 2), math.exp(logs[-2]), math.exp(logs[-1]) + _JITTER, rim)
+
+    def surprise(logs: Array) -> tuple[float, Array]:
+        kernel = kernel_at(logs)
+        scaled = points * kernel.scales
+        distances = _distances(scaled, scaled)
+        decay = kernel.signal * np.exp(-distances)
+        slope = (1 + distances) * decay
+        covariance = slope + distances**2 / 3 * decay
+        lower = _cholesky(covariance + shared, kernel.noise)
+        root = lapack.dtrtri(lower, lower=1)[0]
+        inverse = root.T @ root
+        alpha = inverse @ targets
+        residual = inverse - np.outer(alpha, alpha)
+        pull = residual * slope
+        by_column = (squares.T @ pull.sum(1) - (points * (pull @ points)).sum(0)) * kernel.scales**2 * (-5 / 6)
+        gradient = [
+            *np.bincount(owners, by_column),
+            (residual * covariance).sum() / 2,
+            residual.trace() * kernel.noise / 2,
+        ]
+        offsets = (logs - means) / deviations
+        value = targets @ alpha / 2 + np.log(lower.diagonal()).sum() + offsets @ offsets / 2
+        return value / size, (np.array(gradient) + offsets / deviations) / size
+
+    bounds = list(zip(means - 6 * deviations, means + 4 * deviations, strict=True))
+    options = {"maxiter": _FIT_ITERATIONS, "ftol": 1e-4}
+    return kernel_at(minimize(surprise, means, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x)
+
+
+class Posterior:
+    def __init__(self, kernel: Kernel, points: Array, targets: Array) -> None:
+        self.kernel, self.points, self.targets = kernel, points, targets
+        lower = _cholesky(kernel(points, points), kernel.noise)
+        self._root = solve_triangular(lower, np.eye(len(points)), lower=True, check_finite=False)
+        self._alpha = self._root.T @ (self._root @ targets)
+
+    def predict(self, points: Array, noise_share: float = 1.0) -> tuple[Array, Array]:
+        """Return the mean and deviation of a new result, with so much of the noise counted in."""
+        covariance = self.kernel(points, self.points)
+        explained = np.square(covariance @ self._root.T).sum(1)
+        prior = self.kernel.signal + _outwardness(points, self.kernel.rim) ** 2
+        variance = np.maximum(prior - explained, 0) + self.kernel.noise * noise_share + _JITTER**2
+        return covariance @ self._alpha, np.sqrt(variance)
+
+    def assuming(self, points: Array, targets: Array) -> "Posterior":
+        return Posterior(self.kernel, np.vstack([self.points, points]), np.concatenate([self.targets, targets]))
+
+
+def _outwardness(points: Array, rim: Array) -> Array:
+    """For uniform points, each column's term has mean 0 and variance about 1."""
+    return np.asarray((12 * (points - 0.5) ** 2 - 1) @ rim)
+
+
+def _distances(left: Array, right: Array) -> Array:
+    """Return distances times the square root of 5, as the kernel takes them."""
+    squares = np.square(left).sum(1)[:, None] + np.square(right).sum(1) - 2 * left @ right.T
+    distances: Array = np.sqrt(5 * np.maximum(squares, 0))
+    return distances
+
+
+def _cholesky(covariance: Array, noise: float) -> Array:
+    while True:
+        lower, failed = lapack.dpotrf(covariance + noise * np.eye(len(covariance)), lower=1, clean=1)
+        if not failed:
+            return np.asarray(lower)
+        noise *= 10
+
+
+@dataclass(frozen=True)
+class Warp:
+    """A logarithm that spreads out the good results and squeezes the disasters, then standardises."""
+
+    floor: float
+    unit: float
+    zero: float
+    deviation: float
+
+    @classmethod
+    def of(cls, values: Array, caution: float) -> "Warp":
+        """Zero, which the model expects of the unknown, is the average, or with `caution` the upper quartile."""
+        best = values.min()
+        unit = float(np.median(values) - best) or float(values.max() - best) or 1.0
+        # Where trials can crowd ever closer to the best, their median would have us chase ever smaller gains.
+        unit = max(unit, caution * float(np.median(values[:_EARLY_RESULTS]) - best))
+        logs = np.log((values - best) / unit + _WARP_OFFSET)
+        return cls(best, unit, logs.mean() + caution * (np.quantile(logs, 0.75) - logs.mean()), logs.std() or 1.0)
+
+    def __call__(self, values: Array) -> Array:
+        logs: Array = np.log(np.maximum((values - self.floor) / self.unit + _WARP_OFFSET, _WARP_OFFSET / 100))
+        return (logs - self.zero) / self.deviation
+
+    def undo(self, targets: Array) -> Array:
+        logs = np.minimum(targets * self.deviation + self.zero, 50)
+        return np.asarray((np.exp(logs) - _WARP_OFFSET) * self.unit + self.floor)
+
+
+def log_expected_improvement(mean: Array, deviation: Array, best: float) -> Array:
+    gain = np.maximum((best - mean) / deviation, -1e3)
+    # Far below the best, the two terms of the usual formula cancel; this form keeps their difference.
+    low = np.minimum(gain, 0)
+    unlikely = -(low**2) / 2 + np.log(1 / math.sqrt(2 * math.pi) + low / 2 * erfcx(-low / math.sqrt(2)))
+    high = np.maximum(gain, 0)
+    likely = np.log(high * ndtr(high) + np.exp(-(high**2) / 2) / math.sqrt(2 * math.pi))
+    score: Array = np.log(deviation) + np.where(gain < 0, unlikely, likely)
+    return score
+
+
+class HypervolumeGain:
+    """The expected growth of the volume that the front dominates, measured along random rays from its far corner."""
+
+    def __init__(self, front: Array, everything: Array, rng: Generator) -> None:
+        ideal, nadir = front.min(0), np.maximum(front.max(0), np.median(everything, 0))
+        self._span = np.where(nadir > ideal, nadir - ideal, 1.0)
+        self._corner = nadir + _REFERENCE_MARGIN * self._span
+        rays = np.abs(rng.standard_normal((_DIRECTIONS, front.shape[1]))) + 1e-9
+        self._rays = rays / np.linalg.norm(rays, axis=1, keepdims=True)
+        half = rng.standard_normal((front.shape[1], _DRAWS // 2))
+        self._luck = np.hstack([half, -half]) * 1.3
+        self._reached = self._reach(list(front.T)).max(0)
+
+    def __call__(self, predictions: Sequence[tuple[Array, Array]], warps: Sequence[Warp]) -> Array:
+        outcomes = [
+            warp.undo(mean[:, None] + deviation[:, None] * luck)
+            for (mean, deviation), warp, luck in zip(predictions, warps, self._luck, strict=True)
+        ]
+        excess = self._reach(outcomes) - self._reached
+        # The second term ranks candidates of which no draw gains anything.
+        score: Array = np.log(np.maximum(excess, 0).mean((1, 2)) + 1e-9 * np.exp(np.minimum(excess.max((1, 2)), 0)))
+        return score
+
+    def _reach(self, costs: Sequence[Array]) -> Array:
+        lengths = [
+            (np.clip((self._corner[k] - cost) / self._span[k], 0, 3)[..., None] / self._rays[:, k])
+            for k, cost in enumerate(costs)
+        ]
+        reach: Array = np.minimum.reduce(lengths) ** len(costs)
+        return reach

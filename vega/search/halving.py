@@ -1,0 +1,171 @@
+"""Successive halving and Hyperband: trials pause at rungs, and the best of each rung go on from their checkpoints."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vega.config.binding import Count
+from vega.report.records import Status, TrialRecord
+from vega.search.evolution import best_first
+from vega.search.scheduler import Eta, FullLength, Scheduler, full_length, is_worth_a_rung, rungs_up_to
+from vega.search.space import Sample
+from vega.search.strategy import Order, SearchProblem
+
+Result = tuple[tuple[float, ...], int]  # costs and trial
+
+
+@dataclass
+class _Rung:
+    results: list[Result] = field(default_factory=list)  # sorted
+    paused: list[Result] = field(default_factory=list)  # sorted
+    failures: int = 0
+
+    def best_paused(self, eta: int) -> int | None:
+        """Return a paused trial that is among the best 1/eta."""
+        places = (len(self.results) + self.failures) // eta
+        if not self.paused or len(self.paused[0][0]) == 1:
+            return (
+                self.paused[0][1] if self.paused and bisect.bisect_left(self.results, self.paused[0]) < places else None
+            )
+        waiting = {trial for _, trial in self.paused}
+        leaders = (self.results[i][1] for i in best_first(np.array([cost for cost, _ in self.results]), places))
+        return next((trial for trial in leaders if trial in waiting), None)
+
+
+@dataclass
+class _Bracket:
+    first_rung: int
+    vacancies: float
+    rungs: list[_Rung]
+    running: int = 0
+    has_finisher: bool = False
+
+
+class Halving(Scheduler):
+    """`layout` lists brackets as (first rung, trials), and repeats if there are more trials.
+
+    A bracket of a set size is filled before any of it is promoted, unless workers would idle. One of unlimited size
+    promotes as soon as a trial has earned it. A `thrifty` one of a set size fills each rung before the next, and so
+    never promotes a trial that a later one beats.
+    """
+
+    def __init__(
+        self,
+        problem: SearchProblem,
+        rungs: Sequence[int],
+        eta: int,
+        layout: Sequence[tuple[int, float]],
+        thrifty: bool = False,
+    ) -> None:
+        self._thrifty = thrifty
+        if (most := problem.most_epochs) and most < rungs[-1]:
+            rungs = [*(rung for rung in rungs if is_worth_a_rung(rung, most)), most]
+        self._problem, self._rungs, self._eta = problem, rungs, eta
+        self._layout = itertools.cycle((min(first, len(rungs) - 1), size) for first, size in layout)
+        self._brackets: list[_Bracket] = []
+        self._open_bracket()
+        self._orders: dict[int, Order] = {}
+        self._running: set[int] = set()
+
+    def continuation(self, can_start: bool) -> Order | None:
+        for number, bracket in enumerate(self._brackets):
+            filling = can_start and bracket.vacancies > 0
+            if filling and bracket.vacancies < math.inf:
+                break
+            levels = range(len(self._rungs) - 1)
+            for level in levels if self._thrifty and bracket.vacancies < math.inf else reversed(levels):
+                rung = bracket.rungs[level]
+                trial = rung.best_paused(self._eta)
+                if trial is not None:
+                    return self._order(trial, self._orders[trial].hps, number, level + 1)
+            if not (filling or bracket.running):  # a rung may be too small to promote any, but its leader must finish
+                for level, rung in reversed(list(enumerate(bracket.rungs))):
+                    if rung.paused and (rung.paused[0] == rung.results[0] or not bracket.has_finisher):
+                        trial = rung.paused[0][1]
+                        return self._order(trial, self._orders[trial].hps, number, level + 1)
+        return None
+
+    def finish_leader(self) -> Order | None:
+        for level in reversed(range(len(self._rungs) - 1)):
+            paused = [(b.rungs[level].paused[0], n) for n, b in enumerate(self._brackets) if b.rungs[level].paused]
+            if paused:
+                (_, trial), bracket = min(paused)
+                return self._order(trial, self._orders[trial].hps, bracket, len(self._rungs) - 1)
+        return None
+
+    def start(self, trial: int, sample: Sample) -> Order:
+        return self._order(trial, sample, len(self._brackets) - 1, self._brackets[-1].first_rung)
+
+    def note(self, order: Order) -> None:
+        bracket = self._brackets[order.extras["bracket"]]
+        if order.trial in self._orders:
+            self._unpause(order.trial)
+        else:
+            bracket.vacancies -= 1
+            if not bracket.vacancies:
+                self._open_bracket()
+        bracket.running += 1
+        self._running.add(order.trial)
+        self._orders[order.trial] = order
+
+    def observe(self, trial: TrialRecord) -> None:
+        bracket, rung = self._place(trial.id)
+        if was_running := trial.id in self._running:
+            self._running.remove(trial.id)
+            bracket.running -= 1
+        found = self._problem.standing(trial.performance)
+        if trial.status is Status.STOPPED:
+            if not was_running:
+                self._unpause(trial.id)
+        elif trial.status is Status.FAILED or found is None:
+            rung.failures += 1
+        else:
+            bisect.insort(rung.results, (found, trial.id))
+            if trial.status is Status.PAUSED:
+                bisect.insort(rung.paused, (found, trial.id))
+            bracket.has_finisher |= trial.status is Status.FINISHED
+
+    def _open_bracket(self) -> None:
+        self._brackets.append(_Bracket(*next(self._layout), [_Rung() for _ in self._rungs]))
+
+    def _place(self, trial: int) -> tuple[_Bracket, _Rung]:
+        extras = self._orders[trial].extras
+        bracket = self._brackets[extras["bracket"]]
+        return bracket, bracket.rungs[extras["rung_id"]]
+
+    def _unpause(self, trial: int) -> None:
+        paused = self._place(trial)[1].paused
+        del paused[next(index for index, (_, other) in enumerate(paused) if other == trial)]
+
+    def _order(self, trial: int, hps: Sample, bracket: int, rung: int) -> Order:
+        extras = {"bracket": bracket, "rung_id": rung}
+        return Order(trial=trial, hps=hps, total_epochs=self._rungs[-1], pause_at=self._rungs[rung], extras=extras)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuccessiveHalving(FullLength):
+    """Pause trials after `min_epochs`, `eta` times as many, and so on, and continue the best 1/`eta` (ASHA)."""
+
+    min_epochs: Count = 1
+    eta: Eta = 3
+
+    def scheduler(self, problem: SearchProblem) -> Scheduler:
+        rungs = rungs_up_to(full_length(problem), self.min_epochs, self.eta)
+        return Halving(problem, rungs, self.eta, self._layout(len(rungs)))
+
+    def _layout(self, levels: int) -> list[tuple[int, float]]:
+        return [(0, math.inf)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hyperband(SuccessiveHalving):
+    """Successive halving in brackets that start at ever later rungs, for when early epochs may mislead."""
+
+    def _layout(self, levels: int) -> list[tuple[int, float]]:
+        return [
+            (first, math.ceil(levels / (levels - first) * self.eta ** (levels - first - 1))) for first in range(levels)
+        ]

@@ -1,0 +1,130 @@
+"""Population-based training: after each round the worst quarter take over the state of the best, and vary it."""
+
+from dataclasses import dataclass, replace
+from random import Random
+
+import numpy as np
+
+from vega.config.binding import Count
+from vega.report.records import SCHEDULE_KEY, Status, TrialRecord
+from vega.search.evolution import best_first
+from vega.search.scheduler import FullLength, Scheduler, full_length
+from vega.search.space import Sample
+from vega.search.strategy import Order, SearchProblem
+
+_KEEP_PROBABILITY = 0.2
+_WHOLE_PARTS = ("network", "dataset", "trainer.optimizer", "trainer.lr_scheduler", "trainer.loss")
+
+
+def _shapes_the_state(key: str) -> bool:
+    """The cloned weights and optimiser state fit only the donor's network and classes."""
+    return key in _WHOLE_PARTS or key.startswith(("network.", "model.")) or key.endswith(".type")
+
+
+class Rounds(Scheduler):
+    """All members finish a round before any starts the next, and clones go first, so a donor is still as it was."""
+
+    in_lockstep = True
+
+    def __init__(self, problem: SearchProblem, round_epochs: int, length: int) -> None:
+        length = min(length, problem.most_epochs or length)
+        self._problem, self._round_epochs, self._length = problem, round_epochs, length
+        self._lineages: dict[int, list[Sample]] = {}  # the values of each round so far, a donor's included
+        self._running: set[int] = set()
+        self._any_finished = False
+        self._paused: dict[int, tuple[float, ...]] = {}
+        self._next_round: dict[int, Order] = {}
+        self._inherited: dict[int, list[Sample]] = {}
+
+    def continuation(self, can_start: bool) -> Order | None:
+        if self.out_of_time:  # only the leader goes on, so that the search has a result
+            return None if self._running or self._any_finished else self.finish_leader()
+        if can_start or (self._running and not self._next_round):
+            return None
+        return next(iter((self._next_round or self._plan_round()).values()), None)
+
+    def finish_leader(self) -> Order | None:
+        if not self._paused:
+            return None
+        leader = min(self._paused, key=lambda trial: (-len(self._lineages[trial]), self._paused[trial]))
+        lineage, rounds = self._lineages[leader], -(-self._length // self._round_epochs)
+        return self._order(leader, lineage + lineage[-1:] * (rounds - len(lineage)))
+
+    def start(self, trial: int, sample: Sample) -> Order:
+        return self._order(trial, [sample])
+
+    def note(self, order: Order) -> None:
+        past: list[Sample] = []
+        if order.trial in self._paused:
+            if not self._next_round:
+                self._next_round, self._inherited = self._plan_round(), dict(self._lineages)
+            self._next_round.pop(order.trial, None)
+            del self._paused[order.trial]
+            past = self._inherited[order.clone_from] if order.clone_from else self._lineages[order.trial]
+        self._lineages[order.trial] = [*past, {key: value for key, value in order.hps.items() if key != SCHEDULE_KEY}]
+        self._running.add(order.trial)
+
+    def observe(self, trial: TrialRecord) -> None:
+        self._running.discard(trial.id)
+        self._next_round.pop(trial.id, None)
+        self._any_finished |= trial.status is Status.FINISHED
+        self._paused.pop(trial.id, None)
+        if trial.status is Status.FAILED:  # if it is tried again, it trains from the start with its last values
+            lineage = self._lineages[trial.id]
+            self._lineages[trial.id] = lineage[-1:] * len(lineage)
+        if trial.status is Status.PAUSED and (found := self._problem.standing(trial.performance)):
+            self._paused[trial.id] = found
+
+    def retry_of(self, order: Order) -> Order:
+        return self._order(order.trial, self._lineages[order.trial])
+
+    def _plan_round(self) -> dict[int, Order]:
+        done = min((len(self._lineages[trial]) for trial in self._paused), default=0)
+        members = sorted(trial for trial in self._paused if len(self._lineages[trial]) == done)
+        if not members:
+            return {}
+        ranked = [members[i] for i in best_first(np.array([self._paused[trial] for trial in members]), len(members))]
+        quarter = max(len(ranked) // 4, 1) if len(ranked) > 1 else 0
+        orders = {}
+        for donor, trial in zip(ranked[:quarter], reversed(ranked), strict=False):
+            lineage = self._lineages[donor]
+            varied = self._vary(lineage[-1], self._problem.rng("round", done, trial))
+            orders[trial] = replace(self._order(trial, [*lineage, varied]), clone_from=donor)
+        return orders | {
+            t: self._order(t, [*self._lineages[t], self._lineages[t][-1]]) for t in members if t not in orders
+        }
+
+    def _vary(self, sample: Sample, rng: Random) -> Sample:
+        space = self._problem.space
+        for _ in range(100):
+            free = [key for key in sample if not _shapes_the_state(key)]
+            changes = {
+                key: space.parameters[key].perturb(sample[key], rng)
+                for key in free
+                if rng.random() >= _KEEP_PROBABILITY
+            }
+            varied = space.complete(sample | changes, rng)
+            fixed = filter(_shapes_the_state, sample.keys() | varied.keys())
+            if not space.is_forbidden(varied) and all(sample.get(key) == varied.get(key) for key in fixed):
+                return varied
+        return sample
+
+    def _order(self, trial: int, lineage: list[Sample]) -> Order:
+        pause_at = min(len(lineage) * self._round_epochs, self._length)
+        schedule = (
+            {SCHEDULE_KEY: {str(n): sample for n, sample in enumerate(lineage)}} if pause_at == self._length else {}
+        )
+        extras = {"rung_id": len(lineage) - 1}
+        return Order(
+            trial=trial, hps=lineage[-1] | schedule, total_epochs=self._length, pause_at=pause_at, extras=extras
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Population(FullLength):
+    """Train all trials side by side; every `each_epochs`, the worst quarter clone the best and vary their values."""
+
+    each_epochs: Count = 1
+
+    def scheduler(self, problem: SearchProblem) -> Scheduler:
+        return Rounds(problem, self.each_epochs, full_length(problem))

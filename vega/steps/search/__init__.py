@@ -1,0 +1,1 @@
+"""The step that searches: how it is checked, set up and run."""

@@ -1,0 +1,206 @@
+"""What the samples of a space make of the step's network, found without training or data.
+
+Holding a search to its quota: screening networks before they cost a trial, and ending at a limit.
+Ranking many untrained networks by cheap scores, so that the best of them are tried first.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from vega.config.binding import Count
+from vega.config.diagnostics import ConfigError, Findings, raising
+from vega.config.node import Node
+from vega.config.quota import Quota
+from vega.errors import InputError, SettingError, describe
+from vega.execution.journal import network_part
+from vega.networks.fingerprint import fingerprint
+from vega.networks.layers import DataShape
+from vega.networks.mark_finder import marks_of
+from vega.networks.marks import CHOICES_KEY
+from vega.networks.measure import precision_costs
+from vega.networks.spec import Blueprint, Compressed, Custom, describe_layers, is_described, plan_network
+from vega.report.records import Metrics
+from vega.report.text import show_value
+from vega.search.searcher import RandomSearcher
+from vega.search.space import MAX_DRAWS, Sample, Space, sample_key
+from vega.search.strategy import SearchProblem
+from vega.trainer.cache import Cache
+from vega.trainer.job import Role
+from vega.trainer.planning import plan_trial
+from vega.trainer.trial_config import Candidate, compose_desc, resolve
+
+_PATIENCE_SECONDS = 30
+SIZE_SCORES = ("parameters", "macs")
+
+
+class Screen:
+    def __init__(
+        self, quota: Quota, section: Node, cache: Cache, measured: dict[str, Metrics | str] | None = None
+    ) -> None:
+        """`measured` may outlive the cache, which holds the data."""
+        self._quota, self._section, self._cache = quota, section, cache
+        self._measured = {} if measured is None else measured
+
+    def admits(self, sample: Sample, desc: dict[str, Any] | None) -> bool:
+        if not self._quota.screens_networks:
+            return True
+        # What arithmetic can refuse is not timed.
+        counted = self._quota.counted
+        for bounds in [counted, self._quota.bounds] if counted else [self._quota.bounds]:
+            found = self.measure(sample, {bound.name for bound in bounds}, desc)
+            if isinstance(found, str) or not all(bound.holds(found[bound.name]) for bound in bounds):
+                return False
+        return True
+
+    def require_any(self, space: Space, smallest: Sample | None = None) -> None:
+        """Raise InputError, with what was seen, if no sample seems to be within the quota."""
+        if smallest is not None and self.admits(smallest, None):
+            return
+        rng, deadline = Random(0), time.monotonic() + _PATIENCE_SECONDS
+        for _ in range(MAX_DRAWS):
+            if self.admits(space.draw(rng), None):
+                return
+            if time.monotonic() > deadline:
+                break
+        measured = [found for found in self._measured.values() if isinstance(found, dict)]
+        if not measured:
+            raise InputError(f"no network of the space can be measured: {next(iter(self._measured.values()))}")
+        spans = []
+        for bound in self._quota.bounds:
+            if not (values := [found[bound.name] for found in measured if bound.name in found]):
+                continue
+            meeting = sum(map(bound.holds, values))
+            spans.append(
+                f"{meeting} meet '{bound.text}' (they have {show_value(min(values))} to {show_value(max(values))})"
+            )
+        raise InputError(
+            f"none of {len(measured):,} networks drawn from the space is within the quota: {', '.join(spans)}"
+        )
+
+    def measure(self, sample: Sample, names: set[str], desc: dict[str, Any] | None = None) -> Metrics | str:
+        """Return at least these of the untrained network's metrics, or why it has none."""
+        shaping = {key: value for key, value in sample.items() if key.startswith(("network", "dataset"))}
+        known = self._measured.get(key := sample_key({"hps": shaping, "desc": desc}))
+        if known is None or (isinstance(known, dict) and not names <= known.keys()):
+            try:
+                with raising() as findings:
+                    plan = plan_trial(
+                        resolve(self._section, Candidate.of("quota", shaping, desc or {}), Role.SEARCH), findings
+                    )
+                assert plan is not None
+                self._measured[key] = (known or {}) | plan.measure(names, self._cache)
+            except Exception as error:
+                self._measured[key] = describe(error)
+        return self._measured[key]
+
+
+@dataclass(frozen=True)
+class _Known:
+    identity: str
+    size: Metrics | None = None
+
+
+class SampledNetworks:
+    def __init__(self, section: Node, shape: DataShape) -> None:
+        self._section, self._shape = section, shape
+        self._known: dict[str, _Known] = {}
+
+    def blueprint(self, sample: Sample, findings: Findings) -> Blueprint | None:
+        return plan_network(desc, findings) if (desc := self.desc(sample)).given else None
+
+    def desc(self, sample: Sample) -> Node:
+        return compose_desc(self._section, Candidate.of("sample", network_part(sample), {}).hps)
+
+    def posed(self, problem: SearchProblem) -> SearchProblem:
+        return replace(problem, identity=self.identity, network=lambda s: self.desc(s).plain() or {}, size=self.size)
+
+    def identity(self, sample: Sample) -> str:
+        """Equal for two encodings of one network, with equal other values."""
+        if not (network := network_part(sample)):
+            return sample_key(sample)
+        others = {key: value for key, value in sample.items() if key not in network}
+        return sample_key(others | {"network": self._look_at(network).identity})
+
+    def size(self, sample: Sample) -> Metrics | None:
+        return self._look_at(network_part(sample)).size
+
+    def _look_at(self, network: Sample) -> _Known:
+        if (key := sample_key(network)) not in self._known:
+            self._known[key] = self._work_out(network) or _Known(key)
+        return self._known[key]
+
+    def _work_out(self, network: Sample) -> _Known | None:
+        findings = Findings()
+        if (blueprint := self.blueprint(network, findings)) is None:
+            return None
+        try:
+            if isinstance(blueprint, Custom) and blueprint.choices:
+                met = marks_of(blueprint, self._shape)
+                chosen = {name: value for name, value in blueprint.choices.items() if name in met}
+                return _Known(sample_key(blueprint.node.plain() | {CHOICES_KEY: chosen}))
+            if not is_described(blueprint):
+                return None
+            layer, size = describe_layers(blueprint, self._shape)
+        except ConfigError:
+            return None  # its trial will say why
+        costs: Metrics = {"parameters": size.parameters, "macs": size.macs}
+        costs |= precision_costs(layer, self._shape.input_shape or ()) if isinstance(blueprint, Compressed) else {}
+        # A key that the network does not read may be meant for a callback.
+        return _Known(sample_key(network) if findings.problems else fingerprint(layer), costs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScreenSettings:
+    """With several scores in `by`, their ranks are added up. Without `keep`, a tenth is kept."""
+
+    by: str | Annotated[list[str], Field(min_length=1)] = field(default_factory=lambda: ["naswot", "synflow"])
+    candidates: Annotated[int, Field(ge=2, le=100_000)] = 200
+    keep: Count | None = None
+
+    def __post_init__(self) -> None:
+        if (self.keep or 0) > self.candidates:
+            raise SettingError("keep", f"is more than the {self.candidates} candidates")
+
+    @property
+    def names(self) -> list[str]:
+        return [self.by] if isinstance(self.by, str) else self.by
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    samples: Sequence[Sample]  # best first
+    screened: int
+    seconds: float
+
+
+def shortlist(
+    settings: ScreenSettings,
+    problem: SearchProblem,
+    measure: Callable[[Sample, set[str]], Metrics | str],
+    seconds: float,
+) -> Shortlist:
+    """`measure` gives a network's scores, or why it has none."""
+    begun, drawer = time.monotonic(), RandomSearcher(replace(problem, initial=()))
+    samples, scores, reason = list[Sample](), list[list[float]](), "the space has none within the quota"
+    for number in range(settings.candidates):
+        if len(samples) > 1 and time.monotonic() - begun > seconds:
+            break
+        if (sample := drawer.propose(problem.rng("screen", number))) is None:
+            break
+        drawer.adopt(number, sample)
+        if isinstance(found := measure(sample, set(settings.names)), str):
+            reason = found
+        else:
+            samples.append(sample)
+            scores.append([found[name] for name in settings.names])
+    if not samples:
+        raise InputError(f"no network could be screened: {reason}")
+    ranks = (-np.array(scores, float)).argsort(0, kind="stable").argsort(0).sum(1)
+    best = ranks.argsort(kind="stable")[: settings.keep or -(-(number + 1) // 10)]
+    return Shortlist([samples[index] for index in best], len(samples), time.monotonic() - begun)

@@ -1,0 +1,268 @@
+"""From the `search_algorithm` and `search_space` sections to a strategy.
+
+What a search starts from: given configurations, and an earlier search's records.
+"""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from vega.config.attributes import private_config
+from vega.config.binding import Count, bind, build, expect_mapping, find_component, signature_of
+from vega.config.diagnostics import Findings, nearest, suggestion
+from vega.config.node import Node, flatten, typed
+from vega.config.quota import Bound, parse_bound, split_clauses
+from vega.config.reader import parse_scalar
+from vega.errors import SettingError
+from vega.execution.context import CheckContext, Outlook
+from vega.registry import ClassType
+from vega.report.ranking import costs, pareto_front
+from vega.report.records import Allotment, Objectives, Status, TrialRecord
+from vega.report.server import ReportServer
+from vega.search.algorithms import Algorithm
+from vega.search.evolution import best_trials
+from vega.search.plugin import PluginStrategy, SearchAlgorithm, SearchSpace, space_method
+from vega.search.scheduler import FullLength
+from vega.search.space import Sample, Space
+from vega.search.space_reader import SpaceReader
+from vega.search.strategy import SearchProblem, Strategy
+from vega.steps.search.screening import SampledNetworks, ScreenSettings
+
+_MOST_REPEATED = 5
+DEFAULT_ALGORITHM = "AutoSearch"
+SCREENING_SECONDS = "screening seconds"
+_SHARED_KEYS = ("type", "objective_keys", "trials", "policy", "codec", "constraints")
+_BUILT_IN_KEYS = ("scheduler", "initial", "warm_start", "screen", "hand_on")
+_COUNT_KEYS = {"trials", "num_sample", "num_samples", "total_epochs", "num_generation"}
+_ENDLESS = 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmStart:
+    task: str | None = None  # by default this task
+    step: str | None = None  # by default the other task's last search
+
+    def __post_init__(self) -> None:
+        if not (self.task or self.step):
+            raise SettingError("task", "name another task's folder, or in 'step' an earlier step of this one")
+
+    def trials(self, own: ReportServer | None) -> list[TrialRecord]:
+        if self.task is None:
+            return list(own.store.trials(self.step or "")) if own else []
+        with ReportServer(Path(self.task)) as reports:
+            searches = [step.name for step in reports.store.steps() if step.searches]
+            if (name := self.step or next(reversed(searches), "")) not in searches:
+                raise SettingError("step", f"{self.task} has no search '{name}'{suggestion(name, searches)}")
+            return list(reports.store.trials(name))
+
+
+def read_warm_start(node: Node, findings: Findings) -> WarmStart | None:
+    section = Node({"task": node}, node.origin) if isinstance(node.value, str) else node
+    return build(WarmStart, section, findings) if node.given else None
+
+
+def check_warm_start(source: WarmStart, node: Node, space: Space, context: CheckContext) -> None:
+    if source.task is None and source.step and source.step in context.earlier:
+        context.outlook.reads_steps.append(source.step)
+    elif source.task is None:
+        context.findings.error(node["step"], f"is not an earlier step{suggestion(source.step or '', context.earlier)}")
+    elif context.reads_data:
+        with context.findings.blaming(node):
+            trials = source.trials(None)
+            usable = [(t.hps, t.performance) for t in _usable(trials, space, context.outlook.objectives)]
+            context.outlook.digests["warm_start"] = hashlib.sha256(json.dumps(usable).encode()).hexdigest()[:16]
+            if not usable:
+                wanted = ", ".join(context.outlook.objectives)
+                context.findings.error(node, f"none of its {len(trials)} trials lies in this space and has {wanted}")
+
+
+def with_earlier(problem: SearchProblem, trials: list[TrialRecord]) -> SearchProblem:
+    """Put the best configurations first, so that this task has their models, and add the other records."""
+    usable = _usable(trials, problem.space, problem.objectives)
+    admitted = (trial for trial in usable if problem.admits(trial.hps, None))
+    front = pareto_front(admitted, problem.objectives, [bound.text for bound in problem.constraints])
+    best = [trial.hps for trial in front[:_MOST_REPEATED]]
+    return replace(problem, initial=[*problem.initial, *best], earlier=[t for t in usable if t.hps not in best])
+
+
+def read_initial(node: Node, space: Space, findings: Findings) -> list[Sample]:
+    samples = []
+    for entry in (entry for entry in node.items if expect_mapping(entry, findings)):
+        sample: Sample = {}
+        for written, child in entry.entries.items():
+            values = {written: child.plain()} if written in space.parameters else flatten({written: child.plain()})
+            for key, value in values.items():
+                if (parameter := space.parameters.get(key)) is None:
+                    findings.error(child, f"'{key}' is not a hyperparameter{suggestion(key, space.parameters)}")
+                elif fitting := [v for v in (value, parse_scalar(str(value))) if parameter.contains(v)]:
+                    sample[key] = fitting[0]
+                else:
+                    findings.error(child, f"{value!r} is outside the range of '{key}'")
+        samples.append(sample)
+    return samples
+
+
+def _usable(trials: list[TrialRecord], space: Space, objectives: Objectives) -> list[TrialRecord]:
+    finished = (t for t in trials if t.status is Status.FINISHED and costs(t.performance, objectives))
+    projected = (replace(t, hps={k: v for k, v in t.hps.items() if k in space.parameters}) for t in finished)
+    return [trial for trial in projected if space.contains(trial.hps)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PluginSettings:
+    trials: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Handover:
+    hand_on: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSetup:
+    space: Space
+    space_section: Node
+    algorithm: Algorithm | Callable[[SearchSpace], Any]  # a built-in one, or what creates a user's
+    trials: int | None
+    scheduler: FullLength | None
+    constraints: list[Bound]
+    initial: list[Sample]
+    warm_start: WarmStart | None
+    has_own_count: bool
+    screen: ScreenSettings | None
+    hand_on: int | None
+    # What was worked out for each network that the step may start from, which every forecast would repeat.
+    memory: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def screening_seconds(self) -> float:
+        """Known once a strategy has been made."""
+        return float(self.memory.get(SCREENING_SECONDS, 0.0))
+
+    def choose(self, trials: Sequence[TrialRecord], objectives: Objectives) -> list[TrialRecord]:
+        """Return the trials to hand on, best first."""
+        constraints = [bound.text for bound in self.constraints]
+        if self.hand_on is None:
+            return pareto_front(trials, objectives, constraints)
+        return best_trials(trials, objectives, constraints, self.hand_on)
+
+    def within(self, allotment: Allotment) -> "SearchSetup":
+        trials = _ENDLESS if allotment.endless and not self.has_own_count else allotment.trials
+        if trials and isinstance(self.algorithm, Algorithm):
+            return replace(self, algorithm=replace(self.algorithm, trials=trials))
+        return self
+
+    def strategy(self, problem: SearchProblem, as_record: Callable[[TrialRecord], dict[str, Any]]) -> Strategy:
+        if isinstance(algorithm := self.algorithm, Algorithm):
+            return algorithm.strategy(problem, self.scheduler)
+        return PluginStrategy(
+            problem, lambda: algorithm(SearchSpace(self.space_section.plain())), self.trials, as_record
+        )
+
+
+def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Space | None, dict[str, Node]]:
+    """Return the setup if all is well, and in any case as much of the space as could be read."""
+    section, errors = typed(step["search_algorithm"]), findings.error_count
+    component = find_component(ClassType.SEARCH_ALGORITHM, section, findings, default=DEFAULT_ALGORITHM)
+    built_in = inspect.isclass(component) and issubclass(component, Algorithm)
+    space_section, reader = _space_section(step["search_space"], findings), SpaceReader(findings)
+    space: Space | None = Space({})
+    # A user's algorithm may read a section of its own making, and a compression has no space until its model is known.
+    if (built_in and not component.inherits_weights) or "hyperparameters" in space_section:
+        own_keys = (
+            ()
+            if built_in
+            else tuple(key for key in space_section.entries if not nearest(key, ["condition", "forbidden"]))
+        )
+        space = reader.read(space_section, elsewhere=own_keys)
+    algorithm: Any = None
+    if built_in:
+        algorithm = build(
+            component, section, findings, elsewhere=["type", "objective_keys", "constraints", *_BUILT_IN_KEYS]
+        )
+    elif component is not None:
+        algorithm = _plugin_maker(component, section, findings)
+    trials = bind(_PluginSettings, section, findings, elsewhere=section.entries).get("trials")
+    shared = section if built_in else section.without(*_BUILT_IN_KEYS)  # a user's algorithm may mean its own by them
+    extras: dict[str, Any] = {
+        "scheduler": _read_scheduler(shared["scheduler"], findings),
+        "constraints": _read_constraints(shared["constraints"], findings),
+        "initial": read_initial(shared["initial"], space, findings) if space and findings.error_count == errors else [],
+        "warm_start": read_warm_start(shared["warm_start"], findings),
+        "screen": _read_screen(shared["screen"], findings),
+        "hand_on": bind(_Handover, shared, findings, elsewhere=shared.entries).get("hand_on")
+        or (algorithm.hands_on() if isinstance(algorithm, Algorithm) else None),
+    }
+    if findings.error_count > errors or space is None:
+        return None, space, reader.entries
+    counted = any(part[key].given for part in (section, section["policy"]) for key in _COUNT_KEYS)
+    extras["has_own_count"] = counted or not built_in or not algorithm.can_go_on
+    setup = SearchSetup(space=space, space_section=space_section, algorithm=algorithm, trials=trials, **extras)
+    return setup, space, reader.entries
+
+
+def _read_scheduler(node: Node, findings: Findings) -> FullLength | None:
+    component = find_component(ClassType.SCHEDULER, node, findings) if node.given else None
+    return build(component, typed(node), findings, elsewhere=["type"]) if component else None
+
+
+def _read_screen(node: Node, findings: Findings) -> ScreenSettings | None:
+    if not node.given or node.value is False:
+        return None
+    short = Node({} if node.value is True else {"by": node}, node.origin)
+    return build(ScreenSettings, node if node.is_mapping else short, findings)
+
+
+def _read_constraints(node: Node, findings: Findings) -> list[Bound]:
+    bounds: list[Bound] = []
+    for item in node.items:
+        with findings.blaming(item):
+            bounds += map(parse_bound, split_clauses(item.as_text))
+    return bounds
+
+
+def fill_outlook(step: Node, setup: SearchSetup, outlook: Outlook, findings: Findings) -> None:
+    """Let a built-in algorithm object to the problem, and note how many trials it plans."""
+    outlook.search = setup
+    outlook.constraints, outlook.planned_trials = [bound.text for bound in setup.constraints], setup.trials
+    if isinstance(setup.algorithm, Algorithm):
+        problem = SearchProblem(
+            space=setup.space, objectives=outlook.objectives, epochs=outlook.epochs, initial=setup.initial
+        )
+        if setup.algorithm.inherits_weights and outlook.data_shape:  # its target is a matter of sizes
+            problem = SampledNetworks(step, outlook.data_shape).posed(problem)
+        with findings.blaming(typed(step["search_algorithm"])):
+            outlook.planned_trials = setup.algorithm.strategy(problem, setup.scheduler).planned_trials
+
+
+def _space_section(section: Node, findings: Findings) -> Node:
+    if section["type"].as_text.lower() in ("none", "searchspace"):
+        return section
+    maker = find_component(ClassType.SEARCHSPACE, section, findings)
+    if maker is not None and hasattr(maker, "get_space"):
+        with findings.blaming(section):
+            return Node.of(space_method(maker, "get_space")(SearchSpace(section.plain())), section.origin)
+    elif maker is not None:
+        findings.error(section["type"], "a search space must define get_space()")
+    return section
+
+
+def _plugin_maker(component: Any, section: Node, findings: Findings) -> Callable[[SearchSpace], Any]:
+    if not hasattr(component, "search"):
+        findings.error(section["type"], "a search algorithm must define search() and is_completed")
+    if section["codec"].given and inspect.isclass(component) and issubclass(component, SearchAlgorithm):
+        find_component(ClassType.CODEC, section["codec"], findings)
+    signature = signature_of(component)
+    first = next(iter(signature.options), None)
+    takes_space = first is not None and ("space" in first or first not in section)
+    declared = [*_SHARED_KEYS, *private_config(getattr(component, "config", None))]
+    arguments = bind(
+        component, section, findings, supplied=[first] if takes_space and first else [], elsewhere=declared
+    )
+    if takes_space and first:
+        return lambda space: component(**{first: space}, **arguments)
+    return lambda space: component(**({"search_space": space} if signature.takes_any_keyword else {}), **arguments)

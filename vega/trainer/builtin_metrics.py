@@ -1,0 +1,197 @@
+"""The built-in metrics. They stay on the device until `summary`."""
+
+import importlib
+import inspect
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from vega.config.binding import Count
+from vega.config.diagnostics import suggestion
+from vega.errors import SettingError
+from vega.trainer.batches import class_scores, main_output
+from vega.trainer.metrics import MetricBase
+
+_EACH_AGAINST_THE_REST = ("roc_auc_score", "average_precision_score")
+
+
+class Accuracy(MetricBase):
+    """The fraction of items whose class is among the top k scores. A single score is read as a logit."""
+
+    def __init__(self, topk: Count | Annotated[list[Count], Field(min_length=1)] = [1, 5]) -> None:  # noqa: B006
+        self._topk = [topk] if isinstance(topk, int) else list(topk)
+        self._names = ["accuracy", *(f"accuracy_top{k}" for k in self._topk if len(self._topk) > 1)]
+        self.reset()
+
+    def reset(self) -> None:
+        self._hits: Any = 0
+        self._items = 0
+
+    def __call__(self, output: Any, target: Tensor) -> None:
+        scores = class_scores(output)
+        if target.numel() != len(scores):
+            raise ValueError(f"accuracy needs one class an item, got targets {list(target.shape)}; set trainer.metric")
+        best = scores.topk(min(max(self._topk), scores.shape[1])).indices
+        hits = (best == target.reshape(-1, 1)) & scores.isfinite().any(1, keepdim=True)
+        self._hits = self._hits + torch.stack([hits[:, :k].sum() for k in self._topk])
+        self._items += len(scores)
+
+    def summary(self) -> dict[str, float]:
+        fractions = [hits / self._items for hits in self._hits.tolist()]
+        return dict(zip(self._names, [fractions[0], *fractions], strict=False))
+
+    @property
+    def objective(self) -> dict[str, str]:
+        return dict.fromkeys(self._names, "MAX")
+
+
+class TopK(Accuracy):
+    """The fraction of items whose class is among the top `k` scores, as `top_<k>`."""
+
+    def __init__(self, k: Count = 5) -> None:
+        super().__init__(k)
+        self._names = [f"top_{k}"]
+
+
+class LogLoss(MetricBase):
+    """The mean negative logarithm of the chance that was given to the true class."""
+
+    __metric_name__ = "log_loss"
+    objective = "MIN"
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._total: Any = 0.0
+        self._items = 0
+
+    def __call__(self, output: Any, target: Tensor) -> None:
+        losses = torch.nn.functional.cross_entropy(class_scores(output), target.reshape(-1).long(), reduction="none")
+        self._total, self._items = self._total + losses.double().sum(), self._items + len(losses)
+
+    def summary(self) -> float:
+        return float(self._total) / self._items
+
+
+class _WholeSplit(MetricBase):
+    """A metric that needs all outputs at once."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._batches: list[tuple[Tensor, Tensor]] = []
+
+    def __call__(self, output: Any, target: Tensor) -> None:
+        self._batches.append((main_output(output), target))
+
+    def summary(self) -> float:
+        outputs, targets = (torch.cat(parts).cpu() for parts in zip(*self._batches, strict=True))
+        return float(self._score(outputs.double(), targets)) if outputs.isfinite().all() else float("nan")
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        raise NotImplementedError
+
+
+class MeanSquaredError(_WholeSplit):
+    """Mean squared error."""
+
+    __metric_name__ = "mse"
+    objective = "MIN"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        return (outputs - targets.reshape(outputs.shape)).square().mean()
+
+
+class MeanAbsoluteError(MeanSquaredError):
+    """Mean absolute error."""
+
+    __metric_name__ = "mae"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        return (outputs - targets.reshape(outputs.shape)).abs().mean()
+
+
+class F1(_WholeSplit):
+    """The F1 score: of the second class if there are two, and else the mean over classes, unless `average` says."""
+
+    __metric_name__ = "f1"
+    objective = "MAX"
+
+    def __init__(self, average: Literal["binary", "macro", "micro", "weighted"] | None = None) -> None:
+        super().__init__()
+        self._average = average
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        scores = class_scores(outputs)
+        average = self._average or ("binary" if scores.shape[1] == 2 else "macro")
+        return _sklearn().f1_score(targets.reshape(-1).long(), scores.argmax(1), average=average, zero_division=0)
+
+
+class R2Score(_WholeSplit):
+    """The coefficient of determination."""
+
+    __metric_name__ = "r2score"
+    objective = "MAX"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        return _sklearn().r2_score(targets.reshape(outputs.shape), outputs)
+
+
+class Auc(_WholeSplit):
+    """The area under the ROC curve; with more than two classes, the mean of each against the rest."""
+
+    __metric_name__ = "auc"
+    objective = "MAX"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        chances, labels = class_scores(outputs).double().softmax(1), targets.reshape(-1).long()
+        present = labels.unique().tolist()
+        areas = [_sklearn().roc_auc_score(labels == label, chances[:, label]) for label in present if len(present) > 1]
+        return sum(areas) / len(areas) if areas else float("nan")
+
+
+class SklearnMetrics(_WholeSplit):
+    """The function `name` of sklearn.metrics, with any further arguments that it takes."""
+
+    def __init__(self, name: str, **arguments: Any) -> None:
+        super().__init__()
+        known = [known for known in dir(_sklearn()) if known.endswith(("_score", "_loss", "_error", "_corrcoef"))]
+        if name not in known:
+            raise SettingError("name", f"sklearn.metrics has no '{name}'{suggestion(name, known)}")
+        self.__metric_name__: str = name
+        self._arguments = arguments
+
+    @property
+    def objective(self) -> str:
+        return "MIN" if self.__metric_name__.endswith(("_loss", "_error", "davies_bouldin_score")) else "MAX"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        function = getattr(_sklearn(), self.__metric_name__)
+        if targets.is_floating_point():
+            return function(targets.reshape(outputs.shape), outputs, **self._arguments)
+        name, scores = self.__metric_name__, class_scores(outputs).double()
+        chances, classes = scores.softmax(1), list(range(scores.shape[1]))
+        if name == "hinge_loss":
+            per_class = scores[:, 1] - scores[:, 0] if len(classes) == 2 else scores
+        elif any(word in name for word in ("auc", "log_loss", "brier", "average_precision", "top_k")):
+            per_class = chances[:, 1] if len(classes) == 2 else chances
+        else:
+            return function(targets, chances.argmax(1), **self._arguments)
+        arguments, is_one_of_many = self._arguments, len(classes) > 2 and targets.numel() == len(targets)
+        if name in _EACH_AGAINST_THE_REST and is_one_of_many and arguments.get("multi_class") != "ovo":
+            # A class that the split lacks has no curve, so it is left out of the mean.
+            if len(present := targets.unique().long()) < 2:
+                return float("nan")
+            return function(targets.reshape(-1, 1) == present, chances[:, present], **arguments)
+        # Without `labels`, scikit-learn counts the classes in the split, which may lack some.
+        if "labels" in inspect.signature(function).parameters:
+            arguments = {"labels": classes} | arguments
+        return function(targets, per_class, **arguments)
+
+
+def _sklearn() -> Any:
+    return importlib.import_module("sklearn.metrics")

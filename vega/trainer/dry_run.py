@@ -1,0 +1,253 @@
+"""Trying a plan on its real data before step one, without training.
+
+What a torch trial has to do, by arithmetic.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vega.config.binding import signature_of
+from vega.config.diagnostics import Findings, blame, refusal
+from vega.config.node import Node
+from vega.datasets.loaders import epoch_items, make_loader
+from vega.datasets.sources import hold_the_same
+from vega.datasets.splits import Data, Split
+from vega.networks.assembly import call, evaluating, item_shape, main_tensor
+from vega.networks.layers import DataShape
+from vega.networks.measure import Measure, show
+from vega.networks.spec import Blueprint, describe_layers, is_described
+from vega.networks.weights import mismatch
+from vega.seeding import PrivateRandomness
+from vega.storage.files import file_digest
+from vega.trainer.batches import batch_length, compute_loss, split_batch
+from vega.trainer.cache import Cache, DataFacts
+from vega.trainer.distillation import Distillation
+from vega.trainer.job import Role
+from vega.trainer.parts import Part
+from vega.trainer.plan import Rehearsal
+from vega.trainer.timing import Workload
+from vega.users_code import is_built_in
+
+if TYPE_CHECKING:
+    from vega.trainer.network_plan import TorchPlan
+
+_MODULES_BUILT = 8  # for each step; built-in networks are checked by arithmetic, every one
+
+
+def shape_of(data: Data) -> DataShape:
+    inputs = split_batch(make_loader(data.train, training=False).sample())[0]
+    categories = data.train.parts[0].source.categories
+    return DataShape(input_shape=item_shape(inputs), num_classes=data.num_classes, categories=categories)
+
+
+def data_facts(plan: "TorchPlan", cache: Cache, data: Data | None = None) -> DataFacts:
+    splits = plan.data.splits
+    deciding = [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
+    deciding.append(plan.data.fitted)
+    desc = plan.recipe.desc or Node()
+    deciding += [plan.model.pretrained, desc["pretrained"].given and desc.plain()]  # weights bring their size
+    key = json.dumps([plan.data.source, deciding, plan.settings.refit, plan.recipe.role], sort_keys=True, default=str)
+    known = cache.data_facts
+    if key not in known:
+        with PrivateRandomness(0).active():
+            data = data or plan.open_data(cache)
+            used = plan.splits_of(data)
+            known[key] = DataFacts(shape_of(data), {name: len(split) for name, split in used.items()})
+    return known[key]
+
+
+def workload_of(plan: "TorchPlan", cache: Cache) -> Workload:
+    facts, settings, size = data_facts(plan, cache), plan.settings, Measure(())
+    if plan.network is not None and is_described(plan.network):
+        size = describe_layers(plan.network, facts.shape)[1]
+
+    ranks = plan.distribution.size if plan.distribution else 1
+
+    def batches_and_items(split: str, most: int | None) -> tuple[int, int]:
+        loading = plan.data.splits[split].settings
+        if split == "train":
+            items = epoch_items(facts.samples[split], loading, True, ranks) // ranks
+        else:
+            items = -(-min(facts.samples.get(split, 0), (most or 10**12) * loading.batch_size) // ranks)
+        items = min(items, (most or items) * loading.batch_size)
+        return -(-items // loading.batch_size), items
+
+    train, valid = (
+        batches_and_items("train", settings.max_train_steps),
+        batches_and_items("val", settings.max_valid_steps),
+    )
+    scored_again = not plan.trains or (plan.recipe.role is Role.SEARCH and bool(plan.evaluator_metrics))
+    return Workload(
+        epochs=settings.epochs if plan.trains else 0,
+        folds=plan.folds,
+        ranks=ranks,
+        train_batches=train[0],
+        train_items=train[1],
+        valid_batches=valid[0],
+        valid_items=valid[1],
+        valid_interval=settings.valid_interval if settings.validates else 0,
+        ending_items=facts.samples.get("test", 0) // ranks + valid[1] * scored_again,
+        layers=size.layers,
+        parameters=size.parameters,
+        macs=size.macs,
+        activations=size.activations,
+    )
+
+
+def rehearse(plan: "TorchPlan", findings: Findings, cache: Cache) -> Rehearsal:
+    # Callbacks and subclasses may bring their own model, batches or steps, so the standard ones prove nothing.
+    standard = all(map(is_built_in, (plan.trainer.component, *plan.callbacks)))
+    with PrivateRandomness(0).active(), findings.blaming(plan.data.node):
+        data = plan.open_data(cache)
+        splits = plan.splits_of(data)
+        batches = {name: _sample(split) for name, split in splits.items()}
+        target, facts = split_batch(batches["train"])[1], data_facts(plan, cache, data)
+        shape = facts.shape
+        _compare_splits(data, splits, batches, findings)
+        for objection in splits["train"].parts[0].source.objections:
+            findings.error_unless_resuming(splits["train"].plan.node[objection.key], objection.reason)
+        _check_augmenting(plan, shape, batches["train"], findings)
+        rehearsal = Rehearsal(
+            samples=facts.samples,
+            digests={f"{name} data": splits[name].parts[0].source.digest for name in splits},
+            data_shape=shape.to_json(),
+            preprocessing=data.preprocessing,
+        )
+        if plan.model.pretrained and not plan.recipe.candidate.weights and (weights := plan.initial_weights):
+            rehearsal.digests[f"pretrained weights {Path(plan.model.pretrained).name}"] = _digest_once(weights, cache)
+        ranks = plan.distribution.size if plan.distribution else 1
+        if len(splits["train"]) < ranks:
+            findings.error(
+                plan.settings.distributed, f"has {ranks} ranks, but only {len(splits['train'])} items to train on"
+            )
+        with findings.blaming(plan.settings.lr_scheduler):
+            _try_schedule(plan, len(make_loader(splits["train"], training=True, share=(0, ranks))))
+        if plan.distillation and Path(plan.distillation.teacher).is_file():  # else an earlier step is to write it
+            with findings.blaming(plan.settings.distill["teacher"]):
+                _try_teacher(plan.distillation, shape, batches["train"], cache)
+        if plan.network is not None:
+            with rehearsal.misfits.blaming(plan.network.node):
+                output = _try_network(plan, plan.network, shape, batches["train"], cache)
+                if standard and output is not None:
+                    _try_scoring(plan, data, output, target)
+        return rehearsal
+    return Rehearsal()
+
+
+def _digest_once(path: Path, cache: Cache) -> str:
+    return cache.get(("digest", path), lambda: file_digest(path)[:16])
+
+
+def _sample(split: Split) -> Any:
+    with blame(split.plan.node):
+        return make_loader(split, training=False).sample()
+
+
+def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any], findings: Findings) -> None:
+    shapes = {name: item_shape(split_batch(batch)[0]) for name, batch in batches.items()}
+    for split in splits.values():
+        if split.twins:
+            findings.warn(data.plan.node, split.twins)
+    for name, shape in shapes.items():
+        if shape and shapes["train"] and shape != shapes["train"]:
+            message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
+            (findings.warn if shape[0] == shapes["train"][0] else findings.error)(splits[name].plan.node, message)
+    train, test = (splits[name].parts[0].source if name in splits else None for name in ("train", "test"))
+    if train is not None and test is not None and test is not train and hold_the_same(train, test):
+        findings.error(
+            data.plan.node, 'its test split is its training split; if it has none, declare splits = ("train",)'
+        )
+
+
+def _check_augmenting(plan: "TorchPlan", shape: DataShape, batch: Any, findings: Findings) -> None:
+    inputs, trainer = split_batch(batch)[0], plan.recipe.section["trainer"]
+    if plan.settings.mixup and (shape.categories or not (torch.is_tensor(inputs) and inputs.is_floating_point())):
+        findings.error(trainer["mixup"], "blends inputs, so they must be one tensor of quantities, with no categories")
+    if trainer["augment"].plain() and not (torch.is_tensor(inputs) and inputs.dim() == 4):
+        findings.error(trainer["augment"], "needs images, and this data has none")
+
+
+class _Rates(torch.optim.Optimizer):
+    """All of an optimiser that torch's schedulers look at. Building a real one costs a second of imports."""
+
+    def __init__(self, part: Part) -> None:
+        self.defaults = {name: option.default for name, option in signature_of(part.component).options.items()}
+        self.param_groups = [{**self.defaults, **part.arguments, "lr": 0.1}]
+
+    def step(self, closure: Any = None) -> None: ...  # type: ignore[override]
+
+
+def _try_schedule(plan: "TorchPlan", batches: int) -> None:
+    """Let the scheduler check its values, and check a fixed length, which would otherwise fail near the end."""
+    part, settings = plan.schedule.part, plan.settings
+    if (
+        part is None
+        or not plan.trains
+        or not all(p.component.__module__.startswith("torch.") for p in (part, plan.optimizer))
+    ):
+        return
+    steps = -(-min(batches, settings.max_train_steps or batches) // settings.grad_accumulation)
+    scheduler = plan.schedule.build_scheduler(_Rates(plan.optimizer), settings.epochs, steps)
+    needed = plan.schedule.length(settings.epochs, steps)
+    if (given := getattr(scheduler, "total_steps", needed)) < needed:
+        raise ValueError(f"the schedule has {given} steps, but training takes {needed}; leave its length out")
+
+
+def _try_teacher(distillation: Distillation, shape: DataShape, batch: Any, cache: Cache) -> None:
+    def try_it() -> None:
+        call(distillation.load_teacher(shape), split_batch(batch)[0])
+
+    cache.get(("tried teacher", distillation.teacher, str(shape)), try_it)
+
+
+def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch: Any, cache: Cache) -> Any:
+    """Return an output for the batch, or None if enough of the user's modules have been built."""
+    inputs, earlier = split_batch(batch)[0], plan.recipe.candidate.trained_on
+    # A file that is missing now was reported already, or an earlier step is still to write it.
+    weights = plan.initial_weights if plan.initial_weights and plan.initial_weights.is_file() else None
+    reshaped = earlier is not None and earlier != shape.to_json() and plan.settings.load_weights_file
+    output = None
+    if is_described(network):
+        output = torch.zeros(batch_length(batch), *describe_layers(network, shape)[1].shape)
+        if not (weights or reshaped or plan.model.freeze):
+            return output
+    budget = cache.get(("modules built", str(plan.recipe.section.origin)), lambda: iter(range(_MODULES_BUILT)))
+    if next(budget, None) is None:
+        return output
+    module = plan.trial_module(network, shape, inputs)
+    with evaluating(module):
+        output = call(module, inputs)
+    with blame(plan.recipe.section["model"]):
+        plan.prepare(module, weights)
+    if reshaped and earlier and not weights:
+        before = plan.trial_module(network, DataShape.from_json(earlier))
+        if reason := mismatch(module.state_dict(), before.state_dict(), plan.model.head_prefixes):
+            advice = "set pipe_step.load_weights: false, or name the layers to leave out in model.head"
+            raise refusal(
+                plan.data.node.origin, f"the earlier step's weights will not fit this data: {reason}; {advice}"
+            )
+    return output
+
+
+def _try_scoring(plan: "TorchPlan", data: Data, output: Any, target: Any) -> None:
+    classes = data.num_classes
+    is_ours = plan.loss.component.__module__.startswith(("torch.", "vega."))  # a user's loss may read any output
+    if is_ours and isinstance(output, Mapping) and not plan.reads_dict_outputs:
+        raise TypeError("the network returns a dict; on this back end, return a tensor or a tuple that begins with one")
+    scores = main_tensor(output) if is_ours else output
+    if isinstance(scores, torch.Tensor) and classes and isinstance(target, torch.Tensor) and target.dim() == 1:
+        if scores.dim() > 2:
+            raise ValueError(f"the network gives {show(tuple(scores.shape[1:]))} values an item; does it lack a head?")
+        if scores.dim() == 2 and 1 < scores.shape[1] < classes:
+            raise ValueError(f"the network gives {scores.shape[1]} scores an item, but the data has {classes} classes")
+    with blame(plan.loss.node):
+        compute_loss(plan.trial_loss(data), output, target)
+    for part in plan.metric_parts + plan.evaluator_metrics:
+        with blame(part.node):
+            metric = part.build()
+            metric.reset()
+            metric(output, target)

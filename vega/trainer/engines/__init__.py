@@ -1,0 +1,1 @@
+"""The engines that take single training steps: torch and MindSpore."""

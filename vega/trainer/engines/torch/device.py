@@ -1,0 +1,132 @@
+"""Choosing the device, and the fast settings that it supports.
+
+Using fewer threads while other processes hold some of the cores.
+
+Threads wait for each other at every layer, so two on a contested core are several times slower than one.
+The count changes the order of sums, so this is only for jobs that go by the clock anyway.
+"""
+
+import ctypes
+import os
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from vega.networks.assembly import call, evaluating
+from vega.trainer.cache import Cache
+from vega.trainer.settings import TrainerSettings
+
+ARITHMETIC_KEYS = ("deterministic", "cudnn_benchmark", "tf32")
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+_CHECK_SECONDS = 1.0
+
+
+def choose_device(category: str) -> torch.device:
+    if category != "CPU" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    keep_freed_memory()
+    return torch.device("cpu")
+
+
+@contextmanager
+def gpu_arithmetic(settings: TrainerSettings) -> Iterator[None]:
+    """Set torch's global choices of kernels for one trial, and put back what the worker had before."""
+    cudnn = torch.backends.cudnn
+    flags: list[tuple[Any, str, bool]] = [(cudnn, "benchmark", settings.cudnn_benchmark and not settings.deterministic)]
+    if settings.tf32 is not None:
+        flags += [(owner, "allow_tf32", settings.tf32) for owner in (cudnn, torch.backends.cuda.matmul)]
+    with ExitStack() as undo:
+        if settings.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats its sums only with this
+            undo.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(True)  # which covers cuDNN's convolutions
+        for owner, name, value in flags:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's activations back to the kernel, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**24)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def autocast_type(use_amp: bool | str, device: torch.device) -> torch.dtype | None:
+    """`auto` takes bf16 where the processor has it. `true` insists: fp16 on older GPUs, emulated bf16 on other CPUs."""
+    if not use_amp:
+        return None
+    if use_amp in ("bf16", "fp16"):
+        return torch.bfloat16 if use_amp == "bf16" else torch.float16
+    if has_bf16(device):
+        return torch.bfloat16
+    return None if use_amp == "auto" else torch.float16 if device.type == "cuda" else torch.bfloat16
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def to_channels_last(inputs: Any) -> Any:
+    is_images = isinstance(inputs, torch.Tensor) and inputs.dim() == 4
+    return inputs.to(memory_format=torch.channels_last) if is_images else inputs
+
+
+def try_channels_last(model: nn.Module, inputs: Any) -> bool:
+    """Switch a convolutional model to channels_last, unless it then fails, as one that calls `view` does."""
+    if not any(isinstance(part, nn.Conv2d) for part in model.modules()):
+        return False
+    try:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with evaluating(model):
+            call(model, to_channels_last(inputs))
+    except Exception:
+        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return False
+    return True
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class ThreadGovernor:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._last = _reading()
+
+    def check(self) -> None:
+        if self._most > 1 and time.monotonic() - self._last[0] > _CHECK_SECONDS:
+            before, self._last = self._last, _reading()
+            free = (self._last[1] - before[1]) / (self._last[0] - before[0])
+            if (threads := min(max(round(free), 1), self._most)) != torch.get_num_threads():
+                torch.set_num_threads(threads)
+
+
+def governor(cache: Cache) -> ThreadGovernor:
+    """One for all of a worker's jobs in a step, since a job may be shorter than a check."""
+    return cache.get(ThreadGovernor, lambda: ThreadGovernor(torch.get_num_threads()))
+
+
+def _reading() -> tuple[float, float]:
+    """Return the time, and the seconds that our cores have spent idle or on this process."""
+    cores = psutil.cpu_times(percpu=True)
+    ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+    idle = sum(cores[core].idle + getattr(cores[core], "iowait", 0) for core in ours if core < len(cores))
+    return time.monotonic(), idle + time.process_time()

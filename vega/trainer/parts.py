@@ -1,0 +1,193 @@
+"""Checking the `{type, params}` sections of a trainer, and building the loss and the optimiser from them.
+
+Vega's losses beyond torch's own.
+"""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from vega.config.binding import Fraction, NonNegative, bind, find_component, signature_of
+from vega.config.diagnostics import Findings, nearest
+from vega.config.node import Node, typed
+from vega.errors import SettingError
+from vega.networks.assembly import auxiliary_tensor, main_tensor
+from vega.registry import ClassFactory, ClassType
+
+_TENSOR_PARAMS = ("weight", "pos_weight")
+_OTHER_ENGINES_LOSS_PARAMS = ("sparse", "is_grad", "from_logits")
+# The devices that have a fused kernel in torch 2.6, the oldest that we accept.
+_FUSED_ON = {
+    torch.optim.SGD: ("cpu", "cuda"),
+    torch.optim.Adam: ("cpu", "cuda"),
+    torch.optim.AdamW: ("cpu", "cuda"),
+    torch.optim.Adagrad: ("cpu",),
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    node: Node
+    component: Any
+    arguments: dict[str, Any]
+
+    def build(self, *positional: Any, **changes: Any) -> Any:
+        return self.component(*positional, **self.arguments | changes)
+
+
+def plan_part(
+    kind: str,
+    section: Node,
+    findings: Findings,
+    default: str,
+    *,
+    supplied: Iterable[str] = (),
+    beside: Iterable[str] = (),
+    foreign: Mapping[str, str] | None = None,
+    unread: Iterable[str] = (),
+) -> Part | None:
+    """`beside` are further keys next to `params`; `unread` are params that the caller converts itself."""
+    errors, section = findings.error_count, typed(section)
+    component = find_component(kind, section, findings, default)
+    if component is None:
+        return None
+    known, options = ["type", "params", *beside], signature_of(component).options
+    for key, child in section.without(*known).entries.items():
+        if key in options:
+            findings.error(child, f"belongs under 'params', as in {{params: {{{key}: {child.as_text}}}}}")
+        else:
+            findings.unknown_key(child, key, known)
+    takes_first = kind in (ClassType.OPTIMIZER, ClassType.LR_SCHEDULER) or not inspect.isclass(component)
+    positional = list(options)[: 2 if kind == ClassType.LOSS else 1] if takes_first else []
+    raw = {key: section["params"][key].plain() for key in unread if key in options and key in section["params"]}
+    params = section["params"].without(*raw)
+    arguments = bind(component, params, findings, supplied=[*positional, *supplied], foreign=foreign)
+    return Part(section, component, arguments | raw) if findings.error_count == errors else None
+
+
+def plan_optimizer(section: Node, findings: Findings) -> Part | None:
+    foreign = dict.fromkeys(_all_optimizer_params(), "is not an option of this optimiser, and is left out")
+    part = plan_part(ClassType.OPTIMIZER, section, findings, "Adam", foreign=foreign)
+    if part and part.component.__module__.startswith("torch."):
+        with findings.blaming(part.node["params"]):
+            _try_constructor(part)
+    return part
+
+
+def plan_loss(section: Node, findings: Findings) -> Part | None:
+    foreign = dict.fromkeys(_OTHER_ENGINES_LOSS_PARAMS, "is for another back end, and is left out")
+    part = plan_part(ClassType.LOSS, section, findings, "CrossEntropyLoss", foreign=foreign, unread=_TENSOR_PARAMS)
+    if part and _takes_tensors(part):
+        for key in part.arguments.keys() & _TENSOR_PARAMS:
+            value = part.arguments[key]
+            numbers = value if isinstance(value, list) else [value]
+            if value not in (None, "balanced") and not all(isinstance(number, int | float) for number in numbers):
+                hint = "; did you mean 'balanced'?" if nearest(str(value), ["balanced"]) else ""
+                findings.error(part.node["params"][key], f"expected a number for each class, or 'balanced'{hint}")
+                return None
+    return part
+
+
+def build_loss(part: Part, labels: NDArray[Any] | None, classes: int | None, device: torch.device) -> Any:
+    """`labels` are the training split's, for `balanced` weights."""
+    if not inspect.isclass(part.component):
+        return lambda output, target: part.build(output, target)
+    tensors = {}
+    for key in part.arguments.keys() & _TENSOR_PARAMS if _takes_tensors(part) else ():
+        value = part.arguments[key]
+        if value == "balanced":
+            if labels is None:
+                raise SettingError("params", "'balanced' needs a data set with class labels")
+            counts = np.maximum(np.bincount(labels, minlength=classes or 0), 1)
+            value = counts[0] / counts[1] if key == "pos_weight" else counts.sum() / (len(counts) * counts)
+        tensors[key] = None if value is None else torch.tensor(value, dtype=torch.float32)
+    loss = part.build(**tensors)
+    return loss.to(device) if isinstance(loss, nn.Module) else loss
+
+
+def build_optimizer(part: Part, model: nn.Module) -> Any:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    is_damped = bool(part.arguments.get("dampening"))  # then momentum cannot start from zeros
+    fusable = (
+        part.component in _FUSED_ON
+        and not is_damped
+        and not part.arguments.keys() & {"fused", "foreach", "differentiable"}
+        and all(_has_fused_kernel(part.component, parameter) for parameter in parameters)
+        and not any(getattr(module, "sparse", False) is True for module in model.modules())
+    )
+    optimizer = part.build(parameters, fused=True) if fusable else part.build(parameters)
+    if part.component is torch.optim.SGD and not is_damped:
+        optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    return optimizer
+
+
+def _has_fused_kernel(optimizer: Any, parameter: nn.Parameter) -> bool:
+    if hasattr(parameter, "device_mesh") and optimizer not in (torch.optim.Adam, torch.optim.AdamW):
+        return False  # torch can apply only these two to a sharded parameter
+    return parameter.is_floating_point() and parameter.device.type in _FUSED_ON[optimizer]
+
+
+def _start_momentum_at_zero(optimizer: Any, *_: Any) -> None:
+    """Give each parameter its momentum buffer before its first step, which then is the same as without one.
+
+    Fused SGD makes the buffers itself only if no parameter has one. So it fails on a parameter whose first gradient
+    comes late, and if the loss scaler skips the first step, it keeps buffers of uninitialised memory.
+    """
+    for group in optimizer.param_groups:
+        for parameter in group["params"] if group["fused"] and group["momentum"] else ():
+            if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def _takes_tensors(part: Part) -> bool:
+    return inspect.isclass(part.component) and issubclass(part.component, nn.modules.loss._Loss)
+
+
+def _try_constructor(part: Part) -> None:
+    """Let torch check the values. It does so first, and stops at the empty list before its slow imports."""
+    try:
+        part.build([])
+    except ValueError as error:
+        if "empty parameter list" not in str(error):
+            raise
+
+
+@cache
+def _all_optimizer_params() -> frozenset[str]:
+    classes = (getattr(torch.optim, name, None) for name in ClassFactory.names(ClassType.OPTIMIZER))
+    return frozenset(name for cls in classes if inspect.isclass(cls) for name in signature_of(cls).options)
+
+
+class CrossEntropyLabelSmooth(nn.CrossEntropyLoss):
+    """Cross-entropy against labels smoothed by `epsilon`."""
+
+    def __init__(self, num_classes: int | None = None, epsilon: Fraction = 0.1) -> None:
+        super().__init__(label_smoothing=epsilon)
+
+
+class LabelSmoothingCrossEntropy(nn.CrossEntropyLoss):
+    """The same, as timm names it."""
+
+    def __init__(self, smoothing: Fraction = 0.1) -> None:
+        super().__init__(label_smoothing=smoothing)
+
+
+class MixAuxiliaryLoss(nn.Module):
+    """A base loss on a network's first output, plus `aux_weight` times that on its second."""
+
+    def __init__(self, loss_base: str | dict[str, Any] = "CrossEntropyLoss", aux_weight: NonNegative = 0.4) -> None:
+        super().__init__()
+        section: dict[str, Any] = {"type": loss_base} if isinstance(loss_base, str) else dict(loss_base)
+        self.base = ClassFactory.get_instance(ClassType.LOSS, section, **section.pop("params", None) or {})
+        self.aux_weight = aux_weight
+
+    def forward(self, output: Any, target: Tensor) -> Any:
+        loss, auxiliary = self.base(main_tensor(output), target), auxiliary_tensor(output)
+        return loss if auxiliary is None else loss + self.aux_weight * self.base(auxiliary, target)

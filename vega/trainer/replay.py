@@ -1,0 +1,71 @@
+"""Following the schedules that population-based training found.
+
+Reading `trainer.augment`: operations, each with a probability and a level.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vega.config.binding import Fraction, build, expect_mapping
+from vega.config.diagnostics import Findings, raising, suggestion
+from vega.config.node import Node, Origin, flatten, nest
+from vega.datasets.augmentations import Cutout
+from vega.datasets.operations import Level, Policy
+from vega.errors import TrialFailed
+from vega.registry import ClassFactory, ClassType
+from vega.registry.builtins import POLICY_OPERATIONS
+from vega.trainer.callbacks import Callback, Logs
+from vega.trainer.job import Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    probability: Fraction = 0.5
+    level: Level = 5
+
+
+def read_policy(section: Node, findings: Findings) -> Policy | None:
+    entries = []
+    for name, node in sorted(section.entries.items()) if expect_mapping(section, findings) else ():
+        if name not in POLICY_OPERATIONS:
+            findings.error(node, f"there is no operation '{name}'{suggestion(name, POLICY_OPERATIONS)}")
+        elif entry := build(_Entry, node, findings):
+            kind = ClassFactory.get_cls(ClassType.TRANSFORM, name)
+            operation = Cutout(length=round(entry.level)) if name == "Cutout" else kind(level=entry.level)
+            entries.append((operation, entry.probability))
+    return Policy(entries) if entries else None
+
+
+def _values_in(epoch: int, trainer: Any, prefix: str) -> dict[str, Any] | None:
+    """Each round of `trainer.all_configs` has an equal share of the epochs."""
+    if not (rounds := trainer.config.get("all_configs")):
+        return None
+    current = sorted(rounds, key=int)[min(epoch * len(rounds) // trainer.epochs, len(rounds) - 1)]
+    return {key.removeprefix(prefix): v for key, v in flatten(rounds[current]).items() if key.startswith(prefix)}
+
+
+class PbtTrainerCallback(Callback):
+    """Replay the optimiser's values in `trainer.all_configs`. Added by itself where needed."""
+
+    _values: dict[str, Any] | None = None
+
+    def before_epoch(self, epoch: int, logs: Logs = None) -> None:
+        if (values := _values_in(epoch, self.trainer, "trainer.optimizer.params.")) != self._values:
+            self._values = values
+            self.trainer._retune(values)
+
+
+class PbaTrainerCallback(Callback):
+    """Apply `trainer.augment`, or replay its schedule in `trainer.all_configs`. Added by itself where needed."""
+
+    def before_epoch(self, epoch: int, logs: Logs = None) -> None:
+        trainer = self.trainer
+        replays = trainer._plan.recipe.role is Role.TRAIN
+        scheduled = _values_in(epoch, trainer, "trainer.augment.") if replays else None
+        section = Node.of(trainer.config.get("augment")).merged(Node.of(nest(scheduled or {})))
+        with raising() as findings:
+            policy = read_policy(Node.of(section.plain(), Origin(path="trainer.augment")), findings)
+        if policy and not hasattr(trainer.train_loader, "augment_first"):
+            raise TrialFailed("trainer.augment needs the step's own loader, and this trainer has assigned another")
+        if policy:
+            trainer.train_loader.augment_first(policy)
