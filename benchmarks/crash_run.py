@@ -145,7 +145,7 @@ def strike(task, driver, kind, rng, start_up_seconds):
     with suppress(psutil.Error):
         if kind in ("worker", "both"):
             victims += [
-                child for keeper in driver.children() for child in keeper.children() if "python" in child.name()
+                child for supervisor in driver.children() for child in supervisor.children() if "python" in child.name()
             ]
     for victim in victims:
         with suppress(psutil.Error):

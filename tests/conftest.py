@@ -46,4 +46,6 @@ def inline(monkeypatch):
     from vega.execution import placement
     from vega.execution.worker import InlineExecutor, JobRunner
 
-    monkeypatch.setattr(placement, "_open_pool", lambda _, work: closing(InlineExecutor(JobRunner(work.setup))))
+    monkeypatch.setattr(
+        placement, "_open_pool", lambda _, step_plan: closing(InlineExecutor(JobRunner(step_plan.setup)))
+    )

@@ -17,7 +17,7 @@ import yaml
 from PIL import Image
 
 import vega
-from vega.config.diagnostics import ConfigError, Findings, raising
+from vega.config.diagnostics import ConfigError, Diagnostics, raising
 from vega.config.node import Node
 from vega.datasets.plan import plan_data
 from vega.datasets.splits import Data, SourceCache
@@ -142,13 +142,13 @@ def lines(name):
 
 
 def problems(source="pipeline.yml", reads_data=False, severity="error", **options):
-    findings = Findings(options.get("strict", False))
+    diagnostics = Diagnostics(options.get("strict", False))
     try:
-        check_steps(load_pipeline(source, Options(**options), findings), findings, reads_data)
+        check_steps(load_pipeline(source, Options(**options), diagnostics), diagnostics, reads_data)
     except ConfigError as error:
         for problem in error.problems:
-            findings.add(problem)
-    return [str(problem) for problem in findings.problems if problem.severity == severity]
+            diagnostics.add(problem)
+    return [str(problem) for problem in diagnostics.problems if problem.severity == severity]
 
 
 def step_problems(*steps, **options):
@@ -221,8 +221,8 @@ def assert_obeys(sample, section):
 
 
 def open_data(section, fold=0):
-    with raising() as findings:
-        plan = plan_data(Node.of(section), findings)
+    with raising() as diagnostics:
+        plan = plan_data(Node.of(section), diagnostics)
     return Data(plan, SourceCache(), fold)
 
 

@@ -3,9 +3,9 @@ from vega.config.node import Node
 from vega.networks.spec import plan_network
 
 
-def blueprint(desc):
-    with raising() as findings:
-        return plan_network(Node.of(desc), findings)
+def spec(desc):
+    with raising() as diagnostics:
+        return plan_network(Node.of(desc), diagnostics)
 
 
 def count(module):

@@ -11,7 +11,7 @@ from vega.budget.estimate import Estimate
 from vega.config.node import Node, Origin
 from vega.errors import InputError
 from vega.inference.prediction_files import as_frame
-from vega.inference.stored_model import Saved, load_module, locate, require_imported, require_weights
+from vega.inference.stored_model import StoredModel, load_module, locate, require_imported, require_weights
 from vega.networks.mindspore.limits import require_mindspore
 from vega.pipeline import optimize as in_process
 from vega.pipeline.estimate import estimate_pipeline
@@ -137,7 +137,7 @@ def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch")
     """
     if backend not in ("pytorch", "mindspore"):
         raise InputError(f"backend is {backend!r}; give 'pytorch' or 'mindspore'")
-    saved = Saved.of(source) if isinstance(source, Model) else locate(Path(source))
+    saved = StoredModel.of(source) if isinstance(source, Model) else locate(Path(source))
     require_imported(saved, ClassType.NETWORK)
     if backend == "pytorch":
         return load_module(saved)

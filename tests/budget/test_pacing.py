@@ -7,7 +7,7 @@ import torch
 from helpers import digits, one_trial
 
 import vega
-from vega.trainer.job import Allowance, Probe, Role
+from vega.trainer.job import Probe, Role, TimeLimit
 from vega.trainer.timing import Timing
 
 SCHEDULES = [
@@ -46,11 +46,11 @@ def section(schedule="OneCycleLR", **settings):
 
 
 def allowed(seconds):
-    return Allowance(seconds=seconds, expected=Timing(train=10))
+    return TimeLimit(seconds=seconds, expected=Timing(train=10))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
-@pytest.mark.parametrize(("job", "steps"), [({"allowance": allowed(55)}, 55), ({"most_epochs": 4}, 40)])
+@pytest.mark.parametrize(("job", "steps"), [({"time_limit": allowed(55)}, 55), ({"most_epochs": 4}, 40)])
 def test_the_whole_schedule_is_run_through(rates, schedule, job, steps):
     ending, epochs = one_trial(section(schedule), **job)
     assert "test_accuracy" in ending.performance
@@ -81,27 +81,27 @@ def test_skipped_steps_are_leapt_over_to_the_rates_that_stepping_gives(rates, mo
 
 
 def test_it_speeds_up_when_the_machine_slows_down(rates):
-    one_trial(section(slows=True), allowance=allowed(90))
+    one_trial(section(slows=True), time_limit=allowed(90))
     assert 86 <= time.monotonic() <= 92
     assert rates[-1] < 0.001 * max(rates)
 
 
 @pytest.mark.parametrize("seconds", [200, 210, 220])
 def test_validation_that_takes_longer_than_foreseen_is_reserved_for(rates, seconds):
-    one_trial(section(validation_seconds=20), allowance=Allowance(seconds=seconds, expected=Timing(train=10, valid=1)))
+    one_trial(section(validation_seconds=20), time_limit=TimeLimit(seconds=seconds, expected=Timing(train=10, valid=1)))
     assert seconds - 40 < time.monotonic() <= seconds
     assert rates[-1] < 0.001 * max(rates)
 
 
 def test_a_short_stall_does_not_end_it_early(rates):
-    one_trial(section(stalls=True), allowance=Allowance(seconds=300, expected=Timing(train=10, ending=8)))
+    one_trial(section(stalls=True), time_limit=TimeLimit(seconds=300, expected=Timing(train=10, ending=8)))
     assert 270 < time.monotonic() < 300
     assert rates[150] > 0.3 * max(rates)
 
 
 def test_with_time_enough_nothing_changes(rates):
     plain, _ = one_trial(section(epochs=3), folder="plain")
-    assert one_trial(section(epochs=3), allowance=allowed(1000))[0] == plain
+    assert one_trial(section(epochs=3), time_limit=allowed(1000))[0] == plain
     assert rates[:30] == rates[30:]
 
 
@@ -125,7 +125,7 @@ def test_a_subclass_with_its_own_loop_is_paced_and_probed(rates):
                 self.lr_scheduler.step()
 
     own = section(type="Own", max_train_steps=None)
-    one_trial(own, allowance=Allowance(seconds=100, expected=Timing(train=40)))
+    one_trial(own, time_limit=TimeLimit(seconds=100, expected=Timing(train=40)))
     assert (len(rates), rates[-1]) == (pytest.approx(100, abs=1), pytest.approx(0, abs=1e-6))
     rates.clear()
     ending, _ = one_trial(own, folder="probe", probe=Probe(seconds=3, patience=9))

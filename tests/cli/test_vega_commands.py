@@ -11,7 +11,7 @@ from helpers import BIN, TASK, alive, command, digits, lines, run, search, start
 from hosts import listeners, two_hosts
 
 from vega.compat.flags import split_flags
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
 
@@ -28,8 +28,8 @@ FILE = {
 
 def loaded(flags):
     rest, options = split_flags(flags.split())
-    pipeline = load_pipeline(FILE, Options(**options), findings := Findings())
-    return rest, pipeline.general, {step.name: step.section.plain() for step in pipeline.steps}, findings.problems
+    pipeline = load_pipeline(FILE, Options(**options), diagnostics := Diagnostics())
+    return rest, pipeline.general, {step.name: step.section.plain() for step in pipeline.steps}, diagnostics.problems
 
 
 def test_flags_beat_the_file_and_set_keys_that_it_lacks():

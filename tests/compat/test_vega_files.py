@@ -11,7 +11,7 @@ import yaml
 from helpers import TINY, digits, lines, needs, problems, run, step_problems, trials, write, write_images
 
 import vega
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
@@ -230,7 +230,7 @@ def test_model_0_of_an_earlier_step_is_its_best():
 def test_flags_reach_the_data_of_a_step_for_timm():
     Path("pipeline.yml").write_text(TIMM_STEP.replace("plugin.py", ""))
     flagged = [("*.dataset.train.batch_size", Node(4))]
-    (step,) = load_pipeline("pipeline.yml", Options(flagged=flagged), Findings()).steps
+    (step,) = load_pipeline("pipeline.yml", Options(flagged=flagged), Diagnostics()).steps
     assert (step.section["dataset"]["type"].value, step.section["dataset"]["train"].plain()) == (
         "Imagenet",
         {"batch_size": 4},

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, digits, nas, performance, problems, run, step_problems, write
-from network_helpers import blueprint
+from network_helpers import spec
 from torch import nn
 
 import vega
@@ -14,7 +14,7 @@ from vega.compression.inheritance import channels_by_worth, cut_weights
 from vega.nas.sharing import calibrate
 from vega.networks.channels import ChannelMap
 from vega.networks.layers import DataShape
-from vega.networks.quantization import InputRounding, round_weights
+from vega.networks.quantization import InputQuantizer, round_weights
 from vega.networks.spec import describe_layers
 from vega.networks.torch_builder import build_layer
 from vega.networks.weights import freeze
@@ -49,7 +49,7 @@ def training(**trainer):
 @pytest.mark.parametrize("desc", FAMILIES, ids=lambda desc: desc["type"])
 def test_a_cut_network_is_smaller_and_computes_what_its_parent_does_without_those_channels(desc):
     torch.manual_seed(0)
-    layer, whole_size = describe_layers(blueprint(desc), IMAGES)
+    layer, whole_size = describe_layers(spec(desc), IMAGES)
     wiring, whole = ChannelMap(layer, IMAGES.input_shape), build_layer(layer, IMAGES.input_shape).double()
     inputs, norms = torch.randn(6, 3, 32, 32).double(), [m for m in whole.modules() if isinstance(m, nn.BatchNorm2d)]
     for norm in norms:
@@ -58,7 +58,7 @@ def test_a_cut_network_is_smaller_and_computes_what_its_parent_does_without_thos
     order = channels_by_worth(whole, wiring, [(inputs, torch.arange(6) % 5)], nn.CrossEntropyLoss())
     kept = {group: own[: max(1, group.width // group.unit // 2) * group.unit].sort()[0] for group, own in order.items()}
 
-    narrow, size = describe_layers(blueprint(desc | {"kept_channels": [len(own) for own in kept.values()]}), IMAGES)
+    narrow, size = describe_layers(spec(desc | {"kept_channels": [len(own) for own in kept.values()]}), IMAGES)
     cut = build_layer(narrow, IMAGES.input_shape).double()
     cut.load_state_dict(cut_weights(whole.state_dict(), wiring, kept))
 
@@ -81,7 +81,7 @@ def test_rounding_leaves_so_many_values_and_lets_gradients_through(bits):
     weights = torch.randn(3, 4000, generator=torch.Generator().manual_seed(0)).requires_grad_()
     rounded = round_weights(weights, bits)
     rounded.sum().backward()
-    for values in (*rounded.detach(), InputRounding(bits)(weights.detach())):
+    for values in (*rounded.detach(), InputQuantizer(bits)(weights.detach())):
         assert 2 ** (bits - 1) <= len(values.round(decimals=4).unique()) <= 2**bits
     assert weights.grad.eq(1).all()
 

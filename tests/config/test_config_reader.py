@@ -8,7 +8,7 @@ from helpers import problems
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vega.config.diagnostics import ConfigError, Findings, raising
+from vega.config.diagnostics import ConfigError, Diagnostics, raising
 from vega.config.reader import decode, parse, read_file
 from vega.config.refs import RefResolver
 
@@ -18,8 +18,8 @@ VALUE = {"a": {"rate": 0.001, "on": True, "names": ["é", "b"]}}
 
 def read(content, name="file.yml"):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    with raising() as findings:
-        return read_file(Path(name), findings)
+    with raising() as diagnostics:
+        return read_file(Path(name), diagnostics)
 
 
 @pytest.mark.parametrize(
@@ -126,9 +126,9 @@ def test_limits(content, name, message):
 
 
 def resolved(text, step):
-    findings = Findings()
-    node = RefResolver(read(text), findings).step(step)
-    return node.plain() if node else "\n".join(map(str, findings.problems))
+    diagnostics = Diagnostics()
+    node = RefResolver(read(text), diagnostics).step(step)
+    return node.plain() if node else "\n".join(map(str, diagnostics.problems))
 
 
 def test_ref_merges_replaces_and_withholds_in_dependency_order():
@@ -177,7 +177,7 @@ def test_any_json_reads_back(value):
 @given(st.binary(max_size=60) | st.text("ab: -[]{},&*!?|>'\"#%<\t\n1.e~", max_size=40).map(str.encode))
 def test_any_bytes_give_a_tree_or_our_error(data):
     try:
-        node = parse(decode(data, "f"), "f", Findings())
+        node = parse(decode(data, "f"), "f", Diagnostics())
     except ConfigError as error:
         assert str(error).startswith("error: f")  # noqa: PT017
     else:

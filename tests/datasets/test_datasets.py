@@ -27,8 +27,8 @@ dataset = vega.ClassFactory.register(vega.ClassType.DATASET)
 
 
 def data_of(type="Digits", **section):
-    with raising() as findings:
-        plan = plan_data(Node.of({"type": type, **section}), findings)
+    with raising() as diagnostics:
+        plan = plan_data(Node.of({"type": type, **section}), diagnostics)
     return Data(plan, SourceCache())
 
 

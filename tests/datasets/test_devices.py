@@ -5,7 +5,7 @@ import torch
 from helpers import digits, one_trial, performance
 
 import vega
-from vega.networks.quantization import InputRounding
+from vega.networks.quantization import InputQuantizer
 
 
 def choices_of_kernels():
@@ -43,7 +43,7 @@ def test_a_latency_names_its_device_and_is_never_taken_on_another(monkeypatch):
 
 def test_a_quantised_layer_reads_no_value_back_from_its_device():
     features = torch.ones(4, 3, device="meta", requires_grad=True)
-    InputRounding(4).to("meta")(features).sum().backward()
+    InputQuantizer(4).to("meta")(features).sum().backward()
     assert features.grad.shape == (4, 3)
 
 
@@ -51,7 +51,7 @@ def test_a_quantised_layer_reads_no_value_back_from_its_device():
 @pytest.mark.parametrize("seen", ["nothing", "one sign", "both signs"])
 def test_a_quantised_layer_rounds_on_a_device_as_on_the_cpu(bits, seen):
     torch.manual_seed(0)
-    rounding, features = InputRounding(bits), (3 * torch.randn(50, 20)).requires_grad_()
+    rounding, features = InputQuantizer(bits), (3 * torch.randn(50, 20)).requires_grad_()
     if seen != "nothing":
         rounding(torch.rand(8, 20) - 0.4 * (seen == "both signs"))
     outputs = rounding.eval()(features), rounding._round_on_device(features)

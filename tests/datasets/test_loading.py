@@ -53,8 +53,8 @@ def test_no_transform_waits_for_the_device_or_makes_its_constants_again(monkeypa
         {"type": "Normalize", "mean": [0.1, 0.2, 0.3], "std": 0.5},
     ]
     loader = make_loader(open_data({"type": "Own", "transforms": transforms}).train, training=True, device=META)
-    with raising() as findings:
-        loader.augment_first(read_policy(Node.of({name: {} for name in POLICY_OPERATIONS}), findings))
+    with raising() as diagnostics:
+        loader.augment_first(read_policy(Node.of({name: {} for name in POLICY_OPERATIONS}), diagnostics))
     assert all(part.is_meta for batch in loader for part in batch)
     made = []
     for owner, name in ((torch, "tensor"), (torch.Tensor, "new_tensor")):

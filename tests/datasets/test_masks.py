@@ -53,8 +53,8 @@ def picture(row):
 def epoch(split, policy=None):
     loader = make_loader(split, training=True)
     if policy:
-        with raising() as findings:
-            loader.augment_first(read_policy(Node.of(policy), findings))
+        with raising() as diagnostics:
+            loader.augment_first(read_policy(Node.of(policy), diagnostics))
     return [torch.cat(parts) for parts in zip(*loader, strict=True)]
 
 

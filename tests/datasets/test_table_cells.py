@@ -12,7 +12,7 @@ from helpers import digits, open_data, step_problems
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.datasets.tables import reading
 from vega.datasets.tables.sheet import parse_sheet
 from vega.errors import InputError
@@ -172,11 +172,11 @@ def test_a_column_of_names_is_an_error_that_gives_the_fix():
 
 def test_a_task_that_began_with_a_column_of_names_still_resumes():
     write(x=range(60), name=[f"person {n}" for n in range(60)])
-    findings = Findings()
-    findings.resuming = True
+    diagnostics = Diagnostics()
+    diagnostics.resuming = True
     pipeline = {"pipeline": ["train"], "train": digits(desc={"type": "MLP"}, dataset=TABLE)}
-    check_steps(load_pipeline(pipeline, Options(), findings), findings, reads_data=True)
-    assert [(problem.severity, "column 'name'" in problem.message) for problem in findings.problems] == [
+    check_steps(load_pipeline(pipeline, Options(), diagnostics), diagnostics, reads_data=True)
+    assert [(problem.severity, "column 'name'" in problem.message) for problem in diagnostics.problems] == [
         ("warning", True)
     ]
 

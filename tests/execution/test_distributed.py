@@ -309,7 +309,7 @@ def test_ranks_take_equal_steps_and_validate_each_item_once(items):
     scored = [
         n
         for rank in (0, 1)
-        for _, targets in make_loader(split, training=False).dealt(rank, 2)
+        for _, targets in make_loader(split, training=False).sharded(rank, 2)
         for n in targets.tolist()
     ]
     assert sorted(scored) == split.parts[0].indices.tolist()

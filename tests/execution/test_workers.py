@@ -4,7 +4,7 @@ import pytest
 from helpers import TASK, X, digits, digits_search, lines, problems, run, search, vega_run, write
 
 import vega
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.general import GeneralSettings, WorkerSettings
 from vega.config.node import Node
 from vega.execution import resources, snapshot
@@ -79,12 +79,12 @@ def test_more_devices_than_a_trial_can_have_are_refused_at_the_key_that_asks(mon
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     write("@trainer\ndef fit(trial): return 1", {"devices_per_trainer": 3}, hpo=search(6))
     assert "general.devices_per_trainer: needs the built-in trainer" in problems()[0]
-    findings, options = Findings(), Options()
-    pipeline = load_pipeline(write("", {"devices_per_trainer": 3}, hpo=digits_search([X], 6)), options, findings)
-    (step,) = check_steps(pipeline, findings, reads_data=False)
+    diagnostics, options = Diagnostics(), Options()
+    pipeline = load_pipeline(write("", {"devices_per_trainer": 3}, hpo=digits_search([X], 6)), options, diagnostics)
+    (step,) = check_steps(pipeline, diagnostics, reads_data=False)
     with vega.ReportServer.writing(None) as reports:
         context = step_context(pipeline, step, 0, reports)
-        assert place(step.component._work(context, {}), 6).description.startswith("1 group of 3 ranks (torch)")
+        assert place(step.component._step_plan(context, {}), 6).description.startswith("1 group of 3 ranks (torch)")
     write("", {"devices_per_trainer": 4}, train=digits())
     assert "general.devices_per_trainer: asks for 4 ranks, but there are 3 GPUs" in problems(reads_data=True)[0]
 
@@ -92,12 +92,12 @@ def test_more_devices_than_a_trial_can_have_are_refused_at_the_key_that_asks(mon
 @pytest.mark.parametrize("distributed", [False, {"world_size": 2}])
 def test_the_log_names_no_gpu_that_torch_cannot_use(distributed, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "94,95")
-    findings = Findings()
-    pipeline = load_pipeline(write("", hpo=digits_search([X], 6, distributed=distributed)), Options(), findings)
-    (step,) = check_steps(pipeline, findings, reads_data=False)
+    diagnostics = Diagnostics()
+    pipeline = load_pipeline(write("", hpo=digits_search([X], 6, distributed=distributed)), Options(), diagnostics)
+    (step,) = check_steps(pipeline, diagnostics, reads_data=False)
     with vega.ReportServer.writing(None) as reports:
-        work = step.component._work(step_context(pipeline, step, 0, reports), {})
-        assert "on the CPU" in place(work, 6).description
+        step_plan = step.component._step_plan(step_context(pipeline, step, 0, reports), {})
+        assert "on the CPU" in place(step_plan, 6).description
 
 
 def test_nothing_leaks_from_one_trial_into_the_next():

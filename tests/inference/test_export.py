@@ -32,7 +32,7 @@ from vega.cli import using
 from vega.config.node import Node
 from vega.datasets.loaders import make_loader
 from vega.datasets.published import FashionMnist
-from vega.inference.best_model import Answer
+from vega.inference.best_model import BestModel
 from vega.inference.export import export_model
 from vega.inference.export_folder import ExportSettings
 from vega.inference.stored_model import locate
@@ -318,7 +318,7 @@ def test_each_folder_stands_for_its_own_steps_choice():
     assert locate(Path("tasks/t/output/sweep")).model.id == 2
     assert [locate(Path("tasks/t/output/export", name)).model.id for name in ("", "model-2")] == [2, 1]
     with vega.ReportServer("tasks/t") as reports:
-        assert (Answer.of(reports).step.name, Answer.of(reports).export.folder.name) == ("sweep", "model")
+        assert (BestModel.of(reports).step.name, BestModel.of(reports).export.folder.name) == ("sweep", "model")
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import vega
 from vega import ClassFactory, ClassType
 from vega.cli.main import app
-from vega.inference.best_model import Answer
+from vega.inference.best_model import BestModel
 from vega.networks.spec import stored_layers
 
 NETWORK = """
@@ -53,7 +53,7 @@ def test_a_tasks_plug_ins_run_only_when_they_are_named(inline):
     write(NETWORK, train=digits(desc={"type": "Mine"}, max_train_steps=1))
     run()
     with vega.ReportServer("tasks/t") as reports:
-        advised = shlex.split(Answer.of(reports).command)
+        advised = shlex.split(BestModel.of(reports).command)
     forget_plugin()
     write_images("IMAGES", 1)
     for attempt in (lambda: vega.predict("tasks/t", "IMAGES"), lambda: vega.load_model("tasks/t/output/train")):

@@ -34,10 +34,10 @@ class Mine(nn.Sequential):
 
 
 def spelt(name, shape=DIGITS, **options):
-    with raising() as findings:
+    with raising() as diagnostics:
         step = nas({"type": "RandomSearch"}, {"type": name, **SMALL.get(name, {}), **options}, NARROW.get(name))
-        section = shaped(translated(Node.of(step)), findings, shape)
-        return read_search(section, findings)[0].space, SampledNetworks(section, shape)
+        section = shaped(translated(Node.of(step)), diagnostics, shape)
+        return read_search(section, diagnostics)[0].space, SampledNetworks(section, shape)
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 33, 27), (3, 100, 100)], ids=str)
@@ -47,8 +47,8 @@ def test_a_space_suits_any_input_and_is_counted_exactly(name, shape):
     space, networks = spelt(name, data)
     for seed in range(3):
         sample = space.draw(Random(seed))
-        with raising() as findings:
-            module = build_module(networks.blueprint(sample, findings), data)
+        with raising() as diagnostics:
+            module = build_module(networks.spec(sample, diagnostics), data)
         assert module.eval()(torch.zeros(1, *shape)).shape == (1, 7)
         assert networks.size(sample)["parameters"] == sum(weights.numel() for weights in module.parameters())
 

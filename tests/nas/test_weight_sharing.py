@@ -10,8 +10,8 @@ from helpers import TASK, digits, finished, nas, one_trial, results, run, start,
 from torch import nn
 
 import vega
-from vega.config.diagnostics import Findings
-from vega.execution.journal import FINDS_KEY
+from vega.config.diagnostics import Diagnostics
+from vega.execution.journal import DISCOVERED_KEY
 from vega.nas.supernet import Supernet
 from vega.pipeline.check import check_steps
 from vega.pipeline.load import load_pipeline
@@ -162,12 +162,12 @@ def test_mistakes_are_found_by_the_check(step, message):
 
 def search_here(algorithm, space, desc, **trainer):
     """Run the one trial of a search in this process, and return its finds."""
-    findings = Findings()
+    diagnostics = Diagnostics()
     source = {"pipeline": ["search"], "search": nas(algorithm, space, desc, **trainer)}
-    (step,) = check_steps(load_pipeline(source, Options(), findings), findings, reads_data=True)
-    findings.raise_errors()
-    section = step.outlook.section.plain()
-    return finished(one_trial(section, Role.SEARCH, {"accuracy": "max"})[0]).notes[FINDS_KEY]
+    (step,) = check_steps(load_pipeline(source, Options(), diagnostics), diagnostics, reads_data=True)
+    diagnostics.raise_errors()
+    section = step.info.section.plain()
+    return finished(one_trial(section, Role.SEARCH, {"accuracy": "max"})[0]).notes[DISCOVERED_KEY]
 
 
 @pytest.mark.parametrize("kind", ["reduce", "normal"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import TINY, digits, needs, one_trial, performance, step_problems
-from network_helpers import blueprint, count
+from network_helpers import count, spec
 from safetensors.torch import save_file
 
 import vega
@@ -66,7 +66,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", REGNETS)
 def test_regnets_match_their_table_by_arithmetic_and_when_built(name):
-    size = describe_layers(blueprint({"type": name}), IMAGENET)[1]
+    size = describe_layers(spec({"type": name}), IMAGENET)[1]
     assert (size.parameters, size.macs) == REGNETS[name]
     with torch.device("meta"):
         module = vega.get_network(name)
@@ -75,7 +75,7 @@ def test_regnets_match_their_table_by_arithmetic_and_when_built(name):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_parameter_counts(name):
-    assert describe_layers(blueprint({"type": name}), IMAGENET)[1].parameters == PUBLISHED[name]
+    assert describe_layers(spec({"type": name}), IMAGENET)[1].parameters == PUBLISHED[name]
     with torch.device("meta"):
         assert count(vega.get_network(name, num_classes=1000)) == PUBLISHED[name]
 
@@ -108,7 +108,7 @@ IMAGES, ROWS = (
 )
 def test_small_members_agree_with_their_arithmetic_and_every_weight_learns(desc, data):
     torch.manual_seed(0)
-    size, module = describe_layers(blueprint(desc), data)[1], build_module(blueprint(desc), data)
+    size, module = describe_layers(spec(desc), data)[1], build_module(spec(desc), data)
     inputs = torch.rand(4, *data.input_shape) * 4
     assert (count(module), trace_macs(module, inputs, 4)) == (size.parameters, size.macs)
     module(inputs).square().sum().backward()

@@ -9,7 +9,7 @@ from torch import nn
 from vega.nas.supernet import Supernet
 from vega.networks.layers import Bits
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
-from vega.networks.quantization import RoundedConv
+from vega.networks.quantization import QuantizedConv
 
 
 def output_and_gradients(network, images):
@@ -38,7 +38,7 @@ class Blurring(nn.Conv2d):
     ("conv", "side"),
     [
         (nn.Conv2d(4, 8, 1, 2), 7),
-        (RoundedConv(Bits(4, None), 4, 8, 1, 2), 7),
+        (QuantizedConv(Bits(4, None), 4, 8, 1, 2), 7),
         (nn.Conv2d(4, 8, 1, 2, padding=1), 8),
         (nn.Conv2d(4, 8, 3, 2), 8),
         (Blurring(4, 8, 1, 2), 8),

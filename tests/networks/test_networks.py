@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from network_helpers import blueprint, count
+from network_helpers import count, spec
 from torch import nn
 
 import vega
@@ -27,7 +27,7 @@ from vega.networks.weights import load_weights
 def test_parameter_counts(name, arguments, parameters):
     assert count(vega.get_network(name, **arguments)) == parameters
     assert (
-        describe_layers(blueprint({"type": name, **arguments}), DataShape(input_shape=(3, 32, 32), num_classes=10))[
+        describe_layers(spec({"type": name, **arguments}), DataShape(input_shape=(3, 32, 32), num_classes=10))[
             1
         ].parameters
         == parameters
@@ -53,22 +53,22 @@ BACKBONE = {"type": "ResNetGeneral", "base_depth": 18, "base_channel": 4, "stage
     ],
 )
 def test_arithmetic_agrees_with_the_built_module(desc, shape):
-    size = describe_layers(blueprint(desc), DataShape(input_shape=shape, num_classes=7))[1]
-    module, inputs = build_module(blueprint(desc), DataShape(input_shape=shape, num_classes=7)), torch.randn(2, *shape)
+    size = describe_layers(spec(desc), DataShape(input_shape=shape, num_classes=7))[1]
+    module, inputs = build_module(spec(desc), DataShape(input_shape=shape, num_classes=7)), torch.randn(2, *shape)
     assert module(inputs).shape == (2, 7) == (2, *size.shape)
     assert (count(module), trace_macs(module, inputs, 2)) == (size.parameters, size.macs)
 
 
 def test_weight_names_are_stable_and_a_lone_module_is_unwrapped():
     desc = {"modules": ["body"], "body": {"type": "ResNet", "base_channel": 2}}
-    names = list(build_module(blueprint(desc), DataShape(input_shape=(3, 8, 8), num_classes=2)).state_dict())
+    names = list(build_module(spec(desc), DataShape(input_shape=(3, 8, 8), num_classes=2)).state_dict())
     assert {"conv1.weight", "layer1.0.bn2.bias", "layer2.0.downsample.0.weight", "fc.bias"} <= set(names)
 
 
 def test_a_users_module_chains_with_built_in_ones():
     vega.ClassFactory.register_cls(lambda in_channels: nn.Conv2d(in_channels, 5, 1), "network", "Squeeze")
     desc = {"modules": ["a", "b", "c"], "a": BACKBONE, "b": "Squeeze", "c": {"type": "LinearClassificationHead"}}
-    module = build_module(blueprint(desc), DataShape(input_shape=(1, 8, 8), num_classes=3))
+    module = build_module(spec(desc), DataShape(input_shape=(1, 8, 8), num_classes=3))
     assert (module.b.in_channels, module.c.linear.in_features, module.c.linear.out_features) == (8, 5, 3)
 
 

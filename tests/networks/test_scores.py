@@ -7,12 +7,12 @@ import torch
 from helpers import X, lines, nas, run, step_problems, trials, write
 from torch import nn
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.networks import scores
 from vega.search.algorithms import RandomSearch
 from vega.search.space_reader import SpaceReader
-from vega.search.strategy import Order, SearchProblem
+from vega.search.strategy import SearchProblem, TrialRequest
 
 CELLS = {"width": 8, "cells": 1, "stages": 1}
 PLANTED = {"type": "NasBench201Space", "operations": ["avg_pool_3x3", "nor_conv_3x3"]}
@@ -70,7 +70,7 @@ def test_mistakes_in_a_screen(screen, message):
 
 
 def test_a_shortlist_that_has_changed_since_a_kill_repeats_nothing():
-    space = SpaceReader(Findings()).read(Node.of({"hyperparameters": [X]}))
+    space = SpaceReader(Diagnostics()).read(Node.of({"hyperparameters": [X]}))
     strategy = RandomSearch().strategy(SearchProblem(space=space, objectives={}, initial=[{"x": 1.0}, {"x": 2.0}]))
-    strategy.recall(Order(trial=1, hps={"x": 2.0}))
+    strategy.recall(TrialRequest(trial=1, hps={"x": 2.0}))
     assert strategy.ask().hps == {"x": 1.0}

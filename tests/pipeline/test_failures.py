@@ -147,9 +147,9 @@ def test_no_process_outlives_the_driver(number, exit_status):
 def test_a_trials_children_die_even_if_driver_keeper_and_worker_are_killed_at_once():
     write("DETACH = False" + SLEEPERS)
     driver = start()
-    keeper, worker, child = map(int, wait_until(lambda: lines("pids"))[0].split())
+    supervisor, worker, child = map(int, wait_until(lambda: lines("pids"))[0].split())
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in (driver.pid, worker, keeper):
+        for pid in (driver.pid, worker, supervisor):
             os.kill(pid, number)
     driver.wait()
     wait_until(lambda: not alive([child]))

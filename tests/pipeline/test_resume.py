@@ -30,7 +30,7 @@ from helpers import (
 )
 
 import vega
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.pipeline.check import check_steps
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
@@ -387,9 +387,9 @@ def test_a_setting_is_free_to_change_only_in_its_own_place():
 
 
 def test_a_step_does_not_go_on_with_another_back_end():
-    findings = Findings()
-    (step,) = check_steps(load_pipeline(write("", train=digits()), Options(), findings), findings, False)
+    diagnostics = Diagnostics()
+    (step,) = check_steps(load_pipeline(write("", train=digits()), Options(), diagnostics), diagnostics, False)
     now = basis_of(step)
-    report_changes(step, now | {"engines": ["mindspore"]}, now, findings, False)
+    report_changes(step, now | {"engines": ["mindspore"]}, now, diagnostics, False)
     assert now["engines"] == ["torch"]
-    assert "general.backend has changed" in str(findings.problems[0])
+    assert "general.backend has changed" in str(diagnostics.problems[0])

@@ -14,8 +14,8 @@ from vega.search.space_reader import SpaceReader
 
 
 def space_of(*hyperparameters, **rest):
-    with raising() as findings:
-        return SpaceReader(findings).read(Node.of({"hyperparameters": hyperparameters, **rest}))
+    with raising() as diagnostics:
+        return SpaceReader(diagnostics).read(Node.of({"hyperparameters": hyperparameters, **rest}))
 
 
 def parameter(type, range=None, key="p", **rest):

@@ -10,7 +10,7 @@ from vega.search.algorithms import RandomSearch
 from vega.search.parameters import Interval
 from vega.search.space import Space
 from vega.search.strategy import SearchProblem
-from vega.steps.search.screening import Screen
+from vega.steps.search.screening import QuotaFilter
 from vega.trainer.cache import Cache
 
 WIDTHS = [{"key": "network.widths", "type": "INT", "range": [1, 40]}]
@@ -18,8 +18,8 @@ WIDTHS = [{"key": "network.widths", "type": "INT", "range": [1, 40]}]
 
 def admitted(quota, step=None):
     """The tiny network has 651 parameters and 1,216 MACs for each unit of width, and 10 of both for its biases."""
-    with raising() as findings:
-        screen = Screen(read_quota(Node.of(quota), findings), Node.of(step or digits_search(WIDTHS)), Cache())
+    with raising() as diagnostics:
+        screen = QuotaFilter(read_quota(Node.of(quota), diagnostics), Node.of(step or digits_search(WIDTHS)), Cache())
     return [width for width in range(1, 6) if screen.admits({"network.widths": width}, None)]
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from helpers import TASK, digits, problems, results, run, step_problems, train, trials, write, write_idx
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.errors import InputError
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
@@ -61,7 +61,7 @@ def test_data_weights_and_models_may_be_urls_and_are_stored_as_such():
     Path("own data").mkdir()
     torch.save(torch.rand(60, 1, 8, 8), "own data/inputs.pt")
     Path("labels.txt").write_text("0 1 2 " * 20)
-    data = {"type": "Listed", "root": url("own data"), "label_files": [Path("labels.txt").absolute().as_uri()]}
+    data = {"type": "FixedTrials", "root": url("own data"), "label_files": [Path("labels.txt").absolute().as_uri()]}
     data["url"] = "s3://read/by-the-data-set"
     write(OWN_DATA, train=digits(dataset=data))
     loss = run("first").best.performance["loss"]
@@ -141,7 +141,7 @@ def test_the_platforms_flags_become_settings(written, expected):
     same = written if isinstance(written, str) else {"ref": "a.dataset"}
     config = {"pipeline": ["a", "b"], "a": {"dataset": written}, "b": {"dataset": same}}
     options = Options(data_url="obs://b/d/", data_dir="/cache/data", train_url="obs://b/o", device_target="ascend")
-    pipeline = load_pipeline(config, options, Findings())
+    pipeline = load_pipeline(config, options, Diagnostics())
     assert [step.section["dataset"].plain() for step in pipeline.steps] == [expected, expected]
     task = pipeline.general.task
     assert (task.download_path, task.backup_base_path) == ("/cache/data", "obs://b/o")

@@ -25,8 +25,8 @@ class LateStarter(nn.Module):
 
 
 def optimizer_for(model, kind, **params):
-    with raising() as findings:
-        part = plan_optimizer(Node.of({"type": kind, "params": params}), findings)
+    with raising() as diagnostics:
+        part = plan_optimizer(Node.of({"type": kind, "params": params}), diagnostics)
     return build_optimizer(part, model)
 
 

@@ -10,7 +10,7 @@ from helpers import digits, digits_search, lines, performance, run, step_problem
 
 from vega import ClassFactory, ClassType
 from vega.trainer import latency
-from vega.trainer.latency import Quiet
+from vega.trainer.latency import TimingLock
 
 WIDTHS = [{"key": "network.widths", "type": "ORDINAL", "range": [2, 4, 8, 16]}]
 BOARD = """
@@ -35,13 +35,13 @@ def test_workers_stand_still_while_any_one_is_alone():
     steps, moved, stop = [], [], threading.Event()
 
     def work(number):
-        quiet = Quiet(Path("temp").absolute())
-        with quiet.working():
+        timing_lock = TimingLock(Path("temp").absolute())
+        with timing_lock.working():
             while not stop.is_set():
                 steps.append(number)
-                quiet.give_way()
+                timing_lock.give_way()
                 if steps.count(number) % 20 == 0:
-                    with quiet.alone():
+                    with timing_lock.alone():
                         before = len(steps)
                         time.sleep(0.005)
                         moved.append(len(steps) - before)

@@ -11,7 +11,7 @@ from torch import nn
 
 import vega
 from vega import ClassFactory, ClassType
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.execution.ranks.group import in_cluster, with_scheduler
 from vega.execution.ranks.identity import this_copy
 from vega.execution.ranks.rank import Meeting
@@ -105,7 +105,7 @@ def test_torch_refuses_what_only_mindspore_does():
 def test_generals_settings_reach_the_trainer_unless_it_has_its_own():
     general = {"backend": "m", "ms_execute_mode": 1, "dataset_sink_mode": True, "devices_per_trainer": 2}
     write(general=general, train=digits(dataset_sink_mode=False))
-    (step,) = check_steps(load_pipeline("pipeline.yml", Options(), Findings()), Findings(), False)
+    (step,) = check_steps(load_pipeline("pipeline.yml", Options(), Diagnostics()), Diagnostics(), False)
     spread = {"launcher": "mindspore", "world_size": 2}
     wanted = {"backend": "m", "execute_mode": "pynative", "dataset_sink_mode": False, "distributed": spread}
     assert step.section["trainer"].plain() == wanted

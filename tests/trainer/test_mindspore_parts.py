@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from network_helpers import blueprint
+from network_helpers import spec
 from on_mindspore import MARKS, ms  # noqa: F401
 from torch import nn
 
@@ -19,7 +19,7 @@ from vega.networks.spec import describe_layers
 from vega.networks.torch_builder import build_layer
 from vega.trainer.batches import compute_loss
 from vega.trainer.engines.mindspore.plan import LOSSES, OPTIMIZERS
-from vega.trainer.parts import CrossEntropyLabelSmooth, MixAuxiliaryLoss, Part
+from vega.trainer.parts import BoundComponent, CrossEntropyLabelSmooth, MixAuxiliaryLoss
 
 pytestmark = [*MARKS, pytest.mark.usefixtures("ms")]
 
@@ -81,7 +81,7 @@ def test_a_small_member_of_every_family_gives_torchs_outputs(name):
     if data.categories:
         inputs[:, -2:] = torch.randint(3, (32, 2))
     for options in SMALL.get(name, [{}]):
-        network = blueprint({"type": name, **options})
+        network = spec({"type": name, **options})
         if unbuildable(describe_layers(network, data)[0]):
             with pytest.raises(InputError, match="only the pytorch back end"):
                 build_cell(network, data)
@@ -128,7 +128,10 @@ def test_an_optimiser_takes_its_namesakes_steps(optimizer, ms):  # noqa: F811
     for options in [{}, *({"lr": 0.1, "weight_decay": 0.1} | more for more in OPTIONS.get(optimizer.__name__, [{}]))]:
         theirs = nn.Parameter(torch.randn(2, 3))
         ours = ms.Parameter(to_mindspore(theirs.clone()), "weight")
-        reference, flat = optimizer([theirs], **options), FlatOptimizer(Part(Node(), optimizer, options), [ours], 2)
+        reference, flat = (
+            optimizer([theirs], **options),
+            FlatOptimizer(BoundComponent(Node(), optimizer, options), [ours], 2),
+        )
         for step in range(3):
             theirs.grad = torch.randn(2, 3) / (step + 1)
             flat.step(to_mindspore(theirs.grad.flatten() * 4), 0.25)

@@ -15,7 +15,7 @@ from pathlib import Path
 from vega.ascend.launch_plan import LocalRank, plan_ranks
 from vega.config.rank_table import RankTable, Server, read_rank_table
 from vega.errors import InputError, RunFailed
-from vega.execution.local import Kept, ending_of, log_tail
+from vega.execution.local import SupervisedProcess, ending_of, log_tail
 from vega.execution.ranks.group import Command, Launcher, in_cluster, rank_program, scheduler_commands, with_scheduler
 from vega.execution.ranks.identity import LOOPBACK
 from vega.execution.ranks.rank import Meeting
@@ -44,15 +44,15 @@ def run_ranks(ranks: Sequence[LocalRank]) -> None:
     for rank in ranks:
         rank.prepare_folder()
     ended: queue.SimpleQueue[tuple[LocalRank, int]] = queue.SimpleQueue()
-    processes: list[Kept] = []
+    processes: list[SupervisedProcess] = []
 
-    def watch(rank: LocalRank, process: Kept) -> None:
-        ended.put((rank, process.keeper.wait()))
+    def watch(rank: LocalRank, process: SupervisedProcess) -> None:
+        ended.put((rank, process.supervisor.wait()))
 
     try:
         for rank in ranks:
             with rank.log.open("ab") as log:
-                processes.append(Kept(["run", *rank.command], log, rank.environment, cwd=rank.folder))
+                processes.append(SupervisedProcess(["run", *rank.command], log, rank.environment, cwd=rank.folder))
             threading.Thread(target=watch, args=(rank, processes[-1]), daemon=True).start()
         for _ in ranks:
             rank, status = ended.get()

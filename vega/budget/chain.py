@@ -10,7 +10,7 @@ from vega.budget.simulation import Outcome
 from vega.budget.tiny_run import TinyRun, scratch_task
 from vega.report.models import Model
 from vega.report.progress import Progress
-from vega.report.records import Allotment
+from vega.report.records import BudgetedCounts
 from vega.storage.layout import TaskFolder
 
 Handed = Mapping[str, Sequence[Model]]  # by step
@@ -23,13 +23,13 @@ class Slice:
 
     claim: Claim
     seconds: float
-    allotment: Allotment
+    allotment: BudgetedCounts
     inputs: Sequence[Model]
 
 
 def inputs_of(step: Forecaster, handed: Handed) -> Sequence[Model]:
-    outlook = step.context.outlook
-    return handed.get(outlook.input_step) or [Model(id=1)] if outlook.input_step else outlook.input_models or []
+    info = step.context.info
+    return handed.get(info.input_step) or [Model(id=1)] if info.input_step else info.input_models or []
 
 
 def run_tiny(
@@ -68,7 +68,7 @@ def plan_budget(
     slices = {}
     for step in (step for step in steps if step.name in claims):
         claim, sketch, inputs = claims[step.name]
-        allotment = step.allotment or (step.allot(sketch, claim, shares[step.name]) if sketch else Allotment())
+        allotment = step.allotment or (step.allot(sketch, claim, shares[step.name]) if sketch else BudgetedCounts())
         slices[step.name] = Slice(claim, shares[step.name], allotment, inputs)
     return slices
 

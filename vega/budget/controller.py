@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from vega.budget.cost_model import StepCosts
-from vega.execution.context import Work
+from vega.execution.context import StepPlan
 from vega.execution.executor import Executor
 from vega.execution.timekeeper import Timekeeper
 from vega.report.records import Status, TrialRecord
-from vega.search.strategy import Idle, Order
-from vega.trainer.job import Allowance, Job, Role
+from vega.search.strategy import Idle, TrialRequest
+from vega.trainer.job import Job, Role, TimeLimit
 from vega.trainer.timing import Timing
 
 # When not everything fits. A worse model costs less accuracy than a training that is much too short.
@@ -87,8 +87,8 @@ class _Running:
 class Share(Timekeeper):
     """`seconds` count from the start of the loop, and may be changed as it runs."""
 
-    def __init__(self, work: Work, costs: StepCosts, workers: int, seconds: float) -> None:
-        self._work, self._costs, self._workers = work, costs, workers
+    def __init__(self, step_plan: StepPlan, costs: StepCosts, workers: int, seconds: float) -> None:
+        self._step_plan, self._costs, self._workers = step_plan, costs, workers
         self.seconds = seconds
         self._running: dict[int, _Running] = {}
 
@@ -101,7 +101,7 @@ class Share(Timekeeper):
 
     def _rest_of(self, job: Job) -> tuple[float, Timing]:
         """Return the seconds that it takes to bring a job's trial to its end."""
-        workload, timing = self._costs.predict(self._work, job.hps, job.desc)
+        workload, timing = self._costs.predict(self._step_plan, job.hps, job.desc)
         return timing.trial(workload, max(0, job.length(workload.epochs) - len(job.history))), timing
 
     def ended(self, trial: TrialRecord) -> None:
@@ -111,8 +111,8 @@ class Share(Timekeeper):
 class SearchShare(Share):
     """Starts trials for as long as the leader can still be finished, and then finishes it."""
 
-    def __init__(self, work: Work, costs: StepCosts, workers: int, seconds: float) -> None:
-        super().__init__(work, costs, workers, seconds)
+    def __init__(self, step_plan: StepPlan, costs: StepCosts, workers: int, seconds: float) -> None:
+        super().__init__(step_plan, costs, workers, seconds)
         self._paused: dict[int, TrialRecord] = {}
         self._furthest: TrialRecord | None = None
         self._usual_trial = 0.0
@@ -123,7 +123,7 @@ class SearchShare(Share):
 
     def fit(self, job: Job) -> Job:
         (rest, timing), left = self._rest_of(job), max(self._left, 0.0)
-        if self._work.algorithm and (share := self._work.algorithm.endings_share) < 1:
+        if self._step_plan.algorithm and (share := self._step_plan.algorithm.endings_share) < 1:
             timing = replace(timing, ending=min(timing.ending, share * left))
         if not job.history:
             self._usual_trial += (rest - self._usual_trial) * (0.2 if self._usual_trial else 1.0)
@@ -132,7 +132,7 @@ class SearchShare(Share):
         end = self._now() + left
         self._running[job.trial] = _Running(end, end + max(_GRACE * min(left, rest), _LEAST_GRACE_SECONDS))
         pauses = job.pause_at is not None and job.pause_at < (job.total_epochs or math.inf)
-        return replace(job, on_the_clock=True, allowance=None if pauses else Allowance(seconds=left, expected=timing))
+        return replace(job, on_the_clock=True, time_limit=None if pauses else TimeLimit(seconds=left, expected=timing))
 
     def ended(self, trial: TrialRecord) -> None:
         super().ended(trial)
@@ -158,16 +158,16 @@ class SearchShare(Share):
     def _leaders_rest(self) -> float:
         if (trial := self._furthest) is None:
             return math.inf
-        workload, timing = self._costs.predict(self._work, trial.hps, trial.desc)
+        workload, timing = self._costs.predict(self._step_plan, trial.hps, trial.desc)
         return timing.trial(workload, (trial.total_epochs or workload.epochs) - trial.epochs)
 
 
 class TrainingShare(Share):
     """Every model is trained, and all are shortened in the same proportion."""
 
-    def __init__(self, work: Work, costs: StepCosts, workers: int, seconds: float) -> None:
-        super().__init__(work, costs, workers, seconds)
-        self._waiting = {order.trial: order for order in listed_orders(work)}
+    def __init__(self, step_plan: StepPlan, costs: StepCosts, workers: int, seconds: float) -> None:
+        super().__init__(step_plan, costs, workers, seconds)
+        self._waiting = {request.trial: request for request in listed_requests(step_plan)}
 
     def take_up(self, trial: TrialRecord) -> None:
         if trial.status in (Status.FINISHED, Status.FAILED):
@@ -177,7 +177,9 @@ class TrainingShare(Share):
         self._waiting.pop(job.trial, None)
         self._running.pop(job.trial, None)
         (rest, timing), now, seconds = self._rest_of(job), self._now(), max(self._left, 0.0)
-        predicted = (self._costs.predict(self._work, order.hps, order.desc) for order in self._waiting.values())
+        predicted = (
+            self._costs.predict(self._step_plan, request.hps, request.desc) for request in self._waiting.values()
+        )
         others = [timing.trial(workload) or 1.0 for workload, timing in predicted]
         if len(others) + len(self._running) >= self._workers and others:  # some will have to follow this one
             rest, busy = rest or 1.0, [max(0.0, running.expected_end - now) for running in self._running.values()]
@@ -187,22 +189,22 @@ class TrainingShare(Share):
                     scale *= step
             seconds = min(seconds, rest * scale)
         self._running[job.trial] = _Running(now + min(rest, seconds), math.inf)
-        return replace(job, on_the_clock=True, allowance=Allowance(seconds=seconds, expected=timing))
+        return replace(job, on_the_clock=True, time_limit=TimeLimit(seconds=seconds, expected=timing))
 
 
-def share_of(work: Work, costs: StepCosts, workers: int, seconds: float) -> Share:
-    return (SearchShare if work.role is Role.SEARCH else TrainingShare)(work, costs, workers, seconds)
+def share_of(step_plan: StepPlan, costs: StepCosts, workers: int, seconds: float) -> Share:
+    return (SearchShare if step_plan.role is Role.SEARCH else TrainingShare)(step_plan, costs, workers, seconds)
 
 
-def listed_orders(work: Work, most: int | None = None) -> list[Order]:
+def listed_requests(step_plan: StepPlan, most: int | None = None) -> list[TrialRequest]:
     """Return the orders that a step's strategy gives before it has heard of any result."""
-    strategy, orders = work.strategy(), list[Order]()
+    strategy, requests = step_plan.strategy(), list[TrialRequest]()
     idle = 0
     try:
-        while len(orders) != most and idle < _MOST_IDLE_ANSWERS and (answer := strategy.ask()) is not Idle.DONE:
-            orders += [answer] if isinstance(answer, Order) else []
-            idle = 0 if isinstance(answer, Order) else idle + 1
+        while len(requests) != most and idle < _MOST_IDLE_ANSWERS and (answer := strategy.ask()) is not Idle.DONE:
+            requests += [answer] if isinstance(answer, TrialRequest) else []
+            idle = 0 if isinstance(answer, TrialRequest) else idle + 1
     except Exception:
-        if not orders or not work.users_strategy:  # which may count on a result after each proposal
+        if not requests or not step_plan.users_strategy:  # which may count on a result after each proposal
             raise
-    return orders
+    return requests

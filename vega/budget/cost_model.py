@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.errors import VegaError
-from vega.execution.context import Work
-from vega.search.strategy import Order
+from vega.execution.context import StepPlan
+from vega.search.strategy import TrialRequest
 from vega.trainer.cache import Cache
 from vega.trainer.planning import plan_trial
 from vega.trainer.timing import BYTES, SECONDS, Observation, Timing, Workload
@@ -125,10 +125,10 @@ def _is(key: str, choice: str) -> Feature:
     return lambda sample: float(json.dumps(sample.get(key)) == choice)
 
 
-def _passes(batches: int, items: int, work: Workload, effort: float) -> list[float]:
+def _passes(batches: int, items: int, step_plan: Workload, effort: float) -> list[float]:
     """Per batch, layer, item, MAC and activation, at the rates of one CPU core."""
-    terms = [batches * 1e-4, batches * work.layers * 2e-5, items * 1e-6]
-    return [effort * term for term in (*terms, items * work.macs * 2e-11, items * work.activations * 4e-10)]
+    terms = [batches * 1e-4, batches * step_plan.layers * 2e-5, items * 1e-6]
+    return [effort * term for term in (*terms, items * step_plan.macs * 2e-11, items * step_plan.activations * 4e-10)]
 
 
 _TERMS: dict[str, Callable[[Workload], list[float]]] = {
@@ -152,18 +152,21 @@ class _Part:
 
     def __init__(self, terms: Callable[[Mapping[str, Any], Workload], list[float]], seen: Sequence[Any]) -> None:
         self._terms = terms
-        rows, measured = np.array([terms(hps, work) for hps, work, _ in seen]), np.array([value for *_, value in seen])
+        rows, measured = (
+            np.array([terms(hps, step_plan) for hps, step_plan, _ in seen]),
+            np.array([value for *_, value in seen]),
+        )
         self._rates = fit_rates(rows, measured)
         errors = np.log(measured / (rows @ self._rates))
         samples = [{**hps, _BASE_KEY: float(row.sum())} for (hps, _, _), row in zip(seen, rows, strict=True)]
         self._trend = Trend(samples, errors)
         self.error = self._trend.error
         self._left: dict[Workload, list[float]] = {}
-        for (_, work, _), sample, error in zip(seen, samples, errors, strict=True):
-            self._left.setdefault(work, []).append(error - self._trend(sample))
+        for (_, step_plan, _), sample, error in zip(seen, samples, errors, strict=True):
+            self._left.setdefault(step_plan, []).append(error - self._trend(sample))
 
-    def __call__(self, hps: Mapping[str, Any], work: Workload) -> float:
-        terms, left = self._terms(hps, work), self._left.get(work, [])
+    def __call__(self, hps: Mapping[str, Any], step_plan: Workload) -> float:
+        terms, left = self._terms(hps, step_plan), self._left.get(step_plan, [])
         own = sum(left) / (len(left) + 0.5)
         return float(self._rates @ terms) * math.exp(self._trend({**hps, _BASE_KEY: sum(terms)}) + own)
 
@@ -201,14 +204,14 @@ class CostModel:
     def predict(self, hps: Mapping[str, Any], workload: Workload) -> Timing:
         return Timing(**{name: self._part(name, hps, workload) for name in (*SECONDS, *BYTES)})
 
-    def _part(self, name: str, hps: Mapping[str, Any], work: Workload) -> float:
+    def _part(self, name: str, hps: Mapping[str, Any], step_plan: Workload) -> float:
         is_time = name in SECONDS
         if name in self._parts:
-            value = self._parts[name](hps, work)
+            value = self._parts[name](hps, step_plan)
         elif self._base and not self._parts.keys() >= {"ending"}:  # once a trial has ended, what is absent is free
-            value = self._base._part(name, hps, work) * (self.slowdown if is_time else 1.0)
+            value = self._base._part(name, hps, step_plan) * (self.slowdown if is_time else 1.0)
         elif name == "ending" and "valid" in self._parts:
-            value = self._parts["valid"](hps, work) * work.ending_items / max(work.valid_items, 1)
+            value = self._parts["valid"](hps, step_plan) * step_plan.ending_items / max(step_plan.valid_items, 1)
         else:
             value = 0.0
         return value * self.pace if is_time else value
@@ -216,8 +219,8 @@ class CostModel:
     def _terms(self, name: str) -> Callable[[Mapping[str, Any], Workload], list[float]]:
         base = self._base
         if base is not None and base._has(name):
-            return lambda hps, work: [max(base._part(name, hps, work), _LEAST)]
-        return lambda hps, work: _TERMS[name](work)
+            return lambda hps, step_plan: [max(base._part(name, hps, step_plan), _LEAST)]
+        return lambda hps, step_plan: _TERMS[name](step_plan)
 
     def _has(self, name: str) -> bool:
         return name in self._parts or (self._base is not None and self._base._has(name))
@@ -228,7 +231,7 @@ class Probed:
     """What a tiny run of a step measured."""
 
     observations: list[Observation] = field(default_factory=list)
-    orders: list[Order] = field(default_factory=list)  # some that a user's algorithm gave
+    orders: list[TrialRequest] = field(default_factory=list)  # some that a user's algorithm gave
     planned_trials: int | None = None
     startup: float = 0.0  # of a worker, with its data
     between_jobs: float = 0.0
@@ -239,8 +242,8 @@ class Probed:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Probed":
         observations: Any = [Observation.from_json(entry) for entry in stored["observations"]]
-        orders: Any = [Order(**entry) for entry in stored["orders"]]
-        return cls(**stored | {"observations": observations, "orders": orders})
+        requests: Any = [TrialRequest(**entry) for entry in stored["orders"]]
+        return cls(**stored | {"observations": observations, "orders": requests})
 
     def worker_bytes(self, footprint: float) -> float:
         if not self.memory:
@@ -267,22 +270,24 @@ class StepCosts:
         if self._base and self._base._threads:
             self.model.slowdown = (self._base._threads / threads) ** _THREAD_SCALING
 
-    def workload(self, work: Work, hps: Mapping[str, Any], desc: Mapping[str, Any] | None) -> Workload | None:
+    def workload(self, step_plan: StepPlan, hps: Mapping[str, Any], desc: Mapping[str, Any] | None) -> Workload | None:
         """Return None for a trial that cannot run."""
         shaping = {k: v for k, v in hps.items() if k.startswith(_SHAPING) and not k.startswith(_NOT_SHAPING)}
-        inherited = work.context.inputs[0].desc if work.context.inherited_hps else None
+        inherited = step_plan.context.inputs[0].desc if step_plan.context.inherited_hps else None
         if (key := json.dumps([shaping, desc, inherited], sort_keys=True)) not in self._workloads:
             try:
                 plan = plan_trial(
-                    resolve(work.section, Candidate.of("forecast", hps, desc or {}), work.role), Findings()
+                    resolve(step_plan.section, Candidate.of("forecast", hps, desc or {}), step_plan.role), Diagnostics()
                 )
-                self._workloads[key] = plan.workload(Cache(work.context.outlook.data_facts)) if plan else None
+                self._workloads[key] = plan.workload(Cache(step_plan.context.info.data_facts)) if plan else None
             except VegaError:
                 self._workloads[key] = None
         return self._workloads[key]
 
-    def predict(self, work: Work, hps: Mapping[str, Any], desc: Mapping[str, Any] | None) -> tuple[Workload, Timing]:
-        if (workload := self.workload(work, hps, desc)) is None:
+    def predict(
+        self, step_plan: StepPlan, hps: Mapping[str, Any], desc: Mapping[str, Any] | None
+    ) -> tuple[Workload, Timing]:
+        if (workload := self.workload(step_plan, hps, desc)) is None:
             return Workload(epochs=0), Timing()
         if (key := (json.dumps(hps, sort_keys=True), workload)) not in self._predictions:
             self._predictions[key] = self.model.predict(hps, workload)

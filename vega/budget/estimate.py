@@ -121,7 +121,7 @@ def _play_step(
         else:
             outcome = outcomes[number % simulated]
             if step.searches and sketch:
-                outcome = replace(outcome, models=likely_models(sketch.work, step.costs, outcome.records, number))
+                outcome = replace(outcome, models=likely_models(sketch.step_plan, step.costs, outcome.records, number))
         outcomes.append(outcome)
     return outcomes
 

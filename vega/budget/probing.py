@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vega.budget.cost_model import Probed, StepCosts
-from vega.execution.context import Limits, Work
+from vega.execution.context import Limits, StepPlan
 from vega.execution.placement import Placement, run_trials
 from vega.execution.timekeeper import Timekeeper
 from vega.execution.trial_loop import timed_out
 from vega.report.models import preprocessing_of
 from vega.report.records import Status, TrialRecord
-from vega.search.strategy import Idle, Order, Strategy
+from vega.search.strategy import Idle, Strategy, TrialRequest
 from vega.trainer.job import Job, Probe
 from vega.trainer.timing import Observation, Timing
 
@@ -26,10 +26,12 @@ _MOST_FAILURES = 8  # with no success
 class Prober(Strategy, Timekeeper):
     """Gives the orders in turn, over and over, until the time is up. That time starts once a worker is warm."""
 
-    def __init__(self, work: Work, costs: StepCosts, orders: Sequence[Order], seconds: float, patience: float) -> None:
-        self._work, self._costs, self._seconds, self._patience = work, costs, seconds, patience
-        self._orders = _most_telling_first(work, costs, orders)
-        self._given: dict[int, Order] = {}
+    def __init__(
+        self, step_plan: StepPlan, costs: StepCosts, requests: Sequence[TrialRequest], seconds: float, patience: float
+    ) -> None:
+        self._step_plan, self._costs, self._seconds, self._patience = step_plan, costs, seconds, patience
+        self._requests = _most_telling_first(step_plan, costs, requests)
+        self._given: dict[int, TrialRequest] = {}
         self._submitted: dict[int, float] = {}
         self._timings: dict[int, Timing] = {}
         self._starts: dict[int, float] = {}  # of each worker's first job
@@ -41,42 +43,42 @@ class Prober(Strategy, Timekeeper):
 
     def run(self, placement: Placement) -> list[TrialRecord]:
         """Fill in what the step's costs say was probed, and return the trials under the ids of their orders."""
-        work, context = self._work, self._work.context
+        step_plan, context = self._step_plan, self._step_plan.context
         self._workers = placement.workers
-        wanted = max(min(len(self._orders), 16), 3 * placement.workers)
+        wanted = max(min(len(self._requests), 16), 3 * placement.workers)
         low, high = _PROBE_SECONDS
         self._probe = Probe(
             seconds=min(max(0.6 * self._seconds * placement.workers / wanted, low), high), patience=self._patience
         )
         general = replace(context.general, skip_trainer_error=True, stop_after_failures=0)
-        context = replace(context, general=general, keeper_for=lambda work, workers: self)
-        run_trials(replace(work, context=context, strategy=lambda: self, limits=Limits), placement)
+        context = replace(context, general=general, keeper_for=lambda step_plan, workers: self)
+        run_trials(replace(step_plan, context=context, strategy=lambda: self, limits=Limits), placement)
         self._costs.probed = self._measured(time.monotonic() - self._last_end)
         return self._trials
 
-    def ask(self) -> Order | Idle:
+    def ask(self) -> TrialRequest | Idle:
         number, succeeded = len(self._given), any(trial.status is Status.FINISHED for trial in self._trials)
         if not succeeded and self._trials:
-            enough = self.gave_up or number >= min(_MOST_FAILURES, len(self._orders))
+            enough = self.gave_up or number >= min(_MOST_FAILURES, len(self._requests))
         else:
             usual = statistics.median(trial.seconds for trial in self._trials) if len(self._trials) > 1 else 0.0
-            late = time.monotonic() + usual / 2 > self._until and number >= min(2, len(self._orders))
-            enough = self.gave_up or late or number >= max(len(self._orders), _FEWEST_REPEATS * self._workers)
+            late = time.monotonic() + usual / 2 > self._until and number >= min(2, len(self._requests))
+            enough = self.gave_up or late or number >= max(len(self._requests), _FEWEST_REPEATS * self._workers)
         if enough and number >= self._workers:
             return Idle.DONE
-        order = self._orders[number % len(self._orders)]
+        request = self._requests[number % len(self._requests)]
         # The first pass keeps the ids, under which later steps look for the files.
-        trial = order.trial if number < len(self._orders) else max(self._given) + 1
-        self._given[trial] = order
-        return Order(trial=trial, hps=order.hps, desc=order.desc, total_epochs=order.total_epochs)
+        trial = request.trial if number < len(self._requests) else max(self._given) + 1
+        self._given[trial] = request
+        return TrialRequest(trial=trial, hps=request.hps, desc=request.desc, total_epochs=request.total_epochs)
 
-    def recall(self, answer: Order | Idle) -> None:
+    def recall(self, answer: TrialRequest | Idle) -> None:
         """A tiny run is never resumed."""
 
     def fit(self, job: Job) -> Job:
         self._submitted[job.trial] = time.monotonic()
-        weights = self._work.weights.get(self._given[job.trial].trial)
-        preprocessing = preprocessing_of(self._work.context.inputs, weights)
+        weights = self._step_plan.weights.get(self._given[job.trial].trial)
+        preprocessing = preprocessing_of(self._step_plan.context.inputs, weights)
         return replace(job, probe=self._probe, weights=weights, preprocessing=preprocessing)
 
     def started(self, trial: TrialRecord) -> None:
@@ -96,11 +98,11 @@ class Prober(Strategy, Timekeeper):
         self._trials.append(trial)
 
     def _measured(self, closing: float) -> Probed:
-        work, costs = self._work, self._costs
+        step_plan, costs = self._step_plan, self._costs
         seen = {
             trial.id: Observation(trial.hps, workload, self._timings[trial.id])
             for trial in self._trials
-            if trial.id in self._timings and (workload := costs.workload(work, trial.hps, trial.desc))
+            if trial.id in self._timings and (workload := costs.workload(step_plan, trial.hps, trial.desc))
         }
         cold, observations = {t: o for t, o in seen.items() if t in self._starts}, list(seen.values())
         if len(cold) < len(seen):  # a worker's first job also pays for imports, which are part of its start
@@ -114,7 +116,9 @@ class Prober(Strategy, Timekeeper):
             + max(0.0, o.timing.setup - costs.model.predict(o.hps, o.workload).setup)
             for trial, o in cold.items()
         ]
-        if work.context.spares and work.context.spares.workers:  # the real step takes over these workers
+        if (
+            step_plan.context.warm_workers and step_plan.context.warm_workers.workers
+        ):  # the real step takes over these workers
             startups = [o.timing.data for o in cold.values()]
         costs.forget_predictions()
         largest: dict[int | None, float] = {}
@@ -131,13 +135,13 @@ class Prober(Strategy, Timekeeper):
         )
 
 
-def _most_telling_first(work: Work, costs: StepCosts, orders: Sequence[Order]) -> list[Order]:
+def _most_telling_first(step_plan: StepPlan, costs: StepCosts, requests: Sequence[TrialRequest]) -> list[TrialRequest]:
     """The smallest and the largest first, for the memory, and then always the one least like those before."""
     points = {}
-    for order in orders:
-        if workload := costs.workload(work, dict(work.context.inherited_hps) | order.hps, order.desc):
+    for request in requests:
+        if workload := costs.workload(step_plan, dict(step_plan.context.inherited_hps) | request.hps, request.desc):
             sizes = (workload.macs, workload.activations, workload.layers, workload.train_batches, workload.parameters)
-            points[order.trial] = [workload.footprint, *map(math.log1p, sizes)]
+            points[request.trial] = [workload.footprint, *map(math.log1p, sizes)]
     by_size = sorted(points, key=lambda trial: points[trial][0])
     ends = by_size[:1] + by_size[-1:] * (len({point[0] for point in points.values()}) > 1)
     distances = dict.fromkeys(points, math.inf)
@@ -146,4 +150,4 @@ def _most_telling_first(work: Work, costs: StepCosts, orders: Sequence[Order]) -
         place[trial] = len(place)
         distances = {t: min(d, math.dist(points[t][1:], points[trial][1:])) for t, d in distances.items() if t != trial}
     rest = itertools.count(len(place))
-    return sorted(orders, key=lambda order: place[order.trial] if order.trial in place else next(rest))
+    return sorted(requests, key=lambda request: place[request.trial] if request.trial in place else next(rest))

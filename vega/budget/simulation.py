@@ -13,7 +13,7 @@ from typing import Any
 
 from vega.budget.controller import share_of
 from vega.budget.cost_model import StepCosts
-from vega.execution.context import Outlook, Work
+from vega.execution.context import StepInfo, StepPlan
 from vega.execution.simulated import JobShape, SimulatedExecutor
 from vega.execution.timekeeper import Timekeeper
 from vega.execution.trial_loop import TrialLoop
@@ -41,9 +41,9 @@ _USUAL_FRONT = 4
 class Scenario:
     """One way in which a search may go: how much a costlier trial is favoured, where the best values lie, and luck."""
 
-    def __init__(self, number: int, outlook: Outlook) -> None:
-        self._number, self._rng, self._objectives = number, Random(number), outlook.objectives
-        self._parameters = outlook.search.space.parameters if outlook.search else {}
+    def __init__(self, number: int, info: StepInfo) -> None:
+        self._number, self._rng, self._objectives = number, Random(number), info.objectives
+        self._parameters = info.search.space.parameters if info.search else {}
         # Spread evenly over successive numbers, and beginning in the middle.
         self._advantage = _MOST_SIZE_ADVANTAGE * ((0.5 + number * 0.618) % 1)
         self._curves: dict[tuple[int, str], tuple[float, float]] = {}
@@ -162,27 +162,27 @@ class Simulation(Progress):
     """`patience` gives the real seconds that it may take, from the simulated ones so far."""
 
     def __init__(
-        self, work: Work, costs: StepCosts, workers: int, number: int, patience: Callable[[float], float]
+        self, step_plan: StepPlan, costs: StepCosts, workers: int, number: int, patience: Callable[[float], float]
     ) -> None:
-        self._work, self._costs, self._workers, self._patience = work, costs, workers, patience
-        objectives, probed = work.context.outlook.objectives, costs.probed
-        self._scenario = Scenario(number, work.context.outlook)
+        self._step_plan, self._costs, self._workers, self._patience = step_plan, costs, workers, patience
+        objectives, probed = step_plan.context.info.objectives, costs.probed
+        self._scenario = Scenario(number, step_plan.context.info)
         self._executor = SimulatedExecutor(workers, self._shape, objectives, self._epoch, probed.startup, True)
         self._trials: dict[int, tuple[Workload, Timing]] = {}
         self._outcome, self._training = Outcome(), 0.0
         self._begun = time.monotonic()
 
     def run(self, strategy: Strategy, seconds: float = math.inf) -> Outcome:
-        work, outcome = self._work, self._outcome
-        context, keeps = work.context, work.setup.keeps_files
-        self._disk = DiskUse(keeps or strategy.uses_trial_folders, keeps, moves_weights=work.role is Role.SWEEP)
-        keeper = Timekeeper() if seconds == math.inf else share_of(work, self._costs, self._workers, seconds)
+        step_plan, outcome = self._step_plan, self._outcome
+        context, keeps = step_plan.context, step_plan.setup.keeps_files
+        self._disk = DiskUse(keeps or strategy.uses_trial_folders, keeps, moves_weights=step_plan.role is Role.SWEEP)
+        keeper = Timekeeper() if seconds == math.inf else share_of(step_plan, self._costs, self._workers, seconds)
         general = replace(context.general, skip_trainer_error=True, stop_after_failures=0)
         context = replace(context, general=general, progress=self)
         context.reports.store.save_step(StepRecord(name=context.name, type="", position=0))
-        limits, scale = replace(work.limits(), target=None), 1.0
+        limits, scale = replace(step_plan.limits(), target=None), 1.0
         try:
-            TrialLoop(context, work.setup, strategy, self._executor, None, limits, keeper).run()
+            TrialLoop(context, step_plan.setup, strategy, self._executor, None, limits, keeper).run()
         except _OutOfPatience:
             scale = self._scale(strategy, min(seconds, limits.seconds), limits.trials)
         records = outcome.records = list(context.reports.store.trials(context.name))
@@ -193,7 +193,7 @@ class Simulation(Progress):
         outcome.epochs, outcome.jobs = self._disk.epochs * scale, self._disk.jobs * scale
         outcome.epoch_seconds = self._training / max(self._disk.epochs, 1)
         outcome.longest = max((t.total_epochs or 0 if scale > 1 else t.epochs for t in records), default=0)
-        outcome.models = likely_models(work, self._costs, records, None)
+        outcome.models = likely_models(step_plan, self._costs, records, None)
         outcome.peak_disk, outcome.kept_disk = self._disk.publish(
             [model.id for model in outcome.models], 1.0 if strategy.in_lockstep else scale
         )
@@ -203,7 +203,7 @@ class Simulation(Progress):
         started, planned = len(self._trials), min(strategy.planned_trials or math.inf, trials)
         scale = planned / max(started, 1)
         if started >= planned:
-            lengths = sum(trial.total_epochs or 0 for trial in self._work.context.reports.store.trials(self._name))
+            lengths = sum(trial.total_epochs or 0 for trial in self._step_plan.context.reports.store.trials(self._name))
             scale = lengths / max(self._disk.epochs, 1) if strategy.in_lockstep or self._disk.jobs == started else 1.0
         if (scale := min(scale, seconds / self._executor.now())) == math.inf:
             raise Endless
@@ -211,16 +211,16 @@ class Simulation(Progress):
 
     @property
     def _name(self) -> str:
-        return self._work.context.name
+        return self._step_plan.context.name
 
     def _shape(self, job: Job) -> JobShape:
         if job.trial not in self._trials:
             self._outcome.starts.append(self._executor.now())
-        workload, timing = self._trials[job.trial] = self._costs.predict(self._work, job.hps, job.desc)
+        workload, timing = self._trials[job.trial] = self._costs.predict(self._step_plan, job.hps, job.desc)
         self._disk.running(job.trial, timing)
         length = job.length(workload.epochs)
         folds = timing.folds(workload, length) if (job.pause_at or length) >= length else 0.0
-        ending = (job.allowance.expected if job.allowance else timing).ending
+        ending = (job.time_limit.expected if job.time_limit else timing).ending
         return JobShape(workload.epochs, timing.setup + self._costs.probed.between_jobs, ending + folds)
 
     def _epoch(self, job: Job, epoch: int) -> tuple[float, Metrics]:
@@ -240,30 +240,30 @@ class Simulation(Progress):
         self._disk.ended(trial, self._trials[trial.id][1])
 
 
-def likely_models(work: Work, costs: StepCosts, records: list[TrialRecord], number: int | None) -> list[Model]:
+def likely_models(step_plan: StepPlan, costs: StepCosts, records: list[TrialRecord], number: int | None) -> list[Model]:
     """Return what a simulated step hands on. With a scenario's number, as if its results had been that one's."""
-    if work.role is not Role.SEARCH:
+    if step_plan.role is not Role.SEARCH:
         return [
             Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in records if not only_compares(trial.extras)
         ]
-    objectives = work.context.outlook.objectives
+    objectives = step_plan.context.info.objectives
     finished = [trial for trial in records if trial.status is Status.FINISHED]
     if number is not None or not finished:
-        scenario = Scenario(number or 0, work.context.outlook)
+        scenario = Scenario(number or 0, step_plan.context.info)
         results = (
-            (t, scenario.metrics(t.id, t.hps, 9, *costs.predict(work, t.hps, t.desc))) for t in finished or records
+            (t, scenario.metrics(t.id, t.hps, 9, *costs.predict(step_plan, t.hps, t.desc))) for t in finished or records
         )
         finished = [replace(trial, status=Status.FINISHED, performance=metrics) for trial, metrics in results]
-    count = work.context.outlook.search and work.context.outlook.search.hand_on
+    count = step_plan.context.info.search and step_plan.context.info.search.hand_on
     chosen = best_trials(finished, objectives, (), count) if count else pareto_front(finished, objectives)
-    return as_many([Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in chosen], work)
+    return as_many([Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in chosen], step_plan)
 
 
-def as_many(models: list[Model], work: Work) -> list[Model]:
+def as_many(models: list[Model], step_plan: StepPlan) -> list[Model]:
     """One training that shares weights stands for all the networks that it will find."""
-    search = work.context.outlook.search
-    if not (models and search and work.algorithm and work.algorithm.finds_several):
+    search = step_plan.context.info.search
+    if not (models and search and step_plan.algorithm and step_plan.algorithm.finds_several):
         return models
-    count = search.hand_on or (_USUAL_FRONT if len(work.context.outlook.objectives) > 1 else 1)
+    count = search.hand_on or (_USUAL_FRONT if len(step_plan.context.info.objectives) > 1 else 1)
     last = max(model.id for model in models)
     return models + [replace(models[0], id=last + number + 1) for number in range(count - len(models))]

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from vega.budget.controller import listed_orders
+from vega.budget.controller import listed_requests
 from vega.budget.forecaster import Forecaster
 from vega.budget.probing import Prober
 from vega.budget.simulation import likely_models
 from vega.errors import InputError, describe_with_place
-from vega.execution.context import Work
+from vega.execution.context import StepPlan
 from vega.execution.trial_loop import explain, timed_out
 from vega.report.models import Model
 from vega.report.progress import Progress
@@ -45,28 +45,28 @@ class TinyRun:
             if (sketch := step.sketch(likely)) is None:
                 self._inputs_are_real = False
                 return list(inputs), list(likely)
-            with step.working(replace(context, reports=self._reports, progress=Progress())) as work:
-                assert work is not None
-                orders = listed_orders(work, _MOST_CANDIDATES if work.role is Role.SEARCH else None)
+            with step.working(replace(context, reports=self._reports, progress=Progress())) as step_plan:
+                assert step_plan is not None
+                orders = listed_requests(step_plan, _MOST_CANDIDATES if step_plan.role is Role.SEARCH else None)
                 if not orders:
                     raise InputError("its search algorithm proposes nothing")
-                prober = Prober(work, step.costs, orders, seconds, patience)
+                prober = Prober(step_plan, step.costs, orders, seconds, patience)
                 trials = prober.run(sketch.placement)
-                if work.users_strategy:
+                if step_plan.users_strategy:
                     step.costs.probed.orders, step.costs.probed.planned_trials = orders, sketch.planned_trials
                 self._judge(step, trials, prober.gave_up, patience)
-                made = self._publish(work, [trial for trial in trials if trial.id in {o.trial for o in orders}])
+                made = self._publish(step_plan, [trial for trial in trials if trial.id in {o.trial for o in orders}])
         except Exception as error:
-            if self._inputs_are_real and (self._strict or step.context.outlook.samples):
+            if self._inputs_are_real and (self._strict or step.context.info.samples):
                 raise InputError(f"step '{step.name}' fails in a tiny run: {describe_with_place(error)}") from error
             reason = describe_with_place(error).partition("\n")[0]
             step.costs.probed.unknown, self._inputs_are_real = f"it could not be tried in small: {reason}", False
             return list(inputs), list(likely)
         finally:
             step.asks_users_strategy = asked
-        return made, likely_models(work, step.costs, trials, 0) if work.role is Role.SEARCH else step.typical_models(
-            sketch
-        )
+        return made, likely_models(
+            step_plan, step.costs, trials, 0
+        ) if step_plan.role is Role.SEARCH else step.typical_models(sketch)
 
     def _judge(self, step: Forecaster, trials: list[TrialRecord], gave_up: bool, patience: float) -> None:
         failed = [t for t in trials if t.status is Status.FAILED and not timed_out(t)]
@@ -82,11 +82,11 @@ class TinyRun:
         elif gave_up:
             step.doubt = f"a trial that took over {patience:g} seconds was cut off, so the step may take longer"
 
-    def _publish(self, work: Work, trials: list[TrialRecord]) -> list[Model]:
+    def _publish(self, step_plan: StepPlan, trials: list[TrialRecord]) -> list[Model]:
         finished = [trial for trial in trials if trial.status is Status.FINISHED]
-        self._inputs_are_real &= bool(finished) and work.hands_on_trials
-        self._reports.publish(work.context.name, (finished or trials)[:_MOST_HANDED_ON])
-        return self._reports.models(work.context.name)
+        self._inputs_are_real &= bool(finished) and step_plan.hands_on_trials
+        self._reports.publish(step_plan.context.name, (finished or trials)[:_MOST_HANDED_ON])
+        return self._reports.models(step_plan.context.name)
 
     def _moved(self, text: str) -> str:
         """Point a path into an earlier step's folders at the scratch folder instead."""

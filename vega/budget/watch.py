@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from vega.budget.controller import share_of
 from vega.budget.cost_model import StepCosts
 from vega.errors import describe
-from vega.execution.context import Work
+from vega.execution.context import StepPlan
 from vega.execution.executor import Executor
 from vega.execution.timekeeper import Timekeeper
 from vega.report.records import Status, TrialRecord
 from vega.report.store import RecordStore
-from vega.search.strategy import Order
+from vega.search.strategy import TrialRequest
 from vega.trainer.job import Job, Role
 from vega.trainer.timing import Observation, Timing
 
@@ -63,7 +63,7 @@ class Watch(Timekeeper):
 
     def __init__(
         self,
-        work: Work,
+        step_plan: StepPlan,
         costs: StepCosts,
         workers: int,
         share_end: Callable[[], float],
@@ -71,9 +71,9 @@ class Watch(Timekeeper):
         replan: Callable[["Watch"], None],
         foresee: Callable[["Watch"], None],
     ) -> None:
-        self.work, self._costs = work, costs
+        self.step_plan, self._costs = step_plan, costs
         self._share_end, self._on_tick, self._replan, self._foresee = share_end, on_tick, replan, foresee
-        self._share = share_of(work, costs, workers, math.inf) if share_end() < math.inf else None
+        self._share = share_of(step_plan, costs, workers, math.inf) if share_end() < math.inf else None
         self._keeper = self._share or Timekeeper()
         self.finished: list[TrialRecord] = []  # those that may still be chosen
         self._epochs: dict[int, int] = {}
@@ -107,9 +107,11 @@ class Watch(Timekeeper):
 
     def fit(self, job: Job) -> Job:
         self._epochs.setdefault(job.trial, 0)
-        probed, context = self._costs.probed, self.work.context
-        if self.work.users_strategy and len(probed.orders) < _MOST_REMEMBERED:  # they stand in for it in simulations
-            probed.orders.append(Order(trial=job.trial, hps=job.hps, desc=job.desc or None))
+        probed, context = self._costs.probed, self.step_plan.context
+        if (
+            self.step_plan.users_strategy and len(probed.orders) < _MOST_REMEMBERED
+        ):  # they stand in for it in simulations
+            probed.orders.append(TrialRequest(trial=job.trial, hps=job.hps, desc=job.desc or None))
             probed.planned_trials = context.reports.store.step(context.name).planned_trials
         return self._keeper.fit(job)
 
@@ -143,7 +145,7 @@ class Watch(Timekeeper):
                 self._review(now)
             except Exception as error:  # the last plan still holds, and no forecast is worth a run
                 self._plan_due = self._forecast_due = math.inf
-                context = self.work.context
+                context = self.step_plan.context
                 context.progress.warning(f"[{context.name}] the time left can no longer be forecast: {describe(error)}")
 
     def _review(self, begun: float) -> None:
@@ -166,25 +168,25 @@ class Watch(Timekeeper):
 
     def _note(self, trial: TrialRecord) -> None:
         self._epochs[trial.id] = trial.epochs
-        if trial.status is Status.FINISHED and self.work.role is Role.SEARCH:
+        if trial.status is Status.FINISHED and self.step_plan.role is Role.SEARCH:
             self.finished.append(trial)
             if len(self.finished) % 500 == 0:
-                self.finished = self.work.choose(self.finished)
+                self.finished = self.step_plan.choose(self.finished)
 
     def _move_share(self) -> None:
         if self._share:
             self._share.seconds = self._share_end() - self._begun
 
     def _learn(self) -> None:
-        costs, work = self._costs, self.work
+        costs, step_plan = self._costs, self.step_plan
         for trial, timing in self._news.values():
-            if workload := costs.workload(work, trial.hps, trial.desc):
+            if workload := costs.workload(step_plan, trial.hps, trial.desc):
                 costs.observe(trial.id, Observation(trial.hps, workload, timing))
         self._news.clear()
         costs.refit()
         real = expected = 0.0
         for stretch in reversed(self._stretches):
-            workload, timing = costs.predict(work, stretch.trial.hps, stretch.trial.desc)
+            workload, timing = costs.predict(step_plan, stretch.trial.hps, stretch.trial.desc)
             real += stretch.seconds
             expected += timing.epoch(workload.valid_interval) if stretch.is_epoch else timing.ending
             expected += 0.0 if stretch.is_epoch else timing.folds(workload, stretch.trial.epochs)

@@ -14,7 +14,7 @@ from vega.ascend.launch_plan import LocalRank
 from vega.ascend.launch_script import write_launch_script
 from vega.budget.estimate import Estimate, StepEstimate
 from vega.cli.output import print_json, print_line, print_table
-from vega.config.diagnostics import ConfigError, Findings
+from vega.config.diagnostics import ConfigError, Diagnostics
 from vega.config.rank_table import RankTable, Server
 from vega.errors import InputError
 from vega.pipeline.check import CheckedStep, check_steps
@@ -28,23 +28,23 @@ _PARTS = {"startup": "worker start", "data": "data", "setup": "model", "train": 
 
 def check_file(file: Path, options: Options, as_json: bool) -> int:
     """Print what was found, and return the exit status."""
-    findings = Findings(options.strict)
+    diagnostics = Diagnostics(options.strict)
     steps: list[CheckedStep] = []
     try:
         with redirect_stdout(sys.stderr):  # a plug-in may print as it is imported
-            steps = check_steps(load_pipeline(file, options, findings), findings, reads_data=False)
+            steps = check_steps(load_pipeline(file, options, diagnostics), diagnostics, reads_data=False)
     except ConfigError as error:
         for problem in error.problems:
-            findings.add(problem)
-    problems = findings.problems
+            diagnostics.add(problem)
+    problems = diagnostics.problems
     errors = sum(problem.severity == "error" for problem in problems)
     if as_json:
         listed = [
             {
                 "name": s.name,
                 "type": s.component.__name__,
-                "trials": s.outlook.planned_trials,
-                "objectives": s.outlook.objectives,
+                "trials": s.info.planned_trials,
+                "objectives": s.info.objectives,
             }
             for s in steps
         ]

@@ -20,7 +20,7 @@ from rich.text import Text
 
 from vega.cli.output import print_line, print_table
 from vega.errors import InputError
-from vega.inference.best_model import Answer
+from vega.inference.best_model import BestModel
 from vega.inference.export_folder import Export, export_table, exports_in
 from vega.report.gain import Comparison
 from vega.report.progress import Lines, Progress
@@ -55,7 +55,7 @@ def show_results(task_dir: Path) -> None:
     if (page := TaskFolder(task_dir).page).exists():
         print_line(f"Report: {nearby(page)}")
     with ReportServer(task_dir) as reports:
-        if (answer := Answer.of(reports)) and answer.command:
+        if (answer := BestModel.of(reports)) and answer.command:
             print_line(f"To use the best model: {answer.command}")
 
 

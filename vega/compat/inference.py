@@ -15,7 +15,7 @@ from vega.datasets.plan import is_kind, plan_data
 from vega.datasets.transforms import pair
 from vega.errors import InputError
 from vega.inference.predict import Predictor
-from vega.inference.stored_model import Saved, load_module, require_imported
+from vega.inference.stored_model import StoredModel, load_module, require_imported
 from vega.networks.assembly import call
 from vega.networks.hub import expected_images, expected_of_timms
 from vega.registry import ClassType
@@ -39,7 +39,7 @@ def class_numbers(desc_file: Path, weights: Path, images: Path, warn: Callable[[
         desc.pop("dataset", None)
         fitted_to = {"input_shape": preprocessing.pop("input_shape")} | fitted_to
     unnamed: dict[str, Any] = fitted_to | {"preprocessing": preprocessing | {"classes": []}}
-    saved = Saved(Model(id=0, desc=desc, weights=weights, fitted_to=unnamed), str(desc_file))
+    saved = StoredModel(Model(id=0, desc=desc, weights=weights, fitted_to=unnamed), str(desc_file))
     require_imported(saved, ClassType.NETWORK, ClassType.TRANSFORM)
     _, *rows = Predictor(saved, partial(call, load_module(saved))).rows([images])
     return [[name, number] for name, number, *_ in rows]
@@ -73,8 +73,8 @@ def _as_described(desc: Node, input_shape: Node, weights: Path, images: Path) ->
 def _of_data_set(section: Node) -> tuple[list[dict[str, Any]], Sizing | None, int]:
     """Return the transforms that a `dataset` section gives its test split, its size of decoding and its channels."""
     usual = Node.of({"type": "ClassificationDataset", "data_path": "."}, section.origin)
-    with raising() as findings:
-        plan = plan_data(usual.merged(section), findings)
+    with raising() as diagnostics:
+        plan = plan_data(usual.merged(section), diagnostics)
     assert plan is not None
     reader = plan.reader("test")
     channels = getattr(reader, "channels", 3)

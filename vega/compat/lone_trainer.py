@@ -96,9 +96,9 @@ class LoneTrainer:
         candidate = replace(
             Candidate.of("hps", hps, desc), desc=Node.of(desc, Origin(path="model_desc")) if desc else None
         )
-        recipe = resolve(self._section(loader is not None), candidate, Role.TRAIN)
-        with raising() as findings:
-            plan = self._kind.plan(recipe, findings)
+        trial_config = resolve(self._section(loader is not None), candidate, Role.TRAIN)
+        with raising() as diagnostics:
+            plan = self._kind.plan(trial_config, diagnostics)
         split = SplitPlan(Node({}), SplitSettings(transforms=Node()), {}, ())
         if not self._step["dataset"].given:
             plan = replace(plan, data=DataPlan(Node({}), lambda: stand_in, dict.fromkeys(SPLITS, split)))
@@ -106,14 +106,16 @@ class LoneTrainer:
         with tempfile.TemporaryDirectory() as scratch:
             folder = TaskFolder(Path(scratch))
             setup = StepSetup(
-                name=_STEP, role=Role.TRAIN, section=recipe.section, general=general, objectives={}, folder=folder
+                name=_STEP, role=Role.TRAIN, section=trial_config.section, general=general, objectives={}, folder=folder
             )
             job = Job(trial=self._given.get("id") or 1, seed=seed, hps=hps, desc=desc)
             context = JobContext(setup, job, lambda message: False, Cache(), Stopwatch())
             context.folder.mkdir(parents=True)
             assignment = Assignment(context, plan, seed, plan.settings.epochs)
             with entered(
-                Scope(_STEP, recipe.section.plain(), folder.root, job=assignment, general=general, trial=job.trial)
+                Scope(
+                    _STEP, trial_config.section.plain(), folder.root, job=assignment, general=general, trial=job.trial
+                )
             ):
                 vars(self)["_real"] = real = self._kind(*self._call[0], **self._call[1])
                 stand_in.is_shown = True

@@ -22,7 +22,7 @@ from vega.datasets.loaders import make_loader
 from vega.datasets.plan import SplitSettings, plan_data, plan_transforms
 from vega.datasets.splits import Data, SourceCache
 from vega.errors import InputError
-from vega.inference.stored_model import Saved, load_module
+from vega.inference.stored_model import StoredModel, load_module
 from vega.networks.assembly import build_alone
 from vega.registry.scope import running_scope
 from vega.report.models import FITTED_KEY, Model
@@ -60,7 +60,7 @@ class ModelZoo:
         if pretrained_model_file is None:
             return build_alone(Node.of(desc, Origin(path="model_desc")), fitted_to)
         model = Model(id=0, desc=desc, fitted_to=fitted_to, weights=Path(pretrained_model_file))
-        return load_module(Saved(model, "model_desc"), [head] if isinstance(head, str) else head or ()).train()
+        return load_module(StoredModel(model, "model_desc"), [head] if isinstance(head, str) else head or ()).train()
 
 
 class Metrics(MetricSet):
@@ -69,9 +69,9 @@ class Metrics(MetricSet):
     def __init__(self, metric_cfg: Any = None) -> None:
         if metric_cfg is None and (scope := running_scope()):
             metric_cfg = Node.of(scope.section)["trainer"]["metric"].plain()
-        with raising() as findings:
+        with raising() as diagnostics:
             node = Node.of(metric_cfg, Origin(path="metric"))
-            parts = plan_metrics(node.items or (node,), findings)
+            parts = plan_metrics(node.items or (node,), diagnostics)
         super().__init__([part.build() for part in parts])
 
     @property
@@ -86,8 +86,8 @@ class DataSplit:
     def __init__(self, section: Node, mode: str) -> None:
         if mode not in SPLITS:
             raise InputError(f"mode is {mode!r}; give one of {', '.join(SPLITS)}")
-        with raising() as findings:
-            plan = plan_data(section, findings)
+        with raising() as diagnostics:
+            plan = plan_data(section, diagnostics)
         assert plan is not None
         data = Data(plan, SourceCache())
         self.mode, self.args, self.num_classes = mode, Config(plan.splits[mode].node.plain()), data.num_classes
@@ -132,8 +132,8 @@ class Adapter:
         if hasattr(dataset, "data_loader"):
             return dataset.data_loader
         args, training = getattr(dataset, "args", {}), getattr(dataset, "mode", "train") == "train"
-        with raising() as findings:
-            planned = plan_transforms(Node.of(args.get("transforms"), Origin(path="transforms")), findings)
+        with raising() as diagnostics:
+            planned = plan_transforms(Node.of(args.get("transforms"), Origin(path="transforms")), diagnostics)
         if chain := TransformChain([transform for transform, _ in planned], args.get("move_targets", True)):
             dataset.transforms = chain.on_item
         items = TransformedItems(dataset, chain)

@@ -82,9 +82,9 @@ class ParetoFront:
 
 class StepQuota:
     def __init__(self, quota: Quota, section: Node) -> None:
-        from vega.steps.search.screening import Screen
+        from vega.steps.search.screening import QuotaFilter
 
-        self._screen = Screen(quota, section, Cache())
+        self._screen = QuotaFilter(quota, section, Cache())
 
     def verify_sample(self, model_desc: Mapping[str, Any]) -> bool:
         """Tell whether a network is within `general.quota`, on the step's data."""
@@ -95,4 +95,4 @@ def get_quota() -> StepQuota:
     """For a search algorithm or a step."""
     if (step := current_scope().step) is None:
         raise LookupError("the quota is known to search algorithms and steps, once they run")
-    return StepQuota(step.quota, step.outlook.section)
+    return StepQuota(step.quota, step.info.section)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from vega.config.binding import Count, Index
-from vega.config.diagnostics import Findings, refusal
+from vega.config.diagnostics import Diagnostics, refusal
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, typed
 from vega.errors import InputError
@@ -23,7 +23,7 @@ from vega.report.records import Metrics
 from vega.search.algorithms import Algorithm
 from vega.search.evolution import EvolutionSearcher
 from vega.search.searcher import Searcher
-from vega.search.space import Sample, Space, Spelling, levels, with_spelling
+from vega.search.space import Sample, Space, SpaceExpansion, levels, with_spelling
 from vega.search.strategy import SearchProblem
 
 _CALLBACKS = ("PruneTrainerCallback", "QuantTrainerCallback")
@@ -67,13 +67,13 @@ class _Compression(Algorithm):
             {"search_algorithm": algorithm.with_entries({"objective_keys": self._objectives(algorithm)})}
         )
         desc = typed(step["model"]["model_desc"])
-        if not desc.given or (blueprint := plan_network(desc, Findings())) is None:
+        if not desc.given or (spec := plan_network(desc, Diagnostics())) is None:
             return step  # it is not known yet, or its mistakes are reported with the trial's
-        if not is_described(blueprint):
+        if not is_described(spec):
             raise refusal(desc.origin, f"{type(self).__name__} works on networks of built-in parts only")
         if data is None:  # which layers there are depends on it
             return step
-        return with_spelling(step, self._spell(describe_layers(blueprint, data)[0], data.input_shape or (), desc))
+        return with_spelling(step, self._spell(describe_layers(spec, data)[0], data.input_shape or (), desc))
 
     def smallest(self, space: Space) -> Sample:
         return space.complete({key: own[0] for key, own in _levels_of(space).items()}, Random(0))
@@ -104,7 +104,7 @@ class _Compression(Algorithm):
     def _target(self) -> float | None: ...
 
     @abstractmethod
-    def _spell(self, layer: Layer, shape: Shape, desc: Node) -> Spelling: ...
+    def _spell(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion: ...
 
     @abstractmethod
     def _excess(self, problem: SearchProblem) -> Callable[[Metrics], float] | None:
@@ -124,11 +124,11 @@ class PruneEA(_Compression):
     def _target(self) -> float | None:
         return self.macs_ratio
 
-    def _spell(self, layer: Layer, shape: Shape, desc: Node) -> Spelling:
+    def _spell(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
         if not (groups := ChannelMap(layer, shape).groups):
             raise refusal(desc.origin, "this network has no channels that could be cut")
         parameters = [levels(f"{KEPT_KEY}.{place}", _counts(group)) for place, group in enumerate(groups)]
-        return Spelling(parameters, {KEPT_KEY: [group.width for group in groups]})
+        return SpaceExpansion(parameters, {KEPT_KEY: [group.width for group in groups]})
 
     def _excess(self, problem: SearchProblem) -> Callable[[Metrics], float] | None:
         if (ratio := self.macs_ratio) is None or (whole := problem.size({})) is None:
@@ -166,11 +166,11 @@ class QuantEA(_Compression):
         meant, given = {"flops": "bit_operations", "params": "weight_bits"}, super()._objectives(section)
         return given.map_text(lambda name: meant.get(name, name))
 
-    def _spell(self, layer: Layer, shape: Shape, desc: Node) -> Spelling:
+    def _spell(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
         count = len(weighted_layers(layer))
         widths = {WEIGHT_BITS_KEY: self.bits, INPUT_BITS_KEY: self.input_bits or ([8] if self.mean_bits else self.bits)}
         parameters = [levels(f"{key}.{place}", set(widths[key])) for key in widths for place in range(count)]
-        return Spelling(parameters, {key: desc[key].plain() or [FLOAT_BITS] * count for key in widths})
+        return SpaceExpansion(parameters, {key: desc[key].plain() or [FLOAT_BITS] * count for key in widths})
 
     def _excess(self, problem: SearchProblem) -> Callable[[Metrics], float] | None:
         if (most := self.mean_bits) is not None and most < min(self.bits):

@@ -34,10 +34,10 @@ class InheritWeights(Callback):
 
     def before_train(self, logs: Logs = None) -> None:
         trainer, plan = self.trainer, self.trainer._plan
-        if plan.recipe.role is not Role.SEARCH or not isinstance(plan.network, Compressed):
+        if plan.trial_config.role is not Role.SEARCH or not isinstance(plan.network, Compressed):
             return  # a later step loads the weights that the search has left
         if (path := replace(plan, settings=replace(plan.settings, load_weights_file=True)).initial_weights) is None:
-            if getattr(built_in_algorithm(plan.recipe.section), "needs_weights", False):
+            if getattr(built_in_algorithm(plan.trial_config.section), "needs_weights", False):
                 raise TrialFailed("the model to prune has no weights")
             return
         parent = trainer._context.cache.get((_Parent, path), lambda: _Parent(trainer, path))
@@ -51,14 +51,14 @@ class InheritWeights(Callback):
 class _Parent:
     def __init__(self, trainer: Any, path: Any) -> None:
         plan, shape = trainer._plan, trainer._shape
-        with raising() as findings:
-            blueprint = plan_network(plan.recipe.section["model"]["model_desc"], findings)
-        assert blueprint is not None
+        with raising() as diagnostics:
+            spec = plan_network(plan.trial_config.section["model"]["model_desc"], diagnostics)
+        assert spec is not None
         with PrivateRandomness(0).active():
-            module = build_module(blueprint, shape)
+            module = build_module(spec, shape)
             plan.prepare(module.requires_grad_(), path)
             self._weights = snapshot_weights(module)
-            self._map = ChannelMap(describe_layers(blueprint, shape)[0], shape.input_shape)
+            self._map = ChannelMap(describe_layers(spec, shape)[0], shape.input_shape)
         self._module, self._order = module, dict[Group, Tensor]()
 
     def weights_for(self, counts: Sequence[int] | None, trainer: Any) -> Mapping[str, Tensor]:

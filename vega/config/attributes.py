@@ -46,8 +46,8 @@ class Config(dict[str, Any]):
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    with raising() as findings:
-        node = read_file(path, findings)
+    with raising() as diagnostics:
+        node = read_file(path, diagnostics)
     if not node.is_mapping:
         raise refusal(node.origin, "expected a mapping of keys to values")
     return dict(node.plain())

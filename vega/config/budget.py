@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.duration import parse_duration
 from vega.config.node import Node, Origin
 from vega.config.quota import Quota
@@ -34,10 +34,10 @@ def on_resuming(budget: Budget | None, earlier_flag: float | None) -> Budget | N
     return Budget(earlier_flag, Node(None, Origin(_FLAG)))
 
 
-def read_budget(general: Node, quota: Quota, findings: Findings) -> Budget | None:
+def read_budget(general: Node, quota: Quota, diagnostics: Diagnostics) -> Budget | None:
     node = general["budget"]
     if node.given:
-        with findings.blaming(node):
+        with diagnostics.blaming(node):
             return Budget(math.inf if node.as_text.lower() in _NONE else parse_duration(node.as_text), node)
     elif quota.runtime_hours:
         return Budget(quota.runtime_hours * 3600, general["quota"], quota.only_search)

@@ -14,7 +14,7 @@ Severity = Literal["error", "warning"]
 
 
 @dataclass(frozen=True)
-class Problem:
+class Diagnostic:
     severity: Severity
     origin: Origin
     message: str
@@ -30,7 +30,7 @@ class Problem:
 class ConfigError(InputError):
     """Every mistake found in a pipeline; `problems` also holds the warnings."""
 
-    def __init__(self, problems: Iterable[Problem]) -> None:
+    def __init__(self, problems: Iterable[Diagnostic]) -> None:
         self.problems = list(problems)
         super().__init__(self.problems)
 
@@ -39,7 +39,7 @@ class ConfigError(InputError):
 
 
 def refusal(origin: Origin, message: str) -> ConfigError:
-    return ConfigError([Problem("error", origin, message)])
+    return ConfigError([Diagnostic("error", origin, message)])
 
 
 @contextmanager
@@ -55,26 +55,26 @@ def blame(node: Node) -> Iterator[None]:
         raise refusal(node.origin, describe_with_place(error)) from error
 
 
-class Findings:
+class Diagnostics:
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
         self.resuming = False  # whether the task exists already
         self.error_count = 0  # counts repeats too, so a caller can tell whether its own part failed
-        self._problems: dict[Problem, None] = {}
+        self._problems: dict[Diagnostic, None] = {}
 
     @property
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[Diagnostic]:
         return sorted(self._problems, key=lambda problem: (problem.origin.source, problem.origin.line or 0))
 
-    def add(self, problem: Problem) -> None:
+    def add(self, problem: Diagnostic) -> None:
         self.error_count += problem.severity == "error"
         self._problems[problem] = None
 
     def error(self, node: Node, message: str) -> None:
-        self.add(Problem("error", node.origin, message))
+        self.add(Diagnostic("error", node.origin, message))
 
     def warn(self, node: Node, message: str) -> None:
-        self.add(Problem("warning", node.origin, message))
+        self.add(Diagnostic("warning", node.origin, message))
 
     def error_unless_resuming(self, node: Node, message: str) -> None:
         """Report what keeps a task from starting. One that has begun may go on, since mending it would restart it."""
@@ -104,12 +104,12 @@ class Findings:
 
 
 @contextmanager
-def raising() -> Iterator[Findings]:
+def raising() -> Iterator[Diagnostics]:
     """Findings for code that runs after the check: errors are raised, and warnings were shown already."""
-    findings = Findings()
-    yield findings
-    if findings.error_count:
-        raise ConfigError(problem for problem in findings.problems if problem.severity == "error")
+    diagnostics = Diagnostics()
+    yield diagnostics
+    if diagnostics.error_count:
+        raise ConfigError(problem for problem in diagnostics.problems if problem.severity == "error")
 
 
 def nearest(word: str, known: Iterable[str], edits: int = 2) -> str | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from vega.config.binding import Count, NonNegative, Positive, build
-from vega.config.diagnostics import Findings, suggestion
+from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node
 from vega.config.reader import as_number
@@ -113,19 +113,19 @@ class _Mapping:
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys("filter_rules", unsupported="affinity")
 
 
-def read_quota(node: Node, findings: Findings) -> Quota:
+def read_quota(node: Node, diagnostics: Diagnostics) -> Quota:
     if isinstance(node.value, str):
-        with findings.blaming(node):
+        with diagnostics.blaming(node):
             return _from_clauses(split_clauses(node.value) if node.value.strip() else [])
         return Quota()
-    mapping = build(_Mapping, node, findings) or _Mapping()
+    mapping = build(_Mapping, node, diagnostics) or _Mapping()
     restrict, target, bounds = mapping.restrict, mapping.target, []
     for name in (name for name in _MEASURES if getattr(restrict, name, None) is not None):
         low, high = limit if isinstance(limit := getattr(restrict, name), tuple) else (0, limit)
-        with findings.blaming(node["restrict"][name]):
+        with diagnostics.blaming(node["restrict"][name]):
             bounds.append(parse_bound(f"{name} in [{low:.15g}, {high:.15g}]"))
     if (target.type is None) != (target.value is None):
-        findings.error(node["target"], "needs both a metric's name in 'type' and a 'value'")
+        diagnostics.error(node["target"], "needs both a metric's name in 'type' and a 'value'")
     return Quota(
         bounds=tuple(bounds),
         model_valid=restrict.model_valid,

@@ -76,8 +76,8 @@ def read_rank_table(path: Path | None = None) -> RankTable:
     if path is None and not os.environ.get("RANK_TABLE_FILE"):
         raise InputError("no rank table: give --rank-table FILE, or set RANK_TABLE_FILE")
     path = path or Path(os.environ["RANK_TABLE_FILE"])
-    with raising() as findings:
-        table = read_file(path, findings)
+    with raising() as diagnostics:
+        table = read_file(path, diagnostics)
     if not table.is_mapping:
         raise refusal(table.origin, "is not a rank table, which is a JSON object with server_list or group_list")
     if (status := table["status"]).given and status.as_text.strip().lower() != "completed":

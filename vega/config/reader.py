@@ -18,7 +18,7 @@ from typing import Any
 
 import yaml
 
-from vega.config.diagnostics import ConfigError, Findings, refusal
+from vega.config.diagnostics import ConfigError, Diagnostics, refusal
 from vega.config.node import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Node, Origin
 from vega.errors import describe_with_place
 
@@ -93,17 +93,17 @@ def as_number(value: Any) -> int | float | None:
     return float(text) if _FLOAT.fullmatch(text) else None
 
 
-def read_file(path: Path, findings: Findings) -> Node:
+def read_file(path: Path, diagnostics: Diagnostics) -> Node:
     """Read a file. Mistakes that leave the rest readable go to `findings`; others raise ConfigError."""
     text = read_text(path)
     if path.suffix.lower() == ".json":
         text = _json_as_yaml(text, str(path))
-    return parse(text, str(path), findings)
+    return parse(text, str(path), diagnostics)
 
 
-def parse(text: str, source: str, findings: Findings) -> Node:
+def parse(text: str, source: str, diagnostics: Diagnostics) -> Node:
     try:
-        return _TreeBuilder(text, source, findings).document()
+        return _TreeBuilder(text, source, diagnostics).document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, source) from error
     except (yaml.YAMLError, ValueError) as error:
@@ -119,10 +119,10 @@ class _Anchor:
 
 
 class _TreeBuilder:
-    def __init__(self, text: str, source: str, findings: Findings) -> None:
+    def __init__(self, text: str, source: str, diagnostics: Diagnostics) -> None:
         self._events = yaml.parse(text, Loader=_PARSER)
         self._source = source
-        self._findings = findings
+        self._diagnostics = diagnostics
         self._anchors: dict[str, _Anchor] = {}
         self._values = 0
         self._characters = 0
@@ -189,7 +189,7 @@ class _TreeBuilder:
         if tag == "float" and as_number(value) is not None:
             value = float(value)
         if tag and type(value).__name__ != tag.replace("null", "NoneType"):
-            self._findings.error(Node(None, origin), f"{text!r} is not a valid !!{tag}")
+            self._diagnostics.error(Node(None, origin), f"{text!r} is not a valid !!{tag}")
         elif isinstance(value, str):
             self._check_typography(text, origin)
         return Node(value, origin, text)
@@ -197,9 +197,9 @@ class _TreeBuilder:
     def _check_typography(self, text: str, origin: Origin) -> None:
         """Catch what pasting from a web page or word processor leaves in unquoted text."""
         if space := _ODD_SPACE.search(text[:1] + text[-1:] + "".join(re.findall("[:-](.)", text))):
-            self._findings.error(Node(None, origin), _about_space(space[0]))
+            self._diagnostics.error(Node(None, origin), _about_space(space[0]))
         elif text and text[0] in _CURLY_QUOTES:
-            self._findings.error(Node(None, origin), f"{text} is in typographic quotes; use straight ones")
+            self._diagnostics.error(Node(None, origin), f"{text} is in typographic quotes; use straight ones")
 
     def _sequence(self, origin: Origin, depth: int) -> Node:
         items: list[Node] = []
@@ -219,10 +219,10 @@ class _TreeBuilder:
             if key == "<<" and not getattr(event, "style", None):
                 for base in child.items:
                     if not base.is_mapping:
-                        self._findings.error(base, "'<<' takes a mapping or a list of mappings")
+                        self._diagnostics.error(base, "'<<' takes a mapping or a list of mappings")
                     merged = {**base.entries, **merged}
             elif key in entries:
-                self._findings.error(child, f"duplicate key; it is also on line {entries[key].origin.line}")
+                self._diagnostics.error(child, f"duplicate key; it is also on line {entries[key].origin.line}")
             else:
                 entries[key] = child
         return Node(merged | entries, origin)

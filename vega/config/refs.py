@@ -1,6 +1,6 @@
 """`ref:` lets a section of a step start from another section."""
 
-from vega.config.diagnostics import Findings, refusal, suggestion
+from vega.config.diagnostics import Diagnostics, refusal, suggestion
 from vega.config.node import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Node
 
 _REPLACED_WHOLE = frozenset({"loss", "metric", "lr_scheduler", "optim", "model_desc", "transforms"})
@@ -10,22 +10,22 @@ _NEVER_INHERITED = ("callbacks", "lazy_built", "max_train_steps", "with_train")
 class RefResolver:
     """Resolves in dependency order, so a chain may run through later sections."""
 
-    def __init__(self, root: Node, findings: Findings) -> None:
+    def __init__(self, root: Node, diagnostics: Diagnostics) -> None:
         self._root = root
-        self._findings = findings
+        self._diagnostics = diagnostics
         self._values = 0
         self._characters = 0
 
     def step(self, name: str) -> Node | None:
         """Return a step with its sections resolved, or None if a `ref` is broken."""
         step = self._root[name]
-        errors = self._findings.error_count
+        errors = self._diagnostics.error_count
         resolved = {key: self._resolve(section, [f"{name}.{key}"]) for key, section in step.entries.items()}
         for task in (item.as_text for item in resolved.get("pipe_step", Node())["tasks"].items):
             if (own := resolved.get(task)) and own.is_mapping:  # a task has sections of its own
                 sections = {key: self._resolve(child, [f"{name}.{task}.{key}"]) for key, child in own.entries.items()}
                 resolved[task] = own.with_entries(sections)
-        return step.with_entries(resolved) if self._findings.error_count == errors else None
+        return step.with_entries(resolved) if self._diagnostics.error_count == errors else None
 
     def _resolve(self, section: Node, trail: list[str]) -> Node:
         if "ref" not in section:
@@ -61,5 +61,5 @@ class RefResolver:
             raise refusal(ref.origin, f"refs copy more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters")
 
     def _refuse(self, ref: Node, message: str) -> Node | None:
-        self._findings.error(ref, message)
+        self._diagnostics.error(ref, message)
         return None

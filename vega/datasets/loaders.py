@@ -65,7 +65,7 @@ class Loader(ABC):
         each = len(rows) // self._ranks if self._training else self.batch_size
         return rows[self._rank * each : (self._rank + 1) * each]
 
-    def dealt(self, rank: int, ranks: int) -> Self:
+    def sharded(self, rank: int, ranks: int) -> Self:
         """Return a loader of every `ranks`-th batch."""
         other = copy.copy(self)
         other._rank, other._ranks = rank, ranks

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from vega.config.binding import Count, Index, bind, build, expect_mapping, find_component, signature_of
-from vega.config.diagnostics import Findings, blame, nearest
+from vega.config.diagnostics import Diagnostics, blame, nearest
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, Origin, typed
 from vega.datasets.base import SPLITS, ArrayDataset, Dataset, FileDataset, Preprocessing, declared_settings
@@ -91,11 +91,11 @@ class DataPlan:
             with blame(split.node):
                 local = with_local_paths(split.node, "dataset")
             if local.plain() != split.node.plain():  # mistakes were reported for the section as it is written
-                arguments = _source_arguments(self.source, local, name, [*split.arguments], Findings())
+                arguments = _source_arguments(self.source, local, name, [*split.arguments], Diagnostics())
                 splits[name] = replace(split, arguments=arguments)
         return replace(self, splits=splits)
 
-    def for_model(self, fitted: Preprocessing, findings: Findings, *, keep_transforms: bool) -> "DataPlan":
+    def for_model(self, fitted: Preprocessing, diagnostics: Diagnostics, *, keep_transforms: bool) -> "DataPlan":
         """Return the plan that prepares this data as a trained model's own data was prepared.
 
         With `keep_transforms` the model's transforms replace the section's. Otherwise the section's stay, and if they
@@ -109,7 +109,7 @@ class DataPlan:
             return replace(self, fitted=fitted)
         if keep_transforms:
             transforms = plan_transforms(
-                Node.of(stored, Origin("the model's preprocessing", path="transforms")), findings
+                Node.of(stored, Origin("the model's preprocessing", path="transforms")), diagnostics
             )
             splits = {name: replace(split, written_transforms=transforms) for name, split in self.splits.items()}
             return replace(self, fitted=fitted, splits=splits)
@@ -127,16 +127,16 @@ class DataPlan:
         return self.source(**self.splits[split].arguments) if is_kind(self.source, FileDataset) else None
 
 
-def plan_data(section: Node, findings: Findings) -> DataPlan | None:
-    errors, section = findings.error_count, typed(section)
-    source = find_component(ClassType.DATASET, section, findings, default="Cifar10")
-    if source is None or not all([expect_mapping(section[name], findings) for name in ("common", *SPLITS)]):  # noqa: C419
+def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
+    errors, section = diagnostics.error_count, typed(section)
+    source = find_component(ClassType.DATASET, section, diagnostics, default="Cifar10")
+    if source is None or not all([expect_mapping(section[name], diagnostics) for name in ("common", *SPLITS)]):  # noqa: C419
         return None
     loose = section.without("type", "common", *SPLITS)
     for key in loose.entries:
         guess = nearest("val" if key.startswith("valid") else key.removesuffix("ing"), ["common", *SPLITS])
         if guess and loose[key].is_mapping:
-            findings.error(loose[key], f"unknown split; did you mean '{guess}'?")
+            diagnostics.error(loose[key], f"unknown split; did you mean '{guess}'?")
             loose = loose.without(key)
     common = loose.merged(section["common"]) if section["common"].given else loose
 
@@ -146,23 +146,23 @@ def plan_data(section: Node, findings: Findings) -> DataPlan | None:
         if is_kind(source, FileDataset) and name != "train":  # a file of its own is read like the training one
             shared = splits["train"].node.entries.items()
             given = Node({k: v for k, v in shared if k in signature_of(source)}, given.origin).merged(given)
-        defaults = Node.of(_defaults(source, given, name, findings), section.origin)
+        defaults = Node.of(_defaults(source, given, name, diagnostics), section.origin)
         node = defaults.merged(given)
         declared = [*signature_of(source).options, *defaults.entries]
-        arguments = _source_arguments(source, node, name, declared, findings)
+        arguments = _source_arguments(source, node, name, declared, diagnostics)
         if "transforms" in section[name] or name == "train":
-            transforms = plan_transforms(node["transforms"], findings)
+            transforms = plan_transforms(node["transforms"], diagnostics)
         elif node["transforms"].given:
-            transforms = _for_evaluation(plan_transforms(node["transforms"], findings), keep_foreign=True)
+            transforms = _for_evaluation(plan_transforms(node["transforms"], diagnostics), keep_foreign=True)
         else:
             inherited = splits.get("val", splits["train"]).written_transforms
             transforms = _for_evaluation(inherited, "transforms" in section["val"])
         own_keys = sorted({*arguments, *declared} - set(_SETTINGS))
-        settings = SplitSettings(**bind(SplitSettings, node, findings, elsewhere=own_keys))
+        settings = SplitSettings(**bind(SplitSettings, node, diagnostics, elsewhere=own_keys))
         if settings.folds > 1 and settings.train_portion < 1:
-            findings.error(node["folds"], "decides what validates, so it cannot be set together with train_portion")
+            diagnostics.error(node["folds"], "decides what validates, so it cannot be set together with train_portion")
         splits[name] = SplitPlan(node, settings, arguments, transforms)
-    return DataPlan(section, source, splits) if findings.error_count == errors else None
+    return DataPlan(section, source, splits) if diagnostics.error_count == errors else None
 
 
 def _as_json(value: Any) -> str:
@@ -174,16 +174,18 @@ def is_kind(source: Any, base: type) -> bool:
     return inspect.isclass(source) and issubclass(source, base)
 
 
-def _defaults(source: Any, given: Node, split: str, findings: Findings) -> dict[str, Any]:
+def _defaults(source: Any, given: Node, split: str, diagnostics: Diagnostics) -> dict[str, Any]:
     if is_kind(source, FileDataset):
-        reader: FileDataset | None = build(source, given, findings, elsewhere=given.entries)
+        reader: FileDataset | None = build(source, given, diagnostics, elsewhere=given.entries)
         return reader.defaults(split) if reader else {}
     if is_kind(source, ArrayDataset):
         return dict(source.defaults) if split == "train" else {"batch_size": _EVALUATION_BATCH_SIZE}
     return declared_settings(source, split) if is_kind(source, Dataset) else {}
 
 
-def _source_arguments(source: Any, node: Node, split: str, declared: list[str], findings: Findings) -> dict[str, Any]:
+def _source_arguments(
+    source: Any, node: Node, split: str, declared: list[str], diagnostics: Diagnostics
+) -> dict[str, Any]:
     signature = signature_of(source)
     if signature.takes_any_keyword:
         # It would swallow a misspelt key of ours, so those are left for SplitSettings to report.
@@ -192,21 +194,21 @@ def _source_arguments(source: Any, node: Node, split: str, declared: list[str], 
     else:
         keys = [key for key in node.entries if key in signature]
     own = Node({key: node[key] for key in keys}, node.origin)
-    arguments = bind(source, own, findings, supplied=["mode", "train"])
+    arguments = bind(source, own, diagnostics, supplied=["mode", "train"])
     if "mode" in signature or is_kind(source, Dataset):
         return {"mode": split} | arguments
     return {"train": split != "test"} | arguments if "train" in signature else arguments  # as in torchvision
 
 
-def plan_transforms(node: Node, findings: Findings) -> tuple[tuple[Any, Node], ...]:
+def plan_transforms(node: Node, diagnostics: Diagnostics) -> tuple[tuple[Any, Node], ...]:
     built: list[tuple[Any, Node]] = []
     for entry in map(typed, node.items):
-        transform = find_component(ClassType.TRANSFORM, entry, findings)
+        transform = find_component(ClassType.TRANSFORM, entry, diagnostics)
         if inspect.isclass(transform):
-            built.append((build(transform, entry, findings, elsewhere=["type"]), entry))
+            built.append((build(transform, entry, diagnostics, elsewhere=["type"]), entry))
         elif transform is not None:  # a function of the image, and perhaps of options
             image = list(signature_of(transform).options)[:1]
-            function = partial(transform, **bind(transform, entry, findings, supplied=image, elsewhere=["type"]))
+            function = partial(transform, **bind(transform, entry, diagnostics, supplied=image, elsewhere=["type"]))
             vars(function).update(vars(transform))
             built.append((function, entry))
     return tuple(built)

@@ -97,8 +97,8 @@ def _is_ready(source: Input) -> bool:
 
 
 def _transformed(batches: Iterator[Batch], how: Mapping[str, Any], origin: Origin) -> Iterator[Batch]:
-    with raising() as findings:
-        planned = plan_transforms(Node.of(how.get("transforms"), origin.below("transforms")), findings)
+    with raising() as diagnostics:
+        planned = plan_transforms(Node.of(how.get("transforms"), origin.below("transforms")), diagnostics)
     transforms = TransformChain([transform for transform, _ in planned])
     for names, inputs in batches:
         yield names, transforms(inputs, transforms.draw(len(inputs), 0), torch.arange(len(inputs)), 0)

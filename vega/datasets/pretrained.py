@@ -77,8 +77,8 @@ def _is_given(plan: DataPlan, key: str) -> bool:
 
 def _with_training_transforms(plan: DataPlan, transforms: list[dict[str, Any]]) -> DataPlan:
     """The other splits derive theirs from these as usual. All other settings stay, such as a rank's batch size."""
-    with raising() as findings:
-        planned = plan_data(plan.node.with_path("train.transforms", Node.of(transforms, plan.node.origin)), findings)
+    with raising() as diagnostics:
+        planned = plan_data(plan.node.with_path("train.transforms", Node.of(transforms, plan.node.origin)), diagnostics)
     assert planned is not None
     splits = {name: replace(new, settings=plan.splits[name].settings) for name, new in planned.splits.items()}
     return replace(plan, splits=splits)

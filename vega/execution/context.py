@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
 from vega.config.quota import Quota
-from vega.execution.local import Spares
+from vega.execution.local import WarmWorkers
 from vega.execution.timekeeper import Timekeeper
 from vega.networks.layers import DataShape
 from vega.registry.plugins import Plugin
@@ -22,7 +22,7 @@ from vega.registry.scope import Scope
 from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.ranking import pareto_front
-from vega.report.records import Allotment, Direction, Objectives, TrialRecord
+from vega.report.records import BudgetedCounts, Direction, Objectives, TrialRecord
 from vega.report.server import ReportServer
 from vega.search.algorithms import Algorithm
 from vega.search.strategy import Strategy
@@ -39,7 +39,7 @@ UNKNOWN_MODEL = Candidate(desc=None)
 
 
 @dataclass(kw_only=True)
-class Outlook:
+class StepInfo:
     """What the check of a step learnt. The checks of later steps, the run and a resume all use it."""
 
     candidates: list[Candidate] = field(default_factory=lambda: [UNKNOWN_MODEL])  # like those it will hand on
@@ -66,7 +66,7 @@ class Outlook:
     read_later: list[Origin] = field(default_factory=list)  # the keys that name those steps' files
     budget_seconds: float = math.inf  # of the whole run
     input_step: str | None = None
-    upstream: list["Outlook"] = field(default_factory=list)  # of the steps that its models come through, nearest first
+    upstream: list["StepInfo"] = field(default_factory=list)  # of the steps that its models come through, nearest first
     input_models: list[Model] | None = None  # from a folder outside the task
 
 
@@ -77,12 +77,12 @@ class CheckContext:
     general: GeneralSettings
     quota: Quota
     folder: TaskFolder
-    findings: Findings
+    diagnostics: Diagnostics
     reads_data: bool  # false for `vega check`
-    earlier: Mapping[str, Outlook]
+    earlier: Mapping[str, StepInfo]
     cache: Cache
     stored_objectives: Objectives | None = None  # if the step goes on from a stored task
-    outlook: Outlook = field(default_factory=Outlook)  # for the step to fill in
+    info: StepInfo = field(default_factory=StepInfo)  # for the step to fill in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ class StepContext:
     section: Node
     general: GeneralSettings
     seed: int  # the step's own
-    outlook: Outlook
+    info: StepInfo
     inputs: Sequence[Model]
     reports: ReportServer
     progress: Progress
@@ -99,9 +99,9 @@ class StepContext:
     inherited_hps: Mapping[str, Any] = field(default_factory=dict)  # under every trial's own
     retry_failed: bool = False
     quota: Quota = field(default_factory=Quota)
-    allotment: Allotment = field(default_factory=Allotment)
-    spares: Spares | None = None
-    keeper_for: Callable[["Work", int], Timekeeper] = lambda work, workers: Timekeeper()
+    allotment: BudgetedCounts = field(default_factory=BudgetedCounts)
+    warm_workers: WarmWorkers | None = None
+    keeper_for: Callable[["StepPlan", int], Timekeeper] = lambda step_plan, workers: Timekeeper()
     pipeline: Node | None = None  # the whole file
 
     def scope(self) -> Scope:
@@ -123,14 +123,12 @@ class Limits:
     target_met: bool = False
 
     @classmethod
-    def of(cls, quota: Quota, step: str, outlook: Outlook) -> "Limits":
+    def of(cls, quota: Quota, step: str, info: StepInfo) -> "Limits":
         target = None
         if quota.target:
             name, goal = quota.target
-            target = name, goal, outlook.target_direction == "min"
-        return cls(
-            quota.hours.get(step, math.inf) * 3600, quota.trials.get(step, math.inf), target, outlook.constraints
-        )
+            target = name, goal, info.target_direction == "min"
+        return cls(quota.hours.get(step, math.inf) * 3600, quota.trials.get(step, math.inf), target, info.constraints)
 
     def observe(self, trial: TrialRecord) -> None:
         if self.target and pareto_front([trial], {self.target[0]: "min"}, self.constraints):  # that is, it could win
@@ -158,7 +156,7 @@ class ForAllTrials:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class StepPlan:
     context: StepContext
     section: Node  # with its files read in
     role: Role
@@ -173,7 +171,7 @@ class Work:
     @property
     def algorithm(self) -> Algorithm | None:
         """A search's, if it is built in."""
-        search = self.context.outlook.search
+        search = self.context.info.search
         return search.algorithm if search and isinstance(search.algorithm, Algorithm) else None
 
     @property
@@ -184,9 +182,9 @@ class Work:
             role=self.role,
             section=self.section,
             general=context.general,
-            objectives=context.outlook.objectives,
+            objectives=context.info.objectives,
             folder=context.reports.folder,
-            limited=context.outlook.limited,
+            limited=context.info.limited,
         )
 
     @property

@@ -14,7 +14,7 @@ from vega.registry import ClassFactory, ClassType
 from vega.report.records import Metrics, Status, TrialRecord
 from vega.search.plugin import space_method
 from vega.search.space import Sample
-from vega.search.strategy import Idle, Order, Strategy
+from vega.search.strategy import Idle, Strategy, TrialRequest
 from vega.seeding import derive_seed
 from vega.storage.files import copy_file
 from vega.storage.layout import TaskFolder, weights_name
@@ -22,14 +22,14 @@ from vega.storage.plain_data import plain
 from vega.trainer.job import EpochEnded
 from vega.trainer.trial_config import Candidate, compose_desc
 
-FINDS_KEY = "finds"  # in a trial's notes
+DISCOVERED_KEY = "finds"  # in a trial's notes
 # A trial's row shows only its latest state, so the journal keeps these of each earlier one.
 _RESULT_FIELDS = ("id", "status", "performance", "epochs", "total_epochs", "seconds", "error")
 _WORTH_A_SYNC_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Find:
+class DiscoveredCandidate:
     hps: Sample
     performance: Metrics
     weights: str | None = None  # a file in the folder of the trial that found it
@@ -39,9 +39,11 @@ def find_weights_name(place: int) -> str:
     return f"checkpoint_find_{place}.pth"  # so it goes when that trial's checkpoints do
 
 
-def hand_out_weights(task: TaskFolder | None, step: str, records: Sequence[TrialRecord], finds: Sequence[Find]) -> None:
+def hand_out_weights(
+    task: TaskFolder | None, step: str, records: Sequence[TrialRecord], discovered: Sequence[DiscoveredCandidate]
+) -> None:
     """Done before the finds are on record: after a crash it is done again."""
-    for record, find in zip(records, finds, strict=True):
+    for record, find in zip(records, discovered, strict=True):
         if task and find.weights:
             task.trial(step, record.id).mkdir(parents=True, exist_ok=True)
             copy_file(
@@ -49,7 +51,7 @@ def hand_out_weights(task: TaskFolder | None, step: str, records: Sequence[Trial
             )
 
 
-class Ledger:
+class Journal:
     def __init__(self, context: StepContext, section: Node) -> None:
         self._store, self._step, self._seed, self._section = context.reports.store, context.name, context.seed, section
         self._inherited = dict(context.inherited_hps)
@@ -72,29 +74,32 @@ class Ledger:
         with self._store.transaction():
             self._store.append_journal(self._step, "wait", None)
 
-    def begin(self, order: Order, is_new: bool, before_retry: Callable[[int], None]) -> TrialRecord:
+    def begin(self, request: TrialRequest, is_new: bool, before_retry: Callable[[int], None]) -> TrialRecord:
         """Record that an order is being carried out. A trial that had failed starts from nothing."""
         store, step = self._store, self._step
-        earlier = store.trial(step, order.trial)
+        earlier = store.trial(step, request.trial)
         retried = earlier is not None and earlier.status is Status.FAILED
         if earlier is None or retried:
-            record = TrialRecord(id=order.trial, seed=derive_seed(self._seed, order.trial), started=time.time())
+            record = TrialRecord(id=request.trial, seed=derive_seed(self._seed, request.trial), started=time.time())
         else:
             record = replace(earlier, status=Status.RUNNING, attempt=earlier.attempt + 1, performance={}, ended=None)
         if retried:
-            before_retry(order.trial)
-        cloned = {"cloned_from": order.clone_from} if order.clone_from is not None else {}
+            before_retry(request.trial)
+        cloned = {"cloned_from": request.clone_from} if request.clone_from is not None else {}
         record = replace(
-            record, hps=self._inherited | order.hps, desc=desc_of(self._section, order), extras=order.extras | cloned
+            record,
+            hps=self._inherited | request.hps,
+            desc=desc_of(self._section, request),
+            extras=request.extras | cloned,
         )
         with store.transaction():
             if is_new:
-                store.append_journal(step, "order", vars(order))
+                store.append_journal(step, "order", vars(request))
             if retried or (is_new and cloned):
-                store.forget_epochs(step, order.trial)
-            if is_new and order.clone_from is not None:
-                for epoch, metrics in store.epochs(step, order.clone_from).items():
-                    store.save_epoch(step, order.trial, epoch, metrics)
+                store.forget_epochs(step, request.trial)
+            if is_new and request.clone_from is not None:
+                for epoch, metrics in store.epochs(step, request.clone_from).items():
+                    store.save_epoch(step, request.trial, epoch, metrics)
             store.save_trial(step, record)
         self.trial_count += earlier is None
         return record
@@ -113,24 +118,26 @@ class Ledger:
             store.save_trial(step, trial)
         return trial
 
-    def records_of(self, finder: TrialRecord, finds: Sequence[Find], planned: int) -> list[TrialRecord]:
+    def records_of(
+        self, finder: TrialRecord, discovered: Sequence[DiscoveredCandidate], planned: int
+    ) -> list[TrialRecord]:
         """The first find is the finder's own result. The others get ids that no planned trial will need."""
         last = max(planned, *(trial.id for trial in self.trials()))
         records = []
-        for place, find in enumerate(finds):
+        for place, find in enumerate(discovered):
             other = TrialRecord(
                 id=last + place, status=Status.FINISHED, seed=finder.seed, extras={"found_by": finder.id}
             )
             own = (
                 replace(other, started=time.time(), ended=time.time(), fitted_to=finder.fitted_to) if place else finder
             )
-            desc = desc_of(self._section, Order(trial=own.id, hps=find.hps))
+            desc = desc_of(self._section, TrialRequest(trial=own.id, hps=find.hps))
             records.append(replace(own, hps=self._inherited | find.hps, desc=desc, performance=find.performance))
         return records
 
-    def end(self, trial: TrialRecord, finds: Sequence[TrialRecord] = ()) -> TrialRecord:
+    def end(self, trial: TrialRecord, discovered: Sequence[TrialRecord] = ()) -> TrialRecord:
         with self._store.transaction(sync=trial.seconds > _WORTH_A_SYNC_SECONDS):
-            for find in finds:
+            for find in discovered:
                 self._store.save_trial(self._step, find)
             return self._write_result(trial)
 
@@ -145,30 +152,30 @@ class Ledger:
                 if t.status is Status.PAUSED
             ]
 
-    def replay(self, strategy: Strategy, retry_failed: bool) -> list[Order]:
+    def replay(self, strategy: Strategy, retry_failed: bool) -> list[TrialRequest]:
         """Bring a fresh strategy up to date, and return the orders that are still to be carried out."""
         trials = {trial.id: trial for trial in self.trials()}
-        latest: dict[int, Order] = {}
+        latest: dict[int, TrialRequest] = {}
         for kind, entry in self._store.journal(self._step):
             if kind == "order":
-                latest[entry["trial"]] = order = Order(**entry)
-                strategy.recall(order)
+                latest[entry["trial"]] = request = TrialRequest(**entry)
+                strategy.recall(request)
             elif kind == "result":
-                order = latest[entry["id"]]
+                request = latest[entry["id"]]
                 facts = entry | {
                     "status": Status(entry["status"]),
-                    "hps": self._inherited | order.hps,
-                    "extras": order.extras,
+                    "hps": self._inherited | request.hps,
+                    "extras": request.extras,
                 }
-                strategy.tell(replace(trials[order.trial], **facts))
+                strategy.tell(replace(trials[request.trial], **facts))
                 if facts["status"] is Status.FAILED:
-                    latest[order.trial] = strategy.retry_of(order)
+                    latest[request.trial] = strategy.retry_of(request)
             elif kind == "epoch":
                 strategy.should_stop(**entry)
             else:
                 strategy.recall(Idle.WAIT)
         to_run = {Status.RUNNING, Status.INTERRUPTED} | ({Status.FAILED} if retry_failed else set())
-        return [order for trial, order in latest.items() if trials[trial].status in to_run]
+        return [request for trial, request in latest.items() if trials[trial].status in to_run]
 
     def _write_result(self, trial: TrialRecord) -> TrialRecord:
         trial = replace(trial, ended=time.time())
@@ -177,11 +184,11 @@ class Ledger:
         return trial
 
 
-def desc_of(section: Node, order: Order) -> dict[str, Any]:
-    if not order.desc and (describe := users_describer(section)):
-        return dict(plain(describe(dict(order.hps))))
-    hps = Candidate.of(f"trial {order.trial}", network_part(order.hps), {}).hps
-    return order.desc or compose_desc(section, hps).plain() or {}
+def desc_of(section: Node, request: TrialRequest) -> dict[str, Any]:
+    if not request.desc and (describe := users_describer(section)):
+        return dict(plain(describe(dict(request.hps))))
+    hps = Candidate.of(f"trial {request.trial}", network_part(request.hps), {}).hps
+    return request.desc or compose_desc(section, hps).plain() or {}
 
 
 def network_part(sample: Sample) -> Sample:

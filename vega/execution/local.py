@@ -36,13 +36,13 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-P", "-u", "-c", boot, str(Path(__file__).parents[2])]
 
 
-class Kept:
+class SupervisedProcess:
     """Neither it nor anything that it starts outlives this object's `end`, or the driver."""
 
     def __init__(
         self, arguments: Sequence[object], output: Any, environment: Mapping[str, str], **options: Any
     ) -> None:
-        self.keeper = subprocess.Popen(
+        self.supervisor = subprocess.Popen(
             [*python_command("vega.execution.supervisor"), str(os.getpid()), *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=output,
@@ -55,18 +55,18 @@ class Kept:
     def end(self, grace: float = 0.0) -> int:
         """Return its exit status."""
         with suppress(subprocess.TimeoutExpired):
-            self.keeper.wait(grace)
-        assert self.keeper.stdin is not None
-        self.keeper.stdin.close()
+            self.supervisor.wait(grace)
+        assert self.supervisor.stdin is not None
+        self.supervisor.stdin.close()
         with suppress(subprocess.TimeoutExpired):
-            self.keeper.wait(GRACE_SECONDS)
-        if self.keeper.returncode is None or self.keeper.returncode < 0:  # the keeper is stuck, or was killed
+            self.supervisor.wait(GRACE_SECONDS)
+        if self.supervisor.returncode is None or self.supervisor.returncode < 0:  # the keeper is stuck, or was killed
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.keeper.pid, signal.SIGKILL)
-        return self.keeper.wait()
+                os.killpg(self.supervisor.pid, signal.SIGKILL)
+        return self.supervisor.wait()
 
 
-class Worker(Kept):
+class Worker(SupervisedProcess):
     def __init__(self, slot: Slot, snapshot: Path, log: Path) -> None:
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
@@ -98,7 +98,7 @@ def log_tail(logs: Sequence[Path]) -> str | None:
     return None
 
 
-class Spares:
+class WarmWorkers:
     """Idle workers, kept from one pool for the next. A short budget cannot afford to start them for every step."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class Spares:
 
     def take(self, slot: Slot) -> Worker | None:
         for worker in self.workers:
-            if worker.devices == (slot.gpu, slot.npu) and worker.keeper.poll() is None:
+            if worker.devices == (slot.gpu, slot.npu) and worker.supervisor.poll() is None:
                 self.workers.remove(worker)
                 return worker
         return None
@@ -125,8 +125,10 @@ def _end_all(workers: list[Worker]) -> None:
 
 
 class LocalPool(Executor):
-    def __init__(self, setup: StepSetup, snapshot: Path, slots: list[Slot], spares: Spares | None = None) -> None:
-        self._spares = spares
+    def __init__(
+        self, setup: StepSetup, snapshot: Path, slots: list[Slot], warm_workers: WarmWorkers | None = None
+    ) -> None:
+        self._warm_workers = warm_workers
         assert setup.folder is not None
         self._step, self._folder = setup.name, setup.folder
         self._snapshot, self._slots = snapshot, slots
@@ -152,7 +154,7 @@ class LocalPool(Executor):
         for slot in ready:
             self._receive(slot, listener)
         if not ready:  # a stray process may be holding a dead worker's channel open
-            for slot in [slot for slot, worker in self._workers.items() if worker.keeper.poll() is not None]:
+            for slot in [slot for slot, worker in self._workers.items() if worker.supervisor.poll() is not None]:
                 self._bury(slot, listener)
 
     def abort(self, trial: int) -> None:
@@ -160,14 +162,14 @@ class LocalPool(Executor):
 
     def close(self) -> None:
         workers = [self._remove(slot) for slot in list(self._workers)]
-        if self._spares is not None:
-            self._spares.workers += [worker for worker in workers if worker.trial is None]
-        _end_all([worker for worker in workers if self._spares is None or worker.trial is not None])
+        if self._warm_workers is not None:
+            self._warm_workers.workers += [worker for worker in workers if worker.trial is None]
+        _end_all([worker for worker in workers if self._warm_workers is None or worker.trial is not None])
         self._selector.close()
 
     def _hire(self, slot: Slot) -> Worker:
         log = self._folder.workers_log
-        if self._spares is None or (worker := self._spares.take(slot)) is None:
+        if self._warm_workers is None or (worker := self._warm_workers.take(slot)) is None:
             return Worker(slot, self._snapshot, log)
         with suppress(OSError):
             worker.channel.send(Transfer(self._snapshot, log, slot.environment(), slot.threads))

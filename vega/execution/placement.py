@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from vega.ascend.launch import HcclLauncher, local_table
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
 from vega.errors import InputError
 from vega.execution import snapshot
-from vega.execution.context import Work
+from vega.execution.context import StepPlan
 from vega.execution.executor import Executor
 from vega.execution.local import LocalPool
 from vega.execution.ranks.copies import copy_launcher
@@ -50,35 +50,35 @@ class Placement:
     threads: int  # of each process
     processes_here: int  # for each trial
     description: str
-    open: Callable[[Work], AbstractContextManager[Executor]]
+    open: Callable[[StepPlan], AbstractContextManager[Executor]]
 
 
-def place(work: Work, trials: int | None) -> Placement:
-    general, usable_gpus = work.context.general, work.context.outlook.usable_gpus
-    if work.context.outlook.distributions:
-        return _on_ranks(work, trials)
-    if general.cluster.ray_address and (not work.role.inherits or work.workers != 1):
+def place(step_plan: StepPlan, trials: int | None) -> Placement:
+    general, usable_gpus = step_plan.context.general, step_plan.context.info.usable_gpus
+    if step_plan.context.info.distributions:
+        return _on_ranks(step_plan, trials)
+    if general.cluster.ray_address and (not step_plan.role.inherits or step_plan.workers != 1):
         most = min(filter(None, (general.workers, trials)), default=None)
         count = min(room := require_room(general), most or room)
         description = f"{counted(count, 'worker')} of the Ray cluster, {counted(general.worker.cpus, 'thread')} each"
         return Placement(count, general.worker.cpus, 0, description, partial(_open_ray, most))
     if general.device_category == "NPU":
-        slots = share_npus(work.workers, trials)
+        slots = share_npus(step_plan.workers, trials)
     else:
-        slots = share_machine(work.workers, trials, general.device_category == "GPU", usable_gpus)
+        slots = share_machine(step_plan.workers, trials, general.device_category == "GPU", usable_gpus)
     return Placement(
         len(slots), slots[0].threads, 1, describe_slots(slots, usable_gpus is not None), partial(_open_pool, slots)
     )
 
 
-def check_machines(general: GeneralSettings, written: Node, findings: Findings) -> None:
+def check_machines(general: GeneralSettings, written: Node, diagnostics: Diagnostics) -> None:
     """Report a cluster or a kind of device that is not there."""
     if general.cluster.ray_address:
-        if not findings.error_count:
-            with findings.blaming(written["cluster"]):
+        if not diagnostics.error_count:
+            with diagnostics.blaming(written["cluster"]):
                 require_room(general)
     elif general.device_category == "NPU":
-        with findings.blaming(written["device_category"]):
+        with diagnostics.blaming(written["device_category"]):
             require_mindspore()
             from vega.trainer.engines.mindspore.device import require_ascend
 
@@ -130,18 +130,18 @@ def devices_for(engine: str, general: GeneralSettings) -> list[str]:
     return visible_gpus() if general.device_category == "GPU" else []
 
 
-def _on_ranks(work: Work, trials: int | None) -> Placement:
-    general, kinds = work.context.general, work.context.outlook.distributions
+def _on_ranks(step_plan: StepPlan, trials: int | None) -> Placement:
+    general, kinds = step_plan.context.general, step_plan.context.info.distributions
     size, gpus = max(how.size for how in kinds), devices_for(kinds[0].engine, general)
     if kinds[0].engine == "torch":
-        gpus = gpus[: work.context.outlook.usable_gpus]
+        gpus = gpus[: step_plan.context.info.usable_gpus]
     hosts = max(host_count(how.launcher, general) for how in kinds)
     launchers = {how.launcher for how in kinds}
     if hosts > 1 or copy_launcher() or "hccl" in launchers or (is_managed() and "horovod" in launchers):
         count = 1
     else:
         holds = max(1, (len(gpus) or usable_cores()) // size)
-        count = min(work.workers or holds, trials or holds, holds if gpus else 2**16)
+        count = min(step_plan.workers or holds, trials or holds, holds if gpus else 2**16)
     # The same for every size of group, so that a sweep's scaling figures compare like with like.
     threads = max(1, usable_cores() // (count * -(-size // hosts)))
     shares = [",".join(gpus[n * size : (n + 1) * size]) or None for n in range(count)]
@@ -153,56 +153,60 @@ def _on_ranks(work: Work, trials: int | None) -> Placement:
 
 
 @contextmanager
-def _open_pool(slots: list[Slot], work: Work) -> Iterator[Executor]:
-    setup = work.setup
+def _open_pool(slots: list[Slot], step_plan: StepPlan) -> Iterator[Executor]:
+    setup = step_plan.setup
     assert setup.folder is not None
-    content = snapshot.packed(snapshot.take(setup, work.context.plugins))
+    content = snapshot.packed(snapshot.take(setup, step_plan.context.plugins))
     with (
         snapshot.written(setup.folder.temp / "snapshot.pkl", content) as path,
-        closing(LocalPool(setup, path, slots, work.context.spares)) as pool,
+        closing(LocalPool(setup, path, slots, step_plan.context.warm_workers)) as pool,
     ):
         yield pool
 
 
-def _open_ranks(slots: Sequence[Slot], work: Work) -> AbstractContextManager[Executor]:
+def _open_ranks(slots: Sequence[Slot], step_plan: StepPlan) -> AbstractContextManager[Executor]:
     def distribution(job: Job) -> Distribution:
-        recipe = resolve(work.section, Candidate.of(f"trial {job.trial}", job.hps, job.desc), work.role)
-        return read_distribution(recipe.section["trainer"], Findings()) or Distribution()
+        trial_config = resolve(step_plan.section, Candidate.of(f"trial {job.trial}", job.hps, job.desc), step_plan.role)
+        return read_distribution(trial_config.section["trainer"], Diagnostics()) or Distribution()
 
     def launcher(how: Distribution) -> Launcher:
-        assert work.setup.folder is not None
+        assert step_plan.setup.folder is not None
         launchers = {
-            "horovod": HorovodLauncher(work.context.general),
+            "horovod": HorovodLauncher(step_plan.context.general),
             "mindspore": Msrun(),
-            "hccl": HcclLauncher(work.setup.folder.logs),
+            "hccl": HcclLauncher(step_plan.setup.folder.logs),
         }
         return copy_launcher() or launchers.get(how.launcher, Launcher())
 
-    if work.context.spares:
-        work.context.spares.close()
-    return closing(RankGroups(snapshot.take(work.setup, work.context.plugins), list(slots), distribution, launcher))
+    if step_plan.context.warm_workers:
+        step_plan.context.warm_workers.close()
+    return closing(
+        RankGroups(snapshot.take(step_plan.setup, step_plan.context.plugins), list(slots), distribution, launcher)
+    )
 
 
-def _open_ray(most: int | None, work: Work) -> AbstractContextManager[Executor]:
-    return closing(RayExecutor(snapshot.take(work.setup, work.context.plugins), most, work.context.progress.warning))
+def _open_ray(most: int | None, step_plan: StepPlan) -> AbstractContextManager[Executor]:
+    return closing(
+        RayExecutor(snapshot.take(step_plan.setup, step_plan.context.plugins), most, step_plan.context.progress.warning)
+    )
 
 
-def run_trials(work: Work, placement: Placement | None = None) -> list[TrialRecord]:
+def run_trials(step_plan: StepPlan, placement: Placement | None = None) -> list[TrialRecord]:
     """Run until the strategy is done, and return all of the step's trials."""
-    context, setup, strategy = work.context, work.setup, work.strategy()
-    store, placement = context.reports.store, placement or place(work, strategy.planned_trials)
+    context, setup, strategy = step_plan.context, step_plan.setup, step_plan.strategy()
+    store, placement = context.reports.store, placement or place(step_plan, strategy.planned_trials)
     planned = None if context.allotment.endless else strategy.planned_trials
     step = store.update_step(context.name, planned_trials=planned)
     context.progress.step_started(step, store.trials(context.name))
     count = counted(planned, "trial") if planned else "trials"
-    may_be_cut = planned and work.role is Role.SEARCH and math.isfinite(context.outlook.budget_seconds)
+    may_be_cut = planned and step_plan.role is Role.SEARCH and math.isfinite(context.info.budget_seconds)
     facts = [f"{'up to ' if may_be_cut else ''}{count} on {placement.description}"]
-    if work.role is Role.SEARCH:
+    if step_plan.role is Role.SEARCH:
         facts.append(", ".join(f"{way} {name}" for name, way in setup.objectives.items()))
     if step.samples:
         facts.append(", ".join(f"{count:,} {split}" for split, count in step.samples.items()) + " items")
     context.progress.note(f"[{context.name}] {'; '.join(facts)}")
-    with placement.open(work) as executor:
-        keeper = context.keeper_for(work, placement.workers)
-        TrialLoop(context, setup, strategy, executor, work.weights, work.limits(), keeper).run()
+    with placement.open(step_plan) as executor:
+        keeper = context.keeper_for(step_plan, placement.workers)
+        TrialLoop(context, setup, strategy, executor, step_plan.weights, step_plan.limits(), keeper).run()
     return list(store.trials(context.name))

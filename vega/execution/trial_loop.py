@@ -16,13 +16,13 @@ from vega.config.general import GeneralSettings
 from vega.errors import RunFailed
 from vega.execution.context import ForAllTrials, Limits, StepContext, Weights
 from vega.execution.executor import Executor
-from vega.execution.journal import FINDS_KEY, Find, Ledger, hand_out_weights
+from vega.execution.journal import DISCOVERED_KEY, DiscoveredCandidate, Journal, hand_out_weights
 from vega.execution.timekeeper import Timekeeper
 from vega.execution.trial_folders import TrialFolders
 from vega.report.models import preprocessing_of
 from vega.report.records import Status, TrialRecord
 from vega.search.parameters import same
-from vega.search.strategy import Idle, Order, Strategy
+from vega.search.strategy import Idle, Strategy, TrialRequest
 from vega.trainer.job import EpochEnded, Failed, Finished, Halted, Job, Killed, Message, Role, Started, StepSetup
 
 TIMEOUT = "timeout:"  # opens the error of a trial that ran too long
@@ -85,7 +85,7 @@ def _kind(trial: TrialRecord) -> str:
 
 @dataclass
 class _Running:
-    order: Order
+    request: TrialRequest
     record: TrialRecord
     counted_until: float | None = None  # None until the worker has started on it
     timeout: float | None = None
@@ -106,29 +106,29 @@ class TrialLoop:
         self._step, self._progress = context.name, context.progress
         self._keeper = keeper or Timekeeper()
         self._weights, self._limits = weights or ForAllTrials(), limits or Limits()
-        self._ledger = Ledger(context, setup.section)
+        self._journal = Journal(context, setup.section)
         self._folders = TrialFolders(setup, keep_checkpoints=strategy.uses_trial_folders)
         self._failures = FailureWatch(context.general, setup.role)
-        self._queue: deque[Order] = deque()
+        self._queue: deque[TrialRequest] = deque()
         self._running: dict[int, _Running] = {}
         self._deadlines: dict[int, float] = {}
         self._ended: deque[TrialRecord] = deque()
         self._kills: dict[int, int] = {}
         self._idle_answers = 0
-        self._begun = executor.now() - self._ledger.seconds_so_far()
+        self._begun = executor.now() - self._journal.seconds_so_far()
 
     def run(self) -> None:
         """Run until the strategy is done, taking up whatever an earlier driver left."""
-        self._queue.extend(self._ledger.replay(self._strategy, self._context.retry_failed))
+        self._queue.extend(self._journal.replay(self._strategy, self._context.retry_failed))
         self._keeper.begin(self._executor)
-        for record in self._ledger.trials():
+        for record in self._journal.trials():
             self._keeper.take_up(record)
             self._limits.observe(record)
             self._failures.recall(record)
             self._folders.repair(record)
         try:
             self._loop()
-            self._ended.extend(self._ledger.stop_paused())
+            self._ended.extend(self._journal.stop_paused())
         finally:
             self._tidy_up()
 
@@ -143,7 +143,7 @@ class TrialLoop:
             self._keeper.tick()
             if time.monotonic() - saved > _TICK_SECONDS:  # so that a kill does not lose the step's time
                 saved = time.monotonic()
-                self._ledger.save_seconds(self._executor.now() - self._begun)
+                self._journal.save_seconds(self._executor.now() - self._begun)
 
     def _fill(self) -> Idle | None:
         """Give every free worker a job, and say why if that cannot be done."""
@@ -152,11 +152,11 @@ class TrialLoop:
                 self._dispatch(self._queue.popleft(), is_new=False)
                 continue
             if self._keeper.is_closing():
-                if not (self._keeper.lets_leader_finish() and (order := self._strategy.finish_leader())):
+                if not (self._keeper.lets_leader_finish() and (request := self._strategy.finish_leader())):
                     return Idle.DONE
-                self._dispatch(order, is_new=True)
+                self._dispatch(request, is_new=True)
                 continue
-            limit = self._limits.reached(self._executor.now() - self._begun, self._ledger.trial_count)
+            limit = self._limits.reached(self._executor.now() - self._begun, self._journal.trial_count)
             if limit and self._strategy.may_start:
                 self._progress.note(f"[{self._step}] the quota's {limit} is reached, so no more trials start")
                 self._strategy.may_start = False
@@ -169,7 +169,7 @@ class TrialLoop:
 
     def _note_idle(self, answer: Idle) -> Idle:
         if answer is not Idle.DONE:
-            self._ledger.note_wait()
+            self._journal.note_wait()
             self._idle_answers += not self._running
         if self._idle_answers > _MAX_IDLE_ANSWERS:
             what = "only networks outside the quota" if answer is Idle.AGAIN else "nothing"
@@ -178,27 +178,27 @@ class TrialLoop:
             )
         return answer
 
-    def _dispatch(self, order: Order, is_new: bool) -> None:
-        if is_new and order.clone_from is not None:
-            self._folders.clone(order.clone_from, order.trial)
-        record = self._ledger.begin(order, is_new, before_retry=self._folders.clear)
-        weights = self._weights.get(order.trial)
+    def _dispatch(self, request: TrialRequest, is_new: bool) -> None:
+        if is_new and request.clone_from is not None:
+            self._folders.clone(request.clone_from, request.trial)
+        record = self._journal.begin(request, is_new, before_retry=self._folders.clear)
+        weights = self._weights.get(request.trial)
         job = Job(
-            trial=order.trial,
+            trial=request.trial,
             seed=record.seed,
             attempt=record.attempt,
             hps=record.hps,
             desc=record.desc,
             weights=weights,
             preprocessing=preprocessing_of(self._context.inputs, weights),
-            total_epochs=order.total_epochs,
-            pause_at=order.pause_at,
+            total_epochs=request.total_epochs,
+            pause_at=request.pause_at,
             may_continue=self._strategy.uses_trial_folders,
-            history=self._ledger.history(record),
+            history=self._journal.history(record),
             most_epochs=self._context.allotment.epochs,
         )
         job = self._keeper.fit(job)
-        self._running[order.trial] = _Running(order, replace(record, worker=self._executor.submit(job)))
+        self._running[request.trial] = _Running(request, replace(record, worker=self._executor.submit(job)))
 
     def _receive(self, trial: int, message: Message) -> bool:
         """Act on a worker's message, and return whether its trial is to stop."""
@@ -220,7 +220,7 @@ class TrialLoop:
         elif isinstance(message, EpochEnded):
             self._kills.pop(trial, None)
             planned = replace(run.record, total_epochs=message.total_epochs or run.record.total_epochs)
-            run.record = self._ledger.note_epoch(planned, message, self._strategy)
+            run.record = self._journal.note_epoch(planned, message, self._strategy)
             self._keeper.timed(run.record, message.timing)
             self._progress.epoch_ended(self._step, run.record, message.metrics)
             if run.record.status is Status.STOPPED:
@@ -237,14 +237,14 @@ class TrialLoop:
     def _finish(self, run: _Running, message: Finished) -> None:
         """A trial that has found networks goes on record as the best of them, and the others as further trials."""
         notes = dict(message.notes)
-        finds = [Find(**entry) for entry in notes.pop(FINDS_KEY, ())]
+        discovered = [DiscoveredCandidate(**entry) for entry in notes.pop(DISCOVERED_KEY, ())]
         extras = run.record.extras | notes | message.clocked
         run.record = replace(run.record, performance=message.performance, fitted_to=message.fitted_to, extras=extras)
         run.record = replace(run.record, desc=message.desc or run.record.desc)
         others: list[TrialRecord] = []
-        if finds:
-            run.record, *others = self._ledger.records_of(run.record, finds, self._strategy.planned_trials or 0)
-            hand_out_weights(self._context.reports.folder, self._step, [run.record, *others], finds)
+        if discovered:
+            run.record, *others = self._journal.records_of(run.record, discovered, self._strategy.planned_trials or 0)
+            hand_out_weights(self._context.reports.folder, self._step, [run.record, *others], discovered)
         self._end(run, Status.PAUSED if message.paused else Status.FINISHED, others)
         for record in others:
             self._folders.settle(record)
@@ -265,7 +265,7 @@ class TrialLoop:
             self._end(run, Status.FAILED, error=f"{cause} {kills} times in a row; it is probably out of memory")
         else:
             self._progress.warning(f"[{self._step}] trial {trial}: {cause}; continuing on a new worker")
-            self._queue.appendleft(self._release(trial).order)
+            self._queue.appendleft(self._release(trial).request)
 
     def _enforce_deadlines(self) -> None:
         for trial in [trial for trial, deadline in self._deadlines.items() if deadline <= self._executor.now()]:
@@ -278,15 +278,15 @@ class TrialLoop:
             if (run := self._running.get(trial)) and run.record.status is not Status.STOPPED:
                 self._executor.abort(trial)
                 self._count_time(run)
-                history = self._ledger.history(run.record)
+                history = self._journal.history(run.record)
                 self._end(run, Status.STOPPED, performance=history[max(history)] if history else {})
 
     def _release(self, trial: int) -> _Running:
         self._deadlines.pop(trial, None)
         return self._running.pop(trial)
 
-    def _end(self, run: _Running, status: Status, finds: Sequence[TrialRecord] = (), **result: Any) -> None:
-        record = self._ledger.end(replace(run.record, status=status, **result), finds)
+    def _end(self, run: _Running, status: Status, discovered: Sequence[TrialRecord] = (), **result: Any) -> None:
+        record = self._journal.end(replace(run.record, status=status, **result), discovered)
         self._release(record.id)
         self._learn(record)
 

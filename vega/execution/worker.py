@@ -43,26 +43,29 @@ from vega.trainer.job import (
 from vega.trainer.metrics import require_finite
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
-from vega.trainer.timing import Stopwatch, Sweeper, peak_memory, reset_peak_memory
-from vega.trainer.trial_config import Candidate, Recipe, resolve
+from vega.trainer.timing import JobCleaner, Stopwatch, peak_memory, reset_peak_memory
+from vega.trainer.trial_config import Candidate, TrialConfig, resolve
 
 
 class JobRunner:
     """Takes one job after another, and keeps the data that they have read."""
 
     def __init__(
-        self, setup: StepSetup, planner: Callable[[Recipe], TrialPlan] | None = None, ranks: Collectives | None = None
+        self,
+        setup: StepSetup,
+        planner: Callable[[TrialConfig], TrialPlan] | None = None,
+        ranks: Collectives | None = None,
     ) -> None:
         self._ranks = ranks or Collectives()
         self._setup = setup
         self._planner = planner or _plan
         self._cache = Cache()
-        self._sweeper = Sweeper()
+        self._cleaner = JobCleaner()
 
     def run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
         if self._setup.role is Role.SWEEP:
             reset_peak_memory()
-        with self._sweeper.around_job():
+        with self._cleaner.around_job():
             return self._run(job, send)
 
     def _run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
@@ -71,10 +74,10 @@ class JobRunner:
         stopwatch = Stopwatch(job.probe.seconds if job.probe else None, self._ranks.agree)
         try:
             candidate = Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights, job.preprocessing)
-            recipe = resolve(setup.section, candidate, setup.role)
-            scope = Scope(setup.name, recipe.section.plain(), root, general=setup.general, trial=job.trial)
+            trial_config = resolve(setup.section, candidate, setup.role)
+            scope = Scope(setup.name, trial_config.section.plain(), root, general=setup.general, trial=job.trial)
             with entered(scope):
-                plan = self._planner(recipe)
+                plan = self._planner(trial_config)
                 seed = job.seed if plan.settings.seed is None else plan.settings.seed
                 total_epochs = job.length(plan.settings.epochs)
                 timeout = plan.settings.timeout or setup.general.worker.timeout
@@ -111,9 +114,9 @@ def _required(setup: StepSetup, performance: Metrics) -> list[str]:
     return [name for name in setup.objectives or performance if isinstance(performance.get(name), float)]
 
 
-def _plan(recipe: Recipe) -> TrialPlan:
-    with raising() as findings:
-        plan = plan_trial(recipe, findings)
+def _plan(trial_config: TrialConfig) -> TrialPlan:
+    with raising() as diagnostics:
+        plan = plan_trial(trial_config, diagnostics)
     assert plan is not None
     return plan
 

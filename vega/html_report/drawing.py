@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, assert_never
 
-from vega.inference.best_model import Answer
+from vega.inference.best_model import BestModel
 from vega.networks import layers as nn
 from vega.networks.layers import Layer, Shape
 from vega.networks.measure import kernel_size, measure, measure_vertices
@@ -33,7 +33,7 @@ class Stage:
     parameters: int = 0
 
 
-def draw(answer: Answer) -> list[Stage]:
+def draw(answer: BestModel) -> list[Stage]:
     model = answer.model
     shape = tuple(model.fitted_to.get("input_shape") or ())
     described = stored_layers(model.desc, model.fitted_to)

@@ -18,7 +18,7 @@ from vega.html_report import charts as time_charts
 from vega.html_report.charts import Chart
 from vega.html_report.drawing import draw
 from vega.html_report.task import Task, further_metrics, main_figures, trial_table
-from vega.inference.best_model import Answer
+from vega.inference.best_model import BestModel
 from vega.inference.export_folder import export_table
 from vega.report.gain import comparison_of
 from vega.report.records import Status, TimeLeft, passed_on
@@ -75,7 +75,7 @@ def _template() -> "Template":
 
 def _content(reports: ReportServer, has_driver: bool) -> dict[str, Any]:
     assert reports.folder is not None
-    task, answer, root = Task(reports.store), Answer.of(reports), reports.folder.root
+    task, answer, root = Task(reports.store), BestModel.of(reports), reports.folder.root
     facts, charts = task.facts, _charts(task, reports)
     tables = [trial_table(step, has_driver) for step in task.steps if step.ran and not passed_on(step.record.message)]
     data = {"charts": [vars(chart) for group in charts.values() for chart in group if chart.data], "tables": tables}
@@ -117,7 +117,7 @@ def _charts(task: Task, reports: ReportServer) -> dict[str, list[Chart]]:
     }
 
 
-def _answer(answer: Answer) -> dict[str, Any]:
+def _answer(answer: BestModel) -> dict[str, Any]:
     model = answer.model
     return {
         "id": model.id,

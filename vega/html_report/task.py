@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from vega.inference.best_model import Answer
+from vega.inference.best_model import BestModel
 from vega.inference.export_folder import ONNX
 from vega.report.ranking import is_finite, main_metric
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, Direction, Status, StepRecord, TrialRecord
@@ -84,7 +84,7 @@ class Figure:
     detail: str = ""
 
 
-def main_figures(answer: Answer) -> list[Figure]:
+def main_figures(answer: BestModel) -> list[Figure]:
     performance, found = answer.model.performance, []
     if (main := answer.main_metric) in performance and main:
         split = "" if main.startswith("test_") or not answer.model.fitted_to else "on validation data"
@@ -101,7 +101,7 @@ def main_figures(answer: Answer) -> list[Figure]:
     return found
 
 
-def further_metrics(answer: Answer) -> dict[str, str]:
+def further_metrics(answer: BestModel) -> dict[str, str]:
     """The test split's first."""
     metrics = shown_metrics(answer.model.performance)
     names = sorted(metrics.keys() - {answer.main_metric, *_COSTS}, key=lambda n: (not n.startswith("test_"), n))

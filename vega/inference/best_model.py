@@ -12,7 +12,7 @@ from typing import Any
 from vega.config.node import flatten
 from vega.errors import InputError
 from vega.inference.export_folder import ONNX, Export, folder_name
-from vega.inference.stored_model import Saved, plugin_flags, users_parts
+from vega.inference.stored_model import StoredModel, plugin_flags, users_parts
 from vega.report.gain import Comparison, comparison_of
 from vega.report.models import Model
 from vega.report.ranking import is_finite, main_metric
@@ -30,7 +30,7 @@ _NAMING_KEYS = ("general.task.task_id", "general.task.local_base_path")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class BestModel:
     task_dir: Path
     step: StepRecord  # that made the model, rather than one that only handed it on
     trial: TrialRecord
@@ -41,7 +41,7 @@ class Answer:
     run: dict[str, Any]  # the record of the task's last start
 
     @classmethod
-    def of(cls, reports: ReportServer) -> "Answer | None":
+    def of(cls, reports: ReportServer) -> "BestModel | None":
         assert reports.folder is not None
         if (last := reports.final_step()) is None:
             return None
@@ -89,7 +89,7 @@ class Answer:
         kind = self.model.fitted_to.get("preprocessing", {}).get("kind")
         inputs = _INPUTS.get(kind, "INPUTS.npy")
         if any(users_parts(self.model)):  # a plug-in may import its neighbours, so its copy in an export may not do
-            flags = plugin_flags(Saved.of(self.model, self.run))
+            flags = plugin_flags(StoredModel.of(self.model, self.run))
             return shlex.join(["vega", "predict", str(nearby(self.task_dir)), inputs, *flags])
         source = nearby(self.export.folder if self.export else self.task_dir)
         return shlex.join(["vega", "predict", str(source), inputs])
@@ -121,7 +121,7 @@ def _summary(path: Path) -> dict[str, Any]:
     folder = TaskFolder(path.expanduser().absolute())
     has_driver = is_held(folder.lock)
     with ReportServer(folder.root) as reports, reports.store.reading():
-        facts, answer, steps = reports.store.task(), Answer.of(reports), reports.store.steps()
+        facts, answer, steps = reports.store.task(), BestModel.of(reports), reports.store.steps()
         ran = (step.name for step in steps if not passed_on(step.message))
         trials = sum(sum(reports.store.trial_counts(name).values()) for name in ran)
         config = reports.store.last_run().get("config", {})

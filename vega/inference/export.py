@@ -14,11 +14,11 @@ from vega.config.node import Node
 from vega.errors import RunFailed, describe
 from vega.inference import export_folder as names
 from vega.inference.export_folder import Export, ExportSettings
-from vega.inference.export_validation import Forward, Proof, ProvingGround
+from vega.inference.export_validation import Evaluation, ExportValidator, Forward
 from vega.inference.onnx_files import Exporter, OnnxRunner, set_property, write_int8, write_onnx
-from vega.inference.stored_model import Saved, load_module, users_parts
+from vega.inference.stored_model import StoredModel, load_module, users_parts
 from vega.networks.assembly import call
-from vega.networks.quantization import InputRounding
+from vega.networks.quantization import InputQuantizer
 from vega.networks.weights import snapshot_weights
 from vega.registry.plugins import Plugin
 from vega.report.models import Model
@@ -36,7 +36,7 @@ def export_model(
     model: Model, section: Node, folder: Path, settings: ExportSettings, plugins: Sequence[Plugin] = ()
 ) -> Export:
     """`section` has the data and metrics. Raises RunFailed if a form does not agree with the torch model."""
-    ground = ProvingGround(section, model, settings.max_items)
+    ground = ExportValidator(section, model, settings.max_items)
     model = replace(model, fitted_to=ground.fitted_to(model))
     is_new, draft = not folder.exists(), folder / names.DRAFT  # inside, since the folder may be a mount or a link
     remove(draft)
@@ -65,9 +65,9 @@ def _copy_plugins(plugins: Sequence[Plugin], folder: Path) -> None:
 
 
 class _Writer:
-    def __init__(self, model: Model, ground: ProvingGround, folder: Path, settings: ExportSettings) -> None:
+    def __init__(self, model: Model, ground: ExportValidator, folder: Path, settings: ExportSettings) -> None:
         self._model, self._ground, self._folder, self._settings = model, ground, folder, settings
-        self._module = load_module(Saved.of(model))
+        self._module = load_module(StoredModel.of(model))
         self._reference = ground.prove(partial(call, self._module))
         if not self._reference.outputs.isfinite().all():
             raise RunFailed(f"model {model.id} gives outputs that are not finite numbers")
@@ -93,7 +93,7 @@ class _Writer:
         if odd := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
             raise RunFailed(f"safetensors holds tensors alone, and the network's state has '{odd[0]}'")
         path.write_bytes(save(weights))
-        again = load_module(Saved.of(replace(self._model, weights=path)))
+        again = load_module(StoredModel.of(replace(self._model, weights=path)))
         if fault := self._difference(*self._on_one_item(partial(call, again))):
             raise RunFailed(f"the network gives other outputs each time that it is built from its weights: {fault}")
         latency = measure_latency(again, self._ground.one_item, torch.device("cpu"), threads=1)
@@ -101,7 +101,7 @@ class _Writer:
 
     def _onnx(self) -> Figures:
         path, faults = self._folder / names.ONNX, []
-        roundings = [part for part in self._module.modules() if isinstance(part, InputRounding)]
+        roundings = [part for part in self._module.modules() if isinstance(part, InputQuantizer)]
         for rounding in roundings:
             rounding.is_for_export = True
         for exporter in get_args(Exporter):
@@ -134,7 +134,7 @@ class _Writer:
             raise RunFailed(f"model {self._model.id} does not match its int8 form: {fault}")
         return self._figures(path, proof)
 
-    def _figures(self, path: Path, proof: Proof) -> Figures:
+    def _figures(self, path: Path, proof: Evaluation) -> Figures:
         latency = self._ground.latency(OnnxRunner(path, threads=1))
         agreement = self._ground.agreement(proof, self._reference)
         return {"metrics": shown_metrics(proof.metrics), "latency": latency, **agreement}
@@ -150,7 +150,7 @@ class _Writer:
         largest = float((found - wanted).abs().max())
         return None if largest <= allowed else f"outputs differ by {largest:.3g}, and `tolerance` allows {allowed:.3g}"
 
-    def _loss_of_quality(self, proof: Proof) -> str | None:
+    def _loss_of_quality(self, proof: Evaluation) -> str | None:
         name = self._ground.main_metric
         name = name if name in proof.metrics else next(iter(proof.metrics))
         before, after = (float(each.metrics[name]) for each in (self._reference, proof))

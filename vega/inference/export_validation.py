@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vega.config.diagnostics import Findings, raising
+from vega.config.diagnostics import Diagnostics, raising
 from vega.config.node import Node, typed
 from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Split
@@ -26,7 +26,7 @@ from vega.trainer.cache import Cache
 from vega.trainer.dry_run import shape_of
 from vega.trainer.job import Role
 from vega.trainer.latency import median_milliseconds
-from vega.trainer.network_plan import TorchPlan
+from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.trial_config import Candidate, resolve
 
@@ -35,30 +35,30 @@ _CALIBRATION_ITEMS = 512
 _MOST_AT_ONCE = 256
 
 
-def plan_scoring(section: Node, hps: dict[str, Any], findings: Findings) -> TorchPlan | None:
+def plan_scoring(section: Node, hps: dict[str, Any], diagnostics: Diagnostics) -> NetworkPlan | None:
     """Plan the data and metrics alone, of the step that has trained a model with these hyperparameters."""
     section = own_section(section, hps)
     metric = typed(section["trainer"])["metric"]
     reduced = Node({"dataset": section["dataset"], "trainer": Node({"metric": metric} if metric.given else {})})
     own = Candidate.of("model", {key: value for key, value in hps.items() if key.startswith("dataset")}, {})
-    plan = plan_trial(resolve(reduced, replace(own, desc=None), Role.EVALUATE), findings)
-    return plan if isinstance(plan, TorchPlan) else None
+    plan = plan_trial(resolve(reduced, replace(own, desc=None), Role.EVALUATE), diagnostics)
+    return plan if isinstance(plan, NetworkPlan) else None
 
 
 @dataclass(frozen=True)
-class Proof:
+class Evaluation:
     outputs: Tensor
     metrics: Metrics
 
 
-class ProvingGround:
+class ExportValidator:
     """Raises InputError if the data is not what the model was trained on."""
 
     def __init__(self, section: Node, model: Model, most_items: int) -> None:
-        with raising() as findings:
-            if plan := plan_scoring(section, model.hps, findings):
+        with raising() as diagnostics:
+            if plan := plan_scoring(section, model.hps, diagnostics):
                 fitted = model.fitted_to.get("preprocessing", {})
-                plan = replace(plan, data=plan.data.for_model(fitted, findings, keep_transforms=True))
+                plan = replace(plan, data=plan.data.for_model(fitted, diagnostics, keep_transforms=True))
         assert plan is not None
         self._plan, self._data, self._most_items = plan, plan.open_data(Cache()), most_items
         self._require_same_data(model)
@@ -80,14 +80,14 @@ class ProvingGround:
         preprocessing = self._data.preprocessing | model.fitted_to.get("preprocessing", {})
         return shape_of(self._data).to_json() | model.fitted_to | {"preprocessing": preprocessing}
 
-    def prove(self, forward: Forward) -> Proof:
+    def prove(self, forward: Forward) -> Evaluation:
         metrics, outputs = self._plan.new_metrics(), []
         in_own_units = self._data.train.parts[0].source.in_own_units
         with torch.no_grad():
             for inputs, target in self._batches(self._data.val, self._most_items):
                 outputs.append(main_output(forward(inputs)))
                 metrics(in_own_units(outputs[-1]), in_own_units(target))
-        return Proof(torch.cat(outputs), metrics.results)
+        return Evaluation(torch.cat(outputs), metrics.results)
 
     def calibration_inputs(self) -> Iterator[Any]:
         """Training items, so that validation stays a fair check, but made as validation's are."""
@@ -103,7 +103,7 @@ class ProvingGround:
         with torch.no_grad():
             return median_milliseconds(lambda: forward(item))
 
-    def agreement(self, ours: Proof, theirs: Proof) -> dict[str, float]:
+    def agreement(self, ours: Evaluation, theirs: Evaluation) -> dict[str, float]:
         found = {"largest_difference": float((ours.outputs - theirs.outputs).abs().max())}
         if self._classifies:
             same = class_scores(ours.outputs).argmax(1) == class_scores(theirs.outputs).argmax(1)

@@ -14,7 +14,7 @@ from vega.errors import InputError, RunFailed, VegaError, describe_with_place
 from vega.inference.export_folder import ONNX, ONNX_PROPERTY, Export, parse_card
 from vega.inference.onnx_files import OnnxRunner
 from vega.inference.prediction_files import COLUMNS
-from vega.inference.stored_model import Saved, gives_quantities, load_module, locate, require_imported
+from vega.inference.stored_model import StoredModel, gives_quantities, load_module, locate, require_imported
 from vega.lazy import is_installed, require_extra
 from vega.networks.assembly import call
 from vega.registry import ClassType
@@ -25,7 +25,7 @@ _DIGITS = 7  # that a network's output in float32 has
 
 @dataclass(frozen=True)
 class Predictor:
-    saved: Saved
+    saved: StoredModel
     forward: Callable[[Any], Any]
 
     @classmethod
@@ -93,8 +93,8 @@ class Predictor:
         return [f"probability_{name}" for name in names if every_class], answers
 
 
-def _carried_by(path: Path, runner: OnnxRunner) -> Saved:
+def _carried_by(path: Path, runner: OnnxRunner) -> StoredModel:
     if ONNX_PROPERTY not in runner.properties:
         raise InputError(f"{path} was not exported by vega-nas, so it does not say how its inputs are made")
     export = Export(path.parent, parse_card(runner.properties[ONNX_PROPERTY].encode(), str(path)))
-    return Saved(export.model, str(path), export)
+    return StoredModel(export.model, str(path), export)

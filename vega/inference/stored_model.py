@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vega.config.diagnostics import Findings, refusal
+from vega.config.diagnostics import Diagnostics, refusal
 from vega.config.node import Node, Origin, typed
 from vega.errors import InputError
 from vega.inference.export_folder import CARD, PLUGINS, WEIGHTS, Export, folder_name
@@ -35,14 +35,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Saved:
+class StoredModel:
     model: Model
     place: str  # the file that describes it
     export: Export | None = None
     run: dict[str, Any] = field(default_factory=dict)  # the record of its task's last start
 
     @classmethod
-    def of(cls, model: Model, run: dict[str, Any] | None = None) -> "Saved":
+    def of(cls, model: Model, run: dict[str, Any] | None = None) -> "StoredModel":
         place = model.weights.with_name(f"desc_{model.id}.json") if model.weights else f"model {model.id}"
         return cls(model, str(place), run=run or {})
 
@@ -51,7 +51,7 @@ class Saved:
         return Node.of(self.model.desc, Origin(self.place, path="desc" if self.export else ""))
 
 
-def locate(path: Path) -> Saved:
+def locate(path: Path) -> StoredModel:
     """Take a task's folder, a step's output folder, an export, or a model's file in one of those."""
     if not (path := path.expanduser()).exists():
         raise InputError(f"{path} does not exist")
@@ -59,19 +59,21 @@ def locate(path: Path) -> Saved:
         with ReportServer(path) as reports:
             if (step := reports.final_step()) is None:
                 raise InputError(f"{path}: no step of this task has chosen a model yet")
-            return Saved.of(reports.models(step.name)[0], reports.store.last_run())
+            return StoredModel.of(reports.models(step.name)[0], reports.store.last_run())
     beside = [path.parent] if path.name in (CARD, WEIGHTS) or path.suffix.lower() == ".onnx" else []
     for folder in beside or [path, path / folder_name(1)]:
         if (folder / CARD).exists() or (folder / WEIGHTS).exists():
             export = Export.read(folder)
-            return Saved(export.model, str(folder / CARD), export)
+            return StoredModel(export.model, str(folder / CARD), export)
     for task in path.absolute().parents[1:3]:  # of a step's output folder, or of a file in one
         if TaskFolder(task).database.exists():
             with ReportServer(task) as reports:
                 steps = (step for step in reports.store.steps() if step.best)
                 own = next((s for s in steps if TaskFolder(task).step_output(s.name) == path.absolute()), None)
-                return Saved.of(reports.models(own.name)[0] if own else find_model(path), reports.store.last_run())
-    return Saved.of(find_model(path))
+                return StoredModel.of(
+                    reports.models(own.name)[0] if own else find_model(path), reports.store.last_run()
+                )
+    return StoredModel.of(find_model(path))
 
 
 def gives_quantities(fitted_to: dict[str, Any]) -> bool:
@@ -80,24 +82,24 @@ def gives_quantities(fitted_to: dict[str, Any]) -> bool:
     return bool(said) or not fitted_to.get("num_classes", True)
 
 
-def require_weights(saved: Saved) -> Path:
+def require_weights(saved: StoredModel) -> Path:
     model = saved.model
     if model.weights is None or not model.desc:
         raise InputError(f"{saved.place} has no {'weights' if model.desc else 'network description'}")
     return model.weights
 
 
-def load_module(saved: Saved, head: Sequence[str] = ()) -> "nn.Module":
+def load_module(saved: StoredModel, head: Sequence[str] = ()) -> "nn.Module":
     from vega.networks.assembly import build_alone
     from vega.networks.mindspore.limits import users_cells
     from vega.networks.spec import is_described, plan_network
     from vega.networks.weights import load_weights
 
     weights = require_weights(saved)
-    if (blueprint := plan_network(saved.desc, Findings())) and (cells := users_cells(blueprint)):
+    if (spec := plan_network(saved.desc, Diagnostics())) and (cells := users_cells(spec)):
         raise refusal(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
     module = build_alone(saved.desc, saved.model.fitted_to)
-    load_weights(module, weights, head, by_order=bool(blueprint and is_described(blueprint)))
+    load_weights(module, weights, head, by_order=bool(spec and is_described(spec)))
     return module.eval()
 
 
@@ -114,7 +116,7 @@ def users_parts(model: Model) -> Iterator[tuple[str, str]]:
         yield from ((kind, name) for name in names if name.lower() not in built_in or (kind, name) in recorded)
 
 
-def require_imported(saved: Saved, *kinds: str) -> None:
+def require_imported(saved: StoredModel, *kinds: str) -> None:
     """Raise InputError if the model has a user's part of one of these kinds that has not been imported."""
     for kind, name in users_parts(saved.model):
         if kind in kinds and not _is_at_hand(kind, name):
@@ -125,7 +127,7 @@ def require_imported(saved: Saved, *kinds: str) -> None:
             )
 
 
-def plugin_flags(saved: Saved) -> list[str]:
+def plugin_flags(saved: StoredModel) -> list[str]:
     """Return the flags that import the code which was at hand when the model was made."""
     if saved.export:
         plugins = [str(path) for path in sorted((saved.export.folder / PLUGINS).glob("*.py"))]

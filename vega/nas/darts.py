@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.errors import TrialFailed
-from vega.execution.journal import Find
+from vega.execution.journal import DiscoveredCandidate
 from vega.nas.one_shot import SEARCHED_KEY, DifferentialAlgorithm, Weighting, relax
 from vega.nas.sharing import SharingPlan, SharingTrainer
 from vega.networks.assembly import build_module, call, evaluating
@@ -25,9 +25,9 @@ from vega.seeding import PrivateRandomness, derive_seed, seed_globals
 from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.callbacks import Callback, Logs
-from vega.trainer.parts import Part, build_optimizer, plan_optimizer
-from vega.trainer.plan import Rehearsal, TrialPlan
-from vega.trainer.trial_config import Recipe
+from vega.trainer.parts import BoundComponent, build_optimizer, plan_optimizer
+from vega.trainer.plan import DryRun, TrialPlan
+from vega.trainer.trial_config import TrialConfig
 
 _USUAL_OPTIMIZER = {"lr": 3e-3, "betas": [0.5, 0.999], "weight_decay": 1e-3}
 _NUDGE = 0.01  # of the weights, for the finite difference
@@ -35,29 +35,29 @@ _NUDGE = 0.01  # of the weights, for the finite difference
 
 @dataclass(frozen=True, kw_only=True)
 class _DartsPlan(SharingPlan):
-    weighting_optimizer: Part
+    weighting_optimizer: BoundComponent
 
-    def rehearse(self, findings: Findings, cache: Cache) -> Rehearsal:
-        rehearsal, desc = super().rehearse(findings, cache), self.recipe.section[SEARCHED_KEY]
-        if desc.given and rehearsal.data_shape and cache.get(("mixed", str(desc.origin)), lambda: self) is self:
-            with findings.blaming(desc), PrivateRandomness(0).active():
-                shape = DataShape.from_json(rehearsal.data_shape)
-                if blueprint := plan_network(desc, findings):
-                    with evaluating(module := build_module(blueprint, shape)):
+    def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
+        dry_run, desc = super().try_on_data(diagnostics, cache), self.trial_config.section[SEARCHED_KEY]
+        if desc.given and dry_run.data_shape and cache.get(("mixed", str(desc.origin)), lambda: self) is self:
+            with diagnostics.blaming(desc), PrivateRandomness(0).active():
+                shape = DataShape.from_json(dry_run.data_shape)
+                if spec := plan_network(desc, diagnostics):
+                    with evaluating(module := build_module(spec, shape)):
                         call(module, torch.zeros(2, *shape.input_shape)) if shape.input_shape else None
-        return rehearsal
+        return dry_run
 
 
 class DartsTrainer(SharingTrainer):
     _plan: _DartsPlan
 
     @classmethod
-    def plan(cls, recipe: Recipe, findings: Findings) -> TrialPlan | None:
-        plan, flat = super().plan(recipe, findings), recipe.section["search_algorithm"]["arch_optim"]
+    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
+        plan, flat = super().plan(trial_config, diagnostics), trial_config.section["search_algorithm"]["arch_optim"]
         kind = flat["type"] if flat["type"].given else Node("Adam", flat.origin)
         usual = Node.of(_USUAL_OPTIMIZER if kind.as_text == "Adam" else {}, flat.origin)
         params = usual.with_entries(flat.without("type").entries)
-        optimizer = plan_optimizer(Node({"type": kind, "params": params}, flat.origin), findings)
+        optimizer = plan_optimizer(Node({"type": kind, "params": params}, flat.origin), diagnostics)
         if not isinstance(plan, SharingPlan) or optimizer is None:
             return None
         return plan.extended(_DartsPlan, weighting_optimizer=optimizer)
@@ -152,12 +152,12 @@ class DartsTrainer(SharingTrainer):
         move_by(0.0, directions)
         return [own - rate * (up - down) / (2 * nudge) for own, up, down in zip(direct, *sides, strict=True)]
 
-    def _finds(self) -> tuple[list[Find], dict[str, Any]]:
+    def _finds(self) -> tuple[list[DiscoveredCandidate], dict[str, Any]]:
         """Its scores are the mixed network's, and its costs those of the network that it hands on."""
         sample = self._strongest_allowed()
         performance = dict(self.performance or {}) | self._costs_of(*self._built(self._handed_on, sample))
         shares = {key: {name: round(share, 4) for name, share in own.items()} for key, own in self._weighting().items()}
-        return [Find(sample, performance)], {"weighting": shares}
+        return [DiscoveredCandidate(sample, performance)], {"weighting": shares}
 
     def _weighting(self, noise: float = 0.0) -> Weighting:
         logits = [own.detach().cpu() for own in self._logits]

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from vega.config.binding import Count, Fraction, Index, Positive
-from vega.config.diagnostics import Findings, refusal
+from vega.config.diagnostics import Diagnostics, refusal
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, typed
 from vega.errors import InputError
@@ -28,7 +28,7 @@ from vega.search.scheduler import FullLength
 from vega.search.searcher import RandomSearcher, Searcher
 from vega.search.space import Sample, Space, unwrapped
 from vega.search.space_reader import SpaceReader
-from vega.search.strategy import Listed, Order, SearchProblem, Strategy
+from vega.search.strategy import FixedTrials, SearchProblem, Strategy, TrialRequest
 
 Weighting = Mapping[str, Mapping[str, float]]  # by a mixture's key and its option
 
@@ -137,7 +137,7 @@ class OneShot(Algorithm):
         if key := next((key for key in unsuited if step["search_algorithm"][key].given), None):
             raise refusal(step["search_algorithm"][key].origin, f"{name} searches within one training, without this")
         step = with_space(_with_cell_space(step)).with_path("trainer.type", Node(self.own_trainer, trainer.origin))
-        if (space := SpaceReader(Findings()).read(step["search_space"])) is None:
+        if (space := SpaceReader(Diagnostics()).read(step["search_space"])) is None:
             return step  # its mistakes are reported when it is read again
         if others := space.parameters.keys() - network_part(dict(space.parameters)).keys():
             raise InputError(f"{name} trains once, so it cannot search '{min(others)}'; leave that to another step")
@@ -158,7 +158,7 @@ class OneShot(Algorithm):
         if not drawn:
             raise InputError("no network of the space is allowed and within the quota")
         typical = sorted(drawn, key=lambda sample: (problem.size(sample) or {}).get("macs", 0))[len(drawn) // 2]
-        return Listed(Order(trial=number + 1, hps=typical) for number in range(self._trainings))
+        return FixedTrials(TrialRequest(trial=number + 1, hps=typical) for number in range(self._trainings))
 
     def _searcher(self, problem: SearchProblem) -> Searcher:
         return RandomSearcher(problem)

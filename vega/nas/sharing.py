@@ -13,30 +13,30 @@ from typing import Any
 import torch
 from torch import nn
 
-from vega.config.diagnostics import Findings, raising
+from vega.config.diagnostics import Diagnostics, raising
 from vega.config.quota import read_quota
 from vega.datasets.loaders import make_loader
-from vega.execution.journal import FINDS_KEY, Find
+from vega.execution.journal import DISCOVERED_KEY, DiscoveredCandidate
 from vega.nas.one_shot import SEARCHED_KEY
 from vega.networks.assembly import build_module, call
-from vega.networks.quantization import InputRounding
-from vega.networks.spec import Blueprint, plan_network
+from vega.networks.quantization import InputQuantizer
+from vega.networks.spec import NetworkSpec, plan_network
 from vega.networks.weights import is_frozen_norm
 from vega.report.ranking import DeclaredDirections
 from vega.report.records import Metrics
 from vega.search.space import Sample
 from vega.search.strategy import SearchProblem
-from vega.steps.search.screening import SampledNetworks, Screen
+from vega.steps.search.screening import QuotaFilter, SampledNetworks
 from vega.steps.search.setup import read_search
 from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.job import Finished
 from vega.trainer.latency import LATENCY, TIMED_ON_KEY
-from vega.trainer.network_plan import TorchPlan
+from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.plan import TrialPlan
 from vega.trainer.timing import Workload
-from vega.trainer.trial_config import Recipe
+from vega.trainer.trial_config import TrialConfig
 
 _ITEMS = 512
 _UNSUITED = {"trainer": ("distributed", "mesh"), "model": ("pretrained", "pretrained_model_file", "freeze")}
@@ -54,7 +54,7 @@ def calibrate(module: nn.Module, batches: Iterable[Any]) -> None:
     norms = {part: part.momentum for part in module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)}
     module.eval()
     for part in module.modules():
-        if isinstance(part, nn.modules.batchnorm._BatchNorm | InputRounding) and not is_frozen_norm(part):
+        if isinstance(part, nn.modules.batchnorm._BatchNorm | InputQuantizer) and not is_frozen_norm(part):
             part.train().reset_running_stats()
     for norm in norms:
         norm.momentum = None  # a plain mean
@@ -67,16 +67,16 @@ def calibrate(module: nn.Module, batches: Iterable[Any]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharingPlan(TorchPlan):
+class SharingPlan(NetworkPlan):
     """Its `network` is one that could be handed on, and `searched` the one that it trains."""
 
-    searched: Blueprint | None
+    searched: NetworkSpec | None
 
     def metrics(self) -> DeclaredDirections:
         return {name: way for name, way in super().metrics().items() if name != "train_loss"}  # a find has none
 
     def workload(self, cache: Cache) -> Workload:
-        return TorchPlan.workload(replace(self, network=self.searched), cache)
+        return NetworkPlan.workload(replace(self, network=self.searched), cache)
 
 
 class SharingTrainer(Trainer):
@@ -85,23 +85,23 @@ class SharingTrainer(Trainer):
     _plan: SharingPlan
 
     @classmethod
-    def plan(cls, recipe: Recipe, findings: Findings) -> TrialPlan | None:
-        section = recipe.section
+    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
+        section = trial_config.section
         for node in (section[part][key] for part, keys in _UNSUITED.items() for key in keys):
             if node.plain():
-                findings.error(node, "cannot go with a search that shares weights")
-        if not isinstance(plan := super().plan(recipe, findings), TorchPlan):
+                diagnostics.error(node, "cannot go with a search that shares weights")
+        if not isinstance(plan := super().plan(trial_config, diagnostics), NetworkPlan):
             return None
         if plan.folds > 1 or not plan.trains:
-            findings.error(section["trainer"], "a search that shares weights needs one training, without `folds`")
-        searched = plan_network(section[SEARCHED_KEY], Findings()) if section[SEARCHED_KEY].given else None
+            diagnostics.error(section["trainer"], "a search that shares weights needs one training, without `folds`")
+        searched = plan_network(section[SEARCHED_KEY], Diagnostics()) if section[SEARCHED_KEY].given else None
         return plan.extended(SharingPlan, searched=searched)
 
     def __init__(self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None) -> None:
         super().__init__(model, id, hps, model_desc)
         setup, section = self._context.setup, self._context.setup.section
-        with raising() as findings:
-            search, self._quota = read_search(section, findings)[0], read_quota(setup.general.quota, findings)
+        with raising() as diagnostics:
+            search, self._quota = read_search(section, diagnostics)[0], read_quota(setup.general.quota, diagnostics)
         assert search is not None
         self._search, self._handed_on = search, SampledNetworks(section, self._shape)
         problem = SearchProblem(
@@ -110,7 +110,7 @@ class SharingTrainer(Trainer):
             seed=self.seed,
             constraints=search.constraints,
             initial=search.initial,
-            admits=Screen(self._quota, section, self._context.cache).admits,
+            admits=QuotaFilter(self._quota, section, self._context.cache).admits,
         )
         self._problem = self._handed_on.posed(problem)
 
@@ -122,36 +122,40 @@ class SharingTrainer(Trainer):
         """No epoch is the best, since a lucky score of one network says nothing of the others."""
 
     @staticmethod
-    def _blueprint(networks: SampledNetworks, sample: Sample) -> Blueprint:
-        with raising() as findings:
-            blueprint = networks.blueprint(sample, findings)
-        assert blueprint is not None
-        return blueprint
+    def _blueprint(networks: SampledNetworks, sample: Sample) -> NetworkSpec:
+        with raising() as diagnostics:
+            spec = networks.spec(sample, diagnostics)
+        assert spec is not None
+        return spec
 
-    def _built(self, networks: SampledNetworks, sample: Sample) -> tuple[nn.Module, Blueprint]:
-        blueprint = self._blueprint(networks, sample)
-        return build_module(blueprint, self._shape).to(self.device), blueprint
+    def _built(self, networks: SampledNetworks, sample: Sample) -> tuple[nn.Module, NetworkSpec]:
+        spec = self._blueprint(networks, sample)
+        return build_module(spec, self._shape).to(self.device), spec
 
     @contextmanager
-    def _standing_in(self, module: nn.Module, blueprint: Blueprint) -> Iterator[None]:
+    def _standing_in(self, module: nn.Module, spec: NetworkSpec) -> Iterator[None]:
         """Let one network be scored and measured as if this trainer had trained it."""
         own = self.model, self._described, self._plan
-        self.model, self._described, self._plan = module, module, replace(self._plan, network=blueprint)
+        self.model, self._described, self._plan = module, module, replace(self._plan, network=spec)
         try:
             yield
         finally:
             self.model, self._described, self._plan = own
 
-    def _costs_of(self, module: nn.Module, blueprint: Blueprint) -> Metrics:
-        with self._standing_in(module, blueprint):
+    def _costs_of(self, module: nn.Module, spec: NetworkSpec) -> Metrics:
+        with self._standing_in(module, spec):
             return self._measure_costs()[0]
 
     def _conclude(self) -> Finished:
-        finds, notes = self._finds()
-        if LATENCY in finds[0].performance:
+        discovered, notes = self._finds()
+        if LATENCY in discovered[0].performance:
             notes[TIMED_ON_KEY] = self._plan.host.latency_device
-        return Finished(finds[0].performance, self._fitted_to(), notes | {FINDS_KEY: [asdict(find) for find in finds]})
+        return Finished(
+            discovered[0].performance,
+            self._fitted_to(),
+            notes | {DISCOVERED_KEY: [asdict(find) for find in discovered]},
+        )
 
     @abstractmethod
-    def _finds(self) -> tuple[list[Find], dict[str, Any]]:
+    def _finds(self) -> tuple[list[DiscoveredCandidate], dict[str, Any]]:
         """Return the networks, best first, and notes for the record."""

@@ -25,7 +25,7 @@ from vega.report.ranking import pareto_front
 from vega.report.records import TrialRecord
 from vega.search.algorithms import Algorithm
 from vega.search.searcher import RandomSearcher, Searcher
-from vega.search.space import MAX_DRAWS, NeedsData, NetworkSpace, Sample, Spelling, categories, levels
+from vega.search.space import MAX_DRAWS, NeedsData, NetworkSpace, Sample, SpaceExpansion, categories, levels
 from vega.search.strategy import SearchProblem
 
 Option = TypeVar("Option")
@@ -48,11 +48,11 @@ class ResNetSpace(NetworkSpace):
 
     networks = ("ResNet",)
 
-    def spell(self, network: Node, data: DataShape | None) -> Spelling:
+    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         counts = {"widen_at": self.widenings, "shrink_at": self.shrinkings}
         places = [{"key": f"{key}.{n}", "type": "FLOAT", "range": [0, 1]} for key in counts for n in range(counts[key])]
         sizes = [levels("depth", self.depths), levels("base_channel", self.base_channels)]
-        return Spelling(sizes + places, {key: [0.5] * count for key, count in counts.items()})
+        return SpaceExpansion(sizes + places, {key: [0.5] * count for key, count in counts.items()})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +68,10 @@ class RegNetSpace(NetworkSpace):
 
     networks = ("RegNet",)
 
-    def spell(self, network: Node, data: DataShape | None) -> Spelling:
+    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         kinds = {"depth": "INT", "w0": "INT_EXP", "wa": "FLOAT_EXP", "wm": "FLOAT"}
         ranges = [{"key": key, "type": kind, "range": getattr(self, key)} for key, kind in kinds.items()]
-        return Spelling([*ranges, levels("group_width", self.group_widths), levels("se_ratio", self.se_ratios)])
+        return SpaceExpansion([*ranges, levels("group_width", self.group_widths), levels("se_ratio", self.se_ratios)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ class InvertedResidualSpace(NetworkSpace):
 
     networks = ("InvertedResidualNet",)
 
-    def spell(self, network: Node, data: DataShape | None) -> Spelling:
+    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         stages, parameters = range(len(self.widths)), []
         for stage in stages:
             parameters += [
@@ -97,7 +97,7 @@ class InvertedResidualSpace(NetworkSpace):
         places = {
             key: [getattr(self, key)[0]] * len(stages) for key in ("operations", "kernels", "expansions", "depths")
         }
-        return Spelling(parameters, places | {"widths": [widths[0] for widths in self.widths]})
+        return SpaceExpansion(parameters, places | {"widths": [widths[0] for widths in self.widths]})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,10 +111,10 @@ class NasBench201Space(NetworkSpace):
     def __post_init__(self) -> None:
         _require_real(self.operations)
 
-    def spell(self, network: Node, data: DataShape | None) -> Spelling:
+    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         parameters = [categories(f"edges.{index}", self.operations) for index in range(len(EDGES))]
         rules = [{f"edges.{index}": NONE for index in cut} for cut in CUTS if NONE in self.operations]
-        return Spelling(parameters, {"edges": [_require_real(self.operations)[-1]] * len(EDGES)}, rules)
+        return SpaceExpansion(parameters, {"edges": [_require_real(self.operations)[-1]] * len(EDGES)}, rules)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,9 +137,9 @@ class DartsSpace(NetworkSpace):
     def __post_init__(self) -> None:
         _require_real(self.operations)
 
-    def spell(self, network: Node, data: DataShape | None) -> Spelling:
+    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         real, nodes = _require_real(self.operations), range(2, self.steps + 2)
-        spelling = Spelling([])
+        spelling = SpaceExpansion([])
         for kind in CELL_KINDS:
             spelling.places[f"cells.{kind}.genotype"] = [
                 [real[-1], node, source] for node in nodes for source in (0, 1)
@@ -157,22 +157,18 @@ class DartsSpace(NetworkSpace):
 class MarkedChoices(NetworkSpace):
     """Whatever your own network marks with `vega.choose` and `vega.choose_layer`."""
 
-    def spell(self, network: Node, data: DataShape | None) -> Spelling:
-        with raising() as findings:
-            blueprint = plan_network(network, findings) if network.given else None
-        if (
-            isinstance(blueprint, Custom)
-            and data is None
-            and signature_of(blueprint.component).options.keys() & FROM_DATA
-        ):
+    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
+        with raising() as diagnostics:
+            spec = plan_network(network, diagnostics) if network.given else None
+        if isinstance(spec, Custom) and data is None and signature_of(spec.component).options.keys() & FROM_DATA:
             raise NeedsData
-        if not isinstance(blueprint, Custom) or not (marks := all_marks(blueprint, data or DataShape())):
+        if not isinstance(spec, Custom) or not (marks := all_marks(spec, data or DataShape())):
             raise refusal(network.origin, "MarkedChoices needs a network that calls vega.choose or vega.choose_layer")
         parameters = []
         for name, mark in marks.items():
             numeric = all(type(option) in (int, float) for option in mark.options)
             parameters.append((levels if numeric else categories)(f"{CHOICES_KEY}.{name}", mark.options))
-        return Spelling(parameters)
+        return SpaceExpansion(parameters)
 
 
 def _require_real(operations: tuple[Operation, ...]) -> list[Operation]:

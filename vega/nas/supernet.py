@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from vega.networks.assembly import build_module
 from vega.networks.layers import DataShape, Leaf, Shape
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
-from vega.networks.spec import Blueprint, describe_layers, is_described
+from vega.networks.spec import NetworkSpec, describe_layers, is_described
 from vega.networks.torch_builder import build_layer, build_leaf
 from vega.search.space import Sample, sample_key
 from vega.seeding import PrivateRandomness
@@ -100,7 +100,7 @@ class Paths:
     """
 
     def __init__(
-        self, supernet: Supernet, blueprint_of: Callable[[Sample], Blueprint], data: DataShape, device: torch.device
+        self, supernet: Supernet, blueprint_of: Callable[[Sample], NetworkSpec], data: DataShape, device: torch.device
     ) -> None:
         self._supernet, self._blueprint_of, self._data, self._device = supernet, blueprint_of, data, device
         self._kept: dict[str, nn.Module] = {}
@@ -109,25 +109,25 @@ class Paths:
     def get(self, sample: Sample) -> nn.Module:
         """Return a sample's network, for the supernet to follow. Raises ConfigError if it does not fit the data."""
         if (path := self._kept.pop(key := sample_key(sample), None)) is None:
-            path = self._new_path(blueprint := self._blueprint_of(sample))
+            path = self._new_path(spec := self._blueprint_of(sample))
             if not self._supernet.covers(path):  # a rare network, which needs some initial values of its own
-                return build_module(blueprint, self._data).to(self._device)
+                return build_module(spec, self._data).to(self._device)
         self._kept[key] = path
         if len(self._kept) > _MOST_PATHS:
             del self._kept[next(iter(self._kept))]
         return path
 
-    def _new_path(self, blueprint: Blueprint) -> nn.Module:
-        if not is_described(blueprint):
+    def _new_path(self, spec: NetworkSpec) -> nn.Module:
+        if not is_described(spec):
             with PrivateRandomness(0).active():
-                return self._hollowed(build_module(blueprint, self._data))
+                return self._hollowed(build_module(spec, self._data))
         met: Counter[tuple[Leaf, Shape]] = Counter()
 
         def layer(leaf: Leaf, shape: Shape) -> nn.Module:
             met[leaf, shape] += 1
             return self._layer(leaf, shape, met[leaf, shape])
 
-        return build_layer(describe_layers(blueprint, self._data)[0], self._data.input_shape or (), layer)
+        return build_layer(describe_layers(spec, self._data)[0], self._data.input_shape or (), layer)
 
     def _new_layer(self, leaf: Leaf, shape: Shape, occurrence: int) -> nn.Module:
         """Like layers of one network take different weights, so each `occurrence` needs a module of its own."""

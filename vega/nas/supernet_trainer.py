@@ -11,11 +11,11 @@ from torch import nn
 
 from vega.config.diagnostics import ConfigError
 from vega.errors import TrialFailed, describe
-from vega.execution.journal import Find, find_weights_name
+from vega.execution.journal import DiscoveredCandidate, find_weights_name
 from vega.nas.one_shot import SEARCHED_KEY, CARSAlgorithm, CarsPolicy, SupernetSearch
 from vega.nas.sharing import SharingTrainer, calibrate, calibration_batches
 from vega.nas.supernet import Paths, Supernet
-from vega.networks.spec import Blueprint
+from vega.networks.spec import NetworkSpec
 from vega.networks.weights import snapshot_weights, write_tensors
 from vega.report.ranking import costs, rank_key
 from vega.report.records import Metrics, Status, TrialRecord
@@ -24,7 +24,7 @@ from vega.search.evolution import EvolutionSearcher, best_trials
 from vega.search.parameters import Choice, Interval
 from vega.search.space import Sample
 from vega.seeding import PrivateRandomness, derive_seed, seed_globals
-from vega.steps.search.screening import SampledNetworks, Screen
+from vega.steps.search.screening import QuotaFilter, SampledNetworks
 from vega.trainer.batches import split_batch
 from vega.trainer.engines.torch.device import try_channels_last
 from vega.trainer.metrics import as_metrics
@@ -63,7 +63,7 @@ class SupernetTrainer(SharingTrainer):
         self._searched = SampledNetworks(section.with_entries({"model": searched}), self._shape)
         self._is_scaled_up = algorithm.scale_up.given
         untimed = replace(self._quota, bounds=self._quota.counted)
-        self._worth_training = Screen(untimed, section, self._context.cache).admits
+        self._worth_training = QuotaFilter(untimed, section, self._context.cache).admits
         self._paths: list[Sample] = []
         seed_globals(derive_seed(self.seed, "model"))
         self.model = self._supernet = Supernet(self._examples())
@@ -131,14 +131,14 @@ class SupernetTrainer(SharingTrainer):
     def _calibration(self) -> list[Any]:
         return calibration_batches(self)
 
-    def _inheriting(self, sample: Sample) -> tuple[nn.Module, Blueprint]:
+    def _inheriting(self, sample: Sample) -> tuple[nn.Module, NetworkSpec]:
         with PrivateRandomness(0).active():
-            network, blueprint = self._built(self._searched, sample)
+            network, spec = self._built(self._searched, sample)
             self._supernet.hand_down(network)
             if self._channels_last:
                 try_channels_last(network, split_batch(self._sample)[0])
             calibrate(network, self._calibration)
-        return network, blueprint
+        return network, spec
 
     def _score_network(self, sample: Sample) -> Metrics:
         try:
@@ -172,7 +172,7 @@ class SupernetTrainer(SharingTrainer):
             return
         self._stopwatch.switch("train")  # a cost of each epoch, which a budget lowers with their number
         for generation in range(cars.generations_after(self._epoch, self.epochs)):
-            if job.allowance and self._generation_seconds > _MOST_FOR_GENERATIONS * self._stopwatch.elapsed:
+            if job.time_limit and self._generation_seconds > _MOST_FOR_GENERATIONS * self._stopwatch.elapsed:
                 break
             begun = time.monotonic()
             scored: list[Scored] = []
@@ -181,7 +181,7 @@ class SupernetTrainer(SharingTrainer):
             self._progress.population = [trial.hps for trial in fittest]
             self._generation_seconds += time.monotonic() - begun
 
-    def _finds(self) -> tuple[list[Find], dict[str, Any]]:
+    def _finds(self) -> tuple[list[DiscoveredCandidate], dict[str, Any]]:
         self._search_finally()
         objectives = self._problem.objectives
         trials = [trial for trial in _as_trials(self._progress.scored) if costs(trial.performance, objectives)]
@@ -190,14 +190,14 @@ class SupernetTrainer(SharingTrainer):
             raise TrialFailed(f"no network has a finite {' and '.join(objectives)}: {first.get('error', first)}")
         chosen = [trial.id for trial in self._search.choose(trials, objectives)]
         trials.sort(key=lambda trial: (trial.id not in chosen, rank_key(trial.performance, objectives)))
-        finds = []
+        discovered = []
         for place, trial in enumerate(trials[:1] if self._context.job.probe else trials):
             name = find_weights_name(place) if trial.id in chosen and not self._is_scaled_up else None
             if name:
                 write_tensors(self._context.folder / name, snapshot_weights(self._inheriting(trial.hps)[0]))
                 self._stopwatch.note_size("weights_bytes", (self._context.folder / name).stat().st_size)
-            finds.append(Find(trial.hps, trial.performance, name))
-        return finds, {}
+            discovered.append(DiscoveredCandidate(trial.hps, trial.performance, name))
+        return discovered, {}
 
     def _search_finally(self) -> None:
         progress, stopwatch, cars = self._progress, self._stopwatch, self._cars

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.networks.layers import DataShape, Family
 from vega.networks.marks import choosing
 from vega.networks.spec import (
     CLASS_ARGUMENTS,
-    Blueprint,
     BuiltIn,
     Custom,
     Modules,
+    NetworkSpec,
     describe_layers,
     is_described,
     plan_network,
@@ -66,19 +66,19 @@ def _named_tensor(output: Any, names: tuple[str, ...]) -> Tensor | None:
     return next((value for value in values if isinstance(value, Tensor)), None)
 
 
-def build_module(blueprint: Blueprint, data: DataShape, inputs: Any = None) -> nn.Module:
+def build_module(spec: NetworkSpec, data: DataShape, inputs: Any = None) -> nn.Module:
     """Build a network. `inputs`, a real batch, is needed only to chain modules whose input is not one tensor."""
-    if is_described(blueprint):
-        return build_layer(describe_layers(blueprint, data)[0], data.input_shape or ())
-    if isinstance(blueprint, Custom):
-        return _build_custom(blueprint, data)
-    assert isinstance(blueprint, Modules)
+    if is_described(spec):
+        return build_layer(describe_layers(spec, data)[0], data.input_shape or ())
+    if isinstance(spec, Custom):
+        return _build_custom(spec, data)
+    assert isinstance(spec, Modules)
     modules: OrderedDict[str, nn.Module] = OrderedDict()
     if inputs is None and data.input_shape:
         inputs = torch.zeros(2, *data.input_shape)
-    for position, (name, member) in enumerate(blueprint.members.items(), start=1):
+    for position, (name, member) in enumerate(spec.members.items(), start=1):
         modules[name] = build_module(member, data.after(item_shape(inputs)) if modules else data, inputs)
-        if inputs is not None and position < len(blueprint.members):
+        if inputs is not None and position < len(spec.members):
             with evaluating(modules[name]):
                 inputs = call(modules[name], inputs)
     return nn.Sequential(modules)
@@ -86,24 +86,24 @@ def build_module(blueprint: Blueprint, data: DataShape, inputs: Any = None) -> n
 
 def build_alone(desc: Node, fitted_to: Mapping[str, Any]) -> nn.Module:
     """Build a network outside a pipeline. A mistake raises ConfigError, and an unknown argument warns."""
-    findings = Findings()
-    blueprint = plan_network(desc, findings)
-    findings.raise_errors()
-    for problem in findings.problems:
+    diagnostics = Diagnostics()
+    spec = plan_network(desc, diagnostics)
+    diagnostics.raise_errors()
+    for problem in diagnostics.problems:
         warnings.warn(str(problem), stacklevel=3)
-    assert blueprint is not None
+    assert spec is not None
     data = DataShape.from_json(fitted_to)
-    if is_described(blueprint) and data.num_classes is None:
+    if is_described(spec) and data.num_classes is None:
         # Without data to count classes in, a width that is given is right whatever it is.
         given = [node[key].value for node in desc.walk() for key in CLASS_ARGUMENTS if node[key].given]
-        usual = (blueprint.family if isinstance(blueprint, BuiltIn) else Family).usual_data
+        usual = (spec.family if isinstance(spec, BuiltIn) else Family).usual_data
         data = replace(data if data.input_shape else usual, num_classes=None if given else usual.num_classes)
-    return build_module(blueprint, data)
+    return build_module(spec, data)
 
 
-def _build_custom(blueprint: Custom, data: DataShape) -> nn.Module:
-    with choosing(blueprint.choices):
-        module = blueprint.component(**blueprint.filled_from(data) | blueprint.arguments)
+def _build_custom(spec: Custom, data: DataShape) -> nn.Module:
+    with choosing(spec.choices):
+        module = spec.component(**spec.filled_from(data) | spec.arguments)
     if not isinstance(module, nn.Module):
         raise TypeError(f"a network must be a torch.nn.Module, and {type(module).__name__} is not")
     return module

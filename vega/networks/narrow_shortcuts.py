@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.jit import is_scripting, is_tracing  # type: ignore[attr-defined]
 
-from vega.networks.quantization import RoundedConv
+from vega.networks.quantization import QuantizedConv
 
 _WIDEST_VECTOR = 16  # AVX-512's; AVX2's holds 8
-_KNOWN_FORWARDS = (nn.Conv2d.forward, RoundedConv.forward)  # another might read the rows that we trim
+_KNOWN_FORWARDS = (nn.Conv2d.forward, QuantizedConv.forward)  # another might read the rows that we trim
 _KNOWN_PACKAGES = ("torch.nn.", "vega.")
 
 

@@ -30,7 +30,7 @@ def round_weights(weight: Tensor, bits: int) -> Tensor:
     return weight + (rounded.reshape(weight.shape) - weight.detach())
 
 
-class InputRounding(nn.Module):
+class InputQuantizer(nn.Module):
     """Rounds to one scale and zero point, which follow the inputs during training."""
 
     bounds: Tensor
@@ -86,10 +86,10 @@ class InputRounding(nn.Module):
         )
 
 
-class RoundedConv(nn.Conv2d):
+class QuantizedConv(nn.Conv2d):
     def __init__(self, bits: Bits, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.bits, self.inputs = bits, InputRounding(bits.inputs) if bits.inputs else nn.Identity()
+        self.bits, self.inputs = bits, InputQuantizer(bits.inputs) if bits.inputs else nn.Identity()
 
     def forward(self, features: Tensor) -> Tensor:
         weight = round_weights(self.weight, self.bits.weights) if self.bits.weights else self.weight
@@ -97,10 +97,10 @@ class RoundedConv(nn.Conv2d):
         return outputs
 
 
-class RoundedLinear(nn.Linear):
+class QuantizedLinear(nn.Linear):
     def __init__(self, bits: Bits, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.bits, self.inputs = bits, InputRounding(bits.inputs) if bits.inputs else nn.Identity()
+        self.bits, self.inputs = bits, InputQuantizer(bits.inputs) if bits.inputs else nn.Identity()
 
     def forward(self, features: Tensor) -> Tensor:
         weight = round_weights(self.weight, self.bits.weights) if self.bits.weights else self.weight

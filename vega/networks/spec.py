@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from vega.config.binding import Count, bind, build, expect_mapping, find_component, signature_of
-from vega.config.diagnostics import ConfigError, Findings, blame, suggestion
+from vega.config.diagnostics import ConfigError, Diagnostics, blame, suggestion
 from vega.config.node import Node, typed
 from vega.errors import InputError
 from vega.networks.channels import ChannelMap
@@ -94,7 +94,7 @@ class Custom:
 @dataclass(frozen=True)
 class Modules:
     node: Node
-    members: dict[str, "Blueprint"]
+    members: dict[str, "NetworkSpec"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,102 +109,102 @@ class Compression:
 @dataclass(frozen=True)
 class Compressed:
     node: Node
-    whole: "Blueprint"
+    whole: "NetworkSpec"
     how: Compression
 
 
-Blueprint = BuiltIn | Custom | Modules | Compressed
+NetworkSpec = BuiltIn | Custom | Modules | Compressed
 COMPRESSION_KEYS = tuple(key.name for key in fields(Compression))
 
 
-def plan_network(desc: Node, findings: Findings) -> Blueprint | None:
-    errors, desc = findings.error_count, typed(desc)
-    if not expect_mapping(desc, findings):
+def plan_network(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
+    errors, desc = diagnostics.error_count, typed(desc)
+    if not expect_mapping(desc, diagnostics):
         return None
     whole = desc.without(*COMPRESSION_KEYS)
-    blueprint = _plan_modules(whole, findings) if "modules" in desc else _plan_single(whole, findings)
-    if blueprint and (given := [key for key in COMPRESSION_KEYS if desc[key].given]):
-        if not is_described(blueprint):
-            findings.error(desc[given[0]], "only a network of built-in parts can be compressed")
-        blueprint = Compressed(
-            desc, blueprint, Compression(**bind(Compression, desc, findings, elsewhere=desc.entries))
-        )
-    return blueprint if findings.error_count == errors else None
+    spec = _plan_modules(whole, diagnostics) if "modules" in desc else _plan_single(whole, diagnostics)
+    if spec and (given := [key for key in COMPRESSION_KEYS if desc[key].given]):
+        if not is_described(spec):
+            diagnostics.error(desc[given[0]], "only a network of built-in parts can be compressed")
+        spec = Compressed(desc, spec, Compression(**bind(Compression, desc, diagnostics, elsewhere=desc.entries)))
+    return spec if diagnostics.error_count == errors else None
 
 
-def _plan_single(desc: Node, findings: Findings) -> Blueprint | None:
+def _plan_single(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
     component = None
     if is_import_path(name := desc["type"].as_text.strip()):
-        with findings.blaming(desc["type"]):
+        with diagnostics.blaming(desc["type"]):
             component = import_network(name)
     else:
-        component = find_component(ClassType.NETWORK, desc, findings)
+        component = find_component(ClassType.NETWORK, desc, diagnostics)
     if component is None:
         return None
     if inspect.isclass(component) and issubclass(component, Family):
-        family = build(component, desc, findings, elsewhere=["type"])
+        family = build(component, desc, diagnostics, elsewhere=["type"])
         return BuiltIn(desc, family) if family else None
     if CHOICES_KEY in signature_of(component) or not desc[CHOICES_KEY].is_mapping:
-        return Custom(desc, component, bind(component, desc, findings, supplied=FROM_DATA, elsewhere=["type"]))
-    arguments = bind(component, desc, findings, supplied=FROM_DATA, elsewhere=["type", CHOICES_KEY])
+        return Custom(desc, component, bind(component, desc, diagnostics, supplied=FROM_DATA, elsewhere=["type"]))
+    arguments = bind(component, desc, diagnostics, supplied=FROM_DATA, elsewhere=["type", CHOICES_KEY])
     return Custom(desc, component, arguments, desc[CHOICES_KEY].plain())
 
 
-def _plan_modules(desc: Node, findings: Findings) -> Blueprint | None:
+def _plan_modules(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
     names = [item.as_text for item in desc["modules"].items]
     if desc["type"].given and desc["type"].as_text.lower() != "sequential":
-        findings.error(desc["type"], "modules can only be joined as 'Sequential' in this version")
+        diagnostics.error(desc["type"], "modules can only be joined as 'Sequential' in this version")
     if not names or len(set(names)) < len(names):
-        findings.error(desc["modules"], "needs a list of different names")
+        diagnostics.error(desc["modules"], "needs a list of different names")
     others = desc.without("modules", "type", *names).entries
     for key, child in others.items():
         if child.is_mapping and "type" in child:
-            findings.warn(child, "is not listed in 'modules', so it is not part of the network")
+            diagnostics.warn(child, "is not listed in 'modules', so it is not part of the network")
         else:
-            findings.unknown_key(child, key, names)
+            diagnostics.unknown_key(child, key, names)
     members = {}
     for item, name in zip(desc["modules"].items, names, strict=True):
         if not desc[name].given:
-            findings.error(item, f"'{name}' is listed, but not described{suggestion(name, others) if others else ''}")
-        elif member := plan_network(desc[name], findings):
+            diagnostics.error(
+                item, f"'{name}' is listed, but not described{suggestion(name, others) if others else ''}"
+            )
+        elif member := plan_network(desc[name], diagnostics):
             members[name] = member
     return next(iter(members.values())) if len(members) == 1 else Modules(desc, members)
 
 
-def is_described(blueprint: Blueprint) -> bool:
+def is_described(spec: NetworkSpec) -> bool:
     """Tell whether a network is made of built-in parts alone, and so can be measured without building it."""
-    if isinstance(blueprint, Modules):
-        return all(map(is_described, blueprint.members.values()))
-    return is_described(blueprint.whole) if isinstance(blueprint, Compressed) else isinstance(blueprint, BuiltIn)
+    if isinstance(spec, Modules):
+        return all(map(is_described, spec.members.values()))
+    return is_described(spec.whole) if isinstance(spec, Compressed) else isinstance(spec, BuiltIn)
 
 
-def is_rounded(blueprint: Blueprint) -> bool:
-    return isinstance(blueprint, Compressed) and bool(blueprint.how.nbit_w_list or blueprint.how.nbit_a_list)
+def is_quantized(spec: NetworkSpec) -> bool:
+    return isinstance(spec, Compressed) and bool(spec.how.nbit_w_list or spec.how.nbit_a_list)
 
 
-def describe_layers(blueprint: Blueprint, data: DataShape) -> tuple[Layer, Measure]:
+def describe_layers(spec: NetworkSpec, data: DataShape) -> tuple[Layer, Measure]:
     """Return the layers and measure of a network that `is_described`. Raises ConfigError if it does not fit."""
-    if isinstance(blueprint, Compressed):
-        layer, how, incoming = describe_layers(blueprint.whole, data)[0], blueprint.how, data.input_shape or ()
+    if isinstance(spec, Compressed):
+        layer, how, incoming = describe_layers(spec.whole, data)[0], spec.how, data.input_shape or ()
         if how.kept_channels is not None:
-            with blame(blueprint.node[KEPT_KEY]):
+            with blame(spec.node[KEPT_KEY]):
                 layer = ChannelMap(layer, incoming).narrowed(how.kept_channels)
-        with blame(blueprint.node):
+        with blame(spec.node):
             layer = with_bits(layer, how.nbit_w_list, how.nbit_a_list)
         return layer, measure(layer, incoming)
-    if isinstance(blueprint, Modules):
+    if isinstance(spec, Modules):
         layers, total = [], None
-        for name, member in blueprint.members.items():
+        for name, member in spec.members.items():
             layer, size = describe_layers(member, data.after(total.shape) if total else data)
             layers.append((name, layer))
             total = total.then(size) if total else size
         assert total is not None
         return Chain(tuple(layers)), total
-    assert isinstance(blueprint, BuiltIn)
-    with blame(blueprint.node):
+    assert isinstance(spec, BuiltIn)
+    with blame(spec.node):
         if (shape := data.input_shape) is None:
             raise TypeError("a built-in network needs one tensor as its input")
-        layer = blueprint.family.layers(shape, data)
+        layer = spec.family.layers(shape, data)
         return layer, measure(layer, shape)
 
 
@@ -213,10 +213,10 @@ def stored_layers(desc: Mapping[str, Any], fitted_to: Mapping[str, Any]) -> tupl
     node = Node.of(desc)
     if not desc or any(map(is_import_path, part_names(node))):
         return None
-    if (blueprint := plan_network(node, Findings())) is None or not is_described(blueprint):
+    if (spec := plan_network(node, Diagnostics())) is None or not is_described(spec):
         return None
     try:
-        return describe_layers(blueprint, DataShape.from_json(fitted_to))
+        return describe_layers(spec, DataShape.from_json(fitted_to))
     except ConfigError:
         return None
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from vega.networks import layers
 from vega.networks.layers import Layer, Leaf, Shape
 from vega.networks.measure import kernel_size, measure, measure_vertices, padding
-from vega.networks.quantization import RoundedConv, RoundedLinear
+from vega.networks.quantization import QuantizedConv, QuantizedLinear
 
 LeafMaker = Callable[[Leaf, Shape], nn.Module]
 
@@ -138,7 +138,7 @@ def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
         case layers.Conv():
             geometry = kernel_size(layer), layer.stride, padding(layer), layer.dilation
             arguments: Any = shape[0], layer.channels, *geometry, layer.group_count(shape[0]), layer.bias
-            conv: nn.Conv2d = RoundedConv(layer.bits, *arguments) if layer.bits else nn.Conv2d(*arguments)
+            conv: nn.Conv2d = QuantizedConv(layer.bits, *arguments) if layer.bits else nn.Conv2d(*arguments)
             if layer.keeps_variance:
                 nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
             return conv
@@ -164,7 +164,7 @@ def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
             return DropPath(layer.rate)
         case layers.Linear():
             sizes = shape[0], layer.features
-            return RoundedLinear(layer.bits, *sizes) if layer.bits else nn.Linear(*sizes)
+            return QuantizedLinear(layer.bits, *sizes) if layer.bits else nn.Linear(*sizes)
         case _:
             assert_never(layer)
 

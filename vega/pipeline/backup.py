@@ -14,11 +14,11 @@ from vega.report.progress import Progress
 from vega.report.records import StepRecord, TrialRecord
 from vega.report.store import RecordStore
 from vega.storage.backup import (
+    FolderSnapshot,
     Lineage,
     Manifest,
     Sender,
-    Still,
-    drop_still,
+    drop_snapshot,
     read_manifest,
     restore,
     take_still,
@@ -86,7 +86,7 @@ class Backup(Progress):
         self._thread = threading.Thread(target=self._send, args=(still, is_last), daemon=True)
         self._thread.start()
 
-    def _send(self, still: Still, is_last: bool) -> None:
+    def _send(self, still: FolderSnapshot, is_last: bool) -> None:
         try:
             self._is_sent, self._failure = self._sender.send(still, is_last), None
             if not self._is_sent:
@@ -95,7 +95,7 @@ class Backup(Progress):
             self._fail(describe(error))
         finally:
             with suppress(OSError):
-                drop_still(self._folder)
+                drop_snapshot(self._folder)
 
     def _fail(self, reason: str) -> None:
         self._failure, self._due = reason, 0.0

@@ -18,9 +18,9 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from vega.config.binding import bind, find_component, signature_of
-from vega.config.diagnostics import Findings, blame, suggestion
+from vega.config.diagnostics import Diagnostics, blame, suggestion
 from vega.config.node import Node, typed
-from vega.execution.context import CheckContext, Outlook
+from vega.execution.context import CheckContext, StepInfo
 from vega.execution.placement import check_machines
 from vega.lazy import require_extra
 from vega.pipeline.load import Pipeline, Step
@@ -39,10 +39,10 @@ from vega.trainer.cache import Cache
 _LINE_SECONDS = 5.0
 
 
-def check_requirements(listed: Node, findings: Findings, before_a_run: bool) -> None:
+def check_requirements(listed: Node, diagnostics: Diagnostics, before_a_run: bool) -> None:
     """`vega check` only warns, since it may be run on another machine."""
     for item in listed.items:
-        with findings.blaming(item):
+        with diagnostics.blaming(item):
             requirement = Requirement(item.as_text)
             if requirement.name in sys.stdlib_module_names or (
                 requirement.marker and not requirement.marker.evaluate()
@@ -51,11 +51,11 @@ def check_requirements(listed: Node, findings: Findings, before_a_run: bool) -> 
             try:
                 installed = importlib.metadata.version(requirement.name)
             except importlib.metadata.PackageNotFoundError:
-                report = findings.error if before_a_run else findings.warn
+                report = diagnostics.error if before_a_run else diagnostics.warn
                 report(item, f"{requirement.name} is not installed; run: pip install '{requirement}'")
                 continue
             if not requirement.specifier.contains(installed, prereleases=True):
-                findings.warn(item, f"asks for {requirement}, but {installed} is installed")
+                diagnostics.warn(item, f"asks for {requirement}, but {installed} is installed")
 
 
 @dataclass(frozen=True)
@@ -65,22 +65,22 @@ class CheckedStep:
     section: Node
     component: type[PipeStep]
     arguments: dict[str, Any]
-    outlook: Outlook
+    info: StepInfo
 
 
-def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> list[CheckedStep]:
+def check_steps(pipeline: Pipeline, diagnostics: Diagnostics, reads_data: bool) -> list[CheckedStep]:
     """Report every mistake, and return the steps that could be checked."""
     quota, names = pipeline.general.quota, [step.name for step in pipeline.steps]
     for name, child in (item for key in ("duration", "trials") for item in quota["restrict"][key].entries.items()):
         if name not in names:
-            findings.error(child, f"is not a step of the pipeline{suggestion(name, names)}")
-    check_requirements(pipeline.root["general"]["requires"], findings, before_a_run=reads_data)
+            diagnostics.error(child, f"is not a step of the pipeline{suggestion(name, names)}")
+    check_requirements(pipeline.root["general"]["requires"], diagnostics, before_a_run=reads_data)
     if reads_data:
-        check_machines(pipeline.general, pipeline.root["general"], findings)
+        check_machines(pipeline.general, pipeline.root["general"], diagnostics)
     if reads_data and pipeline.general.tensorboard:
-        with findings.blaming(pipeline.root["general"]["tensorboard"]):
+        with diagnostics.blaming(pipeline.root["general"]["tensorboard"]):
             require_extra("tensorboard", "logging for TensorBoard", "tensorboard")
-    outlooks: dict[str, Outlook] = {}
+    infos: dict[str, StepInfo] = {}
     cache = Cache()
     checked = []
     for step in pipeline.steps:
@@ -90,50 +90,50 @@ def check_steps(pipeline: Pipeline, findings: Findings, reads_data: bool) -> lis
             general=pipeline.general,
             quota=pipeline.quota,
             folder=pipeline.folder,
-            findings=findings,
+            diagnostics=diagnostics,
             reads_data=reads_data,
-            earlier=dict(outlooks),
+            earlier=dict(infos),
             cache=cache,
             stored_objectives=pipeline.stored_objectives.get(step.name),
-            outlook=Outlook(
+            info=StepInfo(
                 data_facts=cache.data_facts, budget_seconds=pipeline.budget.seconds if pipeline.budget else math.inf
             ),
         )
         if found := _check_step(step, context, pipeline.root):
             checked.append(found)
-        outlooks[step.name] = context.outlook
-    warn_of_unused_keys([step.section for step in checked], pipeline.root["general"], findings)
+        infos[step.name] = context.info
+    warn_of_unused_keys([step.section for step in checked], pipeline.root["general"], diagnostics)
     return checked
 
 
 def _check_step(step: Step, context: CheckContext, root: Node) -> CheckedStep | None:
-    findings, settings, general = context.findings, context.section["pipe_step"], root["general"]
+    diagnostics, settings, general = context.diagnostics, context.section["pipe_step"], root["general"]
     if step.written is None:
         return None
     if not settings.given:
-        findings.error(settings, "is required, as in pipe_step: {type: SearchPipeStep}")
+        diagnostics.error(settings, "is required, as in pipe_step: {type: SearchPipeStep}")
         return None
-    component = find_component(ClassType.PIPE_STEP, settings, findings)
+    component = find_component(ClassType.PIPE_STEP, settings, diagnostics)
     if component is None:
         return None
     if not (inspect.isclass(component) and issubclass(component, PipeStep)):
-        findings.error(settings["type"], "a step must extend vega.PipeStep")
+        diagnostics.error(settings["type"], "a step must extend vega.PipeStep")
         return None
     further = signature_of(component.settings_class).options if component.settings_class else ()
     known = ["type", *FOLDER_KEYS, "load_weights", *further]
-    arguments = bind(component, settings, findings, supplied=["name"], elsewhere=known)
+    arguments = bind(component, settings, diagnostics, supplied=["name"], elsewhere=known)
     section = with_backend_of_tasks(context.section, general) if component._has_tasks else context.section
     if component._has_a_trainer:
         section = with_backend(section, general)
         section = with_distribution(section, context.general, component._launcher, component._trains_finally)
     context = replace(context, section=section)
-    context.outlook.section = context.section
+    context.info.section = context.section
     with entered(
         Scope(step.name, context.section.plain(), context.folder.root, general=context.general, pipeline=root)
     ):
         component._check(context)
     named = {"name": step.name} if "name" in signature_of(component) else {}
-    return CheckedStep(step.name, step.written, context.section, component, arguments | named, context.outlook)
+    return CheckedStep(step.name, step.written, context.section, component, arguments | named, context.info)
 
 
 class DownloadLines:
@@ -161,12 +161,12 @@ class DownloadLines:
 
 
 @contextmanager
-def with_inputs_fetched(pipeline: Pipeline, findings: Findings, display: Progress) -> Iterator[Pipeline]:
+def with_inputs_fetched(pipeline: Pipeline, diagnostics: Diagnostics, display: Progress) -> Iterator[Pipeline]:
     """Yield the pipeline with its URLs as they are, since each node turns them into paths of its own."""
     general = pipeline.general
     urls = [url for step in pipeline.steps if step.section for url in file_urls(step.section)]
     if urls:  # a mistake in the file should not have to wait for a download
-        beforehand = copy.deepcopy(findings)
+        beforehand = copy.deepcopy(diagnostics)
         check_steps(pipeline, beforehand, reads_data=False)
         beforehand.raise_errors()
         general = replace(general, worker=replace(general.worker, env=[*general.worker.env, RUN_VARIABLE]))

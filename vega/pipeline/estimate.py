@@ -11,7 +11,7 @@ from vega.budget.chain import run_tiny
 from vega.budget.estimate import Estimate, Span, StepEstimate, Summary, model_error, play
 from vega.budget.forecaster import Forecaster, Unknown
 from vega.budget.simulation import Outcome
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.errors import InputError
 from vega.execution.ranks.copies import leading_the_copies
 from vega.execution.ray.executor import own_session
@@ -37,19 +37,19 @@ def estimate_pipeline(
     """Raises InputError for a mistake in the file, and for a step that fails in its tiny run."""
     if not 0 < probe_seconds <= 86400:
         raise InputError(f"the time to probe must be above 0 and at most a day, not {probe_seconds:g} seconds")
-    findings = Findings(options.strict)
-    loaded, fetching_began = load_pipeline(source, options, findings), time.monotonic()
-    with with_inputs_fetched(loaded, findings, display or Progress()) as pipeline:
+    diagnostics = Diagnostics(options.strict)
+    loaded, fetching_began = load_pipeline(source, options, diagnostics), time.monotonic()
+    with with_inputs_fetched(loaded, diagnostics, display or Progress()) as pipeline:
         # The run will find its files in the cache.
         options = replace(options, begun=options.begun + time.monotonic() - fetching_began)
-        return _estimate(pipeline, options, probe_seconds, findings)
+        return _estimate(pipeline, options, probe_seconds, diagnostics)
 
 
-def _estimate(pipeline: Pipeline, options: Options, probe_seconds: float, findings: Findings) -> Estimate:
-    checked = check_steps(pipeline, findings, reads_data=True)
-    findings.raise_errors()
+def _estimate(pipeline: Pipeline, options: Options, probe_seconds: float, diagnostics: Diagnostics) -> Estimate:
+    checked = check_steps(pipeline, diagnostics, reads_data=True)
+    diagnostics.raise_errors()
     before = time.monotonic() - options.begun
-    warnings, assumptions = [str(problem).removeprefix("warning: ") for problem in findings.problems], []
+    warnings, assumptions = [str(problem).removeprefix("warning: ") for problem in diagnostics.problems], []
     holds = machine_holds(pipeline.general.device_category == "GPU")
     if pretended := options.workers if (options.workers or 0) > holds else None:
         pipeline = replace(pipeline, general=replace(pipeline.general, workers=holds))
@@ -63,7 +63,7 @@ def _estimate(pipeline: Pipeline, options: Options, probe_seconds: float, findin
         step.pretended_workers, step.asks_users_strategy = pretended, True
     watcher = Lines(warnings.append, brief=True)
     run_tiny(steps, {}, pipeline.folder, watcher, seconds=probe_seconds, patience=probe_seconds * 2 / 3, strict=True)
-    screening = {s.name: search.screening_seconds for s in steps if (search := s.context.outlook.search)}
+    screening = {s.name: search.screening_seconds for s in steps if (search := s.context.info.search)}
     for step in steps:
         step.costs.probed.closing += screening.get(step.name, 0.0)
     slices, budget = {}, pipeline.budget if pipeline.budget and pipeline.budget.is_set else None

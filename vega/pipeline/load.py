@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from vega.config.binding import build
 from vega.config.budget import Budget, read_budget
-from vega.config.diagnostics import Findings, nearest, refusal, suggestion
+from vega.config.diagnostics import Diagnostics, nearest, refusal, suggestion
 from vega.config.general import GeneralSettings, unsafe_name_reason
 from vega.config.node import Node, Origin, typed
 from vega.config.quota import Quota, read_quota
@@ -41,7 +41,7 @@ _RESERVED_STEP_NAMES = ("general", "pipeline", "_steps_", "reports.json")
 _SUFFIXES = (".yml", ".yaml", ".json")
 
 
-def without_timm_callback(step: Node, findings: Findings) -> Node:
+def without_timm_callback(step: Node, diagnostics: Diagnostics) -> Node:
     trainer = step["trainer"]
     callbacks = trainer["callbacks"].items
     others = tuple(item for item in callbacks if item.as_text != _CALLBACK)
@@ -50,25 +50,25 @@ def without_timm_callback(step: Node, findings: Findings) -> Node:
     changed = {"callbacks": Node(others, trainer["callbacks"].origin)}
     for key, kind, names in (("optimizer", "TimmOptimizer", _OPTIMIZER), ("lr_scheduler", "TimmScheduler", _SCHEDULE)):
         if (part := typed(trainer[key])).given and not part["type"].given:
-            params = _renamed(part["params"], names, findings)
+            params = _renamed(part["params"], names, diagnostics)
             changed[key] = part.with_entries({"type": Node(kind, part.origin), "params": params})
     sections = {"trainer": trainer.without("lazy_built", "model_desc", "dataset").with_entries(changed)}
     if (network := trainer["model_desc"]).given:
-        desc = _renamed(network, _NETWORK, findings).with_path("type", Node("timm.create_model", network.origin))
+        desc = _renamed(network, _NETWORK, diagnostics).with_path("type", Node("timm.create_model", network.origin))
         sections["model"] = step["model"].with_entries({"model_desc": desc})
     if (data := trainer["dataset"]).given:
         if data["input_size"].is_list:  # channels, rows and columns
             data = data.with_entries({"input_size": data["input_size"].items[-1]})
-        dataset = _renamed(data.without("type"), _DATA, findings).with_path("type", Node("Imagenet", data.origin))
+        dataset = _renamed(data.without("type"), _DATA, diagnostics).with_path("type", Node("Imagenet", data.origin))
         sections["dataset"] = dataset.merged(typed(step["dataset"])) if step["dataset"].given else dataset
     return step.with_entries(sections)
 
 
-def _renamed(section: Node, names: Mapping[str, str], findings: Findings) -> Node:
+def _renamed(section: Node, names: Mapping[str, str], diagnostics: Diagnostics) -> Node:
     given = {key: child for key, child in section.entries.items() if child.value not in (None, "")}
     for key, child in given.items():
         if key not in names and child.value:
-            findings.warn(child, f"is a setting of {_CALLBACK} that has no effect here")
+            diagnostics.warn(child, f"is a setting of {_CALLBACK} that has no effect here")
     return Node({names[key]: child for key, child in given.items() if key in names}, section.origin)
 
 
@@ -91,15 +91,15 @@ def with_data_at(step: Node, place: Node) -> Node:
     return step.with_entries({"dataset": dataset})
 
 
-def check_locations(general: Node, steps: list[Node], findings: Findings) -> None:
+def check_locations(general: Node, steps: list[Node], diagnostics: Diagnostics) -> None:
     """Nothing is fetched, and no credential may be on its way into the records or a snapshot."""
     backup = general["task"]["backup_base_path"]
     for url in [*(url for step in steps for url in file_urls(step)), *[backup] * isinstance(backup.value, str)]:
-        with findings.blaming(url):
+        with diagnostics.blaming(url):
             check_url(url.value)
     for name in general["worker"]["env"].items:
         if name.value in LOGIN_VARIABLES:
-            findings.error(name, "would put a credential into the snapshot; set it in each node's own environment")
+            diagnostics.error(name, "would put a credential into the snapshot; set it in each node's own environment")
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Pipeline:
     stored_objectives: Mapping[str, Objectives] = field(default_factory=dict)  # of the steps that a resume goes on with
 
 
-def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipeline:
+def load_pipeline(source: Source, options: Options, diagnostics: Diagnostics) -> Pipeline:
     """Read a pipeline and import its plug-ins. Raises ConfigError only for what makes further checks pointless."""
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
     home = path.absolute().parent if path else Path.cwd()
@@ -132,37 +132,37 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
     if path is None:
         root = Node.of(source)
     else:
-        root = run_file(path) if path.suffix.lower() == ".py" else read_file(path, findings)
+        root = run_file(path) if path.suffix.lower() == ".py" else read_file(path, diagnostics)
     if not root.is_mapping:
         raise refusal(root.origin, "expected a mapping with 'pipeline' and a section for each step")
-    root = options.apply(root, findings)
+    root = options.apply(root, diagnostics)
 
     section = root["general"].map_text(lambda text: expand_paths(text, home))
     if isinstance(section["cluster"].value, str):
         section = section.with_entries({"cluster": Node({"address": section["cluster"]}, section["cluster"].origin)})
-    general = build(GeneralSettings, section, findings) or GeneralSettings()
+    general = build(GeneralSettings, section, diagnostics) or GeneralSettings()
     for key, reason in general.unsupported().items():
-        findings.error(section[key], reason)
+        diagnostics.error(section[key], reason)
     if options.resumes and general.task.task_id is None and not section["task"]["task_id"].given:
-        findings.error(Node(None, Origin("--resume")), "say which task, with -t ID")
+        diagnostics.error(Node(None, Origin("--resume")), "say which task, with -t ID")
     task_id = general.task.task_id or datetime.now().strftime("%m%d.%H%M%S.%f")[:-3]
     folder = TaskFolder(Path(general.task.local_base_path).absolute() / task_id)
 
-    plugins = load_plugins(section["plugins"], home, findings)
+    plugins = load_plugins(section["plugins"], home, diagnostics)
     file_name = path.name if path and path.suffix.lower() in _SUFFIXES else "pipeline.yml"
-    resolver, steps = RefResolver(root, findings), []
-    for name in _step_names(root, file_name, findings):
+    resolver, steps = RefResolver(root, diagnostics), []
+    for name in _step_names(root, file_name, diagnostics):
         written = resolver.step(name) if root[name].is_mapping else None
-        written = written and without_timm_callback(written, findings)
+        written = written and without_timm_callback(written, diagnostics)
         if written and written["dataset"].given and options.data_place.given:
             written = with_data_at(written, options.data_place)
             root = root.with_entries({name: root[name].with_entries({"dataset": written["dataset"]})})
         steps.append(Step(name, written, written and written.map_text(lambda text: expand_paths(text, home, folder))))
     sections = [step.section for step in steps if step.section]
     if options.data_place.given and not any(step["dataset"].given for step in sections):
-        findings.warn(options.data_place, "is not used, since no step has a `dataset`")
-    check_locations(section, sections, findings)
-    quota = read_quota(general.quota, findings)
+        diagnostics.warn(options.data_place, "is not used, since no step has a `dataset`")
+    check_locations(section, sections, diagnostics)
+    quota = read_quota(general.quota, diagnostics)
     return Pipeline(
         file_name,
         path.name if path else None,
@@ -170,7 +170,7 @@ def load_pipeline(source: Source, options: Options, findings: Findings) -> Pipel
         root,
         general,
         quota,
-        read_budget(section, quota, findings),
+        read_budget(section, quota, diagnostics),
         folder,
         plugins,
         tuple(steps),
@@ -185,45 +185,45 @@ def expand_paths(text: str, home: Path, task: TaskFolder | None = None) -> str:
     return text.replace("{local_base_path}", str(task.root)) if task else text
 
 
-def _step_names(root: Node, file_name: str, findings: Findings) -> list[str]:
+def _step_names(root: Node, file_name: str, diagnostics: Diagnostics) -> list[str]:
     listed = root["pipeline"]
     names: list[str] = []
     for item in listed.items:
         name = item.as_text
         if reason := unsafe_name_reason(name):
-            findings.error(item, reason)
+            diagnostics.error(item, reason)
         elif name.lower() in (*_RESERVED_STEP_NAMES, file_name.lower()):
-            findings.error(item, f"'{name}' is reserved; give the step another name")
+            diagnostics.error(item, f"'{name}' is reserved; give the step another name")
         elif name.lower() in map(str.lower, names):
-            findings.error(item, f"'{name}' is listed twice; to repeat a step, give it a second name")
+            diagnostics.error(item, f"'{name}' is listed twice; to repeat a step, give it a second name")
         else:
             names.append(name)
             if name not in root:
                 others = root.without("general", "pipeline").entries
-                findings.error(item, f"there is no section '{name}'{suggestion(name, others)}")
+                diagnostics.error(item, f"there is no section '{name}'{suggestion(name, others)}")
             elif not root[name].is_mapping:
-                findings.error(root[name], "a step is a mapping with 'pipe_step' and its other sections")
+                diagnostics.error(root[name], "a step is a mapping with 'pipe_step' and its other sections")
     for key, child in root.without("general", "pipeline", *names).entries.items():
         if guess := nearest(
             key, [known for known in ("general", "pipeline") if known not in root or known == "general"]
         ):
-            findings.error(child, f"unknown key; did you mean '{guess}'?")
+            diagnostics.error(child, f"unknown key; did you mean '{guess}'?")
     if not listed.items:
-        findings.error(listed, "needs the list of steps to run, as in pipeline: [search, train]")
+        diagnostics.error(listed, "needs the list of steps to run, as in pipeline: [search, train]")
     return names
 
 
-def load_plugins(listed: Node, home: Path, findings: Findings) -> tuple[Plugin, ...]:
-    plugins, errors = [], findings.error_count
+def load_plugins(listed: Node, home: Path, diagnostics: Diagnostics) -> tuple[Plugin, ...]:
+    plugins, errors = [], diagnostics.error_count
     for item in listed.items:
-        with findings.blaming(item):
+        with diagnostics.blaming(item):
             plugins.append(plugin := _plugin(item.as_text, home))
             try:
                 plugin.load()
             except SystemExit as error:
                 raise InputError(f"the plug-in exited (status {error.code}) while it was being imported") from error
-    if findings.error_count > errors:
-        findings.raise_errors()  # every class of that plug-in would be reported as unknown
+    if diagnostics.error_count > errors:
+        diagnostics.raise_errors()  # every class of that plug-in would be reported as unknown
     return tuple(plugins)
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vega.config.binding import find_component
-from vega.config.diagnostics import Findings, raising
+from vega.config.diagnostics import Diagnostics, raising
 from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
-from vega.execution.context import Outlook, StepContext
+from vega.execution.context import StepContext, StepInfo
 from vega.execution.executor import Executor
 from vega.execution.simulated import EpochModel, JobShape, SimulatedExecutor
 from vega.execution.trial_loop import TrialLoop
@@ -43,7 +43,10 @@ def optimize(
     def executor(setup: StepSetup) -> Executor:
         return InlineExecutor(
             JobRunner(
-                setup, lambda recipe: FunctionPlan(recipe, lambda trial: objective(trial.hps), {}, CommonSettings())
+                setup,
+                lambda trial_config: FunctionPlan(
+                    trial_config, lambda trial: objective(trial.hps), {}, CommonSettings()
+                ),
             )
         )
 
@@ -59,20 +62,20 @@ def optimize(
 def _refuse_what_needs_a_trainer(section: Node) -> None:
     """The objective is called once for a trial and has no network, so nothing could act on its epochs or its layers."""
     remedy = "use vega.run with a function trainer, which reports its epochs"
-    with raising() as findings:
-        algorithm = find_component(ClassType.SEARCH_ALGORITHM, section, findings, default=DEFAULT_ALGORITHM)
+    with raising() as diagnostics:
+        algorithm = find_component(ClassType.SEARCH_ALGORITHM, section, diagnostics, default=DEFAULT_ALGORITHM)
         if not (inspect.isclass(algorithm) and issubclass(algorithm, Algorithm)):
             return  # a user's algorithm may mean its own by these keys
         if section["scheduler"].given:
-            if find_component(ClassType.SCHEDULER, section["scheduler"], findings) not in (FullLength, None):
-                findings.error(section["scheduler"], f"acts on epochs, and an objective has none; {remedy}")
+            if find_component(ClassType.SCHEDULER, section["scheduler"], diagnostics) not in (FullLength, None):
+                diagnostics.error(section["scheduler"], f"acts on epochs, and an objective has none; {remedy}")
         elif algorithm.sets_epochs:
-            findings.error(
+            diagnostics.error(
                 section["type"], f"{algorithm.__name__} shares out epochs, and an objective has none; {remedy}"
             )
         if algorithm.needs_network or section["screen"].value:
             place = section["type" if algorithm.needs_network else "screen"]
-            findings.error(place, "works on networks, and an objective has none; use vega.run")
+            diagnostics.error(place, "works on networks, and an objective has none; use vega.run")
 
 
 def simulate(
@@ -114,16 +117,16 @@ def _search(
     folder: TaskFolder | None = None,
 ) -> RunResult:
     space_section = space if isinstance(space, Mapping) else {"hyperparameters": space}
-    section, findings = Node.of({"search_algorithm": algorithm, "search_space": space_section}), Findings()
-    search = read_search(section, findings)[0]
-    outlook = Outlook(objectives=function_objectives(section, findings), epochs=epochs)
+    section, diagnostics = Node.of({"search_algorithm": algorithm, "search_space": space_section}), Diagnostics()
+    search = read_search(section, diagnostics)[0]
+    info = StepInfo(objectives=function_objectives(section, diagnostics), epochs=epochs)
     if search:
-        fill_outlook(section, search, outlook, findings)
-    findings.raise_errors()
-    for problem in findings.problems:
+        fill_outlook(section, search, info, diagnostics)
+    diagnostics.raise_errors()
+    for problem in diagnostics.problems:
         warnings.warn(str(problem), stacklevel=4)
 
-    general, objectives = GeneralSettings(), outlook.objectives
+    general, objectives = GeneralSettings(), info.objectives
     setup = StepSetup(
         name=_STEP, role=Role.SEARCH, section=Node({}), general=general, objectives=objectives, folder=None
     )
@@ -136,7 +139,7 @@ def _search(
             section=section,
             general=general,
             seed=derive_seed(seed, _STEP),
-            outlook=outlook,
+            info=info,
             inputs=[],
             reports=reports,
             progress=watcher(executor),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vega.config.diagnostics import ConfigError, Findings, refusal, suggestion
+from vega.config.diagnostics import ConfigError, Diagnostics, refusal, suggestion
 from vega.config.node import Node, Origin
 from vega.config.reader import parse
 from vega.errors import InputError
@@ -51,33 +51,35 @@ class Options:
         flag, place = ("--data_url", self.data_url) if self.data_url else ("--data_dir", self.data_dir)
         return Node(place or None, Origin(flag)).map_text(_from_working_directory)
 
-    def apply(self, root: Node, findings: Findings) -> Node:
+    def apply(self, root: Node, diagnostics: Diagnostics) -> Node:
         if self.overlay and not root[self.overlay].is_mapping:
-            findings.error(root[self.overlay], "is asked for by a flag, but the file has no such section")
+            diagnostics.error(root[self.overlay], "is asked for by a flag, but the file has no such section")
         elif self.overlay:
             root = root.without(self.overlay).merged(root[self.overlay])
-        for key, value in self._changes(findings):
+        for key, value in self._changes(diagnostics):
             top = key.partition(".")[0]
             if not all(key.split(".")):
-                findings.error(value, "the key has an empty part")
+                diagnostics.error(value, "the key has an empty part")
             elif top == EVERY_STEP:
-                with findings.blaming(value):
+                with diagnostics.blaming(value):
                     root = _in_every_step(root, key.partition(".")[2], value.map_text(_from_working_directory))
             elif top not in root and top not in ("general", "pipeline") and not value.is_mapping:
-                findings.error(value, f"the file has no section '{top}'{suggestion(top, [*root.entries, 'general'])}")
+                diagnostics.error(
+                    value, f"the file has no section '{top}'{suggestion(top, [*root.entries, 'general'])}"
+                )
             else:
-                with findings.blaming(value):
+                with diagnostics.blaming(value):
                     root = root.with_path(key, value.map_text(_from_working_directory))
         return root
 
-    def _changes(self, findings: Findings) -> Iterator[tuple[str, Node]]:
+    def _changes(self, diagnostics: Diagnostics) -> Iterator[tuple[str, Node]]:
         yield from self.flagged
         for assignment in self.assignments:
             key, equals, text = assignment.partition("=")
             if not equals:
                 raise refusal(Origin("--set", path=assignment), "expected dotted.key=value")
             key = re.sub(r"\[(\d+)\]", r".\1", key.strip())  # messages write an index in brackets
-            yield key, _read_value(key, text, findings)
+            yield key, _read_value(key, text, diagnostics)
         for key, value in self.overrides.items():
             yield key, Node.of(value, Origin("overrides", path=key))
         flags = {
@@ -119,10 +121,10 @@ def _category(device_target: str) -> str:
     )
 
 
-def _read_value(key: str, text: str, findings: Findings) -> Node:
+def _read_value(key: str, text: str, diagnostics: Diagnostics) -> Node:
     origin = Origin("--set", path=key)
     try:
-        parsed = parse(text, "--set", findings)
+        parsed = parse(text, "--set", diagnostics)
     except ConfigError:
         if text.lstrip().startswith("[") or ": " in text:
             raise refusal(origin, f"{text!r} is not a valid YAML value") from None

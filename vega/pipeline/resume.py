@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from vega.config.diagnostics import Findings, suggestion
+from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.node import Node, Origin
 from vega.pipeline.check import CheckedStep
 from vega.pipeline.load import Pipeline
@@ -15,7 +15,7 @@ from vega.report.store import RecordStore
 
 
 @dataclass(frozen=True)
-class Agenda:
+class ResumePlan:
     """The changes to the records that a run begins with."""
 
     seed: int
@@ -25,65 +25,69 @@ class Agenda:
 
 
 def plan_agenda(
-    pipeline: Pipeline, steps: Sequence[CheckedStep], options: Options, store: RecordStore | None, findings: Findings
-) -> Agenda:
+    pipeline: Pipeline,
+    steps: Sequence[CheckedStep],
+    options: Options,
+    store: RecordStore | None,
+    diagnostics: Diagnostics,
+) -> ResumePlan:
     """Compare without writing, so that a refusal changes nothing. `store` is None for a new task."""
     stored = {step.name: step for step in store.steps()} if store else {}
     names = [step.name for step in steps]
     if options.from_step is not None and options.from_step not in names:
         message = f"the pipeline has no step '{options.from_step}'{suggestion(options.from_step, names)}"
-        findings.error(Node(None, Origin("--from-step")), message)
+        diagnostics.error(Node(None, Origin("--from-step")), message)
     afresh = names[names.index(options.from_step) :] if options.from_step in names else []
     standing = {name for name, step in stored.items() if store and name not in afresh and _has_results(store, step)}
     for name in sorted(standing - set(names)):
         if not afresh:
             advice = "List it again, or set its results aside by naming the step to go on from with --from-step"
-            findings.error(pipeline.root["pipeline"], f"step '{name}' has run, but is no longer listed. {advice}")
+            diagnostics.error(pipeline.root["pipeline"], f"step '{name}' has run, but is no longer listed. {advice}")
         standing.remove(name)
 
     stored_seed = store.task().get("seed", 0) if store else 0
     seed = stored_seed if pipeline.general.seed is None else pipeline.general.seed
     if seed != stored_seed and standing:
-        findings.error(pipeline.root["general"]["seed"], f"the task ran with seed {stored_seed}, not {seed}")
+        diagnostics.error(pipeline.root["general"]["seed"], f"the task ran with seed {stored_seed}, not {seed}")
 
     records, set_aside = [], [name for name in stored if name not in names or name in afresh]
     for position, step in enumerate(steps):
         basis, old = basis_of(step), stored.get(step.name)
         record = StepRecord(name=step.name, type=step.component.__name__, position=position)
         if store and old and step.name in standing:
-            report_changes(step, old.basis, basis, findings, options.accept_code_changes)
-            record = replace(_continued(step, old, basis, options, store, findings), position=position)
+            report_changes(step, old.basis, basis, diagnostics, options.accept_code_changes)
+            record = replace(_continued(step, old, basis, options, store, diagnostics), position=position)
         elif old and step.name not in afresh:
             # Nothing of it is worth keeping, so it may change freely; if it has not, it goes on where it was.
-            changes = Findings()
+            changes = Diagnostics()
             report_changes(step, old.basis, basis, changes, options.accept_code_changes)
             if changes.error_count or seed != stored_seed:
                 set_aside.append(step.name)
             else:
                 record = replace(old, position=position)
-        outlook = step.outlook
+        info = step.info
         records.append(
             replace(
                 record,
                 basis=record.basis | basis,
-                objectives=outlook.objectives,
-                constraints=outlook.constraints,
-                samples=outlook.samples,
+                objectives=info.objectives,
+                constraints=info.constraints,
+                samples=info.samples,
             )
         )
     started = [name for name in set_aside if stored[name].started is not None]
-    return Agenda(seed, records, started, [name for name in set_aside if name not in started])
+    return ResumePlan(seed, records, started, [name for name in set_aside if name not in started])
 
 
-def adopt_agenda(agenda: Agenda, reports: ReportServer) -> None:
+def adopt_agenda(resume_plan: ResumePlan, reports: ReportServer) -> None:
     store = reports.store
     finish_moving(reports)
     with store.transaction(sync=True):
-        store.save_task(seed=agenda.seed, status=Status.RUNNING, message=None)
-        for name in agenda.dropped:
+        store.save_task(seed=resume_plan.seed, status=Status.RUNNING, message=None)
+        for name in resume_plan.dropped:
             store.forget_step(name)
-        set_aside(store, agenda.set_aside)
-        for step in agenda.steps:
+        set_aside(store, resume_plan.set_aside)
+        for step in resume_plan.steps:
             store.save_step(replace(step, status=Status.INTERRUPTED) if step.status is Status.RUNNING else step)
     finish_moving(reports)
 
@@ -117,12 +121,12 @@ def _has_results(store: RecordStore, step: StepRecord) -> bool:
 
 
 def _continued(
-    step: CheckedStep, old: StepRecord, basis: Basis, options: Options, store: RecordStore, findings: Findings
+    step: CheckedStep, old: StepRecord, basis: Basis, options: Options, store: RecordStore, diagnostics: Diagnostics
 ) -> StepRecord:
-    counts, planned = store.trial_counts(step.name), step.outlook.planned_trials
+    counts, planned = store.trial_counts(step.name), step.info.planned_trials
     recounted = trial_counts(old.basis) != trial_counts(basis)
     if recounted and planned is not None and planned < (started := sum(counts.values())):
-        findings.error(
+        diagnostics.error(
             step.written["search_algorithm"]["trials"], f"is {planned}, but {started} trials have run already"
         )
     reopened = recounted or (options.retry_failed and Status.FAILED in counts)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.reader import parse_scalar
 from vega.pipeline.check import CheckedStep
 from vega.registry.factory import user_entries
@@ -131,18 +131,18 @@ def _bound_names(statement: ast.AST) -> set[str]:
 
 
 def basis_of(step: CheckedStep) -> Basis:
-    written = [step.written, *(c.desc for c in step.outlook.candidates if c.desc)]
+    written = [step.written, *(c.desc for c in step.info.candidates if c.desc)]
     words = {node.value.lower() for tree in written for node in tree.walk() if isinstance(node.value, str)}
     used = {
         f"{kind_label(kind)} {name}": part for (kind, name), part in user_entries()[0].items() if name.lower() in words
     }
-    data = dict(step.outlook.digests)
+    data = dict(step.info.digests)
     script = {SCRIPT_DIGEST: data.pop(SCRIPT_DIGEST)} if SCRIPT_DIGEST in data else {}
     return {
         "config": step.written.plain(),
         "engines": engines_of(step.section),
-        "quota": step.outlook.quota,
-        "limits": step.outlook.limits,
+        "quota": step.info.quota,
+        "limits": step.info.limits,
         "data": data,
         "code": {name: code_digest(component) for name, component in used.items()} | script,
     }
@@ -153,32 +153,32 @@ def trial_counts(basis: Basis) -> list[Any]:
     return [basis["limits"], *(_get(basis["config"], path) for path in _TRIAL_COUNTS)]
 
 
-def report_changes(step: CheckedStep, before: Basis, now: Basis, findings: Findings, accept_code: bool) -> None:
+def report_changes(step: CheckedStep, before: Basis, now: Basis, diagnostics: Diagnostics, accept_code: bool) -> None:
     """Report each change that would make the step's further work differ from what it has done."""
     advice = f"Undo that, or run the step afresh with --from-step {step.name}"
-    errors = findings.error_count
+    errors = diagnostics.error_count
     for path, old, new in _differences(before["config"], now["config"], ()):
         free = _is_free(path, knows_data=bool(now["data"])) and "{local_base_path}" not in f"{old}{new}"
         if not free and path not in _TRIAL_COUNTS and not _keeps_what_ran(path, old, new):
             node = step.written
             for key in path:
                 node = node[key]
-            findings.error(node, f"was {_show(old)} when step '{step.name}' ran, and is now {_show(new)}. {advice}")
-    if findings.error_count == errors and before["engines"] != now["engines"]:
-        findings.error(step.written, f"general.backend has changed since the step ran. {advice}")
+            diagnostics.error(node, f"was {_show(old)} when step '{step.name}' ran, and is now {_show(new)}. {advice}")
+    if diagnostics.error_count == errors and before["engines"] != now["engines"]:
+        diagnostics.error(step.written, f"general.backend has changed since the step ran. {advice}")
     if before["quota"] != now["quota"]:
-        findings.error(
+        diagnostics.error(
             step.written,
             f"general.quota was {_show(before['quota'])} when it ran, and is now {_show(now['quota'])}. {advice}",
         )
-    if findings.error_count == errors:  # other settings explain other data
+    if diagnostics.error_count == errors:  # other settings explain other data
         for name in sorted(before["data"].keys() | now["data"].keys()):
             if before["data"].get(name) != now["data"].get(name):
-                findings.error(step.written, f"its {name} has changed since the step ran. {advice}")
+                diagnostics.error(step.written, f"its {name} has changed since the step ran. {advice}")
     for name, digest in now["code"].items():
         if not accept_code and digest and before["code"].get(name, digest) not in (digest, None):
             fix = "; if the results so far still hold, as after a bug fix, add --accept-code-changes"
-            findings.error(step.written, f"the code of the {name} has changed since the step ran. {advice}{fix}")
+            diagnostics.error(step.written, f"the code of the {name} has changed since the step ran. {advice}{fix}")
 
 
 def _keeps_what_ran(path: tuple[str, ...], old: Any, new: Any) -> bool:

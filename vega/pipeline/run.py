@@ -21,7 +21,7 @@ from typing import Any
 import yaml
 
 from vega.config.budget import on_resuming
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.errors import DiskFull, InputError, RunFailed, UploadFailed, VegaError, describe
 from vega.execution.ranks.copies import leading_the_copies
 from vega.execution.ray.executor import own_session
@@ -111,10 +111,10 @@ class StepRunner:
             write_reports_json(self._store, self._pipeline.folder)
 
     def _do(self, step: CheckedStep, record: StepRecord) -> None:
-        outlook = step.outlook
+        info = step.info
         context = replace(
             step_context(self._pipeline, step, self._seed, self._reports),
-            inputs=self._reports.models(outlook.input_step) if outlook.input_step else outlook.input_models or [],
+            inputs=self._reports.models(info.input_step) if info.input_step else info.input_models or [],
             progress=self._progress,
             retry_failed=self._retry_failed,
         )
@@ -125,7 +125,7 @@ class StepRunner:
     def _record_for_current_inputs(self, step: CheckedStep) -> StepRecord:
         """Return the step's record, or a fresh one if earlier steps now hand it other models."""
         record = self._store.step(step.name)
-        inputs = {name: models_digest(self._reports.models(name)) for name in step.outlook.reads_steps}
+        inputs = {name: models_digest(self._reports.models(name)) for name in step.info.reads_steps}
         stale = record.basis.get("inputs", inputs) != inputs
         if stale:
             self._progress.note(
@@ -145,26 +145,26 @@ class StepRunner:
 @own_session()
 def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
     """Return the task's folder. Raises InputError before any work, and RunFailed after."""
-    findings = Findings(options.strict)
-    pipeline = load_pipeline(source, options, findings)
+    diagnostics = Diagnostics(options.strict)
+    pipeline = load_pipeline(source, options, diagnostics)
     folder = pipeline.folder
     with ExitStack() as stack:
-        backup = None if findings.error_count else open_backup(pipeline, options.resumes, display)
+        backup = None if diagnostics.error_count else open_backup(pipeline, options.resumes, display)
         if exists := _task_exists(folder, options):
             stack.enter_context(exclusive(folder.lock))
-            findings.resuming = True
+            diagnostics.resuming = True
             pipeline = _with_stored_objectives(pipeline, options.from_step)
-        pipeline = stack.enter_context(with_inputs_fetched(pipeline, findings, display))
+        pipeline = stack.enter_context(with_inputs_fetched(pipeline, diagnostics, display))
         stored = ReportServer(folder.root) if exists else None
         with stored or ExitStack():
             if stored:
                 budget = on_resuming(pipeline.budget, stored.store.task().get("budget_flag"))
                 pipeline = _with_first_data_preparation(replace(pipeline, budget=budget), stored)
-            steps = check_steps(pipeline, findings, reads_data=True)
-            findings.raise_errors()
-            agenda = plan_agenda(pipeline, steps, options, stored.store if stored else None, findings)
-            findings.raise_errors()
-            timetable = Timetable(pipeline, steps, agenda, stored, options.begun)
+            steps = check_steps(pipeline, diagnostics, reads_data=True)
+            diagnostics.raise_errors()
+            resume_plan = plan_agenda(pipeline, steps, options, stored.store if stored else None, diagnostics)
+            diagnostics.raise_errors()
+            timetable = Timetable(pipeline, steps, resume_plan, stored, options.begun)
         stack.callback(timetable.close)
         timetable.plan(display)
         stack.enter_context(_naming_a_full_disk(folder))
@@ -177,7 +177,7 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
             progress = Everyone(progress, stack.enter_context(closing(TensorBoardLog(folder.visual, progress))))
         reports = stack.enter_context(ReportServer.writing(folder))
         progress.task_started(folder.root, pipeline.general.logger.level)
-        for problem in findings.problems:
+        for problem in diagnostics.problems:
             progress.warning(str(problem))
         fresh = "nothing to resume, so starting" if options.resumes else "starting"
         progress.note(f"{'resuming' if exists else fresh} task {folder.root}")
@@ -186,10 +186,10 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
             stack.enter_context(backup.following(reports.store, progress))
         stack.enter_context(_recording_the_outcome(reports, folder, progress))
         remove_leftovers(folder.root, "**/*")
-        adopt_agenda(agenda, reports)
+        adopt_agenda(resume_plan, reports)
         _save_config(pipeline, reports, timetable.running_time)
         timetable.open(reports, progress)
-        runner = StepRunner(pipeline, agenda.seed, options.retry_failed, reports, progress, timetable)
+        runner = StepRunner(pipeline, resume_plan.seed, options.retry_failed, reports, progress, timetable)
         for step in steps:
             runner.run(step)
     return folder.root

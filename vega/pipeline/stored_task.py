@@ -6,13 +6,13 @@ from contextlib import chdir
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vega.config.diagnostics import Findings, suggestion
+from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
 from vega.datasets.base import FIRST
 from vega.errors import InputError
 from vega.inference.export_folder import CONTENTS, DRAFT, Export, ExportSettings, has_data, own_section
-from vega.inference.stored_model import Saved, plugin_flags, require_imported, require_weights
+from vega.inference.stored_model import StoredModel, plugin_flags, require_imported, require_weights
 from vega.pipeline.load import expand_paths, load_plugins, with_data_at
 from vega.registry import ClassType
 from vega.registry.plugins import Plugin
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 def import_plugins(names: Sequence[str]) -> tuple[Plugin, ...]:
     """Import the files and modules that `--plugin` names."""
-    return load_plugins(Node.of(list(names), Origin("--plugin")), Path.cwd(), Findings())
+    return load_plugins(Node.of(list(names), Origin("--plugin")), Path.cwd(), Diagnostics())
 
 
 def open_predictor(model: Path, plugins: Sequence[str] = ()) -> "Predictor":
@@ -56,7 +56,7 @@ def export_from_task(
         model = _model(reports, step, model_id)
         section = own_section(_data_section(reports, step), model.hps)
         run = reports.store.last_run()
-    require_weights(saved := Saved.of(model, run))
+    require_weights(saved := StoredModel.of(model, run))
     folder = (folder or task.export).expanduser().absolute()
     is_taken = folder.is_dir() and any(path.name != DRAFT for path in folder.iterdir())
     if folder.is_file() or (is_taken and not _is_only_an_export(folder)):

@@ -19,15 +19,15 @@ from vega.config.budget import Budget
 from vega.config.diagnostics import refusal
 from vega.config.node import typed
 from vega.errors import RunFailed
-from vega.execution.context import StepContext, Work
-from vega.execution.local import Spares
+from vega.execution.context import StepContext, StepPlan
+from vega.execution.local import WarmWorkers
 from vega.execution.timekeeper import Timekeeper
 from vega.pipeline.check import CheckedStep
 from vega.pipeline.load import Pipeline
-from vega.pipeline.resume import Agenda
+from vega.pipeline.resume import ResumePlan
 from vega.report.models import Model
 from vega.report.progress import Progress
-from vega.report.records import Allotment, Status, StepRecord, TimeLeft
+from vega.report.records import BudgetedCounts, Status, StepRecord, TimeLeft
 from vega.report.server import ReportServer
 from vega.report.text import counted, show_seconds
 from vega.seeding import derive_seed
@@ -46,7 +46,7 @@ def step_context(pipeline: Pipeline, step: CheckedStep, seed: int, reports: Repo
         general=pipeline.general,
         quota=pipeline.quota,
         seed=derive_seed(seed, step.name),
-        outlook=step.outlook,
+        info=step.info,
         inputs=[],
         reports=reports,
         progress=Progress(),
@@ -61,7 +61,7 @@ def forecasters_of(pipeline: Pipeline, steps: Sequence[CheckedStep], seed: int) 
         for step in steps:
             trainer = typed(step.section["trainer"])["type"]
             name = trainer.as_text.lower() if trainer.given else "trainer"
-            name = getattr(step.outlook.search and step.outlook.search.algorithm, "own_trainer", None) or name
+            name = getattr(step.info.search and step.info.search.algorithm, "own_trainer", None) or name
             context = step_context(pipeline, step, seed, nowhere)
             found.append(Forecaster(step.component, step.arguments, context, latest.get(name)))
             if found[-1].searches or name not in latest:
@@ -113,12 +113,14 @@ def plan_lines(
         if isinstance(outcome, Unknown):
             yield f"  {step.name}: up to {show_seconds(part.seconds)}, but {outcome}"
             continue
-        work = (
+        step_plan = (
             f"{counted(outcome.trials, 'trial' if step.searches else 'model')} of {counted(outcome.longest, 'epoch')}"
         )
         whole = part.claim.fits(part.seconds)
         verdict = "as the file asks" if whole else "to fill its share" if part.allotment.endless else "lowered to fit"
-        yield f"  {step.name}: {show_seconds(outcome.seconds)}" + (f", {work}, {verdict}" if outcome.trials else "")
+        yield f"  {step.name}: {show_seconds(outcome.seconds)}" + (
+            f", {step_plan}, {verdict}" if outcome.trials else ""
+        )
 
 
 def _as_flag(seconds: int) -> str:
@@ -130,27 +132,27 @@ class Timetable:
         self,
         pipeline: Pipeline,
         steps: Sequence[CheckedStep],
-        agenda: Agenda,
+        resume_plan: ResumePlan,
         stored: ReportServer | None,
         begun: float,
     ) -> None:
         facts = stored.store.task() if stored else {}
-        self._task, self._records = pipeline.folder, {record.name: record for record in agenda.steps}
+        self._task, self._records = pipeline.folder, {record.name: record for record in resume_plan.steps}
         self._origin: float = begun - facts.get("seconds", 0.0)
-        self._origin += sum(stored.store.step(name).seconds for name in agenda.set_aside if stored)
+        self._origin += sum(stored.store.step(name).seconds for name in resume_plan.set_aside if stored)
         self._budget = pipeline.budget if pipeline.budget and pipeline.budget.is_set else None
-        self._steps = forecasters_of(pipeline, steps, agenda.seed)
-        finished = [record.name for record in agenda.steps if record.status is Status.FINISHED]
+        self._steps = forecasters_of(pipeline, steps, resume_plan.seed)
+        finished = [record.name for record in resume_plan.steps if record.status is Status.FINISHED]
         self._handed: dict[str, Sequence[Model]] = {name: stored.models(name) for name in finished if stored}
-        for step, record in zip(self._steps, agenda.steps, strict=True):
-            step.allotment = Allotment(**record.allotment) if record.allotment else None
+        for step, record in zip(self._steps, resume_plan.steps, strict=True):
+            step.allotment = BudgetedCounts(**record.allotment) if record.allotment else None
             if record.probed:
                 step.costs.probed = Probed.from_json(record.probed)
                 step.costs.refit()
         self._uncounted = sum(self._records[step.name].seconds for step in self._steps if not self._counts(step))
-        self._spares = Spares() if self._budget else None
+        self._warm_workers = WarmWorkers() if self._budget else None
         for step in self._steps:
-            step.context = replace(step.context, spares=self._spares)
+            step.context = replace(step.context, warm_workers=self._warm_workers)
         self._ahead, self._entered = self._steps, begun  # the running step and those after it, and when it began
         self._plan: list[str] = []
         self._planned: dict[str, Outcome | Unknown] = {}
@@ -176,8 +178,8 @@ class Timetable:
         self._planned = outcomes
 
     def close(self) -> None:
-        if self._spares:
-            self._spares.close()
+        if self._warm_workers:
+            self._warm_workers.close()
 
     def open(self, reports: ReportServer, progress: Progress) -> None:
         self._reports, self._store, self._progress = reports, reports.store, progress
@@ -209,17 +211,17 @@ class Timetable:
         self._entered, self._earlier_seconds, self._left = time.monotonic(), record.seconds, None
         self._slices = self._replan() if self._counts(step) else {}
         if record.allotment:
-            step.allotment = Allotment(**record.allotment)
+            step.allotment = BudgetedCounts(**record.allotment)
         else:
             # The journal of a search that has begun must be replayed under the counts that it began with.
             fresh = self._slices and not self._store.trial_counts(step.name)
-            step.allotment = self._slices[step.name].allotment if fresh else Allotment()
+            step.allotment = self._slices[step.name].allotment if fresh else BudgetedCounts()
             self._store.update_step(step.name, allotment=asdict(step.allotment))
         if not self._slices:
             step.allotment = replace(step.allotment, endless=False)
-        if self._spares and not context.outlook.runs_trials:  # it may need their memory
-            self._spares.close()
-        return replace(context, allotment=step.allotment, spares=self._spares, keeper_for=self._keeper)
+        if self._warm_workers and not context.info.runs_trials:  # it may need their memory
+            self._warm_workers.close()
+        return replace(context, allotment=step.allotment, warm_workers=self._warm_workers, keeper_for=self._keeper)
 
     def leave(self) -> None:
         if not self._counts(self._ahead[0]):
@@ -254,10 +256,10 @@ class Timetable:
             return math.inf
         return self._entered + part.seconds - self._earlier_seconds - self._ahead[0].costs.probed.closing
 
-    def _keeper(self, work: Work, workers: int) -> Timekeeper:
-        if self._spares:
-            self._spares.close(keep=workers)
-        return Watch(work, self._ahead[0].costs, workers, self._share_end, self._tick, self._review, self._foresee)
+    def _keeper(self, step_plan: StepPlan, workers: int) -> Timekeeper:
+        if self._warm_workers:
+            self._warm_workers.close(keep=workers)
+        return Watch(step_plan, self._ahead[0].costs, workers, self._share_end, self._tick, self._review, self._foresee)
 
     def _tick(self) -> None:
         if self._slices and self._budget and self._spent > self._budget.seconds - _LAST_SECONDS:
@@ -274,7 +276,7 @@ class Timetable:
         self._trials[step.name] = watch.trials
         for later in self._ahead:
             later.costs.forget_predictions()
-        if step.searches and (chosen := watch.work.choose(watch.finished)):
+        if step.searches and (chosen := watch.step_plan.choose(watch.finished)):
             self._handed[step.name] = [Model.of(trial, None) for trial in chosen]
         self._slices = self._replan() if self._slices else {}
 

@@ -76,8 +76,8 @@ def _read_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = assignment.partition("=")
     if not equals:
         raise InputError(f"--set {assignment}: expected KEY=VALUE")
-    with raising() as findings:
-        value = parse(text, "--set", findings).plain() if text.startswith("[") else parse_scalar(text)
+    with raising() as diagnostics:
+        value = parse(text, "--set", diagnostics).plain() if text.startswith("[") else parse_scalar(text)
     return key.strip().removeprefix("dataset."), value
 
 
@@ -90,8 +90,8 @@ def _existing(path: Path) -> Path:
 def _try_reading(draft: Draft) -> None:
     """Read the data as the run will, so that a file which cannot run is never written."""
     section = {setting.key: _with_paths_as_text(setting.value, None) for setting in draft.dataset}
-    with raising() as findings:
-        plan = plan_data(Node.of(section, Origin()), findings)
+    with raising() as diagnostics:
+        plan = plan_data(Node.of(section, Origin()), diagnostics)
     assert plan is not None
     if section["type"] != "Criteo":  # which could take hours to convert
         data = Data(plan, SourceCache())

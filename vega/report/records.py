@@ -62,7 +62,7 @@ def only_compares(extras: Mapping[str, Any]) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Allotment:
+class BudgetedCounts:
     """The counts that a budget has set for a search. They shape its journal, so a resume keeps them."""
 
     epochs: int | None = None  # of one trial, at most

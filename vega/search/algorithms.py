@@ -16,7 +16,7 @@ from vega.search.optuna_searcher import OptunaSearcher
 from vega.search.scheduler import EarlyStopping, FullLength, Scheduler
 from vega.search.searcher import GridSearcher, RandomSearcher, Searcher, count_cells
 from vega.search.space import Sample, Space
-from vega.search.strategy import Idle, Order, SearchProblem, Strategy
+from vega.search.strategy import Idle, SearchProblem, Strategy, TrialRequest
 
 if TYPE_CHECKING:
     from vega.networks.layers import DataShape
@@ -25,7 +25,7 @@ _USUAL_TRIALS = 50
 _FEWEST_EPOCHS_TO_STOP = 3
 
 
-class Pairing(Strategy):
+class ScheduledSearch(Strategy):
     def __init__(self, problem: SearchProblem, searcher: Searcher, scheduler: Scheduler, trials: int) -> None:
         self._problem, self._searcher, self._scheduler = problem, searcher, scheduler
         self.planned_trials = self._limit = trials
@@ -39,36 +39,36 @@ class Pairing(Strategy):
             searcher.adopt(-number, record.hps)
             searcher.observe(replace(record, id=-number))
 
-    def ask(self) -> Order | Idle:
+    def ask(self) -> TrialRequest | Idle:
         can_start = self.may_start and self._started < self._limit and not self._exhausted
         self._scheduler.out_of_time = self.out_of_time
-        order = self._scheduler.continuation(can_start)
-        if order is None and can_start:
+        request = self._scheduler.continuation(can_start)
+        if request is None and can_start:
             if (sample := self._propose()) is None:
                 self._exhausted = True
                 self._problem.warn(
                     f"after {self._started} trials, no untried configuration is allowed and within the quota"
                 )
                 return self.ask()
-            order = self._scheduler.start(self._started + 1, sample)
-        if order is None:
+            request = self._scheduler.start(self._started + 1, sample)
+        if request is None:
             return Idle.DONE
-        self._note(order)
-        return order
+        self._note(request)
+        return request
 
-    def finish_leader(self) -> Order | None:
-        if order := self._scheduler.finish_leader():
-            self._note(order)
-        return order
+    def finish_leader(self) -> TrialRequest | None:
+        if request := self._scheduler.finish_leader():
+            self._note(request)
+        return request
 
-    def recall(self, answer: Order | Idle) -> None:
-        if isinstance(answer, Order):
+    def recall(self, answer: TrialRequest | Idle) -> None:
+        if isinstance(answer, TrialRequest):
             if answer.trial > self._started and self._searcher.proposing_changes_it:
                 self._propose()
             self._note(answer)
 
-    def retry_of(self, order: Order) -> Order:
-        return self._scheduler.retry_of(order)
+    def retry_of(self, request: TrialRequest) -> TrialRequest:
+        return self._scheduler.retry_of(request)
 
     def watches(self, epoch: int) -> bool:
         return self._scheduler.watches(epoch)
@@ -85,14 +85,14 @@ class Pairing(Strategy):
             return next(iter(self._initial.values()))
         return self._searcher.propose(self._problem.rng(self._started + 1))
 
-    def _note(self, order: Order) -> None:
-        if order.trial > self._started:
-            self._started = order.trial
-            sample = {key: value for key, value in order.hps.items() if key in self._problem.space.parameters}
-            self._searcher.adopt(order.trial, sample)
+    def _note(self, request: TrialRequest) -> None:
+        if request.trial > self._started:
+            self._started = request.trial
+            sample = {key: value for key, value in request.hps.items() if key in self._problem.space.parameters}
+            self._searcher.adopt(request.trial, sample)
             if self._started < self._initial_count:
                 self._initial.pop(self._problem.identity(sample), None)
-        self._scheduler.note(order)
+        self._scheduler.note(request)
 
 
 def complete_initial(problem: SearchProblem) -> list[Sample]:
@@ -147,7 +147,7 @@ class Algorithm(ABC):
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
         """Raises InputError if the algorithm cannot search this problem."""
         chosen = scheduler.scheduler(problem) if scheduler else self._scheduler(problem)
-        return Pairing(problem, self._searcher(problem), chosen, self._trial_count(problem))
+        return ScheduledSearch(problem, self._searcher(problem), chosen, self._trial_count(problem))
 
     @abstractmethod
     def _searcher(self, problem: SearchProblem) -> Searcher: ...

@@ -13,7 +13,7 @@ from vega.report.records import Status, TrialRecord
 from vega.search.evolution import best_first
 from vega.search.scheduler import Eta, FullLength, Scheduler, full_length, is_worth_a_rung, rungs_up_to
 from vega.search.space import Sample
-from vega.search.strategy import Order, SearchProblem
+from vega.search.strategy import SearchProblem, TrialRequest
 
 Result = tuple[tuple[float, ...], int]  # costs and trial
 
@@ -68,10 +68,10 @@ class Halving(Scheduler):
         self._layout = itertools.cycle((min(first, len(rungs) - 1), size) for first, size in layout)
         self._brackets: list[_Bracket] = []
         self._open_bracket()
-        self._orders: dict[int, Order] = {}
+        self._requests: dict[int, TrialRequest] = {}
         self._running: set[int] = set()
 
-    def continuation(self, can_start: bool) -> Order | None:
+    def continuation(self, can_start: bool) -> TrialRequest | None:
         for number, bracket in enumerate(self._brackets):
             filling = can_start and bracket.vacancies > 0
             if filling and bracket.vacancies < math.inf:
@@ -81,36 +81,36 @@ class Halving(Scheduler):
                 rung = bracket.rungs[level]
                 trial = rung.best_paused(self._eta)
                 if trial is not None:
-                    return self._order(trial, self._orders[trial].hps, number, level + 1)
+                    return self._order(trial, self._requests[trial].hps, number, level + 1)
             if not (filling or bracket.running):  # a rung may be too small to promote any, but its leader must finish
                 for level, rung in reversed(list(enumerate(bracket.rungs))):
                     if rung.paused and (rung.paused[0] == rung.results[0] or not bracket.has_finisher):
                         trial = rung.paused[0][1]
-                        return self._order(trial, self._orders[trial].hps, number, level + 1)
+                        return self._order(trial, self._requests[trial].hps, number, level + 1)
         return None
 
-    def finish_leader(self) -> Order | None:
+    def finish_leader(self) -> TrialRequest | None:
         for level in reversed(range(len(self._rungs) - 1)):
             paused = [(b.rungs[level].paused[0], n) for n, b in enumerate(self._brackets) if b.rungs[level].paused]
             if paused:
                 (_, trial), bracket = min(paused)
-                return self._order(trial, self._orders[trial].hps, bracket, len(self._rungs) - 1)
+                return self._order(trial, self._requests[trial].hps, bracket, len(self._rungs) - 1)
         return None
 
-    def start(self, trial: int, sample: Sample) -> Order:
+    def start(self, trial: int, sample: Sample) -> TrialRequest:
         return self._order(trial, sample, len(self._brackets) - 1, self._brackets[-1].first_rung)
 
-    def note(self, order: Order) -> None:
-        bracket = self._brackets[order.extras["bracket"]]
-        if order.trial in self._orders:
-            self._unpause(order.trial)
+    def note(self, request: TrialRequest) -> None:
+        bracket = self._brackets[request.extras["bracket"]]
+        if request.trial in self._requests:
+            self._unpause(request.trial)
         else:
             bracket.vacancies -= 1
             if not bracket.vacancies:
                 self._open_bracket()
         bracket.running += 1
-        self._running.add(order.trial)
-        self._orders[order.trial] = order
+        self._running.add(request.trial)
+        self._requests[request.trial] = request
 
     def observe(self, trial: TrialRecord) -> None:
         bracket, rung = self._place(trial.id)
@@ -133,7 +133,7 @@ class Halving(Scheduler):
         self._brackets.append(_Bracket(*next(self._layout), [_Rung() for _ in self._rungs]))
 
     def _place(self, trial: int) -> tuple[_Bracket, _Rung]:
-        extras = self._orders[trial].extras
+        extras = self._requests[trial].extras
         bracket = self._brackets[extras["bracket"]]
         return bracket, bracket.rungs[extras["rung_id"]]
 
@@ -141,9 +141,11 @@ class Halving(Scheduler):
         paused = self._place(trial)[1].paused
         del paused[next(index for index, (_, other) in enumerate(paused) if other == trial)]
 
-    def _order(self, trial: int, hps: Sample, bracket: int, rung: int) -> Order:
+    def _order(self, trial: int, hps: Sample, bracket: int, rung: int) -> TrialRequest:
         extras = {"bracket": bracket, "rung_id": rung}
-        return Order(trial=trial, hps=hps, total_epochs=self._rungs[-1], pause_at=self._rungs[rung], extras=extras)
+        return TrialRequest(
+            trial=trial, hps=hps, total_epochs=self._rungs[-1], pause_at=self._rungs[rung], extras=extras
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

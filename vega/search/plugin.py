@@ -30,7 +30,7 @@ from vega.report.records import TrialRecord
 from vega.search.parameters import Choice, Interval, Parameter, position
 from vega.search.space import MAX_DRAWS, Sample, Space
 from vega.search.space_reader import SpaceReader
-from vega.search.strategy import Idle, Order, SearchProblem, Strategy
+from vega.search.strategy import Idle, SearchProblem, Strategy, TrialRequest
 from vega.seeding import PrivateRandomness, derive_seed
 from vega.storage.layout import TaskOps
 from vega.storage.plain_data import plain
@@ -98,9 +98,9 @@ class SearchSpace(Config):
     @property
     def _space(self) -> Space:
         if "space" not in vars(self):
-            with raising() as findings:
+            with raising() as diagnostics:
                 section = Node.of(self, Origin(path="search_space"))
-                vars(self)["space"] = SpaceReader(findings).read(section, elsewhere=tuple(self))
+                vars(self)["space"] = SpaceReader(diagnostics).read(section, elsewhere=tuple(self))
         return vars(self)["space"]  # type: ignore[no-any-return]
 
     def sample(self) -> Sample:
@@ -191,7 +191,7 @@ class PluginStrategy(Strategy):
     ) -> None:
         self._problem, self._limit, self._as_record = problem, trials, as_record
         self._randomness = PrivateRandomness(derive_seed(problem.seed, "algorithm"))
-        self._waiting: deque[Order] = deque()
+        self._waiting: deque[TrialRequest] = deque()
         self._epochs_done: dict[int, int] = {}
         self._running: set[int] = set()
         self._strayed = False
@@ -199,25 +199,29 @@ class PluginStrategy(Strategy):
             self._algorithm = create()
             self.planned_trials = trials or getattr(self._algorithm, "max_samples", None)
 
-    def ask(self) -> Order | Idle:
+    def ask(self) -> TrialRequest | Idle:
         if not self.may_start or (self._limit is not None and len(self._epochs_done) >= self._limit):
             return Idle.DONE
         answer = self._next_answer()
-        if isinstance(answer, Order) and answer.trial in self._running:
+        if isinstance(answer, TrialRequest) and answer.trial in self._running:
             raise RunFailed(f"the search algorithm proposed worker_id {answer.trial} while that trial is running")
-        if isinstance(answer, Order) and answer.trial in self._epochs_done and "trainer.epochs" not in answer.hps:
+        if (
+            isinstance(answer, TrialRequest)
+            and answer.trial in self._epochs_done
+            and "trainer.epochs" not in answer.hps
+        ):
             raise RunFailed(
                 f"the search algorithm proposed worker_id {answer.trial} again; give each sample a new one, "
                 "or continue a trial by giving in 'trainer.epochs' how many epochs to add"
             )
-        if isinstance(answer, Order) and not self._problem.admits(answer.hps, answer.desc):
+        if isinstance(answer, TrialRequest) and not self._problem.admits(answer.hps, answer.desc):
             return Idle.AGAIN
         self._note(answer)
         return answer
 
-    def recall(self, answer: Order | Idle) -> None:
+    def recall(self, answer: TrialRequest | Idle) -> None:
         # Whatever it said then, a recorded wait may stand for a proposal that was outside the quota.
-        if self._next_answer() != answer and isinstance(answer, Order) and not self._strayed:
+        if self._next_answer() != answer and isinstance(answer, TrialRequest) and not self._strayed:
             self._strayed = True
             self._problem.warn(
                 "the search algorithm answers differently when its calls are replayed, so it draws on something other "
@@ -233,12 +237,12 @@ class PluginStrategy(Strategy):
             with self._randomness.active():
                 self._algorithm.update(self._as_record(trial))
 
-    def _note(self, answer: Order | Idle) -> None:
-        if isinstance(answer, Order):
+    def _note(self, answer: TrialRequest | Idle) -> None:
+        if isinstance(answer, TrialRequest):
             self._running.add(answer.trial)
             self._epochs_done.setdefault(answer.trial, 0)
 
-    def _next_answer(self) -> Order | Idle:
+    def _next_answer(self) -> TrialRequest | Idle:
         if not self._waiting:
             with self._randomness.active():
                 completed = self._algorithm.is_completed
@@ -249,12 +253,12 @@ class PluginStrategy(Strategy):
                 self._waiting.extend(self._order(sample) for sample in samples if sample is not None)
         if not self._waiting:
             return Idle.WAIT
-        order = self._waiting.popleft()
-        if done := self._epochs_done.get(order.trial):  # Vega's rungs: the same id again, for so many more epochs
-            return replace(order, total_epochs=done + int(order.hps.get("trainer.epochs", done)))
-        return order
+        request = self._waiting.popleft()
+        if done := self._epochs_done.get(request.trial):  # Vega's rungs: the same id again, for so many more epochs
+            return replace(request, total_epochs=done + int(request.hps.get("trainer.epochs", done)))
+        return request
 
-    def _order(self, sample: Any) -> Order:
+    def _order(self, sample: Any) -> TrialRequest:
         decoded = hasattr(self._algorithm, "decode")
         if decoded:
             sample = self._algorithm.decode(sample)
@@ -268,7 +272,7 @@ class PluginStrategy(Strategy):
             )
         desc, hps, extras = (plain(part or {}) for part in (*sample[1:], None, None)[:3])
         whole = bool(desc) and (decoded or "modules" in desc)
-        return Order(
+        return TrialRequest(
             trial=int(sample[0]),
             hps=self._flat(hps) if whole else self._flat(desc) | self._flat(hps),
             desc=desc if whole else None,

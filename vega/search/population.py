@@ -10,7 +10,7 @@ from vega.report.records import SCHEDULE_KEY, Status, TrialRecord
 from vega.search.evolution import best_first
 from vega.search.scheduler import FullLength, Scheduler, full_length
 from vega.search.space import Sample
-from vega.search.strategy import Order, SearchProblem
+from vega.search.strategy import SearchProblem, TrialRequest
 
 _KEEP_PROBABILITY = 0.2
 _WHOLE_PARTS = ("network", "dataset", "trainer.optimizer", "trainer.lr_scheduler", "trainer.loss")
@@ -33,36 +33,39 @@ class Rounds(Scheduler):
         self._running: set[int] = set()
         self._any_finished = False
         self._paused: dict[int, tuple[float, ...]] = {}
-        self._next_round: dict[int, Order] = {}
+        self._next_round: dict[int, TrialRequest] = {}
         self._inherited: dict[int, list[Sample]] = {}
 
-    def continuation(self, can_start: bool) -> Order | None:
+    def continuation(self, can_start: bool) -> TrialRequest | None:
         if self.out_of_time:  # only the leader goes on, so that the search has a result
             return None if self._running or self._any_finished else self.finish_leader()
         if can_start or (self._running and not self._next_round):
             return None
         return next(iter((self._next_round or self._plan_round()).values()), None)
 
-    def finish_leader(self) -> Order | None:
+    def finish_leader(self) -> TrialRequest | None:
         if not self._paused:
             return None
         leader = min(self._paused, key=lambda trial: (-len(self._lineages[trial]), self._paused[trial]))
         lineage, rounds = self._lineages[leader], -(-self._length // self._round_epochs)
         return self._order(leader, lineage + lineage[-1:] * (rounds - len(lineage)))
 
-    def start(self, trial: int, sample: Sample) -> Order:
+    def start(self, trial: int, sample: Sample) -> TrialRequest:
         return self._order(trial, [sample])
 
-    def note(self, order: Order) -> None:
+    def note(self, request: TrialRequest) -> None:
         past: list[Sample] = []
-        if order.trial in self._paused:
+        if request.trial in self._paused:
             if not self._next_round:
                 self._next_round, self._inherited = self._plan_round(), dict(self._lineages)
-            self._next_round.pop(order.trial, None)
-            del self._paused[order.trial]
-            past = self._inherited[order.clone_from] if order.clone_from else self._lineages[order.trial]
-        self._lineages[order.trial] = [*past, {key: value for key, value in order.hps.items() if key != SCHEDULE_KEY}]
-        self._running.add(order.trial)
+            self._next_round.pop(request.trial, None)
+            del self._paused[request.trial]
+            past = self._inherited[request.clone_from] if request.clone_from else self._lineages[request.trial]
+        self._lineages[request.trial] = [
+            *past,
+            {key: value for key, value in request.hps.items() if key != SCHEDULE_KEY},
+        ]
+        self._running.add(request.trial)
 
     def observe(self, trial: TrialRecord) -> None:
         self._running.discard(trial.id)
@@ -75,23 +78,23 @@ class Rounds(Scheduler):
         if trial.status is Status.PAUSED and (found := self._problem.standing(trial.performance)):
             self._paused[trial.id] = found
 
-    def retry_of(self, order: Order) -> Order:
-        return self._order(order.trial, self._lineages[order.trial])
+    def retry_of(self, request: TrialRequest) -> TrialRequest:
+        return self._order(request.trial, self._lineages[request.trial])
 
-    def _plan_round(self) -> dict[int, Order]:
+    def _plan_round(self) -> dict[int, TrialRequest]:
         done = min((len(self._lineages[trial]) for trial in self._paused), default=0)
         members = sorted(trial for trial in self._paused if len(self._lineages[trial]) == done)
         if not members:
             return {}
         ranked = [members[i] for i in best_first(np.array([self._paused[trial] for trial in members]), len(members))]
         quarter = max(len(ranked) // 4, 1) if len(ranked) > 1 else 0
-        orders = {}
+        requests = {}
         for donor, trial in zip(ranked[:quarter], reversed(ranked), strict=False):
             lineage = self._lineages[donor]
             varied = self._vary(lineage[-1], self._problem.rng("round", done, trial))
-            orders[trial] = replace(self._order(trial, [*lineage, varied]), clone_from=donor)
-        return orders | {
-            t: self._order(t, [*self._lineages[t], self._lineages[t][-1]]) for t in members if t not in orders
+            requests[trial] = replace(self._order(trial, [*lineage, varied]), clone_from=donor)
+        return requests | {
+            t: self._order(t, [*self._lineages[t], self._lineages[t][-1]]) for t in members if t not in requests
         }
 
     def _vary(self, sample: Sample, rng: Random) -> Sample:
@@ -109,13 +112,13 @@ class Rounds(Scheduler):
                 return varied
         return sample
 
-    def _order(self, trial: int, lineage: list[Sample]) -> Order:
+    def _order(self, trial: int, lineage: list[Sample]) -> TrialRequest:
         pause_at = min(len(lineage) * self._round_epochs, self._length)
         schedule = (
             {SCHEDULE_KEY: {str(n): sample for n, sample in enumerate(lineage)}} if pause_at == self._length else {}
         )
         extras = {"rung_id": len(lineage) - 1}
-        return Order(
+        return TrialRequest(
             trial=trial, hps=lineage[-1] | schedule, total_epochs=self._length, pause_at=pause_at, extras=extras
         )
 

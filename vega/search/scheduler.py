@@ -13,7 +13,7 @@ from vega.config.binding import Count
 from vega.errors import InputError
 from vega.report.records import Metrics, Status, TrialRecord
 from vega.search.space import Sample
-from vega.search.strategy import Order, SearchProblem
+from vega.search.strategy import SearchProblem, TrialRequest
 
 Eta = Annotated[int, Field(ge=2)]
 
@@ -24,23 +24,23 @@ class Scheduler:
     out_of_time = False
     in_lockstep = False
 
-    def continuation(self, can_start: bool) -> Order | None:
+    def continuation(self, can_start: bool) -> TrialRequest | None:
         """Return an order for a paused trial, if one should go before a new trial."""
         return None
 
-    def finish_leader(self) -> Order | None:
+    def finish_leader(self) -> TrialRequest | None:
         return None
 
-    def start(self, trial: int, sample: Sample) -> Order:
-        return Order(trial=trial, hps=sample)
+    def start(self, trial: int, sample: Sample) -> TrialRequest:
+        return TrialRequest(trial=trial, hps=sample)
 
-    def note(self, order: Order) -> None: ...
+    def note(self, request: TrialRequest) -> None: ...
 
     def observe(self, trial: TrialRecord) -> None: ...
 
-    def retry_of(self, order: Order) -> Order:
+    def retry_of(self, request: TrialRequest) -> TrialRequest:
         """Return the order by which a trial runs again from its start, once its failure has been observed."""
-        return order
+        return request
 
     def watches(self, epoch: int) -> bool:
         return False

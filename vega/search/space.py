@@ -131,7 +131,7 @@ class NeedsData(Exception):
 
 
 @dataclass(frozen=True)
-class Spelling:
+class SpaceExpansion:
     """All keys are relative to the network."""
 
     parameters: list[dict[str, Any]]
@@ -153,7 +153,7 @@ class NetworkSpace(ABC):
     networks: ClassVar[tuple[str, ...]] = ()  # that it can search, the usual one first; none for any
 
     @abstractmethod
-    def spell(self, network: Node, data: DataShape | None) -> Spelling: ...
+    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion: ...
 
     def spelt_into(self, step: Node, data: DataShape | None) -> Node:
         desc, prefix = typed(step["model"]["model_desc"]), ""
@@ -174,7 +174,7 @@ def unwrapped(desc: Node) -> tuple[str, Node]:
     return (f"{names[0]}.", typed(desc[names[0]])) if len(names) == 1 else ("", desc)
 
 
-def with_spelling(step: Node, spelling: Spelling, prefix: str = "") -> Node:
+def with_spelling(step: Node, spelling: SpaceExpansion, prefix: str = "") -> Node:
     """Add to the step's own hyperparameters, of which one with the same key wins."""
     own, origin = step["search_space"], step["search_space"].origin
     taken = {entry["key"].as_text for entry in own["hyperparameters"].items}

@@ -11,7 +11,7 @@ from random import Random
 from typing import Any, Literal
 
 from vega.config.binding import Count, Fraction, build, expect_mapping
-from vega.config.diagnostics import Findings, suggestion
+from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.node import Node
 from vega.config.reader import as_number, parse_scalar
 from vega.errors import SettingError
@@ -135,18 +135,20 @@ class ConditionSettings:
 class SpaceReader:
     """Reads what it can, so that one bad parameter does not hide the other mistakes."""
 
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+    def __init__(self, diagnostics: Diagnostics) -> None:
+        self._diagnostics = diagnostics
         self._parameters: dict[str, Parameter] = {}
         self.entries: dict[str, Node] = {}  # where each key is declared, broken or not
 
     def read(self, section: Node, elsewhere: tuple[str, ...] = ()) -> Space | None:
-        settings = build(SpaceSettings, section, self._findings, elsewhere=elsewhere)
+        settings = build(SpaceSettings, section, self._diagnostics, elsewhere=elsewhere)
         if settings is None:
             return None
         declared = settings.hyperparameters
         if not declared.is_list or not 1 <= len(declared.items) <= MAX_PARAMETERS:
-            self._findings.error(declared, f"needs a list of 1 to {MAX_PARAMETERS} entries, each {{key, type, range}}")
+            self._diagnostics.error(
+                declared, f"needs a list of 1 to {MAX_PARAMETERS} entries, each {{key, type, range}}"
+            )
             return None
         for entry in declared.items:
             self._parameter(entry, settings.prune_ratio)
@@ -158,10 +160,10 @@ class SpaceReader:
         try:
             order = self._parents_first(conditions)
         except graphlib.CycleError as error:
-            self._findings.error(settings.condition, f"the conditions form a cycle: {' -> '.join(error.args[1])}")
+            self._diagnostics.error(settings.condition, f"the conditions form a cycle: {' -> '.join(error.args[1])}")
             return None
         space = Space({key: self._parameters[key] for key in order}, conditions, rules)
-        with self._findings.blaming(settings.forbidden):
+        with self._diagnostics.blaming(settings.forbidden):
             space.draw(Random(0))
             return space
         return None
@@ -169,20 +171,20 @@ class SpaceReader:
     def _parameter(self, entry: Node, prune_ratio: float) -> None:
         key = entry["key"].as_text
         if key in self.entries and entry["key"].given:
-            self._findings.error(entry["key"], f"'{key}' is already declared at {self.entries[key].origin}")
+            self._diagnostics.error(entry["key"], f"'{key}' is already declared at {self.entries[key].origin}")
             return
         self.entries[key] = entry
-        if settings := build(ParameterSettings, entry, self._findings):
-            with self._findings.blaming(entry):
+        if settings := build(ParameterSettings, entry, self._diagnostics):
+            with self._diagnostics.blaming(entry):
                 self._parameters[settings.key] = settings.parameter(prune_ratio)
 
     def _known(self, key: str, node: Node) -> bool:
         if key not in self.entries:
-            self._findings.error(node, f"'{key}' is not a hyperparameter{suggestion(key, self.entries)}")
+            self._diagnostics.error(node, f"'{key}' is not a hyperparameter{suggestion(key, self.entries)}")
         return key in self._parameters
 
     def _condition(self, entry: Node) -> tuple[str, Condition] | None:
-        settings = build(ConditionSettings, entry, self._findings)
+        settings = build(ConditionSettings, entry, self._diagnostics)
         if not settings or not all([self._known(getattr(settings, r), entry[r]) for r in ("child", "parent")]):  # noqa: C419
             return None
         items = settings.range.items
@@ -190,16 +192,19 @@ class SpaceReader:
             ends = [number for item in items if (number := as_number(item.value)) is not None]
             if len(ends) == len(items) == 2 and ends[0] <= ends[1]:
                 return settings.child, Condition(settings.parent, tuple(ends), interval=True)
-            self._findings.error(settings.range, "IN takes [low, high] when the parent is a number")
+            self._diagnostics.error(settings.range, "IN takes [low, high] when the parent is a number")
         elif not items or (settings.type == "EQUAL" and len(items) > 1):
-            self._findings.error(settings.range, "EQUAL takes exactly one value, and IN or NOT_EQUAL one or more")
+            self._diagnostics.error(settings.range, "EQUAL takes exactly one value, and IN or NOT_EQUAL one or more")
         else:
             values = tuple(self._value_of(settings.parent, item) for item in items)
             return settings.child, Condition(settings.parent, values, negated=settings.type == "NOT_EQUAL")
         return None
 
     def _rule(self, entry: Node) -> Sample | None:
-        if not expect_mapping(entry, self._findings) or not all([self._known(k, n) for k, n in entry.entries.items()]):  # noqa: C419
+        if not expect_mapping(entry, self._diagnostics):
+            return None
+        are_known = [self._known(key, node) for key, node in entry.entries.items()]  # each reports its own mistake
+        if not all(are_known):
             return None
         return {key: self._value_of(key, node) for key, node in entry.entries.items()}
 
@@ -212,11 +217,11 @@ class SpaceReader:
                     if same(read(choice), read(value)):
                         return choice
             hint = suggestion(node.as_text, map(str, parameter.choices))
-            self._findings.error(node, f"'{key}' is never {node.as_text}{hint}")
+            self._diagnostics.error(node, f"'{key}' is never {node.as_text}{hint}")
         elif isinstance(parameter, Interval):
             value = as_number(value)
             if value is None or not parameter.low <= value <= parameter.high:
-                self._findings.error(
+                self._diagnostics.error(
                     node, f"'{key}' is never {node.as_text}: it is {parameter.low} to {parameter.high}"
                 )
         return value

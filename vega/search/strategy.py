@@ -51,7 +51,7 @@ class SearchProblem:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class TrialRequest:
     """Run a trial. An order for a trial that has paused or ended continues it."""
 
     trial: int
@@ -79,19 +79,19 @@ class Strategy(ABC):
     out_of_time = False  # set if that limit is the duration
 
     @abstractmethod
-    def ask(self) -> Order | Idle: ...
+    def ask(self) -> TrialRequest | Idle: ...
 
     @abstractmethod
-    def recall(self, answer: Order | Idle) -> None:
+    def recall(self, answer: TrialRequest | Idle) -> None:
         """Get into the state that followed this answer to `ask`."""
 
-    def finish_leader(self) -> Order | None:
+    def finish_leader(self) -> TrialRequest | None:
         """With time running out, return an order that takes the most promising paused trial straight to its end."""
         return None
 
-    def retry_of(self, order: Order) -> Order:
+    def retry_of(self, request: TrialRequest) -> TrialRequest:
         """Return the order by which a trial that failed in this one runs again from its start."""
-        return order
+        return request
 
     def watches(self, epoch: int) -> bool:
         """Tell whether `should_stop` is to be asked after this epoch."""
@@ -104,16 +104,16 @@ class Strategy(ABC):
         """Learn how a trial's order ended, or that a paused trial was stopped for good."""
 
 
-class Listed(Strategy):
+class FixedTrials(Strategy):
     """Gives fixed orders, each for a trial of its own."""
 
-    def __init__(self, orders: Iterable[Order]) -> None:
-        self._orders = {order.trial: order for order in orders}
-        self.planned_trials = len(self._orders)
+    def __init__(self, requests: Iterable[TrialRequest]) -> None:
+        self._requests = {request.trial: request for request in requests}
+        self.planned_trials = len(self._requests)
 
-    def ask(self) -> Order | Idle:
-        return self._orders.pop(next(iter(self._orders))) if self._orders and self.may_start else Idle.DONE
+    def ask(self) -> TrialRequest | Idle:
+        return self._requests.pop(next(iter(self._requests))) if self._requests and self.may_start else Idle.DONE
 
-    def recall(self, answer: Order | Idle) -> None:
-        if isinstance(answer, Order):
-            del self._orders[answer.trial]
+    def recall(self, answer: TrialRequest | Idle) -> None:
+        if isinstance(answer, TrialRequest):
+            del self._requests[answer.trial]

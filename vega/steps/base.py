@@ -13,7 +13,7 @@ from vega.config.attributes import Config, declared_config, private_config
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, typed
 from vega.errors import RunFailed
-from vega.execution.context import CheckContext, StepContext, Work
+from vega.execution.context import CheckContext, StepContext, StepPlan
 from vega.registry.scope import current_scope, running_scope
 from vega.report import views
 from vega.report.models import Model, read_models
@@ -77,7 +77,7 @@ class PipeStep:
         return None
 
     @classmethod
-    def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work | None:
+    def _step_plan(cls, context: StepContext, arguments: Mapping[str, Any]) -> StepPlan | None:
         """Return the step's trials, if it runs any. That is all it takes to be forecast and to keep a budget."""
         return None
 

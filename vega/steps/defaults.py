@@ -6,7 +6,7 @@ Filling in `trainer.distributed` from the step's type, `general` and the machine
 import inspect
 
 from vega.config.binding import find_component
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin, typed
 from vega.execution.placement import all_ranks
@@ -31,7 +31,7 @@ def with_backend(section: Node, general: Node) -> Node:
     chosen = trainer["backend"] if trainer["backend"].given else general["backend"]
     if not on_mindspore(chosen) or (trainer.given and not trainer.is_mapping):
         return section
-    component = find_component(ClassType.TRAINER, trainer, Findings(), default="Trainer")
+    component = find_component(ClassType.TRAINER, trainer, Diagnostics(), default="Trainer")
     if not (inspect.isclass(component) and issubclass(component, TrainerBase)):
         return section
     mode = general["ms_execute_mode"]
@@ -54,10 +54,10 @@ def engine_of(trainer: Node) -> str:
     return "mindspore" if on_mindspore(trainer["backend"]) else "torch"
 
 
-def warn_of_unused_keys(sections: list[Node], general: Node, findings: Findings) -> None:
+def warn_of_unused_keys(sections: list[Node], general: Node, diagnostics: Diagnostics) -> None:
     if not any("mindspore" in engines_of(section) for section in sections):
         for key in {"ms_execute_mode", "dataset_sink_mode"} & general.entries.keys():
-            findings.warn(general[key], "has no effect, since no step trains on MindSpore")
+            diagnostics.warn(general[key], "has no effect, since no step trains on MindSpore")
 
 
 def with_distribution(section: Node, general: GeneralSettings, launcher: str | None, final: bool) -> Node:

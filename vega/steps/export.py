@@ -3,10 +3,10 @@
 from typing import Any, Literal
 
 from vega.config.binding import Count, build
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.errors import RunFailed
-from vega.execution.context import CheckContext, Outlook
+from vega.execution.context import CheckContext, StepInfo
 from vega.inference.export_folder import ExportSettings, exports_in, folder_name, has_data
 from vega.networks.spec import stored_layers
 from vega.steps.base import PipeStep
@@ -35,7 +35,7 @@ class ExportPipeStep(PipeStep):
         assert task is not None
         if not self.inputs:
             raise RunFailed("it was handed no model to export")
-        output, section = task.step_output(context.name), _data_section(context.outlook)
+        output, section = task.step_output(context.name), _data_section(context.info)
         for stale in exports_in(output):
             remove(stale.folder)
         for rank, model in enumerate(self.inputs[: self._count], start=1):
@@ -43,8 +43,8 @@ class ExportPipeStep(PipeStep):
             context.progress.note(f"[{context.name}] model {model.id} is in {export.folder}")
 
     def estimate_seconds(self) -> float:
-        outlook, settings = self._context.outlook, self._settings
-        trained = next((earlier for earlier in outlook.upstream if earlier.samples), outlook)
+        info, settings = self._context.info, self._settings
+        trained = next((earlier for earlier in info.upstream if earlier.samples), info)
         items = min(trained.samples.get("val") or trained.samples.get("train", 0) // 10, settings.max_items)
         shape = next((candidate.trained_on for candidate in trained.candidates if candidate.trained_on), {})
         seconds = _IMPORT_SECONDS
@@ -58,39 +58,41 @@ class ExportPipeStep(PipeStep):
 
     @property
     def _settings(self) -> ExportSettings:
-        return _read_settings(self._context.section, Findings()) or ExportSettings()
+        return _read_settings(self._context.section, Diagnostics()) or ExportSettings()
 
     @classmethod
     def _check(cls, context: CheckContext) -> None:
         from vega.inference.export_validation import plan_scoring
 
-        findings, outlook, own = context.findings, context.outlook, context.section["pipe_step"]
+        diagnostics, info, own = context.diagnostics, context.info, context.section["pipe_step"]
         check_sections(context, ["pipe_step", "dataset", "trainer"])
-        if (settings := _read_settings(context.section, findings)) and context.reads_data:
-            with findings.blaming(own):
+        if (settings := _read_settings(context.section, diagnostics)) and context.reads_data:
+            with diagnostics.blaming(own):
                 settings.require_packages()
         if (inputs := check_inputs(context)) is None:
-            return findings.error(own, "has nothing to export; put it after a training, or give models_folder")
-        outlook.candidates = inputs
-        if any(model.weights is None for model in (outlook.input_models or [])[:1]):
-            findings.error(own["models_folder"], "its best model has no weights")
-        if outlook.upstream:
-            outlook.objectives = outlook.upstream[0].objectives
-            if not outlook.upstream[0].leaves_weights:
-                findings.error(own, f"step '{outlook.input_step}' hands on no weights; put a training between them")
-        if not (section := _data_section(outlook)).given:
-            findings.error(context.section["dataset"], "is needed to check the export on, since no step before has one")
-        elif section is outlook.section and (plan := plan_scoring(section, {}, findings)) and context.reads_data:
-            rehearsal = plan.rehearse(findings, context.cache)
-            outlook.samples, outlook.digests = rehearsal.samples, outlook.digests | rehearsal.digests
+            return diagnostics.error(own, "has nothing to export; put it after a training, or give models_folder")
+        info.candidates = inputs
+        if any(model.weights is None for model in (info.input_models or [])[:1]):
+            diagnostics.error(own["models_folder"], "its best model has no weights")
+        if info.upstream:
+            info.objectives = info.upstream[0].objectives
+            if not info.upstream[0].leaves_weights:
+                diagnostics.error(own, f"step '{info.input_step}' hands on no weights; put a training between them")
+        if not (section := _data_section(info)).given:
+            diagnostics.error(
+                context.section["dataset"], "is needed to check the export on, since no step before has one"
+            )
+        elif section is info.section and (plan := plan_scoring(section, {}, diagnostics)) and context.reads_data:
+            dry_run = plan.try_on_data(diagnostics, context.cache)
+            info.samples, info.digests = dry_run.samples, info.digests | dry_run.digests
         return None
 
 
-def _read_settings(section: Node, findings: Findings) -> ExportSettings | None:
+def _read_settings(section: Node, diagnostics: Diagnostics) -> ExportSettings | None:
     others: Any = section["pipe_step"].entries  # the step itself reports unknown keys
-    return build(ExportSettings, section["pipe_step"], findings, elsewhere=others)
+    return build(ExportSettings, section["pipe_step"], diagnostics, elsewhere=others)
 
 
-def _data_section(outlook: Outlook) -> Node:
+def _data_section(info: StepInfo) -> Node:
     """The step's own, or else that of the latest step which had data."""
-    return next(filter(has_data, (each.section for each in (outlook, *outlook.upstream))), Node())
+    return next(filter(has_data, (each.section for each in (info, *info.upstream))), Node())

@@ -26,33 +26,33 @@ _MODEL_ZERO = re.compile(r"(.*/(?:model|desc|hps)_)0(\.pth|\.json)")
 
 def check_inputs(context: CheckContext) -> list[Candidate] | None:
     """Return stand-ins for the step's input models, or None if it is a first step without a folder."""
-    outlook, settings = context.outlook, context.section["pipe_step"]
+    info, settings = context.info, context.section["pipe_step"]
     named = next((with_local_paths(settings[key], key) for key in FOLDER_KEYS if settings[key].given), None)
     if named is None:
-        outlook.input_step = next(reversed(list(context.earlier)), None)
-        if outlook.input_step is None:
+        info.input_step = next(reversed(list(context.earlier)), None)
+        if info.input_step is None:
             return None
-        outlook.reads_steps.append(outlook.input_step)
+        info.reads_steps.append(info.input_step)
     elif _can_read_now(named, context):
-        with context.findings.blaming(named):
-            outlook.input_models = best_first(Path(named.as_text).absolute())
-            if not outlook.input_models:
+        with context.diagnostics.blaming(named):
+            info.input_models = best_first(Path(named.as_text).absolute())
+            if not info.input_models:
                 raise InputError(f"{named.as_text} holds no desc_N.json or hps_N.json")
-            outlook.digests["models_folder"] = models_digest(outlook.input_models)
+            info.digests["models_folder"] = models_digest(info.input_models)
             return [
                 Candidate.of(
                     f"{named.as_text} (model {m.id})", m.hps, m.desc, m.weights, preprocessing_of([m], m.weights)
                 )
-                for m in outlook.input_models
+                for m in info.input_models
             ]
     elif (step := _step_of(named, context.folder)) in context.earlier:
-        outlook.input_step = step
+        info.input_step = step
         if Path(named.as_text).resolve() != context.folder.step_output(step or "").resolve():
-            context.findings.error(named, f"within this task, models come from {{local_base_path}}/output/{step}")
-    if outlook.input_step is None:
+            context.diagnostics.error(named, f"within this task, models come from {{local_base_path}}/output/{step}")
+    if info.input_step is None:
         return [UNKNOWN_MODEL]
-    source = context.earlier[outlook.input_step]
-    outlook.upstream = [source, *source.upstream]
+    source = context.earlier[info.input_step]
+    info.upstream = [source, *source.upstream]
     return source.candidates
 
 
@@ -63,19 +63,19 @@ def check_files(context: CheckContext) -> tuple[Node, bool]:
         if not _can_read_now(node, context):
             return False
         if context.reads_data and (path := Path(node.as_text)).is_file():
-            context.outlook.digests[node.origin.path.rpartition(".")[2]] = file_digest(path)[:16]
+            context.info.digests[node.origin.path.rpartition(".")[2]] = file_digest(path)[:16]
         return True
 
     section = _with_local_models(context.section)
     model = section["model"]
     if model["pretrained_model_file"].given:
         readable(model["pretrained_model_file"])
-    with context.findings.blaming(section):
+    with context.diagnostics.blaming(section):
         section = _with_files(section, readable, lambda node: find_model(Path(node.as_text)))
     teacher = section["trainer"]["distill"]["teacher"]
-    source = _step_of(teacher, context.folder) if teacher.origin in context.outlook.read_later else None
+    source = _step_of(teacher, context.folder) if teacher.origin in context.info.read_later else None
     if source and not context.earlier[source].leaves_weights:
-        context.findings.error(teacher, f"step '{source}' hands on no weights to learn from")
+        context.diagnostics.error(teacher, f"step '{source}' hands on no weights to learn from")
     names_a_file = model["model_desc_file"].given or model["models_folder"].given
     return section, section["model"]["model_desc"].given or not names_a_file
 
@@ -91,7 +91,7 @@ def section_with_files(context: StepContext) -> Node:
 
     def readable(node: Node) -> bool:
         """A simulated step does without what earlier steps are still to write."""
-        return context.reports.folder is not None or node.origin not in context.outlook.read_later
+        return context.reports.folder is not None or node.origin not in context.info.read_later
 
     def renumbered(text: str) -> str:
         """Vega's first training is model 0, and ours is not."""
@@ -152,19 +152,23 @@ def _with_files(section: Node, readable: Callable[[Node], bool], best_in: Callab
 
 def _can_read_now(node: Node, context: CheckContext) -> bool:
     """Tell whether a path can be read before step one, and report it if it never can."""
-    findings = context.findings
+    diagnostics = context.diagnostics
     if scheme_of(node.as_text):  # a check downloads nothing
         return False
     if (step := _step_of(node, context.folder)) is not None:
         if step in context.earlier:
-            context.outlook.reads_steps.append(step)
-            context.outlook.read_later.append(node.origin)
+            context.info.reads_steps.append(step)
+            context.info.read_later.append(node.origin)
         else:
-            findings.error(node, f"'{step}' is not an earlier step of this pipeline{suggestion(step, context.earlier)}")
+            diagnostics.error(
+                node, f"'{step}' is not an earlier step of this pipeline{suggestion(step, context.earlier)}"
+            )
         return False
     if Path(node.as_text).exists():
         return True
-    (findings.error if context.reads_data else findings.warn)(node, f"{Path(node.as_text).absolute()} does not exist")
+    (diagnostics.error if context.reads_data else diagnostics.warn)(
+        node, f"{Path(node.as_text).absolute()} does not exist"
+    )
     return False
 
 

@@ -8,13 +8,13 @@ from vega.config.diagnostics import suggestion
 from vega.config.general import unsafe_name_reason
 from vega.config.node import Node
 from vega.config.reader import as_number
-from vega.execution.context import UNKNOWN_MODEL, CheckContext, StepContext, Work
+from vega.execution.context import UNKNOWN_MODEL, CheckContext, StepContext, StepPlan
 from vega.execution.placement import run_trials
 from vega.execution.trial_loop import require_success
 from vega.report.models import Model
 from vega.report.records import Status
 from vega.report.views import write_model_files
-from vega.search.strategy import Listed, Order
+from vega.search.strategy import FixedTrials, TrialRequest
 from vega.steps.base import PipeStep
 from vega.steps.inputs import check_inputs
 from vega.steps.trial_check import check_sections, check_trials, main_objective
@@ -37,11 +37,11 @@ class MultiTaskPipeStep(PipeStep):
     def do(self) -> list[Model]:
         context, task = self._context, self.reports.folder
         assert task is not None
-        work = self._work(context, {})
-        trials = [trial for trial in run_trials(work) if trial.id == _JOINT]
+        step_plan = self._step_plan(context, {})
+        trials = [trial for trial in run_trials(step_plan) if trial.id == _JOINT]
         require_success(trials, of_all=True)
         models, output = [], task.step_output(context.name)
-        for number, (name, section) in enumerate(work.section["tasks"].entries.items(), start=1):
+        for number, (name, section) in enumerate(step_plan.section["tasks"].entries.items(), start=1):
             weights = task.trial(context.name, _JOINT) / f"model_{name}.pth"
             desc = compose_desc(section, {}).plain() or {}
             models.append(
@@ -52,41 +52,43 @@ class MultiTaskPipeStep(PipeStep):
         return models
 
     @classmethod
-    def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
-        return Work(
+    def _step_plan(cls, context: StepContext, arguments: Mapping[str, Any]) -> StepPlan:
+        return StepPlan(
             context=context,
             section=_joint(context.section, context.inputs[0].desc if context.inputs else None),
             role=Role.TRAIN,
             hands_on_trials=False,
-            strategy=lambda: Listed([Order(trial=_JOINT)]),
+            strategy=lambda: FixedTrials([TrialRequest(trial=_JOINT)]),
             choose=lambda trials: [trial for trial in trials if trial.status is Status.FINISHED],
         )
 
     @classmethod
     def _check(cls, context: CheckContext) -> None:
-        findings, section, listed = context.findings, context.section, context.section["pipe_step"]["tasks"]
-        errors, names = findings.error_count, [item.as_text for item in listed.items]
+        diagnostics, section, listed = context.diagnostics, context.section, context.section["pipe_step"]["tasks"]
+        errors, names = diagnostics.error_count, [item.as_text for item in listed.items]
         for item, name in zip(listed.items, names, strict=True):
             if reason := unsafe_name_reason(name) or (name.isdecimal() and "a task's name cannot be a number"):
-                findings.error(item, reason)
+                diagnostics.error(item, reason)
             elif not section[name].is_mapping:
-                findings.error(
+                diagnostics.error(
                     item, f"the step has no section '{name}'{suggestion(name, section.without('pipe_step').entries)}"
                 )
             for key, child in section[name].without(*_SECTIONS).entries.items():
-                findings.unknown_key(child, key, _SECTIONS)
+                diagnostics.unknown_key(child, key, _SECTIONS)
             for key in ("model_desc_file", "models_folder"):
                 if section[name]["model"][key].given:
-                    findings.error(section[name]["model"][key], "a task takes `model_desc`, or else the step's input")
+                    diagnostics.error(
+                        section[name]["model"][key], "a task takes `model_desc`, or else the step's input"
+                    )
         if len(set(names)) < max(len(names), 2):
-            findings.error(listed, "needs a list of two or more different names")
+            diagnostics.error(listed, "needs a list of two or more different names")
         check_sections(context, ["pipe_step", *names])
         inputs = check_inputs(context)
-        if findings.error_count == errors:
+        if diagnostics.error_count == errors:
             desc = inputs[0].desc.plain() if inputs and inputs[0].desc else None
             plan = check_trials(context, _joint(section, desc), [Candidate()], Role.TRAIN, sampled=False)
-            context.outlook.objectives, context.outlook.planned_trials = main_objective(context, plan), 1
-        context.outlook.candidates = [UNKNOWN_MODEL]
+            context.info.objectives, context.info.planned_trials = main_objective(context, plan), 1
+        context.info.candidates = [UNKNOWN_MODEL]
 
 
 def _joint(section: Node, inherited: dict[str, Any] | None) -> Node:

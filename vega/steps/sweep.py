@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vega.config.binding import expect_mapping
-from vega.config.diagnostics import Findings, suggestion
+from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.node import Node
-from vega.execution.context import CheckContext, StepContext, Work
+from vega.execution.context import CheckContext, StepContext, StepPlan
 from vega.execution.placement import run_trials
 from vega.execution.trial_loop import require_success
 from vega.report.models import Model
@@ -26,7 +26,7 @@ from vega.report.text import aligned, show_bytes, show_value, shown_metrics
 from vega.report.views import as_csv, write_model_files
 from vega.search.parameters import same
 from vega.search.space import sample_key
-from vega.search.strategy import Listed, Order
+from vega.search.strategy import FixedTrials, TrialRequest
 from vega.steps.base import PipeStep
 from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
 from vega.steps.trial_check import SECTIONS, check_keys, check_sections, check_trials, main_objective
@@ -72,40 +72,42 @@ def label(value: Any) -> str:
     )
 
 
-def read_cells(matrix: Node, exclude: Node, include: Node, settings: Node, findings: Findings) -> list[Cell]:
+def read_cells(matrix: Node, exclude: Node, include: Node, settings: Node, diagnostics: Diagnostics) -> list[Cell]:
     """The last axis changes fastest, and included cells come at the end."""
-    axes = {key: node.items for key, node in _values(matrix, findings).items()}
+    axes = {key: node.items for key, node in _values(matrix, diagnostics).items()}
     for key in (key for key, values in axes.items() if not values):
-        findings.error(matrix[key], "needs a list with at least one value")
+        diagnostics.error(matrix[key], "needs a list with at least one value")
     if (count := math.prod(map(len, axes.values())) + len(include.items)) > MAX_CELLS:
-        findings.error(matrix, f"gives {count:,} cells, and a sweep has at most {MAX_CELLS:,}; use a search")
+        diagnostics.error(matrix, f"gives {count:,} cells, and a sweep has at most {MAX_CELLS:,}; use a search")
         return []
     grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())] if axes else []
     for rule in exclude.items:
-        unwanted = _matching(rule, grid, findings)
+        unwanted = _matching(rule, grid, diagnostics)
         grid = [cell for cell in grid if not any(cell is other for other in unwanted)]
-    grid += [_values(extra, findings) for extra in include.items]
+    grid += [_values(extra, diagnostics) for extra in include.items]
     grid = list({sample_key({k: node.plain() for k, node in cell.items()}): cell for cell in grid if cell}.values())
-    if not grid and not findings.error_count:
-        findings.error(matrix, "leaves no cell to train; write it like matrix: {network.type: [vgg11, resnet18]}")
+    if not grid and not diagnostics.error_count:
+        diagnostics.error(matrix, "leaves no cell to train; write it like matrix: {network.type: [vgg11, resnet18]}")
     further: dict[int, Values] = {id(cell): {} for cell in grid}
     for rule in settings.items:
-        if expect_mapping(rule, findings):
+        if expect_mapping(rule, diagnostics):
             for key, child in rule.without("when", "set").entries.items():
-                findings.error(child, f"a rule has 'when' and 'set', not '{key}'")
-            for cell in _matching(rule["when"], grid, findings):
-                further[id(cell)] |= (changes := _values(rule["set"], findings))
+                diagnostics.error(child, f"a rule has 'when' and 'set', not '{key}'")
+            for cell in _matching(rule["when"], grid, diagnostics):
+                further[id(cell)] |= (changes := _values(rule["set"], diagnostics))
                 for key in changes.keys() & cell.keys():
-                    findings.error(changes[key], "is an axis of a cell that this rule matches; use exclude and include")
+                    diagnostics.error(
+                        changes[key], "is an axis of a cell that this rule matches; use exclude and include"
+                    )
     return [Cell(n, cell, _routed(cell | further[id(cell)])) for n, cell in enumerate(grid, start=1)]
 
 
-def _values(node: Node, findings: Findings) -> Values:
+def _values(node: Node, diagnostics: Diagnostics) -> Values:
     values: Values = {}
-    for written, child in node.entries.items() if expect_mapping(node, findings) else ():
+    for written, child in node.entries.items() if expect_mapping(node, diagnostics) else ():
         key = re.sub(r"^model\.model_desc", "network", written)
         if not all(key.split(".")):
-            findings.error(child, "the key has an empty part")
+            diagnostics.error(child, "the key has an empty part")
         elif key == "trainer" and child.is_mapping:
             values |= {f"trainer.{name}": value for name, value in child.entries.items()}
         else:
@@ -113,9 +115,9 @@ def _values(node: Node, findings: Findings) -> Values:
     return values
 
 
-def _matching(rule: Node, cells: list[Values], findings: Findings) -> list[Values]:
+def _matching(rule: Node, cells: list[Values], diagnostics: Diagnostics) -> list[Values]:
     """A rule may give a list of values for a key. One that matches nothing is taken for a mistake."""
-    wanted, errors = _values(rule, findings), findings.error_count
+    wanted, errors = _values(rule, diagnostics), diagnostics.error_count
 
     def holds(key: str, cell: Values) -> bool:
         whole, _, part = key.partition(".")
@@ -131,9 +133,9 @@ def _matching(rule: Node, cells: list[Values], findings: Findings) -> list[Value
                 if seen
                 else f"no cell has this key{suggestion(key, keys)}"
             )
-            findings.error(node, fault)
-    if not wanted and findings.error_count == errors:
-        findings.error(rule, "needs keys and values, to say which cells are meant")
+            diagnostics.error(node, fault)
+    if not wanted and diagnostics.error_count == errors:
+        diagnostics.error(rule, "needs keys and values, to say which cells are meant")
     return [cell for cell in cells if wanted and all(holds(key, cell) for key in wanted)]
 
 
@@ -253,39 +255,41 @@ class SweepPipeStep(PipeStep):
     def do(self) -> None:
         context, task = self._context, self.reports.folder
         assert task is not None
-        cells = _cells(context.section, Findings())
+        cells = _cells(context.section, Diagnostics())
         folders = CellFolders(task, cells)
-        work = self._work(replace(context, progress=Everyone(context.progress, folders)), {})
-        trials = run_trials(work)
+        step_plan = self._step_plan(replace(context, progress=Everyone(context.progress, folders)), {})
+        trials = run_trials(step_plan)
         for trial in trials:  # a crash may have come between a cell's record and its folder
             folders.trial_ended(context.name, trial)
-        self.reports.publish(context.name, work.choose(trials))
+        self.reports.publish(context.name, step_plan.choose(trials))
         lines = write_table(task, context.name, cells, {trial.id: trial for trial in trials})
         context.progress.note("\n".join([f"[{context.name}] {task.step_output(context.name) / 'sweep.csv'}", *lines]))
         require_success(trials, of_all=True)
 
     @classmethod
-    def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
+    def _step_plan(cls, context: StepContext, arguments: Mapping[str, Any]) -> StepPlan:
         cells, section, objectives = (
-            _cells(context.section, Findings()),
+            _cells(context.section, Diagnostics()),
             section_with_files(context),
-            context.outlook.objectives,
+            context.info.objectives,
         )
         if not _name_networks(cells):
             context, section = going_on_from_best(context, section)
-        orders = [Order(trial=cell.id, hps={key: node.plain() for key, node in cell.hps.items()}) for cell in cells]
-        return Work(
+        requests = [
+            TrialRequest(trial=cell.id, hps={key: node.plain() for key, node in cell.hps.items()}) for cell in cells
+        ]
+        return StepPlan(
             context=context,
             section=section,
             role=Role.SWEEP,
-            strategy=lambda: Listed(orders),
+            strategy=lambda: FixedTrials(requests),
             choose=lambda trials: _best_first(trials, objectives),
         )
 
     @classmethod
     def _check(cls, context: CheckContext) -> None:
         check_sections(context, SECTIONS)
-        cells, inputs = _cells(context.section, context.findings), check_inputs(context)
+        cells, inputs = _cells(context.section, context.diagnostics), check_inputs(context)
         section, network_known = check_files(context)
         if inputs and not section["model"]["model_desc"].given and not _name_networks(cells):
             section, network_known = going_on_from(section, inputs[0]), network_known and inputs[0].desc is not None
@@ -293,8 +297,10 @@ class SweepPipeStep(PipeStep):
         plan = check_trials(context, section, candidates, Role.SWEEP, sampled=True)
         if plan is None or plan.metrics():  # a function may read any key
             keys = {key: node for cell in cells for key, node in cell.hps.items()}
-            check_keys(keys, context.findings, context.findings.error if plan and not plan.runs_users_code else None)
-        context.outlook.objectives, context.outlook.planned_trials = main_objective(context, plan), len(cells)
+            check_keys(
+                keys, context.diagnostics, context.diagnostics.error if plan and not plan.runs_users_code else None
+            )
+        context.info.objectives, context.info.planned_trials = main_objective(context, plan), len(cells)
 
 
 def _best_first(trials: list[TrialRecord], objectives: Objectives) -> list[TrialRecord]:
@@ -305,9 +311,9 @@ def _best_first(trials: list[TrialRecord], objectives: Objectives) -> list[Trial
     return sorted(finished, key=lambda trial: rank_key(trial.performance, criterion))
 
 
-def _cells(section: Node, findings: Findings) -> list[Cell]:
+def _cells(section: Node, diagnostics: Diagnostics) -> list[Cell]:
     matrix, exclude, include, settings = (section["pipe_step"][key] for key in _KEYS)
-    return read_cells(matrix, exclude, include, settings, findings)
+    return read_cells(matrix, exclude, include, settings, diagnostics)
 
 
 def _name_networks(cells: list[Cell]) -> bool:

@@ -15,7 +15,7 @@ from pydantic import Field
 from vega.config.binding import bind
 from vega.config.node import Node, typed
 from vega.errors import RunFailed
-from vega.execution.context import CheckContext, Outlook, StepContext, Work
+from vega.execution.context import CheckContext, StepContext, StepInfo, StepPlan
 from vega.execution.journal import desc_of, network_part
 from vega.execution.placement import run_trials
 from vega.execution.trial_loop import require_success
@@ -24,11 +24,11 @@ from vega.report.ranking import rank_key
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, SCHEDULE_KEY, Status, TrialRecord
 from vega.search.algorithms import Algorithm
 from vega.search.space import MAX_DRAWS, Sample
-from vega.search.strategy import Listed, Order
+from vega.search.strategy import FixedTrials, TrialRequest
 from vega.seeding import derive_seed
 from vega.steps.base import PipeStep
 from vega.steps.inputs import check_files, check_inputs, section_with_files
-from vega.steps.search.screening import Screen
+from vega.steps.search.screening import QuotaFilter
 from vega.steps.trial_check import SECTIONS, check_sections, check_trials, main_objective
 from vega.storage.files import copy_file
 from vega.storage.layout import weights_name
@@ -44,52 +44,56 @@ def kinds_of(baseline: Baseline | Sequence[Baseline] | None) -> list[Baseline]:
     return list(dict.fromkeys([baseline] if isinstance(baseline, str) else baseline or ()))
 
 
-def comparing_orders(
+def baseline_requests(
     context: StepContext, section: Node, models: Sequence[Model], kinds: Sequence[Baseline], seeds: int
-) -> list[Order]:
+) -> list[TrialRequest]:
     """Each has an id, and so a seed, of its own. They go round by round, so that a budget treats all kinds alike."""
     picks = _random_picks(context, models[0], seeds) if "random" in kinds else []
-    own = _own_network(section, context.outlook).plain()
+    own = _own_network(section, context.info).plain()
 
-    def rounds() -> Iterator[Order]:
+    def rounds() -> Iterator[TrialRequest]:
         for turn in range(seeds):
             for model in models if turn else ():
-                yield Order(trial=0, hps=model.hps, desc=model.desc or None, extras={REPEAT_KEY: model.id})
+                yield TrialRequest(trial=0, hps=model.hps, desc=model.desc or None, extras={REPEAT_KEY: model.id})
             for kind in kinds:
                 yield replace(
-                    picks[turn] if kind == "random" else Order(trial=0, desc=own), extras={BASELINE_KEY: kind}
+                    picks[turn] if kind == "random" else TrialRequest(trial=0, desc=own), extras={BASELINE_KEY: kind}
                 )
 
     ids = itertools.count(max(model.id for model in models) + 1)
-    return [replace(order, trial=next(ids)) for order in rounds()]
+    return [replace(request, trial=next(ids)) for request in rounds()]
 
 
 def check_baselines(context: CheckContext, section: Node, kinds: Sequence[Baseline], seeds: int) -> list[Candidate]:
     """Return the baselines that are known already, to be checked as trials."""
-    findings, outlook, settings = context.findings, context.outlook, section["pipe_step"]
+    diagnostics, info, settings = context.diagnostics, context.info, section["pipe_step"]
     if seeds > 1 and (fixed := typed(section["trainer"])["seed"]).given:
-        findings.error(fixed, f"would make all {seeds} of pipe_step.seeds the same; leave it out, or use general.seed")
+        diagnostics.error(
+            fixed, f"would make all {seeds} of pipe_step.seeds the same; leave it out, or use general.seed"
+        )
     if kinds and settings["load_weights"].given and settings["load_weights"].value:
-        findings.warn(settings["load_weights"], "gives the models a start that the baseline does not have")
-    if "random" in kinds and _latest_search(outlook) is None:
-        findings.error(settings["baseline"], "'random' draws from a search's space, and none comes before")
+        diagnostics.warn(settings["load_weights"], "gives the models a start that the baseline does not have")
+    if "random" in kinds and _latest_search(info) is None:
+        diagnostics.error(settings["baseline"], "'random' draws from a search's space, and none comes before")
     if "own" not in kinds:
         return []
-    if outlook.input_step is None and outlook.input_models is None:
-        findings.error(settings["baseline"], "this step trains its own model already, so there is nothing to compare")
+    if info.input_step is None and info.input_models is None:
+        diagnostics.error(
+            settings["baseline"], "this step trains its own model already, so there is nothing to compare"
+        )
         return []
-    return [Candidate(desc=_own_network(section, outlook))]
+    return [Candidate(desc=_own_network(section, info))]
 
 
-def _own_network(section: Node, outlook: Outlook) -> Node:
+def _own_network(section: Node, info: StepInfo) -> Node:
     """The step's own, or else the first that the file gives. A function trainer has none."""
-    sections = [section, *(earlier.section for earlier in reversed(outlook.upstream))]
+    sections = [section, *(earlier.section for earlier in reversed(info.upstream))]
     return next((typed(desc) for each in sections if (desc := each["model"]["model_desc"]).given), Node())
 
 
-def _latest_search(outlook: Outlook) -> Outlook | None:
+def _latest_search(info: StepInfo) -> StepInfo | None:
     """A compression's space belongs to one trained model, so it does not count."""
-    for earlier in outlook.upstream:
+    for earlier in info.upstream:
         algorithm = earlier.search and earlier.search.algorithm
         compresses = isinstance(algorithm, Algorithm) and algorithm.inherits_weights
         if earlier.search and earlier.search.space.parameters and not compresses:
@@ -97,25 +101,25 @@ def _latest_search(outlook: Outlook) -> Outlook | None:
     return None
 
 
-def _random_picks(context: StepContext, best: Model, count: int) -> list[Order]:
+def _random_picks(context: StepContext, best: Model, count: int) -> list[TrialRequest]:
     """What the latest search did not choose stays as the best model has it."""
-    searched = _latest_search(context.outlook)
+    searched = _latest_search(context.info)
     assert searched is not None
     assert searched.search is not None
     space, section = searched.search.space, searched.section
     if not searched.has_own_network and best.desc:
         section = section.with_entries({"model": Node({"model_desc": Node.of(best.desc)})})
     measured: dict[str, Any] = searched.search.memory.setdefault("baselines", {})  # every forecast draws them again
-    screen = Screen(context.quota, section, Cache(context.outlook.data_facts), measured)
+    screen = QuotaFilter(context.quota, section, Cache(context.info.data_facts), measured)
     kept = {key: value for key, value in best.hps.items() if key not in space.parameters and key != SCHEDULE_KEY}
 
-    def order_of(sample: Sample) -> Order:
-        desc = desc_of(section, Order(trial=0, hps=network_part(sample)))
-        return Order(trial=0, hps=kept | sample, desc=desc or None)
+    def request_of(sample: Sample) -> TrialRequest:
+        desc = desc_of(section, TrialRequest(trial=0, hps=network_part(sample)))
+        return TrialRequest(trial=0, hps=kept | sample, desc=desc or None)
 
     rng = Random(derive_seed(context.seed, "baseline"))
-    drawn = (order_of(space.draw(rng)) for _ in range(MAX_DRAWS * count))
-    picks = list(itertools.islice((order for order in drawn if screen.admits(order.hps, order.desc)), count))
+    drawn = (request_of(space.draw(rng)) for _ in range(MAX_DRAWS * count))
+    picks = list(itertools.islice((request for request in drawn if screen.admits(request.hps, request.desc)), count))
     if len(picks) < count:
         raise RunFailed(f"only {len(picks)} of {MAX_DRAWS * count:,} random picks are within the quota")
     return picks
@@ -139,9 +143,9 @@ class FullyTrainPipeStep(PipeStep):
         self._arguments = {"load_weights": load_weights, "baseline": baseline, "seeds": seeds}
 
     def do(self) -> None:
-        work = self._work(self._context, self._arguments)
-        trials = run_trials(work)
-        self._publish_exports(chosen := work.choose(trials))
+        step_plan = self._step_plan(self._context, self._arguments)
+        trials = run_trials(step_plan)
+        self._publish_exports(chosen := step_plan.choose(trials))
         self.reports.publish(self._context.name, chosen)
         require_success([trial for trial in trials if BASELINE_KEY not in trial.extras], of_all=True)
 
@@ -154,8 +158,8 @@ class FullyTrainPipeStep(PipeStep):
                 copy_file(path, task.step_output(step) / path.name)
 
     @classmethod
-    def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
-        source = context.outlook.input_step
+    def _step_plan(cls, context: StepContext, arguments: Mapping[str, Any]) -> StepPlan:
+        source = context.info.input_step
         if source is not None and not context.inputs:
             raise RunFailed(f"step '{source}' handed no models to step '{context.name}'")
         models = context.inputs or [Model(id=1)]
@@ -163,22 +167,20 @@ class FullyTrainPipeStep(PipeStep):
 
         def ranked(trials: list[TrialRecord]) -> list[TrialRecord]:
             finished = [trial for trial in trials if trial.status is Status.FINISHED and trial.id in place]
-            return sorted(
-                finished, key=lambda t: (rank_key(t.performance, context.outlook.objectives)[:-1], place[t.id])
-            )
+            return sorted(finished, key=lambda t: (rank_key(t.performance, context.info.objectives)[:-1], place[t.id]))
 
         section = section_with_files(context)
-        orders = [Order(trial=model.id, hps=model.hps, desc=model.desc or None) for model in models]
-        orders += comparing_orders(
+        requests = [TrialRequest(trial=model.id, hps=model.hps, desc=model.desc or None) for model in models]
+        requests += baseline_requests(
             context, section, models, kinds_of(arguments.get("baseline")), arguments.get("seeds", 1)
         )
-        sources = {o.trial: o.extras.get(REPEAT_KEY, o.trial) for o in orders} if _loads_weights(arguments) else {}
+        sources = {o.trial: o.extras.get(REPEAT_KEY, o.trial) for o in requests} if _loads_weights(arguments) else {}
         files = {model.id: model.weights for model in models}
-        return Work(
+        return StepPlan(
             context=context,
             section=section,
             role=cls._role,
-            strategy=lambda: Listed(orders),
+            strategy=lambda: FixedTrials(requests),
             choose=ranked,
             weights={trial: file for trial, source in sources.items() if (file := files.get(source))},
         )
@@ -187,7 +189,7 @@ class FullyTrainPipeStep(PipeStep):
     def _check(cls, context: CheckContext) -> None:
         check_sections(context, SECTIONS)
         settings: dict[str, Any] = context.section["pipe_step"].entries  # type: ignore[assignment]
-        arguments = bind(cls, context.section["pipe_step"], context.findings, elsewhere=settings)
+        arguments = bind(cls, context.section["pipe_step"], context.diagnostics, elsewhere=settings)
         kinds, seeds = kinds_of(arguments.get("baseline")), arguments.get("seeds", 1)
         inputs = check_inputs(context)
         section, network_known = check_files(context)
@@ -202,20 +204,20 @@ class FullyTrainPipeStep(PipeStep):
             and handed.given
             and any(own[key].plain() != handed[key].plain() for key in ("type", "modules"))
         ):
-            context.findings.warn(own, "is not used, since the step takes the networks of its input models")
+            context.diagnostics.warn(own, "is not used, since the step takes the networks of its input models")
         if not _loads_weights(arguments):
             candidates = [
                 replace(candidate, weights=None, trained_on=None, preprocessing={}) for candidate in candidates
             ]
-        sampled = context.outlook.input_step is not None
+        sampled = context.info.input_step is not None
         if baselines := check_baselines(context, section, kinds, seeds):
             check_trials(context, section, baselines, cls._role, sampled=False)
         plan = check_trials(context, section, candidates, cls._role, sampled)
-        earlier = context.earlier[context.outlook.input_step].objectives if context.outlook.input_step else {}
-        context.outlook.objectives = main_objective(context, plan) if plan and plan.metrics() else earlier
-        context.outlook.planned_trials = None if sampled else (len(candidates) + len(kinds)) * seeds
+        earlier = context.earlier[context.info.input_step].objectives if context.info.input_step else {}
+        context.info.objectives = main_objective(context, plan) if plan and plan.metrics() else earlier
+        context.info.planned_trials = None if sampled else (len(candidates) + len(kinds)) * seeds
         if cls._role is Role.EVALUATE and plan and plan.needs_weights and not sampled:
-            _check_weights(context, section, candidates if inputs is None or context.outlook.input_models else [])
+            _check_weights(context, section, candidates if inputs is None or context.info.input_models else [])
 
 
 class HorovodTrainStep(FullyTrainPipeStep):
@@ -251,6 +253,6 @@ def _check_weights(context: CheckContext, section: Node, candidates: Sequence[Ca
     if not (own.given or section["model"]["pretrained"].given) and any(
         candidate.weights is None for candidate in candidates
     ):
-        context.findings.error(
+        context.diagnostics.error(
             own, "a benchmark needs weights: give this file, or a models_folder in which every model has them"
         )

@@ -97,7 +97,7 @@ class Lineage:
 
 
 @dataclass(frozen=True)
-class Still:
+class FolderSnapshot:
     stamps: dict[str, Stamp] = field(default_factory=dict)
     held: dict[str, Path] = field(default_factory=dict)  # those that may have to be uploaded
     links: dict[str, str] = field(default_factory=dict)
@@ -109,11 +109,13 @@ def stamp_of(path: Path) -> Stamp:
     return status.st_size, status.st_mtime_ns
 
 
-def take_still(folder: TaskFolder, copy_records: Callable[[Path], None], stored: Mapping[str, Stored]) -> Still:
+def take_still(
+    folder: TaskFolder, copy_records: Callable[[Path], None], stored: Mapping[str, Stored]
+) -> FolderSnapshot:
     """Call it right after a commit. Files may then be ahead of the records only as they may be after a kill."""
-    drop_still(folder)
+    drop_snapshot(folder)
     (holding := _holding(folder)).mkdir(parents=True)
-    still, records = Still(), folder.database.name
+    still, records = FolderSnapshot(), folder.database.name
     copy_records(holding / records)
     still.held[records], still.stamps[records] = holding / records, stamp_of(holding / records)
     left_out = (folder.temp.name, folder.backup.name, folder.lock.name, MANIFEST_NAME)
@@ -145,7 +147,7 @@ def take_still(folder: TaskFolder, copy_records: Callable[[Path], None], stored:
     return still
 
 
-def drop_still(folder: TaskFolder) -> None:
+def drop_snapshot(folder: TaskFolder) -> None:
     remove(_holding(folder))
 
 
@@ -172,7 +174,7 @@ class Sender:
         self._lineage, self._writer = Lineage.of(folder), uuid.uuid4().hex
         self.stored: Mapping[str, Stored] = found.files if found else {}
 
-    def send(self, still: Still, is_last: bool) -> bool:
+    def send(self, still: FolderSnapshot, is_last: bool) -> bool:
         """Return False, and send nothing, if the backup is not as the still assumed. Another still then knows."""
         self._look()
         changed = [name for name, stamp in still.stamps.items() if not self._has(name, stamp)]
@@ -196,7 +198,7 @@ class Sender:
             raise TransferFailed(f"another run has written to {self._remote.url}, so this one leaves it alone")
         self.stored = found.files if found else {}
 
-    def _switch(self, still: Still, names: list[str]) -> None:
+    def _switch(self, still: FolderSnapshot, names: list[str]) -> None:
         before = self.stored
         files = {name: before[name] for name in still.stamps if name in before}
 
@@ -226,7 +228,7 @@ class Sender:
         self._remote.put(frozen, place)
         return frozen.stat().st_size
 
-    def _commit(self, files: dict[str, Stored], still: Still) -> None:
+    def _commit(self, files: dict[str, Stored], still: FolderSnapshot) -> None:
         lineage = self._lineage
         number = lineage.seen[self._writer] = lineage.seen.get(self._writer, 0) + 1
         lineage.save(self._folder)  # first, so that the folder knows every manifest of its own that may exist

@@ -13,14 +13,14 @@ from vega.report.records import Metrics
 from vega.trainer import sharding
 from vega.trainer.dry_run import shape_of
 from vega.trainer.loop import TrainerBase
-from vega.trainer.network_plan import TorchPlan
+from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.schedule import Schedule
 
 
 class AssembledTrainer(TrainerBase):
     """Has data and a schedule, and asks its engine for a model, a loss and an optimiser."""
 
-    _plan: TorchPlan
+    _plan: NetworkPlan
     _schedule: Schedule
 
     def __init__(

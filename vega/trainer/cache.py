@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from vega.networks.layers import DataShape
-from vega.trainer.latency import Quiet
+from vega.trainer.latency import TimingLock
 
 Value = TypeVar("Value")
 
@@ -24,9 +24,9 @@ class Cache:
     `data_facts` may be shared with another cache. That lets a forecast know the data's size without keeping the data.
     """
 
-    def __init__(self, data_facts: dict[str, DataFacts] | None = None, quiet: Quiet | None = None) -> None:
+    def __init__(self, data_facts: dict[str, DataFacts] | None = None, timing_lock: TimingLock | None = None) -> None:
         self.data_facts = {} if data_facts is None else data_facts
-        self.quiet = quiet or Quiet()
+        self.timing_lock = timing_lock or TimingLock()
         self._values: dict[Hashable, object] = {}
 
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:

@@ -18,13 +18,13 @@ import torch
 
 from vega.config.attributes import declared_config, private_config, read_mapping
 from vega.config.binding import bind, build, find_component, signature_of
-from vega.config.diagnostics import Findings, suggestion
+from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.dialect import PLUGIN_GUIDE
 from vega.config.node import Node
 from vega.datasets.plan import DataPlan, plan_data
 from vega.datasets.pretrained import ExpectedImages, only_restates, with_expected_images
 from vega.networks.mindspore.limits import users_cells
-from vega.networks.spec import Blueprint, Compressed, plan_network
+from vega.networks.spec import Compressed, NetworkSpec, plan_network
 from vega.registry import ClassType
 from vega.report.models import FITTED_KEY, find_model
 from vega.trainer.callbacks import REPLACEMENTS, Callback
@@ -32,12 +32,12 @@ from vega.trainer.distillation import plan_distillation
 from vega.trainer.distribution import Distribution, read_distribution
 from vega.trainer.evaluator import plan_evaluators
 from vega.trainer.job import Role
-from vega.trainer.network_plan import TorchPlan, plan_metrics
-from vega.trainer.parts import Part, plan_loss, plan_optimizer
+from vega.trainer.network_plan import NetworkPlan, plan_metrics
+from vega.trainer.parts import BoundComponent, plan_loss, plan_optimizer
 from vega.trainer.replay import PbaTrainerCallback, PbtTrainerCallback, read_policy
 from vega.trainer.schedule import plan_schedule
 from vega.trainer.settings import ModelSettings, TrainerSettings
-from vega.trainer.trial_config import Candidate, Recipe
+from vega.trainer.trial_config import Candidate, TrialConfig
 from vega.users_code import is_built_in
 
 _EXPORT_CARD = "model.json"
@@ -78,21 +78,21 @@ def _stored_with(weights: Path, desc_file: str | None) -> Mapping[str, Any]:
     return {}
 
 
-def plan_callbacks(trainer: Node, role: Role, findings: Findings) -> tuple[type[Callback], ...]:
+def plan_callbacks(trainer: Node, role: Role, diagnostics: Diagnostics) -> tuple[type[Callback], ...]:
     node = trainer["callbacks"]
-    found = _named(node, findings)
+    found = _named(node, diagnostics)
     if choosers := [callback for callback in found if callback.enable_callbacks]:
-        lists = [_named(Node.of(chooser.enable_callbacks, node.origin), findings) for chooser in choosers]
+        lists = [_named(Node.of(chooser.enable_callbacks, node.origin), diagnostics) for chooser in choosers]
         found = list(dict.fromkeys(chain(choosers, *lists)))
     disabled = {item.as_text for callback in found for item in Node.of(callback.disable_callbacks).items}
     found = [callback for callback in found if callback.__name__ not in disabled]
     if trainer["all_configs"].given and role is Role.TRAIN and PbtTrainerCallback not in found:
         found.append(PbtTrainerCallback)
-    if read_policy(trainer["augment"], findings) and PbaTrainerCallback not in found:
+    if read_policy(trainer["augment"], diagnostics) and PbaTrainerCallback not in found:
         found.append(PbaTrainerCallback)
     for name in REPLACEMENTS:
         if len(providers := [callback.__name__ for callback in found if hasattr(callback, name)]) > 1:
-            findings.error(node, f"{' and '.join(providers)} each replace {name}, and only one can")
+            diagnostics.error(node, f"{' and '.join(providers)} each replace {name}, and only one can")
     return tuple(found)
 
 
@@ -101,92 +101,104 @@ def declared_keys(owner: Any) -> list[str]:
     return [*owner.trainer_keys, *private_config(declared_config(owner))]
 
 
-def _named(node: Node, findings: Findings) -> list[type[Callback]]:
+def _named(node: Node, diagnostics: Diagnostics) -> list[type[Callback]]:
     found: list[type[Callback]] = []
     for item in (item for item in node.items if item.as_text not in _PARTS_OF_THE_LOOP):
-        callback = find_component(ClassType.CALLBACK, item, findings)
+        callback = find_component(ClassType.CALLBACK, item, diagnostics)
         for key, child in item.without("type").entries.items():
-            findings.error(child, f"a callback takes no arguments; put '{key}' in the trainer section for it to read")
+            diagnostics.error(
+                child, f"a callback takes no arguments; put '{key}' in the trainer section for it to read"
+            )
         if inspect.isclass(callback) and issubclass(callback, Callback):
             found.append(callback)
         elif callback is not None:
-            findings.error(item, "a callback must extend vega.Callback")
+            diagnostics.error(item, "a callback must extend vega.Callback")
     return found
 
 
-def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: Sequence[str] = ()) -> TorchPlan | None:
+def plan_network_trial(
+    component: Any, trial_config: TrialConfig, diagnostics: Diagnostics, engine_keys: Sequence[str] = ()
+) -> NetworkPlan | None:
     """Another engine, which goes on to translate the plan, names the keys that it reads itself."""
-    errors, section = findings.error_count, recipe.section
+    errors, section = diagnostics.error_count, trial_config.section
     trainer = section["trainer"]
     if "amp" in trainer:  # its name before Vega 1.7
         trainer = trainer.without("amp").with_entries({"use_amp": trainer.entries.get("use_amp", trainer["amp"])})
-    data = plan_data(section["dataset"], findings)
+    data = plan_data(section["dataset"], diagnostics)
     if data and (reader := data.reader("train")):
         suited = Node.of(reader.trainer_defaults(), trainer.origin).entries
         trainer = trainer.with_entries({key: value for key, value in suited.items() if not trainer[key].given})
-    callbacks = plan_callbacks(trainer, recipe.role, findings)
+    callbacks = plan_callbacks(trainer, trial_config.role, diagnostics)
     own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]
     declared = [*own, *engine_keys, *(key for owner in (component, *callbacks) for key in declared_keys(owner))]
     for key in (_LOSS_PARAMS.keys() & trainer.entries.keys()) - set(declared):
-        findings.error(trainer[key], f"is an option of the loss: write loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}")
+        diagnostics.error(
+            trainer[key], f"is an option of the loss: write loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}"
+        )
     for key in (_MINDSPORES_KEYS.keys() & trainer.entries.keys()) - set(declared):
-        (findings.error if _MINDSPORES_KEYS[key] else findings.warn)(trainer[key], "is for the mindspore back end only")
+        (diagnostics.error if _MINDSPORES_KEYS[key] else diagnostics.warn)(
+            trainer[key], "is for the mindspore back end only"
+        )
     for key in _MODELS_KEYS:
         if key not in declared and trainer[key].plain():
-            findings.error(trainer[key], "is not read here; move it to the step's `model` section")
+            diagnostics.error(trainer[key], "is not read here; move it to the step's `model` section")
     misplaced = (*_LOSS_PARAMS, *_MINDSPORES_KEYS, *_MODELS_KEYS)
     read_elsewhere = ["type", *declared, *(key for key in misplaced if key in trainer)]
-    settings = TrainerSettings(**bind(TrainerSettings, trainer, findings, elsewhere=read_elsewhere))
+    settings = TrainerSettings(**bind(TrainerSettings, trainer, diagnostics, elsewhere=read_elsewhere))
     own_section = Node({key: trainer[key] for key in own if key in trainer}, trainer.origin)
-    arguments = bind(component, own_section, findings, supplied=_VEGAS_ARGUMENTS)
+    arguments = bind(component, own_section, diagnostics, supplied=_VEGAS_ARGUMENTS)
     if settings.task != "Classification":
-        findings.error(trainer["task"], f"Vega's {settings.task} task is not in this version; see {PLUGIN_GUIDE}")
-    if settings.refit and recipe.role is Role.SEARCH:
-        findings.error(trainer["refit"], "a search needs its validation data; only a fully-train step can refit")
+        diagnostics.error(trainer["task"], f"Vega's {settings.task} task is not in this version; see {PLUGIN_GUIDE}")
+    if settings.refit and trial_config.role is Role.SEARCH:
+        diagnostics.error(trainer["refit"], "a search needs its validation data; only a fully-train step can refit")
 
     if settings.refit and data and data.splits["train"].settings.folds > 1:
-        findings.error(trainer["refit"], "leaves nothing to validate on, so it cannot go with the data set's `folds`")
+        diagnostics.error(
+            trainer["refit"], "leaves nothing to validate on, so it cannot go with the data set's `folds`"
+        )
     network = None
-    if recipe.desc is not None and recipe.desc.given:
-        network = plan_network(recipe.desc, findings)
-    elif recipe.desc is not None and all(map(is_built_in, (component, *callbacks))):
-        findings.error(section["model"], "no network is given; write model: {model_desc: {type: ...}}")
+    if trial_config.desc is not None and trial_config.desc.given:
+        network = plan_network(trial_config.desc, diagnostics)
+    elif trial_config.desc is not None and all(map(is_built_in, (component, *callbacks))):
+        diagnostics.error(section["model"], "no network is given; write model: {model_desc: {type: ...}}")
     if not section["dataset"].given:
-        findings.error(section["dataset"], "is required, as in dataset: {type: Digits}")
-    distribution = read_distribution(trainer, findings)
+        diagnostics.error(section["dataset"], "is required, as in dataset: {type: Digits}")
+    distribution = read_distribution(trainer, diagnostics)
     if distribution and distribution.shards > 1 and section["evaluator"]["device_evaluator"].given:
-        findings.error(section["evaluator"]["device_evaluator"], "cannot go with a mesh; add a BenchmarkPipeStep")
+        diagnostics.error(section["evaluator"]["device_evaluator"], "cannot go with a mesh; add a BenchmarkPipeStep")
     if not engine_keys:
-        _refuse_mindspores(network, distribution, trainer, findings)
-    evaluator, device_evaluator = plan_evaluators(section["evaluator"], findings)
+        _refuse_mindspores(network, distribution, trainer, diagnostics)
+    evaluator, device_evaluator = plan_evaluators(section["evaluator"], diagnostics)
     parts: dict[str, Any] = {
-        "model": build(ModelSettings, section["model"], findings),
+        "model": build(ModelSettings, section["model"], diagnostics),
         "data": data,
         "device_evaluator": device_evaluator,
-        "distillation": plan_distillation(settings.distill, findings),
-        "optimizer": plan_optimizer(settings.optimizer, findings),
-        "schedule": plan_schedule(settings.lr_scheduler, findings),
-        "loss": plan_loss(settings.loss, findings),
-        "metric_parts": plan_metrics(settings.metric.items or (settings.metric,), findings),
-        "evaluator_metrics": plan_metrics(evaluator.metric.items if evaluator else (), findings),
+        "distillation": plan_distillation(settings.distill, diagnostics),
+        "optimizer": plan_optimizer(settings.optimizer, diagnostics),
+        "schedule": plan_schedule(settings.lr_scheduler, diagnostics),
+        "loss": plan_loss(settings.loss, diagnostics),
+        "metric_parts": plan_metrics(settings.metric.items or (settings.metric,), diagnostics),
+        "evaluator_metrics": plan_metrics(evaluator.metric.items if evaluator else (), diagnostics),
     }
-    if findings.error_count > errors:
+    if diagnostics.error_count > errors:
         return None
     loads_weights = settings.load_weights_file or isinstance(network, Compressed)  # a search cuts its parent's to size
     teacher = parts["distillation"] and parts["distillation"].teacher
-    with findings.blaming(section["model"]):
-        fitted = inherited_preprocessing(recipe.candidate, parts["model"], loads_weights, teacher)
-        earlier = fitted or (recipe.candidate.preprocessing if loads_weights else {})  # a new head keeps the scaling
+    with diagnostics.blaming(section["model"]):
+        fitted = inherited_preprocessing(trial_config.candidate, parts["model"], loads_weights, teacher)
+        earlier = fitted or (
+            trial_config.candidate.preprocessing if loads_weights else {}
+        )  # a new head keeps the scaling
         data = with_expected_images(parts["data"], lambda: ExpectedImages.stored(earlier))
-        only_scores = recipe.role is Role.EVALUATE and (not data.names_transforms or only_restates(data, fitted))
-        parts["data"] = data.for_model(fitted, findings, keep_transforms=only_scores)
+        only_scores = trial_config.role is Role.EVALUATE and (not data.names_transforms or only_restates(data, fitted))
+        parts["data"] = data.for_model(fitted, diagnostics, keep_transforms=only_scores)
     if distribution:
         settings = replace(settings, epochs=settings.epochs * distribution.size ** int(distribution.scale_epochs))
-        parts |= _spread(distribution, parts["data"], parts["optimizer"], trainer["distributed"], findings)
-    plan = TorchPlan(
+        parts |= _spread(distribution, parts["data"], parts["optimizer"], trainer["distributed"], diagnostics)
+    plan = NetworkPlan(
         distribution=distribution,
-        recipe=recipe,
-        trainer=Part(trainer, component, arguments),
+        trial_config=trial_config,
+        trainer=BoundComponent(trainer, component, arguments),
         settings=settings,
         network=network,
         callbacks=callbacks,
@@ -195,26 +207,30 @@ def plan_torch(component: Any, recipe: Recipe, findings: Findings, engine_keys: 
     )
     known = [*plan.new_metrics().directions(), "loss"]
     if (name := settings.perfs_cmp_key) and name not in known and not plan.runs_users_code:
-        findings.error(trainer["perfs_cmp_key"], f"'{name}' is not a validation metric{suggestion(name, known)}")
+        diagnostics.error(trainer["perfs_cmp_key"], f"'{name}' is not a validation metric{suggestion(name, known)}")
     return plan
 
 
-def _refuse_mindspores(network: Blueprint | None, how: Distribution | None, trainer: Node, findings: Findings) -> None:
+def _refuse_mindspores(
+    network: NetworkSpec | None, how: Distribution | None, trainer: Node, diagnostics: Diagnostics
+) -> None:
     for cell in users_cells(network) if network else ():
-        findings.error(cell.node["type"], "is a MindSpore Cell, which needs `backend: mindspore`")
+        diagnostics.error(cell.node["type"], "is a MindSpore Cell, which needs `backend: mindspore`")
     if how and how.engine != "torch":
-        findings.error(trainer["distributed"], f"the launcher '{how.launcher}' needs `backend: mindspore`")
+        diagnostics.error(trainer["distributed"], f"the launcher '{how.launcher}' needs `backend: mindspore`")
 
 
-def _spread(how: Distribution, data: DataPlan, optimizer: Part, node: Node, findings: Findings) -> dict[str, Any]:
+def _spread(
+    how: Distribution, data: DataPlan, optimizer: BoundComponent, node: Node, diagnostics: Diagnostics
+) -> dict[str, Any]:
     """Return the data and the optimiser as each rank has them."""
     train = data.splits["train"]
     if train.settings.folds > 1 or optimizer.component is torch.optim.LBFGS:
-        findings.error(node, "cannot go with the data set's `folds`, or with LBFGS")
+        diagnostics.error(node, "cannot go with the data set's `folds`, or with LBFGS")
     if not how.scale_batch_size:
         each, odd = divmod(train.settings.batch_size, how.size)
         if odd:
-            findings.error(train.node["batch_size"], f"cannot be divided among {how.size} ranks")
+            diagnostics.error(train.node["batch_size"], f"cannot be divided among {how.size} ranks")
         train = replace(train, settings=replace(train.settings, batch_size=max(each, 1)))
     if how.lr_factor != 1:
         rate = optimizer.arguments.get("lr", signature_of(optimizer.component).options["lr"].default)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vega.config.binding import Fraction, Positive, build
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, Origin
 from vega.errors import InputError
 from vega.networks.assembly import build_alone, main_tensor
@@ -46,8 +46,8 @@ class Distillation:
         return torch.lerp(loss.float(), gap, self.weight)
 
 
-def plan_distillation(section: Node, findings: Findings) -> Distillation | None:
-    return build(Distillation, section, findings) if section.plain() else None
+def plan_distillation(section: Node, diagnostics: Diagnostics) -> Distillation | None:
+    return build(Distillation, section, diagnostics) if section.plain() else None
 
 
 def require_same_data(teacher: DataShape, student: DataShape) -> None:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field
 
 from vega.config.binding import Count, Positive, build
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
 from vega.config.reader import parse_scalar
 from vega.errors import SettingError
@@ -83,9 +83,9 @@ def written_distribution(trainer: Node) -> Node | bool | None:
     return value if value is None or isinstance(value, bool) else node
 
 
-def read_distribution(trainer: Node, findings: Findings) -> Distribution | None:
+def read_distribution(trainer: Node, diagnostics: Diagnostics) -> Distribution | None:
     written = written_distribution(trainer)
-    return build(Distribution, Node() if written is True else written, findings) if written else None
+    return build(Distribution, Node() if written is True else written, diagnostics) if written else None
 
 
 class Collectives:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vega.config.binding import signature_of
-from vega.config.diagnostics import Findings, blame, refusal
+from vega.config.diagnostics import Diagnostics, blame, refusal
 from vega.config.node import Node
 from vega.datasets.loaders import epoch_items, make_loader
 from vega.datasets.sources import hold_the_same
@@ -19,7 +19,7 @@ from vega.datasets.splits import Data, Split
 from vega.networks.assembly import call, evaluating, item_shape, main_tensor
 from vega.networks.layers import DataShape
 from vega.networks.measure import Measure, show
-from vega.networks.spec import Blueprint, describe_layers, is_described
+from vega.networks.spec import NetworkSpec, describe_layers, is_described
 from vega.networks.weights import mismatch
 from vega.seeding import PrivateRandomness
 from vega.storage.files import file_digest
@@ -27,13 +27,13 @@ from vega.trainer.batches import batch_length, compute_loss, split_batch
 from vega.trainer.cache import Cache, DataFacts
 from vega.trainer.distillation import Distillation
 from vega.trainer.job import Role
-from vega.trainer.parts import Part
-from vega.trainer.plan import Rehearsal
+from vega.trainer.parts import BoundComponent
+from vega.trainer.plan import DryRun
 from vega.trainer.timing import Workload
 from vega.users_code import is_built_in
 
 if TYPE_CHECKING:
-    from vega.trainer.network_plan import TorchPlan
+    from vega.trainer.network_plan import NetworkPlan
 
 _MODULES_BUILT = 8  # for each step; built-in networks are checked by arithmetic, every one
 
@@ -44,13 +44,15 @@ def shape_of(data: Data) -> DataShape:
     return DataShape(input_shape=item_shape(inputs), num_classes=data.num_classes, categories=categories)
 
 
-def data_facts(plan: "TorchPlan", cache: Cache, data: Data | None = None) -> DataFacts:
+def data_facts(plan: "NetworkPlan", cache: Cache, data: Data | None = None) -> DataFacts:
     splits = plan.data.splits
     deciding = [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
     deciding.append(plan.data.fitted)
-    desc = plan.recipe.desc or Node()
+    desc = plan.trial_config.desc or Node()
     deciding += [plan.model.pretrained, desc["pretrained"].given and desc.plain()]  # weights bring their size
-    key = json.dumps([plan.data.source, deciding, plan.settings.refit, plan.recipe.role], sort_keys=True, default=str)
+    key = json.dumps(
+        [plan.data.source, deciding, plan.settings.refit, plan.trial_config.role], sort_keys=True, default=str
+    )
     known = cache.data_facts
     if key not in known:
         with PrivateRandomness(0).active():
@@ -60,7 +62,7 @@ def data_facts(plan: "TorchPlan", cache: Cache, data: Data | None = None) -> Dat
     return known[key]
 
 
-def workload_of(plan: "TorchPlan", cache: Cache) -> Workload:
+def workload_of(plan: "NetworkPlan", cache: Cache) -> Workload:
     facts, settings, size = data_facts(plan, cache), plan.settings, Measure(())
     if plan.network is not None and is_described(plan.network):
         size = describe_layers(plan.network, facts.shape)[1]
@@ -80,7 +82,7 @@ def workload_of(plan: "TorchPlan", cache: Cache) -> Workload:
         batches_and_items("train", settings.max_train_steps),
         batches_and_items("val", settings.max_valid_steps),
     )
-    scored_again = not plan.trains or (plan.recipe.role is Role.SEARCH and bool(plan.evaluator_metrics))
+    scored_again = not plan.trains or (plan.trial_config.role is Role.SEARCH and bool(plan.evaluator_metrics))
     return Workload(
         epochs=settings.epochs if plan.trains else 0,
         folds=plan.folds,
@@ -98,44 +100,44 @@ def workload_of(plan: "TorchPlan", cache: Cache) -> Workload:
     )
 
 
-def rehearse(plan: "TorchPlan", findings: Findings, cache: Cache) -> Rehearsal:
+def try_on_data(plan: "NetworkPlan", diagnostics: Diagnostics, cache: Cache) -> DryRun:
     # Callbacks and subclasses may bring their own model, batches or steps, so the standard ones prove nothing.
     standard = all(map(is_built_in, (plan.trainer.component, *plan.callbacks)))
-    with PrivateRandomness(0).active(), findings.blaming(plan.data.node):
+    with PrivateRandomness(0).active(), diagnostics.blaming(plan.data.node):
         data = plan.open_data(cache)
         splits = plan.splits_of(data)
         batches = {name: _sample(split) for name, split in splits.items()}
         target, facts = split_batch(batches["train"])[1], data_facts(plan, cache, data)
         shape = facts.shape
-        _compare_splits(data, splits, batches, findings)
+        _compare_splits(data, splits, batches, diagnostics)
         for objection in splits["train"].parts[0].source.objections:
-            findings.error_unless_resuming(splits["train"].plan.node[objection.key], objection.reason)
-        _check_augmenting(plan, shape, batches["train"], findings)
-        rehearsal = Rehearsal(
+            diagnostics.error_unless_resuming(splits["train"].plan.node[objection.key], objection.reason)
+        _check_augmenting(plan, shape, batches["train"], diagnostics)
+        dry_run = DryRun(
             samples=facts.samples,
             digests={f"{name} data": splits[name].parts[0].source.digest for name in splits},
             data_shape=shape.to_json(),
             preprocessing=data.preprocessing,
         )
-        if plan.model.pretrained and not plan.recipe.candidate.weights and (weights := plan.initial_weights):
-            rehearsal.digests[f"pretrained weights {Path(plan.model.pretrained).name}"] = _digest_once(weights, cache)
+        if plan.model.pretrained and not plan.trial_config.candidate.weights and (weights := plan.initial_weights):
+            dry_run.digests[f"pretrained weights {Path(plan.model.pretrained).name}"] = _digest_once(weights, cache)
         ranks = plan.distribution.size if plan.distribution else 1
         if len(splits["train"]) < ranks:
-            findings.error(
+            diagnostics.error(
                 plan.settings.distributed, f"has {ranks} ranks, but only {len(splits['train'])} items to train on"
             )
-        with findings.blaming(plan.settings.lr_scheduler):
+        with diagnostics.blaming(plan.settings.lr_scheduler):
             _try_schedule(plan, len(make_loader(splits["train"], training=True, share=(0, ranks))))
         if plan.distillation and Path(plan.distillation.teacher).is_file():  # else an earlier step is to write it
-            with findings.blaming(plan.settings.distill["teacher"]):
+            with diagnostics.blaming(plan.settings.distill["teacher"]):
                 _try_teacher(plan.distillation, shape, batches["train"], cache)
         if plan.network is not None:
-            with rehearsal.misfits.blaming(plan.network.node):
+            with dry_run.misfits.blaming(plan.network.node):
                 output = _try_network(plan, plan.network, shape, batches["train"], cache)
                 if standard and output is not None:
                     _try_scoring(plan, data, output, target)
-        return rehearsal
-    return Rehearsal()
+        return dry_run
+    return DryRun()
 
 
 def _digest_once(path: Path, cache: Cache) -> str:
@@ -147,41 +149,43 @@ def _sample(split: Split) -> Any:
         return make_loader(split, training=False).sample()
 
 
-def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any], findings: Findings) -> None:
+def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any], diagnostics: Diagnostics) -> None:
     shapes = {name: item_shape(split_batch(batch)[0]) for name, batch in batches.items()}
     for split in splits.values():
         if split.twins:
-            findings.warn(data.plan.node, split.twins)
+            diagnostics.warn(data.plan.node, split.twins)
     for name, shape in shapes.items():
         if shape and shapes["train"] and shape != shapes["train"]:
             message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
-            (findings.warn if shape[0] == shapes["train"][0] else findings.error)(splits[name].plan.node, message)
+            (diagnostics.warn if shape[0] == shapes["train"][0] else diagnostics.error)(splits[name].plan.node, message)
     train, test = (splits[name].parts[0].source if name in splits else None for name in ("train", "test"))
     if train is not None and test is not None and test is not train and hold_the_same(train, test):
-        findings.error(
+        diagnostics.error(
             data.plan.node, 'its test split is its training split; if it has none, declare splits = ("train",)'
         )
 
 
-def _check_augmenting(plan: "TorchPlan", shape: DataShape, batch: Any, findings: Findings) -> None:
-    inputs, trainer = split_batch(batch)[0], plan.recipe.section["trainer"]
+def _check_augmenting(plan: "NetworkPlan", shape: DataShape, batch: Any, diagnostics: Diagnostics) -> None:
+    inputs, trainer = split_batch(batch)[0], plan.trial_config.section["trainer"]
     if plan.settings.mixup and (shape.categories or not (torch.is_tensor(inputs) and inputs.is_floating_point())):
-        findings.error(trainer["mixup"], "blends inputs, so they must be one tensor of quantities, with no categories")
+        diagnostics.error(
+            trainer["mixup"], "blends inputs, so they must be one tensor of quantities, with no categories"
+        )
     if trainer["augment"].plain() and not (torch.is_tensor(inputs) and inputs.dim() == 4):
-        findings.error(trainer["augment"], "needs images, and this data has none")
+        diagnostics.error(trainer["augment"], "needs images, and this data has none")
 
 
 class _Rates(torch.optim.Optimizer):
     """All of an optimiser that torch's schedulers look at. Building a real one costs a second of imports."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: BoundComponent) -> None:
         self.defaults = {name: option.default for name, option in signature_of(part.component).options.items()}
         self.param_groups = [{**self.defaults, **part.arguments, "lr": 0.1}]
 
     def step(self, closure: Any = None) -> None: ...  # type: ignore[override]
 
 
-def _try_schedule(plan: "TorchPlan", batches: int) -> None:
+def _try_schedule(plan: "NetworkPlan", batches: int) -> None:
     """Let the scheduler check its values, and check a fixed length, which would otherwise fail near the end."""
     part, settings = plan.schedule.part, plan.settings
     if (
@@ -204,9 +208,9 @@ def _try_teacher(distillation: Distillation, shape: DataShape, batch: Any, cache
     cache.get(("tried teacher", distillation.teacher, str(shape)), try_it)
 
 
-def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch: Any, cache: Cache) -> Any:
+def _try_network(plan: "NetworkPlan", network: NetworkSpec, shape: DataShape, batch: Any, cache: Cache) -> Any:
     """Return an output for the batch, or None if enough of the user's modules have been built."""
-    inputs, earlier = split_batch(batch)[0], plan.recipe.candidate.trained_on
+    inputs, earlier = split_batch(batch)[0], plan.trial_config.candidate.trained_on
     # A file that is missing now was reported already, or an earlier step is still to write it.
     weights = plan.initial_weights if plan.initial_weights and plan.initial_weights.is_file() else None
     reshaped = earlier is not None and earlier != shape.to_json() and plan.settings.load_weights_file
@@ -215,13 +219,13 @@ def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch:
         output = torch.zeros(batch_length(batch), *describe_layers(network, shape)[1].shape)
         if not (weights or reshaped or plan.model.freeze):
             return output
-    budget = cache.get(("modules built", str(plan.recipe.section.origin)), lambda: iter(range(_MODULES_BUILT)))
+    budget = cache.get(("modules built", str(plan.trial_config.section.origin)), lambda: iter(range(_MODULES_BUILT)))
     if next(budget, None) is None:
         return output
     module = plan.trial_module(network, shape, inputs)
     with evaluating(module):
         output = call(module, inputs)
-    with blame(plan.recipe.section["model"]):
+    with blame(plan.trial_config.section["model"]):
         plan.prepare(module, weights)
     if reshaped and earlier and not weights:
         before = plan.trial_module(network, DataShape.from_json(earlier))
@@ -233,7 +237,7 @@ def _try_network(plan: "TorchPlan", network: Blueprint, shape: DataShape, batch:
     return output
 
 
-def _try_scoring(plan: "TorchPlan", data: Data, output: Any, target: Any) -> None:
+def _try_scoring(plan: "NetworkPlan", data: Data, output: Any, target: Any) -> None:
     classes = data.num_classes
     is_ours = plan.loss.component.__module__.startswith(("torch.", "vega."))  # a user's loss may read any output
     if is_ours and isinstance(output, Mapping) and not plan.reads_dict_outputs:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from vega.config.binding import Count, bind, build, find_component
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, typed
 from vega.datasets.loaders import to_device
@@ -23,7 +23,7 @@ from vega.trainer.cache import Cache
 from vega.trainer.engines.torch.device import choose_device, synchronize
 from vega.trainer.latency import DEVICE_LATENCY, median_milliseconds
 from vega.trainer.metrics import as_metrics
-from vega.trainer.parts import Part
+from vega.trainer.parts import BoundComponent
 from vega.trainer.settings import EvaluatorSettings
 
 
@@ -46,27 +46,31 @@ class HostEvaluator:
         return device
 
 
-def plan_evaluators(section: Node, findings: Findings) -> tuple[HostEvaluator | None, Part | None]:
+def plan_evaluators(section: Node, diagnostics: Diagnostics) -> tuple[HostEvaluator | None, BoundComponent | None]:
     """Return the host's evaluator and the device's."""
-    if (settings := build(EvaluatorSettings, typed(section), findings)) is None:
+    if (settings := build(EvaluatorSettings, typed(section), diagnostics)) is None:
         return None, None
-    host = _plan_host(typed(settings.host_evaluator), findings) if "host_evaluator" in section else None
-    return host, _plan_device(typed(settings.device_evaluator), findings) if settings.device_evaluator.given else None
+    host = _plan_host(typed(settings.host_evaluator), diagnostics) if "host_evaluator" in section else None
+    return host, _plan_device(
+        typed(settings.device_evaluator), diagnostics
+    ) if settings.device_evaluator.given else None
 
 
-def _plan_host(section: Node, findings: Findings) -> HostEvaluator | None:
-    component = find_component(ClassType.HOST_EVALUATOR, section, findings, default="HostEvaluator")
+def _plan_host(section: Node, diagnostics: Diagnostics) -> HostEvaluator | None:
+    component = find_component(ClassType.HOST_EVALUATOR, section, diagnostics, default="HostEvaluator")
     if component not in (None, HostEvaluator):
-        findings.error(section["type"], "this version runs only the built-in HostEvaluator; register a metric instead")
-    return build(HostEvaluator, section, findings, elsewhere=["type"])
+        diagnostics.error(
+            section["type"], "this version runs only the built-in HostEvaluator; register a metric instead"
+        )
+    return build(HostEvaluator, section, diagnostics, elsewhere=["type"])
 
 
-def _plan_device(section: Node, findings: Findings) -> Part | None:
-    if (component := find_component(ClassType.DEVICE_EVALUATOR, section, findings)) is None:
+def _plan_device(section: Node, diagnostics: Diagnostics) -> BoundComponent | None:
+    if (component := find_component(ClassType.DEVICE_EVALUATOR, section, diagnostics)) is None:
         return None
     if not (inspect.isclass(component) and hasattr(component, "evaluate")):
-        findings.error(section["type"], "a device evaluator must be a class with evaluate(model, inputs)")
-    return Part(section, component, bind(component, section, findings, elsewhere=["type"]))
+        diagnostics.error(section["type"], "a device evaluator must be a class with evaluate(model, inputs)")
+    return BoundComponent(section, component, bind(component, section, diagnostics, elsewhere=["type"]))
 
 
 def measure_latency(
@@ -85,7 +89,7 @@ def measure_latency(
         torch.set_num_threads(before)
 
 
-def measure_on_device(evaluator: Part, model: nn.Module, inputs: Any, cache: Cache) -> Metrics:
+def measure_on_device(evaluator: BoundComponent, model: nn.Module, inputs: Any, cache: Cache) -> Metrics:
     """The evaluator is built once in each process, and gets a copy that it may convert."""
     built = cache.get(("device evaluator", str(evaluator.node.plain())), evaluator.build)
     copied = copy.deepcopy(model).cpu().to(memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]

@@ -22,7 +22,7 @@ from typing import Any, overload
 
 from vega.config.attributes import Config
 from vega.config.binding import bind, signature_of
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.errors import TrialFailed
 from vega.report.ranking import rank_key
@@ -35,7 +35,7 @@ from vega.trainer.job import Finished, JobContext
 from vega.trainer.metrics import as_metrics
 from vega.trainer.plan import CommonSettings, TrialPlan
 from vega.trainer.timing import Workload
-from vega.trainer.trial_config import Recipe
+from vega.trainer.trial_config import TrialConfig
 
 STATE_FOLDER = ".state"
 _CLOCK_GRAIN_SECONDS = 2  # a file this young can change without its time stamp changing
@@ -174,8 +174,8 @@ class Trial:
             start = self._state.restore(start)
         self._history: dict[int, Metrics] = {epoch: m for epoch, m in job.history.items() if epoch < start}
         self._start, self._timed, self._lap_ended = start, start - 1, 0.0
-        if job.allowance and job.allowance.expected.train:
-            self._fit(start, job.allowance.expected.train, job.allowance.expected.setup)
+        if job.time_limit and job.time_limit.expected.train:
+            self._fit(start, job.time_limit.expected.train, job.time_limit.expected.setup)
         self.epochs = Epochs(range(start, self._stop), seed, self._goes_on)
 
     @cached_property
@@ -221,15 +221,15 @@ class Trial:
                 stopwatch.move(max(0.0, self._lap_ended - 2 * lap), "train", "setup")
             if job.probe and stopwatch.has_seen_enough and (laps > 1 or lap > job.probe.patience / 3):
                 self._stop = self.total_epochs = min(epoch + 1, self.total_epochs)
-            if job.allowance and epoch + 1 < self._stop:
-                self._fit(epoch + 1, max(lap, job.allowance.expected.train if laps == 1 else 0.0), ended=True)
+            if job.time_limit and epoch + 1 < self._stop:
+                self._fit(epoch + 1, max(lap, job.time_limit.expected.train if laps == 1 else 0.0), ended=True)
         return epoch + 1 < self._stop
 
     def _fit(self, done: int, epoch_seconds: float, setup: float = 0.0, ended: bool = False) -> None:
         """Lower the length to what there is time for."""
-        allowance = self._context.job.allowance
-        assert allowance is not None
-        reserve = setup + max(allowance.expected.ending, _ENDING_EPOCHS * epoch_seconds)
+        time_limit = self._context.job.time_limit
+        assert time_limit is not None
+        reserve = setup + max(time_limit.expected.ending, _ENDING_EPOCHS * epoch_seconds)
         # A function that counts its epochs itself is stopped only at the report after its last.
         reserve += epoch_seconds * (ended and self.epochs._current is None)
         affordable = max(int((self._context.seconds_left - reserve) / max(epoch_seconds, 1e-6)), 0 if ended else 1)
@@ -257,7 +257,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class FunctionPlan(TrialPlan):
-    recipe: Recipe
+    trial_config: TrialConfig
     component: Any
     arguments: dict[str, Any]
     settings: CommonSettings
@@ -266,7 +266,7 @@ class FunctionPlan(TrialPlan):
         return Workload(epochs=self.settings.epochs)
 
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
-        trial = Trial(context, self.recipe.section, seed, total_epochs)
+        trial = Trial(context, self.trial_config.section, seed, total_epochs)
         seed_globals(seed)
         function = partial(self.component, **self.arguments)
         try:
@@ -280,28 +280,28 @@ class FunctionPlan(TrialPlan):
 
 
 def plan_function(
-    component: Any, recipe: Recipe, findings: Findings, kind: type[FunctionPlan] = FunctionPlan
+    component: Any, trial_config: TrialConfig, diagnostics: Diagnostics, kind: type[FunctionPlan] = FunctionPlan
 ) -> FunctionPlan | None:
-    errors, section = findings.error_count, recipe.section["trainer"]
+    errors, section = diagnostics.error_count, trial_config.section["trainer"]
     options = list(signature_of(component).options)
     is_class = inspect.isclass(component)
     if is_class and not any("__call__" in vars(base) for base in component.__mro__):
-        findings.error(section["type"], "a trainer class must extend vega.Trainer or define __call__(self, trial)")
+        diagnostics.error(section["type"], "a trainer class must extend vega.Trainer or define __call__(self, trial)")
     elif not is_class and not options:
-        findings.error(section["type"], "a trainer function takes the trial as its first argument")
+        diagnostics.error(section["type"], "a trainer function takes the trial as its first argument")
     if written_distribution(section):
-        findings.error(
+        diagnostics.error(
             section["distributed"], "needs the built-in trainer or a subclass; a function runs as one process"
         )
         section = section.without("distributed", "mesh")
     # The search space may use any keys, whether or not the function declares them.
-    sampled = [key.split(".")[1] for key in recipe.candidate.hps if key.startswith("trainer.")]
-    settings = bind(CommonSettings, section, findings, elsewhere=section.entries)
+    sampled = [key.split(".")[1] for key in trial_config.candidate.hps if key.startswith("trainer.")]
+    settings = bind(CommonSettings, section, diagnostics, elsewhere=section.entries)
     known = ["type", "distributed", *_COMMON_KEYS, *sampled]
-    arguments = bind(component, section, findings, supplied=[] if is_class else options[:1], elsewhere=known)
-    if findings.error_count > errors:
+    arguments = bind(component, section, diagnostics, supplied=[] if is_class else options[:1], elsewhere=known)
+    if diagnostics.error_count > errors:
         return None
-    return kind(recipe, component, arguments, CommonSettings(**settings))
+    return kind(trial_config, component, arguments, CommonSettings(**settings))
 
 
 def _best_epoch(history: dict[int, Metrics], objectives: Objectives) -> Metrics:

@@ -15,7 +15,7 @@ from vega.report.records import Metrics, Objectives
 from vega.storage.layout import TaskFolder
 from vega.trainer.cache import Cache
 from vega.trainer.distribution import Collectives
-from vega.trainer.latency import Quiet
+from vega.trainer.latency import TimingLock
 from vega.trainer.metrics import require_finite
 from vega.trainer.timing import Stopwatch, Timing
 
@@ -59,14 +59,14 @@ class Probe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Allowance:
+class TimeLimit:
     """The time in which a job is to finish, by shortening its training if need be."""
 
     seconds: float  # from when it is submitted, so a worker's own start counts
     expected: Timing
 
-    def less(self, seconds: float) -> "Allowance":
-        return Allowance(seconds=self.seconds - seconds, expected=self.expected)
+    def less(self, seconds: float) -> "TimeLimit":
+        return TimeLimit(seconds=self.seconds - seconds, expected=self.expected)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ class Job:
     may_continue: bool = False  # a later job may lengthen it, so its state must be kept at the end too
     history: dict[int, Metrics] = field(default_factory=dict)  # the epochs that the driver has on record
     most_epochs: int | None = None  # a budget's limit; the schedule keeps its whole length, and is run through faster
-    allowance: Allowance | None = None
+    time_limit: TimeLimit | None = None
     on_the_clock: bool = False  # under a budget, where speed matters more than repeatable sums
     probe: Probe | None = None
 
@@ -94,7 +94,9 @@ class Job:
     def less_start_up(self, born: float | None) -> "Job":
         """A process's first job pays for the time since `born`, on the monotonic clock."""
         return (
-            replace(self, allowance=self.allowance.less(time.monotonic() - born)) if self.allowance and born else self
+            replace(self, time_limit=self.time_limit.less(time.monotonic() - born))
+            if self.time_limit and born
+            else self
         )
 
 
@@ -176,15 +178,15 @@ class JobContext:
 
     @property
     def seconds_left(self) -> float:
-        return self.job.allowance.seconds - self.stopwatch.elapsed if self.job.allowance else math.inf
+        return self.job.time_limit.seconds - self.stopwatch.elapsed if self.job.time_limit else math.inf
 
     @property
-    def quiet(self) -> Quiet:
+    def timing_lock(self) -> TimingLock:
         """Ranks stay out of it, since they wait for each other."""
-        quiet = self.cache.quiet
+        timing_lock = self.cache.timing_lock
         if self.setup.folder and self.ranks.size == 1:
-            quiet.join(self.setup.folder)
-        return quiet
+            timing_lock.join(self.setup.folder)
+        return timing_lock
 
     @property
     def folder(self) -> Path:
@@ -196,7 +198,7 @@ class JobContext:
 
     def report(self, epoch: int, metrics: Metrics, total_epochs: int | None = None) -> None:
         """Record an epoch, and fail the trial if an objective has stopped being a number."""
-        with self.cache.quiet.resting():  # the driver may be timing a network
+        with self.cache.timing_lock.resting():  # the driver may be timing a network
             stop = self.send(EpochEnded(epoch, metrics, self.stopwatch.timing(), total_epochs))
         if stop:
             raise TrialStopped

@@ -38,7 +38,7 @@ def _times(
     return times
 
 
-class Quiet:
+class TimingLock:
     """Every working process shares the `floor`. Who wants it alone closes the `door`, at which the others then wait."""
 
     def __init__(self, folder: Path | None = None) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from vega.config.attributes import Config, declared_config, private_config
-from vega.config.diagnostics import Findings, suggestion
+from vega.config.diagnostics import Diagnostics, suggestion
 from vega.errors import TrialFailed
 from vega.registry.scope import current_scope, running_scope
 from vega.report.ranking import is_finite, known_direction, rank_key
@@ -24,7 +24,7 @@ from vega.trainer.metrics import MetricSet, as_metrics, require_finite
 from vega.trainer.pacing import Metered, Pacer
 from vega.trainer.plan import TrialPlan
 from vega.trainer.settings import TrainerSettings, shown_defaults
-from vega.trainer.trial_config import Recipe
+from vega.trainer.trial_config import TrialConfig
 
 CHECKPOINT_NAME = "checkpoint.pth"
 CHECKPOINT_FORMAT = 1
@@ -60,14 +60,18 @@ class TrainerBase(ABC):
         self._history: dict[int, Metrics] = {}
         self._best_weights: Any = None
         job = self._context.job
-        self._given_settings = self._plan.recipe.section["trainer"].plain() or {}
+        self._given_settings = self._plan.trial_config.section["trainer"].plain() or {}
         self.config = Config(shown_defaults(), private_config(declared_config(type(self))), self._given_settings)
         self.worker_id, self.step_name, self.seed = job.trial, self._context.setup.name, assignment.seed
         self.hps = Config(nested_hps(job.hps, job.desc))
         self.model_desc = Config(job.desc)
         self.model = model
         self.epochs = assignment.total_epochs
-        self._stopwatch, self._ranks, self._quiet = self._context.stopwatch, self._context.ranks, self._context.quiet
+        self._stopwatch, self._ranks, self._timing_lock = (
+            self._context.stopwatch,
+            self._context.ranks,
+            self._context.timing_lock,
+        )
         self.rank, self.world_size, self.is_chief = self._ranks.rank, self._ranks.size, self._ranks.rank == 0
         self._schedule_epochs = max(self.epochs, self._settings.epochs) if job.most_epochs else self.epochs
         self._pacer = Pacer(self._context, self.epochs, self._schedule_epochs)
@@ -85,7 +89,7 @@ class TrainerBase(ABC):
 
     @classmethod
     @abstractmethod
-    def plan(cls, recipe: Recipe, findings: Findings) -> TrialPlan | None:
+    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
         """Check a recipe for this trainer."""
 
     def get_local_worker_path(self) -> str:
@@ -126,7 +130,7 @@ class TrainerBase(ABC):
         with self._metered("train_loader", self._train_batches, epoch):
             metrics = as_metrics(self._train_epoch() or {})
         metrics = self._merge_ranks(metrics)
-        if self._pacer.epochs != self.epochs and self._context.job.allowance:
+        if self._pacer.epochs != self.epochs and self._context.job.time_limit:
             self.epochs = max(self._pacer.epochs, epoch + 1)
         self.should_stop |= self._pacer.finished and bool(self._pacer.skipped)
         summary: dict[str, Any] = {"loss_avg": metrics.get("train_loss"), "cur_train_perfs": dict(metrics)}

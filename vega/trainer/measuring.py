@@ -18,7 +18,7 @@ from vega.networks.assembly import call, evaluating
 from vega.networks.layers import DataShape
 from vega.networks.measure import PRECISION_METRICS, precision_costs
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
-from vega.networks.spec import Blueprint, describe_layers, is_described, is_rounded
+from vega.networks.spec import NetworkSpec, describe_layers, is_described, is_quantized
 from vega.registry import ClassFactory, ClassType
 from vega.report.records import Metrics
 from vega.seeding import PrivateRandomness
@@ -30,24 +30,26 @@ from vega.trainer.evaluator import measure_latency, measure_on_device
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
 
 if TYPE_CHECKING:
-    from vega.trainer.network_plan import TorchPlan
+    from vega.trainer.network_plan import NetworkPlan
 
 _MOST_OUTLINED = 300
 SIZE_METRICS = ("parameters", "macs", "params", "flops")
 _SCORED_BATCHES, _SCORED_ITEMS = 2, 32
 
 
-def described_size(network: Blueprint, shape: DataShape, needed: set[str]) -> Metrics:
+def described_size(network: NetworkSpec, shape: DataShape, needed: set[str]) -> Metrics:
     """By arithmetic. Its bits are given if some layer is rounded, or if they are needed."""
     layer, size = describe_layers(network, shape)
     bits = (
-        precision_costs(layer, shape.input_shape or ()) if needed & {*PRECISION_METRICS} or is_rounded(network) else {}
+        precision_costs(layer, shape.input_shape or ())
+        if needed & {*PRECISION_METRICS} or is_quantized(network)
+        else {}
     )
     return in_all_units(size.parameters, size.macs) | bits
 
 
 def model_size(
-    model: nn.Module, network: Blueprint | None, shape: DataShape, batch: Any, needed: set[str]
+    model: nn.Module, network: NetworkSpec | None, shape: DataShape, batch: Any, needed: set[str]
 ) -> tuple[Metrics, dict[str, str]]:
     """Return the metrics, and for any that could not be measured the reason."""
     if network is not None and is_described(network):
@@ -85,10 +87,10 @@ def outline(model: nn.Module) -> list[tuple[str, str, int]]:
     ]
 
 
-class Probes:
+class SampleBatches:
     """The batches on which all of a step's candidates are measured."""
 
-    def __init__(self, plan: "TorchPlan", cache: Cache) -> None:
+    def __init__(self, plan: "NetworkPlan", cache: Cache) -> None:
         self._plan, self._data = plan, plan.open_data(cache)
         self.shape = shape_of(self._data)
 
@@ -110,11 +112,11 @@ def score_names(names: set[str]) -> set[str]:
     return names & set(ClassFactory.names(ClassType.SCORE))
 
 
-def measure_untrained(plan: "TorchPlan", names: set[str], cache: Cache) -> Metrics:
+def measure_untrained(plan: "NetworkPlan", names: set[str], cache: Cache) -> Metrics:
     if (network := plan.network) is None:
         raise InputError("the step describes no network")
     with PrivateRandomness(0).active():
-        probes = cache.get((Probes, str(plan.data.node.plain())), lambda: Probes(plan, cache))
+        probes = cache.get((SampleBatches, str(plan.data.node.plain())), lambda: SampleBatches(plan, cache))
         if is_described(network) and not names & {LATENCY, DEVICE_LATENCY}:
             found = described_size(network, probes.shape, names)
         else:
@@ -122,26 +124,28 @@ def measure_untrained(plan: "TorchPlan", names: set[str], cache: Cache) -> Metri
     return found | {name: _score(name, plan, network, probes) for name in sorted(score_names(names))}
 
 
-def measure_module(plan: "TorchPlan", network: Blueprint, probes: Probes, names: set[str], cache: Cache) -> Metrics:
+def measure_module(
+    plan: "NetworkPlan", network: NetworkSpec, probes: SampleBatches, names: set[str], cache: Cache
+) -> Metrics:
     batch = probes.timed if names & {LATENCY, DEVICE_LATENCY} else first_items(probes.timed, 2)
-    inputs, quiet = split_batch(batch)[0], cache.quiet
+    inputs, timing_lock = split_batch(batch)[0], cache.timing_lock
     with evaluating(model := plan.trial_module(network, probes.shape, inputs)):
         call(model, inputs)
     found = model_size(model, network, probes.shape, batch, names)[0]
     if DEVICE_LATENCY in names and plan.device_evaluator:
-        with quiet.in_turn("device"):
+        with timing_lock.in_turn("device"):
             found |= measure_on_device(plan.device_evaluator, model, inputs, cache)
     if LATENCY in names:
         device = plan.host.timing_device()
         model, inputs = model.to(device), to_device(inputs, device)
         if plan.settings.channels_last and try_channels_last(model, inputs):
             inputs = to_channels_last(inputs)
-        with quiet.alone():
+        with timing_lock.alone():
             found[LATENCY] = measure_latency(model, inputs, device, plan.host.latency_threads)
     return found
 
 
-def _score(name: str, plan: "TorchPlan", network: Blueprint, probes: Probes) -> float:
+def _score(name: str, plan: "NetworkPlan", network: NetworkSpec, probes: SampleBatches) -> float:
     with PrivateRandomness(0).active():  # apart, so that the first network scored gets the same weights as any other
         batches = probes.scored
     with PrivateRandomness(0).active(), torch.enable_grad():

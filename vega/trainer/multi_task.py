@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
 from vega.errors import TrialFailed
 from vega.networks.weights import last_layer
@@ -22,21 +22,21 @@ from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.loop import Assignment, TrainerBase
 from vega.trainer.metrics import MetricSet
-from vega.trainer.network_plan import TorchPlan
-from vega.trainer.plan import Rehearsal, TrialPlan
+from vega.trainer.network_plan import NetworkPlan
+from vega.trainer.plan import DryRun, TrialPlan
 from vega.trainer.planning import on_mindspore, plan_trial
 from vega.trainer.settings import TrainerSettings
 from vega.trainer.timing import Workload
-from vega.trainer.trial_config import Candidate, Recipe, resolve
+from vega.trainer.trial_config import Candidate, TrialConfig, resolve
 
 SCORE = "score"  # the mean of the tasks' main metrics, those to be minimised negated
 
 
 @dataclass(frozen=True)
 class MultiTaskPlan(TrialPlan):
-    recipe: Recipe
+    trial_config: TrialConfig
     settings: TrainerSettings
-    tasks: dict[str, TorchPlan]
+    tasks: dict[str, NetworkPlan]
 
     callbacks = ()
     trains = can_be_shortened = True
@@ -50,10 +50,10 @@ class MultiTaskPlan(TrialPlan):
     def metrics(self) -> DeclaredDirections:
         return {SCORE: "max", "loss": "min"}
 
-    def rehearse(self, findings: Findings, cache: Cache) -> Rehearsal:
-        whole = Rehearsal()
+    def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
+        whole = DryRun()
         for name, plan in self.tasks.items():
-            own = plan.rehearse(findings, cache)
+            own = plan.try_on_data(diagnostics, cache)
             whole.samples.update({f"{name} {split}": count for split, count in own.samples.items()})
             whole.digests.update({f"{name} {what}": digest for what, digest in own.digests.items()})
             for problem in own.misfits.problems:
@@ -117,23 +117,27 @@ class MultiTaskTrainer(TrainerBase):
         self._tasks: dict[str, Trainer] = {}
         for name, plan in self._plan.tasks.items():
             job = replace(
-                self._context.job, desc=plan.recipe.desc.plain() if plan.recipe.desc else {}, most_epochs=None
+                self._context.job,
+                desc=plan.trial_config.desc.plain() if plan.trial_config.desc else {},
+                most_epochs=None,
             )
             seed = derive_seed(self.seed, name) if plan.settings.seed is None else plan.settings.seed
             own = Assignment(replace(self._context, job=job), plan, seed, self._schedule_epochs * plan.settings.epochs)
-            with entered(replace(current_scope(), job=own, section=plan.recipe.section.plain())):
+            with entered(replace(current_scope(), job=own, section=plan.trial_config.section.plain())):
                 self._tasks[name] = plan.build_trainer(job)
             self._tasks[name].weights_file = str(self._context.folder / f"model_{name}.pth")
 
     @classmethod
-    def plan(cls, recipe: Recipe, findings: Findings) -> TrialPlan | None:
-        errors, tasks = findings.error_count, {}
-        for name, section in recipe.section["tasks"].entries.items():
-            plan = plan_trial(resolve(section, Candidate(), recipe.role), findings)
+    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
+        errors, tasks = diagnostics.error_count, {}
+        for name, section in trial_config.section["tasks"].entries.items():
+            plan = plan_trial(resolve(section, Candidate(), trial_config.role), diagnostics)
             if on_mindspore(backend := typed(section["trainer"])["backend"]):
-                findings.error(backend, "tasks train together only on torch; set `backend: pytorch` in their trainers")
+                diagnostics.error(
+                    backend, "tasks train together only on torch; set `backend: pytorch` in their trainers"
+                )
             elif (
-                isinstance(plan, TorchPlan)
+                isinstance(plan, NetworkPlan)
                 and plan.can_be_shortened
                 and plan.trains
                 and plan.folds == 1
@@ -142,20 +146,24 @@ class MultiTaskTrainer(TrainerBase):
                 tasks[name] = plan
             elif plan is not None:
                 reason = "tasks take turns by batch, so each must train with the built-in loop, on one device and fold"
-                findings.error(typed(section["trainer"]), reason)
-        first, *others = (section["model"] for section in recipe.section["tasks"].entries.values())
+                diagnostics.error(typed(section["trainer"]), reason)
+        first, *others = (section["model"] for section in trial_config.section["tasks"].entries.values())
         for key in ("pretrained", "pretrained_model_file", "freeze"):
             for node in (
                 model[key] for model in others if model[key].given and model[key].plain() != first[key].plain()
             ):
-                findings.error(node, "must be as in the first task, whose backbone all tasks share")
+                diagnostics.error(node, "must be as in the first task, whose backbone all tasks share")
         for plan, other in itertools.pairwise(tasks.values()):
             for key in (key for key in ARITHMETIC_KEYS if getattr(plan.settings, key) != getattr(other.settings, key)):
-                findings.error(other.trainer.node[key], "must be the same in all tasks, since they share one process")
+                diagnostics.error(
+                    other.trainer.node[key], "must be the same in all tasks, since they share one process"
+                )
         parts: Any = {key.name: Node() for key in fields(TrainerSettings) if key.type is Node}
         validates = any(plan.settings.validates for plan in tasks.values())
-        settings = TrainerSettings(epochs=recipe.section["trainer"]["epochs"].value, with_valid=validates, **parts)
-        return MultiTaskPlan(recipe, settings, tasks) if findings.error_count == errors else None
+        settings = TrainerSettings(
+            epochs=trial_config.section["trainer"]["epochs"].value, with_valid=validates, **parts
+        )
+        return MultiTaskPlan(trial_config, settings, tasks) if diagnostics.error_count == errors else None
 
     def _build_model(self) -> None:
         shared: dict[tuple[str, Any], Any] = {}

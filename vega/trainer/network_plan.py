@@ -14,7 +14,7 @@ from torch import nn
 
 from vega.config.attributes import Config
 from vega.config.binding import signature_of
-from vega.config.diagnostics import Findings, blame
+from vega.config.diagnostics import Diagnostics, blame
 from vega.config.node import Node
 from vega.config.quota import read_quota
 from vega.datasets.loaders import Loader
@@ -25,7 +25,7 @@ from vega.networks.assembly import build_module
 from vega.networks.hub import expected_images, find_weights
 from vega.networks.layers import DataShape
 from vega.networks.measure import PRECISION_METRICS
-from vega.networks.spec import Blueprint, is_described
+from vega.networks.spec import NetworkSpec, is_described
 from vega.networks.weights import freeze, load_weights
 from vega.registry import ClassFactory, ClassType
 from vega.registry.scope import current_scope, entered
@@ -38,43 +38,45 @@ from vega.trainer.cache import Cache
 from vega.trainer.callbacks import Callback
 from vega.trainer.distillation import Distillation
 from vega.trainer.distribution import Distribution
-from vega.trainer.dry_run import rehearse, workload_of
+from vega.trainer.dry_run import try_on_data, workload_of
 from vega.trainer.engines.torch.device import gpu_arithmetic
 from vega.trainer.evaluator import HostEvaluator
 from vega.trainer.job import Finished, Job, JobContext, Role, StepSetup
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
 from vega.trainer.loop import Assignment
-from vega.trainer.measuring import SIZE_METRICS, Probes, measure_module, measure_untrained
+from vega.trainer.measuring import SIZE_METRICS, SampleBatches, measure_module, measure_untrained
 from vega.trainer.metrics import MetricSet
-from vega.trainer.parts import Part, build_loss, plan_part
-from vega.trainer.plan import Rehearsal, TrialPlan
+from vega.trainer.parts import BoundComponent, build_loss, plan_part
+from vega.trainer.plan import DryRun, TrialPlan
 from vega.trainer.schedule import SchedulePlan
 from vega.trainer.settings import ModelSettings, TrainerSettings
 from vega.trainer.timing import Stopwatch, Workload
-from vega.trainer.trial_config import Recipe
+from vega.trainer.trial_config import TrialConfig
 from vega.users_code import is_built_in
 
-Extension = TypeVar("Extension", bound="TorchPlan")
+Extension = TypeVar("Extension", bound="NetworkPlan")
 
 
-def cross_validate(plan: "TorchPlan", context: JobContext, seed: int, total_epochs: int) -> Finished:
+def cross_validate(plan: "NetworkPlan", context: JobContext, seed: int, total_epochs: int) -> Finished:
     """Return the first fold's model, with the mean of each validation metric and its `_std`."""
-    job, allowance = context.job, context.job.allowance
-    own = replace(allowance, seconds=allowance.seconds / plan.folds) if allowance else None
-    first = plan.run_once(replace(context, job=replace(job, allowance=own)), seed, total_epochs)
+    job, time_limit = context.job, context.job.time_limit
+    own = replace(time_limit, seconds=time_limit.seconds / plan.folds) if time_limit else None
+    first = plan.run_once(replace(context, job=replace(job, time_limit=own)), seed, total_epochs)
     if first.paused or job.probe:
         return first
     scratch, begun = context.folder / "folds", context.stopwatch.elapsed
     setup = replace(context.setup, role=Role.SEARCH)
     # Inherited weights have seen the other folds' validation items. No fold needs the test split, or any file.
-    recipe = replace(plan.recipe, role=Role.SEARCH, candidate=replace(plan.recipe.candidate, weights=None))
+    trial_config = replace(
+        plan.trial_config, role=Role.SEARCH, candidate=replace(plan.trial_config.candidate, weights=None)
+    )
     settings, scores = replace(plan.settings, save_checkpoint=False, model_statistics=False), [first.performance]
     try:
         for fold in range(1, plan.folds):
             share = replace(own, seconds=context.seconds_left / (plan.folds - fold)) if own else None
-            fresh = replace(job, attempt=1, history={}, pause_at=None, allowance=share)
+            fresh = replace(job, attempt=1, history={}, pause_at=None, time_limit=share)
             silent = JobContext(setup, fresh, lambda message: False, context.cache, Stopwatch(), scratch=scratch)
-            other = replace(plan, recipe=recipe, settings=settings, fold=fold)
+            other = replace(plan, trial_config=trial_config, settings=settings, fold=fold)
             scores.append(other.run_once(silent, seed, total_epochs).performance)
     finally:
         remove(scratch)
@@ -88,22 +90,22 @@ def cross_validate(plan: "TorchPlan", context: JobContext, seed: int, total_epoc
 
 
 @dataclass(frozen=True, kw_only=True)
-class TorchPlan(TrialPlan):
-    recipe: Recipe
-    trainer: Part
+class NetworkPlan(TrialPlan):
+    trial_config: TrialConfig
+    trainer: BoundComponent
     settings: TrainerSettings
     model: ModelSettings
     data: DataPlan
-    network: Blueprint | None  # None if it is not known yet, or a user's trainer brings its own
-    optimizer: Part
+    network: NetworkSpec | None  # None if it is not known yet, or a user's trainer brings its own
+    optimizer: BoundComponent
     schedule: SchedulePlan
-    loss: Part
-    metric_parts: tuple[Part, ...]
+    loss: BoundComponent
+    metric_parts: tuple[BoundComponent, ...]
     callbacks: tuple[type[Callback], ...]
     evaluator: HostEvaluator | None
-    evaluator_metrics: tuple[Part, ...]
+    evaluator_metrics: tuple[BoundComponent, ...]
 
-    device_evaluator: Part | None
+    device_evaluator: BoundComponent | None
     distillation: Distillation | None
     distribution: Distribution | None
     fold: int = 0
@@ -127,16 +129,16 @@ class TorchPlan(TrialPlan):
 
     @property
     def trains(self) -> bool:
-        return self.settings.with_train and self.recipe.role is not Role.EVALUATE
+        return self.settings.with_train and self.trial_config.role is not Role.EVALUATE
 
     @property
     def initial_weights(self) -> Path | None:
         if not self.settings.load_weights_file:
             return None
-        if self.recipe.candidate.weights or not self.model.pretrained:
+        if self.trial_config.candidate.weights or not self.model.pretrained:
             own = self.model.pretrained_model_file
-            return self.recipe.candidate.weights or (Path(own) if own else None)
-        with blame(self.recipe.section["model"]["pretrained"]):
+            return self.trial_config.candidate.weights or (Path(own) if own else None)
+        with blame(self.trial_config.section["model"]["pretrained"]):
             return find_weights(self.model.pretrained)
 
     def usable_gpus(self) -> int:
@@ -145,13 +147,13 @@ class TorchPlan(TrialPlan):
     def prepare(self, module: nn.Module, weights: Path | None) -> None:
         """Load the weights to start from, and freeze what is to stay."""
         model, head = self.model, self.model.head_prefixes
-        if weights and model.pretrained and self.recipe.candidate.weights:
+        if weights and model.pretrained and self.trial_config.candidate.weights:
             load_weights(module, weights)  # an earlier step has trained the new head already
         elif weights:
             by_order = bool(not model.pretrained and self.network and is_described(self.network))
             load_weights(module, weights, head, any_classes=bool(model.pretrained), by_order=by_order)
         if model.freeze:
-            with blame(self.recipe.section["model"]["freeze"]):
+            with blame(self.trial_config.section["model"]["freeze"]):
                 listed = [model.freeze] if isinstance(model.freeze, str) else model.freeze
                 freeze(module, None if listed is True else listed, head)
 
@@ -174,35 +176,35 @@ class TorchPlan(TrialPlan):
         return found
 
     def open_data(self, cache: Cache) -> Data:
-        data, candidate = self.data, self.recipe.candidate
+        data, candidate = self.data, self.trial_config.candidate
         if not (data.fitted or candidate.weights or candidate.preprocessing):
             # This may ask the hub, so it waits until data is read: a check without data downloads nothing.
             pretrained = self.model.pretrained if self.settings.load_weights_file else None
-            with blame(self.recipe.section["model"]["pretrained"]):
-                data = with_expected_images(data, lambda: expected_images(pretrained, self.recipe.desc))
+            with blame(self.trial_config.section["model"]["pretrained"]):
+                data = with_expected_images(data, lambda: expected_images(pretrained, self.trial_config.desc))
         return Data(data, cache.get(SourceCache, SourceCache), self.fold)
 
     def splits_of(self, data: Data) -> dict[str, Split]:
         splits = {"train": data.refit} if self.settings.refit else {"train": data.train, "val": data.val}
-        return splits if self.recipe.role is Role.SEARCH else splits | {"test": data.test}
+        return splits if self.trial_config.role is Role.SEARCH else splits | {"test": data.test}
 
     def workload(self, cache: Cache) -> Workload:
         return workload_of(self, cache)
 
-    def rehearse(self, findings: Findings, cache: Cache) -> Rehearsal:
-        return rehearse(self, findings, cache)
+    def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
+        return try_on_data(self, diagnostics, cache)
 
     def measure(self, names: set[str], cache: Cache) -> Metrics:
         return measure_untrained(self, names, cache)
 
-    def measure_built(self, network: Blueprint, probes: Probes, names: set[str], cache: Cache) -> Metrics:
+    def measure_built(self, network: NetworkSpec, probes: SampleBatches, names: set[str], cache: Cache) -> Metrics:
         return measure_module(self, network, probes, names, cache)
 
     def timed_batch(self, validation: Loader) -> Any:
         size = self.host.latency_batch_size
         return validation.sample(size) if size else next(iter(validation))
 
-    def trial_module(self, network: Blueprint, shape: DataShape, inputs: Any = None) -> nn.Module:
+    def trial_module(self, network: NetworkSpec, shape: DataShape, inputs: Any = None) -> nn.Module:
         """Return the network as a rehearsal tries it: on the CPU, and taking torch's tensors."""
         return build_module(network, shape, inputs)
 
@@ -232,7 +234,7 @@ class TorchPlan(TrialPlan):
 
     def _is_timed(self, setup: StepSetup) -> bool:
         """Tell whether a trial or the driver is to time a network in this step, for which the others must pause."""
-        bounds = read_quota(setup.general.quota, Findings()).bounds
+        bounds = read_quota(setup.general.quota, Diagnostics()).bounds
         return self.reports_latency(setup) or any(bound.name == LATENCY for bound in bounds)
 
     def run_once(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
@@ -240,7 +242,7 @@ class TorchPlan(TrialPlan):
         seed_globals(derive_seed(seed, "start"))
         with (
             entered(replace(current_scope(), job=Assignment(context, self, seed, total_epochs))),
-            context.quiet.working() if self._is_timed(context.setup) else nullcontext(),
+            context.timing_lock.working() if self._is_timed(context.setup) else nullcontext(),
             gpu_arithmetic(self.settings),
         ):
             trainer = self.build_trainer(context.job)
@@ -249,10 +251,10 @@ class TorchPlan(TrialPlan):
         return finished
 
 
-def plan_metrics(sections: tuple[Node, ...], findings: Findings) -> tuple[Part, ...]:
-    parts = [part for section in sections if (part := plan_part(ClassType.METRIC, section, findings, "accuracy"))]
+def plan_metrics(sections: tuple[Node, ...], diagnostics: Diagnostics) -> tuple[BoundComponent, ...]:
+    parts = [part for section in sections if (part := plan_part(ClassType.METRIC, section, diagnostics, "accuracy"))]
     for part in parts:
-        with findings.blaming(part.node["params"]):
+        with diagnostics.blaming(part.node["params"]):
             if not all(hasattr(part.component, method) for method in ("reset", "summary")):
                 raise TypeError("a metric must be a class with __call__, reset and summary; see vega.MetricBase")
             part.build()

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from vega.trainer.job import Allowance, JobContext
+from vega.trainer.job import JobContext, TimeLimit
 
 # What is skipped cannot be had back, so the mean time of a batch looks back over this part of the time that is left.
 _MEMORY, _LEAST_MEMORY_SECONDS = 0.2, 1.0
@@ -36,7 +36,7 @@ class Pacer:
 
     @property
     def active(self) -> bool:
-        return bool(self._context.job.allowance or self.skipped or self._most_epochs < self._schedule_epochs)
+        return bool(self._context.job.time_limit or self.skipped or self._most_epochs < self._schedule_epochs)
 
     def pace(self, batches: Iterable[Any], count: int, epoch: int, catch_up: Callable[[float], None]) -> Iterator[Any]:
         """Yield an epoch's batches. `catch_up` moves the schedule to a position, in epochs."""
@@ -69,19 +69,19 @@ class Pacer:
 
     def _affordable(self, count: int, index: int) -> float:
         """Return for how many more batches there is time, from this one of an epoch's `count`."""
-        if (allowance := self._context.job.allowance) is None:
+        if (time_limit := self._context.job.time_limit) is None:
             return math.inf
-        return self._context.ranks.agree(self._by_own_clock(allowance, count, index))
+        return self._context.ranks.agree(self._by_own_clock(time_limit, count, index))
 
-    def _by_own_clock(self, allowance: Allowance, count: int, index: int) -> float:
-        expected = allowance.expected
+    def _by_own_clock(self, time_limit: TimeLimit, count: int, index: int) -> float:
+        expected = time_limit.expected
         batch = self._batch_seconds or expected.train / count
         scale = min(batch * count / expected.train, _MOST_SLOWDOWN) if expected.train else 1.0
         foreseen = expected.valid + expected.checkpoint
         between = max(foreseen * scale, statistics.fmean(self._pauses or [0.0]))
         if foreseen:  # the ending is mostly scoring too, which may slow down more than training does
             scale = max(scale, min(between / foreseen, _MOST_SLOWDOWN))
-        reserve = (between + expected.ending * scale) * _ENDING_MARGIN if expected.train else allowance.seconds / 10
+        reserve = (between + expected.ending * scale) * _ENDING_MARGIN if expected.train else time_limit.seconds / 10
         seconds = self._context.seconds_left - reserve - _LEAST_RESERVE_SECONDS
         if seconds <= 0 or not self._batch_seconds:
             return math.inf if seconds > 0 else 0.0

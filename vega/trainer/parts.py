@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from vega.config.binding import Fraction, NonNegative, bind, find_component, signature_of
-from vega.config.diagnostics import Findings, nearest
+from vega.config.diagnostics import Diagnostics, nearest
 from vega.config.node import Node, typed
 from vega.errors import SettingError
 from vega.networks.assembly import auxiliary_tensor, main_tensor
@@ -33,7 +33,7 @@ _FUSED_ON = {
 
 
 @dataclass(frozen=True)
-class Part:
+class BoundComponent:
     node: Node
     component: Any
     arguments: dict[str, Any]
@@ -45,57 +45,57 @@ class Part:
 def plan_part(
     kind: str,
     section: Node,
-    findings: Findings,
+    diagnostics: Diagnostics,
     default: str,
     *,
     supplied: Iterable[str] = (),
     beside: Iterable[str] = (),
     foreign: Mapping[str, str] | None = None,
     unread: Iterable[str] = (),
-) -> Part | None:
+) -> BoundComponent | None:
     """`beside` are further keys next to `params`; `unread` are params that the caller converts itself."""
-    errors, section = findings.error_count, typed(section)
-    component = find_component(kind, section, findings, default)
+    errors, section = diagnostics.error_count, typed(section)
+    component = find_component(kind, section, diagnostics, default)
     if component is None:
         return None
     known, options = ["type", "params", *beside], signature_of(component).options
     for key, child in section.without(*known).entries.items():
         if key in options:
-            findings.error(child, f"belongs under 'params', as in {{params: {{{key}: {child.as_text}}}}}")
+            diagnostics.error(child, f"belongs under 'params', as in {{params: {{{key}: {child.as_text}}}}}")
         else:
-            findings.unknown_key(child, key, known)
+            diagnostics.unknown_key(child, key, known)
     takes_first = kind in (ClassType.OPTIMIZER, ClassType.LR_SCHEDULER) or not inspect.isclass(component)
     positional = list(options)[: 2 if kind == ClassType.LOSS else 1] if takes_first else []
     raw = {key: section["params"][key].plain() for key in unread if key in options and key in section["params"]}
     params = section["params"].without(*raw)
-    arguments = bind(component, params, findings, supplied=[*positional, *supplied], foreign=foreign)
-    return Part(section, component, arguments | raw) if findings.error_count == errors else None
+    arguments = bind(component, params, diagnostics, supplied=[*positional, *supplied], foreign=foreign)
+    return BoundComponent(section, component, arguments | raw) if diagnostics.error_count == errors else None
 
 
-def plan_optimizer(section: Node, findings: Findings) -> Part | None:
+def plan_optimizer(section: Node, diagnostics: Diagnostics) -> BoundComponent | None:
     foreign = dict.fromkeys(_all_optimizer_params(), "is not an option of this optimiser, and is left out")
-    part = plan_part(ClassType.OPTIMIZER, section, findings, "Adam", foreign=foreign)
+    part = plan_part(ClassType.OPTIMIZER, section, diagnostics, "Adam", foreign=foreign)
     if part and part.component.__module__.startswith("torch."):
-        with findings.blaming(part.node["params"]):
+        with diagnostics.blaming(part.node["params"]):
             _try_constructor(part)
     return part
 
 
-def plan_loss(section: Node, findings: Findings) -> Part | None:
+def plan_loss(section: Node, diagnostics: Diagnostics) -> BoundComponent | None:
     foreign = dict.fromkeys(_OTHER_ENGINES_LOSS_PARAMS, "is for another back end, and is left out")
-    part = plan_part(ClassType.LOSS, section, findings, "CrossEntropyLoss", foreign=foreign, unread=_TENSOR_PARAMS)
+    part = plan_part(ClassType.LOSS, section, diagnostics, "CrossEntropyLoss", foreign=foreign, unread=_TENSOR_PARAMS)
     if part and _takes_tensors(part):
         for key in part.arguments.keys() & _TENSOR_PARAMS:
             value = part.arguments[key]
             numbers = value if isinstance(value, list) else [value]
             if value not in (None, "balanced") and not all(isinstance(number, int | float) for number in numbers):
                 hint = "; did you mean 'balanced'?" if nearest(str(value), ["balanced"]) else ""
-                findings.error(part.node["params"][key], f"expected a number for each class, or 'balanced'{hint}")
+                diagnostics.error(part.node["params"][key], f"expected a number for each class, or 'balanced'{hint}")
                 return None
     return part
 
 
-def build_loss(part: Part, labels: NDArray[Any] | None, classes: int | None, device: torch.device) -> Any:
+def build_loss(part: BoundComponent, labels: NDArray[Any] | None, classes: int | None, device: torch.device) -> Any:
     """`labels` are the training split's, for `balanced` weights."""
     if not inspect.isclass(part.component):
         return lambda output, target: part.build(output, target)
@@ -112,7 +112,7 @@ def build_loss(part: Part, labels: NDArray[Any] | None, classes: int | None, dev
     return loss.to(device) if isinstance(loss, nn.Module) else loss
 
 
-def build_optimizer(part: Part, model: nn.Module) -> Any:
+def build_optimizer(part: BoundComponent, model: nn.Module) -> Any:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     is_damped = bool(part.arguments.get("dampening"))  # then momentum cannot start from zeros
     fusable = (
@@ -146,11 +146,11 @@ def _start_momentum_at_zero(optimizer: Any, *_: Any) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def _takes_tensors(part: Part) -> bool:
+def _takes_tensors(part: BoundComponent) -> bool:
     return inspect.isclass(part.component) and issubclass(part.component, nn.modules.loss._Loss)
 
 
-def _try_constructor(part: Part) -> None:
+def _try_constructor(part: BoundComponent) -> None:
     """Let torch check the values. It does so first, and stops at the empty list before its slow imports."""
     try:
         part.build([])

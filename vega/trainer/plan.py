@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vega.config.binding import Count, Index, Positive
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.errors import InputError
 from vega.report.ranking import DeclaredDirections
 from vega.report.records import Metrics
@@ -27,14 +27,14 @@ class CommonSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rehearsal:
+class DryRun:
     """What trying a plan on its real data showed."""
 
     samples: dict[str, int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
     data_shape: dict[str, Any] | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
-    misfits: Findings = field(default_factory=Findings)  # of this network only; another sample may be fine
+    misfits: Diagnostics = field(default_factory=Diagnostics)  # of this network only; another sample may be fine
 
 
 class TrialPlan(ABC):
@@ -52,9 +52,9 @@ class TrialPlan(ABC):
         """Return the metrics that are known to come, with their directions, the main one first."""
         return {}
 
-    def rehearse(self, findings: Findings, cache: Cache) -> Rehearsal:
+    def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
         """Read the data and try the network on it, without training."""
-        return Rehearsal()
+        return DryRun()
 
     def measure(self, names: set[str], cache: Cache) -> Metrics:
         """Return at least these of the network's size and latency, without training. Raises if it is not valid."""

@@ -3,7 +3,7 @@
 import inspect
 
 from vega.config.binding import find_component
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
 from vega.registry import ClassType
 from vega.trainer.function import plan_function
@@ -11,28 +11,28 @@ from vega.trainer.job import Role
 from vega.trainer.loop import TrainerBase
 from vega.trainer.plan import TrialPlan
 from vega.trainer.script import ScriptPlan, ScriptRunner
-from vega.trainer.trial_config import Candidate, Recipe, resolve
+from vega.trainer.trial_config import Candidate, TrialConfig, resolve
 
 
-def plan_trial(recipe: Recipe, findings: Findings) -> TrialPlan | None:
+def plan_trial(trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
     """Return the plan, or None after reporting every mistake."""
-    component = find_component(ClassType.TRAINER, recipe.section["trainer"], findings, default="Trainer")
+    component = find_component(ClassType.TRAINER, trial_config.section["trainer"], diagnostics, default="Trainer")
     if component is None:
         return None
     if inspect.isclass(component) and issubclass(component, ScriptRunner):
-        return plan_function(component, recipe, findings, ScriptPlan)
+        return plan_function(component, trial_config, diagnostics, ScriptPlan)
     if not (inspect.isclass(component) and issubclass(component, TrainerBase)):
-        return plan_function(component, recipe, findings)
-    trainer = typed(recipe.section["trainer"])
+        return plan_function(component, trial_config, diagnostics)
+    trainer = typed(trial_config.section["trainer"])
     if not on_mindspore(trainer["backend"]):
-        return component.plan(recipe, findings)
+        return component.plan(trial_config, diagnostics)
     from vega.trainer.engines.mindspore.plan import plan_mindspore
     from vega.trainer.engines.torch.trainer import Trainer
 
     if component is Trainer:
-        return plan_mindspore(recipe, findings)
+        return plan_mindspore(trial_config, diagnostics)
     reason = "this step's trainer is written for torch; set `backend: pytorch` in its trainer section"
-    findings.error(trainer["type"] if trainer["type"].origin.line else trainer["backend"], reason)
+    diagnostics.error(trainer["type"] if trainer["type"].origin.line else trainer["backend"], reason)
     return None
 
 
@@ -46,5 +46,5 @@ def plan_metrics_only(section: Node) -> TrialPlan | None:
     deciding = Node({key: trainer[key] for key in ("type", "metric", "callbacks") if key in trainer})
     reduced = Node({"trainer": deciding, "evaluator": section["evaluator"], "dataset": Node("Digits")})
     with_own_data = reduced.with_entries({"dataset": section["dataset"]})  # which may choose the metrics
-    plans = (plan_trial(resolve(s, Candidate(desc=None), Role.SEARCH), Findings()) for s in (with_own_data, reduced))
+    plans = (plan_trial(resolve(s, Candidate(desc=None), Role.SEARCH), Diagnostics()) for s in (with_own_data, reduced))
     return next(filter(None, plans), None)

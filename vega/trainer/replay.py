@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vega.config.binding import Fraction, build, expect_mapping
-from vega.config.diagnostics import Findings, raising, suggestion
+from vega.config.diagnostics import Diagnostics, raising, suggestion
 from vega.config.node import Node, Origin, flatten, nest
 from vega.datasets.augmentations import Cutout
 from vega.datasets.operations import Level, Policy
@@ -24,12 +24,12 @@ class _Entry:
     level: Level = 5
 
 
-def read_policy(section: Node, findings: Findings) -> Policy | None:
+def read_policy(section: Node, diagnostics: Diagnostics) -> Policy | None:
     entries = []
-    for name, node in sorted(section.entries.items()) if expect_mapping(section, findings) else ():
+    for name, node in sorted(section.entries.items()) if expect_mapping(section, diagnostics) else ():
         if name not in POLICY_OPERATIONS:
-            findings.error(node, f"there is no operation '{name}'{suggestion(name, POLICY_OPERATIONS)}")
-        elif entry := build(_Entry, node, findings):
+            diagnostics.error(node, f"there is no operation '{name}'{suggestion(name, POLICY_OPERATIONS)}")
+        elif entry := build(_Entry, node, diagnostics):
             kind = ClassFactory.get_cls(ClassType.TRANSFORM, name)
             operation = Cutout(length=round(entry.level)) if name == "Cutout" else kind(level=entry.level)
             entries.append((operation, entry.probability))
@@ -60,11 +60,11 @@ class PbaTrainerCallback(Callback):
 
     def before_epoch(self, epoch: int, logs: Logs = None) -> None:
         trainer = self.trainer
-        replays = trainer._plan.recipe.role is Role.TRAIN
+        replays = trainer._plan.trial_config.role is Role.TRAIN
         scheduled = _values_in(epoch, trainer, "trainer.augment.") if replays else None
         section = Node.of(trainer.config.get("augment")).merged(Node.of(nest(scheduled or {})))
-        with raising() as findings:
-            policy = read_policy(Node.of(section.plain(), Origin(path="trainer.augment")), findings)
+        with raising() as diagnostics:
+            policy = read_policy(Node.of(section.plain(), Origin(path="trainer.augment")), diagnostics)
         if policy and not hasattr(trainer.train_loader, "augment_first"):
             raise TrialFailed("trainer.augment needs the step's own loader, and this trainer has assigned another")
         if policy:

@@ -9,10 +9,10 @@ from typing import Any, Literal
 from torch.optim import Optimizer, lr_scheduler
 
 from vega.config.binding import BadValue, Fraction, Index, Option, convert, signature_of
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
 from vega.registry import ClassType
-from vega.trainer.parts import Part, plan_part
+from vega.trainer.parts import BoundComponent, plan_part
 
 _VEGAS_DEFAULT = {"type": "MultiStepLR", "params": {"milestones": [75, 150], "gamma": 0.5}}
 _LENGTH_PARAMS = ("T_max", "total_steps")
@@ -39,7 +39,7 @@ class WarmupScheduler:
 
 @dataclass(frozen=True)
 class SchedulePlan:
-    part: Part | None
+    part: BoundComponent | None
     by_epoch: bool = True
     warmup: WarmupScheduler | None = None
     warmup_by_epoch: bool = False
@@ -65,16 +65,16 @@ class SchedulePlan:
         return self.part.build(optimizer, **missing)
 
 
-def plan_schedule(section: Node, findings: Findings, outer_by_epoch: bool | None = None) -> SchedulePlan | None:
+def plan_schedule(section: Node, diagnostics: Diagnostics, outer_by_epoch: bool | None = None) -> SchedulePlan | None:
     section = typed(section)
     if not section["type"].given and not isinstance(section.value, tuple | int | float):
         section = Node.of(_VEGAS_DEFAULT, section.origin).merged(section) if section.given else Node.of(_VEGAS_DEFAULT)
     supplied = [*_LENGTH_PARAMS, "max_lr"]
-    part = plan_part(ClassType.LR_SCHEDULER, section, findings, "", supplied=supplied, beside=["by_epoch"])
+    part = plan_part(ClassType.LR_SCHEDULER, section, diagnostics, "", supplied=supplied, beside=["by_epoch"])
     try:
         by_epoch = convert(section["by_epoch"], Option("by_epoch", bool | None, None))
     except BadValue as error:
-        findings.error(section["by_epoch"], str(error))
+        diagnostics.error(section["by_epoch"], str(error))
         return None
     if part is None:
         return None
@@ -84,7 +84,7 @@ def plan_schedule(section: Node, findings: Findings, outer_by_epoch: bool | None
     warmup = part.build()
     after: SchedulePlan | None = SchedulePlan(None)
     if warmup.after_scheduler_config.given:
-        after = plan_schedule(warmup.after_scheduler_config, findings, by_epoch)
+        after = plan_schedule(warmup.after_scheduler_config, diagnostics, by_epoch)
     return after and SchedulePlan(after.part, after.by_epoch, warmup, bool(by_epoch))
 
 

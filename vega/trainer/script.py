@@ -21,7 +21,7 @@ from typing import IO, Any
 
 import psutil
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.errors import InputError, TrialFailed
 from vega.registry.scope import current_scope
@@ -32,7 +32,7 @@ from vega.storage.remote.downloads import with_local_paths
 from vega.trainer.agent import TRIAL_FILE, TRIAL_VARIABLE
 from vega.trainer.cache import Cache
 from vega.trainer.function import FunctionPlan, Trial
-from vega.trainer.plan import SCRIPT_DIGEST, Rehearsal
+from vega.trainer.plan import SCRIPT_DIGEST, DryRun
 
 _LOOK_SECONDS, _GRACE_SECONDS = 0.05, 3.0
 _LINES_KEPT = 15
@@ -141,14 +141,14 @@ class ScriptRunner:
 
 @dataclass(frozen=True)
 class ScriptPlan(FunctionPlan):
-    def rehearse(self, findings: Findings, cache: Cache) -> Rehearsal:
-        runner, trainer = self.component(**self.arguments), self.recipe.section["trainer"]
-        with findings.blaming(trainer["params"]):
-            runner.arguments(self.recipe.section)
+    def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
+        runner, trainer = self.component(**self.arguments), self.trial_config.section["trainer"]
+        with diagnostics.blaming(trainer["params"]):
+            runner.arguments(self.trial_config.section)
         if not (script := Path(runner.script)).is_file():
-            findings.error(trainer["script"], f"there is no file {script.absolute()}")
-            return Rehearsal()
-        return Rehearsal(digests={SCRIPT_DIGEST: file_digest(script)[:16]})
+            diagnostics.error(trainer["script"], f"there is no file {script.absolute()}")
+            return DryRun()
+        return DryRun(digests={SCRIPT_DIGEST: file_digest(script)[:16]})
 
 
 class _Reports:

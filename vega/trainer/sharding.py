@@ -40,8 +40,8 @@ def _in_one_order(loader: Any, seed: int) -> Iterator[Any]:
 
 def for_training(loader: Any, ranks: Collectives, seed: int) -> Any:
     """Return a loader that gives each rank as many batches, unless it does so already."""
-    dealt = isinstance(loader, Loader | _EveryNth) or isinstance(getattr(loader, "sampler", None), DistributedSampler)
-    return loader if dealt or ranks.size == 1 else _EveryNth(loader, ranks, seed)
+    sharded = isinstance(loader, Loader | _EveryNth) or isinstance(getattr(loader, "sampler", None), DistributedSampler)
+    return loader if sharded or ranks.size == 1 else _EveryNth(loader, ranks, seed)
 
 
 def for_scoring(loader: Any, batches: int | None, ranks: Collectives) -> tuple[Any, int]:
@@ -53,7 +53,7 @@ def for_scoring(loader: Any, batches: int | None, ranks: Collectives) -> tuple[A
 
     is_ours = isinstance(loader, Loader)
     own = (
-        loader.dealt(ranks.rank, ranks.size)
+        loader.sharded(ranks.rank, ranks.size)
         if is_ours
         else itertools.islice(_in_one_order(loader, 0), ranks.rank, None, ranks.size)
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 from vega.datasets.loaders import to_device
 from vega.networks.assembly import main_tensor
 from vega.networks.measure import PRECISION_METRICS
-from vega.networks.spec import Blueprint
+from vega.networks.spec import NetworkSpec
 from vega.networks.weights import write_tensors
 from vega.registry import ClassType
 from vega.registry.factory import is_users_name
@@ -51,7 +51,7 @@ class SupervisedTrainer(AssembledTrainer):
 
     def _train_batch(self, raw: Any, index: int, count: int) -> Any:
         """Return the loss."""
-        self._quiet.give_way()
+        self._timing_lock.give_way()
         batch, group = self._step_method("make_batch")(raw), self._settings.grad_accumulation
         self._accumulating = min(group, count - index // group * group)
         self._step_due = (index + 1) % group == 0 or index + 1 == count or self._pacer.finished
@@ -64,7 +64,7 @@ class SupervisedTrainer(AssembledTrainer):
         self.callbacks.fire("after_train_step", index, logs)
         if self._step_due:
             self._schedule.after_step()
-        if self._plan.recipe.role is Role.SWEEP:
+        if self._plan.trial_config.role is Role.SWEEP:
             self._samples += batch_length(raw) * self.world_size
         return logs["loss"].detach() if isinstance(logs["loss"], Tensor) else logs["loss"]
 
@@ -97,7 +97,7 @@ class SupervisedTrainer(AssembledTrainer):
         """Return output, target, summed loss, and the number of items in that sum."""
         if raw is None:
             return None
-        self._quiet.give_way()
+        self._timing_lock.give_way()
         batch = self._step_method("make_batch")(raw)
         if hooks:
             self.callbacks.fire("before_valid_step", index, {"valid_batch": batch})
@@ -113,7 +113,7 @@ class SupervisedTrainer(AssembledTrainer):
 
     def _conclude(self) -> Finished:
         """Score and measure the final model, and save its weights."""
-        plan, settings, searching = self._plan, self._settings, self._plan.recipe.role is Role.SEARCH
+        plan, settings, searching = self._plan, self._settings, self._plan.trial_config.role is Role.SEARCH
         performance = as_metrics(self.performance or self.best_performance or {})
         if self.model is None:  # a subclass that does everything itself
             return Finished(performance)
@@ -143,7 +143,7 @@ class SupervisedTrainer(AssembledTrainer):
         preprocessing = self._data.preprocessing
         if type(self.loss).__name__ in _REGRESSION_LOSSES:
             preprocessing = preprocessing | {"gives_quantities": True}
-        desc = self._plan.recipe.desc
+        desc = self._plan.trial_config.desc
         named = {
             ClassType.NETWORK: [node["type"].as_text for node in desc.walk() if "type" in node] if desc else [],
             ClassType.TRANSFORM: [entry["type"] for entry in preprocessing.get("transforms", ())],
@@ -162,7 +162,7 @@ class SupervisedTrainer(AssembledTrainer):
             costs, notes = self._size(network, needed)
         if plan.reports_latency(setup):
             inputs = self._timed_inputs
-            with self._quiet.alone():
+            with self._timing_lock.alone():
                 costs[LATENCY], notes[TIMED_ON_KEY] = self._latency(inputs)
         if scores := score_names(needed):
             costs |= {
@@ -203,7 +203,7 @@ class SupervisedTrainer(AssembledTrainer):
         """Return a number, or a tensor of doubles."""
 
     @abstractmethod
-    def _size(self, network: Blueprint | None, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
+    def _size(self, network: NetworkSpec | None, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
         """Return the size metrics, and for any that could not be measured the reason."""
 
     @abstractmethod

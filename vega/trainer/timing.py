@@ -90,7 +90,7 @@ class Observation:
         return cls(stored["hps"], Workload(**stored["workload"]), Timing(**stored["timing"]))
 
 
-class Sweeper:
+class JobCleaner:
     """Frees each job's objects when the job ends.
 
     Models, optimisers and trainers refer to each other, so only the garbage collector frees them. It goes by the count

@@ -41,14 +41,14 @@ class Candidate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class TrialConfig:
     role: Role
     candidate: Candidate
     section: Node  # the step's, with the hyperparameters in place
     desc: Node | None
 
 
-def resolve(section: Node, candidate: Candidate, role: Role) -> Recipe:
+def resolve(section: Node, candidate: Candidate, role: Role) -> TrialConfig:
     trainer, dataset = typed(section["trainer"]), typed(_whole("dataset", candidate.hps) or section["dataset"])
     for key, value in candidate.hps.items():
         prefix, _, rest = key.partition(".")
@@ -62,7 +62,7 @@ def resolve(section: Node, candidate: Candidate, role: Role) -> Recipe:
     if desc is not None and not desc.given:
         desc = compose_desc(section, candidate.hps)
     resolved = section.with_entries({"trainer": trainer, "dataset": dataset})
-    return Recipe(role=role, candidate=candidate, section=resolved, desc=desc)
+    return TrialConfig(role=role, candidate=candidate, section=resolved, desc=desc)
 
 
 def inheritable(hps: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from vega.execution import snapshot
-from vega.execution.local import GRACE_SECONDS, Kept, python_command
+from vega.execution.local import GRACE_SECONDS, SupervisedProcess, python_command
 from vega.execution.ranks.faults import Fault, HangFinder
 from vega.execution.ranks.identity import LOOPBACK, listen_at
 from vega.execution.ranks.mindspore_rank import DEVICES_VARIABLE
@@ -110,13 +110,13 @@ def scheduler_commands(meeting: Meeting, path: Path, environment: Mapping[str, s
     )
 
 
-class Followed(Kept):
+class Followed(SupervisedProcess):
     """A process whose output is read line by line, for its faults."""
 
     def __init__(self, command: Command) -> None:
         super().__init__(["run", *command.arguments], subprocess.PIPE, command.environment)
-        assert self.keeper.stdout is not None
-        self.rank, self.output, self._rest = command.rank, self.keeper.stdout, b""
+        assert self.supervisor.stdout is not None
+        self.rank, self.output, self._rest = command.rank, self.supervisor.stdout, b""
         self.has_ended = False
 
     def fileno(self) -> int:

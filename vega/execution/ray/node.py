@@ -123,7 +123,7 @@ class NodeWorker:
                 worker.channel.send(answer)
             while all(isinstance(message, Started) for message in messages):
                 if not worker.channel.poll(_BRIEF_SECONDS if messages else _QUIET_SECONDS):
-                    if worker.keeper.poll() is not None:
+                    if worker.supervisor.poll() is not None:
                         raise EOFError
                     return Report(messages, Changes(), self._read_log())  # it may be writing its files
                 messages.append(worker.channel.recv())

@@ -24,9 +24,9 @@ from vega.networks.mindspore.cells import Chain, named_by_path
 from vega.networks.mindspore.exchange import CellWeights, call_cell, to_mindspore, to_torch
 from vega.networks.mindspore.limits import check_network, unbuildable
 from vega.networks.spec import (
-    Blueprint,
     Custom,
     Modules,
+    NetworkSpec,
     describe_layers,
     is_described,
     plan_network,
@@ -118,38 +118,38 @@ def _children(chain: layers.Chain, shape: Shape) -> dict[str, Any]:
     return children
 
 
-def build_cell(blueprint: Blueprint, data: DataShape, inputs: Any = None) -> Any:
+def build_cell(spec: NetworkSpec, data: DataShape, inputs: Any = None) -> Any:
     """A built-in network starts with the weights that torch draws. `inputs` is a batch of torch's, as there."""
-    if is_described(blueprint):
-        cell = build_layers(describe_layers(blueprint, data)[0], data.input_shape or ())
-        CellWeights(cell).load_state_dict(build_module(blueprint, data).state_dict())
+    if is_described(spec):
+        cell = build_layers(describe_layers(spec, data)[0], data.input_shape or ())
+        CellWeights(cell).load_state_dict(build_module(spec, data).state_dict())
         return cell
-    if isinstance(blueprint, Custom):
-        return _build_custom(blueprint, data)
-    assert isinstance(blueprint, Modules)
+    if isinstance(spec, Custom):
+        return _build_custom(spec, data)
+    assert isinstance(spec, Modules)
     members: dict[str, Any] = {}
     if inputs is None and data.input_shape:
         inputs = torch.zeros(2, *data.input_shape)
-    for position, (name, member) in enumerate(blueprint.members.items(), start=1):
+    for position, (name, member) in enumerate(spec.members.items(), start=1):
         members[name] = build_cell(member, data.after(item_shape(inputs)) if members else data, inputs)
-        if inputs is not None and position < len(blueprint.members):
+        if inputs is not None and position < len(spec.members):
             inputs = to_torch(call_cell(members[name].set_train(False), to_mindspore(inputs)))
     return named_by_path(Chain(members))
 
 
 def load_cell(desc: Node, fitted_to: Mapping[str, Any], path: Path) -> Any:
-    with raising() as findings:
-        if blueprint := plan_network(desc, findings):
-            check_network(blueprint, findings)
-    assert blueprint is not None
-    weights = CellWeights(cell := build_cell(blueprint, DataShape.from_json(fitted_to)))
+    with raising() as diagnostics:
+        if spec := plan_network(desc, diagnostics):
+            check_network(spec, diagnostics)
+    assert spec is not None
+    weights = CellWeights(cell := build_cell(spec, DataShape.from_json(fitted_to)))
     load_weights(mirror := weights.mirror(), path)
     weights.follow(mirror)
     return cell.set_train(False)
 
 
-def _build_custom(blueprint: Custom, data: DataShape) -> Any:
-    cell = blueprint.component(**blueprint.filled_from(data) | blueprint.arguments)
+def _build_custom(spec: Custom, data: DataShape) -> Any:
+    cell = spec.component(**spec.filled_from(data) | spec.arguments)
     require_cell(cell)
     names = [parameter.name for parameter in cell.get_parameters()]
     return cell if len(set(names)) == len(names) else named_by_path(cell)

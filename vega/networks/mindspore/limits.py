@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from vega.config.diagnostics import ConfigError, Findings
+from vega.config.diagnostics import ConfigError, Diagnostics
 from vega.errors import InputError
 from vega.networks.layers import Bits, Choice, Layer
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.spec import (
-    Blueprint,
     BuiltIn,
     Compressed,
     Custom,
     Modules,
+    NetworkSpec,
     describe_layers,
     is_described,
     is_from_a_zoo,
@@ -38,32 +38,32 @@ def extends(component: Any, package: str) -> bool:
     return inspect.isclass(component) and any(base.__module__.startswith(f"{package}.") for base in component.__mro__)
 
 
-def _members(blueprint: Blueprint) -> Iterator[BuiltIn | Custom]:
-    if isinstance(blueprint, Modules):
-        for member in blueprint.members.values():
+def _members(spec: NetworkSpec) -> Iterator[BuiltIn | Custom]:
+    if isinstance(spec, Modules):
+        for member in spec.members.values():
             yield from _members(member)
-    elif isinstance(blueprint, Compressed):
-        yield from _members(blueprint.whole)
+    elif isinstance(spec, Compressed):
+        yield from _members(spec.whole)
     else:
-        yield blueprint
+        yield spec
 
 
-def users_cells(blueprint: Blueprint) -> list[Custom]:
-    return [part for part in _members(blueprint) if isinstance(part, Custom) and extends(part.component, "mindspore")]
+def users_cells(spec: NetworkSpec) -> list[Custom]:
+    return [part for part in _members(spec) if isinstance(part, Custom) and extends(part.component, "mindspore")]
 
 
-def check_network(blueprint: Blueprint, findings: Findings) -> None:
-    for member in (member for member in _members(blueprint) if isinstance(member, Custom)):
+def check_network(spec: NetworkSpec, diagnostics: Diagnostics) -> None:
+    for member in (member for member in _members(spec) if isinstance(member, Custom)):
         if extends(member.component, "torch") or is_from_a_zoo(member.component):
-            findings.error(member.node["type"], "is a torch module; MindSpore needs a built-in network or a Cell")
+            diagnostics.error(member.node["type"], "is a torch module; MindSpore needs a built-in network or a Cell")
         elif member.choices:
-            findings.error(member.node[CHOICES_KEY], "only the pytorch back end builds marked choices")
-    for part in [blueprint] if isinstance(blueprint, Compressed) else _members(blueprint):
+            diagnostics.error(member.node[CHOICES_KEY], "only the pytorch back end builds marked choices")
+    for part in [spec] if isinstance(spec, Compressed) else _members(spec):
         if is_described(part):
             usual = next(m.family.usual_data for m in _members(part) if isinstance(m, BuiltIn))
             with suppress(ConfigError):  # whether it fits is for the real data to show
                 if reason := unbuildable(describe_layers(part, usual)[0]):
-                    findings.error(part.node["type"], reason)
+                    diagnostics.error(part.node["type"], reason)
 
 
 def unbuildable(layer: Layer) -> str | None:

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from vega.config.binding import Count
-from vega.config.diagnostics import ConfigError, Findings, raising
+from vega.config.diagnostics import ConfigError, Diagnostics, raising
 from vega.config.node import Node
 from vega.config.quota import Quota
 from vega.errors import InputError, SettingError, describe
@@ -24,7 +24,7 @@ from vega.networks.layers import DataShape
 from vega.networks.mark_finder import marks_of
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.measure import precision_costs
-from vega.networks.spec import Blueprint, Compressed, Custom, describe_layers, is_described, plan_network
+from vega.networks.spec import Compressed, Custom, NetworkSpec, describe_layers, is_described, plan_network
 from vega.report.records import Metrics
 from vega.report.text import show_value
 from vega.search.searcher import RandomSearcher
@@ -39,7 +39,7 @@ _PATIENCE_SECONDS = 30
 SIZE_SCORES = ("parameters", "macs")
 
 
-class Screen:
+class QuotaFilter:
     def __init__(
         self, quota: Quota, section: Node, cache: Cache, measured: dict[str, Metrics | str] | None = None
     ) -> None:
@@ -89,9 +89,9 @@ class Screen:
         known = self._measured.get(key := sample_key({"hps": shaping, "desc": desc}))
         if known is None or (isinstance(known, dict) and not names <= known.keys()):
             try:
-                with raising() as findings:
+                with raising() as diagnostics:
                     plan = plan_trial(
-                        resolve(self._section, Candidate.of("quota", shaping, desc or {}), Role.SEARCH), findings
+                        resolve(self._section, Candidate.of("quota", shaping, desc or {}), Role.SEARCH), diagnostics
                     )
                 assert plan is not None
                 self._measured[key] = (known or {}) | plan.measure(names, self._cache)
@@ -111,8 +111,8 @@ class SampledNetworks:
         self._section, self._shape = section, shape
         self._known: dict[str, _Known] = {}
 
-    def blueprint(self, sample: Sample, findings: Findings) -> Blueprint | None:
-        return plan_network(desc, findings) if (desc := self.desc(sample)).given else None
+    def spec(self, sample: Sample, diagnostics: Diagnostics) -> NetworkSpec | None:
+        return plan_network(desc, diagnostics) if (desc := self.desc(sample)).given else None
 
     def desc(self, sample: Sample) -> Node:
         return compose_desc(self._section, Candidate.of("sample", network_part(sample), {}).hps)
@@ -136,23 +136,23 @@ class SampledNetworks:
         return self._known[key]
 
     def _work_out(self, network: Sample) -> _Known | None:
-        findings = Findings()
-        if (blueprint := self.blueprint(network, findings)) is None:
+        diagnostics = Diagnostics()
+        if (spec := self.spec(network, diagnostics)) is None:
             return None
         try:
-            if isinstance(blueprint, Custom) and blueprint.choices:
-                met = marks_of(blueprint, self._shape)
-                chosen = {name: value for name, value in blueprint.choices.items() if name in met}
-                return _Known(sample_key(blueprint.node.plain() | {CHOICES_KEY: chosen}))
-            if not is_described(blueprint):
+            if isinstance(spec, Custom) and spec.choices:
+                met = marks_of(spec, self._shape)
+                chosen = {name: value for name, value in spec.choices.items() if name in met}
+                return _Known(sample_key(spec.node.plain() | {CHOICES_KEY: chosen}))
+            if not is_described(spec):
                 return None
-            layer, size = describe_layers(blueprint, self._shape)
+            layer, size = describe_layers(spec, self._shape)
         except ConfigError:
             return None  # its trial will say why
         costs: Metrics = {"parameters": size.parameters, "macs": size.macs}
-        costs |= precision_costs(layer, self._shape.input_shape or ()) if isinstance(blueprint, Compressed) else {}
+        costs |= precision_costs(layer, self._shape.input_shape or ()) if isinstance(spec, Compressed) else {}
         # A key that the network does not read may be meant for a callback.
-        return _Known(sample_key(network) if findings.problems else fingerprint(layer), costs)
+        return _Known(sample_key(network) if diagnostics.problems else fingerprint(layer), costs)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,15 +13,15 @@ from typing import Any
 
 from vega.config.attributes import private_config
 from vega.config.binding import Count, bind, build, expect_mapping, find_component, signature_of
-from vega.config.diagnostics import Findings, nearest, suggestion
+from vega.config.diagnostics import Diagnostics, nearest, suggestion
 from vega.config.node import Node, flatten, typed
 from vega.config.quota import Bound, parse_bound, split_clauses
 from vega.config.reader import parse_scalar
 from vega.errors import SettingError
-from vega.execution.context import CheckContext, Outlook
+from vega.execution.context import CheckContext, StepInfo
 from vega.registry import ClassType
 from vega.report.ranking import costs, pareto_front
-from vega.report.records import Allotment, Objectives, Status, TrialRecord
+from vega.report.records import BudgetedCounts, Objectives, Status, TrialRecord
 from vega.report.server import ReportServer
 from vega.search.algorithms import Algorithm
 from vega.search.evolution import best_trials
@@ -60,24 +60,26 @@ class WarmStart:
             return list(reports.store.trials(name))
 
 
-def read_warm_start(node: Node, findings: Findings) -> WarmStart | None:
+def read_warm_start(node: Node, diagnostics: Diagnostics) -> WarmStart | None:
     section = Node({"task": node}, node.origin) if isinstance(node.value, str) else node
-    return build(WarmStart, section, findings) if node.given else None
+    return build(WarmStart, section, diagnostics) if node.given else None
 
 
 def check_warm_start(source: WarmStart, node: Node, space: Space, context: CheckContext) -> None:
     if source.task is None and source.step and source.step in context.earlier:
-        context.outlook.reads_steps.append(source.step)
+        context.info.reads_steps.append(source.step)
     elif source.task is None:
-        context.findings.error(node["step"], f"is not an earlier step{suggestion(source.step or '', context.earlier)}")
+        context.diagnostics.error(
+            node["step"], f"is not an earlier step{suggestion(source.step or '', context.earlier)}"
+        )
     elif context.reads_data:
-        with context.findings.blaming(node):
+        with context.diagnostics.blaming(node):
             trials = source.trials(None)
-            usable = [(t.hps, t.performance) for t in _usable(trials, space, context.outlook.objectives)]
-            context.outlook.digests["warm_start"] = hashlib.sha256(json.dumps(usable).encode()).hexdigest()[:16]
+            usable = [(t.hps, t.performance) for t in _usable(trials, space, context.info.objectives)]
+            context.info.digests["warm_start"] = hashlib.sha256(json.dumps(usable).encode()).hexdigest()[:16]
             if not usable:
-                wanted = ", ".join(context.outlook.objectives)
-                context.findings.error(node, f"none of its {len(trials)} trials lies in this space and has {wanted}")
+                wanted = ", ".join(context.info.objectives)
+                context.diagnostics.error(node, f"none of its {len(trials)} trials lies in this space and has {wanted}")
 
 
 def with_earlier(problem: SearchProblem, trials: list[TrialRecord]) -> SearchProblem:
@@ -89,19 +91,19 @@ def with_earlier(problem: SearchProblem, trials: list[TrialRecord]) -> SearchPro
     return replace(problem, initial=[*problem.initial, *best], earlier=[t for t in usable if t.hps not in best])
 
 
-def read_initial(node: Node, space: Space, findings: Findings) -> list[Sample]:
+def read_initial(node: Node, space: Space, diagnostics: Diagnostics) -> list[Sample]:
     samples = []
-    for entry in (entry for entry in node.items if expect_mapping(entry, findings)):
+    for entry in (entry for entry in node.items if expect_mapping(entry, diagnostics)):
         sample: Sample = {}
         for written, child in entry.entries.items():
             values = {written: child.plain()} if written in space.parameters else flatten({written: child.plain()})
             for key, value in values.items():
                 if (parameter := space.parameters.get(key)) is None:
-                    findings.error(child, f"'{key}' is not a hyperparameter{suggestion(key, space.parameters)}")
+                    diagnostics.error(child, f"'{key}' is not a hyperparameter{suggestion(key, space.parameters)}")
                 elif fitting := [v for v in (value, parse_scalar(str(value))) if parameter.contains(v)]:
                     sample[key] = fitting[0]
                 else:
-                    findings.error(child, f"{value!r} is outside the range of '{key}'")
+                    diagnostics.error(child, f"{value!r} is outside the range of '{key}'")
         samples.append(sample)
     return samples
 
@@ -150,7 +152,7 @@ class SearchSetup:
             return pareto_front(trials, objectives, constraints)
         return best_trials(trials, objectives, constraints, self.hand_on)
 
-    def within(self, allotment: Allotment) -> "SearchSetup":
+    def within(self, allotment: BudgetedCounts) -> "SearchSetup":
         trials = _ENDLESS if allotment.endless and not self.has_own_count else allotment.trials
         if trials and isinstance(self.algorithm, Algorithm):
             return replace(self, algorithm=replace(self.algorithm, trials=trials))
@@ -164,12 +166,12 @@ class SearchSetup:
         )
 
 
-def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Space | None, dict[str, Node]]:
+def read_search(step: Node, diagnostics: Diagnostics) -> tuple[SearchSetup | None, Space | None, dict[str, Node]]:
     """Return the setup if all is well, and in any case as much of the space as could be read."""
-    section, errors = typed(step["search_algorithm"]), findings.error_count
-    component = find_component(ClassType.SEARCH_ALGORITHM, section, findings, default=DEFAULT_ALGORITHM)
+    section, errors = typed(step["search_algorithm"]), diagnostics.error_count
+    component = find_component(ClassType.SEARCH_ALGORITHM, section, diagnostics, default=DEFAULT_ALGORITHM)
     built_in = inspect.isclass(component) and issubclass(component, Algorithm)
-    space_section, reader = _space_section(step["search_space"], findings), SpaceReader(findings)
+    space_section, reader = _space_section(step["search_space"], diagnostics), SpaceReader(diagnostics)
     space: Space | None = Space({})
     # A user's algorithm may read a section of its own making, and a compression has no space until its model is known.
     if (built_in and not component.inherits_weights) or "hyperparameters" in space_section:
@@ -182,22 +184,24 @@ def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Spa
     algorithm: Any = None
     if built_in:
         algorithm = build(
-            component, section, findings, elsewhere=["type", "objective_keys", "constraints", *_BUILT_IN_KEYS]
+            component, section, diagnostics, elsewhere=["type", "objective_keys", "constraints", *_BUILT_IN_KEYS]
         )
     elif component is not None:
-        algorithm = _plugin_maker(component, section, findings)
-    trials = bind(_PluginSettings, section, findings, elsewhere=section.entries).get("trials")
+        algorithm = _plugin_maker(component, section, diagnostics)
+    trials = bind(_PluginSettings, section, diagnostics, elsewhere=section.entries).get("trials")
     shared = section if built_in else section.without(*_BUILT_IN_KEYS)  # a user's algorithm may mean its own by them
     extras: dict[str, Any] = {
-        "scheduler": _read_scheduler(shared["scheduler"], findings),
-        "constraints": _read_constraints(shared["constraints"], findings),
-        "initial": read_initial(shared["initial"], space, findings) if space and findings.error_count == errors else [],
-        "warm_start": read_warm_start(shared["warm_start"], findings),
-        "screen": _read_screen(shared["screen"], findings),
-        "hand_on": bind(_Handover, shared, findings, elsewhere=shared.entries).get("hand_on")
+        "scheduler": _read_scheduler(shared["scheduler"], diagnostics),
+        "constraints": _read_constraints(shared["constraints"], diagnostics),
+        "initial": read_initial(shared["initial"], space, diagnostics)
+        if space and diagnostics.error_count == errors
+        else [],
+        "warm_start": read_warm_start(shared["warm_start"], diagnostics),
+        "screen": _read_screen(shared["screen"], diagnostics),
+        "hand_on": bind(_Handover, shared, diagnostics, elsewhere=shared.entries).get("hand_on")
         or (algorithm.hands_on() if isinstance(algorithm, Algorithm) else None),
     }
-    if findings.error_count > errors or space is None:
+    if diagnostics.error_count > errors or space is None:
         return None, space, reader.entries
     counted = any(part[key].given for part in (section, section["policy"]) for key in _COUNT_KEYS)
     extras["has_own_count"] = counted or not built_in or not algorithm.can_go_on
@@ -205,63 +209,63 @@ def read_search(step: Node, findings: Findings) -> tuple[SearchSetup | None, Spa
     return setup, space, reader.entries
 
 
-def _read_scheduler(node: Node, findings: Findings) -> FullLength | None:
-    component = find_component(ClassType.SCHEDULER, node, findings) if node.given else None
-    return build(component, typed(node), findings, elsewhere=["type"]) if component else None
+def _read_scheduler(node: Node, diagnostics: Diagnostics) -> FullLength | None:
+    component = find_component(ClassType.SCHEDULER, node, diagnostics) if node.given else None
+    return build(component, typed(node), diagnostics, elsewhere=["type"]) if component else None
 
 
-def _read_screen(node: Node, findings: Findings) -> ScreenSettings | None:
+def _read_screen(node: Node, diagnostics: Diagnostics) -> ScreenSettings | None:
     if not node.given or node.value is False:
         return None
     short = Node({} if node.value is True else {"by": node}, node.origin)
-    return build(ScreenSettings, node if node.is_mapping else short, findings)
+    return build(ScreenSettings, node if node.is_mapping else short, diagnostics)
 
 
-def _read_constraints(node: Node, findings: Findings) -> list[Bound]:
+def _read_constraints(node: Node, diagnostics: Diagnostics) -> list[Bound]:
     bounds: list[Bound] = []
     for item in node.items:
-        with findings.blaming(item):
+        with diagnostics.blaming(item):
             bounds += map(parse_bound, split_clauses(item.as_text))
     return bounds
 
 
-def fill_outlook(step: Node, setup: SearchSetup, outlook: Outlook, findings: Findings) -> None:
+def fill_outlook(step: Node, setup: SearchSetup, info: StepInfo, diagnostics: Diagnostics) -> None:
     """Let a built-in algorithm object to the problem, and note how many trials it plans."""
-    outlook.search = setup
-    outlook.constraints, outlook.planned_trials = [bound.text for bound in setup.constraints], setup.trials
+    info.search = setup
+    info.constraints, info.planned_trials = [bound.text for bound in setup.constraints], setup.trials
     if isinstance(setup.algorithm, Algorithm):
         problem = SearchProblem(
-            space=setup.space, objectives=outlook.objectives, epochs=outlook.epochs, initial=setup.initial
+            space=setup.space, objectives=info.objectives, epochs=info.epochs, initial=setup.initial
         )
-        if setup.algorithm.inherits_weights and outlook.data_shape:  # its target is a matter of sizes
-            problem = SampledNetworks(step, outlook.data_shape).posed(problem)
-        with findings.blaming(typed(step["search_algorithm"])):
-            outlook.planned_trials = setup.algorithm.strategy(problem, setup.scheduler).planned_trials
+        if setup.algorithm.inherits_weights and info.data_shape:  # its target is a matter of sizes
+            problem = SampledNetworks(step, info.data_shape).posed(problem)
+        with diagnostics.blaming(typed(step["search_algorithm"])):
+            info.planned_trials = setup.algorithm.strategy(problem, setup.scheduler).planned_trials
 
 
-def _space_section(section: Node, findings: Findings) -> Node:
+def _space_section(section: Node, diagnostics: Diagnostics) -> Node:
     if section["type"].as_text.lower() in ("none", "searchspace"):
         return section
-    maker = find_component(ClassType.SEARCHSPACE, section, findings)
+    maker = find_component(ClassType.SEARCHSPACE, section, diagnostics)
     if maker is not None and hasattr(maker, "get_space"):
-        with findings.blaming(section):
+        with diagnostics.blaming(section):
             return Node.of(space_method(maker, "get_space")(SearchSpace(section.plain())), section.origin)
     elif maker is not None:
-        findings.error(section["type"], "a search space must define get_space()")
+        diagnostics.error(section["type"], "a search space must define get_space()")
     return section
 
 
-def _plugin_maker(component: Any, section: Node, findings: Findings) -> Callable[[SearchSpace], Any]:
+def _plugin_maker(component: Any, section: Node, diagnostics: Diagnostics) -> Callable[[SearchSpace], Any]:
     if not hasattr(component, "search"):
-        findings.error(section["type"], "a search algorithm must define search() and is_completed")
+        diagnostics.error(section["type"], "a search algorithm must define search() and is_completed")
     if section["codec"].given and inspect.isclass(component) and issubclass(component, SearchAlgorithm):
-        find_component(ClassType.CODEC, section["codec"], findings)
+        find_component(ClassType.CODEC, section["codec"], diagnostics)
     signature = signature_of(component)
     first = next(iter(signature.options), None)
     takes_space = first is not None and ("space" in first or first not in section)
     declared = [*_SHARED_KEYS, *private_config(getattr(component, "config", None))]
     arguments = bind(
-        component, section, findings, supplied=[first] if takes_space and first else [], elsewhere=declared
+        component, section, diagnostics, supplied=[first] if takes_space and first else [], elsewhere=declared
     )
     if takes_space and first:
         return lambda space: component(**{first: space}, **arguments)

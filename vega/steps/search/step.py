@@ -7,7 +7,7 @@ from typing import Any
 from vega.config.diagnostics import raising
 from vega.config.node import Node
 from vega.errors import RunFailed
-from vega.execution.context import CheckContext, ForAllTrials, Limits, StepContext, Work
+from vega.execution.context import CheckContext, ForAllTrials, Limits, StepContext, StepPlan
 from vega.execution.placement import run_trials
 from vega.execution.trial_folders import clean_search
 from vega.execution.trial_loop import require_success
@@ -20,11 +20,11 @@ from vega.search.strategy import SearchProblem, Strategy
 from vega.steps.base import PipeStep
 from vega.steps.inputs import going_on_from_best, section_with_files
 from vega.steps.search.check import check_search, shaped, takes_inputs_weights, translated
-from vega.steps.search.screening import SampledNetworks, Screen, Shortlist, shortlist
+from vega.steps.search.screening import QuotaFilter, SampledNetworks, Shortlist, shortlist
 from vega.steps.search.setup import SCREENING_SECONDS, SearchSetup, read_search, with_earlier
 from vega.trainer.cache import Cache
 from vega.trainer.job import Role
-from vega.trainer.latency import Quiet
+from vega.trainer.latency import TimingLock
 
 _MOST_FOR_SCREENING = 0.15  # of a budget
 
@@ -39,28 +39,28 @@ class SearchPipeStep(PipeStep):
 
     def do(self) -> None:
         context = self._context
-        front = publish_front(context, run_trials(self._work(context, {})))
+        front = publish_front(context, run_trials(self._step_plan(context, {})))
         if context.general.clean_worker_dir and context.reports.folder:
             clean_search(context.reports.folder, context.name, [trial.id for trial in front])
 
     @classmethod
-    def _work(cls, context: StepContext, arguments: Mapping[str, Any]) -> Work:
+    def _step_plan(cls, context: StepContext, arguments: Mapping[str, Any]) -> StepPlan:
         context, section = _completed(context)
-        setup, outlook = _setup_of(context), context.outlook
+        setup, info = _setup_of(context), context.info
         known = _knowledge(context, section)
         if context.reports.folder:  # a simulation beside the run goes on using it
-            known.quiet.join(context.reports.folder)
-        screen = Screen(context.quota, section, Cache(quiet=known.quiet), known.measured)
+            known.timing_lock.join(context.reports.folder)
+        screen = QuotaFilter(context.quota, section, Cache(timing_lock=known.timing_lock), known.measured)
         inherits = isinstance(setup.algorithm, Algorithm) and setup.algorithm.inherits_weights
         inherits = inherits and takes_inputs_weights(section, context.inputs[0].desc if context.inputs else None)
-        return Work(
+        return StepPlan(
             context=context,
             section=section,
             role=Role.SEARCH,
             strategy=lambda: _strategy(context, known, screen),
-            choose=lambda trials: setup.choose(trials, outlook.objectives),
+            choose=lambda trials: setup.choose(trials, info.objectives),
             weights=ForAllTrials(context.inputs[0].weights if inherits else None),
-            limits=lambda: Limits.of(context.quota, context.name, outlook),
+            limits=lambda: Limits.of(context.quota, context.name, info),
             has_own_count=setup.has_own_count,
             users_strategy=not isinstance(setup.algorithm, Algorithm),
         )
@@ -76,7 +76,7 @@ class _Knowledge:
 
     networks: SampledNetworks | None
     measured: dict[str, Metrics | str] = field(default_factory=dict)
-    quiet: Quiet = field(default_factory=Quiet)
+    timing_lock: TimingLock = field(default_factory=TimingLock)
     shortlists: dict[int, Shortlist] = field(default_factory=dict)  # by seed
 
 
@@ -87,25 +87,25 @@ def _completed(context: StepContext) -> tuple[StepContext, Node]:
     )
     checked = _setup_of(context)
     if (key := f"sections from {sample_key(section.plain())}") not in checked.memory:
-        with raising() as findings:
-            completed, setup = shaped(section, findings, context.outlook.data_shape), None
+        with raising() as diagnostics:
+            completed, setup = shaped(section, diagnostics, context.info.data_shape), None
             if completed is not None and completed["search_space"] != section["search_space"]:
-                setup = read_search(completed, findings)[0]
+                setup = read_search(completed, diagnostics)[0]
         checked.memory[key] = completed, replace(setup, memory=checked.memory) if setup else checked
     section, setup = checked.memory[key]
-    return replace(context, outlook=replace(context.outlook, search=setup)), section
+    return replace(context, info=replace(context.info, search=setup)), section
 
 
 def _knowledge(context: StepContext, section: Node) -> _Knowledge:
-    shape = next((c.trained_on for c in context.outlook.candidates if c.trained_on), None)
+    shape = next((c.trained_on for c in context.info.candidates if c.trained_on), None)
     fresh = _Knowledge(SampledNetworks(section, DataShape.from_json(shape)) if shape else None)
     known: _Knowledge = _setup_of(context).memory.setdefault(f"networks of {sample_key(section.plain())}", fresh)
     return known
 
 
 def _setup_of(context: StepContext) -> SearchSetup:
-    assert context.outlook.search is not None
-    return context.outlook.search
+    assert context.info.search is not None
+    return context.info.search
 
 
 def strategy_for(context: StepContext) -> Strategy:
@@ -113,14 +113,14 @@ def strategy_for(context: StepContext) -> Strategy:
     return _strategy(context, _Knowledge(None), None)
 
 
-def _strategy(context: StepContext, known: _Knowledge, screen: Screen | None) -> Strategy:
+def _strategy(context: StepContext, known: _Knowledge, screen: QuotaFilter | None) -> Strategy:
     setup = _setup_of(context).within(context.allotment)
-    objectives, folder = context.outlook.objectives, context.reports.folder
+    objectives, folder = context.info.objectives, context.reports.folder
     problem = SearchProblem(
         space=setup.space,
         objectives=objectives,
         seed=context.seed,
-        epochs=context.outlook.epochs,
+        epochs=context.info.epochs,
         most_epochs=context.allotment.epochs,
         constraints=setup.constraints,
         initial=setup.initial,
@@ -131,7 +131,7 @@ def _strategy(context: StepContext, known: _Knowledge, screen: Screen | None) ->
         problem = known.networks.posed(problem)
     if setup.screen and screen:
         if context.seed not in known.shortlists:
-            seconds = context.outlook.budget_seconds * _MOST_FOR_SCREENING
+            seconds = context.info.budget_seconds * _MOST_FOR_SCREENING
             known.shortlists[context.seed] = shortlist(setup.screen, problem, screen.measure, seconds)
         best = known.shortlists[context.seed]
         setup.memory[SCREENING_SECONDS] = max(setup.screening_seconds, best.seconds)
@@ -147,8 +147,8 @@ def _strategy(context: StepContext, known: _Knowledge, screen: Screen | None) ->
 
 def publish_front(context: StepContext, trials: list[TrialRecord]) -> list[TrialRecord]:
     require_success(trials, of_all=False)
-    if not (front := _setup_of(context).choose(trials, context.outlook.objectives)):
-        wanted = " and ".join(context.outlook.constraints)
+    if not (front := _setup_of(context).choose(trials, context.info.objectives)):
+        wanted = " and ".join(context.info.constraints)
         raise RunFailed(f"none of {len(trials)} trials finished" + (f" with {wanted}" if wanted else ""))
     context.reports.publish(context.name, front)
     return front

@@ -17,7 +17,7 @@ from vega.errors import InputError
 from vega.networks.layers import DataShape
 from vega.networks.mindspore.builder import trace_macs
 from vega.networks.mindspore.exchange import call_cell, to_mindspore, to_torch
-from vega.networks.spec import Blueprint, is_described
+from vega.networks.spec import NetworkSpec, is_described
 from vega.report.records import Metrics
 from vega.trainer.batches import batch_length, split_batch
 from vega.trainer.latency import median_milliseconds
@@ -64,7 +64,7 @@ def executing(mode: str) -> Iterator[None]:
 
 
 def cell_size(
-    cell: Any, parameters: int, network: Blueprint | None, shape: DataShape, batch: Any, needed: set[str]
+    cell: Any, parameters: int, network: NetworkSpec | None, shape: DataShape, batch: Any, needed: set[str]
 ) -> tuple[Metrics, dict[str, str]]:
     """Return the metrics, and for any that could not be measured the reason."""
     if network is not None and is_described(network):

@@ -18,7 +18,7 @@ from mindspore import nn, ops
 
 from vega.config.binding import signature_of
 from vega.networks.mindspore.exchange import to_mindspore, to_torch
-from vega.trainer.parts import Part
+from vega.trainer.parts import BoundComponent
 
 Group = Mapping[str, Any]
 
@@ -144,7 +144,7 @@ _RULES: dict[str, tuple[type[_Rule], int]] = {
 class FlatOptimizer(torch.optim.Optimizer):
     """A torch optimiser only to its scheduler. The base's constructor would want torch's tensors."""
 
-    def __init__(self, part: Part, parameters: Sequence[Any], clip: float | None) -> None:
+    def __init__(self, part: BoundComponent, parameters: Sequence[Any], clip: float | None) -> None:
         options = list(signature_of(part.component).options.values())[1:]
         self.defaults = {option.name: option.default for option in options} | part.arguments
         self.param_groups = [dict(self.defaults)]

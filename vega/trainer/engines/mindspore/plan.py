@@ -8,26 +8,26 @@ from typing import Any
 import torch
 
 from vega.config.binding import build
-from vega.config.diagnostics import Findings, options
+from vega.config.diagnostics import Diagnostics, options
 from vega.config.node import Node, typed
 from vega.datasets.splits import Data
 from vega.errors import InputError
 from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import check_network, extends, require_mindspore
-from vega.networks.spec import Blueprint, is_described
+from vega.networks.spec import NetworkSpec, is_described
 from vega.registry.scope import running_scope
 from vega.report.records import Metrics
 from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
-from vega.trainer.checking import plan_torch
+from vega.trainer.checking import plan_network_trial
 from vega.trainer.engines.mindspore.settings import MindSporeSettings
 from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.job import Finished, Job, JobContext
 from vega.trainer.latency import LATENCY
-from vega.trainer.measuring import Probes
-from vega.trainer.network_plan import TorchPlan
-from vega.trainer.parts import CrossEntropyLabelSmooth, MixAuxiliaryLoss, Part
-from vega.trainer.trial_config import Recipe
+from vega.trainer.measuring import SampleBatches
+from vega.trainer.network_plan import NetworkPlan
+from vega.trainer.parts import BoundComponent, CrossEntropyLabelSmooth, MixAuxiliaryLoss
+from vega.trainer.trial_config import TrialConfig
 
 OPTIMIZERS = tuple(getattr(torch.optim, name) for name in "SGD Adam AdamW Adamax RMSprop Adagrad Adadelta".split())  # noqa: SIM905
 _TORCHS_LOSSES = "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss"
@@ -36,7 +36,7 @@ _KEYS = [field.name for field in fields(MindSporeSettings)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class MindSporePlan(TorchPlan):
+class MindSporePlan(NetworkPlan):
     """Its parts are still torch's: the engine translates them. The driver loads MindSpore only for a user's cell."""
 
     engine: MindSporeSettings
@@ -83,7 +83,7 @@ class MindSporePlan(TorchPlan):
         loss = self.build_cell_loss(data)
         return lambda output, target: to_torch(loss(to_mindspore(output), to_mindspore(target)))
 
-    def trial_module(self, network: Blueprint, shape: DataShape, inputs: Any = None) -> torch.nn.Module:
+    def trial_module(self, network: NetworkSpec, shape: DataShape, inputs: Any = None) -> torch.nn.Module:
         if is_described(network):
             return super().trial_module(network, shape, inputs)
         from vega.networks.mindspore.builder import build_cell
@@ -92,7 +92,7 @@ class MindSporePlan(TorchPlan):
         _on_the_host()
         return CellWeights(build_cell(network, shape, inputs).set_train(False)).mirror()
 
-    def measure_built(self, network: Blueprint, probes: Probes, names: set[str], cache: Cache) -> Metrics:
+    def measure_built(self, network: NetworkSpec, probes: SampleBatches, names: set[str], cache: Cache) -> Metrics:
         from vega.networks.mindspore.builder import build_cell
         from vega.networks.mindspore.exchange import call_cell, to_mindspore, to_torch
         from vega.trainer.engines.mindspore.device import cell_latency, cell_size, executing
@@ -111,7 +111,7 @@ class MindSporePlan(TorchPlan):
             parameters = sum(int(parameter.size) for parameter in cell.trainable_params())
             found = cell_size(cell, parameters, network, shape, batch, names)[0]
             if LATENCY in names:
-                with cache.quiet.alone():
+                with cache.timing_lock.alone():
                     found[LATENCY] = cell_latency(cell, inputs)
             return found
 
@@ -124,61 +124,65 @@ def _on_the_host() -> None:
         use_device("CPU")
 
 
-def plan_mindspore(recipe: Recipe, findings: Findings) -> MindSporePlan | None:
-    errors, trainer = findings.error_count, typed(recipe.section["trainer"])
-    with findings.blaming(trainer["backend"]):
+def plan_mindspore(trial_config: TrialConfig, diagnostics: Diagnostics) -> MindSporePlan | None:
+    errors, trainer = diagnostics.error_count, typed(trial_config.section["trainer"])
+    with diagnostics.blaming(trainer["backend"]):
         require_mindspore()
-    engine = build(MindSporeSettings, Node({k: trainer[k] for k in _KEYS if k in trainer}, trainer.origin), findings)
-    plan = plan_torch(Trainer, recipe, findings, engine_keys=_KEYS)
+    engine = build(MindSporeSettings, Node({k: trainer[k] for k in _KEYS if k in trainer}, trainer.origin), diagnostics)
+    plan = plan_network_trial(Trainer, trial_config, diagnostics, engine_keys=_KEYS)
     if plan is None or engine is None:
         return None
-    _check_parts(plan, findings)
-    _check_settings(plan, engine, trainer, findings)
+    _check_parts(plan, diagnostics)
+    _check_settings(plan, engine, trainer, diagnostics)
     if plan.network is not None:
-        check_network(plan.network, findings)
-    if findings.error_count > errors:
+        check_network(plan.network, diagnostics)
+    if diagnostics.error_count > errors:
         return None
     return plan.extended(MindSporePlan, engine=engine)
 
 
-def _check_parts(plan: TorchPlan, findings: Findings) -> None:
+def _check_parts(plan: NetworkPlan, diagnostics: Diagnostics) -> None:
     if plan.optimizer.component not in OPTIMIZERS:
         known = options((known.__name__ for known in OPTIMIZERS), "It has")
-        findings.error(plan.optimizer.node["type"], f"is not an optimiser of the MindSpore engine. {known}")
-    with findings.blaming(plan.loss.node):
+        diagnostics.error(plan.optimizer.node["type"], f"is not an optimiser of the MindSpore engine. {known}")
+    with diagnostics.blaming(plan.loss.node):
         if inspect.isclass(loss := _base_loss(plan.loss)) and loss not in LOSSES and not extends(loss, "mindspore"):
             known = options((known.__name__ for known in LOSSES), "It has")
-            findings.error(plan.loss.node["type"], f"is neither a Cell nor a loss of the MindSpore engine. {known}")
+            diagnostics.error(plan.loss.node["type"], f"is neither a Cell nor a loss of the MindSpore engine. {known}")
 
 
-def _base_loss(loss: Part) -> Any:
+def _base_loss(loss: BoundComponent) -> Any:
     return type(loss.build().base) if loss.component is MixAuxiliaryLoss else loss.component
 
 
-def _check_settings(plan: TorchPlan, engine: MindSporeSettings, trainer: Node, findings: Findings) -> None:
+def _check_settings(plan: NetworkPlan, engine: MindSporeSettings, trainer: Node, diagnostics: Diagnostics) -> None:
     if plan.settings.use_amp not in (False, "auto"):
         given = trainer["use_amp" if "use_amp" in trainer else "amp"]
-        findings.error(given, "is torch's mixed precision; on MindSpore write `amp_level: O2`, or `auto` here")
+        diagnostics.error(given, "is torch's mixed precision; on MindSpore write `amp_level: O2`, or `auto` here")
     if trainer["channels_last"].given and plan.settings.channels_last:
-        findings.error(trainer["channels_last"], "is torch's memory layout, which the MindSpore engine lacks")
-    evaluator = plan.recipe.section["evaluator"]
+        diagnostics.error(trainer["channels_last"], "is torch's memory layout, which the MindSpore engine lacks")
+    evaluator = plan.trial_config.section["evaluator"]
     for node in (trainer["distill"], trainer["deterministic"], trainer["tf32"], evaluator["device_evaluator"]):
         if node.plain():
-            findings.error(node, "is for the pytorch back end only")
+            diagnostics.error(node, "is for the pytorch back end only")
     if plan.host.latency_device == "GPU":
-        findings.error(evaluator["host_evaluator"]["latency_device"], "MindSpore has no GPUs to time a network on")
+        diagnostics.error(evaluator["host_evaluator"]["latency_device"], "MindSpore has no GPUs to time a network on")
     if plan.settings.syncbn and plan.distribution and plan.distribution.size > 1:
-        findings.error(trainer["syncbn"], "is for the pytorch back end only; here each rank normalises its own batch")
+        diagnostics.error(
+            trainer["syncbn"], "is for the pytorch back end only; here each rank normalises its own batch"
+        )
     if any(callback.needs_torch for callback in plan.callbacks):
-        findings.error(trainer["backend"], "this step's algorithm or callback is written for torch; set `pytorch` here")
-    if engine.formats and not plan.recipe.role.inherits:
-        findings.error(trainer["export"], "only a fully-train or benchmark step exports its models")
+        diagnostics.error(
+            trainer["backend"], "this step's algorithm or callback is written for torch; set `pytorch` here"
+        )
+    if engine.formats and not plan.trial_config.role.inherits:
+        diagnostics.error(trainer["export"], "only a fully-train or benchmark step exports its models")
     train = plan.data.splits["train"]
     if engine.dataset_sink_mode and not train.settings.drop_last:
-        findings.error(train.node["drop_last"], "must be true with dataset_sink_mode, whose batches have one shape")
+        diagnostics.error(train.node["drop_last"], "must be true with dataset_sink_mode, whose batches have one shape")
     if engine.dataset_sink_mode and trainer["augment"].plain():
-        findings.error(trainer["augment"], "cannot go with dataset_sink_mode; list the operations in `transforms`")
+        diagnostics.error(trainer["augment"], "cannot go with dataset_sink_mode; list the operations in `transforms`")
     if plan.distribution and plan.distribution.engine != "mindspore":
         written = trainer["distributed"]["launcher"]
         reason = f"the launcher '{plan.distribution.launcher}' starts torch's ranks; MindSpore's is 'mindspore'"
-        findings.error(written if written.given else trainer["distributed"], reason)
+        diagnostics.error(written if written.given else trainer["distributed"], reason)

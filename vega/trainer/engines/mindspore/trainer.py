@@ -13,13 +13,13 @@ import mindspore as ms
 import numpy as np
 import torch
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.datasets.loaders import Loader
 from vega.errors import TrialFailed
 from vega.networks.mindspore.builder import build_cell, require_cell
 from vega.networks.mindspore.cells import Drop
 from vega.networks.mindspore.exchange import CellWeights, to_mindspore, to_torch
-from vega.networks.spec import Blueprint
+from vega.networks.spec import NetworkSpec
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.storage.files import copy_file
@@ -36,7 +36,7 @@ from vega.trainer.engines.torch import parallel
 from vega.trainer.job import Finished, Role
 from vega.trainer.plan import TrialPlan
 from vega.trainer.supervised import SupervisedTrainer
-from vega.trainer.trial_config import Recipe
+from vega.trainer.trial_config import TrialConfig
 
 _ENGINE = "mindspore"
 
@@ -69,8 +69,8 @@ class MindSporeTrainer(SupervisedTrainer):
     _sunk: SunkLoader | None = None
 
     @classmethod
-    def plan(cls, recipe: Recipe, findings: Findings) -> TrialPlan | None:
-        return plan_mindspore(recipe, findings)
+    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
+        return plan_mindspore(trial_config, diagnostics)
 
     def _claim_device(self) -> torch.device:
         self.device = use_device(self._context.setup.general.device_category)
@@ -99,7 +99,7 @@ class MindSporeTrainer(SupervisedTrainer):
         self._network = ms.amp.auto_mixed_precision(self.model, self._amp_level)
         self._forward, self._backward = Forward(self._network), None
 
-    def _new_cell(self, network: Blueprint) -> Any:
+    def _new_cell(self, network: NetworkSpec) -> Any:
         ms.set_seed(seed := derive_seed(self.seed, "model"))
         seed_globals(seed)
         return build_cell(network, self._shape, split_batch(self._sample)[0])
@@ -227,7 +227,7 @@ class MindSporeTrainer(SupervisedTrainer):
     def _read_checkpoint(self, path: Path) -> dict[str, Any]:
         return checkpoint.read(path, self._stateful(), _ENGINE)
 
-    def _size(self, network: Blueprint | None, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
+    def _size(self, network: NetworkSpec | None, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
         return cell_size(self.model, self._parameter_count, network, self._shape, self._sample, needed)
 
     def _latency(self, inputs: Any) -> tuple[float, str]:
@@ -237,7 +237,7 @@ class MindSporeTrainer(SupervisedTrainer):
         finished = super()._conclude()
         if self.device != "CPU":
             self._stopwatch.note_size("device_bytes", ms.runtime.max_memory_reserved())
-        if self.is_chief and self._plan.engine.formats and self._plan.recipe.role is not Role.SEARCH:
+        if self.is_chief and self._plan.engine.formats and self._plan.trial_config.role is not Role.SEARCH:
             cell, weights = self.model, self._weights
             if self._plan.network is not None and cell is self._described:  # without masks and casts
                 weights = CellWeights(cell := self._new_cell(self._plan.network))

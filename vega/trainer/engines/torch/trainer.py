@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vega.config.diagnostics import Findings
+from vega.config.diagnostics import Diagnostics
 from vega.datasets.loaders import to_device
 from vega.errors import TrialFailed
 from vega.networks.assembly import build_module, call
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
-from vega.networks.spec import Blueprint, is_described
+from vega.networks.spec import NetworkSpec, is_described
 from vega.networks.weights import snapshot_weights
 from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer import checkpoint
 from vega.trainer.batches import compute_loss, first_items, in_full_precision, split_batch
-from vega.trainer.checking import plan_torch
+from vega.trainer.checking import plan_network_trial
 from vega.trainer.engines.torch import parallel
 from vega.trainer.engines.torch.device import (
     autocast_type,
@@ -40,7 +40,7 @@ from vega.trainer.measuring import model_size, outline
 from vega.trainer.parts import build_loss, build_optimizer
 from vega.trainer.plan import TrialPlan
 from vega.trainer.supervised import SupervisedTrainer
-from vega.trainer.trial_config import Recipe
+from vega.trainer.trial_config import TrialConfig
 
 
 class BuiltTrainer(SupervisedTrainer):
@@ -149,8 +149,8 @@ class Trainer(BuiltTrainer):
     """Trains a torch module. Subclasses may override `build`, `_train_epoch` and `_valid_epoch`."""
 
     @classmethod
-    def plan(cls, recipe: Recipe, findings: Findings) -> TrialPlan | None:
-        return plan_torch(cls, recipe, findings)
+    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
+        return plan_network_trial(cls, trial_config, diagnostics)
 
     def make_batch(self, batch: Any) -> Any:
         return to_device(batch, self.device)
@@ -236,7 +236,7 @@ class Trainer(BuiltTrainer):
     def _laid_out(self, inputs: Any) -> Any:
         return to_channels_last(inputs) if self._channels_last else inputs
 
-    def _size(self, network: Blueprint | None, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
+    def _size(self, network: NetworkSpec | None, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
         return model_size(self.model, network, self._shape, self._sample, needed)
 
     def _latency(self, inputs: Any) -> tuple[float, str]:
@@ -262,15 +262,15 @@ class Trainer(BuiltTrainer):
             return costs, notes
         found: Metrics = {}
         if self.is_chief:
-            with self._quiet.in_turn("device"), self._ranks.working_alone():
+            with self._timing_lock.in_turn("device"), self._ranks.working_alone():
                 found = measure_on_device(evaluator, self.model, self._timed_inputs, self._context.cache)
         return costs | self._ranks.agree(found), notes
 
     def _conclude(self) -> Finished:
-        if self._plan.recipe.role is not Role.SEARCH:
+        if self._plan.trial_config.role is not Role.SEARCH:
             self._amp = None  # the test split scores the model as it will be used
         finished = super()._conclude()
-        if self._plan.recipe.role.inherits and self.model is not None and not self._sharded:
+        if self._plan.trial_config.role.inherits and self.model is not None and not self._sharded:
             finished = replace(finished, notes=finished.notes | self._outline(), clocked=self._item_latency())
         if self.device.type == "cuda":
             self._stopwatch.note_size("device_bytes", torch.cuda.max_memory_reserved(self.device))
@@ -283,7 +283,10 @@ class Trainer(BuiltTrainer):
 
     def _item_latency(self) -> dict[str, Any]:
         """For the report. It is not among the metrics, since those repeat exactly."""
-        with suppress(Exception), self._quiet.alone_if_others_pause():  # a user's network may refuse a batch of one
+        with (
+            suppress(Exception),
+            self._timing_lock.alone_if_others_pause(),
+        ):  # a user's network may refuse a batch of one
             item = self._laid_out(first_items(split_batch(self._sample)[0], 1))
             return {ITEM_LATENCY_KEY: {self.device.type: measure_latency(self.model, item, self.device, threads=1)}}
         return {}
