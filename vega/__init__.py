@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from vega.errors import InputError, RunFailed, VegaError
     from vega.networks.marks import choose, choose_layer
     from vega.pipeline.result import RunResult
+    from vega.problems.base import ProblemType
     from vega.registry import ClassFactory, ClassType
     from vega.report.models import Model
     from vega.report.server import ReportServer
@@ -40,6 +41,7 @@ _HOMES = {
     "budget.estimate": "Estimate",
     "networks.marks": "choose choose_layer",
     "pipeline.result": "RunResult",
+    "problems.base": "ProblemType",
     "registry": "ClassFactory ClassType",
     "report.models": "Model",
     "report.server": "ReportServer",
@@ -62,9 +64,9 @@ _VEGAS_NAMES = {
 
 __all__ = [
     "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "InputError", "MetricBase", "Model",
-    "PipeStep", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial", "TrialAgent",
-    "VegaError", "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model", "optimize",
-    "predict", "run",
+    "PipeStep", "ProblemType", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial",
+    "TrialAgent", "VegaError", "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model",
+    "optimize", "predict", "run",
 ]  # fmt: skip
 
 install_import_paths()

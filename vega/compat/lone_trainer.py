@@ -99,7 +99,7 @@ class LoneTrainer:
         trial_config = resolve(self._section(loader is not None), candidate, Role.TRAIN)
         with raising() as diagnostics:
             plan = self._kind.plan(trial_config, diagnostics)
-        split = SplitPlan(Node({}), SplitSettings(transforms=Node()), {}, ())
+        split = SplitPlan(Node({}), SplitSettings(transforms=Node(), problem=Node()), {}, ())
         if not self._step["dataset"].given:
             plan = replace(plan, data=DataPlan(Node({}), lambda: stand_in, dict.fromkeys(SPLITS, split)))
         general, seed = GeneralSettings(device_category=device_category()), plan.settings.seed or 0  # type: ignore[arg-type]

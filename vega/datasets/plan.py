@@ -14,6 +14,8 @@ from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, Origin, typed
 from vega.datasets.base import SPLITS, ArrayDataset, Dataset, FileDataset, Preprocessing, declared_settings
 from vega.datasets.transforms import BatchTransform
+from vega.problems.base import ProblemType
+from vega.problems.choice import stated_problem, trainer_defaults
 from vega.registry import ClassType
 from vega.storage.remote.downloads import with_local_paths
 from vega.users_code import is_built_in
@@ -34,6 +36,7 @@ class SplitSettings:
     train_portion: Annotated[float, Field(gt=0, le=1)] = 1.0
     folds: Annotated[int, Field(ge=1, le=100)] = 1
     transforms: Node
+    problem: Node
     move_targets: bool = True  # false if no target lies on its image, whatever its shape suggests
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
@@ -71,6 +74,7 @@ class DataPlan:
     node: Node
     source: Any
     splits: dict[str, SplitPlan]
+    problem: ProblemType | None = None  # if the section states it
     fitted: Preprocessing = field(default_factory=dict)  # of the trained model that this data is for
 
     @property
@@ -123,6 +127,11 @@ class DataPlan:
         sections = (self.node, *(self.node[name] for name in ("common", *SPLITS)))
         return any(key in section for section in sections for key in ("transforms", "image_size"))
 
+    def trainer_defaults(self) -> dict[str, Any]:
+        """Return the loss and the metrics that suit this data, for a trainer section that names none."""
+        reader = self.reader("train")
+        return trainer_defaults(self.problem) | (reader.trainer_defaults() if reader and not self.problem else {})
+
     def reader(self, split: str) -> FileDataset | None:
         return self.source(**self.splits[split].arguments) if is_kind(self.source, FileDataset) else None
 
@@ -162,7 +171,12 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
         if settings.folds > 1 and settings.train_portion < 1:
             diagnostics.error(node["folds"], "decides what validates, so it cannot be set together with train_portion")
         splits[name] = SplitPlan(node, settings, arguments, transforms)
-    return DataPlan(section, source, splits) if diagnostics.error_count == errors else None
+    train = splits["train"].node
+    problem = stated_problem(train["problem"], train["task"] if is_kind(source, FileDataset) else Node(), diagnostics)
+    for transform, entry in splits["train"].written_transforms:
+        if problem and transform is not None and not problem.keeps_label(transform):
+            diagnostics.error(entry, f"would make the targets of a {type(problem).__name__} problem untrue")
+    return DataPlan(section, source, splits, problem) if diagnostics.error_count == errors else None
 
 
 def _as_json(value: Any) -> str:

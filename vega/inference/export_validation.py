@@ -15,13 +15,13 @@ from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Split
 from vega.errors import InputError
 from vega.inference.export_folder import own_section
-from vega.inference.stored_model import gives_quantities
 from vega.networks.layers import DataShape
+from vega.problems.choice import stored_problem
 from vega.report.models import Model
 from vega.report.ranking import known_direction
 from vega.report.records import Metrics
 from vega.seeding import PrivateRandomness
-from vega.trainer.batches import class_scores, first_items, main_output, split_batch
+from vega.trainer.batches import first_items, main_output, split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.dry_run import shape_of
 from vega.trainer.job import Role
@@ -63,7 +63,7 @@ class ExportValidator:
         self._plan, self._data, self._most_items = plan, plan.open_data(Cache()), most_items
         self._require_same_data(model)
         self.sample = split_batch(make_loader(self._data.train, training=False).sample())[0]
-        self._classifies = not gives_quantities(self.fitted_to(model))
+        self._problem = stored_problem(self.fitted_to(model))
         self.main_metric, declared = next(iter(plan.new_metrics().directions().items()))
         self.direction = declared or known_direction(self.main_metric)
 
@@ -105,10 +105,7 @@ class ExportValidator:
 
     def agreement(self, ours: Evaluation, theirs: Evaluation) -> dict[str, float]:
         found = {"largest_difference": float((ours.outputs - theirs.outputs).abs().max())}
-        if self._classifies:
-            same = class_scores(ours.outputs).argmax(1) == class_scores(theirs.outputs).argmax(1)
-            found["same_class"] = float(same.double().mean())
-        return found
+        return found | self._problem.agreement(ours.outputs.numpy(), theirs.outputs.numpy())
 
     def _batches(self, split: Split, most: int, at_once: int = _MOST_AT_ONCE) -> Iterator[tuple[Any, Any]]:
         """The same ones each time. A part is drawn at random, since data often comes sorted by class."""

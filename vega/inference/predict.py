@@ -1,6 +1,5 @@
 """Answers for new data, from a task's model or an export."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,13 +13,13 @@ from vega.errors import InputError, RunFailed, VegaError, describe_with_place
 from vega.inference.export_folder import ONNX, ONNX_PROPERTY, Export, parse_card
 from vega.inference.onnx_files import OnnxRunner
 from vega.inference.prediction_files import COLUMNS
-from vega.inference.stored_model import StoredModel, gives_quantities, load_module, locate, require_imported
+from vega.inference.stored_model import StoredModel, load_module, locate, require_imported
 from vega.lazy import is_installed, require_extra
 from vega.networks.assembly import call
+from vega.problems.base import Target
+from vega.problems.choice import stored_problem
 from vega.registry import ClassType
-from vega.trainer.batches import class_scores, main_output
-
-_DIGITS = 7  # that a network's output in float32 has
+from vega.trainer.batches import main_output
 
 
 @dataclass(frozen=True)
@@ -45,23 +44,17 @@ class Predictor:
 
     def rows(self, sources: Sequence[Input], every_class: bool = False) -> Iterator[Sequence[Any]]:
         """Yield the header, and then a row for each item."""
-        has_header = False
-        for names, inputs in read_inputs(sources, self.saved.model.fitted_to, self.saved.place):
-            outputs = self._outputs(inputs, names)
-            if gives_quantities(self.saved.model.fitted_to):
-                further, answers = self._quantities(outputs)
-            else:
-                further, answers = self._classes(outputs, every_class)
+        fitted_to, has_header = self.saved.model.fitted_to, False
+        problem, target = stored_problem(fitted_to, self.saved.place), Target.of(fitted_to)
+        for names, inputs in read_inputs(sources, fitted_to, self.saved.place):
+            decoded = problem.decode(self._outputs(inputs, names).numpy(), target, every_class)
+            columns = dict.fromkeys(COLUMNS, [None] * len(names)) | {"input": names, **decoded}
             if not has_header:
                 has_header = True
-                yield [*COLUMNS, *further]
-            yield from ([name, *answer] for name, answer in zip(names, answers, strict=True))
+                yield list(columns)
+            yield from zip(*columns.values(), strict=True)
         if not has_header:
             raise InputError(f"{describe_input(sources[0])} holds nothing to predict from")
-
-    @property
-    def _preprocessing(self) -> dict[str, Any]:
-        return self.saved.model.fitted_to.get("preprocessing") or {}
 
     def _outputs(self, inputs: torch.Tensor, names: Sequence[Any]) -> torch.Tensor:
         try:
@@ -75,22 +68,6 @@ class Predictor:
         if len(failed := (values.isnan().any(1) | values.amax(1).isinf()).nonzero()):
             raise RunFailed(f"the model's output for item {names[int(failed[0])]} is not a finite number")
         return outputs
-
-    def _quantities(self, outputs: torch.Tensor) -> tuple[list[str], list[list[Any]]]:
-        scale = self._preprocessing.get("scale") or {"mean": 0.0, "std": 1.0}
-        values = (outputs.reshape(len(outputs), -1) * scale["std"] + scale["mean"]).tolist()
-        # The network gives the distance from the mean, so a large mean adds digits in front of its own.
-        digits = _DIGITS + int(math.log10(max(abs(scale["mean"]) / scale["std"], 1)))
-        rows = [[float(f"{value:.{digits}g}") for value in row] for row in values]
-        return [f"prediction_{n + 1}" for n in range(1, len(rows[0]))], [[first, None, *rest] for first, *rest in rows]
-
-    def _classes(self, outputs: torch.Tensor, every_class: bool) -> tuple[list[str], list[list[Any]]]:
-        """A network may have more outputs than the data has classes, and those go by their numbers."""
-        chances, known = class_scores(outputs).double().softmax(1), self._preprocessing.get("classes", [])
-        names = [known[number] if number < len(known) else str(number) for number in range(chances.shape[1])]
-        best, rows = chances.argmax(1).tolist(), chances.round(decimals=6).tolist()
-        answers = [[names[top], row[top], *(row if every_class else ())] for top, row in zip(best, rows, strict=True)]
-        return [f"probability_{name}" for name in names if every_class], answers
 
 
 def _carried_by(path: Path, runner: OnnxRunner) -> StoredModel:

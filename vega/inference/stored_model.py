@@ -76,12 +76,6 @@ def locate(path: Path) -> StoredModel:
     return StoredModel.of(find_model(path))
 
 
-def gives_quantities(fitted_to: dict[str, Any]) -> bool:
-    """Rather than scores of classes. Where the data has no classes to count, outputs are left as they are."""
-    said = fitted_to.get("preprocessing", {}).keys() & {"scale", "gives_quantities"}
-    return bool(said) or not fitted_to.get("num_classes", True)
-
-
 def require_weights(saved: StoredModel) -> Path:
     model = saved.model
     if model.weights is None or not model.desc:

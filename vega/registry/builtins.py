@@ -49,8 +49,8 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.HOST_EVALUATOR: {"vega.trainer.evaluator": "HostEvaluator"},
     ClassType.METRIC: {
         "vega.trainer.builtin_metrics": (
-            "accuracy=Accuracy auc=Auc f1=F1 log_loss=LogLoss mae=MeanAbsoluteError mse=MeanSquaredError "
-            "r2score=R2Score top_k=TopK SklearnMetrics"
+            "accuracy=Accuracy auc=Auc f1=F1 log_loss=LogLoss mae=MeanAbsoluteError mean_ap=MeanAveragePrecision "
+            "mse=MeanSquaredError r2score=R2Score top_k=TopK SklearnMetrics"
         ),
     },
     ClassType.OPTIMIZER: {
@@ -83,6 +83,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.datasets.tables.table": "Table",
         "vega.datasets.tables.criteo": "Criteo",
     },
+    ClassType.PROBLEM: {"vega.problems.builtin": "Classification Regression MultiLabel"},
     ClassType.TRANSFORM: {
         "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop ResizedCenterCrop Grayscale",
         "vega.datasets.operations": LEVELLED_OPERATIONS,

@@ -11,7 +11,15 @@ from vega.networks.assembly import main_tensor
 
 _HALF_PRECISION = (torch.float16, torch.bfloat16)
 _TARGET_KEYS = ("label", "labels", "target")
-_ELEMENTWISE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+_ELEMENTWISE_LOSSES = (
+    nn.MSELoss,
+    nn.L1Loss,
+    nn.SmoothL1Loss,
+    nn.HuberLoss,
+    nn.BCELoss,
+    nn.BCEWithLogitsLoss,
+    nn.PoissonNLLLoss,
+)
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:

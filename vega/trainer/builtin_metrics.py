@@ -154,6 +154,20 @@ class Auc(_WholeSplit):
         return sum(areas) / len(areas) if areas else float("nan")
 
 
+class MeanAveragePrecision(_WholeSplit):
+    """For items with several labels: the mean, over the labels that occur, of each one's average precision."""
+
+    __metric_name__ = "mean_ap"
+    objective = "MAX"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        applies = targets.reshape(outputs.shape) > 0.5
+        occurs = applies.any(0)
+        if not occurs.any():
+            return float("nan")
+        return _sklearn().average_precision_score(applies[:, occurs], outputs[:, occurs])
+
+
 class SklearnMetrics(_WholeSplit):
     """The function `name` of sklearn.metrics, with any further arguments that it takes."""
 

@@ -125,8 +125,8 @@ def plan_network_trial(
     if "amp" in trainer:  # its name before Vega 1.7
         trainer = trainer.without("amp").with_entries({"use_amp": trainer.entries.get("use_amp", trainer["amp"])})
     data = plan_data(section["dataset"], diagnostics)
-    if data and (reader := data.reader("train")):
-        suited = Node.of(reader.trainer_defaults(), trainer.origin).entries
+    if data:
+        suited = Node.of(data.trainer_defaults(), trainer.origin).entries
         trainer = trainer.with_entries({key: value for key, value in suited.items() if not trainer[key].given})
     callbacks = plan_callbacks(trainer, trial_config.role, diagnostics)
     own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]

@@ -21,6 +21,7 @@ from vega.networks.layers import DataShape
 from vega.networks.measure import Measure, show
 from vega.networks.spec import NetworkSpec, describe_layers, is_described
 from vega.networks.weights import mismatch
+from vega.problems.choice import trained_problem
 from vega.seeding import PrivateRandomness
 from vega.storage.files import file_digest
 from vega.trainer.batches import batch_length, compute_loss, split_batch
@@ -39,9 +40,12 @@ _MODULES_BUILT = 8  # for each step; built-in networks are checked by arithmetic
 
 
 def shape_of(data: Data) -> DataShape:
-    inputs = split_batch(make_loader(data.train, training=False).sample())[0]
+    inputs, targets = split_batch(make_loader(data.train, training=False).sample())
+    outputs = data.num_classes
+    if problem := data.plan.problem:
+        outputs = problem.output_size(outputs, targets.numpy() if isinstance(targets, torch.Tensor) else None)
     categories = data.train.parts[0].source.categories
-    return DataShape(input_shape=item_shape(inputs), num_classes=data.num_classes, categories=categories)
+    return DataShape(input_shape=item_shape(inputs), num_classes=outputs, categories=categories)
 
 
 def data_facts(plan: "NetworkPlan", cache: Cache, data: Data | None = None) -> DataFacts:
@@ -238,16 +242,14 @@ def _try_network(plan: "NetworkPlan", network: NetworkSpec, shape: DataShape, ba
 
 
 def _try_scoring(plan: "NetworkPlan", data: Data, output: Any, target: Any) -> None:
-    classes = data.num_classes
     is_ours = plan.loss.component.__module__.startswith(("torch.", "vega."))  # a user's loss may read any output
     if is_ours and isinstance(output, Mapping) and not plan.reads_dict_outputs:
         raise TypeError("the network returns a dict; on this back end, return a tensor or a tuple that begins with one")
     scores = main_tensor(output) if is_ours else output
-    if isinstance(scores, torch.Tensor) and classes and isinstance(target, torch.Tensor) and target.dim() == 1:
-        if scores.dim() > 2:
-            raise ValueError(f"the network gives {show(tuple(scores.shape[1:]))} values an item; does it lack a head?")
-        if scores.dim() == 2 and 1 < scores.shape[1] < classes:
-            raise ValueError(f"the network gives {scores.shape[1]} scores an item, but the data has {classes} classes")
+    has_one_value = isinstance(target, torch.Tensor) and target.dim() == 1
+    size, problem = shape_of(data).num_classes, data.plan.problem
+    if isinstance(scores, torch.Tensor) and size and (problem or has_one_value):
+        trained_problem(problem, None, size).check_outputs(scores.shape[1:], size)
     with blame(plan.loss.node):
         compute_loss(plan.trial_loss(data), output, target)
     for part in plan.metric_parts + plan.evaluator_metrics:

@@ -16,6 +16,7 @@ from vega.networks.assembly import main_tensor
 from vega.networks.measure import PRECISION_METRICS
 from vega.networks.spec import NetworkSpec
 from vega.networks.weights import write_tensors
+from vega.problems.choice import PROBLEM_KEY, trained_problem
 from vega.registry import ClassType
 from vega.registry.factory import is_users_name
 from vega.report.records import Metrics
@@ -30,7 +31,6 @@ from vega.trainer.metrics import MetricSet, as_metrics
 from vega.trainer.pacing import Metered
 
 _VEGAS_MIXUP_ALPHA = 0.1
-_REGRESSION_LOSSES = ("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss")
 
 
 class SupervisedTrainer(AssembledTrainer):
@@ -141,15 +141,14 @@ class SupervisedTrainer(AssembledTrainer):
 
     def _fitted_to(self) -> dict[str, Any]:
         preprocessing = self._data.preprocessing
-        if type(self.loss).__name__ in _REGRESSION_LOSSES:
-            preprocessing = preprocessing | {"gives_quantities": True}
+        problem = trained_problem(self._data.plan.problem, self.loss, self._shape.num_classes)
         desc = self._plan.trial_config.desc
         named = {
             ClassType.NETWORK: [node["type"].as_text for node in desc.walk() if "type" in node] if desc else [],
             ClassType.TRANSFORM: [entry["type"] for entry in preprocessing.get("transforms", ())],
         }
         own = [[kind, name] for kind, names in named.items() for name in names if is_users_name(kind, name)]
-        further = {"preprocessing": preprocessing, "plugged_in": own}
+        further = {"preprocessing": preprocessing, PROBLEM_KEY: problem.to_json(), "plugged_in": own}
         return self._shape.to_json() | {key: value for key, value in further.items() if value}
 
     def _measure_costs(self) -> tuple[Metrics, dict[str, str]]:

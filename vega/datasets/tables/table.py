@@ -39,9 +39,6 @@ class Table(FileDataset):
     def defaults(self, split: str) -> dict[str, Any]:
         return {"batch_size": 64, "drop_last": False} if split == "train" else {"batch_size": 1024}
 
-    def trainer_defaults(self) -> dict[str, Any]:
-        return {"loss": "MSELoss", "metric": ["r2score", "mse"]} if self.task == "regression" else {}
-
     def open(self, split: str, variant: Any, training: "Source | None", fitted: Preprocessing) -> "Source":
         from vega.datasets.tables.source import open_rows  # polars is slow to import
 
