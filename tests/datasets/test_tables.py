@@ -10,6 +10,11 @@ import torch
 from helpers import command, digits, one_trial, open_data, performance, step_problems, trials
 
 import vega
+from vega.config.diagnostics import raising
+from vega.config.node import Node
+from vega.datasets.plan import plan_data
+from vega.datasets.splits import Data, SourceCache
+from vega.problems.builtin import Regression
 from vega.trainer.job import Role
 
 TABLE = {"type": "Table", "data_path": "t.csv", "target": "kind"}
@@ -213,3 +218,43 @@ def test_init_then_run_then_load_with_the_statistics():
     fitted = json.loads(Path(f"tasks/t/output/train/desc_{model['id']}.json").read_text())["fitted_to"]
     assert list(fitted["preprocessing"]["numeric"]) == ["size", "day"]
     assert vega.load_model("tasks/t")(torch.zeros(2, *fitted["input_shape"])).shape == (2, 1)
+
+
+def test_a_table_is_read_as_the_stated_problem_needs():
+    @vega.ClassFactory.register(vega.ClassType.PROBLEM)
+    class Counting(Regression):
+        standardizes_target = False
+
+    Path("t.csv").write_text(text())
+    cache, prices = SourceCache(), [row[4] for row in rows()[1:]]
+
+    def opened(fitted=None, **settings):
+        with raising() as diagnostics:
+            plan = plan_data(Node.of(TABLE | {"target": "price"} | settings), diagnostics)
+        return Data(plan.for_model(fitted or {}, diagnostics, keep_transforms=True), cache)
+
+    counting, regression = opened(problem="Counting"), opened(problem="Regression")
+    assert counting.preprocessing["scale"] == {"mean": 0, "std": 1}
+    assert counting.test.parts[0].source.targets.tolist() == pytest.approx(prices)
+    assert regression.preprocessing == opened(task="regression").preprocessing
+    assert regression.preprocessing["scale"]["mean"] > 5000
+    assert opened(train={"problem": "Counting"}).preprocessing == counting.preprocessing
+    with pytest.raises(vega.ConfigError, match="the model learnt it standardised"):
+        opened(regression.preprocessing, problem="Counting")
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        (
+            TABLE | {"problem": "MultiLabel"},
+            "needs several labels for each item, but Table gives one class or a number",
+        ),
+        ({"type": "Digits", "problem": "Regression"}, "needs a number for each item, but Digits gives one class"),
+        ({"type": "ClassificationDataset", "data_path": ".", "problem": "MultiLabel"}, "gives one class;"),
+        (TABLE | {"val": {"problem": "Regression"}}, "holds for all splits"),
+    ],
+)
+def test_a_problem_that_the_data_cannot_serve_is_refused(section, message):
+    with pytest.raises(vega.ConfigError, match=message):
+        open_data(section)

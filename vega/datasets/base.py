@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from vega.datasets.sources import Source
+    from vega.problems.base import ProblemType
 
     Arrays = tuple[NDArray[Any], NDArray[Any]]
 
@@ -43,6 +44,7 @@ class ArrayDataset(ABC):
 
     splits: ClassVar[tuple[str, ...]] = ("train", "test")
     num_classes: ClassVar[int]
+    targets: ClassVar[tuple[str, ...]] = ("class",)
     defaults: ClassVar[dict[str, Any]]  # the training split's settings, where the file gives none
 
     @abstractmethod
@@ -60,6 +62,7 @@ class FileDataset(ABC):
     data_path: str
 
     kind: ClassVar[str] = "images"  # as its preprocessing calls itself
+    targets: ClassVar[tuple[str, ...]] = ("class",)  # the values of `ProblemType.target` that it can deliver
 
     @property
     def path(self) -> Path:
@@ -85,7 +88,9 @@ class FileDataset(ABC):
         return None
 
     @abstractmethod
-    def open(self, split: str, variant: Any, training: "Source | None", fitted: Preprocessing) -> "Source":
+    def open(
+        self, split: str, variant: Any, training: "Source | None", fitted: Preprocessing, problem: "ProblemType"
+    ) -> "Source":
         """Read one split. `training` is None when that is the split to open.
 
         `fitted` is the preprocessing of the trained model that this data is for, or empty if there is none. It is

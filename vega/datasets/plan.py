@@ -22,6 +22,7 @@ from vega.users_code import is_built_in
 
 _SOURCE_KEYS = ("data_path", "download")
 _EVALUATION_BATCH_SIZE = 256
+_TARGETS = {"class": "one class", "quantity": "a number", "labels": "several labels"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,12 +172,29 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
         if settings.folds > 1 and settings.train_portion < 1:
             diagnostics.error(node["folds"], "decides what validates, so it cannot be set together with train_portion")
         splits[name] = SplitPlan(node, settings, arguments, transforms)
-    train = splits["train"].node
-    problem = stated_problem(train["problem"], train["task"] if is_kind(source, FileDataset) else Node(), diagnostics)
-    for transform, entry in splits["train"].written_transforms:
-        if problem and transform is not None and not problem.keeps_label(transform):
-            diagnostics.error(entry, f"would make the targets of a {type(problem).__name__} problem untrue")
+    problem = _plan_problem(source, splits, diagnostics)
     return DataPlan(section, source, splits, problem) if diagnostics.error_count == errors else None
+
+
+def _plan_problem(source: Any, splits: dict[str, SplitPlan], diagnostics: Diagnostics) -> ProblemType | None:
+    """Return the problem that the section states, and refuse whatever in the section does not go with it."""
+    train = splits["train"].node
+    for split in splits.values():
+        if split.node["problem"].given and split.node["problem"].plain() != train["problem"].plain():
+            diagnostics.error(split.node["problem"], "holds for all splits, so write it directly under `dataset`")
+    problem = stated_problem(train["problem"], train["task"] if is_kind(source, FileDataset) else Node(), diagnostics)
+    if problem is None:
+        return None
+    name = type(problem).__name__
+    is_ours = is_kind(source, FileDataset) or is_kind(source, ArrayDataset)
+    if is_ours and train["problem"].given and problem.target not in source.targets:
+        given = " or ".join(_TARGETS[target] for target in source.targets)
+        needs = f"{name} needs {_TARGETS[problem.target]} for each item, but {source.__name__} gives {given}"
+        diagnostics.error(train["problem"], f"{needs}; such targets need a data set of your own")
+    for transform, entry in splits["train"].written_transforms:
+        if transform is not None and not problem.keeps_label(transform):
+            diagnostics.error(entry, f"would make the targets of a {name} problem untrue")
+    return problem
 
 
 def _as_json(value: Any) -> str:

@@ -19,6 +19,7 @@ from vega.datasets.base import FIRST, data_preparation
 from vega.datasets.holdout import NON_TEST_PORTION, TRAIN_PORTION
 from vega.datasets.plan import DataPlan, SplitPlan
 from vega.datasets.sources import Positions, Source, hold_the_same, open_source
+from vega.problems.builtin import Classification
 
 Items = tuple[Source, Positions]
 _CACHED_SOURCES = 6
@@ -96,11 +97,13 @@ class SourceCache:
         arguments, reader = plan.splits[split].arguments, plan.reader(split)
         variant = reader.variant(plan.splits["train"].transforms) if reader else None
         training = self.open(plan, "train") if reader and split != "train" else None
-        key = (plan.source, split, json.dumps([arguments, plan.fitted], sort_keys=True, default=str), variant, training)
+        problem = plan.problem or Classification()
+        settings = json.dumps([arguments, plan.fitted], sort_keys=True, default=str)
+        key = (plan.source, split, settings, variant, training, problem.target, problem.standardizes_target)
         source = self._sources.pop(key, None)
         if source is None and reader:
             with _advising_on_weights(plan), blame(plan.splits[split].node):
-                source = reader.open(split, variant, training, plan.fitted)
+                source = reader.open(split, variant, training, plan.fitted, problem)
         elif source is None:
             source = _open(plan, split)
         self._sources[key] = source

@@ -22,6 +22,7 @@ from vega.datasets.images.source import ImageFiles
 from vega.datasets.sources import Source
 from vega.datasets.transforms import CenterCrop, Resize, pair, with_margin
 from vega.errors import SettingError
+from vega.problems.base import ProblemType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,9 @@ class ClassificationDataset(FileDataset):
                 break
         return None
 
-    def open(self, split: str, variant: Sizing | None, training: Source | None, fitted: Preprocessing) -> Source:
+    def open(
+        self, split: str, variant: Sizing | None, training: Source | None, fitted: Preprocessing, problem: ProblemType
+    ) -> Source:
         if split == "train" and not self._folder("train") and (other := self._folder("val") or self._folder("test")):
             raise SettingError("data_path", f"{self._root} has the split '{other.name}', but no 'train'")
         known = training.preprocessing if training else fitted

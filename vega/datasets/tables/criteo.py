@@ -17,6 +17,7 @@ from vega.datasets.holdout import names_split
 from vega.datasets.sources import Positions, Source, digest_of
 from vega.datasets.tables.click_rows import CATEGORIES, ROW, click_inputs
 from vega.errors import SettingError
+from vega.problems.base import ProblemType
 from vega.storage.cache import made_once
 
 _VERSION = 2  # of what is cached
@@ -42,7 +43,9 @@ class Criteo(FileDataset):
 
         return self.path.is_dir() and any(map(has_labels, self._files(split)))  # Kaggle's test.txt has none
 
-    def open(self, split: str, variant: Any, training: Source | None, fitted: Preprocessing) -> Source:
+    def open(
+        self, split: str, variant: Any, training: Source | None, fitted: Preprocessing, problem: ProblemType
+    ) -> Source:
         from vega.datasets.tables.click_files import convert
 
         if not (files := self._files(split) or self._files("train")):

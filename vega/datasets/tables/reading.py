@@ -120,26 +120,26 @@ class TypedTable:
     times: pl.Series | None = None
 
 
-def read_table(table: "Table", like: Layout | None = None, is_cut: bool = True) -> TypedTable:
+def read_table(table: "Table", like: Layout | None, *, is_cut: bool, has_classes: bool) -> TypedTable:
     """Read a table as it shows itself, or in the layout of another. Groups and times are read only if it `is_cut`.
 
     A large table is parsed by the first process that needs it, and the others take it from the cache.
     """
     data = read_bytes(table.path)
     if len(data) < _SHARED_FROM_BYTES:
-        return _parse(table, data, like, is_cut)
+        return _parse(table, data, like, is_cut, has_classes)
     settings = asdict(replace(table, data_path="", max_categories=1))
-    key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut, data_preparation())
+    key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut, has_classes, data_preparation())
     parsed: list[TypedTable] = []
 
     def make(path: Path) -> None:
-        parsed.append(_parse(table, data, like, is_cut))
+        parsed.append(_parse(table, data, like, is_cut, has_classes))
         _store(parsed[0], path)
 
     with suppress(OSError):  # a full disk only costs the others the time to parse it too
         path = made_once(key, make)
         return parsed[0] if parsed else _load(path)
-    return parsed[0] if parsed else _parse(table, data, like, is_cut)
+    return parsed[0] if parsed else _parse(table, data, like, is_cut, has_classes)
 
 
 def read_inputs(
@@ -164,7 +164,7 @@ def known_classes(layout: Layout) -> list[str]:
     return [name.lower() for name in layout.classes]
 
 
-def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool) -> TypedTable:
+def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool, has_classes: bool) -> TypedTable:
     sheet = parse_sheet(table.path, data, [table.target], table.separator or SEPARATORS, table.encoding)
 
     def named(key: str) -> list[str]:
@@ -192,7 +192,7 @@ def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool) -> Ty
         raise SettingError("data_path", f"{sheet.source} has no column left to predict '{target}' from")
 
     classes: list[str]
-    if table.task == "regression":
+    if not has_classes:
         key = f"\0{target}"  # which is no input's name
         inputs, forms = read_inputs(columns, names | {key: target}, [*numeric, key], None, {})
         values, target_form, classes = _complete(columns[target], inputs.pop(key), "target"), forms.pop(key), []

@@ -27,31 +27,37 @@ from vega.datasets.tables.encoding import Comparison
 from vega.datasets.tables.reading import TypedTable, known_classes, read_inputs, read_table
 from vega.datasets.tables.sheet import Sheet, parse_sheet, read_bytes, sheet_of
 from vega.errors import InputError, SettingError
+from vega.problems.base import ProblemType
 
 if TYPE_CHECKING:
     from vega.datasets.tables.table import Table
 
 _READING_KEYS = ("separator", "encoding", "decimal", "date_format", "missing")
+_UNSCALED = {"mean": 0.0, "std": 1.0}
 
 
-def open_rows(table: "Table", training: Source | None, fitted: Preprocessing) -> "TableRows":
+def open_rows(table: "Table", training: Source | None, fitted: Preprocessing, problem: ProblemType) -> "TableRows":
     """Read a table by a trained model's columns and classes, or else by the training file's, or else by its own."""
     like = training.typed.layout if isinstance(training, TableRows) else None
     if fitted:
         like, said = Layout.from_json(fitted), fitted["reading"]
-        _require_same_problem(table, like, fitted["target"])
+        _require_same_problem(table, problem, like, fitted)
         table = replace(table, missing=[*table.missing, *said["missing"]])
         if "forms" not in fitted:  # each column's form holds what the keys said of it
             table = replace(table, **{key: getattr(table, key) or said[key] for key in ("decimal", "date_format")})
-    return TableRows(read_table(table, like, is_cut=training is None), table, fitted)
+    typed = read_table(table, like, is_cut=training is None, has_classes=problem.target == "class")
+    return TableRows(typed, table, fitted, problem.standardizes_target)
 
 
-def _require_same_problem(table: "Table", like: Layout, target: str) -> None:
+def _require_same_problem(table: "Table", problem: ProblemType, like: Layout, fitted: Preprocessing) -> None:
     """Refuse the keys that ask for other inputs or another target than the model has, rather than pass over them."""
-    if (task := "classification" if like.classes else "regression") != table.task:
-        raise SettingError("task", f"the model was trained for {task}; write `task: {task}`")
-    if task == "regression" and folded(table.target) != folded(target):  # classes are matched by their own names
-        raise SettingError("target", f"the model predicts '{target}', on that column's scale")
+    if bool(like.classes) != (problem.target == "class"):
+        task = "classification" if like.classes else "regression"
+        raise SettingError("task", f"the model was trained for {task}; write `task: {task}`, or such a `problem`")
+    if not like.classes and folded(table.target) != folded(fitted["target"]):  # classes are matched by their own names
+        raise SettingError("target", f"the model predicts '{fitted['target']}', on that column's scale")
+    if not like.classes and not problem.standardizes_target and fitted["scale"] != _UNSCALED:
+        raise SettingError("problem", "takes the target in its own units, but the model learnt it standardised")
     for name, form in like.inputs.items():
         if folded(name) in _folded_names(table.ignore):
             raise SettingError("ignore", f"'{name}' is one of the model's inputs")
@@ -66,8 +72,8 @@ def _folded_names(given: list[str] | str) -> set[str]:
 class TableRows(Source):
     """A table's typed columns. They are encoded once it is known which rows train."""
 
-    def __init__(self, typed: TypedTable, table: "Table", fitted: Preprocessing) -> None:
-        self.typed, self._table, self._fitted = typed, table, fitted
+    def __init__(self, typed: TypedTable, table: "Table", fitted: Preprocessing, standardizes: bool) -> None:
+        self.typed, self._table, self._fitted, self._standardizes = typed, table, fitted, standardizes
         self._groups, self._times = (None if part is None else part.to_numpy() for part in (typed.groups, typed.times))
         self.in_time_order = self._times is not None
         self.labels = typed.target.to_numpy().astype(np.int64) if typed.layout.classes else None
@@ -126,7 +132,9 @@ class TableRows(Source):
         inputs = {name: column.gather(rows) for name, column in typed.inputs.items()}
         reading = {name: getattr(self._table, name) for name in _READING_KEYS}
         facts = {"kind": "table", "target": typed.target_name, "reading": reading}
-        scale = {} if typed.layout.classes else {"scale": encoding.scale_of(typed.target.gather(rows))}
+        scale = {}
+        if not typed.layout.classes:
+            scale["scale"] = encoding.scale_of(typed.target.gather(rows)) if self._standardizes else dict(_UNSCALED)
         return facts | typed.layout.to_json() | scale | encoding.fit(inputs, self._table.max_categories)
 
 

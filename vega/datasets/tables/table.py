@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from vega.config.binding import Count
 from vega.datasets.base import FileDataset, Preprocessing
 from vega.errors import SettingError
+from vega.problems.base import ProblemType
 
 if TYPE_CHECKING:
     from vega.datasets.sources import Source
@@ -16,9 +17,10 @@ class Table(FileDataset):
     """A CSV, TSV, Parquet or JSON file. Every column but `target` is an input: a number, a date or a category."""
 
     kind: ClassVar[str] = "table"
+    targets: ClassVar[tuple[str, ...]] = ("class", "quantity")
 
     target: str
-    task: Literal["classification", "regression"] = "classification"
+    task: Literal["classification", "regression"] = "classification"  # read by `stated_problem` alone
     ignore: list[str] | str = field(default_factory=list)
     categorical: list[str] | str = field(default_factory=list)
     group_by: str | None = None
@@ -39,7 +41,9 @@ class Table(FileDataset):
     def defaults(self, split: str) -> dict[str, Any]:
         return {"batch_size": 64, "drop_last": False} if split == "train" else {"batch_size": 1024}
 
-    def open(self, split: str, variant: Any, training: "Source | None", fitted: Preprocessing) -> "Source":
+    def open(
+        self, split: str, variant: Any, training: "Source | None", fitted: Preprocessing, problem: ProblemType
+    ) -> "Source":
         from vega.datasets.tables.source import open_rows  # polars is slow to import
 
-        return open_rows(self, training, fitted)
+        return open_rows(self, training, fitted, problem)
