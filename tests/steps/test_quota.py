@@ -10,7 +10,7 @@ from vega.search.algorithms import RandomSearch
 from vega.search.parameters import Interval
 from vega.search.space import Space
 from vega.search.strategy import SearchProblem
-from vega.steps.search.screening import QuotaFilter
+from vega.steps.screening import QuotaFilter
 from vega.trainer.cache import Cache
 
 WIDTHS = [{"key": "network.widths", "type": "INT", "range": [1, 40]}]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from vega.config.diagnostics import Diagnostics
 from vega.config.general import GeneralSettings
@@ -25,15 +25,13 @@ from vega.report.ranking import pareto_front
 from vega.report.records import BudgetedCounts, Direction, Objectives, TrialRecord
 from vega.report.server import ReportServer
 from vega.search.algorithms import Algorithm
+from vega.search.setup import SearchSetup
 from vega.search.strategy import Strategy
 from vega.storage.layout import TaskFolder
 from vega.trainer.cache import Cache, DataFacts
 from vega.trainer.distribution import Distribution
 from vega.trainer.job import Role, StepSetup
 from vega.trainer.trial_config import Candidate
-
-if TYPE_CHECKING:
-    from vega.steps.search.setup import SearchSetup
 
 UNKNOWN_MODEL = Candidate(desc=None)
 
@@ -49,7 +47,7 @@ class StepInfo:
     target_direction: Direction | None = None  # of the metric that general.quota.target names
     constraints: list[str] = field(default_factory=list)
     limited: list[str] = field(default_factory=list)
-    search: "SearchSetup | None" = None
+    search: SearchSetup | None = None
     data_shape: DataShape | None = None  # if the space depends on it
     leaves_weights: bool = True
     runs_trials: bool = False

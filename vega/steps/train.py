@@ -28,7 +28,7 @@ from vega.search.strategy import FixedTrials, TrialRequest
 from vega.seeding import derive_seed
 from vega.steps.base import PipeStep
 from vega.steps.inputs import check_files, check_inputs, section_with_files
-from vega.steps.search.screening import QuotaFilter
+from vega.steps.screening import QuotaFilter
 from vega.steps.trial_check import SECTIONS, check_sections, check_trials, main_objective
 from vega.storage.files import copy_file
 from vega.storage.layout import weights_name

@@ -1,0 +1,149 @@
+"""What the samples of a space make of the step's network, found without training or data.
+
+Holding a search to its quota: screening networks before they cost a trial, and ending at a limit.
+Ranking many untrained networks by cheap scores, so that the best of them are tried first.
+"""
+
+import time
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any
+
+from vega.config.diagnostics import ConfigError, Diagnostics, raising
+from vega.config.node import Node
+from vega.config.quota import Quota
+from vega.errors import InputError, describe
+from vega.execution.journal import network_part
+from vega.networks.fingerprint import fingerprint
+from vega.networks.layers import DataShape
+from vega.networks.mark_finder import marks_of
+from vega.networks.marks import CHOICES_KEY
+from vega.networks.measure import precision_costs
+from vega.networks.spec import Compressed, Custom, NetworkSpec, describe_layers, is_described, plan_network
+from vega.report.records import Metrics
+from vega.report.text import show_value
+from vega.search.space import MAX_DRAWS, Sample, Space, sample_key
+from vega.search.strategy import SearchProblem
+from vega.trainer.cache import Cache
+from vega.trainer.job import Role
+from vega.trainer.planning import plan_trial
+from vega.trainer.trial_config import Candidate, compose_desc, resolve
+
+_PATIENCE_SECONDS = 30
+SIZE_SCORES = ("parameters", "macs")
+
+
+class QuotaFilter:
+    def __init__(
+        self, quota: Quota, section: Node, cache: Cache, measured: dict[str, Metrics | str] | None = None
+    ) -> None:
+        """`measured` may outlive the cache, which holds the data."""
+        self._quota, self._section, self._cache = quota, section, cache
+        self._measured = {} if measured is None else measured
+
+    def admits(self, sample: Sample, desc: dict[str, Any] | None) -> bool:
+        if not self._quota.screens_networks:
+            return True
+        # What arithmetic can refuse is not timed.
+        counted = self._quota.counted
+        for bounds in [counted, self._quota.bounds] if counted else [self._quota.bounds]:
+            found = self.measure(sample, {bound.name for bound in bounds}, desc)
+            if isinstance(found, str) or not all(bound.holds(found[bound.name]) for bound in bounds):
+                return False
+        return True
+
+    def require_any(self, space: Space, smallest: Sample | None = None) -> None:
+        """Raise InputError, with what was seen, if no sample seems to be within the quota."""
+        if smallest is not None and self.admits(smallest, None):
+            return
+        rng, deadline = Random(0), time.monotonic() + _PATIENCE_SECONDS
+        for _ in range(MAX_DRAWS):
+            if self.admits(space.draw(rng), None):
+                return
+            if time.monotonic() > deadline:
+                break
+        measured = [found for found in self._measured.values() if isinstance(found, dict)]
+        if not measured:
+            raise InputError(f"no network of the space can be measured: {next(iter(self._measured.values()))}")
+        spans = []
+        for bound in self._quota.bounds:
+            if not (values := [found[bound.name] for found in measured if bound.name in found]):
+                continue
+            meeting = sum(map(bound.holds, values))
+            spans.append(
+                f"{meeting} meet '{bound.text}' (they have {show_value(min(values))} to {show_value(max(values))})"
+            )
+        raise InputError(
+            f"none of {len(measured):,} networks drawn from the space is within the quota: {', '.join(spans)}"
+        )
+
+    def measure(self, sample: Sample, names: set[str], desc: dict[str, Any] | None = None) -> Metrics | str:
+        """Return at least these of the untrained network's metrics, or why it has none."""
+        shaping = {key: value for key, value in sample.items() if key.startswith(("network", "dataset"))}
+        known = self._measured.get(key := sample_key({"hps": shaping, "desc": desc}))
+        if known is None or (isinstance(known, dict) and not names <= known.keys()):
+            try:
+                with raising() as diagnostics:
+                    plan = plan_trial(
+                        resolve(self._section, Candidate.of("quota", shaping, desc or {}), Role.SEARCH), diagnostics
+                    )
+                assert plan is not None
+                self._measured[key] = (known or {}) | plan.measure(names, self._cache)
+            except Exception as error:
+                self._measured[key] = describe(error)
+        return self._measured[key]
+
+
+@dataclass(frozen=True)
+class _Known:
+    identity: str
+    size: Metrics | None = None
+
+
+class SampledNetworks:
+    def __init__(self, section: Node, shape: DataShape) -> None:
+        self._section, self._shape = section, shape
+        self._known: dict[str, _Known] = {}
+
+    def spec(self, sample: Sample, diagnostics: Diagnostics) -> NetworkSpec | None:
+        return plan_network(desc, diagnostics) if (desc := self.desc(sample)).given else None
+
+    def desc(self, sample: Sample) -> Node:
+        return compose_desc(self._section, Candidate.of("sample", network_part(sample), {}).hps)
+
+    def posed(self, problem: SearchProblem) -> SearchProblem:
+        return replace(problem, identity=self.identity, network=lambda s: self.desc(s).plain() or {}, size=self.size)
+
+    def identity(self, sample: Sample) -> str:
+        """Equal for two encodings of one network, with equal other values."""
+        if not (network := network_part(sample)):
+            return sample_key(sample)
+        others = {key: value for key, value in sample.items() if key not in network}
+        return sample_key(others | {"network": self._look_at(network).identity})
+
+    def size(self, sample: Sample) -> Metrics | None:
+        return self._look_at(network_part(sample)).size
+
+    def _look_at(self, network: Sample) -> _Known:
+        if (key := sample_key(network)) not in self._known:
+            self._known[key] = self._work_out(network) or _Known(key)
+        return self._known[key]
+
+    def _work_out(self, network: Sample) -> _Known | None:
+        diagnostics = Diagnostics()
+        if (spec := self.spec(network, diagnostics)) is None:
+            return None
+        try:
+            if isinstance(spec, Custom) and spec.choices:
+                met = marks_of(spec, self._shape)
+                chosen = {name: value for name, value in spec.choices.items() if name in met}
+                return _Known(sample_key(spec.node.plain() | {CHOICES_KEY: chosen}))
+            if not is_described(spec):
+                return None
+            layer, size = describe_layers(spec, self._shape)
+        except ConfigError:
+            return None  # its trial will say why
+        costs: Metrics = {"parameters": size.parameters, "macs": size.macs}
+        costs |= precision_costs(layer, self._shape.input_shape or ()) if isinstance(spec, Compressed) else {}
+        # A key that the network does not read may be meant for a callback.
+        return _Known(sample_key(network) if diagnostics.problems else fingerprint(layer), costs)
