@@ -42,6 +42,11 @@ class Predictor:
         require_imported(saved, ClassType.TRANSFORM, *([] if runner else [ClassType.NETWORK]))
         return cls(saved, runner or partial(call, load_module(saved)))
 
+    @classmethod
+    def of(cls, stored: StoredModel) -> "Predictor":
+        """Return a predictor that runs a stored model itself, and not an ONNX file made from it."""
+        return cls(stored, partial(call, load_module(stored)))
+
     def rows(self, sources: Sequence[Input], every_class: bool = False) -> Iterator[Sequence[Any]]:
         """Yield the header, and then a row for each item."""
         fitted_to, has_header = self.saved.model.fitted_to, False
