@@ -7,7 +7,8 @@ import torch
 from helpers import digits, one_trial
 
 import vega
-from vega.trainer.job import Probe, Role, TimeLimit
+from vega.budget.deadline import Deadline
+from vega.trainer.job import Probe, Role
 from vega.trainer.timing import Timing
 
 SCHEDULES = [
@@ -46,7 +47,7 @@ def section(schedule="OneCycleLR", **settings):
 
 
 def allowed(seconds):
-    return TimeLimit(seconds=seconds, expected=Timing(train=10))
+    return Deadline(seconds=seconds, expected=Timing(train=10))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
@@ -88,13 +89,13 @@ def test_it_speeds_up_when_the_machine_slows_down(rates):
 
 @pytest.mark.parametrize("seconds", [200, 210, 220])
 def test_validation_that_takes_longer_than_foreseen_is_reserved_for(rates, seconds):
-    one_trial(section(validation_seconds=20), time_limit=TimeLimit(seconds=seconds, expected=Timing(train=10, valid=1)))
+    one_trial(section(validation_seconds=20), time_limit=Deadline(seconds=seconds, expected=Timing(train=10, valid=1)))
     assert seconds - 40 < time.monotonic() <= seconds
     assert rates[-1] < 0.001 * max(rates)
 
 
 def test_a_short_stall_does_not_end_it_early(rates):
-    one_trial(section(stalls=True), time_limit=TimeLimit(seconds=300, expected=Timing(train=10, ending=8)))
+    one_trial(section(stalls=True), time_limit=Deadline(seconds=300, expected=Timing(train=10, ending=8)))
     assert 270 < time.monotonic() < 300
     assert rates[150] > 0.3 * max(rates)
 
@@ -125,8 +126,51 @@ def test_a_subclass_with_its_own_loop_is_paced_and_probed(rates):
                 self.lr_scheduler.step()
 
     own = section(type="Own", max_train_steps=None)
-    one_trial(own, time_limit=TimeLimit(seconds=100, expected=Timing(train=40)))
+    one_trial(own, time_limit=Deadline(seconds=100, expected=Timing(train=40)))
     assert (len(rates), rates[-1]) == (pytest.approx(100, abs=1), pytest.approx(0, abs=1e-6))
     rates.clear()
     ending, _ = one_trial(own, folder="probe", probe=Probe(seconds=3, patience=9))
     assert (len(rates), ending.timing.train) == (5, 40)  # 40 batches of a second, from 3 after the warm-up
+
+
+@pytest.fixture
+def function_epochs(monkeypatch):
+    """Each epoch's `total_epochs` in a function trainer, on a clock that moves by `seconds[epoch]` or else by one."""
+    seen, clock = [], [0.0]
+
+    @vega.ClassFactory.register("trainer")
+    def fit(trial, seconds=(), counts_itself=False):
+        for epoch in range(100) if counts_itself else trial.epochs:
+            seen.append(trial.total_epochs)
+            clock[0] += seconds[epoch] if epoch < len(seconds) else 1
+            trial.report(epoch, accuracy=epoch)
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    return seen
+
+
+def function_within(limit, **settings):
+    trainer = {"type": "fit", "epochs": 100, **settings}
+    return one_trial({"trainer": trainer}, time_limit=Deadline(seconds=limit, expected=Timing(train=1)))
+
+
+def test_a_function_knows_its_lowered_length_from_the_start(function_epochs):
+    function_within(30)
+    assert function_epochs == [29] * 29
+
+
+@pytest.mark.parametrize("counts_itself", [False, True])
+def test_a_function_that_slows_down_still_ends_in_time(function_epochs, counts_itself):
+    ending, epochs = function_within(30, seconds=[1] * 10 + [3] * 90, counts_itself=counts_itself)
+    assert 26 < time.monotonic() <= 30
+    assert (ending.paused, ending.performance["accuracy"]) == (False, max(epochs))
+
+
+def test_one_slow_epoch_does_not_decide_a_functions_length(function_epochs):
+    function_within(60, seconds=[1, 1, 5])
+    assert len(function_epochs) > 40  # at five seconds each, there would be time for 13
+
+
+def test_the_folds_share_what_is_left():
+    limit = allowed(90)
+    assert [limit.for_fold(0, 3).seconds, limit.for_fold(40, 2).seconds, limit.after(10).seconds] == [30, 25, 80]

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from vega.budget.cost_model import StepCosts
+from vega.budget.deadline import Deadline
 from vega.execution.context import StepPlan
 from vega.execution.executor import Executor
 from vega.execution.timekeeper import Timekeeper
 from vega.report.records import Status, TrialRecord
 from vega.search.strategy import Idle, TrialRequest
-from vega.trainer.job import Job, Role, TimeLimit
+from vega.trainer.job import Job, Role
 from vega.trainer.timing import Timing
 
 # When not everything fits. A worse model costs less accuracy than a training that is much too short.
@@ -132,7 +133,7 @@ class SearchShare(Share):
         end = self._now() + left
         self._running[job.trial] = _Running(end, end + max(_GRACE * min(left, rest), _LEAST_GRACE_SECONDS))
         pauses = job.pause_at is not None and job.pause_at < (job.total_epochs or math.inf)
-        return replace(job, on_the_clock=True, time_limit=None if pauses else TimeLimit(seconds=left, expected=timing))
+        return replace(job, on_the_clock=True, time_limit=None if pauses else Deadline(seconds=left, expected=timing))
 
     def ended(self, trial: TrialRecord) -> None:
         super().ended(trial)
@@ -189,7 +190,7 @@ class TrainingShare(Share):
                     scale *= step
             seconds = min(seconds, rest * scale)
         self._running[job.trial] = _Running(now + min(rest, seconds), math.inf)
-        return replace(job, on_the_clock=True, time_limit=TimeLimit(seconds=seconds, expected=timing))
+        return replace(job, on_the_clock=True, time_limit=Deadline(seconds=seconds, expected=timing))
 
 
 def share_of(step_plan: StepPlan, costs: StepCosts, workers: int, seconds: float) -> Share:

@@ -13,6 +13,7 @@ from typing import Any
 
 from vega.budget.controller import share_of
 from vega.budget.cost_model import StepCosts
+from vega.budget.deadline import Deadline
 from vega.execution.context import StepInfo, StepPlan
 from vega.execution.simulated import JobShape, SimulatedExecutor
 from vega.execution.timekeeper import Timekeeper
@@ -220,7 +221,7 @@ class Simulation(Progress):
         self._disk.running(job.trial, timing)
         length = job.length(workload.epochs)
         folds = timing.folds(workload, length) if (job.pause_at or length) >= length else 0.0
-        ending = (job.time_limit.expected if job.time_limit else timing).ending
+        ending = (job.time_limit.expected if isinstance(job.time_limit, Deadline) else timing).ending
         return JobShape(workload.epochs, timing.setup + self._costs.probed.between_jobs, ending + folds)
 
     def _epoch(self, job: Job, epoch: int) -> tuple[float, Metrics]:

@@ -85,7 +85,7 @@ class SimulatedExecutor(Executor):
         total = job.length(shape.epochs) if shape.epochs else 0
         stop = min(job.pause_at or total, total)
         yield startup, Started(job.seed, total, None)
-        left = job.time_limit.seconds - startup - shape.setup - shape.ending if job.time_limit else math.inf
+        left = job.time_limit.seconds_left(startup + shape.setup + shape.ending) if job.time_limit else math.inf
         done, setup = max(job.history, default=-1), shape.setup
         metrics = job.history.get(done, {}) if total else self._model(job, 0)[1]
         for epoch in range(done + 1, stop):

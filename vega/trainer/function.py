@@ -39,7 +39,6 @@ from vega.trainer.trial_config import TrialConfig
 
 STATE_FOLDER = ".state"
 _CLOCK_GRAIN_SECONDS = 2  # a file this young can change without its time stamp changing
-_ENDING_EPOCHS = 0.25  # the time that is kept for what follows the loop, unless that is known to be more
 _COMMON_KEYS = list(signature_of(CommonSettings).options)
 
 
@@ -174,8 +173,9 @@ class Trial:
             start = self._state.restore(start)
         self._history: dict[int, Metrics] = {epoch: m for epoch, m in job.history.items() if epoch < start}
         self._start, self._timed, self._lap_ended = start, start - 1, 0.0
-        if job.time_limit and job.time_limit.expected.train:
-            self._fit(start, job.time_limit.expected.train, job.time_limit.expected.setup)
+        if job.time_limit:
+            planned = job.time_limit.epochs_to_plan(context.stopwatch.elapsed, self._stop - start)
+            self._stop = self.total_epochs = start + planned
         self.epochs = Epochs(range(start, self._stop), seed, self._goes_on)
 
     @cached_property
@@ -211,7 +211,9 @@ class Trial:
         """Time an epoch that has ended, and tell whether there is to be another."""
         stopwatch, job = self._context.stopwatch, self._context.job
         if epoch > self._timed:
-            self._timed, lap, self._lap_ended = epoch, stopwatch.elapsed - self._lap_ended, stopwatch.elapsed
+            elapsed = stopwatch.elapsed
+            lap = elapsed - self._lap_ended
+            self._timed, self._lap_ended = epoch, elapsed
             laps = epoch + 1 - self._start
             # A function that reports more epochs than it was given has its own idea of them.
             stopwatch.switch("train", lap=laps <= max(self.total_epochs - self._start, 1))
@@ -221,22 +223,12 @@ class Trial:
                 stopwatch.move(max(0.0, self._lap_ended - 2 * lap), "train", "setup")
             if job.probe and stopwatch.has_seen_enough and (laps > 1 or lap > job.probe.patience / 3):
                 self._stop = self.total_epochs = min(epoch + 1, self.total_epochs)
-            if job.time_limit and epoch + 1 < self._stop:
-                self._fit(epoch + 1, max(lap, job.time_limit.expected.train if laps == 1 else 0.0), ended=True)
+            if job.time_limit and (wanted := self._stop - epoch - 1) > 0:
+                # A function that counts its epochs itself can be stopped only at the report after its last.
+                overruns = self.epochs._current is None
+                to_go = job.time_limit.epochs_to_go(elapsed, wanted, lap, is_first=laps == 1, overruns=overruns)
+                self._stop = self.total_epochs = epoch + 1 + to_go
         return epoch + 1 < self._stop
-
-    def _fit(self, done: int, epoch_seconds: float, setup: float = 0.0, ended: bool = False) -> None:
-        """Lower the length to what there is time for."""
-        time_limit = self._context.job.time_limit
-        assert time_limit is not None
-        reserve = setup + max(time_limit.expected.ending, _ENDING_EPOCHS * epoch_seconds)
-        # A function that counts its epochs itself is stopped only at the report after its last.
-        reserve += epoch_seconds * (ended and self.epochs._current is None)
-        affordable = max(int((self._context.seconds_left - reserve) / max(epoch_seconds, 1e-6)), 0 if ended else 1)
-        # One slow epoch must not decide the length, so once under way it is lowered by a third of the gap at a time.
-        gap = max(0, self._stop - done - affordable)
-        self._stop -= gap if not ended or affordable <= 1 else gap // 3
-        self.total_epochs = self._stop
 
     def _close(self) -> tuple[dict[int, Metrics], bool]:
         """Once the function has returned, return every epoch's metrics and whether the trial has only paused."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self
 
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
@@ -21,6 +21,8 @@ from vega.trainer.timing import Stopwatch, Timing
 
 
 class Role(StrEnum):
+    """What a step runs its trials for, which decides the data that they see and the files that are kept."""
+
     SEARCH = "search"  # never sees the test split
     TRAIN = "train"
     SWEEP = "sweep"  # a training whose hyperparameters are its own, and which is timed
@@ -28,7 +30,7 @@ class Role(StrEnum):
 
     @property
     def inherits(self) -> bool:
-        """Its trials are an earlier step's models. They are few, so their checkpoints are kept."""
+        """Whether the trials are an earlier step's models. Those are few, so their checkpoints are kept."""
         return self in (Role.TRAIN, Role.EVALUATE)
 
 
@@ -46,7 +48,7 @@ class StepSetup:
 
     @property
     def keeps_files(self) -> bool:
-        """Of every trial, and not only of the chosen."""
+        """Whether every trial's files are kept, and not only those of the chosen ones."""
         return self.role.inherits or not self.general.clean_worker_dir
 
 
@@ -55,22 +57,44 @@ class Probe:
     """Makes a job run only as much as it takes to time it."""
 
     seconds: float  # of training
-    patience: float  # for a trainer that may not let itself be shortened
+    patience: float  # the timeout for a trainer that may not let itself be shortened
 
 
-@dataclass(frozen=True, kw_only=True)
-class TimeLimit:
-    """The time in which a job is to finish, by shortening its training if need be."""
+class TimeLimit(Protocol):
+    """What a trainer asks of the budget, which answers for one job. `elapsed` is always the job's seconds so far."""
 
-    seconds: float  # from when it is submitted, so a worker's own start counts
-    expected: Timing
+    def seconds_left(self, elapsed: float) -> float:
+        """Return the time until the job must have ended."""
 
-    def less(self, seconds: float) -> "TimeLimit":
-        return TimeLimit(seconds=self.seconds - seconds, expected=self.expected)
+    def after(self, seconds: float) -> Self:
+        """Return the limit that is left once so many seconds have passed."""
+
+    def for_fold(self, elapsed: float, folds_left: int) -> Self:
+        """Return the limit for the next fold of a cross-validation."""
+
+    def steps_left(self, elapsed: float, step: float, per_epoch: int = 1, index: int = 0, pause: float = 0.0) -> float:
+        """Return how many more training steps fit, from the one at `index` of an epoch's `per_epoch`.
+
+        `step` and `pause` are the measured seconds of one step and between two epochs, or 0 until they are known.
+        """
+
+    def epochs_to_plan(self, elapsed: float, wanted: int) -> int:
+        """Return how many of the wanted epochs a trainer that cannot split an epoch is to set out on."""
+
+    def epochs_to_go(self, elapsed: float, wanted: int, last_epoch: float, *, is_first: bool, overruns: bool) -> int:
+        """Revise that count after an epoch of `last_epoch` seconds. A trainer that `overruns` stops an epoch late."""
+
+    def allows_generation(self, elapsed: float, spent: float) -> bool:
+        """Tell whether a search between epochs, which has `spent` so many seconds, may run another generation."""
+
+    def allows_scoring(self, elapsed: float, each: float, kept: int) -> bool:
+        """Tell whether to score another network, at `each` seconds, when the `kept` best are still to be saved."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """One stretch of a trial on one worker: from its start or its last checkpoint, to a pause or its end."""
+
     trial: int
     seed: int
     attempt: int = 1
@@ -88,20 +112,21 @@ class Job:
     probe: Probe | None = None
 
     def length(self, configured_epochs: int) -> int:
+        """Return the trial's whole number of epochs, given `trainer.epochs`."""
         epochs = self.total_epochs or configured_epochs
         return min(epochs, self.most_epochs or epochs)
 
     def less_start_up(self, born: float | None) -> "Job":
-        """A process's first job pays for the time since `born`, on the monotonic clock."""
-        return (
-            replace(self, time_limit=self.time_limit.less(time.monotonic() - born))
-            if self.time_limit and born
-            else self
-        )
+        """Charge a process's first job for the time since the process was `born`, on the monotonic clock."""
+        if not (self.time_limit and born):
+            return self
+        return replace(self, time_limit=self.time_limit.after(time.monotonic() - born))
 
 
 @dataclass(frozen=True)
 class Started:
+    """The first message of a job: the worker has read the trial's settings and begins to train."""
+
     seed: int
     total_epochs: int
     timeout: float | None
@@ -109,16 +134,18 @@ class Started:
 
 @dataclass(frozen=True)
 class EpochEnded:
-    """The only message that waits for a reply, which comes once the epoch is on record: true to stop."""
+    """An epoch's metrics. Only this message waits for a reply, which is true if the trial is to stop."""
 
     epoch: int
     metrics: Metrics
     timing: Timing | None = None  # of the job so far
-    total_epochs: int | None = None  # if its allowance has changed that
+    total_epochs: int | None = None  # if the time limit has changed that
 
 
 @dataclass(frozen=True)
 class Finished:
+    """The result of a job that has reached its trial's end, or its pause."""
+
     performance: Metrics
     fitted_to: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
@@ -139,12 +166,14 @@ class TrialStopped(BaseException):
 
 @dataclass(frozen=True)
 class Failed:
+    """The trial has raised an error, or its worker has crashed."""
+
     error: str
     traceback: str | None = None
 
     @property
     def spoils_its_worker(self) -> bool:
-        """Every later trial in that process would fail too."""
+        """Whether every later trial in the same process would fail too."""
         return "CUDA error" in self.error
 
 
@@ -168,6 +197,8 @@ Message = Started | EpochEnded | Ending
 
 @dataclass(frozen=True)
 class JobContext:
+    """All that a trainer is given to run one job, and its way of reporting to the driver."""
+
     setup: StepSetup
     job: Job
     send: Callable[[Message], bool]
@@ -178,11 +209,12 @@ class JobContext:
 
     @property
     def seconds_left(self) -> float:
-        return self.job.time_limit.seconds - self.stopwatch.elapsed if self.job.time_limit else math.inf
+        """The time until the job's limit, which is infinite without a budget."""
+        return self.job.time_limit.seconds_left(self.stopwatch.elapsed) if self.job.time_limit else math.inf
 
     @property
     def timing_lock(self) -> TimingLock:
-        """Ranks stay out of it, since they wait for each other."""
+        """The lock that keeps other trials still while a network is timed. Ranks do not take it, lest they hang."""
         timing_lock = self.cache.timing_lock
         if self.setup.folder and self.ranks.size == 1:
             timing_lock.join(self.setup.folder)
@@ -190,6 +222,7 @@ class JobContext:
 
     @property
     def folder(self) -> Path:
+        """Where the job keeps its files."""
         if self.scratch:
             return self.scratch
         if self.setup.folder is None:

@@ -2,20 +2,19 @@
 
 import math
 import statistics
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-from vega.trainer.job import JobContext, TimeLimit
+from vega.trainer.job import JobContext
+
+Batch = TypeVar("Batch")
 
 # What is skipped cannot be had back, so the mean time of a batch looks back over this part of the time that is left.
-_MEMORY, _LEAST_MEMORY_SECONDS = 0.2, 1.0
-_MOST_SLOWDOWN = 3.0  # that the ending is expected to share with the batches
+_MEMORY = 0.2
+_LEAST_MEMORY_SECONDS = 1.0
 _WARM_UP_BATCHES = 2
 _PAUSES_REMEMBERED = 4
-_ENDING_MARGIN = 1.5
-_LEAST_RESERVE_SECONDS = 0.1
 
 
 class Pacer:
@@ -36,23 +35,28 @@ class Pacer:
 
     @property
     def active(self) -> bool:
+        """Whether this training may have to be shortened, so that its batches must pass through `pace`."""
         return bool(self._context.job.time_limit or self.skipped or self._most_epochs < self._schedule_epochs)
 
-    def pace(self, batches: Iterable[Any], count: int, epoch: int, catch_up: Callable[[float], None]) -> Iterator[Any]:
+    def pace(
+        self, batches: Iterable[Batch], count: int, epoch: int, catch_up: Callable[[float], None]
+    ) -> Iterator[Batch]:
         """Yield an epoch's batches. `catch_up` moves the schedule to a position, in epochs."""
-        last = time.monotonic()
+        stopwatch = self._context.stopwatch
+        last = stopwatch.elapsed
         if self._batch_begun is not None:
             self._pauses.append(max(0.0, last - self._batch_begun - self._batch_seconds))
         for index, batch in enumerate(batches):
-            now = time.monotonic()
+            now = stopwatch.elapsed
             if index:
                 self._time_batch(now - last)
-            last, done = now, epoch * count + index
+            last = now
+            done = epoch * count + index
             left = (self._schedule_epochs - self.skipped) * count - done
             affordable = max(1.0, min(left, self._most_epochs * count - done, self._affordable(count, index)))
             self.finished = affordable < 1.5
             self.skipped += max(0.0, left / (1 if self.finished else affordable) - 1) / count
-            self.epochs = epoch + 1 if self.finished else -(-(done + round(affordable)) // count)
+            self.epochs = epoch + 1 if self.finished else math.ceil((done + round(affordable)) / count)
             if self.skipped:
                 catch_up(self.skipped + done / count)
             self._batch_begun = now
@@ -68,26 +72,11 @@ class Pacer:
             self._batch_seconds += weight * (seconds - self._batch_seconds)
 
     def _affordable(self, count: int, index: int) -> float:
-        """Return for how many more batches there is time, from this one of an epoch's `count`."""
+        """Ask the time limit how many more batches fit, from this one of an epoch's `count`."""
         if (time_limit := self._context.job.time_limit) is None:
             return math.inf
-        return self._context.ranks.agree(self._by_own_clock(time_limit, count, index))
-
-    def _by_own_clock(self, time_limit: TimeLimit, count: int, index: int) -> float:
-        expected = time_limit.expected
-        batch = self._batch_seconds or expected.train / count
-        scale = min(batch * count / expected.train, _MOST_SLOWDOWN) if expected.train else 1.0
-        foreseen = expected.valid + expected.checkpoint
-        between = max(foreseen * scale, statistics.fmean(self._pauses or [0.0]))
-        if foreseen:  # the ending is mostly scoring too, which may slow down more than training does
-            scale = max(scale, min(between / foreseen, _MOST_SLOWDOWN))
-        reserve = (between + expected.ending * scale) * _ENDING_MARGIN if expected.train else time_limit.seconds / 10
-        seconds = self._context.seconds_left - reserve - _LEAST_RESERVE_SECONDS
-        if seconds <= 0 or not self._batch_seconds:
-            return math.inf if seconds > 0 else 0.0
-        rest = min(count - index, seconds / batch)
-        epochs, spare = divmod(max(0.0, seconds - rest * batch), between + count * batch)
-        return rest + epochs * count + max(0.0, spare - between) / batch
+        elapsed, pause = self._context.stopwatch.elapsed, statistics.fmean(self._pauses or [0.0])
+        return self._context.ranks.agree(time_limit.steps_left(elapsed, self._batch_seconds, count, index, pause))
 
 
 class Metered:
