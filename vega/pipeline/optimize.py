@@ -10,7 +10,7 @@ from vega.config.binding import find_component
 from vega.config.diagnostics import Diagnostics, raising
 from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
-from vega.execution.context import StepContext, StepInfo
+from vega.execution.context import StepContext
 from vega.execution.executor import Executor
 from vega.execution.simulated import EpochModel, JobShape, SimulatedExecutor
 from vega.execution.trial_loop import TrialLoop
@@ -23,10 +23,9 @@ from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
 from vega.search.algorithms import Algorithm
 from vega.search.scheduler import FullLength
+from vega.search.setup import DEFAULT_ALGORITHM
 from vega.seeding import derive_seed
-from vega.steps.search.setup import DEFAULT_ALGORITHM, fill_outlook, read_search
-from vega.steps.search.step import publish_front, strategy_for
-from vega.steps.trial_check import function_objectives
+from vega.steps.search import check_function_search, publish_front, strategy_for
 from vega.storage.layout import TaskFolder
 from vega.trainer.function import FunctionPlan
 from vega.trainer.job import Role, StepSetup
@@ -118,10 +117,7 @@ def _search(
 ) -> RunResult:
     space_section = space if isinstance(space, Mapping) else {"hyperparameters": space}
     section, diagnostics = Node.of({"search_algorithm": algorithm, "search_space": space_section}), Diagnostics()
-    search = read_search(section, diagnostics)[0]
-    info = StepInfo(objectives=function_objectives(section, diagnostics), epochs=epochs)
-    if search:
-        fill_outlook(section, search, info, diagnostics)
+    info = check_function_search(section, diagnostics, epochs)
     diagnostics.raise_errors()
     for problem in diagnostics.problems:
         warnings.warn(str(problem), stacklevel=4)
