@@ -1,23 +1,29 @@
-"""Names that a module offers, but imports only on first use.
+"""Importing late: lazy names, hooks that run when a module is imported, and checks for optional dependencies.
 
-Optional parts, which come with an extra of the package.
+Every process of ours starts by importing this file, so it imports next to nothing itself.
 """
 
-import importlib
 import importlib.util
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
-from vega.errors import InputError
+ImportWrapper = Callable[[ModuleType], AbstractContextManager[None]]
 
 
 def aliases(words: str) -> dict[str, str]:
-    """Read words that are each `name=other`, or a name that stands for itself."""
+    """Turn "a b=c" into {"a": "a", "b": "c"}."""
     return {word.partition("=")[0]: word.rpartition("=")[2] for word in words.split()}
 
 
 def lazy_names(owner: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """Return a module's `__getattr__`. `homes` maps our modules to their names, each `Name` or `Name=theirs`."""
+    """Return a `__getattr__` for the module `owner`, which imports each name when it is first asked for.
+
+    `homes` maps a module below `vega` to the names that it supplies, each written `Name` or `Name=NameThere`.
+    """
 
     def look_up(name: str) -> Any:
         for module, entries in homes.items():
@@ -28,14 +34,42 @@ def lazy_names(owner: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
     return look_up
 
 
+def wrap_imports(wrappers: Mapping[str, ImportWrapper]) -> None:
+    """Have each named module, whenever it comes to be imported, run inside the context that its wrapper gives."""
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _WrappingFinder(wrappers))
+
+
+class _WrappingFinder:
+    """Finds modules as Python does, and wraps the running of their code."""
+
+    def __init__(self, wrappers: Mapping[str, ImportWrapper]) -> None:
+        self._wrappers = wrappers
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in self._wrappers else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_wrapped(module: ModuleType) -> None:
+            with self._wrappers[name](module):
+                execute(module)
+
+        spec.loader.exec_module = execute_wrapped  # type: ignore[method-assign]
+        return spec
+
+
 def is_installed(module: str) -> bool:
+    """Tell whether a module could be imported, without importing it."""
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # of a dotted name's parent
+    except ModuleNotFoundError:  # the parent of a dotted name is missing
         return False
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    """Raises InputError, with the command that installs it. Nothing is imported."""
+    """Raise InputError, with the command that installs the extra, if one of the modules is missing."""
+    from vega.errors import InputError
+
     if missing := [name for name in modules if not is_installed(name)]:
         raise InputError(f"{purpose} needs {missing[0]}; run: pip install 'vega-nas[{extra}]'")

@@ -1,13 +1,17 @@
-"""Vega's import paths, as lazy re-exports of our own classes."""
+"""The names that programs written for Huawei's Vega import, as fronts to the packages below.
+
+Nothing below knows of this package. `install_import_paths` adds Vega's names from above, and each is imported on use.
+"""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from vega.lazy import lazy_names
+from vega.lazy import lazy_names, wrap_imports
 
-# old module -> our module -> names, with "Name=ours" where the two differ. No real module may take these paths.
+# Vega's module -> our module -> names, with "Name=ours" where the two differ. No real module may take these paths.
 _REGISTRY = {"registry": "ClassFactory ClassType"}
 OLD_PATHS: dict[str, dict[str, str]] = {
     "vega.common": {
@@ -44,9 +48,25 @@ OLD_PATHS: dict[str, dict[str, str]] = {
 }
 _PARENTS = "core core.pipeline datasets.common datasets.conf metrics metrics.pytorch modules evaluator"
 OLD_PATHS |= {f"vega.{parent}": {} for parent in _PARENTS.split()}
+# The same, for modules that both Vega and we have.
+_ADDED_NAMES = {"vega.report": {"compat.reporting": "ReportClient"}, "vega.datasets": {"compat.models": "Adapter"}}
+
+
+def install_import_paths() -> None:
+    """Make Vega's modules and names importable. `import vega` calls this."""
+    sys.meta_path.append(_OldPathImporter())
+    wrap_imports(dict.fromkeys(_ADDED_NAMES, _adding_names))
+
+
+@contextmanager
+def _adding_names(module: ModuleType) -> Iterator[None]:
+    yield
+    vars(module)["__getattr__"] = lazy_names(module.__name__, _ADDED_NAMES[module.__name__])
 
 
 class _OldPathImporter:
+    """Makes up the modules of `OLD_PATHS`, which have no files."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if name in OLD_PATHS else None  # type: ignore[arg-type]
 
@@ -55,7 +75,3 @@ class _OldPathImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = lazy_names(module.__name__, OLD_PATHS[module.__name__])
-
-
-def install_import_paths() -> None:
-    sys.meta_path.append(_OldPathImporter())
