@@ -1,58 +1,79 @@
-"""Starting and ending our own processes sooner.
+"""Making our own processes start and exit sooner. `benchmarks/start_up.py` measures it.
 
 Importing torch makes a great many objects that all stay, and searching them for garbage adds a fifth to its time. The
 collector is therefore paused during such imports, which happen late and in many places. Raising its threshold instead
-would also keep dead tensors alive for longer during training. `benchmarks/start_up.py` compares the two.
+would also keep dead tensors alive for longer during training.
+
+torch's optimizers import its compiler, which takes as long as importing torch, only to tell it to leave them alone.
+There is nothing to tell until somebody else has imported the compiler, so until then those guards are skipped.
 """
 
 import atexit
 import gc
 import io
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, wraps
+from types import FunctionType, ModuleType
 from typing import Any
 
-_LARGE = frozenset(
-    """torch torch._dynamo torch.distributed.fsdp torch.onnx mindspore ray optuna polars s3fs timm onnxscript
-    sklearn sklearn.metrics scipy.optimize scipy.stats vega.pipeline.run vega.execution.worker""".split()  # noqa: SIM905
-)
+from vega.lazy import ImportWrapper, wrap_imports
+
+_LARGE = """torch torch._dynamo torch.distributed.fsdp torch.onnx mindspore ray optuna polars s3fs timm onnxscript
+    sklearn sklearn.metrics scipy.optimize scipy.stats vega.pipeline.run vega.execution.worker"""
+# torch's two decorators, by the names of the functions that they return. One that torch renames just stays in force.
+_GUARD, _STEP_GUARD = "_disable_dynamo.<locals>.inner", "_use_grad_for_differentiable.<locals>._use_grad"
 _STANDARD_ERROR = 2
 
 
+@cache
 def hurry() -> None:
-    """Only for a process that we own, since it changes how that imports and exits."""
-    if not any(isinstance(finder, _Uncollected) for finder in sys.meta_path):
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Uncollected())
-        atexit.register(_skip_the_last_collection)
+    """Speed up this process's imports and its exit. Call it only in a process that we own, never in a user's."""
+    wrappers: dict[str, ImportWrapper] = dict.fromkeys(_LARGE.split(), _collector_paused)
+    wrap_imports(wrappers | {"torch.optim": _compiler_not_imported})
+    atexit.register(_skip_the_last_collection)
+
+
+@contextmanager
+def _collector_paused(module: ModuleType) -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            if not gc.get_freeze_count():  # these two make everything old, without looking at it
+                gc.freeze()
+                gc.unfreeze()
+            gc.enable()
 
 
 def _skip_the_last_collection() -> None:
-    """Unless a file is open for writing, since a plug-in may count on that collection to close it."""
+    """Skip it unless a file is open for writing, since a plug-in may count on that collection to close it."""
     files = (each for each in gc.get_objects() if type(each) is io.FileIO and not each.closed)
     if not any(file.writable() and file.fileno() > _STANDARD_ERROR for file in files):
         gc.freeze()
 
 
-class _Uncollected:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path, target) if name in _LARGE else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
+@contextmanager
+def _compiler_not_imported(optim: ModuleType) -> Iterator[None]:
+    yield
+    for optimizer in (value for value in vars(optim).values() if isinstance(value, type)):
+        for name, method in list(vars(optimizer).items()):
+            if isinstance(method, FunctionType) and method.__code__.co_qualname in (_GUARD, _STEP_GUARD):
+                setattr(optimizer, name, _guarded_on_demand(method))
 
-        def execute_uncollected(module: Any) -> None:
-            if not gc.isenabled():
-                execute(module)
-                return
-            gc.disable()
-            try:
-                execute(module)
-            finally:
-                if not gc.get_freeze_count():  # these two make everything old, without looking at it
-                    gc.freeze()
-                    gc.unfreeze()
-                gc.enable()
 
-        spec.loader.exec_module = execute_uncollected
-        found: ModuleSpec = spec
-        return found
+def _guarded_on_demand(guarded: FunctionType) -> Callable[..., object]:
+    torch, plain = sys.modules["torch"], vars(guarded)["__wrapped__"]
+    is_step = guarded.__code__.co_qualname == _STEP_GUARD  # which also switches autograd off
+
+    @wraps(guarded)
+    def method(self: Any, *args: object, **kwargs: object) -> object:
+        if "torch._dynamo" in sys.modules:
+            return guarded(self, *args, **kwargs)
+        with torch.set_grad_enabled(self.defaults["differentiable"]) if is_step else nullcontext():
+            return plain(self, *args, **kwargs)
+
+    return method

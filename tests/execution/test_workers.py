@@ -1,3 +1,7 @@
+import io
+import subprocess
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -12,7 +16,7 @@ from vega.execution.placement import place
 from vega.pipeline.check import check_steps
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
-from vega.pipeline.timetable import step_context
+from vega.pipeline.run import step_context
 from vega.trainer.job import Role, StepSetup
 
 LISTED = """LOCAL_RANK PYTHONPATH LD_LIBRARY_PATH PWD PATH DLS_JOB_ID DLS_TASK_NUMBER RANK_TABLE_FILE RANK_SIZE RANK_ID
@@ -148,3 +152,20 @@ def test_a_file_that_a_plugin_leaves_open_is_written_in_driver_and_worker():
     write(code)
     assert vega_run().returncode == 0
     assert lines("left-open") == ["imported"] * 2
+
+
+def test_optimizers_import_no_compiler_in_our_processes_and_step_as_torchs_own():
+    program = """
+import sys, torch
+for kind in (torch.optim.SGD, torch.optim.AdamW, torch.optim.RMSprop):
+    optimizer = kind([weight := torch.nn.Parameter(torch.ones(2))], lr=0.1)
+    optimizer.load_state_dict(optimizer.state_dict())
+    for _ in range(2):
+        optimizer.zero_grad()
+        optimizer.step(lambda: weight.square().sum().backward())
+    print(weight.tolist(), torch.is_grad_enabled())
+"""
+    hurried = f"import vega.quick_start; vega.quick_start.hurry(){program}assert 'torch._dynamo' not in sys.modules"
+    with redirect_stdout(io.StringIO()) as unhurried:
+        exec(program, {})
+    assert subprocess.check_output([sys.executable, "-c", hurried], text=True) == unhurried.getvalue()
