@@ -13,14 +13,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from vega.ascend.launch_plan import LocalRank, plan_ranks
+from vega.config.general import GeneralSettings
 from vega.config.rank_table import RankTable, Server, read_rank_table
 from vega.errors import InputError, RunFailed
 from vega.execution.local import SupervisedProcess, ending_of, log_tail
-from vega.execution.ranks.group import Command, Launcher, in_cluster, rank_program, scheduler_commands, with_scheduler
+from vega.execution.ranks.group import (
+    Capacity,
+    Command,
+    Launcher,
+    in_cluster,
+    rank_program,
+    scheduler_commands,
+    with_scheduler,
+)
 from vega.execution.ranks.identity import LOOPBACK
 from vega.execution.ranks.rank import Meeting
 from vega.execution.resources import Slot, listed_npus
 from vega.execution.supervisor import SIGNAL_BASE
+from vega.report.text import counted
 from vega.storage.files import write_text
 from vega.storage.plain_data import masked
 
@@ -86,10 +96,29 @@ def _renumbered(table: RankTable, server: Server) -> RankTable:
 
 
 class HcclLauncher(Launcher):
-    """Without Ascend devices the same ranks start, and add up their gradients on the CPU."""
+    """Starts one MindSpore rank for each Ascend device that this server's rank table lists.
+
+    Without Ascend devices the same ranks start, and add up their gradients on the CPU.
+    """
 
     def __init__(self, logs: Path) -> None:
         self._logs = logs
+
+    @classmethod
+    def for_step(cls, general: GeneralSettings, logs: Path) -> Launcher:
+        return cls(logs)
+
+    @classmethod
+    def capacity(cls, general: GeneralSettings) -> Capacity:
+        try:
+            return Capacity(ranks=local_table().size, is_exclusive=True)
+        except InputError:  # `require` reports it before a run, but `vega check` needs no table
+            return Capacity(ranks=1, is_exclusive=True)
+
+    @classmethod
+    def require(cls, size: int, general: GeneralSettings) -> None:
+        if size > (table := local_table()).size:
+            raise InputError(f"asks for {size} ranks, but {table.path} gives {counted(table.size, 'device')}")
 
     def meeting(self, planned: Meeting) -> Meeting:
         return with_scheduler(planned, LOOPBACK, planned.size)

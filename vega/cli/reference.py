@@ -27,7 +27,7 @@ _SUPPLIED = {
     ClassType.OPTIMIZER: {"params"},
     ClassType.LR_SCHEDULER: {"optimizer"},
     ClassType.PIPE_STEP: {"name"},
-    ClassType.SEARCH_ALGORITHM: {"search_space"},
+    ClassType.SEARCH_ALGORITHM: {"search_space", "problem"},
     ClassType.SCORE: {"network", "batches", "loss"},
     ClassType.DATASET: {"mode", "hps"},
     ClassType.TRAINER: {"trial", "model", "id", "hps", "model_desc"},

@@ -1,7 +1,6 @@
 """Classifying a folder of images from a description and weights, as Vega's `vega-inference` does."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,7 @@ from vega.datasets.plan import is_kind, plan_data
 from vega.datasets.transforms import pair
 from vega.errors import InputError
 from vega.inference.predict import Predictor
-from vega.inference.stored_model import StoredModel, load_module, require_imported
-from vega.networks.assembly import call
+from vega.inference.stored_model import StoredModel, require_imported
 from vega.networks.hub import expected_images, expected_of_timms
 from vega.registry import ClassType
 from vega.report.models import FITTED_KEY, Model
@@ -41,7 +39,7 @@ def class_numbers(desc_file: Path, weights: Path, images: Path, warn: Callable[[
     unnamed: dict[str, Any] = fitted_to | {"preprocessing": preprocessing | {"classes": []}}
     saved = StoredModel(Model(id=0, desc=desc, weights=weights, fitted_to=unnamed), str(desc_file))
     require_imported(saved, ClassType.NETWORK, ClassType.TRANSFORM)
-    _, *rows = Predictor(saved, partial(call, load_module(saved))).rows([images])
+    _, *rows = Predictor.of(saved).rows([images])
     return [[name, number] for name, number, *_ in rows]
 
 

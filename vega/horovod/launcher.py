@@ -3,7 +3,6 @@
 The hosts of `general.cluster`: how the others are reached, and where this one listens for them.
 """
 
-import importlib.util
 import os
 import socket
 import sys
@@ -11,12 +10,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vega.config.general import GeneralSettings
+from vega.config.general import ClusterSettings, GeneralSettings
 from vega.errors import InputError
-from vega.execution.ranks.group import LAUNCHER, Command, Launcher
+from vega.execution.ranks.group import LAUNCHER, Capacity, Command, Launcher
 from vega.execution.ranks.identity import LOOPBACK, is_loopback, listen_at, resolve
 from vega.execution.ranks.rank import Meeting
 from vega.execution.resources import Slot
+from vega.lazy import is_installed
 
 SSH = ("ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "StrictHostKeyChecking=accept-new", "--")
 _ONE_NODE, _CLUSTER = "run_horovod_train.sh", "run_cluster_horovod_train.sh"
@@ -43,40 +43,51 @@ def is_managed() -> bool:
 
 
 class HorovodLauncher(Launcher):
+    """Starts Horovod's ranks on the hosts of `general.cluster`, or through a managed platform's script."""
+
     def __init__(self, general: GeneralSettings) -> None:
         self._cluster = general.cluster
 
-    def check(self) -> None:
-        """Raises InputError for what would keep it from starting."""
-        if importlib.util.find_spec("horovod") is None:
+    @classmethod
+    def for_step(cls, general: GeneralSettings, logs: Path) -> Launcher:
+        return cls(general)
+
+    @classmethod
+    def capacity(cls, general: GeneralSettings) -> Capacity:
+        given = os.environ.get("DLS_TASK_NUMBER", "")
+        hosts = max(int(given), 1) if given.isdecimal() else len(general.cluster.hosts)
+        return Capacity(hosts, is_exclusive=hosts > 1 or is_managed())
+
+    @classmethod
+    def require(cls, size: int, general: GeneralSettings) -> None:
+        if not is_installed("horovod"):
             raise InputError("Horovod is not installed; run `vega install-horovod`, or choose the launcher 'torch'")
         if is_managed():
-            if not self._platforms.is_file():
+            if not (script := _platform_script(general.cluster)).is_file():
                 advice = "name it in general.cluster.platform_launcher"
-                raise InputError(
-                    f"DLS_TASK_NUMBER is set, but the platform's launcher {self._platforms} is missing; {advice}"
-                )
+                raise InputError(f"DLS_TASK_NUMBER is set, but the platform's launcher {script} is missing; {advice}")
             return
-        masters_address(self._cluster.hosts)
-        for host in self._cluster.slaves:
+        masters_address(general.cluster.hosts)
+        for host in general.cluster.slaves:
             try:
                 socket.gethostbyname(host)
-            except OSError as error:
-                raise InputError(
-                    f"the host '{host}' of general.cluster.slaves is not known: {error.strerror}"
-                ) from error
+            except OSError as e:
+                raise InputError(f"the host '{host}' of general.cluster.slaves is not known: {e.strerror}") from e
 
-    @property
-    def _platforms(self) -> Path:
-        return Path(self._cluster.platform_launcher or Path("/home/work", _ONE_NODE)).absolute()
+    def check(self) -> None:
+        self.require(1, GeneralSettings(cluster=self._cluster))
 
     def meeting(self, planned: Meeting) -> Meeting:
         return replace(planned, driver=None, threads=None if self._cluster.slaves or is_managed() else planned.threads)
 
     def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
         if is_managed():
-            return [Command(LAUNCHER, ["bash", self._platforms, meeting.size, path], os.environ)]
+            return [Command(LAUNCHER, ["bash", _platform_script(self._cluster), meeting.size, path], os.environ)]
         hosts = self._cluster.hosts[: meeting.size]
         environment = os.environ | (slot.environment() if len(hosts) == 1 else {})
         script = Path(__file__).with_name(_CLUSTER if len(hosts) > 1 else _ONE_NODE)
         return [Command(LAUNCHER, ["bash", script, meeting.size, path, ",".join(hosts), sys.executable], environment)]
+
+
+def _platform_script(cluster: ClusterSettings) -> Path:
+    return Path(cluster.platform_launcher or Path("/home/work", _ONE_NODE)).absolute()

@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from vega.config.general import GeneralSettings
 from vega.execution import snapshot
 from vega.execution.local import GRACE_SECONDS, SupervisedProcess, python_command
 from vega.execution.ranks.faults import Fault, HangFinder
@@ -76,10 +77,33 @@ class Command:
     environment: Mapping[str, str]
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """What a launcher can start ranks on."""
+
+    hosts: int = 1
+    ranks: int | None = None  # if a rank table decides that, rather than the devices that are visible
+    is_exclusive: bool = False  # whether only one group can run at a time
+
+
 class Launcher:
-    """Starts torch's ranks on this machine."""
+    """Starts the ranks as local processes on torch.distributed."""
 
     start_seconds = 600.0
+
+    @classmethod
+    def for_step(cls, general: GeneralSettings, logs: Path) -> "Launcher":
+        """Return a launcher for a step with these settings, whose log files go into the folder `logs`."""
+        return cls()
+
+    @classmethod
+    def capacity(cls, general: GeneralSettings) -> Capacity:
+        """Return the hosts and ranks that this launcher has at its disposal."""
+        return Capacity()
+
+    @classmethod
+    def require(cls, size: int, general: GeneralSettings) -> None:
+        """Raise InputError if this launcher cannot start `size` ranks."""
 
     def meeting(self, planned: Meeting) -> Meeting:
         return planned
@@ -217,6 +241,8 @@ class Group:
 
 
 class Msrun(Launcher):
+    """Starts MindSpore's ranks on this machine through its own launcher, msrun."""
+
     def meeting(self, planned: Meeting) -> Meeting:
         return replace(planned, scheduler=(LOOPBACK, free_port(LOOPBACK)))
 
