@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from vega.config.diagnostics import ConfigError
     from vega.datasets.base import Dataset
     from vega.errors import InputError, RunFailed, VegaError
+    from vega.models.base import Estimator, FittedModel
     from vega.networks.marks import choose, choose_layer
     from vega.pipeline.result import RunResult
     from vega.problems.base import ProblemType
@@ -39,6 +40,7 @@ _HOMES = {
     "datasets.base": "Dataset",
     "errors": "InputError RunFailed VegaError",
     "budget.estimate": "Estimate",
+    "models.base": "Estimator FittedModel",
     "networks.marks": "choose choose_layer",
     "pipeline.result": "RunResult",
     "problems.base": "ProblemType",
@@ -63,7 +65,8 @@ _VEGAS_NAMES = {
 }
 
 __all__ = [
-    "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "InputError", "MetricBase", "Model",
+    "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "Estimator", "FittedModel",
+    "InputError", "MetricBase", "Model",
     "PipeStep", "ProblemType", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial",
     "TrialAgent", "VegaError", "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model",
     "optimize", "predict", "run",

@@ -11,7 +11,16 @@ from vega.budget.estimate import Estimate
 from vega.config.node import Node, Origin
 from vega.errors import InputError
 from vega.inference.prediction_files import as_frame
-from vega.inference.stored_model import StoredModel, load_module, locate, require_imported, require_weights
+from vega.inference.stored_model import (
+    MODEL_KINDS,
+    StoredModel,
+    load_fitted,
+    load_module,
+    locate,
+    require_imported,
+    require_weights,
+)
+from vega.models.base import names_an_estimator
 from vega.networks.mindspore.limits import require_mindspore
 from vega.pipeline import optimize as in_process
 from vega.pipeline.estimate import estimate_pipeline
@@ -19,7 +28,6 @@ from vega.pipeline.options import Options, Source
 from vega.pipeline.result import RunResult
 from vega.pipeline.run import run_pipeline
 from vega.pipeline.stored_task import open_predictor
-from vega.registry import ClassType
 from vega.report.models import Model
 from vega.report.progress import Progress
 from vega.report.server import ReportServer
@@ -133,12 +141,14 @@ def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch")
 
     `source` is a task's or a step's folder (for its best model), a `model_N.pth` in one, an export, or a Model.
     A built-in network loads on either back end, whichever has trained it. A network of your own must have been
-    imported, since no code that `source` names is run.
+    imported, since no code that `source` names is run. An estimator is returned as itself.
     """
     if backend not in ("pytorch", "mindspore"):
         raise InputError(f"backend is {backend!r}; give 'pytorch' or 'mindspore'")
     saved = StoredModel.of(source) if isinstance(source, Model) else locate(Path(source))
-    require_imported(saved, ClassType.NETWORK)
+    require_imported(saved, *MODEL_KINDS)
+    if names_an_estimator(saved.desc):
+        return load_fitted(saved)
     if backend == "pytorch":
         return load_module(saved)
     require_mindspore()

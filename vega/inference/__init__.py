@@ -1,1 +1,1 @@
-"""What becomes of a finished run: its page, exports and predictions."""
+"""Using a trained model: finding and loading it, exporting it, and predicting with it."""

@@ -1,7 +1,4 @@
-"""What a task has arrived at: its best model, and how to use it.
-
-Several tasks side by side.
-"""
+"""The best model that a task has arrived at, and a comparison of those of several tasks."""
 
 import shlex
 from collections.abc import Sequence
@@ -31,28 +28,33 @@ _NAMING_KEYS = ("general.task.task_id", "general.task.local_base_path")
 
 @dataclass(frozen=True, kw_only=True)
 class BestModel:
+    """A task's final model, with all that the closing lines of a run and the report say about it."""
+
     task_dir: Path
-    step: StepRecord  # that made the model, rather than one that only handed it on
+    step: StepRecord  # the step that made the model, not one that only handed it on
     trial: TrialRecord
     model: Model
-    others: int  # that were handed on beside it
+    others: int  # how many further models the last step handed on
     comparison: Comparison | None
     export: Export | None
     run: dict[str, Any]  # the record of the task's last start
 
     @classmethod
     def of(cls, reports: ReportServer) -> "BestModel | None":
+        """Read the best model from a task's records. Returns None if no step has chosen one yet."""
         assert reports.folder is not None
         if (last := reports.final_step()) is None:
             return None
-        model, steps, way = reports.models(last.name)[0], {step.name: step for step in reports.store.steps()}, [last]
-        while (
-            passed_on(way[-1].message) and (source := steps.get(way[-1].input_step or "")) and model.id in source.best
-        ):
-            way.append(source)
-        trial = reports.store.trial((step := way[-1]).name, model.id)
+        model = reports.models(last.name)[0]
+        steps = {step.name: step for step in reports.store.steps()}
+        # Go back through the steps that only handed the model on. Any of them may have exported it.
+        step, folders = last, [reports.folder.step_output(last.name) / folder_name(1)]
+        while passed_on(step.message) and (source := steps.get(step.input_step or "")) and model.id in source.best:
+            step = source
+            folders.append(reports.folder.step_output(step.name) / folder_name(1))
+        folders.append(reports.folder.export)
+        trial = reports.store.trial(step.name, model.id)
         assert trial is not None
-        folders = [*(reports.folder.step_output(each.name) / folder_name(1) for each in way), reports.folder.export]
         exports = filter(None, (_export_of(model, folder) for folder in folders))
         return cls(
             task_dir=reports.folder.root,
@@ -67,12 +69,13 @@ class BestModel:
 
     @property
     def main_metric(self) -> str | None:
+        """The name of the metric to show first for this model."""
         found = main_metric(self.model.performance, self.step.objectives)
-        return found and found[0]
+        return found[0] if found else None
 
     @property
     def latency(self) -> tuple[float, str] | None:
-        """Milliseconds, and of what."""
+        """The model's time in milliseconds, with a phrase that says what was timed. An export's figure comes first."""
         if self.export and (onnx := self.export.card["files"].get(ONNX)):
             return onnx["latency"], "one item, ONNX, one CPU thread"
         for device, milliseconds in self.trial.extras.get(ITEM_LATENCY_KEY, {}).items():
@@ -84,6 +87,7 @@ class BestModel:
 
     @property
     def command(self) -> str | None:
+        """The command line that predicts with this model, or None if the model cannot be loaded."""
         if not (self.model.weights and self.model.desc):
             return None
         kind = self.model.fitted_to.get("preprocessing", {}).get("kind")
@@ -96,7 +100,7 @@ class BestModel:
 
 
 def _export_of(model: Model, folder: Path) -> Export | None:
-    """A folder that is damaged, or of a model that has been trained again since, does not count."""
+    """Return the export in a folder, unless it is damaged or its model has been trained again since."""
     try:
         export = Export.read(folder)
     except InputError:
@@ -141,7 +145,7 @@ def _summary(path: Path) -> dict[str, Any]:
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:
-    """Each hyperparameter of a space is a setting of its own, under its key."""
+    """Flatten a pipeline into dotted keys, in which each hyperparameter of a search space has keys of its own."""
     found: dict[str, Any] = {}
     for key, value in flatten(config).items():
         if isinstance(value, list) and value and all(isinstance(item, dict) and "key" in item for item in value):

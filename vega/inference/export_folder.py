@@ -1,7 +1,4 @@
-"""The folder of an exported model, and reading it.
-
-What an export holds, and how closely its forms must agree.
-"""
+"""What an export is: the settings that ask for one, the files in its folder, and reading its `model.json`."""
 
 import json
 from collections.abc import Mapping
@@ -22,6 +19,7 @@ CARD, WEIGHTS, ONNX, INT8, PLUGINS = "model.json", "model.safetensors", "model.o
 CONTENTS = (WEIGHTS, ONNX, INT8, PLUGINS, CARD)  # the card is written last
 DRAFT = ".partial"
 ONNX_PROPERTY = "vega.model"  # an ONNX file holds its card too, so that it can travel alone
+MODEL_FIELDS = ("id", "desc", "hps", "performance", "fitted_to")  # which the card copies from the model
 _MAX_CARD_BYTES = 64 * 2**20
 _PARTS = {
     "desc": dict,
@@ -37,11 +35,14 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class Export:
+    """An exported model's folder, and its card, which is the content of `model.json`."""
+
     folder: Path
     card: dict[str, Any]
 
     @classmethod
     def read(cls, folder: Path) -> "Export":
+        """Open the export in a folder. Raises InputError if its card is missing or damaged."""
         path = folder / CARD
         try:
             with path.open("rb") as file:
@@ -54,17 +55,18 @@ class Export:
 
     @property
     def model(self) -> Model:
-        parts = {name: self.card[name] for name in ("id", "desc", "hps", "performance", "fitted_to")}
+        """The exported model, with this folder's weights."""
+        parts = {name: self.card[name] for name in MODEL_FIELDS}
         return Model(**parts, weights=self.folder / WEIGHTS)
 
 
 def folder_name(rank: int) -> str:
-    """Of the export of a step's model with this place, counted from 1."""
+    """Return the name of the folder to which a step exports its best model (rank 1), its second best, and so on."""
     return "model" if rank == 1 else f"model-{rank}"
 
 
 def exports_in(step_output: Path) -> list[Export]:
-    """Best first."""
+    """Return the exports in a step's output folder, with that of the best model first."""
     found: list[Export] = []
     while ((folder := step_output / folder_name(len(found) + 1)) / CARD).is_file():
         found.append(Export.read(folder))
@@ -72,6 +74,7 @@ def exports_in(step_output: Path) -> list[Export]:
 
 
 def parse_card(data: bytes, place: str) -> dict[str, Any]:
+    """Parse and check the content of a `model.json`. `place` names it in messages."""
     try:
         card = json.loads(data)
     except json.JSONDecodeError as error:
@@ -111,17 +114,20 @@ def export_table(export: Export) -> tuple[list[str], list[list[str]]]:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
+    """Which files an export holds, and how closely they must agree with the model."""
+
     onnx: bool = True
     int8: bool = False
-    tolerance: NonNegative = 1e-3  # of an output, as a part of the largest
-    int8_tolerance: NonNegative = 0.02  # of the main metric
-    max_items: Count = 10_000  # of the validation split
+    tolerance: NonNegative = 1e-3  # the difference allowed in an output, as a fraction of the largest output
+    int8_tolerance: NonNegative = 0.02  # the loss allowed in the main metric
+    max_items: Count = 10_000  # how many validation items the files are compared on
 
     def __post_init__(self) -> None:
         if self.int8 and not self.onnx:
             raise SettingError("int8", "is made from the ONNX file, so it needs that too")
 
     def require_packages(self) -> None:
+        """Raise InputError with the install command if a package that these files need is missing."""
         if self.onnx:
             require_extra("onnx", "an export to ONNX", "onnx", "onnxruntime", "onnxscript")
 
@@ -134,5 +140,5 @@ def has_data(section: Node) -> bool:
 
 
 def own_section(section: Node, hps: Mapping[str, Any]) -> Node:
-    """Of a step with several tasks, return the one whose model has these hyperparameters."""
+    """Return the section that trained the model with these hyperparameters: its task's, or else the step's."""
     return section[str(hps.get("task"))] if section["pipe_step"]["tasks"].given else section

@@ -1,83 +1,64 @@
-"""Writing a torch module as ONNX, rounding that to int8, and running it."""
+"""Running an ONNX file, quantizing it to int8, and storing text in it."""
 
-import io
-import logging
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
 
 from vega.errors import InputError, describe
-from vega.networks.assembly import call, main_tensor
-
-# Tracing takes a fraction of a second and torch.export ten, but each takes some networks that the other does not.
-Exporter = Literal["tracing", "torch.export"]
-_OPSET = 18
-_OUTPUT = "output"
+from vega.models.base import Array, Inputs
+from vega.models.network import onnx_inputs, without_converter_noise
 
 
-def by_name(inputs: Any) -> dict[str, Tensor]:
-    """Return a batch's inputs under the names that they have in the file."""
-    if isinstance(inputs, Tensor):
-        return {"input": inputs}
-    named = dict(inputs) if isinstance(inputs, Mapping) else {f"input_{n}": part for n, part in enumerate(inputs)}
-    if odd := [name for name, part in named.items() if not isinstance(part, Tensor)]:
-        raise InputError(f"ONNX takes tensors, and the network's '{odd[0]}' is a {type(named[odd[0]]).__name__}")
-    return named
+class OnnxRunner:
+    """Runs an ONNX file on the CPU, with onnxruntime."""
+
+    def __init__(self, path: Path, threads: int | None = None) -> None:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or torch.get_num_threads()
+        options.log_severity_level = 4  # only fatal errors, since the others reach us as exceptions
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
+        try:
+            self._session = onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors have no common base
+            raise InputError(f"onnxruntime cannot load {path}: {describe(error)}") from error
+        self.properties: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        self.takes_images = all(len(entry.shape) == 4 for entry in self._session.get_inputs())
+        self._names = [entry.name for entry in self._session.get_inputs()]
+
+    def feed(self, inputs: Inputs) -> dict[str, Array]:
+        """Return a batch under the names that the file has for its inputs. A single input may have any name."""
+        named = onnx_inputs(inputs)
+        if len(named) == len(self._names) == 1:
+            return dict(zip(self._names, named.values(), strict=True))
+        return {name: named[name] for name in self._names}  # an exporter drops the inputs that a network ignores
+
+    def predict(self, inputs: Inputs) -> Array:
+        """Return the file's first output for a batch."""
+        outputs: Array = self._session.run(None, self.feed(inputs))[0]
+        return outputs
 
 
-class _Flat(nn.Module):
-    """Takes tensors side by side, and gives the main output alone."""
-
-    def __init__(self, module: nn.Module, like: Any) -> None:
-        super().__init__()
-        self.network = module
-        self._keys = list(like) if isinstance(like, Mapping) else None
-        self._is_single = isinstance(like, Tensor)
-
-    def forward(self, *parts: Tensor) -> Any:
-        inputs = parts[0] if self._is_single else dict(zip(self._keys, parts, strict=True)) if self._keys else [*parts]
-        return main_tensor(call(self.network, inputs))
-
-
-def write_onnx(module: nn.Module, inputs: Any, path: Path, exporter: Exporter) -> None:
-    """The batch may be of any size."""
-    named = by_name(inputs)
-    if exporter == "tracing":
-        options: dict[str, Any] = {"dynamo": False, "dynamic_axes": {name: {0: "batch"} for name in (*named, _OUTPUT)}}
-    else:
-        batch = torch.export.Dim("batch")
-        options = {"dynamo": True, "external_data": False, "dynamic_shapes": (tuple({0: batch} for _ in named),)}
-    with _quietly():
-        torch.onnx.export(
-            _Flat(module, inputs).eval(),
-            tuple(part.contiguous() for part in named.values()),
-            str(path),
-            input_names=list(named),
-            output_names=[_OUTPUT],
-            opset_version=_OPSET,
-            **options,
-        )
-
-
-def write_int8(source: Path, target: Path, batches: Iterable[Any]) -> None:
-    """Round weights channel by channel, and activations to the ranges that they have on these inputs."""
+def write_int8(source: Path, target: Path, batches: Iterable[Inputs]) -> None:
+    """Quantize a file's weights channel by channel, and its activations to the ranges that these batches give."""
     from onnxruntime import quantization
 
     runner = OnnxRunner(source)
 
     class Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
+        """Hands the batches to onnxruntime's calibration, one at a time."""
+
         feeds = map(runner.feed, batches)
 
-        def get_next(self) -> Any:
+        def get_next(self) -> dict[str, Array] | None:
+            """Return the next batch, or None after the last."""
             return next(self.feeds, None)
 
-    with _quietly():
+    with without_converter_noise():
         quantization.quantize_static(
             source,
             target,
@@ -92,46 +73,9 @@ def write_int8(source: Path, target: Path, batches: Iterable[Any]) -> None:
 
 
 def set_property(path: Path, key: str, value: str) -> None:
+    """Store a text in an ONNX file's metadata."""
     import onnx
 
     model = onnx.load(path)
     onnx.helper.set_model_props(model, {key: value})
     onnx.save(model, path)
-
-
-class OnnxRunner:
-    """Runs a file on the CPU, taking and giving torch's tensors."""
-
-    def __init__(self, path: Path, threads: int | None = None) -> None:
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads or torch.get_num_threads(), 4
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
-        try:
-            self._session = onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
-        except Exception as error:  # its errors have no common base
-            raise InputError(f"onnxruntime cannot load {path}: {describe(error)}") from error
-        self.properties: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
-        self.takes_images = all(len(entry.shape) == 4 for entry in self._session.get_inputs())
-        self._names = [entry.name for entry in self._session.get_inputs()]
-
-    def feed(self, inputs: Any) -> dict[str, Any]:
-        named = by_name(inputs)
-        return {name: named[name].contiguous().numpy() for name in self._names}
-
-    def __call__(self, inputs: Any) -> Tensor:
-        return torch.from_numpy(self._session.run(None, self.feed(inputs))[0])
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The converters warn of much that may go wrong. Running their result shows whether it did."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)

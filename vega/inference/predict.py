@@ -1,81 +1,92 @@
-"""Answers for new data, from a task's model or an export."""
+"""Predicting from new data, with a task's model or with an export."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
+import numpy as np
 
 from vega.datasets.preprocessing import Input, describe_input, read_inputs
 from vega.errors import InputError, RunFailed, VegaError, describe_with_place
 from vega.inference.export_folder import ONNX, ONNX_PROPERTY, Export, parse_card
 from vega.inference.onnx_files import OnnxRunner
 from vega.inference.prediction_files import COLUMNS
-from vega.inference.stored_model import StoredModel, load_module, locate, require_imported
+from vega.inference.stored_model import DATA_KINDS, MODEL_KINDS, StoredModel, load_fitted, locate, require_imported
 from vega.lazy import is_installed, require_extra
-from vega.networks.assembly import call
-from vega.problems.base import Target
+from vega.models.base import Array, Inputs, Predict
+from vega.models.network import as_arrays
+from vega.problems.base import Columns, Target
 from vega.problems.choice import stored_problem
-from vega.registry import ClassType
-from vega.trainer.batches import main_output
 
 
 @dataclass(frozen=True)
 class Predictor:
-    saved: StoredModel
-    forward: Callable[[Any], Any]
+    """Takes raw data through a stored model's preprocessing, through the model, and on to its problem's answers."""
+
+    stored: StoredModel
+    predict: Predict
 
     @classmethod
     def open(cls, path: Path) -> "Predictor":
-        """Open a task's model or an export. An export runs as ONNX if it can, and then needs no network class."""
+        """Open a task's model or an export. An export runs as ONNX if it can, and then needs no model class."""
         path = path.expanduser()
-        runner: OnnxRunner | None
         if path.suffix.lower() == ".onnx" and path.is_file():
             require_extra("onnx", f"running {path}", "onnxruntime")
-            saved = _carried_by(path, runner := OnnxRunner(path))
+            runner = OnnxRunner(path)
+            stored = _described_in(path, runner)
         else:
-            saved = locate(path)
-            onnx = saved.export.folder / ONNX if saved.export and path.is_dir() else None
-            runner = OnnxRunner(onnx) if onnx and onnx.is_file() and is_installed("onnxruntime") else None
-        require_imported(saved, ClassType.TRANSFORM, *([] if runner else [ClassType.NETWORK]))
-        return cls(saved, runner or partial(call, load_module(saved)))
+            stored = locate(path)
+            if not (stored.export and path.is_dir() and _can_run(stored.export.folder / ONNX)):
+                return cls.of(stored)
+            runner = OnnxRunner(stored.export.folder / ONNX)
+        require_imported(stored, *DATA_KINDS)
+        return cls(stored, runner.predict)
 
     @classmethod
     def of(cls, stored: StoredModel) -> "Predictor":
         """Return a predictor that runs a stored model itself, and not an ONNX file made from it."""
-        return cls(stored, partial(call, load_module(stored)))
+        require_imported(stored, *DATA_KINDS, *MODEL_KINDS)
+        return cls(stored, load_fitted(stored).predict)
 
-    def rows(self, sources: Sequence[Input], every_class: bool = False) -> Iterator[Sequence[Any]]:
-        """Yield the header, and then a row for each item."""
-        fitted_to, has_header = self.saved.model.fitted_to, False
-        problem, target = stored_problem(fitted_to, self.saved.place), Target.of(fitted_to)
-        for names, inputs in read_inputs(sources, fitted_to, self.saved.place):
-            decoded = problem.decode(self._outputs(inputs, names).numpy(), target, every_class)
-            columns = dict.fromkeys(COLUMNS, [None] * len(names)) | {"input": names, **decoded}
+    def rows(self, sources: Sequence[Input], every_class: bool = False) -> Iterator[Sequence[object]]:
+        """Yield the header of the predictions, and then a row for each item."""
+        fitted_to, place = self.stored.model.fitted_to, self.stored.place
+        problem, target = stored_problem(fitted_to, place), Target.of(fitted_to)
+        has_header = False
+        for names, inputs in read_inputs(sources, fitted_to, place):
+            outputs = self._outputs(as_arrays(inputs), names)
+            columns: Columns = {header: [None] * len(names) for header in COLUMNS}
+            columns |= {"input": names, **problem.decode(outputs, target, every_class)}
             if not has_header:
                 has_header = True
                 yield list(columns)
-            yield from zip(*columns.values(), strict=True)
+            yield from zip(*(_plain(column) for column in columns.values()), strict=True)
         if not has_header:
             raise InputError(f"{describe_input(sources[0])} holds nothing to predict from")
 
-    def _outputs(self, inputs: torch.Tensor, names: Sequence[Any]) -> torch.Tensor:
+    def _outputs(self, inputs: Inputs, names: Sequence[object]) -> Array:
         try:
-            with torch.no_grad():
-                outputs = main_output(self.forward(inputs)).double()
+            outputs = np.asarray(self.predict(inputs), np.float64)
         except VegaError:
             raise
         except Exception as error:
             raise RunFailed(f"the model fails on the items from {names[0]} on: {describe_with_place(error)}") from error
-        values = outputs.reshape(len(outputs), -1)
-        if len(failed := (values.isnan().any(1) | values.amax(1).isinf()).nonzero()):
-            raise RunFailed(f"the model's output for item {names[int(failed[0])]} is not a finite number")
+        # A logit of minus infinity only rules a class out, so it is each item's largest output that must be finite.
+        if len(failed := np.flatnonzero(~np.isfinite(outputs.reshape(len(outputs), -1).max(1)))):
+            raise RunFailed(f"the model's output for item {names[failed[0]]} is not a finite number")
         return outputs
 
 
-def _carried_by(path: Path, runner: OnnxRunner) -> StoredModel:
+def _can_run(onnx: Path) -> bool:
+    return onnx.is_file() and is_installed("onnxruntime")
+
+
+def _plain(column: Sequence[object]) -> Sequence[object]:
+    return column.tolist() if isinstance(column, np.ndarray) else column
+
+
+def _described_in(path: Path, runner: OnnxRunner) -> StoredModel:
+    """Read the copy of `model.json` that an exported ONNX file carries."""
     if ONNX_PROPERTY not in runner.properties:
         raise InputError(f"{path} was not exported by vega-nas, so it does not say how its inputs are made")
     export = Export(path.parent, parse_card(runner.properties[ONNX_PROPERTY].encode(), str(path)))

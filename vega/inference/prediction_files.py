@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vega.errors import InputError
 from vega.report.views import as_csv
@@ -12,7 +12,7 @@ from vega.storage.files import atomic_write, first_bytes
 if TYPE_CHECKING:
     import polars as pl
 
-Rows = Sequence[Sequence[Any]]  # the header, and then a row for each item
+Rows = Sequence[Sequence[object]]  # the header, and then a row for each item
 
 COLUMNS = ("input", "prediction", "probability")
 _FRAME_WRITERS = {
@@ -50,6 +50,7 @@ def holds_predictions(path: Path) -> bool:
 
 
 def write_predictions(rows: Rows, path: Path) -> None:
+    """Write predictions in the format that the file's suffix names, or else as CSV."""
     suffix = path.suffix.lower()
     with atomic_write(path) as file:
         if suffix in _FRAME_WRITERS:
@@ -59,10 +60,12 @@ def write_predictions(rows: Rows, path: Path) -> None:
 
 
 def as_text(rows: Rows, separator: str = ",") -> bytes:
+    """Return predictions as the bytes of a CSV or TSV file."""
     return as_csv(rows, separator).encode(errors="backslashreplace")
 
 
 def as_frame(rows: Rows) -> "pl.DataFrame":
+    """Return predictions as a Polars frame."""
     import polars as pl
 
     # A file's name need not be valid Unicode, and a frame's text must be.

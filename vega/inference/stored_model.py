@@ -1,9 +1,7 @@
-"""Finding the parts of a stored model that are a user's own code.
+"""Finding a trained model by any path that may stand for one, and loading it.
 
 A task folder or an export may come from anywhere, so opening one never imports code that it names. The user imports
 that code first, in Python or with `--plugin`, and the message for a missing part gives those flags.
-
-Finding a trained model by any path that may stand for one, and loading it.
 """
 
 import importlib.util
@@ -14,12 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vega.config.diagnostics import Diagnostics, refusal
+from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin, typed
 from vega.errors import InputError
 from vega.inference.export_folder import CARD, PLUGINS, WEIGHTS, Export, folder_name
 from vega.lazy import aliases
+from vega.models.base import FittedModel, build_estimator, names_an_estimator
 from vega.networks.spec import is_import_path, part_names
+from vega.problems.choice import PROBLEM_KEY
 from vega.registry import ClassType
 from vega.registry.builtins import BUILT_INS
 from vega.registry.factory import is_users_name
@@ -33,9 +33,14 @@ from vega.users_code import is_users_file
 if TYPE_CHECKING:
     from torch import nn
 
+MODEL_KINDS = (ClassType.NETWORK, ClassType.MODEL)  # the parts that an ONNX file takes the place of
+DATA_KINDS = (ClassType.TRANSFORM, ClassType.PROBLEM)  # the parts that run before and after the model
+
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A model's record, and where it was found."""
+
     model: Model
     place: str  # the file that describes it
     export: Export | None = None
@@ -43,16 +48,18 @@ class StoredModel:
 
     @classmethod
     def of(cls, model: Model, run: dict[str, Any] | None = None) -> "StoredModel":
+        """Wrap a model of a task. `run` is the record of that task's last start."""
         place = model.weights.with_name(f"desc_{model.id}.json") if model.weights else f"model {model.id}"
         return cls(model, str(place), run=run or {})
 
     @property
     def desc(self) -> Node:
+        """The model's description, in a form whose mistakes name the file that it came from."""
         return Node.of(self.model.desc, Origin(self.place, path="desc" if self.export else ""))
 
 
 def locate(path: Path) -> StoredModel:
-    """Take a task's folder, a step's output folder, an export, or a model's file in one of those."""
+    """Find the best model in a task, a step's output folder or an export, or the model that a file belongs to."""
     if not (path := path.expanduser()).exists():
         raise InputError(f"{path} does not exist")
     if TaskFolder(path).database.exists():
@@ -70,64 +77,80 @@ def locate(path: Path) -> StoredModel:
             with ReportServer(task) as reports:
                 steps = (step for step in reports.store.steps() if step.best)
                 own = next((s for s in steps if TaskFolder(task).step_output(s.name) == path.absolute()), None)
-                return StoredModel.of(
-                    reports.models(own.name)[0] if own else find_model(path), reports.store.last_run()
-                )
+                model = reports.models(own.name)[0] if own else find_model(path)
+                return StoredModel.of(model, reports.store.last_run())
     return StoredModel.of(find_model(path))
 
 
-def require_weights(saved: StoredModel) -> Path:
-    model = saved.model
+def require_weights(stored: StoredModel) -> Path:
+    """Return a model's weights file. Raises InputError if it lacks that or a description."""
+    model = stored.model
     if model.weights is None or not model.desc:
-        raise InputError(f"{saved.place} has no {'weights' if model.desc else 'network description'}")
+        raise InputError(f"{stored.place} has no {'weights' if model.desc else 'network description'}")
     return model.weights
 
 
-def load_module(saved: StoredModel, head: Sequence[str] = ()) -> "nn.Module":
-    from vega.networks.assembly import build_alone
-    from vega.networks.mindspore.limits import users_cells
-    from vega.networks.spec import is_described, plan_network
-    from vega.networks.weights import load_weights
+def load_fitted(stored: StoredModel) -> FittedModel:
+    """Build a stored network or estimator from its description, and load what it has learnt."""
+    from vega.models.network import Network
 
-    weights = require_weights(saved)
-    if (spec := plan_network(saved.desc, Diagnostics())) and (cells := users_cells(spec)):
-        raise refusal(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
-    module = build_alone(saved.desc, saved.model.fitted_to)
-    load_weights(module, weights, head, by_order=bool(spec and is_described(spec)))
-    return module.eval()
+    weights = require_weights(stored)
+    fitted: FittedModel | None
+    if names_an_estimator(stored.desc):
+        with raising() as diagnostics:
+            fitted = build_estimator(stored.desc, diagnostics)
+    else:
+        fitted = Network(stored.desc, stored.model.fitted_to)
+    assert fitted is not None
+    fitted.load(weights)
+    return fitted
+
+
+def load_module(stored: StoredModel, head: Sequence[str] = ()) -> "nn.Module":
+    """Return a stored network as a torch module. Weights whose names start with a prefix in `head` stay untrained."""
+    from vega.models.network import Network
+
+    weights = require_weights(stored)
+    network = Network(stored.desc, stored.model.fitted_to)
+    network.load(weights, head)
+    return network.module
 
 
 def users_parts(model: Model) -> Iterator[tuple[str, str]]:
-    """Yield the kind and name of each part that is not built in."""
-    transforms = Node.of(model.fitted_to.get("preprocessing", {}).get("transforms")).items
+    """Yield the kind and the name of each of a model's parts that is not built in."""
+    fitted_to = model.fitted_to
+    # The record also lists a user's parts that have taken the name of one of ours.
+    recorded = {(kind, name.strip()) for kind, name in fitted_to.get("plugged_in", ())}
+    is_estimator = any(kind == ClassType.MODEL for kind, _ in recorded)
+    transforms = Node.of(fitted_to.get("preprocessing", {}).get("transforms")).items
     named = {
-        ClassType.NETWORK: part_names(Node.of(model.desc)),
+        ClassType.MODEL if is_estimator else ClassType.NETWORK: part_names(Node.of(model.desc)),
         ClassType.TRANSFORM: (typed(entry)["type"].as_text.strip() for entry in transforms),
+        ClassType.PROBLEM: part_names(Node.of(fitted_to.get(PROBLEM_KEY))),
     }
-    recorded = {(kind, name.strip()) for kind, name in model.fitted_to.get("plugged_in", ())}  # also under our names
     for kind, names in named.items():
-        built_in = {name.lower() for listed in BUILT_INS[kind].values() for name in aliases(listed)}
+        built_in = {name.lower() for listed in BUILT_INS.get(kind, {}).values() for name in aliases(listed)}
         yield from ((kind, name) for name in names if name.lower() not in built_in or (kind, name) in recorded)
 
 
-def require_imported(saved: StoredModel, *kinds: str) -> None:
+def require_imported(stored: StoredModel, *kinds: str) -> None:
     """Raise InputError if the model has a user's part of one of these kinds that has not been imported."""
-    for kind, name in users_parts(saved.model):
+    for kind, name in users_parts(stored.model):
         if kind in kinds and not _is_at_hand(kind, name):
-            flags = shlex.join(plugin_flags(saved) or ["--plugin", "FILE"])
+            flags = shlex.join(plugin_flags(stored) or ["--plugin", "FILE"])
             raise InputError(
-                f"{saved.place}: the {kind_label(kind)} '{name}' is not built in, and code that a stored model names "
+                f"{stored.place}: the {kind_label(kind)} '{name}' is not built in, and code that a stored model names "
                 f"is not run unasked. If you trust it, import it first, or add {flags}"
             )
 
 
-def plugin_flags(saved: StoredModel) -> list[str]:
+def plugin_flags(stored: StoredModel) -> list[str]:
     """Return the flags that import the code which was at hand when the model was made."""
-    if saved.export:
-        plugins = [str(path) for path in sorted((saved.export.folder / PLUGINS).glob("*.py"))]
+    if stored.export:
+        plugins = [str(path) for path in sorted((stored.export.folder / PLUGINS).glob("*.py"))]
     else:
-        plugins = [str(nearby(Path(name))) for name in saved.run.get("plugins", ())]
-    paths = (name for kind, name in users_parts(saved.model) if kind == ClassType.NETWORK and is_import_path(name))
+        plugins = [str(nearby(Path(name))) for name in stored.run.get("plugins", ())]
+    paths = (name for kind, name in users_parts(stored.model) if kind == ClassType.NETWORK and is_import_path(name))
     modules = (module for module in map(_module_of, paths) if not _is_installed(module))
     return [word for name in dict.fromkeys([*plugins, *modules]) for word in ("--plugin", name)]
 

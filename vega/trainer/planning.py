@@ -1,10 +1,11 @@
-"""Choosing between a function and the training loop, and the loop's engine."""
+"""Decides what runs a trial: a function, a script, an estimator, or the training loop on one of the engines."""
 
 import inspect
 
 from vega.config.binding import find_component
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
+from vega.models.base import names_an_estimator
 from vega.registry import ClassType
 from vega.trainer.function import plan_function
 from vega.trainer.job import Role
@@ -12,10 +13,11 @@ from vega.trainer.loop import TrainerBase
 from vega.trainer.plan import TrialPlan
 from vega.trainer.script import ScriptPlan, ScriptRunner
 from vega.trainer.trial_config import Candidate, TrialConfig, resolve
+from vega.users_code import is_built_in
 
 
 def plan_trial(trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
-    """Return the plan, or None after reporting every mistake."""
+    """Check one trial's configuration and return its plan, or None after reporting every mistake."""
     component = find_component(ClassType.TRAINER, trial_config.section["trainer"], diagnostics, default="Trainer")
     if component is None:
         return None
@@ -23,6 +25,10 @@ def plan_trial(trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan
         return plan_function(component, trial_config, diagnostics, ScriptPlan)
     if not (inspect.isclass(component) and issubclass(component, TrainerBase)):
         return plan_function(component, trial_config, diagnostics)
+    if is_built_in(component) and trial_config.desc and names_an_estimator(trial_config.desc):
+        from vega.trainer.estimator import plan_estimator
+
+        return plan_estimator(trial_config, diagnostics, lambda scoring: plan_trial(scoring, diagnostics))
     trainer = typed(trial_config.section["trainer"])
     if not on_mindspore(trainer["backend"]):
         return component.plan(trial_config, diagnostics)
@@ -37,6 +43,7 @@ def plan_trial(trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan
 
 
 def on_mindspore(backend: Node) -> bool:
+    """Tell whether the value of a `backend` key names MindSpore."""
     return backend.as_text.strip().lower() in ("mindspore", "m")
 
 

@@ -1,0 +1,133 @@
+"""The interface of a trained model, and the base of the models that fit themselves in one call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+from vega.config.binding import build, find_component
+from vega.config.diagnostics import Diagnostics
+from vega.config.node import Node, typed
+from vega.errors import InputError, RunFailed
+from vega.problems.base import ProblemType
+from vega.registry import ClassFactory, ClassType
+
+Array = NDArray[Any]
+# A batch of preprocessed items. Only a user's own data set gives more than one array.
+Inputs = Array | list[Array] | Mapping[str, Array]
+Predict = Callable[[Inputs], Array]
+
+
+class FittedModel(ABC):
+    """A trained model, be it a network or not."""
+
+    is_quantized = False
+    """Whether it quantizes its activations. Its ONNX file is then held to the same metrics, not the same outputs."""
+
+    @abstractmethod
+    def predict(self, inputs: Inputs) -> Array:
+        """Return a row of outputs for each item, which the problem decodes: logits for classes, else values."""
+
+    @abstractmethod
+    def save(self, path: Path) -> None:
+        """Write what the model has learnt to a `.pth` or `.safetensors` file."""
+
+    @abstractmethod
+    def load(self, path: Path) -> None:
+        """Take up what `save` has written. Loading never runs code from the file."""
+
+    @abstractmethod
+    def cost(self) -> dict[str, float]:
+        """Return the model's size, as `parameters` and any further figures of which less is better."""
+
+    def to_onnx(self, path: Path, sample: Inputs) -> None:
+        """Write an ONNX file that computes `predict` for a batch of any size. `sample` is a batch of real inputs."""
+        raise InputError(f"{type(self).__name__} does not define to_onnx")
+
+    def onnx_exporters(self) -> Mapping[str, Callable[[Path, Inputs], None]]:
+        """Return the ways of writing that file, by name. An export keeps the first whose file matches the model."""
+        return {"to_onnx": self.to_onnx}
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The preprocessed items on which an estimator is fitted."""
+
+    inputs: Array
+    targets: Array
+    problem: ProblemType
+    output_size: int | None  # the number of classes, or of values to predict
+    categories: tuple[int, ...]  # the last columns of a table hold codes, and these say how many codes each has
+    seed: int
+
+
+class Estimator(FittedModel):
+    """A model that fits itself in one call, such as scikit-learn's, and needs no training loop.
+
+    Register a subclass as `ClassType.MODEL`, and name it in `model.model_desc`. The arguments of its constructor are
+    the keys of that section.
+    """
+
+    targets: ClassVar[tuple[str, ...]] = ("class", "quantity", "labels")
+    """The kinds of target that it can learn, as `ProblemType.target` names them."""
+
+    @abstractmethod
+    def fit(self, data: TrainingData) -> None:
+        """Learn from the training data. The same `data.seed` must give the same model."""
+
+    @abstractmethod
+    def state_dict(self) -> Mapping[str, Array]:
+        """Return all that `predict` needs, as arrays of numbers, so that no pickle is ever stored."""
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        """Take up the arrays that `state_dict` gave, in a new instance with the same settings."""
+
+    def save(self, path: Path) -> None:
+        import torch
+
+        write_state({name: torch.tensor(array.copy()) for name, array in self.state_dict().items()}, path)
+
+    def load(self, path: Path) -> None:
+        from vega.networks.weights import read_tensors
+
+        self.load_state_dict({name: tensor.numpy() for name, tensor in read_tensors(path).items()})
+
+
+def write_state(state: Mapping[str, object], path: Path) -> None:
+    """Write a model's tensors in the format that the file's suffix names."""
+    import safetensors.torch
+    import torch
+
+    from vega.networks.weights import write_tensors
+
+    if path.suffix != ".safetensors":
+        write_tensors(path, state)
+        return
+    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    if others := state.keys() - tensors.keys():
+        raise RunFailed(f"safetensors holds tensors alone, and the network's state has '{min(others)}'")
+    path.write_bytes(safetensors.torch.save(tensors))
+
+
+def names_an_estimator(desc: Node) -> bool:
+    """Tell whether a `model_desc` names a registered estimator, and not a network."""
+    name = typed(desc)["type"].as_text.strip()
+    # Networks are asked first, since a name that is not found makes the registry search all installed packages.
+    if not name or ClassFactory.is_exists(ClassType.NETWORK, name):
+        return False
+    return ClassFactory.is_exists(ClassType.MODEL, name)
+
+
+def build_estimator(desc: Node, diagnostics: Diagnostics) -> Estimator | None:
+    """Return the unfitted estimator that a `model_desc` describes, or None after reporting its mistakes."""
+    desc = typed(desc)
+    component = find_component(ClassType.MODEL, desc, diagnostics)
+    if not (isinstance(component, type) and issubclass(component, Estimator)):
+        diagnostics.error(desc["type"], "a model must extend vega.Estimator")
+        return None
+    estimator: Estimator | None = build(component, desc, diagnostics, elsewhere=["type"])
+    return estimator

@@ -1,0 +1,137 @@
+"""A torch network as a fitted model."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from vega.config.diagnostics import Diagnostics, refusal
+from vega.config.node import Node
+from vega.errors import InputError
+from vega.models.base import Array, FittedModel, Inputs, write_state
+from vega.networks.assembly import build_alone, call, main_tensor
+from vega.networks.mindspore.limits import users_cells
+from vega.networks.quantization import InputQuantizer
+from vega.networks.spec import is_described, plan_network
+from vega.networks.weights import load_weights, snapshot_weights
+
+_OPSET = 18
+_OUTPUT = "output"
+
+
+class Network(FittedModel):
+    """A network that is built from its description, and runs on the CPU in evaluation mode."""
+
+    def __init__(self, desc: Node, fitted_to: Mapping[str, Any]) -> None:
+        spec = plan_network(desc, Diagnostics())
+        if spec and (cells := users_cells(spec)):
+            raise refusal(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
+        self._is_built_in = bool(spec and is_described(spec))
+        self.module = build_alone(desc, fitted_to).eval()
+        self._quantizers = [part for part in self.module.modules() if isinstance(part, InputQuantizer)]
+        self.is_quantized = bool(self._quantizers)
+
+    def predict(self, inputs: Inputs) -> Array:
+        with torch.no_grad():
+            outputs = main_tensor(call(self.module, _as_tensors(inputs))).detach()
+        return (outputs if outputs.dtype == torch.float64 else outputs.float()).numpy()
+
+    def save(self, path: Path) -> None:
+        write_state(snapshot_weights(self.module), path)
+
+    def load(self, path: Path, head: Sequence[str] = ()) -> None:
+        """Load the weights, except for those whose names start with a prefix in `head`."""
+        load_weights(self.module, path, head, by_order=self._is_built_in)
+
+    def cost(self) -> dict[str, float]:
+        return {"parameters": sum(weight.numel() for weight in self.module.parameters())}
+
+    def to_onnx(self, path: Path, sample: Inputs) -> None:
+        any_batch_size = {name: {0: "batch"} for name in (*onnx_inputs(sample), _OUTPUT)}
+        self._export(path, sample, dynamo=False, dynamic_axes=any_batch_size)
+
+    def onnx_exporters(self) -> Mapping[str, Callable[[Path, Inputs], None]]:
+        # Tracing takes a fraction of a second and torch.export ten, but each takes networks that the other does not.
+        return {"tracing": self.to_onnx, "torch.export": self._to_onnx_by_torch_export}
+
+    def _to_onnx_by_torch_export(self, path: Path, sample: Inputs) -> None:
+        batch = torch.export.Dim("batch")
+        any_batch_size = tuple({0: batch} for _ in onnx_inputs(sample))
+        self._export(path, sample, dynamo=True, external_data=False, dynamic_shapes=(any_batch_size,))
+
+    def _export(self, path: Path, sample: Inputs, **options: Any) -> None:
+        named = onnx_inputs(sample)
+        for quantizer in self._quantizers:
+            quantizer.is_for_export = True
+        try:
+            with without_converter_noise():
+                torch.onnx.export(
+                    _FlatInputs(self.module, sample).eval(),
+                    tuple(map(torch.from_numpy, named.values())),
+                    str(path),
+                    input_names=list(named),
+                    output_names=[_OUTPUT],
+                    opset_version=_OPSET,
+                    **options,
+                )
+        finally:
+            for quantizer in self._quantizers:
+                quantizer.is_for_export = False
+
+
+class _FlatInputs(nn.Module):
+    """Takes a network's inputs as separate arguments, as an ONNX file does, and returns its main output alone."""
+
+    def __init__(self, module: nn.Module, sample: Inputs) -> None:
+        super().__init__()
+        self.network = module
+        self._keys = list(sample) if isinstance(sample, Mapping) else None
+        self._is_single = isinstance(sample, np.ndarray)
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        if self._keys:
+            return main_tensor(call(self.network, dict(zip(self._keys, parts, strict=True))))
+        return main_tensor(call(self.network, parts[0] if self._is_single else list(parts)))
+
+
+def onnx_inputs(inputs: Inputs) -> dict[str, Array]:
+    """Return a batch's arrays under the names that they have in an ONNX file."""
+    if isinstance(inputs, np.ndarray):
+        return {"input": np.ascontiguousarray(inputs)}
+    named = dict(inputs) if isinstance(inputs, Mapping) else {f"input_{n}": part for n, part in enumerate(inputs)}
+    for name, part in named.items():
+        if not isinstance(part, np.ndarray):
+            raise InputError(f"ONNX takes tensors, and the network's '{name}' is a {type(part).__name__}")
+    return {name: np.ascontiguousarray(part) for name, part in named.items()}
+
+
+@contextmanager
+def without_converter_noise() -> Iterator[None]:
+    """Silence the ONNX converters. They warn of much that may go wrong, and running their file shows what did."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def as_arrays(inputs: object) -> Inputs:
+    """Return a loader's inputs as a fitted model takes them. The arrays share the tensors' memory."""
+    arrays: Inputs = tree_map_only(Tensor, lambda tensor: tensor.numpy(force=True), inputs)
+    return arrays
+
+
+def _as_tensors(inputs: Inputs) -> object:
+    if isinstance(inputs, np.ndarray):  # the usual case, and walking a tree would add to a measured latency
+        return torch.from_numpy(inputs)
+    return tree_map_only(np.ndarray, torch.from_numpy, inputs)

@@ -1,0 +1,172 @@
+"""A trial of an estimator: one call of its `fit`, and then scoring."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vega.config.binding import build
+from vega.config.diagnostics import Diagnostics
+from vega.config.node import Node, typed
+from vega.datasets.loaders import make_loader
+from vega.datasets.splits import Data, Split
+from vega.errors import InputError
+from vega.models.base import Array, Estimator, Inputs, Predict, TrainingData, build_estimator
+from vega.models.network import as_arrays
+from vega.problems.choice import PROBLEM_KEY, trained_problem
+from vega.registry import ClassType
+from vega.report.ranking import DeclaredDirections
+from vega.report.records import Metrics
+from vega.seeding import seed_globals
+from vega.storage.layout import weights_name
+from vega.trainer.batches import split_batch
+from vega.trainer.cache import Cache
+from vega.trainer.dry_run import shape_of
+from vega.trainer.job import Finished, JobContext
+from vega.trainer.latency import LATENCY, median_milliseconds
+from vega.trainer.metrics import MetricSet, as_metrics
+from vega.trainer.network_plan import NetworkPlan
+from vega.trainer.plan import CommonSettings, DryRun, TrialPlan
+from vega.trainer.timing import Workload
+from vega.trainer.trial_config import TrialConfig
+
+_HONOURED_KEYS = {
+    "trainer": ("type", "epochs", "seed", "timeout", "metric", "refit", "hps_file", "backend"),
+    "model": ("model_desc", "model_desc_file", "models_folder", "pretrained_model_file"),
+    "evaluator": (),
+}
+
+
+@dataclass(frozen=True)
+class EstimatorPlan(TrialPlan):
+    """A checked trial of an estimator. Its data and metrics are planned as those of a network are."""
+
+    desc: Node
+    estimator: Estimator
+    scoring: NetworkPlan  # which has no network
+    settings: CommonSettings
+
+    needs_weights = True
+
+    def metrics(self) -> DeclaredDirections:
+        return self.scoring.new_metrics().directions() | {"parameters": "min", LATENCY: "min"}
+
+    def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
+        dry_run = self.scoring.try_on_data(diagnostics, cache)
+        if dry_run.data_shape is None:
+            return dry_run
+        problem = trained_problem(self.scoring.data.problem, None, dry_run.data_shape["num_classes"])
+        if problem.target not in self.estimator.targets:
+            diagnostics.error(self.desc["type"], f"cannot learn a {type(problem).__name__} problem")
+        if dry_run.data_shape["input_shape"] is None:
+            diagnostics.error(self.desc["type"], "takes one array as its input, and this data's items have several")
+        return dry_run
+
+    def measure(self, names: set[str], cache: Cache) -> Metrics:
+        raise InputError("an estimator's size is known only once it is fitted; use search_algorithm.constraints")
+
+    def workload(self, cache: Cache) -> Workload:
+        return Workload(epochs=1)
+
+    def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
+        estimator, scoring, stopwatch = self.estimator, self.scoring, context.stopwatch
+        stopwatch.switch("data")
+        data = scoring.open_data(context.cache)
+        splits, shape = scoring.splits_of(data), shape_of(data)
+        problem = trained_problem(data.plan.problem, None, shape.num_classes)
+        if scoring.trains:
+            inputs, targets = _whole(splits["train"], data)
+            stopwatch.switch("train", lap=True)
+            seed_globals(seed)
+            estimator.fit(TrainingData(inputs, targets, problem, shape.num_classes, shape.categories, seed))
+        elif scoring.initial_weights:
+            estimator.load(scoring.initial_weights)
+        else:
+            raise InputError("there is no fitted model to evaluate")
+
+        stopwatch.switch("ending")
+        performance = self._score(splits["val"], data) if "val" in splits else {}
+        if scoring.trains:
+            context.report(0, performance, total_epochs=1)
+        if "test" in splits:
+            performance |= {f"test_{name}": value for name, value in self._score(splits["test"], data).items()}
+        if scoring.reports_latency(context.setup):
+            batch = as_arrays(split_batch(next(iter(make_loader(data.val, training=False))))[0])
+            performance[LATENCY] = latency_on_one_thread(estimator.predict, batch)
+
+        context.folder.mkdir(parents=True, exist_ok=True)
+        estimator.save(weights := context.folder / weights_name(context.job.trial))
+        stopwatch.note_size("weights_bytes", weights.stat().st_size)
+        own_code = [[ClassType.MODEL, self.desc["type"].as_text.strip()]]
+        stored = {"preprocessing": data.preprocessing, PROBLEM_KEY: problem.to_json(), "plugged_in": own_code}
+        return Finished(performance | as_metrics(estimator.cost()), shape.to_json() | stored)
+
+    def _score(self, split: Split, data: Data) -> Metrics:
+        batches = map(split_batch, make_loader(split, training=False))
+        return evaluate(self.estimator.predict, batches, data, self.scoring.new_metrics()).metrics
+
+
+def plan_estimator(
+    trial_config: TrialConfig, diagnostics: Diagnostics, plan_scoring: Callable[[TrialConfig], TrialPlan | None]
+) -> EstimatorPlan | None:
+    """Check a trial whose `model_desc` names an estimator. `plan_scoring` plans a trial that has no network."""
+    errors, section, desc = diagnostics.error_count, trial_config.section, typed(trial_config.desc or Node())
+    for name, honoured in _HONOURED_KEYS.items():
+        for node in typed(section[name]).without(*honoured).entries.values():
+            diagnostics.error(node, f"is for networks, and {desc['type'].as_text} is an estimator, which fits itself")
+    trainer = typed(section["trainer"])
+    settings = build(CommonSettings, trainer, diagnostics, elsewhere=trainer.entries)
+    if settings and settings.epochs != 1:
+        diagnostics.error(trainer["epochs"], "must be 1, since an estimator is fitted in one call")
+    estimator = build_estimator(desc, diagnostics)
+    if settings is None or estimator is None or diagnostics.error_count > errors:
+        return None
+    section = section.with_entries({"trainer": trainer.without("backend")})  # an estimator runs on no engine
+    scoring = plan_scoring(replace(trial_config, section=section, desc=None))
+    if not isinstance(scoring, NetworkPlan):
+        return None
+    if scoring.folds > 1:
+        diagnostics.error(scoring.data.splits["train"].node["folds"], "is for networks; an estimator has one fold")
+        return None
+    return EstimatorPlan(desc, estimator, scoring, settings)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A fitted model's outputs for some items, and its metrics on them."""
+
+    outputs: Tensor
+    metrics: Metrics
+
+
+def evaluate(predict: Predict, batches: Iterable[tuple[Any, Any]], data: Data, metrics: MetricSet) -> Evaluation:
+    """Score a fitted model on batches of inputs and targets. The metrics see quantities in the target's own units."""
+    in_own_units = data.train.parts[0].source.in_own_units
+    outputs = []
+    metrics.reset()
+    for inputs, targets in batches:
+        outputs.append(torch.tensor(predict(as_arrays(inputs))))
+        metrics(in_own_units(outputs[-1]), in_own_units(targets))
+    return Evaluation(torch.cat(outputs), metrics.results)
+
+
+def latency_on_one_thread(predict: Predict, inputs: Inputs) -> float:
+    """Return the median milliseconds that a fitted model takes for these inputs."""
+    from threadpoolctl import threadpool_limits
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1):
+            return median_milliseconds(lambda: predict(inputs))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _whole(split: Split, data: Data) -> tuple[Array, Array]:
+    """Read a split into memory. Its items get the transforms of validation, since each is seen only once."""
+    loader = make_loader(Split(split.parts, data.plan.splits["val"]), training=False)
+    inputs, targets = zip(*map(split_batch, loader), strict=True)
+    return torch.cat(inputs).numpy(), torch.cat(targets).numpy()
