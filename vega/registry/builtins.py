@@ -46,6 +46,11 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.nas.darts": "_Darts=DartsTrainer",
         "vega.nas.supernet_trainer": "_Supernet=SupernetTrainer",
     },
+    ClassType.LAUNCHER: {
+        "vega.execution.ranks.group": "_torch=Launcher _mindspore=Msrun",
+        "vega.horovod.launcher": "_horovod=HorovodLauncher",
+        "vega.ascend.launch": "_hccl=HcclLauncher",
+    },
     ClassType.HOST_EVALUATOR: {"vega.trainer.evaluator": "HostEvaluator"},
     ClassType.METRIC: {
         "vega.trainer.builtin_metrics": (

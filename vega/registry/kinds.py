@@ -25,6 +25,7 @@ class ClassType:
     PROBLEM = "dataset.problem"
     PREPROCESSOR = "preprocessor"
     NETWORK = "network"
+    LAUNCHER = "launcher"
     MODEL = "fitted_model"
     QUOTA = "quota"
     GENERAL = "general"
