@@ -19,6 +19,7 @@ from vega.testing import ModelContract
 
 EXAMPLE = ROOT / "examples/own_model"
 FOREST = {"type": "Forest", "trees": 5, "depth": 6}
+QUANTITIES = {"type": "Table", "data_path": "t.csv", "target": "y", "task": "regression"}
 
 
 @pytest.fixture(autouse=True)
@@ -69,14 +70,14 @@ def test_the_example_gives_scikit_learns_probabilities_also_if_a_class_is_missin
         (forest_step(desc=FOREST | {"trees": "many"}), "model_desc.trees"),
         (forest_step(dataset={"type": "Digits", "folds": 3}), "an estimator has one fold"),
         (
-            forest_step(dataset={"type": "Table", "data_path": "t.csv", "target": "y", "task": "regression"}),
+            forest_step(dataset=QUANTITIES),
             "cannot learn",
         ),
     ],
 )
 def test_what_an_estimator_cannot_do_is_refused_before_training(step, message):
     pl.DataFrame({"x": range(40), "y": np.linspace(0, 1, 40)}).write_csv("t.csv")
-    assert message in "\n".join(step_problems(step, reads_data=True))
+    assert message in step_problems(step, reads_data=True)
 
 
 @pytest.mark.usefixtures("inline")

@@ -120,9 +120,9 @@ def test_the_poisson_loss_pairs_each_output_with_its_own_target():
 
 
 def test_mistakes_about_the_problem_are_found_before_training(counting):
-    def mistakes(dataset, desc=None):
-        step = digits(desc=desc or {"type": "MLP"}) | {"dataset": dataset}
-        return "\n".join(step_problems(step, reads_data=True))
+    def mistakes(dataset):
+        step = digits(desc={"type": "MLP"}) | {"dataset": dataset}
+        return step_problems(step, reads_data=True)
 
     assert "did you mean 'Counting'" in mistakes(counting | {"problem": "Countin"})
     assert "between 0 and 1" in mistakes(counting | {"problem": {"type": "Counting", "coverage": 2}})
