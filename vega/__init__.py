@@ -14,6 +14,7 @@ from vega.lazy import lazy_names
 from vega.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from vega.datasets.transforms import BatchTransform
     from vega.api import estimate, get_network, load_model, optimize, predict, run
     from vega.budget.estimate import Estimate
     from vega.config.diagnostics import ConfigError
@@ -54,6 +55,7 @@ _HOMES = {
     "trainer.engines.torch.trainer": "Trainer",
     "trainer.function": "Trial",
     "trainer.agent": "TrialAgent",
+    "datasets.transforms": "BatchTransform",
 }
 _VEGAS_NAMES = {
     "compat.models": "get_dataset",
@@ -65,11 +67,10 @@ _VEGAS_NAMES = {
 }
 
 __all__ = [
-    "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "Estimator", "FittedModel",
-    "InputError", "MetricBase", "Model",
-    "PipeStep", "ProblemType", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "Trainer", "Trial",
-    "TrialAgent", "VegaError", "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model",
-    "optimize", "predict", "run",
+    "BatchTransform", "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "Estimator",
+    "FittedModel", "InputError", "MetricBase", "Model", "PipeStep", "ProblemType", "ReportServer", "RunFailed",
+    "RunResult", "SearchAlgorithm", "Trainer", "Trial", "TrialAgent", "VegaError", "__version__", "choose",
+    "choose_layer", "estimate", "get_network", "load_model", "optimize", "predict", "run",
 ]  # fmt: skip
 
 install_import_paths()

@@ -66,12 +66,13 @@ class Forest(Estimator):
         arrays |= {"target_treeids": tree[leaf], "target_nodeids": node[leaf], "target_ids": label}
         arrays["target_weights"] = state["votes"][tree[leaf], node[leaf], label]
         arrays["nodes_modes"] = np.where(is_leaf, "LEAF", "BRANCH_LEQ")
-        forest = {name: array.tolist() for name, array in arrays.items()}
-        forest |= {"n_targets": classes, "base_values": [SMOOTHING] * classes}
+        forest = {name: array.tolist() for name, array in arrays.items()} | {"n_targets": classes}
         nodes = [
             helper.make_node("Flatten", ["input"], ["rows"]),
             helper.make_node("TreeEnsembleRegressor", ["rows"], ["votes"], domain="ai.onnx.ml", **forest),
-            helper.make_node("Log", ["votes"], ["output"]),
+            helper.make_node("Constant", [], ["smoothing"], value_float=SMOOTHING),
+            helper.make_node("Add", ["votes", "smoothing"], ["smoothed"]),
+            helper.make_node("Log", ["smoothed"], ["output"]),
         ]
         inputs = helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", *sample.shape[1:]])
         outputs = helper.make_tensor_value_info("output", TensorProto.FLOAT, ["batch", classes])

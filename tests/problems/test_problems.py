@@ -127,13 +127,15 @@ def test_mistakes_about_the_problem_are_found_before_training(counting):
     assert "did you mean 'Counting'" in mistakes(counting | {"problem": "Countin"})
     assert "between 0 and 1" in mistakes(counting | {"problem": {"type": "Counting", "coverage": 2}})
     assert "contradicts `problem`" in mistakes(counting | {"task": "classification"})
-    assert "targets of a Counting problem untrue" in mistakes(counting | {"transforms": [{"type": "Cutout"}]})
+    assert "targets of a Counting problem untrue" in mistakes(
+        counting | {"transforms": [{"type": "Cutout", "length": 2}]}
+    )
     assert not mistakes(counting)
 
 
 def test_a_table_of_counts_is_not_standardized(counting):
     step = digits(desc={"type": "MLP"}, epochs=5, optimizer={"params": {"lr": 0.01}}) | {"dataset": counting}
-    assert performance(step)["test_deviance"] < 1.5  # the true rates give about 1.1, and their mean gives 2.7
+    assert performance(step)["test_deviance"] < 1.5  # the true rates give about 1, and their mean gives 3
 
 
 @pytest.mark.slow

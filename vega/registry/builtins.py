@@ -88,6 +88,11 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.datasets.tables.table": "Table",
         "vega.datasets.tables.criteo": "Criteo",
     },
+    ClassType.PREPROCESSOR: {
+        "vega.datasets.images.decoding": "images=ImagePreprocessor",
+        "vega.datasets.tables.encoding": "table=TablePreprocessor",
+        "vega.datasets.tables.click_files": "criteo=CriteoPreprocessor",
+    },
     ClassType.PROBLEM: {"vega.problems.builtin": "Classification Regression MultiLabel"},
     ClassType.TRANSFORM: {
         "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop ResizedCenterCrop Grayscale",
