@@ -13,7 +13,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -72,7 +72,7 @@ def _read_signature(target: Any) -> Signature:
     except (TypeError, ValueError):
         return Signature({}, True)
     namespace = vars(sys.modules.get(getattr(function, "__module__", ""), sys))
-    fields = dataclasses.fields(target) if dataclasses.is_dataclass(target) else ()
+    fields = dataclasses.fields(target) if is_dataclass(target) else ()
     made = {f.name: f.default_factory() for f in fields if f.default_factory is not dataclasses.MISSING}
     options = {
         p.name: Option(p.name, _evaluated(p.annotation, namespace), made.get(p.name, p.default))
@@ -205,7 +205,7 @@ def bind(
         child = section[name]
         if option.annotation is Node:
             arguments[name] = child
-        elif isinstance(option.annotation, type) and dataclasses.is_dataclass(option.annotation):
+        elif isinstance(option.annotation, type) and is_dataclass(option.annotation) and name not in supplied:
             if (nested := build(option.annotation, child, diagnostics)) is not None:
                 arguments[name] = nested
         elif name in section:

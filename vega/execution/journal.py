@@ -1,12 +1,9 @@
-"""A step's writes to the records, and the journal of orders and results from which a resume rebuilds its strategy.
-
-The networks that one trial has found, by sharing weights among them.
-"""
+"""A step's writes to the records, and the journal of requests and results from which a resume rebuilds its strategy."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from vega.config.node import Node
 from vega.execution.context import StepContext
@@ -14,7 +11,7 @@ from vega.registry import ClassFactory, ClassType
 from vega.report.records import Metrics, Status, TrialRecord
 from vega.search.plugin import space_method
 from vega.search.space import Sample
-from vega.search.strategy import Idle, Strategy, TrialRequest
+from vega.search.strategy import EpochResult, Idle, Strategy, TrialRequest
 from vega.seeding import derive_seed
 from vega.storage.files import copy_file
 from vega.storage.layout import TaskFolder, weights_name
@@ -22,60 +19,90 @@ from vega.storage.plain_data import plain
 from vega.trainer.job import EpochEnded
 from vega.trainer.trial_config import Candidate, compose_desc
 
-DISCOVERED_KEY = "finds"  # in a trial's notes
-# A trial's row shows only its latest state, so the journal keeps these of each earlier one.
-_RESULT_FIELDS = ("id", "status", "performance", "epochs", "total_epochs", "seconds", "error")
+DISCOVERED_KEY = "finds"  # the note in which a trial returns its DiscoveredCandidates
 _WORTH_A_SYNC_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class DiscoveredCandidate:
+    """A network that a weight-sharing trial has found and scored. It goes on record as a trial of its own."""
+
     hps: Sample
     performance: Metrics
     weights: str | None = None  # a file in the folder of the trial that found it
 
 
-def find_weights_name(place: int) -> str:
-    return f"checkpoint_find_{place}.pth"  # so it goes when that trial's checkpoints do
+class _Order(TypedDict):
+    """The stored entry "order": a new request of the strategy. An entry "wait" has no keys, and stands for `Idle`."""
+
+    trial: int
+    hps: Sample
+    desc: dict[str, Any] | None
+    total_epochs: int | None
+    pause_at: int | None
+    clone_from: int | None
+    extras: dict[str, object]
 
 
-def hand_out_weights(
-    task: TaskFolder | None, step: str, records: Sequence[TrialRecord], discovered: Sequence[DiscoveredCandidate]
-) -> None:
-    """Done before the finds are on record: after a crash it is done again."""
-    for record, find in zip(records, discovered, strict=True):
-        if task and find.weights:
-            task.trial(step, record.id).mkdir(parents=True, exist_ok=True)
-            copy_file(
-                task.trial(step, records[0].id) / find.weights, task.trial(step, record.id) / weights_name(record.id)
-            )
+class _Epoch(TypedDict):
+    """The stored entry "epoch": an epoch after which the strategy was asked whether to stop the trial."""
+
+    trial: int
+    epoch: int
+    metrics: Metrics
+
+
+class _Report(_Epoch):
+    """The stored entry "report": an epoch that was told to a strategy which listens to all of them."""
+
+    seconds: float
+
+
+class _Result(TypedDict):
+    """The stored entry "result": how a request ended. The trial's own row shows only its latest state."""
+
+    id: int
+    status: str
+    performance: Metrics
+    epochs: int
+    total_epochs: int | None
+    seconds: float
+    error: str | None
 
 
 class Journal:
+    """Writes one step's trials to the records, each change in the same commit as the journal entry that replays it."""
+
     def __init__(self, context: StepContext, section: Node) -> None:
-        self._store, self._step, self._seed, self._section = context.reports.store, context.name, context.seed, section
+        self._store, self._section = context.reports.store, section
+        self._step, self._seed = context.name, context.seed
         self._inherited = dict(context.inherited_hps)
         self.trial_count = sum(self._store.trial_counts(self._step).values())
 
     def trials(self) -> Iterator[TrialRecord]:
+        """Yield the step's trials as they are on record, in the order of their ids."""
         return self._store.trials(self._step)
 
     def history(self, trial: TrialRecord) -> dict[int, Metrics]:
+        """Return a trial's recorded metrics, by epoch."""
         return self._store.epochs(self._step, trial.id) if trial.epochs else {}
 
     def seconds_so_far(self) -> float:
+        """Return the step's recorded running time, which includes that of earlier runs."""
         return self._store.step(self._step).seconds
 
     def save_seconds(self, seconds: float) -> None:
+        """Record the step's running time, so that a kill does not lose it."""
         with self._store.transaction():
             self._store.save_step(replace(self._store.step(self._step), seconds=seconds))
 
     def note_wait(self) -> None:
+        """Record that the strategy was asked and gave no request, which may have changed its state."""
         with self._store.transaction():
             self._store.append_journal(self._step, "wait", None)
 
     def begin(self, request: TrialRequest, is_new: bool, before_retry: Callable[[int], None]) -> TrialRecord:
-        """Record that an order is being carried out. A trial that had failed starts from nothing."""
+        """Record that a request is being carried out. A trial that had failed starts again from nothing."""
         store, step = self._store, self._step
         earlier = store.trial(step, request.trial)
         retried = earlier is not None and earlier.status is Status.FAILED
@@ -86,15 +113,11 @@ class Journal:
         if retried:
             before_retry(request.trial)
         cloned = {"cloned_from": request.clone_from} if request.clone_from is not None else {}
-        record = replace(
-            record,
-            hps=self._inherited | request.hps,
-            desc=desc_of(self._section, request),
-            extras=request.extras | cloned,
-        )
+        hps = self._inherited | request.hps
+        record = replace(record, hps=hps, desc=desc_of(self._section, request), extras=request.extras | cloned)
         with store.transaction():
             if is_new:
-                store.append_journal(step, "order", vars(request))
+                store.append_journal(step, "order", _order_entry(request))
             if retried or (is_new and cloned):
                 store.forget_epochs(step, request.trial)
             if is_new and request.clone_from is not None:
@@ -105,13 +128,19 @@ class Journal:
         return record
 
     def note_epoch(self, trial: TrialRecord, ended: EpochEnded, strategy: Strategy) -> TrialRecord:
-        """Record an epoch and, in the same commit, the strategy's decision to stop the trial there."""
+        """Record an epoch, tell it to a strategy that listens, and record any decision to stop, in one commit."""
         store, step = self._store, self._step
         with store.transaction():
             store.save_epoch(step, trial.id, ended.epoch, ended.metrics)
-            before, trial = trial.epochs, replace(trial, epochs=store.epoch_count(step, trial.id))
-            if trial.epochs > before and strategy.watches(ended.epoch):
-                entry: dict[str, Any] = {"trial": trial.id, "epoch": ended.epoch, "metrics": ended.metrics}
+            count = store.epoch_count(step, trial.id)
+            is_new = count > trial.epochs  # a trial that continues after a crash may send an epoch again
+            trial = replace(trial, epochs=count)
+            if is_new and strategy.listens_to_epochs:
+                report = _Report(trial=trial.id, epoch=ended.epoch, metrics=ended.metrics, seconds=trial.seconds)
+                store.append_journal(step, "report", report)
+                strategy.tell_epoch(EpochResult(**report))
+            if is_new and strategy.watches(ended.epoch):
+                entry = _Epoch(trial=trial.id, epoch=ended.epoch, metrics=ended.metrics)
                 store.append_journal(step, "epoch", entry)
                 if strategy.should_stop(**entry):
                     return self._write_result(replace(trial, status=Status.STOPPED, performance=ended.metrics))
@@ -121,70 +150,81 @@ class Journal:
     def records_of(
         self, finder: TrialRecord, discovered: Sequence[DiscoveredCandidate], planned: int
     ) -> list[TrialRecord]:
-        """The first find is the finder's own result. The others get ids that no planned trial will need."""
+        """Return a record for each candidate: the finder's own for the first, and unplanned ids for the others."""
         last = max(planned, *(trial.id for trial in self.trials()))
         records = []
-        for place, find in enumerate(discovered):
-            other = TrialRecord(
-                id=last + place, status=Status.FINISHED, seed=finder.seed, extras={"found_by": finder.id}
-            )
-            own = (
-                replace(other, started=time.time(), ended=time.time(), fitted_to=finder.fitted_to) if place else finder
-            )
-            desc = desc_of(self._section, TrialRequest(trial=own.id, hps=find.hps))
-            records.append(replace(own, hps=self._inherited | find.hps, desc=desc, performance=find.performance))
+        for place, candidate in enumerate(discovered):
+            own = finder
+            if place:
+                own = TrialRecord(id=last + place, status=Status.FINISHED, seed=finder.seed, fitted_to=finder.fitted_to)
+                own = replace(own, extras={"found_by": finder.id}, started=time.time(), ended=time.time())
+            desc = desc_of(self._section, TrialRequest(trial=own.id, hps=candidate.hps))
+            hps = self._inherited | candidate.hps
+            records.append(replace(own, hps=hps, desc=desc, performance=candidate.performance))
         return records
 
     def end(self, trial: TrialRecord, discovered: Sequence[TrialRecord] = ()) -> TrialRecord:
+        """Record how a trial's request ended, together with any candidates that it discovered."""
         with self._store.transaction(sync=trial.seconds > _WORTH_A_SYNC_SECONDS):
-            for find in discovered:
-                self._store.save_trial(self._step, find)
+            for candidate in discovered:
+                self._store.save_trial(self._step, candidate)
             return self._write_result(trial)
 
     def stop_paused(self) -> list[TrialRecord]:
-        """Close the trials that were never continued."""
+        """Mark the paused trials that were never continued as stopped, and return them."""
         if Status.PAUSED not in self._store.trial_counts(self._step):
             return []
         with self._store.transaction(sync=True):
-            return [
-                self._write_result(replace(t, status=Status.STOPPED))
-                for t in self.trials()
-                if t.status is Status.PAUSED
-            ]
+            paused = [trial for trial in self.trials() if trial.status is Status.PAUSED]
+            return [self._write_result(replace(trial, status=Status.STOPPED)) for trial in paused]
 
     def replay(self, strategy: Strategy, retry_failed: bool) -> list[TrialRequest]:
-        """Bring a fresh strategy up to date, and return the orders that are still to be carried out."""
+        """Bring a fresh strategy up to date, and return the requests that are still to be carried out."""
         trials = {trial.id: trial for trial in self.trials()}
         latest: dict[int, TrialRequest] = {}
         for kind, entry in self._store.journal(self._step):
             if kind == "order":
-                latest[entry["trial"]] = request = TrialRequest(**entry)
+                request = TrialRequest(**cast(_Order, entry))
+                latest[request.trial] = request
                 strategy.recall(request)
             elif kind == "result":
                 request = latest[entry["id"]]
-                facts = entry | {
-                    "status": Status(entry["status"]),
-                    "hps": self._inherited | request.hps,
-                    "extras": request.extras,
-                }
-                strategy.tell(replace(trials[request.trial], **facts))
-                if facts["status"] is Status.FAILED:
+                record = replace(trials[request.trial], hps=self._inherited | request.hps, extras=request.extras)
+                record = replace(record, **entry | {"status": Status(entry["status"])})
+                strategy.tell(record)
+                if record.status is Status.FAILED:
                     latest[request.trial] = strategy.retry_of(request)
+            elif kind == "report":
+                strategy.tell_epoch(EpochResult(**cast(_Report, entry)))
             elif kind == "epoch":
-                strategy.should_stop(**entry)
+                strategy.should_stop(**cast(_Epoch, entry))
             else:
                 strategy.recall(Idle.WAIT)
-        to_run = {Status.RUNNING, Status.INTERRUPTED} | ({Status.FAILED} if retry_failed else set())
+        to_run = {Status.RUNNING, Status.INTERRUPTED}
+        if retry_failed:
+            to_run.add(Status.FAILED)
         return [request for trial, request in latest.items() if trials[trial].status in to_run]
 
     def _write_result(self, trial: TrialRecord) -> TrialRecord:
         trial = replace(trial, ended=time.time())
         self._store.save_trial(self._step, trial)
-        self._store.append_journal(self._step, "result", {name: getattr(trial, name) for name in _RESULT_FIELDS})
+        entry = _Result(
+            id=trial.id, status=trial.status.value, performance=trial.performance, epochs=trial.epochs,
+            total_epochs=trial.total_epochs, seconds=trial.seconds, error=trial.error,
+        )  # fmt: skip
+        self._store.append_journal(self._step, "result", entry)
         return trial
 
 
+def _order_entry(request: TrialRequest) -> _Order:
+    return _Order(
+        trial=request.trial, hps=request.hps, desc=request.desc, total_epochs=request.total_epochs,
+        pause_at=request.pause_at, clone_from=request.clone_from, extras=request.extras,
+    )  # fmt: skip
+
+
 def desc_of(section: Node, request: TrialRequest) -> dict[str, Any]:
+    """Return the description of the network that a request trains in a step with this section."""
     if not request.desc and (describe := users_describer(section)):
         return dict(plain(describe(dict(request.hps))))
     hps = Candidate.of(f"trial {request.trial}", network_part(request.hps), {}).hps
@@ -192,13 +232,30 @@ def desc_of(section: Node, request: TrialRequest) -> dict[str, Any]:
 
 
 def network_part(sample: Sample) -> Sample:
+    """Return the values of a sample that describe its network."""
     return {key: value for key, value in sample.items() if key.partition(".")[0] == "network"}
 
 
-def users_describer(section: Node) -> Callable[[Sample], Any] | None:
+def users_describer(section: Node) -> Callable[[Sample], object] | None:
     """Return the `to_desc` of the step's search space, if that is a user's class with one."""
     name = section["search_space"]["type"]
     if not (name.given and ClassFactory.is_exists(ClassType.SEARCHSPACE, name.as_text)):
         return None
     maker = ClassFactory.get_cls(ClassType.SEARCHSPACE, name.as_text)
     return space_method(maker, "to_desc") if hasattr(maker, "to_desc") else None
+
+
+def find_weights_name(place: int) -> str:
+    """Return the name of the file in which a trial leaves the weights of one discovered candidate."""
+    return f"checkpoint_find_{place}.pth"  # named so that it is deleted with the trial's checkpoints
+
+
+def hand_out_weights(
+    task: TaskFolder | None, step: str, records: Sequence[TrialRecord], discovered: Sequence[DiscoveredCandidate]
+) -> None:
+    """Copy each candidate's weights to its own trial's folder. Call it before recording them, so a crash repeats it."""
+    for record, candidate in zip(records, discovered, strict=True):
+        if task and candidate.weights:
+            folder = task.trial(step, record.id)
+            folder.mkdir(parents=True, exist_ok=True)
+            copy_file(task.trial(step, records[0].id) / candidate.weights, folder / weights_name(record.id))

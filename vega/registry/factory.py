@@ -21,7 +21,8 @@ from vega.registry.scope import current_scope
 _PREFIX = "vega."
 Component = TypeVar("Component", bound=Callable[..., Any])
 Loader = Callable[..., Any]
-_BUILDERS = {ClassType.NETWORK: "get_network", ClassType.DATASET: "get_dataset"}  # our classes only describe these
+_builders: dict[str, Callable[..., object]] = {}  # by kind; see `set_builder`
+_builders |= {kind: lambda *a, kind=kind, **k: _import("vega", f"get_{kind}")(*a, **k) for kind in ("network", "dataset")}  # type: ignore[misc]  # noqa: E501  # fmt: skip
 
 
 def installed_components(kind: str) -> dict[str, tuple[str, str]]:
@@ -93,7 +94,7 @@ class ClassFactory:
             raise ValueError(f"no {kind_label(type_name)} is registered as {name!r}")
         component = loader()
         if t_cls_name is None and type_name == ClassType.DATASET and _is_ours(component):
-            return partial(_import("vega", "get_dataset"), None)  # Vega's plug-ins call it with `mode`
+            return partial(_builders[type_name], None)  # Vega's plug-ins call it with `mode`
         return component
 
     @classmethod
@@ -103,8 +104,8 @@ class ClassFactory:
         if not arguments:
             return None
         component = cls.get_cls(type_name, name := arguments.pop("type", None))
-        if type_name in _BUILDERS and _is_ours(component):
-            return _import("vega", _BUILDERS[type_name])(name, **arguments)
+        if type_name in _builders and _is_ours(component):
+            return _builders[type_name](name, **arguments)
         return component(**arguments)
 
     @classmethod
@@ -131,6 +132,11 @@ class ClassFactory:
             return partial(_import, *installed_components(kind)[name], kind)
         other_cases = [known for known in cls.names(kind) if known.lower() == name.lower()]
         return cls._loader(kind, other_cases[0]) if other_cases else _borrowed(kind).get(name.lower())
+
+
+def set_builder(kind: str, build: Callable[..., object]) -> None:
+    """Have `get_instance` call `build(name, **arguments)` for built-ins of a kind whose classes only describe them."""
+    _builders[kind] = build
 
 
 def user_entries() -> tuple[dict[tuple[str, str], Any], dict[tuple[str, str], Loader]]:

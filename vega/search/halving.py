@@ -15,22 +15,26 @@ from vega.search.scheduler import Eta, FullLength, Scheduler, full_length, is_wo
 from vega.search.space import Sample
 from vega.search.strategy import SearchProblem, TrialRequest
 
-Result = tuple[tuple[float, ...], int]  # costs and trial
+_Result = tuple[tuple[float, ...], int]  # a trial's costs, and its id
+_Size = tuple[int, float]  # a bracket's first rung, and its number of trials
 
 
 @dataclass
 class _Rung:
-    results: list[Result] = field(default_factory=list)  # sorted
-    paused: list[Result] = field(default_factory=list)  # sorted
+    """The results of a bracket's trials after one number of epochs."""
+
+    results: list[_Result] = field(default_factory=list)  # sorted
+    paused: list[_Result] = field(default_factory=list)  # sorted
     failures: int = 0
 
     def best_paused(self, eta: int) -> int | None:
         """Return a paused trial that is among the best 1/eta."""
         places = (len(self.results) + self.failures) // eta
-        if not self.paused or len(self.paused[0][0]) == 1:
-            return (
-                self.paused[0][1] if self.paused and bisect.bisect_left(self.results, self.paused[0]) < places else None
-            )
+        if not self.paused:
+            return None
+        costs, best = self.paused[0]
+        if len(costs) == 1:
+            return best if bisect.bisect_left(self.results, self.paused[0]) < places else None
         waiting = {trial for _, trial in self.paused}
         leaders = (self.results[i][1] for i in best_first(np.array([cost for cost, _ in self.results]), places))
         return next((trial for trial in leaders if trial in waiting), None)
@@ -38,6 +42,8 @@ class _Rung:
 
 @dataclass
 class _Bracket:
+    """A group of trials that start at the same rung, and compete only with each other."""
+
     first_rung: int
     vacancies: float
     rungs: list[_Rung]
@@ -46,20 +52,15 @@ class _Bracket:
 
 
 class Halving(Scheduler):
-    """`layout` lists brackets as (first rung, trials), and repeats if there are more trials.
+    """Pauses trials at the epochs in `rungs`, and promotes the best 1/`eta` of each rung to the next.
 
-    A bracket of a set size is filled before any of it is promoted, unless workers would idle. One of unlimited size
-    promotes as soon as a trial has earned it. A `thrifty` one of a set size fills each rung before the next, and so
-    never promotes a trial that a later one beats.
+    `layout` lists the brackets, and repeats if there are more trials. A bracket of a set size is filled before any of
+    it is promoted, unless workers would idle. One of unlimited size promotes as soon as a trial has earned it. A
+    `thrifty` one of a set size fills each rung before the next, and so never promotes a trial that a later one beats.
     """
 
     def __init__(
-        self,
-        problem: SearchProblem,
-        rungs: Sequence[int],
-        eta: int,
-        layout: Sequence[tuple[int, float]],
-        thrifty: bool = False,
+        self, problem: SearchProblem, rungs: Sequence[int], eta: int, layout: Sequence[_Size], thrifty: bool = False
     ) -> None:
         self._thrifty = thrifty
         if (most := problem.most_epochs) and most < rungs[-1]:
@@ -72,35 +73,30 @@ class Halving(Scheduler):
         self._running: set[int] = set()
 
     def continuation(self, can_start: bool) -> TrialRequest | None:
-        for number, bracket in enumerate(self._brackets):
+        for bracket in self._brackets:
             filling = can_start and bracket.vacancies > 0
             if filling and bracket.vacancies < math.inf:
                 break
             levels = range(len(self._rungs) - 1)
             for level in levels if self._thrifty and bracket.vacancies < math.inf else reversed(levels):
-                rung = bracket.rungs[level]
-                trial = rung.best_paused(self._eta)
-                if trial is not None:
-                    return self._order(trial, self._requests[trial].hps, number, level + 1)
+                if (trial := bracket.rungs[level].best_paused(self._eta)) is not None:
+                    return self._promote(trial, level + 1)
             if not (filling or bracket.running):  # a rung may be too small to promote any, but its leader must finish
                 for level, rung in reversed(list(enumerate(bracket.rungs))):
                     if rung.paused and (rung.paused[0] == rung.results[0] or not bracket.has_finisher):
-                        trial = rung.paused[0][1]
-                        return self._order(trial, self._requests[trial].hps, number, level + 1)
+                        return self._promote(rung.paused[0][1], level + 1)
         return None
 
     def finish_leader(self) -> TrialRequest | None:
         for level in reversed(range(len(self._rungs) - 1)):
-            paused = [(b.rungs[level].paused[0], n) for n, b in enumerate(self._brackets) if b.rungs[level].paused]
-            if paused:
-                (_, trial), bracket = min(paused)
-                return self._order(trial, self._requests[trial].hps, bracket, len(self._rungs) - 1)
+            if leaders := [b.rungs[level].paused[0] for b in self._brackets if b.rungs[level].paused]:
+                return self._promote(min(leaders)[1], len(self._rungs) - 1)
         return None
 
     def start(self, trial: int, sample: Sample) -> TrialRequest:
-        return self._order(trial, sample, len(self._brackets) - 1, self._brackets[-1].first_rung)
+        return self._request(trial, sample, len(self._brackets) - 1, self._brackets[-1].first_rung)
 
-    def note(self, request: TrialRequest) -> None:
+    def on_request(self, request: TrialRequest) -> None:
         bracket = self._brackets[request.extras["bracket"]]
         if request.trial in self._requests:
             self._unpause(request.trial)
@@ -112,12 +108,12 @@ class Halving(Scheduler):
         self._running.add(request.trial)
         self._requests[request.trial] = request
 
-    def observe(self, trial: TrialRecord) -> None:
+    def on_trial_complete(self, trial: TrialRecord) -> None:
         bracket, rung = self._place(trial.id)
         if was_running := trial.id in self._running:
             self._running.remove(trial.id)
             bracket.running -= 1
-        found = self._problem.standing(trial.performance)
+        found = self._problem.ranking_costs(trial.performance)
         if trial.status is Status.STOPPED:
             if not was_running:
                 self._unpause(trial.id)
@@ -141,7 +137,11 @@ class Halving(Scheduler):
         paused = self._place(trial)[1].paused
         del paused[next(index for index, (_, other) in enumerate(paused) if other == trial)]
 
-    def _order(self, trial: int, hps: Sample, bracket: int, rung: int) -> TrialRequest:
+    def _promote(self, trial: int, rung: int) -> TrialRequest:
+        last = self._requests[trial]
+        return self._request(trial, last.hps, last.extras["bracket"], rung)
+
+    def _request(self, trial: int, hps: Sample, bracket: int, rung: int) -> TrialRequest:
         extras = {"bracket": bracket, "rung_id": rung}
         return TrialRequest(
             trial=trial, hps=hps, total_epochs=self._rungs[-1], pause_at=self._rungs[rung], extras=extras
@@ -159,7 +159,7 @@ class SuccessiveHalving(FullLength):
         rungs = rungs_up_to(full_length(problem), self.min_epochs, self.eta)
         return Halving(problem, rungs, self.eta, self._layout(len(rungs)))
 
-    def _layout(self, levels: int) -> list[tuple[int, float]]:
+    def _layout(self, levels: int) -> list[_Size]:
         return [(0, math.inf)]
 
 
@@ -167,7 +167,7 @@ class SuccessiveHalving(FullLength):
 class Hyperband(SuccessiveHalving):
     """Successive halving in brackets that start at ever later rungs, for when early epochs may mislead."""
 
-    def _layout(self, levels: int) -> list[tuple[int, float]]:
+    def _layout(self, levels: int) -> list[_Size]:
         return [
             (first, math.ceil(levels / (levels - first) * self.eta ** (levels - first - 1))) for first in range(levels)
         ]

@@ -85,13 +85,12 @@ class ModelSearcher(RandomSearcher):
         self._log: list[list[float]] = []  # trial, epochs reached, values; a trial's last entry counts
         self._kernels: tuple[int, list[Kernel]] = (0, [])
 
-    def adopt(self, trial: int, sample: Sample) -> None:
-        super().adopt(trial, sample)
+    def on_trial_start(self, trial: int, sample: Sample) -> None:
         self._rows[trial] = self._coding.encode(sample, np.random.default_rng(abs(trial)))
         self._pending[trial] = None
 
-    def observe(self, trial: TrialRecord) -> None:
-        problem, metrics = self._problem, trial.performance
+    def on_trial_complete(self, trial: TrialRecord) -> None:
+        problem, metrics = self.problem, trial.performance
         self._pending.pop(trial.id, None)
         found = None if trial.status is Status.FAILED else costs(metrics, problem.objectives)
         excesses = [
@@ -103,17 +102,17 @@ class ModelSearcher(RandomSearcher):
             [trial.id, reached if found else -1, *(found or [np.nan] * len(problem.objectives)), *excesses]
         )
 
-    def propose(self, rng: Random) -> Sample | None:
+    def suggest(self, rng: Random) -> Sample | None:
         warming_up = len(self._log) < self._warm_up
         if warming_up and not 0 < len(self._rows) < _MOST_SPREAD:
-            return super().propose(rng)
+            return self.suggest_random(rng)
         self._coding.forget_candidates()
         rank = self._spread_candidates if warming_up else self._ranked_candidates
         # One thread: these matrices are small, the workers need the cores, and results must not depend on the count.
         with self._blas.limit(limits=1), np.errstate(all="ignore"):
             ranked = rank(np.random.default_rng(rng.getrandbits(63)))
         samples = map(self._coding.decode, ranked[:_CANDIDATES_TRIED])
-        return next(filter(self.is_usable, samples), None) or super().propose(rng)
+        return next(filter(self.is_usable, samples), None) or self.suggest_random(rng)
 
     def _spread_candidates(self, rng: Generator) -> Array:
         return evenest_first(self._coding, np.array(list(self._rows.values())), rng)
@@ -122,7 +121,7 @@ class ModelSearcher(RandomSearcher):
         log = np.array(self._log)
         evidence = self._evidence(log)
         kernels = self._fitted_kernels(log, evidence)
-        may_doubt = len(self._problem.objectives) == 1 and evidence.feasible.any()
+        may_doubt = len(self.problem.objectives) == 1 and evidence.feasible.any()
         if may_doubt and len(self._rows) % _DOUBT_EVERY == 0 and rng.random() < self._caution:
             return self._doubting_candidates(evidence, kernels, rng)
         return self._improving_candidates(evidence, kernels, rng)
@@ -143,7 +142,7 @@ class ModelSearcher(RandomSearcher):
         mutants = coding.mutate(parents[rng.integers(len(parents), size=_MUTANTS)], rng, 0.5)
         rows = np.vstack([coding.draw(_RANDOM_CANDIDATES, rng), mutants])
         # A branch's own parameters are learnt only there, so one that started badly must be visited now and then.
-        branch = rows[0] if self._problem.space.conditions and rng.random() < _BRANCH_VISITS else None
+        branch = rows[0] if self.problem.space.conditions and rng.random() < _BRANCH_VISITS else None
 
         def score(rows: Array) -> Array:
             found = promise(coding.embed(rows))
@@ -171,7 +170,7 @@ class ModelSearcher(RandomSearcher):
         return self._kernels[1]
 
     def _evidence(self, log: Array) -> _Evidence:
-        objectives = len(self._problem.objectives)
+        objectives = len(self.problem.objectives)
         log = log[np.sort(len(log) - 1 - np.unique(log[::-1, 0], return_index=True)[1])]
         reached, values = log[:, 1], np.clip(log[:, 2:], -1e150, 1e150)
         feasible = (reached >= 0) & (values[:, objectives:] <= 0).all(1)
@@ -206,7 +205,7 @@ class ModelSearcher(RandomSearcher):
         return warps, models
 
     def _scorer(self, evidence: _Evidence, kernels: list[Kernel], rng: Generator) -> Callable[[Array], Array]:
-        objectives = len(self._problem.objectives)
+        objectives = len(self.problem.objectives)
         warps, models = self._models(evidence, kernels, self._caution)
         achieved = evidence.values[evidence.feasible, :objectives]
         seen, believed = warps[0](achieved[:, 0]), models[0].predict(evidence.points[evidence.feasible])[0]

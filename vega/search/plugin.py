@@ -14,6 +14,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from random import Random
 from typing import Any
 
@@ -21,15 +22,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vega.config.attributes import Config, private_config
-from vega.config.diagnostics import raising
-from vega.config.node import Node, Origin, flatten
+from vega.config.node import flatten
 from vega.errors import InputError, RunFailed
 from vega.registry import ClassFactory, ClassType
 from vega.registry.scope import current_scope
 from vega.report.records import TrialRecord
 from vega.search.parameters import Choice, Interval, Parameter, position
 from vega.search.space import MAX_DRAWS, Sample, Space
-from vega.search.space_reader import SpaceReader
+from vega.search.space_reader import read_space
 from vega.search.strategy import Idle, SearchProblem, Strategy, TrialRequest
 from vega.seeding import PrivateRandomness, derive_seed
 from vega.storage.layout import TaskOps
@@ -95,13 +95,9 @@ class SearchSpace(Config):
     def __init__(self, desc: Mapping[str, Any] | None = None) -> None:
         super().__init__(desc or {})
 
-    @property
+    @cached_property
     def _space(self) -> Space:
-        if "space" not in vars(self):
-            with raising() as diagnostics:
-                section = Node.of(self, Origin(path="search_space"))
-                vars(self)["space"] = SpaceReader(diagnostics).read(section, elsewhere=tuple(self))
-        return vars(self)["space"]  # type: ignore[no-any-return]
+        return read_space(self)
 
     def sample(self) -> Sample:
         """Return a flat mapping of the active keys, drawn with Python's global generator."""

@@ -56,10 +56,10 @@ class Space:
         return any(all(key in sample and same(sample[key], v) for key, v in rule.items()) for rule in self.forbidden)
 
     def contains(self, sample: Sample) -> bool:
-        active = {key for key in self.parameters if self.is_active(key, sample)} if self._has_values(sample) else None
+        active = {key for key in self.parameters if self.is_active(key, sample)} if self.has_values(sample) else None
         return active == sample.keys() and not self.is_forbidden(sample)
 
-    def _has_values(self, sample: Sample) -> bool:
+    def has_values(self, sample: Sample) -> bool:
         return all(key in self.parameters and self.parameters[key].contains(value) for key, value in sample.items())
 
     def complete(self, given: Mapping[str, Any], rng: Random) -> Sample:

@@ -6,13 +6,14 @@ One entry of `hyperparameters` to a parameter.
 import graphlib
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from random import Random
 from typing import Any, Literal
 
 from vega.config.binding import Count, Fraction, build, expect_mapping
-from vega.config.diagnostics import Diagnostics, suggestion
-from vega.config.node import Node
+from vega.config.diagnostics import Diagnostics, raising, suggestion
+from vega.config.node import Node, Origin
 from vega.config.reader import as_number, parse_scalar
 from vega.errors import SettingError
 from vega.search.parameters import Arrangement, Bits, Choice, Half, Interval, Parameter, same
@@ -130,6 +131,14 @@ class ConditionSettings:
     parent: str
     type: Literal["EQUAL", "NOT_EQUAL", "IN"]
     range: Node
+
+
+def read_space(section: Mapping[str, object]) -> Space:
+    """Return the space of a plain `search_space` section, whose other keys are ignored. Raise ConfigError."""
+    with raising() as diagnostics:
+        space = SpaceReader(diagnostics).read(Node.of(section, Origin(path="search_space")), elsewhere=tuple(section))
+    assert space is not None
+    return space
 
 
 class SpaceReader:

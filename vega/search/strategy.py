@@ -1,7 +1,4 @@
-"""What the trial loop asks of anything that decides which trials run.
-
-Everything that an algorithm is told about a search.
-"""
+"""The interface between the trial loop and whatever decides which trials run, with the values that cross it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,24 +19,27 @@ _INFEASIBLE = 1e300
 
 @dataclass(frozen=True, kw_only=True)
 class SearchProblem:
+    """Everything that a searcher or scheduler is told about its search before the first trial."""
+
     space: Space
     objectives: Objectives
     seed: int = 0
-    epochs: int | None = 1  # a full training's; None if that varies from trial to trial
-    most_epochs: int | None = None  # set if a budget is too short for the whole search
-    constraints: Sequence[Bound] = ()  # on a trial's results
-    admits: Callable[[Sample, dict[str, Any] | None], bool] = lambda sample, desc: True  # the quota on its network
+    epochs: int | None = 1  # the length of a full training; None if it varies from trial to trial
+    most_epochs: int | None = None  # a cap on each trial, set if the budget is too short for the whole search
+    constraints: Sequence[Bound] = ()  # limits on a trial's results
+    admits: Callable[[Sample, dict[str, Any] | None], bool] = lambda sample, desc: True  # is it within the quota?
     identity: Callable[[Sample], str] = sample_key  # equal for samples that would train the same thing
-    network: Callable[[Sample], dict[str, Any]] = lambda sample: {}  # its description
-    size: Callable[[Sample], Metrics | None] = lambda sample: None  # of a network of built-in parts, by arithmetic
-    initial: Sequence[Sample] = ()  # to be tried first; what they leave out is drawn
-    earlier: Sequence[TrialRecord] = ()  # another search's results, all within the space
+    network: Callable[[Sample], dict[str, Any]] = lambda sample: {}  # the description of a sample's network
+    size: Callable[[Sample], Metrics | None] = lambda sample: None  # its parameters and MACs, if they can be counted
+    initial: Sequence[Sample] = ()  # to be tried first; the values that they leave out are drawn
+    earlier: Sequence[TrialRecord] = ()  # the results of a warm start, all within the space
     warn: Callable[[str], None] = lambda message: None
 
-    def standing(self, metrics: Metrics) -> tuple[float, ...] | None:
-        """Return costs by which to rank a trial under way. One that breaks a constraint comes after all that do not.
+    def ranking_costs(self, metrics: Metrics) -> tuple[float, ...] | None:
+        """Return the costs, lower being better, by which a scheduler ranks a trial that is under way.
 
-        A bound on an objective is left out, since that is expected to improve; so is one not measured yet.
+        A trial that breaks a constraint comes after all that do not. A constraint on an objective is left out, since
+        that is expected to improve, and so is one on a metric that has not been measured yet.
         """
         found = costs(metrics, self.objectives)
         known = (b for b in self.constraints if b.name not in self.objectives and is_finite(metrics.get(b.name)))
@@ -47,50 +47,69 @@ class SearchProblem:
         return (_INFEASIBLE * (1 + math.log1p(sum(excesses))),) * len(found) if found and excesses else found
 
     def rng(self, *address: object) -> Random:
+        """Return the random generator of one decision, such as a trial's suggestion, seeded by its address."""
         return Random(derive_seed(self.seed, "proposal", *address))
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialRequest:
-    """Run a trial. An order for a trial that has paused or ended continues it."""
+    """A request to run a trial. One for a trial that has paused or ended continues it."""
 
     trial: int
     hps: Sample = field(default_factory=dict)
-    desc: dict[str, Any] | None = None  # a whole description, instead of the step's own with `network.` keys over it
+    desc: dict[str, Any] | None = None  # a whole description, used instead of the step's own
     total_epochs: int | None = None  # the whole length, which schedules are fitted to; None for `trainer.epochs`
     pause_at: int | None = None  # when so many epochs are done
     clone_from: int | None = None  # a paused trial, whose state replaces this one's
     extras: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class EpochResult:
+    """What a trial reported at the end of one epoch."""
+
+    trial: int
+    epoch: int  # counted from 0
+    metrics: Metrics  # may lack the objective, or hold values that are not finite
+    seconds: float  # the trial's cost so far, without the time for which it was paused
+
+
 class Idle(Enum):
+    """A strategy's answer when it has no trial to run at the moment."""
+
     AGAIN = auto()  # ask again at once
     WAIT = auto()  # ask again after the next result
     DONE = auto()  # nothing more, unless a running trial's result changes that
 
 
 class Strategy(ABC):
-    """On resume, a fresh strategy gets `recall`, `should_stop` and `tell` for the whole journal, in its order."""
+    """Decides which trials a step runs, by ask and tell.
+
+    A resume makes a fresh strategy, and replays the journal to it through `recall`, `tell_epoch`, `should_stop` and
+    `tell`, in the original order. Its answers may therefore depend only on its inputs and on those calls.
+    """
 
     planned_trials: int | None = None
     uses_trial_folders = False  # it may read a finished trial's files or continue it, so those must be in place
     in_lockstep = False  # all of its trials advance together, so their number must be known at the start
+    listens_to_epochs = False  # if set, every epoch is journalled and passed to `tell_epoch`
     may_start = True  # cleared when a limit of the step is reached; paused trials may still go on
     out_of_time = False  # set if that limit is the duration
 
     @abstractmethod
-    def ask(self) -> TrialRequest | Idle: ...
+    def ask(self) -> TrialRequest | Idle:
+        """Return what a free worker should run next, or why there is nothing."""
 
     @abstractmethod
     def recall(self, answer: TrialRequest | Idle) -> None:
-        """Get into the state that followed this answer to `ask`."""
+        """Move to the state that followed this answer to `ask` in an earlier run."""
 
     def finish_leader(self) -> TrialRequest | None:
-        """With time running out, return an order that takes the most promising paused trial straight to its end."""
+        """Return a request that takes the most promising paused trial straight to its end, as time runs out."""
         return None
 
     def retry_of(self, request: TrialRequest) -> TrialRequest:
-        """Return the order by which a trial that failed in this one runs again from its start."""
+        """Return the request by which a trial that failed in this one runs again from its start."""
         return request
 
     def watches(self, epoch: int) -> bool:
@@ -98,21 +117,31 @@ class Strategy(ABC):
         return False
 
     def should_stop(self, trial: int, epoch: int, metrics: Metrics) -> bool:
+        """Tell whether a trial is to be stopped after an epoch that this strategy `watches`."""
         return False
 
+    def tell_epoch(self, result: EpochResult) -> None:  # noqa: B027
+        """Learn from an epoch's result, before any decision to stop the trial there."""
+
     def tell(self, trial: TrialRecord) -> None:  # noqa: B027
-        """Learn how a trial's order ended, or that a paused trial was stopped for good."""
+        """Learn that a trial has finished, failed, paused or been stopped."""
+
+    def for_simulation(self) -> "Strategy":
+        """Return the strategy that a forecast runs on made-up results, in place of this unused one."""
+        return self
 
 
 class FixedTrials(Strategy):
-    """Gives fixed orders, each for a trial of its own."""
+    """Runs a fixed list of requests, each for a trial of its own."""
 
     def __init__(self, requests: Iterable[TrialRequest]) -> None:
         self._requests = {request.trial: request for request in requests}
         self.planned_trials = len(self._requests)
 
     def ask(self) -> TrialRequest | Idle:
-        return self._requests.pop(next(iter(self._requests))) if self._requests and self.may_start else Idle.DONE
+        if self._requests and self.may_start:
+            return self._requests.pop(next(iter(self._requests)))
+        return Idle.DONE
 
     def recall(self, answer: TrialRequest | Idle) -> None:
         if isinstance(answer, TrialRequest):
