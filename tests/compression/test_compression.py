@@ -14,7 +14,7 @@ from vega.compression.inheritance import channels_by_worth, cut_weights
 from vega.nas.sharing import calibrate
 from vega.networks.channels import ChannelMap
 from vega.networks.layers import DataShape
-from vega.networks.quantization import InputQuantizer, round_weights
+from vega.networks.quantization import InputQuantizer, quantize_weights
 from vega.networks.spec import describe_layers
 from vega.networks.torch_builder import build_layer
 from vega.networks.weights import freeze
@@ -79,9 +79,9 @@ def test_a_cut_network_is_smaller_and_computes_what_its_parent_does_without_thos
 @pytest.mark.parametrize("bits", [1, 2, 4, 8])
 def test_rounding_leaves_so_many_values_and_lets_gradients_through(bits):
     weights = torch.randn(3, 4000, generator=torch.Generator().manual_seed(0)).requires_grad_()
-    rounded = round_weights(weights, bits)
-    rounded.sum().backward()
-    for values in (*rounded.detach(), InputQuantizer(bits)(weights.detach())):
+    quantized = quantize_weights(weights, bits)
+    quantized.sum().backward()
+    for values in (*quantized.detach(), InputQuantizer(bits)(weights.detach())):
         assert 2 ** (bits - 1) <= len(values.round(decimals=4).unique()) <= 2**bits
     assert weights.grad.eq(1).all()
 
@@ -160,10 +160,10 @@ def test_a_regnet_is_pruned_twice_and_rounded_and_another_network_starts_afresh(
 
     regnet = {"type": "RegNet", "depth": 3, "w0": 16, "wa": 8, "wm": 2, "group_width": 8}
     cuts = {"cut": step("PruneEA", macs_ratio=0.4), "again": step("PruneEA", macs_ratio=0.9)}
-    write("", train=digits(desc=regnet), **cuts, rounded=step("QuantEA"), other=step("QuantEA", SMALL))
-    whole, cut, again, rounded, other = (step.models[0] for step in run().steps.values())
+    write("", train=digits(desc=regnet), **cuts, quantized=step("QuantEA"), other=step("QuantEA", SMALL))
+    whole, cut, again, quantized, other = (step.models[0] for step in run().steps.values())
     assert (
-        whole.performance["macs"] > cut.performance["macs"] > again.performance["macs"] == rounded.performance["macs"]
+        whole.performance["macs"] > cut.performance["macs"] > again.performance["macs"] == quantized.performance["macs"]
     )
     assert other.desc["type"] == "ConvNet"
 

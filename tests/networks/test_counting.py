@@ -1,38 +1,10 @@
-"""Nothing that costs time may be counted as free."""
-
-from dataclasses import dataclass
+"""Tracing a user's module must count nothing as free that costs time."""
 
 import pytest
 import torch
 from torch import nn
 
-from vega.networks import layers
-from vega.networks.channels import ChannelMap
-from vega.networks.fingerprint import fingerprint
-from vega.networks.measure import leaves, measure, weighted_layers
-from vega.networks.torch_builder import build_layer
 from vega.networks.tracing import trace_macs
-
-
-@dataclass(frozen=True)
-class Attention:
-    heads: int = 2
-
-
-@pytest.mark.parametrize(
-    "walk",
-    [
-        leaves,
-        fingerprint,
-        weighted_layers,
-        lambda layer: ChannelMap(layer, (4,)),
-        lambda layer: measure(layer, (4,)),
-        lambda layer: build_layer(layer, (4,)),
-    ],
-)
-def test_no_walker_passes_over_a_layer_that_it_does_not_know(walk):
-    with pytest.raises(AssertionError, match="Attention"):
-        walk(layers.chain(layers.Linear(4), Attention()))
 
 
 class After(nn.Linear):

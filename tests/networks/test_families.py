@@ -11,8 +11,9 @@ from safetensors.torch import save_file
 
 import vega
 from vega.networks.assembly import build_module
+from vega.networks.families import IMAGENET
 from vega.networks.hub import find_weights
-from vega.networks.layers import IMAGENET, DataShape
+from vega.networks.layers import DataShape
 from vega.networks.spec import describe_layers
 from vega.networks.tracing import trace_macs
 from vega.networks.weights import load_weights

@@ -11,20 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from doc_blocks import each_block, run_block
-from helpers import (
-    TASK,
-    digits,
-    lines,
-    results,
-    run,
-    start,
-    status,
-    train,
-    vega_run,
-    wait_until,
-    write,
-    write_idx,
-)
+from helpers import TASK, digits, lines, results, run, start, status, train, vega_run, wait_until, write, write_idx
 from s3_server import BUCKET, KEY, SECRET, s3_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]  # so that they share one server

@@ -1,1 +1,1 @@
-"""Networks as layer descriptions, and the walkers that count and build them."""
+"""Networks as descriptions of layers, and the code that measures, builds, prunes and quantizes them."""

@@ -1,13 +1,9 @@
-"""A blueprint to a torch module, whether its parts are built in or a user's own.
-
-Finding the scores among what a network returns.
-"""
+"""Building a `NetworkSpec` as a torch module, whether its parts are built in or a user's own, and calling it."""
 
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,18 +11,9 @@ from torch import Tensor, nn
 
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
-from vega.networks.layers import DataShape, Family
+from vega.networks.layers import DataShape
 from vega.networks.marks import choosing
-from vega.networks.spec import (
-    CLASS_ARGUMENTS,
-    BuiltIn,
-    Custom,
-    Modules,
-    NetworkSpec,
-    describe_layers,
-    is_described,
-    plan_network,
-)
+from vega.networks.spec import Custom, Modules, NetworkSpec, describe_layers, is_described, plan_network, usual_data
 from vega.networks.torch_builder import build_layer
 
 # Hugging Face's models call their scores `logits`, and torchvision's segmentation models call them `out`.
@@ -34,39 +21,7 @@ _MAIN_NAMES = ("logits", "out", "output")
 _AUXILIARY_NAMES = ("aux_logits", "aux")
 
 
-def main_tensor(output: Any) -> Tensor:
-    """Return the scores or predicted values, leaving out anything else that the network gives beside them."""
-    if isinstance(output, Tensor):
-        return output
-    if isinstance(output, list | tuple) and output:
-        return main_tensor(output[0])
-    if (named := _named_tensor(output, _MAIN_NAMES)) is not None:
-        return named
-    found = "None" if output is None else f"a {type(output).__name__}"
-    if isinstance(output, Mapping):
-        tensors = [value for value in output.values() if isinstance(value, Tensor)]
-        if len(tensors) == 1:
-            return tensors[0]
-        found += f" with the keys {list(output)}"
-    raise TypeError(
-        f"the network returns {found}; it must return a tensor, a tuple that begins with one, "
-        "or a dict or object that has one named 'logits', 'out' or 'output'"
-    )
-
-
-def auxiliary_tensor(output: Any) -> Tensor | None:
-    """Return the scores of an auxiliary head, if the network gives any."""
-    if isinstance(output, list | tuple):
-        return output[1] if len(output) > 1 else None
-    return _named_tensor(output, _AUXILIARY_NAMES)
-
-
-def _named_tensor(output: Any, names: tuple[str, ...]) -> Tensor | None:
-    values = (output.get(name) if isinstance(output, Mapping) else getattr(output, name, None) for name in names)
-    return next((value for value in values if isinstance(value, Tensor)), None)
-
-
-def build_module(spec: NetworkSpec, data: DataShape, inputs: Any = None) -> nn.Module:
+def build_module(spec: NetworkSpec, data: DataShape, inputs: object = None) -> nn.Module:
     """Build a network. `inputs`, a real batch, is needed only to chain modules whose input is not one tensor."""
     if is_described(spec):
         return build_layer(describe_layers(spec, data)[0], data.input_shape or ())
@@ -94,32 +49,31 @@ def build_alone(desc: Node, fitted_to: Mapping[str, Any]) -> nn.Module:
     assert spec is not None
     data = DataShape.from_json(fitted_to)
     if is_described(spec) and data.num_classes is None:
-        # Without data to count classes in, a width that is given is right whatever it is.
-        given = [node[key].value for node in desc.walk() for key in CLASS_ARGUMENTS if node[key].given]
-        usual = (spec.family if isinstance(spec, BuiltIn) else Family).usual_data
-        data = replace(data if data.input_shape else usual, num_classes=None if given else usual.num_classes)
+        data = usual_data(spec, data)
     return build_module(spec, data)
 
 
 def _build_custom(spec: Custom, data: DataShape) -> nn.Module:
     with choosing(spec.choices):
-        module = spec.component(**spec.filled_from(data) | spec.arguments)
+        module = spec.construct(data)
     if not isinstance(module, nn.Module):
         raise TypeError(f"a network must be a torch.nn.Module, and {type(module).__name__} is not")
     return module
 
 
-def call(module: nn.Module, inputs: Any) -> Any:
+def call(module: nn.Module, inputs: object) -> Any:
+    """Run a module on a batch's inputs. A dict is passed as keyword arguments."""
     return module(**inputs) if isinstance(inputs, Mapping) else module(inputs)
 
 
-def item_shape(inputs: Any) -> tuple[int, ...] | None:
+def item_shape(inputs: object) -> tuple[int, ...] | None:
+    """Return the shape of one item of a batch, or None if the batch is not a single tensor."""
     return tuple(inputs.shape[1:]) if isinstance(inputs, torch.Tensor) else None
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Run a module without changing it."""
+    """Put a module in evaluation mode without gradients for the block, and then give each part its mode back."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
@@ -128,3 +82,35 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for part, training in modes:
             part.training = training
+
+
+def main_tensor(output: object) -> Tensor:
+    """Return the scores or predicted values, leaving out anything else that the network gives beside them."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, list | tuple) and output:
+        return main_tensor(output[0])
+    if (named := _named_tensor(output, _MAIN_NAMES)) is not None:
+        return named
+    found = "None" if output is None else f"a {type(output).__name__}"
+    if isinstance(output, Mapping):
+        tensors = [value for value in output.values() if isinstance(value, Tensor)]
+        if len(tensors) == 1:
+            return tensors[0]
+        found += f" with the keys {list(output)}"
+    raise TypeError(
+        f"the network returns {found}; it must return a tensor, a tuple that begins with one, "
+        "or a dict or object that has one named 'logits', 'out' or 'output'"
+    )
+
+
+def auxiliary_tensor(output: object) -> Tensor | None:
+    """Return the scores of an auxiliary head, if the network gives any."""
+    if isinstance(output, list | tuple):
+        return output[1] if len(output) > 1 else None
+    return _named_tensor(output, _AUXILIARY_NAMES)
+
+
+def _named_tensor(output: object, names: tuple[str, ...]) -> Tensor | None:
+    values = (output.get(name) if isinstance(output, Mapping) else getattr(output, name, None) for name in names)
+    return next((value for value in values if isinstance(value, Tensor)), None)

@@ -1,7 +1,4 @@
-"""Finding pretrained weights and the files that describe them: on this machine, or on the Hugging Face hub.
-
-Reading the mean, deviation and size of images that published weights were trained on.
-"""
+"""Finding pretrained weights, on this machine or on the Hugging Face hub, and how their images were scaled."""
 
 import json
 import re
@@ -30,11 +27,11 @@ _Deviations = Annotated[list[_Positive], Field(min_length=1)]
 
 
 def find_weights(source: str) -> Path:
-    """`source` is a path, or `owner/name`, perhaps with `@revision`. A download is kept in the hub's own cache."""
+    """Return the file for a path, or for the hub's `owner/name[@revision]`, which is downloaded to the hub's cache."""
     return _on_this_machine(source) or _download(*_name_and_revision(source), _task_has_begun())
 
 
-def find_beside_weights(source: str, name: str) -> Path | None:
+def _find_beside_weights(source: str, name: str) -> Path | None:
     """Return a file that was published with these weights, of the same revision, or None if there is none."""
     if local := _on_this_machine(source):
         # A file of another name is no part of a downloaded model, and what lies beside it may describe anything.
@@ -61,9 +58,9 @@ def _task_has_begun() -> bool:
 
 @cache
 def _download(model: str, revision: str | None, task_has_begun: bool) -> Path:
-    """The hub's client checks a cached file against the revision, and takes it as it is if the hub is out of reach.
+    """Ask the hub for the revision only when a task begins, and use the cache if the hub is out of reach.
 
-    That happens when a task begins. Its workers and resumes then take what is at hand, so that all load the same.
+    The task's workers and resumes take what is in the cache, so that all of them load the same weights.
     """
     require_extra("hub", "a model's name on Hugging Face", "huggingface_hub")
     from huggingface_hub import errors, hf_hub_download
@@ -76,7 +73,8 @@ def _download(model: str, revision: str | None, task_has_begun: bool) -> Path:
         try:
             return Path(hf_hub_download(model, file, revision=revision))
         except Exception as error:
-            failure = failure or (None if _is_absent(error) else error)
+            if failure is None and not _is_absent(error):
+                failure = error
     if failure:
         raise InputError(f"'{model}' is no file, and cannot be had from Hugging Face: {_cause(failure)}") from failure
     raise InputError(f"the Hugging Face model '{model}' has neither {' nor '.join(_FILES)}")
@@ -111,6 +109,8 @@ def _cause(error: Exception) -> str:
 
 
 class _TimmConfig(BaseModel):
+    """The keys of a timm `pretrained_cfg` that describe its images."""
+
     mean: _Means
     std: _Deviations
     input_size: tuple[int, _Side, _Side] | None = None
@@ -120,12 +120,16 @@ class _TimmConfig(BaseModel):
 
 
 class _Sides(BaseModel):
+    """An image size as Transformers writes it."""
+
     height: _Side | None = None
     width: _Side | None = None
     shortest_edge: _Side | None = None
 
 
 class _TransformersConfig(BaseModel):
+    """The keys of a Transformers `preprocessor_config.json` that describe its images."""
+
     image_mean: _Means | FiniteFloat = 0.0
     image_std: _Deviations | _Positive = 1.0
     do_normalize: bool = True
@@ -141,7 +145,7 @@ class _TransformersConfig(BaseModel):
             [round(number / white, 8) for number in (value if isinstance(value, list) else [value])]
             for value in ((self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0))
         )
-        size = (self.do_center_crop and self.crop_size) or self.size
+        size = self.crop_size if self.do_center_crop and self.crop_size else self.size
         if isinstance(size, _Sides):
             rows, columns = size.height or size.shortest_edge, size.width or size.shortest_edge
         else:
@@ -150,7 +154,7 @@ class _TransformersConfig(BaseModel):
 
 
 def expected_images(pretrained: str | None, desc: Node | None) -> ExpectedImages | None:
-    """Ask the weights in `model.pretrained`, or else those that timm loads for the description. None if none say."""
+    """Return how images were scaled for the weights in `model.pretrained`, or else for those that timm loads."""
     if pretrained:
         return _published_with(pretrained)
     return expected_of_timms(desc) if desc and desc["pretrained"].as_text.lower() == "true" else None
@@ -169,12 +173,12 @@ def expected_of_timms(desc: Node) -> ExpectedImages | None:
 
 
 def _published_with(source: str) -> ExpectedImages | None:
-    if path := find_beside_weights(source, "config.json"):
+    if path := _find_beside_weights(source, "config.json"):
         config = _read(path)
         config = config.get("pretrained_cfg") or config  # timm's older files have these keys at the top
         if "mean" in config:
             return _checked(_TimmConfig, config, path)
-    if path := find_beside_weights(source, "preprocessor_config.json"):
+    if path := _find_beside_weights(source, "preprocessor_config.json"):
         config = {key: value for key, value in _read(path).items() if value is not None}
         if config.keys() & {"image_mean", "size", "crop_size"}:  # such a file may also be for sound
             return _checked(_TransformersConfig, config, path)
@@ -191,7 +195,7 @@ def _read(path: Path) -> Mapping[str, Any]:
     return config
 
 
-def _checked(form: type[_TimmConfig | _TransformersConfig], config: Mapping[str, Any], path: Path) -> ExpectedImages:
+def _checked(form: type[_TimmConfig | _TransformersConfig], config: object, path: Path) -> ExpectedImages:
     try:
         return form.model_validate(config).expected()
     except ValidationError as error:

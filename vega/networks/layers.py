@@ -1,23 +1,25 @@
-"""Frozen descriptions of layers. A layer states only its output; its input follows from what comes before.
+"""Frozen descriptions of layers, and the two ways to go through them: `Walker` and `rewritten`.
 
-A first stage that suits images of any size.
+A layer states only its output, since its input follows from what comes before. Code that goes through a description
+names every kind of layer and ends in `assert_never`. So a new kind stops mypy, and the program, until it has a case
+everywhere, and is never counted as free.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, make_dataclass
-from typing import Any, ClassVar, Literal
-
-from vega.errors import SettingError
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, Literal, TypeVar, assert_never
 
 Shape = tuple[int, ...]  # of one item, without the batch
 ActivationName = Literal["relu", "relu6", "silu", "gelu", "hardswish", "sigmoid", "hardsigmoid"]
-_LARGEST_SIDE = 48
+Value = TypeVar("Value")
+INPUT = "input"  # by which a graph's vertices name its input
+_SHORTCUT = "downsample"  # torchvision's name for a residual's shortcut
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataShape:
-    """What a network takes from the data."""
+    """What a network must know of its data: the shape of one input, and how many values to put out."""
 
     input_shape: Shape | None = None
     num_classes: int | None = None  # or the number of values to predict
@@ -25,6 +27,7 @@ class DataShape:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DataShape":
+        """Read the shape from a trial's stored `fitted_to`, whose other keys are ignored."""
         return cls(
             input_shape=tuple(stored.get("input_shape") or ()) or None,
             num_classes=stored.get("num_classes"),
@@ -32,17 +35,18 @@ class DataShape:
         )
 
     def to_json(self) -> dict[str, Any]:
-        found = {"input_shape": self.input_shape and list(self.input_shape), "num_classes": self.num_classes}
-        return found | ({"categories": list(self.categories)} if self.categories else {})
+        """Return the form that is stored in a trial's `fitted_to`."""
+        stored = {"input_shape": self.input_shape and list(self.input_shape), "num_classes": self.num_classes}
+        return stored | ({"categories": list(self.categories)} if self.categories else {})
 
     def after(self, shape: Shape | None) -> "DataShape":
-        """Return what the next module of a chain gets."""
+        """Return the data as a later module of a chain sees it, whose input has this shape."""
         return DataShape(input_shape=shape, num_classes=self.num_classes)
 
 
 @dataclass(frozen=True)
 class Bits:
-    """The widths to which a layer's weights and inputs are rounded. None leaves them as they are."""
+    """The bit widths to which a layer's weights and inputs are quantized. None leaves them as floats."""
 
     weights: int | None
     inputs: int | None
@@ -50,6 +54,8 @@ class Bits:
 
 @dataclass(frozen=True)
 class Conv:
+    """A two-dimensional convolution that puts out `channels` channels."""
+
     channels: int
     kernel: int | tuple[int, int] = 3
     stride: int = 1
@@ -60,24 +66,29 @@ class Conv:
     keeps_variance: bool = False  # He's initialisation, without which a deep stack that has no norms never learns
     dilation: int = 1
     bits: Bits | None = None
-    was_grouped: bool = False  # before it was cut, perhaps to one group
+    was_grouped: bool = False  # before it was pruned, perhaps to one group
 
     def group_count(self, incoming: int) -> int:
+        """Return torch's `groups` argument for this number of input channels."""
         return incoming if self.depthwise else self.groups
 
 
 @dataclass(frozen=True)
 class Norm:
-    pass
+    """Batch normalisation, of images or of vectors."""
 
 
 @dataclass(frozen=True)
 class Activation:
+    """An activation function, applied to each value."""
+
     name: ActivationName = "relu"
 
 
 @dataclass(frozen=True)
 class MaxPool:
+    """Max pooling over a square window."""
+
     kernel: int = 2
     stride: int = 2
     padding: int = 0
@@ -85,7 +96,7 @@ class MaxPool:
 
 @dataclass(frozen=True)
 class MeanPool:
-    """The padding does not count in the mean."""
+    """Average pooling over a square window. The padding does not count in the mean."""
 
     kernel: int = 3
     stride: int = 1
@@ -99,14 +110,14 @@ class GlobalPool:
 
 @dataclass(frozen=True)
 class AveragePool:
-    """Averages or repeats, to an image with this side."""
+    """Adaptive average pooling to a square image with this side."""
 
     side: int
 
 
 @dataclass(frozen=True)
 class Embedding:
-    """Replaces the codes at the end of a row by vectors: side by side, or `summed` to one."""
+    """Replaces the category codes at the end of a row by learnt vectors: concatenated, or `summed` to one."""
 
     categories: tuple[int, ...]
     width: int
@@ -115,23 +126,27 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Flatten:
-    pass
+    """Reshapes each item to a vector."""
 
 
 @dataclass(frozen=True)
 class Dropout:
+    """Zeroes this fraction of the values during training."""
+
     rate: float
 
 
 @dataclass(frozen=True)
 class DropPath:
-    """Dropout of whole items."""
+    """Zeroes this fraction of whole items during training (stochastic depth)."""
 
     rate: float
 
 
 @dataclass(frozen=True)
 class Linear:
+    """A fully connected layer, with a bias, that puts out `features` values."""
+
     features: int
     bits: Bits | None = None
 
@@ -145,7 +160,7 @@ class Chain:
 
 @dataclass(frozen=True)
 class Residual:
-    """after(body(x) + shortcut(x)); no shortcut means x itself."""
+    """Computes after(body(x) + shortcut(x)). No shortcut means x itself."""
 
     body: Chain
     shortcut: Chain | None = None
@@ -154,24 +169,21 @@ class Residual:
 
 @dataclass(frozen=True)
 class Gate:
-    """x * body(x), in which the body gives one value for each channel."""
+    """Computes x * body(x), in which the body gives one value for each channel, as in squeeze-and-excitation."""
 
     body: Chain
 
 
 @dataclass(frozen=True)
 class Sum:
-    """Adds up what its branches make of one input."""
+    """Gives one input to each of its branches, and adds up their outputs."""
 
     branches: tuple[tuple[str, "Layer"], ...]
 
 
-INPUT = "input"  # by which a graph's vertices name its input
-
-
 @dataclass(frozen=True)
 class Vertex:
-    """layer(sum of the inputs), or of the inputs side by side in the channels. No layer leaves that as it is."""
+    """A node of a `Graph`, which adds up or concatenates the vertices that it names, and then applies its layer."""
 
     inputs: tuple[str, ...]
     layer: "Layer | None" = None
@@ -197,24 +209,20 @@ class Choice:
     options: tuple[tuple[str, "Layer | None"], ...]
 
 
-Pool = MaxPool | MeanPool | GlobalPool | AveragePool
-# Walkers name the kinds of leaf that they pass over, so that a new kind stops them, and mypy, until it has a case.
-Weightless = Activation | Pool | Flatten | Dropout | DropPath
+Weightless = Activation | MaxPool | MeanPool | GlobalPool | AveragePool | Flatten | Dropout | DropPath
 Leaf = Conv | Norm | Embedding | Linear | Weightless
-Layer = Leaf | Chain | Residual | Gate | Sum | Graph | Choice
+Container = Chain | Residual | Gate | Sum | Graph | Choice
+Layer = Leaf | Container
 
 
 def chain(*numbered: Layer, **named: Layer | None) -> Chain:
-    """Join layers under their positions or their keywords, leaving out None."""
+    """Return a `Chain` whose layers are named by their positions or their keywords. None is left out."""
     layers = {str(position): layer for position, layer in enumerate(numbered)} | named
     return Chain(tuple((name, layer) for name, layer in layers.items() if layer is not None))
 
 
-IMAGENET = DataShape(input_shape=(3, 224, 224), num_classes=1000)
-
-
 class Family(ABC):
-    """A built-in network. Its fields are its keys in a description."""
+    """A built-in network, which describes itself as layers. Its fields are its keys in a `model_desc`."""
 
     usual_data: ClassVar[DataShape] = DataShape(input_shape=(3, 32, 32), num_classes=10)  # when it is built alone
 
@@ -223,28 +231,112 @@ class Family(ABC):
         """Describe the network for inputs of this shape."""
 
 
-def class_count(key: str, given: int | None, data: DataShape) -> int:
-    """Return the width of a classifier: as given, or else as the data has it."""
-    classes = data.num_classes
-    if given is None and classes is None:
-        raise SettingError(key, "is required here, since the data has no class labels to count")
-    if given is not None and classes is not None and 1 < given < classes:
-        raise SettingError(key, f"is {given}, but the data has {classes} classes; leave it out to follow the data")
-    return given or classes or 0
+def child_path(path: str, name: str) -> str:
+    """Return the dotted name of a layer's child, as a state dict has it."""
+    return f"{path}.{name}" if path else name
 
 
-def preset(family: type[Family], name: str, summary: str, **defaults: Any) -> type[Family]:
-    """Return a family under another name and with other defaults."""
-    types = {known.name: known.type for known in fields(family)}  # type: ignore[arg-type]
-    changed = [(key, types[key], field(default=value)) for key, value in defaults.items()]
-    namespace = {"__doc__": summary, "__module__": family.__module__}
-    return make_dataclass(name, changed, bases=(family,), namespace=namespace, frozen=True, kw_only=True)
+class Walker(ABC, Generic[Value]):
+    """Follows a description as a forward pass would, with any kind of value, such as a shape, in place of a tensor.
+
+    It knows how containers route values. A subclass says what a leaf does to a value, and how values are combined.
+    """
+
+    def walk(self, layer: Layer | None, value: Value, path: str = "") -> Value:
+        """Return the layer's output for this input. `path` is the layer's dotted name."""
+        if isinstance(layer, Leaf):
+            return self.leaf(layer, value, path)
+        match layer:
+            case None:
+                return value
+            case Chain():
+                for name, child in layer.layers:
+                    value = self.walk(child, value, child_path(path, name))
+                return value
+            case Residual():
+                body = self.walk(layer.body, value, path)
+                shortcut = self.walk(layer.shortcut, value, child_path(path, _SHORTCUT))
+                return self.after_residual(layer.after, self.add([body, shortcut], path))
+            case Gate():
+                return self.scale(value, self.walk(layer.body, value, path))
+            case Sum(children) | Choice(_, children):
+                outputs = [self.walk(child, value, child_path(path, name)) for name, child in children if child]
+                return self.mix(layer, outputs, path) if isinstance(layer, Choice) else self.add(outputs, path)
+            case Graph():
+                values = {INPUT: value}
+                for name, vertex in layer.vertices:
+                    own_path = child_path(path, name)
+                    walk = self.walk_auxiliary if name == layer.auxiliary else self.walk
+                    values[name] = value = walk(vertex.layer, self.join(vertex, values, own_path), own_path)
+                return value
+            case _:
+                assert_never(layer)
+
+    def join(self, vertex: Vertex, values: Mapping[str, Value], path: str) -> Value:
+        """Return the input of a vertex's layer, given the outputs of the vertices before it."""
+        inputs = [values[source] for source in vertex.inputs]
+        return self.concatenate(inputs, path) if vertex.concatenates else self.add(inputs, path)
+
+    @abstractmethod
+    def leaf(self, layer: Leaf, value: Value, path: str) -> Value:
+        """Return the output of a layer that has no children."""
+
+    @abstractmethod
+    def add(self, values: Sequence[Value], path: str) -> Value:
+        """Return the elementwise sum of the values."""
+
+    @abstractmethod
+    def concatenate(self, values: Sequence[Value], path: str) -> Value:
+        """Return the values concatenated along the channels."""
+
+    @abstractmethod
+    def scale(self, value: Value, factors: Value) -> Value:
+        """Return a value multiplied by one factor for each of its channels."""
+
+    def mix(self, choice: Choice, values: Sequence[Value], path: str) -> Value:
+        """Return the weighted sum of the outputs of a choice's options, of which those that are None give none."""
+        return self.add(values, path)
+
+    def after_residual(self, activation: Activation | None, value: Value) -> Value:
+        """Apply the activation that ends a residual. It has no weights and keeps the shape, so most walkers skip it."""
+        return value
+
+    def walk_auxiliary(self, layer: Layer | None, value: Value, path: str) -> Value:
+        """Walk an auxiliary head, which runs only in training."""
+        return self.walk(layer, value, path)
 
 
-def stem(channels: int, shape: Shape, halvings: int | None) -> Chain:
-    """Ends in a norm. Without a count of `halvings`, the image is halved until it is small."""
-    if halvings is None:
-        halvings = next(count for count in range(64) if min(shape[1:]) <= _LARGEST_SIDE << count)
-    layers: list[Layer] = [Conv(channels, 3, 2 if halvings else 1), Norm()]
-    further: list[Layer] = [Activation(), Conv(channels, 3, 2), Norm()]
-    return chain(*layers, *further * (halvings - 1))
+def rewritten(layer: Layer, change: Callable[[str, Layer], Layer], path: str = "") -> Layer:
+    """Return the description with `change(path, layer)` in place of each layer, children first and in their order."""
+
+    def child(inner: Layer | None, name: str | None = None) -> Any:
+        return inner and rewritten(inner, change, path if name is None else child_path(path, name))
+
+    match layer:
+        case Chain(children) | Sum(children):
+            layer = type(layer)(tuple((name, child(inner, name)) for name, inner in children))
+        case Residual():
+            layer = Residual(child(layer.body), child(layer.shortcut, _SHORTCUT), child(layer.after, "after"))
+        case Gate():
+            layer = Gate(child(layer.body))
+        case Graph():
+            vertices = tuple((name, replace(own, layer=child(own.layer, name))) for name, own in layer.vertices)
+            layer = Graph(vertices, layer.auxiliary)
+        case Choice():
+            layer = Choice(layer.key, tuple((name, child(inner, name)) for name, inner in layer.options))
+        case _:
+            if not isinstance(layer, Leaf):
+                assert_never(layer)
+    return change(path, layer)
+
+
+def all_layers(layer: Layer) -> list[tuple[str, Layer]]:
+    """Return every layer of a description, containers included, each with its dotted name."""
+    found = []
+
+    def note(path: str, part: Layer) -> Layer:
+        found.append((path, part))
+        return part
+
+    rewritten(layer, note)
+    return found

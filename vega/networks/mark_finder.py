@@ -2,7 +2,6 @@
 
 from collections import deque
 from dataclasses import replace
-from typing import Any
 
 from vega.config.diagnostics import blame
 from vega.errors import InputError
@@ -11,7 +10,7 @@ from vega.networks.marks import Mark, choosing
 from vega.networks.spec import Custom
 from vega.seeding import PrivateRandomness
 
-MAX_MARKS = 200
+_MOST_MARKS = 200
 
 
 def marks_of(network: Custom, data: DataShape) -> dict[str, Mark]:
@@ -24,9 +23,9 @@ def marks_of(network: Custom, data: DataShape) -> dict[str, Mark]:
 
 
 def all_marks(network: Custom, data: DataShape) -> dict[str, Mark]:
-    """Also those that only some option of another brings about. What the description has chosen is left out."""
+    """Return the marks that the description leaves open, also those that only some option of another brings about."""
     found: dict[str, Mark] = {}
-    waiting: deque[dict[str, Any]] = deque([network.choices])
+    waiting = deque([network.choices])
     while waiting:
         chosen = waiting.popleft()
         for name, mark in marks_of(replace(network, choices=chosen), data).items():
@@ -35,6 +34,6 @@ def all_marks(network: Custom, data: DataShape) -> dict[str, Mark]:
             if name not in found and name not in network.choices:
                 found[name] = mark
                 waiting += [chosen | {name: option} for option in mark.options[1:]]
-        if len(found) > MAX_MARKS:
-            raise InputError(f"the network marks more than {MAX_MARKS} choices")
+        if len(found) > _MOST_MARKS:
+            raise InputError(f"the network marks more than {_MOST_MARKS} choices")
     return found

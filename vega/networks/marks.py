@@ -19,7 +19,9 @@ Value = TypeVar("Value", bool, int, float, str)
 
 @dataclass(frozen=True)
 class Mark:
-    options: tuple[Any, ...]
+    """The options of one call of `choose` or `choose_layer`."""
+
+    options: tuple[bool | int | float | str, ...]
     is_layer: bool
 
 
@@ -31,6 +33,7 @@ class Marks:
     met: dict[str, Mark] = field(default_factory=dict)
 
     def meet(self, name: str, mark: Mark) -> Any:
+        """Check and note a marked choice, and return its chosen option, or the list of those to mix."""
         if not name or "." in name:
             raise InputError(f"a choice needs a name without dots, not {name!r}")
         if not mark.options or not all(isinstance(option, bool | int | float | str) for option in mark.options):
@@ -56,7 +59,7 @@ def choose(name: str, options: Sequence[Value]) -> Value:
 
 
 def choose_layer(name: str, options: Mapping[str, "nn.Module | Callable[[], nn.Module]"]) -> "nn.Module":
-    """As `choose`, among named modules or functions that make them. DARTS mixes these, if their outputs are alike."""
+    """Return the chosen one of several named modules, or functions that make them. DARTS mixes those of one shape."""
     from torch import nn
 
     from vega.networks.torch_builder import Mixture
@@ -69,7 +72,10 @@ def choose_layer(name: str, options: Mapping[str, "nn.Module | Callable[[], nn.M
 
 @contextmanager
 def choosing(chosen: Mapping[str, Any]) -> Iterator[Marks]:
-    """A name that is not met is no mistake in itself, since another choice may have switched it off."""
+    """Apply these choices to the networks that are built in the block, and collect the marks that they meet.
+
+    A name that is not met is no mistake in itself, since another choice may have switched it off.
+    """
     outer, marks = _building.get(), Marks(chosen)
     token = _building.set(marks)
     try:

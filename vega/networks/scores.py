@@ -1,4 +1,4 @@
-"""Training-free scores. Each takes a freshly built network, which it may spoil, and is higher for a better one."""
+"""Zero-cost proxies, which score a network untrained. Each may spoil the network, and is higher for a better one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,24 +11,11 @@ from torch.overrides import TorchFunctionMode
 from vega.errors import InputError
 from vega.networks.assembly import call, main_tensor
 
-Batches = Sequence[tuple[Any, Any]]  # inputs and targets
-Loss = Callable[[Any, Any], Tensor]
+Batches = Sequence[tuple[object, object]]  # inputs and targets
+Loss = Callable[[object, object], Tensor]
 
 _ACTIVATIONS = {"relu", "relu6", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "tanh"}
 _TINY = 1e-30
-
-
-class _AtActivations(TorchFunctionMode):
-    """Sees activations whether they are modules or plain calls."""
-
-    def __init__(self, instead: Callable[[Tensor, Callable[[], Tensor]], Tensor]) -> None:
-        super().__init__()
-        self._instead = instead
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").rstrip("_") in _ACTIVATIONS and args:
-            return self._instead(args[0], lambda: func(*args, **kwargs or {}))
-        return func(*args, **kwargs or {})
 
 
 def synflow(network: nn.Module, batches: Batches, loss: Loss) -> float:
@@ -83,5 +70,18 @@ def zico(network: nn.Module, batches: Batches, loss: Loss) -> float:
 
 
 def _gradients(network: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """Of the weights of convolutions and linear layers."""
+    """Return the weights of the convolutions and linear layers, each with its gradient."""
     return [(p.detach(), p.grad) for p in network.parameters() if p.grad is not None and p.dim() > 1]
+
+
+class _AtActivations(TorchFunctionMode):
+    """Calls `instead` in place of each activation, whether that is a module or a plain function."""
+
+    def __init__(self, instead: Callable[[Tensor, Callable[[], Tensor]], Tensor]) -> None:
+        super().__init__()
+        self._instead = instead
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").rstrip("_") in _ACTIVATIONS and args:
+            return self._instead(args[0], lambda: func(*args, **kwargs or {}))
+        return func(*args, **kwargs or {})

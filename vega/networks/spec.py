@@ -1,14 +1,14 @@
-"""Checking a user's `desc`: one network, or a chain of named modules.
+"""Checking a `model_desc`, and turning it into a `NetworkSpec` from which a network can be measured or built.
 
-A network named by where Python finds it, such as `torchvision.models.resnet18`.
-Listing the networks that a description names, without importing any of them.
+It names a built-in family, a registered class, an import path such as `torchvision.models.resnet18`, or a chain of
+those as `modules`.
 """
 
 import inspect
 import pkgutil
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from vega.config.binding import Count, bind, build, expect_mapping, find_component, signature_of
@@ -16,7 +16,7 @@ from vega.config.diagnostics import ConfigError, Diagnostics, blame, suggestion
 from vega.config.node import Node, typed
 from vega.errors import InputError
 from vega.networks.channels import ChannelMap
-from vega.networks.layers import Chain, DataShape, Family, Layer
+from vega.networks.layers import DataShape, Family, Layer, chain
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.measure import Measure, measure, with_bits
 from vega.registry import ClassFactory, ClassType
@@ -27,79 +27,55 @@ _VEGAS_PREFIX = "torchvision_"
 _ZOOS = ("timm.models.", "torchvision.models.")
 KEPT_KEY = "kept_channels"
 BitWidth = Literal[1, 2, 3, 4, 5, 6, 7, 8, 16, 32]
-CLASS_ARGUMENTS = ("num_classes", "num_class")
-FROM_DATA = (
-    *CLASS_ARGUMENTS,
-    "input_shape",
-    "in_channels",
-    "categories",
-)  # filled in for a user's network that takes them
-
-
-def is_import_path(name: str) -> bool:
-    is_path = _PATH.fullmatch(name) or name.startswith(_VEGAS_PREFIX)
-    return bool(is_path) and not ClassFactory.is_exists(ClassType.NETWORK, name)
-
-
-def import_network(name: str) -> Any:
-    """Descriptions are passed around like data, so one may name only what plainly makes a module."""
-    from torch import nn
-
-    path = re.sub(f"^{_VEGAS_PREFIX}", "torchvision.models.", name)
-    try:
-        found = pkgutil.resolve_name(path)
-    except ModuleNotFoundError as error:
-        raise InputError(f"cannot import {path}: {error}; install that package with pip") from error
-    except (ImportError, AttributeError) as error:
-        raise InputError(f"cannot import {path}: {error}") from error
-    made = found if inspect.isclass(found) else getattr(found, "__annotations__", {}).get("return")
-    is_own = inspect.isfunction(found) and is_users_file(inspect.getfile(found))
-    if is_own or is_from_a_zoo(found) or (inspect.isclass(made) and issubclass(made, nn.Module)):
-        return found
-    raise InputError(f"{path} is neither a torch.nn.Module class nor a function that is annotated to return one")
-
-
-def is_from_a_zoo(component: Any) -> bool:
-    """Their functions take `num_classes` among their keywords without naming it."""
-    is_public = inspect.isfunction(component) and not component.__name__.startswith("_")
-    return is_public and component.__module__.startswith(_ZOOS) and signature_of(component).takes_any_keyword
+_CLASS_ARGUMENTS = ("num_classes", "num_class")
+FROM_DATA = (*_CLASS_ARGUMENTS, "input_shape", "in_channels", "categories")  # given to a user's network that takes them
 
 
 @dataclass(frozen=True)
 class BuiltIn:
+    """A network of a built-in family, with its settings checked."""
+
     node: Node
     family: Family
 
 
 @dataclass(frozen=True)
 class Custom:
-    node: Node
-    component: Any
-    arguments: dict[str, Any]
-    choices: dict[str, Any] = field(default_factory=dict)  # for what its constructor marks
+    """A network that a user's or a library's class or function makes."""
 
-    def filled_from(self, data: DataShape) -> dict[str, Any]:
-        """Return the arguments of its constructor that follow from the data."""
-        known: dict[str, Any] = dict.fromkeys(CLASS_ARGUMENTS, data.num_classes)
-        known |= {"input_shape": data.input_shape, "in_channels": data.input_shape and data.input_shape[0]}
+    node: Node
+    component: Callable[..., object]
+    arguments: dict[str, Any]
+    choices: dict[str, Any] = field(default_factory=dict)  # for the `vega.choose` calls of its constructor
+
+    def construct(self, data: DataShape) -> object:
+        """Call the component with its arguments, and with those that follow from the data where it takes them."""
+        channels = data.input_shape[0] if data.input_shape else None
+        known: dict[str, object] = dict.fromkeys(_CLASS_ARGUMENTS, data.num_classes)
+        known |= {"input_shape": data.input_shape, "in_channels": channels}
         signature = signature_of(self.component)
         filled = {name: value for name, value in known.items() if name in signature and value}
-        filled |= {"categories": list(data.categories)} if "categories" in signature else {}
+        if "categories" in signature:
+            filled["categories"] = list(data.categories)
         if is_from_a_zoo(self.component):
-            filled |= {"num_classes": data.num_classes} if data.num_classes else {}
-            filled |= {"in_chans": known["in_channels"] or 3} if self.component.__module__.startswith("timm") else {}
-        return filled
+            if data.num_classes:
+                filled["num_classes"] = data.num_classes
+            if self.component.__module__.startswith("timm"):
+                filled["in_chans"] = channels or 3
+        return self.component(**filled | self.arguments)
 
 
 @dataclass(frozen=True)
 class Modules:
+    """Several named networks that run one after another."""
+
     node: Node
     members: dict[str, "NetworkSpec"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Compression:
-    """Keys that any description of built-in parts may have."""
+    """The keys that prune and quantize a network of built-in parts. Any such description may have them."""
 
     kept_channels: list[Count] | None = None
     nbit_w_list: list[BitWidth] | None = None
@@ -108,6 +84,8 @@ class Compression:
 
 @dataclass(frozen=True)
 class Compressed:
+    """A network that is `whole` after it has been pruned or quantized, as `how` says."""
+
     node: Node
     whole: "NetworkSpec"
     how: Compression
@@ -118,7 +96,9 @@ COMPRESSION_KEYS = tuple(key.name for key in fields(Compression))
 
 
 def plan_network(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
-    errors, desc = diagnostics.error_count, typed(desc)
+    """Check a description and return its spec, or None after reporting its mistakes to `diagnostics`."""
+    errors = diagnostics.error_count
+    desc = typed(desc)
     if not expect_mapping(desc, diagnostics):
         return None
     whole = desc.without(*COMPRESSION_KEYS)
@@ -134,7 +114,7 @@ def _plan_single(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
     component = None
     if is_import_path(name := desc["type"].as_text.strip()):
         with diagnostics.blaming(desc["type"]):
-            component = import_network(name)
+            component = _import_network(name)
     else:
         component = find_component(ClassType.NETWORK, desc, diagnostics)
     if component is None:
@@ -163,9 +143,8 @@ def _plan_modules(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
     members = {}
     for item, name in zip(desc["modules"].items, names, strict=True):
         if not desc[name].given:
-            diagnostics.error(
-                item, f"'{name}' is listed, but not described{suggestion(name, others) if others else ''}"
-            )
+            hint = suggestion(name, others) if others else ""
+            diagnostics.error(item, f"'{name}' is listed, but not described{hint}")
         elif member := plan_network(desc[name], diagnostics):
             members[name] = member
     return next(iter(members.values())) if len(members) == 1 else Modules(desc, members)
@@ -179,37 +158,45 @@ def is_described(spec: NetworkSpec) -> bool:
 
 
 def is_quantized(spec: NetworkSpec) -> bool:
+    """Tell whether a network's description gives bit widths for its weights or its inputs."""
     return isinstance(spec, Compressed) and bool(spec.how.nbit_w_list or spec.how.nbit_a_list)
 
 
 def describe_layers(spec: NetworkSpec, data: DataShape) -> tuple[Layer, Measure]:
     """Return the layers and measure of a network that `is_described`. Raises ConfigError if it does not fit."""
-    if isinstance(spec, Compressed):
-        layer, how, incoming = describe_layers(spec.whole, data)[0], spec.how, data.input_shape or ()
-        if how.kept_channels is not None:
-            with blame(spec.node[KEPT_KEY]):
-                layer = ChannelMap(layer, incoming).narrowed(how.kept_channels)
+    shape = data.input_shape or ()
+    if isinstance(spec, BuiltIn):
         with blame(spec.node):
-            layer = with_bits(layer, how.nbit_w_list, how.nbit_a_list)
-        return layer, measure(layer, incoming)
-    if isinstance(spec, Modules):
-        layers, total = [], None
-        for name, member in spec.members.items():
-            layer, size = describe_layers(member, data.after(total.shape) if total else data)
-            layers.append((name, layer))
-            total = total.then(size) if total else size
-        assert total is not None
-        return Chain(tuple(layers)), total
-    assert isinstance(spec, BuiltIn)
-    with blame(spec.node):
-        if (shape := data.input_shape) is None:
-            raise TypeError("a built-in network needs one tensor as its input")
-        layer = spec.family.layers(shape, data)
+            if data.input_shape is None:
+                raise TypeError("a built-in network needs one tensor as its input")
+            layer = spec.family.layers(shape, data)
+            return layer, measure(layer, shape)
+    if isinstance(spec, Compressed):
+        layer = describe_layers(spec.whole, data)[0]
+        if spec.how.kept_channels is not None:
+            with blame(spec.node[KEPT_KEY]):
+                layer = ChannelMap(layer, shape).narrowed(spec.how.kept_channels)
+        with blame(spec.node):
+            layer = with_bits(layer, spec.how.nbit_w_list, spec.how.nbit_a_list)
         return layer, measure(layer, shape)
+    assert isinstance(spec, Modules)
+    members = {}
+    for name, member in spec.members.items():
+        members[name], size = describe_layers(member, data)
+        data = data.after(size.shape)
+    return chain(**members), measure(chain(**members), shape)
+
+
+def usual_data(spec: NetworkSpec, known: DataShape) -> DataShape:
+    """Complete what is known of the data with what is usual for the network, which is built without any."""
+    usual = (spec.family if isinstance(spec, BuiltIn) else Family).usual_data
+    # Without data to count classes in, a width that is given is right whatever it is.
+    is_given = any(node[key].given for node in spec.node.walk() for key in _CLASS_ARGUMENTS)
+    return replace(known if known.input_shape else usual, num_classes=None if is_given else usual.num_classes)
 
 
 def stored_layers(desc: Mapping[str, Any], fitted_to: Mapping[str, Any]) -> tuple[Layer, Measure] | None:
-    """As `describe_layers`, for a model on record. None unless it is of built-in parts; nothing is imported for it."""
+    """Return the layers and measure of a stored model, or None unless it is of built-in parts. Imports no network."""
     node = Node.of(desc)
     if not desc or any(map(is_import_path, part_names(node))):
         return None
@@ -229,3 +216,33 @@ def part_names(desc: Node) -> Iterator[str]:
             yield from part_names(desc[name])
     elif desc["type"].given:
         yield desc["type"].as_text.strip()
+
+
+def is_import_path(name: str) -> bool:
+    """Tell whether a network's `type` says where Python finds it, and is no registered name."""
+    is_path = _PATH.fullmatch(name) or name.startswith(_VEGAS_PREFIX)
+    return bool(is_path) and not ClassFactory.is_exists(ClassType.NETWORK, name)
+
+
+def _import_network(name: str) -> Callable[..., object]:
+    """Descriptions are passed around like data, so this imports only what plainly makes a torch module."""
+    from torch import nn
+
+    path = re.sub(f"^{_VEGAS_PREFIX}", "torchvision.models.", name)
+    try:
+        found: Callable[..., object] = pkgutil.resolve_name(path)
+    except ModuleNotFoundError as error:
+        raise InputError(f"cannot import {path}: {error}; install that package with pip") from error
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"cannot import {path}: {error}") from error
+    made = found if inspect.isclass(found) else getattr(found, "__annotations__", {}).get("return")
+    is_own = inspect.isfunction(found) and is_users_file(inspect.getfile(found))
+    if is_own or is_from_a_zoo(found) or (inspect.isclass(made) and issubclass(made, nn.Module)):
+        return found
+    raise InputError(f"{path} is neither a torch.nn.Module class nor a function that is annotated to return one")
+
+
+def is_from_a_zoo(component: Callable[..., object]) -> bool:
+    """Tell whether this is a model function of timm or torchvision, which takes `num_classes` without naming it."""
+    is_public = inspect.isfunction(component) and not component.__name__.startswith("_")
+    return is_public and component.__module__.startswith(_ZOOS) and signature_of(component).takes_any_keyword

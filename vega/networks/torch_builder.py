@@ -1,7 +1,4 @@
-"""Layer descriptions to torch modules.
-
-The torch modules that layer descriptions need beyond torch's own.
-"""
+"""Building a description of layers as torch modules, and the modules that this needs beyond torch's own."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -13,10 +10,10 @@ from torch import Tensor, nn
 
 from vega.networks import layers
 from vega.networks.layers import Layer, Leaf, Shape
-from vega.networks.measure import kernel_size, measure, measure_vertices, padding
+from vega.networks.measure import chain_inputs, kernel_size, measure_vertices, padding
 from vega.networks.quantization import QuantizedConv, QuantizedLinear
 
-LeafMaker = Callable[[Leaf, Shape], nn.Module]
+_LeafBuilder = Callable[[Leaf, Shape], nn.Module]
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {
     "relu": nn.ReLU,
@@ -29,7 +26,88 @@ _ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 
 
+def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
+    """Build a layer that has no children, for inputs of this shape."""
+    match layer:
+        case layers.Conv():
+            geometry = kernel_size(layer), layer.stride, padding(layer), layer.dilation
+            arguments: Any = shape[0], layer.channels, *geometry, layer.group_count(shape[0]), layer.bias
+            conv: nn.Conv2d = QuantizedConv(layer.bits, *arguments) if layer.bits else nn.Conv2d(*arguments)
+            if layer.keeps_variance:
+                nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+            return conv
+        case layers.Norm():
+            return nn.BatchNorm2d(shape[0]) if len(shape) == 3 else nn.BatchNorm1d(shape[0])
+        case layers.Activation():
+            return _ACTIVATIONS[layer.name]()
+        case layers.MaxPool():
+            return nn.MaxPool2d(layer.kernel, layer.stride, layer.padding)
+        case layers.MeanPool():
+            return nn.AvgPool2d(layer.kernel, layer.stride, layer.padding, count_include_pad=False)
+        case layers.GlobalPool():
+            return GlobalPool()
+        case layers.AveragePool():
+            return nn.AdaptiveAvgPool2d(layer.side)
+        case layers.Embedding():
+            return Embedding(layer)
+        case layers.Flatten():
+            return nn.Flatten()
+        case layers.Dropout():
+            return nn.Dropout(layer.rate)
+        case layers.DropPath():
+            return DropPath(layer.rate)
+        case layers.Linear():
+            sizes = shape[0], layer.features
+            return QuantizedLinear(layer.bits, *sizes) if layer.bits else nn.Linear(*sizes)
+        case _:
+            assert_never(layer)
+
+
+def build_layer(layer: Layer, shape: Shape, make_leaf: _LeafBuilder = build_leaf) -> nn.Module:
+    """Build a description for inputs of this shape, with fresh weights unless `make_leaf` supplies other leaves."""
+
+    def optional(part: Layer | None) -> nn.Module | None:
+        return build_layer(part, shape, make_leaf) if part else None
+
+    match layer:
+        case layers.Chain():
+            return nn.Sequential(_build_chain(layer, shape, make_leaf))
+        case layers.Residual():
+            body = _build_chain(layer.body, shape, make_leaf)
+            shortcut, after = optional(layer.shortcut), optional(layer.after)
+            return Residual(body, shortcut, None if after is None else _in_place(after))
+        case layers.Gate():
+            return Gate(_build_chain(layer.body, shape, make_leaf))
+        case layers.Sum():
+            return Sum({name: build_layer(branch, shape, make_leaf) for name, branch in layer.branches})
+        case layers.Graph():
+            sizes = measure_vertices(layer, shape)
+            built = {name: build_layer(v.layer, sizes[name][0], make_leaf) for name, v in layer.vertices if v.layer}
+            return Graph(layer, built)
+        case layers.Choice():
+            return Mixture(layer.key, {name: optional(option) for name, option in layer.options})
+        case _:
+            return make_leaf(layer, shape)
+
+
+def _build_chain(chain: layers.Chain, shape: Shape, make_leaf: _LeafBuilder) -> OrderedDict[str, nn.Module]:
+    modules = OrderedDict()
+    may_overwrite_input = False
+    for name, layer, incoming in chain_inputs(chain, shape):
+        module = build_layer(layer, incoming, make_leaf)
+        modules[name] = _in_place(module) if may_overwrite_input else module
+        may_overwrite_input = isinstance(layer, layers.Conv | layers.Norm | layers.Linear)
+    return modules
+
+
+def _in_place(module: nn.Module) -> nn.Module:
+    """Return a form of the module that overwrites its input, if there is one. Nothing else may read that input."""
+    return nn.ReLU(inplace=True) if isinstance(module, nn.ReLU) else module
+
+
 class GlobalPool(nn.Module):
+    """Averages each channel of an image. Vectors pass unchanged."""
+
     def forward(self, features: Tensor) -> Tensor:
         if features.dim() < 4:
             return features
@@ -38,6 +116,8 @@ class GlobalPool(nn.Module):
 
 
 class Residual(nn.Module):
+    """Adds a shortcut to its body. The body's layers are its own children, as in torchvision's weight names."""
+
     def __init__(self, body: dict[str, nn.Module], downsample: nn.Module | None, after: nn.Module | None) -> None:
         super().__init__()
         self._body = tuple(body)
@@ -55,18 +135,24 @@ class Residual(nn.Module):
 
 
 class Gate(nn.Sequential):
+    """Multiplies its input by what its layers make of that input."""
+
     def forward(self, features: Tensor) -> Tensor:
         scales: Tensor = super().forward(features)
         return features * scales
 
 
 class Sum(nn.ModuleDict):
+    """Adds up the outputs of its branches."""
+
     def forward(self, features: Tensor) -> Tensor:
         total: Tensor = torch.stack([branch(features) for branch in self.values()]).sum(0)
         return total
 
 
 class Embedding(nn.Module):
+    """Looks up the codes of all categorical columns in one table, in which each column has an offset."""
+
     offsets: Tensor
 
     def __init__(self, layer: layers.Embedding) -> None:
@@ -83,6 +169,8 @@ class Embedding(nn.Module):
 
 
 class DropPath(nn.Module):
+    """Zeroes whole items during training. A callback may lower `rate` from `full_rate` for a time."""
+
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = self.full_rate = rate
@@ -95,6 +183,8 @@ class DropPath(nn.Module):
 
 
 class Graph(nn.ModuleDict):
+    """Runs the vertices of a graph in order, and frees each value after its last reader."""
+
     def __init__(self, graph: layers.Graph, modules: Mapping[str, nn.Module]) -> None:
         super().__init__(modules)
         self._graph = graph
@@ -131,82 +221,3 @@ class Mixture(nn.Module):
         outputs = (shares[self.names.index(name)] * option(features) for name, option in self.named_children())
         total: Tensor = reduce(torch.add, outputs)
         return total + self.bypass * features if self.bypass and total.shape == features.shape else total
-
-
-def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
-    match layer:
-        case layers.Conv():
-            geometry = kernel_size(layer), layer.stride, padding(layer), layer.dilation
-            arguments: Any = shape[0], layer.channels, *geometry, layer.group_count(shape[0]), layer.bias
-            conv: nn.Conv2d = QuantizedConv(layer.bits, *arguments) if layer.bits else nn.Conv2d(*arguments)
-            if layer.keeps_variance:
-                nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
-            return conv
-        case layers.Norm():
-            return nn.BatchNorm2d(shape[0]) if len(shape) == 3 else nn.BatchNorm1d(shape[0])
-        case layers.Activation():
-            return _ACTIVATIONS[layer.name]()
-        case layers.MaxPool():
-            return nn.MaxPool2d(layer.kernel, layer.stride, layer.padding)
-        case layers.MeanPool():
-            return nn.AvgPool2d(layer.kernel, layer.stride, layer.padding, count_include_pad=False)
-        case layers.GlobalPool():
-            return GlobalPool()
-        case layers.AveragePool():
-            return nn.AdaptiveAvgPool2d(layer.side)
-        case layers.Embedding():
-            return Embedding(layer)
-        case layers.Flatten():
-            return nn.Flatten()
-        case layers.Dropout():
-            return nn.Dropout(layer.rate)
-        case layers.DropPath():
-            return DropPath(layer.rate)
-        case layers.Linear():
-            sizes = shape[0], layer.features
-            return QuantizedLinear(layer.bits, *sizes) if layer.bits else nn.Linear(*sizes)
-        case _:
-            assert_never(layer)
-
-
-def build_layer(layer: Layer, shape: Shape, make_leaf: LeafMaker = build_leaf) -> nn.Module:
-    match layer:
-        case layers.Chain():
-            return nn.Sequential(_build_chain(layer, shape, make_leaf))
-        case layers.Residual():
-            body = _build_chain(layer.body, shape, make_leaf)
-            shortcut, after = (
-                build_layer(part, shape, make_leaf) if part else None for part in (layer.shortcut, layer.after)
-            )
-            return Residual(body, shortcut, after and _in_place(after))
-        case layers.Gate():
-            return Gate(_build_chain(layer.body, shape, make_leaf))
-        case layers.Sum():
-            return Sum({name: build_layer(branch, shape, make_leaf) for name, branch in layer.branches})
-        case layers.Graph():
-            sizes_by_name = measure_vertices(layer, shape)
-            built = {
-                name: build_layer(v.layer, sizes_by_name[name][0], make_leaf) for name, v in layer.vertices if v.layer
-            }
-            return Graph(layer, built)
-        case layers.Choice():
-            options = {
-                name: build_layer(option, shape, make_leaf) if option else None for name, option in layer.options
-            }
-            return Mixture(layer.key, options)
-        case _:
-            return make_leaf(layer, shape)
-
-
-def _build_chain(chain: layers.Chain, shape: Shape, make_leaf: LeafMaker) -> OrderedDict[str, nn.Module]:
-    modules, is_private = OrderedDict(), False
-    for name, layer in chain.layers:
-        module = build_layer(layer, shape, make_leaf)
-        modules[name] = _in_place(module) if is_private else module
-        shape, is_private = measure(layer, shape).shape, isinstance(layer, layers.Conv | layers.Norm | layers.Linear)
-    return modules
-
-
-def _in_place(module: nn.Module) -> nn.Module:
-    """For a module whose input nothing else reads."""
-    return nn.ReLU(inplace=True) if isinstance(module, nn.ReLU) else module

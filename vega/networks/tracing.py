@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from vega.networks.assembly import call, evaluating
 
-Size = Sequence[int]
+_Size = Sequence[int]
 
 # torch's own operators that do the work of a convolution or a matrix product, by the words in their names.
 _SUMS_PRODUCTS = re.compile(
@@ -23,18 +23,13 @@ _SUMS_PRODUCTS = re.compile(
 _BOOKKEEPING = ("prim", "profiler", "c10d", "_c10d_functional", "fsdp")  # namespaces of operators that compute nothing
 
 
-def trace_macs(module: nn.Module, inputs: Any, items: int) -> int:
-    """Return the MACs for one item of a batch. Raises if they cannot be counted."""
+def trace_macs(module: nn.Module, inputs: object, items: int) -> int:
+    """Return the MACs for one item of a batch of `items`. Raises NotImplementedError if they cannot be counted."""
     if recurrent := next((part for part in module.modules() if isinstance(part, nn.RNNBase)), None):
         raise NotImplementedError(f"the fused kernels of {type(recurrent).__name__} cannot be traced")
     aten = torch.ops.aten
-    formulas: dict[Any, Any] = {aten.addmm: _linear, aten.convolution: _convolution}
-    formulas |= {
-        aten.mv: _by_vector,
-        aten.dot: _by_vector,
-        aten.addmv: _biased_by_vector,
-        aten.addbmm: _summed_products,
-    }
+    formulas: dict[Any, Any] = {aten.addmm: _linear, aten.convolution: _convolution, aten.addbmm: _summed_products}
+    formulas |= {aten.mv: _by_vector, aten.dot: _by_vector, aten.addmv: _biased_by_vector}
     if (cpu_attention := getattr(aten, "_scaled_dot_product_flash_attention_for_cpu", None)) is not None:
         formulas[cpu_attention] = _attention
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
@@ -51,15 +46,16 @@ def trace_macs(module: nn.Module, inputs: Any, items: int) -> int:
 class _OtherOperations(TorchDispatchMode):
     """Looks at the operations that torch's counter has no formula for, which it would take for free."""
 
-    def __init__(self, module: nn.Module, counted: Container[Any]) -> None:
+    def __init__(self, module: nn.Module, counted: Container[object]) -> None:
         super().__init__()
         self._counted = counted
         self._matrices = {id(weight) for weight in module.parameters() if sum(side > 1 for side in weight.shape) > 1}
         self.macs = 0
         self.unknown: list[str] = []
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, operator = func(*args, **kwargs or {}), func.overloadpacket
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        operator = func.overloadpacket
         if operator in self._counted or func.namespace in _BOOKKEEPING:
             return result
         name = operator.__name__
@@ -87,27 +83,28 @@ def _unfused_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
-def _by_vector(factor: Size, vector: Size, *args: Any, **kwargs: Any) -> int:
+# torch's counter calls these with the shapes of an operator's arguments, and counts two operations for each MAC.
+def _by_vector(factor: _Size, vector: _Size, *_: object, **__: object) -> int:
     return 2 * math.prod(factor)
 
 
-def _biased_by_vector(bias: Size, matrix: Size, *args: Any, **kwargs: Any) -> int:
+def _biased_by_vector(bias: _Size, matrix: _Size, *_: object, **__: object) -> int:
     return 2 * matrix[0] * (matrix[1] + 1)
 
 
-def _summed_products(bias: Size, left: Size, right: Size, *args: Any, **kwargs: Any) -> int:
+def _summed_products(bias: _Size, left: _Size, right: _Size, *_: object, **__: object) -> int:
     return 2 * math.prod(left) * right[-1]
 
 
-def _linear(bias: Size, left: Size, right: Size, *args: Any, out_shape: Size, **kwargs: Any) -> int:
+def _linear(bias: _Size, left: _Size, right: _Size, *args: object, out_shape: _Size, **_: object) -> int:
     return 2 * math.prod(out_shape) * (left[1] + 1)
 
 
-def _convolution(images: Size, weight: Size, bias: Size | None, *args: Any, out_shape: Size, **kwargs: Any) -> int:
+def _convolution(images: _Size, weight: _Size, bias: _Size | None, *args: object, out_shape: _Size, **_: object) -> int:
     transposed = args[3]
     products = math.prod(images if transposed else out_shape) * math.prod(weight[1:])
     return 2 * (products + (0 if bias is None else math.prod(out_shape)))
 
 
-def _attention(query: Size, key: Size, value: Size, *args: Any, **kwargs: Any) -> int:
+def _attention(query: _Size, key: _Size, value: _Size, *_: object, **__: object) -> int:
     return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])

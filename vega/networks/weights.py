@@ -1,4 +1,4 @@
-"""Reading and writing weights. Reading never runs code from the file."""
+"""Reading, writing, loading and freezing weights. Reading never runs code from the file."""
 
 import pickle
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from vega.config.diagnostics import suggestion
 from vega.errors import InputError
@@ -17,6 +18,7 @@ _NAMES_SHOWN = 4
 
 
 def read_tensors(path: Path) -> Any:
+    """Return what a torch, safetensors or MindSpore file holds. Raises InputError if it cannot be read safely."""
     try:
         if path.suffix.lower() == ".safetensors":
             from safetensors.torch import load_file
@@ -46,13 +48,14 @@ def _is_mindspores(path: Path) -> bool:
         return path.suffix.lower() == ".ckpt" and file.read(1) == b"\n"
 
 
-def write_tensors(path: Path, value: Any) -> None:
+def write_tensors(path: Path, value: object) -> None:
+    """Save tensors in torch's format, so that even after a power cut the file is whole or absent."""
     with atomic_write(path, durable=True) as file:
         torch.save(value, file)
 
 
 def snapshot_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Return a copy that later training does not change, in the layout that any reader expects."""
+    """Return a copy of the state dict, contiguous and on the CPU, that later training does not change."""
     return {
         name: value.detach().to("cpu", copy=True).contiguous() if isinstance(value, Tensor) else value
         for name, value in module.state_dict().items()
@@ -62,7 +65,7 @@ def snapshot_weights(module: nn.Module) -> dict[str, Tensor]:
 def load_weights(
     module: nn.Module, path: Path, head: Sequence[str] = (), any_classes: bool = False, by_order: bool = False
 ) -> None:
-    """Load strictly, except for the weights whose names start with a prefix in `head`.
+    """Load a file of weights into a module strictly, except for those whose names start with a prefix in `head`.
 
     With `any_classes`, a last layer that is of another size, or that the file lacks, stays as it is too.
     With `by_order`, the file may name its tensors differently, as Vega does.
@@ -81,8 +84,8 @@ def load_weights(
     module.load_state_dict(_without(stored, head), strict=False)
 
 
-def _renamed(stored: Mapping[str, Any], wanted: Mapping[str, Any], head: Sequence[str]) -> Mapping[str, Any]:
-    """Only if every tensor, in order, has the same role and (but for the head) shape, and no shared name would move."""
+def _renamed(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor], head: Sequence[str]) -> Mapping[str, Tensor]:
+    """Give the tensors the network's names by their order, if roles and shapes agree and no shared name would move."""
 
     def matches(old: str, new: str) -> bool:
         shapes = {getattr(value, "shape", None) for value in (stored[old], wanted[new])}
@@ -94,19 +97,21 @@ def _renamed(stored: Mapping[str, Any], wanted: Mapping[str, Any], head: Sequenc
 
 
 def last_layer(module: nn.Module) -> list[str]:
-    """Return the prefix of the last weights' names."""
+    """Return the name prefix of the last layer that has weights, in a list that can serve as `head`."""
     owner = [name for name, _ in module.named_parameters()][-1].rpartition(".")[0]
     return [f"{owner}."] if owner else []
 
 
 def freeze(module: nn.Module, prefixes: Sequence[str] | None, head: Sequence[str]) -> None:
     """Keep training from changing weights or statistics: those under the prefixes or, for None, all but the head."""
-    names, head = [name for name, _ in module.named_parameters()], tuple(head or last_layer(module))
+    names = [name for name, _ in module.named_parameters()]
+    head = tuple(head or last_layer(module))
     if unused := [prefix for prefix in prefixes or () if not any(name.startswith(prefix) for name in names)]:
         tops = dict.fromkeys(name.partition(".")[0] for name in names)
         raise InputError(f"no weight's name starts with '{unused[0]}'{suggestion(unused[0], tops)}")
     for name, parameter in module.named_parameters():
-        if not name.startswith(tuple(head)) if prefixes is None else name.startswith(tuple(prefixes)):
+        is_frozen = not name.startswith(head) if prefixes is None else name.startswith(tuple(prefixes))
+        if is_frozen:
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("every weight would be frozen, which leaves nothing to train")
@@ -115,24 +120,23 @@ def freeze(module: nn.Module, prefixes: Sequence[str] | None, head: Sequence[str
 
 
 def is_frozen_norm(part: nn.Module) -> bool:
+    """Tell whether a module is a batch norm whose weights are frozen, and whose statistics must then stay too."""
     return isinstance(part, nn.modules.batchnorm._BatchNorm) and part.affine and not part.weight.requires_grad
 
 
-def _evaluate(part: nn.Module, inputs: Any) -> None:
+def _evaluate(part: nn.Module, inputs: object) -> None:
     part.training = False
 
 
-def mismatch(wanted: Mapping[str, Any], stored: Mapping[str, Any], head: Sequence[str] = ()) -> str | None:
-    """Name the tensors that keep `stored` from being loaded in place of `wanted`."""
+def mismatch(wanted: Mapping[str, Tensor], stored: Mapping[str, Tensor], head: Sequence[str] = ()) -> str | None:
+    """Return a text that names the tensors which keep `stored` from loading in place of `wanted`, or None if it can."""
     if unused := [prefix for prefix in head if not any(name.startswith(prefix) for name in wanted)]:
         return f"no weight's name starts with the head prefix '{unused[0]}'; the last is '{list(wanted)[-1]}'"
     wanted, stored = _without(wanted, head), _without(stored, head)
     differing = [
         f"{name} is {list(stored[name].shape)}, not {list(value.shape)}"
         for name, value in wanted.items()
-        if isinstance(stored.get(name), Tensor)
-        and not nn.parameter.is_lazy(value)
-        and stored[name].shape != value.shape
+        if isinstance(stored.get(name), Tensor) and not is_lazy(value) and stored[name].shape != value.shape
     ]
     groups = {
         "missing ": [name for name in wanted if name not in stored],
@@ -142,7 +146,7 @@ def mismatch(wanted: Mapping[str, Any], stored: Mapping[str, Any], head: Sequenc
     return "; ".join(label + _some(names) for label, names in groups.items() if names) or None
 
 
-def _without(weights: Mapping[str, Any], head: Sequence[str]) -> dict[str, Any]:
+def _without(weights: Mapping[str, Tensor], head: Sequence[str]) -> dict[str, Tensor]:
     return {str(name): value for name, value in weights.items() if not str(name).startswith(tuple(head))}
 
 

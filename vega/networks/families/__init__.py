@@ -1,1 +1,53 @@
-"""Networks that repeat a searched cell."""
+"""The built-in networks, one module for each family, and here the pieces that several of them use."""
+
+from collections.abc import Sequence
+from dataclasses import field, fields, make_dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from vega.errors import SettingError
+from vega.networks import layers as nn
+from vega.networks.layers import DataShape, Family, Shape, chain
+
+IMAGENET = DataShape(input_shape=(3, 224, 224), num_classes=1000)
+DropRate = Annotated[float, Field(ge=0, lt=1)]
+Halvings = Annotated[int, Field(ge=0, le=10)]
+_LARGEST_SIDE = 48  # of the images that a stem puts out, unless it is told how often to halve them
+
+
+def classifier(given: int | None, data: DataShape, key: str = "num_classes") -> nn.Linear:
+    """Return a network's last layer, with as many outputs as its setting `key` gives, or else as the data needs."""
+    classes = data.num_classes
+    if given is None and classes is None:
+        raise SettingError(key, "is required here, since the data has no class labels to count")
+    if given is not None and classes is not None and 1 < given < classes:
+        raise SettingError(key, f"is {given}, but the data has {classes} classes; leave it out to follow the data")
+    return nn.Linear(given or classes or 0)
+
+
+def conv_unit(conv: nn.Conv, activation: nn.ActivationName | None = "relu") -> nn.Chain:
+    """Return a convolution followed by a batch norm and, unless that is None, an activation."""
+    return chain(conv=conv, bn=nn.Norm(), act=nn.Activation(activation) if activation else None)
+
+
+def stem(channels: int, shape: Shape, halvings: int | None) -> nn.Chain:
+    """Return a first stage that ends in a norm. If `halvings` is None, it halves images until they are small."""
+    if halvings is None:
+        halvings = next(count for count in range(64) if min(shape[1:]) <= _LARGEST_SIDE << count)
+    further: list[nn.Layer] = [nn.Activation(), nn.Conv(channels, 3, 2), nn.Norm()]
+    return chain(nn.Conv(channels, 3, 2 if halvings else 1), nn.Norm(), *further * (halvings - 1))
+
+
+def require_odd(kernels: int | Sequence[int]) -> None:
+    """Raise SettingError for a kernel of even size."""
+    if any(kernel % 2 == 0 for kernel in ([kernels] if isinstance(kernels, int) else kernels)):
+        raise SettingError("kernels", "must be odd, so that a block keeps the image's size")
+
+
+def preset(family: type[Family], name: str, summary: str, **defaults: object) -> type[Family]:
+    """Return a subclass of a family that has another name, docstring and defaults."""
+    types = {known.name: known.type for known in fields(family)}  # type: ignore[arg-type]
+    changed = [(key, types[key], field(default=value)) for key, value in defaults.items()]
+    namespace = {"__doc__": summary, "__module__": family.__module__}
+    return make_dataclass(name, changed, bases=(family,), namespace=namespace, frozen=True, kw_only=True)

@@ -1,8 +1,4 @@
-"""A small convolutional network in which everything can be searched.
-
-Vega's SimpleCnn, for any input size.
-VGG (Simonyan and Zisserman, 2014), with torchvision's weight names.
-"""
+"""Plain convolutional networks: ConvNet, in which everything can be searched, Vega's SimpleCnn, and VGG."""
 
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
@@ -12,31 +8,12 @@ from pydantic import Field
 from vega.config.binding import Count, Index
 from vega.config.dialect import Treatment, vega_keys
 from vega.errors import SettingError
-from vega.networks.layers import (
-    IMAGENET,
-    Activation,
-    ActivationName,
-    AveragePool,
-    Chain,
-    Conv,
-    DataShape,
-    Dropout,
-    Family,
-    Flatten,
-    GlobalPool,
-    Layer,
-    Linear,
-    MaxPool,
-    Norm,
-    Residual,
-    Shape,
-    chain,
-    class_count,
-    preset,
-)
-from vega.networks.measure import measure, require_image, require_odd
+from vega.networks import layers as nn
+from vega.networks.families import IMAGENET, DropRate, classifier, conv_unit, preset, require_odd
+from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, chain
+from vega.networks.measure import measure, require_image
 
-PerStage = Count | Annotated[list[Count], Field(min_length=1)]
+_PerStage = Count | Annotated[list[Count], Field(min_length=1)]
 _DEFAULT_STAGES = 3
 _CONVOLUTIONS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
 _GROWTH = (1, 2, 4, 8, 8)
@@ -44,18 +21,18 @@ _GROWTH = (1, 2, 4, 8, 8)
 
 @dataclass(frozen=True, kw_only=True)
 class ConvNet(Family):
-    """Stages of blocks. `widths`, `depths` and `kernels` take a list, or one number (which, for widths, doubles)."""
+    """A network of stages of blocks. `widths`, `depths` and `kernels` take a list or one number (a width doubles)."""
 
     stages: Annotated[int, Field(ge=1, le=10)] | None = None
-    widths: PerStage = 16
-    depths: PerStage = 2
-    kernels: PerStage = 3
+    widths: _PerStage = 16
+    depths: _PerStage = 2
+    kernels: _PerStage = 3
     block: Literal["plain", "residual", "separable", "inverted"] = "plain"
     expansion: Count = 3
     pooling: Literal["after_norm", "before_norm"] = "after_norm"
-    activation: ActivationName = "relu"
+    activation: nn.ActivationName = "relu"
     head: Literal["average", "flatten"] = "average"
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: DropRate = 0.0
     num_classes: Count | None = None
 
     def __post_init__(self) -> None:
@@ -81,49 +58,53 @@ class ConvNet(Family):
         settings = zip(self._each(self.widths, 2), self._each(self.depths), self._each(self.kernels), strict=True)
         for number, (width, depth, kernel) in enumerate(settings, start=1):
             # A stage opens by changing the width and, after the first, halving the image while that is possible.
-            pool = MaxPool() if min(shape[1:]) > 1 else None
+            pool = nn.MaxPool() if min(shape[1:]) > 1 else None
             light = number > 1 and self.block in ("separable", "inverted")
-            opening = self._separable(shape[0], width, kernel) if light else self._unit(Conv(width, kernel))
+            opening = self._separable(shape[0], width, kernel) if light else self._unit(nn.Conv(width, kernel))
             blocks = [opening, *[self._block(width, kernel)] * (depth - 1)]
             if self.pooling == "before_norm":  # the stage before halves it, so its last norm has a quarter of the work
-                blocks[-1] = self._unit(Conv(width, kernel), pool=pool if number < self._stage_count else None)
+                blocks[-1] = self._unit(nn.Conv(width, kernel), pool=pool if number < self._stage_count else None)
             opens_with = pool if number > 1 and self.pooling == "after_norm" else None
             stages[f"stage{number}"] = stage = chain(pool=opens_with, blocks=chain(*blocks))
             shape = measure(stage, shape).shape
         return chain(
             **stages,
-            pool=GlobalPool() if self.head == "average" else Flatten(),
-            dropout=Dropout(self.dropout) if self.dropout else None,
-            fc=Linear(class_count("num_classes", self.num_classes, data)),
+            pool=nn.GlobalPool() if self.head == "average" else nn.Flatten(),
+            dropout=nn.Dropout(self.dropout) if self.dropout else None,
+            fc=classifier(self.num_classes, data),
         )
 
-    def _unit(self, conv: Conv, activated: bool = True, pool: MaxPool | None = None) -> Chain:
-        return chain(conv=conv, pool=pool, bn=Norm(), act=Activation(self.activation) if activated else None)
+    def _unit(self, conv: nn.Conv, activated: bool = True, pool: nn.MaxPool | None = None) -> Chain:
+        return chain(conv=conv, pool=pool, bn=nn.Norm(), act=nn.Activation(self.activation) if activated else None)
 
     def _separable(self, incoming: int, width: int, kernel: int) -> Chain:
-        return chain(depthwise=self._unit(Conv(incoming, kernel, depthwise=True)), pointwise=self._unit(Conv(width, 1)))
+        return chain(
+            depthwise=self._unit(nn.Conv(incoming, kernel, depthwise=True)), pointwise=self._unit(nn.Conv(width, 1))
+        )
 
     def _block(self, width: int, kernel: int) -> Layer:
         if self.block == "plain":
-            return self._unit(Conv(width, kernel))
+            return self._unit(nn.Conv(width, kernel))
         if self.block == "separable":
             return self._separable(width, width, kernel)
         if self.block == "residual":
-            body = chain(first=self._unit(Conv(width, kernel)), second=self._unit(Conv(width, kernel), activated=False))
-            return Residual(body, after=Activation(self.activation))
+            body = chain(
+                first=self._unit(nn.Conv(width, kernel)), second=self._unit(nn.Conv(width, kernel), activated=False)
+            )
+            return nn.Residual(body, after=nn.Activation(self.activation))
         wide = width * self.expansion
-        return Residual(
+        return nn.Residual(
             chain(
-                expand=self._unit(Conv(wide, 1)),
-                depthwise=self._unit(Conv(wide, kernel, depthwise=True)),
-                project=self._unit(Conv(width, 1), activated=False),
+                expand=self._unit(nn.Conv(wide, 1)),
+                depthwise=self._unit(nn.Conv(wide, kernel, depthwise=True)),
+                project=self._unit(nn.Conv(width, 1), activated=False),
             )
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SimpleCnn(Family):
-    """A convolution, `blocks` more with batch norm between two pools, and a head that spans what is left."""
+    """Vega's smallest network: a convolution, `blocks` more between two pools, and a head that spans the rest."""
 
     num_class: Count | None = None
     blocks: Index = 2
@@ -133,29 +114,29 @@ class SimpleCnn(Family):
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
         require_image(shape, "SimpleCnn")
-        block = chain(conv=Conv(self.channels), bn=Norm(), act=Activation())
+        block = conv_unit(nn.Conv(self.channels))
         return chain(
-            conv1=Conv(32),
-            pool1=MaxPool(),
+            conv1=nn.Conv(32),
+            pool1=nn.MaxPool(),
             blocks=chain(*[block] * self.blocks),
-            pool2=MaxPool(),
-            conv2=Conv(64),
-            global_conv=Conv(64, (shape[1] // 4, shape[2] // 4), padded=False),
-            flatten=Flatten(),
-            fc=Linear(class_count("num_class", self.num_class, data)),
+            pool2=nn.MaxPool(),
+            conv2=nn.Conv(64),
+            global_conv=nn.Conv(64, (shape[1] // 4, shape[2] // 4), padded=False),
+            flatten=nn.Flatten(),
+            fc=classifier(self.num_class, data, "num_class"),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class VGG(Family):
-    """Five stages of plain convolutions, pooled to `pooled_side`, and two layers of `hidden` units."""
+    """VGG (Simonyan and Zisserman, 2014) with torchvision's weight names, and two layers of `hidden` units."""
 
     depth: Literal[11, 13, 16, 19] = 16
     batch_norm: bool = False
     base_channel: Count = 64
     pooled_side: Count = 7
     hidden: Count = 4096
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    dropout: DropRate = 0.5
     num_classes: Count | None = None
 
     usual_data = IMAGENET
@@ -164,21 +145,21 @@ class VGG(Family):
         require_image(shape, "VGG")
         features: list[Layer] = []
         for stage, (count, growth) in enumerate(zip(_CONVOLUTIONS[self.depth], _GROWTH, strict=True)):
-            conv = Conv(self.base_channel * growth, bias=True, keeps_variance=not self.batch_norm)
-            features += [conv, *[Norm()] * self.batch_norm, Activation()] * count
-            features.append(MaxPool() if min(shape[1:]) >> stage > 1 else MaxPool(1, 1))  # a small image runs out
-        hidden = (Linear(self.hidden), Activation(), Dropout(self.dropout))
+            conv = nn.Conv(self.base_channel * growth, bias=True, keeps_variance=not self.batch_norm)
+            features += ([conv, nn.Norm(), nn.Activation()] if self.batch_norm else [conv, nn.Activation()]) * count
+            features.append(nn.MaxPool() if min(shape[1:]) >> stage > 1 else nn.MaxPool(1, 1))  # a small image runs out
+        hidden = (nn.Linear(self.hidden), nn.Activation(), nn.Dropout(self.dropout))
         return chain(
             features=chain(*features),
-            avgpool=AveragePool(self.pooled_side),
-            flatten=Flatten(),
-            classifier=chain(*hidden, *hidden, Linear(class_count("num_classes", self.num_classes, data))),
+            avgpool=nn.AveragePool(self.pooled_side),
+            flatten=nn.Flatten(),
+            classifier=chain(*hidden, *hidden, classifier(self.num_classes, data)),
         )
 
 
 PRESETS = {
-    name: preset(VGG, name, f"VGG-{depth}{' with batch norm' * normed}.", depth=depth, batch_norm=normed)
+    name: preset(VGG, name, f"VGG-{depth}{note}.", depth=depth, batch_norm=name.endswith("_bn"))
     for depth in _CONVOLUTIONS
-    for name, normed in ((f"vgg{depth}", False), (f"vgg{depth}_bn", True))
+    for name, note in ((f"vgg{depth}", ""), (f"vgg{depth}_bn", " with batch norm"))
 }
 globals().update(PRESETS)

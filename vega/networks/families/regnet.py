@@ -8,25 +8,9 @@ from typing import Annotated
 from pydantic import Field
 
 from vega.config.binding import Count, Fraction, NonNegative
-from vega.networks.layers import (
-    IMAGENET,
-    Activation,
-    AveragePool,
-    Chain,
-    Conv,
-    DataShape,
-    Family,
-    Gate,
-    GlobalPool,
-    Layer,
-    Linear,
-    Norm,
-    Residual,
-    Shape,
-    chain,
-    class_count,
-    preset,
-)
+from vega.networks import layers as nn
+from vega.networks.families import IMAGENET, classifier, conv_unit, preset
+from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, chain
 from vega.networks.measure import require_image
 
 # depth, w0, wa, wm and group width, as published with pycls
@@ -62,7 +46,7 @@ _WIDTH_STEP = 8
 
 @dataclass(frozen=True, kw_only=True)
 class RegNet(Family):
-    """Block j is about `w0` + `wa` * j wide, rounded to `w0` times a power of `wm`. Equal widths form a stage."""
+    """A RegNet, whose block j is about `w0` + `wa` * j wide, rounded to `w0` times a power of `wm`."""
 
     depth: Annotated[int, Field(ge=1, le=1000)] = 13
     w0: Annotated[int, Field(ge=8)] = 24
@@ -91,33 +75,26 @@ class RegNet(Family):
         incoming = self.stem_width
         for number, (width, group, depth) in enumerate(self.stages(), start=1):
             rest = [self._block(width, width, group, 1)] * (depth - 1)
-            stages[f"stage{number}"], incoming = chain(self._block(incoming, width, group, 2), *rest), width
-        return chain(
-            stem=_unit(Conv(self.stem_width, 3, 2)),
-            **stages,
-            pool=GlobalPool(),
-            fc=Linear(class_count("num_classes", self.num_classes, data)),
-        )
+            stages[f"stage{number}"] = chain(self._block(incoming, width, group, 2), *rest)
+            incoming = width
+        stem = conv_unit(nn.Conv(self.stem_width, 3, 2))
+        return chain(stem=stem, **stages, pool=nn.GlobalPool(), fc=classifier(self.num_classes, data))
 
-    def _block(self, incoming: int, width: int, group: int, stride: int) -> Residual:
+    def _block(self, incoming: int, width: int, group: int, stride: int) -> nn.Residual:
         squeeze = chain(
-            pool=AveragePool(1),
-            fc1=Conv(max(1, round(self.se_ratio * incoming)), 1, bias=True),
-            act=Activation(),
-            fc2=Conv(width, 1, bias=True),
-            gate=Activation("sigmoid"),
+            pool=nn.AveragePool(1),
+            fc1=nn.Conv(max(1, round(self.se_ratio * incoming)), 1, bias=True),
+            act=nn.Activation(),
+            fc2=nn.Conv(width, 1, bias=True),
+            gate=nn.Activation("sigmoid"),
         )
         body = chain(
-            conv1=_unit(Conv(width, 1)),
-            conv2=_unit(Conv(width, 3, stride, groups=width // group)),
-            se=Gate(squeeze) if self.se_ratio else None,
-            conv3=chain(conv=Conv(width, 1), bn=Norm()),
+            conv1=conv_unit(nn.Conv(width, 1)),
+            conv2=conv_unit(nn.Conv(width, 3, stride, groups=width // group)),
+            se=nn.Gate(squeeze) if self.se_ratio else None,
+            conv3=conv_unit(nn.Conv(width, 1), None),
         )
-        return Residual(body, chain(conv=Conv(width, 1, stride), bn=Norm()) if stride > 1 else None, Activation())
-
-
-def _unit(conv: Conv) -> Chain:
-    return chain(conv=conv, bn=Norm(), act=Activation())
+        return nn.Residual(body, conv_unit(nn.Conv(width, 1, stride), None) if stride > 1 else None, nn.Activation())
 
 
 PRESETS = {
@@ -126,7 +103,7 @@ PRESETS = {
         name,
         f"The published RegNet{name[7].upper()} of {name[9:].replace('_', '.').upper()}.",
         **dict(zip(("depth", "w0", "wa", "wm", "group_width"), numbers, strict=True)),
-        se_ratio=_Y_SE_RATIO * name.startswith("regnet_y"),
+        se_ratio=_Y_SE_RATIO if name.startswith("regnet_y") else 0.0,
     )
     for name, numbers in _PUBLISHED.items()
 }

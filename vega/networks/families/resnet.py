@@ -9,30 +9,15 @@ from pydantic import Field
 from vega.config.binding import Count, Fraction, Index
 from vega.config.dialect import Treatment, vega_keys
 from vega.errors import SettingError
-from vega.networks.layers import (
-    IMAGENET,
-    Activation,
-    Chain,
-    Conv,
-    DataShape,
-    Family,
-    GlobalPool,
-    Layer,
-    Linear,
-    MaxPool,
-    Norm,
-    Residual,
-    Shape,
-    chain,
-    class_count,
-    preset,
-)
+from vega.networks import layers as nn
+from vega.networks.families import IMAGENET, classifier, preset
+from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, chain
 from vega.networks.measure import measure
 
 Depth = Literal[18, 20, 34, 50, 101, 152]
 Stages = Annotated[int, Field(ge=1, le=4)]
-Flags = list[Literal[0, 1]] | Index | None
-Places = list[Fraction] | None
+_Flags = list[Literal[0, 1]] | Index | None
+_Places = list[Fraction] | None
 
 _BLOCKS = {
     18: (2, 2, 2, 2),
@@ -45,25 +30,32 @@ _BLOCKS = {
 _EXPANSION = 4
 
 
-def flags_for(depth: int, stages: int, given: Flags = None, places: Places = None) -> list[int]:
-    """Return a 0 or 1 for each block. A count is spread evenly, unless it is that of the stages' boundaries."""
+def flags_for(depth: int, stages: int, given: _Flags = None, places: _Places = None) -> list[int]:
+    """Return a 0 or 1 for each block, from such a list, a count of ones, or their places as fractions of the depth.
+
+    A count is spread evenly, unless it is that of the boundaries between stages, which then get the ones.
+    """
     counts = _BLOCKS[depth][:stages]
     if isinstance(given, list):
         return list(given)
     if places is None and given in (None, len(counts) - 1):
         return [int(stage > 0 and block == 0) for stage, count in enumerate(counts) for block in range(count)]
     free = list(range(sum(counts)))
-    for place in sorted([(n + 1) / ((given or 0) + 1) for n in range(given or 0)] if places is None else places):
+    if places is None:
+        places = [(n + 1) / (given + 1) for n in range(given)] if given else []
+    for place in sorted(places):
         free.remove(min(free, key=lambda block: abs(block + 0.5 - place * sum(counts))))
     return [int(block not in free) for block in range(sum(counts))]
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Changes:
-    doublechannel: Flags = None
-    downsample: Flags = None
-    widen_at: Places = None
-    shrink_at: Places = None
+    """The settings that say at which blocks a ResNet doubles its width and halves the image."""
+
+    doublechannel: _Flags = None
+    downsample: _Flags = None
+    widen_at: _Places = None
+    shrink_at: _Places = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,51 +93,49 @@ class ResNetGeneral(_Changes, Family):
         doubles = flags_for(self.base_depth, self.stage, self.doublechannel, self.widen_at)
         shrinks = flags_for(self.base_depth, self.stage, self.downsample, self.shrink_at)
         width = channels = self.base_channel
+        expansion = 1 if self.base_depth < 50 else _EXPANSION
         stages: dict[str, Layer] = {}
         numbers = itertools.count()
         for stage, count in enumerate(_BLOCKS[self.base_depth][: self.stage]):
             blocks = []
             for number in itertools.islice(numbers, count):
                 width *= 2 if doubles[number] else 1
-                outgoing = (
-                    self.chn_node[stage] if self.chn_node else width * (1 if self.base_depth < 50 else _EXPANSION)
-                )
-                blocks.append(
-                    self._block(channels, self.chn[number] if self.chn else width, outgoing, 1 + shrinks[number])
-                )
+                inner = self.chn[number] if self.chn else width
+                outgoing = self.chn_node[stage] if self.chn_node else width * expansion
+                blocks.append(self._block(channels, inner, outgoing, 1 + shrinks[number]))
                 channels = outgoing
             stages[f"layer{stage + 1}"] = chain(*blocks)
         return chain(
-            conv1=Conv(self.base_channel) if self.small_input else Conv(self.base_channel, 7, 2),
-            bn1=Norm(),
-            act1=Activation(),
-            maxpool=None if self.small_input else MaxPool(3, 2, 1),
+            conv1=nn.Conv(self.base_channel) if self.small_input else nn.Conv(self.base_channel, 7, 2),
+            bn1=nn.Norm(),
+            act1=nn.Activation(),
+            maxpool=None if self.small_input else nn.MaxPool(3, 2, 1),
             **stages,
         )
 
-    def _block(self, incoming: int, width: int, outgoing: int, stride: int) -> Residual:
+    def _block(self, incoming: int, width: int, outgoing: int, stride: int) -> nn.Residual:
         if self.base_depth < 50:
-            convs = [Conv(width, 3, stride), Conv(outgoing)]
+            convs = [nn.Conv(width, 3, stride), nn.Conv(outgoing)]
         else:
-            convs = [Conv(width, 1), Conv(width, 3, stride), Conv(outgoing, 1)]
+            convs = [nn.Conv(width, 1), nn.Conv(width, 3, stride), nn.Conv(outgoing, 1)]
         body: dict[str, Layer | None] = {}
         for number, conv in enumerate(convs, start=1):
-            body |= {f"conv{number}": conv, f"bn{number}": Norm()}
-            body[f"act{number}"] = Activation() if number < len(convs) else None
-        shortcut = chain(Conv(outgoing, 1, stride), Norm()) if stride > 1 or incoming != outgoing else None
-        return Residual(chain(**body), shortcut, Activation())
+            body |= {f"conv{number}": conv, f"bn{number}": nn.Norm()}
+            body[f"act{number}"] = nn.Activation() if number < len(convs) else None
+        shortcut = chain(nn.Conv(outgoing, 1, stride), nn.Norm()) if stride > 1 or incoming != outgoing else None
+        return nn.Residual(chain(**body), shortcut, nn.Activation())
 
 
 @dataclass(frozen=True, kw_only=True)
 class LinearClassificationHead(Family):
-    """Global average pool, then a linear layer."""
+    """A classifier for a backbone: global average pooling, then a linear layer."""
 
     base_channel: Count | None = None
     num_classes: Count | None = None
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
         _require_channels("base_channel", self.base_channel, shape)
-        return chain(pool=GlobalPool(), linear=Linear(class_count("num_classes", self.num_classes, data)))
+        return chain(pool=nn.GlobalPool(), linear=classifier(self.num_classes, data))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,25 +150,17 @@ class ResNet(_Changes, Family):
     out_plane: Count | None = None
 
     def __post_init__(self) -> None:
-        self._backbone()
+        self._backbone()  # which checks the settings
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
         backbone = self._backbone().layers(shape, data)
         _require_channels("out_plane", self.out_plane, measure(backbone, shape).shape)
-        head = chain(pool=GlobalPool(), fc=Linear(class_count("num_class", self.num_class, data)))
+        head = chain(pool=nn.GlobalPool(), fc=classifier(self.num_class, data, "num_class"))
         return Chain(backbone.layers + head.layers)
 
     def _backbone(self) -> ResNetGeneral:
-        return ResNetGeneral(
-            base_depth=self.depth,
-            base_channel=self.base_channel,
-            stage=self.stages,
-            small_input=self.small_input,
-            doublechannel=self.doublechannel,
-            downsample=self.downsample,
-            widen_at=self.widen_at,
-            shrink_at=self.shrink_at,
-        )
+        same = {key: getattr(self, key) for key in ("base_channel", "small_input", *_Changes.__annotations__)}
+        return ResNetGeneral(base_depth=self.depth, stage=self.stages, **same)
 
 
 def _require_channels(key: str, given: int | None, shape: Shape) -> None:
@@ -188,6 +170,8 @@ def _require_channels(key: str, given: int | None, shape: Shape) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class _ImageNetResNet(Family):
+    """A ResNet with torchvision's defaults and its spelling of `num_classes`."""
+
     depth: Depth = 18
     base_channel: Count = 64
     small_input: bool = False
@@ -196,7 +180,7 @@ class _ImageNetResNet(Family):
     usual_data = IMAGENET
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
-        classes = class_count("num_classes", self.num_classes, data)
+        classes = classifier(self.num_classes, data).features
         same = ResNet(depth=self.depth, base_channel=self.base_channel, small_input=self.small_input, num_class=classes)
         return same.layers(shape, data)
 

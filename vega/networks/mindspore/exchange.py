@@ -1,6 +1,6 @@
 """Passing batches and weights between torch and MindSpore. Weights are stored in torch's form by both engines."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 import torch
 from mindspore import nn
+from numpy.typing import NDArray
 
 from vega.errors import InputError
 from vega.networks.mindspore.names import as_state_dict, torch_names, without_training_state
@@ -15,23 +16,27 @@ from vega.networks.mindspore.names import as_state_dict, torch_names, without_tr
 _NARROWER = {torch.int64: torch.int32, torch.float64: torch.float32}  # as most of MindSpore's kernels want them
 
 
-def as_array(tensor: torch.Tensor) -> Any:
+def as_array(tensor: torch.Tensor) -> NDArray[np.generic]:
+    """Return a tensor's values as a NumPy array of a type that MindSpore takes."""
     return tensor.detach().to(_NARROWER.get(tensor.dtype, tensor.dtype)).contiguous().numpy()
 
 
-def to_mindspore(value: Any) -> Any:
+def to_mindspore(value: object) -> Any:
+    """Convert the torch tensors in a value, also inside dicts, lists and tuples."""
     return _each(value, torch.Tensor, lambda tensor: ms.Tensor(as_array(tensor)))
 
 
-def to_torch(value: Any) -> Any:
-    def convert(tensor: Any) -> torch.Tensor:
+def to_torch(value: object) -> Any:
+    """Convert the MindSpore tensors in a value, also inside dicts, lists and tuples."""
+
+    def convert(tensor: ms.Tensor) -> torch.Tensor:
         copy = torch.from_numpy(np.array(tensor.asnumpy()))
         return copy.to({torch.int32: torch.int64, torch.float16: torch.float32}.get(copy.dtype, copy.dtype))
 
     return _each(value, ms.Tensor, convert)
 
 
-def _each(value: Any, kind: type, convert: Any) -> Any:
+def _each(value: Any, kind: type, convert: Callable[..., object]) -> object:
     if isinstance(value, kind):
         return convert(value)
     if isinstance(value, Mapping):
@@ -39,7 +44,8 @@ def _each(value: Any, kind: type, convert: Any) -> Any:
     return type(value)(_each(item, kind, convert) for item in value) if type(value) in (list, tuple) else value
 
 
-def call_cell(cell: Any, inputs: Any) -> Any:
+def call_cell(cell: nn.Cell, inputs: object) -> Any:
+    """Run a cell on a batch's inputs. A dict is passed as keyword arguments."""
     if isinstance(inputs, Mapping):
         return cell(**inputs)
     return cell(inputs if isinstance(inputs, ms.Tensor) else ms.mutable(inputs))
@@ -48,7 +54,7 @@ def call_cell(cell: Any, inputs: Any) -> Any:
 class CellWeights:
     """A cell's weights under torch's names. It keeps the names that they had, whatever wraps the cell later."""
 
-    def __init__(self, cell: Any) -> None:
+    def __init__(self, cell: nn.Cell) -> None:
         cell.init_parameters_data()
         self._cell = cell
         self._own = {parameter.name: parameter for parameter in cell.get_parameters()}
@@ -67,7 +73,7 @@ class CellWeights:
         return _Mirror(self._cell, self.state_dict(), trained)
 
     def follow(self, mirror: torch.nn.Module) -> None:
-        """Take over its weights, and freeze what it has frozen."""
+        """Copy the weights of a `mirror` back into the cell, and freeze those that it has frozen."""
         self.load_state_dict(mirror.state_dict())
         for name, parameter in mirror.named_parameters():
             self.parameters[name].requires_grad = parameter.requires_grad
@@ -77,11 +83,14 @@ class CellWeights:
                 part.use_batch_statistics = False
 
     def save_checkpoint(self, path: Path) -> None:
+        """Write the weights in MindSpore's own format, under its own names."""
         ms.save_checkpoint([{"name": name, "data": parameter} for name, parameter in self._own.items()], str(path))
 
 
 class _Mirror(torch.nn.Module):
-    def __init__(self, cell: Any, state: Mapping[str, torch.Tensor], trained: set[str]) -> None:
+    """A torch module that holds copies of a cell's weights, and runs that cell."""
+
+    def __init__(self, cell: nn.Cell, state: Mapping[str, torch.Tensor], trained: set[str]) -> None:
         super().__init__()
         self._cell = cell
         for name, tensor in state.items():  # directly, since registering refuses a dot in a name
@@ -90,12 +99,13 @@ class _Mirror(torch.nn.Module):
             else:
                 self._buffers[name] = tensor
 
-    def forward(self, *inputs: Any, **named: Any) -> Any:
+    def forward(self, *inputs: object, **named: object) -> object:
         """Run the cell, with its own weights."""
         return to_torch(call_cell(self._cell, to_mindspore(named or inputs[0])))
 
 
 def read_checkpoint(path: Path) -> dict[str, torch.Tensor]:
+    """Return the weights in a MindSpore checkpoint as a torch state dict."""
     try:
         stored = ms.load_checkpoint(str(path))
     except Exception as error:  # a damaged file can raise anything

@@ -1,18 +1,17 @@
 """What MindSpore needs and what it cannot build, found without importing it."""
 
-import dataclasses
 import importlib.util
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
 from vega.config.diagnostics import ConfigError, Diagnostics
 from vega.errors import InputError
-from vega.networks.layers import Bits, Choice, Layer
+from vega.networks.layers import Choice, Layer, all_layers
 from vega.networks.marks import CHOICES_KEY
+from vega.networks.measure import weighted_layers
 from vega.networks.spec import (
     BuiltIn,
     Compressed,
@@ -28,31 +27,25 @@ _INSTALL = "run: pip install 'vega-nas[mindspore]'"
 
 
 def require_mindspore() -> None:
+    """Raise InputError unless MindSpore is installed, with a NumPy that it can use."""
     if importlib.util.find_spec("mindspore") is None:
         raise InputError(f"MindSpore is not installed; {_INSTALL}")
     if not np.__version__.startswith("1."):
         raise InputError(f"MindSpore crashes with NumPy {np.__version__}; {_INSTALL}")
 
 
-def extends(component: Any, package: str) -> bool:
+def extends(component: object, package: str) -> bool:
+    """Tell whether a component is a class with a base class from this package, without importing the package."""
     return inspect.isclass(component) and any(base.__module__.startswith(f"{package}.") for base in component.__mro__)
 
 
-def _members(spec: NetworkSpec) -> Iterator[BuiltIn | Custom]:
-    if isinstance(spec, Modules):
-        for member in spec.members.values():
-            yield from _members(member)
-    elif isinstance(spec, Compressed):
-        yield from _members(spec.whole)
-    else:
-        yield spec
-
-
 def users_cells(spec: NetworkSpec) -> list[Custom]:
+    """Return the parts of a network that are a user's own MindSpore cells."""
     return [part for part in _members(spec) if isinstance(part, Custom) and extends(part.component, "mindspore")]
 
 
 def check_network(spec: NetworkSpec, diagnostics: Diagnostics) -> None:
+    """Report each part of a network that MindSpore cannot build."""
     for member in (member for member in _members(spec) if isinstance(member, Custom)):
         if extends(member.component, "torch") or is_from_a_zoo(member.component):
             diagnostics.error(member.node["type"], "is a torch module; MindSpore needs a built-in network or a Cell")
@@ -67,17 +60,19 @@ def check_network(spec: NetworkSpec, diagnostics: Diagnostics) -> None:
 
 
 def unbuildable(layer: Layer) -> str | None:
-    for part in _parts(layer):
-        if isinstance(part, Choice):
-            return "is a weight-sharing supernet, which only the pytorch back end trains"
-        if isinstance(part, Bits):
-            return "has quantised layers, which only the pytorch back end trains"
+    """Return why MindSpore cannot build a description, or None if it can."""
+    if any(isinstance(part, Choice) for _, part in all_layers(layer)):
+        return "is a weight-sharing supernet, which only the pytorch back end trains"
+    if any(part.bits for part in weighted_layers(layer).values()):
+        return "has quantised layers, which only the pytorch back end trains"
     return None
 
 
-def _parts(value: Any) -> Iterator[Any]:
-    if dataclasses.is_dataclass(value):
-        yield value
-        value = tuple(vars(value).values())
-    for member in value if isinstance(value, tuple) else ():
-        yield from _parts(member)
+def _members(spec: NetworkSpec) -> Iterator[BuiltIn | Custom]:
+    if isinstance(spec, Modules):
+        for member in spec.members.values():
+            yield from _members(member)
+    elif isinstance(spec, Compressed):
+        yield from _members(spec.whole)
+    else:
+        yield spec

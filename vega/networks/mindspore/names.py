@@ -1,13 +1,13 @@
 """MindSpore's names for weights, and torch's. Shapes and layouts are the same in both."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-_OF_A_NORM = {"gamma": "weight", "beta": "bias"}
-_ANYWHERE = {"moving_mean": "running_mean", "moving_variance": "running_var", "embedding_table": "weight"}
+_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
+_OTHER_NAMES = {"moving_mean": "running_mean", "moving_variance": "running_var", "embedding_table": "weight"}
 
 # What MindSpore's own training saves beside the network.
 _TRAINING_STATE = """global_step learning_rate momentum beta1_power beta2_power epoch_num step_num cur_step_num
@@ -20,16 +20,15 @@ def torch_names(names: Collection[str]) -> dict[str, str]:
     found = {}
     for name in names:
         owner, dot, leaf = name.rpartition(".")
-        is_norm = all(
-            owner + dot + own in names and owner + dot + other not in names for own, other in _OF_A_NORM.items()
-        )
-        renamed = owner + dot + (_ANYWHERE | (_OF_A_NORM if is_norm else {})).get(leaf, leaf)
+        prefix = owner + dot
+        is_norm = all(prefix + own in names and prefix + other not in names for own, other in _NORM_NAMES.items())
+        renamed = prefix + (_OTHER_NAMES | _NORM_NAMES if is_norm else _OTHER_NAMES).get(leaf, leaf)
         found[name] = name if renamed in names else renamed
     return found
 
 
-def as_state_dict(arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Return copies under torch's names, with the counter that its batch norms insist on."""
+def as_state_dict(arrays: Mapping[str, ArrayLike]) -> dict[str, torch.Tensor]:
+    """Return copies of MindSpore's arrays under torch's names, with the counter that torch's batch norms need."""
     state = {}
     for own, name in torch_names(arrays).items():
         state[name] = torch.from_numpy(np.array(arrays[own]))
@@ -38,7 +37,9 @@ def as_state_dict(arrays: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return state
 
 
-def without_training_state(arrays: Mapping[str, Any]) -> dict[str, Any]:
+def without_training_state(arrays: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+    """Return a MindSpore checkpoint's arrays without those of the optimiser and the training loop."""
+
     def is_state(name: str) -> bool:
         prefix, _, weight = name.partition(".")
         return name in _TRAINING_STATE or (prefix in _FOR_EACH_WEIGHT and weight in arrays)

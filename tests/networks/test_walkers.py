@@ -1,0 +1,142 @@
+"""Whatever goes through a description knows every kind of layer, and stops at one that it does not know."""
+
+from dataclasses import dataclass, is_dataclass
+from typing import get_args
+
+import pytest
+import torch
+from network_helpers import count
+from on_mindspore import MARKS, ms  # noqa: F401
+
+from vega.errors import InputError
+from vega.html_report import drawing
+from vega.networks import layers as nn
+from vega.networks.channels import ChannelMap
+from vega.networks.layers import chain
+from vega.networks.measure import fingerprint, measure, precision_costs, weighted_layers, with_bits
+from vega.networks.mindspore.limits import unbuildable
+from vega.networks.torch_builder import build_layer
+from vega.networks.tracing import trace_macs
+
+IMAGE, ROW = (4, 6, 6), (4,)
+# Each container, with a place for one child.
+CONTAINERS = {
+    nn.Chain: lambda child: chain(nn.Norm(), child),
+    nn.Residual: lambda child: nn.Residual(chain(body=child), chain(child), nn.Activation()),
+    nn.Gate: lambda child: nn.Gate(chain(nn.AveragePool(1), child)),
+    nn.Sum: lambda child: nn.Sum((("one", nn.Norm()), ("other", child))),
+    nn.Choice: lambda child: nn.Choice("edge", (("none", None), ("one", nn.Norm()), ("other", child))),
+    nn.Graph: lambda child: nn.Graph(
+        (("one", nn.Vertex(("input",), child)), ("both", nn.Vertex(("input", "one"), concatenates=True)))
+    ),
+}
+LEAVES = [
+    nn.Conv(6, (1, 3), 2, groups=2, bias=True),
+    nn.Norm(),
+    nn.Activation("silu"),
+    nn.MaxPool(),
+    nn.MeanPool(),
+    nn.GlobalPool(),
+    nn.AveragePool(2),
+    nn.Embedding((2, 3), 5),
+    nn.Flatten(),
+    nn.Dropout(0.5),
+    nn.DropPath(0.5),
+    nn.Linear(7),
+]
+EXAMPLES = {type(leaf): leaf for leaf in LEAVES} | {kind: wrap(nn.Conv(4)) for kind, wrap in CONTAINERS.items()}
+every_kind = pytest.mark.parametrize("kind", get_args(nn.Layer), ids=lambda kind: kind.__name__)
+
+
+def network_around(kind):
+    """Return a network that has the example of this kind in its middle, and the shape of its input."""
+    head = {"flatten": nn.Flatten(), "hidden": nn.Linear(6), "fc": nn.Linear(3)}
+    if kind in (nn.Embedding, nn.Linear):
+        return chain(example=EXAMPLES[kind], **head), ROW
+    return chain(stem=nn.Conv(4), example=EXAMPLES[kind], **head), IMAGE
+
+
+def test_every_layer_class_is_part_of_the_union_that_mypy_holds_the_walkers_to():
+    classes = {value for value in vars(nn).values() if is_dataclass(value)} - {nn.DataShape, nn.Bits, nn.Vertex}
+    assert classes == set(get_args(nn.Layer)) == set(EXAMPLES)
+
+
+@every_kind
+def test_the_measure_is_that_of_the_built_network_also_after_pruning(kind):
+    whole, shape = network_around(kind)
+    channels = ChannelMap(whole, shape)
+    pruned = channels.narrowed([max(group.unit, group.width // 2) for group in channels.groups])
+    assert measure(pruned, shape).parameters < measure(whole, shape).parameters
+    for layer in (whole, pruned):
+        module, size, inputs = build_layer(layer, shape), measure(layer, shape), torch.ones(2, *shape)
+        assert (count(module), trace_macs(module, inputs, 2)) == (size.parameters, size.macs)
+        assert module(inputs).shape[1:] == size.shape
+    built = dict(build_layer(whole, shape).named_modules())
+    assert set(channels.wirings) == {
+        name for name, part in built.items() if hasattr(part, "weight") and type(part).__name__ != "Embedding"
+    }
+
+
+@every_kind
+def test_quantization_reaches_every_matrix_of_weights(kind):
+    layer, shape = network_around(kind)
+    widths = [4] * len(weighted_layers(layer))
+    quantized = with_bits(layer, widths, widths)
+    parts = [
+        part for part in build_layer(quantized, shape).modules() if isinstance(part, torch.nn.Conv2d | torch.nn.Linear)
+    ]
+    assert [part.bits.weights for part in parts] == widths
+    assert precision_costs(quantized, shape) == {"weight_bits": 4, "bit_operations": 16 * measure(layer, shape).macs}
+    assert unbuildable(quantized)
+
+
+@every_kind
+def test_a_layer_shows_in_the_list_of_layers_the_fingerprint_and_the_drawing(kind):
+    layer, _ = network_around(kind)
+    assert ("example", EXAMPLES[kind]) in nn.all_layers(layer)
+    others = [example for other, example in EXAMPLES.items() if other is not kind]
+    assert fingerprint(EXAMPLES[kind]) not in map(fingerprint, [*others, chain()])
+    assert drawing._boxes(EXAMPLES[kind])
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=MARKS, id=kind.__name__) for kind in get_args(nn.Layer)])
+def test_mindspore_builds_a_layer_as_torch_does_or_refuses_it(kind, ms):  # noqa: F811
+    from vega.networks.mindspore.builder import build_layers
+    from vega.networks.mindspore.exchange import CellWeights, to_mindspore, to_torch
+
+    layer, shape = network_around(kind)
+    with pytest.raises(AssertionError, match="Attention"):
+        build_layers(chain(layer, Attention()), shape)
+    if kind is nn.Choice:
+        with pytest.raises(InputError, match="only the pytorch back end"):
+            build_layers(layer, shape)
+        return
+    module, cell, inputs = build_layer(layer, shape).eval(), build_layers(layer, shape), torch.rand(2, *shape)
+    CellWeights(cell).load_state_dict(module.state_dict())
+    assert torch.allclose(to_torch(cell.set_train(False)(to_mindspore(inputs))), module(inputs), atol=1e-5)
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int = 2
+
+
+WALKERS = {
+    "all_layers": nn.all_layers,
+    "fingerprint": fingerprint,
+    "weighted_layers": weighted_layers,
+    "unbuildable": unbuildable,
+    "drawing": drawing._boxes,
+    "with_bits": lambda layer: with_bits(layer, None, None),
+    "precision_costs": lambda layer: precision_costs(layer, IMAGE),
+    "channels": lambda layer: ChannelMap(layer, IMAGE),
+    "measure": lambda layer: measure(layer, IMAGE),
+    "build_layer": lambda layer: build_layer(layer, IMAGE),
+}
+
+
+@pytest.mark.parametrize("name", WALKERS)
+def test_no_walker_passes_over_an_unknown_layer_in_any_container(name):
+    for wrap in CONTAINERS.values():
+        with pytest.raises(AssertionError, match="Attention"):
+            WALKERS[name](wrap(Attention()))
