@@ -8,7 +8,8 @@ import pytest
 from helpers import BIN, alive, command, lines, wait_until
 
 import vega
-from vega.ascend.launch_plan import read_hyperparameters, share_cores
+from vega.ascend.launch_plan import share_cores
+from vega.ascend.launch_script import read_hyperparameters
 from vega.config.rank_table import read_rank_table
 from vega.errors import InputError
 from vega.execution.ranks.identity import this_copy

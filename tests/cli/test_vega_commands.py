@@ -10,7 +10,7 @@ import pytest
 from helpers import BIN, TASK, alive, command, digits, lines, run, search, start, wait_until, write, write_images
 from hosts import listeners, two_hosts
 
-from vega.compat.flags import split_flags
+from vega.cli.vegas_commands import split_flags
 from vega.config.diagnostics import Diagnostics
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options

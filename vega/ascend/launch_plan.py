@@ -1,92 +1,48 @@
-"""What each rank on this server is started with. Planning starts nothing and writes nothing.
+"""The command, variables, cores and folder with which each rank on this server starts."""
 
-A script's arguments, from the `[config]` section of an .ini file.
-"""
-
-import configparser
 import itertools
 import os
-import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vega.config.diagnostics import refusal
-from vega.config.node import Origin
 from vega.config.rank_table import Device, RankTable, Server
-from vega.config.reader import read_text
 from vega.errors import InputError
+from vega.execution.resources import allowed_cores
 from vega.storage.files import write_text
 from vega.storage.plain_data import masked_environment
 
-_LAUNCHERS_OWN = {
-    "device_id": "it comes from the rank table",
-    "device_num": "it comes from the rank table",
-    "mindrecord_dir": "give --mindrecord-dir instead",
-}
-# A quoted value or a single word, perhaps with a comment. In longer text, # and ; are taken to belong to it.
-_VALUE = re.compile(r"""(?:"([^"]*)"|'([^']*)'|(\S+))(?:\s+[#;].*)?""")
 HCCL_TIMEOUT_SECONDS = 120
 TRAINING_LOG, ENVIRONMENT_LOG, MINDSPORE_LOGS = "training_log.txt", "env.log", "ms_log"
 
 
-class _Parser(configparser.ConfigParser):
-    def optionxform(self, optionstr: str) -> str:
-        return optionstr  # a script's flags are case-sensitive
-
-
-def read_hyperparameters(path: Path) -> dict[str, str]:
-    # An indented key would otherwise become part of the value above it.
-    lines = [line.strip() for line in read_text(path).split("\n")]
-    parser = _Parser(interpolation=None)
-    try:
-        parser.read_file(lines)
-    except configparser.MissingSectionHeaderError as error:
-        raise refusal(Origin(str(path), error.lineno), "expected [config] above this line") from error
-    except configparser.ParsingError as error:
-        raise refusal(Origin(str(path), error.errors[0][0]), "expected a line such as key = value") from error
-    except (configparser.DuplicateOptionError, configparser.DuplicateSectionError) as error:
-        repeated = getattr(error, "option", f"[{error.section}]")
-        raise refusal(Origin(str(path), error.lineno), f"{repeated} is given twice") from error
-    sections = [name for name in parser.sections() if name.strip().lower() == "config"]
-    if len(sections) != 1:
-        raise refusal(Origin(str(path)), f"expected one [config] section, found {len(sections)}")
-    values = {key: _bare(value) for key, value in parser[sections[0]].items()}
-    for key, remedy in _LAUNCHERS_OWN.items():
-        if key in values:
-            line = next(n for n, text in enumerate(lines, 1) if text.replace(":", "=").split("=")[0].strip() == key)
-            raise refusal(Origin(str(path), line, key), f"the launcher sets this itself; {remedy}")
-    return values
-
-
-def _bare(value: str) -> str:
-    return "".join(match.groups("")) if (match := _VALUE.fullmatch(value)) else value
-
-
 @dataclass(frozen=True, kw_only=True)
 class LocalRank:
+    """All that is needed to start the process for one Ascend device."""
+
     device: Device
     arguments: tuple[str, ...]
-    variables: Mapping[str, str]  # that are laid over the launcher's own environment
+    variables: Mapping[str, str]
     cores: tuple[int, ...]
     folder: Path  # its working directory
 
     @property
     def command(self) -> list[str]:
-        """The arguments, pinned to the cores."""
+        """Return the arguments, prefixed so that the process is pinned to its cores."""
         return ["taskset", "-c", ",".join(map(str, self.cores)), *self.arguments]
 
     @property
     def environment(self) -> dict[str, str]:
+        """Return this process's environment with the rank's own variables laid over it."""
         return {**os.environ, **self.variables, "PWD": str(self.folder)}
 
     @property
     def log(self) -> Path:
+        """Return the file that receives the rank's output."""
         return self.folder / TRAINING_LOG
 
     def prepare_folder(self) -> None:
-        """Earlier logs get a number. The folder itself stays, since it may hold the checkpoint to continue from."""
+        """Create the folder and start new logs. Nothing is deleted, since a checkpoint may be there."""
         logs = [self.log, self.folder / ENVIRONMENT_LOG]
         try:
             (self.folder / MINDSPORE_LOGS).mkdir(parents=True, exist_ok=True)
@@ -107,9 +63,12 @@ def plan_ranks(
     logs: Path,
     hccl_timeout: int = HCCL_TIMEOUT_SECONDS,
 ) -> list[LocalRank]:
-    """Return the server's ranks. `arguments` gives a device's command, and `logs` is the parent of their folders."""
-    ranks, shares = [], share_cores(_allowed_cores(), len(server.devices))
-    for device, cores in zip(server.devices, shares, strict=True):
+    """Plan one rank for each of the server's devices, without starting or writing anything.
+
+    `arguments` gives a device's command, and `logs` is the parent of the ranks' folders.
+    """
+    ranks = []
+    for device, cores in zip(server.devices, share_cores(allowed_cores(), len(server.devices)), strict=True):
         folder = logs.absolute() / f"LOG{device.id}"
         variables = {
             "RANK_TABLE_FILE": str(table.path),
@@ -133,21 +92,7 @@ def share_cores(cores: Sequence[int], count: int) -> list[tuple[int, ...]]:
     return [tuple(cores[start : max(end, start + 1)]) for start, end in itertools.pairwise(starts)]
 
 
-def _allowed_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-
-
-def script_arguments(
-    script: Path, size: int, hyperparameters: Mapping[str, str], extra: Sequence[str], paths: Mapping[str, str | None]
-) -> Callable[[Device], list[str]]:
-    """Return the command of a user's script. `paths` are made absolute, since each rank works in its own folder."""
-    if not script.is_file():
-        raise InputError(f"{script}: no such script")
-    if script.suffix.lower() == ".sh" and not os.access(script, os.X_OK):
-        interpreter = ["bash"]
-    else:
-        interpreter = [sys.executable, "-u"] if script.suffix.lower() == ".py" or not os.access(script, os.X_OK) else []
-    given = {key: path if "://" in path else str(Path(path).absolute()) for key, path in paths.items() if path}
-    flags = [f"--{key}={value}" for key, value in {**hyperparameters, **given}.items()]
-    start = [*interpreter, str(script.absolute()), *flags, *extra]
-    return lambda device: [*start, f"--device_id={device.id}", f"--device_num={size}"]
+def describe_cores(cores: Sequence[int]) -> str:
+    """Write cores as "4-7" if they are neighbours, and otherwise as "0,2"."""
+    are_neighbours = len(cores) > 1 and cores[-1] - cores[0] == len(cores) - 1
+    return f"{cores[0]}-{cores[-1]}" if are_neighbours else ",".join(map(str, cores))

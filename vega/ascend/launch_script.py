@@ -1,14 +1,36 @@
-"""The same launch as a POSIX shell script, which needs nothing of ours to run."""
+"""`vega ascend-launch`: running a user's script on each device, or writing a shell script that does the same."""
 
+import configparser
 import os
+import queue
+import re
 import shlex
-from collections.abc import Sequence
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from vega.ascend.launch_plan import ENVIRONMENT_LOG, MINDSPORE_LOGS, TRAINING_LOG, LocalRank
-from vega.errors import InputError
+from vega.config.diagnostics import refusal
+from vega.config.node import Origin
+from vega.config.rank_table import Device
+from vega.config.reader import read_text
+from vega.errors import InputError, RunFailed
+from vega.execution.local import SupervisedProcess, ending_of, log_tail
+from vega.execution.supervisor import SIGNAL_BASE
 from vega.storage import plain_data
 from vega.storage.files import atomic_write, first_bytes, require_replaceable
+from vega.storage.plain_data import masked
+
+_LAUNCHERS_OWN = {
+    "device_id": "it comes from the rank table",
+    "device_num": "it comes from the rank table",
+    "mindrecord_dir": "give --mindrecord-dir instead",
+}
+# A quoted value or a single word, perhaps with a comment. In longer text, # and ; are taken to belong to it.
+_VALUE = re.compile(r"""(?:"([^"]*)"|'([^']*)'|(\S+))(?:\s+[#;].*)?""")
+_SHOWN_LINES = 15  # of a failed rank's log
 
 _HEAD = rf"""#!/bin/sh
 # Starts this server's ranks, stops them all when one fails, and returns that one's status.
@@ -77,8 +99,101 @@ done
 """
 
 
+def script_arguments(
+    script: Path, size: int, hyperparameters: Mapping[str, str], extra: Sequence[str], paths: Mapping[str, str | None]
+) -> Callable[[Device], list[str]]:
+    """Return a function that gives the script's command for a device.
+
+    `paths` become flags with absolute paths, since each rank works in its own folder.
+    """
+    if not script.is_file():
+        raise InputError(f"{script}: no such script")
+    interpreter = []
+    if script.suffix.lower() == ".py" or not os.access(script, os.X_OK):
+        interpreter = ["bash"] if script.suffix.lower() == ".sh" else [sys.executable, "-u"]
+    given = {key: path if "://" in path else str(Path(path).absolute()) for key, path in paths.items() if path}
+    flags = [f"--{key}={value}" for key, value in {**hyperparameters, **given}.items()]
+    start = [*interpreter, str(script.absolute()), *flags, *extra]
+    return lambda device: [*start, f"--device_id={device.id}", f"--device_num={size}"]
+
+
+class _Parser(configparser.ConfigParser):
+    """Reads an .ini file, and keeps the case of its keys."""
+
+    def optionxform(self, optionstr: str) -> str:
+        return optionstr  # a script's flags are case-sensitive
+
+
+def read_hyperparameters(path: Path) -> dict[str, str]:
+    """Return the keys and values of an .ini file's `[config]` section."""
+    # An indented key would otherwise become part of the value above it.
+    lines = [line.strip() for line in read_text(path).split("\n")]
+    parser = _Parser(interpolation=None)
+    try:
+        parser.read_file(lines)
+    except configparser.MissingSectionHeaderError as error:
+        raise refusal(Origin(str(path), error.lineno), "expected [config] above this line") from error
+    except configparser.ParsingError as error:
+        raise refusal(Origin(str(path), error.errors[0][0]), "expected a line such as key = value") from error
+    except (configparser.DuplicateOptionError, configparser.DuplicateSectionError) as error:
+        repeated = getattr(error, "option", f"[{error.section}]")
+        raise refusal(Origin(str(path), error.lineno), f"{repeated} is given twice") from error
+    sections = [name for name in parser.sections() if name.strip().lower() == "config"]
+    if len(sections) != 1:
+        raise refusal(Origin(str(path)), f"expected one [config] section, found {len(sections)}")
+    values = {key: _unquoted(value) for key, value in parser[sections[0]].items()}
+    for key, remedy in _LAUNCHERS_OWN.items():
+        if key in values:
+            line = next(n for n, text in enumerate(lines, 1) if text.replace(":", "=").split("=")[0].strip() == key)
+            raise refusal(Origin(str(path), line, key), f"the launcher sets this itself; {remedy}")
+    return values
+
+
+def _unquoted(value: str) -> str:
+    return "".join(match.groups("")) if (match := _VALUE.fullmatch(value)) else value
+
+
+class RankFailed(RunFailed):
+    """Reports the first rank that failed, with the end of its log. The command exits with that rank's status."""
+
+    def __init__(self, rank: LocalRank, status: int) -> None:
+        self.exit_status = status if status > 0 else SIGNAL_BASE - status
+        cause = ending_of(status, f"rank {rank.device.rank} (device {rank.device.id})", []).error
+        tail = (log_tail([rank.log]) or "").splitlines()[-_SHOWN_LINES:]
+        super().__init__(masked("\n    ".join([f"{cause}, so the others were stopped. Its log is {rank.log}", *tail])))
+
+
+def run_ranks(ranks: Sequence[LocalRank]) -> None:
+    """Run the ranks until all have finished or one has failed. Nothing that they start outlives this call."""
+    if not shutil.which("taskset"):
+        raise InputError("pinning ranks to cores needs `taskset`, which is in the package util-linux")
+    for rank in ranks:
+        rank.prepare_folder()
+    ended: queue.SimpleQueue[tuple[LocalRank, int]] = queue.SimpleQueue()
+    processes: list[SupervisedProcess] = []
+
+    def watch(rank: LocalRank, process: SupervisedProcess) -> None:
+        ended.put((rank, process.supervisor.wait()))
+
+    try:
+        for rank in ranks:
+            with rank.log.open("ab") as log:
+                processes.append(SupervisedProcess(["run", *rank.command], log, rank.environment, cwd=rank.folder))
+            threading.Thread(target=watch, args=(rank, processes[-1]), daemon=True).start()
+        for _ in ranks:
+            rank, status = ended.get()
+            if status:
+                raise RankFailed(rank, status)
+    finally:
+        for process in processes:
+            process.end()
+
+
 def write_launch_script(ranks: Sequence[LocalRank], path: Path) -> None:
-    """It holds only the variables that the launcher sets; the rest are those of whoever runs it."""
+    """Write a POSIX shell script that starts the ranks without this package.
+
+    It holds only the variables that the launcher sets; the rest are those of whoever runs it.
+    """
     opening = _HEAD.partition("\n\n")[0].encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,21 +1,12 @@
-"""`vega check`.
-
-Showing an estimate.
-`vega ascend-launch`.
-"""
+"""What `vega check` and `vega estimate` print about a pipeline before it is run."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from vega.ascend.launch import run_ranks
-from vega.ascend.launch_plan import LocalRank
-from vega.ascend.launch_script import write_launch_script
 from vega.budget.estimate import Estimate, StepEstimate
 from vega.cli.output import print_json, print_line, print_table
 from vega.config.diagnostics import ConfigError, Diagnostics
-from vega.config.rank_table import RankTable, Server
 from vega.errors import InputError
 from vega.pipeline.check import CheckedStep, check_steps
 from vega.pipeline.load import load_pipeline
@@ -27,7 +18,7 @@ _PARTS = {"startup": "worker start", "data": "data", "setup": "model", "train": 
 
 
 def check_file(file: Path, options: Options, as_json: bool) -> int:
-    """Print what was found, and return the exit status."""
+    """Print a pipeline's errors and warnings, and return the exit status."""
     diagnostics = Diagnostics(options.strict)
     steps: list[CheckedStep] = []
     try:
@@ -39,27 +30,25 @@ def check_file(file: Path, options: Options, as_json: bool) -> int:
     problems = diagnostics.problems
     errors = sum(problem.severity == "error" for problem in problems)
     if as_json:
-        listed = [
-            {
-                "name": s.name,
-                "type": s.component.__name__,
-                "trials": s.info.planned_trials,
-                "objectives": s.info.objectives,
-            }
-            for s in steps
-        ]
-        print_json({"ok": not errors, "problems": [problem.to_json() for problem in problems], "steps": listed})
+        print_json(
+            {"ok": not errors, "problems": [problem.to_json() for problem in problems], "steps": [*map(_listed, steps)]}
+        )
     else:
         for problem in problems:
             print(printable(str(problem)), file=sys.stderr)
         verdict = counted(errors, "error") if errors else f"ok, {counted(len(steps), 'step')}"
-        print(
-            f"{file}: {verdict}" + (f", {counted(len(problems) - errors, 'warning')}" if len(problems) > errors else "")
-        )
+        warnings = f", {counted(len(problems) - errors, 'warning')}" if len(problems) > errors else ""
+        print(f"{file}: {verdict}{warnings}")
     return InputError.exit_status if errors else 0
 
 
+def _listed(step: CheckedStep) -> dict[str, object]:
+    kind, info = step.component.__name__, step.info
+    return {"name": step.name, "type": kind, "trials": info.planned_trials, "objectives": info.objectives}
+
+
 def show_estimate(estimate: Estimate) -> None:
+    """Print a forecast as a table of steps, followed by what was measured and what was assumed."""
     time = show_seconds(estimate.seconds) + ("" if estimate.high else " or more")
     sizes = map(show_bytes, (estimate.peak_memory_bytes, estimate.disk_bytes))
     total = ["in all", "", sum(s.trials or 0 for s in estimate.steps), "", "", time, _range(estimate), *sizes]
@@ -70,7 +59,9 @@ def show_estimate(estimate: Estimate) -> None:
         if step.unknown:
             print_line(f"{step.name} is unknown: {step.unknown}")
         elif step.measured:
-            parts = (f"{_PARTS.get(name, name)} {_fine(value)}" for name, value in step.measured.items() if value)
+            parts = (
+                f"{_PARTS.get(name, name)} {_show_short_time(value)}" for name, value in step.measured.items() if value
+            )
             device = f"; {show_bytes(step.peak_device_bytes)} on its GPU" if step.peak_device_bytes else ""
             print_line(f"{step.name}, as measured: {', '.join(parts)}{device}")
     for text in estimate.assumptions:
@@ -84,7 +75,7 @@ def _row(step: StepEstimate) -> list[object]:
         return [step.name, "", "", "", "", "unknown", "", "", ""]
     counts = [count or "" for count in (step.workers, step.trials, step.epochs)]
     sizes = [show_bytes(size or 0) for size in (step.peak_memory_bytes, step.disk_bytes)]
-    epoch = _fine(step.epoch_seconds) if step.epoch_seconds else ""
+    epoch = _show_short_time(step.epoch_seconds) if step.epoch_seconds else ""
     return [step.name, *counts, epoch, show_seconds(step.seconds), _range(step), *sizes]
 
 
@@ -92,22 +83,5 @@ def _range(estimate: Estimate | StepEstimate) -> str:
     return f"{show_seconds(estimate.low or 0)} to {show_seconds(estimate.high)}" if estimate.high else ""
 
 
-def _fine(seconds: float) -> str:
+def _show_short_time(seconds: float) -> str:
     return f"{seconds * 1000:.3g}ms" if seconds < 0.9995 else show_seconds(seconds)
-
-
-def launch(ranks: Sequence[LocalRank], table: RankTable, server: Server, cmd_file: Path | None) -> None:
-    rows = [[rank.device.rank, rank.device.id, _span(rank.cores), str(rank.log)] for rank in ranks]
-    title = f"Server {server.id} has {len(ranks)} of {counted(table.size, 'rank')}"
-    print_table(title, ["rank", "device", "cores", "log"], rows)
-    if cmd_file:
-        write_launch_script(ranks, cmd_file)
-        print_line(f"Wrote {cmd_file}; nothing was started.")
-    else:
-        run_ranks(ranks)
-        print_line(f"{counted(len(ranks), 'rank')} finished.")
-
-
-def _span(cores: Sequence[int]) -> str:
-    is_run = len(cores) > 1 and cores[-1] - cores[0] == len(cores) - 1
-    return f"{cores[0]}-{cores[-1]}" if is_run else ",".join(map(str, cores))

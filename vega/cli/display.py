@@ -1,22 +1,12 @@
-"""Showing a run's progress, its results and its status.
-
-The live view of the running step.
-"""
+"""Printing a task's progress, results and status, and comparisons of tasks."""
 
 import os
 import sys
-import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-from rich.console import Group, RenderableType
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Column, Table
-from rich.text import Text
 
 from vega.cli.output import print_line, print_table
 from vega.errors import InputError
@@ -24,22 +14,25 @@ from vega.inference.best_model import BestModel
 from vega.inference.export_folder import Export, export_table, exports_in
 from vega.report.gain import Comparison
 from vega.report.progress import Lines, Progress
-from vega.report.ranking import rank_key
-from vega.report.records import Metrics, Status, StepRecord, TimeLeft, TrialRecord, passed_on
+from vega.report.records import TimeLeft, passed_on
 from vega.report.server import ReportServer
 from vega.report.status import task_status
-from vega.report.text import counted, printable, show_hps, show_left, show_seconds, show_values, shown_metrics
+from vega.report.text import counted, show_hps, show_left, show_seconds, show_value, show_values, shown_metrics
 from vega.storage.files import nearby
 from vega.storage.layout import TaskFolder, weights_name
 
 _MODELS_SHOWN = 10
 _TRIALS_SHOWN = 15
-_RUNNING_SHOWN = 12
+_DECISIONS_SHOWN = 5
+_LONGEST_CELL = 40
 
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
+    """Yield the listener that shows a run: live progress bars on a terminal, and plain lines elsewhere."""
     if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+        from vega.cli.live import LiveProgress
+
         with LiveProgress() as live:
             yield live
     else:
@@ -47,7 +40,7 @@ def showing_progress() -> Iterator[Progress]:
 
 
 def show_results(task_dir: Path) -> None:
-    """Print each step's chosen models, and where they are."""
+    """Print each step's best models, and where their files are."""
     status = task_status(task_dir, only_best=True)
     for step in status["steps"]:
         _show_models(status, step)
@@ -60,13 +53,14 @@ def show_results(task_dir: Path) -> None:
 
 
 def show_export(export: Export) -> None:
+    """Print an export's folder, and how each of its files did on the validation data."""
     items = counted(export.card["checked_on"], "validation item")
-    print_table(
-        f"\nExport of model {export.card['id']}, checked on {items}: {nearby(export.folder)}", *export_table(export)
-    )
+    title = f"\nExport of model {export.card['id']}, checked on {items}: {nearby(export.folder)}"
+    print_table(title, *export_table(export))
 
 
 def show_status(status: dict[str, Any]) -> None:
+    """Print the result of `task_status`: each step with its last trials and its best models."""
     facts = [status["status"]]
     if status["budget_seconds"]:
         facts.append(f"{show_seconds(status['seconds'])} spent of {show_seconds(status['budget_seconds'])}")
@@ -87,10 +81,12 @@ def show_status(status: dict[str, Any]) -> None:
         if rows:
             title = f"The last {len(shown)} trials; --json has them all" if len(shown) < len(trials) else ""
             print_table(title, ["trial", "status", "epochs", "time", "result", "hyperparameters"], rows)
+        for decision in step.get("decisions", [])[-_DECISIONS_SHOWN:]:
+            print_line(f"[{step['name']}] {decision['reason']}")
         _show_models(status, step)
 
 
-def _trial_row(trial: dict[str, Any]) -> list[Any]:
+def _trial_row(trial: dict[str, Any]) -> list[object]:
     result = (trial["error"] or show_values(trial["performance"])).partition("\n")[0]
     time = show_seconds(trial["seconds"])
     return [trial["id"], trial["status"], trial["epochs"], time, result, show_hps(trial["hps"])]
@@ -105,9 +101,7 @@ def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
             show_export(export)
     if not models or passed_on(step["message"]):
         return
-    names = list(
-        dict.fromkeys([*step["objectives"], *(name for m in models for name in shown_metrics(m["performance"]))])
-    )
+    names = dict.fromkeys([*step["objectives"], *(name for m in models for name in shown_metrics(m["performance"]))])
     main = [name for name in names if name in step["objectives"] or not name.endswith("loss") or len(names) < 5]
     more = f", the first {len(models)} of {len(step['best'])}" if len(models) < len(step["best"]) else ""
     rows = [[model["id"], *(model["performance"].get(name) for name in main)] for model in models]
@@ -118,10 +112,10 @@ def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
         if model["hps"]:
             print_line(f"  {' ' * len(str(model['id']))}  {show_hps(model['hps'])}")
     if step["comparison"]:
-        _show_comparison(step["name"], Comparison.from_json(step["comparison"]))
+        _show_baselines(step["name"], Comparison.from_json(step["comparison"]))
 
 
-def _show_comparison(step: str, comparison: Comparison) -> None:
+def _show_baselines(step: str, comparison: Comparison) -> None:
     title = "Was the search worth it?" if comparison.baselines else "Over several seeds"
     rows = [[group.name, group.summary] for group in comparison.groups]
     print_table(f"\n{title}", [f"in {step}", f"{comparison.metric}, mean ± deviation"], rows)
@@ -129,85 +123,27 @@ def _show_comparison(step: str, comparison: Comparison) -> None:
         print_line(group.sentence)
 
 
-class LiveProgress(Lines):
-    """Notes and failures scroll past as lines; trials and epochs are redrawn in place."""
-
-    def __init__(self) -> None:
-        self._step: StepRecord | None = None
-        self._running: dict[int, tuple[TrialRecord, Metrics]] = {}
-        self._ended: dict[int, Status] = {}
-        self._best: TrialRecord | None = None
-        self._left: TimeLeft | None = None
-        self._begun = time.monotonic()
-        self._idle_text = "checking the pipeline and its data"
-        self._live = Live(get_renderable=self._render, transient=True, refresh_per_second=4)
-        super().__init__(lambda line: self._live.console.print(Text(line), soft_wrap=True))
-
-    def __enter__(self) -> "LiveProgress":
-        self._live.start(refresh=True)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._live.stop()
-
-    def step_started(self, step: StepRecord, earlier: Iterable[TrialRecord]) -> None:
-        self._running, self._ended, self._best, self._left = {}, {}, None, None
-        self._begun, self._step = time.monotonic() - step.seconds, step
-        for trial in earlier:
-            self._count(trial)
-
-    def trial_started(self, step: str, trial: TrialRecord) -> None:
-        self._ended.pop(trial.id, None)
-        self._running[trial.id] = trial, {}
-
-    def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None:
-        self._running[trial.id] = trial, metrics
-
-    def trial_ended(self, step: str, trial: TrialRecord) -> None:
-        self._running.pop(trial.id, None)
-        self._count(trial)
-        if trial.status is Status.FAILED:
-            super().trial_ended(step, trial)
-
-    def time_left(self, step: str, left: TimeLeft) -> None:
-        self._left = left
-
-    def step_ended(self, step: StepRecord) -> None:
-        self._step, self._idle_text = None, ""
-        super().step_ended(step)
-
-    def _count(self, trial: TrialRecord) -> None:
-        if trial.status is not Status.INTERRUPTED:  # a paused one counts until it is continued
-            self._ended[trial.id] = trial.status
-        if trial.status is Status.FINISHED and self._step and (objectives := self._step.objectives):
-            self._best = min(self._best or trial, trial, key=lambda t: rank_key(t.performance, objectives))
-
-    def _render(self) -> RenderableType:
-        # This runs on rich's thread, so it works on copies.
-        step, best, ended = self._step, self._best, list(self._ended.values())
-        if step is None:
-            return Text(self._idle_text, style="dim")
-        failed = ended.count(Status.FAILED)
-        count = f"{len(ended)}/{step.planned_trials or '?'} trials" + (f", {failed} failed" if failed else "")
-        grid = Table.grid(
-            *(Column(no_wrap=True) for _ in range(3)),
-            Column(overflow="ellipsis", no_wrap=True, ratio=1),
-            padding=(0, 2),
-            expand=True,
-        )
-        elapsed = show_seconds(time.monotonic() - self._begun)
-        elapsed += f", {show_left(left.now())}" if (left := self._left) else ""
-        grid.add_row(Text(step.name, style="bold"), ProgressBar(step.planned_trials, len(ended), 20), count, elapsed)
-        for trial, metrics in list(self._running.values())[:_RUNNING_SHOWN]:
-            bar = ProgressBar(trial.total_epochs, trial.epochs, 20, complete_style="cyan")
-            grid.add_row(
-                f"  trial {trial.id}", bar, f"{trial.epochs}/{trial.total_epochs} epochs", _line(show_values(metrics))
-            )
-        if best is None:
-            return grid
-        scores = show_values({name: best.performance.get(name) for name in step.objectives})
-        return Group(grid, _line(f"  best so far: trial {best.id}, {scores} | {show_hps(best.hps)}", "green"))
+def show_task_comparison(comparison: dict[str, Any]) -> None:
+    """Print the result of `compare_tasks` as tables with a column for each task."""
+    tasks = comparison["tasks"]
+    headers = ["", *(task["name"] for task in tasks)]
+    main_metrics = [task["metric"] for task in tasks if task["metric"]]
+    metrics = dict.fromkeys([*main_metrics, *(name for task in tasks for name in task["performance"])])
+    rows = [
+        ["status", *(task["status"] for task in tasks)],
+        ["time", *(show_seconds(task["seconds"]) for task in tasks)],
+        ["trials", *(task["trials"] for task in tasks)],
+        ["best", *(f"{task['model']} of {task['step']}" if task["step"] else "" for task in tasks)],
+        *([name, *(_cell(task["performance"].get(name)) for task in tasks)] for name in metrics),
+    ]
+    print_table("", headers, rows)
+    for title, part in (("Chosen values", "hps"), ("Settings that differ", "settings")):
+        if keys := dict.fromkeys(key for task in tasks for key in task[part]):
+            print_table(f"\n{title}", headers, [[key, *(_cell(task[part].get(key)) for task in tasks)] for key in keys])
 
 
-def _line(text: str, style: str = "") -> Text:
-    return Text(printable(text).replace("\n", " "), style, no_wrap=True, overflow="ellipsis")
+def _cell(value: object) -> int | str:
+    if type(value) is int:
+        return value
+    text = "" if value is None else show_value(value)
+    return text if len(text) <= _LONGEST_CELL else f"{text[: _LONGEST_CELL - 3]}..."

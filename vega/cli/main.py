@@ -1,8 +1,9 @@
-"""The commands and their flags. Each imports what it needs, so that `--help` is quick."""
+"""The `vega` command and its flags. Each subcommand imports what it needs itself, so that `--help` is quick."""
 
 import logging
 import shlex
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,42 +11,45 @@ from typing import Annotated, Any
 import typer
 
 from vega.budget import PROBE_SECONDS
-from vega.cli.output import exit_statuses, print_json, process_start
-from vega.cli.vegas_commands import COMMANDS
+from vega.cli.output import argument, exit_statuses, option, print_json, print_line, process_start, switch
+from vega.cli.vegas_commands import PROGRAMS, Json, Plugins, split_flags
 from vega.quick_start import hurry
 from vega.version import VERSION
 
+_HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.info.context_settings = {"help_option_names": ["-h", "--help"]}
+app.info.context_settings = _HELP_FLAGS
 
-File = Annotated[Path, typer.Argument(help="The pipeline, in YAML, JSON or Python.", show_default=False)]
+# The flags that several commands take, or that are too long for a signature.
+File = Annotated[Path, argument("The pipeline file, in YAML, JSON or Python.")]
+TaskDir = Annotated[Path, argument("The folder that a run wrote, such as tasks/NAME.")]
+TaskId = Annotated[
+    str | None, option("ID", "Name the task's folder. [default: the time]", "-t", "--task-id", "--task_id")
+]
+Output = Annotated[str | None, option("DIR", "Keep tasks here. [default: ./tasks]", "--output", "--ckpt_save_dir")]
+Workers = Annotated[int | None, option("N", "Run this many trials at once.")]
+Seed = Annotated[int | None, option("N", "Seed all of the task's randomness with this number.")]
+Budget = Annotated[str | None, option("TIME", "Fit the whole run into this time, such as 30m or 8h.")]
 Assignments = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, by its dotted key. Repeatable."),
+    list[str] | None, option("KEY=VALUE", "Override a setting, as in train.trainer.epochs=5. Repeatable.", "--set")
 ]
-Workers = Annotated[int | None, typer.Option(metavar="N", help="How many trials run at once.")]
-Seed = Annotated[int | None, typer.Option(metavar="N", help="The task's seed.")]
-Budget = Annotated[str | None, typer.Option(metavar="TIME", help="Fit the run into this time, such as 30m or 8h.")]
-Output = Annotated[
-    str | None,
-    typer.Option("--output", "--ckpt_save_dir", metavar="DIR", help="Where task folders go; by default ./tasks."),
-]
-DataUrl = Annotated[
-    str | None, typer.Option("--data_url", "--data-url", metavar="URL", help="Where every step's data is.")
-]
+Strict = Annotated[bool, switch("Treat unknown keys in the file as errors, not warnings.", "--strict")]
+DataUrl = Annotated[str | None, option("URL", "Read every step's data from here.", "--data_url", "--data-url")]
 DataDir = Annotated[
-    str | None,
-    typer.Option("--data_dir", "--data-dir", metavar="DIR", help="Where --data_url is downloaded to; alone, the data."),
+    str | None, option("DIR", "Where --data_url is cached, or without it the data.", "--data_dir", "--data-dir")
 ]
-DeviceTarget = Annotated[
-    str | None, typer.Option("--device_target", "--device-target", metavar="NAME", help="Ascend, GPU or CPU.")
-]
-Strict = Annotated[bool, typer.Option("--strict", help="Treat unknown keys as errors.")]
-TaskDir = Annotated[Path, typer.Argument(help="A task's folder.", show_default=False)]
-Plugins = Annotated[
-    list[str] | None, typer.Option("--plugin", metavar="FILE", help="Import this file or module first.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+TrainUrl = Annotated[str | None, option("URL", "Keep a backup of the task here.", "--train_url", "--train-url")]
+Device = Annotated[str | None, option("NAME", "Train on Ascend, GPU or CPU.", "--device_target", "--device-target")]
+
+
+def _command(name: str) -> Callable[[Callable[..., None]], object]:
+    """Register a subcommand whose errors and signals end as a message and an exit status."""
+    return lambda function: app.command(name)(exit_statuses()(function))
+
+
+def _given(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
+    """Return the arguments that the user gave, except those named in `others`."""
+    return {name: value for name, value in arguments.items() if name not in others and value is not None}
 
 
 def _print_version(wanted: bool) -> None:
@@ -54,48 +58,42 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _given(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
-    """Return those of a command's arguments that are options of a run, and were given."""
-    return {name: value for name, value in arguments.items() if name not in others and value is not None}
-
-
 @app.callback()
 def _commands(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Search for a network and train it, from one pipeline file."""
+    """Search for a neural network and train it, as a pipeline file describes.
+
+    Begin with `vega init DATA`, which writes such a file, and then `vega run pipeline.yml`. Each run is called a task,
+    and keeps its results in a folder of its own.
+    """
 
 
-@app.command()
+@app.command("run")
 def run(
     context: typer.Context,
     file: File,
-    task_id: Annotated[
-        str | None,
-        typer.Option("-t", "--task-id", "--task_id", metavar="ID", help="The task's name; by default the time."),
-    ] = None,
+    task_id: TaskId = None,
     output: Output = None,
     workers: Workers = None,
     seed: Seed = None,
     budget: Budget = None,
     assignments: Assignments = None,
     strict: Strict = False,
-    resume: Annotated[bool, typer.Option("-r", "--resume", help="Continue or extend the task named by -t.")] = False,
-    from_step: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Resume, running this step and later ones afresh.")
-    ] = None,
-    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Resume, trying failed trials again.")] = False,
-    accept_code_changes: Annotated[
-        bool, typer.Option("--accept-code-changes", help="Resume although a plug-in's code has changed.")
-    ] = False,
+    resume: Annotated[bool, switch("Continue the task named by -t, or extend it.", "-r", "--resume")] = False,
+    from_step: Annotated[str | None, option("NAME", "Resume, but run this step and later ones again.")] = None,
+    retry_failed: Annotated[bool, switch("Resume, and run the failed trials again.", "--retry-failed")] = False,
+    accept_code_changes: Annotated[bool, switch("Allow changed code on resuming.", "--accept-code-changes")] = False,
     data_url: DataUrl = None,
     data_dir: DataDir = None,
-    train_url: Annotated[
-        str | None, typer.Option("--train_url", "--train-url", metavar="URL", help="Back the task up below this.")
-    ] = None,
-    device_target: DeviceTarget = None,
+    train_url: TrainUrl = None,
+    device_target: Device = None,
 ) -> None:
-    """Run a pipeline. Vega's flags, such as -es and -bs, work too."""
+    """Run a pipeline.
+
+    The results go to tasks/ID. A run that was stopped continues with `-t ID --resume`. The flags of Huawei's Vega, such
+    as -es for the epochs and -bs for the batch size, work too.
+    """
     flags = _given(locals(), "context", "file") | context.obj
     with exit_statuses() as outcome:
         from vega.cli.display import show_results, showing_progress
@@ -108,7 +106,7 @@ def run(
         show_results(task_dir)
 
 
-@app.command()
+@_command("check")
 def check(
     context: typer.Context,
     file: File,
@@ -119,230 +117,225 @@ def check(
     strict: Strict = False,
     data_url: DataUrl = None,
     data_dir: DataDir = None,
-    device_target: DeviceTarget = None,
+    device_target: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Check a pipeline without running it or reading data."""
+    """Find a pipeline's mistakes without running it.
+
+    It reads no data, and gives the line of each mistake.
+    """
     flags = _given(locals(), "context", "file", "as_json") | context.obj
-    with exit_statuses():
-        from vega.cli.checking import check_file
-        from vega.pipeline.options import Options
+    from vega.cli.checking import check_file
+    from vega.pipeline.options import Options
 
-        raise typer.Exit(check_file(file, Options(**flags), as_json))
+    raise typer.Exit(check_file(file, Options(**flags), as_json))
 
 
-@app.command()
+@_command("estimate")
 def estimate(
     context: typer.Context,
     file: File,
     output: Output = None,
-    workers: Annotated[int | None, typer.Option(metavar="N", help="What if there were so many workers?")] = None,
+    workers: Annotated[int | None, option("N", "Forecast for this many trials at once.")] = None,
     seed: Seed = None,
     budget: Budget = None,
     assignments: Assignments = None,
     strict: Strict = False,
-    probe_seconds: Annotated[float, typer.Option(metavar="S", help="How long to measure.")] = PROBE_SECONDS,
+    probe_seconds: Annotated[float, option("S", "Measure for this many seconds.")] = PROBE_SECONDS,
     data_url: DataUrl = None,
     data_dir: DataDir = None,
-    device_target: DeviceTarget = None,
+    device_target: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Forecast time, memory and disk from a tiny run."""
+    """Forecast a pipeline's time, memory and disk use.
+
+    It trains for a few seconds to measure, and leaves no task behind.
+    """
     flags = _given(locals(), "context", "file", "probe_seconds", "as_json") | context.obj
-    with exit_statuses():
-        from vega.cli.checking import show_estimate
-        from vega.cli.output import print_line
-        from vega.pipeline.estimate import estimate_pipeline
-        from vega.pipeline.options import Options
-        from vega.report.progress import Lines
+    from vega.cli.checking import show_estimate
+    from vega.pipeline.estimate import estimate_pipeline
+    from vega.pipeline.options import Options
+    from vega.report.progress import Lines
 
-        with redirect_stdout(sys.stderr):  # plug-ins may print
-            found = estimate_pipeline(file, Options(**flags, begun=process_start()), probe_seconds, Lines(print_line))
-        print_json(found.to_dict()) if as_json else show_estimate(found)
+    with redirect_stdout(sys.stderr):  # plug-ins may print
+        found = estimate_pipeline(file, Options(**flags, begun=process_start()), probe_seconds, Lines(print_line))
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        show_estimate(found)
 
 
-@app.command()
+@_command("init")
 def init(
-    data: Annotated[
-        Path, typer.Argument(help="Images, a table, a folder of tables or a click log.", show_default=False)
-    ],
-    file: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path(
-        "pipeline.yml"
-    ),
-    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
-    test: Annotated[Path | None, typer.Option(metavar="PATH", help="The test data, if it lies elsewhere.")] = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key of the data set. Repeatable.")
-    ] = None,
+    data: Annotated[Path, argument("A folder of images, a table, a folder of tables or a click log.")],
+    file: Annotated[Path, option("FILE", "Write the pipeline to this file.", "-o", "--output")] = Path("pipeline.yml"),
+    target: Annotated[str | None, option("COLUMN", "The table's column to predict.")] = None,
+    test: Annotated[Path | None, option("PATH", "The test data, if it is not inside DATA.")] = None,
+    assignments: Annotated[list[str] | None, option("KEY=VALUE", "Set a dataset key. Repeatable.", "--set")] = None,
 ) -> None:
-    """Write a first pipeline for your data."""
-    with exit_statuses():
-        from vega.cli.output import print_line
-        from vega.presets.pipeline_file import write_starter
+    """Look at your data, and write a first pipeline for it."""
+    from vega.presets.pipeline_file import write_starter
 
-        found = write_starter(data, file, target, test, assignments or ())
-        print_line(f"{found}\nWrote {file}. To run it: {shlex.join(['vega-run', str(file)])}")
+    found = write_starter(data, file, target, test, assignments or ())
+    print_line(f"{found}\nWrote {file}. To run it: {shlex.join(['vega-run', str(file)])}")
 
 
-@app.command()
+@_command("status")
 def status(task_dir: TaskDir, as_json: Json = False) -> None:
-    """Show a finished or running task."""
-    with exit_statuses():
-        from vega.cli.display import show_status
-        from vega.report.status import task_status
+    """Show the progress and results of a task."""
+    from vega.cli.display import show_status
+    from vega.report.status import task_status
 
-        (print_json if as_json else show_status)(task_status(task_dir))
+    (print_json if as_json else show_status)(task_status(task_dir))
 
 
-@app.command()
+@_command("report")
 def report(
     task_dir: TaskDir,
-    file: Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write it here instead.")] = None,
+    file: Annotated[Path | None, option("FILE", "[default: TASK_DIR/report.html]", "-o", "--output")] = None,
 ) -> None:
-    """Write report.html in a task's folder, also while it runs."""
-    with exit_statuses():
-        from vega.cli.using import write_report
+    """Write a task's results as a web page, even as it runs."""
+    from vega.cli.using import write_report
 
-        write_report(task_dir, file)
+    write_report(task_dir, file)
 
 
-@app.command()
+@_command("predict")
 def predict(
-    model: Annotated[Path, typer.Argument(help="A task's folder, an export or its ONNX file.", show_default=False)],
-    inputs: Annotated[list[Path], typer.Argument(help="Images, folders of them, or tables.", show_default=False)],
-    file: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", metavar="FILE", help="A .csv, .tsv, .parquet or .json file; else it prints."),
-    ] = None,
-    every_class: Annotated[bool, typer.Option("--every-class", help="Add each class's probability.")] = False,
+    model: Annotated[Path, argument("A task's folder, a folder from `vega export`, or the ONNX file in that.")],
+    inputs: Annotated[list[Path], argument("Images, folders of images, or tables.")],
+    file: Annotated[Path | None, option("FILE", "Save as .csv, .tsv, .parquet or .json.", "-o", "--output")] = None,
+    every_class: Annotated[bool, switch("Add a column with each class's probability.", "--every-class")] = False,
     plugins: Plugins = None,
 ) -> None:
-    """Predict with a task's best model or an export."""
-    with exit_statuses():
-        from vega.cli import using
+    """Print a trained model's predictions for new data."""
+    from vega.cli import using
 
-        using.predict(model, inputs, file, every_class, plugins or [])
+    using.predict(model, inputs, file, every_class, plugins or [])
 
 
-@app.command()
+@_command("export")
 def export(
     task_dir: TaskDir,
-    folder: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="DIR", help="By default `export` in the task's folder.")
-    ] = None,
-    step: Annotated[str | None, typer.Option(metavar="NAME", help="By default the last that has a model.")] = None,
-    model: Annotated[int | None, typer.Option(metavar="ID", help="By default the best.")] = None,
-    onnx: Annotated[bool, typer.Option(help="Write an ONNX file.")] = True,
-    int8: Annotated[bool, typer.Option("--int8", help="Write one rounded to int8 too.")] = False,
-    tolerance: Annotated[float | None, typer.Option(min=0, metavar="X", help="Of the ONNX file's outputs.")] = None,
-    int8_tolerance: Annotated[float | None, typer.Option(min=0, metavar="X", help="Of int8's main metric.")] = None,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="Where the data is, if it has moved.")] = None,
+    folder: Annotated[Path | None, option("DIR", "[default: TASK_DIR/export]", "-o", "--output")] = None,
+    step: Annotated[str | None, option("NAME", "The model's step. [default: the last with a model]")] = None,
+    model: Annotated[int | None, option("ID", "The trial that trained the model. [default: the best]")] = None,
+    onnx: Annotated[bool, typer.Option(help="Write an ONNX file beside the weights.")] = True,
+    int8: Annotated[bool, switch("Also write an ONNX file that is quantized to int8.", "--int8")] = False,
+    tolerance: Annotated[float | None, option("X", "The relative error allowed in ONNX's outputs.", min=0)] = None,
+    int8_tolerance: Annotated[float | None, option("X", "Fail if int8 loses more than X of the metric.", min=0)] = None,
+    data: Annotated[str | None, option("PATH", "The task's data, if it has moved since the run.")] = None,
     plugins: Plugins = None,
 ) -> None:
-    """Write a task's model as a folder that stands alone, and check it."""
+    """Save a task's model for deployment, and validate it."""
     settings = _given(locals(), "task_dir", "folder", "step", "model", "data", "plugins")
-    with exit_statuses():
-        from vega.cli.display import show_export
-        from vega.inference.export_folder import ExportSettings
-        from vega.pipeline.stored_task import export_from_task
+    from vega.cli.display import show_export
+    from vega.inference.export_folder import ExportSettings
+    from vega.pipeline.stored_task import export_from_task
 
-        how = ExportSettings(**settings)
-        show_export(
-            export_from_task(task_dir, folder, how, step_name=step, model_id=model, data=data, plugins=plugins or [])
-        )
-
-
-@app.command()
-def compare(
-    task_dirs: Annotated[list[Path], typer.Argument(help="The tasks' folders.", show_default=False)],
-    as_json: Json = False,
-) -> None:
-    """Show several tasks' results, and the settings in which they differ."""
-    with exit_statuses():
-        from vega.cli.using import show_comparison
-        from vega.inference.best_model import compare_tasks
-
-        (print_json if as_json else show_comparison)(compare_tasks(task_dirs))
+    how = ExportSettings(**settings)
+    show_export(
+        export_from_task(task_dir, folder, how, step_name=step, model_id=model, data=data, plugins=plugins or [])
+    )
 
 
-@app.command("list")
+@_command("compare")
+def compare(task_dirs: Annotated[list[Path], argument("The tasks' folders.")], as_json: Json = False) -> None:
+    """Compare the results and settings of several tasks."""
+    from vega.cli.display import show_task_comparison
+    from vega.inference.best_model import compare_tasks
+
+    (print_json if as_json else show_task_comparison)(compare_tasks(task_dirs))
+
+
+@_command("list")
 def list_components(
-    kind: Annotated[str | None, typer.Argument(help="Such as network or optimizer; without it, all names.")] = None,
+    kind: Annotated[str | None, argument("Show the options of one kind, such as network or optimizer.")] = None,
     plugins: Plugins = None,
     as_json: Json = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print the reference of all keys and kinds.")] = False,
+    markdown: Annotated[bool, switch("Print the reference of all keys, as Markdown.", "--markdown")] = False,
 ) -> None:
-    """List the registered components and their options."""
-    with exit_statuses():
-        from vega.cli.reference import list_registry
+    """List the networks, optimizers and other components."""
+    from vega.cli.reference import list_registry
 
-        list_registry(kind, plugins or [], as_json, markdown)
+    list_registry(kind, plugins or [], as_json, markdown)
 
 
-@app.command("install-horovod")
+@_command("install-horovod")
 def install_horovod(
-    quick: Annotated[bool, typer.Option("--quick", help="Do not optimise, to build sooner.")] = False,
+    quick: Annotated[bool, switch("Build sooner, without the compiler's optimization.", "--quick")] = False,
 ) -> None:
-    """Build Horovod against the installed torch, which takes some minutes."""
-    with exit_statuses():
-        from vega.horovod import install
+    """Build Horovod for the installed torch (takes minutes)."""
+    from vega.horovod import install
 
-        raise typer.Exit(install.install_horovod(quick))
+    raise typer.Exit(install.install_horovod(quick))
 
 
-@app.command("ascend-launch")
+@_command("ascend-launch")
 def ascend_launch(
-    script: Annotated[Path, typer.Argument(help="The training script.", show_default=False)],
-    arguments: Annotated[list[str] | None, typer.Argument(help="More arguments for it, after --.")] = None,
-    rank_table: Annotated[Path | None, typer.Option(metavar="FILE", help="By default $RANK_TABLE_FILE.")] = None,
-    hccn_conf: Annotated[Path | None, typer.Option(metavar="FILE", help="By default /etc/hccn.conf.")] = None,
-    hccl_timeout: Annotated[int, typer.Option(metavar="S", min=1, help="How long ranks wait to connect.")] = 120,
-    hyperparameters: Annotated[
-        Path | None, typer.Option(metavar="FILE.ini", help="Pass its [config] section on as --key=value.")
-    ] = None,
+    script: Annotated[Path, argument("Your training script.")],
+    arguments: Annotated[list[str] | None, argument("Arguments for the script, after --.")] = None,
+    rank_table: Annotated[Path | None, option("FILE", "The servers and devices. [default: $RANK_TABLE_FILE]")] = None,
+    hccn_conf: Annotated[Path | None, option("FILE", "This server's addresses. [default: /etc/hccn.conf]")] = None,
+    hccl_timeout: Annotated[int, option("S", "The ranks must connect within this many seconds.", min=1)] = 120,
+    hyperparameters: Annotated[Path | None, option("FILE.ini", "Pass its [config] section as --key=value.")] = None,
     mindrecord_dir: Annotated[
-        str | None, typer.Option("--mindrecord-dir", "--mindrecord_dir", metavar="DIR", help="Passed on.")
+        str | None, option("DIR", "The data, passed on as a full path.", "--mindrecord-dir", "--mindrecord_dir")
     ] = None,
     load_checkpoint_path: Annotated[
-        str | None, typer.Option("--load-checkpoint-path", "--load_checkpoint_path", metavar="FILE", help="Passed on.")
+        str | None, option("FILE", "Passed on as a full path.", "--load-checkpoint-path", "--load_checkpoint_path")
     ] = None,
-    log_dir: Annotated[Path, typer.Option(metavar="DIR", help="Where the folders LOG<device id> go.")] = Path(),
-    cmd_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the launch as a shell script, and start nothing.")
-    ] = None,
+    log_dir: Annotated[Path, option("DIR", "Each rank works and logs in DIR/LOG<device id>.")] = Path(),
+    cmd_file: Annotated[Path | None, option("FILE", "Write the launch as a shell script, and start nothing.")] = None,
 ) -> None:
-    """Start a script once for each Ascend device of this server."""
-    with exit_statuses():
-        from vega.ascend.launch_plan import plan_ranks, read_hyperparameters, script_arguments
-        from vega.cli.checking import launch
-        from vega.config.rank_table import read_rank_table
+    """Start a script on each Ascend device of this server."""
+    from vega.ascend import launch_script
+    from vega.ascend.launch_plan import describe_cores, plan_ranks
+    from vega.cli.output import print_table
+    from vega.config.rank_table import read_rank_table
+    from vega.report.text import counted
 
-        table = read_rank_table(rank_table)
-        server = table.this_server(hccn_conf)
-        settings = read_hyperparameters(hyperparameters) if hyperparameters else {}
-        paths = {"mindrecord_dir": mindrecord_dir, "load_checkpoint_path": load_checkpoint_path}
-        command = script_arguments(script, table.size, settings, arguments or (), paths)
-        launch(plan_ranks(table, server, command, log_dir, hccl_timeout), table, server, cmd_file)
+    table = read_rank_table(rank_table)
+    server = table.this_server(hccn_conf)
+    settings = launch_script.read_hyperparameters(hyperparameters) if hyperparameters else {}
+    paths = {"mindrecord_dir": mindrecord_dir, "load_checkpoint_path": load_checkpoint_path}
+    command = launch_script.script_arguments(script, table.size, settings, arguments or (), paths)
+    ranks = plan_ranks(table, server, command, log_dir, hccl_timeout)
+    title = f"Server {server.id} has {len(ranks)} of {counted(table.size, 'rank')}"
+    rows = [[rank.device.rank, rank.device.id, describe_cores(rank.cores), str(rank.log)] for rank in ranks]
+    print_table(title, ["rank", "device", "cores", "log"], rows)
+    if cmd_file:
+        launch_script.write_launch_script(ranks, cmd_file)
+        print_line(f"Wrote {cmd_file}; nothing was started.")
+    else:
+        launch_script.run_ranks(ranks)
+        print_line(f"{counted(len(ranks), 'rank')} finished.")
 
 
 def main(program: str = "vega") -> None:
+    """Run `vega`, or another of the installed programs such as `vega-run`, on this process's arguments."""
     hurry()
     _show_warnings()
-    arguments = sys.argv[1:]
-    if program != "vega":
-        alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-        command = COMMANDS.get(program, run)
-        alone.command(no_args_is_help=program != "vega-process", context_settings=app.info.context_settings)(command)
-        arguments, options = _with_vegas_flags(arguments) if command is run else (arguments, {})
-        return alone(arguments, prog_name=program, obj=options)  # type: ignore[no-any-return]
-    first = arguments[0] if arguments else "--help"
-    commands = [command.name or getattr(command.callback, "__name__", "") for command in app.registered_commands]
-    is_file = first not in commands and ("." in first or Path(first).is_file())
-    is_flag_of_run = first.startswith("-") and first not in ("-h", "--help", "--version")
-    arguments, options = ["run", *arguments] if is_file or is_flag_of_run else arguments, {}
-    if arguments[:1] in (["run"], ["check"], ["estimate"]):
-        arguments, options = _with_vegas_flags(arguments)
-    app(arguments, prog_name="vega", obj=options)
+    arguments, commands = sys.argv[1:], app
+    if program == "vega":
+        if arguments and _implies_run(arguments[0]):
+            arguments = ["run", *arguments]
+        takes_vegas_flags = arguments[:1] in (["run"], ["check"], ["estimate"])
+    else:
+        takes_vegas_flags = program == "vega-run"
+        command = run if takes_vegas_flags else exit_statuses()(PROGRAMS[program])
+        commands = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+        commands.command(no_args_is_help=program != "vega-process", context_settings=_HELP_FLAGS)(command)
+    with exit_statuses():
+        arguments, options = split_flags(arguments) if takes_vegas_flags else (arguments, {})
+    commands(arguments, prog_name=program, obj=options)
+
+
+def _implies_run(word: str) -> bool:
+    """Tell whether the first argument is a file or a flag, so that `vega FILE` stands for `vega run FILE`."""
+    if word in ("-h", "--help", "--version", *(command.name for command in app.registered_commands)):
+        return False
+    return word.startswith("-") or "." in word or Path(word).is_file()
 
 
 def _show_warnings() -> None:
@@ -352,10 +345,3 @@ def _show_warnings() -> None:
     logger = logging.getLogger("vega")
     logger.addHandler(handler)
     logger.propagate = False
-
-
-def _with_vegas_flags(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
-    with exit_statuses():
-        from vega.compat.flags import split_flags
-
-        return split_flags(arguments)

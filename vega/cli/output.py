@@ -1,17 +1,15 @@
-"""Lines and tables: ruled on a terminal, plain on a pipe.
-
-Turning errors and signals into messages and exit statuses.
-"""
+"""What all commands share: declaring flags, printing, and turning errors and signals into exit statuses."""
 
 import os
 import shlex
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+
+import typer
 
 from vega.errors import DiskFull, UploadFailed, VegaError
 from vega.report.progress import Progress
@@ -20,24 +18,33 @@ from vega.storage.files import nearby
 from vega.storage.layout import TaskFolder
 from vega.storage.plain_data import to_json
 
+INFERENCE_FILE = "result.csv"  # what `vega-inference` writes by default
 _IMPORTED = time.monotonic()
-_ONE_OFF_FLAGS = {
-    "--from-step": 1,
-    "--retry-failed": 0,
-    "--resume": 0,
-    "-r": 0,
-    "-t": 1,
-    "--task-id": 1,
-    "--task_id": 1,
-}
+# The command that resumes a task repeats all flags but these.
+_DROPPED_SWITCHES = ("--retry-failed", "--resume", "-r")
+_DROPPED_OPTIONS = ("--from-step", "-t", "--task-id", "--task_id")
 
 
-def print_table(title: str, headers: list[str], rows: list[list[Any]]) -> None:
+def argument(help: str) -> object:
+    """Declare a command's positional argument."""
+    return typer.Argument(help=help, show_default=False)
+
+
+def option(metavar: str, help: str, *flags: str, min: int | None = None, max: int | None = None) -> object:
+    """Declare a flag that takes a value. Without `flags` it is named after its parameter."""
+    return typer.Option(*flags, metavar=metavar, help=help, min=min, max=max)
+
+
+def switch(help: str, *flags: str) -> object:
+    """Declare a flag that takes no value."""
+    return typer.Option(*flags, help=help)
+
+
+def print_table(title: str, headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a table under its title: with rules on a terminal, and as aligned text on a pipe."""
     if title:
         print_line(title)
-    cells = [
-        [printable(f"{cell:,}" if type(cell) is int else show_value(cell)) for cell in row] for row in (headers, *rows)
-    ]
+    cells = [[printable(f"{c:,}" if type(c) is int else show_value(c)) for c in row] for row in (headers, *rows)]
     if not sys.stdout.isatty():
         print_line("\n".join(aligned(cells)))
         return
@@ -50,13 +57,14 @@ def print_table(title: str, headers: list[str], rows: list[list[Any]]) -> None:
 
 
 def print_line(line: str) -> None:
+    """Print a line with control characters escaped, in whatever encoding the output has."""
     with suppress(OSError):  # a closed pipe or a full disk under the output is no reason to lose a run
         encoding = sys.stdout.encoding or "utf-8"
         print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 class Outcome(Progress):
-    """Remembers the task, to say how it can be resumed."""
+    """Notes which task a run has started, so that an error or an interrupt can say how to resume it."""
 
     task_dir: Path | None = None
 
@@ -64,22 +72,22 @@ class Outcome(Progress):
         self.task_dir = folder
 
     def resume_command(self) -> str:
+        """Return this process's command line, changed so that it resumes the task."""
         assert self.task_dir is not None
         kept, words = [], iter(sys.argv[1:])
         for word in words:
             flag, equals, _ = word.partition("=")
-            if flag not in _ONE_OFF_FLAGS:
+            if flag not in _DROPPED_SWITCHES + _DROPPED_OPTIONS:
                 kept.append(word)
-            elif _ONE_OFF_FLAGS[flag] and not equals:
+            elif flag in _DROPPED_OPTIONS and not equals:
                 next(words, None)
-        program = Path(sys.argv[0]).name
-        return shlex.join(
-            [program if program.startswith("vega") else "vega", *kept, "-t", self.task_dir.name, "--resume"]
-        )
+        name = Path(sys.argv[0]).name
+        return shlex.join([name if name.startswith("vega") else "vega", *kept, "-t", self.task_dir.name, "--resume"])
 
 
 @contextmanager
 def exit_statuses() -> Iterator[Outcome]:
+    """End the process with a message and an exit status if the block raises a VegaError or is interrupted."""
     outcome, received = Outcome(), []
 
     def interrupt(number: int, frame: object) -> None:
@@ -97,7 +105,7 @@ def exit_statuses() -> Iterator[Outcome]:
         # Libraries sometimes turn the interrupt into an error of their own.
         if received or isinstance(error, KeyboardInterrupt):
             _say("interrupted" + (f". To continue: {outcome.resume_command()}" if outcome.task_dir else ""))
-            sys.exit(128 + (received or [signal.SIGINT])[0])
+            sys.exit(128 + (received[0] if received else signal.SIGINT))
         if not isinstance(error, VegaError):
             raise
         _say(str(error) if hasattr(error, "problems") else f"error: {error}")
@@ -110,11 +118,12 @@ def exit_statuses() -> Iterator[Outcome]:
 
 
 def process_start() -> float:
-    """On the monotonic clock. The time since then is the user's too, though little of it is ours to see."""
+    """Estimate when this process started, on the monotonic clock. A budget counts from then."""
     return time.monotonic() - max(time.process_time(), time.monotonic() - _IMPORTED)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
+    """Print a value as strict JSON, in which NaN and infinity are null."""
     print(to_json(value, indent=1), flush=True)
 
 

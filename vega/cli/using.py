@@ -1,4 +1,4 @@
-"""What the commands show that use a finished task: predictions, its page and comparisons."""
+"""The commands that write a file from a task: its predictions and its report."""
 
 import os
 import re
@@ -6,24 +6,21 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Any
 
-from vega.cli.output import print_line, print_table
-from vega.cli.vegas_commands import INFERENCE_FILE
+from vega.cli.output import INFERENCE_FILE, print_line
 from vega.errors import InputError, describe
 from vega.html_report.page import write_page
 from vega.inference.prediction_files import Rows, as_text, holds_predictions, require_known_format, write_predictions
 from vega.pipeline.stored_task import open_predictor
 from vega.report.server import ReportServer
-from vega.report.text import counted, show_seconds, show_value
+from vega.report.text import counted
 from vega.report.views import as_csv
 from vega.storage.files import first_bytes, is_held, nearby, require_replaceable, write_text
 from vega.storage.layout import TaskFolder
 
-_LONGEST_CELL = 40
-
 
 def predict(model: Path, inputs: Sequence[Path], output: Path | None, every_class: bool, plugins: list[str]) -> None:
+    """Write a model's predictions for the inputs to `output`, or print them if that is None."""
     if output:
         _require_free(output, [model, *inputs], holds_predictions)
         require_known_format(output)
@@ -33,7 +30,7 @@ def predict(model: Path, inputs: Sequence[Path], output: Path | None, every_clas
 
 
 def write_class_numbers(answer: Callable[[], Rows], model: Sequence[Path], images: Path, output: Path) -> None:
-    """Write the answer of `vega-inference`, which is CSV without a header."""
+    """Write the rows that `answer` computes as CSV without a header, as `vega-inference` does."""
     _require_free(output, [*model, images], lambda path: _holds_class_numbers(path, images))
     with redirect_stdout(sys.stderr):
         rows = answer()
@@ -41,7 +38,7 @@ def write_class_numbers(answer: Callable[[], Rows], model: Sequence[Path], image
 
 
 def _holds_class_numbers(path: Path, images: Path) -> bool:
-    """A list of labels has this form too, so it must be the command's usual file or name the same folder."""
+    """Tell an earlier output from a user's list of labels, which has the same form, by its name or its images."""
     row = re.match(rb'"?([^\n]+\.\w+)"?,[0-9]+\r?\n', first_bytes(path))
     return bool(row and (path.name == INFERENCE_FILE or os.fsdecode(row[1]).startswith(str(images))))
 
@@ -66,6 +63,7 @@ def _deliver(rows: Rows, count: int, output: Path | None, write: Callable[[Rows,
 
 
 def write_report(task_dir: Path, file: Path | None) -> None:
+    """Write a task's report as a web page, to `file` or else into the task's folder."""
     if file:
         require_replaceable(file, "a report", _holds_a_report)
         if file.exists() and not file.is_file():  # writing by rename would put a file in the place of a device
@@ -81,30 +79,3 @@ def write_report(task_dir: Path, file: Path | None) -> None:
 def _holds_a_report(path: Path) -> bool:
     start = first_bytes(path)
     return start.lstrip().startswith(b"<!doctype html>") and b" vega-nas</title>" in start
-
-
-def show_comparison(comparison: dict[str, Any]) -> None:
-    """A column for each task."""
-    tasks = comparison["tasks"]
-    headers = [task["name"] for task in tasks]
-    mains = [task["metric"] for task in tasks if task["metric"]]
-    metrics = dict.fromkeys([*mains, *(name for task in tasks for name in task["performance"])])
-    rows = [
-        ["status", *(task["status"] for task in tasks)],
-        ["time", *(show_seconds(task["seconds"]) for task in tasks)],
-        ["trials", *(task["trials"] for task in tasks)],
-        ["best", *(f"{task['model']} of {task['step']}" if task["step"] else "" for task in tasks)],
-        *([name, *(_cell(task["performance"].get(name)) for task in tasks)] for name in metrics),
-    ]
-    print_table("", ["", *headers], rows)
-    for title, part in (("Chosen values", "hps"), ("Settings that differ", "settings")):
-        if keys := dict.fromkeys(key for task in tasks for key in task[part]):
-            print_table(
-                f"\n{title}", ["", *headers], [[key, *(_cell(t[part].get(key)) for t in tasks)] for key in keys]
-            )
-
-
-def _cell(value: Any) -> Any:
-    if value is None or type(value) is int:
-        return "" if value is None else value
-    return text if len(text := show_value(value)) <= _LONGEST_CELL else f"{text[: _LONGEST_CELL - 3]}..."

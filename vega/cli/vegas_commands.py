@@ -1,117 +1,168 @@
-"""Vega's further commands, each a program of its own."""
+"""The command line of Huawei's Vega: its separate programs, such as `vega-kill`, and its short flags for a run."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from vega.cli.output import exit_statuses, print_json
+from vega.cli.output import INFERENCE_FILE, option, print_json, print_line, print_table, switch
+from vega.config.diagnostics import refusal
+from vega.config.node import Node, Origin
+from vega.config.reader import parse_scalar
 from vega.errors import InputError, RunFailed
 
-INFERENCE_FILE = "result.csv"
-_PATIENCE_SECONDS = 30
-TaskId = typer.Option("-t", "--task_id", "--task-id", metavar="ID", help="The task's name.")
+Json = Annotated[bool, switch("Print only JSON, for a program to read.", "--json")]
+Plugins = Annotated[list[str] | None, option("FILE", "First import your own file or module. Repeatable.", "--plugin")]
+_TASK_ID = option("ID", "The name of the task's folder.", "-t", "--task_id", "--task-id")
+_KILL_SECONDS = 30  # that a task is given to stop by itself
+
+# Vega's flags -> the keys of the pipeline that they set, where * is every step
+_KEYS = {
+    "-b --backend": "general.backend",
+    "-dt --dataset": "*.dataset.type",
+    "-bs --batch_size": " ".join(f"*.dataset.{part}.batch_size" for part in ("common", "train", "val", "test")),
+    "-es --epochs": "*.trainer.epochs",
+    "-ps --parallel_search": "general.parallel_search",
+    "-pt --parallel_fully_train": "general.parallel_fully_train",
+    "-sa --standalone_boot": "general.cluster.standalone_boot",
+    "-mi --master_ip": "general.cluster.master_ip",
+    "-p --listen_port": "general.cluster.listen_port",
+    "-ws --num_workers": "general.cluster.num_workers",
+}
+_KEYS_BY_FLAG = {flag: keys.split() for flags, keys in _KEYS.items() for flag in flags.split()}
+_OUR_FLAGS = {"-d": "--device_target", "--device": "--device_target", "-dp": "--data_dir", "--data_path": "--data_dir"}
+_STARTUPS = ("example", "benchmark")
 
 
 def inference(
-    desc: Annotated[Path, typer.Option("-c", "--model_desc", metavar="FILE", help="Such as desc_1.json.")],
-    weights: Annotated[Path, typer.Option("-m", "--model", metavar="FILE", help="Such as model_1.pth.")],
-    images: Annotated[Path, typer.Option("-dp", "--data_path", metavar="DIR", help="A folder of images.")],
-    output: Annotated[Path, typer.Option("-o", "--output_file", metavar="FILE")] = Path(INFERENCE_FILE),
-    data_format: Annotated[str, typer.Option("-df", "--data_format", metavar="KIND")] = "classification",
-    backend: Annotated[str, typer.Option("-b", "--backend", metavar="NAME")] = "pytorch",
-    device: Annotated[str, typer.Option("-d", "--device", metavar="NAME", help="It runs on the CPU anyway.")] = "GPU",
-    plugins: Annotated[list[str] | None, typer.Option("--plugin", metavar="FILE", help="Import this first.")] = None,
+    desc: Annotated[Path, option("FILE", "The network's description, such as desc_1.json.", "-c", "--model_desc")],
+    weights: Annotated[Path, option("FILE", "The network's weights, such as model_1.pth.", "-m", "--model")],
+    images: Annotated[Path, option("DIR", "The folder of images to classify.", "-dp", "--data_path")],
+    output: Annotated[Path, option("FILE", "Write the CSV here.", "-o", "--output_file")] = Path(INFERENCE_FILE),
+    data_format: Annotated[
+        str, option("KIND", "Only classification works.", "-df", "--data_format")
+    ] = "classification",
+    backend: Annotated[str, option("NAME", "pytorch or mindspore.", "-b", "--backend")] = "pytorch",
+    device: Annotated[str, option("NAME", "GPU, CPU or NPU, but it always runs on the CPU.", "-d", "--device")] = "GPU",
+    plugins: Plugins = None,
 ) -> None:
-    """Write each image's class number, as CSV without a header. See also `vega predict`."""
-    with exit_statuses():
-        from vega.cli.using import write_class_numbers
-        from vega.compat.environment import set_backend
-        from vega.compat.inference import class_numbers
-        from vega.pipeline.stored_task import import_plugins
+    """Classify images, and write each one's class number as CSV without a header. See also `vega predict`."""
+    from vega.cli.using import write_class_numbers
+    from vega.compat.environment import set_backend
+    from vega.compat.inference import class_numbers
+    from vega.pipeline.stored_task import import_plugins
 
-        if data_format.lower() not in ("classification", "c"):
-            raise InputError(f"--data_format is {data_format!r}, and only classification is supported")
-        set_backend(backend, device)
-        import_plugins(plugins or [])
-        write_class_numbers(lambda: class_numbers(desc, weights, images, print), [desc, weights], images, output)
+    if data_format.lower() not in ("classification", "c"):
+        raise InputError(f"--data_format is {data_format!r}, and only classification is supported")
+    set_backend(backend, device)
+    import_plugins(plugins or [])
+    write_class_numbers(lambda: class_numbers(desc, weights, images, print), [desc, weights], images, output)
 
 
 def progress(
-    task_id: Annotated[str, TaskId],
-    root: Annotated[Path, typer.Option("-r", "--root_path", metavar="DIR", help="Of the tasks.")] = Path("tasks"),
+    task_id: Annotated[str, _TASK_ID],
+    root: Annotated[Path, option("DIR", "The folder that holds the tasks.", "-r", "--root_path")] = Path("tasks"),
 ) -> None:
-    """Print a task's progress as JSON, in Vega's shape. See also `vega status`."""
-    with exit_statuses():
-        from vega.compat.reporting import task_progress
+    """Print a task's progress as the JSON that Huawei's Vega prints. See also `vega status`."""
+    from vega.compat.reporting import task_progress
 
-        print_json(task_progress(root / task_id))
+    print_json(task_progress(root / task_id))
 
 
-def process(as_json: Annotated[bool, typer.Option("-j", "--json", help="Print only JSON.")] = False) -> None:
+def process(as_json: Annotated[bool, switch("Print only JSON.", "-j", "--json")] = False) -> None:
     """List the tasks that you are running on this machine."""
-    with exit_statuses():
-        from vega.cli.output import print_line, print_table
-        from vega.pipeline.running import running_tasks
+    from vega.pipeline.running import running_tasks
 
-        tasks = [{"pid": t.driver.pid, "task_id": t.folder.name, "task_dir": str(t.folder)} for t in running_tasks()]
-        if as_json:
-            print_json(tasks)
-        elif tasks:
-            print_table("", ["process", "task", "folder"], [[str(value) for value in task.values()] for task in tasks])
-        else:
-            print_line("No task is running.")
+    tasks = [{"pid": t.driver.pid, "task_id": t.folder.name, "task_dir": str(t.folder)} for t in running_tasks()]
+    if as_json:
+        print_json(tasks)
+    elif tasks:
+        print_table("", ["process", "task", "folder"], [[str(value) for value in task.values()] for task in tasks])
+    else:
+        print_line("No task is running.")
 
 
 def kill(
-    pid: Annotated[int | None, typer.Option("-p", "--pid", metavar="N", help="As vega-process shows it.")] = None,
-    task_id: Annotated[str | None, TaskId] = None,
-    every: Annotated[bool, typer.Option("-a", "--all", help="All your tasks on this machine.")] = False,
-    force: Annotated[bool, typer.Option("-f", "--force", help="Kill at once; alone, all your tasks.")] = False,
+    pid: Annotated[int | None, option("N", "The task's process id, as vega-process lists it.", "-p", "--pid")] = None,
+    task_id: Annotated[str | None, _TASK_ID] = None,
+    every: Annotated[bool, switch("Stop all your tasks on this machine.", "-a", "--all")] = False,
+    force: Annotated[bool, switch("Kill at once. Without -t or -p, it kills all your tasks.", "-f", "--force")] = False,
 ) -> None:
     """Stop running tasks, which can then be resumed. No other process is touched."""
-    with exit_statuses():
-        from vega.cli.output import print_line
-        from vega.pipeline.running import running_tasks, stop
+    from vega.pipeline.running import running_tasks, stop
 
-        if (named := (pid is not None) + (task_id is not None) + every) > 1 or not (named or force):
-            raise InputError("give one of -p PID, -t ID and -a")
-        tasks = [t for t in running_tasks() if pid in (None, t.driver.pid) and task_id in (None, t.folder.name)]
-        if not tasks and (pid, task_id) != (None, None):
-            raise InputError(f"{task_id or pid} is no running task of yours; vega-process lists them")
-        if len(tasks) > 1 and task_id:
-            raise InputError(f"{len(tasks)} running tasks are named {task_id}; choose one with -p")
-        if left := stop(tasks, _PATIENCE_SECONDS, force):
-            raise RunFailed(f"{left[0].folder} is still running; add -f")
-        print_line("\n".join(f"Stopped {task.folder}" for task in tasks) or "No task is running.")
+    choices = [pid is not None, task_id is not None, every].count(True)
+    if choices > 1 or not (choices or force):
+        raise InputError("give one of -p PID, -t ID and -a")
+    tasks = [t for t in running_tasks() if pid in (None, t.driver.pid) and task_id in (None, t.folder.name)]
+    if not tasks and (pid, task_id) != (None, None):
+        raise InputError(f"you have no running task {task_id or pid}; vega-process lists them")
+    if len(tasks) > 1 and task_id:
+        raise InputError(f"{len(tasks)} running tasks are named {task_id}; choose one with -p")
+    if left := stop(tasks, _KILL_SECONDS, force):
+        raise RunFailed(f"{left[0].folder} is still running; add -f to kill it")
+    print_line("\n".join(f"Stopped {task.folder}" for task in tasks) or "No task is running.")
 
 
 def verify_cluster(
-    master: Annotated[str, typer.Option("-m", "--master", metavar="HOST", help="This machine, as the others see it.")],
-    slaves: Annotated[list[str], typer.Option("-s", "--slaves", metavar="HOST...", help="The others.")],
+    master: Annotated[str, option("HOST", "This machine's address, as the other hosts see it.", "-m", "--master")],
+    slaves: Annotated[list[str], option("HOST...", "The other hosts.", "-s", "--slaves")],
     more: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
-    shared: Annotated[Path | None, typer.Option("-n", "--nfs_folder", metavar="DIR", help="All must share it.")] = None,
-    port: Annotated[int, typer.Option("-p", "--port", min=1, max=65535, help="At which they reach this one.")] = 8786,
+    shared: Annotated[Path | None, option("DIR", "Check that all hosts share DIR.", "-n", "--nfs_folder")] = None,
+    port: Annotated[int, option("N", "The hosts connect back to this port.", "-p", "--port", min=1, max=65535)] = 8786,
 ) -> None:
     """Check that each host can be reached by ssh, can start a worker, and can reach this machine."""
-    with exit_statuses():
-        from vega.cli.output import print_line
-        from vega.config.general import ClusterSettings
-        from vega.pipeline.cluster_check import check_hosts
+    from vega.config.general import ClusterSettings
+    from vega.pipeline.cluster_check import check_hosts
 
-        cluster, faults = ClusterSettings(master_ip=master, slaves=[*slaves, *(more or ())], listen_port=port), 0
-        for host, fault in check_hosts(cluster, shared):
-            print_line(f"{host} {fault or 'is ready'}")
-            faults += bool(fault)
-        if faults:
-            raise RunFailed(f"{faults} of {len(cluster.slaves)} hosts cannot be used")
+    cluster = ClusterSettings(master_ip=master, slaves=[*slaves, *(more or ())], listen_port=port)
+    faults = 0
+    for host, fault in check_hosts(cluster, shared):
+        print_line(f"{host} {fault or 'is ready'}")
+        faults += bool(fault)
+    if faults:
+        raise RunFailed(f"{faults} of {len(cluster.slaves)} hosts cannot be used")
 
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "vega-inference": inference,
-    "vega-progress": progress,
-    "vega-process": process,
-    "vega-kill": kill,
-    "vega-verify-cluster": verify_cluster,
+PROGRAMS: dict[str, Callable[..., None]] = {
+    f"vega-{each.__name__.replace('_', '-')}": each for each in (inference, progress, process, kill, verify_cluster)
 }
+
+
+def split_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, object]]:
+    """Take Vega's flags out of a run's arguments. Return the rest, and the fields of `Options` that they stand for."""
+    words, ours = deque(arguments), []
+    flagged: list[tuple[str, Node]] = []
+    options: dict[str, object] = {"flagged": flagged}
+    while words and words[0] != "--":
+        word = words.popleft()
+        flag, equals, attached = word.partition("=")
+        origin = Origin(flag)
+        if flag in _KEYS_BY_FLAG:
+            text = _value(word, words)
+            flagged += [(key, Node(parse_scalar(text), origin, text)) for key in _KEYS_BY_FLAG[flag]]
+        elif flag in ("-sv", "--slaves"):
+            hosts = [_value(word, words)]
+            while words and not words[0].startswith("-") and not words[0].endswith((".yml", ".yaml", ".json", ".py")):
+                hosts.append(words.popleft())
+            flagged.append(("general.cluster.slaves", Node.of(hosts, origin)))
+        elif flag == "--startup" or (flag == "-s" and words and words[0] in _STARTUPS):
+            if (startup := _value(word, words)) not in _STARTUPS:
+                raise refusal(origin, f"takes {' or '.join(_STARTUPS)}")
+            options["overlay"] = startup if startup == "benchmark" else None
+        elif word in ("-s", "--security"):
+            flagged.append(("general.security", Node(True, origin)))
+        elif word not in ("-m", "--modify", "-f", "--force"):  # accepted, but they switch nothing here
+            ours.append(_OUR_FLAGS.get(flag, flag) + equals + attached)
+    return [*ours, *words], options
+
+
+def _value(word: str, rest: deque[str]) -> str:
+    """Return the value of `--flag=VALUE`, or else take it from the words that follow the flag."""
+    if "=" in word:
+        return word.partition("=")[2]
+    if not rest or rest[0].startswith("-"):
+        raise refusal(Origin(word), "needs a value")
+    return rest.popleft()

@@ -64,8 +64,14 @@ def describe_slots(slots: list[Slot], device_is_known: bool = True) -> str:
     return f"{counted(len(slots), 'worker')} {devices}, {counted(slots[0].threads, 'thread')} each"
 
 
+def allowed_cores() -> list[int]:
+    """Return the numbers of the cores that this process may run on."""
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many cores this process can keep busy, which a container's quota may lower."""
+    cores = len(allowed_cores())
     with suppress(OSError, ValueError):  # a container's share; "max" means no limit
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
