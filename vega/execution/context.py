@@ -1,19 +1,21 @@
-"""What a step is given when it is checked and when it runs.
+"""The values that pass between the pipeline, a step and the trial loop.
 
-The parts of a quota that end a search: its duration, its trials and its target.
-The trials of a step, as a value. The same value is run, probed and simulated.
+Before anything runs, each step is checked: it gets a `CheckContext` and returns a `StepInfo`. In its turn it gets a
+`StepContext`, and describes its trials as a `StepPlan`. The same plan is run, probed and simulated.
 """
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from vega.config.diagnostics import Diagnostics
 from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
 from vega.config.quota import Quota
+from vega.execution.executor import Executor
 from vega.execution.local import WarmWorkers
 from vega.execution.timekeeper import Timekeeper
 from vega.networks.layers import DataShape
@@ -25,7 +27,7 @@ from vega.report.ranking import pareto_front
 from vega.report.records import BudgetedCounts, Direction, Objectives, TrialRecord
 from vega.report.server import ReportServer
 from vega.search.algorithms import Algorithm
-from vega.search.setup import SearchSetup
+from vega.search.setup import SearchSetup, Shortlist
 from vega.search.strategy import Strategy
 from vega.storage.layout import TaskFolder
 from vega.trainer.cache import Cache, DataFacts
@@ -36,40 +38,111 @@ from vega.trainer.trial_config import Candidate
 UNKNOWN_MODEL = Candidate(desc=None)
 
 
-@dataclass(kw_only=True)
-class StepInfo:
-    """What the check of a step learnt. The checks of later steps, the run and a resume all use it."""
+@dataclass(frozen=True, kw_only=True)
+class InputInfo:
+    """Where a step's models and files come from: earlier steps of this task, or somewhere outside it."""
 
-    candidates: list[Candidate] = field(default_factory=lambda: [UNKNOWN_MODEL])  # like those it will hand on
-    section: Node = field(default_factory=Node)  # a search's as its space and algorithm have completed it
-    has_own_network: bool = False  # in its section, rather than from an earlier step
-    objectives: Objectives = field(default_factory=dict)
-    target_direction: Direction | None = None  # of the metric that general.quota.target names
-    constraints: list[str] = field(default_factory=list)
-    limited: list[str] = field(default_factory=list)
-    search: SearchSetup | None = None
+    step: str | None = None  # the earlier step that hands it its models
+    models: Sequence[Model] = ()  # or else those of a folder outside the task
+    candidates: Sequence[Candidate] = ()  # stand-ins for its models in a check; empty if it is handed none
+    upstream: Sequence["StepInfo"] = ()  # the steps that its models come through, nearest first
+    reads_steps: Sequence[str] = ()  # every step whose results it reads, starting with `step`
+    read_later: Sequence[Origin] = ()  # the keys that name files which those steps have yet to write
+    digests: Mapping[str, str] = field(default_factory=dict)  # of the files from outside the task
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataInfo:
+    """What the check found when it read a step's data. It is empty after `vega check`, which reads none."""
+
+    samples: dict[str, int] = field(default_factory=dict)  # the number of items in each split
+    digests: Mapping[str, str] = field(default_factory=dict)
+    facts: dict[str, DataFacts] = field(default_factory=dict)  # so that a forecast need not read the data again
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialNeeds:
+    """What a step's trials need of the machine, which decides where they are placed."""
+
+    usable_gpus: int | None = None  # by their engine; None if the user's code decides
+    distributions: Sequence[Distribution] = ()  # each way in which one of them may be spread over ranks
+
+
+@dataclass(frozen=True)
+class QuotaTarget:
+    """The value of a metric that is good enough to end a search, from `general.quota.target`."""
+
+    metric: str
+    value: float
+    direction: Direction
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchInfo:
+    """What the check found out about a step that searches."""
+
+    setup: SearchSetup
+    epochs: int | None  # of one trial; None if they are searched too
+    target: QuotaTarget | None = None
     data_shape: DataShape | None = None  # if the space depends on it
-    leaves_weights: bool = True
-    runs_trials: bool = False
-    usable_gpus: int | None = None  # by its trials' engine; None if the user's code decides
-    distributions: list[Distribution] = field(default_factory=list)  # that its trials may ask for
-    epochs: int | None = 1
+    has_own_network: bool = False  # in its section, rather than from an earlier step
+    # The run and every forecast plan the step again. They share these, so that no network is measured twice.
+    cache: Cache = field(default_factory=Cache)
+    shortlists: dict[tuple[str, int], Shortlist] = field(default_factory=dict)  # by section and seed
+
+    @property
+    def screening_seconds(self) -> float:
+        """How long screening takes, which is known once a strategy has been made."""
+        return max((shortlist.seconds for shortlist in self.shortlists.values()), default=0.0)
+
+    @property
+    def limited(self) -> list[str]:
+        """The metrics that its constraints and its target name, which every trial must therefore report."""
+        names = [bound.name for bound in self.setup.constraints]
+        return [*names, self.target.metric] if self.target else names
+
+    # TEMPORARY
+    def __getattr__(self, name: str) -> object:
+        if name in ("space", "hand_on", "algorithm"):
+            return getattr(self.setup, name)
+        raise AttributeError(name)
+
+    # END
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepInfo:
+    """The result of checking a step. The checks of later steps, the run, forecasts and a resume all use it."""
+
+    section: Node = field(default_factory=Node)  # for a search, as its space and algorithm have completed it
+    inputs: InputInfo = InputInfo()
+    data: DataInfo = DataInfo()
+    trials: TrialNeeds | None = None  # None if it runs none
+    search: SearchInfo | None = None
+    objectives: Objectives = field(default_factory=dict)
     planned_trials: int | None = None
-    samples: dict[str, int] = field(default_factory=dict)
-    data_facts: dict[str, DataFacts] = field(default_factory=dict)  # so that a forecast need not read data
-    digests: dict[str, str] = field(default_factory=dict)  # of the data and files that it reads
-    quota: list[Any] | None = None  # the parts of general.quota that apply to it
-    limits: list[Any] | None = None
-    reads_steps: list[str] = field(default_factory=list)
-    read_later: list[Origin] = field(default_factory=list)  # the keys that name those steps' files
+    outputs: Sequence[Candidate] = (UNKNOWN_MODEL,)  # stand-ins for the models that it will hand on
+    leaves_weights: bool = True  # whether those will have weights
     budget_seconds: float = math.inf  # of the whole run
-    input_step: str | None = None
-    upstream: list["StepInfo"] = field(default_factory=list)  # of the steps that its models come through, nearest first
-    input_models: list[Model] | None = None  # from a folder outside the task
+
+    # TEMPORARY
+    def __getattr__(self, name: str) -> object:
+        return {
+            "samples": lambda: self.data.samples,
+            "data_facts": lambda: self.data.facts,
+            "input_step": lambda: self.inputs.step,
+            "input_models": lambda: self.inputs.models,
+            "reads_steps": lambda: self.inputs.reads_steps,
+            "runs_trials": lambda: self.trials is not None,
+        }.get(name, lambda: object.__getattribute__(self, name))()
+
+    # END
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckContext:
+    """What a step is given when it is checked, before any step has run."""
+
     name: str
     section: Node
     general: GeneralSettings
@@ -80,11 +153,12 @@ class CheckContext:
     earlier: Mapping[str, StepInfo]
     cache: Cache
     stored_objectives: Objectives | None = None  # if the step goes on from a stored task
-    info: StepInfo = field(default_factory=StepInfo)  # for the step to fill in
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepContext:
+    """What a step is given when it runs, or when a forecast simulates it."""
+
     name: str
     section: Node
     general: GeneralSettings
@@ -94,13 +168,17 @@ class StepContext:
     reports: ReportServer
     progress: Progress
     plugins: Sequence[Plugin] = ()
-    inherited_hps: Mapping[str, Any] = field(default_factory=dict)  # under every trial's own
+    inherited_hps: Mapping[str, object] = field(default_factory=dict)  # a trial's own values override these
     retry_failed: bool = False
     quota: Quota = field(default_factory=Quota)
     allotment: BudgetedCounts = field(default_factory=BudgetedCounts)
     warm_workers: WarmWorkers | None = None
     keeper_for: Callable[["StepPlan", int], Timekeeper] = lambda step_plan, workers: Timekeeper()
     pipeline: Node | None = None  # the whole file
+    has_budget: bool = False
+    screening_limit: float = math.inf  # the seconds that the budget allows for screening networks
+    clock: Callable[[], float] = time.monotonic  # what the budget reads; a simulated clock in tests
+    simulated_workers: Callable[["StepPlan", int], Executor] | None = None  # replaces the step's real workers
 
     def scope(self) -> Scope:
         """Return what the step's plug-ins see of it."""
@@ -112,26 +190,19 @@ class StepContext:
 
 @dataclass
 class Limits:
-    """When a search starts no more trials."""
+    """Says when `general.quota` lets a search start no more trials."""
 
     seconds: float = math.inf
     trials: float = math.inf
-    target: tuple[str, float, bool] | None = None  # metric, value, and whether lower is better
+    target: QuotaTarget | None = None
     constraints: Sequence[str] = ()
     target_met: bool = False
 
-    @classmethod
-    def of(cls, quota: Quota, step: str, info: StepInfo) -> "Limits":
-        target = None
-        if quota.target:
-            name, goal = quota.target
-            target = name, goal, info.target_direction == "min"
-        return cls(quota.hours.get(step, math.inf) * 3600, quota.trials.get(step, math.inf), target, info.constraints)
-
     def observe(self, trial: TrialRecord) -> None:
-        if self.target and pareto_front([trial], {self.target[0]: "min"}, self.constraints):  # that is, it could win
-            name, goal, lower_is_better = self.target
-            self.target_met |= trial.performance[name] <= goal if lower_is_better else trial.performance[name] >= goal
+        """Note whether a trial has met the target. It must also have finished, and be within the constraints."""
+        if (target := self.target) and pareto_front([trial], {target.metric: "min"}, self.constraints):
+            value = trial.performance[target.metric]
+            self.target_met |= value <= target.value if target.direction == "min" else value >= target.value
 
     def reached(self, seconds: float, trials: int) -> str | None:
         """Name the limit that has been reached. The first trial always starts."""
@@ -140,13 +211,16 @@ class Limits:
 
 
 class Weights(Protocol):
-    """The files that trials start from."""
+    """The files that a step's trials take their first weights from. A dict by trial id is one."""
 
-    def get(self, trial: int, /) -> Path | None: ...
+    def get(self, trial: int, /) -> Path | None:
+        """Return a trial's file, or None if it starts from nothing."""
 
 
 @dataclass(frozen=True)
-class ForAllTrials:
+class ForAllTrials(Weights):
+    """One file of weights, or none, for every trial."""
+
     path: Path | None = None
 
     def get(self, trial: int, /) -> Path | None:
@@ -155,25 +229,28 @@ class ForAllTrials:
 
 @dataclass(frozen=True, kw_only=True)
 class StepPlan:
+    """The trials of a step, as a value that can be run, probed or simulated."""
+
     context: StepContext
     section: Node  # with its files read in
     role: Role
-    strategy: Callable[[], Strategy]  # a fresh one each time
-    choose: Callable[[list[TrialRecord]], list[TrialRecord]]  # those to hand on, best first
+    strategy: Callable[[], Strategy]  # makes a fresh one each time
+    choose: Callable[[list[TrialRecord]], list[TrialRecord]]  # returns the trials to hand on, best first
     weights: Weights = ForAllTrials()
     limits: Callable[[], Limits] = Limits
-    hands_on_trials: bool = True  # else the step makes other models of them
-    has_own_count: bool = True  # else it can go on for as long as a budget allows
+    hands_on_trials: bool = True  # false if the step makes other models of them
+    has_own_count: bool = True  # false if it can go on for as long as a budget allows
     users_strategy: bool = False  # which may do anything, so it is not simulated beside a run
 
     @property
     def algorithm(self) -> Algorithm | None:
-        """A search's, if it is built in."""
+        """The step's search algorithm, if it searches with a built-in one."""
         search = self.context.info.search
-        return search.algorithm if search and isinstance(search.algorithm, Algorithm) else None
+        return search.setup.built_in if search else None
 
     @property
     def setup(self) -> StepSetup:
+        """The part of the plan that is sent to workers."""
         context = self.context
         return StepSetup(
             name=context.name,
@@ -182,12 +259,12 @@ class StepPlan:
             general=context.general,
             objectives=context.info.objectives,
             folder=context.reports.folder,
-            limited=context.info.limited,
+            limited=context.info.search.limited if context.info.search else [],
         )
 
     @property
     def workers(self) -> int | None:
-        """As many as the file asks for; None for as many as the machine holds."""
+        """How many trials the file asks to run at once, or None for as many as the machine holds."""
         general = self.context.general
         parallel = general.parallel_search if self.role is Role.SEARCH else general.parallel_fully_train
         return general.workers or (None if parallel else 1)

@@ -1,4 +1,4 @@
-"""What the driver does in trials' folders: views, clones, and keeping the use of the disk bounded."""
+"""What the driver does in trials' folders: it writes result files, copies clones, and removes what is spent."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ _WEIGHT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".partial")
 
 
 class TrialFolders:
-    """Does nothing for a search that keeps no files."""
+    """Looks after the folders of one step's trials. It does nothing for a search that keeps no files."""
 
     def __init__(self, setup: StepSetup, keep_checkpoints: bool) -> None:
         self._task, self._step = setup.folder, setup.name
@@ -33,15 +33,17 @@ class TrialFolders:
             write_model_files(folder, Model.of(trial, None))
 
     def repair(self, trial: TrialRecord) -> None:
+        """Settle a trial of an earlier run whose driver died before it had written the trial's files."""
         if self._task and not has_model_files(self._task.trial(self._step, trial.id), trial.id):
             self.settle(trial)
 
     def clear(self, trial: int) -> None:
+        """Remove a trial's folder, so that the trial starts from nothing."""
         if self._task:
             remove(self._task.trial(self._step, trial))
 
     def clone(self, donor: int, trial: int) -> None:
-        """Done before the order is on record: after a crash it is done again, and the donor has not moved on."""
+        """Copy a donor's state to a trial. It comes before the request is on record, so a crash only repeats it."""
         if self._task:
             self.clear(trial)
             source, target = (self._task.trial(self._step, number) for number in (donor, trial))

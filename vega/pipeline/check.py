@@ -1,8 +1,4 @@
-"""Checking every step before the first one runs.
-
-The packages that `general.requires` names.
-Checking the URLs that a pipeline names, and downloading their files before any work.
-"""
+"""Checks every step of a pipeline before the first one runs, and downloads the files that their URLs name."""
 
 import copy
 import importlib.metadata
@@ -13,7 +9,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from packaging.requirements import Requirement
 
@@ -23,13 +18,13 @@ from vega.config.node import Node, typed
 from vega.execution.context import CheckContext, StepInfo
 from vega.execution.placement import check_machines
 from vega.lazy import require_extra
+from vega.pipeline.defaults import warn_of_unused_keys, with_defaults
 from vega.pipeline.load import Pipeline, Step
 from vega.registry import ClassType
 from vega.registry.scope import Scope, entered
 from vega.report.progress import Progress
 from vega.report.text import counted, show_bytes, show_seconds
-from vega.steps.base import PipeStep
-from vega.steps.defaults import warn_of_unused_keys, with_backend, with_backend_of_tasks, with_distribution
+from vega.steps.base import PipeStep, StepArguments
 from vega.steps.inputs import FOLDER_KEYS
 from vega.storage.remote.downloads import RUN_VARIABLE, fetching_for_a_run, local_path
 from vega.storage.remote.transfers import Advance
@@ -39,32 +34,15 @@ from vega.trainer.cache import Cache
 _LINE_SECONDS = 5.0
 
 
-def check_requirements(listed: Node, diagnostics: Diagnostics, before_a_run: bool) -> None:
-    """`vega check` only warns, since it may be run on another machine."""
-    for item in listed.items:
-        with diagnostics.blaming(item):
-            requirement = Requirement(item.as_text)
-            if requirement.name in sys.stdlib_module_names or (
-                requirement.marker and not requirement.marker.evaluate()
-            ):
-                continue
-            try:
-                installed = importlib.metadata.version(requirement.name)
-            except importlib.metadata.PackageNotFoundError:
-                report = diagnostics.error if before_a_run else diagnostics.warn
-                report(item, f"{requirement.name} is not installed; run: pip install '{requirement}'")
-                continue
-            if not requirement.specifier.contains(installed, prereleases=True):
-                diagnostics.warn(item, f"asks for {requirement}, but {installed} is installed")
-
-
 @dataclass(frozen=True)
 class CheckedStep:
+    """A step that has been checked, with all that is needed to create and run it."""
+
     name: str
-    written: Node
-    section: Node
+    written: Node  # as in the file, with paths not expanded
+    section: Node  # with paths expanded and defaults filled in
     component: type[PipeStep]
-    arguments: dict[str, Any]
+    arguments: StepArguments
     info: StepInfo
 
 
@@ -74,7 +52,7 @@ def check_steps(pipeline: Pipeline, diagnostics: Diagnostics, reads_data: bool) 
     for name, child in (item for key in ("duration", "trials") for item in quota["restrict"][key].entries.items()):
         if name not in names:
             diagnostics.error(child, f"is not a step of the pipeline{suggestion(name, names)}")
-    check_requirements(pipeline.root["general"]["requires"], diagnostics, before_a_run=reads_data)
+    _check_requirements(pipeline.root["general"]["requires"], diagnostics, before_a_run=reads_data)
     if reads_data:
         check_machines(pipeline.general, pipeline.root["general"], diagnostics)
     if reads_data and pipeline.general.tensorboard:
@@ -84,9 +62,10 @@ def check_steps(pipeline: Pipeline, diagnostics: Diagnostics, reads_data: bool) 
     cache = Cache()
     checked = []
     for step in pipeline.steps:
+        section = step.section or Node()
         context = CheckContext(
             name=step.name,
-            section=(step.section or Node()).with_entries({"pipe_step": typed((step.section or Node())["pipe_step"])}),
+            section=section.with_entries({"pipe_step": typed(section["pipe_step"])}),
             general=pipeline.general,
             quota=pipeline.quota,
             folder=pipeline.folder,
@@ -95,19 +74,16 @@ def check_steps(pipeline: Pipeline, diagnostics: Diagnostics, reads_data: bool) 
             earlier=dict(infos),
             cache=cache,
             stored_objectives=pipeline.stored_objectives.get(step.name),
-            info=StepInfo(
-                data_facts=cache.data_facts, budget_seconds=pipeline.budget.seconds if pipeline.budget else math.inf
-            ),
         )
-        if found := _check_step(step, context, pipeline.root):
+        if found := _check_step(step, context, pipeline):
             checked.append(found)
-        infos[step.name] = context.info
+        infos[step.name] = found.info if found else StepInfo()
     warn_of_unused_keys([step.section for step in checked], pipeline.root["general"], diagnostics)
     return checked
 
 
-def _check_step(step: Step, context: CheckContext, root: Node) -> CheckedStep | None:
-    diagnostics, settings, general = context.diagnostics, context.section["pipe_step"], root["general"]
+def _check_step(step: Step, context: CheckContext, pipeline: Pipeline) -> CheckedStep | None:
+    diagnostics, settings = context.diagnostics, context.section["pipe_step"]
     if step.written is None:
         return None
     if not settings.given:
@@ -122,22 +98,35 @@ def _check_step(step: Step, context: CheckContext, root: Node) -> CheckedStep | 
     further = signature_of(component.settings_class).options if component.settings_class else ()
     known = ["type", *FOLDER_KEYS, "load_weights", *further]
     arguments = bind(component, settings, diagnostics, supplied=["name"], elsewhere=known)
-    section = with_backend_of_tasks(context.section, general) if component._has_tasks else context.section
-    if component._has_a_trainer:
-        section = with_backend(section, general)
-        section = with_distribution(section, context.general, component._launcher, component._trains_finally)
-    context = replace(context, section=section)
-    context.info.section = context.section
-    with entered(
-        Scope(step.name, context.section.plain(), context.folder.root, general=context.general, pipeline=root)
-    ):
-        component._check(context)
+    section = with_defaults(context.section, component, context.general, pipeline.root["general"])
+    scope = Scope(step.name, section.plain(), context.folder.root, general=context.general, pipeline=pipeline.root)
+    with entered(scope):
+        info = component._check(replace(context, section=section))
+    info = replace(info, budget_seconds=pipeline.budget.seconds if pipeline.budget else math.inf)
     named = {"name": step.name} if "name" in signature_of(component) else {}
-    return CheckedStep(step.name, step.written, context.section, component, arguments | named, context.info)
+    return CheckedStep(step.name, step.written, section, component, arguments | named, info)
+
+
+def _check_requirements(listed: Node, diagnostics: Diagnostics, before_a_run: bool) -> None:
+    """Check the packages that `general.requires` names. `vega check` only warns, as it may run on another machine."""
+    for item in listed.items:
+        with diagnostics.blaming(item):
+            requirement = Requirement(item.as_text)
+            applies = requirement.marker is None or requirement.marker.evaluate()
+            if requirement.name in sys.stdlib_module_names or not applies:
+                continue
+            try:
+                installed = importlib.metadata.version(requirement.name)
+            except importlib.metadata.PackageNotFoundError:
+                report = diagnostics.error if before_a_run else diagnostics.warn
+                report(item, f"{requirement.name} is not installed; run: pip install '{requirement}'")
+                continue
+            if not requirement.specifier.contains(installed, prereleases=True):
+                diagnostics.warn(item, f"asks for {requirement}, but {installed} is installed")
 
 
 class DownloadLines:
-    """Tells of one download as it goes."""
+    """Reports the progress of one download as lines of text."""
 
     def __init__(self, url: str, display: Progress) -> None:
         self._url, self._display = url, display
@@ -157,12 +146,13 @@ class DownloadLines:
             self._display.note(f"  {show_bytes(advance.bytes)} and {advance.files:,} of {files} so far")
 
     def waiting(self) -> None:
+        """Say that another process is downloading the same URL."""
         self._display.note(f"waiting for another process that is fetching {self._url}")
 
 
 @contextmanager
 def with_inputs_fetched(pipeline: Pipeline, diagnostics: Diagnostics, display: Progress) -> Iterator[Pipeline]:
-    """Yield the pipeline with its URLs as they are, since each node turns them into paths of its own."""
+    """Download the pipeline's files. Its URLs stay as they are, since each node turns them into paths of its own."""
     general = pipeline.general
     urls = [url for step in pipeline.steps if step.section for url in file_urls(step.section)]
     if urls:  # a mistake in the file should not have to wait for a download

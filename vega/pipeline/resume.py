@@ -8,8 +8,8 @@ from vega.config.node import Node, Origin
 from vega.pipeline.check import CheckedStep
 from vega.pipeline.load import Pipeline
 from vega.pipeline.options import Options
-from vega.pipeline.resume_signature import Basis, basis_of, report_changes, trial_counts
-from vega.report.records import Status, StepRecord
+from vega.pipeline.resume_signature import report_changes, signature_of_step, trial_counts
+from vega.report.records import ResumeSignature, Status, StepRecord
 from vega.report.server import ReportServer
 from vega.report.store import RecordStore
 
@@ -20,8 +20,8 @@ class ResumePlan:
 
     seed: int
     steps: list[StepRecord]
-    set_aside: list[str]
-    dropped: list[str]
+    set_aside: list[str]  # the steps whose results move to earlier/
+    dropped: list[str]  # the steps that never started, whose records are deleted
 
 
 def plan_agenda(
@@ -31,7 +31,7 @@ def plan_agenda(
     store: RecordStore | None,
     diagnostics: Diagnostics,
 ) -> ResumePlan:
-    """Compare without writing, so that a refusal changes nothing. `store` is None for a new task."""
+    """Compare today's steps with a stored task, or with None. Nothing is written, so a refusal changes nothing."""
     stored = {step.name: step for step in store.steps()} if store else {}
     names = [step.name for step in steps]
     if options.from_step is not None and options.from_step not in names:
@@ -52,34 +52,29 @@ def plan_agenda(
 
     records, set_aside = [], [name for name in stored if name not in names or name in afresh]
     for position, step in enumerate(steps):
-        basis, old = basis_of(step), stored.get(step.name)
+        signature, old = signature_of_step(step, pipeline.quota), stored.get(step.name)
         record = StepRecord(name=step.name, type=step.component.__name__, position=position)
         if store and old and step.name in standing:
-            report_changes(step, old.basis, basis, diagnostics, options.accept_code_changes)
-            record = replace(_continued(step, old, basis, options, store, diagnostics), position=position)
+            report_changes(step, old.basis, signature, diagnostics, options.accept_code_changes)
+            record = replace(_continued(step, old, signature, options, store, diagnostics), position=position)
         elif old and step.name not in afresh:
             # Nothing of it is worth keeping, so it may change freely; if it has not, it goes on where it was.
             changes = Diagnostics()
-            report_changes(step, old.basis, basis, changes, options.accept_code_changes)
+            report_changes(step, old.basis, signature, changes, options.accept_code_changes)
             if changes.error_count or seed != stored_seed:
                 set_aside.append(step.name)
             else:
                 record = replace(old, position=position)
         info = step.info
-        records.append(
-            replace(
-                record,
-                basis=record.basis | basis,
-                objectives=info.objectives,
-                constraints=info.constraints,
-                samples=info.samples,
-            )
-        )
+        constraints = info.search.setup.constraint_texts if info.search else []
+        record = replace(record, objectives=info.objectives, constraints=constraints, samples=info.data.samples)
+        records.append(replace(record, basis=record.basis | signature))
     started = [name for name in set_aside if stored[name].started is not None]
     return ResumePlan(seed, records, started, [name for name in set_aside if name not in started])
 
 
 def adopt_agenda(resume_plan: ResumePlan, reports: ReportServer) -> None:
+    """Write the changes of a resume plan to the records, and move the files of the steps that it sets aside."""
     store = reports.store
     finish_moving(reports)
     with store.transaction(sync=True):
@@ -121,10 +116,16 @@ def _has_results(store: RecordStore, step: StepRecord) -> bool:
 
 
 def _continued(
-    step: CheckedStep, old: StepRecord, basis: Basis, options: Options, store: RecordStore, diagnostics: Diagnostics
+    step: CheckedStep,
+    old: StepRecord,
+    signature: ResumeSignature,
+    options: Options,
+    store: RecordStore,
+    diagnostics: Diagnostics,
 ) -> StepRecord:
+    """Return the record of a step whose results stand. It is opened again if it has further trials to run."""
     counts, planned = store.trial_counts(step.name), step.info.planned_trials
-    recounted = trial_counts(old.basis) != trial_counts(basis)
+    recounted = trial_counts(old.basis) != trial_counts(signature)
     if recounted and planned is not None and planned < (started := sum(counts.values())):
         diagnostics.error(
             step.written["search_algorithm"]["trials"], f"is {planned}, but {started} trials have run already"

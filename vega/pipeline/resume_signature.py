@@ -1,9 +1,8 @@
-"""What a step's work rests on, and how that differs between the stored task and today's file.
+"""A step's resume signature: all that its results depend on, stored so that a resume can tell what has changed.
 
-A digest of the code behind a user's component, to notice on resume that it has changed.
-
-It covers the component's definition and, by name, what that uses in its module and in the user's other modules.
-Comments, docstrings, layout and unrelated definitions in the same file do not count.
+It includes a digest of the code behind each of the user's components. That covers the component's definition and, by
+name, what it uses in its module and in the user's other modules. Comments, docstrings, layout and unrelated
+definitions in the same file do not count.
 """
 
 import ast
@@ -15,17 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from vega.config.diagnostics import Diagnostics
+from vega.config.quota import Quota
 from vega.config.reader import parse_scalar
 from vega.pipeline.check import CheckedStep
+from vega.pipeline.defaults import engines_of
 from vega.registry.factory import user_entries
 from vega.registry.kinds import kind_label
-from vega.steps.defaults import engines_of
+from vega.report.records import ResumeSignature
 from vega.trainer.plan import SCRIPT_DIGEST
 from vega.users_code import is_users_file
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-Basis = dict[str, Any]
-
 _TRIAL_COUNTS = (
     ("search_algorithm", "trials"),
     ("search_algorithm", "policy", "num_sample"),
@@ -50,8 +49,105 @@ _ONCE_IGNORED = {
 }
 
 
-def code_digest(component: Any) -> str | None:
-    """Return the digest, or None where Python has no source for the component."""
+def signature_of_step(step: CheckedStep, quota: Quota) -> ResumeSignature:
+    """Return the resume signature of a step as today's file, data and code make it."""
+    info = step.info
+    written = [step.written, *(model.desc for model in info.outputs if model.desc)]
+    words = {node.value.lower() for tree in written for node in tree.walk() if isinstance(node.value, str)}
+    code = {
+        f"{kind_label(kind)} {name}": code_digest(component)
+        for (kind, name), component in user_entries()[0].items()
+        if name.lower() in words
+    }
+    data = {**info.data.digests, **info.inputs.digests}
+    if SCRIPT_DIGEST in data:
+        code[SCRIPT_DIGEST] = data.pop(SCRIPT_DIGEST)
+    bounds, limits = [], None
+    if info.search:  # the quota applies to searches alone
+        bounds = [bound.text for bound in quota.bounds] + (["model_valid"] if quota.model_valid else [])
+        limits = [quota.hours.get(step.name), quota.trials.get(step.name), list(quota.target or ())]
+    config, engines = step.written.plain(), engines_of(step.section)
+    return ResumeSignature(config=config, engines=engines, quota=bounds or None, limits=limits, data=data, code=code)
+
+
+def trial_counts(signature: ResumeSignature) -> list[object]:
+    """Return the settings that say how long a search goes on, which a resume may change."""
+    return [signature["limits"], *(_get(signature["config"], path) for path in _TRIAL_COUNTS)]
+
+
+def report_changes(
+    step: CheckedStep, before: ResumeSignature, now: ResumeSignature, diagnostics: Diagnostics, accept_code: bool
+) -> None:
+    """Report each change that would make the step's further work differ from what it has done."""
+    advice = f"Undo that, or run the step afresh with --from-step {step.name}"
+    errors = diagnostics.error_count
+    for path, old, new in _differences(before["config"], now["config"], ()):
+        free = _is_free(path, knows_data=bool(now["data"])) and "{local_base_path}" not in f"{old}{new}"
+        if not free and path not in _TRIAL_COUNTS and not _keeps_what_ran(path, old, new):
+            node = step.written
+            for key in path:
+                node = node[key]
+            diagnostics.error(node, f"was {_show(old)} when step '{step.name}' ran, and is now {_show(new)}. {advice}")
+    if diagnostics.error_count == errors and before["engines"] != now["engines"]:
+        diagnostics.error(step.written, f"general.backend has changed since the step ran. {advice}")
+    if before["quota"] != now["quota"]:
+        old, new = _show(before["quota"]), _show(now["quota"])
+        diagnostics.error(step.written, f"general.quota was {old} when it ran, and is now {new}. {advice}")
+    if diagnostics.error_count == errors:  # other settings explain other data
+        for name in sorted(before["data"].keys() | now["data"].keys()):
+            if before["data"].get(name) != now["data"].get(name):
+                diagnostics.error(step.written, f"its {name} has changed since the step ran. {advice}")
+    for name, digest in now["code"].items():
+        if not accept_code and digest and before["code"].get(name, digest) not in (digest, None):
+            fix = "; if the results so far still hold, as after a bug fix, add --accept-code-changes"
+            diagnostics.error(step.written, f"the code of the {name} has changed since the step ran. {advice}{fix}")
+
+
+def _keeps_what_ran(path: tuple[str, ...], old: object, new: object) -> bool:
+    """Tell whether an edit is one that a task of the first release needs, in order to go on as it began."""
+    return (new is None and path[-1] in _ONCE_IGNORED) or (old is None and path[-1] == "latency_device")
+
+
+def _is_free(path: tuple[str, ...], knows_data: bool) -> bool:
+    if path[0] not in (*_FREE_KEYS, "dataset") and len(path) > 1:  # a multi-task step's sections are one level down
+        path = path[1:]
+    section, *keys = path
+    if section == "dataset":
+        return knows_data and path[-1] in _FREE_DATA_KEYS
+    return ".".join(keys) in _FREE_KEYS.get(section, ())
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object, object]]:
+    if isinstance(old or {}, Mapping) and isinstance(new or {}, Mapping) and (old or new) and 0 not in (old, new):
+        for key in {**(old or {}), **(new or {})}:
+            yield from _differences((old or {}).get(key), (new or {}).get(key), (*path, key))
+    elif _canonical(old, path[-1]) != _canonical(new, path[-1]):
+        yield path, old, new
+
+
+def _canonical(value: object, key: str) -> object:
+    """Make spellings of one setting equal: quoted or not, a type's name in any case, keys in any order."""
+    if isinstance(value, Mapping):
+        return {name: _canonical(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_canonical(item, key) for item in value]
+    if isinstance(value, str):
+        value = value.lower() if key == "type" else parse_scalar(value)
+    return "nan" if value != value else value
+
+
+def _get(tree: object, path: tuple[str, ...]) -> object:
+    for key in path:
+        tree = tree.get(key) if isinstance(tree, Mapping) else None
+    return tree
+
+
+def _show(value: object) -> str:
+    return "not set" if value is None else f"{value!r:.100}"
+
+
+def code_digest(component: object) -> str | None:
+    """Return a digest of the code behind a user's component, or None if Python has no source for it."""
     module = sys.modules.get(getattr(component, "__module__", ""))
     file = Path(getattr(module, "__file__", None) or "").absolute()
     if not (statements := _statements(file)):
@@ -128,95 +224,3 @@ def _bound_names(statement: ast.AST) -> set[str]:
     if isinstance(getattr(statement, "ctx", None), ast.Store):
         return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
     return set().union(*map(_bound_names, ast.iter_child_nodes(statement)))
-
-
-def basis_of(step: CheckedStep) -> Basis:
-    written = [step.written, *(c.desc for c in step.info.candidates if c.desc)]
-    words = {node.value.lower() for tree in written for node in tree.walk() if isinstance(node.value, str)}
-    used = {
-        f"{kind_label(kind)} {name}": part for (kind, name), part in user_entries()[0].items() if name.lower() in words
-    }
-    data = dict(step.info.digests)
-    script = {SCRIPT_DIGEST: data.pop(SCRIPT_DIGEST)} if SCRIPT_DIGEST in data else {}
-    return {
-        "config": step.written.plain(),
-        "engines": engines_of(step.section),
-        "quota": step.info.quota,
-        "limits": step.info.limits,
-        "data": data,
-        "code": {name: code_digest(component) for name, component in used.items()} | script,
-    }
-
-
-def trial_counts(basis: Basis) -> list[Any]:
-    """Return the settings that say how long a search goes on, which may change."""
-    return [basis["limits"], *(_get(basis["config"], path) for path in _TRIAL_COUNTS)]
-
-
-def report_changes(step: CheckedStep, before: Basis, now: Basis, diagnostics: Diagnostics, accept_code: bool) -> None:
-    """Report each change that would make the step's further work differ from what it has done."""
-    advice = f"Undo that, or run the step afresh with --from-step {step.name}"
-    errors = diagnostics.error_count
-    for path, old, new in _differences(before["config"], now["config"], ()):
-        free = _is_free(path, knows_data=bool(now["data"])) and "{local_base_path}" not in f"{old}{new}"
-        if not free and path not in _TRIAL_COUNTS and not _keeps_what_ran(path, old, new):
-            node = step.written
-            for key in path:
-                node = node[key]
-            diagnostics.error(node, f"was {_show(old)} when step '{step.name}' ran, and is now {_show(new)}. {advice}")
-    if diagnostics.error_count == errors and before["engines"] != now["engines"]:
-        diagnostics.error(step.written, f"general.backend has changed since the step ran. {advice}")
-    if before["quota"] != now["quota"]:
-        diagnostics.error(
-            step.written,
-            f"general.quota was {_show(before['quota'])} when it ran, and is now {_show(now['quota'])}. {advice}",
-        )
-    if diagnostics.error_count == errors:  # other settings explain other data
-        for name in sorted(before["data"].keys() | now["data"].keys()):
-            if before["data"].get(name) != now["data"].get(name):
-                diagnostics.error(step.written, f"its {name} has changed since the step ran. {advice}")
-    for name, digest in now["code"].items():
-        if not accept_code and digest and before["code"].get(name, digest) not in (digest, None):
-            fix = "; if the results so far still hold, as after a bug fix, add --accept-code-changes"
-            diagnostics.error(step.written, f"the code of the {name} has changed since the step ran. {advice}{fix}")
-
-
-def _keeps_what_ran(path: tuple[str, ...], old: Any, new: Any) -> bool:
-    """Tell whether an edit is one that a task of the first release needs, in order to go on as it began."""
-    return (new is None and path[-1] in _ONCE_IGNORED) or (old is None and path[-1] == "latency_device")
-
-
-def _is_free(path: tuple[str, ...], knows_data: bool) -> bool:
-    section, *keys = path if path[0] in (*_FREE_KEYS, "dataset") else path[1:] or path  # a task's are one level down
-    if section == "dataset":
-        return knows_data and path[-1] in _FREE_DATA_KEYS
-    return ".".join(keys) in _FREE_KEYS.get(section, ())
-
-
-def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
-    if isinstance(old or {}, Mapping) and isinstance(new or {}, Mapping) and (old or new) and 0 not in (old, new):
-        for key in {**(old or {}), **(new or {})}:
-            yield from _differences((old or {}).get(key), (new or {}).get(key), (*path, key))
-    elif _canonical(old, path[-1]) != _canonical(new, path[-1]):
-        yield path, old, new
-
-
-def _canonical(value: Any, key: str) -> Any:
-    """Make spellings of one setting equal: quoted or not, a type's name in any case, keys in any order."""
-    if isinstance(value, Mapping):
-        return {name: _canonical(item, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_canonical(item, key) for item in value]
-    if isinstance(value, str):
-        value = value.lower() if key == "type" else parse_scalar(value)
-    return "nan" if value != value else value
-
-
-def _get(tree: Any, path: tuple[str, ...]) -> Any:
-    for key in path:
-        tree = tree.get(key) if isinstance(tree, Mapping) else None
-    return tree
-
-
-def _show(value: Any) -> str:
-    return "not set" if value is None else f"{value!r:.100}"

@@ -12,9 +12,15 @@ from vega.config.node import Node, Origin
 from vega.datasets.base import FIRST
 from vega.errors import InputError
 from vega.inference.export_folder import CONTENTS, DRAFT, Export, ExportSettings, has_data, own_section
-from vega.inference.stored_model import StoredModel, plugin_flags, require_imported, require_weights
+from vega.inference.stored_model import (
+    DATA_KINDS,
+    MODEL_KINDS,
+    StoredModel,
+    plugin_flags,
+    require_imported,
+    require_weights,
+)
 from vega.pipeline.load import expand_paths, load_plugins, with_data_at
-from vega.registry import ClassType
 from vega.registry.plugins import Plugin
 from vega.registry.scope import Scope, entered
 from vega.report.models import Model
@@ -63,7 +69,7 @@ def export_from_task(
         raise InputError(f"{folder} holds something other than an export; name another place with -o")
     home, then = (Path(run.get(key) or Path.cwd()) for key in ("home", "working_directory"))
     loaded = import_plugins(plugins)
-    require_imported(saved, ClassType.NETWORK, ClassType.TRANSFORM)
+    require_imported(saved, *MODEL_KINDS, *DATA_KINDS)
     if data:
         section = with_data_at(section, Node(data if scheme_of(data) else str(Path(data).absolute()), Origin("--data")))
     section = section.map_text(lambda text: expand_paths(text, home, task))

@@ -1,10 +1,10 @@
 """What is known of a trial and of a step."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 Direction = Literal["min", "max"]
 Objectives = dict[str, Direction]
@@ -70,6 +70,18 @@ class BudgetedCounts:
     endless: bool = False  # it has no count of its own, and fills its share
 
 
+class ResumeSignature(TypedDict, total=False):
+    """All that a step's results depend on. A resume compares it with what today's file gives."""
+
+    config: dict[str, Any]  # the step's sections as written
+    engines: list[str]
+    quota: list[str] | None  # the bounds on a search's networks
+    limits: Sequence[object] | None  # a search's hours, trials and target
+    data: dict[str, str]  # digests of the data and files that it reads
+    code: dict[str, str | None]  # digests of the user's components
+    inputs: dict[str, str]  # digests of the models of the steps that it reads, added when it starts
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepRecord:
     name: str
@@ -85,7 +97,7 @@ class StepRecord:
     planned_trials: int | None = None
     samples: dict[str, int] = field(default_factory=dict)
     best: list[int] = field(default_factory=list)  # the published models, best first
-    basis: dict[str, Any] = field(default_factory=dict)  # what its work depends on; compared on resume
+    basis: ResumeSignature = field(default_factory=lambda: ResumeSignature())  # the stored name of its signature
     allotment: dict[str, Any] | None = None  # an Allotment's fields
     probed: dict[str, Any] | None = None  # what a budget's tiny run measured
 

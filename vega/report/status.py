@@ -44,6 +44,7 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
             "planned_trials": step.planned_trials,
             "best": step.best,
             "comparison": comparison.to_json() if (comparison := comparison_of(server.store, step)) else None,
+            "decisions": task.get("decisions", {}).get(step.name, []),
             "trials": [trial_status(trial) for trial in (best if only_best else server.store.trials(step.name))],
         }
 

@@ -1,7 +1,4 @@
-"""The base of all steps.
-
-Recording what a user's own step hands on.
-"""
+"""The base of all steps, and the recording of the models that a step hands on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +10,7 @@ from vega.config.attributes import Config, declared_config, private_config
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, typed
 from vega.errors import RunFailed
-from vega.execution.context import CheckContext, StepContext, StepPlan
+from vega.execution.context import CheckContext, StepContext, StepInfo, StepPlan
 from vega.registry.scope import current_scope, running_scope
 from vega.report import views
 from vega.report.models import Model, read_models
@@ -23,25 +20,28 @@ from vega.steps.inputs import check_inputs
 from vega.storage.layout import TaskOps, weights_name
 from vega.storage.plain_data import plain
 
+StepArguments = Mapping[str, Any]  # the keys of `pipe_step`, bound to the constructor of its class
+
 
 class PipeStep:
-    """Override `do`. Further constructor arguments are keys of the `pipe_step` section."""
+    """The base of every step. Override `do`; further constructor arguments are keys of the `pipe_step` section."""
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="alias pretrained_folder")
     task = TaskOps()
     settings_class: ClassVar[type | None] = None  # whose fields are further keys of `pipe_step`
-    _launcher: ClassVar[str | None] = None  # that its trainings are spread by, unless the file names another
+    # These say which defaults the pipeline fills in before the check.
     _has_a_trainer: ClassVar[bool] = False
-    _has_tasks: ClassVar[bool] = False
-    _trains_finally: ClassVar[bool] = False
+    _has_tasks: ClassVar[bool] = False  # each with a trainer of its own
+    _launcher: ClassVar[str | None] = None  # of its ranks, unless the file names another
+    _trains_finally: ClassVar[bool] = False  # so that all copies of the command take part
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         step = super().__new__(cls)
         if (template := declared_config(cls)) and (scope := running_scope()):  # Vega fills it before the constructor
             step.config = private_config(template, typed(Node.of(scope.section.get("pipe_step"))).plain())
         return step
 
-    def __init__(self, name: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, name: str | None = None, **kwargs: object) -> None:
         self.name = self._context.name
 
     @property
@@ -51,7 +51,7 @@ class PipeStep:
 
     @cached_property
     def config(self) -> Config:
-        """The step's sections."""
+        """The step's sections, with their keys as attributes."""
         return Config(self._context.section.plain())
 
     @property
@@ -61,9 +61,10 @@ class PipeStep:
 
     @property
     def reports(self) -> ReportServer:
+        """The records of the running task."""
         return self._context.reports
 
-    def update_status(self, status: Any, desc: str | None = None) -> None:
+    def update_status(self, status: object, desc: str | None = None) -> None:
         """Leave a message on the step's record. Whether it finished or failed follows from `do` alone."""
         if desc:
             self.reports.store.update_step(self._context.name, message=desc)
@@ -77,17 +78,18 @@ class PipeStep:
         return None
 
     @classmethod
-    def _step_plan(cls, context: StepContext, arguments: Mapping[str, Any]) -> StepPlan | None:
+    def _step_plan(cls, context: StepContext, arguments: StepArguments) -> StepPlan | None:
         """Return the step's trials, if it runs any. That is all it takes to be forecast and to keep a budget."""
         return None
 
     @classmethod
-    def _check(cls, context: CheckContext) -> None:
-        """Report mistakes and fill in the outlook, before step one."""
-        check_inputs(context)
+    def _check(cls, context: CheckContext) -> StepInfo:
+        """Report the step's mistakes before any step runs, and return what is known of it."""
+        return StepInfo(section=context.section, inputs=check_inputs(context))
 
 
 def record_handover(context: StepContext, returned: Sequence[Model] | None) -> None:
+    """Record and publish the models that a step's `do` has returned, written or left as they were."""
     store, task = context.reports.store, context.reports.folder
     assert task is not None
     if returned is None and store.step(context.name).best:
@@ -102,21 +104,12 @@ def record_handover(context: StepContext, returned: Sequence[Model] | None) -> N
     models = returned if returned is not None else written or passed_on
     if len({model.id for model in models}) < len(models):
         raise RunFailed("do() returned two models with the same id")
-    records = [
-        TrialRecord(
-            id=m.id,
-            status=Status.FINISHED,
-            **{k: plain(getattr(m, k)) for k in ("hps", "desc", "performance", "fitted_to")},
-        )
-        for m in models
-    ]
-    views.publish(
-        folder,
-        [
-            replace(Model.of(record, None), weights=m.weights and Path(m.weights))
-            for record, m in zip(records, models, strict=True)
-        ],
-    )
+    records, published = [], []
+    for model in models:
+        fields = {name: plain(getattr(model, name)) for name in ("hps", "desc", "performance", "fitted_to")}
+        records.append(TrialRecord(id=model.id, status=Status.FINISHED, **fields))
+        published.append(Model(id=model.id, weights=Path(model.weights) if model.weights else None, **fields))
+    views.publish(folder, published)
     with store.transaction():
         for record in records:
             store.save_trial(context.name, record)

@@ -11,7 +11,7 @@ from vega.config.attributes import read_mapping
 from vega.config.diagnostics import blame, suggestion
 from vega.config.node import Node, Origin, flatten, typed
 from vega.errors import InputError
-from vega.execution.context import UNKNOWN_MODEL, CheckContext, StepContext
+from vega.execution.context import UNKNOWN_MODEL, CheckContext, InputInfo, StepContext
 from vega.report.models import FITTED_KEY, Model, best_first, find_model, preprocessing_of
 from vega.storage.files import file_digest
 from vega.storage.layout import TaskFolder
@@ -24,60 +24,60 @@ FOLDER_KEYS = ("models_folder", "hps_folder")
 _MODEL_ZERO = re.compile(r"(.*/(?:model|desc|hps)_)0(\.pth|\.json)")
 
 
-def check_inputs(context: CheckContext) -> list[Candidate] | None:
-    """Return stand-ins for the step's input models, or None if it is a first step without a folder."""
-    info, settings = context.info, context.section["pipe_step"]
+def check_inputs(context: CheckContext) -> InputInfo:
+    """Find where a step's models come from: the folder that `pipe_step` names, or else the step before it."""
+    settings = context.section["pipe_step"]
     named = next((with_local_paths(settings[key], key) for key in FOLDER_KEYS if settings[key].given), None)
     if named is None:
-        info.input_step = next(reversed(list(context.earlier)), None)
-        if info.input_step is None:
-            return None
-        info.reads_steps.append(info.input_step)
-    elif _can_read_now(named, context):
+        return _from_step(context, list(context.earlier)[-1]) if context.earlier else InputInfo()
+    if _can_read_now(named, context):
         with context.diagnostics.blaming(named):
-            info.input_models = best_first(Path(named.as_text).absolute())
-            if not info.input_models:
+            if not (models := best_first(Path(named.as_text).absolute())):
                 raise InputError(f"{named.as_text} holds no desc_N.json or hps_N.json")
-            info.digests["models_folder"] = models_digest(info.input_models)
-            return [
+            candidates = [
                 Candidate.of(
                     f"{named.as_text} (model {m.id})", m.hps, m.desc, m.weights, preprocessing_of([m], m.weights)
                 )
-                for m in info.input_models
+                for m in models
             ]
-    elif (step := _step_of(named, context.folder)) in context.earlier:
-        info.input_step = step
-        if Path(named.as_text).resolve() != context.folder.step_output(step or "").resolve():
+            return InputInfo(models=models, candidates=candidates, digests={"models_folder": models_digest(models)})
+    elif step := _earlier_step_of(named, context):
+        if Path(named.as_text).resolve() != context.folder.step_output(step).resolve():
             context.diagnostics.error(named, f"within this task, models come from {{local_base_path}}/output/{step}")
-    if info.input_step is None:
-        return [UNKNOWN_MODEL]
-    source = context.earlier[info.input_step]
-    info.upstream = [source, *source.upstream]
-    return source.candidates
+        return replace(_from_step(context, step), read_later=[named.origin])
+    return InputInfo(candidates=[UNKNOWN_MODEL])
 
 
-def check_files(context: CheckContext) -> tuple[Node, bool]:
-    """Return the section with its files read in where that is possible yet, and whether its own network is known."""
+def check_files(context: CheckContext, section: Node, inputs: InputInfo) -> tuple[Node, InputInfo]:
+    """Return the section with those of its files read in that exist already, and the inputs with all of them added."""
+    reads_steps, read_later, digests = list(inputs.reads_steps), list(inputs.read_later), dict(inputs.digests)
 
     def readable(node: Node) -> bool:
+        if step := _earlier_step_of(node, context):
+            reads_steps.append(step)
+            read_later.append(node.origin)
         if not _can_read_now(node, context):
             return False
         if context.reads_data and (path := Path(node.as_text)).is_file():
-            context.info.digests[node.origin.path.rpartition(".")[2]] = file_digest(path)[:16]
+            digests[node.origin.path.rpartition(".")[2]] = file_digest(path)[:16]
         return True
 
-    section = _with_local_models(context.section)
-    model = section["model"]
-    if model["pretrained_model_file"].given:
-        readable(model["pretrained_model_file"])
+    section = _with_local_models(section)
+    if (weights := section["model"]["pretrained_model_file"]).given:
+        readable(weights)
     with context.diagnostics.blaming(section):
         section = _with_files(section, readable, lambda node: find_model(Path(node.as_text)))
     teacher = section["trainer"]["distill"]["teacher"]
-    source = _step_of(teacher, context.folder) if teacher.origin in context.info.read_later else None
+    source = _earlier_step_of(teacher, context) if teacher.origin in read_later else None
     if source and not context.earlier[source].leaves_weights:
         context.diagnostics.error(teacher, f"step '{source}' hands on no weights to learn from")
-    names_a_file = model["model_desc_file"].given or model["models_folder"].given
-    return section, section["model"]["model_desc"].given or not names_a_file
+    return section, replace(inputs, reads_steps=reads_steps, read_later=read_later, digests=digests)
+
+
+def is_network_known(section: Node) -> bool:
+    """Tell whether `check_files` has found the step's own network. It has not if its file is still to be written."""
+    model = section["model"]
+    return model["model_desc"].given or not (model["model_desc_file"].given or model["models_folder"].given)
 
 
 def section_with_files(context: StepContext) -> Node:
@@ -85,16 +85,16 @@ def section_with_files(context: StepContext) -> Node:
 
     def best_in(node: Node) -> Model:
         path, task = Path(node.as_text), context.reports.folder
-        step = task and _step_of(node, task)
-        is_its_own = task and path.resolve().parent in (task.output.resolve(), task.workers.resolve())
-        return context.reports.models(step)[0] if step and is_its_own else find_model(path)
+        if task and path.resolve().parent in (task.output.resolve(), task.workers.resolve()):
+            return context.reports.models(path.resolve().name)[0]
+        return find_model(path)
 
     def readable(node: Node) -> bool:
         """A simulated step does without what earlier steps are still to write."""
-        return context.reports.folder is not None or node.origin not in context.info.read_later
+        return context.reports.folder is not None or node.origin not in context.info.inputs.read_later
 
     def renumbered(text: str) -> str:
-        """Vega's first training is model 0, and ours is not."""
+        """Vega's files call a step's first model 0. Take such a path for the step's best model."""
         task, found = context.reports.folder, _MODEL_ZERO.fullmatch(text)
         step = _step_of(Node(text), task) if task and found and not Path(text).exists() else None
         return f"{found[1]}{context.reports.models(step)[0].id}{found[2]}" if found and step else text
@@ -103,13 +103,14 @@ def section_with_files(context: StepContext) -> Node:
 
 
 def going_on_from(section: Node, earlier: Candidate) -> Node:
-    """A search or sweep without a network of its own goes on from the best model before it."""
+    """Give a search or sweep that has no network of its own the network and hyperparameters of an earlier model."""
     if section["model"]["model_desc"].given or earlier.desc is None or not earlier.desc.given:
         return section
     return resolve(section, earlier, Role.TRAIN).section.with_path("model.model_desc", earlier.desc)
 
 
 def going_on_from_best(context: StepContext, section: Node) -> tuple[StepContext, Node]:
+    """Apply `going_on_from` to a running step's best input model, whose hyperparameters its trials then inherit."""
     if not context.inputs or not (best := context.inputs[0]).desc or section["model"]["model_desc"].given:
         return context, section
     section = going_on_from(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
@@ -117,12 +118,13 @@ def going_on_from_best(context: StepContext, section: Node) -> tuple[StepContext
 
 
 def models_digest(models: Iterable[Model]) -> str:
+    """Return a digest of models and their weights, by which a resume notices that a step's input has changed."""
     facts = [(m.id, m.desc, m.hps, m.weights and file_digest(m.weights)) for m in models]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _with_local_models(section: Node) -> Node:
-    """The driver reads these files, or passes them on. Data is left to each node."""
+    """Replace the URLs of models by local paths, since the driver reads those. Data is left to each node."""
     return section.with_entries(
         {key: with_local_paths(section[key], key) for key in ("model", "trainer") if key in section}
     )
@@ -152,24 +154,30 @@ def _with_files(section: Node, readable: Callable[[Node], bool], best_in: Callab
 
 def _can_read_now(node: Node, context: CheckContext) -> bool:
     """Tell whether a path can be read before step one, and report it if it never can."""
-    diagnostics = context.diagnostics
+    diagnostics, path = context.diagnostics, Path(node.as_text)
     if scheme_of(node.as_text):  # a check downloads nothing
         return False
     if (step := _step_of(node, context.folder)) is not None:
-        if step in context.earlier:
-            context.info.reads_steps.append(step)
-            context.info.read_later.append(node.origin)
-        else:
-            diagnostics.error(
-                node, f"'{step}' is not an earlier step of this pipeline{suggestion(step, context.earlier)}"
-            )
+        if step not in context.earlier:
+            advice = suggestion(step, context.earlier)
+            diagnostics.error(node, f"'{step}' is not an earlier step of this pipeline{advice}")
         return False
-    if Path(node.as_text).exists():
-        return True
-    (diagnostics.error if context.reads_data else diagnostics.warn)(
-        node, f"{Path(node.as_text).absolute()} does not exist"
+    if not path.exists():
+        report = diagnostics.error if context.reads_data else diagnostics.warn
+        report(node, f"{path.absolute()} does not exist")
+    return path.exists()
+
+
+def _from_step(context: CheckContext, name: str) -> InputInfo:
+    source = context.earlier[name]
+    return InputInfo(
+        step=name, candidates=source.outputs, upstream=[source, *source.inputs.upstream], reads_steps=[name]
     )
-    return False
+
+
+def _earlier_step_of(node: Node, context: CheckContext) -> str | None:
+    step = _step_of(node, context.folder)
+    return step if step in context.earlier else None
 
 
 def _step_of(node: Node, folder: TaskFolder) -> str | None:

@@ -1,13 +1,9 @@
-"""What the samples of a space make of the step's network, found without training or data.
-
-Holding a search to its quota: screening networks before they cost a trial, and ending at a limit.
-Ranking many untrained networks by cheap scores, so that the best of them are tried first.
-"""
+"""Measures the networks of a search's samples without training them, to hold it to its quota and to spot duplicates."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from random import Random
-from typing import Any
 
 from vega.config.diagnostics import ConfigError, Diagnostics, raising
 from vega.config.node import Node
@@ -31,20 +27,22 @@ from vega.trainer.trial_config import Candidate, compose_desc, resolve
 
 _PATIENCE_SECONDS = 30
 SIZE_SCORES = ("parameters", "macs")
+Measurements = dict[str, Metrics | str]  # by sample: its untrained network's metrics, or why it has none
 
 
 class QuotaFilter:
-    def __init__(
-        self, quota: Quota, section: Node, cache: Cache, measured: dict[str, Metrics | str] | None = None
-    ) -> None:
+    """Keeps networks that break `general.quota` from costing a trial, by measuring them untrained."""
+
+    def __init__(self, quota: Quota, section: Node, cache: Cache, measured: Measurements | None = None) -> None:
         """`measured` may outlive the cache, which holds the data."""
         self._quota, self._section, self._cache = quota, section, cache
         self._measured = {} if measured is None else measured
 
-    def admits(self, sample: Sample, desc: dict[str, Any] | None) -> bool:
+    def admits(self, sample: Sample, desc: Mapping[str, object] | None) -> bool:
+        """Tell whether a sample's network, or else the one that `desc` describes, is within the quota."""
         if not self._quota.screens_networks:
             return True
-        # What arithmetic can refuse is not timed.
+        # Sizes are tested first, so that a network which is too large is not timed.
         counted = self._quota.counted
         for bounds in [counted, self._quota.bounds] if counted else [self._quota.bounds]:
             found = self.measure(sample, {bound.name for bound in bounds}, desc)
@@ -67,26 +65,21 @@ class QuotaFilter:
             raise InputError(f"no network of the space can be measured: {next(iter(self._measured.values()))}")
         spans = []
         for bound in self._quota.bounds:
-            if not (values := [found[bound.name] for found in measured if bound.name in found]):
-                continue
-            meeting = sum(map(bound.holds, values))
-            spans.append(
-                f"{meeting} meet '{bound.text}' (they have {show_value(min(values))} to {show_value(max(values))})"
-            )
-        raise InputError(
-            f"none of {len(measured):,} networks drawn from the space is within the quota: {', '.join(spans)}"
-        )
+            if values := [found[bound.name] for found in measured if bound.name in found]:
+                span = f"{show_value(min(values))} to {show_value(max(values))}"
+                spans.append(f"{sum(map(bound.holds, values))} meet '{bound.text}' (they have {span})")
+        drawn = f"{len(measured):,} networks drawn from the space"
+        raise InputError(f"none of {drawn} is within the quota: {', '.join(spans)}")
 
-    def measure(self, sample: Sample, names: set[str], desc: dict[str, Any] | None = None) -> Metrics | str:
+    def measure(self, sample: Sample, names: set[str], desc: Mapping[str, object] | None = None) -> Metrics | str:
         """Return at least these of the untrained network's metrics, or why it has none."""
         shaping = {key: value for key, value in sample.items() if key.startswith(("network", "dataset"))}
         known = self._measured.get(key := sample_key({"hps": shaping, "desc": desc}))
         if known is None or (isinstance(known, dict) and not names <= known.keys()):
             try:
                 with raising() as diagnostics:
-                    plan = plan_trial(
-                        resolve(self._section, Candidate.of("quota", shaping, desc or {}), Role.SEARCH), diagnostics
-                    )
+                    candidate = Candidate.of("quota", shaping, desc or {})
+                    plan = plan_trial(resolve(self._section, candidate, Role.SEARCH), diagnostics)
                 assert plan is not None
                 self._measured[key] = (known or {}) | plan.measure(names, self._cache)
             except Exception as error:
@@ -95,41 +88,49 @@ class QuotaFilter:
 
 
 @dataclass(frozen=True)
-class _Known:
+class _Facts:
+    """What tells one network from all others, and its size if its description gives that."""
+
     identity: str
     size: Metrics | None = None
 
 
 class SampledNetworks:
+    """Tells which network each sample of a space makes, from descriptions alone and without data."""
+
     def __init__(self, section: Node, shape: DataShape) -> None:
         self._section, self._shape = section, shape
-        self._known: dict[str, _Known] = {}
+        self._known: dict[str, _Facts] = {}
 
     def spec(self, sample: Sample, diagnostics: Diagnostics) -> NetworkSpec | None:
+        """Return the checked description of a sample's network, or None if it has none or a faulty one."""
         return plan_network(desc, diagnostics) if (desc := self.desc(sample)).given else None
 
     def desc(self, sample: Sample) -> Node:
+        """Return the step's `model_desc` with a sample's values in place."""
         return compose_desc(self._section, Candidate.of("sample", network_part(sample), {}).hps)
 
     def posed(self, problem: SearchProblem) -> SearchProblem:
+        """Return the problem with the means to compare, describe and size the networks of its samples."""
         return replace(problem, identity=self.identity, network=lambda s: self.desc(s).plain() or {}, size=self.size)
 
     def identity(self, sample: Sample) -> str:
-        """Equal for two encodings of one network, with equal other values."""
+        """Return a key that two samples share if they make the same network and agree in all else."""
         if not (network := network_part(sample)):
             return sample_key(sample)
         others = {key: value for key, value in sample.items() if key not in network}
-        return sample_key(others | {"network": self._look_at(network).identity})
+        return sample_key(others | {"network": self._facts_of(network).identity})
 
     def size(self, sample: Sample) -> Metrics | None:
-        return self._look_at(network_part(sample)).size
+        """Return the parameters and MACs of a sample's network, or None if only building it would tell."""
+        return self._facts_of(network_part(sample)).size
 
-    def _look_at(self, network: Sample) -> _Known:
+    def _facts_of(self, network: Sample) -> _Facts:
         if (key := sample_key(network)) not in self._known:
-            self._known[key] = self._work_out(network) or _Known(key)
+            self._known[key] = self._work_out(network) or _Facts(key)
         return self._known[key]
 
-    def _work_out(self, network: Sample) -> _Known | None:
+    def _work_out(self, network: Sample) -> _Facts | None:
         diagnostics = Diagnostics()
         if (spec := self.spec(network, diagnostics)) is None:
             return None
@@ -137,7 +138,7 @@ class SampledNetworks:
             if isinstance(spec, Custom) and spec.choices:
                 met = marks_of(spec, self._shape)
                 chosen = {name: value for name, value in spec.choices.items() if name in met}
-                return _Known(sample_key(spec.node.plain() | {CHOICES_KEY: chosen}))
+                return _Facts(sample_key(spec.node.plain() | {CHOICES_KEY: chosen}))
             if not is_described(spec):
                 return None
             layer, size = describe_layers(spec, self._shape)
@@ -146,4 +147,4 @@ class SampledNetworks:
         costs: Metrics = {"parameters": size.parameters, "macs": size.macs}
         costs |= precision_costs(layer, self._shape.input_shape or ()) if isinstance(spec, Compressed) else {}
         # A key that the network does not read may be meant for a callback.
-        return _Known(sample_key(network) if diagnostics.problems else fingerprint(layer), costs)
+        return _Facts(sample_key(network) if diagnostics.problems else fingerprint(layer), costs)

@@ -1,15 +1,25 @@
-"""The step that searches."""
+"""The step that searches: its check, and the plan of its trials. `vega.search.setup` reads its two sections."""
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from vega.config.diagnostics import Diagnostics, raising, suggestion
 from vega.config.node import Node, typed
 from vega.errors import RunFailed
-from vega.execution.context import CheckContext, ForAllTrials, Limits, StepContext, StepInfo, StepPlan
+from vega.execution.context import (
+    CheckContext,
+    ForAllTrials,
+    InputInfo,
+    Limits,
+    QuotaTarget,
+    SearchInfo,
+    StepContext,
+    StepInfo,
+    StepPlan,
+)
 from vega.execution.journal import users_describer
 from vega.execution.placement import run_trials
 from vega.execution.trial_folders import clean_search
@@ -17,37 +27,23 @@ from vega.execution.trial_loop import require_success
 from vega.networks.layers import DataShape
 from vega.networks.spec import COMPRESSION_KEYS
 from vega.registry import ClassFactory, ClassType
-from vega.report.records import Metrics, TrialRecord
+from vega.report.records import Objectives, TrialRecord
 from vega.report.views import vega_fields
 from vega.search.algorithms import Algorithm
-from vega.search.setup import (
-    SCREENING_SECONDS,
-    SearchSetup,
-    Shortlist,
-    WarmStart,
-    built_in_algorithm,
-    network_space,
-    read_search,
-    shaped,
-    shortlist,
-    translated,
-    usable_trials,
-    with_earlier,
-)
-from vega.search.space import Sample, Space, sample_key
+from vega.search.setup import SearchSetup, built_in_algorithm, network_space, read_search, shaped, translated
+from vega.search.space import Sample, sample_key
 from vega.search.strategy import SearchProblem, Strategy
-from vega.steps.base import PipeStep
-from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
-from vega.steps.screening import SIZE_SCORES, QuotaFilter, SampledNetworks
-from vega.steps.trial_check import (
-    SECTIONS,
-    check_keys,
-    check_sections,
-    check_trials,
-    function_objectives,
-    search_objectives,
-    target_direction,
+from vega.steps.base import PipeStep, StepArguments
+from vega.steps.inputs import (
+    check_files,
+    check_inputs,
+    going_on_from,
+    going_on_from_best,
+    is_network_known,
+    section_with_files,
 )
+from vega.steps.screening import SIZE_SCORES, Measurements, QuotaFilter, SampledNetworks
+from vega.steps.trial_check import SECTIONS, CheckedTrials, Directions, check_keys, check_sections, check_trials
 from vega.trainer.cache import Cache
 from vega.trainer.job import Role
 from vega.trainer.latency import DEVICE_LATENCY, TimingLock
@@ -73,238 +69,316 @@ class SearchPipeStep(PipeStep):
             clean_search(context.reports.folder, context.name, [trial.id for trial in front])
 
     @classmethod
-    def _step_plan(cls, context: StepContext, arguments: Mapping[str, Any]) -> StepPlan:
-        context, section = _completed(context)
-        setup, info = _setup_of(context), context.info
-        known = _knowledge(context, section)
-        if context.reports.folder:  # a simulation beside the run goes on using it
-            known.timing_lock.join(context.reports.folder)
-        screen = QuotaFilter(context.quota, section, Cache(timing_lock=known.timing_lock), known.measured)
-        inherits = isinstance(setup.algorithm, Algorithm) and setup.algorithm.inherits_weights
-        inherits = inherits and takes_inputs_weights(section, context.inputs[0].desc if context.inputs else None)
+    def _step_plan(cls, context: StepContext, arguments: StepArguments) -> StepPlan:
+        section = section_with_files(replace(context, section=translated(context.section)))
+        context, section = going_on_from_best(context, section)
+        search, quota, key = _search_of(context), context.quota, sample_key(section.plain())
+        prepared = search.cache.get((_Prepared, key), lambda: _prepare(context, section, key))
+        setup = prepared.setup
+        context = replace(context, info=replace(context.info, search=replace(search, setup=setup)))
+        if context.reports.folder:  # a simulation beside the run goes on using the lock
+            prepared.timing_lock.join(context.reports.folder)
+        quota_filter = QuotaFilter(quota, prepared.section, Cache(timing_lock=prepared.timing_lock), prepared.measured)
+        weights = None
+        if setup.built_in and setup.built_in.inherits_weights and context.inputs:
+            best = context.inputs[0]
+            weights = best.weights if _takes_inputs_weights(prepared.section, best.desc) else None
+        seconds, trials = quota.hours.get(context.name, math.inf) * 3600, quota.trials.get(context.name, math.inf)
         return StepPlan(
             context=context,
-            section=section,
+            section=prepared.section,
             role=Role.SEARCH,
-            strategy=lambda: _strategy(context, known, screen),
-            choose=lambda trials: setup.choose(trials, info.objectives),
-            weights=ForAllTrials(context.inputs[0].weights if inherits else None),
-            limits=lambda: Limits.of(context.quota, context.name, info),
+            strategy=lambda: _strategy(context, _screened(context, prepared, quota_filter)),
+            choose=lambda trials: setup.choose(trials, context.info.objectives),
+            weights=ForAllTrials(weights),
+            limits=lambda: Limits(seconds, trials, search.target, setup.constraint_texts),
             has_own_count=setup.has_own_count,
-            users_strategy=not isinstance(setup.algorithm, Algorithm),
+            users_strategy=setup.built_in is None,
         )
 
     @classmethod
-    def _check(cls, context: CheckContext) -> None:
-        check_search(context)
+    def _check(cls, context: CheckContext) -> StepInfo:
+        check_sections(context, ["search_algorithm", "search_space", *SECTIONS])
+        section, inputs = check_files(context, translated(context.section), check_inputs(context))
+        network_known, has_own_network = is_network_known(section), section["model"]["model_desc"].given
+        if inputs.candidates and not has_own_network:
+            section = going_on_from(section, inputs.candidates[0])
+            network_known = network_known and inputs.candidates[0].desc is not None
+        algorithm, parent = built_in_algorithm(section), CheckedTrials()
+        if algorithm and algorithm.inherits_weights:
+            parent = _check_parent(context, section, algorithm, inputs, network_known)
+        shape = _data_shape(context, section, algorithm)
+        if (completed := shaped(section, context.diagnostics, shape)) is None:
+            return parent.step_info(context.section, inputs)
+        info = _check_completed(context, completed, inputs, parent, algorithm, network_known, shape)
+        return replace(info, search=replace(info.search, has_own_network=has_own_network)) if info.search else info
 
 
-@dataclass
-class _Knowledge:
-    """Of the networks that a step's samples make."""
-
-    networks: SampledNetworks | None
-    measured: dict[str, Metrics | str] = field(default_factory=dict)
-    timing_lock: TimingLock = field(default_factory=TimingLock)
-    shortlists: dict[int, Shortlist] = field(default_factory=dict)  # by seed
-
-
-def _completed(context: StepContext) -> tuple[StepContext, Node]:
-    """The space may follow from the input model, for which the check had only a stand-in."""
-    context, section = going_on_from_best(
-        context, section_with_files(replace(context, section=translated(context.section)))
-    )
-    checked = _setup_of(context)
-    if (key := f"sections from {sample_key(section.plain())}") not in checked.memory:
-        with raising() as diagnostics:
-            completed, setup = shaped(section, diagnostics, context.info.data_shape), None
-            if completed is not None and completed["search_space"] != section["search_space"]:
-                setup = read_search(completed, diagnostics)[0]
-        checked.memory[key] = completed, replace(setup, memory=checked.memory) if setup else checked
-    section, setup = checked.memory[key]
-    return replace(context, info=replace(context.info, search=setup)), section
-
-
-def _knowledge(context: StepContext, section: Node) -> _Knowledge:
-    shape = next((c.trained_on for c in context.info.candidates if c.trained_on), None)
-    fresh = _Knowledge(SampledNetworks(section, DataShape.from_json(shape)) if shape else None)
-    known: _Knowledge = _setup_of(context).memory.setdefault(f"networks of {sample_key(section.plain())}", fresh)
-    return known
-
-
-def _setup_of(context: StepContext) -> SearchSetup:
-    assert context.info.search is not None
-    return context.info.search
+def check_function_search(section: Node, diagnostics: Diagnostics, epochs: int) -> StepInfo:
+    """Check a search of a plain function, which has no trainer, data or network."""
+    setup = read_search(section, diagnostics)[0]
+    objectives = Directions(diagnostics).search_objectives(section)
+    if setup is None:
+        return StepInfo(objectives=objectives)
+    search = SearchInfo(setup=setup, epochs=epochs)
+    planned = _count_trials(section, search, objectives, diagnostics)
+    return StepInfo(search=search, objectives=objectives, planned_trials=planned)
 
 
 def strategy_for(context: StepContext) -> Strategy:
-    """For a search that has no network."""
-    return _strategy(context, _Knowledge(None), None)
-
-
-def _strategy(context: StepContext, known: _Knowledge, screen: QuotaFilter | None) -> Strategy:
-    setup = _setup_of(context).within(context.allotment)
-    objectives, folder = context.info.objectives, context.reports.folder
-    problem = SearchProblem(
-        space=setup.space,
-        objectives=objectives,
-        seed=context.seed,
-        epochs=context.info.epochs,
-        most_epochs=context.allotment.epochs,
-        constraints=setup.constraints,
-        initial=setup.initial,
-        warn=context.progress.warning,
-    )
-    problem = replace(problem, admits=screen.admits) if screen else problem
-    if known.networks:
-        problem = known.networks.posed(problem)
-    if setup.screen and screen:
-        if context.seed not in known.shortlists:
-            seconds = context.info.budget_seconds * _MOST_FOR_SCREENING
-            known.shortlists[context.seed] = shortlist(setup.screen, problem, screen.measure, seconds)
-        best = known.shortlists[context.seed]
-        setup.memory[SCREENING_SECONDS] = max(setup.screening_seconds, best.seconds)
-        context.progress.note(
-            f"[{context.name}] screened {best.screened:,} networks by {' and '.join(setup.screen.names)} in "
-            f"{best.seconds:.1f} s; the best {len(best.samples):,} go first"
-        )
-        problem = replace(problem, initial=[*problem.initial, *best.samples])
-    if setup.warm_start:
-        problem = with_earlier(problem, setup.warm_start.trials(context.reports))
-    return setup.strategy(problem, lambda trial: vega_fields(context.name, trial, objectives, folder))
+    """Return the strategy of a search that `check_function_search` has checked."""
+    return _strategy(context, _problem(context))
 
 
 def publish_front(context: StepContext, trials: list[TrialRecord]) -> list[TrialRecord]:
+    """Make a search's best trials its result, and return them. Raises RunFailed if there are none."""
     require_success(trials, of_all=False)
-    if not (front := _setup_of(context).choose(trials, context.info.objectives)):
-        wanted = " and ".join(context.info.constraints)
+    setup = _search_of(context).setup
+    if not (front := setup.choose(trials, context.info.objectives)):
+        wanted = " and ".join(setup.constraint_texts)
         raise RunFailed(f"none of {len(trials)} trials finished" + (f" with {wanted}" if wanted else ""))
     context.reports.publish(context.name, front)
     return front
 
 
-def data_shape(step: Node, diagnostics: Diagnostics, cache: Cache) -> DataShape | None:
-    """Read the step's data, if its space may depend on that."""
-    if not (network_space(step) or getattr(built_in_algorithm(step), "inherits_weights", False)):
-        return None
-    trial_config = resolve(Node({"dataset": step["dataset"]}, step.origin), Candidate(desc=None), Role.SEARCH)
-    plan = plan_trial(trial_config, diagnostics)
-    shape = plan and plan.try_on_data(diagnostics, cache).data_shape
-    return DataShape.from_json(shape) if shape else None
+@dataclass(frozen=True)
+class _Prepared:
+    """A search that is completed for one input model, with what has been found out about its networks since."""
+
+    key: str  # of the section before it was completed
+    section: Node
+    setup: SearchSetup
+    networks: SampledNetworks | None
+    measured: Measurements = field(default_factory=dict)
+    timing_lock: TimingLock = field(default_factory=TimingLock)
 
 
-def takes_inputs_weights(step: Node, input_desc: Mapping[str, Any] | None) -> bool:
-    """Tell whether the network to compress is the input model's, and has no weights of its own."""
-    model = step["model"]
-    if input_desc is None or model["pretrained_model_file"].given or model["pretrained"].given:
-        return False
-    ours, theirs = (
-        typed(desc).without(*COMPRESSION_KEYS).plain() for desc in (model["model_desc"], Node.of(input_desc))
+def _prepare(context: StepContext, section: Node, key: str) -> _Prepared:
+    """The space may follow from the input model, for which the check had only a stand-in."""
+    search, setup = _search_of(context), None
+    with raising() as diagnostics:
+        completed = shaped(section, diagnostics, search.data_shape)
+        if completed is not None and completed["search_space"] != section["search_space"]:
+            setup = read_search(completed, diagnostics)[0]
+    assert completed is not None
+    shape = next((model.trained_on for model in context.info.outputs if model.trained_on), None)
+    networks = SampledNetworks(completed, DataShape.from_json(shape)) if shape else None
+    return _Prepared(key, completed, setup or search.setup, networks)
+
+
+def _search_of(context: StepContext) -> SearchInfo:
+    assert context.info.search is not None
+    return context.info.search
+
+
+def _problem(context: StepContext) -> SearchProblem:
+    search = _search_of(context)
+    return SearchProblem(
+        space=search.setup.space,
+        objectives=context.info.objectives,
+        seed=context.seed,
+        epochs=search.epochs,
+        most_epochs=context.allotment.epochs,
+        constraints=search.setup.constraints,
+        initial=search.setup.initial,
+        warn=context.progress.warning,
     )
-    return bool(ours == theirs)
 
 
-def check_search(context: CheckContext) -> None:
-    diagnostics, info = context.diagnostics, context.info
-    check_sections(context, ["search_algorithm", "search_space", *SECTIONS])
-    inputs = check_inputs(context)
-    section, network_known = check_files(replace(context, section=translated(context.section)))
-    info.has_own_network = section["model"]["model_desc"].given
-    if inputs and not info.has_own_network:
-        section, network_known = going_on_from(section, inputs[0]), network_known and inputs[0].desc is not None
-    algorithm = built_in_algorithm(section)
-    if algorithm and algorithm.inherits_weights:
-        _check_parent(context, section, algorithm, inputs[0] if inputs else None, network_known)
-    info.data_shape = data_shape(section, diagnostics, context.cache) if context.reads_data else None
-    if (completed := shaped(section, diagnostics, info.data_shape)) is None:
-        return
-    section = info.section = completed
+def _screened(context: StepContext, prepared: _Prepared, quota_filter: QuotaFilter) -> SearchProblem:
+    """Return the problem with the quota as its filter, and with the best of the screened networks first."""
+    problem = replace(_problem(context), admits=quota_filter.admits)
+    if prepared.networks:
+        problem = prepared.networks.posed(problem)
+    if (screen := prepared.setup.screen) is None:
+        return problem
+    shortlists, key = _search_of(context).shortlists, (prepared.key, context.seed)
+    if key not in shortlists:
+        seconds = context.info.budget_seconds * _MOST_FOR_SCREENING
+        shortlists[key] = screen.shortlist(problem, quota_filter.measure, seconds)
+    best = shortlists[key]
+    context.progress.note(
+        f"[{context.name}] screened {best.screened:,} networks by {' and '.join(screen.names)} in "
+        f"{best.seconds:.1f} s; the best {len(best.samples):,} go first"
+    )
+    return replace(problem, initial=[*problem.initial, *best.samples])
+
+
+def _strategy(context: StepContext, problem: SearchProblem) -> Strategy:
+    setup, folder = _search_of(context).setup.within(context.allotment), context.reports.folder
+    if setup.warm_start:
+        problem = setup.warm_start.applied(problem, context.reports)
+    return setup.strategy(problem, lambda trial: vega_fields(context.name, trial, problem.objectives, folder))
+
+
+def _check_completed(
+    context: CheckContext,
+    section: Node,
+    inputs: InputInfo,
+    parent: CheckedTrials,
+    algorithm: Algorithm | None,
+    network_known: bool,
+    shape: DataShape | None,
+) -> StepInfo:
+    """Check a search whose space is spelt out, by trying a few of its samples as trials."""
+    diagnostics = context.diagnostics
     setup, space, declared = read_search(section, diagnostics)
-    built_in = setup is not None and isinstance(setup.algorithm, Algorithm)
-    if not built_in and not section["model"]["model_desc"].given:
+    is_built_in = setup is not None and setup.built_in is not None
+    if not is_built_in and not section["model"]["model_desc"].given:
         network_known = False  # a user's algorithm may propose whole descriptions
     if described_by_user := users_describer(section) is not None:
         network_known = False
         if context.quota.screens_networks or (setup and setup.screen):
-            diagnostics.error(
-                section["search_space"]["type"], "has to_desc, so it cannot be screened; use `constraints`"
-            )
+            message = "has to_desc, so it cannot be screened; use `constraints`"
+            diagnostics.error(section["search_space"]["type"], message)
     if any(key.startswith("network.") for key in declared.keys() - (space.parameters if space else {}).keys()):
         network_known = False  # one of its parameters is broken, and is reported as that
     probes: list[Sample] = space.probes() if space else [{}]
     candidates = [Candidate(hps=_located(probe, declared), desc=Node() if network_known else None) for probe in probes]
-    plan = check_trials(context, section, candidates, Role.SEARCH, sampled=True)
-    info.objectives = search_objectives(context, section, plan or plan_metrics_only(section))
-    if plan and plan.metrics():  # the training loop, which reads three prefixes
-        others_may_read = plan.runs_users_code or described_by_user or not built_in
+    trials = check_trials(context, section, candidates, Role.SEARCH, sampled=True, after=parent)
+    plan = trials.plan
+    directions = Directions.of(context, inputs, plan or plan_metrics_only(section))
+    objectives = directions.search_objectives(section)
+    if plan and plan.metrics():  # a built-in trainer, which reads only keys with certain prefixes
+        others_may_read = plan.runs_users_code or described_by_user or not is_built_in
         keys = {key: entry["key"] for key, entry in declared.items()}
         check_keys(keys, diagnostics, None if others_may_read else diagnostics.warn)
-    info.epochs = None if "trainer.epochs" in declared else plan.settings.epochs if plan else 1
-    saves = getattr(plan and plan.settings, "save_checkpoint", True)
-    info.leaves_weights = algorithm is None or (algorithm.leaves_weights and (saves or algorithm.finds_several))
-    if setup:
-        fill_outlook(section, setup, info, diagnostics)
-        if setup.warm_start:
-            check_warm_start(setup.warm_start, section["search_algorithm"]["warm_start"], setup.space, context)
-    if setup and plan:
-        _check_quota(context, section, setup, plan, measurable=network_known and built_in)
-        _check_screen(context, section, setup, plan, candidates[0])
-    if algorithm and algorithm.needs_network and plan and not plan.metrics():
+    elif plan and algorithm and algorithm.needs_network:
         diagnostics.error(section["trainer"], f"{type(algorithm).__name__} works on networks, not on a function")
+    saves = getattr(plan and plan.settings, "save_checkpoint", True)
+    leaves_weights = algorithm is None or (algorithm.leaves_weights and (saves or algorithm.finds_several))
+    info = replace(trials.step_info(section, inputs, objectives), leaves_weights=leaves_weights)
+    if setup is None:
+        return info
+    epochs = plan.settings.epochs if plan else 1
+    search = SearchInfo(setup=setup, epochs=None if "trainer.epochs" in declared else epochs, data_shape=shape)
+    planned = _count_trials(section, search, objectives, diagnostics)
+    inputs = _check_warm_start(context, section, setup, info)
+    if plan:
+        search = replace(search, target=_check_target(context, section, setup, plan, directions, objectives))
+        _check_quota(context, section, setup, plan, measurable=network_known and is_built_in)
+        _check_screen(context, section, setup, plan, network_known)
+    return replace(info, inputs=inputs, search=search, planned_trials=planned)
 
 
-def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
-    node, diagnostics, info = context.general.quota, context.diagnostics, context.info
-    quota = context.quota
-    info.quota = [*(bound.text for bound in quota.bounds), *["model_valid"] * quota.model_valid] or None
-    info.limits = [quota.hours.get(context.name), quota.trials.get(context.name), list(quota.target or ())]
-    named = [(bound.name, section["search_algorithm"]["constraints"]) for bound in setup.constraints]
-    named += [(quota.target[0], node["target"]["type"])] if quota.target else []
-    info.limited = [name for name, _ in named]
-    for name, place in named:
-        if not plan.runs_users_code and name not in plan.metrics():
-            diagnostics.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
-    if quota.target and (plan.runs_users_code or quota.target[0] in plan.metrics()):
-        info.target_direction = target_direction(context, plan, quota.target[0])
-    if quota.screens_networks and not plan.metrics():
-        diagnostics.error(
-            node, f"step '{context.name}' has a function trainer, whose network cannot be measured beforehand"
-        )
-    elif DEVICE_LATENCY in {bound.name for bound in quota.bounds} - plan.metrics().keys():
-        diagnostics.error(node, f"step '{context.name}' has no evaluator.device_evaluator to measure {DEVICE_LATENCY}")
-    elif quota.screens_networks and measurable and context.reads_data and not diagnostics.error_count:
-        smallest = setup.algorithm.smallest(setup.space) if isinstance(setup.algorithm, Algorithm) else None
-        with diagnostics.blaming(node):
-            QuotaFilter(quota, section, context.cache).require_any(setup.space, smallest)
+def _count_trials(step: Node, search: SearchInfo, objectives: Objectives, diagnostics: Diagnostics) -> int | None:
+    """Return how many trials the search plans. Making its strategy lets a built-in algorithm object to the problem."""
+    setup = search.setup
+    if algorithm := setup.built_in:
+        problem = SearchProblem(space=setup.space, objectives=objectives, epochs=search.epochs, initial=setup.initial)
+        if algorithm.inherits_weights and search.data_shape:  # its target is a matter of sizes
+            problem = SampledNetworks(step, search.data_shape).posed(problem)
+        with diagnostics.blaming(typed(step["search_algorithm"])):
+            return algorithm.strategy(problem, setup.scheduler).planned_trials
+    return setup.trials
+
+
+def _data_shape(context: CheckContext, step: Node, algorithm: Algorithm | None) -> DataShape | None:
+    """Read the step's data, if its space may depend on that."""
+    if not (context.reads_data and (network_space(step) or (algorithm and algorithm.inherits_weights))):
+        return None
+    trial_config = resolve(Node({"dataset": step["dataset"]}, step.origin), Candidate(desc=None), Role.SEARCH)
+    plan = plan_trial(trial_config, context.diagnostics)
+    shape = plan.try_on_data(context.diagnostics, context.cache).data_shape if plan else None
+    return DataShape.from_json(shape) if shape else None
+
+
+def _takes_inputs_weights(step: Node, input_desc: Mapping[str, object] | None) -> bool:
+    """Tell whether the network to compress is the input model's, and has no weights of its own."""
+    model = step["model"]
+    if input_desc is None or model["pretrained_model_file"].given or model["pretrained"].given:
+        return False
+    ours, theirs = (typed(desc).without(*COMPRESSION_KEYS) for desc in (model["model_desc"], Node.of(input_desc)))
+    return bool(ours.plain() == theirs.plain())
 
 
 def _check_parent(
-    context: CheckContext, section: Node, algorithm: Algorithm, parent: Candidate | None, is_known: bool
-) -> None:
+    context: CheckContext, section: Node, algorithm: Algorithm, inputs: InputInfo, is_known: bool
+) -> CheckedTrials:
     """Check the model to compress as it is, with its weights."""
-    model, info, source = section["model"], context.info, context.info.input_step
+    model, parent, diagnostics = section["model"], next(iter(inputs.candidates), None), context.diagnostics
     if algorithm.needs_weights and not (model["pretrained_model_file"].given or model["pretrained"].given):
         lack = None
         if parent is None:
             lack = "put it after a step that trains one, or give pipe_step.models_folder or this file"
-        elif source and not context.earlier[source].leaves_weights:
-            lack = f"step '{source}' hands on no weights, so put a fully-train step between them"
-        elif info.input_models and parent.weights is None:
+        elif inputs.upstream and not inputs.upstream[0].leaves_weights:
+            lack = f"step '{inputs.step}' hands on no weights, so put a fully-train step between them"
+        elif inputs.models and parent.weights is None:
             lack = "the best model of pipe_step.models_folder has no weights"
-        elif is_known and parent.desc is not None and not takes_inputs_weights(section, parent.desc.plain()):
+        elif is_known and parent.desc is not None and not _takes_inputs_weights(section, parent.desc.plain()):
             lack = "the step describes another network than its input; leave that out, or give this file"
         if lack:
             name = type(algorithm).__name__
-            context.diagnostics.error(model["pretrained_model_file"], f"{name} needs a trained model: {lack}")
+            diagnostics.error(model["pretrained_model_file"], f"{name} needs a trained model: {lack}")
     candidates = [Candidate(desc=Node() if is_known else None)]
-    plan = check_trials(context, section, candidates, Role.SEARCH, sampled=parent is not None)
-    if parent is not None and getattr(plan, "folds", 1) > 1:
-        context.diagnostics.error(
-            section["dataset"], "cannot have `folds` here: the model has trained on the other folds"
-        )
+    trials = check_trials(context, section, candidates, Role.SEARCH, sampled=parent is not None)
+    if parent is not None and getattr(trials.plan, "folds", 1) > 1:
+        diagnostics.error(section["dataset"], "cannot have `folds` here: the model has trained on the other folds")
+    return trials
 
 
-def _check_screen(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, one: Candidate) -> None:
+def _check_warm_start(context: CheckContext, section: Node, setup: SearchSetup, info: StepInfo) -> InputInfo:
+    """Return the step's inputs, with the earlier search that it learns from among them."""
+    source, inputs, diagnostics = setup.warm_start, info.inputs, context.diagnostics
+    if source is None:
+        return inputs
+    node = section["search_algorithm"]["warm_start"]
+    if source.task is None:
+        if source.step and source.step in context.earlier:
+            return replace(inputs, reads_steps=[*inputs.reads_steps, source.step])
+        diagnostics.error(node["step"], f"is not an earlier step{suggestion(source.step or '', context.earlier)}")
+    elif context.reads_data:
+        with diagnostics.blaming(node):
+            usable, count = source.trials(None, setup.space, info.objectives)
+            if not usable:
+                wanted = ", ".join(info.objectives)
+                diagnostics.error(node, f"none of its {count} trials lies in this space and has {wanted}")
+            digest = hashlib.sha256(json.dumps([(t.hps, t.performance) for t in usable]).encode()).hexdigest()
+            return replace(inputs, digests={**inputs.digests, "warm_start": digest[:16]})
+    return inputs
+
+
+def _check_target(
+    context: CheckContext,
+    section: Node,
+    setup: SearchSetup,
+    plan: TrialPlan,
+    directions: Directions,
+    objectives: Objectives,
+) -> QuotaTarget | None:
+    """Report constraints and a target that name a metric which no trial gives, and return the target."""
+    node, target = context.general.quota["target"], context.quota.target
+
+    def is_given(name: str, place: Node) -> bool:
+        if plan.runs_users_code or name in plan.metrics():
+            return True
+        context.diagnostics.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
+        return False
+
+    for bound in setup.constraints:
+        is_given(bound.name, section["search_algorithm"]["constraints"])
+    if target is None or not is_given(name := target[0], node["type"]):
+        return None
+    direction = context.quota.target_mode or objectives.get(name) or directions.find(name, node)
+    if direction is None and context.stored_objectives is not None:
+        direction = "max"  # a stored task could only have begun without a mode while this was assumed
+    return QuotaTarget(*target, direction or directions.require(name, node, "add `mode: min` or `mode: max` here"))
+
+
+def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
+    node, diagnostics, quota = context.general.quota, context.diagnostics, context.quota
+    step = f"step '{context.name}'"
+    if quota.screens_networks and not plan.metrics():
+        diagnostics.error(node, f"{step} has a function trainer, whose network cannot be measured beforehand")
+    elif DEVICE_LATENCY in {bound.name for bound in quota.bounds} - plan.metrics().keys():
+        diagnostics.error(node, f"{step} has no evaluator.device_evaluator to measure {DEVICE_LATENCY}")
+    elif quota.screens_networks and measurable and context.reads_data and not diagnostics.error_count:
+        smallest = setup.built_in.smallest(setup.space) if setup.built_in else None
+        with diagnostics.blaming(node):
+            QuotaFilter(quota, section, context.cache).require_any(setup.space, smallest)
+
+
+def _check_screen(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
     if setup.screen is None:
         return
     node, diagnostics = typed(section["search_algorithm"])["screen"], context.diagnostics
@@ -313,9 +387,9 @@ def _check_screen(context: CheckContext, section: Node, setup: SearchSetup, plan
         diagnostics.error(node, "compares networks, and this step searches none")
     for name in (name for name in setup.screen.names if name not in known):
         diagnostics.error(node, f"there is no score '{name}'{suggestion(name, known)}")
-    if context.reads_data and one.desc is not None and not diagnostics.error_count:
-        screen = QuotaFilter(context.quota, section, context.cache)
-        tries = (screen.measure(probe, set(setup.screen.names)) for probe in setup.space.probes(most=8))
+    if context.reads_data and measurable and not diagnostics.error_count:
+        quota_filter = QuotaFilter(context.quota, section, context.cache)
+        tries = (quota_filter.measure(probe, set(setup.screen.names)) for probe in setup.space.probes(most=8))
         if isinstance(first := next(tries), str) and all(isinstance(found, str) for found in tries):
             diagnostics.error(node, first)
 
@@ -326,43 +400,3 @@ def _located(sample: Sample, declared: dict[str, Node]) -> dict[str, Node]:
         key: Node.of(value, replace(declared[key].origin, path=f"{declared[key].origin.path} ({key})"))
         for key, value in sample.items()
     }
-
-
-def check_warm_start(source: WarmStart, node: Node, space: Space, context: CheckContext) -> None:
-    if source.task is None and source.step and source.step in context.earlier:
-        context.info.reads_steps.append(source.step)
-    elif source.task is None:
-        context.diagnostics.error(
-            node["step"], f"is not an earlier step{suggestion(source.step or '', context.earlier)}"
-        )
-    elif context.reads_data:
-        with context.diagnostics.blaming(node):
-            trials = source.trials(None)
-            usable = [(t.hps, t.performance) for t in usable_trials(trials, space, context.info.objectives)]
-            context.info.digests["warm_start"] = hashlib.sha256(json.dumps(usable).encode()).hexdigest()[:16]
-            if not usable:
-                wanted = ", ".join(context.info.objectives)
-                context.diagnostics.error(node, f"none of its {len(trials)} trials lies in this space and has {wanted}")
-
-
-def fill_outlook(step: Node, setup: SearchSetup, info: StepInfo, diagnostics: Diagnostics) -> None:
-    """Let a built-in algorithm object to the problem, and note how many trials it plans."""
-    info.search = setup
-    info.constraints, info.planned_trials = [bound.text for bound in setup.constraints], setup.trials
-    if isinstance(setup.algorithm, Algorithm):
-        problem = SearchProblem(
-            space=setup.space, objectives=info.objectives, epochs=info.epochs, initial=setup.initial
-        )
-        if setup.algorithm.inherits_weights and info.data_shape:  # its target is a matter of sizes
-            problem = SampledNetworks(step, info.data_shape).posed(problem)
-        with diagnostics.blaming(typed(step["search_algorithm"])):
-            info.planned_trials = setup.algorithm.strategy(problem, setup.scheduler).planned_trials
-
-
-def check_function_search(section: Node, diagnostics: Diagnostics, epochs: int) -> StepInfo:
-    """Check a search of a plain function, which has no trainer, data or network."""
-    search = read_search(section, diagnostics)[0]
-    info = StepInfo(objectives=function_objectives(section, diagnostics), epochs=epochs)
-    if search:
-        fill_outlook(section, search, info, diagnostics)
-    return info

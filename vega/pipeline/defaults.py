@@ -1,7 +1,4 @@
-"""Laying `general`'s choice of engine under a step's own.
-
-Filling in `trainer.distributed` from the step's type, `general` and the machine.
-"""
+"""Fills in what a step's trainer leaves unsaid, from the step's type, `general` and the machine: engine and ranks."""
 
 import inspect
 
@@ -12,20 +9,40 @@ from vega.config.node import Node, Origin, typed
 from vega.execution.placement import all_ranks
 from vega.execution.ranks.copies import copy_launcher
 from vega.registry import ClassType
+from vega.steps.base import PipeStep
 from vega.trainer.distribution import written_distribution
 from vega.trainer.loop import TrainerBase
 from vega.trainer.planning import on_mindspore
 
 
-def with_backend_of_tasks(section: Node, general: Node) -> Node:
-    """For a step whose trainers are one level down."""
-    names = [item.as_text for item in section["pipe_step"]["tasks"].items]
-    return section.with_entries(
-        {name: with_backend(section[name], general) for name in names if section[name].is_mapping}
-    )
+def with_defaults(section: Node, step: type[PipeStep], general: GeneralSettings, written: Node) -> Node:
+    """Return a step's section with its trainers' defaults spelt out. `written` is `general` as the file has it."""
+    if step._has_tasks:
+        tasks = [item.as_text for item in section["pipe_step"]["tasks"].items if section[item.as_text].is_mapping]
+        section = section.with_entries({name: _with_backend(section[name], written) for name in tasks})
+    if step._has_a_trainer:
+        section = _with_distribution(_with_backend(section, written), general, step._launcher, step._trains_finally)
+    return section
 
 
-def with_backend(section: Node, general: Node) -> Node:
+def engines_of(section: Node) -> list[str]:
+    """Return the engine of a completed section's trainer, or of each of its tasks'."""
+    owners = [section[task.as_text] for task in section["pipe_step"]["tasks"].items] or [section]
+    return [_engine_of(typed(owner["trainer"])) for owner in owners]
+
+
+def _engine_of(trainer: Node) -> str:
+    return "mindspore" if on_mindspore(trainer["backend"]) else "torch"
+
+
+def warn_of_unused_keys(sections: list[Node], general: Node, diagnostics: Diagnostics) -> None:
+    """Warn of MindSpore's keys in `general` if no step trains on it."""
+    if not any("mindspore" in engines_of(section) for section in sections):
+        for key in {"ms_execute_mode", "dataset_sink_mode"} & general.entries.keys():
+            diagnostics.warn(general[key], "has no effect, since no step trains on MindSpore")
+
+
+def _with_backend(section: Node, general: Node) -> Node:
     """Return the section with the engine spelt out in `trainer`. A function trainer has none."""
     trainer = typed(section["trainer"])
     chosen = trainer["backend"] if trainer["backend"].given else general["backend"]
@@ -44,23 +61,7 @@ def with_backend(section: Node, general: Node) -> Node:
     return section.with_entries({"trainer": trainer.with_entries(filled)})
 
 
-def engines_of(section: Node) -> list[str]:
-    """Return the engine of a completed section's trainer, or of each of its tasks'."""
-    owners = [section[task.as_text] for task in section["pipe_step"]["tasks"].items] or [section]
-    return [engine_of(typed(owner["trainer"])) for owner in owners]
-
-
-def engine_of(trainer: Node) -> str:
-    return "mindspore" if on_mindspore(trainer["backend"]) else "torch"
-
-
-def warn_of_unused_keys(sections: list[Node], general: Node, diagnostics: Diagnostics) -> None:
-    if not any("mindspore" in engines_of(section) for section in sections):
-        for key in {"ms_execute_mode", "dataset_sink_mode"} & general.entries.keys():
-            diagnostics.warn(general[key], "has no effect, since no step trains on MindSpore")
-
-
-def with_distribution(section: Node, general: GeneralSettings, launcher: str | None, final: bool) -> Node:
+def _with_distribution(section: Node, general: GeneralSettings, launcher: str | None, final: bool) -> Node:
     """Return the section with launcher and world size spelt out. A `final` training uses all copies of the command."""
     trainer, copies = typed(section["trainer"]), copy_launcher()
     written = written_distribution(trainer)
@@ -74,16 +75,14 @@ def with_distribution(section: Node, general: GeneralSettings, launcher: str | N
     if not given.is_mapping:
         return section
     across_hosts = general.cluster.slaves and not given["mesh"].given and not copies
-    engine = engine_of(trainer)
+    engine = _engine_of(trainer)
     usual = launcher or ("horovod" if across_hosts and engine == "torch" else engine)
     filled: dict[str, object] = {"launcher": usual}
     if not given["mesh"].given:
-        chosen, asked = (
-            given["launcher"].as_text.lower() if given["launcher"].given else usual,
-            general.devices_per_trainer,
-        )
-        filled["world_size"] = (
-            asked if asked > 1 else copies.copy.size if copies else all_ranks(chosen, engine, general)
-        )
+        chosen = given["launcher"].as_text.lower() if given["launcher"].given else usual
+        if general.devices_per_trainer > 1:
+            filled["world_size"] = general.devices_per_trainer
+        else:
+            filled["world_size"] = copies.copy.size if copies else all_ranks(chosen, engine, general)
     whole = Node.of(filled, given.origin).with_entries({k: node for k, node in given.entries.items() if node.given})
     return section.with_entries({"trainer": trainer.without("mesh").with_entries({"distributed": whole})})
