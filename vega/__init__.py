@@ -14,11 +14,11 @@ from vega.lazy import lazy_names
 from vega.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from vega.datasets.transforms import BatchTransform
     from vega.api import estimate, get_network, load_model, optimize, predict, run
     from vega.budget.estimate import Estimate
     from vega.config.diagnostics import ConfigError
     from vega.datasets.base import Dataset
+    from vega.datasets.transforms import BatchTransform
     from vega.errors import InputError, RunFailed, VegaError
     from vega.models.base import Estimator, FittedModel
     from vega.networks.marks import choose, choose_layer

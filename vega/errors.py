@@ -7,13 +7,13 @@ from vega.users_code import is_users_file
 
 
 class VegaError(Exception):
-    """Base of our errors."""
+    """The base of every error that vega-nas raises on purpose. A command exits with its `exit_status`."""
 
     exit_status = 1
 
 
 class InputError(VegaError):
-    """A file, flag, data set or task folder cannot be used. Found before any work."""
+    """A file, flag, data set or task folder cannot be used. This is found before any work starts."""
 
     exit_status = 2
 
@@ -54,7 +54,7 @@ def describe(error: BaseException) -> str:
 
 
 def describe_with_place(error: BaseException) -> str:
-    """As `describe`, and with the last line of the user's own code that the error passed through."""
+    """Say what went wrong, and name the last line of the user's own code that the error passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
     place = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames and not isinstance(error, VegaError) else ""
     return describe(error) + place
