@@ -11,7 +11,7 @@ from nas_common import Lab, parser, spread
 from scipy.stats import rankdata, spearmanr
 
 from vega import ClassFactory, ClassType
-from vega.steps.search.screening import ScreenSettings
+from vega.search.setup import ScreenSettings
 
 SCORES = ClassFactory.names(ClassType.SCORE)
 CHUNK = 8  # networks in one run

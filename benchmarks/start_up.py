@@ -22,7 +22,9 @@ import gc, json, time, weakref
 stamps = []
 gc.callbacks.append(lambda phase, info: stamps.append(time.process_time()))
 {before}
-import vega.execution.worker, vega.trainer.engines.torch.trainer, torch._dynamo
+import vega.execution.worker, vega.trainer.engines.torch.trainer
+import torch
+torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()
 {after}
 collecting = sum(stamps[1::2]) - sum(stamps[::2])
 importing = time.process_time() - collecting

@@ -10,7 +10,7 @@ POLICY_OPERATIONS = (*LEVELLED_OPERATIONS.split(), "Cutout")  # what an augmenta
 # kind -> module -> names; "Name=attribute" where the two differ
 BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.PIPE_STEP: {
-        "vega.steps.search.step": "SearchPipeStep NasPipeStep=SearchPipeStep",
+        "vega.steps.search": "SearchPipeStep NasPipeStep=SearchPipeStep",
         "vega.steps.train": (
             "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep HcclTrainStep BenchmarkPipeStep"
         ),
