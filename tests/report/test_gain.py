@@ -91,6 +91,11 @@ def test_baselines_keep_the_quota_start_from_nothing_and_are_forecast():
     assert [step["trials"] for step in forecast["steps"]] == [2, 6, 1]
 
 
+def test_an_own_baseline_passes_the_check_beside_models_that_are_still_to_be_downloaded():
+    write(t=compared(digits(), baseline="own", models_folder="s3://bucket/models"))
+    assert problems() == []
+
+
 def test_a_comparison_that_cannot_be_made_is_refused():
     assert "none comes before" in step_problems(digits(), compared(digits(), baseline="random"))
     assert "nothing to compare" in step_problems(compared(digits(), baseline="own"))

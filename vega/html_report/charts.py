@@ -1,8 +1,4 @@
-"""Charts of one step's trials.
-
-One chart, as Plotly's data and layout.
-Charts of where the time went, and of what was forecast.
-"""
+"""The page's charts as Plotly's data and layout: each step's trials, where the time went, and what was forecast."""
 
 import html
 import math
@@ -14,56 +10,47 @@ from typing import Any, TypeVar
 from vega.html_report.importance import FEWEST_TRIALS, importances
 from vega.html_report.task import Step, Task
 from vega.report.ranking import is_finite, pareto_front
-from vega.report.records import BASELINE_KEY, Metrics, Objectives, Status, TrialRecord
+from vega.report.records import BASELINE_KEY, Objectives, Status, TrialRecord
+from vega.report.store import RecordStore
 from vega.report.text import printable, show_seconds, show_value, shown_metrics
 
 Item = TypeVar("Item")
+Plotly = dict[str, Any]  # a trace, an axis or a layout, in the schema of Plotly's script
+_Across = Callable[[TrialRecord], float]  # gives a trial's place on the x axis
 MAIN, SECOND, MUTED, BAD = "#2563eb", "#d97706", "#94a3b8", "#dc2626"
 STEP_COLOURS = (MAIN, "#0d9488", SECOND, "#7c3aed", "#db2777", "#65a30d")
-MOST_POINTS = 1000
+_MOST_POINTS = 1000
 _LONGEST_LABEL = 60
 _MOST_CURVES, _MOST_EPOCHS, _MOST_BARS, _HPS_SHOWN = 40, 200, 15, 8
 _WAYS = {"min": "lower is better", "max": "higher is better"}
 _MOST_TIMELINE_BARS = 1200
+_BARS: Plotly = {"type": "bar", "hoverinfo": "text", "textposition": "none"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chart:
+    """One chart of the page, with its caption."""
+
     title: str
     note: str = ""
-    data: list[dict[str, Any]] = field(default_factory=list)  # none: the note stands alone
-    layout: dict[str, Any] = field(default_factory=dict)
+    data: list[Plotly] = field(default_factory=list)  # without any, only the note is shown
+    layout: Plotly = field(default_factory=dict)
     height: int = 300
     is_wide: bool = False
 
 
-def label(text: object, most: int = _LONGEST_LABEL) -> str:
-    """Plotly reads tags in any text that it shows."""
-    plain = printable(str(text)).replace("\n", " ")
-    return html.escape(plain if len(plain) <= most else f"{plain[: most - 1]}…", quote=False)
+def all_charts(task: Task, store: RecordStore) -> dict[str, list[Chart]]:
+    """Return the charts under each of the page's headings. A chart is left out where the records give it nothing."""
+    results: list[Chart] = []
+    for step in task.steps:
+        results += [*_fronts(step), *_progress(step, task), *_curves(step, store), *_mattered(step)]
+    has_run = any(step.ran for step in task.steps)
+    return {"Results": results, "Time": [*_timeline(task), *_forecasts(task)] if has_run else []}
 
 
-def axis(title: str, values: Sequence[float] = ()) -> dict[str, Any]:
-    """Logarithmic if the values span more than two decades."""
-    is_log = bool(values) and min(values) > 0 and max(values) > 100 * min(values)
-    return {"title": {"text": label(title, 40)}, "type": "log" if is_log else "linear"}
-
-
-def time_unit(seconds: float) -> tuple[float, str]:
-    return (1, "seconds") if seconds < 300 else (60, "minutes") if seconds < 5 * 3600 else (3600, "hours")
-
-
-def thinned(items: Sequence[Item], most: int = MOST_POINTS) -> Sequence[Item]:
-    return items[:: max(1, math.ceil(len(items) / most))]
-
-
-def thinning_note(shown: int, count: int) -> str:
-    return f" {shown:,} of {count:,} trials are drawn." if shown < count else ""
-
-
-def fronts(step: Step) -> Iterator[Chart]:
+def _fronts(step: Step) -> Iterator[Chart]:
     """The first objective against each other one or, if it is alone, against the networks' size."""
-    if not (step.searches or step.sweeps) or step.objective is None:
+    if not (step.record.searches or step.record.sweeps) or step.objective is None:
         return
     (name, way), *others = step.record.objectives.items()
     for other, other_way in others or [("parameters", "min")]:
@@ -72,7 +59,7 @@ def fronts(step: Step) -> Iterator[Chart]:
         if other == name or len(set(sizes)) < 2:
             continue
         objectives: Objectives = {other: other_way, name: way}
-        front, shown = thinned(pareto_front(trials, objectives, step.record.constraints)), thinned(trials)
+        front, shown = _thinned(pareto_front(trials, objectives, step.record.constraints)), _thinned(trials)
 
         def across(trial: TrialRecord, other: str = other) -> float:
             return float(trial.performance[other])
@@ -80,61 +67,61 @@ def fronts(step: Step) -> Iterator[Chart]:
         line = {"mode": "lines+markers", "line": {"color": MAIN, "shape": "hv"}, "marker": {"color": MAIN, "size": 8}}
         yield Chart(
             title=f"Pareto front of {step.name}",
-            note=f"No finished trial beats one on the line in both.{thinning_note(len(shown), len(trials))}",
+            note=f"No finished trial beats one on the line in both.{_thinning_note(len(shown), len(trials))}",
             data=[
                 *_clouds(shown, across, name),
                 _points("front", front, across, name) | line,
                 _chosen(step, trials, across, name),
             ],
-            layout={"xaxis": axis(other, sizes), "yaxis": _result_axis(step)},
+            layout={"xaxis": _axis(other, sizes), "yaxis": _result_axis(step)},
         )
 
 
-def progress(step: Step, task: Task) -> Iterator[Chart]:
-    if not step.searches or step.objective is None or not step.scored:
+def _progress(step: Step, task: Task) -> Iterator[Chart]:
+    if not step.record.searches or step.objective is None or not step.scored:
         return
     name, way = step.objective
     origin = task.running_time(step.record.started or 0)
     seconds = {trial.id: task.running_time(trial.ended or trial.started or 0) - origin for trial in step.scored}
-    unit, unit_name = time_unit(max(seconds.values()))
+    unit, unit_name = _time_unit(max(seconds.values()))
     in_order, leaders = sorted(step.scored, key=lambda trial: seconds[trial.id]), list[TrialRecord]()
     for trial in (trial for trial in in_order if trial.status is Status.FINISHED):
         gain = trial.performance[name] - leaders[-1].performance[name] if leaders else None
-        if (gain is None or (gain > 0 if way == "max" else gain < 0)) and pareto_front(
-            [trial], {name: way}, step.record.constraints
-        ):
+        is_better = gain is None or (gain > 0 if way == "max" else gain < 0)
+        if is_better and pareto_front([trial], {name: way}, step.record.constraints):
             leaders.append(trial)
 
     def when(trial: TrialRecord) -> float:
         return round(seconds[trial.id] / unit, 3)
 
-    line = _points("best so far", [*thinned(leaders[:-1]), *leaders[-1:] * 2], when, name)
+    line = _points("best so far", [*_thinned(leaders[:-1]), *leaders[-1:] * 2], when, name)
     if leaders:
         line["x"][-1] = when(in_order[-1])
-    shown = thinned(in_order)
+    shown = _thinned(in_order)
     yield Chart(
         title=f"Best so far in {step.name}",
-        note=f"Each trial at the time when it ended.{thinning_note(len(shown), len(in_order))}",
+        note=f"Each trial at the time when it ended.{_thinning_note(len(shown), len(in_order))}",
         data=[*_clouds(shown, when, name), line | {"mode": "lines", "line": {"color": MAIN, "shape": "hv"}}],
-        layout={"xaxis": axis(unit_name) | {"rangemode": "tozero"}, "yaxis": _result_axis(step)},
+        layout={"xaxis": _axis(unit_name) | {"rangemode": "tozero"}, "yaxis": _result_axis(step)},
     )
 
 
-def curves(step: Step, epochs_of: Callable[[int], dict[int, Metrics]]) -> Iterator[Chart]:
+def _curves(step: Step, store: RecordStore) -> Iterator[Chart]:
     trained = [trial for trial in step.ran if trial.epochs]
     if not any(trial.epochs > 1 for trial in trained):
         return
     chosen = [trial for trial in trained if trial.id in step.record.best[:5]]
-    shown = [*thinned([trial for trial in trained if trial.id not in step.record.best[:5]], _MOST_CURVES), *chosen]
-    histories = {trial.id: epochs_of(trial.id) for trial in shown}
+    shown = [*_thinned([trial for trial in trained if trial.id not in step.record.best[:5]], _MOST_CURVES), *chosen]
+    histories = {trial.id: store.epochs(step.name, trial.id) for trial in shown}
     seen = dict.fromkeys(name for rows in histories.values() for row in rows.values() for name in shown_metrics(row))
     if (name := next((n for n in (*step.record.objectives, "train_loss", *seen) if n in seen), None)) is None:
         return
-    data, named = list[dict[str, Any]](), set[str]()
+    data, named = list[Plotly](), set[str]()
     for trial in shown:
         rows = [(epoch + 1, row[name]) for epoch, row in histories[trial.id].items() if is_finite(row.get(name))]
-        rows = [*thinned(rows[:-1], _MOST_EPOCHS), *rows[-1:]]
-        kind = "chosen" if trial in chosen else "baseline" if BASELINE_KEY in trial.extras else "others"
+        rows = [*_thinned(rows[:-1], _MOST_EPOCHS), *rows[-1:]]
+        kind = "baseline" if BASELINE_KEY in trial.extras else "others"
+        kind = "chosen" if trial in chosen else kind
         colour = {"chosen": MAIN, "baseline": SECOND}.get(kind, MUTED)
         data.append(
             {
@@ -152,14 +139,14 @@ def curves(step: Step, epochs_of: Callable[[int], dict[int, Metrics]]) -> Iterat
     longest, values = max(trial.epochs for trial in shown), [value for line in data for value in line["y"]]
     yield Chart(
         title=f"Learning curves of {step.name}",
-        note=f"After each epoch.{thinning_note(len(shown), len(trained))}",
+        note=f"After each epoch.{_thinning_note(len(shown), len(trained))}",
         data=data,
-        layout={"xaxis": axis("epoch") | ({"dtick": 1} if longest < 8 else {}), "yaxis": axis(name, values)},
+        layout={"xaxis": _axis("epoch") | ({"dtick": 1} if longest < 8 else {}), "yaxis": _axis(name, values)},
     )
 
 
-def mattered(step: Step) -> Iterator[Chart]:
-    if not step.searches or step.objective is None or not any(len(trial.hps) > 1 for trial in step.scored):
+def _mattered(step: Step) -> Iterator[Chart]:
+    if not step.record.searches or step.objective is None or not any(len(trial.hps) > 1 for trial in step.scored):
         return
     name, title = step.objective[0], f"What mattered in {step.name}"
     found = dict(list(importances(step.scored, name).items())[:_MOST_BARS])
@@ -168,15 +155,9 @@ def mattered(step: Step) -> Iterator[Chart]:
     elif not any(share > 0.01 for share in found.values()):
         yield Chart(title=title, note=f"No single parameter predicts {name} in these {len(step.scored):,} trials.")
     else:
-        bars = {
-            "type": "bar",
-            "orientation": "h",
-            "marker": {"color": MAIN},
-            "hoverinfo": "text",
-            "textposition": "none",
-        }
-        ticks = [label(key if len(key) <= 22 else f"…{key[-21:]}") for key in found]
-        texts = [f"{label(key)}: {share:.0%}" for key, share in found.items()]
+        bars = _BARS | {"orientation": "h", "marker": {"color": MAIN}}
+        ticks = [_label(key if len(key) <= 22 else f"…{key[-21:]}") for key in found]
+        texts = [f"{_label(key)}: {share:.0%}" for key, share in found.items()]
         yield Chart(
             title=title,
             note=f"The share of the ranking by {name} that only each predicts. Joint effects do not show.",
@@ -190,13 +171,13 @@ def mattered(step: Step) -> Iterator[Chart]:
         )
 
 
-def _result_axis(step: Step) -> dict[str, Any]:
+def _result_axis(step: Step) -> Plotly:
     assert step.objective is not None
     name, way = step.objective
-    return axis(f"{name} ({_WAYS[way]})", [trial.performance[name] for trial in step.scored])
+    return _axis(f"{name} ({_WAYS[way]})", [trial.performance[name] for trial in step.scored])
 
 
-def _clouds(trials: Sequence[TrialRecord], across: Callable[[TrialRecord], float], name: str) -> list[dict[str, Any]]:
+def _clouds(trials: Sequence[TrialRecord], across: _Across, name: str) -> list[Plotly]:
     size = 7 if len(trials) < 200 else 4
     groups = {
         "finished": ([trial for trial in trials if trial.status is Status.FINISHED], "circle"),
@@ -209,14 +190,12 @@ def _clouds(trials: Sequence[TrialRecord], across: Callable[[TrialRecord], float
     ]
 
 
-def _chosen(step: Step, trials: Sequence[TrialRecord], across: Callable[[TrialRecord], float], name: str) -> Any:
+def _chosen(step: Step, trials: Sequence[TrialRecord], across: _Across, name: str) -> Plotly:
     best = [trial for trial in trials if trial.id in step.record.best[:1]]
     return _points("chosen", best, across, name) | {"marker": {"color": SECOND, "size": 15, "symbol": "star"}}
 
 
-def _points(
-    kind: str, trials: Sequence[TrialRecord], across: Callable[[TrialRecord], float], name: str
-) -> dict[str, Any]:
+def _points(kind: str, trials: Sequence[TrialRecord], across: _Across, name: str) -> Plotly:
     return {
         "name": kind,
         "mode": "markers",
@@ -229,35 +208,35 @@ def _points(
 
 def _hover(trial: TrialRecord, name: str) -> str:
     values = [(name, trial.performance[name]), *list(shown_metrics(trial.hps).items())[:_HPS_SHOWN]]
-    return "<br>".join([f"trial {trial.id}", *(label(f"{key} = {show_value(value)}") for key, value in values)])
+    return "<br>".join([f"trial {trial.id}", *(_label(f"{key} = {show_value(value)}") for key, value in values)])
 
 
 @dataclass(frozen=True)
 class _Bar:
+    """A stretch of time in which a worker ran one job, or several short ones."""
+
     start: float
     end: float
     trial: int
     jobs: int = 1
 
 
-def timeline(task: Task) -> Iterator[Chart]:
+def _timeline(task: Task) -> Iterator[Chart]:
     lanes: dict[tuple[int, bool, int], list[_Bar]] = defaultdict(list)  # by step, failure and worker
     for position, step in enumerate(task.steps):
         for trial in step.ran:
             for worker, start, end in trial.stints:
-                begun = task.running_time(start)
-                lanes[position, trial.status is Status.FAILED, worker or 0].append(
-                    _Bar(begun, begun + end - start, trial.id)
-                )
+                begun, failed = task.running_time(start), trial.status is Status.FAILED
+                lanes[position, failed, worker or 0].append(_Bar(begun, begun + end - start, trial.id))
     if not lanes:
         return
     length = max(bar.end for bars in lanes.values() for bar in bars)
     rows = {worker: row for row, worker in enumerate(sorted({worker for *_, worker in lanes}), start=1)}
     is_crowded = sum(map(len, lanes.values())) > _MOST_TIMELINE_BARS
     grain = length * min(len(rows) / _MOST_TIMELINE_BARS * 4, 0.1) if is_crowded else 0.0
-    (unit, unit_name), traces = time_unit(length), dict[int | None, dict[str, Any]]()
+    (unit, unit_name), traces = _time_unit(length), dict[int | None, Plotly]()
     for (position, failed, worker), bars in sorted(lanes.items()):
-        name = label(task.steps[position].name)
+        name = _label(task.steps[position].name)
         colour = BAD if failed else STEP_COLOURS[position % len(STEP_COLOURS)]
         trace = traces.setdefault(None if failed else position, _bars("failed" if failed else name, colour, is_crowded))
         for bar in _joined(bars, 0.0 if failed and len(bars) < _MOST_TIMELINE_BARS / len(rows) else grain):
@@ -269,26 +248,26 @@ def timeline(task: Task) -> Iterator[Chart]:
     yield Chart(
         title="Workers",
         note="A bar for each job. Gaps are starts of workers, the search's own thinking, and steps without trials."
-        + " Short jobs are joined." * is_crowded,
+        + (" Short jobs are joined." if is_crowded else ""),
         data=[traces[key] for key in sorted(traces, key=lambda key: key is None)],
         layout={
             "barmode": "overlay",
-            "xaxis": axis(unit_name) | {"rangemode": "tozero"},
-            "yaxis": axis("worker") | {"autorange": "reversed", "dtick": -(-len(rows) // 12), "showgrid": False},
+            "xaxis": _axis(unit_name) | {"rangemode": "tozero"},
+            "yaxis": _axis("worker") | {"autorange": "reversed", "dtick": math.ceil(len(rows) / 12), "showgrid": False},
         },
         height=min(130 + 30 * len(rows), 480),
         is_wide=True,
     )
 
 
-def _bars(name: str, colour: str, is_crowded: bool) -> dict[str, Any]:
+def _bars(name: str, colour: str, is_crowded: bool) -> Plotly:
     marker = {"color": colour, "line": {"color": "white", "width": 0 if is_crowded or colour == BAD else 0.5}}
-    style = {"type": "bar", "orientation": "h", "width": 0.7, "hoverinfo": "text", "textposition": "none"}
+    style = _BARS | {"orientation": "h", "width": 0.7}
     return style | {"name": name, "marker": marker, "base": [], "x": [], "y": [], "text": []}
 
 
 def _joined(bars: list[_Bar], grain: float) -> list[_Bar]:
-    """Join those that start within one grain of each other."""
+    """Join the bars that start within `grain` seconds of each other."""
     found: list[_Bar] = []
     for bar in sorted(bars, key=lambda bar: bar.start):
         if found and bar.start - found[-1].start < grain:
@@ -298,7 +277,7 @@ def _joined(bars: list[_Bar], grain: float) -> list[_Bar]:
     return found
 
 
-def forecasts(task: Task) -> Iterator[Chart]:
+def _forecasts(task: Task) -> Iterator[Chart]:
     stored = task.facts.get("forecasts", {})
     first, totals = stored.get("steps", {}), stored.get("totals", [])
     steps = [step.record for step in task.steps if step.name in first]
@@ -306,12 +285,12 @@ def forecasts(task: Task) -> Iterator[Chart]:
     if not steps:
         yield Chart(title=title, note="No forecast was made. The first comes once a step has run for some seconds.")
         return
-    unit, unit_name = time_unit(max(max(step.seconds, first[step.name]["seconds"]) for step in steps))
+    unit, unit_name = _time_unit(max(max(step.seconds, first[step.name]["seconds"]) for step in steps))
     made = [
         f"{show_seconds(first[s.name]['seconds'])}, forecast after {show_seconds(first[s.name]['at'])}" for s in steps
     ]
-    took = [show_seconds(step.seconds) + " so far" * (step.status is not Status.FINISHED) for step in steps]
-    style = {"type": "bar", "x": list(range(len(steps))), "hoverinfo": "text", "textposition": "none"}
+    took = [show_seconds(step.seconds) + ("" if step.status is Status.FINISHED else " so far") for step in steps]
+    style = _BARS | {"x": list(range(len(steps)))}
     expected = [first[step.name]["seconds"] / unit for step in steps]
     yield Chart(
         title=title,
@@ -321,8 +300,8 @@ def forecasts(task: Task) -> Iterator[Chart]:
             style | {"name": "actual", "y": [s.seconds / unit for s in steps], "text": took, "marker": {"color": MAIN}},
         ],
         layout={
-            "xaxis": {"tickvals": style["x"], "ticktext": [label(step.name, 20) for step in steps]},
-            "yaxis": axis(unit_name),
+            "xaxis": {"tickvals": style["x"], "ticktext": [_label(step.name, 20) for step in steps]},
+            "yaxis": _axis(unit_name),
         },
     )
     if len(totals) > 2:
@@ -331,7 +310,7 @@ def forecasts(task: Task) -> Iterator[Chart]:
 
 def _totals(task: Task, totals: list[list[float]]) -> Chart:
     spent = task.facts.get("seconds", 0.0)
-    unit, unit_name = time_unit(max(spent, *(total for _, total in totals)))
+    unit, unit_name = _time_unit(max(spent, *(total for _, total in totals)))
     line = {"x": [at / unit for at, _ in totals], "y": [total / unit for _, total in totals]}
     data = [line | {"name": "forecast", "mode": "lines", "line": {"color": MUTED}}]
     actual = spent if task.facts.get("status") == Status.FINISHED else None
@@ -343,5 +322,31 @@ def _totals(task: Task, totals: list[list[float]]) -> Chart:
         title="Forecast of the whole run",
         note="As it was revised while the run went on.",
         data=data,
-        layout={"xaxis": axis(f"{unit_name} spent"), "yaxis": axis(f"{unit_name} in all") | {"rangemode": "tozero"}},
+        layout={"xaxis": _axis(f"{unit_name} spent"), "yaxis": _axis(f"{unit_name} in all") | {"rangemode": "tozero"}},
     )
+
+
+def _label(text: object, most: int = _LONGEST_LABEL) -> str:
+    """Shorten and escape a user's text, since Plotly reads tags in any text that it shows."""
+    plain = printable(str(text)).replace("\n", " ")
+    return html.escape(plain if len(plain) <= most else f"{plain[: most - 1]}…", quote=False)
+
+
+def _axis(title: str, values: Sequence[float] = ()) -> Plotly:
+    """Return an axis, which is logarithmic if the values span more than two decades."""
+    is_log = bool(values) and min(values) > 0 and max(values) > 100 * min(values)
+    return {"title": {"text": _label(title, 40)}, "type": "log" if is_log else "linear"}
+
+
+def _time_unit(seconds: float) -> tuple[float, str]:
+    if seconds < 300:
+        return 1, "seconds"
+    return (60, "minutes") if seconds < 5 * 3600 else (3600, "hours")
+
+
+def _thinned(items: Sequence[Item], most: int = _MOST_POINTS) -> Sequence[Item]:
+    return items[:: max(1, math.ceil(len(items) / most))]
+
+
+def _thinning_note(shown: int, count: int) -> str:
+    return f" {shown:,} of {count:,} trials are drawn." if shown < count else ""

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, assert_never
+from typing import assert_never
 
 from vega.inference.best_model import BestModel
 from vega.networks import layers as nn
@@ -19,6 +19,8 @@ _OWN_KINDS = {"conv": "conv", "pool": "pool", "linear": "dense", "embedding": "d
 
 @dataclass(frozen=True)
 class Box:
+    """A layer or a block in the drawing, which may hold others and may be repeated."""
+
     kind: str  # which decides its look
     text: str
     inner: tuple["Box", ...] = ()
@@ -27,6 +29,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Stage:
+    """One column of the drawing, for an outermost part of the network."""
+
     name: str
     boxes: Sequence[Box]
     shape: str = ""  # of its output
@@ -34,6 +38,7 @@ class Stage:
 
 
 def draw(answer: BestModel) -> list[Stage]:
+    """Return the stages of the best model's drawing. There are none unless it is a network whose layers are known."""
     model = answer.model
     shape = tuple(model.fitted_to.get("input_shape") or ())
     described = stored_layers(model.desc, model.fitted_to)
@@ -42,7 +47,7 @@ def draw(answer: BestModel) -> list[Stage]:
         return []
     if len(found) > _MOST_STAGES:
         found[_MOST_STAGES - 1 : -1] = [Stage(f"and {len(found) - _MOST_STAGES} more", ())]
-    return [*[Stage("input", (), _show(shape))] * bool(shape), *found]
+    return [Stage("input", (), _show(shape)), *found] if shape else found
 
 
 def _stages(layer: Layer, shape: Shape) -> Iterator[Stage]:
@@ -61,8 +66,10 @@ def _stages(layer: Layer, shape: Shape) -> Iterator[Stage]:
             if isinstance(part, nn.Chain | nn.Graph) and len(members) < 3 and not is_leaf:  # a body and its head
                 yield from _stages(part, shape)
             else:
-                named = name or ("head" if parts[-1] is members[-1] else "stem" if parts[0] is members[0] else "")
-                yield Stage(named, _boxes(part), _show(size.shape), size.parameters)
+                unnamed = "stem" if parts[0] is members[0] else ""
+                if parts[-1] is members[-1]:
+                    unnamed = "head"
+                yield Stage(name or unnamed, _boxes(part), _show(size.shape), size.parameters)
             shape = size.shape
 
 
@@ -71,11 +78,8 @@ def _boxes(layer: Layer) -> list[Box]:
         case nn.Chain():
             return _compacted(box for _, part in layer.layers for box in _boxes(part))
         case nn.Residual():
-            ending = (
-                "add the input"
-                + ", projected" * bool(layer.shortcut)
-                + (f", {layer.after.name}" if layer.after else "")
-            )
+            ending = "add the input, projected" if layer.shortcut else "add the input"
+            ending += f", {layer.after.name}" if layer.after else ""
             return [Box("residual", ending, tuple(_boxes(layer.body)))]
         case nn.Gate():
             return [Box("residual", "scale the input's channels", tuple(_boxes(layer.body)))]
@@ -94,20 +98,21 @@ def _boxes(layer: Layer) -> list[Box]:
 
 def _leaf(layer: nn.Leaf) -> Box:
     bits = getattr(layer, "bits", None)
-    rounded = f", {bits.weights} bits" if bits and bits.weights else ""
+    quantized = f", {bits.weights} bits" if bits and bits.weights else ""
     match layer:
         case nn.Conv():
-            kind = "depthwise" if layer.depthwise else "grouped conv" if layer.groups > 1 else "conv"
-            further = f", stride {layer.stride}" * (layer.stride > 1) + ", dilated" * (layer.dilation > 1)
-            return Box("conv", f"{kind} {_show(kernel_size(layer))}, {layer.channels}{further}{rounded}")
+            kind = "grouped conv" if layer.groups > 1 else "conv"
+            kind = "depthwise" if layer.depthwise else kind
+            further = f", stride {layer.stride}" if layer.stride > 1 else ""
+            further += ", dilated" if layer.dilation > 1 else ""
+            return Box("conv", f"{kind} {_show(kernel_size(layer))}, {layer.channels}{further}{quantized}")
         case nn.Linear():
-            return Box("dense", f"linear, {layer.features}{rounded}")
+            return Box("dense", f"linear, {layer.features}{quantized}")
         case nn.Embedding():
             return Box("dense", f"embed {len(layer.categories)} columns, {layer.width}")
         case nn.MaxPool() | nn.MeanPool():
-            return Box(
-                "pool", f"{'max' if isinstance(layer, nn.MaxPool) else 'mean'} pool {_show((layer.kernel,) * 2)}"
-            )
+            kind = "max" if isinstance(layer, nn.MaxPool) else "mean"
+            return Box("pool", f"{kind} pool {_show((layer.kernel,) * 2)}")
         case nn.GlobalPool() | nn.AveragePool() | nn.Flatten():
             return Box("pool", "flatten" if isinstance(layer, nn.Flatten) else "average")
         case nn.Dropout() | nn.DropPath():
@@ -134,7 +139,7 @@ def _compacted(boxes: Iterable[Box]) -> list[Box]:
     return [*counted[:_MOST_IN_A_BOX], Box("minor", f"and {more} more")] if more > 1 else counted
 
 
-def _outlined(outline: Sequence[Sequence[Any]]) -> Iterator[Stage]:
+def _outlined(outline: Sequence[tuple[str, str, int]]) -> Iterator[Stage]:
     """A user's network: its innermost modules, in the order in which it defines them."""
     for top, group in itertools.groupby(outline, key=lambda entry: entry[0].partition(".")[0]):
         entries = list(group)

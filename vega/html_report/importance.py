@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,13 +43,13 @@ def importances(trials: Sequence[TrialRecord], metric: str) -> dict[str, float]:
 
 
 def _ranks(values: Matrix) -> Matrix:
-    """From -1 to 1, with equal values alike."""
+    """Return the values' ranks, scaled to run from -1 to 1. Equal values have equal ranks."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     ranks: Matrix = (2 * np.cumsum(counts) - counts)[places] / len(values) - 1
     return ranks
 
 
-def _columns(values: list[Any]) -> Matrix:
+def _columns(values: Sequence[object]) -> Matrix:
     """A number gives powers of its rank, and anything else a column for each common value."""
     present = np.array([value is not None for value in values])
     given = [value for value in values if value is not None]

@@ -1,23 +1,20 @@
-"""Putting the page together."""
+"""Writes report.html. The text is a Jinja template that escapes everything; a script draws the charts and tables."""
 
 import importlib.resources
 import importlib.util
-import itertools
 import shlex
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import yaml
 
-from vega.html_report import charts as search_charts
-from vega.html_report import charts as time_charts
-from vega.html_report.charts import Chart
+from vega.html_report.charts import all_charts
 from vega.html_report.drawing import draw
-from vega.html_report.task import Task, further_metrics, main_figures, trial_table
+from vega.html_report.task import Task, further_metrics, main_figures, problem_panel, trial_table
 from vega.inference.best_model import BestModel
 from vega.inference.export_folder import export_table
 from vega.report.gain import comparison_of
@@ -31,12 +28,12 @@ from vega.storage.plain_data import to_json
 if TYPE_CHECKING:
     from jinja2 import Template
 
-_OWN_BYTES = 100_000  # about, beside the library
+_OWN_BYTES = 100_000  # roughly what a page holds apart from Plotly
 _MOST_CAUSES = 3
 
 
 def write_page(reports: ReportServer, has_driver: bool, path: Path | None = None) -> Path:
-    """`has_driver` tells a running task from one whose driver was killed."""
+    """Write a task's page and return its path. `has_driver` tells a running task from one whose driver was killed."""
     assert reports.folder is not None
     with reports.store.reading():
         content = _content(reports, has_driver)
@@ -48,6 +45,7 @@ def write_page(reports: ReportServer, has_driver: bool, path: Path | None = None
 
 
 def page_bytes() -> int:
+    """Return roughly how large a page is, for the forecast of disk space."""
     return _library().stat().st_size + _OWN_BYTES
 
 
@@ -73,10 +71,10 @@ def _template() -> "Template":
     return environment.get_template("report.html")
 
 
-def _content(reports: ReportServer, has_driver: bool) -> dict[str, Any]:
+def _content(reports: ReportServer, has_driver: bool) -> dict[str, object]:
     assert reports.folder is not None
     task, answer, root = Task(reports.store), BestModel.of(reports), reports.folder.root
-    facts, charts = task.facts, _charts(task, reports)
+    facts, charts = task.facts, all_charts(task, reports.store)
     tables = [trial_table(step, has_driver) for step in task.steps if step.ran and not passed_on(step.record.message)]
     data = {"charts": [vars(chart) for group in charts.values() for chart in group if chart.data], "tables": tables}
     comparisons = ((step.name, comparison_of(reports.store, step.record)) for step in task.steps)
@@ -90,7 +88,7 @@ def _content(reports: ReportServer, has_driver: bool) -> dict[str, Any]:
         "steps": [(step, as_seen(step.record.status, has_driver)) for step in task.steps],
         "causes": list(_causes(task)),
         "leader": None if answer else next(((s, s.scored[0]) for s in reversed(task.steps) if s.scored), None),
-        "answer": answer and _answer(answer),
+        "answer": _answer(answer) if answer else None,
         "comparisons": [(name, comparison) for name, comparison in comparisons if comparison],
         "charts": {title: group for title, group in charts.items() if group},
         "tables": tables,
@@ -100,24 +98,7 @@ def _content(reports: ReportServer, has_driver: bool) -> dict[str, Any]:
     }
 
 
-def _charts(task: Task, reports: ReportServer) -> dict[str, list[Chart]]:
-    of_steps = (
-        itertools.chain(
-            search_charts.fronts(step),
-            search_charts.progress(step, task),
-            search_charts.curves(step, partial(reports.store.epochs, step.name)),
-            search_charts.mattered(step),
-        )
-        for step in task.steps
-    )
-    has_run = any(step.ran for step in task.steps)
-    return {
-        "Results": [chart for charts in of_steps for chart in charts],
-        "Time": [*time_charts.timeline(task), *time_charts.forecasts(task)] if has_run else [],
-    }
-
-
-def _answer(answer: BestModel) -> dict[str, Any]:
+def _answer(answer: BestModel) -> dict[str, object]:
     model = answer.model
     return {
         "id": model.id,
@@ -125,10 +106,11 @@ def _answer(answer: BestModel) -> dict[str, Any]:
         "others": answer.others,
         "figures": main_figures(answer),
         "metrics": further_metrics(answer),
+        "panel": problem_panel(model),
         "hps": shown_metrics(model.hps),
         "command": answer.command,
         "folder": repr(str(nearby(answer.task_dir))),
-        "export": answer.export and (*export_table(answer.export), answer.export.card["checked_on"]),
+        "export": (*export_table(answer.export), answer.export.card["checked_on"]) if answer.export else None,
         "stages": draw(answer),
         "desc": _as_yaml(model.desc) if model.desc else None,
     }
@@ -145,18 +127,17 @@ def _causes(task: Task) -> Iterator[tuple[str, int, str]]:
     return ((step, count, error) for (step, error), count in failures.most_common(_MOST_CAUSES))
 
 
-def _repeat(task: Task, root: Path) -> dict[str, Any]:
+def _repeat(task: Task, root: Path) -> dict[str, object]:
     run = task.last_run
     file = run.get("file", "pipeline.yml")
     source = run.get("source")  # None for a mapping
-    resumed = ["vega-run", str(nearby(Path(run.get("home", ""), source)))] if source else []
+    original = str(nearby(Path(run.get("home", ""), source or "")))
+    resume = ["vega-run", original, "-t", root.name, "--output", str(nearby(root.parent)), "--resume"]
     versions = {"vega-nas": run.get("version"), "Python": run.get("python"), **run.get("packages", {})}
     return {
         "config": _as_yaml(run.get("config", {})),
         "command": shlex.join(["vega-run", file, "-t", f"{root.name}-again", "--seed", str(task.facts.get("seed", 0))]),
-        "resume": shlex.join([*resumed, "-t", root.name, "--output", str(nearby(root.parent)), "--resume"])
-        if source
-        else None,
+        "resume": shlex.join(resume) if source else None,
         "file": file,
         "versions": {name: version for name, version in versions.items() if version},
         "machine": run.get("machine"),
@@ -164,5 +145,5 @@ def _repeat(task: Task, root: Path) -> dict[str, Any]:
     }
 
 
-def _as_yaml(value: Any) -> str:
+def _as_yaml(value: object) -> str:
     return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)

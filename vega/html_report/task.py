@@ -1,17 +1,17 @@
-"""A task's records, read at one instant.
-
-The figures with which the page opens.
-A step's trials, as rows for the page's script to sort and show.
-"""
+"""A task's records as the page needs them: read at one instant, and made into headline figures and trial tables."""
 
 import bisect
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+from vega.config.node import Node, typed
+from vega.errors import InputError
 from vega.inference.best_model import BestModel
 from vega.inference.export_folder import ONNX
+from vega.problems.base import Target
+from vega.problems.choice import PROBLEM_KEY, stored_problem
+from vega.report.models import Model
 from vega.report.ranking import is_finite, main_metric
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, Direction, Status, StepRecord, TrialRecord
 from vega.report.status import as_seen
@@ -22,40 +22,36 @@ from vega.storage.plain_data import to_json
 _FRACTIONS = ("accuracy", "top_")
 _COSTS = ("parameters", "macs", "latency")
 _MOST_FURTHER = 12
-MOST_ROWS = 20_000
+_MOST_ROWS = 20_000
 _MOST_COLUMNS = 40  # of metrics, and of hyperparameters
 _LONGEST_CELL, _LONGEST_ERROR, _MOST_TRACEBACKS = 200, 6000, 200
 
 
 @dataclass(frozen=True)
 class Step:
+    """One step's record, together with its trials."""
+
     record: StepRecord
     trials: list[TrialRecord]
 
     @property
     def name(self) -> str:
+        """The step's name in the pipeline."""
         return self.record.name
 
     @property
-    def searches(self) -> bool:
-        return self.record.searches
-
-    @property
-    def sweeps(self) -> bool:
-        return self.record.sweeps
-
-    @property
     def objective(self) -> tuple[str, Direction] | None:
+        """The first metric that the step ranks its trials by, with its direction."""
         return next(iter(self.record.objectives.items()), None)
 
     @cached_property
     def ran(self) -> list[TrialRecord]:
-        """Without the records of models that were only handed on."""
+        """The trials that really ran, without the records of models that were only handed on."""
         return [trial for trial in self.trials if trial.started is not None]
 
     @cached_property
     def scored(self) -> list[TrialRecord]:
-        """Those with a value of the first objective, best first. One that was cut short has its last epoch's."""
+        """The trials that have the first objective, best first. One that was cut short has its last epoch's value."""
         if self.objective is None:
             return []
         name, way = self.objective
@@ -64,31 +60,36 @@ class Step:
 
 
 class Task:
+    """All of a task's steps and trials, held in memory."""
+
     def __init__(self, store: RecordStore) -> None:
-        self.facts: dict[str, Any] = store.task()
+        self.facts = store.task()
         self.last_run = store.last_run()
         self.steps = [Step(step, list(store.trials(step.name))) for step in store.steps()]
         runs = self.facts.get("runs") or [{"started": 0.0, "spent": 0.0}]
         self._starts, self._spent = [run["started"] for run in runs], [run["spent"] for run in runs]
 
     def running_time(self, moment: float) -> float:
-        """Return the seconds up to a moment, without those between a stop and its resume."""
+        """Return the seconds that the task had run at a timestamp, without those between a stop and its resume."""
         run = max(bisect.bisect(self._starts, moment) - 1, 0)
         return float(self._spent[run] + moment - self._starts[run])
 
 
 @dataclass(frozen=True)
 class Figure:
+    """One of the large numbers with which the page opens."""
+
     value: str
     name: str
     detail: str = ""
 
 
 def main_figures(answer: BestModel) -> list[Figure]:
+    """Return the best model's headline figures: its main metric, parameters, size and latency."""
     performance, found = answer.model.performance, []
     if (main := answer.main_metric) in performance and main:
         split = "" if main.startswith("test_") or not answer.model.fitted_to else "on validation data"
-        found.append(Figure(show_metric(main, performance[main]), main.replace("test_", "test ", 1), split))
+        found.append(Figure(_show_metric(main, performance[main]), main.replace("test_", "test ", 1), split))
     if is_finite(parameters := performance.get("parameters")):
         macs = performance.get("macs")
         found.append(Figure(f"{parameters:,}", "parameters", f"{macs:,} MACs" if is_finite(macs) else ""))
@@ -102,69 +103,76 @@ def main_figures(answer: BestModel) -> list[Figure]:
 
 
 def further_metrics(answer: BestModel) -> dict[str, str]:
-    """The test split's first."""
+    """Return the best model's other metrics as text, with the test split's first."""
     metrics = shown_metrics(answer.model.performance)
     names = sorted(metrics.keys() - {answer.main_metric, *_COSTS}, key=lambda n: (not n.startswith("test_"), n))
-    return {name: show_metric(name, metrics[name]) for name in names[:_MOST_FURTHER]}
+    return {name: _show_metric(name, metrics[name]) for name in names[:_MOST_FURTHER]}
 
 
-def show_metric(name: str, value: Any) -> str:
-    is_fraction = name.removeprefix("test_").startswith(_FRACTIONS) and isinstance(value, float) and 0 <= value <= 1
-    return f"{value:.2%}" if is_fraction else f"{value:,}" if type(value) is int else show_value(value)[:80]
+def problem_panel(model: Model) -> dict[str, str]:
+    """Return the lines in which a model's kind of problem describes what it predicts, such as its classes."""
+    if not model.fitted_to:
+        return {}
+    try:
+        return stored_problem(model.fitted_to).panel(Target.of(model.fitted_to))
+    except InputError:  # it is a plug-in, and opening a task imports none
+        return {"problem": typed(Node.of(model.fitted_to[PROBLEM_KEY]))["type"].as_text}
 
 
-def trial_table(step: Step, has_driver: bool) -> dict[str, Any]:
-    """Chosen trials come first, then the others by their result. A row ends with the place of its error, if any."""
+def _show_metric(name: str, value: object) -> str:
+    if name.removeprefix("test_").startswith(_FRACTIONS) and isinstance(value, float) and 0 <= value <= 1:
+        return f"{value:.2%}"
+    return f"{value:,}" if type(value) is int else show_value(value)[:80]
+
+
+def trial_table(step: Step, has_driver: bool) -> dict[str, object]:
+    """Return a step's trials for the page's script, best first. A row ends with the index of its error, if any."""
     by_id = {trial.id: trial for trial in step.trials}
     finished_first = sorted(step.scored, key=lambda trial: trial.status is not Status.FINISHED)
     order = dict.fromkeys([*step.record.best, *(trial.id for trial in finished_first), *by_id])
     trials = [by_id[number] for number in order if number in by_id]
-    if len(trials) > MOST_ROWS:
-        failed = [trial for trial in trials[MOST_ROWS // 2 :] if trial.status is Status.FAILED][: MOST_ROWS // 2]
-        trials = [*trials[: MOST_ROWS // 2], *failed]
+    if len(trials) > _MOST_ROWS:
+        failed = [trial for trial in trials[_MOST_ROWS // 2 :] if trial.status is Status.FAILED][: _MOST_ROWS // 2]
+        trials = [*trials[: _MOST_ROWS // 2], *failed]
     seen = shown_metrics(dict.fromkeys(name for trial in trials for name in trial.performance))
-    firsts = step.record.objectives or [name for name, _ in filter(None, [main_metric(seen, {})])]
+    firsts = list(step.record.objectives)
+    if not firsts and (found := main_metric(seen, {})):
+        firsts = [found[0]]
     mains = [name for main in firsts for name in (main, f"test_{main}") if name in seen]
     metrics = list(dict.fromkeys([*mains, *seen]))[:_MOST_COLUMNS]
     hps = list(shown_metrics(dict.fromkeys(name for trial in trials for name in trial.hps)))[:_MOST_COLUMNS]
     chosen, errors = set(step.record.best), dict[tuple[str, str], int]()
 
-    def row(trial: TrialRecord) -> list[Any]:
+    def row(trial: TrialRecord) -> list[object]:
         results = [_cell(trial.performance.get(name)) for name in metrics]
         values = [_cell(trial.hps.get(name)) for name in hps]
         traceback = (trial.traceback or "")[-_LONGEST_ERROR:] if len(errors) < _MOST_TRACEBACKS else ""
         key = (trial.error or "")[: _LONGEST_ERROR if len(errors) < _MOST_TRACEBACKS else _LONGEST_CELL], traceback
         error = errors.setdefault(key, len(errors)) if trial.error else None
-        state = as_seen(trial.status, has_driver) + _part(trial, trial.id in chosen and not step.sweeps)
-        return [
-            trial.id,
-            state,
-            *results[: len(mains)],
-            *values,
-            *results[len(mains) :],
-            trial.epochs,
-            _cell(trial.seconds),
-            error,
-        ]
+        state = as_seen(trial.status, has_driver) + _role(trial, trial.id in chosen and not step.record.sweeps)
+        leading, further = results[: len(mains)], results[len(mains) :]
+        return [trial.id, state, *leading, *values, *further, trial.epochs, _cell(trial.seconds), error]
 
     counts = Counter(as_seen(trial.status, has_driver) for trial in step.trials)
+    cut = f". The best and the failed ones are listed, {len(trials):,} in all" if len(trials) < len(step.trials) else ""
     return {
-        "title": f"{'Sweep' if step.sweeps else 'Trials of'} {step.name}",
-        "counts": ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-        + f". The best and the failed ones are listed, {len(trials):,} in all" * (len(trials) < len(step.trials)),
+        "title": f"{'Sweep' if step.record.sweeps else 'Trials of'} {step.name}",
+        "counts": ", ".join(f"{count:,} {status}" for status, count in counts.most_common()) + cut,
         "columns": ["trial", "status", *metrics[: len(mains)], *hps, *metrics[len(mains) :], "epochs", "seconds"],
         "rows": [row(trial) for trial in trials],
         "errors": list(errors),
     }
 
 
-def _part(trial: TrialRecord, is_chosen: bool) -> str:
+def _role(trial: TrialRecord, is_chosen: bool) -> str:
     if BASELINE_KEY in trial.extras:
         return f", {trial.extras[BASELINE_KEY]} baseline"
-    return f", repeats {trial.extras[REPEAT_KEY]}" if REPEAT_KEY in trial.extras else ", chosen" * is_chosen
+    if REPEAT_KEY in trial.extras:
+        return f", repeats {trial.extras[REPEAT_KEY]}"
+    return ", chosen" if is_chosen else ""
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, float):
         return float(f"{value:.7g}") if is_finite(value) else str(value)
     if value is None or (type(value) is int and abs(value) < 2**53):

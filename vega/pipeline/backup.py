@@ -29,19 +29,20 @@ from vega.storage.remote.urls import path_on_this_host
 
 _PARTING_SECONDS = 20.0  # that an interrupted run gives its last upload; platforms kill a job soon after SIGTERM
 _AFTER_FAILURE_SECONDS = 15.0
-_REST_PER_STALL = 50  # so that taking stills costs the driver at most a fiftieth of its time
+_REST_PER_STALL = 50  # so that taking snapshots costs the driver at most a fiftieth of its time
 
 
 class Backup(Progress):
-    """Stills are taken in the driver's thread, right after a commit. Another thread sends one at a time."""
+    """Uploads a task as it runs. The driver takes a snapshot right after a commit, and another thread sends it."""
 
     def __init__(self, remote: Remote, folder: TaskFolder, found: Manifest | None, interval: float) -> None:
         self._remote, self._folder, self._interval = remote, folder, interval
         self._sender = Sender(remote, folder, found)
         self._thread: threading.Thread | None = None
-        self._due = self._rested = 0.0
+        self._due = 0.0  # when the next upload should begin
+        self._rested = 0.0  # before which none may
         self._failure: str | None = None
-        self._warned, self._is_sent = False, False
+        self._warned = self._is_sent = False
 
     def trial_ended(self, step: str, trial: TrialRecord) -> None:
         self._due = 0.0
@@ -79,16 +80,16 @@ class Backup(Progress):
         begun, self._is_sent = time.monotonic(), False
         self._due = begun + self._interval
         try:
-            still = take_still(self._folder, self._store.copy_to, self._sender.stored)
+            snapshot = take_still(self._folder, self._store.copy_to, self._sender.stored)
         except (OSError, sqlite3.Error) as error:
             return self._fail(f"cannot prepare an upload from {self._folder.root}: {describe(error)}")
         self._rested = begun + (time.monotonic() - begun) * _REST_PER_STALL
-        self._thread = threading.Thread(target=self._send, args=(still, is_last), daemon=True)
+        self._thread = threading.Thread(target=self._send, args=(snapshot, is_last), daemon=True)
         self._thread.start()
 
-    def _send(self, still: FolderSnapshot, is_last: bool) -> None:
+    def _send(self, snapshot: FolderSnapshot, is_last: bool) -> None:
         try:
-            self._is_sent, self._failure = self._sender.send(still, is_last), None
+            self._is_sent, self._failure = self._sender.send(snapshot, is_last), None
             if not self._is_sent:
                 self._due = 0.0
         except Exception as error:
@@ -102,12 +103,12 @@ class Backup(Progress):
         self._rested = time.monotonic() + min(self._interval, _AFTER_FAILURE_SECONDS)
 
     def _finish(self, patience: float | None) -> str | None:
-        """Return why the backup is not whole, if it is not."""
-        deadline = patience and time.monotonic() + patience
+        """Upload all that is left. Return why the backup is not up to date, if it is not."""
+        deadline = None if patience is None else time.monotonic() + patience
 
         def is_idle() -> bool:
             if self._thread:
-                self._thread.join(deadline and max(0.0, deadline - time.monotonic()))
+                self._thread.join(None if deadline is None else max(0.0, deadline - time.monotonic()))
             return not (self._thread and self._thread.is_alive())
 
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""Trying a cluster's hosts as a training across them would use them."""
+"""Tries each host of a cluster in the ways that a training across them would use it."""
 
 import shlex
 import subprocess
@@ -20,7 +20,7 @@ _CALL_BACK = "import socket, sys; socket.create_connection((sys.argv[1], int(sys
 
 
 def check_hosts(cluster: ClusterSettings, shared: Path | None) -> Iterator[tuple[str, str | None]]:
-    """Yield each slave with its first fault. Raises InputError for a fault of this machine."""
+    """Yield each of the other hosts with its first fault, or None. Raises InputError for a fault of this machine."""
     if shared and not shared.is_dir():
         raise InputError(f"there is no folder {shared}")
     master, port = cluster.hosts[0], cluster.listen_port

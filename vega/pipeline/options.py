@@ -1,4 +1,4 @@
-"""What the caller says beside the file. These beat the file."""
+"""The flags of a run, or the arguments of `vega.run`. They override what the pipeline's file says."""
 
 import os
 import re
@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from vega.config.diagnostics import ConfigError, Diagnostics, refusal, suggestion
 from vega.config.node import Node, Origin
@@ -16,11 +15,13 @@ from vega.errors import InputError
 EVERY_STEP = "*"
 _DEVICE_TARGETS = {"Ascend": "NPU", "GPU": "GPU", "CPU": "CPU"}
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, object]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Everything that the caller of a run says beside the pipeline's file."""
+
     task_id: str | None = None
     output: str | os.PathLike[str] | None = None
     workers: int | None = None
@@ -28,7 +29,7 @@ class Options:
     budget: str | float | None = None
     strict: bool = False
     assignments: Sequence[str] = ()  # "dotted.key=value", as typed after --set
-    overrides: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Mapping[str, object] = field(default_factory=dict)
     resume: bool = False
     from_step: str | None = None
     retry_failed: bool = False
@@ -43,6 +44,7 @@ class Options:
 
     @property
     def resumes(self) -> bool:
+        """Whether any option asks to go on with a stored task."""
         return self.resume or self.retry_failed or self.from_step is not None
 
     @property
@@ -52,24 +54,22 @@ class Options:
         return Node(place or None, Origin(flag)).map_text(_from_working_directory)
 
     def apply(self, root: Node, diagnostics: Diagnostics) -> Node:
+        """Return the pipeline's tree with these options laid over it."""
         if self.overlay and not root[self.overlay].is_mapping:
             diagnostics.error(root[self.overlay], "is asked for by a flag, but the file has no such section")
         elif self.overlay:
             root = root.without(self.overlay).merged(root[self.overlay])
         for key, value in self._changes(diagnostics):
-            top = key.partition(".")[0]
+            top, _, rest = key.partition(".")
             if not all(key.split(".")):
                 diagnostics.error(value, "the key has an empty part")
-            elif top == EVERY_STEP:
-                with diagnostics.blaming(value):
-                    root = _in_every_step(root, key.partition(".")[2], value.map_text(_from_working_directory))
-            elif top not in root and top not in ("general", "pipeline") and not value.is_mapping:
-                diagnostics.error(
-                    value, f"the file has no section '{top}'{suggestion(top, [*root.entries, 'general'])}"
-                )
+            elif top not in (*root.entries, "general", "pipeline", EVERY_STEP) and not value.is_mapping:
+                advice = suggestion(top, [*root.entries, "general"])
+                diagnostics.error(value, f"the file has no section '{top}'{advice}")
             else:
                 with diagnostics.blaming(value):
-                    root = root.with_path(key, value.map_text(_from_working_directory))
+                    located = value.map_text(_from_working_directory)
+                    root = _in_every_step(root, rest, located) if top == EVERY_STEP else root.with_path(key, located)
         return root
 
     def _changes(self, diagnostics: Diagnostics) -> Iterator[tuple[str, Node]]:
@@ -89,7 +89,7 @@ class Options:
             "--seed": ("general.seed", self.seed),
             "--budget": ("general.budget", self.budget),
             "--train_url": ("general.task.backup_base_path", self.train_url or None),
-            "--data_dir": ("general.task.download_path", (self.data_url and self.data_dir) or None),
+            "--data_dir": ("general.task.download_path", self.data_dir if self.data_url and self.data_dir else None),
             "--device_target": ("general.device_category", self.device_target and _category(self.device_target)),
         }
         yield from ((key, Node(value, Origin(flag))) for flag, (key, value) in flags.items() if value is not None)
@@ -116,9 +116,8 @@ def _category(device_target: str) -> str:
     for name, category in _DEVICE_TARGETS.items():
         if device_target.upper() in (name.upper(), category):
             return category
-    raise refusal(
-        Origin("--device_target"), f"unknown device {device_target!r}{suggestion(device_target, _DEVICE_TARGETS)}"
-    )
+    advice = suggestion(device_target, _DEVICE_TARGETS)
+    raise refusal(Origin("--device_target"), f"unknown device {device_target!r}{advice}")
 
 
 def _read_value(key: str, text: str, diagnostics: Diagnostics) -> Node:
@@ -131,11 +130,9 @@ def _read_value(key: str, text: str, diagnostics: Diagnostics) -> Node:
         return Node(text, origin, text)
     if text.startswith("{local_base_path}"):
         return Node(text, origin, text)
-    return (
-        Node.of(parsed.plain(), origin)
-        if parsed.is_mapping or parsed.is_list
-        else Node(parsed.value, origin, parsed.text)
-    )
+    if parsed.is_mapping or parsed.is_list:
+        return Node.of(parsed.plain(), origin)
+    return Node(parsed.value, origin, parsed.text)
 
 
 def _from_working_directory(text: str) -> str:

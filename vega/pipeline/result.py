@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepResult:
+    """What one step of a run has tried, and what it has handed on."""
+
     name: str
     objectives: Objectives
     models: list[Model]  # what it handed on, best first
@@ -25,23 +27,19 @@ class StepResult:
 
 @dataclass(frozen=True)
 class RunResult:
+    """The outcome of a run. Its properties are those of the last step that handed on a model."""
+
     task_dir: Path | None
     steps: dict[str, StepResult]
 
     @classmethod
     def of(cls, reports: ReportServer) -> "RunResult":
-        store = reports.store
-        steps = {
-            step.name: StepResult(
-                step.name,
-                step.objectives,
-                reports.models(step.name),
-                list(store.trials(step.name)),
-                step.seconds,
-                comparison_of(store, step),
-            )
-            for step in store.steps()
-        }
+        """Read the result of a task from its records."""
+        steps = {}
+        for step in reports.store.steps():
+            models, trials = reports.models(step.name), list(reports.store.trials(step.name))
+            comparison = comparison_of(reports.store, step)
+            steps[step.name] = StepResult(step.name, step.objectives, models, trials, step.seconds, comparison)
         return cls(reports.folder.root if reports.folder else None, steps)
 
     @property
@@ -58,14 +56,17 @@ class RunResult:
 
     @property
     def trials(self) -> list[TrialRecord]:
+        """All trials of the last step, whatever became of them."""
         return self._last.trials
 
     @property
     def best(self) -> Model:
+        """The best model of the last step."""
         return self.models[0]
 
     @property
     def best_hps(self) -> dict[str, Any]:
+        """The hyperparameters of the best model, by dotted key."""
         return self.best.hps
 
     @property

@@ -1,6 +1,7 @@
 """The tasks that this user is running on this machine. A task's driver is the process that holds its lock."""
 
 import os
+import signal
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,11 +16,14 @@ from vega.storage.layout import TaskFolder
 
 @dataclass(frozen=True)
 class RunningTask:
+    """A task's folder, and the process that is running it."""
+
     folder: Path
     driver: psutil.Process
 
 
 def running_tasks() -> list[RunningTask]:
+    """Find this user's running tasks, by looking for processes that hold a task's lock."""
     holders = {process: folders for process in psutil.process_iter() if (folders := list(_locked_by(process)))}
     pids = {process.pid for process in holders}
     found = []
@@ -30,11 +34,11 @@ def running_tasks() -> list[RunningTask]:
 
 
 def stop(tasks: Iterable[RunningTask], patience: float, force: bool) -> list[RunningTask]:
-    """Return those that are still running. Workers end with their driver, however it ends."""
+    """Signal the tasks' drivers, whose workers end with them. Return those that still run after `patience` seconds."""
     tasks = list(tasks)
     for task in tasks:
         with suppress(psutil.NoSuchProcess):
-            task.driver.kill() if force else task.driver.terminate()
+            task.driver.send_signal(signal.SIGKILL if force else signal.SIGTERM)
     deadline = time.monotonic() + patience
     while (tasks := [task for task in tasks if is_held(TaskFolder(task.folder).lock)]) and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -38,6 +38,7 @@ def import_plugins(names: Sequence[str]) -> tuple[Plugin, ...]:
 
 
 def open_predictor(model: Path, plugins: Sequence[str] = ()) -> "Predictor":
+    """Import the plug-ins, and open a stored model or an export for predictions."""
     from vega.inference.predict import Predictor
 
     import_plugins(plugins)
@@ -54,7 +55,7 @@ def export_from_task(
     data: str | None = None,
     plugins: Sequence[str] = (),
 ) -> Export:
-    """Raises InputError before any work, and RunFailed if the export does not match its model."""
+    """Export a model of a stored task. Raises InputError before any work, and RunFailed if the export is wrong."""
     settings.require_packages()
     with ReportServer(task_dir) as reports:
         assert reports.folder is not None
@@ -67,23 +68,24 @@ def export_from_task(
     is_taken = folder.is_dir() and any(path.name != DRAFT for path in folder.iterdir())
     if folder.is_file() or (is_taken and not _is_only_an_export(folder)):
         raise InputError(f"{folder} holds something other than an export; name another place with -o")
-    home, then = (Path(run.get(key) or Path.cwd()) for key in ("home", "working_directory"))
+    home, working_directory = (Path(run.get(key) or Path.cwd()) for key in ("home", "working_directory"))
     loaded = import_plugins(plugins)
     require_imported(saved, *MODEL_KINDS, *DATA_KINDS)
     if data:
         section = with_data_at(section, Node(data if scheme_of(data) else str(Path(data).absolute()), Origin("--data")))
     section = section.map_text(lambda text: expand_paths(text, home, task))
-
-    as_the_task = GeneralSettings(data_preparation=run.get("data_preparation", FIRST))
+    scope = Scope(step.name, {}, general=GeneralSettings(data_preparation=run.get("data_preparation", FIRST)))
 
     from vega.inference.export import export_model
 
     try:
-        with chdir(then if then.is_dir() else Path.cwd()), entered(Scope(step.name, {}, general=as_the_task)):
+        with chdir(working_directory if working_directory.is_dir() else Path.cwd()), entered(scope):
             return export_model(model, section, folder, settings, loaded)
     except InputError as error:
-        advice = "\nIf the data has moved, say where with --data." * ("data_path" in str(error) and not data)
-        if not advice and not plugins and (flags := plugin_flags(saved)):  # its data set or metric may be in them
+        advice = ""
+        if "data_path" in str(error) and not data:
+            advice = "\nIf the data has moved, say where with --data."
+        elif not plugins and (flags := plugin_flags(saved)):  # its data set or metric may be in them
             advice = f"\nThe task's plug-ins are not run unasked. If you trust them, add {shlex.join(flags)}"
         raise InputError(f"{str(error).removeprefix('error: ')}{advice}") from error
     except OSError as error:
@@ -103,7 +105,8 @@ def _step(reports: ReportServer, name: str | None) -> StepRecord:
     if name is not None and name not in steps:
         raise InputError(f"the task has no step '{name}'{suggestion(name, steps)}")
     if (step := steps[name] if name else reports.final_step()) is None or not step.best:
-        raise InputError(f"{f'step {name!r} has not' if name else 'no step of this task has'} chosen a model yet")
+        who = f"step {name!r} has not" if name else "no step of this task has"
+        raise InputError(f"{who} chosen a model yet")
     return step
 
 

@@ -1,6 +1,6 @@
 """The records as data frames."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import polars as pl
@@ -11,7 +11,7 @@ from vega.storage.plain_data import to_json
 
 
 def trials_frame(steps: Iterable[tuple[str, list[int], Iterable[TrialRecord]]]) -> pl.DataFrame:
-    """Take each step's name, chosen ids and trials."""
+    """Return a row for each trial. Each step is given as its name, the ids that it chose, and its trials."""
     rows = (
         {"step": step, "id": trial.id, "status": trial.status.value, "chosen": trial.id in chosen}
         | {name: getattr(trial, name) for name in ("seed", "epochs", "seconds", "error")}
@@ -25,6 +25,7 @@ def trials_frame(steps: Iterable[tuple[str, list[int], Iterable[TrialRecord]]]) 
 
 
 def epochs_frame(store: RecordStore, steps: Iterable[StepRecord]) -> pl.DataFrame:
+    """Return a row for each epoch of each trial of these steps."""
     rows = (
         {"step": step.name, "id": trial.id, "epoch": epoch}
         | {f"performance.{name}": value for name, value in metrics.items()}
@@ -35,7 +36,7 @@ def epochs_frame(store: RecordStore, steps: Iterable[StepRecord]) -> pl.DataFram
     return _frame(rows, ["step", "id", "epoch"])
 
 
-def _frame(rows: Iterable[dict[str, Any]], first: list[str]) -> pl.DataFrame:
+def _frame(rows: Iterable[Mapping[str, object]], first: list[str]) -> pl.DataFrame:
     listed = list(rows)
     names = dict.fromkeys([*first, *(name for row in listed for name in row)])
     return pl.DataFrame([_column(name, [row.get(name) for row in listed]) for name in names])

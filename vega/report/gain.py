@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from vega.config.node import Node
 from vega.config.reader import as_number
@@ -27,27 +27,29 @@ class Group:
     baseline: str | None
     values: list[float]
     failed: int  # the trainings that gave no value, whether they failed, gave NaN or had no time to run
-    cause: str | None = None  # of the first of those
+    cause: str | None = None  # why the first of those gave none
     gain: float | None = None  # of the best model over this baseline; above 0 is better
-    margin: float | None = None  # of that, either way
+    margin: float | None = None  # half the width of the gain's confidence interval
     verdict: Verdict | None = None
     best_failures: str | None = None  # if trainings of the model that this baseline is compared with have failed
 
     def failures(self, whose: str) -> str:
+        """Say how many of the trainings failed, and why the first did. `whose` is a word such as "its"."""
         return f"{self.failed} of {whose} {counted(self.failed + len(self.values), 'training')} failed ({self.cause})"
 
     @property
     def summary(self) -> str:
+        """The mean and standard deviation of the values, with their number, as text."""
         failures = f", {self.failed} failed" if self.failed else ""
         if not self.values:
             return f"no result{failures}"
         spread = f" ± {statistics.stdev(self.values):.2g}" if len(self.values) > 1 else ""
-        return (
-            f"{show_value(statistics.fmean(self.values))}{spread} ({counted(len(self.values), 'training')}{failures})"
-        )
+        mean = show_value(statistics.fmean(self.values))
+        return f"{mean}{spread} ({counted(len(self.values), 'training')}{failures})"
 
     @property
     def sentence(self) -> str:
+        """A sentence that says whether the best model beats this baseline by more than noise."""
         failures = self.failures("its") if self.failed else self.best_failures
         if self.gain is None:
             reason = failures or "the metric has no value, or no known direction"
@@ -65,23 +67,28 @@ class Group:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A step's models and baselines side by side, in one metric."""
+
     metric: str
     groups: list[Group]  # the best model's first
 
     @property
     def baselines(self) -> list[Group]:
+        """The groups that the best model is compared with."""
         return [group for group in self.groups if group.baseline]
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Comparison":
+        """Read back what `to_json` has written."""
         return cls(stored["metric"], [Group(**group) for group in stored["groups"]])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
+        """Return the comparison as plain data, as `vega status --json` shows it."""
         return asdict(self)
 
 
 def comparison_of(store: RecordStore, step: StepRecord) -> Comparison | None:
-    """None unless the step has trained a baseline, or used several seeds. The best model was chosen on validation."""
+    """Compare a step's best model, chosen on validation data, with its baselines or over its seeds, if it has any."""
     settings = step.basis.get("config", {}).get("pipe_step")
     if not (step.best and isinstance(settings, dict) and settings.keys() & {"baseline", "seeds"}):
         return None
@@ -123,8 +130,16 @@ def _judged(baseline: Group, best: Group, way: Direction | None) -> Group:
     return replace(judged, verdict="unknown") if baseline.failed or best.failed or not way else judged
 
 
-def judge(ours: Sequence[float], theirs: Sequence[float], way: Direction) -> dict[str, Any]:
-    """Welch's interval for the difference of the means."""
+class _Judgement(TypedDict, total=False):
+    """The fields of a baseline's `Group` that comparing it fills in."""
+
+    gain: float
+    margin: float
+    verdict: Verdict
+
+
+def judge(ours: Sequence[float], theirs: Sequence[float], way: Direction) -> _Judgement:
+    """Compare the means of two samples by Welch's confidence interval for their difference."""
     if not ours or not theirs:
         return {"verdict": "unknown"}
     gain = (statistics.fmean(ours) - statistics.fmean(theirs)) * (1 if way == "max" else -1) + 0.0
@@ -137,5 +152,5 @@ def judge(ours: Sequence[float], theirs: Sequence[float], way: Direction) -> dic
     if variance:
         freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
         margin = float(stdtrit(freedom, (1 + _CONFIDENCE) / 2)) * math.sqrt(variance)
-    verdict = "within noise" if abs(gain) <= margin + 1e-12 else "better" if gain > 0 else "worse"
-    return {"gain": gain, "margin": margin, "verdict": verdict}
+    winner: Verdict = "better" if gain > 0 else "worse"
+    return {"gain": gain, "margin": margin, "verdict": "within noise" if abs(gain) <= margin + 1e-12 else winner}

@@ -55,9 +55,8 @@ def read_models(folder: Path) -> list[Model]:
 
 def find_model(path: Path) -> Model:
     """Return the model that a file belongs to, or a folder's best."""
-    if path.is_file() and (
-        match := re.fullmatch(r"(?:model|desc)_(.+)", path.stem) or re.fullmatch(r"\w+_([0-9]+)", path.stem)
-    ):
+    match = re.fullmatch(r"(?:model|desc)_(.+)", path.stem) or re.fullmatch(r"\w+_([0-9]+)", path.stem)
+    if match and path.is_file():
         return _read_model(path.parent, match[1])
     if not (models := best_first(path)):
         raise InputError(f"{path} holds no desc_N.json or hps_N.json")
@@ -65,7 +64,7 @@ def find_model(path: Path) -> Model:
 
 
 def best_first(folder: Path) -> list[Model]:
-    """Return a folder's models as we published them. Others' go by accuracy, loss and then further metrics."""
+    """Return a folder's models in the order of its table, or else ranked by accuracy, loss and further metrics."""
     models, places = read_models(folder), _published_places(folder / TABLE_NAME)
     if places.keys() >= {model.id for model in models}:
         return sorted(models, key=lambda model: places[model.id])
@@ -103,7 +102,7 @@ def _read_model(folder: Path, number: str) -> Model:
     paths = (folder / f"{kind}_{number}.json" for kind in ("desc", "hps", "performance"))
     desc, hps, performance = (read_mapping(path) if path.exists() else {} for path in paths)
     return Model(
-        id=int(number) if number.isdecimal() else 0,  # a task's model has a name instead
+        id=int(number) if number.isdecimal() else 0,  # a multi-task step names its models instead
         fitted_to=desc.pop(FITTED_KEY, None) or {},
         desc=desc,
         hps=flatten(hps),

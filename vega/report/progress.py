@@ -1,7 +1,4 @@
-"""What a run tells whoever watches it.
-
-Learning curves for TensorBoard.
-"""
+"""The events that a run reports as it goes, and the listeners that turn them into log lines and TensorBoard curves."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -18,25 +15,34 @@ _LEFT_SECONDS = 15  # between lines that give the time left
 
 
 class Progress:
-    """Ignores everything; displays override what they show."""
+    """A listener to the events of a run. This one ignores them all, and a subclass overrides those that it shows."""
 
-    def note(self, text: str) -> None: ...
+    def note(self, text: str) -> None:
+        """Show a line of information to the user."""
 
-    def warning(self, text: str) -> None: ...
+    def warning(self, text: str) -> None:
+        """Show a line that even a quiet run shows."""
 
-    def task_started(self, folder: Path, log_level: str) -> None: ...
+    def task_started(self, folder: Path, log_level: str) -> None:
+        """Called once, when the task's folder has been claimed."""
 
-    def step_started(self, step: StepRecord, earlier: Iterable[TrialRecord]) -> None: ...
+    def step_started(self, step: StepRecord, earlier: Iterable[TrialRecord]) -> None:
+        """Called before a step's first trial, with the trials that earlier runs have left it."""
 
-    def trial_started(self, step: str, trial: TrialRecord) -> None: ...
+    def trial_started(self, step: str, trial: TrialRecord) -> None:
+        """Called when a trial starts, or goes on after a pause."""
 
-    def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None: ...
+    def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None:
+        """Called with the metrics of each epoch of a trial."""
 
-    def trial_ended(self, step: str, trial: TrialRecord) -> None: ...
+    def trial_ended(self, step: str, trial: TrialRecord) -> None:
+        """Called when a trial has finished, failed, been stopped or been paused."""
 
-    def time_left(self, step: str, left: TimeLeft) -> None: ...
+    def time_left(self, step: str, left: TimeLeft) -> None:
+        """Called with each new forecast of the time that is left."""
 
-    def step_ended(self, step: StepRecord) -> None: ...
+    def step_ended(self, step: StepRecord) -> None:
+        """Called when a step has ended, in whatever way."""
 
 
 class Everyone(Progress):
@@ -48,7 +54,7 @@ class Everyone(Progress):
 
     @staticmethod
     def _calling(methods: list[Callable[..., None]]) -> Callable[..., None]:
-        def call(*arguments: Any) -> None:
+        def call(*arguments: object) -> None:
             for method in methods:
                 method(*arguments)
 
@@ -56,7 +62,7 @@ class Everyone(Progress):
 
 
 class Lines(Progress):
-    """Plain lines, for a pipe or the log. With `brief`, only warnings and failures."""
+    """Writes events as plain lines, for a pipe or the log. With `brief`, it writes only warnings and failures."""
 
     def __init__(self, write: Callable[[str], object], brief: bool = False) -> None:
         self._write = write
@@ -78,10 +84,8 @@ class Lines(Progress):
         self.note(f"[{step}] trial {trial.id} epoch {trial.epochs}/{trial.total_epochs}: {show_values(metrics)}")
 
     def trial_ended(self, step: str, trial: TrialRecord) -> None:
-        label, settings = (
-            f"[{step}] trial {trial.id} {trial.status}",
-            f" | {show_hps(trial.hps)}" if trial.hps else "",
-        )
+        label = f"[{step}] trial {trial.id} {trial.status}"
+        settings = f" | {show_hps(trial.hps)}" if trial.hps else ""
         if trial.status is Status.FAILED:
             first = self._errors_seen.setdefault((step, trial.error or ""), trial.id)
             reason = (trial.error or "").partition("\n")[0] if first == trial.id else f"as trial {first} did"
@@ -99,7 +103,7 @@ class Lines(Progress):
 
 
 class TensorBoardLog(Progress):
-    """Each trial is one of its runs, in `<step>/<trial>`. The records hold the same, so a fault here stops nothing."""
+    """Writes each trial as a TensorBoard run, in `<step>/<trial>`. A fault here does not stop the pipeline."""
 
     def __init__(self, folder: Path, display: Progress) -> None:
         self._folder, self._display = folder, display
@@ -114,6 +118,7 @@ class TensorBoardLog(Progress):
         self._close((step, trial.id))
 
     def close(self) -> None:
+        """Close the files of the trials that have not ended."""
         for key in list(self._writers):
             self._close(key)
 

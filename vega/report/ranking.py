@@ -1,10 +1,4 @@
-"""Which results are best. One that is missing or not finite never is.
-
-What a metric's name says about whether lower or higher values are better.
-
-The last word that names a measure decides, as `loss` does in `dice_loss_val`. A name that could be read both ways has
-no known direction, and the caller must ask for one.
-"""
+"""Which results are best, and whether a metric's name says that lower or higher values are better."""
 
 import itertools
 import math
@@ -19,7 +13,7 @@ DeclaredDirections = dict[str, Direction | None]
 
 
 def main_metric(performance: Metrics, objectives: Objectives) -> tuple[str, Direction | None] | None:
-    """Return what to show of a result first: from the test split if possible, which is all that a refit has."""
+    """Return the metric to show first, with its direction. It is the test split's if there is one, as after a refit."""
     tested = (name.removeprefix("test_") for name in performance if name.startswith("test_"))
     if (name := next(itertools.chain(objectives, tested, performance), None)) is None:
         return None
@@ -27,6 +21,7 @@ def main_metric(performance: Metrics, objectives: Objectives) -> tuple[str, Dire
 
 
 def is_finite(value: object) -> bool:
+    """Tell whether a value is a finite number. A result that is not can never be the best."""
     return isinstance(value, int | float) and math.isfinite(value)
 
 
@@ -39,7 +34,7 @@ def costs(performance: Metrics, objectives: Objectives) -> tuple[float, ...] | N
 
 
 def rank_key(performance: Metrics, objectives: Objectives) -> tuple[float, ...]:
-    """Sort key that puts the best first and, among equals, the smaller network."""
+    """Return a sort key that puts the best result first and, among equals, the smaller model."""
     size = performance.get("parameters")
     return (*(costs(performance, objectives) or [math.inf] * len(objectives)), size if size is not None else 0)
 
@@ -93,7 +88,10 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 
 
 def known_direction(name: str) -> Direction | None:
-    """Return the direction that a metric of this name has by common usage, or None if the name does not settle it."""
+    """Return the direction that a metric of this name has by common usage, or None if it could be read both ways.
+
+    The last word that names a measure decides, as `loss` does in `dice_loss_val`.
+    """
     # Capitals may part words, as in `ValLoss`, or be part of one, as in `mIoU`.
     readings = ([word.lower() for word in _WORD.findall(spelling)] for spelling in (name.lower(), name))
     return next(filter(None, map(_direction_of, readings)), None)

@@ -1,4 +1,4 @@
-"""What is known of a trial and of a step."""
+"""The records of trials and steps. Their fields are stored by name, so those names never change."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,14 @@ SCHEDULE_KEY = "trainer.all_configs"  # population-based training's hyperparamet
 ITEM_LATENCY_KEY = "item_latency"  # milliseconds for one item, by kind of device
 OUTLINE_KEY = "outline"  # the layers of a user's own network
 REPEAT_KEY = "repeat_of"  # the model that it trains again, with another seed
-BASELINE_KEY = "baseline"  # the kind that it is
+BASELINE_KEY = "baseline"  # which kind of baseline it is
 
 PASSED_ON = "handed on the models that it was given"  # opens the message of a step that made none
 
 
 class Status(StrEnum):
+    """The state of a trial, a step or a task."""
+
     PENDING = "pending"
     RUNNING = "running"
     PAUSED = "paused"
@@ -32,6 +34,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class TrialRecord:
+    """All that is on record of one trial: what it tried, how far it has come, and its result."""
+
     id: int
     status: Status = Status.RUNNING
     seed: int = 0
@@ -53,10 +57,11 @@ class TrialRecord:
 
 
 def passed_on(message: str | None) -> bool:
+    """Tell from a step's message whether it only handed on the models that it was given."""
     return (message or "").startswith(PASSED_ON)
 
 
-def only_compares(extras: Mapping[str, Any]) -> bool:
+def only_compares(extras: Mapping[str, object]) -> bool:
     """Tell whether a trial is trained only to judge another by, and so is not handed on."""
     return REPEAT_KEY in extras or BASELINE_KEY in extras
 
@@ -84,6 +89,8 @@ class ResumeSignature(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class StepRecord:
+    """All that is on record of one step, apart from its trials."""
+
     name: str
     type: str
     position: int
@@ -98,16 +105,18 @@ class StepRecord:
     samples: dict[str, int] = field(default_factory=dict)
     best: list[int] = field(default_factory=list)  # the published models, best first
     basis: ResumeSignature = field(default_factory=lambda: ResumeSignature())  # the stored name of its signature
-    allotment: dict[str, Any] | None = None  # an Allotment's fields
+    allotment: dict[str, Any] | None = None  # the fields of its BudgetedCounts
     probed: dict[str, Any] | None = None  # what a budget's tiny run measured
 
     @property
     def searches(self) -> bool:
+        """Whether the step is a search, be it of a user's own class."""
         sections = self.basis.get("config", {}).keys()
         return self.type == "SearchPipeStep" or "search_algorithm" in sections
 
     @property
     def sweeps(self) -> bool:
+        """Whether the step trains the cells of a matrix."""
         return self.type == "SweepPipeStep"
 
     @property
@@ -118,13 +127,14 @@ class StepRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class TimeLeft:
-    """Seconds, as forecast at the time `at`."""
+    """The seconds that the step and the whole run still need, as forecast at the time `at`."""
 
     step: float
     run: float
-    whole: bool  # else a later step is unknown, and `run` leaves it out
+    whole: bool  # false if a later step cannot be forecast, and `run` leaves it out
     at: float
 
     def now(self) -> "TimeLeft":
+        """Return the forecast less the time that has passed since it was made."""
         passed = min(max(0.0, time.time() - self.at), self.step)
         return TimeLeft(step=self.step - passed, run=self.run - passed, whole=self.whole, at=time.time())

@@ -2,7 +2,6 @@
 
 import os
 import random
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -47,7 +46,7 @@ class ReportServer:
     @contextmanager
     def writing(cls, folder: TaskFolder | None) -> Iterator["ReportServer"]:
         """Open a task for its driver. Without a folder, the records are kept in memory."""
-        connection: sqlite3.Connection = database.open_for_writing(folder.database) if folder else database.in_memory()
+        connection = database.open_for_writing(folder.database if folder else None)
         server = cls.__new__(cls)
         server.store, server.folder = RecordStore(connection), folder
         try:
@@ -76,9 +75,7 @@ class ReportServer:
         """Return a row for each trial of a step, or of all steps."""
         from vega.report.frames import trials_frame  # polars is slow to import
 
-        return trials_frame(
-            (step.name, step.best, self.store.trials(step.name)) for step in self._one_or_all(step_name)
-        )
+        return trials_frame((s.name, s.best, self.store.trials(s.name)) for s in self._one_or_all(step_name))
 
     def epochs_frame(self, step_name: str | None = None) -> "pl.DataFrame":
         """Return a row for each epoch of each trial."""
@@ -92,28 +89,33 @@ class ReportServer:
 
     def publish(self, step_name: str, trials: Iterable[TrialRecord]) -> None:
         """Make these trials the step's result, in its output folder and then in its record."""
-        models = [Model.of(trial, self._weights_folder(step_name, trial.id)) for trial in trials]
-        if self.folder:
-            views.publish(self.folder.step_output(step_name), models)
+        task = self.folder
+        models = [Model.of(trial, task.weights_folder(step_name, trial.id) if task else None) for trial in trials]
+        if task:
+            views.publish(task.step_output(step_name), models)
         self.store.update_step(step_name, best=[model.id for model in models])
 
-    # Vega's queries
+    # The rest are the queries that Vega's plug-ins use.
 
     @property
     def all_records(self) -> list[ReportRecord]:
+        """The records of every trial of every step."""
         return [record for step in self.store.steps() for record in self.get_step_records(step.name)]
 
     def get_step_records(self, step_name: str | None = None) -> list[ReportRecord]:
+        """Return the records of a step's trials. The default is the running step, or else the last."""
         step_name = self._or_current(step_name)
         return self._as_vega(step_name, self.store.trials(step_name))
 
     def get_record(self, step_name: str, worker_id: int) -> ReportRecord:
+        """Return the record of one trial, or raise LookupError."""
         trial = self.store.trial(step_name, int(worker_id))
         if trial is None:
             raise LookupError(f"step {step_name!r} has no trial {worker_id}")
         return self._as_vega(step_name, [trial])[0]
 
     def get_last_record(self) -> ReportRecord | None:
+        """Return the record of the task's last trial, if it has any."""
         return next(reversed(self.all_records), None)
 
     def get_pareto_front_records(
@@ -129,28 +131,33 @@ class ReportServer:
         return self._as_vega(step_name, [random.choice(front)] if choice and front else front)
 
     def pareto_front(self, step_name: str | None = None) -> list[ReportRecord]:
+        """Return the records of a step's Pareto front, best first."""
         return self.get_pareto_front_records(step_name)
 
-    def print_best(self, step_name: str | None = None) -> list[dict[str, Any]]:
+    def print_best(self, step_name: str | None = None) -> list[dict[str, object]]:
+        """Return the id and the performance of each trial on a step's Pareto front. It prints nothing."""
         return [{"worker_id": r.worker_id, "performance": r.performance} for r in self.pareto_front(step_name)]
 
     def output_pareto_front(self, step_name: str) -> None:
+        """Publish a step's Pareto front as its result."""
         self.publish(step_name, self._front(step_name))
 
     def output_step_all_records(self, step_name: str) -> None:
+        """Publish all of a step's finished trials as its result."""
         self.publish(step_name, (trial for trial in self.store.trials(step_name) if trial.status is Status.FINISHED))
 
     @staticmethod
     def load_records_from_model_folder(folder: str | os.PathLike[str]) -> list[ReportRecord]:
+        """Return a record for each model in a step's output folder."""
         return [
             ReportRecord(
-                worker_id=model.id,
-                desc=model.desc,
-                hps=nest(model.hps),
-                performance=model.performance,
-                weights_file=model.weights and str(model.weights),
+                worker_id=m.id,
+                desc=m.desc,
+                hps=nest(m.hps),
+                performance=m.performance,
+                weights_file=str(m.weights) if m.weights else None,
             )
-            for model in read_models(Path(folder))
+            for m in read_models(Path(folder))
         ]
 
     def _front(self, step_name: str, among: Sequence[int] | None = None) -> list[TrialRecord]:
@@ -166,9 +173,6 @@ class ReportServer:
             return step_name or current_scope().step_name
         except LookupError:
             return self.store.steps()[-1].name
-
-    def _weights_folder(self, step_name: str, trial: int) -> Path | None:
-        return self.folder.weights_folder(step_name, trial) if self.folder else None
 
     def _as_vega(self, step_name: str, trials: Iterable[TrialRecord]) -> list[ReportRecord]:
         objectives = self.store.step(step_name).objectives

@@ -1,6 +1,5 @@
 """A task as `vega status` shows it."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +13,29 @@ _TRIAL_FIELDS = ("id", "status", "hps", "desc", "epochs", "performance", "second
 
 
 def as_seen(status: Status, has_driver: bool) -> str:
-    """A killed driver cannot record its own death."""
+    """Return a status as users see it: "running" without a driver is "interrupted", as a killed one records nothing."""
     return (Status.INTERRUPTED if status is Status.RUNNING and not has_driver else status).value
 
 
 def task_state(facts: dict[str, Any], has_driver: bool) -> str:
+    """Return the status of a whole task from its stored facts, as users see it."""
     return as_seen(Status(facts.get("status", Status.RUNNING)), has_driver)
 
 
 def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
+    """Return a task's state, steps and trials as plain data. With `only_best`, only the chosen trials are listed."""
     folder = TaskFolder(task_dir.expanduser().absolute())
     alive = is_held(folder.lock)  # asked first: a driver that ends in between has recorded how it ended
 
-    seen = partial(as_seen, has_driver=alive)
+    def trial_status(trial: TrialRecord) -> dict[str, object]:
+        return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {"status": as_seen(trial.status, alive)}
 
-    def trial_status(trial: TrialRecord) -> dict[str, Any]:
-        return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {"status": seen(trial.status)}
-
-    def step_status(step: StepRecord) -> dict[str, Any]:
+    def step_status(step: StepRecord) -> dict[str, object]:
         best = filter(None, (server.store.trial(step.name, trial) for trial in step.best))
         return {
             "name": step.name,
             "type": step.type,
-            "status": seen(step.status),
+            "status": as_seen(step.status, alive),
             "message": step.message,
             "seconds": step.seconds,
             "objectives": step.objectives,
@@ -59,8 +58,8 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
             "seed": task.get("seed"),
             "seconds": task.get("seconds"),
             "budget_seconds": task.get("budget"),
-            "seconds_left": left and left.run,
-            "step_seconds_left": left and left.step,
-            "seconds_left_is_whole": left and left.whole,
+            "seconds_left": left.run if left else None,
+            "step_seconds_left": left.step if left else None,
+            "seconds_left_is_whole": left.whole if left else None,
             "steps": [step_status(step) for step in server.store.steps()],
         }

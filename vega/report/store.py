@@ -1,13 +1,10 @@
-"""Reading and writing records. All SQL is here.
-
-Opening the task's SQLite file safely on any file system, and its format.
-"""
+"""The SQLite file that holds a task's records: its format, opening it safely on any file system, and all SQL."""
 
 import json
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -42,13 +39,178 @@ _SYNC_INTERVAL_SECONDS = 1.0
 _STEP = "(SELECT key FROM steps WHERE name = ? AND generation = 0)"
 
 
-def in_memory() -> sqlite3.Connection:
-    connection = sqlite3.connect(":memory:", isolation_level=None)
-    connection.executescript(_SCHEMA)
-    return connection
+class RecordStore:
+    """Reads and writes a task's records. A step goes by its name; its earlier runs have a generation above 0."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self._has_wal = connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
+        self._synced_at = 0.0
+        self._listeners: list[Callable[[], None]] = []
+
+    def close(self) -> None:
+        """Close the connection to the file."""
+        self._connection.close()
+
+    @contextmanager
+    def transaction(self, *, sync: bool = False) -> Iterator[None]:
+        """Commit all or nothing. Every commit survives a kill; one a second, and any with `sync`, a power cut too."""
+        now = time.monotonic()
+        sync = self._has_wal and (sync or now - self._synced_at > _SYNC_INTERVAL_SECONDS)
+        if self._has_wal:
+            self._connection.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
+        if sync:
+            self._synced_at = now
+        try:
+            self._connection.execute("BEGIN")
+            yield
+            self._connection.execute("COMMIT")
+        finally:
+            if self._connection.in_transaction:
+                self._connection.execute("ROLLBACK")
+        for listener in self._listeners:
+            listener()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Within the block, see the records as they are at one instant."""
+        self._connection.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self._connection.execute("ROLLBACK")
+
+    @contextmanager
+    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Within the block, call `listener` after each commit, when a resume from the records and files would work."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    def copy_to(self, path: Path) -> None:
+        """Write the records as one plain file."""
+        with closing(sqlite3.connect(path, isolation_level=None)) as copy:
+            copy.execute("PRAGMA synchronous = OFF")
+            self._connection.backup(copy)
+            copy.execute("PRAGMA journal_mode = DELETE")
+
+    def task(self) -> dict[str, Any]:
+        """Return the facts of the task as a whole, such as its status, its seed and its runs."""
+        return {key: json.loads(value) for key, value in self._connection.execute("SELECT key, value FROM task")}
+
+    def last_run(self) -> dict[str, Any]:
+        """Return what the task's latest start ran with."""
+        runs: list[dict[str, Any]] = self.task().get("runs") or [{}]
+        return runs[-1]
+
+    def save_task(self, **facts: object) -> None:
+        """Store facts of the task as a whole, and leave its others as they are."""
+        rows = [(key, json.dumps(value)) for key, value in facts.items()]
+        self._connection.executemany("INSERT OR REPLACE INTO task VALUES (?, ?)", rows)
+
+    def steps(self) -> list[StepRecord]:
+        """Return the records of all steps, in the pipeline's order."""
+        rows = self._connection.execute("SELECT record FROM steps WHERE generation = 0")
+        return sorted((_step(text) for (text,) in rows), key=lambda step: step.position)
+
+    def step(self, name: str) -> StepRecord:
+        """Return a step's record, or raise LookupError."""
+        row = self._connection.execute(f"SELECT record FROM steps WHERE key = {_STEP}", (name,)).fetchone()
+        if row is None:
+            raise LookupError(f"the task has no step named {name!r}")
+        return _step(row[0])
+
+    def save_step(self, step: StepRecord) -> None:
+        """Store a step's record, in place of any earlier one."""
+        self._connection.execute(
+            "INSERT INTO steps (name, record) VALUES (?, ?) "
+            "ON CONFLICT (name, generation) DO UPDATE SET record = excluded.record",
+            (step.name, json.dumps(vars(step))),
+        )
+
+    def update_step(self, name: str, **changes: Any) -> StepRecord:
+        """Change fields of a step's record in a transaction of its own, and return the new record."""
+        step = replace(self.step(name), **changes)
+        with self.transaction(sync=True):
+            self.save_step(step)
+        return step
+
+    def forget_step(self, name: str) -> None:
+        """Drop a step that never started."""
+        self._connection.execute(f"DELETE FROM steps WHERE key = {_STEP}", (name,))
+
+    def set_aside(self, names: list[str]) -> int:
+        """Move steps' rows to a new generation, and return its number."""
+        (generation,) = self._connection.execute("SELECT coalesce(max(generation), 0) + 1 FROM steps").fetchone()
+        rows = [(generation, name) for name in names]
+        self._connection.executemany(f"UPDATE steps SET generation = ? WHERE key = {_STEP}", rows)
+        return int(generation)
+
+    def trials(self, step: str) -> Iterator[TrialRecord]:
+        """Return a step's trials in the order of their ids."""
+        rows = self._connection.execute(f"SELECT record FROM trials WHERE step = {_STEP} ORDER BY id", (step,))
+        return (_trial(text) for (text,) in rows.fetchall())
+
+    def trial(self, step: str, trial: int) -> TrialRecord | None:
+        """Return one trial of a step, or None if it has no such trial."""
+        query = f"SELECT record FROM trials WHERE step = {_STEP} AND id = ?"
+        row = self._connection.execute(query, (step, trial)).fetchone()
+        return _trial(row[0]) if row else None
+
+    def trial_counts(self, step: str) -> dict[Status, int]:
+        """Return how many of a step's trials are in each state."""
+        query = f"SELECT status, count(*) FROM trials WHERE step = {_STEP} GROUP BY status"
+        return {Status(status): count for status, count in self._connection.execute(query, (step,))}
+
+    def save_trial(self, step: str, trial: TrialRecord) -> None:
+        """Store a trial's record, in place of any earlier one."""
+        self._connection.execute(
+            f"INSERT INTO trials VALUES ({_STEP}, ?, ?, ?) "
+            "ON CONFLICT (step, id) DO UPDATE SET status = excluded.status, record = excluded.record",
+            (step, trial.id, trial.status.value, json.dumps(vars(trial))),
+        )
+
+    def interrupt_trials(self, step: str) -> None:
+        """Mark the trials that were running when their driver stopped."""
+        query = f"SELECT record FROM trials WHERE step = {_STEP} AND status = ?"
+        with self.transaction():
+            for (text,) in self._connection.execute(query, (step, Status.RUNNING.value)).fetchall():
+                self.save_trial(step, replace(_trial(text), status=Status.INTERRUPTED))
+
+    def epochs(self, step: str, trial: int) -> dict[int, Metrics]:
+        """Return a trial's metrics for each epoch, counted from 0."""
+        query = f"SELECT epoch, metrics FROM epochs WHERE step = {_STEP} AND trial = ? ORDER BY epoch"
+        return {epoch: json.loads(text) for epoch, text in self._connection.execute(query, (step, trial))}
+
+    def epoch_count(self, step: str, trial: int) -> int:
+        """Return how many of a trial's epochs are on record."""
+        query = f"SELECT count(*) FROM epochs WHERE step = {_STEP} AND trial = ?"
+        return int(self._connection.execute(query, (step, trial)).fetchone()[0])
+
+    def save_epoch(self, step: str, trial: int, epoch: int, metrics: Metrics) -> None:
+        """Store the metrics of one of a trial's epochs."""
+        row = (step, trial, epoch, json.dumps(metrics))
+        self._connection.execute(f"INSERT OR REPLACE INTO epochs VALUES ({_STEP}, ?, ?, ?)", row)
+
+    def forget_epochs(self, step: str, trial: int) -> None:
+        """Delete the epochs of a trial that starts again from nothing."""
+        self._connection.execute(f"DELETE FROM epochs WHERE step = {_STEP} AND trial = ?", (step, trial))
+
+    def journal(self, step: str) -> list[tuple[str, Any]]:
+        """Return a step's proposals and results in the order in which they happened."""
+        query = f"SELECT kind, entry FROM journal WHERE step = {_STEP} ORDER BY position"
+        return [(kind, json.loads(text)) for kind, text in self._connection.execute(query, (step,))]
+
+    def append_journal(self, step: str, kind: str, entry: object) -> None:
+        """Add an entry, which must be fit for JSON, to the end of a step's journal."""
+        row = (step, kind, json.dumps(entry))
+        self._connection.execute(f"INSERT INTO journal (step, kind, entry) VALUES ({_STEP}, ?, ?)", row)
 
 
 def open_for_reading(path: Path) -> sqlite3.Connection:
+    """Open a task's file in a way that cannot change it. Raises InputError if it is missing, foreign or too new."""
     if not path.is_file():
         raise InputError(f"{path.parent}: not a task folder, since it has no {path.name}")
     connection = _connect(path)
@@ -56,8 +218,10 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
     return connection
 
 
-def open_for_writing(path: Path) -> sqlite3.Connection:
-    """Open or create the file. The caller holds the task's lock."""
+def open_for_writing(path: Path | None) -> sqlite3.Connection:
+    """Open or create the file, for a caller that holds the task's lock. Without a path the records are in memory."""
+    if path is None:
+        return sqlite3.connect(":memory:", isolation_level=None).executescript(_SCHEMA).connection
     if not path.exists():
         with replacing(path, durable=True) as partial, closing(sqlite3.connect(partial, isolation_level=None)) as fresh:
             fresh.executescript("PRAGMA journal_mode = OFF;" + _SCHEMA)
@@ -68,13 +232,10 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
 
 
 def close_writer(connection: sqlite3.Connection) -> None:
-    """Leave one plain file, which opens anywhere. If a reader or a full disk prevents that, the log stays valid."""
-    with closing(connection):
-        try:
-            connection.execute("PRAGMA busy_timeout = 200")
-            connection.execute("PRAGMA journal_mode = DELETE")
-        except sqlite3.OperationalError:
-            pass
+    """Close the file, and merge its write-ahead log if no reader or full disk prevents that. Either state is valid."""
+    with closing(connection), suppress(sqlite3.OperationalError):
+        connection.execute("PRAGMA busy_timeout = 200")
+        connection.execute("PRAGMA journal_mode = DELETE")
 
 
 def _connect(path: Path) -> sqlite3.Connection:
@@ -95,160 +256,6 @@ def _connect(path: Path) -> sqlite3.Connection:
             "Upgrade vega-nas to open it"
         )
     return connection
-
-
-class RecordStore:
-    """Steps are addressed by name. Those that were run again keep their rows under a generation above 0."""
-
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        self._logged = connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
-        self._synced_at = 0.0
-        self._listeners: list[Callable[[], None]] = []
-
-    def close(self) -> None:
-        self._connection.close()
-
-    @contextmanager
-    def transaction(self, *, sync: bool = False) -> Iterator[None]:
-        """Commit all or nothing. Every commit survives a kill; one a second, and any with `sync`, a power cut too."""
-        now = time.monotonic()
-        sync = self._logged and (sync or now - self._synced_at > _SYNC_INTERVAL_SECONDS)
-        if self._logged:
-            self._connection.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
-        if sync:
-            self._synced_at = now
-        try:
-            self._connection.execute("BEGIN")
-            yield
-            self._connection.execute("COMMIT")
-        finally:
-            if self._connection.in_transaction:
-                self._connection.execute("ROLLBACK")
-        for listener in self._listeners:
-            listener()
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """See the records as they are at one instant."""
-        self._connection.execute("BEGIN")
-        try:
-            yield
-        finally:
-            self._connection.execute("ROLLBACK")
-
-    @contextmanager
-    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
-        """Call it after each commit, when records and files are in a state from which a resume works."""
-        self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            self._listeners.remove(listener)
-
-    def copy_to(self, path: Path) -> None:
-        """Write the records as one plain file."""
-        with closing(sqlite3.connect(path, isolation_level=None)) as copy:
-            copy.execute("PRAGMA synchronous = OFF")
-            self._connection.backup(copy)
-            copy.execute("PRAGMA journal_mode = DELETE")
-
-    def task(self) -> dict[str, Any]:
-        return {key: json.loads(value) for key, value in self._connection.execute("SELECT key, value FROM task")}
-
-    def last_run(self) -> dict[str, Any]:
-        """Return what the task's latest start ran with."""
-        runs: list[dict[str, Any]] = self.task().get("runs") or [{}]
-        return runs[-1]
-
-    def save_task(self, **facts: Any) -> None:
-        rows = [(key, json.dumps(value)) for key, value in facts.items()]
-        self._connection.executemany("INSERT OR REPLACE INTO task VALUES (?, ?)", rows)
-
-    def steps(self) -> list[StepRecord]:
-        rows = self._connection.execute("SELECT record FROM steps WHERE generation = 0")
-        return sorted((_step(text) for (text,) in rows), key=lambda step: step.position)
-
-    def step(self, name: str) -> StepRecord:
-        row = self._connection.execute(f"SELECT record FROM steps WHERE key = {_STEP}", (name,)).fetchone()
-        if row is None:
-            raise LookupError(f"the task has no step named {name!r}")
-        return _step(row[0])
-
-    def save_step(self, step: StepRecord) -> None:
-        self._connection.execute(
-            "INSERT INTO steps (name, record) VALUES (?, ?) "
-            "ON CONFLICT (name, generation) DO UPDATE SET record = excluded.record",
-            (step.name, json.dumps(vars(step))),
-        )
-
-    def update_step(self, name: str, **changes: Any) -> StepRecord:
-        step = replace(self.step(name), **changes)
-        with self.transaction(sync=True):
-            self.save_step(step)
-        return step
-
-    def forget_step(self, name: str) -> None:
-        """Drop a step that never started."""
-        self._connection.execute(f"DELETE FROM steps WHERE key = {_STEP}", (name,))
-
-    def set_aside(self, names: list[str]) -> int:
-        """Move steps' rows to a new generation, and return its number."""
-        (generation,) = self._connection.execute("SELECT coalesce(max(generation), 0) + 1 FROM steps").fetchone()
-        rows = [(generation, name) for name in names]
-        self._connection.executemany(f"UPDATE steps SET generation = ? WHERE key = {_STEP}", rows)
-        return int(generation)
-
-    def trials(self, step: str) -> Iterator[TrialRecord]:
-        rows = self._connection.execute(f"SELECT record FROM trials WHERE step = {_STEP} ORDER BY id", (step,))
-        return (_trial(text) for (text,) in rows.fetchall())
-
-    def trial(self, step: str, trial: int) -> TrialRecord | None:
-        query = f"SELECT record FROM trials WHERE step = {_STEP} AND id = ?"
-        row = self._connection.execute(query, (step, trial)).fetchone()
-        return _trial(row[0]) if row else None
-
-    def trial_counts(self, step: str) -> dict[Status, int]:
-        query = f"SELECT status, count(*) FROM trials WHERE step = {_STEP} GROUP BY status"
-        return {Status(status): count for status, count in self._connection.execute(query, (step,))}
-
-    def save_trial(self, step: str, trial: TrialRecord) -> None:
-        self._connection.execute(
-            f"INSERT INTO trials VALUES ({_STEP}, ?, ?, ?) "
-            "ON CONFLICT (step, id) DO UPDATE SET status = excluded.status, record = excluded.record",
-            (step, trial.id, trial.status.value, json.dumps(vars(trial))),
-        )
-
-    def interrupt_trials(self, step: str) -> None:
-        """Mark the trials that were running when their driver stopped."""
-        query = f"SELECT record FROM trials WHERE step = {_STEP} AND status = ?"
-        with self.transaction():
-            for (text,) in self._connection.execute(query, (step, Status.RUNNING.value)).fetchall():
-                self.save_trial(step, replace(_trial(text), status=Status.INTERRUPTED))
-
-    def epochs(self, step: str, trial: int) -> dict[int, Metrics]:
-        query = f"SELECT epoch, metrics FROM epochs WHERE step = {_STEP} AND trial = ? ORDER BY epoch"
-        return {epoch: json.loads(text) for epoch, text in self._connection.execute(query, (step, trial))}
-
-    def epoch_count(self, step: str, trial: int) -> int:
-        query = f"SELECT count(*) FROM epochs WHERE step = {_STEP} AND trial = ?"
-        return int(self._connection.execute(query, (step, trial)).fetchone()[0])
-
-    def save_epoch(self, step: str, trial: int, epoch: int, metrics: Metrics) -> None:
-        row = (step, trial, epoch, json.dumps(metrics))
-        self._connection.execute(f"INSERT OR REPLACE INTO epochs VALUES ({_STEP}, ?, ?, ?)", row)
-
-    def forget_epochs(self, step: str, trial: int) -> None:
-        self._connection.execute(f"DELETE FROM epochs WHERE step = {_STEP} AND trial = ?", (step, trial))
-
-    def journal(self, step: str) -> list[tuple[str, Any]]:
-        """Return a step's proposals and results in the order in which they happened."""
-        query = f"SELECT kind, entry FROM journal WHERE step = {_STEP} ORDER BY position"
-        return [(kind, json.loads(text)) for kind, text in self._connection.execute(query, (step,))]
-
-    def append_journal(self, step: str, kind: str, entry: Any) -> None:
-        row = (step, kind, json.dumps(entry))
-        self._connection.execute(f"INSERT INTO journal (step, kind, entry) VALUES ({_STEP}, ?, ?)", row)
 
 
 def _step(text: str) -> StepRecord:

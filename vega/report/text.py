@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from vega.report.records import SCHEDULE_KEY, Metrics, TimeLeft
 
@@ -12,35 +11,35 @@ def shown_metrics(metrics: Metrics) -> Metrics:
     """Leave out what the built-in trainer reports twice over, such as `params` beside `parameters`."""
     metrics = {name: value for name, value in metrics.items() if not name.startswith(SCHEDULE_KEY)}
     repeats = {"params": "parameters", "flops": "macs"}
-    return {
-        k: v
-        for k, v in metrics.items()
-        if repeats.get(k, re.sub(r"_top\d+(_std)?$", "", k)) not in metrics.keys() - {k}
-    }
+    originals = {name: repeats.get(name, re.sub(r"_top\d+(_std)?$", "", name)) for name in metrics}
+    return {name: metrics[name] for name, original in originals.items() if original == name or original not in metrics}
 
 
-def show_values(values: Mapping[str, Any]) -> str:
+def show_values(values: Mapping[str, object]) -> str:
+    """Return values on one line, as in `loss=0.25 accuracy=0.9`."""
     return " ".join(f"{name}={show_value(value)}" for name, value in shown_metrics(dict(values)).items())
 
 
-def show_hps(hps: Mapping[str, Any]) -> str:
-    """A space of networks has a key for each entry of a list, and those are shown as one."""
+def show_hps(hps: Mapping[str, object]) -> str:
+    """Return hyperparameters on one line. The keys for the entries of one list are joined, as in `widths=8/16`."""
     joined: dict[str, list[str]] = {}
     for key in hps:
         joined.setdefault(re.sub(r"(\.\d+)+$", "", key), []).append(key)
-    shown: dict[str, Any] = {}
+    shown: dict[str, object] = {}
     for name, keys in joined.items():
         shown |= {name: "/".join(show_value(hps[key]) for key in keys)} if len(keys) > 1 else {keys[0]: hps[keys[0]]}
     return show_values(shown)
 
 
-def show_value(value: Any) -> str:
+def show_value(value: object) -> str:
+    """Return a value as text: a float with four significant digits, and None as `n/a`."""
     if isinstance(value, float):
         return f"{value:.4g}"
     return "n/a" if value is None else str(value)
 
 
 def show_seconds(seconds: float) -> str:
+    """Return a duration as text, such as `4.2s`, `3m07s` or `2h05m`."""
     if seconds < 60:
         return f"{seconds:.1f}s"
     hours, minutes = divmod(int(seconds) // 60, 60)
@@ -48,24 +47,29 @@ def show_seconds(seconds: float) -> str:
 
 
 def show_left(left: TimeLeft) -> str:
+    """Return the time left as text, such as `about 3m07s left`."""
     own = f" ({show_seconds(left.step)} in this step)" if left.run > left.step else ""
     return f"{'about' if left.whole else 'at least'} {show_seconds(left.run)} left{own}"
 
 
 def show_bytes(size: float) -> str:
+    """Return a size as text, such as `1.5 MB`."""
     unit = min(max(int(math.log(max(size, 1), 1000)), 1), 4)
-    return f"{size / 1000**unit:.{int(size < 10 * 1000**unit)}f} {'kMGT'[unit - 1]}B"
+    decimals = 1 if size < 10 * 1000**unit else 0
+    return f"{size / 1000**unit:.{decimals}f} {'kMGT'[unit - 1]}B"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the rows of a table as indented lines, with their columns lined up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def printable(text: str) -> str:
-    """Keep users' text from steering a terminal."""
+    """Escape control characters, so that users' text cannot steer a terminal."""
     return re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, as in `1 trial` or `1,000 trials`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

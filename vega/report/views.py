@@ -1,8 +1,4 @@
-"""The files of Vega's layout. They are written from the records and never read back on resume.
-
-CSV in which users' text stays text.
-A trial in the shape that Vega's plug-ins and `reports.json` use.
-"""
+"""The records in Vega's forms: its output files and its `ReportRecord`. A resume never reads these back."""
 
 import copy
 import csv
@@ -31,33 +27,23 @@ _STATUS = {Status.PENDING: "unstarted", Status.FAILED: "error", Status.INTERRUPT
 _MODEL_FILE = re.compile(r"(?:desc|hps|performance|model)_([0-9]+)\.(?:json|pth)")
 
 
-def as_csv(rows: Iterable[Iterable[Any]], separator: str = ",") -> str:
-    table = io.StringIO()
-    csv.writer(table, delimiter=separator, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
-    return table.getvalue()
-
-
-def _as_text(value: Any) -> Any:
-    """Keep a spreadsheet from reading it as a formula."""
-    is_risky = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(value)
-    return f"'{value}" if is_risky else value
-
-
 class ReportRecord:
-    """A copy: changing it changes nothing that is stored."""
+    """A trial as Vega's plug-ins know it. It is a copy, so changing it changes nothing that is stored."""
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, **fields: object) -> None:
         vars(self).update(dict.fromkeys(_FIELDS), **fields)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"a record has no field {name!r}")
 
     def to_dict(self) -> dict[str, Any]:
+        """Return a deep copy of all fields."""
         return copy.deepcopy(vars(self))
 
     serialize = to_dict
 
-    def load_dict(self, fields: Mapping[str, Any]) -> "ReportRecord":
+    def load_dict(self, fields: Mapping[str, object]) -> "ReportRecord":
+        """Set fields from a mapping, and return this record."""
         vars(self).update(copy.deepcopy(dict(fields)))
         return self
 
@@ -66,44 +52,44 @@ class ReportRecord:
 
 
 def vega_fields(step: str, trial: TrialRecord, objectives: Objectives, task: TaskFolder | None) -> dict[str, Any]:
+    """Return a trial with the fields that Vega gives it, for plug-ins and `reports.json`."""
     cost = None if trial.status is Status.FAILED else costs(trial.performance, objectives)
     weights = task.weights_folder(step, trial.id) / weights_name(trial.id) if task and trial.fitted_to else None
-    return (
-        dict.fromkeys(_FIELDS)
-        | trial.extras
-        | {
-            "step_name": step,
-            "worker_id": trial.id,
-            "status": vega_status(trial.status),
-            "message": trial.error,
-            "start_time": vega_time(trial.started),
-            "end_time": vega_time(trial.ended),
-            "desc": copy.deepcopy(trial.desc),
-            "hps": nested_hps(trial.hps, trial.desc),
-            "performance": dict(trial.performance),
-            "objectives": {name: way.upper() for name, way in objectives.items()},
-            "objective_keys": list(objectives),
-            "rewards": _scalar_or_list([-value for value in cost]) if cost else None,
-            "original_rewards": _scalar_or_list([trial.performance[name] for name in objectives]) if cost else None,
-            "current_epoch": trial.epochs,
-            "epoch": trial.epochs,
-            "num_epochs": trial.total_epochs,
-            "runtime": trial.seconds / 3600,
-            "weights_file": str(weights) if weights and weights.is_file() else None,
-        }
-    )
+    own = {
+        "step_name": step,
+        "worker_id": trial.id,
+        "status": vega_status(trial.status),
+        "message": trial.error,
+        "start_time": vega_time(trial.started),
+        "end_time": vega_time(trial.ended),
+        "desc": copy.deepcopy(trial.desc),
+        "hps": nested_hps(trial.hps, trial.desc),
+        "performance": dict(trial.performance),
+        "objectives": {name: way.upper() for name, way in objectives.items()},
+        "objective_keys": list(objectives),
+        "rewards": _scalar_or_list([-value for value in cost]) if cost else None,
+        "original_rewards": _scalar_or_list([trial.performance[name] for name in objectives]) if cost else None,
+        "current_epoch": trial.epochs,
+        "epoch": trial.epochs,
+        "num_epochs": trial.total_epochs,
+        "runtime": trial.seconds / 3600,
+        "weights_file": str(weights) if weights and weights.is_file() else None,
+    }
+    return dict.fromkeys(_FIELDS) | trial.extras | own
 
 
-def nested_hps(hps: Mapping[str, Any], desc: Mapping[str, Any]) -> dict[str, Any]:
+def nested_hps(hps: Mapping[str, object], desc: Mapping[str, object]) -> dict[str, Any]:
     """Return hyperparameters as Vega keeps them: nested, and without those that went into the description."""
     return nest({key: value for key, value in hps.items() if not (desc and key.startswith("network."))})
 
 
 def vega_status(status: Status) -> str:
+    """Return Vega's word for a status."""
     return _STATUS.get(status, status.value)
 
 
 def vega_time(timestamp: float | None) -> str | None:
+    """Return a timestamp in local time, as Vega writes it."""
     return None if timestamp is None else datetime.fromtimestamp(timestamp).isoformat(" ", "seconds")
 
 
@@ -112,15 +98,17 @@ def _scalar_or_list(values: list[float]) -> float | list[float]:
 
 
 def write_model_files(folder: Path, model: Model, name: str | None = None) -> None:
-    """The files are named by the model's id, unless it has a name."""
+    """Write a model's description, hyperparameters and performance as JSON files, named by `name` or else its id."""
     folder.mkdir(parents=True, exist_ok=True)
-    fitted, suffix = {FITTED_KEY: model.fitted_to} if model.desc and model.fitted_to else {}, name or model.id
+    fitted = {FITTED_KEY: model.fitted_to} if model.desc and model.fitted_to else {}
+    suffix = name or model.id
     write_json(folder / f"desc_{suffix}.json", model.desc | fitted)
     write_json(folder / f"hps_{suffix}.json", nested_hps(model.hps, model.desc))
     write_json(folder / f"performance_{suffix}.json", model.performance)
 
 
 def has_model_files(folder: Path, trial: int) -> bool:
+    """Tell whether `write_model_files` has written all of a trial's files."""
     return (folder / f"performance_{trial}.json").exists()  # the last to be written
 
 
@@ -156,7 +144,8 @@ def write_reports_json(store: RecordStore, task: TaskFolder) -> None:
         file.write(b"}\n")
 
 
-def step_info(store: RecordStore, step: StepRecord) -> dict[str, Any]:
+def step_info(store: RecordStore, step: StepRecord) -> dict[str, object]:
+    """Return a step's summary with the fields that Vega gives it."""
     best = filter(None, (store.trial(step.name, trial) for trial in step.best))
     return {
         "step_name": step.name,
@@ -168,3 +157,15 @@ def step_info(store: RecordStore, step: StepRecord) -> dict[str, Any]:
         "num_epochs": sum(trial.epochs for trial in store.trials(step.name)),
         "best_models": [{"worker_id": trial.id, "performance": trial.performance} for trial in best],
     }
+
+
+def as_csv(rows: Iterable[Iterable[object]], separator: str = ",") -> str:
+    """Return rows as CSV, in which no text can be taken for a formula by a spreadsheet."""
+    table = io.StringIO()
+    csv.writer(table, delimiter=separator, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+    return table.getvalue()
+
+
+def _as_text(value: object) -> object:
+    is_risky = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(value)
+    return f"'{value}" if is_risky else value
