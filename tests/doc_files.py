@@ -66,7 +66,7 @@ def write_table(path, dataset):
         columns[dataset["group_by"]] = [f"group {row // 4}" for row in rows]
     if "time_by" in dataset:
         columns[dataset["time_by"]] = [np.datetime64("2024-01-01") + row for row in rows]
-    is_regression = dataset.get("task") == "regression"
+    is_regression = "regression" in (dataset.get("task"), dataset.get("problem"))
     columns[dataset["target"]] = sizes * 10 if is_regression else np.where(sizes > 5, "yes", "no")
     lines = [columns, *zip(*columns.values(), strict=True)]
     path.write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
