@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from helpers import X, command, digits, digits_search, needs, run, search, start, status, wait_until, write
+from markupsafe import escape
 
 import vega
 from vega.html_report.importance import importances
@@ -102,6 +103,39 @@ def test_the_charts_show_the_records():
     assert found["Learning curves of hpo"]["chosen"]["x"] == [1, 2, 3]
     bars = found["Workers"]["hpo"]
     assert (bars["y"], bars["base"]) == ([1] * 12, sorted(bars["base"]))
+
+
+def stored_with(fitted_to):
+    """Leave a task whose best model has this `fitted_to`."""
+    write(hpo=search(1))
+    (trial,) = run().trials
+    with vega.ReportServer.writing(TaskFolder(Path("tasks/t").absolute())) as reports, reports.store.transaction():
+        reports.store.save_trial("hpo", replace(trial, fitted_to=fitted_to))
+
+
+def panel():
+    return re.search('<div id="problem">(.*?)</dl>', Path("tasks/t/report.html").read_text(), re.DOTALL)[1]
+
+
+@pytest.mark.usefixtures("inline")
+def test_the_panel_of_the_problem_is_escaped_and_needs_no_torch():
+    stored_with({"problem": {"type": "Classification"}, "preprocessing": {"classes": ["cat", HOSTILE]}})
+    program = """import sys, vega
+from vega.html_report.page import write_page
+write_page(vega.ReportServer("tasks/t"), has_driver=False)
+print("torch" in sys.modules)"""
+    assert command("python", "-c", program).stdout == "False\n"
+    assert f"<dt>2 classes</dt><dd>cat, {escape(HOSTILE)}</dd>" in panel()
+
+
+@pytest.mark.usefixtures("inline")
+def test_a_problem_whose_plug_in_is_not_imported_is_only_named():
+    Path("counting.py").write_text("open('imported', 'w')")
+    stored_with({"problem": {"type": "counting.Counting", "most": 9}})
+    with vega.ReportServer("tasks/t") as reports:
+        write_page(reports, has_driver=False)
+    assert panel().endswith("<dl><div><dt>problem</dt><dd>counting.Counting</dd></div>")
+    assert not Path("imported").exists()
 
 
 def test_a_live_task_and_a_killed_one_have_a_page_and_the_pause_is_left_out_of_its_time():

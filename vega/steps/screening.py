@@ -10,11 +10,10 @@ from vega.config.node import Node
 from vega.config.quota import Quota
 from vega.errors import InputError, describe
 from vega.execution.journal import network_part
-from vega.networks.fingerprint import fingerprint
 from vega.networks.layers import DataShape
 from vega.networks.mark_finder import marks_of
 from vega.networks.marks import CHOICES_KEY
-from vega.networks.measure import precision_costs
+from vega.networks.measure import fingerprint, precision_costs
 from vega.networks.spec import Compressed, Custom, NetworkSpec, describe_layers, is_described, plan_network
 from vega.report.records import Metrics
 from vega.report.text import show_value
