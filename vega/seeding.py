@@ -1,11 +1,13 @@
-"""Randomness is addressed, not carried: every stream is named by where it is used."""
+"""Seeds that are derived from where they are used, so that no generator's state has to be stored for a resume."""
 
 import hashlib
 import importlib.util
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -34,9 +36,11 @@ def seed_torch_on_import() -> None:
 
 
 class _LateTorch:
+    """An import hook that seeds torch's generator as soon as torch has been imported."""
+
     seed: int | None = None
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name != "torch":
             return None
         sys.meta_path.remove(self)
@@ -44,43 +48,42 @@ class _LateTorch:
         if spec is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_seed(module: Any) -> None:
+            def execute_and_seed(module: ModuleType) -> None:
                 execute(module)
                 if self.seed is not None:
                     module.manual_seed(self.seed)
 
             spec.loader.exec_module = execute_and_seed
-        return spec
+        return spec  # type: ignore[no-any-return]
 
 
 class PrivateRandomness:
     """Gives foreign code global generators of its own, which nothing else advances and which disturb nothing."""
 
     def __init__(self, seed: int) -> None:
-        self._seed = seed
-        self._state: tuple[Any, ...] | None = None
+        self._restore_own: Callable[[], None] = lambda: seed_globals(seed, devices=False)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        outer = _capture()
-        if self._state is None:
-            seed_globals(self._seed, devices=False)
-        else:
-            _restore(self._state)
+        """Swap the private generators in for the length of a `with` block. They go on where the last block ended."""
+        restore_outer = _capture()
+        self._restore_own()
         try:
             yield
         finally:
-            self._state = _capture()
-            _restore(outer)
+            self._restore_own = _capture()
+            restore_outer()
 
 
-def _capture() -> tuple[Any, ...]:
+def _capture() -> Callable[[], None]:
+    """Return a function that puts the global generators back into their present state."""
     torch = sys.modules.get("torch")
-    return random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
+    of_python, of_numpy, of_torch = random.getstate(), np.random.get_state(), torch.get_rng_state() if torch else None
 
+    def restore() -> None:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        if torch:
+            torch.set_rng_state(of_torch)
 
-def _restore(state: tuple[Any, ...]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    if state[2] is not None:
-        sys.modules["torch"].set_rng_state(state[2])
+    return restore

@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def is_users_file(filename: str) -> bool:
+    """Tell whether a file is Python source outside this package, the standard library and installed packages."""
     path = Path(filename)
     libraries = (Path(__file__).parent, Path(sysconfig.get_path("stdlib")))
     installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, libraries))
@@ -12,4 +13,5 @@ def is_users_file(filename: str) -> bool:
 
 
 def is_built_in(component: object) -> bool:
-    return component.__module__.startswith("vega.")
+    """Tell whether a class, a function or an instance's class is defined in this package."""
+    return (getattr(component, "__module__", None) or "").startswith("vega.")

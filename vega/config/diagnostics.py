@@ -3,32 +3,33 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from rapidfuzz.distance import OSA
 
 from vega.config.node import Node, Origin
 from vega.errors import InputError, SettingError, describe_with_place
 
-Severity = Literal["error", "warning"]
-
 
 @dataclass(frozen=True)
 class Diagnostic:
-    severity: Severity
+    """One error or warning, with the place in the file that it is about."""
+
+    severity: Literal["error", "warning"]
     origin: Origin
     message: str
 
     def __str__(self) -> str:
         return ": ".join(filter(None, [self.severity, str(self.origin), self.message]))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, str | int | None]:
+        """Return it as `vega check --json` prints it."""
         place = {"file": self.origin.source, "line": self.origin.line, "key": self.origin.path}
         return {"severity": self.severity, **place, "message": self.message}
 
 
 class ConfigError(InputError):
-    """Every mistake found in a pipeline; `problems` also holds the warnings."""
+    """A pipeline has mistakes. `problems` lists them all, and the warnings too."""
 
     def __init__(self, problems: Iterable[Diagnostic]) -> None:
         self.problems = list(problems)
@@ -38,8 +39,69 @@ class ConfigError(InputError):
         return "\n".join(map(str, self.problems))
 
 
-def refusal(origin: Origin, message: str) -> ConfigError:
-    return ConfigError([Diagnostic("error", origin, message)])
+class Diagnostics:
+    """Collects the errors and warnings of a check, each once."""
+
+    def __init__(self, strict: bool = False) -> None:
+        self.strict = strict  # whether every unknown key is an error
+        self.resuming = False  # whether the task exists already
+        self.error_count = 0  # counts repeats too, so a caller can tell whether its own part failed
+        self._problems: dict[Diagnostic, None] = {}
+
+    @property
+    def problems(self) -> list[Diagnostic]:
+        """All errors and warnings so far, by file and line."""
+        return sorted(self._problems, key=lambda problem: (problem.origin.source, problem.origin.line or 0))
+
+    def add(self, problem: Diagnostic) -> None:
+        """Report an error or warning that was made elsewhere."""
+        self.error_count += problem.severity == "error"
+        self._problems[problem] = None
+
+    def error(self, node: Node, message: str) -> None:
+        """Report a mistake at the place where `node` was written."""
+        self.add(Diagnostic("error", node.origin, message))
+
+    def warn(self, node: Node, message: str) -> None:
+        """Report something doubtful at the place where `node` was written."""
+        self.add(Diagnostic("warning", node.origin, message))
+
+    def error_unless_resuming(self, node: Node, message: str) -> None:
+        """Report an error for a new task, but only warn one that has begun, since the fix would restart it."""
+        self.add(Diagnostic("warning" if self.resuming else "error", node.origin, message))
+
+    def unknown_key(self, node: Node, key: str, known: Iterable[str]) -> None:
+        """Report a key that nothing reads: as an error if it looks like a typo, and otherwise as a warning."""
+        known = list(known)
+        if guess := nearest(key, known):
+            self.error(node, f"unknown key; did you mean '{guess}'?")
+        else:
+            message = f"unknown key. {options(known, 'Known keys')}"
+            self.add(Diagnostic("error" if self.strict else "warning", node.origin, message))
+
+    @contextmanager
+    def blaming(self, node: Node) -> Iterator[None]:
+        """Report whatever the block raises as a mistake at `node`."""
+        try:
+            with blame(node):
+                yield
+        except ConfigError as error:
+            for problem in error.problems:
+                self.add(problem)
+
+    def raise_errors(self) -> None:
+        """Raise a ConfigError with everything reported, if any of that is an error."""
+        if self.error_count:
+            raise ConfigError(self.problems)
+
+
+@contextmanager
+def raising() -> Iterator[Diagnostics]:
+    """Collect diagnostics and raise the errors at the end, for code that runs after the check has shown warnings."""
+    diagnostics = Diagnostics()
+    yield diagnostics
+    if diagnostics.error_count:
+        raise ConfigError(problem for problem in diagnostics.problems if problem.severity == "error")
 
 
 @contextmanager
@@ -55,61 +117,9 @@ def blame(node: Node) -> Iterator[None]:
         raise refusal(node.origin, describe_with_place(error)) from error
 
 
-class Diagnostics:
-    def __init__(self, strict: bool = False) -> None:
-        self.strict = strict
-        self.resuming = False  # whether the task exists already
-        self.error_count = 0  # counts repeats too, so a caller can tell whether its own part failed
-        self._problems: dict[Diagnostic, None] = {}
-
-    @property
-    def problems(self) -> list[Diagnostic]:
-        return sorted(self._problems, key=lambda problem: (problem.origin.source, problem.origin.line or 0))
-
-    def add(self, problem: Diagnostic) -> None:
-        self.error_count += problem.severity == "error"
-        self._problems[problem] = None
-
-    def error(self, node: Node, message: str) -> None:
-        self.add(Diagnostic("error", node.origin, message))
-
-    def warn(self, node: Node, message: str) -> None:
-        self.add(Diagnostic("warning", node.origin, message))
-
-    def error_unless_resuming(self, node: Node, message: str) -> None:
-        """Report what keeps a task from starting. One that has begun may go on, since mending it would restart it."""
-        (self.warn if self.resuming else self.error)(node, message)
-
-    def unknown_key(self, node: Node, key: str, known: Iterable[str]) -> None:
-        """Report a key that nothing reads: an error if it looks like a slip of the hand."""
-        known = list(known)
-        if guess := nearest(key, known):
-            self.error(node, f"unknown key; did you mean '{guess}'?")
-        else:
-            (self.error if self.strict else self.warn)(node, f"unknown key. {options(known, 'Known keys')}")
-
-    @contextmanager
-    def blaming(self, node: Node) -> Iterator[None]:
-        """Report whatever the block raises as a mistake at `node`."""
-        try:
-            with blame(node):
-                yield
-        except ConfigError as error:
-            for problem in error.problems:
-                self.add(problem)
-
-    def raise_errors(self) -> None:
-        if self.error_count:
-            raise ConfigError(self.problems)
-
-
-@contextmanager
-def raising() -> Iterator[Diagnostics]:
-    """Findings for code that runs after the check: errors are raised, and warnings were shown already."""
-    diagnostics = Diagnostics()
-    yield diagnostics
-    if diagnostics.error_count:
-        raise ConfigError(problem for problem in diagnostics.problems if problem.severity == "error")
+def refusal(origin: Origin, message: str) -> ConfigError:
+    """Return a ConfigError of one mistake, to raise where checking cannot go on."""
+    return ConfigError([Diagnostic("error", origin, message)])
 
 
 def nearest(word: str, known: Iterable[str], edits: int = 2) -> str | None:
@@ -120,6 +130,7 @@ def nearest(word: str, known: Iterable[str], edits: int = 2) -> str | None:
 
 
 def options(known: Iterable[str], label: str = "Known", most: int = 14) -> str:
+    """Return the first of the known names as a labelled list, for a message."""
     names = list(known)
     return f"{label}: {', '.join(names[:most]) or 'none'}{', ...' if len(names) > most else ''}"
 

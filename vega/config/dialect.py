@@ -1,4 +1,4 @@
-"""What Vega has and we lack, so that it is named as such and never taken for a typo."""
+"""The keys and classes that Vega has and we lack, so that messages say so and do not take them for typos."""
 
 from enum import Enum
 
@@ -8,13 +8,15 @@ PLUGIN_GUIDE = "the guide docs/plugins.md"
 
 
 class Treatment(Enum):
+    """What the check says about a key that only Vega reads."""
+
     NO_EFFECT = "is a Vega setting that has no effect here"
     FOR_A_SEARCH = "has an effect only in a step of the search algorithm that it belongs to"
     UNSUPPORTED = "is a Vega setting that this version does not support"  # refused, unless it is switched off
 
 
 def vega_keys(no_effect: str = "", for_a_search: str = "", unsupported: str = "") -> dict[str, Treatment]:
-    """Build the `vega_keys` table of a settings class from lists of words."""
+    """Build a settings class's `vega_keys` table, from keys that are separated by spaces."""
     lists = {Treatment.NO_EFFECT: no_effect, Treatment.FOR_A_SEARCH: for_a_search, Treatment.UNSUPPORTED: unsupported}
     return {key: treatment for treatment, keys in lists.items() for key in keys.split()}
 
@@ -36,4 +38,5 @@ _MISSING = {
 
 
 def is_missing_class(kind: str, name: str) -> bool:
+    """Tell whether Vega has a component of this kind and name that this package lacks."""
     return name.lower() in _MISSING.get(kind, "").lower().split()

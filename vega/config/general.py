@@ -1,8 +1,4 @@
-"""The `general` section: settings for the whole run.
-
-The `general.task` section: what a task is called and where it is kept.
-The Ascend device that a launcher or a platform has given to this process.
-"""
+"""The `general` section, with the settings for the whole run. The fields of each class are its keys."""
 
 import os
 import re
@@ -13,7 +9,7 @@ from pydantic import Field
 
 from vega.config.binding import Count, Index, NonNegative, Positive
 from vega.config.dialect import PLUGIN_GUIDE, Treatment, vega_keys
-from vega.config.duration import parse_duration
+from vega.config.limits import parse_duration
 from vega.config.node import Node
 from vega.errors import InputError, SettingError
 
@@ -22,20 +18,15 @@ _LONGEST_NAME_BYTES = 120
 _HOST = r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}"
 
 
-def unsafe_name_reason(name: str) -> str | None:
-    """Say why a task id or step name cannot name a folder, if it cannot."""
-    if not _SAFE_NAME.fullmatch(name):
-        return f"{name!r} names a folder, so it must start with a letter or digit and hold only those and ' _.+=,@-'"
-    return f"a name may have {_LONGEST_NAME_BYTES} bytes" if len(name.encode()) > _LONGEST_NAME_BYTES else None
-
-
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:
+    """The section `general.task`: what a task is called, and where it and its backup are kept."""
+
     task_id: str | None = None
     local_base_path: str = "tasks"
     backup_base_path: str | None = None
     backup_interval: str = "5m"
-    download_path: str | None = None  # else the user's cache
+    download_path: str | None = None  # by default the user's cache folder
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
         no_effect="best_model_subpath result_subpath use_dloop output_subpath log_subpath worker_subpath",
@@ -58,16 +49,14 @@ class TaskSettings:
 
     @property
     def backup_seconds(self) -> float:
+        """The interval between backups, in seconds."""
         return parse_duration(self.backup_interval)
-
-
-def given_ascend_device() -> str | None:
-    """Return its number as written. MindSpore's launchers set DEVICE_ID, and ModelArts sets ASCEND_DEVICE_ID."""
-    return os.environ.get("DEVICE_ID", "").strip() or os.environ.get("ASCEND_DEVICE_ID", "").strip() or None
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
+    """The section `general.worker`: each trial's timeout, environment variables and resources."""
+
     timeout: Positive | None = None
     env: list[str] = field(default_factory=list)
     cpus: Count = 1  # that a trial asks of a Ray cluster
@@ -78,11 +67,15 @@ class WorkerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class LoggerSettings:
+    """The section `general.logger`, which sets how much is logged."""
+
     level: Literal["debug", "info", "warn", "warning", "error", "critical"] = "info"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
+    """The section `general.cluster`: the other hosts of a distributed training, or a Ray cluster."""
+
     address: str | None = None  # of a Ray cluster's head, or `local` or `auto`
     master_ip: str | None = None
     slaves: list[str] = field(default_factory=list)
@@ -108,16 +101,22 @@ class ClusterSettings:
 
     @property
     def hosts(self) -> list[str]:
+        """The addresses of all hosts, with the master's first."""
         return [self.master_ip or "127.0.0.1", *self.slaves]
 
     @property
     def ray_address(self) -> str | None:
-        address = self.address or (self.hosts[0] if self.standalone_boot else None)
+        """The address to give to Ray, with its port, or None if no Ray cluster is asked for."""
+        address = self.address or None
+        if address is None and self.standalone_boot:
+            address = self.hosts[0]
         return address if address in (None, "local", "auto") or ":" in address else f"{address}:{self.listen_port}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class GeneralSettings:
+    """The top level of the `general` section."""
+
     plugins: list[str] | str = field(default_factory=list)
     requires: list[str] = field(default_factory=list)
     seed: Index | None = None
@@ -150,11 +149,22 @@ class GeneralSettings:
 
     def unsupported(self) -> dict[str, str]:
         """Return the keys whose values this version cannot honour, each with the reason."""
-        reasons = {
-            "backend": self.backend[0] == "t"
-            and f"TensorFlow is not supported; choose pytorch or mindspore, or see ScriptRunner in {PLUGIN_GUIDE}",
-            "device_category": self.device_category == "NPU"
-            and self.backend[0] != "m"
-            and "NPUs need `backend: mindspore`",
-        }
-        return {key: reason for key, reason in reasons.items() if reason}
+        reasons = {}
+        if self.backend in ("tensorflow", "t"):
+            remedy = f"choose pytorch or mindspore, or see ScriptRunner in {PLUGIN_GUIDE}"
+            reasons["backend"] = f"TensorFlow is not supported; {remedy}"
+        if self.device_category == "NPU" and self.backend not in ("mindspore", "m"):
+            reasons["device_category"] = "NPUs need `backend: mindspore`"
+        return reasons
+
+
+def unsafe_name_reason(name: str) -> str | None:
+    """Say why a task id or step name cannot name a folder, or return None if it can."""
+    if not _SAFE_NAME.fullmatch(name):
+        return f"{name!r} names a folder, so it must start with a letter or digit and hold only those and ' _.+=,@-'"
+    return f"a name may have {_LONGEST_NAME_BYTES} bytes" if len(name.encode()) > _LONGEST_NAME_BYTES else None
+
+
+def given_ascend_device() -> str | None:
+    """Return the number of the Ascend device that MindSpore's launchers or ModelArts gave this process, if any."""
+    return os.environ.get("DEVICE_ID", "").strip() or os.environ.get("ASCEND_DEVICE_ID", "").strip() or None

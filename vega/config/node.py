@@ -1,7 +1,4 @@
-"""The configuration tree. It never changes, and every value knows where it was written.
-
-Between `{"a.b": 1}` and `{"a": {"b": 1}}`.
-"""
+"""The configuration tree, which never changes and in which every value knows where it was written."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -30,8 +27,10 @@ class Origin:
     path: str = ""
 
     def below(self, key: str | int) -> "Origin":
-        step = f"[{key}]" if isinstance(key, int) else f".{key}" if self.path else key
-        return Origin(self.source, self.line, self.path + step)
+        """Return the origin of a key or list item inside this value."""
+        if isinstance(key, int):
+            return Origin(self.source, self.line, f"{self.path}[{key}]")
+        return Origin(self.source, self.line, f"{self.path}.{key}" if self.path else key)
 
     def __str__(self) -> str:
         place = f"{self.source}:{self.line}" if self.line else self.source
@@ -40,18 +39,18 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """A scalar, a tuple of nodes, or a dict of nodes."""
+    """One value of the configuration with its origin: a scalar, a tuple of nodes, or a dict of nodes."""
 
     value: Any = None
     origin: Origin = Origin()
     text: str | None = None  # a scalar as it was typed, so that `task_id: 1.10` keeps its zero
 
     @classmethod
-    def of(cls, value: Any, origin: Origin = Origin()) -> "Node":
-        """Wrap plain Python data."""
+    def of(cls, value: object, origin: Origin = Origin()) -> "Node":
+        """Wrap plain Python data in nodes. Raise InputError for anything that a file could not hold."""
         remaining = iter(range(MAX_VALUES))
 
-        def wrap(value: Any, origin: Origin, depth: int) -> Node:
+        def wrap(value: object, origin: Origin, depth: int) -> Node:
             if depth > MAX_DEPTH:
                 raise InputError(f"{origin}: nested more than {MAX_DEPTH} levels deep")
             if next(remaining, None) is None:
@@ -75,14 +74,17 @@ class Node:
 
     @property
     def given(self) -> bool:
+        """Whether there is a value here, as opposed to a missing key or a null."""
         return self.value is not None
 
     @property
     def is_mapping(self) -> bool:
+        """Whether the value is a mapping of keys to nodes."""
         return isinstance(self.value, dict)
 
     @property
     def is_list(self) -> bool:
+        """Whether the value is a list of nodes."""
         return isinstance(self.value, tuple)
 
     @property
@@ -93,10 +95,13 @@ class Node:
     @property
     def items(self) -> tuple["Node", ...]:
         """The members of a list. A lone value counts as a list of one."""
-        return self.value if self.is_list else (self,) if self.given else ()
+        if isinstance(self.value, tuple):
+            return self.value
+        return (self,) if self.given else ()
 
     @property
     def as_text(self) -> str:
+        """The value as it was typed in the file, or else as Python prints it."""
         return self.text if self.text is not None else str(self.plain())
 
     def __getitem__(self, key: str) -> "Node":
@@ -115,14 +120,17 @@ class Node:
         return self.value
 
     def walk(self) -> Iterator["Node"]:
+        """Yield this node and every node below it."""
         yield self
         for child in self.value if self.is_list else self.entries.values():
             yield from child.walk()
 
     def with_entries(self, entries: Mapping[str, "Node"]) -> "Node":
+        """Return this mapping with some children added or replaced whole."""
         return Node({**self.entries, **entries}, self.origin)
 
     def without(self, *keys: str) -> "Node":
+        """Return this mapping without some keys. Any other value is returned as it is."""
         if not self.is_mapping:
             return self
         return Node({key: child for key, child in self.value.items() if key not in keys}, self.origin)
@@ -131,10 +139,10 @@ class Node:
         """Lay another tree over this one. Mappings merge, except under the keys in `whole`."""
         if not (self.is_mapping and over.is_mapping):
             return over
-        entries = {
-            key: new if key in whole else self._ground(key).merged(new, whole) for key, new in over.value.items()
-        }
-        return Node({**self.value, **entries}, over.origin)
+        entries = dict(self.value)
+        for key, new in over.value.items():
+            entries[key] = new if key in whole else self._base_for(key).merged(new, whole)
+        return Node(entries, over.origin)
 
     def with_path(self, dotted_key: str, new: "Node") -> "Node":
         """Lay a value over a dotted key, in which a number indexes a list."""
@@ -145,11 +153,11 @@ class Node:
                 raise InputError(f"{new.origin}: there is no item {index} in the list at {self.origin}")
             members[index] = members[index].with_path(rest, new) if rest else members[index].merged(new)
             return Node(tuple(members), self.origin)
-        child = self._ground(key) if key in self else Node(None, new.origin)
+        child = self._base_for(key) if key in self else Node(None, new.origin)
         return self.with_entries({key: child.with_path(rest, new) if rest else child.merged(new)})
 
-    def _ground(self, key: str) -> "Node":
-        """Return a child to lay settings over. They must not replace a bare name."""
+    def _base_for(self, key: str) -> "Node":
+        """Return a child to merge settings into, with a bare name as `{type: name}` so that they do not replace it."""
         return typed(self[key]) if key in _NAMED_PARTS else self[key]
 
     def map_text(self, change: Callable[[str], str]) -> "Node":
@@ -164,12 +172,12 @@ class Node:
 
 
 def typed(section: Node) -> Node:
-    """Read a bare name as `{type: name}`."""
+    """Return a section that is written as a bare name as `{type: name}`, and any other as it is."""
     return Node({"type": section}, section.origin) if isinstance(section.value, str) else section
 
 
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Nest dotted keys. Where `a` is a value itself, `a.b` stays one key, so that nothing is lost."""
+def nest(flat: Mapping[str, object]) -> dict[str, Any]:
+    """Turn `{"a.b": 1}` into `{"a": {"b": 1}}`. Where `a` is a key too, `a.b` stays one key, so nothing is lost."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         branch, parts = tree, key.split(".")
@@ -181,8 +189,9 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flatten(tree: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
+    """Turn `{"a": {"b": 1}}` into `{"a.b": 1}`. An empty mapping stays a value."""
+    flat: dict[str, object] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
             flat |= flatten(value, f"{prefix}{key}.")

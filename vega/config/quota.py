@@ -1,85 +1,70 @@
-"""`general.quota`, as a string of clauses or as Vega's older mapping.
-
-Limits written as text, such as `params < 900 and flops in [0.1, 0.2]`. They are parsed, never evaluated.
-"""
+"""What a run may use: `general.quota`, as a string of clauses or as Vega's older mapping, and `general.budget`."""
 
 import math
-import re
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from vega.config.binding import Count, NonNegative, Positive, build
 from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.dialect import Treatment, vega_keys
-from vega.config.node import Node
-from vega.config.reader import as_number
+from vega.config.limits import Bound, parse_bound, parse_duration, split_clauses
+from vega.config.node import Node, Origin
 from vega.errors import InputError
 
-_COMPARISON = re.compile(r"(\w+)\s*([<>]=?)\s*(\S+)")
-_INTERVAL = re.compile(r"(\w+)\s+in\s*\[([^,]*),([^,]*)\]", re.IGNORECASE)
 _NAMES = ("parameters", "macs", "params", "flops", "latency", "device_latency")
 _MEASURES = {name: name for name in _NAMES} | {"host_latency": "latency"}
+_BUDGET_FLAG = "--budget"
+_NO_BUDGET = ("none", "off", "false", "no")
 _Range = NonNegative | tuple[NonNegative, NonNegative] | None
-
-
-@dataclass(frozen=True)
-class Bound:
-    name: str
-    text: str
-    low: float = -math.inf
-    high: float = math.inf
-    strict: bool = False
-
-    def excess(self, value: float) -> float:
-        """Return how far a value is outside; negative inside."""
-        return max(self.low - value, value - self.high)
-
-    def holds(self, value: Any) -> bool:
-        if not isinstance(value, int | float) or not math.isfinite(value):
-            return False
-        return self.excess(value) < 0 if self.strict else self.excess(value) <= 0
-
-
-def split_clauses(text: str) -> list[str]:
-    return [clause.strip() for clause in re.split(r"\band\b", text, flags=re.IGNORECASE)]
-
-
-def parse_bound(clause: str) -> Bound:
-    if (match := _COMPARISON.fullmatch(clause)) and (limit := as_number(match[3])) is not None:
-        low, high = (-math.inf, limit) if match[2][0] == "<" else (limit, math.inf)
-        return Bound(match[1], clause, low, high, strict=len(match[2]) == 1)
-    if match := _INTERVAL.fullmatch(clause):
-        first, last = as_number(match[2]), as_number(match[3])
-        if first is not None and last is not None and first <= last:
-            return Bound(match[1], clause, first, last)
-    raise InputError(
-        f"cannot read {clause[:80]!r}; write 'name < number', 'name > number' or 'name in [low, high]', joined by 'and'"
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quota:
+    """The limits of `general.quota`, on the networks that are tried and on the steps that try them."""
+
     bounds: tuple[Bound, ...] = ()  # on a network, before it is trained
-    model_valid: bool = False
-    target: tuple[str, float] | None = None
+    model_valid: bool = False  # skip networks that cannot be built and run
+    target: tuple[str, float] | None = None  # a metric, and the value at which a search has done enough
     target_mode: Literal["min", "max"] | None = None  # only needed where the metric's direction is not known
     hours: dict[str, float] = field(default_factory=dict)  # by step
-    trials: dict[str, int] = field(default_factory=dict)
+    trials: dict[str, int] = field(default_factory=dict)  # by step
     runtime_hours: float | None = None  # of the whole pipeline
-    only_search: bool = False  # or else of its searches alone
+    only_search: bool = False  # `runtime_hours` counts only the search steps
 
     @property
     def counted(self) -> tuple[Bound, ...]:
-        """The bounds that need no timing."""
+        """The bounds that can be checked by counting, without timing a network."""
         return tuple(bound for bound in self.bounds if not bound.name.endswith("latency"))
 
     @property
     def screens_networks(self) -> bool:
+        """Whether each network must be measured before it gets a trial."""
         return bool(self.bounds) or self.model_valid
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The wall-clock time that a run may take."""
+
+    seconds: float  # infinite if the user said `none`
+    node: Node  # where it was given
+    only_search: bool = False
+
+    @property
+    def is_set(self) -> bool:
+        """Whether there is a time limit at all."""
+        return self.seconds < math.inf
+
+    @property
+    def is_flag(self) -> bool:
+        """Whether it came from the command line or a call's arguments, and not from the file."""
+        return self.node.origin.source in (_BUDGET_FLAG, "--set", "overrides")
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Restrict:
+    """The keys of `quota.restrict`. A lone number is an upper limit."""
+
     parameters: _Range = None
     macs: _Range = None
     params: _Range = None
@@ -92,6 +77,8 @@ class _Restrict:
 
 @dataclass(frozen=True, kw_only=True)
 class _Target:
+    """The keys of `quota.target`, where `type` names a metric."""
+
     type: str | None = None
     value: float | None = None
     mode: Literal["min", "max"] | None = None
@@ -99,12 +86,16 @@ class _Target:
 
 @dataclass(frozen=True, kw_only=True)
 class _Strategy:
+    """The keys of `quota.strategy`, with the runtime in hours."""
+
     runtime: Positive | None = None
     only_search: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Mapping:
+    """The keys of `general.quota` in its form as a mapping."""
+
     runtime: Positive | None = None
     strategy: _Strategy = _Strategy()
     restrict: _Restrict = field(default_factory=_Restrict)
@@ -114,16 +105,19 @@ class _Mapping:
 
 
 def read_quota(node: Node, diagnostics: Diagnostics) -> Quota:
+    """Read `general.quota` in either form, and report its mistakes."""
     if isinstance(node.value, str):
         with diagnostics.blaming(node):
             return _from_clauses(split_clauses(node.value) if node.value.strip() else [])
         return Quota()
     mapping = build(_Mapping, node, diagnostics) or _Mapping()
-    restrict, target, bounds = mapping.restrict, mapping.target, []
-    for name in (name for name in _MEASURES if getattr(restrict, name, None) is not None):
-        low, high = limit if isinstance(limit := getattr(restrict, name), tuple) else (0, limit)
-        with diagnostics.blaming(node["restrict"][name]):
-            bounds.append(parse_bound(f"{name} in [{low:.15g}, {high:.15g}]"))
+    restrict, target = mapping.restrict, mapping.target
+    bounds = []
+    for name in _MEASURES:
+        if (limit := getattr(restrict, name, None)) is not None:
+            low, high = limit if isinstance(limit, tuple) else (0, limit)
+            with diagnostics.blaming(node["restrict"][name]):
+                bounds.append(parse_bound(f"{name} in [{low:.15g}, {high:.15g}]"))
     if (target.type is None) != (target.value is None):
         diagnostics.error(node["target"], "needs both a metric's name in 'type' and a 'value'")
     return Quota(
@@ -139,7 +133,8 @@ def read_quota(node: Node, diagnostics: Diagnostics) -> Quota:
 
 
 def _from_clauses(clauses: list[str]) -> Quota:
-    bounds, hours = [], None
+    bounds = []
+    hours = None
     for clause in (clause for clause in clauses if clause.lower() != "model_valid"):
         if clause.lower().startswith("affinity"):
             raise InputError("Vega's 'affinity' quota is not in this version")
@@ -153,3 +148,21 @@ def _from_clauses(clauses: list[str]) -> Quota:
             raise InputError(f"there is no quota on '{bound.name}'{suggestion(bound.name, [*_MEASURES, 'runtime'])}")
         bounds.append(Bound(name, bound.text, bound.low, bound.high, bound.strict and not name.endswith("latency")))
     return Quota(bounds=tuple(bounds), model_valid="model_valid" in map(str.lower, clauses), runtime_hours=hours)
+
+
+def read_budget(general: Node, quota: Quota, diagnostics: Diagnostics) -> Budget | None:
+    """Return `general.budget`, or else the quota's runtime as a budget, or None if there is neither."""
+    node = general["budget"]
+    if node.given:
+        with diagnostics.blaming(node):
+            return Budget(math.inf if node.as_text.lower() in _NO_BUDGET else parse_duration(node.as_text), node)
+    elif quota.runtime_hours:
+        return Budget(quota.runtime_hours * 3600, general["quota"], quota.only_search)
+    return None
+
+
+def on_resuming(budget: Budget | None, earlier_flag: float | None) -> Budget | None:
+    """Return a resumed run's budget. The flag of an earlier run beats the file, and a new flag beats both."""
+    if not earlier_flag or (budget and budget.is_flag):
+        return budget
+    return Budget(earlier_flag, Node(None, Origin(_BUDGET_FLAG)))

@@ -1,4 +1,4 @@
-"""Rank tables in both of their forms, and finding this server in one."""
+"""Reading Ascend's rank tables in both of their forms, and finding this server in one."""
 
 import os
 import re
@@ -17,6 +17,8 @@ _ADDRESS = re.compile(r"""^\s*(?:ipv6_)?address_\d+\s*=\s*["']?([0-9a-f.:]+)""",
 
 @dataclass(frozen=True)
 class Device:
+    """One Ascend device of a server, and the rank that runs on it."""
+
     id: int
     rank: int
     address: str  # may be empty where there is only one server
@@ -24,23 +26,28 @@ class Device:
 
 @dataclass(frozen=True)
 class Server:
+    """One machine of a rank table, with its devices."""
+
     id: str
     devices: tuple[Device, ...]  # in the order of their ranks
     host_ip: str = ""
 
     @property
     def host(self) -> str:
-        """Where other servers reach this one. An id may be any name, but tables without `host_ip` use the address."""
+        """The address at which other servers reach this one. A table without `host_ip` gives it as the id."""
         return self.host_ip or self.id
 
 
 @dataclass(frozen=True)
 class RankTable:
+    """A checked rank table, which says on which server and device each rank of a job runs."""
+
     path: Path
     servers: tuple[Server, ...]  # in the order of their ranks
 
     @property
     def size(self) -> int:
+        """The number of ranks on all servers together."""
         return sum(len(server.devices) for server in self.servers)
 
     def this_server(self, hccn_conf: Path | None = None) -> Server:
@@ -50,7 +57,7 @@ class RankTable:
         if len(self.servers) == 1 and not (has_addresses and (hccn_conf or HCCN_CONF.exists())):
             return self.servers[0]
         conf = hccn_conf or HCCN_CONF
-        ours = device_addresses(conf)
+        ours = _device_addresses(conf)
         found = [server for server in self.servers if any(device.address in ours for device in server.devices)]
         if not found:
             raise InputError(
@@ -61,14 +68,6 @@ class RankTable:
             names = " and ".join(server.id for server in found)
             raise InputError(f"{self.path}: cannot tell which server this is: {conf} has addresses of {names}")
         return found[0]
-
-
-def device_addresses(hccn_conf: Path) -> list[str]:
-    if not hccn_conf.exists():
-        raise InputError(f"{hccn_conf}: no such file. It tells which server this is; --hccn-conf gives another path")
-    if not (addresses := _ADDRESS.findall(read_text(hccn_conf).lower())):
-        raise refusal(Origin(str(hccn_conf)), "has no line such as address_0=192.168.100.101")
-    return addresses
 
 
 def read_rank_table(path: Path | None = None) -> RankTable:
@@ -97,6 +96,8 @@ def read_rank_table(path: Path | None = None) -> RankTable:
 
 @dataclass(frozen=True)
 class _Entry:
+    """One device as the file lists it, before the devices are grouped by server."""
+
     server: str
     host_ip: str
     device: Device
@@ -117,7 +118,7 @@ def _of_servers(table: Node) -> Iterator[_Entry]:
 
 
 def _of_groups(table: Node) -> Iterator[_Entry]:
-    """In the older form an instance is either one rank with its `rank_id`, or a pod with several devices."""
+    """Read the older form, in which an instance is one rank with its `rank_id`, or a pod with several devices."""
     instances: list[Node] = []
     for group in _members(table["group_list"], table["group_count"]):
         members = _members(group["instance_list"], group["instance_count"]) if group["instance_list"].items else ()
@@ -134,7 +135,7 @@ def _of_groups(table: Node) -> Iterator[_Entry]:
 
 
 def _in_order(instances: list[Node]) -> list[Node]:
-    """Pods are listed as they come up, and ranked by the number that ends their names, if they have one."""
+    """Sort pods, which are listed as they come up, by the number that ends their names if they have one."""
     numbers = [re.search(r"(?:^|-)([0-9]{1,9})$", instance["pod_name"].as_text.strip()) for instance in instances]
     if not any(numbers) or any(instance["rank_id"].given for instance in instances):
         return instances
@@ -154,9 +155,8 @@ def _check_ranks(listed: list[_Entry], table: Node) -> None:
             owner = f"device {first.device.id} of server {first.server}"
             raise refusal(entry.origin, f"duplicate rank {entry.device.rank}: {owner} has it too")
     if missing := [rank for rank in range(len(listed)) if rank not in owners]:
-        raise refusal(
-            table.origin, f"the rank table is incomplete: it has rank {max(owners)}, but no rank {missing[0]}"
-        )
+        gap = f"it has rank {max(owners)}, but no rank {missing[0]}"
+        raise refusal(table.origin, f"the rank table is incomplete: {gap}")
 
 
 def _members(listed: Node, count: Node) -> tuple[Node, ...]:
@@ -181,3 +181,11 @@ def _number(node: Node) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text := _required(node).as_text.strip()):
         raise refusal(node.origin, f"expected a whole number from 0 up, got {text!r}")
     return int(text)
+
+
+def _device_addresses(hccn_conf: Path) -> list[str]:
+    if not hccn_conf.exists():
+        raise InputError(f"{hccn_conf}: no such file. It tells which server this is; --hccn-conf gives another path")
+    if not (addresses := _ADDRESS.findall(read_text(hccn_conf).lower())):
+        raise refusal(Origin(str(hccn_conf)), "has no line such as address_0=192.168.100.101")
+    return addresses

@@ -1,10 +1,7 @@
-"""YAML and JSON text to a tree of nodes, within limits and without evaluating anything.
+"""Reading a pipeline's file, in YAML, JSON or Python, into a tree of nodes.
 
-Turning a file's bytes into text, however it was saved.
-What an unquoted word in a file means.
-
-This is YAML 1.1 without its traps: `1e-3` is a number, `010` is ten, and `12:30` and dates stay text.
-A pipeline that is written in Python. Its module-level names are the keys.
+YAML and JSON are read within limits, and nothing in them is evaluated. The dialect is YAML 1.1 without its traps:
+`1e-3` is a number, `010` is ten, and `12:30` and dates stay text.
 """
 
 import json
@@ -22,10 +19,10 @@ from vega.config.diagnostics import ConfigError, Diagnostics, refusal
 from vega.config.node import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Node, Origin
 from vega.errors import describe_with_place
 
-MAX_FILE_BYTES = 2 * 2**20
+_MAX_FILE_BYTES = 2 * 2**20
 
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
-_WORDS: dict[str, Any] = {
+_WORDS: dict[str, bool | float | None] = {
     **dict.fromkeys(["", "~", "null"]),
     **dict.fromkeys(["true", "yes", "on"], True),
     **dict.fromkeys(["false", "no", "off"], False),
@@ -44,27 +41,57 @@ _CURLY_QUOTES = "\u2018\u201c"
 _DATA = (Mapping, list, tuple, str, int, float)
 
 
+def read_file(path: Path, diagnostics: Diagnostics) -> Node:
+    """Read a YAML or JSON file. Mistakes that leave the rest readable go to `diagnostics`; others raise ConfigError."""
+    text = read_text(path)
+    if path.suffix.lower() == ".json":
+        text = _json_as_yaml(text, str(path))
+    return parse(text, str(path), diagnostics)
+
+
+def run_file(path: Path) -> Node:
+    """Run a pipeline that is written in Python. Its keys are its public module-level names that hold data."""
+    where = Origin(str(path))
+    if not path.is_file():
+        raise refusal(where, "cannot read the file: there is none")
+    try:
+        names = runpy.run_path(str(path), run_name="vega_pipeline_file")
+    except (Exception, SystemExit) as error:
+        raise refusal(where, describe_with_place(error)) from error
+    return Node.of({k: v for k, v in names.items() if isinstance(v, _DATA) and not k.startswith("_")}, where)
+
+
+def parse(text: str, source: str, diagnostics: Diagnostics) -> Node:
+    """Read YAML text as `read_file` does, naming `source` as the origin of its values."""
+    try:
+        return _TreeBuilder(text, source, diagnostics).document()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text, source) from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise refusal(Origin(source), f"not valid YAML: {error}") from error
+
+
 def read_text(path: Path) -> str:
+    """Return the text of a small file. Raise ConfigError if it is unreadable, too large, or not text."""
     where = Origin(str(path))
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(_MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise refusal(where, f"cannot read the file: {getattr(error, 'strerror', error)}") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise refusal(where, f"the file is larger than {MAX_FILE_BYTES // 2**20} MiB")
+    if len(data) > _MAX_FILE_BYTES:
+        raise refusal(where, f"the file is larger than {_MAX_FILE_BYTES // 2**20} MiB")
     return decode(data, str(path))
 
 
 def decode(data: bytes, source: str) -> str:
+    """Return bytes in UTF-8, UTF-16 or UTF-32 as text with plain newlines. Errors name `source` and the line."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        message = (
-            f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}; save the file as UTF-8"
-        )
-        raise refusal(Origin(source, line), message) from error
+        fault = f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}"
+        raise refusal(Origin(source, line), f"{fault}; save the file as UTF-8") from error
     # Ctrl-Z is the end mark that some Windows tools append.
     text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if control := _CONTROL.search(text):
@@ -74,13 +101,14 @@ def decode(data: bytes, source: str) -> str:
 
 
 def parse_scalar(text: str) -> Any:
+    """Return what an unquoted word means: None, a boolean, a number, or else the text itself."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     number = as_number(text)
     return text if number is None else number
 
 
-def as_number(value: Any) -> int | float | None:
+def as_number(value: object) -> int | float | None:
     """Return the number that a value is or spells, or None."""
     if isinstance(value, int | float):
         return None if isinstance(value, bool) else value
@@ -93,25 +121,23 @@ def as_number(value: Any) -> int | float | None:
     return float(text) if _FLOAT.fullmatch(text) else None
 
 
-def read_file(path: Path, diagnostics: Diagnostics) -> Node:
-    """Read a file. Mistakes that leave the rest readable go to `findings`; others raise ConfigError."""
-    text = read_text(path)
-    if path.suffix.lower() == ".json":
-        text = _json_as_yaml(text, str(path))
-    return parse(text, str(path), diagnostics)
+def json_fault(text: str, error: json.JSONDecodeError) -> str:
+    """Name the usual causes of a syntax error in JSON more plainly than the parser does."""
+    before, after = text[: error.pos].rstrip(), text[error.pos :]
+    faults = {
+        "the file is empty": not text.strip(),
+        "JSON has no comments": after.startswith(("//", "/*", "#")),
+        "a comma stands before a closing bracket": before.endswith(",") and after.startswith(("]", "}")),
+        "remove the Markdown fence": after.startswith("```"),
+        "text needs straight double quotes": after.startswith(("'", *_CURLY_QUOTES)),
+    }
+    return next((fault for fault, found in faults.items() if found), error.msg)
 
 
-def parse(text: str, source: str, diagnostics: Diagnostics) -> Node:
-    try:
-        return _TreeBuilder(text, source, diagnostics).document()
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, text, source) from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise refusal(Origin(source), f"not valid YAML: {error}") from error
-
-
-@dataclass
+@dataclass(frozen=True)
 class _Anchor:
+    """A YAML anchor's node, and how much each alias to it adds towards the limits."""
+
     node: Node
     values: int
     characters: int
@@ -119,6 +145,8 @@ class _Anchor:
 
 
 class _TreeBuilder:
+    """Builds nodes from the YAML parser's events, and refuses a file that expands past the limits."""
+
     def __init__(self, text: str, source: str, diagnostics: Diagnostics) -> None:
         self._events = yaml.parse(text, Loader=_PARSER)
         self._source = source
@@ -173,9 +201,8 @@ class _TreeBuilder:
         else:
             node = self._mapping(origin, depth)
         if event.anchor:
-            self._anchors[event.anchor] = _Anchor(
-                node, self._values - values_before, self._characters - characters_before, self._deepest - depth
-            )
+            values, characters = self._values - values_before, self._characters - characters_before
+            self._anchors[event.anchor] = _Anchor(node, values, characters, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)
         return node
 
@@ -271,28 +298,3 @@ def _json_as_yaml(text: str, source: str) -> str:
         return f'"{"".join(escaped)}"' + (": " + "\n" * match[2].count("\n") if match[2] else "")
 
     return re.sub(r'("(?:[^"\\]|\\.)*")(\s*:)?|\t|NaN|Infinity', respell, text)
-
-
-def json_fault(text: str, error: json.JSONDecodeError) -> str:
-    """Name the usual causes of a syntax error in JSON more plainly than the parser does."""
-    before, after = text[: error.pos].rstrip(), text[error.pos :]
-    faults = {
-        "the file is empty": not text.strip(),
-        "JSON has no comments": after.startswith(("//", "/*", "#")),
-        "a comma stands before a closing bracket": before.endswith(",") and after.startswith(("]", "}")),
-        "remove the Markdown fence": after.startswith("```"),
-        "text needs straight double quotes": after.startswith(("'", *_CURLY_QUOTES)),
-    }
-    return next((fault for fault, found in faults.items() if found), error.msg)
-
-
-def run_file(path: Path) -> Node:
-    """Names that start with `_` are left out, and so is what is no data, such as a module or a logger."""
-    where = Origin(str(path))
-    if not path.is_file():
-        raise refusal(where, "cannot read the file: there is none")
-    try:
-        names = runpy.run_path(str(path), run_name="vega_pipeline_file")
-    except (Exception, SystemExit) as error:
-        raise refusal(where, describe_with_place(error)) from error
-    return Node.of({k: v for k, v in names.items() if isinstance(v, _DATA) and not k.startswith("_")}, where)

@@ -8,7 +8,7 @@ _NEVER_INHERITED = ("callbacks", "lazy_built", "max_train_steps", "with_train")
 
 
 class RefResolver:
-    """Resolves in dependency order, so a chain may run through later sections."""
+    """Replaces each `ref` by the section that it names. A chain of them may run through later sections."""
 
     def __init__(self, root: Node, diagnostics: Diagnostics) -> None:
         self._root = root
@@ -53,7 +53,7 @@ class RefResolver:
         return node if node.is_mapping else self._refuse(ref, f"'{ref.value}' is not a section")
 
     def _count(self, copied: Node, ref: Node) -> None:
-        """Refs multiply a file's content as aliases do, so the same limits hold for them."""
+        """Hold what refs copy to the limits for aliases, since they multiply a file's content in the same way."""
         for part in copied.walk():
             self._values += 1
             self._characters += len(part.text or "") + sum(map(len, part.entries))

@@ -1,4 +1,4 @@
-"""Names to classes. The bottom layer: it imports nothing else of ours."""
+"""The registry, which maps the names in a pipeline's file to classes and functions."""
 
 from vega.registry.factory import ClassFactory
 from vega.registry.kinds import ClassType

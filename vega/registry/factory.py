@@ -1,7 +1,4 @@
-"""The registry of all components.
-
-Components that other packages declare as entry points, in a group such as `vega.network`.
-"""
+"""`ClassFactory`, the registry of all components: built-in, registered by users, or declared by installed packages."""
 
 import copy
 import importlib
@@ -16,57 +13,48 @@ from vega.errors import InputError
 from vega.lazy import aliases, is_installed
 from vega.registry.builtins import BORROWED, BUILT_INS, NAMESPACES
 from vega.registry.kinds import ClassType, kind_label
-from vega.registry.scope import current_scope
+from vega.registry.scope import running_scope
+from vega.users_code import is_built_in
 
-_PREFIX = "vega."
-Component = TypeVar("Component", bound=Callable[..., Any])
-Loader = Callable[..., Any]
+_GROUP_PREFIX = "vega."
+_Component = TypeVar("_Component", bound=Callable[..., object])
+Loader = Callable[..., object]
 _builders: dict[str, Callable[..., object]] = {}  # by kind; see `set_builder`
 _builders |= {kind: lambda *a, kind=kind, **k: _import("vega", f"get_{kind}")(*a, **k) for kind in ("network", "dataset")}  # type: ignore[misc]  # noqa: E501  # fmt: skip
 
 
-def installed_components(kind: str) -> dict[str, tuple[str, str]]:
-    """Return each name's module and attribute. Nothing is imported."""
-    return _declared().get(_PREFIX + kind_label(kind), {})
-
-
-@cache
-def _declared() -> dict[str, dict[str, tuple[str, str]]]:
-    import importlib.metadata  # slow, and a run of built-in parts may never need it
-
-    groups: dict[str, dict[str, tuple[str, str]]] = {}
-    for distribution in importlib.metadata.distributions():
-        for entry in (entry for entry in distribution.entry_points if entry.group.startswith(_PREFIX)):
-            groups.setdefault(entry.group, {}).setdefault(entry.name, (entry.module, entry.attr or entry.name))
-    return groups
-
-
 class ClassFactory:
-    """Maps a kind and a name to a class or function."""
+    """The registry, which maps a kind of component and a name to a class or function."""
 
     __registry__: ClassVar[dict[str, dict[str, Any]]] = {}
     _deferred: ClassVar[dict[str, dict[str, Loader]]] = {}
 
     @classmethod
-    def register(cls, type_name: str = ClassType.GENERAL, alias: str | None = None) -> Callable[[Component], Component]:
-        """Decorator that registers a class or function under `alias` or its own name."""
+    def register(
+        cls, type_name: str = ClassType.GENERAL, alias: str | None = None
+    ) -> Callable[[_Component], _Component]:
+        """Return a decorator that registers a class or function under `alias` or its own name."""
         if not isinstance(type_name, str):
             raise TypeError("register needs a kind, as in @ClassFactory.register(ClassType.NETWORK)")
         return partial(cls.register_cls, type_name=type_name, alias=alias)
 
     @classmethod
-    def register_cls(cls, t_cls: Component, type_name: str = ClassType.GENERAL, alias: str | None = None) -> Component:
+    def register_cls(
+        cls, t_cls: _Component, type_name: str = ClassType.GENERAL, alias: str | None = None
+    ) -> _Component:
+        """Register a class or function and return it. Warn if it replaces another of that name."""
         name = alias or t_cls.__name__
         entries = cls.__registry__.setdefault(type_name, {})
-        reloaded = name in entries and _origin(entries[name]) == _origin(t_cls)
+        reloaded = name in entries and _qualified_name(entries[name]) == _qualified_name(t_cls)
         if not reloaded and (name in entries or name in _built_ins(type_name)):
-            message = f"{_origin(t_cls)} replaces the {kind_label(type_name)} already registered as {name!r}"
+            message = f"{_qualified_name(t_cls)} replaces the {kind_label(type_name)} already registered as {name!r}"
             warnings.warn(message, stacklevel=2)
         entries[name] = t_cls
         return t_cls
 
     @classmethod
     def register_from_package(cls, package: ModuleType, type_name: str = ClassType.GENERAL) -> None:
+        """Register every public class and function of a module."""
         for name, member in vars(package).items():
             if not name.startswith("_") and (inspect.isclass(member) or inspect.isfunction(member)):
                 cls.register_cls(member, type_name, alias=name)
@@ -81,41 +69,42 @@ class ClassFactory:
 
     @classmethod
     def is_exists(cls, type_name: str, cls_name: str | None = None) -> bool:
+        """Tell whether a name is registered in any letter case, or without a name whether the kind has any."""
         if cls_name is None:
             return bool(cls.names(type_name))
         return cls._loader(type_name, cls_name) is not None
 
     @classmethod
     def get_cls(cls, type_name: str, t_cls_name: str | None = None) -> Any:
-        """Return a component. Without a name, the one that the running step uses."""
+        """Return a registered class or function, by default the one that the running step names."""
         name = t_cls_name or _name_in_running_step(type_name)
         loader = cls._loader(type_name, name)
         if loader is None:
             raise ValueError(f"no {kind_label(type_name)} is registered as {name!r}")
         component = loader()
-        if t_cls_name is None and type_name == ClassType.DATASET and _is_ours(component):
+        if t_cls_name is None and type_name == ClassType.DATASET and is_built_in(component):
             return partial(_builders[type_name], None)  # Vega's plug-ins call it with `mode`
         return component
 
     @classmethod
-    def get_instance(cls, type_name: str, params: str | Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+    def get_instance(cls, type_name: str, params: str | Mapping[str, object] | None = None, **kwargs: object) -> Any:
+        """Build the component that `params` names, by itself or in `type`, with its other keys and `kwargs`."""
         given = {"type": params} if params and isinstance(params, str) else _copied(dict(params or {}))
-        arguments = given | kwargs
+        arguments: dict[str, Any] = given | kwargs
         if not arguments:
             return None
-        component = cls.get_cls(type_name, name := arguments.pop("type", None))
-        if type_name in _builders and _is_ours(component):
+        name = arguments.pop("type", None)
+        component = cls.get_cls(type_name, name)
+        if type_name in _builders and is_built_in(component):
             return _builders[type_name](name, **arguments)
         return component(**arguments)
 
     @classmethod
     def names(cls, type_name: str) -> list[str]:
         """Return every name of a kind, built-in or not."""
-        tables = (cls.__registry__.get(type_name, {}), cls._deferred.get(type_name, {}))
-        built_in = (name for name in _built_ins(type_name) if not name.startswith("_"))  # those are steps' own
-        return sorted(
-            {*tables[0], *tables[1], *built_in, *_namespace(type_name), *installed_components(type_name)}, key=str.lower
-        )
+        users = [*cls.__registry__.get(type_name, {}), *cls._deferred.get(type_name, {}), *_installed(type_name)]
+        built_in = (name for name in _built_ins(type_name) if not name.startswith("_"))  # `_` marks internal ones
+        return sorted({*users, *built_in, *_namespace(type_name)}, key=str.lower)
 
     @classmethod
     def _loader(cls, kind: str, name: str) -> Loader | None:
@@ -128,8 +117,8 @@ class ClassFactory:
             return partial(cls._deferred[""][name], kind=kind)
         if name in _namespace(kind):
             return _namespace(kind)[name]
-        if name in installed_components(kind):
-            return partial(_import, *installed_components(kind)[name], kind)
+        if name in _installed(kind):
+            return _installed(kind)[name]
         other_cases = [known for known in cls.names(kind) if known.lower() == name.lower()]
         return cls._loader(kind, other_cases[0]) if other_cases else _borrowed(kind).get(name.lower())
 
@@ -149,37 +138,34 @@ def user_entries() -> tuple[dict[tuple[str, str], Any], dict[tuple[str, str], Lo
 
 
 def is_users_name(kind: str, name: str) -> bool:
-    """Tell whether a plug-in has registered this name, be it that of a built-in component."""
+    """Tell whether a plug-in has registered this name, even if a built-in component has it too."""
     wanted = kind, name.strip().lower()
-    installed = [(kind, own) for own in installed_components(kind) if own not in _built_ins(kind)]
+    installed = [(kind, own) for own in _installed(kind) if own not in _built_ins(kind)]
     return any((own_kind, own.lower()) == wanted for table in (*user_entries(), installed) for own_kind, own in table)
 
 
-def adopt_entries(components: Mapping[tuple[str, str], Any], loaders: Mapping[tuple[str, str], Loader]) -> None:
-    """Take over another process's `user_entries`."""
+def adopt_entries(components: Mapping[tuple[str, str], object], loaders: Mapping[tuple[str, str], Loader]) -> None:
+    """Register what `user_entries` returned in another process."""
     for (kind, name), component in components.items():
         ClassFactory.__registry__.setdefault(kind, {})[name] = component
     for (kind, name), loader in loaders.items():
         ClassFactory._deferred.setdefault(kind, {})[name] = loader
 
 
-def _is_ours(component: Any) -> bool:
-    return _origin(component).startswith("vega.")
-
-
 def _copied(value: Any) -> Any:
     """Copy containers but not their members, which may be a model's weights."""
     if isinstance(value, dict):
-        (copied := copy.copy(value)).update({key: _copied(item) for key, item in value.items()})
+        copied = copy.copy(value)
+        copied.update({key: _copied(item) for key, item in value.items()})
         return copied
     return [_copied(item) for item in value] if isinstance(value, list) else value
 
 
-def _origin(component: Any) -> str:
+def _qualified_name(component: object) -> str:
     return f"{getattr(component, '__module__', '?')}.{getattr(component, '__qualname__', component)}"
 
 
-def _import(module_name: str, attribute: str, kind: str | None = None) -> Any:
+def _import(module_name: str, attribute: str, kind: str | None = None) -> object:
     module = importlib.import_module(module_name)
     registered = ClassFactory.__registry__.get(kind or "", {})
     return registered[attribute] if attribute in registered else getattr(module, attribute)
@@ -214,17 +200,14 @@ def _borrowed(kind: str) -> dict[str, Loader]:
     return {name.lower(): partial(_borrow, module_name, name) for name in names.split()}
 
 
-def _borrow(module_name: str, name: str) -> Any:
+def _borrow(module_name: str, name: str) -> object:
     if not is_installed(package := module_name.partition(".")[0]):
         raise InputError(f"{name} comes from {package}; run: pip install {package}")
     return _import(module_name, name)
 
 
 def _name_in_running_step(kind: str) -> str:
-    try:
-        section: Any = current_scope().section
-    except LookupError:
-        section = {}
+    section = scope.section if (scope := running_scope()) else {}
     for key in kind.split("."):
         section = section.get(key) or {}
         section = {"type": section} if isinstance(section, str) else section
@@ -232,3 +215,21 @@ def _name_in_running_step(kind: str) -> str:
     if name := section.get("type", default):
         return str(name)
     raise ValueError(f"no name was given, and no running step names a {kind_label(kind)}")
+
+
+def _installed(kind: str) -> dict[str, Loader]:
+    """Return the components that installed packages declare as entry points, in a group such as `vega.network`."""
+    entries = _entry_points().get(_GROUP_PREFIX + kind_label(kind), {})
+    return {name: partial(_import, module, attribute, kind) for name, (module, attribute) in entries.items()}
+
+
+@cache
+def _entry_points() -> dict[str, dict[str, tuple[str, str]]]:
+    import importlib.metadata  # slow, and a run of built-in parts may never need it
+
+    groups: dict[str, dict[str, tuple[str, str]]] = {}
+    for distribution in importlib.metadata.distributions():
+        for entry in distribution.entry_points:
+            if entry.group.startswith(_GROUP_PREFIX):
+                groups.setdefault(entry.group, {}).setdefault(entry.name, (entry.module, entry.attr or entry.name))
+    return groups

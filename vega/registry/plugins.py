@@ -12,7 +12,7 @@ from types import ModuleType
 
 @dataclass(frozen=True)
 class Plugin:
-    """A module to import. A file's text is kept, so that workers run what the driver checked."""
+    """A plug-in's module or file. A file's text is kept, so that workers run what the driver checked."""
 
     module: str
     path: Path | None = None
@@ -20,9 +20,11 @@ class Plugin:
 
     @classmethod
     def from_file(cls, path: Path) -> "Plugin":
+        """Read a plug-in file, without running it."""
         return cls(_module_name(path), path, importlib.util.decode_source(path.read_bytes()))
 
     def load(self) -> None:
+        """Import the plug-in, which registers its components."""
         if self.path is None:
             importlib.import_module(self.module)
             return
@@ -39,6 +41,7 @@ class Plugin:
             raise
 
     def execute(self, module: ModuleType) -> None:
+        """Run the kept text in a module, so that tracebacks show that text even if the file has changed."""
         module.__file__ = filename = str(self.path)
         linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
         exec(compile(self.source, filename, "exec"), module.__dict__)

@@ -24,11 +24,13 @@ _HALF_ROOT = math.sqrt(0.5)
 
 
 class _Axis(ABC):
+    """Converts one hyperparameter's values to codes and back, and draws, mutates and embeds arrays of codes."""
+
     @abstractmethod
     def encode(self, value: Any) -> float: ...
 
     @abstractmethod
-    def decode(self, code: float) -> Any: ...
+    def decode(self, code: float) -> object: ...
 
     @abstractmethod
     def draw(self, count: int, rng: Generator) -> Array: ...
@@ -41,17 +43,17 @@ class _Axis(ABC):
 
 
 class _Line(_Axis):
-    """The code is the place between the ends."""
+    """The axis of a number, whose code is its place between the ends of its range, from 0 to 1."""
 
     def __init__(self, interval: Interval) -> None:
         self._interval = interval
         self._low, high = (math.log(end) if interval.log else end for end in (interval.low, interval.high))
         self._span = (high - self._low) or 1.0
 
-    def encode(self, value: Any) -> float:
+    def encode(self, value: float) -> float:
         return float(self._codes(np.asarray(value, float)))
 
-    def decode(self, code: float) -> Any:
+    def decode(self, code: float) -> object:
         value = float(self._values(np.asarray(code)))
         return round(value) if self._interval.whole else value
 
@@ -79,17 +81,17 @@ class _Line(_Axis):
 
 
 class _Choices(_Axis):
-    """The code is the choice's index. Numbers count as ordered even if they were declared as a CATEGORY."""
+    """The axis of a choice, whose code is its index. Numbers count as ordered even if declared as a CATEGORY."""
 
     def __init__(self, choice: Choice) -> None:
         numeric = all(type(value) in (int, float) for value in choice.choices)
         self._values = sorted(choice.choices) if numeric and not choice.ordered else choice.choices
         self._ordered = choice.ordered or numeric
 
-    def encode(self, value: Any) -> float:
+    def encode(self, value: object) -> float:
         return position(value, self._values)
 
-    def decode(self, code: float) -> Any:
+    def decode(self, code: float) -> object:
         return self._values[int(code)]
 
     def draw(self, count: int, rng: Generator) -> Array:
@@ -110,25 +112,22 @@ class _Choices(_Axis):
 
 
 class _Lists(_Axis):
-    """For values that are lists. The code is an index into the values met so far."""
+    """The axis of a list, whose code is an index into the lists met so far."""
 
     def __init__(self, parameter: Parameter) -> None:
         self._parameter = parameter
-        self.values: list[Any] = []
+        self.values: list[object] = []
         self.embedded: list[Array] = []
 
-    def encode(self, value: Any) -> float:
-        slots = [
-            place if item == 1 else zlib.crc32(f"{place}{item}".encode())
-            for place, item in enumerate(value)
-            if item != 0
-        ]
+    def encode(self, value: list[object]) -> float:
+        items = [(place, item) for place, item in enumerate(value) if item != 0]
+        slots = [place if item == 1 else zlib.crc32(f"{place}{item}".encode()) for place, item in items]
         counts = np.bincount(np.array(slots, int) % _MAX_COLUMNS, minlength=_MAX_COLUMNS)
         self.values.append(value)
         self.embedded.append(counts * min(1, 2 / math.sqrt(len(value))))
         return len(self.values) - 1
 
-    def decode(self, code: float) -> Any:
+    def decode(self, code: float) -> object:
         return self.values[int(code)]
 
     def draw(self, count: int, rng: Generator) -> Array:
@@ -143,21 +142,20 @@ class _Lists(_Axis):
         return np.array([self.embedded[int(code)] for code in codes]).reshape(len(codes), _MAX_COLUMNS)
 
 
-class Coding:
+class Encoder:
+    """Converts a space's samples to rows of codes and back, and works on many rows at once."""
+
     def __init__(self, space: Space) -> None:
         self._space = space
         self._keys = list(space.parameters)
-        self._axes = [
-            _Line(p) if isinstance(p, Interval) else _Choices(p) if isinstance(p, Choice) else _Lists(p)
-            for p in space.parameters.values()
-        ]
+        self._axes = [_axis_of(parameter) for parameter in space.parameters.values()]
         self._kept = [0] * len(self._axes)
         example = self.draw(1, np.random.default_rng(0))
         # The parameter to which each column of an embedding belongs.
         self.owners = np.concatenate([[i] * part.shape[1] for i, part in enumerate(self._parts(example))]).astype(int)
 
     def encode(self, sample: Sample, rng: Generator) -> Array:
-        """Return a row that stays valid. Inactive parameters get random codes, for when a mutation activates them."""
+        """Return a trial's row, which stays valid. Inactive parameters get random codes, for a mutation to activate."""
         self.forget_candidates()
         pairs = zip(self._keys, self._axes, strict=True)
         row = [axis.encode(sample[key]) if key in sample else axis.draw(1, rng)[0] for key, axis in pairs]
@@ -165,22 +163,25 @@ class Coding:
         return np.array(row, float)
 
     def forget_candidates(self) -> None:
+        """Free the lists that only drawn and mutated rows refer to. Those rows are invalid afterwards."""
         for axis, kept in zip(self._axes, self._kept, strict=True):
             if isinstance(axis, _Lists):
                 del axis.values[kept:], axis.embedded[kept:]
 
     def decode(self, row: Array) -> Sample:
+        """Return the sample of a row, without its inactive parameters."""
         values = {key: axis.decode(code) for key, axis, code in zip(self._keys, self._axes, row, strict=True)}
         return self._space.complete(values, Random(0))
 
     def draw(self, count: int, rng: Generator) -> Array:
+        """Return `count` random rows, some of which may be forbidden."""
         return np.column_stack([axis.draw(count, rng) for axis in self._axes])
 
     def mutate(self, rows: Array, rng: Generator, largest_step: float) -> Array:
         """Change at least one active parameter of each row. How many, and by how much, varies from row to row."""
         count, width = rows.shape
-        luck = np.where(self._active(rows), rng.random(rows.shape), np.inf)
-        chosen = (luck == luck.min(1, keepdims=True)) | (luck < rng.random((count, 1)) ** 3)
+        lots = np.where(self._active(rows), rng.random(rows.shape), np.inf)
+        chosen = (lots == lots.min(1, keepdims=True)) | (lots < rng.random((count, 1)) ** 3)
         steps = largest_step * 0.05 ** rng.random(count)
         mutated = rows.copy()
         for column in range(width):
@@ -198,10 +199,12 @@ class Coding:
         return np.asarray((self._active(rows) == self._active(other[None])).all(1))
 
     def embed(self, rows: Array) -> Array:
+        """Return for each row the point between which distances are measured."""
         return np.hstack(self._parts(rows))
 
     def _parts(self, rows: Array) -> list[Array]:
-        active, parts = self._active(rows), []
+        active = self._active(rows)
+        parts = []
         for column, (key, axis) in enumerate(zip(self._keys, self._axes, strict=True)):
             part = axis.embed(rows[:, column])
             if key in self._space.conditions:
@@ -221,3 +224,9 @@ class Coding:
                     holds = [condition.holds({condition.parent: self._axes[parent].decode(code)}) for code in codes]
                     active[:, column] |= np.array(holds, bool)[places] & active[:, parent]
         return active
+
+
+def _axis_of(parameter: Parameter) -> _Axis:
+    if isinstance(parameter, Interval):
+        return _Line(parameter)
+    return _Choices(parameter) if isinstance(parameter, Choice) else _Lists(parameter)

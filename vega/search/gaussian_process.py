@@ -1,6 +1,6 @@
-"""A Gaussian process with a mean of zero, a Matérn-5/2 kernel and a weight for each parameter.
+"""A Gaussian process with a mean of zero, and the acquisition functions that score candidates under it.
 
-How promising a candidate is. Lower values of a target are better; higher scores are.
+Lower values of a target are better, and higher scores are better.
 """
 
 import math
@@ -30,15 +30,17 @@ _REFERENCE_MARGIN = 0.2
 
 @dataclass(frozen=True)
 class Kernel:
-    scales: Array  # of each column of the embedding
+    """A Matérn-5/2 covariance with a length scale for each parameter, plus a trend towards the edges of the space."""
+
+    scales: Array  # the inverse length scale of each column of the embedding
     signal: float
     noise: float
-    rim: Array  # for each column, its part in a trend from the middle of the space to its edges
+    edges: Array  # each column's part in a trend from the middle of the space to its edges
 
     def __call__(self, left: Array, right: Array) -> Array:
         distances = _distances(left * self.scales, right * self.scales)
         local = self.signal * (1 + distances + distances**2 / 3) * np.exp(-distances)
-        return np.asarray(local + np.outer(_outwardness(left, self.rim), _outwardness(right, self.rim)))
+        return np.asarray(local + np.outer(_edge_trend(left, self.edges), _edge_trend(right, self.edges)))
 
 
 def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: float) -> Kernel:
@@ -50,14 +52,15 @@ def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: 
     weight_prior = (math.log(_WEIGHTS_SUM / count), _WEIGHT_DEVIATION)
     means, deviations = np.array([*[weight_prior] * count, _SIGNAL_PRIOR, _NOISE_PRIOR]).T
     on_a_line = np.bincount(owners)[owners] == 1
-    rim = on_a_line * trend / math.sqrt(max(on_a_line.sum(), 1))
-    squares, outward = points**2, _outwardness(points, rim)
+    edges = on_a_line * trend / math.sqrt(max(on_a_line.sum(), 1))
+    squares, outward = points**2, _edge_trend(points, edges)
     shared = np.outer(outward, outward)
 
     def kernel_at(logs: Array) -> Kernel:
-        return Kernel(np.exp(logs[owners] / 2), math.exp(logs[-2]), math.exp(logs[-1]) + _JITTER, rim)
+        return Kernel(np.exp(logs[owners] / 2), math.exp(logs[-2]), math.exp(logs[-1]) + _JITTER, edges)
 
-    def surprise(logs: Array) -> tuple[float, Array]:
+    def objective(logs: Array) -> tuple[float, Array]:
+        """Return the negative log posterior of the kernel's parameters, and its gradient, divided by the size."""
         kernel = kernel_at(logs)
         scaled = points * kernel.scales
         distances = _distances(scaled, scaled)
@@ -71,21 +74,20 @@ def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: 
         residual = inverse - np.outer(alpha, alpha)
         pull = residual * slope
         by_column = (squares.T @ pull.sum(1) - (points * (pull @ points)).sum(0)) * kernel.scales**2 * (-5 / 6)
-        gradient = [
-            *np.bincount(owners, by_column),
-            (residual * covariance).sum() / 2,
-            residual.trace() * kernel.noise / 2,
-        ]
+        by_signal, by_noise = (residual * covariance).sum() / 2, residual.trace() * kernel.noise / 2
+        gradient = [*np.bincount(owners, by_column), by_signal, by_noise]
         offsets = (logs - means) / deviations
         value = targets @ alpha / 2 + np.log(lower.diagonal()).sum() + offsets @ offsets / 2
         return value / size, (np.array(gradient) + offsets / deviations) / size
 
     bounds = list(zip(means - 6 * deviations, means + 4 * deviations, strict=True))
     options = {"maxiter": _FIT_ITERATIONS, "ftol": 1e-4}
-    return kernel_at(minimize(surprise, means, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x)
+    return kernel_at(minimize(objective, means, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x)
 
 
 class Posterior:
+    """The Gaussian process after it has seen targets at some points."""
+
     def __init__(self, kernel: Kernel, points: Array, targets: Array) -> None:
         self.kernel, self.points, self.targets = kernel, points, targets
         lower = _cholesky(kernel(points, points), kernel.noise)
@@ -93,20 +95,21 @@ class Posterior:
         self._alpha = self._root.T @ (self._root @ targets)
 
     def predict(self, points: Array, noise_share: float = 1.0) -> tuple[Array, Array]:
-        """Return the mean and deviation of a new result, with so much of the noise counted in."""
+        """Return the mean and standard deviation of a new result at each point, counting in a share of the noise."""
         covariance = self.kernel(points, self.points)
         explained = np.square(covariance @ self._root.T).sum(1)
-        prior = self.kernel.signal + _outwardness(points, self.kernel.rim) ** 2
+        prior = self.kernel.signal + _edge_trend(points, self.kernel.edges) ** 2
         variance = np.maximum(prior - explained, 0) + self.kernel.noise * noise_share + _JITTER**2
         return covariance @ self._alpha, np.sqrt(variance)
 
     def assuming(self, points: Array, targets: Array) -> "Posterior":
+        """Return the posterior that would follow from some further results."""
         return Posterior(self.kernel, np.vstack([self.points, points]), np.concatenate([self.targets, targets]))
 
 
-def _outwardness(points: Array, rim: Array) -> Array:
-    """For uniform points, each column's term has mean 0 and variance about 1."""
-    return np.asarray((12 * (points - 0.5) ** 2 - 1) @ rim)
+def _edge_trend(points: Array, edges: Array) -> Array:
+    """Return how near the edges each point is. For uniform points, a column's term has mean 0 and variance near 1."""
+    return np.asarray((12 * (points - 0.5) ** 2 - 1) @ edges)
 
 
 def _distances(left: Array, right: Array) -> Array:
@@ -126,7 +129,7 @@ def _cholesky(covariance: Array, noise: float) -> Array:
 
 @dataclass(frozen=True)
 class Warp:
-    """A logarithm that spreads out the good results and squeezes the disasters, then standardises."""
+    """A transform of results into targets: a logarithm that spreads out the good ones, and then standardisation."""
 
     floor: float
     unit: float
@@ -135,7 +138,7 @@ class Warp:
 
     @classmethod
     def of(cls, values: Array, caution: float) -> "Warp":
-        """Zero, which the model expects of the unknown, is the average, or with `caution` the upper quartile."""
+        """Fit a warp to results. Its zero, the prior mean, is their average, or with `caution` their upper quartile."""
         best = values.min()
         unit = float(np.median(values) - best) or float(values.max() - best) or 1.0
         # Where trials can crowd ever closer to the best, their median would have us chase ever smaller gains.
@@ -148,11 +151,13 @@ class Warp:
         return (logs - self.zero) / self.deviation
 
     def undo(self, targets: Array) -> Array:
+        """Turn warped targets back into the objective's own units."""
         logs = np.minimum(targets * self.deviation + self.zero, 50)
         return np.asarray((np.exp(logs) - _WARP_OFFSET) * self.unit + self.floor)
 
 
 def log_expected_improvement(mean: Array, deviation: Array, best: float) -> Array:
+    """Return the logarithm of the expected amount by which a normal variable falls below `best`."""
     gain = np.maximum((best - mean) / deviation, -1e3)
     # Far below the best, the two terms of the usual formula cancel; this form keeps their difference.
     low = np.minimum(gain, 0)
@@ -173,13 +178,13 @@ class HypervolumeGain:
         rays = np.abs(rng.standard_normal((_DIRECTIONS, front.shape[1]))) + 1e-9
         self._rays = rays / np.linalg.norm(rays, axis=1, keepdims=True)
         half = rng.standard_normal((front.shape[1], _DRAWS // 2))
-        self._luck = np.hstack([half, -half]) * 1.3
+        self._noise = np.hstack([half, -half]) * 1.3
         self._reached = self._reach(list(front.T)).max(0)
 
     def __call__(self, predictions: Sequence[tuple[Array, Array]], warps: Sequence[Warp]) -> Array:
         outcomes = [
-            warp.undo(mean[:, None] + deviation[:, None] * luck)
-            for (mean, deviation), warp, luck in zip(predictions, warps, self._luck, strict=True)
+            warp.undo(mean[:, None] + deviation[:, None] * noise)
+            for (mean, deviation), warp, noise in zip(predictions, warps, self._noise, strict=True)
         ]
         excess = self._reach(outcomes) - self._reached
         # The second term ranks candidates of which no draw gains anything.

@@ -1,4 +1,4 @@
-"""The kinds of hyperparameter: how each is drawn, and its points on a grid."""
+"""The kinds of hyperparameter: how each is drawn and mutated, and its points on a grid."""
 
 import copy
 import itertools
@@ -7,21 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
-from typing import Any
-
-
-def same(left: Any, right: Any) -> bool:
-    """Equality under which true is not 1."""
-    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
-
-
-def position(value: Any, choices: Iterable[Any]) -> int:
-    return next(index for index, choice in enumerate(choices) if same(choice, value))
+from typing import Any, cast
 
 
 class Parameter(ABC):
+    """The values that one hyperparameter can take, and their distribution."""
+
     @abstractmethod
-    def draw(self, rng: Random) -> Any: ...
+    def draw(self, rng: Random) -> Any:
+        """Return a random value from the distribution."""
 
     @abstractmethod
     def size(self) -> float:
@@ -32,7 +26,8 @@ class Parameter(ABC):
         """Yield every value of a finite parameter."""
 
     @abstractmethod
-    def contains(self, value: Any) -> bool: ...
+    def contains(self, value: object) -> bool:
+        """Tell whether the hyperparameter can take this value."""
 
     def mutate(self, value: Any, rng: Random) -> Any:
         """Return a value near this one, for evolution."""
@@ -43,9 +38,11 @@ class Parameter(ABC):
         return self.mutate(value, rng)
 
     def grid(self) -> Iterator[Any]:
+        """Yield the values that a grid search tries."""
         return self.values()
 
     def grid_size(self) -> float:
+        """Return the number of points on the grid, which is infinity for a range without `slice`."""
         return self.size()
 
     def probes(self) -> list[Any]:
@@ -55,6 +52,8 @@ class Parameter(ABC):
 
 @dataclass(frozen=True)
 class Choice(Parameter):
+    """One of a list of values. If they are `ordered`, a mutation moves to a neighbour."""
+
     choices: tuple[Any, ...]
     ordered: bool = False
 
@@ -70,10 +69,10 @@ class Choice(Parameter):
     def probes(self) -> list[Any]:
         return list(self.choices)
 
-    def contains(self, value: Any) -> bool:
+    def contains(self, value: object) -> bool:
         return any(same(value, choice) for choice in self.choices)
 
-    def mutate(self, value: Any, rng: Random) -> Any:
+    def mutate(self, value: object, rng: Random) -> object:
         own = position(value, self.choices)
         others = [i for i in range(len(self.choices)) if i != own and (not self.ordered or abs(i - own) == 1)]
         return copy.deepcopy(self.choices[rng.choice(others or [own])])
@@ -81,7 +80,7 @@ class Choice(Parameter):
 
 @dataclass(frozen=True)
 class Interval(Parameter):
-    """Numbers from `low` to `high`, both included."""
+    """A number from `low` to `high`, both included, with `slices` points on a grid."""
 
     low: float
     high: float
@@ -97,7 +96,9 @@ class Interval(Parameter):
         return self._clip(self._between(rng.random(), self.high))
 
     def size(self) -> float:
-        return self.high - self.low + 1 if self.whole else 1 if self.low == self.high else math.inf
+        if self.whole:
+            return self.high - self.low + 1
+        return 1 if self.low == self.high else math.inf
 
     def values(self) -> Iterator[float]:
         return iter(range(int(self.low), int(self.high) + 1) if self.whole else [self.low])
@@ -116,21 +117,23 @@ class Interval(Parameter):
     def probes(self) -> list[float]:
         return [self.low, self.high]
 
-    def contains(self, value: Any) -> bool:
-        return type(value) in ((int,) if self.whole else (int, float)) and self.low <= value <= self.high
+    def contains(self, value: object) -> bool:
+        is_own_type = type(value) is int or (type(value) is float and not self.whole)
+        return is_own_type and self.low <= cast(float, value) <= self.high
 
     def mutate(self, value: float, rng: Random) -> float:
         shift = rng.gauss(0, 0.15)
-        return self._moved(
-            value, value * (self.high / self.low) ** shift if self.log else value + (self.high - self.low) * shift
-        )
+        if self.log:
+            return self._moved(value, value * (self.high / self.low) ** shift)
+        return self._moved(value, value + (self.high - self.low) * shift)
 
     def perturb(self, value: float, rng: Random) -> float:
         return self._moved(value, value * rng.choice((0.9, 1.1))) if value else self.mutate(value, rng)
 
     def _moved(self, value: float, target: float) -> float:
         if self.whole:
-            target = round(target) if round(target) != value else value + (1 if target > value else -1)
+            step = 1 if target > value else -1  # so that it does not round back to where it was
+            target = round(target) if round(target) != value else value + step
         return self._clip(target)
 
     def _between(self, fraction: float, high: float) -> float:
@@ -146,25 +149,26 @@ class Interval(Parameter):
 
 @dataclass(frozen=True)
 class Arrangement(Parameter):
-    """An ordered selection of different choices."""
+    """An ordered list of `count` different choices."""
 
-    choices: tuple[Any, ...]
+    choices: tuple[object, ...]
     count: int
 
-    def draw(self, rng: Random) -> list[Any]:
+    def draw(self, rng: Random) -> list[object]:
         return copy.deepcopy(rng.sample(self.choices, self.count))
 
     def size(self) -> float:
         return math.perm(len(self.choices), self.count)
 
-    def values(self) -> Iterator[list[Any]]:
+    def values(self) -> Iterator[list[object]]:
         return (copy.deepcopy(list(chosen)) for chosen in itertools.permutations(self.choices, self.count))
 
-    def contains(self, value: Any) -> bool:
+    def contains(self, value: object) -> bool:
         return isinstance(value, list) and len(value) == self.count == sum(choice in value for choice in self.choices)
 
-    def mutate(self, value: list[Any], rng: Random) -> list[Any]:
-        changed, place, newcomer = copy.deepcopy(value), rng.randrange(self.count), rng.choice(self.choices)
+    def mutate(self, value: list[object], rng: Random) -> list[object]:
+        changed = copy.deepcopy(value)
+        place, newcomer = rng.randrange(self.count), rng.choice(self.choices)
         if newcomer in changed:
             changed[changed.index(newcomer)] = changed[place]
         changed[place] = copy.deepcopy(newcomer)
@@ -173,7 +177,7 @@ class Arrangement(Parameter):
 
 @dataclass(frozen=True)
 class Bits(Parameter):
-    """Exactly `ones` ones, or else each bit 1 with a probability drawn from `density`."""
+    """A list of bits with exactly `ones` ones, or else each 1 with a probability that is drawn from `density`."""
 
     length: int
     ones: int | None = None
@@ -186,22 +190,19 @@ class Bits(Parameter):
         return [int(rng.random() < probability) for _ in range(self.length)]
 
     def size(self) -> float:
-        return (
-            float("inf")
-            if self.length > 1000
-            else 2**self.length
-            if self.ones is None
-            else math.comb(self.length, self.ones)
-        )
+        if self.length > 1000:  # the count would not fit in a float
+            return math.inf
+        return 2**self.length if self.ones is None else math.comb(self.length, self.ones)
 
     def values(self) -> Iterator[list[int]]:
         if self.ones is None:
             return map(list, itertools.product((0, 1), repeat=self.length))
         return map(self._with_ones, itertools.combinations(range(self.length), self.ones))
 
-    def contains(self, value: Any) -> bool:
-        is_bits = isinstance(value, list) and len(value) == self.length and all(bit in (0, 1) for bit in value)
-        return is_bits and self.ones in (None, sum(value))
+    def contains(self, value: object) -> bool:
+        if not (isinstance(value, list) and len(value) == self.length):
+            return False
+        return all(bit in (0, 1) for bit in value) and self.ones in (None, sum(value))
 
     def mutate(self, value: list[int], rng: Random) -> list[int]:
         changed = list(value)
@@ -213,14 +214,14 @@ class Bits(Parameter):
                 changed[place], changed[other] = changed[other], changed[place]
         return changed
 
-    def _with_ones(self, positions: Any) -> list[int]:
+    def _with_ones(self, positions: Iterable[int]) -> list[int]:
         chosen = set(positions)
-        return [int(position in chosen) for position in range(self.length)]
+        return [int(index in chosen) for index in range(self.length)]
 
 
 @dataclass(frozen=True)
 class Half(Parameter):
-    """All ones or, with probability `prune_ratio`, about half of them in a multiple of 16."""
+    """A channel mask of all ones or, with probability `prune_ratio`, of about half as many in a multiple of 16."""
 
     length: int
     prune_ratio: float = 0.2
@@ -241,5 +242,15 @@ class Half(Parameter):
         yield [1] * self.length
         yield from self._pruned.values() if self._pruned else ()
 
-    def contains(self, value: Any) -> bool:
+    def contains(self, value: object) -> bool:
         return value == [1] * self.length or (self._pruned is not None and self._pruned.contains(value))
+
+
+def same(left: object, right: object) -> bool:
+    """Tell whether two values are equal, where True does not count as 1 nor False as 0."""
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
+
+
+def position(value: object, choices: Iterable[object]) -> int:
+    """Return the index of the first choice that is the `same` as a value."""
+    return next(index for index, choice in enumerate(choices) if same(choice, value))

@@ -1,8 +1,6 @@
-"""A search space: parameters, the conditions that switch them on, and combinations that must not occur.
+"""Search spaces: hyperparameters with their conditions, and built-in spaces of networks that expand into those."""
 
-A search space that is written in a few options, and spells itself out for the step's network.
-"""
-
+import itertools
 import json
 import math
 from abc import ABC, abstractmethod
@@ -21,21 +19,20 @@ Sample = dict[str, Any]
 
 MAX_DRAWS = 2_000
 _MAX_DEAD_ENDS = 100_000
-OWN_KEYS = ("type", "hyperparameters", "condition", "forbidden")  # a user may add to what a space spells out
-
-
-def sample_key(sample: Mapping[str, Any]) -> str:
-    return json.dumps(sample, sort_keys=True)
+OWN_KEYS = ("type", "hyperparameters", "condition", "forbidden")  # which a user may add to a built-in space
 
 
 @dataclass(frozen=True)
 class Condition:
+    """A test of a parent hyperparameter's value, which makes a child hyperparameter active."""
+
     parent: str
     values: tuple[Any, ...]
     negated: bool = False
-    interval: bool = False
+    interval: bool = False  # `values` are the two ends of a range
 
     def holds(self, sample: Sample) -> bool:
+        """Tell whether the parent is active in this sample and passes the test."""
         if self.parent not in sample:
             return False
         if self.interval:
@@ -45,25 +42,32 @@ class Condition:
 
 @dataclass(frozen=True)
 class Space:
+    """The hyperparameters of a search, the conditions that make them active, and the forbidden combinations."""
+
     parameters: dict[str, Parameter]  # parents before their children
     conditions: dict[str, list[Condition]] = field(default_factory=dict)  # by child; one that holds suffices
     forbidden: tuple[Sample, ...] = ()
 
     def is_active(self, key: str, sample: Sample) -> bool:
+        """Tell whether a hyperparameter needs a value, given those of its parents in the sample."""
         return key not in self.conditions or any(condition.holds(sample) for condition in self.conditions[key])
 
     def is_forbidden(self, sample: Sample) -> bool:
+        """Tell whether a sample has all the values of some forbidden combination."""
         return any(all(key in sample and same(sample[key], v) for key, v in rule.items()) for rule in self.forbidden)
 
     def contains(self, sample: Sample) -> bool:
-        active = {key for key in self.parameters if self.is_active(key, sample)} if self.has_values(sample) else None
-        return active == sample.keys() and not self.is_forbidden(sample)
+        """Tell whether a sample has exactly the active keys, within their ranges, and is not forbidden."""
+        if not self.has_values(sample) or self.is_forbidden(sample):
+            return False
+        return sample.keys() == {key for key in self.parameters if self.is_active(key, sample)}
 
     def has_values(self, sample: Sample) -> bool:
+        """Tell whether every key of a sample is a hyperparameter, with a value in its range."""
         return all(key in self.parameters and self.parameters[key].contains(value) for key, value in sample.items())
 
-    def complete(self, given: Mapping[str, Any], rng: Random) -> Sample:
-        """Keep the given values that are active, and draw the other active ones."""
+    def complete(self, given: Mapping[str, object], rng: Random) -> Sample:
+        """Return a sample that keeps the given values that are active, and draws the other active ones."""
         sample: Sample = {}
         for key, parameter in self.parameters.items():
             if self.is_active(key, sample):
@@ -71,11 +75,12 @@ class Space:
         return sample
 
     def mutate(self, sample: Sample, rng: Random) -> Sample:
-        """Change one value. The result may be forbidden."""
+        """Return a sample with one value changed. It may be forbidden."""
         key = rng.choice(list(sample))
         return self.complete(sample | {key: self.parameters[key].mutate(sample[key], rng)}, rng)
 
     def draw(self, rng: Random) -> Sample:
+        """Return a random sample that is not forbidden."""
         for _ in range(MAX_DRAWS):
             if not self.is_forbidden(sample := self.complete({}, rng)):
                 return sample
@@ -91,11 +96,13 @@ class Space:
         return self._product(lambda parameter: parameter.values())
 
     def grid(self) -> Iterator[Sample]:
+        """Yield every cell of the grid that is not forbidden."""
         return self._product(lambda parameter: parameter.grid())
 
-    def _product(self, axis: Callable[[Parameter], Iterator[Any]]) -> Iterator[Sample]:
+    def _product(self, axis: Callable[[Parameter], Iterator[object]]) -> Iterator[Sample]:
         """Go through the axes lazily, the last one fastest, skipping inactive ones and forbidden branches."""
-        keys, dead_ends = list(self.parameters), 0
+        keys = list(self.parameters)
+        dead_ends = 0
 
         def extend(sample: Sample, position: int) -> Iterator[Sample]:
             nonlocal dead_ends
@@ -122,42 +129,37 @@ class Space:
             for value in parameter.probes():
                 if len(found) < most and not any(key in sample and same(sample[key], value) for sample in found):
                     tries = (self.complete({key: value}, rng) for _ in range(50))
-                    found += [s for s in [next((s for s in tries if key in s and not self.is_forbidden(s)), None)] if s]
+                    found += itertools.islice((s for s in tries if key in s and not self.is_forbidden(s)), 1)
         return found
-
-
-class NeedsData(Exception):
-    """The space cannot be spelt out in a check that reads no data."""
 
 
 @dataclass(frozen=True)
 class SpaceExpansion:
-    """All keys are relative to the network."""
+    """What a built-in space adds to `search_space` and `model_desc`. All keys are relative to the network."""
 
     parameters: list[dict[str, Any]]
     places: dict[str, Any] = field(default_factory=dict)  # the lists that the parameters index
     forbidden: list[Sample] = field(default_factory=list)
 
 
-def categories(key: str, values: Iterable[Any]) -> dict[str, Any]:
-    return {"key": key, "type": "CATEGORY", "range": list(values)}
-
-
-def levels(key: str, values: Iterable[Any]) -> dict[str, Any]:
-    return {"key": key, "type": "ORDINAL", "range": sorted(values)}
+def sample_key(sample: Mapping[str, object]) -> str:
+    """Return a text that is equal for equal samples, for use as a key."""
+    return json.dumps(sample, sort_keys=True)
 
 
 class NetworkSpace(ABC):
-    """Its fields are its keys in `search_space`. What is not searched is set in `model.model_desc`."""
+    """A built-in space of networks. Its fields are keys of `search_space`; `model_desc` sets what is not searched."""
 
-    networks: ClassVar[tuple[str, ...]] = ()  # that it can search, the usual one first; none for any
+    networks: ClassVar[tuple[str, ...]] = ()  # the types that it can search, the default first; empty for any
 
     @abstractmethod
-    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion: ...
+    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
+        """Return the ordinary hyperparameters that this space stands for, for a network's description."""
 
     def spelt_into(self, step: Node, data: DataShape | None) -> Node:
-        desc, prefix = typed(step["model"]["model_desc"]), ""
-        network = desc
+        """Return the step's sections with this space expanded into ordinary hyperparameters."""
+        desc = network = typed(step["model"]["model_desc"])
+        prefix = ""
         if self.networks:
             prefix, network = unwrapped(desc)
             if not network["type"].given:
@@ -168,6 +170,20 @@ class NetworkSpace(ABC):
         return with_spelling(step.with_path("model.model_desc", desc), self.spell(network, data), prefix)
 
 
+class NeedsData(Exception):
+    """A built-in space depends on the data, and so cannot be expanded in a check that reads none."""
+
+
+def categories(key: str, values: Iterable[object]) -> dict[str, Any]:
+    """Return the entry of a hyperparameter that takes one of some unordered values."""
+    return {"key": key, "type": "CATEGORY", "range": list(values)}
+
+
+def levels(key: str, values: Iterable[Any]) -> dict[str, Any]:
+    """Return the entry of a hyperparameter that takes one of some numbers, in rising order."""
+    return {"key": key, "type": "ORDINAL", "range": sorted(values)}
+
+
 def unwrapped(desc: Node) -> tuple[str, Node]:
     """Return the network inside a list of one module, and the prefix of its keys."""
     names = [item.as_text for item in desc["modules"].items]
@@ -175,7 +191,7 @@ def unwrapped(desc: Node) -> tuple[str, Node]:
 
 
 def with_spelling(step: Node, spelling: SpaceExpansion, prefix: str = "") -> Node:
-    """Add to the step's own hyperparameters, of which one with the same key wins."""
+    """Return the step's sections with an expansion added. The step's own hyperparameter of the same key wins."""
     own, origin = step["search_space"], step["search_space"].origin
     taken = {entry["key"].as_text for entry in own["hyperparameters"].items}
     parameters = [entry | {"key": f"network.{prefix}{entry['key']}"} for entry in spelling.parameters]

@@ -1,7 +1,4 @@
-"""A `search_space` section to a space.
-
-One entry of `hyperparameters` to a parameter.
-"""
+"""Reading a `search_space` section into a `Space`, and reporting its mistakes."""
 
 import graphlib
 import itertools
@@ -9,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Literal
+from typing import Literal
 
 from vega.config.binding import Count, Fraction, build, expect_mapping
 from vega.config.diagnostics import Diagnostics, raising, suggestion
@@ -19,28 +16,172 @@ from vega.errors import SettingError
 from vega.search.parameters import Arrangement, Bits, Choice, Half, Interval, Parameter, same
 from vega.search.space import Condition, Sample, Space, sample_key
 
+_MAX_PARAMETERS = 500
 _MAX_BITS = 100_000
 _MAX_NODES = 300
 _MAX_ARRANGED = 100
 _MAX_INTEGER = 2**53
 
-TypeName = Literal[
+_TypeName = Literal[
     "CATEGORY", "ORDINAL", "BOOL", "INT", "INT_EXP", "FLOAT", "FLOAT_EXP", "BINARY_CODE", "HALF", "ADJACENCY_LIST"
 ]
-MAX_PARAMETERS = 500
+
+
+def read_space(section: Mapping[str, object]) -> Space:
+    """Return the space of a plain `search_space` section, whose other keys are ignored. Raise ConfigError."""
+    with raising() as diagnostics:
+        space = SpaceReader(diagnostics).read(Node.of(section, Origin(path="search_space")), elsewhere=tuple(section))
+    assert space is not None
+    return space
+
+
+class SpaceReader:
+    """Reads one section as far as it can, so that one bad hyperparameter does not hide the other mistakes."""
+
+    def __init__(self, diagnostics: Diagnostics) -> None:
+        self._diagnostics = diagnostics
+        self._parameters: dict[str, Parameter] = {}
+        self.entries: dict[str, Node] = {}  # where each key is declared, broken or not
+
+    def read(self, section: Node, elsewhere: tuple[str, ...] = ()) -> Space | None:
+        """Return the space of the sound hyperparameters, or None. `elsewhere` are keys that something else reads."""
+        settings = build(_SpaceSettings, section, self._diagnostics, elsewhere=elsewhere)
+        if settings is None:
+            return None
+        declared = settings.hyperparameters
+        if not declared.is_list or not 1 <= len(declared.items) <= _MAX_PARAMETERS:
+            message = f"needs a list of 1 to {_MAX_PARAMETERS} entries, each {{key, type, range}}"
+            self._diagnostics.error(declared, message)
+            return None
+        for entry in declared.items:
+            self._parameter(entry, settings.prune_ratio)
+        conditions: dict[str, list[Condition]] = {}
+        for entry in settings.condition.items:
+            if found := self._condition(entry):
+                conditions.setdefault(found[0], []).append(found[1])
+        rules = tuple(filter(None, map(self._rule, settings.forbidden.items)))
+        try:
+            order = self._parents_first(conditions)
+        except graphlib.CycleError as error:
+            self._diagnostics.error(settings.condition, f"the conditions form a cycle: {' -> '.join(error.args[1])}")
+            return None
+        space = Space({key: self._parameters[key] for key in order}, conditions, rules)
+        with self._diagnostics.blaming(settings.forbidden):
+            space.draw(Random(0))
+            return space
+        return None
+
+    def _parameter(self, entry: Node, prune_ratio: float) -> None:
+        key = entry["key"].as_text
+        if key in self.entries and entry["key"].given:
+            self._diagnostics.error(entry["key"], f"'{key}' is already declared at {self.entries[key].origin}")
+            return
+        self.entries[key] = entry
+        if settings := build(_ParameterSettings, entry, self._diagnostics):
+            with self._diagnostics.blaming(entry):
+                self._parameters[settings.key] = settings.parameter(prune_ratio)
+
+    def _known(self, key: str, node: Node) -> bool:
+        if key not in self.entries:
+            self._diagnostics.error(node, f"'{key}' is not a hyperparameter{suggestion(key, self.entries)}")
+        return key in self._parameters
+
+    def _condition(self, entry: Node) -> tuple[str, Condition] | None:
+        settings = build(_ConditionSettings, entry, self._diagnostics)
+        if settings is None:
+            return None
+        are_known = [self._known(settings.child, entry["child"]), self._known(settings.parent, entry["parent"])]
+        if not all(are_known):
+            return None
+        items = settings.range.items
+        if settings.type == "IN" and isinstance(self._parameters[settings.parent], Interval):
+            ends = [number for item in items if (number := as_number(item.value)) is not None]
+            if len(ends) == len(items) == 2 and ends[0] <= ends[1]:
+                return settings.child, Condition(settings.parent, tuple(ends), interval=True)
+            self._diagnostics.error(settings.range, "IN takes [low, high] when the parent is a number")
+        elif not items or (settings.type == "EQUAL" and len(items) > 1):
+            self._diagnostics.error(settings.range, "EQUAL takes exactly one value, and IN or NOT_EQUAL one or more")
+        else:
+            values = tuple(self._value_of(settings.parent, item) for item in items)
+            return settings.child, Condition(settings.parent, values, negated=settings.type == "NOT_EQUAL")
+        return None
+
+    def _rule(self, entry: Node) -> Sample | None:
+        if not expect_mapping(entry, self._diagnostics):
+            return None
+        are_known = [self._known(key, node) for key, node in entry.entries.items()]  # each reports its own mistake
+        if not all(are_known):
+            return None
+        return {key: self._value_of(key, node) for key, node in entry.entries.items()}
+
+    def _value_of(self, key: str, node: Node) -> object:
+        """Return the parameter's own spelling of a value, and complain if it can never have it."""
+        parameter, value = self._parameters[key], node.plain()
+        if isinstance(parameter, Choice):
+            for read in (lambda choice: choice, _unquoted):
+                for choice in parameter.choices:
+                    if same(read(choice), read(value)):
+                        return choice
+            hint = suggestion(node.as_text, map(str, parameter.choices))
+            self._diagnostics.error(node, f"'{key}' is never {node.as_text}{hint}")
+        elif isinstance(parameter, Interval):
+            value = as_number(value)
+            if value is None or not parameter.low <= value <= parameter.high:
+                span = f"{parameter.low} to {parameter.high}"
+                self._diagnostics.error(node, f"'{key}' is never {node.as_text}: it is {span}")
+        return value
+
+    def _parents_first(self, conditions: dict[str, list[Condition]]) -> list[str]:
+        parents = {key: [condition.parent for condition in conditions.get(key, [])] for key in self._parameters}
+        graphlib.TopologicalSorter(parents).prepare()
+        order: dict[str, None] = {}
+
+        def place(key: str) -> None:
+            for parent in parents[key]:
+                if parent not in order:
+                    place(parent)
+            order.setdefault(key)
+
+        for key in parents:  # otherwise as declared, which is the order of a grid's axes
+            place(key)
+        return list(order)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParameterSettings:
+class _SpaceSettings:
+    """The keys of the `search_space` section."""
+
+    type: str = "SearchSpace"
+    hyperparameters: Node
+    condition: Node
+    forbidden: Node
+    prune_ratio: Fraction = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ConditionSettings:
+    """The keys of one entry of `condition`."""
+
+    key: str = ""  # only a label
+    child: str
+    parent: str
+    type: Literal["EQUAL", "NOT_EQUAL", "IN"]
+    range: Node
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ParameterSettings:
+    """The keys of one entry of `hyperparameters`."""
+
     key: str
-    type: TypeName
+    type: _TypeName
     range: Node
     slice: Count | None = None
     sample_num: Count | None = None
     generator: Literal["AdjacencyList", "BinaryList"] | None = None
 
     def parameter(self, prune_ratio: float) -> Parameter:
-        """Raises SettingError."""
+        """Return the hyperparameter that the entry describes, or raise SettingError."""
         if not all(self.key.split(".")):
             raise SettingError("key", f"{self.key!r} has an empty part")
         if self.type == "BOOL":
@@ -111,145 +252,9 @@ class ParameterSettings:
         return numbers
 
 
-def _identity(value: Any) -> str:
+def _identity(value: object) -> str:
     return sample_key({"": int(value) if isinstance(value, float) and value.is_integer() else value})
 
 
-@dataclass(frozen=True, kw_only=True)
-class SpaceSettings:
-    type: str = "SearchSpace"
-    hyperparameters: Node
-    condition: Node
-    forbidden: Node
-    prune_ratio: Fraction = 0.2
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConditionSettings:
-    key: str = ""  # only a label
-    child: str
-    parent: str
-    type: Literal["EQUAL", "NOT_EQUAL", "IN"]
-    range: Node
-
-
-def read_space(section: Mapping[str, object]) -> Space:
-    """Return the space of a plain `search_space` section, whose other keys are ignored. Raise ConfigError."""
-    with raising() as diagnostics:
-        space = SpaceReader(diagnostics).read(Node.of(section, Origin(path="search_space")), elsewhere=tuple(section))
-    assert space is not None
-    return space
-
-
-class SpaceReader:
-    """Reads what it can, so that one bad parameter does not hide the other mistakes."""
-
-    def __init__(self, diagnostics: Diagnostics) -> None:
-        self._diagnostics = diagnostics
-        self._parameters: dict[str, Parameter] = {}
-        self.entries: dict[str, Node] = {}  # where each key is declared, broken or not
-
-    def read(self, section: Node, elsewhere: tuple[str, ...] = ()) -> Space | None:
-        settings = build(SpaceSettings, section, self._diagnostics, elsewhere=elsewhere)
-        if settings is None:
-            return None
-        declared = settings.hyperparameters
-        if not declared.is_list or not 1 <= len(declared.items) <= MAX_PARAMETERS:
-            self._diagnostics.error(
-                declared, f"needs a list of 1 to {MAX_PARAMETERS} entries, each {{key, type, range}}"
-            )
-            return None
-        for entry in declared.items:
-            self._parameter(entry, settings.prune_ratio)
-        conditions: dict[str, list[Condition]] = {}
-        for entry in settings.condition.items:
-            if found := self._condition(entry):
-                conditions.setdefault(found[0], []).append(found[1])
-        rules = tuple(filter(None, map(self._rule, settings.forbidden.items)))
-        try:
-            order = self._parents_first(conditions)
-        except graphlib.CycleError as error:
-            self._diagnostics.error(settings.condition, f"the conditions form a cycle: {' -> '.join(error.args[1])}")
-            return None
-        space = Space({key: self._parameters[key] for key in order}, conditions, rules)
-        with self._diagnostics.blaming(settings.forbidden):
-            space.draw(Random(0))
-            return space
-        return None
-
-    def _parameter(self, entry: Node, prune_ratio: float) -> None:
-        key = entry["key"].as_text
-        if key in self.entries and entry["key"].given:
-            self._diagnostics.error(entry["key"], f"'{key}' is already declared at {self.entries[key].origin}")
-            return
-        self.entries[key] = entry
-        if settings := build(ParameterSettings, entry, self._diagnostics):
-            with self._diagnostics.blaming(entry):
-                self._parameters[settings.key] = settings.parameter(prune_ratio)
-
-    def _known(self, key: str, node: Node) -> bool:
-        if key not in self.entries:
-            self._diagnostics.error(node, f"'{key}' is not a hyperparameter{suggestion(key, self.entries)}")
-        return key in self._parameters
-
-    def _condition(self, entry: Node) -> tuple[str, Condition] | None:
-        settings = build(ConditionSettings, entry, self._diagnostics)
-        if not settings or not all([self._known(getattr(settings, r), entry[r]) for r in ("child", "parent")]):  # noqa: C419
-            return None
-        items = settings.range.items
-        if settings.type == "IN" and isinstance(self._parameters[settings.parent], Interval):
-            ends = [number for item in items if (number := as_number(item.value)) is not None]
-            if len(ends) == len(items) == 2 and ends[0] <= ends[1]:
-                return settings.child, Condition(settings.parent, tuple(ends), interval=True)
-            self._diagnostics.error(settings.range, "IN takes [low, high] when the parent is a number")
-        elif not items or (settings.type == "EQUAL" and len(items) > 1):
-            self._diagnostics.error(settings.range, "EQUAL takes exactly one value, and IN or NOT_EQUAL one or more")
-        else:
-            values = tuple(self._value_of(settings.parent, item) for item in items)
-            return settings.child, Condition(settings.parent, values, negated=settings.type == "NOT_EQUAL")
-        return None
-
-    def _rule(self, entry: Node) -> Sample | None:
-        if not expect_mapping(entry, self._diagnostics):
-            return None
-        are_known = [self._known(key, node) for key, node in entry.entries.items()]  # each reports its own mistake
-        if not all(are_known):
-            return None
-        return {key: self._value_of(key, node) for key, node in entry.entries.items()}
-
-    def _value_of(self, key: str, node: Node) -> Any:
-        """Return the parameter's own spelling of a value, and complain if it can never have it."""
-        parameter, value = self._parameters[key], node.plain()
-        if isinstance(parameter, Choice):
-            for read in (lambda choice: choice, _unquoted):
-                for choice in parameter.choices:
-                    if same(read(choice), read(value)):
-                        return choice
-            hint = suggestion(node.as_text, map(str, parameter.choices))
-            self._diagnostics.error(node, f"'{key}' is never {node.as_text}{hint}")
-        elif isinstance(parameter, Interval):
-            value = as_number(value)
-            if value is None or not parameter.low <= value <= parameter.high:
-                self._diagnostics.error(
-                    node, f"'{key}' is never {node.as_text}: it is {parameter.low} to {parameter.high}"
-                )
-        return value
-
-    def _parents_first(self, conditions: dict[str, list[Condition]]) -> list[str]:
-        parents = {key: [condition.parent for condition in conditions.get(key, [])] for key in self._parameters}
-        graphlib.TopologicalSorter(parents).prepare()
-        order: dict[str, None] = {}
-
-        def place(key: str) -> None:
-            for parent in parents[key]:
-                if parent not in order:
-                    place(parent)
-            order.setdefault(key)
-
-        for key in parents:  # otherwise as declared, which is the order of a grid's axes
-            place(key)
-        return list(order)
-
-
-def _unquoted(value: Any) -> Any:
+def _unquoted(value: object) -> object:
     return parse_scalar(value.lower()) if isinstance(value, str) else value

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from random import Random
 from typing import Any
 
-from vega.config.quota import Bound
+from vega.config.limits import Bound
 from vega.report.ranking import costs, is_finite
 from vega.report.records import Metrics, Objectives, TrialRecord
 from vega.search.space import Sample, Space, sample_key

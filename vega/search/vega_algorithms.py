@@ -1,9 +1,4 @@
-"""Vega's hyperparameter algorithms and their keys, as pairings of our searchers and schedulers.
-
-Those with rungs or rounds set the number of epochs themselves, as they did in Vega.
-
-Population-based augmentation (Ho, Liang, Stoica, Abbeel and Chen, 2019).
-"""
+"""Vega's hyperparameter algorithms and their keys, as pairings of our searchers and schedulers."""
 
 import bisect
 import itertools
@@ -25,7 +20,7 @@ from vega.search.scheduler import Eta, FullLength, Scheduler
 from vega.search.searcher import RandomSearcher, Searcher
 from vega.search.strategy import SearchProblem, Strategy
 
-Budget = Annotated[int, Field(ge=-1, le=10**9)]
+_TotalEpochs = Annotated[int, Field(ge=-1, le=10**9)]
 _NO_BUDGET = -1
 _MODEL_KEYS = vega_keys(no_effect="tuner prob_crossover prob_mutatation")
 _RANGES = {"probability": [tenths / 10 for tenths in range(11)], "level": list(range(11))}
@@ -33,6 +28,8 @@ _RANGES = {"probability": [tenths / 10 for tenths in range(11)], "level": list(r
 
 @dataclass(frozen=True, kw_only=True)
 class _SetsEpochs(Algorithm):
+    """An algorithm whose rungs or rounds decide the number of epochs, as they did in Vega."""
+
     sets_epochs: ClassVar[bool] = True
 
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
@@ -43,9 +40,9 @@ class _SetsEpochs(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class AshaPolicy:
-    """`total_epochs` is the sum over all trials, and decides the other two counts unless it is -1."""
+    """The `policy` of `AshaHpo`. `total_epochs`, the sum over all trials, decides the counts unless it is -1."""
 
-    total_epochs: Budget = 50
+    total_epochs: _TotalEpochs = 50
     max_epochs: Count = 81
     num_samples: Count = 9
     eta: Eta = 3
@@ -58,7 +55,7 @@ class AshaPolicy:
 
     @property
     def added_epochs(self) -> list[int]:
-        """What each rung adds to a trial."""
+        """The number of epochs that each rung adds to a trial."""
 
         def fits(rung: int) -> bool:
             if self.total_epochs == _NO_BUDGET:
@@ -69,12 +66,12 @@ class AshaPolicy:
 
     @property
     def trials(self) -> int:
+        """The number of trials to start, which is the most that `total_epochs` can pay for."""
         if self.total_epochs == _NO_BUDGET:
             return self.num_samples
         added = self.added_epochs
-        return bisect.bisect_right(
-            range(1, self.total_epochs + 1), self.total_epochs, key=lambda n: sum(n // a * a for a in added)
-        )
+        counts = range(1, self.total_epochs + 1)
+        return bisect.bisect_right(counts, self.total_epochs, key=lambda count: sum(count // a * a for a in added))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,11 +84,10 @@ class AshaHpo(_SetsEpochs):
         return RandomSearcher(problem)
 
     def _scheduler(self, problem: SearchProblem) -> Scheduler:
-        # One bracket of a set size keeps to the budget. A count of the user's own has no budget to keep.
+        # A bracket of a set size keeps to `total_epochs`, which does not apply if the user or a budget sets the counts.
         size = float("inf") if self.trials or problem.most_epochs else self.policy.trials
-        return Halving(
-            problem, list(itertools.accumulate(self.policy.added_epochs)), self.policy.eta, [(0, size)], thrifty=True
-        )
+        rungs = list(itertools.accumulate(self.policy.added_epochs))
+        return Halving(problem, rungs, self.policy.eta, [(0, size)], thrifty=True)
 
     def _usual_trials(self) -> int:
         return self.policy.trials
@@ -99,7 +95,9 @@ class AshaHpo(_SetsEpochs):
 
 @dataclass(frozen=True, kw_only=True)
 class BohbPolicy:
-    total_epochs: Budget = 81
+    """The `policy` of `BohbHpo`. `total_epochs`, the sum over all trials, decides the counts unless it is -1."""
+
+    total_epochs: _TotalEpochs = 81
     min_epochs: Count = 1
     max_epochs: Count = 81
     num_samples: Count = 40
@@ -116,16 +114,16 @@ class BohbPolicy:
 
     @cached_property
     def group(self) -> int:
-        """The trials of one of the `repeat_times` passes."""
+        """The number of trials in each of the `repeat_times` passes."""
         if self.total_epochs == _NO_BUDGET:
             return -(-self.num_samples // self.repeat_times)
         budget = self.total_epochs // self.repeat_times
-        # Cost does not always grow with the count, so look a little past the edge that halving finds.
+        # Cost does not always grow with the count, so look a little past the edge that bisection finds.
         edge = bisect.bisect_right(range(1, budget + 1), budget, key=self._cost)
         return max(count for count in range(max(edge, 1), edge + 200) if self._cost(count) <= budget)
 
     def schedule(self, count: int) -> tuple[list[int], list[tuple[int, int]]]:
-        """Cut trials into brackets of 1, eta, eta², … and a remainder. Returns the rungs and the brackets."""
+        """Return the rungs, and each bracket's first rung and size, for trials cut into 1, eta, eta² and so on."""
         sizes: list[int] = []
         while (left := count - sum(sizes)) > 0:
             sizes.append(min(self.eta ** len(sizes), left))
@@ -165,6 +163,8 @@ class BohbHpo(_SetsEpochs):
 
 @dataclass(frozen=True, kw_only=True)
 class BossPolicy(BohbPolicy):
+    """The `policy` of `BossHpo`, which makes two passes by default."""
+
     repeat_times: Count = 2
 
 
@@ -193,6 +193,8 @@ class BayesSearch(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class PbtPolicy:
+    """The `policy` of `PBTHpo`: the size of the population, the epochs of a round, and the number of rounds."""
+
     config_count: Count = 16
     each_epochs: Count = 3
     total_rungs: Count = 200
@@ -216,12 +218,17 @@ class PBTHpo(_SetsEpochs):
 
 @dataclass(frozen=True, kw_only=True)
 class PbaPolicy(PbtPolicy):
+    """The `policy` of `PBAHpo`, which has the keys of `PBTHpo`'s."""
+
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="total_epochs")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PBAHpo(PBTHpo):
-    """Population-based training of `trainer.augment`, for the operations in `search_space.transformers`, or all."""
+    """Population-based training of `trainer.augment`, for the operations in `search_space.transformers`, or all.
+
+    This is population-based augmentation (Ho, Liang, Stoica, Abbeel and Chen, 2019).
+    """
 
     policy: PbaPolicy = PbaPolicy()
     needs_network: ClassVar[bool] = True
@@ -235,12 +242,11 @@ class PBAHpo(PBTHpo):
             for key, values in _RANGES.items()
         ]
         searched = Node((*space["hyperparameters"].items, *entries), listed.origin)
-        return step.with_entries(
-            {"search_space": space.without("transformers").with_entries({"hyperparameters": searched})}
-        )
+        space = space.without("transformers").with_entries({"hyperparameters": searched})
+        return step.with_entries({"search_space": space})
 
 
 def _switched_on(listed: Node) -> dict[str, Node]:
-    """Take names, mappings of names to true or false, or a list of either."""
+    """Return the operations that are on, from names, mappings of names to true or false, or a list of either."""
     switches = [item.entries if item.is_mapping else {item.as_text: item} for item in listed.items]
     return {name: node for switch in switches for name, node in switch.items() if node.value}
