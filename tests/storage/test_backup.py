@@ -11,12 +11,12 @@ from helpers import BOWL, TASK, X, lines, results, run, search, start, status, t
 
 import vega
 from vega.pipeline import backup
-from vega.storage.backup import Sender, read_manifest, restore, take_still
+from vega.storage.backup import BackupUploader, read_manifest, restore, take_snapshot
 from vega.storage.files import write_text
 from vega.storage.layout import TaskFolder
 from vega.storage.remote import stores
 from vega.storage.remote.stores import FolderStore
-from vega.storage.remote.transfers import Remote, TransferFailed
+from vega.storage.remote.transfers import RemoteFiles, TransferFailed
 
 SETTINGS = {"task": {"backup_base_path": "saved", "backup_interval": "0.001"}}
 STATEFUL = """
@@ -68,16 +68,18 @@ def test_an_upload_that_is_cut_off_anywhere_leaves_one_whole_state(monkeypatch):
         for name in ("records.sqlite", "workers/checkpoint", f"workers/only-{version}", "output/model"):
             write_text(folder.root / name, "x" * version)
         states.append(tree(folder.root))
-        assert sender.send(take_still(folder, lambda path: path.write_text("x" * version), sender.stored), False)
+        assert uploader.upload(
+            take_snapshot(folder, lambda path: path.write_text("x" * version), uploader.stored), False
+        )
 
     def restored():
         restore(remote, read_manifest(remote), target := TaskFolder(Path(f"{cut}/{len(states)}")), lambda _: None)
         return tree(target.root)
 
     for cut in itertools.count(1):
-        folder, remote, states, allowed[0] = TaskFolder(Path(f"{cut}/task")), Remote(f"{cut}/saved"), [], 0
+        folder, remote, states, allowed[0] = TaskFolder(Path(f"{cut}/task")), RemoteFiles(f"{cut}/saved"), [], 0
         folder.output.mkdir(parents=True)
-        sender = Sender(remote, folder, None)
+        uploader = BackupUploader(remote, folder, None)
         send(1)
         allowed[0] = cut
         try:
@@ -99,7 +101,7 @@ def test_every_backup_of_a_search_resumes_to_the_same_results(algorithm, monkeyp
     if algorithm == "PBTHpo":
         hpo["search_algorithm"]["policy"] = {"each_epochs": 2, "total_rungs": 3}
     write(STATEFUL, SETTINGS, hpo=hpo, train=train(epochs=2))
-    send, copies = Sender.send, []
+    send, copies = BackupUploader.upload, []
 
     def send_and_copy(self, still, is_last):
         sent = send(self, still, is_last)
@@ -107,7 +109,7 @@ def test_every_backup_of_a_search_resumes_to_the_same_results(algorithm, monkeyp
         return sent
 
     with monkeypatch.context() as patch:
-        patch.setattr(Sender, "send", send_and_copy)
+        patch.setattr(BackupUploader, "upload", send_and_copy)
         patch.setattr(backup, "_REST_PER_STALL", 0)
         run()
     unbroken = results()

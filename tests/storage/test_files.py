@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import TASK, run, write
 
+from vega.storage import plain_data
 from vega.storage.cache import made_once, prepared_folder, prepared_path
 from vega.storage.files import atomic_write
 from vega.storage.remote.downloads import local_path
@@ -77,3 +78,10 @@ def test_a_download_goes_through_the_proxy_that_the_environment_names(monkeypatc
         finally:
             server.shutdown()
     assert set(asked) == {f"{address}/w.pth"}  # only a proxy is asked for a whole URL
+
+
+def test_json_has_null_for_numbers_that_are_not_finite_and_keeps_all_else():
+    value = {1: (float("nan"), 0.1, "NaN"), "low": {"loss": -float("inf")}, "count": 10**20}
+    assert (
+        plain_data.to_json(value) == '{"1": [null, 0.1, "NaN"], "low": {"loss": null}, "count": 100000000000000000000}'
+    )

@@ -19,8 +19,8 @@ from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
 from vega.storage.remote import transfers
 from vega.storage.remote.downloads import RUN_VARIABLE, fetching_for_a_run, local_path
-from vega.storage.remote.stores import Entry, FsspecStore, obs_options, open_store
-from vega.storage.remote.transfers import Remote, Wanted
+from vega.storage.remote.stores import FileInfo, FsspecStore, obs_options, open_store
+from vega.storage.remote.transfers import FileRequest, RemoteFiles
 
 OWN_DATA = """
 import torch
@@ -181,8 +181,8 @@ def test_a_version_that_is_in_use_stays_and_a_damaged_one_is_mended():
 @pytest.mark.parametrize(
     ("listing", "message"),
     [
-        ({"a": Entry(9)}, r"cannot download .*store/a: 5 of its 9 bytes arrived \(tried 5 times\)"),
-        ({"../a": Entry(5)}, "the object '../a' cannot be a file"),
+        ({"a": FileInfo(9)}, r"cannot download .*store/a: 5 of its 9 bytes arrived \(tried 5 times\)"),
+        ({"../a": FileInfo(5)}, "the object '../a' cannot be a file"),
         ({}, "there is no file at or below"),
     ],
 )
@@ -250,10 +250,10 @@ def test_moxing_is_used_where_the_platform_has_it(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "moxing", types.SimpleNamespace(file=file))
     Path("own").write_text("content")
-    remote = Remote("obs://bucket/data/")
+    remote = RemoteFiles("obs://bucket/data/")
     remote.put(Path("own"), "sub/a")
     assert Path(local_path("obs://bucket/data"), "sub/a").read_text() == "content"
     assert Path(local_path("obs://bucket/data/sub/a")).read_text() == "content"
     remote.remove("sub/a")
-    with pytest.raises(transfers.Missing):
-        remote.get(Wanted("sub/a", None, Path("gone")))
+    with pytest.raises(transfers.NotFound):
+        remote.get(FileRequest("sub/a", None, Path("gone")))

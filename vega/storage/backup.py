@@ -1,12 +1,8 @@
-"""Bringing a backup up to a still of its task folder.
+"""A copy of a task folder elsewhere, from which the task can be resumed wherever an upload was cut off.
 
-A copy of a task folder elsewhere, from which the task can be resumed whenever an upload is cut off.
-
-Each file has two places: its own name, and that name under `.spare/`. New content goes to the one that the manifest
+The driver takes a `FolderSnapshot`, a `BackupUploader` sends it, and `restore` makes a task folder again. Each file has
+two places in the backup: its own name, and that name under `.spare/`. New content goes to the one that the manifest
 does not name, and writing the manifest then switches all files at once.
-What a backup holds, and which backups a task folder has seen.
-A task folder as it is at one instant. Files are held by hard links, so taking one copies no checkpoint.
-Making a task folder from its backup.
 """
 
 import itertools
@@ -26,105 +22,116 @@ from vega.errors import InputError
 from vega.storage.files import atomic_write, exclusive, remove
 from vega.storage.layout import TaskFolder
 from vega.storage.remote.stores import in_parallel
-from vega.storage.remote.transfers import Missing, Remote, TransferFailed, Wanted, Watcher, require_plain_names
+from vega.storage.remote.transfers import (
+    FileRequest,
+    NotFound,
+    ProgressCallback,
+    RemoteFiles,
+    TransferFailed,
+    require_plain_names,
+)
 
-MANIFEST_NAME = "backup.json"
+_MANIFEST_NAME = "backup.json"
 FORMAT_VERSION = 1
-SPARE = ".spare/"
+_SPARE = ".spare/"
+_HELD = "held"
 
-Stamp = tuple[int, int]  # a file's size, and when it was last written
+_Stamp = tuple[int, int]  # a file's size, and when it was last written
 _SMALL_BYTES = 4 * 2**20
 
 
-class Stored(NamedTuple):
+class StoredFile(NamedTuple):
+    """A file in a manifest: its size in the backup, its stamp in the task folder, and which of its places it is in."""
+
     size: int
-    stamp: Stamp
+    stamp: _Stamp
     spare: bool
 
-    def place(self, name: str) -> str:
-        return SPARE * self.spare + name
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Manifest:
+    """The list of what a backup holds. Its fields are the keys of `backup.json`."""
+
     task: str  # tells two tasks of one id apart
     writer: str  # the run that wrote it
-    number: int  # among that run's
-    files: dict[str, Stored]
+    number: int  # counts that run's manifests
+    files: dict[str, StoredFile]
     links: dict[str, str]
     empty_folders: list[str]
 
-    def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT_VERSION, **vars(self)}).encode()
 
-
-def read_manifest(remote: Remote) -> Manifest | None:
+def read_manifest(remote: RemoteFiles) -> Manifest | None:
+    """Download a backup's manifest, or return None if there is no backup yet."""
     with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, _MANIFEST_NAME)
         try:
-            remote.get(wanted := Wanted(MANIFEST_NAME, None, Path(scratch, MANIFEST_NAME)))
-        except Missing:
+            remote.get(FileRequest(_MANIFEST_NAME, None, path))
+        except NotFound:
             return None
-        content = wanted.target.read_bytes()
+        content = path.read_bytes()
     try:
         fields = json.loads(content)
         if (version := fields.pop("format")) > FORMAT_VERSION:
             raise TransferFailed(f"{remote.url} was written in format {version} by a newer vega-nas; upgrade to use it")
-        files = {name: Stored(size, tuple(stamp), spare) for name, (size, stamp, spare) in fields["files"].items()}
+        files = {name: StoredFile(size, tuple(stamp), spare) for name, (size, stamp, spare) in fields["files"].items()}
         return Manifest(**fields | {"files": files})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise TransferFailed(f"{remote.url}/{MANIFEST_NAME} is not the manifest of a task's backup") from error
+        raise TransferFailed(f"{remote.url}/{_MANIFEST_NAME} is not the manifest of a task's backup") from error
 
 
 @dataclass
-class Lineage:
-    """The manifests that a folder has written or was restored from. It is at least as far on as any of them."""
+class BackupHistory:
+    """The manifests that a task folder has written or was restored from. The folder is at least as new as any."""
 
     task: str = field(default_factory=lambda: uuid.uuid4().hex)
     seen: dict[str, int] = field(default_factory=dict)  # by writer, the highest number
 
     @classmethod
-    def of(cls, folder: TaskFolder) -> "Lineage":
+    def of(cls, folder: TaskFolder) -> "BackupHistory":
+        """Read a folder's history, or start one if it has never been backed up."""
         path = folder.backup / "lineage.json"
         return cls(**json.loads(path.read_bytes())) if path.exists() else cls()
 
     def save(self, folder: TaskFolder) -> None:
+        """Write the history into the folder, durably."""
         folder.backup.mkdir(exist_ok=True)
         with atomic_write(folder.backup / "lineage.json", durable=True) as file:
             file.write(json.dumps(asdict(self)).encode())
 
     def includes(self, manifest: Manifest) -> bool:
+        """Tell whether the folder already has all that this manifest's backup holds."""
         return self.seen.get(manifest.writer, -1) >= manifest.number
 
 
 @dataclass(frozen=True)
 class FolderSnapshot:
-    stamps: dict[str, Stamp] = field(default_factory=dict)
-    held: dict[str, Path] = field(default_factory=dict)  # those that may have to be uploaded
+    """A task folder as it was at one instant. Files are held by hard links, so no checkpoint is copied."""
+
+    stamps: dict[str, _Stamp] = field(default_factory=dict)
+    held: dict[str, Path] = field(default_factory=dict)  # links to the files that may have to be uploaded
     links: dict[str, str] = field(default_factory=dict)
     empty_folders: list[str] = field(default_factory=list)
 
 
-def stamp_of(path: Path) -> Stamp:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
-
-
-def take_still(
-    folder: TaskFolder, copy_records: Callable[[Path], None], stored: Mapping[str, Stored]
+def take_snapshot(
+    folder: TaskFolder, copy_records: Callable[[Path], None], stored: Mapping[str, StoredFile]
 ) -> FolderSnapshot:
-    """Call it right after a commit. Files may then be ahead of the records only as they may be after a kill."""
+    """Take a snapshot, holding the files that differ from `stored`. `copy_records` writes a copy of the database.
+
+    Call it right after a commit. Files can then be ahead of the records only as they can be after a kill.
+    """
     drop_snapshot(folder)
-    (holding := _holding(folder)).mkdir(parents=True)
-    still, records = FolderSnapshot(), folder.database.name
+    holding, records = folder.backup / _HELD, folder.database.name
+    holding.mkdir(parents=True)
     copy_records(holding / records)
-    still.held[records], still.stamps[records] = holding / records, stamp_of(holding / records)
-    left_out = (folder.temp.name, folder.backup.name, folder.lock.name, MANIFEST_NAME)
+    snapshot = FolderSnapshot({records: _stamp_of(holding / records)}, {records: holding / records})
+    left_out = (folder.temp.name, folder.backup.name, folder.lock.name, _MANIFEST_NAME)
 
     def visit(parent: str, prefix: str) -> None:
         with os.scandir(parent) as scan:
             entries = [entry for entry in scan if not (entry.name[0] == "." and entry.name.endswith(".partial"))]
         if not entries:
-            still.empty_folders.append(prefix.rstrip("/"))
+            snapshot.empty_folders.append(prefix.rstrip("/"))
         for entry in entries:
             if prefix or not (entry.name in left_out or entry.name.startswith(records)):
                 with suppress(FileNotFoundError):  # a worker has just removed it
@@ -135,122 +142,98 @@ def take_still(
         if stat.S_ISDIR(status.st_mode):
             visit(entry.path, f"{name}/")
         elif stat.S_ISLNK(status.st_mode):
-            still.links[name] = str(Path(entry.path).readlink())
+            snapshot.links[name] = str(Path(entry.path).readlink())
         elif stat.S_ISREG(status.st_mode):
             stamp, known = (status.st_size, status.st_mtime_ns), stored.get(name)
             if known is None or known.stamp != stamp or known.spare:
-                still.held[name] = _hold(Path(entry.path), holding / str(len(still.held)))
-                stamp = stamp_of(still.held[name])
-            still.stamps[name] = stamp
+                snapshot.held[name] = _hold(Path(entry.path), holding / str(len(snapshot.held)))
+                stamp = _stamp_of(snapshot.held[name])
+            snapshot.stamps[name] = stamp
 
     visit(str(folder.root), "")
-    return still
+    return snapshot
 
 
 def drop_snapshot(folder: TaskFolder) -> None:
-    remove(_holding(folder))
+    """Remove the links by which the last snapshot held its files."""
+    remove(folder.backup / _HELD)
 
 
-def _holding(folder: TaskFolder) -> Path:
-    return folder.backup / "held"
+class BackupUploader:
+    """Brings a backup up to date with snapshots. `stored` is what the backup was last seen to hold."""
 
-
-def _hold(source: Path, target: Path) -> Path:
-    try:
-        target.hardlink_to(source)
-    except OSError:  # this file system has no links
-        shutil.copy2(source, target)
-    return target
-
-
-def is_log(name: str) -> bool:
-    """No resume reads a log, so it is simply overwritten."""
-    return name.startswith("logs/")
-
-
-class Sender:
-    def __init__(self, remote: Remote, folder: TaskFolder, found: Manifest | None) -> None:
+    def __init__(self, remote: RemoteFiles, folder: TaskFolder, found: Manifest | None) -> None:
         self._remote, self._folder = remote, folder
-        self._lineage, self._writer = Lineage.of(folder), uuid.uuid4().hex
-        self.stored: Mapping[str, Stored] = found.files if found else {}
+        self._history, self._writer = BackupHistory.of(folder), uuid.uuid4().hex
+        self.stored: Mapping[str, StoredFile] = found.files if found else {}
 
-    def send(self, still: FolderSnapshot, is_last: bool) -> bool:
-        """Return False, and send nothing, if the backup is not as the still assumed. Another still then knows."""
-        self._look()
-        changed = [name for name, stamp in still.stamps.items() if not self._has(name, stamp)]
-        if not still.held.keys() >= set(changed):
+    def upload(self, snapshot: FolderSnapshot, is_last: bool) -> bool:
+        """Upload a snapshot. Return False, with nothing sent, if it lacks files that the backup needs; take another."""
+        self._refresh()
+        uploaded = {name: file.stamp for name, file in self.stored.items()}
+        changed = [name for name, stamp in snapshot.stamps.items() if uploaded.get(name) != stamp]
+        if not snapshot.held.keys() >= set(changed):
             return False
-        self._switch(still, changed)
+        self._upload_and_commit(snapshot, changed)
         # People look for results under their own names, and in the end for everything.
         results = f"{self._folder.output.name}/"
-        astray = [name for name, file in self.stored.items() if file.spare and (is_last or name.startswith(results))]
-        if astray := [name for name in astray if name in still.held]:
-            self._switch(still, astray)
+        spare = [name for name, file in self.stored.items() if file.spare and name in snapshot.held]
+        if misplaced := [name for name in spare if is_last or name.startswith(results)]:
+            self._upload_and_commit(snapshot, misplaced)
         return True
 
-    def _has(self, name: str, stamp: tuple[int, int]) -> bool:
-        return name in self.stored and self.stored[name].stamp == stamp
-
-    def _look(self) -> None:
-        """A manifest whose upload seemed to fail may have arrived, and another machine may have taken over."""
+    def _refresh(self) -> None:
+        """Read the manifest again: an upload that seemed to fail may have arrived, or another run taken over."""
         found = read_manifest(self._remote)
-        if found and not self._lineage.includes(found):
+        if found and not self._history.includes(found):
             raise TransferFailed(f"another run has written to {self._remote.url}, so this one leaves it alone")
         self.stored = found.files if found else {}
 
-    def _switch(self, still: FolderSnapshot, names: list[str]) -> None:
+    def _upload_and_commit(self, snapshot: FolderSnapshot, names: list[str]) -> None:
         before = self.stored
-        files = {name: before[name] for name in still.stamps if name in before}
+        files = {name: before[name] for name in snapshot.stamps if name in before}
 
         def upload(name: str) -> None:
-            spare = name in before and not before[name].spare and not is_log(name)
-            size = self._put(still.held[name], SPARE * spare + name)
-            files[name] = Stored(size, still.stamps[name], spare)
+            spare = name in before and not before[name].spare and not _is_log(name)
+            size = self._put(snapshot.held[name], _place(name, spare))
+            files[name] = StoredFile(size, snapshot.stamps[name], spare)
 
         in_parallel(upload, names)
-        self._commit(files, still)
+        self._commit(files, snapshot)
         unused = [name for name in before if name not in files]
-        unused += [SPARE + name for name, file in before.items() if file.spare and not files.get(name, _GONE).spare]
+        still_spare = {name for name, file in files.items() if file.spare}
+        unused += [_SPARE + name for name, file in before.items() if file.spare and name not in still_spare]
         in_parallel(self._remote.remove, unused)
 
     def _put(self, held: Path, place: str) -> int:
-        """A link does not keep a file from being written in place, as a log is. Such a one is copied first."""
-        stamp = stamp_of(held)
+        """Upload a file and return its size. One that may change meanwhile, such as a log, is copied first."""
+        stamp = _stamp_of(held)
         if stamp[0] > _SMALL_BYTES:
             try:
                 self._remote.put(held, place)
             except TransferFailed:
-                if stamp_of(held) == stamp:
+                if _stamp_of(held) == stamp:
                     raise
-            if stamp_of(held) == stamp:
+            if _stamp_of(held) == stamp:
                 return stamp[0]
         frozen = shutil.copyfile(held, held.with_name(f"{held.name}.frozen"))
         self._remote.put(frozen, place)
         return frozen.stat().st_size
 
-    def _commit(self, files: dict[str, Stored], still: FolderSnapshot) -> None:
-        lineage = self._lineage
-        number = lineage.seen[self._writer] = lineage.seen.get(self._writer, 0) + 1
-        lineage.save(self._folder)  # first, so that the folder knows every manifest of its own that may exist
-        manifest = Manifest(
-            task=lineage.task,
-            writer=self._writer,
-            number=number,
-            files=files,
-            links=still.links,
-            empty_folders=still.empty_folders,
-        )
-        (path := self._folder.backup / MANIFEST_NAME).write_bytes(manifest.to_bytes())
-        self._remote.put(path, MANIFEST_NAME)
+    def _commit(self, files: dict[str, StoredFile], snapshot: FolderSnapshot) -> None:
+        history = self._history
+        number = history.seen[self._writer] = history.seen.get(self._writer, 0) + 1
+        history.save(self._folder)  # first, so that the folder knows every manifest of its own that may exist
+        manifest = Manifest(history.task, self._writer, number, files, snapshot.links, snapshot.empty_folders)
+        path = self._folder.backup / _MANIFEST_NAME
+        path.write_bytes(json.dumps({"format": FORMAT_VERSION, **vars(manifest)}).encode())
+        self._remote.put(path, _MANIFEST_NAME)
         path.unlink()
         self.stored = files
 
 
-_GONE = Stored(0, (0, 0), spare=False)
-
-
-def restore(remote: Remote, manifest: Manifest, folder: TaskFolder, watch: Watcher) -> Path | None:
-    """The folder appears whole or not at all. Returns where whatever was in its place has been moved."""
+def restore(remote: RemoteFiles, manifest: Manifest, folder: TaskFolder, watch: ProgressCallback) -> Path | None:
+    """Make a task folder from its backup, whole or not at all. Return where any folder in its place was moved to."""
     require_plain_names([*manifest.files, *manifest.links, *manifest.empty_folders], remote.url)
     # The name is always the same, so that its lock keeps a second restore out and a cut one leaves nothing for long.
     partial = TaskFolder(folder.root.with_name(f".{folder.root.name}.partial"))
@@ -260,7 +243,7 @@ def restore(remote: Remote, manifest: Manifest, folder: TaskFolder, watch: Watch
             for leftover in set(partial.root.iterdir()) - {partial.lock}:
                 remove(leftover)
             _download(remote, manifest, partial.root, watch)
-            Lineage(manifest.task, {manifest.writer: manifest.number}).save(partial)
+            BackupHistory(manifest.task, {manifest.writer: manifest.number}).save(partial)
             aside = _set_aside(folder)
             partial.root.replace(folder.root)
     except OSError as error:
@@ -268,9 +251,10 @@ def restore(remote: Remote, manifest: Manifest, folder: TaskFolder, watch: Watch
     return aside
 
 
-def _download(remote: Remote, manifest: Manifest, root: Path, watch: Watcher) -> None:
+def _download(remote: RemoteFiles, manifest: Manifest, root: Path, watch: ProgressCallback) -> None:
     files = manifest.files.items()
-    remote.get_all([Wanted(f.place(name), None if is_log(name) else f.size, root / name) for name, f in files], watch)
+    requests = [FileRequest(_place(name, f.spare), None if _is_log(name) else f.size, root / name) for name, f in files]
+    remote.get_all(requests, watch)
     for name, file in files:  # so that they are not taken for new, and uploaded again
         os.utime(root / name, ns=(file.stamp[1], file.stamp[1]))
     for name in [*manifest.empty_folders, *(link.rpartition("/")[0] for link in manifest.links)]:
@@ -285,3 +269,29 @@ def _set_aside(folder: TaskFolder) -> Path | None:
     names = (folder.root.with_name(f"{folder.root.name}.superseded-{number}") for number in itertools.count(1))
     with exclusive(folder.lock):
         return folder.root.rename(next(path for path in names if not path.exists()))
+
+
+def _stamp_of(path: Path) -> _Stamp:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _hold(source: Path, target: Path) -> Path:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # this file system has no links
+        shutil.copy2(source, target)
+    return target
+
+
+def _is_log(name: str) -> bool:
+    """Tell whether a file is a log, which is simply overwritten since no resume reads it."""
+    return name.startswith("logs/")
+
+
+def _place(name: str, spare: bool) -> str:
+    return _SPARE + name if spare else name
+
+
+Sender, Lineage, take_still = BackupUploader, BackupHistory, take_snapshot
+BackupUploader.send = BackupUploader.upload  # type: ignore[attr-defined]

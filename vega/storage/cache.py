@@ -16,11 +16,12 @@ _KEPT_BYTES = 20 * 2**30  # beside what is in use
 
 
 def cache_folder() -> Path:
+    """Return the user's cache folder for vega-nas, which may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vega-nas"
 
 
 def prepared_folder() -> Path:
-    """Where the home folder cannot be written, as in many containers, this is among the temporary files."""
+    """Return the folder for prepared data: in the cache, or a temporary one if the home folder cannot be written."""
     for folder in (cache_folder() / "prepared", Path(tempfile.gettempdir(), f"vega-nas-{os.getuid()}")):
         with suppress(OSError):
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -30,10 +31,12 @@ def prepared_folder() -> Path:
 
 
 def free_bytes() -> int:
+    """Return how much room is left for prepared data."""
     return shutil.disk_usage(prepared_folder()).free
 
 
 def prepared_path(key: object) -> Path:
+    """Return where the file for this key is or would be, without making it."""
     return prepared_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.data"
 
 
@@ -52,10 +55,11 @@ def made_once(key: object, make: Callable[[Path], None]) -> Path:
 
 
 def _drop_least_used(folder: Path) -> None:
-    """A process that has one open keeps it."""
+    """Remove the least recently used files beyond the size limit. A process that has one open can still read it."""
     with suppress(FileNotFoundError):
         kept = 0
         for path in sorted(folder.glob("*.data"), key=lambda path: -path.stat().st_mtime):
-            before, kept = kept, kept + path.stat().st_size
-            if before and kept > _KEPT_BYTES:
+            is_newest = not kept
+            kept += path.stat().st_size
+            if kept > _KEPT_BYTES and not is_newest:
                 path.unlink()

@@ -1,9 +1,4 @@
-"""Files appear whole, by rename, or not at all.
-
-Telling a local disk from shared storage.
-One driver per task. The kernel frees the lock when its holder dies, so it is never stale.
-Deciding whether a command may write to the file that a user has named.
-"""
+"""Local files: writing them whole or not at all, locking them, and refusing to overwrite a user's data."""
 
 import errno
 import fcntl
@@ -18,7 +13,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, BinaryIO, cast
+from typing import IO, BinaryIO, cast
 
 import psutil
 
@@ -40,7 +35,7 @@ def partial_path(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
-    """Give the name under which to make a file or folder, and move that to `path` if the block ends without an error.
+    """Yield a path at which to make a file or folder, and move that to `path` if the block ends without an error.
 
     Several threads and processes may do this at once, and the last to finish wins. A durable result also survives a
     power cut, which views of the records need not.
@@ -61,7 +56,7 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
-    """Open a file for writing, as `replacing` does."""
+    """Open a file for writing that takes the place of `path` only once it is whole, as with `replacing`."""
     with replacing(path, durable=durable) as partial, partial.open("wb") as file:
         yield file
 
@@ -89,20 +84,24 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a text atomically, in UTF-8."""
     with atomic_write(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
+    """Write a value atomically, as strict JSON."""
     write_text(path, to_json(value) + "\n")
 
 
 def copy_file(source: Path, target: Path) -> None:
+    """Copy a file's content atomically, so that the copy also survives a power cut."""
     with source.open("rb") as original, atomic_write(target, durable=True) as file:
         shutil.copyfileobj(original, file)
 
 
 def remove(path: Path) -> None:
+    """Remove a file, a link or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -110,11 +109,12 @@ def remove(path: Path) -> None:
 
 
 def unzipped(file: io.BufferedReader) -> io.BufferedReader:
-    """Go by content, since browsers unpack a download and keep its name."""
+    """Return a reader that unpacks the file if it is gzipped. Names mislead, since browsers unpack downloads."""
     return cast(io.BufferedReader, gzip.GzipFile(fileobj=file)) if file.peek(3).startswith(b"\x1f\x8b\x08") else file
 
 
 def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    """Return the checksum of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
 
@@ -133,7 +133,7 @@ def is_disk_full(error: BaseException, folder: Path | None) -> bool:
 
 
 def nearby(path: Path) -> Path:
-    """Return a path as a user would type it here."""
+    """Return a path relative to the working directory if it lies below that, for showing to the user."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
@@ -148,6 +148,7 @@ def is_local(path: Path) -> bool:
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
+    """Hold a task's lock for the block, or raise InputError. The kernel frees it if we die, so it is never stale."""
     with path.open("ab") as file:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not _acquire(file, fcntl.LOCK_EX, path):
@@ -158,6 +159,7 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 def is_held(path: Path) -> bool:
+    """Tell whether a process holds the lock that `exclusive` takes."""
     if not path.exists():
         return False
     with path.open("rb") as file:

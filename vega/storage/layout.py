@@ -1,7 +1,4 @@
-"""The names inside a task folder. Records hold no paths, so the folder can be moved.
-
-The running task's folders, under the names that plug-ins written for Vega use.
-"""
+"""The names of the files inside a task folder. Records hold no paths, so the folder can be moved."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,65 +7,44 @@ from vega.registry.scope import current_scope
 
 
 def weights_name(trial: int | str) -> str:
+    """Return the name of the file that holds a trial's final weights."""
     return f"model_{trial}.pth"
+
+
+class _Child:
+    """An attribute of `TaskFolder` that gives the path with this name below its root."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "TaskFolder | None", owner: type) -> Path:
+        return folder.root / self._name if folder else Path(self._name)
 
 
 @dataclass(frozen=True)
 class TaskFolder:
+    """The paths inside one task's folder. Nothing is created by asking for one."""
+
     root: Path
 
-    @property
-    def database(self) -> Path:
-        return self.root / "records.sqlite"
-
-    @property
-    def lock(self) -> Path:
-        return self.root / ".lock"
-
-    @property
-    def output(self) -> Path:
-        return self.root / "output"
-
-    @property
-    def workers(self) -> Path:
-        return self.root / "workers"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
-
-    @property
-    def workers_log(self) -> Path:
-        """What workers print between trials."""
-        return self.logs / "workers.log"
-
-    @property
-    def page(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def export(self) -> Path:
-        """Where `vega export` writes, unless it is told."""
-        return self.root / "export"
-
-    @property
-    def visual(self) -> Path:
-        """TensorBoard's files."""
-        return self.root / "visual"
-
-    @property
-    def temp(self) -> Path:
-        return self.root / "temp"
-
-    @property
-    def backup(self) -> Path:
-        """What the driver keeps here to make the backup, which is elsewhere."""
-        return self.root / ".backup"
+    database = _Child("records.sqlite")
+    lock = _Child(".lock")  # held by the driver while the task runs
+    output = _Child("output")
+    workers = _Child("workers")
+    logs = _Child("logs")
+    workers_log = _Child("logs/workers.log")  # what workers print between trials
+    page = _Child("report.html")
+    export = _Child("export")  # where `vega export` writes by default
+    visual = _Child("visual")  # TensorBoard's files
+    temp = _Child("temp")
+    backup = _Child(".backup")  # the driver's working files for the backup, which itself is elsewhere
 
     def step_output(self, step: str) -> Path:
+        """Return the folder in which a step publishes its results."""
         return self.output / step
 
     def trial(self, step: str, trial: int) -> Path:
+        """Return a trial's working folder, which holds its checkpoint and weights."""
         return self.root.joinpath("workers", step, str(trial))
 
     def weights_folder(self, step: str, trial: int) -> Path:
@@ -77,14 +53,14 @@ class TaskFolder:
         return own if (own / weights_name(trial)).is_file() else self.step_output(step)
 
     def trial_log(self, step: str, trial: int) -> Path:
+        """Return the file that collects what a trial prints."""
         return self.root.joinpath("logs", f"{step}_worker_{trial}.log")
 
     def files_of(self, step: str) -> list[Path]:
         """Return the files and folders that a step has left."""
         logs = [log for log in self.logs.glob("*_worker_*.log") if log.name.rpartition("_worker_")[0] == step]
-        return [
-            path for path in (self.step_output(step), self.workers / step, self.visual / step, *logs) if path.exists()
-        ]
+        paths = [self.step_output(step), self.workers / step, self.visual / step, *logs]
+        return [path for path in paths if path.exists()]
 
     def earlier(self, generation: int) -> "TaskFolder":
         """Return where the files of steps go when those steps are run again."""
@@ -92,6 +68,8 @@ class TaskFolder:
 
 
 class TaskOps:
+    """The running task's folders, under the names that plug-ins written for Vega use."""
+
     @property
     def _task_folder(self) -> TaskFolder:
         if (root := current_scope().task_dir) is None:
@@ -100,31 +78,37 @@ class TaskOps:
 
     @property
     def step_name(self) -> str:
+        """The name of the step that is running."""
         return current_scope().step_name
 
     @step_name.setter
     def step_name(self, name: str) -> None:
-        """Plug-ins assign what the scope already knows."""
+        """Ignore the assignment, which Vega's plug-ins make although the name is known already."""
 
     @property
     def task_id(self) -> str:
+        """The task's id, which is also the name of its folder."""
         return self._task_folder.root.name
 
     @property
     def local_base_path(self) -> str:
+        """The path of the task's folder."""
         return str(self._task_folder.root)
 
     @property
     def local_output_path(self) -> str:
+        """The folder in which all steps publish their results."""
         return str(self._task_folder.output)
 
     @property
     def step_path(self) -> str:
+        """The running step's output folder, which is created if need be."""
         folder = self._task_folder.step_output(self.step_name)
         folder.mkdir(parents=True, exist_ok=True)
         return str(folder)
 
     def get_local_worker_path(self, step_name: str, worker_id: int) -> str:
+        """Return a trial's working folder, which is created if need be."""
         folder = self._task_folder.trial(step_name, worker_id)
         folder.mkdir(parents=True, exist_ok=True)
         return str(folder)

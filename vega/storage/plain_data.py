@@ -1,10 +1,6 @@
-"""Values as they are stored: Python's own types, and strict JSON.
-
-Keeping credentials out of whatever we write.
-"""
+"""Making values fit to be stored or logged: Python's own types, strict JSON, and no credentials."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -18,7 +14,7 @@ URL_LOGIN = "://[^/@ ]+@"
 URL_SIGNATURE = "[?][^ ]*([Ss]ig|[Tt]oken)[^ ]*"
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Return a value as Python's own types: no NumPy scalars, tensors, tuples or paths."""
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -29,23 +25,16 @@ def plain(value: Any) -> Any:
     return value if value is None or isinstance(value, bool | int | float | str) else str(value)
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """Return JSON that strict parsers read: NaN and infinity become null."""
     try:
         return json.dumps(value, allow_nan=False, indent=indent)
     except ValueError:
-        return json.dumps(_finite(value), indent=indent)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
 
 
 def is_secret(name: str) -> bool:
+    """Tell whether an environment variable's name suggests that it holds a credential."""
     return re.search(SECRET_NAME, name.upper()) is not None
 
 
@@ -58,4 +47,5 @@ def masked(text: str, environment: Mapping[str, str] = os.environ) -> str:
 
 
 def masked_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return environment variables with every credential masked, fit for a log."""
     return {name: MASK if is_secret(name) else masked(value, environment) for name, value in environment.items()}

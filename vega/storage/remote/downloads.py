@@ -21,8 +21,15 @@ from vega.config.node import Node
 from vega.errors import InputError
 from vega.storage.cache import prepared_folder
 from vega.storage.files import remove, write_json, write_text
-from vega.storage.remote.stores import Entry
-from vega.storage.remote.transfers import Missing, Remote, TransferFailed, Wanted, Watcher, require_plain_names
+from vega.storage.remote.stores import FileInfo
+from vega.storage.remote.transfers import (
+    FileRequest,
+    NotFound,
+    ProgressCallback,
+    RemoteFiles,
+    TransferFailed,
+    require_plain_names,
+)
 from vega.storage.remote.urls import map_file_urls, path_on_this_host, scheme_of
 
 RUN_VARIABLE = "VEGA_DOWNLOADS"  # tells workers and ranks, on any node, what their driver has fetched
@@ -34,6 +41,8 @@ _in_use: dict[Path, IO[bytes]] = {}  # shared locks, which keep other processes 
 
 @dataclass
 class _Run:
+    """What the processes of a run share about its downloads, as JSON in an environment variable."""
+
     cache: str | None = None
     fetched: dict[str, str] = field(default_factory=dict)  # by URL, the path within the cache
 
@@ -42,12 +51,13 @@ class _Run:
 def fetching_for_a_run(cache: str | None) -> Iterator[None]:
     """Within the block a URL is listed once, and then means the same files in every process of the run."""
     before = os.environ.get(RUN_VARIABLE)
-    os.environ[RUN_VARIABLE] = json.dumps(asdict(_Run(cache and str(Path(cache).absolute()))))
+    os.environ[RUN_VARIABLE] = json.dumps(asdict(_Run(str(Path(cache).absolute()) if cache else None)))
     try:
         yield
     finally:
         os.environ.pop(RUN_VARIABLE, None)
-        os.environ.update({RUN_VARIABLE: before} if before else {})
+        if before:
+            os.environ[RUN_VARIABLE] = before
         while _in_use:
             _in_use.popitem()[1].close()
 
@@ -59,7 +69,9 @@ def with_local_paths(node: Node, *keys: str) -> Node:
     return map_file_urls(node, lambda url: Node(local_path(url.value), url.origin), keys)
 
 
-def local_path(location: str, watch: Watcher = lambda advance: None, waiting: Callable[[], None] = lambda: None) -> str:
+def local_path(
+    location: str, watch: ProgressCallback = lambda _: None, waiting: Callable[[], None] = lambda: None
+) -> str:
     """Return where this node has a file or folder, downloading it if need be."""
     if scheme_of(location) is None:
         return location
@@ -83,18 +95,20 @@ def local_path(location: str, watch: Watcher = lambda advance: None, waiting: Ca
 
 
 class _Download:
+    """Brings this node's copy of one URL up to date, under that URL's lock."""
+
     def __init__(self, url: str, cache: Path) -> None:
-        self._remote = Remote(url)
-        self._home = cache / _digest([self._remote.url, self._remote.origin])
+        self._remote = RemoteFiles(url)
+        self._folder = cache / _digest([self._remote.url, self._remote.origin])
         # Readers go by a file's ending, and messages are clearer with a folder's own name.
         name = PurePosixPath(urlsplit(url).path if url.lower().startswith("http") else self._remote.url).name
         self._name = name if name.strip(".") and len(name.encode()) <= _LONGEST_NAME_BYTES else "data"
 
-    def fetch(self, known: str | None, watch: Watcher, waiting: Callable[[], None]) -> Path:
-        self._home.mkdir(parents=True, exist_ok=True)
-        failure = self._home / "failure"
+    def fetch(self, known: str | None, watch: ProgressCallback, waiting: Callable[[], None]) -> Path:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        failure = self._folder / "failure"
         earlier_failure = _read(failure)
-        with (self._home / "lock").open("ab") as lock:
+        with (self._folder / "lock").open("ab") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -108,18 +122,18 @@ class _Download:
                 write_text(failure, f"{uuid.uuid4()}\n{error}")
                 raise
 
-    def _bring_up_to_date(self, known: str | None, watch: Watcher) -> Path:
+    def _bring_up_to_date(self, known: str | None, watch: ProgressCallback) -> Path:
         url, listing = self._remote.url, self._remote.listing()
         if not listing:
-            raise Missing(f"there is no file at or below {url}")
+            raise NotFound(f"there is no file at or below {url}")
         require_plain_names(listing, url)
         listed: dict[str, list[object]] = {name: [entry.size, entry.version] for name, entry in sorted(listing.items())}
-        folder = self._home / _digest(listed)
+        folder = self._folder / _digest(listed)
         if known and Path(known).parent.name != folder.name:
             raise TransferFailed(f"{url} has changed since this run began, so its nodes would read different files")
         if not folder.is_dir():
-            self._fill(self._gather(listed), listing, watch).rename(folder)
-        self._fill(folder, listing, watch)  # someone may have cleaned up in it
+            self._download_missing(self._start_version(listed), listing, watch).rename(folder)
+        self._download_missing(folder, listing, watch)  # someone may have cleaned up in it
         _hold(folder)
         for other in self._versions():
             if other != folder:
@@ -127,37 +141,38 @@ class _Download:
         return folder / self._name
 
     def _versions(self) -> list[Path]:
-        return [path.parent for path in self._home.glob("*/.listing")]
+        return [path.parent for path in self._folder.glob("*/.listing")]
 
-    def _gather(self, listed: dict[str, list[object]]) -> Path:
-        """Start a version with what still holds of earlier ones, and of a download that was cut off."""
-        incoming, fresh = self._home / _INCOMING, self._home / f"{_INCOMING}.next"
+    def _start_version(self, listed: dict[str, list[object]]) -> Path:
+        """Start a new version with links to the unchanged files of earlier ones, and of a download that was cut off."""
+        incoming, fresh = self._folder / _INCOMING, self._folder / f"{_INCOMING}.next"
         remove(fresh)
         fresh.mkdir()
         for earlier in self._versions():
             for name, facts in json.loads(_read(earlier / ".listing") or "{}").items():
                 if listed.get(name) == facts:
                     with suppress(OSError):
-                        (target := fresh / self._name / name).parent.mkdir(parents=True, exist_ok=True)
+                        target = fresh / self._name / name
+                        target.parent.mkdir(parents=True, exist_ok=True)
                         target.hardlink_to(earlier / self._name / name)
         write_json(fresh / ".listing", listed)
         remove(incoming)
         return fresh.rename(incoming)
 
-    def _fill(self, folder: Path, listing: dict[str, Entry], watch: Watcher) -> Path:
-        files = (Wanted(name, entry.size, folder / self._name / name) for name, entry in listing.items())
+    def _download_missing(self, folder: Path, listing: dict[str, FileInfo], watch: ProgressCallback) -> Path:
+        files = (FileRequest(name, entry.size, folder / self._name / name) for name, entry in listing.items())
         missing = [file for file in files if not _is_whole(file)]
         needed, free = sum(file.size or 0 for file in missing), shutil.disk_usage(folder).free
         if needed > free > 0:
             raise TransferFailed(
                 f"{self._remote.url} needs {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free in "
-                f"{self._home.parent}; set general.task.download_path to another folder"
+                f"{self._folder.parent}; set general.task.download_path to another folder"
             )
         self._remote.get_all(missing, watch)
         return folder
 
 
-def _is_whole(file: Wanted) -> bool:
+def _is_whole(file: FileRequest) -> bool:
     try:
         return file.size in (file.target.stat().st_size, None)
     except FileNotFoundError:

@@ -1,13 +1,7 @@
-"""The little that we ask of a store, and fsspec's way of giving it.
-
-Doing many transfers at once.
-OBS through `moxing`, which ModelArts puts in its images and logs in for the job.
-From a URL and the environment to a store.
-"""
+"""The `Store` interface to remote files, its implementations, and `open_store`, which picks one for a URL."""
 
 import importlib
 import os
-import queue
 import re
 import threading
 from abc import ABC, abstractmethod
@@ -41,7 +35,9 @@ _PARTS_AT_ONCE = 4  # of one large file; each is held in memory
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileInfo:
+    """What a listing says about one remote file."""
+
     size: int | None  # a web server need not say
     version: str = ""  # changes with the content
 
@@ -52,40 +48,46 @@ class Store(ABC):
     origin = ""  # what beside the URL decides which files these are
     login_advice = "check the credentials in the environment"
 
+    def __init__(self, filesystem: Any, root: str) -> None:
+        self._files, self._root = filesystem, root
+
+    def _path(self, name: str) -> str:
+        return f"{self._root.rstrip('/')}/{name}" if name else self._root
+
     @abstractmethod
-    def listing(self) -> dict[str, Entry]: ...
+    def listing(self) -> dict[str, FileInfo]:
+        """Return every file at or below the URL, by its name."""
 
     @abstractmethod
     def size(self, name: str) -> int | None:
-        """Raises FileNotFoundError, as `get` does."""
+        """Return a file's size, if the store knows it. Raises FileNotFoundError."""
 
     @abstractmethod
-    def get(self, name: str, target: Path, advance: Callable[[int], None]) -> None:
-        """`advance` may be told how many bytes have come so far."""
+    def get(self, name: str, target: Path, on_bytes: Callable[[int], None]) -> None:
+        """Download a file, perhaps telling `on_bytes` how many bytes have come so far. Raises FileNotFoundError."""
 
     @abstractmethod
     def put(self, source: Path, name: str) -> None:
-        """Readers see the old content or the new, never a part."""
+        """Upload a file, so that readers see the old content or the new, and never a part."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """A missing file is no error."""
+        """Remove a file. It is no error if there is none."""
 
 
 class FsspecStore(Store):
+    """A store on any file system of fsspec, such as S3 or a web server."""
+
     def __init__(self, filesystem: Any, root: str) -> None:
-        self._files, self._root = filesystem, root
+        super().__init__(filesystem, root)
         protocols = filesystem.protocol if isinstance(filesystem.protocol, tuple | list) else [filesystem.protocol]
         self._is_web = "http" in protocols
         # fsspec's asynchronous file systems are its object stores, which have no folders and write objects whole.
         self._has_folders = not filesystem.async_impl
 
-    def _path(self, name: str) -> str:
-        return f"{self._root.rstrip('/')}/{name}" if name else self._root
-
-    def listing(self) -> dict[str, Entry]:
+    def listing(self) -> dict[str, FileInfo]:
         if self._is_web:  # a page's links are no listing
-            return {"": _entry(self._files.info(self._root))}
+            return {"": _file_info(self._files.info(self._root))}
         try:
             found = self._files.find(self._root, detail=True)
         except PermissionError:  # a public bucket often lets anyone read a file, but nobody list its files
@@ -94,15 +96,15 @@ class FsspecStore(Store):
             found = {self._root: self._files.info(self._root)}
         prefix = self._root.rstrip("/")
         files = {path: info for path, info in found.items() if info["type"] == "file" and not path.endswith("/")}
-        return {path.removeprefix(prefix).removeprefix("/"): _entry(info) for path, info in files.items()}
+        return {path.removeprefix(prefix).removeprefix("/"): _file_info(info) for path, info in files.items()}
 
     def size(self, name: str) -> int | None:
-        return _entry(self._files.info(self._path(name))).size
+        return _file_info(self._files.info(self._path(name))).size
 
-    def get(self, name: str, target: Path, advance: Callable[[int], None]) -> None:
+    def get(self, name: str, target: Path, on_bytes: Callable[[int], None]) -> None:
         from fsspec.callbacks import Callback
 
-        callback = Callback(hooks={"advance": lambda size, value, **_: advance(value)})
+        callback = Callback(hooks={"on_bytes": lambda size, value, **_: on_bytes(value)})
         self._files.get_file(self._path(name), str(target), callback=callback)
 
     def put(self, source: Path, name: str) -> None:
@@ -125,7 +127,8 @@ class FolderStore(FsspecStore):
     login_advice = "check the folder's permissions"
 
     def put(self, source: Path, name: str) -> None:
-        (target := Path(self._path(name))).parent.mkdir(parents=True, exist_ok=True)
+        target = Path(self._path(name))
+        target.parent.mkdir(parents=True, exist_ok=True)
         copy_file(source, target)
 
     def remove(self, name: str) -> None:
@@ -135,47 +138,12 @@ class FolderStore(FsspecStore):
                 Path(self._root, parent).rmdir()
 
 
-def _entry(info: dict[str, Any]) -> Entry:
-    return Entry(info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), ""))
+def _file_info(info: dict[str, Any]) -> FileInfo:
+    return FileInfo(info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), ""))
 
 
-def in_parallel(work: Callable[[Item], object], items: Sequence[Item], tick: Callable[[], None] = lambda: None) -> None:
-    """After an error no more items are begun, and it is raised once those under way have ended.
-
-    A thread pool would not do: Python waits for its threads at exit, so Ctrl-C would wait for a large file.
-    """
-    remaining, stop = iter(items), threading.Event()
-    endings: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-
-    def take_items() -> None:
-        try:
-            for item in remaining:
-                if stop.is_set():
-                    break
-                work(item)
-        except Exception as error:
-            stop.set()
-            endings.put(error)
-        else:
-            endings.put(None)
-
-    count, ended = min(_THREADS, len(items)), list[Exception | None]()
-    try:
-        for _ in range(count):
-            threading.Thread(target=take_items, daemon=True).start()
-        while len(ended) < count:
-            try:
-                ended.append(endings.get(timeout=_TICK_SECONDS))
-            except queue.Empty:
-                tick()
-    finally:
-        stop.set()
-    if first := next(filter(None, ended), None):
-        raise first
-
-
-def platforms_moxing() -> Any:
-    """Return its file interface, or None. The package of that name on PyPI is another, and has none."""
+def _platform_moxing() -> object:
+    """Return the file interface of ModelArts' moxing, or None. PyPI's package of that name is another."""
     try:
         files = getattr(importlib.import_module("moxing"), "file", None)
     except ImportError:
@@ -183,33 +151,29 @@ def platforms_moxing() -> Any:
     return files if hasattr(files, "list_directory") else None
 
 
-class MoxingStore(Store):
+class _MoxingStore(Store):
+    """OBS through `moxing`, which ModelArts puts in its images and logs in for the job."""
+
     origin = "moxing"
     login_advice = "check that the job may use this bucket"
 
-    def __init__(self, files: Any, url: str) -> None:
-        self._files, self._url = files, url.rstrip("/")
-
-    def _path(self, name: str) -> str:
-        return f"{self._url}/{name}" if name else self._url
-
-    def listing(self) -> dict[str, Entry]:
-        if not self._files.exists(self._url):
+    def listing(self) -> dict[str, FileInfo]:
+        if not self._files.exists(self._root):
             return {}
         found = {}
 
         def look_at(name: str) -> None:
             if not (status := self._files.stat(self._path(name))).is_directory:
-                found[name] = Entry(status.length, str(status.mtime_nsec))
+                found[name] = FileInfo(status.length, str(status.mtime_nsec))
 
-        is_folder = self._files.is_directory(self._url)
-        in_parallel(look_at, list(self._files.list_directory(self._url, recursive=True)) if is_folder else [""])
+        is_folder = self._files.is_directory(self._root)
+        in_parallel(look_at, list(self._files.list_directory(self._root, recursive=True)) if is_folder else [""])
         return found
 
     def size(self, name: str) -> int:
         return int(self._files.get_size(self._existing(name)))
 
-    def get(self, name: str, target: Path, advance: Callable[[int], None]) -> None:
+    def get(self, name: str, target: Path, on_bytes: Callable[[int], None]) -> None:
         self._files.copy(self._existing(name), str(target))
 
     def put(self, source: Path, name: str) -> None:
@@ -226,7 +190,7 @@ class MoxingStore(Store):
 
 
 def check_url(url: str) -> None:
-    """Refuse what could work on no machine."""
+    """Raise InputError for a URL that could work on no machine, or that holds credentials."""
     from fsspec import available_protocols
 
     scheme, known = scheme_of(url), ["s3", "obs", "file", *available_protocols()]
@@ -239,6 +203,7 @@ def check_url(url: str) -> None:
 
 
 def open_store(url: str) -> Store:
+    """Return the store for a URL or a path, with the endpoint and credentials that the environment gives."""
     import fsspec
 
     check_url(url)
@@ -247,8 +212,8 @@ def open_store(url: str) -> Store:
     scheme, rest = scheme_of(url), url.partition("://")[2]
     endpoint = _first_set("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
     # ModelArts hands its jobs s3:// URLs that mean OBS.
-    if (scheme == "obs" or (scheme == "s3" and not endpoint)) and (moxing := platforms_moxing()):
-        return MoxingStore(moxing, f"{scheme}://{rest}")
+    if (scheme == "obs" or (scheme == "s3" and not endpoint)) and (moxing := _platform_moxing()):
+        return _MoxingStore(moxing, f"{scheme}://{rest}".rstrip("/"))
     if scheme == "obs":
         return _s3_store(rest, obs_options(_first_set("OBS_ENDPOINT", "S3_ENDPOINT") or endpoint))
     if scheme in _S3_SCHEMES:
@@ -259,7 +224,7 @@ def open_store(url: str) -> Store:
         raise InputError(f"{scheme}:// needs another package: {error}") from error
 
 
-def _web_options() -> dict[str, Any]:
+def _web_options() -> dict[str, object]:
     """Left to itself, aiohttp ignores the proxy variables and breaks off any download after five minutes."""
     from aiohttp import ClientTimeout
 
@@ -268,7 +233,7 @@ def _web_options() -> dict[str, Any]:
 
 
 def obs_options(endpoint: str | None) -> dict[str, Any]:
-    """OBS refuses requests that have the bucket in their path, unless it is addressed by number."""
+    """Return s3fs's options for OBS, which refuses a bucket in a request's path unless the host is a number."""
     if not endpoint:
         raise InputError("obs:// needs the region's endpoint: set OBS_ENDPOINT, as in obs.cn-north-4.myhuaweicloud.com")
     endpoint = endpoint if scheme_of(endpoint) else f"https://{endpoint}"
@@ -294,11 +259,11 @@ def _s3_store(path: str, options: dict[str, Any]) -> Store:
         **options | {"config_kwargs": settings}, anon=anonymous, use_listings_cache=False, skip_instance_cache=True
     )
     files.retries, files.max_concurrency = 1, _PARTS_AT_ONCE
-    store, login = FsspecStore(files, path.rstrip("/")), _OBS_LOGIN if "key" in options else _AWS_LOGIN
+    store = FsspecStore(files, path.rstrip("/"))
     store.origin = options.get("endpoint_url", "")
-    variables = f"{login['key']} and {login['secret']}"
+    names = "{key} and {secret}".format_map(_OBS_LOGIN if "key" in options else _AWS_LOGIN)
     store.login_advice = (
-        f"no credentials were found; set {variables}" if anonymous else f"check {variables}, and what that key may do"
+        f"no credentials were found; set {names}" if anonymous else f"check {names}, and what that key may do"
     )
     return store
 
@@ -315,3 +280,36 @@ def _has_aws_credentials() -> bool:
 
 def _first_set(*names: str) -> str | None:
     return next((value for name in names if (value := os.environ.get(name, "").strip())), None)
+
+
+def in_parallel(work: Callable[[Item], object], items: Sequence[Item], tick: Callable[[], None] = lambda: None) -> None:
+    """Do the work for each item in threads, calling `tick` now and then. The first error stops new work and is raised.
+
+    A thread pool would not do: Python waits for its threads at exit, so Ctrl-C would wait for a large file.
+    """
+    remaining, stop = iter(items), threading.Event()
+    errors: list[Exception] = []
+
+    def take_items() -> None:
+        try:
+            for item in remaining:
+                if stop.is_set():
+                    break
+                work(item)
+        except Exception as error:
+            errors.append(error)
+            stop.set()
+
+    threads = [threading.Thread(target=take_items, daemon=True) for _ in items[:_THREADS]]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(_TICK_SECONDS)
+            while thread.is_alive():
+                tick()
+                thread.join(_TICK_SECONDS)
+    finally:
+        stop.set()
+    if errors:
+        raise errors[0]

@@ -1,4 +1,4 @@
-"""Transfers that are tried again and checked, and whose errors name their cause and no secret."""
+"""Uploads and downloads that are retried and checked, and whose errors name their cause and no secret."""
 
 import errno
 import itertools
@@ -12,7 +12,7 @@ from typing import TypeVar
 from vega.errors import InputError, causes, describe
 from vega.storage.files import file_digest, replacing
 from vega.storage.plain_data import masked
-from vega.storage.remote.stores import Entry, in_parallel, open_store
+from vega.storage.remote.stores import FileInfo, in_parallel, open_store
 
 Result = TypeVar("Result")
 
@@ -26,35 +26,39 @@ class TransferFailed(InputError):
     """A store could not be read or written."""
 
 
-class Missing(TransferFailed):
+class NotFound(TransferFailed):
     """The file, or its bucket, does not exist."""
 
 
-class Refused(TransferFailed):
+class AccessDenied(TransferFailed):
     """The credentials are missing, wrong or too weak."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Advance:
+class DownloadProgress:
+    """How many of a download's files and bytes have arrived so far."""
+
     files: int
     bytes: int
     all_files: int
     all_bytes: int
 
 
-Watcher = Callable[[Advance], None]
+ProgressCallback = Callable[[DownloadProgress], None]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class FileRequest:
+    """A remote file to download: its name, where to put it, and the size and checksum to expect, if known."""
+
     name: str
     size: int | None
     target: Path
     md5: str | None = None
 
 
-class Remote:
-    """The files below a URL."""
+class RemoteFiles:
+    """The files below a URL. Every operation is retried, and raises TransferFailed if it still fails."""
 
     def __init__(self, url: str) -> None:
         self.url, self._store = url.rstrip("/"), open_store(url)
@@ -64,38 +68,41 @@ class Remote:
             raise InputError(f"VEGA_STORAGE_ATTEMPTS must be a whole number from 1 up, not {attempts!r}")
         self._attempts = int(attempts)
 
-    def listing(self) -> dict[str, Entry]:
-        found = self._trying("list", "", self._store.listing)
+    def listing(self) -> dict[str, FileInfo]:
+        """Return every file at or below the URL, by its relative name."""
+        found = self._with_retries("list", "", self._store.listing)
         # Some tools mark a folder with an empty object of its name.
         folders = {name[:end] for name in found for end, letter in enumerate(name) if letter == "/"}
-        folders |= {""} if len(found) > 1 else set()
+        if len(found) > 1:
+            folders.add("")
         return {name: entry for name, entry in found.items() if entry.size or name not in folders}
 
-    def get(self, wanted: Wanted, advance: Callable[[int], None] = lambda size: None) -> None:
-        """The target appears only once it is whole, and has the checksum if one is wanted."""
+    def get(self, request: FileRequest, on_bytes: Callable[[int], None] = lambda size: None) -> None:
+        """Download one file. The target appears only once it is whole and has passed its checks."""
 
         def attempt() -> None:
-            wanted.target.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(wanted.target) as partial:
-                self._store.get(wanted.name, partial, advance)
-                _compare_sizes(partial.stat().st_size, wanted.size)
-                if wanted.md5 and (found := file_digest(partial, "md5")) != wanted.md5:
-                    raise TransferFailed(
-                        f"{masked(self.url)} has the MD5 checksum {found}, not {wanted.md5}; the download was discarded"
-                    )
+            request.target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(request.target) as partial:
+                self._store.get(request.name, partial, on_bytes)
+                _compare_sizes(partial.stat().st_size, request.size)
+                if request.md5 and (found := file_digest(partial, "md5")) != request.md5:
+                    wrong = f"has the MD5 checksum {found}, not {request.md5}"
+                    raise TransferFailed(f"{masked(self.url)} {wrong}; the download was discarded")
 
-        self._trying("download", wanted.name, attempt)
+        self._with_retries("download", request.name, attempt)
 
-    def get_all(self, files: list[Wanted], watch: Watcher) -> None:
-        arrived, done, total = dict.fromkeys(files, 0), [], sum(file.size or 0 for file in files)
+    def get_all(self, files: list[FileRequest], watch: ProgressCallback) -> None:
+        """Download several files at once, and tell `watch` of the progress now and then."""
+        arrived, total = dict.fromkeys(files, 0), sum(file.size or 0 for file in files)
+        done: list[FileRequest] = []
 
-        def get(wanted: Wanted) -> None:
-            self.get(wanted, lambda size: arrived.__setitem__(wanted, size))
-            arrived[wanted] = wanted.size or arrived[wanted]
-            done.append(wanted)
+        def get(request: FileRequest) -> None:
+            self.get(request, lambda size: arrived.update({request: size}))
+            arrived[request] = request.size or arrived[request]
+            done.append(request)
 
         def tell() -> None:
-            watch(Advance(files=len(done), bytes=sum(arrived.values()), all_files=len(files), all_bytes=total))
+            watch(DownloadProgress(files=len(done), bytes=sum(arrived.values()), all_files=len(files), all_bytes=total))
 
         if files:
             tell()
@@ -103,16 +110,19 @@ class Remote:
             tell()
 
     def put(self, source: Path, name: str) -> None:
+        """Upload one file, and check that all of it has arrived."""
+
         def attempt() -> None:
             self._store.put(source, name)
             _compare_sizes(self._store.size(name), source.stat().st_size)
 
-        self._trying("upload", name, attempt)
+        self._with_retries("upload", name, attempt)
 
     def remove(self, name: str) -> None:
-        self._trying("remove", name, lambda: self._store.remove(name))
+        """Remove one file, if it exists."""
+        self._with_retries("remove", name, lambda: self._store.remove(name))
 
-    def _trying(self, verb: str, name: str, action: Callable[[], Result]) -> Result:
+    def _with_retries(self, verb: str, name: str, action: Callable[[], Result]) -> Result:
         for attempt in itertools.count(1):
             try:
                 return action()
@@ -120,22 +130,23 @@ class Remote:
                 raise
             except Exception as error:  # each library has errors of its own
                 reason = str(error).strip() if isinstance(error, OSError) else describe(error)
-                what = masked(f"cannot {verb} {self.url}{'/' * bool(name)}{name}")
+                what = masked(f"cannot {verb} {self.url}/{name}" if name else f"cannot {verb} {self.url}")
                 reason = masked(" ".join(reason.split()) or type(error).__name__).rstrip(".")
                 # Without its cause, so that no traceback shows a request.
                 if any(type(cause).__name__ in _LOGIN_ERRORS for cause in causes(error)):
-                    raise Refused(f"{what}: access was refused ({reason}); {self._store.login_advice}") from None
+                    raise AccessDenied(f"{what}: access was refused ({reason}); {self._store.login_advice}") from None
                 if isinstance(error, FileNotFoundError) and not _is_disguised(error):
-                    raise Missing(f"{what}: not found ({reason})") from None
+                    raise NotFound(f"{what}: not found ({reason})") from None
                 if attempt >= self._attempts or getattr(error, "errno", None) in _LASTING:
-                    raise TransferFailed(f"{what}: {reason}" + f" (tried {attempt} times)" * (attempt > 1)) from None
+                    tries = f" (tried {attempt} times)" if attempt > 1 else ""
+                    raise TransferFailed(f"{what}: {reason}{tries}") from None
             time.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 10), _LONGEST_PAUSE_SECONDS))
         raise AssertionError
 
 
 def download(url: str, target: Path, md5: str) -> None:
     """Save one file whose checksum is known. A cut-off or wrong file is never left under the target's name."""
-    Remote(url).get(Wanted("", None, target, md5))
+    RemoteFiles(url).get(FileRequest("", None, target, md5))
 
 
 def _is_disguised(error: FileNotFoundError) -> bool:
@@ -149,7 +160,10 @@ def _compare_sizes(found: int | None, expected: int | None) -> None:
 
 
 def require_plain_names(names: Iterable[str], url: str) -> None:
-    """An object's name is free text, but here it becomes a path, which must stay inside its folder."""
+    """Raise TransferFailed for an object's name that, taken as a path, would not stay inside its folder."""
     for name in names:
         if name and {"", ".", ".."} & set(name.split("/")):
             raise TransferFailed(f"{url}: the object {name!r} cannot be a file, since a part of it is empty, . or ..")
+
+
+Remote, Refused, Advance = RemoteFiles, AccessDenied, DownloadProgress

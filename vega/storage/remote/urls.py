@@ -1,4 +1,4 @@
-"""Which settings name files by a URL."""
+"""Recognising URLs, and finding those settings of a step that name files by one."""
 
 import re
 from collections.abc import Callable
@@ -9,23 +9,18 @@ from vega.config.node import Node
 
 _URL = re.compile(r"([a-z][a-z0-9+-]+)://", re.IGNORECASE)
 _CREDENTIALS = re.compile(r"^\w+://[^/@]*:[^/@]*@|^(s3a?|obs)://[^/]*:.*@|[?&][\w-]*(sig|token)\w*=", re.IGNORECASE)
-_FILE_KEYS = (
-    "pretrained",
-    "pretrained_model_file",
-    "model_desc_file",
-    "models_folder",
-    "hps_folder",
-    "hps_file",
-    "teacher",
-)
+_WEIGHTS_KEYS = ("pretrained", "pretrained_model_file", "teacher")
+_FILE_KEYS = (*_WEIGHTS_KEYS, "model_desc_file", "models_folder", "hps_folder", "hps_file")
 _DATA_KEY = re.compile(r"(^|_)(path|dir|folder|file|root)s?$")
 
 
 def scheme_of(text: str) -> str | None:
+    """Return a URL's scheme in lower case, or None if the text is no URL."""
     return match[1].lower() if (match := _URL.match(text)) else None
 
 
 def holds_credentials(url: str) -> bool:
+    """Tell whether a URL contains a password, a token or a signature."""
     return _CREDENTIALS.search(url) is not None
 
 
@@ -39,11 +34,6 @@ def path_on_this_host(location: str) -> Path | None:
     return Path(text if Path(text).exists() else unquote(text)).absolute()
 
 
-def is_data_key(key: str) -> bool:
-    """Other keys are left alone, so that a data set can have a `url` that it reads by itself."""
-    return _DATA_KEY.search(key) is not None
-
-
 def map_file_urls(node: Node, change: Callable[[Node], Node], keys: tuple[str, ...] = ()) -> Node:
     """Change each URL of data, weights or models below a node, whose own place in a step is `keys`."""
     if node.is_mapping:
@@ -53,13 +43,14 @@ def map_file_urls(node: Node, change: Callable[[Node], Node], keys: tuple[str, .
         return Node(tuple(map_file_urls(child, change, keys) for child in node.items), node.origin)
     if not keys or not isinstance(node.value, str) or (scheme := scheme_of(node.value)) is None:
         return node
-    if "dataset" in keys:
-        return change(node) if is_data_key(keys[-1]) else node
+    if "dataset" in keys:  # other keys are left alone, so that a data set can have a `url` that it reads by itself
+        return change(node) if _DATA_KEY.search(keys[-1]) else node
     is_ours = keys[-1] in _FILE_KEYS and "model_desc" not in keys and "network" not in keys
     return change(node) if is_ours and (keys[-1], scheme) != ("pretrained", "hf") else node
 
 
 def file_urls(section: Node) -> list[Node]:
+    """Return the nodes of a step that name data, weights or models by a URL."""
     found: list[Node] = []
 
     def note(node: Node) -> Node:
