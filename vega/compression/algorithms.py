@@ -1,6 +1,8 @@
-"""Searching how much to take from each part of a trained network: channels, or bits."""
+"""PruneEA and QuantEA, which search how many channels or bits to take from each part of a trained network."""
 
 import bisect
+import itertools
+import operator
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,6 +35,8 @@ _ATTEMPTS = 100
 
 @dataclass(frozen=True, kw_only=True)
 class CompressionPolicy:
+    """The `policy` of PruneEA and QuantEA: so many random trials, and then generations of so many each."""
+
     random_samples: Count = 16
     num_individual: Count = 8
     num_generation: Index = 4
@@ -42,30 +46,29 @@ class CompressionPolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class _Compression(Algorithm):
+    """An algorithm that makes its own space from the step's network, and evolves within a target for its size."""
+
     policy: CompressionPolicy = CompressionPolicy()
 
     needs_network = inherits_weights = True
+    _cost_metric: ClassVar[str]  # the second objective, where there is no target
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="codec")
 
     def translated(self, step: Node) -> Node:
-        step, own = with_described_space(step), typed(step["trainer"])["init_model_file"]
-        if own.given:
-            path = Node(own.as_text if own.as_text.endswith(".pth") else f"{own.as_text}.pth", own.origin)
-            step = moved(
-                step.with_path("trainer.init_model_file", path),
-                "trainer",
-                "init_model_file",
-                "model.pretrained_model_file",
+        step = with_described_space(step)
+        if (own := typed(step["trainer"])["init_model_file"]).given:
+            step = step.with_path(
+                "trainer.init_model_file", Node(own.as_text.removesuffix(".pth") + ".pth", own.origin)
             )
-        return with_callbacks(step, _CALLBACKS)
+            step = moved(step, "trainer", "init_model_file", "model.pretrained_model_file")
+        return with_callbacks(step, dropped=_CALLBACKS)
 
     def shaped(self, step: Node, with_space: Callable[[Node], Node], data: DataShape | None) -> Node:
-        step = with_callbacks(with_space(step), (), added=_CALLBACKS[0])
+        step = with_callbacks(with_space(step), added=_CALLBACKS[:1])
         step = step.with_path("trainer.load_weights_file", Node(False, step["trainer"].origin))  # the callback does
         algorithm = typed(step["search_algorithm"])
-        step = step.with_entries(
-            {"search_algorithm": algorithm.with_entries({"objective_keys": self._objectives(algorithm)})}
-        )
+        algorithm = algorithm.with_entries({"objective_keys": self._objectives(algorithm)})
+        step = step.with_entries({"search_algorithm": algorithm})
         desc = typed(step["model"]["model_desc"])
         if not desc.given or (spec := plan_network(desc, Diagnostics())) is None:
             return step  # it is not known yet, or its mistakes are reported with the trial's
@@ -73,61 +76,60 @@ class _Compression(Algorithm):
             raise refusal(desc.origin, f"{type(self).__name__} works on networks of built-in parts only")
         if data is None:  # which layers there are depends on it
             return step
-        return with_spelling(step, self._spell(describe_layers(spec, data)[0], data.input_shape or (), desc))
+        return with_spelling(step, self._expand(describe_layers(spec, data)[0], data.input_shape or (), desc))
 
     def smallest(self, space: Space) -> Sample:
         return space.complete({key: own[0] for key, own in _levels_of(space).items()}, Random(0))
 
     def _objectives(self, section: Node) -> Node:
         given = section["objective_keys"]
-        return given if given.given else Node.of(["accuracy", *[self._cost] * (self._target is None)], given.origin)
+        usual = ["accuracy"] if self._target else ["accuracy", self._cost_metric]
+        return given if given.given else Node.of(usual, given.origin)
 
     def _searcher(self, problem: SearchProblem) -> Searcher:
         excess = self._excess(problem)
         if excess and self._target and (size := problem.size(self.smallest(problem.space))) and excess(size) > 0:
-            raise InputError(
-                f"the target of {self._target:g} is out of reach: the least is {self._target + excess(size):.3g}"
-            )
+            least = self._target + excess(size)
+            raise InputError(f"the target of {self._target:g} is out of reach: the least is {least:.3g}")
         return _CompressionSearcher(problem, self.policy, excess)
 
     def _trial_count(self, problem: SearchProblem) -> int:
-        is_spelt = bool(problem.space.parameters)  # not yet, in a check without the data or the model
-        return super()._trial_count(problem) if is_spelt else self.trials or self._usual_trials()
+        is_expanded = bool(problem.space.parameters)  # not yet, in a check without the data or the model
+        return super()._trial_count(problem) if is_expanded else self.trials or self._usual_trials()
 
     def _usual_trials(self) -> int:
         return self.policy.random_samples + self.policy.num_individual * self.policy.num_generation
-
-    _cost: ClassVar[str]
 
     @property
     @abstractmethod
     def _target(self) -> float | None: ...
 
     @abstractmethod
-    def _spell(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion: ...
+    def _expand(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
+        """Return the hyperparameters for a network with these layers."""
 
     @abstractmethod
     def _excess(self, problem: SearchProblem) -> Callable[[Metrics], float] | None:
-        """Return by how much a network of some size misses the target, if there is one."""
+        """Return a function that says by how much a network's size misses the target, or None without a target."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PruneEA(_Compression):
-    """Cut channels out of a trained network. With `macs_ratio`, every trial has at most that part of its MACs."""
+    """Prune the channels of a trained network. With `macs_ratio`, every trial has at most that part of its MACs."""
 
     macs_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
 
     needs_weights = True
-    _cost = "flops"
+    _cost_metric = "flops"
 
     @property
     def _target(self) -> float | None:
         return self.macs_ratio
 
-    def _spell(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
+    def _expand(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
         if not (groups := ChannelMap(layer, shape).groups):
             raise refusal(desc.origin, "this network has no channels that could be cut")
-        parameters = [levels(f"{KEPT_KEY}.{place}", _counts(group)) for place, group in enumerate(groups)]
+        parameters = [levels(f"{KEPT_KEY}.{place}", _channel_counts(group)) for place, group in enumerate(groups)]
         return SpaceExpansion(parameters, {KEPT_KEY: [group.width for group in groups]})
 
     def _excess(self, problem: SearchProblem) -> Callable[[Metrics], float] | None:
@@ -136,22 +138,23 @@ class PruneEA(_Compression):
         return lambda size: size["macs"] / whole["macs"] - ratio
 
 
-def _counts(group: Group) -> set[int]:
-    """In fours or eights where that is possible, since kernels are fastest with those."""
-    step = group.unit if group.unit > 1 else 8 if group.width >= 64 else 4 if group.width >= 16 else 1
+def _channel_counts(group: Group) -> set[int]:
+    """Return the widths to try for a group: in fours or eights where possible, since kernels are fastest with those."""
+    usual = next(step for step, least in ((8, 64), (4, 16), (1, 0)) if group.width >= least)
+    step = group.unit if group.unit > 1 else usual
     spaced = (step * round(group.width * level / _PRUNING_LEVELS / step) for level in range(1, _PRUNING_LEVELS))
     return {group.width, *(min(max(count, step), group.width) for count in spaced)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantEA(_Compression):
-    """Choose each layer's bits for weights and for inputs. With `mean_bits`, weights have at most so many."""
+    """Search each layer's bit widths for weights and inputs. With `mean_bits`, weights average at most so many."""
 
     bits: Annotated[list[BitWidth], Field(min_length=1)] = field(default_factory=lambda: [2, 3, 4, 6, 8])
     input_bits: Annotated[list[BitWidth], Field(min_length=1)] | None = None  # else as `bits`; 8 with `mean_bits`
     mean_bits: Annotated[float, Field(ge=1, le=32)] | None = None
 
-    _cost = "bit_operations"
+    _cost_metric = "bit_operations"
 
     @property
     def _target(self) -> float | None:
@@ -162,11 +165,11 @@ class QuantEA(_Compression):
         return moved(super().translated(step), "search_space", "bit_candidates", "search_algorithm.bits")
 
     def _objectives(self, section: Node) -> Node:
-        """Rounding changes neither MACs nor parameters, so Vega's files mean these."""
+        """Quantization changes neither MACs nor parameters, so Vega's files mean their counterparts in bits."""
         meant, given = {"flops": "bit_operations", "params": "weight_bits"}, super()._objectives(section)
         return given.map_text(lambda name: meant.get(name, name))
 
-    def _spell(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
+    def _expand(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
         count = len(weighted_layers(layer))
         widths = {WEIGHT_BITS_KEY: self.bits, INPUT_BITS_KEY: self.input_bits or ([8] if self.mean_bits else self.bits)}
         parameters = [levels(f"{key}.{place}", set(widths[key])) for key in widths for place in range(count)]
@@ -184,7 +187,7 @@ def _levels_of(space: Space) -> dict[str, list[Any]]:
 
 
 class _CompressionSearcher(EvolutionSearcher):
-    """Its genes are levels, which grow with the cost. A proposal is moved to just within the target and quota."""
+    """Evolves levels that grow with the cost, and moves each suggestion to just within the target and quota."""
 
     def __init__(
         self, problem: SearchProblem, policy: CompressionPolicy, excess: Callable[[Metrics], float] | None
@@ -193,10 +196,10 @@ class _CompressionSearcher(EvolutionSearcher):
         self._excess = excess
         self._levels = _levels_of(problem.space)
 
-    def propose(self, rng: Random) -> Sample | None:
-        evolves = len(self._samples) >= self._random_samples and self._members
+    def suggest(self, rng: Random) -> Sample | None:
+        evolves = len(self.samples) >= self._random_samples and self._members
         for attempt in range(_ATTEMPTS):
-            sample = self._child(rng) if evolves else self._spread(rng, is_first=not (self._samples or attempt))
+            sample = self._child(rng) if evolves else self._spread(rng, is_first=not (self.samples or attempt))
             if (fitted := self._fitted(sample, rng)) is None:
                 return None
             if self.is_usable(fitted):
@@ -204,15 +207,16 @@ class _CompressionSearcher(EvolutionSearcher):
         return None
 
     def _spread(self, rng: Random, is_first: bool) -> Sample:
-        """Around one height for all genes, since independent draws all cost about the same. The first is the top."""
+        """Draw all genes around one height, since independent draws all cost about the same. The first is the top."""
         height, scatter = (1.0, 0.0) if is_first else (rng.uniform(0.3, 1.0), rng.uniform(0.05, 0.3))
         places = {key: min(max(rng.gauss(height, scatter), 0.0), 1.0) for key in self._levels}
         genes = {key: own[round(places[key] * (len(own) - 1))] for key, own in self._levels.items()}
-        return self._problem.space.complete(genes, rng)
+        return self.problem.space.complete(genes, rng)
 
     def _fits(self, sample: Sample) -> bool:
-        size = self._excess and self._problem.size(sample)
-        return not (self._excess and size and self._excess(size) > 0) and self._problem.admits(sample, None)
+        if self._excess and (size := self.problem.size(sample)) and self._excess(size) > 0:
+            return False
+        return self.problem.admits(sample, None)
 
     def _fitted(self, sample: Sample, rng: Random) -> Sample | None:
         """Lower all genes in proportion until it fits. With a target, then raise them until no more does."""
@@ -227,9 +231,11 @@ class _CompressionSearcher(EvolutionSearcher):
         return sample
 
     def _steps(self, sample: Sample, way: int, rng: Random) -> list[Sample]:
-        """Return the samples on a way to the bottom or the top, in which each gene keeps its pace."""
+        """Return the samples on a way down (-1) or up (1), a gene at a time, so that all reach their ends together."""
         moves = []
         for key, own in self._levels.items():
-            ahead, phase = own[::way][own[::way].index(sample[key]) + 1 :], rng.random()
+            ordered, phase = own[::way], rng.random()
+            ahead = ordered[ordered.index(sample[key]) + 1 :]
             moves += [((number + phase) / len(ahead), key, value) for number, value in enumerate(ahead)]
-        return [sample := sample | {key: value} for _, key, value in sorted(moves)]
+        changes = ({key: value} for _, key, value in sorted(moves))
+        return list(itertools.accumulate(changes, operator.or_, initial=sample))[1:]

@@ -1,1 +1,1 @@
-"""Architecture search and compression: spaces, algorithms, and the trainers that share weights."""
+"""Neural architecture search: spaces of networks, their algorithms, and the trainers that share weights."""

@@ -1,4 +1,4 @@
-"""Where Vega's files for architecture search say what we read elsewhere."""
+"""Rewriting the steps of Vega's files for architecture search, so that each setting is where we read it."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ _TEMPLATES = {
 
 
 def with_described_space(step: Node) -> Node:
-    """A `search_space` that lists `modules` is the step's network."""
+    """Return the step with a `search_space` that lists `modules` moved to `model.model_desc`."""
     space = step["search_space"]
     if "modules" not in space:
         return step
@@ -35,15 +35,16 @@ def with_described_space(step: Node) -> Node:
 
 
 def moved(step: Node, source: str, key: str, target: str) -> Node:
-    """Move a key of one section to a dotted place."""
+    """Return the step with a key of the section `source` moved to the dotted place `target`."""
     section = typed(step[source])
     return step.with_entries({source: section.without(key)}).with_path(target, section[key]) if key in section else step
 
 
-def with_callbacks(step: Node, dropped: tuple[str, ...], added: str | None = None) -> Node:
+def with_callbacks(step: Node, dropped: tuple[str, ...] = (), added: tuple[str, ...] = ()) -> Node:
+    """Return the step without the trainer's callbacks of the `dropped` types, and with the `added` ones first."""
     trainer = typed(step["trainer"])
     kept = [item for item in trainer["callbacks"].items if typed(item)["type"].as_text not in dropped]
-    callbacks = Node((*[Node(added, trainer.origin)] * bool(added), *kept), trainer["callbacks"].origin)
+    callbacks = Node((*(Node(name, trainer.origin) for name in added), *kept), trainer["callbacks"].origin)
     return step.with_entries({"trainer": trainer.with_entries({"callbacks": callbacks})})
 
 

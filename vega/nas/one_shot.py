@@ -1,13 +1,13 @@
-"""The algorithms that search within one training, by sharing weights among networks.
+"""The one-shot algorithms, which search within one training by sharing weights: DARTS, supernet search and CARS.
 
-From a space of operations to one network that mixes them all, and from the learnt weighting back to a sample.
+These are their settings, which need no torch. Their trainers are in the modules beside this one.
 """
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
@@ -40,24 +40,201 @@ _NOT_FOR_ONE_TRAINING = ("scheduler", "warm_start", "screen")
 _TYPICAL_OF = 9
 
 
+@dataclass(frozen=True, kw_only=True)
+class _OneShot(Algorithm):
+    """An algorithm whose trial is a whole search, which a trainer of its own carries out."""
+
+    scale_up: Node = field(default_factory=Node)  # laid over the description of each network that is handed on
+
+    can_go_on = False
+    needs_network = True
+
+    def translated(self, step: Node) -> Node:
+        step = with_callbacks(with_described_space(step), _CALLBACKS)
+        step = step.with_entries({"search_algorithm": typed(step["search_algorithm"])})
+        if (template := step["trainer"]["darts_template_file"]).given:
+            step = step.with_path("search_algorithm.scale_up", read_template(template))
+        return step.with_entries({"trainer": step["trainer"].without("darts_template_file")})
+
+    def shaped(self, step: Node, with_space: Callable[[Node], Node], data: DataShape | None) -> Node:
+        name, trainer = type(self).__name__, step["trainer"]
+        if trainer["type"].given and trainer["type"].as_text.lower() != "trainer":
+            raise refusal(trainer["type"].origin, f"{name} has a trainer of its own; a callback can add to it")
+        unsuited = _NOT_FOR_ONE_TRAINING if self.finds_several else (*_NOT_FOR_ONE_TRAINING, "initial")
+        if key := next((key for key in unsuited if step["search_algorithm"][key].given), None):
+            raise refusal(
+                step["search_algorithm"][key].origin, f"{name} searches within one training, and cannot use this"
+            )
+        step = with_space(_with_cell_space(step)).with_path("trainer.type", Node(self.own_trainer, trainer.origin))
+        if (space := SpaceReader(Diagnostics()).read(step["search_space"])) is None:
+            return step  # its mistakes are reported when it is read again
+        if others := space.parameters.keys() - network_part(dict(space.parameters)).keys():
+            raise InputError(f"{name} trains once, so it cannot search '{min(others)}'; leave that to another step")
+        desc = typed(step["model"]["model_desc"])
+        step = step.with_entries({SEARCHED_KEY: self._searched(desc, space)})
+        if self.scale_up.given:
+            step = step.with_path(f"model.model_desc.{unwrapped(desc)[0]}".rstrip("."), self.scale_up)
+        return step
+
+    @property
+    def leaves_weights(self) -> bool:
+        return self.finds_several and not self.scale_up.given
+
+    def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
+        """Request trials with a network of median cost, which serves the forecast until they discover better ones."""
+        drawer = self._searcher(problem)
+        drawn = list(filter(None, (drawer.suggest(problem.rng("typical", n)) for n in range(_TYPICAL_OF))))
+        if not drawn:
+            raise InputError("no network of the space is allowed and within the quota")
+        typical = sorted(drawn, key=lambda sample: (problem.size(sample) or {}).get("macs", 0))[len(drawn) // 2]
+        return FixedTrials(TrialRequest(trial=number + 1, hps=typical) for number in range(self._trainings))
+
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return RandomSearcher(problem)
+
+    def _searched(self, desc: Node, space: Space) -> Node:
+        return desc
+
+    @property
+    @abstractmethod
+    def _trainings(self) -> int: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class DifferentialAlgorithm(_OneShot):
+    """DARTS: learn a weighting of each edge's operations by gradient descent on the validation data.
+
+    Against a collapse into skip connections: only weights learn during `warm_up`, each edge has a shortcut of its own
+    that fades out (Chu and others, 2021), and a cell keeps at most `max_skips`.
+    """
+
+    second_order: bool = False
+    arch_optim: Node = field(default_factory=Node)
+    warm_up: Fraction = 0.2
+    fading_shortcut: bool = True
+    max_skips: Index | None = 2
+    sample_num: Count = 1
+
+    own_trainer = "_Darts"
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="codec criterion momentum weight_decay")
+
+    def translated(self, step: Node) -> Node:
+        return moved(super().translated(step), "trainer", "unrolled", "search_algorithm.second_order")
+
+    def _searched(self, desc: Node, space: Space) -> Node:
+        return relax(space).mixed(desc)
+
+    @property
+    def _trainings(self) -> int:
+        return self.trials or self.sample_num
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupernetSearch(_OneShot):
+    """Train one random network of the space at each step, all on shared weights; then evolve `trials` of them.
+
+    Each is scored with the weights that it inherits and recalibrated batch norms (Guo and others, 2020).
+    """
+
+    population: Annotated[int, Field(ge=2)] = 20
+
+    own_trainer = "_Supernet"
+    finds_several = True
+    endings_share = 0.2
+    _trainings = 1
+
+    @property
+    def candidates(self) -> int:
+        """How many networks are scored on the shared weights."""
+        return self.trials or 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class CarsPolicy:
+    """The `policy` of CARS. The first `warmup` epochs, or else the first half, train random networks."""
+
+    num_individual: Annotated[int, Field(ge=2)] = 8
+    num_generation: Count = 1
+    warmup: Index | None = None
+    start_ga_epoch: Index = 0
+    ga_interval: Count = 1
+    expand: Positive = 1.0
+    pareto_model_num: Count | None = None
+    sample_num: Count = 1
+
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
+        no_effect="num_individual_per_iter select_method nsga_method arch_optim criterion momentum weight_decay"
+    )
+
+    @property
+    def generation_size(self) -> int:
+        """How many networks a generation scores: the population and its children."""
+        return self.num_individual + max(1, round(self.expand * self.num_individual))
+
+    def generations_after(self, epoch: int, epochs: int) -> int:
+        """Return how many generations evolve after this epoch, counted from 0, of a training of `epochs`."""
+        start = max(self.start_ga_epoch, epochs // 2 if self.warmup is None else self.warmup)
+        since = epoch + 1 - max(1, epochs // 2 if start >= epochs else start)  # a warm-up may not take every epoch
+        return self.num_generation if since >= 0 and since % self.ga_interval == 0 and epoch + 1 < epochs else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CARSAlgorithm(_OneShot):
+    """As SupernetSearch, but a population evolves between the epochs, and they train it (Yang and others, 2020)."""
+
+    policy: CarsPolicy = CarsPolicy()
+
+    own_trainer = "_Supernet"
+    finds_several = True
+    endings_share = 0.05  # most of its scoring comes between the epochs
+    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="codec")
+
+    def hands_on(self) -> int | None:
+        return self.policy.pareto_model_num
+
+    @property
+    def _trainings(self) -> int:
+        return self.trials or self.policy.sample_num
+
+
+def _with_cell_space(step: Node) -> Node:
+    """A DartsNetwork brings its own space: the candidates that its genotypes list, or else the usual ones."""
+    space, network = step["search_space"], unwrapped(typed(step["model"]["model_desc"]))[1]
+    is_plain = space["type"].as_text.lower() in ("none", "searchspace") and "hyperparameters" not in space
+    if not is_plain or network["type"].as_text not in DartsSpace.networks:
+        return step
+    edges = [edge.items for kind in CELL_KINDS for edge in network["cells"][kind]["genotype"].items]
+    listed = [name.as_text for edge in edges if edge and edge[0].is_list for name in edge[0].items]
+    options: dict[str, object] = {"type": "DartsSpace"}
+    if listed:
+        options["operations"] = list(dict.fromkeys(listed))
+    if targets := [edge[1].value for edge in edges if len(edge) > 1 and isinstance(edge[1].value, int)]:
+        options["steps"] = max(targets) - 1
+    return step.with_entries({"search_space": space.with_entries(Node.of(options, network.origin).entries)})
+
+
 class Relaxation(ABC):
+    """DARTS's continuous form of a space: one network that mixes all operations, and the way back to a sample."""
+
     def __init__(self, space: Space) -> None:
         self._options = {key: list(parameter.values()) for key, parameter in space.parameters.items()}
 
     @abstractmethod
-    def mixed(self, desc: Node) -> Node: ...
+    def mixed(self, desc: Node) -> Node:
+        """Return the description in which every searched edge mixes all of its operations."""
 
     @abstractmethod
-    def strongest(self, weighting: Weighting) -> Sample: ...
+    def strongest(self, weighting: Weighting) -> Sample:
+        """Return the sample that keeps the operations with the largest learnt weights."""
 
     def skips(self, sample: Sample) -> int:
-        """Return the most skip connections of one cell."""
+        """Return the largest number of skip connections in any one cell of a sample."""
         cells = [key.partition(".genotype")[0] if ".genotype" in key else "" for key in sample if sample[key] == SKIP]
         return max(map(cells.count, cells), default=0)
 
 
 class _Operations(Relaxation):
-    """Each parameter chooses one operation."""
+    """The relaxation of a space in which each parameter chooses one operation."""
 
     def mixed(self, desc: Node) -> Node:
         for key, options in self._options.items():
@@ -73,7 +250,7 @@ class _Operations(Relaxation):
 
 
 class _Edges(Relaxation):
-    """Each node of a DARTS cell mixes all nodes before it, and keeps its two strongest edges."""
+    """The relaxation of DARTS cells: each node mixes all nodes before it, and keeps its two strongest edges."""
 
     def __init__(self, space: Space) -> None:
         super().__init__(space)
@@ -107,173 +284,9 @@ class _Edges(Relaxation):
 
 
 def relax(space: Space) -> Relaxation:
-    """Raises InputError for a space that cannot be mixed."""
+    """Return the relaxation of a space. Raises InputError for a space that DARTS cannot mix."""
     pattern = _GENOTYPE if any(map(_GENOTYPE.fullmatch, space.parameters)) else _ONE_OPERATION
     for key, parameter in space.parameters.items():
         if not (pattern.fullmatch(key) and isinstance(parameter, Choice)) or key in space.conditions:
             raise InputError(f"DARTS mixes operations on edges, and '{key}' is not one; SupernetSearch can search it")
     return _Edges(space) if pattern is _GENOTYPE else _Operations(space)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OneShot(Algorithm):
-    scale_up: Node = field(default_factory=Node)  # laid over the description of each network that is handed on
-
-    can_go_on = False
-    needs_network = True
-
-    def translated(self, step: Node) -> Node:
-        step = with_callbacks(with_described_space(step), _CALLBACKS)
-        step = step.with_entries({"search_algorithm": typed(step["search_algorithm"])})
-        if (template := step["trainer"]["darts_template_file"]).given:
-            step = step.with_path("search_algorithm.scale_up", read_template(template))
-        return step.with_entries({"trainer": step["trainer"].without("darts_template_file")})
-
-    def shaped(self, step: Node, with_space: Callable[[Node], Node], data: DataShape | None) -> Node:
-        name, trainer = type(self).__name__, step["trainer"]
-        if trainer["type"].given and trainer["type"].as_text.lower() != "trainer":
-            raise refusal(trainer["type"].origin, f"{name} has a trainer of its own; a callback can add to it")
-        unsuited = (*_NOT_FOR_ONE_TRAINING, *["initial"] * (not self.finds_several))
-        if key := next((key for key in unsuited if step["search_algorithm"][key].given), None):
-            raise refusal(step["search_algorithm"][key].origin, f"{name} searches within one training, without this")
-        step = with_space(_with_cell_space(step)).with_path("trainer.type", Node(self.own_trainer, trainer.origin))
-        if (space := SpaceReader(Diagnostics()).read(step["search_space"])) is None:
-            return step  # its mistakes are reported when it is read again
-        if others := space.parameters.keys() - network_part(dict(space.parameters)).keys():
-            raise InputError(f"{name} trains once, so it cannot search '{min(others)}'; leave that to another step")
-        desc = typed(step["model"]["model_desc"])
-        step = step.with_entries({SEARCHED_KEY: self._searched(desc, space)})
-        if self.scale_up.given:
-            step = step.with_path(f"model.model_desc.{unwrapped(desc)[0]}".rstrip("."), self.scale_up)
-        return step
-
-    @property
-    def leaves_weights(self) -> bool:
-        return self.finds_several and not self.scale_up.given
-
-    def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
-        """Until it has found better, a trial stands for a network of middling cost, from which forecasts go on."""
-        drawer = self._searcher(problem)
-        drawn = list(filter(None, (drawer.propose(problem.rng("typical", n)) for n in range(_TYPICAL_OF))))
-        if not drawn:
-            raise InputError("no network of the space is allowed and within the quota")
-        typical = sorted(drawn, key=lambda sample: (problem.size(sample) or {}).get("macs", 0))[len(drawn) // 2]
-        return FixedTrials(TrialRequest(trial=number + 1, hps=typical) for number in range(self._trainings))
-
-    def _searcher(self, problem: SearchProblem) -> Searcher:
-        return RandomSearcher(problem)
-
-    def _searched(self, desc: Node, space: Space) -> Node:
-        return desc
-
-    @property
-    @abstractmethod
-    def _trainings(self) -> int: ...
-
-
-def _with_cell_space(step: Node) -> Node:
-    """A DartsNetwork brings its own space: the candidates that its genotypes list, or else the usual ones."""
-    space, network = step["search_space"], unwrapped(typed(step["model"]["model_desc"]))[1]
-    is_plain = space["type"].as_text.lower() in ("none", "searchspace") and "hyperparameters" not in space
-    if not is_plain or network["type"].as_text not in DartsSpace.networks:
-        return step
-    edges = [edge.items for kind in CELL_KINDS for edge in network["cells"][kind]["genotype"].items]
-    listed = [name.as_text for edge in edges if edge and edge[0].is_list for name in edge[0].items]
-    options: dict[str, Any] = {"type": "DartsSpace"} | ({"operations": list(dict.fromkeys(listed))} if listed else {})
-    if targets := [edge[1].value for edge in edges if len(edge) > 1 and isinstance(edge[1].value, int)]:
-        options["steps"] = max(targets) - 1
-    return step.with_entries({"search_space": space.with_entries(Node.of(options, network.origin).entries)})
-
-
-@dataclass(frozen=True, kw_only=True)
-class DifferentialAlgorithm(OneShot):
-    """DARTS: learn a weighting of each edge's operations by gradient descent on the validation data.
-
-    Against a collapse into skip connections: only weights learn during `warm_up`, each edge has a shortcut of its own
-    that fades out (Chu and others, 2021), and a cell keeps at most `max_skips`.
-    """
-
-    second_order: bool = False
-    arch_optim: Node = field(default_factory=Node)
-    warm_up: Fraction = 0.2
-    fading_shortcut: bool = True
-    max_skips: Index | None = 2
-    sample_num: Count = 1
-
-    own_trainer = "_Darts"
-    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="codec criterion momentum weight_decay")
-
-    def translated(self, step: Node) -> Node:
-        return moved(super().translated(step), "trainer", "unrolled", "search_algorithm.second_order")
-
-    def _searched(self, desc: Node, space: Space) -> Node:
-        return relax(space).mixed(desc)
-
-    @property
-    def _trainings(self) -> int:
-        return self.trials or self.sample_num
-
-
-@dataclass(frozen=True, kw_only=True)
-class SupernetSearch(OneShot):
-    """Train one random network of the space at each step, all on shared weights; then evolve `trials` of them.
-
-    Each is scored with the weights that it inherits and recalibrated batch norms (Guo and others, 2020).
-    """
-
-    population: Annotated[int, Field(ge=2)] = 20
-
-    own_trainer = "_Supernet"
-    finds_several = True
-    endings_share = 0.2
-    _trainings = 1
-
-    @property
-    def candidates(self) -> int:
-        return self.trials or 100
-
-
-@dataclass(frozen=True, kw_only=True)
-class CarsPolicy:
-    """`warmup` epochs train random networks; without it, or if it is all of them, the first half do."""
-
-    num_individual: Annotated[int, Field(ge=2)] = 8
-    num_generation: Count = 1
-    warmup: Index | None = None
-    start_ga_epoch: Index = 0
-    ga_interval: Count = 1
-    expand: Positive = 1.0
-    pareto_model_num: Count | None = None
-    sample_num: Count = 1
-
-    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
-        no_effect="num_individual_per_iter select_method nsga_method arch_optim criterion momentum weight_decay"
-    )
-
-    @property
-    def generation_size(self) -> int:
-        return self.num_individual + max(1, round(self.expand * self.num_individual))
-
-    def generations_after(self, epoch: int, epochs: int) -> int:
-        start = max(self.start_ga_epoch, epochs // 2 if self.warmup is None else self.warmup)
-        since = epoch + 1 - max(1, epochs // 2 if start >= epochs else start)
-        return self.num_generation if since >= 0 and since % self.ga_interval == 0 and epoch + 1 < epochs else 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class CARSAlgorithm(OneShot):
-    """As SupernetSearch, but a population evolves between the epochs, and they train it (Yang and others, 2020)."""
-
-    policy: CarsPolicy = CarsPolicy()
-
-    own_trainer = "_Supernet"
-    finds_several = True
-    endings_share = 0.05  # most of its scoring comes between the epochs
-    vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="codec")
-
-    def hands_on(self) -> int | None:
-        return self.policy.pareto_model_num
-
-    @property
-    def _trainings(self) -> int:
-        return self.trials or self.policy.sample_num

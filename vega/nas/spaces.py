@@ -1,11 +1,8 @@
-"""The built-in spaces of networks.
+"""The built-in search spaces of networks, and BackboneNas, which is Vega's search over ResNet backbones."""
 
-Vega's search over ResNet backbones.
-"""
-
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from random import Random
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Annotated, ClassVar, TypeVar, get_args
 
 from pydantic import Field
 
@@ -39,7 +36,7 @@ _ATTEMPTS = 50
 
 @dataclass(frozen=True, kw_only=True)
 class ResNetSpace(NetworkSpace):
-    """A ResNet's depth and width, and at which blocks it widens and shrinks the image, so many times each."""
+    """Searches a ResNet's depth and width, and at which blocks it doubles its width and halves the image."""
 
     depths: Options[Depth] = (18, 34, 50)
     base_channels: Options[Count] = (16, 32, 48, 64)
@@ -76,7 +73,7 @@ class RegNetSpace(NetworkSpace):
 
 @dataclass(frozen=True, kw_only=True)
 class InvertedResidualSpace(NetworkSpace):
-    """Each stage's operation, kernel, expansion, width and depth. `widths` has a list for each stage."""
+    """Searches each stage's operation, kernel, expansion, width and depth. `widths` has a list for each stage."""
 
     operations: Options[Block] = _BLOCKS
     kernels: Options[Count] = (3, 5)
@@ -87,75 +84,62 @@ class InvertedResidualSpace(NetworkSpace):
     networks = ("InvertedResidualNet",)
 
     def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
-        stages, parameters = range(len(self.widths)), []
-        for stage in stages:
-            parameters += [
-                categories(f"operations.{stage}", self.operations),
-                levels(f"widths.{stage}", self.widths[stage]),
-            ]
-            parameters += [levels(f"{key}.{stage}", getattr(self, key)) for key in ("kernels", "expansions", "depths")]
-        places = {
-            key: [getattr(self, key)[0]] * len(stages) for key in ("operations", "kernels", "expansions", "depths")
-        }
+        sizes, parameters = ("kernels", "expansions", "depths"), []
+        for stage, widths in enumerate(self.widths):
+            parameters += [categories(f"operations.{stage}", self.operations), levels(f"widths.{stage}", widths)]
+            parameters += [levels(f"{key}.{stage}", getattr(self, key)) for key in sizes]
+        places = {key: [getattr(self, key)[0]] * len(self.widths) for key in ("operations", *sizes)}
         return SpaceExpansion(parameters, places | {"widths": [widths[0] for widths in self.widths]})
 
 
 @dataclass(frozen=True, kw_only=True)
 class NasBench201Space(NetworkSpace):
-    """One of the `operations` on each of the cell's six edges, as long as some path leads through it."""
+    """Searches one of the `operations` for each of the cell's six edges, as long as a path leads through the cell."""
 
     operations: Options[Operation] = ("none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
 
     networks = ("NasBench201Network",)
 
     def __post_init__(self) -> None:
-        _require_real(self.operations)
+        _real_operations(self.operations)
 
     def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         parameters = [categories(f"edges.{index}", self.operations) for index in range(len(EDGES))]
         rules = [{f"edges.{index}": NONE for index in cut} for cut in CUTS if NONE in self.operations]
-        return SpaceExpansion(parameters, {"edges": [_require_real(self.operations)[-1]] * len(EDGES)}, rules)
+        return SpaceExpansion(parameters, {"edges": [_real_operations(self.operations)[-1]] * len(EDGES)}, rules)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DartsSpace(NetworkSpace):
-    """For each of `steps` nodes in the normal and in the reducing cell: two earlier nodes, and an operation on each."""
+    """Searches two inputs, with an operation on each, for each of the `steps` nodes of DARTS's two kinds of cell."""
 
     operations: Options[Operation] = (
-        "skip_connect",
-        "max_pool_3x3",
-        "avg_pool_3x3",
-        "sep_conv_3x3",
-        "sep_conv_5x5",
-        "dil_conv_3x3",
-        "dil_conv_5x5",
-    )
+        "skip_connect", "max_pool_3x3", "avg_pool_3x3", "sep_conv_3x3", "sep_conv_5x5", "dil_conv_3x3", "dil_conv_5x5",
+    )  # fmt: skip
     steps: Annotated[int, Field(ge=1, le=8)] = 4
 
     networks = ("DartsNetwork", "CARSDartsNetwork")
 
     def __post_init__(self) -> None:
-        _require_real(self.operations)
+        _real_operations(self.operations)
 
     def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
-        real, nodes = _require_real(self.operations), range(2, self.steps + 2)
-        spelling = SpaceExpansion([])
-        for kind in CELL_KINDS:
-            spelling.places[f"cells.{kind}.genotype"] = [
-                [real[-1], node, source] for node in nodes for source in (0, 1)
-            ]
+        real, nodes = _real_operations(self.operations), range(2, self.steps + 2)
+        expansion = SpaceExpansion([])
+        for genotype in (f"cells.{kind}.genotype" for kind in CELL_KINDS):
+            expansion.places[genotype] = [[real[-1], node, source] for node in nodes for source in (0, 1)]
             for node in nodes:
-                first, second = (f"cells.{kind}.genotype.{2 * (node - 2) + slot}" for slot in (0, 1))
-                spelling.parameters.extend(categories(f"{entry}.0", real) for entry in (first, second))
+                first, second = (f"{genotype}.{2 * (node - 2) + slot}" for slot in (0, 1))
+                expansion.parameters.extend(categories(f"{entry}.0", real) for entry in (first, second))
                 if node > 2:
-                    spelling.parameters.extend(categories(f"{entry}.2", range(node)) for entry in (first, second))
-                    spelling.forbidden.extend({f"{first}.2": source, f"{second}.2": source} for source in range(node))
-        return spelling
+                    expansion.parameters.extend(categories(f"{entry}.2", range(node)) for entry in (first, second))
+                    expansion.forbidden.extend({f"{first}.2": source, f"{second}.2": source} for source in range(node))
+        return expansion
 
 
 @dataclass(frozen=True, kw_only=True)
 class MarkedChoices(NetworkSpace):
-    """Whatever your own network marks with `vega.choose` and `vega.choose_layer`."""
+    """Searches whatever your own network marks with `vega.choose` and `vega.choose_layer`."""
 
     def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         with raising() as diagnostics:
@@ -171,7 +155,8 @@ class MarkedChoices(NetworkSpace):
         return SpaceExpansion(parameters)
 
 
-def _require_real(operations: tuple[Operation, ...]) -> list[Operation]:
+def _real_operations(operations: tuple[Operation, ...]) -> list[Operation]:
+    """Return the operations other than "none". Raises SettingError if there is no other."""
     if not (real := [name for name in operations if name != NONE]):
         raise SettingError("operations", f"needs one besides '{NONE}'")
     return real
@@ -179,12 +164,16 @@ def _require_real(operations: tuple[Operation, ...]) -> list[Operation]:
 
 @dataclass(frozen=True, kw_only=True)
 class BackbonePolicy:
+    """The `policy` of BackboneNas: the share of random trials, and how many blocks a mutation may span."""
+
     random_ratio: Fraction = 0.2
     num_mutate: Count = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackboneRange:
+    """The `range` of BackboneNas: how many trials it runs, and how many of the first are random."""
+
     max_sample: Count = 100
     min_sample: Index = 10
 
@@ -207,34 +196,26 @@ class BackboneNas(Algorithm):
         return self.trials or self.range.max_sample
 
 
-@dataclass(eq=False)
 class _BackboneSearcher(RandomSearcher):
-    problem: SearchProblem
-    settings: BackboneNas
-    _samples: dict[int, Sample] = field(default_factory=dict)
-    _front: list[TrialRecord] = field(default_factory=list)
+    """Mutates the flags of networks on the Pareto front, between random draws."""
 
-    def __post_init__(self) -> None:
-        super().__init__(self.problem)
-        self._keys = [key for key in self.problem.space.parameters if key.rpartition(".")[2] in _FLAG_KEYS]
+    def __init__(self, problem: SearchProblem, settings: BackboneNas) -> None:
+        super().__init__(problem)
+        self._settings = settings
+        self._front: list[TrialRecord] = []
+        self._keys = [key for key in problem.space.parameters if key.rpartition(".")[2] in _FLAG_KEYS]
         if not self._keys:
-            raise InputError(
-                "BackboneNas needs network.backbone.doublechannel or .downsample among the hyperparameters"
-            )
+            raise InputError("BackboneNas needs network.backbone.doublechannel or .downsample as a hyperparameter")
 
-    def adopt(self, trial: int, sample: Sample) -> None:
-        super().adopt(trial, sample)
-        self._samples[trial] = sample
-
-    def observe(self, trial: TrialRecord) -> None:
+    def on_trial_complete(self, trial: TrialRecord) -> None:
         constraints = [bound.text for bound in self.problem.constraints]
         self._front = pareto_front([*self._front, trial], self.problem.objectives, constraints)
 
-    def propose(self, rng: Random) -> Sample | None:
-        warm = self._front and len(self._samples) >= self.settings.range.min_sample
-        if warm and rng.random() >= self.settings.policy.random_ratio:
+    def suggest(self, rng: Random) -> Sample | None:
+        warm = self._front and len(self.samples) >= self._settings.range.min_sample
+        if warm and rng.random() >= self._settings.policy.random_ratio:
             for _ in range(_ATTEMPTS):
-                if self.is_usable(child := self._mutated(self._samples[rng.choice(self._front).id], rng)):
+                if self.is_usable(child := self._mutated(self.samples[rng.choice(self._front).id], rng)):
                     return child
         # The usual boundaries come first, and other places once those are taken.
         for attempt in range(MAX_DRAWS):
@@ -244,9 +225,10 @@ class _BackboneSearcher(RandomSearcher):
         return None
 
     def _mutated(self, parent: Sample, rng: Random, at_random: bool = False, moves: bool = True) -> Sample:
+        """Return a sample with a list of flags in place of each count, which `moves` then mutates."""
         child = dict(parent)
         for key in (key for key in self._keys if key in parent):
-            flags: Any = parent[key]
+            flags = parent[key]
             if not isinstance(flags, list):
                 usual = self._usual_flags(key, parent)
                 if at_random or flags != sum(usual):
@@ -267,7 +249,7 @@ class _BackboneSearcher(RandomSearcher):
 
     def _moved(self, flags: list[int], rng: Random) -> list[int]:
         """Take a one out, put one in, and swap a zero with a neighbour."""
-        flags, reach = list(flags), max(1, self.settings.policy.num_mutate // 2)
+        flags, reach = list(flags), max(1, self._settings.policy.num_mutate // 2)
         if 0 < sum(flags) < len(flags):
             del flags[rng.choice([place for place, flag in enumerate(flags) if flag])]
             flags.insert(rng.randint(0, len(flags)), 1)

@@ -1,13 +1,9 @@
-"""One set of weights from which every network of a space takes its own, by name.
-
-The networks through which a supernet trains, built without the cost of weights of their own.
-"""
+"""A supernet: one set of weights from which every network of a space, called a path, takes its own by name."""
 
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,9 +21,9 @@ _MOST_LAYERS = 8192
 
 
 class Supernet(nn.Module):
-    """Computes as the network in `path` does, but with shared weights: the first channels, and a kernel's middle.
+    """Computes as the path that it follows does, but with shared weights: the first channels, and a kernel's middle.
 
-    So it serves any family, and a user's own network, as long as like weights have like names.
+    So it serves any family, and a user's own network, as long as weights that correspond have the same name.
     """
 
     def __init__(self, examples: Iterable[nn.Module]) -> None:
@@ -45,9 +41,10 @@ class Supernet(nn.Module):
         self._path: list[nn.Module] = []  # in a list, so that it is no part of this module
 
     def follow(self, path: nn.Module) -> None:
+        """Compute as this network from now on."""
         self._path[:] = [guard_narrow_shortcuts(path)]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         path = self._path[0].train(self.training)
         # Copies, so that a path which is followed again starts as it did the first time.
         buffers = {name: buffer.clone() for name, buffer in path.named_buffers()}
@@ -61,12 +58,13 @@ class Supernet(nn.Module):
         )
 
     def hand_down(self, network: nn.Module) -> None:
+        """Copy the shared weights into a network, so that it can run by itself."""
         with torch.no_grad():
             for name, weights in self._weights_of(network).items():
                 network.get_parameter(name).copy_(weights)
 
     def _weights_of(self, network: nn.Module) -> dict[str, Tensor]:
-        """A rare network has weights that no example had. Those keep their initial values."""
+        """Return a network's slices of the shared weights. Where no example had them, it keeps its own values."""
         found = {}
         for name, own in network.named_parameters():
             if (key := _key(name, own)) not in self.shared:
@@ -85,14 +83,13 @@ def _key(name: str, parameter: Tensor) -> str:
 
 
 def _window(whole: Tensor, sizes: list[int]) -> tuple[slice, ...]:
-    starts = [
-        (side - size) // 2 if axis > 1 else 0 for axis, (side, size) in enumerate(zip(whole.shape, sizes, strict=True))
-    ]
+    """Return the slices that take the first channels of a weight, and the middle of its kernel."""
+    starts = [(whole.shape[axis] - size) // 2 if axis > 1 else 0 for axis, size in enumerate(sizes)]
     return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
 
 
 class Paths:
-    """Builds a path once, and keeps it on the device.
+    """A cache of the networks that a supernet follows, on the device and without weights of their own.
 
     A large space seldom repeats a whole network, but its networks repeat their layers. So a built-in network is put
     together from layers that are each built once. What is kept has no effect on any result, so a resumed search, which
@@ -100,16 +97,18 @@ class Paths:
     """
 
     def __init__(
-        self, supernet: Supernet, blueprint_of: Callable[[Sample], NetworkSpec], data: DataShape, device: torch.device
+        self, supernet: Supernet, spec_of: Callable[[Sample], NetworkSpec], data: DataShape, device: torch.device
     ) -> None:
-        self._supernet, self._blueprint_of, self._data, self._device = supernet, blueprint_of, data, device
+        self._supernet, self._spec_of, self._data, self._device = supernet, spec_of, data, device
         self._kept: dict[str, nn.Module] = {}
         self._layer = lru_cache(_MOST_LAYERS)(self._new_layer)
 
     def get(self, sample: Sample) -> nn.Module:
         """Return a sample's network, for the supernet to follow. Raises ConfigError if it does not fit the data."""
-        if (path := self._kept.pop(key := sample_key(sample), None)) is None:
-            path = self._new_path(spec := self._blueprint_of(sample))
+        key = sample_key(sample)
+        if (path := self._kept.pop(key, None)) is None:
+            spec = self._spec_of(sample)
+            path = self._new_path(spec)
             if not self._supernet.covers(path):  # a rare network, which needs some initial values of its own
                 return build_module(spec, self._data).to(self._device)
         self._kept[key] = path
@@ -120,7 +119,7 @@ class Paths:
     def _new_path(self, spec: NetworkSpec) -> nn.Module:
         if not is_described(spec):
             with PrivateRandomness(0).active():
-                return self._hollowed(build_module(spec, self._data))
+                return self._without_weights(build_module(spec, self._data))
         met: Counter[tuple[Leaf, Shape]] = Counter()
 
         def layer(leaf: Leaf, shape: Shape) -> nn.Module:
@@ -132,9 +131,9 @@ class Paths:
     def _new_layer(self, leaf: Leaf, shape: Shape, occurrence: int) -> nn.Module:
         """Like layers of one network take different weights, so each `occurrence` needs a module of its own."""
         with torch.random.fork_rng(devices=[]):
-            return self._hollowed(build_leaf(leaf, shape))
+            return self._without_weights(build_leaf(leaf, shape))
 
-    def _hollowed(self, module: nn.Module) -> nn.Module:
+    def _without_weights(self, module: nn.Module) -> nn.Module:
         """Move a module to the device, and keep only the shapes of its weights."""
         for parameter in module.to(self._device).parameters():
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)

@@ -28,7 +28,9 @@ _Deviations = Annotated[list[_Positive], Field(min_length=1)]
 
 def find_weights(source: str) -> Path:
     """Return the file for a path, or for the hub's `owner/name[@revision]`, which is downloaded to the hub's cache."""
-    return _on_this_machine(source) or _download(*_name_and_revision(source), _task_has_begun())
+    scope = running_scope()
+    task_has_begun = bool(scope and scope.task_dir and TaskFolder(scope.task_dir).database.exists())
+    return _on_this_machine(source) or _download(*_name_and_revision(source), task_has_begun)
 
 
 def _find_beside_weights(source: str, name: str) -> Path | None:
@@ -49,11 +51,6 @@ def _name_and_revision(source: str) -> tuple[str, str | None]:
     if (name := _NAME.fullmatch(source)) is None or Path(source).suffix.lower() in _SUFFIXES:
         raise InputError(f"there is no file {Path(source).absolute()}, and a Hugging Face name looks like owner/name")
     return name["model"], name["revision"]
-
-
-def _task_has_begun() -> bool:
-    scope = running_scope()
-    return bool(scope and scope.task_dir and TaskFolder(scope.task_dir).database.exists())
 
 
 @cache

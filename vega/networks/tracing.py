@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -28,14 +27,16 @@ def trace_macs(module: nn.Module, inputs: object, items: int) -> int:
     if recurrent := next((part for part in module.modules() if isinstance(part, nn.RNNBase)), None):
         raise NotImplementedError(f"the fused kernels of {type(recurrent).__name__} cannot be traced")
     aten = torch.ops.aten
-    formulas: dict[Any, Any] = {aten.addmm: _linear, aten.convolution: _convolution, aten.addbmm: _summed_products}
-    formulas |= {aten.mv: _by_vector, aten.dot: _by_vector, aten.addmv: _biased_by_vector}
-    if (cpu_attention := getattr(aten, "_scaled_dot_product_flash_attention_for_cpu", None)) is not None:
-        formulas[cpu_attention] = _attention
+    formulas = {getattr(aten, name): formula for name, formula in _FORMULAS.items() if hasattr(aten, name)}
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
     others = _OtherOperations(module, counter.flop_registry)
-    with evaluating(module), torch.enable_grad(), _unfused_attention(), others, counter:
-        call(module, inputs)
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # the fused path of transformer layers cannot be seen into
+    try:
+        with evaluating(module), torch.enable_grad(), others, counter:
+            call(module, inputs)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
     if others.unknown:
         raise NotImplementedError(f"the network runs {others.unknown[0]}, whose cost is not known")
     if not (operations := counter.get_total_flops() + 2 * others.macs):
@@ -72,39 +73,21 @@ class _OtherOperations(TorchDispatchMode):
         return any(id(factor if factor._base is None else factor._base) in self._matrices for factor in factors)
 
 
-@contextmanager
-def _unfused_attention() -> Iterator[None]:
-    """Keep transformer layers off their fused path, which cannot be seen into."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
-
-
-# torch's counter calls these with the shapes of an operator's arguments, and counts two operations for each MAC.
-def _by_vector(factor: _Size, vector: _Size, *_: object, **__: object) -> int:
-    return 2 * math.prod(factor)
-
-
-def _biased_by_vector(bias: _Size, matrix: _Size, *_: object, **__: object) -> int:
-    return 2 * matrix[0] * (matrix[1] + 1)
-
-
-def _summed_products(bias: _Size, left: _Size, right: _Size, *_: object, **__: object) -> int:
-    return 2 * math.prod(left) * right[-1]
-
-
-def _linear(bias: _Size, left: _Size, right: _Size, *args: object, out_shape: _Size, **_: object) -> int:
-    return 2 * math.prod(out_shape) * (left[1] + 1)
-
-
 def _convolution(images: _Size, weight: _Size, bias: _Size | None, *args: object, out_shape: _Size, **_: object) -> int:
     transposed = args[3]
     products = math.prod(images if transposed else out_shape) * math.prod(weight[1:])
     return 2 * (products + (0 if bias is None else math.prod(out_shape)))
 
 
-def _attention(query: _Size, key: _Size, value: _Size, *_: object, **__: object) -> int:
-    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+# What torch's counter lacks, or counts without the bias: two operations for each MAC, from the arguments' shapes.
+_FORMULAS: dict[str, Callable[..., int]] = {
+    "convolution": _convolution,
+    "addmm": lambda bias, left, *_, out_shape, **__: 2 * math.prod(out_shape) * (left[1] + 1),
+    "addbmm": lambda bias, left, right, *_, **__: 2 * math.prod(left) * right[-1],
+    "addmv": lambda bias, matrix, *_, **__: 2 * matrix[0] * (matrix[1] + 1),
+    "mv": lambda matrix, *_, **__: 2 * math.prod(matrix),
+    "dot": lambda vector, *_, **__: 2 * math.prod(vector),
+    "_scaled_dot_product_flash_attention_for_cpu": (
+        lambda query, key, value, *_, **__: 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    ),
+}

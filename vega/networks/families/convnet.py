@@ -74,32 +74,25 @@ class ConvNet(Family):
             fc=classifier(self.num_classes, data),
         )
 
-    def _unit(self, conv: nn.Conv, activated: bool = True, pool: nn.MaxPool | None = None) -> Chain:
-        return chain(conv=conv, pool=pool, bn=nn.Norm(), act=nn.Activation(self.activation) if activated else None)
+    def _unit(self, conv: nn.Conv, pool: nn.MaxPool | None = None) -> Chain:
+        return chain(conv=conv, pool=pool, bn=nn.Norm(), act=nn.Activation(self.activation))
 
     def _separable(self, incoming: int, width: int, kernel: int) -> Chain:
-        return chain(
-            depthwise=self._unit(nn.Conv(incoming, kernel, depthwise=True)), pointwise=self._unit(nn.Conv(width, 1))
-        )
+        depthwise = self._unit(nn.Conv(incoming, kernel, depthwise=True))
+        return chain(depthwise=depthwise, pointwise=self._unit(nn.Conv(width, 1)))
 
     def _block(self, width: int, kernel: int) -> Layer:
+        conv = nn.Conv(width, kernel)
         if self.block == "plain":
-            return self._unit(nn.Conv(width, kernel))
+            return self._unit(conv)
         if self.block == "separable":
             return self._separable(width, width, kernel)
         if self.block == "residual":
-            body = chain(
-                first=self._unit(nn.Conv(width, kernel)), second=self._unit(nn.Conv(width, kernel), activated=False)
-            )
+            body = chain(first=self._unit(conv), second=conv_unit(conv, None))
             return nn.Residual(body, after=nn.Activation(self.activation))
         wide = width * self.expansion
-        return nn.Residual(
-            chain(
-                expand=self._unit(nn.Conv(wide, 1)),
-                depthwise=self._unit(nn.Conv(wide, kernel, depthwise=True)),
-                project=self._unit(nn.Conv(width, 1), activated=False),
-            )
-        )
+        expand, depthwise = self._unit(nn.Conv(wide, 1)), self._unit(nn.Conv(wide, kernel, depthwise=True))
+        return nn.Residual(chain(expand=expand, depthwise=depthwise, project=conv_unit(nn.Conv(width, 1), None)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +139,8 @@ class VGG(Family):
         features: list[Layer] = []
         for stage, (count, growth) in enumerate(zip(_CONVOLUTIONS[self.depth], _GROWTH, strict=True)):
             conv = nn.Conv(self.base_channel * growth, bias=True, keeps_variance=not self.batch_norm)
-            features += ([conv, nn.Norm(), nn.Activation()] if self.batch_norm else [conv, nn.Activation()]) * count
+            unit: list[Layer] = [conv, nn.Norm(), nn.Activation()] if self.batch_norm else [conv, nn.Activation()]
+            features += unit * count
             features.append(nn.MaxPool() if min(shape[1:]) >> stage > 1 else nn.MaxPool(1, 1))  # a small image runs out
         hidden = (nn.Linear(self.hidden), nn.Activation(), nn.Dropout(self.dropout))
         return chain(

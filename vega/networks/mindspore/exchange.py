@@ -61,9 +61,11 @@ class CellWeights:
         self.parameters = {name: self._own[own] for own, name in torch_names(self._own).items()}
 
     def state_dict(self) -> dict[str, torch.Tensor]:
+        """Return copies of the weights, as torch would have them."""
         return as_state_dict({name: parameter.asnumpy() for name, parameter in self._own.items()})
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        """Set the cell's weights from a torch state dict."""
         for name, parameter in self.parameters.items():
             parameter.set_data(ms.Tensor(np.array(state[name].detach().numpy()), parameter.dtype))
 
