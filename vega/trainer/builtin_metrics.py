@@ -1,4 +1,4 @@
-"""The built-in metrics. They stay on the device until `summary`."""
+"""The built-in metrics. They keep their sums on the device until `summary`, so no batch makes the host wait."""
 
 import importlib
 import inspect
@@ -29,7 +29,7 @@ class Accuracy(MetricBase):
         self._hits: Any = 0
         self._items = 0
 
-    def __call__(self, output: Any, target: Tensor) -> None:
+    def __call__(self, output: object, target: Tensor) -> None:
         scores = class_scores(output)
         if target.numel() != len(scores):
             raise ValueError(f"accuracy needs one class an item, got targets {list(target.shape)}; set trainer.metric")
@@ -56,7 +56,7 @@ class TopK(Accuracy):
 
 
 class LogLoss(MetricBase):
-    """The mean negative logarithm of the chance that was given to the true class."""
+    """The mean negative logarithm of the probability that was given to the true class."""
 
     __metric_name__ = "log_loss"
     objective = "MIN"
@@ -65,19 +65,22 @@ class LogLoss(MetricBase):
         self.reset()
 
     def reset(self) -> None:
-        self._total: Any = 0.0
+        self._total: Tensor | float = 0.0
         self._items = 0
 
-    def __call__(self, output: Any, target: Tensor) -> None:
+    def __call__(self, output: object, target: Tensor) -> None:
         losses = torch.nn.functional.cross_entropy(class_scores(output), target.reshape(-1).long(), reduction="none")
-        self._total, self._items = self._total + losses.double().sum(), self._items + len(losses)
+        self._total = self._total + losses.double().sum()
+        self._items += len(losses)
 
     def summary(self) -> float:
         return float(self._total) / self._items
 
 
 class _WholeSplit(MetricBase):
-    """A metric that needs all outputs at once."""
+    """A metric that keeps every batch, because it needs all outputs at once."""
+
+    objective = "MAX"
 
     def __init__(self) -> None:
         self.reset()
@@ -85,7 +88,7 @@ class _WholeSplit(MetricBase):
     def reset(self) -> None:
         self._batches: list[tuple[Tensor, Tensor]] = []
 
-    def __call__(self, output: Any, target: Tensor) -> None:
+    def __call__(self, output: object, target: Tensor) -> None:
         self._batches.append((main_output(output), target))
 
     def summary(self) -> float:
@@ -97,7 +100,7 @@ class _WholeSplit(MetricBase):
 
 
 class MeanSquaredError(_WholeSplit):
-    """Mean squared error."""
+    """The mean of the squared errors."""
 
     __metric_name__ = "mse"
     objective = "MIN"
@@ -107,7 +110,7 @@ class MeanSquaredError(_WholeSplit):
 
 
 class MeanAbsoluteError(MeanSquaredError):
-    """Mean absolute error."""
+    """The mean of the absolute errors."""
 
     __metric_name__ = "mae"
 
@@ -116,10 +119,9 @@ class MeanAbsoluteError(MeanSquaredError):
 
 
 class F1(_WholeSplit):
-    """The F1 score: of the second class if there are two, and else the mean over classes, unless `average` says."""
+    """The F1 score: by default of the second class if there are two, and else the mean over the classes."""
 
     __metric_name__ = "f1"
-    objective = "MAX"
 
     def __init__(self, average: Literal["binary", "macro", "micro", "weighted"] | None = None) -> None:
         super().__init__()
@@ -132,10 +134,9 @@ class F1(_WholeSplit):
 
 
 class R2Score(_WholeSplit):
-    """The coefficient of determination."""
+    """The coefficient of determination, R squared."""
 
     __metric_name__ = "r2score"
-    objective = "MAX"
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
         return _sklearn().r2_score(targets.reshape(outputs.shape), outputs)
@@ -145,12 +146,13 @@ class Auc(_WholeSplit):
     """The area under the ROC curve; with more than two classes, the mean of each against the rest."""
 
     __metric_name__ = "auc"
-    objective = "MAX"
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
-        chances, labels = class_scores(outputs).double().softmax(1), targets.reshape(-1).long()
+        probabilities, labels = class_scores(outputs).double().softmax(1), targets.reshape(-1).long()
         present = labels.unique().tolist()
-        areas = [_sklearn().roc_auc_score(labels == label, chances[:, label]) for label in present if len(present) > 1]
+        areas = [
+            _sklearn().roc_auc_score(labels == label, probabilities[:, label]) for label in present if len(present) > 1
+        ]
         return sum(areas) / len(areas) if areas else float("nan")
 
 
@@ -158,7 +160,6 @@ class MeanAveragePrecision(_WholeSplit):
     """For items with several labels: the mean, over the labels that occur, of each one's average precision."""
 
     __metric_name__ = "mean_ap"
-    objective = "MAX"
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
         applies = targets.reshape(outputs.shape) > 0.5
@@ -177,30 +178,28 @@ class SklearnMetrics(_WholeSplit):
         if name not in known:
             raise SettingError("name", f"sklearn.metrics has no '{name}'{suggestion(name, known)}")
         self.__metric_name__: str = name
+        self.objective = "MIN" if name.endswith(("_loss", "_error", "davies_bouldin_score")) else "MAX"
         self._arguments = arguments
-
-    @property
-    def objective(self) -> str:
-        return "MIN" if self.__metric_name__.endswith(("_loss", "_error", "davies_bouldin_score")) else "MAX"
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
         function = getattr(_sklearn(), self.__metric_name__)
         if targets.is_floating_point():
             return function(targets.reshape(outputs.shape), outputs, **self._arguments)
         name, scores = self.__metric_name__, class_scores(outputs).double()
-        chances, classes = scores.softmax(1), list(range(scores.shape[1]))
+        probabilities, classes = scores.softmax(1), list(range(scores.shape[1]))
         if name == "hinge_loss":
             per_class = scores[:, 1] - scores[:, 0] if len(classes) == 2 else scores
         elif any(word in name for word in ("auc", "log_loss", "brier", "average_precision", "top_k")):
-            per_class = chances[:, 1] if len(classes) == 2 else chances
+            per_class = probabilities[:, 1] if len(classes) == 2 else probabilities
         else:
-            return function(targets, chances.argmax(1), **self._arguments)
-        arguments, is_one_of_many = self._arguments, len(classes) > 2 and targets.numel() == len(targets)
-        if name in _EACH_AGAINST_THE_REST and is_one_of_many and arguments.get("multi_class") != "ovo":
+            return function(targets, probabilities.argmax(1), **self._arguments)
+        arguments = self._arguments
+        is_multiclass = len(classes) > 2 and targets.numel() == len(targets)
+        if name in _EACH_AGAINST_THE_REST and is_multiclass and arguments.get("multi_class") != "ovo":
             # A class that the split lacks has no curve, so it is left out of the mean.
             if len(present := targets.unique().long()) < 2:
                 return float("nan")
-            return function(targets.reshape(-1, 1) == present, chances[:, present], **arguments)
+            return function(targets.reshape(-1, 1) == present, probabilities[:, present], **arguments)
         # Without `labels`, scikit-learn counts the classes in the split, which may lack some.
         if "labels" in inspect.signature(function).parameters:
             arguments = {"labels": classes} | arguments

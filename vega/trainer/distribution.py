@@ -1,7 +1,4 @@
-"""`trainer.distributed`: how one trial is spread over several ranks.
-
-All that a trainer needs of the other ranks.
-"""
+"""Data-parallel training: the settings of `trainer.distributed`, and the `Collectives` through which ranks talk."""
 
 import math
 import re
@@ -20,17 +17,20 @@ from vega.errors import SettingError
 
 Launcher = Literal["torch", "horovod", "mindspore", "hccl"]
 Value = TypeVar("Value")
+_AXIS = re.compile(r"\s*(?:\w+\s*:)?\s*([1-9]\d{0,4})\s*")  # a size, perhaps after a name
 
 
 @dataclass(frozen=True, kw_only=True)
 class Distribution:
+    """The settings of `trainer.distributed`, which say how one trial is spread over several ranks."""
+
     launcher: Launcher = "torch"
     world_size: Annotated[int, Field(ge=1, le=2**16)] | None = None
     mesh: str | dict[str, Count] | list[Count] | None = None
     scale_batch_size: bool = True  # else the ranks divide `batch_size` among them
     scale_epochs: bool = False
     scale_lr: Literal["none", "sqrt", "linear"] = "none"
-    timeout: Positive = 60.0  # that ranks wait for one which has stopped answering
+    timeout: Positive = 60.0  # seconds that ranks wait for one which has stopped answering
 
     def __post_init__(self) -> None:
         if self.mesh is None:
@@ -43,37 +43,38 @@ class Distribution:
     @property
     def axes(self) -> tuple[int, int]:
         """How often the model is replicated, and into how many shards each replica is cut."""
-        mesh = self.mesh
+        mesh = [self.world_size or 1] if self.mesh is None else self.mesh
         if isinstance(mesh, str):
-            parts = [
-                re.fullmatch(r"\s*(?:\w+\s*:)?\s*([1-9]\d{0,4})\s*", p)
-                for p in re.split(r"[;,]|(?<=\d)x(?=\d)", mesh.strip(" ;"))
-            ]
+            parts = [_AXIS.fullmatch(part) for part in re.split(r"[;,]|(?<=\d)x(?=\d)", mesh.strip(" ;"))]
             mesh = [int(part[1]) for part in parts if part] if all(parts) else []
-        sizes = [self.world_size or 1] if mesh is None else list(mesh.values() if isinstance(mesh, dict) else mesh)
+        sizes = list(mesh.values() if isinstance(mesh, dict) else mesh)
         if not 1 <= len(sizes) <= 2:
             raise SettingError("mesh", 'takes one or two axes, as in "b1:2;b2:2" or {replicas: 2, shards: 2}')
         return sizes[0], math.prod(sizes[1:])
 
     @property
     def engine(self) -> Literal["torch", "mindspore"]:
+        """The framework whose collectives the launcher sets up."""
         return "mindspore" if self.launcher in ("mindspore", "hccl") else "torch"
 
     @property
     def size(self) -> int:
+        """The number of ranks, or world size."""
         return math.prod(self.axes)
 
     @property
     def shards(self) -> int:
+        """Among how many ranks each replica's parameters are sharded."""
         return self.axes[1]
 
     @property
     def lr_factor(self) -> float:
+        """What the learning rate is multiplied by for this number of ranks."""
         return float(self.size ** {"none": 0, "sqrt": 0.5, "linear": 1}[self.scale_lr])
 
 
 def written_distribution(trainer: Node) -> Node | bool | None:
-    """Return the section, true for one that is only switched on, false if it is off, and None if nothing is said."""
+    """Return `trainer.distributed` as a section; or True or False if it is only a switch, and None if it is absent."""
     trainer = typed(trainer)
     node = trainer["distributed"]
     value = parse_scalar(node.value) if isinstance(node.value, str) else node.value
@@ -84,12 +85,16 @@ def written_distribution(trainer: Node) -> Node | bool | None:
 
 
 def read_distribution(trainer: Node, diagnostics: Diagnostics) -> Distribution | None:
+    """Return a trainer's checked distribution, or None if it runs in one process."""
     written = written_distribution(trainer)
     return build(Distribution, Node() if written is True else written, diagnostics) if written else None
 
 
 class Collectives:
-    """Every rank must make the same calls in the same order. This one is a rank on its own."""
+    """The collective operations among a trial's ranks, which must all make the same calls in the same order.
+
+    This base class serves a process that trains alone, and each launcher has a subclass.
+    """
 
     rank, size = 0, 1
 
@@ -98,7 +103,7 @@ class Collectives:
         return [value]
 
     def agree(self, value: Value) -> Value:
-        """Return rank 0's value."""
+        """Return rank 0's value, on every rank."""
         return value
 
     def broadcast(self, tensor: Any) -> None:

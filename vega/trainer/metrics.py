@@ -1,7 +1,4 @@
-"""The base of metrics, and a trainer's set of them.
-
-What a trainer reports, as plain metrics that are checked.
-"""
+"""The base class of metrics, a trainer's set of them, and the checks on the values that a trainer reports."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,28 +9,8 @@ from vega.report.records import Direction, Metrics
 from vega.storage.plain_data import plain
 
 
-def as_metrics(values: Any) -> Metrics:
-    """Return a trainer's results as plain data; a tensor of one element becomes a number."""
-    sized = {name: value.item() if _has_one_element(value) else value for name, value in values.items()}
-    return dict(plain(sized))
-
-
-def require_finite(metrics: Metrics, names: list[str], when: str = "") -> None:
-    for name in names:
-        if name not in metrics:
-            raise TrialFailed(
-                f"the trial gave no '{name}', which is an objective; it gave: {', '.join(metrics) or 'nothing'}"
-            )
-        if not is_finite(metrics[name]):
-            raise TrialFailed(f"{name} is {metrics[name]!r}{when}, not a finite number")
-
-
-def _has_one_element(value: Any) -> bool:
-    return hasattr(value, "item") and all(side == 1 for side in getattr(value, "shape", ()))
-
-
 class MetricBase:
-    """`__call__` takes in a batch, `summary` gives a number or a dict of them, and `reset` starts afresh."""
+    """The base class of metrics. One is called with each batch's output and target, and then asked for a summary."""
 
     __metric_name__: str | None = None  # names a single number; by default the class's name does
 
@@ -41,31 +18,37 @@ class MetricBase:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(output, target)")
 
     def reset(self) -> None:
+        """Forget the batches so far."""
         raise NotImplementedError(f"{type(self).__name__} must define reset()")
 
     def summary(self) -> Any:
+        """Return the value over the batches so far: a number, or a dict of them by name."""
         raise NotImplementedError(f"{type(self).__name__} must define summary()")
 
     @property
     def objective(self) -> str | Mapping[str, str] | None:
-        """Say "MAX", "MIN", or one of those for each key of the summary. With None, the metric's name must tell."""
+        """Which way is better: "MAX", "MIN", or one for each key of the summary. With None, the name must tell."""
         return None
 
 
 class MetricSet:
+    """Several metrics that see the same batches and report together."""
+
     def __init__(self, metrics: Sequence[Any]) -> None:
         self._metrics = metrics
 
-    def __call__(self, output: Any, target: Any) -> None:
+    def __call__(self, output: object, target: object) -> None:
         for metric in self._metrics:
             metric(output, target)
 
     def reset(self) -> None:
+        """Make every metric forget the batches so far."""
         for metric in self._metrics:
             metric.reset()
 
     @property
     def results(self) -> Metrics:
+        """The values of all metrics over the batches so far, by name."""
         return as_metrics({name: value for metric in self._metrics for name, value in _summary(metric).items()})
 
     def directions(self, with_results: bool = False) -> DeclaredDirections:
@@ -79,12 +62,32 @@ class MetricSet:
         return found
 
 
+def as_metrics(values: Mapping[str, Any]) -> Metrics:
+    """Return a trainer's results as plain data; a tensor of one element becomes a number."""
+    sized = {name: value.item() if _has_one_element(value) else value for name, value in values.items()}
+    return dict(plain(sized))
+
+
+def require_finite(metrics: Metrics, names: list[str], when: str = "") -> None:
+    """Raise TrialFailed unless each of the named objectives was reported, and is a finite number."""
+    for name in names:
+        if name not in metrics:
+            given = ", ".join(metrics) or "nothing"
+            raise TrialFailed(f"the trial gave no '{name}', which is an objective; it gave: {given}")
+        if not is_finite(metrics[name]):
+            raise TrialFailed(f"{name} is {metrics[name]!r}{when}, not a finite number")
+
+
+def _has_one_element(value: object) -> bool:
+    return hasattr(value, "item") and all(side == 1 for side in getattr(value, "shape", ()))
+
+
 def _summary(metric: Any) -> Mapping[str, Any]:
     summary = metric.summary()
     return summary if isinstance(summary, Mapping) else {_name(metric): summary}
 
 
-def _name(metric: Any) -> str:
+def _name(metric: object) -> str:
     return getattr(metric, "__metric_name__", None) or type(metric).__name__
 
 

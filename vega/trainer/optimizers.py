@@ -1,9 +1,6 @@
-"""Muon (K. Jordan et al., 2024) for a whole network. torch's own takes only matrices, and always computes in bf16.
+"""The optimisers and schedules that torch lacks: Muon for a whole network, and timm's under its script's names."""
 
-timm's optimisers and schedules, under the names that its training script gives their options.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
@@ -21,11 +18,14 @@ _ADAMS_STEP_SIZE = 0.2  # the usual root mean square of its update, so that one 
 
 
 class MuonAdamW(torch.optim.Optimizer):
-    """Muon for convolutions over several channels, and AdamW for all other weights."""
+    """Muon (K. Jordan and others, 2024) for convolutions over several channels, and AdamW for all other weights.
+
+    torch's own Muon takes only matrices, and always computes in bf16.
+    """
 
     def __init__(
         self,
-        params: Any,
+        params: Iterable[Tensor],
         lr: NonNegative = 0.001,
         weight_decay: NonNegative = 0.01,
         momentum: Fraction = 0.95,
@@ -48,7 +48,7 @@ class MuonAdamW(torch.optim.Optimizer):
         if not (state := self.state[kernel]):
             state["momentum_buffer"] = torch.zeros_like(kernel)
         mean = state["momentum_buffer"].lerp_(kernel.grad, 1 - group["momentum"])
-        update = orthogonalized(kernel.grad.lerp(mean, group["momentum"]).flatten(1))
+        update = _orthogonalized(kernel.grad.lerp(mean, group["momentum"]).flatten(1))
         rate = group["lr"] * _ADAMS_STEP_SIZE * max(update.shape) ** 0.5
         kernel.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(kernel.shape), alpha=rate)
 
@@ -66,10 +66,10 @@ def _is_kernel(weight: Tensor) -> bool:
     return weight.dim() == 4 and min(weight.shape[:2]) > 1
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
+def _orthogonalized(matrix: Tensor) -> Tensor:
     """Bring the singular values near 1, and keep the singular vectors."""
     if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
+        return _orthogonalized(matrix.T).T
     linear, cubic, quintic = _NEWTON_SCHULZ
     near: Tensor = matrix / matrix.norm().clamp(min=1e-7)
     near = near.bfloat16() if has_bf16(matrix.device) else near
@@ -80,7 +80,7 @@ def orthogonalized(matrix: Tensor) -> Tensor:
 
 
 def timm_optimizer(
-    params: Any,
+    params: Iterable[Tensor],
     opt: str = "sgd",
     lr: Positive = 0.01,
     weight_decay: NonNegative = 0.0,
@@ -97,7 +97,7 @@ def timm_optimizer(
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": weight_decay},
         {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
     ]
-    given = {"eps": opt_eps, "betas": opt_betas and tuple(opt_betas)}
+    given = {"eps": opt_eps, "betas": tuple(opt_betas or ())}
     if opt.lower().removeprefix("fused") in ("sgd", "momentum", "nesterov"):  # timm's script passes an epsilon to all
         given = {}
     extra: dict[str, Any] = {key: value for key, value in given.items() if value}
@@ -105,7 +105,7 @@ def timm_optimizer(
 
 
 class TimmScheduler(LRScheduler):
-    """A schedule of timm, by epoch. Without `epochs` it spans the training."""
+    """A learning-rate schedule of timm, stepped by epoch. Without `epochs` it spans the training."""
 
     def __init__(
         self,

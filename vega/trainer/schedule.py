@@ -29,16 +29,18 @@ class WarmupScheduler:
     after_scheduler_config: Node
 
     def factor(self, step: int) -> float:
+        """Return what the learning rate is multiplied by at this step."""
         if step >= self.warmup_iters:
             return 1.0
         ratio, done = self.warmup_ratio, step / self.warmup_iters
-        return float(
-            {"constant": ratio, "linear": ratio + (1 - ratio) * done, "exp": ratio ** (1 - done)}[self.warmup_type]
-        )
+        factors = {"constant": ratio, "linear": ratio + (1 - ratio) * done, "exp": ratio ** (1 - done)}
+        return float(factors[self.warmup_type])
 
 
 @dataclass(frozen=True)
 class SchedulePlan:
+    """The checked `lr_scheduler` section: a scheduler that is not built yet, when it steps, and its warm-up."""
+
     part: BoundComponent | None
     by_epoch: bool = True
     warmup: WarmupScheduler | None = None
@@ -51,13 +53,11 @@ class SchedulePlan:
         return max(1, -(-steps // max(steps_per_epoch, 1)) if self.by_epoch else steps)
 
     def build_scheduler(self, optimizer: Any, epochs: int, steps_per_epoch: int) -> Any:
-        """Where the file leaves them out, the schedule spans the training and peaks at the optimiser's rate."""
+        """Build the scheduler, which by default spans the training and peaks at the optimiser's rate."""
         if self.part is None:
             return None
-        length = self.length(epochs, steps_per_epoch)
-        filled: dict[str, Any] = dict.fromkeys(
-            () if "steps_per_epoch" in self.part.arguments else _LENGTH_PARAMS, length
-        )
+        lengths = () if "steps_per_epoch" in self.part.arguments else _LENGTH_PARAMS
+        filled: dict[str, object] = dict.fromkeys(lengths, self.length(epochs, steps_per_epoch))
         filled["max_lr"] = [group["lr"] for group in optimizer.param_groups]
         filled["cycle_momentum"] = bool(optimizer.defaults.keys() & {"momentum", "betas"})
         signature = signature_of(self.part.component)
@@ -66,6 +66,7 @@ class SchedulePlan:
 
 
 def plan_schedule(section: Node, diagnostics: Diagnostics, outer_by_epoch: bool | None = None) -> SchedulePlan | None:
+    """Check the `lr_scheduler` section and return its plan, or None after reporting its mistakes."""
     section = typed(section)
     if not section["type"].given and not isinstance(section.value, tuple | int | float):
         section = Node.of(_VEGAS_DEFAULT, section.origin).merged(section) if section.given else Node.of(_VEGAS_DEFAULT)
@@ -101,27 +102,30 @@ class Schedule:
         self._by_epoch = plan.by_epoch and (planned or not isinstance(scheduler, _BY_STEP))
         self._steps, self._steps_per_epoch = 0, steps_per_epoch
         self._epochs: list[tuple[int, float | None]] = []  # steps so far, and the metric that a plateau watches
-        self._step_unreported = self._stepped_by_user = self._hurried = False
-        self._left_at = self._scheduler_steps
+        self._step_unreported = self._stepped_by_user = self._has_skipped = False
+        self._expected_steps = self._scheduler_steps  # if the scheduler has another count, the user steps it
         self._full_rates = [group["lr"] for group in optimizer.param_groups]
         self._hook = optimizer.register_step_pre_hook(self._before_step) if isinstance(optimizer, Optimizer) else None
         self._warm_up()
 
     def close(self) -> None:
+        """Stop listening to the optimiser."""
         if self._hook:
             self._hook.remove()
 
     @property
     def watches_metric(self) -> bool:
+        """Whether the scheduler needs a validation metric after each epoch."""
         return isinstance(self._scheduler, lr_scheduler.ReduceLROnPlateau)
 
     def after_step(self) -> None:
+        """Count one step of the optimiser."""
         self._step_unreported = False
         self._step_to(self._steps + 1)
 
     def catch_up(self, steps: int) -> None:
-        """Skip ahead. From now on, the schedule's epochs end by its steps and not by the passes over the data."""
-        self._hurried = True
+        """Skip ahead to this step, to meet a deadline. The schedule's epochs then end by steps, not by passes."""
+        self._has_skipped = True
         with _stepping_alone():
             if self._step_unreported:
                 self.after_step()
@@ -142,9 +146,10 @@ class Schedule:
                 self._step_scheduler(times=ahead)
 
     def after_epoch(self, watched: float | None) -> None:
+        """End an epoch. `watched` is the validation metric, if the scheduler watches one."""
         if self._step_unreported:
             self.after_step()
-        if not self._hurried or watched is not None:
+        if not self._has_skipped or watched is not None:
             self._end_epoch(watched)
 
     def _end_epoch(self, watched: float | None) -> None:
@@ -158,6 +163,7 @@ class Schedule:
             self._step_scheduler()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the calls so far, for a checkpoint."""
         by_user = self._scheduler_steps if self._stepped_by_user and not self.watches_metric else None
         return {
             "steps": self._steps,
@@ -167,6 +173,7 @@ class Schedule:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replay a checkpoint's calls on the fresh scheduler."""
         self._stepped_by_user = state["steps_by_user"] is not None
         # A clone with another batch size takes up the schedule at the same epoch.
         ours, theirs = self._steps_per_epoch, state["steps_per_epoch"]
@@ -177,18 +184,18 @@ class Schedule:
             self._step_to(state["steps"] * ours // theirs)
             _advance(self._scheduler, (state["steps_by_user"] or 0) - self._scheduler_steps)
 
-    def _before_step(self, *arguments: Any) -> None:
+    def _before_step(self, *arguments: object) -> None:
         if self._step_unreported:
             self.after_step()
         self._step_unreported = True
 
     def _step_scheduler(self, *metric: float, times: int = 1) -> None:
-        self._stepped_by_user |= self._scheduler_steps != self._left_at
-        if self._hurried and hasattr(self._scheduler, "total_steps"):
+        self._stepped_by_user |= self._scheduler_steps != self._expected_steps
+        if self._has_skipped and hasattr(self._scheduler, "total_steps"):
             times = min(times, self._scheduler.total_steps - 1 - self._scheduler_steps)
         if self._scheduler is not None and not self._stepped_by_user:
             _advance(self._scheduler, times, *metric)
-            self._left_at = self._scheduler_steps
+            self._expected_steps = self._scheduler_steps
 
     @property
     def _scheduler_steps(self) -> int:

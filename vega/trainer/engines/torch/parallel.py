@@ -1,10 +1,4 @@
-"""Keeping the ranks' copies of a model equal: by averaging gradients, or by sharding it over a mesh.
-
-Batch norm over the batches of all ranks together.
-
-The layers that torch and Horovod have for this need a GPU. This needs only a sum over the ranks. It leaves the model's
-classes and the names of its weights as they are, so it also serves subclasses of batch norm, such as timm's.
-"""
+"""Training one torch model on several ranks: averaging gradients, sharding parameters, and synchronised batch norm."""
 
 import weakref
 from collections.abc import Callable
@@ -14,40 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from vega.trainer.distribution import Collectives
 
 _BUCKET_BYTES = 25 * 2**20
 
 
-class _Bucket:
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self.parameters = parameters
-        sizes = [parameter.numel() for parameter in parameters]
-        # After the gradients, a count for each parameter of the ranks that used it.
-        self.flat = parameters[0].new_zeros(sum(sizes) + len(parameters))
-        *parts, self.users = self.flat.split([*sizes, len(parameters)])
-        self.views = [_shaped_like(part, parameter) for part, parameter in zip(parts, parameters, strict=True)]
-        self.missing = len(parameters)
-
-
-def _shaped_like(flat: Tensor, parameter: Tensor) -> Tensor:
-    is_dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
-    return flat.as_strided(parameter.shape, parameter.stride()) if is_dense else flat.view(parameter.shape)
-
-
 class GradientAverager:
-    """When `backward` returns, each gradient is the mean over the ranks. Sums start while it is still running.
+    """Makes each gradient the mean over the ranks by the time `backward` returns. Sums start while it still runs.
 
-    It hooks the parameters, not the module or the optimiser, so that any loop of a user's is covered for as long as
-    its owner keeps it.
+    It hooks the parameters, so it covers a user's own loop too, for as long as someone keeps a reference to it.
     If the backward pass has sums of its own, `overlaps` must be false, since all ranks must start sums in one order.
     """
 
     def __init__(self, model: nn.Module, ranks: Collectives, is_due: Callable[[], bool], overlaps: bool = True) -> None:
         self._ranks, self._is_due, self._overlaps = ranks, is_due, overlaps
         self._bucket_of: dict[int, _Bucket] = {}
-        self._hooks: list[Any] = []
+        self._hooks: list[RemovableHandle] = []
         self._started: list[Callable[[], object]] | None = None
         self.follow(model)
 
@@ -90,7 +68,7 @@ class GradientAverager:
             self._start(self._buckets[len(self._started)])
 
     @torch.no_grad()
-    def _start(self, bucket: _Bucket) -> None:
+    def _start(self, bucket: "_Bucket") -> None:
         assert self._started is not None
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket.parameters]
         torch._foreach_copy_(bucket.views, gradients)
@@ -106,21 +84,40 @@ class GradientAverager:
             self._start(bucket)
         for bucket, wait in zip(self._buckets, self._started, strict=True):
             wait()
-            bucket.missing, pairs = len(bucket.parameters), []
+            bucket.missing = len(bucket.parameters)
+            pairs = []
             for index, (parameter, mean) in enumerate(zip(bucket.parameters, bucket.views, strict=True)):
                 if parameter.grad is not None and not parameter.grad.is_sparse:
                     pairs.append((parameter.grad, mean))
                 elif bucket.users[index]:
-                    parameter.grad = (
-                        mean.clone() if parameter.grad is None else mean.to_sparse(parameter.grad.sparse_dim())
-                    )
+                    sparse = parameter.grad
+                    parameter.grad = mean.clone() if sparse is None else mean.to_sparse(sparse.sparse_dim())
             if pairs:
                 torch._foreach_copy_([own for own, _ in pairs], [mean for _, mean in pairs])
         self._started = None
 
 
+class _Bucket:
+    """A flat buffer in which the gradients of several parameters are summed over the ranks with one call."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self.parameters = parameters
+        sizes = [parameter.numel() for parameter in parameters]
+        # After the gradients, a count for each parameter of the ranks that used it.
+        self.flat = parameters[0].new_zeros(sum(sizes) + len(parameters))
+        *parts, self.users = self.flat.split([*sizes, len(parameters)])
+        self.views = [_shaped_like(part, parameter) for part, parameter in zip(parts, parameters, strict=True)]
+        self.missing = len(parameters)
+
+
+def _shaped_like(flat: Tensor, parameter: Tensor) -> Tensor:
+    is_dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    return flat.as_strided(parameter.shape, parameter.stride()) if is_dense else flat.view(parameter.shape)
+
+
 @torch.no_grad()
 def copy_from_rank_zero(tensors: list[Tensor], ranks: Collectives) -> None:
+    """Overwrite the tensors with rank 0's, in one broadcast for each dtype."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor for tensor in tensors if tensor.dtype == dtype]
         flat = torch.cat([tensor.reshape(-1) for tensor in alike])
@@ -130,7 +127,7 @@ def copy_from_rank_zero(tensors: list[Tensor], ranks: Collectives) -> None:
 
 
 def shard(model: nn.Module, axes: tuple[int, int], device: torch.device) -> None:
-    """A plain sequence is gathered child by child as it runs, and any other model whole."""
+    """Shard a model's parameters with FSDP. A Sequential is gathered child by child as it runs, and any other whole."""
     from torch.distributed.fsdp import fully_shard
 
     mesh = _mesh(device.type, axes)
@@ -147,14 +144,14 @@ def _mesh(device: str, axes: tuple[int, int]) -> Any:
     return init_device_mesh(device, axes, mesh_dim_names=("replicas", "shards"))
 
 
-def whole(state: Any) -> Any:
+def _unsharded(state: Any) -> Any:
     """Return a state with every sharded tensor put together, so that it loads on one device."""
     if isinstance(state, dict):
-        return {key: whole(value) for key, value in state.items()}
+        return {key: _unsharded(value) for key, value in state.items()}
     return state.full_tensor() if hasattr(state, "full_tensor") else state
 
 
-def cut_like(value: Any, sharded: Any) -> Any:
+def _shard_like(value: Any, sharded: Any) -> Any:
     """Return this rank's part of a whole tensor, if its counterpart is sharded."""
     if not (hasattr(sharded, "full_tensor") and isinstance(value, Tensor) and value.shape == sharded.shape):
         return value
@@ -164,34 +161,43 @@ def cut_like(value: Any, sharded: Any) -> Any:
 
 
 class WholeModel:
-    """A model's state as one device would have it."""
+    """Saves and loads a sharded model's state in the form that one device would have."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
     def state_dict(self) -> Any:
-        return whole(self._model.state_dict())
+        """Return the unsharded state. Every rank must call this."""
+        return _unsharded(self._model.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load this rank's shards of an unsharded state."""
         own = self._model.state_dict()
-        self._model.load_state_dict({name: cut_like(value, own.get(name)) for name, value in state.items()})
+        self._model.load_state_dict({name: _shard_like(value, own.get(name)) for name, value in state.items()})
 
 
 class WholeOptimizer:
+    """Saves and loads the state of a sharded model's optimiser in the form that one device would have."""
+
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
 
     def state_dict(self) -> Any:
-        return whole(self._optimizer.state_dict())
+        """Return the unsharded state. Every rank must call this."""
+        return _unsharded(self._optimizer.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load this rank's shards of an unsharded state."""
         parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-        cut = {n: {key: cut_like(v, parameters[n]) for key, v in own.items()} for n, own in state["state"].items()}
+        cut = {n: {key: _shard_like(v, parameters[n]) for key, v in own.items()} for n, own in state["state"].items()}
         self._optimizer.load_state_dict(state | {"state": cut})
 
 
 def synchronize_batch_norms(model: nn.Module, ranks: Collectives) -> None:
-    """Make the model's batch norms use the statistics of all ranks whenever they are in training mode."""
+    """Make the model's batch norms use the statistics of all ranks whenever they are in training mode.
+
+    torch's and Horovod's layers for this need a GPU. This leaves classes and names alone, so it serves subclasses too.
+    """
     for part in model.modules():
         if isinstance(part, nn.modules.batchnorm._BatchNorm):
             mode = _AcrossRanks(ranks)
@@ -206,21 +212,21 @@ class _AcrossRanks(TorchFunctionMode):
         super().__init__()
         self._ranks, self._is_active = ranks, False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy of the model belongs to one rank, and must not wait for the others."""
         return _AcrossRanks, (Collectives(),)
 
-    def before_forward(self, norm: nn.Module, arguments: Any) -> None:
+    def before_forward(self, norm: nn.Module, arguments: object) -> None:
         if norm.training and self._ranks.size > 1:
             self._is_active = True
             self.__enter__()
 
-    def after_forward(self, norm: nn.Module, arguments: Any, output: Any) -> None:
+    def after_forward(self, norm: nn.Module, arguments: object, output: object) -> None:
         if self._is_active:
             self._is_active = False
             self.__exit__(None, None, None)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         return (self._batch_norm if func is nn.functional.batch_norm else func)(*args, **kwargs or {})
 
     def _batch_norm(
