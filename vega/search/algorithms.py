@@ -1,6 +1,6 @@
 """The search algorithms that a pipeline can name, each a searcher paired with a scheduler, and the pairing itself."""
 
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,7 +30,7 @@ _FEWEST_EPOCHS_TO_STOP = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Algorithm(ABC):
+class Algorithm(ABC):  # noqa: B024 (subclasses have abstract methods)
     """The settings of a search algorithm, from which its strategy is made. Fields are keys of `search_algorithm`."""
 
     trials: Count | None = None
@@ -72,8 +72,8 @@ class Algorithm(ABC):
         chosen = scheduler.scheduler(problem) if scheduler else self._scheduler(problem)
         return ScheduledSearch(problem, self._searcher(problem), chosen, self._trial_count(problem))
 
-    @abstractmethod
-    def _searcher(self, problem: SearchProblem) -> Searcher: ...
+    def _searcher(self, problem: SearchProblem) -> Searcher:
+        return RandomSearcher(problem)
 
     def _scheduler(self, problem: SearchProblem) -> Scheduler:
         return Scheduler()

@@ -2,11 +2,11 @@
 
 A row has one *code* for each parameter, active or not. Its *embedding* is what distances are measured in: ordered
 values lie along a line of length 1, different categories are 1 apart, and so are an active and an inactive value.
+Each kind of parameter has an *axis*, which converts its values to codes, and draws, mutates and embeds those.
 """
 
 import math
 import zlib
-from abc import ABC, abstractmethod
 from random import Random
 from typing import Any
 
@@ -23,26 +23,7 @@ _MAX_COLUMNS = 64  # of one parameter; more categories or bits share columns
 _HALF_ROOT = math.sqrt(0.5)
 
 
-class _Axis(ABC):
-    """Converts one hyperparameter's values to codes and back, and draws, mutates and embeds arrays of codes."""
-
-    @abstractmethod
-    def encode(self, value: Any) -> float: ...
-
-    @abstractmethod
-    def decode(self, code: float) -> object: ...
-
-    @abstractmethod
-    def draw(self, count: int, rng: Generator) -> Array: ...
-
-    @abstractmethod
-    def mutate(self, codes: Array, steps: Array, rng: Generator) -> Array: ...
-
-    @abstractmethod
-    def embed(self, codes: Array) -> Array: ...
-
-
-class _Line(_Axis):
+class _Line:
     """The axis of a number, whose code is its place between the ends of its range, from 0 to 1."""
 
     def __init__(self, interval: Interval) -> None:
@@ -80,7 +61,7 @@ class _Line(_Axis):
         return ((np.log(values) if self._interval.log else values) - self._low) / self._span
 
 
-class _Choices(_Axis):
+class _Choices:
     """The axis of a choice, whose code is its index. Numbers count as ordered even if declared as a CATEGORY."""
 
     def __init__(self, choice: Choice) -> None:
@@ -111,7 +92,7 @@ class _Choices(_Axis):
         return np.asarray(np.eye(columns)[codes.astype(int) % columns] * _HALF_ROOT)
 
 
-class _Lists(_Axis):
+class _Lists:
     """The axis of a list, whose code is an index into the lists met so far."""
 
     def __init__(self, parameter: Parameter) -> None:
@@ -226,7 +207,7 @@ class Encoder:
         return active
 
 
-def _axis_of(parameter: Parameter) -> _Axis:
+def _axis_of(parameter: Parameter) -> _Line | _Choices | _Lists:
     if isinstance(parameter, Interval):
         return _Line(parameter)
     return _Choices(parameter) if isinstance(parameter, Choice) else _Lists(parameter)

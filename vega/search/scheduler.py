@@ -11,26 +11,19 @@ from vega.config.binding import Count
 from vega.errors import InputError
 from vega.report.records import Metrics, Status, TrialRecord
 from vega.search.space import Sample
-from vega.search.strategy import SearchProblem, TrialRequest
+from vega.search.strategy import SearchProblem, TrialControl, TrialRequest
 
 Eta = Annotated[int, Field(ge=2)]
 
 
-class Scheduler:
+class Scheduler(TrialControl):
     """Starts, pauses, continues and stops trials. This base class runs every trial to its end.
 
     A resume replays only `on_request`, `on_trial_complete` and `should_stop`, so no other method may change its state.
     """
 
-    out_of_time = False  # set once the step's duration is used up
-    in_lockstep = False  # all of its trials advance together
-
     def continuation(self, can_start: bool) -> TrialRequest | None:
         """Return a request for a paused trial, if one should go before a new trial."""
-        return None
-
-    def finish_leader(self) -> TrialRequest | None:
-        """Return a request that takes the most promising paused trial straight to its end."""
         return None
 
     def start(self, trial: int, sample: Sample) -> TrialRequest:
@@ -42,18 +35,6 @@ class Scheduler:
 
     def on_trial_complete(self, trial: TrialRecord) -> None:
         """Learn that a trial has finished, failed, paused or been stopped."""
-
-    def retry_of(self, request: TrialRequest) -> TrialRequest:
-        """Return the request by which a trial runs again from its start, once its failure has been reported."""
-        return request
-
-    def watches(self, epoch: int) -> bool:
-        """Tell whether `should_stop` is to be asked after this epoch."""
-        return False
-
-    def should_stop(self, trial: int, epoch: int, metrics: Metrics) -> bool:
-        """Tell whether a trial is to be stopped for good after this epoch."""
-        return False
 
 
 @dataclass(frozen=True, kw_only=True)

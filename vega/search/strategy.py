@@ -82,27 +82,11 @@ class Idle(Enum):
     DONE = auto()  # nothing more, unless a running trial's result changes that
 
 
-class Strategy(ABC):
-    """Decides which trials a step runs, by ask and tell.
+class TrialControl:
+    """The decisions about trials that have begun, which a strategy leaves to its scheduler if it has one."""
 
-    A resume makes a fresh strategy, and replays the journal to it through `recall`, `tell_epoch`, `should_stop` and
-    `tell`, in the original order. Its answers may therefore depend only on its inputs and on those calls.
-    """
-
-    planned_trials: int | None = None
-    uses_trial_folders = False  # it may read a finished trial's files or continue it, so those must be in place
     in_lockstep = False  # all of its trials advance together, so their number must be known at the start
-    listens_to_epochs = False  # if set, every epoch is journalled and passed to `tell_epoch`
-    may_start = True  # cleared when a limit of the step is reached; paused trials may still go on
-    out_of_time = False  # set if that limit is the duration
-
-    @abstractmethod
-    def ask(self) -> TrialRequest | Idle:
-        """Return what a free worker should run next, or why there is nothing."""
-
-    @abstractmethod
-    def recall(self, answer: TrialRequest | Idle) -> None:
-        """Move to the state that followed this answer to `ask` in an earlier run."""
+    out_of_time = False  # set once the step's duration is used up
 
     def finish_leader(self) -> TrialRequest | None:
         """Return a request that takes the most promising paused trial straight to its end, as time runs out."""
@@ -117,13 +101,34 @@ class Strategy(ABC):
         return False
 
     def should_stop(self, trial: int, epoch: int, metrics: Metrics) -> bool:
-        """Tell whether a trial is to be stopped after an epoch that this strategy `watches`."""
+        """Tell whether a trial is to be stopped for good, after an epoch that `watches` has accepted."""
         return False
 
-    def tell_epoch(self, result: EpochResult) -> None:  # noqa: B027
+
+class Strategy(TrialControl, ABC):
+    """Decides which trials a step runs, by ask and tell.
+
+    A resume makes a fresh strategy, and replays the journal to it through `recall`, `tell_epoch`, `should_stop` and
+    `tell`, in the original order. Its answers may therefore depend only on its inputs and on those calls.
+    """
+
+    planned_trials: int | None = None
+    uses_trial_folders = False  # it may read a finished trial's files or continue it, so those must be in place
+    listens_to_epochs = False  # if set, every epoch is journalled and passed to `tell_epoch`
+    may_start = True  # cleared when a limit of the step is reached; paused trials may still go on
+
+    @abstractmethod
+    def ask(self) -> TrialRequest | Idle:
+        """Return what a free worker should run next, or why there is nothing."""
+
+    @abstractmethod
+    def recall(self, answer: TrialRequest | Idle) -> None:
+        """Move to the state that followed this answer to `ask` in an earlier run."""
+
+    def tell_epoch(self, result: EpochResult) -> None:
         """Learn from an epoch's result, before any decision to stop the trial there."""
 
-    def tell(self, trial: TrialRecord) -> None:  # noqa: B027
+    def tell(self, trial: TrialRecord) -> None:
         """Learn that a trial has finished, failed, paused or been stopped."""
 
     def for_simulation(self) -> "Strategy":

@@ -17,7 +17,7 @@ from vega.search.algorithms import Algorithm, model_searcher
 from vega.search.halving import Halving
 from vega.search.population import Rounds
 from vega.search.scheduler import Eta, FullLength, Scheduler
-from vega.search.searcher import RandomSearcher, Searcher
+from vega.search.searcher import Searcher
 from vega.search.strategy import SearchProblem, Strategy
 
 _TotalEpochs = Annotated[int, Field(ge=-1, le=10**9)]
@@ -76,12 +76,9 @@ class AshaPolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class AshaHpo(_SetsEpochs):
-    """Random proposals under asynchronous successive halving."""
+    """Draw trials at random, and train the best ones longer by asynchronous successive halving."""
 
     policy: AshaPolicy = AshaPolicy()
-
-    def _searcher(self, problem: SearchProblem) -> Searcher:
-        return RandomSearcher(problem)
 
     def _scheduler(self, problem: SearchProblem) -> Scheduler:
         # A bracket of a set size keeps to `total_epochs`, which does not apply if the user or a budget sets the counts.
@@ -142,7 +139,7 @@ class BohbPolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class BohbHpo(_SetsEpochs):
-    """Model-based proposals under Hyperband."""
+    """A Gaussian process chooses the trials, and Hyperband decides how long each trains."""
 
     policy: BohbPolicy = BohbPolicy()
     random_samples: Count | None = None
@@ -170,14 +167,14 @@ class BossPolicy(BohbPolicy):
 
 @dataclass(frozen=True, kw_only=True)
 class BossHpo(BohbHpo):
-    """As BohbHpo, in two passes. Rungs promote by halving, where Vega's used sub-sampling."""
+    """Run BohbHpo's search in two passes. Rungs promote by halving, where Vega's used sub-sampling."""
 
     policy: BossPolicy = BossPolicy()
 
 
 @dataclass(frozen=True, kw_only=True)
 class BayesSearch(Algorithm):
-    """`warmup_count` random trials, then model-based ones, all at full length."""
+    """After `warmup_count` random trials, let a Gaussian process choose. Every trial runs to its end."""
 
     num_samples: Count = 32
     warmup_count: Count = 16
@@ -205,9 +202,6 @@ class PBTHpo(_SetsEpochs):
     """Population-based training. A later fully-train step replays the winner's schedule of optimiser values."""
 
     policy: PbtPolicy = PbtPolicy()
-
-    def _searcher(self, problem: SearchProblem) -> Searcher:
-        return RandomSearcher(problem)
 
     def _scheduler(self, problem: SearchProblem) -> Scheduler:
         return Rounds(problem, self.policy.each_epochs, self.policy.each_epochs * self.policy.total_rungs)
