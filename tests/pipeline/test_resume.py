@@ -31,10 +31,11 @@ from helpers import (
 
 import vega
 from vega.config.diagnostics import Diagnostics
+from vega.config.quota import Quota
 from vega.pipeline.check import check_steps
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
-from vega.pipeline.resume_signature import basis_of, report_changes
+from vega.pipeline.resume_signature import report_changes, signature_of_step
 from vega.storage.files import is_local
 
 COUNTED = """
@@ -389,7 +390,7 @@ def test_a_setting_is_free_to_change_only_in_its_own_place():
 def test_a_step_does_not_go_on_with_another_back_end():
     diagnostics = Diagnostics()
     (step,) = check_steps(load_pipeline(write("", train=digits()), Options(), diagnostics), diagnostics, False)
-    now = basis_of(step)
+    now = signature_of_step(step, Quota())
     report_changes(step, now | {"engines": ["mindspore"]}, now, diagnostics, False)
     assert now["engines"] == ["torch"]
     assert "general.backend has changed" in str(diagnostics.problems[0])

@@ -65,14 +65,12 @@ def _fronts(step: Step) -> Iterator[Chart]:
             return float(trial.performance[other])
 
         line = {"mode": "lines+markers", "line": {"color": MAIN, "shape": "hv"}, "marker": {"color": MAIN, "size": 8}}
+        best = [trial for trial in trials if trial.id in step.record.best[:1]]
+        star = _points("chosen", best, across, name) | {"marker": {"color": SECOND, "size": 15, "symbol": "star"}}
         yield Chart(
             title=f"Pareto front of {step.name}",
             note=f"No finished trial beats one on the line in both.{_thinning_note(len(shown), len(trials))}",
-            data=[
-                *_clouds(shown, across, name),
-                _points("front", front, across, name) | line,
-                _chosen(step, trials, across, name),
-            ],
+            data=[*_clouds(shown, across, name), _points("front", front, across, name) | line, star],
             layout={"xaxis": _axis(other, sizes), "yaxis": _result_axis(step)},
         )
 
@@ -188,11 +186,6 @@ def _clouds(trials: Sequence[TrialRecord], across: _Across, name: str) -> list[P
         for kind, (members, symbol) in groups.items()
         if members
     ]
-
-
-def _chosen(step: Step, trials: Sequence[TrialRecord], across: _Across, name: str) -> Plotly:
-    best = [trial for trial in trials if trial.id in step.record.best[:1]]
-    return _points("chosen", best, across, name) | {"marker": {"color": SECOND, "size": 15, "symbol": "star"}}
 
 
 def _points(kind: str, trials: Sequence[TrialRecord], across: _Across, name: str) -> Plotly:

@@ -8,11 +8,10 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 
 from vega.config.binding import build
-from vega.config.budget import Budget, read_budget
 from vega.config.diagnostics import Diagnostics, nearest, refusal, suggestion
 from vega.config.general import GeneralSettings, unsafe_name_reason
 from vega.config.node import Node, Origin, typed
-from vega.config.quota import Quota, read_quota
+from vega.config.quota import Budget, Quota, read_budget, read_quota
 from vega.config.reader import read_file, run_file
 from vega.config.refs import RefResolver
 from vega.datasets.base import SPLITS
@@ -140,9 +139,8 @@ def with_data_at(step: Node, place: Node) -> Node:
 
     def moved(written: Node, is_for_one_split: bool) -> Node:
         name = PurePosixPath(written.as_text if written.given else "")
-        is_inside = is_for_one_split or (
-            name.suffix[1:].isalpha() and name.suffix != PurePosixPath(place.as_text).suffix
-        )
+        is_a_file = name.suffix[1:].isalpha() and name.suffix != PurePosixPath(place.as_text).suffix
+        is_inside = is_for_one_split or is_a_file
         return Node(f"{place.as_text.rstrip('/')}/{name.name}", place.origin) if is_inside else place
 
     parts = [part for part in ("common", *SPLITS) if dataset[part]["data_path"].given]

@@ -9,7 +9,7 @@ from vega.pipeline.check import CheckedStep
 from vega.pipeline.load import Pipeline
 from vega.pipeline.options import Options
 from vega.pipeline.resume_signature import report_changes, signature_of_step, trial_counts
-from vega.report.records import ResumeSignature, Status, StepRecord
+from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
 from vega.report.store import RecordStore
 
@@ -56,7 +56,8 @@ def plan_agenda(
         record = StepRecord(name=step.name, type=step.component.__name__, position=position)
         if store and old and step.name in standing:
             report_changes(step, old.basis, signature, diagnostics, options.accept_code_changes)
-            record = replace(_continued(step, old, signature, options, store, diagnostics), position=position)
+            recounted = trial_counts(old.basis) != trial_counts(signature)
+            record = replace(_continued(step, old, recounted, options, store, diagnostics), position=position)
         elif old and step.name not in afresh:
             # Nothing of it is worth keeping, so it may change freely; if it has not, it goes on where it was.
             changes = Diagnostics()
@@ -109,26 +110,17 @@ def finish_moving(reports: ReportServer) -> None:
 
 
 def _has_results(store: RecordStore, step: StepRecord) -> bool:
-    worth_keeping = (
-        t.status is Status.FINISHED or (t.epochs and t.status is not Status.FAILED) for t in store.trials(step.name)
-    )
-    return step.status is Status.FINISHED or any(worth_keeping)
+    trials = (trial for trial in store.trials(step.name) if trial.status is not Status.FAILED)
+    return step.status is Status.FINISHED or any(trial.status is Status.FINISHED or trial.epochs for trial in trials)
 
 
 def _continued(
-    step: CheckedStep,
-    old: StepRecord,
-    signature: ResumeSignature,
-    options: Options,
-    store: RecordStore,
-    diagnostics: Diagnostics,
+    step: CheckedStep, old: StepRecord, recounted: bool, options: Options, store: RecordStore, diagnostics: Diagnostics
 ) -> StepRecord:
     """Return the record of a step whose results stand. It is opened again if it has further trials to run."""
     counts, planned = store.trial_counts(step.name), step.info.planned_trials
-    recounted = trial_counts(old.basis) != trial_counts(signature)
     if recounted and planned is not None and planned < (started := sum(counts.values())):
-        diagnostics.error(
-            step.written["search_algorithm"]["trials"], f"is {planned}, but {started} trials have run already"
-        )
+        node = step.written["search_algorithm"]["trials"]
+        diagnostics.error(node, f"is {planned}, but {started} trials have run already")
     reopened = recounted or (options.retry_failed and Status.FAILED in counts)
     return replace(old, status=Status.INTERRUPTED) if reopened else old

@@ -40,13 +40,7 @@ _FREE_KEYS = {
 }
 _FREE_DATA_KEYS = {"num_workers", "pin_memory", "download", "data_path", "cached"}  # of any split
 # The first release stored tasks with these keys, and ignored them. They are refused, so they must be free to go.
-_ONCE_IGNORED = {
-    "adaptive_muti_loss",
-    "use_unsupervised_pretrain",
-    "is_detection_trainer",
-    "is_gan_trainer",
-    "is_fusion",
-}
+_ONCE_IGNORED = "adaptive_muti_loss use_unsupervised_pretrain is_detection_trainer is_gan_trainer is_fusion"
 
 
 def signature_of_step(step: CheckedStep, quota: Quota) -> ResumeSignature:
@@ -105,7 +99,7 @@ def report_changes(
 
 def _keeps_what_ran(path: tuple[str, ...], old: object, new: object) -> bool:
     """Tell whether an edit is one that a task of the first release needs, in order to go on as it began."""
-    return (new is None and path[-1] in _ONCE_IGNORED) or (old is None and path[-1] == "latency_device")
+    return (new is None and path[-1] in _ONCE_IGNORED.split()) or (old is None and path[-1] == "latency_device")
 
 
 def _is_free(path: tuple[str, ...], knows_data: bool) -> bool:

@@ -35,14 +35,8 @@ class Model:
     @classmethod
     def of(cls, trial: TrialRecord, folder: Path | None) -> "Model":
         """Return a trial's model, whose weights are in `folder` if it has any."""
-        return cls(
-            id=trial.id,
-            desc=trial.desc,
-            hps=trial.hps,
-            performance=trial.performance,
-            weights=_weights_in(folder, trial.id),
-            fitted_to=trial.fitted_to,
-        )
+        fields = {"desc": trial.desc, "hps": trial.hps, "performance": trial.performance, "fitted_to": trial.fitted_to}
+        return cls(id=trial.id, weights=_weights_in(folder, trial.id), **fields)
 
 
 def read_models(folder: Path) -> list[Model]:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from vega.config.quota import parse_bound
+from vega.config.limits import parse_bound
 from vega.report.records import Direction, Metrics, Objectives, Status, TrialRecord
 
 # None for a metric that does not declare its direction.
@@ -75,14 +75,8 @@ _QUALIFIERS = _words(
 # These turn a measure round, or make another measure of it, as in `neg_log_loss` and `time_to_accuracy`.
 _MODIFIERS = _words("neg negative negated minus inv inverse per to in of vs delta diff drop gap std var saved")
 _WHOLE_NAMES: dict[str, Direction] = {
-    "cross entropy": "min",
-    "weight bits": "min",
-    "bit operations": "min",
-    "peak memory bytes": "min",
-    "samples per second": "max",
-    "explained variance": "max",
-    "f 1": "max",
-    "r 2": "max",
+    **dict.fromkeys(["cross entropy", "weight bits", "bit operations", "peak memory bytes"], "min"),
+    **dict.fromkeys(["samples per second", "explained variance", "f 1", "r 2"], "max"),
 }
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 

@@ -149,16 +149,12 @@ class ReportServer:
     @staticmethod
     def load_records_from_model_folder(folder: str | os.PathLike[str]) -> list[ReportRecord]:
         """Return a record for each model in a step's output folder."""
-        return [
-            ReportRecord(
-                worker_id=m.id,
-                desc=m.desc,
-                hps=nest(m.hps),
-                performance=m.performance,
-                weights_file=str(m.weights) if m.weights else None,
-            )
-            for m in read_models(Path(folder))
-        ]
+        records = []
+        for model in read_models(Path(folder)):
+            fields = {"desc": model.desc, "hps": nest(model.hps), "performance": model.performance}
+            weights = str(model.weights) if model.weights else None
+            records.append(ReportRecord(worker_id=model.id, weights_file=weights, **fields))
+        return records
 
     def _front(self, step_name: str, among: Sequence[int] | None = None) -> list[TrialRecord]:
         trials = (trial for trial in self.store.trials(step_name) if among is None or trial.id in among)

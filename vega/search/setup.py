@@ -17,8 +17,8 @@ from pydantic import Field
 from vega.config.attributes import private_config
 from vega.config.binding import Count, bind, build, expect_mapping, find_component, signature_of
 from vega.config.diagnostics import Diagnostics, nearest, suggestion
+from vega.config.limits import Bound, parse_bound, split_clauses
 from vega.config.node import Node, flatten, typed
-from vega.config.quota import Bound, parse_bound, split_clauses
 from vega.config.reader import parse_scalar
 from vega.errors import InputError, SettingError
 from vega.networks.layers import DataShape

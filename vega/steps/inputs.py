@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,12 +34,10 @@ def check_inputs(context: CheckContext) -> InputInfo:
         with context.diagnostics.blaming(named):
             if not (models := best_first(Path(named.as_text).absolute())):
                 raise InputError(f"{named.as_text} holds no desc_N.json or hps_N.json")
-            candidates = [
-                Candidate.of(
-                    f"{named.as_text} (model {m.id})", m.hps, m.desc, m.weights, preprocessing_of([m], m.weights)
-                )
-                for m in models
-            ]
+            candidates = []
+            for model in models:
+                source, fitted = f"{named.as_text} (model {model.id})", preprocessing_of([model], model.weights)
+                candidates.append(Candidate.of(source, model.hps, model.desc, model.weights, fitted))
             return InputInfo(models=models, candidates=candidates, digests={"models_folder": models_digest(models)})
     elif step := _earlier_step_of(named, context):
         if Path(named.as_text).resolve() != context.folder.step_output(step).resolve():
@@ -102,18 +100,24 @@ def section_with_files(context: StepContext) -> Node:
     return _with_files(_with_local_models(context.section).map_text(renumbered), readable, best_in)
 
 
-def going_on_from(section: Node, earlier: Candidate) -> Node:
-    """Give a search or sweep that has no network of its own the network and hyperparameters of an earlier model."""
-    if section["model"]["model_desc"].given or earlier.desc is None or not earlier.desc.given:
-        return section
-    return resolve(section, earlier, Role.TRAIN).section.with_path("model.model_desc", earlier.desc)
+def going_on_from(section: Node, earlier: Sequence[Candidate]) -> tuple[Node, bool]:
+    """Give a search or sweep that has no network of its own the network and hyperparameters of the first model.
+
+    The second result says whether the section's network is known before the run.
+    """
+    if not earlier or section["model"]["model_desc"].given:
+        return section, is_network_known(section)
+    is_known = is_network_known(section) and earlier[0].desc is not None
+    if (desc := earlier[0].desc) and desc.given:
+        section = resolve(section, earlier[0], Role.TRAIN).section.with_path("model.model_desc", desc)
+    return section, is_known
 
 
 def going_on_from_best(context: StepContext, section: Node) -> tuple[StepContext, Node]:
     """Apply `going_on_from` to a running step's best input model, whose hyperparameters its trials then inherit."""
     if not context.inputs or not (best := context.inputs[0]).desc or section["model"]["model_desc"].given:
         return context, section
-    section = going_on_from(section, Candidate.of(f"model {best.id}", best.hps, best.desc))
+    section = going_on_from(section, [Candidate.of(f"model {best.id}", best.hps, best.desc)])[0]
     return replace(context, inherited_hps=inheritable(best.hps)), section
 
 
@@ -125,9 +129,8 @@ def models_digest(models: Iterable[Model]) -> str:
 
 def _with_local_models(section: Node) -> Node:
     """Replace the URLs of models by local paths, since the driver reads those. Data is left to each node."""
-    return section.with_entries(
-        {key: with_local_paths(section[key], key) for key in ("model", "trainer") if key in section}
-    )
+    parts = {key: with_local_paths(section[key], key) for key in ("model", "trainer") if key in section}
+    return section.with_entries(parts)
 
 
 def _with_files(section: Node, readable: Callable[[Node], bool], best_in: Callable[[Node], Model]) -> Node:
@@ -170,9 +173,8 @@ def _can_read_now(node: Node, context: CheckContext) -> bool:
 
 def _from_step(context: CheckContext, name: str) -> InputInfo:
     source = context.earlier[name]
-    return InputInfo(
-        step=name, candidates=source.outputs, upstream=[source, *source.inputs.upstream], reads_steps=[name]
-    )
+    upstream = [source, *source.inputs.upstream]
+    return InputInfo(step=name, candidates=source.outputs, upstream=upstream, reads_steps=[name])
 
 
 def _earlier_step_of(node: Node, context: CheckContext) -> str | None:

@@ -23,14 +23,7 @@ from vega.search.parameters import same
 from vega.search.space import sample_key
 from vega.search.strategy import FixedTrials, TrialRequest
 from vega.steps.base import PipeStep, StepArguments
-from vega.steps.inputs import (
-    check_files,
-    check_inputs,
-    going_on_from,
-    going_on_from_best,
-    is_network_known,
-    section_with_files,
-)
+from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
 from vega.steps.trial_check import SECTIONS, Directions, check_keys, check_sections, check_trials
 from vega.storage.files import copy_file, remove, sync, write_text
 from vega.storage.layout import TaskFolder, weights_name
@@ -81,9 +74,7 @@ class SweepPipeStep(PipeStep):
         cells, section = _read_cells(context.section, Diagnostics()), section_with_files(context)
         if not _name_networks(cells):
             context, section = going_on_from_best(context, section)
-        requests = [
-            TrialRequest(trial=cell.id, hps={key: node.plain() for key, node in cell.hps.items()}) for cell in cells
-        ]
+        requests = [TrialRequest(trial=cell.id, hps=Node(cell.hps).plain()) for cell in cells]
         return StepPlan(
             context=context,
             section=section,
@@ -98,10 +89,7 @@ class SweepPipeStep(PipeStep):
         check_sections(context, SECTIONS)
         cells = _read_cells(context.section, diagnostics)
         section, inputs = check_files(context, context.section, check_inputs(context))
-        network_known = is_network_known(section)
-        if inputs.candidates and not section["model"]["model_desc"].given and not _name_networks(cells):
-            section = going_on_from(section, inputs.candidates[0])
-            network_known = network_known and inputs.candidates[0].desc is not None
+        section, network_known = going_on_from(section, () if _name_networks(cells) else inputs.candidates)
         candidates = [Candidate(hps=cell.hps, desc=Node() if network_known else None) for cell in cells]
         trials = check_trials(context, section, candidates, Role.SWEEP, sampled=True)
         if (plan := trials.plan) is None or plan.metrics():  # a function may read any key
@@ -151,7 +139,7 @@ def _read_cells(section: Node, diagnostics: Diagnostics) -> list[Cell]:
         unwanted = _matching(rule, grid, diagnostics)
         grid = [cell for cell in grid if not any(cell is other for other in unwanted)]
     grid += [_values(extra, diagnostics) for extra in include.items]
-    grid = list({sample_key({k: node.plain() for k, node in cell.items()}): cell for cell in grid if cell}.values())
+    grid = list({sample_key(Node(cell).plain()): cell for cell in grid if cell}.values())
     if not grid and not diagnostics.error_count:
         diagnostics.error(matrix, "leaves no cell to train; write it like matrix: {network.type: [vgg11, resnet18]}")
     further: dict[int, Values] = {id(cell): {} for cell in grid}

@@ -114,7 +114,7 @@ class FullyTrainPipeStep(PipeStep):
         if not _loads_weights(arguments):
             candidates = [Candidate(hps=candidate.hps, desc=candidate.desc) for candidate in candidates]
         sampled = inputs.step is not None
-        baselines = _check_baselines(context, section, inputs, kinds, seeds)
+        baselines = _check_baselines(context, section, inputs, arguments)
         trials = check_trials(context, section, candidates, cls._role, sampled, after=baselines)
         plan, objectives = trials.plan, inputs.upstream[0].objectives if inputs.upstream else {}
         if plan and plan.metrics():
@@ -166,10 +166,11 @@ def _baselines(arguments: StepArguments) -> list[Baseline]:
 
 
 def _check_baselines(
-    context: CheckContext, section: Node, inputs: InputInfo, kinds: Sequence[Baseline], seeds: int
+    context: CheckContext, section: Node, inputs: InputInfo, arguments: StepArguments
 ) -> CheckedTrials:
     """Check the keys `baseline` and `seeds`, and as a trial the one baseline that is known before the run."""
     diagnostics, settings = context.diagnostics, section["pipe_step"]
+    kinds, seeds = _baselines(arguments), arguments.get("seeds", 1)
     if seeds > 1 and (fixed := typed(section["trainer"])["seed"]).given:
         message = f"would make all {seeds} of pipe_step.seeds the same; leave it out, or use general.seed"
         diagnostics.error(fixed, message)
@@ -194,10 +195,9 @@ def _comparisons(
     own = TrialRequest(trial=0, desc=_own_network(section, context.info.inputs).plain())
     requests = []
     for turn in range(seeds):
-        if turn:
-            requests += [
-                TrialRequest(trial=0, hps=m.hps, desc=m.desc or None, extras={REPEAT_KEY: m.id}) for m in models
-            ]
+        for model in models if turn else ():
+            repeat = TrialRequest(trial=0, hps=model.hps, desc=model.desc or None, extras={REPEAT_KEY: model.id})
+            requests.append(repeat)
         requests += [replace(picks[turn] if kind == "random" else own, extras={BASELINE_KEY: kind}) for kind in kinds]
     first = max(model.id for model in models) + 1  # each has an id, and so a seed, of its own
     return [replace(request, trial=number) for number, request in enumerate(requests, first)]

@@ -164,11 +164,9 @@ class Directions:
             return declared
         found, stored = self.upstream.get(name) or known_direction(name), self.stored.get(name)
         if stored and found and stored != found:  # the trials so far were proposed, stopped and chosen that way
-            self.diagnostics.warn(
-                place,
-                f"this task began with '{name}' being {_VERBS[stored]}, and goes on so. To have it {_VERBS[found]}, "
-                "run the step afresh with --from-step",
-            )
+            advice = f"To have it {_VERBS[found]}, run the step afresh with --from-step"
+            message = f"this task began with '{name}' being {_VERBS[stored]}, and goes on so. {advice}"
+            self.diagnostics.warn(place, message)
         return stored or found
 
     def require(self, name: str, place: Node, remedy: str) -> Direction:

@@ -34,14 +34,7 @@ from vega.search.setup import SearchSetup, built_in_algorithm, network_space, re
 from vega.search.space import Sample, sample_key
 from vega.search.strategy import SearchProblem, Strategy
 from vega.steps.base import PipeStep, StepArguments
-from vega.steps.inputs import (
-    check_files,
-    check_inputs,
-    going_on_from,
-    going_on_from_best,
-    is_network_known,
-    section_with_files,
-)
+from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
 from vega.steps.screening import SIZE_SCORES, Measurements, QuotaFilter, SampledNetworks
 from vega.steps.trial_check import SECTIONS, CheckedTrials, Directions, check_keys, check_sections, check_trials
 from vega.trainer.cache import Cache
@@ -100,17 +93,15 @@ class SearchPipeStep(PipeStep):
     def _check(cls, context: CheckContext) -> StepInfo:
         check_sections(context, ["search_algorithm", "search_space", *SECTIONS])
         section, inputs = check_files(context, translated(context.section), check_inputs(context))
-        network_known, has_own_network = is_network_known(section), section["model"]["model_desc"].given
-        if inputs.candidates and not has_own_network:
-            section = going_on_from(section, inputs.candidates[0])
-            network_known = network_known and inputs.candidates[0].desc is not None
+        has_own_network = section["model"]["model_desc"].given
+        section, network_known = going_on_from(section, inputs.candidates)
         algorithm, parent = built_in_algorithm(section), CheckedTrials()
         if algorithm and algorithm.inherits_weights:
             parent = _check_parent(context, section, algorithm, inputs, network_known)
         shape = _data_shape(context, section, algorithm)
         if (completed := shaped(section, context.diagnostics, shape)) is None:
             return parent.step_info(context.section, inputs)
-        info = _check_completed(context, completed, inputs, parent, algorithm, network_known, shape)
+        info = _check_completed(context, completed, inputs, parent, network_known, shape)
         return replace(info, search=replace(info.search, has_own_network=has_own_network)) if info.search else info
 
 
@@ -216,25 +207,24 @@ def _check_completed(
     section: Node,
     inputs: InputInfo,
     parent: CheckedTrials,
-    algorithm: Algorithm | None,
-    network_known: bool,
+    is_known: bool,
     shape: DataShape | None,
 ) -> StepInfo:
-    """Check a search whose space is spelt out, by trying a few of its samples as trials."""
-    diagnostics = context.diagnostics
+    """Check a search whose space is spelt out, by trying a few samples. `is_known` says whether its network is."""
+    diagnostics, algorithm = context.diagnostics, built_in_algorithm(section)
     setup, space, declared = read_search(section, diagnostics)
     is_built_in = setup is not None and setup.built_in is not None
     if not is_built_in and not section["model"]["model_desc"].given:
-        network_known = False  # a user's algorithm may propose whole descriptions
+        is_known = False  # a user's algorithm may propose whole descriptions
     if described_by_user := users_describer(section) is not None:
-        network_known = False
+        is_known = False
         if context.quota.screens_networks or (setup and setup.screen):
             message = "has to_desc, so it cannot be screened; use `constraints`"
             diagnostics.error(section["search_space"]["type"], message)
     if any(key.startswith("network.") for key in declared.keys() - (space.parameters if space else {}).keys()):
-        network_known = False  # one of its parameters is broken, and is reported as that
+        is_known = False  # one of its parameters is broken, and is reported as that
     probes: list[Sample] = space.probes() if space else [{}]
-    candidates = [Candidate(hps=_located(probe, declared), desc=Node() if network_known else None) for probe in probes]
+    candidates = [Candidate(hps=_located(probe, declared), desc=Node() if is_known else None) for probe in probes]
     trials = check_trials(context, section, candidates, Role.SEARCH, sampled=True, after=parent)
     plan = trials.plan
     directions = Directions.of(context, inputs, plan or plan_metrics_only(section))
@@ -255,9 +245,11 @@ def _check_completed(
     planned = _count_trials(section, search, objectives, diagnostics)
     inputs = _check_warm_start(context, section, setup, info)
     if plan:
-        search = replace(search, target=_check_target(context, section, setup, plan, directions, objectives))
-        _check_quota(context, section, setup, plan, measurable=network_known and is_built_in)
-        _check_screen(context, section, setup, plan, network_known)
+        for bound in setup.constraints:
+            _require_metric(plan, bound.name, section["search_algorithm"]["constraints"], diagnostics)
+        search = replace(search, target=_check_target(context, plan, directions, objectives))
+        _check_quota(context, section, setup, plan, measurable=is_known and is_built_in)
+        _check_screen(context, section, setup, plan, is_known)
     return replace(info, inputs=inputs, search=search, planned_trials=planned)
 
 
@@ -338,26 +330,17 @@ def _check_warm_start(context: CheckContext, section: Node, setup: SearchSetup, 
     return inputs
 
 
+def _require_metric(plan: TrialPlan, name: str, place: Node, diagnostics: Diagnostics) -> bool:
+    if not (is_given := plan.runs_users_code or name in plan.metrics()):
+        diagnostics.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
+    return is_given
+
+
 def _check_target(
-    context: CheckContext,
-    section: Node,
-    setup: SearchSetup,
-    plan: TrialPlan,
-    directions: Directions,
-    objectives: Objectives,
+    context: CheckContext, plan: TrialPlan, directions: Directions, objectives: Objectives
 ) -> QuotaTarget | None:
-    """Report constraints and a target that name a metric which no trial gives, and return the target."""
     node, target = context.general.quota["target"], context.quota.target
-
-    def is_given(name: str, place: Node) -> bool:
-        if plan.runs_users_code or name in plan.metrics():
-            return True
-        context.diagnostics.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
-        return False
-
-    for bound in setup.constraints:
-        is_given(bound.name, section["search_algorithm"]["constraints"])
-    if target is None or not is_given(name := target[0], node["type"]):
+    if target is None or not _require_metric(plan, name := target[0], node["type"], context.diagnostics):
         return None
     direction = context.quota.target_mode or objectives.get(name) or directions.find(name, node)
     if direction is None and context.stored_objectives is not None:
