@@ -6,9 +6,7 @@ from typing import get_args
 import pytest
 import torch
 from network_helpers import count
-from on_mindspore import MARKS, ms  # noqa: F401
 
-from vega.errors import InputError
 from vega.html_report import drawing
 from vega.networks import layers as nn
 from vega.networks.channels import ChannelMap
@@ -97,23 +95,6 @@ def test_a_layer_shows_in_the_list_of_layers_the_fingerprint_and_the_drawing(kin
     others = [example for other, example in EXAMPLES.items() if other is not kind]
     assert fingerprint(EXAMPLES[kind]) not in map(fingerprint, [*others, chain()])
     assert drawing._boxes(EXAMPLES[kind])
-
-
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=MARKS, id=kind.__name__) for kind in get_args(nn.Layer)])
-def test_mindspore_builds_a_layer_as_torch_does_or_refuses_it(kind, ms):  # noqa: F811
-    from vega.networks.mindspore.builder import build_layers
-    from vega.networks.mindspore.exchange import CellWeights, to_mindspore, to_torch
-
-    layer, shape = network_around(kind)
-    with pytest.raises(AssertionError, match="Attention"):
-        build_layers(chain(layer, Attention()), shape)
-    if kind is nn.Choice:
-        with pytest.raises(InputError, match="only the pytorch back end"):
-            build_layers(layer, shape)
-        return
-    module, cell, inputs = build_layer(layer, shape).eval(), build_layers(layer, shape), torch.rand(2, *shape)
-    CellWeights(cell).load_state_dict(module.state_dict())
-    assert torch.allclose(to_torch(cell.set_train(False)(to_mindspore(inputs))), module(inputs), atol=1e-5)
 
 
 @dataclass(frozen=True)

@@ -22,14 +22,7 @@ from vega.errors import InputError
 from vega.storage.files import atomic_write, exclusive, remove
 from vega.storage.layout import TaskFolder
 from vega.storage.remote.stores import in_parallel
-from vega.storage.remote.transfers import (
-    FileRequest,
-    NotFound,
-    ProgressCallback,
-    RemoteFiles,
-    TransferFailed,
-    require_plain_names,
-)
+from vega.storage.remote.transfers import FileRequest, NotFound, ProgressCallback, RemoteFiles, TransferFailed
 
 _MANIFEST_NAME = "backup.json"
 FORMAT_VERSION = 1
@@ -206,7 +199,7 @@ class BackupUploader:
         in_parallel(self._remote.remove, unused)
 
     def _put(self, held: Path, place: str) -> int:
-        """Upload a file and return its size. One that may change meanwhile, such as a log, is copied first."""
+        """Upload a file and return its size. A link does not stop writes in place, so a changing file is copied."""
         stamp = _stamp_of(held)
         if stamp[0] > _SMALL_BYTES:
             try:
@@ -234,7 +227,7 @@ class BackupUploader:
 
 def restore(remote: RemoteFiles, manifest: Manifest, folder: TaskFolder, watch: ProgressCallback) -> Path | None:
     """Make a task folder from its backup, whole or not at all. Return where any folder in its place was moved to."""
-    require_plain_names([*manifest.files, *manifest.links, *manifest.empty_folders], remote.url)
+    remote.require_plain_names([*manifest.files, *manifest.links, *manifest.empty_folders])
     # The name is always the same, so that its lock keeps a second restore out and a cut one leaves nothing for long.
     partial = TaskFolder(folder.root.with_name(f".{folder.root.name}.partial"))
     try:

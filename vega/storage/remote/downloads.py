@@ -22,14 +22,7 @@ from vega.errors import InputError
 from vega.storage.cache import prepared_folder
 from vega.storage.files import remove, write_json, write_text
 from vega.storage.remote.stores import FileInfo
-from vega.storage.remote.transfers import (
-    FileRequest,
-    NotFound,
-    ProgressCallback,
-    RemoteFiles,
-    TransferFailed,
-    require_plain_names,
-)
+from vega.storage.remote.transfers import FileRequest, NotFound, ProgressCallback, RemoteFiles, TransferFailed
 from vega.storage.remote.urls import map_file_urls, path_on_this_host, scheme_of
 
 RUN_VARIABLE = "VEGA_DOWNLOADS"  # tells workers and ranks, on any node, what their driver has fetched
@@ -126,7 +119,7 @@ class _Download:
         url, listing = self._remote.url, self._remote.listing()
         if not listing:
             raise NotFound(f"there is no file at or below {url}")
-        require_plain_names(listing, url)
+        self._remote.require_plain_names(listing)
         listed: dict[str, list[object]] = {name: [entry.size, entry.version] for name, entry in sorted(listing.items())}
         folder = self._folder / _digest(listed)
         if known and Path(known).parent.name != folder.name:

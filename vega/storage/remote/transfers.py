@@ -122,6 +122,13 @@ class RemoteFiles:
         """Remove one file, if it exists."""
         self._with_retries("remove", name, lambda: self._store.remove(name))
 
+    def require_plain_names(self, names: Iterable[str]) -> None:
+        """Raise TransferFailed for an object's name that, taken as a path, would not stay inside its folder."""
+        for name in names:
+            if name and {"", ".", ".."} & set(name.split("/")):
+                reason = "since a part of it is empty, . or .."
+                raise TransferFailed(f"{self.url}: the object {name!r} cannot be a file, {reason}")
+
     def _with_retries(self, verb: str, name: str, action: Callable[[], Result]) -> Result:
         for attempt in itertools.count(1):
             try:
@@ -157,13 +164,6 @@ def _is_disguised(error: FileNotFoundError) -> bool:
 def _compare_sizes(found: int | None, expected: int | None) -> None:
     if found is not None and expected is not None and found != expected:
         raise OSError(f"{found:,} of its {expected:,} bytes arrived")
-
-
-def require_plain_names(names: Iterable[str], url: str) -> None:
-    """Raise TransferFailed for an object's name that, taken as a path, would not stay inside its folder."""
-    for name in names:
-        if name and {"", ".", ".."} & set(name.split("/")):
-            raise TransferFailed(f"{url}: the object {name!r} cannot be a file, since a part of it is empty, . or ..")
 
 
 Remote, Refused, Advance = RemoteFiles, AccessDenied, DownloadProgress
