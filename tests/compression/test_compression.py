@@ -1,4 +1,4 @@
-"""Pruning, rounding and distillation."""
+"""Pruning, quantization and distillation."""
 
 import json
 from pathlib import Path
@@ -123,7 +123,7 @@ def test_pruning_finds_planted_dead_channels_in_a_file_written_for_vega():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("inline")
-def test_quantisation_spends_its_spare_bits_on_the_first_layer_and_trains_with_its_rounding():
+def test_quantisation_spends_its_spare_bits_on_the_first_layer_and_trains_quantized():
     step = nas({"type": "QuantEA", "objective_keys": "loss", "trials": 12, "policy": {"random_samples": 6}})
     step |= {"search_space": {"bit_candidates": [1, 8]}, "trainer": {"with_train": False}}
     step["search_algorithm"] |= {"mean_bits": 3}

@@ -103,8 +103,8 @@ def test_every_backup_of_a_search_resumes_to_the_same_results(algorithm, monkeyp
     write(STATEFUL, SETTINGS, hpo=hpo, train=train(epochs=2))
     send, copies = BackupUploader.upload, []
 
-    def send_and_copy(self, still, is_last):
-        sent = send(self, still, is_last)
+    def send_and_copy(self, snapshot, is_last):
+        sent = send(self, snapshot, is_last)
         copies.append(shutil.copytree("saved", f"copy-{len(copies)}"))
         return sent
 

@@ -31,6 +31,7 @@ from vega.search.strategy import SearchProblem
 _CALLBACKS = ("PruneTrainerCallback", "QuantTrainerCallback")
 _PRUNING_LEVELS = 8
 _ATTEMPTS = 100
+_Excess = Callable[[Metrics], float]  # by how much a network of some size misses the target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +58,8 @@ class _Compression(Algorithm):
     def translated(self, step: Node) -> Node:
         step = with_described_space(step)
         if (own := typed(step["trainer"])["init_model_file"]).given:
-            step = step.with_path(
-                "trainer.init_model_file", Node(own.as_text.removesuffix(".pth") + ".pth", own.origin)
-            )
+            path = Node(own.as_text.removesuffix(".pth") + ".pth", own.origin)
+            step = step.with_path("trainer.init_model_file", path)
             step = moved(step, "trainer", "init_model_file", "model.pretrained_model_file")
         return with_callbacks(step, dropped=_CALLBACKS)
 
@@ -109,8 +109,8 @@ class _Compression(Algorithm):
         """Return the hyperparameters for a network with these layers."""
 
     @abstractmethod
-    def _excess(self, problem: SearchProblem) -> Callable[[Metrics], float] | None:
-        """Return a function that says by how much a network's size misses the target, or None without a target."""
+    def _excess(self, problem: SearchProblem) -> _Excess | None:
+        """Return how to tell whether a network is within the target, or None if there is no target."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +132,7 @@ class PruneEA(_Compression):
         parameters = [levels(f"{KEPT_KEY}.{place}", _channel_counts(group)) for place, group in enumerate(groups)]
         return SpaceExpansion(parameters, {KEPT_KEY: [group.width for group in groups]})
 
-    def _excess(self, problem: SearchProblem) -> Callable[[Metrics], float] | None:
+    def _excess(self, problem: SearchProblem) -> _Excess | None:
         if (ratio := self.macs_ratio) is None or (whole := problem.size({})) is None:
             return None
         return lambda size: size["macs"] / whole["macs"] - ratio
@@ -175,7 +175,7 @@ class QuantEA(_Compression):
         parameters = [levels(f"{key}.{place}", set(widths[key])) for key in widths for place in range(count)]
         return SpaceExpansion(parameters, {key: desc[key].plain() or [FLOAT_BITS] * count for key in widths})
 
-    def _excess(self, problem: SearchProblem) -> Callable[[Metrics], float] | None:
+    def _excess(self, problem: SearchProblem) -> _Excess | None:
         if (most := self.mean_bits) is not None and most < min(self.bits):
             raise InputError(f"mean_bits is {most:g}, but the fewest of `bits` is {min(self.bits)}")
         return None if most is None else lambda size: size["weight_bits"] - most
@@ -189,9 +189,7 @@ def _levels_of(space: Space) -> dict[str, list[Any]]:
 class _CompressionSearcher(EvolutionSearcher):
     """Evolves levels that grow with the cost, and moves each suggestion to just within the target and quota."""
 
-    def __init__(
-        self, problem: SearchProblem, policy: CompressionPolicy, excess: Callable[[Metrics], float] | None
-    ) -> None:
+    def __init__(self, problem: SearchProblem, policy: CompressionPolicy, excess: _Excess | None) -> None:
         super().__init__(problem, policy.random_samples, policy.num_individual)
         self._excess = excess
         self._levels = _levels_of(problem.space)

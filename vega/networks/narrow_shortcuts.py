@@ -66,7 +66,7 @@ def _intercept_gradients() -> torch.library.Library:
     operator, key = torch.ops.aten.convolution_backward.default, torch.DispatchKey.BackendSelect
 
     def convolution_backward(keys: Any, gradient: Tensor, images: Tensor, weight: Tensor, *options: Any) -> object:
-        if _meets_the_fault(gradient, images, weight, *options):
+        if _meets_the_fault(gradient, images, weight, stride=options[1]):
             # Unlike contiguous(), this also changes a tensor whose shape fits both layouts.
             gradient, images, weight = (
                 tensor.clone(memory_format=torch.contiguous_format) for tensor in (gradient, images, weight)
@@ -78,9 +78,7 @@ def _intercept_gradients() -> torch.library.Library:
     return library
 
 
-def _meets_the_fault(
-    gradient: Tensor, images: Tensor, weight: Tensor, bias: object, stride: list[int], *_: object
-) -> bool:
+def _meets_the_fault(gradient: Tensor, images: Tensor, weight: Tensor, stride: list[int]) -> bool:
     if max(stride) == 1 or weight.shape[2:] != (1, 1) or weight.shape[1] >= _WIDEST_VECTOR or not weight.is_cpu:
         return False
     # In a transposed convolution, the larger image is the output.

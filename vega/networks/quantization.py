@@ -103,11 +103,12 @@ class InputQuantizer(nn.Module):
         low, high = seen.amin().clamp_max(0), seen.amax().clamp_min(0)
         if self._bits in _BEST_STEPS:
             spread = (seen.square().sum() / seen.count_nonzero().clamp_min(1)).sqrt()
-            one_sided, two_sided = (
-                _HEAVY_TAILS * _BEST_STEPS[bits] * 2 ** (bits - 1) * spread if bits in _BEST_STEPS else high
-                for bits in (self._bits + 1, self._bits)  # one-sided values spend no bit on a sign
-            )
-            reach = torch.where(low == 0, one_sided, two_sided)
+
+            def best_reach(bits: int) -> Tensor:
+                return _HEAVY_TAILS * _BEST_STEPS[bits] * (1 << (bits - 1)) * spread if bits in _BEST_STEPS else high
+
+            # Values that are never negative spend no bit on a sign.
+            reach = torch.where(low == 0, best_reach(self._bits + 1), best_reach(self._bits))
             low, high = low.maximum(-reach), high.minimum(reach)
         momentum = torch.where(self.bounds.any(), _RANGE_MOMENTUM, 1.0).to(self.bounds.dtype)
         self.bounds.lerp_(torch.stack([low, high]), momentum)

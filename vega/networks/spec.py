@@ -48,6 +48,11 @@ class Custom:
     arguments: dict[str, Any]
     choices: dict[str, Any] = field(default_factory=dict)  # for the `vega.choose` calls of its constructor
 
+    @property
+    def is_from_a_zoo(self) -> bool:
+        """Whether a model function of timm or torchvision makes it."""
+        return _is_from_a_zoo(self.component)
+
     def construct(self, data: DataShape) -> object:
         """Call the component with its arguments, and with those that follow from the data where it takes them."""
         channels = data.input_shape[0] if data.input_shape else None
@@ -57,7 +62,7 @@ class Custom:
         filled = {name: value for name, value in known.items() if name in signature and value}
         if "categories" in signature:
             filled["categories"] = list(data.categories)
-        if is_from_a_zoo(self.component):
+        if self.is_from_a_zoo:
             if data.num_classes:
                 filled["num_classes"] = data.num_classes
             if self.component.__module__.startswith("timm"):
@@ -237,12 +242,12 @@ def _import_network(name: str) -> Callable[..., object]:
         raise InputError(f"cannot import {path}: {error}") from error
     made = found if inspect.isclass(found) else getattr(found, "__annotations__", {}).get("return")
     is_own = inspect.isfunction(found) and is_users_file(inspect.getfile(found))
-    if is_own or is_from_a_zoo(found) or (inspect.isclass(made) and issubclass(made, nn.Module)):
+    if is_own or _is_from_a_zoo(found) or (inspect.isclass(made) and issubclass(made, nn.Module)):
         return found
     raise InputError(f"{path} is neither a torch.nn.Module class nor a function that is annotated to return one")
 
 
-def is_from_a_zoo(component: Callable[..., object]) -> bool:
+def _is_from_a_zoo(component: Callable[..., object]) -> bool:
     """Tell whether this is a model function of timm or torchvision, which takes `num_classes` without naming it."""
     is_public = inspect.isfunction(component) and not component.__name__.startswith("_")
     return is_public and component.__module__.startswith(_ZOOS) and signature_of(component).takes_any_keyword

@@ -149,11 +149,9 @@ class Auc(_WholeSplit):
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
         probabilities, labels = class_scores(outputs).double().softmax(1), targets.reshape(-1).long()
-        present = labels.unique().tolist()
-        areas = [
-            _sklearn().roc_auc_score(labels == label, probabilities[:, label]) for label in present if len(present) > 1
-        ]
-        return sum(areas) / len(areas) if areas else float("nan")
+        if len(present := labels.unique().tolist()) < 2:
+            return float("nan")
+        return sum(_sklearn().roc_auc_score(labels == own, probabilities[:, own]) for own in present) / len(present)
 
 
 class MeanAveragePrecision(_WholeSplit):

@@ -69,10 +69,8 @@ class MobileNetV2(StageChanges, Family):
                 features.append(_v2_block(incoming, width, expansion, self.kernels[number], 1 if block else stride))
                 incoming = width
         features.append(_v2_unit(nn.Conv(self._rounded(self.last_channel * max(1.0, self.width_mult)), 1)))
-        classes = classifier(self.num_classes or self.num_class, data).features
-        return chain(
-            features=chain(*features), pool=nn.GlobalPool(), classifier=chain(nn.Dropout(0.2), nn.Linear(classes))
-        )
+        head = chain(nn.Dropout(0.2), classifier(self.num_classes or self.num_class, data))
+        return chain(features=chain(*features), pool=nn.GlobalPool(), classifier=head)
 
     def _rounded(self, width: float) -> int:
         return _rounded_width(width, self.round_nearest)

@@ -26,19 +26,14 @@ class MLP(Family):
     num_classes: Count | None = None
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
-        hidden = [
-            chain(
-                linear=nn.Linear(width),
-                bn=nn.Norm() if self.batch_norm else None,
-                act=nn.Activation(self.activation),
-                dropout=nn.Dropout(self.dropout) if self.dropout else None,
-            )
-            for width in (self.widths if isinstance(self.widths, list) else [self.widths] * self.depth)
-        ]
+        widths = self.widths if isinstance(self.widths, list) else [self.widths] * self.depth
+        norm = nn.Norm() if self.batch_norm else None
+        dropout = nn.Dropout(self.dropout) if self.dropout else None
+        act = nn.Activation(self.activation)
         return chain(
             embedding=nn.Embedding(data.categories, self.embedding) if data.categories else None,
             flatten=nn.Flatten() if len(shape) > 1 else None,
-            hidden=chain(*hidden),
+            hidden=chain(*(chain(linear=nn.Linear(width), bn=norm, act=act, dropout=dropout) for width in widths)),
             fc=classifier(self.num_classes, data),
         )
 

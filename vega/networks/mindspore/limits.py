@@ -12,16 +12,7 @@ from vega.errors import InputError
 from vega.networks.layers import Choice, Layer, all_layers
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.measure import weighted_layers
-from vega.networks.spec import (
-    BuiltIn,
-    Compressed,
-    Custom,
-    Modules,
-    NetworkSpec,
-    describe_layers,
-    is_described,
-    is_from_a_zoo,
-)
+from vega.networks.spec import BuiltIn, Compressed, Custom, Modules, NetworkSpec, describe_layers, is_described
 
 _INSTALL = "run: pip install 'vega-nas[mindspore]'"
 
@@ -47,7 +38,7 @@ def users_cells(spec: NetworkSpec) -> list[Custom]:
 def check_network(spec: NetworkSpec, diagnostics: Diagnostics) -> None:
     """Report each part of a network that MindSpore cannot build."""
     for member in (member for member in _members(spec) if isinstance(member, Custom)):
-        if extends(member.component, "torch") or is_from_a_zoo(member.component):
+        if extends(member.component, "torch") or member.is_from_a_zoo:
             diagnostics.error(member.node["type"], "is a torch module; MindSpore needs a built-in network or a Cell")
         elif member.choices:
             diagnostics.error(member.node[CHOICES_KEY], "only the pytorch back end builds marked choices")

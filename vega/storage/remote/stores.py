@@ -262,9 +262,8 @@ def _s3_store(path: str, options: dict[str, Any]) -> Store:
     store = FsspecStore(files, path.rstrip("/"))
     store.origin = options.get("endpoint_url", "")
     names = "{key} and {secret}".format_map(_OBS_LOGIN if "key" in options else _AWS_LOGIN)
-    store.login_advice = (
-        f"no credentials were found; set {names}" if anonymous else f"check {names}, and what that key may do"
-    )
+    advice = f"no credentials were found; set {names}" if anonymous else f"check {names}, and what that key may do"
+    store.login_advice = advice
     return store
 
 
