@@ -75,9 +75,13 @@ test: lint test-quick
 test-quick: install
 	$(BIN)/pytest $(QUICK)
 
+# These test our own handling of processes, signals and clocks, on which no dependency's version bears.
+NO_DEPENDENCY := ascend budget/test_budget.py pipeline/test_failures.py pipeline/test_resume.py trainer/test_scripts.py
+
 # The oldest torch has no Muon of its own to compare ours with.
 test-lowest: .venv/lowest/installed
-	.venv/lowest/bin/pytest $(QUICK) --deselect tests/trainer/test_muon.py::test_kernels_move_as_under_torchs_muon
+	.venv/lowest/bin/pytest $(QUICK) $(NO_DEPENDENCY:%=--ignore tests/%) \
+		--deselect tests/trainer/test_muon.py::test_kernels_move_as_under_torchs_muon
 
 # The long tests, and those that need system packages; see .ci/run.
 test-slow: .venv/engines .venv/mindspore/installed .venv/seaweedfs/bin/weed
