@@ -55,13 +55,22 @@ _ADDED_NAMES = {"vega.report": {"compat.reporting": "ReportClient"}, "vega.datas
 def install_import_paths() -> None:
     """Make Vega's modules and names importable. `import vega` calls this."""
     sys.meta_path.append(_OldPathImporter())
-    wrap_imports(dict.fromkeys(_ADDED_NAMES, _adding_names))
+    wrap_imports({**dict.fromkeys(_ADDED_NAMES, _adding_names), "vega.registry.factory": _adding_builders})
 
 
 @contextmanager
 def _adding_names(module: ModuleType) -> Iterator[None]:
     yield
     vars(module)["__getattr__"] = lazy_names(module.__name__, _ADDED_NAMES[module.__name__])
+
+
+@contextmanager
+def _adding_builders(factory: ModuleType) -> Iterator[None]:
+    """Our classes only describe a network or a data set, but Vega's `get_instance` returns the thing itself."""
+    yield
+    vega = sys.modules["vega"]
+    factory.set_builder(factory.ClassType.NETWORK, lambda *args, **kwargs: vega.get_network(*args, **kwargs))
+    factory.set_builder(factory.ClassType.DATASET, lambda *args, **kwargs: vega.get_dataset(*args, **kwargs))
 
 
 class _OldPathImporter:

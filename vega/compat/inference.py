@@ -23,15 +23,15 @@ _CHANNEL_KEYS = ("in_channels", "in_chans")
 _SIZE_KEYS = ("input_shape", "input_size", "img_size", "image_size")
 
 
-def class_numbers(desc_file: Path, weights: Path, images: Path, warn: Callable[[str], object]) -> list[list[Any]]:
-    """Return each file with the number of its class."""
+def class_numbers(desc_file: Path, weights: Path, images: Path, warn: Callable[[str], object]) -> list[list[object]]:
+    """Classify a folder of images, and return a row for each with its file and the number of its class."""
     desc = read_mapping(desc_file)
     fitted_to = desc.pop(FITTED_KEY, None) or {}
     preprocessing = fitted_to.get("preprocessing") or {}
     described = Node.of(desc, Origin(str(desc_file)))
     if "kind" not in preprocessing:
         shape = Node.of(fitted_to.get("input_shape"), described.origin.below(FITTED_KEY).below("input_shape"))
-        preprocessing = preprocessing | _as_described(described, shape, weights, images)
+        preprocessing = preprocessing | _infer_preprocessing(described, shape, weights, images)
         if not preprocessing["transforms"]:
             warn(f"warning: {desc_file} does not say how its images were prepared, so they are only scaled to 0..1")
         desc.pop("dataset", None)
@@ -43,7 +43,7 @@ def class_numbers(desc_file: Path, weights: Path, images: Path, warn: Callable[[
     return [[name, number] for name, number, *_ in rows]
 
 
-def _as_described(desc: Node, input_shape: Node, weights: Path, images: Path) -> dict[str, Any]:
+def _infer_preprocessing(desc: Node, input_shape: Node, weights: Path, images: Path) -> dict[str, Any]:
     """Make up the preprocessing of a model that stores none, from what its description and its weights say.
 
     What neither says is taken to be colour, the size of the first image, and values from 0 to 1.
@@ -56,13 +56,13 @@ def _as_described(desc: Node, input_shape: Node, weights: Path, images: Path) ->
     if channels not in (1, 3):
         place = (sized if len(shape) == 3 else given).origin
         raise InputError(f"{place}: the model takes {channels} channels, and an image gives 1 or 3")
-    size = (shape[-2:] * 2)[:2]
+    size = [shape[0], shape[0]] if len(shape) == 1 else shape[-2:]
     published = str(weights) if weights.is_file() else None
     if not desc["dataset"].given and (expected := expected_images(published, None) or expected_of_timms(desc)):
         transforms = [{"type": "Normalize", "mean": expected.mean[:channels], "std": expected.std[:channels]}]
         size = size or list(expected.size or ())
     sizes = [pair(entry["size"]) for entry in transforms if entry.get("size")]
-    rows, columns = size or (sizes[-1] if sizes else _first(images))
+    rows, columns = size or (sizes[-1] if sizes else _size_of_first_image(images))
     decoded = (sizing or Sizing(rows=rows, columns=columns)).to_json()
     how = {"kind": "images", "channels": channels, **decoded, "transforms": transforms}
     return how | {"input_shape": [channels, rows, columns]}
@@ -83,7 +83,7 @@ def _of_data_set(section: Node) -> tuple[list[dict[str, Any]], Sizing | None, in
 
 
 def _arguments(desc: Node, keys: tuple[str, ...]) -> list[Node]:
-    """Return those of the network that takes the image, which in a chain of modules is the first."""
+    """Return these arguments of the network that takes the image, which in a chain of modules is the first."""
     while desc["modules"].is_list and desc["modules"].items:
         desc = desc[desc["modules"].items[0].as_text]
     return [desc[key] for key in keys if desc[key].given]
@@ -96,7 +96,7 @@ def _whole_numbers(node: Node, most: int) -> list[int]:
     return numbers
 
 
-def _first(images: Path) -> list[int]:
+def _size_of_first_image(images: Path) -> list[int]:
     if (first := next(iter(images_in(str(images))), None) if images.is_dir() else images) is None:
         raise InputError(f"{images} holds no images")
     return list(describe_image(Path(first))[:2])

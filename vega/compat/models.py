@@ -1,7 +1,4 @@
-"""Vega's ways to write, load and score a network.
-
-A data set and its loader, for code that trains by itself.
-"""
+"""Vega's classes for writing, loading and scoring a network, and for getting its data outside a trainer."""
 
 import itertools
 import os
@@ -33,28 +30,31 @@ from vega.trainer.pacing import Metered
 
 
 class Module(nn.Module):
-    """Its children run in the order of their assignment, unless it defines `call`."""
+    """A network that runs its children in the order of their assignment, unless it defines `call`."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self.call(*args, **kwargs)
 
     def call(self, inputs: Any) -> Any:
+        """Compute the network's output. Vega's networks override this in place of `forward`."""
         for child in self.children():
             inputs = child(inputs)
         return inputs
 
 
 class ModelZoo:
+    """Builds networks from their descriptions, as Vega's class of this name does."""
+
     @staticmethod
     def get_model(
-        model_desc: Mapping[str, Any] | str | os.PathLike[str],
+        model_desc: Mapping[str, object] | str | os.PathLike[str],
         pretrained_model_file: str | os.PathLike[str] | None = None,
         head: str | Sequence[str] | None = None,
     ) -> nn.Module:
-        """Build a description, or the file of one. Weights whose names start with `head` are not loaded."""
+        """Build the network that a description or its file gives. Weights whose names start with `head` are skipped."""
         desc = Config(model_desc).to_dict()
         fitted_to = desc.pop(FITTED_KEY, None) or {}
         if pretrained_model_file is None:
@@ -64,9 +64,9 @@ class ModelZoo:
 
 
 class Metrics(MetricSet):
-    """Of a `metric` section or a list of them; by default the running trainer's, or else accuracy."""
+    """Computes the metrics of a `metric` section or a list of them: by default the trainer's, or else accuracy."""
 
-    def __init__(self, metric_cfg: Any = None) -> None:
+    def __init__(self, metric_cfg: object = None) -> None:
         if metric_cfg is None and (scope := running_scope()):
             metric_cfg = Node.of(scope.section)["trainer"]["metric"].plain()
         with raising() as diagnostics:
@@ -76,12 +76,13 @@ class Metrics(MetricSet):
 
     @property
     def objectives(self) -> dict[str, str]:
+        """Return "MIN" or "MAX" for each metric whose direction is known."""
         found = {name: declared or known_direction(name) for name, declared in self.directions().items()}
         return {name: way.upper() for name, way in found.items() if way}
 
 
 class DataSplit:
-    """One split as a pipeline would make it, so that `val` is held out of the training data."""
+    """One split of a data set as a pipeline would make it, so that `val` is held out of the training data."""
 
     def __init__(self, section: Node, mode: str) -> None:
         if mode not in SPLITS:
@@ -98,7 +99,7 @@ class DataSplit:
 
     @property
     def loader(self) -> Any:
-        """In training, each pass has its own order and augmentation."""
+        """Return a loader of the split's batches. In training, each pass has its own order and augmentation."""
         loader, passes = make_loader(self._split, training=self.mode == "train"), itertools.count()
 
         def next_pass(batches: Iterable[Any]) -> Iterator[Any]:
@@ -108,8 +109,8 @@ class DataSplit:
         return Metered(loader, next_pass)
 
 
-def get_dataset(name: str | None = None, mode: str = "train", **settings: Any) -> DataSplit:
-    """Without a name, the running step's. The keywords are keys of the `dataset` section, for this split."""
+def get_dataset(name: str | None = None, mode: str = "train", **settings: object) -> DataSplit:
+    """Open one split of the named data set, or of the running step's. `settings` are keys of `dataset`."""
     origin = Origin("get_dataset")
     if name is not None:
         return DataSplit(Node.of({"type": name, **settings}, origin), mode)
@@ -119,13 +120,14 @@ def get_dataset(name: str | None = None, mode: str = "train", **settings: Any) -
 
 
 class Adapter:
-    """`loader` gives the batches of what `get_dataset` returned, or of an instance of a user's data set."""
+    """Makes batches of what `get_dataset` returned, or of an instance of a user's data set."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
     @property
     def loader(self) -> Any:
+        """Return a loader that follows the data set's own batch size, shuffling and transforms."""
         dataset = self.dataset
         if isinstance(dataset, DataSplit):
             return dataset.loader

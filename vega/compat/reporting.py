@@ -1,7 +1,4 @@
-"""Vega's way for a plug-in to add to a record.
-
-A task as Vega's `vega-progress` shows it.
-"""
+"""Vega's interface to the records: the client through which a plug-in adds to them, and a task's progress."""
 
 import time
 from dataclasses import replace
@@ -23,32 +20,35 @@ from vega.storage.plain_data import plain
 from vega.trainer.metrics import as_metrics
 
 Status = StrEnum("Status", "unstarted initializing running finished unknown error stopped")
+_WRITABLE = ("performance", "desc", "hps")
+_OURS = vars(ReportRecord())  # the other fields follow from how a trial runs
+_ENDINGS = {"finished": records.Status.FINISHED, "error": records.Status.FAILED, "stopped": records.Status.STOPPED}
 
 
 class ReportClient:
-    """In a trial, changes go on record with its result. In a step, they do so at once."""
+    """Lets a plug-in change its own records. In a step that happens at once, and in a trial with its result."""
 
     def update(self, step_name: str, worker_id: int, **fields: Any) -> ReportRecord:
-        """`performance`, `hps` and further mappings merge with what is there, and `desc` replaces it."""
+        """Change a record and return it. `desc` is replaced; `performance`, `hps` and other mappings are merged."""
         scope = current_scope()
-        fields = {
-            key: as_metrics(v) if key == "performance" else plain(v) for key, v in fields.items() if v is not None
-        }
-        given, fields = fields, {key: value for key, value in fields.items() if key in _WRITABLE or key not in _OURS}
+        given = {key: as_metrics(v) if key == "performance" else plain(v) for key, v in fields.items() if v is not None}
+        fields = {key: value for key, value in given.items() if key in _WRITABLE or key not in _OURS}
         if step_name != scope.step_name or scope.trial not in (None, int(worker_id)):
             raise InputError(f"a plug-in can change only its own records, not trial {worker_id} of step '{step_name}'")
         if scope.trial is None:
-            _save(scope, record := _with_status(_changed(_stored(step_name, worker_id), fields), given))
+            record = _with_status(_changed(_stored(step_name, worker_id), fields), given)
+            _save(scope, record)
             _note_objectives(scope, record, given)
         else:
             scope.reported.update(_merged(scope.reported, {k: v for k, v in fields.items() if k != "hps"}))
         return self.get_record(step_name, worker_id)
 
     def set_finished(self, step_name: str, worker_id: int) -> ReportRecord:
-        """A trial is finished when it ends, so this matters only for the records that a step makes itself."""
+        """Mark a record that a step has made itself as finished. A trial is finished anyway when it ends."""
         return self.update(step_name, worker_id, status=Status.finished)
 
     def get_record(self, step_name: str, worker_id: int) -> ReportRecord:
+        """Return a trial's record. The caller's own includes what it has reported so far."""
         scope = current_scope()
         if (scope.step_name, scope.trial) != (step_name, int(worker_id)):
             return ReportServer().get_record(step_name, worker_id)
@@ -59,9 +59,29 @@ class ReportClient:
         return ReportRecord(**vega_fields(step_name, _changed(own, scope.reported), {}, None))
 
 
-_WRITABLE = ("performance", "desc", "hps")
-_OURS = vars(ReportRecord())  # the other fields follow from how a trial runs
-_ENDINGS = {"finished": records.Status.FINISHED, "error": records.Status.FAILED, "stopped": records.Status.STOPPED}
+def task_progress(task_dir: Path) -> dict[str, Any]:
+    """Return a task's progress in the shape that Vega's `vega-progress` prints."""
+    task = task_status(task_dir)
+    with ReportServer(task_dir) as reports:
+        infos = {step.name: step_info(reports.store, step) for step in reports.store.steps()}
+        trials = {name: list(reports.store.trials(name)) for name in infos}
+    steps = []
+    for step in task["steps"]:
+        info = infos[step["name"]]
+        left = task["step_seconds_left"] if step["status"] == records.Status.RUNNING else None
+        models = max(step["planned_trials"] or 0, len(step["trials"]))
+        own = {
+            "status": vega_status(records.Status(step["status"])),
+            "models": models,
+            "finished_models": sum(t["status"] in _ENDINGS.values() for t in step["trials"]),
+            "finished_epochs": info["num_epochs"],
+            "estimated_end_time": info["end_time"] if left is None else vega_time(time.time() + left),
+        }
+        if step["status"] != records.Status.FINISHED:  # what is planned, so that `finished_epochs` is a part of it
+            longest = max((trial.total_epochs or trial.epochs for trial in trials[step["name"]]), default=0)
+            own["num_epochs"] = max(sum(trial.epochs for trial in trials[step["name"]]), models * longest)
+        steps.append(info | own)
+    return {"status": vega_status(records.Status(task["status"])), "message": task["message"], "steps": steps}
 
 
 def _merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +103,7 @@ def _note_objectives(scope: Scope, record: records.TrialRecord, fields: dict[str
         return
     reported = [name for name, value in record.performance.items() if is_finite(value) and known_direction(name)]
     objectives = {}
-    for name in [named] if isinstance(named, str) else named or reported:
+    for name in [named] if isinstance(named, str) else (named or reported):
         objectives[name] = str(given.get(name) or stored.get(name) or known_direction(name)).lower()
         if objectives[name] not in ("min", "max"):
             raise InputError(f"say which way '{name}' is better, with objectives={{'{name}': 'MIN'}} or 'MAX'")
@@ -110,28 +130,3 @@ def _save(scope: Scope, record: records.TrialRecord) -> None:
         scope.reports.store.save_trial(scope.step_name, record)
     if scope.reports.folder:
         write_model_files(scope.reports.folder.trial(scope.step_name, record.id), Model.of(record, None))
-
-
-def task_progress(task_dir: Path) -> dict[str, Any]:
-    task = task_status(task_dir)
-    with ReportServer(task_dir) as reports:
-        infos = {step.name: step_info(reports.store, step) for step in reports.store.steps()}
-        lengths = {name: [trial.total_epochs or trial.epochs for trial in reports.store.trials(name)] for name in infos}
-    steps = []
-    for step in task["steps"]:
-        info, left = (
-            infos[step["name"]],
-            task["step_seconds_left"] if step["status"] == records.Status.RUNNING else None,
-        )
-        models = max(step["planned_trials"] or 0, len(step["trials"]))
-        own = {
-            "status": vega_status(records.Status(step["status"])),
-            "models": models,
-            "finished_models": sum(t["status"] in _ENDINGS.values() for t in step["trials"]),
-            "finished_epochs": info["num_epochs"],
-            "estimated_end_time": info["end_time"] if left is None else vega_time(time.time() + left),
-        }
-        if step["status"] != records.Status.FINISHED:  # what is planned, so that `finished_epochs` is a part of it
-            own["num_epochs"] = max(info["num_epochs"], models * max(lengths[step["name"]], default=0))
-        steps.append(info | own)
-    return {"status": vega_status(records.Status(task["status"])), "message": task["message"], "steps": steps}
