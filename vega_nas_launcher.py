@@ -11,6 +11,7 @@ from pathlib import Path
 
 
 def main(program: str = "vega") -> None:
+    """Run one of the installed programs, after making sure that the package `vega` is ours."""
     _check_for_clash()
     try:
         from vega.cli.main import main as run_commands

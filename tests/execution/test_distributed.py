@@ -30,6 +30,7 @@ from hosts import HOROVOD, addresses, assert_only_loopback, listeners, run_offli
 import vega
 from vega.datasets.loaders import make_loader
 from vega.execution.ranks.faults import Fault, first_cause
+from vega.execution.ranks.group import LAUNCHER
 from vega.execution.ranks.identity import this_copy
 from vega.trainer.distribution import Collectives, Distribution
 from vega.trainer.engines.torch.parallel import GradientAverager
@@ -355,6 +356,11 @@ def test_a_lost_connection_is_never_the_cause():
     )
     assert first_cause([echo, Fault(0, "died", status=1), own]) == own
     assert first_cause([echo, Fault(0, "died", status=1), Fault(1, "died", status=139)]).rank == 1
+
+
+def test_an_error_of_our_own_is_the_cause_even_if_it_names_an_engine():
+    refusal = Fault(0, "refused", "this build of Horovod would listen at 10.0.0.1 instead of 127.0.0.1")
+    assert first_cause([refusal, Fault(0, "died", status=1), Fault(LAUNCHER, "died", status=1)]) == refusal
 
 
 def test_slurms_node_list_names_the_driver(monkeypatch):

@@ -1,36 +1,34 @@
 """Which rank the driver takes for hung, and when. The real engines are tried in test_distributed.py."""
 
-from dataclasses import asdict
-
 import pytest
 
 from vega.execution.ranks import faults
-from vega.execution.ranks.faults import Fault, HangFinder, Pulse
+from vega.execution.ranks.faults import Fault, HangDetector, Heartbeat
 
 TIMEOUT = 6
 
 
 def stands(begun, waiting=False, stepping=True, since=0):
-    return lambda now: Pulse(begun, now - since, now - since, waiting, stepping)
+    return lambda now: Heartbeat(begun, now - since, now - since, waiting, stepping)
 
 
 def moves(begun):
-    return lambda now: Pulse(begun, now, 0, False, True)
+    return lambda now: Heartbeat(begun, now, 0, False, True)
 
 
 def freezes(begun):
-    return lambda now: Pulse(begun, 0, 0, True, True) if now == 1 else None
+    return lambda now: Heartbeat(begun, 0, 0, True, True) if now == 1 else None
 
 
 def verdict(monkeypatch, *ranks):
     """Return the second at which a fault is found, with its rank and first words. Each rank is a function of time."""
     now = 0
     monkeypatch.setattr(faults, "time", type("Clock", (), {"monotonic": staticmethod(lambda: now)}))
-    finder = HangFinder(len(ranks), TIMEOUT)
+    finder = HangDetector(len(ranks), TIMEOUT)
     while (now := now + 1) < 200 * TIMEOUT:
         for number, rank in enumerate(ranks):
-            if pulse := rank(now):
-                finder.hear(Fault.in_line(Fault(number, "pulse", pulse=asdict(pulse)).line.strip()))
+            if heartbeat := rank(now):
+                finder.hear(Fault.in_line(Fault(number, "heartbeat", heartbeat=heartbeat).line.strip()))
         if fault := finder.hang():
             return now, fault.rank, fault.error.partition(":")[0]
     return None
@@ -71,4 +69,4 @@ def test_a_rank_has_hung_only_if_it_is_waited_for_and_stands_still(case, monkeyp
 
 
 def test_an_engine_gives_up_only_after_the_driver_could_name_the_rank():
-    assert 100 * 60 < faults.engine_seconds(60) < 2 * 3600
+    assert 100 * 60 < faults.engine_timeout(60) < 2 * 3600

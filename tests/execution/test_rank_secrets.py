@@ -18,11 +18,11 @@ from hosts import HOROVOD
 import vega
 from vega.execution.ranks.copies import leading_the_copies
 from vega.execution.ranks.group import free_port
+from vega.execution.ranks.handshake import CopyServer, admit, find_secret, offer_secret, reach_the_driver
 from vega.execution.ranks.identity import confine_engines, this_copy
-from vega.execution.ranks.reception import Reception, admit, found_secret, offered_secret, reach_the_driver
 from vega.execution.ranks.signing import SignedCollectives, Signer, WrongSecret
-from vega.horovod.install import MENDED
-from vega.horovod.rank import _require_keeping_to
+from vega.horovod.install import PATCH_MARK
+from vega.horovod.rank import _require_listening_at
 from vega.horovod.start import client_settings, serving
 
 SECRET = b"the secret of this test's run"
@@ -111,21 +111,21 @@ def be_copy(rank, port, **more):
 
 def test_copy_zero_admits_only_a_copy_with_the_secret_and_then_stops_listening():
     port = free_port("127.0.0.1")
-    with closing(Reception(be_copy(0, port))) as reception, socket.create_connection(("127.0.0.1", port)):
+    with closing(CopyServer(be_copy(0, port))) as server, socket.create_connection(("127.0.0.1", port)):
         with socket.create_connection(("127.0.0.1", port), 20) as unsigned:
             unsigned.sendall(pickle.dumps(Telltale()).ljust(200))
-            wait_until(lambda: reception._refused)
+            wait_until(lambda: server._refused)
         with pytest.raises(vega.InputError, match="did not accept this copy's secret"):
             reach_the_driver(be_copy(1, port, VEGA_RUN_SECRET="that of some other run"))
-        assert (reception.links, Path("decoded").exists()) == ({}, False)
+        assert (server.links, Path("decoded").exists()) == ({}, False)
 
         link = reach_the_driver(be_copy(1, port, VEGA_RUN_SECRET=""))  # though the first caller still says nothing
-        reception.require(2)
+        server.require(2)
         with link.connection:
-            reception.links[1].send("start", b"two words")
+            server.links[1].send("start", b"two words")
             assert link.receive() == ("start", b"two words")
-        wait_until(lambda: reception._listener.fileno() < 0)
-        assert not list(Path("/tmp").glob(f".vega-nas-run-{reception._run.hex()}"))
+        wait_until(lambda: server._listener.fileno() < 0)
+        assert not list(Path("/tmp").glob(f".vega-nas-run-{server._run.hex()}"))
 
 
 def test_a_copy_takes_no_snapshot_that_its_driver_has_not_signed():
@@ -147,16 +147,16 @@ def test_a_copy_takes_no_snapshot_that_its_driver_has_not_signed():
 
 def test_a_secret_is_trusted_only_in_a_private_folder_and_only_if_it_is_long_enough():
     os.environ["HOME"] = str(Path.cwd())
-    with offered_secret(b"run", "10.77.0.1") as secret:
-        assert found_secret(b"run", "10.77.0.1") == secret
+    with offer_secret(b"run", "10.77.0.1") as secret:
+        assert find_secret(b"run", "10.77.0.1") == secret
         (folder,) = Path().glob(".vega-nas-run-*")
         folder.chmod(0o777)
         with pytest.raises(vega.InputError, match="not this user's private folder"):
-            found_secret(b"run", "10.77.0.1")
+            find_secret(b"run", "10.77.0.1")
     assert not folder.exists()
     os.environ["VEGA_RUN_SECRET"] = "1234"
     with pytest.raises(vega.InputError, match="at least 16 characters"):
-        found_secret(b"run", "10.77.0.1")
+        find_secret(b"run", "10.77.0.1")
 
 
 @pytest.mark.parametrize(
@@ -196,13 +196,13 @@ def test_on_one_machine_a_clusters_settings_do_not_open_nccl_or_hccl():
 @pytest.mark.slow
 def test_a_build_of_horovod_that_goes_by_the_hosts_name_is_refused_where_that_is_another_address(monkeypatch):
     needs(HOROVOD, "Horovod")
-    monkeypatch.delattr(f"horovod.{MENDED}", raising=False)
+    monkeypatch.delattr(f"horovod.{PATCH_MARK}", raising=False)
     monkeypatch.setattr(socket, "gethostname", lambda: "127.0.1.1")
-    _require_keeping_to("127.0.0.1")
+    _require_listening_at("127.0.0.1")
     monkeypatch.setattr(socket, "gethostname", lambda: "10.77.0.1")
-    _require_keeping_to("10.77.0.1")
+    _require_listening_at("10.77.0.1")
     with pytest.raises(vega.RunFailed, match=r"would listen at 10\.77\.0\.1 instead of 127.*vega install-horovod"):
-        _require_keeping_to("127.0.0.1")
+        _require_listening_at("127.0.0.1")
 
 
 @pytest.mark.slow

@@ -19,8 +19,7 @@ from vega.execution.ranks.group import (
     scheduler_commands,
     with_scheduler,
 )
-from vega.execution.ranks.identity import LOOPBACK
-from vega.execution.ranks.rank import Meeting
+from vega.execution.ranks.identity import LOOPBACK, Meeting
 from vega.execution.resources import Slot, listed_npus
 from vega.report.text import counted
 from vega.storage.files import write_text
@@ -51,21 +50,21 @@ class HcclLauncher(Launcher):
         if size > (table := local_table()).size:
             raise InputError(f"asks for {size} ranks, but {table.path} gives {counted(table.size, 'device')}")
 
-    def meeting(self, planned: Meeting) -> Meeting:
+    def prepare(self, planned: Meeting) -> Meeting:
         return with_scheduler(planned, LOOPBACK, planned.size)
 
-    def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: Meeting, slot: Slot) -> list[Command]:
         table = local_table()
-        table = _with_devices(table, table.servers[0].devices[: meeting.size])
+        table = _with_devices(table, table.servers[0].devices[: spec.size])
         if table != read_rank_table():
             table = replace(table, path=self._logs / "rank_table_file.json")
             _write_table(table.servers[0], table.path)
         inherited = os.environ | Slot(slot.threads).environment()
-        commands = scheduler_commands(meeting, path, inherited)
+        commands = scheduler_commands(spec, path, inherited)
         for rank in plan_ranks(table, table.servers[0], lambda device: rank_program(path), self._logs):
             rank.prepare_folder()
             variables = {**inherited, **rank.variables, "ASCEND_DEVICE_ID": str(rank.device.id)}
-            commands.append(Command(rank.device.rank, rank.command, in_cluster(variables, meeting, rank.device.rank)))
+            commands.append(Command(rank.device.rank, rank.command, in_cluster(variables, spec, rank.device.rank)))
         return commands
 
 

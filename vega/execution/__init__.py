@@ -1,1 +1,1 @@
-"""Executors, which run jobs and send back events, and the snapshot from which their workers start."""
+"""Running trials: the loop that hands out jobs, the executors that run them, and the workers' start-up snapshot."""

@@ -6,12 +6,15 @@ from collections.abc import Callable
 
 from vega.trainer.job import Job, Message
 
-Listener = Callable[[int, Message], bool]  # called with the trial's id; what it returns is the reply
+Listener = Callable[[int, Message], bool]  # takes a trial's id and message, and returns whether to stop the trial
 
 
 class Executor(ABC):
+    """Runs jobs somewhere, such as on local workers, ranks or a Ray cluster, and delivers their messages."""
+
     @abstractmethod
-    def has_room(self) -> bool: ...
+    def has_room(self) -> bool:
+        """Tell whether a worker is free to take a job."""
 
     @abstractmethod
     def submit(self, job: Job) -> int:
@@ -19,14 +22,15 @@ class Executor(ABC):
 
     @abstractmethod
     def wait(self, seconds: float, listener: Listener) -> None:
-        """Deliver messages, waiting so long at most for the first. Every job ends with exactly one `Ending`."""
+        """Deliver the jobs' messages, waiting at most `seconds` for the first. A job's last is its one `Ending`."""
 
     def abort(self, trial: int) -> None:
-        """End a job now. No more is heard of it."""
+        """End a trial's job at once. No further message of it is delivered."""
         raise NotImplementedError(f"{type(self).__name__} cannot end a job")
 
     def close(self) -> None:  # noqa: B027
-        """End all jobs and workers."""
+        """End all jobs, and release the workers."""
 
     def now(self) -> float:
+        """Return the time in seconds on this executor's clock, which may be a simulated one."""
         return time.monotonic()

@@ -1,7 +1,4 @@
-"""Warm worker processes on this machine. One that dies is replaced when there is another job.
-
-A process that runs under a keeper, and a worker as one.
-"""
+"""Running jobs on worker processes on this machine, each under a supervisor that cleans up after it."""
 
 import os
 import selectors
@@ -12,13 +9,14 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from vega.execution.executor import Executor, Listener
 from vega.execution.resources import Slot
-from vega.execution.snapshot import Transfer
+from vega.execution.snapshot import NextStep
 from vega.execution.supervisor import SIGNAL_BASE
 from vega.trainer.job import EpochEnded, Failed, Job, Killed, Started, StepSetup
 
@@ -27,20 +25,11 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _LOG_TAIL_BYTES = 4000
 
 
-def python_command(module: str) -> list[str]:
-    """Run a module's `main` with this very copy of the package. Multiprocessing would run the user's script again."""
-    boot = (
-        "import sys; sys.path.insert(0, sys.argv.pop(1)); from vega.quick_start import hurry; hurry(); "
-        f"import {module} as _m; del sys.path[0]; _m.main()"
-    )
-    return [sys.executable, "-P", "-u", "-c", boot, str(Path(__file__).parents[2])]
-
-
 class SupervisedProcess:
-    """Neither it nor anything that it starts outlives this object's `end`, or the driver."""
+    """A child process of which nothing, not even its own children, outlives `end` or the driver."""
 
     def __init__(
-        self, arguments: Sequence[object], output: Any, environment: Mapping[str, str], **options: Any
+        self, arguments: Sequence[object], output: IO[bytes] | int, environment: Mapping[str, str], **options: Any
     ) -> None:
         self.supervisor = subprocess.Popen(
             [*python_command("vega.execution.supervisor"), str(os.getpid()), *map(str, arguments)],
@@ -53,20 +42,22 @@ class SupervisedProcess:
         )
 
     def end(self, grace: float = 0.0) -> int:
-        """Return its exit status."""
+        """Give the process `grace` seconds to exit by itself, then kill it, and return its exit status."""
         with suppress(subprocess.TimeoutExpired):
             self.supervisor.wait(grace)
         assert self.supervisor.stdin is not None
         self.supervisor.stdin.close()
         with suppress(subprocess.TimeoutExpired):
             self.supervisor.wait(GRACE_SECONDS)
-        if self.supervisor.returncode is None or self.supervisor.returncode < 0:  # the keeper is stuck, or was killed
+        if self.supervisor.returncode is None or self.supervisor.returncode < 0:  # it is stuck, or was killed
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.supervisor.pid, signal.SIGKILL)
         return self.supervisor.wait()
 
 
 class Worker(SupervisedProcess):
+    """The driver's handle on one worker process, with the channel on which it takes jobs."""
+
     def __init__(self, slot: Slot, snapshot: Path, log: Path) -> None:
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
@@ -74,59 +65,18 @@ class Worker(SupervisedProcess):
             super().__init__(arguments, output, os.environ | slot.environment(), pass_fds=[theirs.fileno()])
         self.channel = Connection(ours.detach())
         self.devices = slot.gpu, slot.npu
-        self.trial: int | None = None
+        self.trial: int | None = None  # that it is running
 
     def end(self, grace: float = 0.0) -> int:
         self.channel.close()
         return super().end(grace)
 
 
-def ending_of(status: int, who: str, logs: Sequence[Path]) -> Killed | Failed:
-    """Say what a process's death in the middle of a job means for that job."""
-    number = -status if status < 0 else status - SIGNAL_BASE
-    if number not in set(signal.Signals):
-        return Failed(f"{who} exited with status {status}", log_tail(logs))
-    cause = f"{who} was killed by {signal.Signals(number).name}"
-    return Killed(cause) if number in _FROM_OUTSIDE else Failed(cause, log_tail(logs))
-
-
-def log_tail(logs: Sequence[Path]) -> str | None:
-    for log in logs:
-        with suppress(OSError), log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-            return file.read().decode(errors="replace") or None
-    return None
-
-
-class WarmWorkers:
-    """Idle workers, kept from one pool for the next. A short budget cannot afford to start them for every step."""
-
-    def __init__(self) -> None:
-        self.workers: list[Worker] = []
-
-    def take(self, slot: Slot) -> Worker | None:
-        for worker in self.workers:
-            if worker.devices == (slot.gpu, slot.npu) and worker.supervisor.poll() is None:
-                self.workers.remove(worker)
-                return worker
-        return None
-
-    def close(self, keep: int = 0) -> None:
-        _end_all(self.workers[keep:])
-        del self.workers[keep:]
-
-
-def _end_all(workers: list[Worker]) -> None:
-    deadline = time.monotonic() + GRACE_SECONDS
-    for worker in workers:
-        worker.channel.close()
-    for worker in sorted(workers, key=lambda worker: worker.trial is None):  # idle ones may exit by themselves
-        worker.end(max(0.0, deadline - time.monotonic()) if worker.trial is None else 0.0)
-
-
 class LocalPool(Executor):
+    """Runs jobs on one worker process for each slot. A worker that dies is replaced when there is another job."""
+
     def __init__(
-        self, setup: StepSetup, snapshot: Path, slots: list[Slot], warm_workers: WarmWorkers | None = None
+        self, setup: StepSetup, snapshot: Path, slots: list[Slot], warm_workers: "WarmWorkers | None" = None
     ) -> None:
         self._warm_workers = warm_workers
         assert setup.folder is not None
@@ -142,7 +92,7 @@ class LocalPool(Executor):
         slot = self._free_slot()
         assert slot is not None
         if slot not in self._workers:
-            self._workers[slot] = self._hire(self._slots[slot])
+            self._workers[slot] = self._start_worker(self._slots[slot])
             self._selector.register(self._workers[slot].channel, selectors.EVENT_READ, slot)
         self._workers[slot].trial = job.trial
         with suppress(OSError):  # it has just died, which `wait` will find
@@ -155,7 +105,7 @@ class LocalPool(Executor):
             self._receive(slot, listener)
         if not ready:  # a stray process may be holding a dead worker's channel open
             for slot in [slot for slot, worker in self._workers.items() if worker.supervisor.poll() is not None]:
-                self._bury(slot, listener)
+                self._report_death(slot, listener)
 
     def abort(self, trial: int) -> None:
         self._remove(next(slot for slot, worker in self._workers.items() if worker.trial == trial)).end()
@@ -164,20 +114,22 @@ class LocalPool(Executor):
         workers = [self._remove(slot) for slot in list(self._workers)]
         if self._warm_workers is not None:
             self._warm_workers.workers += [worker for worker in workers if worker.trial is None]
-        _end_all([worker for worker in workers if self._warm_workers is None or worker.trial is not None])
+            workers = [worker for worker in workers if worker.trial is not None]
+        _end_all(workers)
         self._selector.close()
 
-    def _hire(self, slot: Slot) -> Worker:
+    def _start_worker(self, slot: Slot) -> Worker:
         log = self._folder.workers_log
         if self._warm_workers is None or (worker := self._warm_workers.take(slot)) is None:
             return Worker(slot, self._snapshot, log)
         with suppress(OSError):
-            worker.channel.send(Transfer(self._snapshot, log, slot.environment(), slot.threads))
+            worker.channel.send(NextStep(self._snapshot, log, slot.environment(), slot.threads))
         return worker
 
     def _free_slot(self) -> int | None:
         idle = (slot for slot, worker in self._workers.items() if worker.trial is None)
-        return next(idle, next((slot for slot in range(len(self._slots)) if slot not in self._workers), None))
+        unused = (slot for slot in range(len(self._slots)) if slot not in self._workers)
+        return next(chain(idle, unused), None)
 
     def _remove(self, slot: int) -> Worker:
         self._selector.unregister(self._workers[slot].channel)
@@ -188,7 +140,7 @@ class LocalPool(Executor):
         try:
             message = worker.channel.recv()
         except (EOFError, OSError):
-            return self._bury(slot, listener)
+            return self._report_death(slot, listener)
         trial = worker.trial
         assert trial is not None
         if not isinstance(message, Started | EpochEnded):
@@ -200,10 +152,67 @@ class LocalPool(Executor):
             with suppress(OSError):
                 worker.channel.send(reply)
 
-    def _bury(self, slot: int, listener: Listener) -> None:
+    def _report_death(self, slot: int, listener: Listener) -> None:
         worker = self._remove(slot)
         status = worker.end(GRACE_SECONDS)
-        if worker.trial is None:
-            return
-        logs = [self._folder.trial_log(self._step, worker.trial), self._folder.workers_log]
-        listener(worker.trial, ending_of(status, "the worker", logs))
+        if worker.trial is not None:
+            logs = [self._folder.trial_log(self._step, worker.trial), self._folder.workers_log]
+            listener(worker.trial, ending_of(status, "the worker", logs))
+
+
+class WarmWorkers:
+    """Keeps idle workers from one step for the next. A short budget cannot afford to start them for every step."""
+
+    def __init__(self) -> None:
+        self.workers: list[Worker] = []
+
+    def take(self, slot: Slot) -> Worker | None:
+        """Hand over a living worker that has the slot's devices, if there is one."""
+        for worker in self.workers:
+            if worker.devices == (slot.gpu, slot.npu) and worker.supervisor.poll() is None:
+                self.workers.remove(worker)
+                return worker
+        return None
+
+    def close(self, keep: int = 0) -> None:
+        """End all of the idle workers but the first `keep`."""
+        _end_all(self.workers[keep:])
+        del self.workers[keep:]
+
+
+def _end_all(workers: list[Worker]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    for worker in workers:
+        worker.channel.close()
+    for worker in sorted(workers, key=lambda worker: worker.trial is None):  # idle ones may exit by themselves
+        worker.end(max(0.0, deadline - time.monotonic()) if worker.trial is None else 0.0)
+
+
+def python_command(module: str, function: str = "main") -> list[str]:
+    """Return the command that calls a function of a module in a new process, with this very copy of the package.
+
+    `multiprocessing` would instead run the user's script again.
+    """
+    boot = (
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); from vega.quick_start import hurry; hurry(); "
+        f"import {module} as _m; del sys.path[0]; _m.{function}()"
+    )
+    return [sys.executable, "-P", "-u", "-c", boot, str(Path(__file__).parents[2])]
+
+
+def ending_of(status: int, who: str, logs: Sequence[Path]) -> Killed | Failed:
+    """Turn the exit status of a process that died during a job into that job's ending."""
+    number = -status if status < 0 else status - SIGNAL_BASE
+    if number not in set(signal.Signals):
+        return Failed(f"{who} exited with status {status}", log_tail(logs))
+    cause = f"{who} was killed by {signal.Signals(number).name}"
+    return Killed(cause) if number in _FROM_OUTSIDE else Failed(cause, log_tail(logs))
+
+
+def log_tail(logs: Sequence[Path]) -> str | None:
+    """Return the end of the first of these logs that can be read, or None if that is empty."""
+    for log in logs:
+        with suppress(OSError), log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+            return file.read().decode(errors="replace") or None
+    return None

@@ -1,4 +1,4 @@
-"""Sharing this machine's cores and GPUs among workers."""
+"""Finding this machine's cores, memory and accelerators, and sharing them among workers."""
 
 import math
 import os
@@ -20,31 +20,35 @@ _BYTES_PER_WORKER = 2**30
 
 @dataclass(frozen=True)
 class Slot:
+    """One worker's share of the machine: a number of threads, and perhaps a device."""
+
     threads: int
     gpu: str | None = None
     npu: str | None = None
 
     def environment(self) -> dict[str, str]:
+        """Return the variables that hold a process to this share. The user's own thread counts win."""
         threads = {name: os.environ.get(name, str(self.threads)) for name in _THREAD_VARIABLES}
         devices = {"CUDA_VISIBLE_DEVICES": self.gpu, "DEVICE_ID": self.npu}
         return threads | {name: device for name, device in devices.items() if device is not None}
 
 
 def share_machine(workers: int | None, most: int | None, use_gpus: bool, usable_gpus: int | None = None) -> list[Slot]:
-    """Return a slot for each worker; for None, as many as the machine holds. Extra workers share GPUs in turn.
+    """Return a slot for each of `workers`, or for as many as the machine holds, but for no more than `most`.
 
-    `usable_gpus` is how many the trials' engine can use, if that is known. A torch without CUDA can use none.
+    If there are more workers than GPUs, they share them. `usable_gpus` is how many the trials' engine can use, if that
+    is known. A torch without CUDA can use none.
     """
-    cores, gpus = usable_cores(), visible_gpus()[:usable_gpus] if use_gpus else []
+    gpus = visible_gpus()[:usable_gpus] if use_gpus else []
     holds = workers or machine_holds(use_gpus, usable_gpus)
     count = min(holds, most or holds)
     wanted = os.environ.get("OMP_NUM_THREADS", "")
-    threads = int(wanted) if wanted.isdecimal() and int(wanted) else max(1, cores // count)
+    threads = int(wanted) if wanted.isdecimal() and int(wanted) else max(1, usable_cores() // count)
     return [Slot(threads, gpus[index % len(gpus)] if gpus else None) for index in range(count)]
 
 
 def share_npus(workers: int | None, most: int | None) -> list[Slot]:
-    """An Ascend device serves one process, so there are no more workers than devices."""
+    """Return a slot for each worker on Ascend. A device serves one process, so there are no more than devices."""
     npus = visible_npus()[:workers][:most]
     return [Slot(max(1, usable_cores() // len(npus)), npu=npu) for npu in npus]
 
@@ -56,7 +60,7 @@ def machine_holds(use_gpus: bool, usable_gpus: int | None = None) -> int:
 
 
 def describe_slots(slots: list[Slot], device_is_known: bool = True) -> str:
-    """Say where the trials run. A user's function is only offered its device, and may well not use it."""
+    """Describe the slots for the log. A user's function is only offered its device, and may well not use it."""
     kind, names = ("NPU", [slot.npu for slot in slots]) if slots[0].npu else ("GPU", [slot.gpu for slot in slots])
     devices = "on the CPU"
     if names[0] is not None:
@@ -79,6 +83,7 @@ def usable_cores() -> int:
 
 
 def available_memory() -> int:
+    """Return how many more bytes this process could take, within a container's limit if there is one."""
     available = int(psutil.virtual_memory().available)
     with suppress(OSError, ValueError, IndexError):  # a container's limit; its cached files can be dropped
         group = Path("/sys/fs/cgroup")
@@ -88,16 +93,19 @@ def available_memory() -> int:
 
 
 def listed_npus() -> list[str] | None:
+    """Return the Ascend devices that NPU_VISIBLE_DEVICES lists, or None if it is not set."""
     listed = os.environ.get("NPU_VISIBLE_DEVICES") or os.environ.get("NPU-VISIBLE-DEVICES") or ""
     return listed.replace(",", " ").split() or None
 
 
 def visible_npus() -> list[str]:
-    return [own] if (own := given_ascend_device()) else listed_npus() or ["0"]
+    """Return the ids of the Ascend devices that this process may use."""
+    own = given_ascend_device()
+    return [own] if own else listed_npus() or ["0"]
 
 
 def visible_gpus() -> list[str]:
-    """Asks the driver's tool, not torch, so that a search over a plain function never imports that."""
+    """Return the ids of the usable GPUs. It asks nvidia-smi, so that a search over a function never imports torch."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = [name.strip() for name in listed.split(",")]
         return [] if "-1" in names else list(filter(None, names))

@@ -1,24 +1,21 @@
-"""Everything that a worker needs, in one file: registry, config and environment.
+"""The file from which a worker starts: the step's config, the user's components and modules, and the environment.
 
 A pickle can run code and suits one version only, so the file is private scratch: it is readable by its owner alone,
 removed after the step, and never needed for a resume.
-
-The user's own modules travel in the snapshot, for a host that cannot import them.
-Sending users' components to workers. Those of a script travel by value, since a worker does not run the script.
 """
 
 import importlib.util
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import dill
 
@@ -30,11 +27,16 @@ from vega.trainer.job import StepSetup
 from vega.users_code import is_users_file
 from vega.version import VERSION
 
+if TYPE_CHECKING:
+    from vega.execution.ranks.identity import Meeting
+
 # A worker's own values of these win: they say which rank it is, which device it has, or where things are on its host.
 _WORKERS_OWN = (
     *("LOCAL_RANK", "RANK_ID", "RANK_SIZE", "RANK_TABLE_FILE", "DEVICE_ID", "NPU-VISIBLE-DEVICES"),
     *("NPU_VISIBLE_DEVICES", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "PWD", "ASCEND_OPP_PATH"),
 )
+_CARRIED = (*_WORKERS_OWN, "DLS_JOB_ID", "DLS_TASK_NUMBER", "DEVICE_CATEGORY", "BACKEND_TYPE", "VEGA_INIT_ENV")
+# These travel only if `general.worker.env` names them, and then too a worker's own values win.
 _ALSO_WORKERS_OWN = (
     "RANK",
     "WORLD_SIZE",
@@ -44,14 +46,102 @@ _ALSO_WORKERS_OWN = (
     "HOSTNAME",
     "OMP_NUM_THREADS",
 )
-CARRIED_VARIABLES = (*_WORKERS_OWN, "DLS_JOB_ID", "DLS_TASK_NUMBER", "DEVICE_CATEGORY", "BACKEND_TYPE", "VEGA_INIT_ENV")
 
 _HEADER = f"vega-nas {VERSION} on Python {sys.version_info.major}.{sys.version_info.minor}\n".encode()
 
 
-def users_modules(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
+@dataclass(frozen=True)
+class Snapshot:
+    """Everything that a new process needs in order to run a step's trials, even on another host."""
+
+    setup: StepSetup
+    environment: dict[str, str]
+    import_path: list[str]
+    plugins: Sequence[Plugin]
+    registry: bytes  # opened only once the plug-ins are imported, since it refers to them
+    helpers: dict[str, Plugin]  # the user's modules that those import, for hosts that lack them
+    home: Path  # the working directory
+    group: "Meeting | None" = None  # for ranks: how they find each other and the driver
+
+
+@dataclass(frozen=True)
+class NextStep:
+    """Tells a warm worker to load another step's snapshot, and to go on with that step."""
+
+    snapshot: Path
+    log: Path
+    environment: dict[str, str]
+    threads: int
+
+
+def take(setup: StepSetup, plugins: Sequence[Plugin]) -> Snapshot:
+    """Capture a snapshot of this process for the workers of a step."""
+    environment = {name: os.environ[name] for name in (*_CARRIED, *setup.general.worker.env) if name in os.environ}
+    registry = _pack_registry(plugins)
+    return Snapshot(setup, environment, list(sys.path), plugins, registry, _users_modules(plugins), Path.cwd())
+
+
+def packed(snapshot: Snapshot) -> bytes:
+    """Pickle a snapshot, behind a line that names the versions of the package and of Python."""
+    return _HEADER + bytes(dill.dumps(snapshot))
+
+
+@contextmanager
+def written(path: Path, content: bytes) -> Iterator[Path]:
+    """Keep a packed snapshot at `path` during the block, readable by its owner alone."""
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content)
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def unpacked(content: bytes) -> Snapshot:
+    """Unpickle a snapshot, or raise RunFailed if another version has packed it."""
+    header, _, pickled = content.partition(b"\n")
+    if header + b"\n" != _HEADER:
+        theirs = header[:200].decode(errors="replace")
+        raise RunFailed(f"the driver runs {theirs}, but this worker runs {_HEADER.decode().strip()}")
+    snapshot: Snapshot = dill.loads(pickled)
+    return snapshot
+
+
+def read(path: Path) -> Snapshot:
+    """Load the snapshot that is kept in a file."""
+    return unpacked(path.read_bytes())
+
+
+def start_from(snapshot: Snapshot, as_rank: bool = False) -> StepSetup:
+    """Make this process a worker of the step that took the snapshot."""
+    apply_environment(snapshot.environment, os.environ)
+    with suppress(OSError):  # another host need not have it
+        os.chdir(snapshot.home)
+    sys.path[:] = dict.fromkeys([*snapshot.import_path, *sys.path])
+    if as_rank and (code := os.environ.get("VEGA_INIT_ENV")):
+        exec(compile(code, "VEGA_INIT_ENV", "exec"), {})
+    sys.meta_path.append(_CarriedModules(snapshot.helpers))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the driver has shown them
+        for plugin in snapshot.plugins:
+            plugin.load()
+        adopt_entries(*loads(snapshot.registry))
+    return snapshot.setup
+
+
+def apply_environment(carried: Mapping[str, str], environment: MutableMapping[str, str]) -> None:
+    """Copy the driver's variables into `environment`, except where a worker's own value has to stay."""
+    for name, value in carried.items():
+        if name not in environment or name not in (*_WORKERS_OWN, *_ALSO_WORKERS_OWN):
+            environment[name] = value
+
+
+def _users_modules(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
     """Return the imported modules that lie with the plug-ins, the script or the working directory."""
-    found, own = {}, {"__main__", *(plugin.module for plugin in plugins if plugin.path)}
+    found = {}
+    own = {"__main__", *(plugin.module for plugin in plugins if plugin.path)}
     script = getattr(sys.modules["__main__"], "__file__", None) or "."
     homes = [Path.cwd(), Path(script).absolute().parent, *(plugin.path.parent for plugin in plugins if plugin.path)]
     near = tuple(f"{home}/" for home in homes)
@@ -64,8 +154,8 @@ def users_modules(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
     return found
 
 
-class CarriedModules:
-    """The last of Python's finders, so it is asked only for what no file here provides."""
+class _CarriedModules:
+    """Imports the user's modules from the snapshot. As Python's last finder, it supplies only what no file does."""
 
     def __init__(self, modules: Mapping[str, Plugin]) -> None:
         self._modules = modules
@@ -82,8 +172,11 @@ class CarriedModules:
             carried.execute(module)
 
 
-def pack_registry(plugins: Sequence[Plugin]) -> bytes:
-    """Pickle users' components. One that cannot travel fails only the trials that ask for it."""
+def _pack_registry(plugins: Sequence[Plugin]) -> bytes:
+    """Pickle users' components. One that cannot be pickled fails only the trials that ask for it.
+
+    Those of the user's script travel by value, since a worker does not run the script.
+    """
     components, loaders = user_entries()
     replayed = {plugin.module for plugin in plugins}  # these register their own when the worker imports them
     components = {key: value for key, value in components.items() if getattr(value, "__module__", None) not in replayed}
@@ -96,25 +189,22 @@ def pack_registry(plugins: Sequence[Plugin]) -> bytes:
         return dumps(({}, loaders | {key: _loader(key, value) for key, value in shared.items()}))
 
 
-def unpack_registry(packed: bytes) -> None:
-    adopt_entries(*loads(packed))
-
-
-def _loader(key: tuple[str, str], component: Any) -> Any:
+def _loader(key: tuple[str, str], component: object) -> Callable[[], object]:
     try:
-        return _Unpacked(dumps(component))
+        return _LazyComponent(dumps(component))
     except Exception as error:
-        return partial(
-            _refuse, f"'{key[1]}' cannot be sent to a worker ({describe(error)}); define it in a plug-in file"
-        )
+        message = f"'{key[1]}' cannot be sent to a worker ({describe(error)}); define it in a plug-in file"
+        return partial(_refuse, message)
 
 
-class _Unpacked:
+class _LazyComponent:
+    """A pickled component that is unpickled when it is first asked for."""
+
     def __init__(self, packed: bytes) -> None:
         self._packed = packed
-        self._component: Any = None
+        self._component: object = None
 
-    def __call__(self) -> Any:
+    def __call__(self) -> object:
         if self._component is None:
             self._component = loads(self._packed)
         return self._component
@@ -122,88 +212,3 @@ class _Unpacked:
 
 def _refuse(message: str) -> NoReturn:
     raise RunFailed(message)
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    setup: StepSetup
-    environment: dict[str, str]
-    import_path: list[str]
-    plugins: Sequence[Plugin]
-    registry: bytes  # opened only once the plug-ins are imported, since it refers to them
-    helpers: dict[str, Plugin]  # the user's modules that those import, for hosts that lack them
-    home: Path  # the working directory
-    meeting: Any = None  # for ranks: how they find each other and the driver
-
-
-@dataclass(frozen=True)
-class Transfer:
-    """Tells a warm worker to go on with another step."""
-
-    snapshot: Path
-    log: Path
-    environment: dict[str, str]
-    threads: int
-
-
-def take(setup: StepSetup, plugins: Sequence[Plugin]) -> Snapshot:
-    environment, registry = capture_environment(setup.general.worker.env), pack_registry(plugins)
-    return Snapshot(setup, environment, list(sys.path), plugins, registry, users_modules(plugins), Path.cwd())
-
-
-def packed(snapshot: Snapshot) -> bytes:
-    content: bytes = _HEADER + dill.dumps(snapshot)
-    return content
-
-
-@contextmanager
-def written(path: Path, content: bytes) -> Iterator[Path]:
-    path.parent.mkdir(exist_ok=True)
-    path.unlink(missing_ok=True)
-    try:
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(content)
-        yield path
-    finally:
-        path.unlink(missing_ok=True)
-
-
-def unpacked(content: bytes) -> Snapshot:
-    header, _, pickled = content.partition(b"\n")
-    if header + b"\n" != _HEADER:
-        raise RunFailed(
-            f"the driver runs {header[:200].decode(errors='replace')}, this worker {_HEADER.decode().strip()}"
-        )
-    snapshot: Snapshot = dill.loads(pickled)
-    return snapshot
-
-
-def read(path: Path) -> Snapshot:
-    return unpacked(path.read_bytes())
-
-
-def start_from(snapshot: Snapshot, as_rank: bool = False) -> StepSetup:
-    """Make this process a worker of the step that took the snapshot."""
-    apply_environment(snapshot.environment, os.environ)
-    with suppress(OSError):  # another host need not have it
-        os.chdir(snapshot.home)
-    sys.path[:] = dict.fromkeys([*snapshot.import_path, *sys.path])
-    if as_rank and (code := os.environ.get("VEGA_INIT_ENV")):
-        exec(compile(code, "VEGA_INIT_ENV", "exec"), {})
-    sys.meta_path.append(CarriedModules(snapshot.helpers))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the driver has shown them
-        for plugin in snapshot.plugins:
-            plugin.load()
-        unpack_registry(snapshot.registry)
-    return snapshot.setup
-
-
-def capture_environment(extra: Iterable[str]) -> dict[str, str]:
-    return {name: os.environ[name] for name in (*CARRIED_VARIABLES, *extra) if name in os.environ}
-
-
-def apply_environment(carried: Mapping[str, str], environment: MutableMapping[str, str]) -> None:
-    for name, value in carried.items():
-        if name not in environment or name not in (*_WORKERS_OWN, *_ALSO_WORKERS_OWN):
-            environment[name] = value

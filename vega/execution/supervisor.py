@@ -1,6 +1,6 @@
-"""A small parent for each worker, which sees to it that neither the worker nor anything it started is left behind.
+"""A small parent process for each worker, which makes sure that nothing the worker started is left behind.
 
-The worker cannot do that itself: it may be stuck, or be killed. The keeper leads a session of its own, and its
+The worker cannot do that itself: it may be stuck, or be killed. The supervisor leads a session of its own, and its
 standard input is a pipe from the driver, which closes when the driver dies.
 """
 
@@ -21,16 +21,16 @@ SIGNAL_BASE = 128  # a worker's death by signal N is passed on as exit status 12
 
 
 def main() -> None:
-    """The arguments are the driver's id, then `serve CHANNEL SNAPSHOT` or `run COMMAND...`."""
+    """Fork a worker and supervise it. The arguments are the driver's pid, and `serve FD SNAPSHOT` or `run COMMAND`."""
     born = time.monotonic()
     driver, mode, arguments = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
     if sys.platform == "linux":  # orphans come to us, even those that left the session
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    armed, arming = os.pipe()
+    armed, arming = os.pipe()  # the worker starts only once it is sure to be killed with us
     if worker := os.fork():
         if mode == "serve":
             os.close(int(arguments[0]))
-        _keep(worker, driver, arming)
+        _supervise(worker, driver, arming)
     os.close(arming)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if os.read(armed, 1):
@@ -42,7 +42,7 @@ def main() -> None:
         serve(int(arguments[0]), arguments[1], born)
 
 
-def _keep(worker: int, driver: int, arming: int) -> NoReturn:
+def _supervise(worker: int, driver: int, arming: int) -> NoReturn:
     _tripwire = _kill_group_on_exit()
     signal.signal(signal.SIGTERM, lambda *_: _kill(worker))
     os.write(arming, b"!")
@@ -68,8 +68,12 @@ def _kill(pid: int) -> None:
 
 def _kill_descendants() -> None:
     if sys.platform != "linux":  # orphans went to init, so only the group can reach them
-        for pid in _group_members():
-            _kill(pid)
+        import psutil
+
+        for pid in psutil.pids():
+            with suppress(OSError):
+                if pid != os.getpid() and os.getpgid(pid) == os.getpid():
+                    _kill(pid)
         return
     with suppress(ChildProcessError):
         while True:
@@ -79,16 +83,6 @@ def _kill_descendants() -> None:
                 for process in psutil.Process().children(recursive=True):
                     _kill(process.pid)
                 os.wait()
-
-
-def _group_members() -> list[int]:
-    import psutil
-
-    members = []
-    for pid in psutil.pids():
-        with suppress(OSError):
-            members += [pid] if pid != os.getpid() and os.getpgid(pid) == os.getpid() else []
-    return members
 
 
 def _kill_group_on_exit() -> tuple[socket.socket, ...]:

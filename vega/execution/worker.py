@@ -1,8 +1,4 @@
-"""A worker process: starts from the snapshot, then takes jobs until the driver hangs up.
-
-Running jobs, in whatever process.
-Running jobs in the caller's own process.
-"""
+"""Running jobs: the runner that any process can use, the main loop of a worker, and an executor without workers."""
 
 import faulthandler
 import os
@@ -18,7 +14,7 @@ from typing import Any
 from vega.config.diagnostics import raising
 from vega.errors import DiskFull, RunFailed, TrialFailed, describe, describe_with_place
 from vega.execution.executor import Executor, Listener
-from vega.execution.snapshot import Transfer, read, start_from
+from vega.execution.snapshot import NextStep, read, start_from
 from vega.registry.scope import Scope, entered
 from vega.report.records import Metrics
 from vega.seeding import PrivateRandomness, seed_torch_on_import
@@ -48,7 +44,7 @@ from vega.trainer.trial_config import Candidate, TrialConfig, resolve
 
 
 class JobRunner:
-    """Takes one job after another, and keeps the data that they have read."""
+    """Runs a step's jobs one after another in this process, and keeps the data that they have read."""
 
     def __init__(
         self,
@@ -63,6 +59,7 @@ class JobRunner:
         self._cleaner = JobCleaner()
 
     def run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
+        """Run one job, passing its messages to `send`. An error in the trial is returned as its ending."""
         if self._setup.role is Role.SWEEP:
             reset_peak_memory()
         with self._cleaner.around_job():
@@ -84,9 +81,8 @@ class JobRunner:
                 if job.probe:
                     timeout = None if plan.can_be_shortened else job.probe.patience
                 send(Started(seed, total_epochs, timeout))
-                finished = plan.run(
-                    JobContext(setup, job, send, self._cache, stopwatch, self._ranks), seed, total_epochs
-                )
+                context = JobContext(setup, job, send, self._cache, stopwatch, self._ranks)
+                finished = plan.run(context, seed, total_epochs)
             finished = _with_reported(finished, scope.reported)
             require_finite(finished.performance, _required(setup, finished.performance))
         except TrialStopped:
@@ -102,6 +98,7 @@ class JobRunner:
 
 
 def _with_reported(finished: Finished, reported: dict[str, Any]) -> Finished:
+    """Add what a plug-in has reported through Vega's `ReportClient` to a result."""
     notes = {key: value for key, value in reported.items() if key not in ("performance", "desc")}
     performance = finished.performance | reported.get("performance", {})
     return replace(finished, performance=performance, notes=finished.notes | notes, desc=reported.get("desc"))
@@ -122,6 +119,8 @@ def _plan(trial_config: TrialConfig) -> TrialPlan:
 
 
 class InlineExecutor(Executor):
+    """Runs one job at a time in the caller's own process, during `wait`."""
+
     def __init__(self, runner: JobRunner) -> None:
         self._runner = runner
         self._job: Job | None = None
@@ -142,7 +141,10 @@ class InlineExecutor(Executor):
 
 
 def serve(descriptor: int, snapshot: str, born: float | None) -> None:
-    """`born` is when the process was started for its first job."""
+    """Be a worker: load the snapshot, then run the jobs that come over the socket until the driver hangs up.
+
+    `born` is when the process was started, on the monotonic clock. The first job pays for the time since then.
+    """
     os.set_inheritable(descriptor, False)
     driver = Connection(descriptor)
     seed_torch_on_import()
@@ -155,7 +157,7 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
         except (EOFError, OSError):
             os._exit(0)  # the driver is gone, and the trial must not go on to catch this and write files
 
-    def take_up(snapshot: Path) -> tuple[StepSetup, JobRunner]:
+    def load_step(snapshot: Path) -> tuple[StepSetup, JobRunner]:
         try:
             setup = start_from(read(snapshot))
         except (Exception, SystemExit) as error:
@@ -163,14 +165,15 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
             sys.exit()
         return setup, JobRunner(setup)
 
-    (setup, runner), home = take_up(Path(snapshot)), Path.cwd()
+    setup, runner = load_step(Path(snapshot))
+    home = Path.cwd()
     with suppress(EOFError, ConnectionError):
         while True:
             job = driver.recv()
             os.chdir(home)
-            if isinstance(job, Transfer):
-                _settle_in(job)
-                setup, runner = take_up(job.snapshot)
+            if isinstance(job, NextStep):
+                _switch_to(job)
+                setup, runner = load_step(job.snapshot)
                 continue
             job, born = job.less_start_up(born), None
             assert setup.folder is not None
@@ -182,22 +185,23 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
             send(ending)
 
 
-def _settle_in(transfer: Transfer) -> None:
+def _switch_to(step: NextStep) -> None:
     from threadpoolctl import threadpool_limits
 
-    os.environ.update(transfer.environment)
-    threadpool_limits(transfer.threads)
+    os.environ.update(step.environment)
+    threadpool_limits(step.threads)
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(transfer.threads)
-    with transfer.log.open("ab") as log:
+        torch.set_num_threads(step.threads)
+    with step.log.open("ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
 
 
 @contextmanager
 def _output_to(log: Path) -> Iterator[None]:
-    """Catch what a trial prints, from Python or below it. A log that stays empty is not kept."""
-    descriptor, earlier = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666), os.dup(1)
+    """Send all that a trial prints, from Python or from C, to its log. A log that stays empty is not kept."""
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    earlier = os.dup(1)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     try:

@@ -1,1 +1,1 @@
-"""Horovod: its shell launchers, its ranks, and building it."""
+"""Training on Horovod: building it, launching its ranks, and the program that each rank runs."""

@@ -1,6 +1,6 @@
-"""Building Horovod against the torch that is installed.
+"""`vega install-horovod`: building Horovod against the torch that is installed.
 
-Its own recipe asks for C++14, which torch refuses, and its source has a fault that opens ports on the wrong interface.
+Its own build asks for C++14, which torch refuses, and its source has a bug that opens ports on the wrong interface.
 """
 
 import os
@@ -16,7 +16,7 @@ from vega.errors import InputError
 from vega.execution.resources import usable_cores
 
 _RELEASE = "horovod==0.28.1"
-MENDED = "KEEPS_TO_ITS_INTERFACE"  # an attribute of the package `horovod`, if we have built it
+PATCH_MARK = "KEEPS_TO_ITS_INTERFACE"  # an attribute of the package `horovod`, if we have built it
 _NEEDS = ("setuptools", "wheel", "packaging", "cffi", "cloudpickle")
 _SWITCHES = {
     "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
@@ -28,7 +28,7 @@ _SWITCHES = {
 
 
 def install_horovod(quick: bool) -> int:
-    """Return pip's exit status. The caller's own HOROVOD_ variables are heeded."""
+    """Download, patch and build Horovod, and return pip's exit status. The user's HOROVOD_ variables are heeded."""
     compiler = os.environ.get("CXX", "g++")
     if missing := [tool for tool in (compiler, "cmake", "make") if not shutil.which(tool)]:
         raise InputError(f"building Horovod needs {' and '.join(missing)}; on Debian: apt install g++ cmake make")
@@ -36,14 +36,15 @@ def install_horovod(quick: bool) -> int:
     without_mpi = {} if "HOROVOD_WITH_MPI" in os.environ else {"HOROVOD_WITHOUT_MPI": "1"}
     with tempfile.TemporaryDirectory() as folder:
         wrapper = Path(folder, "cxx17")
-        wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(compiler)} "$@" -std=c++17 -g0 -w{" -O0" * quick}\n')
+        wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(compiler)} "$@" -std=c++17 -g0 -w {"-O0" if quick else ""}\n')
         wrapper.chmod(0o755)
+        # The MAKEFLAGS of a `make` above us name a job server that pip closes.
         environment = {
             **_SWITCHES,
             **without_mpi,
             **os.environ,
             "CXX": str(wrapper),
-            "MAKEFLAGS": f"-j{usable_cores()}",  # those of a `make` above us name a job server that pip closes
+            "MAKEFLAGS": f"-j{usable_cores()}",
         }
         alone = ["--no-cache-dir", "--no-build-isolation", "--no-deps"]
         download = [*pip, "download", *alone, "--no-binary=horovod", f"--dest={folder}", _RELEASE]
@@ -51,11 +52,12 @@ def install_horovod(quick: bool) -> int:
             return status
         with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
             archive.extractall(folder)  # its setup.py is about to be run, so a filter would guard nothing
-        _mend(source := Path(folder, _RELEASE.replace("==", "-")))
+        source = Path(folder, _RELEASE.replace("==", "-"))
+        _patch(source)
         return subprocess.call([*pip, "install", *alone, "--force-reinstall", source], env=environment)
 
 
-def _mend(source: Path) -> None:
+def _patch(source: Path) -> None:
     """Make Horovod's second round of connections use HOROVOD_GLOO_IFACE, as its first does.
 
     As released it reads an empty copy of that setting, so each rank listens at whatever its host's name stands for.
@@ -66,4 +68,4 @@ def _mend(source: Path) -> None:
     second_round = before + b"device_attr.iface = global_context.gloo_iface_;" + after
     path.write_bytes(first_round + b"::InitializeForProcessSet(" + second_round)
     with (source / "horovod/__init__.py").open("ab") as package:
-        package.write(f"\n{MENDED} = True\n".encode())
+        package.write(f"\n{PATCH_MARK} = True\n".encode())

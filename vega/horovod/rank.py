@@ -1,4 +1,4 @@
-"""A rank on Horovod: `python -m vega.horovod.rank --cf_file SNAPSHOT`."""
+"""The program of one Horovod rank: `python -m vega.horovod.rank --cf_file SNAPSHOT`."""
 
 import argparse
 import itertools
@@ -7,48 +7,54 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vega.errors import RunFailed
-from vega.execution.ranks.faults import engine_seconds
-from vega.execution.ranks.identity import confine_engines, is_loopback, resolve
-from vega.execution.ranks.rank import Meeting, serve
+from vega.execution.ranks.faults import engine_timeout
+from vega.execution.ranks.identity import Meeting, confine_engines, is_loopback, resolve
+from vega.execution.ranks.rank import serve
 from vega.execution.ranks.signing import SignedCollectives
 from vega.execution.resources import usable_cores
-from vega.horovod.install import MENDED
+from vega.horovod.install import PATCH_MARK
 from vega.horovod.start import client_settings
 from vega.quick_start import hurry
 from vega.trainer.distribution import Collectives
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")  # a platform may launch through MPI
 
 
 class HorovodCollectives(SignedCollectives):
-    def __init__(self, meeting: Meeting) -> None:
-        os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(engine_seconds(meeting.patience))))
+    """Joins this process to its group through Horovod."""
+
+    def __init__(self, spec: Meeting) -> None:
+        os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(engine_timeout(spec.patience))))
         import horovod.torch as engine
         import torch
 
         engine.init()
-        super().__init__(engine.rank(), engine.size(), meeting.secret)
-        self._engine, self._calls, self._open = engine, itertools.count(), 0
-        if self.size != meeting.size:
-            raise RuntimeError(f"the launcher started {self.size} ranks, not {meeting.size}")
-        if meeting.use_gpus and torch.cuda.is_available():
+        super().__init__(engine.rank(), engine.size(), spec.secret)
+        self._engine = engine
+        self._calls, self._open = itertools.count(), 0  # to name the calls, and the sums that are under way
+        if self.size != spec.size:
+            raise RuntimeError(f"the launcher started {self.size} ranks, not {spec.size}")
+        if spec.use_gpus and torch.cuda.is_available():
             torch.cuda.set_device(engine.local_rank())
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(meeting.threads or max(1, usable_cores() // engine.local_size()))
+            torch.set_num_threads(spec.threads or max(1, usable_cores() // engine.local_size()))
 
-    def _gather_bytes(self, own: Any) -> list[Any]:
+    def _gather_bytes(self, own: "Tensor") -> list["Tensor"]:
         return list(self._engine.allgather(own, name=f"gather{next(self._calls)}").chunk(self.size))
 
-    def _broadcast_bytes(self, tensor: Any) -> None:
+    def _broadcast_bytes(self, tensor: "Tensor") -> None:
         self.broadcast(tensor)
 
-    def broadcast(self, tensor: Any) -> None:
+    def broadcast(self, tensor: "Tensor") -> None:
         self._engine.broadcast_(tensor, 0, name=f"broadcast{next(self._calls)}")
 
-    def add_up(self, tensor: Any) -> Callable[[], object]:
+    def add_up(self, tensor: "Tensor") -> Callable[[], object]:
         # A name that comes again lets Horovod skip its negotiation.
         self._open += 1
         handle = self._engine.allreduce_async_(tensor, op=self._engine.Sum, name=f"sum{self._open}")
@@ -60,11 +66,11 @@ class HorovodCollectives(SignedCollectives):
         return wait
 
 
-def _require_keeping_to(own: str) -> None:
+def _require_listening_at(own: str) -> None:
     """Refuse a build of Horovod that would listen elsewhere, because it goes by the name of the host."""
     import horovod
 
-    if hasattr(horovod, MENDED):
+    if hasattr(horovod, PATCH_MARK):
         return
     named = resolve(socket.gethostname())
     if named != own and not (is_loopback(named) and is_loopback(own)):
@@ -75,21 +81,20 @@ def _require_keeping_to(own: str) -> None:
 
 
 def main() -> None:
+    """Be a Horovod rank, under our own launcher or a platform's."""
     hurry()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cf_file", type=Path, required=True)
-    parser.add_argument(
-        "--remove", action="store_true", help="remove the snapshot and its folder once all ranks have met"
-    )
-    parser.add_argument("--rendezvous", nargs=2, metavar=("ADDRESS", "PORT"), help="ours, unless a platform has one")
+    parser.add_argument("--cf_file", type=Path, required=True, help="the snapshot that the driver wrote")
+    parser.add_argument("--remove", action="store_true", help="remove the snapshot and its folder once all have met")
+    parser.add_argument("--rendezvous", nargs=2, metavar=("ADDRESS", "PORT"), help="the server at which the ranks meet")
     options = parser.parse_args()
 
-    def join(meeting: Meeting) -> Collectives:
+    def join(spec: Meeting) -> Collectives:
         if options.rendezvous:
             address, port = options.rendezvous
-            _require_keeping_to(confine_engines(address))
-            os.environ.update(client_settings(address, int(port), meeting.secret))
-        ranks = HorovodCollectives(meeting)
+            _require_listening_at(confine_engines(address))
+            os.environ.update(client_settings(address, int(port), spec.secret))
+        ranks = HorovodCollectives(spec)
         if options.remove:
             with suppress(OSError):
                 options.cf_file.unlink()

@@ -1,12 +1,8 @@
-"""Starting Horovod's ranks for the shell launchers: `python -m vega.horovod.start SNAPSHOT HOST:RANKS,...`.
+"""Starts Horovod's ranks for the shell launchers: `python -m vega.horovod.start SNAPSHOT HOST:RANKS,...`.
 
-horovodrun would open unguarded ports on every interface of every host, and would write the whole environment into
-command lines, where other users can read it.
-
-The small web server at which Horovod's ranks leave their addresses for each other.
-
-Horovod's own listens on every interface and serves anyone. Ours is the same server at one address, and serves only
-paths that begin with a token, which is made of the run's secret.
+horovodrun would write the whole environment into command lines, where other users can read it, and its rendezvous
+server would listen on every interface and serve anyone. Ours is the same server at one address, and serves only paths
+that begin with a token, which is made of the run's secret.
 """
 
 import argparse
@@ -26,59 +22,18 @@ from typing import Any
 
 from vega.errors import InputError
 from vega.execution import snapshot
-from vega.execution.ranks.group import Command, Followed
+from vega.execution.ranks.group import Command, RankProcess
 from vega.execution.ranks.signing import derive
 from vega.horovod.launcher import SSH, masters_address
 from vega.storage.plain_data import is_secret
 
 _FOR_OTHER_HOSTS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG", "OMP_NUM_THREADS")
 _ENGINE_PREFIXES = ("HOROVOD_", "NCCL_", "GLOO_", "LC_")
-_HEARING_SECONDS = 1.0  # after a rank has failed, for the others to say what they know
-
-
-def client_settings(address: str, port: int, secret: bytes) -> dict[str, str]:
-    """Return the variables that lead a rank's Horovod to the server.
-
-    It cannot send a password. But it asks for http://ADDR:PORT/SCOPE/KEY, so ADDR can bring the start of a path along.
-    """
-    return {
-        "HOROVOD_GLOO_RENDEZVOUS_ADDR": f"{address}:{port}/{_token(secret)}",
-        "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
-    }
-
-
-@contextmanager
-def serving(address: str, secret: bytes, slots: Sequence[Any]) -> Iterator[int]:
-    """Serve during the block, and yield the port. `slots` are Horovod's own descriptions of the ranks."""
-    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
-
-    class Handler(RendezvousHandler):  # type: ignore[misc]
-        path: str
-
-        def parse_request(self) -> bool:
-            if not super().parse_request():
-                return False
-            start = f"/{_token(secret)}:{self.server.server_port}"
-            if not hmac.compare_digest(self.path[: len(start)].encode(), start.encode()):
-                self.send_error(HTTPStatus.FORBIDDEN)
-                return False
-            self.path = self.path.removeprefix(start)
-            return True
-
-    with RendezvousHTTPServer((address, 0), Handler, verbose=False) as server:
-        server.init(slots)
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            yield server.server_port
-        finally:
-            server.shutdown()
-
-
-def _token(secret: bytes) -> str:
-    return derive(secret, b"rendezvous").hex()
+_REPORTING_SECONDS = 1.0  # after a rank has failed, for the others to say what they know
 
 
 def main() -> None:
+    """Start the rendezvous server and the ranks, locally or over ssh, and exit when they have ended."""
     from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -91,9 +46,13 @@ def main() -> None:
         address = masters_address([host.hostname for host in options.hosts])
     except InputError as error:
         sys.exit(str(error))
-    with serving(address, snapshot.read(options.snapshot).meeting.secret, slots) as port:
+    spec = snapshot.read(options.snapshot).group
+    assert spec is not None
+    with serving(address, spec.secret, slots) as port:
         program = [sys.executable, "-P", "-u", "-m", "vega.horovod.rank", "--cf_file", str(options.snapshot)]
-        program += ["--rendezvous", address, str(port), *["--remove"] * options.remove]
+        program += ["--rendezvous", address, str(port)]
+        if options.remove:
+            program.append("--remove")
         sys.exit(_supervise([_command(slot, program, slot.hostname == slots[0].hostname) for slot in slots]))
 
 
@@ -115,19 +74,63 @@ def _command(slot: Any, program: list[str], is_here: bool) -> Command:
 
 def _supervise(commands: list[Command]) -> int:
     """Pass on what the ranks print until all have ended, or one has failed, and return an exit status."""
-    processes, deadline = list(map(Followed, commands)), math.inf
+    processes, deadline = list(map(RankProcess, commands)), math.inf
     try:
         while (running := [process for process in processes if not process.has_ended]) and time.monotonic() < deadline:
-            for process in select.select(running, [], [], _HEARING_SECONDS / 4)[0]:
+            for process in select.select(running, [], [], _REPORTING_SECONDS / 4)[0]:
                 for fault in process.read(sys.stdout.write):
                     sys.stdout.write(fault.line)
                     if fault.status:
-                        deadline = min(deadline, time.monotonic() + _HEARING_SECONDS)
+                        deadline = min(deadline, time.monotonic() + _REPORTING_SECONDS)
             sys.stdout.flush()
     finally:
         for process in processes:
             process.end()
     return int(deadline < math.inf)
+
+
+def client_settings(address: str, port: int, secret: bytes) -> dict[str, str]:
+    """Return the variables that lead a rank's Horovod to the server.
+
+    It cannot send a password. But it asks for http://ADDR:PORT/SCOPE/KEY, so ADDR can bring the start of a path along.
+    """
+    return {
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR": f"{address}:{port}/{_token(secret)}",
+        "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
+    }
+
+
+@contextmanager
+def serving(address: str, secret: bytes, slots: Sequence[object]) -> Iterator[int]:
+    """Run the rendezvous server during the block, and yield its port. `slots` are Horovod's records of the ranks."""
+    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+    class _Handler(RendezvousHandler):  # type: ignore[misc]
+        """Refuses any request whose path does not begin with the token."""
+
+        path: str
+
+        def parse_request(self) -> bool:
+            if not super().parse_request():
+                return False
+            start = f"/{_token(secret)}:{self.server.server_port}"
+            if not hmac.compare_digest(self.path[: len(start)].encode(), start.encode()):
+                self.send_error(HTTPStatus.FORBIDDEN)
+                return False
+            self.path = self.path.removeprefix(start)
+            return True
+
+    with RendezvousHTTPServer((address, 0), _Handler, verbose=False) as server:
+        server.init(slots)
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+def _token(secret: bytes) -> str:
+    return derive(secret, b"rendezvous").hex()
 
 
 if __name__ == "__main__":

@@ -15,60 +15,58 @@ from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vega.errors import RunFailed, VegaError
 from vega.execution import snapshot
 from vega.execution.ranks.faults import Fault
-from vega.execution.ranks.group import Command, Followed, Launcher, rank_command, scheduler_commands, with_scheduler
-from vega.execution.ranks.identity import Copy, is_msruns_scheduler, listen_at, this_copy
-from vega.execution.ranks.rank import Meeting
-from vega.execution.ranks.reception import Link, Reception, reach_the_driver
+from vega.execution.ranks.group import Command, Launcher, RankProcess, rank_command, scheduler_commands, with_scheduler
+from vega.execution.ranks.handshake import CopyServer, Link, reach_the_driver
+from vega.execution.ranks.identity import Copy, Meeting, is_msruns_scheduler, listen_at, this_copy
 from vega.execution.ranks.signing import WrongSecret, derive
 from vega.execution.resources import Slot
 
-_PARTING_SECONDS = 10
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
+_EXIT_SECONDS = 10
 
 
 class CopyLauncher(Launcher):
-    """The driver's side."""
+    """Starts rank 0 in copy 0, and has each of the other copies start its own rank."""
 
     def __init__(self, copy: Copy) -> None:
-        self.copy, self._reception = copy, Reception(copy)
+        self.copy, self._server = copy, CopyServer(copy)
         self._number = 0  # of the present group of ranks
         self._salt = b""
         self._working: dict[int, Link] = {}
 
     @cached_property
-    def _store(self) -> Any:
-        """Here the ranks leave their addresses for each other. torch itself would listen on every interface."""
-        from torch import distributed
+    def _store(self) -> "TCPStore":
+        """Open the store where the ranks leave their addresses. torch itself would listen on every interface."""
+        from torch.distributed import TCPStore
 
-        address = self._reception.address
-        listener = listen_at(address)
-        port = listener.getsockname()[1]
-        return distributed.TCPStore(
-            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        listener = listen_at(self._server.address)
+        host, port = listener.getsockname()[:2]
+        return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
-    def meeting(self, planned: Meeting) -> Meeting:
-        self._reception.require(planned.size)
+    def prepare(self, planned: Meeting) -> Meeting:
+        self._server.require(planned.size)
         self._number, self._salt = self._number + 1, planned.secret
         if planned.engine == "mindspore":
             table_size = self.copy.size if os.environ.get("RANK_TABLE_FILE") else None
-            planned = with_scheduler(planned, self._reception.address, table_size)
-        secret = _groups_secret(self._reception.secret, self._salt)
-        return replace(
-            planned, driver=self._reception.address, store=(self._store.port, f"ranks/{self._number}"), secret=secret
-        )
+            planned = with_scheduler(planned, self._server.address, table_size)
+        secret = _groups_secret(self._server.secret, self._salt)
+        store = self._store.port, f"ranks/{self._number}"
+        return replace(planned, driver=self._server.address, store=store, secret=secret)
 
-    def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: Meeting, slot: Slot) -> list[Command]:
         # A link is not encrypted, so the group's secret stays here, and each copy works it out again.
-        content = snapshot.packed(replace(snapshot.read(path), meeting=replace(meeting, secret=self._salt)))
-        self._working = {rank: self._reception.links[rank] for rank in range(1, meeting.size)}
+        content = snapshot.packed(replace(snapshot.read(path), group=replace(spec, secret=self._salt)))
+        self._working = {rank: self._server.links[rank] for rank in range(1, spec.size)}
         self._tell(self._working, "start", b"%d %b" % (self._number, content))
-        own = rank_command(0, self.copy.local_rank, meeting, path, self.copy.environment)
-        return [own, *scheduler_commands(meeting, path, self.copy.environment)]
+        own = rank_command(0, self.copy.local_rank, spec, path, self.copy.environment)
+        return [own, *scheduler_commands(spec, path, self.copy.environment)]
 
     def faults_elsewhere(self) -> list[Fault]:
         faults: list[Fault] = []
@@ -76,8 +74,9 @@ class CopyLauncher(Launcher):
             try:
                 while link.has_news():
                     number, line = link.receive()
-                    if int(number) == self._number:  # else it is a late word on an earlier group
-                        faults += filter(None, [Fault.in_line(line.decode())])
+                    is_current = int(number) == self._number  # else it is a late report on an earlier group
+                    if is_current and (fault := Fault.in_line(line.decode())):
+                        faults.append(fault)
             except (OSError, WrongSecret) as error:
                 del self._working[rank]
                 cause = str(error) if isinstance(error, WrongSecret) else "its copy of the command was ended"
@@ -89,10 +88,11 @@ class CopyLauncher(Launcher):
         self._tell(working, "stop")
 
     def dismiss(self, status: int) -> None:
-        deadline = time.monotonic() + _PARTING_SECONDS
-        with closing(self._reception):
-            self._reception.wait_for(self.copy.size, _PARTING_SECONDS)
-            links = self._reception.links.copy()
+        """Tell every other copy to exit with this status, and wait briefly until they have heard it."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        with closing(self._server):
+            self._server.wait_for(self.copy.size, _EXIT_SECONDS)
+            links = self._server.links.copy()
             self._tell(links, "exit", b"%d" % status)
             for link in links.values():
                 with suppress(OSError, WrongSecret):  # they hang up once they have heard it
@@ -106,12 +106,12 @@ class CopyLauncher(Launcher):
 
 
 _leading: ContextVar[CopyLauncher | None] = ContextVar("vega_copies", default=None)
-copy_launcher = _leading.get
+copy_launcher = _leading.get  # returns None unless this process is copy 0 of several
 
 
 @contextmanager
 def leading_the_copies() -> Iterator[None]:
-    """In any copy but the first this never enters its block: it serves the driver, and then exits."""
+    """Run the block as the driver. Any copy but the first never enters it: that serves the driver, and then exits."""
     if is_msruns_scheduler():
         sys.exit(0)  # it would pass for a second copy 0, and each group of ranks gets a scheduler of its own
     if (copy := this_copy()) is None:
@@ -141,27 +141,28 @@ def _follow(copy: Copy) -> int:
     link = reach_the_driver(copy)
     try:
         with link.connection:
-            while (order := link.receive())[0] != "exit":
-                if order[0] == "start":
-                    number, _, content = order[1].partition(b" ")
+            while (message := link.receive())[0] != "exit":
+                if message[0] == "start":
+                    number, _, content = message[1].partition(b" ")
                     _run_rank(copy, link, number.decode(), snapshot.unpacked(content))
     except (ConnectionError, TimeoutError) as error:
         raise RunFailed(f"copy {copy.rank} has lost the driver at {copy.driver}") from error
-    if status := int(order[1]):
-        time.sleep(_PARTING_SECONDS / 3)  # or the launcher may end the driver before it has said why
+    if status := int(message[1]):
+        time.sleep(_EXIT_SECONDS / 3)  # or the launcher may end the driver before it has said why
     return status
 
 
 def _run_rank(copy: Copy, link: Link, number: str, taken: snapshot.Snapshot) -> None:
-    """Keep a rank until it ends, or the driver has something to say, which is always the end of its group."""
-    secret = _groups_secret(link.secret, taken.meeting.secret)
-    meeting = replace(taken.meeting, driver=link.connection.getpeername()[0], secret=secret)
-    content = snapshot.packed(replace(taken, meeting=meeting))
+    """Run a rank until it ends, or until the driver sends a message, which always means the end of its group."""
+    assert taken.group is not None
+    secret = _groups_secret(link.secret, taken.group.secret)
+    spec = replace(taken.group, driver=link.connection.getpeername()[0], secret=secret)
+    content = snapshot.packed(replace(taken, group=spec))
     with tempfile.TemporaryDirectory() as folder, snapshot.written(Path(folder, "snapshot.pkl"), content) as path:
-        process = Followed(rank_command(copy.rank, copy.local_rank, meeting, path, copy.environment))
-        readable: list[Any] = [process, link]
+        process = RankProcess(rank_command(copy.rank, copy.local_rank, spec, path, copy.environment))
+        readable = [process.fileno(), link.fileno()]
         try:
-            while not process.has_ended and link not in select.select(readable, [], [])[0]:
+            while not process.has_ended and link.fileno() not in select.select(readable, [], [])[0]:
                 for fault in process.read(sys.stdout.write):
                     link.send(number, fault.line.strip().encode())
         finally:

@@ -1,4 +1,4 @@
-"""Running each job on a group of ranks. A group stays warm for as long as the jobs ask for the same of it."""
+"""The executor for distributed trials. A group of ranks stays warm for as long as the jobs ask the same of it."""
 
 import itertools
 import select
@@ -17,12 +17,14 @@ from vega.execution.snapshot import Snapshot
 from vega.trainer.distribution import Distribution
 from vega.trainer.job import Ending, EpochEnded, Failed, Halted, Job, Started
 
-_HEARING_SECONDS = 1.0  # after a first fault, for the other ranks to tell theirs
-_PARTING_SECONDS = 5.0
+_REPORTING_SECONDS = 1.0  # after a first fault, for the other ranks to tell theirs
+_EXIT_SECONDS = 5.0
 
 
 @dataclass
-class _Place:
+class _Seat:
+    """Room for one group of ranks, with the job that it is running."""
+
     slot: Slot  # the GPUs of the whole group, and the threads of one rank
     group: Group | None = None
     job: Job | None = None
@@ -30,6 +32,8 @@ class _Place:
 
 
 class RankGroups(Executor):
+    """Runs each job on a group of ranks, and starts a new group when a job needs another size or launcher."""
+
     def __init__(
         self,
         taken: Snapshot,
@@ -38,78 +42,76 @@ class RankGroups(Executor):
         launcher: Callable[[Distribution], Launcher],
     ) -> None:
         assert taken.setup.folder is not None
-        self._taken, self._folder, self._distribution, self._launcher = (
-            taken,
-            taken.setup.folder,
-            distribution,
-            launcher,
-        )
-        self._places, self._numbers = [_Place(slot) for slot in slots], itertools.count()
+        self._taken, self._folder = taken, taken.setup.folder
+        self._distribution, self._launcher = distribution, launcher
+        self._seats = [_Seat(slot) for slot in slots]
+        self._numbers = itertools.count()  # of the groups
 
     def has_room(self) -> bool:
-        return any(place.job is None for place in self._places)
+        return any(seat.job is None for seat in self._seats)
 
     def submit(self, job: Job) -> int:
-        number, place = next((number, place) for number, place in enumerate(self._places) if place.job is None)
-        how, place.submitted = self._distribution(job), time.monotonic()
-        if place.group and (_needs(place.group.how) != _needs(how) or place.group.faults):
-            self._dissolve(place, _PARTING_SECONDS)
-        place.group = place.group or Group(how, self._launcher(how), self._taken, place.slot, next(self._numbers))
-        place.job, place.group.log = job, self._folder.trial_log(self._taken.setup.name, job.trial)
-        if place.group.channel:
+        number, seat = next((number, seat) for number, seat in enumerate(self._seats) if seat.job is None)
+        how = self._distribution(job)
+        seat.submitted = time.monotonic()
+        if seat.group and (_shape(seat.group.how) != _shape(how) or seat.group.faults):
+            self._end_group(seat, _EXIT_SECONDS)
+        seat.group = seat.group or Group(how, self._launcher(how), self._taken, seat.slot, next(self._numbers))
+        seat.job, seat.group.log = job, self._folder.trial_log(self._taken.setup.name, job.trial)
+        if seat.group.channel:
             with suppress(OSError):  # it has just died, which `wait` will find
-                place.group.send(job)
+                seat.group.send(job)
         return number
 
     def wait(self, seconds: float, listener: Listener) -> None:
-        ready = select.select([end for p in self._places if p.group for end in p.group.readable], [], [], seconds)[0]
-        for place in self._places:
-            if (group := place.group) is None:
+        ready = select.select([end for p in self._seats if p.group for end in p.group.readable], [], [], seconds)[0]
+        for seat in self._seats:
+            if (group := seat.group) is None:
                 continue
-            heard = group.readable[0] not in ready or self._receive(place, group, listener)
+            is_connected = group.readable[0] not in ready or self._receive(seat, group, listener)
             group.read_output()
             if not group.channel and time.monotonic() > group.due:
-                group.faults.append(
-                    Fault(LAUNCHER, "raised", "the ranks did not all start in time", log_tail([group.log]))
-                )
-            if group.channel and place.job and (hang := group.hangs.hang()):
+                late = "the ranks did not all start in time"
+                group.faults.append(Fault(LAUNCHER, "raised", late, log_tail([group.log])))
+            if group.channel and seat.job and (hang := group.hangs.hang()):
                 group.faults.append(hang)
-            if not heard or group.faults:
-                job, ending = place.job, self._hear_out(group)
-                self._dissolve(place)
+            if not is_connected or group.faults:
+                job, ending = seat.job, self._diagnose(group)
+                self._end_group(seat)
                 if job:
                     listener(job.trial, ending)
 
     def abort(self, trial: int) -> None:
-        self._dissolve(next(place for place in self._places if place.job and place.job.trial == trial))
+        self._end_group(next(seat for seat in self._seats if seat.job and seat.job.trial == trial))
 
     def close(self) -> None:
-        for place in self._places:
-            self._dissolve(place, 0.0 if place.job else _PARTING_SECONDS)
+        for seat in self._seats:
+            self._end_group(seat, 0.0 if seat.job else _EXIT_SECONDS)
 
-    def _receive(self, place: _Place, group: Group, listener: Listener) -> bool:
-        """Return whether rank 0 is still there."""
+    def _receive(self, seat: _Seat, group: Group, listener: Listener) -> bool:
+        """Take one message from rank 0, and return whether that is still there."""
         try:
             if not group.channel:
                 group.accept()
-                group.send(place.job and place.job.less_start_up(place.submitted))
+                group.send(seat.job.less_start_up(seat.submitted) if seat.job else None)
                 return True
             message = group.channel.recv()
         except (EOFError, OSError):
             return False
-        assert place.job is not None
-        trial = place.job.trial
+        assert seat.job is not None
+        trial = seat.job.trial
         if not isinstance(message, Started | EpochEnded):
-            place.job = None
+            seat.job = None
         reply = listener(trial, message)
         if isinstance(message, EpochEnded):
             with suppress(OSError):
                 group.channel.send(reply)
         return True
 
-    def _hear_out(self, group: Group) -> Ending:
-        deadline = time.monotonic() + _HEARING_SECONDS
-        while time.monotonic() < deadline + _PARTING_SECONDS * (not group.faults):
+    def _diagnose(self, group: Group) -> Ending:
+        """Wait briefly for the ranks' reports, and return the job's ending as their first cause gives it."""
+        deadline = time.monotonic() + _REPORTING_SECONDS
+        while time.monotonic() < deadline + (0 if group.faults else _EXIT_SECONDS):
             group.read_output(0.05)
             if all(process.has_ended for process in group.processes) and len(group.processes) != 1:
                 break
@@ -124,11 +126,12 @@ class RankGroups(Executor):
             return replace(ending, error=f"{ending.error}: {ending.traceback.strip().splitlines()[-1]}")
         return ending
 
-    def _dissolve(self, place: _Place, grace: float = 0.0) -> None:
-        group, place.group, place.job = place.group, None, None
+    def _end_group(self, seat: _Seat, grace: float = 0.0) -> None:
+        group, seat.group, seat.job = seat.group, None, None
         if group:
             group.end(grace)
 
 
-def _needs(how: Distribution) -> tuple[object, ...]:
+def _shape(how: Distribution) -> tuple[object, ...]:
+    """Return the settings that a running group cannot change."""
     return how.launcher, how.size, how.timeout

@@ -1,8 +1,4 @@
-"""The processes of one group of ranks, and all that they print.
-
-How MindSpore's ranks find each other: at a scheduler process, as under msrun, or on Ascend by a rank table.
-Starting MindSpore's ranks on this machine through its own launcher.
-"""
+"""A group of ranks as the driver sees it, and the launchers that start such a group on this machine."""
 
 import os
 import select
@@ -16,62 +12,33 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vega.config.general import GeneralSettings
 from vega.execution import snapshot
 from vega.execution.local import GRACE_SECONDS, SupervisedProcess, python_command
-from vega.execution.ranks.faults import Fault, HangFinder
-from vega.execution.ranks.identity import LOOPBACK, listen_at
-from vega.execution.ranks.mindspore_rank import DEVICES_VARIABLE
-from vega.execution.ranks.rank import Meeting
+from vega.execution.ranks.backends import DEVICES_VARIABLE
+from vega.execution.ranks.faults import Fault, HangDetector
+from vega.execution.ranks.identity import LOOPBACK, Meeting, listen_at
 from vega.execution.resources import Slot
 from vega.trainer.distribution import Distribution
 from vega.trainer.job import Job
 
-MEETING_SECONDS = 300
+if TYPE_CHECKING:
+    from _typeshed import FileDescriptorLike
+
+_BACKENDS = "vega.execution.ranks.backends"
+_MEETING_SECONDS = 300  # for MindSpore's ranks to find each other
+_START_SECONDS = 600  # for rank 0 to call the driver
 _OF_A_CLUSTER = ("MS_ROLE", "MS_NODE_ID", "MS_WORKER_NUM", "MS_SCHED_HOST", "MS_SCHED_PORT", "RANK_TABLE_FILE", "RANK")
 LAUNCHER = -1  # in place of a rank, for a process that runs several
 _SCHEDULER = -2  # MindSpore's, which outlives the ranks by a minute
 
 
-def free_port(address: str) -> int:
-    with listen_at(address) as probe:
-        return int(probe.getsockname()[1])
-
-
-def with_scheduler(meeting: Meeting, address: str, table_size: int | None) -> Meeting:
-    """HCCL needs none if the group is all of a rank table."""
-    if meeting.use_npus and meeting.size == table_size:
-        return meeting
-    return replace(meeting, scheduler=(address, free_port(address)))
-
-
-def rank_program(path: Path) -> list[object]:
-    return [*python_command("vega.execution.ranks.mindspore_rank"), path]
-
-
-def without_cluster(environment: Mapping[str, str]) -> dict[str, str]:
-    """Drop what tells of the cluster that this command was started in. The snapshot would fill in an unset table."""
-    return {name: value for name, value in environment.items() if name not in _OF_A_CLUSTER} | {"RANK_TABLE_FILE": ""}
-
-
-def in_cluster(environment: Mapping[str, str], meeting: Meeting, rank: int | None) -> dict[str, str]:
-    """Return the environment of a rank, or for None of the scheduler."""
-    own = {"RANK": str(rank or 0), "RANK_ID": str(rank or 0), "RANK_SIZE": str(meeting.size)}
-    if meeting.scheduler is None:
-        return without_cluster(environment) | own | {"RANK_TABLE_FILE": environment["RANK_TABLE_FILE"]}
-    own |= {"MS_ROLE": "MS_SCHED"} if rank is None else {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank)}
-    own |= {"MS_SCHED_HOST": meeting.scheduler[0], "MS_SCHED_PORT": str(meeting.scheduler[1])}
-    return (
-        without_cluster(environment)
-        | own
-        | {"MS_WORKER_NUM": str(meeting.size), "MS_TOPO_TIMEOUT": str(MEETING_SECONDS)}
-    )
-
-
 @dataclass(frozen=True)
 class Command:
+    """How to start one process of a group: a rank, or a launcher of several."""
+
     rank: int
     arguments: Sequence[object]
     environment: Mapping[str, str]
@@ -87,9 +54,7 @@ class Capacity:
 
 
 class Launcher:
-    """Starts the ranks as local processes on torch.distributed."""
-
-    start_seconds = 600.0
+    """Starts the ranks as local processes on torch.distributed. Other launchers override it."""
 
     @classmethod
     def for_step(cls, general: GeneralSettings, logs: Path) -> "Launcher":
@@ -105,45 +70,65 @@ class Launcher:
     def require(cls, size: int, general: GeneralSettings) -> None:
         """Raise InputError if this launcher cannot start `size` ranks."""
 
-    def meeting(self, planned: Meeting) -> Meeting:
+    def prepare(self, planned: Meeting) -> Meeting:
+        """Return the group's description, with any addresses that this launcher has to add."""
         return planned
 
-    def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: Meeting, slot: Slot) -> list[Command]:
+        """Return the processes to start for a group whose snapshot is at `path`."""
         environment = os.environ | slot.environment()
-        return [rank_command(rank, rank, meeting, path, environment) for rank in range(meeting.size)]
+        return [rank_command(rank, rank, spec, path, environment) for rank in range(spec.size)]
 
     def faults_elsewhere(self) -> list[Fault]:
-        """Of ranks that are not our own processes' doing."""
+        """Return the new reports of ranks that other processes have started for us."""
         return []
 
-    def stop_elsewhere(self) -> None: ...
+    def stop_elsewhere(self) -> None:
+        """Stop the ranks that other processes have started for us."""
 
 
-def rank_command(rank: int, local_rank: int, meeting: Meeting, path: Path, environment: Mapping[str, str]) -> Command:
-    if meeting.engine == "mindspore":
-        return Command(
-            rank, rank_program(path), in_cluster({**environment, "DEVICE_ID": str(local_rank)}, meeting, rank)
-        )
-    own = {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(meeting.size)}
-    return Command(rank, [*python_command("vega.execution.ranks.torch_rank"), path], {**environment, **own})
+class Msrun(Launcher):
+    """Starts MindSpore's ranks on this machine through its own launcher, msrun."""
+
+    def prepare(self, planned: Meeting) -> Meeting:
+        return replace(planned, scheduler=(LOOPBACK, free_port(LOOPBACK)))
+
+    def commands(self, path: Path, spec: Meeting, slot: Slot) -> list[Command]:
+        assert spec.scheduler is not None
+        logs = Path(spec.socket).parent
+        for rank in range(spec.size):  # so that their lines come to us at once, and the last ones too
+            (logs / f"worker_{rank}.log").symlink_to("/dev/stdout")
+        flags = {
+            "worker_num": spec.size,
+            "local_worker_num": spec.size,
+            "master_addr": spec.scheduler[0],
+            "master_port": spec.scheduler[1],
+            "cluster_time_out": _MEETING_SECONDS,
+            "join": True,
+            "log_dir": logs,
+            "tail_worker_log": spec.size,  # which is no rank's number, so it follows none
+        }
+        # It starts only the `python3` that it finds on the path.
+        program = ["python3", *rank_program(path)[1:]]
+        own = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])}
+        own |= {DEVICES_VARIABLE: slot.npu} if slot.npu else {}
+        msrun = [sys.executable, "-P", "-m", "mindspore.parallel.cluster.run"]
+        arguments = [*msrun, *(f"--{name}={value}" for name, value in flags.items()), *program]
+        return [Command(LAUNCHER, arguments, _without_cluster(os.environ | slot.environment()) | own)]
 
 
-def scheduler_commands(meeting: Meeting, path: Path, environment: Mapping[str, str]) -> list[Command]:
-    return (
-        [Command(_SCHEDULER, rank_program(path), in_cluster(environment, meeting, None))] if meeting.scheduler else []
-    )
-
-
-class Followed(SupervisedProcess):
-    """A process whose output is read line by line, for its faults."""
+class RankProcess(SupervisedProcess):
+    """A process whose output is read line by line, so that its reports can be picked out."""
 
     def __init__(self, command: Command) -> None:
         super().__init__(["run", *command.arguments], subprocess.PIPE, command.environment)
         assert self.supervisor.stdout is not None
-        self.rank, self.output, self._rest = command.rank, self.supervisor.stdout, b""
+        self.rank, self.output = command.rank, self.supervisor.stdout
+        self._rest = b""  # of a line that is not yet whole
         self.has_ended = False
 
     def fileno(self) -> int:
+        """Return the descriptor of its output, so that `select` can wait on the process."""
         return self.output.fileno()
 
     def read(self, write: Callable[[str], object]) -> list[Fault]:
@@ -162,17 +147,20 @@ class Followed(SupervisedProcess):
 
 
 class Group:
+    """Starts the ranks of one distributed worker, and collects their output and their faults."""
+
     def __init__(
         self, how: Distribution, launcher: Launcher, taken: snapshot.Snapshot, slot: Slot, number: int
     ) -> None:
         assert taken.setup.folder is not None
-        self.how, self._launcher, self._stack = how, launcher, ExitStack()
+        self.how, self._launcher = how, launcher
+        self._stack = ExitStack()
         self.log = taken.setup.folder.workers_log
         self.faults: list[Fault] = []
         self.channel: Connection | None = None
-        self.processes: list[Followed] = []
-        self.hangs = HangFinder(how.size, how.timeout)
-        self.due = time.monotonic() + launcher.start_seconds
+        self.processes: list[RankProcess] = []
+        self.hangs = HangDetector(how.size, how.timeout)
+        self.due = time.monotonic() + _START_SECONDS
         try:
             private = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="vega-", dir="/tmp"))  # a short path
             self._listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -188,37 +176,42 @@ class Group:
                 engine=how.engine,
                 threads=slot.threads,
             )
-            meeting = launcher.meeting(planned)
-            content = snapshot.packed(replace(taken, meeting=meeting))
+            spec = launcher.prepare(planned)
+            content = snapshot.packed(replace(taken, group=spec))
             path = self._stack.enter_context(snapshot.written(taken.setup.folder.temp / f"ranks-{number}.pkl", content))
-            self.processes += map(Followed, launcher.commands(path, meeting, slot))
+            self.processes += map(RankProcess, launcher.commands(path, spec, slot))
         except BaseException:
             self.end()
             raise
 
     @property
-    def readable(self) -> list[Any]:
+    def readable(self) -> list["FileDescriptorLike"]:
+        """Return what to wait on: first the channel to rank 0, then the output of each living process."""
         return [self.channel or self._listener, *(process for process in self.processes if not process.has_ended)]
 
     @property
     def has_ended(self) -> bool:
+        """Tell whether all of the ranks have exited."""
         died = {fault.rank for fault in self.faults if fault.kind == "died"}
         return died >= set(range(self.how.size)) or all(p.has_ended for p in self.processes if p.rank != _SCHEDULER)
 
     def accept(self) -> None:
+        """Take rank 0's call, which it makes once all ranks have met."""
         self.channel = Connection(self._listener.accept()[0].detach())
 
     def send(self, job: Job | None) -> None:
+        """Give rank 0 a job, and begin to watch for hangs afresh."""
         assert self.channel is not None
-        self.hangs = HangFinder(self.how.size, self.how.timeout)
+        self.hangs = HangDetector(self.how.size, self.how.timeout)
         self.channel.send(job)
 
     def read_output(self, seconds: float = 0.0) -> None:
+        """Log what the ranks have printed and note their reports, waiting at most `seconds` for any."""
         told = self._launcher.faults_elsewhere()
         for process in select.select([p for p in self.processes if not p.has_ended], [], [], seconds)[0]:
             told += process.read(self._write)
         for fault in told:
-            if fault.kind == "pulse":
+            if fault.kind == "heartbeat":
                 self.hangs.hear(fault)
             else:
                 self.faults.append(fault)
@@ -228,6 +221,7 @@ class Group:
             file.write(line)
 
     def end(self, grace: float = 0.0) -> None:
+        """Give the ranks `grace` seconds to exit by themselves, then kill them and remove their files."""
         if self.channel:
             self.channel.close()
         deadline = time.monotonic() + grace
@@ -240,31 +234,48 @@ class Group:
         self._stack.close()
 
 
-class Msrun(Launcher):
-    """Starts MindSpore's ranks on this machine through its own launcher, msrun."""
+def free_port(address: str) -> int:
+    """Return a TCP port on which nothing listens at this address."""
+    with listen_at(address) as probe:
+        return int(probe.getsockname()[1])
 
-    def meeting(self, planned: Meeting) -> Meeting:
-        return replace(planned, scheduler=(LOOPBACK, free_port(LOOPBACK)))
 
-    def commands(self, path: Path, meeting: Meeting, slot: Slot) -> list[Command]:
-        assert meeting.scheduler is not None
-        logs = Path(meeting.socket).parent
-        for rank in range(meeting.size):  # so that their lines come to us at once, and the last ones too
-            (logs / f"worker_{rank}.log").symlink_to("/dev/stdout")
-        flags = {
-            "worker_num": meeting.size,
-            "local_worker_num": meeting.size,
-            "master_addr": meeting.scheduler[0],
-            "master_port": meeting.scheduler[1],
-            "cluster_time_out": MEETING_SECONDS,
-            "join": True,
-            "log_dir": logs,
-            "tail_worker_log": meeting.size,  # no rank's
-        }
-        # It starts only the `python3` that it finds on the path.
-        program = ["python3", *rank_program(path)[1:]]
-        own = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])}
-        own |= {DEVICES_VARIABLE: slot.npu} if slot.npu else {}
-        msrun = [sys.executable, "-P", "-m", "mindspore.parallel.cluster.run"]
-        arguments = [*msrun, *(f"--{name}={value}" for name, value in flags.items()), *program]
-        return [Command(LAUNCHER, arguments, without_cluster(os.environ | slot.environment()) | own)]
+def with_scheduler(spec: Meeting, address: str, table_size: int | None) -> Meeting:
+    """Choose an address for MindSpore's scheduler, unless HCCL can do without because the group fills its table."""
+    if spec.use_npus and spec.size == table_size:
+        return spec
+    return replace(spec, scheduler=(address, free_port(address)))
+
+
+def rank_program(path: Path) -> list[object]:
+    """Return the arguments that start a MindSpore rank, or its scheduler, from the snapshot at `path`."""
+    return [*python_command(_BACKENDS, "mindspore_main"), path]
+
+
+def _without_cluster(environment: Mapping[str, str]) -> dict[str, str]:
+    """Drop the variables of any cluster that this command runs in. The snapshot would fill in an unset table."""
+    return {name: value for name, value in environment.items() if name not in _OF_A_CLUSTER} | {"RANK_TABLE_FILE": ""}
+
+
+def in_cluster(environment: Mapping[str, str], spec: Meeting, rank: int | None) -> dict[str, str]:
+    """Return the environment of a MindSpore rank, or that of the scheduler if `rank` is None."""
+    own = {"RANK": str(rank or 0), "RANK_ID": str(rank or 0), "RANK_SIZE": str(spec.size)}
+    if spec.scheduler is None:
+        return _without_cluster(environment) | own | {"RANK_TABLE_FILE": environment["RANK_TABLE_FILE"]}
+    own |= {"MS_ROLE": "MS_SCHED"} if rank is None else {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank)}
+    own |= {"MS_SCHED_HOST": spec.scheduler[0], "MS_SCHED_PORT": str(spec.scheduler[1])}
+    own |= {"MS_WORKER_NUM": str(spec.size), "MS_TOPO_TIMEOUT": str(_MEETING_SECONDS)}
+    return _without_cluster(environment) | own
+
+
+def rank_command(rank: int, local_rank: int, spec: Meeting, path: Path, environment: Mapping[str, str]) -> Command:
+    """Return the command that starts one rank on the group's engine."""
+    if spec.engine == "mindspore":
+        return Command(rank, rank_program(path), in_cluster({**environment, "DEVICE_ID": str(local_rank)}, spec, rank))
+    own = {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(spec.size)}
+    return Command(rank, [*python_command(_BACKENDS, "torch_main"), path], {**environment, **own})
+
+
+def scheduler_commands(spec: Meeting, path: Path, environment: Mapping[str, str]) -> list[Command]:
+    """Return the command that starts MindSpore's scheduler, in a list that is empty if the group needs none."""
+    return [Command(_SCHEDULER, rank_program(path), in_cluster(environment, spec, None))] if spec.scheduler else []

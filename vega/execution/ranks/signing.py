@@ -1,17 +1,19 @@
-"""Signing messages with a secret, so that nothing from a stranger is ever decoded.
+"""Signing messages with a run's secret, so that nothing from a stranger is ever unpickled.
 
-Passing Python values between ranks as signed pickles.
-
-torch and Horovod have calls for this, but those unpickle whatever arrives, and neither engine asks who its peers are.
+torch and Horovod can pass Python values between ranks, but they unpickle whatever arrives, and neither asks who its
+peers are. So values go through `SignedCollectives` instead.
 """
 
 import hmac
 import pickle
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vega.errors import RunFailed
 from vega.trainer.distribution import Collectives, Value
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SIGNATURE_BYTES = 32
 _LENGTH_BYTES = 8
@@ -64,7 +66,7 @@ class Signer:
 
 
 class SignedCollectives(Collectives, ABC):
-    """An engine supplies two ways to move bytes, as tensors on the CPU. All ranks must have the same secret."""
+    """Passes Python values between ranks as signed pickles. A subclass moves the bytes, as tensors on the CPU."""
 
     def __init__(self, rank: int, size: int, secret: bytes) -> None:
         self.rank, self.size = rank, size
@@ -72,11 +74,11 @@ class SignedCollectives(Collectives, ABC):
         self._senders = [Signer(secret, f"rank {sender}") for sender in range(size)]
 
     @abstractmethod
-    def _gather_bytes(self, own: Any) -> list[Any]:
+    def _gather_bytes(self, own: "Tensor") -> list["Tensor"]:
         """Return every rank's tensor. They all have the same length."""
 
     @abstractmethod
-    def _broadcast_bytes(self, tensor: Any) -> None:
+    def _broadcast_bytes(self, tensor: "Tensor") -> None:
         """Overwrite a tensor with rank 0's."""
 
     def gather(self, value: Value) -> list[Value]:
@@ -99,12 +101,12 @@ class SignedCollectives(Collectives, ABC):
         return [tensor.numpy().tobytes() for tensor in self._gather_bytes(_as_tensor(content))]
 
     def _from_rank_zero(self, content: bytes) -> bytes:
-        self._broadcast_bytes(tensor := _as_tensor(content))
-        arrived: bytes = tensor.numpy().tobytes()
-        return arrived
+        tensor = _as_tensor(content)
+        self._broadcast_bytes(tensor)
+        return tensor.numpy().tobytes()
 
 
-def _as_tensor(content: bytes) -> Any:
+def _as_tensor(content: bytes) -> "Tensor":
     import torch
 
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)

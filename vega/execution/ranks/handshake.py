@@ -1,13 +1,10 @@
-"""How the copies of the command meet: copy 0 listens at one address until all the others have proved the secret.
+"""How the copies of the command connect: copy 0 listens at one address until all the others have proved the secret.
 
-A connection between copy 0 and another copy of the command, on which both have proved the run's secret.
+Either the user gives every copy the secret in a variable, or copy 0 makes one up and leaves it in a private folder
+until the others have read it. Only that folder's name goes over the network.
 
 Copy 0 greets with the run's name and a random challenge, and the other copy answers with a challenge of its own. From
 then on every message is signed with a key that is made of the secret and both challenges, so a recording is of no use.
-How copies of the command, which someone else's launcher has started, come to share a secret.
-
-Either the user gives all of them one in a variable, or copy 0 makes one up and leaves it in a private folder until the
-others have read it. Only that folder's name goes over the network.
 """
 
 import os
@@ -23,22 +20,28 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vega.errors import InputError, RunFailed
 from vega.execution.ranks.identity import Copy, is_loopback, listen_at, resolve
 from vega.execution.ranks.signing import HEADER_BYTES, Signer, WrongSecret, derive
 
-RANDOM_BYTES = 16
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
+_RANDOM_BYTES = 16
 _GREETING = b"vega-nas copies 1\n"
-VARIABLE = "VEGA_RUN_SECRET"
-ADVICE = f"give every copy the same {VARIABLE}, such as the output of `openssl rand -hex 32`"
-_SHORTEST = 16
+_VARIABLE = "VEGA_RUN_SECRET"
+_ADVICE = f"give every copy the same {_VARIABLE}, such as the output of `openssl rand -hex 32`"
+_SHORTEST = 16  # characters of a secret
 _POLL_SECONDS = 0.1
 
 
 class Link:
-    """Its calls raise OSError when the connection is lost, and WrongSecret for a message that is not the peer's."""
+    """A connection between copy 0 and another copy, on which every message is signed.
+
+    Its methods raise OSError when the connection is lost, and WrongSecret for a message that is not the peer's.
+    """
 
     def __init__(self, connection: socket.socket, secret: bytes, challenges: bytes, own: str, peer: str) -> None:
         self.connection, self.secret = connection, secret
@@ -49,6 +52,7 @@ class Link:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
 
     def fileno(self) -> int:
+        """Return the socket's descriptor, so that `select` can wait on the link."""
         return self.connection.fileno()
 
     def has_news(self, seconds: float = 0.0) -> bool:
@@ -58,113 +62,31 @@ class Link:
         return bool(poller.poll(seconds * 1000))
 
     def send(self, word: str, content: bytes = b"") -> None:
+        """Send a message, which is one word and any bytes."""
         message = word.encode() + b" " + content
         self.connection.sendall(self._own.header_for(message) + message)
 
     def receive(self) -> tuple[str, bytes]:
+        """Wait for the next message, and return its word and its bytes."""
         header = _read(self.connection, HEADER_BYTES)
         message = self._peer.checked(header, _read(self.connection, self._peer.length_in(header)))
         word, _, content = message.partition(b" ")
         return word.decode(), content
 
 
-def admit(connection: socket.socket, run: bytes, secret: bytes) -> tuple[int, Link]:
-    """In copy 0, return the rank of the copy that has connected, once it has proved the secret."""
-    challenge = secrets.token_bytes(RANDOM_BYTES)
-    connection.sendall(_GREETING + run + challenge)
-    link = Link(connection, secret, challenge + _read(connection, RANDOM_BYTES), "the driver", "a copy")
-    rank = int(link.receive()[1])
-    link.send("welcome")
-    return rank, link
-
-
-def join(connection: socket.socket, rank: int, secret_of: Callable[[bytes], bytes]) -> Link:
-    """In any other copy, return the link once copy 0 has proved the secret. `secret_of` is given the run's name."""
-    if _read(connection, len(_GREETING)) != _GREETING:
-        raise ConnectionError("another program answers there")
-    run, challenge = _read(connection, RANDOM_BYTES), _read(connection, RANDOM_BYTES)
-    own = secrets.token_bytes(RANDOM_BYTES)
-    link = Link(connection, secret_of(run), challenge + own, "a copy", "the driver")
-    try:
-        connection.sendall(own)
-        link.send("rank", b"%d" % rank)
-        link.receive()
-    except ConnectionError as error:
-        raise WrongSecret("copy 0 did not accept this copy's secret") from error
-    return link
-
-
-def _read(connection: socket.socket, count: int) -> bytes:
-    content = bytearray()
-    while len(content) < count:
-        if not (part := connection.recv(min(count - len(content), 2**20))):
-            raise ConnectionError("the other end has hung up")
-        content += part
-    return bytes(content)
-
-
-@contextmanager
-def offered_secret(run: bytes, driver: str) -> Iterator[bytes]:
-    """Yield the secret in copy 0, which listens at the address `driver`. The others can find it during the block."""
-    if given := _given_secret():
-        yield given
-        return
-    secret, folder = secrets.token_bytes(32), _folder(run, driver)
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(mode=0o700)
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            (folder / "secret").touch(mode=0o600)
-            (folder / "secret").write_bytes(secret)
-        except OSError as error:
-            raise InputError(
-                f"cannot leave the run's secret in {folder.parent} ({error.strerror}); {ADVICE}"
-            ) from error
-        yield secret
-
-
-def found_secret(run: bytes, driver: str) -> bytes:
-    """Return the secret in any other copy."""
-    if given := _given_secret():
-        return given
-    folder = _folder(run, driver)
-    try:
-        # Whoever answers at the driver's port names the folder, and anyone may make one in /tmp.
-        status = folder.lstat()
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-            raise InputError(f"{folder} is not this user's private folder, so its secret is not trusted; {ADVICE}")
-        return (folder / "secret").read_bytes()
-    except OSError as error:
-        raise InputError(
-            f"this copy cannot read the run's secret, since it does not share {folder.parent} with copy 0; {ADVICE}"
-        ) from error
-
-
-def _given_secret() -> bytes:
-    given = os.fsencode(os.environ.get(VARIABLE, "").strip())
-    if 0 < len(given) < _SHORTEST:
-        raise InputError(f"{VARIABLE} must have at least {_SHORTEST} characters; {ADVICE}")
-    return given
-
-
-def _folder(run: bytes, driver: str) -> Path:
-    """The hosts of a cluster usually share the home folder. One machine needs none, and a container may have none."""
-    return (Path("/tmp") if is_loopback(driver) else Path.home()) / f".vega-nas-run-{run.hex()}"
-
-
-class Reception:
+class CopyServer:
     """Admits the other copies in the background, so that the driver waits only once it has work for them."""
 
     def __init__(self, copy: Copy) -> None:
         self.links: dict[int, Link] = {}
-        self._copy, self._run = copy, secrets.token_bytes(RANDOM_BYTES)
+        self._copy, self._run = copy, secrets.token_bytes(_RANDOM_BYTES)
         self._refused: set[str] = set()
         self._closing = threading.Event()
         with ExitStack() as stack:
             try:
                 self.address = _own_address(copy)
                 self._listener = stack.enter_context(listen_at(self.address, 0 if _port_is_torchruns() else copy.port))
-                self.secret = stack.enter_context(offered_secret(self._run, self.address))
+                self.secret = stack.enter_context(offer_secret(self._run, self.address))
                 self._port = self._listener.getsockname()[1]
                 if _port_is_torchruns():
                     _torchruns_store(copy).set(_port_key(), str(self._port))
@@ -182,15 +104,16 @@ class Reception:
         return missing
 
     def require(self, size: int) -> None:
+        """Wait for the copies whose ranks are below `size`, and raise RunFailed if one does not come in time."""
         if missing := self.wait_for(size, self._copy.patience):
-            problem = (
-                f"copy {missing[0]} has not come to {self.address}:{self._port} in {self._copy.patience:g} seconds"
-            )
+            place = f"{self.address}:{self._port}"
+            problem = f"copy {missing[0]} has not come to {place} in {self._copy.patience:g} seconds"
             if refused := ", ".join(sorted(self._refused.copy())):
-                raise RunFailed(f"{problem}, and {refused} did not prove the run's secret; {ADVICE}")
+                raise RunFailed(f"{problem}, and {refused} did not prove the run's secret; {_ADVICE}")
             raise RunFailed(f"{problem}. MASTER_ADDR must be an address at which every copy reaches copy 0")
 
     def close(self) -> None:
+        """Stop listening, and hang up on every copy."""
         self._closing.set()
         self._thread.join()
         for link in list(self.links.values()):
@@ -204,7 +127,7 @@ class Reception:
                     # Each has a thread, so that a caller who says nothing holds up no other.
                     threading.Thread(target=self._admit, args=self._listener.accept(), daemon=True).start()
 
-    def _admit(self, connection: socket.socket, peer: tuple[Any, ...]) -> None:
+    def _admit(self, connection: socket.socket, peer: tuple[str, ...]) -> None:
         connection.settimeout(self._copy.patience)
         try:
             rank, link = admit(connection, self._run, self.secret)
@@ -231,19 +154,101 @@ def reach_the_driver(copy: Copy) -> Link:
                 time.sleep(_POLL_SECONDS)
         with ExitStack() as stack:
             stack.enter_context(connection)
-            link = join(connection, copy.rank, partial(found_secret, driver=connection.getpeername()[0]))
+            link = _join(connection, copy.rank, partial(find_secret, driver=connection.getpeername()[0]))
             stack.pop_all()
     except WrongSecret as error:
-        raise _cannot_meet(copy, f"{error}; {ADVICE}") from error
+        raise _cannot_meet(copy, f"{error}; {_ADVICE}") from error
     except (OSError, RuntimeError, ValueError, OverflowError) as error:
         raise _cannot_meet(copy, _first_line(error)) from error
     connection.settimeout(None)
     return link
 
 
+def admit(connection: socket.socket, run: bytes, secret: bytes) -> tuple[int, Link]:
+    """In copy 0, return the rank of the copy that has connected, once it has proved the secret."""
+    challenge = secrets.token_bytes(_RANDOM_BYTES)
+    connection.sendall(_GREETING + run + challenge)
+    link = Link(connection, secret, challenge + _read(connection, _RANDOM_BYTES), "the driver", "a copy")
+    rank = int(link.receive()[1])
+    link.send("welcome")
+    return rank, link
+
+
+def _join(connection: socket.socket, rank: int, secret_of: Callable[[bytes], bytes]) -> Link:
+    """In any other copy, return the link once copy 0 has proved the secret. `secret_of` is given the run's name."""
+    if _read(connection, len(_GREETING)) != _GREETING:
+        raise ConnectionError("another program answers there")
+    run, challenge = _read(connection, _RANDOM_BYTES), _read(connection, _RANDOM_BYTES)
+    own = secrets.token_bytes(_RANDOM_BYTES)
+    link = Link(connection, secret_of(run), challenge + own, "a copy", "the driver")
+    try:
+        connection.sendall(own)
+        link.send("rank", b"%d" % rank)
+        link.receive()
+    except ConnectionError as error:
+        raise WrongSecret("copy 0 did not accept this copy's secret") from error
+    return link
+
+
+def _read(connection: socket.socket, count: int) -> bytes:
+    content = bytearray()
+    while len(content) < count:
+        if not (part := connection.recv(min(count - len(content), 2**20))):
+            raise ConnectionError("the other end has hung up")
+        content += part
+    return bytes(content)
+
+
+@contextmanager
+def offer_secret(run: bytes, driver: str) -> Iterator[bytes]:
+    """Yield the secret in copy 0, which listens at the address `driver`. The others can find it during the block."""
+    if given := _given_secret():
+        yield given
+        return
+    secret, folder = secrets.token_bytes(32), _folder(run, driver)
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(mode=0o700)
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            (folder / "secret").touch(mode=0o600)
+            (folder / "secret").write_bytes(secret)
+        except OSError as error:
+            problem = f"cannot leave the run's secret in {folder.parent} ({error.strerror})"
+            raise InputError(f"{problem}; {_ADVICE}") from error
+        yield secret
+
+
+def find_secret(run: bytes, driver: str) -> bytes:
+    """Return the run's secret in a copy other than 0, from the variable or from copy 0's folder."""
+    if given := _given_secret():
+        return given
+    folder = _folder(run, driver)
+    try:
+        # Whoever answers at the driver's port names the folder, and anyone may make one in /tmp.
+        status = folder.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+            raise InputError(f"{folder} is not this user's private folder, so its secret is not trusted; {_ADVICE}")
+        return (folder / "secret").read_bytes()
+    except OSError as error:
+        problem = f"this copy cannot read the run's secret, since it does not share {folder.parent} with copy 0"
+        raise InputError(f"{problem}; {_ADVICE}") from error
+
+
+def _given_secret() -> bytes:
+    given = os.fsencode(os.environ.get(_VARIABLE, "").strip())
+    if 0 < len(given) < _SHORTEST:
+        raise InputError(f"{_VARIABLE} must have at least {_SHORTEST} characters; {_ADVICE}")
+    return given
+
+
+def _folder(run: bytes, driver: str) -> Path:
+    """Return where the secret is left. Hosts usually share the home folder, but a container may have none."""
+    return (Path("/tmp") if is_loopback(driver) else Path.home()) / f".vega-nas-run-{run.hex()}"
+
+
 def _own_address(copy: Copy) -> str:
     address = resolve(copy.driver)
-    if copy.hosts == "several" and is_loopback(address) and copy.host not in (address, "localhost"):
+    if copy.is_one_host is False and is_loopback(address) and copy.host not in (address, "localhost"):
         raise OSError(f"the copies are on several hosts, but here that name means {address}, which no other can reach")
     return address
 
@@ -253,12 +258,12 @@ def _port_is_torchruns() -> bool:
 
 
 def _port_key() -> str:
-    """Several jobs may share one store of torchrun's, and a job that is restarted keeps it."""
+    """Return this run's key in torchrun's store, which several jobs and their restarts may share."""
     return f"vega-nas/{os.environ.get('TORCHELASTIC_RUN_ID')}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/port"
 
 
-def _torchruns_store(copy: Copy) -> Any:
-    """Anyone may write to this store, so it is trusted with nothing but the number of the driver's own port."""
+def _torchruns_store(copy: Copy) -> "TCPStore":
+    """Connect to torchrun's store. Anyone may write to it, so it is trusted with nothing but the driver's port."""
     from torch import distributed
 
     return distributed.TCPStore(copy.host, copy.port, timeout=timedelta(seconds=copy.patience))
