@@ -9,7 +9,6 @@ from tfrecord.writer import TFRecordWriter
 import vega
 from vega.datasets import loaders
 from vega.datasets.tables import click_files
-from vega.datasets.tables.source import click_log_inputs
 
 LOG = {"type": "Criteo", "data_path": "log", "buckets": 101, "batch_size": 64}
 ROWS = click_rows(300)
@@ -74,7 +73,7 @@ def test_a_log_as_people_save_it_gives_the_same_with_or_without_labels(form):
     clean = read(text(ROWS[:40]))
     assert read(SAVED_AS[form](ROWS[:40])) == clean
     Path("new").write_text(SAVED_AS[form]([row[1:] for row in ROWS[:40]]))
-    (inputs,) = click_log_inputs(Path("new"), LOG)
+    (inputs,) = click_files.CriteoPreprocessor(LOG["buckets"]).read(Path("new"))
     assert inputs.tolist() == clean[0]
 
 

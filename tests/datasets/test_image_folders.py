@@ -10,7 +10,7 @@ from PIL import Image
 
 import vega
 from vega.datasets.augmentations import ColorJitter, RandomResizedCrop
-from vega.datasets.images import source
+from vega.datasets.images import decoding
 from vega.datasets.images.decoding import Sizing, decode
 from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Data, SourceCache
@@ -125,7 +125,7 @@ def test_streamed_batches_equal_cached_ones_and_the_cache_is_decoded_once(monkey
     Image.new("RGB", (9, 9)).save("data/red/0.png")
     changed = everything(open_data(section).refit)[0], everything(open_data(section).test)[0]
     assert min(images.mean((1, 2, 3)).min() for images in changed) < -1.9
-    monkeypatch.setattr(source, "decode", None)
+    monkeypatch.setattr(decoding, "decode", None)
     assert torch.equal(everything(open_data(section).test)[0], changed[1])
 
 

@@ -16,7 +16,7 @@ from helpers import digits, open_data, step_problems, write_images
 from PIL import Image
 
 import vega
-from vega.datasets.images import source
+from vega.datasets.images import decoding
 from vega.datasets.loaders import make_loader
 from vega.datasets.splits import SourceCache
 
@@ -238,7 +238,7 @@ def test_a_flat_val_folder_without_clear_labels_says_what_is_needed():
 @pytest.mark.parametrize("cached", [True, False])
 def test_decoding_uses_the_processs_cores_whatever_torchs_count(cached, monkeypatch):
     write_images("data", 10)
-    both, decode = threading.Barrier(2), source.decode
+    both, decode = threading.Barrier(2), decoding.decode
 
     def in_company(*arguments):
         if not met.is_set():
@@ -248,7 +248,7 @@ def test_decoding_uses_the_processs_cores_whatever_torchs_count(cached, monkeypa
 
     met = threading.Event()
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
-    monkeypatch.setattr(source, "decode", in_company)
+    monkeypatch.setattr(decoding, "decode", in_company)
     assert torch.get_num_threads() == 1
     data = open_data(FOLDER | {"cached": cached})
     met.clear()

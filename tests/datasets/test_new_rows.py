@@ -10,8 +10,8 @@ import pytest
 from helpers import click_rows, open_data
 
 from vega.config.diagnostics import ConfigError
+from vega.datasets.preprocessor import from_stored
 from vega.datasets.splits import Data, SourceCache
-from vega.datasets.tables.source import table_inputs
 from vega.errors import InputError
 
 TABLE = {"type": "Table", "data_path": "t.csv", "target": "kind"}
@@ -35,7 +35,7 @@ def for_model(how, section):
 
 
 def inputs(source, how):
-    return np.concatenate(list(table_inputs(source, how))).tolist()
+    return np.concatenate(list(from_stored(how).read(source))).tolist()
 
 
 def test_a_second_table_gets_the_models_scaling_categories_and_classes():

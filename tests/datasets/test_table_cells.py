@@ -195,11 +195,11 @@ def test_init_leaves_out_what_only_tells_rows_apart():
         "__index_level_0__": [n // 2 for n in range(count)],
     }
     pl.DataFrame(columns).write_parquet("t.parquet")
-    found = survey(Path("t.parquet"), None)
+    found = survey(Path("t.parquet"), None, {})
     assert found.target == "churn"
     assert list(found.left_out) == ["RowNumber", "customerID", "userid", "Name", "__index_level_0__"]
     assert "Name" not in survey(Path("t.parquet"), None, {"categorical": "name"}).left_out
-    assert (has_column(Path("t.parquet"), "CHURN"), has_column(Path("t.parquet"), "price")) == (True, False)
+    assert (has_column(Path("t.parquet"), "CHURN", {}), has_column(Path("t.parquet"), "price", {})) == (True, False)
 
 
 def test_the_digest_by_which_a_task_resumes_is_fixed():
@@ -257,6 +257,6 @@ def test_recurring_labels_with_several_units_are_categories(labels):
 
 def test_a_header_is_believed_where_it_has_the_targets_name():
     Path("t.csv").write_text("words,spam\n" + "3,spam\n4,ham\n" * 20)
-    assert survey(Path("t.csv"), "spam").target == "spam"
+    assert survey(Path("t.csv"), "spam", {}).target == "spam"
     Path("t.csv").write_text("0,1,target\n" + "3,5,a\n4,6,b\n" * 20)
-    assert survey(Path("t.csv"), None).target == "target"
+    assert survey(Path("t.csv"), None, {}).target == "target"

@@ -1,7 +1,4 @@
-"""Random transforms. Each image's draws are handed in, so its fate depends on its address and not on its batch.
-
-Random changes of colour.
-"""
+"""Random transforms that move or recolour images. Each takes its random numbers as an argument."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,17 +11,8 @@ from torch.nn import functional
 
 from vega.config.binding import Fraction, Index, NonNegative, Positive
 from vega.datasets.base import FIRST, data_preparation
-from vega.datasets.transforms import (
-    BatchTransform,
-    CenterCrop,
-    Resize,
-    ResizedCenterCrop,
-    Size,
-    brightness,
-    constant,
-    like,
-    pair,
-)
+from vega.datasets.tensors import constant
+from vega.datasets.transforms import BatchTransform, CenterCrop, Resize, ResizedCenterCrop, Size, brightness, like, pair
 from vega.errors import InputError, SettingError
 
 Span = NonNegative | tuple[float, float]
@@ -42,7 +30,7 @@ class RandomCrop(BatchTransform):
     padding_mode: Literal["constant", "edge", "reflect"] = "constant"
 
     draws = 2
-    moves_pixels = True
+    geometry = "absolute"
 
     def __post_init__(self) -> None:
         if isinstance(self.padding, list) and len(self.padding) == 3:
@@ -50,7 +38,8 @@ class RandomCrop(BatchTransform):
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         rows, columns = pair(self.size or list(images.shape[2:]))
-        left, top, right, bottom = (([self.padding] if isinstance(self.padding, int) else self.padding) * 4)[:4]
+        sides = [self.padding] if isinstance(self.padding, int) else self.padding
+        left, top, right, bottom = sides * (4 // len(sides))
         if self.padding_mode == "constant":
             padded = functional.pad(images, (left, right, top, bottom), value=self.fill)
         else:
@@ -82,11 +71,11 @@ class RandomResizedCrop(BatchTransform):
     antialias: bool = True
 
     draws = 4
-    moves_pixels = True
+    geometry = "absolute"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
-        area = between(uniform[:, 0], self.scale)
-        ratio = between(uniform[:, 1], (math.log(self.ratio[0]), math.log(self.ratio[1]))).exp()
+        area = _between(uniform[:, 0], self.scale)
+        ratio = _between(uniform[:, 1], (math.log(self.ratio[0]), math.log(self.ratio[1]))).exp()
         ratio = ratio * images.shape[2] / images.shape[3]  # of the fractions of the two sides
         sides = torch.stack([area * ratio, area / ratio], 1).sqrt().clamp(max=1)
         matrices = torch.cat([sides.diag_embed(), ((uniform[:, 2:] * 2 - 1) * (1 - sides)).unsqueeze(2)], 2)
@@ -112,7 +101,7 @@ class RandomHorizontalFlip(BatchTransform):
     p: Fraction = 0.5
 
     draws = 1
-    moves_pixels = moves_any_size = True
+    geometry = "relative"
     _axis = 3
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
@@ -138,12 +127,12 @@ class RandomAffine(BatchTransform):
     fill: float = 0
 
     draws = 5
-    moves_pixels = moves_any_size = True
+    geometry = "relative"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
-        angle = between(uniform[:, 0], self.degrees) * math.pi / 180
-        slant = torch.tan(between(uniform[:, 1], self.shear) * math.pi / 180)
-        scale = between(uniform[:, 2], self.scale)
+        angle = _between(uniform[:, 0], self.degrees) * math.pi / 180
+        slant = torch.tan(_between(uniform[:, 1], self.shear) * math.pi / 180)
+        scale = _between(uniform[:, 2], self.scale)
         cos, sin, aspect = angle.cos() / scale, angle.sin() / scale, images.shape[2] / images.shape[3]
         # Maps each output pixel back to its source, in coordinates where both sides run from -1 to 1.
         entries = [cos - slant * sin, (sin + slant * cos) * aspect, -sin / aspect, cos]
@@ -167,7 +156,7 @@ class RandomRotation(BatchTransform):
     fill: float = 0
 
     draws = RandomAffine.draws
-    moves_pixels = moves_any_size = True
+    geometry = "relative"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         return RandomAffine(degrees=self.degrees, interpolation=self.interpolation, fill=self.fill)(images, uniform)
@@ -183,6 +172,7 @@ class Cutout(BatchTransform):
     length: Index
 
     draws = 2
+    geometry = "none"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         offsets = (
@@ -191,15 +181,6 @@ class Cutout(BatchTransform):
         )
         rows, columns = ((-self.length <= offset) & (offset < self.length) for offset in offsets)
         return images.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)
-
-
-def _whole(uniform: Tensor, count: int) -> Tensor:
-    return (uniform * count).long().clamp_(max=count - 1)
-
-
-def between(uniform: Tensor, span: float | tuple[float, float]) -> Tensor:
-    low, high = (-span, span) if isinstance(span, int | float) else span
-    return low + uniform * (high - low)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,6 +193,7 @@ class ColorJitter(BatchTransform):
     hue: Span = 0
 
     draws = 4
+    geometry = "none"
 
     def __post_init__(self) -> None:
         if max(map(abs, self.hue if isinstance(self.hue, tuple) else [self.hue])) > 0.5:
@@ -225,10 +207,8 @@ class ColorJitter(BatchTransform):
             changed = torch.lerp(mean, changed, _factor(uniform[:, 1], self.contrast)).clamp_(0, top)
         if (self.saturation or self.hue) and images.shape[1] == 3:
             # Both act on the plane of colours that is at right angles to brightness, so one matrix does the two.
-            angle, scale = (
-                between(uniform[:, 3], self.hue) * 2 * math.pi,
-                _factor(uniform[:, 2], self.saturation).view(-1),
-            )
+            angle = _between(uniform[:, 3], self.hue) * 2 * math.pi
+            scale = _factor(uniform[:, 2], self.saturation).view(-1)
             cos, sin, zero = angle.cos() * scale, angle.sin() * scale, torch.zeros_like(angle)
             turn = torch.stack([zero + 1, zero, zero, zero, cos, sin, zero, -sin, cos], 1).view(-1, 3, 3)
             there_and_back = constant(_FROM_YIQ, uniform) @ turn @ constant(_TO_YIQ, uniform)
@@ -237,4 +217,13 @@ class ColorJitter(BatchTransform):
 
 
 def _factor(uniform: Tensor, span: float | tuple[float, float]) -> Tensor:
-    return between(uniform, span if isinstance(span, tuple) else (max(0, 1 - span), 1 + span)).view(-1, 1, 1, 1)
+    return _between(uniform, span if isinstance(span, tuple) else (max(0, 1 - span), 1 + span)).view(-1, 1, 1, 1)
+
+
+def _whole(uniform: Tensor, count: int) -> Tensor:
+    return (uniform * count).long().clamp_(max=count - 1)
+
+
+def _between(uniform: Tensor, span: float | tuple[float, float]) -> Tensor:
+    low, high = (-span, span) if isinstance(span, int | float) else span
+    return low + uniform * (high - low)

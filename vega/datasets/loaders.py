@@ -6,50 +6,76 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, default_collate
 
-from vega.datasets.chain import (
-    TransformChain,
-    are_single_boxes,
-    cannot_follow,
-    keeps_coordinates,
-    map_members,
-    members,
-    with_members,
-)
+from vega.datasets import base
+from vega.datasets.chain import TransformChain
 from vega.datasets.images.decoding import decoding_threads
-from vega.datasets.items import Items
+from vega.datasets.items import transformed_item
 from vega.datasets.plan import SplitSettings
-from vega.datasets.sources import ArraySource, ItemSource, RowSource
-from vega.datasets.splits import Split
-from vega.datasets.transforms import BatchTransform, send
+from vega.datasets.sources import ArraySource, BlockSource, ItemSource, RowSource
+from vega.datasets.splits import Part, Split
+from vega.datasets.tensors import as_float, image_tensor, map_members, members, send, target_tensor, with_members
+from vega.datasets.transforms import BatchTransform
 from vega.errors import SettingError
+from vega.registry.by_value import SentByValue
 from vega.seeding import derive_seed, seed_globals
 
+_Rows = TypeVar("_Rows", range, Tensor)
+_Result = TypeVar("_Result")
 _CHUNK_VALUES = 2**20  # transformed at once: enough to hide the cost of a call, few enough to stay in cache
 _BLOCK_ROWS, _BLOCKS_MIXED = 2048, 32
 _ITEMS_TO_TELL_BOXES = 32
 
 
+def make_loader(
+    split: Split, *, training: bool, seed: int = 0, device: torch.device | None = None, share: tuple[int, int] = (0, 1)
+) -> "Loader":
+    """Return the fastest loader that suits a split. `share` is this process's rank and the number of ranks."""
+    source = split.parts[0].source
+    kind: type[Loader]
+    if isinstance(source, ArraySource) and len(split.parts) == 1:
+        kind = ArrayLoader
+    elif isinstance(source, RowSource):
+        kind = _ReadAheadLoader
+    else:
+        kind = _ItemLoader if isinstance(source, ItemSource) else _BlockLoader
+    return kind(split, training, seed, device or torch.device("cpu"), share)
+
+
 def epoch_items(items: int, settings: SplitSettings, training: bool, ranks: int = 1) -> int:
-    """In training, every rank gets as many. A last batch of one would break batch norm."""
+    """Return how many of a split's items one epoch uses. In training, every rank must get equally many."""
     if not training:
         return items
     odd = items % (settings.batch_size * ranks)
-    return items - odd if items > odd and (settings.drop_last or odd < 2 * ranks) else items - odd % ranks
+    if items > odd and (settings.drop_last or odd < 2 * ranks):  # a last batch of one would break batch norm
+        return items - odd
+    return items - odd % ranks
+
+
+def to_device(value: object, device: torch.device) -> Any:
+    """Move every tensor of a batch. NumPy's and Python's doubles become the floats that networks use."""
+
+    def moved(member: object) -> object:
+        if not isinstance(member, Tensor):
+            return member
+        kind = torch.float32 if member.dtype == torch.float64 else None
+        # A GPU does its work in order, but the host would read a copy before it has arrived.
+        return member.to(device, kind, non_blocking=device.type == "cuda")
+
+    return map_members(value, moved)
 
 
 class Loader(ABC):
-    """`share` is a rank and the number of ranks. In training, they cut up the batches of one larger batch size."""
+    """Yields a split's batches, transformed and on the device. In training, ranks cut up the batches of a larger size."""
 
-    def __init__(
-        self, split: Split, *, training: bool, seed: int, device: torch.device, share: tuple[int, int]
-    ) -> None:
+    def __init__(self, split: Split, training: bool, seed: int, device: torch.device, share: tuple[int, int]) -> None:
         self._split, self._seed, self._device, self._training = split, seed, device, training
         self._rank, self._ranks = share
         self._chain = TransformChain(split.plan.transforms, split.plan.settings.move_targets)
@@ -60,7 +86,7 @@ class Loader(ABC):
         rounds, odd = divmod(self._all_items, self.batch_size * self._ranks)
         self.items = rounds * self.batch_size + len(self._own(range(odd)))
 
-    def _own(self, rows: Any) -> Any:
+    def _own(self, rows: _Rows) -> _Rows:
         """Return this rank's part of one batch for each rank, or of what is left at the end."""
         each = len(rows) // self._ranks if self._training else self.batch_size
         return rows[self._rank * each : (self._rank + 1) * each]
@@ -79,6 +105,7 @@ class Loader(ABC):
         return -(-self.items // self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, which decides the order and the augmentation of the next pass."""
         self._epoch = epoch
 
     def __iter__(self) -> Iterator[Any]:
@@ -96,29 +123,32 @@ class Loader(ABC):
         whole.batch_size = count
         return next(whole._batches(torch.arange(min(count, len(self._split))), 0, in_process=True))
 
-    def _refuse_single_boxes(self, first_targets: Callable[[int], Any]) -> None:
-        """Four numbers for each image may be anything, so only their values over many items show them to be a box."""
-        if self._chain.moves_targets and (moving := self._chain.built_in_movements):
-            targets = (member for _, member in members(first_targets(_ITEMS_TO_TELL_BOXES)))
-            for boxes in (target for target in targets if isinstance(target, Tensor) and are_single_boxes(target)):
-                if spoiling := [transform for transform in moving if not keeps_coordinates(transform, boxes)]:
-                    raise cannot_follow(spoiling[0], "a target that holds the corners of a box")
+    def _refuse_single_boxes(self, first_targets: Callable[[int], object]) -> None:
+        """Refuse to move images whose target is one box. Only many items can show that four numbers are a box."""
+        moving = [transform for transform in self._chain.transforms if transform.geometry not in ("none", "unknown")]
+        if self._chain.moves_targets and moving:
+            for _, target in members(first_targets(_ITEMS_TO_TELL_BOXES)):
+                if isinstance(target, Tensor) and _are_single_boxes(target):
+                    for transform in moving:
+                        transform.check_coordinates(target, "a target that holds the corners of a box")
 
     @abstractmethod
-    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
-        """Yield the items at these positions of the split."""
+    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[object]:
+        """Yield the items at these positions of the split, in batches."""
 
 
 class ArrayLoader(Loader):
     """The fast path: the data stays in one tensor, and several batches are transformed at once."""
 
-    def __init__(self, split: Split, source: ArraySource, **options: Any) -> None:
-        super().__init__(split, **options)
+    def __init__(self, split: Split, training: bool, seed: int, device: torch.device, share: tuple[int, int]) -> None:
+        super().__init__(split, training, seed, device, share)
+        source = split.parts[0].source
+        assert isinstance(source, ArraySource)
         self._inputs, self._targets = source.near(self._device)
         self._host_targets = source.targets
         self._indices = torch.as_tensor(split.parts[0].indices)
 
-    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
+    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[object]:
         self._refuse_single_boxes(lambda count: self._host_targets[:count])
         items = self._indices[order]
         places, uniform = send(items, self._inputs.device), self._chain.draw(len(self._inputs), seed)[items]
@@ -127,16 +157,16 @@ class ArrayLoader(Loader):
             part = slice(start, start + chunk)
             inputs = send(self._inputs.index_select(0, places[part]), self._device)
             targets = send(self._targets.index_select(0, places[part]), self._device)
-            inputs, targets = self._chain.with_targets(inputs, targets, uniform[part], items[part], seed)
+            inputs, targets = self._chain(inputs, targets, uniform[part], items[part], seed)
             yield from zip(inputs.split(self.batch_size), targets.split(self.batch_size), strict=True)
             start += chunk
             chunk = self.batch_size * max(1, _CHUNK_VALUES // (inputs[0].numel() * self.batch_size))
 
 
-class ReadAheadLoader(Loader):
-    """For images that are decoded as they are needed, and for splits that are joined. Threads read a few batches on."""
+class _ReadAheadLoader(Loader):
+    """Reads a few batches ahead in threads, for images that are decoded as they are needed and for joined splits."""
 
-    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
+    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[object]:
         parts = self._split.parts
         sources = [part.source for part in parts if isinstance(part.source, RowSource)]
         self._refuse_single_boxes(lambda count: sources[0].targets[:count])
@@ -153,10 +183,10 @@ class ReadAheadLoader(Loader):
         batches = (items[order[start : start + self.batch_size]] for start in range(0, len(order), self.batch_size))
         for rows, inputs, targets in _read_ahead(read, batches, threads):
             sent = send(inputs, self._device), send(targets, self._device)
-            yield self._chain.with_targets(*sent, uniform[rows], rows, seed)
+            yield self._chain(*sent, uniform[rows], rows, seed)
 
 
-def _read_ahead(read: Callable[[Any], Any], requests: Iterator[Any], threads: int) -> Iterator[Any]:
+def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], threads: int) -> Iterator[_Result]:
     pool = ThreadPoolExecutor(threads)
     try:
         pending = deque(pool.submit(read, request) for request in itertools.islice(requests, threads + 1))
@@ -168,13 +198,13 @@ def _read_ahead(read: Callable[[Any], Any], requests: Iterator[Any], threads: in
         pool.shutdown(cancel_futures=True)
 
 
-class BlockLoader(Loader):
-    """For more rows than memory holds: blocks are read in a random order, and the rows of a few are shuffled."""
+class _BlockLoader(Loader):
+    """Reads blocks in a random order and shuffles the rows of a few, for more rows than memory holds."""
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         rng = np.random.default_rng(derive_seed(self._seed, "order", self._epoch))
         blocks = [
-            (part.source, part.indices[start : start + _BLOCK_ROWS])
+            Part(part.source, part.indices[start : start + _BLOCK_ROWS])
             for part in self._split.parts
             for start in range(0, len(part.indices), _BLOCK_ROWS)
         ]
@@ -182,7 +212,7 @@ class BlockLoader(Loader):
         left: list[tuple[Tensor, Tensor]] = []
         wanted, step = self._all_items, self.batch_size * self._ranks
         for start in range(0, len(blocks), _BLOCKS_MIXED):
-            read = [self._read(*blocks[number]) for number in order[start : start + _BLOCKS_MIXED]]
+            read = [_read_block(blocks[number]) for number in order[start : start + _BLOCKS_MIXED]]
             inputs, targets = (torch.cat(parts) for parts in zip(*left, *read, strict=True))
             if self._shuffle:
                 mixed = torch.from_numpy(rng.permutation(len(targets)))
@@ -194,25 +224,26 @@ class BlockLoader(Loader):
                     yield to_device(batch, self._device)
             left, wanted = [(inputs[whole:], targets[whole:])], wanted - whole
 
-    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
+    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[object]:
         if self._chain:
             raise SettingError("transforms", "do not apply to rows that are read in blocks")
         part = self._split.parts[0]
-        yield to_device(self._read(part.source, part.indices[: len(order)]), self._device)
-
-    @staticmethod
-    def _read(source: Any, rows: Any) -> tuple[Tensor, Tensor]:
-        block: tuple[Tensor, Tensor] = source.read_block(rows)
-        return block
+        yield to_device(_read_block(Part(part.source, part.indices[: len(order)])), self._device)
 
 
-class ItemLoader(Loader):
-    """Any other data set, through torch's DataLoader."""
+def _read_block(block: Part) -> tuple[Tensor, Tensor]:
+    assert isinstance(block.source, BlockSource) and isinstance(block.indices, range)
+    return block.source.read_block(block.indices)
 
-    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[Any]:
-        settings, items = self._split.plan.settings, Items(self._split, self._chain, seed)
+
+class _ItemLoader(Loader):
+    """Reads a user's data set item by item, through torch's DataLoader."""
+
+    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[object]:
+        settings, items = self._split.plan.settings, _Items(self._split, self._chain, seed)
         batches = order.split(self.batch_size) if len(order) else ()
-        workers, pins = 0 if in_process else settings.num_workers, settings.pin_memory and self._device.type == "cuda"
+        workers = 0 if in_process else settings.num_workers
+        pins = settings.pin_memory and self._device.type == "cuda"
         if (workers or pins) and any(isinstance(part, Tensor) and not part.is_cpu for _, part in members(items[0])):
             workers, pins = 0, False  # tensors on a GPU can be neither pinned nor read by a forked process
         loader = DataLoader(
@@ -229,7 +260,7 @@ class ItemLoader(Loader):
             if not items.transform_themselves and isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
                 if number == 0 and any(getattr(part, "shape", ())[1:] == (4,) for _, part in members(batch[1:])):
                     self._refuse_single_boxes(items.first_targets)
-                inputs, targets = self._chain.with_targets(batch[0], batch[1:], uniform[positions], positions, seed)
+                inputs, targets = self._chain(batch[0], batch[1:], uniform[positions], positions, seed)
                 batch = with_members(batch if hasattr(batch, "_fields") else (), [inputs, *targets])
             elif self._chain and not items.transform_themselves:
                 raise SettingError("transforms", "apply only to items that are a tensor and a target")
@@ -238,31 +269,45 @@ class ItemLoader(Loader):
             yield batch
 
 
-def make_loader(
-    split: Split, *, training: bool, seed: int = 0, device: torch.device | None = None, share: tuple[int, int] = (0, 1)
-) -> Loader:
-    options: dict[str, Any] = {
-        "training": training,
-        "seed": seed,
-        "share": share,
-        "device": device or torch.device("cpu"),
-    }
-    source = split.parts[0].source
-    if isinstance(source, ArraySource) and len(split.parts) == 1:
-        return ArrayLoader(split, source, **options)
-    if isinstance(source, RowSource):
-        return ReadAheadLoader(split, **options)
-    return (ItemLoader if isinstance(source, ItemSource) else BlockLoader)(split, **options)
+class _Items(SentByValue, Dataset[object]):
+    """The items of a split, each read under a seed of its own."""
+
+    def __init__(self, split: Split, chain: TransformChain, seed: int) -> None:
+        sources = [part.source for part in split.parts]
+        self.datasets = [source.dataset for source in sources if isinstance(source, ItemSource)]
+        self.transform_themselves = isinstance(self.datasets[0], base.Dataset)
+        self._parts = np.repeat(np.arange(len(sources)), [len(part.indices) for part in split.parts])
+        self._indices = np.concatenate([part.indices for part in split.parts])
+        self._chain, self._seed = chain, seed
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, position: int) -> object:
+        dataset, index = self.datasets[self._parts[position]], int(self._indices[position])
+        seed_globals(derive_seed(self._seed, position), devices=False)
+        item = transformed_item(dataset, index, self._chain) if self.transform_themselves else dataset[index]
+        if not isinstance(item, tuple | list):
+            return item
+        first, *rest = item
+        if isinstance(first, Tensor) and all(isinstance(part, int | Tensor) for part in rest):
+            return item  # the usual case, which has nothing to convert
+        if isinstance(first, Image.Image):
+            first = as_float(image_tensor(first)) if self.transform_themselves else image_tensor(first)
+        has_own_collation = getattr(dataset, "collate_fn", None) is not None
+        return with_members(item, [first, *(rest if has_own_collation else map_members(rest, target_tensor))])
+
+    def first_targets(self, count: int) -> object:
+        """Return the targets of the first items, as a batch."""
+        return self.collate([self[position] for position in range(min(count, len(self)))])[1:]
+
+    def collate(self, items: list[object]) -> Any:
+        """Batch items. As a method, it takes a data set's own `collate_fn` to a worker process with the data set."""
+        return (getattr(self.datasets[0], "collate_fn", None) or default_collate)(items)
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move every tensor of a batch. NumPy's and Python's doubles become the floats that networks use."""
-
-    def moved(member: Any) -> Any:
-        if not isinstance(member, Tensor):
-            return member
-        kind = torch.float32 if member.dtype == torch.float64 else None
-        # A GPU does its work in order, but the host would read a copy before it has arrived.
-        return member.to(device, kind, non_blocking=device.type == "cuda")
-
-    return map_members(value, moved)
+def _are_single_boxes(targets: Tensor) -> bool:
+    """Tell whether rows of four numbers are each the two corners of a box. It takes some rows to be sure."""
+    if targets.shape[1:] != (4,) or len(targets) < 8:
+        return False
+    return bool((targets >= 0).all() and (targets[:, 2:] > targets[:, :2]).all() and len(targets.unique()) > 2)

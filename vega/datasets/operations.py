@@ -11,16 +11,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from vega.datasets.augmentations import RandomAffine
-from vega.datasets.transforms import BatchTransform, brightness, like, send
+from vega.datasets.tensors import send
+from vega.datasets.transforms import BatchTransform, Geometry, brightness, like
 from vega.errors import InputError
 
-TOP_LEVEL = 10
-Level = Annotated[float, Field(ge=0, le=TOP_LEVEL)]
+_TOP_LEVEL = 10
+Level = Annotated[float, Field(ge=0, le=_TOP_LEVEL)]
+_GEOMETRIES: tuple[Geometry, ...] = ("unknown", "absolute", "relative")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Operation(BatchTransform):
+    """A transform whose strength is one `level`, so that a policy can search it."""
+
     level: Level = 5
+
+    geometry = "none"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         if images.dtype == torch.uint8:
@@ -30,6 +36,7 @@ class Operation(BatchTransform):
         return self._change(images * 255, uniform).clamp(0, 255) / 255
 
     def check_range(self, images: Tensor) -> None:
+        """Raise InputError if the images have been normalised already."""
         if images.dtype != torch.uint8 and (images.min() < 0 or images.max() > 1):
             raise InputError(f"{type(self).__name__} takes values from 0 to 1; put it before Normalize")
 
@@ -38,37 +45,37 @@ class Operation(BatchTransform):
 
     @property
     def _strength(self) -> float:
-        return self.level / TOP_LEVEL
+        return self.level / _TOP_LEVEL
 
     @abstractmethod
     def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
-        """Take floats from 0 to 255."""
+        """Return the changed images, which are floats from 0 to 255."""
 
 
 class _Movement(Operation):
-    """Goes either way with equal odds."""
+    """An affine operation that goes in either direction with equal odds."""
 
     draws = 1
-    moves_pixels = True
+    geometry = "absolute"
 
     def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
         return self.move(pixels, uniform, nearest=False)
 
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
         matrices = torch.eye(2, 3, dtype=maps.dtype, device=maps.device).repeat(len(maps), 1, 1)
-        self._fill_in(matrices, (1 - 2 * (uniform[:, 0] < 0.5)) * self._strength, *maps.shape[2:])
+        self._fill_in(matrices, torch.where(uniform[:, 0] < 0.5, -1, 1) * self._strength, *maps.shape[2:])
         grid = functional.affine_grid(matrices, list(maps.shape), align_corners=False)
         return functional.grid_sample(maps, grid, "nearest" if nearest else "bilinear", align_corners=False)
 
     @abstractmethod
     def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
-        """Both sides of an image run from -1 to 1."""
+        """Write the movement into identity matrices, in coordinates where both sides run from -1 to 1."""
 
 
 class Shear_X(_Movement):
     """Slant sideways, by 0.3 at level 10."""
 
-    moves_any_size = True
+    geometry = "relative"
 
     def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
         matrices[:, 0, 1] = 0.3 * amounts * rows / columns
@@ -77,7 +84,7 @@ class Shear_X(_Movement):
 class Shear_Y(_Movement):
     """Slant up or down, by 0.3 at level 10."""
 
-    moves_any_size = True
+    geometry = "relative"
 
     def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
         matrices[:, 1, 0] = 0.3 * amounts * columns / rows
@@ -87,21 +94,21 @@ class Translate_X(_Movement):
     """Shift left or right by `level` pixels."""
 
     def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
-        matrices[:, 0, 2] = 2 * TOP_LEVEL * amounts / columns
+        matrices[:, 0, 2] = 2 * _TOP_LEVEL * amounts / columns
 
 
 class Translate_Y(_Movement):
     """Shift up or down by `level` pixels."""
 
     def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
-        matrices[:, 1, 2] = 2 * TOP_LEVEL * amounts / rows
+        matrices[:, 1, 2] = 2 * _TOP_LEVEL * amounts / rows
 
 
 class Rotate(Operation):
     """Turn either way, by 30 degrees at level 10."""
 
     draws = 1
-    moves_pixels = moves_any_size = True
+    geometry = "relative"
 
     def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
         return self.move(pixels, uniform, nearest=False)
@@ -193,7 +200,7 @@ class Equalize(Operation):
 
 
 class Policy(BatchTransform):
-    """Each operation is picked with its probability, and an image gets at most two of those picked."""
+    """Runs `trainer.augment`: each operation is picked with its probability, and an image gets at most two."""
 
     _LIMIT_ODDS: ClassVar[tuple[float, ...]] = (0.2, 0.5)  # that an image gets at most none, and at most one
 
@@ -201,10 +208,13 @@ class Policy(BatchTransform):
 
     def __init__(self, entries: Sequence[tuple[BatchTransform, float]]) -> None:
         self._entries = entries
-        self.draws = 1 + 2 * len(entries) + sum(operation.draws for operation, _ in entries)  # type: ignore[misc]
-        moving = [operation for operation, probability in entries if operation.moves_pixels and probability]
-        self.moves_pixels, self.moves_any_size = bool(moving), all(operation.moves_any_size for operation in moving)
+        self.draws = 1 + 2 * len(entries) + sum(operation.draws for operation, _ in entries)
+        used = {operation.geometry for operation, probability in entries if probability}
+        self.geometry = next((strictest for strictest in _GEOMETRIES if strictest in used), "none")
         self._range_is_checked = False
+
+    def describe(self) -> str:
+        return "trainer.augment"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         images = images.clone()
@@ -218,7 +228,7 @@ class Policy(BatchTransform):
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
         maps = maps.clone()
         for operation, rows, draws in self._picks(uniform, maps.device):
-            if operation.moves_pixels:
+            if operation.geometry != "none":
                 maps[rows] = operation.move(maps[rows], draws, nearest)
         return maps
 

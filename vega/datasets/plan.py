@@ -2,8 +2,8 @@
 
 import inspect
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -12,13 +12,15 @@ from vega.config.binding import Count, Index, bind, build, expect_mapping, find_
 from vega.config.diagnostics import Diagnostics, blame, nearest
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, Origin, typed
-from vega.datasets.base import SPLITS, ArrayDataset, Dataset, FileDataset, Preprocessing, declared_settings
-from vega.datasets.transforms import BatchTransform
+from vega.datasets.base import SPLITS, ArrayDataset, Dataset, declared_settings
+from vega.datasets.chain import PlannedTransform, Transform, for_evaluation, plan_transforms
+from vega.datasets.items import DEFAULT_BATCH_SIZE
+from vega.datasets.preprocessor import StoredPreprocessing
+from vega.datasets.sources import FileDataset
 from vega.problems.base import ProblemType
 from vega.problems.choice import stated_problem, trainer_defaults
 from vega.registry import ClassType
 from vega.storage.remote.downloads import with_local_paths
-from vega.users_code import is_built_in
 
 _SOURCE_KEYS = ("data_path", "download")
 _EVALUATION_BATCH_SIZE = 256
@@ -29,7 +31,7 @@ _TARGETS = {"class": "one class", "quantity": "a number", "labels": "several lab
 class SplitSettings:
     """The keys that every data set takes."""
 
-    batch_size: Count = 32
+    batch_size: Count = DEFAULT_BATCH_SIZE
     shuffle: bool = True
     drop_last: bool = True
     num_workers: Index = 0
@@ -51,42 +53,43 @@ _SETTINGS = [setting.name for setting in fields(SplitSettings)]
 
 @dataclass(frozen=True)
 class SplitPlan:
+    """The checked settings of one split, with the defaults and the common keys merged in."""
+
     node: Node
     settings: SplitSettings
-    arguments: dict[str, Any]  # for the data set's constructor
-    written_transforms: tuple[tuple[Any, Node], ...]  # each with its entry in the file
+    arguments: dict[str, object]  # for the data set's constructor
+    planned_transforms: tuple[PlannedTransform, ...]
 
     @property
-    def transforms(self) -> tuple[Any, ...]:
-        return tuple(transform for transform, _ in self.written_transforms)
+    def transforms(self) -> list[Transform]:
+        """The split's transforms, in their order."""
+        return [planned.transform for planned in self.planned_transforms]
 
     def transforms_as_data(self) -> list[dict[str, Any]]:
-        """Return a list from which `plan_transforms` makes them again."""
-        return [
-            {"type": type(transform).__name__, **vars(transform)}
-            if isinstance(transform, BatchTransform) and is_built_in(type(transform))
-            else entry.plain()
-            for transform, entry in self.written_transforms
-        ]
+        """Return the transforms as a model stores them."""
+        return [planned.to_json() for planned in self.planned_transforms]
 
 
 @dataclass(frozen=True)
 class DataPlan:
+    """A checked `dataset` section, from which `Data` reads the splits."""
+
     node: Node
-    source: Any
+    source: Any  # the registered class or function
     splits: dict[str, SplitPlan]
     problem: ProblemType | None = None  # if the section states it
-    fitted: Preprocessing = field(default_factory=dict)  # of the trained model that this data is for
+    fitted: StoredPreprocessing = field(default_factory=dict)  # of the trained model that this data is for
+    has_models_transforms: bool = True  # false if the section's transforms differ from that model's
 
     @property
     def own_splits(self) -> tuple[str, ...]:
         """The splits that the data set brings: those it declares, or else those for which it is built differently."""
-        train = self.splits["train"].arguments
-        differing = [name for name in SPLITS if name == "train" or self.splits[name].arguments != train]
         if reader := self.reader("train"):
             with blame(self.splits["train"].node):
                 paths = {name: split.arguments["data_path"] for name, split in self.splits.items()}
                 return tuple(n for n in SPLITS if n == "train" or paths[n] != paths["train"] or reader.has_split(n))
+        train = self.splits["train"].arguments
+        differing = [name for name in SPLITS if name == "train" or self.splits[name].arguments != train]
         return tuple(getattr(self.source, "splits", differing))
 
     def on_this_node(self) -> "DataPlan":
@@ -100,44 +103,50 @@ class DataPlan:
                 splits[name] = replace(split, arguments=arguments)
         return replace(self, splits=splits)
 
-    def for_model(self, fitted: Preprocessing, diagnostics: Diagnostics, *, keep_transforms: bool) -> "DataPlan":
+    def for_model(self, fitted: StoredPreprocessing, diagnostics: Diagnostics, *, keep_transforms: bool) -> "DataPlan":
         """Return the plan that prepares this data as a trained model's own data was prepared.
 
         With `keep_transforms` the model's transforms replace the section's. Otherwise the section's stay, and if they
-        differ from the model's, images are decoded for them and only the model's classes and tones are kept.
+        differ from the model's, images are decoded to the size that they ask for.
         """
-        kind = self.source.kind if is_kind(self.source, FileDataset) else None
-        if not fitted or (kind and kind != fitted.get("kind")):
+        if not fitted or (
+            is_kind(self.source, FileDataset) and self.source.preprocessor_type.kind != fitted.get("kind")
+        ):
             return self
         stored = fitted.get("transforms")
         if stored is None or _as_json(stored) == _as_json(self.splits["test"].transforms_as_data()):
             return replace(self, fitted=fitted)
-        if keep_transforms:
-            transforms = plan_transforms(
-                Node.of(stored, Origin("the model's preprocessing", path="transforms")), diagnostics
-            )
-            splits = {name: replace(split, written_transforms=transforms) for name, split in self.splits.items()}
-            return replace(self, fitted=fitted, splits=splits)
-        if fitted.get("kind") == "images":
-            fitted = {key: fitted[key] for key in ("kind", "classes", "version", "levels") if key in fitted}
-        return replace(self, fitted=fitted)
+        if not keep_transforms:
+            return replace(self, fitted=fitted, has_models_transforms=False)
+        origin = Origin("the model's preprocessing", path="transforms")
+        transforms = plan_transforms(Node.of(stored, origin), diagnostics)
+        splits = {name: replace(split, planned_transforms=transforms) for name, split in self.splits.items()}
+        return replace(self, fitted=fitted, splits=splits)
+
+    def names(self, *keys: str, splits: Sequence[str] = SPLITS) -> bool:
+        """Tell whether the section itself gives any of these keys, for all splits or for one of `splits`."""
+        sections = (self.node, *(self.node[name] for name in ("common", *splits)))
+        return any(key in section for section in sections for key in keys)
 
     @property
     def names_transforms(self) -> bool:
-        """Tell whether the section itself says how its items are to be transformed."""
-        sections = (self.node, *(self.node[name] for name in ("common", *SPLITS)))
-        return any(key in section for section in sections for key in ("transforms", "image_size"))
+        """Whether the section itself says how its items are to be transformed."""
+        return self.names("transforms", "image_size")
 
     def trainer_defaults(self) -> dict[str, Any]:
         """Return the loss and the metrics that suit this data, for a trainer section that names none."""
         reader = self.reader("train")
-        return trainer_defaults(self.problem) | (reader.trainer_defaults() if reader and not self.problem else {})
+        if reader and not self.problem:
+            return trainer_defaults(None) | reader.trainer_defaults()
+        return trainer_defaults(self.problem)
 
     def reader(self, split: str) -> FileDataset | None:
+        """Return the built-in reader of a split's files, or None for any other kind of data set."""
         return self.source(**self.splits[split].arguments) if is_kind(self.source, FileDataset) else None
 
 
 def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
+    """Check a `dataset` section, and return its plan, or None if it has mistakes."""
     errors, section = diagnostics.error_count, typed(section)
     source = find_component(ClassType.DATASET, section, diagnostics, default="Cifar10")
     if source is None or not all([expect_mapping(section[name], diagnostics) for name in ("common", *SPLITS)]):  # noqa: C419
@@ -163,10 +172,10 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
         if "transforms" in section[name] or name == "train":
             transforms = plan_transforms(node["transforms"], diagnostics)
         elif node["transforms"].given:
-            transforms = _for_evaluation(plan_transforms(node["transforms"], diagnostics), keep_foreign=True)
+            transforms = for_evaluation(plan_transforms(node["transforms"], diagnostics), keep_callables=True)
         else:
-            inherited = splits.get("val", splits["train"]).written_transforms
-            transforms = _for_evaluation(inherited, "transforms" in section["val"])
+            inherited = splits.get("val", splits["train"]).planned_transforms
+            transforms = for_evaluation(inherited, keep_callables="transforms" in section["val"])
         own_keys = sorted({*arguments, *declared} - set(_SETTINGS))
         settings = SplitSettings(**bind(SplitSettings, node, diagnostics, elsewhere=own_keys))
         if settings.folds > 1 and settings.train_portion < 1:
@@ -191,22 +200,23 @@ def _plan_problem(source: Any, splits: dict[str, SplitPlan], diagnostics: Diagno
         given = " or ".join(_TARGETS[target] for target in source.targets)
         needs = f"{name} needs {_TARGETS[problem.target]} for each item, but {source.__name__} gives {given}"
         diagnostics.error(train["problem"], f"{needs}; such targets need a data set of your own")
-    for transform, entry in splits["train"].written_transforms:
-        if transform is not None and not problem.keeps_label(transform):
+    for transform, entry in splits["train"].planned_transforms:
+        if not problem.keeps_label(transform):
             diagnostics.error(entry, f"would make the targets of a {name} problem untrue")
     return problem
 
 
-def _as_json(value: Any) -> str:
+def _as_json(value: object) -> str:
     """Spell a value so that it equals its stored form, in which tuples are lists and keys may be sorted."""
     return json.dumps(value, sort_keys=True, default=str)
 
 
-def is_kind(source: Any, base: type) -> bool:
+def is_kind(source: object, base: type) -> bool:
+    """Tell whether a registered data set, which may be a function, is a subclass of `base`."""
     return inspect.isclass(source) and issubclass(source, base)
 
 
-def _defaults(source: Any, given: Node, split: str, diagnostics: Diagnostics) -> dict[str, Any]:
+def _defaults(source: Any, given: Node, split: str, diagnostics: Diagnostics) -> dict[str, object]:
     if is_kind(source, FileDataset):
         reader: FileDataset | None = build(source, given, diagnostics, elsewhere=given.entries)
         return reader.defaults(split) if reader else {}
@@ -217,7 +227,8 @@ def _defaults(source: Any, given: Node, split: str, diagnostics: Diagnostics) ->
 
 def _source_arguments(
     source: Any, node: Node, split: str, declared: list[str], diagnostics: Diagnostics
-) -> dict[str, Any]:
+) -> dict[str, object]:
+    """Return the keys of a split that go to the data set's constructor, with `mode` or `train` if it takes one."""
     signature = signature_of(source)
     if signature.takes_any_keyword:
         # It would swallow a misspelt key of ours, so those are left for SplitSettings to report.
@@ -229,28 +240,6 @@ def _source_arguments(
     arguments = bind(source, own, diagnostics, supplied=["mode", "train"])
     if "mode" in signature or is_kind(source, Dataset):
         return {"mode": split} | arguments
-    return {"train": split != "test"} | arguments if "train" in signature else arguments  # as in torchvision
-
-
-def plan_transforms(node: Node, diagnostics: Diagnostics) -> tuple[tuple[Any, Node], ...]:
-    built: list[tuple[Any, Node]] = []
-    for entry in map(typed, node.items):
-        transform = find_component(ClassType.TRANSFORM, entry, diagnostics)
-        if inspect.isclass(transform):
-            built.append((build(transform, entry, diagnostics, elsewhere=["type"]), entry))
-        elif transform is not None:  # a function of the image, and perhaps of options
-            image = list(signature_of(transform).options)[:1]
-            function = partial(transform, **bind(transform, entry, diagnostics, supplied=image, elsewhere=["type"]))
-            vars(function).update(vars(transform))
-            built.append((function, entry))
-    return tuple(built)
-
-
-def _for_evaluation(transforms: tuple[tuple[Any, Node], ...], keep_foreign: bool) -> tuple[tuple[Any, Node], ...]:
-    """Drop the augmentation. A user's transform counts as such, unless it was given for evaluation too."""
-    kept = (
-        (transform.for_evaluation() if isinstance(transform, BatchTransform) else transform, entry)
-        for transform, entry in transforms
-        if keep_foreign or isinstance(transform, BatchTransform)
-    )
-    return tuple((transform, entry) for transform, entry in kept if transform is not None)
+    if "train" in signature:  # as in torchvision
+        return {"train": split != "test"} | arguments
+    return arguments

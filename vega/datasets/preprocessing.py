@@ -1,34 +1,58 @@
-"""Turning new files, frames and arrays into a model's inputs, as its own data was turned."""
+"""Turning new files, frames and arrays into batches for a trained model, with its preprocessor and its transforms."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin
-from vega.datasets.chain import TransformChain
-from vega.datasets.images.listing import SUFFIXES
-from vega.datasets.images.source import image_inputs
-from vega.datasets.plan import plan_transforms
+from vega.datasets.chain import TransformChain, plan_transforms
+from vega.datasets.images.decoding import decoding_threads
+from vega.datasets.images.listing import files_in
+from vega.datasets.preprocessor import Preprocessor, StoredPreprocessing, from_stored
 from vega.errors import InputError
 
 if TYPE_CHECKING:
     import polars as pl
 
 Input: TypeAlias = "Path | pl.DataFrame | NDArray[Any]"
-Batch = tuple[list[Any], Tensor]  # what names each item, and the inputs
-_MOST_AT_ONCE = 256
-_NEEDED = {
-    "images": ("channels", "rows", "columns", "crop", "transforms"),
-    "table": ("numeric", "categorical", "order", "reading"),
-    "criteo": ("buckets",),
-}
+Batch = tuple[Sequence[str | int], Tensor]  # the name of each item, and the inputs
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 8, 256
+_VALUES_AT_ONCE = 2**20
+
+
+def read_inputs(sources: Sequence[Input], fitted_to: Mapping[str, Any], place: str) -> Iterator[Batch]:
+    """Yield batches that are ready for the model. `place` names the file that `fitted_to` is from."""
+    stored, origin = fitted_to.get("preprocessing") or {}, Origin(place, path="fitted_to.preprocessing")
+    preprocessor = from_stored(stored, str(origin))
+    if preprocessor and preprocessor.needs_transforms and "transforms" not in stored:
+        raise InputError(f"{origin}: the key 'transforms' is missing")
+    paths = [source for source in sources if isinstance(source, Path)]
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist")
+    if preprocessor and preprocessor.suffixes and not all(map(_is_ready, sources)):
+        if len(paths) < len(sources) or any(map(_is_ready, paths)):
+            raise InputError(f"the model takes either files and folders of {stored['kind']}, or arrays of ready inputs")
+        yield from _transformed(_read_files(paths, preprocessor), stored, origin)
+        return
+    for number, source in enumerate(sources, start=1):
+        prefix = ""
+        if len(sources) > 1:
+            prefix = f"{source if isinstance(source, Path) else number}:"
+        if _is_ready(source):
+            yield from _numbered(_read_array(source, fitted_to.get("input_shape")), prefix)
+        elif preprocessor and not isinstance(source, np.ndarray):
+            yield from _transformed(_numbered(preprocessor.read(source), prefix), stored, origin)
+        else:
+            raise InputError(f"{place} does not say how such data becomes its inputs; give the inputs in .npy files")
 
 
 def as_input(given: Any) -> Input:
@@ -62,52 +86,49 @@ def describe_input(source: Input) -> str:
     return "the array" if isinstance(source, np.ndarray) else "the frame"
 
 
-def read_inputs(sources: Sequence[Input], fitted_to: Mapping[str, Any], place: str) -> Iterator[Batch]:
-    """Yield batches that are ready for the network. `place` names the file that `fitted_to` is from."""
-    how = fitted_to.get("preprocessing") or {}
-    kind, origin = how.get("kind", ""), Origin(place, path="fitted_to.preprocessing")
-    if missing := [key for key in _NEEDED.get(kind, ()) if key not in how]:
-        raise InputError(f"{origin}: the key '{missing[0]}' is missing")
-    paths = [source for source in sources if isinstance(source, Path)]
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path} does not exist")
-    if kind == "images" and not all(map(_is_ready, sources)):
-        if len(paths) < len(sources) or any(map(_is_ready, paths)):
-            raise InputError("the model takes either image files and folders, or arrays of ready inputs")
-        yield from _transformed(image_inputs(paths, how), how, origin)
-        return
-    for number, source in enumerate(sources, start=1):
-        prefix = f"{source if isinstance(source, Path) else number}:" if len(sources) > 1 else ""
-        if _is_ready(source):
-            yield from _numbered(_array(source, fitted_to.get("input_shape")), prefix)
-        elif kind in _NEEDED:
-            yield from _transformed(_numbered(_rows(source, how), prefix), how, origin)
-        else:
-            raise InputError(f"{place} does not say how such data becomes its inputs; give the inputs in .npy files")
-
-
-def _is_list_of_rows(given: Any) -> bool:
+def _is_list_of_rows(given: object) -> bool:
     return isinstance(given, list | tuple) and bool(given) and all(isinstance(row, Mapping) for row in given)
 
 
 def _is_ready(source: Input) -> bool:
-    """Tell whether it holds inputs as the network takes them."""
+    """Tell whether a source holds inputs as the model takes them, so that no preprocessing applies."""
     return isinstance(source, np.ndarray) or (isinstance(source, Path) and source.suffix.lower() == ".npy")
 
 
-def _transformed(batches: Iterator[Batch], how: Mapping[str, Any], origin: Origin) -> Iterator[Batch]:
+def _transformed(batches: Iterator[Batch], stored: StoredPreprocessing, origin: Origin) -> Iterator[Batch]:
     with raising() as diagnostics:
-        planned = plan_transforms(Node.of(how.get("transforms"), origin.below("transforms")), diagnostics)
-    transforms = TransformChain([transform for transform, _ in planned])
+        planned = plan_transforms(Node.of(stored.get("transforms"), origin.below("transforms")), diagnostics)
+    chain = TransformChain([transform for transform, _ in planned])
     for names, inputs in batches:
-        yield names, transforms(inputs, transforms.draw(len(inputs), 0), torch.arange(len(inputs)), 0)
+        inputs = inputs.float() if inputs.dtype == torch.float64 else inputs  # as the loaders do in training
+        yield names, chain(inputs, None, chain.draw(len(inputs), 0), torch.arange(len(inputs)), 0)[0]
 
 
-def _numbered(parts: Iterator[Any], prefix: str) -> Iterator[Batch]:
-    """Name each row by its number, counted from 1."""
+def _read_files(paths: Sequence[Path], preprocessor: Preprocessor) -> Iterator[Batch]:
+    """Read items that are each a file of its own, and name each by its path."""
+    files: list[str] = []
+    for path in paths:
+        found = list(files_in(str(path), preprocessor.suffixes)) if path.is_dir() else [str(path)]
+        if not found:
+            raise InputError(f"{path} holds no {preprocessor.kind}, and the model takes those")
+        files += found
+
+    def read_item(file: str) -> Tensor:
+        (batch,) = preprocessor.read(Path(file))
+        (item,) = np.asarray(batch)
+        return torch.from_numpy(np.array(item))
+
+    count = min(max(_VALUES_AT_ONCE // read_item(files[0]).numel(), _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    with ThreadPoolExecutor(decoding_threads()) as pool:
+        for start in range(0, len(files), count):
+            names = files[start : start + count]
+            yield names, torch.stack(list(pool.map(read_item, names)))
+
+
+def _numbered(parts: Iterable[ArrayLike], prefix: str) -> Iterator[Batch]:
+    """Cut rows into batches, and name each row by its number, counted from 1."""
     done = 0
-    for part in parts:
+    for part in map(np.asarray, parts):
         for start in range(0, len(part), _MOST_AT_ONCE):
             rows = torch.from_numpy(np.array(part[start : start + _MOST_AT_ONCE]))
             numbers = range(done + 1, done + len(rows) + 1)
@@ -115,22 +136,10 @@ def _numbered(parts: Iterator[Any], prefix: str) -> Iterator[Batch]:
             done += len(rows)
 
 
-def _rows(source: Any, how: Mapping[str, Any]) -> Iterator[Any]:
-    from vega.datasets.tables.source import click_log_inputs, table_inputs  # polars is slow to import
-
-    if isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in SUFFIXES):
-        raise InputError(f"{source} is {'a folder' if source.is_dir() else 'an image'}, and the model takes rows")
-    if how["kind"] == "table":
-        return table_inputs(source, how)
-    if not isinstance(source, Path):
-        raise InputError("the model was trained on a click log, and takes a file of such rows")
-    return click_log_inputs(source, how)
-
-
-def _array(source: Any, shape: Sequence[int] | None) -> Iterator[Any]:
+def _read_array(source: Input, shape: Sequence[int] | None) -> Iterator[ArrayLike]:
     name = describe_input(source)
     try:
-        array = np.load(source, mmap_mode="r") if isinstance(source, Path) else source
+        array: Any = np.load(source, mmap_mode="r") if isinstance(source, Path) else source
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"{name} is not a whole .npy file of numbers: {error}") from error
     if shape and list(array.shape) == list(shape):

@@ -6,9 +6,10 @@ from typing import Any
 
 from vega.config.diagnostics import raising
 from vega.config.node import Node
-from vega.datasets.base import FIRST, SPLITS, ArrayDataset, data_preparation
+from vega.datasets.base import FIRST, ArrayDataset, data_preparation
 from vega.datasets.images.folders import ClassificationDataset
 from vega.datasets.plan import DataPlan, is_kind, plan_data
+from vega.datasets.preprocessor import StoredPreprocessing
 from vega.datasets.transforms import pair
 
 _RESIZING = ("Resize", "RandomResizedCrop")
@@ -23,8 +24,8 @@ class ExpectedImages:
     size: tuple[int, int] | None  # rows and columns
 
     @classmethod
-    def stored(cls, preprocessing: Mapping[str, Any]) -> "ExpectedImages | None":
-        """Read them from one of our own models, so that they pass from step to step with its weights."""
+    def stored(cls, preprocessing: StoredPreprocessing) -> "ExpectedImages | None":
+        """Read the scale and size from a stored model's transforms, so that they pass on with its weights."""
         transforms = [entry for entry in preprocessing.get("transforms", ()) if isinstance(entry, Mapping)]
         scalings = [entry for entry in transforms if entry.get("type") == "Normalize"]
         sizes = [e["size"] for e in transforms if e.get("type") in ("Resize", "CenterCrop", "ResizedCenterCrop")]
@@ -40,11 +41,13 @@ def with_expected_images(plan: DataPlan, find: Callable[[], ExpectedImages | Non
     `find` may have to ask the hub, so it is called only if its answer would be used.
     """
     has_defaults = is_kind(plan.source, ArrayDataset) or is_kind(plan.source, ClassificationDataset)
-    if not has_defaults or _is_given(plan, "transforms") or data_preparation() == FIRST or not (expected := find()):
+    if not has_defaults or plan.names("transforms", splits=["train"]) or data_preparation() == FIRST:
         return plan
-    if expected == _gives(plan):
+    if not (expected := find()) or expected == _gives(plan):
         return plan
-    reader, size = plan.reader("train"), None if _is_given(plan, "image_size") else expected.size
+    reader = plan.reader("train")
+    size = None if plan.names("image_size", splits=["train"]) else expected.size
+    defaults: dict[str, Any]
     if isinstance(reader, ClassificationDataset):
         defaults = replace(reader, image_size=max(size) if size else reader.image_size).defaults("train")
     else:
@@ -61,22 +64,17 @@ def with_expected_images(plan: DataPlan, find: Callable[[], ExpectedImages | Non
     return _with_training_transforms(plan, transforms)
 
 
-def only_restates(plan: DataPlan, fitted: Mapping[str, Any]) -> bool:
+def only_restates(plan: DataPlan, fitted: StoredPreprocessing) -> bool:
     """Tell whether a section has only default transforms, which give a model's own size and scale."""
-    sections = (plan.node, *(plan.node[name] for name in ("common", *SPLITS)))
-    return not any("transforms" in section for section in sections) and _gives(plan) == ExpectedImages.stored(fitted)
+    return not plan.names("transforms") and _gives(plan) == ExpectedImages.stored(fitted)
 
 
 def _gives(plan: DataPlan) -> ExpectedImages | None:
     return ExpectedImages.stored({"transforms": plan.splits["test"].transforms_as_data()})
 
 
-def _is_given(plan: DataPlan, key: str) -> bool:
-    return any(key in section for section in (plan.node, plan.node["common"], plan.node["train"]))
-
-
-def _with_training_transforms(plan: DataPlan, transforms: list[dict[str, Any]]) -> DataPlan:
-    """The other splits derive theirs from these as usual. All other settings stay, such as a rank's batch size."""
+def _with_training_transforms(plan: DataPlan, transforms: list[dict[str, object]]) -> DataPlan:
+    """Replace the training transforms, and derive the other splits' anew. Settings such as a rank's batch size stay."""
     with raising() as diagnostics:
         planned = plan_data(plan.node.with_path("train.transforms", Node.of(transforms, plan.node.origin)), diagnostics)
     assert planned is not None

@@ -1,7 +1,7 @@
-"""CIFAR-10 and CIFAR-100, by A. Krizhevsky, from their "python version" files.
+"""The published data sets that are small enough to read whole: Digits, MNIST, Fashion-MNIST and the CIFARs.
 
-The handwritten digits that ship with scikit-learn, by E. Alpaydin and C. Kaynak.
-MNIST and Fashion-MNIST, from their idx files.
+Digits is by E. Alpaydin and C. Kaynak and ships with scikit-learn. CIFAR-10 and CIFAR-100 are by A. Krizhevsky, and
+are read from their "python version" files.
 """
 
 import importlib.util
@@ -12,12 +12,13 @@ import tarfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from vega.datasets.base import ArrayDataset, data_folder, missing_data
+from vega.datasets.base import ArrayDataset
 from vega.errors import SettingError
+from vega.storage.cache import cache_folder
 from vega.storage.files import atomic_write, unzipped
 from vega.storage.remote.transfers import download
 
@@ -36,18 +37,18 @@ class Digits(ArrayDataset):
 
     splits = ("train",)
     num_classes = 10
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults: ClassVar[dict[str, object]] = {
         "batch_size": 32,
         "transforms": [{"type": "ToTensor"}, {"type": "Normalize", "mean": [0.3053], "std": [0.376]}],
     }
 
     def read(self, split: str) -> "Arrays":
-        table = _table()
+        table = _digits_table()
         images = np.rint(table[:, :-1] * 255 / _DARKEST).astype(np.uint8).reshape(-1, 1, 8, 8)
         return images, table[:, -1].astype(np.int64)
 
 
-def _table() -> Any:
+def _digits_table() -> "NDArray[np.float64]":
     # Importing scikit-learn would cost every worker a second, so try its data file first.
     package = importlib.util.find_spec("sklearn")
     if package and (path := Path(package.origin or "").parent / "datasets/data/digits.csv.gz").is_file():
@@ -58,9 +59,21 @@ def _table() -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _IdxImages(ArrayDataset):
+class _Downloadable(ArrayDataset):
     data_path: str | None = None
     download: bool = False
+
+    @property
+    def _root(self) -> Path:
+        return cache_folder() if self.data_path is None else Path(self.data_path).absolute()
+
+    def _missing(self, file: str) -> SettingError:
+        fault = f"{self._root} has no {file}" if self._root.is_dir() else f"there is no folder {self._root}"
+        return SettingError("data_path", f"{fault}; give the right path, or set `download: true`")
+
+
+class _IdxImages(_Downloadable):
+    """Reads the idx files in which the MNISTs are published."""
 
     num_classes = 10
     folder: ClassVar[str]  # as torchvision names it
@@ -80,7 +93,7 @@ class _IdxImages(ArrayDataset):
         return images[:, None], labels.astype(np.int64)
 
     def _find(self, name: str) -> Path:
-        root = data_folder(self.data_path)
+        root = self._root
         installed = [Path(folder) for folder in self.installed_in if self.data_path is None]
         folders = [*installed, root, root / "raw", root / self.folder, root / self.folder / "raw"]
         # Some unpackers write a dot for the last hyphen but one, or put the file in a folder of its own name.
@@ -89,7 +102,7 @@ class _IdxImages(ArrayDataset):
             if path.is_file():
                 return path
         if not self.download:
-            raise missing_data(root, f"{name}[.gz], directly or in {self.folder}/raw")
+            raise self._missing(f"{name}[.gz], directly or in {self.folder}/raw")
         target = folders[-1] / f"{name}.gz"
         download(self.url + target.name, target, self.checksums[name])
         return target
@@ -107,7 +120,7 @@ class Mnist(_IdxImages):
         "t10k-images-idx3-ubyte": "9fb629c4189551a2d022fa330f9573f3",
         "t10k-labels-idx1-ubyte": "ec29112dd5afa0611ce80d1b7f02629c",
     }
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults: ClassVar[dict[str, object]] = {
         "batch_size": 128,
         "transforms": [
             {"type": "RandomAffine", "degrees": 15, "translate": [0.1, 0.1], "scale": [0.9, 1.1], "shear": 0.1},
@@ -130,7 +143,7 @@ class FashionMnist(_IdxImages):
         "t10k-images-idx3-ubyte": "bef4ecab320f06d8554ea6380940ec79",
         "t10k-labels-idx1-ubyte": "bb300cfdad3c16e7a12a480ee83cd310",
     }
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults: ClassVar[dict[str, object]] = {
         "batch_size": 128,
         "transforms": [
             {"type": "RandomCrop", "padding": 1},
@@ -141,18 +154,7 @@ class FashionMnist(_IdxImages):
     }
 
     def class_names(self) -> list[str]:
-        return [
-            "T-shirt/top",
-            "Trouser",
-            "Pullover",
-            "Dress",
-            "Coat",
-            "Sandal",
-            "Shirt",
-            "Sneaker",
-            "Bag",
-            "Ankle boot",
-        ]
+        return "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")  # noqa: SIM905
 
 
 def _read_idx(path: Path, dimensions: int) -> "NDArray[np.uint8]":
@@ -173,7 +175,7 @@ def _read_idx(path: Path, dimensions: int) -> "NDArray[np.uint8]":
     return np.frombuffer(content, np.uint8).reshape(shape)
 
 
-def _defaults(mean: list[float], std: list[float]) -> dict[str, Any]:
+def _cifar_defaults(mean: list[float], std: list[float]) -> dict[str, object]:
     transforms = [
         {"type": "RandomCrop", "size": 32, "padding": 4},
         {"type": "RandomHorizontalFlip"},
@@ -183,10 +185,8 @@ def _defaults(mean: list[float], std: list[float]) -> dict[str, Any]:
     return {"batch_size": 256, "transforms": transforms}
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Cifar(ArrayDataset):
-    data_path: str | None = None
-    download: bool = False
+class _Cifar(_Downloadable):
+    """Reads the pickled batches in which the CIFARs are published."""
 
     folder: ClassVar[str]
     files: ClassVar[dict[str, list[str]]]
@@ -209,7 +209,7 @@ class _Cifar(ArrayDataset):
         return list(map(str, names)) if len(names) == self.num_classes else []
 
     def _find(self, names: list[str]) -> Path:
-        root = data_folder(self.data_path)
+        root = self._root
         for folder in (root / self.folder, root):
             if all((folder / name).is_file() for name in names):
                 return folder
@@ -217,14 +217,14 @@ class _Cifar(ArrayDataset):
             self._fetch(root)
             return root / self.folder
         missing = next(name for name in names if not (root / self.folder / name).is_file())
-        raise missing_data(root, f"{self.folder}/{missing}")
+        raise self._missing(f"{self.folder}/{missing}")
 
     def _fetch(self, root: Path) -> None:
         archive = root / self.url.rpartition("/")[2]
         download(self.url, archive, self.checksum)
         (root / self.folder).mkdir(exist_ok=True)
         with tarfile.open(archive) as members:
-            named = [self.names_file] * (f"{self.folder}/{self.names_file}" in members.getnames())
+            named = [self.names_file] if f"{self.folder}/{self.names_file}" in members.getnames() else []
             for name in [*named, *self.files["train"], *self.files["test"]]:
                 if member := members.extractfile(f"{self.folder}/{name}"):
                     with atomic_write(root / self.folder / name) as file:
@@ -257,7 +257,7 @@ class Cifar10(_Cifar):
     names_file = "batches.meta"
     url = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
     checksum = "c58f30108f718f92721af3b95e74349a"
-    defaults = _defaults([0.49139968, 0.48215827, 0.44653124], [0.24703233, 0.24348505, 0.26158768])
+    defaults = _cifar_defaults([0.49139968, 0.48215827, 0.44653124], [0.24703233, 0.24348505, 0.26158768])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,13 +271,13 @@ class Cifar100(_Cifar):
     names_file = "meta"
     url = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
     checksum = "eb9058c3a382ffc7106e4002c42a8d85"
-    defaults = _defaults([0.50707519, 0.48654887, 0.44091785], [0.26733428, 0.25643846, 0.27615049])
+    defaults = _cifar_defaults([0.50707519, 0.48654887, 0.44091785], [0.26733428, 0.25643846, 0.27615049])
 
 
 class _ArraysOnly(pickle.Unpickler):
     """Refuses every global but the few that rebuild a NumPy array, so that a file cannot run code."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module.partition(".")[0] == "numpy" and name in _NUMPY_BUILDERS:
             return _NUMPY_BUILDERS[name]
         if (module, name) == ("_codecs", "encode"):
@@ -285,14 +285,14 @@ class _ArraysOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and only plain arrays are read")
 
 
-def _numeric_dtype(code: str, *flags: Any) -> "np.dtype[Any]":
+def _numeric_dtype(code: str, *flags: object) -> "np.dtype[np.generic]":
     dtype = np.dtype(code, *map(bool, flags))
     if dtype.kind not in "iuf":
         raise pickle.UnpicklingError(f"it holds an array of {dtype}, not of numbers")
     return dtype
 
 
-_NUMPY_BUILDERS: dict[str, Any] = {
+_NUMPY_BUILDERS: dict[str, object] = {
     "ndarray": None,  # only ever an argument of _reconstruct
     "dtype": _numeric_dtype,
     "_reconstruct": lambda *arguments: np.empty(0, np.uint8),

@@ -1,34 +1,92 @@
-"""One split as its data set delivers it: whole arrays, or item by item."""
+"""`Source`, which is one split as its data set delivers it, and `FileDataset`, which reads one from a user's files."""
 
-import hashlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Hashable, Sequence, Sized
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
-from torch.utils.data import TensorDataset
 
-from vega.datasets.base import ArrayDataset, Dataset
-from vega.datasets.holdout import Indices, cut
-from vega.datasets.images.decoding import Sizing
+from vega.config.diagnostics import nearest
+from vega.datasets.chain import Transform
+from vega.datasets.images.decoding import ImagePreprocessor, Sizing
+from vega.datasets.preprocessor import Preprocessor, own_preprocessor, to_stored
+from vega.datasets.tensors import digest_of
 from vega.errors import InputError, SettingError
-from vega.seeding import PrivateRandomness, derive_seed
+from vega.problems.base import ProblemType
+from vega.seeding import PrivateRandomness
 
-_DIGESTED_ITEMS = 64
-
-
+Indices = NDArray[np.int64]
 Positions = Indices | range
+Fitted = TypeVar("Fitted", bound=Preprocessor)
+DIGESTED_ITEMS = 64  # so many evenly spaced items stand for a large data set in its digest
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadRequest(Generic[Fitted]):
+    """Tells a reader which split to read, and what for."""
+
+    split: str
+    problem: ProblemType
+    transforms: Sequence[Transform]  # of the training split
+    training: "Source | None"  # None if this is the training split
+    trained: Fitted | None  # if the data is for a trained model, its preprocessor; then nothing is fitted again
+    has_models_transforms: bool  # whether that model was trained with these transforms
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileDataset(ABC):
+    """A built-in reader of the user's own files. Its fields are its keys, and the files tell which splits there are."""
+
+    data_path: str
+
+    preprocessor_type: ClassVar[type[Preprocessor]]
+    targets: ClassVar[tuple[str, ...]] = ("class",)  # the values of `ProblemType.target` that it can serve
+
+    @abstractmethod
+    def open(self, request: ReadRequest[Any]) -> "Source":
+        """Read one split. For a trained model, classes are matched to the model's by name."""
+
+    @property
+    def path(self) -> Path:
+        """The absolute `data_path`. Raises SettingError if nothing is there."""
+        if not (path := Path(self.data_path).expanduser().absolute()).exists():
+            near = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+            guess = nearest(path.name, near)
+            raise SettingError("data_path", f"{path} does not exist" + (f"; did you mean '{guess}'?" if guess else ""))
+        return path
+
+    def defaults(self, split: str) -> dict[str, object]:
+        """Return the settings of a split whose section gives none."""
+        return {}
+
+    def trainer_defaults(self) -> dict[str, object]:
+        """Return the keys of the trainer that suit this data better than those of plain classification."""
+        return {}
+
+    def has_split(self, split: str) -> bool:
+        """Tell whether `data_path` holds this split beside the training data."""
+        return False
+
+    def variant(self, transforms: Sequence[Transform]) -> Hashable:
+        """Return whatever of the training transforms decides how the data is read. Sources are cached by it."""
+        return None
 
 
 class Source(ABC):
-    labels: NDArray[Any] | None = None  # each item's class
+    """The items of one split, before any are held out, transformed or batched."""
+
+    labels: NDArray[np.int64] | None = None  # each item's class
     num_classes: int | None = None  # or the number of values to predict
-    categories: tuple[int, ...] = ()
-    fingerprints: NDArray[np.uint64] | None = None  # of decoded images, by which twins are found
+    class_names: Sequence[str] = ()
+    categories: tuple[int, ...] = ()  # how many codes each categorical input has
+    preprocessor: Preprocessor | None = None  # that turns new raw data into such items
+    fingerprints: NDArray[np.uint64] | None = None  # of decoded images, by which duplicates are found
     in_time_order = False  # then only earlier items may train what is scored on later ones
     objections: Sequence[SettingError] = ()  # what would waste a new task's training, each with the key to change
 
@@ -37,60 +95,63 @@ class Source(ABC):
 
     @property
     @abstractmethod
-    def digest(self) -> str: ...
+    def digest(self) -> str:
+        """A hash of the items, by which a resumed task notices that its data has changed."""
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """What it takes to turn new raw data into inputs, and outputs into answers. It is saved with a model."""
-        return {}
+        """The preprocessor and the names of the classes, as a model stores them."""
+        classes = {"classes": list(self.class_names)} if self.class_names else {}
+        return classes | (to_stored(self.preprocessor) if self.preprocessor else {})
 
     def everything(self) -> Positions:
+        """Return the positions of all items."""
         return np.arange(len(self))
 
     def cut(self, positions: Positions, portion: float) -> tuple[Positions, Positions]:
-        """A smaller portion's first part lies within a larger one's."""
-        return cut(np.asarray(positions), self.labels if len(self) else None, portion)
+        """Return floor(portion * n) of the positions and the rest, stratified by class, and alike in every task.
+
+        Smaller portions are subsets of larger ones, so what validates one step never trained an earlier, smaller one.
+        """
+        # RandomState's stream is frozen across NumPy versions, unlike Generator's.
+        order = np.asarray(positions)[np.random.RandomState(0).permutation(len(positions))]
+        if len(self) and self.labels is not None:
+            _, classes, counts = np.unique(self.labels[order], return_inverse=True, return_counts=True)
+            by_class = np.argsort(classes, kind="stable")
+            place_in_class = np.empty(len(order))
+            place_in_class[by_class] = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+            order = order[np.argsort((place_in_class + 0.5) / counts[classes], kind="stable")]
+        first = math.floor(portion * len(order) + 1e-9)  # 0.29 * 100 falls just short of 29
+        return np.sort(order[:first]), np.sort(order[first:])
 
     def prepared(self, training: "Source", positions: Positions) -> "Source":
-        """Return the items as networks get them, with any statistics taken from these items of `training`."""
+        """Return the items as networks get them, with any preprocessor fitted on these items of `training`."""
         return self
 
     def in_own_units(self, values: Any) -> Any:
-        """Undo what preparing has done to the targets."""
+        """Return targets, or a model's outputs, without the scaling that `prepared` has given the targets."""
         return values
 
 
 class RowSource(Source):
-    """Gives any items at once, as tensors."""
+    """A source that reads any selection of its items at once, as one tensor."""
 
     targets: torch.Tensor
-    class_names: Sequence[str] = ()
-    sizing: Sizing | None = None  # how its images were decoded, if they came from image files
 
     def __len__(self) -> int:
         return len(self.targets)
 
-    @property
-    def preprocessing(self) -> dict[str, Any]:
-        first = self.read(torch.arange(1))
-        if first.dtype != torch.uint8 or first.dim() != 4 or first.shape[1] not in (1, 3):
-            return {}
-        sizing = self.sizing or Sizing(rows=first.shape[2], columns=first.shape[3])
-        classes = {"classes": list(self.class_names or map(str, range(self.num_classes or 0)))}
-        described = {"channels": first.shape[1], **sizing.to_json()}
-        return {"kind": "images", **(classes if self.labels is not None else {}), **described}
-
     @abstractmethod
-    def read(self, rows: torch.Tensor) -> torch.Tensor: ...
+    def read(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return the inputs at these positions."""
 
 
 class ArraySource(RowSource):
+    """A source whose inputs are all in one tensor."""
+
     def __init__(self, inputs: torch.Tensor, targets: torch.Tensor, num_classes: int | None = None) -> None:
-        inputs, targets = inputs.detach().cpu(), targets.detach().cpu()  # `near` puts them on the trial's own device
-        self.inputs, self.targets = (
-            part.float() if part.dtype == torch.float64 else part for part in (inputs, targets)
-        )
-        self.labels = _class_labels(targets.numpy())
+        self.inputs, self.targets = _on_host(inputs), _on_host(targets)  # `near` puts them on the trial's own device
+        self.labels = _class_labels(self.targets.numpy())
         self.num_classes = num_classes or _class_count(self.labels)
         self._on_device: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -110,19 +171,30 @@ class ArraySource(RowSource):
         return digest_of((self.inputs, self.targets))
 
 
+def array_source(
+    inputs: torch.Tensor, targets: torch.Tensor, num_classes: int | None = None, class_names: Sequence[str] = ()
+) -> ArraySource:
+    """Return a source of arrays. If the inputs are bytes in the shape of images, its model will take image files."""
+    source = ArraySource(inputs, targets, num_classes)
+    if inputs.dtype == torch.uint8 and inputs.dim() == 4 and inputs.shape[1] in (1, 3):
+        _, channels, rows, columns = inputs.shape
+        classes = list(class_names or map(str, range(source.num_classes or 0))) if source.labels is not None else None
+        source.preprocessor = ImagePreprocessor(Sizing(rows=rows, columns=columns), channels, classes)
+    return source
+
+
 class ItemSource(Source):
+    """A source that asks a user's data set for one item at a time."""
+
     def __init__(self, dataset: Any) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise InputError(f"{type(dataset).__name__} needs __len__ and __getitem__ to be split and shuffled")
-        self.dataset = dataset
+        self.dataset, self.preprocessor = dataset, own_preprocessor(dataset)
+        if isinstance(classes := getattr(dataset, "classes", None), list | tuple):
+            self.class_names = list(map(str, classes))
 
     def __len__(self) -> int:
         return len(self.dataset)
-
-    @property
-    def preprocessing(self) -> dict[str, Any]:
-        classes = getattr(self.dataset, "classes", None)
-        return {"classes": list(map(str, classes))} if isinstance(classes, list | tuple) else {}
 
     @cached_property
     def contents(self) -> str:
@@ -131,8 +203,8 @@ class ItemSource(Source):
         return digest_of([part for part in held if isinstance(part, list | tuple | np.ndarray | torch.Tensor)])
 
     @cached_property
-    def labels(self) -> NDArray[Any] | None:  # type: ignore[override]
-        """Each item's class, from `targets` or `labels`, or else from one pass over the items."""
+    def labels(self) -> Indices | None:  # type: ignore[override]
+        """Each item's class, from the data set's `targets` or `labels`, or else from one pass over the items."""
         for name in ("targets", "labels"):
             listed = getattr(self.dataset, name, None)
             if isinstance(listed, list | tuple | np.ndarray | torch.Tensor) and len(listed) == len(self):
@@ -149,20 +221,35 @@ class ItemSource(Source):
 
     @cached_property
     def num_classes(self) -> int | None:  # type: ignore[override]
+        """The count of classes that the data set declares, or else the count that its labels show."""
         classes = getattr(self.dataset, "classes", None)
         declared = getattr(self.dataset, "num_classes", None) or (len(classes) if isinstance(classes, Sized) else None)
         return int(declared) if declared else _class_count(self.labels)
 
     @cached_property
     def digest(self) -> str:
-        """Covers the length, every label, and evenly spaced items."""
-        spaced = range(0, len(self), len(self) // _DIGESTED_ITEMS + 1)
+        spaced = range(0, len(self), len(self) // DIGESTED_ITEMS + 1)
         with PrivateRandomness(0).active():
             return digest_of([len(self), self.labels if len(self) else None, *(self.dataset[i] for i in spaced)])
 
 
+class BlockSource(Source):
+    """A source of more rows than memory holds. It is read and split by ranges, so nothing in memory grows with it."""
+
+    @abstractmethod
+    def read_block(self, rows: range) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the inputs and the targets of consecutive rows."""
+
+    def everything(self) -> Positions:
+        return range(len(self))
+
+    def cut(self, positions: Positions, portion: float) -> tuple[Positions, Positions]:
+        first = int(len(positions) * portion + 1e-9)
+        return positions[:first], positions[first:]
+
+
 def hold_the_same(first: Source, second: Source) -> bool:
-    """Tell whether two splits are one. Items are looked at only if nothing else tells the two apart."""
+    """Tell whether two splits have the same items. Items are looked at only if nothing else tells the two apart."""
     if len(first) != len(second):
         return False
     if isinstance(first, ItemSource) and isinstance(second, ItemSource) and first.contents != second.contents:
@@ -170,63 +257,21 @@ def hold_the_same(first: Source, second: Source) -> bool:
     return first.digest == second.digest
 
 
-def open_source(component: Any, arguments: Mapping[str, Any], split: str) -> Source:
-    # Seeded, so that a data set which makes up or shuffles its items is the same in every process.
-    with PrivateRandomness(derive_seed("dataset", split)).active():
-        dataset = component(**arguments)
-    if isinstance(dataset, ArrayDataset):
-        inputs, targets = map(torch.from_numpy, dataset.read(split))
-        source = ArraySource(inputs, targets, dataset.num_classes)
-        source.class_names = dataset.class_names()
-        return source
-    plain_tensors = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
-    if plain_tensors and len(dataset.tensors) == 2 and not isinstance(dataset, Dataset):
-        return ArraySource(*dataset.tensors, getattr(dataset, "num_classes", None))  # type: ignore[call-arg]
-    if not hasattr(dataset, "__getitem__") and hasattr(dataset, "data_loader"):
-        return _behind(dataset.data_loader)
-    return ItemSource(dataset)
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().cpu()
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-def _behind(loader: Any) -> Source:
-    """Splitting and resuming need single items, so a loader's own batches are not used as they are."""
-    if hasattr(loader, "dataset") and hasattr(loader.dataset, "__len__"):
-        return ItemSource(loader.dataset)
-    inputs, targets = (torch.cat([torch.as_tensor(part) for part in parts]) for parts in zip(*loader, strict=True))
-    return ArraySource(inputs, targets)
-
-
-def _label(item: Any) -> int | None:
+def _label(item: object) -> int | None:
     target = item[-1] if isinstance(item, tuple | list) else None
     if isinstance(target, torch.Tensor | np.ndarray | np.generic) and target.ndim == 0:
         target = target.item()
     return target if isinstance(target, int) else None
 
 
-def _class_labels(targets: NDArray[Any]) -> NDArray[Any] | None:
+def _class_labels(targets: NDArray[Any]) -> Indices | None:
     return targets if targets.ndim == 1 and len(targets) and targets.dtype.kind in "iu" else None
 
 
-def _class_count(labels: NDArray[Any] | None) -> int | None:
+def _class_count(labels: Indices | None) -> int | None:
     return None if labels is None else int(labels.max()) + 1
-
-
-def digest_of(value: Any) -> str:
-    digest = hashlib.sha256()
-
-    def feed(part: Any) -> None:
-        if isinstance(part, Mapping):
-            feed(list(part.items()))
-        elif isinstance(part, list | tuple):
-            for member in part:
-                feed(member)
-        elif isinstance(part, torch.Tensor | np.ndarray | Image.Image):
-            array = np.ascontiguousarray(part.detach().cpu() if isinstance(part, torch.Tensor) else part)
-            if array.dtype == object:
-                return feed(array.tolist())
-            digest.update(f"{array.dtype}{array.shape}".encode())
-            digest.update(array.reshape(-1).view(np.uint8).data)
-        elif isinstance(part, int | float | str | bytes | np.generic):
-            digest.update(str(part).encode())
-
-    feed(value)
-    return digest.hexdigest()[:16]

@@ -1,48 +1,38 @@
-"""Deciding which items train, validate and test. Validation never falls back to test data.
+"""Opening a data set, and deciding which items train, validate and test. Validation never falls back to test data."""
 
-Finding held-out images that are copies of training images. A score on those would measure only memory.
-"""
-
-import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch.utils.data import TensorDataset
 
+from vega.config.binding import signature_of
 from vega.config.diagnostics import ConfigError, blame, refusal
-from vega.datasets.base import FIRST, data_preparation
-from vega.datasets.holdout import NON_TEST_PORTION, TRAIN_PORTION
+from vega.datasets.base import FIRST, ArrayDataset, Dataset, data_preparation
 from vega.datasets.plan import DataPlan, SplitPlan
-from vega.datasets.sources import Positions, Source, hold_the_same, open_source
+from vega.datasets.preprocessor import Preprocessor, from_stored, own_preprocessor
+from vega.datasets.sources import Indices, ItemSource, Positions, ReadRequest, Source, array_source, hold_the_same
 from vega.problems.builtin import Classification
+from vega.seeding import PrivateRandomness, derive_seed
+from vega.users_code import is_built_in
 
-Items = tuple[Source, Positions]
+_TRAIN_PORTION = 0.9  # when no validation split is given
+_NON_TEST_PORTION = 0.8  # when no test split is given
 _CACHED_SOURCES = 6
-
-
-def fingerprints_of(images: Iterable[NDArray[Any]]) -> NDArray[np.uint64]:
-    """Return a number for each image, which is the same for equal contents whatever file they came from."""
-    digests = (hashlib.sha1(image.tobytes(), usedforsecurity=False).digest()[:8] for image in images)
-    return np.frombuffer(b"".join(digests), np.uint64)
-
-
-def without_twins(held_out: Items, seen: Iterable[Items]) -> Positions:
-    """Return the held-out positions whose image equals no seen one. Only a source of image files can tell."""
-    source, positions = held_out
-    if source.fingerprints is None or data_preparation() == FIRST:
-        return positions
-    known = [other.fingerprints[own] for other, own in seen if other.fingerprints is not None]
-    is_twin = np.isin(source.fingerprints[positions], np.concatenate([np.zeros(0, np.uint64), *known]))
-    return np.asarray(positions)[~is_twin]
+_OTHER_PROBLEM_ADVICE = (
+    "The data is read as that of the model whose weights are used. To train them for another problem, "
+    "name the layers to make anew in model.head; to start from nothing, set pipe_step.load_weights: false"
+)
 
 
 @dataclass(frozen=True)
 class Part:
+    """A selection of the items of one source."""
+
     source: Source
     indices: Positions
 
@@ -53,59 +43,31 @@ class Split:
 
     parts: tuple[Part, ...]
     plan: SplitPlan
-    twins: str | None = None  # a sentence for the log, if some of its images are copies of ones that the model sees
+    twins: str | None = None  # a sentence for the log, if some of its images are duplicates of ones that the model sees
 
     def __len__(self) -> int:
         return sum(len(part.indices) for part in self.parts)
 
 
-def _open(plan: DataPlan, split: str) -> Source:
-    node, arguments = plan.splits[split].node, plan.splits[split].arguments
-    try:
-        with blame(node):
-            return open_source(plan.source, arguments, split)
-    except ConfigError as error:
-        if split == "train" or arguments.get("mode") != split:
-            raise
-        others = tuple(name for name in plan.own_splits if name != split)
-        advice = f"if it has no such split, declare `splits = {others}` in its class"
-        raise refusal(node.origin, f"with mode '{split}': {error.problems[0].message}; {advice}") from error
-
-
-@contextmanager
-def _advising_on_weights(plan: DataPlan) -> Iterator[None]:
-    """Say why data is held to a model's classes and columns, and how to start on another problem."""
-    try:
-        yield
-    except ConfigError as error:
-        if not plan.fitted:
-            raise
-        advice = (
-            "The data is read as that of the model whose weights are used. To train them for another problem, "
-            "name the layers to make anew in model.head; to start from nothing, set pipe_step.load_weights: false"
-        )
-        raise refusal(error.problems[0].origin, f"{error.problems[0].message}\n  {advice}") from error
-
-
 class SourceCache:
-    """Lets a warm worker read its data once."""
+    """Keeps the last few sources, so that a warm worker reads its data once."""
 
     def __init__(self) -> None:
-        self._sources: dict[Any, Source] = {}
+        self._sources: dict[Hashable, Source] = {}
 
     def open(self, plan: DataPlan, split: str) -> Source:
-        arguments, reader = plan.splits[split].arguments, plan.reader(split)
-        variant = reader.variant(plan.splits["train"].transforms) if reader else None
-        training = self.open(plan, "train") if reader and split != "train" else None
-        problem = plan.problem or Classification()
-        settings = json.dumps([arguments, plan.fitted], sort_keys=True, default=str)
-        key = (plan.source, split, settings, variant, training, problem.target, problem.standardizes_target)
+        """Return one of the splits that a data set brings, reading it only if it is not at hand."""
+        reader, problem = plan.reader(split), plan.problem or Classification()
+        needs_training = split != "train" and (reader or _takes_preprocessor(plan, split))
+        training = self.open(plan, "train") if needs_training else None
+        settings = json.dumps([plan.splits[split].arguments, plan.fitted], sort_keys=True, default=str)
+        key: Hashable = (plan.source, split, settings, training)
+        if reader:
+            target = (problem.target, problem.standardizes_target)
+            key = (key, reader.variant(plan.splits["train"].transforms), plan.has_models_transforms, target)
         source = self._sources.pop(key, None)
-        if source is None and reader:
-            with _advising_on_weights(plan), blame(plan.splits[split].node):
-                source = reader.open(split, variant, training, plan.fitted, problem)
-        elif source is None:
-            source = _open(plan, split)
+        if source is None:
+            source = _open_files(plan, split, training) if reader else _open_dataset(plan, split, training)
         self._sources[key] = source
         if len(self._sources) > _CACHED_SOURCES:
             del self._sources[next(iter(self._sources))]
@@ -124,41 +86,48 @@ class Data:
         self._non_test = self._source.everything()
         self._carved_test: Positions | None = None
         if "test" not in self._own and len(self._source):
-            self._non_test, self._carved_test = self._source.cut(self._non_test, NON_TEST_PORTION)
+            self._non_test, self._carved_test = self._source.cut(self._non_test, _NON_TEST_PORTION)
 
     @property
     def num_classes(self) -> int | None:
+        """The count of classes, if the data has classes."""
         return self._source.num_classes
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """What makes new data into inputs as the test split's are made. It is saved with a model."""
-        found = self.train.parts[0].source.preprocessing
-        return found | ({"transforms": self.plan.splits["test"].transforms_as_data()} if "kind" in found else {})
+        """The preprocessor and the test split's transforms, as a model stores them to read new data."""
+        source = self.train.parts[0].source
+        if source.preprocessor is None:
+            return source.preprocessing
+        return source.preprocessing | {"transforms": self.plan.splits["test"].transforms_as_data()}
 
     @property
-    def train_labels(self) -> NDArray[Any] | None:
+    def train_labels(self) -> Indices | None:
+        """The class of each training item, if the data has classes."""
         labels = self._source.labels
         return None if labels is None else labels[self._train_and_val[0].indices]
 
     @cached_property
     def train(self) -> Split:
+        """The items that train."""
         return self._split("train", self._train_and_val[0])
 
     @cached_property
     def val(self) -> Split:
+        """The items that choose among epochs and trials."""
         return self._held_out("val", self._train_and_val[1], self._train_and_val[0])
 
     @cached_property
     def refit(self) -> Split:
         """The training split together with the validation split."""
         train, val = self._train_and_val
-        return self._split(
-            "train", *([Part(train.source, self._non_test)] if val.source is train.source else [train, val])
-        )
+        if val.source is train.source:
+            return self._split("train", Part(train.source, self._non_test))
+        return self._split("train", train, val)
 
     @cached_property
     def test(self) -> Split:
+        """The items that score the final models. Without a test split of its own, a fixed fifth of the data."""
         if self._carved_test is not None:
             return self._held_out("test", Part(self._source, self._carved_test), *self._train_and_val)
         source = self._cache.open(self.plan, "test")
@@ -173,20 +142,20 @@ class Data:
             source = self._cache.open(self.plan, "val")
             if len(source) and not self._stands_in_for_another(source):
                 return Part(self._source, self._non_test), Part(source, source.everything())
-        train, val = self._source.cut(self._non_test, portion if portion < 1 else TRAIN_PORTION)
+        train, val = self._source.cut(self._non_test, portion if portion < 1 else _TRAIN_PORTION)
         return Part(self._source, train), Part(self._source, val)
 
     def _folded(self, folds: int) -> tuple[Part, Part]:
-        """Fold 0 validates on the last part. In time, each fold trains on what came before its part."""
+        """Return this fold's two parts. Fold 0 validates on the last; in time order, only what came before trains."""
         source = self._source
-        parts = folds + source.in_time_order
+        parts = folds + 1 if source.in_time_order else folds
         upto, later = source.cut(self._non_test, (parts - self._fold) / parts)
         train = source.cut(self._non_test, (parts - self._fold - 1) / parts)[0]
         val = upto[len(train) :] if isinstance(upto, range) else np.setdiff1d(upto, train)
         return Part(source, train if source.in_time_order else np.union1d(train, later)), Part(source, val)
 
     def _stands_in_for_another(self, val: Source) -> bool:
-        """A data set that ignores its mode, or knows only two, answers "val" with its training or its test items."""
+        """Tell whether a data set has answered "val" with its training or test items, as one with fewer modes does."""
         if hold_the_same(val, self._source):
             return True
         try:
@@ -195,11 +164,11 @@ class Data:
             return False
 
     def _held_out(self, name: str, part: Part, *seen: Part) -> Split:
-        """Return a split for scoring, without the twins of the images that train the model or choose its epoch."""
-        kept = without_twins((part.source, part.indices), [(other.source, other.indices) for other in seen])
+        """Return a split for scoring, without duplicates of the images that train the model or choose its epoch."""
+        kept = _without_duplicates(part, seen)
         if (count := len(part.indices)) == len(kept):
             return self._split(name, part)
-        copies = f"are copies of training {'or validation ' * (name == 'test')}images"
+        copies = f"are copies of {'training or validation' if name == 'test' else 'training'} images"
         if len(kept):
             twins = f"{count - len(kept)} of the {count} {name} images {copies}, and are left out of the score"
             return replace(self._split(name, Part(part.source, kept)), twins=twins)
@@ -217,7 +186,7 @@ class Data:
             return Split(tuple(Part(p.source.prepared(self._source, training), p.indices) for p in parts), plan)
 
     def _why_empty(self, name: str) -> ConfigError:
-        """Blame the key that has left a split without items, if one has."""
+        """Return the error for a split without items, at the key that has emptied it, if one has."""
         train, count = self.plan.splits["train"], len(self._non_test)
         deciding = {"train_portion": train.settings.train_portion, "folds": train.settings.folds}
         for key, value in deciding.items():
@@ -225,3 +194,79 @@ class Data:
                 return refusal(train.node[key].origin, f"{value} leaves the {name} split empty, out of {count} items")
         message = f"the {name} split is empty; the training data has {len(self._source)} items"
         return refusal(self.plan.splits[name].node.origin, message)
+
+
+def _open_files(plan: DataPlan, split: str, training: Source | None) -> Source:
+    """Read a split with a built-in reader."""
+    reader = plan.reader(split)
+    assert reader is not None
+    try:
+        with blame(plan.splits[split].node):
+            request = ReadRequest(
+                split=split,
+                problem=plan.problem or Classification(),
+                transforms=plan.splits["train"].transforms,
+                training=training,
+                trained=from_stored(plan.fitted),
+                has_models_transforms=plan.has_models_transforms,
+            )
+            return reader.open(request)
+    except ConfigError as error:
+        if not plan.fitted:
+            raise
+        raise refusal(error.problems[0].origin, f"{error.problems[0].message}\n  {_OTHER_PROBLEM_ADVICE}") from error
+
+
+def _open_dataset(plan: DataPlan, split: str, training: Source | None) -> Source:
+    """Build a published or a user's data set. One that takes a `preprocessor` gets any that is fitted already."""
+    node, arguments = plan.splits[split].node, plan.splits[split].arguments
+    try:
+        with blame(node):
+            fitted: Preprocessor | None = None
+            if _takes_preprocessor(plan, split):
+                fitted = from_stored(plan.fitted) if training is None else training.preprocessor
+            if fitted and not is_built_in(type(fitted)):
+                arguments = arguments | {"preprocessor": fitted}
+            # Seeded, so that a data set which makes up or shuffles its items is the same in every process.
+            with PrivateRandomness(derive_seed("dataset", split)).active():
+                dataset = plan.source(**arguments)
+            return _as_source(dataset, split)
+    except ConfigError as error:
+        if split == "train" or arguments.get("mode") != split:
+            raise
+        others = tuple(name for name in plan.own_splits if name != split)
+        advice = f"if it has no such split, declare `splits = {others}` in its class"
+        raise refusal(node.origin, f"with mode '{split}': {error.problems[0].message}; {advice}") from error
+
+
+def _takes_preprocessor(plan: DataPlan, split: str) -> bool:
+    return "preprocessor" in signature_of(plan.source) and "preprocessor" not in plan.splits[split].arguments
+
+
+def _as_source(dataset: Any, split: str) -> Source:
+    if isinstance(dataset, ArrayDataset):
+        images, labels = map(torch.from_numpy, dataset.read(split))
+        return array_source(images, labels, dataset.num_classes, dataset.class_names())
+    is_plain = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
+    if is_plain and len(dataset.tensors) == 2 and not isinstance(dataset, Dataset):
+        source = array_source(dataset.tensors[0], dataset.tensors[1], getattr(dataset, "num_classes", None))
+        if own := own_preprocessor(dataset):
+            source.preprocessor, source.class_names = own, list(map(str, getattr(dataset, "classes", ())))
+        return source
+    if hasattr(dataset, "__getitem__") or not hasattr(dataset, "data_loader"):
+        return ItemSource(dataset)
+    # Splitting and resuming need single items, so a loader's own batches are not used as they are.
+    loader = dataset.data_loader
+    if hasattr(loader, "dataset") and hasattr(loader.dataset, "__len__"):
+        return ItemSource(loader.dataset)
+    inputs, targets = (torch.cat([torch.as_tensor(part) for part in parts]) for parts in zip(*loader, strict=True))
+    return array_source(inputs, targets)
+
+
+def _without_duplicates(held_out: Part, seen: Sequence[Part]) -> Positions:
+    """Return the held-out positions whose image equals no seen one, since a score on those measures only memory."""
+    if held_out.source.fingerprints is None or data_preparation() == FIRST:
+        return held_out.indices
+    known = [part.source.fingerprints[part.indices] for part in seen if part.source.fingerprints is not None]
+    is_seen = np.isin(held_out.source.fingerprints[held_out.indices], np.concatenate([np.zeros(0, np.uint64), *known]))
+    return np.asarray(held_out.indices)[~is_seen]

@@ -1,81 +1,163 @@
-"""Transforms that treat every image alike. Like all built-in ones, they work on a whole batch at once.
+"""`BatchTransform`, which changes images together with their targets, and the transforms that need no randomness."""
 
-Getting numbers onto a device without making the host wait for it.
-"""
-
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Literal, TypeVar, final
 
+import numpy as np
 import torch
+from PIL import Image
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from vega.config.binding import Count, Positive
-from vega.errors import InputError
+from vega.datasets.tensors import as_float, constant, map_members, members
+from vega.errors import InputError, SettingError
 
 Size = Count | Annotated[list[Count], Field(min_length=1, max_length=2)]
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor to a device. Only a copy from pinned memory to a GPU may still be under way on return."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def constant(values: Any, like: Tensor) -> Tensor:
-    """Return numbers as a tensor of another's type and device, which must not be changed.
-
-    Making such a tensor on a GPU waits for all the work that is queued there, so each is made only once.
-    """
-    return _constant(tuple(values) if isinstance(values, list) else values, like.dtype, like.device)
-
-
-@lru_cache(maxsize=256)
-def _constant(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device=device)
+Geometry = Literal["none", "absolute", "relative", "stretch", "unknown"]
+Targets = TypeVar("Targets")  # a batch's targets: a tensor, or tensors in nested mappings and lists
+UNLESS_UNRELATED = "If the target does not lie on the image, set `move_targets: false` in the dataset section"
+_DO_IT_YOURSELF = f"leave it out, and transform the image and its target together in the data set. {UNLESS_UNRELATED}"
+_COORDINATE_KEY = re.compile(r"box|keypoint|landmark|polygon|^points?$", re.IGNORECASE)
+_MOST_COORDINATES = 6  # in a row for a point or a box, with perhaps a class and a score
 
 
 class BatchTransform(ABC):
-    """Takes images as (item, channel, row, column), either bytes or floats."""
+    """Changes a batch of images, and moves the targets that lie on them, such as masks, in the same way.
 
-    draws: ClassVar[int] = 0  # how many random numbers it needs for each image
-    draws_on_host: ClassVar[bool] = False  # whether it wants them there, even when the images are on a GPU
-    moves_pixels = False  # if it does, a mask must be moved too
-    moves_any_size = False  # whether it counts in parts of a side, so that it suits a mask of another resolution
+    Register a subclass as `ClassType.TRANSFORM`; the arguments of its constructor are its keys. Images come as
+    (item, channel, row, column), in bytes or floats, and must not be changed in place. All randomness comes from
+    `uniform`, so that an image's result depends neither on its batch nor on the process that loads it.
+    """
+
+    draws: int = 0
+    """How many random numbers it needs for each image."""
+    draws_on_host: bool = False
+    """Whether it wants those numbers on the CPU, even when the images are on a GPU."""
+    geometry: Geometry = "unknown"
+    """How it moves pixels, which decides what happens to a target that lies on the image.
+
+    - "none": it changes only values, so targets stay as they are.
+    - "absolute": it counts in pixels, as a crop does, so a mask must be as large as its image.
+    - "relative": it counts in fractions of a side, as a flip does, so a mask may have any resolution.
+    - "stretch": it scales the whole image, so a mask of another size, and coordinates from 0 to 1, stay true.
+    - "unknown": such targets are refused.
+    """
 
     @abstractmethod
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
-        """`uniform` holds `draws` numbers from [0, 1) for each image."""
+        """Return the changed images. `uniform` holds a row of `draws` numbers from [0, 1) for each."""
 
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
-        """Move floats that lie on the images as the images are moved, with 0 for whatever comes from outside."""
+        """Move maps of floats as the images are moved, with 0 for whatever comes from outside, and change no value.
+
+        With `nearest`, values must not be blended. Override this if a call interpolates, fills or recolours.
+        """
         return self(maps, uniform)
 
     def for_evaluation(self) -> "BatchTransform | None":
-        """Return what stands in for this transform on validation and test data."""
+        """Return the deterministic transform that replaces this one on validation, test and new data, if any does."""
         return None if self.draws else self
 
+    def describe(self) -> str:
+        """Name the transform in a message."""
+        return type(self).__name__
 
-def as_float(images: Tensor) -> Tensor:
-    return images.float().div_(255) if images.dtype == torch.uint8 else images
+    @final
+    def apply(self, images: Tensor, targets: Targets, uniform: Tensor) -> tuple[Tensor, Targets]:
+        """Return the changed images and their targets. Raises SettingError for a target that cannot follow."""
+        changed = self(images, uniform)
+        return changed, self.move_targets(targets, uniform, images.shape, changed.shape)
+
+    def move_targets(self, targets: Targets, uniform: Tensor, before: torch.Size, after: torch.Size) -> Targets:
+        """Return the targets as they lie on the changed images. `before` and `after` are the shapes of the images."""
+        moves_nothing = self.geometry == "none" or (self.geometry == "stretch" and before == after)
+        if moves_nothing or len(before) != 4 or not may_lie_on_the_image(targets, before[0]):
+            return targets
+        if self.geometry == "unknown":
+            raise SettingError(
+                "transforms",
+                f"{self.describe()} may move the image, and the mask or boxes in the target cannot follow it. If it "
+                "only changes values, give it the attribute `moves_pixels = False`. If it moves pixels, make it a "
+                f"vega.BatchTransform that states its `geometry`, or {_DO_IT_YOURSELF}",
+            )
+        for key, member in members(targets):
+            if _COORDINATE_KEY.search(key):
+                self.check_coordinates(member, f"the target's '{key}'")
+        moved: Targets = map_members(targets, lambda member: self._move_target(member, uniform, before))
+        return moved
+
+    def check_coordinates(self, coordinates: object, description: str) -> None:
+        """Raise SettingError unless points or boxes stay true as they are. No transform moves coordinates."""
+        if not (self.geometry == "stretch" and isinstance(coordinates, Tensor) and (coordinates.abs() <= 1).all()):
+            raise self._cannot_follow(description)
+
+    def _move_target(self, target: object, uniform: Tensor, images: torch.Size) -> object:
+        count, channels, rows, columns = images
+        if not _is_spatial(target, count):
+            return target
+        if not isinstance(target, Tensor) or len(target) != count:
+            raise self._cannot_follow("a target that is not stacked into one tensor for the batch")
+        if target.shape[-2:] == (rows, columns):
+            return self._move_map(target, uniform, channels)
+        if target.dim() == 4 and target.shape[1:3] == (rows, columns):  # channels last, as in NumPy's images
+            return self._move_map(target.movedim(3, 1), uniform, channels).movedim(1, 3)
+        described = f"a target of {' x '.join(map(str, target.shape[1:]))} values"
+        if target.shape[-1] <= _MOST_COORDINATES:
+            self.check_coordinates(target, f"{described}, which look like points or boxes,")
+        if self.geometry == "stretch":  # the target still covers the whole image, at a size of its own
+            return target
+        if self.geometry == "relative" and target.shape[-2] * columns == target.shape[-1] * rows:
+            return self._move_map(target, uniform, channels)
+        raise self._cannot_follow(f"{described} for an image of {rows} x {columns} pixels")
+
+    def _move_map(self, target: Tensor, uniform: Tensor, image_channels: int) -> Tensor:
+        """Give each pixel its nearest neighbour's value, so that no class is invented, and 0 from outside the image."""
+        rows, columns = target.shape[-2:]
+        maps = target.reshape(len(target), -1, rows, columns)
+        # The pixels' numbers are moved instead of their values, which may be of any type and too large for a float.
+        dtype = torch.float32 if rows * columns < 2**24 else torch.float64
+        numbers = torch.arange(1, rows * columns + 1, dtype=dtype, device=target.device).view(1, 1, rows, columns)
+        origins = self.move(numbers.expand(len(target), -1, -1, -1), uniform.to(dtype), nearest=True).long()
+        values = torch.cat([maps.new_zeros(*maps.shape[:2], 1), maps.flatten(2)], 2)
+        moved = values.gather(2, origins.flatten(2).expand(-1, maps.shape[1], -1)).unflatten(2, origins.shape[2:])
+        if target.is_floating_point() and target.dim() == 4 and maps.shape[1] == image_channels:
+            blended = self.move(maps.float(), uniform, nearest=False).to(target.dtype)
+            moved = torch.where(_are_masks(maps).view(-1, 1, 1, 1), moved, blended)
+        return torch.reshape(moved, (*target.shape[:-2], *moved.shape[2:]))
+
+    def _cannot_follow(self, target: str) -> SettingError:
+        reason = f"{self.describe()} moves the image, and {target} cannot follow it; {_DO_IT_YOURSELF}"
+        return SettingError("transforms", reason)
 
 
-def like(result: Tensor, images: Tensor) -> Tensor:
-    """Return a float result in the type that `images` came in."""
-    return result.round_().clamp_(0, 255).byte() if images.dtype == torch.uint8 else result
+def may_lie_on_the_image(targets: object, count: int) -> bool:
+    """Tell whether the targets of `count` items are more than classes or rows of numbers, which no movement changes."""
+    return any(_is_spatial(member, count) or _COORDINATE_KEY.search(key) for key, member in members(targets))
 
 
-def pair(size: int | list[int]) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (size[0], size[-1])
+def _is_spatial(member: object, count: int) -> bool:
+    if isinstance(member, Tensor | np.ndarray):
+        is_stacked = member.ndim > 0 and len(member) == count
+        return member.ndim > (2 if is_stacked else 1)
+    return isinstance(member, Image.Image)
+
+
+def _are_masks(maps: Tensor) -> Tensor:
+    """Tell masks from pictures, which are resampled as the image is. A mask has whole numbers or is mostly flat."""
+    is_whole = (maps == maps.round()).flatten(1).all(1)
+    is_flat = (maps[..., 1:] == maps[..., :-1]).flatten(1).float().mean(1) > 0.5
+    return is_whole | is_flat | maps.isnan().flatten(1).any(1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToTensor(BatchTransform):
     """Scale bytes to floats from 0 to 1. Added at the end of a list that lacks it."""
+
+    geometry = "none"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         return as_float(images)
@@ -88,6 +170,8 @@ class Normalize(BatchTransform):
     mean: float | list[float]
     std: Positive | list[Positive]
     inplace: bool = False
+
+    geometry = "none"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         images = as_float(images)
@@ -106,7 +190,7 @@ class Resize(BatchTransform):
     interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
     antialias: bool = True
 
-    moves_pixels = True
+    geometry = "stretch"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         if (size := self._size_for(images)) == images.shape[2:]:
@@ -135,7 +219,7 @@ class CenterCrop(BatchTransform):
 
     size: Size
 
-    moves_pixels = True
+    geometry = "absolute"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         margins: list[int] = []
@@ -151,7 +235,7 @@ class ResizedCenterCrop(BatchTransform):
 
     size: Size
 
-    moves_pixels = True
+    geometry = "absolute"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         return self.move(images, uniform, nearest=False)
@@ -161,22 +245,35 @@ class ResizedCenterCrop(BatchTransform):
         return CenterCrop(size=self.size)(larger, uniform)
 
 
-def with_margin(side: int) -> int:
-    """Return the side from which crops of this one are usually taken: 256 for 224."""
-    return round(side * 8 / 7)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Grayscale(BatchTransform):
     """Keep only the brightness, in one channel or in three equal ones."""
 
     num_output_channels: Literal[1, 3] = 1
 
+    geometry = "none"
+
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         return like(brightness(images.float()), images).repeat(1, self.num_output_channels, 1, 1)
 
 
 def brightness(images: Tensor) -> Tensor:
+    """Return the luma of float images, as one channel."""
     if images.shape[1] != 3:
         return images.mean(1, keepdim=True)
     return torch.einsum("nchw,c->nhw", images, constant([0.299, 0.587, 0.114], images)).unsqueeze(1)
+
+
+def like(result: Tensor, images: Tensor) -> Tensor:
+    """Return a float result in the type that `images` came in."""
+    return result.round_().clamp_(0, 255).byte() if images.dtype == torch.uint8 else result
+
+
+def pair(size: int | list[int]) -> tuple[int, int]:
+    """Return a size that is given as one number or two as rows and columns."""
+    return (size, size) if isinstance(size, int) else (size[0], size[-1])
+
+
+def with_margin(side: int) -> int:
+    """Return the side from which crops of this one are usually taken: 256 for 224."""
+    return round(side * 8 / 7)

@@ -1,18 +1,22 @@
-"""Writing a first pipeline for a user's data, which is what `vega init` does."""
+"""Writing the first pipeline for a user's data: choosing the kind of data, and filling in the file."""
 
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin
 from vega.config.reader import parse, parse_scalar
+from vega.datasets.images.listing import images_in
 from vega.datasets.plan import plan_data
 from vega.datasets.splits import Data, SourceCache
+from vega.datasets.tables.click_files import is_click_log
 from vega.errors import InputError
-from vega.presets.data import Draft, Setting, draft_for
+from vega.presets import Draft, Setting
+from vega.presets.images import draft_for_images
+from vega.presets.tables import Options, draft_for_click_log, draft_for_tables, tables_by_split
 from vega.storage.files import write_text
 
 _TRIALS = 12
@@ -60,7 +64,8 @@ def write_starter(
         raise InputError(f"cannot write {file}: its folder does not exist")
     draft = None
     try:
-        draft = draft_for(_existing(data), target, test and _existing(test), dict(map(_read_assignment, assignments)))
+        options = dict(map(_read_assignment, assignments))
+        draft = _draft_for(_existing(data), target, _existing(test) if test else None, options)
         _try_reading(draft)
     except InputError as error:
         raise InputError(_with_advice(error, draft.guessed_target if draft else None)) from error
@@ -71,8 +76,29 @@ def write_starter(
     return draft.about
 
 
-def _read_assignment(assignment: str) -> tuple[str, Any]:
-    """Only a list is read as YAML, since values such as `,` and `%d/%m/%Y` are not valid there."""
+def _draft_for(data: Path, target: str | None, test: Path | None, options: Options) -> Draft:
+    """Tell what kind of data this is, and draft for it. `test` and `options` replace what is found."""
+    files = sorted(path for path in data.iterdir() if path.is_file()) if data.is_dir() else [data]
+    if data.is_dir() and next(images_in(str(data)), None):
+        draft = draft_for_images(data)
+    elif any(map(is_click_log, files)):
+        draft = draft_for_click_log(data, files)
+    else:
+        tables = tables_by_split(data, files) if data.is_dir() else {"train": data}
+        if test:
+            tables.pop("test", None)
+        draft = draft_for_tables(tables, target, options)
+    settings = {setting.key: setting for setting in draft.dataset}
+    if test:
+        settings["test"] = Setting("test", {"data_path": test})
+    for key, value in options.items():
+        if key != "ignore" or key not in settings:  # the survey has joined that list with its own
+            settings[key] = Setting(key, value)
+    return replace(draft, dataset=list(settings.values()))
+
+
+def _read_assignment(assignment: str) -> tuple[str, object]:
+    """Read `key=value`. Only a list is read as YAML, since values such as `,` and `%d/%m/%Y` are not valid there."""
     key, equals, text = assignment.partition("=")
     if not equals:
         raise InputError(f"--set {assignment}: expected KEY=VALUE")
@@ -93,7 +119,7 @@ def _try_reading(draft: Draft) -> None:
     with raising() as diagnostics:
         plan = plan_data(Node.of(section, Origin()), diagnostics)
     assert plan is not None
-    if section["type"] != "Criteo":  # which could take hours to convert
+    if draft.is_quick_to_read:
         data = Data(plan, SourceCache())
         sources = [split.parts[0].source for split in (data.train, data.val, data.test)]
         if sources[0].objections:
@@ -110,20 +136,20 @@ def _with_advice(error: InputError, guessed_target: str | None) -> str:
 def _pipeline_text(draft: Draft, home: Path) -> str:
     batches = max(1, draft.items // draft.batch_size)
     epochs = min(max(_SEARCH_STEPS // batches, 3), 20)
-    final_epochs = min(max(_FINAL_STEPS // batches, 1 if draft.kind == "click log" else 10), 60)
+    final_epochs = min(max(_FINAL_STEPS // batches, draft.least_final_epochs), 60)
     dataset, given = list(draft.dataset), {setting.key for setting in draft.dataset}
     search_trainer = f"epochs: {epochs}" + (f", max_train_steps: {_SEARCH_STEPS}" if batches > _SEARCH_STEPS else "")
     how, final_dataset, final_trainer = "for longer", "", f"epochs: {final_epochs}"
     is_small = draft.items < _FEW_ITEMS and not given & {"val", "train_portion", "folds"}
-    if is_small and draft.kind == "table of classes":
+    if is_small and draft.when_small == "folds":
         # Such a table is soon overfitted, so the winner trains for just as long as it did when it won.
         epochs = min(max(_FOLD_STEPS // batches, 5), 30)
         dataset.append(Setting("folds", _FOLDS, "with so few rows, each of them validates once"))
         search_trainer = f"epochs: {epochs}, valid_interval: {epochs}"
         how, final_dataset, final_trainer = "on all the rows of the folds", ", folds: 1", "refit: true"
-    elif is_small and draft.kind == "images":
+    elif is_small and draft.when_small == "refit":
         how, final_trainer = "for longer and on the validation images too", f"{final_trainer}, refit: true"
-    elif draft.kind == "table of classes":
+    elif draft.keeps_epoch_by_loss:
         final_trainer += ", perfs_cmp_key: loss"
     return _TEMPLATE.format(
         about=draft.about,
@@ -140,16 +166,13 @@ def _pipeline_text(draft: Draft, home: Path) -> str:
 
 def _line(setting: Setting, home: Path) -> str:
     value = _with_paths_as_text(setting.value, home)
-    text = value if value in _BARE_WORDS else json.dumps(value, ensure_ascii=not _is_printable(value))
+    is_printable = json.dumps(value, ensure_ascii=False).isprintable()
+    text = value if value in _BARE_WORDS else json.dumps(value, ensure_ascii=not is_printable)
     return f"    {setting.key}: {text}" + (f"    # {setting.comment}" if setting.comment else "")
 
 
-def _is_printable(value: Any) -> bool:
-    return json.dumps(value, ensure_ascii=False).isprintable()
-
-
-def _with_paths_as_text(value: Any, home: Path | None) -> Any:
-    """A path below the pipeline's folder is written from there, so that the two can be moved together."""
+def _with_paths_as_text(value: object, home: Path | None) -> object:
+    """Turn paths into text. One below the pipeline's folder `home` is relative, so that the two can move together."""
     if isinstance(value, dict):
         return {key: _with_paths_as_text(member, home) for key, member in value.items()}
     if isinstance(value, Path):

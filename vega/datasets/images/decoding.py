@@ -1,23 +1,25 @@
-"""One image file to an array of a set size, upright and without transparency.
+"""Decoding an image file to an array of a set size, as a viewer would show it: upright, opaque and in 8 bits.
 
-Bringing deep and transparent images to the opaque 8-bit form in which a viewer would show them.
+A "deep" image is one with more than 8 bits for each value.
 """
 
 import math
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vega.datasets.base import FIRST, data_preparation
+from vega.datasets.images.listing import SUFFIXES
+from vega.datasets.preprocessor import Preprocessor, RawInput, StoredPreprocessing
 from vega.errors import InputError
 
 Levels = tuple[float, float]  # the values that are shown as black and as white
@@ -29,27 +31,133 @@ _STRAY_SHARE = 1e-4  # of an image's pixels, such as a sensor's hot ones
 _FAR_OUT = 8  # times the range that nine in ten images keep to
 _LIGHT = 200  # a brightness that is hard to tell from a white ground
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-MAX_PIXELS = 150_000_000
+_MAX_PIXELS = 150_000_000
 _MOST_THREADS = 16  # more gain little, since each needs Python's lock between Pillow's calls
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit of our own
 
-def is_deep(image: Image.Image) -> bool:
+
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    """The size and the tones to which image files are decoded."""
+
+    rows: int
+    columns: int
+    crop: bool = False  # keep the proportions and cut off the ends, rather than squeeze
+    version: int = field(default_factory=data_preparation)
+    levels: Levels | None = None  # of the data set's deep images
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the sizing's keys of a model's preprocessing."""
+        stored: dict[str, object] = {"rows": self.rows, "columns": self.columns, "crop": self.crop}
+        if self.version != FIRST:
+            stored["version"] = self.version
+        if self.levels:
+            stored["levels"] = list(self.levels)
+        return stored
+
+
+@dataclass(frozen=True)
+class ImagePreprocessor(Preprocessor):
+    """Decodes image files to the size and the channels of the training images."""
+
+    sizing: Sizing
+    channels: int
+    classes: list[str] | None = None
+
+    kind = "images"
+    placeholder = "IMAGES"
+    suffixes = SUFFIXES
+    needs_transforms = True
+
+    def read(self, source: RawInput) -> Iterator[NDArray[np.uint8]]:
+        assert isinstance(source, Path)
+        yield decode(source, self.sizing, self.channels)[None]
+
+    def to_json(self) -> dict[str, object]:
+        classes = {} if self.classes is None else {"classes": self.classes}
+        return {**classes, "channels": self.channels, **self.sizing.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: StoredPreprocessing) -> Self:
+        sizing = {key: stored[key] for key in ("rows", "columns", "crop")}
+        sizing |= {"version": stored.get("version", FIRST), "levels": stored.get("levels")}
+        return super().from_json({**stored, "sizing": sizing})
+
+
+def decode(path: Path, sizing: Sizing, channels: int) -> NDArray[np.uint8]:
+    """Return an image as (channel, row, column). Raises InputError, naming the file."""
+    with _opened(path) as image:
+        side = max(sizing.rows, sizing.columns)
+        image.draft(None, (2 * side, 2 * side))  # a JPEG decodes several times faster at a fraction of its size
+        if sizing.version == FIRST:
+            picture = _as_in_the_first_version(ImageOps.exif_transpose(image))
+        elif _is_deep(image):
+            picture = _on_a_ground(_in_eight_bits(_deep_values(path, image), sizing.levels))
+        else:
+            picture = _on_a_ground(ImageOps.exif_transpose(image))
+        picture = picture.convert("RGB" if channels == 3 else "L")
+        if picture.size != (size := (sizing.columns, sizing.rows)):
+            fit = ImageOps.fit if sizing.crop else Image.Image.resize
+            picture = fit(picture, size, Image.Resampling.BILINEAR)
+        return np.asarray(picture).reshape(sizing.rows, sizing.columns, channels).transpose(2, 0, 1)
+
+
+def describe_image(path: Path) -> tuple[int, int, bool]:
+    """Return an image's rows and columns and whether it is grey, from its header alone."""
+    with _opened(path) as image:
+        sideways = image.format != "PNG" and image.getexif().get(_ORIENTATION) in _SIDEWAYS
+        columns, rows = image.size[::-1] if sideways else image.size
+        return rows, columns, Image.getmodebase(image.mode) == "L" and image.mode != "P"
+
+
+def deep_extremes(path: Path) -> tuple[float, float] | None:
+    """Return the smallest and largest value of an image of more than 8 bits. Of any other, only the header is read."""
+    with _opened(path) as image:
+        return _extremes(_deep_values(path, image)) if _is_deep(image) else None
+
+
+def decoding_threads() -> int:
+    """Return a thread for each core that this process may use.
+
+    Torch's own count will not do: `torchrun` and `srun` set OMP_NUM_THREADS=1, and one thread cannot feed a GPU.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_THREADS)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > _MAX_PIXELS:
+                raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels")
+            yield image
+    except Exception as error:  # a damaged file can raise anything
+        cause = getattr(error, "strerror", None) or error
+        if isinstance(error, UnidentifiedImageError):
+            cause = "it is not an image in a format that Pillow reads"
+        raise InputError(f"{path}: {cause}") from error
+
+
+def _is_deep(image: Image.Image) -> bool:
     """Tell from its header whether an image has more than 8 bits for each value."""
     return _is_deep_grey(image) or _is_deep_colour(image)
 
 
-def deep_values(image: Image.Image, again: Image.Image) -> NDArray[np.float32]:
-    """Return a deep image's values, upright. `again` is the same file, opened a second time."""
+def _deep_values(path: Path, image: Image.Image) -> NDArray[np.float32]:
+    """Return the values of an image of more than 8 bits, upright."""
     if _is_deep_grey(image):
         return np.asarray(ImageOps.exif_transpose(image), np.float32)
     # Pillow keeps only the high byte of 16-bit colour. Told that the byte order is the other one, it keeps the low.
-    again.tile = [_with_other_byte(tile) for tile in again.tile]  # type: ignore[attr-defined]
-    high, low = (np.asarray(ImageOps.exif_transpose(half), np.float32) for half in (image, again))
+    with Image.open(path) as again:
+        again.tile = [_with_other_byte(tile) for tile in again.tile]
+        high, low = (np.asarray(ImageOps.exif_transpose(half), np.float32) for half in (image, again))
     return high * 256 + low
 
 
-def extremes(values: NDArray[np.float32]) -> tuple[float, float]:
+def _extremes(values: NDArray[np.float32]) -> tuple[float, float]:
     """Return the smallest and the largest value, leaving out opacity, a few stray pixels and marks for "no data"."""
     colours = values[..., :3] if values.ndim == 3 else values
     measured = colours[(np.abs(colours) < _HUGE) & ~np.isin(colours, _NO_DATA)]
@@ -75,16 +183,16 @@ def _end_of_range(largest: float) -> float:
     return 2.0 ** math.ceil(math.log2(largest)) if largest > 0 else 1.0
 
 
-def in_eight_bits(values: NDArray[np.float32], levels: Levels | None) -> Image.Image:
-    """Without levels from its data set, an image is judged by its own values."""
-    black, white = levels or levels_for([extremes(values)])
+def _in_eight_bits(values: NDArray[np.float32], levels: Levels | None) -> Image.Image:
+    """Scale deep values to bytes. Without levels from its data set, an image is scaled by its own values."""
+    black, white = levels or levels_for([_extremes(values)])
     scaled = np.nan_to_num((values.clip(black, white) - black) / (white - black) * 255)
     if values.ndim == 3:
         scaled[..., 3:] = values[..., 3:] / 257  # opacity always fills its range
     return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
 
 
-def on_a_ground(image: Image.Image) -> Image.Image:
+def _on_a_ground(image: Image.Image) -> Image.Image:
     """Lay a transparent image on white, or on black if most of what it shows is nearly white itself."""
     if not image.has_transparency_data:
         return image
@@ -94,11 +202,13 @@ def on_a_ground(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, ground), image)
 
 
-def as_in_the_first_version(image: Image.Image) -> Image.Image:
+def _as_in_the_first_version(image: Image.Image) -> Image.Image:
     """Return the image as the models of version 1 were trained on it."""
     if _is_deep_grey(image):
         values = np.asarray(image, np.float32)
-        top = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        top = 65535
+        if image.mode == "F":
+            top = 1 if values.max() <= 1 else 255
         return Image.fromarray((values / top * 255).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -122,98 +232,3 @@ def _with_other_byte(tile: Any) -> Any:
     mode = _raw_mode(tile)[:-1] + _OTHER_BYTE[_raw_mode(tile)[-1]]
     parts = (*tile[:3], mode if isinstance(tile[3], str) else (mode, *tile[3][1:]))
     return tuple.__new__(type(tile), parts)  # a named tuple since Pillow 11, and a plain one before
-
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit of our own
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sizing:
-    """How files become arrays. A model stores this, so that new images are decoded as its own were."""
-
-    rows: int
-    columns: int
-    crop: bool = False  # keep the proportions and cut off the ends, rather than squeeze
-    version: int = field(default_factory=data_preparation)
-    levels: Levels | None = None  # of the data set's deep images
-
-    @classmethod
-    def stored(cls, preprocessing: Mapping[str, Any]) -> "Sizing | None":
-        """Return the sizing in a model's preprocessing, or None if that gives no size of images."""
-        if preprocessing.get("kind") != "images" or "rows" not in preprocessing:
-            return None
-        size = {key: preprocessing[key] for key in ("rows", "columns", "crop")}
-        return cls(**size, version=FIRST).with_tones_of(preprocessing)
-
-    def with_tones_of(self, preprocessing: Mapping[str, Any]) -> "Sizing":
-        """Return this size with the version and the levels that a preprocessing names, if it does."""
-        levels = preprocessing.get("levels")
-        version = preprocessing.get("version", self.version)
-        return replace(self, version=version, levels=(levels[0], levels[1]) if levels else self.levels)
-
-    def to_json(self) -> dict[str, Any]:
-        stored: dict[str, Any] = {"rows": self.rows, "columns": self.columns, "crop": self.crop}
-        if self.version != FIRST:
-            stored["version"] = self.version
-        return stored | ({"levels": list(self.levels)} if self.levels else {})
-
-
-def decode(path: Path, sizing: Sizing, channels: int) -> NDArray[np.uint8]:
-    """Return (channel, row, column). Raises InputError, naming the file."""
-    with _opened(path) as image:
-        side = max(sizing.rows, sizing.columns)
-        image.draft(None, (2 * side, 2 * side))  # a JPEG decodes several times faster at a fraction of its size
-        if sizing.version == FIRST:
-            picture = as_in_the_first_version(ImageOps.exif_transpose(image))
-        elif is_deep(image):
-            picture = on_a_ground(in_eight_bits(_deep_values(path, image), sizing.levels))
-        else:
-            picture = on_a_ground(ImageOps.exif_transpose(image))
-        picture = picture.convert("RGB" if channels == 3 else "L")
-        if picture.size != (size := (sizing.columns, sizing.rows)):
-            fit = ImageOps.fit if sizing.crop else Image.Image.resize
-            picture = fit(picture, size, Image.Resampling.BILINEAR)
-        return np.asarray(picture).reshape(sizing.rows, sizing.columns, channels).transpose(2, 0, 1)
-
-
-def describe_image(path: Path) -> tuple[int, int, bool]:
-    """Return rows, columns and whether it is grey, from the header alone."""
-    with _opened(path) as image:
-        sideways = image.format != "PNG" and image.getexif().get(_ORIENTATION) in _SIDEWAYS
-        columns, rows = image.size[::-1] if sideways else image.size
-        return rows, columns, Image.getmodebase(image.mode) == "L" and image.mode != "P"
-
-
-def deep_extremes(path: Path) -> tuple[float, float] | None:
-    """Return the smallest and largest value of an image of more than 8 bits. Of any other, only the header is read."""
-    with _opened(path) as image:
-        return extremes(_deep_values(path, image)) if is_deep(image) else None
-
-
-def decoding_threads() -> int:
-    """Return a thread for each core that this process may use.
-
-    Torch's own count will not do: `torchrun` and `srun` set OMP_NUM_THREADS=1, and one thread cannot feed a GPU.
-    """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_THREADS)
-
-
-def _deep_values(path: Path, image: Image.Image) -> NDArray[np.float32]:
-    with Image.open(path) as again:
-        return deep_values(image, again)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            yield image
-    except Exception as error:  # a damaged file can raise anything
-        unknown = isinstance(error, UnidentifiedImageError)
-        cause = (
-            "it is not an image in a format that Pillow reads" if unknown else getattr(error, "strerror", None) or error
-        )
-        raise InputError(f"{path}: {cause}") from error

@@ -1,15 +1,27 @@
-"""A folder for each class, with or without `train`, `val` and `test` folders above them."""
+"""Reading images from a folder for each class, with or without `train`, `val` and `test` folders above them."""
 
+import hashlib
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypeVar
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
 
 from vega.config.binding import Count
 from vega.datasets.augmentations import RandomCrop, RandomResizedCrop
-from vega.datasets.base import FIRST, FileDataset, Preprocessing, data_preparation
-from vega.datasets.images.decoding import Sizing
+from vega.datasets.base import FIRST, data_preparation
+from vega.datasets.chain import Transform
+from vega.datasets.images import decoding
+from vega.datasets.images.decoding import ImagePreprocessor, Levels, Sizing
 from vega.datasets.images.listing import (
     Listing,
     find_label_file,
@@ -18,11 +30,16 @@ from vega.datasets.images.listing import (
     list_labelled_images,
     split_folder,
 )
-from vega.datasets.images.source import ImageFiles
-from vega.datasets.sources import Source
+from vega.datasets.sources import DIGESTED_ITEMS, ArraySource, FileDataset, ReadRequest, RowSource, Source
+from vega.datasets.tensors import digest_of
 from vega.datasets.transforms import CenterCrop, Resize, pair, with_margin
-from vega.errors import SettingError
-from vega.problems.base import ProblemType
+from vega.errors import InputError, SettingError
+from vega.storage import cache
+
+_Result = TypeVar("_Result")
+_VERSION = 2  # of what is cached
+_FILES_AT_ONCE = 64
+_MOST_FILES_NAMED = 5  # in an error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +50,9 @@ class ClassificationDataset(FileDataset):
     channels: Literal[1, 3] = 3
     cached: bool = True
 
-    def defaults(self, split: str) -> dict[str, Any]:
+    preprocessor_type = ImagePreprocessor
+
+    def defaults(self, split: str) -> dict[str, object]:
         if split != "train":
             return {"batch_size": 256 if self.image_size <= 64 else 64}
         mean, std = self._statistics()
@@ -43,35 +62,16 @@ class ClassificationDataset(FileDataset):
     def has_split(self, split: str) -> bool:
         return split_folder(self._root, "train") is not None and self._folder(split) is not None
 
-    def variant(self, transforms: Sequence[Any]) -> Sizing | None:
-        """Images are decoded to the size that the first resizing asks for, or else stay as they are.
+    def variant(self, transforms: Sequence[Transform]) -> Sizing | None:
+        return sizing_for(transforms)
 
-        All must be equally large to be batched. A long image is squeezed, so that its ends count as well, unless the
-        transforms themselves ask for its middle.
-        """
-        keeps_the_middle = data_preparation() == FIRST
-        for transform, following in itertools.pairwise([*transforms, None]):
-            if isinstance(transform, RandomResizedCrop):
-                side = with_margin(max(pair(transform.size)))
-                return Sizing(rows=side, columns=side, crop=keeps_the_middle)
-            if isinstance(transform, Resize):
-                rows, columns = pair(transform.size)
-                keeps_proportions = isinstance(transform.size, int) or len(transform.size) == 1
-                crop = keeps_proportions and (keeps_the_middle or isinstance(following, CenterCrop))
-                return Sizing(rows=rows, columns=columns, crop=crop)
-            if isinstance(transform, CenterCrop | RandomCrop):  # it counts in the image's own pixels
-                break
-        return None
-
-    def open(
-        self, split: str, variant: Sizing | None, training: Source | None, fitted: Preprocessing, problem: ProblemType
-    ) -> Source:
-        if split == "train" and not self._folder("train") and (other := self._folder("val") or self._folder("test")):
+    def open(self, request: ReadRequest[ImagePreprocessor]) -> Source:
+        is_training = request.split == "train"
+        if is_training and not self._folder("train") and (other := self._folder("val") or self._folder("test")):
             raise SettingError("data_path", f"{self._root} has the split '{other.name}', but no 'train'")
-        known = training.preprocessing if training else fitted
-        listing = self._listing(split, known.get("classes") or None)
-        images = ImageFiles(listing, Sizing.stored(fitted) or variant, fitted.get("channels", self.channels), known)
-        return images.opened(self.cached)
+        known = request.training.preprocessor if request.training else request.trained
+        classes = known.classes if isinstance(known, ImagePreprocessor) else None
+        return _ImageFiles(self._listing(request.split, classes or None), request, self.channels).opened(self.cached)
 
     def _listing(self, split: str, classes: Sequence[str] | None) -> Listing:
         return list_images(self._folder(split) or self._root, classes)
@@ -88,7 +88,7 @@ class ClassificationDataset(FileDataset):
     def _batch_size(self) -> int:
         return 32
 
-    def _augmentation(self) -> list[dict[str, Any]]:
+    def _augmentation(self) -> list[dict[str, object]]:
         side, larger, flip = self.image_size, with_margin(self.image_size), {"type": "RandomHorizontalFlip"}
         if data_preparation() == FIRST:
             return [{"type": "Resize", "size": [larger] * 2}, {"type": "RandomCrop", "size": side}, flip]
@@ -129,9 +129,184 @@ class Imagenet(ClassificationDataset):
     def _batch_size(self) -> int:
         return 64
 
-    def _augmentation(self) -> list[dict[str, Any]]:
+    def _augmentation(self) -> list[dict[str, object]]:
         jitter = {"type": "ColorJitter", "brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.2}
         return [{"type": "RandomResizedCrop", "size": self.image_size}, {"type": "RandomHorizontalFlip"}, jitter]
 
     def _statistics(self) -> tuple[list[float], list[float]]:
         return ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]) if self.channels == 3 else ([0.449], [0.226])
+
+
+def sizing_for(transforms: Sequence[Transform]) -> Sizing | None:
+    """Return the size that the first resizing asks for, to which images are decoded, or None if they stay as they are.
+
+    All must be equally large to be batched. A long image is squeezed, so that its ends count as well, unless the
+    transforms themselves ask for its middle.
+    """
+    keeps_the_middle = data_preparation() == FIRST
+    for transform, following in itertools.pairwise([*transforms, None]):
+        if isinstance(transform, RandomResizedCrop):
+            side = with_margin(max(pair(transform.size)))
+            return Sizing(rows=side, columns=side, crop=keeps_the_middle)
+        if isinstance(transform, Resize):
+            rows, columns = pair(transform.size)
+            keeps_proportions = isinstance(transform.size, int) or len(transform.size) == 1
+            crop = keeps_proportions and (keeps_the_middle or isinstance(following, CenterCrop))
+            return Sizing(rows=rows, columns=columns, crop=crop)
+        if isinstance(transform, CenterCrop | RandomCrop):  # it counts in the image's own pixels
+            break
+    return None
+
+
+class EncodedImages(RowSource):
+    """A source that decodes images as they are needed. A subclass says where each image is."""
+
+    preprocessor: ImagePreprocessor
+
+    def _choose_decoding(
+        self, request: ReadRequest[ImagePreprocessor], channels: int, classes: list[str] | None
+    ) -> None:
+        """Set the preprocessor. Where nothing asks for a size, all images must be as large as the first."""
+        trained, sizing = request.trained, sizing_for(request.transforms)
+        is_inherited = trained is not None and request.has_models_transforms
+        if trained and is_inherited:
+            sizing, channels = trained.sizing, trained.channels
+        self._is_resized = sizing is not None
+        if sizing is None:
+            rows, columns, _ = decoding.describe_image(self._image(0))
+            sizing = Sizing(rows=rows, columns=columns)
+        known = request.training.preprocessor if request.training else trained
+        if isinstance(known, ImagePreprocessor) and known.sizing.version != FIRST:
+            sizing = replace(sizing, version=known.sizing.version, levels=known.sizing.levels)
+        if not (request.training or is_inherited or sizing.levels or sizing.version == FIRST):
+            sizing = replace(sizing, levels=self._measure_levels())
+        self.preprocessor = ImagePreprocessor(sizing, channels, classes)
+
+    def _decode(self, row: int) -> NDArray[np.uint8]:
+        return decoding.decode(self._image(row), self.preprocessor.sizing, self.preprocessor.channels)
+
+    def _require_same_size(self, row: int) -> None:
+        if self._is_resized:
+            return
+        first, (rows, columns, _) = self.preprocessor.sizing, decoding.describe_image(self._image(row))
+        if (rows, columns) != (first.rows, first.columns):
+            raise InputError(
+                f"{self._image(row)}: it has {rows} x {columns} pixels, and the first image {first.rows} x "
+                f"{first.columns}; begin `transforms` with Resize or RandomResizedCrop"
+            )
+
+    @abstractmethod
+    def _image(self, row: int) -> Path:
+        """Return the file of one image."""
+
+    @abstractmethod
+    def _measure_levels(self) -> Levels | None:
+        """Return one black and one white for all deep images, so that a darker image stays darker than another."""
+
+
+def fingerprints_of(images: Iterable[NDArray[np.uint8]]) -> NDArray[np.uint64]:
+    """Return a number for each image, which is the same for equal contents whatever file they came from."""
+    digests = (hashlib.sha1(image.tobytes(), usedforsecurity=False).digest()[:8] for image in images)
+    return np.frombuffer(b"".join(digests), np.uint64)
+
+
+class _ImageFiles(EncodedImages):
+    """The image files of one split."""
+
+    def __init__(self, listing: Listing, request: ReadRequest[ImagePreprocessor], channels: int) -> None:
+        self._listing, self.labels = listing, np.array(listing.labels, np.int64)
+        self.targets, self.num_classes = torch.from_numpy(self.labels), len(listing.classes)
+        try:
+            stamps = (self._image(row).stat() for row in range(len(self)))
+            self._stamps = np.fromiter(((s.st_size, s.st_mtime_ns) for s in stamps), np.dtype((np.int64, 2)), len(self))
+        except OSError as error:
+            raise InputError(f"{error.filename}: {error.strerror}") from error
+        self._files_digest = digest_of([str(listing.folder), listing.names, self._stamps])
+        self._choose_decoding(request, channels, listing.classes)
+
+    def read(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(np.stack([self._decode(row) for row in rows.tolist()]))
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([self.labels, self._stamps[:, 0], *(path.read_bytes() for path in self._sampled_files())])
+
+    def opened(self, may_cache: bool) -> Source:
+        """Decode every image once, if no earlier run has. Raises InputError, naming the files that cannot be read."""
+        sizing = self.preprocessor.sizing
+        shape = (len(self), self.preprocessor.channels, sizing.rows, sizing.columns)
+        key, size = (self._cache_key, shape, sizing), int(np.prod(shape))
+        fits = size <= psutil.virtual_memory().total / 2
+        source: Source = self
+        images: Iterable[NDArray[np.uint8]] = self._for_each(self._checked_image)
+        if may_cache and fits and (cache.prepared_path(key).exists() or size <= cache.free_bytes() / 2):
+            images = pixels = np.memmap(cache.made_once(key, self._decode_all), np.uint8, "c", shape=shape)
+            source = _DecodedImages(self, pixels)
+        listed = cache.made_once((key, "fingerprints"), lambda target: fingerprints_of(images).tofile(target))
+        source.fingerprints = np.fromfile(listed, np.uint64)
+        return source
+
+    @property
+    def _cache_key(self) -> object:
+        return _VERSION, self._files_digest, self._is_resized
+
+    def _measure_levels(self) -> Levels | None:
+        def measure(target: Path) -> None:
+            is_deep = any(map(decoding.deep_extremes, self._sampled_files()))
+            found = self._for_each(lambda row: decoding.deep_extremes(self._image(row)))
+            target.write_text(json.dumps(decoding.levels_for(found) if is_deep else None))
+
+        try:
+            levels = json.loads(cache.made_once((self._cache_key, "levels"), measure).read_bytes())
+        except InputError:  # decoding comes next, and names all the damaged files
+            return None
+        return (levels[0], levels[1]) if levels else None
+
+    def _decode_all(self, target: Path) -> None:
+        with target.open("wb") as file:
+            for image in self._for_each(self._checked_image):
+                file.write(image.tobytes())
+
+    def _checked_image(self, row: int) -> NDArray[np.uint8]:
+        self._require_same_size(row)
+        return np.ascontiguousarray(self._decode(row))
+
+    def _for_each(self, handle: Callable[[int], _Result | None]) -> Iterator[_Result]:
+        """Yield a result for each image, made in threads. Raises one InputError that names several bad files."""
+        errors: dict[int, InputError] = {}
+
+        def attempt(row: int) -> _Result | None:
+            try:
+                return handle(row)
+            except InputError as error:
+                errors[row] = error
+                return None
+
+        with ThreadPoolExecutor(decoding.decoding_threads()) as pool:
+            for start in range(0, len(self), _FILES_AT_ONCE):
+                results = list(pool.map(attempt, range(start, min(start + _FILES_AT_ONCE, len(self)))))
+                yield from (result for result in results if result is not None and not errors)
+                if len(errors) > _MOST_FILES_NAMED:
+                    break
+        if errors:
+            named = "".join(f"\n  {errors[row]}" for row in sorted(errors)[:_MOST_FILES_NAMED])
+            more = "\n  and more" if len(errors) > _MOST_FILES_NAMED else ""
+            raise InputError(f"not every image can be used; mend or remove:{named}{more}")
+
+    def _sampled_files(self) -> Iterator[Path]:
+        return map(self._image, range(0, len(self), len(self) // DIGESTED_ITEMS + 1))
+
+    def _image(self, row: int) -> Path:
+        return self._listing.folder / self._listing.names[row]
+
+
+class _DecodedImages(ArraySource):
+    """The images of one split, decoded into a file that all workers map into memory."""
+
+    def __init__(self, files: _ImageFiles, pixels: NDArray[np.uint8]) -> None:
+        super().__init__(torch.from_numpy(pixels), files.targets, files.num_classes)
+        self._files, self.preprocessor = files, files.preprocessor
+
+    @cached_property
+    def digest(self) -> str:
+        return self._files.digest

@@ -1,7 +1,4 @@
-"""Finding splits, classes and images in a folder, among whatever else it holds.
-
-A flat folder of validation images, whose classes are listed in a text file, as ImageNet is distributed.
-"""
+"""Finding the splits, classes and images in a folder: from class folders, or from a label file as ImageNet has."""
 
 import json
 import os
@@ -12,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from vega.config.diagnostics import suggestion
-from vega.datasets.base import FIRST, SPLITS, data_preparation
-from vega.datasets.holdout import names_split
+from vega.datasets.base import FIRST, SPLITS, data_preparation, names_split
 from vega.errors import InputError, SettingError
 
 # The last two cannot be decoded, but are better named as that than left out in silence.
@@ -22,13 +18,15 @@ SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
 _CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
 _DEEPEST = 20
 _UNLABELLED = re.compile(r"(?<![a-z])(pred|predict|predictions?|inference|unlabell?ed)(?![a-z])", re.IGNORECASE)
-_SUFFIXES = (".txt", ".csv", ".tsv")
-_LARGEST_BYTES = 2**26
+_LABEL_FILE_SUFFIXES = (".txt", ".csv", ".tsv")
+_LABEL_FILE_BYTES = 2**26
 _FORMS = "a line for each image, as in `ILSVRC2012_val_00000001.JPEG n01751748`"
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The image files of one split, each with the number of its class."""
+
     folder: Path
     classes: list[str]
     names: list[str]  # relative to the folder
@@ -36,7 +34,7 @@ class Listing:
 
 
 def split_folder(root: Path, split: str) -> Path | None:
-    """Only a folder of folders counts, so a class may be called `train`, and an unlabelled `test` is left out."""
+    """Return a split's folder. It must hold folders, so a class may be `train`, and an unlabelled `test` is left out."""
     named = (entry for entry in _entries(root) if entry.is_dir() and names_split(entry.name, split))
     found = [entry for entry in named if any(inner.is_dir() for inner in _entries(entry.path))]
     if len(found) > 1:
@@ -47,7 +45,7 @@ def split_folder(root: Path, split: str) -> Path | None:
 
 
 def _refuse_if_it_may_be_a_class(root: Path, folder: os.DirEntry[str], split: str) -> None:
-    """A class such as `train` or `test_tube` may have subfolders too. Taking it for a split would drop the others."""
+    """Refuse a folder such as `test_tube` that may be a class with subfolders. As a split it would hide the others."""
     siblings = [entry for entry in _entries(root) if entry.is_dir() and entry.name != folder.name]
     splits = [entry for entry in siblings if any(names_split(entry.name, name) for name in SPLITS)]
     others = [entry for entry in siblings if entry not in splits and not _UNLABELLED.search(entry.name)]
@@ -64,7 +62,7 @@ def _refuse_if_it_may_be_a_class(root: Path, folder: os.DirEntry[str], split: st
 
 
 def _subfolders(folder: os.DirEntry[str]) -> set[str]:
-    return {folded(entry.name) for entry in _entries(folder.path) if entry.is_dir()}
+    return {_folded(entry.name) for entry in _entries(folder.path) if entry.is_dir()}
 
 
 def flat_folder(root: Path, split: str) -> Path | None:
@@ -76,25 +74,24 @@ def flat_folder(root: Path, split: str) -> Path | None:
     return None
 
 
-def class_finder(classes: Sequence[str]) -> Callable[[str], int | None]:
-    """Return what gives the number of a class's name. If no name is equal, one in another letter case counts."""
-    numbers = {folded(name): n for n, name in enumerate(classes)} | {name: n for n, name in enumerate(classes)}
-    return lambda name: numbers.get(name, numbers.get(folded(name)))
+def _class_finder(classes: Sequence[str]) -> Callable[[str], int | None]:
+    """Return a function from a class's name to its number. If no name is equal, one in another letter case counts."""
+    numbers = {_folded(name): n for n, name in enumerate(classes)} | {name: n for n, name in enumerate(classes)}
+    return lambda name: numbers.get(name, numbers.get(_folded(name)))
 
 
 def list_images(folder: Path, classes: Sequence[str] | None = None) -> Listing:
-    """Each folder in it is a class, and may have folders of its own. `classes` are those that the model knows."""
+    """List a folder in which each subfolder is a class. `classes` are those that the model knows, if there is one."""
     by_class = {entry.name: list(images_in(entry.path)) for entry in _entries(folder) if entry.is_dir()}
     by_class = {name: files for name, files in by_class.items() if files}
     if not by_class or (classes is None and len(by_class) < 2):
         loose = any(entry.name.lower().endswith(SUFFIXES) for entry in _entries(folder))
         held = f"only the class folder '{next(iter(by_class))}'" if by_class else "no class folders with images"
         advice = "; its images lie loose, so their classes are not known" if loose and not by_class else ""
-        raise InputError(
-            f"{folder} has {held}{advice}. Expected a folder for each class, as in {folder / 'cats/1.jpg'}"
-        )
+        example = folder / "cats/1.jpg"
+        raise InputError(f"{folder} has {held}{advice}. Expected a folder for each class, as in {example}")
     known = list(classes or by_class)
-    find_class = class_finder(known)
+    find_class = _class_finder(known)
     names, labels = list[str](), list[int]()
     for name, files in by_class.items():
         if (number := find_class(name)) is None:
@@ -104,14 +101,26 @@ def list_images(folder: Path, classes: Sequence[str] | None = None) -> Listing:
     return Listing(folder, known, names, labels)
 
 
-def images_in(folder: str, depth: int = 0) -> Iterator[str]:
+def images_in(folder: str) -> Iterator[str]:
+    """Yield the paths of the images in a folder and its subfolders, in the order of their names."""
+    return files_in(folder, SUFFIXES)
+
+
+def files_in(folder: str, suffixes: tuple[str, ...], depth: int = 0) -> Iterator[str]:
+    """Yield the paths with these suffixes in a folder and its subfolders, without hidden files and system clutter."""
     if depth > _DEEPEST:
         raise InputError(f"{folder} is more than {_DEEPEST} folders deep; does a link lead in a circle?")
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from images_in(entry.path, depth + 1)
-        elif entry.name.lower().endswith(SUFFIXES):
+            yield from files_in(entry.path, suffixes, depth + 1)
+        elif entry.name.lower().endswith(suffixes):
             yield entry.path
+
+
+def refuse_images(source: object) -> None:
+    """Raise InputError if a model that takes rows has been given a folder or an image."""
+    if isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in SUFFIXES):
+        raise InputError(f"{source} is {'a folder' if source.is_dir() else 'an image'}, and the model takes rows")
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -123,19 +132,15 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def folded(name: str) -> str:
+def _folded(name: str) -> str:
     """Return one spelling for names that differ only in letter case, spaces around them or the form of accents."""
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def find_label_file(folder: Path) -> Path:
     """Look inside the folder, and beside it, for a text file that has `val` in its name."""
-    nearby = sorted([*folder.iterdir(), *folder.parent.iterdir()])
-    found = [
-        path
-        for path in nearby
-        if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and names_split(path.stem, "val")
-    ]
+    nearby = sorted(path for path in (*folder.iterdir(), *folder.parent.iterdir()) if not path.name.startswith("."))
+    found = [path for path in nearby if path.suffix.lower() in _LABEL_FILE_SUFFIXES and names_split(path.stem, "val")]
     if not found:
         advice = f"sort them into class folders, or name a file with {_FORMS}"
         raise SettingError("label_file", f"the images in {folder} lie loose, so their classes are not known; {advice}")
@@ -152,7 +157,7 @@ def list_labelled_images(folder: Path, label_file: Path, classes: Sequence[str])
         written = _in_order(rows, names, label_file, classes)
     else:
         written = _by_name(rows, names, label_file)
-    find_class = class_finder(classes)
+    find_class = _class_finder(classes)
     # Where the classes are named by numbers, a number cannot also stand for a place in their list.
     places = {} if any(name.isdecimal() for name in classes) else {str(n): n for n in range(len(classes))}
     labels = []
@@ -170,8 +175,8 @@ def list_labelled_images(folder: Path, label_file: Path, classes: Sequence[str])
 def _rows(path: Path) -> list[tuple[int, list[str]]]:
     """Return the number and the cells of each line that has any."""
     try:
-        if path.stat().st_size > _LARGEST_BYTES:
-            raise InputError(f"{path} is over {_LARGEST_BYTES // 2**20} MiB, which is too large for a label file")
+        if path.stat().st_size > _LABEL_FILE_BYTES:
+            raise InputError(f"{path} is over {_LABEL_FILE_BYTES // 2**20} MiB, which is too large for a label file")
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
     except OSError as error:
@@ -181,23 +186,21 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
     rows = []
     for number, line in enumerate(text.splitlines(), start=1):
         parts = re.split("[\t,;|]", line)
-        if cells := [cell for part in (parts if len(parts) > 1 else line.split(None, 1)) if (cell := _bare(part))]:
+        if len(parts) == 1:
+            parts = line.split(None, 1)
+        if cells := list(filter(None, (part.strip().strip('"').strip() for part in parts))):
             rows.append((number, cells))
     return rows
 
 
-def _bare(cell: str) -> str:
-    return cell.strip().strip('"').strip()
-
-
 def _by_name(rows: list[tuple[int, list[str]]], names: list[str], path: Path) -> list[tuple[int, str]]:
-    """A line's class is the cell after the image's name, or before it if that is last. A header names no image."""
-    keys = [folded(Path(name).stem) for name in names]
+    """Return each image's line and class, which is the cell after its name, or before it if the name comes last."""
+    keys = [_folded(Path(name).stem) for name in names]
     if len(wanted := set(keys)) < len(keys):
         raise InputError(f"{path} names images without their folders and suffixes, so no two may share such a name")
     written: dict[str, tuple[int, str]] = {}
     for line, cells in rows:
-        listed = [PurePosixPath(folded(cell).replace("\\", "/")) for cell in cells]
+        listed = [PurePosixPath(_folded(cell).replace("\\", "/")) for cell in cells]
         named = [cell.name if cell.name in wanted else cell.stem for cell in listed]
         # Where images are named by numbers, an index or a class may look like one, so a name with a suffix goes first.
         places = sorted(
@@ -216,7 +219,7 @@ def _by_name(rows: list[tuple[int, list[str]]], names: list[str], path: Path) ->
 def _in_order(
     rows: list[tuple[int, list[str]]], names: list[str], path: Path, classes: Sequence[str]
 ) -> list[tuple[int, str]]:
-    """A file of classes alone follows the order of the images' names."""
+    """Return each image's line and class, from a file of classes alone that follows the order of the images' names."""
     if all(label.isdecimal() and label not in classes for _, (label,) in rows):
         # The development kit's ground truth is such a file, and its numbers are not in the order of the class folders.
         raise InputError(f"{path} holds only numbers, which do not say which class folder each means; give {_FORMS}")

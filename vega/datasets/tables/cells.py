@@ -1,7 +1,4 @@
-"""One column's cells as clean text, and errors that point at a cell.
-
-Categories: when two spellings are one value, and when a column has too many values to be of use.
-"""
+"""One column's cells as clean text or as categories, and errors that point at a cell."""
 
 import re
 import unicodedata
@@ -19,9 +16,8 @@ MISSING = ("", "na", "n/a", "n.a.", "nan", "null", "?", "#n/a", "#value!", "#div
 _MOSTLY = 0.8
 TRUTH = {"true": 1, "yes": 1, "1": 1, "false": 0, "no": 0, "0": 0}
 # Letters and other languages' words count only against a column that is known to hold truth values.
-_SHORT_TRUTH = dict.fromkeys(("t", "y", "on", "wahr", "ja", "vrai", "oui"), 1) | dict.fromkeys(
-    ("f", "n", "off", "falsch", "nein", "faux", "non"), 0
-)
+_SHORT_TRUTH = dict.fromkeys(("t", "y", "on", "wahr", "ja", "vrai", "oui"), 1)
+_SHORT_TRUTH |= dict.fromkeys(("f", "n", "off", "falsch", "nein", "faux", "non"), 0)
 _ROWS_TO_JUDGE, _NEARLY_ALL = 20, 0.75
 _INVISIBLE = r"[\x00\u00ad\u200b\ufeff]|\x1b\[[\d;]*m"
 
@@ -54,7 +50,7 @@ def replaced(cells: pl.Series, old: pl.Series, new: pl.Series) -> pl.Series:
 
 
 class Cells:
-    """A column of a sheet.
+    """A column of a sheet, with each view of its cells worked out on first use.
 
     `missing` are the words for a missing cell. `has_keys` says whether the user has a `dataset` section in which
     advice about keys can be followed, as is not so for new rows.
@@ -69,6 +65,7 @@ class Cells:
 
     @property
     def has_single_values(self) -> bool:
+        """Whether each cell is one value, and not a list, a record or bytes."""
         return not self.raw.dtype.is_nested() and self.raw.dtype not in (pl.Binary, pl.Object)
 
     @cached_property
@@ -76,7 +73,7 @@ class Cells:
         """The cells as text, without the spaces around them."""
         if not self.has_single_values:
             what = "lists or records" if self.raw.dtype.is_nested() else "bytes or objects"
-            fix = "; list it under `ignore`" * self._has_keys
+            fix = "; list it under `ignore`" if self._has_keys else ""
             raise InputError(f"{self.sheet.source}: column '{self.name}' holds {what}, not single values{fix}")
         return self.raw if self._at_once is not None else self.raw.cast(pl.String).str.strip_chars()
 
@@ -92,6 +89,7 @@ class Cells:
 
     @cached_property
     def has_commas(self) -> bool:
+        """Whether any cell has a comma in it."""
         return self._at_once is None and self.contains(",")
 
     def contains(self, part: str) -> bool:
@@ -128,7 +126,7 @@ class Cells:
 
     @cached_property
     def keys(self) -> pl.Series:
-        """The cells as categories."""
+        """The cells in the spelling in which categories are compared."""
         return for_each_value(self.text, spelt_alike)
 
     @cached_property
@@ -139,6 +137,7 @@ class Cells:
 
     @property
     def is_empty(self) -> bool:
+        """Whether every cell is missing."""
         return not (self.own_numbers if self.raw.dtype.is_numeric() else self.text).count()
 
     def refuse(self, bad: pl.Series, reason: str, by_keys: str = "") -> None:
@@ -206,7 +205,7 @@ def _tidied(keys: pl.Series) -> pl.Series:
 
 
 def _meanings(keys: pl.Series, truth: dict[str, int]) -> list[str | int | Decimal]:
-    """Also equal are 2101 and 02101, 1.5 and 1,50, and words joined by a space, a hyphen or an underscore."""
+    """Return what each key means. 2101 equals 02101, 1.5 equals 1,50, and a space equals a hyphen or an underscore."""
     meanings: list[str | int | Decimal] = []
     for key in _tidied(keys):
         if key in truth:

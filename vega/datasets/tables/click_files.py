@@ -1,12 +1,10 @@
-"""Converting click logs to rows of fixed size, a chunk at a time.
-
-Finding where a click log keeps its label, counts and categories, by their names or by their places.
-"""
+"""Reading Criteo's click log, as text or TFRecords, into rows of a fixed size, and those into a network's inputs."""
 
 import errno
 import io
 import itertools
 import json
+import math
 import re
 import zlib
 from collections import Counter
@@ -14,17 +12,22 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+from vega.datasets.images.listing import refuse_images
+from vega.datasets.preprocessor import Preprocessor, RawInput
 from vega.datasets.tables import tfrecord
-from vega.datasets.tables.click_rows import CATEGORIES, COUNTS, ROW
 from vega.errors import InputError
 from vega.storage.files import unzipped
 
-FIELDS = 1 + COUNTS + CATEGORIES
+COUNTS, CATEGORIES = 13, 26
+# A missing count is NaN, and a missing category 0.
+ROW = np.dtype([("label", "<i4"), ("counts", "<f4", COUNTS), ("hashes", "<u4", CATEGORIES)])
+Rows = NDArray[np.void]  # of the type ROW
+_FIELDS = 1 + COUNTS + CATEGORIES
 _SEPARATORS = "\t,;|"
 _MOST_ABOVE = 10  # lines of a title and a header
 _VALUE = re.compile(r"[-+]?\d[\d.]*(e[-+]?\d+)?|[0-9a-f]{8}", re.IGNORECASE)
@@ -42,76 +45,33 @@ _ORIGINAL_ROW = re.compile(r"[01](\t-?\d*){13}(\t([0-9a-f]{8})?){26}\s*")
 
 
 @dataclass(frozen=True)
-class TextLayout:
-    """How the lines of a click log are laid out."""
+class CriteoPreprocessor(Preprocessor):
+    """Takes the logarithms of a click log's counts, and turns each hash into one of `buckets` codes."""
 
-    separator: str
-    lines_above: int
-    width: int  # the cells of a row; any further ones must be empty
-    cells: Sequence[int | None]  # the cell of each field; the first is the label's, or None if there is none
+    buckets: int
 
+    kind = "criteo"
+    placeholder = "CLICKS.txt"
 
-def text_layout(top: Sequence[str]) -> TextLayout | None:
-    """Return the layout that a file's first lines show, or None if no row of values is among them."""
-    separator = max(_SEPARATORS, key=lambda separator: sum(line.count(separator) for line in top))
-    rows = [[cell.strip(' "') for cell in line.split(separator)] for line in top]
-    first = next((number for number, row in enumerate(rows[:_MOST_ABOVE]) if _holds_values(row)), None)
-    if first is None:
-        return None
-    above, rows = rows[:first], [row for row in rows[first:] if any(row)]
-    for header in above:
-        places = field_places(header)
-        cells: dict[int, int] = {places[name]: cell for cell, name in enumerate(header) if name in places}
-        if (
-            cells.keys() == set(range(1, FIELDS))
-            and header[0] not in places
-            and all(row[0] in ("0", "1") for row in rows)
-        ):
-            cells[0] = 0  # a label of some other name
-        if cells.keys() >= set(range(1, FIELDS)):
-            width = max(cell for cell, name in enumerate(header, start=1) if name)
-            return TextLayout(separator, first, width, [cells.get(field) for field in range(FIELDS)])
-    # A row without its label has one cell less. If it ends in a separator, only its first hash comes too early.
-    width = Counter(map(len, rows)).most_common(1)[0][0]
-    is_shifted = not any(row[-1] for row in rows) and any(_HASH.fullmatch(row[COUNTS]) for row in rows if row[COUNTS:])
-    if width == FIELDS - 1 or is_shifted:
-        return TextLayout(separator, first, FIELDS - 1, [None, *range(FIELDS - 1)])
-    return TextLayout(separator, first, FIELDS, range(FIELDS))
+    def read(self, source: RawInput) -> Iterator[NDArray[np.float32]]:
+        refuse_images(source)
+        if not isinstance(source, Path):
+            raise InputError("the model was trained on a click log, and takes a file of such rows")
+        return map(self.encode, _read_rows(source, needs_labels=False))
 
-
-def field_places(names: Collection[str]) -> dict[str, int]:
-    """Return the field that each known name stands for. Writers count from 0 or 1, and some carry on from 14."""
-    counts, categories = (
-        {name: int(match[1]) for name in names if (match := pattern.fullmatch(name))}
-        for pattern in (_COUNT_NAME, _CATEGORY_NAME)
-    )
-    base = 0 if 0 in (*counts.values(), *categories.values()) else 1
-    carried_on = max(categories.values(), default=0) >= CATEGORIES + base
-    places = {name: 0 for name in names if name.lower() in _LABEL_NAMES}
-    places |= {name: number - base + 1 for name, number in counts.items()}
-    return places | {name: number - base + 1 + COUNTS * (not carried_on) for name, number in categories.items()}
-
-
-def _holds_values(row: Sequence[str]) -> bool:
-    """A row with a bad cell counts too, so that it is named in an error and not passed over as a title."""
-    filled = [cell for cell in row if cell]
-    is_numbered_header = len(filled) > 2 and filled == [str(number) for number in range(len(filled))]
-    return len(row) > 2 and not is_numbered_header and sum(bool(_VALUE.fullmatch(c)) for c in filled) > len(filled) / 2
-
-
-def read_rows(path: Path, needs_labels: bool = True) -> Iterator[Any]:
-    """Yield a file's rows, a chunk at a time. Unless it `needs_labels`, rows that have none get 0."""
-    with _opened(path) as file:
-        is_records = tfrecord.starts_one(file.peek(12))
-        yield from _from_records(file, path, needs_labels) if is_records else _from_text(file, path, needs_labels)
+    def encode(self, rows: Rows) -> NDArray[np.float32]:
+        """Return a network's inputs for rows of the log."""
+        counts, hashes = np.nan_to_num(rows["counts"]), rows["hashes"]
+        codes = np.where(hashes == 0, 0, 1 + hashes % (self.buckets - 1))
+        return np.concatenate([np.sign(counts) * np.log1p(np.abs(counts)), codes], 1, dtype=np.float32)
 
 
 def convert(files: Sequence[Path], target: Path) -> None:
     """Write the rows of all the files to one file of fixed-size rows."""
     with target.open("wb") as output:
         for path in files:
-            with _naming_faults(path):
-                for rows in read_rows(path):
+            with _as_input_errors(path):
+                for rows in _read_rows(path):
                     output.write(rows.tobytes())
         if not output.tell():
             raise InputError(f"{files[0]} holds no rows of a label, {COUNTS} counts and {CATEGORIES} categories")
@@ -119,7 +79,7 @@ def convert(files: Sequence[Path], target: Path) -> None:
 
 def has_labels(path: Path) -> bool:
     """Tell whether a file may have labels. What is no click log at all is named as such when it is read."""
-    layout = text_layout(_top_lines(path) or [])
+    layout = _text_layout(_top_lines(path) or [])
     return layout is None or layout.cells[0] is not None
 
 
@@ -129,39 +89,99 @@ def is_click_log(path: Path) -> bool:
     return top is None or any(map(_ORIGINAL_ROW.fullmatch, top))
 
 
+@dataclass(frozen=True)
+class _TextLayout:
+    """How the lines of a click log are laid out."""
+
+    separator: str
+    lines_above: int
+    width: int  # the cells of a row; any further ones must be empty
+    cells: Sequence[int | None]  # the cell of each field; the first is the label's, or None if there is none
+
+
+def _text_layout(top: Sequence[str]) -> _TextLayout | None:
+    """Return the layout that a file's first lines show, or None if no row of values is among them."""
+    separator = max(_SEPARATORS, key=lambda separator: sum(line.count(separator) for line in top))
+    rows = [[cell.strip(' "') for cell in line.split(separator)] for line in top]
+    first = next((number for number, row in enumerate(rows[:_MOST_ABOVE]) if _holds_values(row)), None)
+    if first is None:
+        return None
+    above, rows = rows[:first], [row for row in rows[first:] if any(row)]
+    for header in above:
+        places = _field_places(header)
+        cells: dict[int, int] = {places[name]: cell for cell, name in enumerate(header) if name in places}
+        lacks_only_the_label = cells.keys() == set(range(1, _FIELDS))
+        if lacks_only_the_label and header[0] not in places and all(row[0] in ("0", "1") for row in rows):
+            cells[0] = 0  # a label of some other name
+        if cells.keys() >= set(range(1, _FIELDS)):
+            width = max(cell for cell, name in enumerate(header, start=1) if name)
+            return _TextLayout(separator, first, width, [cells.get(field) for field in range(_FIELDS)])
+    # A row without its label has one cell less. If it ends in a separator, only its first hash comes too early.
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    is_shifted = not any(row[-1] for row in rows) and any(_HASH.fullmatch(row[COUNTS]) for row in rows if row[COUNTS:])
+    if width == _FIELDS - 1 or is_shifted:
+        return _TextLayout(separator, first, _FIELDS - 1, [None, *range(_FIELDS - 1)])
+    return _TextLayout(separator, first, _FIELDS, range(_FIELDS))
+
+
+def _field_places(names: Collection[str]) -> dict[str, int]:
+    """Return the field that each known name stands for. Writers count from 0 or 1, and some carry on from 14."""
+    counts, categories = (
+        {name: int(match[1]) for name in names if (match := pattern.fullmatch(name))}
+        for pattern in (_COUNT_NAME, _CATEGORY_NAME)
+    )
+    base = 0 if 0 in (*counts.values(), *categories.values()) else 1
+    offset = 0 if max(categories.values(), default=0) >= CATEGORIES + base else COUNTS
+    places = {name: 0 for name in names if name.lower() in _LABEL_NAMES}
+    places |= {name: number - base + 1 for name, number in counts.items()}
+    return places | {name: number - base + 1 + offset for name, number in categories.items()}
+
+
+def _holds_values(row: Sequence[str]) -> bool:
+    """Tell a row of values from a title. One with a bad cell counts too, so that it is named in an error."""
+    filled = [cell for cell in row if cell]
+    is_numbered_header = len(filled) > 2 and filled == [str(number) for number in range(len(filled))]
+    return len(row) > 2 and not is_numbered_header and sum(bool(_VALUE.fullmatch(c)) for c in filled) > len(filled) / 2
+
+
+def _read_rows(path: Path, needs_labels: bool = True) -> Iterator[Rows]:
+    """Yield a file's rows, a chunk at a time. Unless it `needs_labels`, rows that have none get 0."""
+    with _opened(path) as file:
+        is_records = tfrecord.is_tfrecord(file.peek(12))
+        yield from _from_records(file, path, needs_labels) if is_records else _from_text(file, path, needs_labels)
+
+
 def _top_lines(path: Path) -> list[str] | None:
     """Return the first lines of a file of any kind, or None if it is of TFRecords."""
     with _opened(path) as file:
         data = file.read(2**16)
-    return (
-        None
-        if tfrecord.starts_one(data)
-        else data.decode(json.detect_encoding(data), "replace").splitlines()[:_TOP_LINES]
-    )
+    if tfrecord.is_tfrecord(data):
+        return None
+    return data.decode(json.detect_encoding(data), "replace").splitlines()[:_TOP_LINES]
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedReader]:
-    with _naming_faults(path), path.open("rb") as file:
+    with _as_input_errors(path), path.open("rb") as file:
         yield unzipped(file)
 
 
 @contextmanager
-def _naming_faults(path: Path) -> Iterator[None]:
+def _as_input_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path}: byte 0x{error.object[error.start]:02x} is not valid text; save it as UTF-8"
-        ) from error
+        byte = error.object[error.start]
+        raise InputError(f"{path}: byte 0x{byte:02x} is not valid text; save it as UTF-8") from error
     except (OSError, EOFError, zlib.error) as error:
         if getattr(error, "errno", None) == errno.ENOSPC:
             raise InputError(f"the disk is too full to keep {path} converted; set XDG_CACHE_HOME to another") from error
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _from_text(file: io.BufferedReader, path: Path, needs_labels: bool) -> Iterator[Any]:
-    text, line, layout = io.TextIOWrapper(file, json.detect_encoding(file.peek(4))), 1, None
+def _from_text(file: io.BufferedReader, path: Path, needs_labels: bool) -> Iterator[Rows]:
+    text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+    line, layout = 1, None
     while chunk := text.read(_CHUNK_BYTES):
         chunk = (chunk + text.readline(_LONGEST_LINE)).lstrip("\ufeff").rstrip("\x1a").removesuffix("\n")
         lines = pl.DataFrame({"text": chunk.split("\n")}).with_row_index("line", line)
@@ -185,17 +205,16 @@ def _from_text(file: io.BufferedReader, path: Path, needs_labels: bool) -> Itera
         yield _rows([column.replace("", None) for column in columns], layout.cells, f"{path}:", lines["line"])
 
 
-def _checked_layout(top: list[str], path: Path, needs_labels: bool) -> TextLayout:
-    if (layout := text_layout(top)) is None:
-        raise InputError(
-            f"{path}: none of its first lines is a row of a label, {COUNTS} counts and {CATEGORIES} hashes"
-        )
+def _checked_layout(top: list[str], path: Path, needs_labels: bool) -> _TextLayout:
+    if (layout := _text_layout(top)) is None:
+        row = f"a row of a label, {COUNTS} counts and {CATEGORIES} hashes"
+        raise InputError(f"{path}: none of its first lines is {row}")
     if needs_labels and layout.cells[0] is None:
-        raise InputError(f"{path}: its rows have no label, or lack one of their {FIELDS} cells")
+        raise InputError(f"{path}: its rows have no label, or lack one of their {_FIELDS} cells")
     return layout
 
 
-def _rows(columns: list[pl.Series], cells: Sequence[int | None], file: str, numbers: Any) -> Any:
+def _rows(columns: list[pl.Series], cells: Sequence[int | None], file: str, numbers: pl.Series | range) -> Rows:
     """Convert a column of text for each field. `cells` and `numbers` say where each column and row is in the file."""
 
     def refuse(field: int, bad: pl.Series, reason: str) -> None:
@@ -211,11 +230,8 @@ def _rows(columns: list[pl.Series], cells: Sequence[int | None], file: str, numb
         is_hash = field > COUNTS
         values = column.str.to_integer(base=16, strict=False) if is_hash else column.cast(pl.Float32, strict=False)
         if (bad := column.is_not_null() & ~values.is_finite().fill_null(False)).any():
-            refuse(
-                field,
-                bad & ~column.str.to_lowercase().is_in(_MISSING),
-                "not a hexadecimal hash" if is_hash else "not a count",
-            )
+            reason = "not a hexadecimal hash" if is_hash else "not a count"
+            refuse(field, bad & ~column.str.to_lowercase().is_in(_MISSING), reason)
         if is_hash:
             rows["hashes"][:, field - COUNTS - 1] = values.fill_null(0).to_numpy().astype(np.uint32)
         else:
@@ -229,10 +245,11 @@ def _rows(columns: list[pl.Series], cells: Sequence[int | None], file: str, numb
     return rows
 
 
-def _from_records(file: io.BufferedReader, path: Path, needs_labels: bool) -> Iterator[Any]:
-    examples, first, positions = tfrecord.examples(file, path), 1, dict[str, int]()
+def _from_records(file: io.BufferedReader, path: Path, needs_labels: bool) -> Iterator[Rows]:
+    examples, first = tfrecord.examples(file, path), 1
+    positions: dict[str, int] = {}
     while chunk := list(itertools.islice(examples, _CHUNK_RECORDS)):
-        cells: list[list[str | None]] = [[None] * len(chunk) for _ in range(FIELDS)]
+        cells: list[list[str | None]] = [[None] * len(chunk) for _ in range(_FIELDS)]
         if not (names := set().union(*chunk)) <= positions.keys():
             positions = _positions(positions.keys() | names, path, needs_labels)
         if 0 not in positions.values():
@@ -240,32 +257,29 @@ def _from_records(file: io.BufferedReader, path: Path, needs_labels: bool) -> It
         for row, example in enumerate(chunk):
             for name, values in example.items():
                 if len(values) > 1:
-                    raise InputError(
-                        f"{path}, record {first + row}: '{name}' has {len(values)} values; a record is one row"
-                    )
+                    place = f"{path}, record {first + row}"
+                    raise InputError(f"{place}: '{name}' has {len(values)} values; a record is one row")
                 if values and (index := positions[name]) >= 0:
                     cells[index][row] = _as_cell(values[0], index)
-        yield _rows(
-            [pl.Series(column, dtype=pl.String) for column in cells],
-            range(FIELDS),
-            f"{path}, record ",
-            range(first, first + len(chunk)),
-        )
+        columns = [pl.Series(column, dtype=pl.String) for column in cells]
+        yield _rows(columns, range(_FIELDS), f"{path}, record ", range(first, first + len(chunk)))
         first += len(chunk)
 
 
 def _as_cell(value: bytes | float, index: int) -> str | None:
     if isinstance(value, bytes):
         return value.decode(errors="replace") or None
-    return None if value != value else f"{int(value) % 2**32:x}" if index > COUNTS else str(value)
+    if math.isnan(value):
+        return None
+    return f"{int(value) % 2**32:x}" if index > COUNTS else str(value)
 
 
 def _positions(names: set[str], path: Path, needs_labels: bool) -> dict[str, int]:
     """Return each feature's place in a row, or -1 if it has none."""
-    places = field_places(names)
+    places = _field_places(names)
     fields = set(places.values())
     has_both = any(0 < field <= COUNTS for field in fields) and any(field > COUNTS for field in fields)
-    if not has_both or max(fields) >= FIELDS or (needs_labels and 0 not in fields):
+    if not has_both or max(fields) >= _FIELDS or (needs_labels and 0 not in fields):
         have = ", ".join(sorted(names)[:8])
         raise InputError(f"{path}: expected the features label, I1 to I13 and C1 to C26, but its records have {have}")
     return dict.fromkeys(names, -1) | places

@@ -1,21 +1,16 @@
-"""A sheet's columns as typed values, in the form that they show or in one that a model has stored.
-
-How a column was written in the training table. It is stored with the model, and further tables are read by it.
-"""
+"""Reading a sheet's columns as typed values, in the form that they show or in one that a model has stored."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import polars as pl
-from pydantic import TypeAdapter, ValidationError
 
 from vega.datasets.tables import dates
 from vega.datasets.tables.cells import MISSING, TRUTH, Cells
 from vega.datasets.tables.numerals import OTHER_MARK, PERCENT, Numerals, is_currency
 from vega.datasets.tables.sheet import Sheet
-from vega.errors import InputError
 
 _BY_KEYS = "list it under `missing`, or list the column under `categorical`"
 _DAYS_AROUND = 3650  # so far from the training dates, a number is still taken for a spreadsheet's date
@@ -24,7 +19,7 @@ _LARGEST = 1e150  # the square of a larger number overflows, and with it the col
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
-    """The form of one column. Dates count in days since 1970.
+    """How one column was written in the training table. Dates count in days since 1970.
 
     The kind `unrecorded` is a number or a date of a model that stores no forms, so each file has to show its own.
     """
@@ -36,9 +31,6 @@ class Form:
     # The range of the values. It only ever decides between two readings of a cell.
     least: float | None = None
     most: float | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 CATEGORY, UNRECORDED = Form(kind="category"), Form(kind="unrecorded")
@@ -52,32 +44,15 @@ class Layout:
     target: Form = UNRECORDED
     classes: list[str] = field(default_factory=list)
 
-    def to_json(self) -> dict[str, Any]:
-        """Return the layout's part of a model's preprocessing."""
-        forms = {name: form.to_json() for name, form in self.inputs.items()}
-        answers = {"classes": self.classes} if self.classes else {"target_form": self.target.to_json()}
-        return {"order": list(self.inputs), "forms": forms, **answers}
+    @property
+    def numeric(self) -> list[str]:
+        """The names of the inputs that are numbers or dates."""
+        return [name for name, form in self.inputs.items() if form != CATEGORY]
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
-        """Return the layout that a model's preprocessing describes."""
-        forms = dict.fromkeys(stored.get("numeric", ()), UNRECORDED.to_json())
-        forms |= dict.fromkeys(stored.get("categorical", ()), CATEGORY.to_json()) | stored.get("forms", {})
-        classes = stored.get("classes", [])
-        try:
-            # The order is stored apart, since tools may sort a JSON file's keys.
-            inputs = {name: forms[name] for name in stored["order"]}
-            target = CATEGORY.to_json() if classes else stored.get("target_form", UNRECORDED.to_json())
-            return _LAYOUT.validate_python({"inputs": inputs, "target": target, "classes": classes})
-        except KeyError as error:
-            raise InputError(f"the model's `preprocessing` is damaged: it lacks {error}") from error
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"][1:]))
-            raise InputError(f"the model's `preprocessing` is damaged at '{place}': {first['msg']}") from error
-
-
-_LAYOUT = TypeAdapter(Layout)
+    @property
+    def class_keys(self) -> list[str]:
+        """The classes as cells are compared, so that a class such as `Average` is not taken for a row of totals."""
+        return [name.lower() for name in self.classes]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +128,8 @@ class Columns:
         unit, units = form.unit or "", self._units(name, values)
         if units is None and unit != PERCENT:
             return values
-        units = pl.Series([""]).new_from_index(0, len(values)).set(values.is_null(), None) if units is None else units
+        if units is None:
+            units = pl.repeat("", len(values), eager=True).set(values.is_null(), None)
         for other in units.drop_nulls().unique(maintain_order=True):
             if {other, unit} == {"", PERCENT}:
                 values = self._with_percent_settled(cells, values, (units == other).fill_null(False), form)
@@ -163,7 +139,7 @@ class Columns:
         return values
 
     def _with_percent_settled(self, cells: Cells, values: pl.Series, differs: pl.Series, form: Form) -> pl.Series:
-        """25% may have been 25 or 0.25 where it had no sign. It is converted if only one fits the training values."""
+        """Convert between 25% and a bare 25 or 0.25, if only one of the two readings fits the training values."""
         scaled = values * 100 if form.unit == PERCENT else values / 100
         fitting = [reading for reading in (values, scaled) if _is_within(reading.filter(differs), form).all()]
         if len(fitting) == 1:
@@ -188,8 +164,9 @@ class Columns:
         return values, mark
 
     def _decimal_mark(self, name: str, form: Form | None) -> str | None:
-        """A column's own cells decide, then its stored form, and then the other columns."""
-        numerals, stored = self._numerals_of(name), form and form.decimal
+        """Return a column's decimal mark, by its own cells, or else its stored form, or else the other columns."""
+        numerals = self._numerals_of(name)
+        stored = form.decimal if form else None
         if len(numerals.marks) > 1 or numerals.marks == {stored}:
             return stored or "."
         if numerals.marks:
@@ -204,7 +181,7 @@ class Columns:
         return mark
 
     def _mark_since_training(self, name: str, stored: str) -> str:
-        """The stored mark holds, unless the columns that had it in training all show that this file has the other."""
+        """Return the stored mark, unless the columns that had it in training all show that this file has the other."""
         alike = [other for other, form in self._forms.items() if form.decimal == stored]
         marks = self._marks_of(alike)
         if len(marks) > 1:
@@ -226,7 +203,7 @@ class Columns:
 
     @cached_property
     def _marks_in_use(self) -> set[str]:
-        """A quoted decimal comma in a file of commas says nothing about the columns that were not quoted."""
+        """The decimal marks that the columns show. A comma in a file of commas says nothing about unquoted cells."""
         return self._marks_of(list(self.sheet.columns)) - {self.sheet.separator or ""}
 
     def _marks_of(self, names: Sequence[str]) -> set[str]:
@@ -235,7 +212,7 @@ class Columns:
         return {mark for column in numerals if column.are_numbers for mark in column.marks}
 
     def _units(self, name: str, values: pl.Series) -> pl.Series | None:
-        """Zero is the same in every currency and in percent, so it is often written bare."""
+        """Return each number's unit. A bare zero has none, since zero is the same in every currency and in percent."""
         units = self._numerals_of(name).units if self[name].raw.dtype == pl.String else None
         return None if units is None else units.set(((values == 0) & (units == "")).fill_null(False), None)
 

@@ -63,9 +63,8 @@ def read_days(cells: Cells, date_format: str | None) -> tuple[pl.Series, str | N
         for rival in rivals:
             cells.refuse(rival != dates, "may begin with the day or the month; write it as 2024-01-31", _BY_KEYS)
         date_format = None if rivals else order
-    cells.refuse(
-        dates.is_null() & text.is_not_null(), "is not a date like the others; write it as 2024-01-31", _BY_KEYS
-    )
+    unread = dates.is_null() & text.is_not_null()
+    cells.refuse(unread, "is not a date like the others; write it as 2024-01-31", _BY_KEYS)
     if "%y" not in (date_format or "") and (doubtful := dates.dt.year().is_between(*_DOUBTFUL_YEARS)).any():
         reason = "does not say its century; write the year in full"
         cells.refuse(doubtful & ~text.str.contains(r"\d{4}"), reason, "write %y in `date_format` for 1970 to 2069")

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -29,7 +29,7 @@ class Delimited:
 
     columns: dict[str, pl.Series]
     unnamed: list[pl.Series]
-    lines: NDArray[Any]
+    lines: NDArray[np.int64]
     separator: str
 
 
@@ -39,6 +39,7 @@ class _Row(NamedTuple):
 
     @property
     def filled(self) -> int:
+        """The count of cells that are not empty."""
         return sum(map(bool, self.cells))
 
 
@@ -103,7 +104,9 @@ def _quoted_strictly(data: bytes, separator: str) -> tuple[bytes, int | None]:
     return mended, data.count(b"\n", 0, left_open[0]) if left_open else None
 
 
-def _split(data: bytes, separator: str, most_cells: int) -> tuple[list[pl.Series], NDArray[Any], NDArray[Any]]:
+def _split(
+    data: bytes, separator: str, most_cells: int
+) -> tuple[list[pl.Series], NDArray[np.int64], NDArray[np.int64]]:
     """Return the columns of strictly quoted text, and for each row the lines before it and the count of its cells.
 
     Empty rows are kept, and cells beyond `most_cells` are not.
@@ -145,8 +148,8 @@ def _refuse_wrong_lengths(
     source: str,
     cells: list[pl.Series],
     names: list[str],
-    lines: NDArray[Any],
-    lengths: NDArray[Any],
+    lines: NDArray[np.int64],
+    lengths: NDArray[np.int64],
     is_data: NDArray[np.bool_],
 ) -> None:
     needed = max(number for number, name in enumerate(names, start=1) if name)
@@ -174,22 +177,18 @@ def _top_rows(top: bytes, separator: str) -> list[_Row]:
 def _find_header(data: bytes, source: str, expected: Sequence[str], separators: str) -> tuple[str, _Row]:
     """Choose the separator that shows the most expected names, and then the most rows of one length."""
     top = match[0] if (match := _TOP.match(data)) else data
-    wanted, found = set(map(folded, expected)), []
-    present = [separator for separator in separators if separator.encode() in top]
-    for separator in present:
+    wanted = set(map(folded, expected))
+    found = []
+    for separator in (each for each in separators if each.encode() in top):
         rows = [row for row in _top_rows(top, separator) if len(row.cells) > 1]
         if not rows:
             continue
         length, count = Counter(len(row.cells) for row in rows).most_common(1)[0]
         most = max(row.filled for row in rows if len(row.cells) == length)
         # A title that a spreadsheet has padded is as long as the header, but mostly empty.
-        ranks = [
-            (
-                len(wanted.intersection(map(folded, row.cells))),
-                len(row.cells) >= most - 1 and row.filled > max(most // 2, 1),
-            )
-            for row in rows
-        ]
+        are_full = [len(row.cells) >= most - 1 and row.filled > max(most // 2, 1) for row in rows]
+        names_shown = [len(wanted.intersection(map(folded, row.cells))) for row in rows]
+        ranks = list(zip(names_shown, are_full, strict=True))
         named, is_full = best = max(ranks)
         if named or is_full:
             header = rows[ranks.index(best)]
@@ -206,7 +205,7 @@ def _find_header(data: bytes, source: str, expected: Sequence[str], separators: 
 
 
 def _column_names(header: _Row, source: str) -> list[str]:
-    """A saved index, or what follows a last separator, gets an empty name."""
+    """Return the header's names. A saved index, or what follows a last separator, gets an empty one."""
     if len(header.cells) > MAX_COLUMNS:
         raise InputError(f"{source}:{header.line}: it has more than {MAX_COLUMNS:,} columns")
     names = [re.sub(r"^Unnamed: \d+$", "", " ".join(cell.split())) for cell in header.cells]

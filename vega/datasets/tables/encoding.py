@@ -1,108 +1,215 @@
-"""Turning a table's typed columns into a network's inputs. The statistics are plain data, saved with the model.
+"""The preprocessor of tables: it is fitted on the training rows, and turns any rows into a network's inputs."""
 
-Comparing a further table with what a model knows of its columns.
-"""
-
+import json
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, Self
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
+from vega.datasets.images.listing import refuse_images
+from vega.datasets.preprocessor import Preprocessor, RawInput, StoredPreprocessing
 from vega.datasets.tables.cells import are_truth_values, is_most, matched
+from vega.datasets.tables.columns import CATEGORY, UNRECORDED, Columns, Conventions, Form, Layout
+from vega.datasets.tables.delimited import SEPARATORS
+from vega.datasets.tables.reading import TypedTable, read_inputs
+from vega.datasets.tables.sheet import Sheet, parse_sheet, read_bytes, sheet_of
 from vega.errors import InputError, SettingError
-
-Statistics = Mapping[str, Any]
-Inputs = Mapping[str, pl.Series]
 
 _LEAST_COUNT = 2  # so that the code for unknown values is trained too
 _MOST_VALUES = 50_000  # in all columns
 _ROUNDING = 1e-14  # values that differ by less than this share of their size are one value
 _RANGES_BEYOND = 2  # a number is held within this many times the training range on either side of it
 _DEVIATIONS_BEYOND = 1000  # the same, for a model that stores no range
-_LOG = logging.getLogger("vega")
 _UNLIKELY = 0.001
-_SHOWN = 3
+_VALUES_SHOWN = 3
+_LOG = logging.getLogger("vega")
 
 
-def fit(inputs: Inputs, most_categories: int) -> dict[str, Any]:
-    """Return the statistics of the training rows."""
-    numeric, categorical, known_shares = {}, {}, {}
-    for name, column in inputs.items():
-        if column.dtype == pl.String:
-            counts = column.fill_null("").alias("value").value_counts().filter(pl.col("count") >= _LEAST_COUNT)
-            common = counts.sort("count", "value", descending=[True, False]).head(most_categories)
-            categorical[name] = sorted(common["value"])
-            known_shares[name] = common.filter(pl.col("value") != "")["count"].sum() / max(len(column), 1)
-        else:
-            numeric[name] = scale_of(column) | _bounds_of(column) | {"marks_missing": column.has_nulls()}
-            known_shares[name] = column.count() / max(len(column), 1)
-    if sum(map(len, categorical.values())) > _MOST_VALUES:
-        raise SettingError("max_categories", f"the columns have over {_MOST_VALUES:,} categories in all; lower this")
-    return {"numeric": numeric, "categorical": categorical, "order": list(inputs), "known_shares": known_shares}
+@dataclass(frozen=True)
+class Scale:
+    """The mean and the standard deviation by which a column is standardised. The default changes nothing."""
+
+    mean: float = 0.0
+    std: float = 1.0
+
+    @classmethod
+    def of(cls, column: pl.Series) -> "Scale":
+        """Measure a column. A constant gets the deviation 1."""
+        values = column.drop_nulls().to_numpy()
+        if _is_constant(values):
+            return Scale(float(values[0])) if len(values) else Scale()
+        return Scale(float(values.mean()), float(values.std()) or 1.0)
 
 
-def scale_of(column: pl.Series) -> dict[str, float]:
-    """Return the mean and the deviation, which is 1 for a constant."""
-    values = column.drop_nulls().to_numpy()
-    if _is_constant(values):
-        return {"mean": float(values[0]) if len(values) else 0.0, "std": 1.0}
-    return {"mean": float(values.mean()), "std": float(values.std()) or 1.0}
+@dataclass(frozen=True, kw_only=True)
+class NumericColumn:
+    """What the training rows showed of a column of numbers."""
+
+    mean: float
+    std: float
+    low: float | None = None  # the bounds at which values are held; an old model stores none
+    high: float | None = None
+    marks_missing: bool  # whether a further input flags its missing cells
+
+    @classmethod
+    def of(cls, column: pl.Series) -> Self:
+        """Measure a column. A network learns nothing about values far from those it saw, so these get bounds."""
+        values, scale = column.drop_nulls().to_numpy(), Scale.of(column)
+        low = high = scale.mean
+        if not _is_constant(values):
+            margin = _RANGES_BEYOND * np.ptp(values)
+            low, high = float(values.min() - margin), float(values.max() + margin)
+        return cls(mean=scale.mean, std=scale.std, low=low, high=high, marks_missing=column.has_nulls())
+
+    def bounded(self, column: pl.Series) -> pl.Series:
+        """Return a column's numbers with those that lie far out held at a bound."""
+        if self.low is not None:
+            return column.clip(self.low, self.high)
+        mean, deviation = self.mean, self.std
+        if deviation > _ROUNDING * abs(mean):
+            return column.clip(mean - _DEVIATIONS_BEYOND * deviation, mean + _DEVIATIONS_BEYOND * deviation)
+        # Such a deviation is the rounding error of a constant's mean, so the constant is the rounder of its neighbours.
+        constant = min(mean - deviation, mean + deviation, key=lambda value: len(repr(value)))
+        return column.set(((column - mean).abs() > 2 * deviation).fill_null(False), constant)
 
 
-def _bounds_of(column: pl.Series) -> dict[str, float]:
-    """A network has learnt nothing about values far from those that it saw, and nothing at all from a constant."""
-    values = column.drop_nulls().to_numpy()
-    if _is_constant(values):
-        return dict.fromkeys(("low", "high"), scale_of(column)["mean"])
-    margin = _RANGES_BEYOND * np.ptp(values)
-    return {"low": float(values.min() - margin), "high": float(values.max() + margin)}
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The keys of `Table` that said how the training file is written."""
+
+    separator: str | None = None
+    encoding: str | None = None
+    decimal: Literal[".", ","] | None = None
+    date_format: str | None = None
+    missing: list[str | int | float]
 
 
-def _is_constant(values: NDArray[Any]) -> bool:
-    return not len(values) or bool(np.ptp(values) <= _ROUNDING * abs(values[0]))
+@dataclass(frozen=True, kw_only=True)
+class TablePreprocessor(Preprocessor):
+    """Reads rows as the training table was read, standardises their numbers and numbers their categories."""
+
+    target: str = ""
+    reading: Reading
+    order: list[str]  # of the inputs, stored apart since tools may sort the keys of a JSON file
+    forms: dict[str, Form] | None = None  # an old model stores none, and then `reading` says what is known
+    classes: list[str] | None = None
+    target_form: Form | None = None  # of a quantity, as is `scale`
+    scale: Scale | None = None
+    numeric: dict[str, NumericColumn]
+    categorical: dict[str, list[str]]  # each column's values; the code 0 is for any other
+    known_shares: dict[str, float] | None = None  # of each column's training cells that are neither missing nor rare
+
+    kind = "table"
+    placeholder = "TABLE.csv"
+
+    @classmethod
+    def fit(cls, table: TypedTable, rows: pl.Series, reading: Reading, most_categories: int, standardize: bool) -> Self:
+        """Learn from these rows of a table. `standardize` says whether a quantity to predict is scaled too."""
+        numeric, categorical, known_shares = {}, {}, {}
+        for name, whole in table.inputs.items():
+            column = whole.gather(rows)
+            if column.dtype == pl.String:
+                counts = column.fill_null("").alias("value").value_counts().filter(pl.col("count") >= _LEAST_COUNT)
+                common = counts.sort("count", "value", descending=[True, False]).head(most_categories)
+                categorical[name] = sorted(common["value"])
+                known = int(common.filter(pl.col("value") != "")["count"].sum())
+            else:
+                numeric[name], known = NumericColumn.of(column), column.count()
+            known_shares[name] = known / max(len(column), 1)
+        if sum(map(len, categorical.values())) > _MOST_VALUES:
+            raise SettingError(
+                "max_categories", f"the columns have over {_MOST_VALUES:,} categories in all; lower this"
+            )
+        scale = None
+        if not table.layout.classes:
+            scale = Scale.of(table.target.gather(rows)) if standardize else Scale()
+        return cls(
+            target=table.target_name,
+            reading=reading,
+            order=list(table.inputs),
+            forms=table.layout.inputs,
+            classes=table.layout.classes or None,
+            target_form=table.layout.target if scale else None,
+            scale=scale,
+            numeric=numeric,
+            categorical=categorical,
+            known_shares=known_shares,
+        )
+
+    def read(self, source: RawInput) -> Iterator[NDArray[np.float32]]:
+        """Yield the inputs of new rows. Missing cells and unseen values are counted in warnings of the `vega` logger."""
+        refuse_images(source)
+        sheet = sheet_of(source, "the frame") if isinstance(source, pl.DataFrame) else self._read_file(source)
+        try:
+            names = {name: sheet.find(name, "input") for name in self.order}
+        except SettingError as error:
+            raise InputError(f"the model needs every column that it was trained on, and {error.reason}") from error
+        said = Reading(missing=[]) if self.forms else self.reading  # a form holds what the keys said of its column
+        missing = [str(word) for word in self.reading.missing]
+        conventions = Conventions(decimal=said.decimal, date_format=said.date_format, missing=missing, has_keys=False)
+        columns = Columns(sheet, conventions, {names[name]: form for name, form in self.layout.inputs.items()})
+        known = {name: self.layout.class_keys for name in sheet.columns if name not in names.values()}
+        known |= {names[name]: values for name, values in self.categorical.items()}
+        inputs, _ = read_inputs(columns, names, self.layout.numeric, None, known)
+        comparison = Comparison(inputs, self, sheet.source)
+        comparison.refuse_useless_columns()
+        comparison.log_counts()
+        yield self.encode(comparison.inputs)
+
+    def encode(self, inputs: Mapping[str, pl.Series]) -> NDArray[np.float32]:
+        """Return standardised numbers (0 if missing), a flag for each that was ever missing, and codes."""
+        numeric = [(inputs[name], self.numeric[name]) for name in self.order if name in self.numeric]
+        columns = [((seen.bounded(cells) - seen.mean) / seen.std).fill_null(0) for cells, seen in numeric]
+        columns += [cells.is_null() for cells, seen in numeric if seen.marks_missing]
+        for name in filter(self.categorical.__contains__, self.order):
+            codes = {value: code for code, value in enumerate(self.categorical[name], start=1)}
+            unknown = 1 if self.was_constant(name) else 0  # the code 0 of a constant has never been trained
+            columns.append(inputs[name].fill_null("").replace_strict(codes, default=unknown, return_dtype=pl.Int64))
+        return np.column_stack([column.cast(pl.Float32).to_numpy() for column in columns])
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The columns that a further table must have, and how each is written."""
+        forms = dict.fromkeys(self.numeric, UNRECORDED) | dict.fromkeys(self.categorical, CATEGORY) | (self.forms or {})
+        target = CATEGORY if self.classes else self.target_form or UNRECORDED
+        return Layout(inputs={name: forms[name] for name in self.order}, target=target, classes=self.classes or [])
+
+    def was_constant(self, name: str) -> bool:
+        """Tell whether every training row had the same value in a column, which then has no effect."""
+        if (self.known_shares or {}).get(name) != 1:
+            return False
+        if name in self.numeric:
+            return self.numeric[name].low == self.numeric[name].high
+        return len(self.categorical[name]) == 1
+
+    def to_json(self) -> dict[str, object]:
+        stored = _ADAPTER.dump_python(self, mode="json", exclude_none=True)
+        return {**stored, "reading": asdict(self.reading)}
+
+    @classmethod
+    def from_json(cls, stored: StoredPreprocessing) -> "TablePreprocessor":
+        preprocessor = _ADAPTER.validate_python(stored)
+        for name in preprocessor.order:
+            if name not in preprocessor.numeric and name not in preprocessor.categorical:
+                raise KeyError(name)
+        return preprocessor
+
+    def _read_file(self, path: Path) -> Sheet:
+        """Read new rows, which are Unicode whatever the training file was, or else in that file's encoding."""
+        data, separators = read_bytes(path), "".join(dict.fromkeys(SEPARATORS + (self.reading.separator or "")))
+        is_unicode = json.detect_encoding(data) != "utf-8" or data.decode(errors="ignore").encode() == data
+        encoding = None if is_unicode else self.reading.encoding
+        return parse_sheet(path, data, self.order, separators, encoding, "save it as UTF-8")
 
 
-def was_constant(statistics: Statistics, name: str) -> bool:
-    """Tell whether every training row had the same value in a column, which then has no effect."""
-    if statistics.get("known_shares", {}).get(name) != 1:
-        return False
-    scale = statistics["numeric"].get(name)
-    return bool(scale["low"] == scale["high"]) if scale else len(statistics["categorical"][name]) == 1
-
-
-def bounded(column: pl.Series, scale: Statistics) -> pl.Series:
-    """Return a column's numbers as the network is to see them, with those that lie far out held at a bound."""
-    if "low" in scale:
-        return column.clip(scale["low"], scale["high"])
-    mean, deviation = scale["mean"], scale["std"]
-    if deviation > _ROUNDING * abs(mean):
-        return column.clip(mean - _DEVIATIONS_BEYOND * deviation, mean + _DEVIATIONS_BEYOND * deviation)
-    # Such a deviation is the rounding error of a constant's mean, so the constant is the rounder of its neighbours.
-    constant = min(mean - deviation, mean + deviation, key=lambda value: len(repr(value)))
-    return column.set(((column - mean).abs() > 2 * deviation).fill_null(False), constant)
-
-
-def encode(inputs: Inputs, statistics: Statistics) -> NDArray[np.float32]:
-    """Return standardised numbers (0 if missing), a flag for each that was ever missing, and codes (0 if unknown)."""
-    numeric, categorical = in_order(statistics, "numeric"), in_order(statistics, "categorical")
-    columns = [
-        ((bounded(inputs[name], scale) - scale["mean"]) / scale["std"]).fill_null(0) for name, scale in numeric.items()
-    ]
-    columns += [inputs[name].is_null() for name, scale in numeric.items() if scale["marks_missing"]]
-    for name, values in categorical.items():
-        codes = {value: code for code, value in enumerate(values, start=1)}
-        unknown = 1 if was_constant(statistics, name) else 0  # the code 0 of a constant has never been trained
-        columns.append(inputs[name].fill_null("").replace_strict(codes, default=unknown, return_dtype=pl.Int64))
-    return np.column_stack([column.cast(pl.Float32).to_numpy() for column in columns])
-
-
-def in_order(statistics: Statistics, kind: str) -> dict[str, Any]:
-    """Return the `numeric` or the `categorical` columns' statistics. Tools may have sorted the keys of their file."""
-    return {name: statistics[kind][name] for name in statistics["order"] if name in statistics[kind]}
+_ADAPTER = TypeAdapter(TablePreprocessor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,10 +223,11 @@ class _Tally:
 
 
 class Comparison:
-    """A further table beside a model's statistics. In `inputs`, its categories are spelt as the model's are."""
+    """Compares a further table with the training rows. In `inputs`, its categories are spelt as theirs were."""
 
-    def __init__(self, inputs: Inputs, statistics: Statistics, source: str) -> None:
-        self._statistics, self._source, known = statistics, source, statistics["categorical"]
+    def __init__(self, inputs: Mapping[str, pl.Series], fitted: TablePreprocessor, source: str) -> None:
+        self._fitted, self._source = fitted, source
+        known = fitted.categorical
         self.inputs = {name: matched(cells, known[name]) if name in known else cells for name, cells in inputs.items()}
         self._rows = len(next(iter(inputs.values())))
         self._tallies = {name: self._tally(name) for name in inputs}
@@ -130,11 +238,11 @@ class Comparison:
         if self._rows == 1 and len(useless) < len(self._tallies):  # one row shows no pattern
             return
         for name, tally in useless.items():
-            if was_constant(self._statistics, name) or self._chance_of_nothing(name) >= _UNLIKELY:
+            if self._fitted.was_constant(name) or self._chance_of_nothing(name) >= _UNLIKELY:
                 continue
             if not tally.unseen:
                 raise InputError(f"{self._source}: column '{name}' is empty, and the model needs its values")
-            known = [value for value in self._statistics["categorical"][name] if value]
+            known = [value for value in self._fitted.categorical[name] if value]
             cause = f"it has {_some(tally.unseen)}, and training had {_some(known)}"
             raise InputError(f"{self._source}: the model knows no value in column '{name}'; {cause}")
 
@@ -145,7 +253,7 @@ class Comparison:
         """
         for name, tally in self._tallies.items():
             usable = self._rows - tally.missing - tally.unseen_cells - tally.far_out
-            expected = self._statistics.get("known_shares", {}).get(name, 0) * self._rows
+            expected = (self._fitted.known_shares or {}).get(name, 0) * self._rows
             if usable == self._rows or (only_unusual and (not expected or is_most(usable, expected))):
                 continue
             notes = [
@@ -158,26 +266,32 @@ class Comparison:
 
     def _tally(self, name: str) -> _Tally:
         cells = self.inputs[name]
-        if scale := self._statistics["numeric"].get(name):
-            far_out = int((bounded(cells, scale) != cells).sum())
+        if seen := self._fitted.numeric.get(name):
+            far_out = int((seen.bounded(cells) != cells).sum())
             return _Tally(missing=cells.null_count(), unseen=[], unseen_cells=0, far_out=far_out)
         unseen = cells.drop_nulls()
-        if known := self._statistics["categorical"][name]:
+        if known := self._fitted.categorical[name]:
             unseen = unseen.filter(~unseen.is_in(known))
         commonest = unseen.alias("value").value_counts().sort("count", "value", descending=[True, False])
-        values = commonest["value"].head(_SHOWN + 1).to_list()
+        values = commonest["value"].head(_VALUES_SHOWN + 1).to_list()
         return _Tally(missing=cells.null_count(), unseen=values, unseen_cells=len(unseen), far_out=0)
 
     def _chance_of_nothing(self, name: str) -> float:
         """Return the chance that as many training rows would all be missing or unknown in this column."""
-        if "known_shares" in self._statistics:
-            return float((1 - self._statistics["known_shares"][name]) ** self._rows)
+        if self._fitted.known_shares:
+            return float((1 - self._fitted.known_shares[name]) ** self._rows)
         # A model that stores no shares still shows the columns that were always filled in, and those of yes and no.
-        if scale := self._statistics["numeric"].get(name):
-            return float(scale["marks_missing"])
-        known = self._statistics["categorical"][name]
-        return float(not are_truth_values(known) if self._tallies[name].unseen else "" in known or not known)
+        if seen := self._fitted.numeric.get(name):
+            return float(seen.marks_missing)
+        known = self._fitted.categorical[name]
+        if self._tallies[name].unseen:
+            return float(not are_truth_values(known))
+        return float("" in known or not known)
 
 
 def _some(values: list[str]) -> str:
-    return ", ".join(repr(value[:30]) for value in values[:_SHOWN]) + ", ..." * (len(values) > _SHOWN)
+    return ", ".join(repr(value[:30]) for value in values[:_VALUES_SHOWN]) + (", ..." if values[_VALUES_SHOWN:] else "")
+
+
+def _is_constant(values: NDArray[np.float64]) -> bool:
+    return not len(values) or bool(np.ptp(values) <= _ROUNDING * abs(values[0]))

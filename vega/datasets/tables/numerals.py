@@ -26,11 +26,12 @@ _LEAST_PADDED = 0.05  # a smaller share of short numbers with a leading zero is 
 
 
 def is_currency(unit: str) -> bool:
+    """Tell whether a unit is the sign or the code of a currency."""
     return bool(pl.Series([unit]).str.contains(f"^(?:{_CURRENCY})$").item())
 
 
 class Numerals:
-    """A column of text, looked at as numbers."""
+    """Reads a column of text as numbers, and tells whether it is meant as such."""
 
     def __init__(self, cells: Cells) -> None:
         self._cells = cells
@@ -111,7 +112,7 @@ class Numerals:
         return bool(odd_cells >= max(2, _LEAST_ODD * len(text)))
 
     def _are_codes(self) -> bool:
-        """Leading zeros mark codes, such as 02101, unless they are few and short or stand among fractions."""
+        """Tell whether leading zeros mark codes, such as 02101. They do not if few and short, or among fractions."""
         padded = self.digits.filter(self.digits.str.starts_with("0"))
         padded = padded.filter(padded.str.contains(r"^0\d+$"))
         if padded.is_empty() or self.digits.str.contains("[.,]").sum() >= len(padded):
@@ -136,7 +137,7 @@ class Numerals:
 
     @cached_property
     def two_ways(self) -> pl.Series:
-        """Marks the cells whose value depends on the decimal mark, such as 1,234 and 1.234."""
+        """A mark for each cell whose value depends on the decimal mark, such as 1,234 and 1.234."""
         return self.digits.str.contains(_TWO_WAYS).fill_null(False)
 
     def values(self, mark: str) -> pl.Series:
@@ -145,9 +146,8 @@ class Numerals:
         if self._is_plain_with(mark):
             return self._cells.plain.set(digits.is_null(), None) if digits.has_nulls() else self._cells.plain
         values = digits.str.replace_all(re.escape(OTHER_MARK[mark]), "").str.replace(",", ".", literal=True)
-        return values.cast(pl.Float64, strict=False).set(
-            ~digits.str.contains(_WRITTEN_WITH[mark]).fill_null(True), None
-        )
+        is_malformed = ~digits.str.contains(_WRITTEN_WITH[mark]).fill_null(True)
+        return values.cast(pl.Float64, strict=False).set(is_malformed, None)
 
     def _is_plain_with(self, mark: str) -> bool:
         """Tell whether every cell is a bare number, and none has the other mark."""

@@ -1,22 +1,17 @@
-"""Reading a table into typed columns, each with its part: input, target, group or time.
-
-The column to predict: its classes, or whether it is a quantity.
-Which columns version 1 of the data's preparation takes for categories.
-
-A task that began with that version has networks with an embedding for each such column. So it must go on reading them
-as categories, also where they hold numbers with a slip such as `05` or `ND`.
-"""
+"""Reading a table into typed columns, each with its role: input, target, group or time."""
 
 import hashlib
 import io
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Literal
 
 import polars as pl
+from pydantic import TypeAdapter
 
 from vega.datasets.base import FIRST, data_preparation
 from vega.datasets.tables import dates, summary_rows
@@ -27,9 +22,6 @@ from vega.datasets.tables.sheet import parse_sheet, read_bytes
 from vega.errors import SettingError
 from vega.storage.cache import made_once
 
-if TYPE_CHECKING:
-    from vega.datasets.tables.table import Table
-
 _FEW_VALUES, _MANY_VALUES = 20, 100
 _MOST_CLASSES = 10_000
 _CLASS_NAMES = {"none", "-", "--", "."}  # in any other column these are missing cells
@@ -37,11 +29,166 @@ _DECORATION = r"^'|\s*[\p{Sc}%]\s*"
 _THOUSANDS_GAP = r"(\d)[\s'\u2019](\d{3})"
 _NUMBER = r"^[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$|^[-+]?[\d.,]+ \p{L}{1,4}$"
 _FEW_WORDS, _MANY_NUMBERS = 3, 20
-_VERSION = 1  # of what is cached; raise it with any change to how a cell is read
+_VERSION = 2  # of what is cached; raise it with any change to how a cell is read
 _SHARED_FROM_BYTES = 2**20  # a smaller table is read again in less time than it takes to store it
 
 
-def class_cells(columns: Columns, name: str, known: Sequence[str], as_written: bool) -> Cells:
+@dataclass(frozen=True, kw_only=True)
+class TableKeys:
+    """The keys of `Table` that say which column has which role, and how the file is written."""
+
+    target: str
+    ignore: list[str] | str = field(default_factory=list)
+    categorical: list[str] | str = field(default_factory=list)
+    group_by: str | None = None
+    time_by: str | None = None
+    missing: list[str | int | float] = field(default_factory=list)
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+    date_format: str | None = None
+    encoding: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypedTable:
+    """A table's columns as float64 numbers or as categories, with null for a missing cell."""
+
+    layout: Layout
+    inputs: dict[str, pl.Series]
+    target_name: str
+    target: pl.Series  # the quantity, or the number of each row's class
+    groups: pl.Series | None = None
+    times: pl.Series | None = None
+
+
+def read_table(path: Path, table: TableKeys, like: Layout | None, *, is_cut: bool, has_classes: bool) -> TypedTable:
+    """Read a table by its own cells, or `like` another. Groups and times are read only if it `is_cut` into splits.
+
+    A large table is parsed by the first process that needs it, and the others take it from the cache.
+    """
+    data = read_bytes(path)
+    parse = cache(lambda: _parse(path, table, data, like, is_cut, has_classes))
+    if len(data) < _SHARED_FROM_BYTES:
+        return parse()
+    settings = [getattr(table, key.name) for key in fields(TableKeys)]
+    key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut, has_classes, data_preparation())
+    with suppress(OSError):  # a full disk only costs the others the time to parse it too
+        stored = made_once(key, lambda target: _store(parse(), target))
+        if not parse.cache_info().currsize:
+            return _load(stored)
+    return parse()
+
+
+def read_inputs(
+    columns: Columns, names: Mapping[str, str], numeric: list[str], target: Cells | None, known: summary_rows.Known
+) -> tuple[dict[str, pl.Series], dict[str, Form]]:
+    """Return the values and forms of some columns, after refusing rows of units or totals.
+
+    `names` gives the sheet's name for each. Those that are not `numeric` are categories, as is a `target`.
+    """
+    others = [columns[own] for name, own in names.items() if name not in numeric] + ([target] if target else [])
+    if data_preparation() != FIRST:  # a task that has trained on such a row must still resume
+        summary_rows.refuse_units(columns, [names[name] for name in numeric], others, known)
+        summary_rows.refuse_named_totals(columns, known)
+    read = {name: columns.numbers(names[name]) for name in numeric}
+    summary_rows.refuse_sums(columns, {names[name]: values for name, (values, _) in read.items()}, known)
+    read = {name: read.get(name) or (columns[own].keys, CATEGORY) for name, own in names.items()}
+    return {name: values for name, (values, _) in read.items()}, {name: form for name, (_, form) in read.items()}
+
+
+def _parse(
+    path: Path, table: TableKeys, data: bytes, like: Layout | None, is_cut: bool, has_classes: bool
+) -> TypedTable:
+    sheet = parse_sheet(path, data, [table.target], table.separator or SEPARATORS, table.encoding)
+
+    def named(key: str) -> list[str]:
+        return sheet.find_all(getattr(table, key), key)
+
+    (target,) = named("target")
+    missing = [str(word) for word in table.missing]
+    conventions = Conventions(decimal=table.decimal, date_format=table.date_format, missing=missing)
+    if like:
+        names = {name: sheet.find(name, "data_path") for name in like.inputs}
+        if target in names.values():
+            raise SettingError("target", f"'{target}' is one of the model's inputs")
+        stored = {names[name]: form for name, form in like.inputs.items()} | {target: like.target}
+        columns = Columns(sheet, conventions, stored)
+        categorical, numeric = [], like.numeric
+    else:
+        columns, categorical = Columns(sheet, conventions), named("categorical")
+        left_out = {target, *named("ignore"), *named("group_by"), *named("time_by")}
+        names = {name: name for name in sheet.columns if name not in left_out and not columns[name].is_empty}
+        if data_preparation() == FIRST:
+            categorical += [name for name in names if _are_categories_in_version_1(columns[name], table.date_format)]
+        numeric = [name for name in names if name not in categorical and columns.holds_numbers(name)]
+    if not names:
+        raise SettingError("data_path", f"{sheet.source} has no column left to predict '{target}' from")
+
+    classes: list[str] = []
+    if not has_classes:
+        key = f"\0{target}"  # which is no input's name
+        inputs, forms = read_inputs(columns, names | {key: target}, [*numeric, key], None, {})
+        values, target_form = _complete(columns[target], inputs.pop(key), "target"), forms.pop(key)
+    else:
+        cells = _class_cells(columns, target, like.classes if like else (), target in categorical)
+        inputs, forms = read_inputs(columns, names, numeric, cells, {target: like.class_keys} if like else {})
+        _complete(cells, cells.text, "target", "list the column under `categorical` if that is the name of a class")
+        target_form = CATEGORY
+        if like:
+            values = _match_classes(cells, like.classes)
+        else:
+            values, classes = _find_classes(columns, cells)
+    if not like and data_preparation() != FIRST:
+        inputs = {name: column if name in numeric else unified(column) for name, column in inputs.items()}
+    layout = like or Layout(inputs=forms, target=target_form, classes=classes)
+    typed = TypedTable(layout=layout, inputs=inputs, target_name=target, target=values)
+    for name in named("group_by") if is_cut else ():
+        keys = columns[name].keys if data_preparation() == FIRST else unified(columns[name].keys)
+        groups = _complete(columns[name], keys, "group").rank("dense")
+        typed = replace(typed, groups=_enough_to_cut(groups, "group_by"))
+    for name in named("time_by") if is_cut else ():
+        times = _complete(columns[name], columns.numbers(name)[0], "time")
+        typed = replace(typed, times=_enough_to_cut(times, "time_by"))
+    return typed
+
+
+def _complete(cells: Cells, values: pl.Series, role: str, by_keys: str = "") -> pl.Series:
+    """Return the values of a column that every row needs, or raise InputError at the first row without one."""
+    if values.has_nulls():
+        is_word = bool(cells.written.filter(values.is_null())[0])
+        reason = f"leaves the row without a {role}; fill it in or remove the row"
+        cells.refuse(values.is_null(), reason, by_keys if is_word else "")
+    return values
+
+
+def _enough_to_cut(values: pl.Series, key: str) -> pl.Series:
+    if (count := values.n_unique()) < 3:
+        raise SettingError(key, f"the column has {count} different value(s), too few for three splits")
+    return values
+
+
+def _store(table: TypedTable, path: Path) -> None:
+    """Write a line of JSON, and then the columns in Arrow's format."""
+    columns = {str(number): column for number, column in enumerate(table.inputs.values())}
+    parts = {"target": table.target, "groups": table.groups, "times": table.times}
+    frame = pl.DataFrame(columns | {part: column for part, column in parts.items() if column is not None})
+    arrow = io.BytesIO()  # so that a full disk raises Python's own error
+    frame.write_ipc(arrow, compression="lz4")
+    with path.open("wb") as file:
+        file.write(json.dumps([table.target_name, asdict(table.layout)]).encode() + b"\n")
+        file.write(arrow.getbuffer())
+
+
+def _load(path: Path) -> TypedTable:
+    with path.open("rb") as file:
+        target_name, stored = json.loads(file.readline())
+        columns = {column.name: column.alias("") for column in pl.read_ipc(file.read())}
+    layout = TypeAdapter(Layout).validate_python(stored)
+    inputs = {name: columns.pop(str(number)) for number, name in enumerate(layout.inputs)}
+    return TypedTable(layout=layout, inputs=inputs, target_name=target_name, **columns)
+
+
+def _class_cells(columns: Columns, name: str, known: Sequence[str], as_written: bool) -> Cells:
     """Return a column of classes, in which some words for a missing cell are names.
 
     With `as_written`, all of them are. `NA` is one if it recurs among other names, as a region does. Beside numbers
@@ -64,7 +211,7 @@ def is_quantity(columns: Columns, name: str) -> bool:
     return bool((values != values.round()).any()) or distinct > min(_MANY_VALUES, len(values) / 5)
 
 
-def find_classes(columns: Columns, cells: Cells) -> tuple[pl.Series, list[str]]:
+def _find_classes(columns: Columns, cells: Cells) -> tuple[pl.Series, list[str]]:
     """Return each row's class as a number, and the classes, each named as it is first written."""
     keys = unified(cells.keys)
     count = keys.n_unique()
@@ -79,11 +226,11 @@ def find_classes(columns: Columns, cells: Cells) -> tuple[pl.Series, list[str]]:
     return _numbered(keys, order), order if are_whole else [spellings[key] for key in order]
 
 
-def match_classes(cells: Cells, classes: Sequence[str]) -> pl.Series:
+def _match_classes(cells: Cells, classes: Sequence[str]) -> pl.Series:
     """Return each row's number among classes that are already known."""
     known = spelt_alike(pl.Series(classes)).to_list()
     numbers = _numbered(matched(cells.keys, known), known)
-    listed = ", ".join(classes[:10]) + ", ..." * (len(classes) > 10)
+    listed = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
     cells.refuse(numbers.is_null(), f"is a class that the training file lacks; its classes are {listed}")
     return numbers
 
@@ -92,8 +239,12 @@ def _numbered(keys: pl.Series, order: Sequence[str]) -> pl.Series:
     return keys.replace_strict({key: number for number, key in enumerate(order)}, default=None, return_dtype=pl.Int64)
 
 
-def holds_categories(cells: Cells, date_format: str | None) -> bool:
-    """Tell whether a column of text has a number with a leading zero, or more than a few cells that are no numbers."""
+def _are_categories_in_version_1(cells: Cells, date_format: str | None) -> bool:
+    """Tell whether a column of text has a number with a leading zero, or more than a few cells that are no numbers.
+
+    A task that began with version 1 of the data preparation has an embedding for each such column. So it must go on
+    reading them as categories, also where they hold numbers with a slip such as `05` or `ND`.
+    """
     if cells.raw.dtype != pl.String or dates.are_dates(cells, date_format):
         return False
     bare = cells.text.drop_nulls().str.replace_all(_DECORATION, "").str.replace("\u2212", "-")
@@ -106,146 +257,3 @@ def holds_categories(cells: Cells, date_format: str | None) -> bool:
     if has_few_words and bare.filter(is_number).n_unique() > _MANY_NUMBERS:
         return False
     return not is_most(int(is_number.sum()), len(bare))
-
-
-@dataclass(frozen=True, kw_only=True)
-class TypedTable:
-    """A table's columns as float64 numbers or as categories, with null for a missing cell."""
-
-    layout: Layout
-    inputs: dict[str, pl.Series]
-    target_name: str
-    target: pl.Series  # the quantity, or the number of each row's class
-    groups: pl.Series | None = None
-    times: pl.Series | None = None
-
-
-def read_table(table: "Table", like: Layout | None, *, is_cut: bool, has_classes: bool) -> TypedTable:
-    """Read a table as it shows itself, or in the layout of another. Groups and times are read only if it `is_cut`.
-
-    A large table is parsed by the first process that needs it, and the others take it from the cache.
-    """
-    data = read_bytes(table.path)
-    if len(data) < _SHARED_FROM_BYTES:
-        return _parse(table, data, like, is_cut, has_classes)
-    settings = asdict(replace(table, data_path="", max_categories=1))
-    key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut, has_classes, data_preparation())
-    parsed: list[TypedTable] = []
-
-    def make(path: Path) -> None:
-        parsed.append(_parse(table, data, like, is_cut, has_classes))
-        _store(parsed[0], path)
-
-    with suppress(OSError):  # a full disk only costs the others the time to parse it too
-        path = made_once(key, make)
-        return parsed[0] if parsed else _load(path)
-    return parsed[0] if parsed else _parse(table, data, like, is_cut, has_classes)
-
-
-def read_inputs(
-    columns: Columns, names: Mapping[str, str], numeric: list[str], target: Cells | None, known: summary_rows.Known
-) -> tuple[dict[str, pl.Series], dict[str, Form]]:
-    """Return the values and forms of some columns, after refusing rows of units or totals.
-
-    `names` gives the sheet's name for each. Those that are not `numeric` are categories, as is a `target`.
-    """
-    others = [columns[own] for name, own in names.items() if name not in numeric] + ([target] if target else [])
-    if data_preparation() != FIRST:  # a task that has trained on such a row must still resume
-        summary_rows.refuse_units(columns, [names[name] for name in numeric], others, known)
-        summary_rows.refuse_named_totals(columns, known)
-    read = {name: columns.numbers(names[name]) for name in numeric}
-    summary_rows.refuse_sums(columns, {names[name]: values for name, (values, _) in read.items()}, known)
-    read = {name: read.get(name) or (columns[own].keys, CATEGORY) for name, own in names.items()}
-    return {name: values for name, (values, _) in read.items()}, {name: form for name, (_, form) in read.items()}
-
-
-def known_classes(layout: Layout) -> list[str]:
-    """Return a model's classes as cells are compared, so that a class such as `Average` is not taken for a summary."""
-    return [name.lower() for name in layout.classes]
-
-
-def _parse(table: "Table", data: bytes, like: Layout | None, is_cut: bool, has_classes: bool) -> TypedTable:
-    sheet = parse_sheet(table.path, data, [table.target], table.separator or SEPARATORS, table.encoding)
-
-    def named(key: str) -> list[str]:
-        given = getattr(table, key)
-        return [sheet.find(name, key) for name in ([given] if isinstance(given, str) else given or [])]
-
-    (target,) = named("target")
-    missing = [str(word) for word in table.missing]
-    conventions = Conventions(decimal=table.decimal, date_format=table.date_format, missing=missing)
-    if like:
-        names = {name: sheet.find(name, "data_path") for name in like.inputs}
-        if target in names.values():
-            raise SettingError("target", f"'{target}' is one of the model's inputs")
-        stored = {names[name]: form for name, form in like.inputs.items()} | {target: like.target}
-        columns, categorical = Columns(sheet, conventions, stored), []
-        numeric = [name for name, form in like.inputs.items() if form != CATEGORY]
-    else:
-        columns, categorical = Columns(sheet, conventions), named("categorical")
-        left_out = {target, *named("ignore"), *named("group_by"), *named("time_by")}
-        names = {name: name for name in sheet.columns if name not in left_out and not columns[name].is_empty}
-        if data_preparation() == FIRST:
-            categorical += [name for name in names if holds_categories(columns[name], table.date_format)]
-        numeric = [name for name in names if name not in categorical and columns.holds_numbers(name)]
-    if not names:
-        raise SettingError("data_path", f"{sheet.source} has no column left to predict '{target}' from")
-
-    classes: list[str]
-    if not has_classes:
-        key = f"\0{target}"  # which is no input's name
-        inputs, forms = read_inputs(columns, names | {key: target}, [*numeric, key], None, {})
-        values, target_form, classes = _complete(columns[target], inputs.pop(key), "target"), forms.pop(key), []
-    else:
-        cells = class_cells(columns, target, like.classes if like else (), target in categorical)
-        inputs, forms = read_inputs(columns, names, numeric, cells, {target: known_classes(like)} if like else {})
-        _complete(cells, cells.text, "target", "list the column under `categorical` if that is the name of a class")
-        found = (match_classes(cells, like.classes), like.classes) if like else find_classes(columns, cells)
-        (values, classes), target_form = found, CATEGORY
-    if not like and data_preparation() != FIRST:
-        inputs = {name: column if name in numeric else unified(column) for name, column in inputs.items()}
-    layout = like or Layout(inputs=forms, target=target_form, classes=classes)
-    typed = TypedTable(layout=layout, inputs=inputs, target_name=target, target=values)
-    for name in named("group_by") if is_cut else ():
-        keys = columns[name].keys if data_preparation() == FIRST else unified(columns[name].keys)
-        groups = _complete(columns[name], keys, "group").rank("dense")
-        typed = replace(typed, groups=_enough_to_cut(groups, "group_by"))
-    for name in named("time_by") if is_cut else ():
-        times = _complete(columns[name], columns.numbers(name)[0], "time")
-        typed = replace(typed, times=_enough_to_cut(times, "time_by"))
-    return typed
-
-
-def _complete(cells: Cells, values: pl.Series, part: str, by_keys: str = "") -> pl.Series:
-    if values.has_nulls():
-        is_word = bool(cells.written.filter(values.is_null())[0])
-        reason = f"leaves the row without a {part}; fill it in or remove the row"
-        cells.refuse(values.is_null(), reason, by_keys if is_word else "")
-    return values
-
-
-def _enough_to_cut(values: pl.Series, key: str) -> pl.Series:
-    if (count := values.n_unique()) < 3:
-        raise SettingError(key, f"the column has {count} different value(s), too few for three splits")
-    return values
-
-
-def _store(table: TypedTable, path: Path) -> None:
-    """Write a line of JSON, and then the columns in Arrow's format."""
-    columns = {str(number): column for number, column in enumerate(table.inputs.values())}
-    parts = {"target": table.target, "groups": table.groups, "times": table.times}
-    frame = pl.DataFrame(columns | {part: column for part, column in parts.items() if column is not None})
-    arrow = io.BytesIO()  # so that a full disk raises Python's own error
-    frame.write_ipc(arrow, compression="lz4")
-    with path.open("wb") as file:
-        file.write(json.dumps([table.target_name, table.layout.to_json()]).encode() + b"\n")
-        file.write(arrow.getbuffer())
-
-
-def _load(path: Path) -> TypedTable:
-    with path.open("rb") as file:
-        target_name, stored = json.loads(file.readline())
-        columns: dict[str, Any] = {column.name: column.alias("") for column in pl.read_ipc(file.read())}
-    layout = Layout.from_json(stored)
-    inputs = {name: columns.pop(str(number)) for number, name in enumerate(layout.inputs)}
-    return TypedTable(layout=layout, inputs=inputs, target_name=target_name, **columns)

@@ -37,8 +37,8 @@ def refuse_units(columns: Columns, numeric: Collection[str], others: Collection[
         if (key := cells.keys[0]) is not None and (key in known.get(cells.name, ()) or (cells.keys == key).sum() > 1):
             return
     if not numeric:
-        marked = all(_NO_UNIT.fullmatch(cell) for cell in _texts(columns.sheet, 0).values())
-        marked &= bool(_texts(columns.sheet, 0))
+        texts = _texts(columns.sheet, 0).values()
+        marked = bool(texts) and all(map(_NO_UNIT.fullmatch, texts))
     if marked:
         raise InputError(f"{columns.sheet.place(0)}: the row holds units or dashes in place of values; remove that row")
 

@@ -1,36 +1,36 @@
-"""A table with a named target."""
+"""The data set `Table`: one file as a split, encoded by what its training rows or a trained model say."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
 
 from vega.config.binding import Count
-from vega.datasets.base import FileDataset, Preprocessing
+from vega.datasets.sources import ArraySource, FileDataset, Indices, Positions, ReadRequest, Source
+from vega.datasets.tables.cells import is_nearly_all_distinct
+from vega.datasets.tables.columns import CATEGORY
+from vega.datasets.tables.delimited import folded
+from vega.datasets.tables.encoding import Comparison, Reading, Scale, TablePreprocessor
+from vega.datasets.tables.reading import TableKeys, TypedTable, read_table
+from vega.datasets.tensors import digest_of
 from vega.errors import SettingError
 from vega.problems.base import ProblemType
 
-if TYPE_CHECKING:
-    from vega.datasets.sources import Source
-
 
 @dataclass(frozen=True, kw_only=True)
-class Table(FileDataset):
+class Table(TableKeys, FileDataset):
     """A CSV, TSV, Parquet or JSON file. Every column but `target` is an input: a number, a date or a category."""
 
-    kind: ClassVar[str] = "table"
-    targets: ClassVar[tuple[str, ...]] = ("class", "quantity")
-
-    target: str
-    task: Literal["classification", "regression"] = "classification"  # read by `stated_problem` alone
-    ignore: list[str] | str = field(default_factory=list)
-    categorical: list[str] | str = field(default_factory=list)
-    group_by: str | None = None
-    time_by: str | None = None
+    task: Literal["classification", "regression"] = "classification"  # only `stated_problem` reads this
     max_categories: Count = 1000
-    missing: list[str | int | float] = field(default_factory=list)
-    separator: str | None = None
-    decimal: Literal[".", ","] | None = None
-    date_format: str | None = None
-    encoding: str | None = None
+
+    preprocessor_type = TablePreprocessor
+    targets = ("class", "quantity")
 
     def __post_init__(self) -> None:
         if self.group_by and self.time_by:
@@ -38,12 +38,143 @@ class Table(FileDataset):
         if self.separator is not None and (len(self.separator.encode()) != 1 or self.separator in '"\r\n'):
             raise SettingError("separator", 'is one character, such as ";" or "\\t" in double quotes')
 
-    def defaults(self, split: str) -> dict[str, Any]:
+    def defaults(self, split: str) -> dict[str, object]:
         return {"batch_size": 64, "drop_last": False} if split == "train" else {"batch_size": 1024}
 
-    def open(
-        self, split: str, variant: Any, training: "Source | None", fitted: Preprocessing, problem: ProblemType
-    ) -> "Source":
-        from vega.datasets.tables.source import open_rows  # polars is slow to import
+    def open(self, request: ReadRequest[TablePreprocessor]) -> Source:
+        like = request.training.typed.layout if isinstance(request.training, _TableRows) else None
+        table = self
+        if trained := request.trained:
+            self._require_same_problem(request.problem, trained)
+            like, said = trained.layout, trained.reading
+            table = replace(table, missing=[*self.missing, *said.missing])
+            if not trained.forms:  # a form holds what the keys said of its column
+                table = replace(
+                    table, decimal=self.decimal or said.decimal, date_format=self.date_format or said.date_format
+                )
+        has_classes = request.problem.target == "class"
+        typed = read_table(self.path, table, like, is_cut=request.training is None, has_classes=has_classes)
+        return _TableRows(typed, table, trained, request.problem.standardizes_target)
 
-        return open_rows(self, training, fitted, problem)
+    def _require_same_problem(self, problem: ProblemType, trained: TablePreprocessor) -> None:
+        """Refuse the keys that ask for other inputs or another target than the model has, rather than ignore them."""
+        if bool(trained.classes) != (problem.target == "class"):
+            task = "classification" if trained.classes else "regression"
+            raise SettingError("task", f"the model was trained for {task}; write `task: {task}`, or such a `problem`")
+        if not trained.classes and folded(self.target) != folded(trained.target):  # classes are matched by their names
+            raise SettingError("target", f"the model predicts '{trained.target}', on that column's scale")
+        if not problem.standardizes_target and trained.scale not in (None, Scale()):
+            raise SettingError("problem", "takes the target in its own units, but the model learnt it standardised")
+        for name, form in trained.layout.inputs.items():
+            if folded(name) in _folded_names(self.ignore):
+                raise SettingError("ignore", f"'{name}' is one of the model's inputs")
+            if form != CATEGORY and folded(name) in _folded_names(self.categorical):
+                raise SettingError("categorical", f"the model takes '{name}' as a number")
+
+
+class _TableRows(Source):
+    """A table's typed columns. They are encoded once it is known which rows train."""
+
+    def __init__(self, typed: TypedTable, table: Table, trained: TablePreprocessor | None, standardize: bool) -> None:
+        self.typed, self._table, self._trained, self._standardize = typed, table, trained, standardize
+        self._groups, self._times = (None if part is None else part.to_numpy() for part in (typed.groups, typed.times))
+        self.in_time_order = self._times is not None
+        self.labels = typed.target.to_numpy().astype(np.int64) if typed.layout.classes else None
+        self.num_classes = len(typed.layout.classes) or 1
+        self._encoded: dict[str, _EncodedTable] = {}
+
+    def __len__(self) -> int:
+        return len(self.typed.target)
+
+    @cached_property
+    def digest(self) -> str:
+        columns = [*self.typed.inputs.values(), self.typed.target]
+        parts = [column.str.join("").item() if column.dtype == pl.String else column.to_numpy() for column in columns]
+        return digest_of([*parts, self._groups, self._times])
+
+    @cached_property
+    def objections(self) -> Sequence[SettingError]:  # type: ignore[override]
+        """The columns of names or free text. Only values that recur are learnt, so these would be lost in silence."""
+        wanted = _folded_names(self._table.categorical)
+        categories = {name: keys for name, keys in self.typed.inputs.items() if keys.dtype == pl.String}
+        return [
+            SettingError(
+                "ignore",
+                f"column '{name}' has {keys.drop_nulls().n_unique():,} different values in {len(keys):,} rows, and "
+                "nothing can be learnt from a value that occurs once; list the column under `ignore`, or under "
+                "`categorical` to use the values that recur",
+            )
+            for name, keys in categories.items()
+            if not self._trained and folded(name) not in wanted and is_nearly_all_distinct(keys)
+        ]
+
+    def cut(self, positions: Positions, portion: float) -> tuple[Positions, Positions]:
+        """Keep each group whole, or else put the earlier rows first and keep those of one moment together."""
+        indices = np.asarray(positions)
+        if self._groups is not None:
+            groups, member = np.unique(self._groups[indices], return_inverse=True)
+            return _cut_by_rank(indices, np.random.RandomState(0).permutation(len(groups))[member], portion)
+        if self._times is not None:
+            return _cut_by_rank(indices, np.unique(self._times[indices], return_inverse=True)[1], portion)
+        return super().cut(positions, portion)
+
+    def prepared(self, training: Source, positions: Positions) -> Source:
+        assert isinstance(training, _TableRows)
+        key = "trained" if self._trained else digest_of(np.asarray(positions))
+        if key not in self._encoded:
+            preprocessor, inputs = self._trained or training._fit(positions), self.typed.inputs
+            if self._trained or self is not training:
+                comparison = Comparison(inputs, preprocessor, str(self._table.path))
+                # A validation or test file may fairly hold only new values, such as the months after the training ones.
+                if self is training:
+                    comparison.refuse_useless_columns()
+                comparison.log_counts(only_unusual=True)
+                inputs = comparison.inputs
+            self._encoded[key] = _EncodedTable(self, preprocessor.encode(inputs), preprocessor)
+        return self._encoded[key]
+
+    def _fit(self, positions: Positions) -> TablePreprocessor:
+        table, rows = self._table, pl.Series(np.asarray(positions))
+        reading = Reading(**{key.name: getattr(table, key.name) for key in fields(Reading)})
+        return TablePreprocessor.fit(self.typed, rows, reading, table.max_categories, self._standardize)
+
+
+class _EncodedTable(ArraySource):
+    """A table as the network gets it. A quantity is standardised before it becomes float32."""
+
+    def __init__(self, rows: _TableRows, inputs: NDArray[np.float32], fitted: TablePreprocessor) -> None:
+        self._rows, self.preprocessor, self._scale = rows, fitted, fitted.scale
+        if self._scale:
+            targets = torch.tensor(((rows.typed.target - self._scale.mean) / self._scale.std).to_numpy()).float()
+        else:
+            targets = torch.tensor(rows.labels)
+        super().__init__(torch.from_numpy(inputs), targets, rows.num_classes)
+        self.categories = tuple(
+            len(fitted.categorical[name]) + 1 for name in fitted.order if name in fitted.categorical
+        )
+
+    @property
+    def objections(self) -> Sequence[SettingError]:  # type: ignore[override]
+        """The objections to the columns as they were read."""
+        return self._rows.objections
+
+    @cached_property
+    def digest(self) -> str:
+        return self._rows.digest
+
+    def in_own_units(self, values: torch.Tensor) -> torch.Tensor:
+        # As float64, since float32 has only seven digits.
+        return values.double() * self._scale.std + self._scale.mean if self._scale else values
+
+
+def _cut_by_rank(indices: Indices, ranks: Indices, portion: float) -> tuple[Indices, Indices]:
+    """Cut between two ranks, as near to `portion` as can be. With two ranks or more, each side gets one."""
+    if not 0 < portion < 1:
+        return (indices, indices[:0]) if portion else (indices[:0], indices)
+    ends = np.cumsum(np.bincount(ranks))
+    last = int(np.abs(ends[:-1] - portion * len(indices)).argmin()) if len(ends) > 1 else 0
+    return indices[ranks <= last], indices[ranks > last]
+
+
+def _folded_names(given: list[str] | str) -> set[str]:
+    return {folded(name) for name in ([given] if isinstance(given, str) else given)}

@@ -1,7 +1,7 @@
 """Reading TFRecord files of `tf.train.Example`, without TensorFlow."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -13,12 +13,12 @@ _HEADER = struct.Struct("<QI")  # a record's length, and that field's checksum
 _LONGEST_RECORD = 2**26
 
 
-def starts_one(head: bytes) -> bool:
-    """No text has so many zero bytes there."""
+def is_tfrecord(head: bytes) -> bool:
+    """Tell whether a file's first bytes are a record's header. No text has four zero bytes there."""
     return len(head) >= _HEADER.size and head[4:8] == bytes(4) and any(head[:4])
 
 
-def examples(file: IO[bytes], path: Path) -> Iterator[dict[str, Any]]:
+def examples(file: IO[bytes], path: Path) -> Iterator[dict[str, Sequence[bytes | float]]]:
     """Yield each record as its features' values by name."""
     require_extra("tfrecord", f"the TFRecord file {path}", "google_crc32c", "google.protobuf")
     import google_crc32c
@@ -45,11 +45,11 @@ def examples(file: IO[bytes], path: Path) -> Iterator[dict[str, Any]]:
 
 @cache
 def _example_class() -> Any:
-    """Only the numbers and types of the fields matter on the wire."""
+    """Build the message class of `tf.train.Example`. Only the numbers and types of its fields matter on the wire."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     field = descriptor_pb2.FieldDescriptorProto
-    messages: dict[str, list[tuple[str, Any, bool]]] = {
+    messages: dict[str, list[tuple[str, str | int, bool]]] = {
         "Texts": [("values", field.TYPE_BYTES, True)],
         "Floats": [("values", field.TYPE_FLOAT, True)],
         "Integers": [("values", field.TYPE_INT64, True)],
@@ -62,12 +62,9 @@ def _example_class() -> Any:
     for name, fields in messages.items():
         message = schema.message_type.add(name=name)
         for number, (key, kind, repeated) in enumerate(fields, start=1):
-            typed: Any = (
-                {"type": field.TYPE_MESSAGE, "type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
-            )
-            message.field.add(
-                name=key, number=number, label=field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL, **typed
-            )
+            typed = {"type": field.TYPE_MESSAGE, "type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
+            label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+            message.field.add(name=key, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(schema)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

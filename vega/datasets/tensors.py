@@ -1,0 +1,107 @@
+"""Helpers for tensors, and for the nested mappings and lists in which data sets give them."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device without waiting. Only a copy to a GPU may still be under way on return."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def constant(values: object, like: Tensor) -> Tensor:
+    """Return numbers as a tensor of another's type and device. The result is shared, and must not be changed.
+
+    Making such a tensor on a GPU waits for all the work that is queued there, so each is made only once.
+    """
+    return _constant(tuple(values) if isinstance(values, list) else values, like.dtype, like.device)
+
+
+@lru_cache(maxsize=256)
+def _constant(values: object, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def as_float(images: Tensor) -> Tensor:
+    """Scale bytes to floats from 0 to 1, and return any other type as it is."""
+    return images.float().div_(255) if images.dtype == torch.uint8 else images
+
+
+def image_tensor(image: object) -> Tensor:
+    """Return a PIL picture, or an array of (row, column[, channel]), as a tensor of (channel, row, column)."""
+    if isinstance(image, Tensor):
+        return image
+    array = np.array(image)
+    tensor = torch.from_numpy(array.astype(np.float32) if array.dtype == np.float64 else array)
+    if tensor.dim() == 2:
+        return tensor[None]
+    return tensor.permute(2, 0, 1) if tensor.dim() == 3 else tensor
+
+
+def target_tensor(target: object) -> object:
+    """Convert a target that is a PIL picture. One channel is a mask, whose values stay; colour is scaled to 0..1."""
+    if not isinstance(target, Image.Image):
+        return target
+    if len(target.getbands()) > 1:
+        return as_float(image_tensor(target))
+    return torch.from_numpy(np.array(target).astype(np.float32 if target.mode == "F" else np.int64))
+
+
+def members(value: object, key: str = "") -> Iterator[tuple[str, object]]:
+    """Yield the leaves of nested mappings and lists, each with the nearest key above it."""
+    if isinstance(value, Mapping):
+        for name, member in value.items():
+            yield from members(member, str(name))
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from members(member, key)
+    else:
+        yield key, value
+
+
+def map_members(value: Any, change: Callable[[object], object]) -> Any:
+    """Change each leaf of nested mappings and lists. A named tuple stays one."""
+    if isinstance(value, Mapping):
+        return {key: map_members(member, change) for key, member in value.items()}
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return with_members(value, [map_members(member, change) for member in value])
+    return change(value)
+
+
+def with_members(old: object, new: list[object]) -> object:
+    """Return the new members as a list, tuple or named tuple, whichever the old one is."""
+    if hasattr(old, "_fields"):
+        return type(old)(*new)
+    return new if isinstance(old, list) else tuple(new)
+
+
+def digest_of(value: object) -> str:
+    """Return a short hash of the arrays, pictures, numbers and texts in nested mappings and lists."""
+    digest = hashlib.sha256()
+
+    def feed(part: object) -> None:
+        if isinstance(part, Mapping):
+            feed(list(part.items()))
+        elif isinstance(part, list | tuple):
+            for member in part:
+                feed(member)
+        elif isinstance(part, Tensor | np.ndarray | Image.Image):
+            array = np.ascontiguousarray(part.detach().cpu() if isinstance(part, Tensor) else part)
+            if array.dtype == object:
+                return feed(array.tolist())
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(array.reshape(-1).view(np.uint8).data)
+        elif isinstance(part, int | float | str | bytes | np.generic):
+            digest.update(str(part).encode())
+
+    feed(value)
+    return digest.hexdigest()[:16]
