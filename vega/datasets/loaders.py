@@ -73,7 +73,7 @@ def to_device(value: object, device: torch.device) -> Any:
 
 
 class Loader(ABC):
-    """Yields a split's batches, transformed and on the device. In training, ranks cut up the batches of a larger size."""
+    """Yields a split's batches, transformed and on the device. In training, ranks share out each larger batch."""
 
     def __init__(self, split: Split, training: bool, seed: int, device: torch.device, share: tuple[int, int]) -> None:
         self._split, self._seed, self._device, self._training = split, seed, device, training
@@ -232,7 +232,8 @@ class _BlockLoader(Loader):
 
 
 def _read_block(block: Part) -> tuple[Tensor, Tensor]:
-    assert isinstance(block.source, BlockSource) and isinstance(block.indices, range)
+    assert isinstance(block.source, BlockSource)
+    assert isinstance(block.indices, range)
     return block.source.read_block(block.indices)
 
 

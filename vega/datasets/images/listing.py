@@ -34,7 +34,7 @@ class Listing:
 
 
 def split_folder(root: Path, split: str) -> Path | None:
-    """Return a split's folder. It must hold folders, so a class may be `train`, and an unlabelled `test` is left out."""
+    """Return a split's folder. It must hold folders, so `train` may be a class, and a flat `test` is left out."""
     named = (entry for entry in _entries(root) if entry.is_dir() and names_split(entry.name, split))
     found = [entry for entry in named if any(inner.is_dir() for inner in _entries(entry.path))]
     if len(found) > 1:

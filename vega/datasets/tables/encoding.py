@@ -144,7 +144,7 @@ class TablePreprocessor(Preprocessor):
         )
 
     def read(self, source: RawInput) -> Iterator[NDArray[np.float32]]:
-        """Yield the inputs of new rows. Missing cells and unseen values are counted in warnings of the `vega` logger."""
+        """Yield the inputs of new rows. Missing cells and unseen values are counted in warnings in the log."""
         refuse_images(source)
         sheet = sheet_of(source, "the frame") if isinstance(source, pl.DataFrame) else self._read_file(source)
         try:
