@@ -1,6 +1,5 @@
 """Building a list of transforms from its section, and running it on a batch or on one item."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -43,9 +42,9 @@ def plan_transforms(node: Node, diagnostics: Diagnostics) -> tuple[PlannedTransf
     """Build the transforms that a list names. Mistakes go to `diagnostics`."""
     planned = []
     for entry in map(typed, node.items):
-        component = find_component(ClassType.TRANSFORM, entry, diagnostics)
+        component: Any = find_component(ClassType.TRANSFORM, entry, diagnostics)
         transform: Transform | None = None
-        if inspect.isclass(component):
+        if isinstance(component, type):
             transform = build(component, entry.without(_STAND_IN_KEY), diagnostics, elsewhere=["type"])
             if _STAND_IN_KEY in entry and isinstance(transform, BatchTransform):
                 transform = transform.for_evaluation()

@@ -105,7 +105,7 @@ class _Call(NamedTuple):
     """One call of a data set's `transforms` with an image alone."""
 
     image: object
-    result: object
+    result: Any
     movements: list[Movement]
 
 

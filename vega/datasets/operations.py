@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, cast
 
 import torch
 from pydantic import Field
@@ -26,7 +26,7 @@ class Operation(BatchTransform):
 
     level: Level = 5
 
-    geometry = "none"
+    geometry = cast(Geometry, "none")  # an annotation would make it a field
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         if images.dtype == torch.uint8:
@@ -56,7 +56,7 @@ class _Movement(Operation):
     """An affine operation that goes in either direction with equal odds."""
 
     draws = 1
-    geometry = "absolute"
+    geometry: Geometry = "absolute"
 
     def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
         return self.move(pixels, uniform, nearest=False)

@@ -47,11 +47,9 @@ def with_expected_images(plan: DataPlan, find: Callable[[], ExpectedImages | Non
         return plan
     reader = plan.reader("train")
     size = None if plan.names("image_size", splits=["train"]) else expected.size
-    defaults: dict[str, Any]
+    defaults: Any = plan.source.defaults
     if isinstance(reader, ClassificationDataset):
         defaults = replace(reader, image_size=max(size) if size else reader.image_size).defaults("train")
-    else:
-        defaults = plan.source.defaults
     transforms = [entry for entry in defaults["transforms"] if entry["type"] not in ("ToTensor", "Normalize")]
     if size and any(entry["type"] in _RESIZING for entry in transforms):
         transforms = [entry | {"size": list(size)} if entry["type"] in _RESIZING else entry for entry in transforms]

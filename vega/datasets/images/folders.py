@@ -40,6 +40,7 @@ _Result = TypeVar("_Result")
 _VERSION = 2  # of what is cached
 _FILES_AT_ONCE = 64
 _MOST_FILES_NAMED = 5  # in an error
+_FLIP: dict[str, object] = {"type": "RandomHorizontalFlip"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,11 +90,11 @@ class ClassificationDataset(FileDataset):
         return 32
 
     def _augmentation(self) -> list[dict[str, object]]:
-        side, larger, flip = self.image_size, with_margin(self.image_size), {"type": "RandomHorizontalFlip"}
+        side, larger = self.image_size, with_margin(self.image_size)
         if data_preparation() == FIRST:
-            return [{"type": "Resize", "size": [larger] * 2}, {"type": "RandomCrop", "size": side}, flip]
+            return [{"type": "Resize", "size": [larger] * 2}, {"type": "RandomCrop", "size": side}, _FLIP]
         # Shifting by padding, rather than by cropping a larger image, lets evaluation see the edges at the same scale.
-        return [{"type": "Resize", "size": [side] * 2}, {"type": "RandomCrop", "padding": (larger - side) // 2}, flip]
+        return [{"type": "Resize", "size": [side] * 2}, {"type": "RandomCrop", "padding": (larger - side) // 2}, _FLIP]
 
     def _statistics(self) -> tuple[list[float], list[float]]:
         return [0.5], [0.5]
@@ -131,7 +132,7 @@ class Imagenet(ClassificationDataset):
 
     def _augmentation(self) -> list[dict[str, object]]:
         jitter = {"type": "ColorJitter", "brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.2}
-        return [{"type": "RandomResizedCrop", "size": self.image_size}, {"type": "RandomHorizontalFlip"}, jitter]
+        return [{"type": "RandomResizedCrop", "size": self.image_size}, _FLIP, jitter]
 
     def _statistics(self) -> tuple[list[float], list[float]]:
         return ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]) if self.channels == 3 else ([0.449], [0.226])
