@@ -144,7 +144,7 @@ def test_no_process_outlives_the_driver(number, exit_status):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="rests on a feature of Linux")
-def test_a_trials_children_die_even_if_driver_keeper_and_worker_are_killed_at_once():
+def test_a_trials_children_die_even_if_driver_supervisor_and_worker_are_killed_at_once():
     write("DETACH = False" + SLEEPERS)
     driver = start()
     supervisor, worker, child = map(int, wait_until(lambda: lines("pids"))[0].split())

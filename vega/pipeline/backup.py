@@ -15,7 +15,7 @@ from vega.report.records import StepRecord, TrialRecord
 from vega.report.store import RecordStore
 from vega.storage import backup
 from vega.storage.layout import TaskFolder
-from vega.storage.remote.transfers import Refused, Remote, TransferFailed
+from vega.storage.remote.transfers import AccessDenied, RemoteFiles, TransferFailed
 from vega.storage.remote.urls import path_on_this_host
 
 _PARTING_SECONDS = 20.0  # that an interrupted run gives its last upload; platforms kill a job soon after SIGTERM
@@ -26,9 +26,9 @@ _REST_PER_STALL = 50  # so that taking snapshots costs the driver at most a fift
 class Backup(Progress):
     """Uploads a task as it runs. The driver takes a snapshot right after a commit, and another thread sends it."""
 
-    def __init__(self, remote: Remote, folder: TaskFolder, found: backup.Manifest | None, interval: float) -> None:
+    def __init__(self, remote: RemoteFiles, folder: TaskFolder, found: backup.Manifest | None, interval: float) -> None:
         self._remote, self._folder, self._interval = remote, folder, interval
-        self._sender = backup.Sender(remote, folder, found)
+        self._uploader = backup.BackupUploader(remote, folder, found)
         self._thread: threading.Thread | None = None
         self._due = 0.0  # when the next upload should begin
         self._rested = 0.0  # before which none may
@@ -71,7 +71,7 @@ class Backup(Progress):
         begun, self._is_sent = time.monotonic(), False
         self._due = begun + self._interval
         try:
-            snapshot = backup.take_still(self._folder, self._store.copy_to, self._sender.stored)
+            snapshot = backup.take_snapshot(self._folder, self._store.copy_to, self._uploader.stored)
         except (OSError, sqlite3.Error) as error:
             return self._fail(f"cannot prepare an upload from {self._folder.root}: {describe(error)}")
         self._rested = begun + (time.monotonic() - begun) * _REST_PER_STALL
@@ -80,7 +80,7 @@ class Backup(Progress):
 
     def _send(self, snapshot: backup.FolderSnapshot, is_last: bool) -> None:
         try:
-            self._is_sent, self._failure = self._sender.send(snapshot, is_last), None
+            self._is_sent, self._failure = self._uploader.upload(snapshot, is_last), None
             if not self._is_sent:
                 self._due = 0.0
         except Exception as error:
@@ -121,20 +121,20 @@ def open_backup(pipeline: Pipeline, resumes: bool, display: Progress) -> Backup 
         url = f"{settings.backup_base_path.rstrip('/')}/{folder.root.name}"
         if (near := path_on_this_host(url)) and near.resolve().is_relative_to(folder.root.resolve()):
             raise InputError("would put the backup inside the task folder itself; name another place")
-        remote, is_here = Remote(url), folder.database.exists()
+        remote, is_here = RemoteFiles(url), folder.database.exists()
         try:
             found = backup.read_manifest(remote)
         except TransferFailed as error:
-            if isinstance(error, Refused) or (resumes and not is_here):  # to start afresh would hide what it holds
+            if isinstance(error, AccessDenied) or (resumes and not is_here):  # a fresh start would hide its task
                 raise
             found = None  # each upload looks again
             display.warning(f"warning: the backup cannot be reached yet: {error}")
-        lineage = backup.Lineage.of(folder)
+        history = backup.BackupHistory.of(folder)
         if found and not is_here and not resumes:
             raise InputError(f"{url} holds this task already; add --resume to continue it, or choose another id")
-        if found and is_here and found.task != lineage.task:
+        if found and is_here and found.task != history.task:
             raise InputError(f"{url} holds another task of this id; choose another place for the backup")
-        if found and resumes and not (is_here and lineage.includes(found)):
+        if found and resumes and not (is_here and history.includes(found)):
             if aside := backup.restore(remote, found, folder, DownloadLines(url, display)):
                 display.warning(f"warning: the backup is further on than the folder here, which is now {aside}")
             display.note(f"restored the task from {url}")

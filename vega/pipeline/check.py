@@ -27,7 +27,7 @@ from vega.report.text import counted, show_bytes, show_seconds
 from vega.steps.base import PipeStep, StepArguments
 from vega.steps.inputs import FOLDER_KEYS
 from vega.storage.remote.downloads import RUN_VARIABLE, fetching_for_a_run, local_path
-from vega.storage.remote.transfers import Advance
+from vega.storage.remote.transfers import DownloadProgress
 from vega.storage.remote.urls import file_urls
 from vega.trainer.cache import Cache
 
@@ -133,17 +133,17 @@ class DownloadLines:
         self._begun: float | None = None
         self._shown = 0.0
 
-    def __call__(self, advance: Advance) -> None:
-        now, files = time.monotonic(), counted(advance.all_files, "file")
-        size = f"{show_bytes(advance.all_bytes)} in " if advance.all_bytes else ""
+    def __call__(self, done: DownloadProgress) -> None:
+        now, files = time.monotonic(), counted(done.all_files, "file")
+        size = f"{show_bytes(done.all_bytes)} in " if done.all_bytes else ""
         if self._begun is None:
             self._begun = self._shown = now
             self._display.note(f"downloading {self._url}: {size}{files}")
-        elif advance.files == advance.all_files:
+        elif done.files == done.all_files:
             self._display.note(f"downloaded {self._url} in {show_seconds(now - self._begun)}")
         elif now - self._shown > _LINE_SECONDS:
             self._shown = now
-            self._display.note(f"  {show_bytes(advance.bytes)} and {advance.files:,} of {files} so far")
+            self._display.note(f"  {show_bytes(done.bytes)} and {done.files:,} of {files} so far")
 
     def waiting(self) -> None:
         """Say that another process is downloading the same URL."""
