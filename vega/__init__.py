@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from vega.report.models import Model
     from vega.report.server import ReportServer
     from vega.search.plugin import SearchAlgorithm
+    from vega.search.searcher import Searcher
+    from vega.search.strategy import EpochResult, SearchProblem
     from vega.steps.base import PipeStep
     from vega.trainer.agent import TrialAgent
     from vega.trainer.callbacks import Callback
@@ -56,6 +58,8 @@ _HOMES = {
     "trainer.function": "Trial",
     "trainer.agent": "TrialAgent",
     "datasets.transforms": "BatchTransform",
+    "search.searcher": "Searcher",
+    "search.strategy": "EpochResult SearchProblem",
 }
 _VEGAS_NAMES = {
     "compat.models": "get_dataset",
@@ -67,10 +71,11 @@ _VEGAS_NAMES = {
 }
 
 __all__ = [
-    "BatchTransform", "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "Estimate", "Estimator",
-    "FittedModel", "InputError", "MetricBase", "Model", "PipeStep", "ProblemType", "ReportServer", "RunFailed",
-    "RunResult", "SearchAlgorithm", "Trainer", "Trial", "TrialAgent", "VegaError", "__version__", "choose",
-    "choose_layer", "estimate", "get_network", "load_model", "optimize", "predict", "run",
+    "BatchTransform", "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "EpochResult", "Estimate",
+    "Estimator", "FittedModel", "InputError", "MetricBase", "Model", "PipeStep", "ProblemType", "ReportServer",
+    "RunFailed", "RunResult", "SearchAlgorithm", "SearchProblem", "Searcher", "Trainer", "Trial", "TrialAgent",
+    "VegaError", "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model", "optimize",
+    "predict", "run",
 ]  # fmt: skip
 
 install_import_paths()

@@ -8,8 +8,15 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("algorithms", "models", "trainers")))
 
-from vega.testing.algorithms import AlgorithmContract  # noqa: E402
+from vega.testing.algorithms import AlgorithmContract, SearcherContract  # noqa: E402
 from vega.testing.models import ModelContract, ProblemContract  # noqa: E402
 from vega.testing.trainers import NetworkContract, TrainerContract  # noqa: E402
 
-__all__ = ["AlgorithmContract", "ModelContract", "NetworkContract", "ProblemContract", "TrainerContract"]
+__all__ = [
+    "AlgorithmContract",
+    "ModelContract",
+    "NetworkContract",
+    "ProblemContract",
+    "SearcherContract",
+    "TrainerContract",
+]
