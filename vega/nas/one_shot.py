@@ -62,7 +62,7 @@ class _OneShot(Algorithm):
             raise refusal(trainer["type"].origin, f"{name} has a trainer of its own; a callback can add to it")
         unsuited = _NOT_FOR_ONE_TRAINING if self.finds_several else (*_NOT_FOR_ONE_TRAINING, "initial")
         if key := next((key for key in unsuited if step["search_algorithm"][key].given), None):
-            raise refusal(step["search_algorithm"][key].origin, f"{name} is one training, so it cannot use this")
+            raise refusal(step["search_algorithm"][key].origin, f"{name} searches within one training; remove this")
         step = with_space(_with_cell_space(step)).with_path("trainer.type", Node(self.own_trainer, trainer.origin))
         if (space := SpaceReader(Diagnostics()).read(step["search_space"])) is None:
             return step  # its mistakes are reported when it is read again
