@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vega.budget.controller import Claim, divide, makespan, most_for_first
-from vega.budget.cost_model import CostModel
-from vega.config.duration import parse_duration
+from vega.budget.cost_model import CostModel, Observation
+from vega.budget.sharing import Demand, divide, most_for_first
+from vega.budget.timekeepers import makespan
+from vega.config.limits import parse_duration
 from vega.errors import InputError
-from vega.trainer.timing import Observation, Timing, Workload
+from vega.trainer.timing import Timing, Workload
 
 
 @pytest.mark.parametrize(
@@ -78,35 +79,35 @@ def test_a_later_step_follows_what_an_earlier_one_learns():
     assert train.predict({}, large).train == pytest.approx(true_seconds(large) * 1.5, rel=0.05)
 
 
-CLAIMS = st.builds(
-    lambda least, more, searches: Claim(least, least + more, searches),
+DEMANDS = st.builds(
+    lambda least, more, searches: Demand(least, least + more, searches),
     st.floats(0, 50),
     st.floats(0, 1e4) | st.just(math.inf),
     st.booleans(),
 )
 
 
-@given(st.lists(CLAIMS, min_size=1, max_size=5), st.floats(0, 1e4))
-def test_shares_fit_the_budget_and_lie_between_least_and_wanted(claims, spare):
-    seconds = sum(claim.least for claim in claims) + spare
-    shares = divide(seconds, claims)
-    assert sum(shares) == pytest.approx(min(seconds, sum(claim.wanted for claim in claims)), abs=1e-6)
-    assert all(claim.least <= share <= claim.wanted + 1e-6 for claim, share in zip(claims, shares, strict=True))
+@given(st.lists(DEMANDS, min_size=1, max_size=5), st.floats(0, 1e4))
+def test_shares_fit_the_budget_and_lie_between_least_and_wanted(demands, spare):
+    seconds = sum(demand.least for demand in demands) + spare
+    shares = divide(seconds, demands)
+    assert sum(shares) == pytest.approx(min(seconds, sum(demand.wanted for demand in demands)), abs=1e-6)
+    assert all(demand.least <= share <= demand.wanted + 1e-6 for demand, share in zip(demands, shares, strict=True))
 
 
 def test_a_training_is_reserved_first_but_leaves_a_search_its_third():
-    assert divide(90, [Claim(1, math.inf, True), Claim(1, 20)]) == pytest.approx([70, 20])
-    assert divide(90, [Claim(1, math.inf, True), Claim(1, 900)]) == pytest.approx([30, 60])
+    assert divide(90, [Demand(1, math.inf, True), Demand(1, 20)]) == pytest.approx([70, 20])
+    assert divide(90, [Demand(1, math.inf, True), Demand(1, 900)]) == pytest.approx([30, 60])
     assert makespan([4, 1, 1, 1], 2, busy=[2]) == 5
 
 
 def test_a_search_that_outlasts_its_forecast_may_go_on_for_a_third_but_leaves_the_others_their_least():
-    def most(*claims):
-        return most_for_first(300, claims, divide(300, claims))
+    def most(*demands):
+        return most_for_first(300, demands, divide(300, demands))
 
-    search = Claim(5, 50, searches=True)
-    assert most(search, Claim(10, 1000)) == pytest.approx(100)
-    assert most(search, Claim(10, 60)) == pytest.approx(240)
-    assert most(search, Claim(230, 1000)) == pytest.approx(70)
-    assert most(search, Claim(5, 30, searches=True), Claim(10, 1000)) == pytest.approx(70)
-    assert most(Claim(10, 1000), search) == pytest.approx(250)
+    search = Demand(5, 50, searches=True)
+    assert most(search, Demand(10, 1000)) == pytest.approx(100)
+    assert most(search, Demand(10, 60)) == pytest.approx(240)
+    assert most(search, Demand(230, 1000)) == pytest.approx(70)
+    assert most(search, Demand(5, 30, searches=True), Demand(10, 1000)) == pytest.approx(70)
+    assert most(Demand(10, 1000), search) == pytest.approx(250)

@@ -1,3 +1,3 @@
-"""Knowing what a step will cost: a tiny real run measures it, and the real loop runs on a simulated clock."""
+"""Forecasting how long a pipeline takes, and keeping it within a budget. Start reading at `controller.py`."""
 
 PROBE_SECONDS = 12.0  # how long an estimate measures, unless told otherwise

@@ -1,211 +1,364 @@
-"""Holding a step to its share of a budget. It reads the executor's clock, so it serves a simulation too.
+"""The `BudgetController`, through which every decision about time passes, and is put on record with its reason.
 
-Sharing time among steps, and among the models of a step.
+Its rules are in three modules, by how far they reach: `sharing` between steps, `timekeepers` between the trials of a
+step, and `deadline` inside one job. The rest of the package supplies the forecasts on which they act.
 """
 
-import heapq
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import TypedDict
 
-from vega.budget.cost_model import StepCosts
-from vega.budget.deadline import Deadline
-from vega.execution.context import StepPlan
-from vega.execution.executor import Executor
-from vega.execution.timekeeper import Timekeeper
-from vega.report.records import Status, TrialRecord
-from vega.search.strategy import Idle, TrialRequest
-from vega.trainer.job import Job, Role
+from vega.budget.cost_model import ProbeResult
+from vega.budget.forecaster import Forecaster, StepMonitor, StepOutputs, quick_simulation
+from vega.budget.probing import probe_steps
+from vega.budget.sharing import Share, first_shares, most_for_first, probing_seconds, reserved_seconds, share_out
+from vega.budget.simulation import CannotForecast, SimulatedRun
+from vega.budget.timekeepers import DecisionKind, timekeeper_class
+from vega.config.quota import Budget
+from vega.errors import RunFailed, describe
+from vega.execution.context import StepContext, StepPlan
+from vega.execution.local import WarmWorkers
+from vega.execution.timekeeper import Admission, Clock, Timekeeper
+from vega.report.progress import Progress
+from vega.report.records import BudgetedCounts, StepRecord, TimeLeft, TrialRecord
+from vega.report.server import ReportServer
+from vega.report.store import RecordStore
+from vega.report.text import counted, show_seconds
+from vega.storage.layout import TaskFolder
+from vega.trainer.job import Job
 from vega.trainer.timing import Timing
 
-# When not everything fits. A worse model costs less accuracy than a training that is much too short.
-SEARCHES_PART = 1 / 3
-MARGIN = 1.05  # that a claim adds to its forecast
-_WORTH_STARTING = 0.4  # the part of a trial for which there must be time
-_MOST_IDLE_ANSWERS = 200
-_GRACE = 0.05  # of a job's time, past which it is stopped
-_LEAST_GRACE_SECONDS = 0.5
+Forecasts = dict[str, SimulatedRun | CannotForecast]  # by step
+
+_LAST_SECONDS = 0.8  # before the budget ends, when whatever still runs is ended
+_SAVE_SECONDS = 1.0
+_REVIEW_SECONDS = 2.0  # at least so long between reviews, and before the first
+_REVIEW_PART = 0.01  # of the driver's time
+_MOST_TOTALS = 200
+_MOST_DECISIONS = 100  # that are stored about one step's single trials; the log has them all
 
 
-@dataclass(frozen=True)
-class Claim:
-    least: float
-    wanted: float  # infinite for a search that goes on as long as it may
-    searches: bool = False
+class BudgetController(Timekeeper):
+    """Keeps a run within its budget and its quota's durations, and forecasts the time left, also without a budget.
 
-    def fits(self, seconds: float) -> bool:
-        return seconds * MARGIN >= self.wanted
+    A run calls `plan` and `open`, then `enter` and `leave` around each step. In between, the trial loop consults it
+    as its timekeeper. `origin` is the clock's reading at which the task would have begun if it had never stopped.
+    """
 
-
-def divide(seconds: float, claims: Sequence[Claim]) -> list[float]:
-    """Give each step its least. Of the rest, trainings get what they want, but leave the searches their part."""
-    spare = max(0.0, seconds - sum(claim.least for claim in claims))
-    more = {
-        kind: {i: max(0.0, claim.wanted - claim.least) for i, claim in enumerate(claims) if claim.searches == kind}
-        for kind in (True, False)
-    }
-    wanted = {kind: sum(wishes.values()) for kind, wishes in more.items()}
-    part = SEARCHES_PART * seconds - sum(claim.least for claim in claims if claim.searches)
-    searching = min(wanted[True], spare, max(0.0, part, spare - wanted[False]))
-    extra = _spread(searching, more[True]) | _spread(spare - searching, more[False])
-    return [claim.least + extra[index] for index, claim in enumerate(claims)]
-
-
-def most_for_first(seconds: float, claims: Sequence[Claim], shares: Sequence[float]) -> float:
-    """The running step may use what the others are not given. A search that outlasts its forecast keeps its part."""
-    unclaimed = seconds - sum(shares[1:])
-    if not claims[0].searches:
-        return unclaimed
-    searching = min(SEARCHES_PART * seconds, seconds - sum(claim.least for claim in claims if not claim.searches))
-    later = sum(share for claim, share in zip(claims[1:], shares[1:], strict=True) if claim.searches)
-    return max(unclaimed, searching - later)
-
-
-def _spread(seconds: float, wishes: dict[int, float]) -> dict[int, float]:
-    """In proportion to the wishes. Beside endless ones, each of the others has its wish, up to an equal part."""
-    endless = [index for index, wish in wishes.items() if wish == math.inf]
-    if not endless:
-        scale = min(1.0, seconds / (sum(wishes.values()) or 1.0))
-        return {index: wish * scale for index, wish in wishes.items()}
-    given = {index: min(wish, seconds / len(wishes)) for index, wish in wishes.items() if wish < math.inf}
-    return given | dict.fromkeys(endless, (seconds - sum(given.values())) / len(endless))
-
-
-def makespan(jobs: Iterable[float], workers: int, busy: Sequence[float] = ()) -> float:
-    """Return when the last job ends if each goes to the first free worker. `busy` are the jobs under way."""
-    free_at = sorted([*busy, *[0.0] * (workers - len(busy))])
-    for seconds in jobs:
-        heapq.heapreplace(free_at, free_at[0] + seconds)
-    return max(free_at)
-
-
-@dataclass
-class _Running:
-    expected_end: float
-    cutoff: float
-
-
-class Share(Timekeeper):
-    """`seconds` count from the start of the loop, and may be changed as it runs."""
-
-    def __init__(self, step_plan: StepPlan, costs: StepCosts, workers: int, seconds: float) -> None:
-        self._step_plan, self._costs, self._workers = step_plan, costs, workers
-        self.seconds = seconds
-        self._running: dict[int, _Running] = {}
-
-    def begin(self, executor: Executor) -> None:
-        self._now, self._begun = executor.now, executor.now()
+    def __init__(
+        self,
+        budget: Budget | None,
+        steps: Sequence[Forecaster],
+        records: Sequence[StepRecord],
+        finished: StepOutputs,
+        origin: float,
+        clock: Clock,
+    ) -> None:
+        self.clock, self._origin = clock, origin
+        self._budget = budget if budget and budget.is_set else None
+        self._steps, self._outputs = steps, dict(finished)
+        self._records = {record.name: record for record in records}
+        self._warm_workers = WarmWorkers() if self._budget else None
+        for step, record in zip(steps, records, strict=True):
+            step.context = replace(step.context, warm_workers=self._warm_workers)
+            step.counts = BudgetedCounts(**record.allotment) if record.allotment else None
+            if record.probed:
+                step.costs.probe = ProbeResult.from_json(record.probed)
+                step.costs.refit()
+        self._uncharged = sum(self._records[step.name].seconds for step in steps if not self._is_charged(step))
+        self._ahead = steps  # the running step and those after it
+        self._shares: dict[str, Share] = {}  # of those; empty if the running step is under no budget
+        self._plan_lines: list[str] = []
+        self._first_forecasts: Forecasts = {}
+        self._trial_counts: dict[str, int] = {}
+        self._left: TimeLeft | None = None
 
     @property
-    def _left(self) -> float:
-        return self._begun + self.seconds - self._now()
+    def running_time(self) -> float:
+        """The seconds that the task has run, over all of its starts."""
+        return self.clock() - self._origin
 
-    def _rest_of(self, job: Job) -> tuple[float, Timing]:
-        """Return the seconds that it takes to bring a job's trial to its end."""
-        workload, timing = self._costs.predict(self._step_plan, job.hps, job.desc)
-        return timing.trial(workload, max(0, job.length(workload.epochs) - len(job.history))), timing
+    def plan(self, task: TaskFolder, progress: Progress) -> None:
+        """Fit the steps to the budget, if there is one. Raises InputError if they cannot be, and writes nothing."""
+        budget, steps = self._budget, [step for step in self._steps if step.name not in self._outputs]
+        if budget is None or not steps:
+            return
+        if not all(self._records[step.name].probed for step in steps):
+            progress.note("timing a short probe run, to plan the budget")
+            timeout = max(budget.seconds / 30, 4.0)
+            probe_steps(steps, self._outputs, task, progress, probing_seconds(budget), timeout, strict=False)
+        begun = frozenset(name for name, record in self._records.items() if record.seconds)
+        shares = first_shares(steps, self._outputs, budget, self._spent, begun)
+        whose = " for the searches" if budget.only_search else ""
+        heading = f"plan for {show_seconds(budget.seconds)}{whose}, of which {show_seconds(self._spent)} is spent:"
+        self._first_forecasts = _forecast_steps(steps, self._outputs, shares)
+        self._plan_lines = [heading, *_describe_plan(self._first_forecasts, shares)]
+
+    def open(self, reports: ReportServer, progress: Progress) -> None:
+        """Store and show the plan, once the task's records can be written."""
+        self._reports, self._store, self._progress = reports, reports.store, progress
+        seconds = self._budget.seconds if self._budget else None
+        flagged = seconds if self._budget and self._budget.is_flag else None
+        with self._store.transaction():
+            self._store.save_task(budget_flag=flagged, budget=seconds)
+            for step in self._steps if self._plan_lines else ():
+                self._store.save_step(replace(self._store.step(step.name), probed=step.costs.probe.to_json()))
+        self._save(None)
+        self._log = _TimeLog(self._store)
+        if forecasts := self._first_forecasts:
+            known, now = _seconds_of(forecasts), self.running_time
+            fresh = {name: each for name, each in known.items() if not self._records[name].seconds}
+            self._log.add_forecast(now, fresh, now + sum(known.values()) if len(fresh) == len(forecasts) else None)
+        for line in self._plan_lines:
+            progress.note(line)
+
+    def enter(self, context: StepContext, record: StepRecord) -> StepContext:
+        """Give a step that is about to run its share of the time, and return its context with the counts for that."""
+        position = [step.name for step in self._steps].index(context.name)
+        step, self._ahead = self._steps[position], self._steps[position:]
+        self._outputs = {done.name: self._reports.models(done.name) for done in self._steps[:position]}
+        self._entered = self.clock()
+        self._step_origin = self._entered - record.seconds
+        self._left = None
+        self._shares = self._share_out() if self._is_charged(step) else {}
+        if record.started is None:
+            self._log.forget_decisions(step.name)
+        if record.allotment:
+            step.counts = BudgetedCounts(**record.allotment)
+        else:
+            # The journal of a search that has begun must be replayed under the counts that it began with.
+            is_fresh = self._shares and not self._store.trial_counts(step.name)
+            step.counts = self._shares[step.name].counts if is_fresh else BudgetedCounts()
+            self._store.update_step(step.name, allotment=asdict(step.counts))
+        if not self._shares:
+            step.counts = replace(step.counts, endless=False)
+        elif context.info.trials is not None:
+            self._decide("share", None, _describe_share(self._shares[step.name].seconds, step.counts))
+        if self._warm_workers and context.info.trials is None:  # it may need their memory
+            self._warm_workers.close()
+        return replace(context, allotment=step.counts, warm_workers=self._warm_workers, keeper_for=self._begin_trials)
+
+    def leave(self) -> None:
+        """Account for the time of the step that has ended."""
+        if not self._is_charged(self._ahead[0]):
+            self._uncharged += self.clock() - self._entered
+        self._save(None)
+
+    def close(self) -> None:
+        """End the workers that were kept from step to step."""
+        if self._warm_workers:
+            self._warm_workers.close()
+
+    def recall(self, trial: TrialRecord) -> None:
+        self._monitor.ended(trial)
+        self._rules.recall(trial)
+
+    def admission(self) -> Admission:
+        return self._rules.admission()
+
+    def prepare(self, job: Job) -> Job:
+        self._monitor.submitted(job)
+        return self._rules.prepare(job)
+
+    def started(self, trial: TrialRecord) -> None:
+        self._monitor.started(trial)
+        self._rules.started(trial)
+
+    def timed(self, trial: TrialRecord, timing: Timing | None) -> None:
+        self._monitor.timed(trial, timing)
 
     def ended(self, trial: TrialRecord) -> None:
-        self._running.pop(trial.id, None)
-
-
-class SearchShare(Share):
-    """Starts trials for as long as the leader can still be finished, and then finishes it."""
-
-    def __init__(self, step_plan: StepPlan, costs: StepCosts, workers: int, seconds: float) -> None:
-        super().__init__(step_plan, costs, workers, seconds)
-        self._paused: dict[int, TrialRecord] = {}
-        self._furthest: TrialRecord | None = None
-        self._usual_trial = 0.0
-        self._has_result = self._closing = False
-
-    def take_up(self, trial: TrialRecord) -> None:
-        self.ended(trial)
-
-    def fit(self, job: Job) -> Job:
-        (rest, timing), left = self._rest_of(job), max(self._left, 0.0)
-        if self._step_plan.algorithm and (share := self._step_plan.algorithm.endings_share) < 1:
-            timing = replace(timing, ending=min(timing.ending, share * left))
-        if not job.history:
-            self._usual_trial += (rest - self._usual_trial) * (0.2 if self._usual_trial else 1.0)
-        if self._paused.pop(job.trial, None) is self._furthest:
-            self._furthest = max(self._paused.values(), key=lambda trial: trial.epochs, default=None)
-        end = self._now() + left
-        self._running[job.trial] = _Running(end, end + max(_GRACE * min(left, rest), _LEAST_GRACE_SECONDS))
-        pauses = job.pause_at is not None and job.pause_at < (job.total_epochs or math.inf)
-        return replace(job, on_the_clock=True, time_limit=None if pauses else Deadline(seconds=left, expected=timing))
-
-    def ended(self, trial: TrialRecord) -> None:
-        super().ended(trial)
-        self._has_result |= trial.status is Status.FINISHED
-        if trial.status is Status.PAUSED:
-            self._paused[trial.id] = trial
-            self._furthest = max(self._furthest or trial, trial, key=lambda paused: paused.epochs)
-
-    def is_closing(self) -> bool:
-        if self._furthest:
-            self._closing |= self._left < self._leaders_rest()
-        elif self._has_result or self._running:
-            return self._closing or self._left < _WORTH_STARTING * self._usual_trial
-        return self._closing and bool(self._has_result or self._furthest or self._running)
-
-    def lets_leader_finish(self) -> bool:
-        return not (self._has_result or self._running) or self._left > _WORTH_STARTING * self._leaders_rest()
+        self._monitor.ended(trial)
+        self._rules.ended(trial)
 
     def overdue(self) -> list[int]:
-        now = self._now()
-        return [trial for trial, running in self._running.items() if running.cutoff < now] if self._has_result else []
+        return self._rules.overdue()
 
-    def _leaders_rest(self) -> float:
-        if (trial := self._furthest) is None:
+    def tick(self) -> None:
+        if self._shares and self._budget and self._spent > self._budget.seconds - _LAST_SECONDS:
+            reason = f"the budget of {show_seconds(self._budget.seconds)} ran out, since a trial outlasted its forecast"
+            self._decide("out_of_time", None, reason)
+            raise RunFailed(f"{reason}; nothing is lost, so resume with a larger --budget")
+        now = self.clock()
+        if now - self._saved > _SAVE_SECONDS:
+            self._save(self._left)
+        if self._monitor.unlearnt and now > (self._plan_due if self._shares else self._forecast_due):
+            try:
+                self._review(now)
+            except Exception as error:  # the last plan still holds, and no forecast is worth a run
+                self._plan_due = self._forecast_due = math.inf
+                name = self._ahead[0].name
+                self._progress.warning(f"[{name}] the time left can no longer be forecast: {describe(error)}")
+
+    def _begin_trials(self, plan: StepPlan, workers: int) -> Timekeeper:
+        if self._warm_workers:
+            self._warm_workers.close(keep=workers)
+        costs, end = self._ahead[0].costs, self._share_end()
+        self._monitor = StepMonitor(plan, costs)
+        self._rules = timekeeper_class(plan, end)(plan, costs, workers, self.clock, end, self._decide)
+        self._plan_due = self._forecast_due = self.clock() + _REVIEW_SECONDS
+        return self
+
+    def _decide(self, kind: DecisionKind, trial: int | None, reason: str) -> None:
+        name = self._ahead[0].name
+        self._log.add_decision(name, Decision(at=round(self.running_time, 2), kind=kind, trial=trial, reason=reason))
+        self._progress.note(f"[{name}] {reason}")
+
+    def _save(self, left: TimeLeft | None) -> None:
+        self._saved = self.clock()
+        with self._store.transaction():
+            self._store.save_task(seconds=self._saved - self._origin, left=asdict(left) if left else None)
+
+    @property
+    def _spent(self) -> float:
+        return self.running_time - self._uncharged
+
+    def _is_charged(self, step: Forecaster) -> bool:
+        return self._budget is None or step.searches or not self._budget.only_search
+
+    def _share_out(self) -> dict[str, Share]:
+        """Share out the time from the running step's start on."""
+        if (budget := self._budget) is None:
+            return {}
+        used = self.clock() - self._step_origin
+        seconds = budget.seconds - reserved_seconds(budget, sum(self._trial_counts.values())) - self._spent + used
+        shares, name = share_out(self._ahead, self._outputs, seconds, budget.only_search), self._ahead[0].name
+        parts = shares.values()
+        own = most_for_first(seconds, [part.demand for part in parts], [part.seconds for part in parts])
+        return shares | {name: replace(shares[name], seconds=own)}
+
+    def _share_end(self) -> float:
+        step = self._ahead[0]
+        if not self._shares:
             return math.inf
-        workload, timing = self._costs.predict(self._step_plan, trial.hps, trial.desc)
-        return timing.trial(workload, (trial.total_epochs or workload.epochs) - trial.epochs)
+        return self._step_origin + self._shares[step.name].seconds - step.costs.probe.closing
+
+    def _review(self, begun: float) -> None:
+        """Plan again, from the real timings and the real leader."""
+        step = self._ahead[0]
+        self._monitor.learn()
+        self._trial_counts[step.name] = len(self._monitor.epochs)
+        for later in self._ahead:
+            later.costs.forget_predictions()
+        if step.searches and (leaders := self._monitor.leaders()):
+            self._outputs[step.name] = leaders
+        if self._shares:
+            self._shares = self._share_out()
+            self._rules.end = self._share_end()
+        self._plan_due = self._next_review(begun)
+        # Planning is cheap and must follow the leader. Simulating is not, and only feeds the display.
+        if begun > self._forecast_due:
+            self._forecast_time_left(step)
+            self._forecast_due = self._next_review(begun)
+
+    def _next_review(self, begun: float) -> float:
+        now = self.clock()
+        return now + max(_REVIEW_SECONDS, (now - begun) / _REVIEW_PART)
+
+    def _forecast_time_left(self, step: Forecaster) -> None:
+        forecasts = _forecast_steps(self._ahead, self._outputs, self._shares)
+        own, epochs = forecasts.pop(step.name), self._monitor.epochs
+        if isinstance(own, CannotForecast):
+            return
+        seconds = self._share_end() - self.clock()
+        if not (step.counts and step.counts.endless):
+            seconds = min(seconds, own.seconds - own.time_at(len(epochs), sum(epochs.values())))
+        if not self._shares:
+            seconds -= self._monitor.seconds_of_silence()
+        seconds, later = max(0.0, seconds), _seconds_of(forecasts)
+        is_whole = len(later) == len(forecasts)
+        self._left = left = TimeLeft(step=seconds, run=seconds + sum(later.values()), whole=is_whole, at=time.time())
+        self._progress.time_left(step.name, left)
+        now, own_total = self.running_time, self.clock() - self._step_origin + seconds
+        self._log.add_forecast(now, later | {step.name: own_total}, now + left.run if is_whole else None)
 
 
-class TrainingShare(Share):
-    """Every model is trained, and all are shortened in the same proportion."""
+class Decision(TypedDict):
+    """One thing that the clock decided, as it is stored and as `vega status --json` gives it."""
 
-    def __init__(self, step_plan: StepPlan, costs: StepCosts, workers: int, seconds: float) -> None:
-        super().__init__(step_plan, costs, workers, seconds)
-        self._waiting = {request.trial: request for request in listed_requests(step_plan)}
-
-    def take_up(self, trial: TrialRecord) -> None:
-        if trial.status in (Status.FINISHED, Status.FAILED):
-            self._waiting.pop(trial.id, None)
-
-    def fit(self, job: Job) -> Job:
-        self._waiting.pop(job.trial, None)
-        self._running.pop(job.trial, None)
-        (rest, timing), now, seconds = self._rest_of(job), self._now(), max(self._left, 0.0)
-        predicted = (
-            self._costs.predict(self._step_plan, request.hps, request.desc) for request in self._waiting.values()
-        )
-        others = [timing.trial(workload) or 1.0 for workload, timing in predicted]
-        if len(others) + len(self._running) >= self._workers and others:  # some will have to follow this one
-            rest, busy = rest or 1.0, [max(0.0, running.expected_end - now) for running in self._running.values()]
-            scale = 1e-3  # the largest factor under which all end in time, by bisecting its logarithm
-            for step in (2.0**exponent for exponent in (8, 4, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64)):
-                if makespan((each * scale * step for each in [rest, *others]), self._workers, busy) <= seconds:
-                    scale *= step
-            seconds = min(seconds, rest * scale)
-        self._running[job.trial] = _Running(now + min(rest, seconds), math.inf)
-        return replace(job, on_the_clock=True, time_limit=Deadline(seconds=seconds, expected=timing))
+    at: float  # the task's running time
+    kind: DecisionKind
+    trial: int | None  # None if it is about the whole step
+    reason: str
 
 
-def share_of(step_plan: StepPlan, costs: StepCosts, workers: int, seconds: float) -> Share:
-    return (SearchShare if step_plan.role is Role.SEARCH else TrainingShare)(step_plan, costs, workers, seconds)
+class _TimeLog:
+    """Stores the decisions, and the forecasts that the page sets beside what happened, among the task's facts."""
+
+    def __init__(self, store: RecordStore) -> None:
+        self._store, facts = store, store.task()
+        forecasts, decisions = facts.get("forecasts", {}), facts.get("decisions", {})
+        begun = {step.name for step in store.steps() if step.started is not None}
+        self._steps = {name: first for name, first in forecasts.get("steps", {}).items() if name in begun}
+        self._totals = forecasts.get("totals", []) if begun else []
+        self._decisions: dict[str, list[Decision]] = decisions
+        for name in decisions.keys() - begun:
+            self.forget_decisions(name)
+
+    def add_forecast(self, at: float, steps: Mapping[str, float], total: float | None) -> None:
+        """Keep the first forecast of each step, and all those of the whole run, thinned out."""
+        for name, seconds in steps.items():
+            self._steps.setdefault(name, {"seconds": seconds, "at": at})
+        if total is not None:
+            if len(self._totals) >= _MOST_TOTALS:
+                self._totals = self._totals[::2]
+            self._totals.append([round(at, 2), round(total, 2)])
+        self._save(forecasts={"steps": self._steps, "totals": self._totals})
+
+    def add_decision(self, step: str, decision: Decision) -> None:
+        earlier = self._decisions.setdefault(step, [])
+        if decision["trial"] is None or len(earlier) < _MOST_DECISIONS:
+            earlier.append(decision)
+            self._save(decisions=self._decisions)
+
+    def forget_decisions(self, step: str) -> None:
+        if self._decisions.pop(step, None):
+            self._save(decisions=self._decisions)
+
+    def _save(self, **facts: object) -> None:
+        with self._store.transaction():
+            self._store.save_task(**facts)
 
 
-def listed_requests(step_plan: StepPlan, most: int | None = None) -> list[TrialRequest]:
-    """Return the orders that a step's strategy gives before it has heard of any result."""
-    strategy, requests = step_plan.strategy(), list[TrialRequest]()
-    idle = 0
-    try:
-        while len(requests) != most and idle < _MOST_IDLE_ANSWERS and (answer := strategy.ask()) is not Idle.DONE:
-            requests += [answer] if isinstance(answer, TrialRequest) else []
-            idle = 0 if isinstance(answer, TrialRequest) else idle + 1
-    except Exception:
-        if not requests or not step_plan.users_strategy:  # which may count on a result after each proposal
-            raise
-    return requests
+def _forecast_steps(steps: Sequence[Forecaster], outputs: StepOutputs, shares: Mapping[str, Share]) -> Forecasts:
+    """Simulate each step once, within its share if it has one, on what the step before is likely to hand on."""
+    likely, forecasts = dict(outputs), Forecasts()
+    for step in steps:
+        inputs, share = step.inputs(likely), shares.get(step.name)
+        limits = (share.seconds, share.counts) if share else ()
+        try:
+            forecasts[step.name] = run = step.simulate(inputs, 0, quick_simulation, *limits)
+            likely.setdefault(step.name, run.models)
+        except CannotForecast as reason:
+            forecasts[step.name] = reason
+            likely.setdefault(step.name, inputs)
+    return forecasts
+
+
+def _seconds_of(forecasts: Forecasts) -> dict[str, float]:
+    return {name: run.seconds for name, run in forecasts.items() if isinstance(run, SimulatedRun)}
+
+
+def _describe_plan(forecasts: Forecasts, shares: Mapping[str, Share]) -> Iterator[str]:
+    for name, share in shares.items():
+        run = forecasts[name]
+        if isinstance(run, CannotForecast):
+            yield f"  {name}: up to {show_seconds(share.seconds)}, but {run}"
+        elif not run.trials:
+            yield f"  {name}: {show_seconds(run.seconds)}"
+        else:
+            verdict = "to fill its share" if share.counts.endless else "lowered to fit"
+            verdict = "as the file asks" if share.demand.fits(share.seconds) else verdict
+            trials = counted(run.trials, "trial" if share.demand.searches else "model")
+            yield f"  {name}: {show_seconds(run.seconds)}, {trials} of {counted(run.longest, 'epoch')}, {verdict}"
+
+
+def _describe_share(seconds: float, counts: BudgetedCounts) -> str:
+    parts = [f"the budget gives this step {show_seconds(seconds)}"]
+    if counts.trials:
+        parts.append(f"at most {counted(counts.trials, 'trial')}")
+    if counts.epochs:
+        parts.append(f"at most {counted(counts.epochs, 'epoch')} for each trial")
+    return ", and ".join(parts)

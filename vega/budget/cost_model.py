@@ -1,14 +1,13 @@
 """A step's cost model: from a trial's workload and hyperparameters to each part of its time and its files.
 
-Fitting a cost to a handful of measurements. Errors are relative, so everything is done on logarithms.
-All that is known of what one step's trials cost.
+It is fitted to a handful of measurements. Errors are relative, so the fitting is done on logarithms.
 """
 
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,22 +15,27 @@ from numpy.typing import NDArray
 from vega.config.diagnostics import Diagnostics
 from vega.errors import VegaError
 from vega.execution.context import StepPlan
+from vega.search.space import Sample
 from vega.search.strategy import TrialRequest
 from vega.trainer.cache import Cache
 from vega.trainer.planning import plan_trial
-from vega.trainer.timing import BYTES, SECONDS, Observation, Timing, Workload
+from vega.trainer.timing import Timing, Workload
 from vega.trainer.trial_config import Candidate, resolve
 
 Array = NDArray[np.float64]
-Feature = Callable[[Mapping[str, Any]], float]
+Values = Mapping[str, object]  # a trial's hyperparameters
+Feature = Callable[[Values], float]
+_Terms = Callable[[Values, Workload], list[float]]
 
+TIME_PARTS = ("setup", "train", "valid", "checkpoint", "ending")  # these and the next are fields of Timing
+_PARTS = (*TIME_PARTS, "checkpoint_bytes", "weights_bytes")
 _NOISE = 0.08  # of one measurement
 _RATE_DOUBT = 1.0  # how far a term's rate may be from the usual one
 _RIDGE = 0.01
 _MOST_FEATURES = 5
 _MOST_CHOICES = 12
 _WORTH_A_FEATURE = 0.7  # it must bring the squared error on unseen measurements down to this share
-UNINFORMED_ERROR = 0.3
+_UNINFORMED_ERROR = 0.3
 _LEAST = 1e-6
 _BASE_KEY = " base"  # no hyperparameter's name
 _SHAPING = ("network", "dataset", "trainer.", "model.")
@@ -40,7 +44,223 @@ _MOST_OBSERVATIONS = 80
 _THREAD_SCALING = 0.6  # a guess, for a step that has no timing of its own yet
 
 
-def fit_rates(terms: Array, measured: Array) -> Array:
+@dataclass(frozen=True)
+class Observation:
+    """One trial as the cost model sees it: what it had to do, and how long that took."""
+
+    hps: Sample
+    workload: Workload
+    timing: Timing
+
+
+@dataclass(kw_only=True)
+class ProbeResult:
+    """What the probe run of a step measured. It is stored, so that a resume need not probe again."""
+
+    observations: list[Observation] = field(default_factory=list)
+    requests: list[TrialRequest] = field(default_factory=list)  # some that a user's algorithm made
+    planned_trials: int | None = None
+    startup: float = 0.0  # the seconds until a worker is ready, with its data
+    between_jobs: float = 0.0
+    closing: float = 0.0  # from the last trial's end to the step's
+    memory: list[tuple[float, float]] = field(default_factory=list)  # a worker's largest footprint, and its bytes
+    unknown: str | None = None  # why the step cannot be forecast
+
+    @property
+    def overhead(self) -> float:
+        """The seconds that the step takes before its first trial and after its last."""
+        return self.startup + self.closing
+
+    def worker_bytes(self, footprint: float) -> float:
+        """Return the memory of a worker whose largest trial has this footprint."""
+        if not self.memory:
+            return 0.0
+        footprints, sizes = zip(*dict(sorted(self.memory)).items(), strict=True)
+        return float(np.interp(footprint, footprints, np.maximum.accumulate(sizes)))
+
+    def to_json(self) -> dict[str, object]:
+        """Return the form in which a step's record holds it."""
+        stored = asdict(self)
+        stored["orders"] = stored.pop("requests")
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Read it back from a step's record."""
+        fields = dict(stored)
+        fields["requests"] = [TrialRequest(**entry) for entry in fields.pop("orders")]
+        fields["observations"] = [
+            Observation(entry["hps"], Workload(**entry["workload"]), Timing(**entry["timing"]))
+            for entry in stored["observations"]
+        ]
+        return cls(**fields)
+
+
+class StepCosts:
+    """All that is known of what one step's trials cost: its probe run, its real trials, and the model of both."""
+
+    def __init__(self, base: "StepCosts | None") -> None:
+        self.probe = ProbeResult()
+        self.model: CostModel = CostModel(base.model if base else None)
+        self._base = base
+        self._threads: int | None = None
+        self._real: dict[int, Observation] = {}
+        self._workloads: dict[str, Workload | None] = {}
+        self._predictions: dict[tuple[str, Workload], Timing] = {}
+
+    def set_threads(self, threads: int) -> None:
+        """Note the threads of each worker, from which an untimed step guesses its speed beside its base's."""
+        self._threads = threads
+        if self._base and self._base._threads:
+            self.model.slowdown = (self._base._threads / threads) ** _THREAD_SCALING
+
+    def workload(self, plan: StepPlan, hps: Values, desc: Values | None) -> Workload | None:
+        """Count what a trial has to do, without running it. Return None if it cannot run."""
+        shaping = {k: v for k, v in hps.items() if k.startswith(_SHAPING) and not k.startswith(_NOT_SHAPING)}
+        inherited = plan.context.inputs[0].desc if plan.context.inherited_hps else None
+        if (key := json.dumps([shaping, desc, inherited], sort_keys=True)) not in self._workloads:
+            try:
+                config = resolve(plan.section, Candidate.of("forecast", hps, desc or {}), plan.role)
+                trial = plan_trial(config, Diagnostics())
+                self._workloads[key] = trial.workload(Cache(plan.context.info.data.facts)) if trial else None
+            except VegaError:
+                self._workloads[key] = None
+        return self._workloads[key]
+
+    def predict(self, plan: StepPlan, hps: Values, desc: Values | None) -> tuple[Workload, Timing]:
+        """Return what a trial has to do, and the forecast of its parts."""
+        if (workload := self.workload(plan, hps, desc)) is None:
+            return Workload(epochs=0), Timing()
+        if (key := (json.dumps(hps, sort_keys=True), workload)) not in self._predictions:
+            self._predictions[key] = self.model.predict(hps, workload)
+        return workload, self._predictions[key]
+
+    def observe(self, trial: int, observation: Observation) -> None:
+        """Take in a real trial's timing, which counts from the next `refit`."""
+        self._real.pop(trial, None)
+        self._real[trial] = observation
+        if len(self._real) > _MOST_OBSERVATIONS:
+            del self._real[next(iter(self._real))]
+
+    def refit(self) -> None:
+        """Fit the model to the probe run and the latest real trials."""
+        self.model.fit([*self.probe.observations, *self._real.values()])
+        self.forget_predictions()
+
+    def forget_predictions(self) -> None:
+        """Empty the cache of predictions, after a change to the model or its base."""
+        self._predictions.clear()
+
+
+class CostModel:
+    """Predicts the seconds and bytes of each part of a trial, from those that have been measured.
+
+    `base` is the model of an earlier step with the same trainer, which has usually seen many more networks. Then only
+    the difference is fitted, and whatever the base learns later carries over. Until there are measurements, that
+    difference is `slowdown`.
+    """
+
+    def __init__(self, base: "CostModel | None" = None) -> None:
+        self._base = base
+        self.slowdown = 1.0
+        self._parts: dict[str, _PartModel] = {}
+        self.pace = 1.0  # how much slower than the fit the machine has been of late
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether anything has been measured, here or by the base."""
+        return bool(self._parts) or (self._base is not None and self._base.is_fitted)
+
+    @property
+    def error(self) -> float:
+        """The usual relative error for a trial that was not measured."""
+        main = self._parts.get("train") or self._parts.get("setup")
+        return main.error if main else _UNINFORMED_ERROR
+
+    def fit(self, observations: Sequence[Observation]) -> None:
+        """Replace the fit with one to these measurements."""
+        parts = {}
+        for name in _PARTS:
+            if measured := [seen for seen in observations if getattr(seen.timing, name) > 0]:
+                parts[name] = _PartModel(self._terms(name), measured, name)
+        self._parts, self.pace = parts, 1.0
+
+    def predict(self, hps: Values, workload: Workload) -> Timing:
+        """Forecast the parts of a trial."""
+        return Timing(**{name: self._part(name, hps, workload) for name in _PARTS})
+
+    def _part(self, name: str, hps: Values, workload: Workload) -> float:
+        is_time = name in TIME_PARTS
+        if name in self._parts:
+            value = self._parts[name](hps, workload)
+        elif self._base and "ending" not in self._parts:  # once a trial has ended, what is absent is free
+            value = self._base._part(name, hps, workload) * (self.slowdown if is_time else 1.0)
+        elif name == "ending" and "valid" in self._parts:
+            value = self._parts["valid"](hps, workload) * workload.ending_items / max(workload.valid_items, 1)
+        else:
+            value = 0.0
+        return value * self.pace if is_time else value
+
+    def _terms(self, name: str) -> _Terms:
+        base = self._base
+        if base is not None and base._has(name):
+            return lambda hps, workload: [max(base._part(name, hps, workload), _LEAST)]
+        return lambda hps, workload: _TERMS[name](workload)
+
+    def _has(self, name: str) -> bool:
+        return name in self._parts or (self._base is not None and self._base._has(name))
+
+
+def _passes(batches: int, items: int, workload: Workload, effort: float) -> list[float]:
+    """Return the seconds of a pass for its batches, layers, items, MACs and activations, on one usual CPU core."""
+    terms = [batches * 1e-4, batches * workload.layers * 2e-5, items * 1e-6]
+    return [effort * term for term in (*terms, items * workload.macs * 2e-11, items * workload.activations * 4e-10)]
+
+
+# For each part, what it is likely to grow with. The fit finds each term's factor.
+_TERMS: dict[str, Callable[[Workload], list[float]]] = {
+    "setup": lambda w: [5e-3, w.layers * 5e-4, w.parameters * 2e-8, w.footprint * 1e-9],
+    "train": lambda w: [
+        1e-3,
+        w.train_batches * (w.ranks > 1) * (1e-3 + w.parameters * 4e-9),
+        w.train_batches * w.parameters * 2e-9,
+        *_passes(w.train_batches, w.train_items, w, 3),
+    ],
+    "valid": lambda w: [1e-3, *_passes(w.valid_batches, w.valid_items, w, 1)],
+    "checkpoint": lambda w: [3e-3, w.layers * 1e-4, w.parameters * 2e-8],
+    "ending": lambda w: [5e-3, w.parameters * 1e-8, *_passes(w.ending_items // 256, w.ending_items, w, 1)],
+    "checkpoint_bytes": lambda w: [1e4, w.layers * 2e3, w.parameters * 16.0],
+    "weights_bytes": lambda w: [1e3, w.layers * 7e2, w.parameters * 4.0],
+}
+
+
+class _PartModel:
+    """The model of one part of a trial, such as validation.
+
+    It has rates for the workload's terms, a trend in the hyperparameters for the rest, and then a correction for each
+    workload that has itself been measured.
+    """
+
+    def __init__(self, terms: _Terms, observations: Sequence[Observation], part: str) -> None:
+        self._terms = terms
+        rows = np.array([terms(seen.hps, seen.workload) for seen in observations])
+        measured = np.array([getattr(seen.timing, part) for seen in observations])
+        self._rates = _fit_rates(rows, measured)
+        errors = np.log(measured / (rows @ self._rates))
+        samples = [{**seen.hps, _BASE_KEY: float(row.sum())} for seen, row in zip(observations, rows, strict=True)]
+        self._trend = _Trend(samples, errors)
+        self.error = self._trend.error
+        self._residuals: dict[Workload, list[float]] = {}
+        for seen, sample, error in zip(observations, samples, errors, strict=True):
+            self._residuals.setdefault(seen.workload, []).append(error - self._trend(sample))
+
+    def __call__(self, hps: Values, workload: Workload) -> float:
+        terms, residuals = self._terms(hps, workload), self._residuals.get(workload, [])
+        own = sum(residuals) / (len(residuals) + 0.5)
+        return float(self._rates @ terms) * math.exp(self._trend({**hps, _BASE_KEY: sum(terms)}) + own)
+
+
+def _fit_rates(terms: Array, measured: Array) -> Array:
     """Return the positive factor of each column under which the rows add up to the measurements.
 
     The columns come scaled by their usual rates, and the factors stay alike where the measurements say nothing.
@@ -60,10 +280,10 @@ def fit_rates(terms: Array, measured: Array) -> Array:
     return rates
 
 
-class Trend:
+class _Trend:
     """A linear fit to those few hyperparameters that help to predict a measurement which was left out."""
 
-    def __init__(self, samples: Sequence[Mapping[str, Any]], values: Array) -> None:
+    def __init__(self, samples: Sequence[Values], values: Array) -> None:
         columns = {feature: np.array([feature(sample) for sample in samples]) for feature in _features(samples)}
         columns = {feature: column for feature, column in columns.items() if column.std() > 1e-9}
         self._features: list[Feature] = []
@@ -79,21 +299,21 @@ class Trend:
             self._weights, squared = fits[best]
         self.error = math.sqrt(squared)
 
-    def __call__(self, sample: Mapping[str, Any]) -> float:
+    def __call__(self, sample: Values) -> float:
         return float(self._weights @ [1.0, *(feature(sample) for feature in self._features)])
 
 
 def _least_squares(columns: list[Array], values: Array) -> tuple[Array, float]:
     """Return the weights, and the mean squared error of predicting each value from the others."""
     if len(values) == 1:
-        return values, UNINFORMED_ERROR**2
+        return values, _UNINFORMED_ERROR**2
     design = np.column_stack([np.ones(len(values)), *columns])
     solver = np.linalg.solve(design.T @ design + _RIDGE * np.diag(design.var(0)), design.T)
     weights, leverage = solver @ values, np.einsum("ij,ji->i", design, solver)
     return weights, float(np.mean(((values - design @ weights) / np.maximum(1 - leverage, 1e-6)) ** 2))
 
 
-def _features(samples: Sequence[Mapping[str, Any]]) -> list[Feature]:
+def _features(samples: Sequence[Values]) -> list[Feature]:
     found: list[Feature] = []
     for key in dict.fromkeys(key for sample in samples for key in sample):
         values = [sample.get(key) for sample in samples]
@@ -105,14 +325,15 @@ def _features(samples: Sequence[Mapping[str, Any]]) -> list[Feature]:
     return found
 
 
-def _size(value: Any) -> float | None:
-    """A list of numbers, such as widths or bits, counts by its sum."""
-    numbers = value if isinstance(value, list) else [value]
-    return float(sum(numbers)) if all(isinstance(n, int | float) and math.isfinite(n) for n in numbers) else None
+def _size(value: object) -> float | None:
+    """Return a value as a number, if it is one. A list of numbers, such as widths or bits, counts by its sum."""
+    items = value if isinstance(value, list) else [value]
+    numbers = [item for item in items if isinstance(item, int | float) and math.isfinite(item)]
+    return float(sum(numbers)) if len(numbers) == len(items) else None
 
 
 def _numeric(key: str, low: float, high: float, log: bool) -> Feature:
-    def feature(sample: Mapping[str, Any]) -> float:
+    def feature(sample: Values) -> float:
         size = _size(sample.get(key))
         size = (low + high) / 2 if size is None else size
         # A power law may be carried some way past what was seen; an exponential may not.
@@ -123,186 +344,3 @@ def _numeric(key: str, low: float, high: float, log: bool) -> Feature:
 
 def _is(key: str, choice: str) -> Feature:
     return lambda sample: float(json.dumps(sample.get(key)) == choice)
-
-
-def _passes(batches: int, items: int, step_plan: Workload, effort: float) -> list[float]:
-    """Per batch, layer, item, MAC and activation, at the rates of one CPU core."""
-    terms = [batches * 1e-4, batches * step_plan.layers * 2e-5, items * 1e-6]
-    return [effort * term for term in (*terms, items * step_plan.macs * 2e-11, items * step_plan.activations * 4e-10)]
-
-
-_TERMS: dict[str, Callable[[Workload], list[float]]] = {
-    "setup": lambda w: [5e-3, w.layers * 5e-4, w.parameters * 2e-8, w.footprint * 1e-9],
-    "train": lambda w: [
-        1e-3,
-        w.train_batches * (w.ranks > 1) * (1e-3 + w.parameters * 4e-9),
-        w.train_batches * w.parameters * 2e-9,
-        *_passes(w.train_batches, w.train_items, w, 3),
-    ],
-    "valid": lambda w: [1e-3, *_passes(w.valid_batches, w.valid_items, w, 1)],
-    "checkpoint": lambda w: [3e-3, w.layers * 1e-4, w.parameters * 2e-8],
-    "ending": lambda w: [5e-3, w.parameters * 1e-8, *_passes(w.ending_items // 256, w.ending_items, w, 1)],
-    "checkpoint_bytes": lambda w: [1e4, w.layers * 2e3, w.parameters * 16.0],
-    "weights_bytes": lambda w: [1e3, w.layers * 7e2, w.parameters * 4.0],
-}
-
-
-class _Part:
-    """Rates for the workload's terms, a trend in the hyperparameters for the rest, and then like trials' own errors."""
-
-    def __init__(self, terms: Callable[[Mapping[str, Any], Workload], list[float]], seen: Sequence[Any]) -> None:
-        self._terms = terms
-        rows, measured = (
-            np.array([terms(hps, step_plan) for hps, step_plan, _ in seen]),
-            np.array([value for *_, value in seen]),
-        )
-        self._rates = fit_rates(rows, measured)
-        errors = np.log(measured / (rows @ self._rates))
-        samples = [{**hps, _BASE_KEY: float(row.sum())} for (hps, _, _), row in zip(seen, rows, strict=True)]
-        self._trend = Trend(samples, errors)
-        self.error = self._trend.error
-        self._left: dict[Workload, list[float]] = {}
-        for (_, step_plan, _), sample, error in zip(seen, samples, errors, strict=True):
-            self._left.setdefault(step_plan, []).append(error - self._trend(sample))
-
-    def __call__(self, hps: Mapping[str, Any], step_plan: Workload) -> float:
-        terms, left = self._terms(hps, step_plan), self._left.get(step_plan, [])
-        own = sum(left) / (len(left) + 0.5)
-        return float(self._rates @ terms) * math.exp(self._trend({**hps, _BASE_KEY: sum(terms)}) + own)
-
-
-class CostModel:
-    """`base` is the model of an earlier step with the same trainer, which has usually seen many more networks.
-
-    Then only the difference is fitted, and whatever the base learns later carries over. Until there are measurements,
-    that difference is `slowdown`.
-    """
-
-    def __init__(self, base: "CostModel | None" = None) -> None:
-        self._base = base
-        self.slowdown = 1.0
-        self._parts: dict[str, _Part] = {}
-        self.pace = 1.0  # how much slower than the fit the machine has been of late
-
-    @property
-    def knows(self) -> bool:
-        return bool(self._parts) or (self._base is not None and self._base.knows)
-
-    @property
-    def error(self) -> float:
-        """The usual relative error for a trial that was not measured."""
-        main = self._parts.get("train") or self._parts.get("setup")
-        return main.error if main else UNINFORMED_ERROR
-
-    def fit(self, observations: Sequence[Observation]) -> None:
-        parts = {}
-        for name in (*SECONDS, *BYTES):
-            if seen := [(o.hps, o.workload, value) for o in observations if (value := getattr(o.timing, name)) > 0]:
-                parts[name] = _Part(self._terms(name), seen)
-        self._parts, self.pace = parts, 1.0
-
-    def predict(self, hps: Mapping[str, Any], workload: Workload) -> Timing:
-        return Timing(**{name: self._part(name, hps, workload) for name in (*SECONDS, *BYTES)})
-
-    def _part(self, name: str, hps: Mapping[str, Any], step_plan: Workload) -> float:
-        is_time = name in SECONDS
-        if name in self._parts:
-            value = self._parts[name](hps, step_plan)
-        elif self._base and not self._parts.keys() >= {"ending"}:  # once a trial has ended, what is absent is free
-            value = self._base._part(name, hps, step_plan) * (self.slowdown if is_time else 1.0)
-        elif name == "ending" and "valid" in self._parts:
-            value = self._parts["valid"](hps, step_plan) * step_plan.ending_items / max(step_plan.valid_items, 1)
-        else:
-            value = 0.0
-        return value * self.pace if is_time else value
-
-    def _terms(self, name: str) -> Callable[[Mapping[str, Any], Workload], list[float]]:
-        base = self._base
-        if base is not None and base._has(name):
-            return lambda hps, step_plan: [max(base._part(name, hps, step_plan), _LEAST)]
-        return lambda hps, step_plan: _TERMS[name](step_plan)
-
-    def _has(self, name: str) -> bool:
-        return name in self._parts or (self._base is not None and self._base._has(name))
-
-
-@dataclass(kw_only=True)
-class Probed:
-    """What a tiny run of a step measured."""
-
-    observations: list[Observation] = field(default_factory=list)
-    orders: list[TrialRequest] = field(default_factory=list)  # some that a user's algorithm gave
-    planned_trials: int | None = None
-    startup: float = 0.0  # of a worker, with its data
-    between_jobs: float = 0.0
-    closing: float = 0.0
-    memory: list[tuple[float, float]] = field(default_factory=list)  # a worker's largest footprint, and its bytes
-    unknown: str | None = None  # why the step cannot be forecast
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Probed":
-        observations: Any = [Observation.from_json(entry) for entry in stored["observations"]]
-        requests: Any = [TrialRequest(**entry) for entry in stored["orders"]]
-        return cls(**stored | {"observations": observations, "orders": requests})
-
-    def worker_bytes(self, footprint: float) -> float:
-        if not self.memory:
-            return 0.0
-        footprints, sizes = zip(*sorted(dict(sorted(self.memory)).items()), strict=True)
-        return float(np.interp(footprint, footprints, np.maximum.accumulate(sizes)))
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-
-class StepCosts:
-    def __init__(self, base: "StepCosts | None") -> None:
-        self.probed = Probed()
-        self.model: CostModel = CostModel(base.model if base else None)
-        self._base = base
-        self._threads: int | None = None
-        self._real: dict[int, Observation] = {}
-        self._workloads: dict[str, Workload | None] = {}
-        self._predictions: dict[tuple[str, Workload], Timing] = {}
-
-    def set_threads(self, threads: int) -> None:
-        self._threads = threads
-        if self._base and self._base._threads:
-            self.model.slowdown = (self._base._threads / threads) ** _THREAD_SCALING
-
-    def workload(self, step_plan: StepPlan, hps: Mapping[str, Any], desc: Mapping[str, Any] | None) -> Workload | None:
-        """Return None for a trial that cannot run."""
-        shaping = {k: v for k, v in hps.items() if k.startswith(_SHAPING) and not k.startswith(_NOT_SHAPING)}
-        inherited = step_plan.context.inputs[0].desc if step_plan.context.inherited_hps else None
-        if (key := json.dumps([shaping, desc, inherited], sort_keys=True)) not in self._workloads:
-            try:
-                plan = plan_trial(
-                    resolve(step_plan.section, Candidate.of("forecast", hps, desc or {}), step_plan.role), Diagnostics()
-                )
-                self._workloads[key] = plan.workload(Cache(step_plan.context.info.data_facts)) if plan else None
-            except VegaError:
-                self._workloads[key] = None
-        return self._workloads[key]
-
-    def predict(
-        self, step_plan: StepPlan, hps: Mapping[str, Any], desc: Mapping[str, Any] | None
-    ) -> tuple[Workload, Timing]:
-        if (workload := self.workload(step_plan, hps, desc)) is None:
-            return Workload(epochs=0), Timing()
-        if (key := (json.dumps(hps, sort_keys=True), workload)) not in self._predictions:
-            self._predictions[key] = self.model.predict(hps, workload)
-        return workload, self._predictions[key]
-
-    def observe(self, trial: int, observation: Observation) -> None:
-        """Take in a real trial's timing, which counts from the next `refit`."""
-        self._real.pop(trial, None)
-        self._real[trial] = observation
-        if len(self._real) > _MOST_OBSERVATIONS:
-            del self._real[next(iter(self._real))]
-
-    def refit(self) -> None:
-        self.model.fit([*self.probed.observations, *self._real.values()])
-        self.forget_predictions()
-
-    def forget_predictions(self) -> None:
-        self._predictions.clear()

@@ -1,34 +1,34 @@
-"""What `vega estimate` gives.
-
-From many simulated runs of a probed pipeline to figures with a range.
-"""
+"""The figures of `vega estimate`, with their ranges, from many simulated runs of a pipeline that has been probed."""
 
 import json
 import math
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import psutil
 
-from vega.budget.chain import Slice, inputs_of
-from vega.budget.forecaster import Forecaster, Unknown
-from vega.budget.simulation import Outcome, likely_models, log_bytes
+from vega.budget.cost_model import TIME_PARTS
+from vega.budget.forecaster import Forecaster
+from vega.budget.sharing import Share
+from vega.budget.simulation import CannotForecast, SimulatedRun, likely_models
 from vega.report.models import Model
 
 _SCENARIOS = 41
 _SIMULATING_SECONDS = 3.0
 _MACHINE_NOISE = 0.15  # between runs of one job on a shared machine
-_KEEPER_BYTES = 16 * 2**20
+_SUPERVISOR_BYTES = 16 * 2**20
+_PAGE_BYTES = 4096
+_MOST_LOG_PAGES = 1000  # SQLite starts its write-ahead log over at this size
+_JOB_PAGES, _EPOCH_PAGES, _SECOND_PAGES = 8, 2.2, 2  # that each adds to the log
 _QUANTILES = (0.1, 0.5, 0.9)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepEstimate:
-    """If `unknown` gives a reason, the figures are None."""
+    """The forecast of one step. If `unknown` gives a reason why there is none, the figures are None."""
 
     name: str
     seconds: float | None = None
@@ -42,13 +42,13 @@ class StepEstimate:
     peak_device_bytes: int | None = None  # of one worker's GPU
     disk_bytes: int | None = None  # the most that the task folder holds while the step runs
     budget_seconds: float | None = None
-    measured: dict[str, float] = field(default_factory=dict)  # mean seconds in the tiny run, by part
+    measured: dict[str, float] = field(default_factory=dict)  # mean seconds in the probe run, by part
     unknown: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """If a step is unknown, `seconds` and `low` cover the others, and `high` is None."""
+    """The forecast of a pipeline. If a step is unknown, `seconds` and `low` cover the others, and `high` is None."""
 
     seconds: float
     low: float
@@ -61,17 +61,20 @@ class Estimate:
     warnings: list[str]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return what `vega estimate --json` prints."""
         return asdict(self)
 
 
 @dataclass(frozen=True)
-class Span:
+class TimeRange:
+    """A forecast in seconds, with its 10th and 90th percentile."""
+
     low: float
     middle: float
     high: float
 
     @classmethod
-    def of(cls, samples: Sequence[float], error: float, middle: float | None = None) -> "Span":
+    def of(cls, samples: Sequence[float], error: float, middle: float | None = None) -> Self:
         """Widen the scenarios' spread by the machine's noise and the cost model's error."""
         low, median, high = (max(float(q), 1e-9) for q in np.quantile(samples, _QUANTILES))
         middle, noise = middle or median, math.hypot(_MACHINE_NOISE, error)
@@ -79,101 +82,104 @@ class Span:
         return cls(middle / math.exp(math.hypot(below, noise)), middle, middle * math.exp(math.hypot(above, noise)))
 
 
-def play(steps: Sequence[Forecaster], slices: Mapping[str, Slice]) -> dict[str, list[Outcome] | Unknown]:
-    """Return each step's outcome in each scenario. When a step's time is up, its runs are used again with new luck."""
-    handed: list[dict[str, Sequence[Model]]] = [{} for _ in range(_SCENARIOS)]
-    played: dict[str, list[Outcome] | Unknown] = {}
-    for step in steps:
+def simulate_scenarios(
+    steps: Sequence[Forecaster], shares: Mapping[str, Share]
+) -> dict[str, list[SimulatedRun] | CannotForecast]:
+    """Return each step's run in each scenario, or why it has none."""
+    outputs: list[dict[str, Sequence[Model]]] = [{} for _ in range(_SCENARIOS)]
+    weights = [4 if step.searches else 1 for step in steps]
+    found: dict[str, list[SimulatedRun] | CannotForecast] = {}
+    for step, weight in zip(steps, weights, strict=True):
+        models = [step.inputs(earlier) for earlier in outputs]
         try:
-            played[step.name] = _play_step(
-                step, handed, slices.get(step.name), _SIMULATING_SECONDS * _weight(step) / sum(map(_weight, steps))
-            )
-        except Unknown as unknown:
-            played[step.name] = unknown
-        for number, models in enumerate(handed):
-            outcomes = played[step.name]
-            models[step.name] = inputs_of(step, models) if isinstance(outcomes, Unknown) else outcomes[number].models
-    return played
+            seconds = _SIMULATING_SECONDS * weight / sum(weights)
+            found[step.name] = runs = _simulate_step(step, models, shares.get(step.name), seconds)
+            models = [run.models for run in runs]
+        except CannotForecast as reason:
+            found[step.name] = reason
+        for earlier, own in zip(outputs, models, strict=True):
+            earlier[step.name] = own
+    return found
 
 
-def _weight(step: Forecaster) -> int:
-    return 4 if step.searches else 1
+def _simulate_step(
+    step: Forecaster, all_inputs: Sequence[Sequence[Model]], share: Share | None, seconds: float
+) -> list[SimulatedRun]:
+    """Simulate a step for each scenario's inputs. After `seconds` of real time, its runs are reused with new luck."""
+    until = step.context.clock() + seconds
+    limits = (share.seconds, share.counts) if share else ()
+    outline, simulated = step.outline(all_inputs[0]), 0
+    runs: list[SimulatedRun] = []
+    by_inputs: dict[str, SimulatedRun] = {}
 
+    def real_time_limit(simulated_seconds: float) -> float:
+        return min(max(2 * seconds, simulated_seconds / 100), 60.0)
 
-def _play_step(
-    step: Forecaster, handed: Sequence[Mapping[str, Sequence[Model]]], part: Slice | None, seconds: float
-) -> list[Outcome]:
-    until, outcomes, by_inputs = time.monotonic() + seconds, list[Outcome](), dict[str, Outcome]()
-    limits = (part.seconds, part.allotment) if part else ()
-    sketch, simulated = step.sketch(inputs_of(step, handed[0])), 0
-
-    def patience(clock: float) -> float:
-        return min(max(2 * seconds, clock / 100), 60.0)
-
-    for number, models in enumerate(handed):
-        inputs = inputs_of(step, models)
+    for scenario, inputs in enumerate(all_inputs):
         key = json.dumps([(model.hps, model.desc) for model in inputs])
         if not step.searches and key in by_inputs:
-            outcome = replace(by_inputs[key], models=list(inputs) or by_inputs[key].models)
-        elif not outcomes or time.monotonic() < until or (not step.searches and simulated < 5):
-            outcome = by_inputs[key] = step.simulate(inputs, number, patience, *limits)
-            simulated = number + 1
+            run = replace(by_inputs[key], models=list(inputs) or by_inputs[key].models)
+        elif not runs or step.context.clock() < until or (not step.searches and simulated < 5):
+            run = by_inputs[key] = step.simulate(inputs, scenario, real_time_limit, *limits)
+            simulated = scenario + 1
         else:
-            outcome = outcomes[number % simulated]
-            if step.searches and sketch:
-                outcome = replace(outcome, models=likely_models(sketch.step_plan, step.costs, outcome.records, number))
-        outcomes.append(outcome)
-    return outcomes
+            run = runs[scenario % simulated]
+            if step.searches and outline:
+                run = replace(run, models=likely_models(outline.plan, step.costs, run.records, scenario))
+        runs.append(run)
+    return runs
 
 
-def model_error(step: Forecaster, outcomes: Sequence[Outcome]) -> float:
-    """Errors for single trials partly cancel in their sum."""
-    observed = len(step.costs.probed.observations)
-    return step.costs.model.error * math.sqrt(1 / observed + 1 / max(outcomes[0].trials, 1)) if observed else 0.0
+def model_error(step: Forecaster, runs: Sequence[SimulatedRun]) -> float:
+    """Return the cost model's relative error for a whole step, in which the errors of single trials partly cancel."""
+    observed = len(step.costs.probe.observations)
+    return step.costs.model.error * math.sqrt(1 / observed + 1 / max(runs[0].trials, 1)) if observed else 0.0
 
 
-class Summary:
-    """Takes the steps in order, since each finds on the disk what the earlier ones left."""
+class StepEstimator:
+    """Sums up each step's runs. It takes the steps in order, since each finds on the disk what the others left."""
 
-    def __init__(self, workers_here: Callable[[Forecaster, int], int]) -> None:
-        self._workers_here = workers_here
+    def __init__(self, processes_here: Callable[[Forecaster, int], int]) -> None:
+        self._processes_here = processes_here  # on this machine, for so many workers
         self._driver_bytes = psutil.Process().memory_info().rss
-        self._kept = self._jobs = self._epochs = self._seconds = 0.0
+        self._kept = self._log_pages = 0.0
         self.worst_memory = self.worst_disk = 0.0
 
     @property
     def left_on_disk(self) -> float:
-        """What the steps so far leave behind, while the records are still open."""
-        return self._kept + log_bytes(self._jobs, self._epochs, self._seconds)
+        """The bytes that the steps so far leave behind, with SQLite's write-ahead log."""
+        return self._kept + min(self._log_pages + 30, _MOST_LOG_PAGES) * _PAGE_BYTES
 
-    def of(self, step: Forecaster, outcomes: Sequence[Outcome], part: Slice | None) -> StepEstimate:
+    def add(self, step: Forecaster, runs: Sequence[SimulatedRun], share: Share | None) -> StepEstimate:
+        """Return the figures of the next step."""
+
         def median(name: str) -> float:
-            return float(statistics.median(getattr(outcome, name) for outcome in outcomes))
+            return float(statistics.median(getattr(run, name) for run in runs))
 
-        probed = step.costs.probed
-        span = Span.of([outcome.seconds for outcome in outcomes], model_error(step, outcomes))
-        self._jobs, self._epochs = self._jobs + median("jobs"), self._epochs + median("epochs")
-        self._seconds += span.middle
+        probe = step.costs.probe
+        seconds = TimeRange.of([run.seconds for run in runs], model_error(step, runs))
+        self._log_pages += (
+            _JOB_PAGES * median("jobs") + _EPOCH_PAGES * median("epochs") + _SECOND_PAGES * seconds.middle
+        )
         held = self.left_on_disk
         self._kept += median("kept_disk")
         memories = [
             self._driver_bytes
-            + self._workers_here(step, o.workers) * (probed.worker_bytes(o.footprint) + _KEEPER_BYTES)
-            for o in outcomes
+            + self._processes_here(step, run.workers) * (probe.worker_bytes(run.footprint) + _SUPERVISOR_BYTES)
+            for run in runs
         ]
         self.worst_memory = max(self.worst_memory, *memories)
-        self.worst_disk = max(self.worst_disk, *(held + outcome.peak_disk for outcome in outcomes))
-        timings = [observation.timing for observation in probed.observations]
-        parts = {
-            name: [getattr(t, name) for t in timings] for name in ("setup", "train", "valid", "checkpoint", "ending")
-        }
-        measured = {name: statistics.mean([v for v in values if v] or [0.0]) for name, values in parts.items()}
+        self.worst_disk = max(self.worst_disk, *(held + run.peak_disk for run in runs))
+        timings = [observation.timing for observation in probe.observations]
         data = max((timing.data for timing in timings), default=0.0)
+        measured = {"startup": max(0.0, probe.startup - data), "data": data}
+        for part in TIME_PARTS:
+            measured[part] = statistics.mean([getattr(t, part) for t in timings if getattr(t, part)] or [0.0])
         return StepEstimate(
             name=step.name,
-            seconds=span.middle,
-            low=span.low,
-            high=max(span.middle, min(span.high, part.seconds)) if part else span.high,
+            seconds=seconds.middle,
+            low=seconds.low,
+            high=max(seconds.middle, min(seconds.high, share.seconds)) if share else seconds.high,
             epoch_seconds=median("epoch_seconds") or (measured["setup"] if timings else None),
             trials=round(median("trials")),
             epochs=round(median("longest")),
@@ -181,6 +187,6 @@ class Summary:
             peak_memory_bytes=round(statistics.median(memories)),
             peak_device_bytes=round(max((timing.device_bytes for timing in timings), default=0)) or None,
             disk_bytes=round(held + median("peak_disk")),
-            budget_seconds=part.seconds if part else None,
-            measured={"startup": max(0.0, probed.startup - data), "data": data, **measured} if timings else {},
+            budget_seconds=share.seconds if share else None,
+            measured=measured if timings else {},
         )

@@ -1,15 +1,15 @@
-"""Forecasting one step, for whatever models the steps before it may hand on."""
+"""Forecasting one step, for whatever models the steps before it may hand on, and learning from it as it runs."""
 
 import math
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
-from vega.budget.controller import MARGIN, Claim, listed_requests, makespan
-from vega.budget.cost_model import StepCosts
-from vega.budget.simulation import Endless, Outcome, Simulation, as_many
+from vega.budget.cost_model import Observation, StepCosts
+from vega.budget.simulation import CannotForecast, RealTimeLimit, SimulatedRun, Simulation, with_discovered
+from vega.budget.timekeepers import first_requests
 from vega.errors import describe_with_place
 from vega.execution.context import StepContext, StepPlan
 from vega.execution.journal import desc_of
@@ -17,208 +17,275 @@ from vega.execution.placement import Placement, place
 from vega.registry.scope import entered
 from vega.report.models import Model
 from vega.report.progress import Progress
-from vega.report.records import BudgetedCounts, only_compares
+from vega.report.records import BudgetedCounts, Status, TrialRecord, only_compares
 from vega.report.server import ReportServer
 from vega.search.strategy import FixedTrials, Strategy, TrialRequest
 from vega.seeding import PrivateRandomness
-from vega.steps.base import PipeStep
-from vega.trainer.job import Role
+from vega.steps.base import PipeStep, StepArguments
+from vega.trainer.job import Job, Role
 from vega.trainer.timing import Timing, Workload
 
-Patience = Callable[[float], float]
+StepOutputs = Mapping[str, Sequence[Model]]  # the models that each step hands on, by the step's name
 
-_FEWEST_TRIALS = 6  # a search's trials are shortened, rather than be fewer
-_FEWEST_EPOCHS, _FEWEST_MEMBERS = 4, 2  # of a population
-_SAMPLED_ORDERS = 9
+_SAMPLED_REQUESTS = 9
+_MOST_REMEMBERED = 60
+_RECENT_SECONDS = 8.0
 
 
-class Unknown(Exception):
-    """The step cannot be forecast, for the reason given."""
+def quick_simulation(simulated_seconds: float) -> float:
+    """Return the real seconds that a simulation may take out of a run, where the trials are waiting for the driver."""
+    return min(0.15 + simulated_seconds / 1000, 2.0)
+
+
+class TrialCost(NamedTuple):
+    """What one trial has to do, how long its parts are forecast to take, and its number of epochs."""
+
+    workload: Workload
+    timing: Timing
+    epochs: int
 
 
 @dataclass(frozen=True)
-class Sketch:
-    """What can be said of a step without simulating it."""
+class StepOutline:
+    """What can be said of a step's trials without simulating it."""
 
-    step_plan: StepPlan
+    plan: StepPlan
     placement: Placement
     planned_trials: int | None
     in_lockstep: bool
     requests: list[TrialRequest]  # of a search only the first few
-    trials: list[tuple[Workload, Timing, int]]  # for each order, with its length
+    trials: list[TrialCost]  # one for each request
 
     @property
-    def is_endless(self) -> bool:
-        return not (self.step_plan.has_own_count or self.in_lockstep)
+    def is_open_ended(self) -> bool:
+        """Whether the step has no count of trials, and so can go on for as long as a budget allows."""
+        return not (self.plan.has_own_count or self.in_lockstep)
+
+    def typical_models(self) -> list[Model]:
+        """Return stand-ins for what the step hands on: for a search, trials of middling cost, or a few of any cost."""
+        plan, info = self.plan, self.plan.context.info
+        pairs = sorted(zip(self.trials, self.requests, strict=True), key=lambda pair: pair[0].timing.epoch())
+        by_cost = [request for _, request in pairs]
+        if plan.role is not Role.SEARCH:
+            chosen = [request for request in self.requests if not only_compares(request.extras)]
+        elif info.search and (count := info.search.setup.hand_on):
+            chosen = by_cost[max(0, (len(by_cost) - count) // 2) :][:count]
+        elif len(info.objectives) > 1:
+            chosen = by_cost[1::3] or by_cost
+        else:
+            chosen = by_cost[len(by_cost) // 2 :][:1]
+        inherited = dict(plan.context.inherited_hps)
+        models = [Model(id=each.trial, hps=inherited | each.hps, desc=desc_of(plan.section, each)) for each in chosen]
+        return with_discovered(models, plan)
 
 
 class Forecaster:
+    """Says how long one step will take, from its cost model. `context` is the step's own, but for inputs and records.
+
+    `base` holds the costs of an earlier step with the same trainer.
+    """
+
     def __init__(
-        self, component: type[PipeStep], arguments: dict[str, Any], context: StepContext, base: StepCosts | None
+        self, component: type[PipeStep], arguments: StepArguments, context: StepContext, base: StepCosts | None
     ) -> None:
-        """`context` is the step's own, but for its inputs and records."""
         self._component, self._arguments, self.context = component, arguments, context
         self.name = context.name
+        self.searches = context.info.search is not None
         self.costs = StepCosts(base)
-        self.allotment: BudgetedCounts | None = None  # once it is settled
-        self.asks_users_strategy = False  # else that is stood in for by the orders that it is known to have given
-        self.pretended_workers: int | None = None
-        self.doubt: str | None = None
-        self._in_first_trials: float | None = None
+        self.counts: BudgetedCounts | None = None  # once the budget has settled them
+        self.asks_users_strategy = False  # else the requests that it is known to have made stand in for it
+        self.assumed_workers: int | None = None  # if there are to be more than this machine holds
+        self.caveat: str | None = None  # why the forecast may be off
         self.placement: Placement | None = None  # as last simulated
+        self._whole_over_sample: float | None = None
+
+    def inputs(self, outputs: StepOutputs) -> Sequence[Model]:
+        """Return the models that this step starts from, or a blank one if its input step has handed on none yet."""
+        source = self.context.info.inputs
+        return (outputs.get(source.step) or [Model(id=1)]) if source.step else source.models
 
     @contextmanager
-    def working(self, context: StepContext) -> Iterator[StepPlan | None]:
+    def planned(self, context: StepContext) -> Iterator[StepPlan | None]:
+        """Yield the step's plan of trials, if it runs any, with its plug-ins' scope and its randomness in force."""
         with entered(context.scope()), PrivateRandomness(context.seed).active():
             yield self._component._step_plan(context, self._arguments)
 
-    @contextmanager
-    def _imagined(self, inputs: Sequence[Model], allotment: BudgetedCounts | None = None) -> Iterator[StepPlan | None]:
-        with ReportServer.writing(None) as reports:
-            context = replace(self.context, inputs=inputs, reports=reports, progress=Progress())
-            with self.working(replace(context, allotment=allotment or self.allotment or BudgetedCounts())) as step_plan:
-                if step_plan and step_plan.users_strategy and not self.asks_users_strategy:
-                    step_plan = replace(step_plan, strategy=self._stand_in)
-                yield step_plan
-
-    def _stand_in(self) -> Strategy:
-        probed = self.costs.probed
-        if not (probed.orders and (count := self.context.info.planned_trials or probed.planned_trials)):
-            raise Unknown("its search algorithm does not say how many trials it will run; give it `trials`")
-        return FixedTrials(replace(probed.orders[n % len(probed.orders)], trial=n + 1) for n in range(count))
-
-    @property
-    def searches(self) -> bool:
-        return self.context.info.search is not None
+    def workers(self, placement: Placement, trials: int | None) -> int:
+        """Return how many trials the forecast runs at once."""
+        workers = self.assumed_workers or placement.workers
+        return min(workers, trials or workers)
 
     def stated_seconds(self, inputs: Sequence[Model]) -> float:
-        """For a step that runs no trials."""
+        """Ask a step that runs no trials how long it takes. Raises CannotForecast if it does not say."""
         if self._component.estimate_seconds is not PipeStep.estimate_seconds:
-            with (
-                ReportServer.writing(None) as reports,
-                self.working(replace(self.context, inputs=inputs, reports=reports)),
-            ):
+            with self._planned_in_memory(inputs, BudgetedCounts()):
                 try:
                     if (seconds := self._component(**self._arguments).estimate_seconds()) is not None:
                         return max(0.0, float(seconds))
                 except Exception as error:
-                    raise Unknown(f"its estimate_seconds failed: {describe_with_place(error)}") from error
-        raise Unknown("a plug-in step cannot be shortened, so it was not run; it can define estimate_seconds()")
+                    raise CannotForecast(f"its estimate_seconds failed: {describe_with_place(error)}") from error
+        raise CannotForecast("a plug-in step cannot be shortened, so it was not run; it can define estimate_seconds()")
 
-    def sketch(self, inputs: Sequence[Model]) -> Sketch | None:
-        """Return None for a step that runs no trials."""
-        with self._imagined(inputs, BudgetedCounts()) as step_plan:
-            if step_plan is None:
+    def outline(self, inputs: Sequence[Model]) -> StepOutline | None:
+        """List the step's first trials with their costs, or return None for a step that runs no trials."""
+        with self._planned_in_memory(inputs, BudgetedCounts()) as plan:
+            if plan is None:
                 return None
-            strategy, trials = step_plan.strategy(), []
-            requests = listed_requests(step_plan, _SAMPLED_ORDERS if step_plan.role is Role.SEARCH else None)
+            strategy, trials = plan.strategy(), []
+            requests = first_requests(plan, _SAMPLED_REQUESTS if plan.role is Role.SEARCH else None)
             for request in requests:
-                workload, timing = self.costs.predict(
-                    step_plan, dict(step_plan.context.inherited_hps) | request.hps, request.desc
-                )
-                trials.append((workload, timing, request.total_epochs or workload.epochs))
-            return Sketch(
-                step_plan,
-                place(step_plan, strategy.planned_trials),
-                strategy.planned_trials,
-                strategy.in_lockstep,
-                requests,
-                trials,
-            )
-
-    def workers(self, placement: Placement, trials: int | None) -> int:
-        return min(self.pretended_workers or placement.workers, trials or 10**9)
+                workload, timing = self.costs.predict(plan, {**plan.context.inherited_hps, **request.hps}, request.desc)
+                trials.append(TrialCost(workload, timing, request.total_epochs or workload.epochs))
+            count = strategy.planned_trials
+            return StepOutline(plan, place(plan, count), count, strategy.in_lockstep, requests, trials)
 
     def simulate(
         self,
         inputs: Sequence[Model],
-        number: int,
-        patience: Patience,
+        scenario: int,
+        real_time_limit: RealTimeLimit,
         seconds: float = math.inf,
-        allotment: BudgetedCounts | None = None,
-    ) -> Outcome:
-        """Raises Unknown."""
-        with self._imagined(inputs, allotment) as step_plan:
-            if step_plan is None:
-                return Outcome(seconds=self.stated_seconds(inputs), models=list(inputs))
-            if reason := self.costs.probed.unknown or (not self.costs.model.knows and "it has not been timed yet"):
-                raise Unknown(reason)
+        counts: BudgetedCounts | None = None,
+    ) -> SimulatedRun:
+        """Run the step once on a simulated clock, within `seconds` and `counts` if given. Raises CannotForecast."""
+        with self._planned_in_memory(inputs, counts or self.counts or BudgetedCounts()) as plan:
+            if plan is None:
+                return SimulatedRun(seconds=self.stated_seconds(inputs), models=list(inputs))
+            if self.costs.probe.unknown or not self.costs.model.is_fitted:
+                raise CannotForecast(self.costs.probe.unknown or "it has not been timed yet")
             try:
-                strategy = step_plan.strategy()
-                placement = self.placement = place(step_plan, strategy.planned_trials)
-                self.costs.set_threads(placement.threads if step_plan.context.info.samples else 1)
+                strategy = plan.strategy().for_simulation()
+                placement = self.placement = place(plan, strategy.planned_trials)
+                self.costs.set_threads(placement.threads if plan.context.info.data.samples else 1)
                 workers = self.workers(placement, strategy.planned_trials)
-                simulation = Simulation(step_plan, self.costs, workers, number, patience)
-                return simulation.run(strategy, seconds - self.costs.probed.closing)
-            except Endless:
-                raise Unknown("its search algorithm did not end on made-up results; give it `trials`") from None
+                simulation = Simulation(plan, self.costs, workers, scenario, real_time_limit)
+                return simulation.run(strategy, seconds - self.costs.probe.closing)
             except Exception as error:
-                if not step_plan.users_strategy or not self.asks_users_strategy:
+                if isinstance(error, CannotForecast) or not (plan.users_strategy and self.asks_users_strategy):
                     raise
                 self.asks_users_strategy = False  # it may need its trials' real files or metrics
-                self.doubt = f"its search algorithm cannot run on made-up results ({describe_with_place(error)})"
-        return self.simulate(inputs, number, patience, seconds, allotment)
+                self.caveat = f"its search algorithm cannot run on made-up results ({describe_with_place(error)})"
+        return self.simulate(inputs, scenario, real_time_limit, seconds, counts)
 
-    def whole_seconds(self, sketch: Sketch, patience: Patience) -> float:
+    def search_seconds(self, outline: StepOutline, real_time_limit: RealTimeLimit) -> float:
         """Return a search's time without a budget. It is simulated once, and then follows its first trials' cost."""
-        first_trials = sum(timing.trial(workload, length) for workload, timing, length in sketch.trials) or 1.0
-        if self._in_first_trials is None:
-            outcome = self.simulate(sketch.step_plan.context.inputs, 0, patience, allotment=BudgetedCounts())
-            self._in_first_trials = outcome.seconds / first_trials
-        return self._in_first_trials * first_trials
+        sample = sum(timing.trial(workload, epochs) for workload, timing, epochs in outline.trials) or 1.0
+        if self._whole_over_sample is None:
+            run = self.simulate(outline.plan.context.inputs, 0, real_time_limit, counts=BudgetedCounts())
+            self._whole_over_sample = run.seconds / sample
+        return self._whole_over_sample * sample
 
-    def typical_models(self, sketch: Sketch) -> list[Model]:
-        """Stand in for what the step hands on. A search's is a trial of middling cost or, for a front, a few of all."""
-        step_plan, costs = sketch.step_plan, [timing.epoch() for _, timing, _ in sketch.trials]
-        requests = [sketch.requests[index] for index in sorted(range(len(costs)), key=costs.__getitem__)]
-        chosen = (
-            requests[1::3] or requests
-            if len(step_plan.context.info.objectives) > 1
-            else requests[len(requests) // 2 :][:1]
-        )
-        if count := step_plan.context.info.search and step_plan.context.info.search.hand_on:
-            chosen = requests[max(0, (len(requests) - count) // 2) :][:count]
-        chosen = (
-            chosen if step_plan.role is Role.SEARCH else [o for o in sketch.requests if not only_compares(o.extras)]
-        )
-        inherited = dict(step_plan.context.inherited_hps)
-        return as_many(
-            [Model(id=o.trial, hps=inherited | o.hps, desc=desc_of(step_plan.section, o)) for o in chosen], step_plan
-        )
+    @contextmanager
+    def _planned_in_memory(self, inputs: Sequence[Model], counts: BudgetedCounts) -> Iterator[StepPlan | None]:
+        with ReportServer.writing(None) as reports:
+            context = replace(self.context, inputs=inputs, reports=reports, progress=Progress(), allotment=counts)
+            with self.planned(context) as plan:
+                if plan and plan.users_strategy and not self.asks_users_strategy:
+                    plan = replace(plan, strategy=self._repeating_known_requests)
+                yield plan
 
-    def claim(self, sketch: Sketch, simulated: float | None) -> Claim:
-        """`simulated` is the time that a search takes without a budget, if that is known."""
-        probed, searches = self.costs.probed, sketch.step_plan.role is Role.SEARCH
-        overhead, workers = probed.startup + probed.closing, self.workers(sketch.placement, sketch.planned_trials)
-        shortest = [timing.trial(workload, min(1, length)) for workload, timing, length in sketch.trials]
-        if searches:
-            wanted = math.inf if simulated is None else simulated * MARGIN
-            return Claim(overhead + (shortest[0] if shortest else 0.0), wanted, searches=True)
-        whole = makespan((timing.trial(workload) for workload, timing, _ in sketch.trials), workers)
-        wanted = overhead + whole * MARGIN if self.costs.model.knows else math.inf
-        return Claim(overhead + makespan(shortest, workers), wanted)
+    def _repeating_known_requests(self) -> Strategy:
+        known, count = self.costs.probe.requests, self.context.info.planned_trials or self.costs.probe.planned_trials
+        if not (known and count):
+            raise CannotForecast("its search algorithm does not say how many trials it will run; give it `trials`")
+        return FixedTrials(replace(known[n % len(known)], trial=n + 1) for n in range(count))
 
-    def allot(self, sketch: Sketch, claim: Claim, seconds: float) -> BudgetedCounts:
-        """Choose a search's counts for its share."""
-        if not claim.searches or not sketch.trials:
-            return BudgetedCounts()
-        endless = sketch.is_endless
-        epoch = statistics.mean(
-            timing.epoch(workload.valid_interval) * workload.folds for workload, timing, _ in sketch.trials
-        )
-        paces_itself = (
-            sketch.step_plan.algorithm and sketch.step_plan.algorithm.own_trainer
-        )  # its one training fills the share
-        if claim.fits(seconds) or not epoch or sketch.step_plan.users_strategy or paces_itself:
-            return BudgetedCounts(endless=endless)
-        probed, length = self.costs.probed, max(length for *_, length in sketch.trials)
-        around = statistics.mean(timing.setup + timing.ending for _, timing, _ in sketch.trials) + probed.between_jobs
-        working = (seconds - probed.startup - probed.closing) * self.workers(sketch.placement, sketch.planned_trials)
-        trials = sketch.planned_trials or _FEWEST_TRIALS
-        if sketch.in_lockstep:
-            epoch += around  # it pauses about that often
-            fewer = min(trials, max(_FEWEST_MEMBERS, int(working / (epoch * min(length, _FEWEST_EPOCHS)))))
-            epochs = min(length, max(1, math.ceil(working / fewer / epoch)))
-            return BudgetedCounts(epochs=epochs, trials=fewer if fewer < trials else None)
-        epochs = int((working / (_FEWEST_TRIALS if endless else min(trials, _FEWEST_TRIALS)) - around) / epoch)
-        return BudgetedCounts(epochs=max(1, epochs), endless=endless)
+
+class _Message(NamedTuple):
+    """The latest that was heard of a job: when, after how many epochs, and whether it was only its start."""
+
+    at: float
+    epochs: int
+    is_start: bool
+
+
+class _Interval(NamedTuple):
+    """The time between two messages of a job."""
+
+    trial: TrialRecord
+    seconds: float
+    has_setup: bool
+    is_epoch: bool
+
+
+class StepMonitor:
+    """Follows the step that is really running: how far it has come, and what its timings say about its costs."""
+
+    def __init__(self, plan: StepPlan, costs: StepCosts) -> None:
+        self._plan, self._costs, self._clock = plan, costs, plan.context.clock
+        self.epochs: dict[int, int] = {}  # so far, of every trial that has begun
+        self.unlearnt: dict[int, tuple[TrialRecord, Timing]] = {}  # the timings since the last `learn`
+        self._finished: list[TrialRecord] = []  # those that may still be chosen
+        self._latest: dict[int, _Message] = {}
+        self._intervals: deque[_Interval] = deque(maxlen=_MOST_REMEMBERED)
+        self._warm_workers: set[int | None] = set()
+        self._cold_trials: set[int] = set()  # a worker's first job also pays for imports
+
+    def leaders(self) -> list[Model]:
+        """Return the models that a search would hand on if it ended now."""
+        return [Model.of(trial, None) for trial in self._plan.choose(self._finished)]
+
+    def seconds_of_silence(self) -> float:
+        """Return how long ago any running job was last heard of."""
+        now = self._clock()
+        return now - max((message.at for message in self._latest.values()), default=now)
+
+    def submitted(self, job: Job) -> None:
+        """Count a job's trial, and keep the requests of a user's algorithm to stand in for it in simulations."""
+        self.epochs.setdefault(job.trial, 0)
+        probe, context = self._costs.probe, self._plan.context
+        if self._plan.users_strategy and len(probe.requests) < _MOST_REMEMBERED:
+            probe.requests.append(TrialRequest(trial=job.trial, hps=job.hps, desc=job.desc or None))
+            probe.planned_trials = context.reports.store.step(context.name).planned_trials
+
+    def started(self, trial: TrialRecord) -> None:
+        """Note when a job began, and whether it is its worker's first."""
+        self._latest[trial.id] = _Message(self._clock(), trial.epochs, is_start=True)
+        self._cold_trials.discard(trial.id)
+        if trial.worker not in self._warm_workers:
+            self._warm_workers.add(trial.worker)
+            self._cold_trials.add(trial.id)
+
+    def timed(self, trial: TrialRecord, timing: Timing | None) -> None:
+        """Keep a job's own timing, and the time since its last message."""
+        now, last, is_cold = self._clock(), self._latest[trial.id], trial.id in self._cold_trials
+        self._latest[trial.id] = _Message(now, trial.epochs, is_start=False)
+        self.epochs[trial.id] = trial.epochs
+        if not (last.is_start and is_cold):
+            self._intervals.append(_Interval(trial, now - last.at, last.is_start, trial.epochs > last.epochs))
+        if timing:
+            self.unlearnt[trial.id] = trial, replace(timing, setup=0.0) if is_cold and timing.train else timing
+            if len(self.unlearnt) > _MOST_REMEMBERED:
+                del self.unlearnt[next(iter(self.unlearnt))]
+
+    def ended(self, trial: TrialRecord) -> None:
+        """Take in a trial that is not running, of this run or an earlier one."""
+        self._latest.pop(trial.id, None)
+        self.epochs[trial.id] = trial.epochs
+        if trial.status is Status.FINISHED and self._plan.role is Role.SEARCH:
+            self._finished.append(trial)
+            if len(self._finished) % 500 == 0:
+                self._finished = self._plan.choose(self._finished)
+
+    def learn(self) -> None:
+        """Fit the cost model to the new timings, and its pace to the last few seconds."""
+        costs, plan = self._costs, self._plan
+        for trial, timing in self.unlearnt.values():
+            if workload := costs.workload(plan, trial.hps, trial.desc):
+                costs.observe(trial.id, Observation(trial.hps, workload, timing))
+        self.unlearnt.clear()
+        costs.refit()
+        real = expected = 0.0
+        for trial, seconds, has_setup, is_epoch in reversed(self._intervals):
+            workload, timing = costs.predict(plan, trial.hps, trial.desc)
+            real += seconds
+            expected += timing.setup if has_setup else 0.0
+            if is_epoch:
+                expected += timing.epoch(workload.valid_interval)
+            else:
+                expected += timing.ending + timing.folds(workload, trial.epochs)
+            if real > _RECENT_SECONDS:
+                break
+        # A second or two of evidence moves the pace only part of the way.
+        costs.model.pace = (real + 1.0) / (expected + 1.0)
+        costs.forget_predictions()

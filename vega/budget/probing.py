@@ -1,70 +1,184 @@
-"""The tiny run of a step: a few batches of a few of its trials, on its real workers."""
+"""The probe run: a few batches of a few trials of each step, on real workers and in a scratch folder.
+
+It times the steps for their cost models, and meets their errors early.
+"""
 
 import itertools
 import math
+import os
 import statistics
-import time
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from vega.budget.cost_model import Probed, StepCosts
+from vega.budget.cost_model import Observation, ProbeResult, StepCosts
+from vega.budget.forecaster import Forecaster, StepOutputs
+from vega.budget.simulation import likely_models
+from vega.budget.timekeepers import first_requests
+from vega.errors import InputError, describe_with_place
 from vega.execution.context import Limits, StepPlan
 from vega.execution.placement import Placement, run_trials
 from vega.execution.timekeeper import Timekeeper
-from vega.execution.trial_loop import timed_out
+from vega.execution.trial_loop import explain, timed_out
 from vega.report.models import preprocessing_of
-from vega.report.records import Status, TrialRecord
+from vega.report.progress import Progress
+from vega.report.records import Status, StepRecord, TrialRecord
+from vega.report.server import ReportServer
 from vega.search.strategy import Idle, Strategy, TrialRequest
-from vega.trainer.job import Job, Probe
-from vega.trainer.timing import Observation, Timing
+from vega.storage.layout import TaskFolder
+from vega.trainer.job import Job, Probe, Role
+from vega.trainer.timing import Timing
 
-_PROBE_SECONDS = (0.15, 3.0)  # of training, at least and at most
-_FEWEST_REPEATS = 5  # probes for each worker, if there is time
+_MOST_CANDIDATES = 40
+_MOST_HANDED_ON = 6
+_LEAST_JOB_SECONDS, _MOST_JOB_SECONDS = 0.15, 3.0  # of training
+_FEWEST_REPEATS = 5  # jobs for each worker, if there is time
 _MOST_FAILURES = 8  # with no success
 
 
-class Prober(Strategy, Timekeeper):
-    """Gives the orders in turn, over and over, until the time is up. That time starts once a worker is warm."""
+def probe_steps(
+    steps: Sequence[Forecaster],
+    finished: StepOutputs,
+    task: TaskFolder,
+    progress: Progress,
+    seconds: float,
+    timeout: float,
+    *,
+    strict: bool,
+) -> None:
+    """Time the steps for about `seconds` in all, beyond their workers' start, and fill in their costs.
+
+    `timeout` ends a trial that cannot be shortened. `strict` makes it an InputError if any step fails; otherwise a
+    function trainer is let off, since it may have failed only because it was cut short.
+    """
+    weights = [2 if step.searches else 1 for step in steps]
+    # On the task's own disk if possible, since writing checkpoints is part of what is timed.
+    near = next(folder for folder in task.root.parents if folder.exists())
+    with tempfile.TemporaryDirectory(prefix=".vega-probe-", dir=near if os.access(near, os.W_OK) else None) as path:
+        scratch = TaskFolder(Path(path))
+        scratch.logs.mkdir()
+        with ReportServer.writing(scratch) as reports:
+            run = _ProbeRun(reports, task, finished, progress, strict)
+            for step, weight in zip(steps, weights, strict=True):
+                run.probe(step, seconds * weight / sum(weights), timeout)
+
+
+class _ProbeRun:
+    """Takes a pipeline's steps in order, and feeds each the models that the probe of its input step has made."""
 
     def __init__(
-        self, step_plan: StepPlan, costs: StepCosts, requests: Sequence[TrialRequest], seconds: float, patience: float
+        self, reports: ReportServer, task: TaskFolder, finished: StepOutputs, progress: Progress, strict: bool
     ) -> None:
-        self._step_plan, self._costs, self._seconds, self._patience = step_plan, costs, seconds, patience
-        self._requests = _most_telling_first(step_plan, costs, requests)
+        self._reports, self._task, self._progress, self._strict = reports, task, progress, strict
+        self._made = dict(finished)  # with files, for the next probe to run on
+        self._likely = dict(finished)  # as many as the real step would hand on, for the placement
+        self._names: list[str] = []
+        self._inputs_are_real = True
+
+    def probe(self, step: Forecaster, seconds: float, timeout: float) -> None:
+        self._reports.store.save_step(StepRecord(name=step.name, type="", position=len(self._names)))
+        self._made[step.name], self._likely[step.name] = step.inputs(self._made), step.inputs(self._likely)
+        asked, step.asks_users_strategy = step.asks_users_strategy, True
+        try:
+            self._run(step, seconds, timeout)
+        except Exception as error:
+            reason = describe_with_place(error)
+            if self._inputs_are_real and (self._strict or step.context.info.data.samples):
+                raise InputError(f"step '{step.name}' fails in a short probe run: {reason}") from error
+            step.costs.probe.unknown = "a short probe run of it failed: " + reason.partition("\n")[0]
+            self._inputs_are_real = False
+        finally:
+            step.asks_users_strategy = asked
+            self._names.append(step.name)
+
+    def _run(self, step: Forecaster, seconds: float, timeout: float) -> None:
+        if (outline := step.outline(self._likely[step.name])) is None:
+            self._inputs_are_real = False
+            return
+        section, inputs = step.context.section.map_text(self._in_scratch), self._made[step.name]
+        with step.planned(replace(step.context, section=section, inputs=inputs, reports=self._reports)) as plan:
+            assert plan is not None
+            requests = first_requests(plan, _MOST_CANDIDATES if plan.role is Role.SEARCH else None)
+            if not requests:
+                raise InputError("its search algorithm proposes nothing")
+            trials = _StepProbe(plan, step.costs, requests, outline.placement, seconds, timeout).run()
+            if plan.users_strategy:
+                step.costs.probe.requests, step.costs.probe.planned_trials = requests, outline.planned_trials
+            self._report_failures(step, trials, timeout)
+            first_pass = {request.trial for request in requests}
+            self._publish(plan, [trial for trial in trials if trial.id in first_pass])
+        likely = likely_models(plan, step.costs, trials, 0) if plan.role is Role.SEARCH else outline.typical_models()
+        self._likely[step.name] = likely
+
+    def _report_failures(self, step: Forecaster, trials: list[TrialRecord], timeout: float) -> None:
+        failed = [trial for trial in trials if trial.status is Status.FAILED and not timed_out(trial)]
+        if failed and len(failed) == len(trials):
+            raise InputError(explain(failed[0]))
+        if failed:
+            cause = (failed[0].error or "").partition("\n")[0]
+            count = f"{len(failed)} of {len(trials)}"
+            self._progress.warning(f"[{step.name}] {count} probe trials failed, first with: {cause}")
+        if not any(map(timed_out, trials)):
+            return
+        if step.costs.probe.observations:
+            step.caveat = f"a trial that took over {timeout:g} seconds was cut off, so the step may take longer"
+        else:
+            step.costs.probe.unknown = f"its trainer ended no epoch in {timeout:g} seconds, and cannot be shortened"
+
+    def _publish(self, plan: StepPlan, trials: list[TrialRecord]) -> None:
+        name, finished = plan.context.name, [trial for trial in trials if trial.status is Status.FINISHED]
+        self._inputs_are_real &= bool(finished) and plan.hands_on_trials
+        self._reports.publish(name, (finished or trials)[:_MOST_HANDED_ON])
+        self._made[name] = self._reports.models(name)
+
+    def _in_scratch(self, text: str) -> str:
+        """Point a path into an earlier step's folders at the scratch folder instead."""
+        assert self._reports.folder is not None
+        folders = (top / name for name in self._names for top in (self._task.output, self._task.workers))
+        if any(Path(text).is_relative_to(folder) for folder in folders):
+            return str(self._reports.folder.root / Path(text).relative_to(self._task.root))
+        return text
+
+
+class _StepProbe(Strategy, Timekeeper):
+    """Runs a step's requests in turn, over and over, until the time is up. That time starts once a worker is warm."""
+
+    def __init__(
+        self,
+        plan: StepPlan,
+        costs: StepCosts,
+        requests: Sequence[TrialRequest],
+        placement: Placement,
+        seconds: float,
+        timeout: float,
+    ) -> None:
+        self._plan, self._costs, self._placement, self._seconds = plan, costs, placement, seconds
+        self._clock = plan.context.clock
+        self._requests = _most_informative_first(plan, costs, requests)
+        jobs = max(min(len(requests), 16), 3 * placement.workers)
+        each = min(max(0.6 * seconds * placement.workers / jobs, _LEAST_JOB_SECONDS), _MOST_JOB_SECONDS)
+        self._probe = Probe(seconds=each, patience=timeout)
         self._given: dict[int, TrialRequest] = {}
         self._submitted: dict[int, float] = {}
         self._timings: dict[int, Timing] = {}
-        self._starts: dict[int, float] = {}  # of each worker's first job
+        self._startups: dict[int, float] = {}  # the wait for each trial that was its worker's first
         self._free_since: dict[int | None, float] = {}
         self._gaps: list[float] = []
         self._trials: list[TrialRecord] = []
         self._until = self._last_end = math.inf
-        self.gave_up = False
 
-    def run(self, placement: Placement) -> list[TrialRecord]:
-        """Fill in what the step's costs say was probed, and return the trials under the ids of their orders."""
-        step_plan, context = self._step_plan, self._step_plan.context
-        self._workers = placement.workers
-        wanted = max(min(len(self._requests), 16), 3 * placement.workers)
-        low, high = _PROBE_SECONDS
-        self._probe = Probe(
-            seconds=min(max(0.6 * self._seconds * placement.workers / wanted, low), high), patience=self._patience
-        )
-        general = replace(context.general, skip_trainer_error=True, stop_after_failures=0)
-        context = replace(context, general=general, keeper_for=lambda step_plan, workers: self)
-        run_trials(replace(step_plan, context=context, strategy=lambda: self, limits=Limits), placement)
-        self._costs.probed = self._measured(time.monotonic() - self._last_end)
+    def run(self) -> list[TrialRecord]:
+        """Store what was measured in the step's costs, and return the trials."""
+        general = replace(self._plan.context.general, skip_trainer_error=True, stop_after_failures=0)
+        context = replace(self._plan.context, general=general, keeper_for=lambda plan, workers: self)
+        run_trials(replace(self._plan, context=context, strategy=lambda: self, limits=Limits), self._placement)
+        self._costs.probe = self._result(closing=max(self._clock() - self._last_end, 0.0))
         return self._trials
 
     def ask(self) -> TrialRequest | Idle:
-        number, succeeded = len(self._given), any(trial.status is Status.FINISHED for trial in self._trials)
-        if not succeeded and self._trials:
-            enough = self.gave_up or number >= min(_MOST_FAILURES, len(self._requests))
-        else:
-            usual = statistics.median(trial.seconds for trial in self._trials) if len(self._trials) > 1 else 0.0
-            late = time.monotonic() + usual / 2 > self._until and number >= min(2, len(self._requests))
-            enough = self.gave_up or late or number >= max(len(self._requests), _FEWEST_REPEATS * self._workers)
-        if enough and number >= self._workers:
+        number = len(self._given)
+        if self._has_seen_enough(number) and number >= self._placement.workers:
             return Idle.DONE
         request = self._requests[number % len(self._requests)]
         # The first pass keeps the ids, under which later steps look for the files.
@@ -72,82 +186,85 @@ class Prober(Strategy, Timekeeper):
         self._given[trial] = request
         return TrialRequest(trial=trial, hps=request.hps, desc=request.desc, total_epochs=request.total_epochs)
 
-    def recall(self, answer: TrialRequest | Idle) -> None:
-        """A tiny run is never resumed."""
+    def recall(self, answer: object) -> None:
+        """Do nothing, since a probe run is never resumed."""
 
-    def fit(self, job: Job) -> Job:
-        self._submitted[job.trial] = time.monotonic()
-        weights = self._step_plan.weights.get(self._given[job.trial].trial)
-        preprocessing = preprocessing_of(self._step_plan.context.inputs, weights)
+    def prepare(self, job: Job) -> Job:
+        self._submitted[job.trial] = self._clock()
+        weights = self._plan.weights.get(self._given[job.trial].trial)
+        preprocessing = preprocessing_of(self._plan.context.inputs, weights)
         return replace(job, probe=self._probe, weights=weights, preprocessing=preprocessing)
 
     def started(self, trial: TrialRecord) -> None:
         if trial.worker in self._free_since:
-            self._gaps.append(time.monotonic() - self._free_since[trial.worker])
+            self._gaps.append(self._clock() - self._free_since[trial.worker])
         else:
-            self._starts[trial.id] = time.monotonic() - self._submitted[trial.id]
+            self._startups[trial.id] = self._clock() - self._submitted[trial.id]
 
     def timed(self, trial: TrialRecord, timing: Timing | None) -> None:
         if timing:
             self._timings[trial.id] = timing
-            self._until = min(self._until, time.monotonic() + self._seconds - self._probe.seconds)
+            self._until = min(self._until, self._clock() + self._seconds - self._probe.seconds)
 
     def ended(self, trial: TrialRecord) -> None:
-        self._free_since[trial.worker] = self._last_end = time.monotonic()
-        self.gave_up |= timed_out(trial)
+        self._free_since[trial.worker] = self._last_end = self._clock()
         self._trials.append(trial)
 
-    def _measured(self, closing: float) -> Probed:
-        step_plan, costs = self._step_plan, self._costs
-        seen = {
-            trial.id: Observation(trial.hps, workload, self._timings[trial.id])
-            for trial in self._trials
-            if trial.id in self._timings and (workload := costs.workload(step_plan, trial.hps, trial.desc))
-        }
-        cold, observations = {t: o for t, o in seen.items() if t in self._starts}, list(seen.values())
-        if len(cold) < len(seen):  # a worker's first job also pays for imports, which are part of its start
-            observations = [
-                replace(o, timing=replace(o.timing, setup=0.0)) if t in cold else o for t, o in seen.items()
-            ]
-        costs.model.fit(observations)
-        startups = [
-            self._starts[trial]
-            + o.timing.data
-            + max(0.0, o.timing.setup - costs.model.predict(o.hps, o.workload).setup)
-            for trial, o in cold.items()
-        ]
-        if (
-            step_plan.context.warm_workers and step_plan.context.warm_workers.workers
-        ):  # the real step takes over these workers
-            startups = [o.timing.data for o in cold.values()]
-        costs.forget_predictions()
+    def _has_seen_enough(self, given: int) -> bool:
+        trials, count = self._trials, len(self._requests)
+        if any(map(timed_out, trials)):
+            return True
+        if trials and not any(trial.status is Status.FINISHED for trial in trials):
+            return given >= min(_MOST_FAILURES, count)
+        usual = statistics.median(trial.seconds for trial in trials) if len(trials) > 1 else 0.0
+        is_late = self._clock() + usual / 2 > self._until and given >= min(2, count)
+        return is_late or given >= max(count, _FEWEST_REPEATS * self._placement.workers)
+
+    def _result(self, closing: float) -> ProbeResult:
+        costs, warm_workers = self._costs, self._plan.context.warm_workers
+        seen: dict[int, Observation] = {}
         largest: dict[int | None, float] = {}
         memory = []
-        for trial in (trial for trial in self._trials if trial.id in seen):
-            largest[trial.worker] = max(largest.get(trial.worker, 0.0), seen[trial.id].workload.footprint)
-            memory.append((largest[trial.worker], seen[trial.id].timing.memory_bytes))
-        return Probed(
+        for trial in self._trials:
+            if trial.id in self._timings and (workload := costs.workload(self._plan, trial.hps, trial.desc)):
+                seen[trial.id] = Observation(trial.hps, workload, self._timings[trial.id])
+                largest[trial.worker] = max(largest.get(trial.worker, 0.0), workload.footprint)
+                memory.append((largest[trial.worker], self._timings[trial.id].memory_bytes))
+        cold = {trial: each for trial, each in seen.items() if trial in self._startups}
+        if len(cold) < len(seen):  # a worker's first job also pays for imports, which are part of its start
+            seen |= {trial: replace(each, timing=replace(each.timing, setup=0.0)) for trial, each in cold.items()}
+        costs.model.fit(list(seen.values()))
+        costs.forget_predictions()
+        startups = []
+        for trial, each in cold.items():
+            imports = max(0.0, each.timing.setup - costs.model.predict(each.hps, each.workload).setup)
+            is_kept = warm_workers and warm_workers.workers  # the real step takes over these workers
+            startups.append(each.timing.data + (0.0 if is_kept else self._startups[trial] + imports))
+        return ProbeResult(
             memory=memory,
-            observations=observations,
-            startup=statistics.mean(startups or self._starts.values() or [0.0]),
+            observations=list(seen.values()),
+            startup=statistics.mean(startups or self._startups.values() or [0.0]),
             between_jobs=statistics.median(self._gaps or [0.0]),
-            closing=max(closing, 0.0),
+            closing=closing,
         )
 
 
-def _most_telling_first(step_plan: StepPlan, costs: StepCosts, requests: Sequence[TrialRequest]) -> list[TrialRequest]:
-    """The smallest and the largest first, for the memory, and then always the one least like those before."""
-    points = {}
+def _most_informative_first(plan: StepPlan, costs: StepCosts, requests: Sequence[TrialRequest]) -> list[TrialRequest]:
+    """Put the smallest and the largest first, for the memory, and then always the one least like those before."""
+    footprints, points = {}, {}
     for request in requests:
-        if workload := costs.workload(step_plan, dict(step_plan.context.inherited_hps) | request.hps, request.desc):
-            sizes = (workload.macs, workload.activations, workload.layers, workload.train_batches, workload.parameters)
-            points[request.trial] = [workload.footprint, *map(math.log1p, sizes)]
-    by_size = sorted(points, key=lambda trial: points[trial][0])
-    ends = by_size[:1] + by_size[-1:] * (len({point[0] for point in points.values()}) > 1)
-    distances = dict.fromkeys(points, math.inf)
+        if work := costs.workload(plan, {**plan.context.inherited_hps, **request.hps}, request.desc):
+            sizes = (work.macs, work.activations, work.layers, work.train_batches, work.parameters)
+            footprints[request.trial], points[request.trial] = work.footprint, list(map(math.log1p, sizes))
+    by_size = sorted(footprints, key=footprints.__getitem__)
+    extremes = [by_size[0], by_size[-1]] if len(set(footprints.values())) > 1 else by_size[:1]
+    distances = dict.fromkeys(points, math.inf)  # from each to the nearest that has its place
     place: dict[int, int] = {}
-    while distances and distances[trial := ends.pop(0) if ends else max(distances, key=distances.__getitem__)] > 0:
+    while distances:
+        trial = extremes.pop(0) if extremes else max(distances, key=distances.__getitem__)
+        if distances.pop(trial) == 0:
+            break
         place[trial] = len(place)
-        distances = {t: min(d, math.dist(points[t][1:], points[trial][1:])) for t, d in distances.items() if t != trial}
+        distances = {other: min(d, math.dist(points[other], points[trial])) for other, d in distances.items()}
     rest = itertools.count(len(place))
     return sorted(requests, key=lambda request: place[request.trial] if request.trial in place else next(rest))

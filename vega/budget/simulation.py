@@ -1,22 +1,17 @@
-"""Running a step's real strategy through the real loop, on a simulated clock.
-
-Made-up results for simulated trials. A scheduler needs something to rank, and only real training could tell.
-Counting what a simulated step would write.
-"""
+"""Running a step's real strategy through the real trial loop, on a simulated clock and with made-up results."""
 
 import math
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
-from vega.budget.controller import share_of
-from vega.budget.cost_model import StepCosts
+from vega.budget.cost_model import StepCosts, Values
 from vega.budget.deadline import Deadline
+from vega.budget.timekeepers import timekeeper_class
 from vega.execution.context import StepInfo, StepPlan
 from vega.execution.simulated import JobShape, SimulatedExecutor
-from vega.execution.timekeeper import Timekeeper
 from vega.execution.trial_loop import TrialLoop
 from vega.report.models import Model
 from vega.report.progress import Progress
@@ -28,32 +23,184 @@ from vega.search.strategy import Strategy
 from vega.trainer.job import Job, Role
 from vega.trainer.timing import Timing, Workload
 
-# All in units of the usual effect of a hyperparameter.
+RealTimeLimit = Callable[[float], float]  # the real seconds that a simulation may take, from its simulated ones
+
+# These five are in units of the usual effect of a hyperparameter.
 _MOST_SIZE_ADVANTAGE = 0.8  # of a trial that costs e times as much
 _NETWORK_EFFECT = 0.6  # of a key of the network, beside what it costs
 _LUCK, _SLOPE, _CURVE_NOISE = 0.25, 0.15, 0.25
-_PAGE = 4096
-_LOG_LIMIT = 1000 * _PAGE  # SQLite starts its write-ahead log over at this size
-_LOG_PAGES = {"job": 8, "epoch": 2.2, "second": 2}
 _TRIAL_BYTES, _EPOCH_BYTES = 2600, 150  # its rows, its JSON files and its line in reports.json
 _USUAL_FRONT = 4
 
 
-class Scenario:
-    """One way in which a search may go: how much a costlier trial is favoured, where the best values lie, and luck."""
+class CannotForecast(Exception):
+    """A step cannot be forecast, for the reason given."""
+
+
+class _TakingTooLong(Exception):
+    """Ends a simulation that has used up its real time."""
+
+
+@dataclass(kw_only=True)
+class SimulatedRun:
+    """How one simulated run of a step went."""
+
+    seconds: float = 0.0
+    trials: int = 0
+    epochs: float = 0.0  # of all trials
+    jobs: float = 0.0
+    longest: int = 0  # the most epochs of one trial
+    epoch_seconds: float = 0.0
+    peak_disk: float = 0.0
+    kept_disk: float = 0.0
+    workers: int = 0
+    footprint: float = 0.0  # of its largest trial
+    scaled: bool = False  # from the part that there was time to simulate
+    records: list[TrialRecord] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)
+    starts: list[float] = field(default_factory=list)  # of each trial
+    epoch_ends: list[float] = field(default_factory=list)
+
+    def time_at(self, trials: int, epochs: int) -> float:
+        """Return when so many trials had been started and so many epochs had ended."""
+        if trials > len(self.starts) or (self.scaled and epochs > len(self.epoch_ends)):
+            done = trials / self.trials if len(self.starts) < self.trials else epochs / max(self.epochs, 1)
+            return self.seconds * min(1.0, done)
+        by_epochs = self.epoch_ends[min(epochs, len(self.epoch_ends)) - 1] if epochs and self.epoch_ends else 0.0
+        latest = self.starts[trials] if trials < len(self.starts) else self.seconds
+        return min(max(by_epochs, self.starts[trials - 1] if trials else 0.0), latest)
+
+
+class Simulation(Progress):
+    """One simulated run of a step. If it takes too much real time, its first part is scaled up to the whole."""
+
+    def __init__(
+        self, plan: StepPlan, costs: StepCosts, workers: int, scenario: int, real_time_limit: RealTimeLimit
+    ) -> None:
+        self._plan, self._costs, self._workers, self._real_time_limit = plan, costs, workers, real_time_limit
+        info, self._clock = plan.context.info, plan.context.clock
+        self._results = _MadeUpResults(scenario, info)
+        self._executor = SimulatedExecutor(
+            workers, self._shape, info.objectives, self._epoch, costs.probe.startup, driver_clock=self._clock
+        )
+        self._trials: dict[int, tuple[Workload, Timing]] = {}
+        self._run = SimulatedRun(workers=workers)
+        self._training_seconds = 0.0
+        self._begun = self._clock()
+
+    def run(self, strategy: Strategy, seconds: float = math.inf) -> SimulatedRun:
+        """Run the strategy until it is done, under the budget's rules if it has only so many `seconds`."""
+        plan, run, now = self._plan, self._run, self._executor.now
+        context, keeps = plan.context, plan.setup.keeps_files
+        disk = self._disk = _DiskUse(keeps or strategy.uses_trial_folders, keeps, moves_weights=plan.role is Role.SWEEP)
+        context.reports.store.save_step(StepRecord(name=context.name, type="", position=0))
+        rules = timekeeper_class(plan, seconds)(plan, self._costs, self._workers, now, now() + seconds, lambda *_: None)
+        general = replace(context.general, skip_trainer_error=True, stop_after_failures=0)
+        context = replace(context, general=general, progress=self)
+        limits = replace(plan.limits(), target=None)
+        with suppress(_TakingTooLong):
+            TrialLoop(context, plan.setup, strategy, self._executor, None, limits, rules).run()
+        records = run.records = list(context.reports.store.trials(context.name))
+        scale = self._scale(strategy, min(seconds, rules.quota_end), limits.trials) if run.scaled else 1.0
+        trials_scale = 1.0 if strategy.in_lockstep else scale
+        run.scaled = scale > 1
+        run.seconds = now() * scale + self._costs.probe.closing
+        run.trials = round(len(records) * trials_scale)
+        run.epochs, run.jobs = disk.epochs * scale, disk.jobs * scale
+        run.footprint = max((workload.footprint for workload, _ in self._trials.values()), default=0.0)
+        run.epoch_seconds = self._training_seconds / max(disk.epochs, 1)
+        run.longest = max(((t.total_epochs or 0) if run.scaled else t.epochs for t in records), default=0)
+        run.models = likely_models(plan, self._costs, records, None)
+        run.peak_disk, run.kept_disk = disk.publish([model.id for model in run.models], trials_scale)
+        return run
+
+    def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None:
+        self._disk.epochs += 1
+        self._run.epoch_ends.append(now := self._executor.now())
+        if self._clock() - self._begun > self._real_time_limit(now) and self._disk.epochs > self._workers:
+            self._run.scaled = True
+            raise _TakingTooLong
+
+    def trial_ended(self, step: str, trial: TrialRecord) -> None:
+        self._disk.ended(trial, self._trials[trial.id][1])
+
+    def _scale(self, strategy: Strategy, seconds: float, trials: float) -> float:
+        """Return how many times longer the whole step is than the part that was simulated."""
+        started, planned = len(self._trials), min(strategy.planned_trials or math.inf, trials)
+        scale = planned / max(started, 1)
+        if started >= planned:
+            lengths = sum(trial.total_epochs or 0 for trial in self._run.records)
+            scale = lengths / max(self._disk.epochs, 1) if strategy.in_lockstep or self._disk.jobs == started else 1.0
+        scale = min(scale, seconds / self._executor.now())
+        if scale == math.inf:
+            raise CannotForecast("its search algorithm did not end on made-up results; give it `trials`")
+        return max(scale, 1.0)
+
+    def _shape(self, job: Job) -> JobShape:
+        if job.trial not in self._trials:
+            self._run.starts.append(self._executor.now())
+        workload, timing = self._trials[job.trial] = self._costs.predict(self._plan, job.hps, job.desc)
+        self._disk.running(job.trial, timing)
+        length = job.length(workload.epochs)
+        folds = timing.folds(workload, length) if (job.pause_at or length) >= length else 0.0
+        ending = job.time_limit.expected.ending if isinstance(job.time_limit, Deadline) else timing.ending
+        return JobShape(workload.epochs, timing.setup + self._costs.probe.between_jobs, ending + folds)
+
+    def _epoch(self, job: Job, epoch: int) -> tuple[float, Metrics]:
+        workload, timing = self._trials[job.trial]
+        length = job.length(workload.epochs)
+        seconds = timing.train + timing.checkpoint
+        if workload.validates(epoch, min(job.pause_at or length, length) - 1):
+            seconds += timing.valid
+        self._training_seconds += seconds
+        return seconds, self._results.metrics(job.trial, job.hps, epoch, workload, timing)
+
+
+def likely_models(plan: StepPlan, costs: StepCosts, records: list[TrialRecord], scenario: int | None) -> list[Model]:
+    """Return what a simulated step hands on. With a `scenario`, as if its results had been those of that one."""
+    info = plan.context.info
+    if plan.role is not Role.SEARCH:
+        return [Model(id=t.id, hps=t.hps, desc=t.desc) for t in records if not only_compares(t.extras)]
+    finished = [trial for trial in records if trial.status is Status.FINISHED]
+    if scenario is not None or not finished:
+        made_up = _MadeUpResults(scenario or 0, info)
+        results = (
+            (t, made_up.metrics(t.id, t.hps, 9, *costs.predict(plan, t.hps, t.desc))) for t in finished or records
+        )
+        finished = [replace(trial, status=Status.FINISHED, performance=metrics) for trial, metrics in results]
+    count = info.search.setup.hand_on if info.search else None
+    chosen = best_trials(finished, info.objectives, (), count) if count else pareto_front(finished, info.objectives)
+    return with_discovered([Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in chosen], plan)
+
+
+def with_discovered(models: list[Model], plan: StepPlan) -> list[Model]:
+    """Add stand-ins for the further networks that a search with shared weights discovers in its one trial."""
+    info = plan.context.info
+    if not (models and info.search and plan.algorithm and plan.algorithm.finds_several):
+        return models
+    count = info.search.setup.hand_on or (_USUAL_FRONT if len(info.objectives) > 1 else 1)
+    last = max(model.id for model in models)
+    return models + [replace(models[0], id=last + number + 1) for number in range(count - len(models))]
+
+
+class _MadeUpResults:
+    """Learning curves for simulated trials, since a scheduler needs something to rank.
+
+    Each `number` is one scenario: how much a costlier trial is favoured, where the best values lie, and luck.
+    """
 
     def __init__(self, number: int, info: StepInfo) -> None:
         self._number, self._rng, self._objectives = number, Random(number), info.objectives
-        self._parameters = info.search.space.parameters if info.search else {}
+        self._parameters = info.search.setup.space.parameters if info.search else {}
         # Spread evenly over successive numbers, and beginning in the middle.
         self._advantage = _MOST_SIZE_ADVANTAGE * ((0.5 + number * 0.618) % 1)
         self._curves: dict[tuple[int, str], tuple[float, float]] = {}
         self._usual: float | None = None
 
-    def metrics(self, trial: int, hps: Mapping[str, Any], epoch: int, workload: Workload, timing: Timing) -> Metrics:
+    def metrics(self, trial: int, hps: Values, epoch: int, workload: Workload, timing: Timing) -> Metrics:
         size = math.log(timing.train or timing.setup or 1)
         self._usual = size if self._usual is None else self._usual
-        known: dict[str, Any] = {"latency": timing.valid * 1e3 / max(workload.valid_batches, 1)}
+        known: Metrics = {"latency": timing.valid * 1e3 / max(workload.valid_batches, 1)}
         known["device_latency"] = known["latency"]
         if workload.parameters:
             known |= {"parameters": workload.parameters, "params": workload.parameters / 1e3}
@@ -70,7 +217,7 @@ class Scenario:
         return known
 
     def _effect(self, objective: str, key: str, value: Any) -> float:
-        """A hill somewhere along an ordered parameter, and else a draw for each value."""
+        """Return what a value adds to a result: a hill along an ordered parameter, and else a draw for each value."""
         parameter, rng = self._parameters.get(key), Random(f"{self._number} {objective} {key}")
         weight = rng.uniform(0.5, 1.5) * (_NETWORK_EFFECT if key.startswith("network.") else 1.0)
         if isinstance(parameter, Interval) and parameter.low < parameter.high and parameter.contains(value):
@@ -83,7 +230,9 @@ class Scenario:
         return -4 * weight * (place - rng.uniform(0.15, 0.85)) ** 2
 
 
-class DiskUse:
+class _DiskUse:
+    """Counts the bytes that a simulated step would write, and its jobs and epochs."""
+
     def __init__(self, keeps_checkpoints: bool, keeps_weights: bool, moves_weights: bool = False) -> None:
         self._moves_weights = moves_weights  # to the output folder, rather than copying them
         self._keeps_checkpoints, self._keeps_weights = keeps_checkpoints, keeps_weights
@@ -114,157 +263,3 @@ class DiskUse:
         self._files += size - self._held.get(trial, 0.0)
         self._held[trial] = size
         self.peak = max(self.peak, self._files)
-
-
-def log_bytes(jobs: float, epochs: float, seconds: float) -> float:
-    pages = _LOG_PAGES["job"] * jobs + _LOG_PAGES["epoch"] * epochs + _LOG_PAGES["second"] * seconds
-    return min(_LOG_LIMIT, (pages + 30) * _PAGE)
-
-
-class Endless(Exception):
-    """The simulation was given up, and there is no count from which to scale it."""
-
-
-class _OutOfPatience(Exception):
-    pass
-
-
-@dataclass(kw_only=True)
-class Outcome:
-    """How one simulated run of a step went."""
-
-    seconds: float = 0.0
-    trials: int = 0
-    epochs: float = 0.0  # of all trials
-    jobs: float = 0.0
-    longest: int = 0  # the most epochs of one trial
-    epoch_seconds: float = 0.0
-    peak_disk: float = 0.0
-    kept_disk: float = 0.0
-    workers: int = 0
-    footprint: float = 0.0  # of its largest trial
-    scaled: bool = False  # from the part that there was time to simulate
-    records: list[TrialRecord] = field(default_factory=list)
-    models: list[Model] = field(default_factory=list)
-    starts: list[float] = field(default_factory=list)  # of each trial
-    epoch_ends: list[float] = field(default_factory=list)
-
-    def position(self, trials: int, epochs: int) -> float:
-        """Return when so many trials had been started and so many epochs had ended."""
-        if trials > len(self.starts) or (self.scaled and epochs > len(self.epoch_ends)):
-            done = trials / self.trials if len(self.starts) < self.trials else epochs / max(self.epochs, 1)
-            return self.seconds * min(1.0, done)
-        by_epochs = self.epoch_ends[min(epochs, len(self.epoch_ends)) - 1] if epochs and self.epoch_ends else 0.0
-        latest = self.starts[trials] if trials < len(self.starts) else self.seconds
-        return min(max(by_epochs, self.starts[trials - 1] if trials else 0.0), latest)
-
-
-class Simulation(Progress):
-    """`patience` gives the real seconds that it may take, from the simulated ones so far."""
-
-    def __init__(
-        self, step_plan: StepPlan, costs: StepCosts, workers: int, number: int, patience: Callable[[float], float]
-    ) -> None:
-        self._step_plan, self._costs, self._workers, self._patience = step_plan, costs, workers, patience
-        objectives, probed = step_plan.context.info.objectives, costs.probed
-        self._scenario = Scenario(number, step_plan.context.info)
-        self._executor = SimulatedExecutor(workers, self._shape, objectives, self._epoch, probed.startup, True)
-        self._trials: dict[int, tuple[Workload, Timing]] = {}
-        self._outcome, self._training = Outcome(), 0.0
-        self._begun = time.monotonic()
-
-    def run(self, strategy: Strategy, seconds: float = math.inf) -> Outcome:
-        step_plan, outcome = self._step_plan, self._outcome
-        context, keeps = step_plan.context, step_plan.setup.keeps_files
-        self._disk = DiskUse(keeps or strategy.uses_trial_folders, keeps, moves_weights=step_plan.role is Role.SWEEP)
-        keeper = Timekeeper() if seconds == math.inf else share_of(step_plan, self._costs, self._workers, seconds)
-        general = replace(context.general, skip_trainer_error=True, stop_after_failures=0)
-        context = replace(context, general=general, progress=self)
-        context.reports.store.save_step(StepRecord(name=context.name, type="", position=0))
-        limits, scale = replace(step_plan.limits(), target=None), 1.0
-        try:
-            TrialLoop(context, step_plan.setup, strategy, self._executor, None, limits, keeper).run()
-        except _OutOfPatience:
-            scale = self._scale(strategy, min(seconds, limits.seconds), limits.trials)
-        records = outcome.records = list(context.reports.store.trials(context.name))
-        outcome.scaled, outcome.seconds = scale > 1, self._executor.now() * scale + self._costs.probed.closing
-        outcome.trials = len(records) if strategy.in_lockstep else round(len(records) * scale)
-        outcome.workers = self._workers
-        outcome.footprint = max((workload.footprint for workload, _ in self._trials.values()), default=0.0)
-        outcome.epochs, outcome.jobs = self._disk.epochs * scale, self._disk.jobs * scale
-        outcome.epoch_seconds = self._training / max(self._disk.epochs, 1)
-        outcome.longest = max((t.total_epochs or 0 if scale > 1 else t.epochs for t in records), default=0)
-        outcome.models = likely_models(step_plan, self._costs, records, None)
-        outcome.peak_disk, outcome.kept_disk = self._disk.publish(
-            [model.id for model in outcome.models], 1.0 if strategy.in_lockstep else scale
-        )
-        return outcome
-
-    def _scale(self, strategy: Strategy, seconds: float, trials: float) -> float:
-        started, planned = len(self._trials), min(strategy.planned_trials or math.inf, trials)
-        scale = planned / max(started, 1)
-        if started >= planned:
-            lengths = sum(trial.total_epochs or 0 for trial in self._step_plan.context.reports.store.trials(self._name))
-            scale = lengths / max(self._disk.epochs, 1) if strategy.in_lockstep or self._disk.jobs == started else 1.0
-        if (scale := min(scale, seconds / self._executor.now())) == math.inf:
-            raise Endless
-        return max(scale, 1.0)
-
-    @property
-    def _name(self) -> str:
-        return self._step_plan.context.name
-
-    def _shape(self, job: Job) -> JobShape:
-        if job.trial not in self._trials:
-            self._outcome.starts.append(self._executor.now())
-        workload, timing = self._trials[job.trial] = self._costs.predict(self._step_plan, job.hps, job.desc)
-        self._disk.running(job.trial, timing)
-        length = job.length(workload.epochs)
-        folds = timing.folds(workload, length) if (job.pause_at or length) >= length else 0.0
-        ending = (job.time_limit.expected if isinstance(job.time_limit, Deadline) else timing).ending
-        return JobShape(workload.epochs, timing.setup + self._costs.probed.between_jobs, ending + folds)
-
-    def _epoch(self, job: Job, epoch: int) -> tuple[float, Metrics]:
-        workload, timing = self._trials[job.trial]
-        last = min(job.pause_at or math.inf, job.length(workload.epochs)) - 1
-        seconds = timing.train + timing.checkpoint + timing.valid * workload.validates(epoch, int(last))
-        self._training += seconds
-        return seconds, self._scenario.metrics(job.trial, job.hps, epoch, workload, timing)
-
-    def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None:
-        self._disk.epochs += 1
-        self._outcome.epoch_ends.append(now := self._executor.now())
-        if time.monotonic() - self._begun > self._patience(now) and self._disk.epochs > self._workers:
-            raise _OutOfPatience
-
-    def trial_ended(self, step: str, trial: TrialRecord) -> None:
-        self._disk.ended(trial, self._trials[trial.id][1])
-
-
-def likely_models(step_plan: StepPlan, costs: StepCosts, records: list[TrialRecord], number: int | None) -> list[Model]:
-    """Return what a simulated step hands on. With a scenario's number, as if its results had been that one's."""
-    if step_plan.role is not Role.SEARCH:
-        return [
-            Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in records if not only_compares(trial.extras)
-        ]
-    objectives = step_plan.context.info.objectives
-    finished = [trial for trial in records if trial.status is Status.FINISHED]
-    if number is not None or not finished:
-        scenario = Scenario(number or 0, step_plan.context.info)
-        results = (
-            (t, scenario.metrics(t.id, t.hps, 9, *costs.predict(step_plan, t.hps, t.desc))) for t in finished or records
-        )
-        finished = [replace(trial, status=Status.FINISHED, performance=metrics) for trial, metrics in results]
-    count = step_plan.context.info.search and step_plan.context.info.search.hand_on
-    chosen = best_trials(finished, objectives, (), count) if count else pareto_front(finished, objectives)
-    return as_many([Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in chosen], step_plan)
-
-
-def as_many(models: list[Model], step_plan: StepPlan) -> list[Model]:
-    """One training that shares weights stands for all the networks that it will find."""
-    search = step_plan.context.info.search
-    if not (models and search and step_plan.algorithm and step_plan.algorithm.finds_several):
-        return models
-    count = search.hand_on or (_USUAL_FRONT if len(step_plan.context.info.objectives) > 1 else 1)
-    last = max(model.id for model in models)
-    return models + [replace(models[0], id=last + number + 1) for number in range(count - len(models))]

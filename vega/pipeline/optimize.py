@@ -1,10 +1,9 @@
 """Searches that keep no files: of a function in this process, or on a simulated clock. Both use the pipeline's loop."""
 
-import inspect
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from vega.config.binding import find_component
 from vega.config.diagnostics import Diagnostics, raising
@@ -21,36 +20,33 @@ from vega.registry.scope import entered
 from vega.report.progress import Progress
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
-from vega.search.algorithms import Algorithm
+from vega.search.algorithms import algorithm_class
 from vega.search.scheduler import FullLength
 from vega.search.setup import DEFAULT_ALGORITHM
+from vega.search.space import Sample
 from vega.seeding import derive_seed
 from vega.steps.search import check_function_search, publish_front, strategy_for
 from vega.storage.layout import TaskFolder
 from vega.trainer.function import FunctionPlan
 from vega.trainer.job import Role, StepSetup
 from vega.trainer.plan import CommonSettings
+from vega.trainer.trial_config import TrialConfig
 
-SpaceSection = Sequence[Mapping[str, Any]] | Mapping[str, Any]
+SpaceSection = Sequence[Mapping[str, object]] | Mapping[str, object]
 
 _STEP = "optimize"
 
 
 def optimize(
-    objective: Callable[[dict[str, Any]], Any], space: SpaceSection, algorithm: Mapping[str, Any], seed: int
+    objective: Callable[[Sample], object], space: SpaceSection, algorithm: Mapping[str, object], seed: int
 ) -> RunResult:
-    def executor(setup: StepSetup) -> Executor:
-        return InlineExecutor(
-            JobRunner(
-                setup,
-                lambda trial_config: FunctionPlan(
-                    trial_config, lambda trial: objective(trial.hps), {}, CommonSettings()
-                ),
-            )
-        )
+    """Search for the best hyperparameters of a function, by calling it in this process."""
+
+    def plan(config: TrialConfig) -> FunctionPlan:
+        return FunctionPlan(config, lambda trial: objective(trial.hps), {}, CommonSettings())
 
     _refuse_what_needs_a_trainer(Node.of(algorithm, Origin(path="algorithm")))
-    result = _search(space, algorithm, seed, 1, executor, lambda executor: Progress())
+    result = _search(space, algorithm, seed, 1, lambda setup: InlineExecutor(JobRunner(setup, plan)))
     if failed := [trial for trial in result.trials if trial.status is Status.FAILED]:
         warnings.warn(
             f"{len(failed)} of {len(result.trials)} trials failed, the first with: {failed[0].error}", stacklevel=3
@@ -62,8 +58,8 @@ def _refuse_what_needs_a_trainer(section: Node) -> None:
     """The objective is called once for a trial and has no network, so nothing could act on its epochs or its layers."""
     remedy = "use vega.run with a function trainer, which reports its epochs"
     with raising() as diagnostics:
-        algorithm = find_component(ClassType.SEARCH_ALGORITHM, section, diagnostics, default=DEFAULT_ALGORITHM)
-        if not (inspect.isclass(algorithm) and issubclass(algorithm, Algorithm)):
+        component = find_component(ClassType.SEARCH_ALGORITHM, section, diagnostics, default=DEFAULT_ALGORITHM)
+        if (algorithm := algorithm_class(component)) is None:
             return  # a user's algorithm may mean its own by these keys
         if section["scheduler"].given:
             if find_component(ClassType.SCHEDULER, section["scheduler"], diagnostics) not in (FullLength, None):
@@ -80,7 +76,7 @@ def _refuse_what_needs_a_trainer(section: Node) -> None:
 def simulate(
     model: EpochModel,
     space: SpaceSection,
-    algorithm: Mapping[str, Any],
+    algorithm: Mapping[str, object],
     *,
     epochs: int = 1,
     workers: int = 1,
@@ -89,18 +85,18 @@ def simulate(
     records: Path | None = None,
     real_driver: bool = False,
 ) -> RunResult:
-    """`watcher` makes a display that can read the simulated clock.
+    """Run a search on a simulated clock, where `model` gives each epoch's seconds and metrics.
 
-    It goes on from any `records` in that folder. With `real_driver`, the time that the driver takes counts too.
+    `watcher` makes a display that can read that clock. The search goes on from any `records` in that folder. With
+    `real_driver`, the time that the driver takes counts too.
     """
+    driver = time.perf_counter if real_driver else None
     return _search(
         space,
         algorithm,
         seed,
         epochs,
-        lambda setup: SimulatedExecutor(
-            workers, lambda job: JobShape(epochs), setup.objectives, model, 0.0, real_driver
-        ),
+        lambda setup: SimulatedExecutor(workers, lambda job: JobShape(epochs), setup.objectives, model, 0.0, driver),
         watcher,
         TaskFolder(records) if records else None,
     )
@@ -108,11 +104,11 @@ def simulate(
 
 def _search(
     space: SpaceSection,
-    algorithm: Mapping[str, Any],
+    algorithm: Mapping[str, object],
     seed: int,
     epochs: int,
     make_executor: Callable[[StepSetup], Executor],
-    watcher: Callable[[Executor], Progress],
+    watcher: Callable[[Executor], Progress] = lambda executor: Progress(),
     folder: TaskFolder | None = None,
 ) -> RunResult:
     space_section = space if isinstance(space, Mapping) else {"hyperparameters": space}

@@ -1,43 +1,46 @@
-"""Running a pipeline: check everything, claim the task folder, then take the steps in order.
-
-What it takes, beside the file and the data, to repeat a run.
-Running one step, unless its results stand.
-"""
+"""Running a pipeline: check everything, claim the task folder, then take the steps in order."""
 
 import importlib.metadata
 import itertools
+import math
 import os
 import platform
 import sqlite3
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from vega.config.budget import on_resuming
+from vega.budget.controller import BudgetController
+from vega.budget.cost_model import StepCosts
+from vega.budget.forecaster import Forecaster
+from vega.budget.sharing import screening_limit
 from vega.config.diagnostics import Diagnostics
+from vega.config.node import typed
+from vega.config.quota import Budget, on_resuming
 from vega.errors import DiskFull, InputError, RunFailed, UploadFailed, VegaError, describe
+from vega.execution.context import StepContext, StepPlan
+from vega.execution.executor import Executor
 from vega.execution.ranks.copies import leading_the_copies
 from vega.execution.ray.executor import own_session
+from vega.execution.timekeeper import Clock
 from vega.html_report.page import write_page
 from vega.pipeline.backup import open_backup
 from vega.pipeline.check import CheckedStep, check_steps, with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
-from vega.pipeline.resume import adopt_agenda, finish_moving, plan_agenda, set_aside
-from vega.pipeline.timetable import Timetable, step_context
+from vega.pipeline.resume import ResumePlan, adopt_agenda, finish_moving, plan_agenda, set_aside
 from vega.registry.scope import entered
 from vega.report.progress import Everyone, Lines, Progress, TensorBoardLog
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
 from vega.report.views import write_reports_json
-from vega.seeding import PrivateRandomness
+from vega.seeding import PrivateRandomness, derive_seed
 from vega.steps.base import record_handover
 from vega.steps.inputs import models_digest
 from vega.storage.files import exclusive, is_disk_full, remove, remove_leftovers, write_text
@@ -48,103 +51,21 @@ from vega.version import VERSION
 _PACKAGES = "torch numpy scipy scikit-learn pillow polars mindspore horovod ray optuna onnx onnxruntime"
 
 
-def describe_environment() -> dict[str, Any]:
-    packages = {}
-    for name in _PACKAGES.split():
-        with suppress(importlib.metadata.PackageNotFoundError):
-            packages[name] = importlib.metadata.version(name)
-    machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
-    return {"version": VERSION, "python": platform.python_version(), "packages": packages, "machine": machine}
+@dataclass(frozen=True)
+class Machine:
+    """The clock that a run reads and, for a test of budgets, the simulated workers that replace the real ones."""
+
+    clock: Clock = time.monotonic
+    simulated_workers: Callable[[StepPlan, int], Executor] | None = None
 
 
-def is_failure(error: BaseException, folder: TaskFolder) -> bool:
-    """Tell a failure from an interruption, which a signal or a full disk causes."""
-    return isinstance(error, Exception | SystemExit) and not is_disk_full(error, folder.root)
-
-
-class StepRunner:
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        seed: int,
-        retry_failed: bool,
-        reports: ReportServer,
-        progress: Progress,
-        timetable: Timetable,
-    ) -> None:
-        self._timetable = timetable
-        self._pipeline, self._seed, self._retry_failed = pipeline, seed, retry_failed
-        self._reports, self._store, self._progress = reports, reports.store, progress
-
-    def run(self, step: CheckedStep) -> None:
-        record = self._record_for_current_inputs(step)
-        if record.status is Status.FINISHED:
-            self._progress.note(f"[{step.name}] finished earlier")
-            return
-        self._store.interrupt_trials(step.name)
-        self._store.update_step(step.name, status=Status.RUNNING, message=None, started=record.started or time.time())
-        begun = time.monotonic()
-
-        def close(status: Status, **changes: str) -> None:
-            self._store.interrupt_trials(step.name)
-            self._timetable.leave()
-            seconds = record.seconds + time.monotonic() - begun
-            self._progress.step_ended(
-                self._store.update_step(step.name, status=status, seconds=seconds, ended=time.time(), **changes)
-            )
-
-        try:
-            self._do(step, record)
-        except BaseException as error:
-            if not is_failure(error, self._pipeline.folder):
-                with suppress(OSError, sqlite3.Error):
-                    close(Status.INTERRUPTED)
-                raise
-            reason = describe(error) + (
-                "" if isinstance(error, VegaError) else f"\n\n{traceback.format_exc().rstrip()}"
-            )
-            with suppress(OSError, sqlite3.Error):
-                close(Status.FAILED, message=reason)
-            raise RunFailed(f"step '{step.name}' failed: {reason}") from error
-        close(Status.FINISHED)
-        if step.name != self._pipeline.steps[-1].name:  # after the last, it is written with the task's outcome
-            write_reports_json(self._store, self._pipeline.folder)
-
-    def _do(self, step: CheckedStep, record: StepRecord) -> None:
-        info = step.info
-        context = replace(
-            step_context(self._pipeline, step, self._seed, self._reports),
-            inputs=self._reports.models(info.input_step) if info.input_step else info.input_models or [],
-            progress=self._progress,
-            retry_failed=self._retry_failed,
-        )
-        context = self._timetable.enter(context, record)
-        with entered(context.scope()), PrivateRandomness(context.seed).active():
-            record_handover(context, step.component(**step.arguments).do())
-
-    def _record_for_current_inputs(self, step: CheckedStep) -> StepRecord:
-        """Return the step's record, or a fresh one if earlier steps now hand it other models."""
-        record = self._store.step(step.name)
-        inputs = {name: models_digest(self._reports.models(name)) for name in step.info.reads_steps}
-        stale = record.basis.get("inputs", inputs) != inputs
-        if stale:
-            self._progress.note(
-                f"[{step.name}] its input has changed, so it runs again; the old results move to earlier/"
-            )
-            kept = ("name", "type", "position", "objectives", "constraints", "samples", "basis", "probed")
-            record = StepRecord(**{name: getattr(record, name) for name in kept})
-        record = replace(record, basis=record.basis | {"inputs": inputs})
-        with self._store.transaction(sync=True):
-            set_aside(self._store, [step.name] if stale else [])
-            self._store.save_step(record)
-        finish_moving(self._reports)
-        return record
+REAL = Machine()
 
 
 @leading_the_copies()
 @own_session()
-def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
-    """Return the task's folder. Raises InputError before any work, and RunFailed after."""
+def run_pipeline(source: Source, options: Options, display: Progress, machine: Machine = REAL) -> Path:
+    """Run or resume a pipeline, and return its task's folder. Raises InputError before any work, RunFailed after."""
     diagnostics = Diagnostics(options.strict)
     pipeline = load_pipeline(source, options, diagnostics)
     folder = pipeline.folder
@@ -156,7 +77,7 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
             pipeline = _with_stored_objectives(pipeline, options.from_step)
         pipeline = stack.enter_context(with_inputs_fetched(pipeline, diagnostics, display))
         stored = ReportServer(folder.root) if exists else None
-        with stored or ExitStack():
+        with stored or nullcontext():
             if stored:
                 budget = on_resuming(pipeline.budget, stored.store.task().get("budget_flag"))
                 pipeline = _with_first_data_preparation(replace(pipeline, budget=budget), stored)
@@ -164,9 +85,12 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
             diagnostics.raise_errors()
             resume_plan = plan_agenda(pipeline, steps, options, stored.store if stored else None, diagnostics)
             diagnostics.raise_errors()
-            timetable = Timetable(pipeline, steps, resume_plan, stored, options.begun)
-        stack.callback(timetable.close)
-        timetable.plan(display)
+            forecasters = forecasters_of(pipeline, steps, resume_plan.seed, machine)
+            controller = _make_controller(
+                pipeline.budget, forecasters, resume_plan, stored, options.begun, machine.clock
+            )
+        stack.callback(controller.close)
+        controller.plan(folder, display)
         stack.enter_context(_naming_a_full_disk(folder))
         if not exists:
             _create(folder, stack)
@@ -187,12 +111,153 @@ def run_pipeline(source: Source, options: Options, display: Progress) -> Path:
         stack.enter_context(_recording_the_outcome(reports, folder, progress))
         remove_leftovers(folder.root, "**/*")
         adopt_agenda(resume_plan, reports)
-        _save_config(pipeline, reports, timetable.running_time)
-        timetable.open(reports, progress)
-        runner = StepRunner(pipeline, resume_plan.seed, options.retry_failed, reports, progress, timetable)
+        _save_config(pipeline, reports, controller.running_time)
+        controller.open(reports, progress)
+        runner = _StepRunner(pipeline, resume_plan.seed, options.retry_failed, reports, progress, controller, machine)
         for step in steps:
             runner.run(step)
     return folder.root
+
+
+@dataclass(frozen=True)
+class _StepRunner:
+    """Runs one step after another, unless its results stand, and records how each ended."""
+
+    pipeline: Pipeline
+    seed: int
+    retry_failed: bool
+    reports: ReportServer
+    progress: Progress
+    controller: BudgetController
+    machine: Machine
+
+    def run(self, step: CheckedStep) -> None:
+        record = self._record_for_current_inputs(step)
+        if record.status is Status.FINISHED:
+            self.progress.note(f"[{step.name}] finished earlier")
+            return
+        self.reports.store.interrupt_trials(step.name)
+        self.reports.store.update_step(
+            step.name, status=Status.RUNNING, message=None, started=record.started or time.time()
+        )
+        begun = self.machine.clock()
+
+        def close(status: Status, **changes: str) -> None:
+            self.reports.store.interrupt_trials(step.name)
+            self.controller.leave()
+            seconds = record.seconds + self.machine.clock() - begun
+            self.progress.step_ended(
+                self.reports.store.update_step(step.name, status=status, seconds=seconds, ended=time.time(), **changes)
+            )
+
+        try:
+            self._do(step, record)
+        except BaseException as error:
+            if not _is_failure(error, self.pipeline.folder):
+                with suppress(OSError, sqlite3.Error):
+                    close(Status.INTERRUPTED)
+                raise
+            reason = describe(error)
+            if not isinstance(error, VegaError):
+                reason += f"\n\n{traceback.format_exc().rstrip()}"
+            with suppress(OSError, sqlite3.Error):
+                close(Status.FAILED, message=reason)
+            raise RunFailed(f"step '{step.name}' failed: {reason}") from error
+        close(Status.FINISHED)
+        if step.name != self.pipeline.steps[-1].name:  # after the last, it is written with the task's outcome
+            write_reports_json(self.reports.store, self.pipeline.folder)
+
+    def _do(self, step: CheckedStep, record: StepRecord) -> None:
+        info = step.info
+        context = replace(
+            step_context(self.pipeline, step, self.seed, self.reports, self.machine),
+            inputs=self.reports.models(info.inputs.step) if info.inputs.step else info.inputs.models,
+            progress=self.progress,
+            retry_failed=self.retry_failed,
+        )
+        context = self.controller.enter(context, record)
+        with entered(context.scope()), PrivateRandomness(context.seed).active():
+            record_handover(context, step.component(**step.arguments).do())
+
+    def _record_for_current_inputs(self, step: CheckedStep) -> StepRecord:
+        """Return the step's record, or a fresh one if earlier steps now hand it other models."""
+        record = self.reports.store.step(step.name)
+        inputs = {name: models_digest(self.reports.models(name)) for name in step.info.inputs.reads_steps}
+        stale = record.basis.get("inputs", inputs) != inputs
+        if stale:
+            self.progress.note(
+                f"[{step.name}] its input has changed, so it runs again; the old results move to earlier/"
+            )
+            kept = ("name", "type", "position", "objectives", "constraints", "samples", "basis", "probed")
+            record = StepRecord(**{name: getattr(record, name) for name in kept})
+        record = replace(record, basis=record.basis | {"inputs": inputs})
+        with self.reports.store.transaction(sync=True):
+            set_aside(self.reports.store, [step.name] if stale else [])
+            self.reports.store.save_step(record)
+        finish_moving(self.reports)
+        return record
+
+
+def step_context(
+    pipeline: Pipeline, step: CheckedStep, seed: int, reports: ReportServer, machine: Machine = REAL
+) -> StepContext:
+    """Return a step's context, as yet without its inputs or a display."""
+    budget_seconds = pipeline.budget.seconds if pipeline.budget else math.inf
+    return StepContext(
+        name=step.name,
+        section=step.section,
+        general=pipeline.general,
+        quota=pipeline.quota,
+        seed=derive_seed(seed, step.name),
+        info=step.info,
+        inputs=[],
+        reports=reports,
+        progress=Progress(),
+        plugins=pipeline.plugins,
+        pipeline=pipeline.root,
+        clock=machine.clock,
+        simulated_workers=machine.simulated_workers,
+        has_budget=budget_seconds < math.inf,
+        screening_limit=screening_limit(budget_seconds),
+    )
+
+
+def forecasters_of(pipeline: Pipeline, steps: Sequence[CheckedStep], seed: int, machine: Machine) -> list[Forecaster]:
+    """Make each step's forecaster, which builds on the costs of the latest search with the same trainer."""
+    found, latest = [], dict[str, StepCosts]()
+    with ReportServer.writing(None) as nowhere:  # each simulation brings records of its own
+        for step in steps:
+            trainer = typed(step.section["trainer"])["type"]
+            name = trainer.as_text.lower() if trainer.given else "trainer"
+            if step.info.search and (algorithm := step.info.search.setup.built_in):
+                name = algorithm.own_trainer or name
+            context = step_context(pipeline, step, seed, nowhere, machine)
+            found.append(Forecaster(step.component, step.arguments, context, latest.get(name)))
+            if found[-1].searches or name not in latest:
+                latest[name] = found[-1].costs
+    return found
+
+
+def _make_controller(
+    budget: Budget | None,
+    steps: Sequence[Forecaster],
+    resume_plan: ResumePlan,
+    stored: ReportServer | None,
+    begun: float,
+    clock: Clock,
+) -> BudgetController:
+    """Start the task's running time where earlier runs left it, less that of the steps that are set aside."""
+    spent, finished = 0.0, {}
+    if stored:
+        spent = stored.store.task().get("seconds", 0.0)
+        spent -= sum(stored.store.step(name).seconds for name in resume_plan.set_aside)
+        finished = {s.name: stored.models(s.name) for s in resume_plan.steps if s.status is Status.FINISHED}
+    return BudgetController(budget, steps, resume_plan.steps, finished, begun - spent, clock)
+
+
+def _is_failure(error: BaseException, folder: TaskFolder) -> bool:
+    """Tell a failure from an interruption, which a signal or a full disk causes."""
+    return isinstance(error, Exception | SystemExit) and not is_disk_full(error, folder.root)
 
 
 def _task_exists(folder: TaskFolder, options: Options) -> bool:
@@ -253,10 +318,20 @@ def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float) -> Non
         "home": str(pipeline.home),
         "working_directory": str(Path.cwd()),
         "plugins": [str(plugin.path or plugin.module) for plugin in pipeline.plugins],
-        **describe_environment(),
+        **_describe_environment(),
     }
     with reports.store.transaction():
         reports.store.save_task(runs=[*reports.store.task().get("runs", []), run])
+
+
+def _describe_environment() -> dict[str, object]:
+    """Return what it takes, beside the file and the data, to repeat a run."""
+    packages = {}
+    for name in _PACKAGES.split():
+        with suppress(importlib.metadata.PackageNotFoundError):
+            packages[name] = importlib.metadata.version(name)
+    machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
+    return {"version": VERSION, "python": platform.python_version(), "packages": packages, "machine": machine}
 
 
 @contextmanager
@@ -290,7 +365,10 @@ def _recording_the_outcome(reports: ReportServer, folder: TaskFolder, progress: 
         yield
     except BaseException as error:
         with suppress(OSError, sqlite3.Error):  # without a driver, "running" reads as "interrupted" anyway
-            record(*((Status.FAILED, describe(error)) if is_failure(error, folder) else (Status.INTERRUPTED, None)))
+            if _is_failure(error, folder):
+                record(Status.FAILED, describe(error))
+            else:
+                record(Status.INTERRUPTED, None)
         raise
     record(Status.FINISHED, None)
 

@@ -4,11 +4,10 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from vega.trainer.job import JobContext
-
-Batch = TypeVar("Batch")
+from vega.trainer.timing import Batch
 
 # What is skipped cannot be had back, so the mean time of a batch looks back over this part of the time that is left.
 _MEMORY = 0.2

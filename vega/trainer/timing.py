@@ -1,8 +1,4 @@
-"""What a trial has to do, and what that was measured to take.
-
-This process's memory: freeing what a job leaves behind, and finding its peak.
-Timing the parts of a job. A probe does only the start of each part, and adds what the rest would take.
-"""
+"""What a trial has to do, and measuring the time and memory that it takes."""
 
 import ctypes
 import gc
@@ -16,10 +12,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-SECONDS = ("setup", "train", "valid", "checkpoint", "ending")
-BYTES = ("checkpoint_bytes", "weights_bytes")
+Batch = TypeVar("Batch")
+
 _SECONDS_BETWEEN_FULL_COLLECTIONS = 30.0
 _PER_EPOCH = ("train", "valid", "checkpoint")
 _WARM_UP_BATCHES = 2
@@ -27,7 +23,7 @@ _WARM_UP_BATCHES = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Known without running. The network's figures are 0 where only building it would tell."""
+    """What a trial has to do, counted without running it. A network's figures are 0 if only building it tells."""
 
     epochs: int = 1
     folds: int = 1
@@ -45,16 +41,17 @@ class Workload:
 
     @property
     def footprint(self) -> float:
-        """Orders trials by the memory that they need."""
+        """A figure that grows with the memory that the trial needs."""
         return self.activations * self.train_items / max(self.train_batches, 1) + 4 * self.parameters
 
     def validates(self, epoch: int, last: int) -> bool:
+        """Tell whether an epoch is followed by validation."""
         return self.valid_interval > 0 and (epoch % self.valid_interval == 0 or epoch == last)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """Seconds and bytes. A part that has not been measured yet is 0."""
+    """The seconds and bytes of each part of a trial, measured or forecast. A part that is not known is 0."""
 
     data: float = 0.0  # reading it, which a worker does once
     setup: float = 0.0  # until training runs at full speed
@@ -68,9 +65,11 @@ class Timing:
     device_bytes: float = 0.0
 
     def epoch(self, valid_interval: int = 1) -> float:
+        """Return the mean seconds of an epoch, with its checkpoint and its part of the validations."""
         return self.train + self.checkpoint + (self.valid / valid_interval if valid_interval else 0.0)
 
     def trial(self, workload: Workload, epochs: int | None = None) -> float:
+        """Return the seconds of a whole trial, of its configured length unless `epochs` is given."""
         epochs = workload.epochs if epochs is None else epochs
         return self.setup + epochs * self.epoch(workload.valid_interval) + self.ending + self.folds(workload, epochs)
 
@@ -79,15 +78,97 @@ class Timing:
         return (workload.folds - 1) * (self.setup + epochs * (self.epoch(workload.valid_interval) - self.checkpoint))
 
 
-@dataclass(frozen=True)
-class Observation:
-    hps: dict[str, Any]
-    workload: Workload
-    timing: Timing
+class Stopwatch:
+    """Times the parts of a job, which are the fields of `Timing`. Time goes to the part that was named last.
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Observation":
-        return cls(stored["hps"], Workload(**stored["workload"]), Timing(**stored["timing"]))
+    In a probe, which trains for only `probe_seconds`, it lets a few batches through and adds what the rest would take.
+    """
+
+    def __init__(self, probe_seconds: float | None = None, agree: Callable[[bool], bool] = bool) -> None:
+        """`agree` gives all ranks the same answer, whatever their own clocks say."""
+        self._agree = agree
+        self._probe_seconds = probe_seconds
+        self._begun = self._since = time.monotonic()
+        self._part = "setup"
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._laps: Counter[str] = Counter()
+        self._sizes: dict[str, float] = {}
+        self._warmed: set[str] = set()
+        self._trained = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds since the job began."""
+        return time.monotonic() - self._begun
+
+    @property
+    def has_seen_enough(self) -> bool:
+        """Whether this is a probe that has trained for long enough."""
+        return self._probe_seconds is not None and self._agree(self._trained >= self._probe_seconds)
+
+    def switch(self, part: str, lap: bool = False) -> None:
+        """Count the time from now on under `part`. With `lap`, another pass of that part begins."""
+        now = time.monotonic()
+        self._seconds[self._part] += now - self._since
+        if self._part in _PER_EPOCH:
+            self._trained += now - self._since
+        self._part, self._since = part, now
+        self._laps[part] += lap
+
+    def move(self, seconds: float, source: str | None, target: str) -> None:
+        """Count time under another part. Without a source, it is time that a probe has skipped."""
+        self._seconds[target] += seconds
+        if source:
+            self._trained += seconds if target in _PER_EPOCH else 0.0
+            self._seconds[source] -= seconds
+
+    def add_to_each_lap(self, seconds: float, part: str) -> None:
+        """Count work that a probe left out of every pass."""
+        self._seconds[part] += seconds * self._laps[part]
+
+    def seconds(self, part: str) -> float:
+        """Return a part's total time, up to the latest `switch`."""
+        return self._seconds[part]
+
+    def note_size(self, name: str, size: float) -> None:
+        """Record one of the byte counts of `Timing`."""
+        self._sizes[name] = size
+
+    def timing(self) -> Timing:
+        """Return the mean time of one pass of each part so far."""
+        self.switch(self._part)
+        means = {part: max(0.0, seconds) / max(self._laps[part], 1) for part, seconds in self._seconds.items()}
+        return Timing(**means, **self._sizes, memory_bytes=peak_memory() if self._probe_seconds is not None else 0)
+
+    def sample(self, batches: Iterable[Batch], count: int, synchronize: Callable[[], None]) -> Iterator[Batch]:
+        """Yield `count` batches, or in a probe the first few, and count their warming up as setting up."""
+        part = self._part
+        limit = (self._probe_seconds or math.inf) * (1 if part == "train" else 0.25)
+        warm_up = 0 if part in self._warmed else min(count - 1, _WARM_UP_BATCHES if part == "train" else 1)
+        self._warmed.add(part)
+        first = warm = 0.0
+        done = 0
+        for batch in batches:
+            if done in (0, warm_up):  # the wait for the first batch comes once an epoch, and stays as it is
+                synchronize()
+                first, warm = first or time.monotonic(), time.monotonic()
+            done += 1
+            if done < count:
+                yield batch
+                if done <= warm_up or limit == math.inf or self._agree(time.monotonic() - warm < limit):
+                    continue
+            break
+        else:
+            return
+        # Whoever counts batches does not ask again after the last, so the sums are made before that one.
+        timed = done - warm_up - (done == count)
+        synchronize()
+        if timed > 0:
+            each = (time.monotonic() - warm) / timed
+            self.move(max(0.0, warm - first - warm_up * each), part, "setup")
+            self.move((count - done) * each, None, part)
+        if done == count:
+            yield batch
 
 
 class JobCleaner:
@@ -115,8 +196,8 @@ class JobCleaner:
 
 
 def peak_memory() -> int:
-    """Linux's `ru_maxrss` starts at the parent's, so there the kernel is asked another way."""
-    if sys.platform != "linux":
+    """Return the most bytes that this process has held in memory."""
+    if sys.platform != "linux":  # where `ru_maxrss` starts at the parent's
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
@@ -131,86 +212,3 @@ def reset_peak_memory() -> None:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-
-
-class Stopwatch:
-    """All time since the job began goes to the part that was named last."""
-
-    def __init__(self, probe_seconds: float | None = None, agree: Callable[[bool], bool] = bool) -> None:
-        """`agree` gives all ranks the same answer, whatever their own clocks say."""
-        self._agree = agree
-        self._probe_seconds = probe_seconds
-        self._begun = self._since = time.monotonic()
-        self._part = "setup"
-        self._seconds: dict[str, float] = defaultdict(float)
-        self._laps: Counter[str] = Counter()
-        self._sizes: dict[str, float] = {}
-        self._warmed: set[str] = set()
-        self._trained = 0.0
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._begun
-
-    @property
-    def has_seen_enough(self) -> bool:
-        return self._probe_seconds is not None and self._agree(self._trained >= self._probe_seconds)
-
-    def switch(self, part: str, lap: bool = False) -> None:
-        """`lap` counts one more pass of that part."""
-        now = time.monotonic()
-        self._seconds[self._part] += now - self._since
-        self._trained += now - self._since if self._part in _PER_EPOCH else 0.0
-        self._part, self._since = part, now
-        self._laps[part] += lap
-
-    def move(self, seconds: float, source: str | None, target: str) -> None:
-        """Count time under another part. Without a source, it is time that was saved."""
-        self._seconds[target] += seconds
-        if source:
-            self._trained += seconds if target in _PER_EPOCH else 0.0
-            self._seconds[source] -= seconds
-
-    def add_to_each_lap(self, seconds: float, part: str) -> None:
-        """Count work that a probe left out of every pass."""
-        self._seconds[part] += seconds * self._laps[part]
-
-    def seconds(self, part: str) -> float:
-        return self._seconds[part]
-
-    def note_size(self, name: str, size: float) -> None:
-        self._sizes[name] = size
-
-    def timing(self) -> Timing:
-        self.switch(self._part)
-        means = {part: max(0.0, seconds) / max(self._laps[part], 1) for part, seconds in self._seconds.items()}
-        return Timing(**means, **self._sizes, memory_bytes=peak_memory() if self._probe_seconds is not None else 0)
-
-    def sample(self, batches: Iterable[Any], count: int, synchronize: Callable[[], None]) -> Iterator[Any]:
-        """Yield `count` batches, or in a probe the first few, and count their warming up as setting up."""
-        part, limit = self._part, (self._probe_seconds or math.inf) * (1 if self._part == "train" else 0.25)
-        warm_up = 0 if part in self._warmed else min(count - 1, _WARM_UP_BATCHES if part == "train" else 1)
-        self._warmed.add(part)
-        first = warm = 0.0
-        done = 0
-        for batch in batches:
-            if done in (0, warm_up):  # the wait for the first batch comes once an epoch, and stays as it is
-                synchronize()
-                first, warm = first or time.monotonic(), time.monotonic()
-            done += 1
-            if done < count:
-                yield batch
-                if done <= warm_up or limit == math.inf or self._agree(time.monotonic() - warm < limit):
-                    continue
-            break
-        else:
-            return
-        # Whoever counts batches does not ask again after the last, so the sums are made before that one.
-        timed = done - warm_up - (done == count)
-        synchronize()
-        if timed > 0:
-            each = (time.monotonic() - warm) / timed
-            self.move(max(0.0, warm - first - warm_up * each), part, "setup")
-            self.move((count - done) * each, None, part)
-        if done == count:
-            yield batch
