@@ -34,11 +34,14 @@ def measure(what, path, separator):
         begun = time.process_time()
         pl.read_csv(path, separator=separator, decimal_comma=separator == ";", try_parse_dates=True)
         return [time.process_time() - begun]
-    from vega.datasets.tables.source import open_rows
-    from vega.datasets.tables.table import Table
+    from vega.config.diagnostics import Diagnostics
+    from vega.config.node import Node
+    from vega.datasets.plan import plan_data
+    from vega.datasets.splits import SourceCache
 
+    plan = plan_data(Node.of({"type": "Table", "data_path": str(path), "target": "kind"}), Diagnostics())
     begun = time.process_time()
-    rows = open_rows(Table(data_path=path, target="kind"), None, {})
+    rows = SourceCache().open(plan, "train")
     read = time.process_time() - begun
     encoded = rows.prepared(rows, rows.cut(rows.everything(), 0.72)[0])
     assert encoded.digest

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vega.budget.estimate import Estimate
     from vega.config.diagnostics import ConfigError
     from vega.datasets.base import Dataset
+    from vega.datasets.preprocessor import Preprocessor
     from vega.datasets.transforms import BatchTransform
     from vega.errors import InputError, RunFailed, VegaError
     from vega.models.base import Estimator, FittedModel
@@ -60,6 +61,7 @@ _HOMES = {
     "datasets.transforms": "BatchTransform",
     "search.searcher": "Searcher",
     "search.strategy": "EpochResult SearchProblem",
+    "datasets.preprocessor": "Preprocessor",
 }
 _VEGAS_NAMES = {
     "compat.models": "get_dataset",
@@ -72,10 +74,10 @@ _VEGAS_NAMES = {
 
 __all__ = [
     "BatchTransform", "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "EpochResult", "Estimate",
-    "Estimator", "FittedModel", "InputError", "MetricBase", "Model", "PipeStep", "ProblemType", "ReportServer",
-    "RunFailed", "RunResult", "SearchAlgorithm", "SearchProblem", "Searcher", "Trainer", "Trial", "TrialAgent",
-    "VegaError", "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model", "optimize",
-    "predict", "run",
+    "Estimator", "FittedModel", "InputError", "MetricBase", "Model", "PipeStep", "Preprocessor", "ProblemType",
+    "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "SearchProblem", "Searcher", "Trainer", "Trial",
+    "TrialAgent", "VegaError", "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model",
+    "optimize", "predict", "run",
 ]  # fmt: skip
 
 install_import_paths()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vega.config.node import flatten
+from vega.datasets.preprocessor import input_placeholder
 from vega.errors import InputError
 from vega.inference.export_folder import ONNX, Export, folder_name
 from vega.inference.stored_model import StoredModel, plugin_flags, users_parts
@@ -22,7 +23,6 @@ from vega.storage.layout import TaskFolder
 from vega.storage.plain_data import to_json
 from vega.trainer.latency import TIMED_ON_KEY
 
-_INPUTS = {"images": "IMAGES", "table": "TABLE.csv", "criteo": "CLICKS.txt"}
 _NAMING_KEYS = ("general.task.task_id", "general.task.local_base_path")
 
 
@@ -90,8 +90,7 @@ class BestModel:
         """The command line that predicts with this model, or None if the model cannot be loaded."""
         if not (self.model.weights and self.model.desc):
             return None
-        kind = self.model.fitted_to.get("preprocessing", {}).get("kind")
-        inputs = _INPUTS.get(kind, "INPUTS.npy")
+        inputs = input_placeholder(self.model.fitted_to)
         if any(users_parts(self.model)):  # a plug-in may import its neighbours, so its copy in an export may not do
             flags = plugin_flags(StoredModel.of(self.model, self.run))
             return shlex.join(["vega", "predict", str(nearby(self.task_dir)), inputs, *flags])

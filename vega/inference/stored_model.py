@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 MODEL_KINDS = (ClassType.NETWORK, ClassType.MODEL)  # the parts that an ONNX file takes the place of
-DATA_KINDS = (ClassType.TRANSFORM, ClassType.PROBLEM)  # the parts that run before and after the model
+DATA_KINDS = (ClassType.PREPROCESSOR, ClassType.TRANSFORM, ClassType.PROBLEM)  # which run before and after the model
 
 
 @dataclass(frozen=True)
@@ -122,10 +122,11 @@ def users_parts(model: Model) -> Iterator[tuple[str, str]]:
     # The record also lists a user's parts that have taken the name of one of ours.
     recorded = {(kind, name.strip()) for kind, name in fitted_to.get("plugged_in", ())}
     is_estimator = any(kind == ClassType.MODEL for kind, _ in recorded)
-    transforms = Node.of(fitted_to.get("preprocessing", {}).get("transforms")).items
+    preprocessing = Node.of(fitted_to.get("preprocessing"))
     named = {
         ClassType.MODEL if is_estimator else ClassType.NETWORK: part_names(Node.of(model.desc)),
-        ClassType.TRANSFORM: (typed(entry)["type"].as_text.strip() for entry in transforms),
+        ClassType.TRANSFORM: (typed(entry)["type"].as_text.strip() for entry in preprocessing["transforms"].items),
+        ClassType.PREPROCESSOR: part_names(preprocessing["kind"]),
         ClassType.PROBLEM: part_names(Node.of(fitted_to.get(PROBLEM_KEY))),
     }
     for kind, names in named.items():
