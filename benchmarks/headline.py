@@ -23,7 +23,7 @@ from pathlib import Path
 import yaml
 from common import ROOT, machine
 
-from vega.budget.controller import SEARCHES_PART
+from vega.budget.sharing import SEARCHES_PART
 from vega.config.node import Node
 from vega.report.status import task_status
 

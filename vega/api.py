@@ -91,7 +91,7 @@ def estimate(
     strict: bool = False,
     probe_seconds: float = PROBE_SECONDS,
 ) -> Estimate:
-    """Forecast a pipeline's time, memory and disk from a tiny run, which leaves no trace.
+    """Forecast a pipeline's time, memory and disk from a short probe run, which leaves no trace.
 
     Raises InputError for a mistake in the file, and for a step that fails in that run.
     """

@@ -6,20 +6,25 @@ require_extra("testing", "vega.testing", "pytest")
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("algorithms", "data", "models", "trainers")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("algorithms", "budget", "data", "models", "trainers"))
+)
 
 from vega.testing.algorithms import AlgorithmContract, SearcherContract  # noqa: E402
+from vega.testing.budget import BudgetContract, SimulatedMachine  # noqa: E402
 from vega.testing.data import PreprocessorContract, TransformContract  # noqa: E402
 from vega.testing.models import ModelContract, ProblemContract  # noqa: E402
 from vega.testing.trainers import NetworkContract, TrainerContract  # noqa: E402
 
 __all__ = [
     "AlgorithmContract",
+    "BudgetContract",
     "ModelContract",
     "NetworkContract",
     "PreprocessorContract",
     "ProblemContract",
     "SearcherContract",
+    "SimulatedMachine",
     "TrainerContract",
     "TransformContract",
 ]
