@@ -101,14 +101,6 @@ class SearchInfo:
         names = [bound.name for bound in self.setup.constraints]
         return [*names, self.target.metric] if self.target else names
 
-    # TEMPORARY
-    def __getattr__(self, name: str) -> object:
-        if name in ("space", "hand_on", "algorithm"):
-            return getattr(self.setup, name)
-        raise AttributeError(name)
-
-    # END
-
 
 @dataclass(frozen=True, kw_only=True)
 class StepInfo:
@@ -123,20 +115,6 @@ class StepInfo:
     planned_trials: int | None = None
     outputs: Sequence[Candidate] = (UNKNOWN_MODEL,)  # stand-ins for the models that it will hand on
     leaves_weights: bool = True  # whether those will have weights
-    budget_seconds: float = math.inf  # of the whole run
-
-    # TEMPORARY
-    def __getattr__(self, name: str) -> object:
-        return {
-            "samples": lambda: self.data.samples,
-            "data_facts": lambda: self.data.facts,
-            "input_step": lambda: self.inputs.step,
-            "input_models": lambda: self.inputs.models,
-            "reads_steps": lambda: self.inputs.reads_steps,
-            "runs_trials": lambda: self.trials is not None,
-        }.get(name, lambda: object.__getattribute__(self, name))()
-
-    # END
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,9 +168,8 @@ class StepContext:
 
 @dataclass
 class Limits:
-    """Says when `general.quota` lets a search start no more trials."""
+    """Says when a search has reached the count of trials or the target that `general.quota` sets."""
 
-    seconds: float = math.inf
     trials: float = math.inf
     target: QuotaTarget | None = None
     constraints: Sequence[str] = ()
@@ -204,9 +181,9 @@ class Limits:
             value = trial.performance[target.metric]
             self.target_met |= value <= target.value if target.direction == "min" else value >= target.value
 
-    def reached(self, seconds: float, trials: int) -> str | None:
+    def reached(self, trials: int) -> str | None:
         """Name the limit that has been reached. The first trial always starts."""
-        limits = {"target": self.target_met, "duration": seconds >= self.seconds, "trial count": trials >= self.trials}
+        limits = {"target": self.target_met, "trial count": trials >= self.trials}
         return next((name for name, reached in limits.items() if reached and trials), None)
 
 

@@ -50,7 +50,7 @@ def run_trials(step_plan: StepPlan, placement: Placement | None = None) -> list[
     step = store.update_step(context.name, planned_trials=planned)
     context.progress.step_started(step, store.trials(context.name))
     count = counted(planned, "trial") if planned else "trials"
-    may_be_cut = planned and step_plan.role is Role.SEARCH and math.isfinite(context.info.budget_seconds)
+    may_be_cut = planned and step_plan.role is Role.SEARCH and context.has_budget
     facts = [f"{'up to ' if may_be_cut else ''}{count} on {placement.description}"]
     if step_plan.role is Role.SEARCH:
         facts.append(", ".join(f"{way} {name}" for name, way in setup.objectives.items()))

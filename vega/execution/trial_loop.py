@@ -110,7 +110,7 @@ class TrialLoop:
                 continue
             if admission is Admission.NO_NEW_TRIALS:
                 self._strategy.may_start, self._strategy.out_of_time = False, True
-            if self._strategy.may_start and (limit := self._limits.reached(0.0, self._journal.trial_count)):
+            if self._strategy.may_start and (limit := self._limits.reached(self._journal.trial_count)):
                 self._progress.note(f"[{self._step}] the quota's {limit} is reached, so no more trials start")
                 self._strategy.may_start = False
             if isinstance(answer := self._strategy.ask(), Idle):

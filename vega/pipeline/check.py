@@ -3,7 +3,6 @@
 import copy
 import importlib.metadata
 import inspect
-import math
 import sys
 import time
 from collections.abc import Iterator
@@ -102,7 +101,6 @@ def _check_step(step: Step, context: CheckContext, pipeline: Pipeline) -> Checke
     scope = Scope(step.name, section.plain(), context.folder.root, general=context.general, pipeline=pipeline.root)
     with entered(scope):
         info = component._check(replace(context, section=section))
-    info = replace(info, budget_seconds=pipeline.budget.seconds if pipeline.budget else math.inf)
     named = {"name": step.name} if "name" in signature_of(component) else {}
     return CheckedStep(step.name, step.written, section, component, arguments | named, info)
 

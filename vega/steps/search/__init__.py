@@ -44,8 +44,6 @@ from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_metrics_only, plan_trial
 from vega.trainer.trial_config import Candidate, resolve
 
-_MOST_FOR_SCREENING = 0.15  # of a budget
-
 
 class SearchPipeStep(PipeStep):
     """Try hyperparameters and networks, and hand on the best: one, or with several objectives the Pareto front."""
@@ -76,7 +74,6 @@ class SearchPipeStep(PipeStep):
         if setup.built_in and setup.built_in.inherits_weights and context.inputs:
             best = context.inputs[0]
             weights = best.weights if _takes_inputs_weights(prepared.section, best.desc) else None
-        seconds, trials = quota.hours.get(context.name, math.inf) * 3600, quota.trials.get(context.name, math.inf)
         return StepPlan(
             context=context,
             section=prepared.section,
@@ -84,7 +81,7 @@ class SearchPipeStep(PipeStep):
             strategy=lambda: _strategy(context, _screened(context, prepared, quota_filter)),
             choose=lambda trials: setup.choose(trials, context.info.objectives),
             weights=ForAllTrials(weights),
-            limits=lambda: Limits(seconds, trials, search.target, setup.constraint_texts),
+            limits=lambda: Limits(quota.trials.get(context.name, math.inf), search.target, setup.constraint_texts),
             has_own_count=setup.has_own_count,
             users_strategy=setup.built_in is None,
         )
@@ -185,8 +182,7 @@ def _screened(context: StepContext, prepared: _Prepared, quota_filter: QuotaFilt
         return problem
     shortlists, key = _search_of(context).shortlists, (prepared.key, context.seed)
     if key not in shortlists:
-        seconds = context.info.budget_seconds * _MOST_FOR_SCREENING
-        shortlists[key] = screen.shortlist(problem, quota_filter.measure, seconds)
+        shortlists[key] = screen.shortlist(problem, quota_filter.measure, context.screening_limit)
     best = shortlists[key]
     context.progress.note(
         f"[{context.name}] screened {best.screened:,} networks by {' and '.join(screen.names)} in "
