@@ -10,15 +10,8 @@ from vega.ascend.launch_plan import plan_ranks
 from vega.config.general import GeneralSettings
 from vega.config.rank_table import Device, RankTable, Server, read_rank_table
 from vega.errors import InputError
-from vega.execution.ranks.group import (
-    Capacity,
-    Command,
-    Launcher,
-    in_cluster,
-    rank_program,
-    scheduler_commands,
-    with_scheduler,
-)
+from vega.execution.ranks import group
+from vega.execution.ranks.group import Capacity, Command, Launcher, in_cluster
 from vega.execution.ranks.identity import LOOPBACK, Meeting
 from vega.execution.resources import Slot, listed_npus
 from vega.report.text import counted
@@ -51,7 +44,7 @@ class HcclLauncher(Launcher):
             raise InputError(f"asks for {size} ranks, but {table.path} gives {counted(table.size, 'device')}")
 
     def prepare(self, planned: Meeting) -> Meeting:
-        return with_scheduler(planned, LOOPBACK, planned.size)
+        return group.with_scheduler(planned, LOOPBACK, planned.size)
 
     def commands(self, path: Path, spec: Meeting, slot: Slot) -> list[Command]:
         table = local_table()
@@ -60,8 +53,8 @@ class HcclLauncher(Launcher):
             table = replace(table, path=self._logs / "rank_table_file.json")
             _write_table(table.servers[0], table.path)
         inherited = os.environ | Slot(slot.threads).environment()
-        commands = scheduler_commands(spec, path, inherited)
-        for rank in plan_ranks(table, table.servers[0], lambda device: rank_program(path), self._logs):
+        commands = group.scheduler_commands(spec, path, inherited)
+        for rank in plan_ranks(table, table.servers[0], lambda device: group.rank_program(path), self._logs):
             rank.prepare_folder()
             variables = {**inherited, **rank.variables, "ASCEND_DEVICE_ID": str(rank.device.id)}
             commands.append(Command(rank.device.rank, rank.command, in_cluster(variables, spec, rank.device.rank)))

@@ -12,7 +12,6 @@ from vega.execution.resources import allowed_cores
 from vega.storage.files import write_text
 from vega.storage.plain_data import masked_environment
 
-HCCL_TIMEOUT_SECONDS = 120
 TRAINING_LOG, ENVIRONMENT_LOG, MINDSPORE_LOGS = "training_log.txt", "env.log", "ms_log"
 
 
@@ -57,15 +56,11 @@ class LocalRank:
 
 
 def plan_ranks(
-    table: RankTable,
-    server: Server,
-    arguments: Callable[[Device], Sequence[object]],
-    logs: Path,
-    hccl_timeout: int = HCCL_TIMEOUT_SECONDS,
+    table: RankTable, server: Server, arguments: Callable[[Device], Sequence[object]], logs: Path, timeout: int = 120
 ) -> list[LocalRank]:
     """Plan one rank for each of the server's devices, without starting or writing anything.
 
-    `arguments` gives a device's command, and `logs` is the parent of the ranks' folders.
+    `arguments` gives a device's command, `logs` holds the ranks' folders, and `timeout` is HCCL's, in seconds.
     """
     ranks = []
     for device, cores in zip(server.devices, share_cores(allowed_cores(), len(server.devices)), strict=True):
@@ -75,7 +70,7 @@ def plan_ranks(
             "RANK_SIZE": str(table.size),
             "RANK_ID": str(device.rank),
             "DEVICE_ID": str(device.id),
-            "HCCL_CONNECT_TIMEOUT": str(hccl_timeout),
+            "HCCL_CONNECT_TIMEOUT": str(timeout),
             "DEPLOY_MODE": "0",
             "GE_USE_STATIC_MEMORY": "1",
             "GLOG_log_dir": str(folder / MINDSPORE_LOGS),

@@ -30,9 +30,8 @@ def check_file(file: Path, options: Options, as_json: bool) -> int:
     problems = diagnostics.problems
     errors = sum(problem.severity == "error" for problem in problems)
     if as_json:
-        print_json(
-            {"ok": not errors, "problems": [problem.to_json() for problem in problems], "steps": [*map(_listed, steps)]}
-        )
+        found = [problem.to_json() for problem in problems]
+        print_json({"ok": not errors, "problems": found, "steps": [_listed(step) for step in steps]})
     else:
         for problem in problems:
             print(printable(str(problem)), file=sys.stderr)
@@ -60,7 +59,7 @@ def show_estimate(estimate: Estimate) -> None:
             print_line(f"{step.name} is unknown: {step.unknown}")
         elif step.measured:
             parts = (
-                f"{_PARTS.get(name, name)} {_show_short_time(value)}" for name, value in step.measured.items() if value
+                f"{_PARTS.get(name, name)} {_show_millis(value)}" for name, value in step.measured.items() if value
             )
             device = f"; {show_bytes(step.peak_device_bytes)} on its GPU" if step.peak_device_bytes else ""
             print_line(f"{step.name}, as measured: {', '.join(parts)}{device}")
@@ -75,7 +74,7 @@ def _row(step: StepEstimate) -> list[object]:
         return [step.name, "", "", "", "", "unknown", "", "", ""]
     counts = [count or "" for count in (step.workers, step.trials, step.epochs)]
     sizes = [show_bytes(size or 0) for size in (step.peak_memory_bytes, step.disk_bytes)]
-    epoch = _show_short_time(step.epoch_seconds) if step.epoch_seconds else ""
+    epoch = _show_millis(step.epoch_seconds) if step.epoch_seconds else ""
     return [step.name, *counts, epoch, show_seconds(step.seconds), _range(step), *sizes]
 
 
@@ -83,5 +82,5 @@ def _range(estimate: Estimate | StepEstimate) -> str:
     return f"{show_seconds(estimate.low or 0)} to {show_seconds(estimate.high)}" if estimate.high else ""
 
 
-def _show_short_time(seconds: float) -> str:
+def _show_millis(seconds: float) -> str:
     return f"{seconds * 1000:.3g}ms" if seconds < 0.9995 else show_seconds(seconds)

@@ -10,7 +10,6 @@ from typing import Any
 
 from vega.cli.output import print_line, print_table
 from vega.errors import InputError
-from vega.inference.best_model import BestModel
 from vega.inference.export_folder import Export, export_table, exports_in
 from vega.report.gain import Comparison
 from vega.report.progress import Lines, Progress
@@ -41,6 +40,8 @@ def showing_progress() -> Iterator[Progress]:
 
 def show_results(task_dir: Path) -> None:
     """Print each step's best models, and where their files are."""
+    from vega.inference.best_model import BestModel  # it imports NumPy, which `vega status` can do without
+
     status = task_status(task_dir, only_best=True)
     for step in status["steps"]:
         _show_models(status, step)

@@ -11,8 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from vega.budget import PROBE_SECONDS
+from vega.cli import vegas_commands
 from vega.cli.output import argument, exit_statuses, option, print_json, print_line, process_start, switch
-from vega.cli.vegas_commands import PROGRAMS, Json, Plugins, split_flags
+from vega.cli.vegas_commands import Json, Plugins, split_flags
 from vega.quick_start import hurry
 from vega.version import VERSION
 
@@ -89,7 +90,7 @@ def run(
     train_url: TrainUrl = None,
     device_target: Device = None,
 ) -> None:
-    """Run a pipeline.
+    """Run the steps of a pipeline file.
 
     The results go to tasks/ID. A run that was stopped continues with `-t ID --resume`. The flags of Huawei's Vega, such
     as -es for the epochs and -bs for the batch size, work too.
@@ -149,7 +150,7 @@ def estimate(
 ) -> None:
     """Forecast a pipeline's time, memory and disk use.
 
-    It trains for a few seconds to measure, and leaves no task behind.
+    It measures a short probe run, and leaves no task behind.
     """
     flags = _given(locals(), "context", "file", "probe_seconds", "as_json") | context.obj
     from vega.cli.checking import show_estimate
@@ -233,10 +234,8 @@ def export(
     from vega.inference.export_folder import ExportSettings
     from vega.pipeline.stored_task import export_from_task
 
-    how = ExportSettings(**settings)
-    show_export(
-        export_from_task(task_dir, folder, how, step_name=step, model_id=model, data=data, plugins=plugins or [])
-    )
+    how, plugins = ExportSettings(**settings), plugins or []
+    show_export(export_from_task(task_dir, folder, how, step_name=step, model_id=model, data=data, plugins=plugins))
 
 
 @_command("compare")
@@ -322,8 +321,9 @@ def main(program: str = "vega") -> None:
             arguments = ["run", *arguments]
         takes_vegas_flags = arguments[:1] in (["run"], ["check"], ["estimate"])
     else:
-        takes_vegas_flags = program == "vega-run"
-        command = run if takes_vegas_flags else exit_statuses()(PROGRAMS[program])
+        name = program.removeprefix("vega-").replace("-", "_")
+        takes_vegas_flags = name == "run"
+        command = run if takes_vegas_flags else exit_statuses()(getattr(vegas_commands, name))
         commands = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
         commands.command(no_args_is_help=program != "vega-process", context_settings=_HELP_FLAGS)(command)
     with exit_statuses():

@@ -1,7 +1,7 @@
 """The command line of Huawei's Vega: its separate programs, such as `vega-kill`, and its short flags for a run."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -124,11 +124,6 @@ def verify_cluster(
         faults += bool(fault)
     if faults:
         raise RunFailed(f"{faults} of {len(cluster.slaves)} hosts cannot be used")
-
-
-PROGRAMS: dict[str, Callable[..., None]] = {
-    f"vega-{each.__name__.replace('_', '-')}": each for each in (inference, progress, process, kill, verify_cluster)
-}
 
 
 def split_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, object]]:

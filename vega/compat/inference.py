@@ -8,7 +8,8 @@ from vega.config.attributes import read_mapping
 from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin
 from vega.datasets.base import ArrayDataset
-from vega.datasets.images.decoding import Sizing, describe_image
+from vega.datasets.images.decoding import ImagePreprocessor, Sizing, describe_image
+from vega.datasets.images.folders import sizing_for
 from vega.datasets.images.listing import images_in
 from vega.datasets.plan import is_kind, plan_data
 from vega.datasets.transforms import pair
@@ -78,7 +79,8 @@ def _of_data_set(section: Node) -> tuple[list[dict[str, Any]], Sizing | None, in
     channels = getattr(reader, "channels", 3)
     if is_kind(plan.source, ArrayDataset):  # its default list ends by normalising each channel
         channels = len(plan.source.defaults["transforms"][-1]["mean"])
-    sizing = reader.variant(plan.splits["train"].transforms) if reader else None
+    reads_images = reader and reader.preprocessor_type is ImagePreprocessor
+    sizing = sizing_for(plan.splits["train"].transforms) if reads_images else None
     return plan.splits["test"].transforms_as_data(), sizing, channels
 
 

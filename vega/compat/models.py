@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader
 
 from vega.config.attributes import Config
 from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin, typed
 from vega.datasets.base import SPLITS
-from vega.datasets.chain import TransformChain
-from vega.datasets.items import TransformedItems
+from vega.datasets.items import standalone_loader
 from vega.datasets.loaders import make_loader
-from vega.datasets.plan import SplitSettings, plan_data, plan_transforms
+from vega.datasets.plan import plan_data
 from vega.datasets.splits import Data, SourceCache
 from vega.errors import InputError
 from vega.inference.stored_model import StoredModel, load_module
@@ -128,23 +126,4 @@ class Adapter:
     @property
     def loader(self) -> Any:
         """Return a loader that follows the data set's own batch size, shuffling and transforms."""
-        dataset = self.dataset
-        if isinstance(dataset, DataSplit):
-            return dataset.loader
-        if hasattr(dataset, "data_loader"):
-            return dataset.data_loader
-        args, training = getattr(dataset, "args", {}), getattr(dataset, "mode", "train") == "train"
-        with raising() as diagnostics:
-            planned = plan_transforms(Node.of(args.get("transforms"), Origin(path="transforms")), diagnostics)
-        if chain := TransformChain([transform for transform, _ in planned], args.get("move_targets", True)):
-            dataset.transforms = chain.on_item
-        items = TransformedItems(dataset, chain)
-        size = args.get("batch_size", SplitSettings.batch_size)
-        return DataLoader(
-            items,
-            size,
-            shuffle=training and args.get("shuffle", True),
-            drop_last=training and args.get("drop_last", True) and len(dataset) > size,
-            num_workers=args.get("num_workers", 0),
-            collate_fn=items.collate,
-        )
+        return self.dataset.loader if isinstance(self.dataset, DataSplit) else standalone_loader(self.dataset)

@@ -80,9 +80,8 @@ class ParetoFront:
 
     def get_pareto_front(self) -> dict[int, Any]:
         """Return the samples on the front, by their ids."""
-        return {
-            trial.id: self._configs.get(trial.id) for trial in pareto_front(self._scored.values(), self._objectives)
-        }
+        front = pareto_front(self._scored.values(), self._objectives)
+        return {trial.id: self._configs.get(trial.id) for trial in front}
 
 
 class StepQuota:

@@ -37,15 +37,7 @@ _WORKERS_OWN = (
 )
 _CARRIED = (*_WORKERS_OWN, "DLS_JOB_ID", "DLS_TASK_NUMBER", "DEVICE_CATEGORY", "BACKEND_TYPE", "VEGA_INIT_ENV")
 # These travel only if `general.worker.env` names them, and then too a worker's own values win.
-_ALSO_WORKERS_OWN = (
-    "RANK",
-    "WORLD_SIZE",
-    "CUDA_VISIBLE_DEVICES",
-    "ASCEND_DEVICE_ID",
-    "HOME",
-    "HOSTNAME",
-    "OMP_NUM_THREADS",
-)
+_ALSO_OWN = ("RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES", "ASCEND_DEVICE_ID", "HOME", "HOSTNAME", "OMP_NUM_THREADS")
 
 _HEADER = f"vega-nas {VERSION} on Python {sys.version_info.major}.{sys.version_info.minor}\n".encode()
 
@@ -134,7 +126,7 @@ def start_from(snapshot: Snapshot, as_rank: bool = False) -> StepSetup:
 def apply_environment(carried: Mapping[str, str], environment: MutableMapping[str, str]) -> None:
     """Copy the driver's variables into `environment`, except where a worker's own value has to stay."""
     for name, value in carried.items():
-        if name not in environment or name not in (*_WORKERS_OWN, *_ALSO_WORKERS_OWN):
+        if name not in environment or name not in (*_WORKERS_OWN, *_ALSO_OWN):
             environment[name] = value
 
 

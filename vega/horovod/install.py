@@ -39,13 +39,8 @@ def install_horovod(quick: bool) -> int:
         wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(compiler)} "$@" -std=c++17 -g0 -w {"-O0" if quick else ""}\n')
         wrapper.chmod(0o755)
         # The MAKEFLAGS of a `make` above us name a job server that pip closes.
-        environment = {
-            **_SWITCHES,
-            **without_mpi,
-            **os.environ,
-            "CXX": str(wrapper),
-            "MAKEFLAGS": f"-j{usable_cores()}",
-        }
+        own = {"CXX": str(wrapper), "MAKEFLAGS": f"-j{usable_cores()}"}
+        environment = {**_SWITCHES, **without_mpi, **os.environ, **own}
         alone = ["--no-cache-dir", "--no-build-isolation", "--no-deps"]
         download = [*pip, "download", *alone, "--no-binary=horovod", f"--dest={folder}", _RELEASE]
         if status := subprocess.call([*pip, "install", *_NEEDS]) or subprocess.call(download, env=environment):

@@ -62,11 +62,8 @@ def _command(slot: Any, program: list[str], is_here: bool) -> Command:
     own = create_slot_env_vars(slot) | {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "gloo"}
     if is_here:
         return Command(slot.rank, program, dict(os.environ) | own)
-    passed_on = {
-        name: value
-        for name, value in os.environ.items()
-        if (name in _FOR_OTHER_HOSTS or name.startswith(_ENGINE_PREFIXES)) and not is_secret(name)
-    }
+    wanted = (name for name in os.environ if name in _FOR_OTHER_HOSTS or name.startswith(_ENGINE_PREFIXES))
+    passed_on = {name: os.environ[name] for name in wanted if not is_secret(name)}
     words = ["env", *(f"{name}={value}" for name, value in (passed_on | own).items()), *program]
     # The shell stays to turn a signal into an exit status. For a signal, ssh itself only ever says 255.
     return Command(slot.rank, [*SSH, slot.hostname, f"{shlex.join(words)}; exit"], os.environ)

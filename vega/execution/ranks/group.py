@@ -21,6 +21,7 @@ from vega.execution.ranks.backends import DEVICES_VARIABLE
 from vega.execution.ranks.faults import Fault, HangDetector
 from vega.execution.ranks.identity import LOOPBACK, Meeting, listen_at
 from vega.execution.resources import Slot
+from vega.execution.snapshot import Snapshot
 from vega.trainer.distribution import Distribution
 from vega.trainer.job import Job
 
@@ -111,7 +112,8 @@ class Msrun(Launcher):
         # It starts only the `python3` that it finds on the path.
         program = ["python3", *rank_program(path)[1:]]
         own = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])}
-        own |= {DEVICES_VARIABLE: slot.npu} if slot.npu else {}
+        if slot.npu:
+            own[DEVICES_VARIABLE] = slot.npu
         msrun = [sys.executable, "-P", "-m", "mindspore.parallel.cluster.run"]
         arguments = [*msrun, *(f"--{name}={value}" for name, value in flags.items()), *program]
         return [Command(LAUNCHER, arguments, _without_cluster(os.environ | slot.environment()) | own)]
@@ -149,9 +151,7 @@ class RankProcess(SupervisedProcess):
 class Group:
     """Starts the ranks of one distributed worker, and collects their output and their faults."""
 
-    def __init__(
-        self, how: Distribution, launcher: Launcher, taken: snapshot.Snapshot, slot: Slot, number: int
-    ) -> None:
+    def __init__(self, how: Distribution, launcher: Launcher, taken: Snapshot, slot: Slot, number: int) -> None:
         assert taken.setup.folder is not None
         self.how, self._launcher = how, launcher
         self._stack = ExitStack()
@@ -164,11 +164,11 @@ class Group:
         try:
             private = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="vega-", dir="/tmp"))  # a short path
             self._listener = self._stack.enter_context(socket.socket(socket.AF_UNIX))
-            self._listener.bind(address := f"{private}/driver")
+            self._listener.bind(f"{private}/driver")
             self._listener.listen()
             category = taken.setup.general.device_category
             planned = Meeting(
-                socket=address,
+                socket=self._listener.getsockname(),
                 size=how.size,
                 patience=how.timeout,
                 use_gpus=category == "GPU",

@@ -85,7 +85,8 @@ def _take_jobs(setup: StepSetup, spec: Meeting, ranks: Collectives, watchdog: Wa
             return 0
         if ranks.rank:  # its host may share no folder with the driver's
             remove(setup.folder.workers)
-            (folder := setup.folder.trial(setup.name, job.trial)).mkdir(parents=True)
+            folder = setup.folder.trial(setup.name, job.trial)
+            folder.mkdir(parents=True)
             if state:
                 (folder / CHECKPOINT_NAME).write_bytes(state)
         del state
