@@ -20,7 +20,6 @@ _GROUP_PREFIX = "vega."
 _Component = TypeVar("_Component", bound=Callable[..., object])
 Loader = Callable[..., object]
 _builders: dict[str, Callable[..., object]] = {}  # by kind; see `set_builder`
-_builders |= {kind: lambda *a, kind=kind, **k: _import("vega", f"get_{kind}")(*a, **k) for kind in ("network", "dataset")}  # type: ignore[misc]  # noqa: E501  # fmt: skip
 
 
 class ClassFactory:

@@ -1,3 +1,0 @@
-from vega.config.limits import parse_duration
-
-__all__ = ["parse_duration"]
