@@ -258,5 +258,6 @@ def test_recurring_labels_with_several_units_are_categories(labels):
 def test_a_header_is_believed_where_it_has_the_targets_name():
     Path("t.csv").write_text("words,spam\n" + "3,spam\n4,ham\n" * 20)
     assert survey(Path("t.csv"), "spam", {}).target == "spam"
+    assert survey(Path("t.csv"), "spam", {"problem": "Regression"}).is_quantity
     Path("t.csv").write_text("0,1,target\n" + "3,5,a\n4,6,b\n" * 20)
     assert survey(Path("t.csv"), None, {}).target == "target"

@@ -171,3 +171,26 @@ def test_a_preprocessor_that_cannot_be_stored_or_found_is_named(monkeypatch):
     monkeypatch.setattr(Letters, "kind", "letter counts")
     with pytest.raises(vega.InputError, match="under the name 'letter counts'"):
         open_data(section)
+
+
+def test_a_users_items_that_are_files_are_found_in_folders_and_named(monkeypatch):
+    section, _ = words()
+    fitted_to = {"preprocessing": open_data(section).preprocessing}
+    monkeypatch.setattr(Letters, "suffixes", (".txt",))
+    Path("new").mkdir()
+    for name, word in {"b.txt": "bed", "a.TXT": "abba", "c.md": "cab"}.items():
+        Path("new", name).write_text(word)
+    ((names, inputs),) = read_inputs([Path("new")], fitted_to, "model.json")
+    assert (names, inputs.tolist()) == (["new/a.TXT", "new/b.txt"], [[2, 2, 0, 0, 0, 0], [0, 1, 0, 1, 1, 0]])
+    with pytest.raises(vega.InputError, match=r"must give one item for w\.txt"):
+        list(read_inputs([Path("w.txt")], fitted_to, "model.json"))
+
+
+@pytest.mark.parametrize(("geometry", "message"), [("unknown", "State its `geometry`"), ("None", "must be one of")])
+def test_a_users_transform_must_state_its_geometry_to_move_a_mask(monkeypatch, geometry, message):
+    vega.ClassFactory.register_cls(Roll, vega.ClassType.TRANSFORM)
+    monkeypatch.setattr(Roll, "geometry", geometry)
+    suite = TransformContract()
+    suite.transform = "Roll"
+    with pytest.raises(vega.InputError, match=message):
+        suite.test_a_mask_stays_on_its_image()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from vega.config.binding import bind, build, find_component, signature_of
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
 from vega.datasets.tensors import as_float, image_tensor, map_members, send, target_tensor
-from vega.datasets.transforms import BatchTransform, Targets, ToTensor, may_lie_on_the_image
+from vega.datasets.transforms import BatchTransform, Geometry, Targets, ToTensor, may_lie_on_the_image
 from vega.registry import ClassType
 from vega.seeding import derive_seed, seed_globals
 from vega.users_code import is_built_in
@@ -52,6 +52,8 @@ def plan_transforms(node: Node, diagnostics: Diagnostics) -> tuple[PlannedTransf
             image = list(signature_of(component).options)[:1]
             transform = partial(component, **bind(component, entry, diagnostics, supplied=image, elsewhere=["type"]))
             vars(transform).update(vars(component))
+        if isinstance(transform, BatchTransform) and transform.geometry not in get_args(Geometry):
+            diagnostics.error(entry, f"the `geometry` of {transform.describe()} must be one of {get_args(Geometry)}")
         if transform is not None:
             planned.append(PlannedTransform(transform, entry))
     return tuple(planned)
@@ -161,6 +163,8 @@ def as_batch_of_one(targets: object) -> object:
 
 class _PlainCallable(BatchTransform):
     """Adapts a user's or torchvision's callable, which takes one image unless it says `batched = True`."""
+
+    _how_to_declare = "Give it `moves_pixels = False` if it only changes values, make it a vega.BatchTransform"
 
     def __init__(self, function: Transform) -> None:
         self._function, kind = function, type(function)

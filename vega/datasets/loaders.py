@@ -119,9 +119,9 @@ class Loader(ABC):
 
     def sample(self, count: int = 2) -> Any:
         """Return a batch of the first items, for checks and measurements."""
-        whole = copy.copy(self)
-        whole.batch_size = count
-        return next(whole._batches(torch.arange(min(count, len(self._split))), 0, in_process=True))
+        resized = copy.copy(self)
+        resized.batch_size = count
+        return next(resized._batches(torch.arange(min(count, len(self._split))), 0, in_process=True))
 
     def _refuse_single_boxes(self, first_targets: Callable[[int], object]) -> None:
         """Refuse to move images whose target is one box. Only many items can show that four numbers are a box."""
@@ -174,16 +174,17 @@ class _ReadAheadLoader(Loader):
         items = torch.cat([torch.as_tensor(part.indices) + first for part, first in zip(parts, firsts, strict=False)])
         uniform = self._chain.draw(firsts[-1], seed)
 
-        def read(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            own = [rows[(first <= rows) & (rows < end)] for first, end in itertools.pairwise(firsts)]
-            found = [(s, chosen - first) for s, chosen, first in zip(sources, own, firsts, strict=False) if len(chosen)]
-            return torch.cat(own), torch.cat([s.read(r) for s, r in found]), torch.cat([s.targets[r] for s, r in found])
+        def read(rows: Tensor) -> list[Tensor]:
+            pieces = []
+            for source, first in zip(sources, firsts, strict=False):
+                if len(own := rows[(first <= rows) & (rows < first + len(source))]):
+                    pieces.append((own, source.read(own - first), source.targets[own - first]))
+            return [torch.cat(column) for column in zip(*pieces, strict=True)]
 
         threads = self._split.plan.settings.num_workers or decoding_threads()
         batches = (items[order[start : start + self.batch_size]] for start in range(0, len(order), self.batch_size))
         for rows, inputs, targets in _read_ahead(read, batches, threads):
-            sent = send(inputs, self._device), send(targets, self._device)
-            yield self._chain(*sent, uniform[rows], rows, seed)
+            yield self._chain(send(inputs, self._device), send(targets, self._device), uniform[rows], rows, seed)
 
 
 def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], threads: int) -> Iterator[_Result]:

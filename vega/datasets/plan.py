@@ -109,9 +109,8 @@ class DataPlan:
         With `keep_transforms` the model's transforms replace the section's. Otherwise the section's stay, and if they
         differ from the model's, images are decoded to the size that they ask for.
         """
-        if not fitted or (
-            is_kind(self.source, FileDataset) and self.source.preprocessor_type.kind != fitted.get("kind")
-        ):
+        is_other_kind = is_kind(self.source, FileDataset) and self.source.preprocessor_type.kind != fitted.get("kind")
+        if not fitted or is_other_kind:
             return self
         stored = fitted.get("transforms")
         if stored is None or _as_json(stored) == _as_json(self.splits["test"].transforms_as_data()):

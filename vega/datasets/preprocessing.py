@@ -113,16 +113,17 @@ def _read_files(paths: Sequence[Path], preprocessor: Preprocessor) -> Iterator[B
             raise InputError(f"{path} holds no {preprocessor.kind}, and the model takes those")
         files += found
 
-    def read_item(file: str) -> Tensor:
-        (batch,) = preprocessor.read(Path(file))
-        (item,) = np.asarray(batch)
-        return torch.from_numpy(np.array(item))
+    def read_item(file: str) -> NDArray[np.generic]:
+        batches = [np.asarray(batch) for batch in preprocessor.read(Path(file))]
+        if list(map(len, batches)) != [1]:
+            raise InputError(f"{type(preprocessor).__name__} has `suffixes`, so it must give one item for {file}")
+        return batches[0]
 
-    count = min(max(_VALUES_AT_ONCE // read_item(files[0]).numel(), _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    count = min(max(_VALUES_AT_ONCE // read_item(files[0]).size, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
     with ThreadPoolExecutor(decoding_threads()) as pool:
         for start in range(0, len(files), count):
             names = files[start : start + count]
-            yield names, torch.stack(list(pool.map(read_item, names)))
+            yield names, torch.from_numpy(np.concatenate(list(pool.map(read_item, names))))
 
 
 def _numbered(parts: Iterable[ArrayLike], prefix: str) -> Iterator[Batch]:

@@ -60,6 +60,8 @@ def _digits_table() -> "NDArray[np.float64]":
 
 @dataclass(frozen=True, kw_only=True)
 class _Downloadable(ArrayDataset):
+    """A data set whose files lie in `data_path` or in the cache, and are fetched only if `download` allows."""
+
     data_path: str | None = None
     download: bool = False
 

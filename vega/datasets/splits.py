@@ -109,7 +109,7 @@ class Data:
 
     @cached_property
     def train(self) -> Split:
-        """The items that train."""
+        """The items that a model is trained on."""
         return self._split("train", self._train_and_val[0])
 
     @cached_property

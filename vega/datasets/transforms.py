@@ -46,6 +46,7 @@ class BatchTransform(ABC):
     - "stretch": it scales the whole image, so a mask of another size, and coordinates from 0 to 1, stay true.
     - "unknown": such targets are refused.
     """
+    _how_to_declare = 'State its `geometry`, which is "none" if it only changes values'
 
     @abstractmethod
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
@@ -78,12 +79,8 @@ class BatchTransform(ABC):
         if moves_nothing or len(before) != 4 or not may_lie_on_the_image(targets, before[0]):
             return targets
         if self.geometry == "unknown":
-            raise SettingError(
-                "transforms",
-                f"{self.describe()} may move the image, and the mask or boxes in the target cannot follow it. If it "
-                "only changes values, give it the attribute `moves_pixels = False`. If it moves pixels, make it a "
-                f"vega.BatchTransform that states its `geometry`, or {_DO_IT_YOURSELF}",
-            )
+            risk = f"{self.describe()} may move the image, and the mask or boxes in the target cannot follow it"
+            raise SettingError("transforms", f"{risk}. {self._how_to_declare}, or {_DO_IT_YOURSELF}")
         for key, member in members(targets):
             if _COORDINATE_KEY.search(key):
                 self.check_coordinates(member, f"the target's '{key}'")

@@ -34,6 +34,8 @@ class Delimited:
 
 
 class _Row(NamedTuple):
+    """One of a file's first rows, which may be the header."""
+
     line: int
     cells: list[str]
 
