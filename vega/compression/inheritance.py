@@ -1,9 +1,8 @@
 """Starting a compressed network from the trained one that it was made of."""
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +12,16 @@ from vega.errors import TrialFailed
 from vega.nas.sharing import calibrate, calibration_batches
 from vega.networks.assembly import build_module, call
 from vega.networks.channels import ChannelMap, Channels, Group
-from vega.networks.measure import below
+from vega.networks.layers import child_path
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
 from vega.networks.spec import Compressed, describe_layers, plan_network
 from vega.networks.weights import snapshot_weights
+from vega.search.setup import built_in_algorithm
 from vega.seeding import PrivateRandomness
-from vega.steps.search.check import built_in_algorithm
 from vega.trainer.batches import compute_loss, split_batch
 from vega.trainer.callbacks import Callback, Logs
 from vega.trainer.job import Role
+from vega.trainer.learner import Learner
 
 _RANKING_BATCHES = 16
 
@@ -33,24 +33,24 @@ class InheritWeights(Callback):
     needs_torch = True
 
     def before_train(self, logs: Logs = None) -> None:
-        trainer, plan = self.trainer, self.trainer._plan
+        learner: Learner = self.trainer.learner
+        plan, model = learner.plan, learner.engine.model
         if plan.trial_config.role is not Role.SEARCH or not isinstance(plan.network, Compressed):
             return  # a later step loads the weights that the search has left
         if (path := replace(plan, settings=replace(plan.settings, load_weights_file=True)).initial_weights) is None:
             if getattr(built_in_algorithm(plan.trial_config.section), "needs_weights", False):
                 raise TrialFailed("the model to prune has no weights")
             return
-        parent = trainer._context.cache.get((_Parent, path), lambda: _Parent(trainer, path))
-        weights = parent.weights_for(plan.network.how.kept_channels, trainer)
-        trainer.model.load_state_dict(
-            {k: v for k, v in weights.items() if k in trainer.model.state_dict()}, strict=False
-        )
-        calibrate(trainer.model, calibration_batches(trainer))
+        parent = learner.context.cache.get((_Parent, path), lambda: _Parent(learner, path))
+        model.load_state_dict(parent.weights_for(plan.network.how.kept_channels, learner), strict=False)
+        calibrate(model, calibration_batches(learner))
 
 
 class _Parent:
-    def __init__(self, trainer: Any, path: Any) -> None:
-        plan, shape = trainer._plan, trainer._shape
+    """The trained network that a search compresses. A worker loads it, and ranks its channels, only once."""
+
+    def __init__(self, learner: Learner, path: Path) -> None:
+        plan, shape = learner.plan, learner.data.shape
         with raising() as diagnostics:
             spec = plan_network(plan.trial_config.section["model"]["model_desc"], diagnostics)
         assert spec is not None
@@ -59,23 +59,28 @@ class _Parent:
             plan.prepare(module.requires_grad_(), path)
             self._weights = snapshot_weights(module)
             self._map = ChannelMap(describe_layers(spec, shape)[0], shape.input_shape)
-        self._module, self._order = module, dict[Group, Tensor]()
+        self._module = module
+        self._order: dict[Group, Tensor] = {}
 
-    def weights_for(self, counts: Sequence[int] | None, trainer: Any) -> Mapping[str, Tensor]:
+    def weights_for(self, counts: Sequence[int] | None, learner: Learner) -> Mapping[str, Tensor]:
+        """Return the weights cut down to the most important `counts` channels of each group."""
         if not counts or counts == [group.width for group in self._map.groups]:
             return self._weights
         if not self._order:
             with PrivateRandomness(0).active():
-                batches = calibration_batches(trainer, _RANKING_BATCHES)
-                self._order = channels_by_worth(self._module.to(trainer.device), self._map, batches, trainer.loss)
+                batches = calibration_batches(learner, _RANKING_BATCHES)
+                module = self._module.to(learner.data.device)
+                self._order = channels_by_worth(module, self._map, batches, learner.engine.loss)
         kept = {
             group: self._order[group][:count].sort()[0] for group, count in zip(self._map.groups, counts, strict=True)
         }
         return cut_weights(self._weights, self._map, kept)
 
 
-def channels_by_worth(module: nn.Module, wiring: ChannelMap, batches: Iterable[Any], loss: Any) -> dict[Group, Tensor]:
-    """Return each group's channels, first those whose loss would hurt most (Molchanov and others, 2019)."""
+def channels_by_worth(
+    module: nn.Module, wiring: ChannelMap, batches: Iterable[object], loss: object
+) -> dict[Group, Tensor]:
+    """Rank each group's channels by how much removing one would raise the loss (Molchanov and others, 2019)."""
     worth = {group: torch.zeros(group.width) for group in wiring.groups}
     guard_narrow_shortcuts(module).train().requires_grad_()
     for inputs, target in map(split_batch, batches):
@@ -104,19 +109,19 @@ def cut_weights(weights: Mapping[str, Tensor], wiring: ChannelMap, kept: Mapping
     """Return the weights of the network that has only these channels of each group."""
 
     def positions(channels: Channels) -> Tensor:
-        starts = itertools.accumulate((group.width * each for group, each in channels), initial=0)
-        own = ((kept.get(group.root, torch.arange(group.width)), each) for group, each in channels)
-        return torch.cat(
-            [(s + c[:, None] * each + torch.arange(each)).flatten() for s, (c, each) in zip(starts, own, strict=False)]
-        )
+        parts, start = [], 0
+        for group, each in channels:  # `each` is how many features one channel has become, as after a flatten
+            own = kept.get(group.root, torch.arange(group.width))
+            parts.append((start + own[:, None] * each + torch.arange(each)).flatten())
+            start += group.width * each
+        return torch.cat(parts)
 
     cut = dict(weights)
     for path, wires in wiring.wirings.items():
         for name in ("weight", "bias", "running_mean", "running_var"):
-            if (key := below(path, name)) in cut:
+            if (key := child_path(path, name)) in cut:
                 cut[key] = cut[key][positions(wires.outputs)]
-                if cut[key].dim() > 1 and wires.mixes_channels and getattr(wires.layer, "groups", 1) == 1:
-                    cut[key] = (
-                        cut[key] if getattr(wires.layer, "depthwise", False) else cut[key][:, positions(wires.inputs)]
-                    )
+                is_grouped = getattr(wires.layer, "groups", 1) != 1 or getattr(wires.layer, "depthwise", False)
+                if cut[key].dim() > 1 and wires.mixes_channels and not is_grouped:
+                    cut[key] = cut[key][:, positions(wires.inputs)]
     return cut

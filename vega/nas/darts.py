@@ -1,11 +1,7 @@
-"""Training a network of mixed operations and its weighting in turn (Liu, Simonyan and Yang, 2019).
-
-The schedule by which a DARTS network is trained once it has been found.
-"""
+"""DARTS: training a network of mixed operations and their weighting in turn (Liu, Simonyan and Yang, 2019)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +11,7 @@ from vega.config.node import Node
 from vega.errors import TrialFailed
 from vega.execution.journal import DiscoveredCandidate
 from vega.nas.one_shot import SEARCHED_KEY, DifferentialAlgorithm, Weighting, relax
-from vega.nas.sharing import SharingPlan, SharingTrainer
+from vega.nas.sharing import SharingLearner, SharingPlan, SharingTrainer
 from vega.networks.assembly import build_module, call, evaluating
 from vega.networks.layers import DataShape
 from vega.networks.spec import plan_network
@@ -24,9 +20,11 @@ from vega.search.space import MAX_DRAWS, Sample
 from vega.seeding import PrivateRandomness, derive_seed, seed_globals
 from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
-from vega.trainer.callbacks import Callback, Logs
+from vega.trainer.callbacks import Callback, CallbackList, Logs
+from vega.trainer.loop import Assignment, Stateful
 from vega.trainer.parts import BoundComponent, build_optimizer, plan_optimizer
 from vega.trainer.plan import DryRun, TrialPlan
+from vega.trainer.spec import TrainingSpec
 from vega.trainer.trial_config import TrialConfig
 
 _USUAL_OPTIMIZER = {"lr": 3e-3, "betas": [0.5, 0.999], "weight_decay": 1e-3}
@@ -35,100 +33,98 @@ _NUDGE = 0.01  # of the weights, for the finite difference
 
 @dataclass(frozen=True, kw_only=True)
 class _DartsPlan(SharingPlan):
+    """The plan of a DARTS search, with the optimiser of its weighting."""
+
     weighting_optimizer: BoundComponent
 
     def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
-        dry_run, desc = super().try_on_data(diagnostics, cache), self.trial_config.section[SEARCHED_KEY]
-        if desc.given and dry_run.data_shape and cache.get(("mixed", str(desc.origin)), lambda: self) is self:
+        dry_run = super().try_on_data(diagnostics, cache)
+        desc = self.trial_config.section[SEARCHED_KEY]
+
+        def try_mixed_network(shape: DataShape) -> None:
             with diagnostics.blaming(desc), PrivateRandomness(0).active():
-                shape = DataShape.from_json(dry_run.data_shape)
                 if spec := plan_network(desc, diagnostics):
                     with evaluating(module := build_module(spec, shape)):
-                        call(module, torch.zeros(2, *shape.input_shape)) if shape.input_shape else None
+                        if shape.input_shape:
+                            call(module, torch.zeros(2, *shape.input_shape))
+
+        if desc.given and (shape := dry_run.data_shape):  # once for a step, since all its samples have the same
+            cache.get(("mixed", str(desc.origin)), lambda: try_mixed_network(DataShape.from_json(shape)))
         return dry_run
 
 
-class DartsTrainer(SharingTrainer):
-    _plan: _DartsPlan
+class _DartsLearner(SharingLearner):
+    """Takes a step of the weighting on held-out data before each step of the weights."""
 
-    @classmethod
-    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
-        plan, flat = super().plan(trial_config, diagnostics), trial_config.section["search_algorithm"]["arch_optim"]
-        kind = flat["type"] if flat["type"].given else Node("Adam", flat.origin)
-        usual = Node.of(_USUAL_OPTIMIZER if kind.as_text == "Adam" else {}, flat.origin)
-        params = usual.with_entries(flat.without("type").entries)
-        optimizer = plan_optimizer(Node({"type": kind, "params": params}, flat.origin), diagnostics)
-        if not isinstance(plan, SharingPlan) or optimizer is None:
-            return None
-        return plan.extended(_DartsPlan, weighting_optimizer=optimizer)
+    plan: _DartsPlan
 
-    def __init__(self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None) -> None:
-        super().__init__(model, id, hps, model_desc)
+    def __init__(self, assignment: Assignment[TrainingSpec], callbacks: CallbackList) -> None:
+        super().__init__(assignment, callbacks)
         assert isinstance(self._search.algorithm, DifferentialAlgorithm)
         self._algorithm = self._search.algorithm
-        assert self._plan.searched is not None
-        seed_globals(derive_seed(self.seed, "model"))
-        self.model = build_module(self._plan.searched, self._shape)
-        self._mixtures = [part for part in self.model.modules() if isinstance(part, Mixture)]
+        assert self.plan.searched is not None
+        seed_globals(derive_seed(self.assignment.seed, "model"))
+        self.engine.model = build_module(self.plan.searched, self.data.shape)
+        self._mixtures = [part for part in self.engine.model.modules() if isinstance(part, Mixture)]
         self._names = {mixture.key: mixture.names for mixture in self._mixtures}
-        self._logits = nn.ParameterList(1e-3 * torch.randn(len(names)) for names in self._names.values()).to(
-            self.device
-        )
-        self._weighting_optimizer = build_optimizer(self._plan.weighting_optimizer, self._logits)
-        self._held_out: Iterator[Any] = iter(())
+        logits = nn.ParameterList(1e-3 * torch.randn(len(names)) for names in self._names.values())
+        self._logits = logits.to(self.engine.device)
+        self._weighting_optimizer = build_optimizer(self.plan.weighting_optimizer, self._logits)
+        self._held_out: Iterator[object] = iter(())
 
-    def _stateful(self) -> dict[str, Any]:
-        return super()._stateful() | {"weighting": self._logits, "weighting_optimizer": self._weighting_optimizer}
+    def stateful(self) -> dict[str, Stateful]:
+        return super().stateful() | {"weighting": self._logits, "weighting_optimizer": self._weighting_optimizer}
 
-    def _begin_epoch(self) -> None:
-        self._held_out = self._held_out_batches(self._epoch)
+    def begin_epoch(self, epoch: int) -> None:
+        self._held_out = self._held_out_batches(epoch)
 
-    def _held_out_batches(self, epoch: int) -> Iterator[Any]:
-        loader = self._loader(self._data.val, training=True)
-        for turn in range(self._train_batches):
-            loader.set_epoch(epoch * self._train_batches + turn)
-            yield from map(self.make_batch, loader)
+    def _held_out_batches(self, epoch: int) -> Iterator[object]:
+        loader = self.training_loader(self.data.splits.val)
+        count = self.loaders.batches("train")
+        for turn in range(count):
+            loader.set_epoch(epoch * count + turn)
+            yield from map(self.engine.make_batch, loader)
 
-    def _train_batch(self, raw: Any, index: int, count: int) -> Any:
-        progress = min(1.0, (self._epoch + index / count + self._pacer.skipped) / self._schedule_epochs)
+    def train_batch(self, raw: object, index: int, count: int) -> float | Tensor:
+        position = self._epoch + index / count + self.assignment.pacer.skipped
+        progress = min(1.0, position / self.assignment.schedule_epochs)
         for mixture in self._mixtures:
             mixture.bypass = (1 - progress) * self._algorithm.fading_shortcut
         if self._learns_weighting(progress, index):
             held_out = next(self._held_out)
-            grads = (
-                self._unrolled(self.make_batch(raw), held_out)
-                if self._algorithm.second_order
-                else self._gradients(held_out, list(self._logits))
-            )
+            if self._algorithm.second_order:
+                grads = self._unrolled(self.engine.make_batch(raw), held_out)
+            else:
+                grads = self._gradients(held_out, list(self._logits))
             for logits, grad in zip(self._logits, grads, strict=True):
                 logits.grad = grad
             self._weighting_optimizer.step()
         with torch.no_grad():
-            self._share_out()
-        return super()._train_batch(raw, index, count)
+            self._apply_weighting()
+        return super().train_batch(raw, index, count)
 
     def _learns_weighting(self, progress: float, index: int) -> bool:
         warm_up = self._algorithm.warm_up
-        if self._context.job.probe:  # which must meet both kinds of step in their proportion
+        if self.context.job.probe:  # it must time steps with and without the weighting, in their proportion
             return int((index + 1) * warm_up) == int(index * warm_up)
         return progress >= warm_up
 
-    def _share_out(self) -> None:
+    def _apply_weighting(self) -> None:
         shares = dict(zip(self._names, (logits.softmax(0) for logits in self._logits), strict=True))
         for mixture in self._mixtures:
             mixture.shares = shares[mixture.key]
 
-    def _gradients(self, batch: Any, of: Sequence[Tensor]) -> Sequence[Tensor]:
-        self._share_out()
+    def _gradients(self, batch: object, of: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._apply_weighting()
         inputs, target = split_batch(batch)
-        with self._autocast():
-            output = self._forward(inputs)
-        return torch.autograd.grad(self._loss_of(output, target), of, materialize_grads=True)
+        loss = self.engine.loss_of(self.engine.forward(inputs), target)
+        return torch.autograd.grad(loss, of, materialize_grads=True)
 
-    def _unrolled(self, batch: Any, held_out: Any) -> Sequence[Tensor]:
+    def _unrolled(self, batch: object, held_out: object) -> Sequence[Tensor]:
         """Return the gradient of the validation loss after one more step of the weights, through that step."""
-        logits, group = list(self._logits), self.optimizer.param_groups[0]
-        weights, rate = [weight for weight in self.model.parameters() if weight.requires_grad], group["lr"]
+        logits, group = list(self._logits), self.engine.optimizer.param_groups[0]
+        weights = [weight for weight in self.engine.model.parameters() if weight.requires_grad]
+        rate = group["lr"]
         starts = [weight.detach().clone() for weight in weights]
 
         def move_by(length: float, directions: Sequence[Tensor]) -> None:
@@ -138,7 +134,7 @@ class DartsTrainer(SharingTrainer):
         steps = [
             grad
             + group.get("weight_decay", 0) * start
-            + group.get("momentum", 0) * self.optimizer.state.get(weight, {}).get("momentum_buffer", 0)
+            + group.get("momentum", 0) * self.engine.optimizer.state.get(weight, {}).get("momentum_buffer", 0)
             for weight, start, grad in zip(weights, starts, self._gradients(batch, weights), strict=True)
         ]
         move_by(-rate, steps)
@@ -152,10 +148,10 @@ class DartsTrainer(SharingTrainer):
         move_by(0.0, directions)
         return [own - rate * (up - down) / (2 * nudge) for own, up, down in zip(direct, *sides, strict=True)]
 
-    def _finds(self) -> tuple[list[DiscoveredCandidate], dict[str, Any]]:
-        """Its scores are the mixed network's, and its costs those of the network that it hands on."""
+    def _discover(self) -> tuple[list[DiscoveredCandidate], dict[str, object]]:
+        """Return the strongest network, with the mixed network's scores and its own costs."""
         sample = self._strongest_allowed()
-        performance = dict(self.performance or {}) | self._costs_of(*self._built(self._handed_on, sample))
+        performance = dict(self.state.performance or {}) | self._costs_of(*self._build(self._handed_on, sample))
         shares = {key: {name: round(share, 4) for name, share in own.items()} for key, own in self._weighting().items()}
         return [DiscoveredCandidate(sample, performance)], {"weighting": shares}
 
@@ -169,16 +165,34 @@ class DartsTrainer(SharingTrainer):
         }
 
     def _strongest_allowed(self) -> Sample:
-        """Blur the weighting more and more, until its strongest network keeps to the quota and the other rules."""
+        """Add ever more noise to the weighting, until its strongest network keeps to the quota and other rules."""
         problem, most_skips = self._problem, self._algorithm.max_skips
         relaxation = relax(problem.space)
-        with PrivateRandomness(self.seed).active():
+        with PrivateRandomness(self.assignment.seed).active():
             for attempt in range(MAX_DRAWS):
                 sample = relaxation.strongest(self._weighting(noise=(attempt / 200) ** 2))
                 too_many_skips = most_skips is not None and relaxation.skips(sample) > most_skips
                 if not (too_many_skips or problem.space.is_forbidden(sample)) and problem.admits(sample, None):
                     return sample
         raise TrialFailed(f"none of {MAX_DRAWS:,} networks near the learnt weighting is within the quota and max_skips")
+
+
+class DartsTrainer(SharingTrainer):
+    """Runs a DARTS search as one trial."""
+
+    learner_class = _DartsLearner
+
+    @classmethod
+    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
+        plan = super().plan(trial_config, diagnostics)
+        flat = trial_config.section["search_algorithm"]["arch_optim"]  # its params lie beside its type
+        kind = flat["type"] if flat["type"].given else Node("Adam", flat.origin)
+        usual = Node.of(_USUAL_OPTIMIZER if kind.as_text == "Adam" else {}, flat.origin)
+        params = usual.with_entries(flat.without("type").entries)
+        optimizer = plan_optimizer(Node({"type": kind, "params": params}, flat.origin), diagnostics)
+        if not isinstance(plan, SharingPlan) or optimizer is None:
+            return None
+        return plan.extended(_DartsPlan, weighting_optimizer=optimizer)
 
 
 class DartsFullTrainerCallback(Callback):

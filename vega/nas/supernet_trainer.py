@@ -5,15 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from random import Random
-from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from vega.config.diagnostics import ConfigError
 from vega.errors import TrialFailed, describe
 from vega.execution.journal import DiscoveredCandidate, find_weights_name
 from vega.nas.one_shot import SEARCHED_KEY, CARSAlgorithm, CarsPolicy, SupernetSearch
-from vega.nas.sharing import SharingTrainer, calibrate, calibration_batches
+from vega.nas.sharing import SharingLearner, SharingTrainer, calibrate, calibration_batches
 from vega.nas.supernet import Paths, Supernet
 from vega.networks.spec import NetworkSpec
 from vega.networks.weights import snapshot_weights, write_tensors
@@ -24,55 +23,63 @@ from vega.search.evolution import EvolutionSearcher, best_trials
 from vega.search.parameters import Choice, Interval
 from vega.search.space import Sample
 from vega.seeding import PrivateRandomness, derive_seed, seed_globals
-from vega.steps.search.screening import QuotaFilter, SampledNetworks
-from vega.trainer.batches import split_batch
+from vega.steps.screening import QuotaFilter, SampledNetworks
+from vega.trainer.callbacks import CallbackList
 from vega.trainer.engines.torch.device import try_channels_last
+from vega.trainer.loop import Assignment, Stateful, save_checkpoint
 from vega.trainer.metrics import as_metrics
+from vega.trainer.spec import TrainingSpec
 
 _EXAMPLES = 60  # random networks from which the shared weights take their shapes
-_DRAWS_A_STEP = 4  # for a path within the quota, before an earlier one is trained again
+_DRAWS_A_STEP = 4  # tries to draw a path within the quota, before an earlier path is trained again
 _EXPLORATION = 0.25  # of the steps that leave the population aside, so that its children find trained weights
 _PROBED_CANDIDATES = 3
 _SAVE_EVERY_SECONDS = 10.0
-_MOST_FOR_GENERATIONS = 0.3  # of a budget
 
 Scored = tuple[Sample, Metrics]
 
 
 @dataclass
 class _Progress:
+    """How far the evolution has come. A checkpoint stores these fields by name."""
+
     population: list[Sample] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)  # with the final weights
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return vars(self)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, object]) -> None:
         vars(self).update(state)
 
 
-class SupernetTrainer(SharingTrainer):
-    def __init__(self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None) -> None:
-        super().__init__(model, id, hps, model_desc)
+class _SupernetLearner(SharingLearner):
+    """Trains one sampled network on each batch, and scores networks with the weights that they inherit."""
+
+    def __init__(self, assignment: Assignment[TrainingSpec], callbacks: CallbackList) -> None:
+        super().__init__(assignment, callbacks)
         self._generation_seconds = 0.0
-        section, algorithm = self._context.setup.section, self._search.algorithm
+        section, algorithm = self.context.setup.section, self._search.algorithm
         assert isinstance(algorithm, SupernetSearch | CARSAlgorithm)
-        self._algorithm, self._progress = algorithm, _Progress()
+        self._algorithm = algorithm
+        self._progress = _Progress()
         self._cars: CarsPolicy | None = algorithm.policy if isinstance(algorithm, CARSAlgorithm) else None
         searched = section["model"].with_entries({"model_desc": section[SEARCHED_KEY]})
-        self._searched = SampledNetworks(section.with_entries({"model": searched}), self._shape)
+        self._searched = SampledNetworks(section.with_entries({"model": searched}), self.data.shape)
         self._is_scaled_up = algorithm.scale_up.given
         untimed = replace(self._quota, bounds=self._quota.counted)
-        self._worth_training = QuotaFilter(untimed, section, self._context.cache).admits
+        self._worth_training = QuotaFilter(untimed, section, self.context.cache).admits
         self._paths: list[Sample] = []
-        seed_globals(derive_seed(self.seed, "model"))
-        self.model = self._supernet = Supernet(self._examples())
-        self._supernet.follow(self._built(self._searched, self._typical)[0])
-        self._networks = Paths(self._supernet, partial(self._blueprint, self._searched), self._shape, self.device)
+        seed_globals(derive_seed(self.assignment.seed, "model"))
+        self.engine.model = self._supernet = Supernet(self._examples())
+        self._supernet.follow(self._build(self._searched, self._typical)[0])
+        self._networks = Paths(
+            self._supernet, partial(self._spec_of, self._searched), self.data.shape, self.engine.device
+        )
 
     @cached_property
     def _typical(self) -> Sample:
-        return {key: value for key, value in self._context.job.hps.items() if key in self._problem.space.parameters}
+        return {key: value for key, value in self.context.job.hps.items() if key in self._problem.space.parameters}
 
     def _examples(self) -> Iterator[nn.Module]:
         space, rng = self._problem.space, Random(0)
@@ -89,54 +96,58 @@ class SupernetTrainer(SharingTrainer):
                 yield network
 
     def _try_building(self, sample: Sample) -> nn.Module | None:
-        """A network that does not fit the data has been warned of by the check."""
+        """Return None for a network that does not fit the data. The check has warned of those."""
         try:
-            return self._built(self._searched, sample)[0]
+            return self._build(self._searched, sample)[0]
         except ConfigError:
             return None
 
-    def _build_model(self) -> None:
-        super()._build_model()
-        if self._settings.channels_last and not self._channels_last:  # the supernet has no layers of its own to try
-            typical = self._built(self._searched, self._typical)[0]
-            self._channels_last = try_channels_last(typical, split_batch(self._sample)[0])
+    def build_model(self) -> None:
+        super().build_model()
+        if (
+            self.plan.settings.channels_last and not self.engine.channels_last
+        ):  # the supernet has no layers of its own to try
+            typical = self._build(self._searched, self._typical)[0]
+            self.engine.channels_last = try_channels_last(typical, self.data.sample_inputs)
 
-    def _stateful(self) -> dict[str, Any]:
-        return super()._stateful() | {"evolution": self._progress}
+    def stateful(self) -> dict[str, Stateful]:
+        return super().stateful() | {"evolution": self._progress}
 
-    def _begin_epoch(self) -> None:
+    def begin_epoch(self, epoch: int) -> None:
         self._paths = [self._typical]
 
-    def _train_batch(self, raw: Any, index: int, count: int) -> Any:
+    def train_batch(self, raw: object, index: int, count: int) -> float | Tensor:
         rng, population = self._problem.rng("path", self._epoch, index), self._progress.population
         if population and rng.random() > _EXPLORATION:
             sample = rng.choice(population)
         else:
             draws = (self._problem.space.draw(rng) for _ in range(_DRAWS_A_STEP))
             fresh = next((drawn for drawn in draws if self._worth_training(drawn, None)), None)
-            self._paths += [fresh] if fresh else []
+            if fresh:
+                self._paths.append(fresh)
             sample = fresh or rng.choice(self._paths)
         try:
             self._supernet.follow(self._networks.get(sample))
         except ConfigError:  # the check has warned that some networks do not fit the data
             self._supernet.follow(self._networks.get(self._typical))
-        return super()._train_batch(raw, index, count)
+        return super().train_batch(raw, index, count)
 
-    def _valid_epoch(self) -> Metrics | None:
-        """Of one network that stands for all."""
+    def valid_epoch(self) -> Metrics:
+        """Validate one typical network, which stands for all."""
         with self._standing_in(*self._inheriting(self._typical)):
-            return super()._valid_epoch()
+            return super().valid_epoch()
 
     @cached_property
-    def _calibration(self) -> list[Any]:
+    def _calibration(self) -> list[object]:
         return calibration_batches(self)
 
     def _inheriting(self, sample: Sample) -> tuple[nn.Module, NetworkSpec]:
+        """Build a network with the supernet's weights, and fit its running statistics to them."""
         with PrivateRandomness(0).active():
-            network, spec = self._built(self._searched, sample)
+            network, spec = self._build(self._searched, sample)
             self._supernet.hand_down(network)
-            if self._channels_last:
-                try_channels_last(network, split_batch(self._sample)[0])
+            if self.engine.channels_last:
+                try_channels_last(network, self.data.sample_inputs)
             calibrate(network, self._calibration)
         return network, spec
 
@@ -146,33 +157,37 @@ class SupernetTrainer(SharingTrainer):
         except ConfigError as error:
             return {"error": describe(error)}
         with self._standing_in(*built):
-            scores = self._score(self.valid_loader, self._plan.new_metrics(with_evaluator=True), self._valid_batches)
-        return as_metrics(scores) | self._costs_of(
-            *(self._built(self._handed_on, sample) if self._is_scaled_up else built)
-        )
+            metrics = self.plan.new_metrics(with_evaluator=True)
+            scores = self.score(self.loaders.valid, metrics, self.loaders.batches("valid"))
+        if self._is_scaled_up:
+            built = self._build(self._handed_on, sample)
+        return as_metrics(scores) | self._costs_of(*built)
 
     def _evolve(self, scored: list[Scored], start: Sequence[Sample], count: int, *address: object) -> Iterator[None]:
         """Add to `scored`, one at a time: first the networks of `start`, then random ones, then children."""
-        size = self._cars.num_individual if self._cars else min(self._algorithm.population, max(2, count // 3))  # type: ignore[union-attr]
+        if isinstance(self._algorithm, CARSAlgorithm):
+            size = self._algorithm.policy.num_individual
+        else:
+            size = min(self._algorithm.population, max(2, count // 3))
         searcher = EvolutionSearcher(self._problem, size, size)
         for number in range(count):
             if number == len(scored):
-                sample = start[number] if number < len(start) else searcher.propose(self._problem.rng(*address, number))
+                sample = start[number] if number < len(start) else searcher.suggest(self._problem.rng(*address, number))
                 if sample is None:
                     return
                 scored.append((sample, self._score_network(sample)))
                 yield
-            searcher.adopt(number, scored[number][0])
-            searcher.observe(_as_trials(scored[number : number + 1], number)[0])
+            searcher.add_trial(number, scored[number][0])
+            searcher.on_trial_complete(_as_trials(scored[number : number + 1], number)[0])
 
-    def _after_epoch(self, validation: Metrics | None) -> None:
-        super()._after_epoch(validation)
-        job, cars = self._context.job, self._cars
+    def end_epoch(self, metrics: Metrics | None) -> None:
+        super().end_epoch(metrics)
+        job, stopwatch, cars = self.context.job, self.context.stopwatch, self._cars
         if cars is None or job.probe:
             return
-        self._stopwatch.switch("train")  # a cost of each epoch, which a budget lowers with their number
-        for generation in range(cars.generations_after(self._epoch, self.epochs)):
-            if job.time_limit and self._generation_seconds > _MOST_FOR_GENERATIONS * self._stopwatch.elapsed:
+        stopwatch.switch("train")  # a cost of each epoch, which a budget lowers with their number
+        for generation in range(cars.generations_after(self._epoch, self.state.epochs)):
+            if job.time_limit and not job.time_limit.allows_generation(stopwatch.elapsed, self._generation_seconds):
                 break
             begun = time.monotonic()
             scored: list[Scored] = []
@@ -181,7 +196,7 @@ class SupernetTrainer(SharingTrainer):
             self._progress.population = [trial.hps for trial in fittest]
             self._generation_seconds += time.monotonic() - begun
 
-    def _finds(self) -> tuple[list[DiscoveredCandidate], dict[str, Any]]:
+    def _discover(self) -> tuple[list[DiscoveredCandidate], dict[str, object]]:
         self._search_finally()
         objectives = self._problem.objectives
         trials = [trial for trial in _as_trials(self._progress.scored) if costs(trial.performance, objectives)]
@@ -191,35 +206,43 @@ class SupernetTrainer(SharingTrainer):
         chosen = [trial.id for trial in self._search.choose(trials, objectives)]
         trials.sort(key=lambda trial: (trial.id not in chosen, rank_key(trial.performance, objectives)))
         discovered = []
-        for place, trial in enumerate(trials[:1] if self._context.job.probe else trials):
+        for place, trial in enumerate(trials[:1] if self.context.job.probe else trials):
             name = find_weights_name(place) if trial.id in chosen and not self._is_scaled_up else None
             if name:
-                write_tensors(self._context.folder / name, snapshot_weights(self._inheriting(trial.hps)[0]))
-                self._stopwatch.note_size("weights_bytes", (self._context.folder / name).stat().st_size)
+                write_tensors(self.context.folder / name, snapshot_weights(self._inheriting(trial.hps)[0]))
+                self.context.stopwatch.note_size("weights_bytes", (self.context.folder / name).stat().st_size)
             discovered.append(DiscoveredCandidate(trial.hps, trial.performance, name))
         return discovered, {}
 
     def _search_finally(self) -> None:
-        progress, stopwatch, cars = self._progress, self._stopwatch, self._cars
-        count = cars.generation_size if cars else self._algorithm.candidates  # type: ignore[union-attr]
+        """Evolve networks on the final weights. A probe scores only a few, and adds the time of the rest."""
+        progress, stopwatch, cars = self._progress, self.context.stopwatch, self._cars
+        algorithm, limit = self._algorithm, self.context.job.time_limit
+        count = algorithm.policy.generation_size if isinstance(algorithm, CARSAlgorithm) else algorithm.candidates
         stopwatch.switch("ending")
         before, saved = stopwatch.seconds("ending"), time.monotonic()
         first = [*complete_initial(self._problem), *progress.population]
         for done, _ in enumerate(self._evolve(progress.scored, first, count, "last"), start=1):
             stopwatch.switch("ending")
             each = (stopwatch.seconds("ending") - before) / done
-            if self._context.job.probe and done == _PROBED_CANDIDATES:
-                epochs = self._settings.epochs
+            if self.context.job.probe and done == _PROBED_CANDIDATES:
+                epochs = self.plan.settings.epochs
                 generations = sum(cars.generations_after(epoch, epochs) for epoch in range(epochs)) if cars else 0
                 total = min(count, self._problem.space.size())
                 stopwatch.move(each * max(0, total - done), None, "ending")
                 stopwatch.add_to_each_lap(each * total * generations / max(epochs, 1), "train")
                 return
-            if self._context.seconds_left < (2 + (self._search.hand_on or 1)) * each:
+            if limit and not limit.allows_scoring(stopwatch.elapsed, each, self._search.hand_on or 1):
                 return
             if time.monotonic() - saved > _SAVE_EVERY_SECONDS:
-                self._save_checkpoint(self._epoch - 1)
+                save_checkpoint(self._epoch - 1, self.state, self, self.callbacks)
                 saved = time.monotonic()
+
+
+class SupernetTrainer(SharingTrainer):
+    """Runs a search on a supernet, SupernetSearch or CARS, as one trial."""
+
+    learner_class = _SupernetLearner
 
 
 def _as_trials(scored: Sequence[Scored], first: int = 0) -> list[TrialRecord]:
@@ -229,5 +252,5 @@ def _as_trials(scored: Sequence[Scored], first: int = 0) -> list[TrialRecord]:
     ]
 
 
-def _are_numbers(values: Sequence[Any]) -> bool:
+def _are_numbers(values: Sequence[object]) -> bool:
     return all(isinstance(value, int | float) for value in values)

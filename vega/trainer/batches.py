@@ -22,7 +22,7 @@ _ELEMENTWISE_LOSSES = (
 )
 
 
-def split_batch(batch: Any) -> tuple[Any, Any]:
+def split_batch(batch: object) -> tuple[Any, Any]:
     """Return inputs and target. The target is a tuple's last member, or a dict's `label`, `labels` or `target`."""
     if isinstance(batch, Mapping):
         key = next((key for key in _TARGET_KEYS if key in batch), None)
@@ -41,6 +41,7 @@ def batch_length(batch: Any) -> int:
 
 
 def first_items(batch: Any, count: int) -> Any:
+    """Return a batch cut down to its first `count` items."""
     if isinstance(batch, Mapping):
         return {name: first_items(part, count) for name, part in batch.items()}
     if isinstance(batch, list | tuple) and any(isinstance(part, Tensor | Mapping | list | tuple) for part in batch):
@@ -49,7 +50,8 @@ def first_items(batch: Any, count: int) -> Any:
     return batch[:count]
 
 
-def compute_loss(loss: Any, output: Any, target: Any) -> Tensor:
+def compute_loss(loss: Any, output: object, target: object) -> Tensor:
+    """Apply a loss, after bringing output and target into the shapes and types that torch's losses need."""
     if isinstance(loss, nn.modules.loss._Loss):
         if type(loss).forward.__module__.startswith("torch."):  # torch's losses take one tensor
             output = main_tensor(output)
@@ -70,19 +72,19 @@ def compute_loss(loss: Any, output: Any, target: Any) -> Tensor:
     return result
 
 
-def main_output(output: Any) -> Tensor:
+def main_output(output: object) -> Tensor:
     """Return a network's scores as floats. Doubles stay doubles, since values in the user's units need the digits."""
     scores = main_tensor(output).detach()
     return scores if scores.dtype == torch.float64 else scores.float()
 
 
-def in_full_precision(output: Any) -> Any:
+def in_full_precision(output: object) -> object:
     """Return an output whose tensors of half precision, at any depth of tuples and dicts, have become floats."""
     return tree_map_only(Tensor, lambda part: part.float() if part.dtype in _HALF_PRECISION else part, output)
 
 
-def class_scores(output: Any) -> Tensor:
-    """A single score for each item is the logit of the second of two classes."""
+def class_scores(output: object) -> Tensor:
+    """Return a logit for each class. A single score for each item is the logit of the second of two classes."""
     scores = main_output(output)
     if scores.numel() == len(scores):
         return torch.stack([torch.zeros_like(scores.view(-1)), scores.view(-1)], 1)

@@ -1,18 +1,11 @@
-"""Checking everything that the torch trainer reads, and making a plan of it.
-
-Finding the preprocessing that comes with the weights a trial starts from.
-
-Weights only make sense for inputs that are scaled and coded as their training data was, and for the same order of
-classes. So a trial that takes trained weights takes their preprocessing too, instead of fitting its own.
-Which callbacks a trainer has: those that the file names, and those that other keys or callbacks ask for.
-"""
+"""Checking every section that the training of a network reads, and making a plan of them."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -20,40 +13,185 @@ from vega.config.attributes import declared_config, private_config, read_mapping
 from vega.config.binding import bind, build, find_component, signature_of
 from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.dialect import PLUGIN_GUIDE
-from vega.config.node import Node
+from vega.config.node import Node, typed
 from vega.datasets.plan import DataPlan, plan_data
 from vega.datasets.pretrained import ExpectedImages, only_restates, with_expected_images
-from vega.networks.mindspore.limits import users_cells
-from vega.networks.spec import Compressed, NetworkSpec, plan_network
+from vega.networks.spec import Compressed, plan_network
 from vega.registry import ClassType
 from vega.report.models import FITTED_KEY, find_model
 from vega.trainer.callbacks import REPLACEMENTS, Callback
-from vega.trainer.distillation import plan_distillation
+from vega.trainer.distillation import Distillation
 from vega.trainer.distribution import Distribution, read_distribution
-from vega.trainer.evaluator import plan_evaluators
+from vega.trainer.engine import EngineKeys
+from vega.trainer.evaluator import HostEvaluator, plan_evaluators
 from vega.trainer.job import Role
-from vega.trainer.network_plan import NetworkPlan, plan_metrics
-from vega.trainer.parts import BoundComponent, plan_loss, plan_optimizer
+from vega.trainer.network_plan import NetworkPlan
+from vega.trainer.parts import BoundComponent, plan_loss, plan_metrics, plan_optimizer
+from vega.trainer.plan import TrainerBase
 from vega.trainer.replay import PbaTrainerCallback, PbtTrainerCallback, read_policy
 from vega.trainer.schedule import plan_schedule
-from vega.trainer.settings import ModelSettings, TrainerSettings
+from vega.trainer.settings import EvaluatorSettings, MindSporeSettings, ModelSettings, TrainerSettings
 from vega.trainer.trial_config import Candidate, TrialConfig
 from vega.users_code import is_built_in
 
 _EXPORT_CARD = "model.json"
-# Vega's callbacks whose work is the loop's own here.
+# Vega's built-in callbacks. The loop does their work itself, so naming one changes nothing.
 _PARTS_OF_THE_LOOP = """ModelBuilder RuntimeCallback ModelStatistics MetricsEvaluator ModelCheckpoint PerformanceSaver
     LearningRateScheduler ProgressLogger ReportCallback""".split()  # noqa: SIM905
 _VEGAS_ARGUMENTS = ("model", "id", "hps", "model_desc")
-# With whether leaving it out would change the result.
-_MINDSPORES_KEYS = {"amp_level": True, "export": True, "execute_mode": False, "dataset_sink_mode": False}
 _LOSS_PARAMS = {"label_smoothing": "label_smoothing", "class_weights": "weight", "class_weight": "weight"}
 _MODELS_KEYS = ("pretrained_model_file", "model_desc_file")
+
+Plan = TypeVar("Plan", bound=NetworkPlan)
+
+
+def plan_network_trial(
+    kind: type[Plan], component: type[TrainerBase], trial_config: TrialConfig, diagnostics: Diagnostics
+) -> Plan | None:
+    """Return the plan of a trainer class's trial, or None after reporting every mistake. `kind` is the engine's."""
+    errors, section = diagnostics.error_count, trial_config.section
+    trainer = section["trainer"]
+    if "amp" in trainer:  # its name before Vega 1.7
+        trainer = trainer.without("amp").with_entries({"use_amp": trainer.entries.get("use_amp", trainer["amp"])})
+    data = plan_data(section["dataset"], diagnostics)
+    if data:
+        suited = Node.of(data.trainer_defaults(), trainer.origin).entries
+        trainer = trainer.with_entries({key: value for key, value in suited.items() if not trainer[key].given})
+    callbacks = _plan_callbacks(trainer, trial_config.role, diagnostics)
+    own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]
+    plugins_keys = [*own, *(key for owner in (component, *callbacks) for key in _declared_keys(owner))]
+    settings = _read_settings(trainer, plugins_keys, kind.keys, diagnostics)
+    own_section = Node({key: trainer[key] for key in own if key in trainer}, trainer.origin)
+    arguments = bind(component, own_section, diagnostics, supplied=_VEGAS_ARGUMENTS)
+    if settings.refit and trial_config.role is Role.SEARCH:
+        diagnostics.error(trainer["refit"], "a search needs its validation data; only a fully-train step can refit")
+    if settings.refit and data and data.splits["train"].settings.folds > 1:
+        diagnostics.error(
+            trainer["refit"], "leaves nothing to validate on, so it cannot go with the data set's `folds`"
+        )
+    network = None
+    if trial_config.desc is not None and trial_config.desc.given:
+        network = plan_network(trial_config.desc, diagnostics)
+    elif trial_config.desc is not None and all(map(is_built_in, (component, *callbacks))):
+        diagnostics.error(section["model"], "no network is given; write model: {model_desc: {type: ...}}")
+    if not section["dataset"].given:
+        diagnostics.error(section["dataset"], "is required, as in dataset: {type: Digits}")
+    distribution = read_distribution(trainer, diagnostics)
+    if distribution and distribution.shards > 1 and section["evaluator"]["device_evaluator"].given:
+        diagnostics.error(section["evaluator"]["device_evaluator"], "cannot go with a mesh; add a BenchmarkPipeStep")
+    kind.check_network_and_launcher(network, distribution, trainer, diagnostics)
+    evaluator, device_evaluator = plan_evaluators(section["evaluator"], diagnostics)
+    _check_evaluator_keys(section["evaluator"], kind.keys, diagnostics)
+    model = build(ModelSettings, section["model"], diagnostics)
+    distillation = build(Distillation, settings.distill, diagnostics) if settings.distill.plain() else None
+    optimizer = plan_optimizer(settings.optimizer, diagnostics)
+    schedule = plan_schedule(settings.lr_scheduler, diagnostics)
+    loss = plan_loss(settings.loss, diagnostics)
+    metric_parts = plan_metrics(settings.metric.items or (settings.metric,), diagnostics)
+    evaluator_metrics = plan_metrics(evaluator.metric.items if evaluator else (), diagnostics)
+    if diagnostics.error_count > errors or not (model and data and optimizer and schedule and loss):
+        return None
+    plan = kind(
+        trial_config=trial_config,
+        trainer=BoundComponent(trainer, component, arguments),
+        settings=settings,
+        model=model,
+        data=data,
+        network=network,
+        optimizer=optimizer,
+        schedule=schedule,
+        loss=loss,
+        metric_parts=metric_parts,
+        callbacks=callbacks,
+        evaluator=evaluator,
+        evaluator_metrics=evaluator_metrics,
+        device_evaluator=device_evaluator,
+        distillation=distillation,
+        distribution=distribution,
+    )
+    with diagnostics.blaming(section["model"]):
+        plan = replace(plan, data=_with_inherited_preprocessing(plan, diagnostics))
+    if distribution:
+        plan = _for_each_rank(plan, distribution, diagnostics)
+    known = [*plan.new_metrics().directions(), "loss"]
+    if (name := settings.perfs_cmp_key) and name not in known and not plan.runs_users_code:
+        diagnostics.error(trainer["perfs_cmp_key"], f"'{name}' is not a validation metric{suggestion(name, known)}")
+    return plan
+
+
+def _read_settings(
+    trainer: Node, plugins_keys: list[str], engine: EngineKeys, diagnostics: Diagnostics
+) -> TrainerSettings:
+    """Read the trainer section, and refuse each key that neither the engine honours nor a plug-in reads."""
+    unclaimed = trainer.without(*plugins_keys)
+    for key in _LOSS_PARAMS.keys() & unclaimed.entries.keys():
+        written = f"loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}"
+        diagnostics.error(trainer[key], f"is an option of the loss: write {written}")
+    for key in _MODELS_KEYS:
+        if unclaimed[key].plain():
+            diagnostics.error(trainer[key], "is not read here; move it to the step's `model` section")
+    mindspores = signature_of(MindSporeSettings).options
+    elsewhere = ["type", *plugins_keys, *(key for key in (*_LOSS_PARAMS, *_MODELS_KEYS) if key in trainer)]
+    # A key of one engine that is also Vega's gets, on another engine, the warning that Vega's keys get.
+    engines_keys = [key for key in mindspores if key in engine.honoured or key not in TrainerSettings.vega_keys]
+    elsewhere += [key for key in engines_keys if key in engine.honoured or key in trainer]
+    settings = TrainerSettings(**bind(TrainerSettings, trainer, diagnostics, elsewhere=elsewhere))
+    for key, node in trainer.entries.items():
+        if node.given and (key in signature_of(TrainerSettings) or (key in engines_keys and key in unclaimed)):
+            engine.check(key, node, getattr(settings, key, None) is False or not node.plain(), diagnostics)
+    if settings.task != "Classification":
+        diagnostics.error(trainer["task"], f"Vega's {settings.task} task is not in this version; see {PLUGIN_GUIDE}")
+    return settings
+
+
+def _check_evaluator_keys(section: Node, engine: EngineKeys, diagnostics: Diagnostics) -> None:
+    host = typed(section["host_evaluator"])
+    nodes = {key: section[key] for key in signature_of(EvaluatorSettings).options.keys() - {"type", "host_evaluator"}}
+    nodes |= {f"host_evaluator.{key}": host[key] for key in signature_of(HostEvaluator).options}
+    for key, node in nodes.items():
+        if node.given:
+            engine.check(key, node, not node.plain(), diagnostics)
+
+
+def _for_each_rank(plan: Plan, ranks: Distribution, diagnostics: Diagnostics) -> Plan:
+    """Return the plan with the batch size, learning rate and epochs that each of several ranks has."""
+    train, optimizer, settings = plan.data.splits["train"], plan.optimizer, plan.settings
+    if train.settings.folds > 1 or optimizer.component is torch.optim.LBFGS:
+        diagnostics.error(plan.trainer.node["distributed"], "cannot go with the data set's `folds`, or with LBFGS")
+    if not ranks.scale_batch_size:
+        each, odd = divmod(train.settings.batch_size, ranks.size)
+        if odd:
+            diagnostics.error(train.node["batch_size"], f"cannot be divided among {ranks.size} ranks")
+        train = replace(train, settings=replace(train.settings, batch_size=max(each, 1)))
+    if ranks.lr_factor != 1:
+        rate = optimizer.arguments.get("lr", signature_of(optimizer.component).options["lr"].default)
+        optimizer = replace(optimizer, arguments=optimizer.arguments | {"lr": rate * ranks.lr_factor})
+    if ranks.scale_epochs:
+        settings = replace(settings, epochs=settings.epochs * ranks.size)
+    data = replace(plan.data, splits=plan.data.splits | {"train": train})
+    return replace(plan, data=data, optimizer=optimizer, settings=settings)
+
+
+def _with_inherited_preprocessing(plan: NetworkPlan, diagnostics: Diagnostics) -> DataPlan:
+    """Return the plan's data with the preprocessing of the weights that the trial starts from.
+
+    Weights only make sense for inputs that are scaled and coded as their training data was, and for the same order of
+    classes. So a trial that takes trained weights takes their preprocessing too, instead of fitting its own.
+    """
+    candidate = plan.trial_config.candidate
+    loads_weights = plan.settings.load_weights_file or isinstance(plan.network, Compressed)  # cut from its parent's
+    teacher = plan.distillation.teacher if plan.distillation else None
+    fitted = earlier = inherited_preprocessing(candidate, plan.model, loads_weights, teacher)
+    if not fitted and loads_weights:
+        earlier = candidate.preprocessing  # a new head has classes of its own, but keeps the scaling
+    data = with_expected_images(plan.data, lambda: ExpectedImages.stored(earlier))
+    only_scores = plan.trial_config.role is Role.EVALUATE and (not data.names_transforms or only_restates(data, fitted))
+    return data.for_model(fitted, diagnostics, keep_transforms=only_scores)
 
 
 def inherited_preprocessing(
     candidate: Candidate, model: ModelSettings, loads_weights: bool, teacher: str | None
-) -> Mapping[str, Any]:
+) -> Mapping[str, object]:
     """Return the preprocessing that this trial must apply, or an empty mapping if it is to fit its own.
 
     `model.head` and `model.pretrained` say that the weights are being moved to another problem, which has classes and
@@ -69,7 +207,7 @@ def inherited_preprocessing(
     return {}
 
 
-def _stored_with(weights: Path, desc_file: str | None) -> Mapping[str, Any]:
+def _stored_with(weights: Path, desc_file: str | None) -> Mapping[str, object]:
     """Look in the description beside a file of weights, and then in the one that the step names."""
     beside = _EXPORT_CARD if weights.stem == "model" else f"desc_{weights.stem.removeprefix('model_')}.json"
     for path in (weights.parent / beside, *([Path(desc_file)] if desc_file else [])):
@@ -78,7 +216,8 @@ def _stored_with(weights: Path, desc_file: str | None) -> Mapping[str, Any]:
     return {}
 
 
-def plan_callbacks(trainer: Node, role: Role, diagnostics: Diagnostics) -> tuple[type[Callback], ...]:
+def _plan_callbacks(trainer: Node, role: Role, diagnostics: Diagnostics) -> tuple[type[Callback], ...]:
+    """Return the callbacks that the file names, and those that other keys or callbacks ask for."""
     node = trainer["callbacks"]
     found = _named(node, diagnostics)
     if choosers := [callback for callback in found if callback.enable_callbacks]:
@@ -96,7 +235,7 @@ def plan_callbacks(trainer: Node, role: Role, diagnostics: Diagnostics) -> tuple
     return tuple(found)
 
 
-def declared_keys(owner: Any) -> list[str]:
+def _declared_keys(owner: type[TrainerBase | Callback]) -> list[str]:
     """Return the keys of the trainer section that a trainer class or a callback says it reads."""
     return [*owner.trainer_keys, *private_config(declared_config(owner))]
 
@@ -106,133 +245,9 @@ def _named(node: Node, diagnostics: Diagnostics) -> list[type[Callback]]:
     for item in (item for item in node.items if item.as_text not in _PARTS_OF_THE_LOOP):
         callback = find_component(ClassType.CALLBACK, item, diagnostics)
         for key, child in item.without("type").entries.items():
-            diagnostics.error(
-                child, f"a callback takes no arguments; put '{key}' in the trainer section for it to read"
-            )
+            diagnostics.error(child, f"a callback takes no arguments; put '{key}' in the trainer section instead")
         if inspect.isclass(callback) and issubclass(callback, Callback):
             found.append(callback)
         elif callback is not None:
             diagnostics.error(item, "a callback must extend vega.Callback")
     return found
-
-
-def plan_network_trial(
-    component: Any, trial_config: TrialConfig, diagnostics: Diagnostics, engine_keys: Sequence[str] = ()
-) -> NetworkPlan | None:
-    """Another engine, which goes on to translate the plan, names the keys that it reads itself."""
-    errors, section = diagnostics.error_count, trial_config.section
-    trainer = section["trainer"]
-    if "amp" in trainer:  # its name before Vega 1.7
-        trainer = trainer.without("amp").with_entries({"use_amp": trainer.entries.get("use_amp", trainer["amp"])})
-    data = plan_data(section["dataset"], diagnostics)
-    if data:
-        suited = Node.of(data.trainer_defaults(), trainer.origin).entries
-        trainer = trainer.with_entries({key: value for key, value in suited.items() if not trainer[key].given})
-    callbacks = plan_callbacks(trainer, trial_config.role, diagnostics)
-    own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]
-    declared = [*own, *engine_keys, *(key for owner in (component, *callbacks) for key in declared_keys(owner))]
-    for key in (_LOSS_PARAMS.keys() & trainer.entries.keys()) - set(declared):
-        diagnostics.error(
-            trainer[key], f"is an option of the loss: write loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}"
-        )
-    for key in (_MINDSPORES_KEYS.keys() & trainer.entries.keys()) - set(declared):
-        (diagnostics.error if _MINDSPORES_KEYS[key] else diagnostics.warn)(
-            trainer[key], "is for the mindspore back end only"
-        )
-    for key in _MODELS_KEYS:
-        if key not in declared and trainer[key].plain():
-            diagnostics.error(trainer[key], "is not read here; move it to the step's `model` section")
-    misplaced = (*_LOSS_PARAMS, *_MINDSPORES_KEYS, *_MODELS_KEYS)
-    read_elsewhere = ["type", *declared, *(key for key in misplaced if key in trainer)]
-    settings = TrainerSettings(**bind(TrainerSettings, trainer, diagnostics, elsewhere=read_elsewhere))
-    own_section = Node({key: trainer[key] for key in own if key in trainer}, trainer.origin)
-    arguments = bind(component, own_section, diagnostics, supplied=_VEGAS_ARGUMENTS)
-    if settings.task != "Classification":
-        diagnostics.error(trainer["task"], f"Vega's {settings.task} task is not in this version; see {PLUGIN_GUIDE}")
-    if settings.refit and trial_config.role is Role.SEARCH:
-        diagnostics.error(trainer["refit"], "a search needs its validation data; only a fully-train step can refit")
-
-    if settings.refit and data and data.splits["train"].settings.folds > 1:
-        diagnostics.error(
-            trainer["refit"], "leaves nothing to validate on, so it cannot go with the data set's `folds`"
-        )
-    network = None
-    if trial_config.desc is not None and trial_config.desc.given:
-        network = plan_network(trial_config.desc, diagnostics)
-    elif trial_config.desc is not None and all(map(is_built_in, (component, *callbacks))):
-        diagnostics.error(section["model"], "no network is given; write model: {model_desc: {type: ...}}")
-    if not section["dataset"].given:
-        diagnostics.error(section["dataset"], "is required, as in dataset: {type: Digits}")
-    distribution = read_distribution(trainer, diagnostics)
-    if distribution and distribution.shards > 1 and section["evaluator"]["device_evaluator"].given:
-        diagnostics.error(section["evaluator"]["device_evaluator"], "cannot go with a mesh; add a BenchmarkPipeStep")
-    if not engine_keys:
-        _refuse_mindspores(network, distribution, trainer, diagnostics)
-    evaluator, device_evaluator = plan_evaluators(section["evaluator"], diagnostics)
-    parts: dict[str, Any] = {
-        "model": build(ModelSettings, section["model"], diagnostics),
-        "data": data,
-        "device_evaluator": device_evaluator,
-        "distillation": plan_distillation(settings.distill, diagnostics),
-        "optimizer": plan_optimizer(settings.optimizer, diagnostics),
-        "schedule": plan_schedule(settings.lr_scheduler, diagnostics),
-        "loss": plan_loss(settings.loss, diagnostics),
-        "metric_parts": plan_metrics(settings.metric.items or (settings.metric,), diagnostics),
-        "evaluator_metrics": plan_metrics(evaluator.metric.items if evaluator else (), diagnostics),
-    }
-    if diagnostics.error_count > errors:
-        return None
-    loads_weights = settings.load_weights_file or isinstance(network, Compressed)  # a search cuts its parent's to size
-    teacher = parts["distillation"] and parts["distillation"].teacher
-    with diagnostics.blaming(section["model"]):
-        fitted = inherited_preprocessing(trial_config.candidate, parts["model"], loads_weights, teacher)
-        earlier = fitted or (
-            trial_config.candidate.preprocessing if loads_weights else {}
-        )  # a new head keeps the scaling
-        data = with_expected_images(parts["data"], lambda: ExpectedImages.stored(earlier))
-        only_scores = trial_config.role is Role.EVALUATE and (not data.names_transforms or only_restates(data, fitted))
-        parts["data"] = data.for_model(fitted, diagnostics, keep_transforms=only_scores)
-    if distribution:
-        settings = replace(settings, epochs=settings.epochs * distribution.size ** int(distribution.scale_epochs))
-        parts |= _spread(distribution, parts["data"], parts["optimizer"], trainer["distributed"], diagnostics)
-    plan = NetworkPlan(
-        distribution=distribution,
-        trial_config=trial_config,
-        trainer=BoundComponent(trainer, component, arguments),
-        settings=settings,
-        network=network,
-        callbacks=callbacks,
-        evaluator=evaluator,
-        **parts,
-    )
-    known = [*plan.new_metrics().directions(), "loss"]
-    if (name := settings.perfs_cmp_key) and name not in known and not plan.runs_users_code:
-        diagnostics.error(trainer["perfs_cmp_key"], f"'{name}' is not a validation metric{suggestion(name, known)}")
-    return plan
-
-
-def _refuse_mindspores(
-    network: NetworkSpec | None, how: Distribution | None, trainer: Node, diagnostics: Diagnostics
-) -> None:
-    for cell in users_cells(network) if network else ():
-        diagnostics.error(cell.node["type"], "is a MindSpore Cell, which needs `backend: mindspore`")
-    if how and how.engine != "torch":
-        diagnostics.error(trainer["distributed"], f"the launcher '{how.launcher}' needs `backend: mindspore`")
-
-
-def _spread(
-    how: Distribution, data: DataPlan, optimizer: BoundComponent, node: Node, diagnostics: Diagnostics
-) -> dict[str, Any]:
-    """Return the data and the optimiser as each rank has them."""
-    train = data.splits["train"]
-    if train.settings.folds > 1 or optimizer.component is torch.optim.LBFGS:
-        diagnostics.error(node, "cannot go with the data set's `folds`, or with LBFGS")
-    if not how.scale_batch_size:
-        each, odd = divmod(train.settings.batch_size, how.size)
-        if odd:
-            diagnostics.error(train.node["batch_size"], f"cannot be divided among {how.size} ranks")
-        train = replace(train, settings=replace(train.settings, batch_size=max(each, 1)))
-    if how.lr_factor != 1:
-        rate = optimizer.arguments.get("lr", signature_of(optimizer.component).options["lr"].default)
-        optimizer = replace(optimizer, arguments=optimizer.arguments | {"lr": rate * how.lr_factor})
-    return {"data": replace(data, splits=data.splits | {"train": train}), "optimizer": optimizer}

@@ -1,12 +1,12 @@
-"""Trying a plan on its real data before step one, without training.
+"""What can be learnt about a trial without training: whether it fits its real data, its workload, and its costs."""
 
-What a torch trial has to do, by arithmetic.
-"""
-
+import itertools
 import json
+import math
 from collections.abc import Mapping
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -16,30 +16,36 @@ from vega.config.node import Node
 from vega.datasets.loaders import epoch_items, make_loader
 from vega.datasets.sources import hold_the_same
 from vega.datasets.splits import Data, Split
+from vega.errors import InputError
 from vega.networks.assembly import call, evaluating, item_shape, main_tensor
 from vega.networks.layers import DataShape
 from vega.networks.measure import Measure, show
+from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
 from vega.networks.spec import NetworkSpec, describe_layers, is_described
 from vega.networks.weights import mismatch
 from vega.problems.choice import trained_problem
+from vega.registry import ClassFactory, ClassType
+from vega.report.records import Metrics
 from vega.seeding import PrivateRandomness
 from vega.storage.files import file_digest
-from vega.trainer.batches import batch_length, compute_loss, split_batch
+from vega.trainer.batches import batch_length, compute_loss, first_items, split_batch
 from vega.trainer.cache import Cache, DataFacts
 from vega.trainer.distillation import Distillation
+from vega.trainer.evaluator import described_size
 from vega.trainer.job import Role
+from vega.trainer.latency import DEVICE_LATENCY, LATENCY
 from vega.trainer.parts import BoundComponent
 from vega.trainer.plan import DryRun
+from vega.trainer.spec import TrainingSpec
 from vega.trainer.timing import Workload
 from vega.users_code import is_built_in
 
-if TYPE_CHECKING:
-    from vega.trainer.network_plan import NetworkPlan
-
-_MODULES_BUILT = 8  # for each step; built-in networks are checked by arithmetic, every one
+_MODULES_BUILT = 8  # the most for one step; every built-in network is also checked without being built
+_SCORED_BATCHES, _SCORED_ITEMS = 2, 32
 
 
 def shape_of(data: Data) -> DataShape:
+    """Return the shape of the data's inputs, and how many outputs a network needs for it."""
     inputs, targets = split_batch(make_loader(data.train, training=False).sample())
     outputs = data.num_classes
     if problem := data.plan.problem:
@@ -48,15 +54,14 @@ def shape_of(data: Data) -> DataShape:
     return DataShape(input_shape=item_shape(inputs), num_classes=outputs, categories=categories)
 
 
-def data_facts(plan: "NetworkPlan", cache: Cache, data: Data | None = None) -> DataFacts:
-    splits = plan.data.splits
-    deciding = [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
-    deciding.append(plan.data.fitted)
-    desc = plan.trial_config.desc or Node()
-    deciding += [plan.model.pretrained, desc["pretrained"].given and desc.plain()]  # weights bring their size
-    key = json.dumps(
-        [plan.data.source, deciding, plan.settings.refit, plan.trial_config.role], sort_keys=True, default=str
-    )
+def _data_facts(plan: TrainingSpec, cache: Cache, data: Data | None = None) -> DataFacts:
+    """Return the data's shape and size. The data is read only once for all trials that agree in what decides them."""
+    splits, desc = plan.data.splits, plan.trial_config.desc or Node()
+    deciding = [plan.data.source, plan.data.fitted, plan.settings.refit, plan.trial_config.role]
+    deciding += [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
+    # Pretrained weights bring the size of their images.
+    deciding += [plan.model.pretrained, desc.plain() if desc["pretrained"].given else None]
+    key = json.dumps(deciding, sort_keys=True, default=str)
     known = cache.data_facts
     if key not in known:
         with PrivateRandomness(0).active():
@@ -66,11 +71,12 @@ def data_facts(plan: "NetworkPlan", cache: Cache, data: Data | None = None) -> D
     return known[key]
 
 
-def workload_of(plan: "NetworkPlan", cache: Cache) -> Workload:
-    facts, settings, size = data_facts(plan, cache), plan.settings, Measure(())
+def workload_of(plan: TrainingSpec, cache: Cache) -> Workload:
+    """Count a trial's batches, items and arithmetic, for a forecast."""
+    facts, settings = _data_facts(plan, cache), plan.settings
+    size = Measure(())
     if plan.network is not None and is_described(plan.network):
         size = describe_layers(plan.network, facts.shape)[1]
-
     ranks = plan.distribution.size if plan.distribution else 1
 
     def batches_and_items(split: str, most: int | None) -> tuple[int, int]:
@@ -78,25 +84,27 @@ def workload_of(plan: "NetworkPlan", cache: Cache) -> Workload:
         if split == "train":
             items = epoch_items(facts.samples[split], loading, True, ranks) // ranks
         else:
-            items = -(-min(facts.samples.get(split, 0), (most or 10**12) * loading.batch_size) // ranks)
-        items = min(items, (most or items) * loading.batch_size)
-        return -(-items // loading.batch_size), items
+            items = facts.samples.get(split, 0)
+            if most:
+                items = min(items, most * loading.batch_size)
+            items = math.ceil(items / ranks)
+        if most:
+            items = min(items, most * loading.batch_size)
+        return math.ceil(items / loading.batch_size), items
 
-    train, valid = (
-        batches_and_items("train", settings.max_train_steps),
-        batches_and_items("val", settings.max_valid_steps),
-    )
+    train_batches, train_items = batches_and_items("train", settings.max_train_steps)
+    valid_batches, valid_items = batches_and_items("val", settings.max_valid_steps)
     scored_again = not plan.trains or (plan.trial_config.role is Role.SEARCH and bool(plan.evaluator_metrics))
     return Workload(
         epochs=settings.epochs if plan.trains else 0,
         folds=plan.folds,
         ranks=ranks,
-        train_batches=train[0],
-        train_items=train[1],
-        valid_batches=valid[0],
-        valid_items=valid[1],
+        train_batches=train_batches,
+        train_items=train_items,
+        valid_batches=valid_batches,
+        valid_items=valid_items,
         valid_interval=settings.valid_interval if settings.validates else 0,
-        ending_items=facts.samples.get("test", 0) // ranks + valid[1] * scored_again,
+        ending_items=facts.samples.get("test", 0) // ranks + (valid_items if scored_again else 0),
         layers=size.layers,
         parameters=size.parameters,
         macs=size.macs,
@@ -104,14 +112,15 @@ def workload_of(plan: "NetworkPlan", cache: Cache) -> Workload:
     )
 
 
-def try_on_data(plan: "NetworkPlan", diagnostics: Diagnostics, cache: Cache) -> DryRun:
+def try_on_data(plan: TrainingSpec, diagnostics: Diagnostics, cache: Cache) -> DryRun:
+    """Read the data, and try the schedule, the teacher, the network, the loss and the metrics on one batch."""
     # Callbacks and subclasses may bring their own model, batches or steps, so the standard ones prove nothing.
     standard = all(map(is_built_in, (plan.trainer.component, *plan.callbacks)))
     with PrivateRandomness(0).active(), diagnostics.blaming(plan.data.node):
         data = plan.open_data(cache)
         splits = plan.splits_of(data)
         batches = {name: _sample(split) for name, split in splits.items()}
-        target, facts = split_batch(batches["train"])[1], data_facts(plan, cache, data)
+        target, facts = split_batch(batches["train"])[1], _data_facts(plan, cache, data)
         shape = facts.shape
         _compare_splits(data, splits, batches, diagnostics)
         for objection in splits["train"].parts[0].source.objections:
@@ -124,12 +133,12 @@ def try_on_data(plan: "NetworkPlan", diagnostics: Diagnostics, cache: Cache) -> 
             preprocessing=data.preprocessing,
         )
         if plan.model.pretrained and not plan.trial_config.candidate.weights and (weights := plan.initial_weights):
-            dry_run.digests[f"pretrained weights {Path(plan.model.pretrained).name}"] = _digest_once(weights, cache)
+            digest = cache.get(("digest", weights), lambda: file_digest(weights)[:16])
+            dry_run.digests[f"pretrained weights {Path(plan.model.pretrained).name}"] = digest
         ranks = plan.distribution.size if plan.distribution else 1
         if len(splits["train"]) < ranks:
-            diagnostics.error(
-                plan.settings.distributed, f"has {ranks} ranks, but only {len(splits['train'])} items to train on"
-            )
+            reason = f"has {ranks} ranks, but only {len(splits['train'])} items to train on"
+            diagnostics.error(plan.settings.distributed, reason)
         with diagnostics.blaming(plan.settings.lr_scheduler):
             _try_schedule(plan, len(make_loader(splits["train"], training=True, share=(0, ranks))))
         if plan.distillation and Path(plan.distillation.teacher).is_file():  # else an earlier step is to write it
@@ -144,16 +153,12 @@ def try_on_data(plan: "NetworkPlan", diagnostics: Diagnostics, cache: Cache) -> 
     return DryRun()
 
 
-def _digest_once(path: Path, cache: Cache) -> str:
-    return cache.get(("digest", path), lambda: file_digest(path)[:16])
-
-
-def _sample(split: Split) -> Any:
+def _sample(split: Split) -> object:
     with blame(split.plan.node):
         return make_loader(split, training=False).sample()
 
 
-def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any], diagnostics: Diagnostics) -> None:
+def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, object], diagnostics: Diagnostics) -> None:
     shapes = {name: item_shape(split_batch(batch)[0]) for name, batch in batches.items()}
     for split in splits.values():
         if split.twins:
@@ -161,7 +166,8 @@ def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any
     for name, shape in shapes.items():
         if shape and shapes["train"] and shape != shapes["train"]:
             message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
-            (diagnostics.warn if shape[0] == shapes["train"][0] else diagnostics.error)(splits[name].plan.node, message)
+            report = diagnostics.warn if shape[0] == shapes["train"][0] else diagnostics.error  # channels must agree
+            report(splits[name].plan.node, message)
     train, test = (splits[name].parts[0].source if name in splits else None for name in ("train", "test"))
     if train is not None and test is not None and test is not train and hold_the_same(train, test):
         diagnostics.error(
@@ -169,7 +175,7 @@ def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, Any
         )
 
 
-def _check_augmenting(plan: "NetworkPlan", shape: DataShape, batch: Any, diagnostics: Diagnostics) -> None:
+def _check_augmenting(plan: TrainingSpec, shape: DataShape, batch: object, diagnostics: Diagnostics) -> None:
     inputs, trainer = split_batch(batch)[0], plan.trial_config.section["trainer"]
     if plan.settings.mixup and (shape.categories or not (torch.is_tensor(inputs) and inputs.is_floating_point())):
         diagnostics.error(
@@ -179,40 +185,38 @@ def _check_augmenting(plan: "NetworkPlan", shape: DataShape, batch: Any, diagnos
         diagnostics.error(trainer["augment"], "needs images, and this data has none")
 
 
-class _Rates(torch.optim.Optimizer):
-    """All of an optimiser that torch's schedulers look at. Building a real one costs a second of imports."""
+class _OptimizerStandIn(torch.optim.Optimizer):
+    """Stands in for an optimiser before torch's schedulers, since building a real one costs a second of imports."""
 
     def __init__(self, part: BoundComponent) -> None:
         self.defaults = {name: option.default for name, option in signature_of(part.component).options.items()}
         self.param_groups = [{**self.defaults, **part.arguments, "lr": 0.1}]
 
-    def step(self, closure: Any = None) -> None: ...  # type: ignore[override]
+    def step(self, closure: object = None) -> None: ...  # type: ignore[override]
 
 
-def _try_schedule(plan: "NetworkPlan", batches: int) -> None:
+def _try_schedule(plan: TrainingSpec, batches: int) -> None:
     """Let the scheduler check its values, and check a fixed length, which would otherwise fail near the end."""
     part, settings = plan.schedule.part, plan.settings
-    if (
-        part is None
-        or not plan.trains
-        or not all(p.component.__module__.startswith("torch.") for p in (part, plan.optimizer))
-    ):
+    if part is None or not plan.trains:
+        return
+    if not all(own.component.__module__.startswith("torch.") for own in (part, plan.optimizer)):
         return
     steps = -(-min(batches, settings.max_train_steps or batches) // settings.grad_accumulation)
-    scheduler = plan.schedule.build_scheduler(_Rates(plan.optimizer), settings.epochs, steps)
+    scheduler = plan.schedule.build_scheduler(_OptimizerStandIn(plan.optimizer), settings.epochs, steps)
     needed = plan.schedule.length(settings.epochs, steps)
     if (given := getattr(scheduler, "total_steps", needed)) < needed:
         raise ValueError(f"the schedule has {given} steps, but training takes {needed}; leave its length out")
 
 
-def _try_teacher(distillation: Distillation, shape: DataShape, batch: Any, cache: Cache) -> None:
+def _try_teacher(distillation: Distillation, shape: DataShape, batch: object, cache: Cache) -> None:
     def try_it() -> None:
         call(distillation.load_teacher(shape), split_batch(batch)[0])
 
     cache.get(("tried teacher", distillation.teacher, str(shape)), try_it)
 
 
-def _try_network(plan: "NetworkPlan", network: NetworkSpec, shape: DataShape, batch: Any, cache: Cache) -> Any:
+def _try_network(plan: TrainingSpec, network: NetworkSpec, shape: DataShape, batch: object, cache: Cache) -> object:
     """Return an output for the batch, or None if enough of the user's modules have been built."""
     inputs, earlier = split_batch(batch)[0], plan.trial_config.candidate.trained_on
     # A file that is missing now was reported already, or an earlier step is still to write it.
@@ -223,16 +227,16 @@ def _try_network(plan: "NetworkPlan", network: NetworkSpec, shape: DataShape, ba
         output = torch.zeros(batch_length(batch), *describe_layers(network, shape)[1].shape)
         if not (weights or reshaped or plan.model.freeze):
             return output
-    budget = cache.get(("modules built", str(plan.trial_config.section.origin)), lambda: iter(range(_MODULES_BUILT)))
-    if next(budget, None) is None:
+    remaining = cache.get(("modules built", str(plan.trial_config.section.origin)), lambda: iter(range(_MODULES_BUILT)))
+    if next(remaining, None) is None:
         return output
-    module = plan.trial_module(network, shape, inputs)
+    module = plan.cpu_module(network, shape, inputs)
     with evaluating(module):
         output = call(module, inputs)
     with blame(plan.trial_config.section["model"]):
         plan.prepare(module, weights)
     if reshaped and earlier and not weights:
-        before = plan.trial_module(network, DataShape.from_json(earlier))
+        before = plan.cpu_module(network, DataShape.from_json(earlier))
         if reason := mismatch(module.state_dict(), before.state_dict(), plan.model.head_prefixes):
             advice = "set pipe_step.load_weights: false, or name the layers to leave out in model.head"
             raise refusal(
@@ -241,7 +245,7 @@ def _try_network(plan: "NetworkPlan", network: NetworkSpec, shape: DataShape, ba
     return output
 
 
-def _try_scoring(plan: "NetworkPlan", data: Data, output: Any, target: Any) -> None:
+def _try_scoring(plan: TrainingSpec, data: Data, output: object, target: object) -> None:
     is_ours = plan.loss.component.__module__.startswith(("torch.", "vega."))  # a user's loss may read any output
     if is_ours and isinstance(output, Mapping) and not plan.reads_dict_outputs:
         raise TypeError("the network returns a dict; on this back end, return a tensor or a tuple that begins with one")
@@ -251,9 +255,59 @@ def _try_scoring(plan: "NetworkPlan", data: Data, output: Any, target: Any) -> N
     if isinstance(scores, torch.Tensor) and size and (problem or has_one_value):
         trained_problem(problem, None, size).check_outputs(scores.shape[1:], size)
     with blame(plan.loss.node):
-        compute_loss(plan.trial_loss(data), output, target)
+        compute_loss(plan.cpu_loss(data), output, target)
     for part in plan.metric_parts + plan.evaluator_metrics:
         with blame(part.node):
             metric = part.build()
             metric.reset()
             metric(output, target)
+
+
+def measure_untrained(plan: TrainingSpec, names: set[str], cache: Cache) -> Metrics:
+    """Return at least these of a network's size, latency and training-free scores."""
+    if (network := plan.network) is None:
+        raise InputError("the step describes no network")
+    with PrivateRandomness(0).active():
+        batches = cache.get((_SampleBatches, str(plan.data.node.plain())), lambda: _SampleBatches(plan, cache))
+        if is_described(network) and not names & {LATENCY, DEVICE_LATENCY}:
+            found = described_size(network, batches.shape, names)
+        else:
+            found = plan.measure_built(network, batches.shape, batches.timed, names, cache)
+    return found | {name: _score(name, plan, network, batches) for name in sorted(score_names(names))}
+
+
+def score_names(names: set[str]) -> set[str]:
+    """Return those of the metrics that are training-free scores."""
+    return names & set(ClassFactory.names(ClassType.SCORE))
+
+
+class _SampleBatches:
+    """The batches on which all of a step's candidates are measured."""
+
+    def __init__(self, plan: TrainingSpec, cache: Cache) -> None:
+        self._plan, self._data = plan, plan.open_data(cache)
+        self.shape = shape_of(self._data)
+
+    @cached_property
+    def timed(self) -> object:
+        return self._plan.timed_batch(make_loader(self._data.val, training=False))
+
+    @cached_property
+    def scored(self) -> list[tuple[Any, Any]]:
+        loader = make_loader(self._data.train, training=True, seed=0)
+        return [split_batch(first_items(batch, _SCORED_ITEMS)) for batch in itertools.islice(loader, _SCORED_BATCHES)]
+
+    @cached_property
+    def loss(self) -> object:
+        return partial(compute_loss, self._plan.cpu_loss(self._data))
+
+
+def _score(name: str, plan: TrainingSpec, network: NetworkSpec, batches: _SampleBatches) -> float:
+    with PrivateRandomness(0).active():  # a block of its own, so that reading them does not change the first weights
+        scored = batches.scored
+    with PrivateRandomness(0).active(), torch.enable_grad():
+        model = guard_narrow_shortcuts(plan.cpu_module(network, batches.shape, scored[0][0]))
+        value = float(ClassFactory.get_cls(ClassType.SCORE, name)(model, scored, batches.loss))
+    if not math.isfinite(value):
+        raise InputError(f"its {name} is {value}")
+    return value

@@ -1,340 +1,414 @@
-"""The loop over epochs: callbacks, the best epoch, checkpoints and reports. An engine does the arithmetic."""
+"""The loop over epochs: `fit`, the `TrainState` that it advances, and the checkpoint that stores that state.
 
-import importlib
+The loop does no arithmetic, and imports torch only to read or write a checkpoint.
+"""
+
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from vega.config.attributes import Config, declared_config, private_config
-from vega.config.diagnostics import Diagnostics, suggestion
-from vega.errors import TrialFailed
-from vega.registry.scope import current_scope, running_scope
-from vega.report.ranking import is_finite, known_direction, rank_key
-from vega.report.records import Metrics
-from vega.report.views import nested_hps
+import numpy as np
+
+from vega.config.diagnostics import suggestion
+from vega.errors import InputError, TrialFailed
+from vega.report.ranking import DeclaredDirections, is_finite, known_direction, rank_key
+from vega.report.records import Metrics, Objectives
 from vega.seeding import derive_seed, seed_globals
 from vega.storage.files import copy_file
-from vega.storage.layout import weights_name
-from vega.trainer.callbacks import Callback, CallbackList
+from vega.trainer.callbacks import CallbackList
+from vega.trainer.distribution import Collectives
 from vega.trainer.job import JobContext, Role
 from vega.trainer.metrics import MetricSet, as_metrics, require_finite
 from vega.trainer.pacing import Metered, Pacer
-from vega.trainer.plan import TrialPlan
-from vega.trainer.settings import TrainerSettings, shown_defaults
-from vega.trainer.trial_config import TrialConfig
+from vega.trainer.plan import TrainerBase  # noqa: F401
+from vega.trainer.settings import TrainerSettings
 
 CHECKPOINT_NAME = "checkpoint.pth"
-CHECKPOINT_FORMAT = 1
+_CHECKPOINT_FORMAT = 1
+_DEFAULT_BACKEND = "pytorch"  # its checkpoints have no key `backend`
+
+
+class Stateful(Protocol):
+    """A part that a checkpoint stores, such as a model or an optimiser."""
+
+    def state_dict(self) -> object:
+        """Return the part's state as tensors and plain data."""
+
+    def load_state_dict(self, state: Any, /) -> object:
+        """Restore what `state_dict` returned."""
+
+
+class LoopPlan(Protocol):
+    """What the loop reads from a checked trial."""
+
+    @property
+    def settings(self) -> TrainerSettings:
+        """The keys of the trainer section."""
+
+    @property
+    def trains(self) -> bool:
+        """False for a trial that only scores its model."""
+
+    def metrics(self) -> DeclaredDirections:
+        """Return the metrics that the trial is known to give, with their directions."""
+
+
+Plan_co = TypeVar("Plan_co", bound=LoopPlan, covariant=True)
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """What a trainer finds in the scope, so that a subclass's constructor need not pass anything on."""
+class Assignment(Generic[Plan_co]):
+    """One job of the loop. A trainer finds it in the scope, so a subclass's constructor need not pass it on."""
 
     context: JobContext
-    plan: Any
+    plan: Plan_co
     seed: int
     total_epochs: int
 
+    @cached_property
+    def schedule_epochs(self) -> int:
+        """The length of the learning-rate schedule. A budget that cuts the epochs runs through it faster."""
+        if self.context.job.most_epochs:
+            return max(self.total_epochs, self.plan.settings.epochs)
+        return self.total_epochs
 
-class TrainerBase(ABC):
-    trainer_keys: ClassVar[Sequence[str]] = ()  # further keys of the trainer section that it reads from `config`
-    settings_class = TrainerSettings
+    @cached_property
+    def pacer(self) -> Pacer:
+        """The pacer that fits the schedule into the epochs and the time that the job may use."""
+        return Pacer(self.context, self.total_epochs, self.schedule_epochs)
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        scope = running_scope()
-        if scope is None or scope.job is None:
-            return importlib.import_module("vega.compat.lone_trainer").LoneTrainer(cls, args, kwargs)
-        return super().__new__(cls)
 
-    def __init__(
-        self, model: Any = None, id: Any = None, hps: Any = None, model_desc: Any = None, **kwargs: Any
-    ) -> None:
-        assignment: Assignment = current_scope().job
-        self._context, self._plan = assignment.context, assignment.plan
-        self._settings: TrainerSettings = self._plan.settings
-        self._callback_classes: Sequence[type[Callback]] = self._plan.callbacks
-        self._history: dict[int, Metrics] = {}
-        self._best_weights: Any = None
-        job = self._context.job
-        self._given_settings = self._plan.trial_config.section["trainer"].plain() or {}
-        self.config = Config(shown_defaults(), private_config(declared_config(type(self))), self._given_settings)
-        self.worker_id, self.step_name, self.seed = job.trial, self._context.setup.name, assignment.seed
-        self.hps = Config(nested_hps(job.hps, job.desc))
-        self.model_desc = Config(job.desc)
-        self.model = model
-        self.epochs = assignment.total_epochs
-        self._stopwatch, self._ranks, self._timing_lock = (
-            self._context.stopwatch,
-            self._context.ranks,
-            self._context.timing_lock,
-        )
-        self.rank, self.world_size, self.is_chief = self._ranks.rank, self._ranks.size, self._ranks.rank == 0
-        self._schedule_epochs = max(self.epochs, self._settings.epochs) if job.most_epochs else self.epochs
-        self._pacer = Pacer(self._context, self.epochs, self._schedule_epochs)
-        self.optimizer: Any = None
-        self.lr_scheduler: Any = None
-        self.loss: Any = None
-        self.train_loader: Any = None
-        self.valid_loader: Any = None
-        self.valid_metrics: MetricSet = self._plan.new_metrics()
-        self.performance: Metrics | None = None
-        self.best_performance: Metrics | None = None
-        self.should_stop = False  # a callback sets it to end after this epoch
-        self.weights_file = str(self._context.folder / weights_name(job.trial))
-        self.callbacks = CallbackList(self._callback_classes, self)
+@dataclass
+class TrainState:
+    """How far a training has come. A checkpoint holds this, beside the weights and the optimiser."""
 
-    @classmethod
-    @abstractmethod
-    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
-        """Check a recipe for this trainer."""
-
-    def get_local_worker_path(self) -> str:
-        return str(self._context.folder)
-
-    def build(self) -> None:
-        """Create the model, loaders, loss, optimiser and scheduler. Whatever is already assigned is kept."""
-        self._build_missing()
-
-    def train_process(self) -> Any:
-        """Train, and return the model with the weights of its best epoch."""
-        self.callbacks.fire("init_trainer", {})
-        self._build_model()
-        self.build()
-        self._build_missing()
-        self.callbacks.fire("before_train", {})
-        if self._plan.trains:
-            self._start_schedule()
-            for epoch in range(self._restore(), self._last_epoch + 1):
-                if not self.should_stop:
-                    self._run_epoch(epoch)
-        self._stopwatch.switch("ending")
-        if self._best_weights is not None and not self._paused:
-            self._load_weights(self._best_weights)
-        if self._history:
-            self.performance = (not self._paused and self.best_performance) or self._history[max(self._history)]
-        self.callbacks.fire("after_train", {"summary_perfs": self._summary()})
-        return self.model
-
-    def _run_epoch(self, epoch: int) -> None:
-        self._stopwatch.switch("train", lap=True)
-        seed_globals(derive_seed(self.seed, "epoch", epoch, *[self.rank] * (not self.is_chief)))
-        if hasattr(self.train_loader, "set_epoch"):
-            self.train_loader.set_epoch(epoch)
-        sizes = {"train_num_batches": self._train_batches, "valid_num_batches": self._valid_batches}
-        self.callbacks.fire("before_epoch", epoch, sizes)
-        self._begin_epoch()
-        with self._metered("train_loader", self._train_batches, epoch):
-            metrics = as_metrics(self._train_epoch() or {})
-        metrics = self._merge_ranks(metrics)
-        if self._pacer.epochs != self.epochs and self._context.job.time_limit:
-            self.epochs = max(self._pacer.epochs, epoch + 1)
-        self.should_stop |= self._pacer.finished and bool(self._pacer.skipped)
-        summary: dict[str, Any] = {"loss_avg": metrics.get("train_loss"), "cur_train_perfs": dict(metrics)}
-        summary |= {"cur_valid_perfs": None, "best_changed": False}
-        settings, watched = self._settings, None
-        due = settings.validates and (epoch % settings.valid_interval == 0 or epoch == self._last_epoch)
-        if due and is_finite(metrics.get("train_loss", 0)):
-            summary |= self._validate(metrics)
-            metrics |= summary["cur_valid_perfs"]
-            watched = metrics
-        if not is_finite(metrics.get("train_loss", 0)):
-            self._context.report(epoch, metrics)
-            raise TrialFailed(
-                f"the training loss is {metrics['train_loss']} in epoch {epoch + 1}; is the learning rate too high?"
-            )
-        self._after_epoch(watched)
-        self.callbacks.fire("after_epoch", epoch, sizes | {"summary_perfs": self._summary(metrics) | summary})
-        self._history[epoch] = metrics
-        self.should_stop = any(self._ranks.gather(self.should_stop))
-        # The checkpoint first: on resume it can supply a missing report, but no report could supply it.
-        self._stopwatch.switch("checkpoint", lap=True)
-        self._save_checkpoint(epoch)
-        self._stopwatch.switch("train")
-        self._context.report(epoch, metrics, self.epochs)
-        self.should_stop |= self._stopwatch.has_seen_enough
-
-    def _summary(self, *latest: Metrics) -> dict[str, Any]:
-        """Vega's `summary_perfs`."""
-        epochs = [*self._history.values(), *latest]
-        last = epochs[-1] if epochs else {}
-        return {
-            "loss_avg": last.get("train_loss"),
-            "cur_train_perfs": last,
-            "best_train_perfs": min(epochs, key=lambda metrics: metrics.get("train_loss", 0), default={}),
-            "cur_valid_perfs": last,
-            "best_valid_perfs": self.best_performance,
-            "best_changed": False,
-        }
-
-    @contextmanager
-    def _metered(self, name: str, count: int, epoch: int | None = None) -> Iterator[None]:
-        """Shorten a pass through its loader, so that a subclass's own loop is shortened too."""
-        loader = getattr(self, name)
-        if loader is not None and epoch is not None and self._pacer.active and not self._context.job.probe:
-            metered = Metered(loader, lambda batches: self._pacer.pace(batches, count, epoch, self._catch_up))
-        else:
-            metered = self._sampled(loader, count)
-        setattr(self, name, metered)
-        try:
-            yield
-        finally:
-            if getattr(self, name) is metered:
-                setattr(self, name, loader)
-
-    def _begin_epoch(self) -> None:  # noqa: B027
-        """The callbacks have made their changes."""
-
-    def _merge_ranks(self, metrics: Metrics) -> Metrics:
-        """Return the mean of what the ranks have made of their parts of an epoch."""
-        if len(each := self._ranks.gather(metrics)) == 1:
-            return metrics
-        numeric = (name for name in each[0] if all(isinstance(own.get(name), float) for own in each))
-        return each[0] | {name: sum(own[name] for own in each) / len(each) for name in numeric}
-
-    def _sampled(self, loader: Any, count: int) -> Any:
-        if loader is None or not (self._context.job.probe or self._context.setup.role is Role.SWEEP):
-            return loader
-        return Metered(loader, lambda batches: self._stopwatch.sample(batches, count, self._synchronize))
-
-    def _validate(self, training: Metrics) -> dict[str, Any]:
-        self.callbacks.fire("before_valid", {})
-        self.performance = None
-        self.valid_metrics.reset()
-        self._stopwatch.switch("valid", lap=True)
-        with self._metered("valid_loader", self._valid_batches):
-            scores = self._ranks.agree(
-                as_metrics(self._valid_epoch() or self.performance or self.valid_metrics.results)
-            )
-        self._stopwatch.switch("train")
-        self.performance = scores
-        criterion = self._criterion(scores)
-        improved = rank_key(scores, criterion) < rank_key(self.best_performance or {}, criterion)
-        if improved:
-            self.best_performance, self._best_weights = training | scores, self._copy_weights()
-        logs = {"cur_valid_perfs": scores, "best_valid_perfs": self.best_performance, "best_changed": improved}
-        self.callbacks.fire("after_valid", logs)
-        if improved:  # with anything that a callback has added
-            self.best_performance = training | as_metrics(scores)
-        return logs | {"cur_valid_perfs": as_metrics(scores)}
-
-    def _criterion(self, scores: Metrics) -> dict[str, Any]:
-        """Return what makes an epoch the best: the chosen metric and, among equals, the validation loss."""
-        preferred = [name for name in self._context.setup.objectives if name in scores]
-        key = self._settings.perfs_cmp_key or next(iter([*preferred, *scores]), "")
-        if key not in scores:
-            raise TrialFailed(f"perfs_cmp_key '{key}' is not a validation metric{suggestion(key, scores)}")
-        require_finite(scores, [key])
-        directions: Mapping[str, Any] = {"loss": "min"} | self._plan.metrics() | self._context.setup.objectives
-        way = self._settings.perfs_cmp_mode or directions.get(key) or self.valid_metrics.directions(True).get(key)
-        if (way := way or known_direction(key)) is None:
-            raise TrialFailed(f"it is not known whether a lower or a higher '{key}' is better; set perfs_cmp_mode")
-        return {key: way} | ({"loss": "min"} if key != "loss" and is_finite(scores.get("loss")) else {})
-
-    def _save_checkpoint(self, epoch: int) -> None:
-        if not self._settings.save_checkpoint and not self._last_epoch == epoch < self.epochs - 1:
-            return
-        progress = {
-            "format": CHECKPOINT_FORMAT,
-            "epoch": epoch,
-            "hps": self._context.job.hps,
-            "history": self._history,
-            "best_performance": self.best_performance,
-            "best_weight": self._best_weights,
-            "should_stop": self.should_stop,
-            "skipped": self._pacer.skipped,
-            "callbacks": self.callbacks.state_dict(),
-        }
-        path = self._context.folder / CHECKPOINT_NAME
-        self._write_checkpoint(path, progress)
-        if not self.is_chief:
-            return
-        self._stopwatch.note_size("checkpoint_bytes", path.stat().st_size * self._settings.checkpoints_kept)
-        if (keep := self._settings.keep_checkpoint_max) > 1:
-            path.with_stem(f"checkpoint_{epoch - keep}").unlink(missing_ok=True)
-            copy_file(path, path.with_stem(f"checkpoint_{epoch}"))
-
-    def _restore(self) -> int:
-        """Take up this trial's own checkpoint, if it has one, and return the next epoch."""
-        path = self._context.folder / CHECKPOINT_NAME
-        if self._context.job.attempt == 1 or not path.exists():
-            return 0
-        progress = self._read_checkpoint(path)
-        self._history, self.should_stop = progress["history"], progress["should_stop"]
-        self.best_performance, self._best_weights = progress["best_performance"], progress["best_weight"]
-        self.callbacks.load_state_dict(progress["callbacks"])
-        self._pacer.skipped = progress["skipped"]
-        if progress["hps"] != self._context.job.hps:  # a clone takes its donor's state, but not its values
-            self._retune({})
-        for epoch in sorted(self._history.keys() - self._context.job.history.keys()):
-            self._context.report(epoch, self._history[epoch])
-        return int(progress["epoch"]) + 1
+    epochs: int  # of the whole trial; a time limit may lower it
+    pause_at: int | None = None  # this job ends when so many epochs are done
+    history: dict[int, Metrics] = field(default_factory=dict)
+    performance: Metrics | None = None  # the latest validation's, and after `fit` the trial's result
+    best_performance: Metrics | None = None
+    best_weights: object = None
+    should_stop: bool = False  # a callback sets it to end after this epoch
 
     @property
-    def _last_epoch(self) -> int:
-        """Of this job."""
-        return min(self._context.job.pause_at or self.epochs, self.epochs) - 1
+    def last_epoch(self) -> int:
+        """The index of the last epoch that this job runs."""
+        return min(self.pause_at or self.epochs, self.epochs) - 1
 
     @property
-    def _paused(self) -> bool:
-        return 0 < len(self._history) < self.epochs and self._last_epoch in self._history and not self.should_stop
+    def paused(self) -> bool:
+        """Whether this job has run its epochs, and left the rest to a later one."""
+        return 0 < len(self.history) < self.epochs and self.last_epoch in self.history and not self.should_stop
 
-    @property
-    def _train_batches(self) -> int:
-        return _capped(self.train_loader, self._settings.max_train_steps)
 
-    @property
-    def _valid_batches(self) -> int:
-        return _capped(self.valid_loader, self._settings.max_valid_steps)
+@dataclass
+class Loaders:
+    """The batches to train and validate on. Callbacks may assign any sized iterable as a loader."""
 
-    @abstractmethod
-    def _train_epoch(self) -> Metrics | None:
-        """Train for one epoch; may return metrics."""
+    max_train_steps: int | None = None
+    max_valid_steps: int | None = None
+    train: Any = None
+    valid: Any = None
 
-    @abstractmethod
-    def _valid_epoch(self) -> Metrics | None:
-        """Return the validation metrics, or assign them to `performance`, or feed `valid_metrics`."""
+    def batches(self, split: Literal["train", "valid"]) -> int:
+        """Return how many batches one pass takes from a loader."""
+        loader, limit = (self.train, self.max_train_steps) if split == "train" else (self.valid, self.max_valid_steps)
+        return 0 if loader is None else min(len(loader), limit or len(loader))
 
-    @abstractmethod
-    def _build_model(self) -> None: ...
 
-    @abstractmethod
-    def _build_missing(self) -> None: ...
+class Trainable(ABC):
+    """What `fit` trains: a `Learner` with one network on its engine, or several learners that take turns."""
 
-    @abstractmethod
-    def _start_schedule(self) -> None: ...
-
-    @abstractmethod
-    def _catch_up(self, epochs: float) -> None:
-        """Move the schedule on to this position."""
+    assignment: Assignment[LoopPlan]
+    valid_metrics: MetricSet
+    backend = _DEFAULT_BACKEND
 
     @abstractmethod
-    def _synchronize(self) -> None:
-        """Wait for the device."""
+    def training(self) -> AbstractContextManager[object]:
+        """Start the learning-rate schedule, and return the context in which the epochs run."""
 
     @abstractmethod
-    def _retune(self, params: Mapping[str, Any]) -> None:
-        """Go on as if the optimiser had been built with its configured values, and these over them."""
+    def after_resume(self, is_clone: bool) -> None:
+        """React to a loaded checkpoint. A clone's was written by a trial with other hyperparameters."""
+
+    def begin_epoch(self, epoch: int) -> None:  # noqa: B027
+        """Get ready for an epoch, once the callbacks have made their changes."""
 
     @abstractmethod
-    def _after_epoch(self, validation: Metrics | None) -> None: ...
+    def train_epoch(self) -> Metrics | None:
+        """Make one pass over the training loader, and return metrics such as `train_loss`."""
+
+    def share_buffers(self) -> None:  # noqa: B027
+        """Give every rank the same running statistics, so that all score and resume the model that is saved."""
 
     @abstractmethod
-    def _copy_weights(self) -> Any: ...
+    def valid_epoch(self) -> Metrics | None:
+        """Make one pass over the validation loader, and return its metrics."""
+
+    def end_epoch(self, metrics: Metrics | None) -> None:  # noqa: B027
+        """Step the schedule. `metrics` is None after an epoch without validation."""
 
     @abstractmethod
-    def _load_weights(self, weights: Any) -> None: ...
+    def catch_up(self, epochs: float) -> None:
+        """Skip the schedule ahead to this position."""
 
     @abstractmethod
-    def _write_checkpoint(self, path: Path, progress: dict[str, Any]) -> None: ...
+    def synchronize(self) -> None:
+        """Wait until the device has done its queued work."""
 
     @abstractmethod
-    def _read_checkpoint(self, path: Path) -> dict[str, Any]:
-        """Restore the engine's own state, and return the progress that was saved with it."""
+    def copy_weights(self) -> object:
+        """Return a copy of the weights, to be restored if this epoch stays the best."""
+
+    @abstractmethod
+    def load_weights(self, weights: Any) -> None:
+        """Restore what `copy_weights` returned."""
+
+    @abstractmethod
+    def stateful(self) -> dict[str, Stateful]:
+        """Return the parts that a checkpoint stores, by their keys and in the order of loading."""
 
 
-def _capped(loader: Any, limit: int | None) -> int:
-    return 0 if loader is None else min(len(loader), limit or len(loader))
+class Passes(NamedTuple):
+    """The two passes of an epoch. `valid` may also assign `state.performance`, or only feed `valid_metrics`."""
+
+    train: Callable[[], Metrics | None]
+    valid: Callable[[], Metrics | None]
+
+
+def fit(
+    state: TrainState, learner: Trainable, data: Loaders, callbacks: CallbackList, passes: Passes | None = None
+) -> None:
+    """Run the job's epochs, from the trial's checkpoint if it has one, and leave the best epoch's weights loaded.
+
+    `passes` replace the learner's own. That is how a subclass of `vega.Trainer` brings its own loop over batches.
+    """
+    context = learner.assignment.context
+    passes = passes or Passes(learner.train_epoch, learner.valid_epoch)
+    callbacks.fire("before_train", {})
+    if learner.assignment.plan.trains:
+        with learner.training():
+            for epoch in range(_resume(state, learner, callbacks), state.last_epoch + 1):
+                if state.should_stop:
+                    break
+                metrics = _run_epoch(epoch, state, learner, data, callbacks, passes)
+                state.history[epoch] = metrics
+                state.should_stop = any(context.ranks.gather(state.should_stop))
+                # The checkpoint first: on resume it can supply a missing report, but no report could supply it.
+                context.stopwatch.switch("checkpoint", lap=True)
+                save_checkpoint(epoch, state, learner, callbacks)
+                context.stopwatch.switch("train")
+                context.report(epoch, metrics, state.epochs)
+                state.should_stop |= context.stopwatch.has_seen_enough
+    context.stopwatch.switch("ending")
+    if state.best_weights is not None and not state.paused:
+        learner.load_weights(state.best_weights)
+    if state.history:
+        latest = state.history[max(state.history)]
+        state.performance = latest if state.paused else state.best_performance or latest
+    callbacks.fire("after_train", {"summary_perfs": _summary(state)})
+
+
+def _run_epoch(
+    epoch: int, state: TrainState, learner: Trainable, data: Loaders, callbacks: CallbackList, passes: Passes
+) -> Metrics:
+    """Train for one epoch, validate if that is due, and return the metrics of both."""
+    context, settings, pacer = learner.assignment.context, learner.assignment.plan.settings, learner.assignment.pacer
+    context.stopwatch.switch("train", lap=True)
+    address = (epoch, context.ranks.rank) if context.ranks.rank else (epoch,)  # rank 0 draws as a lone process does
+    seed_globals(derive_seed(learner.assignment.seed, "epoch", *address))
+    if hasattr(data.train, "set_epoch"):
+        data.train.set_epoch(epoch)
+    sizes = {"train_num_batches": data.batches("train"), "valid_num_batches": data.batches("valid")}
+    callbacks.fire("before_epoch", epoch, sizes)
+    learner.begin_epoch(epoch)
+    with _wrapped(data, "train", _paced(learner, data, epoch)):
+        metrics = as_metrics(passes.train() or {})
+    learner.share_buffers()
+    metrics = _mean_over_ranks(metrics, context.ranks)
+    if pacer.epochs != state.epochs and context.job.time_limit:
+        state.epochs = max(pacer.epochs, epoch + 1)
+    state.should_stop |= pacer.finished and bool(pacer.skipped)
+    if not is_finite(loss := metrics.get("train_loss", 0)):
+        context.report(epoch, metrics)
+        raise TrialFailed(f"the training loss is {loss} in epoch {epoch + 1}; is the learning rate too high?")
+    summary = {"loss_avg": metrics.get("train_loss"), "cur_train_perfs": dict(metrics), "cur_valid_perfs": None}
+    validates = settings.validates and (epoch % settings.valid_interval == 0 or epoch == state.last_epoch)
+    if validates:
+        summary |= _validate(metrics, state, learner, data, callbacks, passes)
+        metrics |= summary["cur_valid_perfs"]
+    learner.end_epoch(metrics if validates else None)
+    callbacks.fire("after_epoch", epoch, sizes | {"summary_perfs": _summary(state, metrics) | summary})
+    return metrics
+
+
+def _validate(
+    training: Metrics, state: TrainState, learner: Trainable, data: Loaders, callbacks: CallbackList, passes: Passes
+) -> dict[str, Any]:
+    """Validate, keep the weights if they are the best so far, and return the logs of `after_valid`."""
+    context = learner.assignment.context
+    callbacks.fire("before_valid", {})
+    state.performance = None
+    learner.valid_metrics.reset()
+    context.stopwatch.switch("valid", lap=True)
+    with _wrapped(data, "valid", timed(learner, data.valid, data.batches("valid"))):
+        scores = context.ranks.agree(as_metrics(passes.valid() or state.performance or learner.valid_metrics.results))
+    context.stopwatch.switch("train")
+    state.performance = scores
+    criterion = best_epoch_criterion(learner, scores)
+    improved = rank_key(scores, criterion) < rank_key(state.best_performance or {}, criterion)
+    if improved:
+        state.best_performance, state.best_weights = training | scores, learner.copy_weights()
+    logs = {"cur_valid_perfs": scores, "best_valid_perfs": state.best_performance, "best_changed": improved}
+    callbacks.fire("after_valid", logs)
+    if improved:  # again, with anything that a callback has added to the scores
+        state.best_performance = training | as_metrics(scores)
+    return logs | {"cur_valid_perfs": as_metrics(scores)}
+
+
+def best_epoch_criterion(learner: Trainable, scores: Metrics) -> Objectives:
+    """Return what makes an epoch the best: the chosen metric and, to break ties, the validation loss."""
+    plan, objectives = learner.assignment.plan, learner.assignment.context.setup.objectives
+    preferred = [name for name in objectives if name in scores]
+    key = plan.settings.perfs_cmp_key or next(iter([*preferred, *scores]), "")
+    if key not in scores:
+        raise TrialFailed(f"perfs_cmp_key '{key}' is not a validation metric{suggestion(key, scores)}")
+    require_finite(scores, [key])
+    declared: DeclaredDirections = {"loss": "min", **plan.metrics(), **objectives}
+    direction = plan.settings.perfs_cmp_mode or declared.get(key)
+    direction = direction or learner.valid_metrics.directions(with_results=True).get(key) or known_direction(key)
+    if direction is None:
+        raise TrialFailed(f"it is not known whether a lower or a higher '{key}' is better; set perfs_cmp_mode")
+    if key != "loss" and is_finite(scores.get("loss")):
+        return {key: direction, "loss": "min"}
+    return {key: direction}
+
+
+def _summary(state: TrainState, *latest: Metrics) -> dict[str, object]:
+    """Return the `summary_perfs` that Vega gives to callbacks."""
+    epochs = [*state.history.values(), *latest]
+    last = epochs[-1] if epochs else {}
+    return {
+        "loss_avg": last.get("train_loss"),
+        "cur_train_perfs": last,
+        "best_train_perfs": min(epochs, key=lambda metrics: metrics.get("train_loss", 0), default={}),
+        "cur_valid_perfs": last,
+        "best_valid_perfs": state.best_performance,
+        "best_changed": False,
+    }
+
+
+def _mean_over_ranks(metrics: Metrics, ranks: Collectives) -> Metrics:
+    if len(each := ranks.gather(metrics)) == 1:
+        return metrics
+    numeric = (name for name in each[0] if all(isinstance(own.get(name), float) for own in each))
+    return each[0] | {name: sum(own[name] for own in each) / len(each) for name in numeric}
+
+
+def timed(learner: Trainable, loader: Any, count: int) -> Any:
+    """Return the loader, wrapped in a probe or a sweep so that the stopwatch times its batches."""
+    context = learner.assignment.context
+    if loader is None or not (context.job.probe or context.setup.role is Role.SWEEP):
+        return loader
+    return Metered(loader, lambda batches: context.stopwatch.sample(batches, count, learner.synchronize))
+
+
+def _paced(learner: Trainable, data: Loaders, epoch: int) -> object:
+    """Return the training loader, wrapped under a budget so that the pacer can end the epoch early."""
+    pacer, count = learner.assignment.pacer, data.batches("train")
+    if data.train is None or not pacer.active or learner.assignment.context.job.probe:
+        return timed(learner, data.train, count)
+    return Metered(data.train, lambda batches: pacer.pace(batches, count, epoch, learner.catch_up))
+
+
+@contextmanager
+def _wrapped(data: Loaders, split: Literal["train", "valid"], wrapper: object) -> Iterator[None]:
+    """Put a wrapper in a loader's place for one pass, so that a subclass's own loop is paced and timed too."""
+    loader = getattr(data, split)
+    setattr(data, split, wrapper)
+    try:
+        yield
+    finally:
+        if getattr(data, split) is wrapper:  # else the pass has assigned a loader of its own
+            setattr(data, split, loader)
+
+
+def save_checkpoint(epoch: int, state: TrainState, learner: Trainable, callbacks: CallbackList) -> None:
+    """Store the state after an epoch. Every rank must call it, since gathering sharded weights needs them all."""
+    from vega.networks.weights import write_tensors
+
+    context, settings = learner.assignment.context, learner.assignment.plan.settings
+    pauses_here = state.last_epoch == epoch < state.epochs - 1
+    if not (settings.save_checkpoint or pauses_here):
+        return
+    stored = {
+        "format": _CHECKPOINT_FORMAT,
+        "epoch": epoch,
+        "hps": context.job.hps,
+        "history": state.history,
+        "best_performance": state.best_performance,
+        "best_weight": state.best_weights,
+        "should_stop": state.should_stop,
+        "skipped": learner.assignment.pacer.skipped,
+        "callbacks": callbacks.state_dict(),
+    }
+    if learner.backend != _DEFAULT_BACKEND:
+        stored["backend"] = learner.backend
+    stored |= {key: part.state_dict() for key, part in learner.stateful().items()}
+    if context.ranks.rank != 0:
+        return
+    stored |= {key: _loadable(stored[key], key) for key in stored if key.endswith(("optimizer", "callbacks"))}
+    write_tensors(path := context.folder / CHECKPOINT_NAME, stored)
+    context.stopwatch.note_size("checkpoint_bytes", path.stat().st_size * settings.checkpoints_kept)
+    if (keep := settings.keep_checkpoint_max) > 1:
+        path.with_stem(f"checkpoint_{epoch - keep}").unlink(missing_ok=True)
+        copy_file(path, path.with_stem(f"checkpoint_{epoch}"))
+
+
+def _resume(state: TrainState, learner: Trainable, callbacks: CallbackList) -> int:
+    """Load the trial's checkpoint, if it has one, and return the next epoch to run."""
+    from vega.networks.weights import read_tensors
+
+    context = learner.assignment.context
+    path = context.folder / CHECKPOINT_NAME
+    if context.job.attempt == 1 or not path.exists():
+        return 0
+    stored = read_tensors(path)
+    if stored["format"] > _CHECKPOINT_FORMAT:
+        raise InputError(f"{path} was written in format {stored['format']} by a newer vega-nas; upgrade to resume it")
+    if (other := stored.get("backend", _DEFAULT_BACKEND)) != learner.backend:
+        raise InputError(f"{path} was written by the {other} back end; go back to it, or start afresh with --from-step")
+    for key, part in learner.stateful().items():
+        part.load_state_dict(stored[key])
+    state.history, state.should_stop = stored["history"], stored["should_stop"]
+    state.best_performance, state.best_weights = stored["best_performance"], stored["best_weight"]
+    callbacks.load_state_dict(stored["callbacks"])
+    learner.assignment.pacer.skipped = stored["skipped"]
+    learner.after_resume(is_clone=stored["hps"] != context.job.hps)
+    for epoch in sorted(state.history.keys() - context.job.history.keys()):
+        context.report(epoch, state.history[epoch])
+    return int(stored["epoch"]) + 1
+
+
+def _loadable(value: object, place: str) -> object:
+    """Refuse at once, and not on the day of the crash, what could not be read back without running code."""
+    import torch
+
+    plain = (torch.Tensor, torch.dtype, torch.Size, bool, int, float, str, bytes, type(None))
+
+    def checked(value: object, place: str) -> object:
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, dict):
+            return {key: checked(item, f"{place}.{key}") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            items = [checked(item, place) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        if not isinstance(value, plain):
+            raise TrialFailed(f"{place} holds a {type(value).__name__}; a checkpoint takes tensors and plain data only")
+        return value
+
+    return checked(value, place)

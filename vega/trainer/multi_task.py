@@ -1,11 +1,14 @@
-"""Several tasks as one trial. Its epoch is a round, in which the tasks' batches alternate."""
+"""Several tasks as one trial. Each of its epochs is a round, in which the tasks' batches alternate."""
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
@@ -15,37 +18,76 @@ from vega.registry.scope import current_scope, entered
 from vega.report.ranking import DeclaredDirections
 from vega.report.records import Metrics
 from vega.seeding import derive_seed
-from vega.trainer import checkpoint
 from vega.trainer.cache import Cache
-from vega.trainer.engines.torch.device import ARITHMETIC_KEYS, gpu_arithmetic
-from vega.trainer.engines.torch.trainer import Trainer
+from vega.trainer.callbacks import CallbackList
 from vega.trainer.job import Finished, JobContext
-from vega.trainer.loop import Assignment, TrainerBase
+from vega.trainer.learner import Learner
+from vega.trainer.loop import Assignment, Loaders, Stateful, Trainable, TrainState, best_epoch_criterion, fit
 from vega.trainer.metrics import MetricSet
-from vega.trainer.network_plan import NetworkPlan
-from vega.trainer.plan import DryRun, TrialPlan
+from vega.trainer.network_plan import NetworkPlan, RunningTrainer
+from vega.trainer.plan import DryRun, TrainerBase, TrialPlan
 from vega.trainer.planning import on_mindspore, plan_trial
 from vega.trainer.settings import TrainerSettings
 from vega.trainer.timing import Workload
 from vega.trainer.trial_config import Candidate, TrialConfig, resolve
 
-SCORE = "score"  # the mean of the tasks' main metrics, those to be minimised negated
+SCORE = "score"  # the mean of the tasks' main metrics, with those to be minimised negated
+_PROCESS_WIDE_KEYS = ("deterministic", "cudnn_benchmark", "tf32")
+_BACKBONE_KEYS = ("pretrained", "pretrained_model_file", "freeze")
+
+
+class MultiTaskTrainer(TrainerBase):
+    """Trains several tasks in turn. They share the weights of one name and shape, except for their heads."""
+
+    @classmethod
+    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
+        errors, sections = diagnostics.error_count, trial_config.section["tasks"].entries
+        tasks: dict[str, NetworkPlan] = {}
+        for name, section in sections.items():
+            plan, trainer = (
+                plan_trial(resolve(section, Candidate(), trial_config.role), diagnostics),
+                typed(section["trainer"]),
+            )
+            if on_mindspore(trainer["backend"]):
+                reason = "tasks train together only on torch; set `backend: pytorch` in their trainers"
+                diagnostics.error(trainer["backend"], reason)
+            elif isinstance(plan, NetworkPlan) and _can_take_turns(plan):
+                tasks[name] = plan
+            elif plan is not None:
+                reason = "tasks take turns by batch, so each must train with the built-in loop, on one device and fold"
+                diagnostics.error(trainer, reason)
+        first, *others = (section["model"] for section in sections.values())
+        for key, model in itertools.product(_BACKBONE_KEYS, others):
+            if model[key].given and model[key].plain() != first[key].plain():
+                diagnostics.error(model[key], "must be as in the first task, whose backbone all tasks share")
+        for (plan, other), key in itertools.product(itertools.pairwise(tasks.values()), _PROCESS_WIDE_KEYS):
+            if getattr(plan.settings, key) != getattr(other.settings, key):
+                diagnostics.error(
+                    other.trainer.node[key], "must be the same in all tasks, since they share one process"
+                )
+        empty: dict[str, Any] = {key.name: Node() for key in fields(TrainerSettings) if key.type is Node}
+        validates = any(plan.settings.validates for plan in tasks.values())
+        settings = TrainerSettings(
+            epochs=trial_config.section["trainer"]["epochs"].value, with_valid=validates, **empty
+        )
+        return _MultiTaskPlan(settings, tasks) if diagnostics.error_count == errors else None
+
+
+def _can_take_turns(plan: NetworkPlan) -> bool:
+    return plan.can_be_shortened and plan.trains and plan.folds == 1 and not plan.distribution
 
 
 @dataclass(frozen=True)
-class MultiTaskPlan(TrialPlan):
-    trial_config: TrialConfig
+class _MultiTaskPlan(TrialPlan):
+    """The plans of all tasks, with the settings of the loop over rounds."""
+
     settings: TrainerSettings
     tasks: dict[str, NetworkPlan]
 
-    callbacks = ()
     trains = can_be_shortened = True
 
-    def usable_gpus(self) -> int:
+    def usable_gpus(self) -> int | None:
         return next(iter(self.tasks.values())).usable_gpus()
-
-    def new_metrics(self) -> MetricSet:
-        return MetricSet([])
 
     def metrics(self) -> DeclaredDirections:
         return {SCORE: "max", "loss": "min"}
@@ -72,204 +114,168 @@ class MultiTaskPlan(TrialPlan):
 
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
         context.folder.mkdir(parents=True, exist_ok=True)
-        with (
-            entered(replace(current_scope(), job=Assignment(context, self, seed, total_epochs))),
-            gpu_arithmetic(next(iter(self.tasks.values())).settings),
-        ):
-            trainer = MultiTaskTrainer()
-            trainer.train_process()
-            return trainer.conclude()
+        assignment = Assignment(context, self, seed, total_epochs)
+        with entered(replace(current_scope(), job=assignment)), next(iter(self.tasks.values())).running(context):
+            trainers = {name: _build_trainer(name, plan, assignment) for name, plan in self.tasks.items()}
+            _share_weights(trainers)
+            for trainer in trainers.values():
+                trainer.build()
+                trainer.learner.build()
+                trainer.learner.callbacks.fire("before_train", {})
+            tasks = _Tasks(assignment, {name: trainer.learner for name, trainer in trainers.items()})
+            fit(tasks.state, tasks, tasks.loaders, CallbackList())
+            return tasks.conclude()
+
+
+def _build_trainer(name: str, plan: NetworkPlan, joint: Assignment[_MultiTaskPlan]) -> RunningTrainer:
+    """Build one task's trainer, whose schedule spans that task's passes in all rounds."""
+    config = plan.trial_config
+    job = replace(joint.context.job, desc=config.desc.plain() if config.desc else {}, most_epochs=None)
+    seed = derive_seed(joint.seed, name) if plan.settings.seed is None else plan.settings.seed
+    own = Assignment(replace(joint.context, job=job), plan, seed, joint.schedule_epochs * plan.settings.epochs)
+    with entered(replace(current_scope(), job=own, section=config.section.plain())):
+        trainer = plan.build_trainer(job)
+    trainer.learner.weights_file = str(joint.context.folder / f"model_{name}.pth")
+    return trainer
+
+
+def _share_weights(trainers: Mapping[str, RunningTrainer]) -> None:
+    """Build each task's model, and give it the weights that an earlier task has under the same name and shape."""
+    shared: dict[tuple[str, torch.Size], torch.nn.Parameter] = {}
+    for number, (name, trainer) in enumerate(trainers.items()):
+        trainer.learner.callbacks.fire("init_trainer", {})
+        trainer.learner.build_model()
+        model, shares_any = trainer.learner.engine.model, False
+        head = tuple(trainer.learner.plan.model.head_prefixes or last_layer(model))
+        for key, own in list(model.named_parameters()):
+            if not key.startswith(head) and (first := shared.setdefault((key, own.shape), own)) is not own:
+                owner, _, attribute = key.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, first)
+                shares_any = True
+        if number > 0 and not shares_any:
+            raise TrialFailed(f"task '{name}' has no weight of the same name and shape as the tasks before it")
+
+
+class _Turn(NamedTuple):
+    """One batch of one task, with its place in the round."""
+
+    place: float  # from 0 to 1
+    task: str
+    epoch: int  # the task's own, counted over all rounds
+    batch_index: int
+    batch: object
 
 
 class _Rounds:
-    """The batches of all tasks, each task's spread evenly over the round."""
+    """A loader of all tasks' batches, with each task's spread evenly over the round."""
 
-    def __init__(self, trainers: Mapping[str, Trainer]) -> None:
-        self._trainers, self._round = trainers, 0
+    def __init__(self, learners: Mapping[str, Learner]) -> None:
+        self._learners = learners
+        self._round = 0
 
     def __len__(self) -> int:
-        return sum(trainer._train_batches * trainer._settings.epochs for trainer in self._trainers.values())
+        return sum(own.loaders.batches("train") * own.plan.settings.epochs for own in self._learners.values())
 
     def set_epoch(self, epoch: int) -> None:
         self._round = epoch
 
-    def __iter__(self) -> Iterator[tuple[float, str, int, Any]]:
-        return heapq.merge(*itertools.starmap(self._passes, self._trainers.items()), key=lambda turn: turn[0])
+    def __iter__(self) -> Iterator[_Turn]:
+        return heapq.merge(*itertools.starmap(self._turns, self._learners.items()), key=lambda turn: turn.place)
 
-    def _passes(self, name: str, trainer: Trainer) -> Iterator[tuple[float, str, int, Any]]:
-        passes, count = trainer._settings.epochs, trainer._train_batches
+    def _turns(self, name: str, learner: Learner) -> Iterator[_Turn]:
+        passes, count = learner.plan.settings.epochs, learner.loaders.batches("train")
         for number in range(passes):
-            if hasattr(trainer.train_loader, "set_epoch"):
-                trainer.train_loader.set_epoch(self._round * passes + number)
-            trainer.model.train()
-            trainer.callbacks.fire("before_epoch", self._round * passes + number, {"train_num_batches": count})
-            for index, batch in enumerate(itertools.islice(trainer.train_loader, count)):
-                yield (number * count + index + 0.5) / (passes * count), name, number * count + index, batch
+            epoch = self._round * passes + number
+            if hasattr(learner.loaders.train, "set_epoch"):
+                learner.loaders.train.set_epoch(epoch)
+            learner.engine.set_training(True)
+            learner.callbacks.fire("before_epoch", epoch, {"train_num_batches": count})
+            for index, batch in enumerate(itertools.islice(learner.loaders.train, count)):
+                yield _Turn((number * count + index + 0.5) / (passes * count), name, epoch, index, batch)
 
 
-class MultiTaskTrainer(TrainerBase):
-    """Each task has a trainer of its own. Weights of one name and shape are shared, but for the heads."""
+class _Tasks(Trainable):
+    """The learners of all tasks, as the one thing that `fit` trains. Each steps its own schedule."""
 
-    _plan: MultiTaskPlan
+    def __init__(self, assignment: Assignment[_MultiTaskPlan], learners: Mapping[str, Learner]) -> None:
+        self.assignment, self._learners = assignment, learners
+        self.state = TrainState(assignment.total_epochs, assignment.context.job.pause_at)
+        self.loaders = Loaders(train=_Rounds(learners))
+        self.valid_metrics = MetricSet([])
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._tasks: dict[str, Trainer] = {}
-        for name, plan in self._plan.tasks.items():
-            job = replace(
-                self._context.job,
-                desc=plan.trial_config.desc.plain() if plan.trial_config.desc else {},
-                most_epochs=None,
-            )
-            seed = derive_seed(self.seed, name) if plan.settings.seed is None else plan.settings.seed
-            own = Assignment(replace(self._context, job=job), plan, seed, self._schedule_epochs * plan.settings.epochs)
-            with entered(replace(current_scope(), job=own, section=plan.trial_config.section.plain())):
-                self._tasks[name] = plan.build_trainer(job)
-            self._tasks[name].weights_file = str(self._context.folder / f"model_{name}.pth")
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for learner in self._learners.values():
+                stack.enter_context(learner.training())
+            yield
 
-    @classmethod
-    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
-        errors, tasks = diagnostics.error_count, {}
-        for name, section in trial_config.section["tasks"].entries.items():
-            plan = plan_trial(resolve(section, Candidate(), trial_config.role), diagnostics)
-            if on_mindspore(backend := typed(section["trainer"])["backend"]):
-                diagnostics.error(
-                    backend, "tasks train together only on torch; set `backend: pytorch` in their trainers"
-                )
-            elif (
-                isinstance(plan, NetworkPlan)
-                and plan.can_be_shortened
-                and plan.trains
-                and plan.folds == 1
-                and not plan.distribution
-            ):
-                tasks[name] = plan
-            elif plan is not None:
-                reason = "tasks take turns by batch, so each must train with the built-in loop, on one device and fold"
-                diagnostics.error(typed(section["trainer"]), reason)
-        first, *others = (section["model"] for section in trial_config.section["tasks"].entries.values())
-        for key in ("pretrained", "pretrained_model_file", "freeze"):
-            for node in (
-                model[key] for model in others if model[key].given and model[key].plain() != first[key].plain()
-            ):
-                diagnostics.error(node, "must be as in the first task, whose backbone all tasks share")
-        for plan, other in itertools.pairwise(tasks.values()):
-            for key in (key for key in ARITHMETIC_KEYS if getattr(plan.settings, key) != getattr(other.settings, key)):
-                diagnostics.error(
-                    other.trainer.node[key], "must be the same in all tasks, since they share one process"
-                )
-        parts: Any = {key.name: Node() for key in fields(TrainerSettings) if key.type is Node}
-        validates = any(plan.settings.validates for plan in tasks.values())
-        settings = TrainerSettings(
-            epochs=trial_config.section["trainer"]["epochs"].value, with_valid=validates, **parts
-        )
-        return MultiTaskPlan(trial_config, settings, tasks) if diagnostics.error_count == errors else None
+    def after_resume(self, is_clone: bool) -> None:
+        if is_clone:
+            raise TrialFailed("the tasks' hyperparameters cannot change in the middle of training")
+        if validated := [metrics for metrics in self.state.history.values() if SCORE in metrics]:
+            self._give_each_its_metrics(validated[-1])  # a plateau scheduler watches them
 
-    def _build_model(self) -> None:
-        shared: dict[tuple[str, Any], Any] = {}
-        for name, trainer in self._tasks.items():
-            trainer.callbacks.fire("init_trainer", {})
-            trainer._build_model()
-            head, taken = tuple(trainer._plan.model.head_prefixes or last_layer(trainer.model)), 0
-            for key, own in list(trainer.model.named_parameters()):
-                if not key.startswith(head) and (first := shared.setdefault((key, own.shape), own)) is not own:
-                    owner, _, attribute = key.rpartition(".")
-                    setattr(trainer.model.get_submodule(owner), attribute, first)
-                    taken += 1
-            if not taken and name != next(iter(self._tasks)):
-                raise TrialFailed(f"task '{name}' has no weight of the same name and shape as the tasks before it")
+    def _give_each_its_metrics(self, joint: Metrics) -> None:
+        for name, learner in self._learners.items():
+            own = dict.fromkeys([*learner.plan.metrics(), *(learner.state.performance or {})])
+            learner.state.performance = {key: joint[f"{name}_{key}"] for key in own if f"{name}_{key}" in joint}
 
-    def _build_missing(self) -> None:
-        if self.train_loader is None:
-            for trainer in self._tasks.values():
-                trainer.build()
-                trainer._build_missing()
-                trainer.callbacks.fire("before_train", {})
-            self.train_loader = _Rounds(self._tasks)
-
-    def _start_schedule(self) -> None:
-        for trainer in self._tasks.values():
-            trainer._start_schedule()
-
-    def _restore(self) -> int:
-        epoch = super()._restore()
-        if validated := [metrics for metrics in self._history.values() if SCORE in metrics]:
-            self._share_out(validated[-1])  # a plateau watches it
-        return epoch
-
-    def _share_out(self, joint: Metrics) -> None:
-        for name, trainer in self._tasks.items():
-            own = dict.fromkeys([*trainer._plan.metrics(), *(trainer.performance or {})])
-            trainer.performance = {key: joint[f"{name}_{key}"] for key in own if f"{name}_{key}" in joint}
-
-    def _train_epoch(self) -> Metrics | None:
-        losses: dict[str, list[Any]] = {name: [0.0, 0] for name in self._tasks}
-        for _, name, position, batch in itertools.islice(self.train_loader, self._train_batches):
-            trainer, count = self._tasks[name], self._tasks[name]._train_batches
-            epoch, index = divmod(len(self._history) * trainer._settings.epochs * count + position, count)
-            losses[name] = [losses[name][0] + trainer._train_batch(batch, index, count), losses[name][1] + 1]
+    def train_epoch(self) -> Metrics:
+        totals: dict[str, float | torch.Tensor] = dict.fromkeys(self._learners, 0.0)
+        steps: Counter[str] = Counter()
+        for _, name, epoch, index, batch in itertools.islice(self.loaders.train, self.loaders.batches("train")):
+            learner = self._learners[name]
+            count = learner.loaders.batches("train")
+            totals[name] = totals[name] + learner.train_batch(batch, index, count)
+            steps[name] += 1
             if index + 1 == count:
-                trainer._after_epoch(trainer.performance)
-                trainer.callbacks.fire("after_epoch", epoch, {"train_num_batches": count, "summary_perfs": {}})
-        means = {f"{name}_train_loss": float(total) / count for name, (total, count) in losses.items() if count}
+                learner.end_epoch(learner.state.performance)
+                learner.callbacks.fire("after_epoch", epoch, {"train_num_batches": count, "summary_perfs": {}})
+        means = {f"{name}_train_loss": float(total) / steps[name] for name, total in totals.items() if steps[name]}
         return {"train_loss": sum(means.values()) / len(means)} | means
 
-    def _valid_epoch(self) -> Metrics | None:
-        scores, mains = dict[str, Any](), []
-        for name, trainer in self._tasks.items():
-            if trainer._settings.validates:
-                loader = trainer.valid_loader
-                trainer.performance = own = trainer._score(loader, trainer.valid_metrics, trainer._valid_batches, True)
-                key, way = next(iter(trainer._criterion(own).items()))
-                mains.append(own[key] if way == "max" else -own[key])
+    def valid_epoch(self) -> Metrics:
+        scores: Metrics = {}
+        mains = []
+        for name, learner in self._learners.items():
+            if learner.plan.settings.validates:
+                learner.state.performance = own = learner.valid_epoch()
+                key, direction = next(iter(best_epoch_criterion(learner, own).items()))
+                mains.append(own[key] if direction == "max" else -own[key])
                 scores |= {f"{name}_{metric}": value for metric, value in own.items()}
         return {SCORE: sum(mains) / len(mains)} | scores
 
+    def catch_up(self, epochs: float) -> None:
+        for learner in self._learners.values():
+            learner.catch_up(epochs * learner.plan.settings.epochs)
+
+    def synchronize(self) -> None:
+        next(iter(self._learners.values())).synchronize()
+
+    def copy_weights(self) -> object:
+        return {name: learner.copy_weights() for name, learner in self._learners.items()}
+
+    def load_weights(self, weights: Mapping[str, object]) -> None:
+        for name, learner in self._learners.items():
+            learner.load_weights(weights[name])
+
+    def stateful(self) -> dict[str, Stateful]:
+        parts: dict[str, Stateful] = {}
+        for name, learner in self._learners.items():
+            parts |= {f"{name}/{key}": part for key, part in learner.stateful().items()}
+            parts[f"{name}/callbacks"] = learner.callbacks
+        return parts
+
     def conclude(self) -> Finished:
-        """The notes carry each task's own result, for the step to hand on."""
-        joint = dict(self.performance or {})
-        self._share_out(joint)
-        results = {}
-        for name, trainer in self._tasks.items():
-            trainer.callbacks.fire("after_train", {})
-            results[name] = trainer._conclude()
-            joint |= {
-                f"{name}_{key}": value for key, value in results[name].performance.items() if key.startswith("test_")
-            }
+        """Return the joint result. Its notes carry each task's own, for the step to hand on."""
+        joint = dict(self.state.performance or {})
+        self._give_each_its_metrics(joint)
         score = {SCORE: joint[SCORE]} if SCORE in joint else {}
-        notes: Any = {
-            name: {"performance": r.performance | score, "fitted_to": r.fitted_to} for name, r in results.items()
-        }
-        return Finished(joint, notes={"tasks": notes})
-
-    def _catch_up(self, epochs: float) -> None:
-        for trainer in self._tasks.values():
-            trainer._catch_up(epochs * trainer._settings.epochs)
-
-    def _synchronize(self) -> None:
-        next(iter(self._tasks.values()))._synchronize()
-
-    def _retune(self, params: Mapping[str, Any]) -> None:
-        raise TrialFailed("the tasks' hyperparameters cannot change in the middle of training")
-
-    def _after_epoch(self, validation: Metrics | None) -> None:
-        """Each task's schedule has moved on with its own passes."""
-
-    def _copy_weights(self) -> Any:
-        return {name: trainer._copy_weights() for name, trainer in self._tasks.items()}
-
-    def _load_weights(self, weights: Any) -> None:
-        for name, trainer in self._tasks.items():
-            trainer._load_weights(weights[name])
-
-    def _stateful(self) -> dict[str, Any]:
-        parts = (
-            (name, trainer._stateful() | {"callbacks": trainer.callbacks}) for name, trainer in self._tasks.items()
-        )
-        return {f"{name}/{key}": part for name, own in parts for key, part in own.items()}
-
-    def _write_checkpoint(self, path: Path, progress: dict[str, Any]) -> None:
-        checkpoint.write(path, self._stateful(), progress)
-
-    def _read_checkpoint(self, path: Path) -> dict[str, Any]:
-        return checkpoint.read(path, self._stateful())
+        tasks = {}
+        for name, learner in self._learners.items():
+            learner.callbacks.fire("after_train", {})
+            result = learner.conclude()
+            joint |= {f"{name}_{key}": value for key, value in result.performance.items() if key.startswith("test_")}
+            tasks[name] = {"performance": result.performance | score, "fitted_to": result.fitted_to}
+        return Finished(joint, notes={"tasks": tasks})

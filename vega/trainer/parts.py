@@ -1,7 +1,4 @@
-"""Checking the `{type, params}` sections of a trainer, and building the loss and the optimiser from them.
-
-Vega's losses beyond torch's own.
-"""
+"""Checking a trainer's `{type, params}` sections, building its loss and optimiser, and Vega's own losses."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -34,11 +31,14 @@ _FUSED_ON = {
 
 @dataclass(frozen=True)
 class BoundComponent:
+    """A registered class or function, with the checked arguments that its section gives it."""
+
     node: Node
     component: Any
     arguments: dict[str, Any]
 
-    def build(self, *positional: Any, **changes: Any) -> Any:
+    def build(self, *positional: object, **changes: object) -> Any:
+        """Call the component. `changes` are laid over its arguments."""
         return self.component(*positional, **self.arguments | changes)
 
 
@@ -53,7 +53,11 @@ def plan_part(
     foreign: Mapping[str, str] | None = None,
     unread: Iterable[str] = (),
 ) -> BoundComponent | None:
-    """`beside` are further keys next to `params`; `unread` are params that the caller converts itself."""
+    """Return the component of a `{type, params}` section with its arguments, or None after reporting mistakes.
+
+    `beside` are further keys next to `params`, and `unread` are params that the caller converts itself. `supplied` and
+    `foreign` are as in `bind`.
+    """
     errors, section = diagnostics.error_count, typed(section)
     component = find_component(kind, section, diagnostics, default)
     if component is None:
@@ -64,8 +68,9 @@ def plan_part(
             diagnostics.error(child, f"belongs under 'params', as in {{params: {{{key}: {child.as_text}}}}}")
         else:
             diagnostics.unknown_key(child, key, known)
-    takes_first = kind in (ClassType.OPTIMIZER, ClassType.LR_SCHEDULER) or not inspect.isclass(component)
-    positional = list(options)[: 2 if kind == ClassType.LOSS else 1] if takes_first else []
+    positional: list[str] = []  # what the trainer passes: a loss's output and target, the weights, or the optimiser
+    if kind in (ClassType.OPTIMIZER, ClassType.LR_SCHEDULER) or not inspect.isclass(component):
+        positional = list(options)[: 2 if kind == ClassType.LOSS else 1]
     raw = {key: section["params"][key].plain() for key in unread if key in options and key in section["params"]}
     params = section["params"].without(*raw)
     arguments = bind(component, params, diagnostics, supplied=[*positional, *supplied], foreign=foreign)
@@ -73,6 +78,7 @@ def plan_part(
 
 
 def plan_optimizer(section: Node, diagnostics: Diagnostics) -> BoundComponent | None:
+    """Check an `optimizer` section. Options of other optimisers get only a warning."""
     foreign = dict.fromkeys(_all_optimizer_params(), "is not an option of this optimiser, and is left out")
     part = plan_part(ClassType.OPTIMIZER, section, diagnostics, "Adam", foreign=foreign)
     if part and part.component.__module__.startswith("torch."):
@@ -82,6 +88,7 @@ def plan_optimizer(section: Node, diagnostics: Diagnostics) -> BoundComponent | 
 
 
 def plan_loss(section: Node, diagnostics: Diagnostics) -> BoundComponent | None:
+    """Check a `loss` section, with its class weights."""
     foreign = dict.fromkeys(_OTHER_ENGINES_LOSS_PARAMS, "is for another back end, and is left out")
     part = plan_part(ClassType.LOSS, section, diagnostics, "CrossEntropyLoss", foreign=foreign, unread=_TENSOR_PARAMS)
     if part and _takes_tensors(part):
@@ -95,8 +102,19 @@ def plan_loss(section: Node, diagnostics: Diagnostics) -> BoundComponent | None:
     return part
 
 
-def build_loss(part: BoundComponent, labels: NDArray[Any] | None, classes: int | None, device: torch.device) -> Any:
-    """`labels` are the training split's, for `balanced` weights."""
+def plan_metrics(sections: tuple[Node, ...], diagnostics: Diagnostics) -> tuple[BoundComponent, ...]:
+    """Check `metric` sections, and build each metric once to let it check its own arguments."""
+    parts = [part for section in sections if (part := plan_part(ClassType.METRIC, section, diagnostics, "accuracy"))]
+    for part in parts:
+        with diagnostics.blaming(part.node["params"]):
+            if not all(hasattr(part.component, method) for method in ("reset", "summary")):
+                raise TypeError("a metric must be a class with __call__, reset and summary; see vega.MetricBase")
+            part.build()
+    return tuple(parts)
+
+
+def build_loss(part: BoundComponent, labels: NDArray[Any] | None, classes: int | None, device: torch.device) -> object:
+    """Build a loss on a device. `labels` are those of the training split, for `balanced` class weights."""
     if not inspect.isclass(part.component):
         return lambda output, target: part.build(output, target)
     tensors = {}
@@ -112,7 +130,8 @@ def build_loss(part: BoundComponent, labels: NDArray[Any] | None, classes: int |
     return loss.to(device) if isinstance(loss, nn.Module) else loss
 
 
-def build_optimizer(part: BoundComponent, model: nn.Module) -> Any:
+def build_optimizer(part: BoundComponent, model: nn.Module) -> torch.optim.Optimizer:
+    """Build an optimiser for a model's trainable weights, with torch's fused kernel wherever that is safe."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     is_damped = bool(part.arguments.get("dampening"))  # then momentum cannot start from zeros
     fusable = (
@@ -122,26 +141,28 @@ def build_optimizer(part: BoundComponent, model: nn.Module) -> Any:
         and all(_has_fused_kernel(part.component, parameter) for parameter in parameters)
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     )
-    optimizer = part.build(parameters, fused=True) if fusable else part.build(parameters)
+    optimizer: torch.optim.Optimizer = part.build(parameters, fused=True) if fusable else part.build(parameters)
     if part.component is torch.optim.SGD and not is_damped:
         optimizer.register_step_pre_hook(_start_momentum_at_zero)
     return optimizer
 
 
-def _has_fused_kernel(optimizer: Any, parameter: nn.Parameter) -> bool:
+def _has_fused_kernel(optimizer: type[torch.optim.Optimizer], parameter: nn.Parameter) -> bool:
     if hasattr(parameter, "device_mesh") and optimizer not in (torch.optim.Adam, torch.optim.AdamW):
         return False  # torch can apply only these two to a sharded parameter
     return parameter.is_floating_point() and parameter.device.type in _FUSED_ON[optimizer]
 
 
-def _start_momentum_at_zero(optimizer: Any, *_: Any) -> None:
+def _start_momentum_at_zero(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """Give each parameter its momentum buffer before its first step, which then is the same as without one.
 
     Fused SGD makes the buffers itself only if no parameter has one. So it fails on a parameter whose first gradient
     comes late, and if the loss scaler skips the first step, it keeps buffers of uninitialised memory.
     """
     for group in optimizer.param_groups:
-        for parameter in group["params"] if group["fused"] and group["momentum"] else ():
+        if not (group["fused"] and group["momentum"]):
+            continue
+        for parameter in group["params"]:
             if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
@@ -173,7 +194,7 @@ class CrossEntropyLabelSmooth(nn.CrossEntropyLoss):
 
 
 class LabelSmoothingCrossEntropy(nn.CrossEntropyLoss):
-    """The same, as timm names it."""
+    """Cross-entropy against labels smoothed by `smoothing`, under timm's name."""
 
     def __init__(self, smoothing: Fraction = 0.1) -> None:
         super().__init__(label_smoothing=smoothing)
@@ -188,6 +209,6 @@ class MixAuxiliaryLoss(nn.Module):
         self.base = ClassFactory.get_instance(ClassType.LOSS, section, **section.pop("params", None) or {})
         self.aux_weight = aux_weight
 
-    def forward(self, output: Any, target: Tensor) -> Any:
+    def forward(self, output: object, target: Tensor) -> Any:
         loss, auxiliary = self.base(main_tensor(output), target), auxiliary_tensor(output)
         return loss if auxiliary is None else loss + self.aux_weight * self.base(auxiliary, target)

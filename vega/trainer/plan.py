@@ -1,8 +1,9 @@
 """A checked trial. The check before a run and the worker that runs it build the same plan."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from vega.config.binding import Count, Index, Positive
 from vega.config.diagnostics import Diagnostics
@@ -13,8 +14,9 @@ from vega.trainer.cache import Cache
 from vega.trainer.distribution import Distribution
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.timing import Workload
+from vega.trainer.trial_config import TrialConfig
 
-SCRIPT_DIGEST = "script"  # among a rehearsal's digests, the one that is of code
+SCRIPT_DIGEST = "script"  # the key of a script's code among a dry run's digests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +40,13 @@ class DryRun:
 
 
 class TrialPlan(ABC):
+    """A trial whose sections have passed the check. There is a subclass for each kind of trainer."""
+
     settings: CommonSettings
-    runs_users_code = True  # which may read any hyperparameter and give any metric
+    runs_users_code = True  # such code may read any hyperparameter and give any metric
     distribution: Distribution | None = None
-    needs_weights = False  # to be evaluated
-    can_be_shortened = False  # for certain, so that a probe need not be given up on
+    needs_weights = False  # a model without weights cannot be evaluated
+    can_be_shortened = False  # a probe is certain to end early, and so needs no time-out
 
     def usable_gpus(self) -> int | None:
         """Return how many of this host's GPUs the trial's engine can use, or None if the user's code decides that."""
@@ -61,7 +65,20 @@ class TrialPlan(ABC):
         raise InputError("a function trainer has no network that a quota could measure")
 
     @abstractmethod
-    def workload(self, cache: Cache) -> Workload: ...
+    def workload(self, cache: Cache) -> Workload:
+        """Return how much work the trial is, for a forecast."""
 
     @abstractmethod
-    def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished: ...
+    def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
+        """Run one job of the trial, and return its result."""
+
+
+class TrainerBase(ABC):
+    """A registered trainer that checks its own sections, unlike a function or a script."""
+
+    trainer_keys: ClassVar[Sequence[str]] = ()  # further keys of the trainer section that it reads from `config`
+
+    @classmethod
+    @abstractmethod
+    def plan(cls, trial_config: TrialConfig, diagnostics: Diagnostics) -> TrialPlan | None:
+        """Return the plan of a trial, or None after reporting every mistake."""

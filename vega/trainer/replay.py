@@ -1,7 +1,4 @@
-"""Following the schedules that population-based training found.
-
-Reading `trainer.augment`: operations, each with a probability and a level.
-"""
+"""Applying `trainer.augment`, and replaying the schedules that population-based training found."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,13 +17,17 @@ from vega.trainer.job import Role
 
 @dataclass(frozen=True, kw_only=True)
 class _Entry:
+    """The keys of one operation in `trainer.augment`."""
+
     probability: Fraction = 0.5
     level: Level = 5
 
 
 def read_policy(section: Node, diagnostics: Diagnostics) -> Policy | None:
+    """Return the augmentation policy of a `trainer.augment` section, or None if it is empty."""
+    expect_mapping(section, diagnostics)
     entries = []
-    for name, node in sorted(section.entries.items()) if expect_mapping(section, diagnostics) else ():
+    for name, node in sorted(section.entries.items()):
         if name not in POLICY_OPERATIONS:
             diagnostics.error(node, f"there is no operation '{name}'{suggestion(name, POLICY_OPERATIONS)}")
         elif entry := build(_Entry, node, diagnostics):
@@ -36,8 +37,8 @@ def read_policy(section: Node, diagnostics: Diagnostics) -> Policy | None:
     return Policy(entries) if entries else None
 
 
-def _values_in(epoch: int, trainer: Any, prefix: str) -> dict[str, Any] | None:
-    """Each round of `trainer.all_configs` has an equal share of the epochs."""
+def _values_in(epoch: int, trainer: Any, prefix: str) -> dict[str, object] | None:
+    """Return an epoch's values under a prefix. Each round of `trainer.all_configs` gets as many epochs."""
     if not (rounds := trainer.config.get("all_configs")):
         return None
     current = sorted(rounds, key=int)[min(epoch * len(rounds) // trainer.epochs, len(rounds) - 1)]
@@ -47,12 +48,12 @@ def _values_in(epoch: int, trainer: Any, prefix: str) -> dict[str, Any] | None:
 class PbtTrainerCallback(Callback):
     """Replay the optimiser's values in `trainer.all_configs`. Added by itself where needed."""
 
-    _values: dict[str, Any] | None = None
+    _values: dict[str, object] | None = None
 
     def before_epoch(self, epoch: int, logs: Logs = None) -> None:
         if (values := _values_in(epoch, self.trainer, "trainer.optimizer.params.")) != self._values:
             self._values = values
-            self.trainer._retune(values)
+            self.trainer.learner.retune(values)
 
 
 class PbaTrainerCallback(Callback):
@@ -60,7 +61,7 @@ class PbaTrainerCallback(Callback):
 
     def before_epoch(self, epoch: int, logs: Logs = None) -> None:
         trainer = self.trainer
-        replays = trainer._plan.trial_config.role is Role.TRAIN
+        replays = trainer.learner.plan.trial_config.role is Role.TRAIN
         scheduled = _values_in(epoch, trainer, "trainer.augment.") if replays else None
         section = Node.of(trainer.config.get("augment")).merged(Node.of(nest(scheduled or {})))
         with raising() as diagnostics:

@@ -1,7 +1,7 @@
-"""The `trainer` and `model` sections of a step that uses the training loop."""
+"""The keys of the `trainer`, `model` and `evaluator` sections of a step that trains a network."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from vega.config.binding import Count, Index, NonNegative, Positive, defaults_of
 from vega.config.dialect import Treatment, vega_keys
@@ -9,9 +9,14 @@ from vega.config.node import Node
 from vega.errors import SettingError
 from vega.trainer.plan import CommonSettings
 
+ExportFormat = Literal["mindir", "ckpt"]
+_VEGAS_MIXUP_ALPHA = 0.1
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings(CommonSettings):
+    """The keys of the `trainer` section. An engine refuses a key until its `EngineKeys` declare it."""
+
     optimizer: Node
     lr_scheduler: Node
     loss: Node
@@ -34,7 +39,7 @@ class TrainerSettings(CommonSettings):
     cudnn_benchmark: bool = True
     tf32: bool | None = None  # None leaves torch's choice: for convolutions, but not for matrix products
     refit: bool = False
-    multi_task: bool = False  # Vega's mark of a task's trainer, which needs none here
+    multi_task: bool = False  # Vega wants it in each task of a MultiTaskPipeStep; here it changes nothing
     with_train: bool = True
     with_valid: bool = True
     valid_interval: Index = 1
@@ -63,15 +68,40 @@ class TrainerSettings(CommonSettings):
 
     @property
     def checkpoints_kept(self) -> int:
+        """How many checkpoint files a trial has at most."""
         return 1 if self.keep_checkpoint_max == 1 else 1 + min(self.keep_checkpoint_max, self.epochs)
 
     @property
     def validates(self) -> bool:
+        """Whether the trial scores its validation split between epochs."""
         return self.with_valid and self.valid_interval > 0 and not self.refit
+
+    @property
+    def mixup_alpha(self) -> float:
+        """The parameter of the beta distribution from which mixup draws its shares, or 0 without mixup."""
+        return _VEGAS_MIXUP_ALPHA if self.mixup is True else self.mixup
+
+
+@dataclass(frozen=True, kw_only=True)
+class MindSporeSettings:
+    """The further keys of the `trainer` section that the MindSpore engine reads."""
+
+    execute_mode: Literal["graph", "pynative"] = "graph"
+    amp_level: Literal["O0", "O1", "O2", "O3", "auto"] = "O0"
+    dataset_sink_mode: bool = False
+    export: list[ExportFormat] | ExportFormat = field(default_factory=list)
+    train_report_steps: Count = 10
+
+    @property
+    def formats(self) -> list[ExportFormat]:
+        """The formats in `export`, always as a list."""
+        return [self.export] if isinstance(self.export, str) else self.export
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
+    """The keys of the `model` section: the network, and the weights that it starts from."""
+
     model_desc: Node
     model_desc_file: str | None = None
     models_folder: str | None = None
@@ -86,17 +116,20 @@ class ModelSettings:
 
     @property
     def head_prefixes(self) -> list[str]:
+        """The layers in `head`, always as a list."""
         return [self.head] if isinstance(self.head, str) else self.head
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluatorSettings:
+    """The keys of the `evaluator` section."""
+
     type: Literal["Evaluator"] = "Evaluator"
     host_evaluator: Node
     device_evaluator: Node
 
 
-def shown_defaults() -> dict[str, Any]:
-    """What a plug-in finds in a trainer's `config` where the file is silent."""
-    parts: dict[str, Any] = {name: {"params": {}} for name in ("optimizer", "lr_scheduler", "loss", "metric")}
+def shown_defaults() -> dict[str, object]:
+    """Return what a plug-in finds in a trainer's `config` for the keys that the file leaves out."""
+    parts: dict[str, object] = {name: {"params": {}} for name in ("optimizer", "lr_scheduler", "loss", "metric")}
     return {"callbacks": None, "distributed": False, **parts, **defaults_of(TrainerSettings)}

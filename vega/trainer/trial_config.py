@@ -18,7 +18,7 @@ DATASET_PARTS = ("type", "common", "train", "val", "test")
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """A model as far as it is known: in a check a sample of the space, in a run a trial."""
+    """A model as far as it is known: during the check a sample of the search space, and during a run a trial."""
 
     hps: Mapping[str, Node] = field(default_factory=dict)
     desc: Node | None = field(default_factory=Node)  # empty: the step's own; None: not known before the run
@@ -30,11 +30,12 @@ class Candidate:
     def of(
         cls,
         source: str,
-        hps: Mapping[str, Any],
-        desc: Mapping[str, Any],
+        hps: Mapping[str, object],
+        desc: Mapping[str, object],
         weights: Path | None = None,
         preprocessing: Mapping[str, Any] | None = None,
     ) -> "Candidate":
+        """Wrap plain hyperparameters and a description. Messages about them name `source` as their place."""
         nodes = {key: Node.of(value, Origin(source, path=key)) for key, value in hps.items()}
         described = Node.of(desc or None, Origin(source, path="desc"))
         return cls(hps=nodes, desc=described, weights=weights, preprocessing=preprocessing or {})
@@ -42,13 +43,16 @@ class Candidate:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialConfig:
+    """The sections of one trial: its step's, with the candidate's hyperparameters in place."""
+
     role: Role
     candidate: Candidate
-    section: Node  # the step's, with the hyperparameters in place
-    desc: Node | None
+    section: Node
+    desc: Node | None  # of the network; None if it is not known before the run
 
 
 def resolve(section: Node, candidate: Candidate, role: Role) -> TrialConfig:
+    """Lay a candidate's hyperparameters over its step's section."""
     trainer, dataset = typed(section["trainer"]), typed(_whole("dataset", candidate.hps) or section["dataset"])
     for key, value in candidate.hps.items():
         prefix, _, rest = key.partition(".")
@@ -71,6 +75,7 @@ def inheritable(hps: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def compose_desc(section: Node, hps: Mapping[str, Node]) -> Node:
+    """Return the step's network description with the `network.` hyperparameters in place."""
     desc = typed(_whole("network", hps) or section["model"]["model_desc"])
     for key, value in hps.items():
         if key.startswith("network."):
@@ -79,7 +84,7 @@ def compose_desc(section: Node, hps: Mapping[str, Node]) -> Node:
 
 
 def _whole(key: str, hps: Mapping[str, Node]) -> Node | None:
-    """A mapping under a bare prefix replaces that section."""
+    """Return a hyperparameter such as `dataset` if it is a mapping with a `type`, which replaces that section."""
     return hps[key] if key in hps and "type" in hps[key] else None
 
 

@@ -1,1 +1,1 @@
-"""The MindSpore engine. Only `plan` and `settings` can be imported without MindSpore."""
+"""The MindSpore engine. Only `plan` can be imported without MindSpore."""

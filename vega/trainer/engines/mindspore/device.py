@@ -1,13 +1,9 @@
-"""Setting MindSpore up in this process. Its device can be chosen only once.
-
-The size and speed of a cell.
-"""
+"""Setting MindSpore up in this process, whose device can be chosen only once, and measuring a cell on it."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
 
 import mindspore as ms
 import torch
@@ -20,20 +16,21 @@ from vega.networks.mindspore.exchange import call_cell, to_mindspore, to_torch
 from vega.networks.spec import NetworkSpec, is_described
 from vega.report.records import Metrics
 from vega.trainer.batches import batch_length, split_batch
+from vega.trainer.evaluator import described_size, traced_size
 from vega.trainer.latency import median_milliseconds
-from vega.trainer.measuring import described_size, traced_size
 
 _MODES = {"graph": ms.GRAPH_MODE, "pynative": ms.PYNATIVE_MODE}
 
 
 def require_ascend() -> None:
+    """Raise InputError unless MindSpore finds an Ascend device."""
     if not ms.device_context.ascend.is_available():
         raise InputError("MindSpore finds no Ascend device; set up the CANN toolkit, or choose the device category CPU")
 
 
 @cache
 def use_device(category: str) -> str:
-    """Return MindSpore's name for it."""
+    """Make MindSpore use a category of device, and return its own name for that: `Ascend` or `CPU`."""
     if category == "NPU":
         require_ascend()
         if not (number := given_ascend_device() or "0").isdecimal():
@@ -49,12 +46,13 @@ def use_device(category: str) -> str:
 
 @cache
 def spare_imports_from_collection() -> None:
-    """MindSpore collects garbage at every compilation, and walking both engines' modules would be a third of it."""
+    """Hide what is loaded from the garbage collection of each compilation, a third of whose time it would take."""
     gc.freeze()
 
 
 @contextmanager
 def executing(mode: str) -> Iterator[None]:
+    """Run a block in MindSpore's `graph` or `pynative` mode."""
     before = ms.get_context("mode")
     ms.set_context(mode=_MODES[mode])
     try:
@@ -64,9 +62,9 @@ def executing(mode: str) -> Iterator[None]:
 
 
 def cell_size(
-    cell: Any, parameters: int, network: NetworkSpec | None, shape: DataShape, batch: Any, needed: set[str]
+    cell: ms.nn.Cell, parameters: int, network: NetworkSpec | None, shape: DataShape, batch: object, needed: set[str]
 ) -> tuple[Metrics, dict[str, str]]:
-    """Return the metrics, and for any that could not be measured the reason."""
+    """Return a cell's size metrics, and for any that could not be measured the reason."""
     if network is not None and is_described(network):
         return described_size(network, shape, needed), {}
 
@@ -77,7 +75,8 @@ def cell_size(
     return traced_size(parameters, trace, needed)
 
 
-def cell_latency(cell: Any, inputs: Any) -> float:
+def cell_latency(cell: ms.nn.Cell, inputs: object) -> float:
+    """Return the median milliseconds of a cell's forward pass."""
     inputs = to_mindspore(inputs)
     cell.set_train(False)
     return median_milliseconds(lambda: to_torch(call_cell(cell, inputs)))  # which waits for the device

@@ -14,23 +14,28 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 import torch
-from mindspore import nn, ops
+from mindspore import Tensor, nn, ops
 
 from vega.config.binding import signature_of
 from vega.networks.mindspore.exchange import to_mindspore, to_torch
 from vega.trainer.parts import BoundComponent
 
-Group = Mapping[str, Any]
+Group = Mapping[str, Any]  # the options in an optimiser's `param_groups`
 
 
-def flattened(tensors: Any) -> Any:
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the tensors joined into one vector of floats."""
     return ops.cat([tensor.reshape(-1).astype(ms.float32) for tensor in tensors])
 
 
 class _Rule(nn.Cell):
-    """`numbers` runs on the host before each step. `change` takes them, and returns what to subtract."""
+    """One optimiser's update of the weights and of its running averages.
 
-    def __init__(self, parameters: Sequence[Any], clip: float | None, averages: int) -> None:
+    A subclass's `numbers` runs on the host before each step. Its `change` runs on the device with those numbers, and
+    returns what to subtract from the weights and the new averages.
+    """
+
+    def __init__(self, parameters: Sequence[ms.Parameter], clip: float | None, averages: int) -> None:
         super().__init__(auto_prefix=False)
         self.weights, self.clip = ms.ParameterTuple(parameters), clip or 0.0
         self.sizes = tuple(int(parameter.size) for parameter in parameters)
@@ -42,7 +47,7 @@ class _Rule(nn.Cell):
             ]
         )
 
-    def construct(self, gradient: Any, numbers: Any) -> Any:
+    def construct(self, gradient: Tensor, numbers: Tensor) -> Tensor:
         given = ops.unstack(numbers)
         factor, decay, kept = given[0], given[1], given[2]
         weights, gradient = flattened(self.weights), gradient * factor
@@ -58,24 +63,28 @@ class _Rule(nn.Cell):
 
 
 class _Sgd(_Rule):
+    """The update rule of torch's SGD."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         rate, momentum = group["lr"], group["momentum"]
         fresh = 1 - group["dampening"] if momentum and step > 1 else 1
         return [momentum, fresh, *([rate, rate * momentum] if group["nesterov"] else [0, rate])]
 
-    def change(self, gradient: Any, numbers: Any) -> Any:
+    def change(self, gradient: Tensor, numbers: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         momentum, fresh, of_gradient, of_velocity = numbers
         velocity = momentum * self.averages[0] + fresh * gradient
         return of_gradient * gradient + of_velocity * velocity, (velocity,)
 
 
 class _Adam(_Rule):
+    """The update rule of torch's Adam and AdamW."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         first, second = group["betas"]
         correction = math.sqrt(1 - second**step)
         return [1 - first, 1 - second, group["lr"] * correction / (1 - first**step), group["eps"] * correction]
 
-    def change(self, gradient: Any, numbers: Any) -> Any:
+    def change(self, gradient: Tensor, numbers: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         first, second, rate, eps = numbers
         mean = self.averages[0] + first * (gradient - self.averages[0])
         square = self.averages[1] + second * (ops.square(gradient) - self.averages[1])
@@ -84,11 +93,13 @@ class _Adam(_Rule):
 
 
 class _Adamax(_Rule):
+    """The update rule of torch's Adamax."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         first, second = group["betas"]
         return [1 - first, second, group["lr"] / (1 - first**step), group["eps"]]
 
-    def change(self, gradient: Any, numbers: Any) -> Any:
+    def change(self, gradient: Tensor, numbers: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         first, second, rate, eps = numbers
         mean = self.averages[0] + first * (gradient - self.averages[0])
         largest = ops.maximum(second * self.averages[1], ops.abs(gradient) + eps)
@@ -96,11 +107,13 @@ class _Adamax(_Rule):
 
 
 class _RmsProp(_Rule):
+    """The update rule of torch's RMSprop."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         fresh = 1 - group["alpha"]
-        return [fresh, fresh * group["centered"], group["momentum"], group["lr"], group["eps"]]
+        return [fresh, fresh if group["centered"] else 0, group["momentum"], group["lr"], group["eps"]]
 
-    def change(self, gradient: Any, numbers: Any) -> Any:
+    def change(self, gradient: Tensor, numbers: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         fresh, centering, momentum, rate, eps = numbers
         square = self.averages[0] + fresh * (ops.square(gradient) - self.averages[0])
         mean = self.averages[1] + centering * (gradient - self.averages[1])
@@ -109,27 +122,31 @@ class _RmsProp(_Rule):
 
 
 class _Adagrad(_Rule):
+    """The update rule of torch's Adagrad."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         return [group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["initial_accumulator_value"], group["eps"]]
 
-    def change(self, gradient: Any, numbers: Any) -> Any:
+    def change(self, gradient: Tensor, numbers: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         rate, initial, eps = numbers
         squares = self.averages[0] + ops.square(gradient)
         return rate * gradient / (ops.sqrt(squares + initial) + eps), (squares,)
 
 
 class _Adadelta(_Rule):
+    """The update rule of torch's Adadelta."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         return [1 - group["rho"], group["lr"], group["eps"]]
 
-    def change(self, gradient: Any, numbers: Any) -> Any:
+    def change(self, gradient: Tensor, numbers: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         fresh, rate, eps = numbers
         square = self.averages[0] + fresh * (ops.square(gradient) - self.averages[0])
         change = ops.sqrt((self.averages[1] + eps) / (square + eps)) * gradient
         return rate * change, (square, self.averages[1] + fresh * (ops.square(change) - self.averages[1]))
 
 
-# With how many averages each keeps.
+# Each rule, and how many running averages it keeps.
 _RULES: dict[str, tuple[type[_Rule], int]] = {
     "SGD": (_Sgd, 1),
     "Adam": (_Adam, 2),
@@ -142,9 +159,10 @@ _RULES: dict[str, tuple[type[_Rule], int]] = {
 
 
 class FlatOptimizer(torch.optim.Optimizer):
-    """A torch optimiser only to its scheduler. The base's constructor would want torch's tensors."""
+    """Steps MindSpore's weights, and looks like a torch optimiser to its scheduler."""
 
-    def __init__(self, part: BoundComponent, parameters: Sequence[Any], clip: float | None) -> None:
+    def __init__(self, part: BoundComponent, parameters: Sequence[ms.Parameter], clip: float | None) -> None:
+        # The base's constructor is not called, since it would want torch's tensors.
         options = list(signature_of(part.component).options.values())[1:]
         self.defaults = {option.name: option.default for option in options} | part.arguments
         self.param_groups = [dict(self.defaults)]
@@ -152,17 +170,17 @@ class FlatOptimizer(torch.optim.Optimizer):
         self.parameters, self._steps = list(parameters), 0
         self._decoupled = part.component is torch.optim.AdamW or self.defaults.get("decoupled_weight_decay", False)
         rule, averages = _RULES[part.component.__name__]
-        self._rule = rule(parameters, clip, averages + bool(self.defaults.get("amsgrad")))
+        self._rule = rule(parameters, clip, averages + 1 if self.defaults.get("amsgrad") else averages)
 
-    def step(self, gradient: Any, factor: float = 1.0) -> None:  # type: ignore[override]
-        """`gradient` is `flattened`, and is multiplied by `factor` first."""
+    def step(self, gradient: Tensor, factor: float = 1.0) -> None:  # type: ignore[override]
+        """Update the weights from a `flattened` gradient, which is multiplied by `factor` first."""
         self._steps += 1
         group = self.param_groups[0]
         decay = [0, 1 - group["lr"] * group["weight_decay"]] if self._decoupled else [group["weight_decay"], 1]
         numbers = [-factor if group["maximize"] else factor, *decay, *self._rule.numbers(group, self._steps)]
         self._rule(gradient, ms.Tensor(np.array(numbers, np.float32)))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"steps": self._steps, "group": self.param_groups[0], "averages": to_torch(list(self._rule.averages))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,10 +1,4 @@
-"""Choosing the device, and the fast settings that it supports.
-
-Using fewer threads while other processes hold some of the cores.
-
-Threads wait for each other at every layer, so two on a contested core are several times slower than one.
-The count changes the order of sums, so this is only for jobs that go by the clock anyway.
-"""
+"""Choosing torch's device, and the fast settings that it supports: precision, memory layout and threads."""
 
 import ctypes
 import os
@@ -13,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any
 
 import psutil
 import torch
@@ -23,12 +16,12 @@ from vega.networks.assembly import call, evaluating
 from vega.trainer.cache import Cache
 from vega.trainer.settings import TrainerSettings
 
-ARITHMETIC_KEYS = ("deterministic", "cudnn_benchmark", "tf32")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _CHECK_SECONDS = 1.0
 
 
 def choose_device(category: str) -> torch.device:
+    """Return the current GPU, or the CPU if the category asks for that or there is no GPU."""
     if category != "CPU" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     keep_freed_memory()
@@ -39,7 +32,9 @@ def choose_device(category: str) -> torch.device:
 def gpu_arithmetic(settings: TrainerSettings) -> Iterator[None]:
     """Set torch's global choices of kernels for one trial, and put back what the worker had before."""
     cudnn = torch.backends.cudnn
-    flags: list[tuple[Any, str, bool]] = [(cudnn, "benchmark", settings.cudnn_benchmark and not settings.deterministic)]
+    flags: list[tuple[object, str, bool]] = [
+        (cudnn, "benchmark", settings.cudnn_benchmark and not settings.deterministic)
+    ]
     if settings.tf32 is not None:
         flags += [(owner, "allow_tf32", settings.tf32) for owner in (cudnn, torch.backends.cuda.matmul)]
     with ExitStack() as undo:
@@ -66,28 +61,36 @@ def keep_freed_memory() -> None:
 
 
 def autocast_type(use_amp: bool | str, device: torch.device) -> torch.dtype | None:
-    """`auto` takes bf16 where the processor has it. `true` insists: fp16 on older GPUs, emulated bf16 on other CPUs."""
+    """Return the type in which mixed precision computes, or None for full precision.
+
+    `auto` takes bf16 where the processor has it. `true` insists: fp16 on older GPUs, emulated bf16 on other CPUs.
+    """
     if not use_amp:
         return None
     if use_amp in ("bf16", "fp16"):
         return torch.bfloat16 if use_amp == "bf16" else torch.float16
     if has_bf16(device):
         return torch.bfloat16
-    return None if use_amp == "auto" else torch.float16 if device.type == "cuda" else torch.bfloat16
+    if use_amp == "auto":
+        return None
+    return torch.float16 if device.type == "cuda" else torch.bfloat16
 
 
 def has_bf16(device: torch.device) -> bool:
+    """Tell whether a device computes in bfloat16 natively."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
-def to_channels_last(inputs: Any) -> Any:
-    is_images = isinstance(inputs, torch.Tensor) and inputs.dim() == 4
-    return inputs.to(memory_format=torch.channels_last) if is_images else inputs
+def to_channels_last(inputs: object) -> object:
+    """Return a batch of images in the channels_last memory layout, and any other input as it is."""
+    if isinstance(inputs, torch.Tensor) and inputs.dim() == 4:
+        return inputs.to(memory_format=torch.channels_last)
+    return inputs
 
 
-def try_channels_last(model: nn.Module, inputs: Any) -> bool:
+def try_channels_last(model: nn.Module, inputs: object) -> bool:
     """Switch a convolutional model to channels_last, unless it then fails, as one that calls `view` does."""
     if not any(isinstance(part, nn.Conv2d) for part in model.modules()):
         return False
@@ -101,17 +104,19 @@ def try_channels_last(model: nn.Module, inputs: Any) -> bool:
     return True
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 class ThreadGovernor:
+    """Makes torch use fewer threads while other processes hold some of the cores.
+
+    Threads wait for each other at every layer, so two on a contested core are several times slower than one.
+    The count changes the order of sums, so this is only for jobs under a budget, which do not repeat exactly anyway.
+    """
+
     def __init__(self, most: int) -> None:
         self._most = most
         self._last = _reading()
 
     def check(self) -> None:
+        """Once a second, set the number of threads to that of the cores which were free for this process."""
         if self._most > 1 and time.monotonic() - self._last[0] > _CHECK_SECONDS:
             before, self._last = self._last, _reading()
             free = (self._last[1] - before[1]) / (self._last[0] - before[0])
@@ -120,7 +125,7 @@ class ThreadGovernor:
 
 
 def governor(cache: Cache) -> ThreadGovernor:
-    """One for all of a worker's jobs in a step, since a job may be shorter than a check."""
+    """Return the governor that all of a worker's jobs share, since one job may be shorter than a check."""
     return cache.get(ThreadGovernor, lambda: ThreadGovernor(torch.get_num_threads()))
 
 

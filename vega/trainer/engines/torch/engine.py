@@ -1,0 +1,308 @@
+"""The torch engine, and the plan of a trial that runs on it."""
+
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vega.config.diagnostics import Diagnostics
+from vega.config.node import Node
+from vega.datasets.loaders import to_device
+from vega.errors import TrialFailed
+from vega.networks.assembly import build_module, call, evaluating
+from vega.networks.layers import DataShape
+from vega.networks.mindspore.limits import users_cells
+from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
+from vega.networks.spec import NetworkSpec, is_described
+from vega.problems.choice import trained_problem
+from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
+from vega.seeding import derive_seed, seed_globals
+from vega.trainer.batches import compute_loss, first_items, in_full_precision, split_batch
+from vega.trainer.cache import Cache
+from vega.trainer.distribution import Distribution
+from vega.trainer.engine import LOOP_KEYS, Engine, EngineKeys, TrialData
+from vega.trainer.engines.torch import parallel
+from vega.trainer.engines.torch.device import (
+    autocast_type,
+    choose_device,
+    governor,
+    gpu_arithmetic,
+    to_channels_last,
+    try_channels_last,
+)
+from vega.trainer.evaluator import measure_latency, measure_on_device, model_size, outline, synchronize
+from vega.trainer.job import Finished, JobContext
+from vega.trainer.latency import DEVICE_LATENCY, LATENCY
+from vega.trainer.loop import Stateful
+from vega.trainer.network_plan import NetworkPlan
+from vega.trainer.parts import build_loss, build_optimizer
+from vega.trainer.spec import TrainingSpec
+
+_KEYS = EngineKeys(
+    honoured=f"""{LOOP_KEYS}
+        optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp channels_last
+        deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency device_evaluator
+        host_evaluator.evaluate_latency host_evaluator.latency_batch_size host_evaluator.latency_threads
+        host_evaluator.latency_device""".split(),
+    refusal="is for the mindspore back end only",
+    harmless=("execute_mode", "dataset_sink_mode"),
+)
+
+
+class TorchEngine(Engine):
+    """Trains a torch module on the CPU or a GPU, alone or as one of several ranks."""
+
+    backend = "pytorch"
+    device: torch.device
+
+    def __init__(self, plan: TrainingSpec, data: TrialData, context: JobContext) -> None:
+        super().__init__(data, context)
+        self._plan, self._settings, self._ranks = plan, plan.settings, context.ranks
+        self.device = data.device
+        self.channels_last = False  # whether the model has that memory layout, which its inputs then get too
+        self._timing_device = plan.host.timing_device()  # at once, so that a missing GPU costs no training
+        self._amp = autocast_type(plan.settings.use_amp, self.device)
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._amp is torch.float16)
+        self._sharded = plan.distribution is not None and plan.distribution.shards > 1
+        self._prepared: nn.Module | None = None
+        self._averager: parallel.GradientAverager | None = None
+
+    def build_model(self) -> None:
+        plan, inputs = self._plan, self.data.sample_inputs
+        if self.model is None and plan.network is not None:
+            seed_globals(derive_seed(self.data.seed, "model"))
+            self.model = build_module(plan.network, self.data.shape, to_device(inputs, torch.device("cpu")))
+            self.built = self.model, plan.network
+        if self.model is None or self.model is self._prepared:
+            return
+        plan.prepare(self.model, plan.initial_weights if self._ranks.rank == 0 else None)
+        if self._prepared is not None and self.optimizer is not None and not self._optimizer_fits_model():
+            self.optimizer = self.lr_scheduler = None  # they were made for the model that this one replaces
+        self._prepared = guard_narrow_shortcuts(self.model.to(self.device))
+        wanted = self._settings.channels_last and not self._sharded
+        self.channels_last = wanted and try_channels_last(self.model, inputs)
+        if self._ranks.size > 1:
+            self._distribute_model()
+
+    def _optimizer_fits_model(self) -> bool:
+        optimized = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
+        return any(id(parameter) in optimized for parameter in self.model.parameters())
+
+    def _distribute_model(self) -> None:
+        parallel.copy_from_rank_zero([*self.model.parameters(), *self.model.buffers()], self._ranks)
+        if syncbn := self._settings.syncbn:
+            parallel.synchronize_batch_norms(self.model, self._ranks)
+        if not self._sharded:
+            self._averager = parallel.GradientAverager(self.model, self._ranks, lambda: self.step_due, not syncbn)
+        elif self.optimizer is not None:
+            raise TrialFailed("a mesh replaces the model's parameters, so leave the optimiser for the trainer to build")
+        elif self._plan.distribution:
+            parallel.shard(self.model, self._plan.distribution.axes, self.device)
+
+    def new_loss(self) -> object:
+        return build_loss(self._plan.loss, self.data.splits.train_labels, self.data.splits.num_classes, self.device)
+
+    def new_optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self._plan.optimizer, self.model)
+
+    def begin_epoch(self, epoch: int) -> None:
+        if self._averager:
+            self._averager.follow(self.model)
+
+    def set_training(self, training: bool) -> None:
+        self.model.train(training)
+
+    def make_batch(self, batch: object) -> object:
+        return to_device(batch, self.device)
+
+    def train_step(self, batch: object) -> dict[str, Any]:
+        inputs, target = split_batch(batch)
+        share = None
+        if alpha := self._settings.mixup_alpha:
+            share = float(np.random.beta(alpha, alpha))
+            inputs = torch.lerp(inputs.roll(1, 0), inputs, share)
+        logs: dict[str, object] = {}
+
+        def backward() -> Tensor:
+            output = self.forward(inputs)
+            loss = self.loss_of(output, target)
+            if share is not None:
+                loss = share * loss + (1 - share) * self.loss_of(output, target.roll(1, 0))
+            if distillation := self._plan.distillation:
+                with self._autocast(), torch.no_grad():
+                    taught = call(self._teacher, self._laid_out(inputs))
+                problem = trained_problem(self.data.splits.plan.problem, self.loss, self.data.shape.num_classes)
+                loss = distillation.blend(loss, output, taught, problem)
+            self._scaler.scale(loss / self.accumulating if self.accumulating > 1 else loss).backward()
+            logs.update(loss=loss.detach(), train_batch_output=output)
+            return loss
+
+        if isinstance(self.optimizer, torch.optim.LBFGS):  # it evaluates the loss as often as it likes
+
+            def closure() -> Tensor:
+                self.optimizer.zero_grad()
+                return backward()
+
+            self.optimizer.step(closure)
+            return logs
+        backward()
+        if self.step_due:
+            if self._settings.grad_clip:
+                self._scaler.unscale_(self.optimizer)
+                nn.utils.clip_grad_norm_(self.model.parameters(), self._settings.grad_clip)
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+            self.optimizer.zero_grad()
+        return logs
+
+    @cached_property
+    def _teacher(self) -> nn.Module:
+        distillation = self._plan.distillation
+        assert distillation is not None
+        key = ("teacher", distillation.teacher)
+        teacher = self.context.cache.get(key, lambda: distillation.load_teacher(self.data.shape).to(self.device))
+        if self.channels_last:
+            try_channels_last(teacher, self.data.sample_inputs)
+        return teacher
+
+    def after_batch(self, index: int, count: int, loss: object) -> None:
+        if self.context.job.on_the_clock and self._ranks.size == 1:
+            governor(self.context.cache).check()
+
+    def share_buffers(self) -> None:
+        parallel.copy_from_rank_zero(list(self.model.buffers()), self._ranks)
+
+    def valid_step(self, batch: object) -> dict[str, Any]:
+        return {"valid_batch_output": self.forward(split_batch(batch)[0])}
+
+    def skip_valid_step(self) -> None:
+        if self._sharded:  # the other ranks need this one's shards
+            call(self.model, self.data.sample_inputs)
+
+    def valid_loss(self, output: object, target: object) -> Tensor:
+        return self.loss_of(output, target).double()
+
+    def forward(self, inputs: object) -> object:
+        """Run the model in the trial's precision and memory layout."""
+        with self._autocast():
+            return call(self.model, self._laid_out(inputs))
+
+    def loss_of(self, output: object, target: object) -> Tensor:
+        """Return the loss in full precision. Autocast would refuse some losses on a GPU, and round others."""
+        return compute_loss(self.loss, self.to_torch(output), target)
+
+    def to_torch(self, value: object) -> object:
+        return in_full_precision(value) if self._amp else value
+
+    def use_full_precision(self) -> None:
+        self._amp = None
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self._amp, enabled=self._amp is not None)
+
+    def _laid_out(self, inputs: object) -> object:
+        return to_channels_last(inputs) if self.channels_last else inputs
+
+    @property
+    def weights(self) -> Stateful:
+        weights: Stateful = parallel.WholeModel(self.model) if self._sharded else self.model
+        return weights
+
+    def optimizer_state(self) -> dict[str, Stateful]:
+        optimizer = parallel.WholeOptimizer(self.optimizer) if self._sharded else self.optimizer
+        parts: dict[str, Stateful] = {"optimizer": optimizer, "scaler": self._scaler}
+        # The tensors of built-in losses are settings, which a clone must not take from its donor.
+        if isinstance(self.loss, nn.Module) and not type(self.loss).__module__.startswith(("torch.", "vega.")):
+            parts["loss"] = self.loss
+        return parts
+
+    def synchronize(self) -> None:
+        synchronize(self.device)
+
+    def size(self, needed: set[str]) -> tuple[Metrics, dict[str, str]]:
+        return model_size(self.model, self.network, self.data.shape, self.data.sample, needed)
+
+    def latency(self, inputs: object) -> tuple[float, str]:
+        host, device, model = self._plan.host, self._timing_device, self.model
+        inputs = to_device(inputs, device)
+        if self._sharded and device != self.device:  # shards cannot move, and the time does not depend on the weights
+            if self.network is None:
+                raise TrialFailed("a sharded model of your own can only be timed with `latency_device: GPU`")
+            model = build_module(self.network, self.data.shape, inputs)
+        moves = model is self.model and device != self.device
+        try:
+            if moves:
+                model.to(device)
+            time = measure_latency(model, self._laid_out(inputs), device, host.latency_threads, self._ranks.agree)
+            return time, host.latency_device
+        finally:
+            if moves:
+                model.to(self.device)
+
+    def finish(self, result: Finished, weights_file: Path) -> Finished:
+        if self._plan.trial_config.role.inherits and self.model is not None and not self._sharded:
+            if not (self.network and is_described(self.network)):  # else the report draws it from its description
+                result = replace(result, notes=result.notes | {OUTLINE_KEY: outline(self.model)})
+            # The latency of one item is for the report. It is not among the metrics, since those repeat exactly.
+            with suppress(Exception), self.context.timing_lock.alone_if_others_pause():  # a network may refuse one item
+                item = self._laid_out(first_items(self.data.sample_inputs, 1))
+                time = measure_latency(self.model, item, self.device, threads=1)
+                result = replace(result, clocked={ITEM_LATENCY_KEY: {self.device.type: time}})
+        if self.device.type == "cuda":
+            self.context.stopwatch.note_size("device_bytes", torch.cuda.max_memory_reserved(self.device))
+        return result
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchPlan(NetworkPlan):
+    """A checked trial that the torch engine is to run."""
+
+    keys = _KEYS
+
+    @staticmethod
+    def check_network_and_launcher(
+        network: NetworkSpec | None, distribution: Distribution | None, trainer: Node, diagnostics: Diagnostics
+    ) -> None:
+        for cell in users_cells(network) if network else ():
+            diagnostics.error(cell.node["type"], "is a MindSpore Cell, which needs `backend: mindspore`")
+        if distribution and distribution.engine != "torch":
+            reason = f"the launcher '{distribution.launcher}' needs `backend: mindspore`"
+            diagnostics.error(trainer["distributed"], reason)
+
+    def usable_gpus(self) -> int:
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+    def running(self, context: JobContext) -> AbstractContextManager[object]:
+        return gpu_arithmetic(self.settings)
+
+    def loader_device(self, context: JobContext) -> torch.device:
+        return choose_device(context.setup.general.device_category)
+
+    def new_engine(self, data: TrialData, context: JobContext) -> Engine:
+        return TorchEngine(self, data, context)
+
+    def measure_built(
+        self, network: NetworkSpec, shape: DataShape, batch: object, names: set[str], cache: Cache
+    ) -> Metrics:
+        if not names & {LATENCY, DEVICE_LATENCY}:
+            batch = first_items(batch, 2)
+        inputs = split_batch(batch)[0]
+        with evaluating(model := self.cpu_module(network, shape, inputs)):
+            call(model, inputs)
+        found = model_size(model, network, shape, batch, names)[0]
+        if DEVICE_LATENCY in names and self.device_evaluator:
+            with cache.timing_lock.in_turn("device"):
+                found |= measure_on_device(self.device_evaluator, model, inputs, cache)
+        if LATENCY in names:
+            device = self.host.timing_device()
+            model, inputs = model.to(device), to_device(inputs, device)
+            if self.settings.channels_last and try_channels_last(model, inputs):
+                inputs = to_channels_last(inputs)
+            with cache.timing_lock.alone():
+                found[LATENCY] = measure_latency(model, inputs, device, self.host.latency_threads)
+        return found

@@ -1,0 +1,335 @@
+"""One network in training: passes over its batches, its learning-rate schedule, and its final scores and costs."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from vega.config.node import Node
+from vega.datasets.loaders import Loader, make_loader, to_device
+from vega.datasets.splits import Data, Split
+from vega.errors import TrialFailed
+from vega.networks.assembly import main_tensor
+from vega.networks.layers import DataShape
+from vega.networks.measure import PRECISION_METRICS
+from vega.networks.weights import snapshot_weights, write_tensors
+from vega.problems.base import ProblemType
+from vega.problems.choice import PROBLEM_KEY, trained_problem
+from vega.registry import ClassType
+from vega.registry.factory import is_users_name
+from vega.report.records import Metrics
+from vega.seeding import derive_seed, seed_globals
+from vega.storage.layout import weights_name
+from vega.trainer import sharding
+from vega.trainer.batches import batch_length, split_batch
+from vega.trainer.callbacks import REPLACEMENTS, CallbackList
+from vega.trainer.dry_run import measure_untrained, score_names, shape_of
+from vega.trainer.engine import TrialData
+from vega.trainer.evaluator import SIZE_METRICS, measure_on_device
+from vega.trainer.job import Finished, JobContext, Role
+from vega.trainer.latency import LATENCY, TIMED_ON_KEY
+from vega.trainer.loop import Assignment, Loaders, Stateful, Trainable, TrainState, best_epoch_criterion, timed
+from vega.trainer.metrics import MetricSet, as_metrics
+from vega.trainer.pacing import Metered
+from vega.trainer.schedule import Schedule
+from vega.trainer.spec import TrainingSpec
+
+
+class Learner(Trainable):
+    """Joins an engine with its data, schedule, metrics and callbacks, so that `fit` can train it."""
+
+    def __init__(self, assignment: Assignment[TrainingSpec], callbacks: CallbackList) -> None:
+        self.assignment, self.callbacks = assignment, callbacks
+        self.plan, self.context = assignment.plan, assignment.context
+        self.state = TrainState(assignment.total_epochs, self.context.job.pause_at)
+        self.loaders = Loaders(self.plan.settings.max_train_steps, self.plan.settings.max_valid_steps)
+        self.valid_metrics = self.plan.new_metrics()
+        self.weights_file = str(self.context.folder / weights_name(self.context.job.trial))
+        self._timing_lock = self.context.timing_lock
+        self.data = open_trial_data(self.plan, self.context, assignment.seed)
+        self.engine = self.plan.new_engine(self.data, self.context)
+        self.backend = self.engine.backend
+        # Whose `make_batch`, `train_step` and `valid_step` run, unless a callback has its own.
+        self.steps: Any = self.engine
+        self._configured_groups: list[dict[str, object]] = []  # empty if the scheduler is the user's own
+        self._samples_trained = 0  # counted only in a sweep
+
+    def build_model(self) -> None:
+        """Build the model unless one is assigned, and get it ready to train."""
+        self.engine.build_model()
+
+    def build(self) -> None:
+        """Create the model, loaders, loss, optimiser and scheduler. Whatever is already assigned is kept."""
+        self.build_model()
+        engine, loaders, splits, refit = self.engine, self.loaders, self.data.splits, self.plan.settings.refit
+        if loaders.train is None:
+            loaders.train = self.training_loader(splits.refit if refit else splits.train)
+        loaders.train = sharding.for_training(loaders.train, self.context.ranks, self.assignment.seed)
+        if loaders.valid is None and not refit:
+            loaders.valid = self.data.loader(splits.val)
+        if engine.loss is None:
+            engine.loss = engine.new_loss()
+        if engine.optimizer is None and self.plan.trains and engine.model is not None:
+            engine.optimizer = engine.new_optimizer()
+        if engine.lr_scheduler is None and engine.optimizer is not None:
+            self._configured_groups = [dict(group) for group in engine.optimizer.param_groups]
+            engine.lr_scheduler = self._new_scheduler()
+
+    def training_loader(self, split: Split) -> Loader:
+        """Return a loader that shuffles a split and gives this rank its shard."""
+        return self.data.loader(split, training=True, share=(self.context.ranks.rank, self.context.ranks.size))
+
+    @property
+    def _steps_per_epoch(self) -> int:
+        return -(-self.loaders.batches("train") // self.plan.settings.grad_accumulation)
+
+    def _new_scheduler(self) -> object:
+        epochs = self.assignment.schedule_epochs
+        return self.plan.schedule.build_scheduler(self.engine.optimizer, epochs, self._steps_per_epoch)
+
+    def _new_schedule(self) -> Schedule:
+        return Schedule(self.plan.schedule, self.engine.optimizer, self.engine.lr_scheduler, self._steps_per_epoch)
+
+    def training(self) -> AbstractContextManager[object]:
+        engine = self.engine
+        if engine.model is None:
+            raise TrialFailed("there is no network: give model.model_desc, or assign trainer.model")
+        # A scheduler that we made for an optimiser which has since been replaced would steer nothing.
+        if getattr(engine.lr_scheduler, "optimizer", engine.optimizer) is not engine.optimizer:
+            engine.lr_scheduler = None
+        self.build()
+        self._schedule = self._new_schedule()
+        return engine.training(self.loaders, self.state.epochs, not any(map(self.callbacks.replacement, REPLACEMENTS)))
+
+    def after_resume(self, is_clone: bool) -> None:
+        if is_clone:  # it takes its donor's state, but not its hyperparameters
+            self.retune({})
+
+    def retune(self, params: Mapping[str, object]) -> None:
+        """Go on as if the optimiser had been built with its configured values, and `params` laid over them."""
+        position = self._schedule.state_dict()
+        for index, group in enumerate(self.engine.optimizer.param_groups):
+            if self._configured_groups:
+                group.clear()
+                group.update(self._configured_groups[index])
+            group.update({key: value for key, value in params.items() if key in group})
+        if self._configured_groups:
+            self._schedule.close()
+            self.engine.lr_scheduler = self._new_scheduler()
+            self._schedule = self._new_schedule()
+            self._schedule.load_state_dict(position)
+
+    def catch_up(self, epochs: float) -> None:
+        self._schedule.catch_up(int(epochs * self._steps_per_epoch + 1e-6))
+
+    def end_epoch(self, metrics: Metrics | None) -> None:
+        watched = None
+        if self._schedule.watches_metric and metrics:
+            mode = self.engine.lr_scheduler.mode
+            key, direction = next(iter(best_epoch_criterion(self, self.state.performance or {}).items()))
+            if mode == "min" and "loss" in metrics:
+                key, direction = "loss", "min"
+            watched = metrics[key] if direction == mode else _reversed_order(metrics[key])
+        self._schedule.after_epoch(watched)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.engine.begin_epoch(epoch)
+
+    def share_buffers(self) -> None:
+        if self.context.ranks.size > 1:
+            self.engine.share_buffers()
+
+    def synchronize(self) -> None:
+        self.engine.synchronize()
+
+    def copy_weights(self) -> object:
+        return snapshot_weights(self.engine.weights)  # type: ignore[arg-type]
+
+    def load_weights(self, weights: object) -> None:
+        self.engine.weights.load_state_dict(weights)
+
+    def stateful(self) -> dict[str, Stateful]:
+        # Replaying the schedule moves the rates, so the optimiser's state is loaded after it.
+        return {"weight": self.engine.weights, "lr_scheduler": self._schedule, **self.engine.optimizer_state()}
+
+    def _step(self, name: str) -> Callable[[object], Any]:
+        return self.callbacks.replacement(name) or getattr(self.steps, name)
+
+    def train_epoch(self) -> Metrics | None:
+        self.engine.set_training(True)
+        count, index = self.loaders.batches("train"), 0
+        total: float | torch.Tensor = 0.0  # summed on the device, since reading each value would wait for it
+        for index, raw in enumerate(itertools.islice(self.loaders.train, count)):
+            total = total + self.train_batch(raw, index, count)
+        return {"train_loss": float(total) / (index + 1)}
+
+    def train_batch(self, raw: object, index: int, count: int) -> float | torch.Tensor:
+        """Train on one of an epoch's `count` batches, with its callbacks and schedule, and return the loss."""
+        self._timing_lock.give_way()
+        engine, group = self.engine, self.plan.settings.grad_accumulation
+        batch = self._step("make_batch")(raw)
+        engine.accumulating = min(group, count - index // group * group)
+        engine.step_due = (index + 1) % group == 0 or index + 1 == count or self.assignment.pacer.finished
+        self.callbacks.fire("before_train_step", index, {"train_batch": batch})
+        logs = {"train_batch": batch, "lr": engine.optimizer.param_groups[0]["lr"], **self._step("train_step")(batch)}
+        self.callbacks.fire("after_train_step", index, logs)
+        if engine.step_due:
+            self._schedule.after_step()
+        if self.plan.trial_config.role is Role.SWEEP:
+            self._samples_trained += batch_length(raw) * self.context.ranks.size
+        loss: float | torch.Tensor = logs["loss"]
+        engine.after_batch(index, count, loss)
+        return loss.detach() if isinstance(loss, torch.Tensor) else loss
+
+    def valid_epoch(self) -> Metrics:
+        return self.score(self.loaders.valid, self.valid_metrics, self.loaders.batches("valid"), hooks=True)
+
+    def score(self, loader: object, metrics: MetricSet, batches: int | None = None, hooks: bool = False) -> Metrics:
+        """Return the metrics and the loss over a loader. Ranks take its batches in turn, and each sees all outputs."""
+        ranks = self.context.ranks
+        self.engine.set_training(False)
+        metrics.reset()
+        own, turns = sharding.for_scoring(loader.unmetered if isinstance(loader, Metered) else loader, batches, ranks)
+        in_own_units = self.data.splits.train.parts[0].source.in_own_units
+        total: float | torch.Tensor = 0.0
+        items = 0
+        with torch.no_grad():
+            for turn, raw in enumerate(itertools.islice(timed(self, own, turns), turns)):
+                scored = self._score_batch(raw, turn * ranks.size + ranks.rank, hooks)
+                if ranks.size > 1:
+                    scored = to_device(scored, torch.device("cpu"))
+                for output, target, loss, count in filter(None, ranks.gather(scored)):
+                    own_target = in_own_units(target)
+                    metrics(output if own_target is target else in_own_units(main_tensor(output)), own_target)
+                    total, items = total + loss, items + count
+        results = metrics.results
+        return results | {"loss": float(total) / items} if items and "loss" not in results else results
+
+    def _score_batch(self, raw: object, index: int, hooks: bool) -> "_Scored | None":
+        engine = self.engine
+        if raw is None:
+            engine.skip_valid_step()
+            return None
+        self._timing_lock.give_way()
+        batch = self._step("make_batch")(raw)
+        if hooks:
+            self.callbacks.fire("before_valid_step", index, {"valid_batch": batch})
+        logs = {"valid_batch": batch, **self._step("valid_step")(batch)}
+        output, target = logs["valid_batch_output"], split_batch(batch)[1]
+        if hooks:
+            self.callbacks.fire("after_valid_step", index, logs)
+        if any(map(self.callbacks.replacement, ("train_step", "valid_step"))):  # so the loss may not apply
+            return _Scored(engine.to_torch(output), engine.to_torch(target))
+        items = batch_length(batch)
+        weight = 1 if getattr(engine.loss, "reduction", None) == "sum" else items
+        loss = engine.valid_loss(output, target) * weight
+        return _Scored(engine.to_torch(output), engine.to_torch(target), loss, items)
+
+    def conclude(self) -> Finished:
+        """Score and measure the trained model, save its weights, and return the trial's result."""
+        plan, engine, stopwatch = self.plan, self.engine, self.context.stopwatch
+        searching, path = plan.trial_config.role is Role.SEARCH, Path(self.weights_file)
+        performance = as_metrics(self.state.performance or self.state.best_performance or {})
+        if engine.model is None:  # a subclass that does everything itself
+            return engine.finish(Finished(performance), path)
+        if not searching:
+            engine.use_full_precision()  # the test split scores the model as it will be used
+        self.build()
+        seed_globals(derive_seed(self.assignment.seed, "conclusion"))
+        evaluator_adds = searching and plan.evaluator and (plan.evaluator_metrics or not plan.settings.validates)
+        if (evaluator_adds or not plan.trains) and self.loaders.valid is not None:
+            performance |= self.score(self.loaders.valid, plan.new_metrics(searching), self.loaders.batches("valid"))
+        if not searching:
+            stopwatch.switch("data")
+            loader = self.data.loader(self.data.splits.test)
+            stopwatch.switch("ending")
+            scores = self.score(loader, plan.new_metrics(with_evaluator=True))
+            performance |= {f"test_{name}": value for name, value in scores.items()}
+        costs, notes = self.measure_costs()
+        if (plan.settings.save_checkpoint or not searching) and not self.state.paused:
+            weights = self.copy_weights()  # on every rank, since they may be sharded
+            if self.context.ranks.rank == 0:
+                write_tensors(path, weights)
+                stopwatch.note_size("weights_bytes", path.stat().st_size)
+        if self._samples_trained:
+            costs["samples_per_second"] = self._samples_trained / stopwatch.seconds("train")
+            if plan.distribution:
+                costs["ranks"] = self.context.ranks.size
+        return engine.finish(Finished(performance | costs, self.fitted_to(), notes, self.state.paused), path)
+
+    def fitted_to(self) -> dict[str, object]:
+        """Return the `fitted_to` that is stored with this model."""
+        splits, shape = self.data.splits, self.data.shape
+        problem = trained_problem(splits.plan.problem, self.engine.loss, shape.num_classes)
+        return fitted_to(splits, shape, problem, self.plan.trial_config.desc)
+
+    def measure_costs(self) -> tuple[Metrics, dict[str, str]]:
+        """Return the model's size, latency and training-free scores as far as the step wants them, and notes."""
+        plan, setup, ranks = self.plan, self.context.setup, self.context.ranks
+        needed = {*setup.objectives, *setup.limited}
+        costs: Metrics = {}
+        notes: dict[str, str] = {}
+        if plan.settings.model_statistics or needed & {*SIZE_METRICS, *PRECISION_METRICS}:
+            costs, notes = self.engine.size(needed)
+        if plan.reports_latency(setup):
+            inputs = self._timed_inputs  # read before the other trials have to wait
+            with self._timing_lock.alone():
+                costs[LATENCY], notes[TIMED_ON_KEY] = self.engine.latency(inputs)
+        if scores := score_names(needed):
+            untrained = measure_untrained(plan, scores, self.context.cache)
+            costs |= {name: value for name, value in untrained.items() if name in scores}
+        if evaluator := plan.device_evaluator:
+            on_device: Metrics = {}
+            if ranks.rank == 0:
+                with self._timing_lock.in_turn("device"), ranks.working_alone():
+                    on_device = measure_on_device(evaluator, self.engine.model, self._timed_inputs, self.context.cache)
+            costs |= ranks.agree(on_device)
+        return costs, notes
+
+    @cached_property
+    def _timed_inputs(self) -> object:
+        return split_batch(self.plan.timed_batch(self.data.loader(self.data.splits.val)))[0]
+
+
+def open_trial_data(plan: TrainingSpec, context: JobContext, seed: int) -> TrialData:
+    """Read a trial's data, or take it from the worker's cache."""
+    device = plan.loader_device(context)
+    context.stopwatch.switch("data")
+    splits = plan.open_data(context.cache)
+    sample = make_loader(splits.train, training=False, seed=seed, device=device).sample()
+    context.stopwatch.switch("setup")
+    return TrialData(splits, shape_of(splits), sample, device, seed)
+
+
+def fitted_to(data: Data, shape: DataShape, problem: ProblemType, desc: Node | None) -> dict[str, object]:
+    """Return what prediction needs beside the weights: the data's shape, preprocessing, problem and plug-ins."""
+    preprocessing, stored_problem = data.preprocessing, problem.to_json()
+    described = [node["type"].as_text for node in desc.walk() if "type" in node] if desc else []
+    named = {
+        ClassType.NETWORK: described,
+        ClassType.MODEL: described,
+        ClassType.PREPROCESSOR: [preprocessing["kind"]] if "kind" in preprocessing else [],
+        ClassType.TRANSFORM: [entry["type"] for entry in preprocessing.get("transforms", ())],
+        ClassType.PROBLEM: [stored_problem["type"]],
+    }
+    plugged_in = [[kind, name] for kind, names in named.items() for name in names if is_users_name(kind, name)]
+    further = {"preprocessing": preprocessing, PROBLEM_KEY: stored_problem, "plugged_in": plugged_in}
+    return shape.to_json() | {key: value for key, value in further.items() if value}
+
+
+class _Scored(NamedTuple):
+    """A validation batch as metrics take it, with its loss summed over `items`."""
+
+    output: Any
+    target: Any
+    loss: float | torch.Tensor = 0.0
+    items: int = 0
+
+
+def _reversed_order(value: float) -> float:
+    """Turn higher values into lower ones and stay positive, since a plateau's threshold is relative."""
+    return 1 / (1 + value) if value >= 0 else 1 - value
