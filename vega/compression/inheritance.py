@@ -58,7 +58,7 @@ class _Parent:
             module = build_module(spec, shape)
             plan.prepare(module.requires_grad_(), path)
             self._weights = snapshot_weights(module)
-            self._map = ChannelMap(describe_layers(spec, shape)[0], shape.input_shape)
+            self._map = ChannelMap(describe_layers(spec, shape)[0], shape.input_shape or ())
         self._module = module
         self._order: dict[Group, Tensor] = {}
 

@@ -59,7 +59,7 @@ def plan_network_trial(
         trainer = trainer.with_entries({key: value for key, value in suited.items() if not trainer[key].given})
     callbacks = _plan_callbacks(trainer, trial_config.role, diagnostics)
     own = [name for name in signature_of(component).options if name not in _VEGAS_ARGUMENTS]
-    plugins_keys = [*own, *(key for owner in (component, *callbacks) for key in _declared_keys(owner))]
+    plugins_keys = list(chain(own, _declared_keys(component), *map(_declared_keys, callbacks)))
     settings = _read_settings(trainer, plugins_keys, kind.keys, diagnostics)
     own_section = Node({key: trainer[key] for key in own if key in trainer}, trainer.origin)
     arguments = bind(component, own_section, diagnostics, supplied=_VEGAS_ARGUMENTS)

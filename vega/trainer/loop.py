@@ -238,8 +238,9 @@ def _run_epoch(
     summary = {"loss_avg": metrics.get("train_loss"), "cur_train_perfs": dict(metrics), "cur_valid_perfs": None}
     validates = settings.validates and (epoch % settings.valid_interval == 0 or epoch == state.last_epoch)
     if validates:
-        summary |= _validate(metrics, state, learner, data, callbacks, passes)
-        metrics |= summary["cur_valid_perfs"]
+        logs = _validate(metrics, state, learner, data, callbacks, passes)
+        summary |= logs
+        metrics |= logs["cur_valid_perfs"]
     learner.end_epoch(metrics if validates else None)
     callbacks.fire("after_epoch", epoch, sizes | {"summary_perfs": _summary(state, metrics) | summary})
     return metrics

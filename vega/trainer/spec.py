@@ -4,7 +4,7 @@ from abc import abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
@@ -119,7 +119,7 @@ class TrainingSpec(TrialPlan):
                 listed = [model.freeze] if isinstance(model.freeze, str) else model.freeze
                 freeze(module, None if listed is True else listed, head)
 
-    def extended(self, kind: type[Extension], **more: object) -> Extension:
+    def extended(self, kind: type[Extension], **more: Any) -> Extension:
         """Return this plan as an instance of a subclass, which has the further fields in `more`."""
         return kind(**{field.name: getattr(self, field.name) for field in fields(self)}, **more)
 
