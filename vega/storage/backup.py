@@ -284,7 +284,3 @@ def _is_log(name: str) -> bool:
 
 def _place(name: str, spare: bool) -> str:
     return _SPARE + name if spare else name
-
-
-Sender, Lineage, take_still = BackupUploader, BackupHistory, take_snapshot
-BackupUploader.send = BackupUploader.upload  # type: ignore[attr-defined]

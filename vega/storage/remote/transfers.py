@@ -164,6 +164,3 @@ def _is_disguised(error: FileNotFoundError) -> bool:
 def _compare_sizes(found: int | None, expected: int | None) -> None:
     if found is not None and expected is not None and found != expected:
         raise OSError(f"{found:,} of its {expected:,} bytes arrived")
-
-
-Remote, Refused, Advance = RemoteFiles, AccessDenied, DownloadProgress
