@@ -11,7 +11,7 @@ from vega.execution.ranks.copies import copy_launcher
 from vega.registry import ClassType
 from vega.steps.base import PipeStep
 from vega.trainer.distribution import written_distribution
-from vega.trainer.loop import TrainerBase
+from vega.trainer.plan import TrainerBase
 from vega.trainer.planning import on_mindspore
 
 

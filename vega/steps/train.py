@@ -32,8 +32,8 @@ from vega.steps.trial_check import SECTIONS, CheckedTrials, Directions, check_se
 from vega.storage.files import copy_file
 from vega.storage.layout import weights_name
 from vega.trainer.cache import Cache
-from vega.trainer.engines.mindspore.settings import ExportFormat
 from vega.trainer.job import Role
+from vega.trainer.settings import ExportFormat
 from vega.trainer.trial_config import Candidate
 
 Baseline = Literal["own", "random"]
