@@ -11,22 +11,21 @@ import tempfile
 import time
 from pathlib import Path
 
-import yaml
 from common import machine
 
 from vega.report.status import task_status
 
 STOPWATCH = """
 import time
-import vega
+from vega.trainer import loop
 
-@vega.ClassFactory.register(vega.ClassType.TRAINER)
-class TimedTrainer(vega.Trainer):
-    def _save_checkpoint(self, epoch):
-        begun = time.perf_counter()
-        super()._save_checkpoint(epoch)
-        with open("checkpoint-seconds", "a") as file:
-            print(time.perf_counter() - begun, file=file)
+def timed(*arguments, save=loop.save_checkpoint):
+    begun = time.perf_counter()
+    save(*arguments)
+    with open("checkpoint-seconds", "a") as file:
+        print(time.perf_counter() - begun, file=file)
+
+loop.save_checkpoint = timed
 """
 
 
@@ -34,9 +33,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("example", type=Path)
     options, flags = parser.parse_known_args()
-    flags += [
-        f"--set={step}.trainer.type=TimedTrainer" for step in yaml.safe_load(options.example.read_text())["pipeline"]
-    ]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "stopwatch.py").write_text(STOPWATCH)
         command = [

@@ -67,7 +67,7 @@ _VEGAS_NAMES = {
     "compat.models": "get_dataset",
     "compat.environment": """set_backend get_devices is_cpu_device is_gpu_device is_npu_device is_torch_backend
         is_tf_backend is_ms_backend module_existed FileOps""",
-    "compat.lone_trainer": "get_trainer",
+    "trainer.standalone": "get_trainer",
     "compat.search": "get_quota",
     "compat.config": "init_cluster_args",
 }

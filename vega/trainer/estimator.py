@@ -15,8 +15,7 @@ from vega.datasets.splits import Data, Split
 from vega.errors import InputError
 from vega.models.base import Array, Estimator, Inputs, Predict, TrainingData, build_estimator
 from vega.models.network import as_arrays
-from vega.problems.choice import PROBLEM_KEY, trained_problem
-from vega.registry import ClassType
+from vega.problems.choice import trained_problem
 from vega.report.ranking import DeclaredDirections
 from vega.report.records import Metrics
 from vega.seeding import seed_globals
@@ -26,6 +25,7 @@ from vega.trainer.cache import Cache
 from vega.trainer.dry_run import shape_of
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.latency import LATENCY, median_milliseconds
+from vega.trainer.learner import fitted_to
 from vega.trainer.metrics import MetricSet, as_metrics
 from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.plan import CommonSettings, DryRun, TrialPlan
@@ -99,9 +99,7 @@ class EstimatorPlan(TrialPlan):
         context.folder.mkdir(parents=True, exist_ok=True)
         estimator.save(weights := context.folder / weights_name(context.job.trial))
         stopwatch.note_size("weights_bytes", weights.stat().st_size)
-        own_code = [[ClassType.MODEL, self.desc["type"].as_text.strip()]]
-        stored = {"preprocessing": data.preprocessing, PROBLEM_KEY: problem.to_json(), "plugged_in": own_code}
-        return Finished(performance | as_metrics(estimator.cost()), shape.to_json() | stored)
+        return Finished(performance | as_metrics(estimator.cost()), fitted_to(data, shape, problem, self.desc))
 
     def _score(self, split: Split, data: Data) -> Metrics:
         batches = map(split_batch, make_loader(split, training=False))

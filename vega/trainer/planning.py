@@ -9,8 +9,7 @@ from vega.models.base import names_an_estimator
 from vega.registry import ClassType
 from vega.trainer.function import plan_function
 from vega.trainer.job import Role
-from vega.trainer.loop import TrainerBase
-from vega.trainer.plan import TrialPlan
+from vega.trainer.plan import TrainerBase, TrialPlan
 from vega.trainer.script import ScriptPlan, ScriptRunner
 from vega.trainer.trial_config import Candidate, TrialConfig, resolve
 from vega.users_code import is_built_in
