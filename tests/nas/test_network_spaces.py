@@ -14,7 +14,6 @@ from vega.networks.assembly import build_module
 from vega.networks.layers import DataShape
 from vega.search.setup import read_search, shaped, translated
 from vega.steps.screening import SampledNetworks
-from vega.steps.search.check import shaped, translated
 
 SPACES = [name for name in ClassFactory.names(ClassType.SEARCHSPACE) if name != "MarkedChoices"]
 SMALL = {"ResNetSpace": {"base_channels": [2, 4], "depths": [18, 34]}, "RegNetSpace": {"depth": [2, 5], "w0": [8, 16]}}
