@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,11 @@ from vega.networks.weights import read_tensors
 from vega.pipeline.check import check_steps
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
+from vega.trainer import checking
+from vega.trainer.engines.mindspore.plan import MindSporePlan
+from vega.trainer.engines.torch.engine import TorchPlan
+from vega.trainer.evaluator import HostEvaluator
+from vega.trainer.settings import MindSporeSettings, TrainerSettings
 
 MINDSPORE = {"backend": "mindspore"}
 INSTALL = "pip install 'vega-nas[mindspore]'"
@@ -75,6 +81,8 @@ class Mixed(layers.Family):
         (digits(amp_levle="O2"), "did you mean 'amp_level'"),
         (digits(channels_last=True), "trainer.channels_last: is torch's memory layout"),
         (digits(dataset={"type": "Digits", "train": {"drop_last": False}}, dataset_sink_mode=True), "drop_last: must"),
+        (digits(tf32=True), "trainer.tf32: is for the pytorch back end only"),
+        (digits() | {"evaluator": {"device_evaluator": "Phone"}}, "device_evaluator: is for the pytorch back end only"),
         (digits(mesh="2x2"), "shards parameters, which only the launcher 'torch' can"),
         (digits("HorovodTrainStep"), "the launcher 'horovod' starts torch's ranks"),
         (
@@ -100,6 +108,36 @@ def test_torch_refuses_what_only_mindspore_does():
     assert "NPUs need `backend: mindspore`" in refusals(digits(), {"device_category": "NPU"})[0]
     assert "is for the mindspore back end" in refusals(digits(execute_mode="graph"), {}, severity="warning")[0]
     assert "no step trains on MindSpore" in refusals(digits(), {"ms_execute_mode": 0}, severity="warning")[0]
+
+
+@pytest.mark.parametrize("value", [0.99, 0])
+def test_a_new_key_is_refused_on_an_engine_until_that_declares_it(monkeypatch, value):
+    @dataclass(frozen=True, kw_only=True)
+    class Extended(TrainerSettings):
+        averaging: float | None = None
+
+    def declare(plan):
+        monkeypatch.setattr(plan, "keys", replace(plan.keys, honoured=[*plan.keys.honoured, "averaging"]))
+
+    monkeypatch.setattr(checking, "TrainerSettings", Extended)
+    declare(TorchPlan)
+    assert refusals(digits(averaging=value), {}) == []
+    assert "trainer.averaging: is for the pytorch back end only" in refusals(digits(averaging=value))[0]
+    declare(MindSporePlan)
+    assert refusals(digits(averaging=value)) == []
+
+
+def test_the_engines_declare_exactly_the_keys_that_there_are():
+    shared = {field.name for field in fields(TrainerSettings)} | {"device_evaluator"}
+    shared |= {f"host_evaluator.{field.name}" for field in fields(HostEvaluator)}
+    own = {field.name for field in fields(MindSporeSettings)}
+    assert set(TorchPlan.keys.honoured) == shared
+    assert own <= set(MindSporePlan.keys.honoured) <= shared | own
+
+
+def test_features_that_mindspore_lacks_may_be_switched_off():
+    off = {"deterministic": False, "tf32": False, "channels_last": "false", "distill": {}, "use_amp": False}
+    assert refusals(digits(cudnn_benchmark=True, **off)) == []
 
 
 def test_generals_settings_reach_the_trainer_unless_it_has_its_own():

@@ -9,9 +9,19 @@ from torch import nn
 
 import vega
 from vega import ClassFactory, ClassType
+from vega.config.diagnostics import Diagnostics
+from vega.config.general import GeneralSettings
+from vega.config.node import Node
 from vega.trainer import builtin_metrics
+from vega.trainer.cache import Cache
+from vega.trainer.callbacks import CallbackList
 from vega.trainer.engines.torch.device import autocast_type, has_bf16
-from vega.trainer.job import Role
+from vega.trainer.job import Job, JobContext, Role, StepSetup
+from vega.trainer.learner import Learner
+from vega.trainer.loop import Assignment, fit
+from vega.trainer.planning import plan_trial
+from vega.trainer.timing import Stopwatch
+from vega.trainer.trial_config import Candidate, resolve
 
 FOLDER = Path("workers/step/1")
 register = ClassFactory.register_cls
@@ -386,3 +396,63 @@ def test_the_summary_always_has_vegas_keys(hook):
     keys = {"loss_avg", "best_changed", *(f"{a}_{b}_perfs" for a in ("cur", "best") for b in ("train", "valid"))}
     section = digits(epochs=3, max_train_steps=1, valid_interval=2)
     assert all(found == keys for found in watched(hook, lambda trainer, logs: set(logs["summary_perfs"]), section))
+
+
+def test_fit_trains_a_learner_without_a_trainer(tmp_path):
+    section = Node.of(digits(epochs=2, max_train_steps=4))
+    plan = plan_trial(resolve(section, Candidate(), Role.TRAIN), Diagnostics())
+    general, reports = GeneralSettings(device_category="CPU"), []
+    setup = StepSetup(name="step", role=Role.TRAIN, section=section, general=general, objectives={}, folder=None)
+    context = JobContext(setup, Job(trial=1, seed=5), reports.append, Cache(), Stopwatch(), scratch=tmp_path)
+    learner = Learner(Assignment(context, plan, 5, 2), CallbackList())
+    learner.build()
+    fit(learner.state, learner, learner.loaders, learner.callbacks)
+    assert (
+        learner.state.history == {report.epoch: report.metrics for report in reports} == one_trial(section.plain())[1]
+    )
+
+
+def test_a_trainer_is_an_instance_of_its_class_outside_a_job():
+    class Own(vega.Trainer):
+        pass
+
+    assert isinstance(Own(), Own)
+    assert isinstance(vega.get_trainer(), vega.Trainer)
+    assert not isinstance(vega.Trainer(), Own)
+
+
+def test_a_subclass_may_name_attributes_before_the_constructor_runs():
+    @ClassFactory.register(ClassType.TRAINER)
+    class Declaring(vega.Trainer):
+        model = optimizer = None
+
+        def __init__(self, **kwargs):
+            self.loss = None
+            super().__init__(**kwargs)
+
+        def build(self):
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.25)
+
+    section = digits(type="Declaring", max_train_steps=1)
+    assert watched("after_train_step", lambda trainer, logs: logs["lr"], section) == [0.25]
+
+
+def test_a_regression_with_several_outputs_is_distilled_by_squared_error():
+    """A softmax would see no difference between outputs that are all too low by the same amount."""
+
+    class Points(torch.utils.data.TensorDataset):
+        def __init__(self):
+            super().__init__(torch.randn(40, 3), torch.randn(40, 2))
+
+    class Constant(nn.Linear):
+        def __init__(self, value: float):
+            super().__init__(3, 2)
+            nn.init.zeros_(self.weight), nn.init.constant_(self.bias, value)
+
+    register(Points, ClassType.DATASET), register(Constant, ClassType.NETWORK)
+    common = {"dataset": "Points", "loss": "MSELoss", "metric": "mse", "max_train_steps": 1}
+    performance(digits(desc={"type": "Constant", "value": 3}, with_train=False, **common), folder="teacher")
+    folder = "teacher" / FOLDER
+    (folder / "desc_1.json").write_text('{"type": "Constant", "value": 3}')
+    taught = digits(desc={"type": "Constant", "value": 0}, distill={"teacher": str(folder), "weight": 1}, **common)
+    assert performance(taught)["train_loss"] == pytest.approx(9)

@@ -1,8 +1,4 @@
-"""What a trainer promises: a function, a class or a script.
-
-Running one job in this process, as a worker would.
-What a network promises.
-"""
+"""What a trainer and a network promise, and a way to run one trial in this process as a worker would."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -28,14 +24,14 @@ _EPOCHS = 3
 
 
 def one_trial(
-    section: Mapping[str, Any],
+    section: Mapping[str, object],
     role: Role = Role.TRAIN,
     objectives: Objectives | None = None,
     folder: str | Path = "here",
     on_epoch: Callable[[int], object] | None = None,
     **job: Any,
 ) -> tuple[Ending, dict[int, Metrics]]:
-    """Return the job's ending and the epochs that it reported. It is told to stop when `on_epoch` returns True."""
+    """Run a job, and return its ending and its epochs' metrics. It is stopped when `on_epoch` returns True."""
     setup = StepSetup(
         name=STEP,
         role=role,
@@ -57,6 +53,7 @@ def one_trial(
 
 
 def finished(ending: Ending) -> Finished:
+    """Return a job's result, or fail the test with the job's error."""
     assert isinstance(ending, Finished), (ending.traceback or ending.error) if isinstance(ending, Failed) else ending
     return ending
 
@@ -64,12 +61,13 @@ def finished(ending: Ending) -> Finished:
 class TrainerContract:
     """Set `step` to the sections that it needs, `objective` to a metric that it gives, and perhaps the flat `hps`."""
 
-    step: Mapping[str, Any]
+    step: Mapping[str, object]
     objective = "accuracy"
-    hps: Mapping[str, Any] = {}
+    hps: Mapping[str, object] = {}
 
     def run(self, folder: Path, **job: Any) -> tuple[Ending, dict[int, Metrics]]:
-        objectives: Any = {self.objective: "max"}
+        """Run a search trial of three epochs in a folder."""
+        objectives: Objectives = {self.objective: "max"}
         return one_trial(self.step, Role.SEARCH, objectives, folder, hps=dict(self.hps), total_epochs=_EPOCHS, **job)
 
     def test_every_epoch_is_reported_and_the_same_seed_gives_the_same(self, tmp_path: Path) -> None:
@@ -94,11 +92,12 @@ class TrainerContract:
 class NetworkContract:
     """Set `desc` to a small member of the family, and `dataset` if it cannot take 8 x 8 grey images."""
 
-    desc: Mapping[str, Any]
+    desc: Mapping[str, object]
     dataset: Mapping[str, Any] = {"type": "Digits"}
-    trainer: Mapping[str, Any] = {"epochs": 2, "max_train_steps": 12, "optimizer": {"params": {"lr": 0.003}}}
+    trainer: Mapping[str, object] = {"epochs": 2, "max_train_steps": 12, "optimizer": {"params": {"lr": 0.003}}}
 
-    def train(self, folder: Path, **changes: Any) -> tuple[Finished, list[float], Model]:
+    def train(self, folder: Path, **changes: object) -> tuple[Finished, list[float], Model]:
+        """Train the network, and return the result, each epoch's loss and the saved model."""
         section = {"dataset": self.dataset, "model": {"model_desc": self.desc}, "trainer": {**self.trainer, **changes}}
         ending, epochs = one_trial(section, folder=folder)
         result, weights = finished(ending), TaskFolder(folder).trial(STEP, 1) / weights_name(1)

@@ -130,14 +130,13 @@ def _read_settings(
     for key in _MODELS_KEYS:
         if unclaimed[key].plain():
             diagnostics.error(trainer[key], "is not read here; move it to the step's `model` section")
-    mindspores = signature_of(MindSporeSettings).options
-    elsewhere = ["type", *plugins_keys, *(key for key in (*_LOSS_PARAMS, *_MODELS_KEYS) if key in trainer)]
-    # A key of one engine that is also Vega's gets, on another engine, the warning that Vega's keys get.
-    engines_keys = [key for key in mindspores if key in engine.honoured or key not in TrainerSettings.vega_keys]
-    elsewhere += [key for key in engines_keys if key in engine.honoured or key in trainer]
+    # `train_report_steps` is also a key of Vega's, and an engine that does not honour it leaves the warning to `bind`.
+    others = [key for key in signature_of(MindSporeSettings).options if key not in TrainerSettings.vega_keys]
+    elsewhere = ["type", *plugins_keys, *(key for key in (*_LOSS_PARAMS, *_MODELS_KEYS, *others) if key in trainer)]
+    elsewhere += [key for key in signature_of(MindSporeSettings).options if key in engine.honoured]
     settings = TrainerSettings(**bind(TrainerSettings, trainer, diagnostics, elsewhere=elsewhere))
     for key, node in trainer.entries.items():
-        if node.given and (key in signature_of(TrainerSettings) or (key in engines_keys and key in unclaimed)):
+        if node.given and (key in signature_of(TrainerSettings) or (key in others and key in unclaimed)):
             engine.check(key, node, getattr(settings, key, None) is False or not node.plain(), diagnostics)
     if settings.task != "Classification":
         diagnostics.error(trainer["task"], f"Vega's {settings.task} task is not in this version; see {PLUGIN_GUIDE}")

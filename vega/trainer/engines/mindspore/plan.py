@@ -42,8 +42,8 @@ _KEYS = EngineKeys(
     honoured=f"""{LOOP_KEYS}
         optimizer loss grad_clip grad_accumulation mixup distributed mesh syncbn use_amp cudnn_benchmark
         load_weights_file model_statistics calc_latency execute_mode amp_level dataset_sink_mode export
-        host_evaluator.evaluate_latency host_evaluator.latency_batch_size host_evaluator.latency_threads
-        host_evaluator.latency_device""".split(),
+        train_report_steps host_evaluator.evaluate_latency host_evaluator.latency_batch_size
+        host_evaluator.latency_threads host_evaluator.latency_device""".split(),
     refusal=_TORCH_ONLY,
     lacking={
         **dict.fromkeys(("distill", "deterministic", "tf32", "device_evaluator"), _TORCH_ONLY),
