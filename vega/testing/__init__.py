@@ -6,25 +6,17 @@ require_extra("testing", "vega.testing", "pytest")
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite(
-    *(f"{__name__}.{name}" for name in ("algorithms", "budget", "data", "models", "trainers"))
-)
+_SUITES = ("algorithms", "budget", "data", "engines", "models", "trainers")
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in _SUITES))
 
 from vega.testing.algorithms import AlgorithmContract, SearcherContract  # noqa: E402
 from vega.testing.budget import BudgetContract, SimulatedMachine  # noqa: E402
 from vega.testing.data import PreprocessorContract, TransformContract  # noqa: E402
+from vega.testing.engines import EngineContract  # noqa: E402
 from vega.testing.models import ModelContract, ProblemContract  # noqa: E402
 from vega.testing.trainers import NetworkContract, TrainerContract  # noqa: E402
 
 __all__ = [
-    "AlgorithmContract",
-    "BudgetContract",
-    "ModelContract",
-    "NetworkContract",
-    "PreprocessorContract",
-    "ProblemContract",
-    "SearcherContract",
-    "SimulatedMachine",
-    "TrainerContract",
-    "TransformContract",
-]
+    "AlgorithmContract", "BudgetContract", "EngineContract", "ModelContract", "NetworkContract", "PreprocessorContract",
+    "ProblemContract", "SearcherContract", "SimulatedMachine", "TrainerContract", "TransformContract",
+]  # fmt: skip
