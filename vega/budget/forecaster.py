@@ -159,7 +159,10 @@ class Forecaster:
                 self.costs.set_threads(placement.threads if plan.context.info.data.samples else 1)
                 workers = self.workers(placement, strategy.planned_trials)
                 simulation = Simulation(plan, self.costs, workers, scenario, real_time_limit)
-                return simulation.run(strategy, seconds - self.costs.probe.closing)
+                run = simulation.run(strategy, seconds - self.costs.probe.closing)
+                if run.scaled and not self.searches and (outline := self.outline(inputs)):
+                    run.models = outline.typical_models()  # with those that the simulation did not reach
+                return run
             except Exception as error:
                 if isinstance(error, CannotForecast) or not (plan.users_strategy and self.asks_users_strategy):
                     raise

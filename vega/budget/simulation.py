@@ -1,6 +1,7 @@
 """Running a step's real strategy through the real trial loop, on a simulated clock and with made-up results."""
 
 import math
+import statistics
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -101,8 +102,11 @@ class Simulation(Progress):
         with suppress(_TakingTooLong):
             TrialLoop(context, plan.setup, strategy, self._executor, None, limits, rules).run()
         records = run.records = list(context.reports.store.trials(context.name))
-        scale = self._scale(strategy, min(seconds, rules.quota_end), limits.trials) if run.scaled else 1.0
-        trials_scale = 1.0 if strategy.in_lockstep else scale
+        scale = trials_scale = 1.0
+        if run.scaled:
+            planned = min(strategy.planned_trials or math.inf, limits.trials)
+            scale = self._scale(planned, strategy.in_lockstep, min(seconds, rules.quota_end))
+            trials_scale = min(scale, planned / len(records))
         run.scaled = scale > 1
         run.seconds = now() * scale + self._costs.probe.closing
         run.trials = round(len(records) * trials_scale)
@@ -124,13 +128,13 @@ class Simulation(Progress):
     def trial_ended(self, step: str, trial: TrialRecord) -> None:
         self._disk.ended(trial, self._trials[trial.id][1])
 
-    def _scale(self, strategy: Strategy, seconds: float, trials: float) -> float:
+    def _scale(self, planned: float, in_lockstep: bool, seconds: float) -> float:
         """Return how many times longer the whole step is than the part that was simulated."""
-        started, planned = len(self._trials), min(strategy.planned_trials or math.inf, trials)
-        scale = planned / max(started, 1)
-        if started >= planned:
-            lengths = sum(trial.total_epochs or 0 for trial in self._run.records)
-            scale = lengths / max(self._disk.epochs, 1) if strategy.in_lockstep or self._disk.jobs == started else 1.0
+        started = len(self._trials)
+        scale = planned / started
+        if in_lockstep or self._disk.jobs == started >= planned:  # then every trial runs to its full length
+            lengths = [trial.total_epochs for trial in self._run.records if trial.total_epochs]
+            scale = planned * statistics.mean(lengths) / self._disk.epochs
         scale = min(scale, seconds / self._executor.now())
         if scale == math.inf:
             raise CannotForecast("its search algorithm did not end on made-up results; give it `trials`")

@@ -139,7 +139,7 @@ class SearchTimekeeper(StepTimekeeper):
             if paused is self._furthest:
                 self._furthest = max(self._paused.values(), key=lambda trial: trial.epochs, default=None)
             if self._keeping_time_for_leader:
-                self._record("leader", job.trial, f"trial {job.trial} leads, so it is taken straight to its end")
+                self._record("leader", job.trial, f"trial {job.trial} leads the paused trials, so it runs to its end")
         pauses = job.pause_at is not None and job.pause_at < (job.total_epochs or math.inf)
         end, grace = self._clock() + left, max(_GRACE * min(left, rest), _LEAST_GRACE_SECONDS)
         self._running[job.trial] = _Running(None if pauses else left, end, end + grace)
