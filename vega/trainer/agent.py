@@ -1,9 +1,10 @@
-"""A script's side of `ScriptRunner`."""
+"""What a training script uses to read its trial and to report on it, when a `ScriptRunner` has started it."""
 
 import json
 import os
 import socket
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,11 @@ class TrialAgent:
         self.weights_file: str | None = facts["weights_file"]
         self.hps, self.model_desc = Config(facts["hps"]), Config(facts["model_desc"])
 
-    def update(self, performance: dict[str, Any] | None = None, **fields: Any) -> dict[str, Any]:
+    def update(self, performance: Mapping[str, object] | None = None, **fields: Any) -> dict[str, Any]:
         """Record an epoch's metrics, and return the record. Does not return if the trial is stopped."""
-        request = {"performance": dict(performance or {})} | ({"desc": fields.pop("desc")} if "desc" in fields else {})
+        request = {"performance": dict(performance or {})}
+        if "desc" in fields:
+            request["desc"] = fields.pop("desc")
         if fields:
             warnings.warn(f"update records only `performance` and `desc`, not {', '.join(fields)}", stacklevel=2)
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as stream:
@@ -48,15 +51,18 @@ class TrialAgent:
         return own | dict(json.loads(reply))
 
     def get_record(self) -> dict[str, Any]:
+        """Return the trial's record, without reporting anything."""
         return self.update()
 
     def request(self, action: str, **fields: Any) -> dict[str, Any]:
+        """Call `update` or `get_record` by the name that Vega's scripts use."""
         if action not in ("update_record", "get_record"):
             raise InputError(f"there is no request {action!r}; there are 'update_record' and 'get_record'")
         return self.update(**fields) if action == "update_record" else self.get_record()
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> object:
+    """Convert a tensor or a NumPy value for JSON."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"a metric must be a number, not a {type(value).__name__}")
     return value.tolist()

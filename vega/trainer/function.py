@@ -1,11 +1,4 @@
-"""A plain function, or a class with `__call__(trial)`, as a trainer.
-
-Copies of a function trainer's folder, one made at each report.
-
-A kill can land while the function rewrites its state, or between that and its report. Going back to the copy makes
-the folder agree with the records again.
-What a function trainer is handed.
-"""
+"""A plain function, or a class with `__call__(trial)`, as a trainer: the `Trial` that it is handed, and its plan."""
 
 import copy
 import inspect
@@ -42,111 +35,6 @@ _CLOCK_GRAIN_SECONDS = 2  # a file this young can change without its time stamp 
 _COMMON_KEYS = list(signature_of(CommonSettings).options)
 
 
-class SavedState:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._copies = folder / STATE_FOLDER
-        self._settled: dict[Path, tuple[tuple[int, int], Path]] = {}
-
-    def save(self, next_epoch: int) -> bool:
-        """Copy the folder, unless it has always been empty."""
-        if not self._folder.is_dir() or not any(self._folder.iterdir()):
-            return False
-        target = self._copies / str(next_epoch)
-        earlier, self._settled = self._settled, {}
-
-        def copy(source: str, destination: str) -> None:
-            status = Path(source).stat()
-            stamp = (status.st_size, status.st_mtime_ns)
-            known, twin = earlier.get(Path(source), (None, None))
-            if not (known == stamp and twin and _link(twin, destination)):
-                shutil.copy2(source, destination)
-                sync(Path(destination))
-            if time.time() - status.st_mtime > _CLOCK_GRAIN_SECONDS:
-                self._settled[Path(source)] = stamp, target / Path(destination).relative_to(draft)
-
-        with replacing(target, durable=True) as draft:
-            shutil.copytree(self._folder, draft, True, shutil.ignore_patterns(STATE_FOLDER), copy)
-            remove(target)
-        return True
-
-    def forget_before(self, epoch: int) -> None:
-        for older in (number for number in self._numbers() if number < epoch):
-            self._discard(older)
-
-    def restore(self, next_epoch: int) -> int:
-        """Put the folder back as it was before an epoch, and return the epoch from which to go on."""
-        if not self._folder.is_dir():
-            return next_epoch
-        numbers = self._numbers()
-        usable = max((number for number in numbers if number <= next_epoch), default=None)
-        for path in list(self._folder.iterdir()):
-            if path != self._copies:
-                remove(path)
-        if usable is not None:
-            shutil.copytree(self._copies / str(usable), self._folder, symlinks=True, dirs_exist_ok=True)
-        # Only later copies: either the first is not on record yet, or a power cut took the last records.
-        start = usable if usable is not None else 0 if numbers else next_epoch
-        for later in (number for number in numbers if number > next_epoch and start):
-            self._discard(later)
-        return start
-
-    def _numbers(self) -> list[int]:
-        return [int(path.name) for path in self._copies.glob("*") if path.name.isdecimal()]
-
-    def _discard(self, number: int) -> None:
-        doomed = partial_path(self._copies / str(number))  # renamed first, so that no half copy has a number
-        remove((self._copies / str(number)).rename(doomed))
-
-
-def _link(existing: Path, new: str) -> bool:
-    try:
-        os.link(existing, new)
-    except OSError:
-        return False
-    return True
-
-
-class CutShort(BaseException):
-    """Unwinds a function that counts its epochs itself, when its time is up."""
-
-
-class Epochs(Sequence[int]):
-    """A range that seeds the global generators as each epoch begins, so a resumed epoch draws the same numbers."""
-
-    def __init__(self, numbers: range, seed: int, goes_on: Callable[[int], bool]) -> None:
-        self._numbers, self._seed, self._goes_on = numbers, seed, goes_on
-        self.start, self.stop = numbers.start, numbers.stop
-        self._current: int | None = None
-
-    def __iter__(self) -> Iterator[int]:
-        for epoch in self._numbers:
-            seed_globals(derive_seed(self._seed, "epoch", epoch))
-            self._current = epoch
-            yield epoch
-            if not self._goes_on(epoch):
-                return
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __contains__(self, epoch: object) -> bool:
-        return epoch in self._numbers
-
-    @overload
-    def __getitem__(self, index: int) -> int: ...
-    @overload
-    def __getitem__(self, index: slice) -> range: ...
-    def __getitem__(self, index: int | slice) -> int | range:
-        return self._numbers[index]
-
-    def __eq__(self, other: object) -> bool:
-        return self._numbers == getattr(other, "_numbers", other)
-
-    def __repr__(self) -> str:
-        return repr(self._numbers)
-
-
 class Trial:
     """One run of a function trainer.
 
@@ -164,15 +52,17 @@ class Trial:
         self.total_epochs = total_epochs
         self._asked_epochs = math.inf if job.most_epochs == total_epochs else total_epochs
         self._context, self._section = context, section
-        self._state = SavedState(context.folder) if context.setup.folder else None
+        self._state = _SavedState(context.folder) if context.setup.folder else None
         # The last epoch always runs, since what follows the loop may need its variables.
         self._stop = min(job.pause_at or total_epochs, total_epochs)
         start = max(job.history, default=-1) + 1
-        start -= start == self._stop
+        if start == self._stop:
+            start -= 1
         if self._state and job.attempt > 1:
             start = self._state.restore(start)
         self._history: dict[int, Metrics] = {epoch: m for epoch, m in job.history.items() if epoch < start}
-        self._start, self._timed, self._lap_ended = start, start - 1, 0.0
+        self._start = start
+        self._timed, self._lap_ended = start - 1, 0.0  # the latest epoch that has been timed, and when it ended
         if job.time_limit:
             planned = job.time_limit.epochs_to_plan(context.stopwatch.elapsed, self._stop - start)
             self._stop = self.total_epochs = start + planned
@@ -189,7 +79,7 @@ class Trial:
         """The step's sections, with this trial's hyperparameters in place."""
         return Config(self._section.plain())
 
-    def report(self, epoch: int, **metrics: Any) -> None:
+    def report(self, epoch: int, **metrics: object) -> None:
         """Record an epoch's metrics. Save any state in `dir` first. Does not return if the trial is stopped."""
         self._report(epoch, metrics)
 
@@ -199,7 +89,7 @@ class Trial:
         if self.epochs._current == epoch - 1:  # counted from 1, which must not make a resume skip an epoch
             epoch -= 1
         if epoch >= self.total_epochs and self.total_epochs < self._asked_epochs:
-            raise CutShort
+            raise _CutShort
         self._history[epoch] = as_metrics(metrics)
         saved = self._state is not None and epoch + 1 != self._stop and self._state.save(epoch + 1)
         self._goes_on(epoch)
@@ -239,7 +129,7 @@ class Trial:
         if self._context.job.probe:
             kept = sum(path.stat().st_size for path in self._context.folder.glob("*") if path.is_file())
             stopwatch.note_size("weights_bytes", kept)
-            stopwatch.note_size("checkpoint_bytes", kept * (self._timed > self._start))
+            stopwatch.note_size("checkpoint_bytes", kept if self._timed > self._start else 0)
         done = max([*self._history, -1 if self.epochs._current is None else self.epochs._current]) + 1
         paused = self._stop <= done < self.total_epochs  # not if it ignored `epochs`, or broke off
         if self._state and done and (paused or self._context.job.may_continue):
@@ -249,9 +139,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class FunctionPlan(TrialPlan):
+    """A trial that calls a user's function, with the arguments that its `trainer` section gives."""
+
     trial_config: TrialConfig
-    component: Any
-    arguments: dict[str, Any]
+    component: Callable[..., Any]
+    arguments: Mapping[str, object]
     settings: CommonSettings
 
     def workload(self, cache: Cache) -> Workload:
@@ -263,7 +155,7 @@ class FunctionPlan(TrialPlan):
         function = partial(self.component, **self.arguments)
         try:
             returned = function()(trial) if inspect.isclass(function.func) else function(trial)
-        except CutShort:
+        except _CutShort:
             returned = None
         objectives = context.setup.objectives
         history, paused = trial._close()
@@ -272,12 +164,16 @@ class FunctionPlan(TrialPlan):
 
 
 def plan_function(
-    component: Any, trial_config: TrialConfig, diagnostics: Diagnostics, kind: type[FunctionPlan] = FunctionPlan
+    component: Callable[..., Any],
+    trial_config: TrialConfig,
+    diagnostics: Diagnostics,
+    kind: type[FunctionPlan] = FunctionPlan,
 ) -> FunctionPlan | None:
+    """Check a function trainer against its section, and return its plan, or None after reporting the mistakes."""
     errors, section = diagnostics.error_count, trial_config.section["trainer"]
     options = list(signature_of(component).options)
     is_class = inspect.isclass(component)
-    if is_class and not any("__call__" in vars(base) for base in component.__mro__):
+    if inspect.isclass(component) and not any("__call__" in vars(base) for base in component.__mro__):
         diagnostics.error(section["type"], "a trainer class must extend vega.Trainer or define __call__(self, trial)")
     elif not is_class and not options:
         diagnostics.error(section["type"], "a trainer function takes the trial as its first argument")
@@ -302,7 +198,8 @@ def _best_epoch(history: dict[int, Metrics], objectives: Objectives) -> Metrics:
     return min(reversed(history.values()), key=lambda metrics: rank_key(metrics, reported), default={})
 
 
-def _as_result(returned: Any, objectives: Objectives) -> Metrics:
+def _as_result(returned: object, objectives: Objectives) -> Metrics:
+    """Read a function's return value: a mapping of metrics, or the value of each objective in order."""
     if returned is None or isinstance(returned, Mapping):
         return as_metrics(returned or {})
     values = list(returned) if isinstance(returned, list | tuple) else [returned]
@@ -311,3 +208,116 @@ def _as_result(returned: Any, objectives: Objectives) -> Metrics:
         wanted = ", ".join(names)
         raise TrialFailed(f"the function returned {returned!r:.80}; return a mapping of {wanted} to numbers")
     return as_metrics(dict(zip(names, values, strict=True)))
+
+
+class _CutShort(BaseException):
+    """Unwinds a function that counts its epochs itself, when its time is up."""
+
+
+class Epochs(Sequence[int]):
+    """A range that seeds the global generators as each epoch begins, so a resumed epoch draws the same numbers."""
+
+    def __init__(self, numbers: range, seed: int, goes_on: Callable[[int], bool]) -> None:
+        self._numbers, self._seed, self._goes_on = numbers, seed, goes_on
+        self.start, self.stop = numbers.start, numbers.stop
+        self._current: int | None = None
+
+    def __iter__(self) -> Iterator[int]:
+        for epoch in self._numbers:
+            seed_globals(derive_seed(self._seed, "epoch", epoch))
+            self._current = epoch
+            yield epoch
+            if not self._goes_on(epoch):
+                return
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __contains__(self, epoch: object) -> bool:
+        return epoch in self._numbers
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> range: ...
+    def __getitem__(self, index: int | slice) -> int | range:
+        return self._numbers[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self._numbers == getattr(other, "_numbers", other)
+
+    def __repr__(self) -> str:
+        return repr(self._numbers)
+
+
+class _SavedState:
+    """Copies of a function trainer's folder, one made at each report.
+
+    A kill can land while the function rewrites its state, or between that and its report. Going back to the copy makes
+    the folder agree with the records again.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._copies = folder / STATE_FOLDER
+        self._settled: dict[Path, tuple[tuple[int, int], Path]] = {}  # each old file's size and time, and its copy
+
+    def save(self, next_epoch: int) -> bool:
+        """Copy the folder as it is before an epoch, and return False if there was nothing to copy."""
+        if not self._folder.is_dir() or not any(self._folder.iterdir()):
+            return False
+        target = self._copies / str(next_epoch)
+        earlier, self._settled = self._settled, {}
+
+        def copy(source: str, destination: str) -> None:
+            status = Path(source).stat()
+            stamp = (status.st_size, status.st_mtime_ns)
+            known, twin = earlier.get(Path(source), (None, None))
+            if not (known == stamp and twin and _link(twin, destination)):
+                shutil.copy2(source, destination)
+                sync(Path(destination))
+            if time.time() - status.st_mtime > _CLOCK_GRAIN_SECONDS:
+                self._settled[Path(source)] = stamp, target / Path(destination).relative_to(draft)
+
+        with replacing(target, durable=True) as draft:
+            shutil.copytree(self._folder, draft, True, shutil.ignore_patterns(STATE_FOLDER), copy)
+            remove(target)
+        return True
+
+    def forget_before(self, epoch: int) -> None:
+        """Delete the copies from before earlier epochs."""
+        for older in (number for number in self._numbers() if number < epoch):
+            self._discard(older)
+
+    def restore(self, next_epoch: int) -> int:
+        """Put the folder back as it was before an epoch, and return the epoch from which to go on."""
+        if not self._folder.is_dir():
+            return next_epoch
+        numbers = self._numbers()
+        usable = max((number for number in numbers if number <= next_epoch), default=None)
+        for path in list(self._folder.iterdir()):
+            if path != self._copies:
+                remove(path)
+        if usable is not None:
+            shutil.copytree(self._copies / str(usable), self._folder, symlinks=True, dirs_exist_ok=True)
+            start = usable
+        else:  # with only later copies, either the first is not on record yet or a power cut took the last records
+            start = 0 if numbers else next_epoch
+        for later in (number for number in numbers if number > next_epoch and start):
+            self._discard(later)
+        return start
+
+    def _numbers(self) -> list[int]:
+        return [int(path.name) for path in self._copies.glob("*") if path.name.isdecimal()]
+
+    def _discard(self, number: int) -> None:
+        doomed = partial_path(self._copies / str(number))  # renamed first, so that no half copy has a number
+        remove((self._copies / str(number)).rename(doomed))
+
+
+def _link(existing: Path, new: str) -> bool:
+    try:
+        os.link(existing, new)
+    except OSError:
+        return False
+    return True

@@ -1,7 +1,4 @@
-"""Timing a forward pass.
-
-Holding a task's trials still while one process times a network, by file locks, which die with their holder.
-"""
+"""Measuring a network's latency, while the task's other trials are held still so that they do not disturb it."""
 
 import fcntl
 import statistics
@@ -22,7 +19,7 @@ _POLL_SECONDS = 0.001
 
 
 def median_milliseconds(forward: Callable[[], object], agree: Callable[[bool], bool] = bool) -> float:
-    """`forward` waits for its device. `agree` gives all ranks one count of passes."""
+    """Time a forward pass, after warming up. It must wait for its device. `agree` gives all ranks one count."""
     _times(forward, agree, *_WARM_UP)
     return statistics.median(_times(forward, agree, *_TIMED)) * 1000
 
@@ -39,22 +36,28 @@ def _times(
 
 
 class TimingLock:
-    """Every working process shares the `floor`. Who wants it alone closes the `door`, at which the others then wait."""
+    """A readers-writer lock between a task's processes, made of file locks, which die with their holder.
+
+    Each process that is training shares the `work` lock. One that wants the machine to itself first takes the `gate`,
+    at which the others wait between batches, and then `work`.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
         self._held: tuple[BinaryIO, BinaryIO] | None = None
 
     def join(self, task: TaskFolder) -> None:
+        """Share the lock with a task's other processes. Until then it locks nothing."""
         self._folder = task.temp
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        """Count as training, so that a process which wants to time a network waits for this one to pause."""
         if not self._is_open or self._held:
             yield
             return
-        with self._open("door") as door, self._open("floor") as floor:
-            self._held = door, floor
+        with self._open("gate") as gate, self._open("work") as work:
+            self._held = gate, work
             try:
                 self._enter()
                 yield
@@ -62,7 +65,7 @@ class TimingLock:
                 self._held = None
 
     def give_way(self) -> None:
-        """To be called between batches."""
+        """Pause here if another process wants to time a network. Call it between batches."""
         if self._held is None:
             return
         if _try(self._held[0], fcntl.LOCK_SH):
@@ -73,6 +76,7 @@ class TimingLock:
 
     @contextmanager
     def resting(self) -> Iterator[None]:
+        """Let others time networks while this process waits for something."""
         if self._held:
             fcntl.flock(self._held[1], fcntl.LOCK_UN)
         try:
@@ -82,23 +86,24 @@ class TimingLock:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        with self.in_turn("door"):
+        """Have the machine to this process, once the others have paused or a few seconds have passed."""
+        with self.in_turn("gate"):
             if not self._is_open:
                 yield
                 return
-            with self._open("floor") as floor:
+            with self._open("work") as work:
                 until = time.monotonic() + _PATIENCE_SECONDS
-                while not _try(floor, fcntl.LOCK_EX) and time.monotonic() < until:
+                while not _try(work, fcntl.LOCK_EX) and time.monotonic() < until:
                     time.sleep(_POLL_SECONDS)
                 yield
 
     def alone_if_others_pause(self) -> AbstractContextManager[None]:
-        """For a timing that nobody has asked for, which is not worth a lock in a step that otherwise has none."""
+        """Do as `alone` only in a step that uses the lock anyway, for a timing that the user has not asked for."""
         return self.alone() if self._held else nullcontext()
 
     @contextmanager
     def in_turn(self, name: str) -> Iterator[None]:
-        """One process at a time, while the others work on."""
+        """Let one process at a time into the section of this name, while the others go on training."""
         if not self._is_open:
             yield
             return
@@ -108,13 +113,13 @@ class TimingLock:
 
     @property
     def _is_open(self) -> bool:
-        """A tiny run's folder is gone by the time that its results are used."""
+        """Whether there is a task to lock. A probe run's folder is gone by the time that its results are used."""
         return self._folder is not None and self._folder.parent.is_dir()
 
     def _enter(self) -> None:
         if self._held:
-            door, floor = self._held
-            for file, operation in ((door, fcntl.LOCK_SH), (floor, fcntl.LOCK_SH), (door, fcntl.LOCK_UN)):
+            gate, work = self._held
+            for file, operation in ((gate, fcntl.LOCK_SH), (work, fcntl.LOCK_SH), (gate, fcntl.LOCK_UN)):
                 fcntl.flock(file, operation)
 
     def _open(self, name: str) -> BinaryIO:

@@ -1,7 +1,4 @@
-"""Any training script as a trainer. It runs in the trial's folder, and reports through a `TrialAgent`.
-
-A script's process: starting it, answering its reports, and leaving nothing of it behind.
-"""
+"""Any training script as a trainer. It runs in the trial's folder, and reports through a `TrialAgent`."""
 
 import json
 import os
@@ -17,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 import psutil
 
@@ -25,6 +22,7 @@ from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.errors import InputError, TrialFailed
 from vega.registry.scope import current_scope
+from vega.report.records import Metrics
 from vega.report.views import nested_hps
 from vega.storage.files import file_digest
 from vega.storage.plain_data import to_json
@@ -34,74 +32,9 @@ from vega.trainer.cache import Cache
 from vega.trainer.function import FunctionPlan, Trial
 from vega.trainer.plan import SCRIPT_DIGEST, DryRun
 
-_LOOK_SECONDS, _GRACE_SECONDS = 0.05, 3.0
+_POLL_SECONDS, _GRACE_SECONDS = 0.05, 3.0
 _LINES_KEPT = 15
 _DATA_PLACEHOLDER = "{data_path}"
-
-
-@contextmanager
-def listening() -> Iterator[socket.socket]:
-    """In a folder that only this user can enter, and whose path is short enough for a socket."""
-    with tempfile.TemporaryDirectory(prefix="vega-", dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{folder}/trial")
-        listener.listen()
-        listener.settimeout(_LOOK_SECONDS)
-        yield listener
-
-
-@contextmanager
-def running(
-    command: list[str], folder: Path, environment: dict[str, str]
-) -> Iterator[tuple[subprocess.Popen[bytes], deque[str]]]:
-    """Yield the process and the end of its standard error. Its children end with it."""
-    process = subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
-    last_words: deque[str] = deque(maxlen=_LINES_KEPT)
-    relay = threading.Thread(target=_relay, args=(process.stderr, last_words), daemon=True)
-    relay.start()
-    try:
-        yield process, last_words
-    finally:
-        script = [psutil.Process(process.pid)] if process.poll() is None else []
-        _end([*script, *(script[0].children(recursive=True) if script else ()), *_orphans(environment[TRIAL_VARIABLE])])
-        process.wait()
-        relay.join(_GRACE_SECONDS)  # a child that has escaped may hold the pipe
-
-
-def _relay(stream: IO[bytes], last_words: deque[str]) -> None:
-    with stream:
-        while line := stream.readline(4096).decode(errors="replace"):
-            last_words.append(line)
-            print(line, end="", file=sys.stderr, flush=True)
-
-
-def _orphans(trial_file: str) -> Iterator[psutil.Process]:
-    """The worker's keeper has adopted them, and their environment tells whose they are."""
-    for process in psutil.Process(os.getppid()).children(recursive=True):
-        with suppress(psutil.Error):
-            if process.environ().get(TRIAL_VARIABLE) == trial_file:
-                yield process
-
-
-def _end(family: list[psutil.Process]) -> None:
-    for end in (psutil.Process.terminate, psutil.Process.kill):
-        for member in family:
-            with suppress(psutil.NoSuchProcess):
-                end(member)
-        family = psutil.wait_procs(family, _GRACE_SECONDS)[1]
-
-
-def serve(listener: socket.socket, process: subprocess.Popen[bytes], answer: Callable[[Any], Any]) -> None:
-    """A connection carries one request and its reply, so the script cannot end with a report under way."""
-    while process.poll() is None:
-        try:
-            connection = listener.accept()[0]
-        except TimeoutError:
-            continue
-        with connection, connection.makefile("rb") as stream:
-            if (line := stream.readline()).endswith(b"\n"):
-                reply = json.dumps(answer(json.loads(line))).encode() + b"\n"
-                with suppress(ConnectionError):
-                    connection.sendall(reply)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,19 +47,21 @@ class ScriptRunner:
     def __call__(self, trial: Trial) -> None:
         python = _python(trial._context.setup.general.python_command)
         command = [*python, str(Path(self.script).absolute()), *self.arguments(trial._section)]
-        with listening() as listener, _described(trial, listener.getsockname()) as file:
+        with _listening() as listener, _trial_file(trial, listener.getsockname()) as file:
             environment = os.environ | {TRIAL_VARIABLE: str(file), "PYTHONUNBUFFERED": "1"}
-            with running(command, trial.dir, environment) as (process, last_words):
+            with _running(command, trial.dir, environment) as (process, stderr_tail):
                 reports = _Reports(trial)
-                serve(listener, process, reports.answer)
+                _serve(listener, process, reports.answer)
         if process.returncode:
             ending = f"status {process.returncode}" if process.returncode > 0 else f"signal {-process.returncode}"
-            said = "".join(last_words).rstrip()
-            cause = f": {said.splitlines()[-1]}\n{said}" if "\n" in said else f": {said}" * bool(said)
-            raise TrialFailed(f"{Path(self.script).name} ended with {ending}{cause}")
+            message, said = f"{Path(self.script).name} ended with {ending}", "".join(stderr_tail).rstrip()
+            if said:
+                message += f": {said.splitlines()[-1]}"
+            raise TrialFailed(f"{message}\n{said}" if "\n" in said else message)
         reports.close()
 
     def arguments(self, section: Node) -> list[str]:
+        """Return the script's command-line arguments, with the step's data path in place of `{data_path}`."""
         texts = {
             key: to_json(v) if isinstance(v, list | dict) else str(v) for key, v in self.params.items() if v is not None
         }
@@ -141,6 +76,8 @@ class ScriptRunner:
 
 @dataclass(frozen=True)
 class ScriptPlan(FunctionPlan):
+    """A trial that runs a script. Its check makes sure that the script exists, and notes its digest for a resume."""
+
     def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
         runner, trainer = self.component(**self.arguments), self.trial_config.section["trainer"]
         with diagnostics.blaming(trainer["params"]):
@@ -151,16 +88,26 @@ class ScriptPlan(FunctionPlan):
         return DryRun(digests={SCRIPT_DIGEST: file_digest(script)[:16]})
 
 
+class _Request(TypedDict, total=False):
+    """What `TrialAgent.update` sends."""
+
+    performance: Metrics
+    desc: object
+
+
 class _Reports:
-    """A report ends an epoch if it has an objective. Others add to the epoch, until one of their keys comes again."""
+    """Turns a script's reports into epochs.
+
+    A report ends an epoch if it has an objective. Others add to the epoch, until one of their keys comes again.
+    """
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._next = trial, trial.epochs.start
         history, self._objectives = trial._context.job.history, trial._context.setup.objectives.keys()
-        self._performance: dict[str, Any] = dict(history[max(history)]) if history else {}
+        self._performance: Metrics = dict(history[max(history)]) if history else {}
         self._pending: set[str] = set()
 
-    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+    def answer(self, request: _Request) -> dict[str, object]:
         if "desc" in request:
             current_scope().reported["desc"] = request["desc"]
         if performance := request.get("performance"):
@@ -177,7 +124,7 @@ class _Reports:
         self._next, self._pending = self._next + 1, set()
 
     def close(self) -> None:
-        """A script may report less often, and has still run all the epochs that it was given."""
+        """Fill in the remaining epochs, since a script that reports less often has still run them all."""
         for epoch in range(self._next, min(self._trial.epochs.stop, self._trial.total_epochs)):
             if self._performance:
                 self._trial._report(epoch, self._performance)
@@ -191,7 +138,8 @@ def _python(command: str | None) -> list[str]:
 
 
 @contextmanager
-def _described(trial: Trial, address: str) -> Iterator[Path]:
+def _trial_file(trial: Trial, address: str) -> Iterator[Path]:
+    """Write the file from which a `TrialAgent` learns about its trial, for as long as the script runs."""
     hps = nested_hps(trial.hps | {"trainer.epochs": len(trial.epochs)}, trial.desc)
     facts = {
         "address": address,
@@ -202,10 +150,78 @@ def _described(trial: Trial, address: str) -> Iterator[Path]:
         "model_desc": trial.desc,
         "epochs": len(trial.epochs),
         "start_epoch": trial.epochs.start,
-        "weights_file": trial.weights and str(trial.weights),
+        "weights_file": str(trial.weights) if trial.weights else None,
     }
     (file := trial.dir / TRIAL_FILE).write_text(to_json(facts))
     try:
         yield file
     finally:
         file.unlink(missing_ok=True)
+
+
+@contextmanager
+def _listening() -> Iterator[socket.socket]:
+    """Open the socket for a script's reports, in a private folder whose path is short enough for one."""
+    with tempfile.TemporaryDirectory(prefix="vega-", dir="/tmp") as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{folder}/trial")
+        listener.listen()
+        listener.settimeout(_POLL_SECONDS)
+        yield listener
+
+
+@contextmanager
+def _running(
+    command: list[str], folder: Path, environment: dict[str, str]
+) -> Iterator[tuple[subprocess.Popen[bytes], deque[str]]]:
+    """Yield the process and the end of its standard error. Its children end with it."""
+    process = subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    stderr_tail: deque[str] = deque(maxlen=_LINES_KEPT)
+    relay = threading.Thread(target=_relay, args=(process.stderr, stderr_tail), daemon=True)
+    relay.start()
+    try:
+        yield process, stderr_tail
+    finally:
+        family = list(_orphans(environment[TRIAL_VARIABLE]))
+        if process.poll() is None:
+            script = psutil.Process(process.pid)
+            family = [script, *script.children(recursive=True), *family]
+        _end(family)
+        process.wait()
+        relay.join(_GRACE_SECONDS)  # a child that has escaped may hold the pipe
+
+
+def _relay(stream: IO[bytes], stderr_tail: deque[str]) -> None:
+    with stream:
+        while line := stream.readline(4096).decode(errors="replace"):
+            stderr_tail.append(line)
+            print(line, end="", file=sys.stderr, flush=True)
+
+
+def _orphans(trial_file: str) -> Iterator[psutil.Process]:
+    """Find a script's orphans, which the worker's supervisor has adopted, by their environment."""
+    for process in psutil.Process(os.getppid()).children(recursive=True):
+        with suppress(psutil.Error):
+            if process.environ().get(TRIAL_VARIABLE) == trial_file:
+                yield process
+
+
+def _end(family: list[psutil.Process]) -> None:
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                end(member)
+        family = psutil.wait_procs(family, _GRACE_SECONDS)[1]
+
+
+def _serve(listener: socket.socket, process: subprocess.Popen[bytes], answer: Callable[[_Request], object]) -> None:
+    """Answer the script until it ends. It waits for each reply, so it cannot end with a report under way."""
+    while process.poll() is None:
+        try:
+            connection = listener.accept()[0]
+        except TimeoutError:
+            continue
+        with connection, connection.makefile("rb") as stream:
+            if (line := stream.readline()).endswith(b"\n"):
+                reply = json.dumps(answer(json.loads(line))).encode() + b"\n"
+                with suppress(ConnectionError):
+                    connection.sendall(reply)
