@@ -174,3 +174,9 @@ def test_one_slow_epoch_does_not_decide_a_functions_length(function_epochs):
 def test_the_folds_share_what_is_left():
     limit = allowed(90)
     assert [limit.for_fold(0, 3).seconds, limit.for_fold(40, 2).seconds, limit.after(10).seconds] == [30, 25, 80]
+
+
+def test_a_search_on_shared_weights_leaves_time_to_train_and_to_save_what_it_keeps():
+    limit = allowed(90)
+    assert [limit.allows_generation(elapsed=50, spent=spent) for spent in (14, 16)] == [True, False]
+    assert [limit.allows_scoring(elapsed=80, each=2, kept=kept) for kept in (3, 4)] == [True, False]

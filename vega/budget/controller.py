@@ -74,6 +74,7 @@ class BudgetController(Timekeeper):
         self._first_forecasts: Forecasts = {}
         self._trial_counts: dict[str, int] = {}
         self._left: TimeLeft | None = None
+        self._plan_due = self._forecast_due = math.inf  # readings of the clock, at which each is made again
 
     @property
     def running_time(self) -> float:

@@ -235,11 +235,11 @@ class _StepProbe(Strategy, Timekeeper):
             seen |= {trial: replace(each, timing=replace(each.timing, setup=0.0)) for trial, each in cold.items()}
         costs.model.fit(list(seen.values()))
         costs.forget_predictions()
+        is_kept = warm_workers and warm_workers.workers  # then the real step takes these workers over
         startups = []
-        for trial, each in cold.items():
+        for number, each in cold.items():
             imports = max(0.0, each.timing.setup - costs.model.predict(each.hps, each.workload).setup)
-            is_kept = warm_workers and warm_workers.workers  # the real step takes over these workers
-            startups.append(each.timing.data + (0.0 if is_kept else self._startups[trial] + imports))
+            startups.append(each.timing.data + (0.0 if is_kept else self._startups[number] + imports))
         return ProbeResult(
             memory=memory,
             observations=list(seen.values()),

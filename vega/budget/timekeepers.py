@@ -38,20 +38,21 @@ class _Running:
     planned_epochs: int = 0
 
 
+@dataclass
 class StepTimekeeper(Timekeeper):
-    """Keeps a step to the duration that the quota gives it. Its subclasses keep it to its share of a budget too.
+    """Keeps a step to the duration that the quota gives it. Its subclasses keep it to its share of a budget too."""
 
-    `end` is the clock's reading by which that share is used up, and may be moved as the step runs.
-    """
+    plan: StepPlan
+    costs: StepCosts
+    workers: int
+    clock: Clock
+    end: float  # the clock's reading by which the share is used up; it may be moved as the step runs
+    record: Recorder
 
-    def __init__(
-        self, plan: StepPlan, costs: StepCosts, workers: int, clock: Clock, end: float, record: Recorder
-    ) -> None:
-        self._plan, self._costs, self._workers = plan, costs, workers
-        self._clock, self.end, self._record = clock, end, record
-        context = plan.context
-        hours = context.quota.hours.get(context.name, math.inf) if plan.role is Role.SEARCH else math.inf
-        self.quota_end = clock() + hours * 3600 - context.reports.store.step(context.name).seconds
+    def __post_init__(self) -> None:
+        context = self.plan.context
+        hours = context.quota.hours.get(context.name, math.inf) if self.plan.role is Role.SEARCH else math.inf
+        self.quota_end = self.clock() + hours * 3600 - context.reports.store.step(context.name).seconds
         self._running: dict[int, _Running] = {}
         self._has_trials = False
         self._announced: set[DecisionKind] = set()
@@ -60,7 +61,7 @@ class StepTimekeeper(Timekeeper):
         self._has_trials = True
 
     def admission(self) -> Admission:
-        if not self._has_trials or self._clock() < self.quota_end:  # the first trial always starts
+        if not self._has_trials or self.clock() < self.quota_end:  # the first trial always starts
             return Admission.ANY
         self._announce("quota", "the quota's duration is reached, so no more trials start")
         return Admission.NO_NEW_TRIALS
@@ -78,30 +79,28 @@ class StepTimekeeper(Timekeeper):
         if job and job.limit is not None and trial.status is Status.FINISHED and epochs < job.planned_epochs:
             change = f"from {job.planned_epochs:,} to {counted(epochs, 'epoch')}"
             reason = f"trial {trial.id} was shortened {change}, to fit into {show_seconds(job.limit)}"
-            self._record("shortened", trial.id, reason)
+            self.record("shortened", trial.id, reason)
 
     def _announce(self, kind: DecisionKind, reason: str) -> None:
         """Record a decision about the whole step, the first time that it is made."""
         if kind not in self._announced:
             self._announced.add(kind)
-            self._record(kind, None, reason)
+            self.record(kind, None, reason)
 
     def _seconds_left(self) -> float:
-        return max(0.0, self.end - self._clock())
+        return max(0.0, self.end - self.clock())
 
     def _forecast(self, job: Job) -> tuple[float, Timing]:
         """Return the seconds that it takes to bring a job's trial to its end, and the forecast of its parts."""
-        workload, timing = self._costs.predict(self._plan, job.hps, job.desc)
+        workload, timing = self.costs.predict(self.plan, job.hps, job.desc)
         return timing.trial(workload, max(0, job.length(workload.epochs) - len(job.history))), timing
 
 
 class SearchTimekeeper(StepTimekeeper):
     """Starts trials for as long as the leader can still be finished, and then finishes it."""
 
-    def __init__(
-        self, plan: StepPlan, costs: StepCosts, workers: int, clock: Clock, end: float, record: Recorder
-    ) -> None:
-        super().__init__(plan, costs, workers, clock, end, record)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._paused: dict[int, TrialRecord] = {}
         self._furthest: TrialRecord | None = None  # of those, it stands for the leader in the forecast
         self._usual_trial = 0.0  # a moving average of the seconds that new trials are forecast to take
@@ -112,25 +111,25 @@ class SearchTimekeeper(StepTimekeeper):
         self.ended(trial)
 
     def admission(self) -> Admission:
-        left, has_hope = self.end - self._clock(), self._has_result or bool(self._running)
+        left, expects_result = self.end - self.clock(), self._has_result or bool(self._running)
         if self._furthest:
             needed, whose = self._leaders_rest(), "finishing the leader"
             self._keeping_time_for_leader |= left < needed
             is_closing = self._keeping_time_for_leader
         else:
             needed, whose = self._usual_trial, "a trial"
-            is_closing = has_hope and (self._keeping_time_for_leader or left < _WORTH_STARTING * needed)
+            is_closing = expects_result and (self._keeping_time_for_leader or left < _WORTH_STARTING * needed)
         if not is_closing:
             return super().admission()
         facts = f"{show_seconds(max(left, 0.0))} of the step's share is left, and {whose} takes {show_seconds(needed)}"
         self._announce("closing", f"no more trials start: {facts}")
-        if not has_hope or left > _WORTH_STARTING * self._leaders_rest():
+        if not expects_result or left > _WORTH_STARTING * self._leaders_rest():
             return Admission.LEADER_ONLY
         return Admission.NONE
 
     def prepare(self, job: Job) -> Job:
         rest, timing = self._forecast(super().prepare(job))
-        left, algorithm = self._seconds_left(), self._plan.algorithm
+        left, algorithm = self._seconds_left(), self.plan.algorithm
         if algorithm and algorithm.endings_share < 1:
             timing = replace(timing, ending=min(timing.ending, algorithm.endings_share * left))
         if not job.history:
@@ -139,9 +138,9 @@ class SearchTimekeeper(StepTimekeeper):
             if paused is self._furthest:
                 self._furthest = max(self._paused.values(), key=lambda trial: trial.epochs, default=None)
             if self._keeping_time_for_leader:
-                self._record("leader", job.trial, f"trial {job.trial} leads the paused trials, so it runs to its end")
+                self.record("leader", job.trial, f"trial {job.trial} leads the paused trials, so it runs to its end")
         pauses = job.pause_at is not None and job.pause_at < (job.total_epochs or math.inf)
-        end, grace = self._clock() + left, max(_GRACE * min(left, rest), _LEAST_GRACE_SECONDS)
+        end, grace = self.clock() + left, max(_GRACE * min(left, rest), _LEAST_GRACE_SECONDS)
         self._running[job.trial] = _Running(None if pauses else left, end, end + grace)
         return replace(job, on_the_clock=True, time_limit=None if pauses else Deadline(seconds=left, expected=timing))
 
@@ -155,27 +154,25 @@ class SearchTimekeeper(StepTimekeeper):
     def overdue(self) -> list[int]:
         if not self._has_result:  # any of them may be the only one that the search will have
             return []
-        now = self._clock()
+        now = self.clock()
         late = [trial for trial, running in self._running.items() if running.cutoff < now]
         for trial in late:
-            self._record("stopped", trial, f"trial {trial} is stopped, since it has run past the step's share")
+            self.record("stopped", trial, f"trial {trial} is stopped, since it has run past the step's share")
         return late
 
     def _leaders_rest(self) -> float:
         if (trial := self._furthest) is None:
             return math.inf
-        workload, timing = self._costs.predict(self._plan, trial.hps, trial.desc)
+        workload, timing = self.costs.predict(self.plan, trial.hps, trial.desc)
         return timing.trial(workload, (trial.total_epochs or workload.epochs) - trial.epochs)
 
 
 class TrainingTimekeeper(StepTimekeeper):
     """Trains every model, and shortens all of them in the same proportion."""
 
-    def __init__(
-        self, plan: StepPlan, costs: StepCosts, workers: int, clock: Clock, end: float, record: Recorder
-    ) -> None:
-        super().__init__(plan, costs, workers, clock, end, record)
-        self._waiting = {request.trial: request for request in first_requests(plan)}
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._waiting = {request.trial: request for request in first_requests(self.plan)}
 
     def recall(self, trial: TrialRecord) -> None:
         if trial.status in (Status.FINISHED, Status.FAILED):
@@ -185,13 +182,13 @@ class TrainingTimekeeper(StepTimekeeper):
         self._waiting.pop(job.trial, None)
         self._running.pop(job.trial, None)
         rest, timing = self._forecast(job)
-        now, seconds = self._clock(), self._seconds_left()
-        if self._waiting and len(self._waiting) + len(self._running) >= self._workers:  # some must follow this one
+        now, seconds = self.clock(), self._seconds_left()
+        if self._waiting and len(self._waiting) + len(self._running) >= self.workers:  # some must follow this one
             rest = rest or 1.0
-            predicted = (self._costs.predict(self._plan, each.hps, each.desc) for each in self._waiting.values())
+            predicted = (self.costs.predict(self.plan, each.hps, each.desc) for each in self._waiting.values())
             jobs = [rest, *(parts.trial(workload) or 1.0 for workload, parts in predicted)]
             busy = [max(0.0, running.expected_end - now) for running in self._running.values()]
-            seconds = min(seconds, rest * _largest_scale(jobs, self._workers, busy, seconds))
+            seconds = min(seconds, rest * _largest_scale(jobs, self.workers, busy, seconds))
         self._running[job.trial] = _Running(seconds, now + min(rest, seconds))
         return replace(job, on_the_clock=True, time_limit=Deadline(seconds=seconds, expected=timing))
 

@@ -89,7 +89,7 @@ class ScriptPlan(FunctionPlan):
 
 
 class _Request(TypedDict, total=False):
-    """What `TrialAgent.update` sends."""
+    """The message that a script's `TrialAgent.update` sends."""
 
     performance: Metrics
     desc: object
