@@ -14,7 +14,6 @@ FLOAT_BITS = 32
 WEIGHT_BITS_KEY, INPUT_BITS_KEY = "nbit_w_list", "nbit_a_list"
 PRECISION_METRICS = ("weight_bits", "bit_operations")
 _Terms = tuple[str, ...]  # a value as a sum, with a digest for each term
-below = nn.child_path
 
 
 @dataclass(frozen=True)
