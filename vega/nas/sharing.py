@@ -31,7 +31,7 @@ from vega.trainer.engines.torch.engine import TorchEngine, TorchPlan
 from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.job import Finished
 from vega.trainer.latency import LATENCY, TIMED_ON_KEY
-from vega.trainer.learner import Learner
+from vega.trainer.learner import Learner, fitted_to
 from vega.trainer.loop import Assignment
 from vega.trainer.plan import TrialPlan
 from vega.trainer.spec import TrainingSpec
@@ -137,7 +137,8 @@ class SharingLearner(Learner):
         if LATENCY in discovered[0].performance:
             notes[TIMED_ON_KEY] = self.plan.host.latency_device
         notes[DISCOVERED_KEY] = [asdict(candidate) for candidate in discovered]
-        return Finished(discovered[0].performance, self.fitted_to(), notes)
+        fitted = fitted_to(self.data.splits, self.data.shape, self.engine.problem, self.plan.trial_config.desc)
+        return Finished(discovered[0].performance, fitted, notes)
 
     @abstractmethod
     def _discover(self) -> tuple[list[DiscoveredCandidate], dict[str, object]]:

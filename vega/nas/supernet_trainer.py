@@ -30,7 +30,7 @@ from vega.trainer.loop import Assignment, Stateful, save_checkpoint
 from vega.trainer.metrics import as_metrics
 from vega.trainer.spec import TrainingSpec
 
-_EXAMPLES = 60  # random networks from which the shared weights take their shapes
+_EXAMPLES = 60
 _DRAWS_A_STEP = 4  # tries to draw a path within the quota, before an earlier path is trained again
 _EXPLORATION = 0.25  # of the steps that leave the population aside, so that its children find trained weights
 _PROBED_CANDIDATES = 3
@@ -73,24 +73,25 @@ class _SupernetLearner(SharingLearner):
         seed_globals(derive_seed(self.assignment.seed, "model"))
         self.engine.model = self._supernet = Supernet(self._examples())
         self._supernet.follow(self._build(self._searched, self._typical)[0])
-        self._networks = Paths(
-            self._supernet, partial(self._spec_of, self._searched), self.data.shape, self.engine.device
-        )
+        spec_of = partial(self._spec_of, self._searched)
+        self._networks = Paths(self._supernet, spec_of, self.data.shape, self.engine.device)
 
     @cached_property
     def _typical(self) -> Sample:
+        """The network that the trial itself was started with."""
         return {key: value for key, value in self.context.job.hps.items() if key in self._problem.space.parameters}
 
     def _examples(self) -> Iterator[nn.Module]:
+        """Yield random networks and the largest ones, from which the shared weights take their shapes."""
         space, rng = self._problem.space, Random(0)
-        tops = {
+        largest = {
             key: max(parameter.probes())
             for key, parameter in space.parameters.items()
             if isinstance(parameter, Interval)
             or (isinstance(parameter, Choice) and parameter.ordered and _are_numbers(parameter.choices))
         }
         samples = [self._typical, *space.probes(), *(space.draw(rng) for _ in range(_EXAMPLES))]
-        samples += [space.complete(sample | tops, rng) for sample in space.probes() if tops]
+        samples += [space.complete(sample | largest, rng) for sample in space.probes() if largest]
         for sample in {self._searched.identity(sample): sample for sample in samples}.values():
             if not space.is_forbidden(sample) and (network := self._try_building(sample)):
                 yield network
@@ -104,9 +105,8 @@ class _SupernetLearner(SharingLearner):
 
     def build_model(self) -> None:
         super().build_model()
-        if (
-            self.plan.settings.channels_last and not self.engine.channels_last
-        ):  # the supernet has no layers of its own to try
+        # The supernet has no layers of its own on which the engine could have tried that memory layout.
+        if self.plan.settings.channels_last and not self.engine.channels_last:
             typical = self._build(self._searched, self._typical)[0]
             self.engine.channels_last = try_channels_last(typical, self.data.sample_inputs)
 

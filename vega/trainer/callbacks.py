@@ -32,7 +32,7 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""
 
     def init_trainer(self, logs: Logs = None) -> None:
         """Run first, before the trainer builds anything."""
@@ -50,7 +50,7 @@ class Callback:
         """Run after each training step. `logs` also has `loss`, `lr` and `train_batch_output`."""
 
     def before_valid(self, logs: Logs = None) -> None:
-        """Run before a validation."""
+        """Run before each pass over the validation split."""
 
     def before_valid_step(self, batch_index: int, logs: Logs = None) -> None:
         """Run before each validation step. `logs` has `valid_batch`."""
@@ -89,7 +89,7 @@ class CallbackList:
         return [callback.state_dict() for callback in self.callbacks]
 
     def load_state_dict(self, states: list[dict[str, object]]) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""
         for callback, state in zip(self.callbacks, states, strict=True):
             callback.load_state_dict(state)
 

@@ -30,7 +30,6 @@ from vega.seeding import PrivateRandomness
 from vega.storage.files import file_digest
 from vega.trainer.batches import batch_length, compute_loss, first_items, split_batch
 from vega.trainer.cache import Cache, DataFacts
-from vega.trainer.distillation import Distillation
 from vega.trainer.evaluator import described_size
 from vega.trainer.job import Role
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
@@ -114,18 +113,19 @@ def workload_of(plan: TrainingSpec, cache: Cache) -> Workload:
 
 def try_on_data(plan: TrainingSpec, diagnostics: Diagnostics, cache: Cache) -> DryRun:
     """Read the data, and try the schedule, the teacher, the network, the loss and the metrics on one batch."""
-    # Callbacks and subclasses may bring their own model, batches or steps, so the standard ones prove nothing.
+    # Callbacks and subclasses may bring their own model, batches or steps, which a dry run cannot try.
     standard = all(map(is_built_in, (plan.trainer.component, *plan.callbacks)))
     with PrivateRandomness(0).active(), diagnostics.blaming(plan.data.node):
         data = plan.open_data(cache)
         splits = plan.splits_of(data)
         batches = {name: _sample(split) for name, split in splits.items()}
-        target, facts = split_batch(batches["train"])[1], _data_facts(plan, cache, data)
+        inputs, target = split_batch(batches["train"])
+        facts = _data_facts(plan, cache, data)
         shape = facts.shape
         _compare_splits(data, splits, batches, diagnostics)
         for objection in splits["train"].parts[0].source.objections:
             diagnostics.error_unless_resuming(splits["train"].plan.node[objection.key], objection.reason)
-        _check_augmenting(plan, shape, batches["train"], diagnostics)
+        _check_augmenting(plan, shape, inputs, diagnostics)
         dry_run = DryRun(
             samples=facts.samples,
             digests={f"{name} data": splits[name].parts[0].source.digest for name in splits},
@@ -141,14 +141,15 @@ def try_on_data(plan: TrainingSpec, diagnostics: Diagnostics, cache: Cache) -> D
             diagnostics.error(plan.settings.distributed, reason)
         with diagnostics.blaming(plan.settings.lr_scheduler):
             _try_schedule(plan, len(make_loader(splits["train"], training=True, share=(0, ranks))))
-        if plan.distillation and Path(plan.distillation.teacher).is_file():  # else an earlier step is to write it
+        if (distill := plan.distillation) and Path(distill.teacher).is_file():  # else an earlier step is to write it
             with diagnostics.blaming(plan.settings.distill["teacher"]):
-                _try_teacher(plan.distillation, shape, batches["train"], cache)
+                key = ("tried teacher", distill.teacher, str(shape))
+                cache.get(key, lambda: call(distill.load_teacher(shape), inputs))
         if plan.network is not None:
             with dry_run.misfits.blaming(plan.network.node):
                 output = _try_network(plan, plan.network, shape, batches["train"], cache)
                 if standard and output is not None:
-                    _try_scoring(plan, data, output, target)
+                    _try_scoring(plan, data, shape.num_classes, output, target)
         return dry_run
     return DryRun()
 
@@ -170,17 +171,15 @@ def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, obj
             report(splits[name].plan.node, message)
     train, test = (splits[name].parts[0].source if name in splits else None for name in ("train", "test"))
     if train is not None and test is not None and test is not train and hold_the_same(train, test):
-        diagnostics.error(
-            data.plan.node, 'its test split is its training split; if it has none, declare splits = ("train",)'
-        )
+        reason = 'its test split is its training split; if it has none, declare splits = ("train",)'
+        diagnostics.error(data.plan.node, reason)
 
 
-def _check_augmenting(plan: TrainingSpec, shape: DataShape, batch: object, diagnostics: Diagnostics) -> None:
-    inputs, trainer = split_batch(batch)[0], plan.trial_config.section["trainer"]
+def _check_augmenting(plan: TrainingSpec, shape: DataShape, inputs: object, diagnostics: Diagnostics) -> None:
+    trainer = plan.trial_config.section["trainer"]
     if plan.settings.mixup and (shape.categories or not (torch.is_tensor(inputs) and inputs.is_floating_point())):
-        diagnostics.error(
-            trainer["mixup"], "blends inputs, so they must be one tensor of quantities, with no categories"
-        )
+        reason = "blends inputs, so they must be one tensor of quantities, with no categories"
+        diagnostics.error(trainer["mixup"], reason)
     if trainer["augment"].plain() and not (torch.is_tensor(inputs) and inputs.dim() == 4):
         diagnostics.error(trainer["augment"], "needs images, and this data has none")
 
@@ -209,13 +208,6 @@ def _try_schedule(plan: TrainingSpec, batches: int) -> None:
         raise ValueError(f"the schedule has {given} steps, but training takes {needed}; leave its length out")
 
 
-def _try_teacher(distillation: Distillation, shape: DataShape, batch: object, cache: Cache) -> None:
-    def try_it() -> None:
-        call(distillation.load_teacher(shape), split_batch(batch)[0])
-
-    cache.get(("tried teacher", distillation.teacher, str(shape)), try_it)
-
-
 def _try_network(plan: TrainingSpec, network: NetworkSpec, shape: DataShape, batch: object, cache: Cache) -> object:
     """Return an output for the batch, or None if enough of the user's modules have been built."""
     inputs, earlier = split_batch(batch)[0], plan.trial_config.candidate.trained_on
@@ -239,21 +231,19 @@ def _try_network(plan: TrainingSpec, network: NetworkSpec, shape: DataShape, bat
         before = plan.cpu_module(network, DataShape.from_json(earlier))
         if reason := mismatch(module.state_dict(), before.state_dict(), plan.model.head_prefixes):
             advice = "set pipe_step.load_weights: false, or name the layers to leave out in model.head"
-            raise refusal(
-                plan.data.node.origin, f"the earlier step's weights will not fit this data: {reason}; {advice}"
-            )
+            message = f"the earlier step's weights will not fit this data: {reason}; {advice}"
+            raise refusal(plan.data.node.origin, message)
     return output
 
 
-def _try_scoring(plan: TrainingSpec, data: Data, output: object, target: object) -> None:
+def _try_scoring(plan: TrainingSpec, data: Data, size: int | None, output: object, target: object) -> None:
     is_ours = plan.loss.component.__module__.startswith(("torch.", "vega."))  # a user's loss may read any output
     if is_ours and isinstance(output, Mapping) and not plan.reads_dict_outputs:
         raise TypeError("the network returns a dict; on this back end, return a tensor or a tuple that begins with one")
     scores = main_tensor(output) if is_ours else output
     has_one_value = isinstance(target, torch.Tensor) and target.dim() == 1
-    size, problem = shape_of(data).num_classes, data.plan.problem
-    if isinstance(scores, torch.Tensor) and size and (problem or has_one_value):
-        trained_problem(problem, None, size).check_outputs(scores.shape[1:], size)
+    if isinstance(scores, torch.Tensor) and size and (data.plan.problem or has_one_value):
+        trained_problem(data.plan.problem, None, size).check_outputs(scores.shape[1:], size)
     with blame(plan.loss.node):
         compute_loss(plan.cpu_loss(data), output, target)
     for part in plan.metric_parts + plan.evaluator_metrics:

@@ -18,6 +18,8 @@ from vega.datasets.loaders import Loader, make_loader
 from vega.datasets.splits import Data, Split
 from vega.networks.layers import DataShape
 from vega.networks.spec import NetworkSpec
+from vega.problems.base import ProblemType
+from vega.problems.choice import trained_problem
 from vega.report.records import Metrics
 from vega.trainer.batches import split_batch
 from vega.trainer.job import Finished, JobContext
@@ -91,6 +93,11 @@ class Engine(ABC):
     def network(self) -> NetworkSpec | None:
         """The description of `model`, or None if a user's code has put another model in its place."""
         return self.built[1] if self.built and self.built[0] is self.model else None
+
+    @property
+    def problem(self) -> ProblemType:
+        """The kind of problem that the model learns."""
+        return trained_problem(self.data.splits.plan.problem, self.loss, self.data.shape.num_classes)
 
     @abstractmethod
     def build_model(self) -> None:

@@ -18,7 +18,7 @@ from vega.networks.layers import DataShape
 from vega.networks.measure import PRECISION_METRICS
 from vega.networks.weights import snapshot_weights, write_tensors
 from vega.problems.base import ProblemType
-from vega.problems.choice import PROBLEM_KEY, trained_problem
+from vega.problems.choice import PROBLEM_KEY
 from vega.registry import ClassType
 from vega.registry.factory import is_users_name
 from vega.report.records import Metrics
@@ -259,13 +259,8 @@ class Learner(Trainable):
             costs["samples_per_second"] = self._samples_trained / stopwatch.seconds("train")
             if plan.distribution:
                 costs["ranks"] = self.context.ranks.size
-        return engine.finish(Finished(performance | costs, self.fitted_to(), notes, self.state.paused), path)
-
-    def fitted_to(self) -> dict[str, object]:
-        """Return the `fitted_to` that is stored with this model."""
-        splits, shape = self.data.splits, self.data.shape
-        problem = trained_problem(splits.plan.problem, self.engine.loss, shape.num_classes)
-        return fitted_to(splits, shape, problem, self.plan.trial_config.desc)
+        fitted = fitted_to(self.data.splits, self.data.shape, engine.problem, plan.trial_config.desc)
+        return engine.finish(Finished(performance | costs, fitted, notes, self.state.paused), path)
 
     def measure_costs(self) -> tuple[Metrics, dict[str, str]]:
         """Return the model's size, latency and training-free scores as far as the step wants them, and notes."""

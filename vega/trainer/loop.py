@@ -38,7 +38,7 @@ class Stateful(Protocol):
         """Return the part's state as tensors and plain data."""
 
     def load_state_dict(self, state: Any, /) -> object:
-        """Restore what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""
 
 
 class LoopPlan(Protocol):
@@ -165,7 +165,7 @@ class Trainable(ABC):
 
     @abstractmethod
     def load_weights(self, weights: Any) -> None:
-        """Restore what `copy_weights` returned."""
+        """Restore the weights that `copy_weights` returned."""
 
     @abstractmethod
     def stateful(self) -> dict[str, Stateful]:
@@ -194,14 +194,13 @@ def fit(
             for epoch in range(_resume(state, learner, callbacks), state.last_epoch + 1):
                 if state.should_stop:
                     break
-                metrics = _run_epoch(epoch, state, learner, data, callbacks, passes)
-                state.history[epoch] = metrics
+                state.history[epoch] = _run_epoch(epoch, state, learner, data, callbacks, passes)
                 state.should_stop = any(context.ranks.gather(state.should_stop))
                 # The checkpoint first: on resume it can supply a missing report, but no report could supply it.
                 context.stopwatch.switch("checkpoint", lap=True)
                 save_checkpoint(epoch, state, learner, callbacks)
                 context.stopwatch.switch("train")
-                context.report(epoch, metrics, state.epochs)
+                context.report(epoch, state.history[epoch], state.epochs)
                 state.should_stop |= context.stopwatch.has_seen_enough
     context.stopwatch.switch("ending")
     if state.best_weights is not None and not state.paused:
@@ -398,18 +397,13 @@ def _loadable(value: object, place: str) -> object:
     """Refuse at once, and not on the day of the crash, what could not be read back without running code."""
     import torch
 
-    plain = (torch.Tensor, torch.dtype, torch.Size, bool, int, float, str, bytes, type(None))
-
-    def checked(value: object, place: str) -> object:
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, dict):
-            return {key: checked(item, f"{place}.{key}") for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            items = [checked(item, place) for item in value]
-            return items if isinstance(value, list) else tuple(items)
-        if not isinstance(value, plain):
-            raise TrialFailed(f"{place} holds a {type(value).__name__}; a checkpoint takes tensors and plain data only")
-        return value
-
-    return checked(value, place)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, dict):
+        return {key: _loadable(item, f"{place}.{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_loadable(item, place) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if value is not None and not isinstance(value, (torch.Tensor, torch.dtype, int, float, str, bytes)):
+        raise TrialFailed(f"{place} holds a {type(value).__name__}; a checkpoint takes tensors and plain data only")
+    return value

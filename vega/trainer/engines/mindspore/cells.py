@@ -92,7 +92,7 @@ class LossScale:
         return {"value": self.value, "calm": self._finite_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""
         self.value, self._finite_steps = state["value"], state["calm"]
 
 
@@ -124,7 +124,7 @@ class _FunctionLoss(nn.Cell):
 
 
 class _WithAuxiliary(nn.Cell):
-    """`MixAuxiliaryLoss` as a cell."""
+    """Adds the loss of an auxiliary head, as `MixAuxiliaryLoss` does."""
 
     def __init__(self, base: nn.Cell, weight: float) -> None:
         super().__init__()

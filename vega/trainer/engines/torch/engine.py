@@ -19,7 +19,6 @@ from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import users_cells
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
 from vega.networks.spec import NetworkSpec, is_described
-from vega.problems.choice import trained_problem
 from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.batches import compute_loss, first_items, in_full_precision, split_batch
@@ -136,8 +135,7 @@ class TorchEngine(Engine):
             if distillation := self._plan.distillation:
                 with self._autocast(), torch.no_grad():
                     taught = call(self._teacher, self._laid_out(inputs))
-                problem = trained_problem(self.data.splits.plan.problem, self.loss, self.data.shape.num_classes)
-                loss = distillation.blend(loss, output, taught, problem)
+                loss = distillation.blend(loss, output, taught, self.problem)
             self._scaler.scale(loss / self.accumulating if self.accumulating > 1 else loss).backward()
             logs.update(loss=loss.detach(), train_batch_output=output)
             return loss
