@@ -23,8 +23,8 @@ from vega.registry.scope import running_scope
 from vega.report.models import FITTED_KEY, Model
 from vega.report.ranking import known_direction
 from vega.trainer.metrics import MetricSet
-from vega.trainer.network_plan import plan_metrics
 from vega.trainer.pacing import Metered
+from vega.trainer.parts import plan_metrics
 
 
 class Module(nn.Module):
