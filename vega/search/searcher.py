@@ -42,11 +42,6 @@ class Searcher(ABC):
         self.problem = problem
         self.samples: dict[int, Sample] = {}  # by trial id; the trials of a warm start have negative ids
         self._taken: set[str] = set()
-        self._problem, self._samples = problem, self.samples  # RENAMING
-
-    def __init_subclass__(cls) -> None:  # RENAMING
-        for old, new in (("propose", "suggest"), ("adopt", "add_trial"), ("observe", "on_trial_complete")):  # RENAMING
-            setattr(cls, *((new, vars(cls)[old]) if old in vars(cls) else (old, getattr(cls, new))))  # RENAMING
 
     @abstractmethod
     def suggest(self, rng: Random) -> Sample | None:
