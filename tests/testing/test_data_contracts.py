@@ -11,10 +11,9 @@ from torch.utils.data import TensorDataset
 
 import vega
 from vega.datasets.preprocessing import read_inputs
-from vega.datasets.preprocessor import Preprocessor, input_placeholder
+from vega.datasets.preprocessor import input_placeholder
 from vega.datasets.splits import Data, SourceCache
-from vega.datasets.transforms import BatchTransform
-from vega.testing.data import PreprocessorContract, TransformContract
+from vega.testing import PreprocessorContract, TransformContract
 
 REQUIRED_KEYS = {
     "Normalize": {"mean": 0.5, "std": 0.25},
@@ -54,7 +53,7 @@ def criteo():
 
 
 @dataclass(frozen=True)
-class Letters(Preprocessor):
+class Letters(vega.Preprocessor):
     alphabet: str
     placeholder = "LINES.txt"
 
@@ -84,7 +83,7 @@ def words(dataset=Words):
 
 
 @dataclass(frozen=True)
-class Roll(BatchTransform):
+class Roll(vega.BatchTransform):
     """Shifts the columns round by `by`, and in training by up to `jitter` more."""
 
     by: int = 3
@@ -122,7 +121,7 @@ def test_the_suites_fail_parts_that_break_their_promises(monkeypatch):
     def centred(self, images, uniform):
         return images.flip(3) - images.float().mean() + torch.rand(())
 
-    broken = type("Broken", (BatchTransform,), {"geometry": "none", "__call__": centred})
+    broken = type("Broken", (vega.BatchTransform,), {"geometry": "none", "__call__": centred})
     vega.ClassFactory.register_cls(broken, vega.ClassType.TRANSFORM)
     suite = TransformContract()
     suite.transform = "Broken"

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, cast
+from typing import Annotated, ClassVar
 
 import torch
 from pydantic import Field
@@ -26,7 +26,7 @@ class Operation(BatchTransform):
 
     level: Level = 5
 
-    geometry = cast(Geometry, "none")  # an annotation would make it a field
+    geometry = "none"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         if images.dtype == torch.uint8:
@@ -56,7 +56,7 @@ class _Movement(Operation):
     """An affine operation that goes in either direction with equal odds."""
 
     draws = 1
-    geometry: Geometry = "absolute"
+    geometry: Geometry = "absolute"  # type: ignore[assignment]
 
     def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
         return self.move(pixels, uniform, nearest=False)
@@ -108,7 +108,7 @@ class Rotate(Operation):
     """Turn either way, by 30 degrees at level 10."""
 
     draws = 1
-    geometry = "relative"
+    geometry = "relative"  # type: ignore[assignment]
 
     def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
         return self.move(pixels, uniform, nearest=False)
