@@ -23,7 +23,6 @@ from vega.trainer.distribution import Collectives
 from vega.trainer.job import JobContext, Role
 from vega.trainer.metrics import MetricSet, as_metrics, require_finite
 from vega.trainer.pacing import Metered, Pacer
-from vega.trainer.plan import TrainerBase  # noqa: F401
 from vega.trainer.settings import TrainerSettings
 
 CHECKPOINT_NAME = "checkpoint.pth"
