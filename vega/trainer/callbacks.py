@@ -82,7 +82,10 @@ class CallbackList:
 
     def replacement(self, name: str) -> Callable[[object], object] | None:
         """Return a callback's own `make_batch`, `train_step` or `valid_step`, if one defines it."""
-        return next((getattr(callback, name) for callback in self.callbacks if hasattr(callback, name)), None)
+        for callback in self.callbacks:
+            if hasattr(callback, name):
+                return getattr(callback, name)  # type: ignore[no-any-return]
+        return None
 
     def state_dict(self) -> list[dict[str, object]]:
         """Return the state of each callback, for a checkpoint."""

@@ -122,8 +122,8 @@ class TorchEngine(Engine):
     def train_step(self, batch: object) -> dict[str, Any]:
         inputs, target = split_batch(batch)
         share = None
-        if alpha := self._settings.mixup_alpha:
-            share = float(np.random.beta(alpha, alpha))
+        if self._settings.mixup:
+            share = float(np.random.beta(self._settings.mixup_alpha, self._settings.mixup_alpha))
             inputs = torch.lerp(inputs.roll(1, 0), inputs, share)
         logs: dict[str, object] = {}
 
