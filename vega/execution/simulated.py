@@ -73,14 +73,15 @@ class SimulatedExecutor(Executor):
         self._cold = set(self._free)
         self._shape, self._objectives, self._model, self._startup = shape, objectives, model, startup
         self._clock, self._shares_clock = clock or SimulatedClock(), clock is not None
-        self._driver_clock = driver_clock or SimulatedClock()
-        self._driver_time = self._driver_clock()
+        self._driver_clock = driver_clock
+        self._driver_time = driver_clock() if driver_clock else 0.0
         self._ticket = itertools.count()
         self._events: list[_Event] = []
 
     def now(self) -> float:
-        before, self._driver_time = self._driver_time, self._driver_clock()
-        self._clock.time += self._driver_time - before
+        if self._driver_clock:
+            before, self._driver_time = self._driver_time, self._driver_clock()
+            self._clock.time += self._driver_time - before
         return self._clock.time
 
     def has_room(self) -> bool:
@@ -112,7 +113,8 @@ class SimulatedExecutor(Executor):
             self._free.append(worker)
         else:
             heapq.heappush(self._events, _Event(now + delay, next(self._ticket), trial, worker, message, script))
-        self._driver_time = self._driver_clock()  # the model's own time is not the driver's
+        if self._driver_clock:  # the model's own time is not the driver's
+            self._driver_time = self._driver_clock()
 
     def _script(self, job: Job, startup: float) -> _Script:
         shape = self._shape(job)
