@@ -22,7 +22,6 @@ from vega.trainer.job import Finished, Job, JobContext, Role, StepSetup
 from vega.trainer.latency import LATENCY
 from vega.trainer.learner import Learner
 from vega.trainer.loop import Assignment
-from vega.trainer.parts import plan_metrics  # noqa: F401
 from vega.trainer.plan import DryRun
 from vega.trainer.spec import TrainingSpec
 from vega.trainer.timing import Stopwatch, Workload
