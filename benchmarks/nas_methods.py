@@ -42,8 +42,8 @@ def main():
         step = lab.search("backbones" if job[1].startswith("backbones") else "cells", algorithm, **trainer)
         try:
             task = lab.run({"search": step}, seed=seed, quota=QUOTA, budget=f"{options.seconds * share:g}s")
-        except BudgetRefused as refusal:
-            print(f"{job[1]}, seed {seed}, is left out: {refusal}", end="", flush=True)
+        except BudgetRefused as config_error:
+            print(f"{job[1]}, seed {seed}, is left out: {config_error}", end="", flush=True)
             return None
         return task["steps"]["search"]
 

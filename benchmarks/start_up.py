@@ -15,7 +15,7 @@ WAYS = {
     "gc.freeze() after the imports": ("", "gc.freeze()"),
     "gc.set_threshold(50_000)": ("gc.set_threshold(50_000)", ""),
     "gc.set_threshold(200_000)": ("gc.set_threshold(200_000)", ""),
-    "quick_start.hurry()": ("import vega.quick_start; vega.quick_start.hurry()", ""),
+    "quick_start.speed_up_process()": ("import vega.quick_start; vega.quick_start.speed_up_process()", ""),
 }
 PROGRAM = """
 import gc, json, time, weakref

@@ -72,7 +72,7 @@ def test_own_data():
 
 @lengthy
 def test_start_up():
-    assert "hurry" in benchmark("start_up.py", "--rounds=1")
+    assert "speed_up_process" in benchmark("start_up.py", "--rounds=1")
 
 
 @lengthy

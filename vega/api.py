@@ -163,7 +163,7 @@ def predict(model: str | os.PathLike[str], *inputs: Any, every_class: bool = Fal
     An input is a path, a Polars or pandas frame, a dict of columns, a dict for one row, a list of such dicts, or an
     array of inputs as the network takes them.
     """
-    from vega.datasets.preprocessing import as_input
+    from vega.datasets.new_data import as_input
 
     if not inputs:
         raise InputError("give the images, folders or tables to predict from")

@@ -28,7 +28,7 @@ _STANDARD_ERROR = 2
 
 
 @cache
-def hurry() -> None:
+def speed_up_process() -> None:
     """Speed up this process's imports and its exit. Call it only in a process that we own, never in a user's."""
     wrappers: dict[str, ImportWrapper] = dict.fromkeys(_LARGE.split(), _collector_paused)
     wrap_imports(wrappers | {"torch.optim": _compiler_not_imported})

@@ -8,7 +8,7 @@ import pytest
 from helpers import TASK, X, command, digits, digits_search, problems, search, status, train, trials, vega_run, write
 
 import vega
-from vega.report.progress import Lines, Progress
+from vega.report.progress import LineProgress, Progress
 from vega.testing.budget import SimulatedMachine
 
 NEVER_CALLED = """
@@ -21,7 +21,7 @@ def fit(trial):
 def run_on(machine, **options):
     """Run or resume pipeline.yml, and return what it showed."""
     shown = []
-    machine.run("pipeline.yml", Lines(shown.append), task_id="t", resume=True, **options)
+    machine.run("pipeline.yml", LineProgress(shown.append), task_id="t", resume=True, **options)
     return "\n".join(shown)
 
 
@@ -124,10 +124,10 @@ def test_each_cell_of_a_sweep_is_reserved_for_in_the_next_step():
 
 def test_an_impossible_budget_is_refused_with_one_that_does():
     write(NEVER_CALLED, hpo=search(50), final=train(epochs=100))
-    with pytest.raises(vega.InputError, match="is too short") as refusal:
+    with pytest.raises(vega.InputError, match="is too short") as config_error:
         run_on(SimulatedMachine(), budget=6)
     assert not Path("tasks").exists()
-    least = int(re.search(r"the least that would do is (\d+)s", str(refusal.value))[1])
+    least = int(re.search(r"the least that would do is (\d+)s", str(config_error.value))[1])
     assert "lowered to fit" in run_on(machine := SimulatedMachine(), budget=least)
     assert machine.clock.time < least < 15
 

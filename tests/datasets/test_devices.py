@@ -54,6 +54,6 @@ def test_a_quantised_layer_rounds_on_a_device_as_on_the_cpu(bits, seen):
     rounding, features = InputQuantizer(bits), (3 * torch.randn(50, 20)).requires_grad_()
     if seen != "nothing":
         rounding(torch.rand(8, 20) - 0.4 * (seen == "both signs"))
-    outputs = rounding.eval()(features), rounding._round_on_device(features)
+    outputs = rounding.eval()(features), rounding._quantize_on_device(features)
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(output.sum(), features) for output in outputs))

@@ -79,9 +79,9 @@ def test_numbers_and_dates_are_read_however_they_are_written(cells, meant):
 )
 def test_a_stray_cell_among_numbers_is_named(cells, named):
     write(x=cells)
-    with pytest.raises(InputError) as refusal:
+    with pytest.raises(InputError) as config_error:
         source()
-    assert f"t.csv:3: '{named}' in column 'x' is " in str(refusal.value)
+    assert f"t.csv:3: '{named}' in column 'x' is " in str(config_error.value)
 
 
 @pytest.mark.parametrize(

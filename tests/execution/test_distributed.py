@@ -359,8 +359,8 @@ def test_a_lost_connection_is_never_the_cause():
 
 
 def test_an_error_of_our_own_is_the_cause_even_if_it_names_an_engine():
-    refusal = Fault(0, "refused", "this build of Horovod would listen at 10.0.0.1 instead of 127.0.0.1")
-    assert first_cause([refusal, Fault(0, "died", status=1), Fault(LAUNCHER, "died", status=1)]) == refusal
+    config_error = Fault(0, "refused", "this build of Horovod would listen at 10.0.0.1 instead of 127.0.0.1")
+    assert first_cause([config_error, Fault(0, "died", status=1), Fault(LAUNCHER, "died", status=1)]) == config_error
 
 
 def test_slurms_node_list_names_the_driver(monkeypatch):

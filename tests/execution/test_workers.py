@@ -165,7 +165,8 @@ for kind in (torch.optim.SGD, torch.optim.AdamW, torch.optim.RMSprop):
         optimizer.step(lambda: weight.square().sum().backward())
     print(weight.tolist(), torch.is_grad_enabled())
 """
-    hurried = f"import vega.quick_start; vega.quick_start.hurry(){program}assert 'torch._dynamo' not in sys.modules"
+    start = "from vega.quick_start import speed_up_process; speed_up_process()"
+    hurried = f"{start}{program}assert 'torch._dynamo' not in sys.modules"
     with redirect_stdout(io.StringIO()) as unhurried:
         exec(program, {})
     assert subprocess.check_output([sys.executable, "-c", hurried], text=True) == unhurried.getvalue()

@@ -91,6 +91,7 @@ def test_a_later_step_evaluates_an_estimator_and_one_search_compares_it_with_a_n
     searched, evaluated = (result.steps[name].models[0] for name in ("search", "later"))
     assert evaluated.desc == FOREST
     assert evaluated.performance["accuracy"] == searched.performance["accuracy"] > 0.7
+    assert status()["steps"][1]["objectives"] == {"accuracy": "max"}
     assert isinstance(vega.load_model("tasks/t"), vega.Estimator)
 
 

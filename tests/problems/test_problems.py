@@ -14,7 +14,7 @@ from helpers import ROOT, command, digits, performance, status, step_problems
 import vega
 from vega.problems.base import Target
 from vega.problems.builtin import Classification, MultiLabel, Regression
-from vega.problems.choice import stored_problem
+from vega.problems.choice import classes_compete, stored_problem
 from vega.testing import ProblemContract
 from vega.testing.trainers import finished, one_trial
 from vega.trainer.batches import compute_loss
@@ -111,6 +111,12 @@ def test_the_problem_sizes_the_head_and_is_stored(dataset, trainer, problem, out
 )
 def test_a_model_that_names_no_problem_is_known_by_its_preprocessing(fitted_to, problem):
     assert type(stored_problem(fitted_to)) is problem
+
+
+def test_distillation_uses_a_softmax_only_where_classes_compete():
+    losses = [torch.nn.CrossEntropyLoss(), torch.nn.KLDivLoss(), torch.nn.MSELoss(), torch.nn.BCEWithLogitsLoss()]
+    assert [classes_compete(None, loss) for loss in losses] == [True, True, False, False]
+    assert not classes_compete(MultiLabel(), losses[0])
 
 
 def test_the_poisson_loss_pairs_each_output_with_its_own_target():

@@ -10,7 +10,7 @@ from helpers import click_rows, open_data, write_images
 from torch.utils.data import TensorDataset
 
 import vega
-from vega.datasets.preprocessing import read_inputs
+from vega.datasets.new_data import read_inputs
 from vega.datasets.preprocessor import input_placeholder
 from vega.datasets.splits import Data, SourceCache
 from vega.testing import PreprocessorContract, TransformContract

@@ -15,7 +15,7 @@ from vega import ClassFactory, ClassType
 from vega.config.diagnostics import Diagnostics
 from vega.execution.ranks.group import in_cluster, with_scheduler
 from vega.execution.ranks.identity import this_copy
-from vega.execution.ranks.rank import Meeting
+from vega.execution.ranks.rank import GroupSpec
 from vega.execution.resources import share_npus
 from vega.networks import layers
 from vega.networks.mindspore.names import as_state_dict, without_training_state
@@ -172,7 +172,7 @@ def test_a_platforms_copies_know_their_device_and_where_to_meet(monkeypatch):
 
 
 def test_ascend_ranks_meet_by_their_table_only_if_they_are_all_of_it():
-    meeting = Meeting(socket="", size=8, patience=1, use_gpus=False, use_npus=True)
+    meeting = GroupSpec(socket="", size=8, patience=1, use_gpus=False, use_npus=True)
     inherited = {"RANK_TABLE_FILE": "table.json", "MS_ROLE": "MS_WORKER"}
     whole, part = (in_cluster(inherited, with_scheduler(meeting, "127.0.0.1", size), 3) for size in (8, 16))
     assert whole == {"RANK_TABLE_FILE": "table.json", "RANK": "3", "RANK_ID": "3", "RANK_SIZE": "8"}

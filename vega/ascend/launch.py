@@ -12,7 +12,7 @@ from vega.config.rank_table import Device, RankTable, Server, read_rank_table
 from vega.errors import InputError
 from vega.execution.ranks import group
 from vega.execution.ranks.group import Capacity, Command, Launcher, in_cluster
-from vega.execution.ranks.identity import LOOPBACK, Meeting
+from vega.execution.ranks.identity import LOOPBACK, GroupSpec
 from vega.execution.resources import Slot, listed_npus
 from vega.report.text import counted
 from vega.storage.files import write_text
@@ -43,10 +43,10 @@ class HcclLauncher(Launcher):
         if size > (table := local_table()).size:
             raise InputError(f"asks for {size} ranks, but {table.path} gives {counted(table.size, 'device')}")
 
-    def prepare(self, planned: Meeting) -> Meeting:
+    def prepare(self, planned: GroupSpec) -> GroupSpec:
         return group.with_scheduler(planned, LOOPBACK, planned.size)
 
-    def commands(self, path: Path, spec: Meeting, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: GroupSpec, slot: Slot) -> list[Command]:
         table = local_table()
         table = _with_devices(table, table.servers[0].devices[: spec.size])
         if table != read_rank_table():

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from vega.ascend.launch_plan import ENVIRONMENT_LOG, MINDSPORE_LOGS, TRAINING_LOG, LocalRank
-from vega.config.diagnostics import refusal
+from vega.config.diagnostics import config_error
 from vega.config.node import Origin
 from vega.config.rank_table import Device
 from vega.config.reader import read_text
@@ -132,20 +132,20 @@ def read_hyperparameters(path: Path) -> dict[str, str]:
     try:
         parser.read_file(lines)
     except configparser.MissingSectionHeaderError as error:
-        raise refusal(Origin(str(path), error.lineno), "expected [config] above this line") from error
+        raise config_error(Origin(str(path), error.lineno), "expected [config] above this line") from error
     except configparser.ParsingError as error:
-        raise refusal(Origin(str(path), error.errors[0][0]), "expected a line such as key = value") from error
+        raise config_error(Origin(str(path), error.errors[0][0]), "expected a line such as key = value") from error
     except (configparser.DuplicateOptionError, configparser.DuplicateSectionError) as error:
         repeated = getattr(error, "option", f"[{error.section}]")
-        raise refusal(Origin(str(path), error.lineno), f"{repeated} is given twice") from error
+        raise config_error(Origin(str(path), error.lineno), f"{repeated} is given twice") from error
     sections = [name for name in parser.sections() if name.strip().lower() == "config"]
     if len(sections) != 1:
-        raise refusal(Origin(str(path)), f"expected one [config] section, found {len(sections)}")
+        raise config_error(Origin(str(path)), f"expected one [config] section, found {len(sections)}")
     values = {key: _unquoted(value) for key, value in parser[sections[0]].items()}
     for key, remedy in _LAUNCHERS_OWN.items():
         if key in values:
             line = next(n for n, text in enumerate(lines, 1) if text.replace(":", "=").split("=")[0].strip() == key)
-            raise refusal(Origin(str(path), line, key), f"the launcher sets this itself; {remedy}")
+            raise config_error(Origin(str(path), line, key), f"the launcher sets this itself; {remedy}")
     return values
 
 

@@ -139,7 +139,9 @@ class BudgetController(Timekeeper):
             self._decide("share", None, _describe_share(self._shares[step.name].seconds, step.counts))
         if self._warm_workers and context.info.trials is None:  # it may need their memory
             self._warm_workers.close()
-        return replace(context, allotment=step.counts, warm_workers=self._warm_workers, keeper_for=self._begin_trials)
+        return replace(
+            context, allotment=step.counts, warm_workers=self._warm_workers, timekeeper_for=self._begin_trials
+        )
 
     def leave(self) -> None:
         """Account for the time of the step that has ended."""

@@ -171,7 +171,7 @@ class _StepProbe(Strategy, Timekeeper):
     def run(self) -> list[TrialRecord]:
         """Store what was measured in the step's costs, and return the trials."""
         general = replace(self._plan.context.general, skip_trainer_error=True, stop_after_failures=0)
-        context = replace(self._plan.context, general=general, keeper_for=lambda plan, workers: self)
+        context = replace(self._plan.context, general=general, timekeeper_for=lambda plan, workers: self)
         run_trials(replace(self._plan, context=context, strategy=lambda: self, limits=Limits), self._placement)
         self._costs.probe = self._result(closing=max(self._clock() - self._last_end, 0.0))
         return self._trials

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vega.budget.forecaster import Forecaster, StepOutline, StepOutputs, quick_simulation
 from vega.budget.simulation import CannotForecast
 from vega.budget.timekeepers import makespan
-from vega.config.diagnostics import refusal
+from vega.config.diagnostics import config_error
 from vega.config.quota import Budget
 from vega.report.models import Model
 from vega.report.records import BudgetedCounts
@@ -74,7 +74,7 @@ def first_shares(
         least = math.ceil((spent + sum(needed.values()) + reserved_seconds(budget)) * _REFUSAL_MARGIN + 1)
         as_flag = f"{least}s" if least < 300 else f"{math.ceil(least / 60)}m"
         parts = ", ".join(f"{show_seconds(seconds)} for '{name}'" for name, seconds in needed.items())
-        raise refusal(
+        raise config_error(
             budget.node.origin,
             f"{show_seconds(budget.seconds)} is too short; the least that would do is {as_flag}. "
             f"{show_seconds(spent)} is spent, and one epoch of one model takes {parts}",

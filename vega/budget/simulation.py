@@ -180,7 +180,7 @@ def likely_models(plan: StepPlan, costs: StepCosts, records: list[TrialRecord], 
 def with_discovered(models: list[Model], plan: StepPlan) -> list[Model]:
     """Add stand-ins for the further networks that a search with shared weights discovers in its one trial."""
     info = plan.context.info
-    if not (models and info.search and plan.algorithm and plan.algorithm.finds_several):
+    if not (models and info.search and plan.algorithm and plan.algorithm.discovers_several):
         return models
     count = info.search.setup.hand_on or (_USUAL_FRONT if len(info.objectives) > 1 else 1)
     last = max(model.id for model in models)

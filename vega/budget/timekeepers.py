@@ -130,8 +130,8 @@ class SearchTimekeeper(StepTimekeeper):
     def prepare(self, job: Job) -> Job:
         rest, timing = self._forecast(super().prepare(job))
         left, algorithm = self._seconds_left(), self.plan.algorithm
-        if algorithm and algorithm.endings_share < 1:
-            timing = replace(timing, ending=min(timing.ending, algorithm.endings_share * left))
+        if algorithm and algorithm.ending_share_of_budget < 1:
+            timing = replace(timing, ending=min(timing.ending, algorithm.ending_share_of_budget * left))
         if not job.history:
             self._usual_trial += (rest - self._usual_trial) * (0.2 if self._usual_trial else 1.0)
         if paused := self._paused.pop(job.trial, None):
@@ -142,7 +142,7 @@ class SearchTimekeeper(StepTimekeeper):
         pauses = job.pause_at is not None and job.pause_at < (job.total_epochs or math.inf)
         end, grace = self.clock() + left, max(_GRACE * min(left, rest), _LEAST_GRACE_SECONDS)
         self._running[job.trial] = _Running(None if pauses else left, end, end + grace)
-        return replace(job, on_the_clock=True, time_limit=None if pauses else Deadline(seconds=left, expected=timing))
+        return replace(job, under_budget=True, time_limit=None if pauses else Deadline(seconds=left, expected=timing))
 
     def ended(self, trial: TrialRecord) -> None:
         super().ended(trial)
@@ -190,7 +190,7 @@ class TrainingTimekeeper(StepTimekeeper):
             busy = [max(0.0, running.expected_end - now) for running in self._running.values()]
             seconds = min(seconds, rest * _largest_scale(jobs, self.workers, busy, seconds))
         self._running[job.trial] = _Running(seconds, now + min(rest, seconds))
-        return replace(job, on_the_clock=True, time_limit=Deadline(seconds=seconds, expected=timing))
+        return replace(job, under_budget=True, time_limit=Deadline(seconds=seconds, expected=timing))
 
 
 def timekeeper_class(plan: StepPlan, end: float) -> type[StepTimekeeper]:

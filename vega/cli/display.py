@@ -12,7 +12,7 @@ from vega.cli.output import print_line, print_table
 from vega.errors import InputError
 from vega.inference.export_folder import Export, export_table, exports_in
 from vega.report.gain import Comparison
-from vega.report.progress import Lines, Progress
+from vega.report.progress import LineProgress, Progress
 from vega.report.records import TimeLeft, passed_on
 from vega.report.server import ReportServer
 from vega.report.status import task_status
@@ -35,7 +35,7 @@ def showing_progress() -> Iterator[Progress]:
         with LiveProgress() as live:
             yield live
     else:
-        yield Lines(print_line)
+        yield LineProgress(print_line)
 
 
 def show_results(task_dir: Path) -> None:

@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from vega.report.progress import Lines
+from vega.report.progress import LineProgress
 from vega.report.ranking import rank_key
 from vega.report.records import Metrics, Status, StepRecord, TimeLeft, TrialRecord
 from vega.report.text import printable, show_hps, show_left, show_seconds, show_values
@@ -17,7 +17,7 @@ from vega.report.text import printable, show_hps, show_left, show_seconds, show_
 _RUNNING_SHOWN = 12
 
 
-class LiveProgress(Lines):
+class LiveProgress(LineProgress):
     """Redraws the running step and its trials in place, while notes and failures scroll past as lines."""
 
     def __init__(self) -> None:

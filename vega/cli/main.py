@@ -14,7 +14,7 @@ from vega.budget import PROBE_SECONDS
 from vega.cli import vegas_commands
 from vega.cli.output import argument, exit_statuses, option, print_json, print_line, process_start, switch
 from vega.cli.vegas_commands import Json, Plugins, split_flags
-from vega.quick_start import hurry
+from vega.quick_start import speed_up_process
 from vega.version import VERSION
 
 _HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
@@ -100,10 +100,10 @@ def run(
         from vega.cli.display import show_results, showing_progress
         from vega.pipeline.options import Options
         from vega.pipeline.run import run_pipeline
-        from vega.report.progress import Everyone
+        from vega.report.progress import ProgressGroup
 
         with showing_progress() as display:
-            task_dir = run_pipeline(file, Options(**flags, begun=process_start()), Everyone(display, outcome))
+            task_dir = run_pipeline(file, Options(**flags, begun=process_start()), ProgressGroup(display, outcome))
         show_results(task_dir)
 
 
@@ -156,10 +156,12 @@ def estimate(
     from vega.cli.checking import show_estimate
     from vega.pipeline.estimate import estimate_pipeline
     from vega.pipeline.options import Options
-    from vega.report.progress import Lines
+    from vega.report.progress import LineProgress
 
     with redirect_stdout(sys.stderr):  # plug-ins may print
-        found = estimate_pipeline(file, Options(**flags, begun=process_start()), probe_seconds, Lines(print_line))
+        found = estimate_pipeline(
+            file, Options(**flags, begun=process_start()), probe_seconds, LineProgress(print_line)
+        )
     if as_json:
         print_json(found.to_dict())
     else:
@@ -313,7 +315,7 @@ def ascend_launch(
 
 def main(program: str = "vega") -> None:
     """Run `vega`, or another of the installed programs such as `vega-run`, on this process's arguments."""
-    hurry()
+    speed_up_process()
     _show_warnings()
     arguments, commands = sys.argv[1:], app
     if program == "vega":

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from vega.cli.output import INFERENCE_FILE, option, print_json, print_line, print_table, switch
-from vega.config.diagnostics import refusal
+from vega.config.diagnostics import config_error
 from vega.config.node import Node, Origin
 from vega.config.reader import parse_scalar
 from vega.errors import InputError, RunFailed
@@ -145,7 +145,7 @@ def split_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, object]]
             flagged.append(("general.cluster.slaves", Node.of(hosts, origin)))
         elif flag == "--startup" or (flag == "-s" and words and words[0] in _STARTUPS):
             if (startup := _value(word, words)) not in _STARTUPS:
-                raise refusal(origin, f"takes {' or '.join(_STARTUPS)}")
+                raise config_error(origin, f"takes {' or '.join(_STARTUPS)}")
             options["overlay"] = startup if startup == "benchmark" else None
         elif word in ("-s", "--security"):
             flagged.append(("general.security", Node(True, origin)))
@@ -159,5 +159,5 @@ def _value(word: str, rest: deque[str]) -> str:
     if "=" in word:
         return word.partition("=")[2]
     if not rest or rest[0].startswith("-"):
-        raise refusal(Origin(word), "needs a value")
+        raise config_error(Origin(word), "needs a value")
     return rest.popleft()

@@ -15,7 +15,7 @@ from vega.report.models import Model
 from vega.report.ranking import is_finite, known_direction
 from vega.report.server import ReportServer
 from vega.report.status import task_status
-from vega.report.views import ReportRecord, step_info, vega_fields, vega_status, vega_time, write_model_files
+from vega.report.views import ReportRecord, vega_fields, vega_status, vega_step_fields, vega_time, write_model_files
 from vega.storage.plain_data import plain
 from vega.trainer.metrics import as_metrics
 
@@ -63,7 +63,7 @@ def task_progress(task_dir: Path) -> dict[str, Any]:
     """Return a task's progress in the shape that Vega's `vega-progress` prints."""
     task = task_status(task_dir)
     with ReportServer(task_dir) as reports:
-        infos = {step.name: step_info(reports.store, step) for step in reports.store.steps()}
+        infos = {step.name: vega_step_fields(reports.store, step) for step in reports.store.steps()}
         trials = {name: list(reports.store.trials(name)) for name in infos}
     steps = []
     for step in task["steps"]:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from vega.config.binding import Count, Index
-from vega.config.diagnostics import Diagnostics, refusal
+from vega.config.diagnostics import Diagnostics, config_error
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, typed
 from vega.errors import InputError
@@ -25,7 +25,7 @@ from vega.report.records import Metrics
 from vega.search.algorithms import Algorithm
 from vega.search.evolution import EvolutionSearcher
 from vega.search.searcher import Searcher
-from vega.search.space import Sample, Space, SpaceExpansion, levels, with_spelling
+from vega.search.space import Sample, Space, SpaceExpansion, levels, with_expansion
 from vega.search.strategy import SearchProblem
 
 _CALLBACKS = ("PruneTrainerCallback", "QuantTrainerCallback")
@@ -73,10 +73,10 @@ class _Compression(Algorithm):
         if not desc.given or (spec := plan_network(desc, Diagnostics())) is None:
             return step  # it is not known yet, or its mistakes are reported with the trial's
         if not is_described(spec):
-            raise refusal(desc.origin, f"{type(self).__name__} works on networks of built-in parts only")
+            raise config_error(desc.origin, f"{type(self).__name__} works on networks of built-in parts only")
         if data is None:  # which layers there are depends on it
             return step
-        return with_spelling(step, self._expand(describe_layers(spec, data)[0], data.input_shape or (), desc))
+        return with_expansion(step, self._expand(describe_layers(spec, data)[0], data.input_shape or (), desc))
 
     def smallest(self, space: Space) -> Sample:
         return space.complete({key: own[0] for key, own in _levels_of(space).items()}, Random(0))
@@ -128,7 +128,7 @@ class PruneEA(_Compression):
 
     def _expand(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
         if not (groups := ChannelMap(layer, shape).groups):
-            raise refusal(desc.origin, "this network has no channels that could be cut")
+            raise config_error(desc.origin, "this network has no channels that could be cut")
         parameters = [levels(f"{KEPT_KEY}.{place}", _channel_counts(group)) for place, group in enumerate(groups)]
         return SpaceExpansion(parameters, {KEPT_KEY: [group.width for group in groups]})
 

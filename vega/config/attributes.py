@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from vega.config.diagnostics import raising, refusal
+from vega.config.diagnostics import config_error, raising
 from vega.config.node import Node
 from vega.config.reader import read_file
 
@@ -55,7 +55,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     with raising() as diagnostics:
         node = read_file(path, diagnostics)
     if not node.is_mapping:
-        raise refusal(node.origin, "expected a mapping of keys to values")
+        raise config_error(node.origin, "expected a mapping of keys to values")
     return dict(node.plain())
 
 

@@ -112,12 +112,12 @@ def blame(node: Node) -> Iterator[None]:
     except ConfigError:
         raise
     except SettingError as error:
-        raise refusal(node[error.key].origin, error.reason) from error
+        raise config_error(node[error.key].origin, error.reason) from error
     except Exception as error:
-        raise refusal(node.origin, describe_with_place(error)) from error
+        raise config_error(node.origin, describe_with_place(error)) from error
 
 
-def refusal(origin: Origin, message: str) -> ConfigError:
+def config_error(origin: Origin, message: str) -> ConfigError:
     """Return a ConfigError of one mistake, to raise where checking cannot go on."""
     return ConfigError([Diagnostic("error", origin, message)])
 

@@ -161,7 +161,7 @@ def read_budget(general: Node, quota: Quota, diagnostics: Diagnostics) -> Budget
     return None
 
 
-def on_resuming(budget: Budget | None, earlier_flag: float | None) -> Budget | None:
+def budget_on_resume(budget: Budget | None, earlier_flag: float | None) -> Budget | None:
     """Return a resumed run's budget. The flag of an earlier run beats the file, and a new flag beats both."""
     if not earlier_flag or (budget and budget.is_flag):
         return budget

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vega.config.diagnostics import raising, refusal
+from vega.config.diagnostics import config_error, raising
 from vega.config.node import Node, Origin
 from vega.config.reader import read_file, read_text
 from vega.errors import InputError
@@ -78,16 +78,18 @@ def read_rank_table(path: Path | None = None) -> RankTable:
     with raising() as diagnostics:
         table = read_file(path, diagnostics)
     if not table.is_mapping:
-        raise refusal(table.origin, "is not a rank table, which is a JSON object with server_list or group_list")
+        raise config_error(table.origin, "is not a rank table, which is a JSON object with server_list or group_list")
     if (status := table["status"]).given and status.as_text.strip().lower() != "completed":
-        raise refusal(status.origin, f"the rank table is incomplete: its status is {status.as_text!r}, not 'completed'")
+        raise config_error(
+            status.origin, f"the rank table is incomplete: its status is {status.as_text!r}, not 'completed'"
+        )
     listed = list(_of_groups(table) if "group_list" in table and "server_list" not in table else _of_servers(table))
     _check_ranks(listed, table)
     by_server: dict[str, list[Device]] = {}
     for entry in sorted(listed, key=lambda entry: entry.device.rank):
         devices = by_server.setdefault(entry.server, [])
         if any(other.id == entry.device.id for other in devices):
-            raise refusal(entry.origin, f"server {entry.server} lists device {entry.device.id} twice")
+            raise config_error(entry.origin, f"server {entry.server} lists device {entry.device.id} twice")
         devices.append(entry.device)
     host_ips = {entry.server: entry.host_ip for entry in listed if entry.host_ip}
     servers = (Server(name, tuple(devices), host_ips.get(name, "")) for name, devices in by_server.items())
@@ -142,21 +144,23 @@ def _in_order(instances: list[Node]) -> list[Node]:
     by_number: dict[int, Node] = {}
     for instance, number in zip(instances, numbers, strict=True):
         if not number or by_number.setdefault(int(number[1]), instance) is not instance:
-            raise refusal(instance["pod_name"].origin, "cannot rank this pod: its name must end in a number of its own")
+            raise config_error(
+                instance["pod_name"].origin, "cannot rank this pod: its name must end in a number of its own"
+            )
     return [by_number[number] for number in sorted(by_number)]
 
 
 def _check_ranks(listed: list[_Entry], table: Node) -> None:
     if not listed:
-        raise refusal(table.origin, "the rank table is incomplete: it lists no device")
+        raise config_error(table.origin, "the rank table is incomplete: it lists no device")
     owners: dict[int, _Entry] = {}
     for entry in listed:
         if (first := owners.setdefault(entry.device.rank, entry)) is not entry:
             owner = f"device {first.device.id} of server {first.server}"
-            raise refusal(entry.origin, f"duplicate rank {entry.device.rank}: {owner} has it too")
+            raise config_error(entry.origin, f"duplicate rank {entry.device.rank}: {owner} has it too")
     if missing := [rank for rank in range(len(listed)) if rank not in owners]:
         gap = f"it has rank {max(owners)}, but no rank {missing[0]}"
-        raise refusal(table.origin, f"the rank table is incomplete: {gap}")
+        raise config_error(table.origin, f"the rank table is incomplete: {gap}")
 
 
 def _members(listed: Node, count: Node) -> tuple[Node, ...]:
@@ -168,18 +172,18 @@ def _members(listed: Node, count: Node) -> tuple[Node, ...]:
 def _check_count(count: Node, found: int) -> None:
     if count.given and (stated := _number(count)) != found:
         verdict = "is incomplete" if found < stated else "contradicts itself"
-        raise refusal(count.origin, f"the rank table {verdict}: this says {stated}, but it lists {found}")
+        raise config_error(count.origin, f"the rank table {verdict}: this says {stated}, but it lists {found}")
 
 
 def _required(node: Node) -> Node:
     if node.value in (None, "", ()):
-        raise refusal(node.origin, "the rank table is incomplete: this is missing or empty")
+        raise config_error(node.origin, "the rank table is incomplete: this is missing or empty")
     return node
 
 
 def _number(node: Node) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text := _required(node).as_text.strip()):
-        raise refusal(node.origin, f"expected a whole number from 0 up, got {text!r}")
+        raise config_error(node.origin, f"expected a whole number from 0 up, got {text!r}")
     return int(text)
 
 
@@ -187,5 +191,5 @@ def _device_addresses(hccn_conf: Path) -> list[str]:
     if not hccn_conf.exists():
         raise InputError(f"{hccn_conf}: no such file. It tells which server this is; --hccn-conf gives another path")
     if not (addresses := _ADDRESS.findall(read_text(hccn_conf).lower())):
-        raise refusal(Origin(str(hccn_conf)), "has no line such as address_0=192.168.100.101")
+        raise config_error(Origin(str(hccn_conf)), "has no line such as address_0=192.168.100.101")
     return addresses

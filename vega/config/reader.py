@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from vega.config.diagnostics import ConfigError, Diagnostics, refusal
+from vega.config.diagnostics import ConfigError, Diagnostics, config_error
 from vega.config.node import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Node, Origin
 from vega.errors import describe_with_place
 
@@ -53,11 +53,11 @@ def run_file(path: Path) -> Node:
     """Run a pipeline that is written in Python. Its keys are its public module-level names that hold data."""
     where = Origin(str(path))
     if not path.is_file():
-        raise refusal(where, "cannot read the file: there is none")
+        raise config_error(where, "cannot read the file: there is none")
     try:
         names = runpy.run_path(str(path), run_name="vega_pipeline_file")
     except (Exception, SystemExit) as error:
-        raise refusal(where, describe_with_place(error)) from error
+        raise config_error(where, describe_with_place(error)) from error
     return Node.of({k: v for k, v in names.items() if isinstance(v, _DATA) and not k.startswith("_")}, where)
 
 
@@ -68,7 +68,7 @@ def parse(text: str, source: str, diagnostics: Diagnostics) -> Node:
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, source) from error
     except (yaml.YAMLError, ValueError) as error:
-        raise refusal(Origin(source), f"not valid YAML: {error}") from error
+        raise config_error(Origin(source), f"not valid YAML: {error}") from error
 
 
 def read_text(path: Path) -> str:
@@ -78,9 +78,9 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
-        raise refusal(where, f"cannot read the file: {getattr(error, 'strerror', error)}") from error
+        raise config_error(where, f"cannot read the file: {getattr(error, 'strerror', error)}") from error
     if len(data) > _MAX_FILE_BYTES:
-        raise refusal(where, f"the file is larger than {_MAX_FILE_BYTES // 2**20} MiB")
+        raise config_error(where, f"the file is larger than {_MAX_FILE_BYTES // 2**20} MiB")
     return decode(data, str(path))
 
 
@@ -91,12 +91,12 @@ def decode(data: bytes, source: str) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         fault = f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}"
-        raise refusal(Origin(source, line), f"{fault}; save the file as UTF-8") from error
+        raise config_error(Origin(source, line), f"{fault}; save the file as UTF-8") from error
     # Ctrl-Z is the end mark that some Windows tools append.
     text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if control := _CONTROL.search(text):
         line = text.count("\n", 0, control.start()) + 1
-        raise refusal(Origin(source, line), f"control character U+{ord(control[0]):04X}; is this a text file?")
+        raise config_error(Origin(source, line), f"control character U+{ord(control[0]):04X}; is this a text file?")
     return text
 
 
@@ -162,7 +162,7 @@ class _TreeBuilder:
             if isinstance(event, yaml.NodeEvent):
                 node = self._node(event, self._at(event, ""), 0)
                 if node.given and found.given:
-                    raise refusal(node.origin, "a second document starts here; remove the '---' above it")
+                    raise config_error(node.origin, "a second document starts here; remove the '---' above it")
                 found = node if node.given else found
         return found
 
@@ -174,18 +174,18 @@ class _TreeBuilder:
         self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise refusal(replace(origin, path=""), f"nested more than {MAX_DEPTH} levels deep")
+            raise config_error(replace(origin, path=""), f"nested more than {MAX_DEPTH} levels deep")
         if self._values > MAX_VALUES:
-            raise refusal(origin, f"more than {MAX_VALUES:,} values, counting what aliases expand to")
+            raise config_error(origin, f"more than {MAX_VALUES:,} values, counting what aliases expand to")
         if self._characters > MAX_CHARACTERS:
             message = f"more than {MAX_CHARACTERS:,} characters, counting what aliases expand to"
-            raise refusal(replace(origin, path=origin.path[:100]), message)
+            raise config_error(replace(origin, path=origin.path[:100]), message)
 
     def _node(self, event: Any, origin: Origin, depth: int) -> Node:
         if isinstance(event, yaml.AliasEvent):
             anchor = self._anchors.get(event.anchor or "")
             if anchor is None:
-                raise refusal(origin, f"the alias *{event.anchor} has no complete anchor above it")
+                raise config_error(origin, f"the alias *{event.anchor} has no complete anchor above it")
             self._count(anchor.values, anchor.characters + len(origin.path), depth + anchor.depth, origin)
             return replace(anchor.node, origin=origin)
         values_before, characters_before = self._values, self._characters
@@ -240,7 +240,7 @@ class _TreeBuilder:
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             key_node = self._node(event, self._at(event, origin.path), depth + 1)
             if key_node.is_mapping or key_node.is_list:
-                raise refusal(key_node.origin, "a key must be a word; quote a value that starts with '{' or '['")
+                raise config_error(key_node.origin, "a key must be a word; quote a value that starts with '{' or '['")
             key = key_node.as_text
             child = self._node(next(self._events), key_node.origin.below(key), depth + 1)
             if key == "<<" and not getattr(event, "style", None):
@@ -260,7 +260,7 @@ def _about_space(space: str) -> str:
 
 
 def _bad_tag(tag: str, origin: Origin) -> ConfigError:
-    return refusal(origin, f"the tag {tag.replace(_STANDARD, '!!')} is not allowed: a file holds plain data only")
+    return config_error(origin, f"the tag {tag.replace(_STANDARD, '!!')} is not allowed: a file holds plain data only")
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> ConfigError:
@@ -269,17 +269,17 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> Config
     index = min(mark.line, len(lines) - 1) if mark else 0
     start = min(error.context_mark.line, index) if error.context_mark else index
     if "nesting depth" in str(error.problem):  # the parser looks ahead, and may meet its own limit before ours
-        return refusal(Origin(source, index + 1), f"nested more than {MAX_DEPTH} levels deep")
+        return config_error(Origin(source, index + 1), f"nested more than {MAX_DEPTH} levels deep")
     if lines[index].startswith("```"):
-        return refusal(Origin(source, index + 1), "not valid YAML: remove the Markdown fence")
+        return config_error(Origin(source, index + 1), "not valid YAML: remove the Markdown fence")
     for suspect in (index, start, max(index - 1, 0)):
         if space := _ODD_SPACE.search(lines[suspect]):
-            return refusal(Origin(source, suspect + 1), _about_space(space[0]))
+            return config_error(Origin(source, suspect + 1), _about_space(space[0]))
         if re.match(r"[ -]*\t", lines[suspect]):
-            return refusal(Origin(source, suspect + 1), "a tab is used to indent; YAML needs spaces")
+            return config_error(Origin(source, suspect + 1), "a tab is used to indent; YAML needs spaces")
     context = f" ({error.context}, from line {start + 1})" if error.context else ""
     hint = "; quote a value that starts with '{'" if re.search(r": *\{\w+\}", lines[index]) else ""
-    return refusal(Origin(source, index + 1), f"not valid YAML: {error.problem}{context}{hint}")
+    return config_error(Origin(source, index + 1), f"not valid YAML: {error.problem}{context}{hint}")
 
 
 def _json_as_yaml(text: str, source: str) -> str:
@@ -287,9 +287,9 @@ def _json_as_yaml(text: str, source: str) -> str:
     try:
         json.loads(text, parse_int=str)
     except json.JSONDecodeError as error:
-        raise refusal(Origin(source, error.lineno), f"not valid JSON: {json_fault(text, error)}") from error
+        raise config_error(Origin(source, error.lineno), f"not valid JSON: {json_fault(text, error)}") from error
     except RecursionError as error:
-        raise refusal(Origin(source), f"nested more than {MAX_DEPTH} levels deep") from error
+        raise config_error(Origin(source), f"nested more than {MAX_DEPTH} levels deep") from error
 
     def respell(match: re.Match[str]) -> str:
         if match[1] is None:

@@ -1,6 +1,6 @@
 """`ref:` lets a section of a step start from another section."""
 
-from vega.config.diagnostics import Diagnostics, refusal, suggestion
+from vega.config.diagnostics import Diagnostics, config_error, suggestion
 from vega.config.node import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, Node
 
 _REPLACED_WHOLE = frozenset({"loss", "metric", "lr_scheduler", "optim", "model_desc", "transforms"})
@@ -58,7 +58,9 @@ class RefResolver:
             self._values += 1
             self._characters += len(part.text or "") + sum(map(len, part.entries))
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise refusal(ref.origin, f"refs copy more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters")
+            raise config_error(
+                ref.origin, f"refs copy more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
+            )
 
     def _refuse(self, ref: Node, message: str) -> Node | None:
         self._diagnostics.error(ref, message)

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from vega.config.binding import signature_of
-from vega.config.diagnostics import ConfigError, blame, refusal
+from vega.config.diagnostics import ConfigError, blame, config_error
 from vega.datasets.base import FIRST, ArrayDataset, Dataset, data_preparation
 from vega.datasets.plan import DataPlan, SplitPlan
 from vega.datasets.preprocessor import Preprocessor, from_stored, own_preprocessor
@@ -43,7 +43,9 @@ class Split:
 
     parts: tuple[Part, ...]
     plan: SplitPlan
-    twins: str | None = None  # a sentence for the log, if some of its images are duplicates of ones that the model sees
+    duplicates_warning: str | None = (
+        None  # a sentence for the log, if some of its images are duplicates of ones that the model sees
+    )
 
     def __len__(self) -> int:
         return sum(len(part.indices) for part in self.parts)
@@ -170,12 +172,18 @@ class Data:
             return self._split(name, part)
         copies = f"are copies of {'training or validation' if name == 'test' else 'training'} images"
         if len(kept):
-            twins = f"{count - len(kept)} of the {count} {name} images {copies}, and are left out of the score"
-            return replace(self._split(name, Part(part.source, kept)), twins=twins)
-        twins = f"all {count} {name} images {copies}, so a score on them says nothing about new images"
+            duplicates_warning = (
+                f"{count - len(kept)} of the {count} {name} images {copies}, and are left out of the score"
+            )
+            return replace(self._split(name, Part(part.source, kept)), duplicates_warning=duplicates_warning)
+        duplicates_warning = f"all {count} {name} images {copies}, so a score on them says nothing about new images"
         if part.source is not self._source:
-            raise refusal(self.plan.splits[name].node.origin, f"{twins}; without that split, one is held out")
-        return replace(self._split(name, part), twins=twins)  # no cut of so few distinct images could do better
+            raise config_error(
+                self.plan.splits[name].node.origin, f"{duplicates_warning}; without that split, one is held out"
+            )
+        return replace(
+            self._split(name, part), duplicates_warning=duplicates_warning
+        )  # no cut of so few distinct images could do better
 
     def _split(self, name: str, *parts: Part) -> Split:
         plan = self.plan.splits[name]
@@ -191,9 +199,11 @@ class Data:
         deciding = {"train_portion": train.settings.train_portion, "folds": train.settings.folds}
         for key, value in deciding.items():
             if value != 1 and count and name != "test":
-                return refusal(train.node[key].origin, f"{value} leaves the {name} split empty, out of {count} items")
+                return config_error(
+                    train.node[key].origin, f"{value} leaves the {name} split empty, out of {count} items"
+                )
         message = f"the {name} split is empty; the training data has {len(self._source)} items"
-        return refusal(self.plan.splits[name].node.origin, message)
+        return config_error(self.plan.splits[name].node.origin, message)
 
 
 def _open_files(plan: DataPlan, split: str, training: Source | None) -> Source:
@@ -214,7 +224,9 @@ def _open_files(plan: DataPlan, split: str, training: Source | None) -> Source:
     except ConfigError as error:
         if not plan.fitted:
             raise
-        raise refusal(error.problems[0].origin, f"{error.problems[0].message}\n  {_OTHER_PROBLEM_ADVICE}") from error
+        raise config_error(
+            error.problems[0].origin, f"{error.problems[0].message}\n  {_OTHER_PROBLEM_ADVICE}"
+        ) from error
 
 
 def _open_dataset(plan: DataPlan, split: str, training: Source | None) -> Source:
@@ -236,7 +248,7 @@ def _open_dataset(plan: DataPlan, split: str, training: Source | None) -> Source
             raise
         others = tuple(name for name in plan.own_splits if name != split)
         advice = f"if it has no such split, declare `splits = {others}` in its class"
-        raise refusal(node.origin, f"with mode '{split}': {error.problems[0].message}; {advice}") from error
+        raise config_error(node.origin, f"with mode '{split}': {error.problems[0].message}; {advice}") from error
 
 
 def _takes_preprocessor(plan: DataPlan, split: str) -> bool:

@@ -151,7 +151,7 @@ class StepContext:
     quota: Quota = field(default_factory=Quota)
     allotment: BudgetedCounts = field(default_factory=BudgetedCounts)
     warm_workers: WarmWorkers | None = None
-    keeper_for: Callable[["StepPlan", int], Timekeeper] = lambda step_plan, workers: Timekeeper()
+    timekeeper_for: Callable[["StepPlan", int], Timekeeper] = lambda step_plan, workers: Timekeeper()
     pipeline: Node | None = None  # the whole file
     has_budget: bool = False
     screening_limit: float = math.inf  # the seconds that the budget allows for screening networks

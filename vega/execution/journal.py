@@ -225,7 +225,7 @@ def _order_entry(request: TrialRequest) -> _Order:
 
 def desc_of(section: Node, request: TrialRequest) -> dict[str, Any]:
     """Return the description of the network that a request trains in a step with this section."""
-    if not request.desc and (describe := users_describer(section)):
+    if not request.desc and (describe := users_to_desc(section)):
         return dict(plain(describe(dict(request.hps))))
     hps = Candidate.of(f"trial {request.trial}", network_part(request.hps), {}).hps
     return request.desc or compose_desc(section, hps).plain() or {}
@@ -236,7 +236,7 @@ def network_part(sample: Sample) -> Sample:
     return {key: value for key, value in sample.items() if key.partition(".")[0] == "network"}
 
 
-def users_describer(section: Node) -> Callable[[Sample], object] | None:
+def users_to_desc(section: Node) -> Callable[[Sample], object] | None:
     """Return the `to_desc` of the step's search space, if that is a user's class with one."""
     name = section["search_space"]["type"]
     if not (name.given and ClassFactory.is_exists(ClassType.SEARCHSPACE, name.as_text)):
@@ -245,12 +245,12 @@ def users_describer(section: Node) -> Callable[[Sample], object] | None:
     return space_method(maker, "to_desc") if hasattr(maker, "to_desc") else None
 
 
-def find_weights_name(place: int) -> str:
+def candidate_weights_name(place: int) -> str:
     """Return the name of the file in which a trial leaves the weights of one discovered candidate."""
     return f"checkpoint_find_{place}.pth"  # named so that it is deleted with the trial's checkpoints
 
 
-def hand_out_weights(
+def copy_candidate_weights(
     task: TaskFolder | None, step: str, records: Sequence[TrialRecord], discovered: Sequence[DiscoveredCandidate]
 ) -> None:
     """Copy each candidate's weights to its own trial's folder. Call it before recording them, so a crash repeats it."""

@@ -194,7 +194,8 @@ def python_command(module: str, function: str = "main") -> list[str]:
     `multiprocessing` would instead run the user's script again.
     """
     boot = (
-        "import sys; sys.path.insert(0, sys.argv.pop(1)); from vega.quick_start import hurry; hurry(); "
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); "
+        "from vega.quick_start import speed_up_process; speed_up_process(); "
         f"import {module} as _m; del sys.path[0]; _m.{function}()"
     )
     return [sys.executable, "-P", "-u", "-c", boot, str(Path(__file__).parents[2])]

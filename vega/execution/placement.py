@@ -59,7 +59,7 @@ def run_trials(step_plan: StepPlan, placement: Placement | None = None) -> list[
     context.progress.note(f"[{context.name}] {'; '.join(facts)}")
     simulated = context.simulated_workers
     with closing(simulated(step_plan, placement.workers)) if simulated else placement.open(step_plan) as executor:
-        timekeeper = context.keeper_for(step_plan, placement.workers)
+        timekeeper = context.timekeeper_for(step_plan, placement.workers)
         TrialLoop(context, setup, strategy, executor, step_plan.weights, step_plan.limits(), timekeeper).run()
     return list(store.trials(context.name))
 

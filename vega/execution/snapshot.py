@@ -28,7 +28,7 @@ from vega.users_code import is_users_file
 from vega.version import VERSION
 
 if TYPE_CHECKING:
-    from vega.execution.ranks.identity import Meeting
+    from vega.execution.ranks.identity import GroupSpec
 
 # A worker's own values of these win: they say which rank it is, which device it has, or where things are on its host.
 _WORKERS_OWN = (
@@ -53,7 +53,7 @@ class Snapshot:
     registry: bytes  # opened only once the plug-ins are imported, since it refers to them
     helpers: dict[str, Plugin]  # the user's modules that those import, for hosts that lack them
     home: Path  # the working directory
-    group: "Meeting | None" = None  # for ranks: how they find each other and the driver
+    group: "GroupSpec | None" = None  # for ranks: how they find each other and the driver
 
 
 @dataclass(frozen=True)

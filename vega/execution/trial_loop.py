@@ -14,7 +14,7 @@ from vega.config.general import GeneralSettings
 from vega.errors import RunFailed
 from vega.execution.context import ForAllTrials, Limits, StepContext, Weights
 from vega.execution.executor import Executor
-from vega.execution.journal import DISCOVERED_KEY, DiscoveredCandidate, Journal, hand_out_weights
+from vega.execution.journal import DISCOVERED_KEY, DiscoveredCandidate, Journal, copy_candidate_weights
 from vega.execution.timekeeper import Admission, Timekeeper
 from vega.execution.trial_folders import TrialFolders
 from vega.report.models import preprocessing_of
@@ -197,7 +197,7 @@ class TrialLoop:
         others: list[TrialRecord] = []
         if discovered:
             run.record, *others = self._journal.records_of(run.record, discovered, self._strategy.planned_trials or 0)
-            hand_out_weights(self._context.reports.folder, self._step, [run.record, *others], discovered)
+            copy_candidate_weights(self._context.reports.folder, self._step, [run.record, *others], discovered)
         self._end(run, Status.PAUSED if message.paused else Status.FINISHED, others)
         for record in others:
             self._folders.settle(record)

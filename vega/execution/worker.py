@@ -175,7 +175,7 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
                 _switch_to(job)
                 setup, runner = load_step(job.snapshot)
                 continue
-            job, born = job.less_start_up(born), None
+            job, born = job.charged_for_start_up(born), None
             assert setup.folder is not None
             try:
                 with _output_to(setup.folder.trial_log(setup.name, job.trial)):

@@ -10,7 +10,7 @@ from pathlib import Path
 from vega.config.general import ClusterSettings, GeneralSettings
 from vega.errors import InputError
 from vega.execution.ranks.group import LAUNCHER, Capacity, Command, Launcher
-from vega.execution.ranks.identity import LOOPBACK, Meeting, is_loopback, listen_at, resolve
+from vega.execution.ranks.identity import LOOPBACK, GroupSpec, is_loopback, listen_at, resolve
 from vega.execution.resources import Slot
 from vega.lazy import is_installed
 
@@ -50,10 +50,10 @@ class HorovodLauncher(Launcher):
             except OSError as e:
                 raise InputError(f"the host '{host}' of general.cluster.slaves is not known: {e.strerror}") from e
 
-    def prepare(self, planned: Meeting) -> Meeting:
+    def prepare(self, planned: GroupSpec) -> GroupSpec:
         return replace(planned, driver=None, threads=None if self._cluster.slaves or _is_managed() else planned.threads)
 
-    def commands(self, path: Path, spec: Meeting, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: GroupSpec, slot: Slot) -> list[Command]:
         if _is_managed():
             return [Command(LAUNCHER, ["bash", _platform_script(self._cluster), spec.size, path], os.environ)]
         hosts = self._cluster.hosts[: spec.size]

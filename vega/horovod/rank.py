@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from vega.errors import RunFailed
 from vega.execution.ranks.faults import engine_timeout
-from vega.execution.ranks.identity import Meeting, confine_engines, is_loopback, resolve
+from vega.execution.ranks.identity import GroupSpec, confine_engines, is_loopback, resolve
 from vega.execution.ranks.rank import serve
 from vega.execution.ranks.signing import SignedCollectives
 from vega.execution.resources import usable_cores
 from vega.horovod.install import PATCH_MARK
 from vega.horovod.start import client_settings
-from vega.quick_start import hurry
+from vega.quick_start import speed_up_process
 from vega.trainer.distribution import Collectives
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")  # a plat
 class HorovodCollectives(SignedCollectives):
     """Joins this process to its group through Horovod."""
 
-    def __init__(self, spec: Meeting) -> None:
+    def __init__(self, spec: GroupSpec) -> None:
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(engine_timeout(spec.patience))))
         import horovod.torch as engine
         import torch
@@ -82,14 +82,14 @@ def _require_listening_at(own: str) -> None:
 
 def main() -> None:
     """Be a Horovod rank, under our own launcher or a platform's."""
-    hurry()
+    speed_up_process()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cf_file", type=Path, required=True, help="the snapshot that the driver wrote")
     parser.add_argument("--remove", action="store_true", help="remove the snapshot and its folder once all have met")
     parser.add_argument("--rendezvous", nargs=2, metavar=("ADDRESS", "PORT"), help="the server at which the ranks meet")
     options = parser.parse_args()
 
-    def join(spec: Meeting) -> Collectives:
+    def join(spec: GroupSpec) -> Collectives:
         if options.rendezvous:
             address, port = options.rendezvous
             _require_listening_at(confine_engines(address))

@@ -20,7 +20,7 @@ from vega.inference.export_folder import export_table
 from vega.report.gain import comparison_of
 from vega.report.records import Status, TimeLeft, passed_on
 from vega.report.server import ReportServer
-from vega.report.status import as_seen, task_state
+from vega.report.status import effective_status, task_state
 from vega.report.text import counted, printable, show_left, show_seconds, show_value, shown_metrics
 from vega.storage.files import nearby, write_text
 from vega.storage.plain_data import to_json
@@ -85,7 +85,7 @@ def _content(reports: ReportServer, has_driver: bool) -> dict[str, object]:
         "facts": facts,
         "left": show_left(TimeLeft(**facts["left"]).now()) if status == "running" and facts.get("left") else None,
         "written": datetime.now().isoformat(" ", "minutes"),
-        "steps": [(step, as_seen(step.record.status, has_driver)) for step in task.steps],
+        "steps": [(step, effective_status(step.record.status, has_driver)) for step in task.steps],
         "causes": list(_causes(task)),
         "leader": None if answer else next(((s, s.scored[0]) for s in reversed(task.steps) if s.scored), None),
         "answer": _answer(answer) if answer else None,

@@ -14,7 +14,7 @@ from vega.problems.choice import PROBLEM_KEY, stored_problem
 from vega.report.models import Model
 from vega.report.ranking import is_finite, main_metric
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, Direction, Status, StepRecord, TrialRecord
-from vega.report.status import as_seen
+from vega.report.status import effective_status
 from vega.report.store import RecordStore
 from vega.report.text import show_bytes, show_value, shown_metrics
 from vega.storage.plain_data import to_json
@@ -149,11 +149,11 @@ def trial_table(step: Step, has_driver: bool) -> dict[str, object]:
         traceback = (trial.traceback or "")[-_LONGEST_ERROR:] if len(errors) < _MOST_TRACEBACKS else ""
         key = (trial.error or "")[: _LONGEST_ERROR if len(errors) < _MOST_TRACEBACKS else _LONGEST_CELL], traceback
         error = errors.setdefault(key, len(errors)) if trial.error else None
-        state = as_seen(trial.status, has_driver) + _role(trial, trial.id in chosen and not step.record.sweeps)
+        state = effective_status(trial.status, has_driver) + _role(trial, trial.id in chosen and not step.record.sweeps)
         leading, further = results[: len(mains)], results[len(mains) :]
         return [trial.id, state, *leading, *values, *further, trial.epochs, _cell(trial.seconds), error]
 
-    counts = Counter(as_seen(trial.status, has_driver) for trial in step.trials)
+    counts = Counter(effective_status(trial.status, has_driver) for trial in step.trials)
     cut = f". The best and the failed ones are listed, {len(trials):,} in all" if len(trials) < len(step.trials) else ""
     return {
         "title": f"{'Sweep' if step.record.sweeps else 'Trials of'} {step.name}",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vega.datasets.preprocessing import Input, describe_input, read_inputs
+from vega.datasets.new_data import Input, describe_input, read_inputs
 from vega.errors import InputError, RunFailed, VegaError, describe_with_place
 from vega.inference.export_folder import ONNX, ONNX_PROPERTY, Export, parse_card
 from vega.inference.onnx_files import OnnxRunner

@@ -70,8 +70,9 @@ def as_frame(rows: Rows) -> "pl.DataFrame":
 
     # A file's name need not be valid Unicode, and a frame's text must be.
     items = [[_unicode(name) if isinstance(name, str) else name, *answer] for name, *answer in rows[1:]]
+    headers = [str(header) for header in rows[0]]
     types = {"probability": pl.Float64}  # also for a regression, which has none
-    return pl.DataFrame(items, list(rows[0]), schema_overrides=types, orient="row", infer_schema_length=None)
+    return pl.DataFrame(items, headers, schema_overrides=types, orient="row", infer_schema_length=None)
 
 
 def _unicode(name: str) -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from vega.config.diagnostics import Diagnostics, refusal
+from vega.config.diagnostics import Diagnostics, config_error
 from vega.config.node import Node
 from vega.errors import InputError
 from vega.models.base import Array, FittedModel, Inputs, write_state
@@ -33,7 +33,7 @@ class Network(FittedModel):
     def __init__(self, desc: Node, fitted_to: Mapping[str, Any]) -> None:
         spec = plan_network(desc, Diagnostics())
         if spec and (cells := users_cells(spec)):
-            raise refusal(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
+            raise config_error(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
         self._is_built_in = bool(spec and is_described(spec))
         self.module = build_alone(desc, fitted_to).eval()
         self._quantizers = [part for part in self.module.modules() if isinstance(part, InputQuantizer)]

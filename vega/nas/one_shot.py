@@ -12,7 +12,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from vega.config.binding import Count, Fraction, Index, Positive
-from vega.config.diagnostics import Diagnostics, refusal
+from vega.config.diagnostics import Diagnostics, config_error
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, typed
 from vega.errors import InputError
@@ -46,7 +46,7 @@ class _OneShot(Algorithm):
 
     scale_up: Node = field(default_factory=Node)  # laid over the description of each network that is handed on
 
-    can_go_on = False
+    can_add_trials = False
     needs_network = True
 
     def translated(self, step: Node) -> Node:
@@ -59,10 +59,12 @@ class _OneShot(Algorithm):
     def shaped(self, step: Node, with_space: Callable[[Node], Node], data: DataShape | None) -> Node:
         name, trainer = type(self).__name__, step["trainer"]
         if trainer["type"].given and trainer["type"].as_text.lower() != "trainer":
-            raise refusal(trainer["type"].origin, f"{name} has a trainer of its own; a callback can add to it")
-        unsuited = _NOT_FOR_ONE_TRAINING if self.finds_several else (*_NOT_FOR_ONE_TRAINING, "initial")
+            raise config_error(trainer["type"].origin, f"{name} has a trainer of its own; a callback can add to it")
+        unsuited = _NOT_FOR_ONE_TRAINING if self.discovers_several else (*_NOT_FOR_ONE_TRAINING, "initial")
         if key := next((key for key in unsuited if step["search_algorithm"][key].given), None):
-            raise refusal(step["search_algorithm"][key].origin, f"{name} searches within one training; remove this")
+            raise config_error(
+                step["search_algorithm"][key].origin, f"{name} searches within one training; remove this"
+            )
         step = with_space(_with_cell_space(step)).with_path("trainer.type", Node(self.own_trainer, trainer.origin))
         if (space := SpaceReader(Diagnostics()).read(step["search_space"])) is None:
             return step  # its mistakes are reported when it is read again
@@ -76,7 +78,7 @@ class _OneShot(Algorithm):
 
     @property
     def leaves_weights(self) -> bool:
-        return self.finds_several and not self.scale_up.given
+        return self.discovers_several and not self.scale_up.given
 
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
         """Request trials with a network of median cost, which serves the forecast until they discover better ones."""
@@ -137,8 +139,8 @@ class SupernetSearch(_OneShot):
     population: Annotated[int, Field(ge=2)] = 20
 
     own_trainer = "_Supernet"
-    finds_several = True
-    endings_share = 0.2
+    discovers_several = True
+    ending_share_of_budget = 0.2
     _trainings = 1
 
     @property
@@ -183,11 +185,11 @@ class CARSAlgorithm(_OneShot):
     policy: CarsPolicy = CarsPolicy()
 
     own_trainer = "_Supernet"
-    finds_several = True
-    endings_share = 0.05  # most of its scoring comes between the epochs
+    discovers_several = True
+    ending_share_of_budget = 0.05  # most of its scoring comes between the epochs
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="codec")
 
-    def hands_on(self) -> int | None:
+    def default_hand_on(self) -> int | None:
         return self.policy.pareto_model_num
 
     @property

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, TypeVar, get_args
 from pydantic import Field
 
 from vega.config.binding import Count, Fraction, Index, signature_of
-from vega.config.diagnostics import raising, refusal
+from vega.config.diagnostics import config_error, raising
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node
 from vega.errors import InputError, SettingError
@@ -45,7 +45,7 @@ class ResNetSpace(NetworkSpace):
 
     networks = ("ResNet",)
 
-    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
+    def expand(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         counts = {"widen_at": self.widenings, "shrink_at": self.shrinkings}
         places = [{"key": f"{key}.{n}", "type": "FLOAT", "range": [0, 1]} for key in counts for n in range(counts[key])]
         sizes = [levels("depth", self.depths), levels("base_channel", self.base_channels)]
@@ -65,7 +65,7 @@ class RegNetSpace(NetworkSpace):
 
     networks = ("RegNet",)
 
-    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
+    def expand(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         kinds = {"depth": "INT", "w0": "INT_EXP", "wa": "FLOAT_EXP", "wm": "FLOAT"}
         ranges = [{"key": key, "type": kind, "range": getattr(self, key)} for key, kind in kinds.items()]
         return SpaceExpansion([*ranges, levels("group_width", self.group_widths), levels("se_ratio", self.se_ratios)])
@@ -83,7 +83,7 @@ class InvertedResidualSpace(NetworkSpace):
 
     networks = ("InvertedResidualNet",)
 
-    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
+    def expand(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         sizes, parameters = ("kernels", "expansions", "depths"), []
         for stage, widths in enumerate(self.widths):
             parameters += [categories(f"operations.{stage}", self.operations), levels(f"widths.{stage}", widths)]
@@ -103,7 +103,7 @@ class NasBench201Space(NetworkSpace):
     def __post_init__(self) -> None:
         _real_operations(self.operations)
 
-    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
+    def expand(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         parameters = [categories(f"edges.{index}", self.operations) for index in range(len(EDGES))]
         rules = [{f"edges.{index}": NONE for index in cut} for cut in CUTS if NONE in self.operations]
         return SpaceExpansion(parameters, {"edges": [_real_operations(self.operations)[-1]] * len(EDGES)}, rules)
@@ -123,7 +123,7 @@ class DartsSpace(NetworkSpace):
     def __post_init__(self) -> None:
         _real_operations(self.operations)
 
-    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
+    def expand(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         real, nodes = _real_operations(self.operations), range(2, self.steps + 2)
         expansion = SpaceExpansion([])
         for genotype in (f"cells.{kind}.genotype" for kind in CELL_KINDS):
@@ -141,13 +141,15 @@ class DartsSpace(NetworkSpace):
 class MarkedChoices(NetworkSpace):
     """Searches whatever your own network marks with `vega.choose` and `vega.choose_layer`."""
 
-    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
+    def expand(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         with raising() as diagnostics:
             spec = plan_network(network, diagnostics) if network.given else None
         if isinstance(spec, Custom) and data is None and signature_of(spec.component).options.keys() & FROM_DATA:
             raise NeedsData
         if not isinstance(spec, Custom) or not (marks := all_marks(spec, data or DataShape())):
-            raise refusal(network.origin, "MarkedChoices needs a network that calls vega.choose or vega.choose_layer")
+            raise config_error(
+                network.origin, "MarkedChoices needs a network that calls vega.choose or vega.choose_layer"
+            )
         parameters = []
         for name, mark in marks.items():
             numeric = all(type(option) in (int, float) for option in mark.options)
@@ -186,7 +188,7 @@ class BackboneNas(Algorithm):
     range: BackboneRange = BackboneRange()
 
     needs_network = True
-    can_go_on = False
+    can_add_trials = False
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="codec pareto")
 
     def _searcher(self, problem: SearchProblem) -> Searcher:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vega.config.diagnostics import ConfigError
 from vega.errors import TrialFailed, describe
-from vega.execution.journal import DiscoveredCandidate, find_weights_name
+from vega.execution.journal import DiscoveredCandidate, candidate_weights_name
 from vega.nas.one_shot import SEARCHED_KEY, CARSAlgorithm, CarsPolicy, SupernetSearch
 from vega.nas.sharing import SharingLearner, SharingTrainer, calibrate, calibration_batches
 from vega.nas.supernet import Paths, Supernet
@@ -207,7 +207,7 @@ class _SupernetLearner(SharingLearner):
         trials.sort(key=lambda trial: (trial.id not in chosen, rank_key(trial.performance, objectives)))
         discovered = []
         for place, trial in enumerate(trials[:1] if self.context.job.probe else trials):
-            name = find_weights_name(place) if trial.id in chosen and not self._is_scaled_up else None
+            name = candidate_weights_name(place) if trial.id in chosen and not self._is_scaled_up else None
             if name:
                 write_tensors(self.context.folder / name, snapshot_weights(self._inheriting(trial.hps)[0]))
                 self.context.stopwatch.note_size("weights_bytes", (self.context.folder / name).stat().st_size)

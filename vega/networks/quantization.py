@@ -76,7 +76,7 @@ class InputQuantizer(nn.Module):
         if self.training:
             self._update_bounds(features.detach()[:_RANGE_ITEMS].float())
         if not features.is_cpu:
-            return self._round_on_device(features)
+            return self._quantize_on_device(features)
         low, high = self.bounds.tolist()
         if low == high:  # nothing has been seen yet
             return features
@@ -87,7 +87,7 @@ class InputQuantizer(nn.Module):
             return steps.clamp(-zero, self._top - zero).mul(step)
         return torch.fake_quantize_per_tensor_affine(features, step, zero, 0, self._top)
 
-    def _round_on_device(self, features: Tensor) -> Tensor:
+    def _quantize_on_device(self, features: Tensor) -> Tensor:
         """Quantize as on the CPU, in more passes but without making the host wait to read the bounds."""
         low, high = self.bounds.double()
         has_seen = low != high

@@ -23,7 +23,7 @@ from vega.pipeline.check import check_steps, with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
 from vega.pipeline.run import REAL, Machine, forecasters_of
-from vega.report.progress import Lines, Progress
+from vega.report.progress import LineProgress, Progress
 from vega.report.text import counted, show_bytes
 
 _EXIT_SECONDS = 0.3
@@ -53,7 +53,7 @@ def estimate_pipeline(
         steps = forecasters_of(pipeline, checked, pipeline.general.seed or 0, machine)
         for step in steps:
             step.assumed_workers, step.asks_users_strategy = assumed, True
-        watcher = Lines(warnings.append, brief=True)
+        watcher = LineProgress(warnings.append, brief=True)
         probe_steps(steps, {}, pipeline.folder, watcher, probe_seconds, probe_seconds * 2 / 3, strict=True)
         estimate = _estimate(pipeline, steps, before, holds)
     assumptions = [_further_machines(assumed, holds)] if assumed else []

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 
 from vega.config.binding import build
-from vega.config.diagnostics import Diagnostics, nearest, refusal, suggestion
+from vega.config.diagnostics import Diagnostics, config_error, nearest, suggestion
 from vega.config.general import GeneralSettings, unsafe_name_reason
 from vega.config.node import Node, Origin, typed
 from vega.config.quota import Budget, Quota, read_budget, read_quota
@@ -72,7 +72,7 @@ def load_pipeline(source: Source, options: Options, diagnostics: Diagnostics) ->
     else:
         root = run_file(path) if path.suffix.lower() == ".py" else read_file(path, diagnostics)
     if not root.is_mapping:
-        raise refusal(root.origin, "expected a mapping with 'pipeline' and a section for each step")
+        raise config_error(root.origin, "expected a mapping with 'pipeline' and a section for each step")
     root = options.apply(root, diagnostics)
 
     section = root["general"].map_text(lambda text: expand_paths(text, home))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vega.config.diagnostics import ConfigError, Diagnostics, refusal, suggestion
+from vega.config.diagnostics import ConfigError, Diagnostics, config_error, suggestion
 from vega.config.node import Node, Origin
 from vega.config.reader import parse
 from vega.errors import InputError
@@ -77,7 +77,7 @@ class Options:
         for assignment in self.assignments:
             key, equals, text = assignment.partition("=")
             if not equals:
-                raise refusal(Origin("--set", path=assignment), "expected dotted.key=value")
+                raise config_error(Origin("--set", path=assignment), "expected dotted.key=value")
             key = re.sub(r"\[(\d+)\]", r".\1", key.strip())  # messages write an index in brackets
             yield key, _read_value(key, text, diagnostics)
         for key, value in self.overrides.items():
@@ -117,7 +117,7 @@ def _category(device_target: str) -> str:
         if device_target.upper() in (name.upper(), category):
             return category
     advice = suggestion(device_target, _DEVICE_TARGETS)
-    raise refusal(Origin("--device_target"), f"unknown device {device_target!r}{advice}")
+    raise config_error(Origin("--device_target"), f"unknown device {device_target!r}{advice}")
 
 
 def _read_value(key: str, text: str, diagnostics: Diagnostics) -> Node:
@@ -126,7 +126,7 @@ def _read_value(key: str, text: str, diagnostics: Diagnostics) -> Node:
         parsed = parse(text, "--set", diagnostics)
     except ConfigError:
         if text.lstrip().startswith("[") or ": " in text:
-            raise refusal(origin, f"{text!r} is not a valid YAML value") from None
+            raise config_error(origin, f"{text!r} is not a valid YAML value") from None
         return Node(text, origin, text)
     if text.startswith("{local_base_path}"):
         return Node(text, origin, text)

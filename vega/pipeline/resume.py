@@ -24,7 +24,7 @@ class ResumePlan:
     dropped: list[str]  # the steps that never started, whose records are deleted
 
 
-def plan_agenda(
+def plan_resume(
     pipeline: Pipeline,
     steps: Sequence[CheckedStep],
     options: Options,
@@ -74,7 +74,7 @@ def plan_agenda(
     return ResumePlan(seed, records, started, [name for name in set_aside if name not in started])
 
 
-def adopt_agenda(resume_plan: ResumePlan, reports: ReportServer) -> None:
+def apply_resume_plan(resume_plan: ResumePlan, reports: ReportServer) -> None:
     """Write the changes of a resume plan to the records, and move the files of the steps that it sets aside."""
     store = reports.store
     finish_moving(reports)

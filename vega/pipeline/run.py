@@ -22,7 +22,7 @@ from vega.budget.forecaster import Forecaster
 from vega.budget.sharing import screening_limit
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import typed
-from vega.config.quota import Budget, on_resuming
+from vega.config.quota import Budget, budget_on_resume
 from vega.errors import DiskFull, InputError, RunFailed, UploadFailed, VegaError, describe
 from vega.execution.context import StepContext, StepPlan
 from vega.execution.executor import Executor
@@ -34,9 +34,9 @@ from vega.pipeline.backup import open_backup
 from vega.pipeline.check import CheckedStep, check_steps, with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
-from vega.pipeline.resume import ResumePlan, adopt_agenda, finish_moving, plan_agenda, set_aside
+from vega.pipeline.resume import ResumePlan, apply_resume_plan, finish_moving, plan_resume, set_aside
 from vega.registry.scope import entered
-from vega.report.progress import Everyone, Lines, Progress, TensorBoardLog
+from vega.report.progress import LineProgress, Progress, ProgressGroup, TensorBoardLog
 from vega.report.records import Status, StepRecord
 from vega.report.server import ReportServer
 from vega.report.views import write_reports_json
@@ -79,11 +79,11 @@ def run_pipeline(source: Source, options: Options, display: Progress, machine: M
         stored = ReportServer(folder.root) if exists else None
         with stored or nullcontext():
             if stored:
-                budget = on_resuming(pipeline.budget, stored.store.task().get("budget_flag"))
+                budget = budget_on_resume(pipeline.budget, stored.store.task().get("budget_flag"))
                 pipeline = _with_first_data_preparation(replace(pipeline, budget=budget), stored)
             steps = check_steps(pipeline, diagnostics, reads_data=True)
             diagnostics.raise_errors()
-            resume_plan = plan_agenda(pipeline, steps, options, stored.store if stored else None, diagnostics)
+            resume_plan = plan_resume(pipeline, steps, options, stored.store if stored else None, diagnostics)
             diagnostics.raise_errors()
             forecasters = forecasters_of(pipeline, steps, resume_plan.seed, machine)
             controller = _make_controller(
@@ -96,9 +96,9 @@ def run_pipeline(source: Source, options: Options, display: Progress, machine: M
             _create(folder, stack)
         for subfolder in (folder.logs, folder.output):
             subfolder.mkdir(exist_ok=True)
-        progress = Everyone(display, stack.enter_context(_log(folder)), backup or Progress())
+        progress = ProgressGroup(display, stack.enter_context(_log(folder)), backup or Progress())
         if pipeline.general.tensorboard:
-            progress = Everyone(progress, stack.enter_context(closing(TensorBoardLog(folder.visual, progress))))
+            progress = ProgressGroup(progress, stack.enter_context(closing(TensorBoardLog(folder.visual, progress))))
         reports = stack.enter_context(ReportServer.writing(folder))
         progress.task_started(folder.root, pipeline.general.logger.level)
         for problem in diagnostics.problems:
@@ -110,7 +110,7 @@ def run_pipeline(source: Source, options: Options, display: Progress, machine: M
             stack.enter_context(backup.following(reports.store, progress))
         stack.enter_context(_recording_the_outcome(reports, folder, progress))
         remove_leftovers(folder.root, "**/*")
-        adopt_agenda(resume_plan, reports)
+        apply_resume_plan(resume_plan, reports)
         _save_config(pipeline, reports, controller.running_time)
         controller.open(reports, progress)
         runner = _StepRunner(pipeline, resume_plan.seed, options.retry_failed, reports, progress, controller, machine)
@@ -343,7 +343,7 @@ def _log(folder: TaskFolder) -> Iterator[Progress]:
                 file.write(f"{datetime.now().isoformat(' ', 'seconds')} {line}\n".encode())
 
         try:
-            yield Lines(write)
+            yield LineProgress(write)
         except BaseException as error:
             write(describe(error).encode(errors="backslashreplace").decode())
             raise

@@ -40,6 +40,13 @@ def trained_problem(stated: ProblemType | None, loss: object, num_classes: int |
     return Regression() if type(loss).__name__ in _REGRESSION_LOSSES or not num_classes else Classification()
 
 
+def classes_compete(stated: ProblemType | None, loss: object) -> bool:
+    """Tell whether a training's outputs are logits under one softmax, as they also are for soft labels."""
+    if stated:
+        return stated.target == "class"
+    return type(loss).__name__ not in (*_REGRESSION_LOSSES, "BCELoss", "BCEWithLogitsLoss", "PoissonNLLLoss")
+
+
 def stored_problem(fitted_to: Mapping[str, Any], place: str = "the model") -> ProblemType:
     """Return the problem of a stored model. `place` names its file in messages.
 

@@ -45,7 +45,7 @@ class Progress:
         """Called when a step has ended, in whatever way."""
 
 
-class Everyone(Progress):
+class ProgressGroup(Progress):
     """Passes each event on to several displays."""
 
     def __init__(self, *displays: Progress) -> None:
@@ -61,7 +61,7 @@ class Everyone(Progress):
         return call
 
 
-class Lines(Progress):
+class LineProgress(Progress):
     """Writes events as plain lines, for a pipe or the log. With `brief`, it writes only warnings and failures."""
 
     def __init__(self, write: Callable[[str], object], brief: bool = False) -> None:

@@ -12,14 +12,14 @@ from vega.storage.layout import TaskFolder
 _TRIAL_FIELDS = ("id", "status", "hps", "desc", "epochs", "performance", "seconds", "error", "traceback")
 
 
-def as_seen(status: Status, has_driver: bool) -> str:
+def effective_status(status: Status, has_driver: bool) -> str:
     """Return a status as users see it: "running" without a driver is "interrupted", as a killed one records nothing."""
     return (Status.INTERRUPTED if status is Status.RUNNING and not has_driver else status).value
 
 
 def task_state(facts: dict[str, Any], has_driver: bool) -> str:
     """Return the status of a whole task from its stored facts, as users see it."""
-    return as_seen(Status(facts.get("status", Status.RUNNING)), has_driver)
+    return effective_status(Status(facts.get("status", Status.RUNNING)), has_driver)
 
 
 def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
@@ -28,14 +28,16 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
     alive = is_held(folder.lock)  # asked first: a driver that ends in between has recorded how it ended
 
     def trial_status(trial: TrialRecord) -> dict[str, object]:
-        return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {"status": as_seen(trial.status, alive)}
+        return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {
+            "status": effective_status(trial.status, alive)
+        }
 
     def step_status(step: StepRecord) -> dict[str, object]:
         best = filter(None, (server.store.trial(step.name, trial) for trial in step.best))
         return {
             "name": step.name,
             "type": step.type,
-            "status": as_seen(step.status, alive),
+            "status": effective_status(step.status, alive),
             "message": step.message,
             "seconds": step.seconds,
             "objectives": step.objectives,

@@ -134,7 +134,7 @@ def write_reports_json(store: RecordStore, task: TaskFolder) -> None:
     steps = store.steps()
     task.output.mkdir(exist_ok=True)
     with atomic_write(task.output / "reports.json") as file:
-        file.write(f'{{"_steps_": {to_json([step_info(store, step) for step in steps], indent=1)}'.encode())
+        file.write(f'{{"_steps_": {to_json([vega_step_fields(store, step) for step in steps], indent=1)}'.encode())
         for step in steps:
             file.write(f",\n{to_json(step.name)}: [".encode())
             for index, trial in enumerate(store.trials(step.name)):
@@ -144,7 +144,7 @@ def write_reports_json(store: RecordStore, task: TaskFolder) -> None:
         file.write(b"}\n")
 
 
-def step_info(store: RecordStore, step: StepRecord) -> dict[str, object]:
+def vega_step_fields(store: RecordStore, step: StepRecord) -> dict[str, object]:
     """Return a step's summary with the fields that Vega gives it."""
     best = filter(None, (store.trial(step.name, trial) for trial in step.best))
     return {

@@ -34,14 +34,16 @@ class Algorithm(ABC):  # noqa: B024 (subclasses have abstract methods)
     """The settings of a search algorithm, from which its strategy is made. Fields are keys of `search_algorithm`."""
 
     trials: Count | None = None
-    can_go_on: ClassVar[bool] = True  # it may run more than its usual number of trials, to fill a budget
+    can_add_trials: ClassVar[bool] = True  # it may run more than its usual number of trials, to fill a budget
     sets_epochs: ClassVar[bool] = False  # its own scheduler decides the epochs, whatever `trainer.epochs` says
     needs_network: ClassVar[bool] = False  # it cannot tune a function
     inherits_weights: ClassVar[bool] = False  # its trials start from the weights of the step's input model
     needs_weights: ClassVar[bool] = False  # that model must have been trained
     own_trainer: ClassVar[str | None] = None  # the registered name of a trainer that replaces the step's
-    endings_share: ClassVar[float] = 1.0  # the largest part of a short budget that is kept for work after the epochs
-    finds_several: ClassVar[bool] = False  # one trial discovers several networks
+    ending_share_of_budget: ClassVar[float] = (
+        1.0  # the largest part of a short budget that is kept for work after the epochs
+    )
+    discovers_several: ClassVar[bool] = False  # one trial discovers several networks
 
     def translated(self, step: Node) -> Node:
         """Return the step's sections, with the settings that Vega's files keep elsewhere moved to their places."""
@@ -63,7 +65,7 @@ class Algorithm(ABC):  # noqa: B024 (subclasses have abstract methods)
         """Return the sample of the smallest network, if the searcher can reach it where random draws hardly would."""
         return None
 
-    def hands_on(self) -> int | None:
+    def default_hand_on(self) -> int | None:
         """Return how many models the next step gets if the file does not say, or None for the Pareto front."""
         return None
 
@@ -133,7 +135,7 @@ class RandomSearch(Algorithm):
 class GridSearch(Algorithm):
     """Try every combination, or the first `trials` of them. FLOAT axes need `slice`."""
 
-    can_go_on = False
+    can_add_trials = False
 
     def _searcher(self, problem: SearchProblem) -> Searcher:
         return GridSearcher(problem)

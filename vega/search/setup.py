@@ -212,9 +212,9 @@ def read_search(step: Node, diagnostics: Diagnostics) -> tuple[SearchSetup | Non
         constraints=constraints,
         initial=initial,
         warm_start=warm_start,
-        has_own_count=is_counted or not (isinstance(algorithm, Algorithm) and algorithm.can_go_on),
+        has_own_count=is_counted or not (isinstance(algorithm, Algorithm) and algorithm.can_add_trials),
         screen=screen,
-        hand_on=counts.get("hand_on") or (algorithm.hands_on() if isinstance(algorithm, Algorithm) else None),
+        hand_on=counts.get("hand_on") or (algorithm.default_hand_on() if isinstance(algorithm, Algorithm) else None),
     )
     return setup, space, reader.entries
 
@@ -255,7 +255,7 @@ def shaped(step: Node, diagnostics: Diagnostics, data: DataShape | None) -> Node
     def with_space(step: Node) -> Node:
         component, section = network_space(step), step["search_space"]
         space = build(component, section, diagnostics, elsewhere=OWN_KEYS) if component else None
-        return space.spelt_into(step, data) if space else step
+        return space.expanded_into(step, data) if space else step
 
     errors, algorithm = diagnostics.error_count, built_in_algorithm(step)
     with diagnostics.blaming(step["search_space"] if step["search_space"].given else step["search_algorithm"]):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, ClassVar
 
-from vega.config.diagnostics import refusal
+from vega.config.diagnostics import config_error
 from vega.config.node import Node, nest, typed
 from vega.errors import InputError
 from vega.networks.layers import DataShape
@@ -153,10 +153,10 @@ class NetworkSpace(ABC):
     networks: ClassVar[tuple[str, ...]] = ()  # the types that it can search, the default first; empty for any
 
     @abstractmethod
-    def spell(self, network: Node, data: DataShape | None) -> SpaceExpansion:
+    def expand(self, network: Node, data: DataShape | None) -> SpaceExpansion:
         """Return the ordinary hyperparameters that this space stands for, for a network's description."""
 
-    def spelt_into(self, step: Node, data: DataShape | None) -> Node:
+    def expanded_into(self, step: Node, data: DataShape | None) -> Node:
         """Return the step's sections with this space expanded into ordinary hyperparameters."""
         desc = network = typed(step["model"]["model_desc"])
         prefix = ""
@@ -165,9 +165,9 @@ class NetworkSpace(ABC):
             if not network["type"].given:
                 network = network.with_entries({"type": Node(self.networks[0], step["search_space"].origin)})
             elif network["type"].as_text.lower() not in map(str.lower, self.networks):
-                raise refusal(network["type"].origin, f"{type(self).__name__} searches {self.networks[0]}")
+                raise config_error(network["type"].origin, f"{type(self).__name__} searches {self.networks[0]}")
             desc = desc.with_path(prefix.rstrip("."), network) if prefix else network
-        return with_spelling(step.with_path("model.model_desc", desc), self.spell(network, data), prefix)
+        return with_expansion(step.with_path("model.model_desc", desc), self.expand(network, data), prefix)
 
 
 class NeedsData(Exception):
@@ -190,12 +190,12 @@ def unwrapped(desc: Node) -> tuple[str, Node]:
     return (f"{names[0]}.", typed(desc[names[0]])) if len(names) == 1 else ("", desc)
 
 
-def with_spelling(step: Node, spelling: SpaceExpansion, prefix: str = "") -> Node:
+def with_expansion(step: Node, expansion: SpaceExpansion, prefix: str = "") -> Node:
     """Return the step's sections with an expansion added. The step's own hyperparameter of the same key wins."""
     own, origin = step["search_space"], step["search_space"].origin
     taken = {entry["key"].as_text for entry in own["hyperparameters"].items}
-    parameters = [entry | {"key": f"network.{prefix}{entry['key']}"} for entry in spelling.parameters]
-    rules = [{f"network.{prefix}{key}": value for key, value in rule.items()} for rule in spelling.forbidden]
+    parameters = [entry | {"key": f"network.{prefix}{entry['key']}"} for entry in expansion.parameters]
+    rules = [{f"network.{prefix}{key}": value for key, value in rule.items()} for rule in expansion.forbidden]
     added = {
         "hyperparameters": [entry for entry in parameters if entry["key"] not in taken],
         "forbidden": [rule for rule in rules if not taken & rule.keys()],
@@ -203,7 +203,7 @@ def with_spelling(step: Node, spelling: SpaceExpansion, prefix: str = "") -> Nod
     }
     lists = {key: (*own[key].items, *(Node.of(entry, origin) for entry in more)) for key, more in added.items()}
     space = Node({key: Node(members, origin.below(key)) for key, members in lists.items()}, origin)
-    places = Node.of(nest({f"{prefix}{key}": value for key, value in spelling.places.items()}), origin)
+    places = Node.of(nest({f"{prefix}{key}": value for key, value in expansion.places.items()}), origin)
     desc = typed(step["model"]["model_desc"])
     desc = Node(desc.merged(places).value, desc.origin)
     return step.with_entries({"search_space": space, "model": step["model"].with_entries({"model_desc": desc})})

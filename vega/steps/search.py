@@ -20,7 +20,7 @@ from vega.execution.context import (
     StepInfo,
     StepPlan,
 )
-from vega.execution.journal import users_describer
+from vega.execution.journal import users_to_desc
 from vega.execution.placement import run_trials
 from vega.execution.trial_folders import clean_search
 from vega.execution.trial_loop import require_success
@@ -212,7 +212,7 @@ def _check_completed(
     is_built_in = setup is not None and setup.built_in is not None
     if not is_built_in and not section["model"]["model_desc"].given:
         is_known = False  # a user's algorithm may propose whole descriptions
-    if described_by_user := users_describer(section) is not None:
+    if described_by_user := users_to_desc(section) is not None:
         is_known = False
         if context.quota.screens_networks or (setup and setup.screen):
             message = "has to_desc, so it cannot be screened; use `constraints`"
@@ -232,7 +232,7 @@ def _check_completed(
     elif plan and algorithm and algorithm.needs_network:
         diagnostics.error(section["trainer"], f"{type(algorithm).__name__} works on networks, not on a function")
     saves = getattr(plan and plan.settings, "save_checkpoint", True)
-    leaves_weights = algorithm is None or (algorithm.leaves_weights and (saves or algorithm.finds_several))
+    leaves_weights = algorithm is None or (algorithm.leaves_weights and (saves or algorithm.discovers_several))
     info = replace(trials.step_info(section, inputs, objectives), leaves_weights=leaves_weights)
     if setup is None:
         return info

@@ -14,7 +14,7 @@ from vega.execution.context import CheckContext, StepContext, StepInfo, StepPlan
 from vega.execution.placement import run_trials
 from vega.execution.trial_loop import require_success
 from vega.report.models import Model
-from vega.report.progress import Everyone, Progress
+from vega.report.progress import Progress, ProgressGroup
 from vega.report.ranking import known_direction, rank_key
 from vega.report.records import Metrics, Objectives, Status, TrialRecord
 from vega.report.text import aligned, show_bytes, show_value, shown_metrics
@@ -60,7 +60,7 @@ class SweepPipeStep(PipeStep):
         assert task is not None
         cells = _read_cells(context.section, Diagnostics())
         folders = _CellFolders(task, cells)
-        step_plan = self._step_plan(replace(context, progress=Everyone(context.progress, folders)), {})
+        step_plan = self._step_plan(replace(context, progress=ProgressGroup(context.progress, folders)), {})
         trials = run_trials(step_plan)
         for trial in trials:  # a crash may have come between a cell's record and its folder
             folders.trial_ended(context.name, trial)

@@ -149,10 +149,8 @@ class Directions:
 
     def main_objective(self, section: Node) -> Objectives:
         """Return what any other step ranks its models by: the main validation metric, and never a test metric."""
-        metrics = self.plan.metrics() if self.plan else {}
-        if "loss" not in metrics:
+        if not (self.plan and (name := self.plan.main_metric())):
             return {}
-        name = next(iter(metrics))
         remedy = "give its class an `objective` of 'MIN' or 'MAX', or set trainer.perfs_cmp_mode"
         objectives = {name: self.require(name, typed(section["trainer"])["metric"], remedy)}
         self._check_best_epoch(section, objectives)

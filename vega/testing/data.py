@@ -13,8 +13,8 @@ from vega.config.diagnostics import raising
 from vega.config.node import Node
 from vega.datasets.chain import PlannedTransform, TransformChain, for_evaluation, plan_transforms
 from vega.datasets.loaders import make_loader
+from vega.datasets.new_data import read_inputs
 from vega.datasets.plan import plan_data
-from vega.datasets.preprocessing import read_inputs
 from vega.datasets.preprocessor import from_stored, to_stored
 from vega.datasets.splits import Data, Part, SourceCache, Split
 from vega.errors import SettingError

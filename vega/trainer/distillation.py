@@ -13,7 +13,6 @@ from vega.networks.assembly import build_alone, main_tensor
 from vega.networks.layers import DataShape
 from vega.networks.measure import show
 from vega.networks.weights import load_weights
-from vega.problems.base import ProblemType
 from vega.report.models import find_model
 from vega.seeding import PrivateRandomness
 
@@ -38,10 +37,10 @@ class Distillation:
         load_weights(teacher, model.weights)
         return teacher.eval().requires_grad_(False)
 
-    def blend(self, loss: Tensor, output: object, teachers_output: object, problem: ProblemType) -> Tensor:
+    def blend(self, loss: Tensor, output: object, teachers_output: object, classes_compete: bool) -> Tensor:
         """Return the weighted mean of the student's own loss and its distance from the teacher's output."""
         scores, taught = main_tensor(output).float(), main_tensor(teachers_output).float()
-        if problem.target == "class" and scores.dim() == 2 and scores.shape[1] > 1:
+        if classes_compete and scores.dim() == 2 and scores.shape[1] > 1:
             ours, theirs = ((each / self.temperature).log_softmax(1) for each in (scores, taught))
             gap = nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) * self.temperature**2
         else:  # the outputs do not compete with each other, so a softmax would lose what they say

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from vega.config.binding import signature_of
-from vega.config.diagnostics import Diagnostics, blame, refusal
+from vega.config.diagnostics import Diagnostics, blame, config_error
 from vega.config.node import Node
 from vega.datasets.loaders import epoch_items, make_loader
 from vega.datasets.sources import hold_the_same
@@ -162,8 +162,8 @@ def _sample(split: Split) -> object:
 def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, object], diagnostics: Diagnostics) -> None:
     shapes = {name: item_shape(split_batch(batch)[0]) for name, batch in batches.items()}
     for split in splits.values():
-        if split.twins:
-            diagnostics.warn(data.plan.node, split.twins)
+        if split.duplicates_warning:
+            diagnostics.warn(data.plan.node, split.duplicates_warning)
     for name, shape in shapes.items():
         if shape and shapes["train"] and shape != shapes["train"]:
             message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
@@ -232,7 +232,7 @@ def _try_network(plan: TrainingSpec, network: NetworkSpec, shape: DataShape, bat
         if reason := mismatch(module.state_dict(), before.state_dict(), plan.model.head_prefixes):
             advice = "set pipe_step.load_weights: false, or name the layers to leave out in model.head"
             message = f"the earlier step's weights will not fit this data: {reason}; {advice}"
-            raise refusal(plan.data.node.origin, message)
+            raise config_error(plan.data.node.origin, message)
     return output
 
 

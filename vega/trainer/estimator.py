@@ -53,6 +53,9 @@ class EstimatorPlan(TrialPlan):
     def metrics(self) -> DeclaredDirections:
         return self.scoring.new_metrics().directions() | {"parameters": "min", LATENCY: "min"}
 
+    def main_metric(self) -> str | None:
+        return self.scoring.main_metric()
+
     def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
         dry_run = self.scoring.try_on_data(diagnostics, cache)
         if dry_run.data_shape is None:

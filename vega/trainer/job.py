@@ -108,7 +108,7 @@ class Job:
     history: dict[int, Metrics] = field(default_factory=dict)  # the epochs that the driver has on record
     most_epochs: int | None = None  # a budget's limit; the schedule keeps its whole length, and is run through faster
     time_limit: TimeLimit | None = None
-    on_the_clock: bool = False  # under a budget, where speed matters more than repeatable sums
+    under_budget: bool = False  # under a budget, where speed matters more than repeatable sums
     probe: Probe | None = None
 
     def length(self, configured_epochs: int) -> int:
@@ -116,7 +116,7 @@ class Job:
         epochs = self.total_epochs or configured_epochs
         return min(epochs, self.most_epochs or epochs)
 
-    def less_start_up(self, born: float | None) -> "Job":
+    def charged_for_start_up(self, born: float | None) -> "Job":
         """Charge a process's first job for the time since the process was `born`, on the monotonic clock."""
         if not (self.time_limit and born):
             return self

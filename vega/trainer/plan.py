@@ -56,6 +56,11 @@ class TrialPlan(ABC):
         """Return the metrics that are known to come, with their directions, the main one first."""
         return {}
 
+    def main_metric(self) -> str | None:
+        """Return the validation metric by which a training step ranks its models, if the trial is known to give one."""
+        metrics = self.metrics()
+        return next(iter(metrics)) if "loss" in metrics else None
+
     def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
         """Read the data and try the network on it, without training."""
         return DryRun()

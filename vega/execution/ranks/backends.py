@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vega.execution.ranks.faults import Fault, engine_timeout
-from vega.execution.ranks.identity import Meeting, is_msruns_scheduler
+from vega.execution.ranks.identity import GroupSpec, is_msruns_scheduler
 from vega.execution.ranks.rank import serve
 from vega.execution.ranks.signing import SignedCollectives
 from vega.execution.supervisor import SIGNAL_BASE
@@ -26,7 +26,7 @@ _IDLE_PATIENCE = timedelta(days=20)  # for the next job. Within a job, the drive
 class TorchCollectives(SignedCollectives):
     """Joins this process to its group through torch.distributed: Gloo on the CPU, and NCCL on CUDA."""
 
-    def __init__(self, spec: Meeting) -> None:
+    def __init__(self, spec: GroupSpec) -> None:
         import torch
         from torch import distributed
 
@@ -78,7 +78,7 @@ class MindSporeCollectives(TorchCollectives):
     as long as it likes.
     """
 
-    def __init__(self, spec: Meeting) -> None:
+    def __init__(self, spec: GroupSpec) -> None:
         import mindspore as ms
         from mindspore import communication
 

@@ -93,7 +93,7 @@ class RankGroups(Executor):
         try:
             if not group.channel:
                 group.accept()
-                group.send(seat.job.less_start_up(seat.submitted) if seat.job else None)
+                group.send(seat.job.charged_for_start_up(seat.submitted) if seat.job else None)
                 return True
             message = group.channel.recv()
         except (EOFError, OSError):

@@ -19,7 +19,7 @@ from vega.execution import snapshot
 from vega.execution.local import GRACE_SECONDS, SupervisedProcess, python_command
 from vega.execution.ranks.backends import DEVICES_VARIABLE
 from vega.execution.ranks.faults import Fault, HangDetector
-from vega.execution.ranks.identity import LOOPBACK, Meeting, listen_at
+from vega.execution.ranks.identity import LOOPBACK, GroupSpec, listen_at
 from vega.execution.resources import Slot
 from vega.execution.snapshot import Snapshot
 from vega.trainer.distribution import Distribution
@@ -71,11 +71,11 @@ class Launcher:
     def require(cls, size: int, general: GeneralSettings) -> None:
         """Raise InputError if this launcher cannot start `size` ranks."""
 
-    def prepare(self, planned: Meeting) -> Meeting:
+    def prepare(self, planned: GroupSpec) -> GroupSpec:
         """Return the group's description, with any addresses that this launcher has to add."""
         return planned
 
-    def commands(self, path: Path, spec: Meeting, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: GroupSpec, slot: Slot) -> list[Command]:
         """Return the processes to start for a group whose snapshot is at `path`."""
         environment = os.environ | slot.environment()
         return [rank_command(rank, rank, spec, path, environment) for rank in range(spec.size)]
@@ -91,10 +91,10 @@ class Launcher:
 class Msrun(Launcher):
     """Starts MindSpore's ranks on this machine through its own launcher, msrun."""
 
-    def prepare(self, planned: Meeting) -> Meeting:
+    def prepare(self, planned: GroupSpec) -> GroupSpec:
         return replace(planned, scheduler=(LOOPBACK, free_port(LOOPBACK)))
 
-    def commands(self, path: Path, spec: Meeting, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: GroupSpec, slot: Slot) -> list[Command]:
         assert spec.scheduler is not None
         logs = Path(spec.socket).parent
         for rank in range(spec.size):  # so that their lines come to us at once, and the last ones too
@@ -167,7 +167,7 @@ class Group:
             self._listener.bind(f"{private}/driver")
             self._listener.listen()
             category = taken.setup.general.device_category
-            planned = Meeting(
+            planned = GroupSpec(
                 socket=self._listener.getsockname(),
                 size=how.size,
                 patience=how.timeout,
@@ -240,7 +240,7 @@ def free_port(address: str) -> int:
         return int(probe.getsockname()[1])
 
 
-def with_scheduler(spec: Meeting, address: str, table_size: int | None) -> Meeting:
+def with_scheduler(spec: GroupSpec, address: str, table_size: int | None) -> GroupSpec:
     """Choose an address for MindSpore's scheduler, unless HCCL can do without because the group fills its table."""
     if spec.use_npus and spec.size == table_size:
         return spec
@@ -257,7 +257,7 @@ def _without_cluster(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if name not in _OF_A_CLUSTER} | {"RANK_TABLE_FILE": ""}
 
 
-def in_cluster(environment: Mapping[str, str], spec: Meeting, rank: int | None) -> dict[str, str]:
+def in_cluster(environment: Mapping[str, str], spec: GroupSpec, rank: int | None) -> dict[str, str]:
     """Return the environment of a MindSpore rank, or that of the scheduler if `rank` is None."""
     own = {"RANK": str(rank or 0), "RANK_ID": str(rank or 0), "RANK_SIZE": str(spec.size)}
     if spec.scheduler is None:
@@ -268,7 +268,7 @@ def in_cluster(environment: Mapping[str, str], spec: Meeting, rank: int | None) 
     return _without_cluster(environment) | own
 
 
-def rank_command(rank: int, local_rank: int, spec: Meeting, path: Path, environment: Mapping[str, str]) -> Command:
+def rank_command(rank: int, local_rank: int, spec: GroupSpec, path: Path, environment: Mapping[str, str]) -> Command:
     """Return the command that starts one rank on the group's engine."""
     if spec.engine == "mindspore":
         return Command(rank, rank_program(path), in_cluster({**environment, "DEVICE_ID": str(local_rank)}, spec, rank))
@@ -276,6 +276,6 @@ def rank_command(rank: int, local_rank: int, spec: Meeting, path: Path, environm
     return Command(rank, [*python_command(_BACKENDS, "torch_main"), path], {**environment, **own})
 
 
-def scheduler_commands(spec: Meeting, path: Path, environment: Mapping[str, str]) -> list[Command]:
+def scheduler_commands(spec: GroupSpec, path: Path, environment: Mapping[str, str]) -> list[Command]:
     """Return the command that starts MindSpore's scheduler, in a list that is empty if the group needs none."""
     return [Command(_SCHEDULER, rank_program(path), in_cluster(environment, spec, None))] if spec.scheduler else []

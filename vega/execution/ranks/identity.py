@@ -31,7 +31,7 @@ _SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Meeting:
+class GroupSpec:
     """Tells each rank of a group how to find the other ranks and the driver."""
 
     socket: str  # the driver's Unix socket, in a folder that only its owner can enter

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from vega.errors import VegaError, describe_with_place
 from vega.execution import snapshot
 from vega.execution.ranks.faults import Fault, FaultKind, Watchdog
-from vega.execution.ranks.identity import Meeting, confine_engines
+from vega.execution.ranks.identity import GroupSpec, confine_engines
 from vega.execution.worker import JobRunner
 from vega.seeding import seed_torch_on_import
 from vega.storage.files import remove
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def serve(path: Path, rank: int, join: Callable[[Meeting], Collectives]) -> NoReturn:
+def serve(path: Path, rank: int, join: Callable[[GroupSpec], Collectives]) -> NoReturn:
     """Load the snapshot, `join` the other ranks, and run jobs until there are none or one fails. Then exit."""
     watchdog = Watchdog(rank)
     seed_torch_on_import()
@@ -60,7 +60,7 @@ def _watched(ranks: Collectives, patience: float, watchdog: Watchdog) -> Collect
     return _Watched(ranks, watchdog)
 
 
-def _take_jobs(setup: StepSetup, spec: Meeting, ranks: Collectives, watchdog: Watchdog) -> int:
+def _take_jobs(setup: StepSetup, spec: GroupSpec, ranks: Collectives, watchdog: Watchdog) -> int:
     """Run each job that rank 0 gets from the driver, until one fails. Return the exit status."""
     assert setup.folder is not None
     driver = None if ranks.rank else Client(spec.socket, "AF_UNIX")

@@ -44,7 +44,7 @@ _KEYS = EngineKeys(
         load_weights_file model_statistics calc_latency execute_mode amp_level dataset_sink_mode export
         train_report_steps host_evaluator.evaluate_latency host_evaluator.latency_batch_size
         host_evaluator.latency_threads host_evaluator.latency_device""".split(),
-    refusal=_TORCH_ONLY,
+    config_error=_TORCH_ONLY,
     lacking={
         **dict.fromkeys(("distill", "deterministic", "tf32", "device_evaluator"), _TORCH_ONLY),
         "channels_last": "is torch's memory layout, which the MindSpore engine lacks",

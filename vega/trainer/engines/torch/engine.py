@@ -19,6 +19,7 @@ from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import users_cells
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
 from vega.networks.spec import NetworkSpec, is_described
+from vega.problems.choice import classes_compete
 from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.batches import compute_loss, first_items, in_full_precision, split_batch
@@ -48,7 +49,7 @@ _KEYS = EngineKeys(
         deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency device_evaluator
         host_evaluator.evaluate_latency host_evaluator.latency_batch_size host_evaluator.latency_threads
         host_evaluator.latency_device""".split(),
-    refusal="is for the mindspore back end only",
+    config_error="is for the mindspore back end only",
     harmless=("execute_mode", "dataset_sink_mode"),
 )
 
@@ -135,7 +136,8 @@ class TorchEngine(Engine):
             if distillation := self._plan.distillation:
                 with self._autocast(), torch.no_grad():
                     taught = call(self._teacher, self._laid_out(inputs))
-                loss = distillation.blend(loss, output, taught, self.problem)
+                use_softmax = classes_compete(self._plan.data.problem, self.loss)
+                loss = distillation.blend(loss, output, taught, use_softmax)
             self._scaler.scale(loss / self.accumulating if self.accumulating > 1 else loss).backward()
             logs.update(loss=loss.detach(), train_batch_output=output)
             return loss
@@ -169,7 +171,7 @@ class TorchEngine(Engine):
         return teacher
 
     def after_batch(self, index: int, count: int, loss: object) -> None:
-        if self.context.job.on_the_clock and self._ranks.size == 1:
+        if self.context.job.under_budget and self._ranks.size == 1:
             governor(self.context.cache).check()
 
     def share_buffers(self) -> None:
