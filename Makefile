@@ -75,8 +75,8 @@ test: lint test-quick
 test-quick: install
 	$(BIN)/pytest $(QUICK)
 
-# These test our own handling of processes, signals and task folders, on which no dependency's version bears.
-NO_DEPENDENCY := ascend pipeline/test_failures.py pipeline/test_resume.py trainer/test_scripts.py
+# These test our own handling of processes, signals and task folders, or the source, on which no dependency's version bears.
+NO_DEPENDENCY := ascend pipeline/test_failures.py pipeline/test_resume.py trainer/test_scripts.py test_source.py
 
 # The oldest torch has no Muon of its own to compare ours with.
 test-lowest: .venv/lowest/installed
