@@ -1,4 +1,5 @@
 import math
+import pickle
 from pathlib import Path
 
 import pytest
@@ -419,6 +420,34 @@ def test_a_trainer_is_an_instance_of_its_class_outside_a_job():
     assert isinstance(Own(), Own)
     assert isinstance(vega.get_trainer(), vega.Trainer)
     assert not isinstance(vega.Trainer(), Own)
+
+
+def test_a_trainer_outside_a_job_can_be_pickled():
+    trainer = vega.Trainer(id=7)
+    trainer.epochs, trainer.note = 3, "kept"
+    copied = pickle.loads(pickle.dumps(trainer))
+    assert (copied.id, copied.config.epochs, copied.note) == (7, 3, "kept")
+    assert isinstance(copied, vega.Trainer)
+
+
+def test_a_subclass_may_hand_its_own_attribute_to_the_constructor_and_delete_one():
+    @ClassFactory.register(ClassType.TRAINER)
+    class Bringing(vega.Trainer):
+        def __init__(self):
+            self.model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+            super().__init__(model=self.model)
+
+        def build(self):
+            super().build()
+            del self.optimizer
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.25)
+
+    assert performance(digits(type="Bringing", max_train_steps=1))["parameters"] == 650
+
+
+def test_a_property_that_the_engine_would_not_see_is_refused():
+    with pytest.raises(TypeError, match=r"Lazy\.train_loader cannot be a property"):
+        type("Lazy", (vega.Trainer,), {"train_loader": property(lambda self: [], lambda self, loader: None)})
 
 
 def test_a_subclass_may_name_attributes_before_the_constructor_runs():

@@ -50,14 +50,18 @@ class StandaloneTrainer:
         parts = {name: value for name, value in shown_defaults().items() if isinstance(value, dict)}
         own = typed(step["trainer"]).without("type").plain() or {}
         config = Config({"epochs": 1}, parts, private_config(declared_config(kind)), own)
-        vars(self).update(_kind=kind, _call=(args, kwargs), _given=given, _assigned={}, _real=None, _step=step)
-        vars(self)["config"] = config
+        vars(self).update(_kind=kind, _call=(args, kwargs), _given=given, _step=step)
+        vars(self).update(config=config, _assigned={}, _real=None)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:
         """The class of the trainer that this stands for, so that `isinstance` accepts it."""
         kind: type[Any] = self._kind
         return kind
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Name the proxy's own class, since pickle would refuse it for differing from `__class__`."""
+        return object.__new__, (StandaloneTrainer,), vars(self)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "epochs":

@@ -1,6 +1,7 @@
 """`vega.Trainer`: Vega's trainer class, with its hooks and attributes, as a front over `fit`."""
 
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from vega.config.attributes import Config, declared_config, private_config
@@ -24,15 +25,22 @@ class _Forwarded:
     """An attribute of the trainer that is read from, and assigned to, the part that uses it."""
 
     def __init__(self, path: str) -> None:
-        owner, _, self._name = path.rpartition(".")
-        self._owner = attrgetter(owner)
+        self._owner_path, _, self._name = path.rpartition(".")
+
+    def _owner(self, trainer: object) -> object:
+        if hasattr(trainer, "learner"):
+            return attrgetter(self._owner_path)(trainer)
+        # A subclass may use the attribute until it calls the base's constructor, which starts afresh.
+        return vars(trainer).setdefault("_assigned_early", SimpleNamespace())
 
     def __get__(self, trainer: object, kind: type | None = None) -> Any:
         return self if trainer is None else getattr(self._owner(trainer), self._name)
 
     def __set__(self, trainer: object, value: object) -> None:
-        if hasattr(trainer, "learner"):  # what is assigned before the base's constructor has run does not last
-            setattr(self._owner(trainer), self._name, value)
+        setattr(self._owner(trainer), self._name, value)
+
+    def __delete__(self, trainer: object) -> None:
+        self.__set__(trainer, None)
 
 
 class Trainer(TrainerBase):
@@ -60,7 +68,9 @@ class Trainer(TrainerBase):
         """Keep a class attribute such as `model = None` from hiding the engine's."""
         super().__init_subclass__(**kwargs)
         for name, attribute in vars(Trainer).items():
-            if isinstance(attribute, _Forwarded) and not isinstance(getattr(cls, name), _Forwarded):
+            if isinstance(attribute, _Forwarded):
+                if isinstance(getattr(cls, name), property):  # the engine would never call it
+                    raise TypeError(f"{cls.__name__}.{name} cannot be a property; assign it in build() instead")
                 setattr(cls, name, attribute)
 
     def __new__(cls, *args: object, **kwargs: object) -> Any:
