@@ -11,15 +11,8 @@ from vega.networks.assembly import main_tensor
 
 _HALF_PRECISION = (torch.float16, torch.bfloat16)
 _TARGET_KEYS = ("label", "labels", "target")
-_ELEMENTWISE_LOSSES = (
-    nn.MSELoss,
-    nn.L1Loss,
-    nn.SmoothL1Loss,
-    nn.HuberLoss,
-    nn.BCELoss,
-    nn.BCEWithLogitsLoss,
-    nn.PoissonNLLLoss,
-)
+_DISTANCE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+_ELEMENTWISE_LOSSES = (*_DISTANCE_LOSSES, nn.BCELoss, nn.BCEWithLogitsLoss, nn.PoissonNLLLoss)
 
 
 def split_batch(batch: object) -> tuple[Any, Any]:
@@ -61,9 +54,8 @@ def compute_loss(loss: Any, output: object, target: object) -> Tensor:
     if isinstance(output, Tensor) and isinstance(target, Tensor):
         if isinstance(loss, _ELEMENTWISE_LOSSES):
             if output.numel() != target.numel():
-                raise ValueError(
-                    f"{type(loss).__name__} got outputs {list(output.shape)} for targets {list(target.shape)}"
-                )
+                name = type(loss).__name__
+                raise ValueError(f"{name} got outputs {list(output.shape)} for targets {list(target.shape)}")
             # (n, 1) against (n,) would silently broadcast to (n, n).
             output, target = output.float(), target.float().reshape(output.shape)
         elif not target.is_floating_point():

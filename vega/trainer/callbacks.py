@@ -65,7 +65,7 @@ class Callback:
         """Run after an epoch, before its checkpoint. `logs` has `summary_perfs`."""
 
     def after_train(self, logs: Logs = None) -> None:
-        """Run last, when the model has its best epoch's weights. `logs` has `summary_perfs`."""
+        """Run last. Unless the trial only pauses, the model has its best weights. `logs` has `summary_perfs`."""
 
 
 class CallbackList:

@@ -31,7 +31,7 @@ from vega.trainer.plan import TrainerBase
 from vega.trainer.replay import PbaTrainerCallback, PbtTrainerCallback, read_policy
 from vega.trainer.schedule import plan_schedule
 from vega.trainer.settings import EvaluatorSettings, MindSporeSettings, ModelSettings, TrainerSettings
-from vega.trainer.trial_config import Candidate, TrialConfig
+from vega.trainer.trial_config import TrialConfig
 from vega.users_code import is_built_in
 
 _EXPORT_CARD = "model.json"
@@ -66,9 +66,8 @@ def plan_network_trial(
     if settings.refit and trial_config.role is Role.SEARCH:
         diagnostics.error(trainer["refit"], "a search needs its validation data; only a fully-train step can refit")
     if settings.refit and data and data.splits["train"].settings.folds > 1:
-        diagnostics.error(
-            trainer["refit"], "leaves nothing to validate on, so it cannot go with the data set's `folds`"
-        )
+        reason = "leaves nothing to validate on, so it cannot go with the data set's `folds`"
+        diagnostics.error(trainer["refit"], reason)
     network = None
     if trial_config.desc is not None and trial_config.desc.given:
         network = plan_network(trial_config.desc, diagnostics)
@@ -177,32 +176,30 @@ def _with_inherited_preprocessing(plan: NetworkPlan, diagnostics: Diagnostics) -
     Weights only make sense for inputs that are scaled and coded as their training data was, and for the same order of
     classes. So a trial that takes trained weights takes their preprocessing too, instead of fitting its own.
     """
-    candidate = plan.trial_config.candidate
     loads_weights = plan.settings.load_weights_file or isinstance(plan.network, Compressed)  # cut from its parent's
-    teacher = plan.distillation.teacher if plan.distillation else None
-    fitted = earlier = inherited_preprocessing(candidate, plan.model, loads_weights, teacher)
+    fitted = earlier = _inherited_preprocessing(plan, loads_weights)
     if not fitted and loads_weights:
-        earlier = candidate.preprocessing  # a new head has classes of its own, but keeps the scaling
+        earlier = plan.trial_config.candidate.preprocessing  # a new head has its own classes, but keeps the scaling
     data = with_expected_images(plan.data, lambda: ExpectedImages.stored(earlier))
     only_scores = plan.trial_config.role is Role.EVALUATE and (not data.names_transforms or only_restates(data, fitted))
     return data.for_model(fitted, diagnostics, keep_transforms=only_scores)
 
 
-def inherited_preprocessing(
-    candidate: Candidate, model: ModelSettings, loads_weights: bool, teacher: str | None
-) -> Mapping[str, object]:
+def _inherited_preprocessing(plan: NetworkPlan, loads_weights: bool) -> Mapping[str, object]:
     """Return the preprocessing that this trial must apply, or an empty mapping if it is to fit its own.
 
     `model.head` and `model.pretrained` say that the weights are being moved to another problem, which has classes and
     columns of its own. A student that starts from nothing takes its teacher's, since both see the same inputs.
     """
+    candidate, model = plan.trial_config.candidate, plan.model
     is_same_problem = loads_weights and (model.pretrained or not model.head)
     if is_same_problem and (candidate.weights or candidate.preprocessing):
         return candidate.preprocessing
     if is_same_problem and model.pretrained_model_file:
         return _stored_with(Path(model.pretrained_model_file), model.model_desc_file)
-    if teacher and Path(teacher).exists():  # during the check, an earlier step may still have to write it
-        return dict(find_model(Path(teacher)).fitted_to.get("preprocessing") or {})
+    # During the check, an earlier step may still have to write the teacher.
+    if plan.distillation and plan.distillation.teacher and (teacher := Path(plan.distillation.teacher)).exists():
+        return dict(find_model(teacher).fitted_to.get("preprocessing") or {})
     return {}
 
 
@@ -241,7 +238,9 @@ def _declared_keys(owner: type[TrainerBase | Callback]) -> list[str]:
 
 def _named(node: Node, diagnostics: Diagnostics) -> list[type[Callback]]:
     found: list[type[Callback]] = []
-    for item in (item for item in node.items if item.as_text not in _PARTS_OF_THE_LOOP):
+    for item in node.items:
+        if item.as_text in _PARTS_OF_THE_LOOP:
+            continue
         callback = find_component(ClassType.CALLBACK, item, diagnostics)
         for key, child in item.without("type").entries.items():
             diagnostics.error(child, f"a callback takes no arguments; put '{key}' in the trainer section instead")

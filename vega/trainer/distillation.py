@@ -50,9 +50,7 @@ class Distillation:
 
 def _require_same_data(teacher: DataShape, student: DataShape) -> None:
     """Raise InputError unless outputs, channels and categories agree. Images may differ in size."""
-    ours, theirs = (
-        (shape.num_classes, (shape.input_shape or ())[:1], shape.categories) for shape in (student, teacher)
-    )
-    if ours != theirs:
+    traits = [(shape.num_classes, (shape.input_shape or ())[:1], shape.categories) for shape in (teacher, student)]
+    if traits[0] != traits[1]:
         told = [f"{show(shape.input_shape or ())} with {shape.num_classes} outputs" for shape in (teacher, student)]
         raise InputError(f"the teacher was trained on other data: {told[0]}, but here it is {told[1]}")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import sys
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -80,15 +81,11 @@ def workload_of(plan: TrainingSpec, cache: Cache) -> Workload:
 
     def batches_and_items(split: str, most: int | None) -> tuple[int, int]:
         loading = plan.data.splits[split].settings
-        if split == "train":
-            items = epoch_items(facts.samples[split], loading, True, ranks) // ranks
+        limit = most * loading.batch_size if most else sys.maxsize
+        if split == "train":  # the limit is on each rank's training steps, but on all ranks' validation steps
+            items = min(epoch_items(facts.samples[split], loading, True, ranks) // ranks, limit)
         else:
-            items = facts.samples.get(split, 0)
-            if most:
-                items = min(items, most * loading.batch_size)
-            items = math.ceil(items / ranks)
-        if most:
-            items = min(items, most * loading.batch_size)
+            items = math.ceil(min(facts.samples.get(split, 0), limit) / ranks)
         return math.ceil(items / loading.batch_size), items
 
     train_batches, train_items = batches_and_items("train", settings.max_train_steps)

@@ -37,16 +37,16 @@ class EngineKeys:
     """The keys of the `trainer` and `evaluator` sections that an engine honours. It refuses any other."""
 
     honoured: Collection[str]
-    config_error: str  # the message for any other key
+    refusal: str  # the message for any other key
     lacking: Mapping[str, str] = field(default_factory=dict)  # features that may be switched off, with their messages
     harmless: Collection[str] = ()  # keys that would not change the result, and so get only a warning
 
     def check(self, key: str, node: Node, is_off: bool, diagnostics: Diagnostics) -> None:
         """Report a key that a file gives, unless the engine does what it asks for."""
         if key in self.harmless:
-            diagnostics.warn(node, self.config_error)
+            diagnostics.warn(node, self.refusal)
         elif key not in self.honoured and not (is_off and key in self.lacking):
-            diagnostics.error(node, self.lacking.get(key, self.config_error))
+            diagnostics.error(node, self.lacking.get(key, self.refusal))
 
 
 @dataclass(frozen=True)
@@ -170,9 +170,6 @@ class Engine(ABC):
 
     def share_buffers(self) -> None:  # noqa: B027
         """Overwrite this rank's running statistics with those of rank 0."""
-
-    def skip_valid_step(self) -> None:  # noqa: B027
-        """Do this rank's part in a turn of validation in which only other ranks have a batch."""
 
     def use_full_precision(self) -> None:  # noqa: B027
         """Turn off mixed precision that the saved model will not have."""

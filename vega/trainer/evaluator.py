@@ -131,7 +131,7 @@ def model_size(
 def described_size(network: NetworkSpec, shape: DataShape, needed: set[str]) -> Metrics:
     """Count a built-in network's size without building it, with its bit costs if it is quantized or they are needed."""
     layer, size = describe_layers(network, shape)
-    found = in_all_units(size.parameters, size.macs)
+    found = _in_all_units(size.parameters, size.macs)
     if needed & {*PRECISION_METRICS} or is_quantized(network):
         found |= precision_costs(layer, shape.input_shape or ())
     return found
@@ -140,15 +140,15 @@ def described_size(network: NetworkSpec, shape: DataShape, needed: set[str]) -> 
 def traced_size(parameters: int, trace: Callable[[], int], needed: set[str]) -> tuple[Metrics, dict[str, str]]:
     """Return the size with the MACs that `trace` counts. If it fails, that is only a note unless they are needed."""
     try:
-        return in_all_units(parameters, trace()), {}
+        return _in_all_units(parameters, trace()), {}
     except Exception as error:
         reason = f"unavailable: {describe(error)}"
         if needed & {"macs", "flops"}:
             raise TrialFailed(f"the MACs are an objective or have a limit, but are {reason}") from error
-        return in_all_units(parameters, None), {"macs": reason}
+        return _in_all_units(parameters, None), {"macs": reason}
 
 
-def in_all_units(parameters: int, macs: int | None) -> Metrics:
+def _in_all_units(parameters: int, macs: int | None) -> Metrics:
     """Return the counts as they are, and in Vega's units: `params` in thousands and `flops` in billions."""
     return {"parameters": parameters, "macs": macs, "params": parameters / 1e3, "flops": macs and macs / 1e9}
 

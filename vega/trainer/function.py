@@ -178,9 +178,8 @@ def plan_function(
     elif not is_class and not options:
         diagnostics.error(section["type"], "a trainer function takes the trial as its first argument")
     if written_distribution(section):
-        diagnostics.error(
-            section["distributed"], "needs the built-in trainer or a subclass; a function runs as one process"
-        )
+        reason = "needs the built-in trainer or a subclass; a function runs as one process"
+        diagnostics.error(section["distributed"], reason)
         section = section.without("distributed", "mesh")
     # The search space may use any keys, whether or not the function declares them.
     sampled = [key.split(".")[1] for key in trial_config.candidate.hps if key.startswith("trainer.")]
@@ -285,9 +284,10 @@ class _SavedState:
         return True
 
     def forget_before(self, epoch: int) -> None:
-        """Delete the copies from before earlier epochs."""
-        for older in (number for number in self._numbers() if number < epoch):
-            self._discard(older)
+        """Delete the copies that would resume at an earlier epoch than this one."""
+        for number in self._numbers():
+            if number < epoch:
+                self._discard(number)
 
     def restore(self, next_epoch: int) -> int:
         """Put the folder back as it was before an epoch, and return the epoch from which to go on."""
@@ -303,8 +303,9 @@ class _SavedState:
             start = usable
         else:  # with only later copies, either the first is not on record yet or a power cut took the last records
             start = 0 if numbers else next_epoch
-        for later in (number for number in numbers if number > next_epoch and start):
-            self._discard(later)
+        for number in numbers:
+            if start > 0 and number > next_epoch:
+                self._discard(number)
         return start
 
     def _numbers(self) -> list[int]:

@@ -27,7 +27,7 @@ from vega.storage.layout import weights_name
 from vega.trainer import sharding
 from vega.trainer.batches import batch_length, split_batch
 from vega.trainer.callbacks import REPLACEMENTS, CallbackList
-from vega.trainer.dry_run import measure_untrained, score_names, shape_of
+from vega.trainer.dry_run import score_names, shape_of
 from vega.trainer.engine import TrialData
 from vega.trainer.evaluator import SIZE_METRICS, measure_on_device
 from vega.trainer.job import Finished, JobContext, Role
@@ -211,8 +211,9 @@ class Learner(Trainable):
 
     def _score_batch(self, raw: object, index: int, hooks: bool) -> "_Scored | None":
         engine = self.engine
-        if raw is None:
-            engine.skip_valid_step()
+        if raw is None:  # only other ranks have a batch in this turn
+            if self.plan.is_sharded:  # and they need this one's shards for it
+                engine.valid_step(self.data.sample)
             return None
         self._timing_lock.give_way()
         batch = self._step("make_batch")(raw)
@@ -275,7 +276,7 @@ class Learner(Trainable):
             with self._timing_lock.alone():
                 costs[LATENCY], notes[TIMED_ON_KEY] = self.engine.latency(inputs)
         if scores := score_names(needed):
-            untrained = measure_untrained(plan, scores, self.context.cache)
+            untrained = plan.measure(scores, self.context.cache)
             costs |= {name: value for name, value in untrained.items() if name in scores}
         if evaluator := plan.device_evaluator:
             on_device: Metrics = {}

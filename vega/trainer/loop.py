@@ -23,6 +23,7 @@ from vega.trainer.distribution import Collectives
 from vega.trainer.job import JobContext, Role
 from vega.trainer.metrics import MetricSet, as_metrics, require_finite
 from vega.trainer.pacing import Metered, Pacer
+from vega.trainer.plan import TrialPlan
 from vega.trainer.settings import TrainerSettings
 
 CHECKPOINT_NAME = "checkpoint.pth"
@@ -40,19 +41,11 @@ class Stateful(Protocol):
         """Restore the state that `state_dict` returned."""
 
 
-class LoopPlan(Protocol):
-    """What the loop reads from a checked trial."""
+class LoopPlan(TrialPlan):
+    """A checked trial that `fit` can run."""
 
-    @property
-    def settings(self) -> TrainerSettings:
-        """The keys of the trainer section."""
-
-    @property
-    def trains(self) -> bool:
-        """False for a trial that only scores its model."""
-
-    def metrics(self) -> DeclaredDirections:
-        """Return the metrics that the trial is known to give, with their directions."""
+    settings: TrainerSettings
+    trains = True  # false for a trial that only scores its model
 
 
 Plan_co = TypeVar("Plan_co", bound=LoopPlan, covariant=True)
@@ -70,9 +63,7 @@ class Assignment(Generic[Plan_co]):
     @cached_property
     def schedule_epochs(self) -> int:
         """The length of the learning-rate schedule. A budget that cuts the epochs runs through it faster."""
-        if self.context.job.most_epochs:
-            return max(self.total_epochs, self.plan.settings.epochs)
-        return self.total_epochs
+        return max(self.total_epochs, self.plan.settings.epochs) if self.context.job.most_epochs else self.total_epochs
 
     @cached_property
     def pacer(self) -> Pacer:
@@ -281,9 +272,8 @@ def best_epoch_criterion(learner: Trainable, scores: Metrics) -> Objectives:
     direction = direction or learner.valid_metrics.directions(with_results=True).get(key) or known_direction(key)
     if direction is None:
         raise TrialFailed(f"it is not known whether a lower or a higher '{key}' is better; set perfs_cmp_mode")
-    if key != "loss" and is_finite(scores.get("loss")):
-        return {key: direction, "loss": "min"}
-    return {key: direction}
+    breaks_ties = key != "loss" and is_finite(scores.get("loss"))
+    return {key: direction, "loss": "min"} if breaks_ties else {key: direction}
 
 
 def _summary(state: TrainState, *latest: Metrics) -> dict[str, object]:

@@ -22,7 +22,7 @@ from vega.trainer.cache import Cache
 from vega.trainer.callbacks import CallbackList
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.learner import Learner
-from vega.trainer.loop import Assignment, Loaders, Stateful, Trainable, TrainState, best_epoch_criterion, fit
+from vega.trainer.loop import Assignment, Loaders, LoopPlan, Stateful, Trainable, TrainState, best_epoch_criterion, fit
 from vega.trainer.metrics import MetricSet
 from vega.trainer.network_plan import NetworkPlan, RunningTrainer
 from vega.trainer.plan import DryRun, TrainerBase, TrialPlan
@@ -44,10 +44,8 @@ class MultiTaskTrainer(TrainerBase):
         errors, sections = diagnostics.error_count, trial_config.section["tasks"].entries
         tasks: dict[str, NetworkPlan] = {}
         for name, section in sections.items():
-            plan, trainer = (
-                plan_trial(resolve(section, Candidate(), trial_config.role), diagnostics),
-                typed(section["trainer"]),
-            )
+            plan = plan_trial(resolve(section, Candidate(), trial_config.role), diagnostics)
+            trainer = typed(section["trainer"])
             if on_mindspore(trainer["backend"]):
                 reason = "tasks train together only on torch; set `backend: pytorch` in their trainers"
                 diagnostics.error(trainer["backend"], reason)
@@ -62,14 +60,12 @@ class MultiTaskTrainer(TrainerBase):
                 diagnostics.error(model[key], "must be as in the first task, whose backbone all tasks share")
         for (plan, other), key in itertools.product(itertools.pairwise(tasks.values()), _PROCESS_WIDE_KEYS):
             if getattr(plan.settings, key) != getattr(other.settings, key):
-                diagnostics.error(
-                    other.trainer.node[key], "must be the same in all tasks, since they share one process"
-                )
+                reason = "must be the same in all tasks, since they share one process"
+                diagnostics.error(other.trainer.node[key], reason)
         empty: dict[str, Any] = {key.name: Node() for key in fields(TrainerSettings) if key.type is Node}
         validates = any(plan.settings.validates for plan in tasks.values())
-        settings = TrainerSettings(
-            epochs=trial_config.section["trainer"]["epochs"].value, with_valid=validates, **empty
-        )
+        rounds = trial_config.section["trainer"]["epochs"].value
+        settings = TrainerSettings(epochs=rounds, with_valid=validates, **empty)
         return _MultiTaskPlan(settings, tasks) if diagnostics.error_count == errors else None
 
 
@@ -78,13 +74,13 @@ def _can_take_turns(plan: NetworkPlan) -> bool:
 
 
 @dataclass(frozen=True)
-class _MultiTaskPlan(TrialPlan):
+class _MultiTaskPlan(LoopPlan):
     """The plans of all tasks, with the settings of the loop over rounds."""
 
     settings: TrainerSettings
     tasks: dict[str, NetworkPlan]
 
-    trains = can_be_shortened = True
+    can_be_shortened = True
 
     def usable_gpus(self) -> int | None:
         return next(iter(self.tasks.values())).usable_gpus()

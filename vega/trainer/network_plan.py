@@ -15,16 +15,14 @@ from vega.report.records import Metrics
 from vega.report.views import nested_hps
 from vega.seeding import derive_seed, seed_globals
 from vega.storage.files import remove
-from vega.trainer.cache import Cache
-from vega.trainer.dry_run import measure_untrained, try_on_data, workload_of
+from vega.trainer import dry_run
 from vega.trainer.evaluator import SIZE_METRICS
 from vega.trainer.job import Finished, Job, JobContext, Role, StepSetup
 from vega.trainer.latency import LATENCY
 from vega.trainer.learner import Learner
 from vega.trainer.loop import Assignment
-from vega.trainer.plan import DryRun
 from vega.trainer.spec import TrainingSpec
-from vega.trainer.timing import Stopwatch, Workload
+from vega.trainer.timing import Stopwatch
 
 
 class RunningTrainer(Protocol):
@@ -43,14 +41,9 @@ class RunningTrainer(Protocol):
 class NetworkPlan(TrainingSpec):
     """A checked trial of a network, which can be tried on its data, measured, forecast and run."""
 
-    def workload(self, cache: Cache) -> Workload:
-        return workload_of(self, cache)
-
-    def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
-        return try_on_data(self, diagnostics, cache)
-
-    def measure(self, names: set[str], cache: Cache) -> Metrics:
-        return measure_untrained(self, names, cache)
+    workload = dry_run.workload_of
+    try_on_data = dry_run.try_on_data
+    measure = dry_run.measure_untrained
 
     def run(self, context: JobContext, seed: int, total_epochs: int) -> Finished:
         if self.folds > 1:

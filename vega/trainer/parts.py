@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from vega.config.binding import Fraction, NonNegative, bind, find_component, signature_of
 from vega.config.diagnostics import Diagnostics, nearest
@@ -21,12 +22,7 @@ from vega.registry import ClassFactory, ClassType
 _TENSOR_PARAMS = ("weight", "pos_weight")
 _OTHER_ENGINES_LOSS_PARAMS = ("sparse", "is_grad", "from_logits")
 # The devices that have a fused kernel in torch 2.6, the oldest that we accept.
-_FUSED_ON = {
-    torch.optim.SGD: ("cpu", "cuda"),
-    torch.optim.Adam: ("cpu", "cuda"),
-    torch.optim.AdamW: ("cpu", "cuda"),
-    torch.optim.Adagrad: ("cpu",),
-}
+_FUSED_ON = {SGD: ("cpu", "cuda"), Adam: ("cpu", "cuda"), AdamW: ("cpu", "cuda"), Adagrad: ("cpu",)}
 
 
 @dataclass(frozen=True)
@@ -130,7 +126,7 @@ def build_loss(part: BoundComponent, labels: NDArray[Any] | None, classes: int |
     return loss.to(device) if isinstance(loss, nn.Module) else loss
 
 
-def build_optimizer(part: BoundComponent, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(part: BoundComponent, model: nn.Module) -> Optimizer:
     """Build an optimiser for a model's trainable weights, with torch's fused kernel wherever that is safe."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     is_damped = bool(part.arguments.get("dampening"))  # then momentum cannot start from zeros
@@ -141,19 +137,19 @@ def build_optimizer(part: BoundComponent, model: nn.Module) -> torch.optim.Optim
         and all(_has_fused_kernel(part.component, parameter) for parameter in parameters)
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     )
-    optimizer: torch.optim.Optimizer = part.build(parameters, fused=True) if fusable else part.build(parameters)
-    if part.component is torch.optim.SGD and not is_damped:
+    optimizer: Optimizer = part.build(parameters, fused=True) if fusable else part.build(parameters)
+    if part.component is SGD and not is_damped:
         optimizer.register_step_pre_hook(_start_momentum_at_zero)
     return optimizer
 
 
-def _has_fused_kernel(optimizer: type[torch.optim.Optimizer], parameter: nn.Parameter) -> bool:
-    if hasattr(parameter, "device_mesh") and optimizer not in (torch.optim.Adam, torch.optim.AdamW):
+def _has_fused_kernel(optimizer: type[Optimizer], parameter: nn.Parameter) -> bool:
+    if hasattr(parameter, "device_mesh") and optimizer not in (Adam, AdamW):
         return False  # torch can apply only these two to a sharded parameter
     return parameter.is_floating_point() and parameter.device.type in _FUSED_ON[optimizer]
 
 
-def _start_momentum_at_zero(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
     """Give each parameter its momentum buffer before its first step, which then is the same as without one.
 
     Fused SGD makes the buffers itself only if no parameter has one. So it fails on a parameter whose first gradient

@@ -165,12 +165,8 @@ class Schedule:
     def state_dict(self) -> dict[str, Any]:
         """Return the calls so far, for a checkpoint."""
         by_user = self._scheduler_steps if self._stepped_by_user and not self.watches_metric else None
-        return {
-            "steps": self._steps,
-            "epochs": self._epochs,
-            "steps_per_epoch": self._steps_per_epoch,
-            "steps_by_user": by_user,
-        }
+        calls = {"steps": self._steps, "epochs": self._epochs}
+        return calls | {"steps_per_epoch": self._steps_per_epoch, "steps_by_user": by_user}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replay a checkpoint's calls on the fresh scheduler."""

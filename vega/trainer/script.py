@@ -62,9 +62,8 @@ class ScriptRunner:
 
     def arguments(self, section: Node) -> list[str]:
         """Return the script's command-line arguments, with the step's data path in place of `{data_path}`."""
-        texts = {
-            key: to_json(v) if isinstance(v, list | dict) else str(v) for key, v in self.params.items() if v is not None
-        }
+        given = {key: value for key, value in self.params.items() if value is not None}
+        texts = {key: to_json(value) if isinstance(value, list | dict) else str(value) for key, value in given.items()}
         if any(_DATA_PLACEHOLDER in text for text in texts.values()):
             dataset = with_local_paths(section["dataset"], "dataset")
             if not (place := dataset["common"].entries.get("data_path", dataset["data_path"])).given:

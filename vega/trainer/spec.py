@@ -32,9 +32,9 @@ from vega.trainer.engine import Engine, EngineKeys, TrialData
 from vega.trainer.evaluator import SIZE_METRICS, HostEvaluator
 from vega.trainer.job import JobContext, Role, StepSetup
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
+from vega.trainer.loop import LoopPlan
 from vega.trainer.metrics import MetricSet
 from vega.trainer.parts import BoundComponent, build_loss
-from vega.trainer.plan import TrialPlan
 from vega.trainer.schedule import SchedulePlan
 from vega.trainer.settings import ModelSettings, TrainerSettings
 from vega.trainer.trial_config import TrialConfig
@@ -44,7 +44,7 @@ Extension = TypeVar("Extension", bound="TrainingSpec")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSpec(TrialPlan):
+class TrainingSpec(LoopPlan):
     """What to train, on which data, and how. Dry runs, learners and engines read it; `NetworkPlan` runs it."""
 
     trial_config: TrialConfig
@@ -85,9 +85,14 @@ class TrainingSpec(TrialPlan):
         return self.evaluator or HostEvaluator()
 
     @property
-    def trains(self) -> bool:
+    def trains(self) -> bool:  # type: ignore[override]
         """False for a trial that only scores its model."""
         return self.settings.with_train and self.trial_config.role is not Role.EVALUATE
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each rank holds only a part of the model's parameters."""
+        return self.distribution is not None and self.distribution.shards > 1
 
     @property
     def folds(self) -> int:

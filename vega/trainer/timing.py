@@ -197,7 +197,7 @@ class JobCleaner:
 
 def peak_memory() -> int:
     """Return the most bytes that this process has held in memory."""
-    if sys.platform != "linux":  # where `ru_maxrss` starts at the parent's
+    if sys.platform != "linux":  # on Linux, `ru_maxrss` starts at the parent's
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 

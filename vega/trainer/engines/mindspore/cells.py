@@ -112,6 +112,11 @@ def translate_loss(loss: object) -> nn.Cell:
     return loss if isinstance(loss, nn.Cell) else _Elementwise(loss)
 
 
+def is_translated(loss: nn.Cell) -> bool:
+    """Tell whether a cell computes one of torch's losses, and not a user's own."""
+    return isinstance(loss.base if isinstance(loss, _WithAuxiliary) else loss, _CrossEntropy | _Elementwise)
+
+
 class _FunctionLoss(nn.Cell):
     """A user's loss function, with its arguments from the file."""
 
@@ -121,6 +126,11 @@ class _FunctionLoss(nn.Cell):
 
     def construct(self, output: Tensor, target: Tensor) -> Tensor:
         return self.function(output, target, **self.arguments)
+
+
+def _weight_of(loss: object, name: str) -> Tensor:
+    given = getattr(loss, name, None)
+    return ms.Tensor(1.0, ms.float32) if given is None else to_mindspore(given)
 
 
 class _WithAuxiliary(nn.Cell):
@@ -144,7 +154,7 @@ class _CrossEntropy(nn.Cell):
         self.takes_logits = isinstance(loss, torch.nn.CrossEntropyLoss)
         self.smoothing = float(getattr(loss, "label_smoothing", 0))
         self.reduction, self.ignored = loss.reduction, loss.ignore_index
-        self.weight = ms.Tensor(1.0, ms.float32) if loss.weight is None else to_mindspore(loss.weight)
+        self.weight = _weight_of(loss, "weight")
 
     def construct(self, output: Tensor, target: Tensor) -> Tensor:
         classes = output.shape[1]
@@ -177,10 +187,8 @@ class _Elementwise(nn.Cell):
         super().__init__()
         self.kind, self.reduction = type(loss).__name__, loss.reduction
         self.delta = float(getattr(loss, "beta", getattr(loss, "delta", 0)))
-        self.weight, self.positive_weight = (
-            ms.Tensor(1.0, ms.float32) if given is None else to_mindspore(given)
-            for given in (getattr(loss, "weight", None), getattr(loss, "pos_weight", None))
-        )
+        self.weight = _weight_of(loss, "weight")
+        self.positive_weight = _weight_of(loss, "pos_weight")
 
     def construct(self, output: Tensor, target: Tensor) -> Tensor:
         # (n, 1) against (n,) would silently broadcast to (n, n).

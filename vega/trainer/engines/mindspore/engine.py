@@ -23,7 +23,7 @@ from vega.seeding import derive_seed, seed_globals
 from vega.storage.files import copy_file
 from vega.trainer.batches import compute_loss, split_batch
 from vega.trainer.engine import Engine, TrialData
-from vega.trainer.engines.mindspore.cells import Backward, Forward, LossScale, build_cell_loss
+from vega.trainer.engines.mindspore.cells import Backward, Forward, LossScale, build_cell_loss, is_translated
 from vega.trainer.engines.mindspore.device import cell_latency, cell_size, use_device
 from vega.trainer.engines.mindspore.optimizers import FlatOptimizer
 from vega.trainer.engines.torch.parallel import copy_from_rank_zero
@@ -39,17 +39,9 @@ class MindSporeEngine(Engine):
     backend = "mindspore"
     device: str
 
-    def __init__(
-        self,
-        plan: TrainingSpec,
-        options: MindSporeSettings,
-        translates_loss: bool,
-        data: TrialData,
-        context: JobContext,
-    ) -> None:
-        """`translates_loss` says that the plan's loss is one of torch's, and not a Cell or a function."""
+    def __init__(self, plan: TrainingSpec, options: MindSporeSettings, data: TrialData, context: JobContext) -> None:
         super().__init__(data, context)
-        self._plan, self._options, self._translates_loss = plan, options, translates_loss
+        self._plan, self._options = plan, options
         self._settings, self._ranks = plan.settings, context.ranks
         self.device = use_device(context.setup.general.device_category)
         self._amp_level = options.amp_level
@@ -98,7 +90,7 @@ class MindSporeEngine(Engine):
 
     def new_loss(self) -> object:
         loss = build_cell_loss(self._plan.loss, self.data.splits)
-        if self._translates_loss:
+        if is_translated(loss):
             self._translated_loss = loss
             self._torch_loss = self._plan.cpu_loss(self.data.splits)
         return loss

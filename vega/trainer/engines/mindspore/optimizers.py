@@ -40,12 +40,8 @@ class _Rule(nn.Cell):
         self.weights, self.clip = ms.ParameterTuple(parameters), clip or 0.0
         self.sizes = tuple(int(parameter.size) for parameter in parameters)
         zeros = (ms.Tensor(np.zeros(sum(self.sizes), np.float32)) for _ in range(averages))
-        self.averages = ms.ParameterTuple(
-            [
-                ms.Parameter(zero, f"optimizer average {number}", requires_grad=False)
-                for number, zero in enumerate(zeros)
-            ]
-        )
+        named = [ms.Parameter(zero, f"optimizer average {n}", requires_grad=False) for n, zero in enumerate(zeros)]
+        self.averages = ms.ParameterTuple(named)
 
     def construct(self, gradient: Tensor, numbers: Tensor) -> Tensor:
         given = ops.unstack(numbers)
@@ -63,8 +59,6 @@ class _Rule(nn.Cell):
 
 
 class _Sgd(_Rule):
-    """The update rule of torch's SGD."""
-
     def numbers(self, group: Group, step: int) -> list[float]:
         rate, momentum = group["lr"], group["momentum"]
         fresh = 1 - group["dampening"] if momentum and step > 1 else 1
@@ -77,8 +71,6 @@ class _Sgd(_Rule):
 
 
 class _Adam(_Rule):
-    """The update rule of torch's Adam and AdamW."""
-
     def numbers(self, group: Group, step: int) -> list[float]:
         first, second = group["betas"]
         correction = math.sqrt(1 - second**step)
@@ -93,8 +85,6 @@ class _Adam(_Rule):
 
 
 class _Adamax(_Rule):
-    """The update rule of torch's Adamax."""
-
     def numbers(self, group: Group, step: int) -> list[float]:
         first, second = group["betas"]
         return [1 - first, second, group["lr"] / (1 - first**step), group["eps"]]
@@ -107,8 +97,6 @@ class _Adamax(_Rule):
 
 
 class _RmsProp(_Rule):
-    """The update rule of torch's RMSprop."""
-
     def numbers(self, group: Group, step: int) -> list[float]:
         fresh = 1 - group["alpha"]
         return [fresh, fresh if group["centered"] else 0, group["momentum"], group["lr"], group["eps"]]
@@ -122,8 +110,6 @@ class _RmsProp(_Rule):
 
 
 class _Adagrad(_Rule):
-    """The update rule of torch's Adagrad."""
-
     def numbers(self, group: Group, step: int) -> list[float]:
         return [group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["initial_accumulator_value"], group["eps"]]
 
@@ -134,8 +120,6 @@ class _Adagrad(_Rule):
 
 
 class _Adadelta(_Rule):
-    """The update rule of torch's Adadelta."""
-
     def numbers(self, group: Group, step: int) -> list[float]:
         return [1 - group["rho"], group["lr"], group["eps"]]
 

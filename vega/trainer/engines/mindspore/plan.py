@@ -44,7 +44,7 @@ _KEYS = EngineKeys(
         load_weights_file model_statistics calc_latency execute_mode amp_level dataset_sink_mode export
         train_report_steps host_evaluator.evaluate_latency host_evaluator.latency_batch_size
         host_evaluator.latency_threads host_evaluator.latency_device""".split(),
-    config_error=_TORCH_ONLY,
+    refusal=_TORCH_ONLY,
     lacking={
         **dict.fromkeys(("distill", "deterministic", "tf32", "device_evaluator"), _TORCH_ONLY),
         "channels_last": "is torch's memory layout, which the MindSpore engine lacks",
@@ -87,7 +87,7 @@ class MindSporePlan(NetworkPlan):
     def new_engine(self, data: TrialData, context: JobContext) -> Engine:
         from vega.trainer.engines.mindspore.engine import MindSporeEngine
 
-        return MindSporeEngine(self, self.options, _base_loss(self.loss) in LOSSES, data, context)
+        return MindSporeEngine(self, self.options, data, context)
 
     def cpu_loss(self, data: Data) -> object:
         if _base_loss(self.loss) in LOSSES:

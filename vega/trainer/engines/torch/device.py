@@ -32,19 +32,16 @@ def choose_device(category: str) -> torch.device:
 def gpu_arithmetic(settings: TrainerSettings) -> Iterator[None]:
     """Set torch's global choices of kernels for one trial, and put back what the worker had before."""
     cudnn = torch.backends.cudnn
-    flags: list[tuple[object, str, bool]] = [
-        (cudnn, "benchmark", settings.cudnn_benchmark and not settings.deterministic)
-    ]
+    benchmark = settings.cudnn_benchmark and not settings.deterministic
+    flags: list[tuple[object, str, bool]] = [(cudnn, "benchmark", benchmark)]
     if settings.tf32 is not None:
         flags += [(owner, "allow_tf32", settings.tf32) for owner in (cudnn, torch.backends.cuda.matmul)]
     with ExitStack() as undo:
         if settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats its sums only with this
-            undo.callback(
-                torch.use_deterministic_algorithms,
-                torch.are_deterministic_algorithms_enabled(),
-                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-            )
+            was_enabled = torch.are_deterministic_algorithms_enabled()
+            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+            undo.callback(torch.use_deterministic_algorithms, was_enabled, warn_only=warn_only)
             torch.use_deterministic_algorithms(True)  # which covers cuDNN's convolutions
         for owner, name, value in flags:
             undo.callback(setattr, owner, name, getattr(owner, name))

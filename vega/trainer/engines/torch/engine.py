@@ -26,15 +26,9 @@ from vega.trainer.batches import compute_loss, first_items, in_full_precision, s
 from vega.trainer.cache import Cache
 from vega.trainer.distribution import Distribution
 from vega.trainer.engine import LOOP_KEYS, Engine, EngineKeys, TrialData
+from vega.trainer.engines.torch import device as devices
 from vega.trainer.engines.torch import parallel
-from vega.trainer.engines.torch.device import (
-    autocast_type,
-    choose_device,
-    governor,
-    gpu_arithmetic,
-    to_channels_last,
-    try_channels_last,
-)
+from vega.trainer.engines.torch.device import to_channels_last, try_channels_last
 from vega.trainer.evaluator import measure_latency, measure_on_device, model_size, outline, synchronize
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
@@ -49,7 +43,7 @@ _KEYS = EngineKeys(
         deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency device_evaluator
         host_evaluator.evaluate_latency host_evaluator.latency_batch_size host_evaluator.latency_threads
         host_evaluator.latency_device""".split(),
-    config_error="is for the mindspore back end only",
+    refusal="is for the mindspore back end only",
     harmless=("execute_mode", "dataset_sink_mode"),
 )
 
@@ -66,9 +60,9 @@ class TorchEngine(Engine):
         self.device = data.device
         self.channels_last = False  # whether the model has that memory layout, which its inputs then get too
         self._timing_device = plan.host.timing_device()  # at once, so that a missing GPU costs no training
-        self._amp = autocast_type(plan.settings.use_amp, self.device)
+        self._amp = devices.autocast_type(plan.settings.use_amp, self.device)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._amp is torch.float16)
-        self._sharded = plan.distribution is not None and plan.distribution.shards > 1
+        self._sharded = plan.is_sharded
         self._prepared: nn.Module | None = None
         self._averager: parallel.GradientAverager | None = None
 
@@ -172,17 +166,13 @@ class TorchEngine(Engine):
 
     def after_batch(self, index: int, count: int, loss: object) -> None:
         if self.context.job.under_budget and self._ranks.size == 1:
-            governor(self.context.cache).check()
+            devices.governor(self.context.cache).check()
 
     def share_buffers(self) -> None:
         parallel.copy_from_rank_zero(list(self.model.buffers()), self._ranks)
 
     def valid_step(self, batch: object) -> dict[str, Any]:
         return {"valid_batch_output": self.forward(split_batch(batch)[0])}
-
-    def skip_valid_step(self) -> None:
-        if self._sharded:  # the other ranks need this one's shards
-            call(self.model, self.data.sample_inputs)
 
     def valid_loss(self, output: object, target: object) -> Tensor:
         return self.loss_of(output, target).double()
@@ -210,11 +200,10 @@ class TorchEngine(Engine):
 
     @property
     def weights(self) -> Stateful:
-        weights: Stateful = parallel.WholeModel(self.model) if self._sharded else self.model
-        return weights
+        return parallel.Unsharded(self.model) if self._sharded else self.model
 
     def optimizer_state(self) -> dict[str, Stateful]:
-        optimizer = parallel.WholeOptimizer(self.optimizer) if self._sharded else self.optimizer
+        optimizer = parallel.Unsharded(self.optimizer) if self._sharded else self.optimizer
         parts: dict[str, Stateful] = {"optimizer": optimizer, "scaler": self._scaler}
         # The tensors of built-in losses are settings, which a clone must not take from its donor.
         if isinstance(self.loss, nn.Module) and not type(self.loss).__module__.startswith(("torch.", "vega.")):
@@ -278,10 +267,10 @@ class TorchPlan(NetworkPlan):
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
     def running(self, context: JobContext) -> AbstractContextManager[object]:
-        return gpu_arithmetic(self.settings)
+        return devices.gpu_arithmetic(self.settings)
 
     def loader_device(self, context: JobContext) -> torch.device:
-        return choose_device(context.setup.general.device_category)
+        return devices.choose_device(context.setup.general.device_category)
 
     def new_engine(self, data: TrialData, context: JobContext) -> Engine:
         return TorchEngine(self, data, context)

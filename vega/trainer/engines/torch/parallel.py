@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -73,8 +74,9 @@ class GradientAverager:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket.parameters]
         torch._foreach_copy_(bucket.views, gradients)
         bucket.users.fill_(1)
-        for index in (index for index, parameter in enumerate(bucket.parameters) if parameter.grad is None):
-            bucket.users[index] = 0
+        for index, parameter in enumerate(bucket.parameters):
+            if parameter.grad is None:
+                bucket.users[index] = 0
         self._started.append(self._ranks.add_up(bucket.flat.div_(self._ranks.size)))
 
     @torch.no_grad()
@@ -160,37 +162,25 @@ def _shard_like(value: Any, sharded: Any) -> Any:
     return distribute_tensor(value.contiguous().to(sharded.device), sharded.device_mesh, sharded.placements)
 
 
-class WholeModel:
-    """Saves and loads a sharded model's state in the form that one device would have."""
+@dataclass(frozen=True)
+class Unsharded:
+    """Saves and loads the state of a sharded model, or of its optimiser, in the form that one device would have."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-
-    def state_dict(self) -> Any:
-        """Return the unsharded state. Every rank must call this."""
-        return _unsharded(self._model.state_dict())
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load this rank's shards of an unsharded state."""
-        own = self._model.state_dict()
-        self._model.load_state_dict({name: _shard_like(value, own.get(name)) for name, value in state.items()})
-
-
-class WholeOptimizer:
-    """Saves and loads the state of a sharded model's optimiser in the form that one device would have."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+    part: nn.Module | torch.optim.Optimizer
 
     def state_dict(self) -> Any:
         """Return the unsharded state. Every rank must call this."""
-        return _unsharded(self._optimizer.state_dict())
+        return _unsharded(self.part.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load this rank's shards of an unsharded state."""
-        parameters = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-        cut = {n: {key: _shard_like(v, parameters[n]) for key, v in own.items()} for n, own in state["state"].items()}
-        self._optimizer.load_state_dict(state | {"state": cut})
+        if isinstance(self.part, nn.Module):
+            own = self.part.state_dict()
+            self.part.load_state_dict({name: _shard_like(value, own.get(name)) for name, value in state.items()})
+            return
+        weights = [weight for group in self.part.param_groups for weight in group["params"]]
+        shards = {n: {key: _shard_like(v, weights[n]) for key, v in each.items()} for n, each in state["state"].items()}
+        self.part.load_state_dict(state | {"state": shards})
 
 
 def synchronize_batch_norms(model: nn.Module, ranks: Collectives) -> None:
