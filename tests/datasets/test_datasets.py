@@ -14,10 +14,11 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import vega
-from vega.config.diagnostics import raising
+from vega.config.diagnostics import Diagnostics, raising
 from vega.config.node import Node
 from vega.datasets import augmentations, transforms
 from vega.datasets.loaders import ArrayLoader, make_loader
+from vega.datasets.new_data import read_inputs
 from vega.datasets.plan import plan_data
 from vega.datasets.published import Cifar10, Cifar100, Digits, FashionMnist, Mnist
 from vega.datasets.splits import Data, SourceCache
@@ -302,3 +303,62 @@ def test_doubles_become_floats_and_a_sample_may_exceed_a_batch():
 
     inputs, _ = make_loader(data_of("Doubles", batch_size=4).train, training=False).sample(9)
     assert (inputs.dtype, len(inputs)) == (torch.float32, 9)
+
+
+class Declares(torch.utils.data.TensorDataset):
+    def __init__(self, problem="tsp", preprocessor="words", mode="train"):
+        self.got, self.preprocessor = {"problem": problem}, preprocessor
+        super().__init__(torch.randn(20, 2), torch.arange(20) % 2)
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+class TakesAnything(vega.Dataset):
+    def dataset_init(self):
+        self.got, self.preprocessor = self.args, str.lower
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return torch.randn(2), index % 2
+
+
+class Configured(TakesAnything):
+    class config:
+        common = {"problem": "tsp"}
+
+
+@pytest.mark.parametrize(
+    ("dataset", "keys", "warnings"),
+    [
+        (Declares, {"problem": "knapsack"}, 0),
+        (Declares, {"problem": "regression"}, 0),
+        (Configured, {"problem": "regression"}, 0),
+        (TakesAnything, {"problem": {"cities": 5}}, 1),
+        (TakesAnything, {"problem": "knapsack", "problems": 3}, 1),
+    ],
+)
+def test_a_users_own_problem_and_preprocessor_stay_its_own(dataset, keys, warnings):
+    vega.ClassFactory.register_cls(dataset, vega.ClassType.DATASET, "Own")
+    diagnostics = Diagnostics()
+    plan = plan_data(Node.of({"type": "Own", **keys, "test": {"problem": "other"}}), diagnostics)
+    assert (plan.problem, len(diagnostics.problems)) == (None, warnings)
+    data = Data(plan.for_model({"kind": "criteo", "buckets": 7}, diagnostics, keep_transforms=True), SourceCache())
+    train, test = (split.parts[0].source.dataset for split in (data.train, data.test))
+    assert {key: train.got[key] for key in keys} == keys
+    assert test.got["problem"] == "other"
+    assert test.preprocessor == train.preprocessor in ("words", str.lower)
+    assert data.preprocessing == {}
+
+
+def test_a_data_set_that_takes_any_key_can_still_state_its_problem():
+    vega.ClassFactory.register_cls(TakesAnything, vega.ClassType.DATASET, "Own")
+    assert plan_data(Node.of({"type": "Own", "problem": "regression"}), Diagnostics()).problem.target == "quantity"
+
+
+def test_ready_inputs_need_no_preprocessor():
+    inputs = np.ones((2, 3), np.float32)
+    ((_, read),) = read_inputs([inputs], {"preprocessing": {"kind": "a user's note"}}, "model.json")
+    assert read.tolist() == inputs.tolist()

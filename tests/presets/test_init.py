@@ -97,3 +97,9 @@ def test_no_trial_or_epoch_is_chosen_by_the_accuracy_of_a_few_items():
 
     write_images("photos")
     assert init("photos")[2]["trainer"]["refit"] is True
+
+
+def test_a_mistyped_key_that_the_survey_reads_is_named():
+    Path("t.csv").write_text("x,label\n" + "1,a\n2,b\n" * 20)
+    with pytest.raises(vega.InputError, match="missing: expected a list"):
+        write_starter(Path("t.csv"), Path("p.yml"), None, assignments=["missing=-999"])

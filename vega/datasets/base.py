@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    Arrays = tuple[NDArray[np.uint8], NDArray[np.int64]]
-
 SPLITS = ("train", "val", "test")
 FIRST, LATEST = 1, 2  # versions of the data preparation
 _SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev|eval", "test": "test|testing"}
@@ -70,7 +68,7 @@ class ArrayDataset(ABC):
     defaults: ClassVar[dict[str, Any]]  # the training split's settings, where the file gives none
 
     @abstractmethod
-    def read(self, split: str) -> "Arrays":
+    def read(self, split: str) -> "tuple[NDArray[np.uint8], NDArray[np.int64]]":
         """Return the images and the labels of one split."""
 
     def class_names(self) -> Sequence[str]:

@@ -155,9 +155,7 @@ def _derived_members(dataset: Any, index: int, result: object) -> set[object]:
     noise = (torch.rand(image.shape, generator=torch.Generator().manual_seed(0)) * 4 - 2).to(image.dtype)
     first, again, other = digests(image), digests(image), digests(noise)
     if first != again:
-        raise _misaligned(
-            dataset, "makes its target at random, so it cannot be told whether that has moved with the image"
-        )
+        raise _misaligned(dataset, "makes its target at random, so it is not known whether that moved with the image")
     vars(dataset)[_DERIVED] = derived = {key for key in first if first[key] != other.get(key)}
     return derived
 

@@ -17,8 +17,8 @@ from vega.config.diagnostics import suggestion
 from vega.datasets.base import names_split
 from vega.datasets.chain import Transform
 from vega.datasets.images.decoding import ImagePreprocessor, Levels, Sizing, deep_extremes, levels_for
-from vega.datasets.images.folders import EncodedImages, fingerprints_of, sizing_for
-from vega.datasets.sources import DIGESTED_ITEMS, ArraySource, FileDataset, ReadRequest, RowSource, Source
+from vega.datasets.images.folders import EncodedImages, ImageRequest, fingerprints_of, sizing_for
+from vega.datasets.sources import DIGESTED_ITEMS, ArraySource, FileDataset, RowSource, Source
 from vega.datasets.tensors import digest_of
 from vega.errors import InputError, SettingError
 from vega.lazy import require_extra
@@ -44,7 +44,7 @@ class MindRecord(FileDataset):
     def variant(self, transforms: Sequence[Transform]) -> Sizing | None:
         return sizing_for(transforms)
 
-    def open(self, request: ReadRequest[ImagePreprocessor]) -> Source:
+    def open(self, request: ImageRequest) -> Source:
         files = self._files()
         if self.has_split(request.split):
             files = self._files_of(request.split)
@@ -87,7 +87,7 @@ class _Encoded(io.BytesIO):
 class _Records(EncodedImages):
     """The records of one split. They may hold arrays instead of images, and then have no preprocessor."""
 
-    def __init__(self, section: MindRecord, files: list[str] | str, request: ReadRequest[ImagePreprocessor]) -> None:
+    def __init__(self, section: MindRecord, files: list[str] | str, request: ImageRequest) -> None:
         require_extra("mindspore", "MindRecord", "mindspore")
         from mindspore import dataset, mindrecord
 
@@ -116,7 +116,7 @@ class _Records(EncodedImages):
                 self._renumber(self.labels.tolist(), classes)
         self.holds_images = schema[self._column]["type"] == "bytes"
         if self.holds_images:
-            self._choose_decoding(request, section.channels, classes)
+            self._set_preprocessor(request, section.channels, classes)
         self.first = self._item(0)
 
     def _renumber(self, labels: list[int], classes: Sequence[str]) -> None:

@@ -31,22 +31,21 @@ _VALUES_AT_ONCE = 2**20
 def read_inputs(sources: Sequence[Input], fitted_to: Mapping[str, Any], place: str) -> Iterator[Batch]:
     """Yield batches that are ready for the model. `place` names the file that `fitted_to` is from."""
     stored, origin = fitted_to.get("preprocessing") or {}, Origin(place, path="fitted_to.preprocessing")
-    preprocessor = from_stored(stored, str(origin))
+    preprocessor = None if all(map(_is_ready, sources)) else from_stored(stored, str(origin))
     if preprocessor and preprocessor.needs_transforms and "transforms" not in stored:
         raise InputError(f"{origin}: the key 'transforms' is missing")
     paths = [source for source in sources if isinstance(source, Path)]
     for path in paths:
         if not path.exists():
             raise InputError(f"{path} does not exist")
-    if preprocessor and preprocessor.suffixes and not all(map(_is_ready, sources)):
+    if preprocessor and preprocessor.suffixes:
         if len(paths) < len(sources) or any(map(_is_ready, paths)):
             raise InputError(f"the model takes either files and folders of {stored['kind']}, or arrays of ready inputs")
         yield from _transformed(_read_files(paths, preprocessor), stored, origin)
         return
     for number, source in enumerate(sources, start=1):
-        prefix = ""
-        if len(sources) > 1:
-            prefix = f"{source if isinstance(source, Path) else number}:"
+        name = source if isinstance(source, Path) else number
+        prefix = f"{name}:" if len(sources) > 1 else ""
         if _is_ready(source):
             yield from _numbered(_read_array(source, fitted_to.get("input_shape")), prefix)
         elif preprocessor and not isinstance(source, np.ndarray):
@@ -149,5 +148,5 @@ def _read_array(source: Input, shape: Sequence[int] | None) -> Iterator[ArrayLik
         raise InputError(f"{name} holds {array.dtype} of {list(array.shape)}, and the model takes items of {shape}")
     if array.dtype == np.uint8:
         raise InputError(f"{name} holds bytes, and must hold the inputs as the transforms leave them")
-    for start in range(0, len(array), _MOST_AT_ONCE):
+    for start in range(0, len(array), _MOST_AT_ONCE):  # in parts, since the file may be larger than memory
         yield array[start : start + _MOST_AT_ONCE].astype(np.float32 if array.dtype.kind == "f" else np.int64)

@@ -1,6 +1,5 @@
 """Checking a `dataset` section, without reading any data."""
 
-import inspect
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -19,7 +18,7 @@ from vega.datasets.preprocessor import StoredPreprocessing
 from vega.datasets.sources import FileDataset
 from vega.problems.base import ProblemType
 from vega.problems.choice import stated_problem, trainer_defaults
-from vega.registry import ClassType
+from vega.registry import ClassFactory, ClassType
 from vega.storage.remote.downloads import with_local_paths
 
 _SOURCE_KEYS = ("data_path", "download")
@@ -159,6 +158,7 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
     common = loose.merged(section["common"]) if section["common"].given else loose
 
     splits: dict[str, SplitPlan] = {}
+    declares_problem = False
     for name in SPLITS:
         given = common.with_entries(section[name].entries)
         if is_kind(source, FileDataset) and name != "train":  # a file of its own is read like the training one
@@ -167,6 +167,7 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
         defaults = Node.of(_defaults(source, given, name, diagnostics), section.origin)
         node = defaults.merged(given)
         declared = [*signature_of(source).options, *defaults.entries]
+        declares_problem |= "problem" in declared  # then the key is the data set's own, and means what it likes
         arguments = _source_arguments(source, node, name, declared, diagnostics)
         if "transforms" in section[name] or name == "train":
             transforms = plan_transforms(node["transforms"], diagnostics)
@@ -180,25 +181,30 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
         if settings.folds > 1 and settings.train_portion < 1:
             diagnostics.error(node["folds"], "decides what validates, so it cannot be set together with train_portion")
         splits[name] = SplitPlan(node, settings, arguments, transforms)
-    problem = _plan_problem(source, splits, diagnostics)
+    problem = None if declares_problem else _plan_problem(source, splits, diagnostics)
     return DataPlan(section, source, splits, problem) if diagnostics.error_count == errors else None
 
 
 def _plan_problem(source: Any, splits: dict[str, SplitPlan], diagnostics: Diagnostics) -> ProblemType | None:
     """Return the problem that the section states, and refuse whatever in the section does not go with it."""
-    train = splits["train"].node
-    for split in splits.values():
-        if split.node["problem"].given and split.node["problem"].plain() != train["problem"].plain():
-            diagnostics.error(split.node["problem"], "holds for all splits, so write it directly under `dataset`")
-    problem = stated_problem(train["problem"], train["task"] if is_kind(source, FileDataset) else Node(), diagnostics)
+    train, stated = splits["train"].node, splits["train"].node["problem"]
+    given = [split.node["problem"] for split in splits.values() if split.node["problem"].given]
+    is_known = any(ClassFactory.is_exists(ClassType.PROBLEM, typed(node)["type"].as_text.strip()) for node in given)
+    if given and not is_known and signature_of(source).takes_any_keyword:  # so it may be a key of the data set's own
+        diagnostics.warn(given[0], "names no registered kind of problem, so it is only passed on to the data set")
+        return None
+    for node in given:
+        if node.plain() != stated.plain():
+            diagnostics.error(node, "holds for all splits, so write it directly under `dataset`")
+    problem = stated_problem(stated, train["task"] if is_kind(source, FileDataset) else Node(), diagnostics)
     if problem is None:
         return None
     name = type(problem).__name__
-    is_ours = is_kind(source, FileDataset) or is_kind(source, ArrayDataset)
-    if is_ours and train["problem"].given and problem.target not in source.targets:
-        given = " or ".join(_TARGETS[target] for target in source.targets)
-        needs = f"{name} needs {_TARGETS[problem.target]} for each item, but {source.__name__} gives {given}"
-        diagnostics.error(train["problem"], f"{needs}; such targets need a data set of your own")
+    is_built_in = is_kind(source, FileDataset) or is_kind(source, ArrayDataset)
+    if is_built_in and stated.given and problem.target not in source.targets:
+        served = " or ".join(_TARGETS[target] for target in source.targets)
+        needs = f"{name} needs {_TARGETS[problem.target]} for each item, but {source.__name__} gives {served}"
+        diagnostics.error(stated, f"{needs}; such targets need a data set of your own")
     for transform, entry in splits["train"].planned_transforms:
         if not problem.keeps_label(transform):
             diagnostics.error(entry, f"would make the targets of a {name} problem untrue")
@@ -212,7 +218,7 @@ def _as_json(value: object) -> str:
 
 def is_kind(source: object, base: type) -> bool:
     """Tell whether a registered data set, which may be a function, is a subclass of `base`."""
-    return inspect.isclass(source) and issubclass(source, base)
+    return isinstance(source, type) and issubclass(source, base)
 
 
 def _defaults(source: Any, given: Node, split: str, diagnostics: Diagnostics) -> dict[str, object]:
@@ -230,8 +236,9 @@ def _source_arguments(
     """Return the keys of a split that go to the data set's constructor, with `mode` or `train` if it takes one."""
     signature = signature_of(source)
     if signature.takes_any_keyword:
-        # It would swallow a misspelt key of ours, so those are left for SplitSettings to report.
-        known = [*_SETTINGS, *_SOURCE_KEYS, *declared]
+        # It would swallow a misspelt key of ours, so those are left for SplitSettings to report. Keys that look like
+        # `problem`, such as `problems`, are too likely to be its own.
+        known = [key for key in (*_SETTINGS, *_SOURCE_KEYS) if key != "problem"] + declared
         keys = [key for key in node.entries if key in known or not nearest(key, known)]
     else:
         keys = [key for key in node.entries if key in signature]

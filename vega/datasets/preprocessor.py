@@ -39,6 +39,7 @@ class Preprocessor(ABC):
     """Whether a model whose stored list of transforms has been lost must be refused."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         cls.kind = vars(cls).get("kind", cls.__name__)
 
     @abstractmethod

@@ -12,9 +12,10 @@ import tarfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vega.datasets.base import ArrayDataset
 from vega.errors import SettingError
@@ -22,14 +23,17 @@ from vega.storage.cache import cache_folder
 from vega.storage.files import atomic_write, unzipped
 from vega.storage.remote.transfers import download
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from vega.datasets.base import Arrays
-
-_DARKEST = 16
+Arrays = tuple[NDArray[np.uint8], NDArray[np.int64]]
+_DARKEST = 16  # of a pixel of Digits
 _MAX_FILE_BYTES = 4 * 2**30
 _UNSIGNED_BYTES = b"\0\0\x08"
+_FLIP = {"type": "RandomHorizontalFlip"}
+_MNIST_AFFINE = {"type": "RandomAffine", "degrees": 15, "translate": [0.1, 0.1], "scale": [0.9, 1.1], "shear": 0.1}
+
+
+def _defaults(batch_size: int, *augmentation: object, mean: list[float], std: list[float]) -> dict[str, object]:
+    scaling = [{"type": "ToTensor"}, {"type": "Normalize", "mean": mean, "std": std}]
+    return {"batch_size": batch_size, "transforms": [*augmentation, *scaling]}
 
 
 class Digits(ArrayDataset):
@@ -37,18 +41,15 @@ class Digits(ArrayDataset):
 
     splits = ("train",)
     num_classes = 10
-    defaults: ClassVar[dict[str, object]] = {
-        "batch_size": 32,
-        "transforms": [{"type": "ToTensor"}, {"type": "Normalize", "mean": [0.3053], "std": [0.376]}],
-    }
+    defaults = _defaults(32, mean=[0.3053], std=[0.376])
 
-    def read(self, split: str) -> "Arrays":
+    def read(self, split: str) -> Arrays:
         table = _digits_table()
         images = np.rint(table[:, :-1] * 255 / _DARKEST).astype(np.uint8).reshape(-1, 1, 8, 8)
         return images, table[:, -1].astype(np.int64)
 
 
-def _digits_table() -> "NDArray[np.float64]":
+def _digits_table() -> NDArray[np.float64]:
     # Importing scikit-learn would cost every worker a second, so try its data file first.
     package = importlib.util.find_spec("sklearn")
     if package and (path := Path(package.origin or "").parent / "datasets/data/digits.csv.gz").is_file():
@@ -83,7 +84,7 @@ class _IdxImages(_Downloadable):
     url: ClassVar[str]
     checksums: ClassVar[dict[str, str]]
 
-    def read(self, split: str) -> "Arrays":
+    def read(self, split: str) -> Arrays:
         prefix = "train" if split == "train" else "t10k"
         image_file, label_file = self._find(f"{prefix}-images-idx3-ubyte"), self._find(f"{prefix}-labels-idx1-ubyte")
         images, labels = _read_idx(image_file, 3), _read_idx(label_file, 1)
@@ -122,14 +123,7 @@ class Mnist(_IdxImages):
         "t10k-images-idx3-ubyte": "9fb629c4189551a2d022fa330f9573f3",
         "t10k-labels-idx1-ubyte": "ec29112dd5afa0611ce80d1b7f02629c",
     }
-    defaults: ClassVar[dict[str, object]] = {
-        "batch_size": 128,
-        "transforms": [
-            {"type": "RandomAffine", "degrees": 15, "translate": [0.1, 0.1], "scale": [0.9, 1.1], "shear": 0.1},
-            {"type": "ToTensor"},
-            {"type": "Normalize", "mean": [0.13066052], "std": [0.3081078]},
-        ],
-    }
+    defaults = _defaults(128, _MNIST_AFFINE, mean=[0.13066052], std=[0.3081078])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,21 +139,13 @@ class FashionMnist(_IdxImages):
         "t10k-images-idx3-ubyte": "bef4ecab320f06d8554ea6380940ec79",
         "t10k-labels-idx1-ubyte": "bb300cfdad3c16e7a12a480ee83cd310",
     }
-    defaults: ClassVar[dict[str, object]] = {
-        "batch_size": 128,
-        "transforms": [
-            {"type": "RandomCrop", "padding": 1},
-            {"type": "RandomHorizontalFlip"},
-            {"type": "ToTensor"},
-            {"type": "Normalize", "mean": [0.28604063], "std": [0.35302426]},
-        ],
-    }
+    defaults = _defaults(128, {"type": "RandomCrop", "padding": 1}, _FLIP, mean=[0.28604063], std=[0.35302426])
 
     def class_names(self) -> list[str]:
         return "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")  # noqa: SIM905
 
 
-def _read_idx(path: Path, dimensions: int) -> "NDArray[np.uint8]":
+def _read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
     try:
         with path.open("rb") as raw:
             file = unzipped(raw)
@@ -178,13 +164,7 @@ def _read_idx(path: Path, dimensions: int) -> "NDArray[np.uint8]":
 
 
 def _cifar_defaults(mean: list[float], std: list[float]) -> dict[str, object]:
-    transforms = [
-        {"type": "RandomCrop", "size": 32, "padding": 4},
-        {"type": "RandomHorizontalFlip"},
-        {"type": "ToTensor"},
-        {"type": "Normalize", "mean": mean, "std": std},
-    ]
-    return {"batch_size": 256, "transforms": transforms}
+    return _defaults(256, {"type": "RandomCrop", "size": 32, "padding": 4}, _FLIP, mean=mean, std=std)
 
 
 class _Cifar(_Downloadable):
@@ -197,7 +177,7 @@ class _Cifar(_Downloadable):
     url: ClassVar[str]
     checksum: ClassVar[str]
 
-    def read(self, split: str) -> "Arrays":
+    def read(self, split: str) -> Arrays:
         folder = self._find(self.files[split])
         images, labels = zip(*(self._read_batch(folder / name) for name in self.files[split]), strict=True)
         return np.concatenate(images), np.concatenate(labels)
@@ -232,7 +212,7 @@ class _Cifar(_Downloadable):
                     with atomic_write(root / self.folder / name) as file:
                         shutil.copyfileobj(member, file)
 
-    def _read_batch(self, path: Path) -> "Arrays":
+    def _read_batch(self, path: Path) -> Arrays:
         try:
             with path.open("rb") as file:
                 stored = _ArraysOnly(file, encoding="latin1").load()

@@ -43,9 +43,7 @@ class Split:
 
     parts: tuple[Part, ...]
     plan: SplitPlan
-    duplicates_warning: str | None = (
-        None  # a sentence for the log, if some of its images are duplicates of ones that the model sees
-    )
+    duplicates_warning: str | None = None  # for the log, if some of its images are copies of ones that the model sees
 
     def __len__(self) -> int:
         return sum(len(part.indices) for part in self.parts)
@@ -81,8 +79,7 @@ class Data:
 
     def __init__(self, plan: DataPlan, cache: SourceCache, fold: int = 0) -> None:
         self.plan = plan = plan.on_this_node()
-        self._fold = fold
-        self._cache = cache
+        self._fold, self._cache = fold, cache
         self._own = plan.own_splits
         self._source = cache.open(plan, "train")
         self._non_test = self._source.everything()
@@ -172,18 +169,13 @@ class Data:
             return self._split(name, part)
         copies = f"are copies of {'training or validation' if name == 'test' else 'training'} images"
         if len(kept):
-            duplicates_warning = (
-                f"{count - len(kept)} of the {count} {name} images {copies}, and are left out of the score"
-            )
-            return replace(self._split(name, Part(part.source, kept)), duplicates_warning=duplicates_warning)
-        duplicates_warning = f"all {count} {name} images {copies}, so a score on them says nothing about new images"
+            warning = f"{count - len(kept)} of the {count} {name} images {copies}, and are left out of the score"
+            return replace(self._split(name, Part(part.source, kept)), duplicates_warning=warning)
+        warning = f"all {count} {name} images {copies}, so a score on them says nothing about new images"
         if part.source is not self._source:
-            raise config_error(
-                self.plan.splits[name].node.origin, f"{duplicates_warning}; without that split, one is held out"
-            )
-        return replace(
-            self._split(name, part), duplicates_warning=duplicates_warning
-        )  # no cut of so few distinct images could do better
+            raise config_error(self.plan.splits[name].node.origin, f"{warning}; without that split, one is held out")
+        # No other cut of so few distinct images could do better.
+        return replace(self._split(name, part), duplicates_warning=warning)
 
     def _split(self, name: str, *parts: Part) -> Split:
         plan = self.plan.splits[name]
@@ -199,15 +191,13 @@ class Data:
         deciding = {"train_portion": train.settings.train_portion, "folds": train.settings.folds}
         for key, value in deciding.items():
             if value != 1 and count and name != "test":
-                return config_error(
-                    train.node[key].origin, f"{value} leaves the {name} split empty, out of {count} items"
-                )
+                message = f"{value} leaves the {name} split empty, out of {count} items"
+                return config_error(train.node[key].origin, message)
         message = f"the {name} split is empty; the training data has {len(self._source)} items"
         return config_error(self.plan.splits[name].node.origin, message)
 
 
 def _open_files(plan: DataPlan, split: str, training: Source | None) -> Source:
-    """Read a split with a built-in reader."""
     reader = plan.reader(split)
     assert reader is not None
     try:
@@ -224,9 +214,8 @@ def _open_files(plan: DataPlan, split: str, training: Source | None) -> Source:
     except ConfigError as error:
         if not plan.fitted:
             raise
-        raise config_error(
-            error.problems[0].origin, f"{error.problems[0].message}\n  {_OTHER_PROBLEM_ADVICE}"
-        ) from error
+        first = error.problems[0]
+        raise config_error(first.origin, f"{first.message}\n  {_OTHER_PROBLEM_ADVICE}") from error
 
 
 def _open_dataset(plan: DataPlan, split: str, training: Source | None) -> Source:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vega.config.binding import bind
 from vega.config.diagnostics import raising
 from vega.config.node import Node
 from vega.config.reader import as_number
 from vega.datasets.base import SPLITS, names_split
 from vega.datasets.tables.cells import is_nearly_all_distinct, unified
 from vega.datasets.tables.columns import Columns, Conventions
-from vega.datasets.tables.delimited import SEPARATORS, folded
 from vega.datasets.tables.reading import is_quantity
-from vega.datasets.tables.sheet import Sheet, parse_sheet, read_bytes
+from vega.datasets.tables.sheet import SEPARATORS, folded, parse_sheet, read_bytes
 from vega.errors import InputError
 from vega.presets import Draft, Setting
 from vega.problems.choice import stated_problem
@@ -116,10 +116,8 @@ class Survey:
 
 def survey(data: Path, target: str | None, options: Options) -> Survey:
     """Look at a table. Without `target`, the column to predict is guessed."""
-    sheet = _read(data, target, options)
-    missing = [str(word) for word in options.get("missing") or ()]
-    conventions = Conventions(decimal=options.get("decimal"), date_format=options.get("date_format"), missing=missing)
-    columns = Columns(sheet, conventions)
+    columns = _read(data, target, options)
+    sheet = columns.sheet
     ignored = [name for key in ("ignore", "group_by", "time_by") for name in sheet.find_all(options.get(key), key)]
     categorical = sheet.find_all(options.get("categorical"), "categorical")
     reasons = {name: _reason_to_leave_out(columns, name) for name in sheet.columns if name not in ignored + categorical}
@@ -152,12 +150,14 @@ def survey(data: Path, target: str | None, options: Options) -> Survey:
 
 def has_column(data: Path, name: str, options: Options) -> bool:
     """Tell whether a table has a column of this name."""
-    return folded(name) in map(folded, _read(data, name, options).columns)
+    return folded(name) in map(folded, _read(data, name, options).sheet.columns)
 
 
-def _read(data: Path, expected: str | None, options: Options) -> Sheet:
-    separators = options.get("separator") or SEPARATORS
-    return parse_sheet(data, read_bytes(data), [expected] if expected else [], separators, options.get("encoding"))
+def _read(data: Path, expected: str | None, options: Options) -> Columns:
+    with raising() as diagnostics:
+        said = Conventions(**bind(Conventions, Node.of(options), diagnostics, elsewhere=options))
+    names = [expected] if expected else []
+    return Columns(parse_sheet(data, read_bytes(data), names, said.separator or SEPARATORS, said.encoding), said)
 
 
 def _reason_to_leave_out(columns: Columns, name: str) -> str | None:

@@ -29,7 +29,7 @@ _OVERSHOOT = 1.1  # resampling and noise carry a few values past the ends of the
 _NO_DATA, _HUGE = (-9999, -99999, -32767, -32768), 1e30  # as maps and scanners mark what they have not measured
 _STRAY_SHARE = 1e-4  # of an image's pixels, such as a sensor's hot ones
 _FAR_OUT = 8  # times the range that nine in ten images keep to
-_LIGHT = 200  # a brightness that is hard to tell from a white ground
+_LIGHT = 200  # a brightness that is hard to tell from a white background
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _MAX_PIXELS = 150_000_000
 _MOST_THREADS = 16  # more gain little, since each needs Python's lock between Pillow's calls
@@ -50,12 +50,9 @@ class Sizing:
 
     def to_json(self) -> dict[str, Any]:
         """Return the sizing's keys of a model's preprocessing."""
-        stored: dict[str, object] = {"rows": self.rows, "columns": self.columns, "crop": self.crop}
-        if self.version != FIRST:
-            stored["version"] = self.version
-        if self.levels:
-            stored["levels"] = list(self.levels)
-        return stored
+        stored = {"rows": self.rows, "columns": self.columns, "crop": self.crop}
+        version = {} if self.version == FIRST else {"version": self.version}
+        return stored | version | ({"levels": list(self.levels)} if self.levels else {})
 
 
 @dataclass(frozen=True)
@@ -94,9 +91,9 @@ def decode(path: Path, sizing: Sizing, channels: int) -> NDArray[np.uint8]:
         if sizing.version == FIRST:
             picture = _as_in_the_first_version(ImageOps.exif_transpose(image))
         elif _is_deep(image):
-            picture = _on_a_ground(_in_eight_bits(_deep_values(path, image), sizing.levels))
+            picture = _on_a_background(_in_eight_bits(_deep_values(path, image), sizing.levels))
         else:
-            picture = _on_a_ground(ImageOps.exif_transpose(image))
+            picture = _on_a_background(ImageOps.exif_transpose(image))
         picture = picture.convert("RGB" if channels == 3 else "L")
         if picture.size != (size := (sizing.columns, sizing.rows)):
             fit = ImageOps.fit if sizing.crop else Image.Image.resize
@@ -141,9 +138,11 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"{path}: {cause}") from error
 
 
-def _is_deep(image: Image.Image) -> bool:
+def _is_deep(image: Any) -> bool:
     """Tell from its header whether an image has more than 8 bits for each value."""
-    return _is_deep_grey(image) or _is_deep_colour(image)
+    if _is_deep_grey(image):
+        return True
+    return image.format in ("PNG", "TIFF") and _raw_mode(image.tile[0])[:-1] in ("RGB;16", "RGBA;16")
 
 
 def _deep_values(path: Path, image: Image.Image) -> NDArray[np.float32]:
@@ -192,14 +191,14 @@ def _in_eight_bits(values: NDArray[np.float32], levels: Levels | None) -> Image.
     return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
 
 
-def _on_a_ground(image: Image.Image) -> Image.Image:
+def _on_a_background(image: Image.Image) -> Image.Image:
     """Lay a transparent image on white, or on black if most of what it shows is nearly white itself."""
     if not image.has_transparency_data:
         return image
     image = image.convert("RGBA")
     counts = image.convert("L").histogram(image.getchannel("A"))
-    ground = "black" if sum(counts[_LIGHT:]) > sum(counts[:_LIGHT]) else "white"
-    return Image.alpha_composite(Image.new("RGBA", image.size, ground), image)
+    colour = "black" if sum(counts[_LIGHT:]) > sum(counts[:_LIGHT]) else "white"
+    return Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
 
 
 def _as_in_the_first_version(image: Image.Image) -> Image.Image:
@@ -217,10 +216,6 @@ def _as_in_the_first_version(image: Image.Image) -> Image.Image:
 
 def _is_deep_grey(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
-
-
-def _is_deep_colour(image: Any) -> bool:
-    return image.format in ("PNG", "TIFF") and _raw_mode(image.tile[0])[:-1] in ("RGB;16", "RGBA;16")
 
 
 def _raw_mode(tile: Any) -> str:

@@ -20,22 +20,16 @@ from vega.config.binding import Count
 from vega.datasets.augmentations import RandomCrop, RandomResizedCrop
 from vega.datasets.base import FIRST, data_preparation
 from vega.datasets.chain import Transform
-from vega.datasets.images import decoding
+from vega.datasets.images import decoding, listing
 from vega.datasets.images.decoding import ImagePreprocessor, Levels, Sizing
-from vega.datasets.images.listing import (
-    Listing,
-    find_label_file,
-    flat_folder,
-    list_images,
-    list_labelled_images,
-    split_folder,
-)
+from vega.datasets.images.listing import Listing, flat_folder, split_folder
 from vega.datasets.sources import DIGESTED_ITEMS, ArraySource, FileDataset, ReadRequest, RowSource, Source
 from vega.datasets.tensors import digest_of
 from vega.datasets.transforms import CenterCrop, Resize, pair, with_margin
 from vega.errors import InputError, SettingError
 from vega.storage import cache
 
+ImageRequest = ReadRequest[ImagePreprocessor]
 _Result = TypeVar("_Result")
 _VERSION = 2  # of what is cached
 _FILES_AT_ONCE = 64
@@ -52,13 +46,14 @@ class ClassificationDataset(FileDataset):
     cached: bool = True
 
     preprocessor_type = ImagePreprocessor
+    _batch_size = 32
 
     def defaults(self, split: str) -> dict[str, object]:
         if split != "train":
             return {"batch_size": 256 if self.image_size <= 64 else 64}
         mean, std = self._statistics()
         ending = [{"type": "ToTensor"}, {"type": "Normalize", "mean": mean, "std": std}]
-        return {"batch_size": self._batch_size(), "transforms": [*self._augmentation(), *ending]}
+        return {"batch_size": self._batch_size, "transforms": [*self._augmentation(), *ending]}
 
     def has_split(self, split: str) -> bool:
         return split_folder(self._root, "train") is not None and self._folder(split) is not None
@@ -66,7 +61,7 @@ class ClassificationDataset(FileDataset):
     def variant(self, transforms: Sequence[Transform]) -> Sizing | None:
         return sizing_for(transforms)
 
-    def open(self, request: ReadRequest[ImagePreprocessor]) -> Source:
+    def open(self, request: ImageRequest) -> Source:
         is_training = request.split == "train"
         if is_training and not self._folder("train") and (other := self._folder("val") or self._folder("test")):
             raise SettingError("data_path", f"{self._root} has the split '{other.name}', but no 'train'")
@@ -75,7 +70,7 @@ class ClassificationDataset(FileDataset):
         return _ImageFiles(self._listing(request.split, classes or None), request, self.channels).opened(self.cached)
 
     def _listing(self, split: str, classes: Sequence[str] | None) -> Listing:
-        return list_images(self._folder(split) or self._root, classes)
+        return listing.list_images(self._folder(split) or self._root, classes)
 
     @property
     def _root(self) -> Path:
@@ -85,9 +80,6 @@ class ClassificationDataset(FileDataset):
 
     def _folder(self, split: str) -> Path | None:
         return split_folder(self._root, split)
-
-    def _batch_size(self) -> int:
-        return 32
 
     def _augmentation(self) -> list[dict[str, object]]:
         side, larger = self.image_size, with_margin(self.image_size)
@@ -105,6 +97,8 @@ class Imagenet(ClassificationDataset):
     """As ClassificationDataset, with ImageNet's usual transforms. Without a `test` folder, `val` is the test split."""
 
     label_file: str | None = None  # the classes of a flat `val` folder
+
+    _batch_size = 64
 
     def _folder(self, split: str) -> Path | None:
         if split == "train":
@@ -124,11 +118,8 @@ class Imagenet(ClassificationDataset):
         is_flat = folder == self._flat_val() or (self.label_file and folder == flat_folder(folder.parent, "val"))
         if split == "train" or not is_flat:
             return super()._listing(split, classes)
-        label_file = Path(self.label_file).expanduser() if self.label_file else find_label_file(folder)
-        return list_labelled_images(folder, label_file, classes or ())
-
-    def _batch_size(self) -> int:
-        return 64
+        label_file = Path(self.label_file).expanduser() if self.label_file else listing.find_label_file(folder)
+        return listing.list_labelled_images(folder, label_file, classes or ())
 
     def _augmentation(self) -> list[dict[str, object]]:
         jitter = {"type": "ColorJitter", "brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.2}
@@ -164,10 +155,8 @@ class EncodedImages(RowSource):
 
     preprocessor: ImagePreprocessor
 
-    def _choose_decoding(
-        self, request: ReadRequest[ImagePreprocessor], channels: int, classes: list[str] | None
-    ) -> None:
-        """Set the preprocessor. Where nothing asks for a size, all images must be as large as the first."""
+    def _set_preprocessor(self, request: ImageRequest, channels: int, classes: list[str] | None) -> None:
+        """Choose how to decode. Where nothing asks for a size, all images must be as large as the first."""
         trained, sizing = request.trained, sizing_for(request.transforms)
         is_inherited = trained is not None and request.has_models_transforms
         if trained and is_inherited:
@@ -214,16 +203,16 @@ def fingerprints_of(images: Iterable[NDArray[np.uint8]]) -> NDArray[np.uint64]:
 class _ImageFiles(EncodedImages):
     """The image files of one split."""
 
-    def __init__(self, listing: Listing, request: ReadRequest[ImagePreprocessor], channels: int) -> None:
-        self._listing, self.labels = listing, np.array(listing.labels, np.int64)
-        self.targets, self.num_classes = torch.from_numpy(self.labels), len(listing.classes)
+    def __init__(self, files: Listing, request: ImageRequest, channels: int) -> None:
+        self._listing, self.labels = files, np.array(files.labels, np.int64)
+        self.targets, self.num_classes = torch.from_numpy(self.labels), len(files.classes)
         try:
             stamps = (self._image(row).stat() for row in range(len(self)))
             self._stamps = np.fromiter(((s.st_size, s.st_mtime_ns) for s in stamps), np.dtype((np.int64, 2)), len(self))
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror}") from error
-        self._files_digest = digest_of([str(listing.folder), listing.names, self._stamps])
-        self._choose_decoding(request, channels, listing.classes)
+        self._files_key = _VERSION, digest_of([str(files.folder), files.names, self._stamps])
+        self._set_preprocessor(request, channels, files.classes)
 
     def read(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(np.stack([self._decode(row) for row in rows.tolist()]))
@@ -236,7 +225,7 @@ class _ImageFiles(EncodedImages):
         """Decode every image once, if no earlier run has. Raises InputError, naming the files that cannot be read."""
         sizing = self.preprocessor.sizing
         shape = (len(self), self.preprocessor.channels, sizing.rows, sizing.columns)
-        key, size = (self._cache_key, shape, sizing), int(np.prod(shape))
+        key, size = (self._files_key, self._is_resized, shape, sizing), int(np.prod(shape))
         fits = size <= psutil.virtual_memory().total / 2
         source: Source = self
         images: Iterable[NDArray[np.uint8]] = self._for_each(self._checked_image)
@@ -247,10 +236,6 @@ class _ImageFiles(EncodedImages):
         source.fingerprints = np.fromfile(listed, np.uint64)
         return source
 
-    @property
-    def _cache_key(self) -> object:
-        return _VERSION, self._files_digest, self._is_resized
-
     def _measure_levels(self) -> Levels | None:
         def measure(target: Path) -> None:
             is_deep = any(map(decoding.deep_extremes, self._sampled_files()))
@@ -258,7 +243,7 @@ class _ImageFiles(EncodedImages):
             target.write_text(json.dumps(decoding.levels_for(found) if is_deep else None))
 
         try:
-            levels = json.loads(cache.made_once((self._cache_key, "levels"), measure).read_bytes())
+            levels = json.loads(cache.made_once((self._files_key, "levels"), measure).read_bytes())
         except InputError:  # decoding comes next, and names all the damaged files
             return None
         return (levels[0], levels[1]) if levels else None

@@ -12,6 +12,7 @@ from vega.config.diagnostics import suggestion
 from vega.datasets.base import FIRST, SPLITS, data_preparation, names_split
 from vega.errors import InputError, SettingError
 
+_Rows = list[tuple[int, list[str]]]  # the number and the cells of each line of a label file that has any
 # The last two cannot be decoded, but are better named as that than left out in silence.
 _FORMATS = "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm heic heif"
 SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
@@ -172,8 +173,7 @@ def list_labelled_images(folder: Path, label_file: Path, classes: Sequence[str])
     return Listing(folder, list(classes), names, labels)
 
 
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    """Return the number and the cells of each line that has any."""
+def _rows(path: Path) -> _Rows:
     try:
         if path.stat().st_size > _LABEL_FILE_BYTES:
             raise InputError(f"{path} is over {_LABEL_FILE_BYTES // 2**20} MiB, which is too large for a label file")
@@ -193,7 +193,7 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def _by_name(rows: list[tuple[int, list[str]]], names: list[str], path: Path) -> list[tuple[int, str]]:
+def _by_name(rows: _Rows, names: list[str], path: Path) -> list[tuple[int, str]]:
     """Return each image's line and class, which is the cell after its name, or before it if the name comes last."""
     keys = [_folded(Path(name).stem) for name in names]
     if len(wanted := set(keys)) < len(keys):
@@ -203,9 +203,8 @@ def _by_name(rows: list[tuple[int, list[str]]], names: list[str], path: Path) ->
         listed = [PurePosixPath(_folded(cell).replace("\\", "/")) for cell in cells]
         named = [cell.name if cell.name in wanted else cell.stem for cell in listed]
         # Where images are named by numbers, an index or a class may look like one, so a name with a suffix goes first.
-        places = sorted(
-            (n for n, key in enumerate(named) if key in wanted), key=lambda n: not listed[n].suffix[1:].isalpha()
-        )
+        places = [n for n, key in enumerate(named) if key in wanted]
+        places.sort(key=lambda n: not listed[n].suffix[1:].isalpha())
         if places and len(cells) > 1:
             label = cells[places[0] + 1 if places[0] + 1 < len(cells) else places[0] - 1]
             earlier, before = written.setdefault(named[places[0]], (line, label))
@@ -216,9 +215,7 @@ def _by_name(rows: list[tuple[int, list[str]]], names: list[str], path: Path) ->
     return [written[key] for key in keys]
 
 
-def _in_order(
-    rows: list[tuple[int, list[str]]], names: list[str], path: Path, classes: Sequence[str]
-) -> list[tuple[int, str]]:
+def _in_order(rows: _Rows, names: list[str], path: Path, classes: Sequence[str]) -> list[tuple[int, str]]:
     """Return each image's line and class, from a file of classes alone that follows the order of the images' names."""
     if all(label.isdecimal() and label not in classes for _, (label,) in rows):
         # The development kit's ground truth is such a file, and its numbers are not in the order of the class folders.

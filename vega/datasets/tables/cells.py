@@ -56,9 +56,9 @@ class Cells:
     advice about keys can be followed, as is not so for new rows.
     """
 
-    def __init__(self, sheet: Sheet, name: str, missing: Sequence[str], has_keys: bool = True) -> None:
+    def __init__(self, sheet: Sheet, name: str, missing: Sequence[object], has_keys: bool = True) -> None:
         self.sheet, self.name, self._has_keys = sheet, name, has_keys
-        self._missing, self._missing_numbers = _missing_keys(tuple(missing))
+        self._missing, self._missing_numbers = _missing_keys(tuple(map(str, missing)))
         self.raw = sheet.columns[name]
         if isinstance(self.raw.dtype, pl.Duration):
             self.raw = self.raw.dt.total_microseconds() / 1e6

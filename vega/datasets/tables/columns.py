@@ -57,26 +57,29 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """What the user has said about how cells are written."""
+    """The keys of `Table` that say how a file is written."""
 
-    decimal: str | None = None
+    missing: list[str | int | float] = field(default_factory=list)
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
     date_format: str | None = None
-    missing: Sequence[str] = ()
-    has_keys: bool = True  # whether there is a `dataset` section in which to say more
+    encoding: str | None = None
 
 
+@dataclass
 class Columns:
-    """Reads the columns of one sheet. `forms` are those of a model's columns, by the sheet's names for them."""
+    """Reads the columns of one sheet as numbers, dates or categories."""
 
-    def __init__(self, sheet: Sheet, conventions: Conventions, forms: Mapping[str, Form] | None = None) -> None:
-        self.sheet, self.conventions, self._forms = sheet, conventions, forms or {}
-        self._missing = [*MISSING, *conventions.missing]
-        self._cells: dict[str, Cells] = {}
-        self._numerals: dict[str, Numerals] = {}
+    sheet: Sheet
+    conventions: Conventions
+    forms: Mapping[str, Form] = field(default_factory=dict)  # of a model's columns, by the sheet's names for them
+    has_keys: bool = True  # whether there is a `dataset` section in which the user can say more
+    _cells: dict[str, Cells] = field(default_factory=dict, init=False)
+    _numerals: dict[str, Numerals] = field(default_factory=dict, init=False)
 
     def __getitem__(self, name: str) -> Cells:
         if name not in self._cells:
-            self._cells[name] = Cells(self.sheet, name, self._missing, self.conventions.has_keys)
+            self._cells[name] = Cells(self.sheet, name, [*MISSING, *self.conventions.missing], self.has_keys)
         return self._cells[name]
 
     def holds_numbers(self, name: str) -> bool:
@@ -87,7 +90,7 @@ class Columns:
 
     def numbers(self, name: str) -> tuple[pl.Series, Form]:
         """Return a column's numbers or days, and its form. A cell that is none, or could be two, is an error."""
-        stored = self._forms.get(name)
+        stored = self.forms.get(name)
         if stored and stored.kind == "date":
             return self._days_like(name, stored), stored
         if stored and stored.kind == "number":
@@ -182,7 +185,7 @@ class Columns:
 
     def _mark_since_training(self, name: str, stored: str) -> str:
         """Return the stored mark, unless the columns that had it in training all show that this file has the other."""
-        alike = [other for other, form in self._forms.items() if form.decimal == stored]
+        alike = [other for other, form in self.forms.items() if form.decimal == stored]
         marks = self._marks_of(alike)
         if len(marks) > 1:
             self._refuse_two_ways(name, self._numerals_of(name).two_ways)

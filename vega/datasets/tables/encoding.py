@@ -3,10 +3,10 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -17,13 +17,12 @@ from vega.datasets.images.listing import refuse_images
 from vega.datasets.preprocessor import Preprocessor, RawInput, StoredPreprocessing
 from vega.datasets.tables.cells import are_truth_values, is_most, matched
 from vega.datasets.tables.columns import CATEGORY, UNRECORDED, Columns, Conventions, Form, Layout
-from vega.datasets.tables.delimited import SEPARATORS
 from vega.datasets.tables.reading import TypedTable, read_inputs
-from vega.datasets.tables.sheet import Sheet, parse_sheet, read_bytes, sheet_of
+from vega.datasets.tables.sheet import SEPARATORS, Sheet, parse_sheet, read_bytes, sheet_of
 from vega.errors import InputError, SettingError
 
 _LEAST_COUNT = 2  # so that the code for unknown values is trained too
-_MOST_VALUES = 50_000  # in all columns
+_MOST_IN_ALL = 50_000  # categories, in all columns together
 _ROUNDING = 1e-14  # values that differ by less than this share of their size are one value
 _RANGES_BEYOND = 2  # a number is held within this many times the training range on either side of it
 _DEVIATIONS_BEYOND = 1000  # the same, for a model that stores no range
@@ -81,22 +80,11 @@ class NumericColumn:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
-    """The keys of `Table` that said how the training file is written."""
-
-    separator: str | None = None
-    encoding: str | None = None
-    decimal: Literal[".", ","] | None = None
-    date_format: str | None = None
-    missing: list[str | int | float]
-
-
-@dataclass(frozen=True, kw_only=True)
 class TablePreprocessor(Preprocessor):
     """Reads rows as the training table was read, standardises their numbers and numbers their categories."""
 
     target: str = ""
-    reading: Reading
+    reading: Conventions
     order: list[str]  # of the inputs, stored apart since tools may sort the keys of a JSON file
     forms: dict[str, Form] | None = None  # an old model stores none, and then `reading` says what is known
     classes: list[str] | None = None
@@ -110,23 +98,21 @@ class TablePreprocessor(Preprocessor):
     placeholder = "TABLE.csv"
 
     @classmethod
-    def fit(cls, table: TypedTable, rows: pl.Series, reading: Reading, most_categories: int, standardize: bool) -> Self:
-        """Learn from these rows of a table. `standardize` says whether a quantity to predict is scaled too."""
+    def fit(cls, table: TypedTable, rows: pl.Series, reading: Conventions, most_values: int, standardize: bool) -> Self:
+        """Learn from these rows. A column keeps `most_values` categories, and `standardize` scales the target too."""
         numeric, categorical, known_shares = {}, {}, {}
         for name, whole in table.inputs.items():
             column = whole.gather(rows)
             if column.dtype == pl.String:
                 counts = column.fill_null("").alias("value").value_counts().filter(pl.col("count") >= _LEAST_COUNT)
-                common = counts.sort("count", "value", descending=[True, False]).head(most_categories)
+                common = counts.sort("count", "value", descending=[True, False]).head(most_values)
                 categorical[name] = sorted(common["value"])
                 known = int(common.filter(pl.col("value") != "")["count"].sum())
             else:
                 numeric[name], known = NumericColumn.of(column), column.count()
             known_shares[name] = known / max(len(column), 1)
-        if sum(map(len, categorical.values())) > _MOST_VALUES:
-            raise SettingError(
-                "max_categories", f"the columns have over {_MOST_VALUES:,} categories in all; lower this"
-            )
+        if sum(map(len, categorical.values())) > _MOST_IN_ALL:
+            raise SettingError("max_categories", f"the columns have over {_MOST_IN_ALL:,} categories in all; lower it")
         scale = None
         if not table.layout.classes:
             scale = Scale.of(table.target.gather(rows)) if standardize else Scale()
@@ -151,10 +137,8 @@ class TablePreprocessor(Preprocessor):
             names = {name: sheet.find(name, "input") for name in self.order}
         except SettingError as error:
             raise InputError(f"the model needs every column that it was trained on, and {error.reason}") from error
-        said = Reading(missing=[]) if self.forms else self.reading  # a form holds what the keys said of its column
-        missing = [str(word) for word in self.reading.missing]
-        conventions = Conventions(decimal=said.decimal, date_format=said.date_format, missing=missing, has_keys=False)
-        columns = Columns(sheet, conventions, {names[name]: form for name, form in self.layout.inputs.items()})
+        forms = {names[name]: form for name, form in self.layout.inputs.items()}
+        columns = Columns(sheet, self.conventions, forms, has_keys=False)
         known = {name: self.layout.class_keys for name in sheet.columns if name not in names.values()}
         known |= {names[name]: values for name, values in self.categorical.items()}
         inputs, _ = read_inputs(columns, names, self.layout.numeric, None, known)
@@ -181,6 +165,11 @@ class TablePreprocessor(Preprocessor):
         target = CATEGORY if self.classes else self.target_form or UNRECORDED
         return Layout(inputs={name: forms[name] for name in self.order}, target=target, classes=self.classes or [])
 
+    @property
+    def conventions(self) -> Conventions:
+        """What holds for every column of a further table. A form has its own column's decimal mark and date format."""
+        return replace(self.reading, decimal=None, date_format=None) if self.forms else self.reading
+
     def was_constant(self, name: str) -> bool:
         """Tell whether every training row had the same value in a column, which then has no effect."""
         if (self.known_shares or {}).get(name) != 1:
@@ -190,12 +179,12 @@ class TablePreprocessor(Preprocessor):
         return len(self.categorical[name]) == 1
 
     def to_json(self) -> dict[str, object]:
-        stored = _ADAPTER.dump_python(self, mode="json", exclude_none=True)
+        stored = TypeAdapter(TablePreprocessor).dump_python(self, mode="json", exclude_none=True)
         return {**stored, "reading": asdict(self.reading)}
 
     @classmethod
-    def from_json(cls, stored: StoredPreprocessing) -> "TablePreprocessor":
-        preprocessor = _ADAPTER.validate_python(stored)
+    def from_json(cls, stored: StoredPreprocessing) -> Self:
+        preprocessor = super().from_json(stored)
         for name in preprocessor.order:
             if name not in preprocessor.numeric and name not in preprocessor.categorical:
                 raise KeyError(name)
@@ -207,9 +196,6 @@ class TablePreprocessor(Preprocessor):
         is_unicode = json.detect_encoding(data) != "utf-8" or data.decode(errors="ignore").encode() == data
         encoding = None if is_unicode else self.reading.encoding
         return parse_sheet(path, data, self.order, separators, encoding, "save it as UTF-8")
-
-
-_ADAPTER = TypeAdapter(TablePreprocessor)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,9 +61,8 @@ class Numerals:
         """Each number's currency, percent sign or unit, with "" for none. It is None if no cell has one."""
         if self._cells.is_plain:
             return None
-        found = self._decorated.filter(pl.col("digits").is_not_null()).select(
-            "text", unit=pl.concat_str("sign", "unit", ignore_nulls=True)
-        )
+        with_number = self._decorated.filter(pl.col("digits").is_not_null())
+        found = with_number.select("text", unit=pl.concat_str("sign", "unit", ignore_nulls=True))
         if not (found["unit"] != "").any():
             return None
         units = self._cells.text.replace_strict(found["text"], found["unit"], default="", return_dtype=pl.String)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
-from typing import Literal
 
 import polars as pl
 from pydantic import TypeAdapter
@@ -17,8 +16,7 @@ from vega.datasets.base import FIRST, data_preparation
 from vega.datasets.tables import dates, summary_rows
 from vega.datasets.tables.cells import MISSING, TRUTH, Cells, is_most, matched, spelt_alike, unified
 from vega.datasets.tables.columns import CATEGORY, Columns, Conventions, Form, Layout
-from vega.datasets.tables.delimited import SEPARATORS
-from vega.datasets.tables.sheet import parse_sheet, read_bytes
+from vega.datasets.tables.sheet import SEPARATORS, Sheet, parse_sheet, read_bytes
 from vega.errors import SettingError
 from vega.storage.cache import made_once
 
@@ -34,19 +32,19 @@ _SHARED_FROM_BYTES = 2**20  # a smaller table is read again in less time than it
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableKeys:
-    """The keys of `Table` that say which column has which role, and how the file is written."""
+class _Roles:
+    """The keys of `Table` that say which column has which role."""
 
     target: str
     ignore: list[str] | str = field(default_factory=list)
     categorical: list[str] | str = field(default_factory=list)
     group_by: str | None = None
     time_by: str | None = None
-    missing: list[str | int | float] = field(default_factory=list)
-    separator: str | None = None
-    decimal: Literal[".", ","] | None = None
-    date_format: str | None = None
-    encoding: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableKeys(Conventions, _Roles):
+    """The keys of `Table` that decide how its file is read."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,14 +65,19 @@ def read_table(path: Path, table: TableKeys, like: Layout | None, *, is_cut: boo
     A large table is parsed by the first process that needs it, and the others take it from the cache.
     """
     data = read_bytes(path)
-    parse = cache(lambda: _parse(path, table, data, like, is_cut, has_classes))
+
+    @cache
+    def parse() -> TypedTable:
+        sheet = parse_sheet(path, data, [table.target], table.separator or SEPARATORS, table.encoding)
+        return _parse(sheet, table, like, is_cut, has_classes)
+
     if len(data) < _SHARED_FROM_BYTES:
         return parse()
     settings = [getattr(table, key.name) for key in fields(TableKeys)]
     key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut, has_classes, data_preparation())
     with suppress(OSError):  # a full disk only costs the others the time to parse it too
         stored = made_once(key, lambda target: _store(parse(), target))
-        if not parse.cache_info().currsize:
+        if not parse.cache_info().currsize:  # another process has parsed it
             return _load(stored)
     return parse()
 
@@ -96,26 +99,20 @@ def read_inputs(
     return {name: values for name, (values, _) in read.items()}, {name: form for name, (_, form) in read.items()}
 
 
-def _parse(
-    path: Path, table: TableKeys, data: bytes, like: Layout | None, is_cut: bool, has_classes: bool
-) -> TypedTable:
-    sheet = parse_sheet(path, data, [table.target], table.separator or SEPARATORS, table.encoding)
-
+def _parse(sheet: Sheet, table: TableKeys, like: Layout | None, is_cut: bool, has_classes: bool) -> TypedTable:
     def named(key: str) -> list[str]:
         return sheet.find_all(getattr(table, key), key)
 
     (target,) = named("target")
-    missing = [str(word) for word in table.missing]
-    conventions = Conventions(decimal=table.decimal, date_format=table.date_format, missing=missing)
     if like:
         names = {name: sheet.find(name, "data_path") for name in like.inputs}
         if target in names.values():
             raise SettingError("target", f"'{target}' is one of the model's inputs")
         stored = {names[name]: form for name, form in like.inputs.items()} | {target: like.target}
-        columns = Columns(sheet, conventions, stored)
+        columns = Columns(sheet, table, stored)
         categorical, numeric = [], like.numeric
     else:
-        columns, categorical = Columns(sheet, conventions), named("categorical")
+        columns, categorical = Columns(sheet, table), named("categorical")
         left_out = {target, *named("ignore"), *named("group_by"), *named("time_by")}
         names = {name: name for name in sheet.columns if name not in left_out and not columns[name].is_empty}
         if data_preparation() == FIRST:

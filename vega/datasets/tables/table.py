@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from vega.config.binding import Count
 from vega.datasets.sources import ArraySource, FileDataset, Indices, Positions, ReadRequest, Source
 from vega.datasets.tables.cells import is_nearly_all_distinct
-from vega.datasets.tables.columns import CATEGORY
-from vega.datasets.tables.delimited import folded
-from vega.datasets.tables.encoding import Comparison, Reading, Scale, TablePreprocessor
+from vega.datasets.tables.columns import CATEGORY, Conventions
+from vega.datasets.tables.encoding import Comparison, Scale, TablePreprocessor
 from vega.datasets.tables.reading import TableKeys, TypedTable, read_table
+from vega.datasets.tables.sheet import folded
 from vega.datasets.tensors import digest_of
 from vega.errors import SettingError
 from vega.problems.base import ProblemType
@@ -46,12 +46,9 @@ class Table(TableKeys, FileDataset):
         table = self
         if trained := request.trained:
             self._require_same_problem(request.problem, trained)
-            like, said = trained.layout, trained.reading
-            table = replace(table, missing=[*self.missing, *said.missing])
-            if not trained.forms:  # a form holds what the keys said of its column
-                table = replace(
-                    table, decimal=self.decimal or said.decimal, date_format=self.date_format or said.date_format
-                )
+            like, said = trained.layout, trained.conventions
+            decimal, date_format = self.decimal or said.decimal, self.date_format or said.date_format
+            table = replace(self, missing=[*self.missing, *said.missing], decimal=decimal, date_format=date_format)
         has_classes = request.problem.target == "class"
         typed = read_table(self.path, table, like, is_cut=request.training is None, has_classes=has_classes)
         return _TableRows(typed, table, trained, request.problem.standardizes_target)
@@ -135,7 +132,7 @@ class _TableRows(Source):
 
     def _fit(self, positions: Positions) -> TablePreprocessor:
         table, rows = self._table, pl.Series(np.asarray(positions))
-        reading = Reading(**{key.name: getattr(table, key.name) for key in fields(Reading)})
+        reading = Conventions(**{key.name: getattr(table, key.name) for key in fields(Conventions)})
         return TablePreprocessor.fit(self.typed, rows, reading, table.max_categories, self._standardize)
 
 
@@ -149,9 +146,8 @@ class _EncodedTable(ArraySource):
         else:
             targets = torch.tensor(rows.labels)
         super().__init__(torch.from_numpy(inputs), targets, rows.num_classes)
-        self.categories = tuple(
-            len(fitted.categorical[name]) + 1 for name in fitted.order if name in fitted.categorical
-        )
+        known = fitted.categorical
+        self.categories = tuple(len(known[name]) + 1 for name in fitted.order if name in known)
 
     @property
     def objections(self) -> Sequence[SettingError]:  # type: ignore[override]
