@@ -28,7 +28,7 @@ class Note(vega.Callback):
         self.rates.append(logs["lr"])
 
     def after_train(self, logs=None):
-        if ".vega-tiny" not in self.trainer.get_local_worker_path():
+        if ".vega-probe" not in self.trainer.get_local_worker_path():
             with open("last-rate", "w") as file:
                 print(self.rates[-1] / max(self.rates), file=file)
 """
