@@ -29,6 +29,7 @@ _SUPPLIED = {
     ClassType.DATASET: {"mode", "hps"},
     ClassType.TRAINER: {"trial", "model", "id", "hps", "model_desc"},
 }
+_WITHOUT_KEYS = (ClassType.PREPROCESSOR,)  # its arguments are fitted to the data, and never written in a pipeline
 _OPENING = """\
 # Reference
 
@@ -86,7 +87,7 @@ def _kind(word: str) -> str:
 
 def _describe(kind: str, name: str) -> _Entry:
     component = ClassFactory.get_cls(kind, name)
-    owners = filter(None, (component, getattr(component, "settings_class", None)))
+    owners = [] if kind in _WITHOUT_KEYS else filter(None, (component, getattr(component, "settings_class", None)))
     summary = (inspect.getdoc(component) or "").partition("\n\n")[0].replace("\n", " ")
     options = [option for owner in owners for option in _options(owner, _SUPPLIED.get(kind, ()))]
     return {"name": name, "summary": summary if component.__doc__ else "", "options": options}

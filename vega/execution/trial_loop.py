@@ -79,7 +79,9 @@ class TrialLoop:
             self._folders.repair(record)
         try:
             self._loop()
-            self._ended.extend(self._journal.stop_paused())
+            for record in self._journal.stop_paused():
+                self._ended.append(record)
+                self._strategy.tell(record)
         finally:
             self._tidy_up()
 
