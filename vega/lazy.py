@@ -5,8 +5,9 @@ Every process of ours starts by importing this file, so it imports next to nothi
 
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -49,6 +50,7 @@ class _WrappingFinder:
         spec = PathFinder.find_spec(name, path, target) if name in self._wrappers else None
         if spec is None or spec.loader is None:
             return None
+        spec.loader = copy(spec.loader)  # that of a zip file serves other modules too
         execute = spec.loader.exec_module
 
         def execute_wrapped(module: ModuleType) -> None:
@@ -57,6 +59,29 @@ class _WrappingFinder:
 
         spec.loader.exec_module = execute_wrapped  # type: ignore[method-assign]
         return spec
+
+
+class FilelessModules:
+    """A finder that makes the named modules, and any packages above them, by calling `fill` on an empty module.
+
+    Put it last in `sys.meta_path`, so that it supplies only what no file does.
+    """
+
+    def __init__(self, names: Collection[str], fill: Callable[[ModuleType], object]) -> None:
+        self._names, self._fill = names, fill
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        """Claim a module if it is named, or is a package above one that is."""
+        is_package = any(other.startswith(f"{name}.") for other in self._names)
+        return ModuleSpec(name, self, is_package=is_package) if is_package or name in self._names else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Leave it to Python to make the empty module."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Fill a named module. A package that is only above one stays empty."""
+        if module.__name__ in self._names:
+            self._fill(module)
 
 
 def is_installed(module: str) -> bool:

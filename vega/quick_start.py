@@ -31,7 +31,7 @@ _STANDARD_ERROR = 2
 def speed_up_process() -> None:
     """Speed up this process's imports and its exit. Call it only in a process that we own, never in a user's."""
     wrappers: dict[str, ImportWrapper] = dict.fromkeys(_LARGE.split(), _collector_paused)
-    wrap_imports(wrappers | {"torch.optim": _compiler_not_imported})
+    wrap_imports(wrappers | {"torch.optim": _compiler_guards_deferred})
     atexit.register(_skip_the_last_collection)
 
 
@@ -57,7 +57,7 @@ def _skip_the_last_collection() -> None:
 
 
 @contextmanager
-def _compiler_not_imported(optim: ModuleType) -> Iterator[None]:
+def _compiler_guards_deferred(optim: ModuleType) -> Iterator[None]:
     yield
     for optimizer in (value for value in vars(optim).values() if isinstance(value, type)):
         for name, method in list(vars(optimizer).items()):

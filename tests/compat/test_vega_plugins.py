@@ -1,11 +1,15 @@
 """Plug-ins and scripts as Vega's users write them, with Vega's import paths."""
 
 import json
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import (
+    ROOT,
     TASK,
     TINY,
     digits,
@@ -385,3 +389,14 @@ def test_constructors_see_their_settings_and_nested_hyperparameters():
         digits(type="Curious", callbacks="Patient", patience=4, max_train_steps=1), hps={"trainer.grad_clip": 2}
     )
     assert seen == [4, (2, {})]
+
+
+def test_vegas_names_are_added_when_the_package_is_imported_from_a_zip_file():
+    with zipfile.ZipFile("package.zip", "w") as archive:
+        for file in (ROOT / "vega").rglob("*.py"):
+            archive.write(file, file.relative_to(ROOT))
+    program = (
+        "import sys; sys.path.insert(0, 'package.zip'); from vega.report import ReportClient; "
+        "import vega.budget; print(vega.budget.__file__)"
+    )
+    assert "package.zip" in subprocess.check_output([sys.executable, "-c", program], text=True)

@@ -16,6 +16,7 @@ from vega.execution.ranks.identity import LOOPBACK, GroupSpec
 from vega.execution.resources import Slot, listed_npus
 from vega.report.text import counted
 from vega.storage.files import write_text
+from vega.trainer.job import StepSetup
 
 
 class HcclLauncher(Launcher):
@@ -24,37 +25,29 @@ class HcclLauncher(Launcher):
     Without Ascend devices the same ranks start, and add up their gradients on the CPU.
     """
 
-    def __init__(self, logs: Path) -> None:
-        self._logs = logs
-
-    @classmethod
-    def for_step(cls, general: GeneralSettings, logs: Path) -> Launcher:
-        return cls(logs)
-
-    @classmethod
-    def capacity(cls, general: GeneralSettings) -> Capacity:
+    def capacity(self, general: GeneralSettings) -> Capacity:
         try:
             return Capacity(ranks=local_table().size, is_exclusive=True)
         except InputError:  # `require` reports it before a run, but `vega check` needs no table
             return Capacity(ranks=1, is_exclusive=True)
 
-    @classmethod
-    def require(cls, size: int, general: GeneralSettings) -> None:
+    def require(self, size: int, general: GeneralSettings) -> None:
         if size > (table := local_table()).size:
             raise InputError(f"asks for {size} ranks, but {table.path} gives {counted(table.size, 'device')}")
 
-    def prepare(self, planned: GroupSpec) -> GroupSpec:
+    def prepare(self, planned: GroupSpec, setup: StepSetup) -> GroupSpec:
         return group.with_scheduler(planned, LOOPBACK, planned.size)
 
-    def commands(self, path: Path, spec: GroupSpec, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: GroupSpec, slot: Slot, setup: StepSetup) -> list[Command]:
+        assert setup.folder is not None
         table = local_table()
         table = _with_devices(table, table.servers[0].devices[: spec.size])
         if table != read_rank_table():
-            table = replace(table, path=self._logs / "rank_table_file.json")
+            table = replace(table, path=setup.folder.logs / "rank_table_file.json")
             _write_table(table.servers[0], table.path)
         inherited = os.environ | Slot(slot.threads).environment()
         commands = group.scheduler_commands(spec, path, inherited)
-        for rank in plan_ranks(table, table.servers[0], lambda device: group.rank_program(path), self._logs):
+        for rank in plan_ranks(table, table.servers[0], lambda device: group.rank_program(path), setup.folder.logs):
             rank.prepare_folder()
             variables = {**inherited, **rank.variables, "ASCEND_DEVICE_ID": str(rank.device.id)}
             commands.append(Command(rank.device.rank, rank.command, in_cluster(variables, spec, rank.device.rank)))

@@ -2,13 +2,13 @@
 
 import configparser
 import os
-import queue
 import re
 import shlex
 import shutil
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from pathlib import Path
 
 from vega.ascend.launch_plan import ENVIRONMENT_LOG, MINDSPORE_LOGS, TRAINING_LOG, LocalRank
@@ -117,18 +117,12 @@ def script_arguments(
     return lambda device: [*start, f"--device_id={device.id}", f"--device_num={size}"]
 
 
-class _Parser(configparser.ConfigParser):
-    """Reads an .ini file, and keeps the case of its keys."""
-
-    def optionxform(self, optionstr: str) -> str:
-        return optionstr  # a script's flags are case-sensitive
-
-
 def read_hyperparameters(path: Path) -> dict[str, str]:
     """Return the keys and values of an .ini file's `[config]` section."""
     # An indented key would otherwise become part of the value above it.
     lines = [line.strip() for line in read_text(path).split("\n")]
-    parser = _Parser(interpolation=None)
+    parser = configparser.ConfigParser(interpolation=None)
+    parser.optionxform = str  # type: ignore[assignment]  # a script's flags are case-sensitive
     try:
         parser.read_file(lines)
     except configparser.MissingSectionHeaderError as error:
@@ -169,24 +163,16 @@ def run_ranks(ranks: Sequence[LocalRank]) -> None:
         raise InputError("pinning ranks to cores needs `taskset`, which is in the package util-linux")
     for rank in ranks:
         rank.prepare_folder()
-    ended: queue.SimpleQueue[tuple[LocalRank, int]] = queue.SimpleQueue()
-    processes: list[SupervisedProcess] = []
-
-    def watch(rank: LocalRank, process: SupervisedProcess) -> None:
-        ended.put((rank, process.supervisor.wait()))
-
-    try:
+    waits = {}
+    with ThreadPoolExecutor(len(ranks)) as threads, ExitStack() as running:  # the ranks are ended first
         for rank in ranks:
             with rank.log.open("ab") as log:
-                processes.append(SupervisedProcess(["run", *rank.command], log, rank.environment, cwd=rank.folder))
-            threading.Thread(target=watch, args=(rank, processes[-1]), daemon=True).start()
-        for _ in ranks:
-            rank, status = ended.get()
-            if status:
-                raise RankFailed(rank, status)
-    finally:
-        for process in processes:
-            process.end()
+                process = SupervisedProcess(["run", *rank.command], log, rank.environment, cwd=rank.folder)
+            running.callback(process.end)
+            waits[threads.submit(process.supervisor.wait)] = rank
+        for ended in as_completed(waits):
+            if status := ended.result():
+                raise RankFailed(waits[ended], status)
 
 
 def write_launch_script(ranks: Sequence[LocalRank], path: Path) -> None:

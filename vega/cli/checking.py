@@ -58,9 +58,7 @@ def show_estimate(estimate: Estimate) -> None:
         if step.unknown:
             print_line(f"{step.name} is unknown: {step.unknown}")
         elif step.measured:
-            parts = (
-                f"{_PARTS.get(name, name)} {_show_millis(value)}" for name, value in step.measured.items() if value
-            )
+            parts = [f"{_PARTS.get(part, part)} {_show_millis(took)}" for part, took in step.measured.items() if took]
             device = f"; {show_bytes(step.peak_device_bytes)} on its GPU" if step.peak_device_bytes else ""
             print_line(f"{step.name}, as measured: {', '.join(parts)}{device}")
     for text in estimate.assumptions:

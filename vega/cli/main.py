@@ -12,7 +12,7 @@ import typer
 
 from vega.budget import PROBE_SECONDS
 from vega.cli import vegas_commands
-from vega.cli.output import argument, exit_statuses, option, print_json, print_line, process_start, switch
+from vega.cli.output import argument, exit_statuses, option, print_json, print_line, print_table, process_start, switch
 from vega.cli.vegas_commands import Json, Plugins, split_flags
 from vega.quick_start import speed_up_process
 from vega.version import VERSION
@@ -24,9 +24,7 @@ app.info.context_settings = _HELP_FLAGS
 # The flags that several commands take, or that are too long for a signature.
 File = Annotated[Path, argument("The pipeline file, in YAML, JSON or Python.")]
 TaskDir = Annotated[Path, argument("The folder that a run wrote, such as tasks/NAME.")]
-TaskId = Annotated[
-    str | None, option("ID", "Name the task's folder. [default: the time]", "-t", "--task-id", "--task_id")
-]
+TaskId = Annotated[str | None, option("ID", "Name the task. [default: the time]", "-t", "--task-id", "--task_id")]
 Output = Annotated[str | None, option("DIR", "Keep tasks here. [default: ./tasks]", "--output", "--ckpt_save_dir")]
 Workers = Annotated[int | None, option("N", "Run this many trials at once.")]
 Seed = Annotated[int | None, option("N", "Seed all of the task's randomness with this number.")]
@@ -159,9 +157,8 @@ def estimate(
     from vega.report.progress import LineProgress
 
     with redirect_stdout(sys.stderr):  # plug-ins may print
-        found = estimate_pipeline(
-            file, Options(**flags, begun=process_start()), probe_seconds, LineProgress(print_line)
-        )
+        options = Options(**flags, begun=process_start())
+        found = estimate_pipeline(file, options, probe_seconds, LineProgress(print_line))
     if as_json:
         print_json(found.to_dict())
     else:
@@ -292,7 +289,6 @@ def ascend_launch(
     """Start a script on each Ascend device of this server."""
     from vega.ascend import launch_script
     from vega.ascend.launch_plan import describe_cores, plan_ranks
-    from vega.cli.output import print_table
     from vega.config.rank_table import read_rank_table
     from vega.report.text import counted
 

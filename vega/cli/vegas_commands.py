@@ -41,9 +41,7 @@ def inference(
     weights: Annotated[Path, option("FILE", "The network's weights, such as model_1.pth.", "-m", "--model")],
     images: Annotated[Path, option("DIR", "The folder of images to classify.", "-dp", "--data_path")],
     output: Annotated[Path, option("FILE", "Write the CSV here.", "-o", "--output_file")] = Path(INFERENCE_FILE),
-    data_format: Annotated[
-        str, option("KIND", "Only classification works.", "-df", "--data_format")
-    ] = "classification",
+    kind: Annotated[str, option("KIND", "Only classification works.", "-df", "--data_format")] = "classification",
     backend: Annotated[str, option("NAME", "pytorch or mindspore.", "-b", "--backend")] = "pytorch",
     device: Annotated[str, option("NAME", "GPU, CPU or NPU, but it always runs on the CPU.", "-d", "--device")] = "GPU",
     plugins: Plugins = None,
@@ -54,8 +52,8 @@ def inference(
     from vega.compat.inference import class_numbers
     from vega.pipeline.stored_task import import_plugins
 
-    if data_format.lower() not in ("classification", "c"):
-        raise InputError(f"--data_format is {data_format!r}, and only classification is supported")
+    if kind.lower() not in ("classification", "c"):
+        raise InputError(f"--data_format is {kind!r}, and only classification is supported")
     set_backend(backend, device)
     import_plugins(plugins or [])
     write_class_numbers(lambda: class_numbers(desc, weights, images, print), [desc, weights], images, output)

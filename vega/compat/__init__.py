@@ -4,12 +4,11 @@ Nothing below knows of this package. `install_import_paths` adds Vega's names fr
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from vega.lazy import lazy_names, wrap_imports
+from vega.lazy import FilelessModules, lazy_names, wrap_imports
 
 # Vega's module -> our module -> names, with "Name=ours" where the two differ. No real module may take these paths.
 _REGISTRY = {"registry": "ClassFactory ClassType"}
@@ -46,22 +45,24 @@ OLD_PATHS: dict[str, dict[str, str]] = {
     "vega.networks.model_config": {"compat.config": "ModelConfig"},
     "vega.evaluator.conf": {"compat.config": "EvaluatorConfig"},
 }
-_PARENTS = "core core.pipeline datasets.common datasets.conf metrics metrics.pytorch modules evaluator"
-OLD_PATHS |= {f"vega.{parent}": {} for parent in _PARENTS.split()}
 # The same, for modules that both Vega and we have.
 _ADDED_NAMES = {"vega.report": {"compat.reporting": "ReportClient"}, "vega.datasets": {"compat.models": "Adapter"}}
 
 
 def install_import_paths() -> None:
     """Make Vega's modules and names importable. `import vega` calls this."""
-    sys.meta_path.append(_OldPathImporter())
+    sys.meta_path.append(FilelessModules(OLD_PATHS, _add_names))
     wrap_imports({**dict.fromkeys(_ADDED_NAMES, _adding_names), "vega.registry.factory": _adding_builders})
+
+
+def _add_names(module: ModuleType) -> None:
+    vars(module)["__getattr__"] = lazy_names(module.__name__, (OLD_PATHS | _ADDED_NAMES)[module.__name__])
 
 
 @contextmanager
 def _adding_names(module: ModuleType) -> Iterator[None]:
     yield
-    vars(module)["__getattr__"] = lazy_names(module.__name__, _ADDED_NAMES[module.__name__])
+    _add_names(module)
 
 
 @contextmanager
@@ -71,16 +72,3 @@ def _adding_builders(factory: ModuleType) -> Iterator[None]:
     vega = sys.modules["vega"]
     factory.set_builder(factory.ClassType.NETWORK, lambda *args, **kwargs: vega.get_network(*args, **kwargs))
     factory.set_builder(factory.ClassType.DATASET, lambda *args, **kwargs: vega.get_dataset(*args, **kwargs))
-
-
-class _OldPathImporter:
-    """Makes up the modules of `OLD_PATHS`, which have no files."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in OLD_PATHS else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = lazy_names(module.__name__, OLD_PATHS[module.__name__])

@@ -36,7 +36,9 @@ class ReportClient:
         if step_name != scope.step_name or scope.trial not in (None, int(worker_id)):
             raise InputError(f"a plug-in can change only its own records, not trial {worker_id} of step '{step_name}'")
         if scope.trial is None:
-            record = _with_status(_changed(_stored(step_name, worker_id), fields), given)
+            stored = ReportServer().store.trial(step_name, int(worker_id))
+            record = stored or records.TrialRecord(id=int(worker_id), started=time.time())
+            record = _with_status(_changed(record, fields), given)
             _save(scope, record)
             _note_objectives(scope, record, given)
         else:
@@ -118,11 +120,6 @@ def _changed(record: records.TrialRecord, fields: dict[str, Any]) -> records.Tri
         performance=record.performance | fields.get("performance", {}),
         extras=_merged(record.extras, {key: value for key, value in fields.items() if key not in _WRITABLE}),
     )
-
-
-def _stored(step_name: str, worker_id: int) -> records.TrialRecord:
-    found = ReportServer().store.trial(step_name, int(worker_id))
-    return found or records.TrialRecord(id=int(worker_id), started=time.time())
 
 
 def _save(scope: Scope, record: records.TrialRecord) -> None:

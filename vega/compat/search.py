@@ -90,11 +90,11 @@ class StepQuota:
     def __init__(self, quota: Quota, section: Node) -> None:
         from vega.steps.screening import QuotaFilter
 
-        self._screen = QuotaFilter(quota, section, Cache())
+        self._filter = QuotaFilter(quota, section, Cache())
 
     def verify_sample(self, model_desc: Mapping[str, object]) -> bool:
         """Tell whether a network is within `general.quota`, on the step's data."""
-        return self._screen.admits({}, Node.of(model_desc).plain())
+        return self._filter.admits({}, Node.of(model_desc).plain())
 
 
 def get_quota() -> StepQuota:

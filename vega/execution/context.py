@@ -161,9 +161,8 @@ class StepContext:
     def scope(self) -> Scope:
         """Return what the step's plug-ins see of it."""
         root = self.reports.folder.root if self.reports.folder else None
-        return Scope(
-            self.name, self.section.plain(), root, self.reports, self, general=self.general, pipeline=self.pipeline
-        )
+        section = self.section.plain()
+        return Scope(self.name, section, root, self.reports, self, general=self.general, pipeline=self.pipeline)
 
 
 @dataclass

@@ -75,10 +75,8 @@ class Worker(SupervisedProcess):
 class LocalPool(Executor):
     """Runs jobs on one worker process for each slot. A worker that dies is replaced when there is another job."""
 
-    def __init__(
-        self, setup: StepSetup, snapshot: Path, slots: list[Slot], warm_workers: "WarmWorkers | None" = None
-    ) -> None:
-        self._warm_workers = warm_workers
+    def __init__(self, setup: StepSetup, snapshot: Path, slots: list[Slot], warm: "WarmWorkers | None") -> None:
+        self._warm_workers = warm
         assert setup.folder is not None
         self._step, self._folder = setup.name, setup.folder
         self._snapshot, self._slots = snapshot, slots

@@ -119,11 +119,11 @@ def all_ranks(launcher: str, engine: str, general: GeneralSettings) -> int:
     return capacity.ranks or devices * capacity.hosts
 
 
-def _launcher(name: str) -> type[Launcher]:
+def _launcher(name: str) -> Launcher:
     """Look a launcher up in the registry, since some live in packages above this one. The check reports a bad name."""
     is_known = ClassFactory.is_exists(ClassType.LAUNCHER, f"_{name}")
-    launcher: type[Launcher] = ClassFactory.get_cls(ClassType.LAUNCHER, f"_{name}") if is_known else Launcher
-    return launcher
+    kind: type[Launcher] = ClassFactory.get_cls(ClassType.LAUNCHER, f"_{name}") if is_known else Launcher
+    return kind()
 
 
 def _devices_for(engine: str, general: GeneralSettings) -> list[str]:
@@ -144,7 +144,9 @@ def _on_ranks(step_plan: StepPlan, needs: TrialNeeds, trials: int | None) -> Pla
         count = 1
     else:
         holds = max(1, (len(gpus) or usable_cores()) // size)
-        count = min(step_plan.workers or holds, trials or holds, holds if gpus else 2**16)
+        count = min(step_plan.workers or holds, trials or holds)
+        if gpus:  # groups may share cores, but not devices
+            count = min(count, holds)
     # The same for every size of group, so that a sweep's scaling figures compare like with like.
     threads = max(1, usable_cores() // (count * ranks_here))
     shares = [",".join(gpus[n * size : (n + 1) * size]) or None for n in range(count)]
@@ -160,27 +162,21 @@ def _open_pool(slots: list[Slot], step_plan: StepPlan) -> Iterator[Executor]:
     setup = step_plan.setup
     assert setup.folder is not None
     content = snapshot.packed(snapshot.take(setup, step_plan.context.plugins))
-    with (
-        snapshot.written(setup.folder.temp / "snapshot.pkl", content) as path,
-        closing(LocalPool(setup, path, slots, step_plan.context.warm_workers)) as pool,
-    ):
+    file, warm_workers = setup.folder.temp / "snapshot.pkl", step_plan.context.warm_workers
+    with snapshot.written(file, content), closing(LocalPool(setup, file, slots, warm_workers)) as pool:
         yield pool
 
 
 def _open_ranks(slots: Sequence[Slot], step_plan: StepPlan) -> AbstractContextManager[Executor]:
-    context, setup = step_plan.context, step_plan.setup
-
-    def distribution(job: Job) -> Distribution:
+    def launch_of(job: Job) -> tuple[Distribution, Launcher]:
         trial_config = resolve(step_plan.section, Candidate.of(f"trial {job.trial}", job.hps, job.desc), step_plan.role)
-        return read_distribution(trial_config.section["trainer"], Diagnostics()) or Distribution()
+        how = read_distribution(trial_config.section["trainer"], Diagnostics()) or Distribution()
+        return how, copy_launcher() or _launcher(how.launcher)
 
-    def launcher(how: Distribution) -> Launcher:
-        assert setup.folder is not None
-        return copy_launcher() or _launcher(how.launcher).for_step(context.general, setup.folder.logs)
-
+    context = step_plan.context
     if context.warm_workers:
         context.warm_workers.close()
-    return closing(RankGroups(snapshot.take(setup, context.plugins), list(slots), distribution, launcher))
+    return closing(RankGroups(snapshot.take(step_plan.setup, context.plugins), slots, launch_of))
 
 
 def _open_ray(most: int | None, step_plan: StepPlan) -> AbstractContextManager[Executor]:

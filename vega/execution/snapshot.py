@@ -12,14 +12,13 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 import dill
 
 from vega.errors import RunFailed, describe
+from vega.lazy import FilelessModules
 from vega.registry.by_value import dumps, loads
 from vega.registry.factory import adopt_entries, user_entries
 from vega.registry.plugins import Plugin
@@ -114,7 +113,8 @@ def start_from(snapshot: Snapshot, as_rank: bool = False) -> StepSetup:
     sys.path[:] = dict.fromkeys([*snapshot.import_path, *sys.path])
     if as_rank and (code := os.environ.get("VEGA_INIT_ENV")):
         exec(compile(code, "VEGA_INIT_ENV", "exec"), {})
-    sys.meta_path.append(_CarriedModules(snapshot.helpers))
+    helpers = snapshot.helpers
+    sys.meta_path.append(FilelessModules(helpers, lambda module: helpers[module.__name__].execute(module)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the driver has shown them
         for plugin in snapshot.plugins:
@@ -146,24 +146,6 @@ def _users_modules(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
     return found
 
 
-class _CarriedModules:
-    """Imports the user's modules from the snapshot. As Python's last finder, it supplies only what no file does."""
-
-    def __init__(self, modules: Mapping[str, Plugin]) -> None:
-        self._modules = modules
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        is_package = any(other.startswith(f"{name}.") for other in self._modules)
-        return ModuleSpec(name, self, is_package=is_package) if is_package or name in self._modules else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        if carried := self._modules.get(module.__name__):
-            carried.execute(module)
-
-
 def _pack_registry(plugins: Sequence[Plugin]) -> bytes:
     """Pickle users' components. One that cannot be pickled fails only the trials that ask for it.
 
@@ -189,17 +171,17 @@ def _loader(key: tuple[str, str], component: object) -> Callable[[], object]:
         return partial(_refuse, message)
 
 
+@dataclass
 class _LazyComponent:
     """A pickled component that is unpickled when it is first asked for."""
 
-    def __init__(self, packed: bytes) -> None:
-        self._packed = packed
-        self._component: object = None
+    packed: bytes
+    component: object = None
 
     def __call__(self) -> object:
-        if self._component is None:
-            self._component = loads(self._packed)
-        return self._component
+        if self.component is None:
+            self.component = loads(self.packed)
+        return self.component
 
 
 def _refuse(message: str) -> NoReturn:

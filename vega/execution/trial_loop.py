@@ -24,7 +24,7 @@ from vega.search.strategy import Idle, Strategy, TrialRequest
 from vega.trainer.job import EpochEnded, Failed, Finished, Halted, Job, Killed, Message, Role, Started, StepSetup
 
 _TIMEOUT = "timeout:"  # opens the error of a trial that ran too long
-_PATIENCE_WITH_A_SUSPECT = 4
+_PATIENCE_WITH_A_SUSPECT = 4  # times as many failures are allowed if they share a hyperparameter's value
 _SAVE_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _MAX_KILLS_WITHOUT_PROGRESS = 3
@@ -128,9 +128,8 @@ class TrialLoop:
                 self._idle_answers += 1
         if self._idle_answers > _MAX_IDLE_ANSWERS:
             what = "only networks outside the quota" if answer is Idle.AGAIN else "nothing"
-            raise RunFailed(
-                f"the search algorithm proposed {what} {_MAX_IDLE_ANSWERS:,} times in a row, yet is not completed"
-            )
+            often = f"{_MAX_IDLE_ANSWERS:,} times in a row"
+            raise RunFailed(f"the search algorithm proposed {what} {often}, yet is not completed")
         return answer
 
     def _dispatch(self, request: TrialRequest, is_new: bool) -> None:
@@ -179,7 +178,7 @@ class TrialLoop:
             self._timekeeper.timed(run.record, message.timing)
             self._progress.epoch_ended(self._step, run.record, message.metrics)
             if run.record.status is Status.STOPPED:
-                self._learn(run.record)
+                self._take_result(run.record)
         elif isinstance(message, Finished):
             self._timekeeper.timed(run.record, message.timing)
             self._finish(run, message)
@@ -241,9 +240,9 @@ class TrialLoop:
     def _end(self, run: _Running, status: Status, discovered: Sequence[TrialRecord] = (), **result: Any) -> None:
         record = self._journal.end(replace(run.record, status=status, **result), discovered)
         self._release(record.id)
-        self._learn(record)
+        self._take_result(record)
 
-    def _learn(self, record: TrialRecord) -> None:
+    def _take_result(self, record: TrialRecord) -> None:
         self._ended.append(record)
         self._timekeeper.ended(record)
         if self._strategy.uses_trial_folders:

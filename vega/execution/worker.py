@@ -19,42 +19,26 @@ from vega.registry.scope import Scope, entered
 from vega.report.records import Metrics
 from vega.seeding import PrivateRandomness, seed_torch_on_import
 from vega.storage.files import is_disk_full
+from vega.trainer import job as messages
 from vega.trainer.cache import Cache
 from vega.trainer.distribution import Collectives
-from vega.trainer.job import (
-    Ending,
-    EpochEnded,
-    Failed,
-    Finished,
-    Halted,
-    Job,
-    JobContext,
-    Message,
-    Role,
-    Started,
-    StepSetup,
-    Stopped,
-    TrialStopped,
-)
+from vega.trainer.job import Ending, Job, JobContext, Message, Role, StepSetup, TrialStopped
 from vega.trainer.metrics import require_finite
 from vega.trainer.plan import TrialPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.timing import JobCleaner, Stopwatch, peak_memory, reset_peak_memory
 from vega.trainer.trial_config import Candidate, TrialConfig, resolve
 
+Planner = Callable[[TrialConfig], TrialPlan]
+
 
 class JobRunner:
     """Runs a step's jobs one after another in this process, and keeps the data that they have read."""
 
-    def __init__(
-        self,
-        setup: StepSetup,
-        planner: Callable[[TrialConfig], TrialPlan] | None = None,
-        ranks: Collectives | None = None,
-    ) -> None:
-        self._ranks = ranks or Collectives()
+    def __init__(self, setup: StepSetup, planner: Planner | None = None, ranks: Collectives | None = None) -> None:
         self._setup = setup
         self._planner = planner or _plan
+        self._ranks = ranks or Collectives()
         self._cache = Cache()
         self._cleaner = JobCleaner()
 
@@ -80,24 +64,24 @@ class JobRunner:
                 timeout = plan.settings.timeout or setup.general.worker.timeout
                 if job.probe:
                     timeout = None if plan.can_be_shortened else job.probe.patience
-                send(Started(seed, total_epochs, timeout))
+                send(messages.Started(seed, total_epochs, timeout))
                 context = JobContext(setup, job, send, self._cache, stopwatch, self._ranks)
                 finished = plan.run(context, seed, total_epochs)
             finished = _with_reported(finished, scope.reported)
             require_finite(finished.performance, _required(setup, finished.performance))
         except TrialStopped:
-            return Stopped()
+            return messages.Stopped()
         except (Exception, SystemExit) as error:
             if is_disk_full(error, root):
-                return Halted(DiskFull())
+                return messages.Halted(DiskFull())
             ours = isinstance(error, TrialFailed) and error.__cause__ is None
-            return Failed(describe(error), None if ours else traceback.format_exc())
+            return messages.Failed(describe(error), None if ours else traceback.format_exc())
         timing = stopwatch.timing()
         memory = {"peak_memory_bytes": int(timing.device_bytes or peak_memory())} if setup.role is Role.SWEEP else {}
         return replace(finished, performance=finished.performance | memory, timing=timing)
 
 
-def _with_reported(finished: Finished, reported: dict[str, Any]) -> Finished:
+def _with_reported(finished: messages.Finished, reported: dict[str, Any]) -> messages.Finished:
     """Add what a plug-in has reported through Vega's `ReportClient` to a result."""
     notes = {key: value for key, value in reported.items() if key not in ("performance", "desc")}
     performance = finished.performance | reported.get("performance", {})
@@ -153,7 +137,7 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
     def send(message: Message) -> bool:
         try:
             driver.send(message)
-            return isinstance(message, EpochEnded) and driver.recv()
+            return isinstance(message, messages.EpochEnded) and driver.recv()
         except (EOFError, OSError):
             os._exit(0)  # the driver is gone, and the trial must not go on to catch this and write files
 
@@ -161,7 +145,7 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
         try:
             setup = start_from(read(snapshot))
         except (Exception, SystemExit) as error:
-            send(Halted(RunFailed(f"a worker could not start: {describe_with_place(error)}")))
+            send(messages.Halted(RunFailed(f"a worker could not start: {describe_with_place(error)}")))
             sys.exit()
         return setup, JobRunner(setup)
 
@@ -181,7 +165,8 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
                 with _output_to(setup.folder.trial_log(setup.name, job.trial)):
                     ending = runner.run(job, send)
             except OSError as error:
-                ending = Halted(DiskFull() if is_disk_full(error, setup.folder.root) else RunFailed(describe(error)))
+                cause = DiskFull() if is_disk_full(error, setup.folder.root) else RunFailed(describe(error))
+                ending = messages.Halted(cause)
             send(ending)
 
 
@@ -200,18 +185,16 @@ def _switch_to(step: NextStep) -> None:
 @contextmanager
 def _output_to(log: Path) -> Iterator[None]:
     """Send all that a trial prints, from Python or from C, to its log. A log that stays empty is not kept."""
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    earlier = os.dup(1)
-    for stream in (1, 2):
-        os.dup2(descriptor, stream)
-    try:
-        yield
-    finally:
-        for stream, buffered in ((1, sys.stdout), (2, sys.stderr)):
-            buffered.flush()
-            os.dup2(earlier, stream)
-        empty = os.fstat(descriptor).st_size == 0
-        os.close(descriptor)
-        os.close(earlier)
-        if empty:
-            log.unlink(missing_ok=True)
+    with log.open("ab") as file:
+        earlier = os.dup(1)
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+        try:
+            yield
+        finally:
+            for stream, buffered in ((1, sys.stdout), (2, sys.stderr)):
+                buffered.flush()
+                os.dup2(earlier, stream)
+            os.close(earlier)
+            if os.fstat(file.fileno()).st_size == 0:
+                log.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from vega.execution.ranks.group import LAUNCHER, Capacity, Command, Launcher
 from vega.execution.ranks.identity import LOOPBACK, GroupSpec, is_loopback, listen_at, resolve
 from vega.execution.resources import Slot
 from vega.lazy import is_installed
+from vega.trainer.job import StepSetup
 
 SSH = ("ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10", "-o", "StrictHostKeyChecking=accept-new", "--")
 _ONE_NODE, _CLUSTER = "run_horovod_train.sh", "run_cluster_horovod_train.sh"
@@ -21,21 +22,12 @@ _ONE_NODE, _CLUSTER = "run_horovod_train.sh", "run_cluster_horovod_train.sh"
 class HorovodLauncher(Launcher):
     """Starts Horovod's ranks on the hosts of `general.cluster`, or through a managed platform's script."""
 
-    def __init__(self, general: GeneralSettings) -> None:
-        self._cluster = general.cluster
-
-    @classmethod
-    def for_step(cls, general: GeneralSettings, logs: Path) -> Launcher:
-        return cls(general)
-
-    @classmethod
-    def capacity(cls, general: GeneralSettings) -> Capacity:
+    def capacity(self, general: GeneralSettings) -> Capacity:
         given = os.environ.get("DLS_TASK_NUMBER", "")
         hosts = max(int(given), 1) if given.isdecimal() else len(general.cluster.hosts)
         return Capacity(hosts, is_exclusive=hosts > 1 or _is_managed())
 
-    @classmethod
-    def require(cls, size: int, general: GeneralSettings) -> None:
+    def require(self, size: int, general: GeneralSettings) -> None:
         if not is_installed("horovod"):
             raise InputError("Horovod is not installed; run `vega install-horovod`, or choose the launcher 'torch'")
         if _is_managed():
@@ -50,13 +42,15 @@ class HorovodLauncher(Launcher):
             except OSError as e:
                 raise InputError(f"the host '{host}' of general.cluster.slaves is not known: {e.strerror}") from e
 
-    def prepare(self, planned: GroupSpec) -> GroupSpec:
-        return replace(planned, driver=None, threads=None if self._cluster.slaves or _is_managed() else planned.threads)
+    def prepare(self, planned: GroupSpec, setup: StepSetup) -> GroupSpec:
+        has_other_hosts = setup.general.cluster.slaves or _is_managed()
+        return replace(planned, driver=None, threads=None if has_other_hosts else planned.threads)
 
-    def commands(self, path: Path, spec: GroupSpec, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: GroupSpec, slot: Slot, setup: StepSetup) -> list[Command]:
+        cluster = setup.general.cluster
         if _is_managed():
-            return [Command(LAUNCHER, ["bash", _platform_script(self._cluster), spec.size, path], os.environ)]
-        hosts = self._cluster.hosts[: spec.size]
+            return [Command(LAUNCHER, ["bash", _platform_script(cluster), spec.size, path], os.environ)]
+        hosts = cluster.hosts[: spec.size]
         environment = os.environ | (slot.environment() if len(hosts) == 1 else {})
         script = Path(__file__).with_name(_CLUSTER if len(hosts) > 1 else _ONE_NODE)
         return [Command(LAUNCHER, ["bash", script, spec.size, path, ",".join(hosts), sys.executable], environment)]

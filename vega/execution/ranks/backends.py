@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vega.execution.ranks.faults import Fault, engine_timeout
-from vega.execution.ranks.identity import GroupSpec, is_msruns_scheduler
+from vega.execution.ranks.identity import DEVICES_VARIABLE, GroupSpec, is_msruns_scheduler
 from vega.execution.ranks.rank import serve
 from vega.execution.ranks.signing import SignedCollectives
 from vega.execution.supervisor import SIGNAL_BASE
@@ -18,7 +18,6 @@ from vega.execution.supervisor import SIGNAL_BASE
 if TYPE_CHECKING:
     from torch import Tensor
 
-DEVICES_VARIABLE = "VEGA_DEVICE_IDS"  # msrun numbers the devices from 0
 _JOIN_TIMEOUT = timedelta(seconds=300)
 _IDLE_PATIENCE = timedelta(days=20)  # for the next job. Within a job, the driver finds a hang long before
 

@@ -25,6 +25,7 @@ from vega.execution.ranks.handshake import CopyServer, Link, reach_the_driver
 from vega.execution.ranks.identity import Copy, GroupSpec, is_msruns_scheduler, listen_at, this_copy
 from vega.execution.ranks.signing import WrongSecret, derive
 from vega.execution.resources import Slot
+from vega.trainer.job import StepSetup
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
@@ -50,7 +51,7 @@ class CopyLauncher(Launcher):
         host, port = listener.getsockname()[:2]
         return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
-    def prepare(self, planned: GroupSpec) -> GroupSpec:
+    def prepare(self, planned: GroupSpec, setup: StepSetup) -> GroupSpec:
         self._server.require(planned.size)
         self._number, self._salt = self._number + 1, planned.secret
         if planned.engine == "mindspore":
@@ -60,7 +61,7 @@ class CopyLauncher(Launcher):
         store = self._store.port, f"ranks/{self._number}"
         return replace(planned, driver=self._server.address, store=store, secret=secret)
 
-    def commands(self, path: Path, spec: GroupSpec, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: GroupSpec, slot: Slot, setup: StepSetup) -> list[Command]:
         # A link is not encrypted, so the group's secret stays here, and each copy works it out again.
         content = snapshot.packed(replace(snapshot.read(path), group=replace(spec, secret=self._salt)))
         self._working = {rank: self._server.links[rank] for rank in range(1, spec.size)}

@@ -3,9 +3,10 @@
 import itertools
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from vega.errors import DiskFull, RunFailed
 from vega.execution.executor import Executor, Listener
@@ -17,8 +18,10 @@ from vega.execution.snapshot import Snapshot
 from vega.trainer.distribution import Distribution
 from vega.trainer.job import Ending, EpochEnded, Failed, Halted, Job, Started
 
+_LaunchOf = Callable[[Job], tuple[Distribution, Launcher]]  # how a job is spread over ranks, and what starts those
 _REPORTING_SECONDS = 1.0  # after a first fault, for the other ranks to tell theirs
 _EXIT_SECONDS = 5.0
+_fixed_settings = attrgetter("launcher", "size", "timeout")  # those that a running group cannot change
 
 
 @dataclass
@@ -34,16 +37,10 @@ class _Seat:
 class RankGroups(Executor):
     """Runs each job on a group of ranks, and starts a new group when a job needs another size or launcher."""
 
-    def __init__(
-        self,
-        taken: Snapshot,
-        slots: list[Slot],
-        distribution: Callable[[Job], Distribution],
-        launcher: Callable[[Distribution], Launcher],
-    ) -> None:
+    def __init__(self, taken: Snapshot, slots: Sequence[Slot], launch_of: _LaunchOf) -> None:
         assert taken.setup.folder is not None
         self._taken, self._folder = taken, taken.setup.folder
-        self._distribution, self._launcher = distribution, launcher
+        self._launch_of = launch_of
         self._seats = [_Seat(slot) for slot in slots]
         self._numbers = itertools.count()  # of the groups
 
@@ -52,11 +49,11 @@ class RankGroups(Executor):
 
     def submit(self, job: Job) -> int:
         number, seat = next((number, seat) for number, seat in enumerate(self._seats) if seat.job is None)
-        how = self._distribution(job)
+        how, launcher = self._launch_of(job)
         seat.submitted = time.monotonic()
-        if seat.group and (_shape(seat.group.how) != _shape(how) or seat.group.faults):
+        if seat.group and (_fixed_settings(seat.group.how) != _fixed_settings(how) or seat.group.faults):
             self._end_group(seat, _EXIT_SECONDS)
-        seat.group = seat.group or Group(how, self._launcher(how), self._taken, seat.slot, next(self._numbers))
+        seat.group = seat.group or Group(how, launcher, self._taken, seat.slot, next(self._numbers))
         seat.job, seat.group.log = job, self._folder.trial_log(self._taken.setup.name, job.trial)
         if seat.group.channel:
             with suppress(OSError):  # it has just died, which `wait` will find
@@ -64,7 +61,8 @@ class RankGroups(Executor):
         return number
 
     def wait(self, seconds: float, listener: Listener) -> None:
-        ready = select.select([end for p in self._seats if p.group for end in p.group.readable], [], [], seconds)[0]
+        watched = [end for seat in self._seats if seat.group for end in seat.group.readable]
+        ready = select.select(watched, [], [], seconds)[0]
         for seat in self._seats:
             if (group := seat.group) is None:
                 continue
@@ -130,8 +128,3 @@ class RankGroups(Executor):
         group, seat.group, seat.job = seat.group, None, None
         if group:
             group.end(grace)
-
-
-def _shape(how: Distribution) -> tuple[object, ...]:
-    """Return the settings that a running group cannot change."""
-    return how.launcher, how.size, how.timeout

@@ -12,21 +12,16 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vega.config.general import GeneralSettings
 from vega.execution import snapshot
 from vega.execution.local import GRACE_SECONDS, SupervisedProcess, python_command
-from vega.execution.ranks.backends import DEVICES_VARIABLE
 from vega.execution.ranks.faults import Fault, HangDetector
-from vega.execution.ranks.identity import LOOPBACK, GroupSpec, listen_at
+from vega.execution.ranks.identity import DEVICES_VARIABLE, LOOPBACK, GroupSpec, listen_at
 from vega.execution.resources import Slot
 from vega.execution.snapshot import Snapshot
 from vega.trainer.distribution import Distribution
-from vega.trainer.job import Job
-
-if TYPE_CHECKING:
-    from _typeshed import FileDescriptorLike
+from vega.trainer.job import Job, StepSetup
 
 _BACKENDS = "vega.execution.ranks.backends"
 _MEETING_SECONDS = 300  # for MindSpore's ranks to find each other
@@ -57,25 +52,18 @@ class Capacity:
 class Launcher:
     """Starts the ranks as local processes on torch.distributed. Other launchers override it."""
 
-    @classmethod
-    def for_step(cls, general: GeneralSettings, logs: Path) -> "Launcher":
-        """Return a launcher for a step with these settings, whose log files go into the folder `logs`."""
-        return cls()
-
-    @classmethod
-    def capacity(cls, general: GeneralSettings) -> Capacity:
+    def capacity(self, general: GeneralSettings) -> Capacity:
         """Return the hosts and ranks that this launcher has at its disposal."""
         return Capacity()
 
-    @classmethod
-    def require(cls, size: int, general: GeneralSettings) -> None:
+    def require(self, size: int, general: GeneralSettings) -> None:
         """Raise InputError if this launcher cannot start `size` ranks."""
 
-    def prepare(self, planned: GroupSpec) -> GroupSpec:
+    def prepare(self, planned: GroupSpec, setup: StepSetup) -> GroupSpec:
         """Return the group's description, with any addresses that this launcher has to add."""
         return planned
 
-    def commands(self, path: Path, spec: GroupSpec, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: GroupSpec, slot: Slot, setup: StepSetup) -> list[Command]:
         """Return the processes to start for a group whose snapshot is at `path`."""
         environment = os.environ | slot.environment()
         return [rank_command(rank, rank, spec, path, environment) for rank in range(spec.size)]
@@ -91,31 +79,24 @@ class Launcher:
 class Msrun(Launcher):
     """Starts MindSpore's ranks on this machine through its own launcher, msrun."""
 
-    def prepare(self, planned: GroupSpec) -> GroupSpec:
+    def prepare(self, planned: GroupSpec, setup: StepSetup) -> GroupSpec:
         return replace(planned, scheduler=(LOOPBACK, free_port(LOOPBACK)))
 
-    def commands(self, path: Path, spec: GroupSpec, slot: Slot) -> list[Command]:
+    def commands(self, path: Path, spec: GroupSpec, slot: Slot, setup: StepSetup) -> list[Command]:
         assert spec.scheduler is not None
         logs = Path(spec.socket).parent
         for rank in range(spec.size):  # so that their lines come to us at once, and the last ones too
             (logs / f"worker_{rank}.log").symlink_to("/dev/stdout")
-        flags = {
-            "worker_num": spec.size,
-            "local_worker_num": spec.size,
-            "master_addr": spec.scheduler[0],
-            "master_port": spec.scheduler[1],
-            "cluster_time_out": _MEETING_SECONDS,
-            "join": True,
-            "log_dir": logs,
-            "tail_worker_log": spec.size,  # which is no rank's number, so it follows none
-        }
+        (host, port), size = spec.scheduler, spec.size
+        flags = [f"--worker_num={size}", f"--local_worker_num={size}", f"--master_addr={host}", f"--master_port={port}"]
+        flags += [f"--cluster_time_out={_MEETING_SECONDS}", "--join=True", f"--log_dir={logs}"]
+        flags.append(f"--tail_worker_log={size}")  # which is no rank's number, so it follows none
         # It starts only the `python3` that it finds on the path.
         program = ["python3", *rank_program(path)[1:]]
         own = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])}
         if slot.npu:
             own[DEVICES_VARIABLE] = slot.npu
-        msrun = [sys.executable, "-P", "-m", "mindspore.parallel.cluster.run"]
-        arguments = [*msrun, *(f"--{name}={value}" for name, value in flags.items()), *program]
+        arguments = [sys.executable, "-P", "-m", "mindspore.parallel.cluster.run", *flags, *program]
         return [Command(LAUNCHER, arguments, _without_cluster(os.environ | slot.environment()) | own)]
 
 
@@ -176,16 +157,16 @@ class Group:
                 engine=how.engine,
                 threads=slot.threads,
             )
-            spec = launcher.prepare(planned)
+            spec = launcher.prepare(planned, taken.setup)
             content = snapshot.packed(replace(taken, group=spec))
             path = self._stack.enter_context(snapshot.written(taken.setup.folder.temp / f"ranks-{number}.pkl", content))
-            self.processes += map(RankProcess, launcher.commands(path, spec, slot))
+            self.processes += map(RankProcess, launcher.commands(path, spec, slot, taken.setup))
         except BaseException:
             self.end()
             raise
 
     @property
-    def readable(self) -> list["FileDescriptorLike"]:
+    def readable(self) -> list[Connection | socket.socket | RankProcess]:
         """Return what to wait on: first the channel to rank 0, then the output of each living process."""
         return [self.channel or self._listener, *(process for process in self.processes if not process.has_ended)]
 
@@ -207,10 +188,10 @@ class Group:
 
     def read_output(self, seconds: float = 0.0) -> None:
         """Log what the ranks have printed and note their reports, waiting at most `seconds` for any."""
-        told = self._launcher.faults_elsewhere()
+        reports = self._launcher.faults_elsewhere()
         for process in select.select([p for p in self.processes if not p.has_ended], [], [], seconds)[0]:
-            told += process.read(self._write)
-        for fault in told:
+            reports += process.read(self._write)
+        for fault in reports:
             if fault.kind == "heartbeat":
                 self.hangs.hear(fault)
             else:

@@ -21,6 +21,7 @@ from vega.errors import InputError
 from vega.execution.resources import Slot, usable_cores
 
 LOOPBACK = "127.0.0.1"
+DEVICES_VARIABLE = "VEGA_DEVICE_IDS"  # tells msrun's ranks their devices, which it would number from 0
 _MEETING_SECONDS = 300
 _DEVICES_OF_A_SERVER = 8
 

@@ -20,7 +20,7 @@ from vega.config.node import Node
 from vega.errors import InputError, RunFailed, describe
 from vega.execution import snapshot
 from vega.execution.executor import Executor, Listener
-from vega.execution.ray.node import FolderSync, JobWithFiles, NodeWorker, Update
+from vega.execution.ray.node import FolderSync, NodeWorker, Update
 from vega.execution.resources import usable_cores
 from vega.lazy import require_extra
 from vega.trainer.job import EpochEnded, Job, Killed, Started
@@ -64,8 +64,7 @@ class RayExecutor(Executor):
         self._most, self._warn = most, warn
         self._request = request = _request_of(setup.general)
         self._class = ray.remote(num_cpus=request.cpus, num_gpus=request.gpus, scheduling_strategy="SPREAD")(NodeWorker)
-        files = _named_files(setup.section)
-        self._arguments = ray.put(snapshot.packed(taken)), ray.put(files), request.cpus
+        self._arguments = ray.put(snapshot.packed(taken)), ray.put(_named_files(setup.section)), request.cpus
         self._actors: dict[int, _Actor] = {}
         self._idle: list[_Actor] = []
         self._calls: dict[object, _Actor] = {}  # by Ray's reference to the answer
@@ -77,10 +76,10 @@ class RayExecutor(Executor):
 
     def submit(self, job: Job) -> int:
         actor = self._idle.pop()
-        weights = (job.weights.suffix, job.weights.read_bytes()) if job.weights else None
-        sent = JobWithFiles(job, FolderSync(self._folder.trial(self._step, job.trial)).changes(), weights)
+        weights = job.weights.read_bytes() if job.weights else None
+        files = FolderSync(self._folder.trial(self._step, job.trial)).changes()
         actor.trial = job.trial
-        self._calls[actor.handle.start.remote(sent)] = actor
+        self._calls[actor.handle.start.remote(job, files, weights)] = actor
         return actor.number
 
     def wait(self, seconds: float, listener: Listener) -> None:

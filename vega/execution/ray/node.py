@@ -37,15 +37,6 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class JobWithFiles:
-    """A job as it is sent to a node, with its trial's folder and the weights that it starts from."""
-
-    job: Job
-    folder: Changes
-    weights: tuple[str, bytes] | None  # the file's suffix and its content
-
-
-@dataclass(frozen=True)
 class Update:
     """What a node sends back: the worker's new messages, changed files and output."""
 
@@ -78,20 +69,18 @@ class NodeWorker:
         """Do nothing. Ray answers this call once the actor has started."""
         return True
 
-    def start(self, sent: JobWithFiles) -> Update:
-        """Unpack a job's files, give the job to the worker, and return the first update."""
-        job = sent.job
+    def start(self, job: Job, files: Changes, weights: bytes | None) -> Update:
+        """Give the worker a job, with its trial's folder and the content of its weights. Return the first update."""
         remove(self._task.workers)
         folder, self._log = self._task.trial(self._step, job.trial), self._task.trial_log(self._step, job.trial)
         remove(self._log)
-        sent.folder.apply(folder)
+        files.apply(folder)
         self._sync, self._printed = FolderSync(folder), 0
         self._sync.mark_sent()
-        if sent.weights:
-            suffix, content = sent.weights
-            weights = self._task.root / f"weights{suffix}"
-            weights.write_bytes(content)
-            job = replace(job, weights=weights)
+        if job.weights and weights is not None:
+            copied = self._task.root / f"weights{job.weights.suffix}"
+            copied.write_bytes(weights)
+            job = replace(job, weights=copied)
         self._worker = self._worker or Worker(self._slot, self._path, self._task.workers_log)
         return self.proceed(job)
 
