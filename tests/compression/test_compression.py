@@ -10,7 +10,7 @@ from network_helpers import spec
 from torch import nn
 
 import vega
-from vega.compression.inheritance import channels_by_worth, cut_weights
+from vega.compression.inheritance import cut_weights, rank_channels
 from vega.nas.sharing import calibrate
 from vega.networks.channels import ChannelMap
 from vega.networks.layers import DataShape
@@ -55,7 +55,7 @@ def test_a_cut_network_is_smaller_and_computes_what_its_parent_does_without_thos
     for norm in norms:
         norm.momentum = 1.0
         nn.init.normal_(norm.bias, mean=0.5, std=0.3)
-    order = channels_by_worth(whole, wiring, [(inputs, torch.arange(6) % 5)], nn.CrossEntropyLoss())
+    order = rank_channels(whole, wiring, [(inputs, torch.arange(6) % 5)], nn.CrossEntropyLoss())
     kept = {group: own[: max(1, group.width // group.unit // 2) * group.unit].sort()[0] for group, own in order.items()}
 
     narrow, size = describe_layers(spec(desc | {"kept_channels": [len(own) for own in kept.values()]}), IMAGES)

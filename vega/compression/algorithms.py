@@ -65,7 +65,9 @@ class _Compression(Algorithm):
 
     def shaped(self, step: Node, with_space: Callable[[Node], Node], data: DataShape | None) -> Node:
         step = with_callbacks(with_space(step), added=_CALLBACKS[:1])
-        step = step.with_path("trainer.load_weights_file", Node(False, step["trainer"].origin))  # the callback does
+        step = step.with_path(
+            "trainer.load_weights_file", Node(False, step["trainer"].origin)
+        )  # the callback loads them
         algorithm = typed(step["search_algorithm"])
         algorithm = algorithm.with_entries({"objective_keys": self._objectives(algorithm)})
         step = step.with_entries({"search_algorithm": algorithm})
@@ -205,7 +207,7 @@ class _CompressionSearcher(EvolutionSearcher):
         return None
 
     def _spread(self, rng: Random, is_first: bool) -> Sample:
-        """Draw all genes around one height, since independent draws all cost about the same. The first is the top."""
+        """Draw all genes near one level, since independent draws cost about the same. The first is the largest."""
         height, scatter = (1.0, 0.0) if is_first else (rng.uniform(0.3, 1.0), rng.uniform(0.05, 0.3))
         places = {key: min(max(rng.gauss(height, scatter), 0.0), 1.0) for key in self._levels}
         genes = {key: own[round(places[key] * (len(own) - 1))] for key, own in self._levels.items()}
@@ -217,13 +219,12 @@ class _CompressionSearcher(EvolutionSearcher):
         return self.problem.admits(sample, None)
 
     def _fitted(self, sample: Sample, rng: Random) -> Sample | None:
-        """Lower all genes in proportion until it fits. With a target, then raise them until no more does."""
+        """Lower all genes in proportion until the sample fits. If it fits already, raise them up to any target."""
         if not self._fits(sample):
             steps = self._steps(sample, -1, rng)
-            if (first := bisect.bisect_left(steps, True, key=self._fits)) == len(steps):
-                return None
-            sample = steps[first]
-        elif self._excess:
+            first = bisect.bisect_left(steps, True, key=self._fits)
+            return steps[first] if first < len(steps) else None
+        if self._excess:
             steps = [sample, *self._steps(sample, 1, rng)]
             sample = steps[bisect.bisect_left(steps, True, key=lambda step: not self._fits(step)) - 1]
         return sample

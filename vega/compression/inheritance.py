@@ -7,14 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from vega.config.diagnostics import raising
 from vega.errors import TrialFailed
 from vega.nas.sharing import calibrate, calibration_batches
 from vega.networks.assembly import build_module, call
 from vega.networks.channels import ChannelMap, Channels, Group
 from vega.networks.layers import child_path
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
-from vega.networks.spec import Compressed, describe_layers, plan_network
+from vega.networks.spec import Compressed, describe_layers, require_network
 from vega.networks.weights import snapshot_weights
 from vega.search.setup import built_in_algorithm
 from vega.seeding import PrivateRandomness
@@ -51,15 +50,12 @@ class _Parent:
 
     def __init__(self, learner: Learner, path: Path) -> None:
         plan, shape = learner.plan, learner.data.shape
-        with raising() as diagnostics:
-            spec = plan_network(plan.trial_config.section["model"]["model_desc"], diagnostics)
-        assert spec is not None
+        spec = require_network(plan.trial_config.section["model"]["model_desc"])
         with PrivateRandomness(0).active():
-            module = build_module(spec, shape)
-            plan.prepare(module.requires_grad_(), path)
-            self._weights = snapshot_weights(module)
+            self._module = build_module(spec, shape)
+            plan.prepare(self._module.requires_grad_(), path)
+            self._weights = snapshot_weights(self._module)
             self._map = ChannelMap(describe_layers(spec, shape)[0], shape.input_shape or ())
-        self._module = module
         self._order: dict[Group, Tensor] = {}
 
     def weights_for(self, counts: Sequence[int] | None, learner: Learner) -> Mapping[str, Tensor]:
@@ -70,25 +66,22 @@ class _Parent:
             with PrivateRandomness(0).active():
                 batches = calibration_batches(learner, _RANKING_BATCHES)
                 module = self._module.to(learner.data.device)
-                self._order = channels_by_worth(module, self._map, batches, learner.engine.loss)
-        kept = {
-            group: self._order[group][:count].sort()[0] for group, count in zip(self._map.groups, counts, strict=True)
-        }
+                self._order = rank_channels(module, self._map, batches, learner.engine.loss)
+        sizes = zip(self._map.groups, counts, strict=True)
+        kept = {group: self._order[group][:count].sort().values for group, count in sizes}
         return cut_weights(self._weights, self._map, kept)
 
 
-def channels_by_worth(
-    module: nn.Module, wiring: ChannelMap, batches: Iterable[object], loss: object
-) -> dict[Group, Tensor]:
+def rank_channels(net: nn.Module, wiring: ChannelMap, batches: Iterable[object], loss: object) -> dict[Group, Tensor]:
     """Rank each group's channels by how much removing one would raise the loss (Molchanov and others, 2019)."""
-    worth = {group: torch.zeros(group.width) for group in wiring.groups}
-    guard_narrow_shortcuts(module).train().requires_grad_()
+    importance = {group: torch.zeros(group.width) for group in wiring.groups}
+    guard_narrow_shortcuts(net).train().requires_grad_()
     for inputs, target in map(split_batch, batches):
-        module.zero_grad()
-        compute_loss(loss, call(module, inputs), target).backward()
-        effects = {group: torch.zeros(group.width) for group in worth}
+        net.zero_grad()
+        compute_loss(loss, call(net, inputs), target).backward()
+        effects = {group: torch.zeros(group.width) for group in importance}
         for path, wires in wiring.wirings.items():
-            for parameter in module.get_submodule(path).parameters(recurse=False):
+            for parameter in net.get_submodule(path).parameters(recurse=False):
                 if parameter.grad is not None:
                     effect = (parameter.detach() * parameter.grad).reshape(len(parameter), -1).sum(1).cpu()
                     parts = effect.split([group.width * each for group, each in wires.outputs])
@@ -96,12 +89,13 @@ def channels_by_worth(
                         if group.root in effects:
                             effects[group.root] += part.reshape(group.width, -1).sum(1)
         for group, effect in effects.items():
-            worth[group] += effect.square()
-    return {group: _in_blocks(values, group.unit) for group, values in worth.items()}
+            importance[group] += effect.square()
+    return {group: _in_blocks(values, group.unit) for group, values in importance.items()}
 
 
-def _in_blocks(worth: Tensor, unit: int) -> Tensor:
-    blocks = worth.reshape(-1, unit).sum(1).argsort(descending=True, stable=True)
+def _in_blocks(importance: Tensor, unit: int) -> Tensor:
+    """Return the channels' numbers, most important first, keeping each block of `unit` together."""
+    blocks = importance.reshape(-1, unit).sum(1).argsort(descending=True, stable=True)
     return (blocks[:, None] * unit + torch.arange(unit)).flatten()
 
 
@@ -121,7 +115,6 @@ def cut_weights(weights: Mapping[str, Tensor], wiring: ChannelMap, kept: Mapping
         for name in ("weight", "bias", "running_mean", "running_var"):
             if (key := child_path(path, name)) in cut:
                 cut[key] = cut[key][positions(wires.outputs)]
-                is_grouped = getattr(wires.layer, "groups", 1) != 1 or getattr(wires.layer, "depthwise", False)
-                if cut[key].dim() > 1 and wires.mixes_channels and not is_grouped:
+                if cut[key].dim() > 1 and wires.mixes_channels:
                     cut[key] = cut[key][:, positions(wires.inputs)]
     return cut

@@ -10,7 +10,7 @@ from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.errors import TrialFailed
 from vega.execution.journal import DiscoveredCandidate
-from vega.nas.one_shot import SEARCHED_KEY, DifferentialAlgorithm, Weighting, relax
+from vega.nas.one_shot import SEARCHED_KEY, DifferentialAlgorithm, Weighting, count_skips, relax
 from vega.nas.sharing import SharingLearner, SharingPlan, SharingTrainer
 from vega.networks.assembly import build_module, call, evaluating
 from vega.networks.layers import DataShape
@@ -28,7 +28,7 @@ from vega.trainer.spec import TrainingSpec
 from vega.trainer.trial_config import TrialConfig
 
 _USUAL_OPTIMIZER = {"lr": 3e-3, "betas": [0.5, 0.999], "weight_decay": 1e-3}
-_NUDGE = 0.01  # of the weights, for the finite difference
+_NUDGE = 0.01  # how far the weights are moved for the finite difference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class _DartsPlan(SharingPlan):
                         if shape.input_shape:
                             call(module, torch.zeros(2, *shape.input_shape))
 
-        if desc.given and (shape := dry_run.data_shape):  # once for a step, since all its samples have the same
+        if desc.given and (shape := dry_run.data_shape):  # once: all of a step's trials train the same
             cache.get(("mixed", str(desc.origin)), lambda: try_mixed_network(DataShape.from_json(shape)))
         return dry_run
 
@@ -131,10 +131,9 @@ class _DartsLearner(SharingLearner):
             for weight, start, direction in zip(weights, starts, directions, strict=True):
                 weight.data.copy_(start + length * direction)
 
+        decay, momentum, state = group.get("weight_decay", 0), group.get("momentum", 0), self.engine.optimizer.state
         steps = [
-            grad
-            + group.get("weight_decay", 0) * start
-            + group.get("momentum", 0) * self.engine.optimizer.state.get(weight, {}).get("momentum_buffer", 0)
+            grad + decay * start + momentum * state.get(weight, {}).get("momentum_buffer", 0)
             for weight, start, grad in zip(weights, starts, self._gradients(batch, weights), strict=True)
         ]
         move_by(-rate, steps)
@@ -151,18 +150,16 @@ class _DartsLearner(SharingLearner):
     def _discover(self) -> tuple[list[DiscoveredCandidate], dict[str, object]]:
         """Return the strongest network, with the mixed network's scores and its own costs."""
         sample = self._strongest_allowed()
-        performance = dict(self.state.performance or {}) | self._costs_of(*self._build(self._handed_on, sample))
+        performance = dict(self.state.performance or {}) | self._costs_of(*self._build(self._full_size, sample))
         shares = {key: {name: round(share, 4) for name, share in own.items()} for key, own in self._weighting().items()}
         return [DiscoveredCandidate(sample, performance)], {"weighting": shares}
 
     def _weighting(self, noise: float = 0.0) -> Weighting:
-        logits = [own.detach().cpu() for own in self._logits]
-        spread = noise * float(torch.cat([own - own.mean() for own in logits]).square().mean().sqrt())
-        shares = ((own + spread * torch.randn_like(own)).softmax(0).tolist() for own in logits)
-        return {
-            key: dict(zip(names, own, strict=True))
-            for (key, names), own in zip(self._names.items(), shares, strict=True)
-        }
+        """Return each operation's share, after adding `noise` times the logits' own spread to them."""
+        logits = {key: own.detach().cpu() for key, own in zip(self._names, self._logits, strict=True)}
+        spread = noise * float(torch.cat([own - own.mean() for own in logits.values()]).square().mean().sqrt())
+        shares = {key: (own + spread * torch.randn_like(own)).softmax(0).tolist() for key, own in logits.items()}
+        return {key: dict(zip(names, shares[key], strict=True)) for key, names in self._names.items()}
 
     def _strongest_allowed(self) -> Sample:
         """Add ever more noise to the weighting, until its strongest network keeps to the quota and other rules."""
@@ -171,7 +168,7 @@ class _DartsLearner(SharingLearner):
         with PrivateRandomness(self.assignment.seed).active():
             for attempt in range(MAX_DRAWS):
                 sample = relaxation.strongest(self._weighting(noise=(attempt / 200) ** 2))
-                too_many_skips = most_skips is not None and relaxation.skips(sample) > most_skips
+                too_many_skips = most_skips is not None and count_skips(sample) > most_skips
                 if not (too_many_skips or problem.space.is_forbidden(sample)) and problem.admits(sample, None):
                     return sample
         raise TrialFailed(f"none of {MAX_DRAWS:,} networks near the learnt weighting is within the quota and max_skips")

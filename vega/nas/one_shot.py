@@ -4,10 +4,10 @@ These are their settings, which need no torch. Their trainers are in the modules
 """
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -25,19 +25,19 @@ from vega.networks.marks import CHOICES_KEY
 from vega.search.algorithms import Algorithm
 from vega.search.parameters import Choice
 from vega.search.scheduler import FullLength
-from vega.search.searcher import RandomSearcher, Searcher
 from vega.search.space import Sample, Space, unwrapped
 from vega.search.space_reader import SpaceReader
 from vega.search.strategy import FixedTrials, SearchProblem, Strategy, TrialRequest
 
 Weighting = Mapping[str, Mapping[str, float]]  # by a mixture's key and its option
+_Options = dict[str, list[Any]]  # the choices of each parameter
 
 _ONE_OPERATION = re.compile(rf"network\.(?:.+\.)?(edges\.\d+|{CHOICES_KEY}\.[^.]+)")
 _GENOTYPE = re.compile(r"network\.((?:.+\.)?)cells\.(normal|reduce)\.genotype\.(\d+)\.([02])")
 SEARCHED_KEY = "searched network"  # in a step: what the search trains, which may differ from what it hands on
 _CALLBACKS = ("DartsTrainerCallback", "CARSTrainerCallback")
 _NOT_FOR_ONE_TRAINING = ("scheduler", "warm_start", "screen")
-_TYPICAL_OF = 9
+_TYPICAL_OF = 9  # the typical network is the median of so many draws
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +61,9 @@ class _OneShot(Algorithm):
         if trainer["type"].given and trainer["type"].as_text.lower() != "trainer":
             raise config_error(trainer["type"].origin, f"{name} has a trainer of its own; a callback can add to it")
         unsuited = _NOT_FOR_ONE_TRAINING if self.discovers_several else (*_NOT_FOR_ONE_TRAINING, "initial")
-        if key := next((key for key in unsuited if step["search_algorithm"][key].given), None):
-            raise config_error(
-                step["search_algorithm"][key].origin, f"{name} searches within one training; remove this"
-            )
+        for key in unsuited:
+            if (node := step["search_algorithm"][key]).given:
+                raise config_error(node.origin, f"{name} searches within one training; remove this")
         step = with_space(_with_cell_space(step)).with_path("trainer.type", Node(self.own_trainer, trainer.origin))
         if (space := SpaceReader(Diagnostics()).read(step["search_space"])) is None:
             return step  # its mistakes are reported when it is read again
@@ -82,15 +81,12 @@ class _OneShot(Algorithm):
 
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
         """Request trials with a network of median cost, which serves the forecast until they discover better ones."""
-        drawer = self._searcher(problem)
-        drawn = list(filter(None, (drawer.suggest(problem.rng("typical", n)) for n in range(_TYPICAL_OF))))
+        searcher = self._searcher(problem)
+        drawn = list(filter(None, (searcher.suggest(problem.rng("typical", n)) for n in range(_TYPICAL_OF))))
         if not drawn:
             raise InputError("no network of the space is allowed and within the quota")
         typical = sorted(drawn, key=lambda sample: (problem.size(sample) or {}).get("macs", 0))[len(drawn) // 2]
         return FixedTrials(TrialRequest(trial=number + 1, hps=typical) for number in range(self._trainings))
-
-    def _searcher(self, problem: SearchProblem) -> Searcher:
-        return RandomSearcher(problem)
 
     def _searched(self, desc: Node, space: Space) -> Node:
         return desc
@@ -213,35 +209,26 @@ def _with_cell_space(step: Node) -> Node:
     return step.with_entries({"search_space": space.with_entries(Node.of(options, network.origin).entries)})
 
 
-class Relaxation(ABC):
-    """DARTS's continuous form of a space: one network that mixes all operations, and the way back to a sample."""
-
-    def __init__(self, space: Space) -> None:
-        self._options = {key: list(parameter.values()) for key, parameter in space.parameters.items()}
-
-    @abstractmethod
-    def mixed(self, desc: Node) -> Node:
-        """Return the description in which every searched edge mixes all of its operations."""
-
-    @abstractmethod
-    def strongest(self, weighting: Weighting) -> Sample:
-        """Return the sample that keeps the operations with the largest learnt weights."""
-
-    def skips(self, sample: Sample) -> int:
-        """Return the largest number of skip connections in any one cell of a sample."""
-        cells = [key.partition(".genotype")[0] if ".genotype" in key else "" for key in sample if sample[key] == SKIP]
-        return max(map(cells.count, cells), default=0)
+def count_skips(sample: Sample) -> int:
+    """Return the largest number of skip connections in any one cell of a sample."""
+    cells = [key.partition(".genotype")[0] if ".genotype" in key else "" for key in sample if sample[key] == SKIP]
+    return max(map(cells.count, cells), default=0)
 
 
-class _Operations(Relaxation):
+class _Operations:
     """The relaxation of a space in which each parameter chooses one operation."""
 
+    def __init__(self, options: _Options) -> None:
+        self._options = options
+
     def mixed(self, desc: Node) -> Node:
+        """Return the description in which every searched edge mixes all of its operations."""
         for key, options in self._options.items():
             desc = desc.with_path(key.removeprefix("network."), Node.of(options, desc.origin))
         return desc
 
     def strongest(self, weighting: Weighting) -> Sample:
+        """Return the sample that keeps the operations with the largest learnt weights."""
         sample = {}
         for key, options in self._options.items():
             shares = next((shares for own, shares in weighting.items() if key.endswith(f".{own}")), {})
@@ -249,11 +236,11 @@ class _Operations(Relaxation):
         return sample
 
 
-class _Edges(Relaxation):
+class _Edges:
     """The relaxation of DARTS cells: each node mixes all nodes before it, and keeps its two strongest edges."""
 
-    def __init__(self, space: Space) -> None:
-        super().__init__(space)
+    def __init__(self, options: _Options) -> None:
+        self._options = options
         matches = [match for key in self._options if (match := _GENOTYPE.fullmatch(key))]
         self._prefix, self._kinds = matches[0][1], list(dict.fromkeys(match[2] for match in matches))
         self._nodes = range(2, 3 + max(int(match[3]) for match in matches) // 2)
@@ -283,10 +270,11 @@ class _Edges(Relaxation):
         return max((shares.get(name, 0.0), name) for name in self._operations)
 
 
-def relax(space: Space) -> Relaxation:
-    """Return the relaxation of a space. Raises InputError for a space that DARTS cannot mix."""
+def relax(space: Space) -> _Operations | _Edges:
+    """Return DARTS's continuous form of a space. Raises InputError for a space whose choices cannot be mixed."""
     pattern = _GENOTYPE if any(map(_GENOTYPE.fullmatch, space.parameters)) else _ONE_OPERATION
     for key, parameter in space.parameters.items():
         if not (pattern.fullmatch(key) and isinstance(parameter, Choice)) or key in space.conditions:
             raise InputError(f"DARTS mixes operations on edges, and '{key}' is not one; SupernetSearch can search it")
-    return _Edges(space) if pattern is _GENOTYPE else _Operations(space)
+    options = {key: list(parameter.values()) for key, parameter in space.parameters.items()}
+    return _Edges(options) if pattern is _GENOTYPE else _Operations(options)

@@ -1,6 +1,7 @@
 """What the trainers of DARTS and of supernets have in common, and calibrating weights that a network inherits."""
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from vega.execution.journal import DISCOVERED_KEY, DiscoveredCandidate
 from vega.nas.one_shot import SEARCHED_KEY
 from vega.networks.assembly import build_module, call
 from vega.networks.quantization import InputQuantizer
-from vega.networks.spec import NetworkSpec, plan_network
+from vega.networks.spec import NetworkSpec, plan_network, require_network
 from vega.networks.weights import is_frozen_norm
 from vega.report.ranking import DeclaredDirections
 from vega.report.records import Metrics
@@ -87,7 +88,7 @@ class SharingLearner(Learner):
             self._quota = read_quota(setup.general.quota, diagnostics)
         assert search is not None
         self._search = search
-        self._handed_on = SampledNetworks(section, self.data.shape)  # at the size that the next step trains
+        self._full_size = SampledNetworks(section, self.data.shape)  # as the next step trains them
         problem = SearchProblem(
             space=search.space,
             objectives=setup.objectives,
@@ -96,7 +97,7 @@ class SharingLearner(Learner):
             initial=search.initial,
             admits=QuotaFilter(self._quota, section, self.context.cache).admits,
         )
-        self._problem = self._handed_on.posed(problem)
+        self._problem = self._full_size.posed(problem)
 
     @property
     def _epoch(self) -> int:
@@ -105,15 +106,8 @@ class SharingLearner(Learner):
     def copy_weights(self) -> None:
         """Keep no best epoch, since a lucky score of one network says nothing about the others."""
 
-    @staticmethod
-    def _spec_of(networks: SampledNetworks, sample: Sample) -> NetworkSpec:
-        with raising() as diagnostics:
-            spec = networks.spec(sample, diagnostics)
-        assert spec is not None
-        return spec
-
     def _build(self, networks: SampledNetworks, sample: Sample) -> tuple[nn.Module, NetworkSpec]:
-        spec = self._spec_of(networks, sample)
+        spec = require_network(networks.desc(sample))
         return build_module(spec, self.data.shape).to(self.engine.device), spec
 
     @contextmanager
@@ -148,7 +142,7 @@ class SharingLearner(Learner):
 def calibration_batches(learner: Learner, count: int | None = None) -> list[object]:
     """Return training batches that are the same for every trial."""
     loader = make_loader(learner.data.splits.train, training=True, seed=0, device=learner.data.device)
-    count = count or -(-_CALIBRATION_ITEMS // loader.batch_size)
+    count = count or math.ceil(_CALIBRATION_ITEMS / loader.batch_size)
     return [learner.steps.make_batch(batch) for batch in itertools.islice(loader, count)]
 
 

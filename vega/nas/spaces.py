@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, TypeVar, get_args
 from pydantic import Field
 
 from vega.config.binding import Count, Fraction, Index, signature_of
-from vega.config.diagnostics import config_error, raising
+from vega.config.diagnostics import config_error
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node
 from vega.errors import InputError, SettingError
@@ -17,7 +17,7 @@ from vega.networks.families.resnet import Depth, flags_for
 from vega.networks.layers import DataShape
 from vega.networks.mark_finder import all_marks
 from vega.networks.marks import CHOICES_KEY
-from vega.networks.spec import FROM_DATA, Custom, plan_network
+from vega.networks.spec import FROM_DATA, Custom, require_network
 from vega.report.ranking import pareto_front
 from vega.report.records import TrialRecord
 from vega.search.algorithms import Algorithm
@@ -142,14 +142,12 @@ class MarkedChoices(NetworkSpace):
     """Searches whatever your own network marks with `vega.choose` and `vega.choose_layer`."""
 
     def expand(self, network: Node, data: DataShape | None) -> SpaceExpansion:
-        with raising() as diagnostics:
-            spec = plan_network(network, diagnostics) if network.given else None
+        spec = require_network(network) if network.given else None
         if isinstance(spec, Custom) and data is None and signature_of(spec.component).options.keys() & FROM_DATA:
             raise NeedsData
         if not isinstance(spec, Custom) or not (marks := all_marks(spec, data or DataShape())):
-            raise config_error(
-                network.origin, "MarkedChoices needs a network that calls vega.choose or vega.choose_layer"
-            )
+            reason = "MarkedChoices needs a network that calls vega.choose or vega.choose_layer"
+            raise config_error(network.origin, reason)
         parameters = []
         for name, mark in marks.items():
             numeric = all(type(option) in (int, float) for option in mark.options)
@@ -219,7 +217,7 @@ class _BackboneSearcher(RandomSearcher):
             for _ in range(_ATTEMPTS):
                 if self.is_usable(child := self._mutated(self.samples[rng.choice(self._front).id], rng)):
                     return child
-        # The usual boundaries come first, and other places once those are taken.
+        # Try the usual boundaries between stages first, and random blocks once that network has been seen.
         for attempt in range(MAX_DRAWS):
             sample = self._mutated(self.problem.space.draw(rng), rng, at_random=attempt > 0, moves=False)
             if self.is_usable(sample):

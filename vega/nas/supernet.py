@@ -8,14 +8,16 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from vega.config.node import Node
 from vega.networks.assembly import build_module
 from vega.networks.layers import DataShape, Leaf, Shape
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
-from vega.networks.spec import NetworkSpec, describe_layers, is_described
+from vega.networks.spec import NetworkSpec, describe_layers, is_described, require_network
 from vega.networks.torch_builder import build_layer, build_leaf
 from vega.search.space import Sample, sample_key
 from vega.seeding import PrivateRandomness
 
+_Describer = Callable[[Sample], Node]  # gives a sample's `model_desc`
 _MOST_PATHS = 64
 _MOST_LAYERS = 8192
 
@@ -41,7 +43,7 @@ class Supernet(nn.Module):
         self._path: list[nn.Module] = []  # in a list, so that it is no part of this module
 
     def follow(self, path: nn.Module) -> None:
-        """Compute as this network from now on."""
+        """Make `forward` run this network, with the shared weights in place of its own."""
         self._path[:] = [guard_narrow_shortcuts(path)]
 
     def forward(self, *args: object, **kwargs: object) -> object:
@@ -96,10 +98,8 @@ class Paths:
     starts with nothing kept, takes the same steps.
     """
 
-    def __init__(
-        self, supernet: Supernet, spec_of: Callable[[Sample], NetworkSpec], data: DataShape, device: torch.device
-    ) -> None:
-        self._supernet, self._spec_of, self._data, self._device = supernet, spec_of, data, device
+    def __init__(self, supernet: Supernet, desc_of: _Describer, data: DataShape, device: torch.device) -> None:
+        self._supernet, self._desc_of, self._data, self._device = supernet, desc_of, data, device
         self._kept: dict[str, nn.Module] = {}
         self._layer = lru_cache(_MOST_LAYERS)(self._new_layer)
 
@@ -107,7 +107,7 @@ class Paths:
         """Return a sample's network, for the supernet to follow. Raises ConfigError if it does not fit the data."""
         key = sample_key(sample)
         if (path := self._kept.pop(key, None)) is None:
-            spec = self._spec_of(sample)
+            spec = require_network(self._desc_of(sample))
             path = self._new_path(spec)
             if not self._supernet.covers(path):  # a rare network, which needs some initial values of its own
                 return build_module(spec, self._data).to(self._device)
@@ -129,7 +129,7 @@ class Paths:
         return build_layer(describe_layers(spec, self._data)[0], self._data.input_shape or (), layer)
 
     def _new_layer(self, leaf: Leaf, shape: Shape, occurrence: int) -> nn.Module:
-        """Like layers of one network take different weights, so each `occurrence` needs a module of its own."""
+        """Equal layers of one network take different weights, so each `occurrence` needs a module of its own."""
         with torch.random.fork_rng(devices=[]):
             return self._without_weights(build_leaf(leaf, shape))
 

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from random import Random
 
 from torch import Tensor, nn
@@ -30,9 +31,9 @@ from vega.trainer.loop import Assignment, Stateful, save_checkpoint
 from vega.trainer.metrics import as_metrics
 from vega.trainer.spec import TrainingSpec
 
-_EXAMPLES = 60
+_EXAMPLES = 60  # random networks from which the shared weights take their shapes
 _DRAWS_A_STEP = 4  # tries to draw a path within the quota, before an earlier path is trained again
-_EXPLORATION = 0.25  # of the steps that leave the population aside, so that its children find trained weights
+_EXPLORATION = 0.25  # the share of steps that train a random path, so that new children find trained weights
 _PROBED_CANDIDATES = 3
 _SAVE_EVERY_SECONDS = 10.0
 
@@ -69,12 +70,11 @@ class _SupernetLearner(SharingLearner):
         self._is_scaled_up = algorithm.scale_up.given
         untimed = replace(self._quota, bounds=self._quota.counted)
         self._worth_training = QuotaFilter(untimed, section, self.context.cache).admits
-        self._paths: list[Sample] = []
+        self._trained_paths: list[Sample] = []  # in this epoch
         seed_globals(derive_seed(self.assignment.seed, "model"))
         self.engine.model = self._supernet = Supernet(self._examples())
         self._supernet.follow(self._build(self._searched, self._typical)[0])
-        spec_of = partial(self._spec_of, self._searched)
-        self._networks = Paths(self._supernet, spec_of, self.data.shape, self.engine.device)
+        self._paths = Paths(self._supernet, self._searched.desc, self.data.shape, self.engine.device)
 
     @cached_property
     def _typical(self) -> Sample:
@@ -84,24 +84,13 @@ class _SupernetLearner(SharingLearner):
     def _examples(self) -> Iterator[nn.Module]:
         """Yield random networks and the largest ones, from which the shared weights take their shapes."""
         space, rng = self._problem.space, Random(0)
-        largest = {
-            key: max(parameter.probes())
-            for key, parameter in space.parameters.items()
-            if isinstance(parameter, Interval)
-            or (isinstance(parameter, Choice) and parameter.ordered and _are_numbers(parameter.choices))
-        }
+        largest = {key: max(parameter.probes()) for key, parameter in space.parameters.items() if _is_size(parameter)}
         samples = [self._typical, *space.probes(), *(space.draw(rng) for _ in range(_EXAMPLES))]
         samples += [space.complete(sample | largest, rng) for sample in space.probes() if largest]
         for sample in {self._searched.identity(sample): sample for sample in samples}.values():
-            if not space.is_forbidden(sample) and (network := self._try_building(sample)):
-                yield network
-
-    def _try_building(self, sample: Sample) -> nn.Module | None:
-        """Return None for a network that does not fit the data. The check has warned of those."""
-        try:
-            return self._build(self._searched, sample)[0]
-        except ConfigError:
-            return None
+            if not space.is_forbidden(sample):
+                with suppress(ConfigError):  # it does not fit the data, and the check has warned of that
+                    yield self._build(self._searched, sample)[0]
 
     def build_model(self) -> None:
         super().build_model()
@@ -114,7 +103,7 @@ class _SupernetLearner(SharingLearner):
         return super().stateful() | {"evolution": self._progress}
 
     def begin_epoch(self, epoch: int) -> None:
-        self._paths = [self._typical]
+        self._trained_paths = [self._typical]
 
     def train_batch(self, raw: object, index: int, count: int) -> float | Tensor:
         rng, population = self._problem.rng("path", self._epoch, index), self._progress.population
@@ -124,12 +113,12 @@ class _SupernetLearner(SharingLearner):
             draws = (self._problem.space.draw(rng) for _ in range(_DRAWS_A_STEP))
             fresh = next((drawn for drawn in draws if self._worth_training(drawn, None)), None)
             if fresh:
-                self._paths.append(fresh)
-            sample = fresh or rng.choice(self._paths)
+                self._trained_paths.append(fresh)
+            sample = fresh or rng.choice(self._trained_paths)
         try:
-            self._supernet.follow(self._networks.get(sample))
+            self._supernet.follow(self._paths.get(sample))
         except ConfigError:  # the check has warned that some networks do not fit the data
-            self._supernet.follow(self._networks.get(self._typical))
+            self._supernet.follow(self._paths.get(self._typical))
         return super().train_batch(raw, index, count)
 
     def valid_epoch(self) -> Metrics:
@@ -160,7 +149,7 @@ class _SupernetLearner(SharingLearner):
             metrics = self.plan.new_metrics(with_evaluator=True)
             scores = self.score(self.loaders.valid, metrics, self.loaders.batches("valid"))
         if self._is_scaled_up:
-            built = self._build(self._handed_on, sample)
+            built = self._build(self._full_size, sample)
         return as_metrics(scores) | self._costs_of(*built)
 
     def _evolve(self, scored: list[Scored], start: Sequence[Sample], count: int, *address: object) -> Iterator[None]:
@@ -197,7 +186,7 @@ class _SupernetLearner(SharingLearner):
             self._generation_seconds += time.monotonic() - begun
 
     def _discover(self) -> tuple[list[DiscoveredCandidate], dict[str, object]]:
-        self._search_finally()
+        self._final_search()
         objectives = self._problem.objectives
         trials = [trial for trial in _as_trials(self._progress.scored) if costs(trial.performance, objectives)]
         if not trials:
@@ -214,7 +203,7 @@ class _SupernetLearner(SharingLearner):
             discovered.append(DiscoveredCandidate(trial.hps, trial.performance, name))
         return discovered, {}
 
-    def _search_finally(self) -> None:
+    def _final_search(self) -> None:
         """Evolve networks on the final weights. A probe scores only a few, and adds the time of the rest."""
         progress, stopwatch, cars = self._progress, self.context.stopwatch, self._cars
         algorithm, limit = self._algorithm, self.context.job.time_limit
@@ -252,5 +241,8 @@ def _as_trials(scored: Sequence[Scored], first: int = 0) -> list[TrialRecord]:
     ]
 
 
-def _are_numbers(values: Sequence[object]) -> bool:
-    return all(isinstance(value, int | float) for value in values)
+def _is_size(parameter: object) -> bool:
+    """Tell whether a parameter's values are ordered numbers, such as widths."""
+    if isinstance(parameter, Choice):
+        return parameter.ordered and all(isinstance(value, int | float) for value in parameter.choices)
+    return isinstance(parameter, Interval)

@@ -26,7 +26,11 @@ def build_module(spec: NetworkSpec, data: DataShape, inputs: object = None) -> n
     if is_described(spec):
         return build_layer(describe_layers(spec, data)[0], data.input_shape or ())
     if isinstance(spec, Custom):
-        return _build_custom(spec, data)
+        with choosing(spec.choices):
+            module = spec.construct(data)
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"a network must be a torch.nn.Module, and {type(module).__name__} is not")
+        return module
     assert isinstance(spec, Modules)
     modules: OrderedDict[str, nn.Module] = OrderedDict()
     if inputs is None and data.input_shape:
@@ -51,14 +55,6 @@ def build_alone(desc: Node, fitted_to: Mapping[str, Any]) -> nn.Module:
     if is_described(spec) and data.num_classes is None:
         data = usual_data(spec, data)
     return build_module(spec, data)
-
-
-def _build_custom(spec: Custom, data: DataShape) -> nn.Module:
-    with choosing(spec.choices):
-        module = spec.construct(data)
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"a network must be a torch.nn.Module, and {type(module).__name__} is not")
-    return module
 
 
 def call(module: nn.Module, inputs: object) -> Any:

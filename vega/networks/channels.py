@@ -18,7 +18,7 @@ class Group:
 
     name: str  # of the first layer that puts them out
     width: int
-    unit: int = 1  # they can be cut only in blocks of so many
+    unit: int = 1  # they can be pruned only in blocks of this size
     is_fixed: bool = False
     _joined: "Group | None" = None
 
@@ -49,6 +49,8 @@ class Wiring:
     @property
     def mixes_channels(self) -> bool:
         """Whether an output reads all inputs, and not only its own channel or its own block of channels."""
+        if isinstance(self.layer, nn.Conv) and (self.layer.groups != 1 or self.layer.depthwise):
+            return False
         return self.inputs is not self.outputs
 
 

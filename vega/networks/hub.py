@@ -88,10 +88,9 @@ def _download_beside(model: str, commit: str, name: str) -> Path | None:
     except Exception as error:
         if _is_absent(error):
             return None
-        raise InputError(
-            f"the {name} of '{model}' says how its images were scaled, but cannot be had from Hugging Face; "
-            f"run once with a connection, or write the data set's `transforms`. {_cause(error)}"
-        ) from error
+        problem = f"the {name} of '{model}' says how its images were scaled, but cannot be had from Hugging Face"
+        advice = "run once with a connection, or write the data set's `transforms`"
+        raise InputError(f"{problem}; {advice}. {_cause(error)}") from error
 
 
 def _is_absent(error: Exception) -> bool:
@@ -143,10 +142,8 @@ class _TransformersConfig(BaseModel):
             for value in ((self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0))
         )
         size = self.crop_size if self.do_center_crop and self.crop_size else self.size
-        if isinstance(size, _Sides):
-            rows, columns = size.height or size.shortest_edge, size.width or size.shortest_edge
-        else:
-            rows = columns = size
+        sides = size if isinstance(size, _Sides) else _Sides(shortest_edge=size)
+        rows, columns = sides.height or sides.shortest_edge, sides.width or sides.shortest_edge
         return ExpectedImages(mean=mean, std=std, size=(rows, columns) if rows and columns else None)
 
 

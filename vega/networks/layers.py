@@ -28,11 +28,8 @@ class DataShape:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DataShape":
         """Read the shape from a trial's stored `fitted_to`, whose other keys are ignored."""
-        return cls(
-            input_shape=tuple(stored.get("input_shape") or ()) or None,
-            num_classes=stored.get("num_classes"),
-            categories=tuple(stored.get("categories") or ()),
-        )
+        shape, categories = (tuple(stored.get(key) or ()) for key in ("input_shape", "categories"))
+        return cls(input_shape=shape or None, num_classes=stored.get("num_classes"), categories=categories)
 
     def to_json(self) -> dict[str, Any]:
         """Return the form that is stored in a trial's `fitted_to`."""
@@ -294,7 +291,7 @@ class Walker(ABC, Generic[Value]):
         """Return a value multiplied by one factor for each of its channels."""
 
     def mix(self, choice: Choice, values: Sequence[Value], path: str) -> Value:
-        """Return the weighted sum of the outputs of a choice's options, of which those that are None give none."""
+        """Return the weighted sum of a choice's options. `values` has none for an option that is None."""
         return self.add(values, path)
 
     def after_residual(self, activation: Activation | None, value: Value) -> Value:

@@ -43,11 +43,11 @@ class _Counter(nn.Walker[Shape]):
     """Follows shapes through a description, and notes the measure of each leaf."""
 
     def __init__(self) -> None:
-        self.leaves: list[tuple[str, Measure]] = []
+        self.leaves: list[tuple[Leaf, Measure]] = []
 
     def leaf(self, layer: Leaf, value: Shape, path: str) -> Shape:
         size = _measure_leaf(layer, value, path)
-        self.leaves.append((path, size))
+        self.leaves.append((layer, size))
         return size.shape
 
     def add(self, values: Sequence[Shape], path: str) -> Shape:
@@ -185,10 +185,9 @@ def precision_costs(layer: Layer, shape: Shape) -> dict[str, float]:
     """Return the mean bits of a weight, and the bit operations: each MAC times the bits of both its factors."""
     counter = _Counter()
     counter.walk(layer, shape)
-    sizes = dict(counter.leaves)
     weights = bits = operations = 0
-    for path, leaf in weighted_layers(layer).items():
-        if size := sizes.get(path):  # an auxiliary head has none
+    for leaf, size in counter.leaves:
+        if isinstance(leaf, nn.Conv | nn.Linear):
             own = leaf.bits or nn.Bits(None, None)
             biases = leaf.features if isinstance(leaf, nn.Linear) else leaf.channels * int(leaf.bias)
             weights += size.parameters - biases

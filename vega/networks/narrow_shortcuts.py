@@ -37,14 +37,10 @@ def guard_narrow_shortcuts(network: nn.Module) -> nn.Module:
 
 
 def _can_be_trimmed(part: nn.Module) -> bool:
-    return (
-        isinstance(part, nn.Conv2d)
-        and type(part).forward in _KNOWN_FORWARDS
-        and part.kernel_size == (1, 1)
-        and max(part.stride) > 1
-        and part.padding in ((0, 0), "valid")
-        and part.in_channels < _WIDEST_VECTOR
-    )
+    if not isinstance(part, nn.Conv2d) or type(part).forward not in _KNOWN_FORWARDS:
+        return False
+    is_shortcut = part.kernel_size == (1, 1) and max(part.stride) > 1 and part.padding in ((0, 0), "valid")
+    return is_shortcut and part.in_channels < _WIDEST_VECTOR
 
 
 def _trim_unread_edges(conv: nn.Conv2d, arguments: tuple[Tensor]) -> tuple[Tensor]:
@@ -68,9 +64,8 @@ def _intercept_gradients() -> torch.library.Library:
     def convolution_backward(keys: Any, gradient: Tensor, images: Tensor, weight: Tensor, *options: Any) -> object:
         if _meets_the_fault(gradient, images, weight, stride=options[1]):
             # Unlike contiguous(), this also changes a tensor whose shape fits both layouts.
-            gradient, images, weight = (
-                tensor.clone(memory_format=torch.contiguous_format) for tensor in (gradient, images, weight)
-            )
+            copies = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (gradient, images, weight))
+            gradient, images, weight = copies
         return operator.redispatch(keys.remove(key), gradient, images, weight, *options)
 
     library = torch.library.Library("aten", "IMPL")

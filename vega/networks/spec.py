@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from vega.config.binding import Count, bind, build, expect_mapping, find_component, signature_of
-from vega.config.diagnostics import ConfigError, Diagnostics, blame, suggestion
+from vega.config.diagnostics import ConfigError, Diagnostics, blame, raising, suggestion
 from vega.config.node import Node, typed
 from vega.errors import InputError
 from vega.networks.channels import ChannelMap
@@ -89,7 +89,7 @@ class Compression:
 
 @dataclass(frozen=True)
 class Compressed:
-    """A network that is `whole` after it has been pruned or quantized, as `how` says."""
+    """The network `whole`, pruned or quantized as `how` says."""
 
     node: Node
     whole: "NetworkSpec"
@@ -113,6 +113,14 @@ def plan_network(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
             diagnostics.error(desc[given[0]], "only a network of built-in parts can be compressed")
         spec = Compressed(desc, spec, Compression(**bind(Compression, desc, diagnostics, elsewhere=desc.entries)))
     return spec if diagnostics.error_count == errors else None
+
+
+def require_network(desc: Node) -> NetworkSpec:
+    """Return the spec of a description, or raise ConfigError with its mistakes. Warnings are left to the check."""
+    with raising() as diagnostics:
+        spec = plan_network(desc, diagnostics)
+    assert spec is not None
+    return spec
 
 
 def _plan_single(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
@@ -205,10 +213,9 @@ def stored_layers(desc: Mapping[str, Any], fitted_to: Mapping[str, Any]) -> tupl
     node = Node.of(desc)
     if not desc or any(map(is_import_path, part_names(node))):
         return None
-    if (spec := plan_network(node, Diagnostics())) is None or not is_described(spec):
-        return None
     try:
-        return describe_layers(spec, DataShape.from_json(fitted_to))
+        spec = require_network(node)
+        return describe_layers(spec, DataShape.from_json(fitted_to)) if is_described(spec) else None
     except ConfigError:
         return None
 

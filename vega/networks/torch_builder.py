@@ -15,15 +15,8 @@ from vega.networks.quantization import QuantizedConv, QuantizedLinear
 
 _LeafBuilder = Callable[[Leaf, Shape], nn.Module]
 
-_ACTIVATIONS: dict[str, type[nn.Module]] = {
-    "relu": nn.ReLU,
-    "relu6": nn.ReLU6,
-    "silu": nn.SiLU,
-    "gelu": nn.GELU,
-    "hardswish": nn.Hardswish,
-    "hardsigmoid": nn.Hardsigmoid,
-    "sigmoid": nn.Sigmoid,
-}
+_ACTIVATION_CLASSES = (nn.ReLU, nn.ReLU6, nn.SiLU, nn.GELU, nn.Hardswish, nn.Hardsigmoid, nn.Sigmoid)
+_ACTIVATIONS: dict[str, type[nn.Module]] = {kind.__name__.lower(): kind for kind in _ACTIVATION_CLASSES}
 
 
 def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
@@ -123,8 +116,7 @@ class Residual(nn.Module):
         self._body = tuple(body)
         for name, module in body.items():
             self.add_module(name, module)
-        self.downsample = downsample
-        self.after = after
+        self.downsample, self.after = downsample, after
 
     def forward(self, features: Tensor) -> Tensor:
         shortcut = features if self.downsample is None else self.downsample(features)

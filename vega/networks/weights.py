@@ -24,7 +24,7 @@ def read_tensors(path: Path) -> Any:
             from safetensors.torch import load_file
 
             return load_file(path)
-        if _is_mindspores(path):
+        if _is_mindspore_checkpoint(path):
             require_mindspore()
             from vega.networks.mindspore.exchange import read_checkpoint
 
@@ -35,14 +35,13 @@ def read_tensors(path: Path) -> Any:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
     except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} is damaged or holds more than tensors, and loading that could run code; save `model.state_dict()`"
-        ) from error
+        reason = "is damaged or holds more than tensors, and loading that could run code"
+        raise InputError(f"{path} {reason}; save `model.state_dict()`") from error
     except Exception as error:  # a damaged file can raise anything
         raise InputError(f"{path} is not a whole torch weights file ({type(error).__name__})") from error
 
 
-def _is_mindspores(path: Path) -> bool:
+def _is_mindspore_checkpoint(path: Path) -> bool:
     """Lightning names torch's files .ckpt too. MindSpore's begin with the tag of a protocol buffer's first field."""
     with path.open("rb") as file:
         return path.suffix.lower() == ".ckpt" and file.read(1) == b"\n"
@@ -116,7 +115,7 @@ def freeze(module: nn.Module, prefixes: Sequence[str] | None, head: Sequence[str
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError("every weight would be frozen, which leaves nothing to train")
     for part in filter(is_frozen_norm, module.modules()):
-        part.register_forward_pre_hook(_evaluate)
+        part.register_forward_pre_hook(_stay_in_eval_mode)
 
 
 def is_frozen_norm(part: nn.Module) -> bool:
@@ -124,7 +123,7 @@ def is_frozen_norm(part: nn.Module) -> bool:
     return isinstance(part, nn.modules.batchnorm._BatchNorm) and part.affine and not part.weight.requires_grad
 
 
-def _evaluate(part: nn.Module, inputs: object) -> None:
+def _stay_in_eval_mode(part: nn.Module, inputs: object) -> None:
     part.training = False
 
 
@@ -143,13 +142,13 @@ def mismatch(wanted: Mapping[str, Tensor], stored: Mapping[str, Tensor], head: S
         "unexpected ": [name for name in stored if name not in wanted],
         "": differing,
     }
-    return "; ".join(label + _some(names) for label, names in groups.items() if names) or None
+    return "; ".join(label + _first_few(names) for label, names in groups.items() if names) or None
 
 
 def _without(weights: Mapping[str, Tensor], head: Sequence[str]) -> dict[str, Tensor]:
     return {str(name): value for name, value in weights.items() if not str(name).startswith(tuple(head))}
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

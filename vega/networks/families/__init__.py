@@ -1,5 +1,6 @@
 """The built-in networks, one module for each family, and here the pieces that several of them use."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import field, fields, make_dataclass
 from typing import Annotated
@@ -45,9 +46,10 @@ def require_odd(kernels: int | Sequence[int]) -> None:
         raise SettingError("kernels", "must be odd, so that a block keeps the image's size")
 
 
-def preset(family: type[Family], name: str, summary: str, **defaults: object) -> type[Family]:
-    """Return a subclass of a family that has another name, docstring and defaults."""
+def add_preset(family: type[Family], name: str, summary: str, **defaults: object) -> None:
+    """Define a subclass of a family with another name, docstring and defaults, in the family's own module."""
     types = {known.name: known.type for known in fields(family)}  # type: ignore[arg-type]
     changed = [(key, types[key], field(default=value)) for key, value in defaults.items()]
     namespace = {"__doc__": summary, "__module__": family.__module__}
-    return make_dataclass(name, changed, bases=(family,), namespace=namespace, frozen=True, kw_only=True)
+    preset = make_dataclass(name, changed, bases=(family,), namespace=namespace, frozen=True, kw_only=True)
+    setattr(sys.modules[family.__module__], name, preset)

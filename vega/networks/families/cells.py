@@ -20,6 +20,7 @@ Operation = Literal[
 ]  # fmt: skip
 NONE, SKIP = "none", "skip_connect"
 _IDENTITY = Chain(())
+_SixEdges = Annotated[list[Operation | list[Operation]], Field(min_length=6, max_length=6)]
 EDGES = ((1, 0), (2, 0), (2, 1), (3, 0), (3, 1), (3, 2))  # to, from
 CUTS = ((0, 1, 3), (3, 4, 5), (1, 2, 3, 4), (0, 3, 5))  # edges without which nothing reaches the output
 
@@ -28,9 +29,7 @@ CUTS = ((0, 1, 3), (3, 4, 5), (1, 2, 3, 4), (0, 3, 5))  # edges without which no
 class NasBench201Network(Family):
     """NAS-Bench-201's network (Dong and Yang, 2020). A cell's `edges` are 0-1, 0-2, 1-2, 0-3, 1-3 and 2-3."""
 
-    edges: Annotated[list[Operation | list[Operation]], Field(min_length=6, max_length=6)] = field(
-        default_factory=lambda: ["nor_conv_3x3"] * 6
-    )
+    edges: _SixEdges = field(default_factory=lambda: ["nor_conv_3x3"] * 6)
     width: Count = 16
     cells: Annotated[int, Field(ge=1, le=100)] = 5
     stages: Annotated[int, Field(ge=1, le=10)] = 3
@@ -54,14 +53,8 @@ class NasBench201Network(Family):
                 body = chain(first=_preactivated(nn.Conv(width, 3, 2)), second=_preactivated(nn.Conv(width)))
                 stages[f"reduce{stage}"] = nn.Residual(body, chain(nn.MeanPool(3, 2, 1), nn.Conv(width, 1)))
             stages[f"stage{stage + 1}"] = chain(*[self._cell(width)] * self.cells)
-        return chain(
-            stem=stem(self.width, shape, self.stem_halvings),
-            **stages,
-            bn=nn.Norm(),
-            act=nn.Activation(),
-            pool=nn.GlobalPool(),
-            fc=classifier(self.num_classes, data),
-        )
+        first, fc = stem(self.width, shape, self.stem_halvings), classifier(self.num_classes, data)
+        return chain(stem=first, **stages, bn=nn.Norm(), act=nn.Activation(), pool=nn.GlobalPool(), fc=fc)
 
     def _cell(self, width: int) -> nn.Graph:
         """Return the cell without the edges that nothing reaches, or that reach nothing."""
@@ -168,7 +161,7 @@ class DartsNetwork(Family):
     stem: Stem = Stem()
     head: Head = Head()
     cells: Cells = Cells()
-    search: bool = False  # Vega's mark of a genotype that lists candidates, which shows by itself
+    search: bool = False  # unused: Vega marks a genotype that lists candidates, but we can see that it does
     auxiliary: bool = False
     auxiliary_layer: Index = 13
     aux_size: Count = 8  # the auxiliary head fits itself to any size
@@ -185,10 +178,6 @@ class DartsNetwork(Family):
             return count
         return ["reduce" if index in (count // 3, 2 * count // 3) else "normal" for index in range(count)]
 
-    def _cell(self, kind: _CellKind) -> Cell:
-        given: Cell = getattr(self.cells, kind)
-        return given if given.genotype else Cell(concat=given.concat, genotype=_published(kind))
-
     def layers(self, shape: Shape, data: DataShape) -> nn.Graph:
         require_image(shape, "DartsNetwork")
         linear = classifier(self.num_classes, data)
@@ -202,15 +191,16 @@ class DartsNetwork(Family):
             follows_reduction = number > 0 and sequence[number - 1] == "reduce"
             vertices[f"{name}_node0"] = Vertex((outputs[-2],), _halving(channels) if follows_reduction else adapter)
             vertices[f"{name}_node1"] = Vertex((outputs[-1],), adapter)
-            vertices |= self._inside(name, kind, channels)
+            vertices |= self._cell_vertices(name, kind, channels)
             outputs.append(name)
             if self.auxiliary and number == self.auxiliary_layer:
                 vertices["auxiliary"] = Vertex((name,), _auxiliary_head(linear))
         vertices["head"] = Vertex((outputs[-1],), chain(pool=nn.GlobalPool(), linear=linear))
         return nn.Graph(tuple(vertices.items()), "auxiliary" if self.auxiliary else None)
 
-    def _inside(self, name: str, kind: _CellKind, channels: int) -> dict[str, Vertex]:
-        cell = self._cell(kind)
+    def _cell_vertices(self, name: str, kind: _CellKind, channels: int) -> dict[str, Vertex]:
+        given: Cell = getattr(self.cells, kind)
+        cell = given if given.genotype else Cell(concat=given.concat, genotype=_published(kind))
         vertices: dict[str, Vertex] = {}
         for node in cell.nodes:
             arriving: list[str] = []

@@ -9,7 +9,7 @@ from vega.config.binding import Count, Index
 from vega.config.dialect import Treatment, vega_keys
 from vega.errors import SettingError
 from vega.networks import layers as nn
-from vega.networks.families import IMAGENET, DropRate, classifier, conv_unit, preset, require_odd
+from vega.networks.families import IMAGENET, DropRate, add_preset, classifier, conv_unit, require_odd
 from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, chain
 from vega.networks.measure import measure, require_image
 
@@ -67,12 +67,9 @@ class ConvNet(Family):
             opens_with = pool if number > 1 and self.pooling == "after_norm" else None
             stages[f"stage{number}"] = stage = chain(pool=opens_with, blocks=chain(*blocks))
             shape = measure(stage, shape).shape
-        return chain(
-            **stages,
-            pool=nn.GlobalPool() if self.head == "average" else nn.Flatten(),
-            dropout=nn.Dropout(self.dropout) if self.dropout else None,
-            fc=classifier(self.num_classes, data),
-        )
+        pooled = nn.GlobalPool() if self.head == "average" else nn.Flatten()
+        dropout = nn.Dropout(self.dropout) if self.dropout else None
+        return chain(**stages, pool=pooled, dropout=dropout, fc=classifier(self.num_classes, data))
 
     def _unit(self, conv: nn.Conv, pool: nn.MaxPool | None = None) -> Chain:
         return chain(conv=conv, pool=pool, bn=nn.Norm(), act=nn.Activation(self.activation))
@@ -143,17 +140,10 @@ class VGG(Family):
             features += unit * count
             features.append(nn.MaxPool() if min(shape[1:]) >> stage > 1 else nn.MaxPool(1, 1))  # a small image runs out
         hidden = (nn.Linear(self.hidden), nn.Activation(), nn.Dropout(self.dropout))
-        return chain(
-            features=chain(*features),
-            avgpool=nn.AveragePool(self.pooled_side),
-            flatten=nn.Flatten(),
-            classifier=chain(*hidden, *hidden, classifier(self.num_classes, data)),
-        )
+        pool, head = nn.AveragePool(self.pooled_side), chain(*hidden, *hidden, classifier(self.num_classes, data))
+        return chain(features=chain(*features), avgpool=pool, flatten=nn.Flatten(), classifier=head)
 
 
-PRESETS = {
-    name: preset(VGG, name, f"VGG-{depth}{note}.", depth=depth, batch_norm=name.endswith("_bn"))
-    for depth in _CONVOLUTIONS
-    for name, note in ((f"vgg{depth}", ""), (f"vgg{depth}_bn", " with batch norm"))
-}
-globals().update(PRESETS)
+for _depth in _CONVOLUTIONS:
+    add_preset(VGG, f"vgg{_depth}", f"VGG-{_depth}.", depth=_depth, batch_norm=False)
+    add_preset(VGG, f"vgg{_depth}_bn", f"VGG-{_depth} with batch norm.", depth=_depth, batch_norm=True)

@@ -1,6 +1,7 @@
 """Networks of inverted residual blocks: MobileNetV2 and V3, and a chain of them whose every stage can be searched."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -16,7 +17,7 @@ from vega.networks.measure import require_image
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
 _STEM = 32
 _Row = tuple[Count, Positive, Count, Annotated[int, Field(ge=0, le=1)], Annotated[int, Field(ge=0, le=1)], Count]
-_HARD = nn.Activation("hardswish")
+_HARDSWISH = nn.Activation("hardswish")
 Block = Literal["inverted", "inverted_se", "fused", "separable"]
 _PER_STAGE = ("operations", "kernels", "expansions", "depths", "strides")
 
@@ -60,20 +61,18 @@ class MobileNetV2(StageChanges, Family):
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
         require_image(shape, "MobileNetV2")
-        incoming = self._rounded(_STEM * self.width_mult)
+        rounded = partial(_rounded_width, step=self.round_nearest)
+        incoming = rounded(_STEM * self.width_mult)
         features: list[Layer] = [_v2_unit(nn.Conv(incoming, 3, self.first_stride))]
         for number, (expansion, channels, repetitions, stride) in enumerate(_STAGES):
             own, listed = (getattr(owner, f"layer_{number}") for owner in (self, self.desc))
-            width = self._rounded((own.channels or listed.channels or channels) * self.width_mult)
+            width = rounded((own.channels or listed.channels or channels) * self.width_mult)
             for block in range(own.repetitions or listed.repetitions or repetitions):
                 features.append(_v2_block(incoming, width, expansion, self.kernels[number], 1 if block else stride))
                 incoming = width
-        features.append(_v2_unit(nn.Conv(self._rounded(self.last_channel * max(1.0, self.width_mult)), 1)))
+        features.append(_v2_unit(nn.Conv(rounded(self.last_channel * max(1.0, self.width_mult)), 1)))
         head = chain(nn.Dropout(0.2), classifier(self.num_classes or self.num_class, data))
         return chain(features=chain(*features), pool=nn.GlobalPool(), classifier=head)
-
-    def _rounded(self, width: float) -> int:
-        return _rounded_width(width, self.round_nearest)
 
 
 def _rounded_width(width: float, step: int = 8) -> int:
@@ -94,9 +93,8 @@ def _v2_unit(conv: nn.Conv) -> Chain:
 def _v2_block(incoming: int, width: int, expansion: int, kernel: int, stride: int) -> Layer:
     wide = incoming * expansion
     expand = [_v2_unit(nn.Conv(wide, 1))] if expansion > 1 else []
-    body = chain(
-        conv=chain(*expand, _v2_unit(nn.Conv(wide, kernel, stride, depthwise=True)), nn.Conv(width, 1), nn.Norm())
-    )
+    depthwise = _v2_unit(nn.Conv(wide, kernel, stride, depthwise=True))
+    body = chain(conv=chain(*expand, depthwise, nn.Conv(width, 1), nn.Norm()))
     return nn.Residual(body) if stride == 1 and incoming == width else body
 
 
@@ -124,21 +122,21 @@ class _MobileNetV3(Family):
         if self.input_channel not in (None, shape[0]):
             raise SettingError("input_channel", f"is {self.input_channel}, but the images have {shape[0]}")
         incoming = _rounded_width(self.feat_channels * self.width_mult)
-        features: list[Layer] = [chain(nn.Conv(incoming, 3, self.special_stride), nn.Norm(), _HARD)]
+        features: list[Layer] = [chain(nn.Conv(incoming, 3, self.special_stride), nn.Norm(), _HARDSWISH)]
         for row in self.cfgs or self._ROWS:
             width = _rounded_width(row[2] * self.width_mult)
             features.append(_v3_block(incoming, width, row))
             incoming = width
-        features.append(chain(nn.Conv(6 * incoming, 1), nn.Norm(), _HARD))
+        features.append(chain(nn.Conv(6 * incoming, 1), nn.Norm(), _HARDSWISH))
         hidden = _rounded_width(self._HIDDEN * max(1.0, self.width_mult))
-        head = chain(nn.Linear(hidden), _HARD, nn.Dropout(0.2), classifier(self.num_classes, data))
+        head = chain(nn.Linear(hidden), _HARDSWISH, nn.Dropout(0.2), classifier(self.num_classes, data))
         return chain(features=chain(*features), pool=nn.GlobalPool(), classifier=head)
 
 
 def _v3_block(incoming: int, width: int, row: _Row) -> Layer:
     kernel, expansion, _, squeezes, is_hard, stride = row
     wide = _rounded_width(incoming * expansion)
-    activation = _HARD if is_hard else nn.Activation()
+    activation = _HARDSWISH if is_hard else nn.Activation()
     body = chain(
         expand=chain(nn.Conv(wide, 1), nn.Norm(), activation) if wide != incoming else None,
         depthwise=chain(nn.Conv(wide, kernel, stride, depthwise=True), nn.Norm(), activation),

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from vega.config.binding import Count, Fraction, NonNegative
 from vega.networks import layers as nn
-from vega.networks.families import IMAGENET, classifier, conv_unit, preset
+from vega.networks.families import IMAGENET, add_preset, classifier, conv_unit
 from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, chain
 from vega.networks.measure import require_image
 
@@ -97,14 +97,8 @@ class RegNet(Family):
         return nn.Residual(body, conv_unit(nn.Conv(width, 1, stride), None) if stride > 1 else None, nn.Activation())
 
 
-PRESETS = {
-    name: preset(
-        RegNet,
-        name,
-        f"The published RegNet{name[7].upper()} of {name[9:].replace('_', '.').upper()}.",
-        **dict(zip(("depth", "w0", "wa", "wm", "group_width"), numbers, strict=True)),
-        se_ratio=_Y_SE_RATIO if name.startswith("regnet_y") else 0.0,
-    )
-    for name, numbers in _PUBLISHED.items()
-}
-globals().update(PRESETS)
+for _name, _numbers in _PUBLISHED.items():
+    _kind, _flops = _name.removeprefix("regnet_").upper().split("_", 1)
+    _settings = dict(zip(("depth", "w0", "wa", "wm", "group_width"), _numbers, strict=True))
+    _summary = f"The published RegNet{_kind} of {_flops.replace('_', '.')}."
+    add_preset(RegNet, _name, _summary, **_settings, se_ratio=_Y_SE_RATIO if _kind == "Y" else 0.0)

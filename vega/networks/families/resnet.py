@@ -10,7 +10,7 @@ from vega.config.binding import Count, Fraction, Index
 from vega.config.dialect import Treatment, vega_keys
 from vega.errors import SettingError
 from vega.networks import layers as nn
-from vega.networks.families import IMAGENET, classifier, preset
+from vega.networks.families import IMAGENET, add_preset, classifier
 from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, chain
 from vega.networks.measure import measure
 
@@ -105,13 +105,9 @@ class ResNetGeneral(_Changes, Family):
                 blocks.append(self._block(channels, inner, outgoing, 1 + shrinks[number]))
                 channels = outgoing
             stages[f"layer{stage + 1}"] = chain(*blocks)
-        return chain(
-            conv1=nn.Conv(self.base_channel) if self.small_input else nn.Conv(self.base_channel, 7, 2),
-            bn1=nn.Norm(),
-            act1=nn.Activation(),
-            maxpool=None if self.small_input else nn.MaxPool(3, 2, 1),
-            **stages,
-        )
+        conv = nn.Conv(self.base_channel) if self.small_input else nn.Conv(self.base_channel, 7, 2)
+        pool = None if self.small_input else nn.MaxPool(3, 2, 1)
+        return chain(conv1=conv, bn1=nn.Norm(), act1=nn.Activation(), maxpool=pool, **stages)
 
     def _block(self, incoming: int, width: int, outgoing: int, stride: int) -> nn.Residual:
         if self.base_depth < 50:
@@ -185,8 +181,5 @@ class _ImageNetResNet(Family):
         return same.layers(shape, data)
 
 
-PRESETS = {
-    f"resnet{depth}": preset(_ImageNetResNet, f"resnet{depth}", f"ResNet-{depth} in its ImageNet form.", depth=depth)
-    for depth in (18, 34, 50, 101, 152)
-}
-globals().update(PRESETS)
+for _depth in (18, 34, 50, 101, 152):
+    add_preset(_ImageNetResNet, f"resnet{_depth}", f"ResNet-{_depth} in its ImageNet form.", depth=_depth)

@@ -46,11 +46,14 @@ _LOWEST_HALF = -65504.0
 def build_cell(spec: NetworkSpec, data: DataShape, inputs: object = None) -> nn.Cell:
     """Build a network as `build_module` does. A built-in one starts with the weights that torch would draw."""
     if is_described(spec):
-        cell = build_layers(describe_layers(spec, data)[0], data.input_shape or ())
+        cell: nn.Cell = build_layers(describe_layers(spec, data)[0], data.input_shape or ())
         CellWeights(cell).load_state_dict(build_module(spec, data).state_dict())
         return cell
     if isinstance(spec, Custom):
-        return _build_custom(spec, data)
+        cell = spec.construct(data)
+        require_cell(cell)
+        names = [parameter.name for parameter in cell.get_parameters()]
+        return cell if len(set(names)) == len(names) else _named_by_path(cell)
     assert isinstance(spec, Modules)
     members: dict[str, nn.Cell] = {}
     if inputs is None and data.input_shape:
@@ -163,13 +166,6 @@ def _build(layer: Layer | None, shape: Shape) -> nn.Cell:
 
 def _children(chain: layers.Chain, shape: Shape) -> dict[str, nn.Cell]:
     return {name: _build(layer, incoming) for name, layer, incoming in chain_inputs(chain, shape)}
-
-
-def _build_custom(spec: Custom, data: DataShape) -> nn.Cell:
-    cell: nn.Cell = spec.construct(data)
-    require_cell(cell)
-    names = [parameter.name for parameter in cell.get_parameters()]
-    return cell if len(set(names)) == len(names) else _named_by_path(cell)
 
 
 def _named_by_path(cell: nn.Cell) -> nn.Cell:
