@@ -22,7 +22,7 @@ STEP_COLOURS = (MAIN, "#0d9488", SECOND, "#7c3aed", "#db2777", "#65a30d")
 _MOST_POINTS = 1000
 _LONGEST_LABEL = 60
 _MOST_CURVES, _MOST_EPOCHS, _MOST_BARS, _HPS_SHOWN = 40, 200, 15, 8
-_WAYS = {"min": "lower is better", "max": "higher is better"}
+_DIRECTIONS = {"min": "lower is better", "max": "higher is better"}
 _MOST_TIMELINE_BARS = 1200
 _BARS: Plotly = {"type": "bar", "hoverinfo": "text", "textposition": "none"}
 
@@ -43,7 +43,7 @@ def all_charts(task: Task, store: RecordStore) -> dict[str, list[Chart]]:
     """Return the charts under each of the page's headings. A chart is left out where the records give it nothing."""
     results: list[Chart] = []
     for step in task.steps:
-        results += [*_fronts(step), *_progress(step, task), *_curves(step, store), *_mattered(step)]
+        results += [*_fronts(step), *_progress(step, task), *_curves(step, store), *_importances(step)]
     has_run = any(step.ran for step in task.steps)
     return {"Results": results, "Time": [*_timeline(task), *_forecasts(task)] if has_run else []}
 
@@ -52,13 +52,13 @@ def _fronts(step: Step) -> Iterator[Chart]:
     """The first objective against each other one or, if it is alone, against the networks' size."""
     if not (step.record.searches or step.record.sweeps) or step.objective is None:
         return
-    (name, way), *others = step.record.objectives.items()
-    for other, other_way in others or [("parameters", "min")]:
+    (name, direction), *others = step.record.objectives.items()
+    for other, other_direction in others or [("parameters", "min")]:
         trials = [trial for trial in step.scored if is_finite(trial.performance.get(other))]
         sizes = [trial.performance[other] for trial in trials]
         if other == name or len(set(sizes)) < 2:
             continue
-        objectives: Objectives = {other: other_way, name: way}
+        objectives: Objectives = {other: other_direction, name: direction}
         front, shown = _thinned(pareto_front(trials, objectives, step.record.constraints)), _thinned(trials)
 
         def across(trial: TrialRecord, other: str = other) -> float:
@@ -70,7 +70,7 @@ def _fronts(step: Step) -> Iterator[Chart]:
         yield Chart(
             title=f"Pareto front of {step.name}",
             note=f"No finished trial beats one on the line in both.{_thinning_note(len(shown), len(trials))}",
-            data=[*_clouds(shown, across, name), _points("front", front, across, name) | line, star],
+            data=[*_scatter(shown, across, name), _points("front", front, across, name) | line, star],
             layout={"xaxis": _axis(other, sizes), "yaxis": _result_axis(step)},
         )
 
@@ -78,15 +78,15 @@ def _fronts(step: Step) -> Iterator[Chart]:
 def _progress(step: Step, task: Task) -> Iterator[Chart]:
     if not step.record.searches or step.objective is None or not step.scored:
         return
-    name, way = step.objective
+    name, direction = step.objective
     origin = task.running_time(step.record.started or 0)
     seconds = {trial.id: task.running_time(trial.ended or trial.started or 0) - origin for trial in step.scored}
     unit, unit_name = _time_unit(max(seconds.values()))
     in_order, leaders = sorted(step.scored, key=lambda trial: seconds[trial.id]), list[TrialRecord]()
     for trial in (trial for trial in in_order if trial.status is Status.FINISHED):
         gain = trial.performance[name] - leaders[-1].performance[name] if leaders else None
-        is_better = gain is None or (gain > 0 if way == "max" else gain < 0)
-        if is_better and pareto_front([trial], {name: way}, step.record.constraints):
+        is_better = gain is None or (gain > 0 if direction == "max" else gain < 0)
+        if is_better and pareto_front([trial], {name: direction}, step.record.constraints):
             leaders.append(trial)
 
     def when(trial: TrialRecord) -> float:
@@ -99,7 +99,7 @@ def _progress(step: Step, task: Task) -> Iterator[Chart]:
     yield Chart(
         title=f"Best so far in {step.name}",
         note=f"Each trial at the time when it ended.{_thinning_note(len(shown), len(in_order))}",
-        data=[*_clouds(shown, when, name), line | {"mode": "lines", "line": {"color": MAIN, "shape": "hv"}}],
+        data=[*_scatter(shown, when, name), line | {"mode": "lines", "line": {"color": MAIN, "shape": "hv"}}],
         layout={"xaxis": _axis(unit_name) | {"rangemode": "tozero"}, "yaxis": _result_axis(step)},
     )
 
@@ -121,20 +121,14 @@ def _curves(step: Step, store: RecordStore) -> Iterator[Chart]:
         kind = "baseline" if BASELINE_KEY in trial.extras else "others"
         kind = "chosen" if trial in chosen else kind
         colour = {"chosen": MAIN, "baseline": SECOND}.get(kind, MUTED)
-        data.append(
-            {
-                "x": [epoch for epoch, _ in rows],
-                "y": [value for _, value in rows],
-                "name": kind,
-                "legendgroup": kind,
-                "showlegend": kind not in named,
-                "mode": "lines" if len(rows) > 1 else "markers",
-                "line": {"color": colour, "width": 2.5 if kind == "chosen" else 1},
-                "hovertemplate": f"trial {trial.id}, epoch %{{x}}: %{{y:.4g}}<extra></extra>",
-            }
-        )
+        points: Plotly = {"x": [epoch for epoch, _ in rows], "y": [value for _, value in rows]}
+        legend = {"name": kind, "legendgroup": kind, "showlegend": kind not in named}
+        line = {"color": colour, "width": 2.5 if kind == "chosen" else 1}
+        hover = f"trial {trial.id}, epoch %{{x}}: %{{y:.4g}}<extra></extra>"
+        style = {"mode": "lines" if len(rows) > 1 else "markers", "line": line, "hovertemplate": hover}
+        data.append(points | legend | style)
         named.add(kind)
-    longest, values = max(trial.epochs for trial in shown), [value for line in data for value in line["y"]]
+    longest, values = max(trial.epochs for trial in shown), [value for curve in data for value in curve["y"]]
     yield Chart(
         title=f"Learning curves of {step.name}",
         note=f"After each epoch.{_thinning_note(len(shown), len(trained))}",
@@ -143,7 +137,7 @@ def _curves(step: Step, store: RecordStore) -> Iterator[Chart]:
     )
 
 
-def _mattered(step: Step) -> Iterator[Chart]:
+def _importances(step: Step) -> Iterator[Chart]:
     if not step.record.searches or step.objective is None or not any(len(trial.hps) > 1 for trial in step.scored):
         return
     name, title = step.objective[0], f"What mattered in {step.name}"
@@ -156,47 +150,37 @@ def _mattered(step: Step) -> Iterator[Chart]:
         bars = _BARS | {"orientation": "h", "marker": {"color": MAIN}}
         ticks = [_label(key if len(key) <= 22 else f"…{key[-21:]}") for key in found]
         texts = [f"{_label(key)}: {share:.0%}" for key, share in found.items()]
+        names = {"tickvals": list(range(len(found))), "ticktext": ticks, "autorange": "reversed"}
         yield Chart(
             title=title,
             note=f"The share of the ranking by {name} that only each predicts. Joint effects do not show.",
-            data=[bars | {"x": list(found.values()), "y": list(range(len(found))), "text": texts}],
-            layout={
-                "xaxis": {"tickformat": ".0%", "rangemode": "tozero"},
-                "yaxis": {"tickvals": list(range(len(found))), "ticktext": ticks, "autorange": "reversed"},
-                "showlegend": False,
-            },
+            data=[bars | {"x": list(found.values()), "y": names["tickvals"], "text": texts}],
+            layout={"xaxis": {"tickformat": ".0%", "rangemode": "tozero"}, "yaxis": names, "showlegend": False},
             height=min(max(70 + 40 * len(found), 160), 360),
         )
 
 
 def _result_axis(step: Step) -> Plotly:
     assert step.objective is not None
-    name, way = step.objective
-    return _axis(f"{name} ({_WAYS[way]})", [trial.performance[name] for trial in step.scored])
+    name, direction = step.objective
+    return _axis(f"{name} ({_DIRECTIONS[direction]})", [trial.performance[name] for trial in step.scored])
 
 
-def _clouds(trials: Sequence[TrialRecord], across: _Across, name: str) -> list[Plotly]:
+def _scatter(trials: Sequence[TrialRecord], across: _Across, name: str) -> list[Plotly]:
     size = 7 if len(trials) < 200 else 4
-    groups = {
-        "finished": ([trial for trial in trials if trial.status is Status.FINISHED], "circle"),
-        "cut short": ([trial for trial in trials if trial.status is not Status.FINISHED], "circle-open"),
-    }
+    finished = [trial for trial in trials if trial.status is Status.FINISHED]
+    cut_short = [trial for trial in trials if trial.status is not Status.FINISHED]
     return [
         _points(kind, members, across, name) | {"marker": {"color": MUTED, "size": size, "symbol": symbol}}
-        for kind, (members, symbol) in groups.items()
+        for kind, members, symbol in (("finished", finished, "circle"), ("cut short", cut_short, "circle-open"))
         if members
     ]
 
 
 def _points(kind: str, trials: Sequence[TrialRecord], across: _Across, name: str) -> Plotly:
-    return {
-        "name": kind,
-        "mode": "markers",
-        "x": [across(trial) for trial in trials],
-        "y": [trial.performance[name] for trial in trials],
-        "text": [_hover(trial, name) for trial in trials],
-        "hoverinfo": "text",
-    }
+    x, y = [across(trial) for trial in trials], [trial.performance[name] for trial in trials]
+    texts = [_hover(trial, name) for trial in trials]
+    return {"name": kind, "mode": "markers", "x": x, "y": y, "text": texts, "hoverinfo": "text"}
 
 
 def _hover(trial: TrialRecord, name: str) -> str:
@@ -238,16 +222,13 @@ def _timeline(task: Task) -> Iterator[Chart]:
             trace["x"].append(round(max(bar.end - bar.start, length / 1500) / unit, 4))
             trace["y"].append(rows[worker])
             trace["text"].append(f"{name}, {what}: {show_seconds(bar.end - bar.start)}")
+    workers = _axis("worker") | {"autorange": "reversed", "dtick": math.ceil(len(rows) / 12), "showgrid": False}
     yield Chart(
         title="Workers",
         note="A bar for each job. Gaps are starts of workers, the search's own thinking, and steps without trials."
         + (" Short jobs are joined." if is_crowded else ""),
         data=[traces[key] for key in sorted(traces, key=lambda key: key is None)],
-        layout={
-            "barmode": "overlay",
-            "xaxis": _axis(unit_name) | {"rangemode": "tozero"},
-            "yaxis": _axis("worker") | {"autorange": "reversed", "dtick": math.ceil(len(rows) / 12), "showgrid": False},
-        },
+        layout={"barmode": "overlay", "xaxis": _axis(unit_name) | {"rangemode": "tozero"}, "yaxis": workers},
         height=min(130 + 30 * len(rows), 480),
         is_wide=True,
     )
@@ -279,12 +260,12 @@ def _forecasts(task: Task) -> Iterator[Chart]:
         yield Chart(title=title, note="No forecast was made. The first comes once a step has run for some seconds.")
         return
     unit, unit_name = _time_unit(max(max(step.seconds, first[step.name]["seconds"]) for step in steps))
-    made = [
-        f"{show_seconds(first[s.name]['seconds'])}, forecast after {show_seconds(first[s.name]['at'])}" for s in steps
-    ]
+    forecasts = [first[step.name] for step in steps]
+    made = [f"{show_seconds(own['seconds'])}, forecast after {show_seconds(own['at'])}" for own in forecasts]
     took = [show_seconds(step.seconds) + ("" if step.status is Status.FINISHED else " so far") for step in steps]
     style = _BARS | {"x": list(range(len(steps)))}
-    expected = [first[step.name]["seconds"] / unit for step in steps]
+    expected = [forecast["seconds"] / unit for forecast in forecasts]
+    names = {"tickvals": style["x"], "ticktext": [_label(step.name, 20) for step in steps]}
     yield Chart(
         title=title,
         note="Each step's first forecast: a budget's plan, or else from the run's first timings.",
@@ -292,10 +273,7 @@ def _forecasts(task: Task) -> Iterator[Chart]:
             style | {"name": "forecast", "y": expected, "text": made, "marker": {"color": MUTED}},
             style | {"name": "actual", "y": [s.seconds / unit for s in steps], "text": took, "marker": {"color": MAIN}},
         ],
-        layout={
-            "xaxis": {"tickvals": style["x"], "ticktext": [_label(step.name, 20) for step in steps]},
-            "yaxis": _axis(unit_name),
-        },
+        layout={"xaxis": names, "yaxis": _axis(unit_name)},
     )
     if len(totals) > 2:
         yield _totals(task, totals)

@@ -55,8 +55,8 @@ def _stages(layer: Layer, shape: Shape) -> Iterator[Stage]:
     if isinstance(layer, nn.Graph):
         sizes = measure_vertices(layer, shape)
         for name, vertex in (entry for entry in layer.vertices if entry[0] != layer.auxiliary):
-            size, boxes = sizes[name][1], _boxes(vertex.layer) if vertex.layer else []
-            yield Stage(f"{name} ← {_sources(vertex)}", boxes, _show(size.shape), size.parameters)
+            size = sizes[name][1]
+            yield Stage(_vertex_title(name, vertex), _boxes(vertex.layer), _show(size.shape), size.parameters)
         return
     members = layer.layers if isinstance(layer, nn.Chain) else (("network", layer),)
     for is_leaf, group in itertools.groupby(members, key=lambda member: isinstance(member[1], nn.Leaf)):
@@ -73,8 +73,10 @@ def _stages(layer: Layer, shape: Shape) -> Iterator[Stage]:
             shape = size.shape
 
 
-def _boxes(layer: Layer) -> list[Box]:
+def _boxes(layer: Layer | None) -> list[Box]:
     match layer:
+        case None:
+            return []
         case nn.Chain():
             return _compacted(box for _, part in layer.layers for box in _boxes(part))
         case nn.Residual():
@@ -87,11 +89,8 @@ def _boxes(layer: Layer) -> list[Box]:
             inner = (Box("branch", name, tuple(_boxes(part))) for name, part in branches if part)
             return [Box("residual", "add up", tuple(inner))]
         case nn.Graph():
-            inner = (
-                Box("branch", f"{name} ← {_sources(vertex)}", tuple(_boxes(vertex.layer)) if vertex.layer else ())
-                for name, vertex in layer.vertices
-                if name != layer.auxiliary
-            )
+            used = ((name, vertex) for name, vertex in layer.vertices if name != layer.auxiliary)
+            inner = (Box("branch", _vertex_title(name, vertex), tuple(_boxes(vertex.layer))) for name, vertex in used)
             return [Box("residual", "cell", tuple(_compacted(inner)))]
     return [_leaf(layer)]
 
@@ -152,8 +151,8 @@ def _kind_of(class_name: str) -> str:
     return _OWN_KINDS[found[0]] if found else "minor"
 
 
-def _sources(vertex: nn.Vertex) -> str:
-    return (", " if vertex.concatenates else " + ").join(vertex.inputs)
+def _vertex_title(name: str, vertex: nn.Vertex) -> str:
+    return f"{name} ← " + (", " if vertex.concatenates else " + ").join(vertex.inputs)
 
 
 def _show(shape: Shape) -> str:

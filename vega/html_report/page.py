@@ -4,7 +4,6 @@ import importlib.resources
 import importlib.util
 import shlex
 from collections import Counter
-from collections.abc import Iterator
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -36,7 +35,7 @@ def write_page(reports: ReportServer, has_driver: bool, path: Path | None = None
     """Write a task's page and return its path. `has_driver` tells a running task from one whose driver was killed."""
     assert reports.folder is not None
     with reports.store.reading():
-        content = _content(reports, has_driver)
+        content = _content(reports, reports.folder.root, has_driver)
     own = importlib.resources.files(__package__)
     trusted = {name: own.joinpath(f"report.{name}").read_text(encoding="utf-8") for name in ("css", "js")}
     text = _template().render(**content, **trusted, library=_library().read_text(encoding="utf-8"))
@@ -71,9 +70,8 @@ def _template() -> "Template":
     return environment.get_template("report.html")
 
 
-def _content(reports: ReportServer, has_driver: bool) -> dict[str, object]:
-    assert reports.folder is not None
-    task, answer, root = Task(reports.store), BestModel.of(reports), reports.folder.root
+def _content(reports: ReportServer, root: Path, has_driver: bool) -> dict[str, object]:
+    task, best = Task(reports.store), BestModel.of(reports)
     facts, charts = task.facts, all_charts(task, reports.store)
     tables = [trial_table(step, has_driver) for step in task.steps if step.ran and not passed_on(step.record.message)]
     data = {"charts": [vars(chart) for group in charts.values() for chart in group if chart.data], "tables": tables}
@@ -86,9 +84,10 @@ def _content(reports: ReportServer, has_driver: bool) -> dict[str, object]:
         "left": show_left(TimeLeft(**facts["left"]).now()) if status == "running" and facts.get("left") else None,
         "written": datetime.now().isoformat(" ", "minutes"),
         "steps": [(step, effective_status(step.record.status, has_driver)) for step in task.steps],
-        "causes": list(_causes(task)),
-        "leader": None if answer else next(((s, s.scored[0]) for s in reversed(task.steps) if s.scored), None),
-        "answer": _answer(answer) if answer else None,
+        "causes": _common_errors(task),
+        "leader": None if best else next(((s, s.scored[0]) for s in reversed(task.steps) if s.scored), None),
+        "best": best,
+        "answer": _answer(best) if best else None,
         "comparisons": [(name, comparison) for name, comparison in comparisons if comparison],
         "charts": {title: group for title, group in charts.items() if group},
         "tables": tables,
@@ -101,14 +100,10 @@ def _content(reports: ReportServer, has_driver: bool) -> dict[str, object]:
 def _answer(answer: BestModel) -> dict[str, object]:
     model = answer.model
     return {
-        "id": model.id,
-        "step": answer.step.name,
-        "others": answer.others,
         "figures": main_figures(answer),
         "metrics": further_metrics(answer),
         "panel": problem_panel(model),
         "hps": shown_metrics(model.hps),
-        "command": answer.command,
         "folder": repr(str(nearby(answer.task_dir))),
         "export": (*export_table(answer.export), answer.export.card["checked_on"]) if answer.export else None,
         "stages": draw(answer),
@@ -116,15 +111,11 @@ def _answer(answer: BestModel) -> dict[str, object]:
     }
 
 
-def _causes(task: Task) -> Iterator[tuple[str, int, str]]:
-    """The commonest errors, each with its step and count."""
-    failures = Counter(
-        (step.name, (trial.error or "").partition("\n")[0][:300])
-        for step in task.steps
-        for trial in step.trials
-        if trial.status is Status.FAILED
-    )
-    return ((step, count, error) for (step, error), count in failures.most_common(_MOST_CAUSES))
+def _common_errors(task: Task) -> list[tuple[tuple[str, str], int]]:
+    """Return the commonest errors as (step, first line), each with its count."""
+    failed = ((step, trial) for step in task.steps for trial in step.trials if trial.status is Status.FAILED)
+    errors = Counter((step.name, (trial.error or "").partition("\n")[0][:300]) for step, trial in failed)
+    return errors.most_common(_MOST_CAUSES)
 
 
 def _repeat(task: Task, root: Path) -> dict[str, object]:

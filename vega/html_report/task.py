@@ -54,9 +54,9 @@ class Step:
         """The trials that have the first objective, best first. One that was cut short has its last epoch's value."""
         if self.objective is None:
             return []
-        name, way = self.objective
+        name, direction = self.objective
         usable = (t for t in self.ran if t.status is not Status.FAILED and is_finite(t.performance.get(name)))
-        return sorted(usable, key=lambda trial: trial.performance[name], reverse=way == "max")
+        return sorted(usable, key=lambda trial: trial.performance[name], reverse=direction == "max")
 
 
 class Task:

@@ -28,9 +28,9 @@ _MANIFEST_NAME = "backup.json"
 FORMAT_VERSION = 1
 _SPARE = ".spare/"
 _HELD = "held"
+_SMALL_BYTES = 4 * 2**20  # a file up to this size is always copied before it is uploaded
 
 _Stamp = tuple[int, int]  # a file's size, and when it was last written
-_SMALL_BYTES = 4 * 2**20
 
 
 class StoredFile(NamedTuple):
@@ -162,25 +162,22 @@ class BackupUploader:
 
     def upload(self, snapshot: FolderSnapshot, is_last: bool) -> bool:
         """Upload a snapshot. Return False, with nothing sent, if it lacks files that the backup needs; take another."""
-        self._refresh()
+        # Read the manifest again: an upload that seemed to fail may have arrived, or another run taken over.
+        found = read_manifest(self._remote)
+        if found and not self._history.includes(found):
+            raise TransferFailed(f"another run has written to {self._remote.url}, so this one leaves it alone")
+        self.stored = found.files if found else {}
         uploaded = {name: file.stamp for name, file in self.stored.items()}
         changed = [name for name, stamp in snapshot.stamps.items() if uploaded.get(name) != stamp]
         if not snapshot.held.keys() >= set(changed):
             return False
         self._upload_and_commit(snapshot, changed)
-        # People look for results under their own names, and in the end for everything.
+        # Move results out of the spare place, since people look for them by name. In the end, move everything.
         results = f"{self._folder.output.name}/"
         spare = [name for name, file in self.stored.items() if file.spare and name in snapshot.held]
         if misplaced := [name for name in spare if is_last or name.startswith(results)]:
             self._upload_and_commit(snapshot, misplaced)
         return True
-
-    def _refresh(self) -> None:
-        """Read the manifest again: an upload that seemed to fail may have arrived, or another run taken over."""
-        found = read_manifest(self._remote)
-        if found and not self._history.includes(found):
-            raise TransferFailed(f"another run has written to {self._remote.url}, so this one leaves it alone")
-        self.stored = found.files if found else {}
 
     def _upload_and_commit(self, snapshot: FolderSnapshot, names: list[str]) -> None:
         before = self.stored
@@ -228,7 +225,7 @@ class BackupUploader:
 def restore(remote: RemoteFiles, manifest: Manifest, folder: TaskFolder, watch: ProgressCallback) -> Path | None:
     """Make a task folder from its backup, whole or not at all. Return where any folder in its place was moved to."""
     remote.require_plain_names([*manifest.files, *manifest.links, *manifest.empty_folders])
-    # The name is always the same, so that its lock keeps a second restore out and a cut one leaves nothing for long.
+    # The name is fixed, so that its lock keeps a second restore out, and the next clears up after one that was cut.
     partial = TaskFolder(folder.root.with_name(f".{folder.root.name}.partial"))
     try:
         partial.root.mkdir(parents=True, exist_ok=True)
@@ -248,7 +245,7 @@ def _download(remote: RemoteFiles, manifest: Manifest, root: Path, watch: Progre
     files = manifest.files.items()
     requests = [FileRequest(_place(name, f.spare), None if _is_log(name) else f.size, root / name) for name, f in files]
     remote.get_all(requests, watch)
-    for name, file in files:  # so that they are not taken for new, and uploaded again
+    for name, file in files:  # with their old times, so that they are not uploaded again
         os.utime(root / name, ns=(file.stamp[1], file.stamp[1]))
     for name in [*manifest.empty_folders, *(link.rpartition("/")[0] for link in manifest.links)]:
         (root / name).mkdir(parents=True, exist_ok=True)

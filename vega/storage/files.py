@@ -172,10 +172,8 @@ def _acquire(file: IO[bytes], mode: int, path: Path) -> bool:
     except BlockingIOError:
         return False
     except OSError as error:
-        raise InputError(
-            f"{path.parent}: this file system cannot lock files ({error.strerror}); "
-            "mount it with locking, or choose another --output"
-        ) from error
+        advice = "mount it with locking, or choose another --output"
+        raise InputError(f"{path.parent}: this file system cannot lock files ({error.strerror}); {advice}") from error
     return True
 
 
@@ -200,7 +198,7 @@ def require_replaceable(path: Path, kind: str, is_that_kind: Callable[[Path], bo
     raise InputError(f"{path} exists and does not hold {kind}, so it is not replaced; name another file")
 
 
-def first_bytes(path: Path, count: int = 4096) -> bytes:
+def first_bytes(path: Path) -> bytes:
     """Return the start of a file, which is enough to tell what wrote it."""
     with path.open("rb") as file:
-        return file.read(count)
+        return file.read(4096)

@@ -28,6 +28,7 @@ from vega.storage.remote.urls import map_file_urls, path_on_this_host, scheme_of
 RUN_VARIABLE = "VEGA_DOWNLOADS"  # tells workers and ranks, on any node, what their driver has fetched
 _INCOMING = "incoming"
 _LONGEST_NAME_BYTES = 200
+_MOVE_THE_CACHE = "set general.task.download_path to another folder"
 
 _in_use: dict[Path, IO[bytes]] = {}  # shared locks, which keep other processes from removing what we read
 
@@ -79,8 +80,7 @@ def local_path(
             return str(cache / known)
         path = _Download(location, cache).fetch(known, watch, waiting)
     except OSError as error:
-        advice = "set general.task.download_path to another folder"
-        raise InputError(f"cannot keep {location} in {cache}: {error.strerror}; {advice}") from error
+        raise InputError(f"cannot keep {location} in {cache}: {error.strerror}; {_MOVE_THE_CACHE}") from error
     if RUN_VARIABLE in os.environ:
         run.fetched[location] = str(path.relative_to(cache))
         os.environ[RUN_VARIABLE] = json.dumps(asdict(run))
@@ -157,10 +157,8 @@ class _Download:
         missing = [file for file in files if not _is_whole(file)]
         needed, free = sum(file.size or 0 for file in missing), shutil.disk_usage(folder).free
         if needed > free > 0:
-            raise TransferFailed(
-                f"{self._remote.url} needs {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free in "
-                f"{self._folder.parent}; set general.task.download_path to another folder"
-            )
+            sizes = f"needs {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB are free in {self._folder.parent}"
+            raise TransferFailed(f"{self._remote.url} {sizes}; {_MOVE_THE_CACHE}")
         self._remote.get_all(missing, watch)
         return folder
 

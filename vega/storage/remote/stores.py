@@ -18,9 +18,9 @@ from vega.lazy import require_extra
 from vega.storage.files import copy_file
 from vega.storage.remote.urls import holds_credentials, path_on_this_host, scheme_of
 
-_VERSION_KEYS = ("ETag", "etag", "md5Hash", "Content-MD5", "LastModified", "Last-Modified", "last_modified", "mtime")
 Item = TypeVar("Item")
 
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "Content-MD5", "LastModified", "Last-Modified", "last_modified", "mtime")
 _THREADS = 16
 _TICK_SECONDS = 0.5
 _AWS_LOGIN = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
@@ -143,7 +143,7 @@ def _file_info(info: dict[str, Any]) -> FileInfo:
 
 
 def _platform_moxing() -> object:
-    """Return the file interface of ModelArts' moxing, or None. PyPI's package of that name is another."""
+    """Return the file interface of ModelArts' moxing, or None. PyPI's package of that name is unrelated."""
     try:
         files = getattr(importlib.import_module("moxing"), "file", None)
     except ImportError:
@@ -255,9 +255,8 @@ def _s3_store(path: str, options: dict[str, Any]) -> Store:
         # OBS and others reject the checksums that only AWS asks for.
         settings |= dict.fromkeys(["request_checksum_calculation", "response_checksum_validation"], "when_required")
     anonymous = "key" not in options and not _has_aws_credentials()  # which is enough for a public bucket
-    files = S3FileSystem(
-        **options | {"config_kwargs": settings}, anon=anonymous, use_listings_cache=False, skip_instance_cache=True
-    )
+    options = options | {"config_kwargs": settings}
+    files = S3FileSystem(**options, anon=anonymous, use_listings_cache=False, skip_instance_cache=True)
     files.retries, files.max_concurrency = 1, _PARTS_AT_ONCE
     store = FsspecStore(files, path.rstrip("/"))
     store.origin = options.get("endpoint_url", "")
