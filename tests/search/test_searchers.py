@@ -98,6 +98,23 @@ def test_with_several_workers_a_resume_first_repeats_all_that_was_heard(schedule
     assert epochs == [(trial.id, epoch) for trial in result.trials for epoch in range(trial.epochs)]
 
 
+def test_a_searcher_that_has_suggested_none_is_not_asked_again_after_a_resume():
+    @register
+    class Impatient(vega.Searcher):
+        has_heard = False
+
+        def suggest(self, rng):
+            return self.suggest_random(rng) if self.has_heard or len(self.samples) < 2 else None
+
+        def on_trial_complete(self, trial):
+            self.has_heard = True
+
+    assert len(simulated("FullLength", "Impatient", workers=3)[0].trials) == 2
+    with pytest.raises(KeyboardInterrupt):
+        simulated("FullLength", "Impatient", interrupt_after=11, workers=3, records=Path())
+    assert len(simulated("FullLength", "Impatient", workers=3, records=Path())[0].trials) == 2
+
+
 def test_epochs_are_not_journalled_for_a_searcher_that_does_not_listen():
     simulated("FullLength", "RandomSearch", records=Path())
     with closing(sqlite3.connect("records.sqlite")) as records:

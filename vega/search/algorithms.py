@@ -231,10 +231,7 @@ class ScheduledSearch(Strategy):
         request = self._scheduler.continuation(can_start)
         if request is None and can_start:
             if (sample := self._suggest()) is None:
-                self._exhausted = True
-                reason = "no untried configuration is allowed and within the quota"
-                self._problem.warn(f"after {self._started} trials, {reason}")
-                return self.ask()
+                return self._end_suggestions()
             request = self._scheduler.start(self._started + 1, sample)
         if request is None:
             return Idle.DONE
@@ -251,6 +248,8 @@ class ScheduledSearch(Strategy):
             if answer.trial > self._started and self._searcher.suggest_is_stateful:
                 self._suggest()
             self._on_request(answer)
+        else:  # the searcher had no suggestion
+            self._exhausted = self._suggest() is None
 
     def retry_of(self, request: TrialRequest) -> TrialRequest:
         return self._scheduler.retry_of(request)
@@ -281,6 +280,15 @@ class ScheduledSearch(Strategy):
             return next(iter(self._initial.values()))
         rng = self._problem.rng(self._started + 1)
         return self._searcher.suggest(rng) if is_built_in(self._searcher) else _checked_suggestion(self._searcher, rng)
+
+    def _end_suggestions(self) -> TrialRequest | Idle:
+        self._exhausted = True
+        if is_built_in(self._searcher):
+            reason = "no untried configuration is allowed and within the quota"
+            self._problem.warn(f"after {self._started} trials, {reason}")
+            return self.ask()
+        self._problem.warn(f"after {self._started} trials, {type(self._searcher).__name__} has no more suggestions")
+        return Idle.AGAIN  # this answer is journalled, so that a resume asks at the same point, and not later
 
     def _on_request(self, request: TrialRequest) -> None:
         if request.trial > self._started:
