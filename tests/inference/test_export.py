@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import sys
+from collections import UserDict
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,59 @@ def write_table(name="t.csv", rows=120):
         )
     Path(name).write_text("".join(",".join(line) + "\n" for line in lines))
     return {"type": "Table", "data_path": name, "date_format": "%d/%m/%Y", "missing": ["none yet"]}
+
+
+def odd_inputs(collate, forward):
+    """Return a step whose data set batches its inputs by `collate`, for a network that reads them by `forward`."""
+
+    @vega.ClassFactory.register("dataset")
+    class Odd(torch.utils.data.Dataset):
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return torch.arange(4) * index / 100, index % 2
+
+        def collate_fn(self, items):
+            inputs, targets = torch.utils.data.default_collate(items)
+            return collate(inputs), targets
+
+    @vega.ClassFactory.register("network")
+    class Reader(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+
+        def forward(self, x, **others):
+            return forward(super().forward, x, **others)
+
+    return digits(desc={"type": "Reader"}, dataset={"type": "Odd"}, max_train_steps=1)
+
+
+@pytest.mark.parametrize(
+    ("collate", "forward"),
+    [
+        (lambda x: UserDict(x=x, shift=x * 2), lambda layer, x, shift: layer(x + shift)),
+        (lambda x: (x, x * 2), lambda layer, x: layer(x[0] + x[1])),
+        (lambda x: x.half(), lambda layer, x: layer(x.float()).half()),
+    ],
+    ids=["mapping", "tuple", "half"],
+)
+def test_a_network_with_unusual_inputs_is_exported(collate, forward):
+    files = exported(odd_inputs(collate, forward)).card["files"]
+    assert files["model.onnx"]["largest_difference"] < 1e-3
+    assert files["model.onnx"]["metrics"] == files["model.safetensors"]["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("collate", "kind"),
+    [(lambda x: x.bfloat16(), "tensor of torch.bfloat16"), (lambda x: {"x": x, "words": ["a"] * len(x)}, "list")],
+    ids=["bfloat16", "text"],
+)
+def test_inputs_that_onnx_cannot_take_still_allow_an_export_of_the_weights(collate, kind):
+    section = odd_inputs(collate, lambda layer, x, words=None: layer(x.float()))
+    assert list(exported(section, onnx=False).card["files"]) == ["model.safetensors"]
+    with pytest.raises(vega.RunFailed, match=f"ONNX takes tensors.* is a {kind}"):
+        exported(section)
 
 
 def test_images_are_prepared_as_the_test_split_was_by_every_form_of_an_export():

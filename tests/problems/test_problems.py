@@ -82,6 +82,14 @@ def test_each_problem_decodes_outputs_to_the_right_values():
     assert values == {"prediction": [12.0], "prediction_2": [6.0]}
 
 
+def test_classes_with_one_name_keep_a_column_each_and_a_map_of_scores_is_refused():
+    columns = Classification().decode(np.array([[0, math.log(3), -math.inf]]), Target(["crane", "crane", "owl"]), True)
+    assert list(columns)[2:] == ["probability_crane", "probability_crane_1", "probability_owl"]
+    assert list(columns.values()) == [["crane"], [0.75], [0.25], [0.75], [0.0]]
+    with pytest.raises(vega.RunFailed, match=r"one score for each class, and this gives \[3, 2, 2\]"):
+        Classification().decode(np.zeros((1, 3, 2, 2)), Target(), False)
+
+
 @pytest.mark.usefixtures("made_up")
 @pytest.mark.parametrize(
     ("dataset", "trainer", "problem", "outputs"),

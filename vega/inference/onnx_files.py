@@ -38,9 +38,9 @@ class OnnxRunner:
         return {name: named[name] for name in self._names}  # an exporter drops the inputs that a network ignores
 
     def predict(self, inputs: Inputs) -> Array:
-        """Return the file's first output for a batch."""
+        """Return the file's first output for a batch, as floats or doubles, which is how a network gives it."""
         outputs: Array = self._session.run(None, self.feed(inputs))[0]
-        return outputs
+        return outputs if outputs.dtype == "float64" else outputs.astype("float32", copy=False)
 
 
 def write_int8(source: Path, target: Path, batches: Iterable[Inputs]) -> None:

@@ -115,9 +115,10 @@ def write_state(state: Mapping[str, object], path: Path) -> None:
 
 def names_an_estimator(desc: Node) -> bool:
     """Tell whether a `model_desc` names a registered estimator, and not a network."""
-    name = typed(desc)["type"].as_text.strip()
+    named = typed(desc)["type"]
+    name = named.as_text.strip()
     # Networks are asked first, since a name that is not found makes the registry search all installed packages.
-    if not name or ClassFactory.is_exists(ClassType.NETWORK, name):
+    if not named.given or ClassFactory.is_exists(ClassType.NETWORK, name):
         return False
     return ClassFactory.is_exists(ClassType.MODEL, name)
 

@@ -104,12 +104,13 @@ class _FlatInputs(nn.Module):
 
 def onnx_inputs(inputs: Inputs) -> dict[str, Array]:
     """Return a batch's arrays under the names that they have in an ONNX file."""
-    if isinstance(inputs, np.ndarray):
-        return {"input": np.ascontiguousarray(inputs)}
-    named = dict(inputs) if isinstance(inputs, Mapping) else {f"input_{n}": part for n, part in enumerate(inputs)}
+    if isinstance(inputs, list | tuple):
+        inputs = {f"input_{number}": part for number, part in enumerate(inputs)}
+    named = inputs if isinstance(inputs, Mapping) else {"input": inputs}
     for name, part in named.items():
         if not isinstance(part, np.ndarray):
-            raise InputError(f"ONNX takes tensors, and the network's '{name}' is a {type(part).__name__}")
+            kind = f"tensor of {part.dtype} in {part.layout}" if isinstance(part, Tensor) else type(part).__name__
+            raise InputError(f"ONNX takes tensors that NumPy can hold, and the network's '{name}' is a {kind}")
     return {name: np.ascontiguousarray(part) for name, part in named.items()}
 
 
@@ -127,11 +128,20 @@ def without_converter_noise() -> Iterator[None]:
 
 def as_arrays(inputs: object) -> Inputs:
     """Return a loader's inputs as a fitted model takes them. The arrays share the tensors' memory."""
-    arrays: Inputs = tree_map_only(Tensor, lambda tensor: tensor.numpy(force=True), inputs)
+    if isinstance(inputs, Mapping):
+        inputs = dict(inputs)  # torch looks into no other kind, such as what a tokenizer returns
+    arrays: Inputs = tree_map_only(Tensor, _as_array, inputs)
     return arrays
 
 
-def _as_tensors(inputs: Inputs) -> object:
+def _as_array(tensor: Tensor) -> Array | Tensor:
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:  # NumPy has no bfloat16 and no sparse arrays, so these reach the network as they are
+        return tensor
+
+
+def _as_tensors(inputs: object) -> object:
     if isinstance(inputs, np.ndarray):  # the usual case, and walking a tree would add to a measured latency
-        return torch.from_numpy(inputs)
-    return tree_map_only(np.ndarray, torch.from_numpy, inputs)
+        return torch.from_numpy(inputs) if inputs.dtype.kind in "biufc" else inputs  # text has no tensor
+    return tree_map_only(np.ndarray, _as_tensors, inputs)

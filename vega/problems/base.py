@@ -24,7 +24,7 @@ class Target:
     def of(cls, fitted_to: Mapping[str, Any]) -> "Target":
         """Read the target from the `fitted_to` of a stored model."""
         preprocessing = fitted_to.get("preprocessing") or {}
-        return cls(preprocessing.get("classes", ()), **preprocessing.get("scale") or {})
+        return cls(preprocessing.get("classes") or (), **preprocessing.get("scale") or {})
 
     def names(self, count: int) -> list[str]:
         """Return a name for each of `count` outputs. Outputs beyond the known classes go by their numbers."""
@@ -46,7 +46,7 @@ class ProblemType(ABC):
     """The loss of a trainer whose section names none."""
     metrics: ClassVar[Sequence[Section]]
     """The metrics of a trainer whose section names none, with the main one first."""
-    _section: Mapping[str, Any] | None = None  # that it was built from
+    _section: Mapping[str, Any] | None = None  # the section from which it was built
 
     @abstractmethod
     def decode(self, outputs: NDArray[Any], target: Target, every_class: bool) -> Columns:

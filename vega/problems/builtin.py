@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vega.errors import RunFailed
 from vega.problems.base import Columns, ProblemType, Target
 
 _FLOAT32_DIGITS = 7
@@ -23,6 +24,8 @@ class Classification(ProblemType):
 
     def decode(self, outputs: NDArray[Any], target: Target, every_class: bool) -> Columns:
         logits = _class_logits(outputs)
+        if logits.ndim > 2:
+            raise RunFailed(f"a classifier must give one score for each class, and this gives {list(logits.shape[1:])}")
         weights = np.exp(logits - logits.max(1, keepdims=True))
         probabilities = (weights / weights.sum(1, keepdims=True)).round(_PROBABILITY_DECIMALS)
         names = target.names(logits.shape[1])
@@ -59,10 +62,8 @@ class Regression(ProblemType):
         # The model gives the distance from the mean, so a large mean adds digits in front of the model's own.
         digits = _FLOAT32_DIGITS + int(math.log10(max(abs(target.mean) / target.std, 1)))
         headers = ["prediction", *(f"prediction_{number}" for number in range(2, values.shape[1] + 1))]
-        return {
-            header: [float(f"{value:.{digits}g}") for value in column]
-            for header, column in zip(headers, values.T.tolist(), strict=True)
-        }
+        rounded = ([float(f"{value:.{digits}g}") for value in column] for column in values.T.tolist())
+        return dict(zip(headers, rounded, strict=True))
 
     def panel(self, target: Target) -> dict[str, str]:
         if (target.mean, target.std) == (0, 1):
@@ -95,7 +96,13 @@ def _class_logits(outputs: NDArray[Any]) -> NDArray[Any]:
 
 
 def _probability_columns(probabilities: NDArray[Any], names: Sequence[str]) -> Columns:
-    return {f"probability_{name}": column for name, column in zip(names, probabilities.T.tolist(), strict=True)}
+    columns: Columns = {}
+    for number, name in enumerate(names):
+        header = f"probability_{name}"
+        while header in columns:  # two classes may have one name, as ImageNet's two cranes do
+            header += f"_{number}"
+        columns[header] = probabilities[:, number].tolist()
+    return columns
 
 
 def _listed(names: Sequence[str]) -> str:
