@@ -10,16 +10,8 @@ from vega.budget import PROBE_SECONDS
 from vega.budget.estimate import Estimate
 from vega.config.node import Node, Origin
 from vega.errors import InputError
+from vega.inference import stored_model
 from vega.inference.prediction_files import as_frame
-from vega.inference.stored_model import (
-    MODEL_KINDS,
-    StoredModel,
-    load_fitted,
-    load_module,
-    locate,
-    require_imported,
-    require_weights,
-)
 from vega.models.base import names_an_estimator
 from vega.networks.mindspore.limits import require_mindspore
 from vega.pipeline import optimize as in_process
@@ -95,9 +87,8 @@ def estimate(
 
     Raises InputError for a mistake in the file, and for a step that fails in that run.
     """
-    options = Options(
-        output=output, workers=workers, seed=seed, budget=budget, overrides=overrides or {}, strict=strict
-    )
+    changes = overrides or {}
+    options = Options(output=output, workers=workers, seed=seed, budget=budget, overrides=changes, strict=strict)
     return estimate_pipeline(pipeline, options, probe_seconds)
 
 
@@ -145,16 +136,16 @@ def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch")
     """
     if backend not in ("pytorch", "mindspore"):
         raise InputError(f"backend is {backend!r}; give 'pytorch' or 'mindspore'")
-    saved = StoredModel.of(source) if isinstance(source, Model) else locate(Path(source))
-    require_imported(saved, *MODEL_KINDS)
-    if names_an_estimator(saved.desc):
-        return load_fitted(saved)
+    stored = stored_model.StoredModel.of(source) if isinstance(source, Model) else stored_model.locate(Path(source))
+    stored_model.require_imported(stored, *stored_model.MODEL_KINDS)
+    if names_an_estimator(stored.desc):
+        return stored_model.load_fitted(stored)
     if backend == "pytorch":
-        return load_module(saved)
+        return stored_model.load_module(stored)
     require_mindspore()
     from vega.networks.mindspore.builder import load_cell
 
-    return load_cell(saved.desc, saved.model.fitted_to, require_weights(saved))
+    return load_cell(stored.desc, stored.model.fitted_to, stored_model.require_weights(stored))
 
 
 def predict(model: str | os.PathLike[str], *inputs: Any, every_class: bool = False) -> "pl.DataFrame":

@@ -165,11 +165,8 @@ def _read_signature(target: Any) -> Signature:
     namespace = vars(sys.modules.get(getattr(function, "__module__", ""), sys))
     fields = dataclasses.fields(target) if is_dataclass(target) else ()
     made = {f.name: f.default_factory() for f in fields if f.default_factory is not dataclasses.MISSING}
-    options = {
-        p.name: Option(p.name, _evaluated(p.annotation, namespace), made.get(p.name, p.default))
-        for p in parameters
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    }
+    named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    options = {p.name: Option(p.name, _evaluated(p.annotation, namespace), made.get(p.name, p.default)) for p in named}
     return Signature(options, any(p.kind is p.VAR_KEYWORD for p in parameters))
 
 
@@ -193,8 +190,7 @@ def convert(node: Node, option: Option) -> Any:
         raise BadValue(f"expected a number, got {node.as_text}")
     if isinstance(value, float) and math.isnan(value):
         raise BadValue("expected a number, got NaN")
-    adapter = _adapter(option.annotation)
-    if adapter is None:
+    if (adapter := _adapter(option.annotation)) is None:
         return value
     try:
         converted = adapter.validate_python(value)

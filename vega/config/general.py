@@ -29,7 +29,7 @@ class TaskSettings:
     download_path: str | None = None  # by default the user's cache folder
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
-        no_effect="best_model_subpath result_subpath use_dloop output_subpath log_subpath worker_subpath",
+        no_effect="best_model_subpath result_subpath use_dloop output_subpath log_subpath worker_subpath"
     )
 
     def __post_init__(self) -> None:
@@ -107,10 +107,10 @@ class ClusterSettings:
     @property
     def ray_address(self) -> str | None:
         """The address to give to Ray, with its port, or None if no Ray cluster is asked for."""
-        address = self.address or None
-        if address is None and self.standalone_boot:
-            address = self.hosts[0]
-        return address if address in (None, "local", "auto") or ":" in address else f"{address}:{self.listen_port}"
+        if not (self.address or self.standalone_boot):
+            return None
+        address = self.address or self.hosts[0]
+        return address if address in ("local", "auto") or ":" in address else f"{address}:{self.listen_port}"
 
 
 @dataclass(frozen=True, kw_only=True)

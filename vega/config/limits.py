@@ -55,9 +55,8 @@ def parse_bound(clause: str) -> Bound:
         first, last = as_number(match[2]), as_number(match[3])
         if first is not None and last is not None and first <= last:
             return Bound(match[1], clause, first, last)
-    raise InputError(
-        f"cannot read {clause[:80]!r}; write 'name < number', 'name > number' or 'name in [low, high]', joined by 'and'"
-    )
+    forms = "'name < number', 'name > number' or 'name in [low, high]'"
+    raise InputError(f"cannot read {clause[:80]!r}; write {forms}, joined by 'and'")
 
 
 def parse_duration(text: str) -> float:

@@ -65,10 +65,8 @@ class Node:
                 return cls(str(value), origin)
             if value is None or isinstance(value, bool | int | float | str):
                 return cls(value, origin)
-            raise InputError(
-                f"{origin}: a {type(value).__name__} cannot be stored as a setting; use numbers, text, lists and "
-                "mappings, and name a registered class by its name"
-            )
+            advice = "use numbers, text, lists and mappings, and name a registered class by its name"
+            raise InputError(f"{origin}: a {type(value).__name__} cannot be stored as a setting; {advice}")
 
         return wrap(value, origin, 0)
 

@@ -12,6 +12,7 @@ from vega.config.reader import read_file, read_text
 from vega.errors import InputError
 
 HCCN_CONF = Path("/etc/hccn.conf")
+_INCOMPLETE = "the rank table is incomplete"
 _ADDRESS = re.compile(r"""^\s*(?:ipv6_)?address_\d+\s*=\s*["']?([0-9a-f.:]+)""", re.IGNORECASE | re.MULTILINE)
 
 
@@ -60,10 +61,8 @@ class RankTable:
         ours = _device_addresses(conf)
         found = [server for server in self.servers if any(device.address in ours for device in server.devices)]
         if not found:
-            raise InputError(
-                f"{self.path}: this server is not in the rank table: no device_ip there is among the addresses in "
-                f"{conf} ({', '.join(ours)})"
-            )
+            reason = f"no device_ip there is among the addresses in {conf} ({', '.join(ours)})"
+            raise InputError(f"{self.path}: this server is not in the rank table: {reason}")
         if len(found) > 1:
             names = " and ".join(server.id for server in found)
             raise InputError(f"{self.path}: cannot tell which server this is: {conf} has addresses of {names}")
@@ -80,9 +79,7 @@ def read_rank_table(path: Path | None = None) -> RankTable:
     if not table.is_mapping:
         raise config_error(table.origin, "is not a rank table, which is a JSON object with server_list or group_list")
     if (status := table["status"]).given and status.as_text.strip().lower() != "completed":
-        raise config_error(
-            status.origin, f"the rank table is incomplete: its status is {status.as_text!r}, not 'completed'"
-        )
+        raise config_error(status.origin, f"{_INCOMPLETE}: its status is {status.as_text!r}, not 'completed'")
     listed = list(_of_groups(table) if "group_list" in table and "server_list" not in table else _of_servers(table))
     _check_ranks(listed, table)
     by_server: dict[str, list[Device]] = {}
@@ -144,23 +141,21 @@ def _in_order(instances: list[Node]) -> list[Node]:
     by_number: dict[int, Node] = {}
     for instance, number in zip(instances, numbers, strict=True):
         if not number or by_number.setdefault(int(number[1]), instance) is not instance:
-            raise config_error(
-                instance["pod_name"].origin, "cannot rank this pod: its name must end in a number of its own"
-            )
+            message = "cannot rank this pod: its name must end in a number of its own"
+            raise config_error(instance["pod_name"].origin, message)
     return [by_number[number] for number in sorted(by_number)]
 
 
 def _check_ranks(listed: list[_Entry], table: Node) -> None:
     if not listed:
-        raise config_error(table.origin, "the rank table is incomplete: it lists no device")
+        raise config_error(table.origin, f"{_INCOMPLETE}: it lists no device")
     owners: dict[int, _Entry] = {}
     for entry in listed:
         if (first := owners.setdefault(entry.device.rank, entry)) is not entry:
             owner = f"device {first.device.id} of server {first.server}"
             raise config_error(entry.origin, f"duplicate rank {entry.device.rank}: {owner} has it too")
     if missing := [rank for rank in range(len(listed)) if rank not in owners]:
-        gap = f"it has rank {max(owners)}, but no rank {missing[0]}"
-        raise config_error(table.origin, f"the rank table is incomplete: {gap}")
+        raise config_error(table.origin, f"{_INCOMPLETE}: it has rank {max(owners)}, but no rank {missing[0]}")
 
 
 def _members(listed: Node, count: Node) -> tuple[Node, ...]:
@@ -177,7 +172,7 @@ def _check_count(count: Node, found: int) -> None:
 
 def _required(node: Node) -> Node:
     if node.value in (None, "", ()):
-        raise config_error(node.origin, "the rank table is incomplete: this is missing or empty")
+        raise config_error(node.origin, f"{_INCOMPLETE}: this is missing or empty")
     return node
 
 

@@ -58,9 +58,8 @@ class RefResolver:
             self._values += 1
             self._characters += len(part.text or "") + sum(map(len, part.entries))
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise config_error(
-                ref.origin, f"refs copy more than {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
-            )
+            limits = f"{MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
+            raise config_error(ref.origin, f"refs copy more than {limits}")
 
     def _refuse(self, ref: Node, message: str) -> Node | None:
         self._diagnostics.error(ref, message)

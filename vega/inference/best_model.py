@@ -91,11 +91,10 @@ class BestModel:
         if not (self.model.weights and self.model.desc):
             return None
         inputs = input_placeholder(self.model.fitted_to)
+        source, flags = self.export.folder if self.export else self.task_dir, []
         if any(users_parts(self.model)):  # a plug-in may import its neighbours, so its copy in an export may not do
-            flags = plugin_flags(StoredModel.of(self.model, self.run))
-            return shlex.join(["vega", "predict", str(nearby(self.task_dir)), inputs, *flags])
-        source = nearby(self.export.folder if self.export else self.task_dir)
-        return shlex.join(["vega", "predict", str(source), inputs])
+            source, flags = self.task_dir, plugin_flags(StoredModel.of(self.model, self.run))
+        return shlex.join(["vega", "predict", str(nearby(source)), inputs, *flags])
 
 
 def _export_of(model: Model, folder: Path) -> Export | None:
@@ -124,7 +123,7 @@ def _summary(path: Path) -> dict[str, Any]:
     folder = TaskFolder(path.expanduser().absolute())
     has_driver = is_held(folder.lock)
     with ReportServer(folder.root) as reports, reports.store.reading():
-        facts, answer, steps = reports.store.task(), BestModel.of(reports), reports.store.steps()
+        facts, best, steps = reports.store.task(), BestModel.of(reports), reports.store.steps()
         ran = (step.name for step in steps if not passed_on(step.message))
         trials = sum(sum(reports.store.trial_counts(name).values()) for name in ran)
         config = reports.store.last_run().get("config", {})
@@ -134,11 +133,11 @@ def _summary(path: Path) -> dict[str, Any]:
         "status": task_state(facts, has_driver),
         "seconds": facts.get("seconds", 0.0),
         "trials": trials,
-        "step": answer and answer.step.name,
-        "model": answer and answer.model.id,
-        "metric": answer and answer.main_metric,
-        "performance": shown_metrics(answer.model.performance) if answer else {},
-        "hps": shown_metrics(answer.model.hps) if answer else {},
+        "step": best and best.step.name,
+        "model": best and best.model.id,
+        "metric": best and best.main_metric,
+        "performance": shown_metrics(best.model.performance) if best else {},
+        "hps": shown_metrics(best.model.hps) if best else {},
         "settings": _flat(config) | {"general.seed": facts.get("seed", 0)},
     }
 
@@ -148,9 +147,8 @@ def _flat(config: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in flatten(config).items():
         if isinstance(value, list) and value and all(isinstance(item, dict) and "key" in item for item in value):
-            found |= {
-                f"{key}[{item['key']}].{name}": part for item in value for name, part in item.items() if name != "key"
-            }
+            for item in value:
+                found |= {f"{key}[{item['key']}].{name}": part for name, part in item.items() if name != "key"}
         else:
             found[key] = value
     return found

@@ -37,8 +37,10 @@ def export_model(
     draft.mkdir(parents=True)
     try:
         card = _Writer(model, validator, draft, settings).write()
-        if any(users_parts(model)):
-            _copy_plugins(plugins, draft / names.PLUGINS)
+        for plugin in plugins:
+            if plugin.path and any(users_parts(model)):
+                (draft / names.PLUGINS).mkdir(exist_ok=True)
+                write_text(draft / names.PLUGINS / plugin.path.name, plugin.source)
         for path in draft.rglob("*"):
             sync(path)
         for name in reversed(names.CONTENTS):
@@ -51,13 +53,6 @@ def export_model(
     finally:
         remove(folder if remove_on_failure else draft)
     return Export(folder, card)
-
-
-def _copy_plugins(plugins: Sequence[Plugin], folder: Path) -> None:
-    for plugin in plugins:
-        if plugin.path:
-            folder.mkdir(exist_ok=True)
-            write_text(folder / plugin.path.name, plugin.source)
 
 
 class _Writer:

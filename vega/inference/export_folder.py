@@ -21,16 +21,8 @@ DRAFT = ".partial"
 ONNX_PROPERTY = "vega.model"  # an ONNX file holds its card too, so that it can travel alone
 MODEL_FIELDS = ("id", "desc", "hps", "performance", "fitted_to")  # which the card copies from the model
 _MAX_CARD_BYTES = 64 * 2**20
-_PARTS = {
-    "desc": dict,
-    "fitted_to": dict,
-    "hps": dict,
-    "performance": dict,
-    "files": dict,
-    "id": int,
-    "checked_on": int,
-    "metric": str,
-}
+_MAPPINGS = ("desc", "fitted_to", "hps", "performance", "files")
+_CARD_TYPES: dict[str, type] = {**dict.fromkeys(_MAPPINGS, dict), "id": int, "checked_on": int, "metric": str}
 
 
 @dataclass(frozen=True)
@@ -87,7 +79,7 @@ def parse_card(data: bytes, place: str) -> dict[str, Any]:
         raise InputError(f"{place}: the key 'format' must be a whole number, without quotes or a point")
     if card["format"] > FORMAT:
         raise InputError(f"{place}: written in format {card['format']} by a newer vega-nas; upgrade to open it")
-    for key, kind in _PARTS.items():
+    for key, kind in _CARD_TYPES.items():
         if not isinstance(card.get(key), kind):
             raise InputError(f"{place}: the key '{key}' is {'not of the right kind' if key in card else 'missing'}")
     if not {"type", "modules"} & card["desc"].keys():

@@ -36,9 +36,10 @@ class Predictor:
             stored = _described_in(path, runner)
         else:
             stored = locate(path)
-            if not (stored.export and path.is_dir() and _can_run(stored.export.folder / ONNX)):
+            onnx = stored.export.folder / ONNX if stored.export and path.is_dir() else None
+            if not (onnx and onnx.is_file() and is_installed("onnxruntime")):
                 return cls.of(stored)
-            runner = OnnxRunner(stored.export.folder / ONNX)
+            runner = OnnxRunner(onnx)
         require_imported(stored, *DATA_KINDS)
         return cls(stored, runner.predict)
 
@@ -60,7 +61,8 @@ class Predictor:
             if not has_header:
                 has_header = True
                 yield list(columns)
-            yield from zip(*(_plain(column) for column in columns.values()), strict=True)
+            lists = (column.tolist() if isinstance(column, np.ndarray) else column for column in columns.values())
+            yield from zip(*lists, strict=True)
         if not has_header:
             raise InputError(f"{describe_input(sources[0])} holds nothing to predict from")
 
@@ -75,14 +77,6 @@ class Predictor:
         if len(failed := np.flatnonzero(~np.isfinite(outputs.reshape(len(outputs), -1).max(1)))):
             raise RunFailed(f"the model's output for item {names[failed[0]]} is not a finite number")
         return outputs
-
-
-def _can_run(onnx: Path) -> bool:
-    return onnx.is_file() and is_installed("onnxruntime")
-
-
-def _plain(column: Sequence[object]) -> Sequence[object]:
-    return column.tolist() if isinstance(column, np.ndarray) else column
 
 
 def _described_in(path: Path, runner: OnnxRunner) -> StoredModel:

@@ -15,13 +15,7 @@ if TYPE_CHECKING:
 Rows = Sequence[Sequence[object]]  # the header, and then a row for each item
 
 COLUMNS = ("input", "prediction", "probability")
-_FRAME_WRITERS = {
-    ".parquet": "write_parquet",
-    ".pq": "write_parquet",
-    ".json": "write_json",
-    ".jsonl": "write_ndjson",
-    ".ndjson": "write_ndjson",
-}
+_FRAME_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".json": "json", ".jsonl": "ndjson", ".ndjson": "ndjson"}
 _OTHER_FORMATS = re.compile(
     r"\.(xls[xmb]?|ods|feather|arrow|ipc|orc|avro|np[yz]|pkl|pickle|h5|hdf5|sqlite|db|gz|bz2|xz|zst|zip|html?|xml"
     r"|ya?ml|py|pth?|onnx|safetensors|png|jpe?g|pdf)"
@@ -53,8 +47,8 @@ def write_predictions(rows: Rows, path: Path) -> None:
     """Write predictions in the format that the file's suffix names, or else as CSV."""
     suffix = path.suffix.lower()
     with atomic_write(path) as file:
-        if suffix in _FRAME_WRITERS:
-            getattr(as_frame(rows), _FRAME_WRITERS[suffix])(file)
+        if suffix in _FRAME_FORMATS:
+            getattr(as_frame(rows), f"write_{_FRAME_FORMATS[suffix]}")(file)
         else:
             file.write(as_text(rows, "\t" if suffix == ".tsv" else ","))
 

@@ -137,7 +137,7 @@ def users_parts(model: Model) -> Iterator[tuple[str, str]]:
 def require_imported(stored: StoredModel, *kinds: str) -> None:
     """Raise InputError if the model has a user's part of one of these kinds that has not been imported."""
     for kind, name in users_parts(stored.model):
-        if kind in kinds and not _is_at_hand(kind, name):
+        if kind in kinds and not _is_trusted(kind, name):
             flags = shlex.join(plugin_flags(stored) or ["--plugin", "FILE"])
             raise InputError(
                 f"{stored.place}: the {kind_label(kind)} '{name}' is not built in, and code that a stored model names "
@@ -146,7 +146,7 @@ def require_imported(stored: StoredModel, *kinds: str) -> None:
 
 
 def plugin_flags(stored: StoredModel) -> list[str]:
-    """Return the flags that import the code which was at hand when the model was made."""
+    """Return the flags that import the code that was loaded when the model was made."""
     if stored.export:
         plugins = [str(path) for path in sorted((stored.export.folder / PLUGINS).glob("*.py"))]
     else:
@@ -156,7 +156,8 @@ def plugin_flags(stored: StoredModel) -> list[str]:
     return [word for name in dict.fromkeys([*plugins, *modules]) for word in ("--plugin", name)]
 
 
-def _is_at_hand(kind: str, name: str) -> bool:
+def _is_trusted(kind: str, name: str) -> bool:
+    """Tell whether a user's part can be built without importing code that the user has not asked for."""
     if kind == ClassType.NETWORK and is_import_path(name):
         return _module_of(name) in sys.modules or _is_installed(_module_of(name))
     return is_users_name(kind, name)

@@ -68,20 +68,13 @@ class Network(FittedModel):
         self._export(path, sample, dynamo=True, external_data=False, dynamic_shapes=(any_batch_size,))
 
     def _export(self, path: Path, sample: Inputs, **options: Any) -> None:
-        named = onnx_inputs(sample)
+        module, named = _FlatInputs(self.module, sample).eval(), onnx_inputs(sample)
+        options |= {"input_names": list(named), "output_names": [_OUTPUT], "opset_version": _OPSET}
         for quantizer in self._quantizers:
             quantizer.is_for_export = True
         try:
             with without_converter_noise():
-                torch.onnx.export(
-                    _FlatInputs(self.module, sample).eval(),
-                    tuple(map(torch.from_numpy, named.values())),
-                    str(path),
-                    input_names=list(named),
-                    output_names=[_OUTPUT],
-                    opset_version=_OPSET,
-                    **options,
-                )
+                torch.onnx.export(module, tuple(map(torch.from_numpy, named.values())), str(path), **options)
         finally:
             for quantizer in self._quantizers:
                 quantizer.is_for_export = False

@@ -29,10 +29,8 @@ class Classification(ProblemType):
         weights = np.exp(logits - logits.max(1, keepdims=True))
         probabilities = (weights / weights.sum(1, keepdims=True)).round(_PROBABILITY_DECIMALS)
         names = target.names(logits.shape[1])
-        columns: Columns = {
-            "prediction": [names[best] for best in logits.argmax(1)],
-            "probability": probabilities.max(1).tolist(),
-        }
+        chosen = [names[best] for best in logits.argmax(1)]
+        columns: Columns = {"prediction": chosen, "probability": probabilities.max(1).tolist()}
         return columns | (_probability_columns(probabilities, names) if every_class else {})
 
     def check_outputs(self, shape: Sequence[int], size: int) -> None:

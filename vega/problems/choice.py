@@ -1,6 +1,5 @@
 """The one place that decides which kind of problem a model solves."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -65,7 +64,7 @@ def _build(section: Node, diagnostics: Diagnostics) -> ProblemType | None:
     section = typed(section)
     if (component := find_component(ClassType.PROBLEM, section, diagnostics)) is None:
         return None
-    if not (inspect.isclass(component) and issubclass(component, ProblemType)):
+    if not (isinstance(component, type) and issubclass(component, ProblemType)):
         diagnostics.error(section["type"], "a problem must extend vega.ProblemType")
         return None
     if missing := [name for name in ("target", "loss", "metrics") if not hasattr(component, name)]:

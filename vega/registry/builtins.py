@@ -3,6 +3,7 @@
 from vega.registry.kinds import ClassType
 
 _REGNET_SIZES = "200mf 400mf 600mf 800mf 1_6gf 3_2gf 4_0gf 6_4gf 8_0gf 12gf 16gf 32gf".split()  # noqa: SIM905
+_REGNETS = [f"regnet_{kind}_{size}" for kind in "xy" for size in _REGNET_SIZES]
 LEVELLED_OPERATIONS = """Rotate Shear_X Shear_Y Translate_X Translate_Y Brightness Color Contrast Sharpness Posterize
     Solarize Invert Equalize AutoContrast"""
 POLICY_OPERATIONS = (*LEVELLED_OPERATIONS.split(), "Cutout")  # what an augmentation policy may name
@@ -11,9 +12,8 @@ POLICY_OPERATIONS = (*LEVELLED_OPERATIONS.split(), "Cutout")  # what an augmenta
 BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.PIPE_STEP: {
         "vega.steps.search": "SearchPipeStep NasPipeStep=SearchPipeStep",
-        "vega.steps.train": (
-            "FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep HcclTrainStep BenchmarkPipeStep"
-        ),
+        "vega.steps.train": """FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep HcclTrainStep
+            BenchmarkPipeStep""",
         "vega.steps.export": "ExportPipeStep",
         "vega.steps.sweep": "SweepPipeStep",
         "vega.steps.multi_task": "MultiTaskPipeStep",
@@ -30,8 +30,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
     },
     ClassType.SCORE: {"vega.networks.scores": "synflow naswot grad_norm zico"},
     ClassType.SCHEDULER: {
-        "vega.search.scheduler": "FullLength EarlyStopping",
-        "vega.search.halving": "SuccessiveHalving Hyperband",
+        "vega.search.scheduler": "FullLength EarlyStopping SuccessiveHalving Hyperband",
         "vega.search.population": "Population",
     },
     ClassType.CALLBACK: {
@@ -53,10 +52,8 @@ BUILT_INS: dict[str, dict[str, str]] = {
     },
     ClassType.HOST_EVALUATOR: {"vega.trainer.evaluator": "HostEvaluator"},
     ClassType.METRIC: {
-        "vega.trainer.builtin_metrics": (
-            "accuracy=Accuracy auc=Auc f1=F1 log_loss=LogLoss mae=MeanAbsoluteError mean_ap=MeanAveragePrecision "
-            "mse=MeanSquaredError r2score=R2Score top_k=TopK SklearnMetrics"
-        ),
+        "vega.trainer.builtin_metrics": """accuracy=Accuracy auc=Auc f1=F1 log_loss=LogLoss mae=MeanAbsoluteError
+            mean_ap=MeanAveragePrecision mse=MeanSquaredError r2score=R2Score top_k=TopK SklearnMetrics""",
     },
     ClassType.OPTIMIZER: {
         "torch.optim": "Momentum=SGD RMSProp=RMSprop",
@@ -68,15 +65,11 @@ BUILT_INS: dict[str, dict[str, str]] = {
     },
     ClassType.LOSS: {"vega.trainer.parts": "CrossEntropyLabelSmooth LabelSmoothingCrossEntropy MixAuxiliaryLoss"},
     ClassType.NETWORK: {
-        "vega.networks.families.resnet": (
-            "ResNet ResNetGeneral LinearClassificationHead resnet18 resnet34 resnet50 resnet101 resnet152"
-        ),
-        "vega.networks.families.regnet": " ".join(
-            ["RegNet", *(f"regnet_{kind}_{size}" for kind in "xy" for size in _REGNET_SIZES)]
-        ),
-        "vega.networks.families.convnet": (
-            "ConvNet SimpleCnn VGG vgg11 vgg13 vgg16 vgg19 vgg11_bn vgg13_bn vgg16_bn vgg19_bn"
-        ),
+        "vega.networks.families.resnet": """ResNet ResNetGeneral LinearClassificationHead
+            resnet18 resnet34 resnet50 resnet101 resnet152""",
+        "vega.networks.families.regnet": " ".join(["RegNet", *_REGNETS]),
+        "vega.networks.families.convnet": """ConvNet SimpleCnn VGG
+            vgg11 vgg13 vgg16 vgg19 vgg11_bn vgg13_bn vgg16_bn vgg19_bn""",
         "vega.networks.families.mobilenet": "MobileNetV2 MobileNetV3Small MobileNetV3Large InvertedResidualNet",
         "vega.networks.families.tabular": "MLP WideDeep",
         "vega.networks.families.cells": "NasBench201Network DartsNetwork CARSDartsNetwork=DartsNetwork",
@@ -97,10 +90,8 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.TRANSFORM: {
         "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop ResizedCenterCrop Grayscale",
         "vega.datasets.operations": LEVELLED_OPERATIONS,
-        "vega.datasets.augmentations": (
-            "RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip RandomAffine RandomRotation Cutout "
-            "ColorJitter"
-        ),
+        "vega.datasets.augmentations": """RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip
+            RandomAffine RandomRotation Cutout ColorJitter""",
     },
 }
 

@@ -21,8 +21,7 @@ def dumps(value: object, copies_users_modules: bool = True) -> bytes:
     file = io.BytesIO()
     pickler = _Pickler(file, recurse=True)
     pickler.copies_users_modules = copies_users_modules
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", dill.PicklingWarning)
+    with warnings.catch_warnings(action="error", category=dill.PicklingWarning):
         pickler.dump(value)
     return file.getvalue()
 

@@ -17,7 +17,7 @@ from vega.registry.scope import running_scope
 from vega.users_code import is_built_in
 
 _GROUP_PREFIX = "vega."
-_Component = TypeVar("_Component", bound=Callable[..., object])
+_Part = TypeVar("_Part", bound=Callable[..., object])
 Loader = Callable[..., object]
 _builders: dict[str, Callable[..., object]] = {}  # by kind; see `set_builder`
 
@@ -29,18 +29,14 @@ class ClassFactory:
     _deferred: ClassVar[dict[str, dict[str, Loader]]] = {}
 
     @classmethod
-    def register(
-        cls, type_name: str = ClassType.GENERAL, alias: str | None = None
-    ) -> Callable[[_Component], _Component]:
+    def register(cls, type_name: str = ClassType.GENERAL, alias: str | None = None) -> Callable[[_Part], _Part]:
         """Return a decorator that registers a class or function under `alias` or its own name."""
         if not isinstance(type_name, str):
             raise TypeError("register needs a kind, as in @ClassFactory.register(ClassType.NETWORK)")
         return partial(cls.register_cls, type_name=type_name, alias=alias)
 
     @classmethod
-    def register_cls(
-        cls, t_cls: _Component, type_name: str = ClassType.GENERAL, alias: str | None = None
-    ) -> _Component:
+    def register_cls(cls, t_cls: _Part, type_name: str = ClassType.GENERAL, alias: str | None = None) -> _Part:
         """Register a class or function and return it. Warn if it replaces another of that name."""
         name = alias or t_cls.__name__
         entries = cls.__registry__.setdefault(type_name, {})
@@ -109,15 +105,12 @@ class ClassFactory:
     def _loader(cls, kind: str, name: str) -> Loader | None:
         if name in cls.__registry__.get(kind, {}):
             return partial(cls.__registry__[kind].get, name)
-        for table in (cls._deferred.get(kind, {}), _built_ins(kind)):
-            if name in table:
-                return table[name]
+        if loader := cls._deferred.get(kind, {}).get(name) or _built_ins(kind).get(name):
+            return loader
         if name in cls._deferred.get("", {}):  # of whichever kind its module registers it as
             return partial(cls._deferred[""][name], kind=kind)
-        if name in _namespace(kind):
-            return _namespace(kind)[name]
-        if name in _installed(kind):
-            return _installed(kind)[name]
+        if loader := _namespace(kind).get(name) or _installed(kind).get(name):
+            return loader
         other_cases = [known for known in cls.names(kind) if known.lower() == name.lower()]
         return cls._loader(kind, other_cases[0]) if other_cases else _borrowed(kind).get(name.lower())
 

@@ -2,7 +2,7 @@
 
 
 class ClassType:
-    """Plain strings, since plug-ins written for Vega pass the strings too."""
+    """The kinds of component. They are plain strings, since plug-ins written for Vega pass the strings too."""
 
     TRAINER = "trainer"
     METRIC = "trainer.metric"

@@ -115,8 +115,7 @@ def _edge_trend(points: Array, edges: Array) -> Array:
 def _distances(left: Array, right: Array) -> Array:
     """Return distances times the square root of 5, as the kernel takes them."""
     squares = np.square(left).sum(1)[:, None] + np.square(right).sum(1) - 2 * left @ right.T
-    distances: Array = np.sqrt(5 * np.maximum(squares, 0))
-    return distances
+    return np.asarray(np.sqrt(5 * np.maximum(squares, 0)))
 
 
 def _cholesky(covariance: Array, noise: float) -> Array:
@@ -164,8 +163,7 @@ def log_expected_improvement(mean: Array, deviation: Array, best: float) -> Arra
     unlikely = -(low**2) / 2 + np.log(1 / math.sqrt(2 * math.pi) + low / 2 * erfcx(-low / math.sqrt(2)))
     high = np.maximum(gain, 0)
     likely = np.log(high * ndtr(high) + np.exp(-(high**2) / 2) / math.sqrt(2 * math.pi))
-    score: Array = np.log(deviation) + np.where(gain < 0, unlikely, likely)
-    return score
+    return np.asarray(np.log(deviation) + np.where(gain < 0, unlikely, likely))
 
 
 class HypervolumeGain:
@@ -192,9 +190,6 @@ class HypervolumeGain:
         return score
 
     def _reach(self, costs: Sequence[Array]) -> Array:
-        lengths = [
-            (np.clip((self._corner[k] - cost) / self._span[k], 0, 3)[..., None] / self._rays[:, k])
-            for k, cost in enumerate(costs)
-        ]
-        reach: Array = np.minimum.reduce(lengths) ** len(costs)
-        return reach
+        margins = (np.clip((self._corner[k] - cost) / self._span[k], 0, 3) for k, cost in enumerate(costs))
+        lengths = [margin[..., None] / ray for margin, ray in zip(margins, self._rays.T, strict=True)]
+        return np.asarray(np.minimum.reduce(lengths) ** len(costs))

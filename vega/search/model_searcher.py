@@ -208,8 +208,8 @@ def _log_chance_to_hold(excesses: Sequence[tuple[Array, Array]], warps: Sequence
 
 def _best_first(rows: Array, scores: Array) -> Array:
     order = np.argsort(-scores, kind="stable")
-    distinct: Array = rows[order[np.diff(scores[order], prepend=np.inf) != 0]]  # equal scores mean equal rows
-    return distinct
+    is_distinct = np.diff(scores[order], prepend=np.inf) != 0  # equal scores mean equal rows
+    return np.asarray(rows[order[is_distinct]])
 
 
 def _subset(ranks: Array) -> NDArray[np.int64]:

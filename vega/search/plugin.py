@@ -28,6 +28,7 @@ from vega.storage.layout import TaskOps
 from vega.storage.plain_data import plain
 
 _MAX_GRID_ROWS = 100_000
+AsRecord = Callable[[TrialRecord], dict[str, Any]]  # puts a trial into the form that Vega's plug-ins expect
 
 
 class SearchAlgorithm(TaskOps):
@@ -146,11 +147,7 @@ class PluginStrategy(Strategy):
     uses_trial_folders = True
 
     def __init__(
-        self,
-        problem: SearchProblem,
-        create: Callable[[], Any],
-        trials: int | None,
-        as_record: Callable[[TrialRecord], dict[str, Any]],
+        self, problem: SearchProblem, create: Callable[[], Any], trials: int | None, as_record: AsRecord
     ) -> None:
         self._problem, self._limit, self._as_record = problem, trials, as_record
         self._randomness = PrivateRandomness(derive_seed(problem.seed, "algorithm"))
@@ -232,13 +229,9 @@ class PluginStrategy(Strategy):
                 "mapping}, (number, desc) or (number, desc, hps)"
             )
         desc, hps, extras = (plain(part or {}) for part in (*sample[1:], None, None)[:3])
-        whole = bool(desc) and (decoded or "modules" in desc)
-        return TrialRequest(
-            trial=int(sample[0]),
-            hps=self._flat(hps) if whole else self._flat(desc) | self._flat(hps),
-            desc=desc if whole else None,
-            extras=extras,
-        )
+        if desc and (decoded or "modules" in desc):  # a whole network, and not values for some of its keys
+            return TrialRequest(trial=int(sample[0]), hps=self._flat(hps), desc=desc, extras=extras)
+        return TrialRequest(trial=int(sample[0]), hps=self._flat(desc) | self._flat(hps), extras=extras)
 
     def _flat(self, nested: Sample) -> Sample:
         """Flatten, but leave a declared parameter's value whole even if it is a mapping."""

@@ -1,19 +1,28 @@
-"""The `Scheduler` interface, which decides how long each trial trains, and the schedulers that never pause a trial."""
+"""The `Scheduler` interface, which decides how long each trial trains, and the schedulers that judge trials at rungs.
+
+Early stopping ends the weak trials there. Successive halving and Hyperband pause all, and continue the best.
+"""
 
 import bisect
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from vega.config.binding import Count
 from vega.errors import InputError
 from vega.report.records import Metrics, Status, TrialRecord
+from vega.search.evolution import best_first
 from vega.search.space import Sample
 from vega.search.strategy import SearchProblem, TrialControl, TrialRequest
 
 Eta = Annotated[int, Field(ge=2)]
+_Result = tuple[tuple[float, ...], int]  # a trial's costs, and its id
+_Size = tuple[int, float]  # a bracket's first rung, and its number of trials
 
 
 class Scheduler(TrialControl):
@@ -86,7 +95,159 @@ class EarlyStopping(FullLength):
             raise InputError("EarlyStopping judges by one objective; for several, use SuccessiveHalving")
         length = full_length(problem)
         first = self.min_epochs or math.ceil(length / self.eta**3)
-        return _Stopper(problem, rungs_up_to(length, first, self.eta)[:-1], self.eta)
+        return _Stopper(problem, _rungs_up_to(length, first, self.eta)[:-1], self.eta)
+
+
+@dataclass
+class _Rung:
+    """The results of a bracket's trials after one number of epochs."""
+
+    results: list[_Result] = field(default_factory=list)  # sorted
+    paused: list[_Result] = field(default_factory=list)  # sorted
+    failures: int = 0
+
+    def best_paused(self, eta: int) -> int | None:
+        """Return a paused trial that is among the best 1/eta."""
+        places = (len(self.results) + self.failures) // eta
+        if not self.paused:
+            return None
+        costs, best = self.paused[0]
+        if len(costs) == 1:
+            return best if bisect.bisect_left(self.results, self.paused[0]) < places else None
+        waiting = {trial for _, trial in self.paused}
+        leaders = (self.results[i][1] for i in best_first(np.array([cost for cost, _ in self.results]), places))
+        return next((trial for trial in leaders if trial in waiting), None)
+
+
+@dataclass
+class _Bracket:
+    """A group of trials that start at the same rung, and compete only with each other."""
+
+    first_rung: int
+    vacancies: float
+    rungs: list[_Rung]
+    running: int = 0
+    has_finisher: bool = False
+
+
+class Halving(Scheduler):
+    """Pauses trials at the epochs in `rungs`, and promotes the best 1/`eta` of each rung to the next.
+
+    `layout` lists the brackets, and repeats if there are more trials. A bracket of a set size is filled before any of
+    it is promoted, unless workers would idle. One of unlimited size promotes as soon as a trial has earned it. A
+    `thrifty` one of a set size fills each rung before the next, and so never promotes a trial that a later one beats.
+    """
+
+    def __init__(
+        self, problem: SearchProblem, rungs: Sequence[int], eta: int, layout: Sequence[_Size], thrifty: bool = False
+    ) -> None:
+        self._thrifty = thrifty
+        if (most := problem.most_epochs) and most < rungs[-1]:
+            rungs = [*(rung for rung in rungs if _is_worth_a_rung(rung, most)), most]
+        self._problem, self._rungs, self._eta = problem, rungs, eta
+        self._layout = itertools.cycle((min(first, len(rungs) - 1), size) for first, size in layout)
+        self._brackets: list[_Bracket] = []
+        self._open_bracket()
+        self._requests: dict[int, TrialRequest] = {}
+        self._running: set[int] = set()
+
+    def continuation(self, can_start: bool) -> TrialRequest | None:
+        for bracket in self._brackets:
+            filling = can_start and bracket.vacancies > 0
+            if filling and bracket.vacancies < math.inf:
+                break
+            levels = range(len(self._rungs) - 1)
+            for level in levels if self._thrifty and bracket.vacancies < math.inf else reversed(levels):
+                if (trial := bracket.rungs[level].best_paused(self._eta)) is not None:
+                    return self._promote(trial, level + 1)
+            if not (filling or bracket.running):  # a rung may be too small to promote any, but its leader must finish
+                for level, rung in reversed(list(enumerate(bracket.rungs))):
+                    if rung.paused and (rung.paused[0] == rung.results[0] or not bracket.has_finisher):
+                        return self._promote(rung.paused[0][1], level + 1)
+        return None
+
+    def finish_leader(self) -> TrialRequest | None:
+        for level in reversed(range(len(self._rungs) - 1)):
+            if leaders := [b.rungs[level].paused[0] for b in self._brackets if b.rungs[level].paused]:
+                return self._promote(min(leaders)[1], len(self._rungs) - 1)
+        return None
+
+    def start(self, trial: int, sample: Sample) -> TrialRequest:
+        return self._request(trial, sample, len(self._brackets) - 1, self._brackets[-1].first_rung)
+
+    def on_request(self, request: TrialRequest) -> None:
+        bracket = self._brackets[request.extras["bracket"]]
+        if request.trial in self._requests:
+            self._unpause(request.trial)
+        else:
+            bracket.vacancies -= 1
+            if not bracket.vacancies:
+                self._open_bracket()
+        bracket.running += 1
+        self._running.add(request.trial)
+        self._requests[request.trial] = request
+
+    def on_trial_complete(self, trial: TrialRecord) -> None:
+        bracket, rung = self._place(trial.id)
+        if was_running := trial.id in self._running:
+            self._running.remove(trial.id)
+            bracket.running -= 1
+        found = self._problem.ranking_costs(trial.performance)
+        if trial.status is Status.STOPPED:
+            if not was_running:
+                self._unpause(trial.id)
+        elif trial.status is Status.FAILED or found is None:
+            rung.failures += 1
+        else:
+            bisect.insort(rung.results, (found, trial.id))
+            if trial.status is Status.PAUSED:
+                bisect.insort(rung.paused, (found, trial.id))
+            bracket.has_finisher |= trial.status is Status.FINISHED
+
+    def _open_bracket(self) -> None:
+        self._brackets.append(_Bracket(*next(self._layout), [_Rung() for _ in self._rungs]))
+
+    def _place(self, trial: int) -> tuple[_Bracket, _Rung]:
+        extras = self._requests[trial].extras
+        bracket = self._brackets[extras["bracket"]]
+        return bracket, bracket.rungs[extras["rung_id"]]
+
+    def _unpause(self, trial: int) -> None:
+        paused = self._place(trial)[1].paused
+        del paused[next(index for index, (_, other) in enumerate(paused) if other == trial)]
+
+    def _promote(self, trial: int, rung: int) -> TrialRequest:
+        last = self._requests[trial]
+        return self._request(trial, last.hps, last.extras["bracket"], rung)
+
+    def _request(self, trial: int, hps: Sample, bracket: int, rung: int) -> TrialRequest:
+        extras = {"bracket": bracket, "rung_id": rung}
+        rungs = self._rungs
+        return TrialRequest(trial=trial, hps=hps, total_epochs=rungs[-1], pause_at=rungs[rung], extras=extras)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuccessiveHalving(FullLength):
+    """Pause trials after `min_epochs`, `eta` times as many, and so on, and continue the best 1/`eta` (ASHA)."""
+
+    min_epochs: Count = 1
+    eta: Eta = 3
+
+    def scheduler(self, problem: SearchProblem) -> Scheduler:
+        rungs = _rungs_up_to(full_length(problem), self.min_epochs, self.eta)
+        return Halving(problem, rungs, self.eta, self._layout(len(rungs)))
+
+    def _layout(self, levels: int) -> list[_Size]:
+        return [(0, math.inf)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hyperband(SuccessiveHalving):
+    """Successive halving in brackets that start at ever later rungs, for when early epochs may mislead."""
+
+    def _layout(self, levels: int) -> list[_Size]:
+        sizes = (math.ceil(levels / remaining * self.eta ** (remaining - 1)) for remaining in range(levels, 0, -1))
+        return list(enumerate(sizes))
 
 
 def full_length(problem: SearchProblem) -> int:
@@ -96,15 +257,15 @@ def full_length(problem: SearchProblem) -> int:
     return min(problem.epochs, problem.most_epochs or problem.epochs)
 
 
-def is_worth_a_rung(epochs: int, length: int) -> bool:
+def _is_worth_a_rung(epochs: int, length: int) -> bool:
     """Tell whether a rung after so many epochs is far enough from the end to save any time."""
     return epochs * 1.5 <= length and epochs < length
 
 
-def rungs_up_to(length: int, first: int, eta: int) -> list[int]:
+def _rungs_up_to(length: int, first: int, eta: int) -> list[int]:
     """Return epoch counts that grow `eta`-fold from `first`, the last being the whole length."""
     rungs = []
-    while is_worth_a_rung(first, length):
+    while _is_worth_a_rung(first, length):
         rungs.append(first)
         first *= eta
     return [*rungs, length]

@@ -146,12 +146,10 @@ class OptunaSearcher(Searcher):
             raise SettingError("sampler", "needs a further package; run: pip install cmaes")
         cls = getattr(optuna.samplers, name)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             seed = {"seed": problem.seed} if "seed" in signature_of(cls) else {}
-            self._study = optuna.create_study(
-                sampler=cls(**seed | params), directions=["minimize"] * len(problem.objectives)
-            )
+            directions = ["minimize"] * len(problem.objectives)
+            self._study = optuna.create_study(sampler=cls(**seed | params), directions=directions)
         # Samplers that run out call this, which works only within `optimize`. Their repeats tell us the same.
         self._study.stop = lambda: None  # type: ignore[method-assign]
         self._asked: tuple[optuna.Trial, Sample] | None = None

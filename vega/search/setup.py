@@ -28,7 +28,7 @@ from vega.report.records import BudgetedCounts, Metrics, Objectives, Status, Tri
 from vega.report.server import ReportServer
 from vega.search.algorithms import Algorithm, algorithm_class, build_algorithm
 from vega.search.evolution import best_trials
-from vega.search.plugin import PluginStrategy, SearchAlgorithm, SearchSpace, space_method
+from vega.search.plugin import AsRecord, PluginStrategy, SearchAlgorithm, SearchSpace, space_method
 from vega.search.scheduler import FullLength
 from vega.search.searcher import RandomSearcher
 from vega.search.space import OWN_KEYS, NeedsData, NetworkSpace, Sample, Space
@@ -111,7 +111,8 @@ class ScreenSettings:
         """Score random samples for at most `seconds`. `measure` gives a network's scores, or why it has none."""
         begun, searcher = time.monotonic(), RandomSearcher(replace(problem, initial=()))
         samples: list[Sample] = []
-        scores, reason = [], "the space has none within the quota"
+        scores = []
+        reason = "the space has none within the quota"
         for number in range(self.candidates):
             if len(samples) > 1 and time.monotonic() - begun > seconds:
                 break
@@ -167,8 +168,8 @@ class SearchSetup:
         trials = _ENDLESS if counts.endless and not self.has_own_count else counts.trials
         return replace(self, algorithm=replace(self.built_in, trials=trials)) if trials and self.built_in else self
 
-    def strategy(self, problem: SearchProblem, as_record: Callable[[TrialRecord], dict[str, Any]]) -> Strategy:
-        """Return a fresh strategy. `as_record` puts a trial into the form that Vega's plug-ins expect."""
+    def strategy(self, problem: SearchProblem, as_record: AsRecord) -> Strategy:
+        """Return a fresh strategy. Only one for a plug-in in Vega's protocol uses `as_record`."""
         if isinstance(algorithm := self.algorithm, Algorithm):
             return algorithm.strategy(problem, self.scheduler)
         section = self.space_section

@@ -45,8 +45,7 @@ class SpaceReader:
 
     def read(self, section: Node, elsewhere: tuple[str, ...] = ()) -> Space | None:
         """Return the space of the sound hyperparameters, or None. `elsewhere` are keys that something else reads."""
-        settings = build(_SpaceSettings, section, self._diagnostics, elsewhere=elsewhere)
-        if settings is None:
+        if (settings := build(_SpaceSettings, section, self._diagnostics, elsewhere=elsewhere)) is None:
             return None
         declared = settings.hyperparameters
         if not declared.is_list or not 1 <= len(declared.items) <= _MAX_PARAMETERS:
@@ -87,8 +86,7 @@ class SpaceReader:
         return key in self._parameters
 
     def _condition(self, entry: Node) -> tuple[str, Condition] | None:
-        settings = build(_ConditionSettings, entry, self._diagnostics)
-        if settings is None:
+        if (settings := build(_ConditionSettings, entry, self._diagnostics)) is None:
             return None
         are_known = [self._known(settings.child, entry["child"]), self._known(settings.parent, entry["parent"])]
         if not all(are_known):

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, ClassVar
@@ -14,9 +15,8 @@ from vega.config.node import Node
 from vega.errors import SettingError
 from vega.registry.builtins import POLICY_OPERATIONS
 from vega.search.algorithms import Algorithm, model_searcher
-from vega.search.halving import Halving
 from vega.search.population import Rounds
-from vega.search.scheduler import Eta, FullLength, Scheduler
+from vega.search.scheduler import Eta, FullLength, Halving, Scheduler
 from vega.search.searcher import Searcher
 from vega.search.strategy import SearchProblem, Strategy
 
@@ -30,7 +30,7 @@ _RANGES = {"probability": [tenths / 10 for tenths in range(11)], "level": list(r
 class _SetsEpochs(Algorithm):
     """An algorithm whose rungs or rounds decide the number of epochs, as they did in Vega."""
 
-    sets_epochs: ClassVar[bool] = True
+    sets_epochs = True
 
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
         if problem.epochs is None and scheduler is None:
@@ -82,7 +82,7 @@ class AshaHpo(_SetsEpochs):
 
     def _scheduler(self, problem: SearchProblem) -> Scheduler:
         # A bracket of a set size keeps to `total_epochs`, which does not apply if the user or a budget sets the counts.
-        size = float("inf") if self.trials or problem.most_epochs else self.policy.trials
+        size = math.inf if self.trials or problem.most_epochs else self.policy.trials
         rungs = list(itertools.accumulate(self.policy.added_epochs))
         return Halving(problem, rungs, self.policy.eta, [(0, size)], thrifty=True)
 
@@ -113,7 +113,7 @@ class BohbPolicy:
     def group(self) -> int:
         """The number of trials in each of the `repeat_times` passes."""
         if self.total_epochs == _NO_BUDGET:
-            return -(-self.num_samples // self.repeat_times)
+            return math.ceil(self.num_samples / self.repeat_times)
         budget = self.total_epochs // self.repeat_times
         # Cost does not always grow with the count, so look a little past the edge that bisection finds.
         edge = bisect.bisect_right(range(1, budget + 1), budget, key=self._cost)
@@ -225,7 +225,7 @@ class PBAHpo(PBTHpo):
     """
 
     policy: PbaPolicy = PbaPolicy()
-    needs_network: ClassVar[bool] = True
+    needs_network = True
 
     def translated(self, step: Node) -> Node:
         space, listed = step["search_space"], step["search_space"]["transformers"]

@@ -79,10 +79,8 @@ class TransformContract:
 
     def test_a_mask_stays_on_its_image(self) -> None:
         masks = 1 + _noise()[:, 0, :3, :4].repeat_interleave(8, 1).repeat_interleave(8, 2).long() % 2
-        planned, images = (
-            _planned([self.transform]),
-            self._images((masks[:, None] * 120 - 80).repeat(1, 3, 1, 1).byte()),
-        )
+        planned = _planned([self.transform])
+        images = self._images((masks[:, None] * 120 - 80).repeat(1, 3, 1, 1).byte())
         if not self.takes_masks:
             with pytest.raises(SettingError, match="cannot follow"):
                 _run(planned, images, masks)

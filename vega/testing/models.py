@@ -91,9 +91,7 @@ class ProblemContract(_TrainsAModel):
         assert "prediction" in columns
         assert "input" not in columns, "that column names the item"
         assert {len(column) for column in columns.values()} == {len(outputs)}
-        np.testing.assert_equal(
-            {name: list(column[-1:]) for name, column in columns.items()},
-            {name: list(column) for name, column in last.items()},
-            "an item's prediction must not depend on its batch",
-        )
+        in_batch = {name: list(column[-1:]) for name, column in columns.items()}
+        alone = {name: list(column) for name, column in last.items()}
+        np.testing.assert_equal(in_batch, alone, "an item's prediction must not depend on its batch")
         assert all(isinstance(line, str) for line in problem.panel(target).values())

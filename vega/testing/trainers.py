@@ -32,14 +32,9 @@ def one_trial(
     **job: Any,
 ) -> tuple[Ending, dict[int, Metrics]]:
     """Run a job, and return its ending and its epochs' metrics. It is stopped when `on_epoch` returns True."""
-    setup = StepSetup(
-        name=STEP,
-        role=role,
-        section=Node.of(section),
-        general=GeneralSettings(device_category="CPU"),
-        objectives=objectives or {},
-        folder=TaskFolder(Path(folder).absolute()),
-    )
+    node, task = Node.of(section), TaskFolder(Path(folder).absolute())
+    general = GeneralSettings(device_category="CPU")
+    setup = StepSetup(name=STEP, role=role, section=node, general=general, objectives=objectives or {}, folder=task)
     epochs: dict[int, Metrics] = {}
 
     def send(message: Message) -> bool:
@@ -117,9 +112,7 @@ class NetworkContract:
         module, settings = load_model(model), {k: v for k, v in self.dataset.items() if k != "type"}
         assert sum(weight.numel() for weight in module.parameters()) >= result.performance["parameters"] > 0
         loader = get_dataset(self.dataset["type"], "val", **settings).loader
+        batches = (to_device(split_batch(loader.sample(count))[0], torch.device("cpu")) for count in (1, 4))
         with torch.no_grad():
-            few, more = (
-                main_output(call(module, to_device(split_batch(loader.sample(count))[0], torch.device("cpu"))))
-                for count in (1, 4)
-            )
+            few, more = (main_output(call(module, inputs)) for inputs in batches)
         torch.testing.assert_close(few, more[:1], rtol=1e-3, atol=1e-4)
