@@ -148,7 +148,7 @@ class OptunaSearcher(Searcher):
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             seed = {"seed": problem.seed} if "seed" in signature_of(cls) else {}
-            directions = ["minimize"] * len(problem.objectives)
+            directions = [optuna.study.StudyDirection.MINIMIZE] * len(problem.objectives)
             self._study = optuna.create_study(sampler=cls(**seed | params), directions=directions)
         # Samplers that run out call this, which works only within `optimize`. Their repeats tell us the same.
         self._study.stop = lambda: None  # type: ignore[method-assign]
