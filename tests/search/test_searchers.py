@@ -74,8 +74,11 @@ def test_a_listener_hears_every_epoch_once_and_each_cost_across_resumes(schedule
     unbroken = listeners[-1]
     assert [(heard.trial, heard.epoch) for heard in unbroken.of("result")] == ran
     assert len(set(ran)) == len(ran)
-    cut_short = {"FullLength": set(), "EarlyStopping": {"stopped"}}.get(scheduler, {"paused"})
-    assert {trial.status for trial in unbroken.of("complete")} == {"finished", "failed", *cut_short}
+    cut_short = {"FullLength": set(), "EarlyStopping": {"stopped"}, "Population": {"paused"}}
+    statuses = {trial.status for trial in unbroken.of("complete")}
+    assert statuses == {"finished", "failed", *cut_short.get(scheduler, {"paused", "stopped"})}
+    last_heard = {trial.id: trial.status for trial in unbroken.of("complete")}
+    assert last_heard == {trial.id: trial.status for trial in result.trials}
     assert all(heard.seconds == heard.trial * (heard.epoch + 1) for heard in unbroken.of("result"))
     costs = {trial.id: trial.seconds for trial in unbroken.of("complete")}
     assert costs == {trial.id: trial.id * trial.epochs for trial in result.trials}
