@@ -184,6 +184,17 @@ def test_vegas_runtime_quota_is_a_budget():
     assert len(problems()) == 2
 
 
+def test_an_interruption_before_an_uncharged_step_is_entered_is_recorded_as_one(monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("vega.budget.controller.BudgetController.enter", interrupt)
+    write(NEVER_CALLED, {"quota": {"strategy": {"runtime": 1, "only_search": True}}}, final=train(), hpo=search(2))
+    with pytest.raises(KeyboardInterrupt):
+        run_on(SimulatedMachine())
+    assert status()["status"] == "interrupted"
+
+
 def test_the_quotas_duration_counts_across_resumes_and_needs_no_budget():
     write(NEVER_CALLED, {"quota": {"restrict": {"duration": {"hpo": 21 / 3600}}}}, hpo=search(100, epochs=2))
     machine = SimulatedMachine(startup=0, interrupt_at=9.5)

@@ -23,7 +23,7 @@ from helpers import (
 from scipy import stats
 
 import vega
-from vega.report.gain import Group, _judged, judge
+from vega.report.gain import Group, judge
 
 NOISY = """
 @trainer
@@ -43,11 +43,16 @@ def compared(step, **settings):
 def test_the_interval_is_welchs():
     ours, theirs = [0.91, 0.93, 0.92], [0.88, 0.9, 0.85, 0.91]
     low, high = stats.ttest_ind(ours, theirs, equal_var=False).confidence_interval(0.95)
-    expected = {"gain": pytest.approx((low + high) / 2), "margin": pytest.approx((high - low) / 2)}
-    assert judge(ours, theirs, "max") == expected | {"verdict": "within noise"}
-    assert [judge([1, 1.1, 1.2], [3, 3.1, 3.3], way)["verdict"] for way in ("min", "max")] == ["better", "worse"]
-    assert judge([1.0, 1.0], [1.0, 1.0], "max")["verdict"] == "within noise"
-    assert judge([1.0], [5.0], "min") == {"gain": 4.0, "verdict": "unknown"}
+
+    def judged(ours, theirs, way):
+        best = Group(name="model 1", baseline=None, values=ours, failed=0)
+        found = judge(Group(name="own", baseline="own", values=theirs, failed=0), best, way)
+        return found.gain, found.margin, found.verdict
+
+    assert judged(ours, theirs, "max") == pytest.approx(((low + high) / 2, (high - low) / 2, "within noise"))
+    assert [judged([1, 1.1, 1.2], [3, 3.1, 3.3], way)[2] for way in ("min", "max")] == ["better", "worse"]
+    assert judged([1.0, 1.0], [1.0, 1.0], "max") == (0.0, 0.0, "within noise")
+    assert judged([1.0], [5.0], "min") == (4.0, None, "unknown")
 
 
 @pytest.mark.parametrize(("weight", "verdict"), [(1, "the search was worth it"), (0, "that is within noise")])
@@ -127,6 +132,6 @@ def test_a_baseline_that_failed_is_named_and_withholds_the_verdict(capsys):
 
 def test_failed_trainings_of_the_best_model_withhold_the_verdict_too():
     best = Group(name="model 1", baseline=None, values=[0.9, 0.91], failed=3, cause="trial 4: NaN")
-    judged = _judged(Group(name="the file's own model", baseline="own", values=[0.8, 0.81, 0.8], failed=0), best, "max")
+    judged = judge(Group(name="the file's own model", baseline="own", values=[0.8, 0.81, 0.8], failed=0), best, "max")
     assert judged.verdict == "unknown"
     assert "no verdict: 3 of the best model's 5 trainings failed (trial 4: NaN)" in judged.sentence

@@ -12,7 +12,7 @@ from typing import TypedDict
 
 from vega.budget.cost_model import ProbeResult
 from vega.budget.forecaster import Forecaster, StepMonitor, StepOutputs, quick_simulation
-from vega.budget.probing import probe_steps
+from vega.budget.probing import ProbeRun
 from vega.budget.sharing import Share, first_shares, most_for_first, probing_seconds, reserved_seconds, share_out
 from vega.budget.simulation import CannotForecast, SimulatedRun
 from vega.budget.timekeepers import DecisionKind, timekeeper_class
@@ -74,6 +74,7 @@ class BudgetController(Timekeeper):
         self._first_forecasts: Forecasts = {}
         self._trial_counts: dict[str, int] = {}
         self._left: TimeLeft | None = None
+        self._entered = clock()  # a step may be interrupted, and so be left, before it has been entered
         self._plan_due = self._forecast_due = math.inf  # readings of the clock, at which each is made again
 
     @property
@@ -89,7 +90,7 @@ class BudgetController(Timekeeper):
         if not all(self._records[step.name].probed for step in steps):
             progress.note("timing a short probe run, to plan the budget")
             timeout = max(budget.seconds / 30, 4.0)
-            probe_steps(steps, self._outputs, task, progress, probing_seconds(budget), timeout, strict=False)
+            ProbeRun(task, progress, probing_seconds(budget), timeout, strict=False).run(steps, self._outputs)
         begun = frozenset(name for name, record in self._records.items() if record.seconds)
         shares = first_shares(steps, self._outputs, budget, self._spent, begun)
         whose = " for the searches" if budget.only_search else ""
@@ -139,9 +140,7 @@ class BudgetController(Timekeeper):
             self._decide("share", None, _describe_share(self._shares[step.name].seconds, step.counts))
         if self._warm_workers and context.info.trials is None:  # it may need their memory
             self._warm_workers.close()
-        return replace(
-            context, allotment=step.counts, warm_workers=self._warm_workers, timekeeper_for=self._begin_trials
-        )
+        return replace(context, allotment=step.counts, warm_workers=self._warm_workers, timekeeper_for=self._timekeeper)
 
     def leave(self) -> None:
         """Account for the time of the step that has ended."""
@@ -195,7 +194,7 @@ class BudgetController(Timekeeper):
                 name = self._ahead[0].name
                 self._progress.warning(f"[{name}] the time left can no longer be forecast: {describe(error)}")
 
-    def _begin_trials(self, plan: StepPlan, workers: int) -> Timekeeper:
+    def _timekeeper(self, plan: StepPlan, workers: int) -> Timekeeper:
         if self._warm_workers:
             self._warm_workers.close(keep=workers)
         costs, end = self._ahead[0].costs, self._share_end()
@@ -211,14 +210,14 @@ class BudgetController(Timekeeper):
 
     def _save(self, left: TimeLeft | None) -> None:
         self._saved = self.clock()
-        with self._store.transaction():
-            self._store.save_task(seconds=self._saved - self._origin, left=asdict(left) if left else None)
+        self._store.update_task(seconds=self._saved - self._origin, left=asdict(left) if left else None)
 
     @property
     def _spent(self) -> float:
         return self.running_time - self._uncharged
 
     def _is_charged(self, step: Forecaster) -> bool:
+        """Tell whether a step's time counts against the budget, which may be for the searches alone."""
         return self._budget is None or step.searches or not self._budget.only_search
 
     def _share_out(self) -> dict[str, Share]:
@@ -234,9 +233,8 @@ class BudgetController(Timekeeper):
 
     def _share_end(self) -> float:
         step = self._ahead[0]
-        if not self._shares:
-            return math.inf
-        return self._step_origin + self._shares[step.name].seconds - step.costs.probe.closing
+        seconds = self._shares[step.name].seconds if self._shares else math.inf
+        return self._step_origin + seconds - step.costs.probe.closing
 
     def _review(self, begun: float) -> None:
         """Plan again, from the real timings and the real leader."""
@@ -292,12 +290,12 @@ class _TimeLog:
 
     def __init__(self, store: RecordStore) -> None:
         self._store, facts = store, store.task()
-        forecasts, decisions = facts.get("forecasts", {}), facts.get("decisions", {})
+        forecasts = facts.get("forecasts", {})
         begun = {step.name for step in store.steps() if step.started is not None}
         self._steps = {name: first for name, first in forecasts.get("steps", {}).items() if name in begun}
         self._totals = forecasts.get("totals", []) if begun else []
-        self._decisions: dict[str, list[Decision]] = decisions
-        for name in decisions.keys() - begun:
+        self._decisions: dict[str, list[Decision]] = facts.get("decisions", {})
+        for name in self._decisions.keys() - begun:
             self.forget_decisions(name)
 
     def add_forecast(self, at: float, steps: Mapping[str, float], total: float | None) -> None:
@@ -308,21 +306,17 @@ class _TimeLog:
             if len(self._totals) >= _MOST_TOTALS:
                 self._totals = self._totals[::2]
             self._totals.append([round(at, 2), round(total, 2)])
-        self._save(forecasts={"steps": self._steps, "totals": self._totals})
+        self._store.update_task(forecasts={"steps": self._steps, "totals": self._totals})
 
     def add_decision(self, step: str, decision: Decision) -> None:
         earlier = self._decisions.setdefault(step, [])
         if decision["trial"] is None or len(earlier) < _MOST_DECISIONS:
             earlier.append(decision)
-            self._save(decisions=self._decisions)
+            self._store.update_task(decisions=self._decisions)
 
     def forget_decisions(self, step: str) -> None:
         if self._decisions.pop(step, None):
-            self._save(decisions=self._decisions)
-
-    def _save(self, **facts: object) -> None:
-        with self._store.transaction():
-            self._store.save_task(**facts)
+            self._store.update_task(decisions=self._decisions)
 
 
 def _forecast_steps(steps: Sequence[Forecaster], outputs: StepOutputs, shares: Mapping[str, Share]) -> Forecasts:
@@ -352,8 +346,8 @@ def _describe_plan(forecasts: Forecasts, shares: Mapping[str, Share]) -> Iterato
         elif not run.trials:
             yield f"  {name}: {show_seconds(run.seconds)}"
         else:
-            verdict = "to fill its share" if share.counts.endless else "lowered to fit"
-            verdict = "as the file asks" if share.demand.fits(share.seconds) else verdict
+            adapted = "to fill its share" if share.counts.endless else "lowered to fit"
+            verdict = "as the file asks" if share.demand.fits(share.seconds) else adapted
             trials = counted(run.trials, "trial" if share.demand.searches else "model")
             yield f"  {name}: {show_seconds(run.seconds)}, {trials} of {counted(run.longest, 'epoch')}, {verdict}"
 

@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -319,9 +320,10 @@ def _features(samples: Sequence[Values]) -> list[Feature]:
         values = [sample.get(key) for sample in samples]
         if all(_size(value) is not None for value in values):
             sizes = [_size(value) or 0.0 for value in values]
-            found += [_numeric(key, min(sizes), max(sizes), log) for log in (True, False) if not log or min(sizes) > 0]
+            low, high = min(sizes), max(sizes)
+            found += [partial(_numeric, key, low, high, log) for log in (True, False) if not log or low > 0]
         if len(choices := dict.fromkeys(map(json.dumps, values))) <= min(_MOST_CHOICES, len(samples) - 1):
-            found += [_is(key, choice) for choice in choices]
+            found += [partial(_is_choice, key, choice) for choice in choices]
     return found
 
 
@@ -332,15 +334,12 @@ def _size(value: object) -> float | None:
     return float(sum(numbers)) if len(numbers) == len(items) else None
 
 
-def _numeric(key: str, low: float, high: float, log: bool) -> Feature:
-    def feature(sample: Values) -> float:
-        size = _size(sample.get(key))
-        size = (low + high) / 2 if size is None else size
-        # A power law may be carried some way past what was seen; an exponential may not.
-        return math.log(min(max(size, low / 10), high * 10)) if log else min(max(size, low), high) / (high - low or 1)
-
-    return feature
+def _numeric(key: str, low: float, high: float, log: bool, sample: Values) -> float:
+    if (size := _size(sample.get(key))) is None:
+        size = (low + high) / 2
+    # A power law may be carried some way past what was seen; an exponential may not.
+    return math.log(min(max(size, low / 10), high * 10)) if log else min(max(size, low), high) / (high - low or 1)
 
 
-def _is(key: str, choice: str) -> Feature:
-    return lambda sample: float(json.dumps(sample.get(key)) == choice)
+def _is_choice(key: str, choice: str, sample: Values) -> float:
+    return float(json.dumps(sample.get(key)) == choice)

@@ -3,7 +3,7 @@
 import json
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from vega.budget.cost_model import TIME_PARTS
 from vega.budget.forecaster import Forecaster
 from vega.budget.sharing import Share
 from vega.budget.simulation import CannotForecast, SimulatedRun, likely_models
+from vega.execution.resources import usable_cores
 from vega.report.models import Model
 
 _SCENARIOS = 41
@@ -139,8 +140,8 @@ def model_error(step: Forecaster, runs: Sequence[SimulatedRun]) -> float:
 class StepEstimator:
     """Sums up each step's runs. It takes the steps in order, since each finds on the disk what the others left."""
 
-    def __init__(self, processes_here: Callable[[Forecaster, int], int]) -> None:
-        self._processes_here = processes_here  # on this machine, for so many workers
+    def __init__(self, most_workers: int) -> None:
+        self._most_workers = most_workers  # that this machine holds
         self._driver_bytes = psutil.Process().memory_info().rss
         self._kept = self._log_pages = 0.0
         self.worst_memory = self.worst_disk = 0.0
@@ -158,16 +159,11 @@ class StepEstimator:
 
         probe = step.costs.probe
         seconds = TimeRange.of([run.seconds for run in runs], model_error(step, runs))
-        self._log_pages += (
-            _JOB_PAGES * median("jobs") + _EPOCH_PAGES * median("epochs") + _SECOND_PAGES * seconds.middle
-        )
+        self._log_pages += _JOB_PAGES * median("jobs") + _EPOCH_PAGES * median("epochs")
+        self._log_pages += _SECOND_PAGES * seconds.middle
         held = self.left_on_disk
         self._kept += median("kept_disk")
-        memories = [
-            self._driver_bytes
-            + self._processes_here(step, run.workers) * (probe.worker_bytes(run.footprint) + _SUPERVISOR_BYTES)
-            for run in runs
-        ]
+        memories = [self._driver_bytes + self._worker_bytes(step, run) for run in runs]
         self.worst_memory = max(self.worst_memory, *memories)
         self.worst_disk = max(self.worst_disk, *(held + run.peak_disk for run in runs))
         timings = [observation.timing for observation in probe.observations]
@@ -190,3 +186,10 @@ class StepEstimator:
             budget_seconds=share.seconds if share else None,
             measured=measured if timings else {},
         )
+
+    def _worker_bytes(self, step: Forecaster, run: SimulatedRun) -> float:
+        """Return the memory of the workers on one machine. A cluster's nodes are taken to be like this one."""
+        workers = min(run.workers, self._most_workers) if step.assumed_workers else run.workers
+        each = step.placement.processes_here if step.placement else 1
+        processes = workers * each if each else min(workers, usable_cores())
+        return processes * (step.costs.probe.worker_bytes(run.footprint) + _SUPERVISOR_BYTES)

@@ -80,15 +80,13 @@ class StepOutline:
 
 
 class Forecaster:
-    """Says how long one step will take, from its cost model. `context` is the step's own, but for inputs and records.
-
-    `base` holds the costs of an earlier step with the same trainer.
-    """
+    """Says how long one step will take, from its cost model. `base` is an earlier step's with the same trainer."""
 
     def __init__(
         self, component: type[PipeStep], arguments: StepArguments, context: StepContext, base: StepCosts | None
     ) -> None:
-        self._component, self._arguments, self.context = component, arguments, context
+        self._component, self._arguments = component, arguments
+        self.context = context  # each forecast gives it inputs and records of its own
         self.name = context.name
         self.searches = context.info.search is not None
         self.costs = StepCosts(base)
@@ -170,11 +168,11 @@ class Forecaster:
                 self.caveat = f"its search algorithm cannot run on made-up results ({describe_with_place(error)})"
         return self.simulate(inputs, scenario, real_time_limit, seconds, counts)
 
-    def search_seconds(self, outline: StepOutline, real_time_limit: RealTimeLimit) -> float:
+    def search_seconds(self, outline: StepOutline) -> float:
         """Return a search's time without a budget. It is simulated once, and then follows its first trials' cost."""
         sample = sum(timing.trial(workload, epochs) for workload, timing, epochs in outline.trials) or 1.0
         if self._whole_over_sample is None:
-            run = self.simulate(outline.plan.context.inputs, 0, real_time_limit, counts=BudgetedCounts())
+            run = self.simulate(outline.plan.context.inputs, 0, quick_simulation, counts=BudgetedCounts())
             self._whole_over_sample = run.seconds / sample
         return self._whole_over_sample * sample
 

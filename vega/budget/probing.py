@@ -3,13 +3,12 @@
 It times the steps for their cost models, and meets their errors early.
 """
 
-import itertools
 import math
 import os
 import statistics
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vega.budget.cost_model import Observation, ProbeResult, StepCosts
@@ -37,54 +36,41 @@ _FEWEST_REPEATS = 5  # jobs for each worker, if there is time
 _MOST_FAILURES = 8  # with no success
 
 
-def probe_steps(
-    steps: Sequence[Forecaster],
-    finished: StepOutputs,
-    task: TaskFolder,
-    progress: Progress,
-    seconds: float,
-    timeout: float,
-    *,
-    strict: bool,
-) -> None:
-    """Time the steps for about `seconds` in all, beyond their workers' start, and fill in their costs.
-
-    `timeout` ends a trial that cannot be shortened. `strict` makes it an InputError if any step fails; otherwise a
-    function trainer is let off, since it may have failed only because it was cut short.
-    """
-    weights = [2 if step.searches else 1 for step in steps]
-    # On the task's own disk if possible, since writing checkpoints is part of what is timed.
-    near = next(folder for folder in task.root.parents if folder.exists())
-    with tempfile.TemporaryDirectory(prefix=".vega-probe-", dir=near if os.access(near, os.W_OK) else None) as path:
-        scratch = TaskFolder(Path(path))
-        scratch.logs.mkdir()
-        with ReportServer.writing(scratch) as reports:
-            run = _ProbeRun(reports, task, finished, progress, strict)
-            for step, weight in zip(steps, weights, strict=True):
-                run.probe(step, seconds * weight / sum(weights), timeout)
-
-
-class _ProbeRun:
+@dataclass
+class ProbeRun:
     """Takes a pipeline's steps in order, and feeds each the models that the probe of its input step has made."""
 
-    def __init__(
-        self, reports: ReportServer, task: TaskFolder, finished: StepOutputs, progress: Progress, strict: bool
-    ) -> None:
-        self._reports, self._task, self._progress, self._strict = reports, task, progress, strict
+    task: TaskFolder
+    progress: Progress
+    seconds: float  # for all steps, beyond their workers' start
+    timeout: float  # of a trial that cannot be shortened
+    strict: bool  # if not, a function trainer may fail, since that may be only because it was cut short
+
+    def run(self, steps: Sequence[Forecaster], finished: StepOutputs) -> None:
+        """Time the steps, and fill in their costs. Raises InputError if one of them fails."""
         self._made = dict(finished)  # with files, for the next probe to run on
         self._likely = dict(finished)  # as many as the real step would hand on, for the placement
         self._names: list[str] = []
         self._inputs_are_real = True
+        weights = [2 if step.searches else 1 for step in steps]
+        # On the task's own disk if possible, since writing checkpoints is part of what is timed.
+        near = next(folder for folder in self.task.root.parents if folder.exists())
+        with tempfile.TemporaryDirectory(prefix=".vega-probe-", dir=near if os.access(near, os.W_OK) else None) as path:
+            self._scratch = TaskFolder(Path(path))
+            self._scratch.logs.mkdir()
+            with ReportServer.writing(self._scratch) as self._reports:
+                for step, weight in zip(steps, weights, strict=True):
+                    self._try_step(step, self.seconds * weight / sum(weights))
 
-    def probe(self, step: Forecaster, seconds: float, timeout: float) -> None:
+    def _try_step(self, step: Forecaster, seconds: float) -> None:
         self._reports.store.save_step(StepRecord(name=step.name, type="", position=len(self._names)))
         self._made[step.name], self._likely[step.name] = step.inputs(self._made), step.inputs(self._likely)
         asked, step.asks_users_strategy = step.asks_users_strategy, True
         try:
-            self._run(step, seconds, timeout)
+            self._time_step(step, seconds)
         except Exception as error:
             reason = describe_with_place(error)
-            if self._inputs_are_real and (self._strict or step.context.info.data.samples):
+            if self._inputs_are_real and (self.strict or step.context.info.data.samples):
                 raise InputError(f"step '{step.name}' fails in a short probe run: {reason}") from error
             step.costs.probe.unknown = "a short probe run of it failed: " + reason.partition("\n")[0]
             self._inputs_are_real = False
@@ -92,7 +78,7 @@ class _ProbeRun:
             step.asks_users_strategy = asked
             self._names.append(step.name)
 
-    def _run(self, step: Forecaster, seconds: float, timeout: float) -> None:
+    def _time_step(self, step: Forecaster, seconds: float) -> None:
         if (outline := step.outline(self._likely[step.name])) is None:
             self._inputs_are_real = False
             return
@@ -102,29 +88,28 @@ class _ProbeRun:
             requests = first_requests(plan, _MOST_CANDIDATES if plan.role is Role.SEARCH else None)
             if not requests:
                 raise InputError("its search algorithm proposes nothing")
-            trials = _StepProbe(plan, step.costs, requests, outline.placement, seconds, timeout).run()
+            trials = _StepProbe(plan, step.costs, requests, outline.placement, seconds, self.timeout).run()
             if plan.users_strategy:
                 step.costs.probe.requests, step.costs.probe.planned_trials = requests, outline.planned_trials
-            self._report_failures(step, trials, timeout)
+            self._report_failures(step, trials)
             first_pass = {request.trial for request in requests}
             self._publish(plan, [trial for trial in trials if trial.id in first_pass])
         likely = likely_models(plan, step.costs, trials, 0) if plan.role is Role.SEARCH else outline.typical_models()
         self._likely[step.name] = likely
 
-    def _report_failures(self, step: Forecaster, trials: list[TrialRecord], timeout: float) -> None:
+    def _report_failures(self, step: Forecaster, trials: list[TrialRecord]) -> None:
         failed = [trial for trial in trials if trial.status is Status.FAILED and not timed_out(trial)]
         if failed and len(failed) == len(trials):
             raise InputError(explain(failed[0]))
         if failed:
             cause = (failed[0].error or "").partition("\n")[0]
             count = f"{len(failed)} of {len(trials)}"
-            self._progress.warning(f"[{step.name}] {count} probe trials failed, first with: {cause}")
-        if not any(map(timed_out, trials)):
-            return
-        if step.costs.probe.observations:
-            step.caveat = f"a trial that took over {timeout:g} seconds was cut off, so the step may take longer"
-        else:
-            step.costs.probe.unknown = f"its trainer ended no epoch in {timeout:g} seconds, and cannot be shortened"
+            self.progress.warning(f"[{step.name}] {count} probe trials failed, first with: {cause}")
+        was_cut_off, timeout = any(map(timed_out, trials)), f"{self.timeout:g} seconds"
+        if was_cut_off and step.costs.probe.observations:
+            step.caveat = f"a trial that took over {timeout} was cut off, so the step may take longer"
+        elif was_cut_off:
+            step.costs.probe.unknown = f"its trainer ended no epoch in {timeout}, and cannot be shortened"
 
     def _publish(self, plan: StepPlan, trials: list[TrialRecord]) -> None:
         name, finished = plan.context.name, [trial for trial in trials if trial.status is Status.FINISHED]
@@ -134,31 +119,29 @@ class _ProbeRun:
 
     def _in_scratch(self, text: str) -> str:
         """Point a path into an earlier step's folders at the scratch folder instead."""
-        assert self._reports.folder is not None
-        folders = (top / name for name in self._names for top in (self._task.output, self._task.workers))
+        folders = (top / name for name in self._names for top in (self.task.output, self.task.workers))
         if any(Path(text).is_relative_to(folder) for folder in folders):
-            return str(self._reports.folder.root / Path(text).relative_to(self._task.root))
+            return str(self._scratch.root / Path(text).relative_to(self.task.root))
         return text
 
 
+@dataclass
 class _StepProbe(Strategy, Timekeeper):
     """Runs a step's requests in turn, over and over, until the time is up. That time starts once a worker is warm."""
 
-    def __init__(
-        self,
-        plan: StepPlan,
-        costs: StepCosts,
-        requests: Sequence[TrialRequest],
-        placement: Placement,
-        seconds: float,
-        timeout: float,
-    ) -> None:
-        self._plan, self._costs, self._placement, self._seconds = plan, costs, placement, seconds
-        self._clock = plan.context.clock
-        self._requests = _most_informative_first(plan, costs, requests)
-        jobs = max(min(len(requests), 16), 3 * placement.workers)
-        each = min(max(0.6 * seconds * placement.workers / jobs, _LEAST_JOB_SECONDS), _MOST_JOB_SECONDS)
-        self._probe = Probe(seconds=each, patience=timeout)
+    plan: StepPlan
+    costs: StepCosts
+    requests: Sequence[TrialRequest]
+    placement: Placement
+    seconds: float
+    timeout: float
+
+    def __post_init__(self) -> None:
+        self._clock, workers = self.plan.context.clock, self.placement.workers
+        self.requests = _most_informative_first(self.plan, self.costs, self.requests)
+        jobs = max(min(len(self.requests), 16), 3 * workers)
+        each = min(max(0.6 * self.seconds * workers / jobs, _LEAST_JOB_SECONDS), _MOST_JOB_SECONDS)
+        self._probe = Probe(seconds=each, patience=self.timeout)
         self._given: dict[int, TrialRequest] = {}
         self._submitted: dict[int, float] = {}
         self._timings: dict[int, Timing] = {}
@@ -170,19 +153,19 @@ class _StepProbe(Strategy, Timekeeper):
 
     def run(self) -> list[TrialRecord]:
         """Store what was measured in the step's costs, and return the trials."""
-        general = replace(self._plan.context.general, skip_trainer_error=True, stop_after_failures=0)
-        context = replace(self._plan.context, general=general, timekeeper_for=lambda plan, workers: self)
-        run_trials(replace(self._plan, context=context, strategy=lambda: self, limits=Limits), self._placement)
-        self._costs.probe = self._result(closing=max(self._clock() - self._last_end, 0.0))
+        general = replace(self.plan.context.general, skip_trainer_error=True, stop_after_failures=0)
+        context = replace(self.plan.context, general=general, timekeeper_for=lambda plan, workers: self)
+        run_trials(replace(self.plan, context=context, strategy=lambda: self, limits=Limits), self.placement)
+        self.costs.probe = self._result(closing=max(self._clock() - self._last_end, 0.0))
         return self._trials
 
     def ask(self) -> TrialRequest | Idle:
         number = len(self._given)
-        if self._has_seen_enough(number) and number >= self._placement.workers:
+        if self._has_seen_enough(number) and number >= self.placement.workers:
             return Idle.DONE
-        request = self._requests[number % len(self._requests)]
+        request = self.requests[number % len(self.requests)]
         # The first pass keeps the ids, under which later steps look for the files.
-        trial = request.trial if number < len(self._requests) else max(self._given) + 1
+        trial = request.trial if number < len(self.requests) else max(self._given) + 1
         self._given[trial] = request
         return TrialRequest(trial=trial, hps=request.hps, desc=request.desc, total_epochs=request.total_epochs)
 
@@ -191,8 +174,8 @@ class _StepProbe(Strategy, Timekeeper):
 
     def prepare(self, job: Job) -> Job:
         self._submitted[job.trial] = self._clock()
-        weights = self._plan.weights.get(self._given[job.trial].trial)
-        preprocessing = preprocessing_of(self._plan.context.inputs, weights)
+        weights = self.plan.weights.get(self._given[job.trial].trial)
+        preprocessing = preprocessing_of(self.plan.context.inputs, weights)
         return replace(job, probe=self._probe, weights=weights, preprocessing=preprocessing)
 
     def started(self, trial: TrialRecord) -> None:
@@ -204,29 +187,29 @@ class _StepProbe(Strategy, Timekeeper):
     def timed(self, trial: TrialRecord, timing: Timing | None) -> None:
         if timing:
             self._timings[trial.id] = timing
-            self._until = min(self._until, self._clock() + self._seconds - self._probe.seconds)
+            self._until = min(self._until, self._clock() + self.seconds - self._probe.seconds)
 
     def ended(self, trial: TrialRecord) -> None:
         self._free_since[trial.worker] = self._last_end = self._clock()
         self._trials.append(trial)
 
     def _has_seen_enough(self, given: int) -> bool:
-        trials, count = self._trials, len(self._requests)
+        trials, count = self._trials, len(self.requests)
         if any(map(timed_out, trials)):
             return True
         if trials and not any(trial.status is Status.FINISHED for trial in trials):
             return given >= min(_MOST_FAILURES, count)
         usual = statistics.median(trial.seconds for trial in trials) if len(trials) > 1 else 0.0
         is_late = self._clock() + usual / 2 > self._until and given >= min(2, count)
-        return is_late or given >= max(count, _FEWEST_REPEATS * self._placement.workers)
+        return is_late or given >= max(count, _FEWEST_REPEATS * self.placement.workers)
 
     def _result(self, closing: float) -> ProbeResult:
-        costs, warm_workers = self._costs, self._plan.context.warm_workers
+        costs, warm_workers = self.costs, self.plan.context.warm_workers
         seen: dict[int, Observation] = {}
         largest: dict[int | None, float] = {}
         memory = []
         for trial in self._trials:
-            if trial.id in self._timings and (workload := costs.workload(self._plan, trial.hps, trial.desc)):
+            if trial.id in self._timings and (workload := costs.workload(self.plan, trial.hps, trial.desc)):
                 seen[trial.id] = Observation(trial.hps, workload, self._timings[trial.id])
                 largest[trial.worker] = max(largest.get(trial.worker, 0.0), workload.footprint)
                 memory.append((largest[trial.worker], self._timings[trial.id].memory_bytes))
@@ -266,5 +249,4 @@ def _most_informative_first(plan: StepPlan, costs: StepCosts, requests: Sequence
             break
         place[trial] = len(place)
         distances = {other: min(d, math.dist(points[other], points[trial])) for other, d in distances.items()}
-    rest = itertools.count(len(place))
-    return sorted(requests, key=lambda request: place[request.trial] if request.trial in place else next(rest))
+    return sorted(requests, key=lambda request: place.get(request.trial, len(place)))

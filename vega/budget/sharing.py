@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from vega.budget.forecaster import Forecaster, StepOutline, StepOutputs, quick_simulation
+from vega.budget.forecaster import Forecaster, StepOutline, StepOutputs
 from vega.budget.simulation import CannotForecast
 from vega.budget.timekeepers import makespan
 from vega.config.diagnostics import config_error
@@ -74,11 +74,9 @@ def first_shares(
         least = math.ceil((spent + sum(needed.values()) + reserved_seconds(budget)) * _REFUSAL_MARGIN + 1)
         as_flag = f"{least}s" if least < 300 else f"{math.ceil(least / 60)}m"
         parts = ", ".join(f"{show_seconds(seconds)} for '{name}'" for name, seconds in needed.items())
-        raise config_error(
-            budget.node.origin,
-            f"{show_seconds(budget.seconds)} is too short; the least that would do is {as_flag}. "
-            f"{show_seconds(spent)} is spent, and one epoch of one model takes {parts}",
-        )
+        refusal = f"{show_seconds(budget.seconds)} is too short; the least that would do is {as_flag}"
+        reason = f"{show_seconds(spent)} is spent, and one epoch of one model takes {parts}"
+        raise config_error(budget.node.origin, f"{refusal}. {reason}")
     return shares
 
 
@@ -87,8 +85,8 @@ def share_out(steps: Sequence[Forecaster], outputs: StepOutputs, seconds: float,
     likely = dict(outputs)
     asking: list[tuple[Forecaster, Demand, StepOutline | None]] = []
     for step in steps:
-        demand, outline, models = _assess(step, step.inputs(likely), seconds)
-        likely.setdefault(step.name, models)
+        demand, outline = _assess(step, inputs := step.inputs(likely), seconds)
+        likely.setdefault(step.name, outline.typical_models() if outline else inputs)
         if step.searches or not only_search:
             asking.append((step, demand, outline))
     given = divide(seconds, [demand for _, demand, _ in asking])
@@ -130,24 +128,22 @@ def _spread(seconds: float, wishes: Mapping[int, float]) -> dict[int, float]:
     return given | dict.fromkeys(infinite, (seconds - sum(given.values())) / len(infinite))
 
 
-def _assess(
-    step: Forecaster, inputs: Sequence[Model], seconds: float
-) -> tuple[Demand, StepOutline | None, Sequence[Model]]:
-    """Return a step's demand, the outline of its trials if it has one, and what it is likely to hand on."""
+def _assess(step: Forecaster, inputs: Sequence[Model], seconds: float) -> tuple[Demand, StepOutline | None]:
+    """Return a step's demand, and the outline of its trials if it has one."""
     try:
-        if (outline := step.outline(inputs)) is None:
-            stated = step.stated_seconds(inputs)
-            return Demand(stated, stated), None, inputs
-        return _demand(step, outline), outline, outline.typical_models()
+        if outline := step.outline(inputs):
+            return _demand(step, outline), outline
+        stated = step.stated_seconds(inputs)
+        return Demand(stated, stated), None
     except CannotForecast:
-        return Demand(0.0, math.inf if step.searches else seconds * _UNKNOWN_STEPS_PART, step.searches), None, inputs
+        return Demand(0.0, math.inf if step.searches else seconds * _UNKNOWN_STEPS_PART, step.searches), None
 
 
 def _demand(step: Forecaster, outline: StepOutline) -> Demand:
     overhead, workers = step.costs.probe.overhead, step.workers(outline.placement, outline.planned_trials)
     shortest = [timing.trial(workload, min(1, epochs)) for workload, timing, epochs in outline.trials]
     if step.searches:
-        wanted = math.inf if outline.is_open_ended else step.search_seconds(outline, quick_simulation) * _MARGIN
+        wanted = math.inf if outline.is_open_ended else step.search_seconds(outline) * _MARGIN
         return Demand(overhead + sum(shortest[:1]), wanted, searches=True)
     whole = makespan((timing.trial(workload) for workload, timing, _ in outline.trials), workers)
     wanted = overhead + whole * _MARGIN if step.costs.model.is_fitted else math.inf

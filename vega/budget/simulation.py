@@ -32,6 +32,7 @@ _NETWORK_EFFECT = 0.6  # of a key of the network, beside what it costs
 _LUCK, _SLOPE, _CURVE_NOISE = 0.25, 0.15, 0.25
 _TRIAL_BYTES, _EPOCH_BYTES = 2600, 150  # its rows, its JSON files and its line in reports.json
 _USUAL_FRONT = 4
+_LATE_EPOCH = 9  # whose made-up metrics stand for a result
 
 
 class CannotForecast(Exception):
@@ -81,15 +82,14 @@ class Simulation(Progress):
         self._plan, self._costs, self._workers, self._real_time_limit = plan, costs, workers, real_time_limit
         info, self._clock = plan.context.info, plan.context.clock
         self._results = _MadeUpResults(scenario, info)
-        self._executor = SimulatedExecutor(
-            workers, self._shape, info.objectives, self._epoch, costs.probe.startup, driver_clock=self._clock
-        )
+        objectives, startup = info.objectives, costs.probe.startup
+        self._executor = SimulatedExecutor(workers, self._shape, objectives, self._epoch, startup, self._clock)
         self._trials: dict[int, tuple[Workload, Timing]] = {}
         self._run = SimulatedRun(workers=workers)
         self._training_seconds = 0.0
         self._begun = self._clock()
 
-    def run(self, strategy: Strategy, seconds: float = math.inf) -> SimulatedRun:
+    def run(self, strategy: Strategy, seconds: float) -> SimulatedRun:
         """Run the strategy until it is done, under the budget's rules if it has only so many `seconds`."""
         plan, run, now = self._plan, self._run, self._executor.now
         context, keeps = plan.context, plan.setup.keeps_files
@@ -168,10 +168,10 @@ def likely_models(plan: StepPlan, costs: StepCosts, records: list[TrialRecord], 
     finished = [trial for trial in records if trial.status is Status.FINISHED]
     if scenario is not None or not finished:
         made_up = _MadeUpResults(scenario or 0, info)
-        results = (
-            (t, made_up.metrics(t.id, t.hps, 9, *costs.predict(plan, t.hps, t.desc))) for t in finished or records
-        )
-        finished = [replace(trial, status=Status.FINISHED, performance=metrics) for trial, metrics in results]
+        trials, finished = finished or records, []
+        for trial in trials:
+            metrics = made_up.metrics(trial.id, trial.hps, _LATE_EPOCH, *costs.predict(plan, trial.hps, trial.desc))
+            finished.append(replace(trial, status=Status.FINISHED, performance=metrics))
     count = info.search.setup.hand_on if info.search else None
     chosen = best_trials(finished, info.objectives, (), count) if count else pareto_front(finished, info.objectives)
     return with_discovered([Model(id=trial.id, hps=trial.hps, desc=trial.desc) for trial in chosen], plan)
@@ -237,12 +237,12 @@ class _MadeUpResults:
 class _DiskUse:
     """Counts the bytes that a simulated step would write, and its jobs and epochs."""
 
-    def __init__(self, keeps_checkpoints: bool, keeps_weights: bool, moves_weights: bool = False) -> None:
+    def __init__(self, keeps_checkpoints: bool, keeps_weights: bool, moves_weights: bool) -> None:
         self._moves_weights = moves_weights  # to the output folder, rather than copying them
         self._keeps_checkpoints, self._keeps_weights = keeps_checkpoints, keeps_weights
         self._held: dict[int, float] = {}
         self._weights: dict[int, float] = {}
-        self._files = self.peak = 0.0
+        self._files = self._peak = 0.0
         self.jobs = self.epochs = 0
 
     def running(self, trial: int, timing: Timing) -> None:
@@ -255,15 +255,15 @@ class _DiskUse:
         if trial.status is not Status.PAUSED and not self._keeps_checkpoints:
             self._hold(trial.id, self._weights[trial.id])
 
-    def publish(self, chosen: list[int], scale: float = 1.0) -> tuple[float, float]:
+    def publish(self, chosen: list[int], scale: float) -> tuple[float, float]:
         """Return the most that the step held, and what it leaves. `scale` is the whole over what was simulated."""
         records = _TRIAL_BYTES * len(self._held) + _EPOCH_BYTES * self.epochs
         output = sum(self._weights.get(trial, 0.0) for trial in chosen)
         staying = self._files * scale - (output if self._moves_weights else 0.0)
         kept = staying if self._keeps_weights else 0.0
-        return max(self.peak * scale, staying + output) + records * scale, kept + output + records * scale
+        return max(self._peak * scale, staying + output) + records * scale, kept + output + records * scale
 
     def _hold(self, trial: int, size: float) -> None:
         self._files += size - self._held.get(trial, 0.0)
         self._held[trial] = size
-        self.peak = max(self.peak, self._files)
+        self._peak = max(self._peak, self._files)

@@ -88,8 +88,7 @@ def _check_step(step: Step, context: CheckContext, pipeline: Pipeline) -> Checke
     if not settings.given:
         diagnostics.error(settings, "is required, as in pipe_step: {type: SearchPipeStep}")
         return None
-    component = find_component(ClassType.PIPE_STEP, settings, diagnostics)
-    if component is None:
+    if (component := find_component(ClassType.PIPE_STEP, settings, diagnostics)) is None:
         return None
     if not (inspect.isclass(component) and issubclass(component, PipeStep)):
         diagnostics.error(settings["type"], "a step must extend vega.PipeStep")

@@ -14,7 +14,7 @@ from vega.execution.ranks.identity import listen_at
 from vega.horovod.launcher import SSH, masters_address
 from vega.version import VERSION
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _START = "import torch, vega.execution.worker; print(vega.__version__)"
 _CALL_BACK = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 10).close()"
 
@@ -41,15 +41,9 @@ def _fault_of(host: str, master: str, port: int, mark: str | None) -> str | None
         "does not share the folder": ["test", "-w", str(Path(mark).absolute())] if mark else ["true"],
     }
     for fault, command in tries.items():
+        ssh = [*SSH, host, shlex.join(command)]
         try:
-            done = subprocess.run(
-                [*SSH, host, shlex.join(command)],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_PATIENCE_SECONDS,
-            )
+            done = subprocess.run(ssh, input="", capture_output=True, errors="replace", timeout=_TIMEOUT_SECONDS)
         except (OSError, subprocess.TimeoutExpired) as error:
             return f"{fault}: {error}"
         if done.returncode or (_START in command and done.stdout.split()[-1:] != [VERSION]):

@@ -4,20 +4,19 @@ import math
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import psutil
 
 from vega.budget.estimate import Estimate, StepEstimate, StepEstimator, TimeRange, model_error, simulate_scenarios
 from vega.budget.forecaster import Forecaster
-from vega.budget.probing import probe_steps
+from vega.budget.probing import ProbeRun
 from vega.budget.sharing import first_shares, probing_seconds
 from vega.budget.simulation import CannotForecast, SimulatedRun
 from vega.config.diagnostics import Diagnostics
 from vega.errors import InputError
 from vega.execution.ranks.copies import leading_the_copies
 from vega.execution.ray.executor import own_session
-from vega.execution.resources import available_memory, machine_holds, usable_cores
+from vega.execution.resources import available_memory, machine_holds
 from vega.html_report.page import page_bytes
 from vega.pipeline.check import check_steps, with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
@@ -54,7 +53,7 @@ def estimate_pipeline(
         for step in steps:
             step.assumed_workers, step.asks_users_strategy = assumed, True
         watcher = LineProgress(warnings.append, brief=True)
-        probe_steps(steps, {}, pipeline.folder, watcher, probe_seconds, probe_seconds * 2 / 3, strict=True)
+        ProbeRun(pipeline.folder, watcher, probe_seconds, probe_seconds * 2 / 3, strict=True).run(steps, {})
         estimate = _estimate(pipeline, steps, before, holds)
     assumptions = [_further_machines(assumed, holds)] if assumed else []
     return replace(estimate, assumptions=assumptions + estimate.assumptions, warnings=warnings + estimate.warnings)
@@ -74,7 +73,7 @@ def _estimate(pipeline: Pipeline, steps: Sequence[Forecaster], before: float, ho
             step.costs.probe.startup = step.costs.probe.closing = 0.0
         shares = first_shares(steps, {}, budget, before)
 
-    scenarios, estimator = simulate_scenarios(steps, shares), StepEstimator(partial(_processes_here, holds))
+    scenarios, estimator = simulate_scenarios(steps, shares), StepEstimator(holds)
     estimates, known, assumptions, error = [], [], [], 0.0
     for step in steps:
         runs = scenarios[step.name]
@@ -91,6 +90,7 @@ def _estimate(pipeline: Pipeline, steps: Sequence[Forecaster], before: float, ho
     whole = TimeRange.of(totals or [around], error / seconds, seconds)
     high = min(whole.high, budget.seconds) if budget and not budget.only_search else whole.high
     final_size = round(estimator.left_on_disk) + page_bytes()  # the page is written when the checkpoints have gone
+    worst_disk = max(estimator.worst_disk * _DISK_HEADROOM, final_size)
     return Estimate(
         seconds=min(seconds, high),
         low=whole.low,
@@ -100,9 +100,7 @@ def _estimate(pipeline: Pipeline, steps: Sequence[Forecaster], before: float, ho
         disk_bytes=max(final_size, *(estimate.disk_bytes or 0 for estimate in estimates)),
         budget_seconds=budget.seconds if budget else None,
         assumptions=assumptions,
-        warnings=[
-            *_shortages(pipeline, estimator.worst_memory, max(estimator.worst_disk * _DISK_HEADROOM, final_size))
-        ],
+        warnings=[*_shortages(pipeline, estimator.worst_memory, worst_disk)],
     )
 
 
@@ -112,13 +110,6 @@ def _further_machines(workers: int, holds: int) -> str:
         f"moving data and checkpoints between them takes no time. For {workers} on this machine alone, use "
         f"--set general.workers={workers}"
     )
-
-
-def _processes_here(holds: int, step: Forecaster, workers: int) -> int:
-    """Return how many of the workers' processes run on one machine. A cluster's nodes are taken to be like this one."""
-    workers = min(workers, holds) if step.assumed_workers else workers
-    each = step.placement.processes_here if step.placement else 1
-    return workers * each if each else min(workers, usable_cores())
 
 
 def _assumptions(step: Forecaster, runs: Sequence[SimulatedRun], pipeline: Pipeline) -> Iterator[str]:
@@ -134,15 +125,10 @@ def _assumptions(step: Forecaster, runs: Sequence[SimulatedRun], pipeline: Pipel
 
 
 def _shortages(pipeline: Pipeline, memory: float, disk: float) -> Iterator[str]:
-    free: float = available_memory() + psutil.Process().memory_info().rss
-    if memory > free:
-        yield (
-            f"there is too little memory: up to {show_bytes(memory)} are needed, and {show_bytes(free)} are free; "
-            "use fewer workers or smaller batches"
-        )
+    if memory > (free := available_memory() + psutil.Process().memory_info().rss):
+        amounts = f"up to {show_bytes(memory)} are needed, and {show_bytes(free)} are free"
+        yield f"there is too little memory: {amounts}; use fewer workers or smaller batches"
     near = next(folder for folder in pipeline.folder.root.parents if folder.exists())
     if disk > (free := shutil.disk_usage(near).free):
-        yield (
-            f"there is too little disk space: up to {show_bytes(disk)} are needed, and {show_bytes(free)} are free in "
-            f"{near}; choose another --output"
-        )
+        amounts = f"up to {show_bytes(disk)} are needed, and {show_bytes(free)} are free in {near}"
+        yield f"there is too little disk space: {amounts}; choose another --output"

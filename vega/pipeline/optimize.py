@@ -48,26 +48,23 @@ def optimize(
     _refuse_what_needs_a_trainer(Node.of(algorithm, Origin(path="algorithm")))
     result = _search(space, algorithm, seed, 1, lambda setup: InlineExecutor(JobRunner(setup, plan)))
     if failed := [trial for trial in result.trials if trial.status is Status.FAILED]:
-        warnings.warn(
-            f"{len(failed)} of {len(result.trials)} trials failed, the first with: {failed[0].error}", stacklevel=3
-        )
+        count = f"{len(failed)} of {len(result.trials)}"
+        warnings.warn(f"{count} trials failed, the first with: {failed[0].error}", stacklevel=3)
     return result
 
 
 def _refuse_what_needs_a_trainer(section: Node) -> None:
     """The objective is called once for a trial and has no network, so nothing could act on its epochs or its layers."""
-    remedy = "use vega.run with a function trainer, which reports its epochs"
+    no_epochs = "and an objective has none; use vega.run with a function trainer, which reports its epochs"
     with raising() as diagnostics:
         component = find_component(ClassType.SEARCH_ALGORITHM, section, diagnostics, default=DEFAULT_ALGORITHM)
         if (algorithm := algorithm_class(component)) is None:
             return  # a user's algorithm may mean its own by these keys
         if section["scheduler"].given:
             if find_component(ClassType.SCHEDULER, section["scheduler"], diagnostics) not in (FullLength, None):
-                diagnostics.error(section["scheduler"], f"acts on epochs, and an objective has none; {remedy}")
+                diagnostics.error(section["scheduler"], f"acts on epochs, {no_epochs}")
         elif algorithm.sets_epochs:
-            diagnostics.error(
-                section["type"], f"{algorithm.__name__} shares out epochs, and an objective has none; {remedy}"
-            )
+            diagnostics.error(section["type"], f"{algorithm.__name__} shares out epochs, {no_epochs}")
         if algorithm.needs_network or section["screen"].value:
             place = section["type" if algorithm.needs_network else "screen"]
             diagnostics.error(place, "works on networks, and an objective has none; use vega.run")
@@ -91,15 +88,11 @@ def simulate(
     `real_driver`, the time that the driver takes counts too.
     """
     driver = time.perf_counter if real_driver else None
-    return _search(
-        space,
-        algorithm,
-        seed,
-        epochs,
-        lambda setup: SimulatedExecutor(workers, lambda job: JobShape(epochs), setup.objectives, model, 0.0, driver),
-        watcher,
-        TaskFolder(records) if records else None,
-    )
+
+    def make_executor(setup: StepSetup) -> Executor:
+        return SimulatedExecutor(workers, lambda job: JobShape(epochs), setup.objectives, model, 0.0, driver)
+
+    return _search(space, algorithm, seed, epochs, make_executor, watcher, TaskFolder(records) if records else None)
 
 
 def _search(

@@ -22,6 +22,7 @@ class ResumePlan:
     steps: list[StepRecord]
     set_aside: list[str]  # the steps whose results move to earlier/
     dropped: list[str]  # the steps that never started, whose records are deleted
+    spent: float  # the task's running time so far, less that of the steps that are set aside
 
 
 def plan_resume(
@@ -45,7 +46,8 @@ def plan_resume(
             diagnostics.error(pipeline.root["pipeline"], f"step '{name}' has run, but is no longer listed. {advice}")
         standing.remove(name)
 
-    stored_seed = store.task().get("seed", 0) if store else 0
+    facts = store.task() if store else {}
+    stored_seed = facts.get("seed", 0)
     seed = stored_seed if pipeline.general.seed is None else pipeline.general.seed
     if seed != stored_seed and standing:
         diagnostics.error(pipeline.root["general"]["seed"], f"the task ran with seed {stored_seed}, not {seed}")
@@ -71,7 +73,8 @@ def plan_resume(
         record = replace(record, objectives=info.objectives, constraints=constraints, samples=info.data.samples)
         records.append(replace(record, basis=record.basis | signature))
     started = [name for name in set_aside if stored[name].started is not None]
-    return ResumePlan(seed, records, started, [name for name in set_aside if name not in started])
+    spent = facts.get("seconds", 0.0) - sum(stored[name].seconds for name in started)
+    return ResumePlan(seed, records, started, [name for name in set_aside if name not in started], spent)
 
 
 def apply_resume_plan(resume_plan: ResumePlan, reports: ReportServer) -> None:
@@ -105,8 +108,7 @@ def finish_moving(reports: ReportServer) -> None:
             target = earlier.root / path.relative_to(task.root)
             target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
-    with reports.store.transaction(sync=True):
-        reports.store.save_task(moving=None)
+    reports.store.update_task(moving=None, sync=True)
 
 
 def _has_results(store: RecordStore, step: StepRecord) -> bool:

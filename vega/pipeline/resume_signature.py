@@ -40,7 +40,7 @@ _FREE_KEYS = {
 }
 _FREE_DATA_KEYS = {"num_workers", "pin_memory", "download", "data_path", "cached"}  # of any split
 # The first release stored tasks with these keys, and ignored them. They are refused, so they must be free to go.
-_ONCE_IGNORED = "adaptive_muti_loss use_unsupervised_pretrain is_detection_trainer is_gan_trainer is_fusion"
+_IGNORED = ("adaptive_muti_loss", "use_unsupervised_pretrain", "is_detection_trainer", "is_gan_trainer", "is_fusion")
 
 
 def signature_of_step(step: CheckedStep, quota: Quota) -> ResumeSignature:
@@ -49,7 +49,7 @@ def signature_of_step(step: CheckedStep, quota: Quota) -> ResumeSignature:
     written = [step.written, *(model.desc for model in info.outputs if model.desc)]
     words = {node.value.lower() for tree in written for node in tree.walk() if isinstance(node.value, str)}
     code = {
-        f"{kind_label(kind)} {name}": code_digest(component)
+        f"{kind_label(kind)} {name}": _code_digest(component)
         for (kind, name), component in user_entries()[0].items()
         if name.lower() in words
     }
@@ -99,7 +99,7 @@ def report_changes(
 
 def _keeps_what_ran(path: tuple[str, ...], old: object, new: object) -> bool:
     """Tell whether an edit is one that a task of the first release needs, in order to go on as it began."""
-    return (new is None and path[-1] in _ONCE_IGNORED.split()) or (old is None and path[-1] == "latency_device")
+    return (new is None and path[-1] in _IGNORED) or (old is None and path[-1] == "latency_device")
 
 
 def _is_free(path: tuple[str, ...], knows_data: bool) -> bool:
@@ -112,6 +112,7 @@ def _is_free(path: tuple[str, ...], knows_data: bool) -> bool:
 
 
 def _differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object, object]]:
+    """Yield the path and both values of each changed key. A missing section counts as empty, but 0 and false do not."""
     if isinstance(old or {}, Mapping) and isinstance(new or {}, Mapping) and (old or new) and 0 not in (old, new):
         for key in {**(old or {}), **(new or {})}:
             yield from _differences((old or {}).get(key), (new or {}).get(key), (*path, key))
@@ -140,7 +141,7 @@ def _show(value: object) -> str:
     return "not set" if value is None else f"{value!r:.100}"
 
 
-def code_digest(component: object) -> str | None:
+def _code_digest(component: object) -> str | None:
     """Return a digest of the code behind a user's component, or None if Python has no source for it."""
     module = sys.modules.get(getattr(component, "__module__", ""))
     file = Path(getattr(module, "__file__", None) or "").absolute()

@@ -22,7 +22,7 @@ from vega.budget.forecaster import Forecaster
 from vega.budget.sharing import screening_limit
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import typed
-from vega.config.quota import Budget, budget_on_resume
+from vega.config.quota import budget_on_resume
 from vega.errors import DiskFull, InputError, RunFailed, UploadFailed, VegaError, describe
 from vega.execution.context import StepContext, StepPlan
 from vega.execution.executor import Executor
@@ -34,7 +34,7 @@ from vega.pipeline.backup import open_backup
 from vega.pipeline.check import CheckedStep, check_steps, with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
-from vega.pipeline.resume import ResumePlan, apply_resume_plan, finish_moving, plan_resume, set_aside
+from vega.pipeline.resume import apply_resume_plan, finish_moving, plan_resume, set_aside
 from vega.registry.scope import entered
 from vega.report.progress import LineProgress, Progress, ProgressGroup, TensorBoardLog
 from vega.report.records import Status, StepRecord
@@ -74,21 +74,16 @@ def run_pipeline(source: Source, options: Options, display: Progress, machine: M
         if exists := _task_exists(folder, options):
             stack.enter_context(exclusive(folder.lock))
             diagnostics.resuming = True
-            pipeline = _with_stored_objectives(pipeline, options.from_step)
+            pipeline = _as_it_began(pipeline, options.from_step)
         pipeline = stack.enter_context(with_inputs_fetched(pipeline, diagnostics, display))
-        stored = ReportServer(folder.root) if exists else None
-        with stored or nullcontext():
-            if stored:
-                budget = budget_on_resume(pipeline.budget, stored.store.task().get("budget_flag"))
-                pipeline = _with_first_data_preparation(replace(pipeline, budget=budget), stored)
-            steps = check_steps(pipeline, diagnostics, reads_data=True)
+        steps = check_steps(pipeline, diagnostics, reads_data=True)
+        diagnostics.raise_errors()
+        with ReportServer(folder.root) if exists else nullcontext() as stored:
+            plan = plan_resume(pipeline, steps, options, stored.store if stored else None, diagnostics)
             diagnostics.raise_errors()
-            resume_plan = plan_resume(pipeline, steps, options, stored.store if stored else None, diagnostics)
-            diagnostics.raise_errors()
-            forecasters = forecasters_of(pipeline, steps, resume_plan.seed, machine)
-            controller = _make_controller(
-                pipeline.budget, forecasters, resume_plan, stored, options.begun, machine.clock
-            )
+            finished = {s.name: stored.models(s.name) for s in plan.steps if stored and s.status is Status.FINISHED}
+        forecasters, origin = forecasters_of(pipeline, steps, plan.seed, machine), options.begun - plan.spent
+        controller = BudgetController(pipeline.budget, forecasters, plan.steps, finished, origin, machine.clock)
         stack.callback(controller.close)
         controller.plan(folder, display)
         stack.enter_context(_naming_a_full_disk(folder))
@@ -110,10 +105,10 @@ def run_pipeline(source: Source, options: Options, display: Progress, machine: M
             stack.enter_context(backup.following(reports.store, progress))
         stack.enter_context(_recording_the_outcome(reports, folder, progress))
         remove_leftovers(folder.root, "**/*")
-        apply_resume_plan(resume_plan, reports)
+        apply_resume_plan(plan, reports)
         _save_config(pipeline, reports, controller.running_time)
         controller.open(reports, progress)
-        runner = _StepRunner(pipeline, resume_plan.seed, options.retry_failed, reports, progress, controller, machine)
+        runner = _StepRunner(pipeline, plan.seed, options.retry_failed, reports, progress, controller, machine)
         for step in steps:
             runner.run(step)
     return folder.root
@@ -132,23 +127,20 @@ class _StepRunner:
     machine: Machine
 
     def run(self, step: CheckedStep) -> None:
-        record = self._record_for_current_inputs(step)
+        store, record = self.reports.store, self._record_for_current_inputs(step)
         if record.status is Status.FINISHED:
             self.progress.note(f"[{step.name}] finished earlier")
             return
-        self.reports.store.interrupt_trials(step.name)
-        self.reports.store.update_step(
-            step.name, status=Status.RUNNING, message=None, started=record.started or time.time()
-        )
+        store.interrupt_trials(step.name)
+        store.update_step(step.name, status=Status.RUNNING, message=None, started=record.started or time.time())
         begun = self.machine.clock()
 
         def close(status: Status, **changes: str) -> None:
-            self.reports.store.interrupt_trials(step.name)
+            store.interrupt_trials(step.name)
             self.controller.leave()
             seconds = record.seconds + self.machine.clock() - begun
-            self.progress.step_ended(
-                self.reports.store.update_step(step.name, status=status, seconds=seconds, ended=time.time(), **changes)
-            )
+            ended = store.update_step(step.name, status=status, seconds=seconds, ended=time.time(), **changes)
+            self.progress.step_ended(ended)
 
         try:
             self._do(step, record)
@@ -165,29 +157,23 @@ class _StepRunner:
             raise RunFailed(f"step '{step.name}' failed: {reason}") from error
         close(Status.FINISHED)
         if step.name != self.pipeline.steps[-1].name:  # after the last, it is written with the task's outcome
-            write_reports_json(self.reports.store, self.pipeline.folder)
+            write_reports_json(store, self.pipeline.folder)
 
     def _do(self, step: CheckedStep, record: StepRecord) -> None:
-        info = step.info
-        context = replace(
-            step_context(self.pipeline, step, self.seed, self.reports, self.machine),
-            inputs=self.reports.models(info.inputs.step) if info.inputs.step else info.inputs.models,
-            progress=self.progress,
-            retry_failed=self.retry_failed,
-        )
+        source = step.info.inputs
+        inputs = self.reports.models(source.step) if source.step else source.models
+        context = step_context(self.pipeline, step, self.seed, self.reports, self.machine)
+        context = replace(context, inputs=inputs, progress=self.progress, retry_failed=self.retry_failed)
         context = self.controller.enter(context, record)
         with entered(context.scope()), PrivateRandomness(context.seed).active():
             record_handover(context, step.component(**step.arguments).do())
 
     def _record_for_current_inputs(self, step: CheckedStep) -> StepRecord:
         """Return the step's record, or a fresh one if earlier steps now hand it other models."""
-        record = self.reports.store.step(step.name)
+        record, progress = self.reports.store.step(step.name), self.progress
         inputs = {name: models_digest(self.reports.models(name)) for name in step.info.inputs.reads_steps}
-        stale = record.basis.get("inputs", inputs) != inputs
-        if stale:
-            self.progress.note(
-                f"[{step.name}] its input has changed, so it runs again; the old results move to earlier/"
-            )
+        if stale := record.basis.get("inputs", inputs) != inputs:
+            progress.note(f"[{step.name}] its input has changed, so it runs again; the old results move to earlier/")
             kept = ("name", "type", "position", "objectives", "constraints", "samples", "basis", "probed")
             record = StepRecord(**{name: getattr(record, name) for name in kept})
         record = replace(record, basis=record.basis | {"inputs": inputs})
@@ -238,23 +224,6 @@ def forecasters_of(pipeline: Pipeline, steps: Sequence[CheckedStep], seed: int, 
     return found
 
 
-def _make_controller(
-    budget: Budget | None,
-    steps: Sequence[Forecaster],
-    resume_plan: ResumePlan,
-    stored: ReportServer | None,
-    begun: float,
-    clock: Clock,
-) -> BudgetController:
-    """Start the task's running time where earlier runs left it, less that of the steps that are set aside."""
-    spent, finished = 0.0, {}
-    if stored:
-        spent = stored.store.task().get("seconds", 0.0)
-        spent -= sum(stored.store.step(name).seconds for name in resume_plan.set_aside)
-        finished = {s.name: stored.models(s.name) for s in resume_plan.steps if s.status is Status.FINISHED}
-    return BudgetController(budget, steps, resume_plan.steps, finished, begun - spent, clock)
-
-
 def _is_failure(error: BaseException, folder: TaskFolder) -> bool:
     """Tell a failure from an interruption, which a signal or a full disk causes."""
     return isinstance(error, Exception | SystemExit) and not is_disk_full(error, folder.root)
@@ -262,11 +231,9 @@ def _is_failure(error: BaseException, folder: TaskFolder) -> bool:
 
 def _task_exists(folder: TaskFolder, options: Options) -> bool:
     if folder.database.exists():
-        if not options.resumes:
-            raise InputError(
-                f"{folder.root}: this task exists already; add --resume to continue it, or choose another id"
-            )
-        return True
+        if options.resumes:
+            return True
+        raise InputError(f"{folder.root}: this task exists already; add --resume to continue it, or choose another id")
     if options.from_step is not None:
         raise InputError(f"{folder.root}: there is no such task to go on from")
     # Only these can be there if a driver was killed before it had made the records.
@@ -278,19 +245,17 @@ def _task_exists(folder: TaskFolder, options: Options) -> bool:
     return False
 
 
-def _with_stored_objectives(pipeline: Pipeline, from_step: str | None) -> Pipeline:
-    """A step that goes on keeps the directions with which the task began, and one that runs afresh does not."""
+def _as_it_began(pipeline: Pipeline, from_step: str | None) -> Pipeline:
+    """Give a resumed pipeline the budget's flag, the directions and the data preparation that its task has had."""
+    # A step that runs afresh does not keep its directions.
     going_on = set(itertools.takewhile(lambda name: name != from_step, (step.name for step in pipeline.steps)))
     with ReportServer(pipeline.folder.root) as stored:
+        facts, general = stored.store.task(), pipeline.general
         objectives = {step.name: step.objectives for step in stored.store.steps() if step.name in going_on}
-    return replace(pipeline, stored_objectives=objectives)
-
-
-def _with_first_data_preparation(pipeline: Pipeline, stored: ReportServer) -> Pipeline:
-    """A task prepares data as its first run did, so that no model is trained in one way and then in another."""
-    if not (runs := stored.store.task().get("runs")):
-        return pipeline
-    return replace(pipeline, general=replace(pipeline.general, data_preparation=runs[0].get("data_preparation", 1)))
+    if runs := facts.get("runs"):  # so that no model is trained in one way and then in another
+        general = replace(general, data_preparation=runs[0].get("data_preparation", 1))
+    budget = budget_on_resume(pipeline.budget, facts.get("budget_flag"))
+    return replace(pipeline, general=general, budget=budget, stored_objectives=objectives)
 
 
 def _create(folder: TaskFolder, stack: ExitStack) -> None:
@@ -320,8 +285,7 @@ def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float) -> Non
         "plugins": [str(plugin.path or plugin.module) for plugin in pipeline.plugins],
         **_describe_environment(),
     }
-    with reports.store.transaction():
-        reports.store.save_task(runs=[*reports.store.task().get("runs", []), run])
+    reports.store.update_task(runs=[*reports.store.task().get("runs", []), run])
 
 
 def _describe_environment() -> dict[str, object]:
@@ -354,8 +318,7 @@ def _recording_the_outcome(reports: ReportServer, folder: TaskFolder, progress: 
     def record(status: Status, message: str | None) -> None:
         remove(folder.temp)
         write_reports_json(reports.store, folder)
-        with reports.store.transaction(sync=True):
-            reports.store.save_task(status=status, message=message)
+        reports.store.update_task(status=status, message=message, sync=True)
         try:
             write_page(reports, has_driver=False)
         except Exception as error:  # it is only a view, and `vega report` writes it again
@@ -378,8 +341,8 @@ def _recording_a_failed_upload(reports: ReportServer) -> Iterator[None]:
     try:
         yield
     except UploadFailed as error:
-        with suppress(OSError, sqlite3.Error), reports.store.transaction(sync=True):
-            reports.store.save_task(status=Status.FAILED, message=str(error))
+        with suppress(OSError, sqlite3.Error):
+            reports.store.update_task(status=Status.FAILED, message=str(error), sync=True)
         raise
 
 
@@ -389,9 +352,8 @@ def _naming_a_full_disk(folder: TaskFolder) -> Iterator[None]:
         yield
     except Exception as error:
         if is_disk_full(error, folder.root):
-            raise DiskFull(
-                f"the disk that holds {folder.root} is full; nothing is lost, so make room and resume"
-            ) from error
+            advice = "nothing is lost, so make room and resume"
+            raise DiskFull(f"the disk that holds {folder.root} is full; {advice}") from error
         if not isinstance(error, OSError | sqlite3.Error):
             raise
         raise RunFailed(f"cannot write to {folder.root}: {describe(error)}") from error

@@ -11,15 +11,8 @@ from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
 from vega.datasets.base import FIRST
 from vega.errors import InputError
+from vega.inference import stored_model
 from vega.inference.export_folder import CONTENTS, DRAFT, Export, ExportSettings, has_data, own_section
-from vega.inference.stored_model import (
-    DATA_KINDS,
-    MODEL_KINDS,
-    StoredModel,
-    plugin_flags,
-    require_imported,
-    require_weights,
-)
 from vega.pipeline.load import expand_paths, load_plugins, with_data_at
 from vega.registry.plugins import Plugin
 from vega.registry.scope import Scope, entered
@@ -63,14 +56,14 @@ def export_from_task(
         model = _model(reports, step, model_id)
         section = own_section(_data_section(reports, step), model.hps)
         run = reports.store.last_run()
-    require_weights(saved := StoredModel.of(model, run))
+    stored_model.require_weights(saved := stored_model.StoredModel.of(model, run))
     folder = (folder or task.export).expanduser().absolute()
     is_taken = folder.is_dir() and any(path.name != DRAFT for path in folder.iterdir())
     if folder.is_file() or (is_taken and not _is_only_an_export(folder)):
         raise InputError(f"{folder} holds something other than an export; name another place with -o")
     home, working_directory = (Path(run.get(key) or Path.cwd()) for key in ("home", "working_directory"))
     loaded = import_plugins(plugins)
-    require_imported(saved, *MODEL_KINDS, *DATA_KINDS)
+    stored_model.require_imported(saved, *stored_model.MODEL_KINDS, *stored_model.DATA_KINDS)
     if data:
         section = with_data_at(section, Node(data if scheme_of(data) else str(Path(data).absolute()), Origin("--data")))
     section = section.map_text(lambda text: expand_paths(text, home, task))
@@ -85,7 +78,7 @@ def export_from_task(
         advice = ""
         if "data_path" in str(error) and not data:
             advice = "\nIf the data has moved, say where with --data."
-        elif not plugins and (flags := plugin_flags(saved)):  # its data set or metric may be in them
+        elif not plugins and (flags := stored_model.plugin_flags(saved)):  # its data set or metric may be in them
             advice = f"\nThe task's plug-ins are not run unasked. If you trust them, add {shlex.join(flags)}"
         raise InputError(f"{str(error).removeprefix('error: ')}{advice}") from error
     except OSError as error:

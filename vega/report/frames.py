@@ -1,6 +1,6 @@
 """The records as data frames."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -12,7 +12,7 @@ from vega.storage.plain_data import to_json
 
 def trials_frame(steps: Iterable[tuple[str, list[int], Iterable[TrialRecord]]]) -> pl.DataFrame:
     """Return a row for each trial. Each step is given as its name, the ids that it chose, and its trials."""
-    rows = (
+    rows = [
         {"step": step, "id": trial.id, "status": trial.status.value, "chosen": trial.id in chosen}
         | {name: getattr(trial, name) for name in ("seed", "epochs", "seconds", "error")}
         | {f"hps.{name}": value for name, value in trial.hps.items()}
@@ -20,26 +20,25 @@ def trials_frame(steps: Iterable[tuple[str, list[int], Iterable[TrialRecord]]]) 
         | {f"extras.{name}": value for name, value in trial.extras.items() if not isinstance(value, list | dict)}
         for step, chosen, trials in steps
         for trial in trials
-    )
+    ]
     return _frame(rows, ["step", "id", "status", "chosen", "seed", "epochs", "seconds", "error"])
 
 
 def epochs_frame(store: RecordStore, steps: Iterable[StepRecord]) -> pl.DataFrame:
     """Return a row for each epoch of each trial of these steps."""
-    rows = (
+    rows = [
         {"step": step.name, "id": trial.id, "epoch": epoch}
         | {f"performance.{name}": value for name, value in metrics.items()}
         for step in steps
         for trial in store.trials(step.name)
         for epoch, metrics in store.epochs(step.name, trial.id).items()
-    )
+    ]
     return _frame(rows, ["step", "id", "epoch"])
 
 
-def _frame(rows: Iterable[Mapping[str, object]], first: list[str]) -> pl.DataFrame:
-    listed = list(rows)
-    names = dict.fromkeys([*first, *(name for row in listed for name in row)])
-    return pl.DataFrame([_column(name, [row.get(name) for row in listed]) for name in names])
+def _frame(rows: Sequence[Mapping[str, object]], first: list[str]) -> pl.DataFrame:
+    names = dict.fromkeys([*first, *(name for row in rows for name in row)])
+    return pl.DataFrame([_column(name, [row.get(name) for row in rows]) for name in names])
 
 
 def _column(name: str, values: list[Any]) -> pl.Series:

@@ -3,8 +3,8 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, TypedDict
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from vega.config.node import Node
 from vega.config.reader import as_number
@@ -79,12 +79,8 @@ class Comparison:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Comparison":
-        """Read back what `to_json` has written."""
+        """Read a comparison back from the form that `vega status --json` gives it."""
         return cls(stored["metric"], [Group(**group) for group in stored["groups"]])
-
-    def to_json(self) -> dict[str, object]:
-        """Return the comparison as plain data, as `vega status --json` shows it."""
-        return asdict(self)
 
 
 def comparison_of(store: RecordStore, step: StepRecord) -> Comparison | None:
@@ -106,7 +102,7 @@ def comparison_of(store: RecordStore, step: StepRecord) -> Comparison | None:
         return None
     metric, way = main
     groups = [_group(key, trials, metric, seeds) for key, trials in members.items()]
-    return Comparison(metric, [_judged(group, groups[0], way) if group.baseline else group for group in groups])
+    return Comparison(metric, [judge(group, groups[0], way) if group.baseline else group for group in groups])
 
 
 def _group(key: int | str, trials: Sequence[TrialRecord], metric: str, planned: int) -> Group:
@@ -122,35 +118,29 @@ def _group(key: int | str, trials: Sequence[TrialRecord], metric: str, planned: 
     return Group(name=name, baseline=baseline, values=values, failed=len(causes), cause=next(iter(causes), None))
 
 
-def _judged(baseline: Group, best: Group, way: Direction | None) -> Group:
-    """What is missing could have turned the result either way, so failures on either side leave no verdict."""
-    judged = replace(baseline, **judge(best.values, baseline.values, way)) if way else baseline
-    if best.failed:
-        judged = replace(judged, best_failures=best.failures("the best model's"))
-    return replace(judged, verdict="unknown") if baseline.failed or best.failed or not way else judged
+def judge(baseline: Group, best: Group, way: Direction | None) -> Group:
+    """Return a baseline with the best model's gain over it, the gain's margin and a verdict."""
+    best_failures = best.failures("the best model's") if best.failed else None
+    judged = replace(baseline, verdict="unknown", best_failures=best_failures)
+    if not (way and best.values and baseline.values):
+        return judged
+    ours, theirs = statistics.fmean(best.values), statistics.fmean(baseline.values)
+    gain = ours - theirs if way == "max" else theirs - ours
+    if min(len(best.values), len(baseline.values)) < 2:
+        return replace(judged, gain=gain)
+    margin = _welch_margin(best.values, baseline.values)
+    if best.failed or baseline.failed:  # what is missing could have turned the result either way
+        return replace(judged, gain=gain, margin=margin)
+    winner: Verdict = "better" if gain > 0 else "worse"
+    return replace(judged, gain=gain, margin=margin, verdict="within noise" if abs(gain) <= margin + 1e-12 else winner)
 
 
-class _Judgement(TypedDict, total=False):
-    """The fields of a baseline's `Group` that comparing it fills in."""
-
-    gain: float
-    margin: float
-    verdict: Verdict
-
-
-def judge(ours: Sequence[float], theirs: Sequence[float], way: Direction) -> _Judgement:
-    """Compare the means of two samples by Welch's confidence interval for their difference."""
-    if not ours or not theirs:
-        return {"verdict": "unknown"}
-    gain = (statistics.fmean(ours) - statistics.fmean(theirs)) * (1 if way == "max" else -1) + 0.0
-    if min(len(ours), len(theirs)) < 2:
-        return {"gain": gain, "verdict": "unknown"}
+def _welch_margin(*samples: Sequence[float]) -> float:
+    """Return half the width of Welch's confidence interval for the difference of two samples' means."""
     from scipy.special import stdtrit
 
-    parts = [(statistics.variance(values) / len(values), len(values) - 1) for values in (ours, theirs)]
-    variance, margin = sum(part for part, _ in parts), 0.0
-    if variance:
-        freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
-        margin = float(stdtrit(freedom, (1 + _CONFIDENCE) / 2)) * math.sqrt(variance)
-    winner: Verdict = "better" if gain > 0 else "worse"
-    return {"gain": gain, "margin": margin, "verdict": "within noise" if abs(gain) <= margin + 1e-12 else winner}
+    parts = [(statistics.variance(values) / len(values), len(values) - 1) for values in samples]
+    if not (variance := sum(part for part, _ in parts)):
+        return 0.0
+    freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
+    return float(stdtrit(freedom, (1 + _CONFIDENCE) / 2)) * math.sqrt(variance)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,23 +51,19 @@ class ProgressGroup(Progress):
 
     def __init__(self, *displays: Progress) -> None:
         for event in (name for name in vars(Progress) if not name.startswith("_")):
-            setattr(self, event, self._calling([getattr(display, event) for display in displays]))
+            setattr(self, event, partial(self._call_each, [getattr(display, event) for display in displays]))
 
     @staticmethod
-    def _calling(methods: list[Callable[..., None]]) -> Callable[..., None]:
-        def call(*arguments: object) -> None:
-            for method in methods:
-                method(*arguments)
-
-        return call
+    def _call_each(methods: list[Callable[..., None]], *arguments: object) -> None:
+        for method in methods:
+            method(*arguments)
 
 
 class LineProgress(Progress):
     """Writes events as plain lines, for a pipe or the log. With `brief`, it writes only warnings and failures."""
 
     def __init__(self, write: Callable[[str], object], brief: bool = False) -> None:
-        self._write = write
-        self._brief = brief
+        self._write, self._brief = write, brief
         self._left_shown = 0.0
         self._errors_seen: dict[tuple[str, str], int] = {}
 

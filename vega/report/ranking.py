@@ -27,16 +27,14 @@ def is_finite(value: object) -> bool:
 
 def costs(performance: Metrics, objectives: Objectives) -> tuple[float, ...] | None:
     """Return the objectives' values, signed so that lower is better, or None if one is unusable."""
-    values = [performance.get(name) for name in objectives]
-    if not all(map(is_finite, values)):
+    if not all(is_finite(performance.get(name)) for name in objectives):
         return None
     return tuple(performance[name] if way == "min" else -performance[name] for name, way in objectives.items())
 
 
 def rank_key(performance: Metrics, objectives: Objectives) -> tuple[float, ...]:
     """Return a sort key that puts the best result first and, among equals, the smaller model."""
-    size = performance.get("parameters")
-    return (*(costs(performance, objectives) or [math.inf] * len(objectives)), size if size is not None else 0)
+    return (*(costs(performance, objectives) or [math.inf] * len(objectives)), performance.get("parameters") or 0)
 
 
 def pareto_front(

@@ -106,13 +106,12 @@ class StepRecord:
     best: list[int] = field(default_factory=list)  # the published models, best first
     basis: ResumeSignature = field(default_factory=lambda: ResumeSignature())  # the stored name of its signature
     allotment: dict[str, Any] | None = None  # the fields of its BudgetedCounts
-    probed: dict[str, Any] | None = None  # what a budget's tiny run measured
+    probed: dict[str, Any] | None = None  # what a budget's probe run measured
 
     @property
     def searches(self) -> bool:
         """Whether the step is a search, be it of a user's own class."""
-        sections = self.basis.get("config", {}).keys()
-        return self.type == "SearchPipeStep" or "search_algorithm" in sections
+        return self.type == "SearchPipeStep" or "search_algorithm" in self.basis.get("config", {})
 
     @property
     def sweeps(self) -> bool:

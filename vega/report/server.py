@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from vega.config.node import nest
 from vega.registry.scope import current_scope
-from vega.report import store as database
 from vega.report import views
 from vega.report.models import Model, read_models
 from vega.report.ranking import pareto_front
 from vega.report.records import Status, StepRecord, TrialRecord
-from vega.report.store import RecordStore
+from vega.report.store import RecordStore, close_writer, open_for_reading, open_for_writing
 from vega.report.views import ReportRecord, vega_fields
 from vega.storage.layout import TaskFolder
 
@@ -40,19 +39,19 @@ class ReportServer:
                 return
             task_dir = scope.task_dir
         self.folder = TaskFolder(Path(task_dir or "").expanduser().absolute())
-        self.store, self._owns_store = RecordStore(database.open_for_reading(self.folder.database)), True
+        self.store, self._owns_store = RecordStore(open_for_reading(self.folder.database)), True
 
     @classmethod
     @contextmanager
     def writing(cls, folder: TaskFolder | None) -> Iterator["ReportServer"]:
         """Open a task for its driver. Without a folder, the records are kept in memory."""
-        connection = database.open_for_writing(folder.database if folder else None)
+        connection = open_for_writing(folder.database if folder else None)
         server = cls.__new__(cls)
         server.store, server.folder = RecordStore(connection), folder
         try:
             yield server
         finally:
-            database.close_writer(connection)
+            close_writer(connection)
 
     def __enter__(self) -> "ReportServer":
         return self
@@ -109,8 +108,7 @@ class ReportServer:
 
     def get_record(self, step_name: str, worker_id: int) -> ReportRecord:
         """Return the record of one trial, or raise LookupError."""
-        trial = self.store.trial(step_name, int(worker_id))
-        if trial is None:
+        if (trial := self.store.trial(step_name, int(worker_id))) is None:
             raise LookupError(f"step {step_name!r} has no trial {worker_id}")
         return self._as_vega(step_name, [trial])[0]
 

@@ -1,5 +1,6 @@
 """A task as `vega status` shows it."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,8 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
     alive = is_held(folder.lock)  # asked first: a driver that ends in between has recorded how it ended
 
     def trial_status(trial: TrialRecord) -> dict[str, object]:
-        return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {
-            "status": effective_status(trial.status, alive)
-        }
+        status = effective_status(trial.status, alive)
+        return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {"status": status}
 
     def step_status(step: StepRecord) -> dict[str, object]:
         best = filter(None, (server.store.trial(step.name, trial) for trial in step.best))
@@ -44,7 +44,7 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
             "samples": step.samples,
             "planned_trials": step.planned_trials,
             "best": step.best,
-            "comparison": comparison.to_json() if (comparison := comparison_of(server.store, step)) else None,
+            "comparison": asdict(comparison) if (comparison := comparison_of(server.store, step)) else None,
             "decisions": task.get("decisions", {}).get(step.name, []),
             "trials": [trial_status(trial) for trial in (best if only_best else server.store.trials(step.name))],
         }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vega.errors import InputError
 from vega.report.records import Metrics, Status, StepRecord, TrialRecord
@@ -37,6 +37,7 @@ COMMIT;
 """
 _SYNC_INTERVAL_SECONDS = 1.0
 _STEP = "(SELECT key FROM steps WHERE name = ? AND generation = 0)"
+_Record = TypeVar("_Record", StepRecord, TrialRecord)
 
 
 class RecordStore:
@@ -110,17 +111,22 @@ class RecordStore:
         rows = [(key, json.dumps(value)) for key, value in facts.items()]
         self._connection.executemany("INSERT OR REPLACE INTO task VALUES (?, ?)", rows)
 
+    def update_task(self, *, sync: bool = False, **facts: object) -> None:
+        """Store such facts in a transaction of their own."""
+        with self.transaction(sync=sync):
+            self.save_task(**facts)
+
     def steps(self) -> list[StepRecord]:
         """Return the records of all steps, in the pipeline's order."""
         rows = self._connection.execute("SELECT record FROM steps WHERE generation = 0")
-        return sorted((_step(text) for (text,) in rows), key=lambda step: step.position)
+        return sorted((_load(StepRecord, text) for (text,) in rows), key=lambda step: step.position)
 
     def step(self, name: str) -> StepRecord:
         """Return a step's record, or raise LookupError."""
         row = self._connection.execute(f"SELECT record FROM steps WHERE key = {_STEP}", (name,)).fetchone()
         if row is None:
             raise LookupError(f"the task has no step named {name!r}")
-        return _step(row[0])
+        return _load(StepRecord, row[0])
 
     def save_step(self, step: StepRecord) -> None:
         """Store a step's record, in place of any earlier one."""
@@ -151,13 +157,13 @@ class RecordStore:
     def trials(self, step: str) -> Iterator[TrialRecord]:
         """Return a step's trials in the order of their ids."""
         rows = self._connection.execute(f"SELECT record FROM trials WHERE step = {_STEP} ORDER BY id", (step,))
-        return (_trial(text) for (text,) in rows.fetchall())
+        return (_load(TrialRecord, text) for (text,) in rows.fetchall())
 
     def trial(self, step: str, trial: int) -> TrialRecord | None:
         """Return one trial of a step, or None if it has no such trial."""
         query = f"SELECT record FROM trials WHERE step = {_STEP} AND id = ?"
         row = self._connection.execute(query, (step, trial)).fetchone()
-        return _trial(row[0]) if row else None
+        return _load(TrialRecord, row[0]) if row else None
 
     def trial_counts(self, step: str) -> dict[Status, int]:
         """Return how many of a step's trials are in each state."""
@@ -177,7 +183,7 @@ class RecordStore:
         query = f"SELECT record FROM trials WHERE step = {_STEP} AND status = ?"
         with self.transaction():
             for (text,) in self._connection.execute(query, (step, Status.RUNNING.value)).fetchall():
-                self.save_trial(step, replace(_trial(text), status=Status.INTERRUPTED))
+                self.save_trial(step, replace(_load(TrialRecord, text), status=Status.INTERRUPTED))
 
     def epochs(self, step: str, trial: int) -> dict[int, Metrics]:
         """Return a trial's metrics for each epoch, counted from 0."""
@@ -246,22 +252,15 @@ def _connect(path: Path) -> sqlite3.Connection:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
     except sqlite3.DatabaseError as error:
         raise InputError(f"{path}: cannot open the task's records: {error}") from error
-    if application != _APPLICATION_ID or version > FORMAT_VERSION:
-        connection.close()
-        if application != _APPLICATION_ID:
-            raise InputError(f"{path}: this file does not hold a task's records")
-        raise InputError(
-            f"{path}: written in format {version} by a newer vega-nas; this one reads up to {FORMAT_VERSION}. "
-            "Upgrade vega-nas to open it"
-        )
-    return connection
+    if application == _APPLICATION_ID and version <= FORMAT_VERSION:
+        return connection
+    connection.close()
+    if application != _APPLICATION_ID:
+        raise InputError(f"{path}: this file does not hold a task's records")
+    newer = f"written in format {version} by a newer vega-nas; this one reads up to {FORMAT_VERSION}"
+    raise InputError(f"{path}: {newer}. Upgrade vega-nas to open it")
 
 
-def _step(text: str) -> StepRecord:
+def _load(kind: type[_Record], text: str) -> _Record:
     fields = json.loads(text)
-    return StepRecord(**fields | {"status": Status(fields["status"])})
-
-
-def _trial(text: str) -> TrialRecord:
-    fields = json.loads(text)
-    return TrialRecord(**fields | {"status": Status(fields["status"])})
+    return kind(**fields | {"status": Status(fields["status"])})

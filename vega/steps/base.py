@@ -98,9 +98,8 @@ def record_handover(context: StepContext, returned: Sequence[Model] | None) -> N
         raise RunFailed(f"do() must return a list of vega.Model, or None, not {returned!r:.80}")
     folder = task.step_output(context.name)
     written = read_models(folder) if returned is None and folder.is_dir() else []
-    passed_on = [
-        replace(m, weights=own) if (own := folder / weights_name(m.id)).is_file() else m for m in context.inputs
-    ]
+    rewritten = {model.id: path for model in context.inputs if (path := folder / weights_name(model.id)).is_file()}
+    passed_on = [replace(model, weights=rewritten.get(model.id, model.weights)) for model in context.inputs]
     models = returned if returned is not None else written or passed_on
     if len({model.id for model in models}) < len(models):
         raise RunFailed("do() returned two models with the same id")

@@ -49,13 +49,13 @@ class ExportPipeStep(PipeStep):
         samples = trained.data.samples
         items = min(samples.get("val") or samples.get("train", 0) // 10, settings.max_items)
         shape = next((model.trained_on for model in trained.outputs if model.trained_on), {})
-        seconds = _IMPORT_SECONDS
+        seconds, formats = _IMPORT_SECONDS, 1 + sum([settings.onnx, settings.int8])
         for model in self.inputs[: self._count]:
             described = stored_layers(model.desc, model.fitted_to or shape)
             size = vars(described[1]) if described else model.performance
             macs, parameters = size.get("macs") or 0, size.get("parameters") or 0
             each = _SECONDS_A_FORMAT + items * (_SECONDS_AN_ITEM + macs * _SECONDS_A_MAC)
-            seconds += (each + parameters * _SECONDS_A_PARAMETER) * (1 + settings.onnx + settings.int8)
+            seconds += (each + parameters * _SECONDS_A_PARAMETER) * formats
         return seconds
 
     @property

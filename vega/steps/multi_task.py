@@ -88,7 +88,8 @@ class MultiTaskPipeStep(PipeStep):
         joint = _joint(section, desc.plain() if desc else None)
         trials = check_trials(context, joint, [Candidate()], Role.TRAIN, sampled=False)
         objectives = Directions.of(context, inputs, trials.plan).main_objective(section)
-        return replace(trials.step_info(section, inputs, objectives), planned_trials=1, outputs=[UNKNOWN_MODEL])
+        info = trials.step_info(section, inputs)
+        return replace(info, objectives=objectives, planned_trials=1, outputs=[UNKNOWN_MODEL])
 
 
 def _joint(section: Node, inherited: Mapping[str, object] | None) -> Node:

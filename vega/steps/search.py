@@ -14,7 +14,6 @@ from vega.execution.context import (
     ForAllTrials,
     InputInfo,
     Limits,
-    QuotaTarget,
     SearchInfo,
     StepContext,
     StepInfo,
@@ -70,10 +69,9 @@ class SearchPipeStep(PipeStep):
         if context.reports.folder:  # a simulation beside the run goes on using the lock
             prepared.timing_lock.join(context.reports.folder)
         quota_filter = QuotaFilter(quota, prepared.section, Cache(timing_lock=prepared.timing_lock), prepared.measured)
-        weights = None
-        if setup.built_in and setup.built_in.inherits_weights and context.inputs:
-            best = context.inputs[0]
-            weights = best.weights if _takes_inputs_weights(prepared.section, best.desc) else None
+        weights, inherits = None, setup.built_in and setup.built_in.inherits_weights
+        if inherits and context.inputs and _takes_inputs_weights(prepared.section, context.inputs[0].desc):
+            weights = context.inputs[0].weights
         return StepPlan(
             context=context,
             section=prepared.section,
@@ -98,7 +96,7 @@ class SearchPipeStep(PipeStep):
         shape = _data_shape(context, section, algorithm)
         if (completed := shaped(section, context.diagnostics, shape)) is None:
             return parent.step_info(context.section, inputs)
-        info = _check_completed(context, completed, inputs, parent, network_known, shape)
+        info = _check_completed(replace(context, section=completed), inputs, parent, network_known, shape)
         return replace(info, search=replace(info.search, has_own_network=has_own_network)) if info.search else info
 
 
@@ -142,7 +140,7 @@ class _Prepared:
 
 
 def _prepare(context: StepContext, section: Node, key: str) -> _Prepared:
-    """The space may follow from the input model, for which the check had only a stand-in."""
+    """Complete the search again: its space may follow from the input model, of which the check had only a stand-in."""
     search, setup = _search_of(context), None
     with raising() as diagnostics:
         completed = shaped(section, diagnostics, search.data_shape)
@@ -184,10 +182,8 @@ def _screened(context: StepContext, prepared: _Prepared, quota_filter: QuotaFilt
     if key not in shortlists:
         shortlists[key] = screen.shortlist(problem, quota_filter.measure, context.screening_limit)
     best = shortlists[key]
-    context.progress.note(
-        f"[{context.name}] screened {best.screened:,} networks by {' and '.join(screen.names)} in "
-        f"{best.seconds:.1f} s; the best {len(best.samples):,} go first"
-    )
+    screened = f"screened {best.screened:,} networks by {' and '.join(screen.names)} in {best.seconds:.1f} s"
+    context.progress.note(f"[{context.name}] {screened}; the best {len(best.samples):,} go first")
     return replace(problem, initial=[*problem.initial, *best.samples])
 
 
@@ -199,15 +195,10 @@ def _strategy(context: StepContext, problem: SearchProblem) -> Strategy:
 
 
 def _check_completed(
-    context: CheckContext,
-    section: Node,
-    inputs: InputInfo,
-    parent: CheckedTrials,
-    is_known: bool,
-    shape: DataShape | None,
+    context: CheckContext, inputs: InputInfo, parent: CheckedTrials, is_known: bool, shape: DataShape | None
 ) -> StepInfo:
     """Check a search whose space is spelt out, by trying a few samples. `is_known` says whether its network is."""
-    diagnostics, algorithm = context.diagnostics, built_in_algorithm(section)
+    section, diagnostics, algorithm = context.section, context.diagnostics, built_in_algorithm(context.section)
     setup, space, declared = read_search(section, diagnostics)
     is_built_in = setup is not None and setup.built_in is not None
     if not is_built_in and not section["model"]["model_desc"].given:
@@ -233,19 +224,19 @@ def _check_completed(
         diagnostics.error(section["trainer"], f"{type(algorithm).__name__} works on networks, not on a function")
     saves = getattr(plan and plan.settings, "save_checkpoint", True)
     leaves_weights = algorithm is None or (algorithm.leaves_weights and (saves or algorithm.discovers_several))
-    info = replace(trials.step_info(section, inputs, objectives), leaves_weights=leaves_weights)
+    info = replace(trials.step_info(section, inputs), objectives=objectives, leaves_weights=leaves_weights)
     if setup is None:
         return info
     epochs = plan.settings.epochs if plan else 1
     search = SearchInfo(setup=setup, epochs=None if "trainer.epochs" in declared else epochs, data_shape=shape)
     planned = _count_trials(section, search, objectives, diagnostics)
-    inputs = _check_warm_start(context, section, setup, info)
+    inputs = _check_warm_start(context, setup, info)
     if plan:
         for bound in setup.constraints:
-            _require_metric(plan, bound.name, section["search_algorithm"]["constraints"], diagnostics)
-        search = replace(search, target=_check_target(context, plan, directions, objectives))
-        _check_quota(context, section, setup, plan, measurable=is_known and is_built_in)
-        _check_screen(context, section, setup, plan, is_known)
+            directions.check_reported(bound.name, section["search_algorithm"]["constraints"])
+        search = replace(search, target=directions.quota_target(context, objectives))
+        _check_quota(context, setup, plan, measurable=is_known and is_built_in)
+        _check_screen(context, setup, plan, is_known)
     return replace(info, inputs=inputs, search=search, planned_trials=planned)
 
 
@@ -305,12 +296,12 @@ def _check_parent(
     return trials
 
 
-def _check_warm_start(context: CheckContext, section: Node, setup: SearchSetup, info: StepInfo) -> InputInfo:
+def _check_warm_start(context: CheckContext, setup: SearchSetup, info: StepInfo) -> InputInfo:
     """Return the step's inputs, with the earlier search that it learns from among them."""
     source, inputs, diagnostics = setup.warm_start, info.inputs, context.diagnostics
     if source is None:
         return inputs
-    node = section["search_algorithm"]["warm_start"]
+    node = context.section["search_algorithm"]["warm_start"]
     if source.task is None:
         if source.step and source.step in context.earlier:
             return replace(inputs, reads_steps=[*inputs.reads_steps, source.step])
@@ -326,25 +317,7 @@ def _check_warm_start(context: CheckContext, section: Node, setup: SearchSetup, 
     return inputs
 
 
-def _require_metric(plan: TrialPlan, name: str, place: Node, diagnostics: Diagnostics) -> bool:
-    if not (is_given := plan.runs_users_code or name in plan.metrics()):
-        diagnostics.error(place, f"the trainer gives no '{name}'{suggestion(name, plan.metrics())}")
-    return is_given
-
-
-def _check_target(
-    context: CheckContext, plan: TrialPlan, directions: Directions, objectives: Objectives
-) -> QuotaTarget | None:
-    node, target = context.general.quota["target"], context.quota.target
-    if target is None or not _require_metric(plan, name := target[0], node["type"], context.diagnostics):
-        return None
-    direction = context.quota.target_mode or objectives.get(name) or directions.find(name, node)
-    if direction is None and context.stored_objectives is not None:
-        direction = "max"  # a stored task could only have begun without a mode while this was assumed
-    return QuotaTarget(*target, direction or directions.require(name, node, "add `mode: min` or `mode: max` here"))
-
-
-def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
+def _check_quota(context: CheckContext, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
     node, diagnostics, quota = context.general.quota, context.diagnostics, context.quota
     step = f"step '{context.name}'"
     if quota.screens_networks and not plan.metrics():
@@ -354,20 +327,20 @@ def _check_quota(context: CheckContext, section: Node, setup: SearchSetup, plan:
     elif quota.screens_networks and measurable and context.reads_data and not diagnostics.error_count:
         smallest = setup.built_in.smallest(setup.space) if setup.built_in else None
         with diagnostics.blaming(node):
-            QuotaFilter(quota, section, context.cache).require_any(setup.space, smallest)
+            QuotaFilter(quota, context.section, context.cache).require_any(setup.space, smallest)
 
 
-def _check_screen(context: CheckContext, section: Node, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
+def _check_screen(context: CheckContext, setup: SearchSetup, plan: TrialPlan, measurable: bool) -> None:
     if setup.screen is None:
         return
-    node, diagnostics = typed(section["search_algorithm"])["screen"], context.diagnostics
+    node, diagnostics = typed(context.section["search_algorithm"])["screen"], context.diagnostics
     known = [*ClassFactory.names(ClassType.SCORE), *SIZE_SCORES]
     if not plan.metrics() or not any(key.startswith("network") for key in setup.space.parameters):
         diagnostics.error(node, "compares networks, and this step searches none")
     for name in (name for name in setup.screen.names if name not in known):
         diagnostics.error(node, f"there is no score '{name}'{suggestion(name, known)}")
     if context.reads_data and measurable and not diagnostics.error_count:
-        quota_filter = QuotaFilter(context.quota, section, context.cache)
+        quota_filter = QuotaFilter(context.quota, context.section, context.cache)
         tries = (quota_filter.measure(probe, set(setup.screen.names)) for probe in setup.space.probes(most=8))
         if isinstance(first := next(tries), str) and all(isinstance(found, str) for found in tries):
             diagnostics.error(node, first)

@@ -72,7 +72,7 @@ class SweepPipeStep(PipeStep):
     @classmethod
     def _step_plan(cls, context: StepContext, arguments: StepArguments) -> StepPlan:
         cells, section = _read_cells(context.section, Diagnostics()), section_with_files(context)
-        if not _name_networks(cells):
+        if not _sets_networks(cells):
             context, section = going_on_from_best(context, section)
         requests = [TrialRequest(trial=cell.id, hps=Node(cell.hps).plain()) for cell in cells]
         return StepPlan(
@@ -89,14 +89,14 @@ class SweepPipeStep(PipeStep):
         check_sections(context, SECTIONS)
         cells = _read_cells(context.section, diagnostics)
         section, inputs = check_files(context, context.section, check_inputs(context))
-        section, network_known = going_on_from(section, () if _name_networks(cells) else inputs.candidates)
+        section, network_known = going_on_from(section, () if _sets_networks(cells) else inputs.candidates)
         candidates = [Candidate(hps=cell.hps, desc=Node() if network_known else None) for cell in cells]
         trials = check_trials(context, section, candidates, Role.SWEEP, sampled=True)
         if (plan := trials.plan) is None or plan.metrics():  # a function may read any key
             keys = {key: node for cell in cells for key, node in cell.hps.items()}
             check_keys(keys, diagnostics, diagnostics.error if plan and not plan.runs_users_code else None)
         objectives = Directions.of(context, inputs, plan).main_objective(context.section)
-        return replace(trials.step_info(context.section, inputs, objectives), planned_trials=len(cells))
+        return replace(trials.step_info(context.section, inputs), objectives=objectives, planned_trials=len(cells))
 
 
 @dataclass(frozen=True)
@@ -252,7 +252,7 @@ def _write_table(task: TaskFolder, step: str, cells: Sequence[Cell], trials: Map
 
 
 def _scaling(cells: Sequence[Cell], results: Sequence[Metrics]) -> list[Metrics]:
-    """Return each cell's speed for a rank, over that of the cell with the fewest ranks that is otherwise the same."""
+    """Return each cell's speed per rank, relative to the cell with the fewest ranks that is otherwise the same."""
     kinds = [sample_key({k: v.plain() for k, v in cell.axes.items() if not k.startswith(_RANK_KEYS)}) for cell in cells]
     timed = [(kind, r.get("ranks", 1), r.get("samples_per_second")) for kind, r in zip(kinds, results, strict=True)]
     found: list[Metrics] = []
@@ -280,5 +280,6 @@ def _best_first(trials: list[TrialRecord], objectives: Objectives) -> list[Trial
     return sorted(finished, key=lambda trial: rank_key(trial.performance, criterion))
 
 
-def _name_networks(cells: list[Cell]) -> bool:
+def _sets_networks(cells: list[Cell]) -> bool:
+    """Tell whether cells choose whole networks, so that the step does not go on from its input model."""
     return any(key in cell.hps for cell in cells for key in ("network", "network.type"))

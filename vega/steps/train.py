@@ -114,7 +114,7 @@ class FullyTrainPipeStep(PipeStep):
         if not _loads_weights(arguments):
             candidates = [Candidate(hps=candidate.hps, desc=candidate.desc) for candidate in candidates]
         sampled = inputs.step is not None
-        baselines = _check_baselines(context, section, inputs, arguments)
+        baselines = _check_baselines(replace(context, section=section), inputs, kinds, seeds)
         trials = check_trials(context, section, candidates, cls._role, sampled, after=baselines)
         plan, objectives = trials.plan, inputs.upstream[0].objectives if inputs.upstream else {}
         if plan and plan.metrics():
@@ -122,7 +122,7 @@ class FullyTrainPipeStep(PipeStep):
         if cls._role is Role.EVALUATE and plan and plan.needs_weights and (inputs.models or not inputs.candidates):
             _check_weights(context, section, candidates)
         planned = None if sampled else (len(candidates) + len(kinds)) * seeds
-        return replace(trials.step_info(context.section, inputs, objectives), planned_trials=planned)
+        return replace(trials.step_info(context.section, inputs), objectives=objectives, planned_trials=planned)
 
 
 class HorovodTrainStep(FullyTrainPipeStep):
@@ -165,12 +165,9 @@ def _baselines(arguments: StepArguments) -> list[Baseline]:
     return list(dict.fromkeys([named] if isinstance(named, str) else named))
 
 
-def _check_baselines(
-    context: CheckContext, section: Node, inputs: InputInfo, arguments: StepArguments
-) -> CheckedTrials:
+def _check_baselines(context: CheckContext, inputs: InputInfo, kinds: Sequence[Baseline], seeds: int) -> CheckedTrials:
     """Check the keys `baseline` and `seeds`, and as a trial the one baseline that is known before the run."""
-    diagnostics, settings = context.diagnostics, section["pipe_step"]
-    kinds, seeds = _baselines(arguments), arguments.get("seeds", 1)
+    diagnostics, section, settings = context.diagnostics, context.section, context.section["pipe_step"]
     if seeds > 1 and (fixed := typed(section["trainer"])["seed"]).given:
         message = f"would make all {seeds} of pipe_step.seeds the same; leave it out, or use general.seed"
         diagnostics.error(fixed, message)
@@ -210,7 +207,7 @@ def _own_network(section: Node, inputs: InputInfo) -> Node:
 
 
 def _latest_search(inputs: InputInfo) -> StepInfo | None:
-    """A compression's space belongs to one trained model, so it does not count."""
+    """Return the nearest earlier search. A compression does not count, as its space belongs to one trained model."""
     for earlier in inputs.upstream:
         setup = earlier.search.setup if earlier.search else None
         if setup and setup.space.parameters and not (setup.built_in and setup.built_in.inherits_weights):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from vega.config.diagnostics import Diagnostics, nearest, suggestion
 from vega.config.node import Node, typed
-from vega.execution.context import UNKNOWN_MODEL, CheckContext, DataInfo, InputInfo, StepInfo, TrialNeeds
+from vega.execution.context import UNKNOWN_MODEL, CheckContext, DataInfo, InputInfo, QuotaTarget, StepInfo, TrialNeeds
 from vega.execution.placement import require_possible
 from vega.report.ranking import known_direction
 from vega.report.records import Direction, Objectives
@@ -31,10 +31,9 @@ class CheckedTrials:
     data: DataInfo = field(default_factory=DataInfo)
     outputs: Sequence[Candidate] = (UNKNOWN_MODEL,)
 
-    def step_info(self, section: Node, inputs: InputInfo, objectives: Objectives | None = None) -> StepInfo:
-        """Return the result of the check of a step that runs these trials."""
-        info = StepInfo(section=section, inputs=inputs, data=self.data, trials=self.needs, outputs=self.outputs)
-        return replace(info, objectives=objectives or {})
+    def step_info(self, section: Node, inputs: InputInfo) -> StepInfo:
+        """Return the result of the check of a step that runs these trials, as yet without its objectives."""
+        return StepInfo(section=section, inputs=inputs, data=self.data, trials=self.needs, outputs=self.outputs)
 
 
 def check_trials(
@@ -142,7 +141,7 @@ class Directions:
             elif known and name not in known and (not may_give_more or nearest(name, known, edits=1)):
                 diagnostics.error(item, f"the trainer gives no '{name}'{suggestion(name, known)}")
             elif way is None:
-                way = self.require(name, item, f"write objective_keys: {{{name}: min}} or {{{name}: max}}")
+                way = self._require(name, item, f"write objective_keys: {{{name}: min}} or {{{name}: max}}")
             objectives[name] = way or "max"
         self._check_best_epoch(section, objectives)
         return objectives
@@ -152,11 +151,28 @@ class Directions:
         if not (self.plan and (name := self.plan.main_metric())):
             return {}
         remedy = "give its class an `objective` of 'MIN' or 'MAX', or set trainer.perfs_cmp_mode"
-        objectives = {name: self.require(name, typed(section["trainer"])["metric"], remedy)}
+        objectives = {name: self._require(name, typed(section["trainer"])["metric"], remedy)}
         self._check_best_epoch(section, objectives)
         return objectives
 
-    def find(self, name: str, place: Node) -> Direction | None:
+    def quota_target(self, context: CheckContext, objectives: Objectives) -> QuotaTarget | None:
+        """Return the target of `general.quota` with its direction, if there is one that the trials can reach."""
+        node, target = context.general.quota["target"], context.quota.target
+        if target is None or not self.check_reported(name := target[0], node["type"]):
+            return None
+        direction = context.quota.target_mode or objectives.get(name) or self._find(name, node)
+        if direction is None and context.stored_objectives is not None:
+            direction = "max"  # a stored task could only have begun without a mode while this was assumed
+        return QuotaTarget(*target, direction or self._require(name, node, "add `mode: min` or `mode: max` here"))
+
+    def check_reported(self, name: str, place: Node) -> bool:
+        """Tell whether the trials may give a metric, and report an error if they cannot."""
+        if self.plan is None or self.plan.runs_users_code or name in self.plan.metrics():
+            return True
+        self.diagnostics.error(place, f"the trainer gives no '{name}'{suggestion(name, self.plan.metrics())}")
+        return False
+
+    def _find(self, name: str, place: Node) -> Direction | None:
         """Return a metric's direction, if anything settles it. `place` is where a warning about it points."""
         if declared := self._declared().get(name):
             return declared
@@ -167,9 +183,9 @@ class Directions:
             self.diagnostics.warn(place, message)
         return stored or found
 
-    def require(self, name: str, place: Node, remedy: str) -> Direction:
+    def _require(self, name: str, place: Node, remedy: str) -> Direction:
         """Return a metric's direction, and report an error with the `remedy` if nothing settles it."""
-        if (found := self.find(name, place)) is None:
+        if (found := self._find(name, place)) is None:
             self.diagnostics.error(place, f"it is not known whether a lower or a higher '{name}' is better; {remedy}")
         return found or "max"  # the error stops the run, and the check goes on to find further mistakes
 
@@ -188,4 +204,4 @@ class Directions:
         """The metric that picks the best epoch needs a direction too, which a trial would miss only after an epoch."""
         if (name := self._best_epoch_metric()) and name in self._declared() and name not in objectives:
             own = Directions(self.diagnostics, self.plan)
-            own.require(name, typed(section["trainer"])["perfs_cmp_key"], "set trainer.perfs_cmp_mode to min or max")
+            own._require(name, typed(section["trainer"])["perfs_cmp_key"], "set trainer.perfs_cmp_mode to min or max")
