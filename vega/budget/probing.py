@@ -174,7 +174,7 @@ class _StepProbe(Strategy, Timekeeper):
 
     def prepare(self, job: Job) -> Job:
         self._submitted[job.trial] = self._clock()
-        weights = self.plan.weights.get(self._given[job.trial].trial)
+        weights = self.plan.weights(self._given[job.trial].trial)
         preprocessing = preprocessing_of(self.plan.context.inputs, weights)
         return replace(job, probe=self._probe, weights=weights, preprocessing=preprocessing)
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from vega.config.diagnostics import Diagnostics
 from vega.config.general import GeneralSettings
@@ -35,6 +34,7 @@ from vega.trainer.distribution import Distribution
 from vega.trainer.job import Role, StepSetup
 from vega.trainer.trial_config import Candidate
 
+Weights = Callable[[int], Path | None]  # returns the file that a trial starts from, given its id
 UNKNOWN_MODEL = Candidate(desc=None)
 
 
@@ -186,23 +186,6 @@ class Limits:
         return next((name for name, reached in limits.items() if reached and trials), None)
 
 
-class Weights(Protocol):
-    """The files that a step's trials take their first weights from. A dict by trial id is one."""
-
-    def get(self, trial: int, /) -> Path | None:
-        """Return a trial's file, or None if it starts from nothing."""
-
-
-@dataclass(frozen=True)
-class ForAllTrials(Weights):
-    """One file of weights, or none, for every trial."""
-
-    path: Path | None = None
-
-    def get(self, trial: int, /) -> Path | None:
-        return self.path
-
-
 @dataclass(frozen=True, kw_only=True)
 class StepPlan:
     """The trials of a step, as a value that can be run, probed or simulated."""
@@ -212,7 +195,7 @@ class StepPlan:
     role: Role
     strategy: Callable[[], Strategy]  # makes a fresh one each time
     choose: Callable[[list[TrialRecord]], list[TrialRecord]]  # returns the trials to hand on, best first
-    weights: Weights = ForAllTrials()
+    weights: Weights = lambda trial: None
     limits: Callable[[], Limits] = Limits
     hands_on_trials: bool = True  # false if the step makes other models of them
     has_own_count: bool = True  # false if it can go on for as long as a budget allows

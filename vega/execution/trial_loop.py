@@ -12,7 +12,7 @@ from typing import Any
 
 from vega.config.general import GeneralSettings
 from vega.errors import RunFailed
-from vega.execution.context import ForAllTrials, Limits, StepContext, Weights
+from vega.execution.context import Limits, StepContext, Weights
 from vega.execution.executor import Executor
 from vega.execution.journal import DISCOVERED_KEY, DiscoveredCandidate, Journal, copy_candidate_weights
 from vega.execution.timekeeper import Admission, Timekeeper
@@ -57,7 +57,7 @@ class TrialLoop:
         self._context, self._strategy, self._executor = context, strategy, executor
         self._step, self._progress = context.name, context.progress
         self._timekeeper = timekeeper or Timekeeper()
-        self._weights, self._limits = weights or ForAllTrials(), limits or Limits()
+        self._weights, self._limits = weights, limits or Limits()
         self._journal = Journal(context, setup.section)
         self._folders = TrialFolders(setup, keep_checkpoints=strategy.uses_trial_folders)
         self._failures = _FailureWatch(context.general, setup.role)
@@ -136,7 +136,7 @@ class TrialLoop:
         if is_new and request.clone_from is not None:
             self._folders.clone(request.clone_from, request.trial)
         record = self._journal.begin(request, is_new, before_retry=self._folders.clear)
-        weights = self._weights.get(request.trial)
+        weights = self._weights(request.trial) if self._weights else None
         job = Job(
             trial=request.trial,
             seed=record.seed,

@@ -9,16 +9,7 @@ from dataclasses import dataclass, field, replace
 from vega.config.diagnostics import Diagnostics, raising, suggestion
 from vega.config.node import Node, typed
 from vega.errors import RunFailed
-from vega.execution.context import (
-    CheckContext,
-    ForAllTrials,
-    InputInfo,
-    Limits,
-    SearchInfo,
-    StepContext,
-    StepInfo,
-    StepPlan,
-)
+from vega.execution.context import CheckContext, InputInfo, Limits, SearchInfo, StepContext, StepInfo, StepPlan
 from vega.execution.journal import users_to_desc
 from vega.execution.placement import run_trials
 from vega.execution.trial_folders import clean_search
@@ -78,7 +69,7 @@ class SearchPipeStep(PipeStep):
             role=Role.SEARCH,
             strategy=lambda: _strategy(context, _screened(context, prepared, quota_filter)),
             choose=lambda trials: setup.choose(trials, context.info.objectives),
-            weights=ForAllTrials(weights),
+            weights=lambda trial: weights,
             limits=lambda: Limits(quota.trials.get(context.name, math.inf), search.target, setup.constraint_texts),
             has_own_count=setup.has_own_count,
             users_strategy=setup.built_in is None,

@@ -94,7 +94,7 @@ class FullyTrainPipeStep(PipeStep):
             role=cls._role,
             strategy=lambda: FixedTrials(requests),
             choose=ranked,
-            weights={trial: file for trial, source in sources.items() if (file := files.get(source))},
+            weights={trial: file for trial, source in sources.items() if (file := files.get(source))}.get,
         )
 
     @classmethod
