@@ -59,7 +59,7 @@ class Mischief(vega.Callback):
 
     def before_train_step(self, index, logs):
         plan = json.loads(os.environ.get("MISCHIEF", "{}").replace("setup", "{}"))
-        due = index == 2 and len(self.trainer.learner.state.history) == plan.get("epoch", 0)
+        due = index == 2 and len(self.trainer.vega_learner.state.history) == plan.get("epoch", 0)
         act = due and plan.get(str(self.trainer.rank))
         if act == "raise":
             raise ValueError("my own fault")

@@ -384,7 +384,7 @@ def test_a_clone_keeps_its_own_class_weights():
 def test_a_plateau_without_a_loss_keeps_the_rate_while_accuracy_rises():
     class Rising(vega.Trainer):
         def _valid_epoch(self):
-            return {"accuracy": 0.1 * (len(self.learner.state.history) + 1)}
+            return {"accuracy": 0.1 * (len(self.vega_learner.state.history) + 1)}
 
     register(Rising, ClassType.TRAINER)
     scheduler = {"type": "ReduceLROnPlateau", "params": {"patience": 0}}

@@ -116,9 +116,9 @@ class _MultiTaskPlan(LoopPlan):
             _share_weights(trainers)
             for trainer in trainers.values():
                 trainer.build()
-                trainer.learner.build()
-                trainer.learner.callbacks.fire("before_train", {})
-            tasks = _Tasks(assignment, {name: trainer.learner for name, trainer in trainers.items()})
+                trainer.vega_learner.build()
+                trainer.vega_learner.callbacks.fire("before_train", {})
+            tasks = _Tasks(assignment, {name: trainer.vega_learner for name, trainer in trainers.items()})
             fit(tasks.state, tasks, tasks.loaders, CallbackList())
             return tasks.conclude()
 
@@ -131,7 +131,7 @@ def _build_trainer(name: str, plan: NetworkPlan, joint: Assignment[_MultiTaskPla
     own = Assignment(replace(joint.context, job=job), plan, seed, joint.schedule_epochs * plan.settings.epochs)
     with entered(replace(current_scope(), job=own, section=config.section.plain())):
         trainer = plan.build_trainer(job)
-    trainer.learner.weights_file = str(joint.context.folder / f"model_{name}.pth")
+    trainer.vega_learner.weights_file = str(joint.context.folder / f"model_{name}.pth")
     return trainer
 
 
@@ -139,10 +139,10 @@ def _share_weights(trainers: Mapping[str, RunningTrainer]) -> None:
     """Build each task's model, and give it the weights that an earlier task has under the same name and shape."""
     shared: dict[tuple[str, torch.Size], torch.nn.Parameter] = {}
     for number, (name, trainer) in enumerate(trainers.items()):
-        trainer.learner.callbacks.fire("init_trainer", {})
-        trainer.learner.build_model()
-        model, shares_any = trainer.learner.engine.model, False
-        head = tuple(trainer.learner.plan.model.head_prefixes or last_layer(model))
+        trainer.vega_learner.callbacks.fire("init_trainer", {})
+        trainer.vega_learner.build_model()
+        model, shares_any = trainer.vega_learner.engine.model, False
+        head = tuple(trainer.vega_learner.plan.model.head_prefixes or last_layer(model))
         for key, own in list(model.named_parameters()):
             if not key.startswith(head) and (first := shared.setdefault((key, own.shape), own)) is not own:
                 owner, _, attribute = key.rpartition(".")

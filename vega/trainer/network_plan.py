@@ -68,7 +68,7 @@ class NetworkPlan(TrainingSpec):
             seed_globals(derive_seed(seed, "start"))
             trainer = self.build_trainer(context.job)
             trainer.train_process()
-            return trainer.learner.conclude()
+            return trainer.vega_learner.conclude()
 
     def _step_times_networks(self, setup: StepSetup) -> bool:
         """Tell whether a trial or the driver measures latency in this step, for which the other trials must pause."""

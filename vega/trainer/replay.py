@@ -53,7 +53,7 @@ class PbtTrainerCallback(Callback):
     def before_epoch(self, epoch: int, logs: Logs = None) -> None:
         if (values := _values_in(epoch, self.trainer, "trainer.optimizer.params.")) != self._values:
             self._values = values
-            self.trainer.learner.retune(values)
+            self.trainer.vega_learner.retune(values)
 
 
 class PbaTrainerCallback(Callback):
@@ -61,7 +61,7 @@ class PbaTrainerCallback(Callback):
 
     def before_epoch(self, epoch: int, logs: Logs = None) -> None:
         trainer = self.trainer
-        replays = trainer.learner.plan.trial_config.role is Role.TRAIN
+        replays = trainer.vega_learner.plan.trial_config.role is Role.TRAIN
         scheduled = _values_in(epoch, trainer, "trainer.augment.") if replays else None
         section = Node.of(trainer.config.get("augment")).merged(Node.of(nest(scheduled or {})))
         with raising() as diagnostics:

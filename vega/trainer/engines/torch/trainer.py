@@ -25,10 +25,10 @@ class _Forwarded:
     """An attribute of the trainer that is read from, and assigned to, the part that uses it."""
 
     def __init__(self, path: str) -> None:
-        self._owner_path, _, self._name = path.rpartition(".")
+        self._owner_path, _, self._name = f"vega_learner.{path}".rpartition(".")
 
     def _owner(self, trainer: object) -> object:
-        if hasattr(trainer, "learner"):
+        if hasattr(trainer, "vega_learner"):
             return attrgetter(self._owner_path)(trainer)
         # A subclass may use the attribute until it calls the base's constructor, which starts afresh.
         return vars(trainer).setdefault("_assigned_early", SimpleNamespace())
@@ -49,20 +49,20 @@ class Trainer(TrainerBase):
     settings_class = TrainerSettings
     learner_class: ClassVar[type[Learner]] = Learner
 
-    model = _Forwarded("learner.engine.model")
-    loss = _Forwarded("learner.engine.loss")
-    optimizer = _Forwarded("learner.engine.optimizer")
-    lr_scheduler = _Forwarded("learner.engine.lr_scheduler")
-    device = _Forwarded("learner.engine.device")
-    train_loader = _Forwarded("learner.loaders.train")
-    valid_loader = _Forwarded("learner.loaders.valid")
-    epochs = _Forwarded("learner.state.epochs")
-    performance = _Forwarded("learner.state.performance")
-    best_performance = _Forwarded("learner.state.best_performance")
-    should_stop = _Forwarded("learner.state.should_stop")
-    valid_metrics = _Forwarded("learner.valid_metrics")
-    weights_file = _Forwarded("learner.weights_file")
-    callbacks = _Forwarded("learner.callbacks")
+    model = _Forwarded("engine.model")
+    loss = _Forwarded("engine.loss")
+    optimizer = _Forwarded("engine.optimizer")
+    lr_scheduler = _Forwarded("engine.lr_scheduler")
+    device = _Forwarded("engine.device")
+    train_loader = _Forwarded("loaders.train")
+    valid_loader = _Forwarded("loaders.valid")
+    epochs = _Forwarded("state.epochs")
+    performance = _Forwarded("state.performance")
+    best_performance = _Forwarded("state.best_performance")
+    should_stop = _Forwarded("state.should_stop")
+    valid_metrics = _Forwarded("valid_metrics")
+    weights_file = _Forwarded("weights_file")
+    callbacks = _Forwarded("callbacks")
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         """Keep a class attribute such as `model = None` from hiding the engine's."""
@@ -90,8 +90,9 @@ class Trainer(TrainerBase):
         self.model_desc = Config(job.desc)
         self.worker_id, self.step_name, self.seed = job.trial, assignment.context.setup.name, assignment.seed
         self.rank, self.world_size, self.is_chief = ranks.rank, ranks.size, ranks.rank == 0
-        self.learner = self.learner_class(assignment, CallbackList(assignment.plan.callbacks, given))
-        self.learner.steps = self
+        # The prefix leaves the plain name free for subclasses.
+        self.vega_learner = self.learner_class(assignment, CallbackList(assignment.plan.callbacks, given))
+        self.vega_learner.steps = self
         if model is not None:
             self.model = model
         self.callbacks.fire("set_trainer", self)
@@ -102,15 +103,15 @@ class Trainer(TrainerBase):
 
     def get_local_worker_path(self) -> str:
         """Return the folder for this trial's files."""
-        return str(self.learner.context.folder)
+        return str(self.vega_learner.context.folder)
 
     def build(self) -> None:
         """Create the model, loaders, loss, optimiser and scheduler. Whatever is already assigned is kept."""
-        self.learner.build()
+        self.vega_learner.build()
 
     def train_process(self) -> Any:
         """Train, and return the model with the weights of its best epoch."""
-        learner = self.learner
+        learner = self.vega_learner
         learner.callbacks.fire("init_trainer", {})
         learner.build_model()
         self.build()
@@ -122,20 +123,20 @@ class Trainer(TrainerBase):
 
     def _train_epoch(self) -> Metrics | None:
         """Train for one epoch, and perhaps return metrics."""
-        return self.learner.train_epoch()
+        return self.vega_learner.train_epoch()
 
     def _valid_epoch(self) -> Metrics | None:
         """Return the validation metrics, or assign them to `performance`, or feed `valid_metrics`."""
-        return self.learner.valid_epoch()
+        return self.vega_learner.valid_epoch()
 
     def make_batch(self, batch: Any) -> Any:
         """Return a loader's batch as the engine's tensors, on its device."""
-        return self.learner.engine.make_batch(batch)
+        return self.vega_learner.engine.make_batch(batch)
 
     def train_step(self, batch: Any) -> dict[str, Any]:
         """Train on one batch, and return at least `loss`."""
-        return self.learner.engine.train_step(batch)
+        return self.vega_learner.engine.train_step(batch)
 
     def valid_step(self, batch: Any) -> dict[str, Any]:
         """Run the model on one validation batch, and return at least `valid_batch_output`."""
-        return self.learner.engine.valid_step(batch)
+        return self.vega_learner.engine.valid_step(batch)
