@@ -1,13 +1,15 @@
 """Networks and estimators as fitted models, and a plug-in's from the check to `vega predict`."""
 
+import random
 import runpy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ROOT, TINY, command, digits, status, step_problems, trials
+from helpers import ROOT, TINY, command, digits, one_trial, status, step_problems, trials
 from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.ensemble import RandomForestClassifier
@@ -40,16 +42,16 @@ class TestForest(ModelContract):
     desc = FOREST
 
 
-def test_the_suite_fails_an_estimator_that_stores_less_than_it_learnt(forest, tmp_path):
+def test_the_suite_fails_an_estimator_that_ignores_its_seed(forest, tmp_path):
     @vega.ClassFactory.register(vega.ClassType.MODEL)
-    class Forgetful(forest):
-        def state_dict(self):
-            return self.state | {"votes": np.zeros_like(self.state["votes"])}
+    class Unseeded(forest):
+        def fit(self, data):
+            super().fit(replace(data, seed=random.SystemRandom().randrange(2**32)))
 
     suite = ModelContract()
-    suite.desc = FOREST | {"type": "Forgetful"}
-    with pytest.raises(AssertionError, match="accuracy differs once loaded"):
-        suite.test_the_loaded_model_scores_and_costs_what_its_trial_recorded(tmp_path)
+    suite.desc = FOREST | {"type": "Unseeded"}
+    with pytest.raises(AssertionError, match="must use its seed"):
+        suite.test_the_same_seed_gives_the_same_model(tmp_path)
 
 
 def test_the_example_gives_scikit_learns_probabilities_also_if_a_class_is_missing(forest):
@@ -78,6 +80,20 @@ def test_the_example_gives_scikit_learns_probabilities_also_if_a_class_is_missin
 def test_what_an_estimator_cannot_do_is_refused_before_training(step, message):
     pl.DataFrame({"x": range(40), "y": np.linspace(0, 1, 40)}).write_csv("t.csv")
     assert message in step_problems(step, reads_data=True)
+
+
+@pytest.mark.parametrize(
+    ("method", "broken", "message"),
+    [
+        ("predict", lambda self, inputs: np.zeros(len(inputs)), "a logit for each class"),
+        ("state_dict", lambda self: self.state | {"votes": self.state["votes"] * 2}, "differently once it is loaded"),
+        ("state_dict", lambda self: self.state | {"itself": self}, "arrays of numbers, and 'itself'"),
+        ("cost", lambda self: 7, "cost must return a dict"),
+    ],
+)
+def test_a_trial_fails_and_names_the_method_that_breaks_its_promise(forest, monkeypatch, method, broken, message):
+    monkeypatch.setattr(forest, method, broken)
+    assert message in one_trial(forest_step())[0].error
 
 
 @pytest.mark.usefixtures("inline")

@@ -152,6 +152,23 @@ def test_a_table_of_counts_is_not_standardized(counting):
     assert performance(step)["test_deviance"] < 1.5  # the true rates give about 1, and their mean gives 3
 
 
+@pytest.mark.usefixtures("inline")
+def test_a_problem_that_breaks_its_promises_is_named():
+    @vega.ClassFactory.register(vega.ClassType.PROBLEM)
+    class Careless(Classification):
+        metrics = "accuracy"  # one name, without a tuple
+
+        def decode(self, outputs, target, every_class):
+            return {"answer": outputs.argmax(1)}
+
+    step = digits(dataset={"type": "Digits", "problem": "Careless"}, max_train_steps=1)
+    vega.run({"pipeline": ["train"], "train": step}, task_id="t", quiet=True)
+    with pytest.raises(vega.RunFailed, match="decode must return a column named 'prediction'"):
+        vega.predict("tasks/t", np.zeros((1, 8, 8), np.float32))
+    Careless.target = "number"
+    assert "must be 'class', 'quantity' or 'labels'" in step_problems(step)
+
+
 @pytest.mark.slow
 def test_the_example_is_checked_searched_resumed_reported_exported_and_used():
     shutil.copytree(EXAMPLE, ".", dirs_exist_ok=True)

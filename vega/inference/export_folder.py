@@ -89,19 +89,22 @@ def parse_card(data: bytes, place: str) -> dict[str, Any]:
 
 def export_table(export: Export) -> tuple[list[str], list[list[str]]]:
     """Return the headers and rows by which the terminal and the page show an export."""
-    metric = export.card["metric"]
+    metric, files = export.card["metric"], export.card["files"]
+    # A problem's own figures of agreement, such as `same_class`, are fractions.
+    shares = list(dict.fromkeys(key for figures in files.values() for key in figures if key.startswith("same_")))
     rows = [
         [
             name,
             show_bytes(figures["bytes"]),
             show_value(figures["metrics"].get(metric)),
-            f"{figures['same_class']:.2%}" if "same_class" in figures else "",
+            *(f"{figures[key]:.2%}" if key in figures else "" for key in shares),
             f"{figures['largest_difference']:.2g}" if "largest_difference" in figures else "",
             f"{figures['latency']:.3g} ms",
         ]
-        for name, figures in export.card["files"].items()
+        for name, figures in files.items()
     ]
-    return ["file", "size", metric, "same class", "largest difference", "one item"], rows
+    headers = [key.replace("_", " ") for key in shares]
+    return ["file", "size", metric, *headers, "largest difference", "one item"], rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,8 +56,10 @@ class Predictor:
         has_header = False
         for names, inputs in read_inputs(sources, fitted_to, place):
             outputs = self._outputs(as_arrays(inputs), names)
+            if "prediction" not in (decoded := problem.decode(outputs, target, every_class)):
+                raise RunFailed(f"{type(problem).__name__}.decode must return a column named 'prediction'")
             columns: Columns = {header: [None] * len(names) for header in COLUMNS}
-            columns |= {"input": names, **problem.decode(outputs, target, every_class)}
+            columns |= {"input": names, **decoded}
             if not has_header:
                 has_header = True
                 yield list(columns)

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from vega.config.binding import build, find_component
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
-from vega.errors import InputError, RunFailed
+from vega.errors import InputError, RunFailed, TrialFailed
 from vega.problems.base import ProblemType
 from vega.registry import ClassFactory, ClassType
 
 Array = NDArray[Any]
-# A batch of preprocessed items. Only a user's own data set gives more than one array.
+# A batch of preprocessed items. Only a user's own dataset gives more than one array.
 Inputs = Array | list[Array] | Mapping[str, Array]
 Predict = Callable[[Inputs], Array]
 
@@ -89,7 +90,11 @@ class Estimator(FittedModel):
     def save(self, path: Path) -> None:
         import torch
 
-        write_state({name: torch.tensor(array.copy()) for name, array in self.state_dict().items()}, path)
+        arrays = {name: np.array(value, order="C") for name, value in self.state_dict().items()}
+        for name, array in arrays.items():
+            if array.dtype.kind not in "biuf":
+                raise TrialFailed(f"{type(self).__name__}.state_dict must give arrays of numbers, and '{name}' is none")
+        write_state({name: torch.from_numpy(array) for name, array in arrays.items()}, path)
 
     def load(self, path: Path) -> None:
         from vega.networks.weights import read_tensors

@@ -29,7 +29,7 @@ def stated_problem(problem: Node, table_task: Node, diagnostics: Diagnostics) ->
 def trainer_defaults(stated: ProblemType | None) -> dict[str, Any]:
     """Return the `loss` and `metric` of a trainer section that gives none."""
     problem = stated or Classification()
-    return {"loss": problem.loss, "metric": list(problem.metrics)}
+    return {"loss": problem.loss, "metric": problem.metrics}
 
 
 def trained_problem(stated: ProblemType | None, loss: object, num_classes: int | None) -> ProblemType:
@@ -69,6 +69,9 @@ def _build(section: Node, diagnostics: Diagnostics) -> ProblemType | None:
         return None
     if missing := [name for name in ("target", "loss", "metrics") if not hasattr(component, name)]:
         diagnostics.error(section["type"], f"{component.__name__} must set `{missing[0]}`")
+        return None
+    if component.target not in ("class", "quantity", "labels"):
+        diagnostics.error(section["type"], f"{component.__name__}.target must be 'class', 'quantity' or 'labels'")
         return None
     problem: ProblemType | None = build(component, section, diagnostics, elsewhere=["type"])
     if problem:

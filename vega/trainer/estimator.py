@@ -1,9 +1,11 @@
 """A trial of an estimator: one call of its `fit`, and then scoring."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
 from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Data, Split
-from vega.errors import InputError
+from vega.errors import InputError, TrialFailed
 from vega.models.base import Array, Estimator, Inputs, Predict, TrainingData, build_estimator
 from vega.models.network import as_arrays
 from vega.problems.choice import trained_problem
@@ -32,7 +34,8 @@ from vega.trainer.plan import CommonSettings, DryRun, TrialPlan
 from vega.trainer.timing import Workload
 from vega.trainer.trial_config import TrialConfig
 
-_HONOURED_KEYS = {
+_CHECKED_ITEMS = 64
+_HONORED_KEYS = {
     "trainer": ("type", "epochs", "seed", "timeout", "metric", "refit", "hps_file", "backend"),
     "model": ("model_desc", "model_desc_file", "models_folder", "pretrained_model_file"),
     "evaluator": (),
@@ -62,7 +65,8 @@ class EstimatorPlan(TrialPlan):
             return dry_run
         problem = trained_problem(self.scoring.data.problem, None, dry_run.data_shape["num_classes"])
         if problem.target not in self.estimator.targets:
-            diagnostics.error(self.desc["type"], f"cannot learn a {type(problem).__name__} problem")
+            reason = f"its `targets` do not list '{problem.target}'"
+            diagnostics.error(self.desc["type"], f"cannot learn a {type(problem).__name__} problem, since {reason}")
         if dry_run.data_shape["input_shape"] is None:
             diagnostics.error(self.desc["type"], "takes one array as its input, and this data's items have several")
         return dry_run
@@ -90,6 +94,10 @@ class EstimatorPlan(TrialPlan):
             raise InputError("there is no fitted model to evaluate")
 
         stopwatch.switch("ending")
+        context.folder.mkdir(parents=True, exist_ok=True)
+        estimator.save(weights := context.folder / weights_name(context.job.trial))
+        stopwatch.note_size("weights_bytes", weights.stat().st_size)
+        self._check_fitted(weights, data, shape.num_classes)
         performance = self._score(splits["val"], data) if "val" in splits else {}
         if scoring.trains:
             context.report(0, performance, total_epochs=1)
@@ -98,11 +106,25 @@ class EstimatorPlan(TrialPlan):
         if scoring.reports_latency(context.setup):
             batch = as_arrays(split_batch(next(iter(make_loader(data.val, training=False))))[0])
             performance[LATENCY] = latency_on_one_thread(estimator.predict, batch)
+        if not isinstance(cost := estimator.cost(), Mapping):
+            raise TrialFailed(f'{type(estimator).__name__}.cost must return a dict, such as {{"parameters": 100}}')
+        return Finished(performance | as_metrics(cost), fitted_to(data, shape, problem, self.desc))
 
-        context.folder.mkdir(parents=True, exist_ok=True)
-        estimator.save(weights := context.folder / weights_name(context.job.trial))
-        stopwatch.note_size("weights_bytes", weights.stat().st_size)
-        return Finished(performance | as_metrics(estimator.cost()), fitted_to(data, shape, problem, self.desc))
+    def _check_fitted(self, weights: Path, data: Data, output_size: int | None) -> None:
+        """Fail the trial if its scores would be meaningless, or would not be those of the stored model."""
+        name = type(self.estimator).__name__
+        inputs = split_batch(make_loader(data.train, training=False).sample(_CHECKED_ITEMS))[0].numpy()
+        outputs = np.asarray(self.estimator.predict(inputs))
+        if output_size and outputs.shape != (len(inputs), output_size):
+            raise TrialFailed(
+                f"{name}.predict gives an array of shape {outputs.shape} for {len(inputs)} items. It must have a row "
+                f"for each item, with a logit for each class or with each value to predict: {len(inputs), output_size}"
+            )
+        loaded = build_estimator(self.desc, Diagnostics())
+        assert loaded is not None
+        loaded.load(weights)
+        if not np.allclose(loaded.predict(inputs), outputs, rtol=1e-4, atol=1e-5, equal_nan=True):
+            raise TrialFailed(f"{name} predicts differently once it is loaded; check state_dict and load_state_dict")
 
     def _score(self, split: Split, data: Data) -> Metrics:
         batches = map(split_batch, make_loader(split, training=False))
@@ -114,8 +136,8 @@ def plan_estimator(
 ) -> EstimatorPlan | None:
     """Check a trial whose `model_desc` names an estimator. `plan_scoring` plans a trial that has no network."""
     errors, section, desc = diagnostics.error_count, trial_config.section, typed(trial_config.desc or Node())
-    for name, honoured in _HONOURED_KEYS.items():
-        for node in typed(section[name]).without(*honoured).entries.values():
+    for name, honored in _HONORED_KEYS.items():
+        for node in typed(section[name]).without(*honored).entries.values():
             diagnostics.error(node, f"is for networks, and {desc['type'].as_text} is an estimator, which fits itself")
     trainer = typed(section["trainer"])
     settings = build(CommonSettings, trainer, diagnostics, elsewhere=trainer.entries)
