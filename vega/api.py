@@ -105,7 +105,7 @@ def optimize(
 
     `space` is a list of hyperparameters or a whole `search_space` section, and `algorithm` a name or a section.
     The objective returns a number, or a mapping if `direction` is one such as {"loss": "min", "size": "min"}.
-    A number is minimised unless `direction` or the section's `objective_keys` says otherwise.
+    A number is minimized unless `direction` or the section's `objective_keys` says otherwise.
     """
     section: dict[str, Any] = dict(algorithm) if isinstance(algorithm, Mapping) else {"type": algorithm}
     if section.get("objective_keys") is None:

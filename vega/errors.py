@@ -13,7 +13,7 @@ class VegaError(Exception):
 
 
 class InputError(VegaError):
-    """A file, flag, data set or task folder cannot be used. This is found before any work starts."""
+    """A file, flag, dataset or task folder cannot be used. This is found before any work starts."""
 
     exit_status = 2
 

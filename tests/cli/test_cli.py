@@ -63,7 +63,8 @@ def test_list():
     listed = json.loads(command("vega", "list", "--json", "--plugin", ROOT / "examples/plugins/focal_loss.py").stdout)
     focal = next(entry for entry in listed["loss"] if entry["name"] == "FocalLoss")
     assert focal["options"] == [{"name": "gamma", "required": False, "default": 2.0}]
-    assert listed["preprocessor"] and not any(entry["options"] for entry in listed["preprocessor"])
+    assert listed["preprocessor"]
+    assert not any(entry["options"] for entry in listed["preprocessor"])
     assert "base_channel=64" in command("vega", "list", "networks").stdout
 
 

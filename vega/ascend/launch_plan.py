@@ -82,12 +82,12 @@ def plan_ranks(
 
 
 def share_cores(cores: Sequence[int], count: int) -> list[tuple[int, ...]]:
-    """Cut the cores into `count` runs of neighbours. Where there are too few, neighbouring ranks share one."""
+    """Cut the cores into `count` runs of neighbors. Where there are too few, neighboring ranks share one."""
     starts = [index * len(cores) // count for index in range(count + 1)]
     return [tuple(cores[start : max(end, start + 1)]) for start, end in itertools.pairwise(starts)]
 
 
 def describe_cores(cores: Sequence[int]) -> str:
-    """Write cores as "4-7" if they are neighbours, and otherwise as "0,2"."""
+    """Write cores as "4-7" if they are neighbors, and otherwise as "0,2"."""
     are_neighbours = len(cores) > 1 and cores[-1] - cores[0] == len(cores) - 1
     return f"{cores[0]}-{cores[-1]}" if are_neighbours else ",".join(map(str, cores))

@@ -67,7 +67,7 @@ def _adding_names(module: ModuleType) -> Iterator[None]:
 
 @contextmanager
 def _adding_builders(factory: ModuleType) -> Iterator[None]:
-    """Our classes only describe a network or a data set, but Vega's `get_instance` returns the thing itself."""
+    """Our classes only describe a network or a dataset, but Vega's `get_instance` returns the thing itself."""
     yield
     vega = sys.modules["vega"]
     factory.set_builder(factory.ClassType.NETWORK, lambda *args, **kwargs: vega.get_network(*args, **kwargs))

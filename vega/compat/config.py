@@ -88,7 +88,7 @@ class EAConfig(ConfigSerializable):
 
 
 class BaseConfig(ConfigSerializable):
-    """The settings of one split of a data set. The loader's keys have our defaults unless a subclass gives others."""
+    """The settings of one split of a dataset. The loader's keys have our defaults unless a subclass gives others."""
 
     data_path = None
     download = False

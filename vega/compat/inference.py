@@ -47,7 +47,7 @@ def class_numbers(desc_file: Path, weights: Path, images: Path, warn: Callable[[
 def _infer_preprocessing(desc: Node, input_shape: Node, weights: Path, images: Path) -> dict[str, Any]:
     """Make up the preprocessing of a model that stores none, from what its description and its weights say.
 
-    What neither says is taken to be colour, the size of the first image, and values from 0 to 1.
+    What neither says is taken to be color, the size of the first image, and values from 0 to 1.
     """
     sized = next((node for node in (input_shape, *_arguments(desc, _SIZE_KEYS)) if node.given), Node())
     shape = _whole_numbers(sized, most=3)
@@ -77,7 +77,7 @@ def _of_data_set(section: Node) -> tuple[list[dict[str, Any]], Sizing | None, in
     assert plan is not None
     reader = plan.reader("test")
     channels = getattr(reader, "channels", 3)
-    if is_kind(plan.source, ArrayDataset):  # its default list ends by normalising each channel
+    if is_kind(plan.source, ArrayDataset):  # its default list ends by normalizing each channel
         channels = len(plan.source.defaults["transforms"][-1]["mean"])
     reads_images = reader and reader.preprocessor_type is ImagePreprocessor
     sizing = sizing_for(plan.splits["train"].transforms) if reads_images else None

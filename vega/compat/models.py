@@ -80,7 +80,7 @@ class Metrics(MetricSet):
 
 
 class DataSplit:
-    """One split of a data set as a pipeline would make it, so that `val` is held out of the training data."""
+    """One split of a dataset as a pipeline would make it, so that `val` is held out of the training data."""
 
     def __init__(self, section: Node, mode: str) -> None:
         if mode not in SPLITS:
@@ -108,7 +108,7 @@ class DataSplit:
 
 
 def get_dataset(name: str | None = None, mode: str = "train", **settings: object) -> DataSplit:
-    """Open one split of the named data set, or of the running step's. `settings` are keys of `dataset`."""
+    """Open one split of the named dataset, or of the running step's. `settings` are keys of `dataset`."""
     origin = Origin("get_dataset")
     if name is not None:
         return DataSplit(Node.of({"type": name, **settings}, origin), mode)
@@ -118,12 +118,12 @@ def get_dataset(name: str | None = None, mode: str = "train", **settings: object
 
 
 class Adapter:
-    """Makes batches of what `get_dataset` returned, or of an instance of a user's data set."""
+    """Makes batches of what `get_dataset` returned, or of an instance of a user's dataset."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
     @property
     def loader(self) -> Any:
-        """Return a loader that follows the data set's own batch size, shuffling and transforms."""
+        """Return a loader that follows the dataset's own batch size, shuffling and transforms."""
         return self.dataset.loader if isinstance(self.dataset, DataSplit) else standalone_loader(self.dataset)

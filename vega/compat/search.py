@@ -55,7 +55,7 @@ class SpaceSet:
 
 
 class ParetoFront:
-    """Tracks which samples no other beats. Scores at `max_object_ids` are maximised, and the others minimised."""
+    """Tracks which samples no other beats. Scores at `max_object_ids` are maximized, and the others minimized."""
 
     def __init__(self, object_count: int = 2, max_object_ids: Sequence[int] = ()) -> None:
         self._objectives: Objectives = {str(n): "max" if n in max_object_ids else "min" for n in range(object_count)}

@@ -32,7 +32,7 @@ class InheritWeights(Callback):
     needs_torch = True
 
     def before_train(self, logs: Logs = None) -> None:
-        learner: Learner = self.trainer.learner
+        learner: Learner = self.trainer.vega_learner
         plan, model = learner.plan, learner.engine.model
         if plan.trial_config.role is not Role.SEARCH or not isinstance(plan.network, Compressed):
             return  # a later step loads the weights that the search has left

@@ -148,7 +148,7 @@ class GeneralSettings:
     )
 
     def unsupported(self) -> dict[str, str]:
-        """Return the keys whose values this version cannot honour, each with the reason."""
+        """Return the keys whose values this version cannot honor, each with the reason."""
         reasons = {}
         if self.backend in ("tensorflow", "t"):
             remedy = f"choose pytorch or mindspore, or see ScriptRunner in {PLUGIN_GUIDE}"

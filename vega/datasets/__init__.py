@@ -1,4 +1,4 @@
-"""Reading data sets, splitting them, and transforming their batches."""
+"""Reading datasets, splitting them, and transforming their batches."""
 
 from vega.datasets.base import Dataset
 

@@ -1,4 +1,4 @@
-"""The base classes of data sets, and the names of the splits. Any other torch `Dataset` works too."""
+"""The base classes of datasets, and the names of the splits. Any other torch `Dataset` works too."""
 
 import re
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ _SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev|eval
 
 
 class Dataset:
-    """Base for data sets written for Vega: define `__len__` and `__getitem__`, and apply `self.transforms` there."""
+    """Base for datasets written for Vega: define `__len__` and `__getitem__`, and apply `self.transforms` there."""
 
     config: Any = None
     args: Config
@@ -46,7 +46,7 @@ class Dataset:
 
     @property
     def loader(self) -> Any:
-        """A torch `DataLoader` over this data set, for use outside a pipeline, which makes loaders of its own."""
+        """A torch `DataLoader` over this dataset, for use outside a pipeline, which makes loaders of its own."""
         from vega.datasets.items import standalone_loader  # torch is slow to import
 
         return vars(self).get("loader") or standalone_loader(self)
@@ -60,7 +60,7 @@ class Dataset:
 
 
 class ArrayDataset(ABC):
-    """A built-in data set that is read whole: uint8 images (item, channel, row, column) and integer labels."""
+    """A built-in dataset that is read whole: uint8 images (item, channel, row, column) and integer labels."""
 
     splits: ClassVar[tuple[str, ...]] = ("train", "test")
     num_classes: ClassVar[int]
@@ -97,13 +97,13 @@ def data_preparation() -> int:
 
 
 def declared_settings(dataset: type[Dataset], split: str) -> dict[str, Any]:
-    """Return the settings that a data set's `config` class gives for one split."""
+    """Return the settings that a dataset's `config` class gives for one split."""
     config = private_config(dataset.config)
     return {**(config.get("common") or {}), **(config.get(split) or {})}
 
 
 def _running_steps_settings(dataset: type[Dataset], split: str) -> dict[str, Any]:
-    """Return a split's settings from the running step's `dataset` section, if that names this data set."""
+    """Return a split's settings from the running step's `dataset` section, if that names this dataset."""
     scope = running_scope()
     section = Node.of(scope.section.get("dataset") if scope else None)
     registered = ClassType.DATASET, section["type"].as_text

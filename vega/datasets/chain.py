@@ -115,7 +115,7 @@ class TransformChain:
         return as_float(images) if images.dim() == 4 else images, targets
 
     def on_item(self, item: object, *targets: object) -> object:
-        """Transform one image, for a data set that calls its transforms itself. Draws from the global generator.
+        """Transform one image, for a dataset that calls its transforms itself. Draws from the global generator.
 
         Given targets too, it returns the image and the targets, which have moved with it.
         """

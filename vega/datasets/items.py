@@ -1,4 +1,4 @@
-"""Reading a data set that calls `self.transforms` itself, as those written for Vega do, with masks kept in place."""
+"""Reading a dataset that calls `self.transforms` itself, as those written for Vega do, with masks kept in place."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,12 +18,12 @@ from vega.registry.by_value import SentByValue
 from vega.seeding import PrivateRandomness
 
 DEFAULT_BATCH_SIZE = 32
-_DERIVED = "_vega_derived_members"  # an attribute of the data set, which need not be hashable
+_DERIVED = "_vega_derived_members"  # an attribute of the dataset, which need not be hashable
 _TOGETHER = "write `image, target = self.transforms(image, target)` in its __getitem__"
 
 
 def standalone_loader(dataset: Any) -> Any:
-    """Return a torch `DataLoader` over a user's data set, by the settings in its `args`."""
+    """Return a torch `DataLoader` over a user's dataset, by the settings in its `args`."""
     if hasattr(dataset, "data_loader"):
         return dataset.data_loader
     args, is_training = getattr(dataset, "args", {}), getattr(dataset, "mode", "train") == "train"
@@ -43,7 +43,7 @@ def standalone_loader(dataset: Any) -> Any:
 
 
 class TransformedItems(SentByValue, Dataset[object]):
-    """Stands in for a data set that calls `self.transforms`, in a loader that its user iterates."""
+    """Stands in for a dataset that calls `self.transforms`, in a loader that its user iterates."""
 
     def __init__(self, dataset: Any, chain: TransformChain) -> None:
         self.dataset, self._chain = dataset, chain
@@ -60,12 +60,12 @@ class TransformedItems(SentByValue, Dataset[object]):
         return getattr(self.dataset, name)
 
     def collate(self, items: list[object]) -> object:
-        """Batch items with the data set's own `collate_fn`, or else with torch's."""
+        """Batch items with the dataset's own `collate_fn`, or else with torch's."""
         return (getattr(self.dataset, "collate_fn", None) or default_collate)(items)
 
 
 def transformed_item(dataset: Any, index: int, chain: TransformChain) -> object:
-    """Read from a data set that calls `self.transforms`, and move a mask that it has not passed along."""
+    """Read from a dataset that calls `self.transforms`, and move a mask that it has not passed along."""
     if not chain:
         return dataset[index]
     calls = _Calls(chain)
@@ -93,7 +93,7 @@ def transformed_item(dataset: Any, index: int, chain: TransformChain) -> object:
 
 
 def _read_with(dataset: Any, index: int, transforms: Transform) -> Any:
-    """Read an item with these transforms. One data set may serve training and validation, which have different ones."""
+    """Read an item with these transforms. One dataset may serve training and validation, which have different ones."""
     own, dataset.transforms = getattr(dataset, "transforms", None), transforms
     try:
         return dataset[index]
@@ -102,7 +102,7 @@ def _read_with(dataset: Any, index: int, transforms: Transform) -> Any:
 
 
 class _Call(NamedTuple):
-    """One call of a data set's `transforms` with an image alone."""
+    """One call of a dataset's `transforms` with an image alone."""
 
     image: object
     result: Any
@@ -110,7 +110,7 @@ class _Call(NamedTuple):
 
 
 class _Calls:
-    """Stands in for a data set's `transforms` while one item is read, and records what they do."""
+    """Stands in for a dataset's `transforms` while one item is read, and records what they do."""
 
     def __init__(self, chain: TransformChain) -> None:
         self._chain = chain
@@ -141,7 +141,7 @@ def _require_target_to_match(item: Any, calls: list[_Call], dataset: object) -> 
 def _derived_members(dataset: Any, index: int, result: object) -> set[object]:
     """Return the keys of the members that are made from the transformed image, as an autoencoder's target is.
 
-    Those have moved already. They are told, once for each data set, by reading an item with noise for that image.
+    Those have moved already. They are told, once for each dataset, by reading an item with noise for that image.
     """
     if (known := vars(dataset).get(_DERIVED)) is not None:
         return set(known)
@@ -177,5 +177,5 @@ def _lies_on_an_image(targets: object) -> bool:
 
 
 def _are_equal(first: list[Movement], second: list[Movement]) -> bool:
-    """Tell whether two calls moved alike, as they do without draws or if the data set seeded both the same."""
+    """Tell whether two calls moved alike, as they do without draws or if the dataset seeded both the same."""
     return len(first) == len(second) and all(a.uniform.equal(b.uniform) for a, b in zip(first, second, strict=True))

@@ -239,7 +239,7 @@ def _read_block(block: Part) -> tuple[Tensor, Tensor]:
 
 
 class _ItemLoader(Loader):
-    """Reads a user's data set item by item, through torch's DataLoader."""
+    """Reads a user's dataset item by item, through torch's DataLoader."""
 
     def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[object]:
         settings, items = self._split.plan.settings, _Items(self._split, self._chain, seed)
@@ -304,7 +304,7 @@ class _Items(SentByValue, Dataset[object]):
         return self.collate([self[position] for position in range(min(count, len(self)))])[1:]
 
     def collate(self, items: list[object]) -> Any:
-        """Batch items. As a method, it takes a data set's own `collate_fn` to a worker process with the data set."""
+        """Batch items. As a method, it takes a dataset's own `collate_fn` to a worker process with the dataset."""
         return (getattr(self.datasets[0], "collate_fn", None) or default_collate)(items)
 
 

@@ -140,7 +140,7 @@ class _Records(EncodedImages):
         return digest_of([self.targets, self.read(torch.arange(0, len(self), len(self) // DIGESTED_ITEMS + 1))])
 
     def fingerprints_of_files(self, files: Sequence[Path]) -> NDArray[np.uint64]:
-        """Return cached fingerprints of the encoded images, since a large data set is never decoded as a whole."""
+        """Return cached fingerprints of the encoded images, since a large dataset is never decoded as a whole."""
         stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         images = (self._stored(row) for row in range(len(self)))
         key = ("fingerprints", stamps, self._column, len(self))

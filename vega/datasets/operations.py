@@ -36,7 +36,7 @@ class Operation(BatchTransform):
         return self._change(images * 255, uniform).clamp(0, 255) / 255
 
     def check_range(self, images: Tensor) -> None:
-        """Raise InputError if the images have been normalised already."""
+        """Raise InputError if the images have been normalized already."""
         if images.dtype != torch.uint8 and (images.min() < 0 or images.max() > 1):
             raise InputError(f"{type(self).__name__} takes values from 0 to 1; put it before Normalize")
 
@@ -136,7 +136,7 @@ class Brightness(_Enhancement):
 
 
 class Color(_Enhancement):
-    """Fade the colours below level 5, and deepen them above it."""
+    """Fade the colors below level 5, and deepen them above it."""
 
     def _dull(self, pixels: Tensor) -> Tensor:
         return brightness(pixels)

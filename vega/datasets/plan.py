@@ -28,7 +28,7 @@ _TARGETS = {"class": "one class", "quantity": "a number", "labels": "several lab
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings:
-    """The keys that every data set takes."""
+    """The keys that every dataset takes."""
 
     batch_size: Count = DEFAULT_BATCH_SIZE
     shuffle: bool = True
@@ -56,7 +56,7 @@ class SplitPlan:
 
     node: Node
     settings: SplitSettings
-    arguments: dict[str, object]  # for the data set's constructor
+    arguments: dict[str, object]  # for the dataset's constructor
     planned_transforms: tuple[PlannedTransform, ...]
 
     @property
@@ -82,7 +82,7 @@ class DataPlan:
 
     @property
     def own_splits(self) -> tuple[str, ...]:
-        """The splits that the data set brings: those it declares, or else those for which it is built differently."""
+        """The splits that the dataset brings: those it declares, or else those for which it is built differently."""
         if reader := self.reader("train"):
             with blame(self.splits["train"].node):
                 paths = {name: split.arguments["data_path"] for name, split in self.splits.items()}
@@ -92,7 +92,7 @@ class DataPlan:
         return tuple(getattr(self.source, "splits", differing))
 
     def on_this_node(self) -> "DataPlan":
-        """Return the plan with local paths in place of URLs, so that no data set need know of those."""
+        """Return the plan with local paths in place of URLs, so that no dataset need know of those."""
         splits = dict(self.splits)
         for name, split in self.splits.items():
             with blame(split.node):
@@ -139,7 +139,7 @@ class DataPlan:
         return trainer_defaults(self.problem)
 
     def reader(self, split: str) -> FileDataset | None:
-        """Return the built-in reader of a split's files, or None for any other kind of data set."""
+        """Return the built-in reader of a split's files, or None for any other kind of dataset."""
         return self.source(**self.splits[split].arguments) if is_kind(self.source, FileDataset) else None
 
 
@@ -167,7 +167,7 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
         defaults = Node.of(_defaults(source, given, name, diagnostics), section.origin)
         node = defaults.merged(given)
         declared = [*signature_of(source).options, *defaults.entries]
-        declares_problem |= "problem" in declared  # then the key is the data set's own, and means what it likes
+        declares_problem |= "problem" in declared  # then the key is the dataset's own, and means what it likes
         arguments = _source_arguments(source, node, name, declared, diagnostics)
         if "transforms" in section[name] or name == "train":
             transforms = plan_transforms(node["transforms"], diagnostics)
@@ -190,7 +190,7 @@ def _plan_problem(source: Any, splits: dict[str, SplitPlan], diagnostics: Diagno
     train, stated = splits["train"].node, splits["train"].node["problem"]
     given = [split.node["problem"] for split in splits.values() if split.node["problem"].given]
     is_known = any(ClassFactory.is_exists(ClassType.PROBLEM, typed(node)["type"].as_text.strip()) for node in given)
-    if given and not is_known and signature_of(source).takes_any_keyword:  # so it may be a key of the data set's own
+    if given and not is_known and signature_of(source).takes_any_keyword:  # so it may be a key of the dataset's own
         diagnostics.warn(given[0], "names no registered kind of problem, so it is only passed on to the data set")
         return None
     for node in given:
@@ -217,7 +217,7 @@ def _as_json(value: object) -> str:
 
 
 def is_kind(source: object, base: type) -> bool:
-    """Tell whether a registered data set, which may be a function, is a subclass of `base`."""
+    """Tell whether a registered dataset, which may be a function, is a subclass of `base`."""
     return isinstance(source, type) and issubclass(source, base)
 
 
@@ -233,7 +233,7 @@ def _defaults(source: Any, given: Node, split: str, diagnostics: Diagnostics) ->
 def _source_arguments(
     source: Any, node: Node, split: str, declared: list[str], diagnostics: Diagnostics
 ) -> dict[str, object]:
-    """Return the keys of a split that go to the data set's constructor, with `mode` or `train` if it takes one."""
+    """Return the keys of a split that go to the dataset's constructor, with `mode` or `train` if it takes one."""
     signature = signature_of(source)
     if signature.takes_any_keyword:
         # It would swallow a misspelt key of ours, so those are left for SplitSettings to report. Keys that look like

@@ -22,7 +22,7 @@ StoredPreprocessing = Mapping[str, Any]  # the JSON that a model keeps under `fi
 class Preprocessor(ABC):
     """Turns raw data, such as files, into a model's inputs, by what was learnt from the training data.
 
-    Write a subclass as a dataclass of what was learnt, and register it as `ClassType.PREPROCESSOR`. A data set keeps
+    Write a subclass as a dataclass of what was learnt, and register it as `ClassType.PREPROCESSOR`. A dataset keeps
     an instance in its attribute `preprocessor`. That is stored with the model, and `vega predict` reads files with it.
     """
 
@@ -44,7 +44,7 @@ class Preprocessor(ABC):
 
     @abstractmethod
     def read(self, source: RawInput) -> Iterator["ArrayLike"]:
-        """Yield the items of a file or frame in batches, as the data set gives them before any transforms.
+        """Yield the items of a file or frame in batches, as the dataset gives them before any transforms.
 
         Raise InputError for a source that cannot be used.
         """
@@ -89,7 +89,7 @@ def input_placeholder(fitted_to: Mapping[str, Any]) -> str:
 
 
 def own_preprocessor(dataset: object) -> Preprocessor | None:
-    """Return the preprocessor that a user's data set brings. Raises InputError if a model could not store it."""
+    """Return the preprocessor that a user's dataset brings. Raises InputError if a model could not store it."""
     if not isinstance(own := getattr(dataset, "preprocessor", None), Preprocessor):
         return None
     name = type(own).__name__

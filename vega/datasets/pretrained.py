@@ -1,4 +1,4 @@
-"""Making a data set's default transforms give the images that trained weights expect."""
+"""Making a dataset's default transforms give the images that trained weights expect."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The published data sets that are small enough to read whole: Digits, MNIST, Fashion-MNIST and the CIFARs.
+"""The published datasets that are small enough to read whole: Digits, MNIST, Fashion-MNIST and the CIFARs.
 
 Digits is by E. Alpaydin and C. Kaynak and ships with scikit-learn. CIFAR-10 and CIFAR-100 are by A. Krizhevsky, and
 are read from their "python version" files.
@@ -61,7 +61,7 @@ def _digits_table() -> NDArray[np.float64]:
 
 @dataclass(frozen=True, kw_only=True)
 class _Downloadable(ArrayDataset):
-    """A data set whose files lie in `data_path` or in the cache, and are fetched only if `download` allows."""
+    """A dataset whose files lie in `data_path` or in the cache, and are fetched only if `download` allows."""
 
     data_path: str | None = None
     download: bool = False
@@ -230,7 +230,7 @@ class _Cifar(_Downloadable):
 
 @dataclass(frozen=True, kw_only=True)
 class Cifar10(_Cifar):
-    """Colour images of 32 x 32 pixels in 10 classes."""
+    """Color images of 32 x 32 pixels in 10 classes."""
 
     num_classes = 10
     folder = "cifar-10-batches-py"
@@ -244,7 +244,7 @@ class Cifar10(_Cifar):
 
 @dataclass(frozen=True, kw_only=True)
 class Cifar100(_Cifar):
-    """Colour images of 32 x 32 pixels in 100 classes."""
+    """Color images of 32 x 32 pixels in 100 classes."""
 
     num_classes = 100
     folder = "cifar-100-python"

@@ -1,4 +1,4 @@
-"""`Source`, which is one split as its data set delivers it, and `FileDataset`, which reads one from a user's files."""
+"""`Source`, which is one split as its dataset delivers it, and `FileDataset`, which reads one from a user's files."""
 
 import math
 from abc import ABC, abstractmethod
@@ -24,7 +24,7 @@ from vega.seeding import PrivateRandomness
 Indices = NDArray[np.int64]
 Positions = Indices | range
 Fitted = TypeVar("Fitted", bound=Preprocessor)
-DIGESTED_ITEMS = 64  # so many evenly spaced items stand for a large data set in its digest
+DIGESTED_ITEMS = 64  # so many evenly spaced items stand for a large dataset in its digest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +184,7 @@ def array_source(
 
 
 class ItemSource(Source):
-    """A source that asks a user's data set for one item at a time."""
+    """A source that asks a user's dataset for one item at a time."""
 
     def __init__(self, dataset: Any) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -198,13 +198,13 @@ class ItemSource(Source):
 
     @cached_property
     def contents(self) -> str:
-        """A digest of the arrays and lists that the data set holds."""
+        """A digest of the arrays and lists that the dataset holds."""
         held = getattr(self.dataset, "__dict__", {}).values()
         return digest_of([part for part in held if isinstance(part, list | tuple | np.ndarray | torch.Tensor)])
 
     @cached_property
     def labels(self) -> Indices | None:  # type: ignore[override]
-        """Each item's class, from the data set's `targets` or `labels`, or else from one pass over the items."""
+        """Each item's class, from the dataset's `targets` or `labels`, or else from one pass over the items."""
         for name in ("targets", "labels"):
             listed = getattr(self.dataset, name, None)
             if isinstance(listed, list | tuple | np.ndarray | torch.Tensor) and len(listed) == len(self):
@@ -221,7 +221,7 @@ class ItemSource(Source):
 
     @cached_property
     def num_classes(self) -> int | None:  # type: ignore[override]
-        """The count of classes that the data set declares, or else the count that its labels show."""
+        """The count of classes that the dataset declares, or else the count that its labels show."""
         classes = getattr(self.dataset, "classes", None)
         declared = getattr(self.dataset, "num_classes", None) or (len(classes) if isinstance(classes, Sized) else None)
         return int(declared) if declared else _class_count(self.labels)

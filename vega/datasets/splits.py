@@ -1,4 +1,4 @@
-"""Opening a data set, and deciding which items train, validate and test. Validation never falls back to test data."""
+"""Opening a dataset, and deciding which items train, validate and test. Validation never falls back to test data."""
 
 import json
 from collections.abc import Hashable, Sequence
@@ -56,7 +56,7 @@ class SourceCache:
         self._sources: dict[Hashable, Source] = {}
 
     def open(self, plan: DataPlan, split: str) -> Source:
-        """Return one of the splits that a data set brings, reading it only if it is not at hand."""
+        """Return one of the splits that a dataset brings, reading it only if it is not at hand."""
         reader, problem = plan.reader(split), plan.problem or Classification()
         needs_training = split != "train" and (reader or _takes_preprocessor(plan, split))
         training = self.open(plan, "train") if needs_training else None
@@ -75,7 +75,7 @@ class SourceCache:
 
 
 class Data:
-    """The three splits of a data set. The test split is read only if it is asked for."""
+    """The three splits of a dataset. The test split is read only if it is asked for."""
 
     def __init__(self, plan: DataPlan, cache: SourceCache, fold: int = 0) -> None:
         self.plan = plan = plan.on_this_node()
@@ -154,7 +154,7 @@ class Data:
         return Part(source, train if source.in_time_order else np.union1d(train, later)), Part(source, val)
 
     def _stands_in_for_another(self, val: Source) -> bool:
-        """Tell whether a data set has answered "val" with its training or test items, as one with fewer modes does."""
+        """Tell whether a dataset has answered "val" with its training or test items, as one with fewer modes does."""
         if hold_the_same(val, self._source):
             return True
         try:
@@ -219,7 +219,7 @@ def _open_files(plan: DataPlan, split: str, training: Source | None) -> Source:
 
 
 def _open_dataset(plan: DataPlan, split: str, training: Source | None) -> Source:
-    """Build a published or a user's data set. One that takes a `preprocessor` gets any that is fitted already."""
+    """Build a published or a user's dataset. One that takes a `preprocessor` gets any that is fitted already."""
     node, arguments = plan.splits[split].node, plan.splits[split].arguments
     try:
         with blame(node):
@@ -228,7 +228,7 @@ def _open_dataset(plan: DataPlan, split: str, training: Source | None) -> Source
                 fitted = from_stored(plan.fitted) if training is None else training.preprocessor
             if fitted and not is_built_in(type(fitted)):
                 arguments = arguments | {"preprocessor": fitted}
-            # Seeded, so that a data set which makes up or shuffles its items is the same in every process.
+            # Seeded, so that a dataset which makes up or shuffles its items is the same in every process.
             with PrivateRandomness(derive_seed("dataset", split)).active():
                 dataset = plan.source(**arguments)
             return _as_source(dataset, split)

@@ -1,4 +1,4 @@
-"""Helpers for tensors, and for the nested mappings and lists in which data sets give them."""
+"""Helpers for tensors, and for the nested mappings and lists in which datasets give them."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -48,7 +48,7 @@ def image_tensor(image: object) -> Tensor:
 
 
 def target_tensor(target: object) -> object:
-    """Convert a target that is a PIL picture. One channel is a mask, whose values stay; colour is scaled to 0..1."""
+    """Convert a target that is a PIL picture. One channel is a mask, whose values stay; color is scaled to 0..1."""
     if not isinstance(target, Image.Image):
         return target
     if len(target.getbands()) > 1:

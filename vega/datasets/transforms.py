@@ -55,7 +55,7 @@ class BatchTransform(ABC):
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
         """Move maps of floats as the images are moved, with 0 for whatever comes from outside, and change no value.
 
-        With `nearest`, values must not be blended. Override this if a call interpolates, fills or recolours.
+        With `nearest`, values must not be blended. Override this if a call interpolates, fills or recolors.
         """
         return self(maps, uniform)
 
@@ -112,7 +112,7 @@ class BatchTransform(ABC):
         raise self._cannot_follow(f"{described} for an image of {rows} x {columns} pixels")
 
     def _move_map(self, target: Tensor, uniform: Tensor, image_channels: int) -> Tensor:
-        """Give each pixel its nearest neighbour's value, so that no class is invented, and 0 from outside the image."""
+        """Give each pixel its nearest neighbor's value, so that no class is invented, and 0 from outside the image."""
         rows, columns = target.shape[-2:]
         maps = target.reshape(len(target), -1, rows, columns)
         # The pixels' numbers are moved instead of their values, which may be of any type and too large for a float.

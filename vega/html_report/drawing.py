@@ -125,7 +125,7 @@ def _leaf(layer: nn.Leaf) -> Box:
 
 
 def _compacted(boxes: Iterable[Box]) -> list[Box]:
-    """A norm or an activation joins the layer before it, and equal neighbours are counted."""
+    """A norm or an activation joins the layer before it, and equal neighbors are counted."""
     joined: list[Box] = []
     for box in boxes:
         if box.kind == "minor" and joined and joined[-1].kind in ("conv", "dense") and joined[-1].times == 1:

@@ -33,7 +33,7 @@ _NUDGE = 0.01  # how far the weights are moved for the finite difference
 
 @dataclass(frozen=True, kw_only=True)
 class _DartsPlan(SharingPlan):
-    """The plan of a DARTS search, with the optimiser of its weighting."""
+    """The plan of a DARTS search, with the optimizer of its weighting."""
 
     weighting_optimizer: BoundComponent
 

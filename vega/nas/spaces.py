@@ -248,7 +248,7 @@ class _BackboneSearcher(RandomSearcher):
         return flags_for(int(depth), network.get("stages" if is_whole else "stage", 4))
 
     def _moved(self, flags: list[int], rng: Random) -> list[int]:
-        """Take a one out, put one in, and swap a zero with a neighbour."""
+        """Take a one out, put one in, and swap a zero with a neighbor."""
         flags, reach = list(flags), max(1, self._settings.policy.num_mutate // 2)
         if 0 < sum(flags) < len(flags):
             del flags[rng.choice([place for place, flag in enumerate(flags) if flag])]

@@ -37,7 +37,7 @@ class Supernet(nn.Module):
                 key = _key(name, parameter)
                 shapes[key] = list(map(max, shapes.get(key, parameter.shape), parameter.shape))
                 largest[key] = max(largest.get(key, parameter), parameter, key=torch.numel).detach().flatten()
-        # Drawn from the values of the largest, which keeps whatever initialisation the network has chosen.
+        # Drawn from the values of the largest, which keeps whatever initialization the network has chosen.
         drawn = {key: values[torch.randint(len(values), shapes[key])] for key, values in largest.items()}
         self.shared = nn.ParameterDict(list(drawn.items()))
         self._path: list[nn.Module] = []  # in a list, so that it is no part of this module

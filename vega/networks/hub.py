@@ -136,7 +136,7 @@ class _TransformersConfig(BaseModel):
     size: _Side | _Sides | None = None
 
     def expected(self) -> ExpectedImages:
-        white = 255 * self.rescale_factor if self.do_rescale else 255  # before normalising; ours is 1
+        white = 255 * self.rescale_factor if self.do_rescale else 255  # before normalizing; ours is 1
         mean, std = (
             [round(number / white, 8) for number in (value if isinstance(value, list) else [value])]
             for value in ((self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0))

@@ -60,7 +60,7 @@ class Conv:
     padded: bool = True  # by half the kernel
     groups: int = 1
     bias: bool = False
-    keeps_variance: bool = False  # He's initialisation, without which a deep stack that has no norms never learns
+    keeps_variance: bool = False  # He's initialization, without which a deep stack that has no norms never learns
     dilation: int = 1
     bits: Bits | None = None
     was_grouped: bool = False  # before it was pruned, perhaps to one group
@@ -72,7 +72,7 @@ class Conv:
 
 @dataclass(frozen=True)
 class Norm:
-    """Batch normalisation, of images or of vectors."""
+    """Batch normalization, of images or of vectors."""
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,7 @@ def load_plugins(listed: Node, home: Path, diagnostics: Diagnostics) -> tuple[Pl
 
 
 def with_data_at(step: Node, place: Node) -> Node:
-    """Point a step's data set at a place. What the file names as a file, or for one split, is looked for in it."""
+    """Point a step's dataset at a place. What the file names as a file, or for one split, is looked for in it."""
     if not (dataset := typed(step["dataset"])).is_mapping:
         return step
 

@@ -78,7 +78,7 @@ def export_from_task(
         advice = ""
         if "data_path" in str(error) and not data:
             advice = "\nIf the data has moved, say where with --data."
-        elif not plugins and (flags := stored_model.plugin_flags(saved)):  # its data set or metric may be in them
+        elif not plugins and (flags := stored_model.plugin_flags(saved)):  # its dataset or metric may be in them
             advice = f"\nThe task's plug-ins are not run unasked. If you trust them, add {shlex.join(flags)}"
         raise InputError(f"{str(error).removeprefix('error: ')}{advice}") from error
     except OSError as error:

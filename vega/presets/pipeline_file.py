@@ -55,7 +55,7 @@ def write_starter(
 ) -> str:
     """Write the pipeline, and return a line that says what was found.
 
-    `assignments` are further keys of the data set, each as `key=value`. Raises InputError if the data cannot be used,
+    `assignments` are further keys of the dataset, each as `key=value`. Raises InputError if the data cannot be used,
     and then no file is left.
     """
     if os.path.lexists(file):

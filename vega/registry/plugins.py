@@ -29,7 +29,7 @@ class Plugin:
             importlib.import_module(self.module)
             return
         if str(self.path.parent) not in sys.path:
-            # At the end, so that the file's neighbours can be imported but shadow nothing.
+            # At the end, so that the file's neighbors can be imported but shadow nothing.
             sys.path.append(str(self.path.parent))
         module = ModuleType(self.module)
         module.__spec__ = importlib.util.spec_from_file_location(self.module, self.path)

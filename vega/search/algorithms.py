@@ -154,7 +154,7 @@ class EvolutionPolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class EvolutionAlgorithm(Algorithm):
-    """After `random_samples` random trials: regularised evolution for one objective, NSGA-II for several."""
+    """After `random_samples` random trials: regularized evolution for one objective, NSGA-II for several."""
 
     policy: EvolutionPolicy = EvolutionPolicy()
 

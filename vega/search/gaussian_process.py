@@ -44,7 +44,7 @@ class Kernel:
 
 
 def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: float) -> Kernel:
-    """Return the most probable kernel for standardised targets. It depends on nothing but its arguments.
+    """Return the most probable kernel for standardized targets. It depends on nothing but its arguments.
 
     `trend` is how much better or worse the edges of all ranges together may be, which few trials suffice to learn.
     """
@@ -128,7 +128,7 @@ def _cholesky(covariance: Array, noise: float) -> Array:
 
 @dataclass(frozen=True)
 class Warp:
-    """A transform of results into targets: a logarithm that spreads out the good ones, and then standardisation."""
+    """A transform of results into targets: a logarithm that spreads out the good ones, and then standardization."""
 
     floor: float
     unit: float

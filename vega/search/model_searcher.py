@@ -1,4 +1,4 @@
-"""Bayesian optimisation: the searcher that suggests where a Gaussian process expects the most improvement."""
+"""Bayesian optimization: the searcher that suggests where a Gaussian process expects the most improvement."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -52,7 +52,7 @@ class Parameter(ABC):
 
 @dataclass(frozen=True)
 class Choice(Parameter):
-    """One of a list of values. If they are `ordered`, a mutation moves to a neighbour."""
+    """One of a list of values. If they are `ordered`, a mutation moves to a neighbor."""
 
     choices: tuple[Any, ...]
     ordered: bool = False

@@ -129,5 +129,5 @@ class Population(FullLength):
 
 
 def _shapes_the_state(key: str) -> bool:
-    """Tell whether a clone must keep its donor's value of this key, for the weights and optimiser state to fit."""
+    """Tell whether a clone must keep its donor's value of this key, for the weights and optimizer state to fit."""
     return key in _WHOLE_PARTS or key.startswith(("network.", "model.")) or key.endswith(".type")

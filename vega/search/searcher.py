@@ -85,7 +85,7 @@ class Searcher(ABC):
         return rng.choice(left) if left else None
 
     def _last_resorts(self, rng: Random) -> Iterator[Sample]:
-        """Yield samples that may pass a tight quota: neighbours of recent trials, or at first the check's own draws."""
+        """Yield samples that may pass a tight quota: neighbors of recent trials, or at first the check's own draws."""
         space, as_in_the_check = self.problem.space, Random(0)
         recent = list(self.samples.values())[-_RECENT_SAMPLES:]
         for _ in range(MAX_DRAWS):

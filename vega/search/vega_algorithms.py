@@ -199,7 +199,7 @@ class PbtPolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class PBTHpo(_SetsEpochs):
-    """Population-based training. A later fully-train step replays the winner's schedule of optimiser values."""
+    """Population-based training. A later fully-train step replays the winner's schedule of optimizer values."""
 
     policy: PbtPolicy = PbtPolicy()
 

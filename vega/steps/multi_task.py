@@ -27,7 +27,7 @@ _SECTIONS = ("dataset", "model", "trainer", "evaluator")
 
 
 class MultiTaskPipeStep(PipeStep):
-    """Train `tasks` for `multi_task_epochs` rounds. Each is a key of the step, with a model, data set and trainer."""
+    """Train `tasks` for `multi_task_epochs` rounds. Each is a key of the step, with a model, dataset and trainer."""
 
     _has_tasks = True
 

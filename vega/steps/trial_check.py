@@ -109,7 +109,7 @@ def check_sections(context: CheckContext, known: Sequence[str]) -> None:
 
 @dataclass(frozen=True)
 class Directions:
-    """Finds a step's objectives, and whether each is minimised or maximised. That is known or asked, never assumed."""
+    """Finds a step's objectives, and whether each is minimized or maximized. That is known or asked, never assumed."""
 
     diagnostics: Diagnostics
     plan: TrialPlan | None = None

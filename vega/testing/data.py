@@ -22,9 +22,9 @@ from vega.seeding import PrivateRandomness
 
 
 class PreprocessorContract:
-    """Set `dataset` to a section whose data set brings the preprocessor, and `sources` to two or more raw files.
+    """Set `dataset` to a section whose dataset brings the preprocessor, and `sources` to two or more raw files.
 
-    Together, and in their order, those files must hold the items that the data set gives for training.
+    Together, and in their order, those files must hold the items that the dataset gives for training.
     """
 
     dataset: Mapping[str, object]
@@ -32,7 +32,7 @@ class PreprocessorContract:
 
     @pytest.fixture
     def data(self) -> Data:
-        """The data set, opened as a trial opens it."""
+        """The dataset, opened as a trial opens it."""
         with raising() as diagnostics:
             plan = plan_data(Node.of(self.dataset), diagnostics)
         assert plan is not None
@@ -57,7 +57,7 @@ class PreprocessorContract:
 
 
 class TransformContract:
-    """Set `transform` to an entry of `transforms`. It gets colour images of 24 x 32 pixels, in bytes or in floats."""
+    """Set `transform` to an entry of `transforms`. It gets color images of 24 x 32 pixels, in bytes or in floats."""
 
     transform: str | Mapping[str, object]
     takes_bytes = True  # false if it must come after ToTensor

@@ -31,7 +31,7 @@ class EngineContract:
 
     @contextmanager
     def engine(self, seed: int = 1, **keys: object) -> Iterator[Engine]:
-        """Yield an engine that has built its model, loss and optimiser. `keys` go into its trainer section."""
+        """Yield an engine that has built its model, loss and optimizer. `keys` go into its trainer section."""
         trainer = {"optimizer": {"type": "Adam", "params": {"lr": 0.01}}, **self.trainer, **keys}
         section = Node.of({"dataset": self.dataset, "model": {"model_desc": self.desc}, "trainer": trainer})
         with raising() as diagnostics:

@@ -38,7 +38,7 @@ class _TrainsAModel:
 
 
 class ModelContract(_TrainsAModel):
-    """Set `desc` to a small model, and `dataset` if it cannot take 8 x 8 grey images. `exports` asks for ONNX."""
+    """Set `desc` to a small model, and `dataset` if it cannot take 8 x 8 gray images. `exports` asks for ONNX."""
 
     dataset: Mapping[str, Any] = {"type": "Digits"}
     trainer: Mapping[str, Any] = {}

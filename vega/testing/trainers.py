@@ -85,7 +85,7 @@ class TrainerContract:
 
 
 class NetworkContract:
-    """Set `desc` to a small member of the family, and `dataset` if it cannot take 8 x 8 grey images."""
+    """Set `desc` to a small member of the family, and `dataset` if it cannot take 8 x 8 gray images."""
 
     desc: Mapping[str, object]
     dataset: Mapping[str, Any] = {"type": "Digits"}

@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class DataFacts:
-    """The shape of a data set's items, and how many items each split has."""
+    """The shape of a dataset's items, and how many items each split has."""
 
     shape: DataShape
     samples: dict[str, int]

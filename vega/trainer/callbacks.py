@@ -38,7 +38,7 @@ class Callback:
         """Run first, before the trainer builds anything."""
 
     def before_train(self, logs: Logs = None) -> None:
-        """Run once the model, loaders, loss and optimiser exist."""
+        """Run once the model, loaders, loss and optimizer exist."""
 
     def before_epoch(self, epoch: int, logs: Logs = None) -> None:
         """Run before an epoch. `logs` has `train_num_batches` and `valid_num_batches`."""

@@ -121,7 +121,7 @@ def plan_network_trial(
 def _read_settings(
     trainer: Node, plugins_keys: list[str], engine: EngineKeys, diagnostics: Diagnostics
 ) -> TrainerSettings:
-    """Read the trainer section, and refuse each key that neither the engine honours nor a plug-in reads."""
+    """Read the trainer section, and refuse each key that neither the engine honors nor a plug-in reads."""
     unclaimed = trainer.without(*plugins_keys)
     for key in _LOSS_PARAMS.keys() & unclaimed.entries.keys():
         written = f"loss: {{params: {{{_LOSS_PARAMS[key]}: ...}}}}"
@@ -129,7 +129,7 @@ def _read_settings(
     for key in _MODELS_KEYS:
         if unclaimed[key].plain():
             diagnostics.error(trainer[key], "is not read here; move it to the step's `model` section")
-    # `train_report_steps` is also a key of Vega's, and an engine that does not honour it leaves the warning to `bind`.
+    # `train_report_steps` is also a key of Vega's, and an engine that does not honor it leaves the warning to `bind`.
     others = [key for key in signature_of(MindSporeSettings).options if key not in TrainerSettings.vega_keys]
     elsewhere = ["type", *plugins_keys, *(key for key in (*_LOSS_PARAMS, *_MODELS_KEYS, *others) if key in trainer)]
     elsewhere += [key for key in signature_of(MindSporeSettings).options if key in engine.honoured]

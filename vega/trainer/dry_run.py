@@ -182,7 +182,7 @@ def _check_augmenting(plan: TrainingSpec, shape: DataShape, inputs: object, diag
 
 
 class _OptimizerStandIn(torch.optim.Optimizer):
-    """Stands in for an optimiser before torch's schedulers, since building a real one costs a second of imports."""
+    """Stands in for an optimizer before torch's schedulers, since building a real one costs a second of imports."""
 
     def __init__(self, part: BoundComponent) -> None:
         self.defaults = {name: option.default for name, option in signature_of(part.component).options.items()}

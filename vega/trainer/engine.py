@@ -25,7 +25,7 @@ from vega.trainer.batches import split_batch
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.loop import Loaders, Stateful
 
-# The keys that work without an engine's help, so that every engine honours them.
+# The keys that work without an engine's help, so that every engine honors them.
 LOOP_KEYS = """
     epochs seed timeout backend task callbacks metric lr_scheduler augment all_configs hps_file multi_task refit
     with_train with_valid valid_interval max_train_steps max_valid_steps perfs_cmp_key perfs_cmp_mode save_checkpoint
@@ -34,7 +34,7 @@ LOOP_KEYS = """
 
 @dataclass(frozen=True)
 class EngineKeys:
-    """The keys of the `trainer` and `evaluator` sections that an engine honours. It refuses any other."""
+    """The keys of the `trainer` and `evaluator` sections that an engine honors. It refuses any other."""
 
     honoured: Collection[str]
     refusal: str  # the message for any other key
@@ -70,10 +70,10 @@ class TrialData:
 
 
 class Engine(ABC):
-    """Holds a model with its loss and optimiser, and takes one training or evaluation step at a time.
+    """Holds a model with its loss and optimizer, and takes one training or evaluation step at a time.
 
     A user's code may assign `model`, `loss`, `optimizer` and `lr_scheduler`. `vega.testing.EngineContract` tests what
-    every engine promises, and its plan declares the keys that it honours.
+    every engine promises, and its plan declares the keys that it honors.
     """
 
     backend: ClassVar[str]
@@ -86,7 +86,7 @@ class Engine(ABC):
         self.optimizer: Any = None
         self.lr_scheduler: Any = None
         self.built: tuple[object, NetworkSpec] | None = None  # the model that the engine built, and from what
-        self.accumulating = 1  # how many batches make up the optimiser's next step
+        self.accumulating = 1  # how many batches make up the optimizer's next step
         self.step_due = True  # false while gradients only accumulate
 
     @property
@@ -109,7 +109,7 @@ class Engine(ABC):
 
     @abstractmethod
     def new_optimizer(self) -> torch.optim.Optimizer:
-        """Build the optimiser that the trainer section names. The schedule steers it through its `param_groups`."""
+        """Build the optimizer that the trainer section names. The schedule steers it through its `param_groups`."""
 
     @abstractmethod
     def set_training(self, training: bool) -> None:
@@ -121,7 +121,7 @@ class Engine(ABC):
 
     @abstractmethod
     def train_step(self, batch: object) -> dict[str, Any]:
-        """Add a batch's gradients, step the optimiser if `step_due`, and return `loss` and `train_batch_output`."""
+        """Add a batch's gradients, step the optimizer if `step_due`, and return `loss` and `train_batch_output`."""
 
     @abstractmethod
     def valid_step(self, batch: object) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Learner(Trainable):
         self.engine.build_model()
 
     def build(self) -> None:
-        """Create the model, loaders, loss, optimiser and scheduler. Whatever is already assigned is kept."""
+        """Create the model, loaders, loss, optimizer and scheduler. Whatever is already assigned is kept."""
         self.build_model()
         engine, loaders, splits, refit = self.engine, self.loaders, self.data.splits, self.plan.settings.refit
         if loaders.train is None:
@@ -98,7 +98,7 @@ class Learner(Trainable):
         engine = self.engine
         if engine.model is None:
             raise TrialFailed("there is no network: give model.model_desc, or assign trainer.model")
-        # A scheduler that we made for an optimiser which has since been replaced would steer nothing.
+        # A scheduler that we made for an optimizer which has since been replaced would steer nothing.
         if getattr(engine.lr_scheduler, "optimizer", engine.optimizer) is not engine.optimizer:
             engine.lr_scheduler = None
         self.build()
@@ -110,7 +110,7 @@ class Learner(Trainable):
             self.retune({})
 
     def retune(self, params: Mapping[str, object]) -> None:
-        """Go on as if the optimiser had been built with its configured values, and `params` laid over them."""
+        """Go on as if the optimizer had been built with its configured values, and `params` laid over them."""
         position = self._schedule.state_dict()
         for index, group in enumerate(self.engine.optimizer.param_groups):
             if self._configured_groups:
@@ -153,7 +153,7 @@ class Learner(Trainable):
         self.engine.weights.load_state_dict(weights)
 
     def stateful(self) -> dict[str, Stateful]:
-        # Replaying the schedule moves the rates, so the optimiser's state is loaded after it.
+        # Replaying the schedule moves the rates, so the optimizer's state is loaded after it.
         return {"weight": self.engine.weights, "lr_scheduler": self._schedule, **self.engine.optimizer_state()}
 
     def _step(self, name: str) -> Callable[[object], Any]:

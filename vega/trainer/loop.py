@@ -32,7 +32,7 @@ _DEFAULT_BACKEND = "pytorch"  # its checkpoints have no key `backend`
 
 
 class Stateful(Protocol):
-    """A part that a checkpoint stores, such as a model or an optimiser."""
+    """A part that a checkpoint stores, such as a model or an optimizer."""
 
     def state_dict(self) -> object:
         """Return the part's state as tensors and plain data."""
@@ -73,7 +73,7 @@ class Assignment(Generic[Plan_co]):
 
 @dataclass
 class TrainState:
-    """How far a training has come. A checkpoint holds this, beside the weights and the optimiser."""
+    """How far a training has come. A checkpoint holds this, beside the weights and the optimizer."""
 
     epochs: int  # of the whole trial; a time limit may lower it
     pause_at: int | None = None  # this job ends when so many epochs are done

@@ -31,7 +31,7 @@ from vega.trainer.settings import TrainerSettings
 from vega.trainer.timing import Workload
 from vega.trainer.trial_config import Candidate, TrialConfig, resolve
 
-SCORE = "score"  # the mean of the tasks' main metrics, with those to be minimised negated
+SCORE = "score"  # the mean of the tasks' main metrics, with those to be minimized negated
 _PROCESS_WIDE_KEYS = ("deterministic", "cudnn_benchmark", "tf32")
 _BACKBONE_KEYS = ("pretrained", "pretrained_model_file", "freeze")
 

@@ -28,7 +28,7 @@ from vega.trainer.timing import Stopwatch
 class RunningTrainer(Protocol):
     """What a plan needs of `vega.Trainer`, or of a user's subclass of it."""
 
-    learner: Learner
+    vega_learner: Learner
 
     def build(self) -> None:
         """Create the parts that the trainer builds its own way."""

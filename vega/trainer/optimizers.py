@@ -1,4 +1,4 @@
-"""The optimisers and schedules that torch lacks: Muon for a whole network, and timm's under its script's names."""
+"""The optimizers and schedules that torch lacks: Muon for a whole network, and timm's under its script's names."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -88,7 +88,7 @@ def timm_optimizer(
     opt_eps: Positive | None = None,
     opt_betas: list[float] | None = None,
 ) -> Any:
-    """Any optimiser of timm, such as `rmsproptf`. Biases and norms do not decay."""
+    """Any optimizer of timm, such as `rmsproptf`. Biases and norms do not decay."""
     require_extra("timm", "TimmOptimizer", "timm")
     from timm.optim import create_optimizer_v2
 

@@ -1,4 +1,4 @@
-"""Checking a trainer's `{type, params}` sections, building its loss and optimiser, and Vega's own losses."""
+"""Checking a trainer's `{type, params}` sections, building its loss and optimizer, and Vega's own losses."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -64,7 +64,7 @@ def plan_part(
             diagnostics.error(child, f"belongs under 'params', as in {{params: {{{key}: {child.as_text}}}}}")
         else:
             diagnostics.unknown_key(child, key, known)
-    positional: list[str] = []  # what the trainer passes: a loss's output and target, the weights, or the optimiser
+    positional: list[str] = []  # what the trainer passes: a loss's output and target, the weights, or the optimizer
     if kind in (ClassType.OPTIMIZER, ClassType.LR_SCHEDULER) or not inspect.isclass(component):
         positional = list(options)[: 2 if kind == ClassType.LOSS else 1]
     raw = {key: section["params"][key].plain() for key in unread if key in options and key in section["params"]}
@@ -74,7 +74,7 @@ def plan_part(
 
 
 def plan_optimizer(section: Node, diagnostics: Diagnostics) -> BoundComponent | None:
-    """Check an `optimizer` section. Options of other optimisers get only a warning."""
+    """Check an `optimizer` section. Options of other optimizers get only a warning."""
     foreign = dict.fromkeys(_all_optimizer_params(), "is not an option of this optimiser, and is left out")
     part = plan_part(ClassType.OPTIMIZER, section, diagnostics, "Adam", foreign=foreign)
     if part and part.component.__module__.startswith("torch."):
@@ -127,7 +127,7 @@ def build_loss(part: BoundComponent, labels: NDArray[Any] | None, classes: int |
 
 
 def build_optimizer(part: BoundComponent, model: nn.Module) -> Optimizer:
-    """Build an optimiser for a model's trainable weights, with torch's fused kernel wherever that is safe."""
+    """Build an optimizer for a model's trainable weights, with torch's fused kernel wherever that is safe."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     is_damped = bool(part.arguments.get("dampening"))  # then momentum cannot start from zeros
     fusable = (
@@ -153,7 +153,7 @@ def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
     """Give each parameter its momentum buffer before its first step, which then is the same as without one.
 
     Fused SGD makes the buffers itself only if no parameter has one. So it fails on a parameter whose first gradient
-    comes late, and if the loss scaler skips the first step, it keeps buffers of uninitialised memory.
+    comes late, and if the loss scaler skips the first step, it keeps buffers of uninitialized memory.
     """
     for group in optimizer.param_groups:
         if not (group["fused"] and group["momentum"]):

@@ -46,7 +46,7 @@ def _values_in(epoch: int, trainer: Any, prefix: str) -> dict[str, object] | Non
 
 
 class PbtTrainerCallback(Callback):
-    """Replay the optimiser's values in `trainer.all_configs`. Added by itself where needed."""
+    """Replay the optimizer's values in `trainer.all_configs`. Added by itself where needed."""
 
     _values: dict[str, object] | None = None
 

@@ -53,7 +53,7 @@ class SchedulePlan:
         return max(1, -(-steps // max(steps_per_epoch, 1)) if self.by_epoch else steps)
 
     def build_scheduler(self, optimizer: Any, epochs: int, steps_per_epoch: int) -> Any:
-        """Build the scheduler, which by default spans the training and peaks at the optimiser's rate."""
+        """Build the scheduler, which by default spans the training and peaks at the optimizer's rate."""
         if self.part is None:
             return None
         lengths = () if "steps_per_epoch" in self.part.arguments else _LENGTH_PARAMS
@@ -92,7 +92,7 @@ def plan_schedule(section: Node, diagnostics: Diagnostics, outer_by_epoch: bool 
 class Schedule:
     """Steps a scheduler. Its state is the calls that it has had, so any scheduler can be restored by replay.
 
-    A user's own loop need not call it: it hears of steps from the optimiser, and leaves a scheduler alone once it
+    A user's own loop need not call it: it hears of steps from the optimizer, and leaves a scheduler alone once it
     finds that someone else steps it.
     """
 
@@ -109,7 +109,7 @@ class Schedule:
         self._warm_up()
 
     def close(self) -> None:
-        """Stop listening to the optimiser."""
+        """Stop listening to the optimizer."""
         if self._hook:
             self._hook.remove()
 
@@ -119,7 +119,7 @@ class Schedule:
         return isinstance(self._scheduler, lr_scheduler.ReduceLROnPlateau)
 
     def after_step(self) -> None:
-        """Count one step of the optimiser."""
+        """Count one step of the optimizer."""
         self._step_unreported = False
         self._step_to(self._steps + 1)
 

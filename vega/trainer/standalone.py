@@ -134,7 +134,7 @@ def _in_a_scratch_task(plan: TrainingSpec, job: Job) -> Iterator[None]:
 
 @dataclass
 class _StandInData:
-    """A data set that only shows what the user's batches look like. It is sealed once the trainer is built."""
+    """A dataset that only shows what the user's batches look like. It is sealed once the trainer is built."""
 
     batch: object
     num_classes: int | None

@@ -174,7 +174,7 @@ class Stopwatch:
 class JobCleaner:
     """Frees each job's objects when the job ends.
 
-    Models, optimisers and trainers refer to each other, so only the garbage collector frees them. It goes by the count
+    Models, optimizers and trainers refer to each other, so only the garbage collector frees them. It goes by the count
     of new objects and not by their size, so by itself it lets a dozen models pile up.
     """
 

@@ -46,7 +46,7 @@ class Sizing:
     columns: int
     crop: bool = False  # keep the proportions and cut off the ends, rather than squeeze
     version: int = field(default_factory=data_preparation)
-    levels: Levels | None = None  # of the data set's deep images
+    levels: Levels | None = None  # of the dataset's deep images
 
     def to_json(self) -> dict[str, Any]:
         """Return the sizing's keys of a model's preprocessing."""
@@ -102,7 +102,7 @@ def decode(path: Path, sizing: Sizing, channels: int) -> NDArray[np.uint8]:
 
 
 def describe_image(path: Path) -> tuple[int, int, bool]:
-    """Return an image's rows and columns and whether it is grey, from its header alone."""
+    """Return an image's rows and columns and whether it is gray, from its header alone."""
     with _opened(path) as image:
         sideways = image.format != "PNG" and image.getexif().get(_ORIENTATION) in _SIDEWAYS
         columns, rows = image.size[::-1] if sideways else image.size
@@ -149,7 +149,7 @@ def _deep_values(path: Path, image: Image.Image) -> NDArray[np.float32]:
     """Return the values of an image of more than 8 bits, upright."""
     if _is_deep_grey(image):
         return np.asarray(ImageOps.exif_transpose(image), np.float32)
-    # Pillow keeps only the high byte of 16-bit colour. Told that the byte order is the other one, it keeps the low.
+    # Pillow keeps only the high byte of 16-bit color. Told that the byte order is the other one, it keeps the low.
     with Image.open(path) as again:
         again.tile = [_with_other_byte(tile) for tile in again.tile]
         high, low = (np.asarray(ImageOps.exif_transpose(half), np.float32) for half in (image, again))
@@ -183,7 +183,7 @@ def _end_of_range(largest: float) -> float:
 
 
 def _in_eight_bits(values: NDArray[np.float32], levels: Levels | None) -> Image.Image:
-    """Scale deep values to bytes. Without levels from its data set, an image is scaled by its own values."""
+    """Scale deep values to bytes. Without levels from its dataset, an image is scaled by its own values."""
     black, white = levels or levels_for([_extremes(values)])
     scaled = np.nan_to_num((values.clip(black, white) - black) / (white - black) * 255)
     if values.ndim == 3:

@@ -33,7 +33,7 @@ _LOG = logging.getLogger("vega")
 
 @dataclass(frozen=True)
 class Scale:
-    """The mean and the standard deviation by which a column is standardised. The default changes nothing."""
+    """The mean and the standard deviation by which a column is standardized. The default changes nothing."""
 
     mean: float = 0.0
     std: float = 1.0
@@ -74,14 +74,14 @@ class NumericColumn:
         mean, deviation = self.mean, self.std
         if deviation > _ROUNDING * abs(mean):
             return column.clip(mean - _DEVIATIONS_BEYOND * deviation, mean + _DEVIATIONS_BEYOND * deviation)
-        # Such a deviation is the rounding error of a constant's mean, so the constant is the rounder of its neighbours.
+        # Such a deviation is the rounding error of a constant's mean, so the constant is the rounder of its neighbors.
         constant = min(mean - deviation, mean + deviation, key=lambda value: len(repr(value)))
         return column.set(((column - mean).abs() > 2 * deviation).fill_null(False), constant)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TablePreprocessor(Preprocessor):
-    """Reads rows as the training table was read, standardises their numbers and numbers their categories."""
+    """Reads rows as the training table was read, standardizes their numbers and numbers their categories."""
 
     target: str = ""
     reading: Conventions
@@ -148,7 +148,7 @@ class TablePreprocessor(Preprocessor):
         yield self.encode(comparison.inputs)
 
     def encode(self, inputs: Mapping[str, pl.Series]) -> NDArray[np.float32]:
-        """Return standardised numbers (0 if missing), a flag for each that was ever missing, and codes."""
+        """Return standardized numbers (0 if missing), a flag for each that was ever missing, and codes."""
         numeric = [(inputs[name], self.numeric[name]) for name in self.order if name in self.numeric]
         columns = [((seen.bounded(cells) - seen.mean) / seen.std).fill_null(0) for cells, seen in numeric]
         columns += [cells.is_null() for cells, seen in numeric if seen.marks_missing]

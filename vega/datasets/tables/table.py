@@ -1,4 +1,4 @@
-"""The data set `Table`: one file as a split, encoded by what its training rows or a trained model say."""
+"""The dataset `Table`: one file as a split, encoded by what its training rows or a trained model say."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -137,7 +137,7 @@ class _TableRows(Source):
 
 
 class _EncodedTable(ArraySource):
-    """A table as the network gets it. A quantity is standardised before it becomes float32."""
+    """A table as the network gets it. A quantity is standardized before it becomes float32."""
 
     def __init__(self, rows: _TableRows, inputs: NDArray[np.float32], fitted: TablePreprocessor) -> None:
         self._rows, self.preprocessor, self._scale = rows, fitted, fitted.scale

@@ -38,7 +38,7 @@ def as_state_dict(arrays: Mapping[str, ArrayLike]) -> dict[str, torch.Tensor]:
 
 
 def without_training_state(arrays: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-    """Return a MindSpore checkpoint's arrays without those of the optimiser and the training loop."""
+    """Return a MindSpore checkpoint's arrays without those of the optimizer and the training loop."""
 
     def is_state(name: str) -> bool:
         prefix, _, weight = name.partition(".")

@@ -1,4 +1,4 @@
-"""Recognising URLs, and finding those settings of a step that name files by one."""
+"""Recognizing URLs, and finding those settings of a step that name files by one."""
 
 import re
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def map_file_urls(node: Node, change: Callable[[Node], Node], keys: tuple[str, .
         return Node(tuple(map_file_urls(child, change, keys) for child in node.items), node.origin)
     if not keys or not isinstance(node.value, str) or (scheme := scheme_of(node.value)) is None:
         return node
-    if "dataset" in keys:  # other keys are left alone, so that a data set can have a `url` that it reads by itself
+    if "dataset" in keys:  # other keys are left alone, so that a dataset can have a `url` that it reads by itself
         return change(node) if _DATA_KEY.search(keys[-1]) else node
     is_ours = keys[-1] in _FILE_KEYS and "model_desc" not in keys and "network" not in keys
     return change(node) if is_ours and (keys[-1], scheme) != ("pretrained", "hf") else node

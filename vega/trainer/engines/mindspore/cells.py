@@ -76,7 +76,7 @@ class LossScale:
         self.value = _FIRST_SCALE if enabled else 1.0
 
     def accepts(self, gradient: Tensor) -> bool:
-        """Tell whether a gradient is finite, so that the optimiser may step, and adjust the scale."""
+        """Tell whether a gradient is finite, so that the optimizer may step, and adjust the scale."""
         if not self._enabled:
             return True
         finite = bool(ops.isfinite(gradient).all())

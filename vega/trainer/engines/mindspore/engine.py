@@ -51,7 +51,7 @@ class MindSporeEngine(Engine):
         self._prepared: object = None
         self._translated_loss: object = None
         self._latest_loss: object = None
-        self._gradient: ms.Tensor | None = None  # summed over the batches since the optimiser's last step
+        self._gradient: ms.Tensor | None = None  # summed over the batches since the optimizer's last step
         self._backward: Backward | None = None
 
     def build_model(self) -> None:

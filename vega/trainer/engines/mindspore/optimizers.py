@@ -1,4 +1,4 @@
-"""torch's optimisers, computed by MindSpore on all weights as one vector.
+"""torch's optimizers, computed by MindSpore on all weights as one vector.
 
 MindSpore's own differ from their namesakes in defaults and arithmetic, and compile momentum and betas into the graph.
 Here every number is an input, so any of torch's schedulers can steer them and nothing is compiled twice.
@@ -20,7 +20,7 @@ from vega.config.binding import signature_of
 from vega.networks.mindspore.exchange import to_mindspore, to_torch
 from vega.trainer.parts import BoundComponent
 
-Group = Mapping[str, Any]  # the options in an optimiser's `param_groups`
+Group = Mapping[str, Any]  # the options in an optimizer's `param_groups`
 
 
 def flattened(tensors: Sequence[Tensor]) -> Tensor:
@@ -29,7 +29,7 @@ def flattened(tensors: Sequence[Tensor]) -> Tensor:
 
 
 class _Rule(nn.Cell):
-    """One optimiser's update of the weights and of its running averages.
+    """One optimizer's update of the weights and of its running averages.
 
     A subclass's `numbers` runs on the host before each step. Its `change` runs on the device with those numbers, and
     returns what to subtract from the weights and the new averages.
@@ -143,7 +143,7 @@ _RULES: dict[str, tuple[type[_Rule], int]] = {
 
 
 class FlatOptimizer(torch.optim.Optimizer):
-    """Steps MindSpore's weights, and looks like a torch optimiser to its scheduler."""
+    """Steps MindSpore's weights, and looks like a torch optimizer to its scheduler."""
 
     def __init__(self, part: BoundComponent, parameters: Sequence[ms.Parameter], clip: float | None) -> None:
         # The base's constructor is not called, since it would want torch's tensors.

@@ -173,7 +173,7 @@ def _base_loss(loss: BoundComponent) -> object:
 
 
 def _check_values(plan: MindSporePlan, trainer: Node, diagnostics: Diagnostics) -> None:
-    """Report values and combinations of honoured keys that this engine cannot run."""
+    """Report values and combinations of honored keys that this engine cannot run."""
     if plan.settings.use_amp not in (False, "auto"):
         given = trainer["use_amp" if "use_amp" in trainer else "amp"]
         diagnostics.error(given, "is torch's mixed precision; on MindSpore write `amp_level: O2`, or `auto` here")

@@ -1,4 +1,4 @@
-"""Training one torch model on several ranks: averaging gradients, sharding parameters, and synchronised batch norm."""
+"""Training one torch model on several ranks: averaging gradients, sharding parameters, and synchronized batch norm."""
 
 import weakref
 from collections.abc import Callable
@@ -164,7 +164,7 @@ def _shard_like(value: Any, sharded: Any) -> Any:
 
 @dataclass(frozen=True)
 class Unsharded:
-    """Saves and loads the state of a sharded model, or of its optimiser, in the form that one device would have."""
+    """Saves and loads the state of a sharded model, or of its optimizer, in the form that one device would have."""
 
     part: nn.Module | torch.optim.Optimizer
 

@@ -106,7 +106,7 @@ class Trainer(TrainerBase):
         return str(self.vega_learner.context.folder)
 
     def build(self) -> None:
-        """Create the model, loaders, loss, optimiser and scheduler. Whatever is already assigned is kept."""
+        """Create the model, loaders, loss, optimizer and scheduler. Whatever is already assigned is kept."""
         self.vega_learner.build()
 
     def train_process(self) -> Any:
