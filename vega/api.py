@@ -47,7 +47,7 @@ def run(
 ) -> RunResult:
     """Run a pipeline file or dict. The options are `vega-run`'s flags; `overrides` maps dotted keys to values.
 
-    Raises InputError for what is found before any work, and RunFailed if a step fails.
+    Raises InputError for a mistake that is found before any work starts, and RunFailed if a step fails.
     """
     from vega.cli.display import show_results, showing_progress
 
@@ -131,8 +131,8 @@ def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch")
     """Return a trained network, ready to evaluate: a torch module on the CPU, or a MindSpore cell.
 
     `source` is a task's or a step's folder (for its best model), a `model_N.pth` in one, an export, or a Model.
-    A built-in network loads on either back end, whichever has trained it. A network of your own must have been
-    imported, since no code that `source` names is run. An estimator is returned as itself.
+    A built-in network loads on either back end, whichever has trained it. Import a network of your own first, since
+    no code that `source` names is run. For an estimator, the fitted model is returned in place of a network.
     """
     if backend not in ("pytorch", "mindspore"):
         raise InputError(f"backend is {backend!r}; give 'pytorch' or 'mindspore'")

@@ -23,7 +23,7 @@ class RunFailed(VegaError):
 
 
 class UploadFailed(RunFailed):
-    """The work is done and is on this machine, but its backup is not whole."""
+    """The task's results are on this machine, but their upload to the backup is incomplete."""
 
 
 class DiskFull(RunFailed):
@@ -35,7 +35,7 @@ class TrialFailed(VegaError):
 
 
 class SettingError(InputError, ValueError):
-    """Raised by a constructor to blame one of its arguments; the checker adds the file and line."""
+    """Raised by a component's constructor for a bad argument; the pipeline's check adds the file and line."""
 
     def __init__(self, key: str, reason: str) -> None:
         super().__init__(key, reason)
@@ -47,7 +47,7 @@ class SettingError(InputError, ValueError):
 
 
 def describe(error: BaseException) -> str:
-    """Say in a line or so what went wrong."""
+    """Return an error's message for the user, prefixed with its type unless it is a VegaError."""
     if isinstance(error, VegaError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
@@ -61,7 +61,7 @@ def describe_with_place(error: BaseException) -> str:
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """Yield an error and those that led to it."""
+    """Yield an exception, and then each exception in its chain of causes."""
     seen: set[int] = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:

@@ -16,7 +16,7 @@ ImportWrapper = Callable[[ModuleType], AbstractContextManager[None]]
 
 
 def aliases(words: str) -> dict[str, str]:
-    """Turn "a b=c" into {"a": "a", "b": "c"}."""
+    """Parse a list of names with optional aliases: "a b=c" gives {"a": "a", "b": "c"}."""
     return {word.partition("=")[0]: word.rpartition("=")[2] for word in words.split()}
 
 
@@ -36,12 +36,12 @@ def lazy_names(owner: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
 
 
 def wrap_imports(wrappers: Mapping[str, ImportWrapper]) -> None:
-    """Have each named module, whenever it comes to be imported, run inside the context that its wrapper gives."""
+    """Install an import hook that runs each named module's code inside the context manager of its wrapper."""
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _WrappingFinder(wrappers))
 
 
 class _WrappingFinder:
-    """Finds modules as Python does, and wraps the running of their code."""
+    """An import finder that runs the code of chosen modules inside a context manager."""
 
     def __init__(self, wrappers: Mapping[str, ImportWrapper]) -> None:
         self._wrappers = wrappers
@@ -62,7 +62,7 @@ class _WrappingFinder:
 
 
 class FilelessModules:
-    """A finder that makes the named modules, and any packages above them, by calling `fill` on an empty module.
+    """An import finder for modules that have no file. It creates each empty, and calls `fill` to populate it.
 
     Put it last in `sys.meta_path`, so that it supplies only what no file does.
     """
@@ -71,7 +71,7 @@ class FilelessModules:
         self._names, self._fill = names, fill
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        """Claim a module if it is named, or is a package above one that is."""
+        """Return a spec for one of the named modules or their parent packages, and None for any other module."""
         is_package = any(other.startswith(f"{name}.") for other in self._names)
         return ModuleSpec(name, self, is_package=is_package) if is_package or name in self._names else None  # type: ignore[arg-type]
 
@@ -79,7 +79,7 @@ class FilelessModules:
         """Leave it to Python to make the empty module."""
 
     def exec_module(self, module: ModuleType) -> None:
-        """Fill a named module. A package that is only above one stays empty."""
+        """Populate one of the named modules. A mere parent package stays empty."""
         if module.__name__ in self._names:
             self._fill(module)
 

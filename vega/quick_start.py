@@ -4,8 +4,8 @@ Importing torch makes a great many objects that all stay, and searching them for
 collector is therefore paused during such imports, which happen late and in many places. Raising its threshold instead
 would also keep dead tensors alive for longer during training.
 
-torch's optimizers import its compiler, which takes as long as importing torch, only to tell it to leave them alone.
-There is nothing to tell until somebody else has imported the compiler, so until then those guards are skipped.
+torch's optimizers import Dynamo, which takes as long as importing torch, only to exclude themselves from compilation.
+Nothing can be compiled until other code has imported Dynamo, so until then those guards are skipped.
 """
 
 import atexit
@@ -43,14 +43,14 @@ def _collector_paused(module: ModuleType) -> Iterator[None]:
         yield
     finally:
         if was_enabled:
-            if not gc.get_freeze_count():  # these two make everything old, without looking at it
+            if not gc.get_freeze_count():  # these two move all objects to the oldest generation, without a scan
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()
 
 
 def _skip_the_last_collection() -> None:
-    """Skip it unless a file is open for writing, since a plug-in may count on that collection to close it."""
+    """Skip the garbage collection at exit, unless a file is open for writing and may rely on it to be closed."""
     files = (each for each in gc.get_objects() if type(each) is io.FileIO and not each.closed)
     if not any(file.writable() and file.fileno() > _STANDARD_ERROR for file in files):
         gc.freeze()

@@ -1,4 +1,4 @@
-"""Seeds that are derived from where they are used, so that no generator's state has to be stored for a resume."""
+"""Seeding. Seeds are hashed from the step and trial that use them, so a resume needs no stored generator state."""
 
 import hashlib
 import importlib.util
@@ -14,7 +14,7 @@ import numpy as np
 
 
 def derive_seed(*address: object) -> int:
-    """Return the 31-bit seed of an address such as (task seed, step, trial). Stored tasks depend on these values."""
+    """Hash values such as (task seed, step, trial) into a 31-bit seed. Stored tasks depend on the exact hash."""
     digest = hashlib.blake2b("\0".join(map(str, address)).encode(), digest_size=4).digest()
     return int.from_bytes(digest, "big") >> 1
 
@@ -31,7 +31,7 @@ def seed_globals(seed: int, *, devices: bool = True) -> None:
 
 
 def seed_torch_on_import() -> None:
-    """Make a trial that is the first to import torch find it seeded, as any later trial of the worker would."""
+    """Seed torch as soon as it is imported, so that a worker's first trial is as reproducible as its later ones."""
     sys.meta_path.insert(0, _LateTorch())
 
 
@@ -58,7 +58,7 @@ class _LateTorch:
 
 
 class PrivateRandomness:
-    """Gives foreign code global generators of its own, which nothing else advances and which disturb nothing."""
+    """Isolates the global random generators (Python, NumPy, torch) for code such as a plug-in, with their own seed."""
 
     def __init__(self, seed: int) -> None:
         self._restore_own: Callable[[], None] = lambda: seed_globals(seed, devices=False)

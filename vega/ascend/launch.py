@@ -22,7 +22,7 @@ from vega.trainer.job import StepSetup
 class HcclLauncher(Launcher):
     """Starts one MindSpore rank for each Ascend device that this server's rank table lists.
 
-    Without Ascend devices the same ranks start, and add up their gradients on the CPU.
+    Without Ascend devices the same ranks start, and all-reduce their gradients on the CPU.
     """
 
     def capacity(self, general: GeneralSettings) -> Capacity:

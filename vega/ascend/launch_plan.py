@@ -17,7 +17,7 @@ TRAINING_LOG, ENVIRONMENT_LOG, MINDSPORE_LOGS = "training_log.txt", "env.log", "
 
 @dataclass(frozen=True, kw_only=True)
 class LocalRank:
-    """All that is needed to start the process for one Ascend device."""
+    """The command, environment, cores and folder of the process for one Ascend device."""
 
     device: Device
     arguments: tuple[str, ...]

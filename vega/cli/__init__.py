@@ -1,1 +1,1 @@
-"""The commands, and what they show."""
+"""The command-line programs and their terminal output."""

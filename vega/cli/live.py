@@ -1,4 +1,4 @@
-"""The progress bars that a terminal gets while a step runs. Only a terminal pays for importing rich."""
+"""The live progress bars of a running step. This module and rich are imported only when the output is a terminal."""
 
 import time
 from collections.abc import Iterable

@@ -20,13 +20,13 @@ from vega.storage.plain_data import to_json
 
 INFERENCE_FILE = "result.csv"  # what `vega-inference` writes by default
 _IMPORTED = time.monotonic()
-# The command that resumes a task repeats all flags but these.
+# The command that resumes a task repeats all flags except these.
 _DROPPED_SWITCHES = ("--retry-failed", "--resume", "-r")
 _DROPPED_OPTIONS = ("--from-step", "-t", "--task-id", "--task_id")
 
 
 def argument(help: str) -> object:
-    """Declare a command's positional argument."""
+    """Declare a command's positional argument for Typer."""
     return typer.Argument(help=help, show_default=False)
 
 

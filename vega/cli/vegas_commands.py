@@ -125,7 +125,7 @@ def verify_cluster(
 
 
 def split_flags(arguments: Sequence[str]) -> tuple[list[str], dict[str, object]]:
-    """Take Vega's flags out of a run's arguments. Return the rest, and the fields of `Options` that they stand for."""
+    """Split off Huawei Vega's flags, such as `-es`. Return the other arguments, and the `Options` those flags set."""
     words, ours = deque(arguments), []
     flagged: list[tuple[str, Node]] = []
     options: dict[str, object] = {"flagged": flagged}

@@ -1,6 +1,6 @@
-"""The names that programs written for Huawei's Vega import, as fronts to the packages below.
+"""Compatibility with Huawei's Vega: the modules and names that its programs import, mapped to our own packages.
 
-Nothing below knows of this package. `install_import_paths` adds Vega's names from above, and each is imported on use.
+Those packages never import this one. `install_import_paths` adds Vega's names to them, each imported on first use.
 """
 
 import sys
@@ -67,7 +67,7 @@ def _adding_names(module: ModuleType) -> Iterator[None]:
 
 @contextmanager
 def _adding_builders(factory: ModuleType) -> Iterator[None]:
-    """Our classes only describe a network or a dataset, but Vega's `get_instance` returns the thing itself."""
+    """Make `get_instance` return a built network or dataset, as in Vega. Our registered classes only describe one."""
     yield
     vega = sys.modules["vega"]
     factory.set_builder(factory.ClassType.NETWORK, lambda *args, **kwargs: vega.get_network(*args, **kwargs))

@@ -57,12 +57,12 @@ class ConfigSerializable:
 
     @classmethod
     def rules(cls) -> dict[str, dict[str, Any]]:
-        """Return no rules. Override it to give keys a `type`, or to mark them as `required`."""
+        """Return the rules that `from_dict` checks. Override it to give keys a `type`, or mark them as `required`."""
         return {}
 
     @classmethod
     def get_config(cls) -> dict[str, type["ConfigSerializable"]]:
-        """Return the classes of the sub-sections."""
+        """Return the nested `ConfigSerializable` classes, by the names of their attributes."""
         values = {name: getattr(cls, name) for name in dir(cls) if not name.startswith("_")}
         classes = {name: value if isinstance(value, type) else type(value) for name, value in values.items()}
         return {name: kind for name, kind in classes.items() if issubclass(kind, ConfigSerializable)}

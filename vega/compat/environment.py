@@ -40,7 +40,7 @@ def device_category() -> str:
 
 
 def get_devices() -> str:
-    """Return the device as torch names it. `GPU` means the CPU where there is none."""
+    """Return the device as torch names it, such as `cpu`. The category `GPU` falls back to the CPU without a GPU."""
     if is_npu_device():
         return f"npu:{given_ascend_device() or 0}"
     from vega.trainer.engines.torch.device import choose_device

@@ -118,7 +118,7 @@ def get_dataset(name: str | None = None, mode: str = "train", **settings: object
 
 
 class Adapter:
-    """Makes batches of what `get_dataset` returned, or of an instance of a user's dataset."""
+    """Gives a data loader for a split from `get_dataset`, or for an instance of a user's dataset."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset

@@ -26,7 +26,7 @@ _ENDINGS = {"finished": records.Status.FINISHED, "error": records.Status.FAILED,
 
 
 class ReportClient:
-    """Lets a plug-in change its own records. In a step that happens at once, and in a trial with its result."""
+    """Lets a plug-in update its own records. A step's update is stored at once, and a trial's with its result."""
 
     def update(self, step_name: str, worker_id: int, **fields: Any) -> ReportRecord:
         """Change a record and return it. `desc` is replaced; `performance`, `hps` and other mappings are merged."""

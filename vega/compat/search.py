@@ -1,4 +1,4 @@
-"""What search algorithms written for Vega build on, beside `SearchAlgorithm` and `SearchSpace`."""
+"""Helper classes for search algorithms written for Huawei's Vega, besides `SearchAlgorithm` and `SearchSpace`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -14,7 +14,7 @@ from vega.trainer.cache import Cache
 
 
 class Codec:
-    """Translates between an algorithm's own encoding and a description. The algorithm has it as `self.codec`."""
+    """Translates between a search algorithm's encoding and a network's description. It is the algorithm's `codec`."""
 
     config: Any = None
 
@@ -55,7 +55,7 @@ class SpaceSet:
 
 
 class ParetoFront:
-    """Tracks which samples no other beats. Scores at `max_object_ids` are maximized, and the others minimized."""
+    """Tracks the Pareto front of scored samples. Scores at `max_object_ids` are maximized, and the others minimized."""
 
     def __init__(self, object_count: int = 2, max_object_ids: Sequence[int] = ()) -> None:
         self._objectives: Objectives = {str(n): "max" if n in max_object_ids else "min" for n in range(object_count)}
@@ -98,7 +98,7 @@ class StepQuota:
 
 
 def get_quota() -> StepQuota:
-    """Return the running step's quota. Only a search algorithm or a step can ask for it."""
+    """Return the checker of networks against `general.quota`. Only a running search algorithm or step can call it."""
     if (step := current_scope().step) is None:
         raise LookupError("the quota is known to search algorithms and steps, once they run")
     return StepQuota(step.quota, step.info.section)

@@ -53,7 +53,7 @@ class InputInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class DataInfo:
-    """What the check found when it read a step's data. It is empty after `vega check`, which reads none."""
+    """The sizes and checksums of a step's data, found before the run. Empty after `vega check`, which reads no data."""
 
     samples: dict[str, int] = field(default_factory=dict)  # the number of items in each split
     digests: Mapping[str, str] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class DataInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialNeeds:
-    """What a step's trials need of the machine, which decides where they are placed."""
+    """The GPUs and distributed ranks that a step's trials can use, which decide where the trials run."""
 
     usable_gpus: int | None = None  # by their engine; None if the user's code decides
     distributions: Sequence[Distribution] = ()  # each way in which one of them may be spread over ranks
@@ -79,7 +79,7 @@ class QuotaTarget:
 
 @dataclass(frozen=True, kw_only=True)
 class SearchInfo:
-    """What the check found out about a step that searches."""
+    """A search step's algorithm, space and limits, as resolved when the pipeline is checked before the run."""
 
     setup: SearchSetup
     epochs: int | None  # of one trial; None if they are searched too
@@ -92,12 +92,12 @@ class SearchInfo:
 
     @property
     def screening_seconds(self) -> float:
-        """How long screening takes, which is known once a strategy has been made."""
+        """The seconds spent on shortlisting networks before the search, which are known once a strategy is made."""
         return max((shortlist.seconds for shortlist in self.shortlists.values()), default=0.0)
 
     @property
     def limited(self) -> list[str]:
-        """The metrics that its constraints and its target name, which every trial must therefore report."""
+        """The metrics named in the search's constraints and target, which every trial must therefore report."""
         names = [bound.name for bound in self.setup.constraints]
         return [*names, self.target.metric] if self.target else names
 
@@ -159,7 +159,7 @@ class StepContext:
     simulated_workers: Callable[["StepPlan", int], Executor] | None = None  # replaces the step's real workers
 
     def scope(self) -> Scope:
-        """Return what the step's plug-ins see of it."""
+        """Return the `Scope` through which plug-ins reach this step's settings, folder and records."""
         root = self.reports.folder.root if self.reports.folder else None
         section = self.section.plain()
         return Scope(self.name, section, root, self.reports, self, general=self.general, pipeline=self.pipeline)
@@ -188,7 +188,7 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class StepPlan:
-    """The trials of a step, as a value that can be run, probed or simulated."""
+    """Describes which trials a step runs and how it picks the best, so that they can be run, timed or simulated."""
 
     context: StepContext
     section: Node  # with its files read in
@@ -197,9 +197,9 @@ class StepPlan:
     choose: Callable[[list[TrialRecord]], list[TrialRecord]]  # returns the trials to hand on, best first
     weights: Weights = lambda trial: None
     limits: Callable[[], Limits] = Limits
-    hands_on_trials: bool = True  # false if the step makes other models of them
+    hands_on_trials: bool = True  # false if the step derives other models from its trials
     has_own_count: bool = True  # false if it can go on for as long as a budget allows
-    users_strategy: bool = False  # which may do anything, so it is not simulated beside a run
+    users_strategy: bool = False  # a user's code may have side effects, so it is not simulated during a run
 
     @property
     def algorithm(self) -> Algorithm | None:

@@ -1,4 +1,4 @@
-"""What the trial loop asks of anything that runs jobs."""
+"""The `Executor` interface, through which the trial loop runs jobs."""
 
 import time
 from abc import ABC, abstractmethod
@@ -22,10 +22,10 @@ class Executor(ABC):
 
     @abstractmethod
     def wait(self, seconds: float, listener: Listener) -> None:
-        """Deliver the jobs' messages, waiting at most `seconds` for the first. A job's last is its one `Ending`."""
+        """Pass running jobs' messages to `listener`, waiting up to `seconds`. Each job ends with one `Ending`."""
 
     def abort(self, trial: int) -> None:
-        """End a trial's job at once. No further message of it is delivered."""
+        """Kill a trial's job at once. No further message from that job is delivered."""
         raise NotImplementedError(f"{type(self).__name__} cannot end a job")
 
     def close(self) -> None:  # noqa: B027

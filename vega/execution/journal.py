@@ -1,4 +1,4 @@
-"""A step's writes to the records, and the journal of requests and results from which a resume rebuilds its strategy."""
+"""Recording a step's trials, with a journal of requests and results that a resume replays to rebuild the search."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -71,7 +71,7 @@ class _Result(TypedDict):
 
 
 class Journal:
-    """Writes one step's trials to the records, each change in the same commit as the journal entry that replays it."""
+    """Records a step's trials, and logs their requests and results so that a resume can replay the search."""
 
     def __init__(self, context: StepContext, section: Node) -> None:
         self._store, self._section = context.reports.store, section
@@ -97,12 +97,12 @@ class Journal:
             self._store.save_step(replace(self._store.step(self._step), seconds=seconds))
 
     def note_wait(self) -> None:
-        """Record that the strategy was asked and gave no request, which may have changed its state."""
+        """Record that the search strategy had no trial to propose, since a replay must repeat that call too."""
         with self._store.transaction():
             self._store.append_journal(self._step, "wait", None)
 
     def begin(self, request: TrialRequest, is_new: bool, before_retry: Callable[[int], None]) -> TrialRecord:
-        """Record that a request is being carried out. A trial that had failed starts again from nothing."""
+        """Record a requested trial as running, and return its record. A trial that had failed starts from scratch."""
         store, step = self._store, self._step
         earlier = store.trial(step, request.trial)
         retried = earlier is not None and earlier.status is Status.FAILED
@@ -128,7 +128,7 @@ class Journal:
         return record
 
     def note_epoch(self, trial: TrialRecord, ended: EpochEnded, strategy: Strategy) -> TrialRecord:
-        """Record an epoch, tell it to a strategy that listens, and record any decision to stop, in one commit."""
+        """Record an epoch's metrics, pass them to the search strategy, and record any early stop, in one commit."""
         store, step = self._store, self._step
         with store.transaction():
             store.save_epoch(step, trial.id, ended.epoch, ended.metrics)
@@ -150,7 +150,7 @@ class Journal:
     def records_of(
         self, finder: TrialRecord, discovered: Sequence[DiscoveredCandidate], planned: int
     ) -> list[TrialRecord]:
-        """Return a record for each candidate: the finder's own for the first, and unplanned ids for the others."""
+        """Make trial records for the networks that trial `finder` discovered. The first keeps the id of `finder`."""
         last = max(planned, *(trial.id for trial in self.trials()))
         records = []
         for place, candidate in enumerate(discovered):
@@ -164,7 +164,7 @@ class Journal:
         return records
 
     def end(self, trial: TrialRecord, discovered: Sequence[TrialRecord] = ()) -> TrialRecord:
-        """Record how a trial's request ended, together with any candidates that it discovered."""
+        """Record the result of a trial's job, together with any networks that the trial discovered."""
         with self._store.transaction(sync=trial.seconds > _WORTH_A_SYNC_SECONDS):
             for candidate in discovered:
                 self._store.save_trial(self._step, candidate)
@@ -179,7 +179,7 @@ class Journal:
             return [self._write_result(replace(trial, status=Status.STOPPED)) for trial in paused]
 
     def replay(self, strategy: Strategy, retry_failed: bool) -> list[TrialRequest]:
-        """Bring a fresh strategy up to date, and return the requests that are still to be carried out."""
+        """Replay the journal into a new search strategy for a resume, and return the requests that are still to run."""
         trials = {trial.id: trial for trial in self.trials()}
         latest: dict[int, TrialRequest] = {}
         for kind, entry in self._store.journal(self._step):
@@ -232,7 +232,7 @@ def desc_of(section: Node, request: TrialRequest) -> dict[str, Any]:
 
 
 def network_part(sample: Sample) -> Sample:
-    """Return the values of a sample that describe its network."""
+    """Return the hyperparameters under `network`, which are those that describe the architecture."""
     return {key: value for key, value in sample.items() if key.partition(".")[0] == "network"}
 
 

@@ -26,7 +26,7 @@ _LOG_TAIL_BYTES = 4000
 
 
 class SupervisedProcess:
-    """A child process of which nothing, not even its own children, outlives `end` or the driver."""
+    """A child process that is killed, with all its descendants, when `end` is called or the driver dies."""
 
     def __init__(
         self, arguments: Sequence[object], output: IO[bytes] | int, environment: Mapping[str, str], **options: Any
@@ -65,7 +65,7 @@ class Worker(SupervisedProcess):
             super().__init__(arguments, output, os.environ | slot.environment(), pass_fds=[theirs.fileno()])
         self.channel = Connection(ours.detach())
         self.devices = slot.gpu, slot.npu
-        self.trial: int | None = None  # that it is running
+        self.trial: int | None = None  # the one that this worker is running
 
     def end(self, grace: float = 0.0) -> int:
         self.channel.close()
@@ -159,7 +159,7 @@ class LocalPool(Executor):
 
 
 class WarmWorkers:
-    """Keeps idle workers from one step for the next. A short budget cannot afford to start them for every step."""
+    """Keeps a step's idle worker processes for the next step, which saves their start-up time in a short budget."""
 
     def __init__(self) -> None:
         self.workers: list[Worker] = []
@@ -200,7 +200,7 @@ def python_command(module: str, function: str = "main") -> list[str]:
 
 
 def ending_of(status: int, who: str, logs: Sequence[Path]) -> Killed | Failed:
-    """Turn the exit status of a process that died during a job into that job's ending."""
+    """Turn a dead process's exit status into its job's final message: `Killed` from outside, or else `Failed`."""
     number = -status if status < 0 else status - SIGNAL_BASE
     if number not in set(signal.Signals):
         return Failed(f"{who} exited with status {status}", log_tail(logs))

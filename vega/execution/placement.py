@@ -33,7 +33,7 @@ _MOST_CPU_RANKS = 4  # on one host, unless the file says
 
 @dataclass(frozen=True)
 class Placement:
-    """The workers that are chosen for a step's trials. `open` starts them."""
+    """Where a step's trials will run: how many workers, with how many threads. `open` starts them as an executor."""
 
     workers: int  # trials at once
     threads: int  # of each process
@@ -43,7 +43,7 @@ class Placement:
 
 
 def run_trials(step_plan: StepPlan, placement: Placement | None = None) -> list[TrialRecord]:
-    """Run until the strategy is done, and return all of the step's trials."""
+    """Start a step's workers, run trials until its search strategy is done, and return all of the step's trials."""
     context, setup, strategy = step_plan.context, step_plan.setup, step_plan.strategy()
     store, placement = context.reports.store, placement or place(step_plan, strategy.planned_trials)
     planned = None if context.allotment.endless else strategy.planned_trials
@@ -84,7 +84,7 @@ def place(step_plan: StepPlan, trials: int | None) -> Placement:
 
 
 def check_machines(general: GeneralSettings, written: Node, diagnostics: Diagnostics) -> None:
-    """Report a cluster or a kind of device that is not there."""
+    """Add an error to `diagnostics` if the Ray cluster or the Ascend devices that `general` asks for are unusable."""
     if general.cluster.ray_address:
         if not diagnostics.error_count:
             with diagnostics.blaming(written["cluster"]):
@@ -113,7 +113,7 @@ def require_possible(how: Distribution, general: GeneralSettings) -> None:
 
 
 def all_ranks(launcher: str, engine: str, general: GeneralSettings) -> int:
-    """Return the world size of a training that names none: a rank for each device, on each of the launcher's hosts."""
+    """Return the default world size: one rank for each device (or core, up to 4), on each of the launcher's hosts."""
     capacity = _launcher(launcher).capacity(general)
     devices = len(_devices_for(engine, general)) or min(usable_cores(), _MOST_CPU_RANKS)
     return capacity.ranks or devices * capacity.hosts

@@ -27,14 +27,14 @@ class Slot:
     npu: str | None = None
 
     def environment(self) -> dict[str, str]:
-        """Return the variables that hold a process to this share. The user's own thread counts win."""
+        """Return the environment variables that limit a process to this slot. Thread counts that the user set win."""
         threads = {name: os.environ.get(name, str(self.threads)) for name in _THREAD_VARIABLES}
         devices = {"CUDA_VISIBLE_DEVICES": self.gpu, "DEVICE_ID": self.npu}
         return threads | {name: device for name, device in devices.items() if device is not None}
 
 
 def share_machine(workers: int | None, most: int | None, use_gpus: bool, usable_gpus: int | None = None) -> list[Slot]:
-    """Return a slot for each of `workers`, or for as many as the machine holds, but for no more than `most`.
+    """Divide the cores and GPUs among `workers` (by default as many as fit), but among no more than `most`.
 
     If there are more workers than GPUs, they share them. `usable_gpus` is how many the trials' engine can use, if that
     is known. A torch without CUDA can use none.
@@ -48,13 +48,13 @@ def share_machine(workers: int | None, most: int | None, use_gpus: bool, usable_
 
 
 def share_npus(workers: int | None, most: int | None) -> list[Slot]:
-    """Return a slot for each worker on Ascend. A device serves one process, so there are no more than devices."""
+    """Give each worker an Ascend device of its own and a share of the cores. The devices limit the workers."""
     npus = visible_npus()[:workers][:most]
     return [Slot(max(1, usable_cores() // len(npus)), npu=npu) for npu in npus]
 
 
 def machine_holds(use_gpus: bool, usable_gpus: int | None = None) -> int:
-    """Return how many workers can have a GPU, or else a core, of their own."""
+    """Return how many workers fit on this machine: one for each GPU, or else each core, as far as memory allows."""
     places = len(visible_gpus()[:usable_gpus] if use_gpus else []) or usable_cores()
     return min(places, max(1, available_memory() // _BYTES_PER_WORKER))
 

@@ -1,4 +1,4 @@
-"""Workers on a simulated clock: hours of many-worker search run through the real loop in seconds."""
+"""Simulated workers, with which the real trial loop plays through hours of a parallel search in seconds."""
 
 import heapq
 import itertools
@@ -21,7 +21,7 @@ _Script = Generator[tuple[float, Message], bool | None, None]  # yields each mes
 
 @dataclass
 class SimulatedClock:
-    """A clock that moves only when it is set, and by `tick` at each reading, which stands for the reader's work."""
+    """A fake clock that moves when `time` is set, and by `tick` seconds at each reading to mimic the caller's work."""
 
     time: float = 0.0
     tick: float = 0.0
@@ -53,7 +53,7 @@ class _Event(NamedTuple):
 
 
 class SimulatedExecutor(Executor):
-    """Runs no trainer, but sends the messages that one would. A trial's result is its last epoch's.
+    """Simulates workers by sending the messages that trainers would, with times and metrics from `model`.
 
     Time that passes on `driver_clock` between calls passes here too. Given a `clock`, which others may be reading, it
     waits no longer than it is asked to; on its own it goes straight to the next message, which is faster.

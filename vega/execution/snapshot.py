@@ -57,7 +57,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class NextStep:
-    """Tells a warm worker to load another step's snapshot, and to go on with that step."""
+    """Tells a worker that was kept from an earlier step to load the next step's snapshot and serve that step."""
 
     snapshot: Path
     log: Path
@@ -66,7 +66,7 @@ class NextStep:
 
 
 def take(setup: StepSetup, plugins: Sequence[Plugin]) -> Snapshot:
-    """Capture a snapshot of this process for the workers of a step."""
+    """Collect what a step's workers need from this process: settings, plug-ins, import path and environment."""
     environment = {name: os.environ[name] for name in (*_CARRIED, *setup.general.worker.env) if name in os.environ}
     registry = _pack_registry(plugins)
     return Snapshot(setup, environment, list(sys.path), plugins, registry, _users_modules(plugins), Path.cwd())

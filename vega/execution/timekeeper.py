@@ -1,4 +1,4 @@
-"""What the trial loop tells, and asks of, whoever decides about time. `vega.budget` has the implementations."""
+"""The interface through which a time budget controls the trial loop. `vega.budget` has the implementations."""
 
 from collections.abc import Callable
 from enum import Enum, auto
@@ -20,10 +20,10 @@ class Admission(Enum):
 
 
 class Timekeeper:
-    """Hears what happens to a step's trials, and says what there is time for. This base class allows everything."""
+    """Follows a step's trials and decides which jobs fit in the time budget. This base class allows all jobs."""
 
     def recall(self, trial: TrialRecord) -> None:
-        """Take in a trial of an earlier run, before the loop begins."""
+        """On a resume, note a trial that is already on record, before the trial loop begins."""
 
     def admission(self) -> Admission:
         """Say which jobs may start on a worker that is free."""
@@ -37,7 +37,7 @@ class Timekeeper:
         """Note that a worker has begun on a trial's job."""
 
     def timed(self, trial: TrialRecord, timing: Timing | None) -> None:
-        """Note what a job has measured by the end of an epoch, or by its own end."""
+        """Note the timings that a job reports after an epoch, or when it ends."""
 
     def ended(self, trial: TrialRecord) -> None:
         """Note that a trial has finished, paused, failed or been stopped."""
@@ -47,4 +47,4 @@ class Timekeeper:
         return []
 
     def tick(self) -> None:
-        """Look at the clock, several times a second. Raises RunFailed if the run must end now."""
+        """Check the time; the trial loop calls this several times a second. Raises RunFailed to end the run."""

@@ -1,4 +1,4 @@
-"""What the driver does in trials' folders: it writes result files, copies clones, and removes what is spent."""
+"""The driver's work in trials' folders: writing result files, cloning checkpoints, and deleting unneeded weights."""
 
 import os
 import shutil
@@ -18,14 +18,14 @@ _WEIGHT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".partial")
 
 
 class TrialFolders:
-    """Looks after the folders of one step's trials. It does nothing for a search that keeps no files."""
+    """Writes, clones and cleans the working folders of a step's trials. It does nothing in a search without files."""
 
     def __init__(self, setup: StepSetup, keep_checkpoints: bool) -> None:
         self._task, self._step = setup.folder, setup.name
         self._keep = keep_checkpoints or setup.keeps_files
 
     def settle(self, trial: TrialRecord) -> None:
-        """Write the files of a trial that has ended for good, and drop its checkpoints."""
+        """Write the JSON result files of a trial that has ended for good, and delete checkpoints that are not kept."""
         if self._task and trial.status in (Status.FINISHED, Status.STOPPED, Status.FAILED):
             folder = self._task.trial(self._step, trial.id)
             if trial.epochs and not self._keep:
@@ -33,7 +33,7 @@ class TrialFolders:
             write_model_files(folder, Model.of(trial, None))
 
     def repair(self, trial: TrialRecord) -> None:
-        """Settle a trial of an earlier run whose driver died before it had written the trial's files."""
+        """On a resume, write an ended trial's result files if the earlier driver died before it could."""
         if self._task and not has_model_files(self._task.trial(self._step, trial.id), trial.id):
             self.settle(trial)
 
@@ -43,7 +43,7 @@ class TrialFolders:
             remove(self._task.trial(self._step, trial))
 
     def clone(self, donor: int, trial: int) -> None:
-        """Copy a donor's state to a trial. It comes before the request is on record, so a crash only repeats it."""
+        """Copy `donor`'s checkpoint to `trial`, for population-based training. Call it before recording the request."""
         if self._task:
             self.clear(trial)
             source, target = (self._task.trial(self._step, number) for number in (donor, trial))
@@ -57,13 +57,13 @@ class TrialFolders:
 
 
 def _remove_checkpoints(folder: Path) -> None:
-    """Remove what only served to continue a trial."""
+    """Remove a trial's checkpoints and saved state, which serve only to continue it."""
     for path in [folder / STATE_FOLDER, *folder.glob("checkpoint*.pth")]:
         remove(path)
 
 
 def clean_search(task: TaskFolder, step: str, chosen: Collection[int]) -> None:
-    """Remove checkpoints and weights. The chosen models' weights are in the output, and their other files stay."""
+    """Free disk space after a search by deleting its trials' checkpoints and weights. The step's output stays."""
     for trial in chosen:
         _remove_checkpoints(task.trial(step, trial))
         remove(task.trial(step, trial) / weights_name(trial))

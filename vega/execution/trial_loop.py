@@ -1,6 +1,6 @@
 """The one loop that runs trials: ask the strategy, dispatch to the executor, record, tell the strategy.
 
-Everything is on record before anything acts on it, so the records alone say what is still to do.
+Each request and result is recorded before it is acted on, so a resume needs only the records to know what is left.
 """
 
 import re
@@ -33,7 +33,7 @@ _MAX_IDLE_ANSWERS = 1000
 
 @dataclass
 class _Running:
-    """A trial that a worker has."""
+    """The state of a trial whose job is on a worker."""
 
     request: TrialRequest
     record: TrialRecord
@@ -42,7 +42,7 @@ class _Running:
 
 
 class TrialLoop:
-    """Runs a strategy's trials on an executor. What there is time for, it asks the timekeeper."""
+    """Runs the trials that a search strategy proposes on an executor and records them, within the time budget."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class TrialLoop:
         self._begun = executor.now() - self._journal.seconds_so_far()
 
     def run(self) -> None:
-        """Run until the strategy is done, taking up whatever an earlier driver left."""
+        """Run trials until the strategy is done, first resuming those that an interrupted run left unfinished."""
         self._queue.extend(self._journal.replay(self._strategy, self._context.retry_failed))
         for record in self._journal.trials():
             self._timekeeper.recall(record)
@@ -99,7 +99,7 @@ class TrialLoop:
                 self._journal.save_seconds(self._executor.now() - self._begun)
 
     def _fill(self) -> Idle | None:
-        """Give every free worker a job, and say why if that cannot be done."""
+        """Give every free worker a job. Return None once all are busy, or else the reason why no job is available."""
         while self._executor.has_room():
             if self._queue:
                 self._dispatch(self._queue.popleft(), is_new=False)
@@ -252,7 +252,7 @@ class TrialLoop:
         self._failures.observe(record)
 
     def _tidy_up(self) -> None:
-        """Do what can wait until the workers are busy again: files that are views, and the display."""
+        """Show ended trials and write their result files, which can wait until the workers are busy again."""
         while self._ended:
             record = self._ended.popleft()
             self._progress.trial_ended(self._step, record)
@@ -277,7 +277,7 @@ class _FailureWatch:
         self._failed: list[TrialRecord] = []
 
     def recall(self, trial: TrialRecord) -> None:
-        """Take in a trial of an earlier run. Its failure does not count again, but its success does."""
+        """On a resume, note a trial that is on record. Its failure does not count again, but its success does."""
         self._watching &= trial.status in (Status.FAILED, Status.RUNNING, Status.INTERRUPTED)
 
     def observe(self, trial: TrialRecord) -> None:

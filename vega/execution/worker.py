@@ -43,7 +43,7 @@ class JobRunner:
         self._cleaner = JobCleaner()
 
     def run(self, job: Job, send: Callable[[Message], bool]) -> Ending:
-        """Run one job, passing its messages to `send`. An error in the trial is returned as its ending."""
+        """Run one job, passing its progress to `send`, and return its final message, which is `Failed` on an error."""
         if self._setup.role is Role.SWEEP:
             reset_peak_memory()
         with self._cleaner.around_job():
@@ -89,7 +89,7 @@ def _with_reported(finished: messages.Finished, reported: dict[str, Any]) -> mes
 
 
 def _required(setup: StepSetup, performance: Metrics) -> list[str]:
-    """Return the metrics that must be finite. Outside a search none need be given, but NaN is still no result."""
+    """Return the names of the metrics that must be finite. Outside a search they may be missing, but not NaN."""
     if setup.role is Role.SEARCH:
         return list(setup.objectives)
     return [name for name in setup.objectives or performance if isinstance(performance.get(name), float)]
@@ -125,9 +125,9 @@ class InlineExecutor(Executor):
 
 
 def serve(descriptor: int, snapshot: str, born: float | None) -> None:
-    """Be a worker: load the snapshot, then run the jobs that come over the socket until the driver hangs up.
+    """Run a worker's main loop: load the snapshot, then run jobs from the socket until the driver hangs up.
 
-    `born` is when the process was started, on the monotonic clock. The first job pays for the time since then.
+    `born` is when the process started, on the monotonic clock. The time since then counts as the first job's.
     """
     os.set_inheritable(descriptor, False)
     driver = Connection(descriptor)

@@ -1,6 +1,6 @@
 """`vega install-horovod`: building Horovod against the torch that is installed.
 
-Its own build asks for C++14, which torch refuses, and its source has a bug that opens ports on the wrong interface.
+Horovod's build asks for C++14, which torch refuses, and its source has a bug that opens ports on the wrong interface.
 """
 
 import os

@@ -37,7 +37,7 @@ class HorovodCollectives(SignedCollectives):
         engine.init()
         super().__init__(engine.rank(), engine.size(), spec.secret)
         self._engine = engine
-        self._calls, self._open = itertools.count(), 0  # to name the calls, and the sums that are under way
+        self._calls, self._open = itertools.count(), 0  # to name the calls, and the all-reduces that are under way
         if self.size != spec.size:
             raise RuntimeError(f"the launcher started {self.size} ranks, not {spec.size}")
         if spec.use_gpus and torch.cuda.is_available():
@@ -81,7 +81,7 @@ def _require_listening_at(own: str) -> None:
 
 
 def main() -> None:
-    """Be a Horovod rank, under our own launcher or a platform's."""
+    """Run this process as a Horovod rank, under our own launcher or a platform's."""
     speed_up_process()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cf_file", type=Path, required=True, help="the snapshot that the driver wrote")

@@ -87,9 +87,9 @@ def _supervise(commands: list[Command]) -> int:
 
 
 def client_settings(address: str, port: int, secret: bytes) -> dict[str, str]:
-    """Return the variables that lead a rank's Horovod to the server.
+    """Return the environment variables that point a rank's Horovod at our rendezvous server.
 
-    It cannot send a password. But it asks for http://ADDR:PORT/SCOPE/KEY, so ADDR can bring the start of a path along.
+    Horovod cannot send a password. But it asks for http://ADDR:PORT/SCOPE/KEY, so the token is appended to ADDR.
     """
     return {
         "HOROVOD_GLOO_RENDEZVOUS_ADDR": f"{address}:{port}/{_token(secret)}",

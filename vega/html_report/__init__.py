@@ -1,1 +1,1 @@
-"""report.html: one file that needs no network."""
+"""A task's HTML report, a single self-contained file that opens without a network."""

@@ -49,7 +49,7 @@ def all_charts(task: Task, store: RecordStore) -> dict[str, list[Chart]]:
 
 
 def _fronts(step: Step) -> Iterator[Chart]:
-    """The first objective against each other one or, if it is alone, against the networks' size."""
+    """Yield Pareto charts of the first objective against each other one or, if it is alone, the parameter count."""
     if not (step.record.searches or step.record.sweeps) or step.objective is None:
         return
     (name, direction), *others = step.record.objectives.items()

@@ -1,4 +1,4 @@
-"""A network as boxes within boxes, which the page lays out."""
+"""The HTML report's diagram of a network, as nested boxes that the page lays out."""
 
 import itertools
 import re
@@ -125,7 +125,7 @@ def _leaf(layer: nn.Leaf) -> Box:
 
 
 def _compacted(boxes: Iterable[Box]) -> list[Box]:
-    """A norm or an activation joins the layer before it, and equal neighbors are counted."""
+    """Merge each norm or activation into the layer before it, and equal neighbors into one box with a count."""
     joined: list[Box] = []
     for box in boxes:
         if box.kind == "minor" and joined and joined[-1].kind in ("conv", "dense") and joined[-1].times == 1:
@@ -139,7 +139,7 @@ def _compacted(boxes: Iterable[Box]) -> list[Box]:
 
 
 def _outlined(outline: Sequence[tuple[str, str, int]]) -> Iterator[Stage]:
-    """A user's network: its innermost modules, in the order in which it defines them."""
+    """Yield the stages of a user's own network, from its leaf modules in the order of their definition."""
     for top, group in itertools.groupby(outline, key=lambda entry: entry[0].partition(".")[0]):
         entries = list(group)
         boxes = (Box(_kind_of(kind), kind) for _, kind, _ in entries)

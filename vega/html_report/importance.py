@@ -1,4 +1,4 @@
-"""Which hyperparameters mattered. It is written in NumPy, since importing more would cost every run a second."""
+"""Hyperparameter importance for the HTML report. It uses only NumPy, since more imports would cost a run a second."""
 
 import math
 from collections import Counter
@@ -19,9 +19,9 @@ _RIDGE = 1.0
 
 
 def importances(trials: Sequence[TrialRecord], metric: str) -> dict[str, float]:
-    """Return how much of the ranking an additive model no longer predicts without each parameter, most first.
+    """Return each hyperparameter's importance, highest first: the R² lost without it in a regression on the ranking.
 
-    Each trial is predicted from the others, so that a parameter which only fits noise gets nothing.
+    The ridge regression is scored by leave-one-out cross-validation, so a parameter that only fits noise gets 0.
     """
     trials = trials[:: math.ceil(len(trials) / _MOST_TRIALS)] if trials else trials
     if len(trials) < FEWEST_TRIALS:
@@ -50,7 +50,7 @@ def _ranks(values: Matrix) -> Matrix:
 
 
 def _columns(values: Sequence[object]) -> Matrix:
-    """A number gives powers of its rank, and anything else a column for each common value."""
+    """Encode a hyperparameter's values as features: polynomials of the rank for numbers, and one-hot otherwise."""
     present = np.array([value is not None for value in values])
     given = [value for value in values if value is not None]
     if given and all(map(is_finite, given)):

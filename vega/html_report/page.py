@@ -32,7 +32,7 @@ _MOST_CAUSES = 3
 
 
 def write_page(reports: ReportServer, has_driver: bool, path: Path | None = None) -> Path:
-    """Write a task's page and return its path. `has_driver` tells a running task from one whose driver was killed."""
+    """Write a task's HTML report and return its path. `has_driver` is whether the task's driver is still alive."""
     assert reports.folder is not None
     with reports.store.reading():
         content = _content(reports, reports.folder.root, has_driver)
@@ -44,7 +44,7 @@ def write_page(reports: ReportServer, has_driver: bool, path: Path | None = None
 
 
 def page_bytes() -> int:
-    """Return roughly how large a page is, for the forecast of disk space."""
+    """Return the rough size of report.html in bytes, for the forecast of disk space."""
     return _library().stat().st_size + _OWN_BYTES
 
 

@@ -1,4 +1,4 @@
-"""A task's records as the page needs them: read at one instant, and made into headline figures and trial tables."""
+"""A task's records prepared for the HTML report: read at one instant, and made into headline figures and tables."""
 
 import bisect
 from collections import Counter
@@ -77,7 +77,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Figure:
-    """One of the large numbers with which the page opens."""
+    """One of the headline numbers at the top of the HTML report, with its label."""
 
     value: str
     name: str
@@ -110,7 +110,7 @@ def further_metrics(answer: BestModel) -> dict[str, str]:
 
 
 def problem_panel(model: Model) -> dict[str, str]:
-    """Return the lines in which a model's kind of problem describes what it predicts, such as its classes."""
+    """Return labeled facts about what a model predicts, such as its classes, as its problem type describes them."""
     if not model.fitted_to:
         return {}
     try:

@@ -1,4 +1,4 @@
-"""The records of a task, and the files that are views of them."""
+"""The records of a task, and the output files and displays that are derived from them."""
 
 from vega.report.server import ReportServer
 from vega.report.views import ReportRecord

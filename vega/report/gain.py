@@ -21,7 +21,7 @@ _BASELINE_NAMES = {"own": "the file's own model", "random": "random picks from t
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """The trainings of one model, or of one kind of baseline."""
+    """The scores of one model trained with several seeds, or of one kind of baseline, for a comparison."""
 
     name: str
     baseline: str | None
@@ -119,7 +119,7 @@ def _group(key: int | str, trials: Sequence[TrialRecord], metric: str, planned: 
 
 
 def judge(baseline: Group, best: Group, way: Direction | None) -> Group:
-    """Return a baseline with the best model's gain over it, the gain's margin and a verdict."""
+    """Return `baseline` with the best model's gain over it, that gain's 95% margin (Welch), and a verdict."""
     best_failures = best.failures("the best model's") if best.failed else None
     judged = replace(baseline, verdict="unknown", best_failures=best_failures)
     if not (way and best.values and baseline.values):

@@ -1,4 +1,4 @@
-"""The result that one step hands to the next, and reading it from a folder in Vega's layout."""
+"""`Model`, the result that one step hands to the next, and reading models from a step's output folder."""
 
 import csv
 import re
@@ -58,7 +58,7 @@ def find_model(path: Path) -> Model:
 
 
 def best_first(folder: Path) -> list[Model]:
-    """Return a folder's models in the order of its table, or else ranked by accuracy, loss and further metrics."""
+    """Return a folder's models, best first: in the order of its output.csv, or else by accuracy, loss and so on."""
     models, places = read_models(folder), _published_places(folder / TABLE_NAME)
     if places.keys() >= {model.id for model in models}:
         return sorted(models, key=lambda model: places[model.id])

@@ -25,7 +25,7 @@ class Progress:
         """Show a line that even a quiet run shows."""
 
     def task_started(self, folder: Path, log_level: str) -> None:
-        """Called once, when the task's folder has been claimed."""
+        """Called once, when the driver has created and locked the task's folder."""
 
     def step_started(self, step: StepRecord, earlier: Iterable[TrialRecord]) -> None:
         """Called before a step's first trial, with the trials that earlier runs have left it."""

@@ -40,7 +40,7 @@ def rank_key(performance: Metrics, objectives: Objectives) -> tuple[float, ...]:
 def pareto_front(
     trials: Iterable[TrialRecord], objectives: Objectives, constraints: Sequence[str] = ()
 ) -> list[TrialRecord]:
-    """Of finished trials within the constraints, return those that no other beats or equals on all objectives."""
+    """Return the Pareto front of the finished trials that meet the constraints, best first. Of ties, one is kept."""
     usable = [t for t in trials if t.status is Status.FINISHED and costs(t.performance, objectives) is not None]
     for bound in map(parse_bound, constraints):
         usable = [trial for trial in usable if bound.holds(trial.performance.get(bound.name))]
@@ -80,7 +80,7 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 
 
 def known_direction(name: str) -> Direction | None:
-    """Return the direction that a metric of this name has by common usage, or None if it could be read both ways.
+    """Infer from a metric's name whether to minimize or maximize it. Return None if the name does not settle that.
 
     The last word that names a measure decides, as `loss` does in `dice_loss_val`.
     """

@@ -42,7 +42,7 @@ class TrialRecord:
     attempt: int = 1
     hps: dict[str, Any] = field(default_factory=dict)
     desc: dict[str, Any] = field(default_factory=dict)
-    fitted_to: dict[str, Any] = field(default_factory=dict)  # what the network took from the data
+    fitted_to: dict[str, Any] = field(default_factory=dict)  # facts of its data, such as the input shape
     performance: Metrics = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)  # an algorithm's own notes, such as a rung
     epochs: int = 0
@@ -62,21 +62,21 @@ def passed_on(message: str | None) -> bool:
 
 
 def only_compares(extras: Mapping[str, object]) -> bool:
-    """Tell whether a trial is trained only to judge another by, and so is not handed on."""
+    """Tell whether a trial is a baseline or a repeat with another seed, and so is never an output model."""
     return REPEAT_KEY in extras or BASELINE_KEY in extras
 
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetedCounts:
-    """The counts that a budget has set for a search. They shape its journal, so a resume keeps them."""
+    """The limits on epochs and trials that a time budget has set for a search. A resume must keep the same ones."""
 
     epochs: int | None = None  # of one trial, at most
     trials: int | None = None  # at most
-    endless: bool = False  # it has no count of its own, and fills its share
+    endless: bool = False  # the search has no trial count, and runs until its share of the budget is spent
 
 
 class ResumeSignature(TypedDict, total=False):
-    """All that a step's results depend on. A resume compares it with what today's file gives."""
+    """The settings, data and code behind a step's results, which a resume compares to detect changes."""
 
     config: dict[str, Any]  # the step's sections as written
     engines: list[str]
@@ -110,17 +110,17 @@ class StepRecord:
 
     @property
     def searches(self) -> bool:
-        """Whether the step is a search, be it of a user's own class."""
+        """Whether the step is a search: a `SearchPipeStep`, or any step with a `search_algorithm` section."""
         return self.type == "SearchPipeStep" or "search_algorithm" in self.basis.get("config", {})
 
     @property
     def sweeps(self) -> bool:
-        """Whether the step trains the cells of a matrix."""
+        """Whether the step is a sweep, which trains the combinations of settings in its matrix."""
         return self.type == "SweepPipeStep"
 
     @property
     def input_step(self) -> str | None:
-        """The first step whose results it read, which is the one that its models came from."""
+        """The name of the step from which this step's input models came, if any."""
         return next(iter(self.basis.get("inputs", ())), None)
 
 

@@ -44,7 +44,7 @@ class ReportServer:
     @classmethod
     @contextmanager
     def writing(cls, folder: TaskFolder | None) -> Iterator["ReportServer"]:
-        """Open a task for its driver. Without a folder, the records are kept in memory."""
+        """Open a task's records for writing, as only its driver may. Without a folder, they are kept in memory."""
         connection = open_for_writing(folder.database if folder else None)
         server = cls.__new__(cls)
         server.store, server.folder = RecordStore(connection), folder
@@ -61,7 +61,7 @@ class ReportServer:
             self.store.close()
 
     def models(self, step_name: str) -> list[Model]:
-        """Return what a step published, best first."""
+        """Return a step's output models, best first."""
         folder = self.folder.step_output(step_name) if self.folder else None
         trials = (self.store.trial(step_name, trial) for trial in self.store.step(step_name).best)
         return [Model.of(trial, folder) for trial in trials if trial]
@@ -87,7 +87,7 @@ class ReportServer:
         return [{"epoch": epoch, **metrics} for epoch, metrics in self.store.epochs(step_name, worker_id).items()]
 
     def publish(self, step_name: str, trials: Iterable[TrialRecord]) -> None:
-        """Make these trials the step's result, in its output folder and then in its record."""
+        """Make these trials the step's output models: write their files to its output folder, then record their ids."""
         task = self.folder
         models = [Model.of(trial, task.weights_folder(step_name, trial.id) if task else None) for trial in trials]
         if task:

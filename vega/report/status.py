@@ -14,7 +14,7 @@ _TRIAL_FIELDS = ("id", "status", "hps", "desc", "epochs", "performance", "second
 
 
 def effective_status(status: Status, has_driver: bool) -> str:
-    """Return a status as users see it: "running" without a driver is "interrupted", as a killed one records nothing."""
+    """Return the status to show: "running" becomes "interrupted" if the driver died without recording that."""
     return (Status.INTERRUPTED if status is Status.RUNNING and not has_driver else status).value
 
 

@@ -41,7 +41,7 @@ _Record = TypeVar("_Record", StepRecord, TrialRecord)
 
 
 class RecordStore:
-    """Reads and writes a task's records. A step goes by its name; its earlier runs have a generation above 0."""
+    """Reads and writes a task's records in SQLite. Rows of a step that was run again stay, as a generation above 0."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -55,7 +55,7 @@ class RecordStore:
 
     @contextmanager
     def transaction(self, *, sync: bool = False) -> Iterator[None]:
-        """Commit all or nothing. Every commit survives a kill; one a second, and any with `sync`, a power cut too."""
+        """Run the block as one transaction. It survives a kill, and with `sync` is sure to survive a power cut too."""
         now = time.monotonic()
         sync = self._has_wal and (sync or now - self._synced_at > _SYNC_INTERVAL_SECONDS)
         if self._has_wal:
@@ -74,7 +74,7 @@ class RecordStore:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Within the block, see the records as they are at one instant."""
+        """Run the block in a read transaction, so that all its queries see the records as of one instant."""
         self._connection.execute("BEGIN")
         try:
             yield
@@ -83,7 +83,7 @@ class RecordStore:
 
     @contextmanager
     def listening(self, listener: Callable[[], None]) -> Iterator[None]:
-        """Within the block, call `listener` after each commit, when a resume from the records and files would work."""
+        """Call `listener` after each commit in the block. The task is resumable at those points, as a backup needs."""
         self._listeners.append(listener)
         try:
             yield
@@ -91,7 +91,7 @@ class RecordStore:
             self._listeners.remove(listener)
 
     def copy_to(self, path: Path) -> None:
-        """Write the records as one plain file."""
+        """Copy the database to `path` as a single SQLite file, without a write-ahead log."""
         with closing(sqlite3.connect(path, isolation_level=None)) as copy:
             copy.execute("PRAGMA synchronous = OFF")
             self._connection.backup(copy)
@@ -102,7 +102,7 @@ class RecordStore:
         return {key: json.loads(value) for key, value in self._connection.execute("SELECT key, value FROM task")}
 
     def last_run(self) -> dict[str, Any]:
-        """Return what the task's latest start ran with."""
+        """Return the settings, versions and machine of the task's latest start or resume."""
         runs: list[dict[str, Any]] = self.task().get("runs") or [{}]
         return runs[-1]
 
@@ -112,7 +112,7 @@ class RecordStore:
         self._connection.executemany("INSERT OR REPLACE INTO task VALUES (?, ?)", rows)
 
     def update_task(self, *, sync: bool = False, **facts: object) -> None:
-        """Store such facts in a transaction of their own."""
+        """Store facts of the task as a whole, as `save_task` does, but in a transaction of their own."""
         with self.transaction(sync=sync):
             self.save_task(**facts)
 
@@ -148,7 +148,7 @@ class RecordStore:
         self._connection.execute(f"DELETE FROM steps WHERE key = {_STEP}", (name,))
 
     def set_aside(self, names: list[str]) -> int:
-        """Move steps' rows to a new generation, and return its number."""
+        """Archive the records of steps that are to run again under a new generation number, and return that number."""
         (generation,) = self._connection.execute("SELECT coalesce(max(generation), 0) + 1 FROM steps").fetchone()
         rows = [(generation, name) for name in names]
         self._connection.executemany(f"UPDATE steps SET generation = ? WHERE key = {_STEP}", rows)
@@ -179,7 +179,7 @@ class RecordStore:
         )
 
     def interrupt_trials(self, step: str) -> None:
-        """Mark the trials that were running when their driver stopped."""
+        """Mark a step's trials that are still on record as running as interrupted, after their driver has stopped."""
         query = f"SELECT record FROM trials WHERE step = {_STEP} AND status = ?"
         with self.transaction():
             for (text,) in self._connection.execute(query, (step, Status.RUNNING.value)).fetchall():
@@ -216,7 +216,7 @@ class RecordStore:
 
 
 def open_for_reading(path: Path) -> sqlite3.Connection:
-    """Open a task's file in a way that cannot change it. Raises InputError if it is missing, foreign or too new."""
+    """Open a task's database read-only. Raises InputError if it is missing, not ours, or of a newer format."""
     if not path.is_file():
         raise InputError(f"{path.parent}: not a task folder, since it has no {path.name}")
     connection = _connect(path)
@@ -225,7 +225,7 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
 
 
 def open_for_writing(path: Path | None) -> sqlite3.Connection:
-    """Open or create the file, for a caller that holds the task's lock. Without a path the records are in memory."""
+    """Open or create a task's database; the caller holds the task's lock. Without a path, it is kept in memory."""
     if path is None:
         return sqlite3.connect(":memory:", isolation_level=None).executescript(_SCHEMA).connection
     if not path.exists():
@@ -238,7 +238,7 @@ def open_for_writing(path: Path | None) -> sqlite3.Connection:
 
 
 def close_writer(connection: sqlite3.Connection) -> None:
-    """Close the file, and merge its write-ahead log if no reader or full disk prevents that. Either state is valid."""
+    """Close the database, first merging its write-ahead log unless a reader or a full disk prevents that."""
     with closing(connection), suppress(sqlite3.OperationalError):
         connection.execute("PRAGMA busy_timeout = 200")
         connection.execute("PRAGMA journal_mode = DELETE")

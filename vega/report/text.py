@@ -1,4 +1,4 @@
-"""Figures and values as the terminal, the log and the page show them."""
+"""Formatting numbers, durations and tables as text for the terminal, the log and the HTML report."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from vega.report.records import SCHEDULE_KEY, Metrics, TimeLeft
 
 
 def shown_metrics(metrics: Metrics) -> Metrics:
-    """Leave out what the built-in trainer reports twice over, such as `params` beside `parameters`."""
+    """Return metrics for display, without duplicates such as `params` when `parameters` is there too."""
     metrics = {name: value for name, value in metrics.items() if not name.startswith(SCHEDULE_KEY)}
     repeats = {"params": "parameters", "flops": "macs"}
     originals = {name: repeats.get(name, re.sub(r"_top\d+(_std)?$", "", name)) for name in metrics}

@@ -1,4 +1,4 @@
-"""The records in Vega's forms: its output files and its `ReportRecord`. A resume never reads these back."""
+"""The records as Huawei's Vega gives them: its output files and its `ReportRecord`. A resume never reads these."""
 
 import copy
 import csv
@@ -113,7 +113,7 @@ def has_model_files(folder: Path, trial: int) -> bool:
 
 
 def publish(folder: Path, models: Sequence[Model]) -> None:
-    """Write a step's chosen models to its output folder, and withdraw those that lost their place."""
+    """Write a step's chosen models to its output folder, and delete the files of models that are no longer chosen."""
     folder.mkdir(parents=True, exist_ok=True)
     for model in models:
         if model.weights is not None and model.weights != (target := folder / weights_name(model.id)):
@@ -130,7 +130,7 @@ def publish(folder: Path, models: Sequence[Model]) -> None:
 
 
 def write_reports_json(store: RecordStore, task: TaskFolder) -> None:
-    """Write every record, one a line, so that memory does not grow with their number."""
+    """Write all records to `output/reports.json` in Vega's format, one trial a line."""
     steps = store.steps()
     task.output.mkdir(exist_ok=True)
     with atomic_write(task.output / "reports.json") as file:

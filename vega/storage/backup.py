@@ -1,4 +1,4 @@
-"""A copy of a task folder elsewhere, from which the task can be resumed wherever an upload was cut off.
+"""The remote backup of a task folder, from which the task can be resumed even if an upload was cut off.
 
 The driver takes a `FolderSnapshot`, a `BackupUploader` sends it, and `restore` makes a task folder again. Each file has
 two places in the backup: its own name, and that name under `.spare/`. New content goes to the one that the manifest
@@ -34,7 +34,7 @@ _Stamp = tuple[int, int]  # a file's size, and when it was last written
 
 
 class StoredFile(NamedTuple):
-    """A file in a manifest: its size in the backup, its stamp in the task folder, and which of its places it is in."""
+    """A manifest's entry for a file: its stored size, its local size and mtime, and whether it is under `.spare/`."""
 
     size: int
     stamp: _Stamp
@@ -43,7 +43,7 @@ class StoredFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    """The list of what a backup holds. Its fields are the keys of `backup.json`."""
+    """The list of the files, links and empty folders in a backup. Its fields are the keys of `backup.json`."""
 
     task: str  # tells two tasks of one id apart
     writer: str  # the run that wrote it
@@ -74,7 +74,7 @@ def read_manifest(remote: RemoteFiles) -> Manifest | None:
 
 @dataclass
 class BackupHistory:
-    """The manifests that a task folder has written or was restored from. The folder is at least as new as any."""
+    """The backup versions that a task folder wrote or was restored from, to tell whether the backup is newer."""
 
     task: str = field(default_factory=lambda: uuid.uuid4().hex)
     seen: dict[str, int] = field(default_factory=dict)  # by writer, the highest number
@@ -109,7 +109,7 @@ class FolderSnapshot:
 def take_snapshot(
     folder: TaskFolder, copy_records: Callable[[Path], None], stored: Mapping[str, StoredFile]
 ) -> FolderSnapshot:
-    """Take a snapshot, holding the files that differ from `stored`. `copy_records` writes a copy of the database.
+    """Freeze a task folder for upload, hard-linking files that differ from `stored`. `copy_records` copies SQLite.
 
     Call it right after a commit. Files can then be ahead of the records only as they can be after a kill.
     """
@@ -148,12 +148,12 @@ def take_snapshot(
 
 
 def drop_snapshot(folder: TaskFolder) -> None:
-    """Remove the links by which the last snapshot held its files."""
+    """Remove the hard links that kept the last folder snapshot's files for the upload."""
     remove(folder.backup / _HELD)
 
 
 class BackupUploader:
-    """Brings a backup up to date with snapshots. `stored` is what the backup was last seen to hold."""
+    """Uploads the changed files of a task folder to its backup. `stored` lists the files last seen in the backup."""
 
     def __init__(self, remote: RemoteFiles, folder: TaskFolder, found: Manifest | None) -> None:
         self._remote, self._folder = remote, folder
@@ -223,7 +223,7 @@ class BackupUploader:
 
 
 def restore(remote: RemoteFiles, manifest: Manifest, folder: TaskFolder, watch: ProgressCallback) -> Path | None:
-    """Make a task folder from its backup, whole or not at all. Return where any folder in its place was moved to."""
+    """Download a backup as the task folder, atomically. Return where an existing folder was moved to, or None."""
     remote.require_plain_names([*manifest.files, *manifest.links, *manifest.empty_folders])
     # The name is fixed, so that its lock keeps a second restore out, and the next clears up after one that was cut.
     partial = TaskFolder(folder.root.with_name(f".{folder.root.name}.partial"))

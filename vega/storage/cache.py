@@ -1,4 +1,4 @@
-"""Files that are costly to make, made once for all workers, tasks and runs on this machine."""
+"""The disk cache of prepared data, whose files are made once for all workers, tasks and runs on this machine."""
 
 import fcntl
 import hashlib
@@ -12,7 +12,7 @@ from pathlib import Path
 from vega.errors import InputError
 from vega.storage.files import remove_leftovers, replacing
 
-_KEPT_BYTES = 20 * 2**30  # beside what is in use
+_KEPT_BYTES = 20 * 2**30  # besides the file that is being made
 
 
 def cache_folder() -> Path:
@@ -36,12 +36,12 @@ def free_bytes() -> int:
 
 
 def prepared_path(key: object) -> Path:
-    """Return where the file for this key is or would be, without making it."""
+    """Return the path of the cached file for `key`, whether or not the file exists yet."""
     return prepared_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.data"
 
 
 def made_once(key: object, make: Callable[[Path], None]) -> Path:
-    """Return the file for this key. One process makes it while the others wait, and a half-made one is never used."""
+    """Return the cached file for `key`, calling `make(path)` if it is missing. Other processes wait for that call."""
     path = prepared_path(key)
     with path.with_suffix(".lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -29,7 +29,7 @@ _PATIENCE_SECONDS = 0.5  # `vega status` holds the lock for an instant
 
 
 def partial_path(path: Path) -> Path:
-    """Return a hidden name beside `path` that no other writer has, for a file or folder that is not whole yet."""
+    """Return a unique hidden path next to `path`, at which to write a file or folder before renaming it."""
     return path.with_name(f".{path.name[:_KEPT_LETTERS]}.{uuid.uuid4().hex}.partial")
 
 
@@ -38,7 +38,7 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
     """Yield a path at which to make a file or folder, and move that to `path` if the block ends without an error.
 
     Several threads and processes may do this at once, and the last to finish wins. A durable result also survives a
-    power cut, which views of the records need not.
+    power cut, which files that can be regenerated from the records need not.
     """
     partial = partial_path(path)
     try:
@@ -62,7 +62,7 @@ def atomic_write(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
 
 
 def remove_leftovers(folder: Path, pattern: str) -> None:
-    """Remove what killed writers left half made of the files in a folder that match a glob pattern.
+    """Remove the `.partial` files that killed writers left in a folder, for the names that match a glob pattern.
 
     The caller holds a lock that keeps living writers away.
     """
@@ -72,7 +72,7 @@ def remove_leftovers(folder: Path, pattern: str) -> None:
 
 
 def sync(path: Path) -> None:
-    """Push a file, or a folder's list of names, to the disk."""
+    """Flush a file, or a folder's list of names, to the disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -48,7 +48,7 @@ class TaskFolder:
         return self.root.joinpath("workers", step, str(trial))
 
     def weights_folder(self, step: str, trial: int) -> Path:
-        """Return where a trial's weights are: after a search's clean-up, the published copy is the only one."""
+        """Return the folder with a trial's weights: its own, or the step's output once a search has cleaned up."""
         own = self.trial(step, trial)
         return own if (own / weights_name(trial)).is_file() else self.step_output(step)
 
@@ -63,7 +63,7 @@ class TaskFolder:
         return [path for path in paths if path.exists()]
 
     def earlier(self, generation: int) -> "TaskFolder":
-        """Return where the files of steps go when those steps are run again."""
+        """Return the folder `earlier/<generation>`, which keeps the old files of steps that are run again."""
         return TaskFolder(self.root / "earlier" / str(generation))
 
 

@@ -1,1 +1,1 @@
-"""One trial on several processes: the ranks, what launches them, and the executor that supervises them."""
+"""Distributed training of one trial: the ranks, their launchers, and the executor that supervises them."""

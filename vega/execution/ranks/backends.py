@@ -71,7 +71,7 @@ class TorchCollectives(SignedCollectives):
 
 
 class MindSporeCollectives(TorchCollectives):
-    """Adds up gradients through MindSpore: MCCL on the CPU, and HCCL on Ascend.
+    """All-reduces gradients through MindSpore: MCCL on the CPU, and HCCL on Ascend.
 
     All else is small and lives on the host, so it goes through Gloo, which also lets a rank wait for its next job for
     as long as it likes.
@@ -92,17 +92,17 @@ class MindSporeCollectives(TorchCollectives):
     def total(self, tensor: Any) -> Any:
         if self.size == 1:
             return tensor
-        self.gather(None)  # the sum is asynchronous, so only this lets the watchdog see who waits for whom
+        self.gather(None)  # the all-reduce is asynchronous, so only this shows the watchdog who waits for whom
         return self._all_reduce(tensor)
 
 
 def torch_main() -> None:
-    """Be a torch rank, starting from the snapshot that the first argument names."""
+    """Run this process as a torch rank, starting from the snapshot file in its first command-line argument."""
     serve(Path(sys.argv[1]), int(os.environ["RANK"]), TorchCollectives)
 
 
 def mindspore_main() -> None:
-    """Be a MindSpore rank, or the scheduler at which those meet, as the environment says."""
+    """Run this process as a MindSpore rank, or as the ranks' rendezvous scheduler, as the environment says."""
     if is_msruns_scheduler():
         return _schedule()
     rank = int(os.environ.setdefault("RANK", os.environ["RANK_ID"]))
@@ -116,7 +116,7 @@ def mindspore_main() -> None:
 
 
 def _schedule() -> None:
-    """Introduce the ranks to each other. MindSpore stays in this call until they have gone."""
+    """Run MindSpore's scheduler, the ranks' rendezvous. The call blocks until the ranks have exited."""
     import mindspore as ms
 
     ms.set_device("CPU")

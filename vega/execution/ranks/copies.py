@@ -1,4 +1,4 @@
-"""Where torchrun, Slurm or a platform starts the command once for each device, the copies form one run.
+"""Joins the processes that torchrun, Slurm or a platform started, one per device ("copies"), into a single run.
 
 Copy 0 is the driver. It says three things to each other copy: `start` with a snapshot, for which that copy starts a
 rank, `stop`, and `exit` with a status. The other copy passes its rank's faults back, under the number of its group.
@@ -34,7 +34,7 @@ _EXIT_SECONDS = 10
 
 
 class CopyLauncher(Launcher):
-    """Starts rank 0 in copy 0, and has each of the other copies start its own rank."""
+    """Launches ranks under torchrun or Slurm, by having each process that they started (a "copy") start one rank."""
 
     def __init__(self, copy: Copy) -> None:
         self.copy, self._server = copy, CopyServer(copy)
@@ -44,7 +44,7 @@ class CopyLauncher(Launcher):
 
     @cached_property
     def _store(self) -> "TCPStore":
-        """Open the store where the ranks leave their addresses. torch itself would listen on every interface."""
+        """Open the TCPStore for the ranks' rendezvous, at one address. torch would listen on every interface."""
         from torch.distributed import TCPStore
 
         listener = listen_at(self._server.address)
@@ -62,7 +62,7 @@ class CopyLauncher(Launcher):
         return replace(planned, driver=self._server.address, store=store, secret=secret)
 
     def commands(self, path: Path, spec: GroupSpec, slot: Slot, setup: StepSetup) -> list[Command]:
-        # A link is not encrypted, so the group's secret stays here, and each copy works it out again.
+        # A link is not encrypted, so only the salt is sent, and each copy derives the group's secret from that.
         content = snapshot.packed(replace(snapshot.read(path), group=replace(spec, secret=self._salt)))
         self._working = {rank: self._server.links[rank] for rank in range(1, spec.size)}
         self._tell(self._working, "start", b"%d %b" % (self._number, content))
@@ -89,7 +89,7 @@ class CopyLauncher(Launcher):
         self._tell(working, "stop")
 
     def dismiss(self, status: int) -> None:
-        """Tell every other copy to exit with this status, and wait briefly until they have heard it."""
+        """Tell the other processes that torchrun or Slurm started to exit with `status`, and wait briefly for them."""
         deadline = time.monotonic() + _EXIT_SECONDS
         with closing(self._server):
             self._server.wait_for(self.copy.size, _EXIT_SECONDS)
@@ -112,7 +112,7 @@ copy_launcher = _leading.get  # returns None unless this process is copy 0 of se
 
 @contextmanager
 def leading_the_copies() -> Iterator[None]:
-    """Run the block as the driver. Any copy but the first never enters it: that serves the driver, and then exits."""
+    """Under torchrun or Slurm, run the block only in process 0. The others run ranks for that driver, then exit."""
     if is_msruns_scheduler():
         sys.exit(0)  # it would pass for a second copy 0, and each group of ranks gets a scheduler of its own
     if (copy := this_copy()) is None:
@@ -138,7 +138,7 @@ def _groups_secret(runs_secret: bytes, salt: bytes) -> bytes:
 
 
 def _follow(copy: Copy) -> int:
-    """Lend this copy's device to the driver, and return the driver's exit status."""
+    """Run a rank each time the driver asks for one, and return the exit status that the driver finally sends."""
     link = reach_the_driver(copy)
     try:
         with link.connection:

@@ -1,4 +1,4 @@
-"""The executor for distributed trials. A group of ranks stays warm for as long as the jobs ask the same of it."""
+"""The executor for distributed trials. A group of ranks is reused while jobs need the same size and launcher."""
 
 import itertools
 import select
@@ -26,12 +26,12 @@ _fixed_settings = attrgetter("launcher", "size", "timeout")  # those that a runn
 
 @dataclass
 class _Seat:
-    """Room for one group of ranks, with the job that it is running."""
+    """The share of the machine for one group of ranks, with the group and the job that now occupy it."""
 
     slot: Slot  # the GPUs of the whole group, and the threads of one rank
     group: Group | None = None
     job: Job | None = None
-    submitted: float | None = None  # a job that waits for the ranks to start pays for that
+    submitted: float | None = None  # when; the wait for the ranks to start counts as the job's time
 
 
 class RankGroups(Executor):
@@ -87,7 +87,7 @@ class RankGroups(Executor):
             self._end_group(seat, 0.0 if seat.job else _EXIT_SECONDS)
 
     def _receive(self, seat: _Seat, group: Group, listener: Listener) -> bool:
-        """Take one message from rank 0, and return whether that is still there."""
+        """Handle one message from rank 0, and return whether rank 0 is still connected."""
         try:
             if not group.channel:
                 group.accept()
@@ -107,7 +107,7 @@ class RankGroups(Executor):
         return True
 
     def _diagnose(self, group: Group) -> Ending:
-        """Wait briefly for the ranks' reports, and return the job's ending as their first cause gives it."""
+        """Wait briefly for the ranks' fault reports, and return the job's final message, naming the root cause."""
         deadline = time.monotonic() + _REPORTING_SECONDS
         while time.monotonic() < deadline + (0 if group.faults else _EXIT_SECONDS):
             group.read_output(0.05)

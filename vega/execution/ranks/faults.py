@@ -39,7 +39,7 @@ class Heartbeat:
     """What a rank reports about its progress every few seconds."""
 
     begun: dict[str, int] = field(default_factory=dict)  # collectives, for each group that it belongs to
-    quiet: float = 0.0  # seconds since it began one
+    quiet: float = 0.0  # seconds since it last began a collective
     still: float = 0.0  # seconds for which its code has been at one place
     waiting: bool = False  # it is inside one of our own collectives
     stepping: bool = False  # its job has got past the start
@@ -83,7 +83,7 @@ def first_cause(faults: Sequence[Fault]) -> Fault:
 
 
 def engine_timeout(patience: float) -> float:
-    """Return the seconds after which an engine gives up on a collective. Our own check must come first."""
+    """Return the timeout for torch's or Horovod's collectives, long enough for our hang detection to fire first."""
     return patience * _WORK_PATIENCE + 300
 
 
@@ -161,7 +161,7 @@ class Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def start_heartbeats(self, patience: float, engines_counts: Callable[[], dict[str, int]]) -> None:
-        """Begin to report. `engines_counts` returns how many collectives the engine itself has begun."""
+        """Start sending heartbeats. `engines_counts` returns the number of collectives begun in each process group."""
         self._engines_counts, self._patience = engines_counts, patience
 
     def tell(self, fault: Fault) -> None:
@@ -181,7 +181,7 @@ class Watchdog:
 
     @contextmanager
     def excused(self) -> Iterator[None]:
-        """Mark a block in which this rank may stand still without being taken for hung."""
+        """Mark a block in which this rank may be idle without being reported as hung."""
         self._excused = True
         try:
             yield

@@ -42,7 +42,7 @@ class Command:
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a launcher can start ranks on."""
+    """How many hosts and ranks a launcher has available."""
 
     hosts: int = 1
     ranks: int | None = None  # if a rank table decides that, rather than the devices that are visible
@@ -50,7 +50,7 @@ class Capacity:
 
 
 class Launcher:
-    """Starts the ranks as local processes on torch.distributed. Other launchers override it."""
+    """The base launcher, which starts ranks as local torch.distributed processes. Subclasses start them otherwise."""
 
     def capacity(self, general: GeneralSettings) -> Capacity:
         """Return the hosts and ranks that this launcher has at its disposal."""
@@ -69,11 +69,11 @@ class Launcher:
         return [rank_command(rank, rank, spec, path, environment) for rank in range(spec.size)]
 
     def faults_elsewhere(self) -> list[Fault]:
-        """Return the new reports of ranks that other processes have started for us."""
+        """Return new faults and heartbeats of ranks that are not our child processes, as under torchrun or Slurm."""
         return []
 
     def stop_elsewhere(self) -> None:
-        """Stop the ranks that other processes have started for us."""
+        """Stop the ranks that are not our child processes, as under torchrun or Slurm."""
 
 
 class Msrun(Launcher):
@@ -101,7 +101,7 @@ class Msrun(Launcher):
 
 
 class RankProcess(SupervisedProcess):
-    """A process whose output is read line by line, so that its reports can be picked out."""
+    """A rank's or launcher's process, whose output is read line by line to pick out fault reports and heartbeats."""
 
     def __init__(self, command: Command) -> None:
         super().__init__(["run", *command.arguments], subprocess.PIPE, command.environment)
@@ -111,11 +111,11 @@ class RankProcess(SupervisedProcess):
         self.has_ended = False
 
     def fileno(self) -> int:
-        """Return the descriptor of its output, so that `select` can wait on the process."""
+        """Return the descriptor of the process's output, so that `select` can wait on the process."""
         return self.output.fileno()
 
     def read(self, write: Callable[[str], object]) -> list[Fault]:
-        """Pass on the lines that have come, and return the faults among them. It blocks if nothing has."""
+        """Wait for output, pass its ordinary lines to `write`, and return the faults and heartbeats in the rest."""
         data, faults = os.read(self.fileno(), 2**16), []
         *lines, self._rest = (self._rest + (data or b"\n")).split(b"\n")
         for line in (line.decode(errors="replace") for line in lines if line):
@@ -177,7 +177,7 @@ class Group:
         return died >= set(range(self.how.size)) or all(p.has_ended for p in self.processes if p.rank != _SCHEDULER)
 
     def accept(self) -> None:
-        """Take rank 0's call, which it makes once all ranks have met."""
+        """Accept rank 0's connection to the driver, which it opens once all ranks have joined the group."""
         self.channel = Connection(self._listener.accept()[0].detach())
 
     def send(self, job: Job | None) -> None:
@@ -222,7 +222,7 @@ def free_port(address: str) -> int:
 
 
 def with_scheduler(spec: GroupSpec, address: str, table_size: int | None) -> GroupSpec:
-    """Choose an address for MindSpore's scheduler, unless HCCL can do without because the group fills its table."""
+    """Give `spec` an address for MindSpore's scheduler. Ascend ranks that fill their whole rank table need none."""
     if spec.use_npus and spec.size == table_size:
         return spec
     return replace(spec, scheduler=(address, free_port(address)))
@@ -234,12 +234,12 @@ def rank_program(path: Path) -> list[object]:
 
 
 def _without_cluster(environment: Mapping[str, str]) -> dict[str, str]:
-    """Drop the variables of any cluster that this command runs in. The snapshot would fill in an unset table."""
+    """Drop the variables of an enclosing cluster. RANK_TABLE_FILE is left empty, or the snapshot would set it again."""
     return {name: value for name, value in environment.items() if name not in _OF_A_CLUSTER} | {"RANK_TABLE_FILE": ""}
 
 
 def in_cluster(environment: Mapping[str, str], spec: GroupSpec, rank: int | None) -> dict[str, str]:
-    """Return the environment of a MindSpore rank, or that of the scheduler if `rank` is None."""
+    """Add the variables by which a MindSpore rank, or the scheduler if `rank` is None, joins its group."""
     own = {"RANK": str(rank or 0), "RANK_ID": str(rank or 0), "RANK_SIZE": str(spec.size)}
     if spec.scheduler is None:
         return _without_cluster(environment) | own | {"RANK_TABLE_FILE": environment["RANK_TABLE_FILE"]}

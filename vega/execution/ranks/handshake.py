@@ -1,4 +1,4 @@
-"""How the copies of the command connect: copy 0 listens at one address until all the others have proved the secret.
+"""How the processes that torchrun or Slurm started ("copies") connect to copy 0 and authenticate by a shared secret.
 
 Either the user gives every copy the secret in a variable, or copy 0 makes one up and leaves it in a private folder
 until the others have read it. Only that folder's name goes over the network.
@@ -38,7 +38,7 @@ _POLL_SECONDS = 0.1
 
 
 class Link:
-    """A connection between copy 0 and another copy, on which every message is signed.
+    """A socket with signed messages, between the driver and another process that torchrun or Slurm started.
 
     Its methods raise OSError when the connection is lost, and WrongSecret for a message that is not the peer's.
     """
@@ -75,7 +75,7 @@ class Link:
 
 
 class CopyServer:
-    """Admits the other copies in the background, so that the driver waits only once it has work for them."""
+    """Accepts and authenticates, in a thread of the driver, the other processes that torchrun or Slurm started."""
 
     def __init__(self, copy: Copy) -> None:
         self.links: dict[int, Link] = {}
@@ -97,14 +97,14 @@ class CopyServer:
         self._thread.start()
 
     def wait_for(self, size: int, seconds: float) -> list[int]:
-        """Wait for the copies whose ranks are below `size`, and return those that have not come."""
+        """Wait up to `seconds` for the processes of ranks below `size` to connect, and return the missing ranks."""
         deadline = time.monotonic() + seconds
         while (missing := [rank for rank in range(1, size) if rank not in self.links]) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         return missing
 
     def require(self, size: int) -> None:
-        """Wait for the copies whose ranks are below `size`, and raise RunFailed if one does not come in time."""
+        """Wait for the processes of ranks below `size` to connect, and raise RunFailed if one is too late."""
         if missing := self.wait_for(size, self._copy.patience):
             place = f"{self.address}:{self._port}"
             problem = f"copy {missing[0]} has not come to {place} in {self._copy.patience:g} seconds"
@@ -113,7 +113,7 @@ class CopyServer:
             raise RunFailed(f"{problem}. MASTER_ADDR must be an address at which every copy reaches copy 0")
 
     def close(self) -> None:
-        """Stop listening, and hang up on every copy."""
+        """Stop listening, and close the connection to every other process."""
         self._closing.set()
         self._thread.join()
         for link in list(self.links.values()):
@@ -139,7 +139,7 @@ class CopyServer:
 
 
 def reach_the_driver(copy: Copy) -> Link:
-    """Return this copy's link to copy 0, which may not have started yet."""
+    """Connect a process that torchrun or Slurm started to the driver, retrying until the driver listens."""
     deadline = time.monotonic() + copy.patience
     try:
         store = _torchruns_store(copy) if _port_is_torchruns() else None
@@ -165,7 +165,7 @@ def reach_the_driver(copy: Copy) -> Link:
 
 
 def admit(connection: socket.socket, run: bytes, secret: bytes) -> tuple[int, Link]:
-    """In copy 0, return the rank of the copy that has connected, once it has proved the secret."""
+    """In the driver, authenticate a process that has connected by challenge and response. Return its rank and link."""
     challenge = secrets.token_bytes(_RANDOM_BYTES)
     connection.sendall(_GREETING + run + challenge)
     link = Link(connection, secret, challenge + _read(connection, _RANDOM_BYTES), "the driver", "a copy")
@@ -175,7 +175,7 @@ def admit(connection: socket.socket, run: bytes, secret: bytes) -> tuple[int, Li
 
 
 def _join(connection: socket.socket, rank: int, secret_of: Callable[[bytes], bytes]) -> Link:
-    """In any other copy, return the link once copy 0 has proved the secret. `secret_of` is given the run's name."""
+    """Do the connecting side of the handshake that `admit` serves. `secret_of` maps the run's name to its secret."""
     if _read(connection, len(_GREETING)) != _GREETING:
         raise ConnectionError("another program answers there")
     run, challenge = _read(connection, _RANDOM_BYTES), _read(connection, _RANDOM_BYTES)
@@ -201,7 +201,7 @@ def _read(connection: socket.socket, count: int) -> bytes:
 
 @contextmanager
 def offer_secret(run: bytes, driver: str) -> Iterator[bytes]:
-    """Yield the secret in copy 0, which listens at the address `driver`. The others can find it during the block."""
+    """In the driver, yield the run's secret: VEGA_RUN_SECRET, or a new one that the other processes read from disk."""
     if given := _given_secret():
         yield given
         return
@@ -219,7 +219,7 @@ def offer_secret(run: bytes, driver: str) -> Iterator[bytes]:
 
 
 def find_secret(run: bytes, driver: str) -> bytes:
-    """Return the run's secret in a copy other than 0, from the variable or from copy 0's folder."""
+    """Outside the driver, return the run's secret: VEGA_RUN_SECRET, or the file that `offer_secret` wrote."""
     if given := _given_secret():
         return given
     folder = _folder(run, driver)

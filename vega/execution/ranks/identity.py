@@ -1,4 +1,4 @@
-"""Who a distributed process is and where it may listen: its rank, its group's addresses, and its interface.
+"""Finding a distributed process's rank, its group's addresses, and the network interface on which it may listen.
 
 A run listens at loopback on one machine, and across hosts only at the address where the others are told to find it.
 """
@@ -50,7 +50,7 @@ class GroupSpec:
 
 @dataclass(frozen=True)
 class Copy:
-    """This process's place among the copies of the command that torchrun, Slurm or a platform has started."""
+    """The rank and rendezvous address of one "copy": one of the processes that torchrun, Slurm or a platform starts."""
 
     rank: int
     size: int
@@ -63,12 +63,12 @@ class Copy:
 
     @property
     def driver(self) -> str:
-        """Return where copy 0 listens. On one machine that is loopback, whatever the launcher calls it."""
+        """Return the host at which the driver listens: loopback if all processes are known to share a machine."""
         return LOOPBACK if self.is_one_host else self.host
 
     @property
     def environment(self) -> dict[str, str]:
-        """Return the environment for this copy's rank, with its share of the host's cores."""
+        """Return the environment for the rank that this process starts, with its share of the host's cores."""
         return dict(os.environ) | Slot(max(1, usable_cores() // self.local_size)).environment()
 
 
@@ -78,7 +78,7 @@ def is_msruns_scheduler() -> bool:
 
 
 def this_copy() -> Copy | None:
-    """Read from the environment which copy this process is. Return None if it is alone, or VEGA_ALONE is set."""
+    """Read this process's rank as torchrun, Slurm or a platform set it. Return None if alone, or with VEGA_ALONE."""
     given = os.environ
     names = next((names for names in (_TORCH, _ASCEND, _SLURM) if names[0] in given and names[1] in given), None)
     if given.get("VEGA_ALONE") or names is None:
@@ -138,7 +138,7 @@ def _platforms_first_host(given: Mapping[str, str]) -> str:
 
 
 def resolve(host: str) -> str:
-    """Return the one address to listen at for a host's name. "Every interface" is taken to mean loopback."""
+    """Resolve a host name to one IP address to listen at, preferring IPv4. A wildcard like 0.0.0.0 gives loopback."""
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     address = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
     return LOOPBACK if ipaddress.ip_address(address).is_unspecified else address

@@ -1,4 +1,4 @@
-"""The main loop of a rank, whatever launched it. Rank 0 speaks to the driver, and the others follow it."""
+"""The main loop of a rank, under any launcher. Rank 0 gets jobs from the driver and broadcasts them to the others."""
 
 import faulthandler
 import os
@@ -102,7 +102,7 @@ def _take_jobs(setup: StepSetup, spec: GroupSpec, ranks: Collectives, watchdog: 
 
 
 class _Watched(Collectives):
-    """Passes each collective on, and tells the watchdog for how long this rank waits in it."""
+    """Wraps the collective operations, so that the watchdog knows when this rank is waiting in one."""
 
     def __init__(self, ranks: Collectives, watchdog: Watchdog) -> None:
         self._ranks, self._watchdog = ranks, watchdog

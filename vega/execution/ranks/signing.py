@@ -25,7 +25,7 @@ class WrongSecret(RunFailed):
 
 
 def derive(secret: bytes, purpose: bytes) -> bytes:
-    """Return a key for one purpose, from which neither the secret nor any other key can be found."""
+    """Derive a key for one purpose by HMAC-SHA256. It reveals neither the secret nor any other derived key."""
     return hmac.digest(secret, purpose, "sha256")
 
 
@@ -41,7 +41,7 @@ class Signer:
         self._key, self._sender, self._number = derive(secret, sender.encode()), sender, 0
 
     def header_for(self, message: bytes) -> bytes:
-        """Return the header of the next message."""
+        """Sign the next message, and return the header to send before it."""
         self._number += 1
         fields = len(message).to_bytes(_LENGTH_BYTES) + self._signature("message", message)
         return fields + self._signature("header", fields)
@@ -53,7 +53,7 @@ class Signer:
         return int.from_bytes(header[:_LENGTH_BYTES])
 
     def checked(self, header: bytes, message: bytes) -> bytes:
-        """Return the message that belongs to the header which `length_in` has just accepted."""
+        """Verify a message against the header that `length_in` has just accepted. Return it, or raise WrongSecret."""
         self._require(header[_LENGTH_BYTES:-_SIGNATURE_BYTES], "message", message)
         return message
 
@@ -75,7 +75,7 @@ class SignedCollectives(Collectives, ABC):
 
     @abstractmethod
     def _gather_bytes(self, own: "Tensor") -> list["Tensor"]:
-        """Return every rank's tensor. They all have the same length."""
+        """All-gather: return every rank's tensor. They all have the same length."""
 
     @abstractmethod
     def _broadcast_bytes(self, tensor: "Tensor") -> None:

@@ -1,4 +1,4 @@
-"""The driver's side of Ray: connecting to a cluster or starting one, and keeping an actor wherever it has room."""
+"""The driver's side of Ray: connecting to a cluster or starting one, and running jobs on as many actors as fit."""
 
 import itertools
 import logging
@@ -54,7 +54,7 @@ class _Actor:
 
 
 class RayExecutor(Executor):
-    """Runs jobs on up to `most` warm Ray actors, and follows the cluster as its nodes come and go."""
+    """Runs jobs on up to `most` long-lived Ray actors, adding and replacing them as the cluster's nodes come and go."""
 
     def __init__(self, taken: snapshot.Snapshot, most: int | None, warn: Callable[[str], None]) -> None:
         setup = taken.setup
@@ -189,7 +189,7 @@ def _connect(general: GeneralSettings) -> ModuleType:
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
-    """Have a cluster that is started in the block take loopback as its address, to which all its services then keep.
+    """Make a Ray cluster that is started in the block listen only on loopback.
 
     Ray replaces an address of 127.0.0.1 by the machine's own unless it is in its mode for one machine. Its processes
     read that from a variable when they import it, which the user's script may have done long ago.
@@ -247,7 +247,7 @@ def _nodes() -> list[dict[str, float]]:
 
 
 def _named_files(section: Node) -> dict[str, dict[str, bytes]]:
-    """Return each file of weights by its path, with the descriptions that lie beside it."""
+    """Read the pretrained and teacher weights that a step names, with their JSON descriptions, to send to nodes."""
     named = section["model"]["pretrained"], section["model"]["pretrained_model_file"]
     files = {}
     for text in (node.as_text for node in (*named, section["trainer"]["distill"]["teacher"])):

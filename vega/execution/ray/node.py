@@ -49,7 +49,7 @@ class NodeWorker:
     """The Ray actor, which keeps a worker in a scratch task folder and relays its messages."""
 
     def __init__(self, content: bytes, files: dict[str, dict[str, bytes]], threads: int) -> None:
-        """`files` are those that the step names and that only the driver has, by their paths there."""
+        """Start the worker from a packed snapshot. `files` holds the step's weights, by their paths on the driver."""
         self._task = TaskFolder(Path(tempfile.mkdtemp(prefix="vega-node-")))
         self._task.logs.mkdir()
         taken, moved = snapshot.unpacked(content), {}
@@ -85,7 +85,7 @@ class NodeWorker:
         return self.proceed(job)
 
     def proceed(self, answer: object = None) -> Update:
-        """Send the worker any answer, and return once it waits for another, has ended its job, or has been quiet."""
+        """Send the worker `answer`, if any, and return an update once an epoch or the job ends, or after a second."""
         worker, messages = self._worker, list[Message]()
         assert worker is not None
         try:
@@ -105,7 +105,7 @@ class NodeWorker:
         return Update(messages, self._sync.changes(), self._read_log())
 
     def stop(self) -> None:
-        """End the worker, whatever it is doing."""
+        """Kill the worker process, even in the middle of a job."""
         worker, self._worker = self._worker, None
         if worker:
             worker.end()
@@ -131,7 +131,7 @@ class FolderSync:
         self._sent: dict[str, _Stamp | None] = {}
 
     def mark_sent(self) -> None:
-        """Take it that the other host has the folder as it is."""
+        """Mark the folder's present contents as already sent to the other host."""
         self._sent = self._stamps()
 
     def changes(self) -> Changes:

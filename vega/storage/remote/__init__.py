@@ -1,1 +1,1 @@
-"""Files elsewhere: object storage and whatever else fsspec reaches, and this node's copies of them."""
+"""Remote files, in object storage or any other file system of fsspec, and this node's cached copies of them."""

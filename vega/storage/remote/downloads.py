@@ -1,7 +1,7 @@
 """This node's copies of remote files. One process downloads while the others wait on a lock.
 
-Each URL has a folder in the cache, and in it a folder for each version of its listing. That gets its name only when
-it is whole.
+Each URL has a folder in the cache, with a subfolder for each version of its files. A subfolder gets its final name
+only once its download is complete.
 """
 
 import fcntl
@@ -43,7 +43,7 @@ class _Run:
 
 @contextmanager
 def fetching_for_a_run(cache: str | None) -> Iterator[None]:
-    """Within the block a URL is listed once, and then means the same files in every process of the run."""
+    """Within the block, pin each URL to its first download, so that all processes of the run read the same files."""
     before = os.environ.get(RUN_VARIABLE)
     os.environ[RUN_VARIABLE] = json.dumps(asdict(_Run(str(Path(cache).absolute()) if cache else None)))
     try:
@@ -57,7 +57,7 @@ def fetching_for_a_run(cache: str | None) -> Iterator[None]:
 
 
 def with_local_paths(node: Node, *keys: str) -> Node:
-    """Replace the URLs of files in a step, or in its part at `keys`. Outside a run, as in a check, they stay."""
+    """Replace file URLs in a step's settings (`node`, found at `keys`) by downloaded paths, but only during a run."""
     if RUN_VARIABLE not in os.environ:
         return node
     return map_file_urls(node, lambda url: Node(local_path(url.value), url.origin), keys)
@@ -66,7 +66,7 @@ def with_local_paths(node: Node, *keys: str) -> Node:
 def local_path(
     location: str, watch: ProgressCallback = lambda _: None, waiting: Callable[[], None] = lambda: None
 ) -> str:
-    """Return where this node has a file or folder, downloading it if need be."""
+    """Return the local path for a path or URL, first downloading the file or folder to the cache if need be."""
     if scheme_of(location) is None:
         return location
     if (own := path_on_this_host(location)) is not None:

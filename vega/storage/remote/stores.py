@@ -43,9 +43,9 @@ class FileInfo:
 
 
 class Store(ABC):
-    """The files below one URL, by their relative names. The name "" is that URL itself."""
+    """The interface for listing, reading and writing the files below a URL, by relative name. "" is the URL itself."""
 
-    origin = ""  # what beside the URL decides which files these are
+    origin = ""  # what decides which files these are besides the URL, such as an S3 endpoint
     login_advice = "check the credentials in the environment"
 
     def __init__(self, filesystem: Any, root: str) -> None:
@@ -122,7 +122,7 @@ class FsspecStore(Store):
 
 
 class FolderStore(FsspecStore):
-    """A folder that is mounted here. Unlike fsspec's own writes, these survive a power cut."""
+    """A store in a local or mounted folder. Unlike fsspec's own writes, its writes survive a power cut."""
 
     login_advice = "check the folder's permissions"
 
@@ -225,7 +225,7 @@ def open_store(url: str) -> Store:
 
 
 def _web_options() -> dict[str, object]:
-    """Left to itself, aiohttp ignores the proxy variables and breaks off any download after five minutes."""
+    """Return options that make aiohttp heed the proxy variables, and allow downloads of over five minutes."""
     from aiohttp import ClientTimeout
 
     timeout = ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
@@ -233,7 +233,7 @@ def _web_options() -> dict[str, object]:
 
 
 def obs_options(endpoint: str | None) -> dict[str, Any]:
-    """Return s3fs's options for OBS, which refuses a bucket in a request's path unless the host is a number."""
+    """Return s3fs's options for Huawei's object storage, OBS, which needs virtual-hosted addressing except by IP."""
     if not endpoint:
         raise InputError("obs:// needs the region's endpoint: set OBS_ENDPOINT, as in obs.cn-north-4.myhuaweicloud.com")
     endpoint = endpoint if scheme_of(endpoint) else f"https://{endpoint}"

@@ -35,7 +35,7 @@ def path_on_this_host(location: str) -> Path | None:
 
 
 def map_file_urls(node: Node, change: Callable[[Node], Node], keys: tuple[str, ...] = ()) -> Node:
-    """Change each URL of data, weights or models below a node, whose own place in a step is `keys`."""
+    """Apply `change` to each URL of data, weights or models in `node`. `keys` is the node's path within its step."""
     if node.is_mapping:
         children = node.entries.items()
         return node.with_entries({k: map_file_urls(child, change, (*keys, *k.split("."))) for k, child in children})
