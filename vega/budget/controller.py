@@ -1,4 +1,4 @@
-"""The `BudgetController`, through which every decision about time passes, and is put on record with its reason.
+"""The `BudgetController`, which makes every decision about a run's time, and records each with its reason.
 
 Its rules are in three modules, by how far they reach: `sharing` between steps, `timekeepers` between the trials of a
 step, and `deadline` inside one job. The rest of the package supplies the forecasts on which they act.
@@ -32,7 +32,7 @@ from vega.trainer.timing import Timing
 
 Forecasts = dict[str, SimulatedRun | CannotForecast]  # by step
 
-_LAST_SECONDS = 0.8  # before the budget ends, when whatever still runs is ended
+_LAST_SECONDS = 0.8  # before the budget ends, when all running trials are ended
 _SAVE_SECONDS = 1.0
 _REVIEW_SECONDS = 2.0  # at least so long between reviews, and before the first
 _REVIEW_PART = 0.01  # of the driver's time
@@ -43,8 +43,8 @@ _MOST_DECISIONS = 100  # that are stored about one step's single trials; the log
 class BudgetController(Timekeeper):
     """Keeps a run within its budget and its quota's durations, and forecasts the time left, also without a budget.
 
-    A run calls `plan` and `open`, then `enter` and `leave` around each step. In between, the trial loop consults it
-    as its timekeeper. `origin` is the clock's reading at which the task would have begun if it had never stopped.
+    A run calls `plan` and `open`, then `enter` and `leave` around each step. In between, the trial loop asks it which
+    jobs may run. `origin` is the clock's reading at which the task would have begun if it had never stopped.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class BudgetController(Timekeeper):
                 step.costs.refit()
         self._uncharged = sum(self._records[step.name].seconds for step in steps if not self._is_charged(step))
         self._ahead = steps  # the running step and those after it
-        self._shares: dict[str, Share] = {}  # of those; empty if the running step is under no budget
+        self._shares: dict[str, Share] = {}  # of those steps; empty if the running step is under no budget
         self._plan_lines: list[str] = []
         self._first_forecasts: Forecasts = {}
         self._trial_counts: dict[str, int] = {}
@@ -79,7 +79,7 @@ class BudgetController(Timekeeper):
 
     @property
     def running_time(self) -> float:
-        """The seconds that the task has run, over all of its starts."""
+        """The seconds that the task has run, summed over its first run and all resumes."""
         return self.clock() - self._origin
 
     def plan(self, task: TaskFolder, progress: Progress) -> None:
@@ -117,7 +117,7 @@ class BudgetController(Timekeeper):
             progress.note(line)
 
     def enter(self, context: StepContext, record: StepRecord) -> StepContext:
-        """Give a step that is about to run its share of the time, and return its context with the counts for that."""
+        """Give the next step its share of the budget, and return its context with trial and epoch counts to fit."""
         position = [step.name for step in self._steps].index(context.name)
         step, self._ahead = self._steps[position], self._steps[position:]
         self._outputs = {done.name: self._reports.models(done.name) for done in self._steps[:position]}
@@ -143,7 +143,7 @@ class BudgetController(Timekeeper):
         return replace(context, allotment=step.counts, warm_workers=self._warm_workers, timekeeper_for=self._timekeeper)
 
     def leave(self) -> None:
-        """Account for the time of the step that has ended."""
+        """Store the task's running time after a step, and exempt that step's time if the budget does not cover it."""
         if not self._is_charged(self._ahead[0]):
             self._uncharged += self.clock() - self._entered
         self._save(None)
@@ -221,7 +221,7 @@ class BudgetController(Timekeeper):
         return self._budget is None or step.searches or not self._budget.only_search
 
     def _share_out(self) -> dict[str, Share]:
-        """Share out the time from the running step's start on."""
+        """Divide the budget that was left at the running step's start among that step and the later ones."""
         if (budget := self._budget) is None:
             return {}
         used = self.clock() - self._step_origin
@@ -237,7 +237,7 @@ class BudgetController(Timekeeper):
         return self._step_origin + seconds - step.costs.probe.closing
 
     def _review(self, begun: float) -> None:
-        """Plan again, from the real timings and the real leader."""
+        """Redo the shares and the forecast, from the real timings and the search's best models so far."""
         step = self._ahead[0]
         self._monitor.learn()
         self._trial_counts[step.name] = len(self._monitor.epochs)
@@ -249,7 +249,7 @@ class BudgetController(Timekeeper):
             self._shares = self._share_out()
             self._rules.end = self._share_end()
         self._plan_due = self._next_review(begun)
-        # Planning is cheap and must follow the leader. Simulating is not, and only feeds the display.
+        # Planning is cheap and must track the best trial. Simulating is slow, and only feeds the display.
         if begun > self._forecast_due:
             self._forecast_time_left(step)
             self._forecast_due = self._next_review(begun)
@@ -277,7 +277,7 @@ class BudgetController(Timekeeper):
 
 
 class Decision(TypedDict):
-    """One thing that the clock decided, as it is stored and as `vega status --json` gives it."""
+    """One decision about time, such as stopping a trial, as it is stored and as `vega status --json` gives it."""
 
     at: float  # the task's running time
     kind: DecisionKind
@@ -286,7 +286,7 @@ class Decision(TypedDict):
 
 
 class _TimeLog:
-    """Stores the decisions, and the forecasts that the page sets beside what happened, among the task's facts."""
+    """Stores in the task's records the budget's decisions, and the forecasts that the report compares with reality."""
 
     def __init__(self, store: RecordStore) -> None:
         self._store, facts = store, store.task()
@@ -299,7 +299,7 @@ class _TimeLog:
             self.forget_decisions(name)
 
     def add_forecast(self, at: float, steps: Mapping[str, float], total: float | None) -> None:
-        """Keep the first forecast of each step, and all those of the whole run, thinned out."""
+        """Store each step's first forecast, and a thinned-out history of the forecasts for the whole run."""
         for name, seconds in steps.items():
             self._steps.setdefault(name, {"seconds": seconds, "at": at})
         if total is not None:

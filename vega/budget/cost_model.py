@@ -1,4 +1,4 @@
-"""A step's cost model: from a trial's workload and hyperparameters to each part of its time and its files.
+"""A step's cost model, which predicts a trial's times and file sizes from its workload and hyperparameters.
 
 It is fitted to a handful of measurements. Errors are relative, so the fitting is done on logarithms.
 """
@@ -47,7 +47,7 @@ _THREAD_SCALING = 0.6  # a guess, for a step that has no timing of its own yet
 
 @dataclass(frozen=True)
 class Observation:
-    """One trial as the cost model sees it: what it had to do, and how long that took."""
+    """One data point of the cost model: a trial's hyperparameters, its workload and its measured timing."""
 
     hps: Sample
     workload: Workload
@@ -56,7 +56,7 @@ class Observation:
 
 @dataclass(kw_only=True)
 class ProbeResult:
-    """What the probe run of a step measured. It is stored, so that a resume need not probe again."""
+    """The measurements of a step's short timing run (the probe run). They are stored, so a resume reuses them."""
 
     observations: list[Observation] = field(default_factory=list)
     requests: list[TrialRequest] = field(default_factory=list)  # some that a user's algorithm made
@@ -73,21 +73,21 @@ class ProbeResult:
         return self.startup + self.closing
 
     def worker_bytes(self, footprint: float) -> float:
-        """Return the memory of a worker whose largest trial has this footprint."""
+        """Return a worker's memory in bytes, interpolated from the `Workload.footprint` of its largest trial."""
         if not self.memory:
             return 0.0
         footprints, sizes = zip(*dict(sorted(self.memory)).items(), strict=True)
         return float(np.interp(footprint, footprints, np.maximum.accumulate(sizes)))
 
     def to_json(self) -> dict[str, object]:
-        """Return the form in which a step's record holds it."""
+        """Return the measurements as JSON data, for storing in the step's record."""
         stored = asdict(self)
         stored["orders"] = stored.pop("requests")
         return stored
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """Read it back from a step's record."""
+        """Rebuild the measurements from the output of `to_json`."""
         fields = dict(stored)
         fields["requests"] = [TrialRequest(**entry) for entry in fields.pop("orders")]
         fields["observations"] = [
@@ -98,7 +98,7 @@ class ProbeResult:
 
 
 class StepCosts:
-    """All that is known of what one step's trials cost: its probe run, its real trials, and the model of both."""
+    """Predicts the cost of a step's trials, from a model fitted to the timings of its probe run and real trials."""
 
     def __init__(self, base: "StepCosts | None") -> None:
         self.probe = ProbeResult()
@@ -110,13 +110,13 @@ class StepCosts:
         self._predictions: dict[tuple[str, Workload], Timing] = {}
 
     def set_threads(self, threads: int) -> None:
-        """Note the threads of each worker, from which an untimed step guesses its speed beside its base's."""
+        """Set each worker's thread count, which scales an earlier step's timings until this step has its own."""
         self._threads = threads
         if self._base and self._base._threads:
             self.model.slowdown = (self._base._threads / threads) ** _THREAD_SCALING
 
     def workload(self, plan: StepPlan, hps: Values, desc: Values | None) -> Workload | None:
-        """Count what a trial has to do, without running it. Return None if it cannot run."""
+        """Count a trial's batches, MACs and so on without running it. Return None if it cannot run."""
         shaping = {k: v for k, v in hps.items() if k.startswith(_SHAPING) and not k.startswith(_NOT_SHAPING)}
         inherited = plan.context.inputs[0].desc if plan.context.inherited_hps else None
         if (key := json.dumps([shaping, desc, inherited], sort_keys=True)) not in self._workloads:
@@ -129,7 +129,7 @@ class StepCosts:
         return self._workloads[key]
 
     def predict(self, plan: StepPlan, hps: Values, desc: Values | None) -> tuple[Workload, Timing]:
-        """Return what a trial has to do, and the forecast of its parts."""
+        """Return a trial's workload, and the forecast time of its setup, epochs and other phases."""
         if (workload := self.workload(plan, hps, desc)) is None:
             return Workload(epochs=0), Timing()
         if (key := (json.dumps(hps, sort_keys=True), workload)) not in self._predictions:
@@ -137,7 +137,7 @@ class StepCosts:
         return workload, self._predictions[key]
 
     def observe(self, trial: int, observation: Observation) -> None:
-        """Take in a real trial's timing, which counts from the next `refit`."""
+        """Store a real trial's timing, for the next `refit` to use."""
         self._real.pop(trial, None)
         self._real[trial] = observation
         if len(self._real) > _MOST_OBSERVATIONS:
@@ -154,10 +154,10 @@ class StepCosts:
 
 
 class CostModel:
-    """Predicts the seconds and bytes of each part of a trial, from those that have been measured.
+    """Predicts a trial's seconds (setup, training, validation and so on) and file sizes from measured trials.
 
     `base` is the model of an earlier step with the same trainer, which has usually seen many more networks. Then only
-    the difference is fitted, and whatever the base learns later carries over. Until there are measurements, that
+    the difference is fitted, and later refits of the base carry over. Until there are measurements, that
     difference is `slowdown`.
     """
 
@@ -187,7 +187,7 @@ class CostModel:
         self._parts, self.pace = parts, 1.0
 
     def predict(self, hps: Values, workload: Workload) -> Timing:
-        """Forecast the parts of a trial."""
+        """Forecast the seconds of each phase of a trial, and the sizes of its files."""
         return Timing(**{name: self._part(name, hps, workload) for name in _PARTS})
 
     def _part(self, name: str, hps: Values, workload: Workload) -> float:
@@ -282,7 +282,7 @@ def _fit_rates(terms: Array, measured: Array) -> Array:
 
 
 class _Trend:
-    """A linear fit to those few hyperparameters that help to predict a measurement which was left out."""
+    """A linear regression on a few hyperparameters, chosen by forward selection on the leave-one-out error."""
 
     def __init__(self, samples: Sequence[Values], values: Array) -> None:
         columns = {feature: np.array([feature(sample) for sample in samples]) for feature in _features(samples)}
@@ -305,7 +305,7 @@ class _Trend:
 
 
 def _least_squares(columns: list[Array], values: Array) -> tuple[Array, float]:
-    """Return the weights, and the mean squared error of predicting each value from the others."""
+    """Return the weights of a ridge regression, and its leave-one-out mean squared error."""
     if len(values) == 1:
         return values, _UNINFORMED_ERROR**2
     design = np.column_stack([np.ones(len(values)), *columns])

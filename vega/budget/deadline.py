@@ -20,7 +20,7 @@ _MOST_FOR_GENERATIONS = 0.3  # of the time so far
 
 @dataclass(frozen=True, kw_only=True)
 class Deadline(TimeLimit):
-    """The seconds that a job may take, with the forecast of its parts."""
+    """A job's time limit in seconds, with the forecast timing from which its trainer works out when to stop."""
 
     seconds: float  # from when it is submitted, so a worker's own start counts
     expected: Timing

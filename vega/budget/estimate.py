@@ -68,7 +68,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class TimeRange:
-    """A forecast in seconds, with its 10th and 90th percentile."""
+    """A forecast in seconds, with its 10th and 90th percentiles."""
 
     low: float
     middle: float
@@ -76,7 +76,7 @@ class TimeRange:
 
     @classmethod
     def of(cls, samples: Sequence[float], error: float, middle: float | None = None) -> Self:
-        """Widen the scenarios' spread by the machine's noise and the cost model's error."""
+        """Return the range of simulated durations, widened by timing noise and the cost model's relative `error`."""
         low, median, high = (max(float(q), 1e-9) for q in np.quantile(samples, _QUANTILES))
         middle, noise = middle or median, math.hypot(_MACHINE_NOISE, error)
         below, above = max(0.0, math.log(middle / low)), max(0.0, math.log(high / middle))
@@ -86,7 +86,7 @@ class TimeRange:
 def simulate_scenarios(
     steps: Sequence[Forecaster], shares: Mapping[str, Share]
 ) -> dict[str, list[SimulatedRun] | CannotForecast]:
-    """Return each step's run in each scenario, or why it has none."""
+    """Simulate each step under many sets of made-up results. Return its runs, or why it cannot be forecast."""
     outputs: list[dict[str, Sequence[Model]]] = [{} for _ in range(_SCENARIOS)]
     weights = [4 if step.searches else 1 for step in steps]
     found: dict[str, list[SimulatedRun] | CannotForecast] = {}
@@ -106,7 +106,7 @@ def simulate_scenarios(
 def _simulate_step(
     step: Forecaster, all_inputs: Sequence[Sequence[Model]], share: Share | None, seconds: float
 ) -> list[SimulatedRun]:
-    """Simulate a step for each scenario's inputs. After `seconds` of real time, its runs are reused with new luck."""
+    """Simulate a step for each scenario's inputs. After `seconds` of real time, earlier simulations are reused."""
     until = step.context.clock() + seconds
     limits = (share.seconds, share.counts) if share else ()
     outline, simulated = step.outline(all_inputs[0]), 0
@@ -138,7 +138,7 @@ def model_error(step: Forecaster, runs: Sequence[SimulatedRun]) -> float:
 
 
 class StepEstimator:
-    """Sums up each step's runs. It takes the steps in order, since each finds on the disk what the others left."""
+    """Turns each step's simulated runs into a `StepEstimate`. Add the steps in order, since disk use accumulates."""
 
     def __init__(self, most_workers: int) -> None:
         self._most_workers = most_workers  # that this machine holds
@@ -152,7 +152,7 @@ class StepEstimator:
         return self._kept + min(self._log_pages + 30, _MOST_LOG_PAGES) * _PAGE_BYTES
 
     def add(self, step: Forecaster, runs: Sequence[SimulatedRun], share: Share | None) -> StepEstimate:
-        """Return the figures of the next step."""
+        """Return the estimate of the next step, and add its memory and disk use to the pipeline's totals."""
 
         def median(name: str) -> float:
             return float(statistics.median(getattr(run, name) for run in runs))

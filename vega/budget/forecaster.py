@@ -1,4 +1,4 @@
-"""Forecasting one step, for whatever models the steps before it may hand on, and learning from it as it runs."""
+"""Forecasting a step's duration from its likely input models, and refining that with real timings as it runs."""
 
 import math
 from collections import deque
@@ -33,12 +33,12 @@ _RECENT_SECONDS = 8.0
 
 
 def quick_simulation(simulated_seconds: float) -> float:
-    """Return the real seconds that a simulation may take out of a run, where the trials are waiting for the driver."""
+    """Return the real seconds allowed for a simulation during a run, kept short since trials wait for the driver."""
     return min(0.15 + simulated_seconds / 1000, 2.0)
 
 
 class TrialCost(NamedTuple):
-    """What one trial has to do, how long its parts are forecast to take, and its number of epochs."""
+    """One trial's workload, the forecast time of its phases (setup, training and so on), and its epochs."""
 
     workload: Workload
     timing: Timing
@@ -47,7 +47,7 @@ class TrialCost(NamedTuple):
 
 @dataclass(frozen=True)
 class StepOutline:
-    """What can be said of a step's trials without simulating it."""
+    """A summary of a step's trials that needs no simulation: their number, workers and forecast costs."""
 
     plan: StepPlan
     placement: Placement
@@ -62,7 +62,7 @@ class StepOutline:
         return not (self.plan.has_own_count or self.in_lockstep)
 
     def typical_models(self) -> list[Model]:
-        """Return stand-ins for what the step hands on: for a search, trials of middling cost, or a few of any cost."""
+        """Return placeholders for the step's output models: for a search, median-cost trials or a spread of costs."""
         plan, info = self.plan, self.plan.context.info
         pairs = sorted(zip(self.trials, self.requests, strict=True), key=lambda pair: pair[0].timing.epoch())
         by_cost = [request for _, request in pairs]
@@ -80,7 +80,7 @@ class StepOutline:
 
 
 class Forecaster:
-    """Says how long one step will take, from its cost model. `base` is an earlier step's with the same trainer."""
+    """Forecasts a step's duration from its cost model. `base` holds the costs of an earlier step with its trainer."""
 
     def __init__(
         self, component: type[PipeStep], arguments: StepArguments, context: StepContext, base: StepCosts | None
@@ -91,20 +91,20 @@ class Forecaster:
         self.searches = context.info.search is not None
         self.costs = StepCosts(base)
         self.counts: BudgetedCounts | None = None  # once the budget has settled them
-        self.asks_users_strategy = False  # else the requests that it is known to have made stand in for it
+        self.asks_users_strategy = False  # if not, a user's algorithm is imitated by repeating its known requests
         self.assumed_workers: int | None = None  # if there are to be more than this machine holds
         self.caveat: str | None = None  # why the forecast may be off
         self.placement: Placement | None = None  # as last simulated
         self._whole_over_sample: float | None = None
 
     def inputs(self, outputs: StepOutputs) -> Sequence[Model]:
-        """Return the models that this step starts from, or a blank one if its input step has handed on none yet."""
+        """Return the step's input models, or one blank model if its input step has no output models yet."""
         source = self.context.info.inputs
         return (outputs.get(source.step) or [Model(id=1)]) if source.step else source.models
 
     @contextmanager
     def planned(self, context: StepContext) -> Iterator[StepPlan | None]:
-        """Yield the step's plan of trials, if it runs any, with its plug-ins' scope and its randomness in force."""
+        """Yield the step's plan of trials, or None, with its plug-in scope entered and its random seed set."""
         with entered(context.scope()), PrivateRandomness(context.seed).active():
             yield self._component._step_plan(context, self._arguments)
 
@@ -114,7 +114,7 @@ class Forecaster:
         return min(workers, trials or workers)
 
     def stated_seconds(self, inputs: Sequence[Model]) -> float:
-        """Ask a step that runs no trials how long it takes. Raises CannotForecast if it does not say."""
+        """Return the `estimate_seconds` of a step that runs no trials. Raises CannotForecast if it has none."""
         if self._component.estimate_seconds is not PipeStep.estimate_seconds:
             with self._planned_in_memory(inputs, BudgetedCounts()):
                 try:
@@ -169,7 +169,7 @@ class Forecaster:
         return self.simulate(inputs, scenario, real_time_limit, seconds, counts)
 
     def search_seconds(self, outline: StepOutline) -> float:
-        """Return a search's time without a budget. It is simulated once, and then follows its first trials' cost."""
+        """Return a search's seconds without a budget: simulated once, then scaled by its first trials' cost."""
         sample = sum(timing.trial(workload, epochs) for workload, timing, epochs in outline.trials) or 1.0
         if self._whole_over_sample is None:
             run = self.simulate(outline.plan.context.inputs, 0, quick_simulation, counts=BudgetedCounts())
@@ -193,7 +193,7 @@ class Forecaster:
 
 
 class _Message(NamedTuple):
-    """The latest that was heard of a job: when, after how many epochs, and whether it was only its start."""
+    """A job's latest message: its time, the epochs done, and whether it only announced the job's start."""
 
     at: float
     epochs: int
@@ -210,7 +210,7 @@ class _Interval(NamedTuple):
 
 
 class StepMonitor:
-    """Follows the step that is really running: how far it has come, and what its timings say about its costs."""
+    """Tracks the progress of the running step, and updates its cost model from the timings of its real trials."""
 
     def __init__(self, plan: StepPlan, costs: StepCosts) -> None:
         self._plan, self._costs, self._clock = plan, costs, plan.context.clock
@@ -227,12 +227,12 @@ class StepMonitor:
         return [Model.of(trial, None) for trial in self._plan.choose(self._finished)]
 
     def seconds_of_silence(self) -> float:
-        """Return how long ago any running job was last heard of."""
+        """Return the seconds since the latest message from any running job."""
         now = self._clock()
         return now - max((message.at for message in self._latest.values()), default=now)
 
     def submitted(self, job: Job) -> None:
-        """Count a job's trial, and keep the requests of a user's algorithm to stand in for it in simulations."""
+        """Count a submitted trial. If a user's algorithm proposed it, keep the request for simulations to repeat."""
         self.epochs.setdefault(job.trial, 0)
         probe, context = self._costs.probe, self._plan.context
         if self._plan.users_strategy and len(probe.requests) < _MOST_REMEMBERED:
@@ -248,7 +248,7 @@ class StepMonitor:
             self._cold_trials.add(trial.id)
 
     def timed(self, trial: TrialRecord, timing: Timing | None) -> None:
-        """Keep a job's own timing, and the time since its last message."""
+        """Store the timing that a job reported, and the time since its last message, for `learn` to use."""
         now, last, is_cold = self._clock(), self._latest[trial.id], trial.id in self._cold_trials
         self._latest[trial.id] = _Message(now, trial.epochs, is_start=False)
         self.epochs[trial.id] = trial.epochs
@@ -260,7 +260,7 @@ class StepMonitor:
                 del self.unlearnt[next(iter(self.unlearnt))]
 
     def ended(self, trial: TrialRecord) -> None:
-        """Take in a trial that is not running, of this run or an earlier one."""
+        """Record a trial that has ended or paused, in this run or before a resume."""
         self._latest.pop(trial.id, None)
         self.epochs[trial.id] = trial.epochs
         if trial.status is Status.FINISHED and self._plan.role is Role.SEARCH:
@@ -269,7 +269,7 @@ class StepMonitor:
                 self._finished = self._plan.choose(self._finished)
 
     def learn(self) -> None:
-        """Fit the cost model to the new timings, and its pace to the last few seconds."""
+        """Refit the cost model to the new timings, and set its `pace` from the machine's speed in recent seconds."""
         costs, plan = self._costs, self._plan
         for trial, timing in self.unlearnt.values():
             if workload := costs.workload(plan, trial.hps, trial.desc):

@@ -38,7 +38,7 @@ _MOST_FAILURES = 8  # with no success
 
 @dataclass
 class ProbeRun:
-    """Takes a pipeline's steps in order, and feeds each the models that the probe of its input step has made."""
+    """Times a few batches of each step in order, giving each the models that the probe of its input step made."""
 
     task: TaskFolder
     progress: Progress
@@ -127,7 +127,7 @@ class ProbeRun:
 
 @dataclass
 class _StepProbe(Strategy, Timekeeper):
-    """Runs a step's requests in turn, over and over, until the time is up. That time starts once a worker is warm."""
+    """Times one step by running shortened trials over and over, for `seconds` counted from a worker's warm-up."""
 
     plan: StepPlan
     costs: StepCosts
@@ -233,7 +233,7 @@ class _StepProbe(Strategy, Timekeeper):
 
 
 def _most_informative_first(plan: StepPlan, costs: StepCosts, requests: Sequence[TrialRequest]) -> list[TrialRequest]:
-    """Put the smallest and the largest first, for the memory, and then always the one least like those before."""
+    """Order trials for timing: the smallest and largest in memory first, then by farthest-point sampling."""
     footprints, points = {}, {}
     for request in requests:
         if work := costs.workload(plan, {**plan.context.inherited_hps, **request.hps}, request.desc):

@@ -1,4 +1,4 @@
-"""The budget's decisions between steps: each step's share of the time, and the counts that fit a search into it."""
+"""Dividing a budget among steps, and choosing the numbers of trials and epochs that fit a search into its share."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ from vega.report.models import Model
 from vega.report.records import BudgetedCounts
 from vega.report.text import show_seconds
 
-# When not everything fits. A worse model costs less accuracy than a training that is much too short.
+# The searches' part of a tight budget. A worse model costs less accuracy than a training that is much too short.
 SEARCHES_PART = 1 / 3
 _SCREENING_PART = 0.15  # of a budget, at most
 _UNKNOWN_STEPS_PART = 0.05  # of a budget
@@ -40,7 +40,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class Share:
-    """A step's part of a budget, with the counts that it is to run under."""
+    """A step's part of a budget, with the numbers of trials and epochs that fit into it."""
 
     demand: Demand
     seconds: float
@@ -48,24 +48,24 @@ class Share:
 
 
 def reserved_seconds(budget: Budget, trials: int = 0) -> float:
-    """Return the time that is kept back for writing the results and for the unforeseen."""
+    """Return the seconds of a budget that are reserved for writing the results and as a safety margin."""
     return 1.5 + min(budget.seconds / 100, 120.0) + trials * _WRITING_SECONDS
 
 
 def probing_seconds(budget: Budget) -> float:
-    """Return how long a run measures its steps before it plans them."""
+    """Return the seconds of a budget to spend on the probe run, which times a few batches of each step."""
     return min(max(budget.seconds / 70, 1.0), 60.0)
 
 
 def screening_limit(budget_seconds: float) -> float:
-    """Return how long a search may screen networks before its first trial."""
+    """Return the seconds that a search may spend scoring untrained networks before its first trial."""
     return _SCREENING_PART * budget_seconds
 
 
 def first_shares(
     steps: Sequence[Forecaster], outputs: StepOutputs, budget: Budget, spent: float, begun: frozenset[str] = frozenset()
 ) -> dict[str, Share]:
-    """Share out a budget at a run's start, or raise ConfigError. A step that has `begun` only needs to be ended."""
+    """Divide a budget among steps at a run's start, or raise ConfigError. Steps in `begun` need only overhead."""
     seconds = budget.seconds - spent - reserved_seconds(budget)
     shares = share_out(steps, outputs, seconds, budget.only_search)
     overheads = {step.name: step.costs.probe.overhead for step in steps}
@@ -81,7 +81,7 @@ def first_shares(
 
 
 def share_out(steps: Sequence[Forecaster], outputs: StepOutputs, seconds: float, only_search: bool) -> dict[str, Share]:
-    """Share time among steps. `outputs` are the models that steps have handed on, or are likely to."""
+    """Divide `seconds` among steps. `outputs` are the actual or likely output models of steps, by step name."""
     likely = dict(outputs)
     asking: list[tuple[Forecaster, Demand, StepOutline | None]] = []
     for step in steps:
@@ -97,7 +97,7 @@ def share_out(steps: Sequence[Forecaster], outputs: StepOutputs, seconds: float,
 
 
 def divide(seconds: float, demands: Sequence[Demand]) -> list[float]:
-    """Give each step its least. Of the rest, trainings get what they want, but leave the searches their part."""
+    """Return each step's seconds: its minimum, then what trainings want, with `SEARCHES_PART` kept for searches."""
     spare = max(0.0, seconds - sum(demand.least for demand in demands))
     more = {index: max(0.0, demand.wanted - demand.least) for index, demand in enumerate(demands)}
     searches = {index: wish for index, wish in more.items() if demands[index].searches}
@@ -109,7 +109,7 @@ def divide(seconds: float, demands: Sequence[Demand]) -> list[float]:
 
 
 def most_for_first(seconds: float, demands: Sequence[Demand], shares: Sequence[float]) -> float:
-    """Return what the running step may use: all that the others are not given, and a search at least its part."""
+    """Return the running step's seconds: all that later steps are not given, and for a search its guaranteed part."""
     unclaimed = seconds - sum(shares[1:])
     if not demands[0].searches:
         return unclaimed
@@ -119,7 +119,7 @@ def most_for_first(seconds: float, demands: Sequence[Demand], shares: Sequence[f
 
 
 def _spread(seconds: float, wishes: Mapping[int, float]) -> dict[int, float]:
-    """Divide in proportion to the wishes. Beside infinite ones, each other has its wish, up to an equal part."""
+    """Divide `seconds` in proportion to `wishes`. If some are infinite, finite ones get at most an equal part."""
     infinite = [index for index, wish in wishes.items() if wish == math.inf]
     if not infinite:
         scale = min(1.0, seconds / (sum(wishes.values()) or 1.0))

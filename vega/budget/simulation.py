@@ -1,4 +1,4 @@
-"""Running a step's real strategy through the real trial loop, on a simulated clock and with made-up results."""
+"""Forecasting a step by running its search algorithm and the trial loop on a simulated clock, with made-up results."""
 
 import math
 import statistics
@@ -28,9 +28,9 @@ RealTimeLimit = Callable[[float], float]  # the real seconds that a simulation m
 
 # These five are in units of the usual effect of a hyperparameter.
 _MOST_SIZE_ADVANTAGE = 0.8  # of a trial that costs e times as much
-_NETWORK_EFFECT = 0.6  # of a key of the network, beside what it costs
+_NETWORK_EFFECT = 0.6  # of a network hyperparameter, besides the effect of its cost
 _LUCK, _SLOPE, _CURVE_NOISE = 0.25, 0.15, 0.25
-_TRIAL_BYTES, _EPOCH_BYTES = 2600, 150  # its rows, its JSON files and its line in reports.json
+_TRIAL_BYTES, _EPOCH_BYTES = 2600, 150  # a trial's rows, JSON files and line in reports.json
 _USUAL_FRONT = 4
 _LATE_EPOCH = 9  # whose made-up metrics stand for a result
 
@@ -45,7 +45,7 @@ class _TakingTooLong(Exception):
 
 @dataclass(kw_only=True)
 class SimulatedRun:
-    """How one simulated run of a step went."""
+    """The outcome of one simulated run of a step: its duration, trials, disk use and output models."""
 
     seconds: float = 0.0
     trials: int = 0
@@ -64,7 +64,7 @@ class SimulatedRun:
     epoch_ends: list[float] = field(default_factory=list)
 
     def time_at(self, trials: int, epochs: int) -> float:
-        """Return when so many trials had been started and so many epochs had ended."""
+        """Return the simulated time at which `trials` trials had started and `epochs` epochs had ended."""
         if trials > len(self.starts) or (self.scaled and epochs > len(self.epoch_ends)):
             done = trials / self.trials if len(self.starts) < self.trials else epochs / max(self.epochs, 1)
             return self.seconds * min(1.0, done)
@@ -90,7 +90,7 @@ class Simulation(Progress):
         self._begun = self._clock()
 
     def run(self, strategy: Strategy, seconds: float) -> SimulatedRun:
-        """Run the strategy until it is done, under the budget's rules if it has only so many `seconds`."""
+        """Simulate the step to its end, applying the budget's rules if `seconds` is finite."""
         plan, run, now = self._plan, self._run, self._executor.now
         context, keeps = plan.context, plan.setup.keeps_files
         disk = self._disk = _DiskUse(keeps or strategy.uses_trial_folders, keeps, moves_weights=plan.role is Role.SWEEP)
@@ -161,7 +161,7 @@ class Simulation(Progress):
 
 
 def likely_models(plan: StepPlan, costs: StepCosts, records: list[TrialRecord], scenario: int | None) -> list[Model]:
-    """Return what a simulated step hands on. With a `scenario`, as if its results had been those of that one."""
+    """Return a simulated step's output models. A `scenario` number makes up a search's results anew to choose by."""
     info = plan.context.info
     if plan.role is not Role.SEARCH:
         return [Model(id=t.id, hps=t.hps, desc=t.desc) for t in records if not only_compares(t.extras)]
@@ -178,7 +178,7 @@ def likely_models(plan: StepPlan, costs: StepCosts, records: list[TrialRecord], 
 
 
 def with_discovered(models: list[Model], plan: StepPlan) -> list[Model]:
-    """Add stand-ins for the further networks that a search with shared weights discovers in its one trial."""
+    """Add placeholders for the extra networks that a weight-sharing search, such as a supernet, finds in one trial."""
     info = plan.context.info
     if not (models and info.search and plan.algorithm and plan.algorithm.discovers_several):
         return models
@@ -190,7 +190,7 @@ def with_discovered(models: list[Model], plan: StepPlan) -> list[Model]:
 class _MadeUpResults:
     """Learning curves for simulated trials, since a scheduler needs something to rank.
 
-    Each `number` is one scenario: how much a costlier trial is favoured, where the best values lie, and luck.
+    Each `number` is one scenario: how much a costlier trial is favored, where the best values lie, and luck.
     """
 
     def __init__(self, number: int, info: StepInfo) -> None:
@@ -221,7 +221,7 @@ class _MadeUpResults:
         return known
 
     def _effect(self, objective: str, key: str, value: Any) -> float:
-        """Return what a value adds to a result: a hill along an ordered parameter, and else a draw for each value."""
+        """Return a hyperparameter's effect on a made-up metric: a parabola if it is ordered, and else random."""
         parameter, rng = self._parameters.get(key), Random(f"{self._number} {objective} {key}")
         weight = rng.uniform(0.5, 1.5) * (_NETWORK_EFFECT if key.startswith("network.") else 1.0)
         if isinstance(parameter, Interval) and parameter.low < parameter.high and parameter.contains(value):
@@ -256,7 +256,7 @@ class _DiskUse:
             self._hold(trial.id, self._weights[trial.id])
 
     def publish(self, chosen: list[int], scale: float) -> tuple[float, float]:
-        """Return the most that the step held, and what it leaves. `scale` is the whole over what was simulated."""
+        """Return the step's peak and final bytes on disk. `scale` extrapolates from the simulated part."""
         records = _TRIAL_BYTES * len(self._held) + _EPOCH_BYTES * self.epochs
         output = sum(self._weights.get(trial, 0.0) for trial in chosen)
         staying = self._files * scale - (output if self._moves_weights else 0.0)

@@ -30,7 +30,7 @@ _MOST_IDLE_ANSWERS = 200
 
 @dataclass
 class _Running:
-    """A job under way. Its times are readings of the clock."""
+    """The time limit and the expected end of a running job. Points in time are readings of the clock."""
 
     limit: float | None  # in seconds, if it was told to shorten itself
     expected_end: float
@@ -97,12 +97,12 @@ class StepTimekeeper(Timekeeper):
 
 
 class SearchTimekeeper(StepTimekeeper):
-    """Starts trials for as long as the leader can still be finished, and then finishes it."""
+    """Keeps a search within its share: starts trials while the best paused one can still finish, then finishes it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._paused: dict[int, TrialRecord] = {}
-        self._furthest: TrialRecord | None = None  # of those, it stands for the leader in the forecast
+        self._furthest: TrialRecord | None = None  # the paused trial with most epochs; forecasts take it for the best
         self._usual_trial = 0.0  # a moving average of the seconds that new trials are forecast to take
         self._has_result = self._keeping_time_for_leader = False
 
@@ -168,7 +168,7 @@ class SearchTimekeeper(StepTimekeeper):
 
 
 class TrainingTimekeeper(StepTimekeeper):
-    """Trains every model, and shortens all of them in the same proportion."""
+    """Keeps a training step within its share by shortening the training of all models in the same proportion."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -194,7 +194,7 @@ class TrainingTimekeeper(StepTimekeeper):
 
 
 def timekeeper_class(plan: StepPlan, end: float) -> type[StepTimekeeper]:
-    """Choose the rules for a step whose share ends at `end`, which is infinite without a budget."""
+    """Return the timekeeper class for a step whose share of the budget ends at `end`, which is infinite without one."""
     if end == math.inf:
         return StepTimekeeper
     return SearchTimekeeper if plan.role is Role.SEARCH else TrainingTimekeeper
@@ -209,7 +209,7 @@ def makespan(jobs: Iterable[float], workers: int, busy: Sequence[float] = ()) ->
 
 
 def _largest_scale(jobs: Sequence[float], workers: int, busy: Sequence[float], seconds: float) -> float:
-    """Return the largest factor on the jobs under which all end in time, by bisecting its logarithm."""
+    """Return the largest factor on the jobs' durations that lets all end within `seconds`, found by bisection."""
     scale = 1e-3
     for exponent in (8, 4, 2, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64):
         larger = scale * 2.0**exponent
@@ -219,7 +219,7 @@ def _largest_scale(jobs: Sequence[float], workers: int, busy: Sequence[float], s
 
 
 def first_requests(plan: StepPlan, most: int | None = None) -> list[TrialRequest]:
-    """Return the requests that a step's strategy makes before it has heard of any result."""
+    """Return up to `most` of the trials that a step's strategy requests before it is told any result."""
     strategy, requests, idle = plan.strategy(), list[TrialRequest](), 0
     try:
         while len(requests) != most and idle < _MOST_IDLE_ANSWERS and (answer := strategy.ask()) is not Idle.DONE:

@@ -1,4 +1,4 @@
-"""Settings as plug-ins like to read them: `config.optimizer.params.lr`."""
+"""Settings with attribute access for plug-ins, as in `config.optimizer.params.lr`."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ class Config(dict[str, Any]):
     """A dict with recursive attribute access. It is always a private copy, so changing it affects nothing else."""
 
     def __init__(self, /, *sources: Mapping[str, object] | str | os.PathLike[str], **entries: object) -> None:
-        """A source is a mapping, or the path of a YAML or JSON file. Later ones are laid over earlier ones."""
+        """A source is a mapping, or the path of a YAML or JSON file. Later ones override earlier ones."""
         super().__init__()
         for source in (*sources, entries):
             self.from_dict(source if isinstance(source, Mapping) else read_mapping(Path(source)))
@@ -60,7 +60,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def private_config(template: object, given: Mapping[str, object] | None = None) -> Config:
-    """Return a plug-in's class-level `config` (an object, a class or a mapping) with settings laid over a copy."""
+    """Return a copy of a plug-in's class-level `config` (an object, a class or a mapping), overridden by `given`."""
     return Config(_defaults(template), given or {})
 
 

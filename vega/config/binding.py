@@ -64,7 +64,7 @@ def bind(
     elsewhere: Iterable[str] = (),
     foreign: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Return checked keyword arguments for `target`, leaving out bad ones.
+    """Convert a section's keys into type-checked keyword arguments for `target`. Bad ones are reported and left out.
 
     `supplied` are arguments that the caller can fill in, `elsewhere` are keys of the section that something else
     reads, and `foreign` maps keys that are known but useless here to a warning.
@@ -106,7 +106,7 @@ def bind(
 
 
 def build(target: Callable[..., _Built], section: Node, diagnostics: Diagnostics, **options: Any) -> _Built | None:
-    """Bind and call a cheap constructor. Bad optional values fall back to defaults, so that checking can go on."""
+    """Call `target` with a section's keys, or return None if that fails. Bad optional values fall back to defaults."""
     arguments = bind(target, section, diagnostics, **options)
     required = {name for name, option in signature_of(target).options.items() if option.default is REQUIRED}
     if required <= arguments.keys():
@@ -146,7 +146,7 @@ def expect_mapping(section: Node, diagnostics: Diagnostics) -> bool:
 
 
 def signature_of(target: Any) -> Signature:
-    """Return the options of a class's constructor or of a function."""
+    """Return the parameters of a class's constructor or of a function, with their annotations and defaults."""
     return _read_signature(target)  # mypy would not let callers pass a class to the cached function itself
 
 

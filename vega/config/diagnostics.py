@@ -23,7 +23,7 @@ class Diagnostic:
         return ": ".join(filter(None, [self.severity, str(self.origin), self.message]))
 
     def to_json(self) -> dict[str, str | int | None]:
-        """Return it as `vega check --json` prints it."""
+        """Return the diagnostic as `vega check --json` prints it."""
         place = {"file": self.origin.source, "line": self.origin.line, "key": self.origin.path}
         return {"severity": self.severity, **place, "message": self.message}
 
@@ -67,7 +67,7 @@ class Diagnostics:
         self.add(Diagnostic("warning", node.origin, message))
 
     def error_unless_resuming(self, node: Node, message: str) -> None:
-        """Report an error for a new task, but only warn one that has begun, since the fix would restart it."""
+        """Report an error, or only a warning on a resume, where fixing the mistake would restart the task."""
         self.add(Diagnostic("warning" if self.resuming else "error", node.origin, message))
 
     def unknown_key(self, node: Node, key: str, known: Iterable[str]) -> None:
@@ -81,7 +81,7 @@ class Diagnostics:
 
     @contextmanager
     def blaming(self, node: Node) -> Iterator[None]:
-        """Report whatever the block raises as a mistake at `node`."""
+        """Catch any exception from the block, and report it as a mistake at `node`."""
         try:
             with blame(node):
                 yield
@@ -97,7 +97,7 @@ class Diagnostics:
 
 @contextmanager
 def raising() -> Iterator[Diagnostics]:
-    """Collect diagnostics and raise the errors at the end, for code that runs after the check has shown warnings."""
+    """Yield a `Diagnostics` whose errors are raised as a ConfigError after the block. Its warnings are dropped."""
     diagnostics = Diagnostics()
     yield diagnostics
     if diagnostics.error_count:
@@ -106,7 +106,7 @@ def raising() -> Iterator[Diagnostics]:
 
 @contextmanager
 def blame(node: Node) -> Iterator[None]:
-    """Turn whatever the block raises into a ConfigError at `node`."""
+    """Turn any exception from the block into a ConfigError that points at `node`."""
     try:
         yield
     except ConfigError:
@@ -130,7 +130,7 @@ def nearest(word: str, known: Iterable[str], edits: int = 2) -> str | None:
 
 
 def options(known: Iterable[str], label: str = "Known", most: int = 14) -> str:
-    """Return the first of the known names as a labelled list, for a message."""
+    """Return up to `most` known names as a labeled list for a message, such as `Known: a, b, ...`."""
     names = list(known)
     return f"{label}: {', '.join(names[:most]) or 'none'}{', ...' if len(names) > most else ''}"
 

@@ -16,7 +16,7 @@ class Treatment(Enum):
 
 
 def vega_keys(no_effect: str = "", for_a_search: str = "", unsupported: str = "") -> dict[str, Treatment]:
-    """Build a settings class's `vega_keys` table, from keys that are separated by spaces."""
+    """Build a class's `vega_keys`, its table of keys that only Vega reads, from space-separated names."""
     lists = {Treatment.NO_EFFECT: no_effect, Treatment.FOR_A_SEARCH: for_a_search, Treatment.UNSUPPORTED: unsupported}
     return {key: treatment for treatment, keys in lists.items() for key in keys.split()}
 

@@ -1,4 +1,4 @@
-"""The configuration tree, which never changes and in which every value knows where it was written."""
+"""The immutable configuration tree, in which every value knows the file and line where it was written."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -134,7 +134,7 @@ class Node:
         return Node({key: child for key, child in self.value.items() if key not in keys}, self.origin)
 
     def merged(self, over: "Node", whole: frozenset[str] = frozenset()) -> "Node":
-        """Lay another tree over this one. Mappings merge, except under the keys in `whole`."""
+        """Return this tree overridden by `over`. Mappings merge recursively, except under the keys in `whole`."""
         if not (self.is_mapping and over.is_mapping):
             return over
         entries = dict(self.value)
@@ -143,7 +143,7 @@ class Node:
         return Node(entries, over.origin)
 
     def with_path(self, dotted_key: str, new: "Node") -> "Node":
-        """Lay a value over a dotted key, in which a number indexes a list."""
+        """Return the tree with `new` merged in at a key such as `trainer.epochs`, in which a number indexes a list."""
         key, _, rest = dotted_key.partition(".")
         if self.is_list and key.isdecimal():
             index, members = int(key), list(self.value)

@@ -57,7 +57,7 @@ class Budget:
 
     @property
     def is_flag(self) -> bool:
-        """Whether it came from the command line or a call's arguments, and not from the file."""
+        """Whether the budget came from the command line or a call's arguments, and not from the file."""
         return self.node.origin.source in (_BUDGET_FLAG, "--set", "overrides")
 
 

@@ -101,7 +101,7 @@ def decode(data: bytes, source: str) -> str:
 
 
 def parse_scalar(text: str) -> Any:
-    """Return what an unquoted word means: None, a boolean, a number, or else the text itself."""
+    """Return the value of an unquoted YAML scalar: None, a boolean, a number, or else the text itself."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     number = as_number(text)
@@ -109,7 +109,7 @@ def parse_scalar(text: str) -> Any:
 
 
 def as_number(value: object) -> int | float | None:
-    """Return the number that a value is or spells, or None."""
+    """Return a value as a number, parsing text such as `1e-3`, or None if it is not one. Booleans are not."""
     if isinstance(value, int | float):
         return None if isinstance(value, bool) else value
     if not isinstance(value, str) or len(text := value.strip()) > _LONGEST_NUMBER:
@@ -136,7 +136,7 @@ def json_fault(text: str, error: json.JSONDecodeError) -> str:
 
 @dataclass(frozen=True)
 class _Anchor:
-    """A YAML anchor's node, and how much each alias to it adds towards the limits."""
+    """A YAML anchor's node, and how much each alias to it adds toward the limits."""
 
     node: Node
     values: int

@@ -1,4 +1,4 @@
-"""What an export is: the settings that ask for one, the files in its folder, and reading its `model.json`."""
+"""The format of an export: its settings, the files in its folder, and its `model.json`, called the card."""
 
 import json
 from collections.abc import Mapping
@@ -88,7 +88,7 @@ def parse_card(data: bytes, place: str) -> dict[str, Any]:
 
 
 def export_table(export: Export) -> tuple[list[str], list[list[str]]]:
-    """Return the headers and rows by which the terminal and the page show an export."""
+    """Return the headers and rows of the table of an export's files, for the terminal and the HTML report."""
     metric, files = export.card["metric"], export.card["files"]
     # A problem's own figures of agreement, such as `same_class`, are fractions.
     shares = list(dict.fromkeys(key for figures in files.values() for key in figures if key.startswith("same_")))
@@ -128,12 +128,12 @@ class ExportSettings:
 
 
 def has_data(section: Node) -> bool:
-    """Tell whether a step has data to check an export on: itself, in its tasks, or in its cells."""
+    """Tell whether a step names a dataset to check an export on: itself, in multi-task sections or in sweep cells."""
     cells = (section["pipe_step"]["matrix"], *section["pipe_step"]["include"].items)
     in_cells = any(key in ("dataset", "dataset.type") for cell in cells for key in cell.entries)
     return section["dataset"].given or section["pipe_step"]["tasks"].given or in_cells
 
 
 def own_section(section: Node, hps: Mapping[str, Any]) -> Node:
-    """Return the section that trained the model with these hyperparameters: its task's, or else the step's."""
+    """Return the settings that trained the model with these `hps`: the step's, or in a multi-task step its task's."""
     return section[str(hps.get("task"))] if section["pipe_step"]["tasks"].given else section

@@ -33,7 +33,7 @@ _MOST_AT_ONCE = 256
 
 
 def plan_scoring(section: Node, hps: dict[str, Any], diagnostics: Diagnostics) -> NetworkPlan | None:
-    """Plan only the data and the metrics of the step that trained a model with these hyperparameters."""
+    """Plan the dataset and metrics for scoring an export, from the step that trained a model with these `hps`."""
     section = own_section(section, hps)
     metric = typed(section["trainer"])["metric"]
     reduced = Node({"dataset": section["dataset"], "trainer": Node({"metric": metric} if metric.given else {})})
@@ -68,7 +68,7 @@ class ExportValidator:
             raise InputError("this data has other classes than the model was trained on")
 
     def fitted_to(self, model: Model) -> dict[str, Any]:
-        """Return a model's `fitted_to`, completed from this data. A model from a user's own step may have none."""
+        """Return a model's `fitted_to` (data shape, problem and preprocessing), with gaps filled from this data."""
         preprocessing = self._data.preprocessing | model.fitted_to.get("preprocessing", {})
         problem = {PROBLEM_KEY: stated.to_json()} if (stated := self._data.plan.problem) else {}
         return shape_of(self._data).to_json() | problem | model.fitted_to | {"preprocessing": preprocessing}

@@ -21,7 +21,7 @@ from vega.problems.choice import stored_problem
 
 @dataclass(frozen=True)
 class Predictor:
-    """Takes raw data through a stored model's preprocessing, through the model, and on to its problem's answers."""
+    """Predicts from raw data: applies a stored model's preprocessing, runs the model, and decodes its outputs."""
 
     stored: StoredModel
     predict: Predict

@@ -24,7 +24,7 @@ _TEXT_START = re.compile(rb'input[,\t]prediction[,\t]probability|\[?\{"input":("
 
 
 def require_known_format(path: Path) -> None:
-    """Refuse a name that promises a format which we do not write. Any name that promises none gets CSV."""
+    """Raise InputError for a suffix of a format that we cannot write, such as `.xlsx`. Unknown suffixes get CSV."""
     if _OTHER_FORMATS.fullmatch(suffix := path.suffix.lower()):
         raise InputError(f"cannot write predictions as {suffix}; name a .csv, .tsv, .parquet, .json or .jsonl file")
 

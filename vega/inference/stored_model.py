@@ -48,7 +48,7 @@ class StoredModel:
 
     @classmethod
     def of(cls, model: Model, run: dict[str, Any] | None = None) -> "StoredModel":
-        """Wrap a model of a task. `run` is the record of that task's last start."""
+        """Wrap a model of a task. `run` is the record of that task's latest run or resume."""
         place = model.weights.with_name(f"desc_{model.id}.json") if model.weights else f"model {model.id}"
         return cls(model, str(place), run=run or {})
 
@@ -91,7 +91,7 @@ def require_weights(stored: StoredModel) -> Path:
 
 
 def load_fitted(stored: StoredModel) -> FittedModel:
-    """Build a stored network or estimator from its description, and load what it has learnt."""
+    """Build a stored network or estimator from its description, and load its weights."""
     from vega.models.network import Network
 
     weights = require_weights(stored)
@@ -146,7 +146,7 @@ def require_imported(stored: StoredModel, *kinds: str) -> None:
 
 
 def plugin_flags(stored: StoredModel) -> list[str]:
-    """Return the flags that import the code that was loaded when the model was made."""
+    """Return the `--plugin` flags that import the user's code which was loaded when the model was made."""
     if stored.export:
         plugins = [str(path) for path in sorted((stored.export.folder / PLUGINS).glob("*.py"))]
     else:

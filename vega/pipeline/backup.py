@@ -1,4 +1,4 @@
-"""Keeping a task's backup: it listens to the records, and uploads beside the run."""
+"""Backing up a task folder: uploads run in the background, after commits to the records."""
 
 import sqlite3
 import threading
@@ -24,7 +24,7 @@ _REST_PER_STALL = 50  # so that taking snapshots costs the driver at most a fift
 
 
 class Backup(Progress):
-    """Uploads a task as it runs. The driver takes a snapshot right after a commit, and another thread sends it."""
+    """Uploads a task as it runs. The driver captures the folder's state after a commit, and a thread sends it."""
 
     def __init__(self, remote: RemoteFiles, folder: TaskFolder, found: backup.Manifest | None, interval: float) -> None:
         self._remote, self._folder, self._interval = remote, folder, interval
@@ -43,7 +43,7 @@ class Backup(Progress):
 
     @contextmanager
     def following(self, store: RecordStore, progress: Progress) -> Iterator[None]:
-        """Upload during the block, and all that is left after it. Raises UploadFailed only if nothing else failed."""
+        """Back up during the block and once more after it. Raises UploadFailed only if nothing else failed."""
         self._store, self._progress = store, progress
         try:
             with store.listening(self._committed):
@@ -113,7 +113,7 @@ class Backup(Progress):
 
 
 def open_backup(pipeline: Pipeline, resumes: bool, display: Progress) -> Backup | None:
-    """Compare the task folder with its backup, and on a resume restore it if the backup is further on."""
+    """Return the task's `Backup`, or None if it has none. A resume first restores the folder if the backup is newer."""
     settings, folder = pipeline.general.task, pipeline.folder
     if settings.backup_base_path is None:
         return None

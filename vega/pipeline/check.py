@@ -149,7 +149,7 @@ class DownloadLines:
 
 @contextmanager
 def with_inputs_fetched(pipeline: Pipeline, diagnostics: Diagnostics, display: Progress) -> Iterator[Pipeline]:
-    """Download the pipeline's files. Its URLs stay as they are, since each node turns them into paths of its own."""
+    """Download the files at the pipeline's URLs, and yield it. URLs stay, since each machine resolves them itself."""
     general = pipeline.general
     urls = [url for step in pipeline.steps if step.section for url in file_urls(step.section)]
     if urls:  # a mistake in the file should not have to wait for a download

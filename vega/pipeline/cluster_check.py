@@ -1,4 +1,4 @@
-"""Tries each host of a cluster in the ways that a training across them would use it."""
+"""Checks that each host of a cluster is ready for distributed training: ssh, Python, network and shared folder."""
 
 import shlex
 import subprocess

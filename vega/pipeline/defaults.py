@@ -1,4 +1,4 @@
-"""Fills in what a step's trainer leaves unsaid, from the step's type, `general` and the machine: engine and ranks."""
+"""Fills in a trainer's default engine (torch or MindSpore), launcher and world size, from `general` and the machine."""
 
 import inspect
 
@@ -16,7 +16,7 @@ from vega.trainer.planning import on_mindspore
 
 
 def with_defaults(section: Node, step: type[PipeStep], general: GeneralSettings, written: Node) -> Node:
-    """Return a step's section with its trainers' defaults spelt out. `written` is `general` as the file has it."""
+    """Return a step's section with its trainers' defaults filled in. `written` is `general` as the file has it."""
     if step._has_tasks:
         tasks = [item.as_text for item in section["pipe_step"]["tasks"].items if section[item.as_text].is_mapping]
         section = section.with_entries({name: _with_backend(section[name], written) for name in tasks})
@@ -26,7 +26,7 @@ def with_defaults(section: Node, step: type[PipeStep], general: GeneralSettings,
 
 
 def engines_of(section: Node) -> list[str]:
-    """Return the engine of a completed section's trainer, or of each of its tasks'."""
+    """Return "torch" or "mindspore" for a step's trainer, or for the trainer of each task of a multi-task step."""
     owners = [section[task.as_text] for task in section["pipe_step"]["tasks"].items] or [section]
     return [_engine_of(typed(owner["trainer"])) for owner in owners]
 
@@ -43,7 +43,7 @@ def warn_of_unused_keys(sections: list[Node], general: Node, diagnostics: Diagno
 
 
 def _with_backend(section: Node, general: Node) -> Node:
-    """Return the section with the engine spelt out in `trainer`. A function trainer has none."""
+    """Return the section with MindSpore's settings copied from `general` into a `trainer` that runs on it."""
     trainer = typed(section["trainer"])
     chosen = trainer["backend"] if trainer["backend"].given else general["backend"]
     if not on_mindspore(chosen) or (trainer.given and not trainer.is_mapping):
@@ -62,7 +62,7 @@ def _with_backend(section: Node, general: Node) -> Node:
 
 
 def _with_distribution(section: Node, general: GeneralSettings, launcher: str | None, final: bool) -> Node:
-    """Return the section with launcher and world size spelt out. A `final` training uses all copies of the command."""
+    """Fill in launcher and world size. A `final` training uses all processes that torchrun or Slurm started."""
     trainer, copies = typed(section["trainer"]), copy_launcher()
     written = written_distribution(trainer)
     implied = launcher or general.devices_per_trainer > 1 or (copies and final)

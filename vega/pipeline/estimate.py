@@ -34,7 +34,7 @@ _DISK_HEADROOM = 1.5  # a file is written beside the one that it replaces
 def estimate_pipeline(
     source: Source, options: Options, probe_seconds: float, display: Progress | None = None, machine: Machine = REAL
 ) -> Estimate:
-    """Check, probe and simulate a pipeline. Raises InputError for a mistake in the file, or a step that fails."""
+    """Forecast a pipeline's time, memory and disk use. Raises InputError for a mistake or a step that fails."""
     if not 0 < probe_seconds <= 86400:
         raise InputError(f"the time to probe must be above 0 and at most a day, not {probe_seconds:g} seconds")
     diagnostics = Diagnostics(options.strict)

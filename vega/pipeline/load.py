@@ -1,4 +1,4 @@
-"""Reads a pipeline's file, lays the flags over it and imports its plug-ins, which gives one frozen `Pipeline`."""
+"""Reads a pipeline's file, applies the flags and imports its plug-ins, which gives one frozen `Pipeline`."""
 
 import os
 import sys
@@ -47,7 +47,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A pipeline's file as it was read, with the flags applied and `general` understood."""
+    """A loaded pipeline, with the flags applied and `general` parsed. Its steps have not been checked yet."""
 
     file_name: str  # of its copy in the task
     source_name: str | None  # None for a mapping
@@ -63,7 +63,7 @@ class Pipeline:
 
 
 def load_pipeline(source: Source, options: Options, diagnostics: Diagnostics) -> Pipeline:
-    """Read a pipeline and import its plug-ins. Raises ConfigError only for what makes further checks pointless."""
+    """Read a pipeline and import its plug-ins. Mistakes go to `diagnostics`; only fatal ones raise ConfigError."""
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
     home = path.absolute().parent if path else Path.cwd()
     sys.path.extend(folder for folder in dict.fromkeys(map(str, (Path.cwd(), home))) if folder not in sys.path)
@@ -109,7 +109,7 @@ def load_pipeline(source: Source, options: Options, diagnostics: Diagnostics) ->
 
 
 def expand_paths(text: str, home: Path, task: TaskFolder | None = None) -> str:
-    """Make `./` mean `home` and `~/` the user's folder, and put the task's folder for `{local_base_path}`."""
+    """Expand a leading `./` to `home`, `~/` to the user's home, and `{local_base_path}` to the task folder."""
     if text.startswith("./"):
         text = str(home / text)
     elif text.startswith("~/"):
@@ -133,7 +133,7 @@ def load_plugins(listed: Node, home: Path, diagnostics: Diagnostics) -> tuple[Pl
 
 
 def with_data_at(step: Node, place: Node) -> Node:
-    """Point a step's dataset at a place. What the file names as a file, or for one split, is looked for in it."""
+    """Return the step with each `data_path` set to `place`. File names and per-split folders are appended to it."""
     if not (dataset := typed(step["dataset"])).is_mapping:
         return step
 

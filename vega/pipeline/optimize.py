@@ -1,4 +1,4 @@
-"""Searches that keep no files: of a function in this process, or on a simulated clock. Both use the pipeline's loop."""
+"""Searches without a pipeline file: of a function in this process, or on a simulated clock. Both use the trial loop."""
 
 import time
 import warnings
@@ -54,7 +54,7 @@ def optimize(
 
 
 def _refuse_what_needs_a_trainer(section: Node) -> None:
-    """The objective is called once for a trial and has no network, so nothing could act on its epochs or its layers."""
+    """Raise ConfigError for settings that need epochs or a network, since a plain objective has neither."""
     no_epochs = "and an objective has none; use vega.run with a function trainer, which reports its epochs"
     with raising() as diagnostics:
         component = find_component(ClassType.SEARCH_ALGORITHM, section, diagnostics, default=DEFAULT_ALGORITHM)

@@ -20,7 +20,7 @@ Source = str | os.PathLike[str] | Mapping[str, object]
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Everything that the caller of a run says beside the pipeline's file."""
+    """The command-line flags of a run, or the arguments of `vega.run`, which override the pipeline's file."""
 
     task_id: str | None = None
     output: str | os.PathLike[str] | None = None
@@ -44,17 +44,17 @@ class Options:
 
     @property
     def resumes(self) -> bool:
-        """Whether any option asks to go on with a stored task."""
+        """Whether any option asks to resume a stored task."""
         return self.resume or self.retry_failed or self.from_step is not None
 
     @property
     def data_place(self) -> Node:
-        """Where the flags say that the data is, if they do."""
+        """The data's location from `--data_url` or `--data_dir`, or an empty node if neither is given."""
         flag, place = ("--data_url", self.data_url) if self.data_url else ("--data_dir", self.data_dir)
         return Node(place or None, Origin(flag)).map_text(_from_working_directory)
 
     def apply(self, root: Node, diagnostics: Diagnostics) -> Node:
-        """Return the pipeline's tree with these options laid over it."""
+        """Return the pipeline's configuration with these options overriding its values."""
         if self.overlay and not root[self.overlay].is_mapping:
             diagnostics.error(root[self.overlay], "is asked for by a flag, but the file has no such section")
         elif self.overlay:
@@ -96,7 +96,7 @@ class Options:
 
 
 def _in_every_step(root: Node, key: str, value: Node) -> Node:
-    """Set a key in each step or task that has its section. One that has data has a trainer, written or not."""
+    """Set a key in each step or task that has its section. Any with data counts as having a `trainer` section."""
     section = key.partition(".")[0]
 
     def changed(step: Node) -> Node:
@@ -136,5 +136,5 @@ def _read_value(key: str, text: str, diagnostics: Diagnostics) -> Node:
 
 
 def _from_working_directory(text: str) -> str:
-    """In the file `./` means the file's folder, but in a shell it means here."""
+    """Resolve a flag's `./` against the working directory, since in the file it would mean the file's folder."""
     return str(Path(text).absolute()) if text.startswith("./") else text

@@ -1,4 +1,4 @@
-"""What a run returns."""
+"""The results that `vega.run` and `vega.optimize` return."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepResult:
-    """What one step of a run has tried, and what it has handed on."""
+    """The trials and the output models of one step of a run."""
 
     name: str
     objectives: Objectives
@@ -56,7 +56,7 @@ class RunResult:
 
     @property
     def trials(self) -> list[TrialRecord]:
-        """All trials of the last step, whatever became of them."""
+        """All trials of the last step, including those that failed or were stopped."""
         return self._last.trials
 
     @property
@@ -71,16 +71,16 @@ class RunResult:
 
     @property
     def best_value(self) -> float | None:
-        """The best model's first objective."""
+        """The best model's value of the first objective, or None if it has none."""
         return self.best.performance.get(next(iter(self._last.objectives), ""))
 
     @property
     def comparison(self) -> Comparison | None:
-        """Whether the search was worth it, from the last step that trained baselines or used several seeds."""
+        """The comparison with baselines or across seeds, from the last step that made one, or None."""
         return next((step.comparison for step in reversed(self.steps.values()) if step.comparison), None)
 
     def to_frame(self) -> "pl.DataFrame":
-        """Return a row for each trial of every step."""
+        """Return a Polars frame with a row for each trial of every step."""
         from vega.report.frames import trials_frame
 
         return trials_frame((name, [m.id for m in step.models], step.trials) for name, step in self.steps.items())

@@ -1,4 +1,4 @@
-"""Fitting today's file to a stored task: what stands, what is extended, what runs again and what is refused."""
+"""Planning a resume: which stored steps are kept, extended or run again, and which edits to the file are refused."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ def plan_resume(
     store: RecordStore | None,
     diagnostics: Diagnostics,
 ) -> ResumePlan:
-    """Compare today's steps with a stored task, or with None. Nothing is written, so a refusal changes nothing."""
+    """Plan a resume by comparing the steps with their records; `store` is None for a new task. Writes nothing."""
     stored = {step.name: step for step in store.steps()} if store else {}
     names = [step.name for step in steps]
     if options.from_step is not None and options.from_step not in names:
@@ -78,7 +78,7 @@ def plan_resume(
 
 
 def apply_resume_plan(resume_plan: ResumePlan, reports: ReportServer) -> None:
-    """Write the changes of a resume plan to the records, and move the files of the steps that it sets aside."""
+    """Write a resume plan to the records, and move the files of the steps whose results it discards to earlier/."""
     store = reports.store
     finish_moving(reports)
     with store.transaction(sync=True):
@@ -92,13 +92,13 @@ def apply_resume_plan(resume_plan: ResumePlan, reports: ReportServer) -> None:
 
 
 def set_aside(store: RecordStore, names: list[str]) -> None:
-    """Within a transaction, retire steps' records and note that their files are to follow."""
+    """Archive steps' records, and note that `finish_moving` must move their files. Call it within a transaction."""
     if names:
         store.save_task(moving={"generation": store.set_aside(names), "steps": names})
 
 
 def finish_moving(reports: ReportServer) -> None:
-    """Move the files of steps that were set aside. A crash on the way leaves the note, so this is simply done again."""
+    """Move the files of archived steps to earlier/. If a crash interrupts this, the next call completes it."""
     moving, task = reports.store.task().get("moving"), reports.folder
     if not moving or task is None:
         return
@@ -119,7 +119,7 @@ def _has_results(store: RecordStore, step: StepRecord) -> bool:
 def _continued(
     step: CheckedStep, old: StepRecord, recounted: bool, options: Options, store: RecordStore, diagnostics: Diagnostics
 ) -> StepRecord:
-    """Return the record of a step whose results stand. It is opened again if it has further trials to run."""
+    """Return the record of a step whose results are kept, marked as interrupted if it has further trials to run."""
     counts, planned = store.trial_counts(step.name), step.info.planned_trials
     if recounted and planned is not None and planned < (started := sum(counts.values())):
         node = step.written["search_algorithm"]["trials"]

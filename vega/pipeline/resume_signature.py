@@ -44,7 +44,7 @@ _IGNORED = ("adaptive_muti_loss", "use_unsupervised_pretrain", "is_detection_tra
 
 
 def signature_of_step(step: CheckedStep, quota: Quota) -> ResumeSignature:
-    """Return the resume signature of a step as today's file, data and code make it."""
+    """Return the settings, data digests and code digests on which a step's results depend, as they are now."""
     info = step.info
     written = [step.written, *(model.desc for model in info.outputs if model.desc)]
     words = {node.value.lower() for tree in written for node in tree.walk() if isinstance(node.value, str)}
@@ -72,7 +72,7 @@ def trial_counts(signature: ResumeSignature) -> list[object]:
 def report_changes(
     step: CheckedStep, before: ResumeSignature, now: ResumeSignature, diagnostics: Diagnostics, accept_code: bool
 ) -> None:
-    """Report each change that would make the step's further work differ from what it has done."""
+    """Report as an error each change of settings, data or code since a step ran that forbids resuming it."""
     advice = f"Undo that, or run the step afresh with --from-step {step.name}"
     errors = diagnostics.error_count
     for path, old, new in _differences(before["config"], now["config"], ()):
@@ -98,7 +98,7 @@ def report_changes(
 
 
 def _keeps_what_ran(path: tuple[str, ...], old: object, new: object) -> bool:
-    """Tell whether an edit is one that a task of the first release needs, in order to go on as it began."""
+    """Tell whether an edit is allowed because a task from the first release needs it to resume unchanged."""
     return (new is None and path[-1] in _IGNORED) or (old is None and path[-1] == "latency_device")
 
 
@@ -150,7 +150,7 @@ def _code_digest(component: object) -> str | None:
     qualified_name = getattr(component, "__qualname__", "")
     root = qualified_name.partition(".")[0]
     if root != qualified_name or not any(root in _bound_names(statement) for statement in statements):
-        # Defined inside a function or a guard, whose other lines are none of its business.
+        # Defined inside a function or an `if`, whose other lines must not affect the digest.
         statements = [*_nested_definitions(statements, qualified_name), *_without(statements, root)]
         root = qualified_name.rpartition(".")[2]
     text = "\n".join(_reachable_code(file, statements, {root}, {file}))

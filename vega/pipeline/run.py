@@ -116,7 +116,7 @@ def run_pipeline(source: Source, options: Options, display: Progress, machine: M
 
 @dataclass(frozen=True)
 class _StepRunner:
-    """Runs one step after another, unless its results stand, and records how each ended."""
+    """Runs one step after another, skips those that finished earlier, and records how each ended."""
 
     pipeline: Pipeline
     seed: int
@@ -187,7 +187,7 @@ class _StepRunner:
 def step_context(
     pipeline: Pipeline, step: CheckedStep, seed: int, reports: ReportServer, machine: Machine = REAL
 ) -> StepContext:
-    """Return a step's context, as yet without its inputs or a display."""
+    """Return the `StepContext` in which a step runs. The caller adds its input models and progress display."""
     budget_seconds = pipeline.budget.seconds if pipeline.budget else math.inf
     return StepContext(
         name=step.name,
@@ -246,7 +246,7 @@ def _task_exists(folder: TaskFolder, options: Options) -> bool:
 
 
 def _as_it_began(pipeline: Pipeline, from_step: str | None) -> Pipeline:
-    """Give a resumed pipeline the budget's flag, the directions and the data preparation that its task has had."""
+    """Restore a resumed task's `--budget`, its objectives' directions (min or max) and its `data_preparation`."""
     # A step that runs afresh does not keep its directions.
     going_on = set(itertools.takewhile(lambda name: name != from_step, (step.name for step in pipeline.steps)))
     with ReportServer(pipeline.folder.root) as stored:
@@ -289,7 +289,7 @@ def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float) -> Non
 
 
 def _describe_environment() -> dict[str, object]:
-    """Return what it takes, beside the file and the data, to repeat a run."""
+    """Return the software versions and the machine's description, which are recorded for reproducibility."""
     packages = {}
     for name in _PACKAGES.split():
         with suppress(importlib.metadata.PackageNotFoundError):

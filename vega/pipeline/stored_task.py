@@ -1,4 +1,4 @@
-"""Using a stored task's model: with the plug-ins that the user names, and with its data where the run found that."""
+"""Exporting or predicting with a stored task's model, with the user's plug-ins and the data paths of its run."""
 
 import shlex
 from collections.abc import Sequence

@@ -37,7 +37,7 @@ def loads(packed: bytes) -> Any:
 
 
 class SentByValue:
-    """Base for what `multiprocessing` may have to send to a process that it starts by spawn or forkserver.
+    """Base for objects that must survive pickling to a process that `multiprocessing` starts by spawn or forkserver.
 
     Plain pickles name a class and leave the other process to import it. That fails for a script's own classes, and
     for a plug-in file whose name is not that of a module.

@@ -83,7 +83,7 @@ class ClassFactory:
 
     @classmethod
     def get_instance(cls, type_name: str, params: str | Mapping[str, object] | None = None, **kwargs: object) -> Any:
-        """Build the component that `params` names, by itself or in `type`, with its other keys and `kwargs`."""
+        """Build a component from a name, or from a mapping with `type` and arguments. `kwargs` override those."""
         given = {"type": params} if params and isinstance(params, str) else _copied(dict(params or {}))
         arguments: dict[str, Any] = given | kwargs
         if not arguments:

@@ -41,7 +41,7 @@ class Plugin:
             raise
 
     def execute(self, module: ModuleType) -> None:
-        """Run the kept text in a module, so that tracebacks show that text even if the file has changed."""
+        """Run the stored `source` in a module, so that tracebacks show that text even if the file has changed."""
         module.__file__ = filename = str(self.path)
         linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
         exec(compile(self.source, filename, "exec"), module.__dict__)

@@ -1,4 +1,4 @@
-"""The step or job that is running, for plug-ins whose constructors take no such argument."""
+"""The context of the running step or job, for plug-ins that get no such argument in their constructors."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

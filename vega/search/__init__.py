@@ -1,1 +1,1 @@
-"""Search spaces, and the algorithms that choose points in them. Nothing here touches a process or a file."""
+"""Search spaces, and the algorithms that choose points in them. Nothing here starts a process or writes a file."""

@@ -1,4 +1,4 @@
-"""The search algorithms that a pipeline can name, each a searcher paired with a scheduler, and the pairing itself."""
+"""The built-in search algorithms. Each pairs a searcher, which picks trials, with a scheduler, which sets epochs."""
 
 from abc import ABC
 from collections.abc import Callable, Iterable
@@ -35,7 +35,7 @@ class Algorithm(ABC):  # noqa: B024 (subclasses have abstract methods)
 
     trials: Count | None = None
     can_add_trials: ClassVar[bool] = True  # it may run more than its usual number of trials, to fill a budget
-    sets_epochs: ClassVar[bool] = False  # its own scheduler decides the epochs, whatever `trainer.epochs` says
+    sets_epochs: ClassVar[bool] = False  # its own scheduler decides the epochs, and not `trainer.epochs`
     needs_network: ClassVar[bool] = False  # it cannot tune a function
     inherits_weights: ClassVar[bool] = False  # its trials start from the weights of the step's input model
     needs_weights: ClassVar[bool] = False  # that model must have been trained
@@ -44,11 +44,11 @@ class Algorithm(ABC):  # noqa: B024 (subclasses have abstract methods)
     discovers_several: ClassVar[bool] = False  # one trial discovers several networks
 
     def translated(self, step: Node) -> Node:
-        """Return the step's sections, with the settings that Vega's files keep elsewhere moved to their places."""
+        """Return the step with settings moved from where Vega's pipeline files keep them to where we read them."""
         return step
 
     def shaped(self, step: Node, with_space: Callable[[Node], Node], data: "DataShape | None") -> Node:
-        """Return the step's sections as its trials need them.
+        """Return the step with its search space expanded, and any other settings that this algorithm's trials need.
 
         `with_space` expands a built-in space into hyperparameters. `data` is None in a check that reads no data.
         """
@@ -60,7 +60,7 @@ class Algorithm(ABC):  # noqa: B024 (subclasses have abstract methods)
         return True
 
     def smallest(self, space: Space) -> Sample | None:
-        """Return the sample of the smallest network, if the searcher can reach it where random draws hardly would."""
+        """Return the smallest network's sample, or None. It shows that a quota can be met if random draws cannot."""
         return None
 
     def default_hand_on(self) -> int | None:
@@ -159,7 +159,7 @@ class EvolutionAlgorithm(Algorithm):
     policy: EvolutionPolicy = EvolutionPolicy()
 
     def _searcher(self, problem: SearchProblem) -> Searcher:
-        # Ageing must not drop the random trials before any of them has had children.
+        # Aging must not drop the random trials before any of them has had children.
         ageing = self.policy.random_samples if len(problem.objectives) == 1 else 0
         return EvolutionSearcher(problem, self.policy.random_samples, max(self.policy.num_individual, ageing))
 
@@ -189,7 +189,7 @@ class _CustomSearch(Algorithm):
 
 
 def algorithm_class(component: object) -> type[Algorithm] | None:
-    """Return the class that runs a registered search algorithm, or None for one that speaks Vega's protocol."""
+    """Return the class that runs a registered search algorithm, or None for one written for Vega's interface."""
     if isinstance(component, type) and issubclass(component, Searcher):
         return _CustomSearch
     return component if isinstance(component, type) and issubclass(component, Algorithm) else None
@@ -286,7 +286,7 @@ class ScheduledSearch(Strategy):
             self._problem.warn(f"after {self._started} trials, {reason}")
             return self.ask()
         self._problem.warn(f"after {self._started} trials, {type(self._searcher).__name__} has no more suggestions")
-        return Idle.AGAIN  # this answer is journalled, so that a resume asks at the same point, and not later
+        return Idle.AGAIN  # this answer is journaled, so that a resume asks at the same point, and not later
 
     def _on_request(self, request: TrialRequest) -> None:
         if request.trial > self._started:
@@ -299,7 +299,7 @@ class ScheduledSearch(Strategy):
 
 
 def _checked_suggestion(searcher: Searcher, rng: Random) -> Sample | None:
-    """Hold a user's searcher to the space and the quota. If it keeps suggesting what is not usable, draw at random."""
+    """Validate a user's suggestion against the space and the quota. If many in a row are unusable, draw at random."""
     space = searcher.problem.space
     for _ in range(_ATTEMPTS):
         if (given := plain(searcher.suggest(rng))) is None:

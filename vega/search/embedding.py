@@ -136,7 +136,7 @@ class Encoder:
         self.owners = np.concatenate([[i] * part.shape[1] for i, part in enumerate(self._parts(example))]).astype(int)
 
     def encode(self, sample: Sample, rng: Generator) -> Array:
-        """Return a trial's row, which stays valid. Inactive parameters get random codes, for a mutation to activate."""
+        """Encode a trial's sample as a row that outlives `forget_candidates`. Inactive parameters get random codes."""
         self.forget_candidates()
         pairs = zip(self._keys, self._axes, strict=True)
         row = [axis.encode(sample[key]) if key in sample else axis.draw(1, rng)[0] for key, axis in pairs]
@@ -180,7 +180,7 @@ class Encoder:
         return np.asarray((self._active(rows) == self._active(other[None])).all(1))
 
     def embed(self, rows: Array) -> Array:
-        """Return for each row the point between which distances are measured."""
+        """Return each row's embedding, the vector on which the Gaussian process measures distances."""
         return np.hstack(self._parts(rows))
 
     def _parts(self, rows: Array) -> list[Array]:

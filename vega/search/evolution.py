@@ -25,7 +25,7 @@ class _Member(NamedTuple):
 
 
 class EvolutionSearcher(RandomSearcher):
-    """Breeds from a population after some random trials: by ageing for one objective, by NSGA-II for several."""
+    """Evolutionary search after some random trials: regularized evolution for one objective, NSGA-II for several."""
 
     def __init__(self, problem: SearchProblem, random_samples: int, population: int) -> None:
         super().__init__(problem)
@@ -65,7 +65,7 @@ class EvolutionSearcher(RandomSearcher):
 
 
 def non_dominated(rows: NDArray[np.float64]) -> NDArray[np.int64]:
-    """Return the indices of the rows of costs that no other row beats, one of each group of equals."""
+    """Return the indices of the Pareto front of rows of costs (lower is better), with equal rows listed once."""
     left = np.lexsort(rows.T[::-1])
     front = []
     while len(left):
@@ -93,7 +93,7 @@ def best_first(rows: NDArray[np.float64], count: int) -> list[int]:
 def best_trials(
     trials: Sequence[TrialRecord], objectives: Objectives, constraints: Sequence[str], count: int
 ) -> list[TrialRecord]:
-    """Return up to `count` finished trials, front by front, and of the last front those that lie furthest apart."""
+    """Return the best `count` finished trials by non-dominated sorting, with crowding distance breaking ties."""
     chosen: list[TrialRecord] = []
     while len(chosen) < count and (front := pareto_front(trials, objectives, constraints)):
         spread = best_first(np.array([costs(trial.performance, objectives) for trial in front]), count - len(chosen))

@@ -30,7 +30,7 @@ _REFERENCE_MARGIN = 0.2
 
 @dataclass(frozen=True)
 class Kernel:
-    """A Matérn-5/2 covariance with a length scale for each parameter, plus a trend towards the edges of the space."""
+    """A Matérn-5/2 covariance with a length scale for each parameter, plus a trend toward the edges of the space."""
 
     scales: Array  # the inverse length scale of each column of the embedding
     signal: float
@@ -86,7 +86,7 @@ def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: 
 
 
 class Posterior:
-    """The Gaussian process after it has seen targets at some points."""
+    """A Gaussian process conditioned on the `targets` observed at `points`."""
 
     def __init__(self, kernel: Kernel, points: Array, targets: Array) -> None:
         self.kernel, self.points, self.targets = kernel, points, targets
@@ -103,7 +103,7 @@ class Posterior:
         return covariance @ self._alpha, np.sqrt(variance)
 
     def assuming(self, points: Array, targets: Array) -> "Posterior":
-        """Return the posterior that would follow from some further results."""
+        """Return the posterior with assumed results added, as for trials that are still running."""
         return Posterior(self.kernel, np.vstack([self.points, points]), np.concatenate([self.targets, targets]))
 
 
@@ -137,7 +137,7 @@ class Warp:
 
     @classmethod
     def of(cls, values: Array, caution: float) -> "Warp":
-        """Fit a warp to results. Its zero, the prior mean, is their average, or with `caution` their upper quartile."""
+        """Fit the transform to results. Zero, the prior mean, is their mean, or with `caution` their upper quartile."""
         best = values.min()
         unit = float(np.median(values) - best) or float(values.max() - best) or 1.0
         # Where trials can crowd ever closer to the best, their median would have us chase ever smaller gains.
@@ -167,7 +167,7 @@ def log_expected_improvement(mean: Array, deviation: Array, best: float) -> Arra
 
 
 class HypervolumeGain:
-    """The expected growth of the volume that the front dominates, measured along random rays from its far corner."""
+    """Scores candidates by log expected hypervolume improvement over the Pareto front, estimated along random rays."""
 
     def __init__(self, front: Array, everything: Array, rng: Generator) -> None:
         ideal, nadir = front.min(0), np.maximum(front.max(0), np.median(everything, 0))

@@ -33,7 +33,7 @@ _SMALL_TO_LARGE_DIGITS = (6, 9)  # log10 of the space's size, over which caution
 _RANDOM_CANDIDATES, _MUTANTS, _PARENTS = 200, 300, 5
 _REFINEMENT_STEPS, _REFINED = (0.3, 0.1), 100
 _CANDIDATES_TRIED = 300
-_FULL_LENGTH = 2**40  # stands for the epochs of a finished trial, whatever their number
+_FULL_LENGTH = 2**40  # stands for the epochs of a finished trial, however many they are
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _Evidence:
 
 
 class ModelSearcher(RandomSearcher):
-    """Spreads its first trials evenly, and after `warm_up` results suggests by expected improvement.
+    """Bayesian optimization: space-filling trials first, and expected improvement after `warm_up` results.
 
     A suggestion depends only on the results so far and on its own generator, so a resume needs no stored model.
     """
@@ -108,7 +108,7 @@ class ModelSearcher(RandomSearcher):
         return self._improving_candidates(evidence, kernels, rng)
 
     def _exploring_candidates(self, evidence: _Evidence, kernels: list[Kernel], rng: Generator) -> Array:
-        """Redraw one value of the best trial, and rank optimistically, so as not to keep to a first lucky value."""
+        """Redraw one value of the best trial, and rank by an optimistic confidence bound, to escape a local optimum."""
         rows = self._encoder.redraw_one(evidence.rows[np.argmin(evidence.ranks)], _MUTANTS, rng)
         warps, models = self._models(evidence, kernels, caution=0)
         (mean, deviation), *bounded = (model.predict(self._encoder.embed(rows), 0) for model in models)
@@ -121,7 +121,7 @@ class ModelSearcher(RandomSearcher):
         parents = evidence.rows[np.argsort(evidence.ranks, kind="stable")[:count]]
         mutants = encoder.mutate(parents[rng.integers(len(parents), size=_MUTANTS)], rng, 0.5)
         rows = np.vstack([encoder.draw(_RANDOM_CANDIDATES, rng), mutants])
-        # A branch's own parameters are learnt only there, so one that started badly must be visited now and then.
+        # A branch's own parameters are learned only there, so one that started badly must be visited now and then.
         branch = rows[0] if self.problem.space.conditions and rng.random() < _BRANCH_VISITS else None
 
         def score(rows: Array) -> Array:

@@ -30,11 +30,11 @@ class Parameter(ABC):
         """Tell whether the hyperparameter can take this value."""
 
     def mutate(self, value: Any, rng: Random) -> Any:
-        """Return a value near this one, for evolution."""
+        """Return evolutionary search's mutation of `value`: a nearby value, or by default a new random one."""
         return self.draw(rng)
 
     def perturb(self, value: Any, rng: Random) -> Any:
-        """Return a value that training can switch to midway."""
+        """Return population-based training's mutation of `value`, such as a number times 0.9 or 1.1."""
         return self.mutate(value, rng)
 
     def grid(self) -> Iterator[Any]:
@@ -46,7 +46,7 @@ class Parameter(ABC):
         return self.size()
 
     def probes(self) -> list[Any]:
-        """Return the values that are worth checking before a run."""
+        """Return the values that the check tries before a run, such as every choice or both ends of a range."""
         return []
 
 
@@ -80,7 +80,7 @@ class Choice(Parameter):
 
 @dataclass(frozen=True)
 class Interval(Parameter):
-    """A number from `low` to `high`, both included, with `slices` points on a grid."""
+    """A number from `low` to `high`, both included. A grid search tries `slices` evenly spaced values."""
 
     low: float
     high: float
@@ -221,7 +221,7 @@ class Bits(Parameter):
 
 @dataclass(frozen=True)
 class Half(Parameter):
-    """A channel mask of all ones or, with probability `prune_ratio`, of about half as many in a multiple of 16."""
+    """A pruning mask that keeps all channels or, with probability `prune_ratio`, about half (a multiple of 16)."""
 
     length: int
     prune_ratio: float = 0.2

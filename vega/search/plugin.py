@@ -1,4 +1,4 @@
-"""Search algorithms that speak Vega's protocol: the classes that they build on, and the strategy that runs them."""
+"""Support for search algorithms written for Vega's interface: their base classes, and the strategy that runs them."""
 
 import inspect
 import itertools
@@ -79,7 +79,7 @@ class SearchSpace(Config):
         return read_space(self)
 
     def sample(self) -> Sample:
-        """Return a flat mapping of the active keys, drawn with Python's global generator."""
+        """Draw a random value for each active hyperparameter, by dotted key, seeded from Python's global generator."""
         return self._space.draw(Random(random.getrandbits(64)))
 
     def size(self) -> int:
@@ -242,7 +242,7 @@ class PluginStrategy(Strategy):
 
 
 def space_method(maker: type, name: str) -> Callable[[Sample], object]:
-    """Return a method of a user's search space class, be it of the class or of an instance."""
+    """Return a callable method of a user's search space class, creating an instance if the method needs one."""
     is_of_instances = inspect.isfunction(inspect.getattr_static(maker, name))
     method: Callable[[Sample], object] = getattr(maker() if is_of_instances else maker, name)
     return method

@@ -20,7 +20,7 @@ _WHOLE_PARTS = ("network", "dataset", "trainer.optimizer", "trainer.lr_scheduler
 class Rounds(Scheduler):
     """Trains a population in rounds of `round_epochs`, between which the worst members become clones of the best.
 
-    All members finish a round before any starts the next, and clones go first, so that a donor is still as it was.
+    All members finish a round before any starts the next. Clones go first, before the member they copy trains on.
     """
 
     in_lockstep = True

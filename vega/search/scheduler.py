@@ -1,6 +1,6 @@
 """The `Scheduler` interface, which decides how long each trial trains, and the schedulers that judge trials at rungs.
 
-Early stopping ends the weak trials there. Successive halving and Hyperband pause all, and continue the best.
+A rung is an epoch count. Early stopping ends weak trials there; halving and Hyperband pause all and continue the best.
 """
 
 import bisect
@@ -32,7 +32,7 @@ class Scheduler(TrialControl):
     """
 
     def continuation(self, can_start: bool) -> TrialRequest | None:
-        """Return a request for a paused trial, if one should go before a new trial."""
+        """Return a request to continue a paused trial, or None. `can_start` says if a new trial could start instead."""
         return None
 
     def start(self, trial: int, sample: Sample) -> TrialRequest:
@@ -131,7 +131,7 @@ class _Bracket:
 
 
 class Halving(Scheduler):
-    """Pauses trials at the epochs in `rungs`, and promotes the best 1/`eta` of each rung to the next.
+    """Successive halving: pauses trials at the epochs in `rungs`, and promotes the best 1/`eta` of each to the next.
 
     `layout` lists the brackets, and repeats if there are more trials. A bracket of a set size is filled before any of
     it is promoted, unless workers would idle. One of unlimited size promotes as soon as a trial has earned it. A

@@ -1,4 +1,4 @@
-"""The `Searcher` interface, which suggests what to try, and the searchers that need no model of ours."""
+"""The `Searcher` interface, which suggests what to try, and the random, grid and Optuna searchers."""
 
 import itertools
 import math
@@ -54,14 +54,14 @@ class Searcher(ABC):
         """Learn from one epoch of a running trial. Only a searcher that overrides this pays for the calls."""
 
     def on_trial_complete(self, trial: TrialRecord) -> None:  # noqa: B027
-        """Learn that a trial has finished, failed, been stopped or paused. One that pauses is heard of again.
+        """Learn that a trial has finished, failed, been stopped or paused. A continued trial is reported again.
 
         The record has `id`, `status`, `hps`, `performance`, `epochs`, `total_epochs`, `error`, and in `seconds` the
         trial's whole cost so far.
         """
 
     def add_trial(self, trial: int, sample: Sample) -> None:
-        """Count a sample as taken by a trial. The search calls this; subclasses override `on_trial_start`."""
+        """Mark a sample as tried by a trial. The search calls this; subclasses override `on_trial_start`."""
         self.samples[trial] = sample
         self._taken.add(self.problem.identity(sample))
         self.on_trial_start(trial, sample)
@@ -72,7 +72,7 @@ class Searcher(ABC):
         return is_new and not self.problem.space.is_forbidden(sample) and self.problem.admits(sample, None)
 
     def suggest_random(self, rng: Random) -> Sample | None:
-        """Return a usable sample that is drawn at random, or None if none can be found."""
+        """Return a random sample that is untried, allowed and within the quota, or None if none can be found."""
         space = self.problem.space
         listable = space.size() <= _MAX_LISTED
         for _ in range(int(min(MAX_DRAWS, 10 * space.size())) if listable else MAX_DRAWS):

@@ -70,7 +70,7 @@ class WarmStart:
         return [trial for trial in projected if space.contains(trial.hps)], len(trials)
 
     def applied(self, problem: SearchProblem, own: ReportServer) -> SearchProblem:
-        """Give a problem the earlier trials. The best of them run again first, so that this task has their models."""
+        """Return the problem warm-started with the earlier trials. The best run again first, to have their models."""
         usable = self.trials(own, problem.space, problem.objectives)[0]
         admitted = (trial for trial in usable if problem.admits(trial.hps, None))
         front = pareto_front(admitted, problem.objectives, [bound.text for bound in problem.constraints])
@@ -108,7 +108,7 @@ class ScreenSettings:
     def shortlist(
         self, problem: SearchProblem, measure: Callable[[Sample, set[str]], Metrics | str], seconds: float
     ) -> Shortlist:
-        """Score random samples for at most `seconds`. `measure` gives a network's scores, or why it has none."""
+        """Rank random samples for at most `seconds`, and return the best. `measure` gives scores or an error text."""
         begun, searcher = time.monotonic(), RandomSearcher(replace(problem, initial=()))
         samples: list[Sample] = []
         scores = []
@@ -133,7 +133,7 @@ class ScreenSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSetup:
-    """A search as its two sections describe it, with every part built and checked."""
+    """A step's `search_algorithm` and `search_space` sections, parsed and checked, from which strategies are made."""
 
     space: Space
     space_section: Node
@@ -177,7 +177,7 @@ class SearchSetup:
 
 
 def read_search(step: Node, diagnostics: Diagnostics) -> tuple[SearchSetup | None, Space | None, dict[str, Node]]:
-    """Return the setup if all is well, and in any case what could be read of the space, with each parameter's entry."""
+    """Parse a step's search. Return its setup (None after a mistake), its space, and each hyperparameter's entry."""
     section, errors = typed(step["search_algorithm"]), diagnostics.error_count
     component = find_component(ClassType.SEARCH_ALGORITHM, section, diagnostics, default=DEFAULT_ALGORITHM)
     built_in = algorithm_class(component)
@@ -237,7 +237,7 @@ def network_space(step: Node) -> type[NetworkSpace] | None:
 
 
 def translated(step: Node) -> Node:
-    """Move what Vega's files say elsewhere to its place here, before files are read in or a network is taken over."""
+    """Return a search step with Vega's layout of settings converted to ours, and its space's default network set."""
     if "search_space" in step:
         step = step.with_entries({"search_space": typed(step["search_space"])})
     names_a_network = any(step["model"][key].given for key in ("model_desc", "model_desc_file", "models_folder"))
@@ -248,7 +248,7 @@ def translated(step: Node) -> Node:
 
 
 def shaped(step: Node, diagnostics: Diagnostics, data: DataShape | None) -> Node | None:
-    """Return the step's sections as its algorithm and space complete them, with the space as plain hyperparameters.
+    """Return a search step with a built-in space expanded into hyperparameters, and its algorithm's settings added.
 
     It returns None after reporting why that cannot be done, or silently if only `data` is lacking.
     """

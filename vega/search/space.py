@@ -122,7 +122,7 @@ class Space:
         return extend({}, 0)
 
     def probes(self, most: int = 200) -> list[Sample]:
-        """Return allowed samples that, between them, try every choice and both ends of every range."""
+        """Return samples for the check to try before a run, which cover every choice and both ends of every range."""
         rng = Random(0)
         found = [self.draw(rng)]
         for key, parameter in self.parameters.items():
@@ -185,13 +185,13 @@ def levels(key: str, values: Iterable[Any]) -> dict[str, Any]:
 
 
 def unwrapped(desc: Node) -> tuple[str, Node]:
-    """Return the network inside a list of one module, and the prefix of its keys."""
+    """Return the key prefix and the description of a network that `modules` wraps alone, or else "" and `desc`."""
     names = [item.as_text for item in desc["modules"].items]
     return (f"{names[0]}.", typed(desc[names[0]])) if len(names) == 1 else ("", desc)
 
 
 def with_expansion(step: Node, expansion: SpaceExpansion, prefix: str = "") -> Node:
-    """Return the step's sections with an expansion added. The step's own hyperparameter of the same key wins."""
+    """Return the step with a built-in space's hyperparameters added. The step's own entry of the same key wins."""
     own, origin = step["search_space"], step["search_space"].origin
     taken = {entry["key"].as_text for entry in own["hyperparameters"].items}
     parameters = [entry | {"key": f"network.{prefix}{entry['key']}"} for entry in expansion.parameters]

@@ -36,7 +36,7 @@ def read_space(section: Mapping[str, object]) -> Space:
 
 
 class SpaceReader:
-    """Reads one section as far as it can, so that one bad hyperparameter does not hide the other mistakes."""
+    """Parses a `search_space` section, and carries on after a bad hyperparameter so as to report every mistake."""
 
     def __init__(self, diagnostics: Diagnostics) -> None:
         self._diagnostics = diagnostics
@@ -44,7 +44,7 @@ class SpaceReader:
         self.entries: dict[str, Node] = {}  # where each key is declared, broken or not
 
     def read(self, section: Node, elsewhere: tuple[str, ...] = ()) -> Space | None:
-        """Return the space of the sound hyperparameters, or None. `elsewhere` are keys that something else reads."""
+        """Return the space of the valid hyperparameters, or None. `elsewhere` are keys that other code reads."""
         if (settings := build(_SpaceSettings, section, self._diagnostics, elsewhere=elsewhere)) is None:
             return None
         declared = settings.hyperparameters

@@ -1,4 +1,4 @@
-"""The interface between the trial loop and whatever decides which trials run, with the values that cross it."""
+"""The `Strategy` interface, which the trial loop asks for trials to run, and its request and result types."""
 
 import math
 from abc import ABC, abstractmethod
@@ -47,7 +47,7 @@ class SearchProblem:
         return (_INFEASIBLE * (1 + math.log1p(sum(excesses))),) * len(found) if found and excesses else found
 
     def rng(self, *address: object) -> Random:
-        """Return the random generator of one decision, such as a trial's suggestion, seeded by its address."""
+        """Return a reproducible random generator for one decision, seeded by `address`, such as a trial's id."""
         return Random(derive_seed(self.seed, "proposal", *address))
 
 
@@ -83,7 +83,7 @@ class Idle(Enum):
 
 
 class TrialControl:
-    """The decisions about trials that have begun, which a strategy leaves to its scheduler if it has one."""
+    """The interface for stopping, retrying and finishing started trials, which strategies and schedulers share."""
 
     in_lockstep = False  # all of its trials advance together, so their number must be known at the start
     out_of_time = False  # set once the step's duration is used up
@@ -93,7 +93,7 @@ class TrialControl:
         return None
 
     def retry_of(self, request: TrialRequest) -> TrialRequest:
-        """Return the request by which a trial that failed in this one runs again from its start."""
+        """Return the request that reruns a trial from its start, after the trial failed while running `request`."""
         return request
 
     def watches(self, epoch: int) -> bool:
@@ -108,13 +108,13 @@ class TrialControl:
 class Strategy(TrialControl, ABC):
     """Decides which trials a step runs, by ask and tell.
 
-    A resume makes a fresh strategy, and replays the journal to it through `recall`, `tell_epoch`, `should_stop` and
+    A resume makes a fresh strategy, and replays the recorded calls through `recall`, `tell_epoch`, `should_stop` and
     `tell`, in the original order. Its answers may therefore depend only on its inputs and on those calls.
     """
 
     planned_trials: int | None = None
     uses_trial_folders = False  # it may read a finished trial's files or continue it, so those must be in place
-    listens_to_epochs = False  # if set, every epoch is journalled and passed to `tell_epoch`
+    listens_to_epochs = False  # if set, every epoch is journaled and passed to `tell_epoch`
     may_start = True  # cleared when a limit of the step is reached; paused trials may still go on
 
     @abstractmethod
@@ -123,7 +123,7 @@ class Strategy(TrialControl, ABC):
 
     @abstractmethod
     def recall(self, answer: TrialRequest | Idle) -> None:
-        """Move to the state that followed this answer to `ask` in an earlier run."""
+        """Replay an `answer` that `ask` gave before a resume, to restore the state that followed it."""
 
     def tell_epoch(self, result: EpochResult) -> None:
         """Learn from an epoch's result, before any decision to stop the trial there."""
@@ -132,7 +132,7 @@ class Strategy(TrialControl, ABC):
         """Learn that a trial has finished, failed, paused or been stopped."""
 
     def for_simulation(self) -> "Strategy":
-        """Return the strategy that a forecast runs on made-up results, in place of this unused one."""
+        """Return the strategy for a time forecast to run on made-up results. Call it only before the first `ask`."""
         return self
 
 

@@ -55,7 +55,7 @@ class AshaPolicy:
 
     @property
     def added_epochs(self) -> list[int]:
-        """The number of epochs that each rung adds to a trial."""
+        """The number of epochs that each rung of successive halving adds to a trial."""
 
         def fits(rung: int) -> bool:
             if self.total_epochs == _NO_BUDGET:
@@ -120,7 +120,7 @@ class BohbPolicy:
         return max(count for count in range(max(edge, 1), edge + 200) if self._cost(count) <= budget)
 
     def schedule(self, count: int) -> tuple[list[int], list[tuple[int, int]]]:
-        """Return the rungs, and each bracket's first rung and size, for trials cut into 1, eta, eta² and so on."""
+        """Return the rungs' epochs and each bracket's first rung and size, for brackets of 1, eta, eta²... trials."""
         sizes: list[int] = []
         while (left := count - sum(sizes)) > 0:
             sizes.append(min(self.eta ** len(sizes), left))

@@ -1,1 +1,1 @@
-"""The steps of a pipeline. Each checks itself before step one, and runs in its turn."""
+"""The steps of a pipeline. Each has a check, made before the first step starts, and a `do` that runs it."""

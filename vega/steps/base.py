@@ -32,8 +32,8 @@ class PipeStep:
     # These say which defaults the pipeline fills in before the check.
     _has_a_trainer: ClassVar[bool] = False
     _has_tasks: ClassVar[bool] = False  # each with a trainer of its own
-    _launcher: ClassVar[str | None] = None  # of its ranks, unless the file names another
-    _trains_finally: ClassVar[bool] = False  # so that all copies of the command take part
+    _launcher: ClassVar[str | None] = None  # of distributed training, unless the file names another
+    _trains_finally: ClassVar[bool] = False  # so all processes that torchrun or Slurm started take part
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         step = super().__new__(cls)
@@ -70,16 +70,16 @@ class PipeStep:
             self.reports.store.update_step(self._context.name, message=desc)
 
     def do(self) -> Sequence[Model] | None:
-        """Return the models to hand on. None hands on those in `task.step_path` or, failing that, the inputs."""
+        """Run the step and return its output models. None means those in `task.step_path`, or else the inputs."""
         raise NotImplementedError(f"{type(self).__name__} must define do()")
 
     def estimate_seconds(self) -> float | None:
-        """Return how long `do` will take. A forecast never calls `do`, so without this the step is unknown."""
+        """Return the seconds that `do` will take, for forecasts and budgets. None leaves the step's time unknown."""
         return None
 
     @classmethod
     def _step_plan(cls, context: StepContext, arguments: StepArguments) -> StepPlan | None:
-        """Return the step's trials, if it runs any. That is all it takes to be forecast and to keep a budget."""
+        """Return the plan of the step's trials, if it runs any. Forecasts and budgets need nothing more."""
         return None
 
     @classmethod
@@ -89,7 +89,7 @@ class PipeStep:
 
 
 def record_handover(context: StepContext, returned: Sequence[Model] | None) -> None:
-    """Record and publish the models that a step's `do` has returned, written or left as they were."""
+    """Store a step's output models: those that `do` returned, else those that it wrote, else its input models."""
     store, task = context.reports.store, context.reports.folder
     assert task is not None
     if returned is None and store.step(context.name).best:

@@ -1,4 +1,4 @@
-"""The step that makes models ready to ship."""
+"""The step that exports models for deployment, as safetensors and ONNX files."""
 
 from dataclasses import replace
 from typing import Literal

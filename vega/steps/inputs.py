@@ -47,7 +47,7 @@ def check_inputs(context: CheckContext) -> InputInfo:
 
 
 def check_files(context: CheckContext, section: Node, inputs: InputInfo) -> tuple[Node, InputInfo]:
-    """Return the section with those of its files read in that exist already, and the inputs with all of them added."""
+    """Read the files that a step names and that exist already. Return its section, and `inputs` noting every file."""
     reads_steps, read_later, digests = list(inputs.reads_steps), list(inputs.read_later), dict(inputs.digests)
 
     def readable(node: Node) -> bool:
@@ -79,7 +79,7 @@ def is_network_known(section: Node) -> bool:
 
 
 def section_with_files(context: StepContext) -> Node:
-    """Return the section with its files read in, now that the earlier steps have written theirs."""
+    """Return a step's section with the network, hyperparameter and teacher files that it names resolved."""
 
     def best_in(node: Node) -> Model:
         path, task = Path(node.as_text), context.reports.folder
@@ -88,7 +88,7 @@ def section_with_files(context: StepContext) -> Node:
         return find_model(path)
 
     def readable(node: Node) -> bool:
-        """A simulated step does without what earlier steps are still to write."""
+        """Tell whether a file can be read. A simulated step skips those that earlier steps are still to write."""
         return context.reports.folder is not None or node.origin not in context.info.inputs.read_later
 
     def renumbered(text: str) -> str:
@@ -101,7 +101,7 @@ def section_with_files(context: StepContext) -> Node:
 
 
 def going_on_from(section: Node, earlier: Sequence[Candidate]) -> tuple[Node, bool]:
-    """Give a search or sweep that has no network of its own the network and hyperparameters of the first model.
+    """Give a search or sweep without a network of its own the network and hyperparameters of its best input model.
 
     The second result says whether the section's network is known before the run.
     """
@@ -114,7 +114,7 @@ def going_on_from(section: Node, earlier: Sequence[Candidate]) -> tuple[Node, bo
 
 
 def going_on_from_best(context: StepContext, section: Node) -> tuple[StepContext, Node]:
-    """Apply `going_on_from` to a running step's best input model, whose hyperparameters its trials then inherit."""
+    """Make a running step without a network of its own inherit its best input model's network and hyperparameters."""
     if not context.inputs or not (best := context.inputs[0]).desc or section["model"]["model_desc"].given:
         return context, section
     section = going_on_from(section, [Candidate.of(f"model {best.id}", best.hps, best.desc)])[0]
@@ -128,7 +128,7 @@ def models_digest(models: Iterable[Model]) -> str:
 
 
 def _with_local_models(section: Node) -> Node:
-    """Replace the URLs of models by local paths, since the driver reads those. Data is left to each node."""
+    """Replace the URLs of models by local paths, since the driver reads those. Each machine fetches its own data."""
     parts = {key: with_local_paths(section[key], key) for key in ("model", "trainer") if key in section}
     return section.with_entries(parts)
 
@@ -156,7 +156,7 @@ def _with_files(section: Node, readable: Callable[[Node], bool], best_in: Callab
 
 
 def _can_read_now(node: Node, context: CheckContext) -> bool:
-    """Tell whether a path can be read before step one, and report it if it never can."""
+    """Tell whether a path can be read before the first step runs, and report it if it never can."""
     diagnostics, path = context.diagnostics, Path(node.as_text)
     if scheme_of(node.as_text):  # a check downloads nothing
         return False

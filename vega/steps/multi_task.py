@@ -93,7 +93,7 @@ class MultiTaskPipeStep(PipeStep):
 
 
 def _joint(section: Node, inherited: Mapping[str, object] | None) -> Node:
-    """Return the section of the one trial. A task without a network takes the best input model's."""
+    """Return the settings of the one trial that trains all tasks. A task without a network takes `inherited`."""
     tasks = {item.as_text: section[item.as_text] for item in section["pipe_step"]["tasks"].items}
     for name, own in tasks.items():
         if inherited and not own["model"]["model_desc"].given:

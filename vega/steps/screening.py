@@ -1,4 +1,4 @@
-"""Measures the networks of a search's samples without training them, to hold it to its quota and to spot duplicates."""
+"""Measures a search's networks without training them, to enforce the quota and to spot duplicates."""
 
 import time
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class QuotaFilter:
     """Keeps networks that break `general.quota` from costing a trial, by measuring them untrained."""
 
     def __init__(self, quota: Quota, section: Node, cache: Cache, measured: Measurements | None = None) -> None:
-        """`measured` may outlive the cache, which holds the data."""
+        """`measured` keeps the results between filters, so that they can outlive `cache`, which holds the data."""
         self._quota, self._section, self._cache = quota, section, cache
         self._measured = {} if measured is None else measured
 
@@ -50,7 +50,7 @@ class QuotaFilter:
         return True
 
     def require_any(self, space: Space, smallest: Sample | None = None) -> None:
-        """Raise InputError, with what was seen, if no sample seems to be within the quota."""
+        """Raise InputError, with the ranges measured, if neither `smallest` nor any random draw meets the quota."""
         if smallest is not None and self.admits(smallest, None):
             return
         rng, deadline = Random(0), time.monotonic() + _PATIENCE_SECONDS
@@ -71,7 +71,7 @@ class QuotaFilter:
         raise InputError(f"none of {drawn} is within the quota: {', '.join(spans)}")
 
     def measure(self, sample: Sample, names: set[str], desc: Mapping[str, object] | None = None) -> Metrics | str:
-        """Return at least these of the untrained network's metrics, or why it has none."""
+        """Return the metrics `names`, and perhaps more, of a sample's untrained network, or a text with the error."""
         shaping = {key: value for key, value in sample.items() if key.startswith(("network", "dataset"))}
         known = self._measured.get(key := sample_key({"hps": shaping, "desc": desc}))
         if known is None or (isinstance(known, dict) and not names <= known.keys()):
@@ -88,7 +88,7 @@ class QuotaFilter:
 
 @dataclass(frozen=True)
 class _Facts:
-    """What tells one network from all others, and its size if its description gives that."""
+    """A fingerprint of a network, and its size if that can be counted from its description."""
 
     identity: str
     size: Metrics | None = None
@@ -110,7 +110,7 @@ class SampledNetworks:
         return compose_desc(self._section, Candidate.of("sample", network_part(sample), {}).hps)
 
     def posed(self, problem: SearchProblem) -> SearchProblem:
-        """Return the problem with the means to compare, describe and size the networks of its samples."""
+        """Return the problem with its `identity`, `network` and `size` functions supplied by this object."""
         return replace(problem, identity=self.identity, network=lambda s: self.desc(s).plain() or {}, size=self.size)
 
     def identity(self, sample: Sample) -> str:

@@ -57,7 +57,7 @@ class SearchPipeStep(PipeStep):
         prepared = search.cache.get((_Prepared, key), lambda: _prepare(context, section, key))
         setup = prepared.setup
         context = replace(context, info=replace(context.info, search=replace(search, setup=setup)))
-        if context.reports.folder:  # a simulation beside the run goes on using the lock
+        if context.reports.folder:  # a simulation during the run goes on using the lock
             prepared.timing_lock.join(context.reports.folder)
         quota_filter = QuotaFilter(quota, prepared.section, Cache(timing_lock=prepared.timing_lock), prepared.measured)
         weights, inherits = None, setup.built_in and setup.built_in.inherits_weights
@@ -108,7 +108,7 @@ def strategy_for(context: StepContext) -> Strategy:
 
 
 def publish_front(context: StepContext, trials: list[TrialRecord]) -> list[TrialRecord]:
-    """Make a search's best trials its result, and return them. Raises RunFailed if there are none."""
+    """Store a search's best trials as its output models, and return them. Raises RunFailed if there are none."""
     require_success(trials, of_all=False)
     setup = _search_of(context).setup
     if not (front := setup.choose(trials, context.info.objectives)):
@@ -120,7 +120,7 @@ def publish_front(context: StepContext, trials: list[TrialRecord]) -> list[Trial
 
 @dataclass(frozen=True)
 class _Prepared:
-    """A search that is completed for one input model, with what has been found out about its networks since."""
+    """A search with its space expanded for one input model, and a cache of its networks' measurements."""
 
     key: str  # of the section before it was completed
     section: Node
@@ -131,7 +131,7 @@ class _Prepared:
 
 
 def _prepare(context: StepContext, section: Node, key: str) -> _Prepared:
-    """Complete the search again: its space may follow from the input model, of which the check had only a stand-in."""
+    """Expand the search's space again: it may depend on the input model, which the check did not have yet."""
     search, setup = _search_of(context), None
     with raising() as diagnostics:
         completed = shaped(section, diagnostics, search.data_shape)
@@ -188,7 +188,7 @@ def _strategy(context: StepContext, problem: SearchProblem) -> Strategy:
 def _check_completed(
     context: CheckContext, inputs: InputInfo, parent: CheckedTrials, is_known: bool, shape: DataShape | None
 ) -> StepInfo:
-    """Check a search whose space is spelt out, by trying a few samples. `is_known` says whether its network is."""
+    """Check a search whose space is expanded, by trying a few samples. `is_known` says if its network is known yet."""
     section, diagnostics, algorithm = context.section, context.diagnostics, built_in_algorithm(context.section)
     setup, space, declared = read_search(section, diagnostics)
     is_built_in = setup is not None and setup.built_in is not None

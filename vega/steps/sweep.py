@@ -170,7 +170,7 @@ def _values(node: Node, diagnostics: Diagnostics) -> Values:
 
 
 def _matching(rule: Node, cells: list[Values], diagnostics: Diagnostics) -> list[Values]:
-    """Return the cells that a rule means. It may list several values for a key. One that matches no cell is wrong."""
+    """Return the cells that match a rule, which may list several values for a key. Report values that no cell has."""
     wanted, errors = _values(rule, diagnostics), diagnostics.error_count
 
     def holds(key: str, cell: Values) -> bool:
@@ -273,7 +273,7 @@ def _summary(result: Metrics) -> list[str]:
 
 
 def _best_first(trials: list[TrialRecord], objectives: Objectives) -> list[TrialRecord]:
-    """A function declares no metrics, so its cells are ranked by the first that it reports with a known direction."""
+    """Sort finished cells by the objectives or, for a function trainer, by the first metric of known direction."""
     finished = [trial for trial in trials if trial.status is Status.FINISHED]
     names = (name for trial in finished for name in trial.performance if not name.startswith("test_"))
     criterion = objectives or next(({name: way} for name in names if (way := known_direction(name))), {})

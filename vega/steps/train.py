@@ -148,7 +148,7 @@ class BenchmarkPipeStep(FullyTrainPipeStep):
 
 
 def _loads_weights(arguments: StepArguments) -> bool:
-    """Tell whether models go on from their weights. By default they do not beside a baseline, which has none."""
+    """Tell whether training starts from the input models' weights. With a baseline the default is no, for fairness."""
     given = arguments.get("load_weights")
     return not arguments.get("baseline") if given is None else bool(given)
 
@@ -216,7 +216,7 @@ def _latest_search(inputs: InputInfo) -> StepInfo | None:
 
 
 def _random_picks(context: StepContext, best: Model, count: int) -> list[TrialRequest]:
-    """Draw from the latest search's space. What that search did not choose stays as the best model has it."""
+    """Draw random baselines from the latest search's space. Settings outside that space stay as `best` has them."""
     searched = _latest_search(context.info.inputs)
     assert searched is not None
     assert searched.search is not None

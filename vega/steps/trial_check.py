@@ -24,7 +24,7 @@ _VERBS = {"min": "minimised", "max": "maximised"}
 
 @dataclass(frozen=True)
 class CheckedTrials:
-    """What checking some of a step's trials has shown."""
+    """The findings from checking a step's candidate trials: their hardware needs, data and output models."""
 
     plan: TrialPlan | None = None  # of the first trial that could be planned
     needs: TrialNeeds = field(default_factory=TrialNeeds)
@@ -32,7 +32,7 @@ class CheckedTrials:
     outputs: Sequence[Candidate] = (UNKNOWN_MODEL,)
 
     def step_info(self, section: Node, inputs: InputInfo) -> StepInfo:
-        """Return the result of the check of a step that runs these trials, as yet without its objectives."""
+        """Return these findings as the step's `StepInfo`, to which the caller adds the objectives."""
         return StepInfo(section=section, inputs=inputs, data=self.data, trials=self.needs, outputs=self.outputs)
 
 
@@ -44,7 +44,7 @@ def check_trials(
     sampled: bool,
     after: CheckedTrials = CheckedTrials(),
 ) -> CheckedTrials:
-    """Plan a trial of each candidate, and try it on the data. `after` is an earlier check of the same step, to add to.
+    """Check each candidate's settings, with a dry run on the data. `after` is an earlier check of the step to add to.
 
     If the candidates are only `sampled`, a network that does not fit the data is an error only when none fits.
     """
@@ -87,7 +87,7 @@ def check_trials(
 
 
 def check_keys(keys: Mapping[str, Node], diagnostics: Diagnostics, unread: Callable[[Node, str], None] | None) -> None:
-    """Report hyperparameters with a misspelt prefix, and to `unread` any others that the training loop leaves alone."""
+    """Report hyperparameters with a misspelled prefix, and pass to `unread` others that the trainer would ignore."""
     for key, node in keys.items():
         if key in MODEL_KEYS or (prefix := key.partition(".")[0]) in ROUTED_PREFIXES:
             continue
@@ -118,7 +118,7 @@ class Directions:
 
     @classmethod
     def of(cls, context: CheckContext, inputs: InputInfo, plan: TrialPlan | None) -> "Directions":
-        """Gather all that can settle a direction for this step, apart from its `objective_keys`."""
+        """Gather the sources of each metric's direction (min or max) for a step, besides its `objective_keys`."""
         upstream = {name: way for step in reversed(inputs.upstream) for name, way in step.objectives.items()}
         return cls(context.diagnostics, plan, context.stored_objectives or {}, upstream)
 
@@ -147,7 +147,7 @@ class Directions:
         return objectives
 
     def main_objective(self, section: Node) -> Objectives:
-        """Return what any other step ranks its models by: the main validation metric, and never a test metric."""
+        """Return the objective of a step that is not a search: its main validation metric, never a test metric."""
         if not (self.plan and (name := self.plan.main_metric())):
             return {}
         remedy = "give its class an `objective` of 'MIN' or 'MAX', or set trainer.perfs_cmp_mode"
@@ -201,7 +201,7 @@ class Directions:
         return getattr(self.plan and self.plan.settings, "perfs_cmp_key", None)
 
     def _check_best_epoch(self, section: Node, objectives: Objectives) -> None:
-        """The metric that picks the best epoch needs a direction too, which a trial would miss only after an epoch."""
+        """Require a direction for `perfs_cmp_key` now, since a trial would otherwise fail after its first epoch."""
         if (name := self._best_epoch_metric()) and name in self._declared() and name not in objectives:
             own = Directions(self.diagnostics, self.plan)
             own._require(name, typed(section["trainer"])["perfs_cmp_key"], "set trainer.perfs_cmp_mode to min or max")
