@@ -123,7 +123,7 @@ class ReportServer:
         selected_key: Sequence[int] | None = None,
         choice: object = None,
     ) -> list[ReportRecord]:
-        """Return the front, best first: among the ids in `selected_key` if given, or one at random with `choice`."""
+        """Return the Pareto front, best first, of the ids in `selected_key` if given. `choice` picks one at random."""
         step_name = self._or_current(step_name)
         front = self._front(step_name, selected_key)
         return self._as_vega(step_name, [random.choice(front)] if choice and front else front)

@@ -55,7 +55,7 @@ class RecordStore:
 
     @contextmanager
     def transaction(self, *, sync: bool = False) -> Iterator[None]:
-        """Run the block as one transaction. It survives a kill, and with `sync` is sure to survive a power cut too."""
+        """Commit the block atomically. Commits survive a kill; one a second, and any with `sync`, a power cut too."""
         now = time.monotonic()
         sync = self._has_wal and (sync or now - self._synced_at > _SYNC_INTERVAL_SECONDS)
         if self._has_wal:
