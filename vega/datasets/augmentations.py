@@ -206,7 +206,7 @@ class ColorJitter(BatchTransform):
             mean = brightness(changed).mean((2, 3), keepdim=True)
             changed = torch.lerp(mean, changed, _factor(uniform[:, 1], self.contrast)).clamp_(0, top)
         if (self.saturation or self.hue) and images.shape[1] == 3:
-            # Both act on the plane of colors that is at right angles to brightness, so one matrix does the two.
+            # Saturation scales the chroma plane of YIQ and hue rotates it, so one matrix does both.
             angle = _between(uniform[:, 3], self.hue) * 2 * math.pi
             scale = _factor(uniform[:, 2], self.saturation).view(-1)
             cos, sin, zero = angle.cos() * scale, angle.sin() * scale, torch.zeros_like(angle)

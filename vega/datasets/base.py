@@ -20,7 +20,7 @@ _SPLIT_WORDS = {"train": "train|training", "val": "val|valid|validation|dev|eval
 
 
 class Dataset:
-    """Base for datasets written for Vega: define `__len__` and `__getitem__`, and apply `self.transforms` there."""
+    """Base for a user's dataset: define `__len__` and `__getitem__`, and apply `self.transforms` in the latter."""
 
     config: Any = None
     args: Config
@@ -82,14 +82,14 @@ def names_split(name: str, split: str) -> bool:
 
 
 def data_preparation() -> int:
-    """Return the version of the rules by which the running task prepares data. Outside a task it is the latest.
+    """Return the version of the data preparation rules that the running task uses. Outside a task it is the latest.
 
     A model only works on data that is prepared as its training data was. So a task keeps the version with which it
     began, in `general.data_preparation`, and a model of images stores it as the `version` of its preprocessing.
 
     Version 1 keeps the middle square of a long image, takes 65535 for the white of every 16-bit image, lays every
     transparent image on white, scores duplicates, and takes nothing from the configuration of pretrained weights. In
-    a table, it takes a column with a slip such as `05` for categories, keeps spellings such as `yes` and `yes.` apart,
+    a table, it takes a column with a typo such as `05` for categories, keeps spellings such as `yes` and `yes.` apart,
     and reads a row of dashes as missing values.
     """
     scope = running_scope()

@@ -26,7 +26,7 @@ _TORCHVISIONS_COLOUR_TRANSFORMS = """GaussianBlur PILToTensor RandomAdjustSharpn
 
 
 class PlannedTransform(NamedTuple):
-    """A transform with the entry of the file that it was built from."""
+    """A transform, together with the entry of the pipeline file that it was built from."""
 
     transform: Transform
     entry: Node
@@ -39,7 +39,7 @@ class PlannedTransform(NamedTuple):
 
 
 def plan_transforms(node: Node, diagnostics: Diagnostics) -> tuple[PlannedTransform, ...]:
-    """Build the transforms that a list names. Mistakes go to `diagnostics`."""
+    """Build the transforms of a `transforms` list in the pipeline file. Mistakes go to `diagnostics`."""
     planned = []
     for entry in map(typed, node.items):
         component: Any = find_component(ClassType.TRANSFORM, entry, diagnostics)
@@ -60,7 +60,7 @@ def plan_transforms(node: Node, diagnostics: Diagnostics) -> tuple[PlannedTransf
 
 
 def for_evaluation(planned: Sequence[PlannedTransform], keep_callables: bool) -> tuple[PlannedTransform, ...]:
-    """Return the transforms without their augmentation. A plain callable counts as such, unless `keep_callables`."""
+    """Return the transforms without augmentation, for evaluation. Plain callables stay only with `keep_callables`."""
     kept = []
     for transform, entry in planned:
         if not isinstance(transform, BatchTransform):
@@ -75,7 +75,7 @@ def for_evaluation(planned: Sequence[PlannedTransform], keep_callables: bool) ->
 
 @dataclass(frozen=True)
 class Movement:
-    """What one transform has done to one image, so that it can be done to the image's target too."""
+    """A record of one geometric transform of one image, so that it can be repeated on a target such as a mask."""
 
     transform: BatchTransform
     uniform: Tensor
@@ -84,7 +84,7 @@ class Movement:
 
 
 class TransformChain:
-    """Runs transforms in their order. Unless `moves_targets` is false, targets that lie on an image move with it."""
+    """Runs transforms in order. Unless `moves_targets` is false, targets such as masks move with their image."""
 
     def __init__(self, transforms: Sequence[Transform], moves_targets: bool = True) -> None:
         self.transforms = [t if isinstance(t, BatchTransform) else _PlainCallable(t) for t in transforms]
@@ -101,7 +101,7 @@ class TransformChain:
     def __call__(
         self, images: Tensor, targets: Targets, uniform: Tensor, items: Tensor, seed: int
     ) -> tuple[Tensor, Targets]:
-        """Transform a batch. `items` are its items' numbers and `uniform` their rows of `draw`, both on the CPU."""
+        """Transform a batch. `items` holds the items' indices and `uniform` their rows of `draw`, both on the CPU."""
         on_host = uniform.split(self._draws, 1) if self else ()
         on_device = send(uniform, images.device).split(self._draws, 1) if uniform.numel() else on_host
         for position, transform in enumerate(self.transforms):
@@ -117,13 +117,13 @@ class TransformChain:
     def on_item(self, item: object, *targets: object) -> object:
         """Transform one image, for a dataset that calls its transforms itself. Draws from the global generator.
 
-        Given targets too, it returns the image and the targets, which have moved with it.
+        If targets are passed too, return the image and the targets, moved in the same way as the image.
         """
         image, movements = self.traced(item)
         return (image, *follow_movements(targets, movements)) if targets else image
 
     def traced(self, item: object) -> tuple[object, list[Movement]]:
-        """Transform one image, and also return each step that may have moved its pixels."""
+        """Transform one image, and also return a `Movement` for each transform that may have moved its pixels."""
         movements = []
         for transform in self.transforms:
             before, uniform = _batch_shape(item), torch.rand(1, transform.draws)
@@ -139,7 +139,7 @@ class TransformChain:
 
 
 def follow_movements(targets: Targets, movements: Sequence[Movement]) -> Targets:
-    """Return one item's targets as they lie on its image after these movements."""
+    """Repeat an image's crops, flips and other movements on its targets, such as a mask, and return the targets."""
     batch = as_batch_of_one(targets)
     if not may_lie_on_the_image(batch, 1):
         return targets
@@ -162,7 +162,7 @@ def as_batch_of_one(targets: object) -> object:
 
 
 class _PlainCallable(BatchTransform):
-    """Adapts a user's or torchvision's callable, which takes one image unless it says `batched = True`."""
+    """Wraps a user's or torchvision's callable as a `BatchTransform`. It gets single images unless it is `batched`."""
 
     _how_to_declare = "Give it `moves_pixels = False` if it only changes values, make it a vega.BatchTransform"
 
@@ -177,7 +177,7 @@ class _PlainCallable(BatchTransform):
         return getattr(getattr(self._function, "func", self._function), "__name__", type(self._function).__name__)
 
     def seed(self, seed: int, position: int, items: Tensor) -> None:
-        """Choose the seeds of the next batch. Such a callable takes no draws, but uses the global generators."""
+        """Choose the seeds of the next batch, since a plain callable uses the global generators and not `uniform`."""
         seeded = items[:1] if self._is_batched else items
         self._seeds = [derive_seed(seed, position, item) for item in seeded.tolist()]
 
@@ -193,7 +193,7 @@ class _PlainCallable(BatchTransform):
         return send(torch.stack(results), images.device)
 
     def on_item(self, item: object) -> object:
-        """Transform one image as it is, under whatever seed the global generators have."""
+        """Transform one image, without reseeding the global random generators."""
         return self._function(image_tensor(item)[None])[0] if self._is_batched else self._function(item)
 
 

@@ -1,4 +1,4 @@
-"""Reading a dataset that calls `self.transforms` itself, as those written for Vega do, with masks kept in place."""
+"""Reading items from a dataset that calls `self.transforms` itself, keeping masks aligned with their images."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ def standalone_loader(dataset: Any) -> Any:
 
 
 class TransformedItems(SentByValue, Dataset[object]):
-    """Stands in for a dataset that calls `self.transforms`, in a loader that its user iterates."""
+    """Wraps a dataset that calls `self.transforms` for `standalone_loader`, keeping masks aligned with their images."""
 
     def __init__(self, dataset: Any, chain: TransformChain) -> None:
         self.dataset, self._chain = dataset, chain
@@ -65,7 +65,7 @@ class TransformedItems(SentByValue, Dataset[object]):
 
 
 def transformed_item(dataset: Any, index: int, chain: TransformChain) -> object:
-    """Read from a dataset that calls `self.transforms`, and move a mask that it has not passed along."""
+    """Read one item of a dataset that calls `self.transforms`. A mask that it did not pass moves with the image too."""
     if not chain:
         return dataset[index]
     calls = _Calls(chain)
@@ -84,7 +84,7 @@ def transformed_item(dataset: Any, index: int, chain: TransformChain) -> object:
     if not _lies_on_an_image(rest):
         return item
     if not any(member is call.result for member in keyed.values()):
-        # It has changed the image further, so the order of the changes is not known.
+        # The dataset changed the image after the transforms, so the order of the changes is not known.
         if any(movement.uniform.numel() for movement in call.movements):
             raise _misaligned(dataset, "moves an image but not its target")
         return item
@@ -127,7 +127,7 @@ class _Calls:
 
 
 def _require_target_to_match(item: Any, calls: list[_Call], dataset: object) -> None:
-    """Refuse a target that was moved otherwise than its image. Two views of one image, or a triplet, may differ."""
+    """Refuse a target that was moved differently from its image. Two views of one image, or a triplet, may differ."""
     first = calls[0]
     are_views = all(call.image is first.image for call in calls)
     are_a_triplet = len(calls) == 3 and all(np.shape(call.result) == np.shape(first.result) for call in calls)
@@ -139,9 +139,9 @@ def _require_target_to_match(item: Any, calls: list[_Call], dataset: object) -> 
 
 
 def _derived_members(dataset: Any, index: int, result: object) -> set[object]:
-    """Return the keys of the members that are made from the transformed image, as an autoencoder's target is.
+    """Return the keys of an item's parts that are made from the transformed image, as an autoencoder's target is.
 
-    Those have moved already. They are told, once for each dataset, by reading an item with noise for that image.
+    Such parts have moved already. They are found once per dataset, by reading an item with noise in the image's place.
     """
     if (known := vars(dataset).get(_DERIVED)) is not None:
         return set(known)
@@ -177,5 +177,5 @@ def _lies_on_an_image(targets: object) -> bool:
 
 
 def _are_equal(first: list[Movement], second: list[Movement]) -> bool:
-    """Tell whether two calls moved alike, as they do without draws or if the dataset seeded both the same."""
+    """Tell whether two calls of the transforms used the same random numbers, and so moved their images alike."""
     return len(first) == len(second) and all(a.uniform.equal(b.uniform) for a, b in zip(first, second, strict=True))

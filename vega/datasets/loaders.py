@@ -1,4 +1,4 @@
-"""Batches of a split. Their order and augmentation depend only on (seed, epoch, item)."""
+"""Loaders, which batch a split. The order and the augmentation depend only on (seed, epoch, item)."""
 
 import copy
 import itertools
@@ -60,20 +60,20 @@ def epoch_items(items: int, settings: SplitSettings, training: bool, ranks: int 
 
 
 def to_device(value: object, device: torch.device) -> Any:
-    """Move every tensor of a batch. NumPy's and Python's doubles become the floats that networks use."""
+    """Move every tensor of a batch to a device, converting float64 to float32."""
 
     def moved(member: object) -> object:
         if not isinstance(member, Tensor):
             return member
         kind = torch.float32 if member.dtype == torch.float64 else None
-        # A GPU does its work in order, but the host would read a copy before it has arrived.
+        # Only a copy to a GPU may be asynchronous: the host would read its own copy before it has arrived.
         return member.to(device, kind, non_blocking=device.type == "cuda")
 
     return map_members(value, moved)
 
 
 class Loader(ABC):
-    """Yields a split's batches, transformed and on the device. In training, ranks share out each larger batch."""
+    """Yields a split's batches, transformed and on the device. In training, each rank gets a part of a global batch."""
 
     def __init__(self, split: Split, training: bool, seed: int, device: torch.device, share: tuple[int, int]) -> None:
         self._split, self._seed, self._device, self._training = split, seed, device, training
@@ -87,12 +87,12 @@ class Loader(ABC):
         self.items = rounds * self.batch_size + len(self._own(range(odd)))
 
     def _own(self, rows: _Rows) -> _Rows:
-        """Return this rank's part of one batch for each rank, or of what is left at the end."""
+        """Return this rank's rows of a global batch (one batch for each rank), which may be the shorter last one."""
         each = len(rows) // self._ranks if self._training else self.batch_size
         return rows[self._rank * each : (self._rank + 1) * each]
 
     def sharded(self, rank: int, ranks: int) -> Self:
-        """Return a loader of every `ranks`-th batch."""
+        """Return a copy that yields only one rank's share of the batches, for distributed evaluation."""
         other = copy.copy(self)
         other._rank, other._ranks = rank, ranks
         return other
@@ -124,7 +124,7 @@ class Loader(ABC):
         return next(resized._batches(torch.arange(min(count, len(self._split))), 0, in_process=True))
 
     def _refuse_single_boxes(self, first_targets: Callable[[int], object]) -> None:
-        """Refuse to move images whose target is one box. Only many items can show that four numbers are a box."""
+        """Refuse to move images whose target is one box. It takes many items to show that four numbers are a box."""
         moving = [transform for transform in self._chain.transforms if transform.geometry not in ("none", "unknown")]
         if self._chain.moves_targets and moving:
             for _, target in members(first_targets(_ITEMS_TO_TELL_BOXES)):
@@ -138,7 +138,7 @@ class Loader(ABC):
 
 
 class ArrayLoader(Loader):
-    """The fast path: the data stays in one tensor, and several batches are transformed at once."""
+    """The fastest loader, for data that is all in one tensor. It transforms several batches at once."""
 
     def __init__(self, split: Split, training: bool, seed: int, device: torch.device, share: tuple[int, int]) -> None:
         super().__init__(split, training, seed, device, share)
@@ -200,7 +200,7 @@ def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], t
 
 
 class _BlockLoader(Loader):
-    """Reads blocks in a random order and shuffles the rows of a few, for more rows than memory holds."""
+    """Loads more rows than memory holds, by reading blocks in a random order and shuffling a few blocks together."""
 
     def __iter__(self) -> Iterator[object]:
         rng = np.random.default_rng(derive_seed(self._seed, "order", self._epoch))
@@ -304,12 +304,12 @@ class _Items(SentByValue, Dataset[object]):
         return self.collate([self[position] for position in range(min(count, len(self)))])[1:]
 
     def collate(self, items: list[object]) -> Any:
-        """Batch items. As a method, it takes a dataset's own `collate_fn` to a worker process with the dataset."""
+        """Batch items. This is a method so that a dataset's own `collate_fn` reaches loader processes with it."""
         return (getattr(self.datasets[0], "collate_fn", None) or default_collate)(items)
 
 
 def _are_single_boxes(targets: Tensor) -> bool:
-    """Tell whether rows of four numbers are each the two corners of a box. It takes some rows to be sure."""
+    """Tell whether rows of four numbers are each the two corners of a box. Under 8 rows are too few to tell."""
     if targets.shape[1:] != (4,) or len(targets) < 8:
         return False
     return bool((targets >= 0).all() and (targets[:, 2:] > targets[:, :2]).all() and len(targets.unique()) > 2)

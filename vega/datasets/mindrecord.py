@@ -60,7 +60,7 @@ class MindRecord(FileDataset):
         return source
 
     def _files(self) -> list[Path]:
-        """Return the MindRecord files, which are known by the index beside each."""
+        """Return the MindRecord files, which are recognized by the `.db` index file next to each."""
         indexes = sorted(self.path.rglob("*.db")) if self.path.is_dir() else [Path(f"{self.path}.db")]
         if not (files := [index.with_suffix("") for index in indexes if index.is_file()]):
             raise SettingError("data_path", f"{self.path} holds no MindRecord file with its .db index beside it")
@@ -120,7 +120,7 @@ class _Records(EncodedImages):
         self.first = self._item(0)
 
     def _renumber(self, labels: list[int], classes: Sequence[str]) -> None:
-        """Take a trained model's classes. A label is a class's name if all names are numbers, and else its place."""
+        """Map labels to a trained model's classes: by name if all the names are numbers, and else as indices."""
         are_numbers = all(name.isdecimal() for name in classes)
         places = {int(name) if are_numbers else place: place for place, name in enumerate(classes)}
         if unknown := sorted(set(labels) - places.keys()):

@@ -29,7 +29,7 @@ _VALUES_AT_ONCE = 2**20
 
 
 def read_inputs(sources: Sequence[Input], fitted_to: Mapping[str, Any], place: str) -> Iterator[Batch]:
-    """Yield batches that are ready for the model. `place` names the file that `fitted_to` is from."""
+    """Yield named batches of a model's inputs from new data. `place` names the file that `fitted_to` is from."""
     stored, origin = fitted_to.get("preprocessing") or {}, Origin(place, path="fitted_to.preprocessing")
     preprocessor = None if all(map(_is_ready, sources)) else from_stored(stored, str(origin))
     if preprocessor and preprocessor.needs_transforms and "transforms" not in stored:
@@ -79,7 +79,7 @@ def as_input(given: Any) -> Input:
 
 
 def describe_input(source: Input) -> str:
-    """Name an input in a message."""
+    """Return the words by which an error message refers to an input."""
     if isinstance(source, Path):
         return str(source)
     return "the array" if isinstance(source, np.ndarray) else "the frame"

@@ -1,4 +1,4 @@
-"""The operations of learnt augmentation policies (Cubuk et al., 2019; Ho et al., 2019), each at a level of 0 to 10."""
+"""The operations of learned augmentation policies (Cubuk et al., 2019; Ho et al., 2019), each at a level of 0 to 10."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ class Operation(BatchTransform):
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         if images.dtype == torch.uint8:
             return like(self._change(images.float(), uniform), images)
-        if images.is_cpu:  # looking would stall a GPU, and the check before step one runs on the CPU
+        if images.is_cpu:  # checking would stall a GPU, and the pipeline's first check runs on the CPU
             self.check_range(images)
         return self._change(images * 255, uniform).clamp(0, 255) / 255
 
@@ -119,7 +119,7 @@ class Rotate(Operation):
 
 
 class _Enhancement(Operation):
-    """Scales the distance from a dull form of the image: by 0.1 at level 0, 1 at level 5 and 1.9 at level 10."""
+    """Blends with a degenerate image as `ImageEnhance` does, by a factor from 0.1 at level 0 to 1.9 at level 10."""
 
     def _change(self, pixels: Tensor, uniform: Tensor) -> Tensor:
         return torch.lerp(self._dull(pixels), pixels, 0.1 + 1.8 * self._strength)
@@ -219,7 +219,7 @@ class Policy(BatchTransform):
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         images = images.clone()
         for operation, rows, draws in self._picks(uniform, images.device):
-            if isinstance(operation, Operation) and not self._range_is_checked:  # once, since a GPU must be waited for
+            if isinstance(operation, Operation) and not self._range_is_checked:  # once, since it synchronizes a GPU
                 operation.check_range(images)
                 self._range_is_checked = True
             images[rows] = operation(images[rows], draws)
@@ -233,7 +233,7 @@ class Policy(BatchTransform):
         return maps
 
     def _picks(self, uniform: Tensor, device: torch.device) -> Iterator[tuple[BatchTransform, Tensor, Tensor]]:
-        """Yield each operation that some images get, with their places in the batch and their draws."""
+        """Yield each operation that some images get, with those images' batch indices and random numbers."""
         count = len(self._entries)
         limit, chance, order, *own = uniform.split([1, count, count, *(part.draws for part, _ in self._entries)], 1)
         picked = chance < torch.tensor([probability for _, probability in self._entries], dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Checking a `dataset` section, without reading any data."""
+"""Checking a `dataset` section and turning it into a `DataPlan`, without reading any data."""
 
 import json
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class SplitSettings:
     folds: Annotated[int, Field(ge=1, le=100)] = 1
     transforms: Node
     problem: Node
-    move_targets: bool = True  # false if no target lies on its image, whatever its shape suggests
+    move_targets: bool = True  # false if no target is aligned with its image, even if shaped like a mask
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(
         no_effect="""distributed imgs_per_gpu buffer_size fp16 num_parallel_batches num_parallel_calls num_images
@@ -82,7 +82,7 @@ class DataPlan:
 
     @property
     def own_splits(self) -> tuple[str, ...]:
-        """The splits that the dataset brings: those it declares, or else those for which it is built differently."""
+        """The splits that the dataset provides itself, as opposed to those held out from its training data."""
         if reader := self.reader("train"):
             with blame(self.splits["train"].node):
                 paths = {name: split.arguments["data_path"] for name, split in self.splits.items()}
@@ -92,7 +92,7 @@ class DataPlan:
         return tuple(getattr(self.source, "splits", differing))
 
     def on_this_node(self) -> "DataPlan":
-        """Return the plan with local paths in place of URLs, so that no dataset need know of those."""
+        """Return the plan with local paths in place of URLs, so that datasets need not handle URLs."""
         splits = dict(self.splits)
         for name, split in self.splits.items():
             with blame(split.node):
@@ -167,7 +167,7 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
         defaults = Node.of(_defaults(source, given, name, diagnostics), section.origin)
         node = defaults.merged(given)
         declared = [*signature_of(source).options, *defaults.entries]
-        declares_problem |= "problem" in declared  # then the key is the dataset's own, and means what it likes
+        declares_problem |= "problem" in declared  # then the key is the dataset's own argument
         arguments = _source_arguments(source, node, name, declared, diagnostics)
         if "transforms" in section[name] or name == "train":
             transforms = plan_transforms(node["transforms"], diagnostics)
@@ -186,7 +186,7 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
 
 
 def _plan_problem(source: Any, splits: dict[str, SplitPlan], diagnostics: Diagnostics) -> ProblemType | None:
-    """Return the problem that the section states, and refuse whatever in the section does not go with it."""
+    """Return the section's problem type, and report a dataset, split or transform that conflicts with it."""
     train, stated = splits["train"].node, splits["train"].node["problem"]
     given = [split.node["problem"] for split in splits.values() if split.node["problem"].given]
     is_known = any(ClassFactory.is_exists(ClassType.PROBLEM, typed(node)["type"].as_text.strip()) for node in given)
@@ -212,7 +212,7 @@ def _plan_problem(source: Any, splits: dict[str, SplitPlan], diagnostics: Diagno
 
 
 def _as_json(value: object) -> str:
-    """Spell a value so that it equals its stored form, in which tuples are lists and keys may be sorted."""
+    """Serialize a value for comparison with its stored form, in which tuples are lists and keys may be sorted."""
     return json.dumps(value, sort_keys=True, default=str)
 
 
@@ -236,8 +236,8 @@ def _source_arguments(
     """Return the keys of a split that go to the dataset's constructor, with `mode` or `train` if it takes one."""
     signature = signature_of(source)
     if signature.takes_any_keyword:
-        # It would swallow a misspelt key of ours, so those are left for SplitSettings to report. Keys that look like
-        # `problem`, such as `problems`, are too likely to be its own.
+        # `**kwargs` would swallow a misspelled key of ours, so those are left for SplitSettings to report. Keys like
+        # `problem`, such as `problems`, are too likely to be the dataset's own.
         known = [key for key in (*_SETTINGS, *_SOURCE_KEYS) if key != "problem"] + declared
         keys = [key for key in node.entries if key in known or not nearest(key, known)]
     else:

@@ -1,4 +1,4 @@
-"""The interface that turns raw data into a model's inputs, and how one is found again. It needs no torch."""
+"""`Preprocessor`, which turns raw data into a model's inputs, and how one is stored and restored. Needs no torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -20,9 +20,9 @@ StoredPreprocessing = Mapping[str, Any]  # the JSON that a model keeps under `fi
 
 
 class Preprocessor(ABC):
-    """Turns raw data, such as files, into a model's inputs, by what was learnt from the training data.
+    """Turns raw data, such as files, into a model's inputs, by what was learned from the training data.
 
-    Write a subclass as a dataclass of what was learnt, and register it as `ClassType.PREPROCESSOR`. A dataset keeps
+    Write a subclass as a dataclass of what was learned, and register it as `ClassType.PREPROCESSOR`. A dataset keeps
     an instance in its attribute `preprocessor`. That is stored with the model, and `vega predict` reads files with it.
     """
 
@@ -50,17 +50,17 @@ class Preprocessor(ABC):
         """
 
     def to_json(self) -> dict[str, Any]:
-        """Return what was learnt as plain data. By default that is the fields of the dataclass."""
+        """Return what was learned as plain data. By default that is the fields of the dataclass."""
         return dict(TypeAdapter(type(self)).dump_python(self, mode="json"))
 
     @classmethod
     def from_json(cls, stored: StoredPreprocessing) -> Self:
-        """Build it again from what `to_json` returned. Any further keys are to be ignored."""
+        """Rebuild the preprocessor from what `to_json` returned. An override must ignore any further keys."""
         return TypeAdapter(cls).validate_python(stored)
 
 
 def to_stored(preprocessor: Preprocessor) -> dict[str, Any]:
-    """Return a preprocessor as a model stores it."""
+    """Return a preprocessor as the plain data that a model stores, with its `kind`."""
     return {"kind": preprocessor.kind, **preprocessor.to_json()}
 
 

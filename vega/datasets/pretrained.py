@@ -17,7 +17,7 @@ _RESIZING = ("Resize", "RandomResizedCrop")
 
 @dataclass(frozen=True, kw_only=True)
 class ExpectedImages:
-    """How the images were scaled on which some weights were trained. Mean and deviation are for values from 0 to 1."""
+    """The normalization and image size that pretrained weights expect. `mean` and `std` are for values from 0 to 1."""
 
     mean: list[float]
     std: list[float]
@@ -25,7 +25,7 @@ class ExpectedImages:
 
     @classmethod
     def stored(cls, preprocessing: StoredPreprocessing) -> "ExpectedImages | None":
-        """Read the scale and size from a stored model's transforms, so that they pass on with its weights."""
+        """Read the normalization and size from a stored model's transforms, or None unless it has one `Normalize`."""
         transforms = [entry for entry in preprocessing.get("transforms", ()) if isinstance(entry, Mapping)]
         scalings = [entry for entry in transforms if entry.get("type") == "Normalize"]
         sizes = [e["size"] for e in transforms if e.get("type") in ("Resize", "CenterCrop", "ResizedCenterCrop")]
@@ -36,9 +36,9 @@ class ExpectedImages:
 
 
 def with_expected_images(plan: DataPlan, find: Callable[[], ExpectedImages | None]) -> DataPlan:
-    """Return the plan with the weights' mean, deviation and size, where the section leaves those to the defaults.
+    """Return the plan with its default transforms adapted to the normalization and size of pretrained weights.
 
-    `find` may have to ask the hub, so it is called only if its answer would be used.
+    `find` may have to ask the Hugging Face hub, so it is called only if its answer would be used.
     """
     has_defaults = is_kind(plan.source, ArrayDataset) or is_kind(plan.source, ClassificationDataset)
     if not has_defaults or plan.names("transforms", splits=["train"]) or data_preparation() == FIRST:
@@ -63,7 +63,7 @@ def with_expected_images(plan: DataPlan, find: Callable[[], ExpectedImages | Non
 
 
 def only_restates(plan: DataPlan, fitted: StoredPreprocessing) -> bool:
-    """Tell whether a section has only default transforms, which give a model's own size and scale."""
+    """Tell whether a section has only default transforms, with the same size and normalization as a trained model's."""
     return not plan.names("transforms") and _gives(plan) == ExpectedImages.stored(fitted)
 
 

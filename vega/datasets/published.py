@@ -257,7 +257,7 @@ class Cifar100(_Cifar):
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """Refuses every global but the few that rebuild a NumPy array, so that a file cannot run code."""
+    """An unpickler that allows only the globals that rebuild a NumPy array, so that a file cannot run code."""
 
     def find_class(self, module: str, name: str) -> object:
         if module.partition(".")[0] == "numpy" and name in _NUMPY_BUILDERS:

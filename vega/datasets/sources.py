@@ -29,7 +29,7 @@ DIGESTED_ITEMS = 64  # so many evenly spaced items stand for a large dataset in 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadRequest(Generic[Fitted]):
-    """Tells a reader which split to read, and what for."""
+    """The argument of `FileDataset.open`: which split to read, and the problem and preprocessing to read it for."""
 
     split: str
     problem: ProblemType
@@ -41,7 +41,7 @@ class ReadRequest(Generic[Fitted]):
 
 @dataclass(frozen=True, kw_only=True)
 class FileDataset(ABC):
-    """A built-in reader of the user's own files. Its fields are its keys, and the files tell which splits there are."""
+    """Base of the built-in datasets that read a user's files. Its fields are its keys in the `dataset` section."""
 
     data_path: str
 
@@ -70,11 +70,11 @@ class FileDataset(ABC):
         return {}
 
     def has_split(self, split: str) -> bool:
-        """Tell whether `data_path` holds this split beside the training data."""
+        """Tell whether `data_path` holds this split besides the training data."""
         return False
 
     def variant(self, transforms: Sequence[Transform]) -> Hashable:
-        """Return whatever of the training transforms decides how the data is read. Sources are cached by it."""
+        """Return a cache key for how the training transforms affect reading, such as the size of decoded images."""
         return None
 
 
@@ -88,7 +88,7 @@ class Source(ABC):
     preprocessor: Preprocessor | None = None  # that turns new raw data into such items
     fingerprints: NDArray[np.uint64] | None = None  # of decoded images, by which duplicates are found
     in_time_order = False  # then only earlier items may train what is scored on later ones
-    objections: Sequence[SettingError] = ()  # what would waste a new task's training, each with the key to change
+    objections: Sequence[SettingError] = ()  # flaws in the data that stop a new task, each with the key to change
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -109,9 +109,9 @@ class Source(ABC):
         return np.arange(len(self))
 
     def cut(self, positions: Positions, portion: float) -> tuple[Positions, Positions]:
-        """Return floor(portion * n) of the positions and the rest, stratified by class, and alike in every task.
+        """Split the positions into floor(portion * n) and the rest, stratified by class and the same in every task.
 
-        Smaller portions are subsets of larger ones, so what validates one step never trained an earlier, smaller one.
+        Smaller portions are subsets of larger ones, so no step validates on items that a smaller step trained on.
         """
         # RandomState's stream is frozen across NumPy versions, unlike Generator's.
         order = np.asarray(positions)[np.random.RandomState(0).permutation(len(positions))]
@@ -159,7 +159,7 @@ class ArraySource(RowSource):
         return self.inputs.index_select(0, rows)
 
     def near(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the arrays on the device if they take at most a quarter of its free memory, else where they are."""
+        """Return inputs and targets on the device, or on the CPU if they need over a quarter of a GPU's free memory."""
         if device not in self._on_device:
             fits = device.type != "cuda" or self.inputs.nbytes <= torch.cuda.mem_get_info(device)[0] // 4
             home = device if fits else self.inputs.device
@@ -249,7 +249,7 @@ class BlockSource(Source):
 
 
 def hold_the_same(first: Source, second: Source) -> bool:
-    """Tell whether two splits have the same items. Items are looked at only if nothing else tells the two apart."""
+    """Tell whether two splits have the same items. Cheap checks come first, so items are read only if need be."""
     if len(first) != len(second):
         return False
     if isinstance(first, ItemSource) and isinstance(second, ItemSource) and first.contents != second.contents:

@@ -39,7 +39,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Split:
-    """Items with the settings under which they are loaded. Only a refit joins two parts."""
+    """The items of one split, with their loading settings. Only `Data.refit` (train plus val) can have two parts."""
 
     parts: tuple[Part, ...]
     plan: SplitPlan
@@ -50,13 +50,13 @@ class Split:
 
 
 class SourceCache:
-    """Keeps the last few sources, so that a warm worker reads its data once."""
+    """Caches the last few sources, so that a worker reads its data once for all its trials."""
 
     def __init__(self) -> None:
         self._sources: dict[Hashable, Source] = {}
 
     def open(self, plan: DataPlan, split: str) -> Source:
-        """Return one of the splits that a dataset brings, reading it only if it is not at hand."""
+        """Return one of a dataset's own splits, reading it only if it is not cached."""
         reader, problem = plan.reader(split), plan.problem or Classification()
         needs_training = split != "train" and (reader or _takes_preprocessor(plan, split))
         training = self.open(plan, "train") if needs_training else None
@@ -75,7 +75,7 @@ class SourceCache:
 
 
 class Data:
-    """The three splits of a dataset. The test split is read only if it is asked for."""
+    """A dataset's training, validation and test splits. The test split is read only if it is asked for."""
 
     def __init__(self, plan: DataPlan, cache: SourceCache, fold: int = 0) -> None:
         self.plan = plan = plan.on_this_node()
@@ -113,12 +113,12 @@ class Data:
 
     @cached_property
     def val(self) -> Split:
-        """The items that choose among epochs and trials."""
+        """The validation items, by whose scores the best epoch and the best trial are chosen."""
         return self._held_out("val", self._train_and_val[1], self._train_and_val[0])
 
     @cached_property
     def refit(self) -> Split:
-        """The training split together with the validation split."""
+        """The training and validation items together, for retraining a chosen model on both."""
         train, val = self._train_and_val
         if val.source is train.source:
             return self._split("train", Part(train.source, self._non_test))
@@ -145,7 +145,7 @@ class Data:
         return Part(self._source, train), Part(self._source, val)
 
     def _folded(self, folds: int) -> tuple[Part, Part]:
-        """Return this fold's two parts. Fold 0 validates on the last; in time order, only what came before trains."""
+        """Return this cross-validation fold's training and validation parts. Data in time order trains on the past."""
         source = self._source
         parts = folds + 1 if source.in_time_order else folds
         upto, later = source.cut(self._non_test, (parts - self._fold) / parts)
@@ -186,7 +186,7 @@ class Data:
             return Split(tuple(Part(p.source.prepared(self._source, training), p.indices) for p in parts), plan)
 
     def _why_empty(self, name: str) -> ConfigError:
-        """Return the error for a split without items, at the key that has emptied it, if one has."""
+        """Return the error for an empty split, pointing at `train_portion` or `folds` if either is the cause."""
         train, count = self.plan.splits["train"], len(self._non_test)
         deciding = {"train_portion": train.settings.train_portion, "folds": train.settings.folds}
         for key, value in deciding.items():
@@ -219,7 +219,7 @@ def _open_files(plan: DataPlan, split: str, training: Source | None) -> Source:
 
 
 def _open_dataset(plan: DataPlan, split: str, training: Source | None) -> Source:
-    """Build a published or a user's dataset. One that takes a `preprocessor` gets any that is fitted already."""
+    """Build a published or a user's dataset, passing a fitted custom preprocessor if it takes a `preprocessor`."""
     node, arguments = plan.splits[split].node, plan.splits[split].arguments
     try:
         with blame(node):
@@ -265,7 +265,7 @@ def _as_source(dataset: Any, split: str) -> Source:
 
 
 def _without_duplicates(held_out: Part, seen: Sequence[Part]) -> Positions:
-    """Return the held-out positions whose image equals no seen one, since a score on those measures only memory."""
+    """Return the held-out positions whose image equals no seen one, since duplicates reward memorization."""
     if held_out.source.fingerprints is None or data_preparation() == FIRST:
         return held_out.indices
     known = [part.source.fingerprints[part.indices] for part in seen if part.source.fingerprints is not None]

@@ -12,14 +12,14 @@ from torch import Tensor
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor to a device without waiting. Only a copy to a GPU may still be under way on return."""
+    """Copy a tensor to a device. A copy from the CPU to a GPU is asynchronous, through pinned memory."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def constant(values: object, like: Tensor) -> Tensor:
-    """Return numbers as a tensor of another's type and device. The result is shared, and must not be changed.
+    """Return numbers as a cached tensor with the dtype and device of `like`. It must not be changed in place.
 
     Making such a tensor on a GPU waits for all the work that is queued there, so each is made only once.
     """
@@ -69,7 +69,7 @@ def members(value: object, key: str = "") -> Iterator[tuple[str, object]]:
 
 
 def map_members(value: Any, change: Callable[[object], object]) -> Any:
-    """Change each leaf of nested mappings and lists. A named tuple stays one."""
+    """Return nested mappings and lists with `change` applied to each leaf. A named tuple keeps its type."""
     if isinstance(value, Mapping):
         return {key: map_members(member, change) for key, member in value.items()}
     if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_fields")):
@@ -78,7 +78,7 @@ def map_members(value: Any, change: Callable[[object], object]) -> Any:
 
 
 def with_members(old: object, new: list[object]) -> object:
-    """Return the new members as a list, tuple or named tuple, whichever the old one is."""
+    """Return the `new` values in the same kind of container as `old`: a list, a tuple or a named tuple."""
     if hasattr(old, "_fields"):
         return type(old)(*new)
     return new if isinstance(old, list) else tuple(new)

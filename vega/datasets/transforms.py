@@ -26,7 +26,7 @@ _MOST_COORDINATES = 6  # in a row for a point or a box, with perhaps a class and
 
 
 class BatchTransform(ABC):
-    """Changes a batch of images, and moves the targets that lie on them, such as masks, in the same way.
+    """Base of the transforms that change a batch of images, and move pixel-aligned targets, such as masks, alike.
 
     Register a subclass as `ClassType.TRANSFORM`; the arguments of its constructor are its keys. Images come as
     (item, channel, row, column), in bytes or floats, and must not be changed in place. All randomness comes from
@@ -34,11 +34,11 @@ class BatchTransform(ABC):
     """
 
     draws: int = 0
-    """How many random numbers it needs for each image."""
+    """How many random numbers the transform needs for each image."""
     draws_on_host: bool = False
-    """Whether it wants those numbers on the CPU, even when the images are on a GPU."""
+    """Whether the transform wants its random numbers on the CPU, even when the images are on a GPU."""
     geometry: Geometry = "unknown"
-    """How it moves pixels, which decides what happens to a target that lies on the image.
+    """How the transform moves pixels, which decides what happens to a pixel-aligned target, such as a mask.
 
     - "none": it changes only values, so targets stay as they are.
     - "absolute": it counts in pixels, as a crop does, so a mask must be as large as its image.
@@ -53,7 +53,7 @@ class BatchTransform(ABC):
         """Return the changed images. `uniform` holds a row of `draws` numbers from [0, 1) for each."""
 
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
-        """Move maps of floats as the images are moved, with 0 for whatever comes from outside, and change no value.
+        """Apply only the transform's geometry to float maps, such as masks, with 0 for pixels from outside the map.
 
         With `nearest`, values must not be blended. Override this if a call interpolates, fills or recolors.
         """
@@ -74,7 +74,7 @@ class BatchTransform(ABC):
         return changed, self.move_targets(targets, uniform, images.shape, changed.shape)
 
     def move_targets(self, targets: Targets, uniform: Tensor, before: torch.Size, after: torch.Size) -> Targets:
-        """Return the targets as they lie on the changed images. `before` and `after` are the shapes of the images."""
+        """Return the targets moved to match the changed images. `before` and `after` are the shapes of the images."""
         moves_nothing = self.geometry == "none" or (self.geometry == "stretch" and before == after)
         if moves_nothing or len(before) != 4 or not may_lie_on_the_image(targets, before[0]):
             return targets
@@ -88,7 +88,7 @@ class BatchTransform(ABC):
         return moved
 
     def check_coordinates(self, coordinates: object, description: str) -> None:
-        """Raise SettingError unless points or boxes stay true as they are. No transform moves coordinates."""
+        """Raise SettingError if this transform would invalidate points or boxes, since coordinates are never moved."""
         if not (self.geometry == "stretch" and isinstance(coordinates, Tensor) and (coordinates.abs() <= 1).all()):
             raise self._cannot_follow(description)
 
@@ -112,7 +112,7 @@ class BatchTransform(ABC):
         raise self._cannot_follow(f"{described} for an image of {rows} x {columns} pixels")
 
     def _move_map(self, target: Tensor, uniform: Tensor, image_channels: int) -> Tensor:
-        """Give each pixel its nearest neighbor's value, so that no class is invented, and 0 from outside the image."""
+        """Move a mask by nearest-neighbor sampling, so that no class is invented. Pixels from outside become 0."""
         rows, columns = target.shape[-2:]
         maps = target.reshape(len(target), -1, rows, columns)
         # The pixels' numbers are moved instead of their values, which may be of any type and too large for a float.
@@ -132,7 +132,7 @@ class BatchTransform(ABC):
 
 
 def may_lie_on_the_image(targets: object, count: int) -> bool:
-    """Tell whether the targets of `count` items are more than classes or rows of numbers, which no movement changes."""
+    """Tell whether the targets of `count` items may hold masks or coordinates, which must move with their images."""
     return any(_is_spatial(member, count) or _COORDINATE_KEY.search(key) for key, member in members(targets))
 
 
@@ -144,7 +144,7 @@ def _is_spatial(member: object, count: int) -> bool:
 
 
 def _are_masks(maps: Tensor) -> Tensor:
-    """Tell masks from pictures, which are resampled as the image is. A mask has whole numbers or is mostly flat."""
+    """Tell which maps are masks, having whole numbers or being mostly flat. The others are resampled like images."""
     is_whole = (maps == maps.round()).flatten(1).all(1)
     is_flat = (maps[..., 1:] == maps[..., :-1]).flatten(1).float().mean(1) > 0.5
     return is_whole | is_flat | maps.isnan().flatten(1).any(1)
@@ -262,15 +262,15 @@ def brightness(images: Tensor) -> Tensor:
 
 
 def like(result: Tensor, images: Tensor) -> Tensor:
-    """Return a float result in the type that `images` came in."""
+    """Round a float result back to bytes if `images` are bytes, and else return it as it is."""
     return result.round_().clamp_(0, 255).byte() if images.dtype == torch.uint8 else result
 
 
 def pair(size: int | list[int]) -> tuple[int, int]:
-    """Return a size that is given as one number or two as rows and columns."""
+    """Return a size, given as one number or two, as (rows, columns)."""
     return (size, size) if isinstance(size, int) else (size[0], size[-1])
 
 
 def with_margin(side: int) -> int:
-    """Return the side from which crops of this one are usually taken: 256 for 224."""
+    """Return the side to which an image is usually resized before a crop of this side: 256 for 224."""
     return round(side * 8 / 7)

@@ -22,7 +22,7 @@ _AUXILIARY_NAMES = ("aux_logits", "aux")
 
 
 def build_module(spec: NetworkSpec, data: DataShape, inputs: object = None) -> nn.Module:
-    """Build a network. `inputs`, a real batch, is needed only to chain modules whose input is not one tensor."""
+    """Build a network as a torch module. `inputs`, a real batch, is needed only if a chain's input is no tensor."""
     if is_described(spec):
         return build_layer(describe_layers(spec, data)[0], data.input_shape or ())
     if isinstance(spec, Custom):
@@ -69,7 +69,7 @@ def item_shape(inputs: object) -> tuple[int, ...] | None:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Put a module in evaluation mode without gradients for the block, and then give each part its mode back."""
+    """Run the block with a module in evaluation mode and without gradients, then restore each submodule's mode."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
@@ -81,7 +81,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def main_tensor(output: object) -> Tensor:
-    """Return the scores or predicted values, leaving out anything else that the network gives beside them."""
+    """Return the logits or predictions in a network's output, which may be a tensor, a tuple, a dict or an object."""
     if isinstance(output, Tensor):
         return output
     if isinstance(output, list | tuple) and output:

@@ -24,7 +24,7 @@ class Group:
 
     @property
     def root(self) -> "Group":
-        """The group that stands for this one and for all that are tied to it."""
+        """The representative of this group and of all groups tied to it, as in union-find."""
         return self._joined.root if self._joined else self
 
 
@@ -32,7 +32,7 @@ Channels = tuple[tuple[Group, int], ...]  # concatenated groups, each with the f
 
 
 class _Flow(NamedTuple):
-    """What passes from one layer to the next."""
+    """The channel groups and the shape of the tensor that passes from one layer to the next."""
 
     channels: Channels
     shape: Shape
@@ -55,7 +55,7 @@ class Wiring:
 
 
 class ChannelMap(nn.Walker[_Flow]):
-    """The `groups` of a description's channels that can be pruned, and the `wirings` of its layers by dotted name."""
+    """Finds a description's prunable channel `groups`, and in `wirings` the groups that each layer reads and writes."""
 
     def __init__(self, layer: Layer, shape: Shape) -> None:
         self._layer = layer
@@ -65,7 +65,7 @@ class ChannelMap(nn.Walker[_Flow]):
         self.groups = [group for group in self._made if group.root is group and not group.is_fixed]
 
     def narrowed(self, kept: Sequence[int]) -> Layer:
-        """Return the description in which each of `groups` has only so many channels."""
+        """Return the pruned description, in which each of `groups` has as many channels as `kept` gives for it."""
         if len(kept) != (needed := len(self.groups)):
             raise InputError(f"needs a count for each of the {needed} groups of channels, but has {len(kept)}")
         counts = dict(zip(self.groups, kept, strict=True))
@@ -137,7 +137,7 @@ class ChannelMap(nn.Walker[_Flow]):
         return ((self._made[-1], 1),)
 
     def _tie(self, ours: _Flow, theirs: _Flow) -> _Flow:
-        """Make two values lose the same channels, or none if their groups do not line up."""
+        """Tie two tensors' groups so that they are pruned alike, or keep both unpruned if the groups do not line up."""
         if [(g.width, each) for g, each in ours.channels] != [(g.width, each) for g, each in theirs.channels]:
             _fix(ours.channels + theirs.channels)
             return ours

@@ -27,7 +27,7 @@ _Deviations = Annotated[list[_Positive], Field(min_length=1)]
 
 
 def find_weights(source: str) -> Path:
-    """Return the file for a path, or for the hub's `owner/name[@revision]`, which is downloaded to the hub's cache."""
+    """Return the weights file for a path, or for a Hugging Face `owner/name[@revision]`, downloaded if need be."""
     scope = running_scope()
     task_has_begun = bool(scope and scope.task_dir and TaskFolder(scope.task_dir).database.exists())
     return _on_this_machine(source) or _download(*_name_and_revision(source), task_has_begun)
@@ -55,7 +55,7 @@ def _name_and_revision(source: str) -> tuple[str, str | None]:
 
 @cache
 def _download(model: str, revision: str | None, task_has_begun: bool) -> Path:
-    """Ask the hub for the revision only when a task begins, and use the cache if the hub is out of reach.
+    """Download a model's weights. The hub is asked only when a task begins, and the cache serves if it is offline.
 
     The task's workers and resumes take what is in the cache, so that all of them load the same weights.
     """
@@ -148,14 +148,14 @@ class _TransformersConfig(BaseModel):
 
 
 def expected_images(pretrained: str | None, desc: Node | None) -> ExpectedImages | None:
-    """Return how images were scaled for the weights in `model.pretrained`, or else for those that timm loads."""
+    """Return the normalization and image size for the weights in `model.pretrained`, or else for those timm loads."""
     if pretrained:
         return _published_with(pretrained)
     return expected_of_timms(desc) if desc and desc["pretrained"].as_text.lower() == "true" else None
 
 
 def expected_of_timms(desc: Node) -> ExpectedImages | None:
-    """Return what timm has on record for the model that a description names, if it names one of timm's."""
+    """Return the normalization and image size of the timm model that a description names, or None for any other."""
     if desc["type"].as_text != "timm.create_model" or not is_installed("timm"):
         return None
     if (name := desc["model_name"].as_text).startswith(("hf-hub:", "hf_hub:")):

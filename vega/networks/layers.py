@@ -1,4 +1,4 @@
-"""Frozen descriptions of layers, and the two ways to go through them: `Walker` and `rewritten`.
+"""Immutable descriptions of layers, and the two ways to traverse them: `Walker` and `rewritten`.
 
 A layer states only its output, since its input follows from what comes before. Code that goes through a description
 names every kind of layer and ends in `assert_never`. So a new kind stops mypy, and the program, until it has a case
@@ -37,7 +37,7 @@ class DataShape:
         return stored | ({"categories": list(self.categories)} if self.categories else {})
 
     def after(self, shape: Shape | None) -> "DataShape":
-        """Return the data as a later module of a chain sees it, whose input has this shape."""
+        """Return the `DataShape` for a later module of a chain, whose input has this shape."""
         return DataShape(input_shape=shape, num_classes=self.num_classes)
 
 
@@ -102,7 +102,7 @@ class MeanPool:
 
 @dataclass(frozen=True)
 class GlobalPool:
-    """Averages each channel, giving a vector."""
+    """Global average pooling, which reduces an image to one value for each channel."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class AveragePool:
 
 @dataclass(frozen=True)
 class Embedding:
-    """Replaces the category codes at the end of a row by learnt vectors: concatenated, or `summed` to one."""
+    """Replaces the category codes at the end of a row by learned vectors: concatenated, or `summed` to one."""
 
     categories: tuple[int, ...]
     width: int
@@ -150,14 +150,14 @@ class Linear:
 
 @dataclass(frozen=True)
 class Chain:
-    """Layers in order. Their names become the names of the weights."""
+    """Layers that run in order, as in `nn.Sequential`. Their names become the names of the weights."""
 
     layers: tuple[tuple[str, "Layer"], ...]
 
 
 @dataclass(frozen=True)
 class Residual:
-    """Computes after(body(x) + shortcut(x)). No shortcut means x itself."""
+    """A residual block, which computes after(body(x) + shortcut(x)). No shortcut means x itself."""
 
     body: Chain
     shortcut: Chain | None = None
@@ -189,7 +189,7 @@ class Vertex:
 
 @dataclass(frozen=True)
 class Graph:
-    """Vertices that each read earlier ones. The last is the output, and a layer's weights are named by its vertex.
+    """A DAG of layers in topological order. The last vertex is the output, and weights are named by their vertex.
 
     In training the output is a pair if there is an `auxiliary` vertex, which otherwise neither runs nor counts.
     """
@@ -200,7 +200,7 @@ class Graph:
 
 @dataclass(frozen=True)
 class Choice:
-    """A weighted sum of operations, of which None gives zeros. Choices with one key share their weighting."""
+    """A weighted sum of candidate operations, as in DARTS. None gives zeros. Choices with one key share a weighting."""
 
     key: str
     options: tuple[tuple[str, "Layer | None"], ...]
@@ -219,7 +219,7 @@ def chain(*numbered: Layer, **named: Layer | None) -> Chain:
 
 
 class Family(ABC):
-    """A built-in network, which describes itself as layers. Its fields are its keys in a `model_desc`."""
+    """Base of the built-in networks, which describe themselves as layers. The fields are the keys of a `model_desc`."""
 
     usual_data: ClassVar[DataShape] = DataShape(input_shape=(3, 32, 32), num_classes=10)  # when it is built alone
 
@@ -236,7 +236,7 @@ def child_path(path: str, name: str) -> str:
 class Walker(ABC, Generic[Value]):
     """Follows a description as a forward pass would, with any kind of value, such as a shape, in place of a tensor.
 
-    It knows how containers route values. A subclass says what a leaf does to a value, and how values are combined.
+    This class routes values through containers. A subclass says what a leaf does to a value, and how values combine.
     """
 
     def walk(self, layer: Layer | None, value: Value, path: str = "") -> Value:

@@ -1,4 +1,4 @@
-"""Finding the choices that a user's network marks, by building it."""
+"""Finding the `vega.choose` and `vega.choose_layer` calls ("marks") of a user's network, by building it."""
 
 from collections import deque
 from dataclasses import replace
@@ -14,7 +14,7 @@ _MOST_MARKS = 200
 
 
 def marks_of(network: Custom, data: DataShape) -> dict[str, Mark]:
-    """Return the marks that the constructor meets under the network's own choices."""
+    """Build the network with its current choices, and return the options of each `choose` call that ran, by name."""
     from vega.networks.assembly import build_module  # which imports torch
 
     with blame(network.node), PrivateRandomness(0).active(), choosing({}) as marks:
@@ -23,7 +23,7 @@ def marks_of(network: Custom, data: DataShape) -> dict[str, Mark]:
 
 
 def all_marks(network: Custom, data: DataShape) -> dict[str, Mark]:
-    """Return the marks that the description leaves open, also those that only some option of another brings about."""
+    """Return every choice that the description leaves open, including those reached only under another's option."""
     found: dict[str, Mark] = {}
     waiting = deque([network.choices])
     while waiting:

@@ -1,4 +1,4 @@
-"""Choices that a user marks in the constructor of their own network."""
+"""`choose` and `choose_layer`, by which a user marks searchable choices in the constructor of their own network."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ class Mark:
 
 @dataclass
 class Marks:
-    """The choices under which a network is being built, and the marks that its constructor has met."""
+    """The options chosen for a network that is being built, and the `choose` calls that its constructor has made."""
 
     chosen: Mapping[str, Any]
     met: dict[str, Mark] = field(default_factory=dict)
@@ -53,13 +53,13 @@ _building: ContextVar[Marks | None] = ContextVar("marks", default=None)
 
 
 def choose(name: str, options: Sequence[Value]) -> Value:
-    """Return the option that this network's description has chosen, or else the first. One name is one choice."""
+    """Mark a searchable value in a network's constructor. Return the option chosen for `name`, or else the first."""
     value: Value = (_building.get() or Marks({})).meet(name, Mark(tuple(options), is_layer=False))
     return value
 
 
 def choose_layer(name: str, options: Mapping[str, "nn.Module | Callable[[], nn.Module]"]) -> "nn.Module":
-    """Return the chosen one of several named modules, or functions that make them. DARTS mixes those of one shape."""
+    """Mark a searchable layer. Return the chosen one of the named modules or factories, or for DARTS their mixture."""
     from torch import nn
 
     from vega.networks.torch_builder import Mixture
@@ -74,7 +74,7 @@ def choose_layer(name: str, options: Mapping[str, "nn.Module | Callable[[], nn.M
 def choosing(chosen: Mapping[str, Any]) -> Iterator[Marks]:
     """Apply these choices to the networks that are built in the block, and collect the marks that they meet.
 
-    A name that is not met is no mistake in itself, since another choice may have switched it off.
+    An unused name in `chosen` is no mistake in itself, since another choice may have switched it off.
     """
     outer, marks = _building.get(), Marks(chosen)
     token = _building.set(marks)

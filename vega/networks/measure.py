@@ -1,4 +1,4 @@
-"""What arithmetic can tell of a description without building it: shapes, costs, bit widths, and a fingerprint."""
+"""Computing a description's shapes, costs, bit widths and fingerprint without building it."""
 
 import hashlib
 import math
@@ -31,7 +31,7 @@ class Measure:
 
 
 def measure(layer: Layer | None, shape: Shape, path: str = "") -> Measure:
-    """Measure a description for inputs of this shape. Raises InputError if its layers do not fit them."""
+    """Return a description's output shape and costs for inputs of this shape. Raises InputError if they do not fit."""
     counter = _Counter()
     output = counter.walk(layer, shape, path)
     leaves = [size for _, size in counter.leaves]
@@ -143,7 +143,7 @@ def _output_sides(path: str, shape: Shape, window: Shape, stride: int, margin: S
 
 
 def require_image(shape: Shape, name: str) -> None:
-    """Raise InputError, in the name of a layer or a network, unless this is the shape of an image."""
+    """Raise InputError, naming the layer or network `name`, unless the shape is (channels, rows, columns)."""
     if len(shape) != 3:
         raise InputError(f"{name} needs images of channels x rows x columns, but gets {show(shape)}")
 
@@ -197,13 +197,13 @@ def precision_costs(layer: Layer, shape: Shape) -> dict[str, float]:
 
 
 def fingerprint(layer: Layer) -> str:
-    """Return a digest of what a description computes, whatever its layers are called and in whichever order it adds."""
+    """Return a hash that is equal for descriptions that differ only in layer names or in the order of branches."""
     hasher = _Hasher()
     return _digest(hasher.walk(layer, (nn.INPUT,)), sorted(hasher.learnt))
 
 
 class _Hasher(nn.Walker[_Terms]):
-    """Follows a description with digests of how each value was computed."""
+    """Walks a description for `fingerprint`, representing each value by a hash of how it was computed."""
 
     def __init__(self) -> None:
         self.learnt: list[str] = []  # tells two like layers with their own weights from one that is read twice

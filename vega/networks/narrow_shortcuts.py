@@ -1,6 +1,6 @@
-"""Two ways around a fault of oneDNN, which computes torch's convolutions on x86 processors.
+"""Two workarounds for a bug in oneDNN, which computes torch's convolutions on x86 processors.
 
-Given a strided 1 x 1 convolution in channels_last with fewer input channels than a vector holds, it writes past a
+Given a strided 1 x 1 convolution in channels_last with fewer input channels than a SIMD vector holds, it overruns a
 buffer while it computes the weights' gradient: training crashes, hangs or goes quietly wrong. Narrow and pruned
 networks have such shortcuts. See https://github.com/uxlfoundation/oneDNN/issues/6035.
 
@@ -24,7 +24,7 @@ _KNOWN_PACKAGES = ("torch.nn.", "vega.")
 
 
 def guard_narrow_shortcuts(network: nn.Module) -> nn.Module:
-    """Make a network safe to take gradients of, on the device that it is on. It computes the same as before."""
+    """Protect a network's backward pass from the oneDNN bug, on its current device. Its outputs do not change."""
     may_convolve_otherwise = False
     for part in network.modules():
         if isinstance(part, nn.ConvTranspose2d) or not type(part).__module__.startswith(_KNOWN_PACKAGES):
@@ -54,7 +54,7 @@ def _trim_unread_edges(conv: nn.Conv2d, arguments: tuple[Tensor]) -> tuple[Tenso
 
 @cache
 def _intercept_gradients() -> torch.library.Library:
-    """From now on, compute the endangered gradients of this process in the contiguous layout, where they are right.
+    """For the rest of this process, compute the affected gradients in the contiguous layout, where they are right.
 
     The registration lasts as long as the library object, which the cache keeps. Every call of the operator passes the
     dispatch key BackendSelect just before its kernel, and torch registers nothing of its own there for this one.

@@ -69,7 +69,7 @@ class InputQuantizer(nn.Module):
         self.register_buffer("bounds", torch.zeros(2))
 
     def reset_running_stats(self) -> None:
-        """Forget the range, as a batch norm forgets its statistics before it is calibrated."""
+        """Forget the observed input range before calibration, as a batch norm forgets its statistics."""
         self.bounds.zero_()
 
     def forward(self, features: Tensor) -> Tensor:

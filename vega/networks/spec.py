@@ -54,7 +54,7 @@ class Custom:
         return _is_from_a_zoo(self.component)
 
     def construct(self, data: DataShape) -> object:
-        """Call the component with its arguments, and with those that follow from the data where it takes them."""
+        """Call the user's class or function, adding arguments such as `num_classes` from the data if it takes them."""
         channels = data.input_shape[0] if data.input_shape else None
         known: dict[str, object] = dict.fromkeys(_CLASS_ARGUMENTS, data.num_classes)
         known |= {"input_shape": data.input_shape, "in_channels": channels}
@@ -116,7 +116,7 @@ def plan_network(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
 
 
 def require_network(desc: Node) -> NetworkSpec:
-    """Return the spec of a description, or raise ConfigError with its mistakes. Warnings are left to the check."""
+    """Return the spec of a description, or raise ConfigError with its mistakes. Warnings are not reported here."""
     with raising() as diagnostics:
         spec = plan_network(desc, diagnostics)
     assert spec is not None
@@ -201,7 +201,7 @@ def describe_layers(spec: NetworkSpec, data: DataShape) -> tuple[Layer, Measure]
 
 
 def usual_data(spec: NetworkSpec, known: DataShape) -> DataShape:
-    """Complete what is known of the data with what is usual for the network, which is built without any."""
+    """Fill in the network's usual input shape and class count, for building it without a dataset."""
     usual = (spec.family if isinstance(spec, BuiltIn) else Family).usual_data
     # Without data to count classes in, a width that is given is right whatever it is.
     is_given = any(node[key].given for node in spec.node.walk() for key in _CLASS_ARGUMENTS)
@@ -209,7 +209,7 @@ def usual_data(spec: NetworkSpec, known: DataShape) -> DataShape:
 
 
 def stored_layers(desc: Mapping[str, Any], fitted_to: Mapping[str, Any]) -> tuple[Layer, Measure] | None:
-    """Return the layers and measure of a stored model, or None unless it is of built-in parts. Imports no network."""
+    """Return a stored model's layers and costs, or None unless all its parts are built in. Imports no network."""
     node = Node.of(desc)
     if not desc or any(map(is_import_path, part_names(node))):
         return None
@@ -231,13 +231,13 @@ def part_names(desc: Node) -> Iterator[str]:
 
 
 def is_import_path(name: str) -> bool:
-    """Tell whether a network's `type` says where Python finds it, and is no registered name."""
+    """Tell whether a network's `type` is an import path, such as `timm.create_model`, and not a registered name."""
     is_path = _PATH.fullmatch(name) or name.startswith(_VEGAS_PREFIX)
     return bool(is_path) and not ClassFactory.is_exists(ClassType.NETWORK, name)
 
 
 def _import_network(name: str) -> Callable[..., object]:
-    """Descriptions are passed around like data, so this imports only what plainly makes a torch module."""
+    """Import a network's class or function. Descriptions are untrusted data, so other callables are refused."""
     from torch import nn
 
     path = re.sub(f"^{_VEGAS_PREFIX}", "torchvision.models.", name)

@@ -127,7 +127,7 @@ class Residual(nn.Module):
 
 
 class Gate(nn.Sequential):
-    """Multiplies its input by what its layers make of that input."""
+    """Multiplies its input by its layers' output for that input, as in squeeze-and-excitation."""
 
     def forward(self, features: Tensor) -> Tensor:
         scales: Tensor = super().forward(features)
@@ -150,7 +150,7 @@ class Embedding(nn.Module):
     def __init__(self, layer: layers.Embedding) -> None:
         super().__init__()
         self._summed = layer.summed
-        # Small, so that a code which training never met says next to nothing.
+        # Small, so that a category which training never saw has almost no effect.
         self.weight = nn.Parameter(torch.randn(sum(layer.categories), layer.width) * (0.0 if layer.summed else 0.05))
         self.register_buffer("offsets", torch.tensor([0, *layer.categories[:-1]]).cumsum(0), persistent=False)
 
@@ -161,7 +161,7 @@ class Embedding(nn.Module):
 
 
 class DropPath(nn.Module):
-    """Zeroes whole items during training. A callback may lower `rate` from `full_rate` for a time."""
+    """Stochastic depth: zeroes whole items in training. A callback may lower `rate` from `full_rate` for a time."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -197,7 +197,7 @@ class Graph(nn.ModuleDict):
 
 
 class Mixture(nn.Module):
-    """A weighted sum of operations. Whoever learns the weighting assigns `shares` before each pass."""
+    """A weighted sum of candidate operations, as in DARTS. The search sets the weights, `shares`, before each pass."""
 
     def __init__(self, key: str, options: Mapping[str, nn.Module | None]) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ def trace_macs(module: nn.Module, inputs: object, items: int) -> int:
 
 
 class _OtherOperations(TorchDispatchMode):
-    """Looks at the operations that torch's counter has no formula for, which it would take for free."""
+    """Catches the operators that torch's FLOP counter would take for free, and counts them or notes them as unknown."""
 
     def __init__(self, module: nn.Module, counted: Container[object]) -> None:
         super().__init__()

@@ -42,7 +42,7 @@ def read_tensors(path: Path) -> Any:
 
 
 def _is_mindspore_checkpoint(path: Path) -> bool:
-    """Lightning names torch's files .ckpt too. MindSpore's begin with the tag of a protocol buffer's first field."""
+    """Tell a MindSpore .ckpt from Lightning's by its first byte, the tag of a protocol buffer's first field."""
     with path.open("rb") as file:
         return path.suffix.lower() == ".ckpt" and file.read(1) == b"\n"
 
@@ -102,7 +102,7 @@ def last_layer(module: nn.Module) -> list[str]:
 
 
 def freeze(module: nn.Module, prefixes: Sequence[str] | None, head: Sequence[str]) -> None:
-    """Keep training from changing weights or statistics: those under the prefixes or, for None, all but the head."""
+    """Freeze the weights and batch norm statistics under these name prefixes or, for None, all but the `head`."""
     names = [name for name, _ in module.named_parameters()]
     head = tuple(head or last_layer(module))
     if unused := [prefix for prefix in prefixes or () if not any(name.startswith(prefix) for name in names)]:
@@ -128,7 +128,7 @@ def _stay_in_eval_mode(part: nn.Module, inputs: object) -> None:
 
 
 def mismatch(wanted: Mapping[str, Tensor], stored: Mapping[str, Tensor], head: Sequence[str] = ()) -> str | None:
-    """Return a text that names the tensors which keep `stored` from loading in place of `wanted`, or None if it can."""
+    """Describe the missing, unexpected and misshapen tensors in `stored`, or return None if it fits `wanted`."""
     if unused := [prefix for prefix in head if not any(name.startswith(prefix) for name in wanted)]:
         return f"no weight's name starts with the head prefix '{unused[0]}'; the last is '{list(wanted)[-1]}'"
     wanted, stored = _without(wanted, head), _without(stored, head)

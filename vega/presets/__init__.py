@@ -17,7 +17,7 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Draft:
-    """What the data decides of a first pipeline."""
+    """The data-dependent parts of the pipeline that `vega init` writes: dataset, network, search space and sizes."""
 
     about: str  # a sentence on what was found
     dataset: list[Setting]

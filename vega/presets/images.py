@@ -1,4 +1,4 @@
-"""The first pipeline for a folder of images."""
+"""Drafting the pipeline that `vega init` writes for a folder of images."""
 
 import statistics
 from pathlib import Path
@@ -11,7 +11,7 @@ _LARGEST_SIDE = 64
 
 
 def draft_for_images(data: Path) -> Draft:
-    """Draft a small convolutional network, at the images' usual size or at most 64 pixels."""
+    """Draft a search over small convolutional networks, at the images' median size but at most 64 pixels."""
     listing = list_images(split_folder(data, "train") or data)
     seen = [describe_image(listing.folder / name) for name in listing.names[:: len(listing.names) // 50 + 1]]
     side = max(4, min(int(statistics.median(min(rows, columns) for rows, columns, _ in seen)), _LARGEST_SIDE))

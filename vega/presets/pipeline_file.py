@@ -53,7 +53,7 @@ train:    # the winner again, {how}; only this step sees the test split
 def write_starter(
     data: Path, file: Path, target: str | None, test: Path | None = None, assignments: Sequence[str] = ()
 ) -> str:
-    """Write the pipeline, and return a line that says what was found.
+    """Write a starter pipeline for `data` to `file`, and return a line that says what was found in the data.
 
     `assignments` are further keys of the dataset, each as `key=value`. Raises InputError if the data cannot be used,
     and then no file is left.
@@ -77,7 +77,7 @@ def write_starter(
 
 
 def _draft_for(data: Path, target: str | None, test: Path | None, options: Options) -> Draft:
-    """Tell what kind of data this is, and draft for it. `test` and `options` replace what is found."""
+    """Detect whether the data is images, a click log or tables, and draft for it. `test` and `options` override."""
     files = sorted(path for path in data.iterdir() if path.is_file()) if data.is_dir() else [data]
     if data.is_dir() and next(images_in(str(data)), None):
         draft = draft_for_images(data)
@@ -114,7 +114,7 @@ def _existing(path: Path) -> Path:
 
 
 def _try_reading(draft: Draft) -> None:
-    """Read the data as the run will, so that a file which cannot run is never written."""
+    """Read the data as the run will, so that no pipeline is written that cannot run."""
     section = {setting.key: _with_paths_as_text(setting.value, None) for setting in draft.dataset}
     with raising() as diagnostics:
         plan = plan_data(Node.of(section, Origin()), diagnostics)

@@ -1,4 +1,4 @@
-"""The first pipeline for a table or a click log, and the survey of a table's columns that decides it."""
+"""Drafting the pipeline that `vega init` writes for a table or a click log, from a survey of a table's columns."""
 
 import re
 from collections.abc import Mapping
@@ -86,7 +86,7 @@ def draft_for_click_log(data: Path, files: list[Path]) -> Draft:
 
 
 def tables_by_split(folder: Path, files: list[Path]) -> dict[str, Path]:
-    """Tell from their names which of a folder's tables is for training, and which for validation or the test."""
+    """Return a folder's table for each split, as their file names tell, such as `train.csv` and `test.csv`."""
     tables = [path for path in files if _TABLE_SUFFIXES & {suffix.lower() for suffix in path.suffixes[-2:]}]
     tables = [path for path in tables if not path.name.startswith(".")]
     if not tables:
@@ -106,7 +106,7 @@ def tables_by_split(folder: Path, files: list[Path]) -> dict[str, Path]:
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
-    """What a table seems to hold."""
+    """The findings about a table: its size, its target, whether that calls for regression, and the useless columns."""
 
     rows: int
     target: str
@@ -115,7 +115,7 @@ class Survey:
 
 
 def survey(data: Path, target: str | None, options: Options) -> Survey:
-    """Look at a table. Without `target`, the column to predict is guessed."""
+    """Inspect a table to find its kind of problem and the columns to ignore. Without `target`, one is guessed."""
     columns = _read(data, target, options)
     sheet = columns.sheet
     ignored = [name for key in ("ignore", "group_by", "time_by") for name in sheet.find_all(options.get(key), key)]

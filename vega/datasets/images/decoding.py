@@ -1,6 +1,6 @@
 """Decoding an image file to an array of a set size, as a viewer would show it: upright, opaque and in 8 bits.
 
-A "deep" image is one with more than 8 bits for each value.
+A "deep" image is one with more than 8 bits per channel.
 """
 
 import math
@@ -32,7 +32,7 @@ _FAR_OUT = 8  # times the range that nine in ten images keep to
 _LIGHT = 200  # a brightness that is hard to tell from a white background
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _MAX_PIXELS = 150_000_000
-_MOST_THREADS = 16  # more gain little, since each needs Python's lock between Pillow's calls
+_MOST_THREADS = 16  # more gain little, since each needs the GIL between Pillow's calls
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit of our own
@@ -40,7 +40,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we
 
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
-    """The size and the tones to which image files are decoded."""
+    """The size to which image files are decoded, and the black and white levels for those of more than 8 bits."""
 
     rows: int
     columns: int
@@ -49,7 +49,7 @@ class Sizing:
     levels: Levels | None = None  # of the dataset's deep images
 
     def to_json(self) -> dict[str, Any]:
-        """Return the sizing's keys of a model's preprocessing."""
+        """Return the sizing as the plain data that a model stores with its preprocessing."""
         stored = {"rows": self.rows, "columns": self.columns, "crop": self.crop}
         version = {} if self.version == FIRST else {"version": self.version}
         return stored | version | ({"levels": list(self.levels)} if self.levels else {})
@@ -84,7 +84,7 @@ class ImagePreprocessor(Preprocessor):
 
 
 def decode(path: Path, sizing: Sizing, channels: int) -> NDArray[np.uint8]:
-    """Return an image as (channel, row, column). Raises InputError, naming the file."""
+    """Decode an image file to bytes of shape (channel, row, column). Raises InputError, naming the file."""
     with _opened(path) as image:
         side = max(sizing.rows, sizing.columns)
         image.draft(None, (2 * side, 2 * side))  # a JPEG decodes several times faster at a fraction of its size
@@ -110,13 +110,13 @@ def describe_image(path: Path) -> tuple[int, int, bool]:
 
 
 def deep_extremes(path: Path) -> tuple[float, float] | None:
-    """Return the smallest and largest value of an image of more than 8 bits. Of any other, only the header is read."""
+    """Return the value range of an image of more than 8 bits, or None for another, whose header alone is read."""
     with _opened(path) as image:
         return _extremes(_deep_values(path, image)) if _is_deep(image) else None
 
 
 def decoding_threads() -> int:
-    """Return a thread for each core that this process may use.
+    """Return how many threads to decode images with: one for each core that this process may use, up to a limit.
 
     Torch's own count will not do: `torchrun` and `srun` set OMP_NUM_THREADS=1, and one thread cannot feed a GPU.
     """
@@ -139,7 +139,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _is_deep(image: Any) -> bool:
-    """Tell from its header whether an image has more than 8 bits for each value."""
+    """Tell from its header whether an image has more than 8 bits per channel."""
     if _is_deep_grey(image):
         return True
     return image.format in ("PNG", "TIFF") and _raw_mode(image.tile[0])[:-1] in ("RGB;16", "RGBA;16")
@@ -149,7 +149,7 @@ def _deep_values(path: Path, image: Image.Image) -> NDArray[np.float32]:
     """Return the values of an image of more than 8 bits, upright."""
     if _is_deep_grey(image):
         return np.asarray(ImageOps.exif_transpose(image), np.float32)
-    # Pillow keeps only the high byte of 16-bit color. Told that the byte order is the other one, it keeps the low.
+    # Pillow keeps only the high byte of 16-bit color. Reading again with the byte order swapped gives the low byte.
     with Image.open(path) as again:
         again.tile = [_with_other_byte(tile) for tile in again.tile]
         high, low = (np.asarray(ImageOps.exif_transpose(half), np.float32) for half in (image, again))
@@ -167,7 +167,7 @@ def _extremes(values: NDArray[np.float32]) -> tuple[float, float]:
 
 
 def levels_for(found: Iterable[tuple[float, float]]) -> Levels:
-    """Choose black and white for images with these extremes. Cameras often fill only 10 or 12 of the 16 bits."""
+    """Choose black and white levels from each image's value range. Cameras often fill only 10 or 12 of the 16 bits."""
     extents = np.abs(np.array(list(found)))  # for each image, how far it reaches below and above zero
     reach = extents.max(1)
     usual = np.quantile(reach[reach > 0], 0.9, method="higher") if reach.any() else 0.0
@@ -192,7 +192,7 @@ def _in_eight_bits(values: NDArray[np.float32], levels: Levels | None) -> Image.
 
 
 def _on_a_background(image: Image.Image) -> Image.Image:
-    """Lay a transparent image on white, or on black if most of what it shows is nearly white itself."""
+    """Composite a transparent image onto white, or onto black if most of its visible pixels are nearly white."""
     if not image.has_transparency_data:
         return image
     image = image.convert("RGBA")
@@ -202,7 +202,7 @@ def _on_a_background(image: Image.Image) -> Image.Image:
 
 
 def _as_in_the_first_version(image: Image.Image) -> Image.Image:
-    """Return the image as the models of version 1 were trained on it."""
+    """Return the image opaque and in 8 bits, as version 1 of the data preparation made it."""
     if _is_deep_grey(image):
         values = np.asarray(image, np.float32)
         top = 65535

@@ -31,7 +31,7 @@ from vega.storage import cache
 
 ImageRequest = ReadRequest[ImagePreprocessor]
 _Result = TypeVar("_Result")
-_VERSION = 2  # of what is cached
+_VERSION = 2  # of the cache's format
 _FILES_AT_ONCE = 64
 _MOST_FILES_NAMED = 5  # in an error
 _FLIP: dict[str, object] = {"type": "RandomHorizontalFlip"}
@@ -132,7 +132,7 @@ class Imagenet(ClassificationDataset):
 def sizing_for(transforms: Sequence[Transform]) -> Sizing | None:
     """Return the size that the first resizing asks for, to which images are decoded, or None if they stay as they are.
 
-    All must be equally large to be batched. A long image is squeezed, so that its ends count as well, unless the
+    Images must be equally large to be batched. A long image is squeezed, so that its ends count as well, unless the
     transforms themselves ask for its middle.
     """
     keeps_the_middle = data_preparation() == FIRST
@@ -156,7 +156,7 @@ class EncodedImages(RowSource):
     preprocessor: ImagePreprocessor
 
     def _set_preprocessor(self, request: ImageRequest, channels: int, classes: list[str] | None) -> None:
-        """Choose how to decode. Where nothing asks for a size, all images must be as large as the first."""
+        """Choose how to decode the images. If no transform resizes them, all must be as large as the first."""
         trained, sizing = request.trained, sizing_for(request.transforms)
         is_inherited = trained is not None and request.has_models_transforms
         if trained and is_inherited:
@@ -191,11 +191,11 @@ class EncodedImages(RowSource):
 
     @abstractmethod
     def _measure_levels(self) -> Levels | None:
-        """Return one black and one white for all deep images, so that a darker image stays darker than another."""
+        """Return black and white levels shared by all images over 8 bits, so that relative brightness is kept."""
 
 
 def fingerprints_of(images: Iterable[NDArray[np.uint8]]) -> NDArray[np.uint64]:
-    """Return a number for each image, which is the same for equal contents whatever file they came from."""
+    """Return a 64-bit hash of each image's contents, by which duplicates across splits are found."""
     digests = (hashlib.sha1(image.tobytes(), usedforsecurity=False).digest()[:8] for image in images)
     return np.frombuffer(b"".join(digests), np.uint64)
 
@@ -222,7 +222,7 @@ class _ImageFiles(EncodedImages):
         return digest_of([self.labels, self._stamps[:, 0], *(path.read_bytes() for path in self._sampled_files())])
 
     def opened(self, may_cache: bool) -> Source:
-        """Decode every image once, if no earlier run has. Raises InputError, naming the files that cannot be read."""
+        """Return the split's source, decoded into the cache if allowed and it fits. Bad files raise InputError."""
         sizing = self.preprocessor.sizing
         shape = (len(self), self.preprocessor.channels, sizing.rows, sizing.columns)
         key, size = (self._files_key, self._is_resized, shape, sizing), int(np.prod(shape))
@@ -258,7 +258,7 @@ class _ImageFiles(EncodedImages):
         return np.ascontiguousarray(self._decode(row))
 
     def _for_each(self, handle: Callable[[int], _Result | None]) -> Iterator[_Result]:
-        """Yield a result for each image, made in threads. Raises one InputError that names several bad files."""
+        """Yield `handle(row)` for each image, computed in threads. Raises one InputError naming several bad files."""
         errors: dict[int, InputError] = {}
 
         def attempt(row: int) -> _Result | None:

@@ -13,7 +13,7 @@ from vega.datasets.base import FIRST, SPLITS, data_preparation, names_split
 from vega.errors import InputError, SettingError
 
 _Rows = list[tuple[int, list[str]]]  # the number and the cells of each line of a label file that has any
-# The last two cannot be decoded, but are better named as that than left out in silence.
+# The last two cannot be decoded, but are listed so that such files raise an error and are not silently skipped.
 _FORMATS = "jpg jpeg jpe jfif png bmp gif tif tiff webp avif jp2 ppm pgm pbm pnm heic heif"
 SUFFIXES = tuple(f".{name}" for name in _FORMATS.split())
 _CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
@@ -35,7 +35,7 @@ class Listing:
 
 
 def split_folder(root: Path, split: str) -> Path | None:
-    """Return a split's folder. It must hold folders, so `train` may be a class, and a flat `test` is left out."""
+    """Return a split's folder, or None. It needs subfolders, so a class named `train` or a flat `test` is no split."""
     named = (entry for entry in _entries(root) if entry.is_dir() and names_split(entry.name, split))
     found = [entry for entry in named if any(inner.is_dir() for inner in _entries(entry.path))]
     if len(found) > 1:
@@ -46,7 +46,7 @@ def split_folder(root: Path, split: str) -> Path | None:
 
 
 def _refuse_if_it_may_be_a_class(root: Path, folder: os.DirEntry[str], split: str) -> None:
-    """Refuse a folder such as `test_tube` that may be a class with subfolders. As a split it would hide the others."""
+    """Refuse a folder such as `test_tube` that may be a class, since taking it for a split would hide other classes."""
     siblings = [entry for entry in _entries(root) if entry.is_dir() and entry.name != folder.name]
     splits = [entry for entry in siblings if any(names_split(entry.name, name) for name in SPLITS)]
     others = [entry for entry in siblings if entry not in splits and not _UNLABELLED.search(entry.name)]
@@ -67,7 +67,7 @@ def _subfolders(folder: os.DirEntry[str]) -> set[str]:
 
 
 def flat_folder(root: Path, split: str) -> Path | None:
-    """Return a split's folder whose images lie loose, or all in one folder `images`, as Tiny ImageNet's do."""
+    """Return a split's folder that has no class folders: it holds the images itself, or in one subfolder `images`."""
     for entry in _entries(root):
         is_flat = entry.is_dir() and names_split(entry.name, split) and _subfolders(entry) <= {"images"}
         if is_flat and next(images_in(entry.path), None):
@@ -76,13 +76,13 @@ def flat_folder(root: Path, split: str) -> Path | None:
 
 
 def _class_finder(classes: Sequence[str]) -> Callable[[str], int | None]:
-    """Return a function from a class's name to its number. If no name is equal, one in another letter case counts."""
+    """Return a function from a class's name to its index. Without an exact match, letter case is ignored."""
     numbers = {_folded(name): n for n, name in enumerate(classes)} | {name: n for n, name in enumerate(classes)}
     return lambda name: numbers.get(name, numbers.get(_folded(name)))
 
 
 def list_images(folder: Path, classes: Sequence[str] | None = None) -> Listing:
-    """List a folder in which each subfolder is a class. `classes` are those that the model knows, if there is one."""
+    """List a folder in which each subfolder is a class. `classes` are a trained model's, if there is one."""
     by_class = {entry.name: list(images_in(entry.path)) for entry in _entries(folder) if entry.is_dir()}
     by_class = {name: files for name, files in by_class.items() if files}
     if not by_class or (classes is None and len(by_class) < 2):
@@ -119,7 +119,7 @@ def files_in(folder: str, suffixes: tuple[str, ...], depth: int = 0) -> Iterator
 
 
 def refuse_images(source: object) -> None:
-    """Raise InputError if a model that takes rows has been given a folder or an image."""
+    """Raise InputError if the input to a model of tabular data is a folder or an image file."""
     if isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in SUFFIXES):
         raise InputError(f"{source} is {'a folder' if source.is_dir() else 'an image'}, and the model takes rows")
 
@@ -139,7 +139,7 @@ def _folded(name: str) -> str:
 
 
 def find_label_file(folder: Path) -> Path:
-    """Look inside the folder, and beside it, for a text file that has `val` in its name."""
+    """Find the label file of a validation folder: a text file with `val` in its name, in the folder or its parent."""
     nearby = sorted(path for path in (*folder.iterdir(), *folder.parent.iterdir()) if not path.name.startswith("."))
     found = [path for path in nearby if path.suffix.lower() in _LABEL_FILE_SUFFIXES and names_split(path.stem, "val")]
     if not found:
@@ -151,7 +151,7 @@ def find_label_file(folder: Path) -> Path:
 
 
 def list_labelled_images(folder: Path, label_file: Path, classes: Sequence[str]) -> Listing:
-    """Give each image in the folder the class that the file names. `classes` are those that the model knows."""
+    """List a folder's images, each with the class that `label_file` gives it, which must be one of `classes`."""
     names = [str(Path(path).relative_to(folder)) for path in images_in(str(folder))]
     rows = _rows(label_file)
     if rows and all(len(cells) == 1 for _, cells in rows):
@@ -194,7 +194,7 @@ def _rows(path: Path) -> _Rows:
 
 
 def _by_name(rows: _Rows, names: list[str], path: Path) -> list[tuple[int, str]]:
-    """Return each image's line and class, which is the cell after its name, or before it if the name comes last."""
+    """Return each image's line number and class, from a label file that has both names and classes, in either order."""
     keys = [_folded(Path(name).stem) for name in names]
     if len(wanted := set(keys)) < len(keys):
         raise InputError(f"{path} names images without their folders and suffixes, so no two may share such a name")
@@ -216,7 +216,7 @@ def _by_name(rows: _Rows, names: list[str], path: Path) -> list[tuple[int, str]]
 
 
 def _in_order(rows: _Rows, names: list[str], path: Path, classes: Sequence[str]) -> list[tuple[int, str]]:
-    """Return each image's line and class, from a file of classes alone that follows the order of the images' names."""
+    """Return each image's line number and class, from a label file of classes alone, in the order of the names."""
     if all(label.isdecimal() and label not in classes for _, (label,) in rows):
         # The development kit's ground truth is such a file, and its numbers are not in the order of the class folders.
         raise InputError(f"{path} holds only numbers, which do not say which class folder each means; give {_FORMS}")

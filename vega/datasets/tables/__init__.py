@@ -1,1 +1,1 @@
-"""Tables, and the Criteo click log."""
+"""Reading tabular data: CSV, TSV, Parquet and JSON tables, and the Criteo click log."""

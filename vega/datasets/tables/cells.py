@@ -23,12 +23,12 @@ _INVISIBLE = r"[\x00\u00ad\u200b\ufeff]|\x1b\[[\d;]*m"
 
 
 def is_most(part: float, whole: float) -> bool:
-    """Tell whether so many cells agree that the others are taken for mistakes."""
+    """Tell whether `part` is at least 80% of `whole`, so that the remaining cells are taken for mistakes."""
     return part >= _MOSTLY * whole > 0
 
 
 def spelt_alike(texts: pl.Series) -> pl.Series:
-    """Return texts as they are compared: letter case does not count, and 1.0 is 1."""
+    """Normalize texts for comparison: lower case, one Unicode form, and 1.0 written as 1."""
     return texts.str.to_lowercase().str.normalize("NFC").str.replace(r"^(-?\d+)[.,]0{1,2}$", "${1}")
 
 
@@ -44,16 +44,16 @@ def for_each_value(cells: pl.Series, convert: Callable[[pl.Series], pl.Series]) 
 
 
 def replaced(cells: pl.Series, old: pl.Series, new: pl.Series) -> pl.Series:
-    """Replace values by others of their type. This costs nothing if none differs."""
+    """Replace each of the `old` values in a column by its `new` one, which is of the same type."""
     differs = old.ne_missing(new)
     return cells.replace(old.filter(differs), new.filter(differs)) if differs.any() else cells
 
 
 class Cells:
-    """A column of a sheet, with each view of its cells worked out on first use.
+    """One column of a `Sheet`, with cached views of its cells as text, numbers and category keys.
 
-    `missing` are the words for a missing cell. `has_keys` says whether the user has a `dataset` section in which
-    advice about keys can be followed, as is not so for new rows.
+    `missing` are the words for a missing cell. `has_keys` says whether errors may suggest keys of the `dataset`
+    section. It is false for rows to predict from, which have no such section.
     """
 
     def __init__(self, sheet: Sheet, name: str, missing: Sequence[object], has_keys: bool = True) -> None:
@@ -79,7 +79,7 @@ class Cells:
 
     @cached_property
     def _at_once(self) -> pl.Series | None:
-        """The values of a column of text that Polars reads as numbers just as it is, as most are."""
+        """The column as floats if it is text that Polars can cast without any cleaning, and else None."""
         if self.raw.dtype != pl.String:
             return None
         for part in (self.raw.head(100), self.raw):
@@ -98,7 +98,7 @@ class Cells:
 
     @cached_property
     def plain(self) -> pl.Series:
-        """The value of each cell that is a bare number with at most one mark, which is taken for the decimal one.
+        """Each cell's value if it is a bare number with at most a decimal point or comma, and else null.
 
         Polars finds these quickly, so only the other cells need the slower work on text.
         """
@@ -126,12 +126,12 @@ class Cells:
 
     @cached_property
     def keys(self) -> pl.Series:
-        """The cells in the spelling in which categories are compared."""
+        """The cells normalized by `spelt_alike`, which is the form in which categories are compared."""
         return for_each_value(self.text, spelt_alike)
 
     @cached_property
     def own_numbers(self) -> pl.Series:
-        """The values of a column that has a type of number, with null for NaN and for the user's missing values."""
+        """The values of a column with a numeric dtype, with null for NaN and for the user's missing values."""
         values = (self.raw.to_physical() if self.raw.dtype == pl.Time else self.raw).cast(pl.Float64).fill_nan(None)
         return values.set(self.text.is_null(), None) if self._missing_numbers else values
 
@@ -141,7 +141,7 @@ class Cells:
         return not (self.own_numbers if self.raw.dtype.is_numeric() else self.text).count()
 
     def refuse(self, bad: pl.Series, reason: str, by_keys: str = "") -> None:
-        """Raise InputError at the first cell that `bad` marks. `by_keys` says how a `dataset` section can settle it."""
+        """Raise InputError at the first cell where `bad` is true. `by_keys` suggests a fix in the `dataset` section."""
         if bad.any():
             row = int(bad.arg_true()[0])
             cell = self.raw[row] if self.raw.dtype != pl.String else self.written[row]
@@ -159,7 +159,7 @@ def _missing_keys(words: tuple[str, ...]) -> tuple[list[str], list[float]]:
 
 
 def unified(keys: pl.Series) -> pl.Series:
-    """Give all spellings of a value within a column the commonest one, as for `yes`, `yes.` and `true`."""
+    """Replace the spellings of one value in a column, such as `yes`, `yes.` and `true`, by the most common one."""
     counts = keys.drop_nulls().alias("key").value_counts().sort("count", "key", descending=[True, False])
     meanings = _tidied(counts["key"])
     if meanings.is_in(list(TRUTH)).all() and len(meanings):
@@ -169,7 +169,7 @@ def unified(keys: pl.Series) -> pl.Series:
 
 
 def matched(keys: pl.Series, known: Collection[str]) -> pl.Series:
-    """Respell each value that is not known, if it is another spelling of exactly one that is."""
+    """Replace each unknown category by a `known` one, if it is another spelling of exactly one of those."""
     values = keys.drop_nulls().unique()
     unseen, known = values.filter(~values.is_in(list(known))), [key for key in known if key]
     if unseen.is_empty() or not known:
@@ -184,7 +184,7 @@ def matched(keys: pl.Series, known: Collection[str]) -> pl.Series:
 
 
 def are_truth_values(keys: Iterable[str]) -> bool:
-    """Tell whether a column's categories say yes or no. A third, such as `unknown`, may stand beside whole words."""
+    """Tell whether a column's categories are boolean. With yes/no or true/false, others like `unknown` may occur."""
     keys = set(keys) - {""}
     if {"true", "false"} <= keys or {"yes", "no"} <= keys:
         return True
@@ -193,19 +193,19 @@ def are_truth_values(keys: Iterable[str]) -> bool:
 
 
 def is_nearly_all_distinct(keys: pl.Series) -> bool:
-    """Tell whether most rows have a value of their own, as with names or free text, so that none can be learnt."""
+    """Tell whether most rows have a value of their own, as with names or free text, so that none can be learned."""
     counts = keys.drop_nulls().unique_counts()
     singles = (counts == 1).sum()
     return len(keys) >= _ROWS_TO_JUDGE and singles > len(keys) / 2 and len(counts) >= _NEARLY_ALL * keys.count()
 
 
 def _tidied(keys: pl.Series) -> pl.Series:
-    """Drop what no reader would take for a difference: wide letters, invisible characters and a final full stop."""
+    """Remove insignificant differences: full-width letters, invisible characters and a final period."""
     return keys.str.normalize("NFKC").str.replace_all(_INVISIBLE, "").str.replace(r"(\p{L})\.$", "${1}")
 
 
 def _meanings(keys: pl.Series, truth: dict[str, int]) -> list[str | int | Decimal]:
-    """Return what each key means. 2101 equals 02101, 1.5 equals 1,50, and a space equals a hyphen or an underscore."""
+    """Return a canonical value for each category: 2101 equals 02101, 1.5 equals 1,50, and a-b equals a_b."""
     meanings: list[str | int | Decimal] = []
     for key in _tidied(keys):
         if key in truth:

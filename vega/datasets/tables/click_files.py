@@ -67,7 +67,7 @@ class CriteoPreprocessor(Preprocessor):
 
 
 def convert(files: Sequence[Path], target: Path) -> None:
-    """Write the rows of all the files to one file of fixed-size rows."""
+    """Convert click logs into one binary file of fixed-size rows, from which any block can be read directly."""
     with target.open("wb") as output:
         for path in files:
             with _as_input_errors(path):
@@ -78,13 +78,13 @@ def convert(files: Sequence[Path], target: Path) -> None:
 
 
 def has_labels(path: Path) -> bool:
-    """Tell whether a file may have labels. What is no click log at all is named as such when it is read."""
+    """Tell whether a click log may have labels. A file that is no click log passes, and fails when it is read."""
     layout = _text_layout(_top_lines(path) or [])
     return layout is None or layout.cells[0] is not None
 
 
 def is_click_log(path: Path) -> bool:
-    """Tell whether a file is of TFRecords, or of text in the form in which the log is published."""
+    """Tell whether a file looks like Criteo's click log: TFRecords, or text in the published format."""
     top = _top_lines(path)
     return top is None or any(map(_ORIGINAL_ROW.fullmatch, top))
 
@@ -125,7 +125,7 @@ def _text_layout(top: Sequence[str]) -> _TextLayout | None:
 
 
 def _field_places(names: Collection[str]) -> dict[str, int]:
-    """Return the field that each known name stands for. Writers count from 0 or 1, and some carry on from 14."""
+    """Return each known column name's index in a row. Names count from 0 or 1, and categories may start at 14."""
     counts, categories = (
         {name: int(match[1]) for name in names if (match := pattern.fullmatch(name))}
         for pattern in (_COUNT_NAME, _CATEGORY_NAME)
@@ -138,7 +138,7 @@ def _field_places(names: Collection[str]) -> dict[str, int]:
 
 
 def _holds_values(row: Sequence[str]) -> bool:
-    """Tell a row of values from a title. One with a bad cell counts too, so that it is named in an error."""
+    """Tell whether a row holds values, not a title or header. A few bad cells pass, so that an error can name them."""
     filled = [cell for cell in row if cell]
     is_numbered_header = len(filled) > 2 and filled == [str(number) for number in range(len(filled))]
     return len(row) > 2 and not is_numbered_header and sum(bool(_VALUE.fullmatch(c)) for c in filled) > len(filled) / 2
@@ -215,7 +215,7 @@ def _checked_layout(top: list[str], path: Path, needs_labels: bool) -> _TextLayo
 
 
 def _rows(columns: list[pl.Series], cells: Sequence[int | None], file: str, numbers: pl.Series | range) -> Rows:
-    """Convert a column of text for each field. `cells` and `numbers` say where each column and row is in the file."""
+    """Parse one text column per field into rows. `cells` and `numbers` locate each column and row for errors."""
 
     def refuse(field: int, bad: pl.Series, reason: str) -> None:
         if bad.any():

@@ -1,4 +1,4 @@
-"""Reading a sheet's columns as typed values, in the form that they show or in one that a model has stored."""
+"""Parsing a sheet's columns as numbers, dates or categories, in a detected format or in one that a model has stored."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ _LARGEST = 1e150  # the square of a larger number overflows, and with it the col
 class Form:
     """How one column was written in the training table. Dates count in days since 1970.
 
-    The kind `unrecorded` is a number or a date of a model that stores no forms, so each file has to show its own.
+    The kind `unrecorded` is a number or date of an older model that stores no forms, so it is detected in each file.
     """
 
     kind: Literal["number", "date", "category", "unrecorded"]
@@ -51,7 +51,7 @@ class Layout:
 
     @property
     def class_keys(self) -> list[str]:
-        """The classes as cells are compared, so that a class such as `Average` is not taken for a row of totals."""
+        """The class names in lower case, so that a class such as `Average` is not taken for a row of totals."""
         return [name.lower() for name in self.classes]
 
 
@@ -89,7 +89,7 @@ class Columns:
         return dates.are_dates(self[name], self.conventions.date_format) or self._numerals_of(name).are_numbers
 
     def numbers(self, name: str) -> tuple[pl.Series, Form]:
-        """Return a column's numbers or days, and its form. A cell that is none, or could be two, is an error."""
+        """Return a column's numbers, or dates as days, and its `Form`. An invalid or ambiguous cell is an error."""
         stored = self.forms.get(name)
         if stored and stored.kind == "date":
             return self._days_like(name, stored), stored
@@ -167,7 +167,7 @@ class Columns:
         return values, mark
 
     def _decimal_mark(self, name: str, form: Form | None) -> str | None:
-        """Return a column's decimal mark, by its own cells, or else its stored form, or else the other columns."""
+        """Return a column's decimal mark, judged by its own cells, else by its stored form, else by other columns."""
         numerals = self._numerals_of(name)
         stored = form.decimal if form else None
         if len(numerals.marks) > 1 or numerals.marks == {stored}:
@@ -206,7 +206,7 @@ class Columns:
 
     @cached_property
     def _marks_in_use(self) -> set[str]:
-        """The decimal marks that the columns show. A comma in a file of commas says nothing about unquoted cells."""
+        """The decimal marks that the columns use. A comma does not count if it is also the file's separator."""
         return self._marks_of(list(self.sheet.columns)) - {self.sheet.separator or ""}
 
     def _marks_of(self, names: Sequence[str]) -> set[str]:
@@ -235,7 +235,7 @@ class Columns:
 
 
 def _is_within(values: pl.Series, form: Form, margin: float | None = None) -> pl.Series:
-    """Mark the values that lie in or near the range that a column had in training."""
+    """Return a mask of the values that lie in or near the range that a column had in training."""
     least, most = form.least or 0.0, form.most or 0.0
     margin = 0.1 * (most - least) if margin is None else margin
     return values.is_between(least - margin, most + margin)

@@ -19,7 +19,7 @@ from vega.datasets.tensors import digest_of
 from vega.errors import SettingError
 from vega.storage.cache import made_once
 
-_VERSION = 2  # of what is cached
+_VERSION = 2  # of the cache's format
 _STRAY_SUFFIXES = (".md", ".json", ".pkl", ".py", ".sh", ".crc", ".index", ".idx", ".db", ".ini")
 
 

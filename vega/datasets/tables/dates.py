@@ -47,7 +47,7 @@ def fits_format(cells: Cells, date_format: str | None) -> bool:
 
 
 def read_days(cells: Cells, date_format: str | None) -> tuple[pl.Series, str | None]:
-    """Return the days, and the format that says in which order day and month stand, if the cells need one.
+    """Return a column's dates as days since 1970, and the format that fixes the order of day and month, if needed.
 
     Without `date_format`, that order is the only one under which every cell is a date.
     """
@@ -76,7 +76,7 @@ def _as_days(dates: pl.Series) -> pl.Series:
 
 
 def _alike(date_format: str | None) -> list[str]:
-    """Return a format, and those that have day and month in the same order."""
+    """Return a date format and its variants, which differ in the separator or the length of the year."""
     if not date_format:
         return []
     if not (parts := re.match(r"(%[dmy])[-./](%[dm])[-./](%[dYy])", date_format)):

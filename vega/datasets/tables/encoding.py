@@ -24,7 +24,7 @@ from vega.errors import InputError, SettingError
 _LEAST_COUNT = 2  # so that the code for unknown values is trained too
 _MOST_IN_ALL = 50_000  # categories, in all columns together
 _ROUNDING = 1e-14  # values that differ by less than this share of their size are one value
-_RANGES_BEYOND = 2  # a number is held within this many times the training range on either side of it
+_RANGES_BEYOND = 2  # a number is clipped to this many times the training range on either side of it
 _DEVIATIONS_BEYOND = 1000  # the same, for a model that stores no range
 _UNLIKELY = 0.001
 _VALUES_SHOWN = 3
@@ -40,7 +40,7 @@ class Scale:
 
     @classmethod
     def of(cls, column: pl.Series) -> "Scale":
-        """Measure a column. A constant gets the deviation 1."""
+        """Compute a column's mean and standard deviation. A constant column gets the deviation 1."""
         values = column.drop_nulls().to_numpy()
         if _is_constant(values):
             return Scale(float(values[0])) if len(values) else Scale()
@@ -49,17 +49,17 @@ class Scale:
 
 @dataclass(frozen=True, kw_only=True)
 class NumericColumn:
-    """What the training rows showed of a column of numbers."""
+    """The statistics of a numeric column in the training rows, by which its values are clipped and standardized."""
 
     mean: float
     std: float
-    low: float | None = None  # the bounds at which values are held; an old model stores none
+    low: float | None = None  # the bounds to which values are clipped; an old model stores none
     high: float | None = None
     marks_missing: bool  # whether a further input flags its missing cells
 
     @classmethod
     def of(cls, column: pl.Series) -> Self:
-        """Measure a column. A network learns nothing about values far from those it saw, so these get bounds."""
+        """Compute a column's statistics, with clipping bounds, since a network cannot handle far outliers."""
         values, scale = column.drop_nulls().to_numpy(), Scale.of(column)
         low = high = scale.mean
         if not _is_constant(values):
@@ -68,7 +68,7 @@ class NumericColumn:
         return cls(mean=scale.mean, std=scale.std, low=low, high=high, marks_missing=column.has_nulls())
 
     def bounded(self, column: pl.Series) -> pl.Series:
-        """Return a column's numbers with those that lie far out held at a bound."""
+        """Return a column's numbers with far outliers clipped."""
         if self.low is not None:
             return column.clip(self.low, self.high)
         mean, deviation = self.mean, self.std
@@ -81,7 +81,7 @@ class NumericColumn:
 
 @dataclass(frozen=True, kw_only=True)
 class TablePreprocessor(Preprocessor):
-    """Reads rows as the training table was read, standardizes their numbers and numbers their categories."""
+    """Reads rows as the training table was read, standardizes their numbers and encodes their categories."""
 
     target: str = ""
     reading: Conventions
@@ -99,7 +99,7 @@ class TablePreprocessor(Preprocessor):
 
     @classmethod
     def fit(cls, table: TypedTable, rows: pl.Series, reading: Conventions, most_values: int, standardize: bool) -> Self:
-        """Learn from these rows. A column keeps `most_values` categories, and `standardize` scales the target too."""
+        """Fit on these rows. A column keeps at most `most_values` categories; `standardize` scales the target too."""
         numeric, categorical, known_shares = {}, {}, {}
         for name, whole in table.inputs.items():
             column = whole.gather(rows)
@@ -148,7 +148,7 @@ class TablePreprocessor(Preprocessor):
         yield self.encode(comparison.inputs)
 
     def encode(self, inputs: Mapping[str, pl.Series]) -> NDArray[np.float32]:
-        """Return standardized numbers (0 if missing), a flag for each that was ever missing, and codes."""
+        """Return a network's inputs: standardized numbers (0 if missing), missing-value flags, and category codes."""
         numeric = [(inputs[name], self.numeric[name]) for name in self.order if name in self.numeric]
         columns = [((seen.bounded(cells) - seen.mean) / seen.std).fill_null(0) for cells, seen in numeric]
         columns += [cells.is_null() for cells, seen in numeric if seen.marks_missing]
@@ -160,14 +160,14 @@ class TablePreprocessor(Preprocessor):
 
     @cached_property
     def layout(self) -> Layout:
-        """The columns that a further table must have, and how each is written."""
+        """The columns that any other table for this model must have, and how each is written."""
         forms = dict.fromkeys(self.numeric, UNRECORDED) | dict.fromkeys(self.categorical, CATEGORY) | (self.forms or {})
         target = CATEGORY if self.classes else self.target_form or UNRECORDED
         return Layout(inputs={name: forms[name] for name in self.order}, target=target, classes=self.classes or [])
 
     @property
     def conventions(self) -> Conventions:
-        """What holds for every column of a further table. A form has its own column's decimal mark and date format."""
+        """The file-wide settings for reading another table. A column's `Form` has its decimal mark and date format."""
         return replace(self.reading, decimal=None, date_format=None) if self.forms else self.reading
 
     def was_constant(self, name: str) -> bool:
@@ -191,7 +191,7 @@ class TablePreprocessor(Preprocessor):
         return preprocessor
 
     def _read_file(self, path: Path) -> Sheet:
-        """Read new rows, which are Unicode whatever the training file was, or else in that file's encoding."""
+        """Read a file of new rows as Unicode if it is valid as such, and else in the training file's encoding."""
         data, separators = read_bytes(path), "".join(dict.fromkeys(SEPARATORS + (self.reading.separator or "")))
         is_unicode = json.detect_encoding(data) != "utf-8" or data.decode(errors="ignore").encode() == data
         encoding = None if is_unicode else self.reading.encoding
@@ -200,7 +200,7 @@ class TablePreprocessor(Preprocessor):
 
 @dataclass(frozen=True, kw_only=True)
 class _Tally:
-    """The cells of one column that a model cannot use as they are."""
+    """Counts of the cells in one column that are missing, unseen in training, or far outliers."""
 
     missing: int
     unseen: list[str]  # the commonest first
@@ -209,7 +209,7 @@ class _Tally:
 
 
 class Comparison:
-    """Compares a further table with the training rows. In `inputs`, its categories are spelt as theirs were."""
+    """Finds missing, unseen and outlying values in a new table. `inputs` has its categories spelled as in training."""
 
     def __init__(self, inputs: Mapping[str, pl.Series], fitted: TablePreprocessor, source: str) -> None:
         self._fitted, self._source = fitted, source
@@ -219,7 +219,7 @@ class Comparison:
         self._tallies = {name: self._tally(name) for name in inputs}
 
     def refuse_useless_columns(self) -> None:
-        """Raise InputError for a column in which the model can use nothing, unless the rows may be so by chance."""
+        """Raise InputError for a column of only missing or unseen values, unless chance could explain that."""
         useless = {name: t for name, t in self._tallies.items() if t.missing + t.unseen_cells == self._rows}
         if self._rows == 1 and len(useless) < len(self._tallies):  # one row shows no pattern
             return
@@ -233,9 +233,9 @@ class Comparison:
             raise InputError(f"{self._source}: the model knows no value in column '{name}'; {cause}")
 
     def log_counts(self, only_unusual: bool = False) -> None:
-        """Warn of each column's missing cells, unseen values and values far out.
+        """Warn of each column's missing cells, unseen values and far outliers.
 
-        With `only_unusual`, a column is passed over if about as much of it is usable as was in training.
+        With `only_unusual`, a column is skipped if about as much of it is usable as was in training.
         """
         for name, tally in self._tallies.items():
             usable = self._rows - tally.missing - tally.unseen_cells - tally.far_out
@@ -263,7 +263,7 @@ class Comparison:
         return _Tally(missing=cells.null_count(), unseen=values, unseen_cells=len(unseen), far_out=0)
 
     def _chance_of_nothing(self, name: str) -> float:
-        """Return the chance that as many training rows would all be missing or unknown in this column."""
+        """Return the probability that a training sample of this size has no usable value in this column."""
         if self._fitted.known_shares:
             return float((1 - self._fitted.known_shares[name]) ** self._rows)
         # A model that stores no shares still shows the columns that were always filled in, and those of yes and no.

@@ -22,7 +22,7 @@ _TWO_WAYS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 _NOT_MEASURED = r"(?i)^(n\.?d\.?|n/d|bdl|<? ?lo[dq]|not detected|trace)$"  # as laboratories write it
 _FEW_WORDS, _MANY_NUMBERS, _SEVERAL_FRACTIONS = 3, 20, 5
 _ROWS_FOR_A_LABEL, _LEAST_ODD = 3, 0.02
-_LEAST_PADDED = 0.05  # a smaller share of short numbers with a leading zero is a slip, not a code
+_LEAST_PADDED = 0.05  # a smaller share of short numbers with a leading zero is a typo, not a code
 
 
 def is_currency(unit: str) -> bool:
@@ -38,7 +38,7 @@ class Numerals:
 
     @cached_property
     def _decorated(self) -> pl.DataFrame:
-        """Each different cell that is no bare number, with its count, and with its parts if it holds a number."""
+        """Each distinct cell that is no bare number, such as `$5`, with its count and any digits, sign and unit."""
         cells = self._cells.text.filter(self._cells.plain.is_null()).drop_nulls().alias("text").value_counts()
         bare = pl.col("text").str.replace_many(list(_TO_ASCII), list(_TO_ASCII.values()))
         sign = bare.str.extract(f"({_CURRENCY}|%)")
@@ -70,7 +70,7 @@ class Numerals:
 
     @cached_property
     def are_numbers(self) -> bool:
-        """Whether the column is meant as numbers. A few cells may not be, since reading it then names them."""
+        """Whether the column is meant as numbers. A few bad cells are allowed, so that reading can report them."""
         return self._look_like_numbers() and not self._are_codes()
 
     def _look_like_numbers(self) -> bool:
@@ -100,7 +100,7 @@ class Numerals:
         return len(words) <= _FEW_WORDS or is_most(number_cells, cells) or (has_fractions and number_cells > cells / 2)
 
     def _are_mixed_labels(self) -> bool:
-        """Tell whether the cells are labels, such as 500ml and 1L or 1.2L and Electric, and not numbers with a slip.
+        """Tell whether the cells are labels, such as 500ml and 1L or 1.2L and Electric, and not numbers with a typo.
 
         Labels recur, and so do those among them that lack the commonest unit.
         """
@@ -111,7 +111,7 @@ class Numerals:
         return bool(odd_cells >= max(2, _LEAST_ODD * len(text)))
 
     def _are_codes(self) -> bool:
-        """Tell whether leading zeros mark codes, such as 02101. They do not if few and short, or among fractions."""
+        """Tell whether leading zeros show codes such as 02101. A few short ones, or ones among decimals, do not."""
         padded = self.digits.filter(self.digits.str.starts_with("0"))
         padded = padded.filter(padded.str.contains(r"^0\d+$"))
         if padded.is_empty() or self.digits.str.contains("[.,]").sum() >= len(padded):
@@ -121,12 +121,12 @@ class Numerals:
 
     @property
     def are_whole(self) -> bool:
-        """Whether all cells are bare numbers without any mark."""
+        """Whether all cells are bare numbers without a point or a comma."""
         return self._is_plain_with(".") and not self._has_points
 
     @cached_property
     def marks(self) -> set[str]:
-        """The decimal marks that some cell cannot be read without. It is empty for whole numbers and for 1,234."""
+        """The decimal marks that some cell shows unambiguously. Whole numbers and cells like 1,234 show none."""
         if self.are_whole:
             return set()
         first = _marks_needed(self.digits.head(100))
@@ -136,7 +136,7 @@ class Numerals:
 
     @cached_property
     def two_ways(self) -> pl.Series:
-        """A mark for each cell whose value depends on the decimal mark, such as 1,234 and 1.234."""
+        """A mask of the ambiguous cells, whose value depends on the decimal mark, such as 1,234 and 1.234."""
         return self.digits.str.contains(_TWO_WAYS).fill_null(False)
 
     def values(self, mark: str) -> pl.Series:

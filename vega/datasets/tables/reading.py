@@ -27,7 +27,7 @@ _DECORATION = r"^'|\s*[\p{Sc}%]\s*"
 _THOUSANDS_GAP = r"(\d)[\s'\u2019](\d{3})"
 _NUMBER = r"^[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$|^[-+]?[\d.,]+ \p{L}{1,4}$"
 _FEW_WORDS, _MANY_NUMBERS = 3, 20
-_VERSION = 2  # of what is cached; raise it with any change to how a cell is read
+_VERSION = 2  # of the cache's format; raise it with any change to how a cell is read
 _SHARED_FROM_BYTES = 2**20  # a smaller table is read again in less time than it takes to store it
 
 
@@ -60,7 +60,7 @@ class TypedTable:
 
 
 def read_table(path: Path, table: TableKeys, like: Layout | None, *, is_cut: bool, has_classes: bool) -> TypedTable:
-    """Read a table by its own cells, or `like` another. Groups and times are read only if it `is_cut` into splits.
+    """Read a table, inferring its layout unless `like` gives one. Groups and times are read only if it `is_cut`.
 
     A large table is parsed by the first process that needs it, and the others take it from the cache.
     """
@@ -165,7 +165,7 @@ def _enough_to_cut(values: pl.Series, key: str) -> pl.Series:
 
 
 def _store(table: TypedTable, path: Path) -> None:
-    """Write a line of JSON, and then the columns in Arrow's format."""
+    """Write a parsed table to the cache: a line of JSON, and then the columns in Arrow's format."""
     columns = {str(number): column for number, column in enumerate(table.inputs.values())}
     parts = {"target": table.target, "groups": table.groups, "times": table.times}
     frame = pl.DataFrame(columns | {part: column for part, column in parts.items() if column is not None})
@@ -186,10 +186,10 @@ def _load(path: Path) -> TypedTable:
 
 
 def _class_cells(columns: Columns, name: str, known: Sequence[str], as_written: bool) -> Cells:
-    """Return a column of classes, in which some words for a missing cell are names.
+    """Return the target column of classes, in which some words for a missing cell, such as `none`, are class names.
 
-    With `as_written`, all of them are. `NA` is one if it recurs among other names, as a region does. Beside numbers
-    or yes and no, it stands for a missing answer.
+    With `as_written`, all such words are. `NA` is a class if it recurs among other names, as a region does. Among
+    numbers or yes and no, it stands for a missing answer.
     """
     names = _CLASS_NAMES | {word.lower() for word in known} | set(MISSING if as_written else ())
     if not known and (usual := columns[name]).text.has_nulls():
@@ -201,7 +201,7 @@ def _class_cells(columns: Columns, name: str, known: Sequence[str], as_written: 
 
 
 def is_quantity(columns: Columns, name: str) -> bool:
-    """Tell whether a column has too many different numbers for them to be classes."""
+    """Tell whether a target column suits regression, having too many different numbers for them to be classes."""
     if not columns.holds_numbers(name) or (distinct := columns[name].keys.n_unique()) <= _FEW_VALUES:
         return False
     values, _ = columns.numbers(name)
@@ -224,7 +224,7 @@ def _find_classes(columns: Columns, cells: Cells) -> tuple[pl.Series, list[str]]
 
 
 def _match_classes(cells: Cells, classes: Sequence[str]) -> pl.Series:
-    """Return each row's number among classes that are already known."""
+    """Return each row's class as an index into the known `classes`. An unknown class is an error."""
     known = spelt_alike(pl.Series(classes)).to_list()
     numbers = _numbered(matched(cells.keys, known), known)
     listed = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
@@ -240,7 +240,7 @@ def _are_categories_in_version_1(cells: Cells, date_format: str | None) -> bool:
     """Tell whether a column of text has a number with a leading zero, or more than a few cells that are no numbers.
 
     A task that began with version 1 of the data preparation has an embedding for each such column. So it must go on
-    reading them as categories, also where they hold numbers with a slip such as `05` or `ND`.
+    reading them as categories, also where they hold numbers with an odd cell such as `05` or `ND`.
     """
     if cells.raw.dtype != pl.String or dates.are_dates(cells, date_format):
         return False

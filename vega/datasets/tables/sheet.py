@@ -1,4 +1,4 @@
-"""Reading a CSV, TSV, Parquet or JSON file, or a frame, as named columns of cells whose meaning is still open."""
+"""Reading a CSV, TSV, Parquet or JSON file, or a frame, as named columns of raw, uninterpreted cells."""
 
 import json
 import re
@@ -59,17 +59,17 @@ class Sheet:
         return [self.find(name, key) for name in ([names] if isinstance(names, str) else names or [])]
 
     def place(self, row: int) -> str:
-        """Name a row in a message: by its line if the file is text, and else by its number."""
+        """Return a row's location for an error message: its line if the file is text, and else its number."""
         return f"{self.source}, row {row + 1}" if self.lines is None else f"{self.source}:{self.lines[row]}"
 
 
 def folded(name: str) -> str:
-    """Return a column's name in the form in which names are compared."""
+    """Normalize a column's name for comparison, so that letter case and extra spaces do not count."""
     return " ".join(name.split()).casefold()
 
 
 def read_bytes(path: Path) -> bytes:
-    """Return a table's file whole, and unpacked if it is gzipped."""
+    """Return the bytes of a table's file, decompressed if it is gzipped."""
     try:
         with path.open("rb") as file:
             too_large = path.stat().st_size > _MAX_BYTES
@@ -107,7 +107,7 @@ def parse_sheet(
 
 
 def sheet_of(frame: pl.DataFrame, source: str) -> Sheet:
-    """Return a frame as a sheet. Messages call it `source`."""
+    """Wrap a Polars frame as a `Sheet`, which error messages call `source`."""
     if frame.width > _MAX_COLUMNS:
         raise InputError(f"{source} has more than {_MAX_COLUMNS:,} columns")
     if not frame.height:
@@ -224,7 +224,7 @@ def _split(data: bytes, separator: str, most_cells: int) -> tuple[list[pl.Series
 
 
 def _rows_that_read(columns: Sequence[pl.Series], texts: Sequence[str]) -> _Marks:
-    """Mark the rows whose cells are these texts. Each column is looked at only in the rows that are still in doubt."""
+    """Return a mask of the rows whose cells equal these texts. Each column is checked only in rows that still match."""
     marks, rows = np.zeros(len(columns[0]), bool), None
     for column, text in zip(columns, texts, strict=True):
         cells = (column if rows is None else column.gather(rows)).fill_null("").str.strip_chars()
@@ -262,7 +262,7 @@ def _top_rows(top: bytes, separator: str) -> list[_Row]:
 
 
 def _find_header(data: bytes, source: str, expected: Sequence[str], separators: str) -> tuple[str, _Row]:
-    """Choose the separator that shows the most expected names, and then the most rows of one length."""
+    """Return the separator and header row that show the most expected names, and then the most rows of one length."""
     top = match[0] if (match := _TOP.match(data)) else data
     wanted = set(map(folded, expected))
     found = []
@@ -318,7 +318,7 @@ def _json_columns(text: str, source: str) -> dict[str, pl.Series]:
 
 
 def _documents(text: str) -> list[object]:
-    """Return the values that follow one another in the text. Plain JSON has one."""
+    """Return the consecutive JSON documents in a text: one for plain JSON, many for JSON Lines."""
     decoder, documents, end = json.JSONDecoder(), [], 0
     while (space := _SPACE.match(text, end)) and space.end() < len(text):
         document, end = decoder.raw_decode(text, space.end())

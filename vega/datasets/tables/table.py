@@ -1,4 +1,4 @@
-"""The dataset `Table`: one file as a split, encoded by what its training rows or a trained model say."""
+"""The dataset `Table`, which reads a file as a split and encodes it with a preprocessor fitted on training rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -91,7 +91,7 @@ class _TableRows(Source):
 
     @cached_property
     def objections(self) -> Sequence[SettingError]:  # type: ignore[override]
-        """The columns of names or free text. Only values that recur are learnt, so these would be lost in silence."""
+        """An error for each column of names or free text, whose unique values would silently teach nothing."""
         wanted = _folded_names(self._table.categorical)
         categories = {name: keys for name, keys in self.typed.inputs.items() if keys.dtype == pl.String}
         return [
@@ -106,7 +106,7 @@ class _TableRows(Source):
         ]
 
     def cut(self, positions: Positions, portion: float) -> tuple[Positions, Positions]:
-        """Keep each group whole, or else put the earlier rows first and keep those of one moment together."""
+        """Split the rows, keeping each `group_by` group whole, or in `time_by` order with equal times together."""
         indices = np.asarray(positions)
         if self._groups is not None:
             groups, member = np.unique(self._groups[indices], return_inverse=True)
@@ -137,7 +137,7 @@ class _TableRows(Source):
 
 
 class _EncodedTable(ArraySource):
-    """A table as the network gets it. A quantity is standardized before it becomes float32."""
+    """A table as the network gets it. A regression target is standardized before it becomes float32."""
 
     def __init__(self, rows: _TableRows, inputs: NDArray[np.float32], fitted: TablePreprocessor) -> None:
         self._rows, self.preprocessor, self._scale = rows, fitted, fitted.scale
@@ -151,7 +151,7 @@ class _EncodedTable(ArraySource):
 
     @property
     def objections(self) -> Sequence[SettingError]:  # type: ignore[override]
-        """The objections to the columns as they were read."""
+        """The errors for columns of names or free text, found before the table was encoded."""
         return self._rows.objections
 
     @cached_property
@@ -164,7 +164,7 @@ class _EncodedTable(ArraySource):
 
 
 def _cut_by_rank(indices: Indices, ranks: Indices, portion: float) -> tuple[Indices, Indices]:
-    """Cut between two ranks, as near to `portion` as can be. With two ranks or more, each side gets one."""
+    """Split rows by their group's or time's rank, near `portion`. With two ranks or more, each side gets one."""
     if not 0 < portion < 1:
         return (indices, indices[:0]) if portion else (indices[:0], indices)
     ends = np.cumsum(np.bincount(ranks))

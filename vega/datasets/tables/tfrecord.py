@@ -19,7 +19,7 @@ def is_tfrecord(head: bytes) -> bool:
 
 
 def examples(file: IO[bytes], path: Path) -> Iterator[dict[str, Sequence[bytes | float]]]:
-    """Yield each record as its features' values by name."""
+    """Yield each record of a TFRecord file as a dict from feature names to their values."""
     require_extra("tfrecord", f"the TFRecord file {path}", "google_crc32c", "google.protobuf")
     import google_crc32c
     from google.protobuf.message import DecodeError

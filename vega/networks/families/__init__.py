@@ -33,7 +33,7 @@ def conv_unit(conv: nn.Conv, activation: nn.ActivationName | None = "relu") -> n
 
 
 def stem(channels: int, shape: Shape, halvings: int | None) -> nn.Chain:
-    """Return a first stage that ends in a norm. If `halvings` is None, it halves images until they are small."""
+    """Return a convolutional stem that ends in a batch norm and halves images `halvings` times (None: until small)."""
     if halvings is None:
         halvings = next(count for count in range(64) if min(shape[1:]) <= _LARGEST_SIDE << count)
     further: list[nn.Layer] = [nn.Activation(), nn.Conv(channels, 3, 2), nn.Norm()]
@@ -47,7 +47,7 @@ def require_odd(kernels: int | Sequence[int]) -> None:
 
 
 def add_preset(family: type[Family], name: str, summary: str, **defaults: object) -> None:
-    """Define a subclass of a family with another name, docstring and defaults, in the family's own module."""
+    """Define a named variant such as `resnet18`: a subclass with other defaults, added to the family's module."""
     types = {known.name: known.type for known in fields(family)}  # type: ignore[arg-type]
     changed = [(key, types[key], field(default=value)) for key, value in defaults.items()]
     namespace = {"__doc__": summary, "__module__": family.__module__}

@@ -57,7 +57,7 @@ class NasBench201Network(Family):
         return chain(stem=first, **stages, bn=nn.Norm(), act=nn.Activation(), pool=nn.GlobalPool(), fc=fc)
 
     def _cell(self, width: int) -> nn.Graph:
-        """Return the cell without the edges that nothing reaches, or that reach nothing."""
+        """Return the cell as a graph, without the edges that lie on no path from its input to its output."""
         present = [(index, *ends) for index, ends in enumerate(EDGES) if not self._is_absent(index)]
         reached, useful = {0}, {3}
         for _, target, source in present:
@@ -173,7 +173,7 @@ class DartsNetwork(Family):
 
     @property
     def _sequence(self) -> list[_CellKind]:
-        """The kind of each cell. Of a mere count, those at a third and at two thirds reduce."""
+        """The kind of each cell. Given only a count, the cells at one and two thirds of the depth are reductions."""
         if isinstance(count := self.cells.modules, list):
             return count
         return ["reduce" if index in (count // 3, 2 * count // 3) else "normal" for index in range(count)]
@@ -247,7 +247,7 @@ def _operation(name: str, channels: int, stride: int = 1) -> Layer | None:
 
 
 def _edge(key: str, names: str | Sequence[str], channels: int, stride: int = 1) -> tuple[str, Layer | None]:
-    """Return a name for the weights, and one operation or a mixture of several."""
+    """Return an edge's label for weight names, and its layer: one operation, or a mixture of several."""
     if isinstance(names, str):
         return names, _operation(names, channels, stride)
     return "mixed", nn.Choice(key, tuple((name, _operation(name, channels, stride)) for name in names))

@@ -31,9 +31,9 @@ _EXPANSION = 4
 
 
 def flags_for(depth: int, stages: int, given: _Flags = None, places: _Places = None) -> list[int]:
-    """Return a 0 or 1 for each block, from such a list, a count of ones, or their places as fractions of the depth.
+    """Return a flag for each block that says if it widens or downsamples, from a list, a count or depth fractions.
 
-    A count is spread evenly, unless it is that of the boundaries between stages, which then get the ones.
+    A count of ones is spread evenly. If it equals the number of stage boundaries, those boundaries get the ones.
     """
     counts = _BLOCKS[depth][:stages]
     if isinstance(given, list):

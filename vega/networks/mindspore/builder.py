@@ -44,7 +44,7 @@ _LOWEST_HALF = -65504.0
 
 
 def build_cell(spec: NetworkSpec, data: DataShape, inputs: object = None) -> nn.Cell:
-    """Build a network as `build_module` does. A built-in one starts with the weights that torch would draw."""
+    """Build a network as a MindSpore cell. A built-in one starts with the weights that torch would initialize."""
     if is_described(spec):
         cell: nn.Cell = build_layers(describe_layers(spec, data)[0], data.input_shape or ())
         CellWeights(cell).load_state_dict(build_module(spec, data).state_dict())
@@ -197,7 +197,7 @@ class Residual(Chain):
 
 
 class Gate(Chain):
-    """Multiplies its input by what its children make of that input."""
+    """Multiplies its input by its children's output for that input, as in squeeze-and-excitation."""
 
     def construct(self, features: Tensor) -> Tensor:
         scales = features
@@ -256,7 +256,7 @@ def _padded(images: Tensor, margin: int, value: float) -> Tensor:
 
 
 class MeanPool(nn.Cell):
-    """Average pooling without the padding. MindSpore's own counts it, which `correction` makes up for."""
+    """Average pooling that leaves padding out of the mean. MindSpore's includes it, which `correction` undoes."""
 
     def __init__(self, layer: layers.MeanPool, shape: Shape) -> None:
         super().__init__()
@@ -309,7 +309,7 @@ class Embedding(nn.Cell):
 
 
 class Drop(nn.Cell):
-    """Zeroes single values, or with a `shape` of ones whole items.
+    """Dropout, or with a `shape` of ones DropPath, which zeroes whole items.
 
     MindSpore's generators cannot be reseeded in a compiled graph, so a trainer may draw the masks instead.
     """

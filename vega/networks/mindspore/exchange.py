@@ -52,7 +52,7 @@ def call_cell(cell: nn.Cell, inputs: object) -> Any:
 
 
 class CellWeights:
-    """A cell's weights under torch's names. It keeps the names that they had, whatever wraps the cell later."""
+    """Reads and writes a cell's weights under torch's names, which stay valid if the cell is wrapped later."""
 
     def __init__(self, cell: nn.Cell) -> None:
         cell.init_parameters_data()
@@ -70,7 +70,7 @@ class CellWeights:
             parameter.set_data(ms.Tensor(np.array(state[name].detach().numpy()), parameter.dtype))
 
     def mirror(self) -> torch.nn.Module:
-        """Return a torch module with copies of the weights, for code that loads, freezes or tries a module."""
+        """Return a torch stand-in with copies of the weights, for code that loads, freezes or runs a torch module."""
         trained = {name for name, parameter in self.parameters.items() if parameter.requires_grad}
         return _Mirror(self._cell, self.state_dict(), trained)
 

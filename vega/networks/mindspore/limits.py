@@ -1,4 +1,4 @@
-"""What MindSpore needs and what it cannot build, found without importing it."""
+"""Checking that MindSpore is usable and can build a network, without importing it."""
 
 import importlib.util
 import inspect

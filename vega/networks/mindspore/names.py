@@ -1,4 +1,4 @@
-"""MindSpore's names for weights, and torch's. Shapes and layouts are the same in both."""
+"""Translating MindSpore's names for weights into torch's. Shapes and layouts are the same in both."""
 
 from collections.abc import Collection, Mapping
 
@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike
 _NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 _OTHER_NAMES = {"moving_mean": "running_mean", "moving_variance": "running_var", "embedding_table": "weight"}
 
-# What MindSpore's own training saves beside the network.
+# What MindSpore's own training saves besides the network.
 _TRAINING_STATE = """global_step learning_rate momentum beta1_power beta2_power epoch_num step_num cur_step_num
     scale_sense loss_scale current_iterator_step last_overflow_iterator_step random_op""".split()  # noqa: SIM905
 _FOR_EACH_WEIGHT = "moments moment moment1 moment2 accum stat adam_m adam_v vhat mean_square mean_grad".split()  # noqa: SIM905
 
 
 def torch_names(names: Collection[str]) -> dict[str, str]:
-    """Map each name to torch's. A `gamma` without a `beta`, or beside a `weight`, is no norm's and keeps its name."""
+    """Map MindSpore's parameter names to torch's. A `gamma` is renamed only if it has a `beta` and no `weight`."""
     found = {}
     for name in names:
         owner, dot, leaf = name.rpartition(".")
