@@ -81,7 +81,7 @@ class NumericColumn:
 
 @dataclass(frozen=True, kw_only=True)
 class TablePreprocessor(Preprocessor):
-    """Reads rows as the training table was read, standardizes their numbers and encodes their categories."""
+    """Reads rows as the training table was read, standardizes their numbers and numbers their categories."""
 
     target: str = ""
     reading: Conventions
