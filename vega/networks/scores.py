@@ -19,7 +19,7 @@ _TINY = 1e-30
 
 
 def synflow(network: nn.Module, batches: Batches, loss: Loss) -> float:
-    """Return the log of the SynFlow score, which needs no real data (Tanaka, Kunin, Yamins and Ganguli, 2020)."""
+    """The log of the weight that all paths carry, with no data (Tanaka, Kunin, Yamins and Ganguli, 2020)."""
     if not isinstance(inputs := batches[0][0], Tensor) or not inputs.is_floating_point():
         raise InputError("synflow needs a network whose input is one tensor of floats")
     network.double().eval()
@@ -32,7 +32,7 @@ def synflow(network: nn.Module, batches: Batches, loss: Loss) -> float:
 
 
 def naswot(network: nn.Module, batches: Batches, loss: Loss) -> float:
-    """Score how distinct the items' activation patterns are in a batch (Mellor, Turner, Storkey and Crowley, 2021)."""
+    """How differently the items of a batch switch the activations (Mellor, Turner, Storkey and Crowley, 2021)."""
     agreements: list[Tensor] = []
 
     def note(features: Tensor, activate: Callable[[], Tensor]) -> Tensor:
@@ -48,14 +48,14 @@ def naswot(network: nn.Module, batches: Batches, loss: Loss) -> float:
 
 
 def grad_norm(network: nn.Module, batches: Batches, loss: Loss) -> float:
-    """Return the sum of the layers' gradient norms on one batch (Abdelfattah, Mehrotra, Dudziak and Lane, 2021)."""
+    """The summed norms of the layers' gradients (Abdelfattah, Mehrotra, Dudziak and Lane, 2021)."""
     inputs, target = batches[0]
     loss(call(network.train(), inputs), target).backward()
     return sum(float(grad.norm()) for _, grad in _gradients(network))
 
 
 def zico(network: nn.Module, batches: Batches, loss: Loss) -> float:
-    """Score the gradients' size relative to their deviation over batches (Li, Yang, Bhardwaj and Marculescu, 2023)."""
+    """How large the gradients are beside their spread over batches (Li, Yang, Bhardwaj and Marculescu, 2023)."""
     each = []
     for inputs, target in batches:
         network.train().zero_grad()
