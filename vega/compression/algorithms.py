@@ -36,7 +36,7 @@ _Excess = Callable[[Metrics], float]  # by how much a network of some size misse
 
 @dataclass(frozen=True, kw_only=True)
 class CompressionPolicy:
-    """The `policy` of PruneEA and QuantEA: so many random trials, and then generations of so many each."""
+    """The `policy` of PruneEA and QuantEA: the number of random trials, then the size and number of generations."""
 
     random_samples: Count = 16
     num_individual: Count = 8
@@ -47,7 +47,7 @@ class CompressionPolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class _Compression(Algorithm):
-    """An algorithm that makes its own space from the step's network, and evolves within a target for its size."""
+    """The base of PruneEA and QuantEA, which derive a search space from a network and evolve within a size target."""
 
     policy: CompressionPolicy = CompressionPolicy()
 
@@ -73,10 +73,10 @@ class _Compression(Algorithm):
         step = step.with_entries({"search_algorithm": algorithm})
         desc = typed(step["model"]["model_desc"])
         if not desc.given or (spec := plan_network(desc, Diagnostics())) is None:
-            return step  # it is not known yet, or its mistakes are reported with the trial's
+            return step  # the network is not known yet, or its mistakes are reported with the trial's
         if not is_described(spec):
             raise config_error(desc.origin, f"{type(self).__name__} works on networks of built-in parts only")
-        if data is None:  # which layers there are depends on it
+        if data is None:  # the network's layers depend on the data's shape
             return step
         return with_expansion(step, self._expand(describe_layers(spec, data)[0], data.input_shape or (), desc))
 
@@ -96,7 +96,7 @@ class _Compression(Algorithm):
         return _CompressionSearcher(problem, self.policy, excess)
 
     def _trial_count(self, problem: SearchProblem) -> int:
-        is_expanded = bool(problem.space.parameters)  # not yet, in a check without the data or the model
+        is_expanded = bool(problem.space.parameters)  # false in a check that lacks the data or the model
         return super()._trial_count(problem) if is_expanded else self.trials or self._usual_trials()
 
     def _usual_trials(self) -> int:
@@ -108,11 +108,11 @@ class _Compression(Algorithm):
 
     @abstractmethod
     def _expand(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
-        """Return the hyperparameters for a network with these layers."""
+        """Return the hyperparameters to search for a network with these layers, such as each layer's bit width."""
 
     @abstractmethod
     def _excess(self, problem: SearchProblem) -> _Excess | None:
-        """Return how to tell whether a network is within the target, or None if there is no target."""
+        """Return a function that gives by how much a network's size exceeds the target, or None without a target."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +167,7 @@ class QuantEA(_Compression):
         return moved(super().translated(step), "search_space", "bit_candidates", "search_algorithm.bits")
 
     def _objectives(self, section: Node) -> Node:
-        """Quantization changes neither MACs nor parameters, so Vega's files mean their counterparts in bits."""
+        """Read the objectives `flops` and `params`, which quantization does not change, as their costs in bits."""
         meant, given = {"flops": "bit_operations", "params": "weight_bits"}, super()._objectives(section)
         return given.map_text(lambda name: meant.get(name, name))
 
@@ -189,7 +189,7 @@ def _levels_of(space: Space) -> dict[str, list[Any]]:
 
 
 class _CompressionSearcher(EvolutionSearcher):
-    """Evolves levels that grow with the cost, and moves each suggestion to just within the target and quota."""
+    """Evolves channel counts or bit widths, and resizes each suggestion to lie just within the target and quota."""
 
     def __init__(self, problem: SearchProblem, policy: CompressionPolicy, excess: _Excess | None) -> None:
         super().__init__(problem, policy.random_samples, policy.num_individual)
@@ -207,7 +207,7 @@ class _CompressionSearcher(EvolutionSearcher):
         return None
 
     def _spread(self, rng: Random, is_first: bool) -> Sample:
-        """Draw all genes near one level, since independent draws cost about the same. The first is the largest."""
+        """Draw all genes near one random level, so that samples vary in cost. The first sample is the largest."""
         height, scatter = (1.0, 0.0) if is_first else (rng.uniform(0.3, 1.0), rng.uniform(0.05, 0.3))
         places = {key: min(max(rng.gauss(height, scatter), 0.0), 1.0) for key in self._levels}
         genes = {key: own[round(places[key] * (len(own) - 1))] for key, own in self._levels.items()}
@@ -219,7 +219,7 @@ class _CompressionSearcher(EvolutionSearcher):
         return self.problem.admits(sample, None)
 
     def _fitted(self, sample: Sample, rng: Random) -> Sample | None:
-        """Lower all genes in proportion until the sample fits. If it fits already, raise them up to any target."""
+        """Lower all genes in proportion until the sample fits. If it fits, raise them as far as a target allows."""
         if not self._fits(sample):
             steps = self._steps(sample, -1, rng)
             first = bisect.bisect_left(steps, True, key=self._fits)
@@ -230,7 +230,7 @@ class _CompressionSearcher(EvolutionSearcher):
         return sample
 
     def _steps(self, sample: Sample, way: int, rng: Random) -> list[Sample]:
-        """Return the samples on a way down (-1) or up (1), a gene at a time, so that all reach their ends together."""
+        """Return ever smaller (`way` -1) or larger (1) samples, one gene at a time, moving all genes in proportion."""
         moves = []
         for key, own in self._levels.items():
             ordered, phase = own[::way], rng.random()

@@ -1,4 +1,4 @@
-"""Starting a compressed network from the trained one that it was made of."""
+"""Initializing a pruned or quantized network with the weights of its parent, the trained network being compressed."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -94,13 +94,13 @@ def rank_channels(net: nn.Module, wiring: ChannelMap, batches: Iterable[object],
 
 
 def _in_blocks(importance: Tensor, unit: int) -> Tensor:
-    """Return the channels' numbers, most important first, keeping each block of `unit` together."""
+    """Return the channel indices, most important first, keeping each block of `unit` channels together."""
     blocks = importance.reshape(-1, unit).sum(1).argsort(descending=True, stable=True)
     return (blocks[:, None] * unit + torch.arange(unit)).flatten()
 
 
 def cut_weights(weights: Mapping[str, Tensor], wiring: ChannelMap, kept: Mapping[Group, Tensor]) -> dict[str, Tensor]:
-    """Return the weights of the network that has only these channels of each group."""
+    """Return the weights of the pruned network, which has only the `kept` channels of each group."""
 
     def positions(channels: Channels) -> Tensor:
         parts, start = [], 0

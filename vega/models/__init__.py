@@ -1,1 +1,1 @@
-"""Trained models of every kind behind one interface, which is all that exports and predictions know of them."""
+"""Trained networks and estimators behind one interface, `FittedModel`, which export and prediction use."""

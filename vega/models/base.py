@@ -1,4 +1,4 @@
-"""The interface of a trained model, and the base of the models that fit themselves in one call."""
+"""The interface of a trained model, and the base class of estimators, which are fitted in one call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -23,10 +23,10 @@ Predict = Callable[[Inputs], Array]
 
 
 class FittedModel(ABC):
-    """A trained model, be it a network or not."""
+    """A trained network or estimator that can predict, be saved and loaded, and be exported to ONNX."""
 
     is_quantized = False
-    """Whether it quantizes its activations. Its ONNX file is then held to the same metrics, not the same outputs."""
+    """Whether the model quantizes activations. Its ONNX file must then match its metrics, not its exact outputs."""
 
     @abstractmethod
     def predict(self, inputs: Inputs) -> Array:
@@ -34,11 +34,11 @@ class FittedModel(ABC):
 
     @abstractmethod
     def save(self, path: Path) -> None:
-        """Write what the model has learnt to a `.pth` or `.safetensors` file."""
+        """Write the model's learned state to a `.pth` or `.safetensors` file."""
 
     @abstractmethod
     def load(self, path: Path) -> None:
-        """Take up what `save` has written. Loading never runs code from the file."""
+        """Load the state that `save` wrote. Loading never runs code from the file."""
 
     @abstractmethod
     def cost(self) -> dict[str, float]:
@@ -49,7 +49,7 @@ class FittedModel(ABC):
         raise InputError(f"{type(self).__name__} does not define to_onnx")
 
     def onnx_exporters(self) -> Mapping[str, Callable[[Path, Inputs], None]]:
-        """Return the ways of writing that file, by name. An export keeps the first whose file matches the model."""
+        """Return functions that write an ONNX file, by name. An export keeps the first file that matches the model."""
         return {"to_onnx": self.to_onnx}
 
 
@@ -61,7 +61,7 @@ class TrainingData:
     targets: Array
     problem: ProblemType
     output_size: int | None  # the number of classes, or of values to predict
-    categories: tuple[int, ...]  # the last columns of a table hold codes, and these say how many codes each has
+    categories: tuple[int, ...]  # the cardinality of each categorical column; a table has those columns last
     seed: int
 
 
@@ -81,11 +81,11 @@ class Estimator(FittedModel):
 
     @abstractmethod
     def state_dict(self) -> Mapping[str, Array]:
-        """Return all that `predict` needs, as arrays of numbers, so that no pickle is ever stored."""
+        """Return the fitted state that `predict` needs, as arrays of numbers, so that no pickle is ever stored."""
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        """Take up the arrays that `state_dict` gave, in a new instance with the same settings."""
+        """Restore the arrays that `state_dict` returned, in a new instance with the same settings."""
 
     def save(self, path: Path) -> None:
         import torch

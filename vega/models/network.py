@@ -1,4 +1,4 @@
-"""A torch network as a fitted model."""
+"""A torch network behind the `FittedModel` interface, for prediction and ONNX export."""
 
 import io
 import logging
@@ -109,7 +109,7 @@ def onnx_inputs(inputs: Inputs) -> dict[str, Array]:
 
 @contextmanager
 def without_converter_noise() -> Iterator[None]:
-    """Silence the ONNX converters. They warn of much that may go wrong, and running their file shows what did."""
+    """Silence the ONNX exporters. Their many warnings are speculative, and running the file shows any real fault."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -120,9 +120,9 @@ def without_converter_noise() -> Iterator[None]:
 
 
 def as_arrays(inputs: object) -> Inputs:
-    """Return a loader's inputs as a fitted model takes them. The arrays share the tensors' memory."""
+    """Convert a loader's input tensors to the NumPy arrays that `predict` takes, sharing memory where possible."""
     if isinstance(inputs, Mapping):
-        inputs = dict(inputs)  # torch looks into no other kind, such as what a tokenizer returns
+        inputs = dict(inputs)  # torch's pytree skips other mappings, such as a tokenizer's output
     arrays: Inputs = tree_map_only(Tensor, _as_array, inputs)
     return arrays
 

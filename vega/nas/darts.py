@@ -1,4 +1,4 @@
-"""DARTS: training a network of mixed operations and their weighting in turn (Liu, Simonyan and Yang, 2019)."""
+"""DARTS: training a mixed network's weights and its architecture weights in turn (Liu, Simonyan and Yang, 2019)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _NUDGE = 0.01  # how far the weights are moved for the finite difference
 
 @dataclass(frozen=True, kw_only=True)
 class _DartsPlan(SharingPlan):
-    """The plan of a DARTS search, with the optimizer of its weighting."""
+    """The plan of a DARTS search, with the optimizer of its architecture weights (the "weighting")."""
 
     weighting_optimizer: BoundComponent
 
@@ -48,13 +48,13 @@ class _DartsPlan(SharingPlan):
                         if shape.input_shape:
                             call(module, torch.zeros(2, *shape.input_shape))
 
-        if desc.given and (shape := dry_run.data_shape):  # once: all of a step's trials train the same
+        if desc.given and (shape := dry_run.data_shape):  # only once: all trials train the same mixed network
             cache.get(("mixed", str(desc.origin)), lambda: try_mixed_network(DataShape.from_json(shape)))
         return dry_run
 
 
 class _DartsLearner(SharingLearner):
-    """Takes a step of the weighting on held-out data before each step of the weights."""
+    """Updates the architecture weights on a validation batch before each training step of the network weights."""
 
     plan: _DartsPlan
 
@@ -105,7 +105,7 @@ class _DartsLearner(SharingLearner):
 
     def _learns_weighting(self, progress: float, index: int) -> bool:
         warm_up = self._algorithm.warm_up
-        if self.context.job.probe:  # it must time steps with and without the weighting, in their proportion
+        if self.context.job.probe:  # a timing run needs steps with and without an update, in their real proportion
             return int((index + 1) * warm_up) == int(index * warm_up)
         return progress >= warm_up
 
@@ -121,7 +121,7 @@ class _DartsLearner(SharingLearner):
         return torch.autograd.grad(loss, of, materialize_grads=True)
 
     def _unrolled(self, batch: object, held_out: object) -> Sequence[Tensor]:
-        """Return the gradient of the validation loss after one more step of the weights, through that step."""
+        """Return second-order DARTS's architecture gradient: of the validation loss after one unrolled weight step."""
         logits, group = list(self._logits), self.engine.optimizer.param_groups[0]
         weights = [weight for weight in self.engine.model.parameters() if weight.requires_grad]
         rate = group["lr"]
@@ -148,21 +148,21 @@ class _DartsLearner(SharingLearner):
         return [own - rate * (up - down) / (2 * nudge) for own, up, down in zip(direct, *sides, strict=True)]
 
     def _discover(self) -> tuple[list[DiscoveredCandidate], dict[str, object]]:
-        """Return the strongest network, with the mixed network's scores and its own costs."""
+        """Return the discretized network, with the mixed network's validation scores and its own size and latency."""
         sample = self._strongest_allowed()
         performance = dict(self.state.performance or {}) | self._costs_of(*self._build(self._full_size, sample))
         shares = {key: {name: round(share, 4) for name, share in own.items()} for key, own in self._weighting().items()}
         return [DiscoveredCandidate(sample, performance)], {"weighting": shares}
 
     def _weighting(self, noise: float = 0.0) -> Weighting:
-        """Return each operation's share, after adding `noise` times the logits' own spread to them."""
+        """Return each edge's softmax over its operations, after adding noise of `noise` times the logits' spread."""
         logits = {key: own.detach().cpu() for key, own in zip(self._names, self._logits, strict=True)}
         spread = noise * float(torch.cat([own - own.mean() for own in logits.values()]).square().mean().sqrt())
         shares = {key: (own + spread * torch.randn_like(own)).softmax(0).tolist() for key, own in logits.items()}
         return {key: dict(zip(names, shares[key], strict=True)) for key, names in self._names.items()}
 
     def _strongest_allowed(self) -> Sample:
-        """Add ever more noise to the weighting, until its strongest network keeps to the quota and other rules."""
+        """Discretize the architecture weights, adding ever more noise until the result meets the quota and rules."""
         problem, most_skips = self._problem, self._algorithm.max_skips
         relaxation = relax(problem.space)
         with PrivateRandomness(self.assignment.seed).active():

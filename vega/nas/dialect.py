@@ -1,4 +1,4 @@
-"""Rewriting the steps of Vega's files for architecture search, so that each setting is where we read it."""
+"""Translating the architecture-search steps of the original Vega's pipeline files into this package's layout."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ _TEMPLATES = {
 
 
 def with_described_space(step: Node) -> Node:
-    """Return the step with a `search_space` that lists `modules` moved to `model.model_desc`."""
+    """Return the step with a network that `search_space.modules` describes moved to `model.model_desc`."""
     space = step["search_space"]
     if "modules" not in space:
         return step
@@ -35,7 +35,7 @@ def with_described_space(step: Node) -> Node:
 
 
 def moved(step: Node, source: str, key: str, target: str) -> Node:
-    """Return the step with a key of the section `source` moved to the dotted place `target`."""
+    """Relocate a setting `source.key` to `target`, such as `trainer.unrolled` to `search_algorithm.second_order`."""
     section = typed(step[source])
     return step.with_entries({source: section.without(key)}).with_path(target, section[key]) if key in section else step
 
@@ -49,7 +49,7 @@ def with_callbacks(step: Node, dropped: tuple[str, ...] = (), added: tuple[str, 
 
 
 def read_template(node: Node) -> Node:
-    """Return the settings of the network into which found cells go, from a file or one of Vega's placeholders."""
+    """Read `darts_template_file`, a path or a placeholder: the full-size network that is built from the found cells."""
     if node.as_text in _TEMPLATES:
         return Node.of(_TEMPLATES[node.as_text], node.origin)
     with blame(node):

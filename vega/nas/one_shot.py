@@ -1,6 +1,6 @@
 """The one-shot algorithms, which search within one training by sharing weights: DARTS, supernet search and CARS.
 
-These are their settings, which need no torch. Their trainers are in the modules beside this one.
+This module holds their settings, which need no torch. Their trainers are in `darts` and `supernet_trainer`.
 """
 
 import re
@@ -29,12 +29,12 @@ from vega.search.space import Sample, Space, unwrapped
 from vega.search.space_reader import SpaceReader
 from vega.search.strategy import FixedTrials, SearchProblem, Strategy, TrialRequest
 
-Weighting = Mapping[str, Mapping[str, float]]  # by a mixture's key and its option
+Weighting = Mapping[str, Mapping[str, float]]  # the softmax share of each operation, by edge and operation
 _Options = dict[str, list[Any]]  # the choices of each parameter
 
 _ONE_OPERATION = re.compile(rf"network\.(?:.+\.)?(edges\.\d+|{CHOICES_KEY}\.[^.]+)")
 _GENOTYPE = re.compile(r"network\.((?:.+\.)?)cells\.(normal|reduce)\.genotype\.(\d+)\.([02])")
-SEARCHED_KEY = "searched network"  # in a step: what the search trains, which may differ from what it hands on
+SEARCHED_KEY = "searched network"  # a step's key for the network that is trained, before `scale_up`
 _CALLBACKS = ("DartsTrainerCallback", "CARSTrainerCallback")
 _NOT_FOR_ONE_TRAINING = ("scheduler", "warm_start", "screen")
 _TYPICAL_OF = 9  # the typical network is the median of so many draws
@@ -42,9 +42,9 @@ _TYPICAL_OF = 9  # the typical network is the median of so many draws
 
 @dataclass(frozen=True, kw_only=True)
 class _OneShot(Algorithm):
-    """An algorithm whose trial is a whole search, which a trainer of its own carries out."""
+    """The base of the one-shot algorithms, in which a single trial runs a whole search with a special trainer."""
 
-    scale_up: Node = field(default_factory=Node)  # laid over the description of each network that is handed on
+    scale_up: Node = field(default_factory=Node)  # overrides for the description of each output model
 
     can_add_trials = False
     needs_network = True
@@ -80,7 +80,7 @@ class _OneShot(Algorithm):
         return self.discovers_several and not self.scale_up.given
 
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
-        """Request trials with a network of median cost, which serves the forecast until they discover better ones."""
+        """Request the trials, each with a network of median MACs as a placeholder for forecasting their time."""
         searcher = self._searcher(problem)
         drawn = list(filter(None, (searcher.suggest(problem.rng("typical", n)) for n in range(_TYPICAL_OF))))
         if not drawn:
@@ -100,8 +100,8 @@ class _OneShot(Algorithm):
 class DifferentialAlgorithm(_OneShot):
     """DARTS: learn a weighting of each edge's operations by gradient descent on the validation data.
 
-    Against a collapse into skip connections: only weights learn during `warm_up`, each edge has a shortcut of its own
-    that fades out (Chu and others, 2021), and a cell keeps at most `max_skips`.
+    To prevent a collapse into skip connections, only network weights learn during `warm_up`, each edge has an extra
+    shortcut that fades out (Chu and others, 2021), and a cell keeps at most `max_skips` skip connections.
     """
 
     second_order: bool = False
@@ -194,7 +194,7 @@ class CARSAlgorithm(_OneShot):
 
 
 def _with_cell_space(step: Node) -> Node:
-    """A DartsNetwork brings its own space: the candidates that its genotypes list, or else the usual ones."""
+    """Give a DartsNetwork with no search space a DartsSpace, of the operations that its genotypes list, if any."""
     space, network = step["search_space"], unwrapped(typed(step["model"]["model_desc"]))[1]
     is_plain = space["type"].as_text.lower() in ("none", "searchspace") and "hyperparameters" not in space
     if not is_plain or network["type"].as_text not in DartsSpace.networks:
@@ -216,7 +216,7 @@ def count_skips(sample: Sample) -> int:
 
 
 class _Operations:
-    """The relaxation of a space in which each parameter chooses one operation."""
+    """DARTS's continuous relaxation of a space in which each hyperparameter chooses one operation."""
 
     def __init__(self, options: _Options) -> None:
         self._options = options
@@ -264,14 +264,14 @@ class _Edges:
         return {key: sample[key] for key in self._options}
 
     def _strongest_operation(self, shares: Mapping[str, float]) -> tuple[float, str]:
-        """A network may lack one kind of cell, whose edges then have no weighting and must not count as skips."""
+        """Return an edge's top share and operation. An edge of a cell that the network lacks avoids being a skip."""
         if not shares:
             return 0.0, next((name for name in self._operations if name != SKIP), SKIP)
         return max((shares.get(name, 0.0), name) for name in self._operations)
 
 
 def relax(space: Space) -> _Operations | _Edges:
-    """Return DARTS's continuous form of a space. Raises InputError for a space whose choices cannot be mixed."""
+    """Return DARTS's continuous relaxation of a space. Raises InputError if its choices cannot be mixed."""
     pattern = _GENOTYPE if any(map(_GENOTYPE.fullmatch, space.parameters)) else _ONE_OPERATION
     for key, parameter in space.parameters.items():
         if not (pattern.fullmatch(key) and isinstance(parameter, Choice)) or key in space.conditions:

@@ -1,4 +1,4 @@
-"""What the trainers of DARTS and of supernets have in common, and calibrating weights that a network inherits."""
+"""The base classes of the DARTS and supernet trainers, and batch-norm recalibration for inherited weights."""
 
 import itertools
 import math
@@ -45,7 +45,7 @@ _UNSUITED = {"trainer": ("distributed", "mesh"), "model": ("pretrained", "pretra
 
 @dataclass(frozen=True, kw_only=True)
 class SharingPlan(TorchPlan):
-    """The plan of a search that shares weights. It trains `searched`, and its `network` is one that it could find."""
+    """The plan of a weight-sharing search, which trains `searched`. Its `network` is only one sample of the space."""
 
     searched: NetworkSpec | None
 
@@ -112,7 +112,7 @@ class SharingLearner(Learner):
 
     @contextmanager
     def _standing_in(self, module: nn.Module, spec: NetworkSpec) -> Iterator[None]:
-        """Let one network be scored and measured as if this learner had trained it."""
+        """Within the block, swap `module` in as the engine's model, so that a candidate can be scored and measured."""
         engine = self.engine
         own = self.plan, engine.model, engine.built
         self.plan = replace(self.plan, network=spec)
@@ -140,14 +140,14 @@ class SharingLearner(Learner):
 
 
 def calibration_batches(learner: Learner, count: int | None = None) -> list[object]:
-    """Return training batches that are the same for every trial."""
+    """Return training batches for recalibrating batch norms or ranking channels. Every trial gets the same ones."""
     loader = make_loader(learner.data.splits.train, training=True, seed=0, device=learner.data.device)
     count = count or math.ceil(_CALIBRATION_ITEMS / loader.batch_size)
     return [learner.steps.make_batch(batch) for batch in itertools.islice(loader, count)]
 
 
 def calibrate(module: nn.Module, batches: Iterable[object]) -> None:
-    """Recompute a module's running statistics on some batches. Dropout stays off, as it will be when they are used."""
+    """Recompute the running statistics of batch norms and input quantizers on `batches`, with dropout off."""
     norms = {part: part.momentum for part in module.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)}
     module.eval()
     for part in module.modules():

@@ -197,7 +197,7 @@ class BackboneNas(Algorithm):
 
 
 class _BackboneSearcher(RandomSearcher):
-    """Mutates the flags of networks on the Pareto front, between random draws."""
+    """Alternates random draws with mutating where a ResNet on the Pareto front widens and downsamples."""
 
     def __init__(self, problem: SearchProblem, settings: BackboneNas) -> None:
         super().__init__(problem)
@@ -225,7 +225,7 @@ class _BackboneSearcher(RandomSearcher):
         return None
 
     def _mutated(self, parent: Sample, rng: Random, at_random: bool = False, moves: bool = True) -> Sample:
-        """Return a sample with a list of flags in place of each count, which `moves` then mutates."""
+        """Expand each count of widenings or downsamplings to a 0/1 flag for each block. With `moves`, mutate them."""
         child = dict(parent)
         for key in (key for key in self._keys if key in parent):
             flags = parent[key]
@@ -248,7 +248,7 @@ class _BackboneSearcher(RandomSearcher):
         return flags_for(int(depth), network.get("stages" if is_whole else "stage", 4))
 
     def _moved(self, flags: list[int], rng: Random) -> list[int]:
-        """Take a one out, put one in, and swap a zero with a neighbor."""
+        """Mutate the blocks' flags and keep their sum: move a 1 to a random place, and swap a 0 with a nearby flag."""
         flags, reach = list(flags), max(1, self._settings.policy.num_mutate // 2)
         if 0 < sum(flags) < len(flags):
             del flags[rng.choice([place for place, flag in enumerate(flags) if flag])]

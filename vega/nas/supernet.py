@@ -23,9 +23,9 @@ _MOST_LAYERS = 8192
 
 
 class Supernet(nn.Module):
-    """Computes as the path that it follows does, but with shared weights: the first channels, and a kernel's middle.
+    """Runs any network of a space on slices of shared weights: their first channels, and the center of a kernel.
 
-    So it serves any family, and a user's own network, as long as weights that correspond have the same name.
+    It works for any network, a user's own included, as long as corresponding weights have the same name.
     """
 
     def __init__(self, examples: Iterable[nn.Module]) -> None:
@@ -37,10 +37,10 @@ class Supernet(nn.Module):
                 key = _key(name, parameter)
                 shapes[key] = list(map(max, shapes.get(key, parameter.shape), parameter.shape))
                 largest[key] = max(largest.get(key, parameter), parameter, key=torch.numel).detach().flatten()
-        # Drawn from the values of the largest, which keeps whatever initialization the network has chosen.
+        # Resampling the largest example's values keeps the distribution that the network initializes them with.
         drawn = {key: values[torch.randint(len(values), shapes[key])] for key, values in largest.items()}
         self.shared = nn.ParameterDict(list(drawn.items()))
-        self._path: list[nn.Module] = []  # in a list, so that it is no part of this module
+        self._path: list[nn.Module] = []  # in a list, so that torch does not register it as a submodule
 
     def follow(self, path: nn.Module) -> None:
         """Make `forward` run this network, with the shared weights in place of its own."""
@@ -66,7 +66,7 @@ class Supernet(nn.Module):
                 network.get_parameter(name).copy_(weights)
 
     def _weights_of(self, network: nn.Module) -> dict[str, Tensor]:
-        """Return a network's slices of the shared weights. Where no example had them, it keeps its own values."""
+        """Return a network's slices of the shared weights, filled up with its own values where those are too small."""
         found = {}
         for name, own in network.named_parameters():
             if (key := _key(name, own)) not in self.shared:
@@ -91,11 +91,11 @@ def _window(whole: Tensor, sizes: list[int]) -> tuple[slice, ...]:
 
 
 class Paths:
-    """A cache of the networks that a supernet follows, on the device and without weights of their own.
+    """A cache of the sampled networks (paths) that a supernet runs, on the device and without weights of their own.
 
     A large space seldom repeats a whole network, but its networks repeat their layers. So a built-in network is put
-    together from layers that are each built once. What is kept has no effect on any result, so a resumed search, which
-    starts with nothing kept, takes the same steps.
+    together from layers that are each built once. Caching affects no result, so a resumed search, which
+    starts with an empty cache, takes the same steps.
     """
 
     def __init__(self, supernet: Supernet, desc_of: _Describer, data: DataShape, device: torch.device) -> None:
@@ -129,7 +129,7 @@ class Paths:
         return build_layer(describe_layers(spec, self._data)[0], self._data.input_shape or (), layer)
 
     def _new_layer(self, leaf: Leaf, shape: Shape, occurrence: int) -> nn.Module:
-        """Equal layers of one network take different weights, so each `occurrence` needs a module of its own."""
+        """Build a weightless layer. `occurrence` is a cache key that keeps one network's equal layers distinct."""
         with torch.random.fork_rng(devices=[]):
             return self._without_weights(build_leaf(leaf, shape))
 

@@ -1,4 +1,4 @@
-"""Training a supernet one path at a time, and evolving networks on its weights."""
+"""Training a supernet on one sampled network (a path) per batch, and evolutionary search on its shared weights."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ Scored = tuple[Sample, Metrics]
 
 @dataclass
 class _Progress:
-    """How far the evolution has come. A checkpoint stores these fields by name."""
+    """The state of the evolutionary search. A checkpoint stores these fields by name."""
 
     population: list[Sample] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)  # with the final weights
@@ -78,7 +78,7 @@ class _SupernetLearner(SharingLearner):
 
     @cached_property
     def _typical(self) -> Sample:
-        """The network that the trial itself was started with."""
+        """The trial's own hyperparameters, which describe a network of median cost."""
         return {key: value for key, value in self.context.job.hps.items() if key in self._problem.space.parameters}
 
     def _examples(self) -> Iterator[nn.Module]:
@@ -153,7 +153,7 @@ class _SupernetLearner(SharingLearner):
         return as_metrics(scores) | self._costs_of(*built)
 
     def _evolve(self, scored: list[Scored], start: Sequence[Sample], count: int, *address: object) -> Iterator[None]:
-        """Add to `scored`, one at a time: first the networks of `start`, then random ones, then children."""
+        """Evolve until `scored` has `count` networks, beginning with `start`. Yields after scoring each one."""
         if isinstance(self._algorithm, CARSAlgorithm):
             size = self._algorithm.policy.num_individual
         else:
@@ -204,7 +204,7 @@ class _SupernetLearner(SharingLearner):
         return discovered, {}
 
     def _final_search(self) -> None:
-        """Evolve networks on the final weights. A probe scores only a few, and adds the time of the rest."""
+        """Evolve networks on the final weights. A probe (a timing run) scores a few, and extrapolates the rest."""
         progress, stopwatch, cars = self._progress, self.context.stopwatch, self._cars
         algorithm, limit = self._algorithm, self.context.job.time_limit
         count = algorithm.policy.generation_size if isinstance(algorithm, CARSAlgorithm) else algorithm.candidates

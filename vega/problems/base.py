@@ -14,7 +14,7 @@ Columns = dict[str, Sequence[Any]]  # by their headers, each with a value for ev
 
 @dataclass(frozen=True)
 class Target:
-    """What a trained model remembers of its target: the names of the classes, or the scale of a quantity."""
+    """What a stored model needs to decode its outputs: the class names, or a regression target's mean and deviation."""
 
     classes: Sequence[str] = ()
     mean: float = 0.0
@@ -22,7 +22,7 @@ class Target:
 
     @classmethod
     def of(cls, fitted_to: Mapping[str, Any]) -> "Target":
-        """Read the target from the `fitted_to` of a stored model."""
+        """Read the target from `fitted_to`, the facts about the training data that are stored with a model."""
         preprocessing = fitted_to.get("preprocessing") or {}
         return cls(preprocessing.get("classes") or (), **preprocessing.get("scale") or {})
 
@@ -73,11 +73,11 @@ class ProblemType(ABC):
         return True
 
     def agreement(self, outputs: NDArray[Any], reference: NDArray[Any]) -> dict[str, float]:
-        """Return any figures on how often an exported file gives the same answer as the model that it was made from."""
+        """Return any metrics of how often an exported file's `outputs` agree with the original model's `reference`."""
         return {}
 
     def panel(self, target: Target) -> dict[str, str]:
-        """Return the lines, each under its heading, in which the report describes what the model predicts."""
+        """Return text about the target, such as its class names, by heading, for the task's report."""
         return {}
 
     def to_json(self) -> dict[str, Any]:

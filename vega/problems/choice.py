@@ -40,7 +40,7 @@ def trained_problem(stated: ProblemType | None, loss: object, num_classes: int |
 
 
 def classes_compete(stated: ProblemType | None, loss: object) -> bool:
-    """Tell whether a training's outputs are logits under one softmax, as they also are for soft labels."""
+    """Tell whether a network's outputs are logits of one softmax, so that distillation should use KL divergence."""
     if stated:
         return stated.target == "class"
     return type(loss).__name__ not in (*_REGRESSION_LOSSES, "BCELoss", "BCEWithLogitsLoss", "PoissonNLLLoss")
@@ -49,7 +49,7 @@ def classes_compete(stated: ProblemType | None, loss: object) -> bool:
 def stored_problem(fitted_to: Mapping[str, Any], place: str = "the model") -> ProblemType:
     """Return the problem of a stored model. `place` names its file in messages.
 
-    A model of format 1, or from a user's own step, does not name its problem, and then its preprocessing tells.
+    A model of format 1, or from a user's own step, names no problem, so that is inferred from its preprocessing.
     """
     if PROBLEM_KEY in fitted_to:
         with raising() as diagnostics:
@@ -75,5 +75,5 @@ def _build(section: Node, diagnostics: Diagnostics) -> ProblemType | None:
         return None
     problem: ProblemType | None = build(component, section, diagnostics, elsewhere=["type"])
     if problem:
-        vars(problem)["_section"] = section.plain()  # this way, since it may be a frozen dataclass
+        vars(problem)["_section"] = section.plain()  # not setattr, since it may be a frozen dataclass
     return problem

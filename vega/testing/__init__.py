@@ -1,4 +1,4 @@
-"""The tests that our own parts pass, for yours. Subclass one in a pytest file, under a name that starts with Test."""
+"""Contract tests for your plug-ins. Subclass a suite in a pytest file, under a name that starts with Test."""
 
 from vega.lazy import require_extra
 

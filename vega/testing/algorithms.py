@@ -103,7 +103,7 @@ class SearcherContract:
     is_random = True
 
     def suggestions(self, seed: int = 0, bad: Sequence[float] = (), replayed: Sequence[Sample] = ()) -> list[Sample]:
-        """Run a search in which every other trial ends badly with a loss from `bad`, or resume one after `replayed`."""
+        """Return a search's suggestions. Every other trial ends with a loss from `bad`; `replayed` mimics a resume."""
         problem = SearchProblem(space=read_space(self.space), objectives={"loss": "min"}, seed=seed, epochs=2)
         searcher = self.searcher(problem)
         losses = dict(zip(range(1, self.trials, 2), bad, strict=False))
@@ -134,7 +134,7 @@ class SearcherContract:
 
 
 def _play_trial(searcher: Searcher, trial: int, bad_loss: float | None) -> None:
-    """Tell a searcher of a trial that pauses and then finishes, or with a bad loss of one that fails or is stopped."""
+    """Report a trial to a searcher as paused and then finished, or, given `bad_loss`, as failed or stopped."""
     sample = searcher.samples[trial]
     loss = Random(sample_key(sample)).random()
     ends = [(Status.PAUSED, loss + 1), (Status.FINISHED, loss)]
@@ -150,7 +150,7 @@ def _play_trial(searcher: Searcher, trial: int, bad_loss: float | None) -> None:
 
 
 class _Interruption(Progress):
-    """Interrupts a search, as Ctrl-C would, when so many trials have ended."""
+    """Interrupts a search, as Ctrl-C would, once the given number of trials has ended."""
 
     def __init__(self, trials: int) -> None:
         self._left = trials

@@ -34,7 +34,7 @@ class SimulatedMachine:
     """Runs the real pipeline, forecasts and budget controller, on workers that only pretend to train.
 
     `epoch_seconds` takes a trial's hyperparameters and the time, so the machine may slow down. Each trial reports a
-    `loss` that falls towards the value of that function. Ctrl-C strikes after the first epoch past `interrupt_at`.
+    loss that falls toward `loss(hps)`. Ctrl-C strikes after the first epoch past `interrupt_at`.
     """
 
     epoch_seconds: Callable[[Sample, float], float] = lambda hps, now: 1.0

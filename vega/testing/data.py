@@ -1,4 +1,4 @@
-"""What a preprocessor and a transform promise. Nothing is trained."""
+"""The contract suites for preprocessors and transforms. Nothing is trained."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -22,9 +22,9 @@ from vega.seeding import PrivateRandomness
 
 
 class PreprocessorContract:
-    """Set `dataset` to a section whose dataset brings the preprocessor, and `sources` to two or more raw files.
+    """The tests that a preprocessor must pass. Set `dataset` to a section whose dataset has the preprocessor.
 
-    Together, and in their order, those files must hold the items that the dataset gives for training.
+    Set `sources` to two or more raw files that together, in order, hold the items that the dataset gives for training.
     """
 
     dataset: Mapping[str, object]
@@ -57,11 +57,11 @@ class PreprocessorContract:
 
 
 class TransformContract:
-    """Set `transform` to an entry of `transforms`. It gets color images of 24 x 32 pixels, in bytes or in floats."""
+    """The tests that a transform must pass on 24 x 32 color images. Set `transform` to an entry of `transforms`."""
 
     transform: str | Mapping[str, object]
     takes_bytes = True  # false if it must come after ToTensor
-    takes_masks = True  # false if it refuses a target that lies on the image
+    takes_masks = True  # false if it refuses per-pixel targets, such as segmentation masks
 
     def test_the_same_draws_give_the_same_result(self) -> None:
         images = self._images(_noise())

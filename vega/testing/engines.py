@@ -1,4 +1,4 @@
-"""What an engine promises, tested without the loop over epochs."""
+"""The contract suite for training engines, which tests single steps without the loop over epochs."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ from vega.trainer.trial_config import Candidate, resolve
 
 
 class EngineContract:
-    """Set `trainer` to the keys that choose the engine, and perhaps `desc` and `dataset`."""
+    """The tests that an engine must pass. Set `trainer` to the keys that choose it, and maybe `desc` and `dataset`."""
 
     trainer: Mapping[str, object] = {}
     desc: Mapping[str, object] = {"type": "MLP", "widths": 16}

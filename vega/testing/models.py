@@ -1,4 +1,4 @@
-"""What a fitted model and a kind of problem promise."""
+"""The contract suites for fitted models and problem types."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,11 +38,11 @@ class _TrainsAModel:
 
 
 class ModelContract(_TrainsAModel):
-    """Set `desc` to a small model, and `dataset` if it cannot take 8 x 8 gray images. `exports` asks for ONNX."""
+    """The tests that a model must pass. Set `desc` to a small one, and `dataset` unless it takes 8 x 8 gray images."""
 
     dataset: Mapping[str, Any] = {"type": "Digits"}
     trainer: Mapping[str, Any] = {}
-    exports = True
+    exports = True  # false to skip the ONNX test
 
     def test_the_loaded_model_scores_and_costs_what_its_trial_recorded(self, tmp_path: Path) -> None:
         model, fitted, data = self.train(tmp_path)
@@ -71,7 +71,7 @@ class ModelContract(_TrainsAModel):
 
 
 class ProblemContract(_TrainsAModel):
-    """Set `dataset` to a small section that names the problem, and `desc` if an MLP cannot take its inputs."""
+    """The tests that a problem type must pass. Set `dataset` to a section that names it, and `desc` if no MLP fits."""
 
     desc: Mapping[str, Any] = {"type": "MLP"}
     trainer: Mapping[str, Any] = {"epochs": 4, "optimizer": {"params": {"lr": 0.01}}}

@@ -1,4 +1,4 @@
-"""What a trainer and a network promise, and a way to run one trial in this process as a worker would."""
+"""The contract suites for trainers and networks, and a way to run one trial in this process as a worker would."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -54,11 +54,11 @@ def finished(ending: Ending) -> Finished:
 
 
 class TrainerContract:
-    """Set `step` to the sections that it needs, `objective` to a metric that it gives, and perhaps the flat `hps`."""
+    """The tests that a trainer must pass. Set `step` to its sections, and `objective` to a metric that it reports."""
 
     step: Mapping[str, object]
     objective = "accuracy"
-    hps: Mapping[str, object] = {}
+    hps: Mapping[str, object] = {}  # the trial's hyperparameters, by their dotted keys
 
     def run(self, folder: Path, **job: Any) -> tuple[Ending, dict[int, Metrics]]:
         """Run a search trial of three epochs in a folder."""
@@ -85,7 +85,7 @@ class TrainerContract:
 
 
 class NetworkContract:
-    """Set `desc` to a small member of the family, and `dataset` if it cannot take 8 x 8 gray images."""
+    """The tests that a network must pass. Set `desc` to a small one, and `dataset` unless 8 x 8 gray images suit it."""
 
     desc: Mapping[str, object]
     dataset: Mapping[str, Any] = {"type": "Digits"}

@@ -12,11 +12,11 @@ from vega.config.attributes import Config
 from vega.errors import InputError
 
 TRIAL_FILE = ".trial"
-TRIAL_VARIABLE = "VEGA_TRIAL_FILE"  # for a script that leaves its folder
+TRIAL_VARIABLE = "VEGA_TRIAL_FILE"  # the file's path, for a script that changes its working directory
 
 
 class TrialAgent:
-    """Train for `epochs` with the nested `hps` and `model_desc`, and call `update` after each or after the last.
+    """A training script's link to its trial: read `epochs`, `hps` and `model_desc`, and report with `update`.
 
     After a pause or an interruption `start_epoch` is above 0, and the working directory is as at the last `update`.
     """

@@ -26,7 +26,7 @@ def split_batch(batch: object) -> tuple[Any, Any]:
 
 
 def batch_length(batch: Any) -> int:
-    """Return the number of items, which is the length of the last tensor."""
+    """Return a batch's size, which is the length of its last tensor."""
     while isinstance(batch, Mapping | list | tuple):
         members = list(batch.values() if isinstance(batch, Mapping) else batch)
         batch = next((part for part in reversed(members) if isinstance(part, Tensor)), members[0])
@@ -71,7 +71,7 @@ def main_output(output: object) -> Tensor:
 
 
 def in_full_precision(output: object) -> object:
-    """Return an output whose tensors of half precision, at any depth of tuples and dicts, have become floats."""
+    """Cast an output's fp16 and bf16 tensors to fp32, at any depth of tuples and dicts."""
     return tree_map_only(Tensor, lambda part: part.float() if part.dtype in _HALF_PRECISION else part, output)
 
 

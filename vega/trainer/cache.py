@@ -19,7 +19,7 @@ class DataFacts:
 
 
 class Cache:
-    """Keeps whatever is costly to make, for as long as a worker or the check of a pipeline lasts.
+    """Memoizes datasets, teacher models and other costly objects for the life of a worker or of a pipeline's check.
 
     `data_facts` may be shared with another cache. That lets a forecast know the data's size without keeping the data.
     """

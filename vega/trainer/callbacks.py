@@ -11,7 +11,7 @@ REPLACEMENTS = ("make_batch", "train_step", "valid_step")
 
 
 class Callback:
-    """Override any hook. Indices start at 0, and `self.trainer` is the running trainer.
+    """The base class of callbacks. Override any hook; indices start at 0, and `self.trainer` is the running trainer.
 
     One callback of a trainer may also define `make_batch(batch)`, `train_step(batch)` or `valid_step(batch)`.
     """
@@ -19,8 +19,8 @@ class Callback:
     priority: int = 100  # lower runs first
     trainer_keys: ClassVar[Sequence[str]] = ()  # keys of the trainer section that it reads from `trainer.config`
     needs_torch: ClassVar[bool] = False  # if so, it is refused on another back end
-    disable_callbacks: ClassVar[Sequence[str]] = ()  # class names of others that are to be left out
-    enable_callbacks: ClassVar[Sequence[str]] = ()  # registered names of those that run in place of the others
+    disable_callbacks: ClassVar[Sequence[str]] = ()  # class names of callbacks that this one turns off
+    enable_callbacks: ClassVar[Sequence[str]] = ()  # if given, only these registered callbacks run with this one
     trainer: Any = None
 
     def set_trainer(self, trainer: Any) -> None:
@@ -28,7 +28,7 @@ class Callback:
         self.trainer = trainer
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what must survive an interruption, as numbers, text, tensors, lists and dicts."""
+        """Return the callback's state for a checkpoint, as numbers, text, tensors, lists and dicts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -72,7 +72,7 @@ class CallbackList:
     """A trainer's callbacks, in the order of their priority."""
 
     def __init__(self, classes: Sequence[type[Callback]] = (), settings: Mapping[str, object] | None = None) -> None:
-        """`settings` is the trainer section, from which a callback's own `config` is filled."""
+        """Build the callbacks, filling each one's own `config` from `settings`, the trainer section."""
         self.callbacks = sorted((_configured(cls, settings) for cls in classes), key=lambda callback: callback.priority)
 
     def fire(self, hook: str, *arguments: object) -> None:

@@ -48,7 +48,7 @@ Plan = TypeVar("Plan", bound=NetworkPlan)
 def plan_network_trial(
     kind: type[Plan], component: type[TrainerBase], trial_config: TrialConfig, diagnostics: Diagnostics
 ) -> Plan | None:
-    """Return the plan of a trainer class's trial, or None after reporting every mistake. `kind` is the engine's."""
+    """Check a network's trial. Return a `kind`, the engine's plan class, or None after reporting every mistake."""
     errors, section = diagnostics.error_count, trial_config.section
     trainer = section["trainer"]
     if "amp" in trainer:  # its name before Vega 1.7
@@ -204,7 +204,7 @@ def _inherited_preprocessing(plan: NetworkPlan, loads_weights: bool) -> Mapping[
 
 
 def _stored_with(weights: Path, desc_file: str | None) -> Mapping[str, object]:
-    """Look in the description beside a file of weights, and then in the one that the step names."""
+    """Return the preprocessing of a weights file, from the description next to it or else from `desc_file`."""
     beside = _EXPORT_CARD if weights.stem == "model" else f"desc_{weights.stem.removeprefix('model_')}.json"
     for path in (weights.parent / beside, *([Path(desc_file)] if desc_file else [])):
         if path.is_file() and (found := (read_mapping(path).get(FITTED_KEY) or {}).get("preprocessing")):

@@ -1,4 +1,4 @@
-"""Learning from a trained model's scores beside the labels (Hinton, Vinyals and Dean, 2015)."""
+"""Knowledge distillation: learning from a teacher's outputs as well as the labels (Hinton, Vinyals and Dean, 2015)."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from vega.seeding import PrivateRandomness
 
 @dataclass(frozen=True, kw_only=True)
 class Distillation:
-    """The keys of `trainer.distill`, and the loss that they ask for."""
+    """The settings of `trainer.distill`, with the methods that load the teacher and compute the distillation loss."""
 
     teacher: str  # a step's output folder, or a model's file in one
     weight: Fraction = 0.5  # of the teacher's part of the loss
@@ -43,7 +43,7 @@ class Distillation:
         if classes_compete and scores.dim() == 2 and scores.shape[1] > 1:
             ours, theirs = ((each / self.temperature).log_softmax(1) for each in (scores, taught))
             gap = nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) * self.temperature**2
-        else:  # the outputs do not compete with each other, so a softmax would lose what they say
+        else:  # regression or multi-label outputs, whose values a softmax would distort
             gap = nn.functional.mse_loss(scores, taught.reshape(scores.shape))
         return torch.lerp(loss.float(), gap, self.weight)
 

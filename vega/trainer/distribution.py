@@ -42,7 +42,7 @@ class Distribution:
 
     @property
     def axes(self) -> tuple[int, int]:
-        """How often the model is replicated, and into how many shards each replica is cut."""
+        """The device mesh's shape: the number of model replicas, and the number of shards in each replica."""
         mesh = [self.world_size or 1] if self.mesh is None else self.mesh
         if isinstance(mesh, str):
             parts = [_AXIS.fullmatch(part) for part in re.split(r"[;,]|(?<=\d)x(?=\d)", mesh.strip(" ;"))]
@@ -69,7 +69,7 @@ class Distribution:
 
     @property
     def lr_factor(self) -> float:
-        """What the learning rate is multiplied by for this number of ranks."""
+        """The factor by which `scale_lr` multiplies the learning rate for this number of ranks."""
         return float(self.size ** {"none": 0, "sqrt": 0.5, "linear": 1}[self.scale_lr])
 
 
@@ -99,28 +99,28 @@ class Collectives:
     rank, size = 0, 1
 
     def gather(self, value: Value) -> list[Value]:
-        """Return every rank's value, on every rank."""
+        """All-gather a Python object: return the list of every rank's value, on every rank."""
         return [value]
 
     def agree(self, value: Value) -> Value:
-        """Return rank 0's value, on every rank."""
+        """Broadcast a Python object: return rank 0's value, on every rank."""
         return value
 
     def broadcast(self, tensor: Any) -> None:
         """Overwrite a tensor with rank 0's."""
 
     def add_up(self, tensor: Any) -> Callable[[], object]:
-        """Start to sum a tensor over the ranks, in place. Returns a function that waits for it."""
+        """Start an asynchronous, in-place all-reduce (sum) of a tensor, and return a function that waits for it."""
         return lambda: None
 
     def total(self, tensor: Any) -> Any:
-        """Return the sum of a MindSpore tensor over the ranks."""
+        """All-reduce a MindSpore tensor, and return its sum over the ranks."""
         return tensor
 
     def working_alone(self) -> AbstractContextManager[None]:
-        """Mark a block in which this rank may wait long for something else, and must not be taken for hung."""
+        """Mark a block of long work without collectives, so that this rank is not mistaken for hung."""
         return nullcontext()
 
     def begun(self) -> dict[str, int]:
-        """Return how many collectives this rank has begun in each of the engine's groups, if the engine says."""
+        """Return how many collectives this rank has begun in each process group, if known, to diagnose a hang."""
         return {}

@@ -1,4 +1,4 @@
-"""What can be learnt about a trial without training: whether it fits its real data, its workload, and its costs."""
+"""Examining a trial without training: whether it fits its real data, how much work it is, and its network's costs."""
 
 import itertools
 import json
@@ -55,7 +55,7 @@ def shape_of(data: Data) -> DataShape:
 
 
 def _data_facts(plan: TrainingSpec, cache: Cache, data: Data | None = None) -> DataFacts:
-    """Return the data's shape and size. The data is read only once for all trials that agree in what decides them."""
+    """Return the data's shape and size, reading it only once for all trials with the same data settings."""
     splits, desc = plan.data.splits, plan.trial_config.desc or Node()
     deciding = [plan.data.source, plan.data.fitted, plan.settings.refit, plan.trial_config.role]
     deciding += [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
@@ -206,7 +206,7 @@ def _try_schedule(plan: TrainingSpec, batches: int) -> None:
 
 
 def _try_network(plan: TrainingSpec, network: NetworkSpec, shape: DataShape, batch: object, cache: Cache) -> object:
-    """Return an output for the batch, or None if enough of the user's modules have been built."""
+    """Try the network and its initial weights on a batch. Return its output, or None if the step has built enough."""
     inputs, earlier = split_batch(batch)[0], plan.trial_config.candidate.trained_on
     # A file that is missing now was reported already, or an earlier step is still to write it.
     weights = plan.initial_weights if plan.initial_weights and plan.initial_weights.is_file() else None
@@ -251,7 +251,7 @@ def _try_scoring(plan: TrainingSpec, data: Data, size: int | None, output: objec
 
 
 def measure_untrained(plan: TrainingSpec, names: set[str], cache: Cache) -> Metrics:
-    """Return at least these of a network's size, latency and training-free scores."""
+    """Measure an untrained network: return at least the size, latency and training-free scores that `names` lists."""
     if (network := plan.network) is None:
         raise InputError("the step describes no network")
     with PrivateRandomness(0).active():
@@ -264,7 +264,7 @@ def measure_untrained(plan: TrainingSpec, names: set[str], cache: Cache) -> Metr
 
 
 def score_names(names: set[str]) -> set[str]:
-    """Return those of the metrics that are training-free scores."""
+    """Return the metric names that are training-free scores (zero-cost proxies)."""
     return names & set(ClassFactory.names(ClassType.SCORE))
 
 
@@ -290,7 +290,7 @@ class _SampleBatches:
 
 
 def _score(name: str, plan: TrainingSpec, network: NetworkSpec, batches: _SampleBatches) -> float:
-    with PrivateRandomness(0).active():  # a block of its own, so that reading them does not change the first weights
+    with PrivateRandomness(0).active():  # a separate block, so that reading batches cannot alter initial weights
         scored = batches.scored
     with PrivateRandomness(0).active(), torch.enable_grad():
         model = guard_narrow_shortcuts(plan.cpu_module(network, batches.shape, scored[0][0]))

@@ -25,7 +25,7 @@ from vega.trainer.batches import split_batch
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.loop import Loaders, Stateful
 
-# The keys that work without an engine's help, so that every engine honors them.
+# The settings that the loop itself implements, so that every engine honors them.
 LOOP_KEYS = """
     epochs seed timeout backend task callbacks metric lr_scheduler augment all_configs hps_file multi_task refit
     with_train with_valid valid_interval max_train_steps max_valid_steps perfs_cmp_key perfs_cmp_mode save_checkpoint
@@ -42,7 +42,7 @@ class EngineKeys:
     harmless: Collection[str] = ()  # keys that would not change the result, and so get only a warning
 
     def check(self, key: str, node: Node, is_off: bool, diagnostics: Diagnostics) -> None:
-        """Report a key that a file gives, unless the engine does what it asks for."""
+        """Report an error, or a warning if `key` is harmless, for a setting that this engine does not support."""
         if key in self.harmless:
             diagnostics.warn(node, self.refusal)
         elif key not in self.honoured and not (is_off and key in self.lacking):
@@ -101,7 +101,7 @@ class Engine(ABC):
 
     @abstractmethod
     def build_model(self) -> None:
-        """Build the model unless one is assigned, and get a new one ready: its first weights, device and ranks."""
+        """Build the model unless one is assigned. Load a new model's initial weights, and place it on its devices."""
 
     @abstractmethod
     def new_loss(self) -> object:
@@ -133,7 +133,7 @@ class Engine(ABC):
 
     @abstractmethod
     def to_torch(self, value: object) -> object:
-        """Return an output or a target as torch's tensors in full precision, which is what metrics take."""
+        """Convert an output or a target to torch tensors in full precision, as metrics need them."""
 
     @property
     @abstractmethod
@@ -142,7 +142,7 @@ class Engine(ABC):
 
     @abstractmethod
     def optimizer_state(self) -> dict[str, Stateful]:
-        """Return what a checkpoint needs beside the weights and the schedule, by its keys."""
+        """Return the optimizer, loss scaler and other state to checkpoint besides weights and schedule, by key."""
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -159,20 +159,20 @@ class Engine(ABC):
     # The remaining hooks are optional.
 
     def training(self, loaders: Loaders, epochs: int, takes_the_steps: bool) -> AbstractContextManager[object]:
-        """Return a context for all epochs. `takes_the_steps` is false if a callback replaces a step."""
+        """Return a context manager around all epochs. `takes_the_steps` is false if a callback replaces a step."""
         return nullcontext()
 
     def begin_epoch(self, epoch: int) -> None:  # noqa: B027
         """Get ready for an epoch, once the callbacks have made their changes."""
 
     def after_batch(self, index: int, count: int, loss: object) -> None:  # noqa: B027
-        """Hear that a training batch is done, whoever took its step."""
+        """Run after each training batch, even if a callback or a subclass took the step."""
 
     def share_buffers(self) -> None:  # noqa: B027
         """Overwrite this rank's running statistics with those of rank 0."""
 
     def use_full_precision(self) -> None:  # noqa: B027
-        """Turn off mixed precision that the saved model will not have."""
+        """Turn off mixed precision, so that the final scores are those of the saved model."""
 
     def finish(self, result: Finished, weights_file: Path) -> Finished:
         """Write the engine's own files beside the weights, and return the result with the engine's notes."""

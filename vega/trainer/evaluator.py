@@ -40,9 +40,9 @@ class HostEvaluator:
 
     metric: Node = Node()
     evaluate_latency: bool = True
-    latency_batch_size: Count | None = None  # else that of validation
+    latency_batch_size: Count | None = None  # by default the validation batch size
     latency_threads: Count = 1  # fixed, so that the driver and workers of any size agree
-    latency_device: Literal["CPU", "GPU"] = "CPU"  # for a quota and for trials alike, wherever those train
+    latency_device: Literal["CPU", "GPU"] = "CPU"  # for quotas and trials alike, whichever device trains
 
     vega_keys: ClassVar[dict[str, Treatment]] = vega_keys(no_effect="report_freq cuda", unsupported="is_fusion")
 
@@ -138,7 +138,7 @@ def described_size(network: NetworkSpec, shape: DataShape, needed: set[str]) -> 
 
 
 def traced_size(parameters: int, trace: Callable[[], int], needed: set[str]) -> tuple[Metrics, dict[str, str]]:
-    """Return the size with the MACs that `trace` counts. If it fails, that is only a note unless they are needed."""
+    """Return size metrics and notes. If `trace` cannot count the MACs, fail if they are `needed`, or else note why."""
     try:
         return _in_all_units(parameters, trace()), {}
     except Exception as error:
@@ -154,7 +154,7 @@ def _in_all_units(parameters: int, macs: int | None) -> Metrics:
 
 
 def outline(model: nn.Module) -> list[tuple[str, str, int]]:
-    """Return the name, class and parameter count of the first innermost modules."""
+    """Return the name, class and parameter count of the model's leaf modules, up to a limit, for the report."""
     leaves = ((name, part) for name, part in model.named_modules() if not list(part.children()))
     rows = []
     for name, part in itertools.islice(leaves, _MOST_OUTLINED):

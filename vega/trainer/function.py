@@ -36,7 +36,7 @@ _COMMON_KEYS = list(signature_of(CommonSettings).options)
 
 
 class Trial:
-    """One run of a function trainer.
+    """The argument of a function trainer, from which it reads its settings and through which it reports metrics.
 
     id, seed: the trial's number, and a seed that depends only on the task's seed, the step and that number.
     hps, desc: the flat hyperparameters, and the network description if the step has one.
@@ -105,7 +105,7 @@ class Trial:
             lap = elapsed - self._lap_ended
             self._timed, self._lap_ended = epoch, elapsed
             laps = epoch + 1 - self._start
-            # A function that reports more epochs than it was given has its own idea of them.
+            # Reports beyond the epochs that the function was given do not count as further epochs.
             stopwatch.switch("train", lap=laps <= max(self.total_epochs - self._start, 1))
             if laps == 1:
                 stopwatch.move(lap, "setup", "train")
@@ -210,7 +210,7 @@ def _as_result(returned: object, objectives: Objectives) -> Metrics:
 
 
 class _CutShort(BaseException):
-    """Unwinds a function that counts its epochs itself, when its time is up."""
+    """Raised by `report` when time is up, to stop a function that does not loop over `trial.epochs`."""
 
 
 class Epochs(Sequence[int]):
@@ -250,7 +250,7 @@ class Epochs(Sequence[int]):
 
 
 class _SavedState:
-    """Copies of a function trainer's folder, one made at each report.
+    """Backups of a function trainer's folder, one made at each report, from which an interrupted trial resumes.
 
     A kill can land while the function rewrites its state, or between that and its report. Going back to the copy makes
     the folder agree with the records again.

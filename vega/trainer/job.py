@@ -21,11 +21,11 @@ from vega.trainer.timing import Stopwatch, Timing
 
 
 class Role(StrEnum):
-    """What a step runs its trials for, which decides the data that they see and the files that are kept."""
+    """The purpose of a step's trials, which decides the data that they see and the files that are kept."""
 
     SEARCH = "search"  # never sees the test split
     TRAIN = "train"
-    SWEEP = "sweep"  # a training whose hyperparameters are its own, and which is timed
+    SWEEP = "sweep"  # trains with hyperparameters of its own, and measures throughput
     EVALUATE = "evaluate"
 
     @property
@@ -36,7 +36,7 @@ class Role(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class StepSetup:
-    """What all jobs of a step share."""
+    """The settings that all jobs of a step share, such as its section, objectives and task folder."""
 
     name: str
     role: Role
@@ -54,20 +54,20 @@ class StepSetup:
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    """Makes a job run only as much as it takes to time it."""
+    """Marks a job as a probe: a short run that only measures speed and memory, for a forecast."""
 
     seconds: float  # of training
     patience: float  # the timeout for a trainer that may not let itself be shortened
 
 
 class TimeLimit(Protocol):
-    """What a trainer asks of the budget, which answers for one job. `elapsed` is always the job's seconds so far."""
+    """One job's share of the time budget, as a trainer queries it. `elapsed` is always the job's seconds so far."""
 
     def seconds_left(self, elapsed: float) -> float:
         """Return the time until the job must have ended."""
 
     def after(self, seconds: float) -> Self:
-        """Return the limit that is left once so many seconds have passed."""
+        """Return the limit that is left once `seconds` have passed."""
 
     def for_fold(self, elapsed: float, folds_left: int) -> Self:
         """Return the limit for the next fold of a cross-validation."""
@@ -79,13 +79,13 @@ class TimeLimit(Protocol):
         """
 
     def epochs_to_plan(self, elapsed: float, wanted: int) -> int:
-        """Return how many of the wanted epochs a trainer that cannot split an epoch is to set out on."""
+        """Return how many of the `wanted` epochs to plan for, in a trainer that cannot stop within an epoch."""
 
     def epochs_to_go(self, elapsed: float, wanted: int, last_epoch: float, *, is_first: bool, overruns: bool) -> int:
-        """Revise that count after an epoch of `last_epoch` seconds. A trainer that `overruns` stops an epoch late."""
+        """Return how many more epochs to run, after one of `last_epoch` seconds. `overruns`: it stops an epoch late."""
 
     def allows_generation(self, elapsed: float, spent: float) -> bool:
-        """Tell whether a search between epochs, which has `spent` so many seconds, may run another generation."""
+        """Tell whether CARS, whose evolution has taken `spent` seconds so far, has time for another generation."""
 
     def allows_scoring(self, elapsed: float, each: float, kept: int) -> bool:
         """Tell whether to score another network, at `each` seconds, when the `kept` best are still to be saved."""
@@ -108,7 +108,7 @@ class Job:
     history: dict[int, Metrics] = field(default_factory=dict)  # the epochs that the driver has on record
     most_epochs: int | None = None  # a budget's limit; the schedule keeps its whole length, and is run through faster
     time_limit: TimeLimit | None = None
-    under_budget: bool = False  # under a budget, where speed matters more than repeatable sums
+    under_budget: bool = False  # if so, speed matters more than exact reproducibility
     probe: Probe | None = None
 
     def length(self, configured_epochs: int) -> int:
@@ -117,7 +117,7 @@ class Job:
         return min(epochs, self.most_epochs or epochs)
 
     def charged_for_start_up(self, born: float | None) -> "Job":
-        """Charge a process's first job for the time since the process was `born`, on the monotonic clock."""
+        """Return the job with the process's start-up time deducted from its limit. `born` is a monotonic time."""
         if not (self.time_limit and born):
             return self
         return replace(self, time_limit=self.time_limit.after(time.monotonic() - born))
@@ -152,12 +152,12 @@ class Finished:
     paused: bool = False  # then the performance is the latest epoch's, not the best's
     timing: Timing | None = field(default=None, compare=False)
     desc: dict[str, Any] | None = None  # in place of the job's, if a plug-in has changed the network
-    clocked: dict[str, Any] = field(default_factory=dict, compare=False)  # further notes, which no two runs share
+    clocked: dict[str, Any] = field(default_factory=dict, compare=False)  # notes of timings, which vary by run
 
 
 @dataclass(frozen=True)
 class Stopped:
-    """The trial has obeyed a reply to stop."""
+    """The last message of a job whose trial has stopped early because the driver told it to."""
 
 
 class TrialStopped(BaseException):
@@ -166,7 +166,7 @@ class TrialStopped(BaseException):
 
 @dataclass(frozen=True)
 class Failed:
-    """The trial has raised an error, or its worker has crashed."""
+    """The last message of a job whose trial has raised an error, or whose worker has crashed."""
 
     error: str
     traceback: str | None = None
@@ -179,14 +179,14 @@ class Failed:
 
 @dataclass(frozen=True)
 class Killed:
-    """The worker was ended from outside, so the job deserves another go."""
+    """The ending of a job whose worker was killed from outside, so that the job may be retried."""
 
     error: str
 
 
 @dataclass(frozen=True)
 class Halted:
-    """No job can run, for instance because the disk is full. No trial is to blame."""
+    """The ending of a job after a fault that is not the trial's and stops all jobs, such as a full disk."""
 
     error: RunFailed
 
@@ -197,7 +197,7 @@ Message = Started | EpochEnded | Ending
 
 @dataclass(frozen=True)
 class JobContext:
-    """All that a trainer is given to run one job, and its way of reporting to the driver."""
+    """The settings and services that a trainer gets for one job, including its channel to the driver."""
 
     setup: StepSetup
     job: Job
@@ -214,7 +214,7 @@ class JobContext:
 
     @property
     def timing_lock(self) -> TimingLock:
-        """The lock that keeps other trials still while a network is timed. Ranks do not take it, lest they hang."""
+        """The lock that pauses other trials while latency is measured. Ranks skip it, since they could deadlock."""
         timing_lock = self.cache.timing_lock
         if self.setup.folder and self.ranks.size == 1:
             timing_lock.join(self.setup.folder)
@@ -230,7 +230,7 @@ class JobContext:
         return self.setup.folder.trial(self.setup.name, self.job.trial)
 
     def report(self, epoch: int, metrics: Metrics, total_epochs: int | None = None) -> None:
-        """Record an epoch, and fail the trial if an objective has stopped being a number."""
+        """Send an epoch's metrics to the driver. Raises if the trial is to stop, or if an objective is not finite."""
         with self.cache.timing_lock.resting():  # the driver may be timing a network
             stop = self.send(EpochEnded(epoch, metrics, self.stopwatch.timing(), total_epochs))
         if stop:

@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.001
 
 
 def median_milliseconds(forward: Callable[[], object], agree: Callable[[bool], bool] = bool) -> float:
-    """Time a forward pass, after warming up. It must wait for its device. `agree` gives all ranks one count."""
+    """Return the median time of `forward`, which must wait for its device. `agree` makes all ranks stop together."""
     _times(forward, agree, *_WARM_UP)
     return statistics.median(_times(forward, agree, *_TIMED)) * 1000
 
@@ -52,7 +52,7 @@ class TimingLock:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Count as training, so that a process which wants to time a network waits for this one to pause."""
+        """Mark this process as training for the block, so that one that measures latency waits for it to pause."""
         if not self._is_open or self._held:
             yield
             return
@@ -86,7 +86,7 @@ class TimingLock:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Have the machine to this process, once the others have paused or a few seconds have passed."""
+        """Run the block with the task's other trials paused. Wait only a few seconds for them to pause."""
         with self.in_turn("gate"):
             if not self._is_open:
                 yield
@@ -98,12 +98,12 @@ class TimingLock:
                 yield
 
     def alone_if_others_pause(self) -> AbstractContextManager[None]:
-        """Do as `alone` only in a step that uses the lock anyway, for a timing that the user has not asked for."""
+        """Act as `alone` if this process is inside `working`, and else do nothing. This is for optional timings."""
         return self.alone() if self._held else nullcontext()
 
     @contextmanager
     def in_turn(self, name: str) -> Iterator[None]:
-        """Let one process at a time into the section of this name, while the others go on training."""
+        """Hold the cross-process mutex called `name` for the block, while the other trials go on training."""
         if not self._is_open:
             yield
             return

@@ -53,7 +53,7 @@ class Learner(Trainable):
         self.data = open_trial_data(self.plan, self.context, assignment.seed)
         self.engine = self.plan.new_engine(self.data, self.context)
         self.backend = self.engine.backend
-        # Whose `make_batch`, `train_step` and `valid_step` run, unless a callback has its own.
+        # The object whose `make_batch`, `train_step` and `valid_step` run, unless a callback has its own.
         self.steps: Any = self.engine
         self._configured_groups: list[dict[str, object]] = []  # empty if the scheduler is the user's own
         self._samples_trained = 0  # counted only in a sweep
@@ -63,7 +63,7 @@ class Learner(Trainable):
         self.engine.build_model()
 
     def build(self) -> None:
-        """Create the model, loaders, loss, optimizer and scheduler. Whatever is already assigned is kept."""
+        """Create those of the model, loaders, loss, optimizer and scheduler that are not assigned yet."""
         self.build_model()
         engine, loaders, splits, refit = self.engine, self.loaders, self.data.splits, self.plan.settings.refit
         if loaders.train is None:
@@ -106,11 +106,11 @@ class Learner(Trainable):
         return engine.training(self.loaders, self.state.epochs, not any(map(self.callbacks.replacement, REPLACEMENTS)))
 
     def after_resume(self, is_clone: bool) -> None:
-        if is_clone:  # it takes its donor's state, but not its hyperparameters
+        if is_clone:  # in population-based training: the copied trial's state, but its own hyperparameters
             self.retune({})
 
     def retune(self, params: Mapping[str, object]) -> None:
-        """Go on as if the optimizer had been built with its configured values, and `params` laid over them."""
+        """Change optimizer settings such as `lr` in mid-training, to the configured ones overridden by `params`."""
         position = self._schedule.state_dict()
         for index, group in enumerate(self.engine.optimizer.param_groups):
             if self._configured_groups:
@@ -302,7 +302,7 @@ def open_trial_data(plan: TrainingSpec, context: JobContext, seed: int) -> Trial
 
 
 def fitted_to(data: Data, shape: DataShape, problem: ProblemType, desc: Node | None) -> dict[str, object]:
-    """Return what prediction needs beside the weights: the data's shape, preprocessing, problem and plug-ins."""
+    """Return what prediction needs besides the weights: the data's shape, preprocessing, problem and plug-ins."""
     preprocessing, stored_problem = data.preprocessing, problem.to_json()
     described = [node["type"].as_text for node in desc.walk() if "type" in node] if desc else []
     named = {
@@ -318,7 +318,7 @@ def fitted_to(data: Data, shape: DataShape, problem: ProblemType, desc: Node | N
 
 
 class _Scored(NamedTuple):
-    """A validation batch as metrics take it, with its loss summed over `items`."""
+    """One validation batch's output and target, for the metrics, with its loss summed over `items`."""
 
     output: Any
     target: Any
@@ -327,5 +327,5 @@ class _Scored(NamedTuple):
 
 
 def _reversed_order(value: float) -> float:
-    """Turn higher values into lower ones and stay positive, since a plateau's threshold is relative."""
+    """Map a metric to a positive value in reverse order, for ReduceLROnPlateau, whose threshold is relative."""
     return 1 / (1 + value) if value >= 0 else 1 - value

@@ -53,7 +53,7 @@ Plan_co = TypeVar("Plan_co", bound=LoopPlan, covariant=True)
 
 @dataclass(frozen=True)
 class Assignment(Generic[Plan_co]):
-    """One job of the loop. A trainer finds it in the scope, so a subclass's constructor need not pass it on."""
+    """A job with its plan, seed and epochs. A trainer reads it from `current_scope()`, not from its arguments."""
 
     context: JobContext
     plan: Plan_co
@@ -73,10 +73,10 @@ class Assignment(Generic[Plan_co]):
 
 @dataclass
 class TrainState:
-    """How far a training has come. A checkpoint holds this, beside the weights and the optimizer."""
+    """The progress of a training: its metrics so far and its best weights. A checkpoint stores it for resuming."""
 
     epochs: int  # of the whole trial; a time limit may lower it
-    pause_at: int | None = None  # this job ends when so many epochs are done
+    pause_at: int | None = None  # this job ends once this number of epochs is done
     history: dict[int, Metrics] = field(default_factory=dict)
     performance: Metrics | None = None  # the latest validation's, and after `fit` the trial's result
     best_performance: Metrics | None = None
@@ -122,7 +122,7 @@ class Trainable(ABC):
 
     @abstractmethod
     def after_resume(self, is_clone: bool) -> None:
-        """React to a loaded checkpoint. A clone's was written by a trial with other hyperparameters."""
+        """Run after a checkpoint is loaded. `is_clone`: a trial with other hyperparameters wrote it, as in PBT."""
 
     def begin_epoch(self, epoch: int) -> None:  # noqa: B027
         """Get ready for an epoch, once the callbacks have made their changes."""
@@ -139,11 +139,11 @@ class Trainable(ABC):
         """Make one pass over the validation loader, and return its metrics."""
 
     def end_epoch(self, metrics: Metrics | None) -> None:  # noqa: B027
-        """Step the schedule. `metrics` is None after an epoch without validation."""
+        """Step the learning-rate schedule. `metrics` is None after an epoch without validation."""
 
     @abstractmethod
     def catch_up(self, epochs: float) -> None:
-        """Skip the schedule ahead to this position."""
+        """Skip the learning-rate schedule ahead to the position `epochs`, so that it ends within the budget."""
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -186,7 +186,7 @@ def fit(
                     break
                 state.history[epoch] = _run_epoch(epoch, state, learner, data, callbacks, passes)
                 state.should_stop = any(context.ranks.gather(state.should_stop))
-                # The checkpoint first: on resume it can supply a missing report, but no report could supply it.
+                # Save before reporting: a resume can resend a lost report from the checkpoint, but not the reverse.
                 context.stopwatch.switch("checkpoint", lap=True)
                 save_checkpoint(epoch, state, learner, callbacks)
                 context.stopwatch.switch("train")
@@ -298,7 +298,7 @@ def _mean_over_ranks(metrics: Metrics, ranks: Collectives) -> Metrics:
 
 
 def timed(learner: Trainable, loader: Any, count: int) -> Any:
-    """Return the loader, wrapped in a probe or a sweep so that the stopwatch times its batches."""
+    """Return the loader, wrapped so that its batches are timed if the job is a probe (a timing run) or a sweep."""
     context = learner.assignment.context
     if loader is None or not (context.job.probe or context.setup.role is Role.SWEEP):
         return loader
@@ -383,7 +383,7 @@ def _resume(state: TrainState, learner: Trainable, callbacks: CallbackList) -> i
 
 
 def _loadable(value: object, place: str) -> object:
-    """Refuse at once, and not on the day of the crash, what could not be read back without running code."""
+    """Return state as tensors and plain data. Raise now, not at a resume, for a value that would need unpickling."""
     import torch
 
     if isinstance(value, np.generic):

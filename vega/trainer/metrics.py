@@ -27,7 +27,7 @@ class MetricBase:
 
     @property
     def objective(self) -> str | Mapping[str, str] | None:
-        """Which way is better: "MAX", "MIN", or one for each key of the summary. With None, the name must tell."""
+        """The better direction: "MAX", "MIN", or one for each key of the summary. None infers it from the name."""
         return None
 
 
@@ -52,7 +52,7 @@ class MetricSet:
         return as_metrics({name: value for metric in self._metrics for name, value in _summary(metric).items()})
 
     def directions(self, with_results: bool = False) -> DeclaredDirections:
-        """Return the direction that is declared for each name. Results can reveal further names."""
+        """Return whether each metric is to be minimized or maximized. `with_results` takes the names from summaries."""
         found: DeclaredDirections = {}
         for metric in self._metrics:
             objective = getattr(metric, "objective", None)

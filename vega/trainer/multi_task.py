@@ -1,4 +1,4 @@
-"""Several tasks as one trial. Each of its epochs is a round, in which the tasks' batches alternate."""
+"""Multi-task learning in one trial. Each of its epochs is a round, in which the tasks' batches alternate."""
 
 import heapq
 import itertools
@@ -264,7 +264,7 @@ class _Tasks(Trainable):
         return parts
 
     def conclude(self) -> Finished:
-        """Return the joint result. Its notes carry each task's own, for the step to hand on."""
+        """Return the joint result. Its notes hold each task's own result, which the step passes on."""
         joint = dict(self.state.performance or {})
         self._give_each_its_metrics(joint)
         score = {SCORE: joint[SCORE]} if SCORE in joint else {}

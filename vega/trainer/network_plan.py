@@ -26,12 +26,12 @@ from vega.trainer.timing import Stopwatch
 
 
 class RunningTrainer(Protocol):
-    """What a plan needs of `vega.Trainer`, or of a user's subclass of it."""
+    """The methods and attributes of `vega.Trainer`, or of a user's subclass, that `NetworkPlan` uses."""
 
     vega_learner: Learner
 
     def build(self) -> None:
-        """Create the parts that the trainer builds its own way."""
+        """Create the model, loaders, loss, optimizer and scheduler."""
 
     def train_process(self) -> object:
         """Train, and return the model."""

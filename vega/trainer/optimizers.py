@@ -1,4 +1,4 @@
-"""The optimizers and schedules that torch lacks: Muon for a whole network, and timm's under its script's names."""
+"""Optimizers and schedules that torch lacks: Muon combined with AdamW, and timm's with its script's option names."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -67,7 +67,7 @@ def _is_kernel(weight: Tensor) -> bool:
 
 
 def _orthogonalized(matrix: Tensor) -> Tensor:
-    """Bring the singular values near 1, and keep the singular vectors."""
+    """Orthogonalize a matrix approximately by Newton-Schulz iteration, which brings its singular values near 1."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalized(matrix.T).T
     linear, cubic, quintic = _NEWTON_SCHULZ

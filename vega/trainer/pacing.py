@@ -1,4 +1,4 @@
-"""Fitting a training into fewer epochs or less time, by running through its whole schedule faster."""
+"""Fitting a training into fewer epochs or less time, by running through its learning-rate schedule faster."""
 
 import math
 import statistics
@@ -9,7 +9,7 @@ from typing import Any
 from vega.trainer.job import JobContext
 from vega.trainer.timing import Batch
 
-# What is skipped cannot be had back, so the mean time of a batch looks back over this part of the time that is left.
+# Skipping cannot be undone, so the time per batch is averaged over a window of this fraction of the remaining time.
 _MEMORY = 0.2
 _LEAST_MEMORY_SECONDS = 1.0
 _WARM_UP_BATCHES = 2
@@ -17,7 +17,7 @@ _PAUSES_REMEMBERED = 4
 
 
 class Pacer:
-    """Before each batch, skips just enough of the schedule for its end to fall on the last affordable batch.
+    """Fast-forwards the learning-rate schedule before each batch, so that it ends on the last batch that time allows.
 
     Epochs stay whole passes over the data, except the last. With time enough, nothing is skipped.
     """
@@ -40,7 +40,7 @@ class Pacer:
     def pace(
         self, batches: Iterable[Batch], count: int, epoch: int, catch_up: Callable[[float], None]
     ) -> Iterator[Batch]:
-        """Yield an epoch's batches. `catch_up` moves the schedule to a position, in epochs."""
+        """Yield an epoch's batches until time runs out. `catch_up` moves the schedule to a position, in epochs."""
         stopwatch = self._context.stopwatch
         last = stopwatch.elapsed
         if self._batch_begun is not None:
@@ -79,7 +79,7 @@ class Pacer:
 
 
 class Metered:
-    """A loader whose batches pass through a filter. Everything else is the loader's own."""
+    """Wraps a loader so that its batches pass through a generator that times them or ends the epoch early."""
 
     def __init__(self, loader: Any, through: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
         self.unmetered, self._through = loader, through

@@ -34,7 +34,7 @@ class BoundComponent:
     arguments: dict[str, Any]
 
     def build(self, *positional: object, **changes: object) -> Any:
-        """Call the component. `changes` are laid over its arguments."""
+        """Call the component with its checked arguments, which `changes` override."""
         return self.component(*positional, **self.arguments | changes)
 
 
@@ -51,7 +51,7 @@ def plan_part(
 ) -> BoundComponent | None:
     """Return the component of a `{type, params}` section with its arguments, or None after reporting mistakes.
 
-    `beside` are further keys next to `params`, and `unread` are params that the caller converts itself. `supplied` and
+    `beside` lists other keys allowed next to `params`, and `unread` the params that the caller converts. `supplied` and
     `foreign` are as in `bind`.
     """
     errors, section = diagnostics.error_count, typed(section)
@@ -168,7 +168,7 @@ def _takes_tensors(part: BoundComponent) -> bool:
 
 
 def _try_constructor(part: BoundComponent) -> None:
-    """Let torch check the values. It does so first, and stops at the empty list before its slow imports."""
+    """Build the optimizer with no parameters, so that torch validates its arguments but skips its slow imports."""
     try:
         part.build([])
     except ValueError as error:

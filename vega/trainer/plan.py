@@ -1,4 +1,4 @@
-"""A checked trial. The check before a run and the worker that runs it build the same plan."""
+"""The plan of a trial, which holds its validated settings. The check before a run and the worker build the same one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class CommonSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DryRun:
-    """What trying a plan on its real data showed."""
+    """The findings of trying a trial on its real data without training: split sizes, digests, shapes and errors."""
 
     samples: dict[str, int] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
@@ -46,14 +46,14 @@ class TrialPlan(ABC):
     runs_users_code = True  # such code may read any hyperparameter and give any metric
     distribution: Distribution | None = None
     needs_weights = False  # a model without weights cannot be evaluated
-    can_be_shortened = False  # a probe is certain to end early, and so needs no time-out
+    can_be_shortened = False  # if so, a probe (a timing run) is certain to end early, and needs no timeout
 
     def usable_gpus(self) -> int | None:
         """Return how many of this host's GPUs the trial's engine can use, or None if the user's code decides that."""
         return None
 
     def metrics(self) -> DeclaredDirections:
-        """Return the metrics that are known to come, with their directions, the main one first."""
+        """Return the metrics that the trial is known to report, with their directions, the main one first."""
         return {}
 
     def main_metric(self) -> str | None:
@@ -66,7 +66,7 @@ class TrialPlan(ABC):
         return DryRun()
 
     def measure(self, names: set[str], cache: Cache) -> Metrics:
-        """Return at least these of the network's size and latency, without training. Raises if it is not valid."""
+        """Return at least the size and latency metrics in `names`, without training. Raises for an invalid network."""
         raise InputError("a function trainer has no network that a quota could measure")
 
     @abstractmethod

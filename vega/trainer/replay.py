@@ -38,7 +38,7 @@ def read_policy(section: Node, diagnostics: Diagnostics) -> Policy | None:
 
 
 def _values_in(epoch: int, trainer: Any, prefix: str) -> dict[str, object] | None:
-    """Return an epoch's values under a prefix. Each round of `trainer.all_configs` gets as many epochs."""
+    """Return the hyperparameters under `prefix` for an epoch. The rounds of `all_configs` share the epochs equally."""
     if not (rounds := trainer.config.get("all_configs")):
         return None
     current = sorted(rounds, key=int)[min(epoch * len(rounds) // trainer.epochs, len(rounds) - 1)]

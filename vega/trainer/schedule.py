@@ -90,10 +90,10 @@ def plan_schedule(section: Node, diagnostics: Diagnostics, outer_by_epoch: bool 
 
 
 class Schedule:
-    """Steps a scheduler. Its state is the calls that it has had, so any scheduler can be restored by replay.
+    """Steps a learning-rate scheduler. It checkpoints the calls made so far, and restores any scheduler by replay.
 
-    A user's own loop need not call it: it hears of steps from the optimizer, and leaves a scheduler alone once it
-    finds that someone else steps it.
+    A user's own loop need not call this class, which counts steps through an optimizer hook. It leaves the scheduler
+    alone once it finds that the user's code steps it.
     """
 
     def __init__(self, plan: SchedulePlan, optimizer: Any, scheduler: Any, steps_per_epoch: int) -> None:
@@ -109,7 +109,7 @@ class Schedule:
         self._warm_up()
 
     def close(self) -> None:
-        """Stop listening to the optimizer."""
+        """Remove the hook that counts the optimizer's steps."""
         if self._hook:
             self._hook.remove()
 
@@ -171,7 +171,7 @@ class Schedule:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replay a checkpoint's calls on the fresh scheduler."""
         self._stepped_by_user = state["steps_by_user"] is not None
-        # A clone with another batch size takes up the schedule at the same epoch.
+        # A trial that clones a checkpoint with another batch size takes up the schedule at the same epoch.
         ours, theirs = self._steps_per_epoch, state["steps_per_epoch"]
         with _stepping_alone():
             for steps, watched in state["epochs"]:

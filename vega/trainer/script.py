@@ -97,7 +97,7 @@ class _Request(TypedDict, total=False):
 class _Reports:
     """Turns a script's reports into epochs.
 
-    A report ends an epoch if it has an objective. Others add to the epoch, until one of their keys comes again.
+    A report with an objective ends an epoch. Other reports add to the current epoch, until a metric's name repeats.
     """
 
     def __init__(self, trial: Trial) -> None:
@@ -172,7 +172,7 @@ def _listening() -> Iterator[socket.socket]:
 def _running(
     command: list[str], folder: Path, environment: dict[str, str]
 ) -> Iterator[tuple[subprocess.Popen[bytes], deque[str]]]:
-    """Yield the process and the end of its standard error. Its children end with it."""
+    """Start a script, and yield its process and its last lines of stderr. On exit, end it and its children."""
     process = subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
     stderr_tail: deque[str] = deque(maxlen=_LINES_KEPT)
     relay = threading.Thread(target=_relay, args=(process.stderr, stderr_tail), daemon=True)
@@ -213,7 +213,7 @@ def _end(family: list[psutil.Process]) -> None:
 
 
 def _serve(listener: socket.socket, process: subprocess.Popen[bytes], answer: Callable[[_Request], object]) -> None:
-    """Answer the script until it ends. It waits for each reply, so it cannot end with a report under way."""
+    """Answer the script's requests until it exits. It waits for each reply, so no report is lost at its exit."""
     while process.poll() is None:
         try:
             connection = listener.accept()[0]

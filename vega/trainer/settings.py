@@ -130,6 +130,6 @@ class EvaluatorSettings:
 
 
 def shown_defaults() -> dict[str, object]:
-    """Return what a plug-in finds in a trainer's `config` for the keys that the file leaves out."""
+    """Return the defaults that plug-ins see in `trainer.config` for the keys that the pipeline file leaves out."""
     parts: dict[str, object] = {name: {"params": {}} for name in ("optimizer", "lr_scheduler", "loss", "metric")}
     return {"callbacks": None, "distributed": False, **parts, **defaults_of(TrainerSettings)}

@@ -1,4 +1,4 @@
-"""The checked parts of a trial that trains a network, and what they leave to the trial's engine."""
+"""The validated settings of a trial that trains a network, and the methods that each engine's plan must define."""
 
 from abc import abstractmethod
 from contextlib import AbstractContextManager
@@ -75,7 +75,7 @@ class TrainingSpec(LoopPlan):
 
     @property
     def can_be_shortened(self) -> bool:  # type: ignore[override]
-        """Whether all loops over epochs and batches are our own, and so certain to end when their loader does."""
+        """Whether the loops over epochs and batches are the built-in ones, which a budget can end early."""
         loops = (getattr(self.trainer.component, name) for name in ("train_process", "_train_epoch", "_valid_epoch"))
         return all(map(is_built_in, loops))
 
@@ -86,7 +86,7 @@ class TrainingSpec(LoopPlan):
 
     @property
     def trains(self) -> bool:  # type: ignore[override]
-        """False for a trial that only scores its model."""
+        """Whether the trial trains its model, and does not only score it."""
         return self.settings.with_train and self.trial_config.role is not Role.EVALUATE
 
     @property
@@ -171,7 +171,7 @@ class TrainingSpec(LoopPlan):
         needed = LATENCY in {*setup.objectives, *setup.limited}
         return needed or self.settings.calc_latency or bool(self.evaluator and self.evaluator.evaluate_latency)
 
-    # Each engine has a subclass for the rest. It must be importable without the engine's framework.
+    # Each engine's subclass defines the rest, and must be importable without the engine's framework.
 
     keys: ClassVar[EngineKeys]
     reads_dict_outputs: ClassVar[bool] = True  # whether the built-in losses find the scores in a dict

@@ -41,7 +41,7 @@ def get_trainer(name: str = "Trainer", **arguments: object) -> Any:
 class StandaloneTrainer:
     """A proxy for a trainer whose constructor has to wait, since its `config` and loaders are still to be assigned.
 
-    It takes any attributes until `train_process`, which builds the real trainer, and from then on shows that one's.
+    It stores assigned attributes until `train_process` builds the real trainer, and then forwards reads to that one.
     """
 
     def __init__(self, kind: type[TrainerBase], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
@@ -134,7 +134,7 @@ def _in_a_scratch_task(plan: TrainingSpec, job: Job) -> Iterator[None]:
 
 @dataclass
 class _StandInData:
-    """A dataset that only shows what the user's batches look like. It is sealed once the trainer is built."""
+    """A placeholder dataset that gives the user's sample batch, to infer shapes. Once sealed, reading it raises."""
 
     batch: object
     num_classes: int | None

@@ -1,4 +1,4 @@
-"""What a trial has to do, and measuring the time and memory that it takes."""
+"""Counting a trial's work and measuring its time and memory, for forecasts and budgets."""
 
 import ctypes
 import gc
@@ -23,7 +23,7 @@ _WARM_UP_BATCHES = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """What a trial has to do, counted without running it. A network's figures are 0 if only building it tells."""
+    """A trial's epochs, batches and network size, for a forecast. Sizes are 0 if the network would have to be built."""
 
     epochs: int = 1
     folds: int = 1
@@ -41,7 +41,7 @@ class Workload:
 
     @property
     def footprint(self) -> float:
-        """A figure that grows with the memory that the trial needs."""
+        """A rough proxy for the memory that the trial needs, for comparing trials."""
         return self.activations * self.train_items / max(self.train_batches, 1) + 4 * self.parameters
 
     def validates(self, epoch: int, last: int) -> bool:
@@ -74,18 +74,18 @@ class Timing:
         return self.setup + epochs * self.epoch(workload.valid_interval) + self.ending + self.folds(workload, epochs)
 
     def folds(self, workload: Workload, epochs: int) -> float:
-        """Return the time of the further folds, which train once the first has finished."""
+        """Return the seconds of the cross-validation folds after the first, which train once that has finished."""
         return (workload.folds - 1) * (self.setup + epochs * (self.epoch(workload.valid_interval) - self.checkpoint))
 
 
 class Stopwatch:
     """Times the parts of a job, which are the fields of `Timing`. Time goes to the part that was named last.
 
-    In a probe, which trains for only `probe_seconds`, it lets a few batches through and adds what the rest would take.
+    In a probe, a timing run of only `probe_seconds`, it lets a few batches through and extrapolates the rest.
     """
 
     def __init__(self, probe_seconds: float | None = None, agree: Callable[[bool], bool] = bool) -> None:
-        """`agree` gives all ranks the same answer, whatever their own clocks say."""
+        """Start timing. `agree` gives all ranks the same decision to stop, even if their clocks differ."""
         self._agree = agree
         self._probe_seconds = probe_seconds
         self._begun = self._since = time.monotonic()
@@ -116,14 +116,14 @@ class Stopwatch:
         self._laps[part] += lap
 
     def move(self, seconds: float, source: str | None, target: str) -> None:
-        """Count time under another part. Without a source, it is time that a probe has skipped."""
+        """Move `seconds` from the part `source` to `target`. Without a source, add time that a probe has skipped."""
         self._seconds[target] += seconds
         if source:
             self._trained += seconds if target in _PER_EPOCH else 0.0
             self._seconds[source] -= seconds
 
     def add_to_each_lap(self, seconds: float, part: str) -> None:
-        """Count work that a probe left out of every pass."""
+        """Add `seconds` to every pass of `part` so far, for work that a probe has skipped."""
         self._seconds[part] += seconds * self._laps[part]
 
     def seconds(self, part: str) -> float:
@@ -141,7 +141,7 @@ class Stopwatch:
         return Timing(**means, **self._sizes, memory_bytes=peak_memory() if self._probe_seconds is not None else 0)
 
     def sample(self, batches: Iterable[Batch], count: int, synchronize: Callable[[], None]) -> Iterator[Batch]:
-        """Yield `count` batches, or in a probe the first few, and count their warming up as setting up."""
+        """Yield and time `count` batches, or in a probe the first few. Their warm-up counts as setup time."""
         part = self._part
         limit = (self._probe_seconds or math.inf) * (1 if part == "train" else 0.25)
         warm_up = 0 if part in self._warmed else min(count - 1, _WARM_UP_BATCHES if part == "train" else 1)
@@ -160,7 +160,7 @@ class Stopwatch:
             break
         else:
             return
-        # Whoever counts batches does not ask again after the last, so the sums are made before that one.
+        # A caller that counts batches never resumes this generator after the last, so record the times before it.
         timed = done - warm_up - (done == count)
         synchronize()
         if timed > 0:
@@ -183,7 +183,7 @@ class JobCleaner:
 
     @contextmanager
     def around_job(self) -> Iterator[None]:
-        """Hide the older objects from the collector, which takes a tenth of a second to search those of torch."""
+        """Collect a job's garbage after the block. Older objects are frozen, since scanning torch's takes 0.1 s."""
         gc.freeze()
         try:
             yield
@@ -203,7 +203,7 @@ def peak_memory() -> int:
 
 
 def reset_peak_memory() -> None:
-    """Hand back what earlier jobs have freed, so that a warm worker's peak is its next job's own. Needs Linux."""
+    """Release freed memory and reset the peak counters, so that a reused worker measures only its next job (Linux)."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

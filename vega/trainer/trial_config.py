@@ -1,4 +1,4 @@
-"""Laying one trial's hyperparameters over its step's sections."""
+"""Merging one trial's hyperparameters into its step's sections."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ DATASET_PARTS = ("type", "common", "train", "val", "test")
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """A model as far as it is known: during the check a sample of the search space, and during a run a trial."""
+    """The hyperparameters, description and weights of a trial, or of a sample of the space that the check tries."""
 
     hps: Mapping[str, Node] = field(default_factory=dict)
     desc: Node | None = field(default_factory=Node)  # empty: the step's own; None: not known before the run
@@ -52,7 +52,7 @@ class TrialConfig:
 
 
 def resolve(section: Node, candidate: Candidate, role: Role) -> TrialConfig:
-    """Lay a candidate's hyperparameters over its step's section."""
+    """Return a trial's configuration: the step's section, overridden by the candidate's hyperparameters."""
     trainer, dataset = typed(section["trainer"]), typed(_whole("dataset", candidate.hps) or section["dataset"])
     for key, value in candidate.hps.items():
         prefix, _, rest = key.partition(".")
@@ -70,7 +70,7 @@ def resolve(section: Node, candidate: Candidate, role: Role) -> TrialConfig:
 
 
 def inheritable(hps: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values that a further search takes over. The network's are in the description already."""
+    """Return the hyperparameters that a later search inherits. The network's are in its description already."""
     return {key: value for key, value in hps.items() if not key.startswith((*_NOT_INHERITED, SCHEDULE_KEY, "network."))}
 
 

@@ -1,4 +1,4 @@
-"""The cells that the engine calls: the forward and backward passes, and torch's losses.
+"""The cells (MindSpore's modules) that the engine calls: the forward and backward passes, and torch's losses.
 
 In graph mode each is compiled once for each shape of batch. A loss is translated from the built torch module, so its
 name, options and defaults are the same on both engines.
@@ -69,7 +69,7 @@ class Backward(nn.Cell):
 
 
 class LossScale:
-    """Keeps half-precision gradients from vanishing. It halves on overflow, and doubles after many finite steps."""
+    """Dynamic loss scaling, as in torch's GradScaler: it halves on overflow, and doubles after many finite steps."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled, self._finite_steps = enabled, 0

@@ -46,7 +46,7 @@ def use_device(category: str) -> str:
 
 @cache
 def spare_imports_from_collection() -> None:
-    """Hide what is loaded from the garbage collection of each compilation, a third of whose time it would take."""
+    """Call `gc.freeze`, since scanning imported modules for garbage would take a third of each compilation."""
     gc.freeze()
 
 
@@ -79,4 +79,4 @@ def cell_latency(cell: ms.nn.Cell, inputs: object) -> float:
     """Return the median milliseconds of a cell's forward pass."""
     inputs = to_mindspore(inputs)
     cell.set_train(False)
-    return median_milliseconds(lambda: to_torch(call_cell(cell, inputs)))  # which waits for the device
+    return median_milliseconds(lambda: to_torch(call_cell(cell, inputs)))  # to_torch waits for the device

@@ -72,7 +72,7 @@ class MindSporeEngine(Engine):
         """Load, freeze and share the weights through a torch module that mirrors them."""
         require_cell(self.model)
         if self._prepared is not None:
-            self.optimizer = self.lr_scheduler = None  # they were made for the model that this one replaces
+            self.optimizer = self.lr_scheduler = None  # they belonged to the replaced model
         self._prepared = self.model
         self._weights = CellWeights(self.model)
         mirror = self._weights.mirror()
@@ -183,7 +183,7 @@ class MindSporeEngine(Engine):
     def synchronize(self) -> None:
         if self.device != "CPU":
             ms.runtime.synchronize()
-        elif isinstance(self._latest_loss, ms.Tensor):  # the CPU has no such call, though it too runs ahead
+        elif isinstance(self._latest_loss, ms.Tensor):  # the CPU is asynchronous too, but has no such call
             self._latest_loss.asnumpy()
 
     def size(self, needed: set[str]) -> tuple[Metrics, dict[str, str]]:

@@ -143,7 +143,7 @@ _RULES: dict[str, tuple[type[_Rule], int]] = {
 
 
 class FlatOptimizer(torch.optim.Optimizer):
-    """Steps MindSpore's weights, and looks like a torch optimizer to its scheduler."""
+    """Updates MindSpore parameters behind torch's optimizer interface, so that torch's schedulers work with it."""
 
     def __init__(self, part: BoundComponent, parameters: Sequence[ms.Parameter], clip: float | None) -> None:
         # The base's constructor is not called, since it would want torch's tensors.

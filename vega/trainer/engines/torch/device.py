@@ -30,7 +30,7 @@ def choose_device(category: str) -> torch.device:
 
 @contextmanager
 def gpu_arithmetic(settings: TrainerSettings) -> Iterator[None]:
-    """Set torch's global choices of kernels for one trial, and put back what the worker had before."""
+    """Within the block, apply a trial's cuDNN benchmark, TF32 and determinism settings, which are global in torch."""
     cudnn = torch.backends.cudnn
     benchmark = settings.cudnn_benchmark and not settings.deterministic
     flags: list[tuple[object, str, bool]] = [(cudnn, "benchmark", benchmark)]
@@ -38,7 +38,7 @@ def gpu_arithmetic(settings: TrainerSettings) -> Iterator[None]:
         flags += [(owner, "allow_tf32", settings.tf32) for owner in (cudnn, torch.backends.cuda.matmul)]
     with ExitStack() as undo:
         if settings.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats its sums only with this
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this
             was_enabled = torch.are_deterministic_algorithms_enabled()
             warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
             undo.callback(torch.use_deterministic_algorithms, was_enabled, warn_only=warn_only)
@@ -105,7 +105,7 @@ class ThreadGovernor:
     """Makes torch use fewer threads while other processes hold some of the cores.
 
     Threads wait for each other at every layer, so two on a contested core are several times slower than one.
-    The count changes the order of sums, so this is only for jobs under a budget, which do not repeat exactly anyway.
+    The thread count changes floating-point results, so only jobs under a budget, which never repeat exactly, use this.
     """
 
     def __init__(self, most: int) -> None:

@@ -76,7 +76,7 @@ class TorchEngine(Engine):
             return
         plan.prepare(self.model, plan.initial_weights if self._ranks.rank == 0 else None)
         if self._prepared is not None and self.optimizer is not None and not self._optimizer_fits_model():
-            self.optimizer = self.lr_scheduler = None  # they were made for the model that this one replaces
+            self.optimizer = self.lr_scheduler = None  # they belonged to the replaced model
         self._prepared = guard_narrow_shortcuts(self.model.to(self.device))
         wanted = self._settings.channels_last and not self._sharded
         self.channels_last = wanted and try_channels_last(self.model, inputs)
@@ -205,7 +205,7 @@ class TorchEngine(Engine):
     def optimizer_state(self) -> dict[str, Stateful]:
         optimizer = parallel.Unsharded(self.optimizer) if self._sharded else self.optimizer
         parts: dict[str, Stateful] = {"optimizer": optimizer, "scaler": self._scaler}
-        # The tensors of built-in losses are settings, which a clone must not take from its donor.
+        # A built-in loss's tensors are settings, which a trial that clones another's checkpoint must not load.
         if isinstance(self.loss, nn.Module) and not type(self.loss).__module__.startswith(("torch.", "vega.")):
             parts["loss"] = self.loss
         return parts

@@ -17,10 +17,10 @@ _BUCKET_BYTES = 25 * 2**20
 
 
 class GradientAverager:
-    """Makes each gradient the mean over the ranks by the time `backward` returns. Sums start while it still runs.
+    """Averages gradients over the ranks, as DDP does, with bucketed all-reduces that overlap the backward pass.
 
-    It hooks the parameters, so it covers a user's own loop too, for as long as someone keeps a reference to it.
-    If the backward pass has sums of its own, `overlaps` must be false, since all ranks must start sums in one order.
+    It works through parameter hooks, so it covers a user's own loop too, for as long as this object is referenced.
+    Set `overlaps` false if `backward` has all-reduces of its own, since all ranks must start them in the same order.
     """
 
     def __init__(self, model: nn.Module, ranks: Collectives, is_due: Callable[[], bool], overlaps: bool = True) -> None:
@@ -31,7 +31,7 @@ class GradientAverager:
         self.follow(model)
 
     def follow(self, model: nn.Module) -> None:
-        """Take up the parameters that are trained now, which a callback may have changed."""
+        """Rebuild the buckets and hooks if the set of trainable parameters has changed, as a callback may cause."""
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if set(map(id, trained)) == self._bucket_of.keys():
             return
@@ -100,7 +100,7 @@ class GradientAverager:
 
 
 class _Bucket:
-    """A flat buffer in which the gradients of several parameters are summed over the ranks with one call."""
+    """A flat buffer that holds the gradients of several parameters, so that one all-reduce sums them all."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self.parameters = parameters
@@ -196,14 +196,14 @@ def synchronize_batch_norms(model: nn.Module, ranks: Collectives) -> None:
 
 
 class _AcrossRanks(TorchFunctionMode):
-    """Replaces the call of `batch_norm` during one layer's forward pass."""
+    """Intercepts `batch_norm` during one layer's forward pass, to normalize with the statistics of all ranks."""
 
     def __init__(self, ranks: Collectives) -> None:
         super().__init__()
         self._ranks, self._is_active = ranks, False
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A copy of the model belongs to one rank, and must not wait for the others."""
+        """Make a copied or pickled model use local statistics, since one rank may run the copy alone."""
         return _AcrossRanks, (Collectives(),)
 
     def before_forward(self, norm: nn.Module, arguments: object) -> None:
@@ -255,7 +255,7 @@ class _AcrossRanks(TorchFunctionMode):
 
 
 class _SumOverRanks(torch.autograd.Function):
-    """Every rank's loss depends on the sum, so its gradient is summed over the ranks too."""
+    """A differentiable all-reduce (sum). Every rank's loss depends on the sum, so its gradient is all-reduced too."""
 
     @staticmethod
     def forward(context: Any, own: Tensor, ranks: Collectives) -> Tensor:

@@ -1,4 +1,4 @@
-"""`vega.Trainer`: Vega's trainer class, with its hooks and attributes, as a front over `fit`."""
+"""`vega.Trainer`, which offers the original Vega trainer's hooks and attributes on top of the `fit` loop."""
 
 from operator import attrgetter
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ from vega.trainer.trial_config import TrialConfig
 
 
 class _Forwarded:
-    """An attribute of the trainer that is read from, and assigned to, the part that uses it."""
+    """A descriptor that forwards a trainer attribute to its owner, such as `model` to `vega_learner.engine.model`."""
 
     def __init__(self, path: str) -> None:
         self._owner_path, _, self._name = f"vega_learner.{path}".rpartition(".")
@@ -106,7 +106,7 @@ class Trainer(TrainerBase):
         return str(self.vega_learner.context.folder)
 
     def build(self) -> None:
-        """Create the model, loaders, loss, optimizer and scheduler. Whatever is already assigned is kept."""
+        """Create those of the model, loaders, loss, optimizer and scheduler that are not assigned yet."""
         self.vega_learner.build()
 
     def train_process(self) -> Any:
@@ -115,18 +115,18 @@ class Trainer(TrainerBase):
         learner.callbacks.fire("init_trainer", {})
         learner.build_model()
         self.build()
-        learner.build()  # whatever a subclass's `build` has left out
+        learner.build()  # the parts that a subclass's `build` has left out
         # Looked up at each call, since a callback may assign them.
         passes = Passes(lambda: self._train_epoch(), lambda: self._valid_epoch())
         fit(learner.state, learner, learner.loaders, learner.callbacks, passes)
         return self.model
 
     def _train_epoch(self) -> Metrics | None:
-        """Train for one epoch, and perhaps return metrics."""
+        """Train for one epoch, and return its metrics or None."""
         return self.vega_learner.train_epoch()
 
     def _valid_epoch(self) -> Metrics | None:
-        """Return the validation metrics, or assign them to `performance`, or feed `valid_metrics`."""
+        """Validate for one epoch. An override may return metrics, assign `performance`, or feed `valid_metrics`."""
         return self.vega_learner.valid_epoch()
 
     def make_batch(self, batch: Any) -> Any:
