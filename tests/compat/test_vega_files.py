@@ -194,7 +194,7 @@ class Rates(vega.Callback):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("inline")
-def test_a_step_of_timms_callback_trains_timms_network_with_its_optimiser_and_schedule():
+def test_a_step_of_timms_callback_trains_timms_network_with_its_optimizer_and_schedule():
     needs(importlib.util.find_spec("timm"), "timm")
     write(RATES)
     write_images("images")

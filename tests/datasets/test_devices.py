@@ -41,7 +41,7 @@ def test_a_latency_names_its_device_and_is_never_taken_on_another(monkeypatch):
     assert ("torch finds no GPU" in ending.error, epochs) == (True, {})
 
 
-def test_a_quantised_layer_reads_no_value_back_from_its_device():
+def test_a_quantized_layer_reads_no_value_back_from_its_device():
     features = torch.ones(4, 3, device="meta", requires_grad=True)
     InputQuantizer(4).to("meta")(features).sum().backward()
     assert features.grad.shape == (4, 3)
@@ -49,7 +49,7 @@ def test_a_quantised_layer_reads_no_value_back_from_its_device():
 
 @pytest.mark.parametrize("bits", [1, 4, 8])
 @pytest.mark.parametrize("seen", ["nothing", "one sign", "both signs"])
-def test_a_quantised_layer_rounds_on_a_device_as_on_the_cpu(bits, seen):
+def test_a_quantized_layer_rounds_on_a_device_as_on_the_cpu(bits, seen):
     torch.manual_seed(0)
     rounding, features = InputQuantizer(bits), (3 * torch.randn(50, 20)).requires_grad_()
     if seen != "nothing":

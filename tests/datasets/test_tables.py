@@ -239,7 +239,7 @@ def test_a_table_is_read_as_the_stated_problem_needs():
     assert regression.preprocessing == opened(task="regression").preprocessing
     assert regression.preprocessing["scale"]["mean"] > 5000
     assert opened(train={"problem": "Counting"}).preprocessing == counting.preprocessing
-    with pytest.raises(vega.ConfigError, match="the model learnt it standardised"):
+    with pytest.raises(vega.ConfigError, match="the model learnt it standardized"):
         opened(regression.preprocessing, problem="Counting")
 
 

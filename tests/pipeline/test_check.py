@@ -80,7 +80,7 @@ def test_a_stray_key_warns_unless_strict_and_vegas_keys_are_named_as_such():
     warnings = step_problems(step, severity="warning")
     assert "trainer.banana: unknown key" in warnings
     assert "trainer.valid_freq: is a Vega setting that has no effect here" in warnings
-    assert "momentum: is not an option of this optimiser" in warnings
+    assert "momentum: is not an option of this optimizer" in warnings
     assert [line.split(": ")[1] for line in step_problems(step, strict=True).split("\n")] == ["s1.trainer.banana"]
 
 

@@ -98,7 +98,7 @@ def test_a_stored_task_goes_on_in_the_direction_in_which_it_began():
         records.execute("UPDATE steps SET record = ?", [json.dumps(record | {"objectives": {"logloss": "max"}})])
     write(REPORTS_X, hpo=search(3, SPACE, "GridSearch", "logloss", name="logloss"))
     assert run(resume=True).best_value == 3
-    assert "began with 'logloss' being maximised" in (TASK / "logs/pipeline.log").read_text()
+    assert "began with 'logloss' being maximized" in (TASK / "logs/pipeline.log").read_text()
     assert run(from_step="hpo").best_value == 1
 
 

@@ -1,4 +1,4 @@
-"""Fused optimisers must train whatever the plain ones train, to the same result."""
+"""Fused optimizers must train whatever the plain ones train, to the same result."""
 
 import pytest
 import torch

@@ -72,7 +72,7 @@ class Mixed(layers.Family):
     [
         (
             digits(optimizer="LBFGS"),
-            "trainer.optimizer: is not an optimiser of the MindSpore engine. It has: SGD, Adam",
+            "trainer.optimizer: is not an optimizer of the MindSpore engine. It has: SGD, Adam",
         ),
         (digits(loss="KLDivLoss"), "trainer.loss: is neither a Cell nor a loss"),
         (digits(loss={"type": "MixAuxiliaryLoss", "params": {"loss_base": "KLDivLoss"}}), "is neither a Cell nor"),
@@ -91,7 +91,7 @@ class Mixed(layers.Family):
         ),
         (digits(type="Mine"), "trainer.type: this step's trainer is written for torch"),
         (digits(desc={"type": "Identity"}), "model_desc.type: is a torch module"),
-        (digits(desc={"type": "Rounded"}), "model_desc.type: has quantised layers"),
+        (digits(desc={"type": "Rounded"}), "model_desc.type: has quantized layers"),
         (digits(desc={"type": "Mixed"}), "model_desc.type: is a weight-sharing supernet"),
     ],
 )
@@ -117,7 +117,7 @@ def test_a_new_key_is_refused_on_an_engine_until_that_declares_it(monkeypatch, v
         averaging: float | None = None
 
     def declare(plan):
-        monkeypatch.setattr(plan, "keys", replace(plan.keys, honoured=[*plan.keys.honoured, "averaging"]))
+        monkeypatch.setattr(plan, "keys", replace(plan.keys, honored=[*plan.keys.honored, "averaging"]))
 
     monkeypatch.setattr(checking, "TrainerSettings", Extended)
     declare(TorchPlan)
@@ -131,8 +131,8 @@ def test_the_engines_declare_exactly_the_keys_that_there_are():
     shared = {field.name for field in fields(TrainerSettings)} | {"device_evaluator"}
     shared |= {f"host_evaluator.{field.name}" for field in fields(HostEvaluator)}
     own = {field.name for field in fields(MindSporeSettings)}
-    assert set(TorchPlan.keys.honoured) == shared
-    assert own <= set(MindSporePlan.keys.honoured) <= shared | own
+    assert set(TorchPlan.keys.honored) == shared
+    assert own <= set(MindSporePlan.keys.honored) <= shared | own
 
 
 def test_features_that_mindspore_lacks_may_be_switched_off():
@@ -149,7 +149,7 @@ def test_generals_settings_reach_the_trainer_unless_it_has_its_own():
     assert step.section["trainer"].plain() == wanted
 
 
-def test_only_a_norms_weights_are_renamed_and_an_optimisers_state_is_dropped():
+def test_only_a_norms_weights_are_renamed_and_an_optimizers_state_is_dropped():
     names = "bn.gamma bn.beta bn.moving_mean bn.moving_variance block.gamma moments.bn.beta global_step accum.weight"
     assert list(as_state_dict(without_training_state(dict.fromkeys(names.split(), np.ones(1))))) == [
         *("bn.weight", "bn.bias", "bn.running_mean", "bn.running_var", "bn.num_batches_tracked"),

@@ -1,4 +1,4 @@
-"""MindSpore's networks, optimisers and losses against torch's."""
+"""MindSpore's networks, optimizers and losses against torch's."""
 
 import inspect
 
@@ -120,7 +120,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda optimizer: optimizer.__name__)
-def test_an_optimiser_takes_its_namesakes_steps(optimizer, ms):  # noqa: F811
+def test_an_optimizer_takes_its_namesakes_steps(optimizer, ms):  # noqa: F811
     from vega.networks.mindspore.exchange import to_mindspore, to_torch
     from vega.trainer.engines.mindspore.optimizers import FlatOptimizer
 

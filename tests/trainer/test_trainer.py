@@ -91,7 +91,7 @@ def test_valid_interval_step_limits_and_refit():
 @pytest.mark.parametrize(
     "name", sorted(set(ClassFactory.names(ClassType.OPTIMIZER)) - {"SparseAdam", "Muon", "TimmOptimizer"})
 )
-def test_any_torch_optimiser_lowers_the_loss(name):
+def test_any_torch_optimizer_lowers_the_loss(name):
     """Those left out accept only sparse gradients or only matrices, or need timm."""
     params = {"LBFGS": {"max_iter": 2, "lr": 0.1}, "Adadelta": {"lr": 1}}.get(name, {"lr": 0.01})
     _, epochs = one_trial(digits(epochs=2, max_train_steps=8, optimizer={"type": name, "params": params}))
@@ -225,7 +225,7 @@ def test_hooks_run_in_order_and_by_priority():
     assert calls == [(hook, priority) for hook in hooks for priority in (5, 300)]
 
 
-def test_a_callback_can_replace_the_step_and_the_optimiser():
+def test_a_callback_can_replace_the_step_and_the_optimizer():
     @ClassFactory.register(ClassType.CALLBACK)
     class Idle(vega.Callback):
         def before_train(self, logs=None):

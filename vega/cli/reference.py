@@ -77,7 +77,7 @@ def list_registry(word: str | None, plugins: list[str], as_json: bool, as_markdo
 
 
 def _kind(word: str) -> str:
-    label = word.lower().replace("-", "_").replace("optimiser", "optimizer")
+    label = word.lower().replace("-", "_").replace("optimizer", "optimizer")
     for spelling in (label, label.removesuffix("s"), label.removesuffix("es")):
         matches = [kind for name, kind in _KINDS.items() if spelling in (name, kind, name.rpartition("_")[2])]
         if matches:

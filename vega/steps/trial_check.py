@@ -19,7 +19,7 @@ _SPELLINGS: dict[str, Direction] = {
     **dict.fromkeys(["min", "minimize", "minimise"], "min"),
     **dict.fromkeys(["max", "maximize", "maximise"], "max"),
 }
-_VERBS = {"min": "minimised", "max": "maximised"}
+_VERBS = {"min": "minimized", "max": "maximized"}
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class EngineContract:
         with self.engine(seed=2) as engine:
             for key, part in {"weight": engine.weights, **engine.optimizer_state()}.items():
                 part.load_state_dict(stored[key])
-            assert self.train(engine, 3) == unbroken, "its weights and optimiser state must hold all that it needs"
+            assert self.train(engine, 3) == unbroken, "its weights and optimizer state must hold all that it needs"
 
     def test_it_measures_its_model(self) -> None:
         with self.engine() as engine:

@@ -132,7 +132,7 @@ def _read_settings(
     # `train_report_steps` is also a key of Vega's, and an engine that does not honor it leaves the warning to `bind`.
     others = [key for key in signature_of(MindSporeSettings).options if key not in TrainerSettings.vega_keys]
     elsewhere = ["type", *plugins_keys, *(key for key in (*_LOSS_PARAMS, *_MODELS_KEYS, *others) if key in trainer)]
-    elsewhere += [key for key in signature_of(MindSporeSettings).options if key in engine.honoured]
+    elsewhere += [key for key in signature_of(MindSporeSettings).options if key in engine.honored]
     settings = TrainerSettings(**bind(TrainerSettings, trainer, diagnostics, elsewhere=elsewhere))
     for key, node in trainer.entries.items():
         if node.given and (key in signature_of(TrainerSettings) or (key in others and key in unclaimed)):

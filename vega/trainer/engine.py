@@ -36,7 +36,7 @@ LOOP_KEYS = """
 class EngineKeys:
     """The keys of the `trainer` and `evaluator` sections that an engine honors. It refuses any other."""
 
-    honoured: Collection[str]
+    honored: Collection[str]
     refusal: str  # the message for any other key
     lacking: Mapping[str, str] = field(default_factory=dict)  # features that may be switched off, with their messages
     harmless: Collection[str] = ()  # keys that would not change the result, and so get only a warning
@@ -45,7 +45,7 @@ class EngineKeys:
         """Report an error, or a warning if `key` is harmless, for a setting that this engine does not support."""
         if key in self.harmless:
             diagnostics.warn(node, self.refusal)
-        elif key not in self.honoured and not (is_off and key in self.lacking):
+        elif key not in self.honored and not (is_off and key in self.lacking):
             diagnostics.error(node, self.lacking.get(key, self.refusal))
 
 

@@ -75,7 +75,7 @@ def plan_part(
 
 def plan_optimizer(section: Node, diagnostics: Diagnostics) -> BoundComponent | None:
     """Check an `optimizer` section. Options of other optimizers get only a warning."""
-    foreign = dict.fromkeys(_all_optimizer_params(), "is not an option of this optimiser, and is left out")
+    foreign = dict.fromkeys(_all_optimizer_params(), "is not an option of this optimizer, and is left out")
     part = plan_part(ClassType.OPTIMIZER, section, diagnostics, "Adam", foreign=foreign)
     if part and part.component.__module__.startswith("torch."):
         with diagnostics.blaming(part.node["params"]):

@@ -61,7 +61,7 @@ class Table(TableKeys, FileDataset):
         if not trained.classes and folded(self.target) != folded(trained.target):  # classes are matched by their names
             raise SettingError("target", f"the model predicts '{trained.target}', on that column's scale")
         if not problem.standardizes_target and trained.scale not in (None, Scale()):
-            raise SettingError("problem", "takes the target in its own units, but the model learnt it standardised")
+            raise SettingError("problem", "takes the target in its own units, but the model learnt it standardized")
         for name, form in trained.layout.inputs.items():
             if folded(name) in _folded_names(self.ignore):
                 raise SettingError("ignore", f"'{name}' is one of the model's inputs")

@@ -1,5 +1,6 @@
 """The driver's side of Ray: connecting to a cluster or starting one, and running jobs on as many actors as fit."""
 
+import importlib
 import itertools
 import logging
 import os
@@ -163,8 +164,7 @@ def _connect(general: GeneralSettings) -> ModuleType:
     require_extra("ray", "a cluster", "ray")
     address = general.cluster.ray_address
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    import ray
-
+    ray = importlib.import_module("ray")
     if ray.is_initialized():
         return ray
     if address != "local" and os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":

@@ -55,7 +55,7 @@ def unbuildable(layer: Layer) -> str | None:
     if any(isinstance(part, Choice) for _, part in all_layers(layer)):
         return "is a weight-sharing supernet, which only the pytorch back end trains"
     if any(part.bits for part in weighted_layers(layer).values()):
-        return "has quantised layers, which only the pytorch back end trains"
+        return "has quantized layers, which only the pytorch back end trains"
     return None
 
 

@@ -61,7 +61,7 @@ class MindSporeEngine(Engine):
         if self.model is not None and self.model is not self._prepared:
             self._prepare_model()
         if self.optimizer is not None and not isinstance(self.optimizer, FlatOptimizer):
-            raise TrialFailed("on MindSpore the trainer builds the optimiser; change its `param_groups` instead")
+            raise TrialFailed("on MindSpore the trainer builds the optimizer; change its `param_groups` instead")
 
     def _new_cell(self, network: NetworkSpec) -> ms.nn.Cell:
         ms.set_seed(seed := derive_seed(self.data.seed, "model"))

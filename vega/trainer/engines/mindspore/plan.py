@@ -39,7 +39,7 @@ LOSSES = (*(getattr(torch.nn, name) for name in _TORCH_LOSSES.split()), CrossEnt
 _TORCH_ONLY = "is for the pytorch back end only"
 _KEYS = EngineKeys(
     # `_check_values` narrows some of these. `cudnn_benchmark` and `latency_threads` have nothing to act on here.
-    honoured=f"""{LOOP_KEYS}
+    honored=f"""{LOOP_KEYS}
         optimizer loss grad_clip grad_accumulation mixup distributed mesh syncbn use_amp cudnn_benchmark
         load_weights_file model_statistics calc_latency execute_mode amp_level dataset_sink_mode export
         train_report_steps host_evaluator.evaluate_latency host_evaluator.latency_batch_size
@@ -161,7 +161,7 @@ def plan_mindspore(trial_config: TrialConfig, diagnostics: Diagnostics) -> MindS
 def _check_parts(plan: NetworkPlan, diagnostics: Diagnostics) -> None:
     if plan.optimizer.component not in OPTIMIZERS:
         known = options((known.__name__ for known in OPTIMIZERS), "It has")
-        diagnostics.error(plan.optimizer.node["type"], f"is not an optimiser of the MindSpore engine. {known}")
+        diagnostics.error(plan.optimizer.node["type"], f"is not an optimizer of the MindSpore engine. {known}")
     with diagnostics.blaming(plan.loss.node):
         if inspect.isclass(loss := _base_loss(plan.loss)) and loss not in LOSSES and not extends(loss, "mindspore"):
             known = options((known.__name__ for known in LOSSES), "It has")
@@ -181,7 +181,7 @@ def _check_values(plan: MindSporePlan, trainer: Node, diagnostics: Diagnostics) 
         given = plan.trial_config.section["evaluator"]["host_evaluator"]["latency_device"]
         diagnostics.error(given, "MindSpore has no GPUs to time a network on")
     if plan.settings.syncbn and plan.distribution and plan.distribution.size > 1:
-        diagnostics.error(trainer["syncbn"], f"{_TORCH_ONLY}; here each rank normalises its own batch")
+        diagnostics.error(trainer["syncbn"], f"{_TORCH_ONLY}; here each rank normalizes its own batch")
     if any(callback.needs_torch for callback in plan.callbacks):
         reason = "this step's algorithm or callback is written for torch; set `pytorch` here"
         diagnostics.error(trainer["backend"], reason)

@@ -38,7 +38,7 @@ from vega.trainer.parts import build_loss, build_optimizer
 from vega.trainer.spec import TrainingSpec
 
 _KEYS = EngineKeys(
-    honoured=f"""{LOOP_KEYS}
+    honored=f"""{LOOP_KEYS}
         optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp channels_last
         deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency device_evaluator
         host_evaluator.evaluate_latency host_evaluator.latency_batch_size host_evaluator.latency_threads
@@ -94,7 +94,7 @@ class TorchEngine(Engine):
         if not self._sharded:
             self._averager = parallel.GradientAverager(self.model, self._ranks, lambda: self.step_due, not syncbn)
         elif self.optimizer is not None:
-            raise TrialFailed("a mesh replaces the model's parameters, so leave the optimiser for the trainer to build")
+            raise TrialFailed("a mesh replaces the model's parameters, so leave the optimizer for the trainer to build")
         elif self._plan.distribution:
             parallel.shard(self.model, self._plan.distribution.axes, self.device)
 
