@@ -19,7 +19,7 @@ _TINY = 1e-30
 
 
 def synflow(network: nn.Module, batches: Batches, loss: Loss) -> float:
-    """The log of the weight that all paths carry, with no data (Tanaka, Kunin, Yamins and Ganguli, 2020)."""
+    """Score by the log of the summed products of absolute weights on all paths (Tanaka and others, 2020)."""
     if not isinstance(inputs := batches[0][0], Tensor) or not inputs.is_floating_point():
         raise InputError("synflow needs a network whose input is one tensor of floats")
     network.double().eval()
@@ -32,7 +32,7 @@ def synflow(network: nn.Module, batches: Batches, loss: Loss) -> float:
 
 
 def naswot(network: nn.Module, batches: Batches, loss: Loss) -> float:
-    """How differently the items of a batch switch the activations (Mellor, Turner, Storkey and Crowley, 2021)."""
+    """Score how much the items of a batch differ in which activations they switch on (Mellor and others, 2021)."""
     agreements: list[Tensor] = []
 
     def note(features: Tensor, activate: Callable[[], Tensor]) -> Tensor:
@@ -55,7 +55,7 @@ def grad_norm(network: nn.Module, batches: Batches, loss: Loss) -> float:
 
 
 def zico(network: nn.Module, batches: Batches, loss: Loss) -> float:
-    """How large the gradients are beside their spread over batches (Li, Yang, Bhardwaj and Marculescu, 2023)."""
+    """Score the gradients' mean size relative to their standard deviation over batches (Li and others, 2023)."""
     each = []
     for inputs, target in batches:
         network.train().zero_grad()

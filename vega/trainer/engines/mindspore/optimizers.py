@@ -59,6 +59,8 @@ class _Rule(nn.Cell):
 
 
 class _Sgd(_Rule):
+    """Computes the update of torch's SGD."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         rate, momentum = group["lr"], group["momentum"]
         fresh = 1 - group["dampening"] if momentum and step > 1 else 1
@@ -71,6 +73,8 @@ class _Sgd(_Rule):
 
 
 class _Adam(_Rule):
+    """Computes the update of torch's Adam and AdamW."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         first, second = group["betas"]
         correction = math.sqrt(1 - second**step)
@@ -85,6 +89,8 @@ class _Adam(_Rule):
 
 
 class _Adamax(_Rule):
+    """Computes the update of torch's Adamax."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         first, second = group["betas"]
         return [1 - first, second, group["lr"] / (1 - first**step), group["eps"]]
@@ -97,6 +103,8 @@ class _Adamax(_Rule):
 
 
 class _RmsProp(_Rule):
+    """Computes the update of torch's RMSprop."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         fresh = 1 - group["alpha"]
         return [fresh, fresh if group["centered"] else 0, group["momentum"], group["lr"], group["eps"]]
@@ -110,6 +118,8 @@ class _RmsProp(_Rule):
 
 
 class _Adagrad(_Rule):
+    """Computes the update of torch's Adagrad."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         return [group["lr"] / (1 + (step - 1) * group["lr_decay"]), group["initial_accumulator_value"], group["eps"]]
 
@@ -120,6 +130,8 @@ class _Adagrad(_Rule):
 
 
 class _Adadelta(_Rule):
+    """Computes the update of torch's Adadelta."""
+
     def numbers(self, group: Group, step: int) -> list[float]:
         return [1 - group["rho"], group["lr"], group["eps"]]
 
