@@ -232,10 +232,10 @@ def test_a_callback_reports_through_the_client_and_switches_others_off():
 
 def test_callbacks_replace_the_set_of_callbacks_with_all_that_they_enable():
     called, choosers = [], {"Chooser": ["Wanted", "ModelCheckpoint"], "Second": "Also"}
-    for name, enabled in (choosers | {"Wanted": [], "Also": [], "FixedTrials": []}).items():
+    for name, enabled in (choosers | {"Wanted": [], "Also": [], "Listed": []}).items():
         members = {"enable_callbacks": enabled, "before_train": lambda self, logs=None, name=name: called.append(name)}
         ClassFactory.register_cls(type(name, (vega.Callback,), members), ClassType.CALLBACK)
-    performance(digits(max_train_steps=1, callbacks=["FixedTrials", "Chooser", "Second"]))
+    performance(digits(max_train_steps=1, callbacks=["Listed", "Chooser", "Second"]))
     assert called == ["Chooser", "Second", "Wanted", "Also"]
 
 

@@ -61,7 +61,7 @@ def test_data_weights_and_models_may_be_urls_and_are_stored_as_such():
     Path("own data").mkdir()
     torch.save(torch.rand(60, 1, 8, 8), "own data/inputs.pt")
     Path("labels.txt").write_text("0 1 2 " * 20)
-    data = {"type": "FixedTrials", "root": url("own data"), "label_files": [Path("labels.txt").absolute().as_uri()]}
+    data = {"type": "Listed", "root": url("own data"), "label_files": [Path("labels.txt").absolute().as_uri()]}
     data["url"] = "s3://read/by-the-data-set"
     write(OWN_DATA, train=digits(dataset=data))
     loss = run("first").best.performance["loss"]
