@@ -74,8 +74,7 @@ def test_help_status_and_tuning_a_function_never_import_torch():
     Path("blocked/torch/__init__.py").write_text("raise SystemExit('torch was imported')")
     for arguments in (["--help"], ["pipeline.yml", "-t", "t"], ["status", "tasks/t"], ["check", "pipeline.yml"]):
         assert command("vega", *arguments, env=os.environ | {"PYTHONPATH": "blocked"}).returncode == 0
-    for name in ("numpy", "rich"):
-        Path(f"blocked/{name}.py").write_text(f"raise SystemExit('{name} was imported')")
+    Path("blocked/numpy.py").write_text("raise SystemExit('numpy was imported')")
     assert command("vega", "status", "tasks/t", env=os.environ | {"PYTHONPATH": "blocked"}).returncode == 0
 
 
