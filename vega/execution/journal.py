@@ -189,8 +189,8 @@ class Journal:
                 strategy.recall(request)
             elif kind == "result":
                 request = latest[entry["id"]]
-                record = replace(trials[request.trial], hps=self._inherited | request.hps, extras=request.extras)
-                record = replace(record, **entry | {"status": Status(entry["status"])})
+                requested = {"hps": self._inherited | request.hps, "extras": request.extras}
+                record = replace(trials[request.trial], **entry | requested | {"status": Status(entry["status"])})
                 strategy.tell(record)
                 if record.status is Status.FAILED:
                     latest[request.trial] = strategy.retry_of(request)

@@ -25,6 +25,7 @@ from vega.storage.layout import weights_name
 from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.dry_run import shape_of
+from vega.trainer.evaluator import torch_threads
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.latency import LATENCY, median_milliseconds
 from vega.trainer.learner import fitted_to
@@ -179,13 +180,8 @@ def latency_on_one_thread(predict: Predict, inputs: Inputs) -> float:
     """Return the median milliseconds that a fitted model takes for these inputs."""
     from threadpoolctl import threadpool_limits
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with threadpool_limits(1):
-            return median_milliseconds(lambda: predict(inputs))
-    finally:
-        torch.set_num_threads(threads)
+    with torch_threads(1), threadpool_limits(1):
+        return median_milliseconds(lambda: predict(inputs))
 
 
 def _whole(split: Split, data: Data) -> tuple[Array, Array]:

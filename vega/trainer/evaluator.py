@@ -3,7 +3,8 @@
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -88,11 +89,17 @@ def measure_latency(
         call(model, inputs)
         synchronize(device)
 
+    with torch_threads(threads), evaluating(model):
+        return median_milliseconds(forward, agree)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Make torch compute on this many threads within the block."""
     before = torch.get_num_threads()
-    torch.set_num_threads(threads)
+    torch.set_num_threads(count)
     try:
-        with evaluating(model):
-            return median_milliseconds(forward, agree)
+        yield
     finally:
         torch.set_num_threads(before)
 
