@@ -74,7 +74,9 @@ def test_help_status_and_tuning_a_function_never_import_torch():
     Path("blocked/torch/__init__.py").write_text("raise SystemExit('torch was imported')")
     for arguments in (["--help"], ["pipeline.yml", "-t", "t"], ["status", "tasks/t"], ["check", "pipeline.yml"]):
         assert command("vega", *arguments, env=os.environ | {"PYTHONPATH": "blocked"}).returncode == 0
-    Path("blocked/numpy.py").write_text("raise SystemExit('numpy was imported')")
+    imported_by_typer = command("python", "-c", "import sys, typer; print(*sys.modules)").stdout.split()
+    for name in {"numpy", "rich"}.difference(imported_by_typer):  # an old typer imports rich itself
+        Path(f"blocked/{name}.py").write_text(f"raise SystemExit('{name} was imported')")
     assert command("vega", "status", "tasks/t", env=os.environ | {"PYTHONPATH": "blocked"}).returncode == 0
 
 
