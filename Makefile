@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := hub,onnx,optuna,s3,tensorboard,tfrecord
+EXTRAS := onnx,optuna,s3,tensorboard,tfrecord
 QUICK := --numprocesses auto --maxprocesses 8 --dist worksteal -m 'not slow'
 SLOW := --numprocesses auto --maxprocesses 4 --dist loadgroup --durations 15
 

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from vega.config.binding import Count, Index, NonNegative, Positive
 from vega.config.dialect import PLUGIN_GUIDE, Treatment, vega_keys
-from vega.config.limits import parse_duration
+from vega.config.limits import Limits, parse_duration
 from vega.config.node import Node
 from vega.errors import InputError, SettingError
 
@@ -121,6 +121,7 @@ class GeneralSettings:
     requires: list[str] = field(default_factory=list)
     seed: Index | None = None
     budget: str | None = None
+    limits: Limits = field(default_factory=Limits)
     backend: Literal["pytorch", "p", "tensorflow", "t", "mindspore", "m"] = "pytorch"
     device_category: Literal["GPU", "CPU", "NPU"] = "GPU"
     ms_execute_mode: Literal[0, 1, "graph", "pynative"] = "graph"
