@@ -68,6 +68,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.networks.families.resnet": """ResNet ResNetGeneral LinearClassificationHead
             resnet18 resnet34 resnet50 resnet101 resnet152""",
         "vega.networks.families.regnet": " ".join(["RegNet", *_REGNETS]),
+        "vega.networks.families.backbone": "Backbone",
         "vega.networks.families.convnet": """ConvNet SimpleCnn VGG
             vgg11 vgg13 vgg16 vgg19 vgg11_bn vgg13_bn vgg16_bn vgg19_bn""",
         "vega.networks.families.mobilenet": "MobileNetV2 MobileNetV3Small MobileNetV3Large InvertedResidualNet",
