@@ -36,6 +36,7 @@ class SplitSettings:
     num_workers: Index = 0
     pin_memory: bool = True
     train_portion: Annotated[float, Field(gt=0, le=1)] = 1.0
+    test_portion: Annotated[float, Field(gt=0, lt=1)] = 0.2  # held out if the dataset has no test split
     folds: Annotated[int, Field(ge=1, le=100)] = 1
     transforms: Node
     problem: Node
@@ -177,7 +178,8 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
             inherited = splits.get("val", splits["train"]).planned_transforms
             transforms = for_evaluation(inherited, keep_callables="transforms" in section["val"])
         own_keys = sorted({*arguments, *declared} - set(_SETTINGS))
-        settings = SplitSettings(**bind(SplitSettings, node, diagnostics, elsewhere=own_keys))
+        ours = node.without("test_portion") if "test_portion" in declared else node  # a dataset may cut its own
+        settings = SplitSettings(**bind(SplitSettings, ours, diagnostics, elsewhere=own_keys))
         if settings.folds > 1 and settings.train_portion < 1:
             diagnostics.error(node["folds"], "decides what validates, so it cannot be set together with train_portion")
         splits[name] = SplitPlan(node, settings, arguments, transforms)

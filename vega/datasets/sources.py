@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from vega.config.diagnostics import nearest
 from vega.datasets.chain import Transform
 from vega.datasets.images.decoding import ImagePreprocessor, Sizing
+from vega.datasets.images.survey import Survey
 from vega.datasets.preprocessor import Preprocessor, own_preprocessor, to_stored
 from vega.datasets.tensors import digest_of
 from vega.errors import InputError, SettingError
@@ -87,6 +88,8 @@ class Source(ABC):
     categories: tuple[int, ...] = ()  # how many codes each categorical input has
     preprocessor: Preprocessor | None = None  # that turns new raw data into such items
     fingerprints: NDArray[np.uint64] | None = None  # of decoded images, by which duplicates are found
+    groups: Indices | None = None  # items with one number here stay in one split, as a patient's images or copies do
+    survey: Survey | None = None  # of the raw images, if each item is an image file
     in_time_order = False  # then only earlier items may train what is scored on later ones
     objections: Sequence[SettingError] = ()  # flaws in the data that stop a new task, each with the key to change
 
@@ -103,6 +106,14 @@ class Source(ABC):
         """The preprocessor and the names of the classes, as a model stores them."""
         classes = {"classes": list(self.class_names)} if self.class_names else {}
         return classes | (to_stored(self.preprocessor) if self.preprocessor else {})
+
+    def path(self, position: int) -> Path | None:
+        """Return an item's file, if it has one of its own."""
+        return None
+
+    def name(self, position: int) -> str:
+        """Return what to call an item before a user, such as its path below the dataset's folder."""
+        return f"item {position + 1}"
 
     def everything(self) -> Positions:
         """Return the positions of all items."""

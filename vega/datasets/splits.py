@@ -4,6 +4,7 @@ import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.data import TensorDataset
 from vega.config.binding import signature_of
 from vega.config.diagnostics import ConfigError, blame, config_error
 from vega.datasets.base import FIRST, ArrayDataset, Dataset, data_preparation
+from vega.datasets.images.survey import Survey
 from vega.datasets.plan import DataPlan, SplitPlan
 from vega.datasets.preprocessor import Preprocessor, from_stored, own_preprocessor
 from vega.datasets.sources import Indices, ItemSource, Positions, ReadRequest, Source, array_source, hold_the_same
@@ -21,7 +23,6 @@ from vega.seeding import PrivateRandomness, derive_seed
 from vega.users_code import is_built_in
 
 _TRAIN_PORTION = 0.9  # when no validation split is given
-_NON_TEST_PORTION = 0.8  # when no test split is given
 _CACHED_SOURCES = 6
 _OTHER_PROBLEM_ADVICE = (
     "The data is read as that of the model whose weights are used. To train them for another problem, "
@@ -39,7 +40,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Split:
-    """The items of one split, with their loading settings. Only `Data.refit` (train plus val) can have two parts."""
+    """The items of one split, with their loading settings. Only one that joins splits can have two parts."""
 
     parts: tuple[Part, ...]
     plan: SplitPlan
@@ -47,6 +48,30 @@ class Split:
 
     def __len__(self) -> int:
         return sum(len(part.indices) for part in self.parts)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What the log is to say about these items."""
+        return (self.duplicates_warning,) if self.duplicates_warning else ()
+
+    def names(self) -> list[str]:
+        """Return what to call each item before a user, in the order of a loader that does not shuffle."""
+        return [part.source.name(int(position)) for part in self.parts for position in part.indices]
+
+    def paths(self) -> list[Path | None]:
+        """Return each item's file, or None for an item that has no file of its own."""
+        return [part.source.path(int(position)) for part in self.parts for position in part.indices]
+
+    def groups(self) -> Indices | None:
+        """Return a number for each item, the same for those that must not be parted, or None if all may be."""
+        if all(part.source.groups is None for part in self.parts):
+            return None
+        numbers, first = [], 0
+        for part in self.parts:
+            own = np.arange(len(part.source)) if part.source.groups is None else part.source.groups
+            numbers.append(own[part.indices] + first)
+            first += int(own.max()) + 1
+        return np.concatenate(numbers)
 
 
 class SourceCache:
@@ -85,7 +110,18 @@ class Data:
         self._non_test = self._source.everything()
         self._carved_test: Positions | None = None
         if "test" not in self._own and len(self._source):
-            self._non_test, self._carved_test = self._source.cut(self._non_test, _NON_TEST_PORTION)
+            portion = 1 - plan.splits["train"].settings.test_portion
+            self._non_test, self._carved_test = self._source.cut(self._non_test, portion)
+
+    @property
+    def is_test_carved(self) -> bool:
+        """Whether the test split is held out from the training data, because the dataset has none of its own."""
+        return self._carved_test is not None
+
+    @property
+    def survey(self) -> Survey | None:
+        """The typical size of the raw images and whether they are gray, if the items are image files."""
+        return self._source.survey
 
     @property
     def num_classes(self) -> int | None:
@@ -125,8 +161,15 @@ class Data:
         return self._split("train", train, val)
 
     @cached_property
+    def everything(self) -> Split:
+        """The items of `refit` and of a carved test split, for a last training. A user's own test set is never here."""
+        train, val = self._train_and_val
+        whole = Part(train.source, train.source.everything())
+        return self._split("train", whole) if val.source is train.source else self._split("train", whole, val)
+
+    @cached_property
     def test(self) -> Split:
-        """The items that score the final models. Without a test split of its own, a fixed fifth of the data."""
+        """The items that score the final models. Without a test split of its own, `test_portion` of the data."""
         if self._carved_test is not None:
             return self._held_out("test", Part(self._source, self._carved_test), *self._train_and_val)
         source = self._cache.open(self.plan, "test")

@@ -62,6 +62,7 @@ class ImagePreprocessor(Preprocessor):
     sizing: Sizing
     channels: int
     classes: list[str] | None = None
+    typical_size: tuple[int, int] | None = None  # the median rows and columns of the raw training images
 
     kind = "images"
     placeholder = "IMAGES"
@@ -74,7 +75,8 @@ class ImagePreprocessor(Preprocessor):
 
     def to_json(self) -> dict[str, object]:
         classes = {} if self.classes is None else {"classes": self.classes}
-        return {**classes, "channels": self.channels, **self.sizing.to_json()}
+        typical = {"typical_size": list(self.typical_size)} if self.typical_size else {}
+        return {**classes, "channels": self.channels, **self.sizing.to_json(), **typical}
 
     @classmethod
     def from_json(cls, stored: StoredPreprocessing) -> Self:

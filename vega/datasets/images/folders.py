@@ -23,6 +23,7 @@ from vega.datasets.chain import Transform
 from vega.datasets.images import decoding, listing
 from vega.datasets.images.decoding import ImagePreprocessor, Levels, Sizing
 from vega.datasets.images.listing import Listing, flat_folder, split_folder
+from vega.datasets.images.survey import Survey
 from vega.datasets.sources import DIGESTED_ITEMS, ArraySource, FileDataset, ReadRequest, RowSource, Source
 from vega.datasets.tensors import digest_of
 from vega.datasets.transforms import CenterCrop, Resize, pair, with_margin
@@ -213,6 +214,15 @@ class _ImageFiles(EncodedImages):
             raise InputError(f"{error.filename}: {error.strerror}") from error
         self._files_key = _VERSION, digest_of([str(files.folder), files.names, self._stamps])
         self._set_preprocessor(request, channels, files.classes)
+        self.survey = Survey(len(self), self._image)
+        if self.preprocessor.sizing.version != FIRST:
+            self.preprocessor = replace(self.preprocessor, typical_size=self.survey.typical_size)
+
+    def path(self, position: int) -> Path:
+        return self._image(position)
+
+    def name(self, position: int) -> str:
+        return self._listing.names[position]
 
     def read(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(np.stack([self._decode(row) for row in rows.tolist()]))
@@ -292,6 +302,13 @@ class _DecodedImages(ArraySource):
     def __init__(self, files: _ImageFiles, pixels: NDArray[np.uint8]) -> None:
         super().__init__(torch.from_numpy(pixels), files.targets, files.num_classes)
         self._files, self.preprocessor = files, files.preprocessor
+        self.survey = files.survey
+
+    def path(self, position: int) -> Path:
+        return self._files.path(position)
+
+    def name(self, position: int) -> str:
+        return self._files.name(position)
 
     @cached_property
     def digest(self) -> str:
