@@ -154,6 +154,7 @@ class StepContext:
     timekeeper_for: Callable[["StepPlan", int], Timekeeper] = lambda step_plan, workers: Timekeeper()
     pipeline: Node | None = None  # the whole file
     has_budget: bool = False
+    seconds_left: Callable[[], float] = lambda: math.inf  # of its share of the budget, for a step that paces itself
     screening_limit: float = math.inf  # the seconds that the budget allows for screening networks
     clock: Callable[[], float] = time.monotonic  # what the budget reads; a simulated clock in tests
     simulated_workers: Callable[["StepPlan", int], Executor] | None = None  # replaces the step's real workers
