@@ -11,7 +11,7 @@ from vega.errors import RunFailed, describe
 from vega.inference import export_folder as names
 from vega.inference.export_folder import Export, ExportSettings
 from vega.inference.export_validation import ExportValidator
-from vega.inference.onnx_files import OnnxRunner, set_property, write_int8
+from vega.inference.onnx_files import OnnxRunner, set_properties, write_int8
 from vega.inference.stored_model import StoredModel, load_fitted, users_parts
 from vega.models.base import Array, Predict
 from vega.registry.plugins import Plugin
@@ -76,7 +76,7 @@ class _Writer:
         card |= {name: getattr(self._model, name) for name in names.MODEL_FIELDS}
         card |= {"checked_on": len(self._reference.outputs), "metric": self._validator.main_metric, "files": files}
         for name in files.keys() - {names.WEIGHTS}:
-            set_property(self._folder / name, names.ONNX_PROPERTY, to_json(card | {"files": {}}))
+            set_properties(self._folder / name, {names.ONNX_PROPERTY: to_json(card | {"files": {}})})
         for name, figures in files.items():
             figures["bytes"] = (self._folder / name).stat().st_size
         write_text(self._folder / names.CARD, to_json(card, indent=1) + "\n")

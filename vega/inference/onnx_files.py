@@ -1,7 +1,9 @@
 """Running an ONNX file, quantizing it to int8, and storing text in it."""
 
 import os
-from collections.abc import Iterable
+import statistics
+import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -10,11 +12,14 @@ from vega.errors import InputError, describe
 from vega.models.base import Array, Inputs
 from vega.models.network import onnx_inputs, without_converter_noise
 
+_WARM_UP_RUNS, _ROUNDS = 2, 5
+_RUNS_A_ROUND, _ROUND_SECONDS = (3, 30), 0.008  # at least and at most, and the seconds after which it may end
+
 
 class OnnxRunner:
-    """Runs an ONNX file on the CPU, with onnxruntime."""
+    """Runs an ONNX file, or the bytes of one, on the CPU with onnxruntime."""
 
-    def __init__(self, path: Path, threads: int | None = None) -> None:
+    def __init__(self, source: Path | bytes, threads: int | None = None) -> None:
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()
@@ -22,10 +27,11 @@ class OnnxRunner:
         options.intra_op_num_threads = threads or torch.get_num_threads()
         options.log_severity_level = 4  # only fatal errors, since the others reach us as exceptions
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
+        content, name = (source, "the graph") if isinstance(source, bytes) else (os.fspath(source), source)
         try:
-            self._session = onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         except Exception as error:  # its errors have no common base
-            raise InputError(f"onnxruntime cannot load {path}: {describe(error)}") from error
+            raise InputError(f"onnxruntime cannot load {name}: {describe(error)}") from error
         self.properties: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
         self.takes_images = all(len(entry.shape) == 4 for entry in self._session.get_inputs())
         self._names = [entry.name for entry in self._session.get_inputs()]
@@ -41,6 +47,20 @@ class OnnxRunner:
         """Return the file's first output for a batch, as floats or doubles, which is how a network gives it."""
         outputs: Array = self._session.run(None, self.feed(inputs))[0]
         return outputs if outputs.dtype == "float64" else outputs.astype("float32", copy=False)
+
+    def latency(self, item: Inputs) -> float:
+        """Return the median milliseconds for an item, in the quietest of a few rounds. Other work only adds time."""
+        feed = self.feed(item)
+
+        def seconds() -> float:
+            start = time.perf_counter()
+            self._session.run(None, feed)
+            return time.perf_counter() - start
+
+        once = min(seconds() for _ in range(_WARM_UP_RUNS))
+        runs = min(max(int(_ROUND_SECONDS / once), _RUNS_A_ROUND[0]), _RUNS_A_ROUND[1])
+        rounds = _ROUNDS if once < _ROUND_SECONDS / 2 else 2
+        return 1000 * min(statistics.median(seconds() for _ in range(runs)) for _ in range(rounds))
 
 
 def write_int8(source: Path, target: Path, batches: Iterable[Inputs]) -> None:
@@ -72,10 +92,10 @@ def write_int8(source: Path, target: Path, batches: Iterable[Inputs]) -> None:
         )
 
 
-def set_property(path: Path, key: str, value: str) -> None:
-    """Store a text in an ONNX file's metadata."""
+def set_properties(path: Path, properties: Mapping[str, str]) -> None:
+    """Store texts in an ONNX file's metadata."""
     import onnx
 
     model = onnx.load(path)
-    onnx.helper.set_model_props(model, {key: value})
+    onnx.helper.set_model_props(model, dict(properties))
     onnx.save(model, path)

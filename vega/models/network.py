@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,14 @@ from torch.utils._pytree import tree_map_only
 from vega.config.diagnostics import Diagnostics, config_error
 from vega.config.node import Node
 from vega.errors import InputError
+from vega.lazy import require_extra
 from vega.models.base import Array, FittedModel, Inputs, write_state
 from vega.networks.assembly import build_alone, call, main_tensor
+from vega.networks.folding import Op, fold
+from vega.networks.int8 import Quantization, SimulatedInt8
 from vega.networks.mindspore.limits import users_cells
 from vega.networks.quantization import InputQuantizer
-from vega.networks.spec import is_described, plan_network
+from vega.networks.spec import is_described, plan_network, stored_layers
 from vega.networks.weights import load_weights, snapshot_weights
 
 _OPSET = 18
@@ -28,7 +32,10 @@ _OUTPUT = "output"
 
 
 class Network(FittedModel):
-    """A network that is built from its description, and runs on the CPU in evaluation mode."""
+    """A network that is built from its description, and runs on the CPU in evaluation mode.
+
+    If `QuantizePipeStep` has quantized it, `module` has the weights before rounding, and `predict` rounds them.
+    """
 
     def __init__(self, desc: Node, fitted_to: Mapping[str, Any]) -> None:
         spec = plan_network(desc, Diagnostics())
@@ -37,11 +44,29 @@ class Network(FittedModel):
         self._is_built_in = bool(spec and is_described(spec))
         self.module = build_alone(desc, fitted_to).eval()
         self._quantizers = [part for part in self.module.modules() if isinstance(part, InputQuantizer)]
-        self.is_quantized = bool(self._quantizers)
+        self._description = desc.plain(), fitted_to
+        self.quantization = Quantization.of(fitted_to)
+
+    @property
+    def is_quantized(self) -> bool:  # type: ignore[override]
+        return bool(self._quantizers) or self.quantization.form == "int8"
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """The operations of the network with its batch norms folded. Raises InputError unless it is built in."""
+        desc, fitted_to = self._description
+        if not (described := self._is_built_in and stored_layers(desc, fitted_to)):
+            raise InputError("only a network of built-in parts can be folded and quantized")
+        return fold(described[0], tuple(fitted_to["input_shape"]))
+
+    def as_shipped(self) -> nn.Module:
+        """Return a module that shares the weights of `module`, and rounds as the network's ONNX file does."""
+        is_float = self.quantization.form == "float32"
+        return self.module if is_float else SimulatedInt8(self.module, self.ops, self.quantization)
 
     def predict(self, inputs: Inputs) -> Array:
         with torch.no_grad():
-            outputs = main_tensor(call(self.module, _as_tensors(inputs))).detach()
+            outputs = main_tensor(call(self.as_shipped(), _as_tensors(inputs))).detach()
         return (outputs if outputs.dtype == torch.float64 else outputs.float()).numpy()
 
     def save(self, path: Path) -> None:
@@ -55,14 +80,26 @@ class Network(FittedModel):
         return {"parameters": sum(weight.numel() for weight in self.module.parameters())}
 
     def to_onnx(self, path: Path, sample: Inputs) -> None:
+        next(iter(self.onnx_exporters().values()))(path, sample)
+
+    def onnx_exporters(self) -> Mapping[str, Callable[[Path, Inputs], None]]:
+        direct = {"its description": self._to_onnx_from_description} if self._is_built_in else {}
+        if self.quantization.form != "float32":
+            return direct
+        # Tracing takes a second or so and torch.export ten, but each takes networks that the other does not.
+        return direct | {"tracing": self._to_onnx_by_tracing, "torch.export": self._to_onnx_by_torch_export}
+
+    def _to_onnx_from_description(self, path: Path, sample: Inputs) -> None:
+        from vega.networks.onnx_layers import write_graph  # training has no need of onnx, which is slow to import
+
+        path.write_bytes(write_graph(self.ops, self.module, self.quantization).SerializeToString())
+
+    def _to_onnx_by_tracing(self, path: Path, sample: Inputs) -> None:
         any_batch_size = {name: {0: "batch"} for name in (*onnx_inputs(sample), _OUTPUT)}
         self._export(path, sample, dynamo=False, dynamic_axes=any_batch_size)
 
-    def onnx_exporters(self) -> Mapping[str, Callable[[Path, Inputs], None]]:
-        # Tracing takes a fraction of a second and torch.export ten, but each takes networks that the other does not.
-        return {"tracing": self.to_onnx, "torch.export": self._to_onnx_by_torch_export}
-
     def _to_onnx_by_torch_export(self, path: Path, sample: Inputs) -> None:
+        require_extra("onnx", "this exporter", "onnxscript")
         batch = torch.export.Dim("batch")
         any_batch_size = tuple({0: batch} for _ in onnx_inputs(sample))
         self._export(path, sample, dynamo=True, external_data=False, dynamic_shapes=(any_batch_size,))

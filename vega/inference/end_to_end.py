@@ -1,0 +1,112 @@
+"""The end-to-end form of an ONNX file, which takes raw input and gives final answers."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from vega.config.diagnostics import raising
+from vega.config.node import Node, Origin
+from vega.datasets.chain import plan_transforms
+from vega.datasets.images.decoding import ImagePreprocessor
+from vega.datasets.preprocessor import Preprocessor, from_stored
+from vega.errors import InputError
+from vega.inference.export_folder import ONNX_PROPERTY
+from vega.inference.onnx_inputs import write_preprocessor
+from vega.inference.onnx_outputs import FinalAnswer, final_answer
+from vega.models.base import Array
+from vega.networks.onnx_graph import OPSET, OnnxGraph, batch_of
+from vega.problems.base import Target
+from vega.problems.choice import PROBLEM_KEY, stored_problem
+from vega.storage.plain_data import plain
+
+CLASSES, ORIGIN, LICENSE = "classes", "origin", "model_license"  # metadata properties; the last is ONNX's own
+_CARD_KEYS = ("format", "version", "id", "checked_on", "metric", "end_to_end", "form")
+_FITTED_KEYS = ("input_shape", "num_classes", PROBLEM_KEY)
+
+
+@dataclass(frozen=True)
+class EndToEnd:
+    """What an end-to-end file does before and after its model."""
+
+    preprocessor: Preprocessor | None
+    transforms: Sequence[object]
+    answer: FinalAnswer
+
+    @classmethod
+    def of(cls, fitted_to: Mapping[str, Any], place: str = "the model") -> "EndToEnd":
+        """Read it from a model's `fitted_to`. Raises InputError if a part cannot be written in ONNX."""
+        stored = fitted_to.get("preprocessing") or {}
+        with raising() as diagnostics:
+            planned = plan_transforms(Node.of(stored.get("transforms"), Origin(place, path="transforms")), diagnostics)
+        try:
+            transforms, preprocessor = [transform for transform, _ in planned], from_stored(stored, place)
+            write_preprocessor(preprocessor, transforms, OnnxGraph())
+            answer = final_answer(stored_problem(fitted_to, place), Target.of(fitted_to), fitted_to.get("num_classes"))
+        except InputError as error:
+            raise InputError(f"the export cannot be end to end: {error}") from error
+        return cls(preprocessor, transforms, answer)
+
+    def wrap(self, model: onnx.ModelProto) -> None:
+        """Put the preprocessing before a model's graph, and the final answer after it."""
+        graph, opset = model.graph, next(entry.version for entry in model.opset_import if not entry.domain)
+        if opset < OPSET:
+            raise InputError(f"an end-to-end file needs opset {OPSET} or later, and the model's graph has {opset}")
+        before, after = OnnxGraph("<"), OnnxGraph(">")
+        inputs, prepared = write_preprocessor(self.preprocessor, self.transforms, before)
+        before.name_output(prepared, graph.input[0].name)
+        outputs = after.cast(after.add("Flatten", graph.output[0].name), np.float32)
+        after.name_output(self.answer.write(after, outputs), self.answer.name)
+        nodes = [*before.nodes, *graph.node, *after.nodes]
+        for field in ("node", "input", "output"):
+            graph.ClearField(field)
+        graph.node.extend(nodes)
+        graph.initializer.extend([*before.constants, *after.constants])
+        graph.input.extend(inputs)
+        graph.output.append(batch_of(self.answer.name, [self.answer.width]))
+
+    def typical_item(self) -> Array:
+        """Return one raw image of the training images' usual size, on which the file's latency is measured."""
+        images = self.preprocessor
+        assert isinstance(images, ImagePreprocessor)
+        rows, columns = images.typical_size or (images.sizing.rows, images.sizing.columns)
+        return np.random.default_rng(0).integers(0, 256, (1, rows, columns, images.channels), np.uint8)
+
+
+def public_metadata(classes: Sequence[str], origin: Mapping[str, Any] | None) -> dict[str, str]:
+    """Return the metadata that a file has for its users: the classes' names, and where its weights came from."""
+    found = {CLASSES: _compact(list(classes))} if classes else {}
+    if origin:
+        found[ORIGIN] = _compact(origin)
+    if origin and origin.get("license"):
+        found[LICENSE] = str(origin["license"])
+    return found
+
+
+def end_to_end_metadata(card: Mapping[str, Any]) -> dict[str, str]:
+    """Return an end-to-end file's metadata. Of the card it keeps what `vega predict` needs, as every byte counts."""
+    fitted_to = card["fitted_to"]
+    preprocessing = {**fitted_to["preprocessing"], "transforms": []}
+    classes = preprocessing.pop(CLASSES, None) or ()
+    kept = {key: fitted_to[key] for key in _FITTED_KEYS if key in fitted_to} | {"preprocessing": preprocessing}
+    short = {key: card[key] for key in _CARD_KEYS} | {"hps": {}, "performance": {}, "files": {}, "fitted_to": kept}
+    short["desc"] = {"type": card["desc"].get("type", "Sequential")}
+    return public_metadata(classes, fitted_to.get(ORIGIN)) | {ONNX_PROPERTY: _compact(short)}
+
+
+def restore_classes(card: dict[str, Any], metadata: Mapping[str, str], place: str) -> None:
+    """Put the classes' names from a file's metadata back into its card."""
+    if CLASSES not in metadata:
+        return
+    try:
+        card["fitted_to"].setdefault("preprocessing", {})[CLASSES] = list(map(str, json.loads(metadata[CLASSES])))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{place}: the metadata property '{CLASSES}' is not a JSON list of names") from error
+
+
+def _compact(value: object) -> str:
+    text = json.dumps(plain(value), separators=(",", ":"), ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()  # a folder's name need not be valid Unicode

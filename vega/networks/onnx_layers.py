@@ -1,0 +1,264 @@
+"""Writing a built-in network as an ONNX graph straight from its description, and counting that graph's bytes.
+
+This takes a few hundredths of a second, where torch's exporters take seconds. Only standard operators are used: int8
+is written as QuantizeLinear and DequantizeLinear around float operators, which runtimes fuse into integer kernels.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, assert_never
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from vega.networks import layers
+from vega.networks.folding import Form, Join, Op, Weighted, largest_weight, quantized_tensors
+from vega.networks.int8 import TOP, Quantization, folded_weights, norm_factors, weight_steps
+from vega.networks.measure import padding
+from vega.networks.onnx_graph import OnnxGraph, batch_of
+
+INPUT, OUTPUT = "input", "output"
+_JOINS = {Join.ADD: "Add", Join.MULTIPLY: "Mul", Join.CONCATENATE: "Concat"}
+_LARGEST_BIAS = 2**30  # as an integer, which leaves room in 32 bits for the products
+
+
+def write_graph(ops: Sequence[Op], module: nn.Module, quantization: Quantization) -> onnx.ModelProto:
+    """Return the ONNX graph of a folded network, with the weights of the module that was built from its description."""
+    with torch.no_grad():
+        return _Writer(ops, module, quantization).write()
+
+
+def blank_graph(ops: Sequence[Op], form: Form) -> onnx.ModelProto:
+    """Return a graph that runs as fast as the trained network's will, but whose weights are zeros."""
+    # No two ranges are the same, as in a real network, so that the runtime finds nothing to merge.
+    ranges: dict[Op, tuple[float, float]] = {}
+    for number, op in enumerate(quantized_tensors(ops, form)):
+        moves_values = isinstance(op.kind, layers.MaxPool | layers.Flatten) and op.inputs[0] in ranges
+        ranges[op] = ranges[op.inputs[0]] if moves_values else (0.0 if op.activation else -3.0, 6.0 + number / 1000)
+    return _Writer(ops, None, Quantization(form, list(ranges.values()))).write()
+
+
+class _Writer:
+    """Writes the operations of a folded network one after another."""
+
+    def __init__(self, ops: Sequence[Op], module: nn.Module | None, quantization: Quantization) -> None:
+        self._ops, self._module, self._form = ops, module, quantization.form
+        self._grids = quantization.grids(ops)
+        self._graph = OnnxGraph()
+
+    def write(self) -> onnx.ModelProto:
+        """Return the whole graph."""
+        names: dict[Op, str] = {}
+        for op in self._ops:
+            inputs = [names[source] for source in op.inputs]
+            if op.kind == layers.Activation("hardsigmoid") and op in self._grids:
+                names[op] = self._integer_hardsigmoid(inputs[0])
+            elif op in self._grids:  # its range begins at 0 after a ReLU, so rounding does the ReLU's work
+                names[op] = self._rounded(self._compute(op, inputs), *self._grids[op])
+            else:
+                value = self._compute(op, inputs)
+                names[op] = self._activation(op.activation.name, value) if op.activation else value
+        self._graph.name_output(names[self._ops[-1]], OUTPUT)
+        return self._graph.model([batch_of(INPUT, self._ops[0].shape)], [batch_of(OUTPUT, self._ops[-1].shape)])
+
+    def _compute(self, op: Op, inputs: list[str]) -> str:
+        graph, kind = self._graph, op.kind
+        match kind:
+            case None:
+                return INPUT
+            case Join():
+                return graph.add(_JOINS[kind], *inputs, axis=1 if kind is Join.CONCATENATE else None)
+            case layers.Conv():
+                groups = kind.group_count(op.inputs[0].shape[0])
+                geometry = {
+                    "group": groups if groups > 1 else None,
+                    "strides": [kind.stride] * 2 if kind.stride > 1 else None,
+                    "dilations": [kind.dilation] * 2 if kind.dilation > 1 else None,
+                    "pads": padding(kind) * 2 if any(padding(kind)) else None,
+                }
+                return graph.add("Conv", inputs[0], *self._weights(op), **geometry)
+            case layers.Linear():
+                return graph.add("Gemm", inputs[0], *self._weights(op), transB=1)
+            case layers.Embedding():
+                return self._embedding(op, kind, inputs[0])
+            case layers.Norm():
+                return self._norm(op, inputs[0])
+            case layers.Bits():
+                return self._few_bits(op, kind, inputs[0])
+            case layers.Activation():
+                return self._activation(kind.name, inputs[0])
+            case layers.MaxPool() | layers.MeanPool():
+                window = {"kernel_shape": [kind.kernel] * 2, "strides": [kind.stride] * 2, "pads": [kind.padding] * 4}
+                return graph.add("MaxPool" if isinstance(kind, layers.MaxPool) else "AveragePool", inputs[0], **window)
+            case layers.GlobalPool():
+                return graph.add("GlobalAveragePool", inputs[0])
+            case layers.AveragePool():
+                rows, columns = (_pooling_matrix(side, kind.side) for side in op.inputs[0].shape[1:])
+                narrowed = graph.add("MatMul", inputs[0], graph.constant(columns.T))
+                return graph.add("MatMul", graph.constant(rows), narrowed)
+            case layers.Flatten():
+                return graph.add("Flatten", inputs[0])
+            case _:
+                assert_never(kind)
+
+    def _activation(self, name: layers.ActivationName, value: str) -> str:
+        graph = self._graph
+        match name:
+            case "relu":
+                return graph.add("Relu", value)
+            case "relu6":
+                return graph.add("Clip", value, graph.constant(0), graph.constant(6))
+            case "sigmoid":
+                return graph.add("Sigmoid", value)
+            case "hardsigmoid":
+                return graph.add("HardSigmoid", value, alpha=1 / 6)
+            case "gelu":  # the operator Gelu is newer than our opset, and onnxruntime fuses this pattern
+                erf = graph.add("Erf", graph.add("Div", value, graph.constant(math.sqrt(2))))
+                doubled = graph.add("Mul", value, graph.add("Add", erf, graph.constant(1)))
+                return graph.add("Mul", doubled, graph.constant(0.5))
+            case "silu" | "hardswish":
+                raise AssertionError("folding splits these into a gate and a product")
+            case _:
+                assert_never(name)
+
+    def _rounded(self, value: str, step: float, zero: int) -> str:
+        grid = self._graph.constant(step), self._graph.constant(zero, np.uint8)
+        return self._graph.add("DequantizeLinear", self._graph.add("QuantizeLinear", value, *grid), *grid)
+
+    def _integer_hardsigmoid(self, value: str) -> str:
+        """Write clip(x + 3, 0, 6) / 6 as an integer sum that saturates, since no runtime has an integer HardSigmoid."""
+        graph = self._graph
+        zero = graph.constant(0, np.uint8)
+        three = graph.add("DequantizeLinear", graph.constant(TOP, np.uint8), graph.constant(3 / TOP), zero)
+        clipped = graph.add("QuantizeLinear", graph.add("Add", value, three), graph.constant(6 / TOP), zero)
+        return graph.add("DequantizeLinear", clipped, graph.constant(1 / TOP), zero)
+
+    def _weights(self, op: Op) -> list[str]:
+        """Store an operation's weights and its bias, if it has one, and return their names as floats."""
+        graph = self._graph
+        if self._module is None:
+            weight, bias = torch.zeros(op.weight_shape), torch.zeros(op.shape[0]) if op.has_bias else None
+        else:
+            weight, bias = folded_weights(self._module, op)
+        if op.inputs[0] in self._grids:
+            return self._integer_weights(op, weight, bias)
+        if self._form == "float32":
+            name = graph.constant(weight.detach())
+        else:  # a runtime computes this product once, when it loads the file, which it does not for DequantizeLinear
+            steps = weight_steps(weight, largest_weight(op, self._form))
+            integers = graph.constant((weight / steps).round(), np.int8)
+            name = graph.add("Mul", graph.cast(integers, np.float32), graph.constant(steps))
+        return [name] if bias is None else [name, graph.constant(bias.detach())]
+
+    def _integer_weights(self, op: Op, weight: torch.Tensor, bias: torch.Tensor | None) -> list[str]:
+        graph, input_step = self._graph, self._grids[op.inputs[0]][0]
+        steps = weight_steps(weight, largest_weight(op, self._form))
+        if self._module is None:
+            steps = torch.ones_like(steps)
+        if bias is not None:  # a dead channel has tiny weights, in whose steps its bias would overflow
+            steps = steps.maximum(bias.abs().view_as(steps) / (input_step * _LARGEST_BIAS))
+        integers, scales = graph.constant((weight / steps).round(), np.int8), graph.constant(steps.flatten())
+        # Zero points are optional, but onnxruntime leaves a Gemm in floats without them.
+        zeros = [graph.constant(np.zeros(len(weight)), np.int8)] if isinstance(op.kind, layers.Linear) else []
+        names = [graph.add("DequantizeLinear", integers, scales, *zeros, axis=0)]
+        if bias is not None:
+            integers = graph.constant((bias.double() / (steps.flatten() * input_step)).round(), np.int32)
+            scales = graph.add("Mul", scales, graph.constant(input_step))
+            names.append(graph.add("DequantizeLinear", integers, scales, axis=0))
+        return names
+
+    def _embedding(self, op: Op, layer: layers.Embedding, rows: str) -> str:
+        graph, width = self._graph, op.inputs[0].shape[0]
+        count, axis = width - len(layer.categories), graph.integers(1)
+        numbers = graph.add("Slice", rows, graph.integers(0), graph.integers(count), axis)
+        codes = graph.cast(graph.add("Slice", rows, graph.integers(count), graph.integers(width), axis), np.int64)
+        places = graph.add("Add", codes, graph.integers(*np.cumsum([0, *layer.categories[:-1]])))
+        vectors = graph.add("Gather", graph.add("Transpose", *self._weights(op)), places)
+        joined = graph.add("ReduceSum", vectors, axis, keepdims=0) if layer.summed else graph.add("Flatten", vectors)
+        return graph.add("Concat", numbers, joined, axis=1)
+
+    def _norm(self, op: Op, value: str) -> str:
+        graph, shape = self._graph, (-1, *[1] * (len(op.shape) - 1))
+        factor, shift = torch.full([2, op.shape[0]], 0.5).unbind()
+        if self._module is not None:
+            factor, shift = norm_factors(self._module.get_submodule(op.path))
+        scaled = graph.add("Mul", value, graph.constant(factor.view(shape)))
+        return graph.add("Add", scaled, graph.constant(shift.view(shape)))
+
+    def _few_bits(self, op: Op, bits: layers.Bits, value: str) -> str:
+        """Write an `InputQuantizer` in floats, since QuantizeLinear takes eight bits only."""
+        assert bits.inputs is not None
+        part: Any = None if self._module is None else self._module.get_submodule(op.path)
+        low, high = (0.0, 1.0) if part is None else part.bounds.tolist()
+        if low == high:  # it has seen no data
+            return value
+        graph, top = self._graph, 2**bits.inputs - 1
+        step = (high - low) / top
+        zero = round(-low / step)
+        steps = graph.add("Round", graph.add("Mul", value, graph.constant(1 / step)))
+        clipped = graph.add("Clip", steps, graph.constant(-zero), graph.constant(top - zero))
+        return graph.add("Mul", clipped, graph.constant(step))
+
+
+def _pooling_matrix(side: int, wanted: int) -> NDArray[np.float32]:
+    """Return the weight of each input position in each output position, as adaptive average pooling has them."""
+    return nn.functional.adaptive_avg_pool1d(torch.eye(side), wanted).T.numpy()
+
+
+def graph_bytes(ops: Sequence[Op], form: Form) -> int:
+    """Return an upper bound on the bytes of a network's graph, from its shapes alone."""
+    rounded = set(quantized_tensors(ops, form))
+    total = _GRAPH_BYTES + len(rounded) * _ROUNDING_BYTES
+    for op in ops:
+        total += _structure_bytes(op) + (_RELU_BYTES if op.activation and op not in rounded else 0)
+        if isinstance(op.kind, Weighted):
+            weights, channels = math.prod(op.weight_shape), op.weight_shape[0]
+            total += op.has_bias * (4 * channels + _TENSOR_BYTES) + _TENSOR_BYTES
+            if form == "float32":
+                total += 4 * weights
+            elif op.inputs[0] in rounded:
+                zero_points = channels + _TENSOR_BYTES if isinstance(op.kind, layers.Linear) else 0
+                total += weights + 4 * channels + zero_points + _INTEGER_BYTES
+            else:
+                total += weights + 4 * channels + _SCALING_BYTES
+        elif op.kind == layers.Activation("hardsigmoid") and op in rounded:
+            total += _HARDSIGMOID_BYTES
+    return total
+
+
+# The most bytes that protocol buffers need around the numbers: for names, attributes, shapes and lengths.
+_GRAPH_BYTES, _TENSOR_BYTES, _RELU_BYTES = 220, 24, 22
+_ROUNDING_BYTES, _INTEGER_BYTES, _SCALING_BYTES, _HARDSIGMOID_BYTES = 102, 140, 74, 25
+
+
+def _structure_bytes(op: Op) -> int:
+    """Return the most bytes of an operation's nodes and constants, other than its weights and bias."""
+    match op.kind:
+        case None:
+            return 0
+        case layers.Conv():
+            grouped = op.kind.group_count(op.inputs[0].shape[0]) > 1
+            return (
+                26 + 16 * grouped + 18 * (op.kind.stride > 1) + 20 * (op.kind.dilation > 1) + 19 * any(padding(op.kind))
+            )
+        case Join():
+            return 34 + 5 * len(op.inputs) if op.kind is Join.CONCATENATE else 21
+        case layers.Embedding():
+            return 350 + 8 * len(op.kind.categories)
+        case layers.Norm():
+            return 90 + 8 * op.shape[0]
+        case layers.AveragePool():
+            return 90 + 4 * op.kind.side * sum(op.inputs[0].shape[1:])
+        case layers.Activation():
+            return 160 if op.kind.name == "gelu" else 42
+        case layers.Bits():
+            return 150
+        case layers.MaxPool() | layers.MeanPool():
+            return 86
+        case layers.Linear() | layers.GlobalPool() | layers.Flatten():
+            return 42
+        case _:
+            assert_never(op.kind)
