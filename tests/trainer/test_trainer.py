@@ -362,7 +362,12 @@ def test_a_subclass_with_its_own_loop_follows_the_schedule_across_a_pause(steps_
 @pytest.mark.parametrize(("keep", "extra"), [(1, []), (2, ["checkpoint_18.pth", "checkpoint_19.pth"])])
 def test_disk_use_does_not_grow_with_epochs(keep, extra):
     performance(digits(epochs=20, max_train_steps=1, keep_checkpoint_max=keep))
-    assert sorted(path.name for path in ("here" / FOLDER).iterdir()) == ["checkpoint.pth", *extra, "model_1.pth"]
+    assert sorted(path.name for path in ("here" / FOLDER).iterdir()) == [
+        "checkpoint.pth",
+        *extra,
+        "model_1.pth",
+        "test_items_1.json",
+    ]
     assert {"epoch", "weight", "optimizer", "lr_scheduler"} <= torch.load("here" / FOLDER / "checkpoint.pth").keys()
 
 

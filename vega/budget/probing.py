@@ -27,6 +27,7 @@ from vega.report.server import ReportServer
 from vega.search.strategy import Idle, Strategy, TrialRequest
 from vega.storage.layout import TaskFolder
 from vega.trainer.job import Job, Probe, Role
+from vega.trainer.lineage import lineage_of
 from vega.trainer.timing import Timing
 
 _MOST_CANDIDATES = 40
@@ -176,7 +177,8 @@ class _StepProbe(Strategy, Timekeeper):
         self._submitted[job.trial] = self._clock()
         weights = self.plan.weights(self._given[job.trial].trial)
         preprocessing = preprocessing_of(self.plan.context.inputs, weights)
-        return replace(job, probe=self._probe, weights=weights, preprocessing=preprocessing)
+        lineage = lineage_of(self.plan.context.inputs, weights)
+        return replace(job, probe=self._probe, weights=weights, preprocessing=preprocessing, lineage=lineage)
 
     def started(self, trial: TrialRecord) -> None:
         if trial.worker in self._free_since:

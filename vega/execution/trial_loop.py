@@ -22,6 +22,7 @@ from vega.report.records import Status, TrialRecord
 from vega.search.parameters import same
 from vega.search.strategy import Idle, Strategy, TrialRequest
 from vega.trainer.job import EpochEnded, Failed, Finished, Halted, Job, Killed, Message, Role, Started, StepSetup
+from vega.trainer.lineage import lineage_of
 
 _TIMEOUT = "timeout:"  # opens the error of a trial that ran too long
 _PATIENCE_WITH_A_SUSPECT = 4  # times as many failures are allowed if they share a hyperparameter's value
@@ -145,6 +146,7 @@ class TrialLoop:
             desc=record.desc,
             weights=weights,
             preprocessing=preprocessing_of(self._context.inputs, weights),
+            lineage=lineage_of(self._context.inputs, weights),
             total_epochs=request.total_epochs,
             pause_at=request.pause_at,
             may_continue=self._strategy.uses_trial_folders,

@@ -54,7 +54,9 @@ class JobRunner:
         root = setup.folder.root if setup.folder else None
         stopwatch = Stopwatch(job.probe.seconds if job.probe else None, self._ranks.agree)
         try:
-            candidate = Candidate.of(f"trial {job.trial}", job.hps, job.desc, job.weights, job.preprocessing)
+            candidate = Candidate.of(
+                f"trial {job.trial}", job.hps, job.desc, job.weights, job.preprocessing, job.lineage
+            )
             trial_config = resolve(setup.section, candidate, setup.role)
             scope = Scope(setup.name, trial_config.section.plain(), root, general=setup.general, trial=job.trial)
             with entered(scope):

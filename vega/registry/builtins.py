@@ -53,7 +53,8 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.HOST_EVALUATOR: {"vega.trainer.evaluator": "HostEvaluator"},
     ClassType.METRIC: {
         "vega.trainer.builtin_metrics": """accuracy=Accuracy auc=Auc f1=F1 log_loss=LogLoss mae=MeanAbsoluteError
-            mean_ap=MeanAveragePrecision mse=MeanSquaredError r2score=R2Score top_k=TopK SklearnMetrics""",
+            mean_ap=MeanAveragePrecision mse=MeanSquaredError r2score=R2Score top_k=TopK SklearnMetrics
+            balanced_accuracy=BalancedAccuracy balanced_log_loss=BalancedLogLoss""",
     },
     ClassType.OPTIMIZER: {
         "torch.optim": "Momentum=SGD RMSProp=RMSprop",
@@ -63,7 +64,10 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.trainer.schedule": "WarmupScheduler",
         "vega.trainer.optimizers": "TimmScheduler",
     },
-    ClassType.LOSS: {"vega.trainer.parts": "CrossEntropyLabelSmooth LabelSmoothingCrossEntropy MixAuxiliaryLoss"},
+    ClassType.LOSS: {
+        "vega.trainer.parts": "CrossEntropyLabelSmooth LabelSmoothingCrossEntropy MixAuxiliaryLoss",
+        "vega.trainer.class_balance": "BalancedSoftmaxLoss",
+    },
     ClassType.NETWORK: {
         "vega.networks.families.resnet": """ResNet ResNetGeneral LinearClassificationHead
             resnet18 resnet34 resnet50 resnet101 resnet152""",

@@ -18,6 +18,7 @@ from vega.storage.layout import TaskFolder
 from vega.storage.remote.downloads import with_local_paths
 from vega.storage.remote.urls import scheme_of
 from vega.trainer.job import Role
+from vega.trainer.lineage import lineage_of
 from vega.trainer.trial_config import Candidate, inheritable, resolve
 
 FOLDER_KEYS = ("models_folder", "hps_folder")
@@ -37,7 +38,8 @@ def check_inputs(context: CheckContext) -> InputInfo:
             candidates = []
             for model in models:
                 source, fitted = f"{named.as_text} (model {model.id})", preprocessing_of([model], model.weights)
-                candidates.append(Candidate.of(source, model.hps, model.desc, model.weights, fitted))
+                lineage = lineage_of([model], model.weights)
+                candidates.append(Candidate.of(source, model.hps, model.desc, model.weights, fitted, lineage))
             return InputInfo(models=models, candidates=candidates, digests={"models_folder": models_digest(models)})
     elif step := _earlier_step_of(named, context):
         if Path(named.as_text).resolve() != context.folder.step_output(step).resolve():

@@ -33,7 +33,7 @@ from vega.storage.files import copy_file
 from vega.storage.layout import weights_name
 from vega.trainer.cache import Cache
 from vega.trainer.job import Role
-from vega.trainer.settings import ExportFormat
+from vega.trainer.settings import ExportFormat, TrainerSettings
 from vega.trainer.trial_config import Candidate
 
 Baseline = Literal["own", "random"]
@@ -119,6 +119,8 @@ class FullyTrainPipeStep(PipeStep):
         plan, objectives = trials.plan, inputs.upstream[0].objectives if inputs.upstream else {}
         if plan and plan.metrics():
             objectives = Directions.of(context, inputs, plan).main_objective(context.section)
+        if plan and isinstance(plan.settings, TrainerSettings) and cls._role is Role.TRAIN:
+            _check_calibration(context, section, plan.settings, bool(inputs.candidates) and _loads_weights(arguments))
         if cls._role is Role.EVALUATE and plan and plan.needs_weights and (inputs.models or not inputs.candidates):
             _check_weights(context, section, candidates)
         planned = None if sampled else (len(candidates) + len(kinds)) * seeds
@@ -158,6 +160,13 @@ def _check_weights(context: CheckContext, section: Node, candidates: Sequence[Ca
     if not (file.given or section["model"]["pretrained"].given or all(model.weights for model in candidates)):
         message = "a benchmark needs weights: give this file, or a models_folder in which every model has them"
         context.diagnostics.error(file, message)
+
+
+def _check_calibration(context: CheckContext, section: Node, settings: TrainerSettings, inherits: bool) -> None:
+    has_weights = (inherits or section["model"]["pretrained_model_file"].given) and settings.load_weights_file
+    if settings.calibrate and settings.refit and not has_weights:
+        reason = "with `refit`, the temperature is fitted before training, which needs trained weights to start from"
+        context.diagnostics.error(section["trainer"]["calibrate"], f"{reason}; put a step without `refit` first")
 
 
 def _baselines(arguments: StepArguments) -> list[Baseline]:

@@ -77,6 +77,7 @@ def check_trials(
             if dry_run.misfits.error_count:
                 continue
             output = replace(output, trained_on=dry_run.data_shape, preprocessing=dry_run.preprocessing)
+            output = replace(output, lineage=dry_run.lineage)
         outputs.append(output)
     for problem in misfits.problems:
         warning = replace(problem, severity="warning", message=f"some samples will fail: {problem.message}")

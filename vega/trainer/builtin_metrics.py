@@ -77,6 +77,51 @@ class LogLoss(MetricBase):
         return float(self._total) / self._items
 
 
+class _MeanOverClasses(MetricBase):
+    """A metric that averages a value over each class's items, and then over the classes that occur."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._sums: Any = 0  # a row for each class: the sum of its values, and the count of its items
+
+    def __call__(self, output: object, target: Tensor) -> None:
+        scores, classes = class_scores(output), target.reshape(-1).long()
+        if len(classes) != len(scores):
+            raise ValueError(f"{self.__metric_name__} needs one class an item, got targets {list(target.shape)}")
+        values = self._values(scores, classes).double()
+        rows = torch.stack([values, torch.ones_like(values)], 1)
+        self._sums = self._sums + rows.new_zeros(scores.shape[1], 2).index_add_(0, classes, rows)
+
+    def summary(self) -> float:
+        sums, counts = self._sums[self._sums[:, 1] > 0].T
+        return float((sums / counts).mean())
+
+    def _values(self, scores: Tensor, classes: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class BalancedAccuracy(_MeanOverClasses):
+    """The mean of the recalls of the classes that occur, so that a rare class counts as much as a common one."""
+
+    __metric_name__ = "balanced_accuracy"
+    objective = "MAX"
+
+    def _values(self, scores: Tensor, classes: Tensor) -> Tensor:
+        return (scores.argmax(1) == classes) & ~scores.isnan().any(1)
+
+
+class BalancedLogLoss(_MeanOverClasses):
+    """The mean, over the classes that occur, of the log loss of each one's items."""
+
+    __metric_name__ = "balanced_log_loss"
+    objective = "MIN"
+
+    def _values(self, scores: Tensor, classes: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(scores, classes, reduction="none")
+
+
 class _WholeSplit(MetricBase):
     """A metric that keeps every batch, because it needs all outputs at once."""
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +18,7 @@ from vega.datasets.plan import DataPlan, plan_data
 from vega.datasets.pretrained import ExpectedImages, only_restates, with_expected_images
 from vega.networks.spec import Compressed, plan_network
 from vega.registry import ClassType
+from vega.registry.scope import running_scope
 from vega.report.models import FITTED_KEY, find_model
 from vega.trainer.callbacks import REPLACEMENTS, Callback
 from vega.trainer.distillation import Distillation
@@ -25,6 +26,7 @@ from vega.trainer.distribution import Distribution, read_distribution
 from vega.trainer.engine import EngineKeys
 from vega.trainer.evaluator import HostEvaluator, plan_evaluators
 from vega.trainer.job import Role
+from vega.trainer.lineage import TEMPERATURE, lineage_in
 from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.parts import BoundComponent, plan_loss, plan_metrics, plan_optimizer
 from vega.trainer.plan import TrainerBase
@@ -83,7 +85,13 @@ def plan_network_trial(
     _check_evaluator_keys(section["evaluator"], kind.keys, diagnostics)
     model = build(ModelSettings, section["model"], diagnostics)
     distillation = build(Distillation, settings.distill, diagnostics) if settings.distill.plain() else None
+    if distillation:
+        scope = running_scope()
+        distillation = distillation.located(scope.task_dir if scope else None, trial_config.candidate.weights)
     optimizer = plan_optimizer(settings.optimizer, diagnostics)
+    for key in ("layer_lr_ratio", "decay_weights_only"):
+        if getattr(settings, key) and optimizer and optimizer.component is torch.optim.LBFGS:
+            diagnostics.error(trainer[key], "cannot go with LBFGS, which treats all parameters alike")
     schedule = plan_schedule(settings.lr_scheduler, diagnostics)
     loss = plan_loss(settings.loss, diagnostics)
     metric_parts = plan_metrics(settings.metric.items or (settings.metric,), diagnostics)
@@ -109,7 +117,7 @@ def plan_network_trial(
         distribution=distribution,
     )
     with diagnostics.blaming(section["model"]):
-        plan = replace(plan, data=_with_inherited_preprocessing(plan, diagnostics))
+        plan = replace(plan, data=_with_inherited_preprocessing(plan, diagnostics), lineage=_inherited_lineage(plan))
     if distribution:
         plan = _for_each_rank(plan, distribution, diagnostics)
     known = [*plan.new_metrics().directions(), "loss"]
@@ -170,13 +178,28 @@ def _for_each_rank(plan: Plan, ranks: Distribution, diagnostics: Diagnostics) ->
     return replace(plan, data=data, optimizer=optimizer, settings=settings)
 
 
+def _loads_weights(plan: NetworkPlan) -> bool:
+    return plan.settings.load_weights_file or isinstance(plan.network, Compressed)  # cut from its parent's
+
+
+def _inherited_lineage(plan: NetworkPlan) -> Mapping[str, Any]:
+    """Return the lineage of the weights that the trial starts from. A new head has no temperature."""
+    candidate, model = plan.trial_config.candidate, plan.model
+    lineage = candidate.lineage
+    if model.pretrained_model_file and not (candidate.weights or lineage):
+        lineage = lineage_in(_stored_with(Path(model.pretrained_model_file), model.model_desc_file))
+    if model.head and not model.pretrained:
+        lineage = {key: value for key, value in lineage.items() if key != TEMPERATURE}
+    return lineage if _loads_weights(plan) else {}
+
+
 def _with_inherited_preprocessing(plan: NetworkPlan, diagnostics: Diagnostics) -> DataPlan:
     """Return the plan's data with the preprocessing of the weights that the trial starts from.
 
     Weights only make sense for inputs that are scaled and coded as their training data was, and for the same order of
     classes. So a trial that takes trained weights takes their preprocessing too, instead of fitting its own.
     """
-    loads_weights = plan.settings.load_weights_file or isinstance(plan.network, Compressed)  # cut from its parent's
+    loads_weights = _loads_weights(plan)
     fitted = earlier = _inherited_preprocessing(plan, loads_weights)
     if not fitted and loads_weights:
         earlier = plan.trial_config.candidate.preprocessing  # a new head has its own classes, but keeps the scaling
@@ -196,20 +219,21 @@ def _inherited_preprocessing(plan: NetworkPlan, loads_weights: bool) -> Mapping[
     if is_same_problem and (candidate.weights or candidate.preprocessing):
         return candidate.preprocessing
     if is_same_problem and model.pretrained_model_file:
-        return _stored_with(Path(model.pretrained_model_file), model.model_desc_file)
+        return dict(_stored_with(Path(model.pretrained_model_file), model.model_desc_file).get("preprocessing") or {})
     # During the check, an earlier step may still have to write the teacher.
     if plan.distillation and plan.distillation.teacher and (teacher := Path(plan.distillation.teacher)).exists():
         return dict(find_model(teacher).fitted_to.get("preprocessing") or {})
     return {}
 
 
-def _stored_with(weights: Path, desc_file: str | None) -> Mapping[str, object]:
-    """Return the preprocessing of a weights file, from the description next to it or else from `desc_file`."""
+def _stored_with(weights: Path, desc_file: str | None) -> Mapping[str, Any]:
+    """Return the `fitted_to` of a weights file, from the description next to it or else from `desc_file`."""
     beside = _EXPORT_CARD if weights.stem == "model" else f"desc_{weights.stem.removeprefix('model_')}.json"
+    found: dict[str, Any] = {}
     for path in (weights.parent / beside, *([Path(desc_file)] if desc_file else [])):
-        if path.is_file() and (found := (read_mapping(path).get(FITTED_KEY) or {}).get("preprocessing")):
-            return dict(found)
-    return {}
+        if path.is_file() and not found.get("preprocessing"):
+            found |= read_mapping(path).get(FITTED_KEY) or {}
+    return found
 
 
 def _plan_callbacks(trainer: Node, role: Role, diagnostics: Diagnostics) -> tuple[type[Callback], ...]:

@@ -1,20 +1,29 @@
 """Knowledge distillation: learning from a teacher's outputs as well as the labels (Hinton, Vinyals and Dean, 2015)."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from vega.config.binding import Fraction, Positive
 from vega.config.node import Node, Origin
 from vega.errors import InputError
-from vega.networks.assembly import build_alone, main_tensor
+from vega.networks.assembly import build_alone, call, main_tensor
 from vega.networks.layers import DataShape
 from vega.networks.measure import show
+from vega.networks.torch_builder import Gate, Residual
 from vega.networks.weights import load_weights
 from vega.report.models import find_model
 from vega.seeding import PrivateRandomness
+from vega.trainer.class_balance import BalancedSoftmaxLoss
+from vega.trainer.lineage import BALANCED
+
+_TASK_FOLDER = "{local_base_path}/"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +34,19 @@ class Distillation:
     weight: Fraction = 0.5  # of the teacher's part of the loss
     temperature: Positive = 2.0
 
-    def load_teacher(self, student: DataShape) -> nn.Module:
-        """Load the teacher for evaluation. It must have been trained on data like the student's."""
+    def located(self, task: Path | None, weights: Path | None) -> Self:
+        """Return these settings with `{local_base_path}` resolved, which a stored hyperparameter may still hold.
+
+        It means the task whose output the student's `weights` are, if that has the teacher, or else the running task.
+        """
+        if not self.teacher.startswith(_TASK_FOLDER):
+            return self
+        inside = self.teacher.removeprefix(_TASK_FOLDER)
+        root = next((root for root in (weights.parents[2:3] if weights else ()) if (root / inside).exists()), task)
+        return replace(self, teacher=str(root / inside)) if root else self
+
+    def load_teacher(self, student: DataShape) -> tuple[nn.Module, Mapping[str, Any]]:
+        """Load the teacher for evaluation, with its `fitted_to`. It must know data like the student's."""
         model = find_model(Path(self.teacher))
         if model.weights is None or not model.desc:
             raise InputError(f"the teacher in {self.teacher} has no {'weights' if model.desc else 'description'}")
@@ -35,7 +55,8 @@ class Distillation:
         with PrivateRandomness(0).active():
             teacher = build_alone(Node.of(model.desc, Origin(self.teacher)), model.fitted_to or student.to_json())
         load_weights(teacher, model.weights)
-        return teacher.eval().requires_grad_(False)
+        _fold_batch_norms(teacher.eval())
+        return teacher.requires_grad_(False), model.fitted_to
 
     def blend(self, loss: Tensor, output: object, teachers_output: object, classes_compete: bool) -> Tensor:
         """Return the weighted mean of the student's own loss and its distance from the teacher's output."""
@@ -46,6 +67,67 @@ class Distillation:
         else:  # regression or multi-label outputs, whose values a softmax would distort
             gap = nn.functional.mse_loss(scores, taught.reshape(scores.shape))
         return torch.lerp(loss.float(), gap, self.weight)
+
+
+class Teacher:
+    """Scores a student's batches, after giving images the size and the normalization that it was trained with."""
+
+    def __init__(
+        self, module: nn.Module, fitted_to: Mapping[str, Any], student: DataShape, preprocessing: Mapping[str, Any]
+    ) -> None:
+        self._module, self._is_balanced = module, bool(fitted_to.get(BALANCED))
+        self.lay_out: Callable[[object], object] = lambda inputs: inputs  # in the module's memory layout
+        own = tuple(fitted_to.get("input_shape") or ())
+        self._size = own[1:] if len(own) == 3 and own != student.input_shape else None
+        self._rescaling: tuple[Tensor, Tensor] | None = None
+        if len(own) == 3 and "transforms" in preprocessing and "transforms" in fitted_to.get("preprocessing", {}):
+            (mean, std), (own_mean, own_std) = map(_normalization, (preprocessing, fitted_to["preprocessing"]))
+            if (mean != own_mean).any() or (std != own_std).any():
+                self._rescaling = std / own_std, (mean - own_mean) / own_std
+
+    def own_inputs(self, inputs: object) -> object:
+        """Return a student's inputs as the teacher takes them."""
+        if not (isinstance(inputs, Tensor) and inputs.dim() == 4 and inputs.is_floating_point()):
+            return inputs
+        images = inputs
+        if self._rescaling:
+            factor, shift = (each.to(images.device) for each in self._rescaling)
+            images = images * factor + shift
+        if self._size:
+            shrinks = self._size[0] < images.shape[2] or self._size[1] < images.shape[3]
+            images = nn.functional.interpolate(images, self._size, mode="bilinear", antialias=shrinks)
+        return images
+
+    def scores(self, inputs: object, students_loss: BalancedSoftmaxLoss | None) -> Tensor:
+        """Return the scores for the student to match. Under a balanced loss, those hold no class frequencies."""
+        with torch.inference_mode():
+            scores = main_tensor(call(self._module, self.lay_out(self.own_inputs(inputs))))
+        scores = scores.to(torch.float32, copy=True)  # autograd cannot keep a tensor that inference mode has made
+        if students_loss is None or self._is_balanced:
+            return scores
+        if scores.numel() == len(scores):  # the logit of the second of two classes
+            return scores - students_loss.prior(2).log().diff()
+        return scores - students_loss.prior(scores.shape[1]).log()
+
+
+def _normalization(preprocessing: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """Return the mean and the deviation, by channel, of all the `Normalize` among a model's stored transforms."""
+    mean, std = torch.zeros(1), torch.ones(1)
+    for entry in preprocessing["transforms"]:
+        if entry.get("type") == "Normalize" and entry.keys() >= {"mean", "std"}:
+            mean, std = mean + std * torch.tensor(entry["mean"]), std * torch.tensor(entry["std"])
+    return mean.reshape(-1, 1, 1), std.reshape(-1, 1, 1)
+
+
+def _fold_batch_norms(model: nn.Module) -> None:
+    """Merge each batch norm into the convolution before it, in containers that are known to run them in turn."""
+    for container in [part for part in model.modules() if type(part) in (nn.Sequential, Gate, Residual)]:
+        children = container._modules.items()
+        layers = [each for each in children if not (type(container) is Residual and each[0] in ("downsample", "after"))]
+        for (conv_name, conv), (norm_name, norm) in itertools.pairwise(layers):
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.track_running_stats:
+                setattr(container, conv_name, fuse_conv_bn_eval(conv, norm))
+                setattr(container, norm_name, nn.Identity())
 
 
 def _require_same_data(teacher: DataShape, student: DataShape) -> None:

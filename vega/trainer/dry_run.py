@@ -31,9 +31,12 @@ from vega.seeding import PrivateRandomness
 from vega.storage.files import file_digest
 from vega.trainer.batches import batch_length, compute_loss, first_items, split_batch
 from vega.trainer.cache import Cache, DataFacts
+from vega.trainer.calibration import output_weights
+from vega.trainer.distillation import Teacher
 from vega.trainer.evaluator import described_size
 from vega.trainer.job import Role
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
+from vega.trainer.lineage import after_training, has_seen
 from vega.trainer.parts import BoundComponent
 from vega.trainer.plan import DryRun
 from vega.trainer.spec import TrainingSpec
@@ -57,7 +60,7 @@ def shape_of(data: Data) -> DataShape:
 def _data_facts(plan: TrainingSpec, cache: Cache, data: Data | None = None) -> DataFacts:
     """Return the data's shape and size, reading it only once for all trials with the same data settings."""
     splits, desc = plan.data.splits, plan.trial_config.desc or Node()
-    deciding = [plan.data.source, plan.data.fitted, plan.settings.refit, plan.trial_config.role]
+    deciding = [plan.data.source, plan.data.fitted, plan.settings.refit, plan.trains, plan.trial_config.role]
     deciding += [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
     # Pretrained weights bring the size of their images.
     deciding += [plan.model.pretrained, desc.plain() if desc["pretrained"].given else None]
@@ -123,11 +126,13 @@ def try_on_data(plan: TrainingSpec, diagnostics: Diagnostics, cache: Cache) -> D
         for objection in splits["train"].parts[0].source.objections:
             diagnostics.error_unless_resuming(splits["train"].plan.node[objection.key], objection.reason)
         _check_augmenting(plan, shape, inputs, diagnostics)
+        _warn_of_seen_splits(plan, data, splits, diagnostics)
         dry_run = DryRun(
             samples=facts.samples,
             digests={f"{name} data": splits[name].parts[0].source.digest for name in splits},
             data_shape=shape.to_json(),
             preprocessing=data.preprocessing,
+            lineage=after_training(plan.lineage, data, plan.joining(data)),
         )
         if plan.model.pretrained and not plan.trial_config.candidate.weights and (weights := plan.initial_weights):
             digest = cache.get(("digest", weights), lambda: file_digest(weights)[:16])
@@ -140,8 +145,8 @@ def try_on_data(plan: TrainingSpec, diagnostics: Diagnostics, cache: Cache) -> D
             _try_schedule(plan, len(make_loader(splits["train"], training=True, share=(0, ranks))))
         if (distill := plan.distillation) and Path(distill.teacher).is_file():  # else an earlier step is to write it
             with diagnostics.blaming(plan.settings.distill["teacher"]):
-                key = ("tried teacher", distill.teacher, str(shape))
-                cache.get(key, lambda: call(distill.load_teacher(shape), inputs))
+                key, own = ("tried teacher", distill.teacher, str(shape)), (shape, data.preprocessing)
+                cache.get(key, lambda: Teacher(*distill.load_teacher(shape), *own).scores(inputs, None))
         if plan.network is not None:
             with dry_run.misfits.blaming(plan.network.node):
                 output = _try_network(plan, plan.network, shape, batches["train"], cache)
@@ -159,8 +164,8 @@ def _sample(split: Split) -> object:
 def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, object], diagnostics: Diagnostics) -> None:
     shapes = {name: item_shape(split_batch(batch)[0]) for name, batch in batches.items()}
     for split in splits.values():
-        if split.duplicates_warning:
-            diagnostics.warn(data.plan.node, split.duplicates_warning)
+        for warning in split.warnings:
+            diagnostics.warn(data.plan.node, warning)
     for name, shape in shapes.items():
         if shape and shapes["train"] and shape != shapes["train"]:
             message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
@@ -170,6 +175,15 @@ def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, obj
     if train is not None and test is not None and test is not train and hold_the_same(train, test):
         reason = 'its test split is its training split; if it has none, declare splits = ("train",)'
         diagnostics.error(data.plan.node, reason)
+
+
+def _warn_of_seen_splits(plan: TrainingSpec, data: Data, splits: dict[str, Split], diagnostics: Diagnostics) -> None:
+    for name, word in (("val", "validation"), ("test", "test")):
+        if name in splits and has_seen(plan.lineage, data, name):
+            is_search = plan.trial_config.role is Role.SEARCH
+            result = "the search's scores will be too good" if is_search else f"this step gives no {word} scores"
+            message = f"the weights to start from were refitted on the {word} items, so {result}"
+            diagnostics.warn(data.plan.node, message)
 
 
 def _check_augmenting(plan: TrainingSpec, shape: DataShape, inputs: object, diagnostics: Diagnostics) -> None:
@@ -214,7 +228,7 @@ def _try_network(plan: TrainingSpec, network: NetworkSpec, shape: DataShape, bat
     output = None
     if is_described(network):
         output = torch.zeros(batch_length(batch), *describe_layers(network, shape)[1].shape)
-        if not (weights or reshaped or plan.model.freeze):
+        if not (weights or reshaped or plan.model.freeze or plan.settings.calibrate):
             return output
     remaining = cache.get(("modules built", str(plan.trial_config.section.origin)), lambda: iter(range(_MODULES_BUILT)))
     if next(remaining, None) is None:
@@ -224,6 +238,9 @@ def _try_network(plan: TrainingSpec, network: NetworkSpec, shape: DataShape, bat
         output = call(module, inputs)
     with blame(plan.trial_config.section["model"]):
         plan.prepare(module, weights)
+    if plan.settings.calibrate and trained_problem(plan.data.problem, None, shape.num_classes).target != "quantity":
+        with blame(plan.trial_config.section["trainer"]["calibrate"]):
+            output_weights(module, inputs)
     if reshaped and earlier and not weights:
         before = plan.cpu_module(network, DataShape.from_json(earlier))
         if reason := mismatch(module.state_dict(), before.state_dict(), plan.model.head_prefixes):

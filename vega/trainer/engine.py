@@ -174,6 +174,9 @@ class Engine(ABC):
     def use_full_precision(self) -> None:  # noqa: B027
         """Turn off mixed precision, so that the final scores are those of the saved model."""
 
+    def divide_scores(self, temperature: float) -> None:  # noqa: B027
+        """Change the weights so that the model's scores are divided by a number. Needed for the key `calibrate`."""
+
     def finish(self, result: Finished, weights_file: Path) -> Finished:
         """Write the engine's own files beside the weights, and return the result with the engine's notes."""
         return result

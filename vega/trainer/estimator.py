@@ -26,9 +26,11 @@ from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.dry_run import shape_of
 from vega.trainer.evaluator import torch_threads
+from vega.trainer.item_scoring import ItemRecorder
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.latency import LATENCY, median_milliseconds
 from vega.trainer.learner import fitted_to
+from vega.trainer.lineage import after_training, has_seen
 from vega.trainer.metrics import MetricSet, as_metrics
 from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.plan import CommonSettings, DryRun, TrialPlan
@@ -84,6 +86,10 @@ class EstimatorPlan(TrialPlan):
         data = scoring.open_data(context.cache)
         splits, shape = scoring.splits_of(data), shape_of(data)
         problem = trained_problem(data.plan.problem, None, shape.num_classes)
+        # An estimator that is fitted again keeps nothing of the input model.
+        lineage = after_training({}, data, scoring.joining(data)) if scoring.trains else dict(scoring.lineage)
+        splits = {name: split for name, split in splits.items() if not has_seen(lineage, data, name)}
+        fitted = fitted_to(data, shape, problem, self.desc) | lineage
         if scoring.trains:
             inputs, targets = _whole(splits["train"], data)
             stopwatch.switch("train", lap=True)
@@ -103,13 +109,16 @@ class EstimatorPlan(TrialPlan):
         if scoring.trains:
             context.report(0, performance, total_epochs=1)
         if "test" in splits:
-            performance |= {f"test_{name}": value for name, value in self._score(splits["test"], data).items()}
+            recorder = ItemRecorder(splits["test"], problem)
+            scores = self._score(splits["test"], data, recorder if context.setup.role.inherits else None)
+            performance |= {f"test_{name}": value for name, value in scores.items()}
+            recorder.store(weights, fitted)
         if scoring.reports_latency(context.setup):
             batch = as_arrays(split_batch(next(iter(make_loader(data.val, training=False))))[0])
             performance[LATENCY] = latency_on_one_thread(estimator.predict, batch)
         if not isinstance(cost := estimator.cost(), Mapping):
             raise TrialFailed(f'{type(estimator).__name__}.cost must return a dict, such as {{"parameters": 100}}')
-        return Finished(performance | as_metrics(cost), fitted_to(data, shape, problem, self.desc))
+        return Finished(performance | as_metrics(cost), fitted)
 
     def _check_fitted(self, weights: Path, data: Data, output_size: int | None) -> None:
         """Fail the trial if its scores would be meaningless, or would not be those of the stored model."""
@@ -127,9 +136,9 @@ class EstimatorPlan(TrialPlan):
         if not np.allclose(loaded.predict(inputs), outputs, rtol=1e-4, atol=1e-5, equal_nan=True):
             raise TrialFailed(f"{name} predicts differently once it is loaded; check state_dict and load_state_dict")
 
-    def _score(self, split: Split, data: Data) -> Metrics:
+    def _score(self, split: Split, data: Data, recorder: ItemRecorder | None = None) -> Metrics:
         batches = map(split_batch, make_loader(split, training=False))
-        return evaluate(self.estimator.predict, batches, data, self.scoring.new_metrics()).metrics
+        return evaluate(self.estimator.predict, batches, data, self.scoring.new_metrics().observed_by(recorder)).metrics
 
 
 def plan_estimator(

@@ -102,6 +102,7 @@ class Job:
     desc: dict[str, Any] = field(default_factory=dict)
     weights: Path | None = None  # to start from
     preprocessing: dict[str, Any] = field(default_factory=dict)  # what those weights were trained with
+    lineage: dict[str, Any] = field(default_factory=dict)  # their origin and temperature, and what they have seen
     total_epochs: int | None = None  # instead of `trainer.epochs`
     pause_at: int | None = None  # when so many epochs are done
     may_continue: bool = False  # a later job may lengthen it, so its state must be kept at the end too

@@ -1,8 +1,8 @@
 """One network in training: passes over its batches, its learning-rate schedule, and its final scores and costs."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,16 +25,33 @@ from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.storage.layout import weights_name
 from vega.trainer import sharding
+from vega.trainer.averaging import WeightAverage
 from vega.trainer.batches import batch_length, split_batch
+from vega.trainer.builtin_metrics import BalancedLogLoss
+from vega.trainer.calibrator import Calibrator
 from vega.trainer.callbacks import REPLACEMENTS, CallbackList
+from vega.trainer.class_balance import balanced_softmax_in
 from vega.trainer.dry_run import score_names, shape_of
 from vega.trainer.engine import TrialData
 from vega.trainer.evaluator import SIZE_METRICS, measure_on_device
+from vega.trainer.item_scoring import ItemRecorder
 from vega.trainer.job import Finished, JobContext, Role
 from vega.trainer.latency import LATENCY, TIMED_ON_KEY
-from vega.trainer.loop import Assignment, Loaders, Stateful, Trainable, TrainState, best_epoch_criterion, timed
+from vega.trainer.lineage import BALANCED, ORIGIN, TEMPERATURE, after_training, has_seen
+from vega.trainer.loop import (
+    AVERAGE_KEY,
+    Assignment,
+    Loaders,
+    Stateful,
+    Trainable,
+    TrainState,
+    best_epoch_criterion,
+    timed,
+)
 from vega.trainer.metrics import MetricSet, as_metrics
 from vega.trainer.pacing import Metered
+from vega.trainer.parameter_groups import set_options
+from vega.trainer.parts import is_balanced
 from vega.trainer.schedule import Schedule
 from vega.trainer.spec import TrainingSpec
 
@@ -57,6 +74,21 @@ class Learner(Trainable):
         self.steps: Any = self.engine
         self._configured_groups: list[dict[str, object]] = []  # empty if the scheduler is the user's own
         self._samples_trained = 0  # counted only in a sweep
+        engine, horizon = self.engine, self.plan.settings.averaging_horizon
+        self._average = WeightAverage(lambda: engine.weights.state_dict(), horizon) if horizon else None
+        self._averaged_optimizer: object = None
+        self._calibrator = Calibrator(self.plan, self.engine)
+
+    @property
+    def validates(self) -> bool:
+        return self.plan.settings.validates and self._may_score("val")
+
+    def _may_score(self, split: str) -> bool:
+        """Tell whether a split is still held out from these weights. A search has only `val` to go by in any case."""
+        if self.plan.trial_config.role is Role.SEARCH:
+            return split == "val"
+        data = self.data.splits
+        return split not in self.plan.joining(data) and not has_seen(self.plan.lineage, data, split)
 
     def build_model(self) -> None:
         """Build the model unless one is assigned, and get it ready to train."""
@@ -67,7 +99,7 @@ class Learner(Trainable):
         self.build_model()
         engine, loaders, splits, refit = self.engine, self.loaders, self.data.splits, self.plan.settings.refit
         if loaders.train is None:
-            loaders.train = self.training_loader(splits.refit if refit else splits.train)
+            loaders.train = self.training_loader(self.plan.training_split(splits))
         loaders.train = sharding.for_training(loaders.train, self.context.ranks, self.assignment.seed)
         if loaders.valid is None and not refit:
             loaders.valid = self.data.loader(splits.val)
@@ -102,6 +134,7 @@ class Learner(Trainable):
         if getattr(engine.lr_scheduler, "optimizer", engine.optimizer) is not engine.optimizer:
             engine.lr_scheduler = None
         self.build()
+        self._calibrator.before_training(self.score)
         self._schedule = self._new_schedule()
         return engine.training(self.loaders, self.state.epochs, not any(map(self.callbacks.replacement, REPLACEMENTS)))
 
@@ -116,7 +149,7 @@ class Learner(Trainable):
             if self._configured_groups:
                 group.clear()
                 group.update(self._configured_groups[index])
-            group.update({key: value for key, value in params.items() if key in group})
+            set_options(group, {key: value for key, value in params.items() if key in group})
         if self._configured_groups:
             self._schedule.close()
             self.engine.lr_scheduler = self._new_scheduler()
@@ -135,9 +168,28 @@ class Learner(Trainable):
                 key, direction = "loss", "min"
             watched = metrics[key] if direction == mode else _reversed_order(metrics[key])
         self._schedule.after_epoch(watched)
+        if self._average:  # also without validation, so that a pause, which validates, changes nothing
+            self._average.update()
 
     def begin_epoch(self, epoch: int) -> None:
         self.engine.begin_epoch(epoch)
+        # A hook sees the steps of a user's own loop too.
+        if (average := self._average) and self._averaged_optimizer is not self.engine.optimizer:
+            self._averaged_optimizer = self.engine.optimizer
+            self.engine.optimizer.register_step_post_hook(lambda *_: average.step())
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        latest = snapshot_weights(self.engine.weights) if self._average else None  # type: ignore[arg-type]
+        self.load_average()
+        yield
+        if latest is not None:
+            self.load_weights(latest)
+
+    def load_average(self) -> None:
+        if self._average:
+            self.load_weights(self._average.weights())
+            self.share_buffers()  # each rank has averaged running statistics of its own
 
     def share_buffers(self) -> None:
         if self.context.ranks.size > 1:
@@ -154,7 +206,8 @@ class Learner(Trainable):
 
     def stateful(self) -> dict[str, Stateful]:
         # Replaying the schedule moves the rates, so the optimizer's state is loaded after it.
-        return {"weight": self.engine.weights, "lr_scheduler": self._schedule, **self.engine.optimizer_state()}
+        parts = {"weight": self.engine.weights, "lr_scheduler": self._schedule, **self.engine.optimizer_state()}
+        return parts | {AVERAGE_KEY: self._average} if self._average else parts
 
     def _step(self, name: str) -> Callable[[object], Any]:
         return self.callbacks.replacement(name) or getattr(self.steps, name)
@@ -197,17 +250,23 @@ class Learner(Trainable):
         in_own_units = self.data.splits.train.parts[0].source.in_own_units
         total: float | torch.Tensor = 0.0
         items = 0
+        # A loss that adjusts the scores for training would not measure the model as it is used.
+        balanced = BalancedLogLoss() if balanced_softmax_in(self.engine.loss) else None
         with torch.no_grad():
             for turn, raw in enumerate(itertools.islice(timed(self, own, turns), turns)):
                 scored = self._score_batch(raw, turn * ranks.size + ranks.rank, hooks)
                 if ranks.size > 1:
                     scored = to_device(scored, torch.device("cpu"))
                 for output, target, loss, count in filter(None, ranks.gather(scored)):
+                    if balanced and count:
+                        balanced(output, target)
                     own_target = in_own_units(target)
                     metrics(output if own_target is target else in_own_units(main_tensor(output)), own_target)
                     total, items = total + loss, items + count
         results = metrics.results
-        return results | {"loss": float(total) / items} if items and "loss" not in results else results
+        if not items or "loss" in results:
+            return results
+        return results | {"loss": balanced.summary() if balanced else float(total) / items}
 
     def _score_batch(self, raw: object, index: int, hooks: bool) -> "_Scored | None":
         engine = self.engine
@@ -242,16 +301,16 @@ class Learner(Trainable):
         self.build()
         seed_globals(derive_seed(self.assignment.seed, "conclusion"))
         evaluator_adds = searching and plan.evaluator and (plan.evaluator_metrics or not plan.settings.validates)
-        if (evaluator_adds or not plan.trains) and self.loaders.valid is not None:
+        if (evaluator_adds or not plan.trains) and self.loaders.valid is not None and self._may_score("val"):
             performance |= self.score(self.loaders.valid, plan.new_metrics(searching), self.loaders.batches("valid"))
-        if not searching:
-            stopwatch.switch("data")
-            loader = self.data.loader(self.data.splits.test)
-            stopwatch.switch("ending")
-            scores = self.score(loader, plan.new_metrics(with_evaluator=True))
-            performance |= {f"test_{name}": value for name, value in scores.items()}
+        saves = (plan.settings.save_checkpoint or not searching) and not self.state.paused
+        if saves:
+            self._calibrator.after_training(self.score, self.loaders)
+        fitted = self.fitted_to()
+        if self._may_score("test"):
+            performance |= self._test(path, fitted)
         costs, notes = self.measure_costs()
-        if (plan.settings.save_checkpoint or not searching) and not self.state.paused:
+        if saves:
             weights = self.copy_weights()  # on every rank, since they may be sharded
             if self.context.ranks.rank == 0:
                 write_tensors(path, weights)
@@ -260,8 +319,33 @@ class Learner(Trainable):
             costs["samples_per_second"] = self._samples_trained / stopwatch.seconds("train")
             if plan.distribution:
                 costs["ranks"] = self.context.ranks.size
-        fitted = fitted_to(self.data.splits, self.data.shape, engine.problem, plan.trial_config.desc)
         return engine.finish(Finished(performance | costs, fitted, notes, self.state.paused), path)
+
+    def _test(self, weights: Path, fitted: Mapping[str, object]) -> Metrics:
+        """Score the test split. A final model also stores its results on the single items, for the report."""
+        self.context.stopwatch.switch("data")
+        loader = self.data.loader(split := self.data.splits.test)
+        self.context.stopwatch.switch("ending")
+        recorder = ItemRecorder(split, self.engine.problem)
+        records = self.plan.trial_config.role.inherits and self.context.ranks.rank == 0
+        scores = self.score(
+            loader, self.plan.new_metrics(with_evaluator=True).observed_by(recorder if records else None)
+        )
+        recorder.store(weights, fitted)
+        return {f"test_{name}": value for name, value in scores.items()}
+
+    def fitted_to(self) -> dict[str, object]:
+        """Return the model's `fitted_to`: the facts of its data, and the lineage of its weights."""
+        plan, data, lineage = self.plan, self.data.splits, dict(self.plan.lineage)
+        if plan.trains:
+            lineage = after_training(lineage, data, plan.joining(data))
+            lineage[BALANCED] = is_balanced(plan.loss, self.engine.loss)
+        lineage |= {
+            ORIGIN: lineage.get(ORIGIN) or getattr(plan, "origin", None),
+            TEMPERATURE: self._calibrator.temperature,
+        }
+        facts = fitted_to(data, self.data.shape, self.engine.problem, plan.trial_config.desc)
+        return facts | {key: value for key, value in lineage.items() if value}
 
     def measure_costs(self) -> tuple[Metrics, dict[str, str]]:
         """Return the model's size, latency and training-free scores as far as the step wants them, and notes."""

@@ -5,7 +5,7 @@ The loop does no arithmetic, and imports torch only to read or write a checkpoin
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -27,6 +27,7 @@ from vega.trainer.plan import TrialPlan
 from vega.trainer.settings import TrainerSettings
 
 CHECKPOINT_NAME = "checkpoint.pth"
+AVERAGE_KEY = "average"  # of the averaged weights in a checkpoint
 _CHECKPOINT_FORMAT = 1
 _DEFAULT_BACKEND = "pytorch"  # its checkpoints have no key `backend`
 
@@ -116,6 +117,11 @@ class Trainable(ABC):
     valid_metrics: MetricSet
     backend = _DEFAULT_BACKEND
 
+    @property
+    def validates(self) -> bool:
+        """Whether the validation split is scored between epochs."""
+        return self.assignment.plan.settings.validates
+
     @abstractmethod
     def training(self) -> AbstractContextManager[object]:
         """Start the learning-rate schedule, and return the context in which the epochs run."""
@@ -133,6 +139,13 @@ class Trainable(ABC):
 
     def share_buffers(self) -> None:  # noqa: B027
         """Give every rank the same running statistics, so that all score and resume the model that is saved."""
+
+    def averaged(self) -> AbstractContextManager[object]:
+        """Return a context in which the model has the moving average of its weights, if one is kept."""
+        return nullcontext()
+
+    def load_average(self) -> None:  # noqa: B027
+        """Give the model the moving average of its weights, if one is kept."""
 
     @abstractmethod
     def valid_epoch(self) -> Metrics | None:
@@ -195,6 +208,8 @@ def fit(
     context.stopwatch.switch("ending")
     if state.best_weights is not None and not state.paused:
         learner.load_weights(state.best_weights)
+    elif state.history and not state.paused:
+        learner.load_average()
     if state.history:
         latest = state.history[max(state.history)]
         state.performance = latest if state.paused else state.best_performance or latest
@@ -225,9 +240,10 @@ def _run_epoch(
         context.report(epoch, metrics)
         raise TrialFailed(f"the training loss is {loss} in epoch {epoch + 1}; is the learning rate too high?")
     summary = {"loss_avg": metrics.get("train_loss"), "cur_train_perfs": dict(metrics), "cur_valid_perfs": None}
-    validates = settings.validates and (epoch % settings.valid_interval == 0 or epoch == state.last_epoch)
+    validates = learner.validates and (epoch % settings.valid_interval == 0 or epoch == state.last_epoch)
     if validates:
-        logs = _validate(metrics, state, learner, data, callbacks, passes)
+        with learner.averaged():
+            logs = _validate(metrics, state, learner, data, callbacks, passes)
         summary |= logs
         metrics |= logs["cur_valid_perfs"]
     learner.end_epoch(metrics if validates else None)
@@ -371,7 +387,8 @@ def _resume(state: TrainState, learner: Trainable, callbacks: CallbackList) -> i
     if (other := stored.get("backend", _DEFAULT_BACKEND)) != learner.backend:
         raise InputError(f"{path} was written by the {other} back end; go back to it, or start afresh with --from-step")
     for key, part in learner.stateful().items():
-        part.load_state_dict(stored[key])
+        if key in stored or key != AVERAGE_KEY:  # a clone may average its weights although its source did not
+            part.load_state_dict(stored[key])
     state.history, state.should_stop = stored["history"], stored["should_stop"]
     state.best_performance, state.best_weights = stored["best_performance"], stored["best_weight"]
     callbacks.load_state_dict(stored["callbacks"])

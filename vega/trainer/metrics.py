@@ -1,6 +1,6 @@
 """The base class of metrics, a trainer's set of them, and the checks on the values that a trainer reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vega.errors import InputError, TrialFailed
@@ -32,14 +32,20 @@ class MetricBase:
 
 
 class MetricSet:
-    """Several metrics that see the same batches and report together."""
+    """Several metrics that see the same batches and report together. An `observer` only sees the batches."""
 
-    def __init__(self, metrics: Sequence[Any]) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: Sequence[Any], observer: Callable[[Any, Any], None] | None = None) -> None:
+        self._metrics, self._observer = metrics, observer
 
     def __call__(self, output: object, target: object) -> None:
+        if self._observer:  # first, since a user's metric may change the batch in place
+            self._observer(output, target)
         for metric in self._metrics:
             metric(output, target)
+
+    def observed_by(self, observer: Callable[[Any, Any], None] | None) -> "MetricSet":
+        """Return the same metrics with an observer."""
+        return MetricSet(self._metrics, observer)
 
     def reset(self) -> None:
         """Make every metric forget the batches so far."""

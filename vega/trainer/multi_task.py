@@ -49,6 +49,8 @@ class MultiTaskTrainer(TrainerBase):
             if on_mindspore(trainer["backend"]):
                 reason = "tasks train together only on torch; set `backend: pytorch` in their trainers"
                 diagnostics.error(trainer["backend"], reason)
+            elif isinstance(plan, NetworkPlan) and plan.settings.average_weights:
+                diagnostics.error(trainer["average_weights"], "is not available to tasks that share their weights")
             elif isinstance(plan, NetworkPlan) and _can_take_turns(plan):
                 tasks[name] = plan
             elif plan is not None:

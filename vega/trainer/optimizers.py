@@ -80,7 +80,7 @@ def _orthogonalized(matrix: Tensor) -> Tensor:
 
 
 def timm_optimizer(
-    params: Iterable[Tensor],
+    params: Iterable[Any],
     opt: str = "sgd",
     lr: Positive = 0.01,
     weight_decay: NonNegative = 0.0,
@@ -92,11 +92,11 @@ def timm_optimizer(
     require_extra("timm", "TimmOptimizer", "timm")
     from timm.optim import create_optimizer_v2
 
-    weights = list(params)
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-    ]
+    members, groups = list(params), []
+    for group in members if isinstance(members[0], dict) else [{"params": members}]:
+        weights = group["params"]
+        groups.append(group | {"params": [each for each in weights if each.ndim > 1], "weight_decay": weight_decay})
+        groups.append(group | {"params": [each for each in weights if each.ndim <= 1], "weight_decay": 0.0})
     given = {"eps": opt_eps, "betas": tuple(opt_betas or ())}
     if opt.lower().removeprefix("fused") in ("sgd", "momentum", "nesterov"):  # timm's script passes an epsilon to all
         given = {}

@@ -43,7 +43,9 @@ class Pacer:
         """Yield an epoch's batches until time runs out. `catch_up` moves the schedule to a position, in epochs."""
         stopwatch = self._context.stopwatch
         last = stopwatch.elapsed
-        if self._batch_begun is not None:
+        if self._batch_begun is not None and count == 1:  # no two batches of an epoch tell the time of one
+            self._time_batch(last - self._batch_begun)
+        elif self._batch_begun is not None:
             self._pauses.append(max(0.0, last - self._batch_begun - self._batch_seconds))
         for index, batch in enumerate(batches):
             now = stopwatch.elapsed

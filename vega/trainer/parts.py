@@ -18,6 +18,8 @@ from vega.config.node import Node, typed
 from vega.errors import SettingError
 from vega.networks.assembly import auxiliary_tensor, main_tensor
 from vega.registry import ClassFactory, ClassType
+from vega.trainer.class_balance import balanced_softmax_in
+from vega.trainer.parameter_groups import parameter_groups, set_options
 
 _TENSOR_PARAMS = ("weight", "pos_weight")
 _OTHER_ENGINES_LOSS_PARAMS = ("sparse", "is_grad", "from_logits")
@@ -110,7 +112,7 @@ def plan_metrics(sections: tuple[Node, ...], diagnostics: Diagnostics) -> tuple[
 
 
 def build_loss(part: BoundComponent, labels: NDArray[Any] | None, classes: int | None, device: torch.device) -> object:
-    """Build a loss on a device. `labels` are those of the training split, for `balanced` class weights."""
+    """Build a loss on a device. `labels` are those of the items to train on, for a loss that balances the classes."""
     if not inspect.isclass(part.component):
         return lambda output, target: part.build(output, target)
     tensors = {}
@@ -123,10 +125,21 @@ def build_loss(part: BoundComponent, labels: NDArray[Any] | None, classes: int |
             value = counts[0] / counts[1] if key == "pos_weight" else counts.sum() / (len(counts) * counts)
         tensors[key] = None if value is None else torch.tensor(value, dtype=torch.float32)
     loss = part.build(**tensors)
+    if adjusted := balanced_softmax_in(loss):
+        if labels is None:
+            raise SettingError("type", "BalancedSoftmaxLoss needs a data set with one class for each item")
+        adjusted.counts = torch.from_numpy(np.bincount(labels)).float()
     return loss.to(device) if isinstance(loss, nn.Module) else loss
 
 
-def build_optimizer(part: BoundComponent, model: nn.Module) -> Optimizer:
+def is_balanced(part: BoundComponent, loss: object) -> bool:
+    """Tell whether a loss, built from `part`, teaches scores for equally frequent classes."""
+    return balanced_softmax_in(loss) is not None or any(part.arguments.get(key) == "balanced" for key in _TENSOR_PARAMS)
+
+
+def build_optimizer(
+    part: BoundComponent, model: nn.Module, layer_lr_ratio: float | None = None, decay_weights_only: bool = False
+) -> Optimizer:
     """Build an optimizer for a model's trainable weights, with torch's fused kernel wherever that is safe."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     is_damped = bool(part.arguments.get("dampening"))  # then momentum cannot start from zeros
@@ -137,7 +150,11 @@ def build_optimizer(part: BoundComponent, model: nn.Module) -> Optimizer:
         and all(_has_fused_kernel(part.component, parameter) for parameter in parameters)
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     )
-    optimizer: Optimizer = part.build(parameters, fused=True) if fusable else part.build(parameters)
+    is_grouped = layer_lr_ratio is not None or decay_weights_only
+    given = parameter_groups(model, layer_lr_ratio, decay_weights_only) if is_grouped else parameters
+    optimizer: Optimizer = part.build(given, fused=True) if fusable else part.build(given)
+    for group in optimizer.param_groups if is_grouped else ():
+        set_options(group, {key: group[key] for key in ("lr", "weight_decay") if key in group})
     if part.component is SGD and not is_damped:
         optimizer.register_step_pre_hook(_start_momentum_at_zero)
     return optimizer

@@ -36,6 +36,7 @@ class DryRun:
     digests: dict[str, str] = field(default_factory=dict)
     data_shape: dict[str, Any] | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
+    lineage: dict[str, Any] = field(default_factory=dict)  # that the trained weights will have
     misfits: Diagnostics = field(default_factory=Diagnostics)  # of this network only; another sample may be fine
 
 

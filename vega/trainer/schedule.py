@@ -12,10 +12,12 @@ from vega.config.binding import BadValue, Fraction, Index, Option, convert, sign
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
 from vega.registry import ClassType
+from vega.trainer.parameter_groups import lr_ratio
 from vega.trainer.parts import BoundComponent, plan_part
 
 _VEGAS_DEFAULT = {"type": "MultiStepLR", "params": {"milestones": [75, 150], "gamma": 0.5}}
 _LENGTH_PARAMS = ("T_max", "total_steps")
+_RATE_PARAMS = ("max_lr", "base_lr")
 _BY_STEP = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)  # their rates depend on the count of steps alone
 
 
@@ -62,6 +64,12 @@ class SchedulePlan:
         filled["cycle_momentum"] = bool(optimizer.defaults.keys() & {"momentum", "betas"})
         signature = signature_of(self.part.component)
         missing = {key: value for key, value in filled.items() if key in signature and key not in self.part.arguments}
+        # One rate for all groups is the last layer's, and the others keep their ratios to it.
+        given = {key: rate for key in _RATE_PARAMS if isinstance(rate := self.part.arguments.get(key), int | float)}
+        if any(ratio != 1 for ratio in map(lr_ratio, optimizer.param_groups)):
+            missing |= {
+                key: [rate * lr_ratio(group) for group in optimizer.param_groups] for key, rate in given.items()
+            }
         return self.part.build(optimizer, **missing)
 
 

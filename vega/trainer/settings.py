@@ -1,7 +1,9 @@
 """The keys of the `trainer`, `model` and `evaluator` sections of a step that trains a network."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from vega.config.binding import Count, Index, NonNegative, Positive, defaults_of
 from vega.config.dialect import Treatment, vega_keys
@@ -11,6 +13,7 @@ from vega.trainer.plan import CommonSettings
 
 ExportFormat = Literal["mindir", "ckpt"]
 _VEGAS_MIXUP_ALPHA = 0.1
+_USUAL_AVERAGING_HORIZON = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,10 @@ class TrainerSettings(CommonSettings):
     task: Literal["Classification", "Detection", "Segmentation", "SuperResolution"] = "Classification"
     grad_clip: Positive | None = None
     grad_accumulation: Count = 1
+    layer_lr_ratio: Positive | None = None  # the first layer's learning rate over the last layer's
+    decay_weights_only: bool = False
+    average_weights: bool | Annotated[float, Field(gt=0, le=0.5)] = False
+    calibrate: bool = False
     mixup: bool | NonNegative = False
     use_amp: bool | Literal["auto", "bf16", "fp16"] = False
     channels_last: bool = True
@@ -38,7 +45,7 @@ class TrainerSettings(CommonSettings):
     deterministic: bool = False
     cudnn_benchmark: bool = True
     tf32: bool | None = None  # None leaves torch's choice: for convolutions, but not for matrix products
-    refit: bool = False
+    refit: bool | Literal["all"] = False
     multi_task: bool = False  # Vega wants it in each task of a MultiTaskPipeStep; here it changes nothing
     with_train: bool = True
     with_valid: bool = True
@@ -80,6 +87,11 @@ class TrainerSettings(CommonSettings):
     def mixup_alpha(self) -> float:
         """The parameter of the beta distribution from which mixup draws its shares, or 0 without mixup."""
         return _VEGAS_MIXUP_ALPHA if self.mixup is True else self.mixup
+
+    @property
+    def averaging_horizon(self) -> float:
+        """The mean age of the averaged weights as a fraction of the steps so far, or 0 without averaging."""
+        return _USUAL_AVERAGING_HORIZON if self.average_weights is True else self.average_weights
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,9 @@
 """The validated settings of a trial that trains a network, and the methods that each engine's plan must define."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -26,6 +27,7 @@ from vega.report.ranking import DeclaredDirections
 from vega.report.records import Metrics
 from vega.trainer.cache import Cache
 from vega.trainer.callbacks import Callback
+from vega.trainer.class_balance import labels_of
 from vega.trainer.distillation import Distillation
 from vega.trainer.distribution import Distribution
 from vega.trainer.engine import Engine, EngineKeys, TrialData
@@ -64,6 +66,7 @@ class TrainingSpec(LoopPlan):
     distillation: Distillation | None
     distribution: Distribution | None
     fold: int = 0
+    lineage: Mapping[str, Any] = field(default_factory=dict)  # of the weights that it starts from
 
     needs_weights = True
 
@@ -126,7 +129,7 @@ class TrainingSpec(LoopPlan):
 
     def extended(self, kind: type[Extension], **more: Any) -> Extension:
         """Return this plan as an instance of a subclass, which has the further fields in `more`."""
-        return kind(**{field.name: getattr(self, field.name) for field in fields(self)}, **more)
+        return kind(**{each.name: getattr(self, each.name) for each in fields(self)}, **more)
 
     def new_metrics(self, with_evaluator: bool = False) -> MetricSet:
         """Build the trainer's metrics afresh, and if asked those of the evaluator too."""
@@ -158,8 +161,21 @@ class TrainingSpec(LoopPlan):
 
     def splits_of(self, data: Data) -> dict[str, Split]:
         """Return the splits that the trial reads, by name. A search never reads the test split."""
-        splits = {"train": data.refit} if self.settings.refit else {"train": data.train, "val": data.val}
-        return splits if self.trial_config.role is Role.SEARCH else splits | {"test": data.test}
+        splits = {"train": self.training_split(data)} | ({} if self.settings.refit else {"val": data.val})
+        is_tested = self.trial_config.role is not Role.SEARCH and "test" not in self.joining(data)
+        return splits | {"test": data.test} if is_tested else splits
+
+    def joining(self, data: Data) -> tuple[str, ...]:
+        """Return the held-out splits that `refit` adds to the training. A user's own test set is never among them."""
+        if not (self.settings.refit and self.trains):
+            return ()
+        return ("val", "test") if self.settings.refit == "all" and data.is_test_carved else ("val",)
+
+    def training_split(self, data: Data) -> Split:
+        """Return the items that the trial trains on."""
+        if "test" in self.joining(data):
+            return data.everything
+        return data.refit if self.settings.refit else data.train
 
     def timed_batch(self, validation: Loader) -> object:
         """Return the batch on which latency is measured."""
@@ -207,4 +223,4 @@ class TrainingSpec(LoopPlan):
 
     def cpu_loss(self, data: Data) -> object:
         """Return the loss as a dry run tries it: on the CPU, and taking torch's tensors."""
-        return build_loss(self.loss, data.train_labels, data.num_classes, torch.device("cpu"))
+        return build_loss(self.loss, labels_of(self.training_split(data)), data.num_classes, torch.device("cpu"))

@@ -25,6 +25,7 @@ class Candidate:
     weights: Path | None = None
     trained_on: Mapping[str, Any] | None = None  # in a check: the data shape that its weights will have
     preprocessing: Mapping[str, Any] = field(default_factory=dict)  # what its weights were trained with
+    lineage: Mapping[str, Any] = field(default_factory=dict)  # their origin and temperature, and what they have seen
 
     @classmethod
     def of(
@@ -34,11 +35,12 @@ class Candidate:
         desc: Mapping[str, object],
         weights: Path | None = None,
         preprocessing: Mapping[str, Any] | None = None,
+        lineage: Mapping[str, Any] | None = None,
     ) -> "Candidate":
         """Wrap plain hyperparameters and a description. Messages about them name `source` as their place."""
         nodes = {key: Node.of(value, Origin(source, path=key)) for key, value in hps.items()}
         described = Node.of(desc or None, Origin(source, path="desc"))
-        return cls(hps=nodes, desc=described, weights=weights, preprocessing=preprocessing or {})
+        return cls(hps=nodes, desc=described, weights=weights, preprocessing=preprocessing or {}, lineage=lineage or {})
 
 
 @dataclass(frozen=True, kw_only=True)

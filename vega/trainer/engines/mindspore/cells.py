@@ -13,8 +13,9 @@ import mindspore as ms
 import torch
 from mindspore import Tensor, nn, ops
 
-from vega.datasets.splits import Data
+from vega.datasets.splits import Split
 from vega.networks.mindspore.exchange import to_mindspore
+from vega.trainer.class_balance import labels_of
 from vega.trainer.engines.mindspore.optimizers import flattened
 from vega.trainer.parts import BoundComponent, MixAuxiliaryLoss, build_loss
 
@@ -96,11 +97,11 @@ class LossScale:
         self.value, self._finite_steps = state["value"], state["calm"]
 
 
-def build_cell_loss(part: BoundComponent, data: Data) -> nn.Cell:
+def build_cell_loss(part: BoundComponent, trained: Split, classes: int | None) -> nn.Cell:
     """Build the loss that a trainer section names as a cell, be it a function, a Cell or one of torch's."""
     if not inspect.isclass(part.component):
         return _FunctionLoss(part.component, part.arguments)
-    return translate_loss(build_loss(part, data.train_labels, data.num_classes, torch.device("cpu")))
+    return translate_loss(build_loss(part, labels_of(trained), classes, torch.device("cpu")))
 
 
 def translate_loss(loss: object) -> nn.Cell:

@@ -89,7 +89,9 @@ class MindSporeEngine(Engine):
         self._backward = None
 
     def new_loss(self) -> object:
-        loss = build_cell_loss(self._plan.loss, self.data.splits)
+        loss = build_cell_loss(
+            self._plan.loss, self._plan.training_split(self.data.splits), self.data.splits.num_classes
+        )
         if is_translated(loss):
             self._translated_loss = loss
             self._torch_loss = self._plan.cpu_loss(self.data.splits)

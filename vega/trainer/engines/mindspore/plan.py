@@ -47,6 +47,7 @@ _KEYS = EngineKeys(
     refusal=_TORCH_ONLY,
     lacking={
         **dict.fromkeys(("distill", "deterministic", "tf32", "device_evaluator"), _TORCH_ONLY),
+        **dict.fromkeys(("average_weights", "calibrate", "layer_lr_ratio", "decay_weights_only"), _TORCH_ONLY),
         "channels_last": "is torch's memory layout, which the MindSpore engine lacks",
     },
 )
@@ -96,7 +97,7 @@ class MindSporePlan(NetworkPlan):
         from vega.trainer.engines.mindspore.cells import build_cell_loss
 
         _on_the_host()
-        loss = build_cell_loss(self.loss, data)
+        loss = build_cell_loss(self.loss, self.training_split(data), data.num_classes)
         return lambda output, target: to_torch(loss(to_mindspore(output), to_mindspore(target)))
 
     def cpu_module(self, network: NetworkSpec, shape: DataShape, inputs: object = None) -> torch.nn.Module:

@@ -24,6 +24,9 @@ from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.batches import compute_loss, first_items, in_full_precision, split_batch
 from vega.trainer.cache import Cache
+from vega.trainer.calibration import output_weights
+from vega.trainer.class_balance import balanced_softmax_in, labels_of
+from vega.trainer.distillation import Teacher
 from vega.trainer.distribution import Distribution
 from vega.trainer.engine import LOOP_KEYS, Engine, EngineKeys, TrialData
 from vega.trainer.engines.torch import device as devices
@@ -41,6 +44,7 @@ _KEYS = EngineKeys(
     honored=f"""{LOOP_KEYS}
         optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp channels_last
         deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency device_evaluator
+        average_weights calibrate layer_lr_ratio decay_weights_only
         host_evaluator.evaluate_latency host_evaluator.latency_batch_size host_evaluator.latency_threads
         host_evaluator.latency_device""".split(),
     refusal="is for the mindspore back end only",
@@ -99,10 +103,12 @@ class TorchEngine(Engine):
             parallel.shard(self.model, self._plan.distribution.axes, self.device)
 
     def new_loss(self) -> object:
-        return build_loss(self._plan.loss, self.data.splits.train_labels, self.data.splits.num_classes, self.device)
+        labels = labels_of(self._plan.training_split(self.data.splits))
+        return build_loss(self._plan.loss, labels, self.data.splits.num_classes, self.device)
 
     def new_optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self._plan.optimizer, self.model)
+        settings = self._settings
+        return build_optimizer(self._plan.optimizer, self.model, settings.layer_lr_ratio, settings.decay_weights_only)
 
     def begin_epoch(self, epoch: int) -> None:
         if self._averager:
@@ -128,8 +134,8 @@ class TorchEngine(Engine):
             if share is not None:
                 loss = share * loss + (1 - share) * self.loss_of(output, target.roll(1, 0))
             if distillation := self._plan.distillation:
-                with self._autocast(), torch.no_grad():
-                    taught = call(self._teacher, self._laid_out(inputs))
+                with self._autocast():
+                    taught = self._teacher.scores(inputs, balanced_softmax_in(self.loss))
                 use_softmax = classes_compete(self._plan.data.problem, self.loss)
                 loss = distillation.blend(loss, output, taught, use_softmax)
             self._scaler.scale(loss / self.accumulating if self.accumulating > 1 else loss).backward()
@@ -155,13 +161,14 @@ class TorchEngine(Engine):
         return logs
 
     @cached_property
-    def _teacher(self) -> nn.Module:
+    def _teacher(self) -> Teacher:
         distillation = self._plan.distillation
         assert distillation is not None
         key = ("teacher", distillation.teacher)
-        teacher = self.context.cache.get(key, lambda: distillation.load_teacher(self.data.shape).to(self.device))
-        if self.channels_last:
-            try_channels_last(teacher, self.data.sample_inputs)
+        module, fitted_to = self.context.cache.get(key, lambda: distillation.load_teacher(self.data.shape))
+        teacher = Teacher(module.to(self.device), fitted_to, self.data.shape, self.data.splits.preprocessing)
+        if self._settings.channels_last and try_channels_last(module, teacher.own_inputs(self.data.sample_inputs)):
+            teacher.lay_out = to_channels_last
         return teacher
 
     def after_batch(self, index: int, count: int, loss: object) -> None:
@@ -191,6 +198,11 @@ class TorchEngine(Engine):
 
     def use_full_precision(self) -> None:
         self._amp = None
+
+    def divide_scores(self, temperature: float) -> None:
+        names = output_weights(self.model, self._laid_out(self.data.sample_inputs))
+        weights: Any = self.weights.state_dict()  # by way of the state dict, since the weights may be sharded
+        self.weights.load_state_dict(weights | {name: weights[name] / temperature for name in names})
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self._amp, enabled=self._amp is not None)
