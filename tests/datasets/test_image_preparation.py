@@ -162,18 +162,17 @@ def test_copies_of_training_images_are_left_out_of_the_scores_and_counted(cached
     assert "all 8 test images are copies" in step_problems(digits(dataset=section), reads_data=True)
 
 
-def test_our_own_cut_scores_no_twin_and_trains_on_what_it_would_have():
+def test_our_own_cut_keeps_twins_on_one_side():
     write_noise("data", 40, 0)
     clean = open_data(PLAIN)
     assert (len(clean.train), len(clean.val), len(clean.test)) == (57, 7, 16)
-    trained = clean.train.parts[0].indices.tolist()
     for number in range(20):
         shutil.copy(f"data/a/{number}.png", f"data/a/{number + 20}.png")
     data = open_data(PLAIN)
-    assert data.train.parts[0].indices.tolist() == trained
+    assert len(data.train) + len(data.val) + len(data.test) == 80
     seen, scored = (batches(split)[0].flatten(1) for split in (data.train, data.test))
     assert not (seen[:, None] == scored).all(2).any()
-    assert len(scored) >= 8
+    assert abs(len(scored) - 16) <= 1
 
 
 @pytest.mark.parametrize("name", ["train", "toy_train", "test tube"])

@@ -9,7 +9,7 @@ from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin
 from vega.datasets.base import ArrayDataset
 from vega.datasets.images.decoding import ImagePreprocessor, Sizing, describe_image
-from vega.datasets.images.folders import sizing_for
+from vega.datasets.images.files import sizing_for
 from vega.datasets.images.listing import images_in
 from vega.datasets.plan import is_kind, plan_data
 from vega.datasets.transforms import pair

@@ -17,7 +17,7 @@ from vega.config.diagnostics import suggestion
 from vega.datasets.base import names_split
 from vega.datasets.chain import Transform
 from vega.datasets.images.decoding import ImagePreprocessor, Levels, Sizing, deep_extremes, levels_for
-from vega.datasets.images.folders import EncodedImages, ImageRequest, fingerprints_of, sizing_for
+from vega.datasets.images.files import EncodedImages, ImageRequest, fingerprints_of, sizing_for
 from vega.datasets.sources import DIGESTED_ITEMS, ArraySource, FileDataset, RowSource, Source
 from vega.datasets.tensors import digest_of
 from vega.errors import InputError, SettingError

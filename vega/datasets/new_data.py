@@ -1,7 +1,7 @@
 """Turning new files, frames and arrays into batches for a trained model, with its preprocessor and its transforms."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -14,7 +14,7 @@ from torch import Tensor
 from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin
 from vega.datasets.chain import TransformChain, plan_transforms
-from vega.datasets.images.decoding import decoding_threads
+from vega.datasets.images.decoding import ImagePreprocessor, decoding_threads
 from vega.datasets.images.listing import files_in
 from vega.datasets.preprocessor import Preprocessor, StoredPreprocessing, from_stored
 from vega.errors import InputError
@@ -28,20 +28,29 @@ _FEWEST_AT_ONCE, _MOST_AT_ONCE = 8, 256
 _VALUES_AT_ONCE = 2**20
 
 
-def read_inputs(sources: Sequence[Input], fitted_to: Mapping[str, Any], place: str) -> Iterator[Batch]:
-    """Yield named batches of a model's inputs from new data. `place` names the file that `fitted_to` is from."""
+def read_inputs(
+    sources: Sequence[Input],
+    fitted_to: Mapping[str, Any],
+    place: str,
+    read_file: Callable[[Path], NDArray[Any]] | None = None,
+) -> Iterator[Batch]:
+    """Yield named batches of a model's inputs from new data. `place` names the file that `fitted_to` is from.
+
+    Where each item is a file, `read_file` takes the place of all preprocessing, and each batch is one item.
+    """
     stored, origin = fitted_to.get("preprocessing") or {}, Origin(place, path="fitted_to.preprocessing")
     preprocessor = None if all(map(_is_ready, sources)) else from_stored(stored, str(origin))
     if preprocessor and preprocessor.needs_transforms and "transforms" not in stored:
         raise InputError(f"{origin}: the key 'transforms' is missing")
-    paths = [source for source in sources if isinstance(source, Path)]
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path} does not exist")
+    for source in sources:
+        if isinstance(source, Path) and not source.exists():
+            raise InputError(f"{source} does not exist")
     if preprocessor and preprocessor.suffixes:
-        if len(paths) < len(sources) or any(map(_is_ready, paths)):
-            raise InputError(f"the model takes either files and folders of {stored['kind']}, or arrays of ready inputs")
-        yield from _transformed(_read_files(paths, preprocessor), stored, origin)
+        files = [file for source in sources for file in _files_of(source, preprocessor)]
+        if read_file:
+            yield from _read_singly(files, read_file)
+        else:
+            yield from _transformed(_read_files(files, preprocessor), stored, origin)
         return
     for number, source in enumerate(sources, start=1):
         name = source if isinstance(source, Path) else number
@@ -103,26 +112,44 @@ def _transformed(batches: Iterator[Batch], stored: StoredPreprocessing, origin: 
         yield names, chain(inputs, None, chain.draw(len(inputs), 0), torch.arange(len(inputs)), 0)[0]
 
 
-def _read_files(paths: Sequence[Path], preprocessor: Preprocessor) -> Iterator[Batch]:
-    """Read items that are each a file of its own, and name each by its path."""
-    files: list[str] = []
-    for path in paths:
-        found = list(files_in(str(path), preprocessor.suffixes)) if path.is_dir() else [str(path)]
-        if not found:
-            raise InputError(f"{path} holds no {preprocessor.kind}, and the model takes those")
-        files += found
+def _files_of(source: Input, preprocessor: Preprocessor) -> list[tuple[str, Path]]:
+    """Return the name and the file of each item in a file or folder, or of each image that a table lists."""
+    is_image = isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in preprocessor.suffixes)
+    if isinstance(preprocessor, ImagePreprocessor) and not (is_image or isinstance(source, np.ndarray)):
+        from vega.datasets.images.table_paths import is_table, listed_images  # Polars is slow to import
 
-    def read_item(file: str) -> NDArray[np.generic]:
-        batches = [np.asarray(batch) for batch in preprocessor.read(Path(file))]
+        if not isinstance(source, Path) or is_table(source):
+            return listed_images(source, preprocessor.image_column, preprocessor.image_root)
+    if not isinstance(source, Path) or _is_ready(source):
+        raise InputError(f"the model takes either files and folders of {preprocessor.kind}, or arrays of ready inputs")
+    if not (found := list(files_in(str(source), preprocessor.suffixes)) if source.is_dir() else [str(source)]):
+        raise InputError(f"{source} holds no {preprocessor.kind}, and the model takes those")
+    return [(name, Path(name)) for name in found]
+
+
+def _read_singly(files: Sequence[tuple[str, Path]], read_file: Callable[[Path], NDArray[Any]]) -> Iterator[Batch]:
+    """Yield each file as a batch of its own. They may be large, so each thread reads only one ahead."""
+    with ThreadPoolExecutor(threads := decoding_threads()) as pool:
+        for start in range(0, len(files), threads):
+            names, paths = zip(*files[start : start + threads], strict=True)
+            for name, item in zip(names, pool.map(read_file, paths), strict=True):
+                yield [name], torch.from_numpy(item)[None]
+
+
+def _read_files(files: Sequence[tuple[str, Path]], preprocessor: Preprocessor) -> Iterator[Batch]:
+    """Read items that are each a file of its own."""
+
+    def read_item(file: Path) -> NDArray[np.generic]:
+        batches = [np.asarray(batch) for batch in preprocessor.read(file)]
         if list(map(len, batches)) != [1]:
             raise InputError(f"{type(preprocessor).__name__} has `suffixes`, so it must give one item for {file}")
         return batches[0]
 
-    count = min(max(_VALUES_AT_ONCE // read_item(files[0]).size, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+    count = min(max(_VALUES_AT_ONCE // read_item(files[0][1]).size, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
     with ThreadPoolExecutor(decoding_threads()) as pool:
         for start in range(0, len(files), count):
-            names = files[start : start + count]
-            yield names, torch.from_numpy(np.concatenate(list(pool.map(read_item, names))))
+            names, paths = zip(*files[start : start + count], strict=True)
+            yield names, torch.from_numpy(np.concatenate(list(pool.map(read_item, paths))))
 
 
 def _numbered(parts: Iterable[ArrayLike], prefix: str) -> Iterator[Batch]:

@@ -206,7 +206,7 @@ def _plan_problem(source: Any, splits: dict[str, SplitPlan], diagnostics: Diagno
     if is_built_in and stated.given and problem.target not in source.targets:
         served = " or ".join(_TARGETS[target] for target in source.targets)
         needs = f"{name} needs {_TARGETS[problem.target]} for each item, but {source.__name__} gives {served}"
-        diagnostics.error(stated, f"{needs}; such targets need a data set of your own")
+        diagnostics.error(stated, f"{needs}; such targets need an ImageTable or a data set of your own")
     for transform, entry in splits["train"].planned_transforms:
         if not problem.keeps_label(transform):
             diagnostics.error(entry, f"would make the targets of a {name} problem untrue")

@@ -1,6 +1,5 @@
 """`Source`, which is one split as its dataset delivers it, and `FileDataset`, which reads one from a user's files."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence, Sized
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from vega.config.diagnostics import nearest
 from vega.datasets.chain import Transform
+from vega.datasets.cutting import first_part
 from vega.datasets.images.decoding import ImagePreprocessor, Sizing
 from vega.datasets.images.survey import Survey
 from vega.datasets.preprocessor import Preprocessor, own_preprocessor, to_stored
@@ -83,15 +83,17 @@ class Source(ABC):
     """The items of one split, before any are held out, transformed or batched."""
 
     labels: NDArray[np.int64] | None = None  # each item's class
+    label_flags: NDArray[np.bool_] | None = None  # or, if an item may have several labels, a row that marks them
     num_classes: int | None = None  # or the number of values to predict
     class_names: Sequence[str] = ()
     categories: tuple[int, ...] = ()  # how many codes each categorical input has
     preprocessor: Preprocessor | None = None  # that turns new raw data into such items
-    fingerprints: NDArray[np.uint64] | None = None  # of decoded images, by which duplicates are found
+    fingerprints: NDArray[np.uint64] | None = None  # of images, which are equal for copies
     groups: Indices | None = None  # items with one number here stay in one split, as a patient's images or copies do
     survey: Survey | None = None  # of the raw images, if each item is an image file
     in_time_order = False  # then only earlier items may train what is scored on later ones
     objections: Sequence[SettingError] = ()  # flaws in the data that stop a new task, each with the key to change
+    warnings: Sequence[str] = ()  # lesser flaws, for the log
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -122,18 +124,18 @@ class Source(ABC):
     def cut(self, positions: Positions, portion: float) -> tuple[Positions, Positions]:
         """Split the positions into floor(portion * n) and the rest, stratified by class and the same in every task.
 
-        Smaller portions are subsets of larger ones, so no step validates on items that a smaller step trained on.
+        Groups stay whole. Smaller portions are subsets of larger ones, so no step validates on items that a smaller
+        step trained on.
         """
-        # RandomState's stream is frozen across NumPy versions, unlike Generator's.
-        order = np.asarray(positions)[np.random.RandomState(0).permutation(len(positions))]
-        if len(self) and self.labels is not None:
-            _, classes, counts = np.unique(self.labels[order], return_inverse=True, return_counts=True)
-            by_class = np.argsort(classes, kind="stable")
-            place_in_class = np.empty(len(order))
-            place_in_class[by_class] = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
-            order = order[np.argsort((place_in_class + 0.5) / counts[classes], kind="stable")]
-        first = math.floor(portion * len(order) + 1e-9)  # 0.29 * 100 falls just short of 29
-        return np.sort(order[:first]), np.sort(order[first:])
+        rows = np.sort(positions)
+        labels = self.labels if len(self) and self.label_flags is None else self.label_flags
+        own_labels, own_groups = (None if column is None else column[rows] for column in (labels, self.groups))
+        is_first = first_part(len(rows), portion, own_labels, own_groups)
+        return rows[is_first], rows[~is_first]
+
+    def fingerprints_beside(self, other: "Source") -> NDArray[np.uint64] | None:
+        """Return the `fingerprints`, in which an altered copy of one of `other`'s images has that image's."""
+        return self.fingerprints
 
     def prepared(self, training: "Source", positions: Positions) -> "Source":
         """Return the items as networks get them, with any preprocessor fitted on these items of `training`."""

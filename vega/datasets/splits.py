@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 from vega.config.binding import signature_of
 from vega.config.diagnostics import ConfigError, blame, config_error
 from vega.datasets.base import FIRST, ArrayDataset, Dataset, data_preparation
+from vega.datasets.images.decoding import ImagePreprocessor
 from vega.datasets.images.survey import Survey
 from vega.datasets.plan import DataPlan, SplitPlan
 from vega.datasets.preprocessor import Preprocessor, from_stored, own_preprocessor
@@ -44,15 +45,15 @@ class Split:
 
     parts: tuple[Part, ...]
     plan: SplitPlan
-    duplicates_warning: str | None = None  # for the log, if some of its images are copies of ones that the model sees
+    warnings: tuple[str, ...] = ()  # for the log, such as that some images are copies of ones that the model sees
 
     def __len__(self) -> int:
         return sum(len(part.indices) for part in self.parts)
 
     @property
-    def warnings(self) -> tuple[str, ...]:
-        """What the log is to say about these items."""
-        return (self.duplicates_warning,) if self.duplicates_warning else ()
+    def duplicates_warning(self) -> str:
+        """The `warnings` as one text."""
+        return "\n  ".join(self.warnings)
 
     def names(self) -> list[str]:
         """Return what to call each item before a user, in the order of a loader that does not shuffle."""
@@ -145,7 +146,8 @@ class Data:
     @cached_property
     def train(self) -> Split:
         """The items that a model is trained on."""
-        return self._split("train", self._train_and_val[0])
+        part = self._train_and_val[0]
+        return self._split("train", part, warning=_untrained_classes(part))
 
     @cached_property
     def val(self) -> Split:
@@ -213,20 +215,24 @@ class Data:
         copies = f"are copies of {'training or validation' if name == 'test' else 'training'} images"
         if len(kept):
             warning = f"{count - len(kept)} of the {count} {name} images {copies}, and are left out of the score"
-            return replace(self._split(name, Part(part.source, kept)), duplicates_warning=warning)
+            return self._split(name, Part(part.source, kept), warning=warning)
         warning = f"all {count} {name} images {copies}, so a score on them says nothing about new images"
         if part.source is not self._source:
             raise config_error(self.plan.splits[name].node.origin, f"{warning}; without that split, one is held out")
         # No other cut of so few distinct images could do better.
-        return replace(self._split(name, part), duplicates_warning=warning)
+        return self._split(name, part, warning=warning)
 
-    def _split(self, name: str, *parts: Part) -> Split:
+    def _split(self, name: str, *parts: Part, warning: str | None = None) -> Split:
         plan = self.plan.splits[name]
         if not len(Split(parts, plan)):
             raise self._why_empty(name)
         training = self._train_and_val[0].indices
+        # Splits that are cut from the training data leave its flaws to the training split.
+        flaws = parts[0].source.warnings if name == "train" or parts[0].source is not self._source else ()
+        warnings = (*flaws, warning) if warning else tuple(flaws)
         with blame(plan.node):
-            return Split(tuple(Part(p.source.prepared(self._source, training), p.indices) for p in parts), plan)
+            prepared = tuple(Part(part.source.prepared(self._source, training), part.indices) for part in parts)
+        return Split(prepared, plan, warnings)
 
     def _why_empty(self, name: str) -> ConfigError:
         """Return the error for an empty split, pointing at `train_portion` or `folds` if either is the cause."""
@@ -308,9 +314,24 @@ def _as_source(dataset: Any, split: str) -> Source:
 
 
 def _without_duplicates(held_out: Part, seen: Sequence[Part]) -> Positions:
-    """Return the held-out positions whose image equals no seen one, since duplicates reward memorization."""
+    """Return the held-out positions whose image is a copy of no seen one, since duplicates reward memorization."""
     if held_out.source.fingerprints is None or data_preparation() == FIRST:
         return held_out.indices
-    known = [part.source.fingerprints[part.indices] for part in seen if part.source.fingerprints is not None]
-    is_seen = np.isin(held_out.source.fingerprints[held_out.indices], np.concatenate([np.zeros(0, np.uint64), *known]))
+    is_seen = np.zeros(len(held_out.indices), bool)
+    for part in seen:
+        own, known = held_out.source.fingerprints_beside(part.source), part.source.fingerprints
+        if own is not None and known is not None:
+            is_seen |= np.isin(own[held_out.indices], known[part.indices])
     return np.asarray(held_out.indices)[~is_seen]
+
+
+def _untrained_classes(train: Part) -> str | None:
+    """Return a warning if the training split is too small, or its groups too large, to hold every class of images."""
+    preprocessor, labels = train.source.preprocessor, train.source.labels
+    if labels is None or not isinstance(preprocessor, ImagePreprocessor) or not preprocessor.classes:
+        return None
+    if not len(lacking := np.setdiff1d(labels, labels[train.indices])):
+        return None
+    return (
+        f"{len(lacking)} class(es), such as '{preprocessor.classes[lacking[0]]}', have no image in the training split"
+    )

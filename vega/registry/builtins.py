@@ -82,6 +82,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.DATASET: {
         "vega.datasets.published": "Digits Mnist FashionMnist Cifar10 Cifar100",
         "vega.datasets.images.folders": "ClassificationDataset Imagenet",
+        "vega.datasets.images.table": "ImageTable",
         "vega.datasets.mindrecord": "MindRecord",
         "vega.datasets.tables.table": "Table",
         "vega.datasets.tables.criteo": "Criteo",

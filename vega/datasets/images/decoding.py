@@ -63,6 +63,9 @@ class ImagePreprocessor(Preprocessor):
     channels: int
     classes: list[str] | None = None
     typical_size: tuple[int, int] | None = None  # the median rows and columns of the raw training images
+    scale: dict[str, float] | None = None  # the `mean` and `std` by which a regression target is standardized
+    image_column: str | None = None  # of the table that listed the training images
+    image_root: str | None = None  # of those images, as seen from that table's folder, if the user had to name it
 
     kind = "images"
     placeholder = "IMAGES"
@@ -74,9 +77,10 @@ class ImagePreprocessor(Preprocessor):
         yield decode(source, self.sizing, self.channels)[None]
 
     def to_json(self) -> dict[str, object]:
-        classes = {} if self.classes is None else {"classes": self.classes}
-        typical = {"typical_size": list(self.typical_size)} if self.typical_size else {}
-        return {**classes, "channels": self.channels, **self.sizing.to_json(), **typical}
+        stored = {"classes": self.classes, "channels": self.channels, **self.sizing.to_json()}
+        stored |= {"typical_size": self.typical_size and list(self.typical_size), "scale": self.scale}
+        stored |= {"image_column": self.image_column, "image_root": self.image_root}
+        return {key: value for key, value in stored.items() if value is not None}
 
     @classmethod
     def from_json(cls, stored: StoredPreprocessing) -> Self:
@@ -87,20 +91,57 @@ class ImagePreprocessor(Preprocessor):
 
 def decode(path: Path, sizing: Sizing, channels: int) -> NDArray[np.uint8]:
     """Decode an image file to bytes of shape (channel, row, column). Raises InputError, naming the file."""
-    with _opened(path) as image:
-        side = max(sizing.rows, sizing.columns)
-        image.draft(None, (2 * side, 2 * side))  # a JPEG decodes several times faster at a fraction of its size
-        if sizing.version == FIRST:
-            picture = _as_in_the_first_version(ImageOps.exif_transpose(image))
-        elif _is_deep(image):
-            picture = _on_a_background(_in_eight_bits(_deep_values(path, image), sizing.levels))
-        else:
-            picture = _on_a_background(ImageOps.exif_transpose(image))
+    with opened_picture(path, sizing, 2 * max(sizing.rows, sizing.columns)) as (picture, _):
         picture = picture.convert("RGB" if channels == 3 else "L")
         if picture.size != (size := (sizing.columns, sizing.rows)):
             fit = ImageOps.fit if sizing.crop else Image.Image.resize
             picture = fit(picture, size, Image.Resampling.BILINEAR)
         return np.asarray(picture).reshape(sizing.rows, sizing.columns, channels).transpose(2, 0, 1)
+
+
+def raw_pixels(path: Path, sizing: Sizing) -> NDArray[np.uint8]:
+    """Decode an image file at its own size, to bytes of shape (row, column, channel). A gray file has one channel."""
+    with opened_picture(path, sizing, _MAX_PIXELS) as (picture, _):
+        return np.atleast_3d(np.array(picture.convert("L" if picture.mode in ("1", "L") else "RGB")))
+
+
+@contextmanager
+def opened_picture(path: Path, sizing: Sizing, side: int) -> Iterator[tuple[Image.Image, bool]]:
+    """Give an image upright, opaque and in 8 bits, by the version and levels of `sizing`, and whether it is reduced.
+
+    A JPEG decodes several times faster at a fraction of its size, so it is reduced as far as leaves it `side` pixels.
+    """
+    with _opened(path) as image:
+        whole = image.size
+        if side <= min(whole):
+            image.draft(None, (side, side))
+        is_reduced = image.size != whole
+        if sizing.version == FIRST:
+            yield _as_in_the_first_version(ImageOps.exif_transpose(image)), is_reduced
+        elif _is_deep(image):
+            yield _on_a_background(_in_eight_bits(_deep_values(path, image), sizing.levels)), is_reduced
+        else:
+            yield _on_a_background(ImageOps.exif_transpose(image)), is_reduced
+
+
+def can_resize(whole: tuple[int, ...], sizing: Sizing) -> bool:
+    """Tell whether `resize` turns whole images of these rows and columns into what `decode` gives."""
+    keeps_all = not sizing.crop or whole[0] * sizing.columns == whole[1] * sizing.rows
+    return keeps_all and min(whole) < 4 * max(sizing.rows, sizing.columns)  # a larger JPEG is decoded reduced
+
+
+def resize(images: NDArray[np.uint8], sizing: Sizing) -> NDArray[np.uint8]:
+    """Resize a batch of shape (item, channel, row, column) to the same bytes as Pillow gives for each image alone.
+
+    Pillow resizes along the rows and then along the columns, so each pass can take the whole batch as one picture.
+    """
+    items, channels, rows, columns = images.shape
+    planes = items * channels
+    stacked = Image.fromarray(images.reshape(planes * rows, columns))
+    wide = np.asarray(stacked.resize((sizing.columns, stacked.height), Image.Resampling.BILINEAR))
+    abreast = Image.fromarray(wide.reshape(planes, rows, -1).swapaxes(0, 1).reshape(rows, -1))
+    resized = np.asarray(abreast.resize((abreast.width, sizing.rows), Image.Resampling.BILINEAR))
+    return resized.reshape(sizing.rows, items, channels, sizing.columns).transpose(1, 2, 0, 3).copy()
 
 
 def describe_image(path: Path) -> tuple[int, int, bool]:

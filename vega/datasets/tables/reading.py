@@ -125,31 +125,32 @@ def _parse(sheet: Sheet, table: TableKeys, like: Layout | None, is_cut: bool, ha
     if not has_classes:
         key = f"\0{target}"  # which is no input's name
         inputs, forms = read_inputs(columns, names | {key: target}, [*numeric, key], None, {})
-        values, target_form = _complete(columns[target], inputs.pop(key), "target"), forms.pop(key)
+        values, target_form = complete(columns[target], inputs.pop(key), "target"), forms.pop(key)
     else:
         cells = _class_cells(columns, target, like.classes if like else (), target in categorical)
         inputs, forms = read_inputs(columns, names, numeric, cells, {target: like.class_keys} if like else {})
-        _complete(cells, cells.text, "target", "list the column under `categorical` if that is the name of a class")
+        complete(cells, cells.text, "target", "list the column under `categorical` if that is the name of a class")
         target_form = CATEGORY
         if like:
             values = _match_classes(cells, like.classes)
         else:
-            values, classes = _find_classes(columns, cells)
+            _refuse_quantity(columns, cells)
+            values, classes = _find_classes(cells)
     if not like and data_preparation() != FIRST:
         inputs = {name: column if name in numeric else unified(column) for name, column in inputs.items()}
     layout = like or Layout(inputs=forms, target=target_form, classes=classes)
     typed = TypedTable(layout=layout, inputs=inputs, target_name=target, target=values)
     for name in named("group_by") if is_cut else ():
         keys = columns[name].keys if data_preparation() == FIRST else unified(columns[name].keys)
-        groups = _complete(columns[name], keys, "group").rank("dense")
+        groups = complete(columns[name], keys, "group").rank("dense")
         typed = replace(typed, groups=_enough_to_cut(groups, "group_by"))
     for name in named("time_by") if is_cut else ():
-        times = _complete(columns[name], columns.numbers(name)[0], "time")
+        times = complete(columns[name], columns.numbers(name)[0], "time")
         typed = replace(typed, times=_enough_to_cut(times, "time_by"))
     return typed
 
 
-def _complete(cells: Cells, values: pl.Series, role: str, by_keys: str = "") -> pl.Series:
+def complete(cells: Cells, values: pl.Series, role: str, by_keys: str = "") -> pl.Series:
     """Return the values of a column that every row needs, or raise InputError at the first row without one."""
     if values.has_nulls():
         is_word = bool(cells.written.filter(values.is_null())[0])
@@ -208,12 +209,23 @@ def is_quantity(columns: Columns, name: str) -> bool:
     return bool((values != values.round()).any()) or distinct > min(_MANY_VALUES, len(values) / 5)
 
 
-def _find_classes(columns: Columns, cells: Cells) -> tuple[pl.Series, list[str]]:
+def read_classes(columns: Columns, name: str, known: Sequence[str]) -> tuple[pl.Series, list[str]]:
+    """Return each row's class as a number, and the classes, which are `known` if any are."""
+    cells = _class_cells(columns, name, known, as_written=False)
+    complete(cells, cells.text, "target")
+    return (_match_classes(cells, known), list(known)) if known else _find_classes(cells)
+
+
+def _refuse_quantity(columns: Columns, cells: Cells) -> None:
+    count = unified(cells.keys).n_unique()
+    if count > max(len(cells.keys) / 20, _FEW_VALUES) and is_quantity(columns, cells.name):
+        raise SettingError("target", f"'{cells.name}' has {count} different numbers; add `task: regression`")
+
+
+def _find_classes(cells: Cells) -> tuple[pl.Series, list[str]]:
     """Return each row's class as a number, and the classes, each named as it is first written."""
     keys = unified(cells.keys)
     count = keys.n_unique()
-    if count > max(len(keys) / 20, _FEW_VALUES) and is_quantity(columns, cells.name):
-        raise SettingError("target", f"'{cells.name}' has {count} different numbers; add `task: regression`")
     if not 2 <= count <= _MOST_CLASSES:
         raise SettingError("target", f"'{cells.name}' has {count:,} class(es), and needs 2 to {_MOST_CLASSES:,}")
     first = cells.keys.is_first_distinct() & (cells.keys == keys)

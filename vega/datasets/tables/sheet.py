@@ -68,6 +68,12 @@ def folded(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
+def require_one_character(separator: str | None) -> None:
+    """Raise SettingError unless the key `separator` is absent or can part the cells of a row."""
+    if separator is not None and (len(separator.encode()) != 1 or separator in '"\r\n'):
+        raise SettingError("separator", 'is one character, such as ";" or "\\t" in double quotes')
+
+
 def read_bytes(path: Path) -> bytes:
     """Return the bytes of a table's file, decompressed if it is gzipped."""
     try:
@@ -354,8 +360,10 @@ def _columns(documents: list[Any], source: str) -> dict[str, list[object]]:
 def _series(cells: list[object]) -> pl.Series:
     """Return a column of numbers if all cells are such. Any other mixture becomes text, as a CSV file's cells are."""
     kinds = {type(cell) for cell in cells if cell is not None}
-    if kinds & {list, dict}:
-        return pl.Series([[]] * len(cells), dtype=pl.List(pl.String))  # refused only if the column is used
+    if kinds & {list, dict}:  # which only a column of labels may hold; any other is refused if it is used
+        lists = (cell if isinstance(cell, list) else [cell] for cell in cells)
+        texts = [[str(part) for part in parts if part is not None] for parts in lists]
+        return pl.Series(texts, dtype=pl.List(pl.String))
     if kinds <= {int, float} and all(abs(cell) < 2**63 for cell in cells if isinstance(cell, int)):
         return pl.Series(cells, dtype=pl.Float64 if float in kinds else pl.Int64, strict=False)
     return pl.Series([cell if cell is None else str(cell) for cell in cells], dtype=pl.String)

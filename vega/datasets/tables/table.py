@@ -16,7 +16,7 @@ from vega.datasets.tables.cells import is_nearly_all_distinct
 from vega.datasets.tables.columns import CATEGORY, Conventions
 from vega.datasets.tables.encoding import Comparison, Scale, TablePreprocessor
 from vega.datasets.tables.reading import TableKeys, TypedTable, read_table
-from vega.datasets.tables.sheet import folded
+from vega.datasets.tables.sheet import folded, require_one_character
 from vega.datasets.tensors import digest_of
 from vega.errors import SettingError
 from vega.problems.base import ProblemType
@@ -35,8 +35,7 @@ class Table(TableKeys, FileDataset):
     def __post_init__(self) -> None:
         if self.group_by and self.time_by:
             raise SettingError("time_by", "and group_by each decide the splits; keep one")
-        if self.separator is not None and (len(self.separator.encode()) != 1 or self.separator in '"\r\n'):
-            raise SettingError("separator", 'is one character, such as ";" or "\\t" in double quotes')
+        require_one_character(self.separator)
 
     def defaults(self, split: str) -> dict[str, object]:
         return {"batch_size": 64, "drop_last": False} if split == "train" else {"batch_size": 1024}
