@@ -199,9 +199,14 @@ def is_nearly_all_distinct(keys: pl.Series) -> bool:
     return len(keys) >= _ROWS_TO_JUDGE and singles > len(keys) / 2 and len(counts) >= _NEARLY_ALL * keys.count()
 
 
+def without_invisible(texts: pl.Series) -> pl.Series:
+    """Remove what exports and terminals leave in a text unseen, such as NULs and color codes."""
+    return texts.str.replace_all(_INVISIBLE, "")
+
+
 def _tidied(keys: pl.Series) -> pl.Series:
     """Remove insignificant differences: full-width letters, invisible characters and a final period."""
-    return keys.str.normalize("NFKC").str.replace_all(_INVISIBLE, "").str.replace(r"(\p{L})\.$", "${1}")
+    return without_invisible(keys.str.normalize("NFKC")).str.replace(r"(\p{L})\.$", "${1}")
 
 
 def _meanings(keys: pl.Series, truth: dict[str, int]) -> list[str | int | Decimal]:

@@ -1,6 +1,7 @@
 """Reading several labels for each row: from a column of zeros and ones for each label, or from one column of lists."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from vega.config.diagnostics import suggestion
-from vega.datasets.tables.cells import TRUTH, Cells
+from vega.datasets.tables.cells import TRUTH, Cells, without_invisible
 from vega.datasets.tables.columns import Columns
 from vega.datasets.tables.sheet import folded
 from vega.errors import InputError, SettingError
@@ -52,7 +53,8 @@ def holds_lists(cells: Cells) -> bool:
     if all(map(_BRACKETED.fullmatch, texts)) or any(re.search(r"[;|]", text) for text in texts):
         return bool(texts)
     # Labels combine, so a few make many different cells, of different lengths. Names bring new words instead.
-    words = [_split(text, _separator(texts, ())) for text in texts] if not cells.is_plain else []
+    separator = _separator(texts, ())
+    words = [] if cells.is_plain else [_split(text, separator) for text in texts]
     return len(set(map(len, words))) > 1 and len(texts) > len(set().union(*words))
 
 
@@ -70,7 +72,7 @@ def _lists(cells: Cells, known: Sequence[str]) -> list[list[str]]:
     """Return the labels in each cell. An empty one has none."""
     if cells.raw.dtype in (pl.List, pl.Array):
         return [_tidied(map(str, (label for label in cell or () if label is not None))) for cell in cells.raw.to_list()]
-    texts = cells.text.fill_null("").to_list()
+    texts = without_invisible(cells.text.fill_null("")).to_list()
     separator = _separator(set(texts), known)
     split = {text: _split(text, separator) for text in set(texts)}
     return [split[text] for text in texts]
@@ -92,7 +94,7 @@ def _split(text: str, separator: str | None) -> list[str]:
 
 
 def _tidied(labels: Iterable[str]) -> list[str]:
-    return list(filter(None, map(str.strip, labels)))
+    return [unicodedata.normalize("NFC", label.strip()) for label in labels if label.strip()]
 
 
 def _sorted_labels(rows: list[list[str]], column: str) -> list[str]:
