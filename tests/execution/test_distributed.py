@@ -74,6 +74,8 @@ class Mischief(vega.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 """
 
+FINAL = {"loss": "BalancedSoftmaxLoss", "average_weights": True, "calibrate": True, "layer_lr_ratio": 0.5}
+
 
 def training(ranks=1, batch_size=32, step_type="TrainPipeStep", desc=NET, **settings):
     data = {"type": "Digits", "train": {"batch_size": batch_size // ranks, "drop_last": False, "train_portion": 0.2495}}
@@ -113,11 +115,11 @@ def succeeded(done):
 
 @slow
 def test_two_torch_ranks_equal_one_process_with_the_doubled_batch_though_one_validates_for_long():
-    write(CODE, train=training(2, distributed={"world_size": 2, "timeout": 3}, grad_accumulation=2))
+    write(CODE, train=training(2, distributed={"world_size": 2, "timeout": 3}, grad_accumulation=2, **FINAL))
     succeeded(launch(VEGA_INIT_ENV="import os; os.environ['PREPARED'] = 'yes'", LONG_VALIDATION="6"))
     assert Path("validated").exists()
     assert sorted(line.split()[::2] for line in lines("ranks")) == [["0", "yes"], ["1", "yes"]]
-    assert_equals_one_process(grad_accumulation=2)
+    assert_equals_one_process(grad_accumulation=2, **FINAL)
 
 
 @slow
@@ -135,7 +137,7 @@ def test_two_horovod_ranks_equal_it_too_in_a_folder_that_a_shell_would_misread(t
 
 @slow
 def test_a_two_by_two_mesh_equals_it_after_a_kill_and_its_checkpoint_loads_on_one_device():
-    settings = {"max_train_steps": 11, "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "eps": 1e-3}}}
+    settings = {"max_train_steps": 11, "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "eps": 1e-3}}, **FINAL}
     write(CODE, train=training(4, mesh="b1:2;b2:2", **settings))
     succeeded(done := launch(MISCHIEF='{"3": "kill", "epoch": 1}', GLOO_SOCKET_IFNAME="eth0"))
     assert "rank 3 was killed by SIGKILL" in done.stdout

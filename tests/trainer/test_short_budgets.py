@@ -1,4 +1,4 @@
-"""A schedule of far more epochs than there is time for still warms up and anneals."""
+"""A training with little time still warms up and anneals, and spends little of that time on checkpoints."""
 
 import time
 
@@ -7,6 +7,8 @@ from helpers import digits, one_trial
 
 import vega
 from vega.budget.deadline import Deadline
+from vega.trainer import loop
+from vega.trainer.job import Role
 from vega.trainer.timing import Timing
 
 
@@ -32,3 +34,22 @@ def test_one_cycle_keeps_its_shape_in_a_fiftieth_of_its_steps(monkeypatch, batch
     assert 0.42 < sum(rates) / steps < 0.52  # a half, without a budget
     assert rates[-2] < 0.05
     assert rates[-1] < 0.001
+
+
+@pytest.mark.parametrize(
+    ("role", "is_limited", "saved"),
+    [(Role.TRAIN, True, [0, 4, 5]), (Role.TRAIN, False, [*range(6)]), (Role.SEARCH, True, [*range(6)])],
+)
+def test_short_epochs_under_a_time_limit_do_not_each_get_a_checkpoint(monkeypatch, role, is_limited, saved):
+    clock, epochs = [0.0], []
+
+    def save(epoch, *_):
+        epochs.append(epoch)
+        clock[0] += 1
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(loop, "save_checkpoint", save)
+    limit = Deadline(seconds=1000, expected=Timing(train=10)) if is_limited else None
+    section = digits(epochs=6, max_train_steps=1, with_valid=False)
+    one_trial(section, role, time_limit=limit, on_epoch=lambda epoch: clock.__setitem__(0, clock[0] + 10))
+    assert epochs == saved

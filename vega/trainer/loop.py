@@ -22,7 +22,7 @@ from vega.trainer.callbacks import CallbackList
 from vega.trainer.distribution import Collectives
 from vega.trainer.job import JobContext, Role
 from vega.trainer.metrics import MetricSet, as_metrics, require_finite
-from vega.trainer.pacing import Metered, Pacer
+from vega.trainer.pacing import CheckpointTimer, Metered, Pacer
 from vega.trainer.plan import TrialPlan
 from vega.trainer.settings import TrainerSettings
 
@@ -70,6 +70,11 @@ class Assignment(Generic[Plan_co]):
     def pacer(self) -> Pacer:
         """The pacer that fits the schedule into the epochs and the time that the job may use."""
         return Pacer(self.context, self.total_epochs, self.schedule_epochs)
+
+    @cached_property
+    def checkpoint_timer(self) -> CheckpointTimer:
+        """The timer that keeps checkpoints from taking much of a final training's time limit."""
+        return CheckpointTimer(self.context, self.plan.settings.keep_checkpoint_max)
 
 
 @dataclass
@@ -201,7 +206,10 @@ def fit(
                 state.should_stop = any(context.ranks.gather(state.should_stop))
                 # Save before reporting: a resume can resend a lost report from the checkpoint, but not the reverse.
                 context.stopwatch.switch("checkpoint", lap=True)
-                save_checkpoint(epoch, state, learner, callbacks)
+                is_last = state.should_stop or epoch >= state.last_epoch
+                if is_last or learner.assignment.checkpoint_timer.is_due():
+                    with learner.assignment.checkpoint_timer.timing():
+                        save_checkpoint(epoch, state, learner, callbacks)
                 context.stopwatch.switch("train")
                 context.report(epoch, state.history[epoch], state.epochs)
                 state.should_stop |= context.stopwatch.has_seen_enough

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from vega.trainer.job import JobContext
@@ -14,6 +15,8 @@ _MEMORY = 0.2
 _LEAST_MEMORY_SECONDS = 1.0
 _WARM_UP_BATCHES = 2
 _PAUSES_REMEMBERED = 4
+_MOST_FOR_CHECKPOINTS = 0.03  # of the time
+_NEGLIGIBLE_CHECKPOINT_SECONDS = 0.03
 
 
 class Pacer:
@@ -78,6 +81,33 @@ class Pacer:
             return math.inf
         elapsed, pause = self._context.stopwatch.elapsed, statistics.fmean(self._pauses or [0.0])
         return self._context.ranks.agree(time_limit.steps_left(elapsed, self._batch_seconds, count, index, pause))
+
+
+class CheckpointTimer:
+    """Leaves out checkpoints where epochs are so short that writing each one would eat into a time limit.
+
+    A search needs all of its checkpoints, since its scheduler may continue or clone a trial from any epoch.
+    """
+
+    def __init__(self, context: JobContext, checkpoints_kept: int) -> None:
+        self._context = context
+        job = context.job
+        self._may_skip = bool(
+            job.time_limit and context.setup.role.inherits and checkpoints_kept == 1 and not job.probe
+        )
+        self._due = 0.0
+
+    def is_due(self) -> bool:
+        """Tell whether to write a checkpoint after the epoch that has just ended."""
+        return not self._may_skip or self._context.ranks.agree(self._context.stopwatch.elapsed >= self._due)
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Time the writing of a checkpoint, which decides when the next is due."""
+        begun = self._context.stopwatch.elapsed
+        yield
+        if (seconds := self._context.stopwatch.elapsed - begun) > _NEGLIGIBLE_CHECKPOINT_SECONDS:
+            self._due = begun + seconds / _MOST_FOR_CHECKPOINTS
 
 
 class Metered:
