@@ -1,9 +1,11 @@
 """report.html: what it says, and how it behaves in a browser that has no network."""
 
+import html
 import json
 import math
 import random
 import re
+import shlex
 import shutil
 import time
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from pathlib import Path
 import pytest
 from helpers import X, command, digits, digits_search, needs, run, search, start, status, wait_until, write
 from markupsafe import escape
+from recorded_fit import PETS, item_results, write_fit
 
 import vega
 from vega.html_report.importance import importances
@@ -138,6 +141,84 @@ def test_a_problem_whose_plug_in_is_not_imported_is_only_named():
     assert not Path("imported").exists()
 
 
+def cells(page, part):
+    """The text of the rows of the table in the element with this id."""
+    body = re.search(f'id="{part}">.*?<tbody>(.*?)</tbody>', page, re.DOTALL)[1]
+    rows = (re.findall("<t[dh][ >].*?</t[dh]>", row, re.DOTALL) for row in body.split("</tr>")[:-1])
+    return [[html.unescape(re.sub("<.*?>", "", cell)) for cell in row] for row in rows]
+
+
+def test_the_curves_keep_probed_and_fine_tuned_scores_apart_and_mark_the_limit_and_the_choice():
+    write_fit(count=300)
+    found = charts()
+    size, latency = (found[f"Validation balanced error against {cost}"] for cost in ("size", "latency"))
+    assert (len(size["probed"]["x"]), len(size["fine-tuned"]["x"]), len(latency["fine-tuned"]["x"])) == (294, 6, 6)
+    assert size["front"]["x"] == sorted(size["fine-tuned"]["x"])
+    assert set(size["front of the probed"]["x"]) < set(size["probed"]["x"])
+    assert (size["chosen"]["x"], size["chosen"]["y"]) == ([342_345], [pytest.approx(0.1332, abs=1e-4)])
+    assert page_data()["charts"][0]["layout"]["shapes"][1]["x0"] == 500_000
+    assert not {"Best so far in search", "Pareto front of search"} & found.keys()
+    bars = found["What mattered in search"][None]["text"]
+    assert [text.partition(":")[0] for text in bars] == ["network.stages", "dataset.transforms"]
+    table = page_data()["tables"][0]
+    assert ("seconds" in table["columns"], table["shared"]) == (False, {"trainer.epochs": 3})
+    assert [row[1] for row in table["rows"][:7]] == [
+        "finished, tuned, chosen",
+        *["stopped, tuned"] * 5,
+        "stopped, probe",
+    ]
+
+
+def test_each_point_with_weights_has_a_command_that_a_shell_reads_back():
+    task = "my tasks/it's $(t)"
+    page = write_fit(task, limits={"parameters": "400k"})
+    assert "Validation balanced error against parameters" in charts(task)
+    rows = cells(page, "points")
+    assert rows[0][:5] == ["2", "28.2%", "20,111", "50 kB", "0.284 ms"]
+    assert [row[-1] for row in rows] == ["", "", "", "chosen", "over a limit", "over a limit"]
+    commands = [shlex.split(html.unescape(text)) for text in re.findall('"command">(vega (?:export|fit).*?)<', page)]
+    flags = ["--step", "search", "--model", "2", "--end-to-end", "-o", f"{task}/export-2"]
+    assert commands[0] == ["vega", "export", task, *flags]
+    assert [words[-1] for words in commands[1::2]] == ["20.2k", "55k", "140k", "313k", "700k", "1.5M"]
+
+
+@pytest.mark.usefixtures("inline")
+def test_an_ordinary_search_is_drawn_against_its_parameters():
+    space = [{"key": "network.widths", "type": "CATEGORY", "range": [2, 8]}]
+    write("", search=digits_search(space, epochs=1) | {"search_algorithm": {"type": "GridSearch"}})
+    wanted = {(t.performance["parameters"], round(1 - t.performance["accuracy"], 6)) for t in run().trials}
+    drawn = charts()["Validation error against parameters"]["finished"]
+    assert (set(zip(drawn["x"], drawn["y"], strict=True)), len(wanted)) == (wanted, 2)
+    assert [title for title in charts() if "latency" in title or "Pareto" in title] == []
+
+
+def test_few_classes_have_a_matrix_and_the_weakest_comes_first():
+    page = write_fit(results=item_results(PETS | {"owl": {}}))
+    assert cells(page, "recall") == [
+        ["dog", "30", "90.0%", "84.4%"],
+        ["cat", "50", "90.0%", "97.8%"],
+        ["fox", "3", "100.0%", "60.0%"],
+        ["owl", "0", "n/a", "n/a"],
+    ]
+    assert cells(page, "confusions")[:2] == [["cat", "45", "5", "", ""], ["dog", "1", "27", "2", ""]]
+
+
+def many_classes(count):
+    return item_results({f"c{n}": {f"c{n}": 4, f"c{(n + 1) % count}": 9 if n == 77 else 1} for n in range(count)})
+
+
+def test_many_classes_have_their_most_confused_pairs_instead():
+    page = write_fit(results=many_classes(136))
+    assert cells(page, "confusions")[0] == ["c77", "c78", "9 of 13"]
+    assert "These pairs make up 38 of the 144 mistakes." in page
+
+
+def test_labels_have_no_confusions_and_a_perfect_model_no_mistakes():
+    page = write_fit(results=replace(item_results({"a": {"a": 4}, "b": {"b": 2}}), target="labels"))
+    assert [row[2] for row in cells(page, "recall")] == ["100.0%", "100.0%"]
+    assert ('id="confusions"' in page, "made no mistake" in page) == (False, True)
+
+
 def test_a_live_task_and_a_killed_one_have_a_page_and_the_pause_is_left_out_of_its_time():
     code = """
     @trainer
@@ -230,3 +311,31 @@ def test_ten_thousand_trials_sort_and_filter(browser):
         assert page.inner_text(".controls span") == "21 to 40 of 10,000"
         page.fill(".trials input", "chosen")
         assert page.locator("tbody tr").count() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1366, 360])
+def test_a_fit_opens_with_the_file_to_ship_and_shows_names_as_text(browser, width):
+    write_fit(results=item_results({HOSTILE: {HOSTILE: 5, "b": 2}, "b": {"b": 6}}, path="{}{}"), count=400)
+    with opened(browser, width) as page:
+        assert page.inner_text(".file") == "tasks/t/export/model.onnx"
+        assert page.locator(".caveat").bounding_box()["y"] < 750
+        assert page.locator("#recall td.name").first.inner_text() == HOSTILE
+        assert page.locator("#mistakes figure").get_attribute("title") == f"{HOSTILE}2"
+        assert page.evaluate("[...document.images].map((image) => image.naturalWidth)") == [96]
+        assert (page.locator("a").count(), page.title()) == (0, "t · vega-nas")
+        page.locator("#points input").last.check()
+        assert "--model 6 " in page.locator(".commands:visible").inner_text()
+
+
+@pytest.mark.slow
+def test_a_table_of_many_columns_shows_every_value_without_scrolling(browser):
+    keys = [f"own.optimizer.params.setting_{number}" for number in range(24)]
+    write(hpo=search(3, [X, *(X | {"key": key} for key in keys)]))
+    trials = run().trials
+    with opened(browser, 1366) as page:
+        assert page.evaluate("[...document.querySelectorAll('.scroll')].every((e) => e.scrollWidth <= e.clientWidth)")
+        assert page.locator("tbody tr:not(.folded) td, tbody .folded span").count() == 3 * (25 + 5)
+        page.get_by_role("button", name="setting_23").click()
+        lowest = min(trials, key=lambda trial: trial.hps["own.optimizer.params.setting_23"])
+        assert page.locator("tbody td").first.inner_text() == str(lowest.id)

@@ -1,54 +1,39 @@
 """The page's charts as Plotly's data and layout: each step's trials, where the time went, and what was forecast."""
 
-import html
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
 
 from vega.html_report.importance import FEWEST_TRIALS, importances
+from vega.html_report.plotting import BAD, MAIN, MUTED, SECOND, Chart, Plotly, axis, label, thinned, thinning_note
 from vega.html_report.task import Step, Task
 from vega.report.ranking import is_finite, pareto_front
-from vega.report.records import BASELINE_KEY, Objectives, Status, TrialRecord
+from vega.report.records import BASELINE_KEY, PROBE, STAGE_KEY, Objectives, Status, TrialRecord
 from vega.report.store import RecordStore
-from vega.report.text import printable, show_seconds, show_value, shown_metrics
+from vega.report.text import show_seconds, show_value, shown_hps, shown_metrics
 
-Item = TypeVar("Item")
-Plotly = dict[str, Any]  # a trace, an axis or a layout, in the schema of Plotly's script
 _Across = Callable[[TrialRecord], float]  # gives a trial's place on the x axis
-MAIN, SECOND, MUTED, BAD = "#2563eb", "#d97706", "#94a3b8", "#dc2626"
 STEP_COLOURS = (MAIN, "#0d9488", SECOND, "#7c3aed", "#db2777", "#65a30d")
-_MOST_POINTS = 1000
-_LONGEST_LABEL = 60
 _MOST_CURVES, _MOST_EPOCHS, _MOST_BARS, _HPS_SHOWN = 40, 200, 15, 8
 _DIRECTIONS = {"min": "lower is better", "max": "higher is better"}
 _MOST_TIMELINE_BARS = 1200
 _BARS: Plotly = {"type": "bar", "hoverinfo": "text", "textposition": "none"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Chart:
-    """One chart of the page, with its caption."""
+def all_charts(task: Task, store: RecordStore, traded: Step | None) -> dict[str, list[Chart]]:
+    """Return the charts under each of the page's headings. A chart is left out where the records give it nothing.
 
-    title: str
-    note: str = ""
-    data: list[Plotly] = field(default_factory=list)  # without any, only the note is shown
-    layout: Plotly = field(default_factory=dict)
-    height: int = 300
-    is_wide: bool = False
-
-
-def all_charts(task: Task, store: RecordStore) -> dict[str, list[Chart]]:
-    """Return the charts under each of the page's headings. A chart is left out where the records give it nothing."""
+    `traded` is the search whose results the page already draws against their size.
+    """
     results: list[Chart] = []
     for step in task.steps:
-        results += [*_fronts(step), *_progress(step, task), *_curves(step, store), *_importances(step)]
+        results += [*_fronts(step, step is traded), *_progress(step, task), *_curves(step, store), *_importances(step)]
     has_run = any(step.ran for step in task.steps)
     return {"Results": results, "Time": [*_timeline(task), *_forecasts(task)] if has_run else []}
 
 
-def _fronts(step: Step) -> Iterator[Chart]:
+def _fronts(step: Step, is_traded: bool) -> Iterator[Chart]:
     """Yield Pareto charts of the first objective against each other one or, if it is alone, the parameter count."""
     if not (step.record.searches or step.record.sweeps) or step.objective is None:
         return
@@ -56,10 +41,10 @@ def _fronts(step: Step) -> Iterator[Chart]:
     for other, other_direction in others or [("parameters", "min")]:
         trials = [trial for trial in step.scored if is_finite(trial.performance.get(other))]
         sizes = [trial.performance[other] for trial in trials]
-        if other == name or len(set(sizes)) < 2:
+        if other == name or len(set(sizes)) < 2 or (is_traded and other == "parameters"):
             continue
         objectives: Objectives = {other: other_direction, name: direction}
-        front, shown = _thinned(pareto_front(trials, objectives, step.record.constraints)), _thinned(trials)
+        front, shown = thinned(pareto_front(trials, objectives, step.record.constraints)), thinned(trials)
 
         def across(trial: TrialRecord, other: str = other) -> float:
             return float(trial.performance[other])
@@ -69,14 +54,15 @@ def _fronts(step: Step) -> Iterator[Chart]:
         star = _points("chosen", best, across, name) | {"marker": {"color": SECOND, "size": 15, "symbol": "star"}}
         yield Chart(
             title=f"Pareto front of {step.name}",
-            note=f"No finished trial beats one on the line in both.{_thinning_note(len(shown), len(trials))}",
+            note=f"No finished trial beats one on the line in both.{thinning_note(len(shown), len(trials))}",
             data=[*_scatter(shown, across, name), _points("front", front, across, name) | line, star],
-            layout={"xaxis": _axis(other, sizes), "yaxis": _result_axis(step)},
+            layout={"xaxis": axis(other, sizes), "yaxis": _result_axis(step)},
         )
 
 
 def _progress(step: Step, task: Task) -> Iterator[Chart]:
-    if not step.record.searches or step.objective is None or not step.scored:
+    # Discovered trials are all recorded at one moment, so they have no order in time.
+    if not step.record.searches or step.objective is None or not step.scored or step.discovers:
         return
     name, direction = step.objective
     origin = task.running_time(step.record.started or 0)
@@ -92,15 +78,15 @@ def _progress(step: Step, task: Task) -> Iterator[Chart]:
     def when(trial: TrialRecord) -> float:
         return round(seconds[trial.id] / unit, 3)
 
-    line = _points("best so far", [*_thinned(leaders[:-1]), *leaders[-1:] * 2], when, name)
+    line = _points("best so far", [*thinned(leaders[:-1]), *leaders[-1:] * 2], when, name)
     if leaders:
         line["x"][-1] = when(in_order[-1])
-    shown = _thinned(in_order)
+    shown = thinned(in_order)
     yield Chart(
         title=f"Best so far in {step.name}",
-        note=f"Each trial at the time when it ended.{_thinning_note(len(shown), len(in_order))}",
+        note=f"Each trial at the time when it ended.{thinning_note(len(shown), len(in_order))}",
         data=[*_scatter(shown, when, name), line | {"mode": "lines", "line": {"color": MAIN, "shape": "hv"}}],
-        layout={"xaxis": _axis(unit_name) | {"rangemode": "tozero"}, "yaxis": _result_axis(step)},
+        layout={"xaxis": axis(unit_name) | {"rangemode": "tozero"}, "yaxis": _result_axis(step)},
     )
 
 
@@ -109,7 +95,7 @@ def _curves(step: Step, store: RecordStore) -> Iterator[Chart]:
     if not any(trial.epochs > 1 for trial in trained):
         return
     chosen = [trial for trial in trained if trial.id in step.record.best[:5]]
-    shown = [*_thinned([trial for trial in trained if trial.id not in step.record.best[:5]], _MOST_CURVES), *chosen]
+    shown = [*thinned([trial for trial in trained if trial.id not in step.record.best[:5]], _MOST_CURVES), *chosen]
     histories = {trial.id: store.epochs(step.name, trial.id) for trial in shown}
     seen = dict.fromkeys(name for rows in histories.values() for row in rows.values() for name in shown_metrics(row))
     if (name := next((n for n in (*step.record.objectives, "train_loss", *seen) if n in seen), None)) is None:
@@ -117,7 +103,7 @@ def _curves(step: Step, store: RecordStore) -> Iterator[Chart]:
     data, named = list[Plotly](), set[str]()
     for trial in shown:
         rows = [(epoch + 1, row[name]) for epoch, row in histories[trial.id].items() if is_finite(row.get(name))]
-        rows = [*_thinned(rows[:-1], _MOST_EPOCHS), *rows[-1:]]
+        rows = [*thinned(rows[:-1], _MOST_EPOCHS), *rows[-1:]]
         kind = "baseline" if BASELINE_KEY in trial.extras else "others"
         kind = "chosen" if trial in chosen else kind
         colour = {"chosen": MAIN, "baseline": SECOND}.get(kind, MUTED)
@@ -131,9 +117,9 @@ def _curves(step: Step, store: RecordStore) -> Iterator[Chart]:
     longest, values = max(trial.epochs for trial in shown), [value for curve in data for value in curve["y"]]
     yield Chart(
         title=f"Learning curves of {step.name}",
-        note=f"After each epoch.{_thinning_note(len(shown), len(trained))}",
+        note=f"After each epoch.{thinning_note(len(shown), len(trained))}",
         data=data,
-        layout={"xaxis": _axis("epoch") | ({"dtick": 1} if longest < 8 else {}), "yaxis": _axis(name, values)},
+        layout={"xaxis": axis("epoch") | ({"dtick": 1} if longest < 8 else {}), "yaxis": axis(name, values)},
     )
 
 
@@ -141,19 +127,22 @@ def _importances(step: Step) -> Iterator[Chart]:
     if not step.record.searches or step.objective is None or not any(len(trial.hps) > 1 for trial in step.scored):
         return
     name, title = step.objective[0], f"What mattered in {step.name}"
-    found = dict(list(importances(step.scored, name).items())[:_MOST_BARS])
-    if len(step.scored) < FEWEST_TRIALS:
+    # Probed and fine-tuned scores do not compare, and only the probed ones cover the space.
+    probed = [trial for trial in step.scored if trial.extras.get(STAGE_KEY) == PROBE]
+    trials, among = (probed, " among the probed candidates") if probed else (step.scored, "")
+    found = dict(list(importances(trials, name).items())[:_MOST_BARS])
+    if len(trials) < FEWEST_TRIALS:
         yield Chart(title=title, note=f"It takes {FEWEST_TRIALS} trials with a result to tell.")
     elif not any(share > 0.01 for share in found.values()):
-        yield Chart(title=title, note=f"No single parameter predicts {name} in these {len(step.scored):,} trials.")
+        yield Chart(title=title, note=f"No single parameter predicts {name} in these {len(trials):,} trials.")
     else:
         bars = _BARS | {"orientation": "h", "marker": {"color": MAIN}}
-        ticks = [_label(key if len(key) <= 22 else f"…{key[-21:]}") for key in found]
-        texts = [f"{_label(key)}: {share:.0%}" for key, share in found.items()]
+        ticks = [label(key if len(key) <= 22 else f"…{key[-21:]}") for key in found]
+        texts = [f"{label(key)}: {share:.0%}" for key, share in found.items()]
         names = {"tickvals": list(range(len(found))), "ticktext": ticks, "autorange": "reversed"}
         yield Chart(
             title=title,
-            note=f"The share of the ranking by {name} that only each predicts. Joint effects do not show.",
+            note=f"The share of the ranking by {name}{among} that only each predicts. Joint effects do not show.",
             data=[bars | {"x": list(found.values()), "y": names["tickvals"], "text": texts}],
             layout={"xaxis": {"tickformat": ".0%", "rangemode": "tozero"}, "yaxis": names, "showlegend": False},
             height=min(max(70 + 40 * len(found), 160), 360),
@@ -163,7 +152,7 @@ def _importances(step: Step) -> Iterator[Chart]:
 def _result_axis(step: Step) -> Plotly:
     assert step.objective is not None
     name, direction = step.objective
-    return _axis(f"{name} ({_DIRECTIONS[direction]})", [trial.performance[name] for trial in step.scored])
+    return axis(f"{name} ({_DIRECTIONS[direction]})", [trial.performance[name] for trial in step.scored])
 
 
 def _scatter(trials: Sequence[TrialRecord], across: _Across, name: str) -> list[Plotly]:
@@ -184,8 +173,8 @@ def _points(kind: str, trials: Sequence[TrialRecord], across: _Across, name: str
 
 
 def _hover(trial: TrialRecord, name: str) -> str:
-    values = [(name, trial.performance[name]), *list(shown_metrics(trial.hps).items())[:_HPS_SHOWN]]
-    return "<br>".join([f"trial {trial.id}", *(_label(f"{key} = {show_value(value)}") for key, value in values)])
+    values = [(name, trial.performance[name]), *list(shown_hps(trial.hps).items())[:_HPS_SHOWN]]
+    return "<br>".join([f"trial {trial.id}", *(label(f"{key} = {show_value(value)}") for key, value in values)])
 
 
 @dataclass(frozen=True)
@@ -213,7 +202,7 @@ def _timeline(task: Task) -> Iterator[Chart]:
     grain = length * min(len(rows) / _MOST_TIMELINE_BARS * 4, 0.1) if is_crowded else 0.0
     (unit, unit_name), traces = _time_unit(length), dict[int | None, Plotly]()
     for (position, failed, worker), bars in sorted(lanes.items()):
-        name = _label(task.steps[position].name)
+        name = label(task.steps[position].name)
         colour = BAD if failed else STEP_COLOURS[position % len(STEP_COLOURS)]
         trace = traces.setdefault(None if failed else position, _bars("failed" if failed else name, colour, is_crowded))
         for bar in _joined(bars, 0.0 if failed and len(bars) < _MOST_TIMELINE_BARS / len(rows) else grain):
@@ -222,13 +211,13 @@ def _timeline(task: Task) -> Iterator[Chart]:
             trace["x"].append(round(max(bar.end - bar.start, length / 1500) / unit, 4))
             trace["y"].append(rows[worker])
             trace["text"].append(f"{name}, {what}: {show_seconds(bar.end - bar.start)}")
-    workers = _axis("worker") | {"autorange": "reversed", "dtick": math.ceil(len(rows) / 12), "showgrid": False}
+    workers = axis("worker") | {"autorange": "reversed", "dtick": math.ceil(len(rows) / 12), "showgrid": False}
     yield Chart(
         title="Workers",
         note="A bar for each job. Gaps are starts of workers, the search's own thinking, and steps without trials."
         + (" Short jobs are joined." if is_crowded else ""),
         data=[traces[key] for key in sorted(traces, key=lambda key: key is None)],
-        layout={"barmode": "overlay", "xaxis": _axis(unit_name) | {"rangemode": "tozero"}, "yaxis": workers},
+        layout={"barmode": "overlay", "xaxis": axis(unit_name) | {"rangemode": "tozero"}, "yaxis": workers},
         height=min(130 + 30 * len(rows), 480),
         is_wide=True,
     )
@@ -265,7 +254,7 @@ def _forecasts(task: Task) -> Iterator[Chart]:
     took = [show_seconds(step.seconds) + ("" if step.status is Status.FINISHED else " so far") for step in steps]
     style = _BARS | {"x": list(range(len(steps)))}
     expected = [forecast["seconds"] / unit for forecast in forecasts]
-    names = {"tickvals": style["x"], "ticktext": [_label(step.name, 20) for step in steps]}
+    names = {"tickvals": style["x"], "ticktext": [label(step.name, 20) for step in steps]}
     yield Chart(
         title=title,
         note="Each step's first forecast: a budget's plan, or else from the run's first timings.",
@@ -273,7 +262,7 @@ def _forecasts(task: Task) -> Iterator[Chart]:
             style | {"name": "forecast", "y": expected, "text": made, "marker": {"color": MUTED}},
             style | {"name": "actual", "y": [s.seconds / unit for s in steps], "text": took, "marker": {"color": MAIN}},
         ],
-        layout={"xaxis": names, "yaxis": _axis(unit_name)},
+        layout={"xaxis": names, "yaxis": axis(unit_name)},
     )
     if len(totals) > 2:
         yield _totals(task, totals)
@@ -293,31 +282,11 @@ def _totals(task: Task, totals: list[list[float]]) -> Chart:
         title="Forecast of the whole run",
         note="As it was revised while the run went on.",
         data=data,
-        layout={"xaxis": _axis(f"{unit_name} spent"), "yaxis": _axis(f"{unit_name} in all") | {"rangemode": "tozero"}},
+        layout={"xaxis": axis(f"{unit_name} spent"), "yaxis": axis(f"{unit_name} in all") | {"rangemode": "tozero"}},
     )
-
-
-def _label(text: object, most: int = _LONGEST_LABEL) -> str:
-    """Shorten and escape a user's text, since Plotly reads tags in any text that it shows."""
-    plain = printable(str(text)).replace("\n", " ")
-    return html.escape(plain if len(plain) <= most else f"{plain[: most - 1]}…", quote=False)
-
-
-def _axis(title: str, values: Sequence[float] = ()) -> Plotly:
-    """Return an axis, which is logarithmic if the values span more than two decades."""
-    is_log = bool(values) and min(values) > 0 and max(values) > 100 * min(values)
-    return {"title": {"text": _label(title, 40)}, "type": "log" if is_log else "linear"}
 
 
 def _time_unit(seconds: float) -> tuple[float, str]:
     if seconds < 300:
         return 1, "seconds"
     return (60, "minutes") if seconds < 5 * 3600 else (3600, "hours")
-
-
-def _thinned(items: Sequence[Item], most: int = _MOST_POINTS) -> Sequence[Item]:
-    return items[:: max(1, math.ceil(len(items) / most))]
-
-
-def _thinning_note(shown: int, count: int) -> str:
-    return f" {shown:,} of {count:,} trials are drawn." if shown < count else ""

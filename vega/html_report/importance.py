@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from vega.report.ranking import is_finite
 from vega.report.records import TrialRecord
-from vega.report.text import shown_metrics
+from vega.report.text import shown_hps
 
 Matrix = NDArray[np.float64]
 FEWEST_TRIALS = 8
@@ -27,8 +27,9 @@ def importances(trials: Sequence[TrialRecord], metric: str) -> dict[str, float]:
     if len(trials) < FEWEST_TRIALS:
         return {}
     target = _ranks(np.array([trial.performance[metric] for trial in trials], float))
-    names = shown_metrics(dict.fromkeys(name for trial in trials for name in trial.hps))
-    blocks = {name: _columns([trial.hps.get(name) for trial in trials]) for name in names}
+    samples = [shown_hps(trial.hps) for trial in trials]
+    names = dict.fromkeys(name for sample in samples for name in sample)
+    blocks = {name: _columns([sample.get(name) for sample in samples]) for name in names}
     blocks = {name: block for name, block in blocks.items() if block.any()}
     if not blocks or not target.any():
         return {}

@@ -12,22 +12,25 @@ from typing import TYPE_CHECKING
 import yaml
 
 from vega.html_report.charts import all_charts
+from vega.html_report.classes import class_views
 from vega.html_report.drawing import draw
 from vega.html_report.task import Task, further_metrics, main_figures, problem_panel, trial_table
+from vega.html_report.tradeoff import tradeoff_of
 from vega.inference.best_model import BestModel
 from vega.inference.export_folder import export_table
+from vega.report.answer import answer_of
 from vega.report.gain import comparison_of
 from vega.report.records import Status, TimeLeft, passed_on
 from vega.report.server import ReportServer
 from vega.report.status import effective_status, task_state
-from vega.report.text import counted, printable, show_left, show_seconds, show_value, shown_metrics
+from vega.report.text import counted, printable, show_left, show_seconds, show_value, shown_hps
 from vega.storage.files import nearby, write_text
 from vega.storage.plain_data import to_json
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-_OWN_BYTES = 100_000  # roughly what a page holds apart from Plotly
+_OWN_BYTES = 300_000  # roughly what a page holds apart from Plotly
 _MOST_CAUSES = 3
 
 
@@ -67,14 +70,17 @@ def _template() -> "Template":
         lstrip_blocks=True,
     )
     environment.filters |= {"seconds": show_seconds, "value": show_value, "counted": counted, "printable": printable}
+    environment.filters |= {"hps": shown_hps, "percent": "{:.1%}".format, "number": "{:,}".format}
     return environment.get_template("report.html")
 
 
 def _content(reports: ReportServer, root: Path, has_driver: bool) -> dict[str, object]:
     task, best = Task(reports.store), BestModel.of(reports)
-    facts, charts = task.facts, all_charts(task, reports.store)
+    facts, tradeoff = task.facts, tradeoff_of(task, reports, best.model.id if best else None)
+    charts = all_charts(task, reports.store, tradeoff.step if tradeoff else None)
+    in_page_order = [*(tradeoff.charts if tradeoff else ()), *(chart for group in charts.values() for chart in group)]
     tables = [trial_table(step, has_driver) for step in task.steps if step.ran and not passed_on(step.record.message)]
-    data = {"charts": [vars(chart) for group in charts.values() for chart in group if chart.data], "tables": tables}
+    data = {"charts": [vars(chart) for chart in in_page_order if chart.data], "tables": tables}
     comparisons = ((step.name, comparison_of(reports.store, step.record)) for step in task.steps)
     status = task_state(facts, has_driver)
     return {
@@ -87,7 +93,8 @@ def _content(reports: ReportServer, root: Path, has_driver: bool) -> dict[str, o
         "causes": _common_errors(task),
         "leader": None if best else next(((s, s.scored[0]) for s in reversed(task.steps) if s.scored), None),
         "best": best,
-        "answer": _answer(best) if best else None,
+        "answer": _answer(reports, best) if best else None,
+        "tradeoff": tradeoff,
         "comparisons": [(name, comparison) for name, comparison in comparisons if comparison],
         "charts": {title: group for title, group in charts.items() if group},
         "tables": tables,
@@ -97,16 +104,20 @@ def _content(reports: ReportServer, root: Path, has_driver: bool) -> dict[str, o
     }
 
 
-def _answer(answer: BestModel) -> dict[str, object]:
-    model = answer.model
+def _answer(reports: ReportServer, best: BestModel) -> dict[str, object]:
+    model, answer = best.model, answer_of(reports, best)
+    score = answer.score
     return {
-        "figures": main_figures(answer),
-        "metrics": further_metrics(answer),
+        "lead": answer,
+        "file": nearby(answer.file) if answer.file else None,
+        "figures": main_figures(best, answer),
+        "metrics": further_metrics(best, score),
+        "classes": class_views(score.results) if score and score.results else None,
         "panel": problem_panel(model),
-        "hps": shown_metrics(model.hps),
-        "folder": repr(str(nearby(answer.task_dir))),
-        "export": (*export_table(answer.export), answer.export.card["checked_on"]) if answer.export else None,
-        "stages": draw(answer),
+        "hps": model.hps,
+        "folder": repr(str(nearby(best.task_dir))),
+        "export": (*export_table(best.export), best.export.card["checked_on"]) if best.export else None,
+        "stages": draw(best),
         "desc": _as_yaml(model.desc) if model.desc else None,
     }
 

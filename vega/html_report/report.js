@@ -2,6 +2,9 @@
 (() => {
   "use strict";
   const ROWS_A_PAGE = 20;
+  const FIXED_COLUMNS = 3; // the trial, its status and its result are never folded
+  const WIDE_COLUMN = 200;
+  const PHONE = matchMedia("(max-width: 700px)"); // there a table scrolls, since most columns would be folded
   const { charts, tables } = JSON.parse(document.getElementById("data").textContent);
 
   function element(tag, text = "", className = "") {
@@ -30,21 +33,77 @@
     return row;
   }
 
+  // Choose the columns that move to a second line so that the rest fit: the very wide ones, and then the last ones.
+  function columnsToFold(widths, room) {
+    const rank = (index) => (widths[index] > WIDE_COLUMN ? widths.length + widths[index] : index);
+    const order = [...widths.keys()].slice(FIXED_COLUMNS).sort((a, b) => rank(b) - rank(a));
+    const folded = [];
+    let excess = widths.reduce((sum, width) => sum + width, 0) - room;
+    while (excess > 0.5 && order.length) {
+      folded.push(order.shift());
+      excess -= widths[folded.at(-1)];
+    }
+    return folded.sort((a, b) => a - b);
+  }
+
+  function foldedRow(parts, width, className = "") {
+    const [row, cell] = [element("tr", "", `folded ${className}`), element("td")];
+    cell.colSpan = width;
+    cell.append(...parts);
+    row.append(cell);
+    return row;
+  }
+
   function fillTable(section, { columns, rows, errors }) {
     const [filter, position, previous, next] = section.querySelector(".controls").children;
-    const headers = element("tr");
+    const [frame, head, body] = [".scroll", "thead", "tbody"].map((name) => section.querySelector(name));
     const state = { rows, page: 0, column: null, sign: 1 };
     let texts = null;
+
+    function header(tag, index) {
+      const [cell, button, name] = [element(tag), element("button"), columns[index]];
+      const cut = name.lastIndexOf(".") + 1;
+      button.append(element("small", name.slice(0, cut)));
+      for (const word of name.slice(cut).split(/(?<=_)/)) button.append(word, element("wbr"));
+      button.onclick = () => {
+        Object.assign(state, { column: index, sign: state.column === index ? -state.sign : 1 });
+        arrange();
+        head.querySelector("[aria-sort] button").focus();
+      };
+      if (state.column === index) cell.setAttribute("aria-sort", state.sign > 0 ? "ascending" : "descending");
+      cell.append(button);
+      return cell;
+    }
+
+    function linesOf(values, kept, folded) {
+      const status = values[1].replaceAll(",", "");
+      const lines = [element("tr", "", status)];
+      lines[0].append(...kept.map((index) => element("td", index ? shown(values[index]) : values[0])));
+      const pairs = folded.filter((index) => values[index] !== null).map((index) => {
+        const pair = element("span");
+        pair.append(element("small", `${columns[index]} `), shown(values[index]));
+        return pair;
+      });
+      if (pairs.length) lines.push(foldedRow(pairs, kept.length, status));
+      return values.at(-1) === null ? lines : [...lines, errorRow(errors[values.at(-1)], kept.length)];
+    }
+
+    function draw(page, folded) {
+      const kept = [...columns.keys()].filter((index) => !folded.includes(index));
+      head.replaceChildren(element("tr"));
+      head.firstChild.append(...kept.map((index) => header("th", index)));
+      if (folded.length && rows.length > 1) head.append(foldedRow(folded.map((i) => header("span", i)), kept.length));
+      body.replaceChildren(...page.flatMap((values) => linesOf(values, kept, folded)));
+    }
 
     function show() {
       const first = state.page * ROWS_A_PAGE;
       const page = state.rows.slice(first, first + ROWS_A_PAGE);
-      const lines = page.flatMap((values) => {
-        const line = element("tr", "", values[1].replace(",", ""));
-        line.append(...columns.map((_, index) => element("td", index ? shown(values[index]) : values[0])));
-        return values.at(-1) === null ? [line] : [line, errorRow(errors[values.at(-1)], columns.length)];
-      });
-      section.querySelector("tbody").replaceChildren(...lines);
+      draw(page, []);
+      if (frame.scrollWidth > frame.clientWidth && !PHONE.matches) {
+        const widths = [...head.firstChild.children].map((cell) => cell.getBoundingClientRect().width);
+        draw(page, columnsToFold(widths, frame.clientWidth));
+      }
       position.textContent = page.length
         ? `${shown(first + 1)} to ${shown(first + page.length)} of ${shown(state.rows.length)}`
         : "No trial matches";
@@ -63,19 +122,6 @@
       show();
     }
 
-    columns.forEach((name, index) => {
-      const [header, button] = [element("th"), element("button")];
-      const cut = name.lastIndexOf(".") + 1;
-      button.append(element("small", name.slice(0, cut)), name.slice(cut));
-      button.onclick = () => {
-        Object.assign(state, { column: index, sign: state.column === index ? -state.sign : 1 });
-        for (const other of headers.children) other.removeAttribute("aria-sort");
-        header.setAttribute("aria-sort", state.sign > 0 ? "ascending" : "descending");
-        arrange();
-      };
-      header.append(button);
-      headers.append(header);
-    });
     for (const button of [previous, next]) {
       button.onclick = () => {
         state.page += Number(button.dataset.move);
@@ -84,8 +130,18 @@
     }
     filter.oninput = arrange;
     section.querySelector(".controls").classList.toggle("idle", rows.length <= ROWS_A_PAGE);
-    section.querySelector("thead").append(headers);
+    addEventListener("resize", show);
     show();
+  }
+
+  function offerPoints(section) {
+    const [rows, commands] = ["tbody tr", ".commands"].map((name) => [...section.querySelectorAll(name)]);
+    for (const row of rows) {
+      row.onclick = () => {
+        row.querySelector("input").checked = true;
+        commands.forEach((block, index) => (block.hidden = rows[index] !== row));
+      };
+    }
   }
 
   function drawChart(place, { data, layout }) {
@@ -111,6 +167,7 @@
 
   async function start() {
     document.querySelectorAll(".trials").forEach((section, index) => fillTable(section, tables[index]));
+    document.querySelectorAll("#points").forEach(offerPoints);
     for (const [index, place] of document.querySelectorAll(".chart").entries()) {
       await new Promise((resolve) => setTimeout(resolve)); // so that the page answers in between
       await drawChart(place, charts[index]);

@@ -8,19 +8,29 @@ from functools import cached_property
 from vega.config.node import Node, typed
 from vega.errors import InputError
 from vega.inference.best_model import BestModel
-from vega.inference.export_folder import ONNX
 from vega.problems.base import Target
 from vega.problems.choice import PROBLEM_KEY, stored_problem
+from vega.report.answer import Answer, Cost
 from vega.report.models import Model
 from vega.report.ranking import is_finite, main_metric
-from vega.report.records import BASELINE_KEY, REPEAT_KEY, Direction, Status, StepRecord, TrialRecord
+from vega.report.records import (
+    BASELINE_KEY,
+    FOUND_BY_KEY,
+    PROBE,
+    REPEAT_KEY,
+    STAGE_KEY,
+    Direction,
+    Status,
+    StepRecord,
+    TrialRecord,
+)
+from vega.report.score import Score
 from vega.report.status import effective_status
 from vega.report.store import RecordStore
-from vega.report.text import show_bytes, show_value, shown_metrics
+from vega.report.text import show_bytes, show_metric, shown_hps, shown_metrics
 from vega.storage.plain_data import to_json
 
-_FRACTIONS = ("accuracy", "top_")
-_COSTS = ("parameters", "macs", "latency")
+_COSTS = ("parameters", "macs", "latency", "file_bytes", "file_latency")
 _MOST_FURTHER = 12
 _MOST_ROWS = 20_000
 _MOST_COLUMNS = 40  # of metrics, and of hyperparameters
@@ -48,6 +58,11 @@ class Step:
     def ran(self) -> list[TrialRecord]:
         """The trials that really ran, without the records of models that were only handed on."""
         return [trial for trial in self.trials if trial.started is not None]
+
+    @cached_property
+    def discovers(self) -> bool:
+        """Whether one of its trials has discovered the others."""
+        return any(FOUND_BY_KEY in trial.extras for trial in self.trials)
 
     @cached_property
     def scored(self) -> list[TrialRecord]:
@@ -82,31 +97,32 @@ class Figure:
     value: str
     name: str
     detail: str = ""
+    cost: Cost | None = None  # if there may be a limit on it
 
 
-def main_figures(answer: BestModel) -> list[Figure]:
+def main_figures(best: BestModel, answer: Answer) -> list[Figure]:
     """Return the best model's headline figures: its main metric, parameters, size and latency."""
-    performance, found = answer.model.performance, []
-    if (main := answer.main_metric) in performance and main:
-        split = "" if main.startswith("test_") or not answer.model.fitted_to else "on validation data"
-        found.append(Figure(_show_metric(main, performance[main]), main.replace("test_", "test ", 1), split))
-    if is_finite(parameters := performance.get("parameters")):
-        macs = performance.get("macs")
-        found.append(Figure(f"{parameters:,}", "parameters", f"{macs:,} MACs" if is_finite(macs) else ""))
-    if answer.export and (onnx := answer.export.card["files"].get(ONNX)):
-        found.append(Figure(show_bytes(onnx["bytes"]), "size", "of the ONNX file"))
-    elif answer.model.weights:
-        found.append(Figure(show_bytes(answer.model.weights.stat().st_size), "size", "of the weights"))
-    if latency := answer.latency:
-        found.append(Figure(f"{latency[0]:.3g} ms", "latency", latency[1]))
+    costs, found = answer.costs, []
+    if score := answer.score:
+        found.append(Figure(show_metric(score.metric, score.value), score.label, score.shown_interval or ""))
+    if cost := costs.get("parameters"):
+        macs = best.model.performance.get("macs")
+        found.append(Figure(f"{cost.value:,}", "parameters", f"{macs:,} MACs" if is_finite(macs) else "", cost))
+    if cost := costs.get("size"):
+        found.append(Figure(show_bytes(cost.value), "size", f"{cost.value:,} bytes of ONNX", cost))
+    elif best.model.weights:
+        found.append(Figure(show_bytes(best.model.weights.stat().st_size), "size", "of the weights"))
+    if latency := best.latency:
+        found.append(Figure(f"{latency[0]:.3g} ms", "latency", latency[1], costs.get("latency")))
     return found
 
 
-def further_metrics(answer: BestModel) -> dict[str, str]:
-    """Return the best model's other metrics as text, with the test split's first."""
-    metrics = shown_metrics(answer.model.performance)
-    names = sorted(metrics.keys() - {answer.main_metric, *_COSTS}, key=lambda n: (not n.startswith("test_"), n))
-    return {name: _show_metric(name, metrics[name]) for name in names[:_MOST_FURTHER]}
+def further_metrics(best: BestModel, score: Score | None) -> dict[str, str]:
+    """Return the other metrics of the model that was scored as text, with the test split's first."""
+    metrics = shown_metrics(score.performance if score else best.model.performance)
+    main = score and (f"test_{score.metric}" if score.split == "test" else score.metric)
+    names = sorted(metrics.keys() - {main, *_COSTS}, key=lambda name: (not name.startswith("test_"), name))
+    return {name: show_metric(name, metrics[name]) for name in names[:_MOST_FURTHER]}
 
 
 def problem_panel(model: Model) -> dict[str, str]:
@@ -119,16 +135,12 @@ def problem_panel(model: Model) -> dict[str, str]:
         return {"problem": typed(Node.of(model.fitted_to[PROBLEM_KEY]))["type"].as_text}
 
 
-def _show_metric(name: str, value: object) -> str:
-    if name.removeprefix("test_").startswith(_FRACTIONS) and isinstance(value, float) and 0 <= value <= 1:
-        return f"{value:.2%}"
-    return f"{value:,}" if type(value) is int else show_value(value)[:80]
-
-
 def trial_table(step: Step, has_driver: bool) -> dict[str, object]:
     """Return a step's trials for the page's script, best first. A row ends with the index of its error, if any."""
     by_id = {trial.id: trial for trial in step.trials}
-    finished_first = sorted(step.scored, key=lambda trial: trial.status is not Status.FINISHED)
+    finished_first = sorted(
+        step.scored, key=lambda t: (t.status is not Status.FINISHED, t.extras.get(STAGE_KEY) == PROBE)
+    )
     order = dict.fromkeys([*step.record.best, *(trial.id for trial in finished_first), *by_id])
     trials = [by_id[number] for number in order if number in by_id]
     if len(trials) > _MOST_ROWS:
@@ -140,28 +152,40 @@ def trial_table(step: Step, has_driver: bool) -> dict[str, object]:
         firsts = [found[0]]
     mains = [name for main in firsts for name in (main, f"test_{main}") if name in seen]
     metrics = list(dict.fromkeys([*mains, *seen]))[:_MOST_COLUMNS]
-    hps = list(shown_metrics(dict.fromkeys(name for trial in trials for name in trial.hps)))[:_MOST_COLUMNS]
+    samples = {trial.id: {name: _cell(value) for name, value in shown_hps(trial.hps).items()} for trial in trials}
+    shared = _shared(list(samples.values()))
+    varied = dict.fromkeys(name for sample in samples.values() for name in sample if name not in shared)
+    hps = list(varied)[:_MOST_COLUMNS]
+    timing = [] if step.discovers else ["epochs", "seconds"]  # the one trial that ran has spent them on all
     chosen, errors = set(step.record.best), dict[tuple[str, str], int]()
 
     def row(trial: TrialRecord) -> list[object]:
         results = [_cell(trial.performance.get(name)) for name in metrics]
-        values = [_cell(trial.hps.get(name)) for name in hps]
+        values = [samples[trial.id].get(name) for name in hps]
         traceback = (trial.traceback or "")[-_LONGEST_ERROR:] if len(errors) < _MOST_TRACEBACKS else ""
         key = (trial.error or "")[: _LONGEST_ERROR if len(errors) < _MOST_TRACEBACKS else _LONGEST_CELL], traceback
         error = errors.setdefault(key, len(errors)) if trial.error else None
         state = effective_status(trial.status, has_driver) + _role(trial, trial.id in chosen and not step.record.sweeps)
         leading, further = results[: len(mains)], results[len(mains) :]
-        return [trial.id, state, *leading, *values, *further, trial.epochs, _cell(trial.seconds), error]
+        return [trial.id, state, *leading, *values, *further, *(_cell(getattr(trial, name)) for name in timing), error]
 
     counts = Counter(effective_status(trial.status, has_driver) for trial in step.trials)
     cut = f". The best and the failed ones are listed, {len(trials):,} in all" if len(trials) < len(step.trials) else ""
     return {
         "title": f"{'Sweep' if step.record.sweeps else 'Trials of'} {step.name}",
         "counts": ", ".join(f"{count:,} {status}" for status, count in counts.most_common()) + cut,
-        "columns": ["trial", "status", *metrics[: len(mains)], *hps, *metrics[len(mains) :], "epochs", "seconds"],
+        "columns": ["trial", "status", *metrics[: len(mains)], *hps, *metrics[len(mains) :], *timing],
+        "shared": shared,
         "rows": [row(trial) for trial in trials],
         "errors": list(errors),
     }
+
+
+def _shared(samples: list[dict[str, object]]) -> dict[str, object]:
+    """Return the hyperparameters that several trials all have the same value of, and that therefore need no column."""
+    if len(samples) < 2:
+        return {}
+    return {name: value for name, value in samples[0].items() if all(other.get(name) == value for other in samples)}
 
 
 def _role(trial: TrialRecord, is_chosen: bool) -> str:
@@ -169,7 +193,8 @@ def _role(trial: TrialRecord, is_chosen: bool) -> str:
         return f", {trial.extras[BASELINE_KEY]} baseline"
     if REPEAT_KEY in trial.extras:
         return f", repeats {trial.extras[REPEAT_KEY]}"
-    return ", chosen" if is_chosen else ""
+    stage = f", {trial.extras[STAGE_KEY]}" if STAGE_KEY in trial.extras else ""
+    return stage + (", chosen" if is_chosen else "")
 
 
 def _cell(value: object) -> object:

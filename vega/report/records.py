@@ -16,6 +16,11 @@ ITEM_LATENCY_KEY = "item_latency"  # milliseconds for one item, by kind of devic
 OUTLINE_KEY = "outline"  # the layers of a user's own network
 REPEAT_KEY = "repeat_of"  # the model that it trains again, with another seed
 BASELINE_KEY = "baseline"  # which kind of baseline it is
+FOUND_BY_KEY = "found_by"  # the trial that discovered it
+STAGE_KEY = "stage"  # how a discovered trial was scored: PROBE or TUNED
+EXPORTABLE_KEY = "exportable"  # its weights are kept, although it was not chosen
+
+PROBE, TUNED = "probe", "tuned"  # by a linear classifier on frozen features, or after a short fine-tuning
 
 PASSED_ON = "handed on the models that it was given"  # opens the message of a step that made none
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from vega.report.gain import comparison_of
-from vega.report.records import Status, StepRecord, TimeLeft, TrialRecord
+from vega.report.ranking import rank_key
+from vega.report.records import PROBE, STAGE_KEY, Status, StepRecord, TimeLeft, TrialRecord
 from vega.report.server import ReportServer
 from vega.storage.files import is_held
 from vega.storage.layout import TaskFolder
@@ -30,7 +31,8 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
 
     def trial_status(trial: TrialRecord) -> dict[str, object]:
         status = effective_status(trial.status, alive)
-        return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {"status": status}
+        stage = {STAGE_KEY: trial.extras[STAGE_KEY]} if STAGE_KEY in trial.extras else {}
+        return {name: getattr(trial, name) for name in _TRIAL_FIELDS} | {"status": status} | stage
 
     def step_status(step: StepRecord) -> dict[str, object]:
         best = filter(None, (server.store.trial(step.name, trial) for trial in step.best))
@@ -65,3 +67,22 @@ def task_status(task_dir: Path, only_best: bool = False) -> dict[str, Any]:
             "seconds_left_is_whole": left.whole if left else None,
             "steps": [step_status(step) for step in server.store.steps()],
         }
+
+
+def status_rows(step: dict[str, Any], most: int) -> tuple[str, list[dict[str, Any]]]:
+    """Return a title and at most `most` trials to list for a step of `task_status`.
+
+    These are the last ones, unless a search has scored its candidates in stages and recorded them all at once. Then
+    they are the best, with the fine-tuned before the probed, and each one's status names its stage.
+    """
+    trials = step["trials"]
+    if not any(STAGE_KEY in trial for trial in trials):
+        return f"The last {most} trials; --json has them all" if len(trials) > most else "", trials[-most:]
+
+    def place(trial: dict[str, Any]) -> tuple[float, ...]:
+        is_probed = trial.get(STAGE_KEY) == PROBE
+        return trial["id"] not in step["best"], is_probed, *rank_key(trial["performance"], step["objectives"])
+
+    best = sorted(trials, key=place)[:most]
+    rows = [trial | {"status": ", ".join(filter(None, (trial["status"], trial.get(STAGE_KEY))))} for trial in best]
+    return f"The best {most} trials; --json has them all" if len(trials) > most else "", rows

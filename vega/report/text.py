@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from vega.report.records import SCHEDULE_KEY, Metrics, TimeLeft
 
+_FRACTIONS = ("accuracy", "balanced_accuracy", "top_", "mean_ap")
+
 
 def shown_metrics(metrics: Metrics) -> Metrics:
     """Return metrics for display, without duplicates such as `params` when `parameters` is there too."""
@@ -20,8 +22,41 @@ def show_values(values: Mapping[str, object]) -> str:
     return " ".join(f"{name}={show_value(value)}" for name, value in shown_metrics(dict(values)).items())
 
 
+def shown_hps(hps: Mapping[str, object]) -> dict[str, object]:
+    """Return hyperparameters for display, with a list of transforms as a short text such as `Resize(96x96)>Cutout`."""
+    shown = shown_metrics(dict(hps))
+    for key, value in shown.items():
+        if key.endswith("transforms") and isinstance(value, list):
+            shown[key] = ">".join(map(_show_transform, value))
+    return shown
+
+
+def resized_to(transforms: object) -> str | None:
+    """Return the size that the first `Resize` in a list of transforms gives, as in `96x96`."""
+    for name, arguments in map(_transform_parts, transforms if isinstance(transforms, list) else ()):
+        size = arguments.get("size") if isinstance(arguments, dict) else arguments
+        if name == "Resize" and size:
+            return "x".join(map(str, size)) if isinstance(size, list) else str(size)
+    return None
+
+
+def _show_transform(entry: object) -> str:
+    size = resized_to([entry])
+    return _transform_parts(entry)[0] + (f"({size})" if size else "")
+
+
+def _transform_parts(entry: object) -> tuple[str, object]:
+    """Return the name and the arguments of a transform, in any of the ways in which a file may write one."""
+    if isinstance(entry, dict) and "type" in entry:
+        return str(entry["type"]), entry.get("params", entry)
+    if isinstance(entry, dict) and len(entry) == 1:
+        return next((str(name), arguments) for name, arguments in entry.items())
+    return str(entry), None
+
+
 def show_hps(hps: Mapping[str, object]) -> str:
     """Return hyperparameters on one line. The keys for the entries of one list are joined, as in `widths=8/16`."""
+    hps = shown_hps(hps)
     joined: dict[str, list[str]] = {}
     for key in hps:
         joined.setdefault(re.sub(r"(\.\d+)+$", "", key), []).append(key)
@@ -36,6 +71,18 @@ def show_value(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
     return "n/a" if value is None else str(value)
+
+
+def is_fraction(metric: str, value: object) -> bool:
+    """Tell whether a metric's value is the share that a model gets right, so that the rest is its error."""
+    return metric.removeprefix("test_").startswith(_FRACTIONS) and isinstance(value, float) and 0 <= value <= 1
+
+
+def show_metric(metric: str, value: object) -> str:
+    """Return a metric's value as text, in percent for an accuracy."""
+    if is_fraction(metric, value):
+        return f"{value:.2%}"
+    return f"{value:,}" if type(value) is int else show_value(value)[:80]
 
 
 def show_seconds(seconds: float) -> str:
