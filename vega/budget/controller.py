@@ -140,7 +140,8 @@ class BudgetController(Timekeeper):
             self._decide("share", None, _describe_share(self._shares[step.name].seconds, step.counts))
         if self._warm_workers and context.info.trials is None:  # it may need their memory
             self._warm_workers.close()
-        return replace(context, allotment=step.counts, warm_workers=self._warm_workers, timekeeper_for=self._timekeeper)
+        context = replace(context, allotment=step.counts, warm_workers=self._warm_workers)
+        return replace(context, timekeeper_for=self._timekeeper, seconds_left=lambda: self._share_end() - self.clock())
 
     def leave(self) -> None:
         """Store the task's running time after a step, and exempt that step's time if the budget does not cover it."""

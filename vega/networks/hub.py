@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 from vega.config.node import Node
 from vega.datasets.pretrained import ExpectedImages
 from vega.errors import InputError
-from vega.lazy import is_installed, require_extra
+from vega.lazy import is_installed
 from vega.registry.scope import running_scope
 from vega.storage.layout import TaskFolder
 
@@ -59,7 +59,6 @@ def _download(model: str, revision: str | None, task_has_begun: bool) -> Path:
 
     The task's workers and resumes take what is in the cache, so that all of them load the same weights.
     """
-    require_extra("hub", "a model's name on Hugging Face", "huggingface_hub")
     from huggingface_hub import errors, hf_hub_download
 
     for file in _FILES if task_has_begun else ():

@@ -19,6 +19,7 @@ BackboneName = Literal[
     "resnet50",
 ]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_SIDE = 224
 Named = tuple[tuple[str, Layer], ...]
 
 

@@ -33,6 +33,7 @@ from vega.trainer.batches import batch_length, compute_loss, first_items, split_
 from vega.trainer.cache import Cache, DataFacts
 from vega.trainer.calibration import output_weights
 from vega.trainer.distillation import Teacher
+from vega.trainer.engine import TrialData
 from vega.trainer.evaluator import described_size
 from vega.trainer.job import Role
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
@@ -136,7 +137,7 @@ def try_on_data(plan: TrainingSpec, diagnostics: Diagnostics, cache: Cache) -> D
         )
         if plan.model.pretrained and not plan.trial_config.candidate.weights and (weights := plan.initial_weights):
             digest = cache.get(("digest", weights), lambda: file_digest(weights)[:16])
-            dry_run.digests[f"pretrained weights {Path(plan.model.pretrained).name}"] = digest
+            dry_run.digests[f"pretrained weights {Path(plan.pretrained_source or '').name}"] = digest
         ranks = plan.distribution.size if plan.distribution else 1
         if len(splits["train"]) < ranks:
             reason = f"has {ranks} ranks, but only {len(splits['train'])} items to train on"
@@ -149,7 +150,8 @@ def try_on_data(plan: TrainingSpec, diagnostics: Diagnostics, cache: Cache) -> D
                 cache.get(key, lambda: Teacher(*distill.load_teacher(shape), *own).scores(inputs, None))
         if plan.network is not None:
             with dry_run.misfits.blaming(plan.network.node):
-                output = _try_network(plan, plan.network, shape, batches["train"], cache)
+                trial_data = TrialData(data, shape, batches["train"], torch.device("cpu"), seed=0)
+                output = _try_network(plan, plan.network, trial_data, cache)
                 if standard and output is not None:
                     _try_scoring(plan, data, shape.num_classes, output, target)
         return dry_run
@@ -219,9 +221,10 @@ def _try_schedule(plan: TrainingSpec, batches: int) -> None:
         raise ValueError(f"the schedule has {given} steps, but training takes {needed}; leave its length out")
 
 
-def _try_network(plan: TrainingSpec, network: NetworkSpec, shape: DataShape, batch: object, cache: Cache) -> object:
+def _try_network(plan: TrainingSpec, network: NetworkSpec, data: TrialData, cache: Cache) -> object:
     """Try the network and its initial weights on a batch. Return its output, or None if the step has built enough."""
-    inputs, earlier = split_batch(batch)[0], plan.trial_config.candidate.trained_on
+    shape, batch = data.shape, data.sample
+    inputs, earlier = data.sample_inputs, plan.trial_config.candidate.trained_on
     # A file that is missing now was reported already, or an earlier step is still to write it.
     weights = plan.initial_weights if plan.initial_weights and plan.initial_weights.is_file() else None
     reshaped = earlier is not None and earlier != shape.to_json() and plan.settings.load_weights_file
@@ -237,7 +240,7 @@ def _try_network(plan: TrainingSpec, network: NetworkSpec, shape: DataShape, bat
     with evaluating(module):
         output = call(module, inputs)
     with blame(plan.trial_config.section["model"]):
-        plan.prepare(module, weights)
+        plan.prepare(module, weights, data)
     if plan.settings.calibrate and trained_problem(plan.data.problem, None, shape.num_classes).target != "quantity":
         with blame(plan.trial_config.section["trainer"]["calibrate"]):
             output_weights(module, inputs)

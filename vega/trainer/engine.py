@@ -3,6 +3,7 @@
 Loaders, learning-rate schedulers, metrics and stored weights are torch's, whichever engine they serve.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -63,6 +64,12 @@ class TrialData:
     def sample_inputs(self) -> object:
         """The inputs of the sample batch, without its target."""
         return split_batch(self.sample)[0]
+
+    def some_inputs(self, count: int) -> torch.Tensor:
+        """Return the inputs of up to `count` training items, drawn from the whole split and the same in every trial."""
+        loader = make_loader(self.splits.train, training=True)
+        batches = itertools.islice(loader, -(-count // loader.batch_size))
+        return torch.cat([split_batch(batch)[0] for batch in batches])[:count]
 
     def loader(self, split: Split, training: bool = False, share: tuple[int, int] = (0, 1)) -> Loader:
         """Return a loader with the trial's seed and device. `share` is this rank, and the number of ranks."""

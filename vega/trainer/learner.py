@@ -341,7 +341,7 @@ class Learner(Trainable):
             lineage = after_training(lineage, data, plan.joining(data))
             lineage[BALANCED] = is_balanced(plan.loss, self.engine.loss)
         lineage |= {
-            ORIGIN: lineage.get(ORIGIN) or getattr(plan, "origin", None),
+            ORIGIN: lineage.get(ORIGIN) or plan.origin,
             TEMPERATURE: self._calibrator.temperature,
         }
         facts = fitted_to(data, self.data.shape, self.engine.problem, plan.trial_config.desc)

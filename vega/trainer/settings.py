@@ -118,7 +118,7 @@ class ModelSettings:
     model_desc_file: str | None = None
     models_folder: str | None = None
     pretrained_model_file: str | None = None
-    pretrained: str | None = None
+    pretrained: bool | str | None = None
     head: str | list[str] = field(default_factory=list)
     freeze: bool | str | list[str] = False
 

@@ -14,13 +14,17 @@ from vega.config.diagnostics import Diagnostics, blame
 from vega.config.node import Node
 from vega.datasets.loaders import Loader
 from vega.datasets.plan import DataPlan
-from vega.datasets.pretrained import with_expected_images
+from vega.datasets.pretrained import ExpectedImages, with_expected_images
 from vega.datasets.splits import Data, SourceCache, Split
+from vega.errors import InputError
 from vega.networks.assembly import build_module
+from vega.networks.families.backbone import Backbone
 from vega.networks.hub import expected_images, find_weights
 from vega.networks.layers import DataShape
 from vega.networks.measure import PRECISION_METRICS
-from vega.networks.spec import NetworkSpec, is_described
+from vega.networks.public_weights import INHERITANCE_IMAGES, load_public, origin_of, source_of
+from vega.networks.published import IMAGENET_MEAN, IMAGENET_SIDE, IMAGENET_STD
+from vega.networks.spec import BuiltIn, NetworkSpec, is_described
 from vega.networks.weights import freeze, load_weights
 from vega.registry import ClassFactory, ClassType
 from vega.report.ranking import DeclaredDirections
@@ -103,22 +107,45 @@ class TrainingSpec(LoopPlan):
         return self.data.splits["train"].settings.folds if self.trains else 1
 
     @property
+    def backbone(self) -> Backbone | None:
+        """The network's settings, if it is a public network or a part of one."""
+        family = self.network.family if isinstance(self.network, BuiltIn) else None
+        return family if isinstance(family, Backbone) else None
+
+    @property
+    def pretrained_source(self) -> str | None:
+        """The path or the name on the hub that `model.pretrained` stands for, if the network is known well enough."""
+        if self.model.pretrained is not True:
+            return self.model.pretrained or None
+        if self.backbone is None and self.network is not None:
+            raise InputError("`true` suits a network of the type Backbone; for any other, name a file or a hub's model")
+        return source_of(self.backbone.published) if self.backbone else None
+
+    @property
+    def origin(self) -> dict[str, str] | None:
+        """The credit and the license of the public weights that the trial starts from, if it does."""
+        starts_from_them = self.model.pretrained is True and self.settings.load_weights_file
+        return origin_of(self.backbone.published) if starts_from_them and self.backbone else None
+
+    @property
     def initial_weights(self) -> Path | None:
         """The file of weights to start from. Asking for it may download pretrained ones."""
         if not self.settings.load_weights_file:
             return None
         if self.trial_config.candidate.weights:
             return self.trial_config.candidate.weights
-        if self.model.pretrained:
-            with blame(self.trial_config.section["model"]["pretrained"]):
-                return find_weights(self.model.pretrained)
+        with blame(self.trial_config.section["model"]["pretrained"]):
+            if source := self.pretrained_source:
+                return find_weights(source)
         return Path(self.model.pretrained_model_file) if self.model.pretrained_model_file else None
 
-    def prepare(self, module: nn.Module, weights: Path | None) -> None:
+    def prepare(self, module: nn.Module, weights: Path | None, data: TrialData | None = None) -> None:
         """Load the weights to start from into a module, and freeze the layers that are not to train."""
         model, head = self.model, self.model.head_prefixes
         if weights and model.pretrained and self.trial_config.candidate.weights:
             load_weights(module, weights)  # an earlier step has trained the new head already
+        elif weights and model.pretrained and self.backbone and data:
+            load_public(module, self.backbone, data.shape, weights, lambda: data.some_inputs(INHERITANCE_IMAGES))
         elif weights:
             by_order = bool(not model.pretrained and self.network and is_described(self.network))
             load_weights(module, weights, head, any_classes=bool(model.pretrained), by_order=by_order)
@@ -154,10 +181,15 @@ class TrainingSpec(LoopPlan):
         data, candidate = self.data, self.trial_config.candidate
         if not (data.fitted or candidate.weights or candidate.preprocessing):
             # This may ask the hub, so it waits until data is read: a check without data downloads nothing.
-            pretrained = self.model.pretrained if self.settings.load_weights_file else None
             with blame(self.trial_config.section["model"]["pretrained"]):
-                data = with_expected_images(data, lambda: expected_images(pretrained, self.trial_config.desc))
+                data = with_expected_images(data, self._expected_images)
         return Data(data, cache.get(SourceCache, SourceCache), self.fold)
+
+    def _expected_images(self) -> ExpectedImages | None:
+        if self.origin:
+            return ExpectedImages(mean=list(IMAGENET_MEAN), std=list(IMAGENET_STD), size=(IMAGENET_SIDE,) * 2)
+        source = self.pretrained_source if self.settings.load_weights_file else None
+        return expected_images(source, self.trial_config.desc)
 
     def splits_of(self, data: Data) -> dict[str, Split]:
         """Return the splits that the trial reads, by name. A search never reads the test split."""

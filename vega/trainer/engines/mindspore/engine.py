@@ -77,7 +77,7 @@ class MindSporeEngine(Engine):
         self._weights = CellWeights(self.model)
         mirror = self._weights.mirror()
         self._parameter_count = sum(parameter.numel() for parameter in mirror.parameters())
-        self._plan.prepare(mirror, self._plan.initial_weights if self._ranks.rank == 0 else None)
+        self._plan.prepare(mirror, self._plan.initial_weights if self._ranks.rank == 0 else None, self.data)
         if self._ranks.size > 1:
             copy_from_rank_zero(list(mirror.state_dict().values()), self._ranks)
         self._weights.follow(mirror)

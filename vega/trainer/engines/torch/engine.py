@@ -78,7 +78,7 @@ class TorchEngine(Engine):
             self.built = self.model, plan.network
         if self.model is None or self.model is self._prepared:
             return
-        plan.prepare(self.model, plan.initial_weights if self._ranks.rank == 0 else None)
+        plan.prepare(self.model, plan.initial_weights if self._ranks.rank == 0 else None, self.data)
         if self._prepared is not None and self.optimizer is not None and not self._optimizer_fits_model():
             self.optimizer = self.lr_scheduler = None  # they belonged to the replaced model
         self._prepared = guard_narrow_shortcuts(self.model.to(self.device))

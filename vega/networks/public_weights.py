@@ -1,0 +1,85 @@
+"""Fetching the public weights of a `Backbone`, and loading them into it, also when it is cut, pruned or gray."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from vega.errors import InputError
+from vega.networks.families.backbone import FEATURE_NORM, HEAD, Backbone
+from vega.networks.hub import find_weights
+from vega.networks.inheritance import inherit
+from vega.networks.layers import DataShape
+from vega.networks.published import PUBLISHED, BackboneName, Published
+from vega.networks.torch_builder import build_layer
+from vega.networks.weights import mismatch, read_tensors
+
+INHERITANCE_IMAGES = 64  # enough to refit a pruned network, since each of their pixels counts
+_IMAGENET_NOTE = "Trained on ImageNet-1k, whose images come with terms of their own."
+
+
+def source_of(published: Published) -> str:
+    """Return the name and pinned revision of a network's weights, as `model.pretrained` takes them."""
+    return f"{published.repository}@{published.revision}"
+
+
+def origin_of(published: Published) -> dict[str, str]:
+    """Return the credit and the license that a model carries if it began from these weights."""
+    return {
+        "name": published.repository,
+        "revision": published.revision,
+        "license": published.license,
+        "url": f"https://huggingface.co/{published.repository}",
+        "note": _IMAGENET_NOTE,
+    }
+
+
+def fetch(names: Iterable[BackboneName]) -> tuple[dict[BackboneName, Path], str | None]:
+    """Return the files of those networks that are cached or can be downloaded, and why any other cannot."""
+    return _fetch(tuple(names))
+
+
+@cache
+def _fetch(names: tuple[BackboneName, ...]) -> tuple[dict[BackboneName, Path], str | None]:
+    from huggingface_hub import try_to_load_from_cache
+
+    files: dict[BackboneName, Path] = {}
+    failure = None
+    for name in names:
+        published = PUBLISHED[name]
+        cached = try_to_load_from_cache(published.repository, "model.safetensors", revision=published.revision)
+        if isinstance(cached, str):
+            files[name] = Path(cached)
+        elif failure is None:  # without a network, each further try would wait for its own timeout
+            try:
+                files[name] = find_weights(source_of(published))
+            except InputError as error:
+                failure = str(error)
+    return files, failure
+
+
+def load_public(
+    module: nn.Module, network: Backbone, data: DataShape, file: Path, images: Callable[[], Tensor]
+) -> None:
+    """Give a backbone's module all that it keeps of the weights in `file`. Only a pruned one asks for `images`."""
+    assert data.input_shape is not None
+    whole_layers = network.unpruned.layers(data.input_shape, data)
+    whole = module if network == network.unpruned else build_layer(whole_layers, data.input_shape)
+    wanted, stored = whole.state_dict(), read_tensors(file)
+    new = [FEATURE_NORM, HEAD] if network.depth else []
+    classifier = f"{network.published.classifier}.weight"
+    if not network.depth and (classifier not in stored or stored[classifier].shape != wanted[classifier].shape):
+        new = [network.published.classifier]
+    head = tuple(f"{name}." for name in new)
+    kept = {name: stored[name] for name in wanted if name in stored and not name.startswith(head)}
+    if (stem := next(iter(wanted))) in kept and (channels := data.input_shape[0]) != kept[stem].shape[1]:
+        # A gray image then gives what it would give as three equal channels.
+        kept[stem] = kept[stem].sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
+    if reason := mismatch(wanted, kept, head):
+        raise InputError(f"{file} does not hold the weights of {network.name}: {reason}")
+    whole.load_state_dict(kept, strict=False)
+    if whole is not module:
+        was_training = module.training
+        inherit(whole, whole_layers, module, images().cpu(), new)
+        module.train(was_training)
