@@ -146,7 +146,7 @@ class ImageFiles(EncodedImages):
     @cached_property
     def digest(self) -> str:
         sampled = [path.read_bytes() for path in self._sampled_files()]
-        groups = os.fsencode("\0".join(self.listing.groups or ()))
+        groups = [os.fsencode(group) for group in self.listing.groups or ()]
         return digest_of([self.listing.targets, self._stamps[:, 0], *sampled, groups])
 
     def fingerprints_beside(self, other: Source) -> NDArray[np.uint64] | None:
