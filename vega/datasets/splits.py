@@ -50,11 +50,6 @@ class Split:
     def __len__(self) -> int:
         return sum(len(part.indices) for part in self.parts)
 
-    @property
-    def duplicates_warning(self) -> str:
-        """The `warnings` as one text."""
-        return "\n  ".join(self.warnings)
-
     def names(self) -> list[str]:
         """Return what to call each item before a user, in the order of a loader that does not shuffle."""
         return [part.source.name(int(position)) for part in self.parts for position in part.indices]

@@ -25,7 +25,7 @@ FINGERPRINT = np.dtype([("digest", np.uint64), ("thumbnail", np.uint8, _SIDE * _
 _BRIGHTNESS_APART, _THUMBNAILS_APART = 2.0, 6.5
 _ROUNDING, _SHARE_OF_CONTRAST = 1.0, 0.15  # what thumbnails may differ by: a little, and more for a vivid image
 _SUSPECTS = 3  # for each image, so that many similar images cost no more than reading each a few times
-_LEAST_LOOK, _CLOSE_LOOK = 8, 128  # the fewest and the most pixels along a side at which suspects are compared
+_LEAST_LOOK, _CLOSE_LOOK = 16, 128  # the fewest and the most pixels along a side at which suspects are compared
 _SHARE_OF_DETAIL, _PEAK_APART = 0.11, 24  # two photographs of one part, from a fixed camera, came as near as 0.13
 _ROWS_AT_ONCE, _OTHERS_AT_ONCE = 256, 2**16
 
@@ -121,7 +121,8 @@ def _show_the_same(first: Image.Image, second: Image.Image) -> bool:
     They are compared at half the size of the smaller, where the traces of compression and of resampling have faded.
     """
     halves = (min(sides) // 2 for sides in zip(first.size, second.size, strict=True))
-    columns, rows = (min(max(half, _LEAST_LOOK), _CLOSE_LOOK) for half in halves)
+    least = _LEAST_LOOK if first.size == second.size else _SIDE  # in a set of tiny images, many look alike at half size
+    columns, rows = (min(max(half, least), _CLOSE_LOOK) for half in halves)
     a, b = (np.asarray(one.resize((columns, rows), Image.Resampling.BILINEAR), np.int64) for one in (first, second))
     detail = min(np.square(np.diff(one, axis=0)).mean() + np.square(np.diff(one, axis=1)).mean() for one in (a, b))
     return bool(np.square(a - b).mean() < _SHARE_OF_DETAIL**2 * detail and np.abs(a - b).max() <= _PEAK_APART)

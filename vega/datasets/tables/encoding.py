@@ -132,7 +132,7 @@ class TablePreprocessor(Preprocessor):
     def read(self, source: RawInput) -> Iterator[NDArray[np.float32]]:
         """Yield the inputs of new rows. Missing cells and unseen values are counted in warnings in the log."""
         refuse_images(source)
-        sheet = sheet_of(source, "the frame") if isinstance(source, pl.DataFrame) else self._read_file(source)
+        sheet = sheet_of(source, "the frame") if isinstance(source, pl.DataFrame) else self.read_sheet(source)
         try:
             names = {name: sheet.find(name, "input") for name in self.order}
         except SettingError as error:
@@ -190,7 +190,7 @@ class TablePreprocessor(Preprocessor):
                 raise KeyError(name)
         return preprocessor
 
-    def _read_file(self, path: Path) -> Sheet:
+    def read_sheet(self, path: Path) -> Sheet:
         """Read a file of new rows as Unicode if it is valid as such, and else in the training file's encoding."""
         data, separators = read_bytes(path), "".join(dict.fromkeys(SEPARATORS + (self.reading.separator or "")))
         is_unicode = json.detect_encoding(data) != "utf-8" or data.decode(errors="ignore").encode() == data

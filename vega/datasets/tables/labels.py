@@ -49,7 +49,7 @@ def holds_lists(cells: Cells) -> bool:
     """Tell whether a column has several labels in a cell, and not only names of several words such as `polar bear`."""
     if not cells.has_single_values:
         return cells.raw.dtype in (pl.List, pl.Array)
-    texts = set(cells.keys.drop_nulls())
+    texts = set(without_invisible(cells.keys.drop_nulls()))
     if all(map(_BRACKETED.fullmatch, texts)) or any(re.search(r"[;|]", text) for text in texts):
         return bool(texts)
     # Labels combine, so a few make many different cells, of different lengths. Names bring new words instead.
