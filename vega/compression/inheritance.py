@@ -53,7 +53,7 @@ class _Parent:
         spec = require_network(plan.trial_config.section["model"]["model_desc"])
         with PrivateRandomness(0).active():
             self._module = build_module(spec, shape)
-            plan.prepare(self._module.requires_grad_(), path)
+            plan.prepare(self._module.requires_grad_(), path, learner.data)
             self._weights = snapshot_weights(self._module)
             self._map = ChannelMap(describe_layers(spec, shape)[0], shape.input_shape or ())
         self._order: dict[Group, Tensor] = {}
