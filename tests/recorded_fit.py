@@ -26,7 +26,7 @@ ORIGIN = {
     "url": "https://huggingface.co/timm/mobilenetv3_small_100.lamb_in1k",
 }
 FITTED = {"input_shape": [3, 96, 96], "num_classes": 3, "origin": ORIGIN}
-DESC = {"type": "ConvNet", "stages": 1, "widths": 4}
+DESC = {"type": "Backbone", "name": "mobilenetv3_small_100", "depth": 8}
 COSTS = {"parameters": 312_345, "macs": 9_000_000}
 PETS = {"cat": {"cat": 45, "dog": 5}, "dog": {"dog": 27, "cat": 1, "fox": 2}, "fox": {"fox": 3}}
 

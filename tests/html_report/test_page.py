@@ -179,6 +179,7 @@ def test_each_point_with_weights_has_a_command_that_a_shell_reads_back():
     commands = [shlex.split(html.unescape(text)) for text in re.findall('"command">(vega (?:export|fit).*?)<', page)]
     flags = ["--step", "search", "--model", "2", "--end-to-end", "-o", f"{task}/export-2"]
     assert commands[0] == ["vega", "export", task, *flags]
+    assert commands[6][3:7] == ["--step", "refit", "--model", "1"]
     assert [words[-1] for words in commands[1::2]] == ["20.2k", "55k", "140k", "313k", "700k", "1.5M"]
 
 
@@ -201,6 +202,11 @@ def test_few_classes_have_a_matrix_and_the_weakest_comes_first():
         ["owl", "0", "n/a", "n/a"],
     ]
     assert cells(page, "confusions")[:2] == [["cat", "45", "5", "", ""], ["dog", "1", "27", "2", ""]]
+
+
+def test_a_long_network_is_drawn_stage_by_stage():
+    stages = re.findall('<div class="stage">\n<h3>(.*?)</h3>', write_fit())
+    assert stages == ["input", "stem", *(f"blocks.{number}" for number in range(5)), "head"]
 
 
 def many_classes(count):

@@ -19,8 +19,8 @@ def test_a_model_that_trained_on_the_test_items_has_the_figures_of_the_one_befor
     assert answer().score.interval == pytest.approx(mean_recall_interval([45, 27, 3], [50, 30, 3]))
     assert answer().lines() == [
         "Ship this file: tasks/t/export/model.onnx",
-        "  The model comes from the pretrained mobilenetv3_small_100, and sees images at 96 x 96 pixels. "
-        "The file computes in int8.",
+        "  The model comes from the pretrained mobilenetv3_small_100, cut after block 8, and sees images at "
+        "96 x 96 pixels. The file computes in int8.",
         "  Parameters 312,345, size 342 kB (within the limit of 500 kB), latency 1.25 ms (over the limit of 1 ms)",
         "  Test balanced accuracy 93.33% (95% interval 64.2% to 97.6%)",
         "  Measured on 83 test items. Always giving the same answer would score 33.33%.",

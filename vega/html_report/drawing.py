@@ -13,7 +13,7 @@ from vega.networks.measure import kernel_size, measure, measure_vertices
 from vega.networks.spec import stored_layers
 from vega.report.records import OUTLINE_KEY
 
-_MOST_IN_A_BOX, _MOST_STAGES = 30, 40
+_MOST_IN_A_BOX, _MOST_STAGES, _MOST_IN_A_COLUMN = 30, 40, 12
 _OWN_KINDS = {"conv": "conv", "pool": "pool", "linear": "dense", "embedding": "dense"}
 
 
@@ -65,12 +65,20 @@ def _stages(layer: Layer, shape: Shape) -> Iterator[Stage]:
             size = measure(part, shape)
             if isinstance(part, nn.Chain | nn.Graph) and len(members) < 3 and not is_leaf:  # a body and its head
                 yield from _stages(part, shape)
+            elif _is_a_long_row_of_blocks(part):
+                yield from (replace(stage, name=f"{name}.{stage.name}") for stage in _stages(part, shape))
             else:
                 unnamed = "stem" if parts[0] is members[0] else ""
                 if parts[-1] is members[-1]:
                     unnamed = "head"
                 yield Stage(name or unnamed, _boxes(part), _show(size.shape), size.parameters)
             shape = size.shape
+
+
+def _is_a_long_row_of_blocks(layer: Layer) -> bool:
+    if not isinstance(layer, nn.Chain) or len(layer.layers) < 3:
+        return False
+    return not any(isinstance(part, nn.Leaf) for _, part in layer.layers) and len(_boxes(layer)) > _MOST_IN_A_COLUMN
 
 
 def _boxes(layer: Layer | None) -> list[Box]:

@@ -9,9 +9,9 @@ from functools import partial
 from vega.config.limits import Limits
 from vega.html_report.plotting import BAD, MAIN, MUTED, SECOND, Chart, Plotly, axis, label, thinned, thinning_note
 from vega.html_report.task import Step, Task
-from vega.report.answer import limits_of, network_name, show_cost
+from vega.report.answer import depth_of, limits_of, network_name, show_cost
 from vega.report.ranking import is_finite, pareto_front
-from vega.report.records import EXPORTABLE_KEY, PROBE, STAGE_KEY, TUNED, Status, TrialRecord
+from vega.report.records import EXPORTABLE_KEY, PROBE, STAGE_KEY, TUNED, Status, TrialRecord, passed_on
 from vega.report.server import ReportServer
 from vega.report.text import is_fraction, resized_to, show_metric, show_value, shown_hps
 from vega.storage.files import nearby
@@ -32,6 +32,7 @@ class Point:
     score: str
     costs: dict[str, tuple[str, bool]]  # each as text, and whether it is over its limit
     is_chosen: bool
+    trained_in: str | None  # the last step after the search that has trained it further
     export: str  # the command
     limit: str  # its parameters rounded up, for `vega fit --max-parameters`
 
@@ -43,6 +44,7 @@ class Tradeoff:
     step: Step
     score_name: str
     has_stages: bool  # some candidates were only probed, and others fine-tuned
+    fit: str  # the command that made the task, without its limits
     charts: list[Chart]
     points: list[Point]  # none if there is only the chosen one
 
@@ -87,12 +89,14 @@ def tradeoff_of(task: Task, reports: ReportServer, final_id: int | None) -> Trad
     exportable = sorted(_exportable(step, reports.folder), key=lambda trial: trial.performance["parameters"])
     listed = [*thinned([trial for trial in exportable if trial.id != chosen], _MOST_POINTS)]
     listed = [trial for trial in exportable if trial in listed or (listed and trial.id == chosen)]
+    later = _trained_further(task, step)
     return Tradeoff(
         step=step,
         score_name=scores.name,
         has_stages=any(STAGE_KEY in trial.extras for trial in step.scored),
+        fit=shlex.join(["vega", "fit", *task.last_run.get("fit_arguments", ["DATA"])]),
         charts=[_chart(scores, cost, getattr(limits, cost), chosen, listed) for cost in drawn],
-        points=[_point(trial, scores, costs, limits, trial.id == chosen, reports.folder) for trial in listed],
+        points=[_point(trial, scores, costs, limits, chosen, later, reports.folder) for trial in listed],
     )
 
 
@@ -110,8 +114,24 @@ def _exportable(step: Step, folder: TaskFolder) -> list[TrialRecord]:
     return [t for t in kept if t.desc and (folder.weights_folder(step.name, t.id) / weights_name(t.id)).is_file()]
 
 
+def _trained_further(task: Task, search: Step) -> dict[int, str]:
+    """Return the last step that has made a new model of each of a search's models, by the model's id."""
+    found, source = dict[int, str](), search.name
+    for record in (step.record for step in task.steps):
+        if record.input_step == source and not (record.searches or record.sweeps):
+            source = record.name
+            found |= {} if passed_on(record.message) else dict.fromkeys(record.best, record.name)
+    return found
+
+
 def _point(
-    trial: TrialRecord, scores: _Scores, costs: list[str], limits: Limits, is_chosen: bool, folder: TaskFolder
+    trial: TrialRecord,
+    scores: _Scores,
+    costs: list[str],
+    limits: Limits,
+    chosen: int | None,
+    later: dict[int, str],
+    folder: TaskFolder,
 ) -> Point:
     def cell(cost: str) -> tuple[str, bool]:
         if not is_finite(value := trial.performance.get(_MEASURES[cost], math.nan)):
@@ -122,15 +142,18 @@ def _point(
     if str(task).startswith("-"):  # it would be read as a flag
         task = folder.root
     form = ["--end-to-end"] if STAGE_KEY in trial.extras else []
-    flags = ["--step", scores.step.name, "--model", str(trial.id), *form, "-o", str(task / f"export-{trial.id}")]
+    step = later.get(trial.id, scores.step.name)
+    flags = ["--step", step, "--model", str(trial.id), *form, "-o", str(task / f"export-{trial.id}")]
     size = next(filter(None, map(resized_to, trial.hps.values())), None)
+    depth = depth_of(trial)
     return Point(
         id=trial.id,
-        network=", ".join(filter(None, (network_name(trial), size))),
+        network=", ".join(filter(None, (network_name(trial), f"to block {depth}" if depth else None, size))),
         stage=_STAGES.get(trial.extras.get(STAGE_KEY, ""), ""),
         score=scores.shown(trial),
         costs={cost: cell(cost) for cost in costs},
-        is_chosen=is_chosen,
+        is_chosen=trial.id == chosen,
+        trained_in=later.get(trial.id),
         export=shlex.join(["vega", "export", str(task), *flags]),
         limit=_rounded_up(int(trial.performance["parameters"])),
     )
@@ -248,7 +271,8 @@ def _limit_marks(cost: str, limit: float, across: Plotly) -> Plotly:
         "line": {"color": BAD, "width": 1.5, "dash": "dash"},
     }
     # Plotly places a shape by its value, and an annotation on a logarithmic axis by the value's logarithm.
-    place = {"x": math.log10(limit) if is_log else limit, "yref": "paper", "y": 1, "yanchor": "top"}
-    side = "right" if place["x"] > sum(across["range"]) / 2 else "left"
+    x = math.log10(limit) if is_log else limit
+    place = {"x": x, "yref": "paper", "y": 1, "yanchor": "top", "borderpad": 5}
+    side = "right" if x > sum(across["range"]) / 2 else "left"
     text = {"text": f"limit {show_cost(cost, limit)}", "showarrow": False, "font": {"color": BAD}, "xanchor": side}
     return {"shapes": [shade, line], "annotations": [place | text]}

@@ -69,6 +69,7 @@ class Answer:
 
     file: Path | None  # the ONNX file to ship, if the model has been exported
     network: str | None  # the name of the pretrained network that it comes from, or else its own type
+    depth: int | None  # how many of the public network's blocks it keeps, if it is cut
     input_size: tuple[int, int] | None  # the rows and columns of the images that its layers see
     form: str | None  # of the file: "float32", "int8_weights" or "int8"
     origin: dict[str, Any] | None  # the public weights that it began from
@@ -82,8 +83,9 @@ class Answer:
         if self.network is None:
             return None
         kind = f"comes from the pretrained {self.network}" if self.origin else f"is of the type {self.network}"
+        cut = f", cut after block {self.depth}" if self.depth else ""
         size = ", and sees images at {} x {} pixels".format(*self.input_size) if self.input_size else ""
-        return f"The model {kind}{size}." + _FORMS.get(self.form or "", "")
+        return f"The model {kind}{cut}{size}." + _FORMS.get(self.form or "", "")
 
     @property
     def credit(self) -> str | None:
@@ -114,16 +116,17 @@ def answer_of(reports: ReportServer, best: _FinalModel) -> Answer:
     """Return the answer of a task whose final model is `best`, a `BestModel`."""
     trial, limits = best.trial, limits_of(reports.store)
     shipped = best.export.card["files"].get(_SHIPPED_FILE, {}) if best.export else {}
-    measured = {
+    measured: dict[str, Any] = {
         "parameters": trial.performance.get("parameters"),
         "size": shipped.get("bytes"),
         "latency": shipped.get("latency"),
     }
-    shape = trial.fitted_to.get("input_shape") or ()
+    shape = trial.fitted_to.get("input_shape") or []
     score, caveat = score_of(reports, best.step, trial)
     return Answer(
         file=best.export.folder / _SHIPPED_FILE if best.export and shipped else None,
         network=network_name(trial),
+        depth=depth_of(trial),
         input_size=(shape[1], shape[2]) if len(shape) == 3 else None,
         form=best.export.card.get("form") if best.export else None,
         origin=trial.fitted_to.get("origin"),
@@ -143,11 +146,18 @@ def limits_of(store: RecordStore) -> Limits:
 
 
 def network_name(trial: TrialRecord) -> str | None:
-    """Return the name of the pretrained network that a trial's model comes from, or else the type of its own."""
+    """Return the name of the public network that a trial's model comes from, or else the type of its own."""
+    if trial.desc.get("type") == "Backbone":
+        return str(trial.desc.get("name"))
     if origin := trial.fitted_to.get("origin"):
         return str(origin.get("name")).rpartition("/")[2].partition(".")[0]  # as in timm/resnet18.a1_in1k
     name = trial.desc.get("type")
     return name if isinstance(name, str) else None
+
+
+def depth_of(trial: TrialRecord) -> int | None:
+    """Return the block after which a trial's model cuts a public network, if it does."""
+    return trial.desc.get("depth") if trial.desc.get("type") == "Backbone" else None
 
 
 def show_cost(name: str, value: float) -> str:

@@ -28,7 +28,7 @@ class Score:
     step: str  # whose model was scored
     performance: Metrics  # all the figures of that model
     split: str | None = None  # "test" or "validation"; None for what a function or a script has reported
-    items: int | None = None
+    items: int | None = None  # of the test split
     interval: Interval | None = None  # 95%
     baseline: float | None = None  # the score of a model that ignores its input
     baseline_name: str = ""  # what that model does, as the start of a sentence
@@ -52,9 +52,9 @@ class Score:
     @property
     def context(self) -> str:
         """Sentences on how many items the figure rests on, and on what the trivial baseline scores."""
-        sentences = [f"Measured on {counted(self.items, f'{self.split} item')}."] if self.items else []
         if self.split == "validation":
-            sentences.append("The model was chosen on these, so new data may score lower.")
+            return "The model was chosen on the validation data, so it may do worse on new data."
+        sentences = [f"Measured on {counted(self.items, 'test item')}."] if self.items else []
         if self.baseline is not None:
             sentences.append(f"{self.baseline_name} would score {show_metric(self.metric, self.baseline)}.")
         return " ".join(sentences)
@@ -105,7 +105,7 @@ def _score(reports: ReportServer, history: Sequence[_Made]) -> Score | None:
     metric = main[0].removeprefix("test_")
     score = Score(metric=metric, value=trial.performance[main[0]], step=step.name, performance=trial.performance)
     if metric == main[0]:
-        return replace(score, split="validation", items=step.samples.get("val")) if trial.fitted_to else score
+        return replace(score, split="validation") if trial.fitted_to else score
     results = _item_results(reports, step, trial)
     if results is None and _is_quantized(trial) and len(history) > 1:
         results = _item_results(reports, *history[1])
