@@ -21,6 +21,7 @@ from vega.datasets.loaders import make_loader
 from vega.errors import InputError
 from vega.networks.assembly import build_alone
 from vega.networks.layers import DataShape
+from vega.networks.torch_folding import folded, folding_frozen_norms
 from vega.problems.builtin import Classification, MultiLabel
 from vega.report.item_results import read_item_results
 from vega.report.models import Model
@@ -249,7 +250,7 @@ def test_the_average_is_validated_and_saved_but_not_trained_on(refit):
 def test_a_resumed_trial_equals_an_unbroken_one(refit):
     start = train("start", desc=NET, calibrate=True)
     settings = {"desc": NET, "epochs": 3, "refit": refit, "calibrate": True, "average_weights": 0.5}
-    settings |= {"loss": "BalancedSoftmaxLoss", "layer_lr_ratio": 0.1, "decay_weights_only": True}
+    settings |= {"loss": "BalancedSoftmaxLoss", "layer_lr_ratio": 0.1, "decay_weights_only": True, "relative_lr": True}
     settings |= {"optimizer": "AdamW", "lr_scheduler": "OneCycleLR"}
     whole = train("whole", start, **settings)
     train("broken", start, job={"pause_at": 2}, **settings)
@@ -273,6 +274,46 @@ def test_rates_fall_geometrically_toward_the_input_and_only_weights_decay(depth,
     assert [groups[weight]["weight_decay"] for weight in model.parameters()] == [0.3, 0, 0, 0] * depth
     assert len(optimizer.param_groups) <= 16
     assert optimizer.defaults["fused"]
+
+
+def test_relative_rates_go_with_the_size_of_each_kernel():
+    model = nn.Sequential(*(nn.Conv2d(1, 1, 3) for _ in range(5)), nn.Linear(1, 1))
+    for layer, size in zip(model, [0.025, 0.0, 0.21, 0.19, 1e-9, 5.0], strict=True):
+        nn.init.constant_(layer.weight, -size)
+    optimizer = build_optimizer(plan_optimizer(Node.of("AdamW"), Diagnostics()), model, relative_lr=True)
+    rates = {weight: group["lr"] / 0.001 for group in optimizer.param_groups for weight in group["params"]}
+    assert [rates[layer.weight] for layer in model] == pytest.approx([0.25, 1, 2, 2, 1 / 16, 1])
+    assert {rates[layer.bias] for layer in model} == {1}
+    assert len(optimizer.param_groups) == 4
+
+
+def test_a_folded_copy_gives_the_same_outputs_and_leaves_the_original_alone():
+    network = build_alone(Node.of({"type": "MobileNetV3Small", "width_mult": 0.25}), {})
+    for norm in (part for part in network.modules() if isinstance(part, nn.BatchNorm2d)):
+        norm.momentum = 1
+    network(images := torch.randn(8, 3, 32, 32))
+    copy = folded(network)
+    assert network.training
+    assert not any(isinstance(part, nn.BatchNorm2d) for part in copy.modules())
+    assert any(isinstance(part, nn.Hardswish) and part.inplace for part in copy.modules())
+    torch.testing.assert_close(copy(images), network.eval()(images), atol=1e-3, rtol=1e-3)
+    with folding_frozen_norms(network.requires_grad_(False)):
+        assert torch.equal(folded(network)(images), copy(images))
+
+
+def test_frozen_norms_are_folded_in_training_without_changing_the_result(monkeypatch):
+    start, calls, batch_norm = train("start", desc=NET), [], nn.functional.batch_norm
+    monkeypatch.setattr(nn.functional, "batch_norm", lambda *given: calls.append(1) or batch_norm(*given))
+    section = digits(desc=NET, epochs=2, average_weights=True, **QUICK)
+    section["model"]["freeze"] = True
+    quick = finished(one_trial(section, folder="a", weights=start.weights)[0])
+    fewer = len(calls)
+    monkeypatch.setattr("vega.networks.torch_folding._can_fold", lambda *pair: False)
+    plain = finished(one_trial(section, folder="b", weights=start.weights)[0])
+    assert len(calls) - fewer >= fewer + 16
+    assert quick.performance == pytest.approx(plain.performance, abs=1e-4)
+    ours, theirs = (torch.load(f"{folder}/workers/step/1/model_1.pth") for folder in "ab")
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
 
 
 def test_a_teacher_gets_its_own_size_and_normalization_and_has_its_batch_norms_folded():

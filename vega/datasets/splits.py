@@ -132,12 +132,6 @@ class Data:
             return source.preprocessing
         return source.preprocessing | {"transforms": self.plan.splits["test"].transforms_as_data()}
 
-    @property
-    def train_labels(self) -> Indices | None:
-        """The class of each training item, if the data has classes."""
-        labels = self._source.labels
-        return None if labels is None else labels[self._train_and_val[0].indices]
-
     @cached_property
     def train(self) -> Split:
         """The items that a model is trained on."""

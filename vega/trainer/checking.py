@@ -28,6 +28,7 @@ from vega.trainer.evaluator import HostEvaluator, plan_evaluators
 from vega.trainer.job import Role
 from vega.trainer.lineage import TEMPERATURE, lineage_in
 from vega.trainer.network_plan import NetworkPlan
+from vega.trainer.parameter_groups import GROUPING_KEYS
 from vega.trainer.parts import BoundComponent, plan_loss, plan_metrics, plan_optimizer
 from vega.trainer.plan import TrainerBase
 from vega.trainer.replay import PbaTrainerCallback, PbtTrainerCallback, read_policy
@@ -89,7 +90,7 @@ def plan_network_trial(
         scope = running_scope()
         distillation = distillation.located(scope.task_dir if scope else None, trial_config.candidate.weights)
     optimizer = plan_optimizer(settings.optimizer, diagnostics)
-    for key in ("layer_lr_ratio", "decay_weights_only"):
+    for key in GROUPING_KEYS:
         if getattr(settings, key) and optimizer and optimizer.component is torch.optim.LBFGS:
             diagnostics.error(trainer[key], "cannot go with LBFGS, which treats all parameters alike")
     schedule = plan_schedule(settings.lr_scheduler, diagnostics)

@@ -1,6 +1,5 @@
 """Knowledge distillation: learning from a teacher's outputs as well as the labels (Hinton, Vinyals and Dean, 2015)."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from vega.config.binding import Fraction, Positive
 from vega.config.node import Node, Origin
@@ -16,7 +14,7 @@ from vega.errors import InputError
 from vega.networks.assembly import build_alone, call, main_tensor
 from vega.networks.layers import DataShape
 from vega.networks.measure import show
-from vega.networks.torch_builder import Gate, Residual
+from vega.networks.torch_folding import folded
 from vega.networks.weights import load_weights
 from vega.report.models import find_model
 from vega.seeding import PrivateRandomness
@@ -55,8 +53,7 @@ class Distillation:
         with PrivateRandomness(0).active():
             teacher = build_alone(Node.of(model.desc, Origin(self.teacher)), model.fitted_to or student.to_json())
         load_weights(teacher, model.weights)
-        _fold_batch_norms(teacher.eval())
-        return teacher.requires_grad_(False), model.fitted_to
+        return folded(teacher, channels_last=False), model.fitted_to  # a user's own may fail in that layout
 
     def blend(self, loss: Tensor, output: object, teachers_output: object, classes_compete: bool) -> Tensor:
         """Return the weighted mean of the student's own loss and its distance from the teacher's output."""
@@ -117,17 +114,6 @@ def _normalization(preprocessing: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         if entry.get("type") == "Normalize" and entry.keys() >= {"mean", "std"}:
             mean, std = mean + std * torch.tensor(entry["mean"]), std * torch.tensor(entry["std"])
     return mean.reshape(-1, 1, 1), std.reshape(-1, 1, 1)
-
-
-def _fold_batch_norms(model: nn.Module) -> None:
-    """Merge each batch norm into the convolution before it, in containers that are known to run them in turn."""
-    for container in [part for part in model.modules() if type(part) in (nn.Sequential, Gate, Residual)]:
-        children = container._modules.items()
-        layers = [each for each in children if not (type(container) is Residual and each[0] in ("downsample", "after"))]
-        for (conv_name, conv), (norm_name, norm) in itertools.pairwise(layers):
-            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.track_running_stats:
-                setattr(container, conv_name, fuse_conv_bn_eval(conv, norm))
-                setattr(container, norm_name, nn.Identity())
 
 
 def _require_same_data(teacher: DataShape, student: DataShape) -> None:

@@ -1,17 +1,23 @@
-"""An optimizer's parameter groups for fine-tuning: lower rates toward the input, and weight decay on weights only."""
+"""An optimizer's parameter groups for fine-tuning: rates that suit each layer, and decay on weights only."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+GROUPING_KEYS = ("layer_lr_ratio", "decay_weights_only", "relative_lr")  # of the trainer section
+_USUAL_KERNEL_SIZE = 0.1  # the root mean square of the weights that get the optimizer's own rate
+_WIDEST_FACTOR = 16
 # An optimizer takes one call for each group, so neighboring layers share a rate.
 _MOST_RATES = 8
 # Keys of a group. The first is not timm's `lr_scale`, which its schedulers would apply a second time.
 _LR_RATIO, _DECAYS = "lr_ratio", "decays"
 
 
-def parameter_groups(model: nn.Module, layer_lr_ratio: float | None, decay_weights_only: bool) -> list[dict[str, Any]]:
+def parameter_groups(
+    model: nn.Module, layer_lr_ratio: float | None, decay_weights_only: bool, relative_lr: bool
+) -> list[dict[str, Any]]:
     """Group a model's trainable parameters, the last layer's first. `set_options` gives each group its own options.
 
     Layers count in the order in which the model defines them, and a norm belongs to the layer before it.
@@ -26,15 +32,26 @@ def parameter_groups(model: nn.Module, layer_lr_ratio: float | None, decay_weigh
                 latest = owner
             layers[-1].append(parameter)
     steps = min(len(layers), _MOST_RATES) - 1 if layer_lr_ratio else 0
-    groups: dict[tuple[int, bool], list[nn.Parameter]] = {}
+    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for depth, layer in enumerate(reversed(layers)):
-        step = round(steps * depth / max(len(layers) - 1, 1))
+        ratio = (layer_lr_ratio or 1.0) ** (round(steps * depth / max(len(layers) - 1, 1)) / max(steps, 1))
         for parameter in layer:
-            groups.setdefault((step, parameter.dim() > 1 or not decay_weights_only), []).append(parameter)
-    return [
-        {"params": parameters, _LR_RATIO: (layer_lr_ratio or 1.0) ** (step / max(steps, 1)), _DECAYS: decays}
-        for (step, decays), parameters in groups.items()
-    ]
+            own = _relative(ratio, parameter) if relative_lr and parameter.dim() == 4 else ratio
+            groups.setdefault((own, parameter.dim() > 1 or not decay_weights_only), []).append(parameter)
+    return [{"params": members, _LR_RATIO: ratio, _DECAYS: decays} for (ratio, decays), members in groups.items()]
+
+
+def _relative(ratio: float, kernel: Any) -> float:
+    """Multiply a ratio of learning rates by the size of a kernel's weights, to the nearest power of the root of 2.
+
+    Adam's steps have one size whatever the weights' scale, which the batch norm behind a convolution leaves arbitrary.
+    """
+    whole = kernel.full_tensor() if hasattr(kernel, "full_tensor") else kernel  # it may be sharded
+    size = float(whole.detach().double().square().mean().sqrt())
+    if not 0 < size < math.inf:  # a kernel that starts from zeros must still learn
+        return ratio
+    factor = min(max(size / _USUAL_KERNEL_SIZE, 1 / _WIDEST_FACTOR), _WIDEST_FACTOR)
+    return float(2 ** (round(2 * math.log2(ratio * factor)) / 2))
 
 
 def lr_ratio(group: Mapping[str, Any]) -> float:

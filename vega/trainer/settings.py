@@ -35,6 +35,7 @@ class TrainerSettings(CommonSettings):
     grad_clip: Positive | None = None
     grad_accumulation: Count = 1
     layer_lr_ratio: Positive | None = None  # the first layer's learning rate over the last layer's
+    relative_lr: bool = False  # each convolution's learning rate goes with the size of its initial weights
     decay_weights_only: bool = False
     average_weights: bool | Annotated[float, Field(gt=0, le=0.5)] = False
     calibrate: bool = False

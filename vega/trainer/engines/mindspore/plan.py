@@ -29,6 +29,7 @@ from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.job import JobContext
 from vega.trainer.latency import LATENCY
 from vega.trainer.network_plan import NetworkPlan
+from vega.trainer.parameter_groups import GROUPING_KEYS
 from vega.trainer.parts import BoundComponent, CrossEntropyLabelSmooth, MixAuxiliaryLoss
 from vega.trainer.settings import MindSporeSettings
 from vega.trainer.trial_config import TrialConfig
@@ -47,7 +48,7 @@ _KEYS = EngineKeys(
     refusal=_TORCH_ONLY,
     lacking={
         **dict.fromkeys(("distill", "deterministic", "tf32", "device_evaluator"), _TORCH_ONLY),
-        **dict.fromkeys(("average_weights", "calibrate", "layer_lr_ratio", "decay_weights_only"), _TORCH_ONLY),
+        **dict.fromkeys(("average_weights", "calibrate", *GROUPING_KEYS), _TORCH_ONLY),
         "channels_last": "is torch's memory layout, which the MindSpore engine lacks",
     },
 )

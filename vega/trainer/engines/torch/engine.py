@@ -1,6 +1,6 @@
 """The torch engine, and the plan of a trial that runs on it."""
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import users_cells
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
 from vega.networks.spec import NetworkSpec, is_described
+from vega.networks.torch_folding import folding_frozen_norms
 from vega.problems.choice import classes_compete
 from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
 from vega.seeding import derive_seed, seed_globals
@@ -35,8 +36,9 @@ from vega.trainer.engines.torch.device import to_channels_last, try_channels_las
 from vega.trainer.evaluator import measure_latency, measure_on_device, model_size, outline, synchronize
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
-from vega.trainer.loop import Stateful
+from vega.trainer.loop import Loaders, Stateful
 from vega.trainer.network_plan import NetworkPlan
+from vega.trainer.parameter_groups import GROUPING_KEYS
 from vega.trainer.parts import build_loss, build_optimizer
 from vega.trainer.spec import TrainingSpec
 
@@ -44,7 +46,7 @@ _KEYS = EngineKeys(
     honored=f"""{LOOP_KEYS}
         optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp channels_last
         deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency device_evaluator
-        average_weights calibrate layer_lr_ratio decay_weights_only
+        average_weights calibrate layer_lr_ratio relative_lr decay_weights_only
         host_evaluator.evaluate_latency host_evaluator.latency_batch_size host_evaluator.latency_threads
         host_evaluator.latency_device""".split(),
     refusal="is for the mindspore back end only",
@@ -107,8 +109,12 @@ class TorchEngine(Engine):
         return build_loss(self._plan.loss, labels, self.data.splits.num_classes, self.device)
 
     def new_optimizer(self) -> torch.optim.Optimizer:
-        settings = self._settings
-        return build_optimizer(self._plan.optimizer, self.model, settings.layer_lr_ratio, settings.decay_weights_only)
+        grouping = {key: getattr(self._settings, key) for key in GROUPING_KEYS}
+        return build_optimizer(self._plan.optimizer, self.model, **grouping)
+
+    def training(self, loaders: Loaders, epochs: int, takes_the_steps: bool) -> AbstractContextManager[object]:
+        is_ours = self.network is not None and is_described(self.network) and not self._sharded
+        return folding_frozen_norms(self.model) if is_ours and self._plan.model.freeze else nullcontext()
 
     def begin_epoch(self, epoch: int) -> None:
         if self._averager:
