@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import shutil
-import sys
 from collections import UserDict
 from pathlib import Path
 
@@ -296,7 +295,7 @@ def test_int8_that_loses_too_much_fails_and_leaves_the_earlier_export():
     assert sorted(path.name for path in Path().glob("*out*/*")) == ["model.json", "model.safetensors"]
 
 
-def test_mistakes_in_an_export_step_are_found_beforehand(monkeypatch):
+def test_mistakes_in_an_export_step_are_found_beforehand():
     def export(**settings):
         return {"pipe_step": {"type": "ExportPipeStep", **settings}}
 
@@ -306,8 +305,14 @@ def test_mistakes_in_an_export_step_are_found_beforehand(monkeypatch):
     assert "needs that too" in step_problems(digits(), export(int8=True, onnx=False))
     unsaved = digits_search([{"key": "network.widths", "type": "INT", "range": [2, 4]}], save_checkpoint=False)
     assert "hands on no weights" in step_problems(unsaved, export())
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert "pip install 'vega-nas[onnx]'" in step_problems(digits(), export(), reads_data=True)
+    assert "needs that too" in step_problems(digits(), export(end_to_end=True, onnx=False))
+
+
+def test_only_a_module_that_cannot_be_traced_needs_the_extra(monkeypatch):
+    monkeypatch.setattr("vega.lazy.is_installed", lambda module: module != "onnxscript")
+    section = odd_inputs(lambda x: x, lambda layer, x: layer(x) * (2 if x.sum().item() > 0.5 else 1))
+    with pytest.raises(vega.RunFailed, match=r"by torch.export: .*pip install 'vega-nas\[onnx\]'"):
+        exported(section)
 
 
 @pytest.mark.slow

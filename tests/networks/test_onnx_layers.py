@@ -12,8 +12,9 @@ from test_walkers import network_around
 from vega.errors import InputError
 from vega.inference.onnx_files import OnnxRunner
 from vega.networks import layers as nn
-from vega.networks.folding import Form, fold
-from vega.networks.int8 import SimulatedInt8, calibrate
+from vega.networks.folding import fold
+from vega.networks.int8 import Form
+from vega.networks.int8_simulation import SimulatedInt8, calibrate
 from vega.networks.layers import chain
 from vega.networks.onnx_layers import graph_bytes, write_graph
 from vega.networks.spec import stored_layers
@@ -82,7 +83,8 @@ def test_onnxruntime_runs_an_int8_graph_in_integers_and_unpacks_int8_weights_onc
     assert operators("int8_weights") == operators("float32")
     in_integers = operators("int8")
     assert in_integers["QLinearConv"] > 0
-    assert not in_integers.keys() & {"Conv", "FusedConv", "Gemm", "Add", "Mul", "HardSigmoid", "Sigmoid"}
+    assert not in_integers.keys() & {"Conv", "FusedConv", "Add", "HardSigmoid", "Sigmoid"}
+    assert in_integers["QuantizeLinear"] == in_integers["DequantizeLinear"] == 1
 
 
 def test_int8_survives_the_largest_products_and_a_dead_channel():
@@ -95,6 +97,27 @@ def test_int8_survives_the_largest_products_and_a_dead_channel():
     graph = write_graph(ops, module, calibrate(module, ops, "int8", [inputs]))
     found = OnnxRunner(graph.SerializeToString()).predict(inputs.numpy())
     assert found == pytest.approx(module(inputs).numpy(), abs=0.05)
+
+
+@pytest.mark.parametrize("activation", ["relu", "hardswish", "silu"])
+def test_a_faint_channel_survives_int8_beside_a_strong_one(activation):
+    layer = chain(conv=nn.Conv(2, 1), act=nn.Activation(activation), mix=nn.Conv(1, 1), flat=nn.Flatten())
+    module = build_layer(layer, (2, 16, 16)).eval().requires_grad_(False)
+    module.conv.weight.copy_(torch.tensor([[100.0, 0], [0, 1]]).view(2, 2, 1, 1))
+    module.mix.weight.copy_(torch.tensor([0.0, 1]).view(1, 2, 1, 1))
+    inputs, ops = torch.rand(8, 2, 16, 16, generator=torch.Generator().manual_seed(0)), fold(layer, (2, 16, 16))
+    graph = write_graph(ops, module, calibrate(module, ops, "int8", [inputs]))
+    error = abs(OnnxRunner(graph.SerializeToString()).predict(inputs.numpy()) - module(inputs).numpy())
+    assert error.mean() < 0.02  # one step for both channels would give 0.1
+
+
+def test_calibration_corrects_the_shift_that_rounded_weights_cause():
+    layer, inputs = chain(fc=nn.Linear(1)), torch.ones(4, 101)
+    module, ops = build_layer(layer, (101,)).eval().requires_grad_(False), fold(layer, (101,))
+    module.fc.weight.fill_(0.4)
+    module.fc.weight[0, 0], module.fc.bias[0] = 127, 0  # so all the other weights round to 0
+    quantization = calibrate(module, ops, "int8_weights", [inputs])
+    assert SimulatedInt8(module, ops, quantization)(inputs)[0].item() == pytest.approx(167)
 
 
 def test_an_unfinished_choice_is_refused():

@@ -19,13 +19,20 @@ from vega.storage.files import first_bytes, is_held, nearby, require_replaceable
 from vega.storage.layout import TaskFolder
 
 
-def predict(model: Path, inputs: Sequence[Path], output: Path | None, every_class: bool, plugins: list[str]) -> None:
+def predict(
+    model: Path,
+    inputs: Sequence[Path],
+    output: Path | None,
+    every_class: bool,
+    plugins: list[str],
+    keep: Sequence[str] = (),
+) -> None:
     """Write a model's predictions for the inputs to `output`, or print them if that is None."""
     if output:
         _require_free(output, [model, *inputs], holds_predictions)
         require_known_format(output)
     with redirect_stdout(sys.stderr):  # plug-ins may print
-        rows = list(open_predictor(model, plugins).rows(inputs, every_class))
+        rows = list(open_predictor(model, plugins).rows(inputs, every_class, keep))
     _deliver(rows, len(rows) - 1, output, write_predictions)
 
 

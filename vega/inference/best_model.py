@@ -9,14 +9,15 @@ from typing import Any
 from vega.config.node import flatten
 from vega.datasets.preprocessor import input_placeholder
 from vega.errors import InputError
-from vega.inference.export_folder import ONNX, Export, folder_name
+from vega.inference.export_folder import CARD, ONNX, Export, folder_name
 from vega.inference.stored_model import StoredModel, plugin_flags, users_parts
 from vega.report.gain import Comparison, comparison_of
 from vega.report.models import Model
 from vega.report.ranking import is_finite, main_metric
-from vega.report.records import ITEM_LATENCY_KEY, StepRecord, TrialRecord, passed_on
+from vega.report.records import ITEM_LATENCY_KEY, Metrics, StepRecord, TrialRecord, passed_on
 from vega.report.server import ReportServer
 from vega.report.status import task_state
+from vega.report.store import RecordStore
 from vega.report.text import shown_metrics
 from vega.storage.files import is_held, nearby
 from vega.storage.layout import TaskFolder
@@ -52,7 +53,9 @@ class BestModel:
         while passed_on(step.message) and (source := steps.get(step.input_step or "")) and model.id in source.best:
             step = source
             folders.append(reports.folder.step_output(step.name) / folder_name(1))
-        folders.append(reports.folder.export)
+        # A step's own export comes first, unless the step has copied it to where the model to ship is expected.
+        is_copy = any(_same_cards(reports.folder.export, folder) for folder in folders)
+        folders.insert(0 if is_copy else len(folders), reports.folder.export)
         trial = reports.store.trial(step.name, model.id)
         assert trial is not None
         exports = filter(None, (_export_of(model, folder) for folder in folders))
@@ -105,6 +108,31 @@ def _export_of(model: Model, folder: Path) -> Export | None:
         return None
     is_same = (export.card["id"], to_json(export.card["performance"])) == (model.id, to_json(model.performance))
     return export if is_same else None
+
+
+def _same_cards(folder: Path, other: Path) -> bool:
+    try:
+        return (folder / CARD).read_bytes() == (other / CARD).read_bytes()
+    except OSError:
+        return False
+
+
+def earlier_test_scores(store: RecordStore, step: str | None, model: Model) -> dict[str, Any]:
+    """Return a remark for the card of a model that has no test scores, with those that it had at an earlier step."""
+    steps = {each.name: each for each in store.steps()}
+    if _test_scores(model.performance):
+        return {}
+    while step in steps and model.id in steps[step].best:
+        trial = store.trial(step, model.id)
+        if trial and (scores := _test_scores(trial.performance)):
+            note = f"These scores are of the model after step '{step}'. It was changed later, and not tested again."
+            return {"earlier_test_scores": {"step": step, "scores": scores, "note": note}}
+        step = steps[step].input_step
+    return {}
+
+
+def _test_scores(performance: Metrics) -> Metrics:
+    return {name: value for name, value in shown_metrics(performance).items() if name.startswith("test_")}
 
 
 def compare_tasks(folders: Sequence[Path]) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from PIL import Image
 
 from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin
@@ -15,6 +17,7 @@ from vega.datasets.images.decoding import ImagePreprocessor
 from vega.datasets.preprocessor import Preprocessor, from_stored
 from vega.errors import InputError
 from vega.inference.export_folder import ONNX_PROPERTY
+from vega.inference.onnx_files import OnnxRunner
 from vega.inference.onnx_inputs import write_preprocessor
 from vega.inference.onnx_outputs import FinalAnswer, final_answer
 from vega.models.base import Array
@@ -24,6 +27,7 @@ from vega.problems.choice import PROBLEM_KEY, stored_problem
 from vega.storage.plain_data import plain
 
 CLASSES, ORIGIN, LICENSE = "classes", "origin", "model_license"  # metadata properties; the last is ONNX's own
+_MOST_LEVELS = 2.5  # each of the two passes of a resize, and a conversion to gray, may round the other way
 _CARD_KEYS = ("format", "version", "id", "checked_on", "metric", "end_to_end", "form")
 _FITTED_KEYS = ("input_shape", "num_classes", PROBLEM_KEY)
 
@@ -70,10 +74,30 @@ class EndToEnd:
 
     def typical_item(self) -> Array:
         """Return one raw image of the training images' usual size, on which the file's latency is measured."""
-        images = self.preprocessor
-        assert isinstance(images, ImagePreprocessor)
-        rows, columns = images.typical_size or (images.sizing.rows, images.sizing.columns)
-        return np.random.default_rng(0).integers(0, 256, (1, rows, columns, images.channels), np.uint8)
+        images = self._images
+        return _noise(*images.typical_size or (images.sizing.rows, images.sizing.columns), images.channels)
+
+    def decoding_fault(self, scratch: Path) -> str | None:
+        """Say so if onnxruntime brings an image of another size to the model's size differently than training did."""
+        images, graph = self._images, OnnxGraph()
+        raw = _noise(images.sizing.rows * 3 // 2 + 1, images.sizing.columns * 2 + 3, 3)
+        Image.fromarray(raw[0]).save(scratch, "BMP")
+        wanted = next(images.read(scratch))
+        scratch.unlink()
+        inputs, prepared = write_preprocessor(images, (), graph)
+        graph.name_output(prepared, "prepared")
+        model = graph.model(inputs, [batch_of("prepared", wanted.shape[1:])])
+        levels = float(abs(OnnxRunner(model.SerializeToString()).predict(raw) * 255 - wanted).max())
+        return f"it resizes images differently from Pillow, by {levels:.0f} of 255" if levels > _MOST_LEVELS else None
+
+    @property
+    def _images(self) -> ImagePreprocessor:
+        assert isinstance(self.preprocessor, ImagePreprocessor)
+        return self.preprocessor
+
+
+def _noise(*shape: int) -> Array:
+    return np.random.default_rng(0).integers(0, 256, (1, *shape), np.uint8)
 
 
 def public_metadata(classes: Sequence[str], origin: Mapping[str, Any] | None) -> dict[str, str]:

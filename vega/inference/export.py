@@ -1,19 +1,28 @@
 """Exporting a model to a folder, which appears only once every file in it has been checked."""
 
 import math
-from collections.abc import Sequence
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx
+
+from vega.config.limits import Limits
 from vega.config.node import Node
-from vega.errors import RunFailed, describe
+from vega.errors import InputError, RunFailed, describe
 from vega.inference import export_folder as names
+from vega.inference.end_to_end import ORIGIN, EndToEnd, end_to_end_metadata, public_metadata
 from vega.inference.export_folder import Export, ExportSettings
 from vega.inference.export_validation import ExportValidator
 from vega.inference.onnx_files import OnnxRunner, set_properties, write_int8
+from vega.inference.onnx_outputs import drift
 from vega.inference.stored_model import StoredModel, load_fitted, users_parts
-from vega.models.base import Array, Predict
+from vega.models.base import Array, FittedModel, Inputs, Predict
+from vega.models.network import Network
+from vega.networks.int8 import Form, Quantization, without_calibration
 from vega.registry.plugins import Plugin
 from vega.report.models import Model
 from vega.report.text import show_value, shown_metrics
@@ -22,25 +31,58 @@ from vega.storage.plain_data import to_json
 from vega.trainer.estimator import Evaluation, latency_on_one_thread
 from vega.version import VERSION
 
-Figures = dict[str, object]  # what `model.json` records of one file
+Figures = dict[str, Any]  # what `model.json` records of one file
+_MOST_TIMINGS = 15  # of a file that seems to be over its limit, which may be only a busy moment of the machine
 
 
 def export_model(
-    model: Model, section: Node, folder: Path, settings: ExportSettings, plugins: Sequence[Plugin] = ()
+    model: Model,
+    section: Node,
+    folder: Path,
+    settings: ExportSettings,
+    plugins: Sequence[Plugin] = (),
+    *,
+    limits: Limits | None = None,
+    enforce_limits: bool = True,
+    remarks: Mapping[str, object] | None = None,
 ) -> Export:
-    """Export a model, and check its files on the data of the step `section`. Raises RunFailed if one differs."""
-    validator = ExportValidator(section, model, settings.max_items)
+    """Export a model, and check its files on the data of the step `section`. `remarks` go into its card.
+
+    Raises RunFailed if a file differs from the model or, with `enforce_limits`, if `model.onnx` is over a limit.
+    """
+    validator = ExportValidator(section, model, settings.items)
     model = replace(model, fitted_to=validator.fitted_to(model))
+    with _drafting(folder) as draft:
+        card = _Writer(model, validator, draft, settings, limits or Limits()).write(remarks or {})
+        if enforce_limits and card["over_limits"]:
+            remedy = "Put a QuantizePipeStep before this step, or" if card["form"] == "float32" else "Either"
+            raise RunFailed(
+                f"model {model.id} is over general.limits: it has {'; '.join(card['over_limits'])}. {remedy} choose "
+                "a smaller network or raise the limit. `vega export` writes the file as it is"
+            )
+        for plugin in plugins:
+            if plugin.path and any(users_parts(model)):
+                (draft / names.PLUGINS).mkdir(exist_ok=True)
+                write_text(draft / names.PLUGINS / plugin.path.name, plugin.source)
+    return Export(folder, card)
+
+
+def copy_export(export: Export, folder: Path) -> Export:
+    """Copy an export to another folder, in place of any export there."""
+    with _drafting(folder) as draft:
+        shutil.copytree(export.folder, draft, dirs_exist_ok=True)
+    return Export(folder, export.card)
+
+
+@contextmanager
+def _drafting(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files replace the export in `folder` if the block succeeds."""
     remove_on_failure = not folder.exists()
     draft = folder / names.DRAFT  # inside, since the folder may be a mount or a link
     remove(draft)
     draft.mkdir(parents=True)
     try:
-        card = _Writer(model, validator, draft, settings).write()
-        for plugin in plugins:
-            if plugin.path and any(users_parts(model)):
-                (draft / names.PLUGINS).mkdir(exist_ok=True)
-                write_text(draft / names.PLUGINS / plugin.path.name, plugin.source)
+        yield draft
         for path in draft.rglob("*"):
             sync(path)
         for name in reversed(names.CONTENTS):
@@ -52,20 +94,27 @@ def export_model(
         sync(folder)
     finally:
         remove(folder if remove_on_failure else draft)
-    return Export(folder, card)
 
 
 class _Writer:
     """Writes the files of one export, and checks each against the model."""
 
-    def __init__(self, model: Model, validator: ExportValidator, folder: Path, settings: ExportSettings) -> None:
-        self._model, self._validator, self._folder, self._settings = model, validator, folder, settings
+    def __init__(
+        self, model: Model, validator: ExportValidator, folder: Path, settings: ExportSettings, limits: Limits
+    ) -> None:
+        self._model, self._validator, self._folder = model, validator, folder
+        self._settings, self._limits = settings, limits
+        self._end_to_end = EndToEnd.of(model.fitted_to) if settings.end_to_end else None
         self._fitted = load_fitted(StoredModel.of(model))
+        self._exporter: Callable[[Path, Inputs], None] = self._fitted.to_onnx  # that wrote `model.onnx`
+        self._own_form = Quantization.of(model.fitted_to).form
+        self._form = settings.form or self._own_form
+        self._shipped = self._in_form(self._form)
         self._reference = validator.evaluate(self._fitted.predict)
         if not self._reference.outputs.isfinite().all():
             raise RunFailed(f"model {model.id} gives outputs that are not finite numbers")
 
-    def write(self) -> dict[str, Any]:
+    def write(self, remarks: Mapping[str, object]) -> dict[str, Any]:
         """Write the files that the settings ask for and then `model.json`, whose content is returned."""
         files = {names.WEIGHTS: self._write_weights()}
         if self._settings.onnx:
@@ -74,13 +123,32 @@ class _Writer:
             files[names.INT8] = self._write_int8()
         card: dict[str, Any] = {"format": names.FORMAT, "version": VERSION}
         card |= {name: getattr(self._model, name) for name in names.MODEL_FIELDS}
-        card |= {"checked_on": len(self._reference.outputs), "metric": self._validator.main_metric, "files": files}
+        card |= {"checked_on": len(self._reference.outputs), "metric": self._validator.main_metric}
+        card |= {"end_to_end": self._settings.end_to_end, "form": self._form}
         for name in files.keys() - {names.WEIGHTS}:
-            set_properties(self._folder / name, {names.ONNX_PROPERTY: to_json(card | {"files": {}})})
+            set_properties(self._folder / name, self._metadata(card | ({"form": "int8"} if name == names.INT8 else {})))
         for name, figures in files.items():
             figures["bytes"] = (self._folder / name).stat().st_size
+        shipped, parameters = files.get(names.ONNX, {}), self._fitted.cost().get("parameters")
+        over = self._limits.exceeded(parameters, shipped.get("bytes"), shipped.get("latency"))
+        card |= {"parameters": parameters, "limits": self._limits.to_json(), "over_limits": over, **remarks}
+        card |= {"trained_on_checked_items": "val" in self._validator.seen, "files": files}
         write_text(self._folder / names.CARD, to_json(card, indent=1) + "\n")
         return card
+
+    def _metadata(self, card: dict[str, Any]) -> dict[str, str]:
+        if self._end_to_end:
+            return end_to_end_metadata(card)
+        own = card | {"fitted_to": without_calibration(card["fitted_to"]), "files": {}}
+        return public_metadata((), card["fitted_to"].get(ORIGIN)) | {names.ONNX_PROPERTY: to_json(own)}
+
+    def _in_form(self, form: Form) -> FittedModel:
+        """Return the model, calibrated for this form if it has another."""
+        if form == self._own_form:
+            return self._fitted
+        if not isinstance(self._fitted, Network):
+            raise InputError(f"only a network of built-in parts can have the form {form}")
+        return self._fitted.calibrated(form, self._validator.calibration_inputs())
 
     def _write_weights(self) -> Figures:
         path = self._folder / names.WEIGHTS
@@ -93,43 +161,76 @@ class _Writer:
 
     def _write_onnx(self) -> Figures:
         path, faults = self._folder / names.ONNX, []
-        for name, exporter in self._fitted.onnx_exporters().items():
+        if self._end_to_end and (fault := self._end_to_end.decoding_fault(self._folder / "image")):
+            raise RunFailed(f"this release of onnxruntime cannot run an end-to-end file: {fault}")
+        for name, exporter in self._shipped.onnx_exporters().items():
             try:
                 exporter(path, self._validator.sample)
-                runner = OnnxRunner(path)
-                result = self._validator.evaluate(runner.predict)
-                # This raises if the exporter has fixed the size of a batch in the file.
-                difference_alone = self._difference_on_one_item(runner.predict)
-                if self._fitted.is_quantized:  # the last bit of a float may move a value to the next level
-                    fault = self._loss_of_quality(result)
-                else:
-                    fault = self._difference(result.outputs.numpy(), self._reference.outputs.numpy())
-                    fault = fault or difference_alone
+                result = self._finish(path)
+                if not (fault := self._mismatch(path, result)):
+                    self._exporter = exporter
+                    return self._figures(path, result)
             except Exception as error:
                 if is_disk_full(error, self._folder):
                     raise
                 fault = describe(error).strip().partition("\n")[0]
-            if not fault:
-                return self._figures(path, result)
             faults.append(f"by {name}: {fault}")
         advice = "To export the weights alone, set `onnx: false` or add --no-onnx"
         raise RunFailed("\n  ".join([f"model {self._model.id} has no ONNX form that matches it:", *faults, advice]))
 
     def _write_int8(self) -> Figures:
-        path = self._folder / names.INT8
+        path, sample = self._folder / names.INT8, self._validator.sample
         try:
-            write_int8(self._folder / names.ONNX, path, self._validator.calibration_inputs())
-            result = self._validator.evaluate(OnnxRunner(path).predict)
+            if isinstance(self._fitted, Network) and self._fitted.is_built_in:
+                self._in_form("int8").to_onnx(path, sample)
+            else:
+                source = self._folder / names.ONNX
+                if self._end_to_end:  # only the model is to be quantized, and not what is around it
+                    self._exporter(source := path, sample)
+                write_int8(source, path, self._validator.calibration_inputs())
+            result = self._finish(path)
         except Exception as error:
             raise RunFailed(f"model {self._model.id} cannot be quantized to int8: {describe(error)}") from error
         if fault := self._loss_of_quality(result):
             raise RunFailed(f"model {self._model.id} does not match its int8 form: {fault}")
         return self._figures(path, result)
 
+    def _finish(self, path: Path) -> Evaluation:
+        """Make a model's file end to end if that is asked for, and run it on the validation items."""
+        if self._end_to_end is None:
+            return self._validator.evaluate(OnnxRunner(path).predict)
+        self._end_to_end.wrap(graph := onnx.load(path))
+        onnx.save(graph, path)
+        runner, answer = OnnxRunner(path), self._end_to_end.answer
+        return self._validator.evaluate(lambda images: answer.undo(runner.predict(images)), raw=True)
+
+    def _comparable(self, result: Evaluation) -> Array:
+        """Return outputs in the terms of the file: probabilities if it gives those, which lose the logits' offset."""
+        outputs = result.outputs.numpy()
+        return self._end_to_end.answer.canonical(outputs) if self._end_to_end else outputs
+
+    def _mismatch(self, path: Path, result: Evaluation) -> str | None:
+        # This raises if the exporter has fixed the size of a batch in the file, as does timing an end-to-end one.
+        alone = None if self._end_to_end else self._difference_on_one_item(OnnxRunner(path).predict)
+        if self._form != self._own_form:
+            return self._loss_of_quality(result)
+        if not self._fitted.is_quantized:
+            return self._difference(self._comparable(result), self._comparable(self._reference)) or alone
+        # The last bit of a float may move a value to the next level, and on few items that may move the metric.
+        change = drift(self._validator.problem, result.outputs.numpy(), self._reference.outputs.numpy())
+        is_close = self._form == "int8" and change <= self._settings.int8_tolerance
+        return None if is_close else self._loss_of_quality(result)
+
     def _figures(self, path: Path, result: Evaluation) -> Figures:
-        latency = latency_on_one_thread(OnnxRunner(path, threads=1).predict, self._validator.one_item)
-        agreement = self._validator.agreement(result, self._reference)
-        return {"metrics": shown_metrics(result.metrics), "latency": latency, **agreement}
+        runner = OnnxRunner(path, threads=1)
+        item = self._end_to_end.typical_item() if self._end_to_end else self._validator.one_item
+        latency = runner.latency(item)
+        for _ in range(_MOST_TIMINGS if path.name == names.ONNX else 0):
+            if self._limits.exceeded(latency=latency):
+                latency = min(latency, runner.latency(item))
+        figures = {"metrics": shown_metrics(result.metrics), "latency": latency}
+        figures["largest_difference"] = float(abs(self._comparable(result) - self._comparable(self._reference)).max())
+        return figures | self._validator.problem.agreement(result.outputs.numpy(), self._reference.outputs.numpy())
 
     def _difference_on_one_item(self, predict: Predict) -> str | None:
         item = self._validator.one_item

@@ -4,13 +4,14 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from vega.config.binding import Count, NonNegative
+from vega.config.diagnostics import suggestion
 from vega.config.node import Node
 from vega.config.reader import json_fault
 from vega.errors import InputError, SettingError
-from vega.lazy import require_extra
+from vega.networks.int8 import Form
 from vega.report.models import Model
 from vega.report.text import show_bytes, show_value
 
@@ -20,6 +21,7 @@ CONTENTS = (WEIGHTS, ONNX, INT8, PLUGINS, CARD)  # the card is written last
 DRAFT = ".partial"
 ONNX_PROPERTY = "vega.model"  # an ONNX file holds its card too, so that it can travel alone
 MODEL_FIELDS = ("id", "desc", "hps", "performance", "fitted_to")  # which the card copies from the model
+FORM_KEY = "file_form"  # among a search trial's extras: the form of the file whose costs it reports
 _MAX_CARD_BYTES = 64 * 2**20
 _MAPPINGS = ("desc", "fitted_to", "hps", "performance", "files")
 _CARD_TYPES: dict[str, type] = {**dict.fromkeys(_MAPPINGS, dict), "id": int, "checked_on": int, "metric": str}
@@ -50,6 +52,27 @@ class Export:
         """The exported model, with this folder's weights."""
         parts = {name: self.card[name] for name in MODEL_FIELDS}
         return Model(**parts, weights=self.folder / WEIGHTS)
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences for whoever ships the export: the limits that it exceeds, and the license of its weights."""
+        notes = [f"{ONNX} is over a limit: {phrase}." for phrase in self.card.get("over_limits", ())]
+        if (origin := self.card["fitted_to"].get("origin")) and isinstance(origin, dict):
+            notes.append(f"Its weights derive from {origin.get('name')}, under the license {origin.get('license')}.")
+        return notes
+
+
+def is_replaceable(folder: Path) -> bool:
+    """Tell whether an export may be written to a path, because nothing is there or only an earlier export."""
+    if not folder.is_dir():
+        return not folder.exists()
+    if not (present := {path.name for path in folder.iterdir()} - {DRAFT}):
+        return True
+    try:
+        Export.read(folder)
+    except InputError:
+        return False
+    return present <= set(CONTENTS)
 
 
 def folder_name(rank: int) -> str:
@@ -92,11 +115,13 @@ def export_table(export: Export) -> tuple[list[str], list[list[str]]]:
     metric, files = export.card["metric"], export.card["files"]
     # A problem's own figures of agreement, such as `same_class`, are fractions.
     shares = list(dict.fromkeys(key for figures in files.values() for key in figures if key.startswith("same_")))
+    # A score on items that the model was trained on would pass for one on new items.
+    metrics = [] if export.card.get("trained_on_checked_items") else [metric]
     rows = [
         [
             name,
             show_bytes(figures["bytes"]),
-            show_value(figures["metrics"].get(metric)),
+            *(show_value(figures["metrics"].get(each)) for each in metrics),
             *(f"{figures[key]:.2%}" if key in figures else "" for key in shares),
             f"{figures['largest_difference']:.2g}" if "largest_difference" in figures else "",
             f"{figures['latency']:.3g} ms",
@@ -104,7 +129,7 @@ def export_table(export: Export) -> tuple[list[str], list[list[str]]]:
         for name, figures in files.items()
     ]
     headers = [key.replace("_", " ") for key in shares]
-    return ["file", "size", metric, *headers, "largest difference", "one item"], rows
+    return ["file", "size", *metrics, *headers, "largest difference", "one item"], rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,19 +137,26 @@ class ExportSettings:
     """Which files an export holds, and how closely they must agree with the model."""
 
     onnx: bool = True
+    end_to_end: bool = False  # the ONNX files take raw input and give final answers
+    form: Form | None = None  # of `model.onnx`; by default the model's own
     int8: bool = False
     tolerance: NonNegative = 1e-3  # the difference allowed in an output, as a fraction of the largest output
     int8_tolerance: NonNegative = 0.02  # the loss allowed in the main metric
-    max_items: Count = 10_000  # how many validation items the files are compared on
+    max_items: Count | None = None  # how many validation items the files are compared on
 
     def __post_init__(self) -> None:
+        if self.form not in (None, *get_args(Form)):  # a flag's value has not been checked
+            raise SettingError("form", f"{self.form!r} is not a choice{suggestion(str(self.form), get_args(Form))}")
         if self.int8 and not self.onnx:
             raise SettingError("int8", "is made from the ONNX file, so it needs that too")
+        for key in ("end_to_end", "form"):
+            if getattr(self, key) and not self.onnx:
+                raise SettingError(key, "is about the ONNX file, so it needs that too")
 
-    def require_packages(self) -> None:
-        """Raise InputError with the install command if a package that these files need is missing."""
-        if self.onnx:
-            require_extra("onnx", "an export to ONNX", "onnx", "onnxruntime", "onnxscript")
+    @property
+    def items(self) -> int:
+        """The most items to compare on. The end-to-end form, which ends runs under a tight budget, takes fewer."""
+        return self.max_items or (256 if self.end_to_end else 10_000)
 
 
 def has_data(section: Node) -> bool:

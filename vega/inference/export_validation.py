@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from vega.config.diagnostics import Diagnostics, raising
 from vega.config.node import Node, typed
-from vega.datasets.loaders import make_loader
+from vega.datasets.loaders import Loader, make_loader
 from vega.datasets.splits import Split
 from vega.errors import InputError
 from vega.inference.export_folder import own_section
@@ -18,18 +20,20 @@ from vega.networks.layers import DataShape
 from vega.problems.choice import PROBLEM_KEY, stored_problem
 from vega.report.models import Model
 from vega.report.ranking import known_direction
+from vega.report.records import Metrics
 from vega.seeding import PrivateRandomness
 from vega.trainer.batches import first_items, split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.dry_run import shape_of
 from vega.trainer.estimator import Evaluation, evaluate
 from vega.trainer.job import Role
+from vega.trainer.lineage import seen_splits
 from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.trial_config import Candidate, resolve
 
 _CALIBRATION_ITEMS = 512
-_MOST_AT_ONCE = 256
+_MOST_AT_ONCE, _FINE_TUNING_BATCH = 256, 32
 
 
 def plan_scoring(section: Node, hps: dict[str, Any], diagnostics: Diagnostics) -> NetworkPlan | None:
@@ -55,7 +59,8 @@ class ExportValidator:
         self._require_same_data(model)
         sample = split_batch(make_loader(self._data.train, training=False).sample())[0]
         self.sample, self.one_item = as_arrays(sample), as_arrays(first_items(sample, 1))
-        self._problem = stored_problem(self.fitted_to(model))
+        self.problem = stored_problem(self.fitted_to(model))
+        self.seen = seen_splits(model.fitted_to, self._data)  # the held-out splits that the model was trained on
         self.main_metric, declared = next(iter(plan.new_metrics().directions().items()))
         self.direction = declared or known_direction(self.main_metric)
 
@@ -73,19 +78,32 @@ class ExportValidator:
         problem = {PROBLEM_KEY: stated.to_json()} if (stated := self._data.plan.problem) else {}
         return shape_of(self._data).to_json() | problem | model.fitted_to | {"preprocessing": preprocessing}
 
-    def evaluate(self, predict: Predict) -> Evaluation:
-        """Run a model or an ONNX file on the validation items, and score it."""
-        return evaluate(predict, self._batches(self._data.val, self._most_items), self._data, self._plan.new_metrics())
+    def evaluate(self, predict: Predict, raw: bool = False) -> Evaluation:
+        """Run a model or an ONNX file on the validation items, and score it. With `raw` it gets images as bytes."""
+        split = self._data.val
+        if raw:  # without transforms, a loader only scales the bytes to floats
+            split = Split(split.parts, replace(split.plan, planned_transforms=()))
+        batches = self._batches(split, self._most_items)
+        if raw:
+            batches = ((images.mul(255).round().to(torch.uint8).movedim(1, 3), targets) for images, targets in batches)
+        return evaluate(predict, batches, self._data, self._plan.new_metrics())
 
-    def calibration_inputs(self) -> Iterator[Inputs]:
+    def score(self, predict: Predict, split: str) -> Metrics:
+        """Return the metrics of a model or an ONNX file on the whole of the split `val` or `test`."""
+        batches = map(split_batch, make_loader(getattr(self._data, split), training=False))
+        return evaluate(predict, batches, self._data, self._plan.new_metrics()).metrics
+
+    def calibration_inputs(self, most: int = _CALIBRATION_ITEMS) -> Iterator[Inputs]:
         """Yield unaugmented training items for calibrating int8, so that validation stays a fair check."""
         split = Split(self._data.train.parts, self._data.val.plan)
-        return (as_arrays(inputs) for inputs, _ in self._batches(split, _CALIBRATION_ITEMS, at_once=32))
+        return (as_arrays(inputs) for inputs, _ in self._batches(split, most, at_once=32))
 
-    def agreement(self, ours: Evaluation, theirs: Evaluation) -> dict[str, float]:
-        """Return figures on how closely an exported file's outputs follow the model's."""
-        found = {"largest_difference": float((ours.outputs - theirs.outputs).abs().max())}
-        return found | self._problem.agreement(ours.outputs.numpy(), theirs.outputs.numpy())
+    def fine_tuning_loader(self, seed: int) -> Loader:
+        """Return the training items, augmented, in batches so small that a few seconds make many steps."""
+        split = self._data.train
+        size = min(split.plan.settings.batch_size, _FINE_TUNING_BATCH)
+        plan = replace(split.plan, settings=replace(split.plan.settings, batch_size=size, shuffle=True))
+        return make_loader(Split(split.parts, plan), training=True, seed=seed)
 
     def _batches(self, split: Split, most: int, at_once: int = _MOST_AT_ONCE) -> Iterator[tuple[Any, Any]]:
         """Yield the same batches each time. A subset is drawn at random, since data often comes sorted by class."""

@@ -13,7 +13,7 @@ from vega.models.base import Array, Inputs
 from vega.models.network import onnx_inputs, without_converter_noise
 
 _WARM_UP_RUNS, _ROUNDS = 2, 5
-_RUNS_A_ROUND, _ROUND_SECONDS = (3, 30), 0.008  # at least and at most, and the seconds after which it may end
+_RUNS_A_ROUND, _ROUND_SECONDS = (3, 30), 0.012  # at least and at most, and the seconds after which it may end
 
 
 class OnnxRunner:
@@ -24,7 +24,7 @@ class OnnxRunner:
 
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or torch.get_num_threads()
+        options.intra_op_num_threads = self._threads = threads or torch.get_num_threads()
         options.log_severity_level = 4  # only fatal errors, since the others reach us as exceptions
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between
         content, name = (source, "the graph") if isinstance(source, bytes) else (os.fspath(source), source)
@@ -53,13 +53,15 @@ class OnnxRunner:
         feed = self.feed(item)
 
         def seconds() -> float:
-            start = time.perf_counter()
+            wall, processor = time.perf_counter(), time.thread_time()
             self._session.run(None, feed)
-            return time.perf_counter() - start
+            wall, processor = time.perf_counter() - wall, time.thread_time() - processor
+            # The thread's own time leaves out the turns of other processes. Some systems count it too coarsely.
+            return min(wall, processor or wall) if self._threads == 1 else wall
 
         once = min(seconds() for _ in range(_WARM_UP_RUNS))
         runs = min(max(int(_ROUND_SECONDS / once), _RUNS_A_ROUND[0]), _RUNS_A_ROUND[1])
-        rounds = _ROUNDS if once < _ROUND_SECONDS / 2 else 2
+        rounds = min(max(int(_ROUNDS * _ROUND_SECONDS / (runs * once)), 1), _ROUNDS)
         return 1000 * min(statistics.median(seconds() for _ in range(runs)) for _ in range(rounds))
 
 

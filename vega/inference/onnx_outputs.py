@@ -58,7 +58,7 @@ class _Softmax(FinalAnswer):
         )
 
     def undo(self, answers: Array) -> Array:
-        logits = np.log(answers.clip(_LEAST_PROBABILITY))
+        logits: Array = np.log(answers.clip(_LEAST_PROBABILITY))
         return np.diff(logits) if self.size == 1 else logits
 
     def canonical(self, outputs: Array) -> Array:
@@ -112,3 +112,16 @@ def final_answer(problem: ProblemType, target: Target, size: int | None) -> Fina
     if not size:
         raise InputError("the model must give a fixed number of values for each item")
     return kind(target, size)
+
+
+def drift(problem: ProblemType, outputs: Array, reference: Array) -> float:
+    """Return how far outputs are from a reference: the mean over items of the largest change in any probability.
+
+    For quantities, the change counts in standard deviations of the reference. This needs no labels, and unlike the
+    share of changed answers it is precise on a few items, even on those that a model has learned by heart.
+    """
+    kinds: dict[str, type[FinalAnswer]] = {"class": _Softmax, "labels": _Sigmoid, "quantity": _Value}
+    answer = kinds[problem.target](Target(), reference[0].size)
+    found, wanted = answer.canonical(outputs), answer.canonical(reference)
+    unit = float(wanted.std()) if problem.target == "quantity" else 1.0
+    return float(abs(found - wanted).max(1).mean()) / (unit or 1.0)

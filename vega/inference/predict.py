@@ -6,17 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from vega.datasets.new_data import Input, describe_input, read_inputs
+from vega.datasets.images.decoding import ImagePreprocessor, raw_pixels
+from vega.datasets.new_data import Batch, Input, describe_input, read_inputs
 from vega.errors import InputError, RunFailed, VegaError, describe_with_place
-from vega.inference.export_folder import ONNX, ONNX_PROPERTY, Export, parse_card
+from vega.inference.best_model import BestModel
+from vega.inference.end_to_end import EndToEnd, restore_classes
+from vega.inference.export_folder import ONNX, ONNX_PROPERTY, WEIGHTS, Export, parse_card
+from vega.inference.kept_columns import KeptColumns
 from vega.inference.onnx_files import OnnxRunner
 from vega.inference.prediction_files import COLUMNS
 from vega.inference.stored_model import DATA_KINDS, MODEL_KINDS, StoredModel, load_fitted, locate, require_imported
-from vega.lazy import is_installed, require_extra
 from vega.models.base import Array, Inputs, Predict
 from vega.models.network import as_arrays
+from vega.networks.int8 import Quantization
 from vega.problems.base import Columns, Target
 from vega.problems.choice import stored_problem
+from vega.report.server import ReportServer
+from vega.storage.layout import TaskFolder
 
 
 @dataclass(frozen=True)
@@ -25,23 +31,26 @@ class Predictor:
 
     stored: StoredModel
     predict: Predict
+    takes_raw_images: bool = False  # as an end-to-end file does, which prepares them itself
 
     @classmethod
     def open(cls, path: Path) -> "Predictor":
         """Open a task's model or an export. An export runs as ONNX if it can, and then needs no model class."""
         path = path.expanduser()
         if path.suffix.lower() == ".onnx" and path.is_file():
-            require_extra("onnx", f"running {path}", "onnxruntime")
             runner = OnnxRunner(path)
             stored = _described_in(path, runner)
         else:
-            stored = locate(path)
+            stored = locate(_shipped_export(path) or path)
             onnx = stored.export.folder / ONNX if stored.export and path.is_dir() else None
-            if not (onnx and onnx.is_file() and is_installed("onnxruntime")):
+            if not (onnx and onnx.is_file()):
                 return cls.of(stored)
             runner = OnnxRunner(onnx)
         require_imported(stored, *DATA_KINDS)
-        return cls(stored, runner.predict)
+        if not (stored.export and stored.export.card.get("end_to_end")):
+            return cls(stored, runner.predict)
+        answer = EndToEnd.of(stored.model.fitted_to, stored.place).answer
+        return cls(stored, lambda images: answer.undo(runner.predict(images)), takes_raw_images=True)
 
     @classmethod
     def of(cls, stored: StoredModel) -> "Predictor":
@@ -49,17 +58,21 @@ class Predictor:
         require_imported(stored, *DATA_KINDS, *MODEL_KINDS)
         return cls(stored, load_fitted(stored).predict)
 
-    def rows(self, sources: Sequence[Input], every_class: bool = False) -> Iterator[Sequence[object]]:
-        """Yield the header of the predictions, and then a row for each item."""
+    def rows(
+        self, sources: Sequence[Input], every_class: bool = False, keep: str | Sequence[str] = ()
+    ) -> Iterator[Sequence[object]]:
+        """Yield the header of the predictions, and then a row for each item. `keep` names columns to copy."""
         fitted_to, place = self.stored.model.fitted_to, self.stored.place
         problem, target = stored_problem(fitted_to, place), Target.of(fitted_to)
+        kept = KeptColumns(sources, [keep] if isinstance(keep, str) else keep, fitted_to, place)
         has_header = False
-        for names, inputs in read_inputs(sources, fitted_to, place):
+        for names, inputs in self._inputs(sources):
             outputs = self._outputs(as_arrays(inputs), names)
             if "prediction" not in (decoded := problem.decode(outputs, target, every_class)):
                 raise RunFailed(f"{type(problem).__name__}.decode must return a column named 'prediction'")
             columns: Columns = {header: [None] * len(names) for header in COLUMNS}
             columns |= {"input": names, **decoded}
+            columns |= kept.next_rows(len(names), taken=columns)
             if not has_header:
                 has_header = True
                 yield list(columns)
@@ -67,6 +80,19 @@ class Predictor:
             yield from zip(*lists, strict=True)
         if not has_header:
             raise InputError(f"{describe_input(sources[0])} holds nothing to predict from")
+        kept.require_all_used()
+
+    def _inputs(self, sources: Sequence[Input]) -> Iterator[Batch]:
+        fitted_to, place = self.stored.model.fitted_to, self.stored.place
+        if not self.takes_raw_images:
+            return read_inputs(sources, fitted_to, place)
+        if any(
+            isinstance(each, np.ndarray) or (isinstance(each, Path) and each.suffix.lower() == ".npy")
+            for each in sources
+        ):
+            raise InputError(f"{place} takes images; for inputs that are ready for the network, name its {WEIGHTS}")
+        images = ImagePreprocessor.from_json(fitted_to["preprocessing"])
+        return read_inputs(sources, fitted_to, place, lambda path: raw_pixels(path, images.sizing))
 
     def _outputs(self, inputs: Inputs, names: Sequence[object]) -> Array:
         try:
@@ -81,9 +107,22 @@ class Predictor:
         return outputs
 
 
+def _shipped_export(path: Path) -> Path | None:
+    """Return the export of a task's model if it is end to end or quantized, as torch would not answer quite alike."""
+    if not TaskFolder(path).database.exists():
+        return None
+    with ReportServer(path) as reports:
+        best = BestModel.of(reports)
+    if not (best and (export := best.export)):
+        return None
+    is_as_trained = export.card.get("form", "float32") == Quantization.of(best.model.fitted_to).form == "float32"
+    return export.folder if export.card.get("end_to_end") or not is_as_trained else None
+
+
 def _described_in(path: Path, runner: OnnxRunner) -> StoredModel:
     """Read the copy of `model.json` that an exported ONNX file carries."""
     if ONNX_PROPERTY not in runner.properties:
         raise InputError(f"{path} was not exported by vega-nas, so it does not say how its inputs are made")
     export = Export(path.parent, parse_card(runner.properties[ONNX_PROPERTY].encode(), str(path)))
+    restore_classes(export.card, runner.properties, str(path))
     return StoredModel(export.model, str(path), export)

@@ -5,27 +5,32 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 import numpy as np
+import onnx
 
 from vega.config.limits import Limits
 from vega.datasets.images.decoding import ImagePreprocessor, Sizing
 from vega.datasets.transforms import Normalize
-from vega.inference.end_to_end import ORIGIN, EndToEnd, public_metadata
+from vega.inference.end_to_end import ORIGIN, EndToEnd, end_to_end_metadata, public_metadata
+from vega.inference.export_folder import FORMAT
 from vega.inference.onnx_files import OnnxRunner
 from vega.inference.onnx_outputs import final_answer
 from vega.models.base import Array
-from vega.networks.folding import Form, fold
-from vega.networks.layers import Layer, Shape
+from vega.networks.folding import fold
+from vega.networks.int8 import Form
+from vega.networks.layers import Chain, Layer, Shape
 from vega.networks.measure import measure
 from vega.networks.onnx_layers import blank_graph, graph_bytes
 from vega.problems.base import Target
 from vega.problems.builtin import Classification
 from vega.storage.plain_data import to_json
+from vega.version import VERSION
 
 FORMS: tuple[Form, ...] = get_args(Form)
 LATENCY_MARGIN = 0.8  # the part of a limit that a choice may use, since timings vary from run to run
-_WORTHWHILE_SPEEDUP = 1.05  # a smaller one may be noise, and is not worth int8's loss
+_WORTHWHILE_SPEEDUP = 1.3  # of int8. For less, a slightly smaller network in floats loses less accuracy
 _END_TO_END_BYTES = 1500  # for the nodes around the network, the short card, and the metadata's keys
-_CROP_BYTES, _TRANSFORM_BYTES, _CARD_BYTES = 1200, 300, 600
+_CARD_BYTES, _SPARE_BYTES = 600, 100  # for what an export adds to a whole card, and to the short one
+_USUAL_CARD = {"format": FORMAT, "version": VERSION, "checked_on": 0, "metric": "", "end_to_end": True, "form": ""}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +51,11 @@ class Shipment:
         if not end_to_end:  # such a file holds the whole card
             card = len(to_json(stored).encode()) + _CARD_BYTES
             return cls(origin=fitted_to.get(ORIGIN), further_bytes=card, end_to_end=False)
-        parts, preprocessing = EndToEnd.of(fitted_to), fitted_to["preprocessing"]
-        unusual = [each for each in preprocessing["transforms"] if each["type"] not in ("ToTensor", "Normalize")]
-        further = _TRANSFORM_BYTES * len([each for each in unusual if each["type"] != "Resize" or each != unusual[0]])
-        further += _END_TO_END_BYTES + _CROP_BYTES * bool(preprocessing.get("crop"))
-        classes = preprocessing.get("classes") or ()
-        return cls(classes=classes, origin=fitted_to.get(ORIGIN), further_bytes=further, parts=parts)
+        parts = EndToEnd.of(fitted_to)
+        bare = (graph := blank_graph(fold(Chain(()), (1,)), "float32")).ByteSize()
+        parts.wrap(graph)
+        onnx.helper.set_model_props(graph, end_to_end_metadata({**stored, **_USUAL_CARD}))
+        return cls(further_bytes=graph.ByteSize() - bare + _SPARE_BYTES, parts=parts)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """A torch network behind the `FittedModel` interface, for prediction and ONNX export."""
 
+import copy
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +22,8 @@ from vega.lazy import require_extra
 from vega.models.base import Array, FittedModel, Inputs, write_state
 from vega.networks.assembly import build_alone, call, main_tensor
 from vega.networks.folding import Op, fold
-from vega.networks.int8 import Quantization, SimulatedInt8
+from vega.networks.int8 import Form, Quantization
+from vega.networks.int8_simulation import SimulatedInt8, calibrate
 from vega.networks.mindspore.limits import users_cells
 from vega.networks.quantization import InputQuantizer
 from vega.networks.spec import is_described, plan_network, stored_layers
@@ -41,7 +43,7 @@ class Network(FittedModel):
         spec = plan_network(desc, Diagnostics())
         if spec and (cells := users_cells(spec)):
             raise config_error(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
-        self._is_built_in = bool(spec and is_described(spec))
+        self.is_built_in = bool(spec and is_described(spec))
         self.module = build_alone(desc, fitted_to).eval()
         self._quantizers = [part for part in self.module.modules() if isinstance(part, InputQuantizer)]
         self._description = desc.plain(), fitted_to
@@ -55,7 +57,7 @@ class Network(FittedModel):
     def ops(self) -> list[Op]:
         """The operations of the network with its batch norms folded. Raises InputError unless it is built in."""
         desc, fitted_to = self._description
-        if not (described := self._is_built_in and stored_layers(desc, fitted_to)):
+        if not (described := self.is_built_in and stored_layers(desc, fitted_to)):
             raise InputError("only a network of built-in parts can be folded and quantized")
         return fold(described[0], tuple(fitted_to["input_shape"]))
 
@@ -63,6 +65,18 @@ class Network(FittedModel):
         """Return a module that shares the weights of `module`, and rounds as the network's ONNX file does."""
         is_float = self.quantization.form == "float32"
         return self.module if is_float else SimulatedInt8(self.module, self.ops, self.quantization)
+
+    def calibrated(self, form: Form, batches: Iterable[Inputs]) -> "Network":
+        """Return a copy of the network whose file has this form, calibrated on these batches."""
+        other = self.copy()
+        other.quantization = calibrate(other.module, self.ops, form, map(torch.as_tensor, batches))
+        return other
+
+    def copy(self) -> "Network":
+        """Return the same network with weights of its own."""
+        other = copy.copy(self)
+        other.module = copy.deepcopy(self.module)
+        return other
 
     def predict(self, inputs: Inputs) -> Array:
         with torch.no_grad():
@@ -74,7 +88,7 @@ class Network(FittedModel):
 
     def load(self, path: Path, head: Sequence[str] = ()) -> None:
         """Load the weights, except for those whose names start with a prefix in `head`."""
-        load_weights(self.module, path, head, by_order=self._is_built_in)
+        load_weights(self.module, path, head, by_order=self.is_built_in)
 
     def cost(self) -> dict[str, float]:
         return {"parameters": sum(weight.numel() for weight in self.module.parameters())}
@@ -83,7 +97,7 @@ class Network(FittedModel):
         next(iter(self.onnx_exporters().values()))(path, sample)
 
     def onnx_exporters(self) -> Mapping[str, Callable[[Path, Inputs], None]]:
-        direct = {"its description": self._to_onnx_from_description} if self._is_built_in else {}
+        direct = {"its description": self._to_onnx_from_description} if self.is_built_in else {}
         if self.quantization.form != "float32":
             return direct
         # Tracing takes a second or so and torch.export ten, but each takes networks that the other does not.

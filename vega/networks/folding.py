@@ -8,14 +8,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal, TypeAlias, assert_never
+from typing import TypeAlias, assert_never
 
 from vega.errors import InputError
 from vega.networks import layers as nn
 from vega.networks.layers import Layer, Leaf, Shape
 from vega.networks.measure import measure
 
-Form = Literal["float32", "int8_weights", "int8"]  # of a file, from the least lossy to the most
 Range = tuple[float, float]
 
 _GATES: dict[str, nn.ActivationName] = {"silu": "sigmoid", "hardswish": "hardsigmoid"}  # these are x * gate(x)
@@ -67,6 +66,11 @@ class Op:
         if isinstance(self.kind, nn.Embedding):
             return self.kind.width, sum(self.kind.categories)
         return self.shape[0], incoming
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether it convolves each channel by itself."""
+        return isinstance(self.kind, nn.Conv) and self.weight_shape[1] == 1 and self.shape[0] == self.inputs[0].shape[0]
 
     @property
     def has_bias(self) -> bool:
@@ -171,23 +175,3 @@ class _Recorder(nn.Walker[Op]):
 
     def after_residual(self, activation: nn.Activation | None, value: Op) -> Op:
         return self.walk(activation, value)
-
-
-def quantized_tensors(ops: Sequence[Op], form: Form) -> list[Op]:
-    """Return the operations whose outputs are bytes in this form. Category codes and final scores stay floats."""
-    if form != "int8":
-        return []
-    floats = {op.inputs[0] for op in ops if isinstance(op.kind, nn.Embedding)}
-    if isinstance(ops[-1].kind, nn.Linear):
-        floats.add(ops[-1])
-    return [op for op in ops if op not in floats]
-
-
-def largest_weight(op: Op, form: Form) -> int:
-    """Return the integer to which the largest weight of each output channel is scaled.
-
-    An x86 processor without VNNI adds two products of bytes in 16 bits, which overflows above 64. Depthwise
-    convolutions are computed in another way.
-    """
-    is_depthwise = isinstance(op.kind, nn.Conv) and op.weight_shape[1] == 1 and op.shape[0] == op.inputs[0].shape[0]
-    return 64 if form == "int8" and not is_depthwise else 127

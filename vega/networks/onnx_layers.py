@@ -5,7 +5,7 @@ is written as QuantizeLinear and DequantizeLinear around float operators, which 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, assert_never
 
 import numpy as np
@@ -14,15 +14,20 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from vega.networks import layers
-from vega.networks.folding import Form, Join, Op, Weighted, largest_weight, quantized_tensors
-from vega.networks.int8 import TOP, Quantization, folded_weights, norm_factors, weight_steps
+from vega.networks import int8, layers
+from vega.networks.folding import Join, Op, Range, Weighted
+from vega.networks.int8 import GATE_GRIDS, HARDSIGMOID, TOP, Form, Quantization, largest_weight
+from vega.networks.int8_simulation import folded_weights, input_factors, norm_factors, weight_steps
 from vega.networks.measure import padding
 from vega.networks.onnx_graph import OnnxGraph, batch_of
 
 INPUT, OUTPUT = "input", "output"
 _JOINS = {Join.ADD: "Add", Join.MULTIPLY: "Mul", Join.CONCATENATE: "Concat"}
 _LARGEST_BIAS = 2**30  # as an integer, which leaves room in 32 bits for the products
+# The most bytes that protocol buffers need around the numbers: for names, attributes, shapes and lengths.
+_GRAPH_BYTES, _TENSOR_BYTES, _RELU_BYTES = 220, 24, 22
+_ROUNDING_BYTES, _INTEGER_BYTES, _SCALING_BYTES = 102, 140, 74
+_GATE_BYTES, _SCALED_GATE_BYTES = 25, 135
 
 
 def write_graph(ops: Sequence[Op], module: nn.Module, quantization: Quantization) -> onnx.ModelProto:
@@ -34,11 +39,12 @@ def write_graph(ops: Sequence[Op], module: nn.Module, quantization: Quantization
 def blank_graph(ops: Sequence[Op], form: Form) -> onnx.ModelProto:
     """Return a graph that runs as fast as the trained network's will, but whose weights are zeros."""
     # No two ranges are the same, as in a real network, so that the runtime finds nothing to merge.
-    ranges: dict[Op, tuple[float, float]] = {}
-    for number, op in enumerate(quantized_tensors(ops, form)):
-        moves_values = isinstance(op.kind, layers.MaxPool | layers.Flatten) and op.inputs[0] in ranges
-        ranges[op] = ranges[op.inputs[0]] if moves_values else (0.0 if op.activation else -3.0, 6.0 + number / 1000)
-    return _Writer(ops, None, Quantization(form, list(ranges.values()))).write()
+    ranges: dict[Op, Range] = {}
+    for number, op in enumerate(int8.quantized_tensors(ops, form)):
+        own = 0.0 if op.activation else -3.0, 6.0 + number / 1000
+        ranges[op] = ranges.get(op.inputs[0], own) if int8.keeps_grid(op) else own
+    factors = [bytes([TOP // 2] * group[0].shape[0]) for group in int8.scaled_groups(ops, form)]
+    return _Writer(ops, None, Quantization(form, list(ranges.values()), factors)).write()
 
 
 class _Writer:
@@ -46,16 +52,16 @@ class _Writer:
 
     def __init__(self, ops: Sequence[Op], module: nn.Module | None, quantization: Quantization) -> None:
         self._ops, self._module, self._form = ops, module, quantization.form
-        self._grids = quantization.grids(ops)
+        self._grids, self._factors = quantization.grids(ops), quantization.channel_factors(ops)
         self._graph = OnnxGraph()
 
     def write(self) -> onnx.ModelProto:
         """Return the whole graph."""
         names: dict[Op, str] = {}
         for op in self._ops:
-            inputs = [names[source] for source in op.inputs]
-            if op.kind == layers.Activation("hardsigmoid") and op in self._grids:
-                names[op] = self._integer_hardsigmoid(inputs[0])
+            inputs = [self._read(op, source, names[source]) for source in op.inputs]
+            if op.kind in GATE_GRIDS and op in self._grids:
+                names[op] = self._integer_gate(op, inputs[0])
             elif op in self._grids:  # its range begins at 0 after a ReLU, so rounding does the ReLU's work
                 names[op] = self._rounded(self._compute(op, inputs), *self._grids[op])
             else:
@@ -63,6 +69,12 @@ class _Writer:
                 names[op] = self._activation(op.activation.name, value) if op.activation else value
         self._graph.name_output(names[self._ops[-1]], OUTPUT)
         return self._graph.model([batch_of(INPUT, self._ops[0].shape)], [batch_of(OUTPUT, self._ops[-1].shape)])
+
+    def _read(self, op: Op, source: Op, name: str) -> str:
+        """Return an operation's input, multiplied by its channels' factors if the operation cannot deal with them."""
+        if source in self._factors and _needs_true_scale(op, self._grids, self._factors):
+            return self._graph.add("Mul", name, self._graph.constant(self._factors[source]))
+        return name
 
     def _compute(self, op: Op, inputs: list[str]) -> str:
         graph, kind = self._graph, op.kind
@@ -128,13 +140,23 @@ class _Writer:
         grid = self._graph.constant(step), self._graph.constant(zero, np.uint8)
         return self._graph.add("DequantizeLinear", self._graph.add("QuantizeLinear", value, *grid), *grid)
 
-    def _integer_hardsigmoid(self, value: str) -> str:
-        """Write clip(x + 3, 0, 6) / 6 as an integer sum that saturates, since no runtime has an integer HardSigmoid."""
-        graph = self._graph
-        zero = graph.constant(0, np.uint8)
-        three = graph.add("DequantizeLinear", graph.constant(TOP, np.uint8), graph.constant(3 / TOP), zero)
-        clipped = graph.add("QuantizeLinear", graph.add("Add", value, three), graph.constant(6 / TOP), zero)
-        return graph.add("DequantizeLinear", clipped, graph.constant(1 / TOP), zero)
+    def _integer_gate(self, op: Op, value: str) -> str:
+        """Write a sigmoid or a hardsigmoid. No runtime has the latter for integers, so saturation does its clipping."""
+        graph, (step, zero) = self._graph, GATE_GRIDS[op.kind]
+
+        def from_bytes(name: str, step: float) -> str:
+            return graph.add("DequantizeLinear", name, graph.constant(step), graph.constant(0, np.uint8))
+
+        if is_scaled := op.inputs[0] in self._factors:
+            factors = graph.constant((self._factors[op.inputs[0]][None] * TOP).round(), np.uint8)
+            value = graph.add("Mul", value, from_bytes(factors, 1 / TOP))
+        if op.kind != HARDSIGMOID:
+            value = self._rounded(value, step, zero) if is_scaled else value
+            return self._rounded(graph.add("Sigmoid", value), *self._grids[op])
+        if not is_scaled:
+            value, zero = graph.add("Add", value, from_bytes(graph.constant(TOP, np.uint8), 3 / TOP)), 0
+        clipped = graph.add("QuantizeLinear", value, graph.constant(step), graph.constant(zero, np.uint8))
+        return from_bytes(clipped, 1 / TOP)
 
     def _weights(self, op: Op) -> list[str]:
         """Store an operation's weights and its bias, if it has one, and return their names as floats."""
@@ -143,19 +165,23 @@ class _Writer:
             weight, bias = torch.zeros(op.weight_shape), torch.zeros(op.shape[0]) if op.has_bias else None
         else:
             weight, bias = folded_weights(self._module, op)
+        weight = weight * input_factors(op, self._factors)
+        if op in self._factors:
+            own = torch.from_numpy(self._factors[op])
+            weight, bias = weight / own[:, None], None if bias is None else bias / own.flatten()
         if op.inputs[0] in self._grids:
             return self._integer_weights(op, weight, bias)
         if self._form == "float32":
             name = graph.constant(weight.detach())
         else:  # a runtime computes this product once, when it loads the file, which it does not for DequantizeLinear
-            steps = weight_steps(weight, largest_weight(op, self._form))
+            steps = weight_steps(weight, largest_weight(op, self._grids))
             integers = graph.constant((weight / steps).round(), np.int8)
             name = graph.add("Mul", graph.cast(integers, np.float32), graph.constant(steps))
         return [name] if bias is None else [name, graph.constant(bias.detach())]
 
     def _integer_weights(self, op: Op, weight: torch.Tensor, bias: torch.Tensor | None) -> list[str]:
         graph, input_step = self._graph, self._grids[op.inputs[0]][0]
-        steps = weight_steps(weight, largest_weight(op, self._form))
+        steps = weight_steps(weight, largest_weight(op, self._grids))
         if self._module is None:
             steps = torch.ones_like(steps)
         if bias is not None:  # a dead channel has tiny weights, in whose steps its bias would overflow
@@ -203,6 +229,11 @@ class _Writer:
         return graph.add("Mul", clipped, graph.constant(step))
 
 
+def _needs_true_scale(op: Op, rounded: Container[Op], scaled: Container[Op]) -> bool:
+    """Tell whether an operation runs in floats, and neither passes its input's factors on nor folds them in."""
+    return op not in rounded and op not in scaled and not isinstance(op.kind, layers.Conv)
+
+
 def _pooling_matrix(side: int, wanted: int) -> NDArray[np.float32]:
     """Return the weight of each input position in each output position, as adaptive average pooling has them."""
     return nn.functional.adaptive_avg_pool1d(torch.eye(side), wanted).T.numpy()
@@ -210,7 +241,8 @@ def _pooling_matrix(side: int, wanted: int) -> NDArray[np.float32]:
 
 def graph_bytes(ops: Sequence[Op], form: Form) -> int:
     """Return an upper bound on the bytes of a network's graph, from its shapes alone."""
-    rounded = set(quantized_tensors(ops, form))
+    rounded = set(int8.quantized_tensors(ops, form))
+    scaled = {op for group in int8.scaled_groups(ops, form) for op in group}
     total = _GRAPH_BYTES + len(rounded) * _ROUNDING_BYTES
     for op in ops:
         total += _structure_bytes(op) + (_RELU_BYTES if op.activation and op not in rounded else 0)
@@ -224,14 +256,11 @@ def graph_bytes(ops: Sequence[Op], form: Form) -> int:
                 total += weights + 4 * channels + zero_points + _INTEGER_BYTES
             else:
                 total += weights + 4 * channels + _SCALING_BYTES
-        elif op.kind == layers.Activation("hardsigmoid") and op in rounded:
-            total += _HARDSIGMOID_BYTES
+        elif op.kind in GATE_GRIDS and op in rounded:
+            total += op.shape[0] + _SCALED_GATE_BYTES if op.inputs[0] in scaled else _GATE_BYTES
+        if _needs_true_scale(op, rounded, scaled):
+            total += sum(4 * source.shape[0] + _SCALING_BYTES for source in op.inputs if source in scaled)
     return total
-
-
-# The most bytes that protocol buffers need around the numbers: for names, attributes, shapes and lengths.
-_GRAPH_BYTES, _TENSOR_BYTES, _RELU_BYTES = 220, 24, 22
-_ROUNDING_BYTES, _INTEGER_BYTES, _SCALING_BYTES, _HARDSIGMOID_BYTES = 102, 140, 74, 25
 
 
 def _structure_bytes(op: Op) -> int:

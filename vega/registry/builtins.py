@@ -14,6 +14,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.steps.search": "SearchPipeStep NasPipeStep=SearchPipeStep",
         "vega.steps.train": """FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep HcclTrainStep
             BenchmarkPipeStep""",
+        "vega.steps.quantize": "QuantizePipeStep",
         "vega.steps.export": "ExportPipeStep",
         "vega.steps.sweep": "SweepPipeStep",
         "vega.steps.multi_task": "MultiTaskPipeStep",

@@ -1,23 +1,21 @@
 """The step that exports models for deployment, as safetensors and ONNX files."""
 
-from dataclasses import replace
 from typing import Literal
 
 from vega.config.binding import Count, build
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.errors import RunFailed
-from vega.execution.context import CheckContext, DataInfo, StepInfo
-from vega.inference.export_folder import ExportSettings, exports_in, folder_name, has_data
-from vega.networks.spec import stored_layers
+from vega.execution.context import CheckContext, StepInfo
+from vega.inference.best_model import earlier_test_scores
+from vega.inference.export_folder import ExportSettings, exports_in, folder_name, is_replaceable
+from vega.problems.choice import PROBLEM_KEY
+from vega.steps import shipping
 from vega.steps.base import PipeStep
-from vega.steps.inputs import check_inputs
-from vega.steps.trial_check import check_sections
 from vega.storage.files import remove
 
 # The forecast of an export. It is generous, since a budget cannot shorten this step.
-_IMPORT_SECONDS, _SECONDS_A_FORMAT = 1.5, 1.0
-_SECONDS_A_MAC, _SECONDS_AN_ITEM, _SECONDS_A_PARAMETER = 6e-11, 2e-5, 1e-7
+_START_SECONDS, _SECONDS_A_FORMAT, _TRACING_SECONDS, _SECONDS_A_PARAMETER = 0.6, 0.4, 2.0, 5e-8
 
 
 class ExportPipeStep(PipeStep):
@@ -25,37 +23,40 @@ class ExportPipeStep(PipeStep):
 
     settings_class = ExportSettings
 
-    def __init__(self, name: str | None = None, models: Count | Literal["all"] = 1) -> None:
+    def __init__(self, name: str | None = None, models: Count | Literal["all"] = 1, ship: bool | None = None) -> None:
         super().__init__(name)
         self._count = None if models == "all" else models
+        self._ships = ship
 
     def do(self) -> None:
-        from vega.inference.export import export_model  # which imports torch
+        from vega.inference.export import copy_export, export_model  # which imports torch
 
-        context, task = self._context, self.reports.folder
+        context, task, settings = self._context, self.reports.folder, self._settings
         assert task is not None
         if not self.inputs:
             raise RunFailed("it was handed no model to export")
-        output, section = task.step_output(context.name), _data_section(context.info)
+        output, section = task.step_output(context.name), shipping.data_section(context.info)
         for stale in exports_in(output):
             remove(stale.folder)
         for rank, model in enumerate(self.inputs[: self._count], start=1):
-            export = export_model(model, section, output / folder_name(rank), self._settings, context.plugins)
+            remarks = earlier_test_scores(self.reports.store, context.info.inputs.step, model)
+            folder, limits = output / folder_name(rank), context.general.limits
+            export = export_model(model, section, folder, settings, context.plugins, limits=limits, remarks=remarks)
+            if rank == 1 and (settings.end_to_end if self._ships is None else self._ships):
+                if not is_replaceable(task.export):
+                    raise RunFailed(f"{task.export} holds something other than an export; move that away, and resume")
+                export = copy_export(export, task.export)
             context.progress.note(f"[{context.name}] model {model.id} is in {export.folder}")
 
     def estimate_seconds(self) -> float:
         info, settings = self._context.info, self._settings
-        trained = next((earlier for earlier in info.inputs.upstream if earlier.data.samples), info)
-        samples = trained.data.samples
-        items = min(samples.get("val") or samples.get("train", 0) // 10, settings.max_items)
-        shape = next((model.trained_on for model in trained.outputs if model.trained_on), {})
-        seconds, formats = _IMPORT_SECONDS, 1 + sum([settings.onnx, settings.int8])
+        items = min(shipping.sample_counts(info)["val"], settings.items)
+        seconds, formats = _START_SECONDS, 1 + sum([settings.onnx, settings.int8])
         for model in self.inputs[: self._count]:
-            described = stored_layers(model.desc, model.fitted_to or shape)
-            size = vars(described[1]) if described else model.performance
-            macs, parameters = size.get("macs") or 0, size.get("parameters") or 0
-            each = _SECONDS_A_FORMAT + items * (_SECONDS_AN_ITEM + macs * _SECONDS_A_MAC)
-            seconds += (each + parameters * _SECONDS_A_PARAMETER) * formats
+            size = shipping.likely_size(model, info)
+            each = _SECONDS_A_FORMAT + items * shipping.inference_seconds(size) + size.parameters * _SECONDS_A_PARAMETER
+            is_traced = settings.onnx and model.desc and not size.layers
+            seconds += each * formats + (_TRACING_SECONDS if is_traced else 0.0)
         return seconds
 
     @property
@@ -64,35 +65,40 @@ class ExportPipeStep(PipeStep):
 
     @classmethod
     def _check(cls, context: CheckContext) -> StepInfo:
-        from vega.inference.export_validation import plan_scoring
-
-        diagnostics, own = context.diagnostics, context.section["pipe_step"]
-        check_sections(context, ["pipe_step", "dataset", "trainer"])
-        if (settings := _read_settings(context.section, diagnostics)) and context.reads_data:
-            with diagnostics.blaming(own):
-                settings.require_packages()
-        if not (inputs := check_inputs(context)).candidates:
-            diagnostics.error(own, "has nothing to export; put it after a training, or give models_folder")
-            return StepInfo(section=context.section)
-        if inputs.models and inputs.models[0].weights is None:
-            diagnostics.error(own["models_folder"], "its best model has no weights")
-        source = inputs.upstream[0] if inputs.upstream else StepInfo()
-        if not source.leaves_weights:
-            diagnostics.error(own, f"step '{inputs.step}' hands on no weights; put a training between them")
-        info = StepInfo(section=context.section, inputs=inputs, objectives=source.objectives, outputs=inputs.candidates)
-        if not (section := _data_section(info)).given:
-            diagnostics.error(info.section["dataset"], "is needed to check the export on, since no step before has one")
-        elif section is info.section and (plan := plan_scoring(section, {}, diagnostics)) and context.reads_data:
-            dry_run = plan.try_on_data(diagnostics, context.cache)
-            return replace(info, data=DataInfo(samples=dry_run.samples, digests=dry_run.digests))
+        own, limits = context.section["pipe_step"], context.general.limits
+        settings = _read_settings(context.section, context.diagnostics)
+        errors, info = context.diagnostics.error_count, shipping.check_step(context, "export")
+        if settings is None or context.diagnostics.error_count > errors:
+            return info
+        if not settings.onnx and (limits.size or limits.latency):
+            context.diagnostics.error(own["onnx"], "general.limits are on the ONNX file, so that must be written")
+        if settings.end_to_end:
+            _check_end_to_end(context, info)
+        if settings.form not in (None, "float32"):
+            shipping.require_built_in(context, info)
+        is_quantized = any(shipping.is_of_type(each.section, "QuantizePipeStep") for each in info.inputs.upstream)
+        if not (is_quantized or info.inputs.models):  # a stored model may be quantized too
+            shipping.check_limits(context, info, settings.form or "float32")
         return info
+
+
+def _check_end_to_end(context: CheckContext, info: StepInfo) -> None:
+    """Refuse data, transforms and problems that cannot be written in ONNX, as far as the data has been read."""
+    from vega.inference.end_to_end import EndToEnd
+    from vega.inference.export_validation import plan_scoring
+
+    known = [model.fitted_to for model in info.inputs.models if model.fitted_to.get("preprocessing")]
+    if tried := [candidate for candidate in info.outputs if candidate.trained_on]:
+        plan = plan_scoring(
+            shipping.data_section(info), {key: node.plain() for key, node in tried[0].hps.items()}, Diagnostics()
+        )
+        problem = {PROBLEM_KEY: plan.data.problem.to_json()} if plan and plan.data.problem else {}
+        known += [{**(each.trained_on or {}), "preprocessing": each.preprocessing, **problem} for each in tried]
+    with context.diagnostics.blaming(context.section["pipe_step"]["end_to_end"]):
+        for fitted_to in known:
+            EndToEnd.of(fitted_to)
 
 
 def _read_settings(section: Node, diagnostics: Diagnostics) -> ExportSettings | None:
     others = section["pipe_step"].entries  # the step itself reports unknown keys
     return build(ExportSettings, section["pipe_step"], diagnostics, elsewhere=others)
-
-
-def _data_section(info: StepInfo) -> Node:
-    """Return the section of the step itself if it has data, or else that of the latest step which had."""
-    return next(filter(has_data, (each.section for each in (info, *info.inputs.upstream))), Node())

@@ -11,7 +11,6 @@ from vega.config.node import Node
 from vega.inference.export_validation import ExportValidator
 from vega.inference.onnx_files import OnnxRunner
 from vega.inference.stored_model import StoredModel, load_fitted
-from vega.lazy import require_extra
 from vega.models.base import FittedModel
 from vega.problems.base import Target
 from vega.problems.choice import stored_problem
@@ -63,7 +62,6 @@ class ModelContract(_TrainsAModel):
     def test_its_onnx_file_gives_the_same_outputs(self, tmp_path: Path) -> None:
         if not self.exports:
             pytest.skip("the model has no ONNX form")
-        require_extra("onnx", "this test", "onnx", "onnxruntime")
         _, fitted, data = self.train(tmp_path)
         fitted.to_onnx(path := tmp_path / "model.onnx", data.sample)
         found, wanted = data.evaluate(OnnxRunner(path).predict), data.evaluate(fitted.predict)
