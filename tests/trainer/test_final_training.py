@@ -299,6 +299,11 @@ def test_a_folded_copy_gives_the_same_outputs_and_leaves_the_original_alone():
     torch.testing.assert_close(copy(images), network.eval()(images), atol=1e-3, rtol=1e-3)
     with folding_frozen_norms(network.requires_grad_(False)):
         assert torch.equal(folded(network)(images), copy(images))
+        before = network(images)
+        network.load_state_dict({name: value * 0.9 for name, value in network.state_dict().items()})
+        after = network(images)
+    assert not torch.allclose(before, after, atol=1e-2)
+    torch.testing.assert_close(after, network(images), atol=1e-3, rtol=1e-3)
 
 
 def test_frozen_norms_are_folded_in_training_without_changing_the_result(monkeypatch):

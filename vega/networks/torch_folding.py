@@ -5,7 +5,6 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -44,12 +43,12 @@ def folded(module: nn.Module, channels_last: bool = True) -> nn.Module:
 def folding_frozen_norms(module: nn.Module) -> Iterator[None]:
     """Within the block, run each frozen convolution and its frozen batch norm as one convolution.
 
-    The weights are folded at each call, which costs little. So the state dict stays as it is and may be loaded at any
-    time, and a layer that is unfrozen trains as usual.
+    The state dict stays as it is and may be loaded at any time, and a layer that is unfrozen trains as usual.
     """
     pairs = [(conv, norm) for _, conv, norm, _ in _pairs(module) if _can_fold(conv, norm) and _is_frozen(conv, norm)]
     for conv, norm in pairs:
-        vars(conv)["forward"], vars(norm)["forward"] = partial(_convolve, conv, norm), partial(_normalize, conv, norm)
+        pair = _FrozenPair(conv, norm)
+        vars(conv)["forward"], vars(norm)["forward"] = pair.convolve, pair.normalize
     try:
         yield
     finally:
@@ -57,14 +56,30 @@ def folding_frozen_norms(module: nn.Module) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
-def _convolve(conv: nn.Conv2d, norm: nn.BatchNorm2d, features: Tensor) -> Tensor:
-    weight, bias = _folded_weights(conv, norm) if _is_frozen(conv, norm) else (conv.weight, conv.bias)
-    return conv._conv_forward(features, weight, bias)
+class _FrozenPair:
+    """The `forward` methods of a convolution and its batch norm, which fold the weights again when those change."""
 
+    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+        self._conv, self._norm = conv, norm
+        self._versions: list[tuple[int, int]] = []  # of the tensors that `_folded` was made from
+        self._folded: tuple[Tensor, Tensor | None] = conv.weight, conv.bias
 
-def _normalize(conv: nn.Conv2d, norm: nn.BatchNorm2d, features: Tensor) -> Tensor:
-    outputs: Tensor = features if _is_frozen(conv, norm) else nn.BatchNorm2d.forward(norm, features)
-    return outputs
+    def convolve(self, features: Tensor) -> Tensor:
+        conv, norm = self._conv, self._norm
+        if not _is_frozen(conv, norm):
+            self._versions = []
+            return nn.Conv2d.forward(conv, features)
+        tensors = conv.weight, conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var
+        if (versions := [(each.data_ptr(), each._version) for each in tensors if each is not None]) != self._versions:
+            with torch.inference_mode(False):  # so that training can use them too
+                self._versions, self._folded = versions, _folded_weights(conv, norm)
+        outputs: Tensor = conv._conv_forward(features, *self._folded)
+        return outputs
+
+    def normalize(self, features: Tensor) -> Tensor:
+        is_folded = _is_frozen(self._conv, self._norm)
+        outputs: Tensor = features if is_folded else nn.BatchNorm2d.forward(self._norm, features)
+        return outputs
 
 
 def _is_frozen(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> bool:
