@@ -31,6 +31,9 @@ class Deadline(TimeLimit):
     def after(self, seconds: float) -> Self:
         return replace(self, seconds=self.seconds - seconds)
 
+    def lasting(self, seconds: float) -> "Deadline":
+        return Deadline(seconds=seconds, expected=Timing(train=math.inf))  # known, so no time is held in reserve
+
     def for_fold(self, elapsed: float, folds_left: int) -> Self:
         return replace(self, seconds=(self.seconds - elapsed) / folds_left)
 

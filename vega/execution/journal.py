@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict, cast
 
 from vega.config.node import Node
@@ -20,6 +20,7 @@ from vega.trainer.job import EpochEnded
 from vega.trainer.trial_config import Candidate, compose_desc
 
 DISCOVERED_KEY = "finds"  # the note in which a trial returns its DiscoveredCandidates
+FINDINGS_KEY = "findings"  # a note with lines for the user, on what a search within one trial has found
 _WORTH_A_SYNC_SECONDS = 1.0
 
 
@@ -30,6 +31,9 @@ class DiscoveredCandidate:
     hps: Sample
     performance: Metrics
     weights: str | None = None  # a file in the folder of the trial that found it
+    fitted_to: dict[str, Any] | None = None  # if it differs from that trial's
+    extras: dict[str, Any] = field(default_factory=dict)
+    is_stopped: bool = False  # it has lost in an early round, so its scores cannot be set against the winner's
 
 
 class _Order(TypedDict):
@@ -156,10 +160,13 @@ class Journal:
         for place, candidate in enumerate(discovered):
             own = finder
             if place:
-                own = TrialRecord(id=last + place, status=Status.FINISHED, seed=finder.seed, fitted_to=finder.fitted_to)
+                status = Status.STOPPED if candidate.is_stopped else Status.FINISHED
+                own = TrialRecord(id=last + place, status=status, seed=finder.seed)
                 own = replace(own, extras={"found_by": finder.id}, started=time.time(), ended=time.time())
             desc = desc_of(self._section, TrialRequest(trial=own.id, hps=candidate.hps))
             hps = self._inherited | candidate.hps
+            fitted_to = candidate.fitted_to or ({} if candidate.is_stopped else finder.fitted_to)
+            own = replace(own, fitted_to=fitted_to, extras=own.extras | candidate.extras)
             records.append(replace(own, hps=hps, desc=desc, performance=candidate.performance))
         return records
 

@@ -62,12 +62,13 @@ def _remove_checkpoints(folder: Path) -> None:
         remove(path)
 
 
-def clean_search(task: TaskFolder, step: str, chosen: Collection[int]) -> None:
-    """Free disk space after a search by deleting its trials' checkpoints and weights. The step's output stays."""
+def clean_search(task: TaskFolder, step: str, chosen: Collection[int], kept: Collection[int] = ()) -> None:
+    """Free disk space after a search by deleting its trials' checkpoints, and their weights unless `kept`."""
     for trial in chosen:
         _remove_checkpoints(task.trial(step, trial))
-        remove(task.trial(step, trial) / weights_name(trial))
-    spared = {str(task.trial(step, trial)) for trial in chosen}
+        if trial not in kept:  # the step's output has a copy
+            remove(task.trial(step, trial) / weights_name(trial))
+    spared = {str(task.trial(step, trial)) for trial in (*chosen, *kept)}
     for folder, subfolders, files in os.walk(task.workers / step):
         if folder in spared:
             subfolders.clear()

@@ -25,6 +25,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.nas.spaces": "BackboneNas",
         "vega.compression.algorithms": "PruneEA QuantEA",
         "vega.nas.one_shot": "DifferentialAlgorithm SupernetSearch CARSAlgorithm",
+        "vega.nas.subnetworks.algorithm": "SubnetworkSearch",
     },
     ClassType.SEARCHSPACE: {
         "vega.nas.spaces": "ResNetSpace RegNetSpace InvertedResidualSpace NasBench201Space DartsSpace MarkedChoices",
@@ -45,6 +46,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.trainer.multi_task": "_Tasks=MultiTaskTrainer",
         "vega.nas.darts": "_Darts=DartsTrainer",
         "vega.nas.supernet_trainer": "_Supernet=SupernetTrainer",
+        "vega.nas.subnetworks.trial": "_Subnetworks=SubnetworkTrainer",
     },
     ClassType.LAUNCHER: {
         "vega.execution.ranks.group": "_torch=Launcher _mindspore=Msrun",

@@ -10,14 +10,14 @@ from vega.config.diagnostics import Diagnostics, raising, suggestion
 from vega.config.node import Node, typed
 from vega.errors import RunFailed
 from vega.execution.context import CheckContext, InputInfo, Limits, SearchInfo, StepContext, StepInfo, StepPlan
-from vega.execution.journal import users_to_desc
+from vega.execution.journal import FINDINGS_KEY, users_to_desc
 from vega.execution.placement import run_trials
 from vega.execution.trial_folders import clean_search
 from vega.execution.trial_loop import require_success
 from vega.networks.layers import DataShape
 from vega.networks.spec import COMPRESSION_KEYS
 from vega.registry import ClassFactory, ClassType
-from vega.report.records import Objectives, TrialRecord
+from vega.report.records import EXPORTABLE_KEY, Objectives, TrialRecord
 from vega.report.views import vega_fields
 from vega.search.algorithms import Algorithm
 from vega.search.setup import SearchSetup, built_in_algorithm, network_space, read_search, shaped, translated
@@ -45,9 +45,13 @@ class SearchPipeStep(PipeStep):
 
     def do(self) -> None:
         context = self._context
-        front = publish_front(context, run_trials(self._step_plan(context, {})))
+        trials = run_trials(self._step_plan(context, {}))
+        front = publish_front(context, trials)
+        for line in front[0].extras.get(FINDINGS_KEY, ()):
+            context.progress.note(f"[{context.name}] {line}")
         if context.general.clean_worker_dir and context.reports.folder:
-            clean_search(context.reports.folder, context.name, [trial.id for trial in front])
+            exportable = [trial.id for trial in trials if trial.extras.get(EXPORTABLE_KEY)]
+            clean_search(context.reports.folder, context.name, [trial.id for trial in front], exportable)
 
     @classmethod
     def _step_plan(cls, context: StepContext, arguments: StepArguments) -> StepPlan:

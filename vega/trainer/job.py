@@ -69,6 +69,9 @@ class TimeLimit(Protocol):
     def after(self, seconds: float) -> Self:
         """Return the limit that is left once `seconds` have passed."""
 
+    def lasting(self, seconds: float) -> "TimeLimit":
+        """Return the limit for a training of `seconds` within the job, which has a clock of its own and no ending."""
+
     def for_fold(self, elapsed: float, folds_left: int) -> Self:
         """Return the limit for the next fold of a cross-validation."""
 

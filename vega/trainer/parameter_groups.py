@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-GROUPING_KEYS = ("layer_lr_ratio", "decay_weights_only", "relative_lr")  # of the trainer section
+GROUPING_KEYS = ("layer_lr_ratio", "decay_weights_only", "relative_lr", "lr_factor")  # of the trainer section
 _USUAL_KERNEL_SIZE = 0.1  # the root mean square of the weights that get the optimizer's own rate
 _WIDEST_FACTOR = 16
 # An optimizer takes one call for each group, so neighboring layers share a rate.
@@ -16,7 +16,7 @@ _LR_RATIO, _DECAYS = "lr_ratio", "decays"
 
 
 def parameter_groups(
-    model: nn.Module, layer_lr_ratio: float | None, decay_weights_only: bool, relative_lr: bool
+    model: nn.Module, layer_lr_ratio: float | None, decay_weights_only: bool, relative_lr: bool, lr_factor: float
 ) -> list[dict[str, Any]]:
     """Group a model's trainable parameters, the last layer's first. `set_options` gives each group its own options.
 
@@ -37,7 +37,7 @@ def parameter_groups(
         ratio = (layer_lr_ratio or 1.0) ** (round(steps * depth / max(len(layers) - 1, 1)) / max(steps, 1))
         for parameter in layer:
             own = _relative(ratio, parameter) if relative_lr and parameter.dim() == 4 else ratio
-            groups.setdefault((own, parameter.dim() > 1 or not decay_weights_only), []).append(parameter)
+            groups.setdefault((own * lr_factor, parameter.dim() > 1 or not decay_weights_only), []).append(parameter)
     return [{"params": members, _LR_RATIO: ratio, _DECAYS: decays} for (ratio, decays), members in groups.items()]
 
 

@@ -143,6 +143,7 @@ def build_optimizer(
     layer_lr_ratio: float | None = None,
     decay_weights_only: bool = False,
     relative_lr: bool = False,
+    lr_factor: float = 1.0,
 ) -> Optimizer:
     """Build an optimizer for a model's trainable weights, with torch's fused kernel wherever that is safe."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -154,8 +155,9 @@ def build_optimizer(
         and all(_has_fused_kernel(part.component, parameter) for parameter in parameters)
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     )
-    is_grouped = layer_lr_ratio is not None or decay_weights_only or relative_lr
-    given = parameter_groups(model, layer_lr_ratio, decay_weights_only, relative_lr) if is_grouped else parameters
+    is_grouped = layer_lr_ratio is not None or decay_weights_only or relative_lr or lr_factor != 1
+    options = layer_lr_ratio, decay_weights_only, relative_lr, lr_factor
+    given = parameter_groups(model, *options) if is_grouped else parameters
     optimizer: Optimizer = part.build(given, fused=True) if fusable else part.build(given)
     for group in optimizer.param_groups if is_grouped else ():
         set_options(group, {key: group[key] for key in ("lr", "weight_decay") if key in group})

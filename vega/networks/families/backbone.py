@@ -44,7 +44,7 @@ class Backbone(Family):
         blocks = self.published.blocks
         if self.depth and self.depth > len(blocks):
             raise SettingError("depth", f"is {self.depth}, but {self.name} has {len(blocks)} blocks")
-        allowed = [number for number, block in enumerate(blocks[: self.depth], start=1) if block.can_be_skipped]
+        allowed = self.skippable()
         if wrong := [number for number in self.skip if number not in allowed]:
             raise SettingError("skip", f"block {wrong[0]} cannot be skipped; at this depth these can: {allowed}")
 
@@ -57,6 +57,19 @@ class Backbone(Family):
     def unpruned(self) -> "Backbone":
         """The network of the same depth with all its blocks and channels, whose weights are the public ones."""
         return replace(self, skip=[], width=1.0, max_channels=None)
+
+    def skippable(self) -> list[int]:
+        """Return the numbers of the blocks that only add to their input, and so can be left out."""
+        blocks = enumerate(self.published.blocks[: self.depth], start=1)
+        return [number for number, block in blocks if block.can_be_skipped]
+
+    def last_layer(self) -> str:
+        """Return the dotted name of the module whose output is pooled. Deeper cuts have that module too."""
+        depth, published = self.depth or len(self.published.blocks), self.published
+        following = published.blocks[depth : depth + 1]
+        if following and following[0].opening:
+            return f"{path_of(following[0])}.{following[0].opening.layers[-1][0]}"
+        return published.ending[-1][0] if published.ending and not following else path_of(published.blocks[depth - 1])
 
     def layers(self, shape: Shape, data: DataShape) -> Layer:
         require_image(shape, "Backbone")

@@ -1,0 +1,1 @@
+"""`SubnetworkSearch`: finding the part of a pretrained network that a set of images needs."""

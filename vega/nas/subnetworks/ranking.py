@@ -1,0 +1,267 @@
+"""Ranking candidates by linear probes. One forward pass through a backbone scores its cut after every block."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from vega.nas.subnetworks.probe import Head, Probe, Task
+from vega.nas.subnetworks.recipe import training_work
+from vega.nas.subnetworks.samples import Images
+from vega.nas.subnetworks.space import Candidate, Space
+from vega.networks.families.backbone import FEATURE_NORM, HEAD, Backbone, Pooling
+from vega.networks.public_weights import INHERITANCE_IMAGES, load_public
+from vega.networks.published import BackboneName
+from vega.networks.torch_builder import build_layer
+from vega.networks.torch_folding import folded
+
+HORIZONTAL, VERTICAL = 3, 2  # the axes of a batch
+_STRENGTHS = (0.1, 0.4, 1.5)  # of the ridge
+_MAX_POOLING_MARGIN = 1.15  # it is tried on every backbone if it comes so near to average pooling on the first
+_HALF_TRAINED_EPOCHS, _EPOCHS_EXPONENT = 6.0, 0.35
+# Mirroring may use up so much of the probe's lead over guessing. Few things look the same upside down.
+_MIRROR_TOLERANCE = {HORIZONTAL: 0.06, VERTICAL: 0.02}
+_RECALL_LOST, _FEWEST_TO_JUDGE = 0.5, 6  # a class that loses this much is another class in the mirror
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probed:
+    """A candidate with the result of its probe: the cross-validated outputs and loss, and the head."""
+
+    candidate: Candidate
+    loss: float
+    metrics: dict[str, float]
+    head: Head
+    is_within_limits: bool
+
+
+@dataclass
+class Speed:
+    """The work that this machine has done in forward passes, and the time that it took."""
+
+    work: float = 0.0
+    seconds: float = 0.0
+
+    def seconds_for(self, work: float) -> float:
+        """Return the time that so much more work will take."""
+        return work * self.seconds / self.work if self.work else 0.0
+
+
+@dataclass(kw_only=True)
+class Ranking:
+    """Probes candidates in the order of their promise, for as long as there is time.
+
+    The first backbone scouts every image size. The others follow at the size that did best, then pruned forms of
+    deeper cuts if a limit binds, and then the neighboring sizes.
+    """
+
+    space: Space
+    files: Mapping[BackboneName, Path]
+    images: Images
+    task: Task
+    folds: list[Tensor]
+    unlearnt: Tensor | None  # the fold that heads must leave out, since it holds validation images
+    device: torch.device
+    score: Callable[[Tensor, Tensor], dict[str, float]]  # the step's metrics, of outputs and targets
+    clock: Callable[[], float]
+    epochs_for: Callable[[float], float]  # of the final training, given the seconds for one image
+    speed: Speed = field(default_factory=Speed)
+    found: list[Probed] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._strength: float | None = None
+        self._poolings: tuple[Pooling, ...] = ("average", "max")
+        self._within: dict[tuple[BackboneName, int], int] = {}  # how many cuts meet the limits, where they are probed
+        self._overhead = 0.0  # the seconds that the latest pass took besides the forward pass
+
+    def epochs(self, candidate: Candidate) -> float:
+        """Return how many epochs the final training of a candidate is likely to have time for."""
+        return self.epochs_for(self.speed.seconds_for(training_work(candidate)))
+
+    def promise(self, probed: Probed) -> float:
+        """Return the probe's loss, raised for a network so slow that its training would be short. Lower is better."""
+        return float(probed.loss * (1 + _HALF_TRAINED_EPOCHS / self.epochs(probed.candidate)) ** _EPOCHS_EXPONENT)
+
+    def best_first(self) -> list[Probed]:
+        """Return the candidates within the limits, the most promising first."""
+        return sorted((probed for probed in self.found if probed.is_within_limits), key=self.promise)
+
+    def scout(self, sizes: Sequence[int], until: float) -> Iterator[None]:
+        """Probe the first backbone at each size, yielding after each. The smallest is probed even without time."""
+        for size in sorted(sizes):
+            whole = self.space.cuts(next(iter(self.files)), size)
+            if self.found and not self._has_time_for(whole[-1], until):
+                return
+            self._probe_cuts(whole, to_the_end=True)
+            yield
+
+    def explore(self, sizes: Sequence[int], until: float) -> Iterator[None]:
+        """Probe other backbones, pruned networks and other sizes, yielding after each pass."""
+        losses = {pooling: self._least_loss(pooling) for pooling in self._poolings}
+        if losses["max"] > _MAX_POOLING_MARGIN * losses["average"]:
+            self._poolings = ("average",)
+        scouted = (self.best_first() or [min(self.found, key=lambda probed: probed.candidate.size)])[0].candidate
+        # The scout is the quickest, so the others would be too slow at the very size that suits it best.
+        size = max((each for each in sizes if each < scouted.size and each >= 96), default=scouted.size)
+        names = list(self.files)
+        yield from self._passes([(name, size) for name in names[1:3]], until)
+        yield from self._pruned(until, count=2)
+        yield from self._passes([(name, size) for name in names[3:]], until)
+        for distance in range(1, len(sizes)):
+            leaders = self._leaders()[:3]
+            near = [(name, sizes.index(own) + step) for name, own in leaders for step in (distance, -distance)]
+            yield from self._passes([(name, sizes[place]) for name, place in near if 0 <= place < len(sizes)], until)
+            yield from self._pruned(until, count=2 + 4 * distance)
+
+    def _least_loss(self, pooling: Pooling) -> float:
+        return min(probed.loss for probed in self.found if probed.candidate.desc.get("pooling", "average") == pooling)
+
+    def _leaders(self) -> list[tuple[BackboneName, int]]:
+        """Return each backbone with the size at which it has done best, the most promising first."""
+        sizes: dict[BackboneName, int] = {}
+        for probed in self.best_first():
+            sizes.setdefault(backbone_of(probed.candidate).name, probed.candidate.size)
+        return list(sizes.items())
+
+    def _passes(self, wanted: Sequence[tuple[BackboneName, int]], until: float) -> Iterator[None]:
+        for name, size in wanted:
+            if (name, size) in self._within or self.clock() > until:
+                continue
+            cuts = self.space.cuts(name, size)
+            within = self.space.count_within(cuts)
+            if within and self._has_time_for(cuts[within - 1], until):
+                # One whole network shows what the limits cost, and may teach the winner.
+                is_second = {known for known, _ in self._within} == {next(iter(self.files))} != {name}
+                self._probe_cuts(cuts, to_the_end=is_second and self._has_time_for(cuts[-1], until))
+                yield
+
+    def _pruned(self, until: float, count: int) -> Iterator[None]:
+        """Probe the `count` mildest prunings of each of the two leading backbones, unless that has been done."""
+        for name, size in self._leaders()[:2]:
+            best = next(p.candidate for p in self.best_first() if backbone_of(p.candidate).name == name)
+            variants = self.space.pruned(self.space.cuts(name, size), self._within[name, size])
+            for _ in range(count):
+                if not self._has_time_for(best, until) or (variant := next(variants, None)) is None:
+                    break
+                variant = variant.changed(pooling=backbone_of(best).pooling)
+                if all(probed.candidate != variant for probed in self.found):
+                    begun = self.clock()
+                    self.found.append(self._probed(variant, self.features(variant), is_within_limits=True))
+                    self._overhead = max(0.0, self.clock() - begun - self._forward_seconds(variant))
+                    yield
+
+    def _forward_seconds(self, candidate: Candidate) -> float:
+        return self.speed.seconds_for(candidate.work * len(self.images))
+
+    def _has_time_for(self, candidate: Candidate, until: float) -> bool:
+        return self.clock() + self._forward_seconds(candidate) + self._overhead < until
+
+    def _probe_cuts(self, cuts: Sequence[Candidate], to_the_end: bool) -> None:
+        begun, within = self.clock(), self.space.count_within(cuts)
+        self._within[backbone_of(cuts[0]).name, cuts[0].size] = within
+        cuts = cuts if to_the_end else cuts[:within]
+        module = folded(self.network(cuts[-1]))
+        ends = [backbone_of(cut).last_layer() for cut in cuts]
+        features = self._pooled(module, cuts[-1], ends, self._poolings)
+        if self._strength is None:
+            deepest = features[ends[-1], "average"]
+            self._strength = min(_STRENGTHS, key=lambda each: Probe(deepest, self.task, self.folds, each).loss)
+        for depth, (cut, end) in enumerate(zip(cuts, ends, strict=True), start=1):
+            for pooling in self._poolings:
+                self.found.append(self._probed(cut.changed(pooling=pooling), features[end, pooling], depth <= within))
+        self._overhead = max(0.0, self.clock() - begun - self._forward_seconds(cuts[-1]))
+
+    def _probe(self, features: Tensor) -> Probe:
+        assert self._strength is not None
+        return Probe(features, self.task, self.folds, self._strength)
+
+    def _probed(self, candidate: Candidate, features: Tensor, is_within_limits: bool) -> Probed:
+        probe = self._probe(features)
+        return Probed(
+            candidate=candidate,
+            loss=probe.loss,
+            metrics=self.score(probe.outputs, self.task.targets) | {"loss": probe.loss},
+            head=probe.head(self.unlearnt),
+            is_within_limits=is_within_limits,
+        )
+
+    def network(self, candidate: Candidate, head: Head | None = None) -> nn.Module:
+        """Build a candidate with the public weights that it keeps, and with a probe's head."""
+        network, module = backbone_of(candidate), build_layer(candidate.layers, candidate.shape)
+        few = Images(self.images.pixels[:INHERITANCE_IMAGES], self.images.targets[:INHERITANCE_IMAGES])
+        inputs = few.batches(candidate.size, torch.device("cpu"))
+        load_public(module, network, candidate.data, self.files[network.name], lambda: torch.cat(list(inputs)))
+        if head:
+            state = {"running_mean": head.mean, "running_var": head.variance}
+            module.get_submodule(FEATURE_NORM).load_state_dict(state, strict=False)
+            module.get_submodule(HEAD).load_state_dict({"weight": head.weight, "bias": head.bias})
+        return module.eval()
+
+    def features(self, candidate: Candidate, mirrored: int | None = None) -> Tensor:
+        """Return the pooled features that a candidate's head would get for each image."""
+        network = backbone_of(candidate)
+        module, end = folded(self.network(candidate)), network.last_layer()
+        return self._pooled(module, candidate, [end], [network.pooling], mirrored)[end, network.pooling]
+
+    def _pooled(
+        self,
+        module: nn.Module,
+        candidate: Candidate,
+        ends: Sequence[str],
+        poolings: Sequence[Pooling],
+        mirrored: int | None = None,
+    ) -> dict[tuple[str, Pooling], Tensor]:
+        """Run a network on the images, and return the pooled outputs of the layers named in `ends`."""
+        pieces: dict[tuple[str, Pooling], list[Tensor]] = {(end, pooling): [] for end in ends for pooling in poolings}
+
+        def keeper(end: str) -> Callable[[nn.Module, object, Tensor], None]:
+            def keep(layer: nn.Module, inputs: object, output: Tensor) -> None:
+                for pooling in poolings:
+                    pieces[end, pooling].append(output.amax((2, 3)) if pooling == "max" else output.mean((2, 3)))
+
+            return keep
+
+        for end in ends:
+            module.get_submodule(end).register_forward_hook(keeper(end))
+        begun, module = self.clock(), module.to(self.device)
+        with torch.no_grad():
+            for batch in self.images.batches(candidate.size, self.device, mirrored):
+                module(batch)
+        features = {key: torch.cat(parts).cpu() for key, parts in pieces.items()}
+        self.speed.work += candidate.work * len(self.images)
+        self.speed.seconds += self.clock() - begun
+        return features
+
+    def harmless_mirrors(self) -> list[int]:
+        """Return the axes along which a mirror image keeps its target, judged by a probe that has seen no such image."""
+        quick = [probed for probed in self.found if probed.candidate.size <= 96] or self.found
+        judge = min(quick, key=lambda probed: probed.loss).candidate
+        probe = self._probe(self.features(judge))
+        lead = self.task.guessing_loss - probe.loss
+        axes: list[int] = []
+        for axis, tolerance in _MIRROR_TOLERANCE.items():
+            outputs = probe.outputs_for(self.features(judge, axis))
+            if self.task.loss(outputs) - probe.loss > tolerance * lead or self._loses_a_class(probe.outputs, outputs):
+                break
+            axes.append(axis)
+        return axes
+
+    def _loses_a_class(self, before: Tensor, after: Tensor) -> bool:
+        """Tell whether any one class or label is lost in the mirror, as a left arrow would be among traffic signs."""
+        if self.task.kind == "quantity":
+            return False
+        values = self.task.values
+        is_class = self.task.kind == "class"
+        hits = [(each == each.amax(1, keepdim=True) if is_class else each > 0) * values for each in (before, after)]
+        counts = values.sum(0)
+        lost = (hits[0] - hits[1]).sum(0) / counts.clamp(min=1)
+        return bool(((counts >= _FEWEST_TO_JUDGE) & (lost >= _RECALL_LOST + 1 / (counts + math.e))).any())
+
+
+def backbone_of(candidate: Candidate) -> Backbone:
+    """Return the network of a candidate that is known to be pretrained."""
+    assert isinstance(candidate.network, Backbone)
+    return candidate.network

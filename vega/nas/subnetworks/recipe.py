@@ -1,0 +1,99 @@
+"""How a candidate is trained, as the hyperparameters that later steps inherit: augmentation, frozen layers and rate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vega.nas.subnetworks.space import Candidate, work_of
+from vega.networks import layers as nn
+from vega.networks.channels import ChannelMap
+from vega.networks.families.backbone import Backbone, path_of
+from vega.networks.measure import kernel_size, measure
+from vega.networks.published import IMAGENET_MEAN, IMAGENET_STD
+from vega.search.space import Sample
+
+_GRAY_MEAN, _GRAY_STD = 0.449, 0.226  # the means of ImageNet's three
+_EPOCHS_TO_AUGMENT = 3  # with fewer, no image is seen often enough to be memorized
+_EPOCHS_TO_TRAIN_ALL = 40  # with fewer, more steps gain more than training the first blocks does
+_FROZEN_WORK = 0.45  # the part of a forward pass that those blocks may take
+_BACKWARD = 2.5  # times as long as a forward pass
+_FROM_SCRATCH = {"trainer.optimizer.type": "MuonAdamW", "trainer.lr_factor": 4.0}
+_FINE_TUNING = {"model.pretrained": True, "trainer.relative_lr": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """What the search has learnt about the images and the time, from which a candidate's recipe follows."""
+
+    horizontal_mirror: bool = False
+    vertical_mirror: bool = False
+    background: float | None = None  # the brightness of the images' borders, if they are drawings on a plain ground
+    epochs: float = _EPOCHS_TO_TRAIN_ALL  # that the final training is likely to have time for
+    is_on_cpu: bool = False
+
+
+def normalization(channels: int) -> dict[str, Any]:
+    """Return the arguments of the `Normalize` that the public weights expect."""
+    if channels == len(IMAGENET_MEAN):
+        return {"mean": list(IMAGENET_MEAN), "std": list(IMAGENET_STD)}
+    return {"mean": _GRAY_MEAN, "std": _GRAY_STD}
+
+
+def hyperparameters(candidate: Candidate, conditions: Conditions | None = None) -> Sample:
+    """Return a candidate's network and transforms, and under `conditions` all that its training needs."""
+    resize = {"type": "Resize", "size": [candidate.size] * 2}
+    normalize = {"type": "Normalize", **normalization(candidate.channels)}
+    hps: Sample = {f"network.{key}": value for key, value in candidate.desc.items()}
+    hps["dataset.transforms"] = [resize, *(_augmentation(candidate, conditions) if conditions else ()), normalize]
+    if conditions and isinstance(candidate.network, Backbone):
+        hps |= _FINE_TUNING
+        if frozen := _frozen_layers(candidate, conditions):
+            hps["model.freeze"] = frozen
+    elif conditions:
+        hps |= _FROM_SCRATCH
+    return hps
+
+
+def training_work(candidate: Candidate) -> float:
+    """Return the work of training on one image, in the units of `Candidate.work`, with the first blocks frozen."""
+    trained = 1 - _FROZEN_WORK if isinstance(candidate.network, Backbone) else 1
+    return candidate.work * (1 + _BACKWARD * trained)
+
+
+def _augmentation(candidate: Candidate, conditions: Conditions) -> list[dict[str, Any]]:
+    transforms: list[dict[str, Any]] = []
+    if conditions.background is not None:  # a crop would cut strokes off, but a plain ground can be extended
+        slant = {"degrees": 10, "shear": 12, "translate": 0.08, "scale": [0.85, 1.15]}
+        transforms.append({"type": "RandomAffine", **slant, "fill": conditions.background})
+    elif conditions.epochs >= _EPOCHS_TO_AUGMENT:
+        least_area = 0.5 if conditions.epochs >= 15 else 0.75
+        transforms.append({"type": "RandomResizedCrop", "size": candidate.size, "scale": [least_area, 1.0]})
+    if conditions.horizontal_mirror:
+        transforms.append({"type": "RandomHorizontalFlip"})
+    if conditions.vertical_mirror:
+        transforms.append({"type": "RandomVerticalFlip"})
+    return transforms
+
+
+def _frozen_layers(candidate: Candidate, conditions: Conditions) -> list[str]:
+    """Return the layers whose training would cost more time than it is worth, as `model.freeze` names them."""
+    network = candidate.network
+    assert isinstance(network, Backbone)
+    frozen: list[str] = []
+    if conditions.epochs < _EPOCHS_TO_TRAIN_ALL:
+        frozen = [name for name, layer in network.published.stem if not isinstance(layer, nn.Weightless)]
+        unpruned = candidate.changed(skip=[], width=1.0, max_channels=None)
+        size = measure(nn.Chain(network.published.stem), candidate.shape)
+        spent = work_of(size)
+        for number, block in enumerate(network.published.blocks[: network.depth], start=1):
+            size = measure(block.layer, size.shape)
+            spent += work_of(size)
+            if spent > _FROZEN_WORK * unpruned.work:
+                break
+            if number not in network.skip:
+                frozen.append(path_of(block))
+    if conditions.is_on_cpu:  # there, the gradient of such a kernel takes 5 to 50 times as long as its forward pass
+        for path, wiring in ChannelMap(candidate.layers, candidate.shape).wirings.items():
+            is_slow = isinstance(conv := wiring.layer, nn.Conv) and conv.depthwise and kernel_size(conv)[0] > 3
+            if is_slow and not path.startswith(tuple(frozen)):
+                frozen.append(path)
+    return frozen

@@ -1,0 +1,289 @@
+"""The course of one search: probe many candidates, fine-tune a few, and record all of them with the winner first."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vega.datasets.splits import Data
+from vega.errors import TrialFailed
+from vega.execution.journal import DiscoveredCandidate
+from vega.nas.subnetworks.algorithm import TICKS, SubnetworkSearch
+from vega.nas.subnetworks.probe import Task
+from vega.nas.subnetworks.progress import Progress
+from vega.nas.subnetworks.ranking import HORIZONTAL, VERTICAL, Probed, Ranking, backbone_of
+from vega.nas.subnetworks.recipe import Conditions, hyperparameters
+from vega.nas.subnetworks.results import Results
+from vega.nas.subnetworks.samples import Images, draw_images
+from vega.nas.subnetworks.space import STAND_IN, Candidate, Space, usual_sizes
+from vega.nas.subnetworks.tuning import Finalist, Halving
+from vega.networks.published import BackboneName
+from vega.networks.torch_builder import build_layer
+from vega.networks.torch_folding import folded
+from vega.networks.weights import snapshot_weights
+from vega.problems.base import ProblemType
+from vega.search.space import Sample
+from vega.seeding import derive_seed, seed_globals
+from vega.trainer.engines.torch.engine import TorchPlan
+from vega.trainer.job import JobContext
+from vega.trainer.parts import is_balanced
+
+FULL_WORK = 600_000 * STAND_IN.work  # of a search that no budget shortens, roughly
+_RANKING_PART, _SCOUTING_PART = 0.45, 0.2  # of the search's time
+_FINAL_TIMES = 2.0  # a budget gives the final training about so many times the search's time
+_PASSES_AN_IMAGE = 80  # the whole ranking takes about as long for each image as so many passes through the stand-in
+_FEWEST_PROBED, _MOST_PROBED, _PROBED_A_CLASS = 100, 2000, 6
+_FEWEST_TO_VALIDATE, _MOST_VALIDATING = 100, 1000  # with fewer, the probes' cross-validation decides alone
+_VALIDATION_PASSES = 120  # as _PASSES_AN_IMAGE, for all validations of the halving
+_FINALIST_STEPS = 40  # of the stand-in, for which each finalist must have time in the first round
+_MOST_FINALISTS, _FINALISTS_A_BACKBONE = 8, 2
+_HOPELESS = 1.6  # times the best promise
+_SMALL_SIDE, _TINY_PARAMETERS = 64, 60_000  # up to which a network from scratch may win
+_ENDING_SECONDS = 2.5
+_TEACHERS_LEAD, _EPOCHS_TO_DISTILL = 0.8, 15
+
+
+@dataclass(kw_only=True)
+class Search:
+    """One run of a `SubnetworkSearch`, which fits itself into its job's time and continues from its checkpoint."""
+
+    plan: TorchPlan
+    algorithm: SubnetworkSearch
+    context: JobContext
+    seed: int
+    data: Data
+    problem: ProblemType
+    fitted_to: dict[str, Any]  # of the stand-in
+    space: Space
+    files: Mapping[BackboneName, Path]
+
+    def __post_init__(self) -> None:
+        self._device, self._stopwatch = self.plan.loader_device(self.context), self.context.stopwatch
+        self._by_class = self.problem.target == "class"
+        self._progress = Progress.load(self.context, self.space) or Progress(seconds=self.context.seconds_left)
+        self._ticks = len(self.context.job.history)
+        self._begun = self._stopwatch.elapsed
+
+    def run(self) -> list[DiscoveredCandidate]:
+        """Search, and return every candidate that was scored, the winner first."""
+        seed_globals(derive_seed(self.seed, "search"))
+        progress, left = self._progress, self.context.seconds_left
+        until = self._stopwatch.elapsed + left - min(_ENDING_SECONDS, left / 10)
+        self._stopwatch.switch("train")
+        if not progress.finalists:
+            for _ in self._rank():
+                self._tick()
+            progress.finalists = self._finalists(until - self._stopwatch.elapsed)
+            progress.save(self.context)
+        if len(progress.finalists) > 1 or progress.finalists[0].weights is None:
+            for _ in self._halving.run(progress.finalists, until):
+                progress.save(self.context)
+                self._tick()
+        finalists = self._halving.best_first(progress.finalists) if progress.has_tuned else progress.finalists
+        if finalists[0].rounds and finalists[0].loss == math.inf:
+            raise TrialFailed("the training of every finalist diverged; is the learning rate too high?")
+        self._stopwatch.switch("ending")
+        results = Results(self.context, self.space, self._ranking, self.fitted_to, self._is_balanced, self._recipe)
+        return results.discovered(finalists, self._teacher(finalists[0]), self._findings(finalists))
+
+    @cached_property
+    def _raw_side(self) -> int:
+        survey, source = self.data.survey, self.data.train.parts[0].source
+        sides = survey.typical_size if survey else source.read(torch.arange(1)).shape[2:]  # type: ignore[attr-defined]
+        return round(math.sqrt(sides[0] * sides[1]))
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return sorted(set(self.algorithm.sizes or usual_sizes(self._raw_side, bool(self.space.limits.latency))))
+
+    @cached_property
+    def _pass_seconds(self) -> float:
+        """The time for one image through the stand-in, by which the samples are sized before any probe."""
+        stand_in = self.space.candidate(STAND_IN.network, STAND_IN.size)
+        module = folded(build_layer(stand_in.layers, stand_in.shape).to(self._device))
+        images, seconds = Images(torch.zeros(32, *stand_in.shape, dtype=torch.uint8), torch.zeros(32)), []
+        with torch.no_grad():
+            for _ in range(3):
+                begun = self._stopwatch.elapsed
+                for batch in images.batches(stand_in.size, self._device):
+                    module(batch).cpu()
+                seconds.append((self._stopwatch.elapsed - begun) / len(images))
+        return min(seconds)
+
+    def _draw(self, split: str, count: float) -> Images:
+        side = min(max(self._sizes), max(self._raw_side, 16))
+        own, seed = getattr(self.data, split), derive_seed(self.seed, "images", split)
+        return draw_images(own, int(count), side, seed, self._by_class)
+
+    @cached_property
+    def _is_balanced(self) -> bool:
+        return is_balanced(self.plan.loss, self.plan.cpu_loss(self.data))
+
+    def _task(self, images: Images) -> Task:
+        outputs, labels, shares = self.fitted_to["num_classes"], self.data.train_labels, None
+        if self._by_class and labels is not None and not self._is_balanced:
+            shares = torch.from_numpy(labels).bincount(minlength=outputs) / len(labels)
+        return Task(self.problem.target, images.targets, outputs, shares)
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        metrics, in_own_units = self.plan.new_metrics(with_evaluator=True), self.data.train.parts[0].source.in_own_units
+        metrics(in_own_units(outputs), in_own_units(targets))
+        return metrics.results
+
+    @cached_property
+    def _ranking(self) -> Ranking:
+        progress = self._progress
+        if not progress.probed_count:
+            affordable = _RANKING_PART * progress.seconds / (_PASSES_AN_IMAGE * self._pass_seconds)
+            needed = _PROBED_A_CLASS * self.fitted_to["num_classes"] if self._by_class else 0
+            progress.probed_count = int(max(_FEWEST_PROBED, needed, min(affordable, _MOST_PROBED)))
+        images, unlearnt = self._draw("train", progress.probed_count), None
+        folds = images.folds(self._by_class)
+        if len(self.data.val) < _FEWEST_TO_VALIDATE:  # too few to judge alone, but welcome as one more fold
+            extra = self._draw("val", _FEWEST_TO_VALIDATE)
+            unlearnt = torch.arange(len(extra)) + len(images)
+            images, folds = images.joined(extra), [*folds, unlearnt]
+        final_seconds, items = _FINAL_TIMES * progress.seconds, len(self.data.train) + len(self.data.val)
+        return Ranking(
+            space=self.space,
+            files=self.files,
+            images=images,
+            task=self._task(images),
+            folds=folds,
+            unlearnt=unlearnt,
+            device=self._device,
+            score=self._score,
+            clock=lambda: self._stopwatch.elapsed,
+            epochs_for=lambda seconds: final_seconds / (items * seconds) if seconds else math.inf,
+            speed=progress.speed,
+            found=progress.probed,
+        )
+
+    def _rank(self) -> Iterator[None]:
+        progress, ranking = self._progress, self._ranking
+        progress.seconds = self.context.seconds_left
+        axes = {"horizontal": [HORIZONTAL], "both": [HORIZONTAL, VERTICAL]}.get(self.algorithm.mirror, [])
+        if self.files:
+            start = self._stopwatch.elapsed
+            yield from ranking.scout(self._sizes, start + _SCOUTING_PART * progress.seconds)
+            if self.algorithm.mirror == "auto":
+                axes = ranking.harmless_mirrors()
+            part = _RANKING_PART if len(self.data.val) >= _FEWEST_TO_VALIDATE else 1 - _SCOUTING_PART
+            yield from ranking.explore(self._sizes, start + part * progress.seconds)
+        else:  # with no probe to judge by, images stay unmirrored, which is never wrong
+            progress.speed.work, progress.speed.seconds = STAND_IN.work, self._pass_seconds
+        progress.conditions = Conditions(
+            horizontal_mirror=HORIZONTAL in axes,
+            vertical_mirror=VERTICAL in axes,
+            background=ranking.images.background(),
+            is_on_cpu=self._device.type == "cpu",
+        )
+
+    def _finalists(self, seconds: float) -> list[Finalist]:
+        """Choose as many finalists as there is time to tell apart, of different backbones and sizes."""
+        ranking, count = self._ranking, self.algorithm.finalists
+        if count is None:
+            each = _FINALIST_STEPS * self.data.train.plan.settings.batch_size * 3.5 * self._pass_seconds
+            counts = [own for own in (2, 4, _MOST_FINALISTS) if own * math.log2(own) * each <= seconds]
+            count = max(counts) if counts and len(self.data.val) >= _FEWEST_TO_VALIDATE else 1
+        chosen: list[Probed] = []
+        for probed in ranking.best_first():
+            name = backbone_of(probed.candidate).name
+            sizes = [each.candidate.size for each in chosen if backbone_of(each.candidate).name == name]
+            if len(chosen) == count or (chosen and ranking.promise(probed) > _HOPELESS * ranking.promise(chosen[0])):
+                break
+            is_new = len(sizes) < _FINALISTS_A_BACKBONE and probed.candidate.size not in sizes
+            if is_new and self.space.cost(probed.candidate):  # its own file's latency has not been measured before
+                chosen.append(probed)
+        scratch = self._from_scratch(chosen[0] if chosen else None, count)
+        finalists = [
+            Finalist(
+                candidate=probed.candidate,
+                weights=snapshot_weights(ranking.network(probed.candidate, probed.head)),
+                handicap=ranking.promise(probed) / ranking.promise(chosen[0]),
+                probe_loss=probed.loss,
+            )
+            for probed in chosen[: max(1, count - len(scratch))]
+        ]
+        if not finalists + scratch:
+            raise TrialFailed("no network meets general.limits")
+        return finalists + scratch
+
+    def _from_scratch(self, best: Probed | None, count: int) -> list[Finalist]:
+        """Return a network without pretraining as a finalist, where such a one stands a chance."""
+        wanted = self.algorithm.from_scratch
+        if wanted == "auto" and best:
+            is_simple = self._progress.conditions.background is not None or self._raw_side <= _SMALL_SIDE
+            is_gray = self.fitted_to["input_shape"][0] == 1
+            is_tiny = bool(self.space.limits) and best.candidate.measure.parameters < _TINY_PARAMETERS
+            wanted = count > 1 and ((is_simple and is_gray) or is_tiny)
+        is_drawn = self._progress.conditions.background is not None
+        size = min(self.algorithm.sizes or [max(16, min(self._raw_side, 32 if is_drawn else 64) // 8 * 8)])
+        candidate = self.space.from_scratch(size) if wanted else None
+        return [Finalist(candidate=candidate, weights=None)] if candidate else []
+
+    @cached_property
+    def _halving(self) -> Halving:
+        progress = self._progress
+        if not progress.validating_count:
+            affordable = _RANKING_PART * progress.seconds / (_VALIDATION_PASSES * self._pass_seconds)
+            progress.validating_count = int(min(max(affordable, 2 * _FEWEST_TO_VALIDATE), _MOST_VALIDATING))
+        validation = self._draw("val", progress.validating_count)
+        return Halving(
+            context=self.context,
+            seed=self.seed,
+            validation=validation,
+            task=self._task(validation),
+            device=self._device,
+            batches=max(1, len(self.data.train) // self.data.train.plan.settings.batch_size),
+            score=self._score,
+            recipe=lambda finalist: self._recipe(finalist.candidate),
+            seconds_to_score=lambda candidate: progress.speed.seconds_for(candidate.work * len(validation)),
+        )
+
+    def _recipe(self, candidate: Candidate) -> Sample:
+        return hyperparameters(candidate, replace(self._progress.conditions, epochs=self._ranking.epochs(candidate)))
+
+    def _teacher(self, winner: Finalist) -> Probed | None:
+        """Return a candidate past the limits that is clearly better than the winner, if there is time to consult it."""
+        ranking = self._ranking
+        past = [probed for probed in ranking.found if not probed.is_within_limits]
+        best = min(past, key=lambda probed: probed.loss, default=None)
+        if best is None or best.loss > _TEACHERS_LEAD * min(winner.loss, winner.probe_loss or math.inf):
+            return None
+        consulting = 1 / ranking.epochs_for(ranking.speed.seconds_for(best.candidate.work))
+        return best if _EPOCHS_TO_DISTILL * (consulting + 1 / ranking.epochs(winner.candidate)) <= 1 else None
+
+    def _findings(self, finalists: list[Finalist]) -> list[str]:
+        """Return the lines that tell the user what the search did and found."""
+        conditions, lines = self._progress.conditions, []
+        if probed := self._ranking.found:
+            lines.append(f"probed {len(probed):,} networks on {len(self._ranking.images):,} images")
+        if self.files and self.algorithm.mirror == "auto":
+            mirrors = "left to right" + (" and upside down" if conditions.vertical_mirror else "")
+            harmful = "mirror images differ from these images, so training does not mirror"
+            lines.append(f"training mirrors the images {mirrors}" if conditions.horizontal_mirror else harmful)
+        if tuned := sum(bool(finalist.rounds) for finalist in finalists):
+            lines.append(f"fine-tuned {tuned} of them" if probed else "trained a network from scratch")
+        return [
+            *lines,
+            f"chose {finalists[0].candidate}, with {finalists[0].candidate.measure.parameters:,} parameters",
+        ]
+
+    def _tick(self) -> None:
+        """Report the best scores so far, once for each hundredth of the search's time that has passed."""
+        progress = self._progress
+        tuned = [finalist for finalist in progress.finalists if finalist.metrics]
+        leaders = self._halving.best_first(tuned) if tuned else self._ranking.best_first()
+        spent = self._stopwatch.elapsed - self._begun
+        whole = min(progress.seconds, FULL_WORK / STAND_IN.work * self._pass_seconds)
+        due = len(self.context.job.history) + int(TICKS * spent / whole)
+        while leaders and self._ticks < min(due, TICKS):
+            self._stopwatch.switch("train", lap=True)
+            self.context.report(self._ticks, leaders[0].metrics)
+            self._ticks += 1
