@@ -246,10 +246,6 @@ def test_a_table_is_read_as_the_stated_problem_needs():
 @pytest.mark.parametrize(
     ("section", "message"),
     [
-        (
-            TABLE | {"problem": "MultiLabel"},
-            "needs several labels for each item, but Table gives one class or a number",
-        ),
         ({"type": "Digits", "problem": "Regression"}, "needs a number for each item, but Digits gives one class"),
         ({"type": "ClassificationDataset", "data_path": ".", "problem": "MultiLabel"}, "gives one class;"),
         (TABLE | {"val": {"problem": "Regression"}}, "holds for all splits"),

@@ -16,6 +16,7 @@ from vega.datasets.base import FIRST, data_preparation
 from vega.datasets.tables import dates, summary_rows
 from vega.datasets.tables.cells import MISSING, TRUTH, Cells, is_most, matched, spelt_alike, unified
 from vega.datasets.tables.columns import CATEGORY, Columns, Conventions, Form, Layout
+from vega.datasets.tables.labels import read_labels
 from vega.datasets.tables.sheet import SEPARATORS, Sheet, parse_sheet, read_bytes
 from vega.errors import SettingError
 from vega.storage.cache import made_once
@@ -35,7 +36,7 @@ _SHARED_FROM_BYTES = 2**20  # a smaller table is read again in less time than it
 class _Roles:
     """The keys of `Table` that say which column has which role."""
 
-    target: str
+    target: list[str] | str
     ignore: list[str] | str = field(default_factory=list)
     categorical: list[str] | str = field(default_factory=list)
     group_by: str | None = None
@@ -54,27 +55,29 @@ class TypedTable:
     layout: Layout
     inputs: dict[str, pl.Series]
     target_name: str
-    target: pl.Series  # the quantity, or the number of each row's class
+    target: pl.Series  # the quantity, the number of each row's class, or an array of flags for its labels
     groups: pl.Series | None = None
     times: pl.Series | None = None
 
 
-def read_table(path: Path, table: TableKeys, like: Layout | None, *, is_cut: bool, has_classes: bool) -> TypedTable:
+def read_table(path: Path, table: TableKeys, like: Layout | None, *, is_cut: bool, kind: str) -> TypedTable:
     """Read a table, inferring its layout unless `like` gives one. Groups and times are read only if it `is_cut`.
 
+    `kind` is a value of `ProblemType.target`.
     A large table is parsed by the first process that needs it, and the others take it from the cache.
     """
     data = read_bytes(path)
 
     @cache
     def parse() -> TypedTable:
-        sheet = parse_sheet(path, data, [table.target], table.separator or SEPARATORS, table.encoding)
-        return _parse(sheet, table, like, is_cut, has_classes)
+        targets = [table.target] if isinstance(table.target, str) else table.target
+        sheet = parse_sheet(path, data, targets, table.separator or SEPARATORS, table.encoding)
+        return _parse(sheet, table, like, is_cut, kind)
 
     if len(data) < _SHARED_FROM_BYTES:
         return parse()
     settings = [getattr(table, key.name) for key in fields(TableKeys)]
-    key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut, has_classes, data_preparation())
+    key = ("table", _VERSION, hashlib.sha256(data).hexdigest(), settings, like, is_cut, kind, data_preparation())
     with suppress(OSError):  # a full disk only costs the others the time to parse it too
         stored = made_once(key, lambda target: _store(parse(), target))
         if not parse.cache_info().currsize:  # another process has parsed it
@@ -99,21 +102,24 @@ def read_inputs(
     return {name: values for name, (values, _) in read.items()}, {name: form for name, (_, form) in read.items()}
 
 
-def _parse(sheet: Sheet, table: TableKeys, like: Layout | None, is_cut: bool, has_classes: bool) -> TypedTable:
+def _parse(sheet: Sheet, table: TableKeys, like: Layout | None, is_cut: bool, kind: str) -> TypedTable:
     def named(key: str) -> list[str]:
         return sheet.find_all(getattr(table, key), key)
 
-    (target,) = named("target")
+    targets = list(dict.fromkeys(named("target")))
+    if not targets or (len(targets) > 1 and kind != "labels"):
+        raise SettingError("target", "must name one column, or with `problem: multilabel` one for each label")
+    target = targets[0]
     if like:
         names = {name: sheet.find(name, "data_path") for name in like.inputs}
-        if target in names.values():
-            raise SettingError("target", f"'{target}' is one of the model's inputs")
+        if taken := [name for name in targets if name in names.values()]:
+            raise SettingError("target", f"'{taken[0]}' is one of the model's inputs")
         stored = {names[name]: form for name, form in like.inputs.items()} | {target: like.target}
         columns = Columns(sheet, table, stored)
         categorical, numeric = [], like.numeric
     else:
         columns, categorical = Columns(sheet, table), named("categorical")
-        left_out = {target, *named("ignore"), *named("group_by"), *named("time_by")}
+        left_out = {*targets, *named("ignore"), *named("group_by"), *named("time_by")}
         names = {name: name for name in sheet.columns if name not in left_out and not columns[name].is_empty}
         if data_preparation() == FIRST:
             categorical += [name for name in names if _are_categories_in_version_1(columns[name], table.date_format)]
@@ -122,7 +128,11 @@ def _parse(sheet: Sheet, table: TableKeys, like: Layout | None, is_cut: bool, ha
         raise SettingError("data_path", f"{sheet.source} has no column left to predict '{target}' from")
 
     classes: list[str] = []
-    if not has_classes:
+    if kind == "labels":
+        inputs, forms = read_inputs(columns, names, numeric, None, {target: like.class_keys} if like else {})
+        flags, classes = read_labels(columns, targets, like.classes if like else ())
+        values, target_form = pl.Series(flags), CATEGORY
+    elif kind == "quantity":
         key = f"\0{target}"  # which is no input's name
         inputs, forms = read_inputs(columns, names | {key: target}, [*numeric, key], None, {})
         values, target_form = complete(columns[target], inputs.pop(key), "target"), forms.pop(key)

@@ -30,7 +30,7 @@ class Table(TableKeys, FileDataset):
     max_categories: Count = 1000
 
     preprocessor_type = TablePreprocessor
-    targets = ("class", "quantity")
+    targets = ("class", "quantity", "labels")
 
     def __post_init__(self) -> None:
         if self.group_by and self.time_by:
@@ -48,16 +48,16 @@ class Table(TableKeys, FileDataset):
             like, said = trained.layout, trained.conventions
             decimal, date_format = self.decimal or said.decimal, self.date_format or said.date_format
             table = replace(self, missing=[*self.missing, *said.missing], decimal=decimal, date_format=date_format)
-        has_classes = request.problem.target == "class"
-        typed = read_table(self.path, table, like, is_cut=request.training is None, has_classes=has_classes)
+        typed = read_table(self.path, table, like, is_cut=request.training is None, kind=request.problem.target)
         return _TableRows(typed, table, trained, request.problem.standardizes_target)
 
     def _require_same_problem(self, problem: ProblemType, trained: TablePreprocessor) -> None:
         """Refuse the keys that ask for other inputs or another target than the model has, rather than ignore them."""
-        if bool(trained.classes) != (problem.target == "class"):
+        if bool(trained.classes) == (problem.target == "quantity"):
             task = "classification" if trained.classes else "regression"
             raise SettingError("task", f"the model was trained for {task}; write `task: {task}`, or such a `problem`")
-        if not trained.classes and folded(self.target) != folded(trained.target):  # classes are matched by their names
+        # Classes and labels are matched by their own names instead.
+        if not trained.classes and _folded_names(self.target) != {folded(trained.target)}:
             raise SettingError("target", f"the model predicts '{trained.target}', on that column's scale")
         if not problem.standardizes_target and trained.scale not in (None, Scale()):
             raise SettingError("problem", "takes the target in its own units, but the model learnt it standardized")
@@ -75,7 +75,10 @@ class _TableRows(Source):
         self.typed, self._table, self._trained, self._standardize = typed, table, trained, standardize
         self._groups, self._times = (None if part is None else part.to_numpy() for part in (typed.groups, typed.times))
         self.in_time_order = self._times is not None
-        self.labels = typed.target.to_numpy().astype(np.int64) if typed.layout.classes else None
+        if typed.target.dtype == pl.Array:
+            self.label_flags = typed.target.to_numpy()
+        elif typed.layout.classes:
+            self.labels = typed.target.to_numpy().astype(np.int64)
         self.num_classes = len(typed.layout.classes) or 1
         self._encoded: dict[str, _EncodedTable] = {}
 
@@ -142,6 +145,8 @@ class _EncodedTable(ArraySource):
         self._rows, self.preprocessor, self._scale = rows, fitted, fitted.scale
         if self._scale:
             targets = torch.tensor(((rows.typed.target - self._scale.mean) / self._scale.std).to_numpy()).float()
+        elif rows.label_flags is not None:
+            targets = torch.tensor(rows.label_flags, dtype=torch.float32)
         else:
             targets = torch.tensor(rows.labels)
         super().__init__(torch.from_numpy(inputs), targets, rows.num_classes)
