@@ -58,10 +58,11 @@ class SupervisedProcess:
 class Worker(SupervisedProcess):
     """The driver's handle on one worker process, with the channel on which it takes jobs."""
 
-    def __init__(self, slot: Slot, snapshot: Path, log: Path) -> None:
+    def __init__(self, slot: Slot, snapshot: Path | None, log: Path) -> None:
+        """Without a `snapshot`, the worker imports what a training needs, and then waits for a `NextStep`."""
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
-            arguments = ["serve", theirs.fileno(), snapshot]
+            arguments = ["serve", theirs.fileno(), snapshot or ""]
             super().__init__(arguments, output, os.environ | slot.environment(), pass_fds=[theirs.fileno()])
         self.channel = Connection(ours.detach())
         self.devices = slot.gpu, slot.npu
@@ -163,6 +164,22 @@ class WarmWorkers:
 
     def __init__(self) -> None:
         self.workers: list[Worker] = []
+
+    def start(self, slot: Slot) -> None:
+        """Start a worker before any step needs it, so that its imports run beside the driver's own."""
+        self.workers.append(Worker(slot, None, Path(os.devnull)))
+
+    def hand_over(self, heir: "WarmWorkers | None") -> None:
+        """Pass the workers on to those that a run keeps, or end them if it keeps none."""
+        if heir is None:
+            return self.discard()
+        heir.workers += self.workers
+        self.workers = []
+
+    def discard(self) -> None:
+        """End the workers at once. That suits those which have run nothing, and may still be busy importing."""
+        while self.workers:
+            self.workers.pop().end()
 
     def take(self, slot: Slot) -> Worker | None:
         """Hand over a living worker that has the slot's devices, if there is one."""

@@ -1,6 +1,7 @@
 """Running jobs: the runner that any process can use, the main loop of a worker, and an executor without workers."""
 
 import faulthandler
+import importlib
 import os
 import sys
 import traceback
@@ -151,6 +152,14 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
             sys.exit()
         return setup, JobRunner(setup)
 
+    if not snapshot:  # it was started ahead of its first step
+        importlib.import_module("vega.trainer.engines.torch.trainer")
+        try:
+            first: NextStep = driver.recv()
+        except (EOFError, ConnectionError):
+            return
+        _switch_to(first)
+        snapshot, born = str(first.snapshot), None
     setup, runner = load_step(Path(snapshot))
     home = Path.cwd()
     with suppress(EOFError, ConnectionError):
