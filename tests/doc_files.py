@@ -49,6 +49,8 @@ def write_data(path, dataset):
         write_idx(path, train=160)
     elif kind == "Table":
         write_table(path, dataset)
+    elif kind == "ImageTable":
+        write_image_table(path, dataset)
     elif kind == "MindRecord":
         write_mindrecord(path, dataset)
     else:
@@ -70,6 +72,14 @@ def write_table(path, dataset):
     columns[dataset["target"]] = sizes * 10 if is_regression else np.where(sizes > 5, "yes", "no")
     lines = [columns, *zip(*columns.values(), strict=True)]
     path.write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
+
+
+def write_image_table(path, dataset):
+    """Write a table of images with a column of labels and a column of groups."""
+    write_images(path.parent / "scans", count=8)
+    files = sorted(file.relative_to(path.parent) for file in path.parent.glob("scans/*/*.png"))
+    lines = [f"file,{dataset['target']},{dataset['group']}", *(f"{f},{f.parent.name},{f.stem}" for f in files)]
+    path.write_text("\n".join(lines))
 
 
 def write_mindrecord(folder, dataset):

@@ -14,7 +14,7 @@ from vega.lazy import lazy_names
 from vega.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from vega.api import estimate, get_network, load_model, optimize, predict, run
+    from vega.api import estimate, fit, get_network, load_model, optimize, predict, run
     from vega.budget.estimate import Estimate
     from vega.config.diagnostics import ConfigError
     from vega.datasets.base import Dataset
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from vega.errors import InputError, RunFailed, VegaError
     from vega.models.base import Estimator, FittedModel
     from vega.networks.marks import choose, choose_layer
-    from vega.pipeline.result import RunResult
+    from vega.pipeline.result import FitResult, RunResult
     from vega.problems.base import ProblemType
     from vega.registry import ClassFactory, ClassType
     from vega.report.models import Model
@@ -39,14 +39,14 @@ if TYPE_CHECKING:
     from vega.trainer.metrics import MetricBase
 
 _HOMES = {
-    "api": "estimate get_network load_model optimize predict run",
+    "api": "estimate fit get_network load_model optimize predict run",
     "config.diagnostics": "ConfigError",
     "datasets.base": "Dataset",
     "errors": "InputError RunFailed VegaError",
     "budget.estimate": "Estimate",
     "models.base": "Estimator FittedModel",
     "networks.marks": "choose choose_layer",
-    "pipeline.result": "RunResult",
+    "pipeline.result": "FitResult RunResult",
     "problems.base": "ProblemType",
     "registry": "ClassFactory ClassType",
     "report.models": "Model",
@@ -74,10 +74,10 @@ _VEGAS_NAMES = {
 
 __all__ = [
     "BatchTransform", "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "EpochResult", "Estimate",
-    "Estimator", "FittedModel", "InputError", "MetricBase", "Model", "PipeStep", "Preprocessor", "ProblemType",
-    "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "SearchProblem", "Searcher", "Trainer", "Trial",
-    "TrialAgent", "VegaError", "__version__", "choose", "choose_layer", "estimate", "get_network", "load_model",
-    "optimize", "predict", "run",
+    "Estimator", "FitResult", "FittedModel", "InputError", "MetricBase", "Model", "PipeStep", "Preprocessor",
+    "ProblemType", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "SearchProblem", "Searcher", "Trainer",
+    "Trial", "TrialAgent", "VegaError", "__version__", "choose", "choose_layer", "estimate", "fit", "get_network",
+    "load_model", "optimize", "predict", "run",
 ]  # fmt: skip
 
 install_import_paths()

@@ -1,6 +1,7 @@
 """The functions that users call from Python."""
 
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,7 +18,7 @@ from vega.networks.mindspore.limits import require_mindspore
 from vega.pipeline import optimize as in_process
 from vega.pipeline.estimate import estimate_pipeline
 from vega.pipeline.options import Options, Source
-from vega.pipeline.result import RunResult
+from vega.pipeline.result import FitResult, RunResult
 from vega.pipeline.run import run_pipeline
 from vega.pipeline.stored_task import open_predictor
 from vega.report.models import Model
@@ -27,6 +28,81 @@ from vega.report.server import ReportServer
 if TYPE_CHECKING:
     import polars as pl
     from torch import nn
+
+    from vega.datasets.new_data import Input
+
+
+def fit(
+    data: Any,
+    *,
+    target: str | Sequence[str] | None = None,
+    budget: str | float | None = None,
+    max_parameters: str | float | None = None,
+    max_size: str | float | None = None,
+    max_latency: str | float | None = None,
+    metric: str | None = None,
+    problem: str | None = None,
+    group: Any = None,
+    test: Any = None,
+    task_id: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    strict: bool = False,
+    resume: bool = False,
+    from_step: str | None = None,
+    retry_failed: bool = False,
+    accept_code_changes: bool = False,
+    quiet: bool = False,
+) -> FitResult:
+    """Find, train and export the best small model for some data. The options are the flags of `vega fit`.
+
+    `data` and `test` are each a path, a pandas or Polars frame, a pair (inputs, targets) or a torch Dataset of such
+    pairs. Data in memory is saved in the task's folder. For such data, `group` may list the group of each item.
+    Raises InputError for a mistake that is found before any work starts, and RunFailed if a step fails.
+    """
+    from vega.cli.display import show_answer, showing_progress
+    from vega.presets import Request, fitting
+    from vega.presets.in_memory import InMemory
+
+    options = Options(
+        task_id=task_id,
+        output=output,
+        workers=workers,
+        seed=seed,
+        budget=budget,
+        overrides=overrides or {},
+        strict=strict,
+        resume=resume,
+        from_step=from_step,
+        retry_failed=retry_failed,
+        accept_code_changes=accept_code_changes,
+    )
+    data_path, test_path = (Path(each) if isinstance(each, str | os.PathLike) else None for each in (data, test))
+    column = group if isinstance(group, str) else None
+    in_memory = InMemory(data, None if test_path else test, None if column else group)
+    if data_path and not (in_memory.test is None and in_memory.groups is None):
+        raise InputError("with a path as the data, `test` must be a path too, and `group` a name or a pattern")
+    request = Request(
+        data=data_path or Path(),
+        targets=[
+            str(name) for name in ([] if target is None else [target] if isinstance(target, str | int) else target)
+        ],
+        test=test_path,
+        problem=problem,
+        group=column,
+        metric=metric,
+        max_parameters=max_parameters,
+        max_size=max_size,
+        max_latency=max_latency,
+    )
+    with nullcontext(Progress()) if quiet else showing_progress() as display:
+        task_dir = fitting.fit(request, options, display, None if data_path else in_memory)
+    if not quiet:
+        show_answer(task_dir)
+    with ReportServer(task_dir) as reports:
+        return FitResult.of(reports)
 
 
 def run(
@@ -148,15 +224,35 @@ def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch")
     return load_cell(stored.desc, stored.model.fitted_to, stored_model.require_weights(stored))
 
 
-def predict(model: str | os.PathLike[str], *inputs: Any, every_class: bool = False) -> "pl.DataFrame":
+def predict(
+    model: str | os.PathLike[str], *inputs: Any, every_class: bool = False, keep: str | Sequence[str] = ()
+) -> "pl.DataFrame":
     """Return what `vega predict` writes: `input`, `prediction` and `probability` for each image or row.
 
     An input is a path, a Polars or pandas frame, a dict of columns, a dict for one row, a list of such dicts, or an
-    array of inputs as the network takes them.
+    array of inputs as the network takes them. An array can also hold raw images as bytes, or raw rows if `vega.fit`
+    was given an array of those. `keep` names columns of a table to copy, such as an id.
     """
+    import numpy as np
+
     from vega.datasets.new_data import as_input
+    from vega.presets.in_memory import images_for_model, rows_for_model
 
     if not inputs:
         raise InputError("give the images, folders or tables to predict from")
-    sources = [as_input(given) for given in inputs]
-    return as_frame(list(open_predictor(Path(model)).rows(sources, every_class)))
+    given = [as_input(each) for each in inputs]
+    predictor = open_predictor(Path(model))
+    preprocessing = predictor.stored.model.fitted_to.get("preprocessing") or {}
+    with tempfile.TemporaryDirectory() as scratch:
+        sources: list[Input] = []
+        numbers: dict[object, int] = {}  # that the images of arrays go by
+        for place, source in enumerate(given):
+            if not isinstance(source, np.ndarray):
+                sources.append(source)
+            elif files := images_for_model(source, preprocessing, Path(scratch, str(place))):
+                sources += files
+                numbers |= {str(file): number for number, file in enumerate(files, len(numbers) + 1)}
+            else:
+                sources.append(source if (table := rows_for_model(source, preprocessing)) is None else table)
+        rows = predictor.rows(sources, every_class, keep)
+        return as_frame([(numbers.get(name, name), *others) for name, *others in rows])

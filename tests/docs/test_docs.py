@@ -45,7 +45,7 @@ def test_every_command_in_the_docs_is_one_that_we_take():
             name, *arguments = shlex.split(match[1], comments=True)
             group.commands[name].make_context(name, arguments)
             seen.add(name)
-    assert seen >= {"run", "predict", "ascend-launch"}
+    assert seen >= {"fit", "run", "predict", "ascend-launch"}
 
 
 def test_the_reference_is_what_the_registry_gives(capsys):
@@ -58,9 +58,12 @@ def test_the_reference_is_what_the_registry_gives(capsys):
 def test_the_tutorial_works_as_it_is_written():
     Path("examples").symlink_to(ROOT / "examples")
     environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    printed = ""
     for line in commands_of(ROOT / "docs/tutorial.md"):
         done = subprocess.run(shlex.split(line), capture_output=True, text=True, env=environment, timeout=240)
         assert done.returncode == 0, done.stderr
+        printed += done.stdout
     assert status("tasks/first")["status"] == "finished"
+    assert Path("tasks/first/export/model.onnx").stat().st_size <= 500_000
     assert Path("sevens.csv").read_text().count(".png,7,") > 160
-    assert done.stdout.startswith("input,prediction,probability\ndata/digits/3/3.png,3,")
+    assert "input,prediction,probability\ndata/digits/3/3.png,3," in printed

@@ -8,10 +8,15 @@ import numpy as np
 import polars as pl
 import pytest
 import yaml
-from helpers import open_data, problems, write_images
+from helpers import open_data, problems
 
 import vega
-from vega.presets.pipeline_file import write_starter
+from vega.config.diagnostics import Diagnostics
+from vega.config.reader import parse
+from vega.pipeline.options import Options
+from vega.presets import Request
+from vega.presets.pipeline_file import chosen_budget, write_starter
+from vega.presets.yaml_text import yaml_text
 
 
 def rows(count, seed=0):
@@ -20,9 +25,14 @@ def rows(count, seed=0):
     return pl.DataFrame({"x": x, "noise": rng.normal(size=count).round(3), "label": np.where(x > 0, "yes", "no")})
 
 
+def write(data, target=None, assignments=(), **more):
+    request = Request(data=Path(data), targets=[target] if target else [], **more)
+    return write_starter(request, Options(assignments=assignments), Path("pipeline.yml"))
+
+
 def init(data, *, target=None, **more):
     """Return the message and the two steps."""
-    message = write_starter(Path(data), Path("pipeline.yml"), target, **more)
+    message = " ".join(write(data, target, **more))
     assert problems(reads_data=True, strict=True) == problems(severity="warning") == []
     written = yaml.safe_load(Path("pipeline.yml").read_text())
     Path("pipeline.yml").unlink()
@@ -64,7 +74,7 @@ def test_nothing_is_left_when_the_data_cannot_be_used_and_a_flag_gives_the_missi
     rows(100).rename({"label": "sold"}).with_columns(day=pl.Series(days), country=pl.lit("NL")).write_csv("t.csv")
     for target, message in [(None, "--target"), ("sold", "date_format")]:
         with pytest.raises(vega.InputError, match=message):
-            write_starter(Path("t.csv"), Path("pipeline.yml"), target)
+            write("t.csv", target)
         assert [path.name for path in Path().iterdir()] == ["t.csv"]
     dataset = init("t.csv", target="sold", assignments=["date_format=%d/%m/%Y"])[1]["dataset"]
     assert dataset["date_format"] == "%d/%m/%Y"
@@ -77,7 +87,7 @@ def test_nothing_is_left_when_the_disk_is_full():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
     try:
         with pytest.raises(vega.InputError, match=r"cannot write pipeline\.yml") as raised:
-            write_starter(Path("t.csv"), Path("pipeline.yml"), None)
+            write("t.csv")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert raised.value.__cause__.errno == errno.EFBIG
@@ -95,11 +105,53 @@ def test_no_trial_or_epoch_is_chosen_by_the_accuracy_of_a_few_items():
     _, search, train = init("large.csv")
     assert ("folds" in search["dataset"], train["trainer"]["perfs_cmp_key"]) == (False, "loss")
 
-    write_images("photos")
-    assert init("photos")[2]["trainer"]["refit"] is True
-
 
 def test_a_mistyped_key_that_the_survey_reads_is_named():
     Path("t.csv").write_text("x,label\n" + "1,a\n2,b\n" * 20)
     with pytest.raises(vega.InputError, match="missing: expected a list"):
-        write_starter(Path("t.csv"), Path("p.yml"), None, assignments=["missing=-999"])
+        write("t.csv", assignments=["missing=-999"])
+
+
+def test_any_text_comes_back_from_the_file_as_it_was():
+    texts = [
+        "no",
+        "010",
+        "1e3",
+        "a: b",
+        "#x",
+        "12:30",
+        "2024-01-01",
+        "",
+        " a",
+        "é\n\x85\u2028\"'\\",
+        "\U0001f600",
+        "~",
+        "-",
+    ]
+    sections = {"general": {"budget": "5m"}, "step": {"dataset": dict.fromkeys(texts, texts), "rate": [1e-5, None]}}
+    written = yaml_text(["two\nlines: 1"], sections, {"step.dataset": "a\rb: 2"})
+    assert parse(written, "file", Diagnostics()).plain() == yaml.safe_load(written) == sections
+
+
+def test_a_chosen_budget_is_round_and_follows_the_work_and_the_cores(monkeypatch):
+    monkeypatch.setattr("vega.presets.pipeline_file.visible_gpus", list)
+    for cores, work, budget in [(2, 1, "1m"), (2, 500, "5m"), (1, 500, "10m"), (64, 500, "2m"), (2, 20_000, "3h")]:
+        monkeypatch.setattr("vega.presets.pipeline_file.usable_cores", lambda cores=cores: cores)
+        assert chosen_budget(work)[0] == budget
+    rows(100).write_csv("t.csv")
+    assert "The budget is 1m, chosen for this data on 2 cores" in init("t.csv")[0]
+
+
+def test_a_metric_ranks_the_trials_and_one_of_another_problem_is_refused():
+    rows(100).write_csv("t.csv")
+    search = init("t.csv", metric="ROC AUC")[1]
+    assert (search["search_algorithm"]["objective_keys"], search["trainer"]["metric"]) == ("auc", ["auc", "accuracy"])
+    with pytest.raises(vega.InputError, match=r"'auc' is no metric for predicting a number\. The choices: mse"):
+        init("t.csv", target="x", metric="auc")
+
+
+def test_a_limit_that_no_network_meets_is_refused_with_the_least_that_is_accepted():
+    rows(100).write_csv("t.csv")
+    with pytest.raises(vega.InputError, match="the least is 22\n"):  # 2 inputs, 4 hidden units and 2 outputs
+        init("t.csv", max_parameters=21)
+    assert init("t.csv", max_parameters=22)[1]["search_space"]["hyperparameters"][0]["range"] == [4]

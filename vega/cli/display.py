@@ -15,7 +15,7 @@ from vega.report.gain import Comparison
 from vega.report.progress import LineProgress, Progress
 from vega.report.records import TimeLeft, passed_on
 from vega.report.server import ReportServer
-from vega.report.status import task_status
+from vega.report.status import status_rows, task_status
 from vega.report.text import counted, show_hps, show_left, show_seconds, show_value, show_values, shown_metrics
 from vega.storage.files import nearby
 from vega.storage.layout import TaskFolder, weights_name
@@ -53,11 +53,28 @@ def show_results(task_dir: Path) -> None:
             print_line(f"To use the best model: {answer.command}")
 
 
+def show_answer(task_dir: Path) -> None:
+    """Print the closing lines of `vega fit`: the file to ship, how good it is, and how to use it."""
+    from vega.inference.best_model import BestModel
+    from vega.report.answer import answer_of
+
+    with ReportServer(task_dir) as reports:
+        best = BestModel.of(reports)
+        assert best is not None  # the pipeline ends with an export, which fails without a model
+        print_line("\n".join(["", *answer_of(reports, best).lines()]))
+    if (page := TaskFolder(task_dir).page).exists():
+        print_line(f"Report: {nearby(page)}")
+    if best.command:
+        print_line(f"To predict: {best.command}")
+
+
 def show_export(export: Export) -> None:
     """Print an export's folder, and how each of its files did on the validation data."""
     items = counted(export.card["checked_on"], "validation item")
     title = f"\nExport of model {export.card['id']}, checked on {items}: {nearby(export.folder)}"
     print_table(title, *export_table(export))
+    for line in export.notes:
+        print_line(line)
 
 
 def show_status(status: dict[str, Any]) -> None:
@@ -77,10 +94,9 @@ def show_status(status: dict[str, Any]) -> None:
         print_line(f"\n{step['name']}: {step['status']}{so_far}")
         if step["message"]:
             print_line(f"  {step['message']}")
-        shown = trials[-_TRIALS_SHOWN:]
+        title, shown = status_rows(step, _TRIALS_SHOWN)
         rows = [_trial_row(trial) for trial in shown]
         if rows:
-            title = f"The last {len(shown)} trials; --json has them all" if len(shown) < len(trials) else ""
             print_table(title, ["trial", "status", "epochs", "time", "result", "hyperparameters"], rows)
         for decision in step.get("decisions", [])[-_DECISIONS_SHOWN:]:
             print_line(f"[{step['name']}] {decision['reason']}")
@@ -102,7 +118,8 @@ def _show_models(status: dict[str, Any], step: dict[str, Any]) -> None:
             show_export(export)
     if not models or passed_on(step["message"]):
         return
-    names = dict.fromkeys([*step["objectives"], *(name for m in models for name in shown_metrics(m["performance"]))])
+    scored = (name for name in step["objectives"] if any(name in model["performance"] for model in models))
+    names = dict.fromkeys([*scored, *(name for m in models for name in shown_metrics(m["performance"]))])
     main = [name for name in names if name in step["objectives"] or not name.endswith("loss") or len(names) < 5]
     more = f", the first {len(models)} of {len(step['best'])}" if len(models) < len(step["best"]) else ""
     rows = [[model["id"], *(model["performance"].get(name) for name in main)] for model in models]

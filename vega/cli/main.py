@@ -5,40 +5,26 @@ import shlex
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from vega.budget import PROBE_SECONDS
-from vega.cli import vegas_commands
+from vega.cli import flags, vegas_commands
 from vega.cli.output import argument, exit_statuses, option, print_json, print_line, print_table, process_start, switch
 from vega.cli.vegas_commands import Json, Plugins, split_flags
 from vega.quick_start import speed_up_process
 from vega.version import VERSION
 
+if TYPE_CHECKING:
+    from vega.pipeline.options import Options
+    from vega.presets import Request
+
 _HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.info.context_settings = _HELP_FLAGS
-
-# The flags that several commands take, or that are too long for a signature.
-File = Annotated[Path, argument("The pipeline file, in YAML, JSON or Python.")]
-TaskDir = Annotated[Path, argument("The folder that a run wrote, such as tasks/NAME.")]
-TaskId = Annotated[str | None, option("ID", "Name the task. [default: the time]", "-t", "--task-id", "--task_id")]
-Output = Annotated[str | None, option("DIR", "Keep tasks here. [default: ./tasks]", "--output", "--ckpt_save_dir")]
-Workers = Annotated[int | None, option("N", "Run this many trials at once.")]
-Seed = Annotated[int | None, option("N", "Seed all of the task's randomness with this number.")]
-Budget = Annotated[str | None, option("TIME", "Fit the whole run into this time, such as 30m or 8h.")]
-Assignments = Annotated[
-    list[str] | None, option("KEY=VALUE", "Override a setting, as in train.trainer.epochs=5. Repeatable.", "--set")
-]
-Strict = Annotated[bool, switch("Treat unknown keys in the file as errors, not warnings.", "--strict")]
-DataUrl = Annotated[str | None, option("URL", "Read every step's data from here.", "--data_url", "--data-url")]
-DataDir = Annotated[
-    str | None, option("DIR", "Where --data_url is cached, or without it the data.", "--data_dir", "--data-dir")
-]
-TrainUrl = Annotated[str | None, option("URL", "Keep a backup of the task here.", "--train_url", "--train-url")]
-Device = Annotated[str | None, option("NAME", "Train on Ascend, GPU or CPU.", "--device_target", "--device-target")]
 
 
 def _command(name: str) -> Callable[[Callable[..., None]], object]:
@@ -51,6 +37,15 @@ def _given(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in others and value is not None}
 
 
+def _request_and_options(given: dict[str, Any]) -> "tuple[Request, Options]":
+    """Divide the flags of `vega fit` or `vega init` into those about the data and the model, and those of a run."""
+    from vega.pipeline.options import Options
+    from vega.presets import Request
+
+    asked = {field.name: given.pop(field.name) for field in fields(Request) if field.name in given}
+    return Request(**asked), Options(**given, begun=process_start())
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"vega-nas {VERSION}")
@@ -61,39 +56,83 @@ def _print_version(wanted: bool) -> None:
 def _commands(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Search for a neural network and train it, as a pipeline file describes.
+    """Search for a small neural network, train it and export it.
 
-    Begin with `vega init DATA`, which writes such a file, and then `vega run pipeline.yml`. Each run is called a task,
-    and keeps its results in a folder of its own.
+    Begin with `vega fit DATA`. It writes a pipeline file, which you can also edit and give to `vega run`. Each run is
+    called a task, and keeps its results in a folder of its own.
     """
+
+
+@app.command("fit")
+def fit(
+    context: typer.Context,
+    data: flags.Data,
+    targets: flags.Targets = None,
+    budget: flags.FitBudget = None,
+    max_parameters: flags.MaxParameters = None,
+    max_size: flags.MaxSize = None,
+    max_latency: flags.MaxLatency = None,
+    metric: flags.Metric = None,
+    problem: flags.Problem = None,
+    group: flags.Group = None,
+    test: flags.Test = None,
+    task_id: flags.TaskId = None,
+    output: flags.Output = None,
+    workers: flags.Workers = None,
+    seed: flags.Seed = None,
+    assignments: flags.FitAssignments = None,
+    strict: flags.Strict = False,
+    resume: flags.Resume = False,
+    from_step: flags.FromStep = None,
+    retry_failed: flags.RetryFailed = False,
+    accept_code_changes: flags.AcceptCodeChanges = False,
+    data_url: flags.DataUrl = None,
+    data_dir: flags.DataDir = None,
+    train_url: flags.TrainUrl = None,
+    device_target: flags.Device = None,
+) -> None:
+    """Find, train and export the best small model for your data.
+
+    This is `vega init` and then `vega run`. The model to ship is tasks/ID/export/model.onnx, and the pipeline that made
+    it is tasks/ID/pipeline.yml. A run that was stopped continues with `-t ID --resume`.
+    """
+    given = _given(locals(), "context") | context.obj
+    with exit_statuses() as outcome:
+        from vega.cli.display import show_answer, showing_progress
+        from vega.presets import fitting
+        from vega.report.progress import ProgressGroup
+
+        with showing_progress() as display:
+            task_dir = fitting.fit(*_request_and_options(given), ProgressGroup(display, outcome))
+        show_answer(task_dir)
 
 
 @app.command("run")
 def run(
     context: typer.Context,
-    file: File,
-    task_id: TaskId = None,
-    output: Output = None,
-    workers: Workers = None,
-    seed: Seed = None,
-    budget: Budget = None,
-    assignments: Assignments = None,
-    strict: Strict = False,
-    resume: Annotated[bool, switch("Continue the task named by -t, or extend it.", "-r", "--resume")] = False,
-    from_step: Annotated[str | None, option("NAME", "Resume, but run this step and later ones again.")] = None,
-    retry_failed: Annotated[bool, switch("Resume, and run the failed trials again.", "--retry-failed")] = False,
-    accept_code_changes: Annotated[bool, switch("Allow changed code on resuming.", "--accept-code-changes")] = False,
-    data_url: DataUrl = None,
-    data_dir: DataDir = None,
-    train_url: TrainUrl = None,
-    device_target: Device = None,
+    file: flags.File,
+    task_id: flags.TaskId = None,
+    output: flags.Output = None,
+    workers: flags.Workers = None,
+    seed: flags.Seed = None,
+    budget: flags.Budget = None,
+    assignments: flags.Assignments = None,
+    strict: flags.Strict = False,
+    resume: flags.Resume = False,
+    from_step: flags.FromStep = None,
+    retry_failed: flags.RetryFailed = False,
+    accept_code_changes: flags.AcceptCodeChanges = False,
+    data_url: flags.DataUrl = None,
+    data_dir: flags.DataDir = None,
+    train_url: flags.TrainUrl = None,
+    device_target: flags.Device = None,
 ) -> None:
     """Run the steps of a pipeline file.
 
     The results go to tasks/ID. A run that was stopped continues with `-t ID --resume`. The flags of Huawei's Vega, such
     as -es for the epochs and -bs for the batch size, work too.
     """
-    flags = _given(locals(), "context", "file") | context.obj
+    given = _given(locals(), "context", "file") | context.obj
     with exit_statuses() as outcome:
         from vega.cli.display import show_results, showing_progress
         from vega.pipeline.options import Options
@@ -101,63 +140,63 @@ def run(
         from vega.report.progress import ProgressGroup
 
         with showing_progress() as display:
-            task_dir = run_pipeline(file, Options(**flags, begun=process_start()), ProgressGroup(display, outcome))
+            task_dir = run_pipeline(file, Options(**given, begun=process_start()), ProgressGroup(display, outcome))
         show_results(task_dir)
 
 
 @_command("check")
 def check(
     context: typer.Context,
-    file: File,
-    workers: Workers = None,
-    seed: Seed = None,
-    budget: Budget = None,
-    assignments: Assignments = None,
-    strict: Strict = False,
-    data_url: DataUrl = None,
-    data_dir: DataDir = None,
-    device_target: Device = None,
+    file: flags.File,
+    workers: flags.Workers = None,
+    seed: flags.Seed = None,
+    budget: flags.Budget = None,
+    assignments: flags.Assignments = None,
+    strict: flags.Strict = False,
+    data_url: flags.DataUrl = None,
+    data_dir: flags.DataDir = None,
+    device_target: flags.Device = None,
     as_json: Json = False,
 ) -> None:
     """Find a pipeline's mistakes without running it.
 
     It reads no data, and gives the line of each mistake.
     """
-    flags = _given(locals(), "context", "file", "as_json") | context.obj
+    given = _given(locals(), "context", "file", "as_json") | context.obj
     from vega.cli.checking import check_file
     from vega.pipeline.options import Options
 
-    raise typer.Exit(check_file(file, Options(**flags), as_json))
+    raise typer.Exit(check_file(file, Options(**given), as_json))
 
 
 @_command("estimate")
 def estimate(
     context: typer.Context,
-    file: File,
-    output: Output = None,
+    file: flags.File,
+    output: flags.Output = None,
     workers: Annotated[int | None, option("N", "Forecast for this many trials at once.")] = None,
-    seed: Seed = None,
-    budget: Budget = None,
-    assignments: Assignments = None,
-    strict: Strict = False,
+    seed: flags.Seed = None,
+    budget: flags.Budget = None,
+    assignments: flags.Assignments = None,
+    strict: flags.Strict = False,
     probe_seconds: Annotated[float, option("S", "Measure for this many seconds.")] = PROBE_SECONDS,
-    data_url: DataUrl = None,
-    data_dir: DataDir = None,
-    device_target: Device = None,
+    data_url: flags.DataUrl = None,
+    data_dir: flags.DataDir = None,
+    device_target: flags.Device = None,
     as_json: Json = False,
 ) -> None:
     """Forecast a pipeline's time, memory and disk use.
 
     It measures a short probe run, and leaves no task behind.
     """
-    flags = _given(locals(), "context", "file", "probe_seconds", "as_json") | context.obj
+    given = _given(locals(), "context", "file", "probe_seconds", "as_json") | context.obj
     from vega.cli.checking import show_estimate
     from vega.pipeline.estimate import estimate_pipeline
     from vega.pipeline.options import Options
     from vega.report.progress import LineProgress
 
     with redirect_stdout(sys.stderr):  # plug-ins may print
-        options = Options(**flags, begun=process_start())
+        options = Options(**given, begun=process_start())
         found = estimate_pipeline(file, options, probe_seconds, LineProgress(print_line))
     if as_json:
         print_json(found.to_dict())
@@ -167,21 +206,31 @@ def estimate(
 
 @_command("init")
 def init(
-    data: Annotated[Path, argument("A folder of images, a table, a folder of tables or a click log.")],
+    data: flags.Data,
     file: Annotated[Path, option("FILE", "Write the pipeline to this file.", "-o", "--output")] = Path("pipeline.yml"),
-    target: Annotated[str | None, option("COLUMN", "The table's column to predict.")] = None,
-    test: Annotated[Path | None, option("PATH", "The test data, if it is not inside DATA.")] = None,
-    assignments: Annotated[list[str] | None, option("KEY=VALUE", "Set a dataset key. Repeatable.", "--set")] = None,
+    targets: flags.Targets = None,
+    budget: flags.FitBudget = None,
+    max_parameters: flags.MaxParameters = None,
+    max_size: flags.MaxSize = None,
+    max_latency: flags.MaxLatency = None,
+    metric: flags.Metric = None,
+    problem: flags.Problem = None,
+    group: flags.Group = None,
+    test: flags.Test = None,
+    workers: flags.Workers = None,
+    seed: flags.Seed = None,
+    assignments: flags.FitAssignments = None,
 ) -> None:
-    """Look at your data, and write a first pipeline for it."""
+    """Write the pipeline that `vega fit` would run, for you to edit."""
+    given = _given(locals(), "file")
     from vega.presets.pipeline_file import write_starter
 
-    found = write_starter(data, file, target, test, assignments or ())
-    print_line(f"{found}\nWrote {file}. To run it: {shlex.join(['vega-run', str(file)])}")
+    notes = write_starter(*_request_and_options(given), file)
+    print_line("\n".join([*notes, f"Wrote {file}. To run it: {shlex.join(['vega-run', str(file)])}"]))
 
 
 @_command("status")
-def status(task_dir: TaskDir, as_json: Json = False) -> None:
+def status(task_dir: flags.TaskDir, as_json: Json = False) -> None:
     """Show the progress and results of a task."""
     from vega.cli.display import show_status
     from vega.report.status import task_status
@@ -191,7 +240,7 @@ def status(task_dir: TaskDir, as_json: Json = False) -> None:
 
 @_command("report")
 def report(
-    task_dir: TaskDir,
+    task_dir: flags.TaskDir,
     file: Annotated[Path | None, option("FILE", "[default: TASK_DIR/report.html]", "-o", "--output")] = None,
 ) -> None:
     """Write a task's results as a web page, even as it runs."""
@@ -206,22 +255,25 @@ def predict(
     inputs: Annotated[list[Path], argument("Images, folders of images, or tables.")],
     file: Annotated[Path | None, option("FILE", "Save as .csv, .tsv, .parquet or .json.", "-o", "--output")] = None,
     every_class: Annotated[bool, switch("Add a column with each class's probability.", "--every-class")] = False,
+    keep: Annotated[list[str] | None, option("COLUMN", "Copy a table's column, such as an id. Repeatable.")] = None,
     plugins: Plugins = None,
 ) -> None:
     """Print a trained model's predictions for new data."""
     from vega.cli import using
 
-    using.predict(model, inputs, file, every_class, plugins or [])
+    using.predict(model, inputs, file, every_class, plugins or [], keep or [])
 
 
 @_command("export")
 def export(
-    task_dir: TaskDir,
+    task_dir: flags.TaskDir,
     folder: Annotated[Path | None, option("DIR", "[default: TASK_DIR/export]", "-o", "--output")] = None,
     step: Annotated[str | None, option("NAME", "The model's step. [default: the last with a model]")] = None,
     model: Annotated[int | None, option("ID", "The trial that trained the model. [default: the best]")] = None,
     onnx: Annotated[bool, typer.Option(help="Write an ONNX file beside the weights.")] = True,
     int8: Annotated[bool, switch("Also write an ONNX file that is quantized to int8.", "--int8")] = False,
+    end_to_end: Annotated[bool, switch("Make the ONNX file take raw images and give answers.", "--end-to-end")] = False,
+    form: Annotated[str | None, option("NAME", "float32, int8_weights or int8. [default: the model's own]")] = None,
     tolerance: Annotated[float | None, option("X", "The relative error allowed in ONNX's outputs.", min=0)] = None,
     int8_tolerance: Annotated[float | None, option("X", "Fail if int8 loses more than X of the metric.", min=0)] = None,
     data: Annotated[str | None, option("PATH", "The task's data, if it has moved since the run.")] = None,
@@ -317,7 +369,7 @@ def main(program: str = "vega") -> None:
     if program == "vega":
         if arguments and _implies_run(arguments[0]):
             arguments = ["run", *arguments]
-        takes_vegas_flags = arguments[:1] in (["run"], ["check"], ["estimate"])
+        takes_vegas_flags = arguments[:1] in (["fit"], ["run"], ["check"], ["estimate"])
     else:
         name = program.removeprefix("vega-").replace("-", "_")
         takes_vegas_flags = name == "run"

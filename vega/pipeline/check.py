@@ -24,6 +24,7 @@ from vega.registry.scope import Scope, entered
 from vega.report.progress import Progress
 from vega.report.text import counted, show_bytes, show_seconds
 from vega.steps.base import PipeStep, StepArguments
+from vega.steps.export import ExportPipeStep
 from vega.steps.inputs import FOLDER_KEYS
 from vega.storage.remote.downloads import RUN_VARIABLE, fetching_for_a_run, local_path
 from vega.storage.remote.transfers import DownloadProgress
@@ -78,6 +79,10 @@ def check_steps(pipeline: Pipeline, diagnostics: Diagnostics, reads_data: bool) 
             checked.append(found)
         infos[step.name] = found.info if found else StepInfo()
     warn_of_unused_keys([step.section for step in checked], pipeline.root["general"], diagnostics)
+    has_export = any(issubclass(step.component, ExportPipeStep) for step in checked)
+    if pipeline.general.limits and not has_export and len(checked) == len(names):
+        advice = "nothing measures a shipped file against these; add an ExportPipeStep"
+        diagnostics.warn(pipeline.root["general"]["limits"], advice)
     return checked
 
 

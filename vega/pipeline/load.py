@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from vega.config.binding import build
 from vega.config.diagnostics import Diagnostics, config_error, nearest, suggestion
-from vega.config.general import GeneralSettings, unsafe_name_reason
+from vega.config.general import GeneralSettings, TaskSettings, unsafe_name_reason
 from vega.config.node import Node, Origin, typed
 from vega.config.quota import Budget, Quota, read_budget, read_quota
 from vega.config.reader import read_file, run_file
@@ -83,8 +83,7 @@ def load_pipeline(source: Source, options: Options, diagnostics: Diagnostics) ->
         diagnostics.error(section[key], reason)
     if options.resumes and general.task.task_id is None and not section["task"]["task_id"].given:
         diagnostics.error(Node(None, Origin("--resume")), "say which task, with -t ID")
-    task_id = general.task.task_id or datetime.now().strftime("%m%d.%H%M%S.%f")[:-3]
-    folder = TaskFolder(Path(general.task.local_base_path).absolute() / task_id)
+    folder = task_folder(general.task)
 
     plugins = load_plugins(section["plugins"], home, diagnostics)
     file_name = path.name if path and path.suffix.lower() in _SUFFIXES else "pipeline.yml"
@@ -106,6 +105,12 @@ def load_pipeline(source: Source, options: Options, diagnostics: Diagnostics) ->
     quota = read_quota(general.quota, diagnostics)
     budget, source_name = read_budget(section, quota, diagnostics), path.name if path else None
     return Pipeline(file_name, source_name, home, root, general, quota, budget, folder, plugins, tuple(steps))
+
+
+def task_folder(settings: TaskSettings) -> TaskFolder:
+    """Return the folder that `general.task` names. A task without an id is named after the time."""
+    task_id = settings.task_id or datetime.now().strftime("%m%d.%H%M%S.%f")[:-3]
+    return TaskFolder(Path(settings.local_base_path).absolute() / task_id)
 
 
 def expand_paths(text: str, home: Path, task: TaskFolder | None = None) -> str:

@@ -40,6 +40,7 @@ class Options:
     device_target: str | None = None
     flagged: Sequence[tuple[str, Node]] = ()  # dotted keys, with the values that further flags give them
     overlay: str | None = None  # a top-level section to lay over the file
+    fit_arguments: Sequence[str] = ()  # with which `vega fit` would do this job again, under other limits
     begun: float = field(default_factory=time.monotonic)  # from when a budget counts
 
     @property

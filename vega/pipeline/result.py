@@ -1,13 +1,17 @@
-"""The results that `vega.run` and `vega.optimize` return."""
+"""The results that `vega.fit`, `vega.run` and `vega.optimize` return."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vega.errors import RunFailed
+from vega.inference.best_model import BestModel
+from vega.report.answer import answer_of
 from vega.report.gain import Comparison, comparison_of
 from vega.report.models import Model
 from vega.report.records import Objectives, TrialRecord
 from vega.report.server import ReportServer
+from vega.report.text import show_value
 
 if TYPE_CHECKING:
     import polars as pl
@@ -87,3 +91,42 @@ class RunResult:
 
     def __repr__(self) -> str:
         return f"RunResult(task_dir={self.task_dir!r}, steps={list(self.steps)})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitResult(RunResult):
+    """The outcome of `vega.fit`: the file to ship and its figures, besides all that a `RunResult` has."""
+
+    onnx: Path
+    report: Path
+    parameters: int
+    size: int  # of the file, in bytes
+    latency: float  # in milliseconds, for one item on one thread
+    metric: str | None
+    score: float | None  # on the test split; if the last model has trained on that too, of the model before it
+    interval: tuple[float, float] | None  # of the score, where one is known
+
+    @classmethod
+    def of(cls, reports: ReportServer) -> "FitResult":
+        """Read the result of a task that has ended with an export."""
+        run, best = RunResult.of(reports), BestModel.of(reports)
+        answer = best and answer_of(reports, best)
+        if not (answer and answer.file and reports.folder):
+            raise RunFailed("the task has exported no ONNX file; its pipeline must end with an ExportPipeStep")
+        costs, score = answer.costs, answer.score
+        return cls(
+            run.task_dir,
+            run.steps,
+            onnx=answer.file,
+            report=reports.folder.page,
+            parameters=int(costs["parameters"].value),
+            size=int(costs["size"].value),
+            latency=costs["latency"].value,
+            metric=score.metric if score else None,
+            score=score.value if score else None,
+            interval=score.interval if score else None,
+        )
+
+    def __repr__(self) -> str:
+        figures = f"parameters={self.parameters}, size={self.size}, latency={show_value(self.latency)}"
+        return f"FitResult(onnx={str(self.onnx)!r}, {figures}, metric={self.metric!r}, score={show_value(self.score)})"

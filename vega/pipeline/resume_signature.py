@@ -38,7 +38,7 @@ _FREE_KEYS = {
     "search_algorithm": {"warm_start.task"},
     "pipe_step": {"models_folder", "hps_folder"},
 }
-_FREE_DATA_KEYS = {"num_workers", "pin_memory", "download", "data_path", "cached"}  # of any split
+_FREE_DATA_KEYS = {"num_workers", "pin_memory", "download", "data_path", "image_root", "cached"}  # of any split
 # The first release stored tasks with these keys, and ignored them. They are refused, so they must be free to go.
 _IGNORED = ("adaptive_muti_loss", "use_unsupervised_pretrain", "is_detection_trainer", "is_gan_trainer", "is_fusion")
 

@@ -26,6 +26,7 @@ from vega.config.quota import budget_on_resume
 from vega.errors import DiskFull, InputError, RunFailed, UploadFailed, VegaError, describe
 from vega.execution.context import StepContext, StepPlan
 from vega.execution.executor import Executor
+from vega.execution.local import WarmWorkers
 from vega.execution.ranks.copies import leading_the_copies
 from vega.execution.ray.executor import own_session
 from vega.execution.timekeeper import Clock
@@ -63,15 +64,32 @@ REAL = Machine()
 
 
 @leading_the_copies()
-@own_session()
 def run_pipeline(source: Source, options: Options, display: Progress, machine: Machine = REAL) -> Path:
     """Run or resume a pipeline, and return its task's folder. Raises InputError before any work, RunFailed after."""
+    return run_as_driver(source, options, display, machine)
+
+
+@own_session()
+def run_as_driver(
+    source: Source,
+    options: Options,
+    display: Progress,
+    machine: Machine = REAL,
+    *,
+    early: WarmWorkers | None = None,
+    has_new_folder: bool = False,
+) -> Path:
+    """Do the work of `run_pipeline`, in the one process that is known to be the driver.
+
+    `early` are workers that the caller has started already. With `has_new_folder`, it has also made the task's folder,
+    and what lies there is the task's own.
+    """
     diagnostics = Diagnostics(options.strict)
     pipeline = load_pipeline(source, options, diagnostics)
     folder = pipeline.folder
     with ExitStack() as stack:
         backup = None if diagnostics.error_count else open_backup(pipeline, options.resumes, display)
-        if exists := _task_exists(folder, options):
+        if exists := _task_exists(folder, options, has_new_folder):
             stack.enter_context(exclusive(folder.lock))
             diagnostics.resuming = True
             pipeline = _as_it_began(pipeline, options.from_step)
@@ -85,6 +103,8 @@ def run_pipeline(source: Source, options: Options, display: Progress, machine: M
         forecasters, origin = forecasters_of(pipeline, steps, plan.seed, machine), options.begun - plan.spent
         controller = BudgetController(pipeline.budget, forecasters, plan.steps, finished, origin, machine.clock)
         stack.callback(controller.close)
+        if early:
+            early.hand_over(forecasters[0].context.warm_workers)
         controller.plan(folder, display)
         stack.enter_context(_naming_a_full_disk(folder))
         if not exists:
@@ -106,7 +126,7 @@ def run_pipeline(source: Source, options: Options, display: Progress, machine: M
         stack.enter_context(_recording_the_outcome(reports, folder, progress))
         remove_leftovers(folder.root, "**/*")
         apply_resume_plan(plan, reports)
-        _save_config(pipeline, reports, controller.running_time)
+        _save_config(pipeline, reports, controller.running_time, options.fit_arguments)
         controller.open(reports, progress)
         runner = _StepRunner(pipeline, plan.seed, options.retry_failed, reports, progress, controller, machine)
         for step in steps:
@@ -229,13 +249,15 @@ def _is_failure(error: BaseException, folder: TaskFolder) -> bool:
     return isinstance(error, Exception | SystemExit) and not is_disk_full(error, folder.root)
 
 
-def _task_exists(folder: TaskFolder, options: Options) -> bool:
+def _task_exists(folder: TaskFolder, options: Options, has_new_folder: bool) -> bool:
     if folder.database.exists():
         if options.resumes:
             return True
         raise InputError(f"{folder.root}: this task exists already; add --resume to continue it, or choose another id")
     if options.from_step is not None:
         raise InputError(f"{folder.root}: there is no such task to go on from")
+    if has_new_folder:
+        return False
     # Only these can be there if a driver was killed before it had made the records.
     leftovers = {"logs", "output"}
     if folder.root.is_dir() and any(p.name[0] != "." and p.name not in leftovers for p in folder.root.iterdir()):
@@ -268,7 +290,7 @@ def _create(folder: TaskFolder, stack: ExitStack) -> None:
         raise InputError(f"{folder.root}: another process has just created this task")
 
 
-def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float) -> None:
+def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float, fit_arguments: Sequence[str]) -> None:
     config = pipeline.root.plain()
     as_json = pipeline.file_name.lower().endswith(".json")
     text = to_json(config, indent=2) if as_json else yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
@@ -285,7 +307,10 @@ def _save_config(pipeline: Pipeline, reports: ReportServer, spent: float) -> Non
         "plugins": [str(plugin.path or plugin.module) for plugin in pipeline.plugins],
         **_describe_environment(),
     }
-    reports.store.update_task(runs=[*reports.store.task().get("runs", []), run])
+    earlier = reports.store.task().get("runs", [])
+    if words := list(fit_arguments) or (earlier and earlier[0].get("fit_arguments")):
+        run["fit_arguments"] = words
+    reports.store.update_task(runs=[*earlier, run])
 
 
 def _describe_environment() -> dict[str, object]:

@@ -1,39 +1,165 @@
-"""Drafting the pipeline that `vega init` writes for a folder of images."""
+"""The pipeline for images: search inside pretrained networks, train the winner, refit it on all images, export it."""
 
-import statistics
+import math
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
-from vega.datasets.images.decoding import describe_image
-from vega.datasets.images.listing import list_images, split_folder
-from vega.presets import Draft, Setting
+from vega.datasets.images.listing import Listing, list_images, refuse_lone_images, split_folder, with_groups
+from vega.datasets.images.survey import Survey
+from vega.errors import InputError
+from vega.presets import Draft, Request, Section
+from vega.presets.metrics import chosen_metric, trainer_metrics
 
-_LARGEST_SIDE = 64
+# The recipe.
+_BATCH_SIZE = 32
+_RATE, _WEIGHT_DECAY = 2e-3, 0.05
+_LABEL_SMOOTHING = 0.1
+_TRAINER: Section = {"lr_scheduler": "OneCycleLR", "average_weights": True}
+_TRAIN_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 6000, 10, 100
+_VALIDATIONS = 4  # during `train`
+_REFIT_STEPS, _REFIT_RATE = 1 / 8, 1 / 4  # as parts of those of `train`
+_LONG_EPOCH = 64  # steps
+_VAL_PORTION, _TEST_PORTION, _MOST_HELD_OUT = 0.2, 0.1, 2000
+_CORE_SECONDS_AN_IMAGE = 0.004  # that `train` sees, with the search's time included
+
+_USUAL_METRICS = {"class": ("balanced_accuracy", "accuracy"), "quantity": ("mse", "r2score"), "labels": ("mean_ap",)}
 
 
-def draft_for_images(data: Path) -> Draft:
-    """Draft a search over small convolutional networks, at the images' median size but at most 64 pixels."""
-    listing = list_images(split_folder(data, "train") or data)
-    seen = [describe_image(listing.folder / name) for name in listing.names[:: len(listing.names) // 50 + 1]]
-    side = max(4, min(int(statistics.median(min(rows, columns) for rows, columns, _ in seen)), _LARGEST_SIDE))
-    transforms = [
-        {"type": "Resize", "size": [side, side]},
-        {"type": "RandomCrop", "padding": side // 16},
-        {"type": "Normalize", "mean": 0.5, "std": 0.25},
-    ]
+def draft_for_folders(request: Request) -> Draft:
+    """Draft the steps for a folder of images for each class, which may lie below `train`, `val` and `test`."""
+    if (request.problem or "classification").lower() != "classification":
+        raise InputError(f"--problem: class folders give one class for each image; {request.problem} needs a table")
+    train = split_folder(request.data, "train")
+    own_splits = {split for split in ("val", "test") if train and split_folder(request.data, split)}
+    dataset = {"type": "ClassificationDataset", "data_path": request.data}
+    listing = list_images(train or request.data)
+    if request.group:
+        listing = with_groups(listing, request.group, is_cut=True)
+    return draft_for_images(request, listing, dataset, "class", own_splits)
+
+
+def draft_for_images(request: Request, listing: Listing, dataset: Section, target: str, own_splits: set[str]) -> Draft:
+    """Draft the steps for the training images in `listing`. `target` is a value of `ProblemType.target`.
+
+    `dataset` says where the images are, and `own_splits` which of `val` and `test` the data brings along.
+    """
+    metric = chosen_metric(request.metric, target) or _USUAL_METRICS[target][0]
+    if target == "class":
+        refuse_lone_images(listing)
+    count = len(listing.names)
+    is_gray = Survey(count, lambda row: Path(listing.folder, listing.names[row])).is_gray
+    dataset = dataset | {"channels": 1 if is_gray else 3, "batch_size": _BATCH_SIZE}
+    given = request.given_keys("group")
+    own_splits = own_splits | given.keys() & {"val", "test"}
+
+    test_portion = 0.0 if "test" in own_splits else _held_out(_TEST_PORTION, count)
+    val_portion = 0.0
+    if "val" not in own_splits and "folds" not in given:
+        val_portion = _held_out(_VAL_PORTION, count * (1 - test_portion))
+        if target == "class":
+            val_portion = max(val_portion, _portion_with_every_class(Counter(listing.labels), test_portion))
+        dataset["train_portion"] = round(1 - val_portion, 6)
+    if test_portion:
+        dataset["test_portion"] = test_portion
+
+    # With a carved test split, `train` has the validation images too, and `refit` adds the test images.
+    trained_on = count * (1 - (test_portion or val_portion))
+    batches = max(1, int(trained_on / _BATCH_SIZE))
+    epochs = min(max(_TRAIN_STEPS // batches, _FEWEST_EPOCHS), _MOST_EPOCHS)
+    train: Section = {"refit": True} if test_portion else {"valid_interval": math.ceil(epochs / _VALIDATIONS)}
+    refit: Section = {
+        **_refit_length(epochs, batches, trained_on / count),
+        "optimizer": {"params": {"lr": _RATE * _REFIT_RATE}},
+        "refit": "all" if test_portion else True,
+    }
+    steps = {
+        "search": {
+            "pipe_step": {"type": "SearchPipeStep"},
+            "search_algorithm": {"type": "SubnetworkSearch", "objective_keys": metric},
+            "dataset": dataset | given,
+            "trainer": _trainer(metric, target),
+        },
+        "train": _training({"epochs": epochs, **train}),
+        "refit": _training(refit | ({"calibrate": True} if target != "quantity" else {})),
+    }
+    if request.max_size is not None or request.max_latency is not None:
+        steps["quantize"] = {"pipe_step": {"type": "QuantizePipeStep"}}
     return Draft(
-        about=f"{len(listing.names):,} images in {len(listing.classes)} classes, used at {side} x {side} pixels.",
-        dataset=[
-            Setting("type", "ClassificationDataset"),
-            Setting("data_path", data),
-            Setting("channels", 1 if all(grey for *_, grey in seen) else 3),
-            Setting("transforms", transforms, "add RandomHorizontalFlip if mirror images are alike"),
-        ],
-        network=f"{{type: ConvNet, stages: {min(max(side.bit_length() - 2, 2), 4)}}}",
-        space=[
-            "{key: network.widths, type: INT_EXP, range: [8, 32]}",
-            "{key: network.depths, type: INT, range: [1, 2]}",
-        ],
-        items=len(listing.names),
-        batch_size=32,
-        when_small="refit",
+        about=_describe(listing, target, dataset),
+        steps=steps | {"export": {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True}}},
+        comments=_comments(is_test_carved=bool(test_portion)),
+        core_seconds=epochs * trained_on * _CORE_SECONDS_AN_IMAGE,
     )
+
+
+def _trainer(metric: str, target: str) -> Section:
+    trainer: Section = {"optimizer": {"type": "AdamW", "params": {"lr": _RATE, "weight_decay": _WEIGHT_DECAY}}}
+    if target == "class":
+        # Smoothing pulls probabilities away from the truth, which is just what a loss as the objective measures.
+        smoothing = {} if metric.endswith("loss") else {"params": {"label_smoothing": _LABEL_SMOOTHING}}
+        kind = "BalancedSoftmaxLoss" if metric == "balanced_accuracy" else "CrossEntropyLoss"
+        trainer["loss"] = {"type": kind, **smoothing}
+    usual = _USUAL_METRICS[target]
+    if metric == "loss":
+        usual = usual[::-1] if target == "class" else usual
+        trainer["perfs_cmp_key"] = "loss"
+    return trainer | {"metric": trainer_metrics(metric, *usual)} | _TRAINER
+
+
+def _training(trainer: Section) -> Section:
+    return {
+        "pipe_step": {"type": "FullyTrainPipeStep"},
+        "dataset": {"ref": "search.dataset"},
+        "trainer": {"ref": "search.trainer", **trainer},
+    }
+
+
+def _refit_length(epochs: int, batches: int, portion: float) -> Section:
+    """Return the length of `refit`, given that of `train` and the portion of the images that `train` has.
+
+    A budget gives each training one epoch, and divides the rest in proportion to their lengths. Where only a few
+    epochs fit, `refit` thus keeps to its part only if its epochs are as much shorter as it is itself.
+    """
+    if batches >= _LONG_EPOCH:
+        return {"epochs": epochs, "max_train_steps": round(batches * _REFIT_STEPS)}
+    return {"epochs": max(1, round(epochs * portion * _REFIT_STEPS))}
+
+
+def _held_out(portion: float, count: float) -> float:
+    return float(f"{min(portion, _MOST_HELD_OUT / count):.2g}")
+
+
+def _portion_with_every_class(sizes: Mapping[int, int], test_portion: float) -> float:
+    """Return a portion that the stratified cut needs to take an image of even the smallest class.
+
+    That cut takes a class's first image at half an image's share of the class, and from other classes in proportion.
+    """
+    left = [max(2, size - math.ceil(size * test_portion)) for size in sizes.values()]
+    smallest = min(left)
+    taken = sum(math.floor(size / smallest / 2 + 0.5) for size in left)
+    return min(math.ceil(taken / sum(left) * 1000) / 1000, 0.5)
+
+
+def _describe(listing: Listing, target: str, dataset: Section) -> str:
+    images = f"{len(listing.names):,} images"
+    if target == "quantity":
+        return f"{images}, to predict the number {dataset['target']!a}."
+    count = len(listing.classes)
+    return f"{images} in {count:,} classes." if target == "class" else f"{images} with {count:,} labels."
+
+
+def _comments(is_test_carved: bool) -> dict[str, str]:
+    return {
+        "search": "chooses the pretrained network, the part of it to keep, the image size and the augmentation",
+        "search.dataset.train_portion": "the rest validates the search",
+        "search.dataset.test_portion": "set aside first, for the test figure; --test names a test set instead",
+        "train": "goes on from the winner's weights; the budget may shorten it",
+        "refit": (
+            "a short continuation on all the images, so the test figure is that of `train`"
+            if is_test_carved
+            else "a short continuation on the validation images too"
+        ),
+        "quantize": "int8, to meet the limits",
+        "export": "one ONNX file from raw pixels to answers",
+    }

@@ -1,110 +1,182 @@
-"""Writing the first pipeline for a user's data: choosing the kind of data, and filling in the file."""
+"""Writing the pipeline for a user's data: choosing the kind of data and the budget, and applying the flags."""
 
-import json
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vega.config.diagnostics import raising
+from vega.config.diagnostics import ConfigError, Diagnostic, Diagnostics, raising
 from vega.config.node import Node, Origin
+from vega.config.quota import Quota, read_budget
 from vega.config.reader import parse, parse_scalar
-from vega.datasets.images.listing import images_in
-from vega.datasets.plan import plan_data
-from vega.datasets.splits import Data, SourceCache
-from vega.datasets.tables.click_files import is_click_log
+from vega.datasets.base import names_split
+from vega.datasets.images.listing import images_in, split_folder
 from vega.errors import InputError
-from vega.presets import Draft, Setting
-from vega.presets.images import draft_for_images
-from vega.presets.tables import Options, draft_for_click_log, draft_for_tables, tables_by_split
+from vega.execution.resources import usable_cores, visible_gpus
+from vega.pipeline.check import check_steps
+from vega.pipeline.load import load_pipeline
+from vega.pipeline.options import Options
+from vega.presets import Draft, Request, Section, is_table_file
+from vega.presets.images import draft_for_folders
+from vega.presets.yaml_text import yaml_text
+from vega.report.text import counted
 from vega.storage.files import write_text
+from vega.storage.layout import TaskFolder
 
-_TRIALS = 12
-_SEARCH_STEPS, _FINAL_STEPS = 150, 3000  # about so many batches train a trial, and the winner
-_FEW_ITEMS = 5000  # of fewer, under 400 validate, and chance decides between two accuracies
-_FOLDS, _FOLD_STEPS = 5, 300
-_RATE = "{key: trainer.optimizer.params.lr, type: FLOAT_EXP, range: [0.0005, 0.02]}"
-_BARE_WORDS = ("Table", "Criteo", "ClassificationDataset", "regression")
-_TEMPLATE = """\
-# {about}
-# `vega estimate` tells how long this takes, and `vega-run --budget 30m` fits it into that time.
-general: {{parallel_search: true}}
-pipeline: [search, train]
-
-search:    # trials are compared by their validation loss, which chance moves less than it moves accuracy
-  pipe_step: {{type: SearchPipeStep}}
-  search_algorithm: {{type: AutoSearch, trials: {trials}, objective_keys: loss}}  # without `trials`, it fills a budget
-  search_space:
-    hyperparameters:
-{space}
-  dataset:
-{dataset}
-  model:
-    model_desc: {network}
-  trainer: {{optimizer: AdamW, lr_scheduler: OneCycleLR, {search_trainer}}}
-
-train:    # the winner again, {how}; only this step sees the test split
-  pipe_step: {{type: FullyTrainPipeStep, load_weights: false}}
-  dataset: {{ref: search.dataset{final_dataset}}}
-  trainer: {{ref: search.trainer, {final_trainer}}}
-"""
+_MINUTES = (1, 2, 3, 5, 10, 15, 20, 30, 45)  # a chosen budget is one of these, or whole hours
+_FIXED_SECONDS = 40  # for starting, reading the data and exporting, on a slow machine
+_MOST_CORES = 8  # that small networks keep busy; a GPU counts as so many
+_FLAGS = {f"general.limits.{key}": f"--max-{key}" for key in ("parameters", "size", "latency")}
+_FLAGS |= {f"general.{key}": f"--{key}" for key in ("budget", "seed", "workers")}
 
 
-def write_starter(
-    data: Path, file: Path, target: str | None, test: Path | None = None, assignments: Sequence[str] = ()
-) -> str:
-    """Write a starter pipeline for `data` to `file`, and return a line that says what was found in the data.
+@dataclass(frozen=True)
+class PipelineFile:
+    """The text of a pipeline, with the draft behind it and the lines that tell the user what was decided."""
 
-    `assignments` are further keys of the dataset, each as `key=value`. Raises InputError if the data cannot be used,
-    and then no file is left.
+    text: str
+    draft: Draft
+    notes: list[str]
+
+
+def write_starter(request: Request, options: Options, file: Path) -> list[str]:
+    """Write the pipeline to `file`, as `vega init` does, and return lines that say what was found and decided.
+
+    Raises InputError if the data or a flag cannot be used, and then no file is left.
     """
     if os.path.lexists(file):
         raise InputError(f"{file} exists already; name another file with -o")
     if not file.absolute().parent.is_dir():
         raise InputError(f"cannot write {file}: its folder does not exist")
-    draft = None
+    request, options = with_dataset_keys(request, options)
+    with refusing(file):
+        written = compose(request, options, file.absolute().parent)
     try:
-        options = dict(map(_read_assignment, assignments))
-        draft = _draft_for(_existing(data), target, _existing(test) if test else None, options)
-        _try_reading(draft)
-    except InputError as error:
-        raise InputError(_with_advice(error, draft.guessed_target if draft else None)) from error
-    try:
-        write_text(file, _pipeline_text(draft, file.absolute().parent))
+        write_text(file, written.text)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}") from error
-    return draft.about
+    try:
+        with refusing(file, draft=written.draft), raising() as diagnostics:
+            check_steps(load_pipeline(file, Options(), diagnostics), diagnostics, written.draft.is_quick_to_read)
+    except BaseException:
+        file.unlink()
+        raise
+    return written.notes
 
 
-def _draft_for(data: Path, target: str | None, test: Path | None, options: Options) -> Draft:
-    """Detect whether the data is images, a click log or tables, and draft for it. `test` and `options` override."""
-    files = sorted(path for path in data.iterdir() if path.is_file()) if data.is_dir() else [data]
-    if data.is_dir() and next(images_in(str(data)), None):
-        draft = draft_for_images(data)
-    elif any(map(is_click_log, files)):
-        draft = draft_for_click_log(data, files)
-    else:
-        tables = tables_by_split(data, files) if data.is_dir() else {"train": data}
-        if test:
-            tables.pop("test", None)
-        draft = draft_for_tables(tables, target, options)
-    settings = {setting.key: setting for setting in draft.dataset}
-    if test:
-        settings["test"] = Setting("test", {"data_path": test})
-    for key, value in options.items():
-        if key != "ignore" or key not in settings:  # the survey has joined that list with its own
-            settings[key] = Setting(key, value)
-    return replace(draft, dataset=list(settings.values()))
-
-
-def _read_assignment(assignment: str) -> tuple[str, object]:
-    """Read `key=value`. Only a list is read as YAML, since values such as `,` and `%d/%m/%Y` are not valid there."""
-    key, equals, text = assignment.partition("=")
-    if not equals:
-        raise InputError(f"--set {assignment}: expected KEY=VALUE")
+def compose(request: Request, options: Options, home: Path) -> PipelineFile:
+    """Return the pipeline for a request, for a file in the folder `home`. The run's flags become keys of the file."""
+    request.limits()  # a mistyped flag should not have to wait for the data
     with raising() as diagnostics:
-        value = parse(text, "--set", diagnostics).plain() if text.startswith("[") else parse_scalar(text)
-    return key.strip().removeprefix("dataset."), value
+        read_budget(Node.of({"budget": options.budget}), Quota(), diagnostics)
+    draft = _draft_for(replace(request, data=_existing(request.data), test=request.test and _existing(request.test)))
+
+    budget, machine = chosen_budget(draft.core_seconds)
+    general: Section = {"budget": budget, "limits": request.written_limits, "seed": 0, **draft.general}
+    if not general["limits"]:
+        del general["limits"]
+    sections = _with_paths_as_text({"general": general, "pipeline": list(draft.steps), **draft.steps}, home)
+    with raising() as diagnostics:  # the task's name and place are no part of its pipeline
+        root = replace(options, task_id=None, output=None, train_url=None).apply(Node.of(sections), diagnostics)
+
+    notes, comments = [draft.about], {"general.limits": "they hold for the file that is shipped", **draft.comments}
+    if not root["general"]["budget"].origin.source:  # no flag has set it
+        comments["general.budget"] = f"chosen for this data on {machine}"
+        notes.append(f"The budget is {budget}, chosen for this data on {machine}; --budget sets another.")
+    heading = [draft.about, "These are ordinary steps. Edit them as you like, and run the file with `vega-run`."]
+    return PipelineFile(yaml_text(heading, root.plain(), comments), draft, notes)
+
+
+def chosen_budget(core_seconds: float) -> tuple[str, str]:
+    """Return a round budget in which this machine does so much work, and a few words that describe the machine."""
+    has_gpu, cores = bool(visible_gpus()), usable_cores()
+    minutes = (_FIXED_SECONDS + core_seconds / (_MOST_CORES if has_gpu else min(cores, _MOST_CORES))) / 60
+    budget = next((f"{each}m" for each in _MINUTES if each >= minutes), f"{math.ceil(minutes / 60)}h")
+    return budget, "a GPU" if has_gpu else counted(cores, "core")
+
+
+def with_dataset_keys(request: Request, options: Options) -> tuple[Request, Options]:
+    """Move each `--set` of a plain key, such as `date_format`, to the request. Dotted keys are the pipeline's."""
+    keys, assignments, overrides = dict(request.dataset_keys), [], {}
+    for assignment in options.assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment}: expected KEY=VALUE")
+        if name := _dataset_key(key):
+            with raising() as diagnostics:
+                keys[name] = _read_value(text, diagnostics)
+        else:
+            assignments.append(assignment)
+    for key, value in options.overrides.items():
+        if name := _dataset_key(key):
+            keys[name] = Node.of(value, Origin("overrides", path=key)).plain()
+        else:
+            overrides[key] = value
+    return replace(request, dataset_keys=keys), replace(options, assignments=assignments, overrides=overrides)
+
+
+@contextmanager
+def refusing(file: Path, task: TaskFolder | None = None, draft: Draft | None = None) -> Iterator[None]:
+    """Reword an InputError for a user who wrote no file: it names flags and keys, and not the lines of `file`.
+
+    Once the `task` has records it stays, with its file, so later errors pass as they are.
+    """
+    try:
+        yield
+    except InputError as error:
+        if task and task.database.exists():
+            raise
+        problems = error.problems if isinstance(error, ConfigError) else []
+        firsts = {problem.message: problem for problem in reversed(problems) if problem.severity == "error"}
+        lines = [_without_line(problem, file) for problem in reversed(firsts.values())] or [str(error)]
+        if draft and draft.guessed_target:
+            lines.append(f"The column to predict was guessed to be {draft.guessed_target!a}; --target names another.")
+        advice = "" if lines[0].startswith("--") else " A key of the dataset is given as --set KEY=VALUE."
+        raise InputError("\n".join([*lines, f"Nothing was written.{advice}"])) from error
+
+
+def _without_line(problem: Diagnostic, file: Path) -> str:
+    origin = problem.origin
+    if origin.source in (str(file), ""):
+        key = origin.path.removeprefix("search.dataset").removeprefix(".")
+        origin = Origin(_FLAGS.get(key, "--budget" if key == "budget" else key))
+    return ": ".join(filter(None, [str(origin), problem.message]))
+
+
+def _draft_for(request: Request) -> Draft:
+    if request.data.is_dir() and _holds_class_folders(request):
+        return draft_for_folders(request)
+    from vega.presets.tables import draft_for_files  # class folders can do without Polars
+
+    return draft_for_files(request)
+
+
+def _holds_class_folders(request: Request) -> bool:
+    """Tell class folders from a folder of tables, which may come with the images that the tables list."""
+    if not next(images_in(str(request.data)), None):
+        return False
+    entries = [path for path in request.data.iterdir() if not path.name.startswith(".")]
+    if not any(map(is_table_file, entries)):
+        if request.targets:
+            raise InputError(f"--target names a column, but {request.data} holds images and no table")
+        return True
+    if request.targets:
+        return False
+    names = [path.name for path in entries if path.is_dir()]
+    are_stores = any("image" in name.lower() or names_split(name, "train") for name in names)
+    return bool(split_folder(request.data, "train")) or (len(names) > 1 and not are_stores)
+
+
+def _dataset_key(key: str) -> str | None:
+    name = key.strip().removeprefix("dataset.")
+    return None if "." in name else name
+
+
+def _read_value(text: str, diagnostics: Diagnostics) -> object:
+    """Read only a list as YAML, since values such as `,` and `%d/%m/%Y` are not valid there."""
+    return parse(text, "--set", diagnostics).plain() if text.startswith("[") else parse_scalar(text)
 
 
 def _existing(path: Path) -> Path:
@@ -113,68 +185,10 @@ def _existing(path: Path) -> Path:
     return path
 
 
-def _try_reading(draft: Draft) -> None:
-    """Read the data as the run will, so that no pipeline is written that cannot run."""
-    section = {setting.key: _with_paths_as_text(setting.value, None) for setting in draft.dataset}
-    with raising() as diagnostics:
-        plan = plan_data(Node.of(section, Origin()), diagnostics)
-    assert plan is not None
-    if draft.is_quick_to_read:
-        data = Data(plan, SourceCache())
-        sources = [split.parts[0].source for split in (data.train, data.val, data.test)]
-        if sources[0].objections:
-            raise sources[0].objections[0]
-
-
-def _with_advice(error: InputError, guessed_target: str | None) -> str:
-    lines = [str(error).removeprefix("error: ")]
-    if guessed_target:
-        lines.append(f"The column to predict was guessed to be {guessed_target!a}; --target names another.")
-    return "\n".join([*lines, "Nothing was written. A key of the data set is given as --set KEY=VALUE."])
-
-
-def _pipeline_text(draft: Draft, home: Path) -> str:
-    batches = max(1, draft.items // draft.batch_size)
-    epochs = min(max(_SEARCH_STEPS // batches, 3), 20)
-    final_epochs = min(max(_FINAL_STEPS // batches, draft.least_final_epochs), 60)
-    dataset, given = list(draft.dataset), {setting.key for setting in draft.dataset}
-    search_trainer = f"epochs: {epochs}" + (f", max_train_steps: {_SEARCH_STEPS}" if batches > _SEARCH_STEPS else "")
-    how, final_dataset, final_trainer = "for longer", "", f"epochs: {final_epochs}"
-    is_small = draft.items < _FEW_ITEMS and not given & {"val", "train_portion", "folds"}
-    if is_small and draft.when_small == "folds":
-        # Such a table is soon overfitted, so the winner trains for just as long as it did when it won.
-        epochs = min(max(_FOLD_STEPS // batches, 5), 30)
-        dataset.append(Setting("folds", _FOLDS, "with so few rows, each of them validates once"))
-        search_trainer = f"epochs: {epochs}, valid_interval: {epochs}"
-        how, final_dataset, final_trainer = "on all the rows of the folds", ", folds: 1", "refit: true"
-    elif is_small and draft.when_small == "refit":
-        how, final_trainer = "for longer and on the validation images too", f"{final_trainer}, refit: true"
-    elif draft.keeps_epoch_by_loss:
-        final_trainer += ", perfs_cmp_key: loss"
-    return _TEMPLATE.format(
-        about=draft.about,
-        trials=_TRIALS,
-        space="\n".join(f"      - {entry}" for entry in [*draft.space, _RATE]),
-        dataset="\n".join(_line(setting, home) for setting in dataset),
-        network=draft.network,
-        search_trainer=search_trainer,
-        how=how,
-        final_dataset=final_dataset,
-        final_trainer=final_trainer,
-    )
-
-
-def _line(setting: Setting, home: Path) -> str:
-    value = _with_paths_as_text(setting.value, home)
-    is_printable = json.dumps(value, ensure_ascii=False).isprintable()
-    text = value if value in _BARE_WORDS else json.dumps(value, ensure_ascii=not is_printable)
-    return f"    {setting.key}: {text}" + (f"    # {setting.comment}" if setting.comment else "")
-
-
-def _with_paths_as_text(value: object, home: Path | None) -> object:
+def _with_paths_as_text(value: object, home: Path) -> object:
     """Turn paths into text. One below the pipeline's folder `home` is relative, so that the two can move together."""
     if isinstance(value, dict):
         return {key: _with_paths_as_text(member, home) for key, member in value.items()}
     if isinstance(value, Path):
-        return f"./{value.relative_to(home)}" if home and value.is_relative_to(home) else str(value)
+        return f"./{value.relative_to(home)}" if value.is_relative_to(home) else str(value)
     return value

@@ -1,179 +1,204 @@
-"""Drafting the pipeline that `vega init` writes for a table or a click log, from a survey of a table's columns."""
+"""The pipeline for a table or a click log: search over small networks, train the winner, and export it.
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+A table that lists images gets the pipeline for images instead.
+"""
+
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from vega.config.binding import bind
 from vega.config.diagnostics import raising
-from vega.config.node import Node
-from vega.config.reader import as_number
-from vega.datasets.base import SPLITS, names_split
-from vega.datasets.tables.cells import is_nearly_all_distinct, unified
-from vega.datasets.tables.columns import Columns, Conventions
-from vega.datasets.tables.reading import is_quantity
-from vega.datasets.tables.sheet import SEPARATORS, folded, parse_sheet, read_bytes
-from vega.errors import InputError
-from vega.presets import Draft, Setting
+from vega.config.node import Node, Origin
+from vega.datasets.images.table_listing import TableColumns, list_table, problem_of
+from vega.datasets.images.table_paths import ImageFinder
+from vega.datasets.tables.click_files import is_click_log
+from vega.datasets.tables.columns import Columns
+from vega.datasets.tables.sheet import Sheet
+from vega.presets import Draft, Request, Section
+from vega.presets.images import draft_for_images
+from vega.presets.metrics import chosen_metric, trainer_metrics
+from vega.presets.survey import has_column, read_columns, survey, tables_by_split
+from vega.presets.table_limits import room_for_parameters, widths_within
 from vega.problems.choice import stated_problem
 
-Options = Mapping[str, Any]  # keys of `Table`, as the user has given them and not yet checked
-_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet"}
+_TRIALS = 12
+_SEARCH_STEPS, _FINAL_STEPS = 150, 3000  # about so many batches train a trial, and the winner
+_FEW_ROWS = 5000  # of fewer, under 400 validate, and chance decides between two accuracies
+_FOLDS, _FOLD_STEPS = 5, 300
+_WIDTHS = (16, 256)
+_RATE = {"key": "trainer.optimizer.params.lr", "type": "FLOAT_EXP", "range": [0.0005, 0.02]}
+_USUAL_METRICS = {"class": ("accuracy",), "quantity": ("r2score", "mse"), "labels": ("mean_ap",)}
 _CLICK_ROW_BYTES = 240
-_TARGET_NAMES = ("target", "label", "class", "y", "outcome")
-_SAVED_INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+")
-_IDENTIFIER = re.compile(r"(.* )?(id|uu?id|guid|key|index|idx|row|rowid|rownum|number|num|no|nr|serial|#) ?\d*|id .*")
-_NUMBERING = re.compile(r".*id|instant|record|entry|n")  # these count only if the column runs 1, 2, 3 in some order
+_CORE_SECONDS_A_STEP, _CORE_SECONDS_A_ROW = 0.005, 5e-5
 
 
-def draft_for_tables(tables: dict[str, Path], target: str | None, options: Options) -> Draft:
-    """Draft an MLP for a table. `tables` has the file of each split."""
-    target = target or options.get("target")
-    found = survey(tables["train"], target, options)
-    about = f"{found.rows:,} rows, to predict the {'number' if found.is_quantity else 'class'} {found.target!a}."
-    dataset = [
-        Setting("type", "Table"),
-        Setting("data_path", tables["train"]),
-        Setting("target", found.target, "" if target else "a guess; change it if it is wrong"),
-    ]
-    if found.is_quantity and "problem" not in options:
-        dataset.append(Setting("task", "regression"))
-    if found.left_out:
-        own = options.get("ignore") or []
-        reasons = "; ".join(f"{name!a} {reason}" for name, reason in found.left_out.items())
-        dataset.append(Setting("ignore", [*([own] if isinstance(own, str) else own), *found.left_out], reasons))
+def draft_for_files(request: Request) -> Draft:
+    """Draft the steps for a table, a folder of tables or a click log."""
+    data = request.data
+    files = sorted(path for path in data.iterdir() if path.is_file()) if data.is_dir() else [data]
+    if any(map(is_click_log, files)):
+        return _draft_for_click_log(request, files)
+    tables = tables_by_split(data, files) if data.is_dir() else {"train": data}
+    if request.test:
+        tables.pop("test", None)
+    keys = dict(request.dataset_keys)
+    if named := keys.pop("target", None):
+        targets = request.targets or [str(name) for name in (named if isinstance(named, list) else [named])]
+        request = replace(request, targets=targets, dataset_keys=keys)
+    columns = read_columns(tables["train"], next(iter(request.targets), None), keys)
+    if image := _image_column(request, tables["train"], columns.sheet):
+        draft = _draft_for_image_table(request, tables, columns, image)
+    else:
+        draft = _draft_for_tables(request, tables, columns)
+    if request.targets:
+        return draft
+    comments = draft.comments | {"search.dataset.target": "a guess; change it if it is wrong"}
+    return replace(draft, comments=comments, guessed_target=draft.steps["search"]["dataset"]["target"])
+
+
+def _image_column(request: Request, table: Path, sheet: Sheet) -> str | None:
+    keys = request.dataset_keys
+    if "image" in keys:
+        return sheet.find(str(keys["image"]), "image")
+    root = Path(str(keys["image_root"])).expanduser().absolute() if "image_root" in keys else None
+    others = sheet.find_all(request.targets, "--target") + sheet.find_all(keys.get("ignore"), "ignore")
+    return ImageFinder(sheet, table, root).column(others)
+
+
+def _other_splits(tables: dict[str, Path], target: str, given: Section) -> tuple[Section, str]:
+    """Return the sections for the tables beside the training one, and sentences that say what becomes of each."""
+    sections, about = {}, ""
     for split in (split for split in tables if split != "train"):
-        if has_column(tables[split], found.target, options):
-            dataset.append(Setting(split, {"data_path": tables[split]}))
+        if has_column(tables[split], target, given):
+            sections[split] = {"data_path": tables[split]}
             about += f" {tables[split].name!a} is the {split} split."
         else:  # as in a competition, where it is there to be predicted
             about += f" {tables[split].name!a} lacks that column, so it is not used."
-    return Draft(
-        about=about,
-        dataset=dataset,
-        network="{type: MLP}",
-        space=[
-            "{key: network.widths, type: INT_EXP, range: [16, 256]}",
-            "{key: network.depth, type: INT, range: [1, 3]}",
-            "{key: network.dropout, type: FLOAT, range: [0, 0.4]}",
-        ],
-        items=found.rows,
-        batch_size=64,
-        guessed_target=None if target else found.target,
-        when_small=None if found.is_quantity else "folds",
-        keeps_epoch_by_loss=not found.is_quantity,
-    )
+    return sections, about
 
 
-def draft_for_click_log(data: Path, files: list[Path]) -> Draft:
-    """Draft a Wide&Deep network for a click log."""
-    return Draft(
-        about="A click log.",
-        dataset=[
-            Setting("type", "Criteo"),
-            Setting("data_path", data),
-            Setting("buckets", 10_000, "codes for each category"),
-        ],
-        network="{type: WideDeep}",
-        space=["{key: network.embedding, type: ORDINAL, range: [4, 8, 16]}"],
-        items=sum(path.stat().st_size for path in files) // _CLICK_ROW_BYTES,
-        batch_size=1024,
-        least_final_epochs=1,
-        is_quick_to_read=False,  # converting it could take hours
-    )
-
-
-def tables_by_split(folder: Path, files: list[Path]) -> dict[str, Path]:
-    """Return a folder's table for each split, as their file names tell, such as `train.csv` and `test.csv`."""
-    tables = [path for path in files if _TABLE_SUFFIXES & {suffix.lower() for suffix in path.suffixes[-2:]}]
-    tables = [path for path in tables if not path.name.startswith(".")]
-    if not tables:
-        raise InputError(f"{folder} holds no images and no table")
-    named = {path: [split for split in SPLITS if names_split(path.name, split)] for path in tables}
-    if len(tables) == 1 and not named[tables[0]]:
-        return {"train": tables[0]}
-    found = {split: [path for path in tables if named[path] == [split]] for split in SPLITS}
-    if not found["train"] or any(len(paths) > 1 for paths in found.values()):
-        listed = ", ".join(path.name for path in tables[:5]) + (", ..." if len(tables) > 5 else "")
-        raise InputError(
-            f"{folder} holds {listed}, and the names do not tell which to train on; "
-            "give that file itself, and a test table with --test"
-        )
-    return {split: paths[0] for split, paths in found.items() if paths}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Survey:
-    """The findings about a table: its size, its target, whether that calls for regression, and the useless columns."""
-
-    rows: int
-    target: str
-    is_quantity: bool
-    left_out: dict[str, str]  # the columns to list under `ignore`, each with the reason
-
-
-def survey(data: Path, target: str | None, options: Options) -> Survey:
-    """Inspect a table to find its kind of problem and the columns to ignore. Without `target`, one is guessed."""
-    columns = _read(data, target, options)
-    sheet = columns.sheet
-    ignored = [name for key in ("ignore", "group_by", "time_by") for name in sheet.find_all(options.get(key), key)]
-    categorical = sheet.find_all(options.get("categorical"), "categorical")
-    reasons = {name: _reason_to_leave_out(columns, name) for name in sheet.columns if name not in ignored + categorical}
-    is_given = bool(target)
-    if target:
-        target = sheet.find(target, "--target")
-    else:
-        candidates = [name for name in sheet.columns if name not in ignored and not reasons.get(name)]
-        usual = (name for word in _TARGET_NAMES for name in candidates if folded(name) == word)
-        target = next(usual, (candidates or list(sheet.columns))[-1])
-    others = [name for name in sheet.columns if name != target]
-    is_named = is_given or folded(target) in _TARGET_NAMES  # as `spam` may be, above cells of `spam` and `ham`
-    looks_like_a_row = (columns[target].text == target).any() or all(as_number(name) is not None for name in others)
-    if sheet.lines is not None and others and looks_like_a_row and not is_named:
-        raise InputError(
-            f"{data} seems to have no header; put a row of column names above the first, or name one with --target"
-        )
-    left_out = {name: reason for name, reason in reasons.items() if reason and name != target}
-    if left_out and left_out.keys() >= set(others):
-        name, reason = next(iter(left_out.items()))
-        raise InputError(f"{data} has no column to predict '{target}' from: '{name}' {reason}")
-    if "task" in options or "problem" in options:
-        with raising() as diagnostics:
-            problem = stated_problem(Node.of(options.get("problem")), Node.of(options.get("task")), diagnostics)
-        quantity = problem is not None and problem.target == "quantity"
-    else:
-        quantity = is_quantity(columns, target)
-    return Survey(rows=len(sheet), target=target, is_quantity=quantity, left_out=left_out)
-
-
-def has_column(data: Path, name: str, options: Options) -> bool:
-    """Tell whether a table has a column of this name."""
-    return folded(name) in map(folded, _read(data, name, options).sheet.columns)
-
-
-def _read(data: Path, expected: str | None, options: Options) -> Columns:
+def _draft_for_image_table(request: Request, tables: dict[str, Path], columns: Columns, image: str) -> Draft:
+    if root := request.dataset_keys.get("image_root", request.image_root):
+        absolute = Path(str(root)).expanduser().absolute()
+        request = replace(request, dataset_keys={**request.dataset_keys, "image_root": absolute})
+    table, given = tables["train"], request.given_keys("group")
+    targets = list(request.targets)
+    if not targets:
+        targets = [survey(table, None, {"ignore": [image], "group_by": request.group}, columns).target]
+    dataset: Section = {"type": "ImageTable", "data_path": table, "image": image}
+    dataset["target"] = targets if len(targets) > 1 else targets[0]
     with raising() as diagnostics:
-        said = Conventions(**bind(Conventions, Node.of(options), diagnostics, elsewhere=options))
-    names = [expected] if expected else []
-    return Columns(parse_sheet(data, read_bytes(data), names, said.separator or SEPARATORS, said.encoding), said)
+        section = Node.of(dataset | given)
+        keys = TableColumns(**bind(TableColumns, section, diagnostics, elsewhere=section.entries))
+        dataset["problem"] = given.get("problem") or problem_of(table, keys).lower()
+        problem = stated_problem(Node.of(dataset["problem"], Origin("--problem")), Node(), diagnostics)
+    assert problem is not None
+    listing = list_table(table, keys, problem.target)
+    splits, about = _other_splits(tables, targets[0], given)
+    draft = draft_for_images(request, listing, dataset | splits, problem.target, set(splits))
+    return replace(draft, about=draft.about + about)
 
 
-def _reason_to_leave_out(columns: Columns, name: str) -> str | None:
-    cells = columns[name]
-    if _SAVED_INDEX.fullmatch(name) and not cells.raw.dtype.is_temporal():
-        return "is a saved index"
-    if not cells.has_single_values:
-        return "does not hold single values"
-    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|#", name)).lower()
-    is_named, is_numbered = _IDENTIFIER.fullmatch(words), _NUMBERING.fullmatch(words)
-    if not columns.holds_numbers(name):
-        if is_named and cells.keys.n_unique() == len(cells.keys):
-            return "only names the rows"
-        return "has nearly all values different" if is_nearly_all_distinct(unified(cells.keys)) else None
-    if (is_named or is_numbered) and cells.text.n_unique() == cells.plain.count() == len(cells.text):
-        values = cells.plain
-        if (values == values.round()).all() and (is_named or (values.sort().diff() == 1).all()):
-            return "only numbers the rows"
-    return None
+def _draft_for_tables(request: Request, tables: dict[str, Path], columns: Columns) -> Draft:
+    given = request.given_keys("group_by")
+    first, further = next(iter(request.targets), None), request.targets[1:]
+    stated = {"problem": "multilabel"} if further else {}
+    found = survey(tables["train"], first, stated | given, columns)
+    splits, others = _other_splits(tables, found.target, given)
+    target = "labels" if found.has_labels else "quantity" if found.is_quantity else "class"
+    names = ", ".join(map(ascii, [found.target, *further]))
+    about = f"{found.rows:,} rows, to predict the {'number' if found.is_quantity else target} {names}."
+    dataset: Section = {"type": "Table", "data_path": tables["train"]}
+    dataset["target"] = [found.target, *further] if further else found.target
+    if target != "class" and "problem" not in given:
+        dataset |= {"task": "regression"} if found.is_quantity else {"problem": "multilabel"}
+    dataset, comments = dataset | splits | given, {}
+    if found.left_out:
+        own = given.get("ignore") or []
+        dataset["ignore"] = [*([own] if isinstance(own, str) else own), *found.left_out]
+        comments["search.dataset.ignore"] = "; ".join(f"{name!a} {why}" for name, why in found.left_out.items())
+
+    most_parameters, widths = widths_within(request.limits(), dataset, _WIDTHS)
+    space: list[Section] = [
+        {"key": "network.widths", "type": "INT_EXP" if len(widths) > 1 else "ORDINAL", "range": widths},
+        {"key": "network.depth", "type": "INT", "range": [1, 3]},
+        {"key": "network.dropout", "type": "FLOAT", "range": [0, 0.4]},
+    ]
+    draft = _draft(request, dataset, "MLP", space, target, found.rows, 64, most_parameters)
+    return replace(draft, about=about + others, comments=comments | draft.comments)
+
+
+def _draft_for_click_log(request: Request, files: list[Path]) -> Draft:
+    dataset = {"type": "Criteo", "data_path": request.data, "buckets": 10_000} | request.given_keys("group_by")
+    space = [{"key": "network.embedding", "type": "ORDINAL", "range": [4, 8, 16]}]
+    rows = sum(path.stat().st_size for path in files) // _CLICK_ROW_BYTES
+    draft = _draft(request, dataset, "WideDeep", space, "class", rows, 1024, room_for_parameters(request.limits()))
+    comments = {"search.dataset.buckets": "codes for each category"} | draft.comments
+    return replace(draft, about="A click log.", comments=comments, is_quick_to_read=False)  # that could take hours
+
+
+def _draft(
+    request: Request,
+    dataset: Section,
+    network: str,
+    space: list[Section],
+    target: str,
+    rows: int,
+    batch_size: int,
+    most_parameters: int | None,
+) -> Draft:
+    is_table = dataset["type"] == "Table"
+    metric = chosen_metric(request.metric, target) or "loss"
+    trainer: Section = {"optimizer": "AdamW", "lr_scheduler": "OneCycleLR"}
+    if metric != "loss":
+        trainer["metric"] = trainer_metrics(metric, *(_USUAL_METRICS[target] if is_table else ("auc", "log_loss")))
+    if metric == "balanced_accuracy":
+        trainer["loss"] = "BalancedSoftmaxLoss"
+    comments = {
+        "general.quota": "the search tries only networks that are within the limits",
+        "search": "chance moves the validation loss less than it moves accuracy" if metric == "loss" else "",
+        "search.search_algorithm": "without `trials`, it fills the budget",
+        "train": "the winner again, for longer; only this step sees the test split",
+        "export": "an ONNX file, checked against the model and the limits",
+    }
+
+    batches = max(1, rows // batch_size)
+    final_dataset: Section = {"ref": "search.dataset"}
+    final: Section = {"epochs": min(max(_FINAL_STEPS // batches, 10 if is_table else 1), 60)}
+    if is_table and target == "class" and rows < _FEW_ROWS and not dataset.keys() & {"val", "train_portion", "folds"}:
+        # Such a table is soon overfitted, so the winner trains for just as long as it did when it won.
+        epochs = min(max(_FOLD_STEPS // batches, 5), 30)
+        trainer |= {"epochs": epochs, "valid_interval": epochs}
+        dataset, final_dataset, final = dataset | {"folds": _FOLDS}, final_dataset | {"folds": 1}, {"refit": True}
+        comments["search.dataset.folds"] = "with so few rows, each of them validates once"
+        comments["train"] = "the winner again, on all the rows of the folds; only this step sees the test split"
+        steps = (_TRIALS * _FOLDS + 1) * epochs * batches
+    else:
+        trainer["epochs"] = min(max(_SEARCH_STEPS // batches, 3), 20)
+        if batches > _SEARCH_STEPS:
+            trainer["max_train_steps"] = _SEARCH_STEPS
+        if is_table and target == "class" and metric == "loss":
+            final["perfs_cmp_key"] = "loss"
+        steps = _TRIALS * trainer["epochs"] * min(batches, _SEARCH_STEPS) + final["epochs"] * batches
+
+    search = {
+        "pipe_step": {"type": "SearchPipeStep"},
+        "search_algorithm": {"type": "AutoSearch", "trials": _TRIALS, "objective_keys": metric},
+        "search_space": {"hyperparameters": [*space, _RATE]},
+        "dataset": dataset,
+        "model": {"model_desc": {"type": network}},
+        "trainer": trainer,
+    }
+    train = {
+        "pipe_step": {"type": "FullyTrainPipeStep", "load_weights": False},
+        "dataset": final_dataset,
+        "trainer": {"ref": "search.trainer", **final},
+    }
+    quota = {} if most_parameters is None else {"quota": f"parameters <= {most_parameters}"}
+    return Draft(
+        about="",
+        general={**quota, "parallel_search": True},
+        steps={"search": search, "train": train, "export": {"pipe_step": {"type": "ExportPipeStep", "ship": True}}},
+        comments=comments,
+        core_seconds=steps * (_CORE_SECONDS_A_STEP + batch_size * _CORE_SECONDS_A_ROW),
+    )
