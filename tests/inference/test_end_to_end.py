@@ -133,7 +133,7 @@ def test_a_file_over_a_limit_fails_the_step_and_only_the_command_writes_it():
     search = digits("SearchPipeStep", WIDE, max_train_steps=1) | {"search_space": space}
     search["search_algorithm"] = {"type": "GridSearch"}
     write("", {"limits": {"size": "15kB"}, "clean_worker_dir": False}, search=search, export=SHIP)
-    with pytest.raises(vega.RunFailed, match=r"has [\d,]+ bytes, where the limit is 15,000 bytes. Put a Quantize"):
+    with pytest.raises(vega.RunFailed, match=r"has [\d,]+ bytes, where the limit is 15,000 bytes. Choose"):
         run()
     assert not list(TASK.rglob("*.onnx"))
     (loser,) = {1, 2} - set(status()["steps"][0]["best"])
@@ -184,7 +184,7 @@ def test_fine_tuning_brings_a_quantized_network_back_to_the_float_one_and_keeps_
     ],
 )
 def test_the_least_lossy_form_that_meets_the_limits_is_chosen(limits, int8_latency, form, monkeypatch):
-    monkeypatch.setattr(shipping, "file_latency", lambda layer, shape, form, _: int8_latency if form == "int8" else 10)
+    monkeypatch.setattr(shipping, "file_latency", lambda layer, shape, form, *_: int8_latency if form == "int8" else 10)
     layer = stored_layers(WIDE, {"input_shape": (3, 12, 12), "num_classes": 3})[0]
     cost = least_lossy(layer, (3, 12, 12), Limits(**limits), Shipment())
     assert (cost and cost.form) == form
@@ -231,3 +231,20 @@ def test_columns_of_a_table_are_kept_beside_the_predictions():
         list(predictor.rows([Path("new.csv")], keep="idd"))
     with pytest.raises(vega.InputError, match="is not a table"):
         list(predictor.rows([Path()], keep="id"))
+
+
+@pytest.mark.parametrize(("target", "problem"), [("weight", "Regression"), (["red", "odd"], "MultiLabel")])
+def test_a_table_of_images_is_predicted_by_its_end_to_end_file_as_by_its_weights(target, problem):
+    write_images("photos", 8)
+    paths = sorted(Path("photos").rglob("*.png"))
+    rows = [f"n{row},{path},{1000 + 7 * row},{int('red' in str(path))},{row % 2}" for row, path in enumerate(paths)]
+    Path("t.csv").write_text("\n".join(["id,file,weight,red,odd", *rows]))
+    dataset = PHOTOS | {"type": "ImageTable", "data_path": "t.csv", "target": target, "problem": problem}
+    exported(digits(dataset=dataset), end_to_end=True)
+    (header, *found), (_, *wanted) = (
+        open_predictor(Path("out", name)).rows([Path("t.csv")], keep="id")
+        for name in ("model.onnx", "model.safetensors")
+    )
+    assert (header[-1], [row[-1] for row in found]) == ("id", [f"n{row}" for row in range(24)])
+    column = header.index("prediction" if problem == "Regression" else "probability_odd")
+    assert [row[column] for row in found] == pytest.approx([row[column] for row in wanted], rel=5e-3)

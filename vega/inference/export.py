@@ -32,7 +32,7 @@ from vega.trainer.estimator import Evaluation, latency_on_one_thread
 from vega.version import VERSION
 
 Figures = dict[str, Any]  # what `model.json` records of one file
-_MOST_TIMINGS = 15  # of a file that seems to be over its limit, which may be only a busy moment of the machine
+_MOST_TIMINGS = 30  # of a file that seems to be over its limit, which may be only a busy moment of the machine
 
 
 def export_model(
@@ -55,10 +55,9 @@ def export_model(
     with _drafting(folder) as draft:
         card = _Writer(model, validator, draft, settings, limits or Limits()).write(remarks or {})
         if enforce_limits and card["over_limits"]:
-            remedy = "Put a QuantizePipeStep before this step, or" if card["form"] == "float32" else "Either"
             raise RunFailed(
-                f"model {model.id} is over general.limits: it has {'; '.join(card['over_limits'])}. {remedy} choose "
-                "a smaller network or raise the limit. `vega export` writes the file as it is"
+                f"model {model.id} is over general.limits: it has {'; '.join(card['over_limits'])}. Choose a smaller "
+                "network, quantize it with a QuantizePipeStep, or raise the limit. `vega export` writes it as it is"
             )
         for plugin in plugins:
             if plugin.path and any(users_parts(model)):
@@ -156,6 +155,8 @@ class _Writer:
         reloaded = load_fitted(StoredModel.of(replace(self._model, weights=path)))
         if fault := self._difference_on_one_item(reloaded.predict):
             raise RunFailed(f"the model gives other outputs each time that it is built from its weights: {fault}")
+        if isinstance(reloaded, Network):  # it is the module that users load, and not its simulated rounding
+            reloaded.quantization = Quantization()
         latency = latency_on_one_thread(reloaded.predict, self._validator.one_item)
         return {"metrics": shown_metrics(self._reference.metrics), "latency": latency}
 

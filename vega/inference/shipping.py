@@ -73,8 +73,11 @@ def file_bytes(layer: Layer, shape: Shape, form: Form, shipment: Shipment) -> in
     return graph_bytes(fold(layer, shape), form) + shipment.further_bytes + sum(len(text.encode()) for text in metadata)
 
 
-def file_latency(layer: Layer, shape: Shape, form: Form, shipment: Shipment) -> float:
-    """Measure the milliseconds that a network's file takes for one typical item, on one thread of this host."""
+def file_latency(layer: Layer, shape: Shape, form: Form, shipment: Shipment, timings: int = 1) -> float:
+    """Measure the milliseconds that a network's file takes for one typical item, on one thread of this host.
+
+    Each of the `timings` takes about 0.06 s for a small network, and the lowest counts.
+    """
     ops = fold(layer, shape)
     model = blank_graph(ops, "int8" if form == "int8" else "float32")  # int8 weights become floats when they are loaded
     item: Array = np.zeros((1, *shape), np.float32)
@@ -82,7 +85,8 @@ def file_latency(layer: Layer, shape: Shape, form: Form, shipment: Shipment) -> 
         parts = shipment.parts or _usual_parts(shape, ops[-1].shape[0], shipment.raw_size)
         parts.wrap(model)
         item = parts.typical_item()
-    return OnnxRunner(model.SerializeToString(), threads=1).latency(item)
+    runner = OnnxRunner(model.SerializeToString(), threads=1)
+    return min(runner.latency(item) for _ in range(timings))
 
 
 def _usual_parts(shape: Shape, outputs: int, raw_size: Sequence[int] | None) -> EndToEnd:
@@ -93,7 +97,7 @@ def _usual_parts(shape: Shape, outputs: int, raw_size: Sequence[int] | None) -> 
 
 
 def least_lossy(
-    layer: Layer, shape: Shape, limits: Limits, shipment: Shipment, margin: float = LATENCY_MARGIN
+    layer: Layer, shape: Shape, limits: Limits, shipment: Shipment, margin: float = LATENCY_MARGIN, timings: int = 1
 ) -> FileCost | None:
     """Return the least lossy form in which a network's file meets all limits, or None if none does.
 
@@ -107,9 +111,11 @@ def least_lossy(
             continue
         if limits.latency is None:
             return FileCost(form, size)
-        latency = in_floats = in_floats or file_latency(layer, shape, "float32", shipment)
-        if form == "int8" and (latency := file_latency(layer, shape, form, shipment)) * _WORTHWHILE_SPEEDUP > in_floats:
-            return None
+        latency = in_floats = in_floats or file_latency(layer, shape, "float32", shipment, timings)
+        if form == "int8":
+            latency = file_latency(layer, shape, form, shipment, timings)
+            if latency * _WORTHWHILE_SPEEDUP > in_floats:
+                return None
         if latency <= limits.latency * margin:
             return FileCost(form, size, latency)
     return None

@@ -27,11 +27,12 @@ if TYPE_CHECKING:
     from vega.inference.shipping import Shipment
 
 # Parts of the latency limit, tried in turn. The export measures the real file, and has the last word.
-_MARGINS = (0.9, 1.0, shipping.NOISY_LATENCY)
+_MARGINS = (0.9, 1.15, shipping.NOISY_LATENCY)
+_TIMINGS = 4
 _JUDGED_ITEMS = 256
 _WORRYING_DRIFT = 0.05
 # The forecast. Work counts in passes of one item through the float network.
-_CHOOSING_SECONDS, _START_SECONDS = 0.2, 0.5
+_CHOOSING_SECONDS, _START_SECONDS = 0.4, 0.8
 _CALIBRATION_PASSES, _PASSES_A_STEP = 300, 250
 _PART_OF_BUDGET = 0.04  # that fine-tuning asks for. It also gets whatever the steps before it have left over
 
@@ -80,7 +81,7 @@ class QuantizePipeStep(PipeStep):
         if not (limits and (described := stored_layers(model.desc, model.fitted_to))):
             return "float32"
         shipment = self._shipment(model)
-        fitting = (least_lossy(described[0], shape, limits, shipment, margin) for margin in _MARGINS)
+        fitting = (least_lossy(described[0], shape, limits, shipment, margin, _TIMINGS) for margin in _MARGINS)
         return next((cost.form for cost in fitting if cost), None)
 
     def _shipment(self, model: Model) -> "Shipment":

@@ -15,7 +15,7 @@ from vega.report.models import Model
 from vega.steps.inputs import check_inputs
 from vega.steps.trial_check import check_sections
 
-NOISY_LATENCY = 1.3  # times the limit, up to which a measurement may be only a busy moment of the machine
+NOISY_LATENCY = 2.0  # times the limit, up to which a measurement may be only a busy moment of the machine
 _SECONDS_A_MAC, _SECONDS_AN_ACTIVATION, _SECONDS_AN_ITEM = 4e-11, 5e-10, 2e-5
 
 
