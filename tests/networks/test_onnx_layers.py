@@ -12,8 +12,7 @@ from test_walkers import network_around
 from vega.errors import InputError
 from vega.inference.onnx_files import OnnxRunner
 from vega.networks import layers as nn
-from vega.networks.folding import fold
-from vega.networks.int8 import Form
+from vega.networks.folding import Form, fold
 from vega.networks.int8_simulation import SimulatedInt8, calibrate
 from vega.networks.layers import chain
 from vega.networks.onnx_layers import graph_bytes, write_graph

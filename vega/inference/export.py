@@ -22,7 +22,8 @@ from vega.inference.onnx_outputs import drift
 from vega.inference.stored_model import StoredModel, load_fitted, users_parts
 from vega.models.base import Array, FittedModel, Inputs, Predict
 from vega.models.network import Network
-from vega.networks.int8 import Form, Quantization, without_calibration
+from vega.networks.folding import Form
+from vega.networks.int8 import Quantization, without_calibration
 from vega.registry.plugins import Plugin
 from vega.report.models import Model
 from vega.report.text import show_value, shown_metrics

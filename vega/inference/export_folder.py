@@ -11,7 +11,7 @@ from vega.config.diagnostics import suggestion
 from vega.config.node import Node
 from vega.config.reader import json_fault
 from vega.errors import InputError, SettingError
-from vega.networks.int8 import Form
+from vega.networks.folding import Form
 from vega.report.models import Model
 from vega.report.text import show_bytes, show_value
 

@@ -14,7 +14,7 @@ from vega.inference.export_validation import ExportValidator
 from vega.inference.onnx_files import OnnxRunner
 from vega.inference.onnx_outputs import drift
 from vega.models.network import Network
-from vega.networks.int8 import Form
+from vega.networks.folding import Form
 from vega.networks.onnx_layers import write_graph
 from vega.trainer.batches import split_batch
 from vega.trainer.distillation import Distillation

@@ -15,8 +15,7 @@ from vega.inference.export_folder import FORMAT
 from vega.inference.onnx_files import OnnxRunner
 from vega.inference.onnx_outputs import final_answer
 from vega.models.base import Array
-from vega.networks.folding import fold
-from vega.networks.int8 import Form
+from vega.networks.folding import Form, fold
 from vega.networks.layers import Chain, Layer, Shape
 from vega.networks.measure import measure
 from vega.networks.onnx_layers import blank_graph, graph_bytes

@@ -21,8 +21,8 @@ from vega.errors import InputError
 from vega.lazy import require_extra
 from vega.models.base import Array, FittedModel, Inputs, write_state
 from vega.networks.assembly import build_alone, call, main_tensor
-from vega.networks.folding import Op, fold
-from vega.networks.int8 import Form, Quantization
+from vega.networks.folding import Form, Op, fold
+from vega.networks.int8 import Quantization
 from vega.networks.int8_simulation import SimulatedInt8, calibrate
 from vega.networks.mindspore.limits import users_cells
 from vega.networks.quantization import InputQuantizer

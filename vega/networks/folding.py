@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TypeAlias, assert_never
+from typing import Literal, TypeAlias, assert_never
 
 from vega.errors import InputError
 from vega.networks import layers as nn
 from vega.networks.layers import Layer, Leaf, Shape
 from vega.networks.measure import measure
 
+Form = Literal["float32", "int8_weights", "int8"]  # of a file, from the least lossy to the most
 Range = tuple[float, float]
 
 _GATES: dict[str, nn.ActivationName] = {"silu": "sigmoid", "hardswish": "hardsigmoid"}  # these are x * gate(x)

@@ -10,15 +10,14 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vega.networks import layers as nn
-from vega.networks.folding import Join, Op, Pooling, Range
+from vega.networks.folding import Form, Join, Op, Pooling, Range
 
-Form = Literal["float32", "int8_weights", "int8"]  # of a file, from the least lossy to the most
 Grid = tuple[float, int]  # a step and a zero point
 QUANTIZATION_KEY = "quantization"  # in a model's `fitted_to`
 TOP = 255  # of a quantized activation

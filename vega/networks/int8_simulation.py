@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vega.networks import int8, layers
-from vega.networks.folding import Join, Op, Range
-from vega.networks.int8 import GATE_GRIDS, HARDSIGMOID, TOP, Form, Quantization
+from vega.networks.folding import Form, Join, Op, Range
+from vega.networks.int8 import GATE_GRIDS, HARDSIGMOID, TOP, Quantization
 from vega.networks.quantization import quantize_weights
 from vega.networks.torch_builder import build_leaf
 

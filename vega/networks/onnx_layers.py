@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from vega.networks import int8, layers
-from vega.networks.folding import Join, Op, Range, Weighted
-from vega.networks.int8 import GATE_GRIDS, HARDSIGMOID, TOP, Form, Quantization, largest_weight
+from vega.networks.folding import Form, Join, Op, Range, Weighted
+from vega.networks.int8 import GATE_GRIDS, HARDSIGMOID, TOP, Quantization, largest_weight
 from vega.networks.int8_simulation import folded_weights, input_factors, norm_factors, weight_steps
 from vega.networks.measure import padding
 from vega.networks.onnx_graph import OnnxGraph, batch_of

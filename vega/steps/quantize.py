@@ -11,7 +11,8 @@ from vega.config.node import Node
 from vega.errors import InputError, RunFailed
 from vega.execution.context import CheckContext, StepInfo
 from vega.inference.export_folder import MODEL_FIELDS
-from vega.networks.int8 import QUANTIZATION_KEY, Form, without_calibration
+from vega.networks.folding import Form
+from vega.networks.int8 import QUANTIZATION_KEY, without_calibration
 from vega.networks.layers import Layer, Shape
 from vega.networks.measure import Measure, measure
 from vega.networks.spec import stored_layers

@@ -7,7 +7,7 @@ from typing import Any
 from vega.config.node import Node, typed
 from vega.execution.context import CheckContext, DataInfo, StepInfo
 from vega.inference.export_folder import has_data
-from vega.networks.int8 import Form
+from vega.networks.folding import Form
 from vega.networks.layers import Layer, Shape
 from vega.networks.measure import Measure, measure
 from vega.networks.spec import stored_layers
