@@ -236,7 +236,7 @@ class Ranking:
         return features
 
     def harmless_mirrors(self) -> list[int]:
-        """Return the axes along which a mirror image keeps its target, judged by a probe that has seen no such image."""
+        """Return the axes along which a mirror image keeps its target, judged by a probe that has seen none."""
         quick = [probed for probed in self.found if probed.candidate.size <= 96] or self.found
         judge = min(quick, key=lambda probed: probed.loss).candidate
         probe = self._probe(self.features(judge))

@@ -125,9 +125,10 @@ class Search:
         return is_balanced(self.plan.loss, self.plan.cpu_loss(self.data))
 
     def _task(self, images: Images) -> Task:
-        outputs, labels, shares = self.fitted_to["num_classes"], self.data.train_labels, None
-        if self._by_class and labels is not None and not self._is_balanced:
-            shares = torch.from_numpy(labels).bincount(minlength=outputs) / len(labels)
+        outputs, train, shares = self.fitted_to["num_classes"], self.data.train.parts[0], None
+        if self._by_class and train.source.labels is not None and not self._is_balanced:
+            labels = torch.from_numpy(train.source.labels[train.indices])
+            shares = labels.bincount(minlength=outputs) / len(labels)
         return Task(self.problem.target, images.targets, outputs, shares)
 
     def _score(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
