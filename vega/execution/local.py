@@ -59,7 +59,7 @@ class Worker(SupervisedProcess):
     """The driver's handle on one worker process, with the channel on which it takes jobs."""
 
     def __init__(self, slot: Slot, snapshot: Path | None, log: Path) -> None:
-        """Without a `snapshot`, the worker imports what a training needs, and then waits for a `NextStep`."""
+        """Without a `snapshot`, the worker imports each module whose name it is sent, until a `NextStep` comes."""
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
             arguments = ["serve", theirs.fileno(), snapshot or ""]
@@ -168,6 +168,13 @@ class WarmWorkers:
     def start(self, slot: Slot) -> None:
         """Start a worker before any step needs it, so that its imports run beside the driver's own."""
         self.workers.append(Worker(slot, None, Path(os.devnull)))
+
+    def preload(self, *modules: str) -> None:
+        """Have the workers from `start` import these modules while they wait."""
+        for worker in self.workers:
+            with suppress(OSError):  # one that has died is replaced when it is needed
+                for module in modules:
+                    worker.channel.send(module)
 
     def hand_over(self, heir: "WarmWorkers | None") -> None:
         """Pass the workers on to those that a run keeps, or end them if it keeps none."""

@@ -153,9 +153,9 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
         return setup, JobRunner(setup)
 
     if not snapshot:  # it was started ahead of its first step
-        importlib.import_module("vega.trainer.engines.torch.trainer")
         try:
-            first: NextStep = driver.recv()
+            while not isinstance(first := driver.recv(), NextStep):
+                importlib.import_module(first)
         except (EOFError, ConnectionError):
             return
         _switch_to(first)

@@ -60,6 +60,7 @@ class Draft:
     comments: dict[str, str]  # for the file's lines, by dotted key
     core_seconds: float  # a generous guess of what the steps take on one core, from which a budget is chosen
     general: Section = field(default_factory=dict)
+    worker_modules: Sequence[str] = ()  # that its workers need, and that are slow to import
     is_quick_to_read: bool = True  # if so, `vega init` reads it once before it writes the file
     guessed_target: str | None = None
 

@@ -56,6 +56,7 @@ def fit(request: Request, options: Options, display: Progress, in_memory: InMemo
                     request = in_memory.save(request, folder.root / _DATA)
                 written = compose(request, options, folder.root)
                 write_text(file, written.text)
+            early.preload(*written.draft.worker_modules)
             for note in written.notes:
                 display.note(note)
             with refusing(file, folder, written.draft):
@@ -80,6 +81,7 @@ def _starting_a_worker(options: Options) -> Iterator[WarmWorkers]:
     try:
         if options.budget != "none" and usable_cores() > 1:  # only a run with a budget keeps its workers
             early.start(share_machine(1, 1, use_gpus=True)[0])
+            early.preload("vega.trainer.engines.torch.trainer")
         yield early
     finally:
         early.discard()

@@ -89,6 +89,7 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
         about=_describe(listing, target, dataset),
         steps=steps | {"export": {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True}}},
         comments=_comments(is_test_carved=bool(test_portion)),
+        worker_modules=["vega.nas.subnetworks.trial"],
         core_seconds=epochs * trained_on * _CORE_SECONDS_AN_IMAGE,
     )
 

@@ -200,5 +200,6 @@ def _draft(
         general={**quota, "parallel_search": True},
         steps={"search": search, "train": train, "export": {"pipe_step": {"type": "ExportPipeStep", "ship": True}}},
         comments=comments,
+        worker_modules=["vega.datasets.tables.table"],
         core_seconds=steps * (_CORE_SECONDS_A_STEP + batch_size * _CORE_SECONDS_A_ROW),
     )
