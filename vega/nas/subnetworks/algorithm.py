@@ -1,7 +1,7 @@
 """The settings of `SubnetworkSearch`, and how it completes its step. The search itself is one trial, in `trial`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -75,7 +75,8 @@ class SubnetworkSearch(Algorithm):
             if node := next((node for node in nodes if node.given), None):
                 raise config_error(node.origin, f"SubnetworkSearch {reason}")
         # The check and the forecasts of later steps need a network before the search has found one.
-        fixed = [{"key": k, "type": "CATEGORY", "range": [v]} for k, v in hyperparameters(STAND_IN).items()]
+        stand_in = replace(STAND_IN, channels=1) if any(part["channels"].value == 1 for part in parts) else STAND_IN
+        fixed = [{"key": k, "type": "CATEGORY", "range": [v]} for k, v in hyperparameters(stand_in).items()]
         own = Node.of({"type": self.own_trainer, "epochs": TICKS}, algorithm.origin)
         space = Node.of({"hyperparameters": fixed}, algorithm.origin)
         return step.with_entries({"search_space": space, "trainer": trainer.with_entries(own.entries)})

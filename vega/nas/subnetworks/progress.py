@@ -52,13 +52,14 @@ class Progress:
         def restored(entry: dict[str, Any]) -> dict[str, Any]:
             settings, size = entry["candidate"]
             family = Backbone if settings.pop("type") == Backbone.__name__ else ConvNet
-            return entry | {"candidate": space.candidate(family(**settings), size)}
+            head = {"head": Head(**entry["head"])} if "head" in entry else {}
+            return {**entry, **head, "candidate": space.candidate(family(**settings), size)}
 
         stored, probes = (read_tensors(context.folder / name) for name in (_FINALISTS_NAME, _PROBES_NAME))
         stored |= {
             "speed": Speed(**stored["speed"]),
             "conditions": Conditions(**stored["conditions"]),
-            "probed": [Probed(**restored(entry) | {"head": Head(**entry["head"])}) for entry in probes],
+            "probed": [Probed(**restored(entry)) for entry in probes],
             "finalists": [Finalist(**restored(entry)) for entry in stored["finalists"]],
         }
         return cls(**stored)

@@ -64,7 +64,7 @@ class SubnetworkPlan(TorchPlan):
         scores = self.new_metrics(with_evaluator=True).directions()
         return {**scores, "loss": "min"}
 
-    def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:  # type: ignore[override]
+    def try_on_data(self, diagnostics: Diagnostics, cache: Cache) -> DryRun:
         node = self.trial_config.section["search_algorithm"]
         with diagnostics.blaming(self.data.node):
             _require_images(self.open_data(cache))

@@ -1,0 +1,252 @@
+"""The search inside pretrained networks: its probes, its space, what it finds out about images, and whole runs."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import TASK, needs, run, write
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from vega.config.diagnostics import ConfigError
+from vega.config.limits import Limits
+from vega.inference.shipping import Shipment
+from vega.nas.subnetworks import ranking, search, trial, tuning
+from vega.nas.subnetworks.probe import NORM_EPSILON, Probe, Task
+from vega.nas.subnetworks.recipe import Conditions, hyperparameters
+from vega.nas.subnetworks.samples import Images
+from vega.nas.subnetworks.space import Space, usual_sizes
+from vega.networks.public_weights import fetch
+from vega.report.records import Status
+from vega.report.server import ReportServer
+
+SMALL = "mobilenetv3_small_050"
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def files():
+    found, failure = fetch([SMALL])
+    needs(failure is None, "the Hugging Face hub")
+    return found
+
+
+def made_up(kind, count=60):
+    generator = torch.Generator().manual_seed(0)
+    features = torch.randn(count, 7, generator=generator) * 3 + 1
+    signal = features[:, :3] + torch.randn(count, 3, generator=generator)
+    targets = {"class": (signal + torch.tensor([3, 0, 0])).argmax(1), "labels": signal > 2, "quantity": signal[:, 0]}
+    return features, Task(kind, targets[kind], 1 if kind == "quantity" else 3)
+
+
+def through(head, features):
+    return (features - head.mean) / (head.variance + NORM_EPSILON).sqrt() @ head.weight.T + head.bias
+
+
+@pytest.mark.parametrize("kind", ["class", "labels", "quantity"])
+def test_the_closed_form_equals_a_ridge_that_never_saw_the_fold(kind):
+    features, task = made_up(kind)
+    folds = list(torch.arange(60).view(12, 5).T)
+    probe, others = Probe(features, task, folds, strength=0.5), features.flip(1)
+    head, weights = probe.head(), task.even_weights
+    standard, other = ((each - head.mean) / (head.variance + NORM_EPSILON).sqrt() for each in (features, others))
+    design, other = (torch.cat([each, torch.ones(60, 1)], 1) for each in (standard, other))
+    centered, penalty = task.values - weights @ task.values, torch.tensor([0.5 * 7 / 60 + 7e-4] * 7 + [0]).diag()
+    held_out, mirrored = torch.zeros_like(centered), torch.zeros_like(centered)
+    for fold in folds:
+        weighted = design * weights.index_fill(0, fold, 0)[:, None]
+        solution = torch.linalg.solve(weighted.T @ design + penalty, weighted.T @ centered)
+        held_out[fold], mirrored[fold] = design[fold] @ solution, other[fold] @ solution
+    factors, offsets = task.as_logits(held_out)
+    close = {"atol": 2e-3, "rtol": 2e-3}
+    torch.testing.assert_close(probe.outputs, held_out * factors + offsets, **close)
+    torch.testing.assert_close(probe.outputs_for(others), mirrored * factors + offsets, **close)
+    torch.testing.assert_close(through(probe.head(folds[2]), features[folds[2]]), probe.outputs[folds[2]], **close)
+    assert probe.loss < 0.8 * task.guessing_loss
+
+
+def test_copies_in_one_group_cannot_make_noise_look_learnable():
+    features, labels = torch.randn(40, 200, generator=torch.Generator().manual_seed(0)), torch.arange(40) % 2
+    features, labels, groups = features.repeat(2, 1), labels.repeat(2), np.tile(np.arange(40), 2)
+    task = Task("class", labels, 2)
+    order = torch.randperm(80, generator=torch.Generator().manual_seed(0))
+    apart, together = list(order.view(10, 8)), Images(features, labels, groups).folds(by_class=True)
+    assert Probe(features, task, apart, 0.1).loss < 0.5 * task.guessing_loss
+    assert Probe(features, task, together, 0.1).loss > 0.9 * task.guessing_loss
+
+
+def space_with(**limits):
+    return Space(3, 10, Limits(**limits), Shipment())
+
+
+@pytest.mark.parametrize("limits", [{"parameters": 100_000}, {"size": 120_000}])
+def test_pruned_candidates_are_deeper_than_any_cut_and_fill_the_limit(limits):
+    space = space_with(**limits)
+    cuts = space.cuts("mobilenetv3_small_100", 96)
+    within = space.count_within(cuts)
+    assert space.cost(cuts[within - 1])
+    assert not space.cost(cuts[within])
+    pruned = list(space.pruned(cuts, within))
+    assert any(candidate.network.skip for candidate in pruned)
+    for candidate in pruned:
+        assert candidate.network.depth > within
+        used = candidate.measure.parameters if "parameters" in limits else space.cost(candidate).bytes
+        assert 0.7 < used / max(limits.values()) <= 1
+
+
+def test_a_limit_that_nothing_meets_names_one_that_is_met():
+    nearest = space_with(parameters=10, size=100).nearest_limits()
+    assert space_with(**nearest).from_scratch(64)
+    assert not space_with(parameters=int(nearest["parameters"]) - 1).from_scratch(64)
+
+
+def test_sizes_enlarge_small_images_and_shrink_photographs():
+    assert [usual_sizes(side, False) for side in (8, 32, 2000)] == [[32, 48, 64], [48, 64, 96, 128], [96, 128, 160, 224]]
+    assert usual_sizes(2000, True)[0] == 32
+
+
+def test_first_blocks_and_slow_kernels_are_frozen_only_where_that_saves_needed_time():
+    cut = space_with().cuts("mobilenetv3_small_100", 96)[4]
+    assert "model.freeze" not in hyperparameters(cut, Conditions(epochs=100))
+    slow = [f"blocks.2.{number}.conv_dw" for number in range(2)]
+    assert hyperparameters(cut, Conditions(epochs=100, is_on_cpu=True))["model.freeze"] == slow
+    assert hyperparameters(cut, Conditions(epochs=2))["model.freeze"][:3] == ["conv_stem", "bn1", "blocks.0.0"]
+
+
+def strokes(kinds, count=40):
+    """Images of two classes of drawings, each at random places on a black ground."""
+    bar, rng, images = torch.eye(12), np.random.default_rng(0), []
+    shapes = {"\\": bar, "/": bar.flip(1), "-": torch.zeros(12, 12), "|": torch.zeros(12, 12)}
+    shapes["-"][5:7], shapes["|"][:, 5:7] = 1, 1
+    for kind in kinds * count:
+        top, left = map(int, rng.integers(3, 18, 2))
+        images.append(torch.nn.functional.pad(shapes[kind] * rng.uniform(150, 255), (left, 20 - left, top, 20 - top)))
+    return Images(torch.stack(images)[:, None].byte(), torch.arange(len(kinds)).repeat(count))
+
+
+@pytest.mark.parametrize(("kinds", "harmless"), [("-|", [ranking.HORIZONTAL, ranking.VERTICAL]), ("\\/", [])])
+def test_mirroring_is_found_harmful_where_it_changes_the_class(kinds, harmless, files):
+    images = strokes(kinds)
+    probing = ranking.Ranking(
+        space=Space(1, 2, Limits(), Shipment()),
+        files=files,
+        images=images,
+        task=Task("class", images.targets, 2),
+        folds=images.folds(by_class=True),
+        unlearnt=None,
+        device=CPU,
+        score=lambda outputs, targets: {},
+        clock=lambda: 0.0,
+        epochs_for=lambda seconds: 10.0,
+    )
+    list(probing.scout([32], until=1))
+    assert probing.harmless_mirrors() == harmless
+    assert images.background() == 0
+
+
+def write_search(count, general=None, later=None, **algorithm):
+    found = load_digits(n_class=3)
+    for number, (image, label) in enumerate(zip(found.images[:count], found.target, strict=False)):
+        Path(f"digits/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 15).astype(np.uint8)).save(f"digits/{label}/{number}.png")
+    step = {
+        "pipe_step": {"type": "SearchPipeStep"},
+        "search_algorithm": {"type": "SubnetworkSearch", "backbones": [SMALL], "sizes": [32], **algorithm},
+        "dataset": {"type": "ClassificationDataset", "data_path": "digits", "channels": 1, "train_portion": 0.7},
+        "trainer": {"optimizer": {"type": "AdamW", "params": {"lr": 0.002}}, "lr_scheduler": "OneCycleLR"},
+    }
+    write("", general, search=step, **later or {})
+    return step
+
+
+def trials():
+    with ReportServer(TASK) as reports:
+        return list(reports.store.trials("search"))
+
+
+def test_few_images_are_judged_by_probes_alone_and_the_winner_is_a_working_model(files, inline):
+    scoring = {"pipe_step": {"type": "BenchmarkPipeStep"}, "dataset": {"ref": "search.dataset"}}
+    write_search(150, {"limits": {"parameters": 30_000}}, {"score": scoring}, from_scratch=False)
+    run()
+    winner, *others = trials()
+    assert {each.extras["stage"] for each in [winner, *others]} == {"probe"}
+    assert (winner.status, {each.status for each in others}) == (Status.FINISHED, {Status.STOPPED})
+    within = [each for each in others if not each.extras.get("over_limits")]
+    assert winner.performance["loss"] <= min(each.performance["loss"] for each in within)
+    assert max(each.performance["parameters"] for each in [winner, *within]) <= 30_000
+    assert any(each.desc.get("max_channels") for each in within)
+    kept = {int(path.parent.name) for path in TASK.glob("workers/search/*/*.pth")}
+    assert kept == {each.id for each in [winner, *others] if each.extras.get("exportable")}
+    assert len(kept) > 1
+    scored = json.loads((TASK / "output/score/performance_1.json").read_text())
+    assert scored["parameters"] == winner.performance["parameters"]
+    assert scored["test_accuracy"] > 0.8
+
+
+def test_halving_gives_the_better_half_another_round_also_across_an_interruption(files, inline, monkeypatch):
+    monkeypatch.setattr(tuning, "FIRST_ROUND_STEPS", 3)
+    monkeypatch.setattr(search, "_HOPELESS", 1000)
+    trained, train = [], tuning.Halving._train
+
+    def interrupted(self, finalist, steps, seconds):
+        trained.append((str(finalist.candidate), steps))
+        if len(trained) == 3:
+            raise KeyboardInterrupt
+        return train(self, finalist, steps, seconds)
+
+    monkeypatch.setattr(tuning.Halving, "_train", interrupted)
+    write_search(500, sizes=[16, 32], finalists=3, from_scratch=True)
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    monkeypatch.setattr(ranking.Ranking, "scout", None)  # the probes are not repeated
+    run(resume=True)
+    assert [steps for _, steps in trained] == [3, 3, 3, 3, 6, 6]
+    assert trained[2] == trained[3]
+    assert trained[2][0].startswith("ConvNet")
+    tuned = [each for each in trials() if each.extras["stage"] == "tuned"]
+    assert [each.id for each in tuned] == [1, 2, 3]
+    assert tuned[0].performance["accuracy"] > 0.8
+
+
+def test_without_a_network_or_a_cache_it_says_so_and_trains_from_scratch(inline, monkeypatch, tmp_path, capsys):
+    from huggingface_hub import constants
+
+    from vega.networks import hub, public_weights
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(hub, "_download", hub._download.__wrapped__)
+    monkeypatch.setattr(trial, "fetch", public_weights._fetch.__wrapped__)
+    monkeypatch.setattr(tuning, "FIRST_ROUND_STEPS", 30)
+    write_search(150, sizes=[16])
+    run()
+    (winner,) = trials()
+    assert winner.desc["type"] == "ConvNet"
+    assert winner.performance["accuracy"] > 0.8
+    assert "cannot be fetched, so the network will train from scratch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("section", "keys", "message"),
+    [
+        ("dataset", {"image_size": 64}, "chooses the transforms itself"),
+        ("model", {"model_desc": "ConvNet"}, "chooses the network itself"),
+        ("trainer", {"epochs": 3}, "searches within one trial"),
+        ("search_algorithm", {"objective_keys": ["accuracy", "loss"]}, "takes one metric here"),
+        ("search_algorithm", {"backbones": ["mobilenet"]}, "mobilenetv2_100"),
+    ],
+)
+def test_settings_that_it_would_ignore_are_refused(section, keys, message):
+    step = write_search(30, backbones=[])
+    write("", search=step | {section: step.get(section, {}) | keys})
+    with pytest.raises(ConfigError, match=message):
+        run()
+
+
+def test_a_limit_that_nothing_meets_is_refused_before_the_task_begins():
+    write_search(30, {"limits": {"parameters": 100}})
+    with pytest.raises(ConfigError, match="no network meets the limits; the nearest that can be met is parameters 707"):
+        run()
+    assert not TASK.exists()
