@@ -59,6 +59,12 @@ def test_arrays_become_a_task_whose_file_runs_alone_and_resumes(inline, capsys):
         vega.fit((x, y), task_id="t", resume=True, seed=4)
     assert status()["status"] == "finished"
 
+    Path("tasks/early").mkdir()  # as a kill during the check leaves it
+    for name in (".fit", "pipeline.yml", "data"):
+        Path("tasks/t", name).rename(Path("tasks/early", name))
+    vega.fit((x, y), task_id="early", resume=True, budget="none", quiet=True)
+    assert results("tasks/early") == results()
+
 
 @pytest.mark.parametrize(
     ("options", "message"),

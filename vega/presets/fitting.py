@@ -43,13 +43,15 @@ def fit(request: Request, options: Options, display: Progress, in_memory: InMemo
     flags = _flags_of(request, options, in_memory is not None)
     named = replace(options, task_id=folder.root.name, output=folder.root.parent)
     with _starting_a_worker(options) as early:
-        if folder.database.exists():
+        file, has_records = folder.root / _PIPELINE, folder.database.exists()
+        # A task that was killed during its check has its file, and no records yet.
+        if has_records or (options.resumes and file.exists() and (folder.root / _FLAGS).exists()):
             _require_same_start(folder, flags, options)
             if in_memory:
                 display.note(f"the task goes on with its own copy of the data, in {folder.root / _DATA}")
-            return run_as_driver(folder.root / _PIPELINE, named, display, early=early)
+            with exclusive(folder.root / _FLAGS):
+                return run_as_driver(file, named, display, early=early, has_new_folder=not has_records)
 
-        file = folder.root / _PIPELINE
         with _claiming(folder, flags):
             with refusing(file, folder):
                 if in_memory:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -133,14 +134,15 @@ def refusing(file: Path, task: TaskFolder | None = None, draft: Draft | None = N
         lines = [_without_line(problem, file) for problem in reversed(firsts.values())] or [str(error)]
         if draft and draft.guessed_target:
             lines.append(f"The column to predict was guessed to be {draft.guessed_target!a}; --target names another.")
-        advice = "" if lines[0].startswith("--") else " A key of the dataset is given as --set KEY=VALUE."
+        names_a_key = any(re.search(r"^\w+: |`\w+[`:]", line) for line in lines)
+        advice = " A key of the dataset is given as --set KEY=VALUE." if names_a_key else ""
         raise InputError("\n".join([*lines, f"Nothing was written.{advice}"])) from error
 
 
 def _without_line(problem: Diagnostic, file: Path) -> str:
     origin = problem.origin
     if origin.source in (str(file), ""):
-        key = origin.path.removeprefix("search.dataset").removeprefix(".")
+        key = re.sub(r"^search\.(dataset\.?|search_algorithm$)", "", origin.path)
         origin = Origin(_FLAGS.get(key, "--budget" if key == "budget" else key))
     return ": ".join(filter(None, [str(origin), problem.message]))
 
