@@ -73,7 +73,7 @@ def write_without_search(train, file, seed, is_random):
         cuts = space.cuts(rng.choice(SubnetworkSearch().backbones), rng.choice(usual_sizes(side, False)))
         within = space.count_within(cuts)
         candidate = rng.choice([*cuts[:within], *space.pruned(cuts, within)])
-    hps = hyperparameters(candidate, Conditions(epochs=20, is_on_cpu=True))
+    hps = hyperparameters(candidate, Conditions(epochs=20, images=len(files), is_on_cpu=True))
     config = resolve(Node.of(search), Candidate.of("benchmark", hps, {}), Role.TRAIN)
     sections = config.section.plain()
     model = sections["model"] | {"model_desc": config.desc.plain()}

@@ -103,7 +103,11 @@ def test_a_limit_that_nothing_meets_names_one_that_is_met():
 
 
 def test_sizes_enlarge_small_images_and_shrink_photographs():
-    assert [usual_sizes(side, False) for side in (8, 32, 2000)] == [[32, 48, 64], [48, 64, 96, 128], [96, 128, 160, 224]]
+    assert [usual_sizes(side, False) for side in (8, 32, 2000)] == [
+        [32, 48, 64],
+        [48, 64, 96, 128],
+        [96, 128, 160, 224],
+    ]
     assert usual_sizes(2000, True)[0] == 32
 
 
@@ -126,7 +130,7 @@ def strokes(kinds, count=40):
     return Images(torch.stack(images)[:, None].byte(), torch.arange(len(kinds)).repeat(count))
 
 
-@pytest.mark.parametrize(("kinds", "harmless"), [("-|", [ranking.HORIZONTAL, ranking.VERTICAL]), ("\\/", [])])
+@pytest.mark.parametrize(("kinds", "harmless"), [("-|", True), ("\\/", False)])
 def test_mirroring_is_found_harmful_where_it_changes_the_class(kinds, harmless, files):
     images = strokes(kinds)
     probing = ranking.Ranking(
@@ -142,7 +146,7 @@ def test_mirroring_is_found_harmful_where_it_changes_the_class(kinds, harmless, 
         epochs_for=lambda seconds: 10.0,
     )
     list(probing.scout([32], until=1))
-    assert probing.harmless_mirrors() == harmless
+    assert probing.augmentation().horizontal_mirror == harmless
     assert images.background() == 0
 
 
@@ -210,7 +214,7 @@ def test_halving_gives_the_better_half_another_round_also_across_an_interruption
     assert tuned[0].performance["accuracy"] > 0.8
 
 
-def test_without_a_network_or_a_cache_it_says_so_and_trains_from_scratch(inline, monkeypatch, tmp_path, capsys):
+def test_without_a_network_or_a_cache_it_says_so_and_trains_from_scratch(inline, monkeypatch, tmp_path):
     from huggingface_hub import constants
 
     from vega.networks import hub, public_weights
@@ -225,7 +229,7 @@ def test_without_a_network_or_a_cache_it_says_so_and_trains_from_scratch(inline,
     (winner,) = trials()
     assert winner.desc["type"] == "ConvNet"
     assert winner.performance["accuracy"] > 0.8
-    assert "cannot be fetched, so the network will train from scratch" in capsys.readouterr().err
+    assert "cannot be fetched, so the network will train from scratch" in (TASK / "logs/pipeline.log").read_text()
 
 
 @pytest.mark.parametrize(

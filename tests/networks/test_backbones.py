@@ -1,5 +1,6 @@
 """Public networks as a family: equal to timm's, and cut or pruned with the weights that they keep."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from vega.lazy import is_installed
 from vega.networks.channels import ChannelMap
 from vega.networks.families import IMAGENET
 from vega.networks.families.backbone import Backbone
+from vega.networks.inheritance import adapt_norms
 from vega.networks.layers import DataShape
 from vega.networks.measure import measure
 from vega.networks.public_weights import fetch, load_public
@@ -131,6 +133,15 @@ def test_networks_with_grouped_or_wide_shortcuts_inherit_too(name, photos):
     found = output_of(loaded(replace(whole, max_channels=112), photos[:48]), "flatten", photos[48:])
     likeness = torch.corrcoef(torch.cat([found, wanted], 1).T)[:112, 112:].nan_to_num().amax(1)
     assert likeness.median() > 0.85
+
+
+def test_adapted_norms_compute_in_training_what_the_public_ones_do_in_evaluation(photos):
+    module, dark = loaded(Backbone(name=SMALL, depth=6)), photos[:16] / 4 - 1
+    wanted = output_of(module, "flatten", dark)
+    adapt_norms(adapted := copy.deepcopy(module), dark)
+    torch.testing.assert_close(output_of(adapted, "flatten", dark), wanted, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(output_of(adapted.train(), "flatten", dark), wanted, atol=1e-3, rtol=1e-3)
+    assert not torch.allclose(output_of(module.train(), "flatten", dark), wanted, atol=0.1)
 
 
 def test_only_blocks_that_add_to_their_input_can_be_skipped():

@@ -6,11 +6,13 @@ refitted by least squares, so that it gives what it gave in the whole network (H
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vega.networks import layers
+from vega.networks.assembly import evaluating
 from vega.networks.channels import ChannelMap, Group, Wiring
 from vega.networks.layers import Layer, Leaf, Walker
 from vega.networks.torch_builder import build_leaf
@@ -30,6 +32,28 @@ def inherit(whole: nn.Module, whole_layers: Layer, part: nn.Module, images: Tens
     with torch.no_grad():
         kept = _choose_channels(channels, theirs, ours, images)
         _Refitting(channels, kept, theirs, ours, new).walk(whole_layers, _Pair(images, images))
+
+
+def adapt_norms(module: nn.Module, images: Tensor) -> None:
+    """Give each batch norm the statistics of these images, and a scale and shift under which it computes as before.
+
+    Training normalizes by each batch's own statistics. On images unlike the old ones, that would change every feature
+    at the first step, and much of what the network knows would have to be learnt again.
+    """
+
+    def adapt(norm: Any, inputs: tuple[Tensor]) -> None:
+        variance, mean = torch.var_mean(inputs[0], (0, 2, 3), correction=0)
+        slope = norm.weight / (norm.running_var + norm.eps).sqrt()
+        norm.bias += slope * (mean - norm.running_mean)
+        norm.weight.copy_(slope * (variance + norm.eps).sqrt())
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance)
+
+    hooks = [part.register_forward_pre_hook(adapt) for part in module.modules() if isinstance(part, nn.BatchNorm2d)]
+    with evaluating(module):
+        module(images)
+    for hook in hooks:
+        hook.remove()
 
 
 def _choose_channels(

@@ -20,6 +20,7 @@ from vega.errors import InputError
 from vega.networks.assembly import build_module
 from vega.networks.families.backbone import Backbone
 from vega.networks.hub import expected_images, find_weights
+from vega.networks.inheritance import adapt_norms
 from vega.networks.layers import DataShape
 from vega.networks.measure import PRECISION_METRICS
 from vega.networks.public_weights import INHERITANCE_IMAGES, load_public, origin_of, source_of
@@ -145,7 +146,10 @@ class TrainingSpec(LoopPlan):
         if weights and model.pretrained and self.trial_config.candidate.weights:
             load_weights(module, weights)  # an earlier step has trained the new head already
         elif weights and model.pretrained and self.backbone and data:
-            load_public(module, self.backbone, data.shape, weights, lambda: data.some_inputs(INHERITANCE_IMAGES))
+            images = data.some_inputs(INHERITANCE_IMAGES).cpu()
+            load_public(module, self.backbone, data.shape, weights, lambda: images)
+            if self.trains:
+                adapt_norms(module, images)
         elif weights:
             by_order = bool(not model.pretrained and self.network and is_described(self.network))
             load_weights(module, weights, head, any_classes=bool(model.pretrained), by_order=by_order)

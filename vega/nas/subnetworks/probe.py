@@ -53,11 +53,16 @@ class Task:
         )
         return max(float(self.losses(outputs) @ weights / weights.sum()), _LEAST_LOSS)
 
+    @cached_property
+    def guesses(self) -> Tensor:
+        """The best outputs that are the same for every image."""
+        nothing = torch.zeros_like(self.values)
+        return nothing + self.as_logits(nothing)[1]
+
     @property
     def guessing_loss(self) -> float:
-        """The loss of giving every image the same outputs."""
-        nothing = torch.zeros_like(self.values)
-        return self.loss(nothing + self.as_logits(nothing)[1])
+        """The loss of those outputs."""
+        return self.loss(self.guesses)
 
     def calibrated_loss(self, outputs: Tensor) -> float:
         """Return the loss at the best temperature, so that a network is not blamed for what calibration will mend."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from vega.nas.subnetworks.probe import Head
 from vega.nas.subnetworks.ranking import Probed, Speed
-from vega.nas.subnetworks.recipe import Conditions
+from vega.nas.subnetworks.recipe import Augmentation
 from vega.nas.subnetworks.space import Candidate, Space
 from vega.nas.subnetworks.tuning import Finalist
 from vega.networks.families.backbone import Backbone
@@ -25,7 +25,7 @@ class Progress:
     probed_count: int = 0  # of the images
     validating_count: int = 0
     speed: Speed = field(default_factory=Speed)
-    conditions: Conditions = field(default_factory=Conditions)
+    augmentation: Augmentation = field(default_factory=Augmentation)
     probed: list[Probed] = field(default_factory=list)
     finalists: list[Finalist] = field(default_factory=list)
 
@@ -39,7 +39,7 @@ class Progress:
         if not self.has_tuned:
             probes = [_stored(probed) | {"head": vars(probed.head)} for probed in self.probed]
             write_tensors(context.folder / _PROBES_NAME, probes)
-        parts = {"speed": asdict(self.speed), "conditions": asdict(self.conditions), "probed": None}
+        parts = {"speed": asdict(self.speed), "augmentation": asdict(self.augmentation), "probed": None}
         stored = vars(self) | parts | {"finalists": [_stored(finalist) for finalist in self.finalists]}
         write_tensors(context.folder / _FINALISTS_NAME, stored)
 
@@ -58,7 +58,7 @@ class Progress:
         stored, probes = (read_tensors(context.folder / name) for name in (_FINALISTS_NAME, _PROBES_NAME))
         stored |= {
             "speed": Speed(**stored["speed"]),
-            "conditions": Conditions(**stored["conditions"]),
+            "augmentation": Augmentation(**stored["augmentation"]),
             "probed": [Probed(**restored(entry)) for entry in probes],
             "finalists": [Finalist(**restored(entry)) for entry in stored["finalists"]],
         }

@@ -1,6 +1,5 @@
 """Ranking candidates by linear probes. One forward pass through a backbone scores its cut after every block."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,23 +7,23 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from vega.nas.subnetworks.invariance import View, harmless_changes
 from vega.nas.subnetworks.probe import Head, Probe, Task
-from vega.nas.subnetworks.recipe import training_work
+from vega.nas.subnetworks.recipe import Augmentation, training_work
 from vega.nas.subnetworks.samples import Images
 from vega.nas.subnetworks.space import Candidate, Space
 from vega.networks.families.backbone import FEATURE_NORM, HEAD, Backbone, Pooling
+from vega.networks.inheritance import adapt_norms
 from vega.networks.public_weights import INHERITANCE_IMAGES, load_public
 from vega.networks.published import BackboneName
 from vega.networks.torch_builder import build_layer
 from vega.networks.torch_folding import folded
+from vega.networks.weights import snapshot_weights
 
-HORIZONTAL, VERTICAL = 3, 2  # the axes of a batch
 _STRENGTHS = (0.1, 0.4, 1.5)  # of the ridge
 _MAX_POOLING_MARGIN = 1.15  # it is tried on every backbone if it comes so near to average pooling on the first
 _HALF_TRAINED_EPOCHS, _EPOCHS_EXPONENT = 6.0, 0.35
-# Mirroring may use up so much of the probe's lead over guessing. Few things look the same upside down.
-_MIRROR_TOLERANCE = {HORIZONTAL: 0.06, VERTICAL: 0.02}
-_RECALL_LOST, _FEWEST_TO_JUDGE = 0.5, 6  # a class that loses this much is another class in the mirror
+_QUICK_SIZE = 96
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +104,7 @@ class Ranking:
             self._poolings = ("average",)
         scouted = (self.best_first() or [min(self.found, key=lambda probed: probed.candidate.size)])[0].candidate
         # The scout is the quickest, so the others would be too slow at the very size that suits it best.
-        size = max((each for each in sizes if each < scouted.size and each >= 96), default=scouted.size)
+        size = max((each for each in sizes if each < scouted.size and each >= _QUICK_SIZE), default=scouted.size)
         names = list(self.files)
         yield from self._passes([(name, size) for name in names[1:3]], until)
         yield from self._pruned(until, count=2)
@@ -191,20 +190,28 @@ class Ranking:
     def network(self, candidate: Candidate, head: Head | None = None) -> nn.Module:
         """Build a candidate with the public weights that it keeps, and with a probe's head."""
         network, module = backbone_of(candidate), build_layer(candidate.layers, candidate.shape)
-        few = Images(self.images.pixels[:INHERITANCE_IMAGES], self.images.targets[:INHERITANCE_IMAGES])
-        inputs = few.batches(candidate.size, torch.device("cpu"))
-        load_public(module, network, candidate.data, self.files[network.name], lambda: torch.cat(list(inputs)))
+        load_public(module, network, candidate.data, self.files[network.name], lambda: self._few_inputs(candidate))
         if head:
             state = {"running_mean": head.mean, "running_var": head.variance}
             module.get_submodule(FEATURE_NORM).load_state_dict(state, strict=False)
             module.get_submodule(HEAD).load_state_dict({"weight": head.weight, "bias": head.bias})
         return module.eval()
 
-    def features(self, candidate: Candidate, mirrored: int | None = None) -> Tensor:
+    def starting_weights(self, probed: Probed) -> dict[str, Tensor]:
+        """Return the weights from which a probed candidate is fine-tuned. They give what its probe gives."""
+        module = self.network(probed.candidate, probed.head)
+        adapt_norms(module, self._few_inputs(probed.candidate))
+        return snapshot_weights(module)
+
+    def _few_inputs(self, candidate: Candidate) -> Tensor:
+        few = Images(self.images.pixels[:INHERITANCE_IMAGES], self.images.targets[:INHERITANCE_IMAGES])
+        return torch.cat(list(few.batches(candidate.size, torch.device("cpu"))))
+
+    def features(self, candidate: Candidate, view: View | None = None) -> Tensor:
         """Return the pooled features that a candidate's head would get for each image."""
         network = backbone_of(candidate)
         module, end = folded(self.network(candidate)), network.last_layer()
-        return self._pooled(module, candidate, [end], [network.pooling], mirrored)[end, network.pooling]
+        return self._pooled(module, candidate, [end], [network.pooling], view)[end, network.pooling]
 
     def _pooled(
         self,
@@ -212,7 +219,7 @@ class Ranking:
         candidate: Candidate,
         ends: Sequence[str],
         poolings: Sequence[Pooling],
-        mirrored: int | None = None,
+        view: View | None = None,
     ) -> dict[tuple[str, Pooling], Tensor]:
         """Run a network on the images, and return the pooled outputs of the layers named in `ends`."""
         pieces: dict[tuple[str, Pooling], list[Tensor]] = {(end, pooling): [] for end in ends for pooling in poolings}
@@ -228,37 +235,18 @@ class Ranking:
             module.get_submodule(end).register_forward_hook(keeper(end))
         begun, module = self.clock(), module.to(self.device)
         with torch.no_grad():
-            for batch in self.images.batches(candidate.size, self.device, mirrored):
+            for batch in self.images.batches(candidate.size, self.device, view):
                 module(batch)
         features = {key: torch.cat(parts).cpu() for key, parts in pieces.items()}
         self.speed.work += candidate.work * len(self.images)
         self.speed.seconds += self.clock() - begun
         return features
 
-    def harmless_mirrors(self) -> list[int]:
-        """Return the axes along which a mirror image keeps its target, judged by a probe that has seen none."""
-        quick = [probed for probed in self.found if probed.candidate.size <= 96] or self.found
+    def augmentation(self) -> Augmentation:
+        """Return the changes that keep these images' targets, as the best of the quick candidates sees them."""
+        quick = [probed for probed in self.found if probed.candidate.size <= _QUICK_SIZE] or self.found
         judge = min(quick, key=lambda probed: probed.loss).candidate
-        probe = self._probe(self.features(judge))
-        lead = self.task.guessing_loss - probe.loss
-        axes: list[int] = []
-        for axis, tolerance in _MIRROR_TOLERANCE.items():
-            outputs = probe.outputs_for(self.features(judge, axis))
-            if self.task.loss(outputs) - probe.loss > tolerance * lead or self._loses_a_class(probe.outputs, outputs):
-                break
-            axes.append(axis)
-        return axes
-
-    def _loses_a_class(self, before: Tensor, after: Tensor) -> bool:
-        """Tell whether any one class or label is lost in the mirror, as a left arrow would be among traffic signs."""
-        if self.task.kind == "quantity":
-            return False
-        values = self.task.values
-        is_class = self.task.kind == "class"
-        hits = [(each == each.amax(1, keepdim=True) if is_class else each > 0) * values for each in (before, after)]
-        counts = values.sum(0)
-        lost = (hits[0] - hits[1]).sum(0) / counts.clamp(min=1)
-        return bool(((counts >= _FEWEST_TO_JUDGE) & (lost >= _RECALL_LOST + 1 / (counts + math.e))).any())
+        return harmless_changes(lambda view: self.features(judge, view), self._probe, self.task)
 
 
 def backbone_of(candidate: Candidate) -> Backbone:

@@ -13,7 +13,9 @@ from vega.search.space import Sample
 
 _GRAY_MEAN, _GRAY_STD = 0.449, 0.226  # the means of ImageNet's three
 _EPOCHS_TO_AUGMENT = 3  # with fewer, no image is seen often enough to be memorized
-_EPOCHS_TO_TRAIN_ALL = 40  # with fewer, more steps gain more than training the first blocks does
+_EPOCHS_TO_AUGMENT_STRONGLY = 15
+_FEW_IMAGES = 4000  # cannot improve on the first layers, so those learn more slowly
+_EPOCHS_TO_TRAIN_ALL = 60  # with fewer, more steps gain more than training the first blocks does
 _FROZEN_WORK = 0.45  # the part of a forward pass that those blocks may take
 _BACKWARD = 2.5  # times as long as a forward pass
 _FROM_SCRATCH = {"trainer.optimizer.type": "MuonAdamW", "trainer.lr_factor": 4.0}
@@ -21,13 +23,23 @@ _FINE_TUNING = {"model.pretrained": True, "trainer.relative_lr": True}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conditions:
-    """What the search has learnt about the images and the time, from which a candidate's recipe follows."""
+class Augmentation:
+    """The changes to an image that keep its target."""
 
     horizontal_mirror: bool = False
     vertical_mirror: bool = False
-    background: float | None = None  # the brightness of the images' borders, if they are drawings on a plain ground
-    epochs: float = _EPOCHS_TO_TRAIN_ALL  # that the final training is likely to have time for
+    crop: bool = False
+    brightness: bool = False
+    background: float | None = None  # the shade of a plain ground, on which an image can be moved and turned
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """What a candidate's recipe follows from, besides the candidate."""
+
+    augmentation: Augmentation = Augmentation()
+    epochs: float  # that the final training is likely to have time for
+    images: int = 0  # that it trains on
     is_on_cpu: bool = False
 
 
@@ -46,6 +58,10 @@ def hyperparameters(candidate: Candidate, conditions: Conditions | None = None) 
     hps["dataset.transforms"] = [resize, *(_augmentation(candidate, conditions) if conditions else ()), normalize]
     if conditions and isinstance(candidate.network, Backbone):
         hps |= _FINE_TUNING
+        if conditions.augmentation.background is not None:  # drawings are far from what the weights have learnt
+            hps["trainer.lr_factor"] = 2.0
+        elif conditions.images < _FEW_IMAGES:
+            hps["trainer.layer_lr_ratio"] = 0.3
         if frozen := _frozen_layers(candidate, conditions):
             hps["model.freeze"] = frozen
     elif conditions:
@@ -60,16 +76,22 @@ def training_work(candidate: Candidate) -> float:
 
 
 def _augmentation(candidate: Candidate, conditions: Conditions) -> list[dict[str, Any]]:
+    harmless, epochs = conditions.augmentation, conditions.epochs
     transforms: list[dict[str, Any]] = []
-    if conditions.background is not None:  # a crop would cut strokes off, but a plain ground can be extended
-        slant = {"degrees": 10, "shear": 12, "translate": 0.08, "scale": [0.85, 1.15]}
-        transforms.append({"type": "RandomAffine", **slant, "fill": conditions.background})
-    elif conditions.epochs >= _EPOCHS_TO_AUGMENT:
-        least_area = 0.5 if conditions.epochs >= 15 else 0.75
-        transforms.append({"type": "RandomResizedCrop", "size": candidate.size, "scale": [least_area, 1.0]})
-    if conditions.horizontal_mirror:
+    if epochs >= _EPOCHS_TO_AUGMENT:
+        if harmless.background is not None:
+            slant = {"degrees": 10, "shear": 12, "translate": 0.08, "scale": [0.85, 1.15]}
+            transforms.append({"type": "RandomAffine", **slant, "fill": harmless.background})
+        elif harmless.crop and epochs >= _EPOCHS_TO_AUGMENT_STRONGLY:
+            transforms.append({"type": "RandomResizedCrop", "size": candidate.size, "scale": [0.5, 1.0]})
+        else:
+            shift = candidate.size // (16 if harmless.crop else 32)
+            transforms.append({"type": "RandomCrop", "padding": shift, "padding_mode": "edge"})
+    if harmless.brightness and epochs >= _EPOCHS_TO_AUGMENT_STRONGLY:
+        transforms.append({"type": "ColorJitter", "brightness": 0.2, "contrast": 0.2})
+    if harmless.horizontal_mirror:
         transforms.append({"type": "RandomHorizontalFlip"})
-    if conditions.vertical_mirror:
+    if harmless.vertical_mirror:
         transforms.append({"type": "RandomVerticalFlip"})
     return transforms
 

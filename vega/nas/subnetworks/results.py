@@ -21,6 +21,7 @@ from vega.storage.layout import weights_name
 from vega.trainer.job import JobContext
 from vega.trainer.lineage import BALANCED, ORIGIN
 
+_TEACHERS_WEIGHT = 0.7
 _POINTS = 4  # that are kept from each front: that of error against size, and that of error against work
 
 
@@ -51,14 +52,19 @@ class Results:
         for each in probed:
             record = self._record(each, PROBE)
             if not records or any(each is point for point in (*kept, teacher)):
-                weights = snapshot_weights(self.ranking.network(each.candidate, each.head))
+                weights = (
+                    snapshot_weights(self.ranking.network(each.candidate, each.head)) if records else winner.weights
+                )
                 record = self._exportable(record, each.candidate, weights, len(records))
             records.append(record)
             if each is teacher:
                 findings.append(f"training also learns from {each.candidate}, which is past the limits")
                 trial = self.context.job.trial + len(records) - 1  # discovered trials are numbered in their order
                 file = f"{{local_base_path}}/workers/{self.context.setup.name}/{trial}/{weights_name(trial)}"
-                records[0] = replace(records[0], hps=records[0].hps | {"trainer.distill.teacher": file})
+                records[0] = replace(
+                    records[0],
+                    hps=records[0].hps | {"trainer.distill.teacher": file, "trainer.distill.weight": _TEACHERS_WEIGHT},
+                )
         return [
             replace(records[0], is_stopped=False, extras=records[0].extras | {FINDINGS_KEY: findings}),
             *records[1:],

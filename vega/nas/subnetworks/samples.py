@@ -1,6 +1,6 @@
 """Samples of the images that are held in memory, so that any network can read them at any size."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -35,14 +35,16 @@ class Images:
         """Return these images followed by the others, without groups."""
         return Images(torch.cat([self.pixels, other.pixels]), torch.cat([self.targets, other.targets]))
 
-    def batches(self, size: int, device: torch.device, mirrored: int | None = None) -> Iterator[Tensor]:
-        """Yield the images as a network takes them. `mirrored` is an axis along which to flip them."""
+    def batches(
+        self, size: int, device: torch.device, view: Callable[[Tensor], Tensor] | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the images as a network takes them. `view` changes them first, as values from 0 to 1."""
         resize, normalize = Resize(size=[size, size]), Normalize(**normalization(self.pixels.shape[1]))
         count = max(4, _CPU_BATCH_PIXELS // size**2) if device.type == "cpu" else _GPU_BATCH
         for batch in self.pixels.split(count):
             batch = as_float(batch.to(device)).contiguous(memory_format=torch.channels_last)
-            batch = normalize(resize(batch, torch.empty(0)), torch.empty(0))
-            yield (batch if mirrored is None else batch.flip(mirrored)).contiguous(memory_format=torch.channels_last)
+            batch = resize(view(batch) if view else batch, torch.empty(0))
+            yield normalize(batch, torch.empty(0)).contiguous(memory_format=torch.channels_last)
 
     def background(self) -> float | None:
         """Return the shade of the plain ground on which the images lie, as drawings and scans do, or else None."""

@@ -16,8 +16,8 @@ from vega.execution.journal import DiscoveredCandidate
 from vega.nas.subnetworks.algorithm import TICKS, SubnetworkSearch
 from vega.nas.subnetworks.probe import Task
 from vega.nas.subnetworks.progress import Progress
-from vega.nas.subnetworks.ranking import HORIZONTAL, VERTICAL, Probed, Ranking, backbone_of
-from vega.nas.subnetworks.recipe import Conditions, hyperparameters
+from vega.nas.subnetworks.ranking import Probed, Ranking, backbone_of
+from vega.nas.subnetworks.recipe import Augmentation, Conditions, hyperparameters
 from vega.nas.subnetworks.results import Results
 from vega.nas.subnetworks.samples import Images, draw_images
 from vega.nas.subnetworks.space import STAND_IN, Candidate, Space, usual_sizes
@@ -25,7 +25,6 @@ from vega.nas.subnetworks.tuning import Finalist, Halving
 from vega.networks.published import BackboneName
 from vega.networks.torch_builder import build_layer
 from vega.networks.torch_folding import folded
-from vega.networks.weights import snapshot_weights
 from vega.problems.base import ProblemType
 from vega.search.space import Sample
 from vega.seeding import derive_seed, seed_globals
@@ -45,7 +44,7 @@ _MOST_FINALISTS, _FINALISTS_A_BACKBONE = 8, 2
 _HOPELESS = 1.6  # times the best promise
 _SMALL_SIDE, _TINY_PARAMETERS = 64, 60_000  # up to which a network from scratch may win
 _ENDING_SECONDS = 2.5
-_TEACHERS_LEAD, _EPOCHS_TO_DISTILL = 0.8, 15
+_TEACHERS_LEAD, _EPOCHS_TO_DISTILL = 0.85, 15
 
 
 @dataclass(kw_only=True)
@@ -168,22 +167,20 @@ class Search:
     def _rank(self) -> Iterator[None]:
         progress, ranking = self._progress, self._ranking
         progress.seconds = self.context.seconds_left
-        axes = {"horizontal": [HORIZONTAL], "both": [HORIZONTAL, VERTICAL]}.get(self.algorithm.mirror, [])
+        found = Augmentation()  # with no probe to judge by, only what is never wrong
         if self.files:
             start = self._stopwatch.elapsed
             yield from ranking.scout(self._sizes, start + _SCOUTING_PART * progress.seconds)
-            if self.algorithm.mirror == "auto":
-                axes = ranking.harmless_mirrors()
+            found = ranking.augmentation()
             part = _RANKING_PART if len(self.data.val) >= _FEWEST_TO_VALIDATE else 1 - _SCOUTING_PART
             yield from ranking.explore(self._sizes, start + part * progress.seconds)
-        else:  # with no probe to judge by, images stay unmirrored, which is never wrong
+        else:
             progress.speed.work, progress.speed.seconds = STAND_IN.work, self._pass_seconds
-        progress.conditions = Conditions(
-            horizontal_mirror=HORIZONTAL in axes,
-            vertical_mirror=VERTICAL in axes,
-            background=ranking.images.background(),
-            is_on_cpu=self._device.type == "cpu",
-        )
+        if (mirror := self.algorithm.mirror) != "auto":
+            found = replace(found, horizontal_mirror=mirror != "none", vertical_mirror=mirror == "both")
+        # A turn or a shift may change a number that is to be predicted, such as an angle or a position.
+        is_movable = self.problem.target != "quantity"
+        progress.augmentation = replace(found, background=ranking.images.background() if is_movable else None)
 
     def _finalists(self, seconds: float) -> list[Finalist]:
         """Choose as many finalists as there is time to tell apart, of different backbones and sizes."""
@@ -205,7 +202,7 @@ class Search:
         finalists = [
             Finalist(
                 candidate=probed.candidate,
-                weights=snapshot_weights(ranking.network(probed.candidate, probed.head)),
+                weights=ranking.starting_weights(probed),
                 handicap=ranking.promise(probed) / ranking.promise(chosen[0]),
                 probe_loss=probed.loss,
             )
@@ -219,11 +216,11 @@ class Search:
         """Return a network without pretraining as a finalist, where such a one stands a chance."""
         wanted = self.algorithm.from_scratch
         if wanted == "auto" and best:
-            is_simple = self._progress.conditions.background is not None or self._raw_side <= _SMALL_SIDE
+            is_simple = self._progress.augmentation.background is not None or self._raw_side <= _SMALL_SIDE
             is_gray = self.fitted_to["input_shape"][0] == 1
             is_tiny = bool(self.space.limits) and best.candidate.measure.parameters < _TINY_PARAMETERS
             wanted = count > 1 and ((is_simple and is_gray) or is_tiny)
-        is_drawn = self._progress.conditions.background is not None
+        is_drawn = self._progress.augmentation.background is not None
         size = min(self.algorithm.sizes or [max(16, min(self._raw_side, 32 if is_drawn else 64) // 8 * 8)])
         candidate = self.space.from_scratch(size) if wanted else None
         return [Finalist(candidate=candidate, weights=None)] if candidate else []
@@ -248,27 +245,35 @@ class Search:
         )
 
     def _recipe(self, candidate: Candidate) -> Sample:
-        return hyperparameters(candidate, replace(self._progress.conditions, epochs=self._ranking.epochs(candidate)))
+        conditions = Conditions(
+            augmentation=self._progress.augmentation,
+            epochs=self._ranking.epochs(candidate),
+            images=len(self.data.train),
+            is_on_cpu=self._device.type == "cpu",
+        )
+        return hyperparameters(candidate, conditions)
 
     def _teacher(self, winner: Finalist) -> Probed | None:
-        """Return a candidate past the limits that is clearly better than the winner, if there is time to consult it."""
+        """Return a candidate past the limits that the winner could learn from, if there is time to consult it."""
         ranking = self._ranking
         past = [probed for probed in ranking.found if not probed.is_within_limits]
         best = min(past, key=lambda probed: probed.loss, default=None)
-        if best is None or best.loss > _TEACHERS_LEAD * min(winner.loss, winner.probe_loss or math.inf):
+        if best is None or best.loss > min(
+            _TEACHERS_LEAD * (winner.probe_loss or math.inf), winner.loss / _TEACHERS_LEAD
+        ):
             return None
         consulting = 1 / ranking.epochs_for(ranking.speed.seconds_for(best.candidate.work))
         return best if _EPOCHS_TO_DISTILL * (consulting + 1 / ranking.epochs(winner.candidate)) <= 1 else None
 
     def _findings(self, finalists: list[Finalist]) -> list[str]:
         """Return the lines that tell the user what the search did and found."""
-        conditions, lines = self._progress.conditions, []
+        harmless, lines = self._progress.augmentation, []
         if probed := self._ranking.found:
             lines.append(f"probed {len(probed):,} networks on {len(self._ranking.images):,} images")
         if self.files and self.algorithm.mirror == "auto":
-            mirrors = "left to right" + (" and upside down" if conditions.vertical_mirror else "")
+            mirrors = "left to right" + (" and upside down" if harmless.vertical_mirror else "")
             harmful = "mirror images differ from these images, so training does not mirror"
-            lines.append(f"training mirrors the images {mirrors}" if conditions.horizontal_mirror else harmful)
+            lines.append(f"training mirrors the images {mirrors}" if harmless.horizontal_mirror else harmful)
         if tuned := sum(bool(finalist.rounds) for finalist in finalists):
             lines.append(f"fine-tuned {tuned} of them" if probed else "trained a network from scratch")
         return [
