@@ -196,21 +196,21 @@ def test_halving_gives_the_better_half_another_round_also_across_an_interruption
 
     def interrupted(self, finalist, steps, seconds):
         trained.append((str(finalist.candidate), steps))
-        if len(trained) == 3:
+        if len(trained) == 4:
             raise KeyboardInterrupt
         return train(self, finalist, steps, seconds)
 
     monkeypatch.setattr(tuning.Halving, "_train", interrupted)
-    write_search(500, sizes=[16, 32], finalists=3, from_scratch=True)
+    write_search(500, sizes=[16, 32], backbones=[SMALL, "mobilenetv3_small_100"], finalists=4, from_scratch=True)
     with pytest.raises(KeyboardInterrupt):
         run()
     monkeypatch.setattr(ranking.Ranking, "scout", None)  # the probes are not repeated
     run(resume=True)
-    assert [steps for _, steps in trained] == [3, 3, 3, 3, 6, 6]
-    assert trained[2] == trained[3]
-    assert trained[2][0].startswith("ConvNet")
+    assert [steps for _, steps in trained] == [3, 3, 3, 3, 3, 6, 6]
+    assert trained[3] == trained[4]
+    assert trained[3][0].startswith("ConvNet")
     tuned = [each for each in trials() if each.extras["stage"] == "tuned"]
-    assert [each.id for each in tuned] == [1, 2, 3]
+    assert [each.id for each in tuned] == [1, 2, 3, 4]
     assert tuned[0].performance["accuracy"] > 0.8
 
 

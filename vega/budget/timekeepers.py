@@ -119,7 +119,9 @@ class SearchTimekeeper(StepTimekeeper):
         else:
             needed, whose = self._usual_trial, "a trial"
             is_closing = expects_result and (self._keeping_time_for_leader or left < _WORTH_STARTING * needed)
-        if not is_closing:
+        algorithm = self.plan.algorithm
+        is_one_trial = algorithm and algorithm.own_trainer and self.plan.context.info.planned_trials == 1
+        if not is_closing or is_one_trial:  # that paces itself, and no other waits for time
             return super().admission()
         facts = f"{show_seconds(max(left, 0.0))} of the step's share is left, and {whose} takes {show_seconds(needed)}"
         self._announce("closing", f"no more trials start: {facts}")

@@ -15,7 +15,7 @@ from vega.presets.metrics import chosen_metric, trainer_metrics
 _BATCH_SIZE = 32
 _RATE, _WEIGHT_DECAY = 2e-3, 0.05
 _LABEL_SMOOTHING = 0.1
-_TRAINER: Section = {"lr_scheduler": "OneCycleLR", "average_weights": True}
+_TRAINER: Section = {"lr_scheduler": {"type": "OneCycleLR", "params": {"pct_start": 0.15}}, "average_weights": True}
 _TRAIN_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 6000, 10, 100
 _VALIDATIONS = 4  # during `train`
 _REFIT_STEPS, _REFIT_RATE = 1 / 8, 1 / 4  # as parts of those of `train`

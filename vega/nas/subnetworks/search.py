@@ -21,7 +21,7 @@ from vega.nas.subnetworks.recipe import Augmentation, Conditions, hyperparameter
 from vega.nas.subnetworks.results import Results
 from vega.nas.subnetworks.samples import Images, draw_images
 from vega.nas.subnetworks.space import STAND_IN, Candidate, Space, usual_sizes
-from vega.nas.subnetworks.tuning import Finalist, Halving
+from vega.nas.subnetworks.tuning import Finalist, Halving, rounds_for
 from vega.networks.published import BackboneName
 from vega.networks.torch_builder import build_layer
 from vega.networks.torch_folding import folded
@@ -39,11 +39,12 @@ _PASSES_AN_IMAGE = 80  # the whole ranking takes about as long for each image as
 _FEWEST_PROBED, _MOST_PROBED, _PROBED_A_CLASS = 100, 2000, 6
 _FEWEST_TO_VALIDATE, _MOST_VALIDATING = 100, 1000  # with fewer, the probes' cross-validation decides alone
 _VALIDATION_PASSES = 120  # as _PASSES_AN_IMAGE, for all validations of the halving
-_FINALIST_STEPS = 40  # of the stand-in, for which each finalist must have time in the first round
+_FINALIST_STEPS = 100  # of the stand-in, for which each finalist must have time in the first round
 _MOST_FINALISTS, _FINALISTS_A_BACKBONE = 8, 2
 _HOPELESS = 1.6  # times the best promise
 _SMALL_SIDE, _TINY_PARAMETERS = 64, 60_000  # up to which a network from scratch may win
-_ENDING_SECONDS = 2.5
+_ENDING_SECONDS = 3.5
+_TICKS_A_REPORT = 8
 _TEACHERS_LEAD, _EPOCHS_TO_DISTILL = 0.85, 15
 
 
@@ -65,7 +66,7 @@ class Search:
         self._device, self._stopwatch = self.plan.loader_device(self.context), self.context.stopwatch
         self._by_class = self.problem.target == "class"
         self._progress = Progress.load(self.context, self.space) or Progress(seconds=self.context.seconds_left)
-        self._ticks = len(self.context.job.history)
+        self._first_tick = self._ticks = max(self.context.job.history, default=-1) + 1
         self._begun = self._stopwatch.elapsed
 
     def run(self) -> list[DiscoveredCandidate]:
@@ -187,7 +188,7 @@ class Search:
         ranking, count = self._ranking, self.algorithm.finalists
         if count is None:
             each = _FINALIST_STEPS * self.data.train.plan.settings.batch_size * 3.5 * self._pass_seconds
-            counts = [own for own in (2, 4, _MOST_FINALISTS) if own * math.log2(own) * each <= seconds]
+            counts = [own for own in (2, 3, 4, 6, _MOST_FINALISTS) if own * rounds_for(own) * each <= seconds]
             count = max(counts) if counts and len(self.data.val) >= _FEWEST_TO_VALIDATE else 1
         chosen: list[Probed] = []
         for probed in ranking.best_first():
@@ -282,14 +283,15 @@ class Search:
         ]
 
     def _tick(self) -> None:
-        """Report the best scores so far, once for each hundredth of the search's time that has passed."""
+        """Report the best scores so far, as the epoch that stands for the part of the time that has passed."""
         progress = self._progress
         tuned = [finalist for finalist in progress.finalists if finalist.metrics]
         leaders = self._halving.best_first(tuned) if tuned else self._ranking.best_first()
         spent = self._stopwatch.elapsed - self._begun
         whole = min(progress.seconds, FULL_WORK / STAND_IN.work * self._pass_seconds)
-        due = len(self.context.job.history) + int(TICKS * spent / whole)
-        while leaders and self._ticks < min(due, TICKS):
-            self._stopwatch.switch("train", lap=True)
-            self.context.report(self._ticks, leaders[0].metrics)
-            self._ticks += 1
+        due = min(self._first_tick + int(TICKS * spent / whole), TICKS)
+        if leaders and due >= self._ticks + _TICKS_A_REPORT:
+            for _ in range(due - self._ticks):
+                self._stopwatch.switch("train", lap=True)
+            self.context.report(due - 1, leaders[0].metrics)
+            self._ticks = due

@@ -43,6 +43,11 @@ class Finalist:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
+def rounds_for(finalists: int) -> int:
+    """Return the number of rounds in which so many finalists are halved. The last round has two or three."""
+    return max(1, int(math.log2(finalists)))
+
+
 def plan_for(context: JobContext, hps: Sample, start: trial_config.Candidate | None = None) -> TorchPlan:
     """Return the plan of an ordinary trial with these hyperparameters, in the search's own step."""
     section = context.setup.section
@@ -82,7 +87,7 @@ class Halving:
 
     def run(self, finalists: Sequence[Finalist], until: float) -> Iterator[None]:
         """Run the rounds that are left, to end when the job's clock reads `until`. Yields after each training."""
-        rounds, remaining = max(1, math.ceil(math.log2(len(finalists)))), list(finalists)
+        rounds, remaining = rounds_for(len(finalists)), list(finalists)
         for number in range(rounds):
             waiting = [finalist for finalist in remaining if finalist.rounds == number]
             now = self.context.stopwatch.elapsed
@@ -95,7 +100,7 @@ class Halving:
                 self._tune(finalist, FIRST_ROUND_STEPS << number, max(seconds, 0.0))
                 yield
             ahead = [finalist for finalist in remaining if finalist.rounds > number + 1]  # before a resume
-            remaining = self.best_first(remaining)[: max(math.ceil(len(remaining) / 2), len(ahead))]
+            remaining = self.best_first(remaining)[: max(len(remaining) // 2, len(ahead))]
 
     def _tune(self, finalist: Finalist, steps: int, seconds: float) -> None:
         try:
