@@ -9,6 +9,7 @@ All contenders, with three seeds, take eleven hours. With `--results`, the runs 
 """
 
 import argparse
+import csv
 import json
 import math
 import os
@@ -38,7 +39,7 @@ CONTENDERS = {
 }
 RATIOS = [("fit", "plain"), ("small", "plain"), ("small", "fixed"), ("small", "random")]
 RATIOS += [("fit-long", "fit"), ("small-long", "small")]
-FIXED = {"name": "mobilenetv3_small_100", "depth": 8}, 128
+FIXED_BACKBONE, FIXED_SIZE = "mobilenetv3_small_100", 128  # cut as deep as a mild pruning allows
 
 
 def labeled_files(folder):
@@ -57,23 +58,24 @@ def write_without_search(train, file, seed, is_random):
     from vega.datasets.images.survey import Survey
     from vega.inference.shipping import Shipment
     from vega.nas.subnetworks.algorithm import SubnetworkSearch
-    from vega.nas.subnetworks.recipe import Conditions, hyperparameters
+    from vega.nas.subnetworks.recipe import Augmentation, Conditions, hyperparameters
     from vega.nas.subnetworks.space import Space, usual_sizes
-    from vega.networks.families.backbone import Backbone
     from vega.trainer.job import Role
     from vega.trainer.trial_config import Candidate, resolve
 
     pipeline, files = yaml.safe_load(file.read_text()), labeled_files(train)
     search, classes = pipeline.pop("search"), {name for _, name in files}
     space = Space(search["dataset"]["channels"], len(classes), Limits(parameters=LIMIT), Shipment())
-    candidate = space.candidate(Backbone(**FIXED[0]), FIXED[1])
+    cuts = space.cuts(FIXED_BACKBONE, FIXED_SIZE)
+    candidate = next(space.pruned(cuts, space.count_within(cuts)))
     if is_random:
         rng = random.Random(f"{train.parent.name} {seed}")
         side = math.sqrt(math.prod(Survey(len(files), lambda row: files[row][0]).typical_size))
         cuts = space.cuts(rng.choice(SubnetworkSearch().backbones), rng.choice(usual_sizes(side, False)))
         within = space.count_within(cuts)
         candidate = rng.choice([*cuts[:within], *space.pruned(cuts, within)])
-    hps = hyperparameters(candidate, Conditions(epochs=20, images=len(files), is_on_cpu=True))
+    safe = Augmentation(brightness=True)  # with small shifts. Mirroring and cropping each harm some tasks
+    hps = hyperparameters(candidate, Conditions(augmentation=safe, epochs=20, images=len(files), is_on_cpu=True))
     config = resolve(Node.of(search), Candidate.of("benchmark", hps, {}), Role.TRAIN)
     sections = config.section.plain()
     model = sections["model"] | {"model_desc": config.desc.plain()}
@@ -123,8 +125,6 @@ def run_ours(contender, task, seed, seconds, folder):
 
 
 def read_predictions(path):
-    import csv
-
     with path.open(newline="") as file:
         return {Path(row["input"]).parts[-2:]: row["prediction"] for row in csv.DictReader(file)}
 
@@ -184,6 +184,10 @@ def run_once(contender, task, seed, seconds, kept):
             sys.exit((folder / "log.txt").read_text())
 
 
+def budget_of(contender, seconds):
+    return 3 * seconds if contender.endswith("long") else seconds
+
+
 def summarize(runs, tasks):
     errors = {}
     for run in runs:
@@ -238,7 +242,7 @@ def main():
     for seed in range(options.seeds):
         for task in tasks:
             for contender in options.contenders:
-                budget = options.seconds * (3 if contender.endswith("long") else 1)
+                budget = budget_of(contender, options.seconds)
                 run = {"task": task, "contender": contender, "seed": seed, "budget": budget}
                 if any(run.items() <= earlier.items() for earlier in runs):
                     continue
@@ -246,7 +250,7 @@ def main():
                 print(json.dumps(runs[-1]), flush=True)
                 if options.results:
                     options.results.write_text("".join(f"{json.dumps(each)}\n" for each in runs))
-    summarize(runs, tasks)
+    summarize([run for run in runs if run["budget"] == budget_of(run["contender"], options.seconds)], tasks)
 
 
 if __name__ == "__main__":

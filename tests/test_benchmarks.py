@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import BIN, ROOT, command, needs, write_idx
 from hosts import RAY, offline
+from PIL import Image
+from sklearn.datasets import load_digits
 
 from vega.datasets.published import FashionMnist
 
@@ -110,3 +112,16 @@ def test_ray_overhead():
 def test_headline(contender):
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
     assert "test accuracy" in benchmark("headline.py", "--seconds=150", f"--only={contender}")
+
+
+@lengthy
+def test_arena_images():
+    digits = load_digits(n_class=3)
+    for number, (image, label) in enumerate(zip(digits.images[:200], digits.target, strict=False)):
+        (folder := Path("digits", "train" if number < 150 else "test", str(label))).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 15).astype("uint8")).save(folder / f"{number}.png")
+    Path("index.json").write_text(json.dumps({"digits": {"kind": "image-class"}}))
+    flags = ["--seeds=1", "--seconds=30", "--contenders", "small", "plain", "random"]
+    shown = benchmark("arena_images.py", ".", *flags)
+    assert "small / plain" in shown
+    assert "0 passed the budget and 0 the limit; least agreement 100.00%" in shown

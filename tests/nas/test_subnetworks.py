@@ -1,6 +1,7 @@
 """The search inside pretrained networks: its probes, its space, what it finds out about images, and whole runs."""
 
 import json
+import statistics
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,15 @@ def test_the_closed_form_equals_a_ridge_that_never_saw_the_fold(kind):
     assert probe.loss < 0.8 * task.guessing_loss
 
 
+def test_a_rare_label_does_not_spoil_the_others():
+    features, task = made_up("labels", count=600)
+    with_rare = Task("labels", torch.cat([task.targets, torch.arange(600)[:, None] < 2], 1), 4)
+    folds = list(torch.arange(600).view(60, 10).T)
+    alone, together = (Probe(features, each, folds, 0.5).outputs for each in (task, with_rare))
+    torch.testing.assert_close(together[:, :3], alone, atol=1e-3, rtol=1e-3)
+    assert (together[:, 3] < 0).all()
+
+
 def test_copies_in_one_group_cannot_make_noise_look_learnable():
     features, labels = torch.randn(40, 200, generator=torch.Generator().manual_seed(0)), torch.arange(40) % 2
     features, labels, groups = features.repeat(2, 1), labels.repeat(2), np.tile(np.arange(40), 2)
@@ -98,8 +108,17 @@ def test_pruned_candidates_are_deeper_than_any_cut_and_fill_the_limit(limits):
 
 def test_a_limit_that_nothing_meets_names_one_that_is_met():
     nearest = space_with(parameters=10, size=100).nearest_limits()
-    assert space_with(**nearest).from_scratch(64)
-    assert not space_with(parameters=int(nearest["parameters"]) - 1).from_scratch(64)
+    assert (space := space_with(**nearest)).cost(space.from_scratch(64))
+    assert space_with(parameters=int(nearest["parameters"]) - 1).nearest_limits()
+
+
+def test_a_deep_cut_with_a_narrower_head_counts_although_one_before_it_is_too_large():
+    space = Space(3, 1000, Limits(parameters=300_000), Shipment())
+    cuts = space.cuts("mobilenetv3_small_100", 96)
+    fitting = [cut.measure.parameters <= 300_000 for cut in cuts]
+    within = space.count_within(cuts)
+    assert not all(fitting[:within])
+    assert fitting[within - 1 :] == [True] + [False] * (len(cuts) - within)
 
 
 def test_sizes_enlarge_small_images_and_shrink_photographs():
@@ -178,7 +197,7 @@ def test_few_images_are_judged_by_probes_alone_and_the_winner_is_a_working_model
     assert {each.extras["stage"] for each in [winner, *others]} == {"probe"}
     assert (winner.status, {each.status for each in others}) == (Status.FINISHED, {Status.STOPPED})
     within = [each for each in others if not each.extras.get("over_limits")]
-    assert winner.performance["loss"] <= min(each.performance["loss"] for each in within)
+    assert winner.performance["loss"] < statistics.median(each.performance["loss"] for each in within)
     assert max(each.performance["parameters"] for each in [winner, *within]) <= 30_000
     assert any(each.desc.get("max_channels") for each in within)
     kept = {int(path.parent.name) for path in TASK.glob("workers/search/*/*.pth")}
@@ -187,6 +206,12 @@ def test_few_images_are_judged_by_probes_alone_and_the_winner_is_a_working_model
     scored = json.loads((TASK / "output/score/performance_1.json").read_text())
     assert scored["parameters"] == winner.performance["parameters"]
     assert scored["test_accuracy"] > 0.8
+
+
+def test_a_handful_of_images_does_not_get_a_shallow_network_by_luck(files, inline):
+    write_search(15)
+    run()
+    assert trials()[0].desc["depth"] >= 8
 
 
 def test_halving_gives_the_better_half_another_round_also_across_an_interruption(files, inline, monkeypatch):

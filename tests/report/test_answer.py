@@ -23,7 +23,8 @@ def test_a_model_that_trained_on_the_test_items_has_the_figures_of_the_one_befor
         "96 x 96 pixels. The file computes in int8.",
         "  Parameters 312,345, size 342 kB (within the limit of 500 kB), latency 1.25 ms (over the limit of 1 ms)",
         "  Test balanced accuracy 93.33% (95% interval 64.2% to 97.6%)",
-        "  Measured on 83 test items. Always giving the same answer would score 33.33%.",
+        "  Measured on 83 test items. Each class counts equally, and the rarest has only 3. "
+        "Always giving the same answer would score 33.33%.",
         "  The test figures are those of the model after the step 'train'. It then trained on the test items too, "
         "so none are left to score the final model on.",
         "  It began from the public weights timm/mobilenetv3_small_100.lamb_in1k at revision 0123456789ab "

@@ -344,7 +344,7 @@ def _describe_plan(forecasts: Forecasts, shares: Mapping[str, Share]) -> Iterato
         run = forecasts[name]
         if isinstance(run, CannotForecast):
             yield f"  {name}: up to {show_seconds(share.seconds)}, but {run}"
-        elif not run.trials:
+        elif not run.trials or share.demand.paces_itself:
             yield f"  {name}: {show_seconds(run.seconds)}"
         else:
             adapted = "to fill its share" if share.counts.endless else "lowered to fit"

@@ -32,6 +32,7 @@ class Demand:
     least: float
     wanted: float  # infinite for a search that goes on as long as it may
     searches: bool = False
+    paces_itself: bool = False  # it is one trial that fills its share, and whose epochs are no passes over the data
 
     def fits(self, seconds: float) -> bool:
         """Tell whether the whole step is forecast to fit into so many seconds."""
@@ -144,7 +145,8 @@ def _demand(step: Forecaster, outline: StepOutline) -> Demand:
     shortest = [timing.trial(workload, min(1, epochs)) for workload, timing, epochs in outline.trials]
     if step.searches:
         wanted = math.inf if outline.is_open_ended else step.search_seconds(outline) * _MARGIN
-        return Demand(overhead + sum(shortest[:1]), wanted, searches=True)
+        is_timed = bool(outline.plan.algorithm and outline.plan.algorithm.counts_time_as_epochs)
+        return Demand(overhead + sum(shortest[:1]), wanted, searches=True, paces_itself=is_timed)
     whole = makespan((timing.trial(workload) for workload, timing, _ in outline.trials), workers)
     wanted = overhead + whole * _MARGIN if step.costs.model.is_fitted else math.inf
     return Demand(overhead + makespan(shortest, workers), wanted)

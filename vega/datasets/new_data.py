@@ -149,7 +149,7 @@ def _read_files(files: Sequence[tuple[str, Path]], preprocessor: Preprocessor) -
     with ThreadPoolExecutor(decoding_threads()) as pool:
         for start in range(0, len(files), count):
             names, paths = zip(*files[start : start + count], strict=True)
-            yield names, torch.from_numpy(np.concatenate(list(pool.map(read_item, paths))))
+            yield list(names), torch.from_numpy(np.concatenate(list(pool.map(read_item, paths))))
 
 
 def _numbered(parts: Iterable[ArrayLike], prefix: str) -> Iterator[Batch]:

@@ -114,7 +114,7 @@ def _curves(step: Step, store: RecordStore) -> Iterator[Chart]:
         style = {"mode": "lines" if len(rows) > 1 else "markers", "line": line, "hovertemplate": hover}
         data.append(points | legend | style)
         named.add(kind)
-    longest, values = max(trial.epochs for trial in shown), [value for curve in data for value in curve["y"]]
+    longest, values = max(x for curve in data for x in [0, *curve["x"]]), [y for curve in data for y in curve["y"]]
     yield Chart(
         title=f"Learning curves of {step.name}",
         note=f"After each epoch.{thinning_note(len(shown), len(trained))}",

@@ -17,7 +17,6 @@ _RATE, _WEIGHT_DECAY = 2e-3, 0.05
 _LABEL_SMOOTHING = 0.1
 _TRAINER: Section = {"lr_scheduler": {"type": "OneCycleLR", "params": {"pct_start": 0.15}}, "average_weights": True}
 _TRAIN_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 6000, 10, 100
-_VALIDATIONS = 4  # during `train`
 _REFIT_STEPS, _REFIT_RATE = 1 / 8, 1 / 4  # as parts of those of `train`
 _LONG_EPOCH = 64  # steps
 _VAL_PORTION, _TEST_PORTION, _MOST_HELD_OUT = 0.2, 0.1, 2000
@@ -67,7 +66,7 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
     trained_on = count * (1 - (test_portion or val_portion))
     batches = max(1, int(trained_on / _BATCH_SIZE))
     epochs = min(max(_TRAIN_STEPS // batches, _FEWEST_EPOCHS), _MOST_EPOCHS)
-    train: Section = {"refit": True} if test_portion else {"valid_interval": math.ceil(epochs / _VALIDATIONS)}
+    train: Section = {"refit": True} if test_portion else {"valid_interval": 0}
     refit: Section = {
         **_refit_length(epochs, batches, trained_on / count),
         "optimizer": {"params": {"lr": _RATE * _REFIT_RATE}},
@@ -156,6 +155,7 @@ def _comments(is_test_carved: bool) -> dict[str, str]:
         "search.dataset.train_portion": "the rest validates the search",
         "search.dataset.test_portion": "set aside first, for the test figure; --test names a test set instead",
         "train": "goes on from the winner's weights; the budget may shorten it",
+        "train.trainer.valid_interval": "keeps the last epoch, since so few images would pick a best one by chance",
         "refit": (
             "a short continuation on all the images, so the test figure is that of `train`"
             if is_test_carved

@@ -15,6 +15,7 @@ from vega.report.store import RecordStore
 from vega.report.text import counted, is_fraction, show_metric
 
 _Made = tuple[StepRecord, TrialRecord]
+_FEW_TO_SCORE = 5  # test items of one class
 _SAME = 1e-4  # a user's own metric may have the name of ours, and then it is no whole number of items
 _KNOWN_BASELINES = {"r2score": (0.0, "Always answering the mean"), "auc": (0.5, "Guessing")}
 
@@ -55,6 +56,12 @@ class Score:
         if self.split == "validation":
             return "The model was chosen on the validation data, so it may do worse on new data."
         sentences = [f"Measured on {counted(self.items, 'test item')}."] if self.items else []
+        if self.results and self.results.target == "class":
+            support = self.results.support
+            if absent := sum(not count for count in support):
+                sentences.append(f"It says nothing about the {absent:,} of {len(support):,} classes that have none.")
+            elif self.metric == "balanced_accuracy" and min(support) < _FEW_TO_SCORE:
+                sentences.append(f"Each class counts equally, and the rarest has only {min(support)}.")
         if self.baseline is not None:
             sentences.append(f"{self.baseline_name} would score {show_metric(self.metric, self.baseline)}.")
         return " ".join(sentences)

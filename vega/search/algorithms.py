@@ -41,6 +41,7 @@ class Algorithm(ABC):  # noqa: B024 (subclasses have abstract methods)
     needs_weights: ClassVar[bool] = False  # that model must have been trained
     own_trainer: ClassVar[str | None] = None  # the registered name of a trainer that replaces the step's
     ending_share_of_budget: ClassVar[float] = 1.0  # the most of a short budget that is kept for work after the epochs
+    counts_time_as_epochs: ClassVar[bool] = False  # its trial's epochs only show how much of its time has passed
     discovers_several: ClassVar[bool] = False  # one trial discovers several networks
 
     def translated(self, step: Node) -> Node:

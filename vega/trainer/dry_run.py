@@ -167,7 +167,8 @@ def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, obj
     shapes = {name: item_shape(split_batch(batch)[0]) for name, batch in batches.items()}
     for split in splits.values():
         for warning in split.warnings:
-            diagnostics.warn(data.plan.node, warning)
+            if all(known.message != warning for known in diagnostics.problems):  # several steps read the same data
+                diagnostics.warn(data.plan.node, warning)
     for name, shape in shapes.items():
         if shape and shapes["train"] and shape != shapes["train"]:
             message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"

@@ -143,7 +143,7 @@ def build_optimizer(
     layer_lr_ratio: float | None = None,
     decay_weights_only: bool = False,
     relative_lr: bool = False,
-    lr_factor: float = 1.0,
+    lr_factor: float | None = None,
 ) -> Optimizer:
     """Build an optimizer for a model's trainable weights, with torch's fused kernel wherever that is safe."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -155,8 +155,8 @@ def build_optimizer(
         and all(_has_fused_kernel(part.component, parameter) for parameter in parameters)
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     )
-    is_grouped = layer_lr_ratio is not None or decay_weights_only or relative_lr or lr_factor != 1
-    options = layer_lr_ratio, decay_weights_only, relative_lr, lr_factor
+    is_grouped = layer_lr_ratio is not None or decay_weights_only or relative_lr or lr_factor is not None
+    options = layer_lr_ratio, decay_weights_only, relative_lr, lr_factor or 1.0
     given = parameter_groups(model, *options) if is_grouped else parameters
     optimizer: Optimizer = part.build(given, fused=True) if fusable else part.build(given)
     for group in optimizer.param_groups if is_grouped else ():

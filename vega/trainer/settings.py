@@ -36,7 +36,7 @@ class TrainerSettings(CommonSettings):
     grad_accumulation: Count = 1
     layer_lr_ratio: Positive | None = None  # the first layer's learning rate over the last layer's
     relative_lr: bool = False  # each convolution's learning rate goes with the size of its initial weights
-    lr_factor: Positive = 1.0  # on every rate, so that a search can tune steps whose own rates differ
+    lr_factor: Positive | None = None  # on every rate, so that a search can tune steps whose own rates differ
     decay_weights_only: bool = False
     average_weights: bool | Annotated[float, Field(gt=0, le=0.5)] = False
     calibrate: bool = False

@@ -47,7 +47,7 @@ class SubnetworkSearch(Algorithm):
 
     can_add_trials = False
     needs_network = True
-    discovers_several = True
+    discovers_several = counts_time_as_epochs = True
     own_trainer = "_Subnetworks"
 
     def __post_init__(self) -> None:
@@ -75,7 +75,7 @@ class SubnetworkSearch(Algorithm):
             if node := next((node for node in nodes if node.given), None):
                 raise config_error(node.origin, f"SubnetworkSearch {reason}")
         # The check and the forecasts of later steps need a network before the search has found one.
-        stand_in = replace(STAND_IN, channels=1) if any(part["channels"].value == 1 for part in parts) else STAND_IN
+        stand_in = replace(STAND_IN, channels=1)  # whose one mean and deviation suit any number of channels
         fixed = [{"key": k, "type": "CATEGORY", "range": [v]} for k, v in hyperparameters(stand_in).items()]
         own = Node.of({"type": self.own_trainer, "epochs": TICKS}, algorithm.origin)
         space = Node.of({"hyperparameters": fixed}, algorithm.origin)

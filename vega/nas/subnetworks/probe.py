@@ -11,6 +11,7 @@ from torch.nn import functional
 Kind = Literal["class", "quantity", "labels"]
 NORM_EPSILON = 1e-5  # as in the batch norm that will standardize the features
 _SCALES = [1.3**power for power in range(-5, 19)]  # by which a ridge's outputs may be multiplied to make logits
+_LABEL_SCALES = [0.0, *(1.5**power for power in range(-13, 6))]
 _LEAST_LOSS = 1e-6
 
 
@@ -74,16 +75,24 @@ class Task:
         mean = self.even_weights @ self.values
         if self.kind == "quantity":
             return torch.ones_like(mean), mean
-        if self.kind == "class":
-            factors = torch.ones_like(mean)
-            offsets = torch.zeros_like(mean) if self.class_shares is None else self.class_shares.clamp(min=1e-6).log()
-        else:  # the tangent of the logit at each label's frequency
+        if self.kind == "labels":  # the tangent of the logit at each label's frequency
             mean = mean.clamp(0.5 / len(centered), 1 - 0.5 / len(centered))
             factors, offsets = 1 / (mean * (1 - mean)), mean.logit()
+            return factors * self._label_scales(centered * factors, offsets), offsets
+        factors = torch.ones_like(mean)
+        offsets = torch.zeros_like(mean) if self.class_shares is None else self.class_shares.clamp(min=1e-6).log()
         # Where every image is right, an ever larger factor would always seem better.
         floor = 1 / len(centered)
-        scale = min(_SCALES, key=lambda each: max(self.loss(centered * factors * each + offsets), floor))
+        scale = min(_SCALES, key=lambda each: max(self.loss(centered * each + offsets), floor))
         return factors * scale, offsets
+
+    def _label_scales(self, slopes: Tensor, offsets: Tensor) -> Tensor:
+        """Return the best scale for each label. One scale for all would be ruled by the rarest, which is most wrong."""
+        losses = [
+            functional.binary_cross_entropy_with_logits(slopes * scale + offsets, self.values, reduction="none").mean(0)
+            for scale in _LABEL_SCALES
+        ]
+        return torch.tensor(_LABEL_SCALES)[torch.stack(losses).argmin(0)]
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Progress:
     def save(self, context: JobContext) -> None:
         """Write the checkpoint into the trial's folder."""
         if not self.has_tuned:
-            probes = [_stored(probed) | {"head": vars(probed.head)} for probed in self.probed]
+            probes = [_stored(probed) | {"head": probed.head and vars(probed.head)} for probed in self.probed]
             write_tensors(context.folder / _PROBES_NAME, probes)
         parts = {"speed": asdict(self.speed), "augmentation": asdict(self.augmentation), "probed": None}
         stored = vars(self) | parts | {"finalists": [_stored(finalist) for finalist in self.finalists]}
@@ -52,7 +52,7 @@ class Progress:
         def restored(entry: dict[str, Any]) -> dict[str, Any]:
             settings, size = entry["candidate"]
             family = Backbone if settings.pop("type") == Backbone.__name__ else ConvNet
-            head = {"head": Head(**entry["head"])} if "head" in entry else {}
+            head = {"head": Head(**entry["head"])} if entry.get("head") else {}
             return {**entry, **head, "candidate": space.candidate(family(**settings), size)}
 
         stored, probes = (read_tensors(context.folder / name) for name in (_FINALISTS_NAME, _PROBES_NAME))

@@ -1,7 +1,8 @@
 """Ranking candidates by linear probes. One forward pass through a backbone scores its cut after every block."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -24,16 +25,18 @@ _STRENGTHS = (0.1, 0.4, 1.5)  # of the ridge
 _MAX_POOLING_MARGIN = 1.15  # it is tried on every backbone if it comes so near to average pooling on the first
 _HALF_TRAINED_EPOCHS, _EPOCHS_EXPONENT = 6.0, 0.35
 _QUICK_SIZE = 96
+# A probe's loss usually falls as this power of a network's size. That knowledge counts as much as so many images.
+_SIZE_EXPONENT, _PRIOR_IMAGES, _USUAL_SIZE = 0.13, 60, 1e6 * 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class Probed:
-    """A candidate with the result of its probe: the cross-validated outputs and loss, and the head."""
+    """A candidate with the result of its probe: the cross-validated loss and metrics, and the head."""
 
     candidate: Candidate
     loss: float
     metrics: dict[str, float]
-    head: Head
+    head: Head | None  # None if a smaller cut is better. With many classes, all heads would take gigabytes
     is_within_limits: bool
 
 
@@ -82,11 +85,17 @@ class Ranking:
 
     def promise(self, probed: Probed) -> float:
         """Return the probe's loss, raised for a network so slow that its training would be short. Lower is better."""
-        return float(probed.loss * (1 + _HALF_TRAINED_EPOCHS / self.epochs(probed.candidate)) ** _EPOCHS_EXPONENT)
+        slowness = (1 + _HALF_TRAINED_EPOCHS / self.epochs(probed.candidate)) ** _EPOCHS_EXPONENT
+        return float(probed.loss * slowness * self._prior(probed.candidate))
+
+    def _prior(self, candidate: Candidate) -> float:
+        """Favor larger networks and images, as most data does. It matters where so few images would let luck choose."""
+        size = candidate.measure.parameters * candidate.size / _USUAL_SIZE
+        return float(size ** (-_SIZE_EXPONENT * _PRIOR_IMAGES / len(self.images)))
 
     def best_first(self) -> list[Probed]:
         """Return the candidates within the limits, the most promising first."""
-        return sorted((probed for probed in self.found if probed.is_within_limits), key=self.promise)
+        return sorted((probed for probed in self.found if probed.is_within_limits and probed.head), key=self.promise)
 
     def scout(self, sizes: Sequence[int], until: float) -> Iterator[None]:
         """Probe the first backbone at each size, yielding after each. The smallest is probed even without time."""
@@ -94,7 +103,7 @@ class Ranking:
             whole = self.space.cuts(next(iter(self.files)), size)
             if self.found and not self._has_time_for(whole[-1], until):
                 return
-            self._probe_cuts(whole, to_the_end=True)
+            self._probe_cuts(whole, until, to_the_end=True)
             yield
 
     def explore(self, sizes: Sequence[int], until: float) -> Iterator[None]:
@@ -116,7 +125,7 @@ class Ranking:
             yield from self._pruned(until, count=2 + 4 * distance)
 
     def _least_loss(self, pooling: Pooling) -> float:
-        return min(probed.loss for probed in self.found if probed.candidate.desc.get("pooling", "average") == pooling)
+        return min(probed.loss for probed in self.found if backbone_of(probed.candidate).pooling == pooling)
 
     def _leaders(self) -> list[tuple[BackboneName, int]]:
         """Return each backbone with the size at which it has done best, the most promising first."""
@@ -134,7 +143,7 @@ class Ranking:
             if within and self._has_time_for(cuts[within - 1], until):
                 # One whole network shows what the limits cost, and may teach the winner.
                 is_second = {known for known, _ in self._within} == {next(iter(self.files))} != {name}
-                self._probe_cuts(cuts, to_the_end=is_second and self._has_time_for(cuts[-1], until))
+                self._probe_cuts(cuts, until, to_the_end=is_second and self._has_time_for(cuts[-1], until))
                 yield
 
     def _pruned(self, until: float, count: int) -> Iterator[None]:
@@ -158,7 +167,7 @@ class Ranking:
     def _has_time_for(self, candidate: Candidate, until: float) -> bool:
         return self.clock() + self._forward_seconds(candidate) + self._overhead < until
 
-    def _probe_cuts(self, cuts: Sequence[Candidate], to_the_end: bool) -> None:
+    def _probe_cuts(self, cuts: Sequence[Candidate], until: float, to_the_end: bool) -> None:
         begun, within = self.clock(), self.space.count_within(cuts)
         self._within[backbone_of(cuts[0]).name, cuts[0].size] = within
         cuts = cuts if to_the_end else cuts[:within]
@@ -168,10 +177,24 @@ class Ranking:
         if self._strength is None:
             deepest = features[ends[-1], "average"]
             self._strength = min(_STRENGTHS, key=lambda each: Probe(deepest, self.task, self.folds, each).loss)
-        for depth, (cut, end) in enumerate(zip(cuts, ends, strict=True), start=1):
+        scored: list[Probed] = []
+        # If time runs out, the deepest cuts within the limits have been probed.
+        for depth in [*range(within, 0, -1), *range(within + 1, len(cuts) + 1)]:
+            if scored and self.clock() > until and any(probed.is_within_limits for probed in scored):
+                break
+            is_within = depth <= within and self.space.is_small_enough(cuts[depth - 1])
             for pooling in self._poolings:
-                self.found.append(self._probed(cut.changed(pooling=pooling), features[end, pooling], depth <= within))
+                cut = cuts[depth - 1].changed(pooling=pooling)
+                scored.append(self._probed(cut, features[ends[depth - 1], pooling], is_within))
+        self.found += self._without_beaten_heads(scored)
         self._overhead = max(0.0, self.clock() - begun - self._forward_seconds(cuts[-1]))
+
+    def _without_beaten_heads(self, cuts: Sequence[Probed]) -> Iterator[Probed]:
+        least = math.inf
+        for probed in sorted(cuts, key=lambda each: (each.candidate.measure.parameters, each.loss)):
+            loss = probed.loss * self._prior(probed.candidate)
+            yield probed if loss < least else replace(probed, head=None)
+            least = min(least, loss)
 
     def _probe(self, features: Tensor) -> Probe:
         assert self._strength is not None

@@ -112,6 +112,6 @@ def _front(best_first: Sequence[Probed], cost_of: Callable[[Candidate], float]) 
     """Return a few candidates that no other beats in both loss and cost, each at most half as costly as the last."""
     points: list[Probed] = []
     for probed in best_first:
-        if cost_of(probed.candidate) <= (cost_of(points[-1].candidate) / 2 if points else math.inf):
+        if probed.head and cost_of(probed.candidate) <= (cost_of(points[-1].candidate) / 2 if points else math.inf):
             points.append(probed)
     return points[:_POINTS]

@@ -65,7 +65,7 @@ class Search:
     def __post_init__(self) -> None:
         self._device, self._stopwatch = self.plan.loader_device(self.context), self.context.stopwatch
         self._by_class = self.problem.target == "class"
-        self._progress = Progress.load(self.context, self.space) or Progress(seconds=self.context.seconds_left)
+        self._progress = Progress.load(self.context, self.space) or Progress(seconds=self._seconds_left())
         self._first_tick = self._ticks = max(self.context.job.history, default=-1) + 1
         self._begun = self._stopwatch.elapsed
 
@@ -90,6 +90,9 @@ class Search:
         self._stopwatch.switch("ending")
         results = Results(self.context, self.space, self._ranking, self.fitted_to, self._is_balanced, self._recipe)
         return results.discovered(finalists, self._teacher(finalists[0]), self._findings(finalists))
+
+    def _seconds_left(self) -> float:
+        return max(self.context.seconds_left, 1.0)  # a search that begins late still makes its first pass
 
     @cached_property
     def _raw_side(self) -> int:
@@ -167,13 +170,14 @@ class Search:
 
     def _rank(self) -> Iterator[None]:
         progress, ranking = self._progress, self._ranking
-        progress.seconds = self.context.seconds_left
+        progress.seconds = self._seconds_left()
         found = Augmentation()  # with no probe to judge by, only what is never wrong
         if self.files:
             start = self._stopwatch.elapsed
             yield from ranking.scout(self._sizes, start + _SCOUTING_PART * progress.seconds)
-            found = ranking.augmentation()
             part = _RANKING_PART if len(self.data.val) >= _FEWEST_TO_VALIDATE else 1 - _SCOUTING_PART
+            if self._stopwatch.elapsed < start + part * progress.seconds:
+                found = ranking.augmentation()
             yield from ranking.explore(self._sizes, start + part * progress.seconds)
         else:
             progress.speed.work, progress.speed.seconds = STAND_IN.work, self._pass_seconds
@@ -210,7 +214,7 @@ class Search:
             for probed in chosen[: max(1, count - len(scratch))]
         ]
         if not finalists + scratch:
-            raise TrialFailed("no network meets general.limits")
+            raise TrialFailed("no pretrained network meets general.limits, and `from_scratch` is false")
         return finalists + scratch
 
     def _from_scratch(self, best: Probed | None, count: int) -> list[Finalist]:
@@ -223,15 +227,15 @@ class Search:
             wanted = count > 1 and ((is_simple and is_gray) or is_tiny)
         is_drawn = self._progress.augmentation.background is not None
         size = min(self.algorithm.sizes or [max(16, min(self._raw_side, 32 if is_drawn else 64) // 8 * 8)])
-        candidate = self.space.from_scratch(size) if wanted else None
-        return [Finalist(candidate=candidate, weights=None)] if candidate else []
+        return [Finalist(candidate=self.space.from_scratch(size), weights=None)] if wanted else []
 
     @cached_property
     def _halving(self) -> Halving:
         progress = self._progress
         if not progress.validating_count:
             affordable = _RANKING_PART * progress.seconds / (_VALIDATION_PASSES * self._pass_seconds)
-            progress.validating_count = int(min(max(affordable, 2 * _FEWEST_TO_VALIDATE), _MOST_VALIDATING))
+            needed = max(2 * _FEWEST_TO_VALIDATE, self.fitted_to["num_classes"])
+            progress.validating_count = int(max(needed, min(affordable, _MOST_VALIDATING)))
         validation = self._draw("val", progress.validating_count)
         return Halving(
             context=self.context,
@@ -257,7 +261,7 @@ class Search:
     def _teacher(self, winner: Finalist) -> Probed | None:
         """Return a candidate past the limits that the winner could learn from, if there is time to consult it."""
         ranking = self._ranking
-        past = [probed for probed in ranking.found if not probed.is_within_limits]
+        past = [probed for probed in ranking.found if probed.head and not probed.is_within_limits]
         best = min(past, key=lambda probed: probed.loss, default=None)
         if best is None or best.loss > min(
             _TEACHERS_LEAD * (winner.probe_loss or math.inf), winner.loss / _TEACHERS_LEAD
@@ -273,10 +277,14 @@ class Search:
             lines.append(f"probed {len(probed):,} networks on {len(self._ranking.images):,} images")
         if self.files and self.algorithm.mirror == "auto":
             mirrors = "left to right" + (" and upside down" if harmless.vertical_mirror else "")
-            harmful = "mirror images differ from these images, so training does not mirror"
+            harmful = "training does not mirror the images, since that was not found to keep their targets"
             lines.append(f"training mirrors the images {mirrors}" if harmless.horizontal_mirror else harmful)
-        if tuned := sum(bool(finalist.rounds) for finalist in finalists):
-            lines.append(f"fine-tuned {tuned} of them" if probed else "trained a network from scratch")
+        if not self.files:
+            lines.append("there are no pretrained weights, so the network trains from scratch")
+        elif all(finalist.probe_loss is None for finalist in finalists):
+            lines.append("no pretrained network meets the limits, so the network trains from scratch")
+        elif tuned := sum(bool(finalist.rounds) for finalist in finalists):
+            lines.append(f"compared {tuned} finalists by a short training")
         return [
             *lines,
             f"chose {finalists[0].candidate}, with {finalists[0].candidate.measure.parameters:,} parameters",

@@ -109,7 +109,7 @@ class Space:
         from vega.inference.shipping import least_lossy  # which imports onnxruntime
 
         if (key := str(candidate)) not in self._costs:
-            self._costs[key] = least_lossy(candidate.layers, candidate.shape, self.limits, self._shipment)
+            self._costs[key] = least_lossy(candidate.layers, candidate.shape, self.limits, self._shipment, timings=2)
         return self._costs[key]
 
     def unmeasured_cost(self, candidate: Candidate) -> "FileCost":
@@ -128,11 +128,25 @@ class Space:
 
         return cost.latency or file_latency(candidate.layers, candidate.shape, cost.form, self._shipment)
 
+    def is_small_enough(self, candidate: Candidate) -> bool:
+        """Tell whether a candidate meets the limits on parameters and bytes."""
+        if self.limits.exceeded(parameters=candidate.measure.parameters):
+            return False
+        return self.limits.size is None or self.unmeasured_cost(candidate).bytes <= self.limits.size
+
     def count_within(self, growing: Sequence[Candidate]) -> int:
-        """Return how many of some candidates meet the limits, given that each is costlier than the one before."""
-        if not self.limits:
-            return len(growing)
-        return bisect.bisect_left(growing, True, key=lambda candidate: self.cost(candidate) is None)
+        """Return the place, from 1, of the last candidate that meets the limits. Each is slower than the one before.
+
+        With many classes, an earlier one may be too large all the same, as its head is wider.
+        """
+        count = len(growing)
+        while count and not self.is_small_enough(growing[count - 1]):
+            count -= 1
+        if self.limits.latency is None:
+            return count
+        places = [place for place in range(count) if self.is_small_enough(growing[place])]
+        quick = bisect.bisect_left(places, True, key=lambda place: self.cost(growing[place]) is None)
+        return places[quick - 1] + 1 if quick else 0
 
     def pruned(self, cuts: Sequence[Candidate], within: int) -> Iterator[Candidate]:
         """Yield deeper networks than the first `within` cuts, which meet the limits by losing channels or blocks.
@@ -155,7 +169,9 @@ class Space:
         if self.cost(whole):
             return whole
         # The late, wide layers hold the weights, but the time is spread over all layers.
-        ways: list[list[Candidate]] = [[whole.changed(max_channels=cap) for cap in _CHANNEL_CAPS]]
+        capped = [whole.changed(max_channels=cap) for cap in _CHANNEL_CAPS]
+        small = bisect.bisect_left(capped, True, key=lambda candidate: not self.is_small_enough(candidate))
+        ways = [capped[:small]]
         if self.limits.latency:
             ways.insert(0, [whole.changed(width=width) for width in _WIDTHS])
         for growing in ways:
@@ -163,8 +179,8 @@ class Space:
                 return growing[count - 1]
         return None
 
-    def from_scratch(self, size: int) -> Candidate | None:
-        """Return the largest plain convolutional network that meets the limits, at this image size or a smaller one."""
+    def from_scratch(self, size: int) -> Candidate:
+        """Return the largest plain network that meets the limits, at this size or a smaller one, or else `smallest`."""
         for side in dict.fromkeys((size, min(size, 32), min(size, 16))):
             stages = min(max(side.bit_length() - 2, 2), 4)
             plain = ConvNet(depths=[1, 2, 2, 1][:stages], pooling="before_norm")
@@ -172,7 +188,7 @@ class Space:
             if count := self.count_within(growing):
                 return growing[count - 1]
         tiny = [self._tiny(min(size, 32), width) for width in (8, 16)]
-        return next(filter(self.cost, [*reversed(tiny), self.smallest]), None)
+        return next(filter(self.cost, reversed(tiny)), self.smallest)
 
     def _tiny(self, size: int, width: int) -> Candidate:
         return self.candidate(ConvNet(widths=[8, width, 2 * width], depths=1, pooling="before_norm"), size)
@@ -192,8 +208,8 @@ class Space:
             "parameters": (lambda: smallest.measure.parameters, lambda count: f"{count}"),
             "size": (lambda: file_bytes(*arguments, "int8_weights", self._shipment), lambda n: f"{-(-n // 1000)}kB"),
             "latency": (
-                lambda: file_latency(*arguments, "float32", self._shipment) / LATENCY_MARGIN,
-                lambda milliseconds: f"{milliseconds * 1.3:.2g}ms",  # so that the next timing does not refuse it
+                lambda: file_latency(*arguments, "float32", self._shipment, timings=5) / LATENCY_MARGIN,
+                lambda milliseconds: f"{milliseconds * 1.6:.2g}ms",  # so that the next timing does not refuse it
             ),
         }
         nearest = {}

@@ -114,8 +114,9 @@ class Halving:
             outputs = torch.cat([quick(batch) for batch in batches]).cpu()
         loss = self.task.calibrated_loss(outputs)
         finalist.rounds, finalist.weights = finalist.rounds + 1, snapshot_weights(module)
-        finalist.loss = loss if math.isfinite(loss) else math.inf
-        finalist.metrics = self.score(outputs, self.task.targets) | {"loss": loss}
+        finalist.loss, finalist.metrics = math.inf, {}
+        if outputs.isfinite().all():
+            finalist.loss, finalist.metrics = loss, self.score(outputs, self.task.targets) | {"loss": loss}
 
     def _train(self, finalist: Finalist, steps: int, seconds: float) -> nn.Module:
         """Train a finalist as an ordinary trial would, but without reports or files."""
@@ -124,7 +125,11 @@ class Halving:
             write_tensors(file := outer.folder / "checkpoint_finalist.pth", finalist.weights)
         epochs = math.ceil(steps / self.batches)
         length = {"trainer.epochs": epochs, "trainer.max_train_steps": math.ceil(steps / epochs)}
-        plan = plan_for(outer, self.recipe(finalist) | length, trial_config.Candidate(weights=file))
+        hps, start = self.recipe(finalist) | length, trial_config.Candidate(weights=file)
+        plan = plan_for(outer, hps, start)
+        if steps < self.batches / 2 and hasattr(plan.data.reader("train"), "cached"):
+            plan = plan_for(outer, hps | {"dataset.cached": False}, start)  # most images will not be needed
+        plan.open_data(outer.cache)  # before its time begins, or a new size would count against it
         seed, limit = derive_seed(self.seed, "round", finalist.rounds), outer.job.time_limit
         job = Job(trial=outer.job.trial, seed=seed, time_limit=limit and limit.lasting(seconds))
         job = replace(job, under_budget=outer.job.under_budget)
