@@ -1,5 +1,5 @@
 # Fine-tune an ImageNet ResNet-18 on a folder of images: first a new head alone, then the last stages too.
-# Run make_data.py first. The weights (47 MB) come from Hugging Face, which needs the extra `hub`.
+# Run make_data.py first. The weights (47 MB) come from Hugging Face.
 pipeline: [head, deeper]
 
 head:

@@ -40,6 +40,7 @@ _FEWEST_PROBED, _MOST_PROBED, _PROBED_A_CLASS = 100, 2000, 6
 _FEWEST_TO_VALIDATE, _MOST_VALIDATING = 100, 1000  # with fewer, the probes' cross-validation decides alone
 _VALIDATION_PASSES = 120  # as _PASSES_AN_IMAGE, for all validations of the halving
 _FINALIST_STEPS = 100  # of the stand-in, for which each finalist must have time in the first round
+_PASSES_A_STEP = 3.5  # training on an image takes as long as so many forward passes
 _MOST_FINALISTS, _FINALISTS_A_BACKBONE = 8, 2
 _HOPELESS = 1.6  # times the best promise
 _SMALL_SIDE, _TINY_PARAMETERS = 64, 60_000  # up to which a network from scratch may win
@@ -191,7 +192,7 @@ class Search:
         """Choose as many finalists as there is time to tell apart, of different backbones and sizes."""
         ranking, count = self._ranking, self.algorithm.finalists
         if count is None:
-            each = _FINALIST_STEPS * self.data.train.plan.settings.batch_size * 3.5 * self._pass_seconds
+            each = _FINALIST_STEPS * self.data.train.plan.settings.batch_size * _PASSES_A_STEP * self._pass_seconds
             counts = [own for own in (2, 3, 4, 6, _MOST_FINALISTS) if own * rounds_for(own) * each <= seconds]
             count = max(counts) if counts and len(self.data.val) >= _FEWEST_TO_VALIDATE else 1
         chosen: list[Probed] = []
@@ -263,9 +264,9 @@ class Search:
         ranking = self._ranking
         past = [probed for probed in ranking.found if probed.head and not probed.is_within_limits]
         best = min(past, key=lambda probed: probed.loss, default=None)
-        if best is None or best.loss > min(
-            _TEACHERS_LEAD * (winner.probe_loss or math.inf), winner.loss / _TEACHERS_LEAD
-        ):
+        # A teacher is only probed. It helps even if the fine-tuned winner has caught up with it.
+        needed = min(_TEACHERS_LEAD * (winner.probe_loss or math.inf), winner.loss / _TEACHERS_LEAD)
+        if best is None or best.loss > needed:
             return None
         consulting = 1 / ranking.epochs_for(ranking.speed.seconds_for(best.candidate.work))
         return best if _EPOCHS_TO_DISTILL * (consulting + 1 / ranking.epochs(winner.candidate)) <= 1 else None
@@ -285,10 +286,8 @@ class Search:
             lines.append("no pretrained network meets the limits, so the network trains from scratch")
         elif tuned := sum(bool(finalist.rounds) for finalist in finalists):
             lines.append(f"compared {tuned} finalists by a short training")
-        return [
-            *lines,
-            f"chose {finalists[0].candidate}, with {finalists[0].candidate.measure.parameters:,} parameters",
-        ]
+        winner = finalists[0].candidate
+        return [*lines, f"chose {winner}, with {winner.measure.parameters:,} parameters"]
 
     def _tick(self) -> None:
         """Report the best scores so far, as the epoch that stands for the part of the time that has passed."""
