@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 import vega
 from vega.config.diagnostics import raising
 from vega.config.node import Node
+from vega.datasets import loaders
 from vega.datasets.loaders import make_loader, to_device
 from vega.registry.builtins import POLICY_OPERATIONS
 from vega.trainer.replay import read_policy
@@ -100,3 +101,13 @@ def test_a_scripts_own_data_set_loads_in_processes_that_are_not_forked():
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     assert Path("loaded elsewhere").exists()
+
+
+def test_threads_that_read_ahead_start_no_openmp_threads_and_leave_training_its_own():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        counts = list(loaders._read_ahead(lambda rows: torch.get_num_threads(), iter([torch.zeros(1)] * 6), threads=2))
+        assert (counts, torch.get_num_threads()) == ([1] * 6, 2)
+    finally:
+        torch.set_num_threads(before)

@@ -6,11 +6,13 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
@@ -188,7 +190,7 @@ class _ReadAheadLoader(Loader):
 
 
 def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], threads: int) -> Iterator[_Result]:
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
     try:
         pending = deque(pool.submit(read, request) for request in itertools.islice(requests, threads + 1))
         while pending:
@@ -197,6 +199,21 @@ def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], t
             yield result
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _use_one_core() -> None:
+    """Keep the calling thread's torch operations from starting OpenMP threads of their own.
+
+    Once there are more of those than cores, all of them sleep between operations instead of spinning. That halves the
+    speed at which a small network trains. `torch.set_num_threads` will not do, since it acts on other threads too.
+    """
+    torch.get_num_threads()  # the first call in a thread sets its count, which would undo the limit
+    _openmp().limit(limits=1)
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
 
 
 class _BlockLoader(Loader):
