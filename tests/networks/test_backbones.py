@@ -22,7 +22,8 @@ from vega.networks.published import PUBLISHED
 from vega.networks.torch_builder import build_layer
 from vega.report.server import ReportServer
 
-SMALL = "mobilenetv3_small_050"
+SMALL, TRANSFORMER = "mobilenetv3_small_050", "vit_small_patch14_dinov2"
+CONVOLUTIONAL = [name for name in PUBLISHED if name != TRANSFORMER]
 SHAPE = DataShape(input_shape=(3, 64, 64), num_classes=3)
 
 
@@ -57,7 +58,7 @@ def output_of(module, path, images):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Failed to load image Python extension")
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", CONVOLUTIONAL)
 def test_outputs_equal_timms(name, photos):
     needs(is_installed("timm"), "timm")
     import timm
@@ -70,6 +71,35 @@ def test_outputs_equal_timms(name, photos):
         torch.testing.assert_close(ours(photos[:2]), theirs(photos[:2]))
     config = timm.models.get_pretrained_cfg(PUBLISHED[name].repository.removeprefix("timm/"))
     assert PUBLISHED[name].license == config.license
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Failed to load image Python extension")
+def test_the_transformers_features_equal_timms_at_another_size_than_it_was_trained_on(photos):
+    needs(is_installed("timm"), "timm")
+    import timm
+    from safetensors.torch import load_file
+
+    theirs, images = timm.create_model(TRANSFORMER, dynamic_img_size=True).eval(), photos[:2, :, :56, :42]
+    theirs.load_state_dict(load_file(weights(TRANSFORMER)))
+    ours = loaded(Backbone(name=TRANSFORMER, pooling="token"), data=replace(SHAPE, input_shape=(3, 56, 42)))
+    with torch.no_grad():
+        torch.testing.assert_close(output_of(ours, "flatten", images), theirs(images), atol=1e-3, rtol=1e-3)
+    assert PUBLISHED[TRANSFORMER].license == theirs.pretrained_cfg["license"]
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        (TRANSFORMER, "width", 0.5),
+        (TRANSFORMER, "max_channels", 64),
+        (TRANSFORMER, "pooling", "max"),
+        (SMALL, "pooling", "token"),
+    ],
+)
+def test_keys_for_the_other_kind_of_network_are_refused(name, key, value):
+    with pytest.raises(SettingError, match="transformer"):
+        Backbone(name=name, **{key: value})
 
 
 @pytest.mark.parametrize(
@@ -101,7 +131,7 @@ def test_a_gray_image_gives_what_three_equal_channels_give(photos):
     torch.testing.assert_close(one, output_of(loaded(cut), "flatten", gray.repeat(1, 3, 1, 1)), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", CONVOLUTIONAL)
 def test_pruned_layers_keep_multiples_of_8(name):
     whole = Backbone(name=name, depth=7)
     widths = [

@@ -41,6 +41,10 @@ LEAVES = [
     nn.Dropout(0.5),
     nn.DropPath(0.5),
     nn.Linear(7),
+    nn.Tokens(),
+    nn.LayerNorm(),
+    nn.Attention(2),
+    nn.ClassToken(),
 ]
 EXAMPLES = {type(leaf): leaf for leaf in LEAVES} | {kind: wrap(nn.Conv(4)) for kind, wrap in CONTAINERS.items()}
 every_kind = pytest.mark.parametrize("kind", get_args(nn.Layer), ids=lambda kind: kind.__name__)
@@ -51,7 +55,7 @@ def network_around(kind):
     head = {"flatten": nn.Flatten(), "hidden": nn.Linear(6), "fc": nn.Linear(3)}
     if kind in (nn.Embedding, nn.Linear):
         return chain(example=EXAMPLES[kind], **head), ROW
-    return chain(stem=nn.Conv(4), example=EXAMPLES[kind], **head), IMAGE
+    return chain(stem=nn.Conv(12 if kind is nn.Attention else 4), example=EXAMPLES[kind], **head), IMAGE
 
 
 def test_every_layer_class_is_part_of_the_union_that_mypy_holds_the_walkers_to():
@@ -70,8 +74,9 @@ def test_the_measure_is_that_of_the_built_network_also_after_pruning(kind):
         assert (count(module), trace_macs(module, inputs, 2)) == (size.parameters, size.macs)
         assert module(inputs).shape[1:] == size.shape
     built = dict(build_layer(whole, shape).named_modules())
+    unpruned = ("Embedding", "Tokens", "LayerNorm")
     assert set(channels.wirings) == {
-        name for name, part in built.items() if hasattr(part, "weight") and type(part).__name__ != "Embedding"
+        name for name, part in built.items() if hasattr(part, "weight") and type(part).__name__ not in unpruned
     }
 
 
@@ -84,7 +89,9 @@ def test_quantization_reaches_every_matrix_of_weights(kind):
         part for part in build_layer(quantized, shape).modules() if isinstance(part, torch.nn.Conv2d | torch.nn.Linear)
     ]
     assert [part.bits.weights for part in parts] == widths
-    assert precision_costs(quantized, shape) == {"weight_bits": 4, "bit_operations": 16 * measure(layer, shape).macs}
+    in_floats = 2 * 4 * 36**2 if kind is nn.Attention else 0
+    operations = 16 * (measure(layer, shape).macs - in_floats) + 32**2 * in_floats
+    assert precision_costs(quantized, shape) == {"weight_bits": 4, "bit_operations": operations}
     assert unbuildable(quantized)
 
 
@@ -98,8 +105,8 @@ def test_a_layer_shows_in_the_list_of_layers_the_fingerprint_and_the_drawing(kin
 
 
 @dataclass(frozen=True)
-class Attention:
-    heads: int = 2
+class Recurrent:
+    steps: int = 2
 
 
 WALKERS = {
@@ -119,5 +126,5 @@ WALKERS = {
 @pytest.mark.parametrize("name", WALKERS)
 def test_no_walker_passes_over_an_unknown_layer_in_any_container(name):
     for wrap in CONTAINERS.values():
-        with pytest.raises(AssertionError, match="Attention"):
-            WALKERS[name](wrap(Attention()))
+        with pytest.raises(AssertionError, match="Recurrent"):
+            WALKERS[name](wrap(Recurrent()))

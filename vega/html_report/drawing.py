@@ -126,8 +126,14 @@ def _leaf(layer: nn.Leaf) -> Box:
             return Box("minor", f"dropout {layer.rate:.2g}")
         case nn.Activation():
             return Box("minor", layer.name)
-        case nn.Norm():
+        case nn.Norm() | nn.LayerNorm():
             return Box("minor", "norm")
+        case nn.Tokens():
+            return Box("dense", "tokens")
+        case nn.Attention():
+            return Box("dense", f"attention, {layer.heads} heads")
+        case nn.ClassToken():
+            return Box("pool", "class token")
         case _:
             assert_never(layer)
 

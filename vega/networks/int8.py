@@ -74,9 +74,10 @@ def quantized_tensors(ops: Sequence[Op], form: Form) -> list[Op]:
     """Return the operations whose outputs are bytes in this form.
 
     Category codes stay floats. So do the head of a convolutional network, and a stem that a depthwise convolution
-    follows, which cost little time in floats and lose the most in bytes.
+    follows, which cost little time in floats and lose the most in bytes. All of a transformer stays in floats, since a
+    few of its channels are a hundred times as large as the rest.
     """
-    if form != "int8":
+    if form != "int8" or any(isinstance(op.kind, nn.TransformerLayer) for op in ops):
         return []
     floats = {op.inputs[0] for op in ops if isinstance(op.kind, nn.Embedding)}
     if isinstance(ops[-1].kind, nn.Linear):

@@ -107,9 +107,11 @@ class SimulatedInt8(nn.Module):
                 return self._apply_weights(op, inputs[0], weight, bias)
             case layers.GlobalPool():
                 return functional.adaptive_avg_pool2d(inputs[0], 1)
-            case layers.Norm() | layers.Bits():
+            case layers.Norm() | layers.Bits() | layers.Tokens() | layers.LayerNorm():
                 part = self.network.get_submodule(op.path)
             case layers.Activation() | layers.MaxPool() | layers.MeanPool() | layers.AveragePool() | layers.Flatten():
+                part = build_leaf(op.kind, op.shape)
+            case layers.Attention() | layers.ClassToken():
                 part = build_leaf(op.kind, op.shape)
             case _:
                 assert_never(op.kind)

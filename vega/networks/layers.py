@@ -14,6 +14,7 @@ Shape = tuple[int, ...]  # of one item, without the batch
 ActivationName = Literal["relu", "relu6", "silu", "gelu", "hardswish", "sigmoid", "hardsigmoid"]
 Value = TypeVar("Value")
 INPUT = "input"  # by which a graph's vertices name its input
+LAYER_NORM_EPSILON = 1e-6
 _SHORTCUT = "downsample"  # torchvision's name for a residual's shortcut
 
 
@@ -149,6 +150,28 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Tokens:
+    """Turns an image into one column of tokens, a class token and then its pixels, and adds a vector for each place."""
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """Layer normalization, over the channels of each pixel or token."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Self-attention among pixels or tokens. The thirds of its channels are the queries, keys and values."""
+
+    heads: int
+
+
+@dataclass(frozen=True)
+class ClassToken:
+    """Keeps only the first token, as a transformer's pooling."""
+
+
+@dataclass(frozen=True)
 class Chain:
     """Layers that run in order, as in `nn.Sequential`. Their names become the names of the weights."""
 
@@ -207,7 +230,8 @@ class Choice:
 
 
 Weightless = Activation | MaxPool | MeanPool | GlobalPool | AveragePool | Flatten | Dropout | DropPath
-Leaf = Conv | Norm | Embedding | Linear | Weightless
+TransformerLayer = Tokens | LayerNorm | Attention | ClassToken  # these are neither pruned nor quantized
+Leaf = Conv | Norm | Embedding | Linear | Weightless | TransformerLayer
 Container = Chain | Residual | Gate | Sum | Graph | Choice
 Layer = Leaf | Container
 

@@ -20,7 +20,8 @@ _Terms = tuple[str, ...]  # a value as a sum, with a digest for each term
 class Measure:
     """The output shape and the costs of a layer or a network, for one item.
 
-    Convolutions and linear layers count one multiply-accumulate (MAC) for each use of a weight or bias, others none.
+    Convolutions and linear layers count one multiply-accumulate (MAC) for each use of a weight or bias. Attention
+    counts its two matrix products, and other layers count nothing.
     """
 
     shape: Shape
@@ -34,20 +35,31 @@ def measure(layer: Layer | None, shape: Shape, path: str = "") -> Measure:
     """Return a description's output shape and costs for inputs of this shape. Raises InputError if they do not fit."""
     counter = _Counter()
     output = counter.walk(layer, shape, path)
-    leaves = [size for _, size in counter.leaves]
+    leaves = [size for _, _, size in counter.leaves]
     parameters, macs = sum(size.parameters for size in leaves), sum(size.macs for size in leaves)
     return Measure(output, parameters, macs, len(leaves), sum(math.prod(size.shape) for size in leaves))
+
+
+def frozen_macs(layer: Layer, shape: Shape, prefixes: Sequence[str]) -> int:
+    """Return the MACs before the first weight whose name has none of these prefixes. They need no backward pass."""
+    counter, macs = _Counter(), 0
+    counter.walk(layer, shape)
+    for path, _, size in counter.leaves:
+        if size.parameters and not path.startswith(tuple(prefixes)):
+            break
+        macs += size.macs
+    return macs
 
 
 class _Counter(nn.Walker[Shape]):
     """Follows shapes through a description, and notes the measure of each leaf."""
 
     def __init__(self) -> None:
-        self.leaves: list[tuple[Leaf, Measure]] = []
+        self.leaves: list[tuple[str, Leaf, Measure]] = []
 
     def leaf(self, layer: Leaf, value: Shape, path: str) -> Shape:
         size = _measure_leaf(layer, value, path)
-        self.leaves.append((layer, size))
+        self.leaves.append((path, layer, size))
         return size.shape
 
     def add(self, values: Sequence[Shape], path: str) -> Shape:
@@ -81,8 +93,16 @@ def _measure_leaf(layer: Leaf, shape: Shape, path: str) -> Measure:
         case nn.MaxPool() | nn.MeanPool():
             sides = _output_sides(path, shape, (layer.kernel,) * 2, layer.stride, (layer.padding,) * 2)
             return Measure((shape[0], *sides))
-        case nn.Norm():
+        case nn.Norm() | nn.LayerNorm():
             return Measure(shape, 2 * shape[0])
+        case nn.Tokens():
+            tokens = shape[0], 1 + math.prod(shape[1:]), 1
+            return Measure(tokens, math.prod(tokens))
+        case nn.Attention():
+            width = shape[0] // 3
+            return Measure((width, *shape[1:]), macs=2 * width * math.prod(shape[1:]) ** 2)
+        case nn.ClassToken():
+            return Measure((shape[0], 1, 1))
         case nn.GlobalPool():
             return Measure(shape[:1])
         case nn.AveragePool():
@@ -159,7 +179,7 @@ def weighted_layers(layer: Layer) -> dict[str, nn.Conv | nn.Linear]:
     for path, part in nn.all_layers(layer):
         if isinstance(part, nn.Conv | nn.Linear):
             found[path] = part
-        elif not isinstance(part, nn.Norm | nn.Embedding | nn.Weightless | nn.Container):
+        elif not isinstance(part, nn.Norm | nn.Embedding | nn.Weightless | nn.TransformerLayer | nn.Container):
             assert_never(part)
     return found
 
@@ -186,13 +206,15 @@ def precision_costs(layer: Layer, shape: Shape) -> dict[str, float]:
     counter = _Counter()
     counter.walk(layer, shape)
     weights = bits = operations = 0
-    for leaf, size in counter.leaves:
+    for _, leaf, size in counter.leaves:
         if isinstance(leaf, nn.Conv | nn.Linear):
             own = leaf.bits or nn.Bits(None, None)
             biases = leaf.features if isinstance(leaf, nn.Linear) else leaf.channels * int(leaf.bias)
             weights += size.parameters - biases
             bits += (size.parameters - biases) * (own.weights or FLOAT_BITS)
             operations += size.macs * (own.weights or FLOAT_BITS) * (own.inputs or FLOAT_BITS)
+        else:
+            operations += size.macs * FLOAT_BITS**2
     return {"weight_bits": bits / max(weights, 1), "bit_operations": operations}
 
 
@@ -210,9 +232,9 @@ class _Hasher(nn.Walker[_Terms]):
 
     def leaf(self, layer: Leaf, value: _Terms, path: str) -> _Terms:
         digest = _digest(layer, value)
-        if isinstance(layer, nn.Conv | nn.Linear | nn.Norm | nn.Embedding):
+        if isinstance(layer, nn.Conv | nn.Linear | nn.Norm | nn.Embedding | nn.Tokens | nn.LayerNorm):
             self.learnt.append(digest)
-        elif not isinstance(layer, nn.Weightless):
+        elif not isinstance(layer, nn.Weightless | nn.Attention | nn.ClassToken):
             assert_never(layer)
         return (digest,)
 

@@ -14,12 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from vega.networks import int8, layers
+from vega.networks import int8, layers, onnx_tokens
 from vega.networks.folding import Form, Join, Op, Range, Weighted
 from vega.networks.int8 import GATE_GRIDS, HARDSIGMOID, TOP, Quantization, largest_weight
 from vega.networks.int8_simulation import folded_weights, input_factors, norm_factors, weight_steps
 from vega.networks.measure import padding
 from vega.networks.onnx_graph import OnnxGraph, batch_of
+from vega.networks.torch_builder import build_leaf
 
 INPUT, OUTPUT = "input", "output"
 _JOINS = {Join.ADD: "Add", Join.MULTIPLY: "Mul", Join.CONCATENATE: "Concat"}
@@ -113,6 +114,13 @@ class _Writer:
                 return graph.add("MatMul", graph.constant(rows), narrowed)
             case layers.Flatten():
                 return graph.add("Flatten", inputs[0])
+            case layers.Tokens() | layers.LayerNorm() | layers.Attention() | layers.ClassToken():
+                part = (
+                    self._module.get_submodule(op.path)
+                    if self._module is not None
+                    else build_leaf(kind, op.inputs[0].shape)
+                )
+                return onnx_tokens.write(graph, kind, part, inputs[0], op.shape)
             case _:
                 assert_never(kind)
 
@@ -289,5 +297,7 @@ def _structure_bytes(op: Op) -> int:
             return 86
         case layers.Linear() | layers.GlobalPool() | layers.Flatten():
             return 42
+        case layers.Tokens() | layers.LayerNorm() | layers.Attention() | layers.ClassToken():
+            return onnx_tokens.most_bytes(op.kind, op.shape)
         case _:
             assert_never(op.kind)

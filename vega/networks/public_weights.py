@@ -1,9 +1,11 @@
 """Fetching the public weights of a `Backbone`, and loading them into it, also when it is cut, pruned or gray."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from vega.errors import InputError
@@ -16,7 +18,6 @@ from vega.networks.torch_builder import build_layer
 from vega.networks.weights import mismatch, read_tensors
 
 INHERITANCE_IMAGES = 64  # enough to refit a pruned network, since each of their pixels counts
-_IMAGENET_NOTE = "Trained on ImageNet-1k, whose images come with terms of their own."
 
 
 def source_of(published: Published) -> str:
@@ -31,7 +32,7 @@ def origin_of(published: Published) -> dict[str, str]:
         "revision": published.revision,
         "license": published.license,
         "url": f"https://huggingface.co/{published.repository}",
-        "note": _IMAGENET_NOTE,
+        "note": f"Trained on {published.trained_on}, whose images come with terms of their own.",
     }
 
 
@@ -67,6 +68,8 @@ def load_public(
     whole_layers = network.unpruned.layers(data.input_shape, data)
     whole = module if network == network.unpruned else build_layer(whole_layers, data.input_shape)
     wanted, stored = whole.state_dict(), read_tensors(file)
+    if patch := network.published.patch:
+        stored = _transformer_weights(stored, [side // patch for side in data.input_shape[1:]])
     new = [FEATURE_NORM, HEAD] if network.depth else []
     classifier = f"{network.published.classifier}.weight"
     if not network.depth and (classifier not in stored or stored[classifier].shape != wanted[classifier].shape):
@@ -83,3 +86,20 @@ def load_public(
         was_training = module.training
         inherit(whole, whole_layers, module, images().cpu(), new)
         module.train(was_training)
+
+
+def _transformer_weights(timms: Mapping[str, Tensor], grid: list[int]) -> dict[str, Tensor]:
+    """Return a transformer's weights as our layers have them, for an image of so many rows and columns of patches."""
+    weights = {}
+    for name, value in timms.items():
+        module, _, kind = name.rpartition(".")
+        if module.endswith(("attn.proj", "mlp.fc2")):  # the layer scale that follows is folded in
+            block, branch, _ = module.rsplit(".", 2)
+            scale = timms[f"{block}.{'ls1' if branch == 'attn' else 'ls2'}.gamma"]
+            value = value * (scale[:, None] if kind == "weight" else scale)
+        own_name = name.replace(".norm1.", ".attn.norm.").replace(".norm2.", ".mlp.norm.")
+        weights[own_name] = value[..., None, None] if value.dim() == 2 else value
+    first, places = timms["pos_embed"][0, :1] + timms["cls_token"][0], timms["pos_embed"][0, 1:]
+    side = math.isqrt(len(places))
+    resized = nn.functional.interpolate(places.T.reshape(1, -1, side, side), grid, mode="bicubic", antialias=True)
+    return weights | {"tokens.weight": torch.cat([first.T, resized[0].flatten(1)], 1)[..., None]}

@@ -1,4 +1,4 @@
-"""The architectures of public ImageNet networks as lists of blocks, with timm's weight names, and their weights."""
+"""The architectures of public pretrained networks as lists of blocks, and where timm keeps their weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ BackboneName = Literal[
     "regnety_002",
     "resnet18",
     "resnet50",
+    "vit_small_patch14_dinov2",
 ]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 IMAGENET_SIDE = 224
@@ -50,6 +51,8 @@ class Published:
     ending: Named = ()  # between the last block and the pooling
     hidden: Named = ()  # between the pooling and the classifier
     classifier: str = "classifier"
+    trained_on: str = "ImageNet-1k"
+    patch: int | None = None  # the side of the squares that a transformer takes as tokens
 
 
 def multiple_of_8(width: float, at_least: float = 0.9) -> int:
@@ -282,6 +285,30 @@ def _resnet(repository: str, revision: str, depths: Sequence[int], has_bottlenec
     )
 
 
+def _vision_transformer(repository: str, revision: str) -> Published:
+    """Describe DINOv2's small transformer (Oquab and others, 2023)."""
+    width, patch = 384, 14
+
+    def linear(features: int) -> nn.Conv:
+        return nn.Conv(features, 1, bias=True)
+
+    attention = chain(norm=nn.LayerNorm(), qkv=linear(3 * width), attention=nn.Attention(6), proj=linear(width))
+    perceptron = chain(norm=nn.LayerNorm(), fc1=linear(4 * width), act=nn.Activation("gelu"), fc2=linear(width))
+    block = chain(attn=nn.Residual(attention), mlp=nn.Residual(perceptron))
+    patches = nn.Conv(width, patch, patch, padded=False, bias=True)
+    return Published(
+        repository=repository,
+        revision=revision,
+        license="apache-2.0",
+        stem=(("patch_embed", chain(proj=patches)), ("tokens", nn.Tokens())),
+        blocks=tuple(Block(str(number), block, stage="blocks") for number in range(12)),
+        ending=(("norm", nn.LayerNorm()),),
+        classifier="head",
+        trained_on="LVD-142M",
+        patch=patch,
+    )
+
+
 PUBLISHED: dict[BackboneName, Published] = {
     "mobilenetv3_small_050": _mobilenet_v3(
         "timm/mobilenetv3_small_050.lamb_in1k", "5188129022623c1fd7e36401459eda145a81d7e9", is_large=False, scale=0.5
@@ -307,5 +334,8 @@ PUBLISHED: dict[BackboneName, Published] = {
     ),
     "resnet50": _resnet(
         "timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef", (3, 4, 6, 3), has_bottlenecks=True
+    ),
+    "vit_small_patch14_dinov2": _vision_transformer(
+        "timm/vit_small_patch14_dinov2.lvd142m", "4610ca143709d58a633b6397a74412c2c3842454"
     ),
 }

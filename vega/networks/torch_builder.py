@@ -8,7 +8,7 @@ from typing import Any, assert_never
 import torch
 from torch import Tensor, nn
 
-from vega.networks import layers
+from vega.networks import layers, torch_tokens
 from vega.networks.layers import Layer, Leaf, Shape
 from vega.networks.measure import chain_inputs, kernel_size, measure_vertices, padding
 from vega.networks.quantization import QuantizedConv, QuantizedLinear
@@ -52,6 +52,14 @@ def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
         case layers.Linear():
             sizes = shape[0], layer.features
             return QuantizedLinear(layer.bits, *sizes) if layer.bits else nn.Linear(*sizes)
+        case layers.Tokens():
+            return torch_tokens.Tokens(shape)
+        case layers.LayerNorm():
+            return torch_tokens.LayerNorm(shape[0])
+        case layers.Attention():
+            return torch_tokens.Attention(layer.heads)
+        case layers.ClassToken():
+            return torch_tokens.ClassToken()
         case _:
             assert_never(layer)
 

@@ -1,4 +1,4 @@
-"""`Backbone`: a public ImageNet network, whole or as a subnetwork with fewer blocks and channels."""
+"""`Backbone`: a public pretrained network, whole or as a subnetwork with fewer blocks and channels."""
 
 import itertools
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, chain
 from vega.networks.measure import measure, require_image
 from vega.networks.published import PUBLISHED, BackboneName, Block, Named, Published, multiple_of_8
 
-Pooling = Literal["average", "max"]
+Pooling = Literal["average", "max", "token"]
 FEATURE_NORM, HEAD = "feature_norm", "head_fc"  # the layers after the pooling of a network that is cut
 _NARROW = 48  # layers of up to so many channels are never pruned, since they hold few weights and much information
 _GATE_PART = 1 / 8  # of `max_channels`, for the middle of a squeeze-and-excitation
@@ -24,7 +24,7 @@ _GATE_PART = 1 / 8  # of `max_channels`, for the middle of a squeeze-and-excitat
 
 @dataclass(frozen=True, kw_only=True)
 class Backbone(Family):
-    """A public ImageNet network by its name in timm, perhaps cut after `depth` blocks, with blocks skipped, or pruned.
+    """A public network by its name in timm, perhaps cut after `depth` blocks, with blocks skipped, or pruned.
 
     With `model.pretrained: true`, every part that is kept starts from the public weights.
     """
@@ -44,6 +44,12 @@ class Backbone(Family):
         blocks = self.published.blocks
         if self.depth and self.depth > len(blocks):
             raise SettingError("depth", f"is {self.depth}, but {self.name} has {len(blocks)} blocks")
+        if self.is_transformer and (self.width != 1 or self.max_channels):
+            raise SettingError("width" if self.width != 1 else "max_channels", "a transformer is cut only by `depth`")
+        if self.pooling == "token" and not self.is_transformer:
+            raise SettingError("pooling", f"is token, but {self.name} is no transformer, and so has no class token")
+        if self.pooling == "max" and self.is_transformer:
+            raise SettingError("pooling", "is max, but a transformer takes average or token")
         allowed = self.skippable()
         if wrong := [number for number in self.skip if number not in allowed]:
             raise SettingError("skip", f"block {wrong[0]} cannot be skipped; at this depth these can: {allowed}")
@@ -52,6 +58,11 @@ class Backbone(Family):
     def published(self) -> Published:
         """The whole network's architecture, and the source of its weights."""
         return PUBLISHED[self.name]
+
+    @property
+    def is_transformer(self) -> bool:
+        """Whether it is a vision transformer, and not a convolutional network."""
+        return self.published.patch is not None
 
     @property
     def unpruned(self) -> "Backbone":
@@ -75,7 +86,7 @@ class Backbone(Family):
         require_image(shape, "Backbone")
         features, last = self.features(), classifier(self.num_classes, data)
         dropout = nn.Dropout(self.dropout) if self.dropout else None
-        pool: Layer = nn.AveragePool(1)
+        pool: Layer = nn.ClassToken() if self.pooling == "token" else nn.AveragePool(1)
         if self.pooling == "max":
             pool = nn.MaxPool(max(measure(features, shape).shape[1:]), 1)
         if self.depth:
