@@ -1,6 +1,7 @@
 """The arithmetic behind forecasts and budgets."""
 
 import math
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -111,3 +112,15 @@ def test_a_search_that_outlasts_its_forecast_may_go_on_for_a_third_but_leaves_th
     assert most(search, Demand(230, 1000)) == pytest.approx(70)
     assert most(search, Demand(5, 30, searches=True), Demand(10, 1000)) == pytest.approx(70)
     assert most(Demand(10, 1000), search) == pytest.approx(250)
+
+
+def test_trainings_whose_first_epochs_do_not_fit_are_cut_in_proportion():
+    demands = [Demand(400, 4000), Demand(400, 500)]
+    assert most_for_first(300, demands, divide(300, demands)) == pytest.approx(150)
+
+
+def test_frozen_first_layers_are_forecast_without_a_backward_pass():
+    whole = Workload(train_batches=10, train_items=320, macs=10**9)
+    model = CostModel()
+    model.fit([Observation({}, whole, Timing(train=30.0))])
+    assert model.predict({}, replace(whole, frozen_part=1.0)).train == pytest.approx(10.0, rel=0.01)

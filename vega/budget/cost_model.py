@@ -225,7 +225,7 @@ _TERMS: dict[str, Callable[[Workload], list[float]]] = {
         1e-3,
         w.train_batches * (w.ranks > 1) * (1e-3 + w.parameters * 4e-9),
         w.train_batches * w.parameters * 2e-9,
-        *_passes(w.train_batches, w.train_items, w, 3),
+        *_passes(w.train_batches, w.train_items, w, 3 - 2 * w.frozen_part),
     ],
     "valid": lambda w: [1e-3, *_passes(w.valid_batches, w.valid_items, w, 1)],
     "checkpoint": lambda w: [3e-3, w.layers * 1e-4, w.parameters * 2e-8],

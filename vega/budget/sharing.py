@@ -113,7 +113,9 @@ def most_for_first(seconds: float, demands: Sequence[Demand], shares: Sequence[f
     """Return the running step's seconds: all that later steps are not given, and for a search its guaranteed part."""
     unclaimed = seconds - sum(shares[1:])
     if not demands[0].searches:
-        return unclaimed
+        # A search may hand on a network so slow that not even one epoch of each training is forecast to fit.
+        least = sum(demand.least for demand in demands)
+        return max(unclaimed, seconds * demands[0].least / least if least > seconds > 0 else 0.0)
     searching = min(SEARCHES_PART * seconds, seconds - sum(demand.least for demand in demands if not demand.searches))
     later = sum(share for demand, share in zip(demands[1:], shares[1:], strict=True) if demand.searches)
     return max(unclaimed, searching - later)

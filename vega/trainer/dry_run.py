@@ -20,7 +20,7 @@ from vega.datasets.splits import Data, Split
 from vega.errors import InputError
 from vega.networks.assembly import call, evaluating, item_shape, main_tensor
 from vega.networks.layers import DataShape
-from vega.networks.measure import Measure, show
+from vega.networks.measure import Measure, frozen_macs, show
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
 from vega.networks.spec import NetworkSpec, describe_layers, is_described
 from vega.networks.weights import mismatch
@@ -78,9 +78,13 @@ def _data_facts(plan: TrainingSpec, cache: Cache, data: Data | None = None) -> D
 def workload_of(plan: TrainingSpec, cache: Cache) -> Workload:
     """Count a trial's batches, items and arithmetic, for a forecast."""
     facts, settings = _data_facts(plan, cache), plan.settings
-    size = Measure(())
+    size, frozen = Measure(()), 0
     if plan.network is not None and is_described(plan.network):
-        size = describe_layers(plan.network, facts.shape)[1]
+        layers, size = describe_layers(plan.network, facts.shape)
+        if (freeze := plan.model.freeze) is True:
+            frozen = size.macs
+        elif freeze and facts.shape.input_shape:
+            frozen = frozen_macs(layers, facts.shape.input_shape, [freeze] if isinstance(freeze, str) else freeze)
     ranks = plan.distribution.size if plan.distribution else 1
 
     def batches_and_items(split: str, most: int | None) -> tuple[int, int]:
@@ -109,6 +113,7 @@ def workload_of(plan: TrainingSpec, cache: Cache) -> Workload:
         parameters=size.parameters,
         macs=size.macs,
         activations=size.activations,
+        frozen_part=frozen / max(size.macs, 1),
     )
 
 

@@ -38,6 +38,7 @@ class Workload:
     parameters: int = 0
     macs: int = 0
     activations: int = 0  # values that the layers put out for one item
+    frozen_part: float = 0.0  # of the MACs, in first layers that do not train
 
     @property
     def footprint(self) -> float:
