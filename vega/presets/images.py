@@ -14,10 +14,10 @@ from vega.presets.metrics import chosen_metric, trainer_metrics
 # The recipe.
 _BATCH_SIZE = 32
 _RATE, _WEIGHT_DECAY = 2e-3, 0.05
-_LABEL_SMOOTHING = 0.1
 _TRAINER: Section = {"lr_scheduler": {"type": "OneCycleLR", "params": {"pct_start": 0.15}}, "average_weights": True}
 _TRAIN_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 6000, 10, 100
-_REFIT_STEPS, _REFIT_RATE = 1 / 8, 1 / 8  # as parts of those of `train`
+# As parts of those of `train`. The refit's steps follow the part of the images that are new to it.
+_REFIT_STEPS_A_NEW_PART, _FEWEST_REFIT_STEPS, _REFIT_RATE = 0.6, 1 / 16, 1 / 8
 _LONG_EPOCH = 64  # steps
 _VAL_PORTION, _TEST_PORTION, _MOST_HELD_OUT = 0.2, 0.1, 2000
 _CORE_SECONDS_AN_IMAGE = 0.004  # that `train` sees, with the search's time included
@@ -96,10 +96,8 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
 def _trainer(metric: str, target: str) -> Section:
     trainer: Section = {"optimizer": {"type": "AdamW", "params": {"lr": _RATE, "weight_decay": _WEIGHT_DECAY}}}
     if target == "class":
-        # Smoothing pulls probabilities away from the truth, which is just what a loss as the objective measures.
-        smoothing = {} if metric.endswith("loss") else {"params": {"label_smoothing": _LABEL_SMOOTHING}}
-        kind = "BalancedSoftmaxLoss" if metric == "balanced_accuracy" else "CrossEntropyLoss"
-        trainer["loss"] = {"type": kind, **smoothing}
+        # Label smoothing is left out. On few images or in few steps, it spoils pretrained features.
+        trainer["loss"] = {"type": "BalancedSoftmaxLoss" if metric == "balanced_accuracy" else "CrossEntropyLoss"}
     usual = _USUAL_METRICS[target]
     if metric == "loss":
         usual = usual[::-1] if target == "class" else usual
@@ -121,9 +119,10 @@ def _refit_length(epochs: int, batches: int, portion: float) -> Section:
     A budget gives each training one epoch, and divides the rest in proportion to their lengths. Where only a few
     epochs fit, `refit` thus keeps to its part only if its epochs are as much shorter as it is itself.
     """
+    part = max(_REFIT_STEPS_A_NEW_PART * (1 - portion), _FEWEST_REFIT_STEPS)
     if batches >= _LONG_EPOCH:
-        return {"epochs": epochs, "max_train_steps": round(batches * _REFIT_STEPS)}
-    return {"epochs": max(1, round(epochs * portion * _REFIT_STEPS))}
+        return {"epochs": epochs, "max_train_steps": round(batches * part)}
+    return {"epochs": max(1, round(epochs * portion * part))}
 
 
 def _held_out(portion: float, count: float) -> float:
