@@ -20,10 +20,11 @@ from vega.nas.subnetworks.recipe import Conditions, hyperparameters
 from vega.nas.subnetworks.samples import Images
 from vega.nas.subnetworks.space import Space, usual_sizes
 from vega.networks.public_weights import fetch
+from vega.networks.weights import read_tensors
 from vega.report.records import Status
 from vega.report.server import ReportServer
 
-SMALL = "mobilenetv3_small_050"
+SMALL, TRANSFORMER = "mobilenetv3_small_050", "vit_small_patch14_dinov2"
 CPU = torch.device("cpu")
 
 
@@ -138,6 +139,16 @@ def test_first_blocks_and_slow_kernels_are_frozen_only_where_that_saves_needed_t
     assert hyperparameters(cut, Conditions(epochs=2))["model.freeze"][:3] == ["conv_stem", "bn1", "blocks.0.0"]
 
 
+def test_the_rate_is_lower_for_large_networks_and_short_trainings():
+    def factor(name, **conditions):
+        cut = space_with().cuts(name, 96)[7 if name == SMALL else -1]
+        return hyperparameters(cut, Conditions(images=1000, **conditions)).get("trainer.lr_factor", 1)
+
+    assert factor(SMALL, epochs=50) == 1
+    assert factor(SMALL, epochs=3) == factor(SMALL, epochs=50, seen=3000) == 0.5
+    assert 0.3 < factor("mobilenetv3_large_100", epochs=50) < 0.4
+
+
 def strokes(kinds, count=40):
     """Images of two classes of drawings, each at random places on a black ground."""
     bar, rng, images = torch.eye(12), np.random.default_rng(0), []
@@ -206,6 +217,29 @@ def test_few_images_are_judged_by_probes_alone_and_the_winner_is_a_working_model
     scored = json.loads((TASK / "output/score/performance_1.json").read_text())
     assert scored["parameters"] == winner.performance["parameters"]
     assert scored["test_accuracy"] > 0.8
+
+
+@pytest.mark.slow
+def test_a_transformer_that_leads_is_trained_in_its_head_only_and_ships(inline, monkeypatch):
+    needs(fetch([SMALL, TRANSFORMER])[1] is None, "the Hugging Face hub")
+    monkeypatch.setattr(ranking, "_FINE_TUNING_GAIN", 1e-6)
+    monkeypatch.setattr(ranking, "_UNLIKE_PHOTOGRAPHS", 1000)
+    training = {"dataset": {"ref": "search.dataset"}, "trainer": {"ref": "search.trainer", "epochs": 3}}
+    later = {
+        "train": {"pipe_step": {"type": "FullyTrainPipeStep"}, **training},
+        "export": {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True}},
+    }
+    write_search(60, later=later, backbones=[SMALL, TRANSFORMER], sizes=[32, 112])
+    run()
+    probed = [each for each in trials() if each.desc["name"] == TRANSFORMER]
+    assert probed[0].id == 1
+    assert {each.hps["dataset.transforms"][0]["size"][0] for each in probed} == {112}
+    before, after = (read_tensors(TASK / f"output/{step}/model_1.pth") for step in ("search", "train"))
+    changed = {name.partition(".")[0] for name in before if not torch.allclose(before[name], after[name])}
+    assert changed == {"feature_norm", "head_fc"}
+    card = json.loads((TASK / "export/model.json").read_text())
+    assert card["files"]["model.onnx"]["largest_difference"] < 1e-3
+    assert "LVD-142M" in json.dumps(card)
 
 
 def test_a_handful_of_images_does_not_get_a_shallow_network_by_luck(files, inline):

@@ -27,6 +27,7 @@ _USUAL_BACKBONES: tuple[BackboneName, ...] = (
     "mobilenetv2_100",
     "regnety_002",
     "mobilenetv3_small_050",
+    "vit_small_patch14_dinov2",
 )
 _UNSUITED = ("scheduler", "warm_start", "screen", "initial", "constraints", "hand_on")
 

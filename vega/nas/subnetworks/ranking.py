@@ -16,7 +16,7 @@ from vega.nas.subnetworks.space import Candidate, Space
 from vega.networks.families.backbone import FEATURE_NORM, HEAD, Backbone, Pooling
 from vega.networks.inheritance import adapt_norms
 from vega.networks.public_weights import INHERITANCE_IMAGES, load_public
-from vega.networks.published import BackboneName
+from vega.networks.published import PUBLISHED, BackboneName
 from vega.networks.torch_builder import build_layer
 from vega.networks.torch_folding import folded
 from vega.networks.weights import snapshot_weights
@@ -24,7 +24,12 @@ from vega.networks.weights import snapshot_weights
 _STRENGTHS = (0.1, 0.4, 1.5)  # of the ridge
 _MAX_POOLING_MARGIN = 1.15  # it is tried on every backbone if it comes so near to average pooling on the first
 _HALF_TRAINED_EPOCHS, _EPOCHS_EXPONENT = 6.0, 0.35
-_QUICK_SIZE = 96
+_QUICK_SIZE, _TIMED_IMAGES = 96, 10
+EPOCHS_TO_DISTILL = 15
+# A transformer is not fine-tuned, so its probe must lead by about what fine-tuning gains for the others.
+_FINE_TUNING_GAIN = 1.5
+_FEWEST_HEAD_EPOCHS, _FEWEST_PATCHES = 2.5, 8  # the latter along a side
+_UNLIKE_PHOTOGRAPHS = 1.15  # where the scout's last blocks raise its loss by this factor, the images are
 # A probe's loss usually falls as this power of a network's size. That knowledge counts as much as so many images.
 _SIZE_EXPONENT, _PRIOR_IMAGES, _USUAL_SIZE = 0.13, 60, 1e6 * 128
 
@@ -56,8 +61,9 @@ class Speed:
 class Ranking:
     """Probes candidates in the order of their promise, for as long as there is time.
 
-    The first backbone scouts every image size. The others follow at the size that did best, then pruned forms of
-    deeper cuts if a limit binds, and then the neighboring sizes.
+    The first backbone scouts every image size. A transformer, which is far slower than the rest, gets one pass at
+    most. The others follow at the size that did best, then pruned forms of deeper cuts if a limit binds, and then the
+    neighboring sizes.
     """
 
     space: Space
@@ -77,16 +83,26 @@ class Ranking:
         self._strength: float | None = None
         self._poolings: tuple[Pooling, ...] = ("average", "max")
         self._within: dict[tuple[BackboneName, int], int] = {}  # how many cuts meet the limits, where they are probed
+        self._transformer_speed = Speed()  # its wide layers get about twice as much work done in a second
         self._overhead = 0.0  # the seconds that the latest pass took besides the forward pass
 
     def epochs(self, candidate: Candidate) -> float:
         """Return how many epochs the final training of a candidate is likely to have time for."""
-        return self.epochs_for(self.speed.seconds_for(training_work(candidate)))
+        return self.epochs_for(self.speed_of(candidate).seconds_for(training_work(candidate)))
+
+    def speed_of(self, candidate: Candidate) -> Speed:
+        """Return the speed that has been measured on networks of a candidate's kind."""
+        return self._transformer_speed if candidate.is_transformer and self._transformer_speed.work else self.speed
+
+    def slowness(self, candidate: Candidate) -> float:
+        """Return the factor by which a candidate's loss is likely to stay above that of a full fine-tuning."""
+        if candidate.is_transformer:
+            return _FINE_TUNING_GAIN
+        return float((1 + _HALF_TRAINED_EPOCHS / self.epochs(candidate)) ** _EPOCHS_EXPONENT)
 
     def promise(self, probed: Probed) -> float:
         """Return the probe's loss, raised for a network so slow that its training would be short. Lower is better."""
-        slowness = (1 + _HALF_TRAINED_EPOCHS / self.epochs(probed.candidate)) ** _EPOCHS_EXPONENT
-        return float(probed.loss * slowness * self._prior(probed.candidate))
+        return probed.loss * self.slowness(probed.candidate) * self._prior(probed.candidate)
 
     def _prior(self, candidate: Candidate) -> float:
         """Favor larger networks and images, as most data does. It matters where so few images would let luck choose."""
@@ -106,15 +122,49 @@ class Ranking:
             self._probe_cuts(whole, until, to_the_end=True)
             yield
 
+    def try_transformers(self, sizes: Sequence[int], seconds: float) -> Iterator[None]:
+        """Probe each transformer at the largest size that takes no longer than this, if it could win or teach."""
+        scouted = min(self.found, key=lambda probed: probed.loss)
+        alike = (probed for probed in self.found if probed.candidate.size == scouted.candidate.size)
+        deepest = min(alike, key=lambda probed: (-(backbone_of(probed.candidate).depth or 0), probed.loss))
+        if deepest.loss > _UNLIKE_PHOTOGRAPHS * scouted.loss:
+            return
+        for name in list(self.files)[1:]:
+            patch = PUBLISHED[name].patch
+            for size in sorted((each for each in sizes if patch and each >= _FEWEST_PATCHES * patch), reverse=True):
+                whole = (cuts := self.space.cuts(name, size))[-1]
+                if not self._transformer_speed.work:
+                    self._time_transformer(cuts[0])
+                if self._forward_seconds(whole) > seconds or (epochs := self.epochs(whole)) < _FEWEST_HEAD_EPOCHS:
+                    continue
+                if epochs > 2 * EPOCHS_TO_DISTILL or self.space.cost(whole):  # a student needs half of the time
+                    self._probe_cuts(cuts, math.inf, to_the_end=True)
+                    yield
+                    break
+
+    def _time_transformer(self, shallow: Candidate) -> None:
+        module, few = (
+            folded(build_layer(shallow.layers, shallow.shape).to(self.device)),
+            self.images.first(_TIMED_IMAGES),
+        )
+        timings = []
+        with torch.no_grad():
+            for _ in range(2):
+                begun = self.clock()
+                for batch in few.batches(shallow.size, self.device):
+                    module(batch).cpu()
+                timings.append(self.clock() - begun)
+        self._transformer_speed = Speed(shallow.work * len(few), min(timings))
+
     def explore(self, sizes: Sequence[int], until: float) -> Iterator[None]:
         """Probe other backbones, pruned networks and other sizes, yielding after each pass."""
         losses = {pooling: self._least_loss(pooling) for pooling in self._poolings}
         if losses["max"] > _MAX_POOLING_MARGIN * losses["average"]:
             self._poolings = ("average",)
-        scouted = (self.best_first() or [min(self.found, key=lambda probed: probed.candidate.size)])[0].candidate
+        scouted = (self._tunable() or [min(self.found, key=lambda probed: probed.candidate.size)])[0].candidate
         # The scout is the quickest, so the others would be too slow at the very size that suits it best.
         size = max((each for each in sizes if each < scouted.size and each >= _QUICK_SIZE), default=scouted.size)
-        names = list(self.files)
+        names = [name for place, name in enumerate(self.files) if not (place and PUBLISHED[name].patch)]
         yield from self._passes([(name, size) for name in names[1:3]], until)
         yield from self._pruned(until, count=2)
         yield from self._passes([(name, size) for name in names[3:]], until)
@@ -125,12 +175,16 @@ class Ranking:
             yield from self._pruned(until, count=2 + 4 * distance)
 
     def _least_loss(self, pooling: Pooling) -> float:
-        return min(probed.loss for probed in self.found if backbone_of(probed.candidate).pooling == pooling)
+        own = (probed for probed in self.found if not probed.candidate.is_transformer)
+        return min((probed.loss for probed in own if backbone_of(probed.candidate).pooling == pooling), default=0.0)
+
+    def _tunable(self) -> list[Probed]:
+        return [probed for probed in self.best_first() if not probed.candidate.is_transformer]
 
     def _leaders(self) -> list[tuple[BackboneName, int]]:
         """Return each backbone with the size at which it has done best, the most promising first."""
         sizes: dict[BackboneName, int] = {}
-        for probed in self.best_first():
+        for probed in self._tunable():
             sizes.setdefault(backbone_of(probed.candidate).name, probed.candidate.size)
         return list(sizes.items())
 
@@ -142,7 +196,8 @@ class Ranking:
             within = self.space.count_within(cuts)
             if within and self._has_time_for(cuts[within - 1], until):
                 # One whole network shows what the limits cost, and may teach the winner.
-                is_second = {known for known, _ in self._within} == {next(iter(self.files))} != {name}
+                others = {known for known, _ in self._within if not PUBLISHED[known].patch} - {next(iter(self.files))}
+                is_second = not others and name != next(iter(self.files))
                 self._probe_cuts(cuts, until, to_the_end=is_second and self._has_time_for(cuts[-1], until))
                 yield
 
@@ -162,7 +217,7 @@ class Ranking:
                     yield
 
     def _forward_seconds(self, candidate: Candidate) -> float:
-        return self.speed.seconds_for(candidate.work * len(self.images))
+        return self.speed_of(candidate).seconds_for(candidate.work * len(self.images))
 
     def _has_time_for(self, candidate: Candidate, until: float) -> bool:
         return self.clock() + self._forward_seconds(candidate) + self._overhead < until
@@ -173,7 +228,8 @@ class Ranking:
         cuts = cuts if to_the_end else cuts[:within]
         module = folded(self.network(cuts[-1]))
         ends = [backbone_of(cut).last_layer() for cut in cuts]
-        features = self._pooled(module, cuts[-1], ends, self._poolings)
+        poolings: Sequence[Pooling] = ("average", "token") if cuts[0].is_transformer else self._poolings
+        features = self._pooled(module, cuts[-1], ends, poolings)
         if self._strength is None:
             deepest = features[ends[-1], "average"]
             self._strength = min(_STRENGTHS, key=lambda each: Probe(deepest, self.task, self.folds, each).loss)
@@ -183,7 +239,7 @@ class Ranking:
             if scored and self.clock() > until and any(probed.is_within_limits for probed in scored):
                 break
             is_within = depth <= within and self.space.is_small_enough(cuts[depth - 1])
-            for pooling in self._poolings:
+            for pooling in poolings:
                 cut = cuts[depth - 1].changed(pooling=pooling)
                 scored.append(self._probed(cut, features[ends[depth - 1], pooling], is_within))
         self.found += self._without_beaten_heads(scored)
@@ -223,12 +279,12 @@ class Ranking:
     def starting_weights(self, probed: Probed) -> dict[str, Tensor]:
         """Return the weights from which a probed candidate is fine-tuned. They give what its probe gives."""
         module = self.network(probed.candidate, probed.head)
-        adapt_norms(module, self._few_inputs(probed.candidate))
+        if not probed.candidate.is_transformer:  # which has no batch norms
+            adapt_norms(module, self._few_inputs(probed.candidate))
         return snapshot_weights(module)
 
     def _few_inputs(self, candidate: Candidate) -> Tensor:
-        few = Images(self.images.pixels[:INHERITANCE_IMAGES], self.images.targets[:INHERITANCE_IMAGES])
-        return torch.cat(list(few.batches(candidate.size, torch.device("cpu"))))
+        return torch.cat(list(self.images.first(INHERITANCE_IMAGES).batches(candidate.size, torch.device("cpu"))))
 
     def features(self, candidate: Candidate, view: View | None = None) -> Tensor:
         """Return the pooled features that a candidate's head would get for each image."""
@@ -250,7 +306,7 @@ class Ranking:
         def keeper(end: str) -> Callable[[nn.Module, object, Tensor], None]:
             def keep(layer: nn.Module, inputs: object, output: Tensor) -> None:
                 for pooling in poolings:
-                    pieces[end, pooling].append(output.amax((2, 3)) if pooling == "max" else output.mean((2, 3)))
+                    pieces[end, pooling].append(_pool(output, pooling))
 
             return keep
 
@@ -261,8 +317,9 @@ class Ranking:
             for batch in self.images.batches(candidate.size, self.device, view):
                 module(batch)
         features = {key: torch.cat(parts).cpu() for key, parts in pieces.items()}
-        self.speed.work += candidate.work * len(self.images)
-        self.speed.seconds += self.clock() - begun
+        speed = self.speed_of(candidate)
+        speed.work += candidate.work * len(self.images)
+        speed.seconds += self.clock() - begun
         return features
 
     def augmentation(self) -> Augmentation:
@@ -270,6 +327,12 @@ class Ranking:
         quick = [probed for probed in self.found if probed.candidate.size <= _QUICK_SIZE] or self.found
         judge = min(quick, key=lambda probed: probed.loss).candidate
         return harmless_changes(lambda view: self.features(judge, view), self._probe, self.task)
+
+
+def _pool(features: Tensor, pooling: Pooling) -> Tensor:
+    if pooling == "token":
+        return features[:, :, 0, 0].clone()  # a view would keep all the tokens in memory
+    return features.amax((2, 3)) if pooling == "max" else features.mean((2, 3))
 
 
 def backbone_of(candidate: Candidate) -> Backbone:

@@ -1,5 +1,6 @@
 """How a candidate is trained, as the hyperparameters that later steps inherit: augmentation, frozen layers and rate."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ _EPOCHS_TO_AUGMENT_STRONGLY = 15
 _FEW_IMAGES = 4000  # cannot improve on the first layers, so those learn more slowly
 _EPOCHS_TO_TRAIN_ALL = 60  # with fewer, more steps gain more than training the first blocks does
 _FROZEN_WORK = 0.45  # the part of a forward pass that those blocks may take
+_SEEN_AT_FULL_RATE, _PARAMETERS_AT_FULL_RATE, _GENTLEST = 12_000, 400_000, 0.3
 _BACKWARD = 2.5  # times as long as a forward pass
 _FROM_SCRATCH = {"trainer.optimizer.type": "MuonAdamW", "trainer.lr_factor": 4.0}
 _FINE_TUNING = {"model.pretrained": True, "trainer.relative_lr": True}
@@ -40,6 +42,7 @@ class Conditions:
     augmentation: Augmentation = Augmentation()
     epochs: float  # that the final training is likely to have time for
     images: int = 0  # that it trains on
+    seen: float | None = None  # images in all, if this training is a shorter one than the final
     is_on_cpu: bool = False
 
 
@@ -56,11 +59,15 @@ def hyperparameters(candidate: Candidate, conditions: Conditions | None = None) 
     normalize = {"type": "Normalize", **normalization(candidate.channels)}
     hps: Sample = {f"network.{key}": value for key, value in candidate.desc.items()}
     hps["dataset.transforms"] = [resize, *(_augmentation(candidate, conditions) if conditions else ()), normalize]
-    if conditions and isinstance(candidate.network, Backbone):
+    if conditions and candidate.is_transformer:
+        assert isinstance(candidate.network, Backbone)
+        hps |= {"model.pretrained": True, "model.freeze": [name for name, _ in candidate.network.features().layers]}
+    elif conditions and isinstance(candidate.network, Backbone):
         hps |= _FINE_TUNING
-        if conditions.augmentation.background is not None:  # drawings are far from what the weights have learnt
-            hps["trainer.lr_factor"] = 2.0
-        elif conditions.images < _FEW_IMAGES:
+        is_drawn = conditions.augmentation.background is not None  # and so far from what the weights have learnt
+        if (factor := (2.0 if is_drawn else 1.0) * _gentleness(candidate, conditions)) != 1:
+            hps["trainer.lr_factor"] = factor
+        if conditions.images < _FEW_IMAGES and not is_drawn:
             hps["trainer.layer_lr_ratio"] = 0.3
         if frozen := _frozen_layers(candidate, conditions):
             hps["model.freeze"] = frozen
@@ -71,8 +78,18 @@ def hyperparameters(candidate: Candidate, conditions: Conditions | None = None) 
 
 def training_work(candidate: Candidate) -> float:
     """Return the work of training on one image, in the units of `Candidate.work`, with the first blocks frozen."""
+    if candidate.is_transformer:
+        return candidate.work
     trained = 1 - _FROZEN_WORK if isinstance(candidate.network, Backbone) else 1
     return candidate.work * (1 + _BACKWARD * trained)
+
+
+def _gentleness(candidate: Candidate, conditions: Conditions) -> float:
+    """Return a factor for the rate. Large steps break more in a large network, and a short training cannot mend it."""
+    seen = conditions.seen or (conditions.epochs * conditions.images if conditions.images else math.inf)
+    shortness = min(seen / _SEEN_AT_FULL_RATE, 1.0)
+    largeness = min(_PARAMETERS_AT_FULL_RATE / candidate.measure.parameters, 1.0)
+    return round(max(math.sqrt(shortness * largeness), _GENTLEST), 2)
 
 
 def _augmentation(candidate: Candidate, conditions: Conditions) -> list[dict[str, Any]]:

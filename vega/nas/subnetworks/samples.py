@@ -31,6 +31,10 @@ class Images:
     def __len__(self) -> int:
         return len(self.targets)
 
+    def first(self, count: int) -> "Images":
+        """Return up to so many of the images, without groups."""
+        return Images(self.pixels[:count], self.targets[:count])
+
     def joined(self, other: "Images") -> "Images":
         """Return these images followed by the others, without groups."""
         return Images(torch.cat([self.pixels, other.pixels]), torch.cat([self.targets, other.targets]))

@@ -1,6 +1,7 @@
 """The course of one search: probe many candidates, fine-tune a few, and record all of them with the winner first."""
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,8 +17,8 @@ from vega.execution.journal import DiscoveredCandidate
 from vega.nas.subnetworks.algorithm import TICKS, SubnetworkSearch
 from vega.nas.subnetworks.probe import Task
 from vega.nas.subnetworks.progress import Progress
-from vega.nas.subnetworks.ranking import Probed, Ranking, backbone_of
-from vega.nas.subnetworks.recipe import Augmentation, Conditions, hyperparameters
+from vega.nas.subnetworks.ranking import EPOCHS_TO_DISTILL, Probed, Ranking, backbone_of
+from vega.nas.subnetworks.recipe import Augmentation, Conditions, hyperparameters, training_work
 from vega.nas.subnetworks.results import Results
 from vega.nas.subnetworks.samples import Images, draw_images
 from vega.nas.subnetworks.space import STAND_IN, Candidate, Space, usual_sizes
@@ -33,20 +34,20 @@ from vega.trainer.job import JobContext
 from vega.trainer.parts import is_balanced
 
 FULL_WORK = 600_000 * STAND_IN.work  # of a search that no budget shortens, roughly
-_RANKING_PART, _SCOUTING_PART = 0.45, 0.2  # of the search's time
-_FINAL_TIMES = 2.0  # a budget gives the final training about so many times the search's time
+# Parts of the search's time, at most. What it leaves goes to the final training, where a second usually gains more.
+_RANKING_PART, _SCOUTING_PART, _TRANSFORMER_PART, _HALVING_PART = 0.4, 0.18, 0.35, 0.3
+_FINAL_TIMES = 2.2  # a budget gives the final training about so many times the search's time
 _PASSES_AN_IMAGE = 80  # the whole ranking takes about as long for each image as so many passes through the stand-in
 _FEWEST_PROBED, _MOST_PROBED, _PROBED_A_CLASS = 100, 2000, 6
 _FEWEST_TO_VALIDATE, _MOST_VALIDATING = 100, 1000  # with fewer, the probes' cross-validation decides alone
 _VALIDATION_PASSES = 120  # as _PASSES_AN_IMAGE, for all validations of the halving
-_FINALIST_STEPS = 100  # of the stand-in, for which each finalist must have time in the first round
-_PASSES_A_STEP = 3.5  # training on an image takes as long as so many forward passes
-_MOST_FINALISTS, _FINALISTS_A_BACKBONE = 8, 2
+_FINALIST_STEPS = 80  # for which each finalist must have time in the first round
+_FINALIST_COUNTS, _FINALISTS_A_BACKBONE = (8, 6, 4, 3, 2), 2
 _HOPELESS = 1.6  # times the best promise
 _SMALL_SIDE, _TINY_PARAMETERS = 64, 60_000  # up to which a network from scratch may win
 _ENDING_SECONDS = 3.5
 _TICKS_A_REPORT = 8
-_TEACHERS_LEAD, _EPOCHS_TO_DISTILL = 0.85, 15
+_TEACHERS_LEAD = 0.85
 
 
 @dataclass(kw_only=True)
@@ -79,10 +80,10 @@ class Search:
         if not progress.finalists:
             for _ in self._rank():
                 self._tick()
-            progress.finalists = self._finalists(until - self._stopwatch.elapsed)
+            progress.finalists = self._finalists(self._halving_seconds(until))
             progress.save(self.context)
         if len(progress.finalists) > 1 or progress.finalists[0].weights is None:
-            for _ in self._halving.run(progress.finalists, until):
+            for _ in self._halving.run(progress.finalists, self._stopwatch.elapsed + self._halving_seconds(until)):
                 progress.save(self.context)
                 self._tick()
         finalists = self._halving.best_first(progress.finalists) if progress.has_tuned else progress.finalists
@@ -92,8 +93,17 @@ class Search:
         results = Results(self.context, self.space, self._ranking, self.fitted_to, self._is_balanced, self._recipe)
         return results.discovered(finalists, self._teacher(finalists[0]), self._findings(finalists))
 
+    def _halving_seconds(self, until: float) -> float:
+        left = until - self._stopwatch.elapsed
+        return left if self.algorithm.finalists else min(left, _HALVING_PART * self._progress.seconds)
+
     def _seconds_left(self) -> float:
         return max(self.context.seconds_left, 1.0)  # a search that begins late still makes its first pass
+
+    @property
+    def _whole_seconds(self) -> float:
+        """The search's time, which is finite even without a budget."""
+        return min(self._progress.seconds, FULL_WORK / STAND_IN.work * self._pass_seconds)
 
     @cached_property
     def _raw_side(self) -> int:
@@ -179,7 +189,10 @@ class Search:
             part = _RANKING_PART if len(self.data.val) >= _FEWEST_TO_VALIDATE else 1 - _SCOUTING_PART
             if self._stopwatch.elapsed < start + part * progress.seconds:
                 found = ranking.augmentation()
-            yield from ranking.explore(self._sizes, start + part * progress.seconds)
+            begun = self._stopwatch.elapsed
+            yield from ranking.try_transformers(self._sizes, _TRANSFORMER_PART * self._whole_seconds)
+            until = start + part * progress.seconds + self._stopwatch.elapsed - begun
+            yield from ranking.explore(self._sizes, min(until, start + (1 - _SCOUTING_PART) * progress.seconds))
         else:
             progress.speed.work, progress.speed.seconds = STAND_IN.work, self._pass_seconds
         if (mirror := self.algorithm.mirror) != "auto":
@@ -190,20 +203,17 @@ class Search:
 
     def _finalists(self, seconds: float) -> list[Finalist]:
         """Choose as many finalists as there is time to tell apart, of different backbones and sizes."""
-        ranking, count = self._ranking, self.algorithm.finalists
-        if count is None:
-            each = _FINALIST_STEPS * self.data.train.plan.settings.batch_size * _PASSES_A_STEP * self._pass_seconds
-            counts = [own for own in (2, 3, 4, 6, _MOST_FINALISTS) if own * rounds_for(own) * each <= seconds]
-            count = max(counts) if counts and len(self.data.val) >= _FEWEST_TO_VALIDATE else 1
-        chosen: list[Probed] = []
-        for probed in ranking.best_first():
-            name = backbone_of(probed.candidate).name
-            sizes = [each.candidate.size for each in chosen if backbone_of(each.candidate).name == name]
-            if len(chosen) == count or (chosen and ranking.promise(probed) > _HOPELESS * ranking.promise(chosen[0])):
-                break
-            is_new = len(sizes) < _FINALISTS_A_BACKBONE and probed.candidate.size not in sizes
-            if is_new and self.space.cost(probed.candidate):  # its own file's latency has not been measured before
-                chosen.append(probed)
+        ranking = self._ranking
+        can_validate = len(self.data.val) >= _FEWEST_TO_VALIDATE
+        chosen = self._contenders(self.algorithm.finalists or (_FINALIST_COUNTS[0] if can_validate else 1))
+
+        def has_time_for(count: int) -> bool:
+            steps = [self._step_seconds(probed.candidate) for probed in chosen[:count]]
+            return rounds_for(count) * count * _FINALIST_STEPS * statistics.fmean(steps or [0]) <= seconds
+
+        count = self.algorithm.finalists or next(filter(has_time_for, _FINALIST_COUNTS if can_validate else ()), 1)
+        if chosen and chosen[0].candidate.is_transformer:
+            count = 1
         scratch = self._from_scratch(chosen[0] if chosen else None, count)
         finalists = [
             Finalist(
@@ -217,6 +227,22 @@ class Search:
         if not finalists + scratch:
             raise TrialFailed("no pretrained network meets general.limits, and `from_scratch` is false")
         return finalists + scratch
+
+    def _contenders(self, count: int) -> list[Probed]:
+        """Return up to so many of the most promising candidates. A transformer either leads alone, or is left out."""
+        ranking, chosen = self._ranking, list[Probed]()
+        for probed in ranking.best_first():
+            if len(chosen) == count or (chosen and ranking.promise(probed) > _HOPELESS * ranking.promise(chosen[0])):
+                break
+            name, is_transformer = backbone_of(probed.candidate).name, probed.candidate.is_transformer
+            sizes = [each.candidate.size for each in chosen if backbone_of(each.candidate).name == name]
+            if len(sizes) == _FINALISTS_A_BACKBONE or probed.candidate.size in sizes or (is_transformer and chosen):
+                continue
+            if self.space.cost(probed.candidate):  # its own file's latency has not been measured before
+                chosen.append(probed)
+                if is_transformer:  # whose probe is all that it will be
+                    break
+        return chosen
 
     def _from_scratch(self, best: Probed | None, count: int) -> list[Finalist]:
         """Return a network without pretraining as a finalist, where such a one stands a chance."""
@@ -234,7 +260,7 @@ class Search:
     def _halving(self) -> Halving:
         progress = self._progress
         if not progress.validating_count:
-            affordable = _RANKING_PART * progress.seconds / (_VALIDATION_PASSES * self._pass_seconds)
+            affordable = _HALVING_PART * progress.seconds / (_VALIDATION_PASSES * self._pass_seconds)
             needed = max(2 * _FEWEST_TO_VALIDATE, self.fitted_to["num_classes"])
             progress.validating_count = int(max(needed, min(affordable, _MOST_VALIDATING)))
         validation = self._draw("val", progress.validating_count)
@@ -244,17 +270,29 @@ class Search:
             validation=validation,
             task=self._task(validation),
             device=self._device,
-            batches=max(1, len(self.data.train) // self.data.train.plan.settings.batch_size),
+            batches=max(1, len(self.data.train) // self._batch_size),
             score=self._score,
-            recipe=lambda finalist: self._recipe(finalist.candidate),
+            recipe=self._short_recipe,
+            slowness=self._ranking.slowness,
             seconds_to_score=lambda candidate: progress.speed.seconds_for(candidate.work * len(validation)),
         )
 
-    def _recipe(self, candidate: Candidate) -> Sample:
+    def _step_seconds(self, candidate: Candidate) -> float:
+        return self._progress.speed.seconds_for(training_work(candidate) * self._batch_size)
+
+    @property
+    def _batch_size(self) -> int:
+        return self.data.train.plan.settings.batch_size
+
+    def _short_recipe(self, candidate: Candidate, steps: int, seconds: float) -> Sample:
+        return self._recipe(candidate, max(1.0, min(steps, seconds / self._step_seconds(candidate))) * self._batch_size)
+
+    def _recipe(self, candidate: Candidate, seen: float | None = None) -> Sample:
         conditions = Conditions(
             augmentation=self._progress.augmentation,
             epochs=self._ranking.epochs(candidate),
             images=len(self.data.train),
+            seen=seen,
             is_on_cpu=self._device.type == "cpu",
         )
         return hyperparameters(candidate, conditions)
@@ -268,8 +306,8 @@ class Search:
         needed = min(_TEACHERS_LEAD * (winner.probe_loss or math.inf), winner.loss / _TEACHERS_LEAD)
         if best is None or best.loss > needed:
             return None
-        consulting = 1 / ranking.epochs_for(ranking.speed.seconds_for(best.candidate.work))
-        return best if _EPOCHS_TO_DISTILL * (consulting + 1 / ranking.epochs(winner.candidate)) <= 1 else None
+        consulting = 1 / ranking.epochs_for(ranking.speed_of(best.candidate).seconds_for(best.candidate.work))
+        return best if EPOCHS_TO_DISTILL * (consulting + 1 / ranking.epochs(winner.candidate)) <= 1 else None
 
     def _findings(self, finalists: list[Finalist]) -> list[str]:
         """Return the lines that tell the user what the search did and found."""
@@ -295,8 +333,7 @@ class Search:
         tuned = [finalist for finalist in progress.finalists if finalist.metrics]
         leaders = self._halving.best_first(tuned) if tuned else self._ranking.best_first()
         spent = self._stopwatch.elapsed - self._begun
-        whole = min(progress.seconds, FULL_WORK / STAND_IN.work * self._pass_seconds)
-        due = min(self._first_tick + int(TICKS * spent / whole), TICKS)
+        due = min(self._first_tick + int(TICKS * spent / self._whole_seconds), TICKS)
         if leaders and due >= self._ticks + _TICKS_A_REPORT:
             for _ in range(due - self._ticks):
                 self._stopwatch.switch("train", lap=True)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vega.inference.shipping import FileCost, Shipment
 
 _SIZES = (32, 48, 64, 96, 128, 160, 224)
-_MACS_AN_ACTIVATION = 20  # on a CPU, writing a value and reading it again takes as long as so many MACs
+_MACS_AN_ACTIVATION = 50  # on a CPU, writing a value and reading it again takes as long as so many MACs
 _CHANNEL_CAPS = (8, 16, 24, 32, 48, 64, 80, *range(96, 320, 16), *range(320, 1281, 32))
 _WIDTHS = (0.25, 0.375, 0.5, 0.625, 0.75, 0.875)
 _SCRATCH_WIDTHS = (8, 16, 24, 32)
@@ -56,6 +56,11 @@ class Candidate:
     def work(self) -> float:
         """A number to which the time of a forward pass is roughly proportional."""
         return work_of(self.measure)
+
+    @property
+    def is_transformer(self) -> bool:
+        """Whether it is a vision transformer, of which only the head is trained."""
+        return isinstance(self.network, Backbone) and self.network.is_transformer
 
     @property
     def desc(self) -> dict[str, Any]:
@@ -153,6 +158,8 @@ class Space:
 
         The mildest come first. Skipping a block saves time and weights, and lets the others keep more channels.
         """
+        if cuts[0].is_transformer:
+            return
         for further, skipped in ((1, 0), (2, 1), (2, 0), (1, 1), (3, 2), (4, 0)):
             if within + further > len(cuts):
                 continue

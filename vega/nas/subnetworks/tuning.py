@@ -1,4 +1,4 @@
-"""Fine-tuning the finalists by successive halving. Each round gives all that remain equally much time."""
+"""Fine-tuning the finalists by successive halving. Each round gives all that remain about equally many steps."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,7 @@ from vega.config.diagnostics import raising
 from vega.config.node import Node
 from vega.errors import TrialFailed
 from vega.nas.subnetworks.probe import Task
+from vega.nas.subnetworks.recipe import training_work
 from vega.nas.subnetworks.samples import Images
 from vega.nas.subnetworks.space import Candidate
 from vega.networks.torch_folding import folded
@@ -71,7 +72,8 @@ class Halving:
     device: torch.device
     batches: int  # of an epoch
     score: Callable[[Tensor, Tensor], dict[str, float]]
-    recipe: Callable[[Finalist], Sample]
+    recipe: Callable[[Candidate, int, float], Sample]  # given the most steps and seconds
+    slowness: Callable[[Candidate], float]
     seconds_to_score: Callable[[Candidate], float]
 
     def best_first(self, finalists: Sequence[Finalist]) -> list[Finalist]:
@@ -81,7 +83,9 @@ class Halving:
         def standing(finalist: Finalist) -> tuple[bool, int, float]:
             has_failed = bool(finalist.rounds) and finalist.loss == math.inf
             blend = (1 - trust) * math.log(finalist.handicap)
-            return has_failed, -finalist.rounds, blend + (trust * math.log(finalist.loss) if finalist.rounds else 0)
+            if finalist.rounds:
+                blend += trust * math.log(finalist.loss * self.slowness(finalist.candidate))
+            return has_failed, -finalist.rounds, blend
 
         return sorted(finalists, key=standing)
 
@@ -94,7 +98,9 @@ class Halving:
             end = now + (until - now) / (rounds - number)
             for place, finalist in enumerate(waiting):
                 scoring = sum(self.seconds_to_score(each.candidate) for each in waiting[place:])
-                seconds = (end - self.context.stopwatch.elapsed - scoring) / (len(waiting) - place)
+                # In equal times this short, the quickest network would win, though it stops improving soonest.
+                works = [training_work(each.candidate) for each in waiting[place:]]
+                seconds = (end - self.context.stopwatch.elapsed - scoring) * works[0] / sum(works)
                 if seconds <= 0 and finalist.weights is not None and not place:
                     return
                 self._tune(finalist, FIRST_ROUND_STEPS << number, max(seconds, 0.0))
@@ -125,7 +131,7 @@ class Halving:
             write_tensors(file := outer.folder / "checkpoint_finalist.pth", finalist.weights)
         epochs = math.ceil(steps / self.batches)
         length = {"trainer.epochs": epochs, "trainer.max_train_steps": math.ceil(steps / epochs)}
-        hps, start = self.recipe(finalist) | length, trial_config.Candidate(weights=file)
+        hps, start = self.recipe(finalist.candidate, steps, seconds) | length, trial_config.Candidate(weights=file)
         plan = plan_for(outer, hps, start)
         if steps < self.batches / 2 and hasattr(plan.data.reader("train"), "cached"):
             plan = plan_for(outer, hps | {"dataset.cached": False}, start)  # most images will not be needed
