@@ -81,6 +81,7 @@ def write_without_search(train, file, seed, is_random):
     model = sections["model"] | {"model_desc": config.desc.plain()}
     for name in ("train", "refit"):
         own = Node.of(sections["trainer"]).merged(Node.of(pipeline[name]["trainer"]).without("ref")).plain()
+        own["epochs"] *= 10  # so that only the budget ends it
         pipeline[name] |= {"dataset": sections["dataset"], "model": model, "trainer": own}
     pipeline["pipeline"].remove("search")
     file.write_text(yaml.safe_dump(json.loads(json.dumps(pipeline))))
@@ -120,7 +121,7 @@ def run_ours(contender, task, seed, seconds, folder):
         "agreement": statistics.mean(
             ours[path.parts[-2:]] == own for (path, _), own in zip(files, predicted, strict=True)
         ),
-        "network": " ".join(map(str, list(model.desc.values())[1:])) + f" at {model.fitted_to['input_shape'][-1]}",
+        "network": model.desc | {"size": model.fitted_to["input_shape"][-1]},
     }
 
 
