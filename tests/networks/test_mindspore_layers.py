@@ -3,10 +3,10 @@
 import pytest
 import torch
 from on_mindspore import MARKS, ms  # noqa: F401
-from test_walkers import Attention, every_kind, network_around
+from test_walkers import Recurrent, every_kind, network_around
 
 from vega.errors import InputError
-from vega.networks.layers import Choice, chain
+from vega.networks.layers import Choice, TransformerLayer, chain
 from vega.networks.torch_builder import build_layer
 
 pytestmark = [*MARKS, pytest.mark.usefixtures("ms")]
@@ -18,7 +18,7 @@ def test_a_layer_is_built_as_torch_builds_it_or_refused(kind):
     from vega.networks.mindspore.exchange import CellWeights, to_mindspore, to_torch
 
     layer, shape = network_around(kind)
-    if kind is Choice:
+    if issubclass(kind, Choice | TransformerLayer):
         with pytest.raises(InputError, match="only the pytorch back end"):
             build_layers(layer, shape)
         return
@@ -30,5 +30,5 @@ def test_a_layer_is_built_as_torch_builds_it_or_refused(kind):
 def test_an_unknown_layer_is_an_error():
     from vega.networks.mindspore.builder import build_layers
 
-    with pytest.raises(AssertionError, match="Attention"):
-        build_layers(chain(Attention()), (4,))
+    with pytest.raises(AssertionError, match="Recurrent"):
+        build_layers(chain(Recurrent()), (4,))
