@@ -29,7 +29,8 @@ EPOCHS_TO_DISTILL = 15
 # A transformer is not fine-tuned, so its probe must lead by about what fine-tuning gains for the others.
 _FINE_TUNING_GAIN = 1.5
 _FEWEST_HEAD_EPOCHS, _FEWEST_PATCHES = 2.5, 8  # the latter along a side
-_UNLIKE_PHOTOGRAPHS = 1.15  # where the scout's last blocks raise its loss by this factor, the images are
+# If the scout's last blocks raise its loss by this factor, the images are too unlike photographs for frozen features.
+_UNLIKE_PHOTOGRAPHS = 1.15
 # A probe's loss usually falls as this power of a network's size. That knowledge counts as much as so many images.
 _SIZE_EXPONENT, _PRIOR_IMAGES, _USUAL_SIZE = 0.13, 60, 1e6 * 128
 
@@ -134,27 +135,14 @@ class Ranking:
             for size in sorted((each for each in sizes if patch and each >= _FEWEST_PATCHES * patch), reverse=True):
                 whole = (cuts := self.space.cuts(name, size))[-1]
                 if not self._transformer_speed.work:
-                    self._time_transformer(cuts[0])
+                    each = time_a_pass(cuts[0], _TIMED_IMAGES, self.device, self.clock)
+                    self._transformer_speed = Speed(cuts[0].work * _TIMED_IMAGES, each * _TIMED_IMAGES)
                 if self._forward_seconds(whole) > seconds or (epochs := self.epochs(whole)) < _FEWEST_HEAD_EPOCHS:
                     continue
                 if epochs > 2 * EPOCHS_TO_DISTILL or self.space.cost(whole):  # a student needs half of the time
                     self._probe_cuts(cuts, math.inf, to_the_end=True)
                     yield
                     break
-
-    def _time_transformer(self, shallow: Candidate) -> None:
-        module, few = (
-            folded(build_layer(shallow.layers, shallow.shape).to(self.device)),
-            self.images.first(_TIMED_IMAGES),
-        )
-        timings = []
-        with torch.no_grad():
-            for _ in range(2):
-                begun = self.clock()
-                for batch in few.batches(shallow.size, self.device):
-                    module(batch).cpu()
-                timings.append(self.clock() - begun)
-        self._transformer_speed = Speed(shallow.work * len(few), min(timings))
 
     def explore(self, sizes: Sequence[int], until: float) -> Iterator[None]:
         """Probe other backbones, pruned networks and other sizes, yielding after each pass."""
@@ -327,6 +315,19 @@ class Ranking:
         quick = [probed for probed in self.found if probed.candidate.size <= _QUICK_SIZE] or self.found
         judge = min(quick, key=lambda probed: probed.loss).candidate
         return harmless_changes(lambda view: self.features(judge, view), self._probe, self.task)
+
+
+def time_a_pass(candidate: Candidate, images: int, device: torch.device, clock: Callable[[], float]) -> float:
+    """Return the seconds for each of so many blank images through a candidate, at the best of three tries."""
+    module, seconds = folded(build_layer(candidate.layers, candidate.shape).to(device)), []
+    blank = Images(torch.zeros(images, *candidate.shape, dtype=torch.uint8), torch.zeros(images))
+    with torch.no_grad():
+        for _ in range(3):
+            begun = clock()
+            for batch in blank.batches(candidate.size, device):
+                module(batch).cpu()
+            seconds.append((clock() - begun) / images)
+    return min(seconds)
 
 
 def _pool(features: Tensor, pooling: Pooling) -> Tensor:

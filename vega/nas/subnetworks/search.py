@@ -17,15 +17,13 @@ from vega.execution.journal import DiscoveredCandidate
 from vega.nas.subnetworks.algorithm import TICKS, SubnetworkSearch
 from vega.nas.subnetworks.probe import Task
 from vega.nas.subnetworks.progress import Progress
-from vega.nas.subnetworks.ranking import EPOCHS_TO_DISTILL, Probed, Ranking, backbone_of
+from vega.nas.subnetworks.ranking import EPOCHS_TO_DISTILL, Probed, Ranking, backbone_of, time_a_pass
 from vega.nas.subnetworks.recipe import Augmentation, Conditions, hyperparameters, training_work
 from vega.nas.subnetworks.results import Results
 from vega.nas.subnetworks.samples import Images, draw_images
 from vega.nas.subnetworks.space import STAND_IN, Candidate, Space, usual_sizes
 from vega.nas.subnetworks.tuning import Finalist, Halving, rounds_for
 from vega.networks.published import BackboneName
-from vega.networks.torch_builder import build_layer
-from vega.networks.torch_folding import folded
 from vega.problems.base import ProblemType
 from vega.search.space import Sample
 from vega.seeding import derive_seed, seed_globals
@@ -119,15 +117,7 @@ class Search:
     def _pass_seconds(self) -> float:
         """The time for one image through the stand-in, by which the samples are sized before any probe."""
         stand_in = self.space.candidate(STAND_IN.network, STAND_IN.size)
-        module = folded(build_layer(stand_in.layers, stand_in.shape).to(self._device))
-        images, seconds = Images(torch.zeros(32, *stand_in.shape, dtype=torch.uint8), torch.zeros(32)), []
-        with torch.no_grad():
-            for _ in range(3):
-                begun = self._stopwatch.elapsed
-                for batch in images.batches(stand_in.size, self._device):
-                    module(batch).cpu()
-                seconds.append((self._stopwatch.elapsed - begun) / len(images))
-        return min(seconds)
+        return time_a_pass(stand_in, 32, self._device, lambda: self._stopwatch.elapsed)
 
     def _draw(self, split: str, count: float) -> Images:
         side = min(max(self._sizes), max(self._raw_side, 16))
