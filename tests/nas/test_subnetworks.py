@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from vega.nas.subnetworks.recipe import Conditions, hyperparameters
 from vega.nas.subnetworks.samples import Images
 from vega.nas.subnetworks.space import Space, usual_sizes
 from vega.networks.public_weights import fetch
+from vega.networks.published import PUBLISHED
 from vega.networks.weights import read_tensors
 from vega.report.records import Status
 from vega.report.server import ReportServer
@@ -273,12 +275,13 @@ def test_halving_gives_the_better_half_another_round_also_across_an_interruption
     assert tuned[0].performance["accuracy"] > 0.8
 
 
-def test_without_a_network_or_a_cache_it_says_so_and_trains_from_scratch(inline, monkeypatch, tmp_path):
+def test_without_a_network_or_a_cache_it_says_so_and_trains_from_scratch(inline, monkeypatch):
     from huggingface_hub import constants
 
     from vega.networks import hub, public_weights
 
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    # No cache has this revision. Old releases of huggingface_hub cannot be given another cache once they are imported.
+    monkeypatch.setitem(PUBLISHED, SMALL, replace(PUBLISHED[SMALL], revision="0" * 40))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(hub, "_download", hub._download.__wrapped__)
     monkeypatch.setattr(trial, "fetch", public_weights._fetch.__wrapped__)

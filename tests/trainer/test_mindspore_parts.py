@@ -27,6 +27,11 @@ IMAGES = DataShape(input_shape=(3, 32, 32), num_classes=5)
 TABLE = DataShape(input_shape=(5,), num_classes=5, categories=(3, 4))
 # A family that is not here is tried as it comes.
 SMALL = {
+    "Backbone": [
+        {"name": "mobilenetv3_small_050", "depth": 5, "max_channels": 64},
+        {"name": "regnety_002", "depth": 2, "pooling": "max"},
+        {"name": "vit_small_patch14_dinov2", "depth": 1},
+    ],
     "ConvNet": [
         *({"stages": 2, "widths": 4, "block": block} for block in ("plain", "residual", "separable", "inverted")),
         {"stages": 2, "widths": 4, "pooling": "before_norm"},
