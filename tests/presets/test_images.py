@@ -63,10 +63,11 @@ def test_every_class_trains_and_validates(sizes):
 
 
 @pytest.mark.parametrize(
-    ("count", "epochs", "portions", "affordable"),
-    [(300, 100, (0.8, 0.1), 60), (5000, 42, (0.8, 0.1), 5), (10**5, 10, (0.98, 0.02), 2)],
+    ("count", "epochs", "portions", "affordable", "part"),
+    # With few images, refit's first epoch counts for more.
+    [(300, 100, (0.8, 0.1), 60, 1 / 13), (5000, 42, (0.8, 0.1), 5, 1 / 16), (10**5, 10, (0.98, 0.02), 2, 1 / 16)],
 )
-def test_lengths_follow_the_data_and_a_tight_budget_leaves_refit_a_sixteenth(count, epochs, portions, affordable):
+def test_lengths_follow_the_data_and_a_tight_budget_leaves_refit_its_part(count, epochs, portions, affordable, part):
     write_images("photos", count=1)
     listing = Listing(Path("photos"), ["red", "blue"], ["red/0.png"] * count, [0, 1] * (count // 2))
     steps = draft_for_images(Request(data=Path("photos")), listing, {}, "class", set()).steps
@@ -77,7 +78,7 @@ def test_lengths_follow_the_data_and_a_tight_budget_leaves_refit_a_sixteenth(cou
     refit, epoch = steps["refit"]["trainer"], count * (1 - portions[1]) // 32
     short = refit.get("max_train_steps", count // 32)
     shares = divide(affordable * epoch, [Demand(epoch, epoch * epochs), Demand(short, short * refit["epochs"])])
-    assert shares[1] / shares[0] == pytest.approx(1 / 16, rel=0.25)  # its first epoch comes on top
+    assert shares[1] / shares[0] == pytest.approx(part, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,8 @@ def quantized_tensors(ops: Sequence[Op], form: Form) -> list[Op]:
     """Return the operations whose outputs are bytes in this form.
 
     Category codes stay floats. So do the head of a convolutional network, and a stem that a depthwise convolution
-    follows, which cost little time in floats and lose the most in bytes. All of a transformer stays in floats, since a
-    few of its channels are a hundred times as large as the rest.
+    follows, which cost little time in floats and lose the most in bytes. All of a transformer stays in floats, since
+    its layers have no integer form here.
     """
     if form != "int8" or any(isinstance(op.kind, nn.TransformerLayer) for op in ops):
         return []

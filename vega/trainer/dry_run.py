@@ -81,10 +81,10 @@ def workload_of(plan: TrainingSpec, cache: Cache) -> Workload:
     size, frozen = Measure(()), 0
     if plan.network is not None and is_described(plan.network):
         layers, size = describe_layers(plan.network, facts.shape)
-        if (freeze := plan.model.freeze) is True:
+        if (prefixes := plan.model.frozen_prefixes) is None:
             frozen = size.macs
-        elif freeze and facts.shape.input_shape:
-            frozen = frozen_macs(layers, facts.shape.input_shape, [freeze] if isinstance(freeze, str) else freeze)
+        elif plan.model.freeze and facts.shape.input_shape:
+            frozen = frozen_macs(layers, facts.shape.input_shape, prefixes)
     ranks = plan.distribution.size if plan.distribution else 1
 
     def batches_and_items(split: str, most: int | None) -> tuple[int, int]:

@@ -133,6 +133,13 @@ class ModelSettings:
         """The layers in `head`, always as a list."""
         return [self.head] if isinstance(self.head, str) else self.head
 
+    @property
+    def frozen_prefixes(self) -> list[str] | None:
+        """The layers in `freeze` as a list, or None if that is true, which stands for all but the head."""
+        if isinstance(self.freeze, bool):
+            return None if self.freeze else []
+        return [self.freeze] if isinstance(self.freeze, str) else self.freeze
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluatorSettings:

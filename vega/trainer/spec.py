@@ -155,8 +155,7 @@ class TrainingSpec(LoopPlan):
             load_weights(module, weights, head, any_classes=bool(model.pretrained), by_order=by_order)
         if model.freeze:
             with blame(self.trial_config.section["model"]["freeze"]):
-                listed = [model.freeze] if isinstance(model.freeze, str) else model.freeze
-                freeze(module, None if listed is True else listed, head)
+                freeze(module, model.frozen_prefixes, head)
 
     def extended(self, kind: type[Extension], **more: Any) -> Extension:
         """Return this plan as an instance of a subclass, which has the further fields in `more`."""
