@@ -49,7 +49,7 @@ $(UV):
 	test -x $(@D)/bin/python || $(UV) venv --quiet --python $$($(PYTHON) .ci/lowest.py --python) $(@D)
 	$(PYTHON) .ci/lowest.py --extras $(EXTRAS),testing > $(@D)/requirements.txt
 	$(UV) pip install --quiet --python $(@D) --requirement $(@D)/requirements.txt --excludes .ci/unused-on-cpu.txt \
-		hypothesis pytest-xdist tfrecord
+		hypothesis pytest-xdist tfrecord xlsxwriter
 	touch $@
 
 # The package itself goes in last, since its builds share the folder vega_nas.egg-info and so cannot run beside pip's.

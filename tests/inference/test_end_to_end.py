@@ -22,10 +22,10 @@ from vega.inference.end_to_end import EndToEnd
 from vega.inference.export import export_model
 from vega.inference.export_folder import ExportSettings
 from vega.inference.export_validation import ExportValidator
-from vega.inference.onnx_files import OnnxRunner
 from vega.inference.quantization import FineTuning, quantize
 from vega.inference.shipping import Shipment, file_bytes, least_lossy
 from vega.inference.stored_model import StoredModel, load_fitted
+from vega.models.onnx_runner import OnnxRunner
 from vega.networks import layers as nn
 from vega.networks.folding import fold
 from vega.networks.int8 import Quantization

@@ -10,7 +10,7 @@ import torch
 from test_walkers import network_around
 
 from vega.errors import InputError
-from vega.inference.onnx_files import OnnxRunner
+from vega.models.onnx_runner import OnnxRunner
 from vega.networks import layers as nn
 from vega.networks.folding import Form, fold
 from vega.networks.int8_simulation import SimulatedInt8, calibrate

@@ -3,7 +3,7 @@ import torch
 from helpers import digits, one_trial, performance
 from torch import nn
 
-from vega.trainer.optimizers import MuonAdamW
+from vega.networks.muon import MuonAdamW
 
 SETTINGS = {"lr": 0.02, "weight_decay": 0.1}
 

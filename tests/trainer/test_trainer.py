@@ -13,10 +13,11 @@ from vega import ClassFactory, ClassType
 from vega.config.diagnostics import Diagnostics
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
+from vega.networks.bf16 import has_bf16
 from vega.trainer import builtin_metrics
 from vega.trainer.cache import Cache
 from vega.trainer.callbacks import CallbackList
-from vega.trainer.engines.torch.device import autocast_type, has_bf16
+from vega.trainer.engines.torch.device import autocast_type
 from vega.trainer.job import Job, JobContext, Role, StepSetup
 from vega.trainer.learner import Learner
 from vega.trainer.loop import Assignment, fit

@@ -6,16 +6,17 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
+from typing import BinaryIO
 
 from vega.cli.output import INFERENCE_FILE, print_line
 from vega.errors import InputError, describe
 from vega.html_report.page import write_page
-from vega.inference.prediction_files import Rows, as_text, holds_predictions, require_known_format, write_predictions
+from vega.inference.prediction_files import Rows, holds_predictions, require_known_format, write_predictions
 from vega.pipeline.stored_task import open_predictor
 from vega.report.server import ReportServer
 from vega.report.text import counted
 from vega.report.views import as_csv
-from vega.storage.files import first_bytes, is_held, nearby, require_replaceable, write_text
+from vega.storage.files import atomic_write, first_bytes, is_held, nearby, require_replaceable
 from vega.storage.layout import TaskFolder
 
 
@@ -31,17 +32,23 @@ def predict(
     if output:
         _require_free(output, [model, *inputs], holds_predictions)
         require_known_format(output)
-    with redirect_stdout(sys.stderr):  # plug-ins may print
-        rows = list(open_predictor(model, plugins).rows(inputs, every_class, keep))
-    _deliver(rows, len(rows) - 1, output, write_predictions)
+    suffix = output.suffix if output and (output.is_file() or not output.exists()) else ""
+
+    def write(file: BinaryIO) -> int:
+        return write_predictions(open_predictor(model, plugins).rows(inputs, every_class, keep), file, suffix)
+
+    _deliver(write, output)
 
 
 def write_class_numbers(answer: Callable[[], Rows], model: Sequence[Path], images: Path, output: Path) -> None:
     """Write the rows that `answer` computes as CSV without a header, as `vega-inference` does."""
     _require_free(output, [*model, images], lambda path: _holds_class_numbers(path, images))
-    with redirect_stdout(sys.stderr):
-        rows = answer()
-    _deliver(rows, len(rows), output, lambda rows, path: write_text(path, as_csv(rows)))
+
+    def write(file: BinaryIO) -> int:
+        file.write(as_csv(rows := answer()).encode(errors="backslashreplace"))
+        return len(rows)
+
+    _deliver(write, output)
 
 
 def _holds_class_numbers(path: Path, images: Path) -> bool:
@@ -56,14 +63,16 @@ def _require_free(output: Path, inputs: Sequence[Path], is_earlier_output: Calla
     require_replaceable(output, "earlier predictions", is_earlier_output)
 
 
-def _deliver(rows: Rows, count: int, output: Path | None, write: Callable[[Rows, Path], None]) -> None:
+def _deliver(write: Callable[[BinaryIO], int], output: Path | None) -> None:
+    """Have predictions written to a file or to standard output. What plug-ins print meanwhile goes elsewhere."""
     if output is None or (output.exists() and not output.is_file()):  # such as a pipe
-        with output.open("wb") if output else nullcontext(sys.stdout.buffer) as stream:
-            stream.write(as_text(rows))
+        with output.open("wb") if output else nullcontext(sys.stdout.buffer) as stream, redirect_stdout(sys.stderr):
+            write(stream)
             stream.flush()
         return
     try:
-        write(rows, output)
+        with atomic_write(output) as file, redirect_stdout(sys.stderr):
+            count = write(file)
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror or error}") from error
     print_line(f"Wrote {counted(count, 'prediction')} to {output}")

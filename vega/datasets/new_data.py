@@ -42,9 +42,7 @@ def read_inputs(
     preprocessor = None if all(map(_is_ready, sources)) else from_stored(stored, str(origin))
     if preprocessor and preprocessor.needs_transforms and "transforms" not in stored:
         raise InputError(f"{origin}: the key 'transforms' is missing")
-    for source in sources:
-        if isinstance(source, Path) and not source.exists():
-            raise InputError(f"{source} does not exist")
+    require_existing(sources)
     if preprocessor and preprocessor.suffixes:
         files = [file for source in sources for file in _files_of(source, preprocessor)]
         if read_file:
@@ -52,15 +50,31 @@ def read_inputs(
         else:
             yield from _transformed(_read_files(files, preprocessor), stored, origin)
         return
-    for number, source in enumerate(sources, start=1):
-        name = source if isinstance(source, Path) else number
-        prefix = f"{name}:" if len(sources) > 1 else ""
+    for source, prefix in zip(sources, name_prefixes(sources), strict=True):
         if _is_ready(source):
             yield from _numbered(_read_array(source, fitted_to.get("input_shape")), prefix)
         elif preprocessor and not isinstance(source, np.ndarray):
             yield from _transformed(_numbered(preprocessor.read(source), prefix), stored, origin)
         else:
             raise InputError(f"{place} does not say how such data becomes its inputs; give the inputs in .npy files")
+
+
+def require_existing(sources: Sequence[Input]) -> None:
+    """Raise InputError for a path at which there is nothing."""
+    for source in sources:
+        if isinstance(source, Path) and not source.exists():
+            raise InputError(f"{source} does not exist")
+
+
+def name_prefixes(sources: Sequence[Input]) -> list[str]:
+    """Return what stands before the numbers of each source's rows. With one source, that is nothing."""
+    names = (source if isinstance(source, Path) else number for number, source in enumerate(sources, start=1))
+    return [f"{name}:" if len(sources) > 1 else "" for name in names]
+
+
+def row_names(prefix: str, before: int, count: int) -> list[str | int]:
+    """Name some rows by their numbers, counted from 1."""
+    return [f"{prefix}{number}" if prefix else number for number in range(before + 1, before + count + 1)]
 
 
 def as_input(given: Any) -> Input:
@@ -158,8 +172,7 @@ def _numbered(parts: Iterable[ArrayLike], prefix: str) -> Iterator[Batch]:
     for part in map(np.asarray, parts):
         for start in range(0, len(part), _MOST_AT_ONCE):
             rows = torch.from_numpy(np.array(part[start : start + _MOST_AT_ONCE]))
-            numbers = range(done + 1, done + len(rows) + 1)
-            yield [f"{prefix}{number}" if prefix else number for number in numbers], rows
+            yield row_names(prefix, done, len(rows)), rows
             done += len(rows)
 
 

@@ -36,7 +36,7 @@ class SplitSettings:
     num_workers: Index = 0
     pin_memory: bool = True
     train_portion: Annotated[float, Field(gt=0, le=1)] = 1.0
-    test_portion: Annotated[float, Field(gt=0, lt=1)] = 0.2  # held out if the dataset has no test split
+    test_portion: Annotated[float, Field(ge=0, lt=1)] = 0.2  # held out if the dataset has no test split
     folds: Annotated[int, Field(ge=1, le=100)] = 1
     transforms: Node
     problem: Node
@@ -80,6 +80,7 @@ class DataPlan:
     problem: ProblemType | None = None  # if the section states it
     fitted: StoredPreprocessing = field(default_factory=dict)  # of the trained model that this data is for
     has_models_transforms: bool = True  # false if the section's transforms differ from that model's
+    is_pooled: bool = False  # the preprocessor is fitted on the validation items too, so that all folds share one
 
     @property
     def own_splits(self) -> tuple[str, ...]:

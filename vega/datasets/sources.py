@@ -87,6 +87,7 @@ class Source(ABC):
     num_classes: int | None = None  # or the number of values to predict
     class_names: Sequence[str] = ()
     categories: tuple[int, ...] = ()  # how many codes each categorical input has
+    texts: tuple[int, ...] = ()  # how many token ids each text column has, just before the categorical inputs
     preprocessor: Preprocessor | None = None  # that turns new raw data into such items
     fingerprints: NDArray[np.uint64] | None = None  # of images, which are equal for copies
     groups: Indices | None = None  # items with one number here stay in one split, as a patient's images or copies do

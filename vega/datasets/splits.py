@@ -105,9 +105,14 @@ class Data:
         self._source = cache.open(plan, "train")
         self._non_test = self._source.everything()
         self._carved_test: Positions | None = None
-        if "test" not in self._own and len(self._source):
-            portion = 1 - plan.splits["train"].settings.test_portion
+        portion = 1 - plan.splits["train"].settings.test_portion
+        if "test" not in self._own and len(self._source) and portion < 1:
             self._non_test, self._carved_test = self._source.cut(self._non_test, portion)
+
+    @property
+    def has_test(self) -> bool:
+        """Whether there is a test split. There is none if the dataset has none, and `test_portion` is 0."""
+        return "test" in self._own or self.plan.splits["train"].settings.test_portion > 0
 
     @property
     def is_test_carved(self) -> bool:
@@ -170,7 +175,7 @@ class Data:
     def _train_and_val(self) -> tuple[Part, Part]:
         portion = self.plan.splits["train"].settings.train_portion
         if (folds := self.plan.splits["train"].settings.folds) > 1:
-            return self._folded(folds)
+            return self._folded(self._fold, folds)
         if portion == 1 and "val" in self._own:
             source = self._cache.open(self.plan, "val")
             if len(source) and not self._stands_in_for_another(source):
@@ -178,12 +183,24 @@ class Data:
         train, val = self._source.cut(self._non_test, portion if portion < 1 else _TRAIN_PORTION)
         return Part(self._source, train), Part(self._source, val)
 
-    def _folded(self, folds: int) -> tuple[Part, Part]:
-        """Return this cross-validation fold's training and validation parts. Data in time order trains on the past."""
+    def fold_rows(self) -> list[tuple[Indices, Indices]]:
+        """Return the training and the validation items of each fold, as places in `refit`. A holdout is one fold."""
+        train, val = self._train_and_val
+        if val.source is not train.source:
+            return [(np.arange(len(train.indices)), len(train.indices) + np.arange(len(val.indices)))]
+        count = self.plan.splits["train"].settings.folds
+        folds = [(train, self.val.parts[0]), *(self._folded(fold, count) for fold in range(1, count))]
+        if not all(len(part.indices) for fold in folds for part in fold):
+            raise self._why_empty("val")
+        rows = np.asarray(self._non_test)
+        return [(np.searchsorted(rows, train.indices), np.searchsorted(rows, val.indices)) for train, val in folds]
+
+    def _folded(self, fold: int, folds: int) -> tuple[Part, Part]:
+        """Return a cross-validation fold's training and validation parts. Data in time order trains on the past."""
         source = self._source
         parts = folds + 1 if source.in_time_order else folds
-        upto, later = source.cut(self._non_test, (parts - self._fold) / parts)
-        train = source.cut(self._non_test, (parts - self._fold - 1) / parts)[0]
+        upto, later = source.cut(self._non_test, (parts - fold) / parts)
+        train = source.cut(self._non_test, (parts - fold - 1) / parts)[0]
         val = upto[len(train) :] if isinstance(upto, range) else np.setdiff1d(upto, train)
         return Part(source, train if source.in_time_order else np.union1d(train, later)), Part(source, val)
 
@@ -215,7 +232,7 @@ class Data:
         plan = self.plan.splits[name]
         if not len(Split(parts, plan)):
             raise self._why_empty(name)
-        training = self._train_and_val[0].indices
+        training = self._non_test if self.plan.is_pooled else self._train_and_val[0].indices
         # Splits that are cut from the training data leave its flaws to the training split.
         flaws = parts[0].source.warnings if name == "train" or parts[0].source is not self._source else ()
         warnings = (*flaws, warning) if warning else tuple(flaws)

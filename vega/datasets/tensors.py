@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+_FLOAT32_RESOLVES = 1e4  # times the deviation: around a larger mean, float32 would merge values that differ
+
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to a device. A copy from the CPU to a GPU is asynchronous, through pinned memory."""
@@ -34,6 +36,11 @@ def _constant(values: object, dtype: torch.dtype, device: torch.device) -> Tenso
 def as_float(images: Tensor) -> Tensor:
     """Scale bytes to floats from 0 to 1, and return any other type as it is."""
     return images.float().div_(255) if images.dtype == torch.uint8 else images
+
+
+def float_type(mean: float, std: float) -> type[np.float32 | np.float64]:
+    """Return the type in which a file takes or gives numbers: float32, unless that would merge ones that differ."""
+    return np.float32 if abs(mean) < _FLOAT32_RESOLVES * std and 1e-30 < std < 1e30 else np.float64
 
 
 def image_tensor(image: object) -> Tensor:

@@ -117,6 +117,8 @@ def _leaf(layer: nn.Leaf) -> Box:
             return Box("dense", f"linear, {layer.features}{quantized}")
         case nn.Embedding():
             return Box("dense", f"embed {len(layer.categories)} columns, {layer.width}")
+        case nn.Interactions():
+            return Box("pool", f"products of {layer.fields} fields")
         case nn.MaxPool() | nn.MeanPool():
             kind = "max" if isinstance(layer, nn.MaxPool) else "mean"
             return Box("pool", f"{kind} pool {_show((layer.kernel,) * 2)}")
@@ -166,7 +168,8 @@ def _kind_of(class_name: str) -> str:
 
 
 def _vertex_title(name: str, vertex: nn.Vertex) -> str:
-    return f"{name} ← " + (", " if vertex.concatenates else " + ").join(vertex.inputs)
+    mark = " \N{MULTIPLICATION SIGN} " if vertex.multiplies else " + "
+    return f"{name} ← " + (", " if vertex.concatenates else mark).join(vertex.inputs)
 
 
 def _show(shape: Shape) -> str:

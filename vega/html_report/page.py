@@ -14,11 +14,12 @@ import yaml
 from vega.html_report.charts import all_charts
 from vega.html_report.classes import class_views
 from vega.html_report.drawing import draw
+from vega.html_report.ensemble import ensemble_views
 from vega.html_report.task import Task, further_metrics, main_figures, problem_panel, trial_table
 from vega.html_report.tradeoff import tradeoff_of
 from vega.inference.best_model import BestModel
 from vega.inference.export_folder import export_table
-from vega.report.answer import answer_of
+from vega.report.answer import Answer, answer_of
 from vega.report.gain import comparison_of
 from vega.report.records import Status, TimeLeft, passed_on
 from vega.report.server import ReportServer
@@ -76,9 +77,12 @@ def _template() -> "Template":
 
 def _content(reports: ReportServer, root: Path, has_driver: bool) -> dict[str, object]:
     task, best = Task(reports.store), BestModel.of(reports)
-    facts, tradeoff = task.facts, tradeoff_of(task, reports, best.model.id if best else None)
+    facts, lead = task.facts, answer_of(reports, best) if best else None
+    ensemble = ensemble_views(lead.score) if lead and lead.score else None
+    tradeoff = None if ensemble else tradeoff_of(task, reports, best.model.id if best else None)
     charts = all_charts(task, reports.store, tradeoff.step if tradeoff else None)
-    in_page_order = [*(tradeoff.charts if tradeoff else ()), *(chart for group in charts.values() for chart in group)]
+    first = tradeoff or ensemble
+    in_page_order = [*(first.charts if first else ()), *(chart for group in charts.values() for chart in group)]
     tables = [trial_table(step, has_driver) for step in task.steps if step.ran and not passed_on(step.record.message)]
     data = {"charts": [vars(chart) for chart in in_page_order if chart.data], "tables": tables}
     comparisons = ((step.name, comparison_of(reports.store, step.record)) for step in task.steps)
@@ -93,7 +97,8 @@ def _content(reports: ReportServer, root: Path, has_driver: bool) -> dict[str, o
         "causes": _common_errors(task),
         "leader": None if best else next(((s, s.scored[0]) for s in reversed(task.steps) if s.scored), None),
         "best": best,
-        "answer": _answer(reports, best) if best else None,
+        "answer": _answer(best, lead) if best and lead else None,
+        "ensemble": ensemble,
         "tradeoff": tradeoff,
         "comparisons": [(name, comparison) for name, comparison in comparisons if comparison],
         "charts": {title: group for title, group in charts.items() if group},
@@ -104,9 +109,8 @@ def _content(reports: ReportServer, root: Path, has_driver: bool) -> dict[str, o
     }
 
 
-def _answer(reports: ReportServer, best: BestModel) -> dict[str, object]:
-    model, answer = best.model, answer_of(reports, best)
-    score = answer.score
+def _answer(best: BestModel, answer: Answer) -> dict[str, object]:
+    model, score = best.model, answer.score
     return {
         "lead": answer,
         "file": nearby(answer.file) if answer.file else None,

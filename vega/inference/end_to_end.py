@@ -1,7 +1,8 @@
 """The end-to-end form of an ONNX file, which takes raw input and gives final answers."""
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,15 @@ from vega.config.node import Node, Origin
 from vega.datasets.chain import plan_transforms
 from vega.datasets.images.decoding import ImagePreprocessor
 from vega.datasets.preprocessor import Preprocessor, from_stored
+from vega.datasets.tables.encoding import TablePreprocessor
 from vega.errors import InputError
 from vega.inference.export_folder import ONNX_PROPERTY
-from vega.inference.onnx_files import OnnxRunner
-from vega.inference.onnx_inputs import write_preprocessor
+from vega.inference.onnx_inputs import IMAGE, write_preprocessor
 from vega.inference.onnx_outputs import FinalAnswer, final_answer
-from vega.models.base import Array
-from vega.networks.onnx_graph import OPSET, OnnxGraph, batch_of
+from vega.inference.onnx_tables import input_names, typical_row
+from vega.models.base import Array, Inputs
+from vega.models.onnx_runner import OnnxRunner
+from vega.networks.onnx_graph import OPSET, OnnxGraph, batch_of, rename, require_opsets
 from vega.problems.base import Target
 from vega.problems.choice import PROBLEM_KEY, stored_problem
 from vega.storage.plain_data import plain
@@ -59,26 +62,47 @@ class EndToEnd:
         graph, opset = model.graph, next(entry.version for entry in model.opset_import if not entry.domain)
         if opset < OPSET:
             raise InputError(f"an end-to-end file needs opset {OPSET} or later, and the model's graph has {opset}")
-        before, after = OnnxGraph("<"), OnnxGraph(">")
+        # A column may have any name, also one of those that the model's own tensors have.
+        taken = {*self._input_names, self.answer.name}
+        used = {*taken, *(name for node in graph.node for name in (*node.input, *node.output))}
+        others = (name for number in itertools.count() if (name := f"={number}") not in used)
+        if clashes := {name for node in graph.node for name in (*node.input, *node.output) if name in taken}:
+            rename(graph, dict(zip(sorted(clashes), others, strict=False)))
+        before, after = OnnxGraph("<", taken), OnnxGraph(">", taken)
         inputs, prepared = write_preprocessor(self.preprocessor, self.transforms, before)
         before.name_output(prepared, graph.input[0].name)
         outputs = after.cast(after.add("Flatten", graph.output[0].name), np.float32)
         after.name_output(self.answer.write(after, outputs), self.answer.name)
-        nodes = [*before.nodes, *graph.node, *after.nodes]
-        for field in ("node", "input", "output"):
-            graph.ClearField(field)
-        graph.node.extend(nodes)
+        for node in reversed(before.nodes):  # the model's own are not copied, since those of trees are large
+            graph.node.insert(0, node)
+        graph.node.extend(after.nodes)
         graph.initializer.extend([*before.constants, *after.constants])
+        graph.ClearField("input")
+        graph.ClearField("output")
         graph.input.extend(inputs)
-        graph.output.append(batch_of(self.answer.name, [self.answer.width]))
+        graph.output.append(batch_of(self.answer.name, [self.answer.width], self.answer.dtype))
+        require_opsets(model, before.opsets)
 
-    def typical_item(self) -> Array:
-        """Return one raw image of the training images' usual size, on which the file's latency is measured."""
+    @property
+    def table(self) -> TablePreprocessor | None:
+        """The preprocessor, if the model is one of a table."""
+        return self.preprocessor if isinstance(self.preprocessor, TablePreprocessor) else None
+
+    @property
+    def _input_names(self) -> Iterable[str]:
+        return input_names(self.table).values() if self.table else [IMAGE]
+
+    def typical_item(self) -> Inputs:
+        """Return one usual row, or a raw image of the training images' usual size, to measure the file's latency on."""
+        if self.table:
+            return typical_row(self.table)
         images = self._images
         return _noise(*images.typical_size or (images.sizing.rows, images.sizing.columns), images.channels)
 
     def decoding_fault(self, scratch: Path) -> str | None:
         """Say so if onnxruntime brings an image of another size to the model's size differently than training did."""
+        if self.table:
+            return None
         images, graph = self._images, OnnxGraph()
         raw = _noise(images.sizing.rows * 3 // 2 + 1, images.sizing.columns * 2 + 3, 3)
         Image.fromarray(raw[0]).save(scratch, "BMP")
@@ -115,6 +139,8 @@ def end_to_end_metadata(card: Mapping[str, Any]) -> dict[str, str]:
     fitted_to = card["fitted_to"]
     preprocessing = {**fitted_to["preprocessing"], "transforms": []}
     classes = preprocessing.pop(CLASSES, None) or ()
+    for key in ("spellings", "vocabulary"):  # which the graph holds, and the tokenizer's file
+        preprocessing.pop(key, None)
     kept = {key: fitted_to[key] for key in _FITTED_KEYS if key in fitted_to} | {"preprocessing": preprocessing}
     short = {key: card[key] for key in _CARD_KEYS} | {"hps": {}, "performance": {}, "files": {}, "fitted_to": kept}
     short["desc"] = {"type": card["desc"].get("type", "Sequential")}

@@ -12,16 +12,18 @@ import onnx
 
 from vega.config.limits import Limits
 from vega.config.node import Node
+from vega.datasets.tables.text import tokenizer_json
 from vega.errors import InputError, RunFailed, describe
 from vega.inference import export_folder as names
 from vega.inference.end_to_end import ORIGIN, EndToEnd, end_to_end_metadata, public_metadata
 from vega.inference.export_folder import Export, ExportSettings
 from vega.inference.export_validation import ExportValidator
-from vega.inference.onnx_files import OnnxRunner, set_properties, write_int8
+from vega.inference.onnx_files import set_properties, write_int8
 from vega.inference.onnx_outputs import drift
 from vega.inference.stored_model import StoredModel, load_fitted, users_parts
 from vega.models.base import Array, FittedModel, Inputs, Predict
 from vega.models.network import Network
+from vega.models.onnx_runner import OnnxRunner
 from vega.networks.folding import Form
 from vega.networks.int8 import Quantization, without_calibration
 from vega.registry.plugins import Plugin
@@ -51,7 +53,7 @@ def export_model(
 
     Raises RunFailed if a file differs from the model or, with `enforce_limits`, if `model.onnx` is over a limit.
     """
-    validator = ExportValidator(section, model, settings.items)
+    validator = ExportValidator(section, model, settings.items, settings.end_to_end)
     model = replace(model, fitted_to=validator.fitted_to(model))
     with _drafting(folder) as draft:
         card = _Writer(model, validator, draft, settings, limits or Limits()).write(remarks or {})
@@ -121,6 +123,8 @@ class _Writer:
             files[names.ONNX] = self._write_onnx()
         if self._settings.int8:
             files[names.INT8] = self._write_int8()
+        if self._end_to_end and (table := self._end_to_end.table) and table.vocabulary:
+            write_text(self._folder / names.TOKENIZER, tokenizer_json(table.vocabulary))
         card: dict[str, Any] = {"format": names.FORMAT, "version": VERSION}
         card |= {name: getattr(self._model, name) for name in names.MODEL_FIELDS}
         card |= {"checked_on": len(self._reference.outputs), "metric": self._validator.main_metric}
@@ -204,7 +208,7 @@ class _Writer:
         self._end_to_end.wrap(graph := onnx.load(path))
         onnx.save(graph, path)
         runner, answer = OnnxRunner(path), self._end_to_end.answer
-        return self._validator.evaluate(lambda images: answer.undo(runner.predict(images)), raw=True)
+        return self._validator.evaluate(lambda raw: answer.undo(runner.predict(raw)), raw=True)
 
     def _comparable(self, result: Evaluation) -> Array:
         """Return outputs in the terms of the file: probabilities if it gives those, which lose the logits' offset."""

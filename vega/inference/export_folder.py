@@ -17,7 +17,8 @@ from vega.report.text import show_bytes, show_value
 
 FORMAT = 1
 CARD, WEIGHTS, ONNX, INT8, PLUGINS = "model.json", "model.safetensors", "model.onnx", "model.int8.onnx", "plugins"
-CONTENTS = (WEIGHTS, ONNX, INT8, PLUGINS, CARD)  # the card is written last
+TOKENIZER = "tokenizer.json"
+CONTENTS = (WEIGHTS, ONNX, INT8, TOKENIZER, PLUGINS, CARD)  # the card is written last
 DRAFT = ".partial"
 ONNX_PROPERTY = "vega.model"  # an ONNX file holds its card too, so that it can travel alone
 MODEL_FIELDS = ("id", "desc", "hps", "performance", "fitted_to")  # which the card copies from the model

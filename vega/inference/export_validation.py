@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from vega.config.diagnostics import Diagnostics, raising
 from vega.config.node import Node, typed
 from vega.datasets.loaders import Loader, make_loader
-from vega.datasets.splits import Split
+from vega.datasets.splits import Part, Split
+from vega.datasets.tables.table import EncodedTable
 from vega.errors import InputError
 from vega.inference.export_folder import own_section
+from vega.inference.onnx_tables import as_in_file, file_inputs
 from vega.models.base import Inputs, Predict
 from vega.models.network import as_arrays
 from vega.networks.layers import DataShape
@@ -33,7 +36,7 @@ from vega.trainer.planning import plan_trial
 from vega.trainer.trial_config import Candidate, resolve
 
 _CALIBRATION_ITEMS = 512
-_MOST_AT_ONCE, _FINE_TUNING_BATCH = 256, 32
+_MOST_AT_ONCE, _TEXTS_AT_ONCE, _FINE_TUNING_BATCH = 256, 4, 32
 
 
 def plan_scoring(section: Node, hps: dict[str, Any], diagnostics: Diagnostics) -> NetworkPlan | None:
@@ -46,15 +49,22 @@ def plan_scoring(section: Node, hps: dict[str, Any], diagnostics: Diagnostics) -
     return plan if isinstance(plan, NetworkPlan) else None
 
 
+def plan_for_model(section: Node, model: Model) -> NetworkPlan:
+    """Plan a step's dataset and metrics for a trained model, whose data is prepared as it was in training."""
+    with raising() as diagnostics:
+        if plan := plan_scoring(section, model.hps, diagnostics):
+            fitted = model.fitted_to.get("preprocessing", {})
+            plan = replace(plan, data=plan.data.for_model(fitted, diagnostics, keep_transforms=True))
+    assert plan is not None
+    return plan
+
+
 class ExportValidator:
     """Scores a model and its exported files on the same items. Data of another shape or other classes is refused."""
 
-    def __init__(self, section: Node, model: Model, most_items: int) -> None:
-        with raising() as diagnostics:
-            if plan := plan_scoring(section, model.hps, diagnostics):
-                fitted = model.fitted_to.get("preprocessing", {})
-                plan = replace(plan, data=plan.data.for_model(fitted, diagnostics, keep_transforms=True))
-        assert plan is not None
+    def __init__(self, section: Node, model: Model, most_items: int, is_end_to_end: bool = False) -> None:
+        self.is_end_to_end = is_end_to_end
+        plan = plan_for_model(section, model)
         self._plan, self._data, self._most_items = plan, plan.open_data(Cache()), most_items
         self._require_same_data(model)
         sample = split_batch(make_loader(self._data.train, training=False).sample())[0]
@@ -79,8 +89,10 @@ class ExportValidator:
         return shape_of(self._data).to_json() | problem | model.fitted_to | {"preprocessing": preprocessing}
 
     def evaluate(self, predict: Predict, raw: bool = False) -> Evaluation:
-        """Run a model or an ONNX file on the validation items, and score it. With `raw` it gets images as bytes."""
+        """Run a model or an ONNX file on the validation items, and score it. With `raw` it gets raw items."""
         split = self._data.val
+        if isinstance(split.parts[0].source, EncodedTable) and (raw or self.is_end_to_end):
+            return evaluate(predict, self._rows(split.parts[0], raw), self._data, self._plan.new_metrics())
         if raw:  # without transforms, a loader only scales the bytes to floats
             split = Split(split.parts, replace(split.plan, planned_transforms=()))
         batches = self._batches(split, self._most_items)
@@ -104,6 +116,16 @@ class ExportValidator:
         size = min(split.plan.settings.batch_size, _FINE_TUNING_BATCH)
         plan = replace(split.plan, settings=replace(split.plan.settings, batch_size=size, shuffle=True))
         return make_loader(Split(split.parts, plan), training=True, seed=seed)
+
+    def _rows(self, part: Part, raw: bool) -> Iterator[tuple[Any, Any]]:
+        """Yield a table's rows as an end-to-end file takes them, or else encoded from just those values."""
+        source = part.source
+        assert isinstance(source, EncodedTable)
+        chosen = np.sort(np.random.RandomState(0).permutation(part.indices)[: self._most_items])
+        at_once = _TEXTS_AT_ONCE if source.texts else _MOST_AT_ONCE
+        for rows in np.split(chosen, range(at_once, len(chosen), at_once)):
+            columns, table = {name: cells.gather(rows) for name, cells in source.columns.items()}, source.table
+            yield file_inputs(table, columns) if raw else table.encode(as_in_file(table, columns)), source.targets[rows]
 
     def _batches(self, split: Split, most: int, at_once: int = _MOST_AT_ONCE) -> Iterator[tuple[Any, Any]]:
         """Yield the same batches each time. A subset is drawn at random, since data often comes sorted by class."""

@@ -12,9 +12,11 @@ import numpy as np
 import onnx
 
 from vega.datasets.images.decoding import ImagePreprocessor
+from vega.datasets.tables.encoding import TablePreprocessor
 from vega.datasets.transforms import CenterCrop, Grayscale, Normalize, Resize, ResizedCenterCrop, ToTensor, pair
 from vega.datasets.transforms import with_margin as side_with_margin
 from vega.errors import InputError
+from vega.inference.onnx_tables import write_table
 from vega.networks.onnx_graph import OnnxGraph, batch_of
 from vega.users_code import is_built_in
 
@@ -40,7 +42,7 @@ def write_preprocessor(
     preprocessor: object, transforms: Sequence[object], graph: OnnxGraph
 ) -> tuple[list[onnx.ValueInfoProto], str]:
     """Write the nodes from raw data to a model's inputs. Return the file's inputs, and the name of the model's."""
-    raise InputError("only a model of images that vega-nas decodes itself can take raw input")
+    raise InputError("only a model of a Table, or of images that vega-nas decodes itself, can take raw input")
 
 
 @write_preprocessor.register
@@ -63,6 +65,16 @@ def _(
     images = write_transform(ToTensor(), images, graph)
     name = graph.add("Expand", images.name, graph.integers(1, 3, 1, 1)) if images.may_be_gray else images.name
     return [batch_of(IMAGE, ["height", "width", "channels"], np.uint8)], name
+
+
+@write_preprocessor.register
+def _(
+    preprocessor: TablePreprocessor, transforms: Sequence[object], graph: OnnxGraph
+) -> tuple[list[onnx.ValueInfoProto], str]:
+    _require_built_in(preprocessor)
+    if transforms:
+        raise _cannot_write(transforms[0])
+    return write_table(preprocessor, graph)
 
 
 def _require_built_in(part: object) -> None:

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from vega.datasets.tensors import float_type
 from vega.errors import InputError
 from vega.models.base import Array
 from vega.networks.onnx_graph import OnnxGraph
@@ -31,6 +32,11 @@ class FinalAnswer(ABC):
     def width(self) -> int:
         """How many values the file gives for an item."""
         return self.size
+
+    @property
+    def dtype(self) -> type[np.float32 | np.float64]:
+        """The type of the file's output."""
+        return np.float32
 
     @abstractmethod
     def write(self, graph: OnnxGraph, outputs: str) -> str:
@@ -85,8 +91,13 @@ class _Value(FinalAnswer):
     name = "value"
 
     def write(self, graph: OnnxGraph, outputs: str) -> str:
-        scaled = graph.add("Mul", outputs, graph.constant(self.target.std))
-        return graph.add("Add", scaled, graph.constant(self.target.mean))
+        outputs = outputs if self.dtype is np.float32 else graph.cast(outputs, self.dtype)
+        scaled = graph.add("Mul", outputs, graph.constant(self.target.std, self.dtype))
+        return graph.add("Add", scaled, graph.constant(self.target.mean, self.dtype))
+
+    @property
+    def dtype(self) -> type[np.float32 | np.float64]:
+        return float_type(self.target.mean, self.target.std)
 
     def undo(self, answers: Array) -> Array:
         return ((answers.astype(np.float64) - self.target.mean) / self.target.std).astype(np.float32)

@@ -7,22 +7,27 @@ from pathlib import Path
 import numpy as np
 
 from vega.datasets.images.decoding import ImagePreprocessor, raw_pixels
-from vega.datasets.new_data import Batch, Input, describe_input, read_inputs
+from vega.datasets.new_data import Input, describe_input, name_prefixes, read_inputs, require_existing, row_names
+from vega.datasets.tables.encoding import TablePreprocessor
+from vega.datasets.tables.text import vocabulary_in
 from vega.errors import InputError, RunFailed, VegaError, describe_with_place
 from vega.inference.best_model import BestModel
 from vega.inference.end_to_end import EndToEnd, restore_classes
-from vega.inference.export_folder import ONNX, ONNX_PROPERTY, WEIGHTS, Export, parse_card
+from vega.inference.export_folder import ONNX, ONNX_PROPERTY, TOKENIZER, WEIGHTS, Export, parse_card
 from vega.inference.kept_columns import KeptColumns
-from vega.inference.onnx_files import OnnxRunner
+from vega.inference.onnx_tables import file_inputs
 from vega.inference.prediction_files import COLUMNS
 from vega.inference.stored_model import DATA_KINDS, MODEL_KINDS, StoredModel, load_fitted, locate, require_imported
 from vega.models.base import Array, Inputs, Predict
 from vega.models.network import as_arrays
+from vega.models.onnx_runner import OnnxRunner
 from vega.networks.int8 import Quantization
 from vega.problems.base import Columns, Target
 from vega.problems.choice import stored_problem
 from vega.report.server import ReportServer
 from vega.storage.layout import TaskFolder
+
+_ROWS_AT_ONCE, _TEXTS_AT_ONCE = 1024, 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Predictor:
 
     stored: StoredModel
     predict: Predict
-    takes_raw_images: bool = False  # as an end-to-end file does, which prepares them itself
+    end_to_end: EndToEnd | None = None  # if the model is such a file, which prepares raw items itself
 
     @classmethod
     def open(cls, path: Path) -> "Predictor":
@@ -49,8 +54,8 @@ class Predictor:
         require_imported(stored, *DATA_KINDS)
         if not (stored.export and stored.export.card.get("end_to_end")):
             return cls(stored, runner.predict)
-        answer = EndToEnd.of(stored.model.fitted_to, stored.place).answer
-        return cls(stored, lambda images: answer.undo(runner.predict(images)), takes_raw_images=True)
+        parts = EndToEnd.of(stored.model.fitted_to, stored.place)
+        return cls(stored, lambda raw: parts.answer.undo(runner.predict(raw)), parts)
 
     @classmethod
     def of(cls, stored: StoredModel) -> "Predictor":
@@ -82,15 +87,18 @@ class Predictor:
             raise InputError(f"{describe_input(sources[0])} holds nothing to predict from")
         kept.require_all_used()
 
-    def _inputs(self, sources: Sequence[Input]) -> Iterator[Batch]:
+    def _inputs(self, sources: Sequence[Input]) -> Iterator[tuple[Sequence[str | int], object]]:
         fitted_to, place = self.stored.model.fitted_to, self.stored.place
-        if not self.takes_raw_images:
+        if self.end_to_end is None:
             return read_inputs(sources, fitted_to, place)
         if any(
             isinstance(each, np.ndarray) or (isinstance(each, Path) and each.suffix.lower() == ".npy")
             for each in sources
         ):
-            raise InputError(f"{place} takes images; for inputs that are ready for the network, name its {WEIGHTS}")
+            raw = "a table" if self.end_to_end.table else "images"
+            raise InputError(f"{place} takes {raw}; for inputs that are ready for the network, name its {WEIGHTS}")
+        if self.end_to_end.table:
+            return _raw_rows(self.end_to_end.table, sources)
         images = ImagePreprocessor.from_json(fitted_to["preprocessing"])
         return read_inputs(sources, fitted_to, place, lambda path: raw_pixels(path, images.sizing))
 
@@ -105,6 +113,20 @@ class Predictor:
         if len(failed := np.flatnonzero(~np.isfinite(outputs.reshape(len(outputs), -1).max(1)))):
             raise RunFailed(f"the model's output for item {names[failed[0]]} is not a finite number")
         return outputs
+
+
+def _raw_rows(table: TablePreprocessor, sources: Sequence[Input]) -> Iterator[tuple[list[str | int], Inputs]]:
+    """Yield named batches of rows, as a table's end-to-end file takes them."""
+    require_existing(sources)
+    at_once = _TEXTS_AT_ONCE if table.texts else _ROWS_AT_ONCE
+    for source, prefix in zip(sources, name_prefixes(sources), strict=True):
+        assert not isinstance(source, np.ndarray)
+        done = 0
+        for columns in table.typed_parts(source):
+            for start in range(0, len(columns[table.order[0]]), at_once):
+                own = {name: cells.slice(start, at_once) for name, cells in columns.items()}
+                yield row_names(prefix, done, count := len(own[table.order[0]])), file_inputs(table, own)
+                done += count
 
 
 def _shipped_export(path: Path) -> Path | None:
@@ -125,4 +147,7 @@ def _described_in(path: Path, runner: OnnxRunner) -> StoredModel:
         raise InputError(f"{path} was not exported by vega-nas, so it does not say how its inputs are made")
     export = Export(path.parent, parse_card(runner.properties[ONNX_PROPERTY].encode(), str(path)))
     restore_classes(export.card, runner.properties, str(path))
+    preprocessing = export.card["fitted_to"].get("preprocessing") or {}
+    if preprocessing.get("texts") and "vocabulary" not in preprocessing:
+        preprocessing["vocabulary"] = vocabulary_in(path.with_name(TOKENIZER))
     return StoredModel(export.model, str(path), export)

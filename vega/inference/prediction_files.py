@@ -1,13 +1,14 @@
 """Predictions as a frame, and as a file in the format that its name asks for."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from vega.errors import InputError
 from vega.report.views import as_csv
-from vega.storage.files import atomic_write, first_bytes
+from vega.storage.files import first_bytes
 
 if TYPE_CHECKING:
     import polars as pl
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 Rows = Sequence[Sequence[object]]  # the header, and then a row for each item
 
 COLUMNS = ("input", "prediction", "probability")
+_ROWS_AT_ONCE = 2**15
 _FRAME_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".json": "json", ".jsonl": "ndjson", ".ndjson": "ndjson"}
 _OTHER_FORMATS = re.compile(
     r"\.(xls[xmb]?|ods|feather|arrow|ipc|orc|avro|np[yz]|pkl|pickle|h5|hdf5|sqlite|db|gz|bz2|xz|zst|zip|html?|xml"
@@ -43,19 +45,27 @@ def holds_predictions(path: Path) -> bool:
         return False
 
 
-def write_predictions(rows: Rows, path: Path) -> None:
-    """Write predictions in the format that the file's suffix names, or else as CSV."""
-    suffix = path.suffix.lower()
-    with atomic_write(path) as file:
-        if suffix in _FRAME_FORMATS:
-            getattr(as_frame(rows), f"write_{_FRAME_FORMATS[suffix]}")(file)
+def write_predictions(rows: Iterable[Sequence[object]], file: BinaryIO, suffix: str) -> int:
+    """Write a header and predictions in the format that a suffix names, or else as CSV, and return their count.
+
+    They are written a part at a time. Only a Parquet file and a JSON list wait for all, which a frame holds compactly.
+    """
+    rows, form, count, frames = iter(rows), _FRAME_FORMATS.get(suffix.lower()), 0, []
+    header = next(rows)
+    while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        if form is None:
+            text = as_csv(part if count else [header, *part], "\t" if suffix.lower() == ".tsv" else ",")
+            file.write(text.encode(errors="backslashreplace"))
+        elif form == "ndjson":
+            as_frame([header, *part]).write_ndjson(file)
         else:
-            file.write(as_text(rows, "\t" if suffix == ".tsv" else ","))
+            frames.append(as_frame([header, *part]))
+        count += len(part)
+    if frames:
+        import polars as pl
 
-
-def as_text(rows: Rows, separator: str = ",") -> bytes:
-    """Return predictions as the bytes of a CSV or TSV file."""
-    return as_csv(rows, separator).encode(errors="backslashreplace")
+        getattr(pl.concat(frames, how="vertical_relaxed"), f"write_{form}")(file)
+    return count
 
 
 def as_frame(rows: Rows) -> "pl.DataFrame":

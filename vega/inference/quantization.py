@@ -11,9 +11,9 @@ from torch import Tensor
 
 from vega.datasets.loaders import Loader
 from vega.inference.export_validation import ExportValidator
-from vega.inference.onnx_files import OnnxRunner
 from vega.inference.onnx_outputs import drift
 from vega.models.network import Network
+from vega.models.onnx_runner import OnnxRunner
 from vega.networks.folding import Form
 from vega.networks.onnx_layers import write_graph
 from vega.trainer.batches import split_batch

@@ -12,9 +12,10 @@ from vega.datasets.images.decoding import ImagePreprocessor, Sizing
 from vega.datasets.transforms import Normalize
 from vega.inference.end_to_end import ORIGIN, EndToEnd, end_to_end_metadata, public_metadata
 from vega.inference.export_folder import FORMAT
-from vega.inference.onnx_files import OnnxRunner
 from vega.inference.onnx_outputs import final_answer
-from vega.models.base import Array
+from vega.models.base import Inputs
+from vega.models.graph import graph_of
+from vega.models.onnx_runner import OnnxRunner
 from vega.networks.folding import Form, fold
 from vega.networks.layers import Chain, Layer, Shape
 from vega.networks.measure import measure
@@ -56,6 +57,14 @@ class Shipment:
         onnx.helper.set_model_props(graph, end_to_end_metadata({**stored, **_USUAL_CARD}))
         return cls(further_bytes=graph.ByteSize() - bare + _SPARE_BYTES, parts=parts)
 
+    def further_latency(self) -> float:
+        """Measure the milliseconds that a trained model's file takes before and after the model."""
+        if self.parts is None:
+            return 0.0
+        self.parts.wrap(model := graph_of(lambda graph, inputs: inputs, []))
+        model.graph.output[0].type.tensor_type.ClearField("shape")
+        return OnnxRunner(model.SerializeToString(), threads=1).latency(self.parts.typical_item())
+
 
 @dataclass(frozen=True)
 class FileCost:
@@ -79,7 +88,7 @@ def file_latency(layer: Layer, shape: Shape, form: Form, shipment: Shipment, tim
     """
     ops = fold(layer, shape)
     model = blank_graph(ops, "int8" if form == "int8" else "float32")  # int8 weights become floats when they are loaded
-    item: Array = np.zeros((1, *shape), np.float32)
+    item: Inputs = np.zeros((1, *shape), np.float32)
     if shipment.end_to_end:
         parts = shipment.parts or _usual_parts(shape, ops[-1].shape[0], shipment.raw_size)
         parts.wrap(model)

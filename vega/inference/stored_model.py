@@ -7,17 +7,16 @@ that code first, in Python or with `--plugin`, and the message for a missing par
 import importlib.util
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin, typed
 from vega.errors import InputError
 from vega.inference.export_folder import CARD, PLUGINS, WEIGHTS, Export, folder_name
 from vega.lazy import aliases
-from vega.models.base import FittedModel, build_estimator, names_an_estimator
+from vega.models.base import FittedModel, names_an_estimator
 from vega.networks.spec import is_import_path, part_names
 from vega.problems.choice import PROBLEM_KEY
 from vega.registry import ClassType
@@ -95,15 +94,13 @@ def load_fitted(stored: StoredModel) -> FittedModel:
     from vega.models.network import Network
 
     weights = require_weights(stored)
-    fitted: FittedModel | None
     if names_an_estimator(stored.desc):
-        with raising() as diagnostics:
-            fitted = build_estimator(stored.desc, diagnostics)
-    else:
-        fitted = Network(stored.desc, stored.model.fitted_to)
-    assert fitted is not None
-    fitted.load(weights)
-    return fitted
+        from vega.models.ensemble import load_estimator
+
+        return load_estimator(stored.desc, weights)
+    network = Network(stored.desc, stored.model.fitted_to)
+    network.load(weights)
+    return network
 
 
 def load_module(stored: StoredModel, head: Sequence[str] = ()) -> "nn.Module":
@@ -121,17 +118,31 @@ def users_parts(model: Model) -> Iterator[tuple[str, str]]:
     fitted_to = model.fitted_to
     # The record also lists a user's parts that have taken the name of one of ours.
     recorded = {(kind, name.strip()) for kind, name in fitted_to.get("plugged_in", ())}
-    is_estimator = any(kind == ClassType.MODEL for kind, _ in recorded)
-    preprocessing = Node.of(fitted_to.get("preprocessing"))
-    named = {
-        ClassType.MODEL if is_estimator else ClassType.NETWORK: part_names(Node.of(model.desc)),
+    estimators = {name.lower() for kind, name in recorded if kind == ClassType.MODEL} | _built_in(ClassType.MODEL)
+    estimators -= {name.lower() for kind, name in recorded if kind == ClassType.NETWORK}
+    preprocessing, parts = Node.of(fitted_to.get("preprocessing")), list(_model_names(Node.of(model.desc)))
+    named: dict[str, Iterable[str]] = {
+        ClassType.MODEL: (name for name in parts if name.lower() in estimators),
+        ClassType.NETWORK: (name for name in parts if name.lower() not in estimators),
         ClassType.TRANSFORM: (typed(entry)["type"].as_text.strip() for entry in preprocessing["transforms"].items),
         ClassType.PREPROCESSOR: part_names(preprocessing["kind"]),
         ClassType.PROBLEM: part_names(Node.of(fitted_to.get(PROBLEM_KEY))),
     }
     for kind, names in named.items():
-        built_in = {name.lower() for listed in BUILT_INS.get(kind, {}).values() for name in aliases(listed)}
+        built_in = _built_in(kind)
         yield from ((kind, name) for name in names if name.lower() not in built_in or (kind, name) in recorded)
+
+
+def _built_in(kind: str) -> set[str]:
+    return {name.lower() for listed in BUILT_INS.get(kind, {}).values() for name in aliases(listed)}
+
+
+def _model_names(desc: Node) -> Iterator[str]:
+    """Yield the names that building a model looks up, also for the members of an ensemble."""
+    yield from part_names(desc)
+    for member in typed(desc)["members"].items:
+        if member["model"].given:
+            yield from _model_names(member["model"])
 
 
 def require_imported(stored: StoredModel, *kinds: str) -> None:

@@ -1,7 +1,8 @@
 """The interface of a trained model, and the base class of estimators, which are fitted in one call."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -63,6 +64,11 @@ class TrainingData:
     output_size: int | None  # the number of classes, or of values to predict
     categories: tuple[int, ...]  # the cardinality of each categorical column; a table has those columns last
     seed: int
+    validation: tuple[Array, Array] | None = None  # inputs and targets by which to stop early
+    seconds: float = math.inf  # by which the fit should have ended
+    texts: tuple[int, ...] = ()  # how many token ids each text column has; they come before the categorical columns
+    vocabulary: Sequence[str] = ()  # the token of each id
+    like: "Estimator | None" = None  # if there is no validation: one that was fitted with it, whose length to copy
 
 
 class Estimator(FittedModel):
@@ -74,6 +80,8 @@ class Estimator(FittedModel):
 
     targets: ClassVar[tuple[str, ...]] = ("class", "quantity", "labels")
     """The kinds of target that it can learn, as `ProblemType.target` names them."""
+    origin: ClassVar[Mapping[str, str] | None] = None
+    """The name and the license of any public weights that it starts from."""
 
     @abstractmethod
     def fit(self, data: TrainingData) -> None:
@@ -88,18 +96,39 @@ class Estimator(FittedModel):
         """Restore the arrays that `state_dict` returned, in a new instance with the same settings."""
 
     def save(self, path: Path) -> None:
-        import torch
-
-        arrays = {name: np.array(value, order="C") for name, value in self.state_dict().items()}
-        for name, array in arrays.items():
-            if array.dtype.kind not in "biuf":
-                raise TrialFailed(f"{type(self).__name__}.state_dict must give arrays of numbers, and '{name}' is none")
-        write_state({name: torch.from_numpy(array) for name, array in arrays.items()}, path)
+        write_arrays(self.state_dict(), path, type(self).__name__)
 
     def load(self, path: Path) -> None:
-        from vega.networks.weights import read_tensors
+        self.load_state_dict(read_arrays(path))
 
-        self.load_state_dict({name: tensor.numpy() for name, tensor in read_tensors(path).items()})
+
+def write_arrays(state: Mapping[str, Array], path: Path, owner: str) -> None:
+    """Write an estimator's state. `owner` is its name, for messages."""
+    import torch
+
+    arrays = {name: np.array(value, order="C") for name, value in state.items()}
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biuf":
+            raise TrialFailed(f"{owner}.state_dict must give arrays of numbers, and '{name}' is none")
+    write_state({name: torch.from_numpy(array) for name, array in arrays.items()}, path)
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """Read an estimator's state."""
+    from vega.networks.weights import read_tensors
+
+    return {name: tensor.numpy() for name, tensor in read_tensors(path).items()}
+
+
+def prefixed(prefix: object, state: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the state of one part of a model, under names that set it apart from the others."""
+    return {f"{prefix}/{name}": value for name, value in state.items()}
+
+
+def part_of(prefix: object, state: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the part of a state that `prefixed` has added."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): value for name, value in state.items() if name.startswith(start)}
 
 
 def write_state(state: Mapping[str, object], path: Path) -> None:

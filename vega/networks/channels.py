@@ -92,7 +92,7 @@ class ChannelMap(nn.Walker[_Flow]):
         if isinstance(layer, nn.Weightless):
             return _Flow(inputs, shape)
         match layer:
-            case nn.Embedding() | nn.Tokens() | nn.LayerNorm() | nn.Attention() | nn.ClassToken():
+            case nn.Embedding() | nn.Interactions() | nn.Tokens() | nn.LayerNorm() | nn.Attention() | nn.ClassToken():
                 _fix(inputs)
                 return _Flow(self._new(path, shape[0], is_fixed=True), shape)
             case nn.Linear():

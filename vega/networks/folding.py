@@ -41,10 +41,9 @@ class Join(Enum):
 
 Weighted: TypeAlias = nn.Conv | nn.Linear | nn.Embedding
 Pooling: TypeAlias = nn.MaxPool | nn.MeanPool | nn.GlobalPool | nn.AveragePool
+_Other: TypeAlias = nn.Norm | nn.Activation | nn.Flatten | nn.Interactions | nn.TransformerLayer
 # `Bits` stands for the simulated rounding of a layer's inputs, and None for the network's input.
-Computation: TypeAlias = (
-    Weighted | Pooling | nn.Norm | nn.Activation | nn.Flatten | nn.TransformerLayer | nn.Bits | Join | None
-)
+Computation: TypeAlias = Weighted | Pooling | _Other | nn.Bits | Join | None
 
 
 @dataclass(eq=False)
@@ -156,7 +155,7 @@ class _Recorder(nn.Walker[Op]):
                 return self._note(nn.GlobalPool(), (value.shape[0], 1, 1), [value])
             case nn.MaxPool() | nn.MeanPool() | nn.AveragePool() | nn.Embedding() | nn.Flatten():
                 pass
-            case nn.Tokens() | nn.LayerNorm() | nn.Attention() | nn.ClassToken():
+            case nn.Interactions() | nn.Tokens() | nn.LayerNorm() | nn.Attention() | nn.ClassToken():
                 pass
             case _:
                 assert_never(layer)

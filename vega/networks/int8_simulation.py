@@ -111,7 +111,7 @@ class SimulatedInt8(nn.Module):
                 part = self.network.get_submodule(op.path)
             case layers.Activation() | layers.MaxPool() | layers.MeanPool() | layers.AveragePool() | layers.Flatten():
                 part = build_leaf(op.kind, op.shape)
-            case layers.Attention() | layers.ClassToken():
+            case layers.Interactions() | layers.Attention() | layers.ClassToken():
                 part = build_leaf(op.kind, op.shape)
             case _:
                 assert_never(op.kind)

@@ -123,6 +123,14 @@ class Embedding:
 
 
 @dataclass(frozen=True)
+class Interactions:
+    """The sum of the elementwise products of all pairs among the last `fields` vectors of a row, each of `width`."""
+
+    fields: int
+    width: int
+
+
+@dataclass(frozen=True)
 class Flatten:
     """Reshapes each item to a vector."""
 
@@ -203,11 +211,12 @@ class Sum:
 
 @dataclass(frozen=True)
 class Vertex:
-    """A node of a `Graph`, which adds up or concatenates the vertices that it names, and then applies its layer."""
+    """A node of a `Graph`, which joins the vertices that it names, by default as a sum, and then applies its layer."""
 
     inputs: tuple[str, ...]
     layer: "Layer | None" = None
     concatenates: bool = False
+    multiplies: bool = False  # two vectors of one length
 
 
 @dataclass(frozen=True)
@@ -231,7 +240,8 @@ class Choice:
 
 Weightless = Activation | MaxPool | MeanPool | GlobalPool | AveragePool | Flatten | Dropout | DropPath
 TransformerLayer = Tokens | LayerNorm | Attention | ClassToken  # these are neither pruned nor quantized
-Leaf = Conv | Norm | Embedding | Linear | Weightless | TransformerLayer
+TableLayer = Embedding | Interactions  # these know a row's columns by their places
+Leaf = Conv | Norm | TableLayer | Linear | Weightless | TransformerLayer
 Container = Chain | Residual | Gate | Sum | Graph | Choice
 Layer = Leaf | Container
 
@@ -296,6 +306,8 @@ class Walker(ABC, Generic[Value]):
     def join(self, vertex: Vertex, values: Mapping[str, Value], path: str) -> Value:
         """Return the input of a vertex's layer, given the outputs of the vertices before it."""
         inputs = [values[source] for source in vertex.inputs]
+        if vertex.multiplies:
+            return self.scale(*inputs)
         return self.concatenate(inputs, path) if vertex.concatenates else self.add(inputs, path)
 
     @abstractmethod

@@ -111,6 +111,8 @@ def _measure_leaf(layer: Leaf, shape: Shape, path: str) -> Measure:
             vectors = 1 if layer.summed else len(layer.categories)
             width = shape[0] - len(layer.categories) + vectors * layer.width
             return Measure((width,), sum(layer.categories) * layer.width)
+        case nn.Interactions():
+            return Measure((layer.width,))
         case nn.Flatten():
             return Measure((math.prod(shape),))
         case nn.Linear():
@@ -179,7 +181,7 @@ def weighted_layers(layer: Layer) -> dict[str, nn.Conv | nn.Linear]:
     for path, part in nn.all_layers(layer):
         if isinstance(part, nn.Conv | nn.Linear):
             found[path] = part
-        elif not isinstance(part, nn.Norm | nn.Embedding | nn.Weightless | nn.TransformerLayer | nn.Container):
+        elif not isinstance(part, nn.Norm | nn.TableLayer | nn.Weightless | nn.TransformerLayer | nn.Container):
             assert_never(part)
     return found
 
@@ -234,7 +236,7 @@ class _Hasher(nn.Walker[_Terms]):
         digest = _digest(layer, value)
         if isinstance(layer, nn.Conv | nn.Linear | nn.Norm | nn.Embedding | nn.Tokens | nn.LayerNorm):
             self.learnt.append(digest)
-        elif not isinstance(layer, nn.Weightless | nn.Attention | nn.ClassToken):
+        elif not isinstance(layer, nn.Weightless | nn.Interactions | nn.Attention | nn.ClassToken):
             assert_never(layer)
         return (digest,)
 

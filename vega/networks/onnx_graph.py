@@ -2,7 +2,7 @@
 
 import itertools
 import string
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,51 @@ OPSET = 18
 BATCH = "batch"
 _IR_VERSION = 8  # the oldest that has this opset, so that old runtimes load the file
 _MOST_SHARED_VALUES = 8
+_ML_DOMAIN = "ai.onnx.ml"
+# The operators that need more than OPSET, each with its domain and the version of that.
+_LATER = {"LabelEncoder": (_ML_DOMAIN, 2), "TreeEnsemble": (_ML_DOMAIN, 5)}
+_LATER |= dict.fromkeys(("StringSplit", "StringConcat", "RegexFullMatch"), ("", 20))
 
 
 class OnnxGraph:
     """Collects nodes and constants. Graphs that are to be joined need different `prefix`es for their names."""
 
-    def __init__(self, prefix: str = "") -> None:
+    def __init__(self, prefix: str = "", reserved: Collection[str] = ()) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
-        self._names = (prefix + name for name in _short_names())
+        self._names = (prefix + name for name in _short_names() if prefix + name not in reserved)
+        self.opsets = {"": OPSET}
         self._shared: dict[Hashable, str] = {}
 
     def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
         """Append a node, and return the name of its output. Attributes that are None are left out."""
-        self.nodes.append(helper.make_node(operator, inputs, [name := next(self._names)], **attributes))
-        return name
+        domain, version = _LATER.get(operator, ("", OPSET))
+        self._require(domain, version)
+        # `make_node` checks each entry of a list, which is slow for the long ones of trees.
+        long = {key: value for key, value in attributes.items() if isinstance(value, np.ndarray)}
+        others = {key: value for key, value in attributes.items() if key not in long}
+        outputs = [next(self._names) for _ in range(2 if operator == "StringSplit" else 1)]
+        self.nodes.append(node := helper.make_node(operator, inputs, outputs, domain=domain or None, **others))
+        for key, integers in long.items():
+            node.attribute.add(name=key, type=onnx.AttributeProto.INTS).ints.extend(integers.tolist())
+        return outputs[0]
+
+    def inline(self, model: onnx.ModelProto, value: str) -> str:
+        """Append the nodes of a model with one input, which is to be `value`, and return its first output."""
+        graph, names = model.graph, {model.graph.input[0].name: value}
+        own = [*(each.name for each in graph.initializer), *(name for node in graph.node for name in node.output)]
+        names |= {name: next(self._names) for name in own if name}
+        rename(graph, names)
+        for node in graph.node:
+            node.ClearField("name")
+        self.nodes += graph.node
+        self.constants += graph.initializer
+        for entry in model.opset_import:
+            self._require(entry.domain, entry.version)
+        return str(graph.output[0].name)
+
+    def _require(self, domain: str, version: int) -> None:
+        self.opsets[domain] = max(version, self.opsets.get(domain, 0))
 
     def cast(self, value: str, dtype: DTypeLike) -> str:
         """Append a conversion to another type."""
@@ -43,6 +73,31 @@ class OnnxGraph:
             self.constants.append(numpy_helper.from_array(array, self._shared[key]))
         return self._shared[key]
 
+    def text(self, value: str) -> str:
+        """Store a string."""
+        if value not in self._shared:
+            self._shared[value] = next(self._names)
+            self.constants.append(numpy_helper.from_array(np.array(value, object), self._shared[value]))
+        return self._shared[value]
+
+    def weights(self, values: np.ndarray) -> str:
+        """Store numbers in their own type, such as float16, and return their name as float32."""
+        stored = self.constant(values, values.dtype)
+        return stored if values.dtype == np.float32 else self.cast(stored, np.float32)
+
+    def indices(self, values: ArrayLike) -> str:
+        """Store positions in the smallest type that holds them, and return their name as int32."""
+        array = np.asarray(values)
+        return self.cast(self.constant(array, np.min_scalar_type(int(array.max(initial=0)))), np.int32)
+
+    def columns(self, rows: str, start: int, end: int) -> str:
+        """Append the selection of a range of a matrix's columns."""
+        return self.add("Slice", rows, self.integers(start), self.integers(end), self.integers(1))
+
+    def joined(self, matrices: Sequence[str]) -> str:
+        """Append the concatenation of matrices, side by side."""
+        return matrices[0] if len(matrices) == 1 else self.add("Concat", *matrices, axis=1)
+
     def integers(self, *values: int) -> str:
         """Store a list of whole numbers, such as sizes or axes."""
         return self.constant(values, np.int64)
@@ -55,13 +110,36 @@ class OnnxGraph:
 
     def model(self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
         """Return the graph as the content of a file."""
-        model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[helper.make_opsetid("", OPSET)])
+        model = onnx.ModelProto(ir_version=_IR_VERSION)
+        require_opsets(model, self.opsets)
         model.graph.name = "model"
         model.graph.input.extend(inputs)
         model.graph.output.extend(outputs)
         model.graph.node.extend(self.nodes)
         model.graph.initializer.extend(self.constants)
         return model
+
+
+def require_opsets(model: onnx.ModelProto, opsets: Mapping[str, int]) -> None:
+    """Raise the versions of the operator sets that a model imports to at least these."""
+    own = {entry.domain: entry.version for entry in model.opset_import}
+    own |= {domain: max(version, own.get(domain, 0)) for domain, version in opsets.items()}
+    model.ClearField("opset_import")
+    model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in own.items())
+    model.ir_version = max(model.ir_version, helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True))
+
+
+def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """Give some of a graph's tensors other names."""
+    declared: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for entry in declared:
+        entry.name = names.get(entry.name, entry.name)
+    for node in graph.node:
+        for listed in (node.input, node.output):
+            listed[:] = [names.get(name, name) for name in listed]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                rename(attribute.g, names)
 
 
 def batch_of(name: str, shape: Sequence[int | str], dtype: DTypeLike = np.float32) -> onnx.ValueInfoProto:

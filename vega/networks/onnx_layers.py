@@ -97,6 +97,8 @@ class _Writer:
                 return graph.add("Gemm", inputs[0], *self._weights(op), transB=1)
             case layers.Embedding():
                 return self._embedding(op, kind, inputs[0])
+            case layers.Interactions():
+                return self._interactions(kind, inputs[0])
             case layers.Norm():
                 return self._norm(op, inputs[0])
             case layers.Bits():
@@ -214,6 +216,13 @@ class _Writer:
         joined = graph.add("ReduceSum", vectors, axis, keepdims=0) if layer.summed else graph.add("Flatten", vectors)
         return graph.add("Concat", numbers, joined, axis=1)
 
+    def _interactions(self, layer: layers.Interactions, rows: str) -> str:
+        graph, across = self._graph, self._graph.integers(1)
+        last = graph.columns(rows, -layer.fields * layer.width, 2**31)
+        vectors = graph.add("Reshape", last, graph.integers(0, layer.fields, layer.width))
+        total, squares = (graph.add(name, vectors, across, keepdims=0) for name in ("ReduceSum", "ReduceSumSquare"))
+        return graph.add("Mul", graph.add("Sub", graph.add("Mul", total, total), squares), graph.constant(0.5))
+
     def _norm(self, op: Op, value: str) -> str:
         graph, shape = self._graph, (-1, *[1] * (len(op.shape) - 1))
         factor, shift = torch.full([2, op.shape[0]], 0.5).unbind()
@@ -285,6 +294,8 @@ def _structure_bytes(op: Op) -> int:
             return 34 + 5 * len(op.inputs) if op.kind is Join.CONCATENATE else 21
         case layers.Embedding():
             return 350 + 8 * len(op.kind.categories)
+        case layers.Interactions():
+            return 340
         case layers.Norm():
             return 90 + 8 * op.shape[0]
         case layers.AveragePool():

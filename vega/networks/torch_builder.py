@@ -43,6 +43,8 @@ def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
             return nn.AdaptiveAvgPool2d(layer.side)
         case layers.Embedding():
             return Embedding(layer)
+        case layers.Interactions():
+            return Interactions(layer)
         case layers.Flatten():
             return nn.Flatten()
         case layers.Dropout():
@@ -168,6 +170,18 @@ class Embedding(nn.Module):
         return torch.cat([rows[:, :numbers], vectors.sum(1) if self._summed else vectors.flatten(1)], 1)
 
 
+class Interactions(nn.Module):
+    """The second-order term of a factorization machine, before it is summed over the embedding's width."""
+
+    def __init__(self, layer: layers.Interactions) -> None:
+        super().__init__()
+        self._fields, self._width = layer.fields, layer.width
+
+    def forward(self, rows: Tensor) -> Tensor:
+        vectors = rows[:, -self._fields * self._width :].reshape(-1, self._fields, self._width)
+        return (vectors.sum(1).square() - vectors.square().sum(1)) / 2
+
+
 class DropPath(nn.Module):
     """Stochastic depth: zeroes whole items in training. A callback may lower `rate` from `full_rate` for a time."""
 
@@ -196,7 +210,8 @@ class Graph(nn.ModuleDict):
             if name == auxiliary and not self.training:
                 continue
             inputs = [values[source] for source in vertex.inputs]
-            features = torch.cat(inputs, 1) if vertex.concatenates else reduce(torch.add, inputs)
+            combine = torch.mul if vertex.multiplies else torch.add
+            features = torch.cat(inputs, 1) if vertex.concatenates else reduce(combine, inputs)
             values[name] = features = self[name](features) if vertex.layer else features
             for source in vertex.inputs:
                 if self._last_readers[source] == name:

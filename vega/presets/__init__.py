@@ -4,6 +4,7 @@ Each kind of data has a module that turns a `Request` into a `Draft` of the step
 and adds the budget and the limits, and `fitting` runs the file in a task folder.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,7 @@ class Request:
     max_size: str | float | None = None
     max_latency: str | float | None = None
     dataset_keys: Mapping[str, Any] = field(default_factory=dict)  # from `--set`, and not yet checked
+    core_seconds: float = math.inf  # that the budget has, on all cores together
     image_root: Path | None = None  # from where a table's paths of images lead, if not from the table's folder
 
     @property
@@ -60,6 +62,8 @@ class Draft:
     comments: dict[str, str]  # for the file's lines, by dotted key
     core_seconds: float  # a generous guess of what the steps take on one core, from which a budget is chosen
     general: Section = field(default_factory=dict)
+    decisions: Sequence[str] = ()  # lines for the log
+    warnings: Sequence[str] = ()  # lines for the log, and for the top of the file
     worker_modules: Sequence[str] = ()  # that its workers need, and that are slow to import
     is_quick_to_read: bool = True  # if so, `vega init` reads it once before it writes the file
     guessed_target: str | None = None
@@ -68,4 +72,4 @@ class Draft:
 def is_table_file(path: Path) -> bool:
     """Tell by its name whether a file in the user's folder is a table."""
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
-    return not path.name.startswith(".") and not suffixes.isdisjoint({".csv", ".tsv", ".parquet"})
+    return not path.name.startswith((".", "~$")) and not suffixes.isdisjoint({".csv", ".tsv", ".parquet", ".xlsx"})

@@ -7,10 +7,10 @@ from vega.errors import InputError
 
 _FOR_TARGET = {
     "class": ("accuracy", "balanced_accuracy", "auc", "f1", "log_loss", "loss"),
-    "quantity": ("mse", "mae", "r2score", "loss"),
+    "quantity": ("rmse", "mse", "mae", "r2score", "loss"),
     "labels": ("mean_ap", "loss"),
 }
-_OTHER_NAMES = {"logloss": "log_loss", "roc_auc": "auc", "r2": "r2score", "rmse": "mse", "map": "mean_ap"}
+_OTHER_NAMES = {"logloss": "log_loss", "roc_auc": "auc", "r2": "r2score", "r²": "r2score", "map": "mean_ap"}
 _PREDICTING = {"class": "classes", "quantity": "a number", "labels": "several labels"}
 
 

@@ -26,8 +26,10 @@ from vega.report.text import counted
 from vega.storage.files import write_text
 from vega.storage.layout import TaskFolder
 
+_INVITATION = "These are ordinary steps. Edit them as you like, and run the file with `vega-run`."
 _MINUTES = (1, 2, 3, 5, 10, 15, 20, 30, 45)  # a chosen budget is one of these, or whole hours
 _FIXED_SECONDS = 40  # for starting, reading the data and exporting, on a slow machine
+_START_SECONDS = 10  # the same on a fast one
 _MOST_CORES = 8  # that small networks keep busy; a GPU counts as so many
 _FLAGS = {f"general.limits.{key}": f"--max-{key}" for key in ("parameters", "size", "latency")}
 _FLAGS |= {f"general.{key}": f"--{key}" for key in ("budget", "seed", "workers")}
@@ -71,7 +73,9 @@ def compose(request: Request, options: Options, home: Path) -> PipelineFile:
     """Return the pipeline for a request, for a file in the folder `home`. The run's flags become keys of the file."""
     request.limits()  # a mistyped flag should not have to wait for the data
     with raising() as diagnostics:
-        read_budget(Node.of({"budget": options.budget}), Quota(), diagnostics)
+        given = read_budget(Node.of({"budget": options.budget}), Quota(), diagnostics)
+    if given and given.is_set:
+        request = replace(request, core_seconds=max(given.seconds - _START_SECONDS, 1) * usable_cores())
     draft = _draft_for(replace(request, data=_existing(request.data), test=request.test and _existing(request.test)))
 
     budget, machine = chosen_budget(draft.core_seconds)
@@ -82,11 +86,13 @@ def compose(request: Request, options: Options, home: Path) -> PipelineFile:
     with raising() as diagnostics:  # the task's name and place are no part of its pipeline
         root = replace(options, task_id=None, output=None, train_url=None).apply(Node.of(sections), diagnostics)
 
-    notes, comments = [draft.about], {"general.limits": "they hold for the file that is shipped", **draft.comments}
+    warnings = [f"warning: {line}" for line in draft.warnings]
+    notes = [draft.about, *draft.decisions, *warnings]
+    comments = {"general.limits": "they hold for the file that is shipped", **draft.comments}
     if not root["general"]["budget"].origin.source:  # no flag has set it
         comments["general.budget"] = f"chosen for this data on {machine}"
         notes.append(f"The budget is {budget}, chosen for this data on {machine}; --budget sets another.")
-    heading = [draft.about, "These are ordinary steps. Edit them as you like, and run the file with `vega-run`."]
+    heading = [draft.about, *warnings, _INVITATION]
     return PipelineFile(yaml_text(heading, root.plain(), comments), draft, notes)
 
 

@@ -47,7 +47,7 @@ def tables_by_split(folder: Path, files: list[Path]) -> dict[str, Path]:
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
-    """The findings about a table: its size, its target, whether that calls for regression, and the useless columns."""
+    """The findings about a table: its size, its target, whether that calls for regression, and the columns of ids."""
 
     rows: int
     target: str
@@ -64,13 +64,14 @@ def survey(data: Path, target: str | None, options: Options, columns: Columns | 
     columns = columns or read_columns(data, target, options)
     sheet = columns.sheet
     ignored = [name for key in ("ignore", "group_by", "time_by") for name in sheet.find_all(options.get(key), key)]
-    categorical = sheet.find_all(options.get("categorical"), "categorical")
+    categorical = [name for key in ("categorical", "text") for name in sheet.find_all(options.get(key), key)]
     reasons = {name: _reason_to_leave_out(columns, name) for name in sheet.columns if name not in ignored + categorical}
     is_given = bool(target)
     if target:
         target = sheet.find(target, "--target")
     else:
         candidates = [name for name in sheet.columns if name not in ignored and not reasons.get(name)]
+        candidates = [name for name in candidates if not _is_free_text(columns, name)]
         usual = (name for word in _TARGET_NAMES for name in candidates if folded(name) == word)
         target = next(usual, (candidates or list(sheet.columns))[-1])
     others = [name for name in sheet.columns if name != target]
@@ -116,11 +117,14 @@ def _reason_to_leave_out(columns: Columns, name: str) -> str | None:
     words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|#", name)).lower()
     is_named, is_numbered = _IDENTIFIER.fullmatch(words), _NUMBERING.fullmatch(words)
     if not columns.holds_numbers(name):
-        if is_named and cells.keys.n_unique() == len(cells.keys):
-            return "only names the rows"
-        return "has nearly all values different" if is_nearly_all_distinct(unified(cells.keys)) else None
+        return "only names the rows" if is_named and cells.keys.n_unique() == len(cells.keys) else None
     if (is_named or is_numbered) and cells.text.n_unique() == cells.plain.count() == len(cells.text):
         values = cells.plain
         if (values == values.round()).all() and (is_named or (values.sort().diff() == 1).all()):
             return "only numbers the rows"
     return None
+
+
+def _is_free_text(columns: Columns, name: str) -> bool:
+    cells = columns[name]
+    return cells.has_single_values and not columns.holds_numbers(name) and is_nearly_all_distinct(unified(cells.keys))

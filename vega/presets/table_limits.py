@@ -1,65 +1,61 @@
-"""Turning the limits on a table's model into a quota of parameters, which its search can keep by counting alone."""
+"""Turning the limits on a table's file into those on its models, and refusing limits that nothing can meet."""
 
-from bisect import bisect_right
+import math
+from dataclasses import replace
 
 from vega.config.diagnostics import raising
 from vega.config.limits import Limits
 from vega.config.node import Node
 from vega.datasets.plan import plan_data
 from vega.datasets.splits import Data, SourceCache
+from vega.ensembles.building import PARAMETERS_A_MILLISECOND
+from vega.ensembles.candidates import cost_of
 from vega.errors import InputError
-from vega.inference.shipping import LATENCY_MARGIN, Shipment, file_latency
-from vega.networks.layers import Layer
-from vega.networks.measure import Measure
-from vega.networks.spec import describe_layers, require_network
+from vega.inference.shipping import LATENCY_MARGIN, Shipment
+from vega.models.tabular.linear import LinearModel
 from vega.presets import Section
-from vega.steps.shipping import NOISY_LATENCY
-from vega.storage.plain_data import to_json
+from vega.problems.choice import trained_problem
 from vega.trainer.dry_run import shape_of
+from vega.trainer.folds import Folds
+from vega.trainer.learner import fitted_to
 
-_BYTES_A_PARAMETER = 4
-_OTHER_BYTES, _BYTES_AN_EMBEDDING = 3000, 32  # of the file's graph and its card, apart from the preprocessing
-_NARROWEST = 4
-
-
-def room_for_parameters(limits: Limits, preprocessing_bytes: int = 0) -> int | None:
-    """Return the most parameters that a float32 file may have under the limits, or None if they set no such number."""
-    by_size = limits.size and (limits.size - _OTHER_BYTES - preprocessing_bytes) // _BYTES_A_PARAMETER
-    return min((max(most, 0) for most in (limits.parameters, by_size) if most is not None), default=None)
+_MOST_ROWS = 20_000  # that show how large the smallest model is
+_MARGIN = 1.05  # as each fold's model has a slightly different size
 
 
-def widths_within(limits: Limits, dataset: Section, usual: tuple[int, int]) -> tuple[int | None, list[int]]:
-    """Return the most parameters that an MLP may have on this table, and the range of widths to search under that.
+def model_limits(limits: Limits, dataset: Section) -> dict[str, int]:
+    """Return the `max_parameters` and `max_bytes` of a model whose end-to-end file is to be within the limits.
 
-    Raises InputError, with the nearest limit that can be met, if even the narrowest is too large or too slow.
+    Raises InputError, with the nearest limit that can be met, if even a linear model is too large or too slow.
     """
     if not limits:
-        return None, list(usual)
+        return {}
     with raising() as diagnostics:
         plan = plan_data(Node.of(dataset), diagnostics)
     assert plan is not None
-    data = Data(plan, SourceCache())
+    data = Data(replace(plan, is_pooled=True), SourceCache())
     shape = shape_of(data)
-    stored = len(to_json(data.preprocessing).encode()) + len(shape.categories) * _BYTES_AN_EMBEDDING
-
-    def described(width: int) -> tuple[Layer, Measure]:
-        return describe_layers(require_network(Node.of({"type": "MLP", "widths": width, "depth": 1})), shape)
-
-    def parameters(width: int) -> int:
-        return described(width)[1].parameters
-
+    problem = trained_problem(plan.problem, None, shape.num_classes)
+    whole = Folds.of(data, shape, problem, 0).everything
+    step = math.ceil(len(whole.inputs) / _MOST_ROWS)
+    (smallest := LinearModel(max_parameters=1)).fit(
+        replace(whole, inputs=whole.inputs[::step], targets=whole.targets[::step], seconds=0.0)
+    )
+    least = cost_of(smallest, whole.inputs[:1])
+    stored = {"id": 0, "desc": {"type": "Ensemble"}, "fitted_to": fitted_to(data, shape, problem, None)}
+    shipment = Shipment.of(stored, end_to_end=True)
+    found = {"max_parameters": limits.parameters or math.inf, "max_bytes": math.inf}
+    if limits.parameters and limits.parameters < least.parameters:
+        raise InputError(f"--max-parameters: no model of this table is so small; the least is {least.parameters:.0f}")
+    if limits.size:
+        if limits.size < (size := shipment.further_bytes + least.bytes * _MARGIN):
+            raise InputError(f"--max-size: no file for this table is so small; the least is {math.ceil(size / 1000)}kB")
+        found["max_bytes"] = limits.size - shipment.further_bytes - 200
     if limits.latency:
-        least = file_latency(described(_NARROWEST)[0], shape.input_shape or (), "float32", Shipment(end_to_end=False))
-        if least > limits.latency * NOISY_LATENCY:
-            nearest = f"{least / LATENCY_MARGIN:.2g}ms"
-            raise InputError(f"--max-latency: no network for this table is so fast here; the least is about {nearest}")
-    if (most := room_for_parameters(limits, stored)) is None:
-        return None, list(usual)
-    if (fewest := parameters(_NARROWEST)) > most:
-        if limits.parameters and limits.parameters < fewest:
-            raise InputError(f"--max-parameters: no network for this table is so small; the least is {fewest}")
-        kilobytes = -(-(fewest * _BYTES_A_PARAMETER + _OTHER_BYTES + stored) // 1000)
-        raise InputError(f"--max-size: no file for this table is sure to be so small; the least is {kilobytes}kB")
-    widths = range(_NARROWEST, usual[1] + 1)
-    widest = widths[bisect_right(widths, most, key=parameters) - 1]
-    return most, sorted({min(usual[0], max(_NARROWEST, widest // 4)), widest})
+        spare = limits.latency * LATENCY_MARGIN - shipment.further_latency() - least.latency
+        if spare < 0:  # timings vary, so the figure has room to spare
+            nearest = f"{(limits.latency - spare / LATENCY_MARGIN) * 1.5:.2g}ms"
+            raise InputError(f"--max-latency: no model of this table is so fast here; the least is about {nearest}")
+        by_latency = least.parameters + spare * PARAMETERS_A_MILLISECOND
+        found["max_parameters"] = min(found["max_parameters"], float(f"{by_latency:.2g}"))
+    return {key: int(most) for key, most in found.items() if most < math.inf}

@@ -1,8 +1,9 @@
-"""The pipeline for a table or a click log: search over small networks, train the winner, and export it.
+"""The pipeline for a table: a portfolio of models on folds, an ensemble of them, and one file from raw columns.
 
-A table that lists images gets the pipeline for images instead.
+A table that lists images gets the pipeline for images instead, and a click log its own.
 """
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,22 +15,37 @@ from vega.datasets.images.table_paths import ImageFinder
 from vega.datasets.tables.click_files import is_click_log
 from vega.datasets.tables.columns import Columns
 from vega.datasets.tables.sheet import Sheet
+from vega.errors import InputError
 from vega.presets import Draft, Request, Section
+from vega.presets.clicks import draft_for_click_log
 from vega.presets.images import draft_for_images
 from vega.presets.metrics import chosen_metric, trainer_metrics
 from vega.presets.survey import has_column, read_columns, survey, tables_by_split
-from vega.presets.table_limits import room_for_parameters, widths_within
+from vega.presets.table_columns import ColumnPlan, plan_columns, vocabulary_for
+from vega.presets.table_limits import model_limits
 from vega.problems.choice import stated_problem
+from vega.search.portfolio import TABLE_LEARNERS
 
-_TRIALS = 12
-_SEARCH_STEPS, _FINAL_STEPS = 150, 3000  # about so many batches train a trial, and the winner
-_FEW_ROWS = 5000  # of fewer, under 400 validate, and chance decides between two accuracies
-_FOLDS, _FOLD_STEPS = 5, 300
-_WIDTHS = (16, 256)
-_RATE = {"key": "trainer.optimizer.params.lr", "type": "FLOAT_EXP", "range": [0.0005, 0.02]}
-_USUAL_METRICS = {"class": ("accuracy",), "quantity": ("r2score", "mse"), "labels": ("mean_ap",)}
-_CLICK_ROW_BYTES = 240
-_CORE_SECONDS_A_STEP, _CORE_SECONDS_A_ROW = 0.005, 5e-5
+_COLUMN_KEYS = ("ignore", "categorical", "text", "split_dates")
+_USUAL_METRICS = {"class": ("log_loss", "accuracy"), "quantity": ("rmse", "mae", "r2score"), "labels": ("mean_ap",)}
+_FEW_ROWS, _LARGE_CELLS, _MOST_HELD_OUT, _MANY_CLASSES = 3000, 15_000_000, 50_000, 12
+_CELLS_A_SECOND, _AMPLE_SECONDS = 6000, 80  # on one core; a table with more cells gets one holdout in place of folds
+_MOST_CATEGORIES, _BYTES_A_CATEGORY = 20_000, 250  # under a limit, so that their names take a small part of the file
+_CORE_SECONDS_A_ROOT_OF_ROWS, _TRANSFORMER_SECONDS = 1.2, 300
+_EXPORT = {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True}}
+_GIVEAWAY_ADVICE = "unless it is known at the time of a prediction, list it under `ignore`"
+_COMMENTS = {
+    "search": "fits a portfolio of models, and then variations of the best until the budget is used",
+    "search.search_algorithm.max_bytes": "what general.limits leave for a model, beside the preprocessing",
+    "search.search_algorithm.max_parameters": "what general.limits leave for a model",
+    "search.dataset.folds": "each model is fitted so many times, and each row validates once",
+    "search.dataset.train_portion": "the rest validates",
+    "search.dataset.test_portion": "no rows are set aside, so the figure is from validation; --test names a test set",
+    "search.trainer.metric": "the ensemble is made for the first",
+    "ensemble": "blends the best models within the limits, and calibrates the result",
+    "ensemble.pipe_step.refit": "so that the latest rows train too",
+    "export": "one ONNX file from raw columns to answers",
+}
 
 
 def draft_for_files(request: Request) -> Draft:
@@ -37,7 +53,7 @@ def draft_for_files(request: Request) -> Draft:
     data = request.data
     files = sorted(path for path in data.iterdir() if path.is_file()) if data.is_dir() else [data]
     if any(map(is_click_log, files)):
-        return _draft_for_click_log(request, files)
+        return draft_for_click_log(request, files)
     tables = tables_by_split(data, files) if data.is_dir() else {"train": data}
     if request.test:
         tables.pop("test", None)
@@ -100,106 +116,96 @@ def _draft_for_image_table(request: Request, tables: dict[str, Path], columns: C
 
 
 def _draft_for_tables(request: Request, tables: dict[str, Path], columns: Columns) -> Draft:
-    given = request.given_keys("group_by")
+    given, sheet = request.given_keys("group_by"), columns.sheet
     first, further = next(iter(request.targets), None), request.targets[1:]
-    stated = {"problem": "multilabel"} if further else {}
-    found = survey(tables["train"], first, stated | given, columns)
-    splits, others = _other_splits(tables, found.target, given)
+    found = survey(tables["train"], first, ({"problem": "multilabel"} if further else {}) | given, columns)
+    targets = [found.target, *sheet.find_all(further, "--target")]
     target = "labels" if found.has_labels else "quantity" if found.is_quantity else "class"
-    names = ", ".join(map(ascii, [found.target, *further]))
-    about = f"{found.rows:,} rows, to predict the {'number' if found.is_quantity else target} {names}."
-    dataset: Section = {"type": "Table", "data_path": tables["train"]}
-    dataset["target"] = [found.target, *further] if further else found.target
+    metric = chosen_metric(request.metric, target)
+    named = {key: sheet.find_all(given.get(key), key) for key in (*_COLUMN_KEYS, "group_by", "time_by")}
+    try:
+        plan = plan_columns(columns, found, targets, named)
+    except InputError as error:
+        guess = "" if first else f"\nThe column to predict was guessed to be {found.target!a}; --target names another."
+        raise InputError(f"{error}{guess}") from error
+    splits, others = _other_splits(tables, found.target, given)
+
+    dataset: Section = {"type": "Table", "data_path": tables["train"], "target": targets if further else found.target}
     if target != "class" and "problem" not in given:
         dataset |= {"task": "regression"} if found.is_quantity else {"problem": "multilabel"}
-    dataset, comments = dataset | splits | given, {}
-    if found.left_out:
-        own = given.get("ignore") or []
-        dataset["ignore"] = [*([own] if isinstance(own, str) else own), *found.left_out]
-        comments["search.dataset.ignore"] = "; ".join(f"{name!a} {why}" for name, why in found.left_out.items())
+    dataset |= splits | given
+    reasons: dict[str, str] = {}  # for each decision, by its key in the step `search`
+    for key in _COLUMN_KEYS:
+        if own := {name: why for name, why in getattr(plan, key).items() if key != "split_dates" or key not in given}:
+            dataset[key] = [*named[key], *own]
+            reasons[f"dataset.{key}"] = "; ".join(f"{name!a} {why}" for name, why in own.items())
+    if plan.many_valued and "max_categories" not in given:
+        size = request.limits().size or math.inf
+        dataset["max_categories"] = int(min(_MOST_CATEGORIES, size / _BYTES_A_CATEGORY + 50) // len(plan.many_valued))
+        reasons["dataset.max_categories"] = f"{', '.join(map(ascii, plan.many_valued))}: encoded by target statistics"
+    if (texts := [*named["text"], *plan.text]) and "vocabulary" not in given:
+        dataset["vocabulary"], reasons["dataset.vocabulary"] = vocabulary_for(columns, texts)
 
-    most_parameters, widths = widths_within(request.limits(), dataset, _WIDTHS)
-    space: list[Section] = [
-        {"key": "network.widths", "type": "INT_EXP" if len(widths) > 1 else "ORDINAL", "range": widths},
-        {"key": "network.depth", "type": "INT", "range": [1, 3]},
-        {"key": "network.dropout", "type": "FLOAT", "range": [0, 0.4]},
-    ]
-    draft = _draft(request, dataset, "MLP", space, target, found.rows, 64, most_parameters)
-    return replace(draft, about=about + others, comments=comments | draft.comments)
-
-
-def _draft_for_click_log(request: Request, files: list[Path]) -> Draft:
-    dataset = {"type": "Criteo", "data_path": request.data, "buckets": 10_000} | request.given_keys("group_by")
-    space = [{"key": "network.embedding", "type": "ORDINAL", "range": [4, 8, 16]}]
-    rows = sum(path.stat().st_size for path in files) // _CLICK_ROW_BYTES
-    draft = _draft(request, dataset, "WideDeep", space, "class", rows, 1024, room_for_parameters(request.limits()))
-    comments = {"search.dataset.buckets": "codes for each category"} | draft.comments
-    return replace(draft, about="A click log.", comments=comments, is_quick_to_read=False)  # that could take hours
-
-
-def _draft(
-    request: Request,
-    dataset: Section,
-    network: str,
-    space: list[Section],
-    target: str,
-    rows: int,
-    batch_size: int,
-    most_parameters: int | None,
-) -> Draft:
-    is_table = dataset["type"] == "Table"
-    metric = chosen_metric(request.metric, target) or "loss"
-    trainer: Section = {"optimizer": "AdamW", "lr_scheduler": "OneCycleLR"}
-    if metric != "loss":
-        trainer["metric"] = trainer_metrics(metric, *(_USUAL_METRICS[target] if is_table else ("auc", "log_loss")))
-    if metric == "balanced_accuracy":
-        trainer["loss"] = "BalancedSoftmaxLoss"
-    comments = {
-        "general.quota": "the search tries only networks that are within the limits",
-        "search": "chance moves the validation loss less than it moves accuracy" if metric == "loss" else "",
-        "search.search_algorithm": "without `trials`, it fills the budget",
-        "train": "the winner again, for longer; only this step sees the test split",
-        "export": "an ONNX file, checked against the model and the limits",
-    }
-
-    batches = max(1, rows // batch_size)
-    final_dataset: Section = {"ref": "search.dataset"}
-    final: Section = {"epochs": min(max(_FINAL_STEPS // batches, 10 if is_table else 1), 60)}
-    if is_table and target == "class" and rows < _FEW_ROWS and not dataset.keys() & {"val", "train_portion", "folds"}:
-        # Such a table is soon overfitted, so the winner trains for just as long as it did when it won.
-        epochs = min(max(_FOLD_STEPS // batches, 5), 30)
-        trainer |= {"epochs": epochs, "valid_interval": epochs}
-        dataset, final_dataset, final = dataset | {"folds": _FOLDS}, final_dataset | {"folds": 1}, {"refit": True}
-        comments["search.dataset.folds"] = "with so few rows, each of them validates once"
-        comments["train"] = "the winner again, on all the rows of the folds; only this step sees the test split"
-        steps = (_TRIALS * _FOLDS + 1) * epochs * batches
-    else:
-        trainer["epochs"] = min(max(_SEARCH_STEPS // batches, 3), 20)
-        if batches > _SEARCH_STEPS:
-            trainer["max_train_steps"] = _SEARCH_STEPS
-        if is_table and target == "class" and metric == "loss":
-            final["perfs_cmp_key"] = "loss"
-        steps = _TRIALS * trainer["epochs"] * min(batches, _SEARCH_STEPS) + final["epochs"] * batches
-
+    learners = _learners(plan, texts, dataset)
+    cells = found.rows * max(len(plan.inputs), 10)
+    core_seconds = _TRANSFORMER_SECONDS * ("MiniLM" in learners) + found.rows**0.5 * _CORE_SECONDS_A_ROOT_OF_ROWS
+    available = request.core_seconds if request.core_seconds < math.inf else max(core_seconds, _AMPLE_SECONDS)
+    folds = 1 if cells > available * _CELLS_A_SECOND or "MiniLM" in learners else 5
+    folds = 8 if folds > 1 and found.rows < _FEW_ROWS and available >= _AMPLE_SECONDS else folds
+    validation, refits = _validation(dataset, found.rows, folds, columns)
+    dataset |= {key: value for key, value in validation.items() if key not in given}
+    metric = metric if metric not in (None, "loss") else _default_metric(target, plan.classes, metric)
+    objective = "log_loss" if target == "class" else metric
+    algorithm: Section = {"type": "PortfolioSearch", "objective_keys": objective, "learners": learners}
+    if plan.is_skewed:
+        algorithm["skewed_target"] = True
+        reasons["search_algorithm.skewed_target"] = "so most trials learn its logarithm, and validation decides"
+    algorithm |= model_limits(request.limits(), dataset)
     search = {
         "pipe_step": {"type": "SearchPipeStep"},
-        "search_algorithm": {"type": "AutoSearch", "trials": _TRIALS, "objective_keys": metric},
-        "search_space": {"hyperparameters": [*space, _RATE]},
+        "search_algorithm": algorithm,
         "dataset": dataset,
-        "model": {"model_desc": {"type": network}},
-        "trainer": trainer,
+        "trainer": {"metric": trainer_metrics(metric, *_USUAL_METRICS[target])},
     }
-    train = {
-        "pipe_step": {"type": "FullyTrainPipeStep", "load_weights": False},
-        "dataset": final_dataset,
-        "trainer": {"ref": "search.trainer", **final},
-    }
-    quota = {} if most_parameters is None else {"quota": f"parameters <= {most_parameters}"}
+    ensemble = {"pipe_step": {"type": "EnsemblePipeStep"} | ({"refit": True} if refits else {})}
+    names = ", ".join(map(ascii, targets))
+    kind = {"quantity": "the number", "labels": "the labels", "class": f"the {plan.classes:,} classes of"}[target]
+    warnings = [f"{name!a} alone gives the target away; {_GIVEAWAY_ADVICE}" for name in plan.giveaways]
     return Draft(
-        about="",
-        general={**quota, "parallel_search": True},
-        steps={"search": search, "train": train, "export": {"pipe_step": {"type": "ExportPipeStep", "ship": True}}},
-        comments=comments,
-        worker_modules=["vega.datasets.tables.table"],
-        core_seconds=steps * (_CORE_SECONDS_A_STEP + batch_size * _CORE_SECONDS_A_ROW),
+        about=f"{found.rows:,} rows, to predict {kind} {names}.{others}",
+        # Each worker holds the table, and a transformer gains more from threads than from a second trial.
+        general={"parallel_search": not (cells > _LARGE_CELLS or "MiniLM" in learners)},
+        steps={"search": search, "ensemble": ensemble, "export": _EXPORT},
+        comments=_COMMENTS | {f"search.{key}": reason for key, reason in reasons.items()},
+        decisions=[f"{key.rpartition('.')[2]}: {reason}" for key, reason in reasons.items()],
+        warnings=warnings,
+        worker_modules=["vega.trainer.estimator", "vega.datasets.tables.table", "onnxruntime", "lightgbm"],
+        core_seconds=core_seconds,
     )
+
+
+def _default_metric(target: str, classes: int, written: str | None) -> str:
+    if target == "class":
+        return "auc" if classes == 2 and written is None else "log_loss"
+    return "rmse" if target == "quantity" else "mean_ap"
+
+
+def _learners(plan: ColumnPlan, texts: list[str], dataset: Section) -> list[str]:
+    learners: list[str] = ["LinearModel"] if set(plan.inputs) <= set(texts) else list(TABLE_LEARNERS)
+    if plan.classes > _MANY_CLASSES and "CatBoost" in learners:  # for which it is slow
+        learners.remove("CatBoost")
+    return [*learners, "MiniLM"] if texts and dataset["vocabulary"] == "pretrained" else learners
+
+
+def _validation(dataset: Section, rows: int, folds: int, columns: Columns) -> tuple[Section, bool]:
+    """Return the keys that hold items out, and whether the chosen models must be fitted again on all rows."""
+    keys: Section = {} if "test" in dataset else {"test_portion": 0}
+    if dataset.keys() & {"val", "train_portion", "folds"}:
+        return keys, "time_by" in dataset
+    if "time_by" in dataset:
+        return keys | {"train_portion": 0.8}, True
+    if folds == 1:
+        return keys | {"train_portion": round(1 - min(0.1, _MOST_HELD_OUT / rows), 3)}, False
+    groups = columns.sheet.find_all(dataset.get("group_by"), "group_by")
+    units = columns[groups[0]].keys.n_unique() if groups else rows
+    return keys | {"folds": max(2, min(folds, units // 2))}, False

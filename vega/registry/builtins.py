@@ -14,6 +14,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.steps.search": "SearchPipeStep NasPipeStep=SearchPipeStep",
         "vega.steps.train": """FullyTrainPipeStep TrainPipeStep=FullyTrainPipeStep HorovodTrainStep HcclTrainStep
             BenchmarkPipeStep""",
+        "vega.steps.ensemble": "EnsemblePipeStep",
         "vega.steps.quantize": "QuantizePipeStep",
         "vega.steps.export": "ExportPipeStep",
         "vega.steps.sweep": "SweepPipeStep",
@@ -22,6 +23,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.SEARCH_ALGORITHM: {
         "vega.search.algorithms": "AutoSearch RandomSearch GridSearch EvolutionAlgorithm OptunaSearch",
         "vega.search.vega_algorithms": "AshaHpo BohbHpo BossHpo BayesSearch PBTHpo PBAHpo",
+        "vega.search.portfolio": "PortfolioSearch",
         "vega.nas.spaces": "BackboneNas",
         "vega.compression.algorithms": "PruneEA QuantEA",
         "vega.nas.one_shot": "DifferentialAlgorithm SupernetSearch CARSAlgorithm",
@@ -56,12 +58,13 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.HOST_EVALUATOR: {"vega.trainer.evaluator": "HostEvaluator"},
     ClassType.METRIC: {
         "vega.trainer.builtin_metrics": """accuracy=Accuracy auc=Auc f1=F1 log_loss=LogLoss mae=MeanAbsoluteError
-            mean_ap=MeanAveragePrecision mse=MeanSquaredError r2score=R2Score top_k=TopK SklearnMetrics
-            balanced_accuracy=BalancedAccuracy balanced_log_loss=BalancedLogLoss""",
+            mean_ap=MeanAveragePrecision mse=MeanSquaredError rmse=RootMeanSquaredError r2score=R2Score top_k=TopK
+            SklearnMetrics balanced_accuracy=BalancedAccuracy balanced_log_loss=BalancedLogLoss""",
     },
     ClassType.OPTIMIZER: {
         "torch.optim": "Momentum=SGD RMSProp=RMSprop",
-        "vega.trainer.optimizers": "MuonAdamW TimmOptimizer=timm_optimizer",
+        "vega.networks.muon": "MuonAdamW",
+        "vega.trainer.optimizers": "TimmOptimizer=timm_optimizer",
     },
     ClassType.LR_SCHEDULER: {
         "vega.trainer.schedule": "WarmupScheduler",
@@ -79,8 +82,16 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.networks.families.convnet": """ConvNet SimpleCnn VGG
             vgg11 vgg13 vgg16 vgg19 vgg11_bn vgg13_bn vgg16_bn vgg19_bn""",
         "vega.networks.families.mobilenet": "MobileNetV2 MobileNetV3Small MobileNetV3Large InvertedResidualNet",
-        "vega.networks.families.tabular": "MLP WideDeep",
+        "vega.networks.families.tabular": "MLP WideDeep DeepFM CrossNetwork",
         "vega.networks.families.cells": "NasBench201Network DartsNetwork CARSDartsNetwork=DartsNetwork",
+    },
+    ClassType.MODEL: {
+        "vega.models.tabular.lightgbm": "LightGBM",
+        "vega.models.tabular.catboost": "CatBoost",
+        "vega.models.tabular.linear": "LinearModel",
+        "vega.models.tabular.mlp": "RealMLP TabM",
+        "vega.models.tabular.minilm": "MiniLM",
+        "vega.models.ensemble": "Ensemble",
     },
     ClassType.DATASET: {
         "vega.datasets.published": "Digits Mnist FashionMnist Cifar10 Cifar100",

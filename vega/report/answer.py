@@ -3,7 +3,8 @@
 The report's opening, the closing lines of a run and the result of `vega.fit` all show this one answer.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -70,6 +71,7 @@ class Answer:
     file: Path | None  # the ONNX file to ship, if the model has been exported
     network: str | None  # the name of the pretrained network that it comes from, or else its own type
     depth: int | None  # how many of the public network's blocks it keeps, if it is cut
+    members: Sequence[str] = ()  # if it is an ensemble, the type of each
     input_size: tuple[int, int] | None  # the rows and columns of the images that its layers see
     form: str | None  # of the file: "float32", "int8_weights" or "int8"
     origin: dict[str, Any] | None  # the public weights that it began from
@@ -82,6 +84,9 @@ class Answer:
         """A sentence that says what the model is."""
         if self.network is None:
             return None
+        if self.members:
+            kinds = [f"{count} x {name}" if count > 1 else name for name, count in Counter(self.members).items()]
+            return f"The model is {'an ensemble of' if self.members[1:] else 'of the type'} {', '.join(kinds)}."
         kind = f"comes from the pretrained {self.network}" if self.origin else f"is of the type {self.network}"
         cut = f", cut after block {self.depth}" if self.depth else ""
         size = ", and sees images at {} x {} pixels".format(*self.input_size) if self.input_size else ""
@@ -127,6 +132,7 @@ def answer_of(reports: ReportServer, best: _FinalModel) -> Answer:
         file=best.export.folder / _SHIPPED_FILE if best.export and shipped else None,
         network=network_name(trial),
         depth=depth_of(trial),
+        members=_member_types(trial),
         input_size=(shape[1], shape[2]) if len(shape) == 3 else None,
         form=best.export.card.get("form") if best.export else None,
         origin=trial.fitted_to.get("origin"),
@@ -153,6 +159,11 @@ def network_name(trial: TrialRecord) -> str | None:
         return str(origin.get("name")).rpartition("/")[2].partition(".")[0]  # as in timm/resnet18.a1_in1k
     name = trial.desc.get("type")
     return name if isinstance(name, str) else None
+
+
+def _member_types(trial: TrialRecord) -> list[str]:
+    members = trial.desc.get("members", ()) if trial.desc.get("type") == "Ensemble" else ()
+    return [str(member["model"].get("type", "Sequential")) for member in members]
 
 
 def depth_of(trial: TrialRecord) -> int | None:

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from vega.report.assessment import Assessment, read_assessment
 from vega.report.intervals import Interval, mean_ap_interval, mean_recall_interval, proportion_interval
 from vega.report.item_results import ItemResults, read_item_results
 from vega.report.ranking import is_finite, main_metric
@@ -17,6 +18,8 @@ from vega.report.text import counted, is_fraction, show_metric
 _Made = tuple[StepRecord, TrialRecord]
 _FEW_TO_SCORE = 5  # test items of one class
 _SAME = 1e-4  # a user's own metric may have the name of ours, and then it is no whole number of items
+_IN_WORDS = {"balanced_accuracy": "balanced accuracy", "log_loss": "log loss", "r2score": "R²"}
+_IN_WORDS |= {name: name.upper() for name in ("auc", "f1", "rmse", "mae")}
 _KNOWN_BASELINES = {"r2score": (0.0, "Always answering the mean"), "auc": (0.5, "Guessing")}
 
 
@@ -28,19 +31,24 @@ class Score:
     value: float
     step: str  # whose model was scored
     performance: Metrics  # all the figures of that model
-    split: str | None = None  # "test" or "validation"; None for what a function or a script has reported
-    items: int | None = None  # of the test split
+    split: str | None = None  # "test", "cross-validated" or "validation"; None for a function or a script
+    items: int | None = None  # that it was measured on
     interval: Interval | None = None  # 95%
     baseline: float | None = None  # the score of a model that ignores its input
     baseline_name: str = ""  # what that model does, as the start of a sentence
     results: ItemResults | None = None  # class by class, and the worst mistakes
     are_results_unquantized: bool = False  # `results` are from before a quantization, and `value` is from after it
+    assessment: Assessment | None = None  # of an ensemble
 
     @property
     def label(self) -> str:
         """The split and the metric in words, as in `test balanced accuracy`."""
-        name = self.metric.replace("balanced_accuracy", "balanced accuracy")
-        return f"{self.split} {name}" if self.split else name
+        return f"{self.split} {self.metric_in_words}" if self.split else self.metric_in_words
+
+    @property
+    def metric_in_words(self) -> str:
+        """The metric as people write it."""
+        return _IN_WORDS.get(self.metric, self.metric)
 
     @property
     def shown_interval(self) -> str | None:
@@ -48,14 +56,18 @@ class Score:
         if self.interval is None:
             return None
         low, high = self.interval
+        if not is_fraction(self.metric, self.value):
+            return f"95% interval {show_metric(self.metric, low)} to {show_metric(self.metric, high)}"
         return f"95% interval {math.floor(low * 1000) / 1000:.1%} to {math.ceil(high * 1000) / 1000:.1%}"
 
     @property
     def context(self) -> str:
         """Sentences on how many items the figure rests on, and on what the trivial baseline scores."""
+        sentences = [f"Measured on {self.shown_items}."] if self.items else []
         if self.split == "validation":
-            return "The model was chosen on the validation data, so it may do worse on new data."
-        sentences = [f"Measured on {counted(self.items, 'test item')}."] if self.items else []
+            sentences.append("The model was chosen on the validation data, so it may do worse on new data.")
+        elif self.split == "cross-validated":
+            sentences.append("Each was scored by models that had not trained on it, and the file has learned from all.")
         if self.results and self.results.target == "class":
             support = self.results.support
             if absent := sum(not count for count in support):
@@ -64,7 +76,17 @@ class Score:
                 sentences.append(f"Each class counts equally, and the rarest has only {min(support)}.")
         if self.baseline is not None:
             sentences.append(f"{self.baseline_name} would score {show_metric(self.metric, self.baseline)}.")
+        if self.assessment and (results := self.results) and results.target == "class" and self.metric != "accuracy":
+            commonest = results.support.index(max(results.support))
+            right, trivial = sum(results.correct) / results.items, results.support[commonest] / results.items
+            always = f"always answering '{results.classes[commonest][:60]}'"
+            sentences.append(f"Its answer is right for {right:.1%}, and {always} would be for {trivial:.1%}.")
         return " ".join(sentences)
+
+    @property
+    def shown_items(self) -> str:
+        """How many items the figure rests on, as in `250 test items`."""
+        return counted(self.items or 0, "held-out item" if self.split == "cross-validated" else f"{self.split} item")
 
 
 def score_of(reports: ReportServer, step: StepRecord, final: TrialRecord) -> tuple[Score | None, str | None]:
@@ -111,6 +133,13 @@ def _score(reports: ReportServer, history: Sequence[_Made]) -> Score | None:
         return None
     metric = main[0].removeprefix("test_")
     score = Score(metric=metric, value=trial.performance[main[0]], step=step.name, performance=trial.performance)
+    assert reports.folder is not None
+    if (found := read_assessment(folder := reports.folder.step_output(step.name), trial.id)) and found.metric == metric:
+        interval = (found.interval[0], found.interval[1]) if found.interval else None
+        score = replace(score, split=found.split, items=found.items, results=read_item_results(folder, trial.id))
+        exact = _judged(score).interval  # which stays wide where there is hardly a mistake
+        own = {"baseline": found.baseline, "baseline_name": found.baseline_name, "assessment": found}
+        return replace(score, interval=exact or interval, **own)  # type: ignore[arg-type]
     if metric == main[0]:
         return replace(score, split="validation") if trial.fitted_to else score
     results = _item_results(reports, step, trial)

@@ -82,6 +82,8 @@ def show_metric(metric: str, value: object) -> str:
     """Return a metric's value as text, in percent for an accuracy."""
     if is_fraction(metric, value):
         return f"{value:.2%}"
+    if isinstance(value, float) and 1e3 <= abs(value) < 1e12:
+        return f"{value:,.0f}"
     return f"{value:,}" if type(value) is int else show_value(value)[:80]
 
 

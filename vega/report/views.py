@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vega.config.node import nest
+from vega.report.assessment import assessment_name
 from vega.report.item_results import item_results_name
 from vega.report.models import FITTED_KEY, TABLE_NAME, Model
 from vega.report.ranking import costs
@@ -25,7 +26,7 @@ _FIELDS = """step_name worker_id status message start_time end_time desc hps per
     rewards original_rewards current_epoch num_epochs epoch runtime weights_file checkpoint_path model_path
     multi_task""".split()  # noqa: SIM905
 _STATUS = {Status.PENDING: "unstarted", Status.FAILED: "error", Status.INTERRUPTED: "stopped", Status.PAUSED: "stopped"}
-_MODEL_FILE = re.compile(r"(?:desc|hps|performance|model|test_items)_([0-9]+)\.(?:json|pth)")
+_MODEL_FILE = re.compile(r"(?:desc|hps|performance|model|test_items|assessment)_([0-9]+)\.(?:json|pth)")
 
 
 class ReportRecord:
@@ -119,10 +120,11 @@ def publish(folder: Path, models: Sequence[Model]) -> None:
     for model in models:
         if model.weights is not None and model.weights != (target := folder / weights_name(model.id)):
             copy_file(model.weights, target)
-            if (results := model.weights.with_name(item_results_name(model.id))).is_file():
-                copy_file(results, folder / results.name)
-            else:
-                (folder / results.name).unlink(missing_ok=True)
+            for name in (item_results_name(model.id), assessment_name(model.id)):
+                if (results := model.weights.with_name(name)).is_file():
+                    copy_file(results, folder / name)
+                else:
+                    (folder / name).unlink(missing_ok=True)
         write_model_files(folder, model)
     chosen = {model.id for model in models}
     for path in list(folder.iterdir()):

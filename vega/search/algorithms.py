@@ -1,7 +1,7 @@
 """The built-in search algorithms. Each pairs a searcher, which picks trials, with a scheduler, which sets epochs."""
 
 from abc import ABC
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
@@ -11,7 +11,8 @@ from vega.config.binding import Count, Index, bind, build
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.errors import RunFailed
-from vega.report.records import Metrics, TrialRecord
+from vega.report.ranking import pareto_front
+from vega.report.records import Metrics, Objectives, TrialRecord
 from vega.search.evolution import EvolutionSearcher
 from vega.search.scheduler import EarlyStopping, FullLength, Scheduler
 from vega.search.searcher import GridSearcher, OptunaSearcher, RandomSearcher, Searcher, count_cells
@@ -67,6 +68,10 @@ class Algorithm(ABC):  # noqa: B024 (subclasses have abstract methods)
     def default_hand_on(self) -> int | None:
         """Return how many models the next step gets if the file does not say, or None for the Pareto front."""
         return None
+
+    def choose(self, trials: Sequence[TrialRecord], objectives: Objectives, bounds: Sequence[str]) -> list[TrialRecord]:
+        """Return the trials within the `bounds` to hand on, best first, if no count of them is set."""
+        return pareto_front(trials, objectives, bounds)
 
     def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
         """Return a fresh strategy, with `scheduler` in place of its own. Raise InputError if the problem is unfit."""

@@ -160,7 +160,7 @@ class SearchSetup:
     def choose(self, trials: Sequence[TrialRecord], objectives: Objectives) -> list[TrialRecord]:
         """Return the trials to hand on, best first."""
         if self.hand_on is None:
-            return pareto_front(trials, objectives, self.constraint_texts)
+            return (self.built_in.choose if self.built_in else pareto_front)(trials, objectives, self.constraint_texts)
         return best_trials(trials, objectives, self.constraint_texts, self.hand_on)
 
     def within(self, counts: BudgetedCounts) -> "SearchSetup":

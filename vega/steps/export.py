@@ -9,6 +9,7 @@ from vega.errors import RunFailed
 from vega.execution.context import CheckContext, StepInfo
 from vega.inference.best_model import earlier_test_scores
 from vega.inference.export_folder import ExportSettings, exports_in, folder_name, is_replaceable
+from vega.models.base import names_an_estimator
 from vega.problems.choice import PROBLEM_KEY
 from vega.steps import shipping
 from vega.steps.base import PipeStep
@@ -55,7 +56,7 @@ class ExportPipeStep(PipeStep):
         for model in self.inputs[: self._count]:
             size = shipping.likely_size(model, info)
             each = _SECONDS_A_FORMAT + items * shipping.inference_seconds(size) + size.parameters * _SECONDS_A_PARAMETER
-            is_traced = settings.onnx and model.desc and not size.layers
+            is_traced = settings.onnx and model.desc and not size.layers and not names_an_estimator(Node.of(model.desc))
             seconds += each * formats + (_TRACING_SECONDS if is_traced else 0.0)
         return seconds
 

@@ -89,9 +89,7 @@ class QuantizePipeStep(PipeStep):
         """Describe the file that the pipeline's export will write."""
         from vega.inference.shipping import Shipment
 
-        pipeline = self._context.pipeline or Node()
-        steps = (pipeline[name.as_text] for name in pipeline["pipeline"].items)
-        end_to_end = any(step["pipe_step"]["end_to_end"].value for step in steps)
+        end_to_end = shipping.ships_end_to_end(self._context.pipeline)
         model = replace(model, fitted_to=without_calibration(model.fitted_to))
         return Shipment.of({name: getattr(model, name) for name in MODEL_FIELDS}, end_to_end)
 
@@ -199,7 +197,7 @@ def _summary(model: Model) -> str:
 
 def _scores(model: Model, result: "Quantized", validator: "ExportValidator") -> Metrics:
     """Return a quantized model's performance. The float model's scores are replaced by its own, or left out."""
-    from vega.inference.onnx_files import OnnxRunner
+    from vega.models.onnx_runner import OnnxRunner
     from vega.trainer.evaluator import SIZE_METRICS
 
     predict = OnnxRunner(result.graph).predict

@@ -1,4 +1,4 @@
-"""What the steps that quantize and export share: their data, their checks against the limits, and their forecasts."""
+"""What the steps that blend, quantize and export share: their data, their checks and their forecasts."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -53,6 +53,12 @@ def data_section(info: StepInfo) -> Node:
 def is_of_type(section: Node, name: str) -> bool:
     """Tell whether a step's section names this kind of step."""
     return typed(section["pipe_step"])["type"].as_text.strip().lower() == name.lower()
+
+
+def ships_end_to_end(pipeline: Node | None) -> bool:
+    """Tell whether a pipeline exports a file that takes raw input."""
+    root = pipeline or Node()
+    return any(root[name.as_text]["pipe_step"]["end_to_end"].value for name in root["pipeline"].items)
 
 
 def require_built_in(context: CheckContext, info: StepInfo) -> None:

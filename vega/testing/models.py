@@ -9,9 +9,9 @@ import pytest
 
 from vega.config.node import Node
 from vega.inference.export_validation import ExportValidator
-from vega.inference.onnx_files import OnnxRunner
 from vega.inference.stored_model import StoredModel, load_fitted
 from vega.models.base import FittedModel
+from vega.models.onnx_runner import OnnxRunner
 from vega.problems.base import Target
 from vega.problems.choice import stored_problem
 from vega.report.models import Model

@@ -1,4 +1,7 @@
-"""The built-in metrics. They keep their sums on the device until `summary`, so no batch makes the host wait."""
+"""The built-in metrics. They keep their sums on the device until `summary`, so no batch makes the host wait.
+
+The usual ones do without scikit-learn, whose import takes a tenth of a short budget.
+"""
 
 import importlib
 import inspect
@@ -154,6 +157,15 @@ class MeanSquaredError(_WholeSplit):
         return (outputs - targets.reshape(outputs.shape)).square().mean()
 
 
+class RootMeanSquaredError(MeanSquaredError):
+    """The square root of the mean of the squared errors, which is in the target's own units."""
+
+    __metric_name__ = "rmse"
+
+    def _score(self, outputs: Tensor, targets: Tensor) -> Any:
+        return super()._score(outputs, targets).sqrt()
+
+
 class MeanAbsoluteError(MeanSquaredError):
     """The mean of the absolute errors."""
 
@@ -184,7 +196,10 @@ class R2Score(_WholeSplit):
     __metric_name__ = "r2score"
 
     def _score(self, outputs: Tensor, targets: Tensor) -> Any:
-        return _sklearn().r2_score(targets.reshape(outputs.shape), outputs)
+        true, found = (each.reshape(len(outputs), -1).double() for each in (targets, outputs))
+        unexplained, total = (found - true).square().sum(0), (true - true.mean(0)).square().sum(0)
+        scores = torch.where(total > 0, 1 - unexplained / total, (unexplained == 0).double())
+        return scores.mean() if len(true) > 1 else float("nan")
 
 
 class Auc(_WholeSplit):
@@ -196,7 +211,14 @@ class Auc(_WholeSplit):
         probabilities, labels = class_scores(outputs).double().softmax(1), targets.reshape(-1).long()
         if len(present := labels.unique().tolist()) < 2:
             return float("nan")
-        return sum(_sklearn().roc_auc_score(labels == own, probabilities[:, own]) for own in present) / len(present)
+        return sum(_area_under_roc(probabilities[:, own], labels == own) for own in present) / len(present)
+
+
+def _area_under_roc(scores: Tensor, is_positive: Tensor) -> float:
+    """Return the chance that a positive item scores above a negative one. Ties count as half."""
+    negatives, positives = scores[~is_positive].sort().values, scores[is_positive]
+    below = torch.searchsorted(negatives, positives) + torch.searchsorted(negatives, positives, right=True)
+    return int(below.sum()) / (2 * len(negatives) * len(positives))
 
 
 class MeanAveragePrecision(_WholeSplit):

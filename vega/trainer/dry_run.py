@@ -62,6 +62,7 @@ def _data_facts(plan: TrainingSpec, cache: Cache, data: Data | None = None) -> D
     """Return the data's shape and size, reading it only once for all trials with the same data settings."""
     splits, desc = plan.data.splits, plan.trial_config.desc or Node()
     deciding = [plan.data.source, plan.data.fitted, plan.settings.refit, plan.trains, plan.trial_config.role]
+    deciding += [plan.data.is_pooled]
     deciding += [splits["train"].node.without("batch_size").plain(), splits["val"].arguments, splits["test"].arguments]
     # Pretrained weights bring the size of their images.
     deciding += [plan.model.pretrained, desc.plain() if desc["pretrained"].given else None]
@@ -131,6 +132,9 @@ def try_on_data(plan: TrainingSpec, diagnostics: Diagnostics, cache: Cache) -> D
         _compare_splits(data, splits, batches, diagnostics)
         for objection in splits["train"].parts[0].source.objections:
             diagnostics.error_unless_resuming(splits["train"].plan.node[objection.key], objection.reason)
+        if plan.network is not None and is_described(plan.network) and splits["train"].parts[0].source.texts:
+            reason = "gives token ids, which this network would take for quantities; use MiniLM or LinearModel"
+            diagnostics.error(splits["train"].plan.node["text"], reason)
         _check_augmenting(plan, shape, inputs, diagnostics)
         _warn_of_seen_splits(plan, data, splits, diagnostics)
         dry_run = DryRun(

@@ -307,7 +307,7 @@ class Learner(Trainable):
         if saves:
             self._calibrator.after_training(self.score, self.loaders)
         fitted = self.fitted_to()
-        if self._may_score("test"):
+        if self.data.splits.has_test and self._may_score("test"):
             performance |= self._test(path, fitted)
         costs, notes = self.measure_costs()
         if saves:

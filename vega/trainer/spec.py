@@ -197,7 +197,7 @@ class TrainingSpec(LoopPlan):
     def splits_of(self, data: Data) -> dict[str, Split]:
         """Return the splits that the trial reads, by name. A search never reads the test split."""
         splits = {"train": self.training_split(data)} | ({} if self.settings.refit else {"val": data.val})
-        is_tested = self.trial_config.role is not Role.SEARCH and "test" not in self.joining(data)
+        is_tested = self.trial_config.role is not Role.SEARCH and data.has_test and "test" not in self.joining(data)
         return splits | {"test": data.test} if is_tested else splits
 
     def joining(self, data: Data) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from vega.datasets.tables.sheet import Sheet, parse_sheet, read_bytes, sheet_of
 from vega.errors import InputError, SettingError
 
 USUAL_COLUMNS = ("image", "path", "file", "filename", "image_path", "image_id", "id")  # they help to find the header
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".xlsx", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".json", ".jsonl", ".ndjson")
 _CELLS_SAMPLED = 32
 _MOST_FOLDERS = 100  # near a table, in which its images are looked for
 

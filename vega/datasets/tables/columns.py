@@ -24,7 +24,7 @@ class Form:
     The kind `unrecorded` is a number or date of an older model that stores no forms, so it is detected in each file.
     """
 
-    kind: Literal["number", "date", "category", "unrecorded"]
+    kind: Literal["number", "date", "category", "text", "unrecorded"]
     decimal: Literal[".", ","] | None = None
     unit: str | None = None  # a currency, a percent sign or a unit of measure; the values are counted in it
     date_format: str | None = None
@@ -33,7 +33,7 @@ class Form:
     most: float | None = None
 
 
-CATEGORY, UNRECORDED = Form(kind="category"), Form(kind="unrecorded")
+CATEGORY, TEXT, UNRECORDED = Form(kind="category"), Form(kind="text"), Form(kind="unrecorded")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,12 @@ class Layout:
     @property
     def numeric(self) -> list[str]:
         """The names of the inputs that are numbers or dates."""
-        return [name for name, form in self.inputs.items() if form != CATEGORY]
+        return [name for name, form in self.inputs.items() if form not in (CATEGORY, TEXT)]
+
+    @property
+    def texts(self) -> list[str]:
+        """The names of the inputs that are free text."""
+        return [name for name, form in self.inputs.items() if form == TEXT]
 
     @property
     def class_keys(self) -> list[str]:

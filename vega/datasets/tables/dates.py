@@ -9,6 +9,8 @@ from vega.datasets.tables.cells import Cells, for_each_value, is_most
 from vega.errors import SettingError
 
 SERIAL_OF_1970 = 25_569  # a spreadsheet counts its days from the end of 1899
+# The parts of a date, each with its middle and its usual distance from that.
+PARTS = {"weekday": (3, 2), "day": (16, 8), "month": (6.5, 4), "hour": (12, 8)}
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = (
     r"^\d{4}[-./]\d\d?[-./]\d\d?([ T]\d\d?:\d\d.*)?$"
@@ -69,6 +71,14 @@ def read_days(cells: Cells, date_format: str | None) -> tuple[pl.Series, str | N
         reason = "does not say its century; write the year in full"
         cells.refuse(doubtful & ~text.str.contains(r"\d{4}"), reason, "write %y in `date_format` for 1970 to 2069")
     return _as_days(dates), date_format
+
+
+def date_part(days: pl.Series, part: str) -> pl.Series:
+    """Return one of the `PARTS` of each date: the weekday from 0 for Monday, the day, the month, or the hour."""
+    if part == "hour":
+        return (days * 86_400_000).round() % 86_400_000 / 3_600_000
+    dates = days.floor().cast(pl.Int32).cast(pl.Date).dt
+    return {"weekday": dates.weekday() - 1, "day": dates.day(), "month": dates.month()}[part].cast(pl.Float64)
 
 
 def _as_days(dates: pl.Series) -> pl.Series:

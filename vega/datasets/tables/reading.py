@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from vega.datasets.base import FIRST, data_preparation
 from vega.datasets.tables import dates, summary_rows
 from vega.datasets.tables.cells import MISSING, TRUTH, Cells, is_most, matched, spelt_alike, unified
-from vega.datasets.tables.columns import CATEGORY, Columns, Conventions, Form, Layout
+from vega.datasets.tables.columns import CATEGORY, TEXT, Columns, Conventions, Form, Layout
 from vega.datasets.tables.labels import read_labels
 from vega.datasets.tables.sheet import SEPARATORS, Sheet, parse_sheet, read_bytes
 from vega.errors import SettingError
@@ -28,7 +28,8 @@ _DECORATION = r"^'|\s*[\p{Sc}%]\s*"
 _THOUSANDS_GAP = r"(\d)[\s'\u2019](\d{3})"
 _NUMBER = r"^[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?$|^[-+]?[\d.,]+ \p{L}{1,4}$"
 _FEW_WORDS, _MANY_NUMBERS = 3, 20
-_VERSION = 2  # of the cache's format; raise it with any change to how a cell is read
+_MOST_SPELLINGS = 20_000
+_VERSION = 3  # of the cache's format; raise it with any change to how a cell is read
 _SHARED_FROM_BYTES = 2**20  # a smaller table is read again in less time than it takes to store it
 
 
@@ -39,6 +40,7 @@ class _Roles:
     target: list[str] | str
     ignore: list[str] | str = field(default_factory=list)
     categorical: list[str] | str = field(default_factory=list)
+    text: list[str] | str = field(default_factory=list)
     group_by: str | None = None
     time_by: str | None = None
 
@@ -50,7 +52,7 @@ class TableKeys(Conventions, _Roles):
 
 @dataclass(frozen=True, kw_only=True)
 class TypedTable:
-    """A table's columns as float64 numbers or as categories, with null for a missing cell."""
+    """A table's columns as float64 numbers, categories or text, with null for a missing cell."""
 
     layout: Layout
     inputs: dict[str, pl.Series]
@@ -58,6 +60,7 @@ class TypedTable:
     target: pl.Series  # the quantity, the number of each row's class, or an array of flags for its labels
     groups: pl.Series | None = None
     times: pl.Series | None = None
+    spellings: dict[str, list[str]] = field(default_factory=dict)  # how each categorical column's cells are written
 
 
 def read_table(path: Path, table: TableKeys, like: Layout | None, *, is_cut: bool, kind: str) -> TypedTable:
@@ -116,14 +119,14 @@ def _parse(sheet: Sheet, table: TableKeys, like: Layout | None, is_cut: bool, ki
             raise SettingError("target", f"'{taken[0]}' is one of the model's inputs")
         stored = {names[name]: form for name, form in like.inputs.items()} | {target: like.target}
         columns = Columns(sheet, table, stored)
-        categorical, numeric = [], like.numeric
+        categorical, numeric, texts = [], like.numeric, like.texts
     else:
-        columns, categorical = Columns(sheet, table), named("categorical")
+        columns, categorical, texts = Columns(sheet, table), named("categorical"), named("text")
         left_out = {*targets, *named("ignore"), *named("group_by"), *named("time_by")}
         names = {name: name for name in sheet.columns if name not in left_out and not columns[name].is_empty}
         if data_preparation() == FIRST:
             categorical += [name for name in names if _are_categories_in_version_1(columns[name], table.date_format)]
-        numeric = [name for name in names if name not in categorical and columns.holds_numbers(name)]
+        numeric = [name for name in names if name not in categorical + texts and columns.holds_numbers(name)]
     if not names:
         raise SettingError("data_path", f"{sheet.source} has no column left to predict '{target}' from")
 
@@ -146,10 +149,15 @@ def _parse(sheet: Sheet, table: TableKeys, like: Layout | None, is_cut: bool, ki
         else:
             _refuse_quantity(columns, cells)
             values, classes = _find_classes(cells)
-    if not like and data_preparation() != FIRST:
-        inputs = {name: column if name in numeric else unified(column) for name, column in inputs.items()}
+    texts = [name for name in texts if name in names]
+    categories = [] if like else [name for name in names if name not in numeric + texts]
+    if data_preparation() != FIRST:
+        inputs |= {name: unified(inputs[name]) for name in categories}
+    inputs |= {name: columns[names[name]].written for name in texts}
+    forms |= dict.fromkeys(texts, TEXT)
     layout = like or Layout(inputs=forms, target=target_form, classes=classes)
-    typed = TypedTable(layout=layout, inputs=inputs, target_name=target, target=values)
+    spellings = {name: _spellings(columns[name]) for name in categories}
+    typed = TypedTable(layout=layout, inputs=inputs, target_name=target, target=values, spellings=spellings)
     for name in named("group_by") if is_cut else ():
         keys = columns[name].keys if data_preparation() == FIRST else unified(columns[name].keys)
         groups = complete(columns[name], keys, "group").rank("dense")
@@ -169,6 +177,11 @@ def complete(cells: Cells, values: pl.Series, role: str, by_keys: str = "") -> p
     return values
 
 
+def _spellings(cells: Cells) -> list[str]:
+    counts = cells.raw.cast(pl.String).drop_nulls().alias("cell").value_counts()
+    return counts.sort("count", "cell", descending=[True, False])["cell"].head(_MOST_SPELLINGS).to_list()
+
+
 def _enough_to_cut(values: pl.Series, key: str) -> pl.Series:
     if (count := values.n_unique()) < 3:
         raise SettingError(key, f"the column has {count} different value(s), too few for three splits")
@@ -183,17 +196,17 @@ def _store(table: TypedTable, path: Path) -> None:
     arrow = io.BytesIO()  # so that a full disk raises Python's own error
     frame.write_ipc(arrow, compression="lz4")
     with path.open("wb") as file:
-        file.write(json.dumps([table.target_name, asdict(table.layout)]).encode() + b"\n")
+        file.write(json.dumps([table.target_name, asdict(table.layout), table.spellings]).encode() + b"\n")
         file.write(arrow.getbuffer())
 
 
 def _load(path: Path) -> TypedTable:
     with path.open("rb") as file:
-        target_name, stored = json.loads(file.readline())
+        target_name, stored, spellings = json.loads(file.readline())
         columns = {column.name: column.alias("") for column in pl.read_ipc(file.read())}
     layout = TypeAdapter(Layout).validate_python(stored)
     inputs = {name: columns.pop(str(number)) for number, name in enumerate(layout.inputs)}
-    return TypedTable(layout=layout, inputs=inputs, target_name=target_name, **columns)
+    return TypedTable(layout=layout, inputs=inputs, target_name=target_name, spellings=spellings, **columns)
 
 
 def _class_cells(columns: Columns, name: str, known: Sequence[str], as_written: bool) -> Cells:
@@ -219,9 +232,11 @@ def is_quantity(columns: Columns, name: str) -> bool:
     return bool((values != values.round()).any()) or distinct > min(_MANY_VALUES, len(values) / 5)
 
 
-def read_classes(columns: Columns, name: str, known: Sequence[str]) -> tuple[pl.Series, list[str]]:
+def read_classes(
+    columns: Columns, name: str, known: Sequence[str], as_written: bool = False
+) -> tuple[pl.Series, list[str]]:
     """Return each row's class as a number, and the classes, which are `known` if any are."""
-    cells = _class_cells(columns, name, known, as_written=False)
+    cells = _class_cells(columns, name, known, as_written)
     complete(cells, cells.text, "target")
     return (_match_classes(cells, known), list(known)) if known else _find_classes(cells)
 

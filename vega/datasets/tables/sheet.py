@@ -1,4 +1,4 @@
-"""Reading a CSV, TSV, Parquet or JSON file, or a frame, as named columns of raw, uninterpreted cells."""
+"""Reading a CSV, TSV, Parquet, JSON or Excel file, or a frame, as named columns of raw, uninterpreted cells."""
 
 import json
 import re
@@ -14,6 +14,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from vega.config.diagnostics import suggestion
+from vega.datasets.tables.workbook import workbook_text
 from vega.errors import InputError, SettingError
 from vega.storage.files import unzipped
 
@@ -22,6 +23,7 @@ _Marks = NDArray[np.bool_]
 SEPARATORS = ",;\t|"
 _MAX_COLUMNS = 10_000
 _ROWS_SAMPLED = 60
+_BLOCK_BYTES = 2**22
 _TOP = re.compile(rb"(?:[^\n]*+\n){1,500}")  # the lines among which the header is looked for
 _SPARE_CELLS = 64  # a row may end in this many empty cells beyond the header's
 _SPACE = re.compile(r"\s*")
@@ -43,6 +45,7 @@ class Sheet:
     unnamed: Sequence[pl.Series] = ()  # columns without a header, such as a saved index
     lines: _Integers | None = None  # the line of the text on which each row begins
     separator: str | None = None
+    first_row: int = 0  # of the file, if this is a part of it
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -60,7 +63,9 @@ class Sheet:
 
     def place(self, row: int) -> str:
         """Return a row's location for an error message: its line if the file is text, and else its number."""
-        return f"{self.source}, row {row + 1}" if self.lines is None else f"{self.source}:{self.lines[row]}"
+        if self.lines is None:
+            return f"{self.source}, row {self.first_row + row + 1}"
+        return f"{self.source}:{self.lines[row]}"
 
 
 def folded(name: str) -> str:
@@ -94,8 +99,9 @@ def parse_sheet(
     separators: str = SEPARATORS,
     encoding: str | None = None,
     advice: str = "save it as UTF-8, or name its encoding, as in `encoding: cp1252`",
+    skipped_lines: int = 0,
 ) -> Sheet:
-    """Read the bytes of a CSV, TSV, Parquet or JSON file.
+    """Read the bytes of a CSV, TSV, Parquet, JSON or Excel file, which may lack `skipped_lines` below its header.
 
     `expected` are names of columns, which tell the header from a title. `advice` is given if the bytes are not text.
     """
@@ -104,12 +110,22 @@ def parse_sheet(
             return sheet_of(pl.read_parquet(data), str(path))
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
             raise InputError(f"{path} is not a whole Parquet file: {error}") from error
+    if data.startswith(b"PK\x03\x04") and b"xl/workbook.xml" in data:
+        wanted = set(map(folded, expected))
+        text = workbook_text(path, data, lambda cell: folded(cell) in wanted)
+        return _read_delimited(text.encode(), str(path), expected, ",")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is a workbook or an archive; save the sheet as CSV")
-    if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) or _JSON_START.match(data):
-        text = _decode(data, path, None, "save it as UTF-8")  # JSON has no other encodings than Unicode's
-        return Sheet(str(path), _json_columns(text, str(path)))
-    return _read_delimited(_decode(data, path, encoding, advice), str(path), expected, separators)
+        raise InputError(f"{path} is an archive, or a workbook of another kind than .xlsx; save the sheet as CSV")
+    if is_json(path, data):  # which has no other encodings than Unicode's
+        data = _as_utf8(data, path, None, "save it as UTF-8", skipped_lines)
+        return Sheet(str(path), _json_columns(data.decode(), str(path), skipped_lines))
+    data = _as_utf8(data, path, encoding, advice, skipped_lines)
+    return _read_delimited(data, str(path), expected, separators, skipped_lines)
+
+
+def is_json(path: Path, data: bytes) -> bool:
+    """Tell from a file's name or its first bytes whether it holds JSON."""
+    return path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) or bool(_JSON_START.match(data))
 
 
 def sheet_of(frame: pl.DataFrame, source: str) -> Sheet:
@@ -121,17 +137,17 @@ def sheet_of(frame: pl.DataFrame, source: str) -> Sheet:
     return Sheet(source, {column.name: column.alias("") for column in frame.get_columns()})
 
 
-def _decode(data: bytes, path: Path, encoding: str | None, advice: str) -> str:
+def _as_utf8(data: bytes, path: Path, encoding: str | None, advice: str, skipped_lines: int) -> bytes:
     try:
         text = data.decode(encoding or json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = data.count(b"\n", 0, error.start) + 1 + skipped_lines
         cause = f"byte 0x{error.object[error.start]:02x} is not valid {encoding or error.encoding}"
         raise InputError(f"{path}:{line}: {cause}; {advice}") from error
     except LookupError as error:
         raise SettingError("encoding", str(error)) from error
     text = text.lstrip("\ufeff").rstrip("\x1a")  # some Windows tools end a file with Ctrl-Z
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    return (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).encode()
 
 
 class _Row(NamedTuple):
@@ -146,21 +162,22 @@ class _Row(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-def _read_delimited(text: str, source: str, expected: Sequence[str], separators: str) -> Sheet:
+def _read_delimited(data: bytes, source: str, expected: Sequence[str], separators: str, skipped: int = 0) -> Sheet:
     """Read a table whose cells are separated by one of `separators`. Empty rows and repeated headers are left out.
 
     Polars fills up a short row in silence, names no line in its errors, and takes only strict quoting. So the quotes
     are put in order and the cells of each row are counted before it reads the text.
     """
-    data = (text if text.endswith("\n") else text + "\n").encode()
+    data = data if data.endswith(b"\n") else data + b"\n"
     separator, header = _find_header(data, source, expected, separators)
     names = _column_names(header, source)
     data = data.split(b"\n", header.line - 1)[-1]
     data, open_quote = _quoted_strictly(data, separator)
     if open_quote is not None:
-        raise InputError(f"{source}:{header.line + open_quote}: a cell has no closing quote; is a quote left open?")
+        line = header.line + skipped + open_quote
+        raise InputError(f"{source}:{line}: a cell has no closing quote; is a quote left open?")
     cells, lines, lengths = _split(data, separator, len(names) + _SPARE_CELLS)
-    lines += header.line
+    lines += header.line + skipped
 
     is_data = ~_rows_that_read(cells, [""] * len(cells))
     _refuse_wrong_lengths(source, cells, names, lines, lengths, is_data)
@@ -169,8 +186,8 @@ def _read_delimited(text: str, source: str, expected: Sequence[str], separators:
     is_data[0] = False
     if not is_data.any():
         raise InputError(f"{source} has a header on line {header.line}, but no rows")
-    kept = pl.Series(is_data)
-    columns = [(name, column.filter(kept)) for name, column in zip(names, cells, strict=False)]
+    kept = slice(1, None) if is_data[1:].all() else np.flatnonzero(is_data)  # a slice copies nothing
+    columns = [(name, column[kept]) for name, column in zip(names, cells, strict=False)]
     unnamed = [column for name, column in columns if not name]
     return Sheet(source, {name: column for name, column in columns if name}, unnamed, lines[is_data], separator)
 
@@ -210,12 +227,7 @@ def _split(data: bytes, separator: str, most_cells: int) -> tuple[list[pl.Series
     Empty rows are kept, and cells beyond `most_cells` are not.
     """
     codes = np.frombuffer(data, np.uint8)
-    line_ends, separators = np.flatnonzero(codes == ord("\n")), np.flatnonzero(codes == ord(separator))
-    last_lines = np.arange(len(line_ends))
-    if b'"' in data:
-        is_quoted = np.logical_xor.accumulate(codes == ord('"'))
-        last_lines, separators = last_lines[~is_quoted[line_ends]], separators[~is_quoted[separators]]
-    lengths = np.diff(np.searchsorted(separators, line_ends[last_lines]), prepend=0) + 1
+    line_ends, last_lines, lengths = _rows_in(codes, separator)
     width = int(np.clip(lengths.max(), 2, most_cells))
     if b'"' in data and lengths.min() < width:  # Polars 1.20 runs past the end of a short row that ends in a quote
         data = np.insert(codes, line_ends[last_lines].repeat(np.maximum(width - lengths, 0)), ord(separator)).tobytes()
@@ -227,6 +239,25 @@ def _split(data: bytes, separator: str, most_cells: int) -> tuple[list[pl.Series
         truncate_ragged_lines=True,
     )
     return [column.alias("") for column in frame[1:].get_columns()], np.append(0, last_lines[:-1] + 1), lengths
+
+
+def _rows_in(codes: NDArray[np.uint8], separator: str) -> tuple[_Integers, _Integers, _Integers]:
+    """Return where each line ends, which lines end a row, and each row's count of cells. It takes a block at a time."""
+    ends, end_rows, counts = list[Any](), list[Any](), list[Any]()
+    separators_before, is_open = 0, False
+    for start in range(0, len(codes), _BLOCK_BYTES):
+        block = codes[start : start + _BLOCK_BYTES]
+        own, separators = np.flatnonzero(block == ord("\n")), np.flatnonzero(block == ord(separator))
+        ends_a_row, is_quote = np.ones(len(own), bool), block == ord('"')
+        if is_open or is_quote.any():
+            is_quoted = np.logical_xor.accumulate(is_quote) ^ is_open
+            ends_a_row, separators, is_open = ~is_quoted[own], separators[~is_quoted[separators]], is_quoted[-1]
+        ends.append(own + start)
+        end_rows.append(ends_a_row)
+        counts.append(np.searchsorted(separators, own[ends_a_row]) + separators_before)
+        separators_before += len(separators)
+    lengths = np.diff(np.concatenate(counts), prepend=0) + 1
+    return np.concatenate(ends), np.flatnonzero(np.concatenate(end_rows)), lengths
 
 
 def _rows_that_read(columns: Sequence[pl.Series], texts: Sequence[str]) -> _Marks:
@@ -310,13 +341,13 @@ def _column_names(header: _Row, source: str) -> list[str]:
     return names
 
 
-def _json_columns(text: str, source: str) -> dict[str, pl.Series]:
+def _json_columns(text: str, source: str, skipped_lines: int) -> dict[str, pl.Series]:
     """Read a list of records, a record on each line, or a list for each column. A key that is absent is missing."""
     try:
         values = _columns(_documents(text), source)
         return {name: _series(cells) for name, cells in values.items()}
     except json.JSONDecodeError as error:
-        raise InputError(f"{source}:{error.lineno}: it is not valid JSON: {error.msg}") from error
+        raise InputError(f"{source}:{error.lineno + skipped_lines}: it is not valid JSON: {error.msg}") from error
     except RecursionError as error:
         raise InputError(f"{source} is nested too deeply to be a table") from error
     except ValueError as error:  # a number of thousands of digits, or half of a surrogate pair

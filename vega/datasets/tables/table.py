@@ -1,21 +1,22 @@
 """The dataset `Table`, which reads a file as a split and encodes it with a preprocessor fitted on training rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import polars as pl
 import torch
-from numpy.typing import NDArray
 
 from vega.config.binding import Count
 from vega.datasets.sources import ArraySource, FileDataset, Indices, Positions, ReadRequest, Source
 from vega.datasets.tables.cells import is_nearly_all_distinct
 from vega.datasets.tables.columns import CATEGORY, Conventions
-from vega.datasets.tables.encoding import Comparison, Scale, TablePreprocessor
+from vega.datasets.tables.comparison import Comparison
+from vega.datasets.tables.encoding import TablePreprocessor, Vocabulary
 from vega.datasets.tables.reading import TableKeys, TypedTable, read_table
+from vega.datasets.tables.scaling import Scale
 from vega.datasets.tables.sheet import folded, require_one_character
 from vega.datasets.tensors import digest_of
 from vega.errors import SettingError
@@ -24,10 +25,12 @@ from vega.problems.base import ProblemType
 
 @dataclass(frozen=True, kw_only=True)
 class Table(TableKeys, FileDataset):
-    """A CSV, TSV, Parquet or JSON file. Every column but `target` is an input: a number, a date or a category."""
+    """A CSV, TSV, Parquet, JSON or Excel file. Its columns but `target` are numbers, dates, categories or text."""
 
     task: Literal["classification", "regression"] = "classification"  # only `stated_problem` reads this
     max_categories: Count = 1000
+    split_dates: list[str] | str = field(default_factory=list)
+    vocabulary: Vocabulary = "learned"
 
     preprocessor_type = TablePreprocessor
     targets = ("class", "quantity", "labels")
@@ -61,10 +64,10 @@ class Table(TableKeys, FileDataset):
             raise SettingError("target", f"the model predicts '{trained.target}', on that column's scale")
         if not problem.standardizes_target and trained.scale not in (None, Scale()):
             raise SettingError("problem", "takes the target in its own units, but the model learnt it standardized")
-        for name, form in trained.layout.inputs.items():
+        for name in trained.layout.inputs:
             if folded(name) in _folded_names(self.ignore):
                 raise SettingError("ignore", f"'{name}' is one of the model's inputs")
-            if form != CATEGORY and folded(name) in _folded_names(self.categorical):
+            if name in trained.layout.numeric and folded(name) in _folded_names(self.categorical):
                 raise SettingError("categorical", f"the model takes '{name}' as a number")
 
 
@@ -80,7 +83,7 @@ class _TableRows(Source):
         elif typed.layout.classes:
             self.labels = typed.target.to_numpy().astype(np.int64)
         self.num_classes = len(typed.layout.classes) or 1
-        self._encoded: dict[str, _EncodedTable] = {}
+        self._encoded: dict[str, EncodedTable] = {}
 
     def __len__(self) -> int:
         return len(self.typed.target)
@@ -95,13 +98,15 @@ class _TableRows(Source):
     def objections(self) -> Sequence[SettingError]:  # type: ignore[override]
         """An error for each column of names or free text, whose unique values would silently teach nothing."""
         wanted = _folded_names(self._table.categorical)
-        categories = {name: keys for name, keys in self.typed.inputs.items() if keys.dtype == pl.String}
+        categories = {
+            name: keys for name, keys in self.typed.inputs.items() if self.typed.layout.inputs[name] == CATEGORY
+        }
         return [
             SettingError(
                 "ignore",
                 f"column '{name}' has {keys.drop_nulls().n_unique():,} different values in {len(keys):,} rows, and "
                 "nothing can be learnt from a value that occurs once; list the column under `ignore`, or under "
-                "`categorical` to use the values that recur",
+                "`categorical` to use the values that recur, or under `text` to read its words",
             )
             for name, keys in categories.items()
             if not self._trained and folded(name) not in wanted and is_nearly_all_distinct(keys)
@@ -123,35 +128,45 @@ class _TableRows(Source):
         if key not in self._encoded:
             preprocessor, inputs = self._trained or training._fit(positions), self.typed.inputs
             if self._trained or self is not training:
-                comparison = Comparison(inputs, preprocessor, str(self._table.path))
+                comparison = Comparison(preprocessor, str(self._table.path))
+                inputs = comparison.add(inputs)
                 # A validation or test file may fairly hold only new values, such as the months after the training ones.
                 if self is training:
                     comparison.refuse_useless_columns()
                 comparison.log_counts(only_unusual=True)
-                inputs = comparison.inputs
-            self._encoded[key] = _EncodedTable(self, preprocessor.encode(inputs), preprocessor)
+            self._encoded[key] = EncodedTable(self, inputs, preprocessor)
         return self._encoded[key]
 
     def _fit(self, positions: Positions) -> TablePreprocessor:
         table, rows = self._table, pl.Series(np.asarray(positions))
         reading = Conventions(**{key.name: getattr(table, key.name) for key in fields(Conventions)})
-        return TablePreprocessor.fit(self.typed, rows, reading, table.max_categories, self._standardize)
+        dates = {folded(name): name for name, form in self.typed.layout.inputs.items() if form.kind == "date"}
+        if others := sorted(_folded_names(table.split_dates) - dates.keys()):
+            raise SettingError("split_dates", f"'{others[0]}' is not an input column of dates")
+        split = [name for key, name in dates.items() if key in _folded_names(table.split_dates)]
+        fitted = TablePreprocessor.fit(self.typed, rows, reading, table.max_categories, self._standardize)
+        return fitted.with_date_parts(self.typed, rows, split).with_texts(self.typed, rows, table.vocabulary)
 
 
-class _EncodedTable(ArraySource):
+class EncodedTable(ArraySource):
     """A table as the network gets it. A regression target is standardized before it becomes float32."""
 
-    def __init__(self, rows: _TableRows, inputs: NDArray[np.float32], fitted: TablePreprocessor) -> None:
+    def __init__(self, rows: _TableRows, columns: dict[str, pl.Series], fitted: TablePreprocessor) -> None:
         self._rows, self.preprocessor, self._scale = rows, fitted, fitted.scale
+        self.table, self.columns = fitted, columns  # these as they are before the encoding
         if self._scale:
             targets = torch.tensor(((rows.typed.target - self._scale.mean) / self._scale.std).to_numpy()).float()
         elif rows.label_flags is not None:
             targets = torch.tensor(rows.label_flags, dtype=torch.float32)
         else:
             targets = torch.tensor(rows.labels)
-        super().__init__(torch.from_numpy(inputs), targets, rows.num_classes)
+        super().__init__(torch.from_numpy(fitted.encode(columns)), targets, rows.num_classes)
         known = fitted.categorical
         self.categories = tuple(len(known[name]) + 1 for name in fitted.order if name in known)
+        self.texts = tuple(fitted.texts[name] for name in fitted.layout.texts) if fitted.texts else ()
+
+    def name(self, position: int) -> str:
+        return f"row {position + 1}"
 
     @property
     def objections(self) -> Sequence[SettingError]:  # type: ignore[override]

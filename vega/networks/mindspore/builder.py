@@ -139,6 +139,8 @@ def _build(layer: Layer | None, shape: Shape) -> nn.Cell:
             return nn.Identity() if set(shape[1:]) == {layer.side} else nn.AdaptiveAvgPool2d(layer.side)
         case layers.Embedding():
             return Embedding(layer, shape[0])
+        case layers.Interactions():
+            return Interactions(layer)
         case layers.Flatten():
             return nn.Flatten()
         case layers.Dropout():
@@ -224,6 +226,7 @@ class Graph(Chain):
         places = {name: place for place, name in enumerate([layers.INPUT, *children])}
         self.sources = tuple(tuple(places[name] for name in vertex.inputs) for _, vertex in graph.vertices)
         self.concatenates = tuple(vertex.concatenates for _, vertex in graph.vertices)
+        self.multiplies = tuple(vertex.multiplies for _, vertex in graph.vertices)
         self.auxiliary = places[graph.auxiliary] if graph.auxiliary else 0
 
     def construct(self, features: Tensor) -> Tensor:
@@ -239,6 +242,8 @@ class Graph(Chain):
         parts = [values[source] for source in self.sources[index]]
         if self.concatenates[index]:
             return ops.cat(parts, 1)
+        if self.multiplies[index]:
+            return parts[0] * parts[1]
         total = parts[0]
         for part in parts[1:]:
             total = total + part
@@ -306,6 +311,19 @@ class Embedding(nn.Cell):
         vectors = ops.gather(self.weight, rows[:, self.numbers :].astype(ms.int32) + self.offsets, 0)
         vectors = vectors.sum(1) if self.summed else ops.flatten(vectors, start_dim=1)
         return ops.cat((rows[:, : self.numbers], vectors), 1) if self.numbers else vectors
+
+
+class Interactions(nn.Cell):
+    """The second-order term of a factorization machine, before it is summed over the embedding's width."""
+
+    def __init__(self, layer: layers.Interactions) -> None:
+        super().__init__()
+        self.fields, self.width = layer.fields, layer.width
+
+    def construct(self, rows: Tensor) -> Tensor:
+        vectors = rows[:, -self.fields * self.width :].reshape(-1, self.fields, self.width)
+        total = vectors.sum(1)
+        return (total * total - (vectors * vectors).sum(1)) * 0.5
 
 
 class Drop(nn.Cell):

@@ -203,7 +203,9 @@ class MindSporeEngine(Engine):
                 cell = self._new_cell(self.network)
                 weights = CellWeights(cell)
                 weights.load_state_dict(self._weights.state_dict())
-            inputs = to_mindspore(split_batch(self.data.loader(self.data.splits.test).sample())[0])
+            splits = self.data.splits
+            held_out = splits.test if splits.has_test else splits.val
+            inputs = to_mindspore(split_batch(self.data.loader(held_out).sample())[0])
             for kind in self._options.formats:
                 _export(cell, weights, inputs, kind, weights_file.with_suffix(f".{kind}"))
         return result

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from vega.networks.assembly import call, evaluating
+from vega.networks.bf16 import has_bf16
 from vega.trainer.cache import Cache
 from vega.trainer.settings import TrainerSettings
 
@@ -71,13 +72,6 @@ def autocast_type(use_amp: bool | str, device: torch.device) -> torch.dtype | No
     if use_amp == "auto":
         return None
     return torch.float16 if device.type == "cuda" else torch.bfloat16
-
-
-def has_bf16(device: torch.device) -> bool:
-    """Tell whether a device computes in bfloat16 natively."""
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def to_channels_last(inputs: object) -> object:
