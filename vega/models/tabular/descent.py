@@ -14,6 +14,7 @@ from vega.models.tabular.base import Fit, Head, State
 
 _WARM_UP = 0.03  # of the schedule, as is the next
 _PATIENCE = 0.3
+_CHECKING_PART = 0.1  # of the time, at most
 _WORSE = 1.02  # times the best loss, which is overfitting and not only the noise of a high rate
 _AVERAGED_STEPS = 4  # the weights join their moving average after every so many
 _AVERAGED_PART = 0.1  # of the steps so far, over which the average reaches back
@@ -66,7 +67,10 @@ class Descent:
             if step % _AVERAGED_STEPS == 0 or progress >= last:
                 with torch.no_grad():
                     torch._foreach_lerp_(average, weights, min(1.0, _AVERAGED_STEPS / (_AVERAGED_PART * step)))
-            if self.validation_loss and int(progress * self.checks) > checked and (progress < 1 or checked):
+            # Under a tight limit of time, checks are left out rather than steps.
+            stride = 1 + int(reserve * self.checks / (_CHECKING_PART * seconds))
+            is_due = int(progress * self.checks) >= min(checked + stride, self.checks)
+            if self.validation_loss and is_due and (progress < 1 or checked):
                 checked, before = int(progress * self.checks), time.monotonic()
                 loss = self._validate(weights, average)
                 reserve = time.monotonic() - before
