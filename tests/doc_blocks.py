@@ -161,7 +161,8 @@ def in_small(pipeline):
 
     small = lowered(pipeline)
     for step in (small[name] for name in small["pipeline"]):
-        if "dataset" in step and not is_users_trainer(step):
+        has_batches = step.get("search_algorithm", {}).get("type") != "PortfolioSearch"
+        if "dataset" in step and has_batches and not is_users_trainer(step):
             step["trainer"] = step.get("trainer", {}) | {"max_train_steps": 2, "max_valid_steps": 2}
         if step.get("search_algorithm", {}).get("screen") is True:
             step["search_algorithm"]["screen"] = {"candidates": 3}

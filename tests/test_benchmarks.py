@@ -9,7 +9,7 @@ import pytest
 from helpers import BIN, ROOT, command, needs, write_idx
 from hosts import RAY, offline
 from PIL import Image
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_wine
 
 from vega.datasets.published import FashionMnist
 
@@ -112,6 +112,19 @@ def test_ray_overhead():
 def test_headline(contender):
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
     assert "test accuracy" in benchmark("headline.py", "--seconds=150", f"--only={contender}")
+
+
+@lengthy
+def test_arena_tables():
+    frame = load_wine(as_frame=True).frame.sample(frac=1, random_state=0)
+    Path("wine").mkdir()
+    frame[:130].to_csv("wine/train.csv", index=False)
+    frame[130:].to_csv("wine/test.csv", index=False)
+    Path("index.json").write_text(json.dumps({"wine": {"kind": "table-class", "target": "target"}}))
+    shown = benchmark("arena_tables.py", ".", "--seconds=30", "--contenders", "small", "catboost", "--million=2000")
+    assert "small / catboost" in shown
+    assert "0 passed the budget and 0 the limit" in shown
+    assert '2,000 rows: {"error": 0.' in shown
 
 
 @lengthy

@@ -187,7 +187,6 @@ def test_init_leaves_out_what_only_tells_rows_apart():
         "RowNumber": range(1, count + 1),
         "customerID": [f"{n}-AB" for n in range(count)],
         "userid": range(count),
-        "Name": [f"person {n}" for n in range(count)],
         "year": range(1980, 1980 + count),
         "heat_index": [n + 0.5 for n in range(count)],
         "shop_id": [n % 4 for n in range(count)],
@@ -197,8 +196,8 @@ def test_init_leaves_out_what_only_tells_rows_apart():
     pl.DataFrame(columns).write_parquet("t.parquet")
     found = survey(Path("t.parquet"), None, {})
     assert found.target == "churn"
-    assert list(found.left_out) == ["RowNumber", "customerID", "userid", "Name", "__index_level_0__"]
-    assert "Name" not in survey(Path("t.parquet"), None, {"categorical": "name"}).left_out
+    assert list(found.left_out) == ["RowNumber", "customerID", "userid", "__index_level_0__"]
+    assert "userid" not in survey(Path("t.parquet"), None, {"categorical": "UserID"}).left_out
     assert (has_column(Path("t.parquet"), "CHURN", {}), has_column(Path("t.parquet"), "price", {})) == (True, False)
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import X, command, digits, digits_search, needs, run, search, start, status, wait_until, write
+from helpers import X, command, digits, digits_search, needs, run, search, start, status, train, wait_until, write
 from markupsafe import escape
 from recorded_fit import PETS, item_results, write_fit
 
@@ -345,3 +345,18 @@ def test_a_table_of_many_columns_shows_every_value_without_scrolling(browser):
         page.get_by_role("button", name="setting_23").click()
         lowest = min(trials, key=lambda trial: trial.hps["own.optimizer.params.setting_23"])
         assert page.locator("tbody td").first.inner_text() == str(lowest.id)
+
+
+@pytest.mark.usefixtures("inline")
+def test_a_star_marks_the_epoch_that_a_final_model_has_kept():
+    code = """
+    @trainer
+    def fit(trial):
+        for epoch in trial.epochs:
+            trial.report(epoch, loss=[3, 1, 2][epoch])
+    """
+    write(code, hpo=search(1, objectives={"loss": "min"}, epochs=3), train=train(epochs=3))
+    run()
+    assert "kept" not in charts()["Learning curves of hpo"]
+    kept = charts()["Learning curves of train"]["kept"]
+    assert (kept["x"], kept["y"]) == ([2], [1])

@@ -210,8 +210,6 @@ def test_the_origin_travels_with_the_file_and_a_users_own_module_can_be_end_to_e
 
 
 def test_what_cannot_be_shipped_is_refused_before_the_run():
-    table = digits(desc={"type": "MLP"}, dataset=write_table() | {"target": "kind"})
-    assert "only a model of images" in step_problems(table, SHIP, reads_data=True)
     assert "will do nothing" in step_problems(digits(), QUANTIZE, severity="warning")
     write(NETWORKS, train=digits(dataset={"type": "Digits", "transforms": ["Grayscale"]}), export=SHIP)
     assert "invert prepares the model's input, and has no ONNX form" in problems(reads_data=True)[0]

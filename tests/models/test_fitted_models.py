@@ -70,7 +70,6 @@ def test_the_example_gives_scikit_learns_probabilities_also_if_a_class_is_missin
         (forest_step(epochs=3), "trainer.epochs: must be 1"),
         (forest_step(desc=FOREST | {"tres": 3}), "did you mean 'trees'"),
         (forest_step(desc=FOREST | {"trees": "many"}), "model_desc.trees"),
-        (forest_step(dataset={"type": "Digits", "folds": 3}), "an estimator has one fold"),
         (
             forest_step(dataset=QUANTITIES),
             "cannot learn",
@@ -109,6 +108,14 @@ def test_a_later_step_evaluates_an_estimator_and_one_search_compares_it_with_a_n
     assert evaluated.performance["accuracy"] == searched.performance["accuracy"] > 0.7
     assert status()["steps"][1]["objectives"] == {"accuracy": "max"}
     assert isinstance(vega.load_model("tasks/t"), vega.Estimator)
+
+
+@pytest.mark.usefixtures("inline")
+def test_with_folds_an_estimator_is_bagged_and_scored_on_every_item():
+    result = vega.run({"pipeline": ["s"], "s": forest_step(dataset={"type": "Digits", "folds": 3})}, quiet=True)
+    performance, bag = result.best.performance, vega.load_model(result.task_dir)
+    assert (len(bag.members), len(bag.held_out)) == (3, 1437)
+    assert performance["test_accuracy"] > performance["accuracy"] + 0.02 > 0.7  # three forests beat one
 
 
 @pytest.mark.slow

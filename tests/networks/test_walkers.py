@@ -37,6 +37,7 @@ LEAVES = [
     nn.GlobalPool(),
     nn.AveragePool(2),
     nn.Embedding((2, 3), 5),
+    nn.Interactions(2, 2),
     nn.Flatten(),
     nn.Dropout(0.5),
     nn.DropPath(0.5),
@@ -53,7 +54,7 @@ every_kind = pytest.mark.parametrize("kind", get_args(nn.Layer), ids=lambda kind
 def network_around(kind):
     """Return a network that has the example of this kind in its middle, and the shape of its input."""
     head = {"flatten": nn.Flatten(), "hidden": nn.Linear(6), "fc": nn.Linear(3)}
-    if kind in (nn.Embedding, nn.Linear):
+    if kind in (nn.Embedding, nn.Interactions, nn.Linear):
         return chain(example=EXAMPLES[kind], **head), ROW
     return chain(stem=nn.Conv(12 if kind is nn.Attention else 4), example=EXAMPLES[kind], **head), IMAGE
 

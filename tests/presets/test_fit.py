@@ -15,9 +15,13 @@ from helpers import BIN, command, results, status, wait_until, write_images
 import vega
 
 # Without a budget the results repeat exactly, and no worker starts ahead of the run.
-SHORT = {"search.search_algorithm.trials": 2, "search.trainer.epochs": 2, "train.trainer.epochs": 30, "folds": 2}
+SHORT = {
+    "search.search_algorithm.trials": 2,
+    "search.search_algorithm.learners": ["LightGBM", "LinearModel"],
+    "folds": 2,
+}
+SHORT |= {"ensemble.pipe_step.distill": False}
 QUICK = {"budget": "none", "overrides": SHORT, "quiet": True, "task_id": "t", "workers": 1}
-RATES = {"search.search_space.hyperparameters.3.range": [0.01, 0.02]}
 
 
 def table(count=200):
@@ -32,12 +36,12 @@ def write_table(count=200):
 
 def test_arrays_become_a_task_whose_file_runs_alone_and_resumes(inline, capsys):
     x, y = table()
-    options = QUICK | {"overrides": SHORT | RATES, "seed": 3, "max_parameters": "0.2k", "max_size": "9kB"}
+    options = QUICK | {"seed": 3, "max_parameters": "0.2k", "max_size": "9kB"}
     result = vega.fit((x, y), **options | {"quiet": False})
     assert result.onnx == Path("tasks/t/export/model.onnx").absolute()
     assert result.size == result.onnx.stat().st_size <= 9000
-    assert result.parameters == result.steps["train"].models[0].performance["parameters"] <= 200
-    assert (result.metric, result.score > 0.85, result.report.is_file()) == ("accuracy", True, True)
+    assert result.parameters == result.steps["ensemble"].models[0].performance["parameters"] <= 200
+    assert (result.metric, result.score > 0.85, result.report.is_file()) == ("auc", True, True)
     closing = capsys.readouterr().out.rpartition("\n\n")[2]
     assert re.match(r"Ship this file: tasks/t/export/model.onnx\n.*\nTo predict: vega predict tasks/t", closing, re.S)
     assert (vega.predict(result.onnx, x)["prediction"] == pl.Series(y)).mean() > 0.9
@@ -77,7 +81,10 @@ def test_arrays_become_a_task_whose_file_runs_alone_and_resumes(inline, capsys):
         ({"seed": -1}, "^--seed: "),
         ({"problem": "clustering"}, "clustering"),
         ({"group": "patient"}, "no column 'patient'"),
-        ({"overrides": {"train.trainer.epoch": 1}}, "^train.trainer.epoch: unknown key; did you mean 'epochs'"),
+        (
+            {"overrides": {"ensemble.pipe_step.refitt": 1}},
+            "^ensemble.pipe_step.refitt: unknown key; did you mean 'refit'",
+        ),
         ({"task_id": "../up"}, "names a folder"),
     ],
 )
@@ -146,7 +153,27 @@ def test_several_labels_of_a_table_are_learned_from_columns_or_lists(inline, tar
     flags = {"wide": x[:, 0] > 50, "tall": x[:, 1] > 45}
     tags = [";".join(name for name in flags if flags[name][row]) for row in range(len(x))]
     frame = pl.DataFrame({"a": x[:, 0], "b": x[:, 1]} | ({"tags": tags} if target == "tags" else flags))
-    result = vega.fit(frame, target=target, **QUICK | {"overrides": SHORT | RATES | {"folds": 1}})
+    result = vega.fit(frame, target=target, **QUICK)
     found = vega.predict(result.onnx, frame.select("a", "b"))
     for name, truth in flags.items():
         assert ((found[f"probability_{name}"].to_numpy() > 0.5) == truth).mean() > 0.9
+
+
+def test_a_text_column_ships_with_its_tokenizer(inline):
+    from tokenizers import Tokenizer
+
+    from vega.models.onnx_runner import OnnxRunner
+
+    notes = [f"Parcel {number} {['came late, and broken', 'was très good'][number % 2]}" for number in range(100)]
+    frame = pl.DataFrame({"note": notes, "mood": ["sad", "glad"] * 50})
+    result = vega.fit(frame, **QUICK | {"overrides": {"vocabulary": "learned", "folds": 2}})
+    new = ["TRÈS GOOD!", "it came late and was broken " * 40, ""]
+    ids = [each.ids for each in Tokenizer.from_file("tasks/t/export/tokenizer.json").compile().encode_batch(new)]
+    glad = OnnxRunner(result.onnx).predict(np.array(ids))[:, 0]
+    assert glad[0] > 0.8 > 0.2 > glad[1]
+    np.testing.assert_allclose(
+        vega.predict(result.onnx, {"note": new}, every_class=True)["probability_glad"], glad, atol=1e-5
+    )
+    Path("tasks/t/export/tokenizer.json").unlink()
+    with pytest.raises(vega.InputError, match=r"needs the .*tokenizer\.json"):
+        vega.predict(result.onnx, {"note": new})

@@ -31,12 +31,12 @@ def write(data, target=None, assignments=(), **more):
 
 
 def init(data, *, target=None, **more):
-    """Return the message and the two steps."""
+    """Return the message and the first two steps."""
     message = " ".join(write(data, target, **more))
     assert problems(reads_data=True, strict=True) == problems(severity="warning") == []
     written = yaml.safe_load(Path("pipeline.yml").read_text())
     Path("pipeline.yml").unlink()
-    return message, written["search"], written["train"]
+    return message, written["search"], written[written["pipeline"][1]]
 
 
 def test_a_folder_of_tables_trains_on_the_one_and_tests_on_the_other():
@@ -94,16 +94,65 @@ def test_nothing_is_left_when_the_disk_is_full():
     assert [path.name for path in Path().iterdir()] == ["t.csv"]
 
 
-def test_no_trial_or_epoch_is_chosen_by_the_accuracy_of_a_few_items():
+def test_every_row_validates_unless_the_budget_is_short_or_the_rows_are_in_time_order():
     rows(750).write_csv("small.csv")
-    _, search, train = init("small.csv")
-    assert (search["search_algorithm"]["objective_keys"], search["dataset"]["folds"]) == ("loss", 5)
-    assert search["trainer"]["valid_interval"] == search["trainer"]["epochs"]
-    assert train["trainer"] == {"ref": "search.trainer", "refit": True}
+    search = init("small.csv")[1]
+    assert (search["dataset"]["folds"], search["dataset"]["test_portion"]) == (8, 0)
+    assert (search["search_algorithm"]["objective_keys"], search["trainer"]["metric"][0]) == ("log_loss", "auc")
 
-    rows(6000).write_csv("large.csv")
-    _, search, train = init("large.csv")
-    assert ("folds" in search["dataset"], train["trainer"]["perfs_cmp_key"]) == (False, "loss")
+    _, search, ensemble = init("small.csv", assignments=["time_by=noise"])
+    assert (search["dataset"]["train_portion"], ensemble["pipe_step"]["refit"]) == (0.8, True)
+
+    rows(20_000).write_csv("large.csv")
+    assert init("large.csv")[1]["dataset"]["folds"] == 5
+    assert init("large.csv", core_seconds=10)[1]["dataset"]["train_portion"] == 0.9
+
+
+def test_each_decision_on_a_column_is_in_the_log_and_in_the_file(monkeypatch):
+    monkeypatch.setattr("vega.presets.tables.vocabulary_for", lambda *_: ("learned", "to stay off the network"))
+    rng = np.random.default_rng(0)
+    price = np.exp(rng.normal(size=3000)).round(3)
+    table = {
+        "id": np.arange(3000),
+        "country": "NL",
+        "sold": [f"2024-{n % 12 + 1:02}-{n % 28 + 1:02}" for n in range(3000)],
+        "shop": [f"s{n % 1400}" for n in range(3000)],
+        "buyer": [f"Ann Smith{n}" for n in range(3000)],
+        "review": [f"it came after {n} days and was fine" for n in range(3000)],
+        "tax": price * 0.2,
+        "price": price,
+    }
+    pl.DataFrame(table).write_csv("t.csv")
+    message, search, _ = init("t.csv", target="price")
+    dataset = {key: search["dataset"][key] for key in ("ignore", "text", "split_dates", "task")}
+    assert dataset == {
+        "ignore": ["id", "country", "buyer"],
+        "text": ["review"],
+        "split_dates": ["sold"],
+        "task": "regression",
+    }
+    assert search["dataset"]["max_categories"] > 1400
+    assert search["search_algorithm"]["skewed_target"]
+    assert search["trainer"]["metric"][0] == "rmse"
+    for words in ("'country' is the same in every row", "'shop': encoded by", "'sold' also gives", "skewed_target: "):
+        assert words in message
+    assert message.count("alone gives the target away") == message.count("'tax' alone gives") == 1
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["a"] * 30, "the target 'label' is 'a' in every row"),
+        ([None] * 30, "the target 'label' is empty"),
+        (["a", "b"] * 14 + ["c", "a"], r"t\.csv:30: the class 'c' of 'label' has only this row"),
+        (["a", "b"] * 14 + [None, "a"], r"t\.csv:30: .* leaves the row without a target"),
+        (["a", "b"] * 4, "has 8 row"),
+    ],
+)
+def test_a_target_that_cannot_be_learned_is_refused(labels, message):
+    rows(len(labels)).with_columns(label=pl.Series(labels, dtype=pl.String)).write_csv("t.csv")
+    with pytest.raises(vega.InputError, match=message):
+        write("t.csv", "label")
 
 
 def test_a_mistyped_key_that_the_survey_reads_is_named():
@@ -142,16 +191,17 @@ def test_a_chosen_budget_is_round_and_follows_the_work_and_the_cores(monkeypatch
     assert "The budget is 1m, chosen for this data on 2 cores" in init("t.csv")[0]
 
 
-def test_a_metric_ranks_the_trials_and_one_of_another_problem_is_refused():
+def test_the_metric_is_the_trainers_first_and_one_of_another_problem_is_refused():
     rows(100).write_csv("t.csv")
     search = init("t.csv", metric="ROC AUC")[1]
-    assert (search["search_algorithm"]["objective_keys"], search["trainer"]["metric"]) == ("auc", ["auc", "accuracy"])
-    with pytest.raises(vega.InputError, match=r"'auc' is no metric for predicting a number\. The choices: mse"):
+    assert search["trainer"]["metric"] == ["auc", "log_loss", "accuracy"]
+    assert init("t.csv", target="x", metric="R²")[1]["trainer"]["metric"] == ["r2score", "rmse", "mae"]
+    with pytest.raises(vega.InputError, match=r"'auc' is no metric for predicting a number\. The choices: rmse"):
         init("t.csv", target="x", metric="auc")
 
 
-def test_a_limit_that_no_network_meets_is_refused_with_the_least_that_is_accepted():
+def test_a_limit_that_no_model_meets_is_refused_with_the_least_that_is_accepted():
     rows(100).write_csv("t.csv")
-    with pytest.raises(vega.InputError, match="the least is 22\n"):  # 2 inputs, 4 hidden units and 2 outputs
-        init("t.csv", max_parameters=21)
-    assert init("t.csv", max_parameters=22)[1]["search_space"]["hyperparameters"][0]["range"] == [4]
+    with pytest.raises(vega.InputError, match="the least is 3\n"):  # a weight for each input, and a bias
+        init("t.csv", max_parameters=2)
+    assert init("t.csv", max_parameters=3)[1]["search_algorithm"]["max_parameters"] == 3

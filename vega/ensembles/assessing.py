@@ -33,13 +33,14 @@ class Assessor:
         """Return the assessment of some held-out items. The baseline is the best answer for the `known_targets`."""
         constant, name = self._constant_answer(known_targets, outputs.shape[1])
         baseline = self.score(np.tile(constant, (len(targets), 1)).astype(np.float32), targets)
+        more |= self._curves(outputs, targets)
         return Assessment(
             items=len(targets),
             metric=self.selector.metric,
             interval=self._interval(outputs, targets),
             baseline=baseline if is_finite(baseline) else None,
             baseline_name=name,
-            **more | self._curves(outputs, targets),
+            **more,
         )
 
     def importances(

@@ -9,7 +9,7 @@ from vega.html_report.importance import FEWEST_TRIALS, importances
 from vega.html_report.plotting import BAD, MAIN, MUTED, SECOND, Chart, Plotly, axis, label, thinned, thinning_note
 from vega.html_report.task import Step, Task
 from vega.report.ranking import is_finite, pareto_front
-from vega.report.records import BASELINE_KEY, PROBE, STAGE_KEY, Objectives, Status, TrialRecord
+from vega.report.records import BASELINE_KEY, PROBE, STAGE_KEY, Metrics, Objectives, Status, TrialRecord
 from vega.report.store import RecordStore
 from vega.report.text import show_seconds, show_value, shown_hps, shown_metrics
 
@@ -114,6 +114,8 @@ def _curves(step: Step, store: RecordStore) -> Iterator[Chart]:
         style = {"mode": "lines" if len(rows) > 1 else "markers", "line": line, "hovertemplate": hover}
         data.append(points | legend | style)
         named.add(kind)
+    if not step.record.searches:
+        data += _kept_epochs(chosen, histories, name)
     longest, values = max(x for curve in data for x in [0, *curve["x"]]), [y for curve in data for y in curve["y"]]
     yield Chart(
         title=f"Learning curves of {step.name}",
@@ -121,6 +123,20 @@ def _curves(step: Step, store: RecordStore) -> Iterator[Chart]:
         data=data,
         layout={"xaxis": axis("epoch") | ({"dtick": 1} if longest < 8 else {}), "yaxis": axis(name, values)},
     )
+
+
+def _kept_epochs(trials: Sequence[TrialRecord], histories: dict[int, dict[int, Metrics]], name: str) -> list[Plotly]:
+    """Return a star on each trial's first epoch with the very metrics that the trial ended with."""
+    x, y = [], []
+    for trial in trials:
+        for epoch, row in histories[trial.id].items():
+            shared = row.keys() & trial.performance.keys()
+            if name in shared and all(row[key] == trial.performance[key] for key in shared):
+                x.append(epoch + 1)
+                y.append(row[name])
+                break
+    style = {"mode": "markers", "marker": {"color": SECOND, "size": 15, "symbol": "star"}}
+    return [{"name": "kept", "x": x, "y": y, "hovertemplate": "kept: epoch %{x}<extra></extra>"} | style] if x else []
 
 
 def _importances(step: Step) -> Iterator[Chart]:

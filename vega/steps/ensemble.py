@@ -36,6 +36,9 @@ class EnsemblePipeStep(PipeStep):
 
     settings_class = EnsembleSettings
 
+    def __init__(self, name: str | None = None) -> None:  # without `**kwargs`, so that a mistyped key is refused
+        super().__init__(name)
+
     def do(self) -> list[Model]:
         from vega.ensembles.making import EnsembleMaker  # which imports torch
 

@@ -53,6 +53,9 @@ class QuantizePipeStep(PipeStep):
 
     settings_class = QuantizeSettings
 
+    def __init__(self, name: str | None = None) -> None:  # without `**kwargs`, so that a mistyped key is refused
+        super().__init__(name)
+
     def do(self) -> list[Model] | None:
         if not self.inputs:
             raise RunFailed("it was handed no model to quantize")

@@ -73,10 +73,10 @@ class LightGBM(TableEstimator):
         elif not fit.validation:
             rounds = min(rounds, math.ceil(_USUAL_LENGTH / self._rate))
         options = self._options(fit, leaves)
-        train = lightgbm.Dataset(fit.train.features, fit.train.targets[part], params=options)
+        train = lightgbm.Dataset(fit.train.features, fit.train.targets[part].copy(), params=options)
         booster = lightgbm.Booster(options, train)
         if rows := fit.validation:
-            booster.add_valid(lightgbm.Dataset(rows.features, rows.targets[part], train, params=options), "val")
+            booster.add_valid(lightgbm.Dataset(rows.features, rows.targets[part].copy(), train, params=options), "val")
         begun, best, least = time.monotonic(), 1, math.inf
         for done in range(1, rounds + 1):
             is_stuck = booster.update()

@@ -31,6 +31,7 @@ _MOST_VALIDATED, _MOST_SAMPLED = 10_000, 50_000  # rows
 _ROWS_A_PIECE, _PIECES, _WAVES = 100, (8, 48), 16
 _BATCHES, _BATCH_SIZES = 32, (256, 1024)  # Muon's step costs as much as a few hundred rows do
 _FEWEST_STEPS = 300
+_WIDE, _MOST_NARROWING = 128, 9
 _CHECKS = 20
 _NODE_BYTES = 1800
 
@@ -157,9 +158,11 @@ class RealMLP(TableEstimator):
 
         if fit.validation:
             held_out = tensors(fit.validation, math.ceil(len(fit.validation.targets) / _MOST_VALIDATED))
+        # A narrow network's outputs move less at the same rate, since fewer weights add up to them.
+        rate = self.rate * max(size / 256, 1) ** 0.25 * min(max(_WIDE / sizes.width, 1), _MOST_NARROWING) ** 0.5
         stopping, self.full_seconds = Descent(
             module=network,
-            optimizers=self._optimizers(network, self.rate * max(size / 256, 1) ** 0.25),
+            optimizers=self._optimizers(network, rate),
             batches=batches,
             train_loss=train_loss,
             validation_loss=validation_loss if fit.validation else None,
