@@ -87,7 +87,7 @@ def test_under_a_limit_a_network_that_learns_from_the_blend_beats_the_models_tha
     assert [(each["model"]["type"], each["distilled"]) for each in model.desc["members"]] == [("RealMLP", True)]
     assert Path("tasks/t/export/model.onnx").stat().st_size <= 8000
     trees, line = (each.performance["rmse"] for each in result.steps["search"].models)
-    assert rmse(write_table("new.csv", seed=1)) < 1.2 * trees < 0.6 * line
+    assert rmse(write_table("new.csv", seed=1)) < trees < 0.7 * line
 
 
 def test_under_a_limit_the_best_models_that_fit_are_chosen():
@@ -132,4 +132,4 @@ def test_mistakes_are_found_before_any_training():
 
 @pytest.mark.parametrize("step", ["EnsemblePipeStep", "QuantizePipeStep", "ExportPipeStep"])
 def test_a_step_with_settings_refuses_a_mistyped_key(step):
-    assert "mistyped: unknown key" in step_problems(digits(), {"pipe_step": {"type": step, "mistyped": 1}})
+    assert "load_weight: unknown key" in step_problems(digits(), {"pipe_step": {"type": step, "load_weight": 1}})

@@ -78,7 +78,8 @@ class LineProgress(Progress):
         self._write(printable(text))
 
     def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None:
-        self.note(f"[{step}] trial {trial.id} epoch {trial.epochs}/{trial.total_epochs}: {show_values(metrics)}")
+        if trial.total_epochs != 1:  # or else the line of its end says the same
+            self.note(f"[{step}] trial {trial.id} epoch {trial.epochs}/{trial.total_epochs}: {show_values(metrics)}")
 
     def trial_ended(self, step: str, trial: TrialRecord) -> None:
         label = f"[{step}] trial {trial.id} {trial.status}"

@@ -17,7 +17,7 @@ from vega.steps.base import PipeStep
 
 _MOST_MODELS = 40
 # The forecast. The parts are of the budget, and the step also gets whatever the steps before it have left over.
-_START_SECONDS, _SECONDS_A_ROW, _SECONDS_A_TEST_ITEM = 2.0, 4e-5, 3e-4
+_START_SECONDS, _SECONDS_A_ROW, _SECONDS_A_TEST_ITEM = 1.2, 2.5e-5, 3e-4
 _USUAL_PART, _MOST_USUAL_SECONDS = 0.045, 10.0
 _FITTING_PART, _FITTING_SECONDS = 0.25, 30.0  # for distilling or refitting; the seconds are without a budget
 

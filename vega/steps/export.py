@@ -17,6 +17,7 @@ from vega.storage.files import remove
 
 # The forecast of an export. It is generous, since a budget cannot shorten this step.
 _START_SECONDS, _SECONDS_A_FORMAT, _TRACING_SECONDS, _SECONDS_A_PARAMETER = 1.2, 0.4, 2.0, 5e-8
+_TRANSFORMER_SECONDS = 4.0  # an estimator's size is not known beforehand, and one for text may be large
 
 
 class ExportPipeStep(PipeStep):
@@ -52,7 +53,11 @@ class ExportPipeStep(PipeStep):
     def estimate_seconds(self) -> float:
         info, settings = self._context.info, self._settings
         items = min(shipping.sample_counts(info)["val"], settings.items)
-        seconds, formats = _START_SECONDS, 1 + sum([settings.onnx, settings.int8])
+        # Estimators have their graphs, and their step has imported all that an export needs.
+        are_graphs = all(model.desc and names_an_estimator(Node.of(model.desc)) for model in self.inputs)
+        seconds, formats = 0.0 if are_graphs else _START_SECONDS, 1 + sum([settings.onnx, settings.int8])
+        if are_graphs and any((each.preprocessing or {}).get("texts") for each in info.outputs):
+            seconds += _TRANSFORMER_SECONDS
         for model in self.inputs[: self._count]:
             size = shipping.likely_size(model, info)
             each = _SECONDS_A_FORMAT + items * shipping.inference_seconds(size) + size.parameters * _SECONDS_A_PARAMETER
