@@ -190,3 +190,11 @@ def test_the_transformer_has_its_public_weights_learns_word_order_and_keeps_to_a
     assert 5_500_000 < graph_of(model.write, data.inputs.shape[1:]).ByteSize() <= 6_000_000
     assert quality(model, data) == 1
     np.testing.assert_allclose(model.predict(data.inputs[:1]), model.predict(data.inputs)[:1], atol=1e-3)
+
+
+def test_a_network_resolves_the_rare_values_of_a_column_that_is_mostly_zero():
+    rng = np.random.default_rng(0)
+    amounts = rng.integers(1, 9, 3000) * (rng.random(3000) < 0.1)
+    inputs, targets = amounts[:, None].astype(np.float32), (amounts % 2).astype(np.float32)
+    data = TrainingData(inputs[:2000], targets[:2000], Regression(), 1, (), 0, (inputs[2000:], targets[2000:]))
+    assert quality(fitted(RealMLP, data), data) > 0.95

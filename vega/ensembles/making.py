@@ -41,7 +41,7 @@ from vega.trainer.metrics import MetricSet
 
 _CARD_BYTES_A_MEMBER = 300  # in a file that holds the whole card
 _LEAST_BYTES, _MOST_BYTES = 3e6, 30e6  # of a file under no limits
-_BYTES_A_SECOND = 5e6  # that saving and exporting get through
+_BYTES_A_SECOND = 2.5e6  # that saving and exporting get through
 _CLOSING_SECONDS, _IMPORTANCE_SECONDS = 1.0, 1.5
 
 

@@ -32,6 +32,7 @@ _ROWS_A_PIECE, _PIECES, _WAVES = 100, (8, 48), 16
 _BATCHES, _BATCH_SIZES = 32, (256, 1024)  # Muon's step costs as much as a few hundred rows do
 _FEWEST_STEPS = 300
 _WIDE, _MOST_NARROWING = 128, 9
+_CAPPING_ROUNDS = 4
 _CHECKS = 20
 _NODE_BYTES = 1800
 
@@ -72,7 +73,7 @@ class _Network(nn.Module):
             self.slope = nn.Parameter(torch.randn(count, 1, sizes.bases) * 2 * math.pi * frequency)
             self.shift = nn.Parameter(torch.rand(count, 1, sizes.bases) * 2 * math.pi)
         elif sizes.embedding == "piecewise":
-            edges = sample[:, :count].quantile(torch.linspace(0, 1, sizes.bases + 1), 0).T[:, None]
+            edges = torch.stack([_edges(column, sizes.bases) for column in sample.T[:count]])[:, None]
             slope = torch.where(edges.diff() > 1e-4, 1 / edges.diff(), 0)
             self.slope, self.shift = (nn.Parameter(each, False) for each in (slope, -edges[..., :-1] * slope - 0.5))
         if sizes.embedding != "none":
@@ -98,6 +99,14 @@ class _Network(nn.Module):
                 if self.training and self.dropout:
                     values = values * _dropout_mask(values, self.dropout)
         return torch.baddbmm(self.bias, values.float(), self.head)
+
+
+def _edges(numbers: Tensor, pieces: int) -> Tensor:
+    """Return the quantiles that bound the pieces. A common value, such as a zero, does not use several of them up."""
+    values, counts = numbers.unique(return_counts=True)
+    for _ in range(_CAPPING_ROUNDS):
+        counts = counts.clamp(max=max(int(counts.sum()) // pieces, 1))
+    return values.repeat_interleave(counts).quantile(torch.linspace(0, 1, pieces + 1), interpolation="nearest")
 
 
 def _dropout_mask(like: Tensor, rate: float) -> Tensor:
