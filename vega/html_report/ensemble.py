@@ -27,6 +27,7 @@ def ensemble_views(score: Score) -> EnsembleViews | None:
         return None
     scored = [row for row in found.leaderboard if is_finite(row["score"])]
     scored.sort(key=lambda row: row["score"], reverse=known_direction(found.metric) != "min")
+    scored.sort(key=lambda row: not row["share"])  # so that no member is out of sight
     rows = [
         (
             [str(row["id"]), row["type"], show_metric(found.metric, row["score"]), str(row["folds"])]

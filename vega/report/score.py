@@ -67,7 +67,7 @@ class Score:
         if self.split == "validation":
             sentences.append("The model was chosen on the validation data, so it may do worse on new data.")
         elif self.split == "cross-validated":
-            sentences.append("Each was scored by models that had not trained on it, and the file has learned from all.")
+            sentences.append("Each was scored by models that had not trained on it.")
         if self.results and self.results.target == "class":
             support = self.results.support
             if absent := sum(not count for count in support):
