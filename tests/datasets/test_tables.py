@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-import torch
 from helpers import command, digits, one_trial, open_data, performance, step_problems, trials
 
 import vega
@@ -214,10 +213,10 @@ def test_init_then_run_then_load_with_the_statistics():
     )
     assert done.returncode == 0, done.stderr
     (model,) = trials(1)
-    assert model["performance"]["test_r2score"] > 0.8
-    fitted = json.loads(Path(f"tasks/t/output/train/desc_{model['id']}.json").read_text())["fitted_to"]
+    assert model["performance"]["r2score"] > 0.8
+    fitted = json.loads(Path(f"tasks/t/output/ensemble/desc_{model['id']}.json").read_text())["fitted_to"]
     assert list(fitted["preprocessing"]["numeric"]) == ["size", "day"]
-    assert vega.load_model("tasks/t")(torch.zeros(2, *fitted["input_shape"])).shape == (2, 1)
+    assert vega.load_model("tasks/t").predict(np.zeros((2, *fitted["input_shape"]), np.float32)).shape == (2, 1)
 
 
 def test_a_table_is_read_as_the_stated_problem_needs():

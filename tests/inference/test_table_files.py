@@ -124,3 +124,11 @@ def test_columns_of_any_name_reach_the_file_and_ids_are_carried_through_a_long_t
     assert "spellings" not in json.dumps([entry.value for entry in model.metadata_props])
     with pytest.raises(vega.InputError, match="has no column 'value'"):
         vega.predict(result.onnx, frame.drop("value"))
+
+
+def test_a_missing_text_is_counted_and_a_column_of_only_those_is_refused(caplog):
+    table, _ = encoder({"size": [1.0, 2.0] * 10, "note": [f"it was {n} days late" for n in range(20)]}, text="note")
+    assert len(next(table.read(pl.DataFrame({"size": [1, 2], "note": ["late", None]})))) == 2
+    assert "column 'note' has 1 missing cell(s)" in caplog.text
+    with pytest.raises(vega.InputError, match="column 'note' is empty"):
+        next(table.read(pl.DataFrame({"size": [1, 2], "note": [None, None]}, {"size": int, "note": str})))

@@ -56,11 +56,12 @@ class Comparison:
         known, numeric = self._fitted.categorical, self._fitted.numeric
         alike = {name: matched(cells, known[name]) if name in known else cells for name, cells in inputs.items()}
         self._rows += len(next(iter(inputs.values())))
-        for name in (name for name in alike if name in known or name in numeric):
-            cells, tally = alike[name], self._tallies.setdefault(name, _Tally())
+        for name, cells in alike.items():
+            tally = self._tallies.setdefault(name, _Tally())
             tally.missing += cells.null_count()
             if seen := numeric.get(name):
                 tally.far_out += int((seen.bounded(cells) != cells).sum())
+            if name not in known:
                 continue
             unseen = cells.drop_nulls()
             unseen = unseen.filter(~unseen.is_in(known[name])) if known[name] else unseen

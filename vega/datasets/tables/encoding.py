@@ -96,7 +96,8 @@ class TablePreprocessor(Preprocessor):
             return self
         tokens = text.pretrained_vocabulary() if kind == "pretrained" else text.learned_vocabulary([*cells.values()])
         lengths = {name: text.usual_length(own, tokens) for name, own in cells.items()}
-        return replace(self, texts=lengths, vocabulary=tokens)
+        shares = (self.known_shares or {}) | {name: own.count() / max(len(own), 1) for name, own in cells.items()}
+        return replace(self, texts=lengths, vocabulary=tokens, known_shares=shares)
 
     def read(self, source: RawInput) -> Iterator[NDArray[np.float32]]:
         """Yield the inputs of new rows. Missing cells and unseen values are counted in warnings in the log."""
@@ -187,7 +188,7 @@ class TablePreprocessor(Preprocessor):
             return False
         if name in self.numeric:
             return self.numeric[name].low == self.numeric[name].high
-        return len(self.categorical[name]) == 1
+        return len(self.categorical.get(name, ())) == 1
 
     def to_json(self) -> dict[str, object]:
         stored = TypeAdapter(TablePreprocessor).dump_python(self, mode="json", exclude_none=True)
