@@ -1,6 +1,7 @@
 """`EnsemblePipeStep`, on bagged estimators and on networks."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from helpers import digits, step_problems
 from safetensors.numpy import load_file
 
 import vega
-from vega.ensembles import distillation
+from vega.ensembles import candidates, distillation
 from vega.report.assessment import read_assessment
 
 pytestmark = pytest.mark.usefixtures("inline")
@@ -133,3 +134,12 @@ def test_mistakes_are_found_before_any_training():
 @pytest.mark.parametrize("step", ["EnsemblePipeStep", "QuantizePipeStep", "ExportPipeStep"])
 def test_a_step_with_settings_refuses_a_mistyped_key(step):
     assert "load_weight: unknown key" in step_problems(digits(), {"pipe_step": {"type": step, "load_weight": 1}})
+
+
+def test_a_limit_of_size_holds_also_if_the_folds_are_larger_than_estimated(monkeypatch):
+    monkeypatch.setattr(
+        candidates.Candidate, "cost_of_copy", lambda own, number: replace(own.cost, bytes=own.cost.bytes * 0.6)
+    )
+    write_table()
+    run({"folds": 8, "ignore": "day"}, limits={"size": "70kB"}, distill=False)
+    assert 30_000 < Path("tasks/t/export/model.onnx").stat().st_size <= 70_000

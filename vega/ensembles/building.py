@@ -82,14 +82,31 @@ class Builder:
             fits = candidates.fit_into(room)
             is_whole = fits(whole.members)
             blend = whole if is_whole else self.selector.choose(candidates.outputs, candidates.targets, fits)
-            # Models that are fast alone may be slow together, once they no longer fit into the processor's cache.
-            joined = self._joined(blend, candidates.packed(blend, room))[0]
-            latency = 0.0 if room.latency == math.inf else cost_of(joined, candidates.all[0].item).latency
-            smaller = replace(room, latency=room.latency * 0.9 * self.room.latency / max(latency, 1e-9))
-            if latency <= self.room.latency or not any(smaller.holds(each.cost) for each in candidates.all):
+            smaller = self._corrected(room, blend, candidates.packed(blend, room))
+            if smaller == room or not any(smaller.holds(each.cost) for each in candidates.all):
                 break
             room = smaller
         return blend, None if is_whole else fits, room
+
+    def _corrected(self, room: Cost, blend: Blend, copies: dict[int, list[FittedModel]]) -> Cost:
+        """Return less room if the models that were packed into it pass the user's limits once they are joined.
+
+        Each fold's size is only estimated, names grow longer in a larger graph, and models that are fast alone may be
+        slow together, once they no longer fit into the processor's cache.
+        """
+        if self.room.bytes == self.room.latency == math.inf:
+            return room
+        actual = self._cost(blend, copies)
+        if actual.latency > self.room.latency:
+            room = replace(room, latency=room.latency * 0.9 * self.room.latency / actual.latency)
+        if (excess := actual.bytes - self.room.bytes) > 0:
+            own = self.candidates.all
+            estimated = sum(own[n].cost_of_copy(k).bytes for n in copies for k in range(len(copies[n])))
+            room = replace(room, bytes=estimated - excess)
+        return room
+
+    def _cost(self, blend: Blend, copies: dict[int, list[FittedModel]]) -> Cost:
+        return cost_of(self._joined(blend, copies)[0], self.candidates.all[0].item)
 
     def _of_blend(self, blend: Blend, fits: Fits | None, room: Cost) -> Built:
         candidates = self.candidates
@@ -101,7 +118,7 @@ class Builder:
             for number, own in copies.items()
             if self.refits or (is_limited and len(own) <= _FEW_COPIES and len(own) < len(candidates.all[number].copies))
         ]
-        refitted = [number for place, number in enumerate(wanted) if self._refit(copies, number, wanted[place:], room)]
+        refitted = [number for place, number in enumerate(wanted) if self._refit(blend, copies, number, wanted[place:])]
         ensemble, desc = self._joined(blend, copies)
         for number, own in copies.items():
             model, count = candidates.all[number].model, len(candidates.all[number].copies)
@@ -112,18 +129,15 @@ class Builder:
         shares = {candidates.all[number].model.id: float(blend.shares[number]) for number in copies}
         return Built(ensemble, desc, outputs, candidates.of_fold(blend, 0), shares, bool(refitted), self._notes)
 
-    def _refit(self, copies: dict[int, list[FittedModel]], number: int, waiting: list[int], room: Cost) -> bool:
+    def _refit(self, blend: Blend, copies: dict[int, list[FittedModel]], number: int, waiting: list[int]) -> bool:
         """Replace a member's models by one that is fitted on all rows, if that is done in time and still fits."""
         first, folds = copies[number][0], self.candidates.folds
         seconds, begun = self.seconds_left() / math.sqrt(len(waiting)), time.monotonic()
         if not (isinstance(first, TableEstimator) and folds and seconds > _LEAST_SECONDS):
             return False
         (again := first.unfitted()).fit(replace(folds.everything, like=first, seconds=seconds))
-        others = [
-            self.candidates.all[n].cost_of_copy(k) for n in copies.keys() - {number} for k in range(len(copies[n]))
-        ]
         was_hurried = time.monotonic() - begun > 0.9 * seconds
-        if was_hurried or not room.holds(Cost.total([*others, cost_of(again, self.candidates.all[number].item)])):
+        if was_hurried or (self.room != Cost() and not self.room.holds(self._cost(blend, copies | {number: [again]}))):
             return False
         copies[number] = [again]
         return True

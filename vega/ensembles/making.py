@@ -105,7 +105,8 @@ class EnsembleMaker:
             origin = next(({ORIGIN: own} for model in self.models if (own := model.fitted_to.get(ORIGIN))), {})
             shipment = Shipment.of(stored | {"fitted_to": self._first.fitted_to | origin}, self.end_to_end)
             card = 0 if self.end_to_end else _CARD_BYTES_A_MEMBER * len(self.models)
-            room = replace(room, bytes=(limits.size or math.inf) - shipment.further_bytes - card)
+            bias = np.float32().nbytes * (self._shape.num_classes or 1)
+            room = replace(room, bytes=(limits.size or math.inf) - shipment.further_bytes - card - bias)
             if limits.latency:
                 room = replace(room, latency=limits.latency * LATENCY_MARGIN - shipment.further_latency())
         return room
