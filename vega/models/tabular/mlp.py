@@ -106,7 +106,8 @@ def _edges(numbers: Tensor, pieces: int) -> Tensor:
     values, counts = numbers.unique(return_counts=True)
     for _ in range(_CAPPING_ROUNDS):
         counts = counts.clamp(max=max(int(counts.sum()) // pieces, 1))
-    return values.repeat_interleave(counts).quantile(torch.linspace(0, 1, pieces + 1), interpolation="nearest")
+    capped: Tensor = values.repeat_interleave(counts)
+    return capped.quantile(torch.linspace(0, 1, pieces + 1), interpolation="nearest")
 
 
 def _dropout_mask(like: Tensor, rate: float) -> Tensor:
