@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -12,7 +12,7 @@ from vega.budget.estimate import Estimate
 from vega.config.node import Node, Origin
 from vega.errors import InputError
 from vega.inference import stored_model
-from vega.inference.prediction_files import as_frame
+from vega.inference.prediction_files import COLUMNS, as_frame
 from vega.models.base import names_an_estimator
 from vega.networks.mindspore.limits import require_mindspore
 from vega.pipeline import optimize as in_process
@@ -44,6 +44,8 @@ def fit(
     problem: str | None = None,
     group: Any = None,
     test: Any = None,
+    ignore_value: int | str | None = None,
+    scale: int | None = None,
     task_id: str | None = None,
     output: str | os.PathLike[str] | None = None,
     workers: int | None = None,
@@ -92,6 +94,8 @@ def fit(
         test=test_path,
         problem=problem,
         group=column,
+        ignore_value=ignore_value,
+        scale=scale,
         metric=metric,
         max_parameters=max_parameters,
         max_size=max_size,
@@ -225,17 +229,25 @@ def load_model(source: str | os.PathLike[str] | Model, backend: str = "pytorch")
 
 
 def predict(
-    model: str | os.PathLike[str], *inputs: Any, every_class: bool = False, keep: str | Sequence[str] = ()
+    model: str | os.PathLike[str],
+    *inputs: Any,
+    every_class: bool = False,
+    keep: str | Sequence[str] = (),
+    output: str | os.PathLike[str] | None = None,
 ) -> "pl.DataFrame":
     """Return what `vega predict` writes: `input`, `prediction` and `probability` for each image or row.
 
     An input is a path, a Polars or pandas frame, a dict of columns, a dict for one row, a list of such dicts, or an
     array of inputs as the network takes them. An array can also hold raw images as bytes, or raw rows if `vega.fit`
     was given an array of those. `keep` names columns of a table to copy, such as an id.
+
+    A model for segmentation or super-resolution needs `output`, a folder for its images. Each `prediction` is then the
+    path of one of those.
     """
     import numpy as np
 
     from vega.datasets.new_data import as_input
+    from vega.inference.image_predictions import ImagePredictor, refuse_columns
     from vega.presets.in_memory import images_for_model, rows_for_model
 
     if not inputs:
@@ -254,5 +266,12 @@ def predict(
                 numbers |= {str(file): number for number, file in enumerate(files, len(numbers) + 1)}
             else:
                 sources.append(source if (table := rows_for_model(source, preprocessing)) is None else table)
-        rows = predictor.rows(sources, every_class, keep)
+        rows: Iterable[Sequence[object]]
+        if output is None:
+            rows = predictor.rows(sources, every_class, keep)
+        elif isinstance(predictor, ImagePredictor) and predictor.writes_images:
+            refuse_columns(every_class, keep)
+            rows = [COLUMNS, *((name, str(file), None) for name, file in predictor.write(sources, Path(output)))]
+        else:
+            raise InputError("`output` is for a model that answers with images; save the frame that this one returns")
         return as_frame([(numbers.get(name, name), *others) for name, *others in rows])

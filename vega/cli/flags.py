@@ -28,16 +28,20 @@ RetryFailed = Annotated[bool, switch("Resume, and run the failed trials again.",
 AcceptCodeChanges = Annotated[bool, switch("Allow changed code on resuming.", "--accept-code-changes")]
 
 # Those of `vega fit` and `vega init`.
-Data = Annotated[Path, argument("A folder of images for each class, a table, a folder of tables or a click log.")]
+Data = Annotated[Path, argument("A folder of images, a table, a folder of tables or a click log.")]
 Targets = Annotated[list[str] | None, option("COLUMN", "The column to predict. Repeat it for labels.", "--target")]
 FitBudget = Annotated[str | None, option("TIME", "Finish within this time, such as 5m. [default: chosen]")]
 MaxParameters = Annotated[str | None, option("N", "The model's most parameters, such as 300k.")]
 MaxSize = Annotated[str | None, option("SIZE", "The ONNX file's largest size, such as 2MB.")]
 MaxLatency = Annotated[str | None, option("TIME", "Its longest time for one item on one thread, such as 5ms.")]
 Metric = Annotated[str | None, option("NAME", "Choose the model by this metric, such as accuracy.")]
-Problem = Annotated[str | None, option("KIND", "classification, regression or multilabel, if the data leaves doubt.")]
+Problem = Annotated[
+    str | None, option("KIND", "classification, regression, multilabel, segmentation, detection or super-resolution.")
+]
 Group = Annotated[str | None, option("COLUMN", "Keep each group in one split. For class folders, give a pattern.")]
 Test = Annotated[Path | None, option("PATH", "The test data, if it is not inside DATA.")]
+IgnoreValue = Annotated[str | None, option("N", "The value or the color in masks that marks unlabeled pixels.")]
+Scale = Annotated[int | None, option("N", "For super-resolution: by how much to enlarge, from 2 to 4.")]
 FitAssignments = Annotated[
     list[str] | None, option("KEY=VALUE", "Set a key of the dataset, or a dotted one of the file. Repeatable.", "--set")
 ]

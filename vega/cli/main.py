@@ -76,6 +76,8 @@ def fit(
     problem: flags.Problem = None,
     group: flags.Group = None,
     test: flags.Test = None,
+    ignore_value: flags.IgnoreValue = None,
+    scale: flags.Scale = None,
     task_id: flags.TaskId = None,
     output: flags.Output = None,
     workers: flags.Workers = None,
@@ -217,6 +219,8 @@ def init(
     problem: flags.Problem = None,
     group: flags.Group = None,
     test: flags.Test = None,
+    ignore_value: flags.IgnoreValue = None,
+    scale: flags.Scale = None,
     workers: flags.Workers = None,
     seed: flags.Seed = None,
     assignments: flags.FitAssignments = None,
@@ -253,7 +257,9 @@ def report(
 def predict(
     model: Annotated[Path, argument("A task's folder, a folder from `vega export`, or the ONNX file in that.")],
     inputs: Annotated[list[Path], argument("Images, folders of images, or tables.")],
-    file: Annotated[Path | None, option("FILE", "Save as .csv, .tsv, .parquet or .json.", "-o", "--output")] = None,
+    file: Annotated[
+        Path | None, option("PATH", "A .csv, .tsv, .parquet or .json file, or a folder for images.", "-o", "--output")
+    ] = None,
     every_class: Annotated[bool, switch("Add a column with each class's probability.", "--every-class")] = False,
     keep: Annotated[list[str] | None, option("COLUMN", "Copy a table's column, such as an id. Repeatable.")] = None,
     plugins: Plugins = None,

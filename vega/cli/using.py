@@ -29,13 +29,21 @@ def predict(
     keep: Sequence[str] = (),
 ) -> None:
     """Write a model's predictions for the inputs to `output`, or print them if that is None."""
+    from vega.inference.image_predictions import ImagePredictor, refuse_columns  # which imports torch
+
+    with redirect_stdout(sys.stderr):  # for what plug-ins print
+        predictor = open_predictor(model, plugins)
+    if output and isinstance(predictor, ImagePredictor) and predictor.writes_images:
+        refuse_columns(every_class, keep)
+        print_line(f"Wrote {counted(len(predictor.write(inputs, output)), 'image')} to {output}")
+        return
     if output:
         _require_free(output, [model, *inputs], holds_predictions)
         require_known_format(output)
     suffix = output.suffix if output and (output.is_file() or not output.exists()) else ""
 
     def write(file: BinaryIO) -> int:
-        return write_predictions(open_predictor(model, plugins).rows(inputs, every_class, keep), file, suffix)
+        return write_predictions(predictor.rows(inputs, every_class, keep), file, suffix)
 
     _deliver(write, output)
 

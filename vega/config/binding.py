@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from vega.config.diagnostics import Diagnostics, suggestion
-from vega.config.dialect import PLUGIN_GUIDE, Treatment, is_missing_class
+from vega.config.dialect import PLUGIN_GUIDE, Treatment, equivalent_of, is_missing_class
 from vega.config.node import Node, typed
 from vega.config.reader import as_number, parse_scalar
 from vega.registry import ClassFactory
@@ -128,6 +128,8 @@ def find_component(kind: str, section: Node, diagnostics: Diagnostics, default: 
     elif ClassFactory.is_exists(kind, name):
         with diagnostics.blaming(named):
             return ClassFactory.get_cls(kind, name)
+    elif ours := equivalent_of(kind, name):
+        diagnostics.error(named, f"in place of Vega's {label} '{name}', use {ours}; see the guide docs/dense.md")
     elif is_missing_class(kind, name):
         diagnostics.error(named, f"Vega's {label} '{name}' is not in this version; to add it, see {PLUGIN_GUIDE}")
     else:

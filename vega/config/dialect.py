@@ -23,11 +23,9 @@ def vega_keys(no_effect: str = "", for_a_search: str = "", unsupported: str = ""
 
 _MISSING = {
     ClassType.SEARCH_ALGORITHM: """
-        MFASC MFKD1 ModNasAlgorithm DblockNas DnetNas DAGBlockNas AutoPrune
-        ESRSearch SRRandom SRMutate AdelaideRandom AdelaideMutate SegmentationNas AutoLaneNas SpNasS SpNasP SMNasM""",
+        MFASC MFKD1 ModNasAlgorithm DblockNas DnetNas DAGBlockNas AutoPrune AutoLaneNas""",
     ClassType.DATASET: """
-        AvazuDataset DIV2K Div2kUnpair Set5 Set14 BSDS100 REDS Cityscapes CocoDataset
-        DetectionDataset AutoLaneDataset GlueDataset SpatiotemporalDataset Nasbench Pacs""",
+        AvazuDataset Div2kUnpair REDS AutoLaneDataset GlueDataset SpatiotemporalDataset Nasbench Pacs""",
     ClassType.NETWORK: """
         MobileNetV2Tiny MobileNetV3Tiny VisionTransformer
         GDASDartsNetwork DNet NAGO DeepFactorizationMachineModel AutoGateModel AutoGroupModel""",
@@ -35,6 +33,24 @@ _MISSING = {
     ClassType.TRANSFORM: "ConvertImageDtype FiveCrop TenCrop RandomApply RandomChoice RandomOrder",
     ClassType.DEVICE_EVALUATOR: "DeviceEvaluator",
 }
+
+# Vega's own designs for a job that we do in another way.
+_EQUIVALENTS = {
+    ClassType.SEARCH_ALGORITHM: {
+        "AdelaideRandom": "RandomSearch with `search_space: SegmenterSpace`",
+        "AdelaideMutate SegmentationNas": "EvolutionAlgorithm with `search_space: SegmenterSpace`",
+        "SRRandom": "RandomSearch with `search_space: UpscalerSpace`",
+        "SRMutate ESRSearch": "EvolutionAlgorithm with `search_space: UpscalerSpace`",
+        "SpNasS SpNasP SMNasM": "EvolutionAlgorithm with `search_space: DetectorSpace`",
+    },
+    ClassType.NETWORK: {"AdelaideFastNAS": "Segmenter", "FasterRCNN": "Detector", "MtMSR ESRN": "Upscaler"},
+}
+
+
+def equivalent_of(kind: str, name: str) -> str | None:
+    """Return what takes the place of one of Vega's components here, if anything does."""
+    equivalents = _EQUIVALENTS.get(kind, {}).items()
+    return next((ours for names, ours in equivalents if name.lower() in names.lower().split()), None)
 
 
 def is_missing_class(kind: str, name: str) -> bool:

@@ -12,7 +12,17 @@ from torch.nn import functional
 from vega.config.binding import Fraction, Index, NonNegative, Positive
 from vega.datasets.base import FIRST, data_preparation
 from vega.datasets.tensors import constant
-from vega.datasets.transforms import BatchTransform, CenterCrop, Resize, ResizedCenterCrop, Size, brightness, like, pair
+from vega.datasets.transforms import (
+    BatchTransform,
+    CenterCrop,
+    Resize,
+    ResizedCenterCrop,
+    Size,
+    brightness,
+    like,
+    pair,
+    window_matrices,
+)
 from vega.errors import InputError, SettingError
 
 Span = NonNegative | tuple[float, float]
@@ -38,8 +48,7 @@ class RandomCrop(BatchTransform):
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         rows, columns = pair(self.size or list(images.shape[2:]))
-        sides = [self.padding] if isinstance(self.padding, int) else self.padding
-        left, top, right, bottom = sides * (4 // len(sides))
+        left, top, right, bottom = self._margins
         if self.padding_mode == "constant":
             padded = functional.pad(images, (left, right, top, bottom), value=self.fill)
         else:
@@ -56,8 +65,19 @@ class RandomCrop(BatchTransform):
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
         return replace(self, fill=0)(maps, uniform)
 
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
+        left, top, right, bottom = self._margins
+        rows = _whole(uniform[:, 0], before[2] + top + bottom - after[2] + 1) - top
+        columns = _whole(uniform[:, 1], before[3] + left + right - after[3] + 1) - left
+        return window_matrices(torch.stack([columns, rows], 1).to(uniform.dtype), before, after)
+
     def for_evaluation(self) -> BatchTransform | None:
         return CenterCrop(size=self.size) if self.size else None
+
+    @property
+    def _margins(self) -> list[int]:
+        sides = [self.padding] if isinstance(self.padding, int) else self.padding
+        return sides * (4 // len(sides))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +93,15 @@ class RandomResizedCrop(BatchTransform):
     draws = 4
     geometry = "absolute"
 
-    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
         area = _between(uniform[:, 0], self.scale)
         ratio = _between(uniform[:, 1], (math.log(self.ratio[0]), math.log(self.ratio[1]))).exp()
-        ratio = ratio * images.shape[2] / images.shape[3]  # of the fractions of the two sides
+        ratio = ratio * before[2] / before[3]  # of the fractions of the two sides
         sides = torch.stack([area * ratio, area / ratio], 1).sqrt().clamp(max=1)
-        matrices = torch.cat([sides.diag_embed(), ((uniform[:, 2:] * 2 - 1) * (1 - sides)).unsqueeze(2)], 2)
-        source = images
+        return torch.cat([sides.diag_embed(), ((uniform[:, 2:] * 2 - 1) * (1 - sides)).unsqueeze(2)], 2)
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        source, matrices = images, self.matrices(uniform, images.shape, images.shape)
         if self.antialias and min(images.shape[2:]) > 2 * max(pair(self.size)):
             source = Resize(size=2 * max(pair(self.size)))(images, uniform)
         grid = functional.affine_grid(matrices, [*images.shape[:2], *pair(self.size)], align_corners=False)
@@ -103,9 +125,15 @@ class RandomHorizontalFlip(BatchTransform):
     draws = 1
     geometry = "relative"
     _axis = 3
+    _only_rearranges = True
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         return torch.where(uniform.view(-1, 1, 1, 1) < self.p, images.flip(self._axis), images)
+
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
+        matrices = torch.eye(2, 3, dtype=uniform.dtype, device=uniform.device).repeat(len(uniform), 1, 1)
+        matrices[:, 3 - self._axis] *= torch.where(uniform < self.p, -1, 1)
+        return matrices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +141,26 @@ class RandomVerticalFlip(RandomHorizontalFlip):
     """Mirror top and bottom with probability `p`."""
 
     _axis = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomTranspose(BatchTransform):
+    """Swap the rows and columns of a square image with probability `p`. With both flips, it gives all quarter turns."""
+
+    p: Fraction = 0.5
+
+    draws = 1
+    geometry = "relative"
+    _only_rearranges = True
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        if images.shape[2] != images.shape[3]:
+            raise InputError(f"RandomTranspose needs square images, but gets {images.shape[2]} x {images.shape[3]}")
+        return torch.where(uniform.view(-1, 1, 1, 1) < self.p, images.transpose(2, 3), images)
+
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
+        same = torch.eye(2, 3, dtype=uniform.dtype, device=uniform.device)
+        return torch.where(uniform.view(-1, 1, 1) < self.p, same.flip(0), same)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,16 +177,18 @@ class RandomAffine(BatchTransform):
     draws = 5
     geometry = "relative"
 
-    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
         angle = _between(uniform[:, 0], self.degrees) * math.pi / 180
         slant = torch.tan(_between(uniform[:, 1], self.shear) * math.pi / 180)
         scale = _between(uniform[:, 2], self.scale)
-        cos, sin, aspect = angle.cos() / scale, angle.sin() / scale, images.shape[2] / images.shape[3]
-        # Maps each output pixel back to its source, in coordinates where both sides run from -1 to 1.
+        cos, sin, aspect = angle.cos() / scale, angle.sin() / scale, before[2] / before[3]
         entries = [cos - slant * sin, (sin + slant * cos) * aspect, -sin / aspect, cos]
         inverse = torch.stack(entries, 1).view(-1, 2, 2)
         shift = (uniform[:, 3:] * 2 - 1) * 2 * constant(self.translate, uniform)
-        matrices = torch.cat([inverse, -inverse @ shift.unsqueeze(2)], 2)
+        return torch.cat([inverse, -inverse @ shift.unsqueeze(2)], 2)
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        matrices = self.matrices(uniform, images.shape, images.shape)
         grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
         moved = functional.grid_sample(images.to(grid.dtype) - self.fill, grid, self.interpolation, align_corners=False)
         return like(moved + self.fill, images)
@@ -160,6 +210,9 @@ class RandomRotation(BatchTransform):
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         return RandomAffine(degrees=self.degrees, interpolation=self.interpolation, fill=self.fill)(images, uniform)
+
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
+        return RandomAffine(degrees=self.degrees).matrices(uniform, before, after)
 
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
         return replace(self, interpolation="nearest" if nearest else self.interpolation, fill=0)(maps, uniform)

@@ -31,6 +31,11 @@ class PlannedTransform(NamedTuple):
     transform: Transform
     entry: Node
 
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether it takes the place of a random transform in evaluation."""
+        return _STAND_IN_KEY in self.entry
+
     def to_json(self) -> dict[str, Any]:
         """Return an entry from which `plan_transforms` builds this transform again."""
         if isinstance(self.transform, BatchTransform) and is_built_in(type(self.transform)):

@@ -4,7 +4,7 @@ import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, Self, TypeVar
@@ -21,7 +21,7 @@ from vega.datasets.chain import TransformChain
 from vega.datasets.images.decoding import decoding_threads
 from vega.datasets.items import transformed_item
 from vega.datasets.plan import SplitSettings
-from vega.datasets.sources import ArraySource, BlockSource, ItemSource, RowSource
+from vega.datasets.sources import ArraySource, BlockSource, ImageSource, ItemSource, RowSource
 from vega.datasets.splits import Part, Split
 from vega.datasets.tensors import as_float, image_tensor, map_members, members, send, target_tensor, with_members
 from vega.datasets.transforms import BatchTransform
@@ -46,6 +46,8 @@ def make_loader(
         kind = ArrayLoader
     elif isinstance(source, RowSource):
         kind = _ReadAheadLoader
+    elif isinstance(source, ImageSource):
+        kind = _ImageLoader
     else:
         kind = _ItemLoader if isinstance(source, ItemSource) else _BlockLoader
     return kind(split, training, seed, device or torch.device("cpu"), share)
@@ -187,6 +189,32 @@ class _ReadAheadLoader(Loader):
         batches = (items[order[start : start + self.batch_size]] for start in range(0, len(order), self.batch_size))
         for rows, inputs, targets in _read_ahead(read, batches, threads):
             yield self._chain(send(inputs, self._device), send(targets, self._device), uniform[rows], rows, seed)
+
+
+class _ImageLoader(Loader):
+    """Stacks images with their masks, boxes or enlargements, and transforms both as a batch."""
+
+    def sample(self, count: int = 2) -> Any:
+        return super().sample(min(count, self.batch_size))  # whole images come singly, since their sizes differ
+
+    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[object]:
+        items: list[tuple[Any, int]] = [(part.source, int(row)) for part in self._split.parts for row in part.indices]
+        source: ImageSource = items[0][0]
+        uniform = self._chain.draw(len(items), seed)
+        places = np.random.default_rng(seed).random((len(items), source.draws)).tolist()
+
+        def read(rows: Tensor) -> tuple[Tensor, Tensor, Sequence[Any]]:
+            images, targets = zip(*(items[n][0].item(items[n][1], places[n]) for n in rows.tolist()), strict=True)
+            return rows, torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), targets
+
+        batches = iter(order.split(self.batch_size) if len(order) else ())
+        threads = self._split.plan.settings.num_workers
+        if not (source.is_decoded and self._device.type == "cpu"):  # else they would only take the training's cores
+            threads = threads or decoding_threads()
+        for rows, images, targets in _read_ahead(read, batches, threads) if threads else map(read, batches):
+            batch = send(images, self._device), source.stacked(targets, self._device)
+            images, moved = self._chain(*batch, uniform[rows], rows, seed)
+            yield images, source.finished(moved)
 
 
 def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], threads: int) -> Iterator[_Result]:

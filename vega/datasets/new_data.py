@@ -40,21 +40,19 @@ def read_inputs(
     """
     stored, origin = fitted_to.get("preprocessing") or {}, Origin(place, path="fitted_to.preprocessing")
     preprocessor = None if all(map(_is_ready, sources)) else from_stored(stored, str(origin))
-    if preprocessor and preprocessor.needs_transforms and "transforms" not in stored:
-        raise InputError(f"{origin}: the key 'transforms' is missing")
     require_existing(sources)
     if preprocessor and preprocessor.suffixes:
-        files = [file for source in sources for file in _files_of(source, preprocessor)]
+        files = [file for source in sources for file in files_of(source, preprocessor)]
         if read_file:
             yield from _read_singly(files, read_file)
         else:
-            yield from _transformed(_read_files(files, preprocessor), stored, origin)
+            yield from _transformed(_read_files(files, preprocessor), stored, place)
         return
     for source, prefix in zip(sources, name_prefixes(sources), strict=True):
         if _is_ready(source):
             yield from _numbered(_read_array(source, fitted_to.get("input_shape")), prefix)
         elif preprocessor and not isinstance(source, np.ndarray):
-            yield from _transformed(_numbered(preprocessor.read(source), prefix), stored, origin)
+            yield from _transformed(_numbered(preprocessor.read(source), prefix), stored, place)
         else:
             raise InputError(f"{place} does not say how such data becomes its inputs; give the inputs in .npy files")
 
@@ -117,16 +115,28 @@ def _is_ready(source: Input) -> bool:
     return isinstance(source, np.ndarray) or (isinstance(source, Path) and source.suffix.lower() == ".npy")
 
 
-def _transformed(batches: Iterator[Batch], stored: StoredPreprocessing, origin: Origin) -> Iterator[Batch]:
+def stored_transforms(stored: StoredPreprocessing, place: str) -> Callable[[Tensor], Tensor]:
+    """Return a function that applies a model's transforms to a batch. `place` names the file that they are from."""
+    origin, kind = Origin(place, path="fitted_to.preprocessing"), from_stored(stored, place)
+    if kind and kind.needs_transforms and "transforms" not in stored:
+        raise InputError(f"{origin}: the key 'transforms' is missing")
     with raising() as diagnostics:
         planned = plan_transforms(Node.of(stored.get("transforms"), origin.below("transforms")), diagnostics)
     chain = TransformChain([transform for transform, _ in planned])
-    for names, inputs in batches:
+
+    def transformed(inputs: Tensor) -> Tensor:
         inputs = inputs.float() if inputs.dtype == torch.float64 else inputs  # as the loaders do in training
-        yield names, chain(inputs, None, chain.draw(len(inputs), 0), torch.arange(len(inputs)), 0)[0]
+        return chain(inputs, None, chain.draw(len(inputs), 0), torch.arange(len(inputs)), 0)[0]
+
+    return transformed
 
 
-def _files_of(source: Input, preprocessor: Preprocessor) -> list[tuple[str, Path]]:
+def _transformed(batches: Iterator[Batch], stored: StoredPreprocessing, place: str) -> Iterator[Batch]:
+    transform = stored_transforms(stored, place)
+    return ((names, transform(inputs)) for names, inputs in batches)
+
+
+def files_of(source: Input, preprocessor: Preprocessor) -> list[tuple[str, Path]]:
     """Return the name and the file of each item in a file or folder, or of each image that a table lists."""
     is_image = isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in preprocessor.suffixes)
     if isinstance(preprocessor, ImagePreprocessor) and not (is_image or isinstance(source, np.ndarray)):

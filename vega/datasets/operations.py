@@ -62,10 +62,14 @@ class _Movement(Operation):
         return self.move(pixels, uniform, nearest=False)
 
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
-        matrices = torch.eye(2, 3, dtype=maps.dtype, device=maps.device).repeat(len(maps), 1, 1)
-        self._fill_in(matrices, torch.where(uniform[:, 0] < 0.5, -1, 1) * self._strength, *maps.shape[2:])
+        matrices = self.matrices(uniform.to(maps.dtype), maps.shape, maps.shape)
         grid = functional.affine_grid(matrices, list(maps.shape), align_corners=False)
         return functional.grid_sample(maps, grid, "nearest" if nearest else "bilinear", align_corners=False)
+
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
+        matrices = torch.eye(2, 3, dtype=uniform.dtype, device=uniform.device).repeat(len(uniform), 1, 1)
+        self._fill_in(matrices, torch.where(uniform[:, 0] < 0.5, -1, 1) * self._strength, *before[2:])
+        return matrices
 
     @abstractmethod
     def _fill_in(self, matrices: Tensor, amounts: Tensor, rows: int, columns: int) -> None:
@@ -114,8 +118,14 @@ class Rotate(Operation):
         return self.move(pixels, uniform, nearest=False)
 
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
-        either_end = (uniform >= 0.5).to(uniform.dtype).expand(-1, RandomAffine.draws)
-        return RandomAffine(degrees=30 * self._strength).move(maps, either_end, nearest)
+        return RandomAffine(degrees=30 * self._strength).move(maps, self._either_end(uniform), nearest)
+
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
+        return RandomAffine(degrees=30 * self._strength).matrices(self._either_end(uniform), before, after)
+
+    @staticmethod
+    def _either_end(uniform: Tensor) -> Tensor:
+        return (uniform >= 0.5).to(uniform.dtype).expand(-1, RandomAffine.draws)
 
 
 class _Enhancement(Operation):
@@ -231,6 +241,14 @@ class Policy(BatchTransform):
             if operation.geometry != "none":
                 maps[rows] = operation.move(maps[rows], draws, nearest)
         return maps
+
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
+        together = torch.eye(2, 3).repeat(len(uniform), 1, 1)
+        for operation, rows, draws in self._picks(uniform, uniform.device):
+            if (own := operation.matrices(draws, before, after)) is not None:
+                earlier = together[rows]
+                together[rows] = earlier[..., :2] @ own + functional.pad(earlier[..., 2:], (2, 0))
+        return together
 
     def _picks(self, uniform: Tensor, device: torch.device) -> Iterator[tuple[BatchTransform, Tensor, Tensor]]:
         """Yield each operation that some images get, with those images' batch indices and random numbers."""

@@ -16,14 +16,15 @@ from vega.datasets.chain import PlannedTransform, Transform, for_evaluation, pla
 from vega.datasets.items import DEFAULT_BATCH_SIZE
 from vega.datasets.preprocessor import StoredPreprocessing
 from vega.datasets.sources import FileDataset
-from vega.problems.base import ProblemType
+from vega.problems.base import TARGETS, ProblemType
 from vega.problems.choice import stated_problem, trainer_defaults
 from vega.registry import ClassFactory, ClassType
 from vega.storage.remote.downloads import with_local_paths
 
 _SOURCE_KEYS = ("data_path", "download")
 _EVALUATION_BATCH_SIZE = 256
-_TARGETS = {"class": "one class", "quantity": "a number", "labels": "several labels"}
+_USUAL_READERS = "such targets need an ImageTable or a data set of your own"
+_READERS = {"mask": "use SegmentationDataset", "boxes": "use DetectionDataset", "image": "use SuperResolutionDataset"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,9 +184,21 @@ def plan_data(section: Node, diagnostics: Diagnostics) -> DataPlan | None:
         settings = SplitSettings(**bind(SplitSettings, ours, diagnostics, elsewhere=own_keys))
         if settings.folds > 1 and settings.train_portion < 1:
             diagnostics.error(node["folds"], "decides what validates, so it cannot be set together with train_portion")
+        if is_kind(source, FileDataset) and source.scores_whole_images and name != "train":
+            settings, transforms = replace(settings, batch_size=1), _unmoving(transforms, diagnostics)
         splits[name] = SplitPlan(node, settings, arguments, transforms)
     problem = None if declares_problem else _plan_problem(source, splits, diagnostics)
     return DataPlan(section, source, splits, problem) if diagnostics.error_count == errors else None
+
+
+def _unmoving(planned: Sequence[PlannedTransform], diagnostics: Diagnostics) -> tuple[PlannedTransform, ...]:
+    """Return the transforms for scoring whole images. One that only stands in for a random crop is left out."""
+    moving = [each for each in planned if getattr(each.transform, "geometry", "none") not in ("none", "unknown")]
+    for each in moving:
+        if not each.is_stand_in:
+            reason = "would resize or cut the images that are scored; the data set's own keys set their size"
+            diagnostics.error(each.entry, reason)
+    return tuple(each for each in planned if each not in moving)
 
 
 def _plan_problem(source: Any, splits: dict[str, SplitPlan], diagnostics: Diagnostics) -> ProblemType | None:
@@ -199,15 +212,17 @@ def _plan_problem(source: Any, splits: dict[str, SplitPlan], diagnostics: Diagno
     for node in given:
         if node.plain() != stated.plain():
             diagnostics.error(node, "holds for all splits, so write it directly under `dataset`")
+    if is_kind(source, FileDataset) and source.problem_name and not stated.given:
+        stated = Node(source.problem_name, train.origin)
     problem = stated_problem(stated, train["task"] if is_kind(source, FileDataset) else Node(), diagnostics)
     if problem is None:
         return None
     name = type(problem).__name__
     is_built_in = is_kind(source, FileDataset) or is_kind(source, ArrayDataset)
     if is_built_in and stated.given and problem.target not in source.targets:
-        served = " or ".join(_TARGETS[target] for target in source.targets)
-        needs = f"{name} needs {_TARGETS[problem.target]} for each item, but {source.__name__} gives {served}"
-        diagnostics.error(stated, f"{needs}; such targets need an ImageTable or a data set of your own")
+        served = " or ".join(TARGETS[target] for target in source.targets)
+        needs = f"{name} needs {TARGETS[problem.target]} for each item, but {source.__name__} gives {served}"
+        diagnostics.error(stated, f"{needs}; {_READERS.get(problem.target, _USUAL_READERS)}")
     for transform, entry in splits["train"].planned_transforms:
         if not problem.keeps_label(transform):
             diagnostics.error(entry, f"would make the targets of a {name} problem untrue")

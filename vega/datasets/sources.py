@@ -48,6 +48,9 @@ class FileDataset(ABC):
 
     preprocessor_type: ClassVar[type[Preprocessor]]
     targets: ClassVar[tuple[str, ...]] = ("class",)  # the values of `ProblemType.target` that it can serve
+    problem_name: ClassVar[str | None] = None  # of the problem that it serves, if the section need not say
+    # Whether it trains on crops and scores whole images, which then come one at a time and are never moved.
+    scores_whole_images: ClassVar[bool] = False
 
     @abstractmethod
     def open(self, request: ReadRequest[Any]) -> "Source":
@@ -68,6 +71,10 @@ class FileDataset(ABC):
 
     def trainer_defaults(self) -> dict[str, object]:
         """Return the keys of the trainer that suit this data better than those of plain classification."""
+        return {}
+
+    def metric_arguments(self) -> dict[str, object]:
+        """Return facts of the data that a built-in metric gets, if it has a parameter of that name."""
         return {}
 
     def has_split(self, split: str) -> bool:
@@ -142,6 +149,10 @@ class Source(ABC):
         """Return the items as networks get them, with any preprocessor fitted on these items of `training`."""
         return self
 
+    def for_training(self, positions: Positions) -> tuple["Source", Positions]:
+        """Return what an epoch over these items draws from, which may be several random crops of each."""
+        return self, positions
+
     def in_own_units(self, values: Any) -> Any:
         """Return targets, or a model's outputs, without the scaling that `prepared` has given the targets."""
         return values
@@ -158,6 +169,25 @@ class RowSource(Source):
     @abstractmethod
     def read(self, rows: torch.Tensor) -> torch.Tensor:
         """Return the inputs at these positions."""
+
+
+class ImageSource(Source):
+    """A source of images whose targets lie on them, as masks and boxes do. They are read singly, and then stacked."""
+
+    draws = 0  # how many random numbers `item` needs
+    is_decoded = True  # false if reading an item decodes its files
+
+    @abstractmethod
+    def item(self, position: int, uniform: Sequence[float] = ()) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+        """Return an image, of (row, column, channel), and its target."""
+
+    @abstractmethod
+    def stacked(self, targets: Sequence[NDArray[Any]], device: torch.device) -> Any:
+        """Return a batch's targets in the form in which transforms move them."""
+
+    @abstractmethod
+    def finished(self, targets: Any) -> torch.Tensor:
+        """Return a batch's transformed targets in the form that losses and metrics take."""
 
 
 class ArraySource(RowSource):

@@ -120,6 +120,11 @@ class Data:
         return self._carved_test is not None
 
     @property
+    def whole_source(self) -> Source:
+        """The dataset's training items, before any are held out."""
+        return self._source
+
+    @property
     def survey(self) -> Survey | None:
         """The typical size of the raw images and whether they are gray, if the items are image files."""
         return self._source.survey
@@ -238,6 +243,8 @@ class Data:
         warnings = (*flaws, warning) if warning else tuple(flaws)
         with blame(plan.node):
             prepared = tuple(Part(part.source.prepared(self._source, training), part.indices) for part in parts)
+        if name == "train":
+            prepared = tuple(Part(*part.source.for_training(part.indices)) for part in prepared)
         return Split(prepared, plan, warnings)
 
     def _why_empty(self, name: str) -> ConfigError:

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeVar, final
+from typing import Annotated, ClassVar, Literal, TypeVar, cast, final
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vega.config.binding import Count, Positive
+from vega.datasets.boxes import Boxes
 from vega.datasets.tensors import as_float, constant, map_members, members
 from vega.errors import InputError, SettingError
 
@@ -46,6 +47,7 @@ class BatchTransform(ABC):
     - "stretch": it scales the whole image, so a mask of another size, and coordinates from 0 to 1, stay true.
     - "unknown": such targets are refused.
     """
+    _only_rearranges: ClassVar[bool] = False  # it blends and fills nothing, so it can be called on a mask as it is
     _how_to_declare = 'State its `geometry`, which is "none" if it only changes values'
 
     @abstractmethod
@@ -58,6 +60,14 @@ class BatchTransform(ABC):
         With `nearest`, values must not be blended. Override this if a call interpolates, fills or recolors.
         """
         return self(maps, uniform)
+
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor | None:
+        """Return for each image the affine map from the changed image back to the original, by which boxes follow.
+
+        They are as `affine_grid` takes them: of 2 x 3, in coordinates where both sides run from -1 to 1. `before` and
+        `after` are the shapes of the images. With None, boxes are refused unless the geometry is "none" or "stretch".
+        """
+        return None
 
     def for_evaluation(self) -> "BatchTransform | None":
         """Return the deterministic transform that replaces this one on validation, test and new data, if any does."""
@@ -76,6 +86,10 @@ class BatchTransform(ABC):
     def move_targets(self, targets: Targets, uniform: Tensor, before: torch.Size, after: torch.Size) -> Targets:
         """Return the targets moved to match the changed images. `before` and `after` are the shapes of the images."""
         moves_nothing = self.geometry == "none" or (self.geometry == "stretch" and before == after)
+        if isinstance(targets, Boxes) and self.geometry not in ("none", "stretch"):
+            if (matrices := self.matrices(uniform, before, after)) is None:
+                raise SettingError("transforms", f"{self.describe()} has no `matrices`, so boxes cannot follow it")
+            return cast(Targets, targets.moved(matrices))
         if moves_nothing or len(before) != 4 or not may_lie_on_the_image(targets, before[0]):
             return targets
         if self.geometry == "unknown":
@@ -88,7 +102,7 @@ class BatchTransform(ABC):
         return moved
 
     def check_coordinates(self, coordinates: object, description: str) -> None:
-        """Raise SettingError if this transform would invalidate points or boxes, since coordinates are never moved."""
+        """Raise SettingError if this transform would invalidate points or boxes, whose form it cannot know."""
         if not (self.geometry == "stretch" and isinstance(coordinates, Tensor) and (coordinates.abs() <= 1).all()):
             raise self._cannot_follow(description)
 
@@ -115,6 +129,8 @@ class BatchTransform(ABC):
         """Move a mask by nearest-neighbor sampling, so that no class is invented. Pixels from outside become 0."""
         rows, columns = target.shape[-2:]
         maps = target.reshape(len(target), -1, rows, columns)
+        if self._only_rearranges:
+            return self(maps, uniform).reshape(target.shape)
         # The pixels' numbers are moved instead of their values, which may be of any type and too large for a float.
         dtype = torch.float32 if rows * columns < 2**24 else torch.float64
         numbers = torch.arange(1, rows * columns + 1, dtype=dtype, device=target.device).view(1, 1, rows, columns)
@@ -219,11 +235,18 @@ class CenterCrop(BatchTransform):
     geometry = "absolute"
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        return functional.pad(images, self._margins(images.shape))
+
+    def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
+        left, _, top, _ = self._margins(before)
+        return window_matrices(constant([-left, -top], uniform).expand(before[0], 2), before, after)
+
+    def _margins(self, shape: torch.Size) -> list[int]:
         margins: list[int] = []
-        for have, want in zip(reversed(images.shape[2:]), reversed(pair(self.size)), strict=True):
+        for have, want in zip(reversed(shape[2:]), reversed(pair(self.size)), strict=True):
             before = (want - have) // 2 if want > have else -round((have - want) / 2)
             margins += [before, want - have - before]
-        return functional.pad(images, margins)
+        return margins
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,6 +275,13 @@ class Grayscale(BatchTransform):
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         return like(brightness(images.float()), images).repeat(1, self.num_output_channels, 1, 1)
+
+
+def window_matrices(corners: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
+    """Return the `matrices` of a crop whose first pixel, as (column, row) in the original, is each row of `corners`."""
+    whole, window = (constant([shape[3], shape[2]], corners) for shape in (before, after))
+    middles = (2 * corners + window) / whole - 1
+    return torch.cat([(window / whole).expand_as(middles).diag_embed(), middles.unsqueeze(2)], 2)
 
 
 def brightness(images: Tensor) -> Tensor:

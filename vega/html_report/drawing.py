@@ -124,6 +124,8 @@ def _leaf(layer: nn.Leaf) -> Box:
             return Box("pool", f"{kind} pool {_show((layer.kernel,) * 2)}")
         case nn.GlobalPool() | nn.AveragePool() | nn.Flatten():
             return Box("pool", "flatten" if isinstance(layer, nn.Flatten) else "average")
+        case nn.Upsample() | nn.PixelShuffle():
+            return Box("pool", f"{'upsample' if isinstance(layer, nn.Upsample) else 'pixel shuffle'} by {layer.factor}")
         case nn.Dropout() | nn.DropPath():
             return Box("minor", f"dropout {layer.rate:.2g}")
         case nn.Activation():

@@ -97,7 +97,7 @@ class BestModel:
         source, flags = self.export.folder if self.export else self.task_dir, []
         if any(users_parts(self.model)):  # a plug-in may import its neighbors, so its copy in an export may not do
             source, flags = self.task_dir, plugin_flags(StoredModel.of(self.model, self.run))
-        return shlex.join(["vega", "predict", str(nearby(source)), inputs, *flags])
+        return shlex.join(["vega", "predict", str(nearby(source)), *inputs.split(), *flags])
 
 
 def _export_of(model: Model, folder: Path) -> Export | None:

@@ -14,11 +14,13 @@ from PIL import Image
 from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin
 from vega.datasets.chain import plan_transforms
+from vega.datasets.dense.whole_images import WholeImages
 from vega.datasets.images.decoding import ImagePreprocessor
 from vega.datasets.preprocessor import Preprocessor, from_stored
 from vega.datasets.tables.encoding import TablePreprocessor
 from vega.errors import InputError
 from vega.inference.export_folder import ONNX_PROPERTY
+from vega.inference.image_answers import ImageAnswer, image_answer
 from vega.inference.onnx_inputs import IMAGE, write_preprocessor
 from vega.inference.onnx_outputs import FinalAnswer, final_answer
 from vega.inference.onnx_tables import input_names, typical_row
@@ -28,6 +30,7 @@ from vega.networks.onnx_graph import OPSET, OnnxGraph, batch_of, rename, require
 from vega.problems.base import Target
 from vega.problems.choice import PROBLEM_KEY, stored_problem
 from vega.storage.plain_data import plain
+from vega.users_code import is_built_in
 
 CLASSES, ORIGIN, LICENSE = "classes", "origin", "model_license"  # metadata properties; the last is ONNX's own
 _MOST_LEVELS = 2.5  # each of the two passes of a resize, and a conversion to gray, may round the other way
@@ -41,7 +44,7 @@ class EndToEnd:
 
     preprocessor: Preprocessor | None
     transforms: Sequence[object]
-    answer: FinalAnswer
+    answer: FinalAnswer | ImageAnswer
 
     @classmethod
     def of(cls, fitted_to: Mapping[str, Any], place: str = "the model") -> "EndToEnd":
@@ -52,7 +55,11 @@ class EndToEnd:
         try:
             transforms, preprocessor = [transform for transform, _ in planned], from_stored(stored, place)
             write_preprocessor(preprocessor, transforms, OnnxGraph())
-            answer = final_answer(stored_problem(fitted_to, place), Target.of(fitted_to), fitted_to.get("num_classes"))
+            problem, size = stored_problem(fitted_to, place), fitted_to.get("num_classes")
+            is_dense = problem.is_dense and is_built_in(type(problem))
+            answer = (
+                image_answer(problem, preprocessor) if is_dense else final_answer(problem, Target.of(fitted_to), size)
+            )
         except InputError as error:
             raise InputError(f"the export cannot be end to end: {error}") from error
         return cls(preprocessor, transforms, answer)
@@ -71,8 +78,7 @@ class EndToEnd:
         before, after = OnnxGraph("<", taken), OnnxGraph(">", taken)
         inputs, prepared = write_preprocessor(self.preprocessor, self.transforms, before)
         before.name_output(prepared, graph.input[0].name)
-        outputs = after.cast(after.add("Flatten", graph.output[0].name), np.float32)
-        after.name_output(self.answer.write(after, outputs), self.answer.name)
+        output = self.answer.append(after, graph.output[0].name)
         for node in reversed(before.nodes):  # the model's own are not copied, since those of trees are large
             graph.node.insert(0, node)
         graph.node.extend(after.nodes)
@@ -80,7 +86,7 @@ class EndToEnd:
         graph.ClearField("input")
         graph.ClearField("output")
         graph.input.extend(inputs)
-        graph.output.append(batch_of(self.answer.name, [self.answer.width], self.answer.dtype))
+        graph.output.append(output)
         require_opsets(model, before.opsets)
 
     @property
@@ -101,9 +107,9 @@ class EndToEnd:
 
     def decoding_fault(self, scratch: Path) -> str | None:
         """Say so if onnxruntime brings an image of another size to the model's size differently than training did."""
-        if self.table:
+        if not isinstance(images := self.preprocessor, ImagePreprocessor):
             return None
-        images, graph = self._images, OnnxGraph()
+        graph = OnnxGraph()
         raw = _noise(images.sizing.rows * 3 // 2 + 1, images.sizing.columns * 2 + 3, 3)
         Image.fromarray(raw[0]).save(scratch, "BMP")
         wanted = next(images.read(scratch))
@@ -115,8 +121,8 @@ class EndToEnd:
         return f"it resizes images differently from Pillow, by {levels:.0f} of 255" if levels > _MOST_LEVELS else None
 
     @property
-    def _images(self) -> ImagePreprocessor:
-        assert isinstance(self.preprocessor, ImagePreprocessor)
+    def _images(self) -> ImagePreprocessor | WholeImages:
+        assert isinstance(self.preprocessor, ImagePreprocessor | WholeImages)
         return self.preprocessor
 
 

@@ -18,8 +18,10 @@ from vega.inference import export_folder as names
 from vega.inference.end_to_end import ORIGIN, EndToEnd, end_to_end_metadata, public_metadata
 from vega.inference.export_folder import Export, ExportSettings
 from vega.inference.export_validation import ExportValidator
+from vega.inference.image_answers import ImageAnswer
+from vega.inference.image_predictions import ImagePredictor
 from vega.inference.onnx_files import set_properties, write_int8
-from vega.inference.onnx_outputs import drift
+from vega.inference.onnx_outputs import FinalAnswer, drift
 from vega.inference.stored_model import StoredModel, load_fitted, users_parts
 from vega.models.base import Array, FittedModel, Inputs, Predict
 from vega.models.network import Network
@@ -205,15 +207,25 @@ class _Writer:
         """Make a model's file end to end if that is asked for, and run it on the validation items."""
         if self._end_to_end is None:
             return self._validator.evaluate(OnnxRunner(path).predict)
-        self._end_to_end.wrap(graph := onnx.load(path))
+        answer, bare = self._end_to_end.answer, path.read_bytes()
+        self._end_to_end.wrap(graph := onnx.load_from_string(bare))
         onnx.save(graph, path)
-        runner, answer = OnnxRunner(path), self._end_to_end.answer
-        return self._validator.evaluate(lambda raw: answer.undo(runner.predict(raw)), raw=True)
+        runner = OnnxRunner(path)
+        if not isinstance(answer, ImageAnswer):
+            return self._validator.evaluate(lambda raw: answer.undo(runner.predict(raw)), raw=True)
+        # A mask or a list of boxes no longer tells the model's outputs, so the model and its ends are checked apart.
+        predict = OnnxRunner(bare).predict
+        computed = ImagePredictor.of(StoredModel.of(self._model), predict, is_end_to_end=False).run
+        for image in map(answer.item_to_check, self._validator.raw_images()):
+            if fault := answer.fault(runner.run(image[None]), computed(image)):
+                raise RunFailed(fault)
+        return self._validator.evaluate(predict)
 
     def _comparable(self, result: Evaluation) -> Array:
         """Return outputs in the terms of the file: probabilities if it gives those, which lose the logits' offset."""
         outputs = result.outputs.numpy()
-        return self._end_to_end.answer.canonical(outputs) if self._end_to_end else outputs
+        answer = self._end_to_end.answer if self._end_to_end else None
+        return answer.canonical(outputs) if isinstance(answer, FinalAnswer) else outputs
 
     def _mismatch(self, path: Path, result: Evaluation) -> str | None:
         # This raises if the exporter has fixed the size of a batch in the file, as does timing an end-to-end one.

@@ -11,13 +11,14 @@ import torch
 
 from vega.config.diagnostics import Diagnostics, raising
 from vega.config.node import Node, typed
+from vega.datasets.dense.source import DenseSource
 from vega.datasets.loaders import Loader, make_loader
 from vega.datasets.splits import Part, Split
 from vega.datasets.tables.table import EncodedTable
 from vega.errors import InputError
 from vega.inference.export_folder import own_section
 from vega.inference.onnx_tables import as_in_file, file_inputs
-from vega.models.base import Inputs, Predict
+from vega.models.base import Array, Inputs, Predict
 from vega.models.network import as_arrays
 from vega.networks.layers import DataShape
 from vega.problems.choice import PROBLEM_KEY, stored_problem
@@ -35,7 +36,7 @@ from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.planning import plan_trial
 from vega.trainer.trial_config import Candidate, resolve
 
-_CALIBRATION_ITEMS = 512
+_CALIBRATION_ITEMS, _RAW_IMAGES = 512, 3
 _MOST_AT_ONCE, _TEXTS_AT_ONCE, _FINE_TUNING_BATCH = 256, 4, 32
 
 
@@ -99,6 +100,12 @@ class ExportValidator:
         if raw:
             batches = ((images.mul(255).round().to(torch.uint8).movedim(1, 3), targets) for images, targets in batches)
         return evaluate(predict, batches, self._data, self._plan.new_metrics())
+
+    def raw_images(self) -> list[Array]:
+        """Return a few validation images of one of our dense datasets, as bytes of (row, column, channel)."""
+        part = self._data.val.parts[0]
+        assert isinstance(part.source, DenseSource)
+        return [part.source.raw(int(position))[0] for position in part.indices[:_RAW_IMAGES]]
 
     def score(self, predict: Predict, split: str) -> Metrics:
         """Return the metrics of a model or an ONNX file on the whole of the split `val` or `test`."""

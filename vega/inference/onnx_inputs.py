@@ -11,6 +11,7 @@ from functools import singledispatch
 import numpy as np
 import onnx
 
+from vega.datasets.dense.whole_images import WholeImages
 from vega.datasets.images.decoding import ImagePreprocessor
 from vega.datasets.tables.encoding import TablePreprocessor
 from vega.datasets.transforms import CenterCrop, Grayscale, Normalize, Resize, ResizedCenterCrop, ToTensor, pair
@@ -56,9 +57,36 @@ def _(
     else:  # resizing comes first and in bytes, so that nothing else touches every pixel of a large photograph
         resized = graph.add("Resize", IMAGE, "", "", graph.integers(*size), axes=[1, 2], mode="linear", **_AS_PILLOW)
         name = graph.cast(graph.add("Transpose", resized, perm=[0, 3, 1, 2]), np.float32)
-    images = Images(name, 3, size, may_be_gray=True)
-    if preprocessor.channels == 1:
-        images = write_transform(Grayscale(), images, graph)
+    return _transformed(
+        _with_channels(Images(name, 3, size, may_be_gray=True), preprocessor.channels, graph), transforms, graph
+    )
+
+
+@write_preprocessor.register
+def _(
+    preprocessor: WholeImages, transforms: Sequence[object], graph: OnnxGraph
+) -> tuple[list[onnx.ValueInfoProto], str]:
+    _require_built_in(preprocessor)
+    name, step = graph.cast(graph.add("Transpose", IMAGE, perm=[0, 3, 1, 2]), np.float32), preprocessor.reduction
+    images = _with_channels(Images(name, 3, preprocessor.typical_size, may_be_gray=True), preprocessor.channels, graph)
+    name = images.name
+    if (multiple := preprocessor.multiple * step) > 1:
+        missing = graph.add("Mod", graph.add("Neg", graph.add("Shape", name, start=2)), graph.integers(multiple))
+        margins = graph.add("Concat", graph.integers(0, 0, 0, 0, 0, 0), missing, axis=0)
+        name = graph.add("Pad", name, margins, mode="edge")
+    if step > 1:
+        name = graph.add("Round", graph.add("AveragePool", name, kernel_shape=[step] * 2, strides=[step] * 2))
+    return _transformed(replace(images, name=name), transforms, graph)
+
+
+def _with_channels(images: Images, channels: int, graph: OnnxGraph) -> Images:
+    return write_transform(Grayscale(), images, graph) if channels == 1 else images
+
+
+def _transformed(
+    images: Images, transforms: Sequence[object], graph: OnnxGraph
+) -> tuple[list[onnx.ValueInfoProto], str]:
+    """Write the transforms of decoded images, and return what `write_preprocessor` does."""
     for transform in transforms:
         _require_built_in(transform)
         images = write_transform(transform, images, graph)

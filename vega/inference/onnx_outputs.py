@@ -6,16 +6,19 @@ from functools import singledispatch
 from typing import ClassVar
 
 import numpy as np
+import onnx
 
 from vega.datasets.tensors import float_type
 from vega.errors import InputError
 from vega.models.base import Array
-from vega.networks.onnx_graph import OnnxGraph
+from vega.networks.onnx_graph import OnnxGraph, batch_of
 from vega.problems.base import ProblemType, Target
 from vega.problems.builtin import Classification, MultiLabel, Regression
+from vega.problems.dense import BOX_OUTPUTS, PRIOR
 from vega.users_code import is_built_in
 
 _LEAST_PROBABILITY = 1e-30  # keeps the logarithm finite
+_VISIBLE_CHANGE = 0.1  # of a pixel's range, which counts as a drift of 1
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class FinalAnswer(ABC):
     def dtype(self) -> type[np.float32 | np.float64]:
         """The type of the file's output."""
         return np.float32
+
+    def append(self, graph: OnnxGraph, outputs: str) -> onnx.ValueInfoProto:
+        """Write the nodes from the model's outputs to the answer, and return the declaration of that."""
+        graph.name_output(self.write(graph, graph.cast(graph.add("Flatten", outputs), np.float32)), self.name)
+        return batch_of(self.name, [self.width], self.dtype)
 
     @abstractmethod
     def write(self, graph: OnnxGraph, outputs: str) -> str:
@@ -131,7 +139,16 @@ def drift(problem: ProblemType, outputs: Array, reference: Array) -> float:
     For quantities, the change counts in standard deviations of the reference. This needs no labels, and unlike the
     share of changed answers it is precise on a few items, even on those that a model has learned by heart.
     """
-    kinds: dict[str, type[FinalAnswer]] = {"class": _Softmax, "labels": _Sigmoid, "quantity": _Value}
+    if problem.target == "image":
+        return float(abs(outputs - reference).mean()) / _VISIBLE_CHANGE
+    if problem.target == "boxes":  # nearly all cells are background, so the change counts against what is found
+        found, wanted = (
+            _Sigmoid(Target(), 1).canonical(each[:, BOX_OUTPUTS:] - PRIOR) for each in (outputs, reference)
+        )
+        return float((abs(found - wanted) * wanted).sum() / wanted.sum())
+    if problem.target == "mask":  # each pixel counts as an item
+        outputs, reference = (each.swapaxes(1, 2).reshape(-1, each.shape[1]) for each in (outputs, reference))
+    kinds: dict[str, type[FinalAnswer]] = {"class": _Softmax, "mask": _Softmax, "labels": _Sigmoid, "quantity": _Value}
     answer = kinds[problem.target](Target(), reference[0].size)
     found, wanted = answer.canonical(outputs), answer.canonical(reference)
     unit = float(wanted.std()) if problem.target == "quantity" else 1.0

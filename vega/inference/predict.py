@@ -14,6 +14,8 @@ from vega.errors import InputError, RunFailed, VegaError, describe_with_place
 from vega.inference.best_model import BestModel
 from vega.inference.end_to_end import EndToEnd, restore_classes
 from vega.inference.export_folder import ONNX, ONNX_PROPERTY, TOKENIZER, WEIGHTS, Export, parse_card
+from vega.inference.image_answers import ImageAnswer
+from vega.inference.image_predictions import ImagePredictor
 from vega.inference.kept_columns import KeptColumns
 from vega.inference.onnx_tables import file_inputs
 from vega.inference.prediction_files import COLUMNS
@@ -39,7 +41,7 @@ class Predictor:
     end_to_end: EndToEnd | None = None  # if the model is such a file, which prepares raw items itself
 
     @classmethod
-    def open(cls, path: Path) -> "Predictor":
+    def open(cls, path: Path) -> "Predictor | ImagePredictor":
         """Open a task's model or an export. An export runs as ONNX if it can, and then needs no model class."""
         path = path.expanduser()
         if path.suffix.lower() == ".onnx" and path.is_file():
@@ -53,15 +55,22 @@ class Predictor:
             runner = OnnxRunner(onnx)
         require_imported(stored, *DATA_KINDS)
         if not (stored.export and stored.export.card.get("end_to_end")):
-            return cls(stored, runner.predict)
+            return cls._around(stored, runner.predict)
         parts = EndToEnd.of(stored.model.fitted_to, stored.place)
-        return cls(stored, lambda raw: parts.answer.undo(runner.predict(raw)), parts)
+        if isinstance(answer := parts.answer, ImageAnswer):
+            return ImagePredictor.of(stored, runner.run, is_end_to_end=True)
+        return cls(stored, lambda raw: answer.undo(runner.predict(raw)), parts)
 
     @classmethod
-    def of(cls, stored: StoredModel) -> "Predictor":
+    def of(cls, stored: StoredModel) -> "Predictor | ImagePredictor":
         """Return a predictor that runs a stored model itself, and not an ONNX file made from it."""
         require_imported(stored, *DATA_KINDS, *MODEL_KINDS)
-        return cls(stored, load_fitted(stored).predict)
+        return cls._around(stored, load_fitted(stored).predict)
+
+    @classmethod
+    def _around(cls, stored: StoredModel, predict: Predict) -> "Predictor | ImagePredictor":
+        is_dense = stored_problem(stored.model.fitted_to, stored.place).is_dense
+        return ImagePredictor.of(stored, predict, is_end_to_end=False) if is_dense else cls(stored, predict)
 
     def rows(
         self, sources: Sequence[Input], every_class: bool = False, keep: str | Sequence[str] = ()

@@ -42,9 +42,14 @@ class OnnxRunner:
             return dict(zip(self._names, named.values(), strict=True))
         return {name: named[name] for name in self._names}  # an exporter drops the inputs that a network ignores
 
+    def run(self, inputs: Inputs) -> Array:
+        """Return the file's first output for a batch, in its own type."""
+        outputs: Array = self._session.run(None, self.feed(inputs))[0]
+        return outputs
+
     def predict(self, inputs: Inputs) -> Array:
         """Return the file's first output for a batch, as floats or doubles, which is how a network gives it."""
-        outputs: Array = self._session.run(None, self.feed(inputs))[0]
+        outputs = self.run(inputs)
         return outputs if outputs.dtype == "float64" else outputs.astype("float32", copy=False)
 
     def latency(self, item: Inputs, rounds: int = _ROUNDS) -> float:

@@ -89,6 +89,9 @@ class ChannelMap(nn.Walker[_Flow]):
         inputs, shape = value.channels, measure(layer, value.shape, path).shape
         if isinstance(layer, nn.Flatten):
             return _Flow(tuple((group, each * math.prod(value.shape[1:])) for group, each in inputs), shape)
+        if isinstance(layer, nn.PixelShuffle):  # each channel has its own place in the image
+            _fix(inputs)
+            return _Flow(self._new(path, shape[0], is_fixed=True), shape)
         if isinstance(layer, nn.Weightless):
             return _Flow(inputs, shape)
         match layer:

@@ -41,7 +41,7 @@ class Join(Enum):
 
 Weighted: TypeAlias = nn.Conv | nn.Linear | nn.Embedding
 Pooling: TypeAlias = nn.MaxPool | nn.MeanPool | nn.GlobalPool | nn.AveragePool
-_Other: TypeAlias = nn.Norm | nn.Activation | nn.Flatten | nn.Interactions | nn.TransformerLayer
+_Other: TypeAlias = nn.Norm | nn.Activation | nn.Flatten | nn.Interactions | nn.TransformerLayer | nn.Enlarging
 # `Bits` stands for the simulated rounding of a layer's inputs, and None for the network's input.
 Computation: TypeAlias = Weighted | Pooling | _Other | nn.Bits | Join | None
 
@@ -154,6 +154,8 @@ class _Recorder(nn.Walker[Op]):
             case nn.AveragePool(side=1):
                 return self._note(nn.GlobalPool(), (value.shape[0], 1, 1), [value])
             case nn.MaxPool() | nn.MeanPool() | nn.AveragePool() | nn.Embedding() | nn.Flatten():
+                pass
+            case nn.Upsample() | nn.PixelShuffle():
                 pass
             case nn.Interactions() | nn.Tokens() | nn.LayerNorm() | nn.Attention() | nn.ClassToken():
                 pass

@@ -87,6 +87,8 @@ def quantized_tensors(ops: Sequence[Op], form: Form) -> list[Op]:
         floats.update(ops[: ops.index(convolutions[1])])
     if convolutions:
         floats.update(itertools.takewhile(lambda op: math.prod(op.shape[1:]) == 1, reversed(ops)))
+    if convolutions and any(isinstance(op.kind, nn.Enlarging) for op in ops):  # its head gives an image
+        floats.update(ops[ops.index(convolutions[-1]) :])
     return [op for op in ops if op not in floats]
 
 

@@ -111,6 +111,8 @@ class SimulatedInt8(nn.Module):
                 part = self.network.get_submodule(op.path)
             case layers.Activation() | layers.MaxPool() | layers.MeanPool() | layers.AveragePool() | layers.Flatten():
                 part = build_leaf(op.kind, op.shape)
+            case layers.Upsample() | layers.PixelShuffle():
+                part = build_leaf(op.kind, op.shape)
             case layers.Interactions() | layers.Attention() | layers.ClassToken():
                 part = build_leaf(op.kind, op.shape)
             case _:

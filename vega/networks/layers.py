@@ -114,6 +114,20 @@ class AveragePool:
 
 
 @dataclass(frozen=True)
+class Upsample:
+    """Bilinear enlargement of an image by a whole factor."""
+
+    factor: int
+
+
+@dataclass(frozen=True)
+class PixelShuffle:
+    """Enlarges an image by laying each run of `factor` squared channels out as a square of pixels."""
+
+    factor: int
+
+
+@dataclass(frozen=True)
 class Embedding:
     """Replaces the category codes at the end of a row by learned vectors: concatenated, or `summed` to one."""
 
@@ -238,7 +252,8 @@ class Choice:
     options: tuple[tuple[str, "Layer | None"], ...]
 
 
-Weightless = Activation | MaxPool | MeanPool | GlobalPool | AveragePool | Flatten | Dropout | DropPath
+Enlarging = Upsample | PixelShuffle
+Weightless = Activation | MaxPool | MeanPool | GlobalPool | AveragePool | Enlarging | Flatten | Dropout | DropPath
 TransformerLayer = Tokens | LayerNorm | Attention | ClassToken  # these are neither pruned nor quantized
 TableLayer = Embedding | Interactions  # these know a row's columns by their places
 Leaf = Conv | Norm | TableLayer | Linear | Weightless | TransformerLayer

@@ -107,6 +107,12 @@ def _measure_leaf(layer: Leaf, shape: Shape, path: str) -> Measure:
             return Measure(shape[:1])
         case nn.AveragePool():
             return Measure((shape[0], layer.side, layer.side))
+        case nn.Upsample() | nn.PixelShuffle():
+            require_image(shape, f"layer {path}")
+            channels, odd = divmod(shape[0], layer.factor**2 if isinstance(layer, nn.PixelShuffle) else 1)
+            if odd:
+                raise InputError(f"layer {path} needs a multiple of {layer.factor**2} channels, but gets {shape[0]}")
+            return Measure((channels, shape[1] * layer.factor, shape[2] * layer.factor))
         case nn.Embedding():
             vectors = 1 if layer.summed else len(layer.categories)
             width = shape[0] - len(layer.categories) + vectors * layer.width

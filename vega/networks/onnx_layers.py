@@ -69,7 +69,11 @@ class _Writer:
                 value = self._compute(op, inputs)
                 names[op] = self._activation(op.activation.name, value) if op.activation else value
         self._graph.name_output(names[self._ops[-1]], OUTPUT)
-        return self._graph.model([batch_of(INPUT, self._ops[0].shape)], [batch_of(OUTPUT, self._ops[-1].shape)])
+        taken: Sequence[int | str] = self._ops[0].shape
+        given: Sequence[int | str] = self._ops[-1].shape
+        if _takes_any_size(self._ops):
+            taken, given = (taken[0], "height", "width"), (given[0], "rows", "columns")
+        return self._graph.model([batch_of(INPUT, taken)], [batch_of(OUTPUT, given)])
 
     def _read(self, op: Op, source: Op, name: str) -> str:
         """Return an operation's input, multiplied by its channels' factors if the operation cannot deal with them."""
@@ -114,6 +118,10 @@ class _Writer:
                 rows, columns = (_pooling_matrix(side, kind.side) for side in op.inputs[0].shape[1:])
                 narrowed = graph.add("MatMul", inputs[0], graph.constant(columns.T))
                 return graph.add("MatMul", graph.constant(rows), narrowed)
+            case layers.Upsample():
+                return enlarged(graph, inputs[0], kind.factor)
+            case layers.PixelShuffle():
+                return graph.add("DepthToSpace", inputs[0], blocksize=kind.factor, mode="CRD")
             case layers.Flatten():
                 return graph.add("Flatten", inputs[0])
             case layers.Tokens() | layers.LayerNorm() | layers.Attention() | layers.ClassToken():
@@ -246,6 +254,17 @@ class _Writer:
         return graph.add("Mul", clipped, graph.constant(step))
 
 
+def enlarged(graph: OnnxGraph, images: str, factor: int) -> str:
+    """Append a bilinear enlargement of a batch of (item, channel, row, column)."""
+    return graph.add("Resize", images, "", graph.constant([1, 1, factor, factor]), mode="linear")
+
+
+def _takes_any_size(ops: Sequence[Op]) -> bool:
+    """Tell whether a network turns an image into an image, with no layer that is made for one size."""
+    is_bound = any(isinstance(op.kind, layers.AveragePool | layers.Flatten | layers.Tokens) for op in ops)
+    return len(ops[0].shape) == len(ops[-1].shape) == 3 and not is_bound
+
+
 def _needs_true_scale(op: Op, rounded: Container[Op], scaled: Container[Op]) -> bool:
     """Tell whether an operation runs in floats, and neither passes its input's factors on nor folds them in."""
     return op not in rounded and op not in scaled and not isinstance(op.kind, layers.Conv)
@@ -304,7 +323,7 @@ def _structure_bytes(op: Op) -> int:
             return 160 if op.kind.name == "gelu" else 42
         case layers.Bits():
             return 150
-        case layers.MaxPool() | layers.MeanPool():
+        case layers.MaxPool() | layers.MeanPool() | layers.Upsample() | layers.PixelShuffle():
             return 86
         case layers.Linear() | layers.GlobalPool() | layers.Flatten():
             return 42

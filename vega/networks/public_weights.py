@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vega.errors import InputError
 from vega.networks.families.backbone import FEATURE_NORM, HEAD, Backbone
+from vega.networks.families.encoder_decoder import ENCODER, EncoderDecoder
 from vega.networks.hub import find_weights
 from vega.networks.inheritance import inherit
 from vega.networks.layers import DataShape
@@ -18,6 +19,7 @@ from vega.networks.torch_builder import build_layer
 from vega.networks.weights import mismatch, read_tensors
 
 INHERITANCE_IMAGES = 64  # enough to refit a pruned network, since each of their pixels counts
+INHERITANCE_PIXELS = 2**19
 
 
 def source_of(published: Published) -> str:
@@ -86,6 +88,18 @@ def load_public(
         was_training = module.training
         inherit(whole, whole_layers, module, images().cpu(), new)
         module.train(was_training)
+
+
+def load_encoder(
+    module: nn.Module, network: EncoderDecoder, data: DataShape, file: Path, images: Callable[[], Tensor]
+) -> None:
+    """Give the encoder in a module what it keeps of the weights in `file`, as `load_public` does for a backbone."""
+    assert data.input_shape is not None
+    backbone = build_layer(network.backbone.layers(data.input_shape, data), data.input_shape)
+    load_public(backbone, network.backbone, data, file, images)
+    public = backbone.state_dict()
+    own = (name for name in module.state_dict() if name.startswith(ENCODER))
+    module.load_state_dict({name: public[name.partition(".")[2]] for name in own}, strict=False)
 
 
 def _transformer_weights(timms: Mapping[str, Tensor], grid: list[int]) -> dict[str, Tensor]:

@@ -41,6 +41,10 @@ def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
             return GlobalPool()
         case layers.AveragePool():
             return nn.AdaptiveAvgPool2d(layer.side)
+        case layers.Upsample():
+            return nn.Upsample(scale_factor=layer.factor, mode="bilinear")
+        case layers.PixelShuffle():
+            return nn.PixelShuffle(layer.factor)
         case layers.Embedding():
             return Embedding(layer)
         case layers.Interactions():

@@ -25,6 +25,7 @@ from vega.report.server import ReportServer
 from vega.storage.remote.urls import scheme_of
 
 if TYPE_CHECKING:
+    from vega.inference.image_predictions import ImagePredictor
     from vega.inference.predict import Predictor
 
 _MOST_IDS_SHOWN = 30
@@ -35,7 +36,7 @@ def import_plugins(names: Sequence[str]) -> tuple[Plugin, ...]:
     return load_plugins(Node.of(list(names), Origin("--plugin")), Path.cwd(), Diagnostics())
 
 
-def open_predictor(model: Path, plugins: Sequence[str] = ()) -> "Predictor":
+def open_predictor(model: Path, plugins: Sequence[str] = ()) -> "Predictor | ImagePredictor":
     """Import the plug-ins, and open a stored model or an export for predictions."""
     from vega.inference.predict import Predictor
 

@@ -25,6 +25,8 @@ class Request:
     test: Path | None = None
     problem: str | None = None
     group: str | None = None
+    ignore_value: int | str | None = None
+    scale: int | None = None
     metric: str | None = None
     max_parameters: str | float | None = None
     max_size: str | float | None = None

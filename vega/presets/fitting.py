@@ -136,6 +136,7 @@ def _as_arguments(request: Request, options: Options) -> list[str]:
     assignments = [*options.assignments, *(f"{key}={value}" for key, value in options.overrides.items())]
     pairs = [("--target", name) for name in request.targets] + [("--set", each) for each in assignments]
     single: dict[str, object] = {"--test": request.test, "--problem": request.problem, "--group": request.group}
+    single |= {"--ignore-value": request.ignore_value, "--scale": request.scale}
     single |= {"--metric": request.metric, "--budget": options.budget, "--seed": options.seed}
     pairs += [(flag, str(value)) for flag, value in single.items() if value is not None]
     return [str(request.data), *(word for pair in pairs for word in pair)]
@@ -149,6 +150,8 @@ def _flags_of(request: Request, options: Options, is_in_memory: bool) -> dict[st
         "--target": list(request.targets) or None,
         "--problem": request.problem,
         "--group": request.group,
+        "--ignore-value": None if request.ignore_value is None else str(request.ignore_value),
+        "--scale": request.scale,
         "--metric": request.metric,
         **{f"--max-{key}": limit for key, limit in request.limits().to_json().items()},
         **{f"--set {key}": value for key, value in request.dataset_keys.items()},

@@ -52,10 +52,10 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
     given = request.given_keys("group")
     own_splits = own_splits | given.keys() & {"val", "test"}
 
-    test_portion = 0.0 if "test" in own_splits else _held_out(_TEST_PORTION, count)
+    test_portion = 0.0 if "test" in own_splits else held_out(_TEST_PORTION, count)
     val_portion = 0.0
     if "val" not in own_splits and "folds" not in given:
-        val_portion = _held_out(_VAL_PORTION, count * (1 - test_portion))
+        val_portion = held_out(_VAL_PORTION, count * (1 - test_portion))
         if target == "class":
             val_portion = max(val_portion, _portion_with_every_class(Counter(listing.labels), test_portion))
         dataset["train_portion"] = round(1 - val_portion, 6)
@@ -68,7 +68,7 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
     epochs = min(max(_TRAIN_STEPS // batches, _FEWEST_EPOCHS), _MOST_EPOCHS)
     train: Section = {"refit": True} if test_portion else {"valid_interval": 0}
     refit: Section = {
-        **_refit_length(epochs, batches, trained_on / count),
+        **refit_length(epochs, batches, trained_on / count),
         "optimizer": {"params": {"lr": _RATE * _REFIT_RATE}},
         "refit": "all" if test_portion else True,
     }
@@ -79,8 +79,8 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
             "dataset": dataset | given,
             "trainer": _trainer(metric, target),
         },
-        "train": _training({"epochs": epochs, **train}),
-        "refit": _training(refit | ({"calibrate": True} if target != "quantity" else {})),
+        "train": training_step({"epochs": epochs, **train}),
+        "refit": training_step(refit | ({"calibrate": True} if target != "quantity" else {})),
     }
     if request.max_size is not None or request.max_latency is not None:
         steps["quantize"] = {"pipe_step": {"type": "QuantizePipeStep"}}
@@ -105,7 +105,8 @@ def _trainer(metric: str, target: str) -> Section:
     return trainer | {"metric": trainer_metrics(metric, *usual)} | _TRAINER
 
 
-def _training(trainer: Section) -> Section:
+def training_step(trainer: Section) -> Section:
+    """Return a step that trains the search's model further, with these changes to the search's trainer."""
     return {
         "pipe_step": {"type": "FullyTrainPipeStep"},
         "dataset": {"ref": "search.dataset"},
@@ -113,20 +114,21 @@ def _training(trainer: Section) -> Section:
     }
 
 
-def _refit_length(epochs: int, batches: int, portion: float) -> Section:
+def refit_length(epochs: int, batches: int, portion: float, long_epoch: int = _LONG_EPOCH) -> Section:
     """Return the length of `refit`, given that of `train` and the portion of the images that `train` has.
 
     A budget gives each training one epoch, and divides the rest in proportion to their lengths. Where only a few
     epochs fit, `refit` thus keeps to its part only if its epochs are as much shorter as it is itself.
     """
     part = max(_REFIT_STEPS_A_NEW_PART * (1 - portion), _FEWEST_REFIT_STEPS)
-    if batches >= _LONG_EPOCH:
+    if batches >= long_epoch:
         return {"epochs": epochs, "max_train_steps": round(batches * part)}
     return {"epochs": max(1, round(epochs * portion * part))}
 
 
-def _held_out(portion: float, count: float) -> float:
-    return float(f"{min(portion, _MOST_HELD_OUT / count):.2g}")
+def held_out(portion: float, count: float, most: int = _MOST_HELD_OUT) -> float:
+    """Return the portion of `count` items to hold out, which is less than `portion` if that would be over `most`."""
+    return float(f"{min(portion, most / count):.2g}")
 
 
 def _portion_with_every_class(sizes: Mapping[int, int], test_portion: float) -> float:

@@ -75,7 +75,11 @@ def rows_for_model(array: NDArray[Any], preprocessing: Mapping[str, Any]) -> "pl
 
 def images_for_model(array: NDArray[Any], preprocessing: Mapping[str, Any], folder: Path) -> list[Path] | None:
     """Save an array of raw images in `folder` and return the files, or return None if it is no such array."""
-    if preprocessing.get("kind") != "images" or array.dtype != np.uint8 or array.ndim not in (3, 4):
+    if (
+        preprocessing.get("kind") not in ("images", "whole_images")
+        or array.dtype != np.uint8
+        or array.ndim not in (3, 4)
+    ):
         return None
     images = array[None] if array.ndim == 3 and array.shape[2] in (3, 4) else array
     return [folder / name for name in _save_images(images, PixelScale(), folder, "input")]

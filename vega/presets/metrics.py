@@ -4,14 +4,19 @@ import re
 
 from vega.config.diagnostics import options
 from vega.errors import InputError
+from vega.problems.base import TARGETS
 
 _FOR_TARGET = {
     "class": ("accuracy", "balanced_accuracy", "auc", "f1", "log_loss", "loss"),
     "quantity": ("rmse", "mse", "mae", "r2score", "loss"),
     "labels": ("mean_ap", "loss"),
+    "mask": ("miou", "loss"),
+    "boxes": ("map", "map50", "loss"),
+    "image": ("psnr", "ssim", "loss"),
 }
 _OTHER_NAMES = {"logloss": "log_loss", "roc_auc": "auc", "r2": "r2score", "r²": "r2score", "map": "mean_ap"}
-_PREDICTING = {"class": "classes", "quantity": "a number", "labels": "several labels"}
+_OTHER_NAMES |= {"iou": "miou", "mean_iou": "miou", "map@0.5": "map50", "map_50": "map50"}
+_PREDICTING = TARGETS | {"class": "classes"}
 
 
 def chosen_metric(written: str | None, target: str) -> str | None:
@@ -19,7 +24,7 @@ def chosen_metric(written: str | None, target: str) -> str | None:
     if written is None:
         return None
     name = re.sub(r"[\s-]+", "_", written.strip().lower())
-    if (name := _OTHER_NAMES.get(name, name)) not in _FOR_TARGET[target]:
+    if name not in _FOR_TARGET[target] and (name := _OTHER_NAMES.get(name, name)) not in _FOR_TARGET[target]:
         choices = options(_FOR_TARGET[target], "The choices")
         raise InputError(f"--metric: {written!r} is no metric for predicting {_PREDICTING[target]}. {choices}")
     return name

@@ -21,6 +21,7 @@ from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
 from vega.presets import Draft, Request, Section, is_table_file
 from vega.presets.images import draft_for_folders
+from vega.presets.layouts import dense_problem
 from vega.presets.yaml_text import yaml_text
 from vega.report.text import counted
 from vega.storage.files import write_text
@@ -154,6 +155,10 @@ def _without_line(problem: Diagnostic, file: Path) -> str:
 
 
 def _draft_for(request: Request) -> Draft:
+    if problem := dense_problem(request):
+        from vega.presets.dense import draft_for_dense  # which imports torch
+
+        return draft_for_dense(request, problem)
     if request.data.is_dir() and _holds_class_folders(request):
         return draft_for_folders(request)
     from vega.presets.tables import draft_for_files  # class folders can do without Polars

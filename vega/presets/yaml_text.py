@@ -33,9 +33,18 @@ def _lines(key: str, value: object, path: str, indent: str, comments: Mapping[st
             yield from _lines(name, member, f"{path}.{name}", f"{indent}  ", comments)
     elif isinstance(value, list) and value and is_long:
         yield start + comment
-        yield from (f"{indent}  - {_flow(member)}" for member in value)
+        for member in value:
+            yield from _member_lines(member, f"{indent}  ")
     else:
         yield line + comment
+
+
+def _member_lines(member: object, indent: str) -> list[str]:
+    """Return a list's member on one line, or if it is a mapping that holds a long list, with a line for each key."""
+    if not (isinstance(member, Mapping) and any(len(_flow(value)) > _WIDTH for value in member.values())):
+        return [f"{indent}- {_flow(member)}"]
+    first, *others = (line for key, value in member.items() for line in _lines(key, value, "", f"{indent}  ", {}))
+    return [f"{indent}- {first.lstrip()}", *others]
 
 
 def _flow(value: object) -> str:

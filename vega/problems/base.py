@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 Section = str | Mapping[str, Any]  # a component as a file names it: "MSELoss", or {"type": ..., "params": ...}
 Columns = dict[str, Sequence[Any]]  # by their headers, each with a value for every item
+TargetKind = Literal["class", "quantity", "labels", "mask", "boxes", "image"]
+TARGETS: dict[str, str] = {"class": "one class", "quantity": "a number", "labels": "several labels"}
+TARGETS |= {"mask": "a mask", "boxes": "boxes", "image": "an image"}
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ class ProblemType(ABC):
     the keys of that section.
     """
 
-    target: ClassVar[Literal["class", "quantity", "labels"]]
-    """Whether each item has one class, a number or several, or a 0 or 1 for each of several labels."""
+    target: ClassVar[TargetKind]
+    """What each item has: one class, a number or several, a 0 or 1 for each of several labels, or a dense target."""
     standardizes_target: ClassVar[bool] = False
     """Whether a table shifts and scales its target to mean 0 and deviation 1 before a model learns it."""
     loss: ClassVar[Section]
@@ -55,9 +58,14 @@ class ProblemType(ABC):
         There must be a column `prediction`, and there may be `probability` and any others.
         """
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether the target lies on an image, as a mask, boxes or another image, so that a model gives a map."""
+        return self.target in ("mask", "boxes", "image")
+
     def output_size(self, num_classes: int | None, targets: NDArray[Any] | None) -> int | None:
         """Return how many outputs a network's head needs, given the data's count of classes and a few targets."""
-        if self.target == "class":
+        if self.target == "class" or self.is_dense:
             return num_classes
         if targets is None or targets.ndim > 2:  # no head of a fixed size gives a target such as an image
             return None

@@ -44,7 +44,7 @@ class Classification(ProblemType):
         return {"same_class": float(is_same.mean())}
 
     def panel(self, target: Target) -> dict[str, str]:
-        return {f"{len(target.classes):,} classes": _listed(target.classes)} if target.classes else {}
+        return {f"{len(target.classes):,} classes": listed(target.classes)} if target.classes else {}
 
 
 class Regression(ProblemType):
@@ -84,7 +84,7 @@ class MultiLabel(ProblemType):
         return {"prediction": chosen} | _probability_columns(probabilities, names)
 
     def panel(self, target: Target) -> dict[str, str]:
-        return {f"{len(target.classes):,} labels": _listed(target.classes)} if target.classes else {}
+        return {f"{len(target.classes):,} labels": listed(target.classes)} if target.classes else {}
 
 
 def _class_logits(outputs: NDArray[Any]) -> NDArray[Any]:
@@ -103,6 +103,7 @@ def _probability_columns(probabilities: NDArray[Any], names: Sequence[str]) -> C
     return columns
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
+    """Return the first few names as text, with the count of the others."""
     further = len(names) - _MOST_NAMES_SHOWN
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {further:,} more" if further > 0 else "")

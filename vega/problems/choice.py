@@ -8,6 +8,7 @@ from vega.config.diagnostics import Diagnostics, raising
 from vega.config.node import Node, Origin, typed
 from vega.problems.base import ProblemType
 from vega.problems.builtin import Classification, Regression
+from vega.problems.dense import DenseProblem
 from vega.registry import ClassType
 
 PROBLEM_KEY = "problem"  # in a dataset section, and in a model's `fitted_to`
@@ -70,7 +71,7 @@ def _build(section: Node, diagnostics: Diagnostics) -> ProblemType | None:
     if missing := [name for name in ("target", "loss", "metrics") if not hasattr(component, name)]:
         diagnostics.error(section["type"], f"{component.__name__} must set `{missing[0]}`")
         return None
-    if component.target not in ("class", "quantity", "labels"):
+    if component.target not in ("class", "quantity", "labels") and not issubclass(component, DenseProblem):
         diagnostics.error(section["type"], f"{component.__name__}.target must be 'class', 'quantity' or 'labels'")
         return None
     problem: ProblemType | None = build(component, section, diagnostics, elsewhere=["type"])

@@ -31,6 +31,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
     },
     ClassType.SEARCHSPACE: {
         "vega.nas.spaces": "ResNetSpace RegNetSpace InvertedResidualSpace NasBench201Space DartsSpace MarkedChoices",
+        "vega.nas.dense_spaces": "SegmenterSpace DetectorSpace UpscalerSpace",
     },
     ClassType.SCORE: {"vega.networks.scores": "synflow naswot grad_norm zico"},
     ClassType.SCHEDULER: {
@@ -60,6 +61,9 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.trainer.builtin_metrics": """accuracy=Accuracy auc=Auc f1=F1 log_loss=LogLoss mae=MeanAbsoluteError
             mean_ap=MeanAveragePrecision mse=MeanSquaredError rmse=RootMeanSquaredError r2score=R2Score top_k=TopK
             SklearnMetrics balanced_accuracy=BalancedAccuracy balanced_log_loss=BalancedLogLoss""",
+        "vega.trainer.dense.segmentation": "miou=MeanIoU IoUMetric=MeanIoU",
+        "vega.trainer.dense.detection": "map=CocoMap coco=CocoMap",
+        "vega.trainer.dense.super_resolution": "psnr=Psnr ssim=Ssim",
     },
     ClassType.OPTIMIZER: {
         "torch.optim": "Momentum=SGD RMSProp=RMSprop",
@@ -73,12 +77,16 @@ BUILT_INS: dict[str, dict[str, str]] = {
     ClassType.LOSS: {
         "vega.trainer.parts": "CrossEntropyLabelSmooth LabelSmoothingCrossEntropy MixAuxiliaryLoss",
         "vega.trainer.class_balance": "BalancedSoftmaxLoss",
+        "vega.trainer.dense.segmentation": "DiceCrossEntropyLoss",
+        "vega.trainer.dense.detection": "DetectionLoss",
     },
     ClassType.NETWORK: {
         "vega.networks.families.resnet": """ResNet ResNetGeneral LinearClassificationHead
             resnet18 resnet34 resnet50 resnet101 resnet152""",
         "vega.networks.families.regnet": " ".join(["RegNet", *_REGNETS]),
         "vega.networks.families.backbone": "Backbone",
+        "vega.networks.families.encoder_decoder": "Segmenter Detector",
+        "vega.networks.families.upscaler": "Upscaler",
         "vega.networks.families.convnet": """ConvNet SimpleCnn VGG
             vgg11 vgg13 vgg16 vgg19 vgg11_bn vgg13_bn vgg16_bn vgg19_bn""",
         "vega.networks.families.mobilenet": "MobileNetV2 MobileNetV3Small MobileNetV3Large InvertedResidualNet",
@@ -97,21 +105,29 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.datasets.published": "Digits Mnist FashionMnist Cifar10 Cifar100",
         "vega.datasets.images.folders": "ClassificationDataset Imagenet",
         "vega.datasets.images.table": "ImageTable",
+        "vega.datasets.dense.segmentation": "SegmentationDataset Cityscapes=SegmentationDataset",
+        "vega.datasets.dense.detection": "DetectionDataset CocoDataset=DetectionDataset",
+        "vega.datasets.dense.super_resolution": """SuperResolutionDataset DIV2K=SuperResolutionDataset
+            Set5=SuperResolutionDataset Set14=SuperResolutionDataset BSDS100=SuperResolutionDataset""",
         "vega.datasets.mindrecord": "MindRecord",
         "vega.datasets.tables.table": "Table",
         "vega.datasets.tables.criteo": "Criteo",
     },
     ClassType.PREPROCESSOR: {
         "vega.datasets.images.decoding": "images=ImagePreprocessor",
+        "vega.datasets.dense.whole_images": "whole_images=WholeImages",
         "vega.datasets.tables.encoding": "table=TablePreprocessor",
         "vega.datasets.tables.click_files": "criteo=CriteoPreprocessor",
     },
-    ClassType.PROBLEM: {"vega.problems.builtin": "Classification Regression MultiLabel"},
+    ClassType.PROBLEM: {
+        "vega.problems.builtin": "Classification Regression MultiLabel",
+        "vega.problems.dense": "Segmentation Detection SuperResolution",
+    },
     ClassType.TRANSFORM: {
         "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop ResizedCenterCrop Grayscale",
         "vega.datasets.operations": LEVELLED_OPERATIONS,
         "vega.datasets.augmentations": """RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip
-            RandomAffine RandomRotation Cutout ColorJitter""",
+            RandomTranspose RandomAffine RandomRotation Cutout ColorJitter""",
     },
 }
 

@@ -127,13 +127,14 @@ def answer_of(reports: ReportServer, best: _FinalModel) -> Answer:
         "latency": shipped.get("latency"),
     }
     shape = trial.fitted_to.get("input_shape") or []
+    takes_any_size = (trial.fitted_to.get("preprocessing") or {}).get("kind") == "whole_images"
     score, caveat = score_of(reports, best.step, trial)
     return Answer(
         file=best.export.folder / _SHIPPED_FILE if best.export and shipped else None,
         network=network_name(trial),
         depth=depth_of(trial),
         members=_member_types(trial),
-        input_size=(shape[1], shape[2]) if len(shape) == 3 else None,
+        input_size=(shape[1], shape[2]) if len(shape) == 3 and not takes_any_size else None,
         form=best.export.card.get("form") if best.export else None,
         origin=trial.fitted_to.get("origin"),
         costs={name: Cost(name, value, getattr(limits, name)) for name, value in measured.items() if is_finite(value)},

@@ -48,6 +48,50 @@ class ItemResults:
         write_text(path, json.dumps(self, default=vars, separators=(",", ":")))
 
 
+@dataclass(frozen=True)
+class ClassFigures:
+    """How well a dense model does on one class, and the color in which the pictures show that class."""
+
+    name: str
+    color: str
+    figures: list[float | None]  # shares from 0 to 1, or None where the test images cannot tell
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A test image with a dense model's prediction drawn over it."""
+
+    name: str
+    caption: str
+    jpeg: str  # in base64
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageResults:
+    """What takes the place of `ItemResults` for segmentation, detection and super-resolution."""
+
+    items: int
+    columns: list[str]  # the heading of each of a class's figures
+    classes: list[ClassFigures]
+    panels: str  # a sentence on what the pictures show
+    worst: list[Picture]  # the worst first
+
+    def write(self, path: Path) -> None:
+        """Store these results as JSON."""
+        write_text(path, json.dumps(self, default=vars, separators=(",", ":")))
+
+
+def read_image_results(folder: Path, trial: int | str) -> ImageResults | None:
+    """Return the pictures that a trial has stored in a folder, or None if there are none that can be read."""
+    try:
+        stored = json.loads((folder / item_results_name(trial)).read_bytes())
+        worst = [Picture(**entry) for entry in stored.pop("worst")]
+        classes = [ClassFigures(**entry) for entry in stored.pop("classes")]
+        return ImageResults(**stored, classes=classes, worst=worst)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        return None
+
+
 def item_results_name(trial: int | str) -> str:
     """Return the name of the file, beside a trial's weights, that holds its results on the test items."""
     return f"test_items_{trial}.json"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from vega.report.assessment import Assessment, read_assessment
 from vega.report.intervals import Interval, mean_ap_interval, mean_recall_interval, proportion_interval
-from vega.report.item_results import ItemResults, read_item_results
+from vega.report.item_results import ImageResults, ItemResults, read_image_results, read_item_results
 from vega.report.ranking import is_finite, main_metric
 from vega.report.records import Metrics, StepRecord, TrialRecord, passed_on
 from vega.report.server import ReportServer
@@ -19,7 +19,8 @@ _Made = tuple[StepRecord, TrialRecord]
 _FEW_TO_SCORE = 5  # test items of one class
 _SAME = 1e-4  # a user's own metric may have the name of ours, and then it is no whole number of items
 _IN_WORDS = {"balanced_accuracy": "balanced accuracy", "log_loss": "log loss", "r2score": "R²"}
-_IN_WORDS |= {name: name.upper() for name in ("auc", "f1", "rmse", "mae")}
+_IN_WORDS |= {name: name.upper() for name in ("auc", "f1", "rmse", "mae", "psnr", "ssim")}
+_IN_WORDS |= {"miou": "mean IoU", "map": "mAP", "map50": "mAP at IoU 0.5"}
 _KNOWN_BASELINES = {"r2score": (0.0, "Always answering the mean"), "auc": (0.5, "Guessing")}
 
 
@@ -37,6 +38,7 @@ class Score:
     baseline: float | None = None  # the score of a model that ignores its input
     baseline_name: str = ""  # what that model does, as the start of a sentence
     results: ItemResults | None = None  # class by class, and the worst mistakes
+    images: ImageResults | None = None  # in their place for a dense problem
     are_results_unquantized: bool = False  # `results` are from before a quantization, and `value` is from after it
     assessment: Assessment | None = None  # of an ensemble
 
@@ -146,13 +148,18 @@ def _score(reports: ReportServer, history: Sequence[_Made]) -> Score | None:
     if results is None and _is_quantized(trial) and len(history) > 1:
         results = _item_results(reports, *history[1])
         score = replace(score, are_results_unquantized=results is not None)
-    items = results.items if results else step.samples.get("test")
-    return _judged(replace(score, split="test", items=items, results=results))
+    score = replace(score, split="test", items=results.items if results else step.samples.get("test"))
+    return (
+        replace(score, images=results)
+        if isinstance(results, ImageResults)
+        else _judged(replace(score, results=results))
+    )
 
 
-def _item_results(reports: ReportServer, step: StepRecord, trial: TrialRecord) -> ItemResults | None:
+def _item_results(reports: ReportServer, step: StepRecord, trial: TrialRecord) -> ItemResults | ImageResults | None:
     assert reports.folder is not None
-    return read_item_results(reports.folder.step_output(step.name), trial.id) if _is_tested(trial) else None
+    folder = reports.folder.step_output(step.name)
+    return read_item_results(folder, trial.id) or read_image_results(folder, trial.id) if _is_tested(trial) else None
 
 
 def _judged(score: Score) -> Score:

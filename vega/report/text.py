@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from vega.report.records import SCHEDULE_KEY, Metrics, TimeLeft
 
-_FRACTIONS = ("accuracy", "balanced_accuracy", "top_", "mean_ap")
+_FRACTIONS = ("accuracy", "balanced_accuracy", "top_", "mean_ap", "miou", "iou_", "map50")
 
 
 def shown_metrics(metrics: Metrics) -> Metrics:
     """Return metrics for display, without duplicates such as `params` when `parameters` is there too."""
     metrics = {name: value for name, value in metrics.items() if not name.startswith(SCHEDULE_KEY)}
+    if metrics.keys() & {"miou", "test_miou"}:  # the report has a table of the classes
+        metrics = {name: value for name, value in metrics.items() if not re.fullmatch(r"(test_)?iou_\d+", name)}
     repeats = {"params": "parameters", "flops": "macs"}
     originals = {name: repeats.get(name, re.sub(r"_top\d+(_std)?$", "", name)) for name in metrics}
     return {name: metrics[name] for name, original in originals.items() if original == name or original not in metrics}
@@ -75,7 +77,8 @@ def show_value(value: object) -> str:
 
 def is_fraction(metric: str, value: object) -> bool:
     """Tell whether a metric's value is the share that a model gets right, so that the rest is its error."""
-    return metric.removeprefix("test_").startswith(_FRACTIONS) and isinstance(value, float) and 0 <= value <= 1
+    name = metric.removeprefix("test_")
+    return (name.startswith(_FRACTIONS) or name == "map") and isinstance(value, float) and 0 <= value <= 1
 
 
 def show_metric(metric: str, value: object) -> str:

@@ -97,6 +97,11 @@ class EnsemblePipeStep(PipeStep):
             return info
         if not (plan := plan_scoring(shipping.data_section(info), {}, Diagnostics())):
             return info
+        if plan.data.problem and plan.data.problem.is_dense:
+            reason = (
+                f"blends models of classes, labels or numbers, and not those for {type(plan.data.problem).__name__}"
+            )
+            context.diagnostics.error(context.section["pipe_step"], reason)
         known, place = plan.new_metrics().directions(), context.section["pipe_step"]["metric"]
         if (metric := settings.metric or next(iter(known))) not in known:
             context.diagnostics.error(place, f"the trainer gives no '{metric}'{suggestion(metric, known)}")

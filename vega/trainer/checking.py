@@ -12,7 +12,6 @@ import torch
 from vega.config.attributes import declared_config, private_config, read_mapping
 from vega.config.binding import bind, build, find_component, signature_of
 from vega.config.diagnostics import Diagnostics, suggestion
-from vega.config.dialect import PLUGIN_GUIDE
 from vega.config.node import Node, typed
 from vega.datasets.plan import DataPlan, plan_data
 from vega.datasets.pretrained import ExpectedImages, only_restates, with_expected_images
@@ -95,8 +94,10 @@ def plan_network_trial(
             diagnostics.error(trainer[key], "cannot go with LBFGS, which treats all parameters alike")
     schedule = plan_schedule(settings.lr_scheduler, diagnostics)
     loss = plan_loss(settings.loss, diagnostics)
-    metric_parts = plan_metrics(settings.metric.items or (settings.metric,), diagnostics)
-    evaluator_metrics = plan_metrics(evaluator.metric.items if evaluator else (), diagnostics)
+    facts = reader.metric_arguments() if data and (reader := data.reader("train")) else {}
+    metric_parts = plan_metrics(settings.metric.items or (settings.metric,), diagnostics, facts)
+    evaluator_metrics = plan_metrics(evaluator.metric.items if evaluator else (), diagnostics, facts)
+    _check_problem(trainer, settings, data, diagnostics)
     if diagnostics.error_count > errors or not (model and data and optimizer and schedule and loss):
         return None
     plan = kind(
@@ -146,9 +147,17 @@ def _read_settings(
     for key, node in trainer.entries.items():
         if node.given and (key in signature_of(TrainerSettings) or (key in others and key in unclaimed)):
             engine.check(key, node, getattr(settings, key, None) is False or not node.plain(), diagnostics)
-    if settings.task != "Classification":
-        diagnostics.error(trainer["task"], f"Vega's {settings.task} task is not in this version; see {PLUGIN_GUIDE}")
     return settings
+
+
+def _check_problem(trainer: Node, settings: TrainerSettings, data: DataPlan | None, diagnostics: Diagnostics) -> None:
+    """Refuse the keys that do not go with the data's kind of problem."""
+    problem = data.problem if data else None
+    if data and settings.task not in ("Classification", type(problem).__name__):
+        advice = f"use a {settings.task}Dataset, or give a data set of your own `problem: {settings.task}`"
+        diagnostics.error(trainer["task"], f"follows from the data here; {advice}")
+    if settings.calibrate and problem and problem.is_dense:
+        diagnostics.error(trainer["calibrate"], f"is for classes and labels, and not for {type(problem).__name__}")
 
 
 def _check_evaluator_keys(section: Node, engine: EngineKeys, diagnostics: Diagnostics) -> None:

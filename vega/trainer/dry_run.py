@@ -174,11 +174,14 @@ def _sample(split: Split) -> object:
 
 def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, object], diagnostics: Diagnostics) -> None:
     shapes = {name: item_shape(split_batch(batch)[0]) for name, batch in batches.items()}
+    is_cropped = getattr(data.plan.source, "scores_whole_images", False)
     for split in splits.values():
         for warning in split.warnings:
             if all(known.message != warning for known in diagnostics.problems):  # several steps read the same data
                 diagnostics.warn(data.plan.node, warning)
     for name, shape in shapes.items():
+        if is_cropped and shape and shapes["train"]:
+            shape = (shape[0], *shapes["train"][1:])
         if shape and shapes["train"] and shape != shapes["train"]:
             message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
             report = diagnostics.warn if shape[0] == shapes["train"][0] else diagnostics.error  # channels must agree

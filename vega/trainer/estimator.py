@@ -53,6 +53,7 @@ _HONORED_KEYS = {
     "model": ("model_desc", "model_desc_file", "models_folder", "pretrained_model_file"),
     "evaluator": (),
 }
+_KEPT_PIXELS, _PRIME_STEP = 2048, 7919  # such a step spreads them over all rows and columns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,7 +256,7 @@ def plan_estimator(
 class Evaluation:
     """A fitted model's outputs for some items, and its metrics on them."""
 
-    outputs: Tensor
+    outputs: Tensor  # of a map, only some pixels, as (item, channel, pixel)
     metrics: Metrics
 
 
@@ -265,8 +266,12 @@ def evaluate(predict: Predict, batches: Iterable[tuple[Any, Any]], data: Data, m
     outputs = []
     metrics.reset()
     for inputs, targets in batches:
-        outputs.append(torch.tensor(predict(as_arrays(inputs))))
-        metrics(in_own_units(outputs[-1]), in_own_units(targets))
+        output = torch.tensor(predict(as_arrays(inputs)))
+        metrics(in_own_units(output), in_own_units(targets))
+        if data.plan.problem and data.plan.problem.is_dense:  # whole maps differ in size, and would fill the memory
+            pixels = output.flatten(2)
+            output = pixels[..., torch.arange(_KEPT_PIXELS) * _PRIME_STEP % pixels.shape[2]]
+        outputs.append(output)
     return Evaluation(torch.cat(outputs), metrics.results)
 
 

@@ -13,11 +13,13 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from vega.datasets.dense.source import DenseSource
 from vega.datasets.sources import RowSource
 from vega.datasets.splits import Split
 from vega.problems.base import ProblemType, Target
 from vega.report.item_results import Item, ItemResults, Mistake, item_results_name
 from vega.trainer.batches import class_scores, main_output
+from vega.trainer.dense.pictures import PictureRecorder, picture_recorder
 
 _MOST_MISTAKES = 24
 _MOST_CONFUSIONS = 10_000
@@ -28,6 +30,12 @@ _DECIMALS = 4
 _Answer = tuple[list[int], list[int], list[float]]  # an item's true and predicted classes, and probabilities
 
 
+def item_recorder(split: Split, problem: ProblemType) -> "ItemRecorder | PictureRecorder":
+    """Return what gathers a model's results on the items of its test split."""
+    is_ours = isinstance(split.parts[0].source, DenseSource)
+    return picture_recorder(split.parts[0], problem) if is_ours else ItemRecorder(split, problem)
+
+
 class ItemRecorder:
     """Watches the batches of a split as they are scored, in their order, and stores `ItemResults`.
 
@@ -36,7 +44,7 @@ class ItemRecorder:
 
     def __init__(self, split: Split, problem: ProblemType) -> None:
         (self._part,) = split.parts
-        self._has_labels, self._applies = problem.target == "labels", problem.target != "quantity"
+        self._has_labels, self._applies = problem.target == "labels", problem.target in ("class", "labels")
         self._items = 0
         self._counts: NDArray[np.int64] | None = None  # rows of true, predicted and correct, by class
         self._confusions: Counter[tuple[int, int]] = Counter()

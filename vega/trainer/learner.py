@@ -34,7 +34,7 @@ from vega.trainer.class_balance import balanced_softmax_in
 from vega.trainer.dry_run import score_names, shape_of
 from vega.trainer.engine import TrialData
 from vega.trainer.evaluator import SIZE_METRICS, measure_on_device
-from vega.trainer.item_scoring import ItemRecorder
+from vega.trainer.item_scoring import item_recorder
 from vega.trainer.job import Finished, JobContext, Role
 from vega.trainer.latency import LATENCY, TIMED_ON_KEY
 from vega.trainer.lineage import BALANCED, ORIGIN, TEMPERATURE, after_training, has_seen
@@ -326,7 +326,7 @@ class Learner(Trainable):
         self.context.stopwatch.switch("data")
         loader = self.data.loader(split := self.data.splits.test)
         self.context.stopwatch.switch("ending")
-        recorder = ItemRecorder(split, self.engine.problem)
+        recorder = item_recorder(split, self.engine.problem)
         records = self.plan.trial_config.role.inherits and self.context.ranks.rank == 0
         scores = self.score(
             loader, self.plan.new_metrics(with_evaluator=True).observed_by(recorder if records else None)

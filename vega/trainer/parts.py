@@ -20,6 +20,7 @@ from vega.networks.assembly import auxiliary_tensor, main_tensor
 from vega.registry import ClassFactory, ClassType
 from vega.trainer.class_balance import balanced_softmax_in
 from vega.trainer.parameter_groups import parameter_groups, set_options
+from vega.users_code import is_built_in
 
 _TENSOR_PARAMS = ("weight", "pos_weight")
 _OTHER_ENGINES_LOSS_PARAMS = ("sparse", "is_grad", "from_logits")
@@ -100,10 +101,15 @@ def plan_loss(section: Node, diagnostics: Diagnostics) -> BoundComponent | None:
     return part
 
 
-def plan_metrics(sections: tuple[Node, ...], diagnostics: Diagnostics) -> tuple[BoundComponent, ...]:
-    """Check `metric` sections, and build each metric once to let it check its own arguments."""
+def plan_metrics(
+    sections: tuple[Node, ...], diagnostics: Diagnostics, facts: Mapping[str, object] | None = None
+) -> tuple[BoundComponent, ...]:
+    """Check `metric` sections by building each once. A built-in metric gets those `facts` of the data that it takes."""
     parts = [part for section in sections if (part := plan_part(ClassType.METRIC, section, diagnostics, "accuracy"))]
     for part in parts:
+        for name, value in (facts or {}).items():
+            if is_built_in(part.component) and name in signature_of(part.component):
+                part.arguments.setdefault(name, value)
         with diagnostics.blaming(part.node["params"]):
             if not all(hasattr(part.component, method) for method in ("reset", "summary")):
                 raise TypeError("a metric must be a class with __call__, reset and summary; see vega.MetricBase")

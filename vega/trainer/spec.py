@@ -1,5 +1,6 @@
 """The validated settings of a trial that trains a network, and the methods that each engine's plan must define."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -19,11 +20,19 @@ from vega.datasets.splits import Data, SourceCache, Split
 from vega.errors import InputError
 from vega.networks.assembly import build_module
 from vega.networks.families.backbone import Backbone
+from vega.networks.families.encoder_decoder import EncoderDecoder
 from vega.networks.hub import expected_images, find_weights
 from vega.networks.inheritance import adapt_norms
-from vega.networks.layers import DataShape
+from vega.networks.layers import DataShape, Family
 from vega.networks.measure import PRECISION_METRICS
-from vega.networks.public_weights import INHERITANCE_IMAGES, load_public, origin_of, source_of
+from vega.networks.public_weights import (
+    INHERITANCE_IMAGES,
+    INHERITANCE_PIXELS,
+    load_encoder,
+    load_public,
+    origin_of,
+    source_of,
+)
 from vega.networks.published import IMAGENET_MEAN, IMAGENET_SIDE, IMAGENET_STD
 from vega.networks.spec import BuiltIn, NetworkSpec, is_described
 from vega.networks.weights import freeze, load_weights
@@ -109,9 +118,13 @@ class TrainingSpec(LoopPlan):
 
     @property
     def backbone(self) -> Backbone | None:
-        """The network's settings, if it is a public network or a part of one."""
-        family = self.network.family if isinstance(self.network, BuiltIn) else None
+        """The settings of the public network, or the part of one, that the network is or has as its encoder."""
+        family = self._family.backbone if isinstance(self._family, EncoderDecoder) else self._family
         return family if isinstance(family, Backbone) else None
+
+    @property
+    def _family(self) -> Family | None:
+        return self.network.family if isinstance(self.network, BuiltIn) else None
 
     @property
     def pretrained_source(self) -> str | None:
@@ -119,7 +132,7 @@ class TrainingSpec(LoopPlan):
         if self.model.pretrained is not True:
             return self.model.pretrained or None
         if self.backbone is None and self.network is not None:
-            raise InputError("`true` suits a network of the type Backbone; for any other, name a file or a hub's model")
+            raise InputError("`true` suits a Backbone, Segmenter or Detector; for others, name a file or a hub's model")
         return source_of(self.backbone.published) if self.backbone else None
 
     @property
@@ -146,8 +159,13 @@ class TrainingSpec(LoopPlan):
         if weights and model.pretrained and self.trial_config.candidate.weights:
             load_weights(module, weights)  # an earlier step has trained the new head already
         elif weights and model.pretrained and self.backbone and data:
-            images = data.some_inputs(INHERITANCE_IMAGES).cpu()
-            load_public(module, self.backbone, data.shape, weights, lambda: images)
+            pixels = math.prod((data.shape.input_shape or ())[1:])
+            is_dense = isinstance(self._family, EncoderDecoder)  # and then a few large images have pixels enough
+            images = data.some_inputs(max(4, INHERITANCE_PIXELS // pixels) if is_dense else INHERITANCE_IMAGES).cpu()
+            if isinstance(self._family, EncoderDecoder):
+                load_encoder(module, self._family, data.shape, weights, lambda: images)
+            else:
+                load_public(module, self.backbone, data.shape, weights, lambda: images)
             if self.trains:
                 adapt_norms(module, images)
         elif weights:

@@ -111,7 +111,7 @@ def opened_picture(path: Path, sizing: Sizing, side: int) -> Iterator[tuple[Imag
 
     A JPEG decodes several times faster at a fraction of its size, so it is reduced as far as leaves it `side` pixels.
     """
-    with _opened(path) as image:
+    with opened_image(path) as image:
         whole = image.size
         if side <= min(whole):
             image.draft(None, (side, side))
@@ -146,15 +146,21 @@ def resize(images: NDArray[np.uint8], sizing: Sizing) -> NDArray[np.uint8]:
 
 def describe_image(path: Path) -> tuple[int, int, bool]:
     """Return an image's rows and columns and whether it is gray, from its header alone."""
-    with _opened(path) as image:
+    with opened_image(path) as image:
         sideways = image.format != "PNG" and image.getexif().get(_ORIENTATION) in _SIDEWAYS
         columns, rows = image.size[::-1] if sideways else image.size
         return rows, columns, Image.getmodebase(image.mode) == "L" and image.mode != "P"
 
 
+def upright_size(path: Path) -> tuple[int, int]:
+    """Return the rows and columns that `raw_pixels` gives. Unlike `describe_image`, it may have to decode a PNG."""
+    with opened_image(path) as image:
+        return image.size if image.getexif().get(_ORIENTATION) in _SIDEWAYS else image.size[::-1]
+
+
 def deep_extremes(path: Path) -> tuple[float, float] | None:
     """Return the value range of an image of more than 8 bits, or None for another, whose header alone is read."""
-    with _opened(path) as image:
+    with opened_image(path) as image:
         return _extremes(_deep_values(path, image)) if _is_deep(image) else None
 
 
@@ -168,7 +174,8 @@ def decoding_threads() -> int:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened_image(path: Path) -> Iterator[Image.Image]:
+    """Open an image file. Any failure within the block becomes an InputError that names the file."""
     try:
         with Image.open(path) as image:
             if image.width * image.height > _MAX_PIXELS:

@@ -119,7 +119,7 @@ class ImageFiles(EncodedImages):
     def __init__(self, files: Listing, request: ImageRequest, channels: int) -> None:
         self.listing, self._request = files, request
         self._enlarged: _Enlarged | None = None
-        self._stamps = _stamps_of(files)
+        self._stamps = stamps_of(files)
         self._files_key = _VERSION, digest_of([os.fsencode("\0".join([str(files.folder), *files.names])), self._stamps])
         self._set_preprocessor(request, channels, files.classes or None)
         known = request.training.preprocessor if request.training else request.trained
@@ -355,7 +355,7 @@ def _files_of(source: Source | None) -> ImageFiles | None:
     return source if isinstance(source, ImageFiles) else None
 
 
-def _stamps_of(files: Listing) -> NDArray[np.int64]:
+def stamps_of(files: Listing) -> NDArray[np.int64]:
     """Return each file's size and time of change, by which the cache knows it."""
     folder = f"{files.folder}{os.sep}"
     try:

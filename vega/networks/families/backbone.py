@@ -94,7 +94,7 @@ class Backbone(Family):
             head = chain(flatten=nn.Flatten(), **{FEATURE_NORM: nn.Norm()}, dropout=dropout, **{HEAD: last}).layers
         else:
             closing = chain(flatten=nn.Flatten(), dropout=dropout).layers
-            head = self.published.hidden + closing + _nested([(self.published.classifier, last)])
+            head = self.published.hidden + closing + nested([(self.published.classifier, last)])
         whole = Chain((*features.layers, ("pool", pool), *head))
         if self.width == 1 and not self.max_channels:
             return whole
@@ -108,7 +108,7 @@ class Backbone(Family):
         kept = [block for number, block in enumerate(published.blocks[:depth], start=1) if number not in self.skip]
         following = published.blocks[depth : depth + 1]
         kept += [replace(block, layer=block.opening) for block in following if block.opening]
-        blocks = _nested((path_of(block), block.layer) for block in kept)
+        blocks = nested((path_of(block), block.layer) for block in kept)
         return Chain(published.stem + blocks + (() if following else published.ending))
 
     def _kept(self, group: Group) -> int:
@@ -125,10 +125,10 @@ def path_of(block: Block) -> str:
     return f"{block.stage}.{block.name}"
 
 
-def _nested(layers: Iterable[tuple[str, Layer]]) -> Named:
+def nested(layers: Iterable[tuple[str, Layer]]) -> Named:
     """Turn layers with dotted names into chains within chains, whose weights then have those names."""
-    nested: list[tuple[str, Layer]] = []
+    outer: list[tuple[str, Layer]] = []
     for top, members in itertools.groupby(layers, lambda member: member[0].partition(".")[0]):
         inner = [(name.partition(".")[2], layer) for name, layer in members]
-        nested.append((top, Chain(_nested(inner)) if inner[0][0] else inner[0][1]))
-    return tuple(nested)
+        outer.append((top, Chain(nested(inner)) if inner[0][0] else inner[0][1]))
+    return tuple(outer)

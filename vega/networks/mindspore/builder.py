@@ -160,6 +160,8 @@ def _build(layer: Layer | None, shape: Shape) -> nn.Cell:
         case layers.Graph():
             sizes = measure_vertices(layer, shape)
             return Graph(layer, {name: _build(vertex.layer, sizes[name][0]) for name, vertex in layer.vertices})
+        case layers.Upsample() | layers.PixelShuffle():
+            raise AssertionError("these are refused before anything is built")
         case layers.Choice() | layers.Tokens() | layers.LayerNorm() | layers.Attention() | layers.ClassToken():
             raise AssertionError("these are refused before anything is built")
         case _:

@@ -9,7 +9,7 @@ import numpy as np
 
 from vega.config.diagnostics import ConfigError, Diagnostics
 from vega.errors import InputError
-from vega.networks.layers import Choice, Layer, TransformerLayer, all_layers
+from vega.networks.layers import Choice, Enlarging, Layer, TransformerLayer, all_layers
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.measure import weighted_layers
 from vega.networks.spec import BuiltIn, Compressed, Custom, Modules, NetworkSpec, describe_layers, is_described
@@ -56,6 +56,8 @@ def unbuildable(layer: Layer) -> str | None:
         return "is a weight-sharing supernet, which only the pytorch back end trains"
     if any(isinstance(part, TransformerLayer) for _, part in all_layers(layer)):
         return "is a transformer, which only the pytorch back end trains"
+    if any(isinstance(part, Enlarging) for _, part in all_layers(layer)):
+        return "enlarges images, which only the pytorch back end does"
     if any(part.bits for part in weighted_layers(layer).values()):
         return "has quantized layers, which only the pytorch back end trains"
     return None

@@ -1,0 +1,1 @@
+"""Images whose targets lie on them: masks, boxes, or the same image at a larger size."""
