@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from dense_helpers import write_shapes
 from helpers import write_idx, write_images
 
 import vega
@@ -51,6 +52,8 @@ def write_data(path, dataset):
         write_table(path, dataset)
     elif kind == "ImageTable":
         write_image_table(path, dataset)
+    elif kind in ("SegmentationDataset", "DetectionDataset", "SuperResolutionDataset"):
+        write_shapes(path)
     elif kind == "MindRecord":
         write_mindrecord(path, dataset)
     else:

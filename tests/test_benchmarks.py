@@ -2,10 +2,12 @@
 
 import gzip
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from dense_helpers import write_shapes
 from helpers import BIN, ROOT, command, needs, write_idx
 from hosts import RAY, offline
 from PIL import Image
@@ -138,3 +140,13 @@ def test_arena_images():
     shown = benchmark("arena_images.py", ".", *flags)
     assert "small / plain" in shown
     assert "0 passed the budget and 0 the limit; least agreement 100.00%" in shown
+
+
+@lengthy
+def test_arena_dense():
+    for part, seed in (("train", 0), ("test", 1)):
+        write_shapes(f"shapes/{part}", seed=seed)
+        shutil.rmtree(f"shapes/{part}/labels")
+    Path("index.json").write_text(json.dumps({"shapes": {"kind": "segmentation"}}))
+    shown = benchmark("arena_dense.py", ".", "--seconds=30", "--contenders", "fit", "unet")
+    assert ('"agreement": 1.0' in shown, '"contender": "unet"' in shown) == (True, True)

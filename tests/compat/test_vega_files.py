@@ -57,9 +57,8 @@ def test_oddities_pass_the_check(oddity):
 @pytest.mark.parametrize(
     "step",
     [
-        digits(dataset={"type": "CocoDataset"}),
-        digits(task="Segmentation"),
-        digits("SearchPipeStep") | {"search_algorithm": {"type": "ESRSearch"}},
+        digits(dataset={"type": "GlueDataset"}),
+        digits("SearchPipeStep") | {"search_algorithm": {"type": "AutoLaneNas"}},
     ],
 )
 def test_other_domains_are_refused_by_name_with_a_pointer(step):

@@ -15,7 +15,8 @@ from vega.networks.layers import DataShape
 from vega.search.setup import read_search, shaped, translated
 from vega.steps.screening import SampledNetworks
 
-SPACES = [name for name in ClassFactory.names(ClassType.SEARCHSPACE) if name != "MarkedChoices"]
+DENSE = {"SegmenterSpace": (12, 64, 96), "DetectorSpace": (16,), "UpscalerSpace": (3, 128, 192)}  # how outputs begin
+SPACES = [name for name in ClassFactory.names(ClassType.SEARCHSPACE) if name not in ("MarkedChoices", *DENSE)]
 SMALL = {"ResNetSpace": {"base_channels": [2, 4], "depths": [18, 34]}, "RegNetSpace": {"depth": [2, 5], "w0": [8, 16]}}
 NARROW = {"DartsSpace": {"init_channels": 2, "cells": {"modules": 3}}, "NasBench201Space": {"width": 2, "cells": 1}}
 DIGITS = DataShape(input_shape=(1, 8, 8), num_classes=10)
@@ -49,6 +50,18 @@ def test_a_space_suits_any_input_and_is_counted_exactly(name, shape):
         with raising() as diagnostics:
             module = build_module(networks.spec(sample, diagnostics), data)
         assert module.eval()(torch.zeros(1, *shape)).shape == (1, 7)
+        assert networks.size(sample)["parameters"] == sum(weights.numel() for weights in module.parameters())
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_a_dense_space_gives_maps_and_is_counted_exactly(name):
+    data = DataShape(input_shape=(3, 64, 96), num_classes=12)
+    space, networks = spelt(name, data)
+    for seed in range(4):
+        sample = space.draw(Random(seed))
+        with raising() as diagnostics:
+            module = build_module(networks.spec(sample, diagnostics), data)
+        assert module.eval()(torch.zeros(1, 3, 64, 96)).shape[1 : 1 + len(DENSE[name])] == DENSE[name]
         assert networks.size(sample)["parameters"] == sum(weights.numel() for weights in module.parameters())
 
 

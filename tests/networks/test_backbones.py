@@ -207,5 +207,5 @@ def test_true_names_no_weights_for_other_networks():
     step = digits()
     step["model"]["pretrained"] = True
     write("", train=step)
-    with pytest.raises(ConfigError, match="`true` suits a network of the type Backbone"):
+    with pytest.raises(ConfigError, match="`true` suits a Backbone, Segmenter or Detector"):
         run()

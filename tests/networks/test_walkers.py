@@ -36,6 +36,8 @@ LEAVES = [
     nn.MeanPool(),
     nn.GlobalPool(),
     nn.AveragePool(2),
+    nn.Upsample(2),
+    nn.PixelShuffle(2),
     nn.Embedding((2, 3), 5),
     nn.Interactions(2, 2),
     nn.Flatten(),

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from dense_helpers import write_shapes
 from helpers import ROOT, command, digits, performance, status, step_problems
 
 import vega
@@ -20,6 +21,12 @@ from vega.testing.trainers import finished, one_trial
 from vega.trainer.batches import compute_loss
 
 EXAMPLE = ROOT / "examples/own_problem"
+SMALL = {"encoder": "mobilenetv3_small_050", "stride": 8, "width": 8}
+DENSE = {
+    "Segmentation": ({"type": "Segmenter", **SMALL}, {"crop_size": 32}),
+    "Detection": ({"type": "Detector", **SMALL}, {"image_size": 32}),
+    "SuperResolution": ({"type": "Upscaler", "width": 4}, {"data_path": "data/images", "crop_size": 8}),
+}
 
 
 @pytest.fixture
@@ -50,6 +57,10 @@ class TestBuiltIn(ProblemContract):
     @pytest.fixture(autouse=True)
     def _chosen(self, made_up, name):
         self.dataset = {"type": "MadeUp", "kind": name.lower(), "problem": name.lower()}
+        if name in DENSE:
+            write_shapes()
+            self.desc, keys = DENSE[name]
+            self.dataset = {"type": f"{name}Dataset", "data_path": "data", **keys}
 
 
 class TestCounting(ProblemContract):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from dense_helpers import noise, save
 from helpers import click_rows, open_data, write_images
 from torch.utils.data import TensorDataset
 
@@ -33,6 +34,13 @@ def images():
     write_images("data", count=4)
     section = {"type": "ClassificationDataset", "data_path": "data", "image_size": 8}
     return section, sorted(Path("data").iterdir())
+
+
+def whole_images():
+    for number in range(6):
+        save(f"data/images/{number}.png", noise(number))
+        save(f"data/masks/{number}.png", noise(number)[..., 0] // 128)
+    return {"type": "SegmentationDataset", "data_path": "data", "reduction": 2}, sorted(Path("data/images").iterdir())
 
 
 def write_halves(name, lines, header=""):

@@ -53,7 +53,7 @@ def families():
     found = {}
     for name in sorted(ClassFactory.names(ClassType.NETWORK), key=lambda name: name not in SMALL):
         family = ClassFactory.get_cls(ClassType.NETWORK, name)
-        if inspect.isclass(family) and issubclass(family, Family):
+        if inspect.isclass(family) and issubclass(family, Family) and name not in ("Segmenter", "Detector", "Upscaler"):
             found.setdefault(family.layers, name)
     return list(found.values())
 

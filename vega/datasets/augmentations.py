@@ -145,7 +145,7 @@ class RandomVerticalFlip(RandomHorizontalFlip):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomTranspose(BatchTransform):
-    """Swap the rows and columns of a square image with probability `p`. With both flips, it gives all quarter turns."""
+    """Swap rows and columns with probability `p`, if the image is square. With the flips it gives all quarter turns."""
 
     p: Fraction = 0.5
 
@@ -155,12 +155,12 @@ class RandomTranspose(BatchTransform):
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         if images.shape[2] != images.shape[3]:
-            raise InputError(f"RandomTranspose needs square images, but gets {images.shape[2]} x {images.shape[3]}")
+            return images
         return torch.where(uniform.view(-1, 1, 1, 1) < self.p, images.transpose(2, 3), images)
 
     def matrices(self, uniform: Tensor, before: torch.Size, after: torch.Size) -> Tensor:
         same = torch.eye(2, 3, dtype=uniform.dtype, device=uniform.device)
-        return torch.where(uniform.view(-1, 1, 1) < self.p, same.flip(0), same)
+        return torch.where(uniform.view(-1, 1, 1) < self.p, same.flip(0) if before[2] == before[3] else same, same)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -128,7 +128,7 @@ class _Preset(ABC):
                 all_steps[name]["model"] = {"ref": "search.model"}
         if networks.limits.size or networks.limits.latency:
             all_steps["quantize"] = {"pipe_step": {"type": "QuantizePipeStep"}}
-        all_steps["export"] = {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True, "items": _CHECKED_ITEMS}}
+        all_steps["export"] = {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True, "max_items": _CHECKED_ITEMS}}
         source = data.whole_source
         assert isinstance(source, DenseSource)
         return Draft(

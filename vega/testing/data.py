@@ -39,7 +39,8 @@ class PreprocessorContract:
         return Data(plan, SourceCache())
 
     def test_the_stored_form_gives_the_training_inputs_again(self, data: Data) -> None:
-        source = data.train.parts[0].source
+        is_cropped = getattr(data.plan.source, "scores_whole_images", False)
+        source = data.whole_source if is_cropped else data.train.parts[0].source
         everything = Split((Part(source, source.everything()),), data.plan.splits["test"])
         expected = torch.cat([batch[0] for batch in make_loader(everything, training=False)])
         torch.testing.assert_close(_predicted_inputs(data, self.sources), expected)

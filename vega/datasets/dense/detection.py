@@ -32,6 +32,7 @@ from vega.datasets.transforms import Size, pair
 from vega.errors import InputError
 
 Rows = NDArray[np.float32]  # one image's boxes, as `Boxes` has them
+_USUAL_SIDE = 320
 _SLACK_PIXELS, _SLACK = 2, 0.01  # by which tools let a box pass the edge, through rounding or counting from 1
 
 
@@ -39,7 +40,7 @@ _SLACK_PIXELS, _SLACK = 2, 0.01  # by which tools let a box pass the edge, throu
 class DetectionDataset(DenseDataset):
     """Images with boxes in the form of Pascal VOC, COCO or YOLO. Networks see them squeezed to `image_size`."""
 
-    image_size: Size = 320
+    image_size: Size | None = None  # by default 320, or that of a trained model
     zoom: tuple[Positive, Positive] = (0.7, 1.4)  # the least and the most by which a training image is magnified
 
     preprocessor_type = ImagePreprocessor
@@ -60,9 +61,10 @@ class DetectionDataset(DenseDataset):
         known = request.training.preprocessor if request.training else request.trained
         if not isinstance(known, ImagePreprocessor):
             assert files.survey is not None
-            sizing, classes = files.preprocessor.sizing, self._classes(labeled, labels.names)
+            sizing = replace(files.preprocessor.sizing, rows=_USUAL_SIDE, columns=_USUAL_SIDE)
+            classes = self._classes(labeled, labels.names)
             known = ImagePreprocessor(sizing, self.channels, classes, files.survey.typical_size)
-        rows, columns = pair(self.image_size)
+        rows, columns = pair(self.image_size or [known.sizing.rows, known.sizing.columns])
         known = replace(known, sizing=replace(known.sizing, rows=rows, columns=columns))
         boxes = list(for_each(labeled, lambda each: _rows(each, known.classes or []), "not every label can be used"))
         source = BoxedImages(self, files, labeled, boxes, known)
@@ -138,7 +140,7 @@ class BoxedImages(DenseSource):
         super().__init__(files, digest_of(boxes))
         self.preprocessor, self.num_classes = known, len(known.classes or ())
         self.label_flags = np.array([np.isin(np.arange(self.num_classes), own[:, CLASS]) for own in boxes])
-        self.boxes, self._zooms, self._size = boxes, dataset.zoom, pair(dataset.image_size)
+        self.boxes, self._zooms, self._size = boxes, dataset.zoom, (known.sizing.rows, known.sizing.columns)
 
         def image(number: int) -> Pixels:
             return decode(labeled[number].image.path, known.sizing, known.channels).transpose(1, 2, 0)

@@ -48,7 +48,9 @@ class SegmentationDataset(DenseDataset):
     class_names: list[str] | None = None  # in the order of the values
     crop_size: Size = 160
     zoom: tuple[Positive, Positive] = (0.75, 1.5)  # the least and the most by which a crop is magnified
-    reduction: Literal[1, 2, 4, 8] = 1  # the network sees the images so many times smaller
+    reduction: Literal[1, 2, 4, 8] | None = (
+        None  # by which the network sees the images smaller; 1, or as it was trained
+    )
     multiple_of: Count = 32  # to which the sides of whole images are padded
 
     preprocessor_type = WholeImages
@@ -72,7 +74,7 @@ class SegmentationDataset(DenseDataset):
         known = request.training.preprocessor if request.training else request.trained
         if not isinstance(known, WholeImages):
             known = self._fitted(files, pairs, described, folder.is_cityscapes)
-        known = replace(known, reduction=self.reduction) if request.trained else known
+        known = replace(known, reduction=self.reduction or known.reduction)
         expected = {*(known.mask_values or ()), *(known.ignored_values or ())}
         for (_, mask), found in zip(pairs, described, strict=True):
             if unknown := set(found.get("indices" if known.palette else "codes", found["codes"])) - expected:
@@ -120,7 +122,6 @@ class SegmentationDataset(DenseDataset):
             channels=self.channels,
             typical_size=files.survey.typical_size,
             levels=files.preprocessor.sizing.levels,
-            reduction=self.reduction,
             multiple=self.multiple_of,
             classes=self.class_names or names,
             mask_values=values,

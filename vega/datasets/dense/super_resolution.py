@@ -27,6 +27,7 @@ from vega.errors import InputError, SettingError
 _SMALL_WORDS, _LARGE_WORDS = {"lr", "lq", "low", "lowres"}, {"hr", "hq", "high", "highres", "gt"}
 _ROLES = {*_SMALL_WORDS, *_LARGE_WORDS, "x", "bicubic"}
 _ENDING = re.compile(r"[_-]?x\d$|[_-](lr|hr)$")
+_UNFIT = "not every image has a size that can be used"
 _LEAST_SIDE = 8  # of a small image, so that something is left to score inside the border
 
 
@@ -56,8 +57,7 @@ class SuperResolutionDataset(DenseDataset):
         return list(self._images()[0])
 
     def defaults(self, split: str) -> dict[str, object]:
-        turns = ["RandomHorizontalFlip", "RandomVerticalFlip"]
-        turns += ["RandomTranspose"] if len(set(pair(self.crop_size))) == 1 else []
+        turns = ["RandomHorizontalFlip", "RandomVerticalFlip", "RandomTranspose"]
         return {"batch_size": 16, "transforms": [{"type": name} for name in turns]} if split == "train" else {}
 
     def metric_arguments(self) -> dict[str, object]:
@@ -103,9 +103,6 @@ class SuperResolutionDataset(DenseDataset):
         if min(rows, columns) < _LEAST_SIDE:
             raise InputError(f"{large.path}: at scale {self.scale}, each side needs {_LEAST_SIDE * self.scale} pixels")
         return rows, columns
-
-
-_UNFIT = "not every image has a size that can be used"
 
 
 class _Pairs(DenseSource):
