@@ -109,8 +109,8 @@ def test_crowds_and_difficult_objects_are_unsure_and_a_box_without_area_is_left_
         (yolo, "labels/train/1.txt", "1 .5 .5 .1", r"1.txt, line 1: it needs a class"),
         (lambda: coco(category_id=3), "x.md", "", r"2017.json, annotation 1: the class 3 has no name"),
         (lambda: coco(bbox=[1, 2]), "x.md", "", r"2017.json, annotation 1: .* four numbers"),
-        (coco, "annotations/instances_train2017.json", '{"categories": [', r"2017.json is not JSON"),
-        (coco, "annotations/instances_train2017.json", '{"categories": []}', r"2017.json: the key 'images'"),
+        (coco, "annotations/instances_train2017.json", '{"bbox": 1, "category_id": [', r"2017.json is not JSON"),
+        (coco, "annotations/instances_train2017.json", '{"bbox": 1, "category_id": 1}', r"json: the key 'categories'"),
     ],
 )
 def test_a_bad_label_is_refused_with_its_place(write, file, text, message):
@@ -118,6 +118,12 @@ def test_a_bad_label_is_refused_with_its_place(write, file, text, message):
     write_text(f"d/{file}", text)
     with pytest.raises(vega.InputError, match=message):
         opened()
+
+
+def test_a_pose_is_no_outline():
+    yolo(names=("data.yaml", "kpt_shape: [1, 2]\nnames: [cat, dog]"))
+    write_text("d/labels/train/1.txt", "1 0.5 0.5 0.2 0.4 0.55 0.6")
+    np.testing.assert_allclose(opened().whole_source.boxes[1], [[0.4, 0.3, 0.6, 0.7, 1, 0]])
 
 
 def test_mostly_unlabeled_images_are_not_taken_for_empty_ones():

@@ -84,6 +84,7 @@ def test_what_is_ignored(values, keys, wanted):
         ("d/SPLIT/images/{}.jpg", "d/SPLIT/masks/{}.png"),
         ("d/Images/SPLIT/a{}.png", "d/annotations/SPLIT/A{}_mask.png"),
         ("d/SPLIT/{}.png", "d/SPLIT_masks/{}.gif"),
+        ("d/SPLIT/{}.jpg", "d/SPLIT/{}_mask.png"),
     ],
 )
 def test_splits_are_found_above_or_below_the_roles_and_an_unlabeled_test_folder_is_none(image, mask):
@@ -92,6 +93,32 @@ def test_splits_are_found_above_or_below_the_roles_and_an_unlabeled_test_folder_
     save(image.replace("SPLIT", "test").format(9), noise(9))
     data = opened(test_portion=0)
     assert (data.plan.own_splits, len(data.whole_source), len(data.val)) == (("train", "val"), 5, 2)
+
+
+def test_a_test_folder_is_never_trained_on_and_images_of_no_split_are_counted():
+    write()
+    write(image="d/test/images/{}.png", name="d/test/masks/{}.png", numbers=[7, 8])
+    assert (len(opened().whole_source), opened().test.names()) == (6, ["test/images/7.png", "test/images/8.png"])
+    write(image="d/train/images/{}.png", name="d/train/masks/{}.png", numbers=range(10, 15))
+    assert opened().train.warnings == ("6 image(s), such as images/0.png, belong to no split and are not used",)
+
+
+def test_a_palette_is_heeded_by_colors_to_ignore_and_by_other_splits():
+    colors = np.array([[0, 0, 0], [9, 0, 0], [255, 255, 255]], np.uint8)
+    write(lambda _: with_palette(CLASSES, colors))
+    assert opened(ignore_value="#ffffff").preprocessing["mask_values"] == [0, 1]
+    write(lambda _: with_palette(CLASSES, colors[::-1]), "t/images/{}.png", "t/masks/{}.png", [7])
+    with pytest.raises(vega.InputError, match=r"7\.png has another palette"):
+        opened(test={"data_path": "t"}).test  # noqa: B018
+
+
+def test_many_small_objects_are_no_blur_and_a_repainted_mask_changes_the_digest():
+    many = np.zeros((20, 30), np.uint8)
+    many[:6] = np.arange(45).reshape(3, 15).repeat(2, 0).repeat(2, 1)
+    write(lambda _: many)
+    assert (first := opened()).num_classes == 45
+    save("d/masks/0.png", many[::-1])
+    assert opened().whole_source.digest != first.whole_source.digest
 
 
 def test_pascal_voc_is_read_by_its_lists():

@@ -10,6 +10,7 @@ from helpers import open_data
 from PIL import Image
 
 import vega
+from vega.datasets.dense import super_resolution
 from vega.datasets.loaders import make_loader
 
 
@@ -48,6 +49,19 @@ def test_div2k_gives_the_small_images_of_the_scale():
     assert [target.shape[2:] for _, target in make_loader(data.val, training=False)] == [(45, 42), (48, 42)]
     with pytest.raises(vega.InputError, match=r"scale: is 4, but the small images .* have other scales"):
         opened(scale=4)
+
+
+@pytest.mark.parametrize(
+    ("small", "large"),
+    [("d/image_SRF_2/i{}_SRF_2_LR.png", "d/image_SRF_2/i{}_SRF_2_HR.png"), ("d/LRbicx2/{}.png", "d/GTmod12/{}.png")],
+)
+def test_the_usual_downloads_of_the_test_sets_are_pairs_and_large_ones_are_tiled(small, large, monkeypatch):
+    monkeypatch.setattr(super_resolution, "TILE_SIDE", 8)
+    write_pairs(small, large)
+    assert len(source := opened().whole_source) == 24
+    assert np.array_equal(source.raw(3)[0], noise(0, 10, 14)[5:, 7:])
+    assert np.array_equal(source.raw(3)[1][::2, ::2], source.raw(3)[0])
+    assert "tiles of one may be both trained on and scored" in source.warnings[0]
 
 
 def test_bad_pairs_and_transforms_that_would_spoil_the_target_are_refused():

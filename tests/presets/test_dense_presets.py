@@ -14,7 +14,7 @@ import vega
 from vega.networks.spec import stored_layers
 from vega.pipeline.options import Options
 from vega.presets import Request, dense
-from vega.presets.layouts import dense_problem
+from vega.presets.layouts import dense_problem, unused_boxes
 from vega.presets.pipeline_file import compose
 
 
@@ -51,10 +51,21 @@ def test_the_layout_or_a_flag_tells_the_problem():
 
 def test_class_folders_stay_classes_whatever_their_names_or_captions():
     write_images("photos", count=2)
-    for old, new in (("red", "mask"), ("green", "low"), ("blue", "high")):
+    for old, new in (("red", "mask"), ("green", "LR"), ("blue", "HR")):
         Path("photos", old).rename(Path("photos", new))
         write_text(f"photos/{new}/0.txt", "a caption")
-    assert dense_problem(Request(data=Path("photos"))) is None
+    assert dense_problem(request := Request(data=Path("photos"))) is None
+    assert not unused_boxes(request)
+    write_text("photos/HR/0.txt", "0 .5 .5 .1 .1")
+    assert dense_problem(request) is None
+    assert "--problem detection learns those" in unused_boxes(request)[0]
+
+
+def test_a_loose_limit_of_latency_leaves_the_size_alone_and_map50_can_be_the_metric(offline):
+    write_shapes()
+    pipeline = composed(problem="detection", max_latency="1s", max_parameters="18k", metric="mAP50")
+    assert pipeline["search"]["dataset"]["image_size"] == [96, 96]
+    assert not problems(pipeline, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def drift(problem: ProblemType, outputs: Array, reference: Array) -> float:
         )
         return float((abs(found - wanted) * wanted).sum() / wanted.sum())
     if problem.target == "mask":  # each pixel counts as an item
-        outputs, reference = (each.swapaxes(1, 2).reshape(-1, each.shape[1]) for each in (outputs, reference))
+        outputs, reference = (np.moveaxis(each, 1, -1).reshape(-1, each.shape[1]) for each in (outputs, reference))
     kinds: dict[str, type[FinalAnswer]] = {"class": _Softmax, "mask": _Softmax, "labels": _Sigmoid, "quantity": _Value}
     answer = kinds[problem.target](Target(), reference[0].size)
     found, wanted = answer.canonical(outputs), answer.canonical(reference)

@@ -4,17 +4,20 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 from PIL import Image
 
 from vega.config.diagnostics import raising
+from vega.config.limits import Limits
 from vega.config.node import Node, Origin
 from vega.datasets.dense.detection import BoxedImages
 from vega.datasets.dense.masks import name_of
 from vega.datasets.dense.source import DenseSource
 from vega.datasets.dense.whole_images import WholeImages, resized
+from vega.datasets.loaders import make_loader
 from vega.datasets.plan import plan_data
 from vega.datasets.splits import Data, SourceCache
 from vega.errors import InputError
@@ -42,6 +45,7 @@ _SEARCH_PART, _FEWEST_CANDIDATES, _MOST_CANDIDATES = 0.14, 2, 12
 _SEARCH_STEPS = 150  # of a candidate, if the budget has room for so many
 _MOST_EPOCHS = 2000
 _LONG_EPOCH = 24  # steps, which take longer here than for classification
+_FEWEST_VALIDATING, _MOST_VALIDATING_PIXELS = 8, 8_000_000
 _CHECKED_ITEMS = 16  # on which the export runs each of its files
 _FEWEST_IMAGES = 4
 _SAMPLED_MASKS, _LEAST_REDUCED_SIDE, _KEPT_OF_EACH_CLASS = 12, 256, 0.97
@@ -84,10 +88,12 @@ class _Preset(ABC):
         self._fetch_weights()
         for sizes in self._sizes(source):  # the later ones are for limits that the first cannot meet
             data = self._open(dataset | sizes)
-            networks = Networks(self._fitted_to(data), self._request.limits())
+            networks = Networks(self._fitted_to(data), limits := self._request.limits())
             ladder, work = self._ladder(), self._affordable_work(data.train.plan.settings.batch_size)
             first = networks.largest(ladder, work)
-            if first and (first != ladder[0] or not networks.limits.latency):
+            # The smallest networks are so weak that a better one on smaller images is the better way to be quick.
+            unhurried = replace(networks, limits=Limits(limits.parameters, limits.size)).largest(ladder[:3], work)
+            if unhurried is None or (first and ladder.index(first) >= ladder.index(unhurried)):
                 break
         if first is None:
             raise networks.refusal(ladder[0])
@@ -103,7 +109,7 @@ class _Preset(ABC):
         trainer = self.recipe | {
             "optimizer": {"type": "MuonAdamW", "params": {"lr": self.rate}},
             "lr_scheduler": {"type": "OneCycleLR", "params": {"pct_start": 0.1, "cycle_momentum": False}},
-            "metric": trainer_metrics(metric, *self.metrics),
+            "metric": [metric] if metric == "map50" else trainer_metrics(metric, *self.metrics),
         }
         trial = _length(min(_SEARCH_PART * steps / count, 4 * _SEARCH_STEPS), batches)
         search: Section = {
@@ -112,7 +118,7 @@ class _Preset(ABC):
             "search_space": {"hyperparameters": [{"key": "network", "type": "CATEGORY", "range": candidates}]},
             "dataset": dataset,
             **({"model": {"pretrained": True, "freeze": [f"{ENCODER}2"]}} if self.is_pretrained else {}),
-            "trainer": trainer | trial | {"valid_interval": trial["epochs"]},
+            "trainer": trainer | trial | {"valid_interval": trial["epochs"]} | _validation_limit(data),
         }
         # More than the budget has time for, so that the budget ends it.
         epochs = min(math.ceil(3 * steps / batches), _MOST_EPOCHS)
@@ -303,6 +309,13 @@ def _portions(count: int, own_splits: tuple[str, ...]) -> Section:
     test = 0.0 if "test" in own_splits else held_out(_TEST_PORTION, count, _MOST_SCORED)
     val = 0.0 if "val" in own_splits else held_out(_VAL_PORTION, count * (1 - test), _MOST_SCORED // 2)
     return ({"train_portion": round(1 - val, 6)} if val else {}) | ({"test_portion": test} if test else {})
+
+
+def _validation_limit(data: Data) -> Section:
+    """Return the key that keeps a search from spending its time on scoring many or large images."""
+    pixels = make_loader(data.val, training=False).sample()[0][0, 0].numel()
+    most = max(_FEWEST_VALIDATING, _MOST_VALIDATING_PIXELS // pixels)
+    return {"max_valid_steps": most} if most < len(data.val) else {}
 
 
 def _length(steps: float, batches: int) -> Section:

@@ -21,7 +21,7 @@ from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
 from vega.presets import Draft, Request, Section, is_table_file
 from vega.presets.images import draft_for_folders
-from vega.presets.layouts import dense_problem
+from vega.presets.layouts import dense_problem, unused_boxes
 from vega.presets.yaml_text import yaml_text
 from vega.report.text import counted
 from vega.storage.files import write_text
@@ -160,7 +160,7 @@ def _draft_for(request: Request) -> Draft:
 
         return draft_for_dense(request, problem)
     if request.data.is_dir() and _holds_class_folders(request):
-        return draft_for_folders(request)
+        return replace(draft_for_folders(request), warnings=unused_boxes(request))
     from vega.presets.tables import draft_for_files  # class folders can do without Polars
 
     return draft_for_files(request)

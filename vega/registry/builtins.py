@@ -62,7 +62,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
             mean_ap=MeanAveragePrecision mse=MeanSquaredError rmse=RootMeanSquaredError r2score=R2Score top_k=TopK
             SklearnMetrics balanced_accuracy=BalancedAccuracy balanced_log_loss=BalancedLogLoss""",
         "vega.trainer.dense.segmentation": "miou=MeanIoU IoUMetric=MeanIoU",
-        "vega.trainer.dense.detection": "map=CocoMap coco=CocoMap",
+        "vega.trainer.dense.detection": "map=CocoMap coco=CocoMap map50=CocoMap50",
         "vega.trainer.dense.super_resolution": "psnr=Psnr ssim=Ssim",
     },
     ClassType.OPTIMIZER: {

@@ -3,10 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from vega.config.binding import build
 from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.limits import parse_duration
-from vega.config.node import Node
 from vega.errors import RunFailed
 from vega.execution.context import CheckContext, StepInfo
 from vega.report.models import Model
@@ -85,13 +83,16 @@ class EnsemblePipeStep(PipeStep):
 
     @cached_property
     def _settings(self) -> EnsembleSettings:
-        return _read_settings(self._context.section, Diagnostics())
+        return shipping.read_settings(EnsembleSettings, self._context.section)
 
     @classmethod
     def _check(cls, context: CheckContext) -> StepInfo:
         from vega.inference.export_validation import plan_scoring
 
-        settings, errors = _read_settings(context.section, context.diagnostics), context.diagnostics.error_count
+        settings, errors = (
+            shipping.read_settings(EnsembleSettings, context.section, context.diagnostics),
+            context.diagnostics.error_count,
+        )
         info = shipping.check_step(context, "blend")
         if context.diagnostics.error_count > errors:
             return info
@@ -117,8 +118,3 @@ class EnsemblePipeStep(PipeStep):
         first = info.outputs[0]
         output = replace(first, desc=None, hps={k: value for k, value in first.hps.items() if k.startswith("dataset")})
         return replace(info, objectives={metric: direction}, outputs=[output])
-
-
-def _read_settings(section: Node, diagnostics: Diagnostics) -> EnsembleSettings:
-    others = section["pipe_step"].entries  # the step itself reports unknown keys
-    return build(EnsembleSettings, section["pipe_step"], diagnostics, elsewhere=others) or EnsembleSettings()

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from vega.config.binding import Count, build
+from vega.config.binding import Count
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
 from vega.errors import RunFailed
@@ -67,14 +67,15 @@ class ExportPipeStep(PipeStep):
 
     @property
     def _settings(self) -> ExportSettings:
-        return _read_settings(self._context.section, Diagnostics()) or ExportSettings()
+        return shipping.read_settings(ExportSettings, self._context.section)
 
     @classmethod
     def _check(cls, context: CheckContext) -> StepInfo:
         own, limits = context.section["pipe_step"], context.general.limits
-        settings = _read_settings(context.section, context.diagnostics)
-        errors, info = context.diagnostics.error_count, shipping.check_step(context, "export")
-        if settings is None or context.diagnostics.error_count > errors:
+        errors = context.diagnostics.error_count
+        settings = shipping.read_settings(ExportSettings, context.section, context.diagnostics)
+        info = shipping.check_step(context, "export")
+        if context.diagnostics.error_count > errors:
             return info
         if not settings.onnx and (limits.size or limits.latency):
             context.diagnostics.error(own["onnx"], "general.limits are on the ONNX file, so that must be written")
@@ -103,8 +104,3 @@ def _check_end_to_end(context: CheckContext, info: StepInfo) -> None:
     with context.diagnostics.blaming(context.section["pipe_step"]["end_to_end"]):
         for fitted_to in known:
             EndToEnd.of(fitted_to)
-
-
-def _read_settings(section: Node, diagnostics: Diagnostics) -> ExportSettings | None:
-    others = section["pipe_step"].entries  # the step itself reports unknown keys
-    return build(ExportSettings, section["pipe_step"], diagnostics, elsewhere=others)

@@ -4,10 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Literal
 
-from vega.config.binding import Index, NonNegative, Positive, build
-from vega.config.diagnostics import Diagnostics
+from vega.config.binding import Index, NonNegative, Positive
 from vega.config.limits import Limits, parse_duration
-from vega.config.node import Node
 from vega.errors import InputError, RunFailed
 from vega.execution.context import CheckContext, StepInfo
 from vega.inference.export_folder import MODEL_FIELDS
@@ -165,11 +163,14 @@ class QuantizePipeStep(PipeStep):
 
     @cached_property
     def _settings(self) -> QuantizeSettings:
-        return _read_settings(self._context.section, Diagnostics())
+        return shipping.read_settings(QuantizeSettings, self._context.section)
 
     @classmethod
     def _check(cls, context: CheckContext) -> StepInfo:
-        settings, limits = _read_settings(context.section, context.diagnostics), context.general.limits
+        settings, limits = (
+            shipping.read_settings(QuantizeSettings, context.section, context.diagnostics),
+            context.general.limits,
+        )
         info = shipping.check_step(context, "quantize")
         if settings.form != "auto":
             shipping.require_built_in(context, info)
@@ -213,8 +214,3 @@ def _scores(model: Model, result: "Quantized", validator: "ExportValidator") -> 
         | {name: model.performance[name] for name in SIZE_METRICS if name in model.performance}
         | result.agreement
     )
-
-
-def _read_settings(section: Node, diagnostics: Diagnostics) -> QuantizeSettings:
-    others = section["pipe_step"].entries  # the step itself reports unknown keys
-    return build(QuantizeSettings, section["pipe_step"], diagnostics, elsewhere=others) or QuantizeSettings()

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
+from vega.config.binding import build
+from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
 from vega.execution.context import CheckContext, DataInfo, StepInfo
 from vega.inference.export_folder import has_data
@@ -15,6 +17,7 @@ from vega.report.models import Model
 from vega.steps.inputs import check_inputs
 from vega.steps.trial_check import check_sections
 
+Settings = TypeVar("Settings")
 NOISY_LATENCY = 2.0  # times the limit, up to which a measurement may be only a busy moment of the machine
 _SECONDS_A_MAC, _SECONDS_AN_ACTIVATION, _SECONDS_AN_ITEM = 4e-11, 5e-10, 2e-5
 
@@ -43,6 +46,12 @@ def check_step(context: CheckContext, verb: str) -> StepInfo:
     if limits := context.general.limits:  # a resume compares the digests, and not `general`
         data = replace(data, digests={**data.digests, "general.limits": str(limits.to_json())})
     return replace(info, data=data)
+
+
+def read_settings(kind: type[Settings], section: Node, diagnostics: Diagnostics | None = None) -> Settings:
+    """Return a step's further keys, or their defaults if it has a mistake. The step itself reports unknown keys."""
+    own = section["pipe_step"]
+    return build(kind, own, diagnostics or Diagnostics(), elsewhere=own.entries) or kind()
 
 
 def data_section(info: StepInfo) -> Node:

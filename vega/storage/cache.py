@@ -12,7 +12,7 @@ from pathlib import Path
 from vega.errors import InputError
 from vega.storage.files import remove_leftovers, replacing
 
-_KEPT_BYTES = 20 * 2**30  # besides the file that is being made
+KEPT_BYTES = 20 * 2**30  # besides the file that is being made
 
 
 def cache_folder() -> Path:
@@ -61,5 +61,5 @@ def _drop_least_used(folder: Path) -> None:
         for path in sorted(folder.glob("*.data"), key=lambda path: -path.stat().st_mtime):
             is_newest = not kept
             kept += path.stat().st_size
-            if kept > _KEPT_BYTES and not is_newest:
+            if kept > KEPT_BYTES and not is_newest:
                 path.unlink()

@@ -186,6 +186,10 @@ def _compare_splits(data: Data, splits: dict[str, Split], batches: dict[str, obj
             message = f"{name} items are {show(shape)}, but training items are {show(shapes['train'])}"
             report = diagnostics.warn if shape[0] == shapes["train"][0] else diagnostics.error  # channels must agree
             report(splits[name].plan.node, message)
+    if "val" in splits and data.plan.problem and data.plan.problem.target == "boxes":
+        held_out = splits["val"].parts[0]
+        if (flags := held_out.source.label_flags) is not None and not flags[held_out.indices].any():
+            diagnostics.error(splits["val"].plan.node, "no validation image has an object, so none can be scored")
     train, test = (splits[name].parts[0].source if name in splits else None for name in ("train", "test"))
     if train is not None and test is not None and test is not train and hold_the_same(train, test):
         reason = 'its test split is its training split; if it has none, declare splits = ("train",)'

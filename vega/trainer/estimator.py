@@ -256,7 +256,7 @@ def plan_estimator(
 class Evaluation:
     """A fitted model's outputs for some items, and its metrics on them."""
 
-    outputs: Tensor  # of a map, only some pixels, as (item, channel, pixel)
+    outputs: Tensor  # of a map, only some pixels, as one column
     metrics: Metrics
 
 
@@ -270,7 +270,7 @@ def evaluate(predict: Predict, batches: Iterable[tuple[Any, Any]], data: Data, m
         metrics(in_own_units(output), in_own_units(targets))
         if data.plan.problem and data.plan.problem.is_dense:  # whole maps differ in size, and would fill the memory
             pixels = output.flatten(2)
-            output = pixels[..., torch.arange(_KEPT_PIXELS) * _PRIME_STEP % pixels.shape[2]]
+            output = pixels[..., torch.arange(_KEPT_PIXELS) * _PRIME_STEP % pixels.shape[2], None]
         outputs.append(output)
     return Evaluation(torch.cat(outputs), metrics.results)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -23,7 +24,7 @@ _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "labels.txt", "_dark
 _NOT_BOXES = {"segmentationclass", "segmentationobject", "imagesets"}
 _NOT_INSTANCES = {"captions", "keypoints", "info", "panoptic", "stuff"}
 _MOST_JSON_BYTES = 2**30
-_PEEKED_BYTES = 2**16
+_PEEKED_BYTES = 2**19
 
 
 class Box(NamedTuple):
@@ -53,6 +54,7 @@ class Labels(ABC):
     root: Path
     images: list[File]
     files: list[File]  # of labels
+    warnings: list[str] = field(default_factory=list, init=False)  # after `read`
     names: list[str] = field(default_factory=list, init=False)  # after `read`: the classes, if the form lists them
 
     @property
@@ -84,16 +86,25 @@ def find_labels(root: Path) -> Labels | None:
     if own := [file for file in candidates if not layout.has_word(file.stem, _NOT_INSTANCES) and _is_coco(file.path)]:
         return _Coco(root, images, own)
     own = [file for file in by_suffix[".txt"] if file.key(_ROLES) in keys]
-    return _Yolo(root, images, own) if own else None
+    return _Yolo(root, images, own) if _are_yolos(own) else None
 
 
 def _is_coco(path: Path) -> bool:
-    """Tell by its two ends whether a JSON file is COCO's, since reading it whole may take long."""
-    with path.open("rb") as file:
-        start = file.read(_PEEKED_BYTES)
-        file.seek(max(0, path.stat().st_size - _PEEKED_BYTES))
-        ends = (start + file.read()).replace(b"\0", b"")  # as UTF-16 has between the letters
-    return b'"categories"' in ends or b'"category_id"' in ends
+    """Tell by its two ends whether a JSON file has COCO's boxes, since reading it whole may take long."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_PEEKED_BYTES)
+            file.seek(max(0, path.stat().st_size - _PEEKED_BYTES))
+            ends = (start + file.read()).replace(b"\0", b"")  # as UTF-16 has between the letters
+    except OSError:
+        return False
+    return b'"bbox"' in ends and b'"category_id"' in ends
+
+
+def _are_yolos(files: Sequence[File]) -> bool:
+    """Tell labels from captions, by whether any of the first few files has a line of five numbers."""
+    texts = (file.path.read_bytes()[:1000].replace(b"\0", b"") for file in files[:100] if os.access(file.path, os.R_OK))
+    return any(re.search(rb"\d([ \t,;]+[-+]?[\d.,]+([eE][-+]?\d+)?){4}", text) for text in texts)
 
 
 class _FileEach(Labels):
@@ -104,6 +115,7 @@ class _FileEach(Labels):
 
     def read(self, split: str) -> list[Labeled]:
         by_split, files = self._by_split(), layout.keyed(self.files, _ROLES)
+        self.warnings = layout.unused_warnings(by_split, split)
         images = layout.keyed(by_split.get(split) or by_split["train"], _ROLES)
         if 2 * len(images.keys() & files.keys()) < len(images):  # too many to be meant as empty
             layout.paired(images, files, "file of labels")
@@ -145,6 +157,7 @@ class _Yolo(_FileEach):
     def read(self, split: str) -> list[Labeled]:
         self._names_file, self._by_number = self._class_names()
         self.names = [self._by_number[number] for number in sorted(self._by_number)]
+        self._has_poses = bool(self._names_file and "kpt_shape" in layout.text_of(self._names_file))
         return super().read(split)
 
     def _class_names(self) -> tuple[Path | None, dict[int, str]]:
@@ -168,8 +181,8 @@ class _Yolo(_FileEach):
             if cells == [""]:
                 continue
             label, *values = _numbers(cells, place)
-            if len(values) == 4:
-                x, y, width, height = values
+            if len(values) == 4 or (self._has_poses and len(values) > 4):
+                x, y, width, height = values[:4]
                 values = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
             elif len(values) >= 6 and len(values) % 2 == 0:  # an outline
                 values = [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]

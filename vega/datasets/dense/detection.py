@@ -68,7 +68,7 @@ class DetectionDataset(DenseDataset):
         known = replace(known, sizing=replace(known.sizing, rows=rows, columns=columns))
         boxes = list(for_each(labeled, lambda each: _rows(each, known.classes or []), "not every label can be used"))
         source = BoxedImages(self, files, labeled, boxes, known)
-        source.warnings = [*source.warnings, *_flaws(labeled, boxes)]
+        source.warnings = [*source.warnings, *labels.warnings, *_flaws(labeled, boxes)]
         return source
 
     def _labels(self) -> Labels:

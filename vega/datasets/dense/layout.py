@@ -5,6 +5,7 @@ files belong together if their paths agree in all else.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,11 +13,12 @@ from pathlib import Path
 
 from vega.config.reader import decode
 from vega.datasets.base import SPLITS, names_split
-from vega.datasets.images.listing import entries_of, files_in, folded_name, several_errors
+from vega.datasets.images.listing import files_in, folded_name, several_errors
 from vega.errors import InputError
 
 Key = tuple[str, ...]
 IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "jpegimages", "leftimg"})
+UNUSED = "unused"  # in place of a split
 _MOST_TEXT_BYTES = 2**26
 
 
@@ -81,28 +83,32 @@ def files_below(root: Path, suffixes: tuple[str, ...]) -> list[File]:
 
 
 def by_split(files: Sequence[File], lists: Mapping[str, Collection[str]] | None = None) -> dict[str, list[File]]:
-    """Divide files by their folders, or by `lists` of stems. Without a training split, all of them are for training."""
-    if lists:
-        found = {split: [file for file in files if file.stem in stems] for split, stems in lists.items()}
-    else:
-        named = [file.split for file in files]
-        found = {split: [f for f, own in zip(files, named, strict=True) if own == split] for split in SPLITS}
-    return {split: own for split, own in found.items() if own} if found.get("train") else {"train": list(files)}
+    """Divide files by their folders, or by `lists` of stems. Those of no split are for training, unless others are."""
+    found = defaultdict(list)
+    for file in files:
+        listed = (split for split in reversed(SPLITS) if lists and file.stem in lists.get(split, ()))
+        found[next(listed, UNUSED) if lists else file.split or UNUSED].append(file)
+    if "train" not in found and UNUSED in found:
+        found["train"] = found.pop(UNUSED)
+    return dict(found) if "train" in found else {"train": list(files)}
+
+
+def unused_warnings(splits: Mapping[str, Sequence[File]], split: str) -> list[str]:
+    """Return a warning, for the training split, if `by_split` has left images out."""
+    if split != "train" or not (unused := splits.get(UNUSED)):
+        return []
+    return [f"{len(unused):,} image(s), such as {unused[0].name}, belong to no split and are not used"]
 
 
 def listed_stems(root: Path, task: str) -> dict[str, set[str]]:
     """Return the stems that Pascal VOC's `ImageSets/<task>` lists for each split, in `root` or a little below it."""
-    folders = (path for depth in range(3) for path in root.glob("*/" * depth + f"ImageSets/{task}"))
-    if (folder := next(folders, None)) is None:
-        return {}
-    files = {entry.name.lower(): Path(entry.path) for entry in entries_of(folder)}
-    if "train.txt" not in files and "trainval.txt" in files:
-        files = {"train.txt": files["trainval.txt"], "test.txt": files.get("test.txt", folder / "test.txt")}
-    paths = {split: path for split in SPLITS if (path := files.get(f"{split}.txt")) and path.is_file()}
-    return {
-        split: {folded_name(line) for line in text_of(path).splitlines() if line.strip()}
-        for split, path in paths.items()
-    }
+    lists = defaultdict[str, set[str]](set)
+    for folder in (path for depth in range(3) for path in root.glob("*/" * depth + f"ImageSets/{task}")):
+        for path in folder.glob("*.txt"):  # those with an underscore are the lists of single classes
+            name = "train" if path.stem.lower() == "trainval" else path.stem
+            if name.isalpha() and (split := split_named(name)):
+                lists[split] |= {folded_name(line) for line in text_of(path).splitlines() if line.strip()}
+    return dict(lists)
 
 
 def keyed(files: Iterable[File], roles: Collection[str], ending: re.Pattern[str] | None = None) -> dict[Key, File]:

@@ -5,6 +5,7 @@ of different modes agree. Only where all files have one palette is the code the 
 """
 
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,15 +36,19 @@ _MASK_WORDS |= _VOC | _CITYSCAPES
 _ROLES = _MASK_WORDS | IMAGE_WORDS
 _NEITHER = {"segmentationobject", "gtcoarse", "imagesets"}
 _ENDING = re.compile(r"[_.-](masks?|labels?|seg|segmentation|gt|l|image|img|sat|leftimg8bit|gtfine_labelids)$")
-_SUSPICIOUSLY_MANY, _RARE = 24, 1e-3  # blur and lossy formats leave many values, each on a few pixels of an edge
+_SUSPICIOUSLY_MANY = 24  # values in one mask
 
 
 def has_masks(files: Sequence[File]) -> bool:
     """Tell whether these images are laid out as some in a folder for masks, and others that those belong to."""
-    if not (keys := {_key(file) for file in files if file.lies_in(_MASK_WORDS)}):
+    if not (keys := {_key(file) for file in files if _is_mask(file)}):
         return False
     tops = {file.folders[0].lower() for file in files if file.folders}
-    return {"images", "masks"} <= tops or any(_key(file) in keys for file in files if not file.lies_in(_MASK_WORDS))
+    return {"images", "masks"} <= tops or any(_key(file) in keys for file in files if not _is_mask(file))
+
+
+def _is_mask(file: File) -> bool:
+    return file.lies_in(_MASK_WORDS) or file.stem.endswith("_mask")
 
 
 def _key(file: File) -> layout.Key:
@@ -55,8 +60,8 @@ class MaskFolder:
 
     def __init__(self, root: Path) -> None:
         files = [file for file in layout.files_below(root, SUFFIXES) if not file.lies_in(_NEITHER)]
-        masks = [file for file in files if file.lies_in(_MASK_WORDS)]
-        images = [file for file in files if not file.lies_in(_MASK_WORDS)]
+        masks = [file for file in files if _is_mask(file)]
+        images = [file for file in files if not _is_mask(file)]
         images = [file for file in images if file.lies_in(IMAGE_WORDS)] or images
         if not (masks and images):
             raise InputError(f"{root} needs the folders `images` and `masks`, with a file of the same name in each")
@@ -121,19 +126,26 @@ def code_of(written: int | str) -> int:
 
 
 def describe_mask(path: Path) -> dict[str, Any]:
-    """Return a mask's `size` and `codes`, and for a palette image the `indices` that have those codes."""
+    """Return a mask's `size`, `codes` and `checksum`, and for a palette image the `indices` that have those codes."""
     with opened_image(path) as image:
         is_lossy, upright = image.format == "JPEG", ImageOps.exif_transpose(image)
-        values, counts = np.unique(_codes(upright, by_index=True), return_counts=True)
-        is_blurred = len(values) > _SUSPICIOUSLY_MANY and np.median(counts) < _RARE * counts.sum()
+        values = np.unique(codes := _codes(upright, by_index=True))
+        is_blurred = len(values) > _SUSPICIOUSLY_MANY and 2 * _solid_values(codes) < len(values)
         if is_blurred or len(values) > (2 if is_lossy else MOST_CLASSES + 1):
             cause = "it is a JPEG, which blurs them" if is_lossy else "was it blurred, resized or once saved as JPEG?"
             raise ValueError(f"it has {len(values):,} different values, and a mask needs one for each class; {cause}")
         found: dict[str, Any] = {"size": list(upright.size[::-1]), "codes": values.tolist()}
+        found["checksum"] = zlib.crc32(codes.tobytes())
         if upright.mode == "P":
             colors = np.array([*(upright.getpalette() or ()), *[0] * 768][:768], np.int32).reshape(-1, 3)
             found |= {"indices": found["codes"], "codes": _coded(colors[values]).tolist()}
         return found
+
+
+def _solid_values(codes: NDArray[np.int32]) -> int:
+    """Count the values that fill an area. Those that blur or a lossy format has added lie only along the edges."""
+    inner = codes[:-1, :-1]
+    return len(np.unique(inner[(inner == codes[1:, :-1]) & (inner == codes[:-1, 1:]) & (inner == codes[1:, 1:])]))
 
 
 def shared_palette(masks: Sequence[Mapping[str, Any]]) -> dict[int, int] | None:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from vega.config.binding import Count, Positive
-from vega.datasets.dense import masks
+from vega.datasets.dense import layout, masks
 from vega.datasets.dense.layout import File
 from vega.datasets.dense.source import (
     DenseDataset,
@@ -25,6 +25,7 @@ from vega.datasets.dense.source import (
     files_key,
     for_each,
     random_window,
+    tiles_of,
 )
 from vega.datasets.dense.whole_images import TILE_SIDE, WholeImages, with_channels
 from vega.datasets.images.decoding import raw_pixels, upright_size
@@ -37,7 +38,6 @@ from vega.problems.dense import IGNORED
 from vega.storage import cache
 
 _Described = dict[str, Any]  # as `describe_mask` gives it
-_FEWEST_FILES_TO_KEEP_WHOLE = 10  # in one split. Of fewer, the tiles are divided
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,18 +75,19 @@ class SegmentationDataset(DenseDataset):
         if not isinstance(known, WholeImages):
             known = self._fitted(files, pairs, described, folder.is_cityscapes)
         known = replace(known, reduction=self.reduction or known.reduction)
-        expected = {*(known.mask_values or ()), *(known.ignored_values or ())}
         for (_, mask), found in zip(pairs, described, strict=True):
-            if unknown := set(found.get("indices" if known.palette else "codes", found["codes"])) - expected:
-                value = masks.name_of(min(unknown))
-                raise InputError(f"{mask.path} has the value {value}, which no training mask has; is it to be ignored?")
-        return _Masked(self, files, pairs, described, known, key)
+            _require_known_values(mask, found, known)
+        source = _Masked(self, files, pairs, described, known, key)
+        source.warnings = [*source.warnings, *layout.unused_warnings(folder.images, request.split)]
+        return source
+
+    @property
+    def _written_ignored(self) -> list[int | str]:
+        return [] if (given := self.ignore_value) is None else given if isinstance(given, list) else [given]
 
     def _ignored(self) -> list[int] | None:
-        if (given := self.ignore_value) is None:
-            return None
         try:
-            return [masks.code_of(value) for value in (given if isinstance(given, list) else [given])]
+            return None if self.ignore_value is None else [masks.code_of(value) for value in self._written_ignored]
         except ValueError as error:
             raise SettingError("ignore_value", str(error)) from error
 
@@ -97,8 +98,10 @@ class SegmentationDataset(DenseDataset):
         palette, ignored = masks.shared_palette(described), self._ignored()
         by_mask = [set(mask["indices" if palette else "codes"]) for mask in described]
         found = sorted(set().union(*by_mask))
-        if palette and ignored:  # which may be given as colors
-            ignored += [index for index, code in palette.items() if code >= masks.COLORED and code in ignored]
+        if palette and ignored:  # there a number means an index, and a color means every index that has it
+            colors = [masks.code_of(value) for value in self._written_ignored if str(value).strip().startswith("#")]
+            ignored = [value for value in ignored if value not in colors]
+            ignored += [index for index, code in palette.items() if code in colors]
         if ignored is None and found == [0, 1, 255] and not any({1, 255} <= own for own in by_mask):
             one, other = (
                 next(m.path for (_, m), own in zip(pairs, by_mask, strict=True) if v in own) for v in (1, 255)
@@ -130,6 +133,16 @@ class SegmentationDataset(DenseDataset):
         )
 
 
+def _require_known_values(mask: File, found: _Described, known: WholeImages) -> None:
+    values = found.get("indices" if known.palette else "codes", found["codes"])
+    if unknown := set(values) - {*(known.mask_values or ()), *(known.ignored_values or ())}:
+        value = masks.name_of(min(unknown))
+        raise InputError(f"{mask.path} has the value {value}, which no training mask has; is it to be ignored?")
+    colors = dict(zip(known.mask_values or (), known.palette or (), strict=False))
+    if "indices" in found and any(colors.get(n, code) != code for n, code in zip(values, found["codes"], strict=True)):
+        raise InputError(f"{mask.path} has another palette than the training masks; save them all as RGB, or all alike")
+
+
 def _describe(pairs: Sequence[tuple[File, File]], target: Path) -> None:
     def described(both: tuple[File, File]) -> _Described:
         image, mask = both
@@ -156,11 +169,8 @@ class _Masked(DenseSource):
         known: WholeImages,
         key: str,
     ) -> None:
-        sizes, side = [tuple(mask["size"]) for mask in described], TILE_SIDE * known.reduction
-        self._tiles = [(n, tile) for n, size in enumerate(sizes) for tile in _tiles(size, side)]
-        super().__init__(files, digest_of(described), file_of := np.array([number for number, _ in self._tiles]))
-        if self.groups is None and len(self) > len(pairs) >= _FEWEST_FILES_TO_KEEP_WHOLE:
-            self.groups = file_of
+        sizes = [tuple(mask["size"]) for mask in described]
+        super().__init__(files, digest_of(described), tiles_of(sizes, TILE_SIDE * known.reduction))
         self.preprocessor, self.num_classes = known, len(values := np.array(known.mask_values))
         self._size, self._zooms = pair(dataset.crop_size), [zoom / known.reduction for zoom in dataset.zoom]
 
@@ -191,17 +201,10 @@ class _Masked(DenseSource):
         return cut_out(image, window, self._size), cut_out(mask, window, self._size, is_mask=True)
 
     def crops_in(self, position: int) -> float:
-        area = math.prod(span.stop - span.start for span in self._tiles[position][1])
-        return area / self.preprocessor.reduction**2 / math.prod(self._size)
+        return self._area(position) / self.preprocessor.reduction**2 / math.prod(self._size)
 
     def stacked(self, targets: Sequence[NDArray[Any]], device: torch.device) -> torch.Tensor:
         return send(torch.from_numpy(np.stack(targets)), device)
 
     def finished(self, targets: torch.Tensor) -> torch.Tensor:
         return (targets.long() - 1).masked_fill_(targets == 0, IGNORED)
-
-
-def _tiles(size: tuple[int, ...], most: int) -> list[tuple[slice, ...]]:
-    """Cut an image into equal parts, of which no side is longer than `most`."""
-    edges = (np.linspace(0, side, math.ceil(side / most) + 1).astype(int).tolist() for side in size)
-    return list(itertools.product(*([slice(*ends) for ends in itertools.pairwise(own)] for own in edges)))

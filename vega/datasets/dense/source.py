@@ -29,10 +29,12 @@ from vega.storage import cache
 
 Pixels = NDArray[np.uint8]
 Item = tuple[Pixels, NDArray[Any]]
+Tile = tuple[int, tuple[slice, ...]]  # the number of an image, and its rows and columns
 _Result = TypeVar("_Result")
 _VERSION = 1  # of the cache's format
 _FILES_AT_ONCE = 32
 _MOST_CROPS_AN_IMAGE = 64
+_FEWEST_FILES_TO_KEEP_WHOLE = 10  # in one split. Of fewer, the tiles are divided
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,11 @@ class DenseDataset(FileDataset):
         """Return the splits for which `data_path` has labeled images."""
 
     def has_split(self, split: str) -> bool:
-        return split in self.splits()
+        return split in self._splits
+
+    @cached_property
+    def _splits(self) -> Sequence[str]:
+        return self.splits()
 
     def _scanned(self, images: Sequence[File], request: ReadRequest[Any]) -> ImageFiles:
         """Check every image, and find the copies among them."""
@@ -76,17 +82,35 @@ class DenseDataset(FileDataset):
         return [{"type": "RandomHorizontalFlip"}, jitter, {"type": "Normalize", "mean": mean, "std": std}]
 
 
+def tiles_of(sizes: Sequence[tuple[int, ...]], most: int) -> list[Tile]:
+    """Cut each of some images into equal parts, of which no side is longer than `most`."""
+    tiles = []
+    for number, size in enumerate(sizes):
+        edges = (np.linspace(0, side, math.ceil(side / most) + 1).astype(int).tolist() for side in size)
+        spans = ([slice(*ends) for ends in itertools.pairwise(own)] for own in edges)
+        tiles += [(number, tile) for tile in itertools.product(*spans)]
+    return tiles
+
+
 class DenseSource(ImageSource):
-    """One split's whole images with their targets. `file_of` gives each item's file, if some are parts of one."""
+    """One split's whole images with their targets. With `tiles`, each of those is an item."""
 
     preprocessor: WholeImages | ImagePreprocessor
 
-    def __init__(self, files: ImageFiles, targets_digest: str, file_of: Indices | None = None) -> None:
-        self.files, self._targets_digest, self.survey = files, targets_digest, files.survey
-        self._file_of = np.arange(len(files)) if file_of is None else file_of
+    def __init__(self, files: ImageFiles, targets_digest: str, tiles: Sequence[Tile] = ()) -> None:
+        self.files, self._targets_digest, self.survey, self._tiles = files, targets_digest, files.survey, tiles
+        self._file_of: Indices = np.array([number for number, _ in tiles]) if tiles else np.arange(len(files))
         self.warnings = list(files.warnings)
         self.fingerprints = self._for_items(files.fingerprints)
         self.groups = None if files.groups is None else files.groups[self._file_of]
+        if self.groups is None and len(self) > len(files) >= _FEWEST_FILES_TO_KEEP_WHOLE:
+            self.groups = self._file_of
+        elif self.groups is None and len(self) > len(files) and files.is_training:
+            few = "there are so few large images that tiles of one may be both trained on and scored"
+            self.warnings.append(f"{few}, which makes a score too good; separate `val` and `test` folders avoid that")
+
+    def _area(self, position: int) -> int:
+        return math.prod(span.stop - span.start for span in self._tiles[position][1])
 
     @abstractmethod
     def raw(self, position: int) -> Item:
@@ -197,7 +221,8 @@ class PixelCache:
         self._starts = [0, *itertools.accumulate(map(math.prod, shapes))]
         key = (_VERSION, key, digest_of(shapes))
         self._bytes: Pixels | None = None
-        if may_cache and (cache.prepared_path(key).exists() or self._starts[-1] <= cache.free_bytes() / 2):
+        room = min(cache.free_bytes(), cache.KEPT_BYTES) / 2  # so that caching the targets does not drop the images
+        if may_cache and (cache.prepared_path(key).exists() or self._starts[-1] <= room):
             self._bytes = np.asarray(np.memmap(cache.made_once(key, self._write), np.uint8, "r"))
 
     @property

@@ -14,8 +14,17 @@ from pydantic import Field
 
 from vega.datasets.dense import layout
 from vega.datasets.dense.layout import File
-from vega.datasets.dense.source import DenseDataset, DenseSource, Item, PixelCache, Pixels, files_key, for_each
-from vega.datasets.dense.whole_images import WholeImages, resized, with_channels
+from vega.datasets.dense.source import (
+    DenseDataset,
+    DenseSource,
+    Item,
+    PixelCache,
+    Pixels,
+    files_key,
+    for_each,
+    tiles_of,
+)
+from vega.datasets.dense.whole_images import TILE_SIDE, WholeImages, resized, with_channels
 from vega.datasets.images.decoding import raw_pixels, upright_size
 from vega.datasets.images.files import ImageFiles
 from vega.datasets.images.listing import SUFFIXES
@@ -24,16 +33,20 @@ from vega.datasets.tensors import as_float, send
 from vega.datasets.transforms import Size, pair
 from vega.errors import InputError, SettingError
 
-_SMALL_WORDS, _LARGE_WORDS = {"lr", "lq", "low", "lowres"}, {"hr", "hq", "high", "highres", "gt"}
+_SMALL_WORDS, _LARGE_WORDS = {"lr", "lq", "low", "lowres", "lrbicx"}, {"hr", "hq", "high", "highres", "gt", "gtmod"}
 _ROLES = {*_SMALL_WORDS, *_LARGE_WORDS, "x", "bicubic"}
 _ENDING = re.compile(r"[_-]?x\d$|[_-](lr|hr)$")
+_SCALE = re.compile(r"(?:(?<![a-z\d])x|bicx|srf_)([2-8])(?!\d)")  # in a folder's name
 _UNFIT = "not every image has a size that can be used"
 _LEAST_SIDE = 8  # of a small image, so that something is left to score inside the border
 
 
-def has_pairs(files: Sequence[File]) -> bool:
-    """Tell whether some of these images lie in a folder for small ones, and others in one for large ones."""
-    return all(any(file.lies_in(words) for file in files) for words in (_SMALL_WORDS, _LARGE_WORDS))
+def _is_small(file: File) -> bool:
+    return file.lies_in(_SMALL_WORDS) or file.stem.endswith(("_lr", "-lr"))
+
+
+def _is_large(file: File) -> bool:
+    return (file.lies_in(_LARGE_WORDS) or file.stem.endswith(("_hr", "-hr"))) and not _is_small(file)
 
 
 def reduced(pixels: Pixels, scale: int) -> Pixels:
@@ -80,19 +93,20 @@ class SuperResolutionDataset(DenseDataset):
             )
         if known.enlargement != self.scale:
             raise SettingError("scale", f"is {self.scale}, but the model enlarges by {known.enlargement}")
-        return _Pairs(self, files, large, small, sizes, known)
+        source = _Pairs(self, files, large, small, sizes, known)
+        source.warnings = [*source.warnings, *layout.unused_warnings(by_split, request.split)]
+        return source
 
     def _images(self) -> tuple[dict[str, list[File]], list[File]]:
         """Return the large images by split, and the small ones of this scale if there are pairs."""
         if not (files := layout.files_below(self.path, SUFFIXES)):
             raise InputError(f"{self.path} holds no images")
-        if not has_pairs(files):
+        if not (any(map(_is_small, files)) and any(map(_is_large, files))):
             return layout.by_split(files), []
-        scales = {file: re.findall(r"(?<![a-z\d])x(\d)(?!\d)", "/".join(file.folders).lower()) for file in files}
-        small = [file for file in files if file.lies_in(_SMALL_WORDS) and set(scales[file]) <= {str(self.scale)}]
-        if not small:
+        files = [file for file in files if set(_SCALE.findall("/".join(file.folders).lower())) <= {str(self.scale)}]
+        if not (small := list(filter(_is_small, files))):
             raise SettingError("scale", f"is {self.scale}, but the small images below {self.path} have other scales")
-        return layout.by_split([f for f in files if f.lies_in(_LARGE_WORDS) and not f.lies_in(_SMALL_WORDS)]), small
+        return layout.by_split(list(filter(_is_large, files))), small
 
     def _size(self, large: File, small: File | None) -> tuple[int, int]:
         """Return the rows and columns of an item's input."""
@@ -119,10 +133,10 @@ class _Pairs(DenseSource):
         sizes: Sequence[tuple[int, int]],
         known: WholeImages,
     ) -> None:
-        super().__init__(files, str([file.path.stat().st_size for file in small]))
+        super().__init__(files, str([file.path.stat().st_size for file in small]), tiles_of(sizes, TILE_SIDE))
         scale, key = known.enlargement, (files_key([*large, *small]), known.levels, known.enlargement)
         self.preprocessor, self.num_classes = known, known.channels * scale**2
-        self._sizes, self._size = sizes, pair(dataset.crop_size)
+        self._size = pair(dataset.crop_size)
 
         def read(file: File) -> Pixels:
             return with_channels(raw_pixels(file.path, known.sizing), known.channels)
@@ -139,7 +153,9 @@ class _Pairs(DenseSource):
         self.is_decoded = self._large.is_decoded and self._small.is_decoded
 
     def raw(self, position: int) -> Item:
-        return self._small[position], self._large[position]
+        (number, tile), scale = self._tiles[position], self.preprocessor.enlargement
+        enlarged = tuple(slice(span.start * scale, span.stop * scale) for span in tile)
+        return self._small[number][tile], self._large[number][enlarged]
 
     def crop(self, position: int, uniform: Sequence[float]) -> Item:
         (small, large), scale = self.raw(position), self.preprocessor.enlargement
@@ -155,7 +171,7 @@ class _Pairs(DenseSource):
         return small[top:bottom, left:right], large[top * scale : bottom * scale, left * scale : right * scale]
 
     def crops_in(self, position: int) -> float:
-        return math.prod(self._sizes[position]) / math.prod(self._size)
+        return self._area(position) / math.prod(self._size)
 
     def stacked(self, targets: Sequence[NDArray[Any]], device: torch.device) -> torch.Tensor:
         return send(torch.from_numpy(np.stack(targets)), device).permute(0, 3, 1, 2)

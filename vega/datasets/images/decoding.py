@@ -5,6 +5,7 @@ A "deep" image is one with more than 8 bits per channel.
 
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -153,9 +154,14 @@ def describe_image(path: Path) -> tuple[int, int, bool]:
 
 
 def upright_size(path: Path) -> tuple[int, int]:
-    """Return the rows and columns that `raw_pixels` gives. Unlike `describe_image`, it may have to decode a PNG."""
+    """Return the rows and columns that `raw_pixels` gives. Unlike `describe_image`, it heeds the tag of a PNG."""
     with opened_image(path) as image:
-        return image.size if image.getexif().get(_ORIENTATION) in _SIDEWAYS else image.size[::-1]
+        is_plain = image.format == "PNG" and not _may_be_tagged(path)  # asking a PNG for its tags decodes it
+        return image.size[::-1] if is_plain or image.getexif().get(_ORIENTATION) not in _SIDEWAYS else image.size
+
+
+def _may_be_tagged(png: Path) -> bool:
+    return bool(re.search(rb"eXIf|type exif|Orientation", png.read_bytes()))
 
 
 def deep_extremes(path: Path) -> tuple[float, float] | None:

@@ -128,6 +128,11 @@ class ImageFiles(EncodedImages):
             self.preprocessor = replace(self.preprocessor, typical_size=request.trained.typical_size)
         self.preprocessor = replace(self.preprocessor, image_column=files.column, image_root=files.named_root)
 
+    @property
+    def is_training(self) -> bool:
+        """Whether these are the training images, from which other splits may be held out."""
+        return self._request.training is None
+
     def path(self, position: int) -> Path:
         return self._image(position)
 

@@ -136,8 +136,17 @@ class CocoMap(MetricBase):
 
     def summary(self) -> dict[str, float]:
         precisions = torch.from_numpy(average_precisions(self._found, self._true, self._classes))
-        return {"map": float(precisions.nanmean()), "map50": float(precisions[0].nanmean())}
+        values = {"map": float(precisions.nanmean()), "map50": float(precisions[0].nanmean())}
+        return {name: values[name] for name in self.objective}
 
     @property
     def objective(self) -> dict[str, str]:
         return {"map": "MAX", "map50": "MAX"}
+
+
+class CocoMap50(CocoMap):
+    """As `map`, with `map50` as the main figure."""
+
+    @property
+    def objective(self) -> dict[str, str]:
+        return {"map50": "MAX", "map": "MAX"}
