@@ -14,7 +14,7 @@ search:
 train:
   pipe_step: {type: FullyTrainPipeStep}
   dataset: {ref: search.dataset}
-  trainer: {ref: search.trainer, epochs: 16}
+  trainer: {ref: search.trainer, epochs: 40}
 
 export:
   pipe_step: {type: ExportPipeStep, end_to_end: true}

@@ -44,7 +44,7 @@ def yolo(images="images/train/", labels="labels/train/", names=("data.yaml", "na
             write_text(f"d/{labels}{number}.txt", "".join(lines))
 
 
-def coco(images="train2017/", labels="annotations/instances_train2017.json", **changes):
+def coco(images="train2017/", labels="annotations/instances_train2017.json", first="cat", **changes):
     for number in range(len(OBJECTS)):
         save(f"d/{images}{number}.png", noise(number))
     content = {
@@ -54,7 +54,7 @@ def coco(images="train2017/", labels="annotations/instances_train2017.json", **c
             for n, objects in enumerate(OBJECTS)
             for name, x, y, r, b in objects
         ],
-        "categories": [{"id": 1, "name": "cat"}, {"id": 8, "name": "dog"}],
+        "categories": [{"id": 1, "name": first}, {"id": 8, "name": "dog"}],
     }
     write_text(f"d/{labels}", json.dumps(content))
 
@@ -108,6 +108,7 @@ def test_crowds_and_difficult_objects_are_unsure_and_a_box_without_area_is_left_
         (yolo, "labels/train/1.txt", "1 15 10 4 4", r"1.txt, line 1: .* this form counts from 0 to 1"),
         (yolo, "labels/train/1.txt", "1 .5 .5 .1", r"1.txt, line 1: it needs a class"),
         (lambda: coco(category_id=3), "x.md", "", r"2017.json, annotation 1: the class 3 has no name"),
+        (lambda: coco(first=None), "x.md", "", r"2017.json, annotation \d: the class 1 has no name"),
         (lambda: coco(bbox=[1, 2]), "x.md", "", r"2017.json, annotation 1: .* four numbers"),
         (coco, "annotations/instances_train2017.json", '{"bbox": 1, "category_id": [', r"2017.json is not JSON"),
         (coco, "annotations/instances_train2017.json", '{"bbox": 1, "category_id": 1}', r"json: the key 'categories'"),

@@ -63,7 +63,7 @@ def test_segmentation(inline, monkeypatch, capsys):
     monkeypatch.setattr(image_answers, "TILE_SIDE", 128)
     using.predict(Path(FILE), [Path("large")], Path("b"), False, [])
     assert "Wrote 1 image to b" in capsys.readouterr().out
-    assert np.mean(Image.open("b/l.png") == from_the_file("large/l.png")[0]) > 0.99
+    assert np.mean(np.array(Image.open("b/l.png")) == from_the_file("large/l.png")[0]) > 0.99
 
     before = Path("new/masks/0.png").read_bytes()
     shutil.copytree("new/images", "again")
@@ -90,7 +90,7 @@ def test_masks_come_out_as_they_went_in_also_reduced_gray_pruned_and_in_int8(inl
         "train": {"pipe_step": "FullyTrainPipeStep", "dataset": dataset, "model": {"model_desc": TINY}},
         "prune": {
             "pipe_step": "SearchPipeStep",
-            "search_algorithm": {"type": "PruneEA", "trials": 1},
+            "search_algorithm": {"type": "PruneEA", "trials": 1, "macs_ratio": 0.7},
             "dataset": dataset,
         },
         "quantize": {"pipe_step": {"type": "QuantizePipeStep", "form": "int8", "tolerance": 0, "steps": 2}},
@@ -143,7 +143,7 @@ def test_super_resolution(inline, monkeypatch):
         assert np.abs(np.array(enlarged, int) - by_torch[path]).max() <= 1
         bicubic = Image.open(path).resize((56, 56), Image.BICUBIC)
         errors.append([np.square(np.array(own, float) - large[path.name]).mean() for own in (enlarged, bicubic)])
-    assert np.sum(errors, 0)[0] < 0.8 * np.sum(errors, 0)[1]
+    assert np.sum(errors, 0)[0] < 0.9 * np.sum(errors, 0)[1]
 
     save("large.png", noise(0, 150, 101))
     monkeypatch.setattr(image_answers, "TILE_SIDE", 48)

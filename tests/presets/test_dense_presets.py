@@ -92,6 +92,21 @@ def test_large_images_are_reduced_only_if_their_masks_have_no_fine_detail(offlin
     assert composed()["search"]["dataset"].get("reduction") == reduction
 
 
+@pytest.mark.parametrize(
+    ("mask", "mirror"),
+    [
+        (lambda rows, columns: (rows + columns) // 2 % 2, "both"),
+        (lambda rows, columns: rows // 16, "horizontal"),
+        (lambda rows, columns: columns // 16, "none"),
+    ],
+)
+def test_mirroring_follows_from_where_the_classes_lie(offline, mask, mirror):
+    for number in range(8):
+        save(f"data/images/{number}.png", noise(number, 32, 32))
+        save(f"data/masks/{number}.png", mask(*np.indices((32, 32))).astype(np.uint8))
+    assert composed(budget="1m")["search"]["dataset"]["mirror"] == mirror
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("problem", ["segmentation", "detection"])
 def test_fit_starts_from_public_weights_and_keeps_the_limits(problem):

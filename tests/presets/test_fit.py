@@ -13,6 +13,9 @@ import yaml
 from helpers import BIN, command, results, status, wait_until, write_images
 
 import vega
+from vega.pipeline.options import Options
+from vega.presets import Request
+from vega.presets.pipeline_file import compose
 
 # Without a budget the results repeat exactly, and no worker starts ahead of the run.
 SHORT = {
@@ -32,6 +35,14 @@ def table(count=200):
 def write_table(count=200):
     x, y = table(count)
     pl.DataFrame({"a": x[:, 0], "b": x[:, 1], "label": y}).write_csv("t.csv")
+
+
+def test_every_step_is_forecast_when_the_budget_is_switched_off(inline):
+    write_table()
+    Path("p.yml").write_text(compose(Request(data=Path("t.csv"), targets=["label"]), Options(), Path.cwd()).text)
+    overrides = {key: value for key, value in SHORT.items() if key != "folds"}
+    steps = vega.estimate("p.yml", budget="none", overrides=overrides, probe_seconds=1).steps
+    assert {step.name: step.unknown for step in steps} == dict.fromkeys(["search", "ensemble", "export"])
 
 
 def test_arrays_become_a_task_whose_file_runs_alone_and_resumes(inline, capsys):

@@ -24,7 +24,7 @@ EXAMPLE = ROOT / "examples/own_problem"
 SMALL = {"encoder": "mobilenetv3_small_050", "stride": 8, "width": 8}
 DENSE = {
     "Segmentation": ({"type": "Segmenter", **SMALL}, {"crop_size": 32}),
-    "Detection": ({"type": "Detector", **SMALL}, {"image_size": 32}),
+    "Detection": ({"type": "Detector", **SMALL}, {"image_size": 32, "batch_size": 4}),
     "SuperResolution": ({"type": "Upscaler", "width": 4}, {"data_path": "data/images", "crop_size": 8}),
 }
 
@@ -58,7 +58,8 @@ class TestBuiltIn(ProblemContract):
     def _chosen(self, made_up, name):
         self.dataset = {"type": "MadeUp", "kind": name.lower(), "problem": name.lower()}
         if name in DENSE:
-            write_shapes()
+            write_shapes(count=40)
+            self.trainer = self.trainer | {"epochs": 12 if name == "Detection" else 2}
             self.desc, keys = DENSE[name]
             self.dataset = {"type": f"{name}Dataset", "data_path": "data", **keys}
 

@@ -20,8 +20,9 @@ from vega.trainer.callbacks import CallbackList
 from vega.trainer.engines.torch.device import autocast_type
 from vega.trainer.job import Job, JobContext, Role, StepSetup
 from vega.trainer.learner import Learner
-from vega.trainer.loop import Assignment, fit
+from vega.trainer.loop import fit
 from vega.trainer.planning import plan_trial
+from vega.trainer.state import Assignment
 from vega.trainer.timing import Stopwatch
 from vega.trainer.trial_config import Candidate, resolve
 

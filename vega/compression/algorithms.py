@@ -27,6 +27,7 @@ from vega.search.evolution import EvolutionSearcher
 from vega.search.searcher import Searcher
 from vega.search.space import Sample, Space, SpaceExpansion, levels, with_expansion
 from vega.search.strategy import SearchProblem
+from vega.trainer.planning import plan_metrics_only
 
 _CALLBACKS = ("PruneTrainerCallback", "QuantTrainerCallback")
 _PRUNING_LEVELS = 8
@@ -69,7 +70,7 @@ class _Compression(Algorithm):
             "trainer.load_weights_file", Node(False, step["trainer"].origin)
         )  # the callback loads them
         algorithm = typed(step["search_algorithm"])
-        algorithm = algorithm.with_entries({"objective_keys": self._objectives(algorithm)})
+        algorithm = algorithm.with_entries({"objective_keys": self._objectives(step)})
         step = step.with_entries({"search_algorithm": algorithm})
         desc = typed(step["model"]["model_desc"])
         if not desc.given or (spec := plan_network(desc, Diagnostics())) is None:
@@ -83,10 +84,12 @@ class _Compression(Algorithm):
     def smallest(self, space: Space) -> Sample:
         return space.complete({key: own[0] for key, own in _levels_of(space).items()}, Random(0))
 
-    def _objectives(self, section: Node) -> Node:
-        given = section["objective_keys"]
-        usual = ["accuracy"] if self._target else ["accuracy", self._cost_metric]
-        return given if given.given else Node.of(usual, given.origin)
+    def _objectives(self, step: Node) -> Node:
+        if (given := typed(step["search_algorithm"])["objective_keys"]).given:
+            return given
+        known = plan.metrics() if (plan := plan_metrics_only(step)) else {}
+        main = "accuracy" if "accuracy" in known or not known else next(iter(known))
+        return Node.of([main] if self._target else [main, self._cost_metric], given.origin)
 
     def _searcher(self, problem: SearchProblem) -> Searcher:
         excess = self._excess(problem)
@@ -166,9 +169,9 @@ class QuantEA(_Compression):
         step = step.with_entries({"search_algorithm": typed(step["search_algorithm"])})
         return moved(super().translated(step), "search_space", "bit_candidates", "search_algorithm.bits")
 
-    def _objectives(self, section: Node) -> Node:
+    def _objectives(self, step: Node) -> Node:
         """Read the objectives `flops` and `params`, which quantization does not change, as their costs in bits."""
-        meant, given = {"flops": "bit_operations", "params": "weight_bits"}, super()._objectives(section)
+        meant, given = {"flops": "bit_operations", "params": "weight_bits"}, super()._objectives(step)
         return given.map_text(lambda name: meant.get(name, name))
 
     def _expand(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:

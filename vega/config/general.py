@@ -1,5 +1,6 @@
 """The `general` section, with the settings for the whole run. The fields of each class are its keys."""
 
+import math
 import os
 import re
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from pydantic import Field
 
 from vega.config.binding import Count, Index, NonNegative, Positive
 from vega.config.dialect import PLUGIN_GUIDE, Treatment, vega_keys
-from vega.config.limits import Limits, parse_duration
+from vega.config.limits import Limits, parse_budget, parse_duration
 from vega.config.node import Node
 from vega.errors import InputError, SettingError
 
@@ -147,6 +148,11 @@ class GeneralSettings:
             calc_params_each_epoch dft workers_num env message_port step_name""",
         unsupported="security",
     )
+
+    @property
+    def budget_seconds(self) -> float | None:
+        """The budget in seconds, or None if it is left out or switched off."""
+        return seconds if self.budget and (seconds := parse_budget(self.budget)) < math.inf else None
 
     def unsupported(self) -> dict[str, str]:
         """Return the keys whose values this version cannot honor, each with the reason."""

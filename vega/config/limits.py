@@ -19,6 +19,7 @@ _UNITS = {
 }
 _NUMBER = r"(?:\d{1,12}(?:\.\d*)?|\.\d+)"
 _PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+_NO_BUDGET = ("none", "off", "false", "no")
 _LONGEST = 60
 _QUANTITY = re.compile(rf"({_NUMBER}(?:e[-+]?\d{{1,2}})?)\s*(\D*)")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,_]\d{3})+(?![\d,_])")
@@ -85,6 +86,11 @@ def parse_duration(text: str) -> float:
     if seconds <= 0 or len(text.strip()) > _LONGEST:
         raise InputError(f"{text[:_LONGEST]!r} is not a length of time above zero; write it like 90s, 30m or 1h30m")
     return seconds
+
+
+def parse_budget(text: str) -> float:
+    """Return the seconds of a budget, which are infinite for `none`."""
+    return math.inf if text.lower() in _NO_BUDGET else parse_duration(text)
 
 
 def parse_count(text: str | float) -> int:

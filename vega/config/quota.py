@@ -7,14 +7,13 @@ from typing import ClassVar, Literal
 from vega.config.binding import Count, NonNegative, Positive, build
 from vega.config.diagnostics import Diagnostics, suggestion
 from vega.config.dialect import Treatment, vega_keys
-from vega.config.limits import Bound, parse_bound, parse_duration, split_clauses
+from vega.config.limits import Bound, parse_bound, parse_budget, split_clauses
 from vega.config.node import Node, Origin
 from vega.errors import InputError
 
 _NAMES = ("parameters", "macs", "params", "flops", "latency", "device_latency")
 _MEASURES = {name: name for name in _NAMES} | {"host_latency": "latency"}
 _BUDGET_FLAG = "--budget"
-_NO_BUDGET = ("none", "off", "false", "no")
 _Range = NonNegative | tuple[NonNegative, NonNegative] | None
 
 
@@ -155,7 +154,7 @@ def read_budget(general: Node, quota: Quota, diagnostics: Diagnostics) -> Budget
     node = general["budget"]
     if node.given:
         with diagnostics.blaming(node):
-            return Budget(math.inf if node.as_text.lower() in _NO_BUDGET else parse_duration(node.as_text), node)
+            return Budget(parse_budget(node.as_text), node)
     elif quota.runtime_hours:
         return Budget(quota.runtime_hours * 3600, general["quota"], quota.only_search)
     return None

@@ -10,9 +10,9 @@ from vega.report.records import Status, TrialRecord
 from vega.report.views import has_model_files, write_model_files
 from vega.storage.files import remove, sync
 from vega.storage.layout import TaskFolder, weights_name
+from vega.trainer.checkpoint import CHECKPOINT_NAME
 from vega.trainer.function import STATE_FOLDER
 from vega.trainer.job import StepSetup
-from vega.trainer.loop import CHECKPOINT_NAME
 
 _WEIGHT_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".partial")
 

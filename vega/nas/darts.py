@@ -21,10 +21,10 @@ from vega.seeding import PrivateRandomness, derive_seed, seed_globals
 from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.callbacks import Callback, CallbackList, Logs
-from vega.trainer.loop import Assignment, Stateful
 from vega.trainer.parts import BoundComponent, build_optimizer, plan_optimizer
 from vega.trainer.plan import DryRun, TrialPlan
 from vega.trainer.spec import TrainingSpec
+from vega.trainer.state import Assignment, Stateful
 from vega.trainer.trial_config import TrialConfig
 
 _USUAL_OPTIMIZER = {"lr": 3e-3, "betas": [0.5, 0.999], "weight_decay": 1e-3}

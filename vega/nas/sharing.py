@@ -33,9 +33,9 @@ from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.job import Finished
 from vega.trainer.latency import LATENCY, TIMED_ON_KEY
 from vega.trainer.learner import Learner, fitted_to
-from vega.trainer.loop import Assignment
 from vega.trainer.plan import TrialPlan
 from vega.trainer.spec import TrainingSpec
+from vega.trainer.state import Assignment
 from vega.trainer.timing import Workload
 from vega.trainer.trial_config import TrialConfig
 

@@ -26,10 +26,11 @@ from vega.search.space import Sample
 from vega.seeding import PrivateRandomness, derive_seed, seed_globals
 from vega.steps.screening import QuotaFilter, SampledNetworks
 from vega.trainer.callbacks import CallbackList
+from vega.trainer.checkpoint import save_checkpoint
 from vega.trainer.engines.torch.device import try_channels_last
-from vega.trainer.loop import Assignment, Stateful, save_checkpoint
 from vega.trainer.metrics import as_metrics
 from vega.trainer.spec import TrainingSpec
+from vega.trainer.state import Assignment, Stateful
 
 _EXAMPLES = 60  # random networks from which the shared weights take their shapes
 _DRAWS_A_STEP = 4  # tries to draw a path within the quota, before an earlier path is trained again

@@ -30,6 +30,7 @@ from vega.presets import Draft, Request, Section
 from vega.presets.dense_networks import Desc, Networks
 from vega.presets.images import held_out, refit_length, training_step
 from vega.presets.metrics import chosen_metric, trainer_metrics
+from vega.presets.symmetry import suitable_mirror
 from vega.report.text import counted
 from vega.search.space import NetworkSpace
 from vega.trainer.dry_run import shape_of
@@ -54,8 +55,9 @@ _SMALL_BOX_PIXELS = 24  # that the network is to see of the side of all but the 
 
 def draft_for_dense(request: Request, problem: str) -> Draft:
     """Draft the steps for a folder of images. `problem` is one of `vega.presets.layouts.DENSE_PROBLEMS`."""
-    kinds = {"segmentation": _Segmentation, "detection": _Detection, "superresolution": _SuperResolution}
-    return kinds[problem](request).draft()
+    if problem == "superresolution":
+        return _SuperResolution(request).draft()
+    return (_Segmentation if problem == "segmentation" else _Detection)(request).draft()
 
 
 class _Preset(ABC):
@@ -85,6 +87,7 @@ class _Preset(ABC):
         assert isinstance(source, DenseSource)
         assert source.survey is not None
         dataset |= {"channels": 1 if source.survey.is_gray else 3} | _portions(len(source), data.plan.own_splits)
+        dataset |= {"mirror": suitable_mirror(source)} if self.target != "image" else {}
         self._fetch_weights()
         for sizes in self._sizes(source):  # the later ones are for limits that the first cannot meet
             data = self._open(dataset | sizes)
@@ -120,8 +123,9 @@ class _Preset(ABC):
             **({"model": {"pretrained": True, "freeze": [f"{ENCODER}2"]}} if self.is_pretrained else {}),
             "trainer": trainer | trial | {"valid_interval": trial["epochs"]} | _validation_limit(data),
         }
-        # More than the budget has time for, so that the budget ends it.
-        epochs = min(math.ceil(3 * steps / batches), _MOST_EPOCHS)
+        # A budget gets more than it has time for, so that the budget ends it.
+        surplus = 3 if self._request.core_seconds < math.inf else 1
+        epochs = min(math.ceil(surplus * steps / batches), _MOST_EPOCHS)
         whole: Section = {"max_train_steps": None} if "max_train_steps" in trial else {}
         all_steps = {"search": search, "train": training_step(whole | {"epochs": epochs, "refit": True})}
         if data.is_test_carved:
@@ -152,7 +156,7 @@ class _Preset(ABC):
 
     def _affordable_work(self, batch_size: int) -> float:
         """Return the most work that a network may take for one item. More time goes to both its size and its steps."""
-        steps = self.usual_steps * (self._core_seconds / _USUAL_CORE_SECONDS) ** 0.6
+        steps: float = self.usual_steps * (self._core_seconds / _USUAL_CORE_SECONDS) ** 0.6
         return self._core_seconds * _WORK_A_CORE_SECOND / (steps * batch_size)
 
     def _open(self, dataset: Section) -> Data:
@@ -250,6 +254,7 @@ class _Detection(_Preset):
 
     def _ladder(self) -> list[Desc]:
         encoders = [
+            _encoder("small_100", 8, 2, 16, levels=[8]),
             _encoder("small_100", 16, 1, 16, levels=[8]),
             _encoder("small_100", 16, 2, 32, levels=[8]),
             _encoder("small_100", 16, 5, 48, levels=[8]),
@@ -332,8 +337,9 @@ def _harmless_reduction(source: DenseSource) -> int:
     for reduction in possible:
         kept, sizes = np.zeros((2, 256))
         for mask in masks:  # a network tells apart about four of its pixels
-            coarse = resized(mask, *(max(1, side // (4 * reduction)) for side in mask.shape), Image.Resampling.NEAREST)
-            is_kept = mask == resized(coarse, *mask.shape, Image.Resampling.NEAREST)
+            (rows, columns), step = mask.shape, 4 * reduction
+            coarse = resized(mask, max(1, rows // step), max(1, columns // step), Image.Resampling.NEAREST)
+            is_kept = mask == resized(coarse, rows, columns, Image.Resampling.NEAREST)
             kept, sizes = (
                 kept + np.bincount(mask[is_kept], minlength=256),
                 sizes + np.bincount(mask.ravel(), minlength=256),
@@ -347,6 +353,7 @@ _COMMENTS = {
     "search": "trains a few networks briefly; each suits the budget and any limits",
     "search.dataset.train_portion": "the rest validates the search",
     "search.dataset.test_portion": "set aside first, for the test figure; --test names a test set instead",
+    "search.dataset.mirror": "chosen by where the classes lie; set none if a mirror would change a class",
     "search.model.freeze": "the first level takes much time to train, and has little to learn",
     "train": "goes on from the winner's weights, on the validation images too, until the budget ends it",
     "refit": "a short continuation on all the images, so the test figure is that of `train`",

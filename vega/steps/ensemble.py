@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vega.config.diagnostics import Diagnostics, suggestion
-from vega.config.limits import parse_duration
 from vega.errors import RunFailed
 from vega.execution.context import CheckContext, StepInfo
 from vega.report.models import Model
@@ -67,7 +66,7 @@ class EnsemblePipeStep(PipeStep):
 
     def estimate_seconds(self) -> float:
         context = self._context
-        budget = parse_duration(context.general.budget) if context.general.budget else None
+        budget = context.general.budget_seconds
         seconds = _START_SECONDS + shipping.sample_counts(context.info)["train"] * _SECONDS_A_ROW + self._test_seconds()
         if budget:
             seconds += min(_USUAL_PART * budget, _MOST_USUAL_SECONDS)

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Literal
 
 from vega.config.binding import Index, NonNegative, Positive
-from vega.config.limits import Limits, parse_duration
+from vega.config.limits import Limits
 from vega.errors import InputError, RunFailed
 from vega.execution.context import CheckContext, StepInfo
 from vega.inference.export_folder import MODEL_FIELDS
@@ -151,8 +151,8 @@ class QuantizePipeStep(PipeStep):
             seconds += _START_SECONDS + passes * each + self._closing_seconds(model, size)
             if self._settings.form == "int8" or (self._settings.form == "auto" and limits.latency):
                 tuning += self._settings.steps * _PASSES_A_STEP * each  # int8 weights alone seldom need any
-        budget = context.general.budget
-        return seconds + (min(tuning, _PART_OF_BUDGET * parse_duration(budget)) if budget else tuning)
+        budget = context.general.budget_seconds
+        return seconds + (min(tuning, _PART_OF_BUDGET * budget) if budget else tuning)
 
     def _closing_seconds(self, model: Model, size: Measure) -> float:
         """Return the time for judging a fine-tuned model, and for scoring it on the splits that it had scores on."""

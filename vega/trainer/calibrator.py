@@ -5,10 +5,10 @@ from collections.abc import Callable
 from vega.trainer.calibration import TemperatureFit
 from vega.trainer.engine import Engine
 from vega.trainer.lineage import BALANCED, TEMPERATURE, has_seen
-from vega.trainer.loop import Loaders
 from vega.trainer.metrics import MetricSet
 from vega.trainer.parts import is_balanced
 from vega.trainer.spec import TrainingSpec
+from vega.trainer.state import Loaders
 
 _Score = Callable[[object, MetricSet, int | None], object]  # passes so many of a loader's batches to the metrics
 

@@ -24,7 +24,7 @@ from vega.problems.choice import trained_problem
 from vega.report.records import Metrics
 from vega.trainer.batches import split_batch
 from vega.trainer.job import Finished, JobContext
-from vega.trainer.loop import Loaders, Stateful
+from vega.trainer.state import Loaders, Stateful
 
 # The settings that the loop itself implements, so that every engine honors them.
 LOOP_KEYS = """

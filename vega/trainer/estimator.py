@@ -15,7 +15,6 @@ from torch import Tensor
 
 from vega.config.binding import build
 from vega.config.diagnostics import Diagnostics
-from vega.config.limits import parse_duration
 from vega.config.node import Node, typed
 from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Data, Split
@@ -193,10 +192,10 @@ class EstimatorPlan(TrialPlan):
     def _add_skipped_time(self, bag: Bag, times: float, context: JobContext) -> None:
         """Count a probe's time as that of the whole trial, which has so many times the items."""
         context.stopwatch.switch("ending")
-        spent, budget = context.stopwatch.seconds("train"), context.setup.general.budget
+        spent, budget = context.stopwatch.seconds("train"), context.setup.general.budget_seconds
         seconds = max(spent, getattr(bag.members[0], "full_seconds", 0.0)) * times
         if budget and self.can_be_shortened:
-            seconds = min(seconds, max(spent, parse_duration(budget) * self.settings.time_share / 4))
+            seconds = min(seconds, max(spent, budget * self.settings.time_share / 4))
         context.stopwatch.move(seconds - spent, None, "train")
 
     def _unfitted(self) -> Estimator:

@@ -30,6 +30,7 @@ from vega.trainer.batches import batch_length, split_batch
 from vega.trainer.builtin_metrics import BalancedLogLoss
 from vega.trainer.calibrator import Calibrator
 from vega.trainer.callbacks import REPLACEMENTS, CallbackList
+from vega.trainer.checkpoint import AVERAGE_KEY
 from vega.trainer.class_balance import balanced_softmax_in
 from vega.trainer.dry_run import score_names, shape_of
 from vega.trainer.engine import TrialData
@@ -38,22 +39,14 @@ from vega.trainer.item_scoring import item_recorder
 from vega.trainer.job import Finished, JobContext, Role
 from vega.trainer.latency import LATENCY, TIMED_ON_KEY
 from vega.trainer.lineage import BALANCED, ORIGIN, TEMPERATURE, after_training, has_seen
-from vega.trainer.loop import (
-    AVERAGE_KEY,
-    Assignment,
-    Loaders,
-    Stateful,
-    Trainable,
-    TrainState,
-    best_epoch_criterion,
-    timed,
-)
+from vega.trainer.loop import best_epoch_criterion, timed
 from vega.trainer.metrics import MetricSet, as_metrics
 from vega.trainer.pacing import Metered
 from vega.trainer.parameter_groups import set_options
 from vega.trainer.parts import is_balanced
 from vega.trainer.schedule import Schedule
 from vega.trainer.spec import TrainingSpec
+from vega.trainer.state import Assignment, Loaders, Stateful, Trainable, TrainState
 
 
 class Learner(Trainable):

@@ -22,12 +22,13 @@ from vega.trainer.cache import Cache
 from vega.trainer.callbacks import CallbackList
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.learner import Learner
-from vega.trainer.loop import Assignment, Loaders, LoopPlan, Stateful, Trainable, TrainState, best_epoch_criterion, fit
+from vega.trainer.loop import best_epoch_criterion, fit
 from vega.trainer.metrics import MetricSet
 from vega.trainer.network_plan import NetworkPlan, RunningTrainer
 from vega.trainer.plan import DryRun, TrainerBase, TrialPlan
 from vega.trainer.planning import on_mindspore, plan_trial
 from vega.trainer.settings import TrainerSettings
+from vega.trainer.state import Assignment, Loaders, LoopPlan, Stateful, Trainable, TrainState
 from vega.trainer.timing import Workload
 from vega.trainer.trial_config import Candidate, TrialConfig, resolve
 

@@ -20,8 +20,8 @@ from vega.trainer.evaluator import SIZE_METRICS
 from vega.trainer.job import Finished, Job, JobContext, Role, StepSetup
 from vega.trainer.latency import LATENCY
 from vega.trainer.learner import Learner
-from vega.trainer.loop import Assignment
 from vega.trainer.spec import TrainingSpec
+from vega.trainer.state import Assignment
 from vega.trainer.timing import Stopwatch
 
 

@@ -48,11 +48,11 @@ from vega.trainer.engine import Engine, EngineKeys, TrialData
 from vega.trainer.evaluator import SIZE_METRICS, HostEvaluator
 from vega.trainer.job import JobContext, Role, StepSetup
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
-from vega.trainer.loop import LoopPlan
 from vega.trainer.metrics import MetricSet
 from vega.trainer.parts import BoundComponent, build_loss
 from vega.trainer.schedule import SchedulePlan
 from vega.trainer.settings import ModelSettings, TrainerSettings
+from vega.trainer.state import LoopPlan
 from vega.trainer.trial_config import TrialConfig
 from vega.users_code import is_built_in
 

@@ -22,10 +22,10 @@ from vega.registry.scope import Scope, entered, running_scope
 from vega.storage.layout import TaskFolder
 from vega.trainer.cache import Cache
 from vega.trainer.job import Job, JobContext, Role, StepSetup
-from vega.trainer.loop import Assignment
 from vega.trainer.plan import TrainerBase
 from vega.trainer.settings import shown_defaults
 from vega.trainer.spec import TrainingSpec
+from vega.trainer.state import Assignment
 from vega.trainer.timing import Stopwatch
 from vega.trainer.trial_config import Candidate, resolve
 

@@ -230,7 +230,8 @@ class _Coco(Labels):
             raise InputError(f"{file.path} is not JSON in COCO's form: {error}") from error
 
     def _labeled(self, content: Any, file: File, split: str) -> list[Labeled]:
-        names = {str(entry["id"]): str(entry["name"]).strip() for entry in content["categories"]}
+        named = [entry for entry in content["categories"] if entry["name"] is not None]
+        names = {str(entry["id"]): str(entry["name"]).strip() for entry in named}
         boxes: dict[str, list[Box]] = {str(entry["id"]): [] for entry in content["images"]}
         for number, entry in enumerate(content["annotations"], start=1):
             place = f"{file.path}, annotation {entry.get('id', number)}"

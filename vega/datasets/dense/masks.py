@@ -96,14 +96,15 @@ def _codes(image: Image.Image, by_index: bool) -> NDArray[np.int32]:
         values = np.asarray(image)
         if values.min() < 0 or values.max() >= 2**16 or (values != values.astype(np.int32)).any():
             raise ValueError("a mask must hold whole numbers from 0 to 65,535")
-        return values.astype(np.int32)
+        return np.asarray(values, np.int32)
     colors = np.asarray(image.convert("RGBA")).astype(np.int32)
     return _coded(np.where(colors[..., 3:] > 0, colors[..., :3], 0))  # what is not painted is black
 
 
 def _coded(colors: NDArray[Any]) -> NDArray[np.int32]:
     red, green, blue = np.moveaxis(colors, -1, 0)
-    return np.where((red == green) & (red == blue), red, COLORED + (red << 16 | green << 8 | blue)).astype(np.int32)
+    coded = np.where((red == green) & (red == blue), red, COLORED + (red << 16 | green << 8 | blue))
+    return np.asarray(coded, np.int32)
 
 
 def color_of(code: int) -> tuple[int, int, int]:
@@ -159,4 +160,4 @@ def shared_palette(masks: Sequence[Mapping[str, Any]]) -> dict[int, int] | None:
 def usually_ignored(codes: Sequence[int]) -> list[int]:
     """Return [255] where that stands apart from classes that are numbered from 0 or 1, as is the custom."""
     others = [code for code in codes if code != 255]
-    return [255] if 255 in codes and len(others) > 1 and max(others) < 4 * len(others) else []
+    return [255] if 255 in codes and len(others) > 1 and max(others) < max(4 * len(others), 40) else []

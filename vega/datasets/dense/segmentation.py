@@ -134,7 +134,7 @@ class SegmentationDataset(DenseDataset):
 
 
 def _require_known_values(mask: File, found: _Described, known: WholeImages) -> None:
-    values = found.get("indices" if known.palette else "codes", found["codes"])
+    values = found["indices" if known.palette and "indices" in found else "codes"]
     if unknown := set(values) - {*(known.mask_values or ()), *(known.ignored_values or ())}:
         value = masks.name_of(min(unknown))
         raise InputError(f"{mask.path} has the value {value}, which no training mask has; is it to be ignored?")

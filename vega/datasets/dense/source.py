@@ -32,6 +32,11 @@ Item = tuple[Pixels, NDArray[Any]]
 Tile = tuple[int, tuple[slice, ...]]  # the number of an image, and its rows and columns
 _Result = TypeVar("_Result")
 _VERSION = 1  # of the cache's format
+_FLIPS = {
+    "none": [],
+    "horizontal": ["RandomHorizontalFlip"],
+    "both": ["RandomHorizontalFlip", "RandomVerticalFlip", "RandomTranspose"],
+}
 _FILES_AT_ONCE = 32
 _MOST_CROPS_AN_IMAGE = 64
 _FEWEST_FILES_TO_KEEP_WHOLE = 10  # in one split. Of fewer, the tiles are divided
@@ -44,6 +49,7 @@ class DenseDataset(FileDataset):
     channels: Literal[1, 3] = 3
     cached: bool = True
     group: str | None = None  # a regular expression that finds in an image's path the group that it must stay with
+    mirror: Literal["none", "horizontal", "both"] = "horizontal"  # in the default transforms; both turns images too
 
     scores_whole_images = True
 
@@ -75,11 +81,14 @@ class DenseDataset(FileDataset):
         files.opened(may_cache=False)
         return files
 
+    def _flips(self) -> list[dict[str, object]]:
+        return [{"type": name} for name in _FLIPS[self.mirror]]
+
     def _usual_transforms(self) -> list[dict[str, object]]:
         is_gray = self.channels == 1  # the public weights expect ImageNet's statistics
         mean, std = (0.449, 0.226) if is_gray else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
         jitter = {"type": "ColorJitter", "brightness": 0.25, "contrast": 0.25}
-        return [{"type": "RandomHorizontalFlip"}, jitter, {"type": "Normalize", "mean": mean, "std": std}]
+        return [*self._flips(), jitter, {"type": "Normalize", "mean": mean, "std": std}]
 
 
 def tiles_of(sizes: Sequence[tuple[int, ...]], most: int) -> list[Tile]:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -61,6 +61,7 @@ class SuperResolutionDataset(DenseDataset):
 
     scale: Annotated[int, Field(ge=2, le=4)] = 2
     crop_size: Size = 32  # of the small image
+    mirror: Literal["none", "horizontal", "both"] = "both"
 
     preprocessor_type = WholeImages
     targets = ("image",)
@@ -70,8 +71,7 @@ class SuperResolutionDataset(DenseDataset):
         return list(self._images()[0])
 
     def defaults(self, split: str) -> dict[str, object]:
-        turns = ["RandomHorizontalFlip", "RandomVerticalFlip", "RandomTranspose"]
-        return {"batch_size": 16, "transforms": [{"type": name} for name in turns]} if split == "train" else {}
+        return {"batch_size": 16, "transforms": self._flips()} if split == "train" else {}
 
     def metric_arguments(self) -> dict[str, object]:
         return {"scale": self.scale}
@@ -80,8 +80,8 @@ class SuperResolutionDataset(DenseDataset):
         by_split, small = self._images()
         large = by_split.get(request.split) or by_split["train"]
         if small:
-            keyed = (layout.keyed(own, _ROLES, _ENDING) for own in (large, small))
-            small = [partner for _, partner in layout.paired(*keyed, partner="small image")]
+            images, partners = (layout.keyed(own, _ROLES, _ENDING) for own in (large, small))
+            small = [partner for _, partner in layout.paired(images, partners, "small image")]
         files = self._scanned(large, request)
         sizes = list(for_each(range(len(large)), lambda n: self._size(large[n], small[n] if small else None), _UNFIT))
         known = request.training.preprocessor if request.training else request.trained

@@ -19,9 +19,9 @@ from vega.execution.worker import JobRunner
 from vega.seeding import seed_torch_on_import
 from vega.storage.files import remove
 from vega.storage.layout import TaskFolder
+from vega.trainer.checkpoint import CHECKPOINT_NAME
 from vega.trainer.distribution import Collectives, Value
 from vega.trainer.job import EpochEnded, Failed, Halted, Job, Message, StepSetup
-from vega.trainer.loop import CHECKPOINT_NAME
 
 if TYPE_CHECKING:
     from torch import Tensor

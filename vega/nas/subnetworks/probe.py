@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-Kind = Literal["class", "quantity", "labels"]
+from vega.problems.base import TargetKind
+
+Kind = TargetKind
 NORM_EPSILON = 1e-5  # as in the batch norm that will standardize the features
 _SCALES = [1.3**power for power in range(-5, 19)]  # by which a ridge's outputs may be multiplied to make logits
 _LABEL_SCALES = [0.0, *(1.5**power for power in range(-13, 6))]

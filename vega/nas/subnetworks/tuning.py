@@ -22,8 +22,8 @@ from vega.seeding import derive_seed, seed_globals
 from vega.trainer import trial_config
 from vega.trainer.engines.torch.engine import TorchPlan
 from vega.trainer.job import Job, JobContext, Role
-from vega.trainer.loop import Assignment
 from vega.trainer.planning import plan_trial
+from vega.trainer.state import Assignment
 from vega.trainer.timing import Stopwatch
 
 FIRST_ROUND_STEPS = 150  # at most. Each later round has twice as many

@@ -28,9 +28,9 @@ from vega.trainer.engines.mindspore.device import cell_latency, cell_size, use_d
 from vega.trainer.engines.mindspore.optimizers import FlatOptimizer
 from vega.trainer.engines.torch.parallel import copy_from_rank_zero
 from vega.trainer.job import Finished, JobContext, Role
-from vega.trainer.loop import Loaders, Stateful
 from vega.trainer.settings import ExportFormat, MindSporeSettings
 from vega.trainer.spec import TrainingSpec
+from vega.trainer.state import Loaders, Stateful
 
 
 class MindSporeEngine(Engine):

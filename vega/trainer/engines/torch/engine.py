@@ -36,11 +36,11 @@ from vega.trainer.engines.torch.device import to_channels_last, try_channels_las
 from vega.trainer.evaluator import measure_latency, measure_on_device, model_size, outline, synchronize
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
-from vega.trainer.loop import Loaders, Stateful
 from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.parameter_groups import GROUPING_KEYS
 from vega.trainer.parts import build_loss, build_optimizer
 from vega.trainer.spec import TrainingSpec
+from vega.trainer.state import Loaders, Stateful
 
 _KEYS = EngineKeys(
     honored=f"""{LOOP_KEYS}

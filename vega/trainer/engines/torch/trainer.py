@@ -13,11 +13,12 @@ from vega.trainer.callbacks import CallbackList
 from vega.trainer.checking import plan_network_trial
 from vega.trainer.engines.torch.engine import TorchPlan
 from vega.trainer.learner import Learner
-from vega.trainer.loop import Assignment, Passes, fit
+from vega.trainer.loop import Passes, fit
 from vega.trainer.plan import TrainerBase, TrialPlan
 from vega.trainer.settings import TrainerSettings, shown_defaults
 from vega.trainer.spec import TrainingSpec
 from vega.trainer.standalone import StandaloneTrainer
+from vega.trainer.state import Assignment
 from vega.trainer.trial_config import TrialConfig
 
 
