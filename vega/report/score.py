@@ -149,11 +149,9 @@ def _score(reports: ReportServer, history: Sequence[_Made]) -> Score | None:
         results = _item_results(reports, *history[1])
         score = replace(score, are_results_unquantized=results is not None)
     score = replace(score, split="test", items=results.items if results else step.samples.get("test"))
-    return (
-        replace(score, images=results)
-        if isinstance(results, ImageResults)
-        else _judged(replace(score, results=results))
-    )
+    if isinstance(results, ImageResults):
+        return replace(score, images=results)
+    return _judged(replace(score, results=results))
 
 
 def _item_results(reports: ReportServer, step: StepRecord, trial: TrialRecord) -> ItemResults | ImageResults | None:

@@ -88,10 +88,8 @@ class EnsemblePipeStep(PipeStep):
     def _check(cls, context: CheckContext) -> StepInfo:
         from vega.inference.export_validation import plan_scoring
 
-        settings, errors = (
-            shipping.read_settings(EnsembleSettings, context.section, context.diagnostics),
-            context.diagnostics.error_count,
-        )
+        settings = shipping.read_settings(EnsembleSettings, context.section, context.diagnostics)
+        errors = context.diagnostics.error_count
         info = shipping.check_step(context, "blend")
         if context.diagnostics.error_count > errors:
             return info

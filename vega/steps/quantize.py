@@ -167,10 +167,8 @@ class QuantizePipeStep(PipeStep):
 
     @classmethod
     def _check(cls, context: CheckContext) -> StepInfo:
-        settings, limits = (
-            shipping.read_settings(QuantizeSettings, context.section, context.diagnostics),
-            context.general.limits,
-        )
+        settings = shipping.read_settings(QuantizeSettings, context.section, context.diagnostics)
+        limits = context.general.limits
         info = shipping.check_step(context, "quantize")
         if settings.form != "auto":
             shipping.require_built_in(context, info)
