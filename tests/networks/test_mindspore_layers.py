@@ -6,7 +6,7 @@ from on_mindspore import MARKS, ms  # noqa: F401
 from test_walkers import Recurrent, every_kind, network_around
 
 from vega.errors import InputError
-from vega.networks.layers import Choice, TransformerLayer, chain
+from vega.networks.layers import Choice, PixelShuffle, TransformerLayer, Upsample, chain
 from vega.networks.torch_builder import build_layer
 
 pytestmark = [*MARKS, pytest.mark.usefixtures("ms")]
@@ -18,7 +18,7 @@ def test_a_layer_is_built_as_torch_builds_it_or_refused(kind):
     from vega.networks.mindspore.exchange import CellWeights, to_mindspore, to_torch
 
     layer, shape = network_around(kind)
-    if issubclass(kind, Choice | TransformerLayer):
+    if issubclass(kind, Choice | TransformerLayer | Upsample | PixelShuffle):
         with pytest.raises(InputError, match="only the pytorch back end"):
             build_layers(layer, shape)
         return
