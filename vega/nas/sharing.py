@@ -30,9 +30,10 @@ from vega.trainer.cache import Cache
 from vega.trainer.callbacks import CallbackList
 from vega.trainer.engines.torch.engine import TorchEngine, TorchPlan
 from vega.trainer.engines.torch.trainer import Trainer
+from vega.trainer.fitted_to import fitted_to
 from vega.trainer.job import Finished
 from vega.trainer.latency import LATENCY, TIMED_ON_KEY
-from vega.trainer.learner import Learner, fitted_to
+from vega.trainer.learner import Learner
 from vega.trainer.plan import TrialPlan
 from vega.trainer.spec import TrainingSpec
 from vega.trainer.state import Assignment

@@ -16,8 +16,8 @@ from vega.models.tabular.linear import LinearModel
 from vega.presets import Section
 from vega.problems.choice import trained_problem
 from vega.trainer.dry_run import shape_of
+from vega.trainer.fitted_to import fitted_to
 from vega.trainer.folds import Folds
-from vega.trainer.learner import fitted_to
 
 _MOST_ROWS = 20_000  # that show how large the smallest model is
 _MARGIN = 1.05  # as each fold's model has a slightly different size

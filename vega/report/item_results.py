@@ -81,26 +81,19 @@ class ImageResults:
         write_text(path, json.dumps(self, default=vars, separators=(",", ":")))
 
 
-def read_image_results(folder: Path, trial: int | str) -> ImageResults | None:
-    """Return the pictures that a trial has stored in a folder, or None if there are none that can be read."""
-    try:
-        stored = json.loads((folder / item_results_name(trial)).read_bytes())
-        worst = [Picture(**entry) for entry in stored.pop("worst")]
-        classes = [ClassFigures(**entry) for entry in stored.pop("classes")]
-        return ImageResults(**stored, classes=classes, worst=worst)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        return None
-
-
 def item_results_name(trial: int | str) -> str:
     """Return the name of the file, beside a trial's weights, that holds its results on the test items."""
     return f"test_items_{trial}.json"
 
 
-def read_item_results(folder: Path, trial: int | str) -> ItemResults | None:
+def read_item_results(folder: Path, trial: int | str) -> ItemResults | ImageResults | None:
     """Return the results that a trial has stored in a folder, or None if there are none that can be read."""
     try:
         stored = json.loads((folder / item_results_name(trial)).read_bytes())
+        if "worst" in stored:
+            worst = [Picture(**entry) for entry in stored.pop("worst")]
+            classes = [ClassFigures(**entry) for entry in stored.pop("classes")]
+            return ImageResults(**stored, classes=classes, worst=worst)
         mistakes = [Mistake(**entry) for entry in stored.pop("mistakes")]
         sample = [Item(**entry) for entry in stored.pop("sample")]
         return ItemResults(**stored, mistakes=mistakes, sample=sample)

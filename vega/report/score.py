@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from vega.report.assessment import Assessment, read_assessment
 from vega.report.intervals import Interval, mean_ap_interval, mean_recall_interval, proportion_interval
-from vega.report.item_results import ImageResults, ItemResults, read_image_results, read_item_results
+from vega.report.item_results import ImageResults, ItemResults, read_item_results
 from vega.report.ranking import is_finite, main_metric
 from vega.report.records import Metrics, StepRecord, TrialRecord, passed_on
 from vega.report.server import ReportServer
@@ -138,7 +138,7 @@ def _score(reports: ReportServer, history: Sequence[_Made]) -> Score | None:
     assert reports.folder is not None
     if (found := read_assessment(folder := reports.folder.step_output(step.name), trial.id)) and found.metric == metric:
         interval = (found.interval[0], found.interval[1]) if found.interval else None
-        score = replace(score, split=found.split, items=found.items, results=read_item_results(folder, trial.id))
+        score = _with_results(replace(score, split=found.split, items=found.items), read_item_results(folder, trial.id))
         exact = _judged(score).interval  # which stays wide where there is hardly a mistake
         own = {"baseline": found.baseline, "baseline_name": found.baseline_name, "assessment": found}
         return replace(score, interval=exact or interval, **own)  # type: ignore[arg-type]
@@ -149,15 +149,17 @@ def _score(reports: ReportServer, history: Sequence[_Made]) -> Score | None:
         results = _item_results(reports, *history[1])
         score = replace(score, are_results_unquantized=results is not None)
     score = replace(score, split="test", items=results.items if results else step.samples.get("test"))
-    if isinstance(results, ImageResults):
-        return replace(score, images=results)
-    return _judged(replace(score, results=results))
+    return _judged(_with_results(score, results))
+
+
+def _with_results(score: Score, results: ItemResults | ImageResults | None) -> Score:
+    return replace(score, images=results) if isinstance(results, ImageResults) else replace(score, results=results)
 
 
 def _item_results(reports: ReportServer, step: StepRecord, trial: TrialRecord) -> ItemResults | ImageResults | None:
     assert reports.folder is not None
     folder = reports.folder.step_output(step.name)
-    return read_item_results(folder, trial.id) or read_image_results(folder, trial.id) if _is_tested(trial) else None
+    return read_item_results(folder, trial.id) if _is_tested(trial) else None
 
 
 def _judged(score: Score) -> Score:

@@ -32,11 +32,11 @@ from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.dry_run import shape_of
 from vega.trainer.evaluator import torch_threads
+from vega.trainer.fitted_to import fitted_to
 from vega.trainer.folds import Folds, training_data
 from vega.trainer.item_scoring import ItemRecorder
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.latency import LATENCY, median_milliseconds
-from vega.trainer.learner import fitted_to
 from vega.trainer.lineage import ORIGIN, after_training, has_seen
 from vega.trainer.metrics import MetricSet, as_metrics
 from vega.trainer.network_plan import NetworkPlan

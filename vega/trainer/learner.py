@@ -5,46 +5,36 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from vega.config.node import Node
-from vega.datasets.loaders import Loader, make_loader, to_device
-from vega.datasets.splits import Data, Split
+from vega.datasets.loaders import Loader, make_loader
+from vega.datasets.splits import Split
 from vega.errors import TrialFailed
-from vega.networks.assembly import main_tensor
-from vega.networks.layers import DataShape
-from vega.networks.measure import PRECISION_METRICS
 from vega.networks.weights import snapshot_weights, write_tensors
-from vega.problems.base import ProblemType
-from vega.problems.choice import PROBLEM_KEY
-from vega.registry import ClassType
-from vega.registry.factory import is_users_name
 from vega.report.records import Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.storage.layout import weights_name
 from vega.trainer import sharding
 from vega.trainer.averaging import WeightAverage
 from vega.trainer.batches import batch_length, split_batch
-from vega.trainer.builtin_metrics import BalancedLogLoss
 from vega.trainer.calibrator import Calibrator
 from vega.trainer.callbacks import REPLACEMENTS, CallbackList
 from vega.trainer.checkpoint import AVERAGE_KEY
-from vega.trainer.class_balance import balanced_softmax_in
-from vega.trainer.dry_run import score_names, shape_of
+from vega.trainer.costs import measure_costs
+from vega.trainer.dry_run import shape_of
 from vega.trainer.engine import TrialData
-from vega.trainer.evaluator import SIZE_METRICS, measure_on_device
+from vega.trainer.fitted_to import fitted_to
 from vega.trainer.item_scoring import item_recorder
 from vega.trainer.job import Finished, JobContext, Role
-from vega.trainer.latency import LATENCY, TIMED_ON_KEY
 from vega.trainer.lineage import BALANCED, ORIGIN, TEMPERATURE, after_training, has_seen
-from vega.trainer.loop import best_epoch_criterion, timed
+from vega.trainer.loop import best_epoch_criterion
 from vega.trainer.metrics import MetricSet, as_metrics
-from vega.trainer.pacing import Metered
 from vega.trainer.parameter_groups import set_options
 from vega.trainer.parts import is_balanced
 from vega.trainer.schedule import Schedule
+from vega.trainer.scoring import score
 from vega.trainer.spec import TrainingSpec
 from vega.trainer.state import Assignment, Loaders, Stateful, Trainable, TrainState
 
@@ -59,7 +49,6 @@ class Learner(Trainable):
         self.loaders = Loaders(self.plan.settings.max_train_steps, self.plan.settings.max_valid_steps)
         self.valid_metrics = self.plan.new_metrics()
         self.weights_file = str(self.context.folder / weights_name(self.context.job.trial))
-        self._timing_lock = self.context.timing_lock
         self.data = open_trial_data(self.plan, self.context, assignment.seed)
         self.engine = self.plan.new_engine(self.data, self.context)
         self.backend = self.engine.backend
@@ -202,7 +191,8 @@ class Learner(Trainable):
         parts = {"weight": self.engine.weights, "lr_scheduler": self._schedule, **self.engine.optimizer_state()}
         return parts | {AVERAGE_KEY: self._average} if self._average else parts
 
-    def _step(self, name: str) -> Callable[[object], Any]:
+    def step(self, name: str) -> Callable[[object], Any]:
+        """Return the `make_batch`, `train_step` or `valid_step` that is in force."""
         return self.callbacks.replacement(name) or getattr(self.steps, name)
 
     def train_epoch(self) -> Metrics | None:
@@ -215,13 +205,13 @@ class Learner(Trainable):
 
     def train_batch(self, raw: object, index: int, count: int) -> float | torch.Tensor:
         """Train on one of an epoch's `count` batches, with its callbacks and schedule, and return the loss."""
-        self._timing_lock.give_way()
+        self.context.timing_lock.give_way()
         engine, group = self.engine, self.plan.settings.grad_accumulation
-        batch = self._step("make_batch")(raw)
+        batch = self.step("make_batch")(raw)
         engine.accumulating = min(group, count - index // group * group)
         engine.step_due = (index + 1) % group == 0 or index + 1 == count or self.assignment.pacer.finished
         self.callbacks.fire("before_train_step", index, {"train_batch": batch})
-        logs = {"train_batch": batch, "lr": engine.optimizer.param_groups[0]["lr"], **self._step("train_step")(batch)}
+        logs = {"train_batch": batch, "lr": engine.optimizer.param_groups[0]["lr"], **self.step("train_step")(batch)}
         self.callbacks.fire("after_train_step", index, logs)
         if engine.step_due:
             self._schedule.after_step()
@@ -232,55 +222,11 @@ class Learner(Trainable):
         return loss.detach() if isinstance(loss, torch.Tensor) else loss
 
     def valid_epoch(self) -> Metrics:
-        return self.score(self.loaders.valid, self.valid_metrics, self.loaders.batches("valid"), hooks=True)
+        return score(self, self.loaders.valid, self.valid_metrics, self.loaders.batches("valid"), hooks=True)
 
-    def score(self, loader: object, metrics: MetricSet, batches: int | None = None, hooks: bool = False) -> Metrics:
-        """Return the metrics and the loss over a loader. Ranks take its batches in turn, and each sees all outputs."""
-        ranks = self.context.ranks
-        self.engine.set_training(False)
-        metrics.reset()
-        own, turns = sharding.for_scoring(loader.unmetered if isinstance(loader, Metered) else loader, batches, ranks)
-        in_own_units = self.data.splits.train.parts[0].source.in_own_units
-        total: float | torch.Tensor = 0.0
-        items = 0
-        # A loss that adjusts the scores for training would not measure the model as it is used.
-        balanced = BalancedLogLoss() if balanced_softmax_in(self.engine.loss) else None
-        with torch.no_grad():
-            for turn, raw in enumerate(itertools.islice(timed(self, own, turns), turns)):
-                scored = self._score_batch(raw, turn * ranks.size + ranks.rank, hooks)
-                if ranks.size > 1:
-                    scored = to_device(scored, torch.device("cpu"))
-                for output, target, loss, count in filter(None, ranks.gather(scored)):
-                    if balanced and count:
-                        balanced(output, target)
-                    own_target = in_own_units(target)
-                    metrics(output if own_target is target else in_own_units(main_tensor(output)), own_target)
-                    total, items = total + loss, items + count
-        results = metrics.results
-        if not items or "loss" in results:
-            return results
-        return results | {"loss": balanced.summary() if balanced else float(total) / items}
-
-    def _score_batch(self, raw: object, index: int, hooks: bool) -> "_Scored | None":
-        engine = self.engine
-        if raw is None:  # only other ranks have a batch in this turn
-            if self.plan.is_sharded:  # and they need this one's shards for it
-                engine.valid_step(self.data.sample)
-            return None
-        self._timing_lock.give_way()
-        batch = self._step("make_batch")(raw)
-        if hooks:
-            self.callbacks.fire("before_valid_step", index, {"valid_batch": batch})
-        logs = {"valid_batch": batch, **self._step("valid_step")(batch)}
-        output, target = logs["valid_batch_output"], split_batch(batch)[1]
-        if hooks:
-            self.callbacks.fire("after_valid_step", index, logs)
-        if any(map(self.callbacks.replacement, ("train_step", "valid_step"))):  # so the loss may not apply
-            return _Scored(engine.to_torch(output), engine.to_torch(target))
-        items = batch_length(batch)
-        weight = 1 if getattr(engine.loss, "reduction", None) == "sum" else items
-        loss = engine.valid_loss(output, target) * weight
-        return _Scored(engine.to_torch(output), engine.to_torch(target), loss, items)
+    def score(self, loader: object, metrics: MetricSet, batches: int | None = None) -> Metrics:
+        """Return the metrics and the loss over a loader, without the callbacks of a validation."""
+        return score(self, loader, metrics, batches)
 
     def conclude(self) -> Finished:
         """Score and measure the trained model, save its weights, and return the trial's result."""
@@ -341,27 +287,8 @@ class Learner(Trainable):
         return facts | {key: value for key, value in lineage.items() if value}
 
     def measure_costs(self) -> tuple[Metrics, dict[str, str]]:
-        """Return the model's size, latency and training-free scores as far as the step wants them, and notes."""
-        plan, setup, ranks = self.plan, self.context.setup, self.context.ranks
-        needed = {*setup.objectives, *setup.limited}
-        costs: Metrics = {}
-        notes: dict[str, str] = {}
-        if plan.settings.model_statistics or needed & {*SIZE_METRICS, *PRECISION_METRICS}:
-            costs, notes = self.engine.size(needed)
-        if plan.reports_latency(setup):
-            inputs = self._timed_inputs  # read before the other trials have to wait
-            with self._timing_lock.alone():
-                costs[LATENCY], notes[TIMED_ON_KEY] = self.engine.latency(inputs)
-        if scores := score_names(needed):
-            untrained = plan.measure(scores, self.context.cache)
-            costs |= {name: value for name, value in untrained.items() if name in scores}
-        if evaluator := plan.device_evaluator:
-            on_device: Metrics = {}
-            if ranks.rank == 0:
-                with self._timing_lock.in_turn("device"), ranks.working_alone():
-                    on_device = measure_on_device(evaluator, self.engine.model, self._timed_inputs, self.context.cache)
-            costs |= ranks.agree(on_device)
-        return costs, notes
+        """Return the costs of the model that the step wants, and notes on them."""
+        return measure_costs(self.plan, self.engine, lambda: self._timed_inputs)
 
     @cached_property
     def _timed_inputs(self) -> object:
@@ -376,31 +303,6 @@ def open_trial_data(plan: TrainingSpec, context: JobContext, seed: int) -> Trial
     sample = make_loader(splits.train, training=False, seed=seed, device=device).sample()
     context.stopwatch.switch("setup")
     return TrialData(splits, shape_of(splits), sample, device, seed)
-
-
-def fitted_to(data: Data, shape: DataShape, problem: ProblemType, desc: Node | None) -> dict[str, object]:
-    """Return what prediction needs besides the weights: the data's shape, preprocessing, problem and plug-ins."""
-    preprocessing, stored_problem = data.preprocessing, problem.to_json()
-    described = [node["type"].as_text for node in desc.walk() if "type" in node] if desc else []
-    named = {
-        ClassType.NETWORK: described,
-        ClassType.MODEL: described,
-        ClassType.PREPROCESSOR: [preprocessing["kind"]] if "kind" in preprocessing else [],
-        ClassType.TRANSFORM: [entry["type"] for entry in preprocessing.get("transforms", ())],
-        ClassType.PROBLEM: [stored_problem["type"]],
-    }
-    plugged_in = [[kind, name] for kind, names in named.items() for name in names if is_users_name(kind, name)]
-    further = {"preprocessing": preprocessing, PROBLEM_KEY: stored_problem, "plugged_in": plugged_in}
-    return shape.to_json() | {key: value for key, value in further.items() if value}
-
-
-class _Scored(NamedTuple):
-    """One validation batch's output and target, for the metrics, with its loss summed over `items`."""
-
-    output: Any
-    target: Any
-    loss: float | torch.Tensor = 0.0
-    items: int = 0
 
 
 def _reversed_order(value: float) -> float:

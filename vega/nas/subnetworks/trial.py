@@ -35,8 +35,8 @@ from vega.trainer import dry_run
 from vega.trainer.cache import Cache
 from vega.trainer.engines.torch.engine import TorchPlan
 from vega.trainer.engines.torch.trainer import Trainer
+from vega.trainer.fitted_to import fitted_to
 from vega.trainer.job import Finished, JobContext
-from vega.trainer.learner import fitted_to
 from vega.trainer.plan import DryRun, TrialPlan
 from vega.trainer.trial_config import TrialConfig
 

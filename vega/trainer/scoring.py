@@ -1,0 +1,81 @@
+"""One pass of a learner over a loader, which gives its metrics and its loss."""
+
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from vega.datasets.loaders import to_device
+from vega.networks.assembly import main_tensor
+from vega.report.records import Metrics
+from vega.trainer import sharding
+from vega.trainer.batches import batch_length, split_batch
+from vega.trainer.builtin_metrics import BalancedLogLoss
+from vega.trainer.class_balance import balanced_softmax_in
+from vega.trainer.loop import timed
+from vega.trainer.metrics import MetricSet
+from vega.trainer.pacing import Metered
+
+if TYPE_CHECKING:
+    from vega.trainer.learner import Learner
+
+
+class _Scored(NamedTuple):
+    """One validation batch's output and target, for the metrics, with its loss summed over `items`."""
+
+    output: Any
+    target: Any
+    loss: float | torch.Tensor = 0.0
+    items: int = 0
+
+
+def score(
+    learner: "Learner", loader: object, metrics: MetricSet, batches: int | None = None, hooks: bool = False
+) -> Metrics:
+    """Return the metrics and the loss over a loader. Ranks take its batches in turn, and each sees all outputs."""
+    ranks = learner.context.ranks
+    learner.engine.set_training(False)
+    metrics.reset()
+    own, turns = sharding.for_scoring(loader.unmetered if isinstance(loader, Metered) else loader, batches, ranks)
+    in_own_units = learner.data.splits.train.parts[0].source.in_own_units
+    total: float | torch.Tensor = 0.0
+    items = 0
+    # A loss that adjusts the scores for training would not measure the model as it is used.
+    balanced = BalancedLogLoss() if balanced_softmax_in(learner.engine.loss) else None
+    with torch.no_grad():
+        for turn, raw in enumerate(itertools.islice(timed(learner, own, turns), turns)):
+            scored = _score_batch(learner, raw, turn * ranks.size + ranks.rank, hooks)
+            if ranks.size > 1:
+                scored = to_device(scored, torch.device("cpu"))
+            for output, target, loss, count in filter(None, ranks.gather(scored)):
+                if balanced and count:
+                    balanced(output, target)
+                own_target = in_own_units(target)
+                metrics(output if own_target is target else in_own_units(main_tensor(output)), own_target)
+                total, items = total + loss, items + count
+    results = metrics.results
+    if not items or "loss" in results:
+        return results
+    return results | {"loss": balanced.summary() if balanced else float(total) / items}
+
+
+def _score_batch(learner: "Learner", raw: object, index: int, hooks: bool) -> _Scored | None:
+    engine = learner.engine
+    if raw is None:  # only other ranks have a batch in this turn
+        if learner.plan.is_sharded:  # and they need this one's shards for it
+            engine.valid_step(learner.data.sample)
+        return None
+    learner.context.timing_lock.give_way()
+    batch = learner.step("make_batch")(raw)
+    if hooks:
+        learner.callbacks.fire("before_valid_step", index, {"valid_batch": batch})
+    logs = {"valid_batch": batch, **learner.step("valid_step")(batch)}
+    output, target = logs["valid_batch_output"], split_batch(batch)[1]
+    if hooks:
+        learner.callbacks.fire("after_valid_step", index, logs)
+    if any(map(learner.callbacks.replacement, ("train_step", "valid_step"))):  # so the loss may not apply
+        return _Scored(engine.to_torch(output), engine.to_torch(target))
+    items = batch_length(batch)
+    weight = 1 if getattr(engine.loss, "reduction", None) == "sum" else items
+    loss = engine.valid_loss(output, target) * weight
+    return _Scored(engine.to_torch(output), engine.to_torch(target), loss, items)
