@@ -15,12 +15,11 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from common import in_fresh_process, machine
+from common import Results, in_fresh_process, machine, run_folder
 from dense_data import boxes_of, images_of, mask_of, pixels, reduced
 from PIL import Image
 
@@ -163,13 +162,8 @@ def run_once(contender, task, about, seed, seconds, kept):
     if contender != "fit":
         flags = ["--peer", contender, "--tasks", task.name, "--seed", seed, "--seconds", seconds]
         return in_fresh_process(__file__, task.parent, *flags)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = kept.absolute() / f"{task.name}-{seed}" if kept else Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            return run_ours(task, about, seed, seconds, folder)
-        except subprocess.CalledProcessError:
-            sys.exit((folder / "log.txt").read_text())
+    with run_folder(kept, f"{task.name}-{seed}") as folder:
+        return run_ours(task, about, seed, seconds, folder)
 
 
 def main():
@@ -197,19 +191,14 @@ def main():
     os.environ["HF_HUB_CACHE"] = constants.HF_HUB_CACHE  # or else it would follow each run's empty cache
     if failure := fetch(SegmenterSpace().encoders)[1]:
         sys.exit(failure)
-    lines = options.results.read_text().splitlines() if options.results and options.results.exists() else []
-    runs = [json.loads(line) for line in lines]
+    results = Results(options.results)
     print(machine(), flush=True)
     for task in tasks:
         if (about := index[task])["kind"] == "super-resolution":
             print(f"{task}: our bicubic gives {our_bicubic(arena / task):.3f} dB", flush=True)
         for contender in (name for name in ("fit", *PEERS[about["kind"]]) if name in options.contenders):
             run = {"task": task, "contender": contender, "seed": seed, "budget": seconds}
-            if not (done := next((earlier for earlier in runs if run.items() <= earlier.items()), None)):
-                runs.append(done := run | run_once(contender, arena / task, about, seed, seconds, options.keep))
-            print(json.dumps(done), flush=True)
-            if options.results:
-                options.results.write_text("".join(f"{json.dumps(each)}\n" for each in runs))
+            results.measure(run, run_once, contender, arena / task, about, seed, seconds, options.keep)
 
 
 if __name__ == "__main__":

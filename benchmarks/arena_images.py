@@ -17,13 +17,12 @@ import random
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import yaml
-from common import in_fresh_process, machine
+from common import Results, in_fresh_process, machine, run_folder
 from PIL import Image
 
 VEGA = Path(sys.executable).parent / "vega"
@@ -176,13 +175,8 @@ def run_plain(task, seed, seconds):
 def run_once(contender, task, seed, seconds, kept):
     if contender == "plain":
         return in_fresh_process(__file__, task.parent, "--plain", task.name, "--seed", seed, "--seconds", seconds)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = kept.absolute() / f"{task.name}-{contender}-{seed}" if kept else Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            return run_ours(contender, task, seed, seconds, folder)
-        except subprocess.CalledProcessError:
-            sys.exit((folder / "log.txt").read_text())
+    with run_folder(kept, f"{task.name}-{contender}-{seed}") as folder:
+        return run_ours(contender, task, seed, seconds, folder)
 
 
 def budget_of(contender, seconds):
@@ -237,21 +231,15 @@ def main():
         sys.exit(failure)
     index = json.loads((arena / "index.json").read_text())
     tasks = options.tasks or [name for name, about in index.items() if about["kind"] == "image-class"]
-    lines = options.results.read_text().splitlines() if options.results and options.results.exists() else []
-    runs = [json.loads(line) for line in lines]
+    results = Results(options.results)
     print(machine(), flush=True)
     for seed in range(options.seeds):
         for task in tasks:
             for contender in options.contenders:
                 budget = budget_of(contender, options.seconds)
                 run = {"task": task, "contender": contender, "seed": seed, "budget": budget}
-                if any(run.items() <= earlier.items() for earlier in runs):
-                    continue
-                runs.append(run | run_once(contender, arena / task, seed, budget, options.keep))
-                print(json.dumps(runs[-1]), flush=True)
-                if options.results:
-                    options.results.write_text("".join(f"{json.dumps(each)}\n" for each in runs))
-    summarize([run for run in runs if run["budget"] == budget_of(run["contender"], options.seconds)], tasks)
+                results.measure(run, run_once, contender, arena / task, seed, budget, options.keep)
+    summarize([run for run in results.runs if run["budget"] == budget_of(run["contender"], options.seconds)], tasks)
 
 
 if __name__ == "__main__":

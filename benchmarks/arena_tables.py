@@ -26,7 +26,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import psutil
-from common import machine
+from common import Results, machine, run_folder
 from sklearn import metrics
 
 VEGA = Path(sys.executable).parent / "vega"
@@ -142,20 +142,16 @@ def run_peer(contender, task, about, seed):
 
 
 def run_once(contender, task, about, seed, options):
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = options.keep.absolute() / f"{task.name}-{contender}-{seed}" if options.keep else Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        if contender not in (*OURS, "million"):
-            python = options.autogluon.absolute() if contender in ("medium", "best") else sys.executable
-            command = [python, Path(__file__).absolute(), task.parent, "--peer", contender, task.name, str(seed)]
-            quiet = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "AWS_EC2_METADATA_DISABLED": "true"}
+    if contender not in (*OURS, "million"):
+        python = options.autogluon.absolute() if contender in ("medium", "best") else sys.executable
+        command = [python, Path(__file__).absolute(), task.parent, "--peer", contender, task.name, str(seed)]
+        quiet = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "AWS_EC2_METADATA_DISABLED": "true"}
+        with tempfile.TemporaryDirectory() as scratch:
             done = subprocess.run(command, stdout=subprocess.PIPE, cwd=scratch, env=quiet, check=True)
-            return json.loads(done.stdout.splitlines()[-1])
-        seconds, most_bytes = OURS.get(contender, (600, None))
-        try:
-            return run_ours(task, about["target"], seed, options.seconds or seconds, most_bytes, folder)
-        except subprocess.CalledProcessError:
-            sys.exit((folder / "log.txt").read_text())
+        return json.loads(done.stdout.splitlines()[-1])
+    seconds, most_bytes = OURS.get(contender, (600, None))
+    with run_folder(options.keep, f"{task.name}-{contender}-{seed}") as folder:
+        return run_ours(task, about["target"], seed, options.seconds or seconds, most_bytes, folder)
 
 
 def write_million(folder, rows):
@@ -223,21 +219,15 @@ def main():
     tasks = options.tasks or [name for name, about in index.items() if about["kind"].startswith("table")]
     if "text" in options.contenders and any(index[task].get("text") for task in tasks):
         minilm_file("vocab.txt"), minilm_file("model.safetensors")
-    lines = options.results.read_text().splitlines() if options.results and options.results.exists() else []
-    runs = [json.loads(line) for line in lines]
+    results = Results(options.results)
     contenders = [name for name in options.contenders if options.autogluon or name not in ("medium", "best")]
     print(machine(), flush=True)
     for seed in range(options.seeds):
         for task in tasks:
             for contender in (name for name in contenders if (name in FOR_TEXT) == bool(index[task].get("text"))):
                 run = {"task": task, "contender": contender, "seed": seed}
-                if any(run.items() <= earlier.items() for earlier in runs):
-                    continue
-                runs.append(run | run_once(contender, arena / task, index[task], seed, options))
-                print(json.dumps(runs[-1]), flush=True)
-                if options.results:
-                    options.results.write_text("".join(f"{json.dumps(each)}\n" for each in runs))
-    summarize(runs, tasks)
+                results.measure(run, run_once, contender, arena / task, index[task], seed, options)
+    summarize(results.runs, tasks)
     if options.million:
         with tempfile.TemporaryDirectory() as scratch:
             write_million(task := Path(scratch, "million"), options.million)
