@@ -100,11 +100,20 @@ def test_large_images_are_reduced_only_if_their_masks_have_no_fine_detail(offlin
         (lambda rows, columns: columns // 16, "none"),
     ],
 )
-def test_mirroring_follows_from_where_the_classes_lie(offline, mask, mirror):
+def test_mirroring_and_zoom_follow_from_where_the_classes_lie(offline, mask, mirror):
     for number in range(8):
         save(f"data/images/{number}.png", noise(number, 32, 32))
         save(f"data/masks/{number}.png", mask(*np.indices((32, 32))).astype(np.uint8))
-    assert composed(budget="1m")["search"]["dataset"]["mirror"] == mirror
+    dataset = composed(budget="1m")["search"]["dataset"]
+    assert (dataset["mirror"], dataset.get("zoom")) == (mirror, [1, 1] if mirror == "both" else None)
+
+
+def test_a_decoder_at_the_full_resolution_competes_where_it_costs_about_as_much(offline):
+    for number in range(8):
+        save(f"data/images/{number}.png", Image.fromarray(noise(number)).resize((160, 160)).convert("L"))
+        save(f"data/masks/{number}.png", (np.indices((160, 160)).sum(0) // 2 % 2).astype(np.uint8))
+    first, *others = candidates(composed(budget="10m", max_parameters="950k"))
+    assert min(first["levels"]) > min(others[0]["levels"])
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ from vega.presets.symmetry import suitable_mirror
 from vega.report.text import counted
 from vega.search.space import NetworkSpace
 from vega.trainer.dry_run import shape_of
-from vega.trainer.learner import fitted_to
+from vega.trainer.fitted_to import fitted_to
 from vega.trainer.lineage import ORIGIN
 
 _WORK_A_CORE_SECOND = 2e10  # of training, in the units of `Networks.work`
@@ -87,7 +87,7 @@ class _Preset(ABC):
         assert isinstance(source, DenseSource)
         assert source.survey is not None
         dataset |= {"channels": 1 if source.survey.is_gray else 3} | _portions(len(source), data.plan.own_splits)
-        dataset |= {"mirror": suitable_mirror(source)} if self.target != "image" else {}
+        dataset |= self._augmentation(source)
         self._fetch_weights()
         for sizes in self._sizes(source):  # the later ones are for limits that the first cannot meet
             data = self._open(dataset | sizes)
@@ -107,7 +107,7 @@ class _Preset(ABC):
         batch_size = data.train.plan.settings.batch_size
         steps = self._core_seconds / (networks.work(first) * batch_size / _WORK_A_CORE_SECOND + _SECONDS_A_STEP)
         count = min(max(round(_SEARCH_PART * steps / _SEARCH_STEPS), _FEWEST_CANDIDATES), _MOST_CANDIDATES)
-        candidates = networks.around(first, self.space, count)
+        candidates = networks.around(first, self._rivals(first), self.space, count)
         batches = max(1, len(data.train) // batch_size)
         trainer = self.recipe | {
             "optimizer": {"type": "MuonAdamW", "params": {"lr": self.rate}},
@@ -146,6 +146,7 @@ class _Preset(ABC):
             steps=all_steps,
             comments=_COMMENTS,
             core_seconds=_USUAL_CORE_SECONDS,
+            general={"parallel_search": True},  # such small networks gain little from a second thread
             warnings=self._warnings,
         )
 
@@ -181,6 +182,14 @@ class _Preset(ABC):
                 f"pretrained weights cannot be fetched, so the network trains from scratch: {failure}"
             )
 
+    def _augmentation(self, source: DenseSource) -> Section:
+        """Return the dataset's keys for the changes that training makes to the images."""
+        return {"mirror": suitable_mirror(source)}
+
+    def _rivals(self, first: Desc) -> list[Desc]:
+        """Return the designs that are compared with a network before any that chance draws."""
+        return []
+
     @abstractmethod
     def _sizes(self, source: DenseSource) -> Iterator[Section]:
         """Yield the dataset's keys that set the size at which networks see the images: the best, then smaller ones."""
@@ -205,6 +214,16 @@ class _Segmentation(_Preset):
     space = SegmenterSpace()
     recipe: ClassVar[Section] = {"relative_lr": True, "layer_lr_ratio": 0.2, "decay_weights_only": True}
     rate, usual_steps = 0.02, 3000
+
+    def _augmentation(self, source: DenseSource) -> Section:
+        keys = super()._augmentation(source)
+        # Images without an up are taken from one distance. A zoom would blur them, and hide how wide things are.
+        return keys | {"zoom": [1, 1]} if keys["mirror"] == "both" else keys
+
+    def _rivals(self, first: Desc) -> list[Desc]:
+        """Return designs for thin structures, which need a finer level more than they need a wide view."""
+        finer = first | {"levels": [first["levels"][0] // 2, *first["levels"]]}
+        return [finer | {"blocks": min(first["blocks"], 2)}, finer | {"stride": 8, "operation": "conv"}]
 
     def _sizes(self, source: DenseSource) -> Iterator[Section]:
         assert isinstance(source.preprocessor, WholeImages)
@@ -280,6 +299,9 @@ class _SuperResolution(_Preset):
     rate, usual_steps = 0.004, 20_000
     is_pretrained = False
 
+    def _augmentation(self, source: DenseSource) -> Section:
+        return {}
+
     def _sizes(self, source: DenseSource) -> Iterator[Section]:
         yield {}
 
@@ -354,6 +376,7 @@ _COMMENTS = {
     "search.dataset.train_portion": "the rest validates the search",
     "search.dataset.test_portion": "set aside first, for the test figure; --test names a test set instead",
     "search.dataset.mirror": "chosen by where the classes lie; set none if a mirror would change a class",
+    "search.dataset.zoom": "none, as the images seem to be taken from one distance; else try [0.75, 1.5]",
     "search.model.freeze": "the first level takes much time to train, and has little to learn",
     "train": "goes on from the winner's weights, on the validation images too, until the budget ends it",
     "refit": "a short continuation on all the images, so the test figure is that of `train`",

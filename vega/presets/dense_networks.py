@@ -5,6 +5,7 @@ the limits, and the search compares designs of about that cost.
 """
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -47,15 +48,16 @@ class Networks:
         affordable = [desc for desc in ladder[1:] if self.work(desc) <= work]
         return next(filter(self.fits, reversed([ladder[0], *affordable])), None)
 
-    def around(self, first: Desc, space: NetworkSpace, count: int) -> list[Desc]:
-        """Return up to `count` networks: `first`, and others of about its work that differ in one or two choices."""
+    def around(self, first: Desc, rivals: Sequence[Desc], space: NetworkSpace, count: int) -> list[Desc]:
+        """Return up to `count` networks of about one work: `first`, `rivals`, and then its random neighbors."""
         options = {entry["key"]: entry["range"] for entry in space.expand(Node(), None).parameters}
         found, seen, rng = [first], {fingerprint(self._layers(first))}, Random(0)
         least, most = (self.work(first) * factor for factor in _ALIKE)
-        for _ in range(_MOST_DRAWS):
+        keys = (rng.sample(sorted(options), 2) for _ in range(_MOST_DRAWS))
+        drawn = (first | {key: rng.choice(options[key]) for key in two} for two in keys)
+        for desc in itertools.chain(rivals, drawn):
             if len(found) == count:
                 break
-            desc = first | {key: rng.choice(options[key]) for key in rng.sample(sorted(options), 2)}
             if (identity := fingerprint(self._layers(desc))) not in seen:
                 seen.add(identity)
                 found += [desc] if least <= self.work(desc) <= most and self.fits(desc) else []
