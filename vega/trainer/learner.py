@@ -34,7 +34,7 @@ from vega.trainer.metrics import MetricSet, as_metrics
 from vega.trainer.parameter_groups import set_options
 from vega.trainer.parts import is_balanced
 from vega.trainer.schedule import Schedule
-from vega.trainer.scoring import score
+from vega.trainer.scoring import Scorer
 from vega.trainer.spec import TrainingSpec
 from vega.trainer.state import Assignment, Loaders, Stateful, Trainable, TrainState
 
@@ -191,8 +191,7 @@ class Learner(Trainable):
         parts = {"weight": self.engine.weights, "lr_scheduler": self._schedule, **self.engine.optimizer_state()}
         return parts | {AVERAGE_KEY: self._average} if self._average else parts
 
-    def step(self, name: str) -> Callable[[object], Any]:
-        """Return the `make_batch`, `train_step` or `valid_step` that is in force."""
+    def _step(self, name: str) -> Callable[[object], Any]:
         return self.callbacks.replacement(name) or getattr(self.steps, name)
 
     def train_epoch(self) -> Metrics | None:
@@ -207,11 +206,11 @@ class Learner(Trainable):
         """Train on one of an epoch's `count` batches, with its callbacks and schedule, and return the loss."""
         self.context.timing_lock.give_way()
         engine, group = self.engine, self.plan.settings.grad_accumulation
-        batch = self.step("make_batch")(raw)
+        batch = self._step("make_batch")(raw)
         engine.accumulating = min(group, count - index // group * group)
         engine.step_due = (index + 1) % group == 0 or index + 1 == count or self.assignment.pacer.finished
         self.callbacks.fire("before_train_step", index, {"train_batch": batch})
-        logs = {"train_batch": batch, "lr": engine.optimizer.param_groups[0]["lr"], **self.step("train_step")(batch)}
+        logs = {"train_batch": batch, "lr": engine.optimizer.param_groups[0]["lr"], **self._step("train_step")(batch)}
         self.callbacks.fire("after_train_step", index, logs)
         if engine.step_due:
             self._schedule.after_step()
@@ -222,11 +221,12 @@ class Learner(Trainable):
         return loss.detach() if isinstance(loss, torch.Tensor) else loss
 
     def valid_epoch(self) -> Metrics:
-        return score(self, self.loaders.valid, self.valid_metrics, self.loaders.batches("valid"), hooks=True)
+        return self.score(self.loaders.valid, self.valid_metrics, self.loaders.batches("valid"), hooks=True)
 
-    def score(self, loader: object, metrics: MetricSet, batches: int | None = None) -> Metrics:
-        """Return the metrics and the loss over a loader, without the callbacks of a validation."""
-        return score(self, loader, metrics, batches)
+    def score(self, loader: object, metrics: MetricSet, batches: int | None = None, hooks: bool = False) -> Metrics:
+        """Return the metrics and the loss over a loader. With `hooks`, the callbacks see each step."""
+        scorer = Scorer(self, self.engine, self.callbacks, self._step, self.plan.is_sharded)
+        return scorer.score(loader, metrics, batches, hooks)
 
     def conclude(self) -> Finished:
         """Score and measure the trained model, save its weights, and return the trial's result."""
