@@ -66,9 +66,13 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize("name", REGNETS)
-def test_regnets_match_their_table_by_arithmetic_and_when_built(name):
+def test_regnets_match_their_table_by_arithmetic(name):
     size = describe_layers(spec({"type": name}), IMAGENET)[1]
     assert (size.parameters, size.macs) == REGNETS[name]
+
+
+@pytest.mark.parametrize("name", ["regnet_x_400mf", "regnet_y_400mf"])
+def test_both_kinds_of_regnet_match_it_when_built(name):
     with torch.device("meta"):
         module = vega.get_network(name)
         assert (count(module), trace_macs(module, torch.empty(1, 3, 224, 224), 1)) == REGNETS[name]

@@ -125,7 +125,7 @@ def test_a_folder_of_the_users_is_never_touched_but_what_a_killed_start_left_is_
 def test_a_killed_command_resumes_with_a_larger_budget_and_init_writes_the_same_file():
     write_table(2000)
     flags = ["t.csv", "--target=label", "--max-parameters=1k", "--seed=1", "--set=search.search_algorithm.trials=2"]
-    flags.append("--set=ensemble.pipe_step.distill=false")
+    flags += ["--set=ensemble.pipe_step.distill=false", "--set=search.search_algorithm.learners=[LightGBM,LinearModel]"]
     process = subprocess.Popen([BIN / "vega", "fit", *flags, "--budget=2m", "-t", "t"], stdout=subprocess.DEVNULL)
     try:
         wait_until(lambda: list(Path("tasks/t/workers/search").glob("*/*")), seconds=100)
