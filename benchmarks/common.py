@@ -2,6 +2,7 @@
 
 import json
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,7 @@ def run_folder(kept, name):
     """Give one run a folder, below `kept` or else temporary. If a command fails, end with the `log.txt` in it."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = kept.absolute() / name if kept else Path(scratch)
+        shutil.rmtree(folder, ignore_errors=True)  # of a run that was interrupted
         folder.mkdir(parents=True, exist_ok=True)
         try:
             yield folder
@@ -46,9 +48,10 @@ class Results:
         self.runs = [json.loads(line) for line in file.read_text().splitlines()] if file and file.exists() else []
 
     def measure(self, run, function, *arguments):
-        """Print the result of a run, which `function` measures unless it is known."""
+        """Print and return the result of a run, which `function` measures unless it is known."""
         if not (done := next((earlier for earlier in self.runs if run.items() <= earlier.items()), None)):
             self.runs.append(done := run | function(*arguments))
             if self._file:
                 self._file.write_text("".join(f"{json.dumps(each)}\n" for each in self.runs))
         print(json.dumps(done), flush=True)
+        return done

@@ -14,7 +14,7 @@ from vega.lazy import lazy_names
 from vega.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from vega.api import estimate, fit, get_network, load_model, optimize, predict, run
+    from vega.api import compress, estimate, fit, get_network, load_model, optimize, predict, run
     from vega.budget.estimate import Estimate
     from vega.config.diagnostics import ConfigError
     from vega.datasets.base import Dataset
@@ -24,10 +24,13 @@ if TYPE_CHECKING:
     from vega.models.base import Estimator, FittedModel
     from vega.networks.marks import choose, choose_layer
     from vega.pipeline.result import FitResult, RunResult
+    from vega.pipeline.study import Study
+    from vega.presets.compress_result import CompressResult
     from vega.problems.base import ProblemType
     from vega.registry import ClassFactory, ClassType
     from vega.report.models import Model
     from vega.report.server import ReportServer
+    from vega.search.distributions import Choice, Float, Int
     from vega.search.plugin import SearchAlgorithm
     from vega.search.searcher import Searcher
     from vega.search.strategy import EpochResult, SearchProblem
@@ -39,7 +42,7 @@ if TYPE_CHECKING:
     from vega.trainer.metrics import MetricBase
 
 _HOMES = {
-    "api": "estimate fit get_network load_model optimize predict run",
+    "api": "compress estimate fit get_network load_model optimize predict run",
     "config.diagnostics": "ConfigError",
     "datasets.base": "Dataset",
     "errors": "InputError RunFailed VegaError",
@@ -47,6 +50,9 @@ _HOMES = {
     "models.base": "Estimator FittedModel",
     "networks.marks": "choose choose_layer",
     "pipeline.result": "FitResult RunResult",
+    "pipeline.study": "Study",
+    "presets.compress_result": "CompressResult",
+    "search.distributions": "Choice Float Int",
     "problems.base": "ProblemType",
     "registry": "ClassFactory ClassType",
     "report.models": "Model",
@@ -73,11 +79,11 @@ _VEGAS_NAMES = {
 }
 
 __all__ = [
-    "BatchTransform", "Callback", "ClassFactory", "ClassType", "ConfigError", "Dataset", "EpochResult", "Estimate",
-    "Estimator", "FitResult", "FittedModel", "InputError", "MetricBase", "Model", "PipeStep", "Preprocessor",
-    "ProblemType", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm", "SearchProblem", "Searcher", "Trainer",
-    "Trial", "TrialAgent", "VegaError", "__version__", "choose", "choose_layer", "estimate", "fit", "get_network",
-    "load_model", "optimize", "predict", "run",
+    "BatchTransform", "Callback", "Choice", "ClassFactory", "ClassType", "CompressResult", "ConfigError", "Dataset",
+    "EpochResult", "Estimate", "Estimator", "FitResult", "FittedModel", "Float", "InputError", "Int", "MetricBase",
+    "Model", "PipeStep", "Preprocessor", "ProblemType", "ReportServer", "RunFailed", "RunResult", "SearchAlgorithm",
+    "SearchProblem", "Searcher", "Study", "Trainer", "Trial", "TrialAgent", "VegaError", "__version__", "choose",
+    "choose_layer", "compress", "estimate", "fit", "get_network", "load_model", "optimize", "predict", "run",
 ]  # fmt: skip
 
 install_import_paths()

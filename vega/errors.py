@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 
 from vega.users_code import is_users_file
 
@@ -53,11 +54,20 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def describe_with_place(error: BaseException) -> str:
+def describe_with_place(error: BaseException, first_line: bool = False) -> str:
     """Say what went wrong, and name the last line of the user's own code that the error passed through."""
+    text, place = describe(error), None if isinstance(error, VegaError) else users_place(error)
+    return (text.strip().partition("\n")[0] if first_line else text) + (f" (at {place})" if place else "")
+
+
+def users_place(error: BaseException) -> str | None:
+    """Return the last line of the user's own code that an error passed through, if there is one."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
-    place = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames and not isinstance(error, VegaError) else ""
-    return describe(error) + place
+    if not frames:
+        return None
+    place, code = f"{frames[-1].filename}:{frames[-1].lineno}", frames[-1].line
+    # A notebook's cell has the name of a file that does not exist, so only its text tells the user which line it is.
+    return f"{place}: `{code}`" if code and not Path(frames[-1].filename).exists() else place
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

@@ -13,6 +13,7 @@ from helpers import TINY, digits, lines, needs, problems, run, step_problems, tr
 import vega
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
+from vega.networks.spec import stored_layers
 from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
 
@@ -234,3 +235,48 @@ def test_flags_reach_the_data_of_a_step_for_timm():
         "Imagenet",
         {"batch_size": 4},
     )
+
+
+@pytest.mark.parametrize(
+    ("step", "ours"),
+    [
+        (digits(callbacks="ModNasTrainerCallback"), "use DifferentialAlgorithm"),
+        (digits(desc={"type": "ResNetMs"}), "use ResNet"),
+        (digits(desc={"type": "ResNetSlim"}), "use ResNet"),
+        (digits("SearchPipeStep") | {"search_space": {"type": "PruneSearchSpace"}}, "use PruneEA"),
+        (digits("SearchPipeStep") | {"search_space": {"type": "BackboneNasSearchSpace"}}, "use ResNetSpace"),
+        (digits(dataset={"type": "Digits", "transforms": ["TenCrop"]}), "use CenterCrop"),
+    ],
+)
+def test_a_class_that_only_vega_has_is_refused_with_our_equivalent(step, ours):
+    assert ours in (said := step_problems(step))
+    assert "did you mean" not in said
+
+
+@pytest.mark.parametrize(
+    ("file", "hint"), [("resnet20", "Vega's model zoo"), ("resnet50-19c8e357.pth", "torchvision's resnet50")]
+)
+def test_a_missing_file_of_weights_to_prune_gets_a_hint_and_no_other_warning(file, hint):
+    step = digits("SearchPipeStep", init_model_file=f"/cache/models/{file}", callbacks="PruneTrainerCallback")
+    said = step_problems(step | {"search_algorithm": {"type": "PruneEA"}}, severity="warning")
+    assert hint in said
+    assert len(said.splitlines()) == 1
+
+
+def test_a_plug_in_imports_networks_from_vegas_package_for_torch():
+    from vega.modules.module import Module as Usual
+    from vega.networks.pytorch import Module, ResNet
+    from vega.networks.pytorch.losses import CrossEntropyLabelSmooth
+
+    assert Module is Usual
+    assert sum(weight.numel() for weight in ResNet(depth=18, num_class=10).parameters()) == 11_173_962
+    assert CrossEntropyLabelSmooth(epsilon=0.2).label_smoothing == 0.2
+    with pytest.raises(ImportError, match="ResNetSlim is Vega's, and is not in this version; use ResNet"):
+        from vega.networks.pytorch.backbones import ResNetSlim  # noqa: F401
+
+
+def test_the_vision_transformer_has_vegas_arguments_and_the_published_size():
+    step = digits(desc={"type": "VisionTransformer", "img_size": 224, "patch_size": 4, "embed_dim": 16, "num_heads": 2})
+    assert "is 224, but the images are 8 x 8" in step_problems(step, reads_data=True)
+    size = stored_layers({"type": "VisionTransformer"}, {"input_shape": [3, 224, 224], "num_classes": 1000})[1]
+    assert size.parameters == 86_567_656 - 768  # the class token is one vector with that of its position

@@ -213,8 +213,8 @@ def test_what_cannot_be_shipped_is_refused_before_the_run():
     assert "will do nothing" in step_problems(digits(), QUANTIZE, severity="warning")
     write(NETWORKS, train=digits(dataset={"type": "Digits", "transforms": ["Grayscale"]}), export=SHIP)
     assert "invert prepares the model's input, and has no ONNX form" in problems(reads_data=True)[0]
-    write(NETWORKS, train=digits(desc={"type": "Mine"}), q={"pipe_step": {"type": "QuantizePipeStep", "form": "int8"}})
-    assert "only a network of built-in parts" in problems(reads_data=True)[0]
+    write("", train=digits(desc={"type": "LinearModel"}), q={"pipe_step": {"type": "QuantizePipeStep", "form": "int8"}})
+    assert "only a network can have this form" in problems(reads_data=True)[0]
     write("", {"limits": {"size": "2kB"}}, train=digits(desc=WIDE), quantize=QUANTIZE, export=SHIP)
     assert "at best it has" in problems(reads_data=True)[0]
 

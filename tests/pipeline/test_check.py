@@ -95,7 +95,7 @@ def test_a_stray_key_warns_unless_strict_and_vegas_keys_are_named_as_such():
         (digits(lr_scheduler="StepLR"), "'step_size' is required"),
         (digits(label_smoothing=0.1), "is an option of the loss"),
         (digits(perfs_cmp_key="acc"), "not a validation metric"),
-        (digits(desc={"type": "NAGO"}), "Vega's network 'NAGO' is not in this version"),
+        (digits(desc={"type": "NAGO"}), "in place of Vega's network 'NAGO', use NasBench201Network"),
         (digits(desc={"modules": ["a", "b"], "a": TINY}), "'b' is listed, but not described"),
         (digits(desc=None), "no network is given"),
         (digits(dataset={"type": "Digits", "validation": {"batch_size": 2}}), "did you mean 'val'?"),

@@ -76,6 +76,10 @@ class StepOutline:
             chosen = by_cost[len(by_cost) // 2 :][:1]
         inherited = dict(plan.context.inherited_hps)
         models = [Model(id=each.trial, hps=inherited | each.hps, desc=desc_of(plan.section, each)) for each in chosen]
+        if plan.role.inherits:  # only its figures tell how large a user's own module is
+            known = {model.id: model.performance for model in plan.context.inputs}
+            sizes = {id: {k: v for k, v in own.items() if k in ("parameters", "macs")} for id, own in known.items()}
+            models = [replace(model, performance=sizes.get(model.id, {})) for model in models]
         return with_discovered(models, plan)
 
 

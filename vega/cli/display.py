@@ -26,10 +26,21 @@ _DECISIONS_SHOWN = 5
 _LONGEST_CELL = 40
 
 
+def in_notebook() -> bool:
+    """Tell whether this process is the kernel of a notebook."""
+    ipython = sys.modules.get("IPython")
+    return bool(ipython) and hasattr(ipython.get_ipython(), "kernel")  # type: ignore[union-attr]
+
+
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """Yield the listener that shows a run: live progress bars on a terminal, and plain lines elsewhere."""
-    if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+    """Yield the listener that shows a run: live progress bars on a terminal or in a notebook, and else plain lines."""
+    if in_notebook():
+        from vega.cli.notebook import NotebookProgress
+
+        with NotebookProgress() as bars:
+            yield bars
+    elif sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         from vega.cli.live import LiveProgress
 
         with LiveProgress() as live:

@@ -1,7 +1,7 @@
-"""The live progress bars of a running step. This module and rich are imported only when the output is a terminal."""
+"""The live progress bars of a running step. This module and rich are imported only for a terminal or a notebook."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -17,10 +17,11 @@ from vega.report.text import printable, show_hps, show_left, show_seconds, show_
 _RUNNING_SHOWN = 12
 
 
-class LiveProgress(LineProgress):
-    """Redraws the running step and its trials in place, while notes and failures scroll past as lines."""
+class ProgressBars(LineProgress):
+    """Follows the running step and its trials, for a subclass to draw. Notes and failures are written as lines."""
 
-    def __init__(self) -> None:
+    def __init__(self, write: Callable[[str], object]) -> None:
+        super().__init__(write)
         self._step: StepRecord | None = None
         self._running: dict[int, tuple[TrialRecord, Metrics]] = {}
         self._ended: dict[int, Status] = {}
@@ -28,15 +29,9 @@ class LiveProgress(LineProgress):
         self._left: TimeLeft | None = None
         self._begun = time.monotonic()
         self._idle_text = "checking the pipeline and its data"
-        self._live = Live(get_renderable=self._render, transient=True, refresh_per_second=4)
-        super().__init__(lambda line: self._live.console.print(Text(line), soft_wrap=True))
 
-    def __enter__(self) -> "LiveProgress":
-        self._live.start(refresh=True)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._live.stop()
+    def _changed(self) -> None:
+        """Called when there is something new to draw."""
 
     def step_started(self, step: StepRecord, earlier: Iterable[TrialRecord]) -> None:
         self._running, self._ended, self._best, self._left = {}, {}, None, None
@@ -44,19 +39,23 @@ class LiveProgress(LineProgress):
         self._step = step
         for trial in earlier:
             self._count(trial)
+        self._changed()
 
     def trial_started(self, step: str, trial: TrialRecord) -> None:
         self._ended.pop(trial.id, None)
         self._running[trial.id] = trial, {}
+        self._changed()
 
     def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None:
         self._running[trial.id] = trial, metrics
+        self._changed()
 
     def trial_ended(self, step: str, trial: TrialRecord) -> None:
         self._running.pop(trial.id, None)
         self._count(trial)
         if trial.status is Status.FAILED:
             super().trial_ended(step, trial)
+        self._changed()
 
     def time_left(self, step: str, left: TimeLeft) -> None:
         self._left = left
@@ -92,6 +91,21 @@ class LiveProgress(LineProgress):
             return grid
         scores = show_values({name: best.performance.get(name) for name in step.objectives})
         return Group(grid, _line(f"  best so far: trial {best.id}, {scores} | {show_hps(best.hps)}", "green"))
+
+
+class LiveProgress(ProgressBars):
+    """Redraws the bars in place on a terminal, while the lines scroll past."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda line: self._live.console.print(Text(line), soft_wrap=True))
+        self._live = Live(get_renderable=self._render, transient=True, refresh_per_second=4)
+
+    def __enter__(self) -> "LiveProgress":
+        self._live.start(refresh=True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()
 
 
 def _line(text: str, style: str = "") -> Text:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from vega.compat.networks import TorchNetworks
 from vega.lazy import FilelessModules, lazy_names, wrap_imports
 
 # Vega's module -> our module -> names, with "Name=ours" where the two differ. No real module may take these paths.
@@ -52,6 +53,7 @@ _ADDED_NAMES = {"vega.report": {"compat.reporting": "ReportClient"}, "vega.datas
 def install_import_paths() -> None:
     """Make Vega's modules and names importable. `import vega` calls this."""
     sys.meta_path.append(FilelessModules(OLD_PATHS, _add_names))
+    sys.meta_path.append(TorchNetworks())
     wrap_imports({**dict.fromkeys(_ADDED_NAMES, _adding_names), "vega.registry.factory": _adding_builders})
 
 

@@ -18,17 +18,31 @@ from vega.config.node import Node, typed
 from vega.errors import InputError
 from vega.nas.dialect import moved, with_callbacks, with_described_space
 from vega.networks.channels import ChannelMap, Group
-from vega.networks.layers import DataShape, Layer, Shape
+from vega.networks.layers import DataShape
 from vega.networks.measure import FLOAT_BITS, INPUT_BITS_KEY, WEIGHT_BITS_KEY, weighted_layers
-from vega.networks.spec import COMPRESSION_KEYS, KEPT_KEY, BitWidth, describe_layers, is_described, plan_network
+from vega.networks.spec import (
+    COMPRESSION_KEYS,
+    KEPT_KEY,
+    BitWidth,
+    NetworkSpec,
+    describe_layers,
+    is_described,
+    plan_network,
+)
+from vega.registry.scope import running_scope
 from vega.report.records import Metrics
 from vega.search.algorithms import Algorithm
 from vega.search.evolution import EvolutionSearcher
+from vega.search.scheduler import FullLength
 from vega.search.searcher import Searcher
 from vega.search.space import Sample, Space, SpaceExpansion, levels, with_expansion
-from vega.search.strategy import SearchProblem
+from vega.search.strategy import FixedTrials, SearchProblem, Strategy, TrialRequest
 from vega.trainer.planning import plan_metrics_only
 
+# Among the extras of a `ModulePruning`'s winner: why some layers keep their outputs, and the whole network's file.
+KEPT_LAYERS_KEY, WHOLE_KEY = "kept_layers", "whole_network"
+TICKS = 10  # the trial of a `ModulePruning` reports its progress as so many epochs
+_UNSUITED = ("scheduler", "warm_start", "screen", "initial", "constraints")
 _CALLBACKS = ("PruneTrainerCallback", "QuantTrainerCallback")
 _PRUNING_LEVELS = 8
 _ATTEMPTS = 100
@@ -66,20 +80,16 @@ class _Compression(Algorithm):
 
     def shaped(self, step: Node, with_space: Callable[[Node], Node], data: DataShape | None) -> Node:
         step = with_callbacks(with_space(step), added=_CALLBACKS[:1])
-        step = step.with_path(
-            "trainer.load_weights_file", Node(False, step["trainer"].origin)
-        )  # the callback loads them
-        algorithm = typed(step["search_algorithm"])
-        algorithm = algorithm.with_entries({"objective_keys": self._objectives(step)})
-        step = step.with_entries({"search_algorithm": algorithm})
-        desc = typed(step["model"]["model_desc"])
-        if not desc.given or (spec := plan_network(desc, Diagnostics())) is None:
-            return step  # the network is not known yet, or its mistakes are reported with the trial's
-        if not is_described(spec):
-            raise config_error(desc.origin, f"{type(self).__name__} works on networks of built-in parts only")
-        if data is None:  # the network's layers depend on the data's shape
+        step = step.with_path("trainer.load_weights_file", Node(False, step["trainer"].origin))  # the callback does
+        step = self._with_objectives(step)
+        # Without a spec, the network is not known yet, or its mistakes are reported with the trial's.
+        if (spec := _spec_of(step)) is None or data is None:
             return step
-        return with_expansion(step, self._expand(describe_layers(spec, data)[0], data.input_shape or (), desc))
+        return with_expansion(step, self._expand(spec, data))
+
+    def _with_objectives(self, step: Node) -> Node:
+        algorithm = typed(step["search_algorithm"]).with_entries({"objective_keys": self._objectives(step)})
+        return step.with_entries({"search_algorithm": algorithm})
 
     def smallest(self, space: Space) -> Sample:
         return space.complete({key: own[0] for key, own in _levels_of(space).items()}, Random(0))
@@ -89,7 +99,10 @@ class _Compression(Algorithm):
             return given
         known = plan.metrics() if (plan := plan_metrics_only(step)) else {}
         main = "accuracy" if "accuracy" in known or not known else next(iter(known))
-        return Node.of([main] if self._target else [main, self._cost_metric], given.origin)
+        has_limits = (
+            (scope := running_scope()) and scope.general.limits and self.needs_weights and _is_users_module(step)
+        )
+        return Node.of([main] if self._target or has_limits else [main, self._cost_metric], given.origin)
 
     def _searcher(self, problem: SearchProblem) -> Searcher:
         excess = self._excess(problem)
@@ -110,8 +123,8 @@ class _Compression(Algorithm):
     def _target(self) -> float | None: ...
 
     @abstractmethod
-    def _expand(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
-        """Return the hyperparameters to search for a network with these layers, such as each layer's bit width."""
+    def _expand(self, spec: NetworkSpec, data: DataShape) -> SpaceExpansion:
+        """Return the hyperparameters to search for a network, such as each layer's bit width."""
 
     @abstractmethod
     def _excess(self, problem: SearchProblem) -> _Excess | None:
@@ -123,6 +136,7 @@ class PruneEA(_Compression):
     """Prune the channels of a trained network. With `macs_ratio`, every trial has at most that part of its MACs."""
 
     macs_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
+    plans_tuning: bool = False  # a module of your own is handed on with trainer keys that suit its damage
 
     needs_weights = True
     _cost_metric = "flops"
@@ -131,9 +145,20 @@ class PruneEA(_Compression):
     def _target(self) -> float | None:
         return self.macs_ratio
 
-    def _expand(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
-        if not (groups := ChannelMap(layer, shape).groups):
-            raise config_error(desc.origin, "this network has no channels that could be cut")
+    def shaped(self, step: Node, with_space: Callable[[Node], Node], data: DataShape | None) -> Node:
+        if not _is_users_module(step):
+            return super().shaped(step, with_space, data)
+        algorithm, trainer = typed(step["search_algorithm"]), typed(step["trainer"])
+        refused = [*(algorithm[key] for key in _UNSUITED), *(trainer[key] for key in ("type", "distributed", "mesh"))]
+        if node := next((node for node in [step["search_space"]["hyperparameters"], *refused] if node.given), None):
+            raise config_error(node.origin, "PruneEA searches a module of your own within one trial; remove this")
+        step = self._with_objectives(step).with_path("search_algorithm.type", Node("_ModulePruning", algorithm.origin))
+        own = Node.of({"type": ModulePruning.own_trainer, "epochs": TICKS}, algorithm.origin)
+        return step.with_entries({"trainer": trainer.with_entries(own.entries)})
+
+    def _expand(self, spec: NetworkSpec, data: DataShape) -> SpaceExpansion:
+        if not (groups := ChannelMap(describe_layers(spec, data)[0], data.input_shape or ()).groups):
+            raise config_error(spec.node.origin, "this network has no channels that could be cut")
         parameters = [levels(f"{KEPT_KEY}.{place}", _channel_counts(group)) for place, group in enumerate(groups)]
         return SpaceExpansion(parameters, {KEPT_KEY: [group.width for group in groups]})
 
@@ -141,6 +166,27 @@ class PruneEA(_Compression):
         if (ratio := self.macs_ratio) is None or (whole := problem.size({})) is None:
             return None
         return lambda size: size["macs"] / whole["macs"] - ratio
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModulePruning(PruneEA):
+    """What PruneEA becomes for a user's own module: one trial, which discovers the pruned networks."""
+
+    can_add_trials = False
+    discovers_several = counts_time_as_epochs = True
+    own_trainer = "_Pruning"
+
+    def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
+        return FixedTrials([TrialRequest(trial=1)])
+
+
+def _spec_of(step: Node) -> NetworkSpec | None:
+    desc = typed(step["model"]["model_desc"])
+    return plan_network(desc, Diagnostics()) if desc.given else None
+
+
+def _is_users_module(step: Node) -> bool:
+    return (spec := _spec_of(step)) is not None and not is_described(spec)
 
 
 def _channel_counts(group: Group) -> set[int]:
@@ -172,11 +218,22 @@ class QuantEA(_Compression):
     def _objectives(self, step: Node) -> Node:
         """Read the objectives `flops` and `params`, which quantization does not change, as their costs in bits."""
         meant, given = {"flops": "bit_operations", "params": "weight_bits"}, super()._objectives(step)
+        if _is_users_module(step):  # whose operations are not counted layer by layer
+            meant = dict.fromkeys([*meant, "bit_operations"], "weight_bits")
         return given.map_text(lambda name: meant.get(name, name))
 
-    def _expand(self, layer: Layer, shape: Shape, desc: Node) -> SpaceExpansion:
-        count = len(weighted_layers(layer))
-        widths = {WEIGHT_BITS_KEY: self.bits, INPUT_BITS_KEY: self.input_bits or ([8] if self.mean_bits else self.bits)}
+    def _expand(self, spec: NetworkSpec, data: DataShape) -> SpaceExpansion:
+        desc, usual_inputs = spec.node, [8] if self.mean_bits else self.bits
+        if is_described(spec):
+            count = len(weighted_layers(describe_layers(spec, data)[0]))
+        else:
+            from vega.networks.assembly import build_module  # which imports torch
+            from vega.networks.quantization import quantizable_layers
+
+            count, usual_inputs = len(quantizable_layers(build_module(spec, data))), [32]
+        if not count:
+            raise config_error(desc.origin, "this network has no Conv2d and no Linear layer that could be quantized")
+        widths = {WEIGHT_BITS_KEY: self.bits, INPUT_BITS_KEY: self.input_bits or usual_inputs}
         parameters = [levels(f"{key}.{place}", set(widths[key])) for key in widths for place in range(count)]
         return SpaceExpansion(parameters, {key: desc[key].plain() or [FLOAT_BITS] * count for key in widths})
 

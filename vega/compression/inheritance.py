@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from vega.networks.assembly import build_module, call
 from vega.networks.channels import ChannelMap, Channels, Group
 from vega.networks.layers import child_path
 from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
-from vega.networks.spec import Compressed, describe_layers, require_network
+from vega.networks.spec import Compressed, brings_weights, describe_layers, require_network
 from vega.networks.weights import snapshot_weights
 from vega.search.setup import built_in_algorithm
 from vega.seeding import PrivateRandomness
@@ -39,9 +40,11 @@ class InheritWeights(Callback):
         if (path := replace(plan, settings=replace(plan.settings, load_weights_file=True)).initial_weights) is None:
             if getattr(built_in_algorithm(plan.trial_config.section), "needs_weights", False):
                 raise TrialFailed("the model to prune has no weights")
-            return
-        parent = learner.context.cache.get((_Parent, path), lambda: _Parent(learner, path))
-        model.load_state_dict(parent.weights_for(plan.network.how.kept_channels, learner), strict=False)
+            if not brings_weights(plan.network.node):
+                return
+        else:
+            parent = learner.context.cache.get((_Parent, path), lambda: _Parent(learner, path))
+            model.load_state_dict(parent.weights_for(plan.network.how.kept_channels, learner), strict=False)
         calibrate(model, calibration_batches(learner))
 
 
@@ -55,8 +58,12 @@ class _Parent:
             self._module = build_module(spec, shape)
             plan.prepare(self._module.requires_grad_(), path, learner.data)
             self._weights = snapshot_weights(self._module)
-            self._map = ChannelMap(describe_layers(spec, shape)[0], shape.input_shape or ())
+        self._spec, self._shape = spec, shape
         self._order: dict[Group, Tensor] = {}
+
+    @cached_property
+    def _map(self) -> ChannelMap:
+        return ChannelMap(describe_layers(self._spec, self._shape)[0], self._shape.input_shape or ())
 
     def weights_for(self, counts: Sequence[int] | None, learner: Learner) -> Mapping[str, Tensor]:
         """Return the weights cut down to the most important `counts` channels of each group."""

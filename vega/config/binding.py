@@ -129,7 +129,7 @@ def find_component(kind: str, section: Node, diagnostics: Diagnostics, default: 
         with diagnostics.blaming(named):
             return ClassFactory.get_cls(kind, name)
     elif ours := equivalent_of(kind, name):
-        diagnostics.error(named, f"in place of Vega's {label} '{name}', use {ours}; see the guide docs/dense.md")
+        diagnostics.error(named, f"in place of Vega's {label} '{name}', use {ours}; see the guide docs/from-vega.md")
     elif is_missing_class(kind, name):
         diagnostics.error(named, f"Vega's {label} '{name}' is not in this version; to add it, see {PLUGIN_GUIDE}")
     else:

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from vega.datasets import base
 from vega.datasets.chain import TransformChain
+from vega.datasets.given import GivenItems
 from vega.datasets.images.decoding import decoding_threads
 from vega.datasets.items import transformed_item
 from vega.datasets.plan import SplitSettings
@@ -302,9 +303,11 @@ class _ItemLoader(Loader):
             generator=torch.Generator(),
         )
         uniform = self._chain.draw(len(items), seed)
+        is_as_given = isinstance(items.datasets[0], GivenItems) and not self._chain  # so even its bytes stay bytes
+        takes_transforms = not (items.transform_themselves or is_as_given)
         for number, (positions, batch) in enumerate(zip(batches, loader, strict=True)):
             batch = to_device(batch, self._device)
-            if not items.transform_themselves and isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
+            if takes_transforms and isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
                 if number == 0 and any(getattr(part, "shape", ())[1:] == (4,) for _, part in members(batch[1:])):
                     self._refuse_single_boxes(items.first_targets)
                 inputs, targets = self._chain(batch[0], batch[1:], uniform[positions], positions, seed)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from vega.config.diagnostics import nearest
 from vega.datasets.chain import Transform
 from vega.datasets.cutting import first_part
+from vega.datasets.given import GivenItems
 from vega.datasets.images.decoding import ImagePreprocessor, Sizing
 from vega.datasets.images.survey import Survey
 from vega.datasets.preprocessor import Preprocessor, own_preprocessor, to_stored
@@ -259,7 +260,9 @@ class ItemSource(Source):
                 except ValueError:  # ragged, so not classes
                     pass
         with PrivateRandomness(0).active():
-            if _label(self.dataset[0]) is None:
+            if (isinstance(self.dataset, GivenItems) and not self.dataset.needs_labels) or _label(
+                self.dataset[0]
+            ) is None:
                 return None
             return _class_labels(np.array([_label(self.dataset[index]) for index in range(len(self))]))
 

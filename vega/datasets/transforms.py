@@ -177,6 +177,13 @@ class ToTensor(BatchTransform):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ConvertImageDtype(ToTensor):
+    """The same as `ToTensor`. Networks take float32, and `trainer.use_amp` has them compute in fewer bits."""
+
+    dtype: Literal["float", "float32", "torch.float", "torch.float32"] = "float32"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Normalize(BatchTransform):
     """Subtract `mean` and divide by `std`: one number, or one for each channel."""
 

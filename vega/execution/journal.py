@@ -34,6 +34,7 @@ class DiscoveredCandidate:
     fitted_to: dict[str, Any] | None = None  # if it differs from that trial's
     extras: dict[str, Any] = field(default_factory=dict)
     is_stopped: bool = False  # it has lost in an early round, so its scores cannot be set against the winner's
+    desc: dict[str, Any] | None = None  # if it does not follow from `hps`
 
 
 class _Order(TypedDict):
@@ -163,7 +164,7 @@ class Journal:
                 status = Status.STOPPED if candidate.is_stopped else Status.FINISHED
                 own = TrialRecord(id=last + place, status=status, seed=finder.seed)
                 own = replace(own, extras={"found_by": finder.id}, started=time.time(), ended=time.time())
-            desc = desc_of(self._section, TrialRequest(trial=own.id, hps=candidate.hps))
+            desc = desc_of(self._section, TrialRequest(trial=own.id, hps=candidate.hps, desc=candidate.desc))
             hps = self._inherited | candidate.hps
             fitted_to = candidate.fitted_to or ({} if candidate.is_stopped else finder.fitted_to)
             own = replace(own, fitted_to=fitted_to, extras=own.extras | candidate.extras)

@@ -20,14 +20,17 @@ from vega.inference.export_folder import Export, ExportSettings
 from vega.inference.export_validation import ExportValidator
 from vega.inference.image_answers import ImageAnswer
 from vega.inference.image_predictions import ImagePredictor
-from vega.inference.onnx_files import set_properties, write_int8
+from vega.inference.onnx_int8 import in_form, with_integer_tensors
 from vega.inference.onnx_outputs import FinalAnswer, drift
 from vega.inference.stored_model import StoredModel, load_fitted, users_parts
+from vega.inference.traced_files import CALIBRATION_ITEMS
 from vega.models.base import Array, FittedModel, Inputs, Predict
 from vega.models.network import Network
 from vega.models.onnx_runner import OnnxRunner
 from vega.networks.folding import Form
-from vega.networks.int8 import Quantization, without_calibration
+from vega.networks.int8 import QUANTIZATION_KEY, Quantization, without_calibration
+from vega.networks.onnx_graph import set_properties
+from vega.networks.spec import RECORD_KEY
 from vega.registry.plugins import Plugin
 from vega.report.models import Model
 from vega.report.text import show_value, shown_metrics
@@ -37,6 +40,7 @@ from vega.trainer.estimator import Evaluation, latency_on_one_thread
 from vega.version import VERSION
 
 Figures = dict[str, Any]  # what `model.json` records of one file
+_DRIFT_MARGIN = 1.5  # since the step may have measured it on other items
 _MOST_TIMINGS = 30  # of a file that seems to be over its limit, which may be only a busy moment of the machine
 
 
@@ -111,9 +115,10 @@ class _Writer:
         self._end_to_end = EndToEnd.of(model.fitted_to) if settings.end_to_end else None
         self._fitted = load_fitted(StoredModel.of(model))
         self._exporter: Callable[[Path, Inputs], None] = self._fitted.to_onnx  # that wrote `model.onnx`
-        self._own_form = Quantization.of(model.fitted_to).form
-        self._form = settings.form or self._own_form
-        self._shipped = self._in_form(self._form)
+        self._is_traced = isinstance(self._fitted, Network) and not self._fitted.is_built_in
+        stored_form = Quantization.of(model.fitted_to).form
+        self._own_form, self._form = "float32" if self._is_traced else stored_form, settings.form or stored_form
+        self._shipped = self._fitted if self._is_traced else self._in_form(self._form)
         self._reference = validator.evaluate(self._fitted.predict)
         if not self._reference.outputs.isfinite().all():
             raise RunFailed(f"model {model.id} gives outputs that are not finite numbers")
@@ -146,6 +151,9 @@ class _Writer:
         if self._end_to_end:
             return end_to_end_metadata(card)
         own = card | {"fitted_to": without_calibration(card["fitted_to"]), "files": {}}
+        own["desc"] = {
+            key: value for key, value in card["desc"].items() if key != RECORD_KEY
+        }  # long, and of no use there
         return public_metadata((), card["fitted_to"].get(ORIGIN)) | {names.ONNX_PROPERTY: to_json(own)}
 
     def _in_form(self, form: Form) -> FittedModel:
@@ -153,7 +161,7 @@ class _Writer:
         if form == self._own_form:
             return self._fitted
         if not isinstance(self._fitted, Network):
-            raise InputError(f"only a network of built-in parts can have the form {form}")
+            raise InputError(f"only a network can have the form {form}")
         return self._fitted.calibrated(form, self._validator.calibration_inputs())
 
     def _write_weights(self) -> Figures:
@@ -174,6 +182,8 @@ class _Writer:
         for name, exporter in self._shipped.onnx_exporters().items():
             try:
                 exporter(path, self._validator.sample)
+                if self._is_traced and (fault := self._give_form(path, self._form)):
+                    raise RunFailed(fault)
                 result = self._finish(path)
                 if not (fault := self._mismatch(path, result)):
                     self._exporter = exporter
@@ -186,16 +196,24 @@ class _Writer:
         advice = "To export the weights alone, set `onnx: false` or add --no-onnx"
         raise RunFailed("\n  ".join([f"model {self._model.id} has no ONNX form that matches it:", *faults, advice]))
 
+    def _give_form(self, path: Path, form: Form) -> str | None:
+        """Turn the float graph of a user's own module into a form, unless it differs from the module, which is told."""
+        if form != "float32" and (fault := self._difference_on_one_item(OnnxRunner(path).predict)):
+            return fault
+        path.write_bytes(in_form(path.read_bytes(), form, self._validator.calibration_inputs(CALIBRATION_ITEMS)))
+        return None
+
     def _write_int8(self) -> Figures:
         path, sample = self._folder / names.INT8, self._validator.sample
         try:
             if isinstance(self._fitted, Network) and self._fitted.is_built_in:
                 self._in_form("int8").to_onnx(path, sample)
             else:
-                source = self._folder / names.ONNX
-                if self._end_to_end:  # only the model is to be quantized, and not what is around it
-                    self._exporter(source := path, sample)
-                write_int8(source, path, self._validator.calibration_inputs())
+                self._exporter(path, sample)  # only the model is to be quantized, and not what is around it
+                if self._is_traced:
+                    self._give_form(path, "int8")
+                else:
+                    onnx.save(with_integer_tensors(onnx.load(path), self._validator.calibration_inputs()), path)
             result = self._finish(path)
         except Exception as error:
             raise RunFailed(f"model {self._model.id} cannot be quantized to int8: {describe(error)}") from error
@@ -230,14 +248,18 @@ class _Writer:
     def _mismatch(self, path: Path, result: Evaluation) -> str | None:
         # This raises if the exporter has fixed the size of a batch in the file, as does timing an end-to-end one.
         alone = None if self._end_to_end else self._difference_on_one_item(OnnxRunner(path).predict)
-        if self._form != self._own_form:
+        allowed, judged = self._settings.int8_tolerance, self._model.fitted_to.get(QUANTIZATION_KEY) or {}
+        if self._is_traced and judged.get("form") == self._form:  # a step has judged and scored this very form
+            allowed += _DRIFT_MARGIN * judged["drift"]
+        elif self._form != self._own_form:
             return self._loss_of_quality(result)
-        if not self._fitted.is_quantized:
+        elif not self._fitted.is_quantized:
             return self._difference(self._comparable(result), self._comparable(self._reference)) or alone
+        elif self._form != "int8":
+            return self._loss_of_quality(result)
         # The last bit of a float may move a value to the next level, and on few items that may move the metric.
         change = drift(self._validator.problem, result.outputs.numpy(), self._reference.outputs.numpy())
-        is_close = self._form == "int8" and change <= self._settings.int8_tolerance
-        return None if is_close else self._loss_of_quality(result)
+        return None if change <= allowed else self._loss_of_quality(result)
 
     def _figures(self, path: Path, result: Evaluation) -> Figures:
         runner = OnnxRunner(path, threads=1)

@@ -3,15 +3,19 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from vega.config.limits import Limits
 from vega.datasets.loaders import Loader
 from vega.inference.export_validation import ExportValidator
 from vega.inference.onnx_outputs import drift
+from vega.inference.traced_files import CALIBRATION_ITEMS, HARMFUL_DRIFT, TracedFiles, trace
+from vega.models.base import Array
 from vega.models.network import Network
 from vega.models.onnx_runner import OnnxRunner
 from vega.networks.folding import Form
@@ -19,7 +23,6 @@ from vega.networks.onnx_layers import write_graph
 from vega.trainer.batches import split_batch
 from vega.trainer.distillation import Distillation
 
-_CALIBRATION_ITEMS = 128
 _WARM_UP_STEPS = 5
 
 
@@ -57,7 +60,7 @@ def quantize(network: Network, form: Form, validator: ExportValidator, tuning: F
         agreement = validator.problem.agreement(outputs, reference)
         return Quantized(candidate, graph, change, agreement, change if before is None else before, steps)
 
-    calibrated = judged(network.calibrated(form, validator.calibration_inputs(_CALIBRATION_ITEMS)))
+    calibrated = judged(network.calibrated(form, validator.calibration_inputs(CALIBRATION_ITEMS)))
     if calibrated.drift <= tuning.tolerance:
         return calibrated
     student = calibrated.network.copy()
@@ -65,6 +68,39 @@ def quantize(network: Network, form: Form, validator: ExportValidator, tuning: F
     if not (steps and all(weight.isfinite().all() for weight in student.module.parameters())):
         return calibrated
     return min(calibrated, judged(student, steps, calibrated.drift), key=lambda result: result.drift)
+
+
+class TracedQuantizer:
+    """Quantizes the ONNX graph of a user's own module. That is only calibrated, since the module cannot simulate it."""
+
+    def __init__(self, network: Network, validator: ExportValidator, further_bytes: int) -> None:
+        self._network, self._validator = network, validator
+        calibration = partial(validator.calibration_inputs, CALIBRATION_ITEMS)
+        self.files = TracedFiles(trace(network, validator.sample), calibration, validator.one_item, further_bytes)
+        self._judged: dict[Form, Quantized] = {}
+
+    def _outputs(self, form: Form) -> Array:
+        return self._validator.evaluate(OnnxRunner(self.files.graph(form)).predict).outputs.numpy()
+
+    def quantized(self, form: Form) -> Quantized:
+        """Return the graph in a form, and how closely it follows the one in floats."""
+        if form not in self._judged:
+            outputs, reference, problem = self._outputs(form), self._outputs("float32"), self._validator.problem
+            change, agreement = drift(problem, outputs, reference), problem.agreement(outputs, reference)
+            self._judged[form] = Quantized(self._network, self.files.graph(form), change, agreement, change)
+        return self._judged[form]
+
+    def least_lossy(self, limits: Limits, margins: Sequence[float]) -> Form | None:
+        """Return the least lossy form within the limits, by each margin on latency in turn. A harmful one is last."""
+        if limits.exceeded(self._network.cost()["parameters"]):
+            return None
+        fitting = (form for margin in margins for form in self.files.forms_within(limits, margin))
+        harmful = None
+        for form in fitting:
+            if form != "int8" or self.quantized(form).drift <= HARMFUL_DRIFT:
+                return form
+            harmful = form
+        return harmful
 
 
 def _fine_tune(student: Network, teacher: Network, validator: ExportValidator, tuning: FineTuning) -> int:

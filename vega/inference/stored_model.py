@@ -23,6 +23,7 @@ from vega.registry import ClassType
 from vega.registry.builtins import BUILT_INS
 from vega.registry.factory import is_users_name
 from vega.registry.kinds import kind_label
+from vega.registry.objects import is_object_name
 from vega.report.models import Model, find_model
 from vega.report.server import ReportServer
 from vega.storage.files import nearby
@@ -148,6 +149,9 @@ def _model_names(desc: Node) -> Iterator[str]:
 def require_imported(stored: StoredModel, *kinds: str) -> None:
     """Raise InputError if the model has a user's part of one of these kinds that has not been imported."""
     for kind, name in users_parts(stored.model):
+        if kind in kinds and not _is_trusted(kind, name) and is_object_name(name):
+            advice = "pass it again, as in vega.load_model(folder, network=MyNet())"
+            raise InputError(f"{stored.place}: its {kind_label(kind)} was the Python object {name}; {advice}")
         if kind in kinds and not _is_trusted(kind, name):
             flags = shlex.join(plugin_flags(stored) or ["--plugin", "FILE"])
             raise InputError(

@@ -25,7 +25,7 @@ from vega.networks.folding import Form, Op, fold
 from vega.networks.int8 import Quantization
 from vega.networks.int8_simulation import SimulatedInt8, calibrate
 from vega.networks.mindspore.limits import users_cells
-from vega.networks.quantization import InputQuantizer
+from vega.networks.quantization import InputQuantizer, for_export
 from vega.networks.spec import is_described, plan_network, stored_layers
 from vega.networks.weights import load_weights, snapshot_weights
 
@@ -39,15 +39,17 @@ class Network(FittedModel):
     If `QuantizePipeStep` has quantized it, `module` has the weights before rounding, and `predict` rounds them.
     """
 
-    def __init__(self, desc: Node, fitted_to: Mapping[str, Any]) -> None:
+    def __init__(self, desc: Node, fitted_to: Mapping[str, Any], module: nn.Module | None = None) -> None:
+        """`module` is the network, if that is built already."""
         spec = plan_network(desc, Diagnostics())
         if spec and (cells := users_cells(spec)):
             raise config_error(cells[0].node["type"].origin, "is a MindSpore Cell; load it with backend='mindspore'")
         self.is_built_in = bool(spec and is_described(spec))
-        self.module = build_alone(desc, fitted_to).eval()
+        self.module = (build_alone(desc, fitted_to) if module is None else module).eval()
         self._quantizers = [part for part in self.module.modules() if isinstance(part, InputQuantizer)]
         self._description = desc.plain(), fitted_to
-        self.quantization = Quantization.of(fitted_to)
+        # A user's own module gets its form only as an ONNX graph, when it is exported.
+        self.quantization = Quantization.of(fitted_to) if self.is_built_in else Quantization()
 
     @property
     def is_quantized(self) -> bool:  # type: ignore[override]
@@ -109,26 +111,38 @@ class Network(FittedModel):
         path.write_bytes(write_graph(self.ops, self.module, self.quantization).SerializeToString())
 
     def _to_onnx_by_tracing(self, path: Path, sample: Inputs) -> None:
-        any_batch_size = {name: {0: "batch"} for name in (*onnx_inputs(sample), _OUTPUT)}
-        self._export(path, sample, dynamo=False, dynamic_axes=any_batch_size)
+        sides = {
+            name: {0: "batch"} | ({1: "tokens"} if _are_tokens(part) else {})
+            for name, part in onnx_inputs(sample).items()
+        }
+        self._export(path, sample, dynamo=False, dynamic_axes=sides | {_OUTPUT: {0: "batch"}})
 
     def _to_onnx_by_torch_export(self, path: Path, sample: Inputs) -> None:
         require_extra("onnx", "this exporter", "onnxscript")
         batch = torch.export.Dim("batch")
-        any_batch_size = tuple({0: batch} for _ in onnx_inputs(sample))
-        self._export(path, sample, dynamo=True, external_data=False, dynamic_shapes=(any_batch_size,))
+        lengths = ({1: torch.export.Dim.AUTO} if _are_tokens(part) else {} for part in onnx_inputs(sample).values())
+        sides = tuple({0: batch} | each for each in lengths)
+        self._export(path, sample, dynamo=True, external_data=False, dynamic_shapes=(sides,))
 
     def _export(self, path: Path, sample: Inputs, **options: Any) -> None:
         module, named = _FlatInputs(self.module, sample).eval(), onnx_inputs(sample)
         options |= {"input_names": list(named), "output_names": [_OUTPUT], "opset_version": _OPSET}
-        for quantizer in self._quantizers:
-            quantizer.is_for_export = True
-        try:
-            with without_converter_noise():
-                torch.onnx.export(module, tuple(map(torch.from_numpy, named.values())), str(path), **options)
-        finally:
-            for quantizer in self._quantizers:
-                quantizer.is_for_export = False
+        with for_export(self.module) as has_integers, without_converter_noise():
+            if has_integers:  # which must not be multiplied out
+                options |= {"optimize" if options["dynamo"] else "do_constant_folding": False}
+            torch.onnx.export(module, tuple(map(torch.from_numpy, named.values())), str(path), **options)
+        if has_integers:
+            import onnx
+
+            from vega.networks.onnx_graph import pack_nibbles, shorten_names
+
+            shorten_names((model := pack_nibbles(onnx.load(path))).graph)
+            onnx.save(model, path)
+
+
+def _are_tokens(inputs: Array) -> bool:
+    """Tell whether inputs look like token ids or their mask, whose length may differ from batch to batch."""
+    return inputs.ndim == 2 and inputs.dtype.kind in "ib"
 
 
 class _FlatInputs(nn.Module):

@@ -47,6 +47,10 @@ class OnnxRunner:
         outputs: Array = self._session.run(None, self.feed(inputs))[0]
         return outputs
 
+    def run_all(self, inputs: Inputs) -> list[Array]:
+        """Return all of the file's outputs for a batch."""
+        return list(self._session.run(None, self.feed(inputs)))
+
     def predict(self, inputs: Inputs) -> Array:
         """Return the file's first output for a batch, as floats or doubles, which is how a network gives it."""
         outputs = self.run(inputs)

@@ -9,11 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vega.config.diagnostics import Diagnostics
+from vega.config.binding import REQUIRED, signature_of
+from vega.config.diagnostics import Diagnostics, blame
 from vega.config.node import Node
+from vega.networks.cuts import cut_as_recorded
 from vega.networks.layers import DataShape
 from vega.networks.marks import choosing
-from vega.networks.spec import Custom, Modules, NetworkSpec, describe_layers, is_described, plan_network, usual_data
+from vega.networks.quantization import give_bit_widths
+from vega.networks.spec import (
+    Compressed,
+    Custom,
+    Modules,
+    NetworkSpec,
+    describe_layers,
+    is_described,
+    plan_network,
+    usual_data,
+)
 from vega.networks.torch_builder import build_layer
 
 # Hugging Face's models call their scores `logits`, and torchvision's segmentation models call them `out`.
@@ -25,6 +37,12 @@ def build_module(spec: NetworkSpec, data: DataShape, inputs: object = None) -> n
     """Build a network as a torch module. `inputs`, a real batch, is needed only if a chain's input is no tensor."""
     if is_described(spec):
         return build_layer(describe_layers(spec, data)[0], data.input_shape or ())
+    if isinstance(spec, Compressed):
+        whole = build_module(spec.whole, data, inputs)
+        cut_as_recorded(whole, spec.how.pruning_record)
+        with blame(spec.node):
+            give_bit_widths(whole, spec.how.nbit_w_list, spec.how.nbit_a_list)
+        return whole
     if isinstance(spec, Custom):
         with choosing(spec.choices):
             module = spec.construct(data)
@@ -58,8 +76,20 @@ def build_alone(desc: Node, fitted_to: Mapping[str, Any]) -> nn.Module:
 
 
 def call(module: nn.Module, inputs: object) -> Any:
-    """Run a module on a batch's inputs. A dict is passed as keyword arguments."""
-    return module(**inputs) if isinstance(inputs, Mapping) else module(inputs)
+    """Run a module on a batch's inputs, which are spread over the arguments of its `forward` if it has several."""
+    if not isinstance(inputs, Mapping | list | tuple):
+        return module(inputs)
+    signature = signature_of(getattr(type(module), "forward", module))
+    options = list(signature.options.values())[1:]  # without `self`
+    if not isinstance(inputs, Mapping):
+        takes_each = len(options) >= len(inputs) > 1 and options[1].default in (REQUIRED, None)
+        return module(*inputs) if takes_each else module(inputs)
+    if signature.takes_any_keyword or not options:
+        return module(**inputs)
+    if named := {key: value for key, value in inputs.items() if key in signature}:  # and not an id or a path
+        return module(**named)
+    tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+    return module(tensors[0] if len(tensors) == 1 else inputs)
 
 
 def item_shape(inputs: object) -> tuple[int, ...] | None:

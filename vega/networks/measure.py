@@ -194,19 +194,24 @@ def weighted_layers(layer: Layer) -> dict[str, nn.Conv | nn.Linear]:
 
 def with_bits(layer: Layer, weights: Sequence[int] | None, inputs: Sequence[int] | None) -> Layer:
     """Return the description quantized. Each list has a bit width for each of its `weighted_layers`, in order."""
-    places = {path: place for place, path in enumerate(weighted_layers(layer))}
-    for key, bits in ((WEIGHT_BITS_KEY, weights), (INPUT_BITS_KEY, inputs)):
-        if bits is not None and len(bits) != len(places):
-            raise SettingError(key, f"needs a width for each of {len(places)} layers with weights, but has {len(bits)}")
+    paths = list(weighted_layers(layer))
+    bits = dict(zip(paths, bits_by_layer(len(paths), weights, inputs), strict=True))
 
     def quantized(path: str, part: Layer) -> Layer:
-        if not isinstance(part, nn.Conv | nn.Linear):
-            return part
-        place = places[path]
-        own = [bits[place] if bits and bits[place] != FLOAT_BITS else None for bits in (weights, inputs)]
-        return replace(part, bits=nn.Bits(*own) if any(own) else None)
+        return replace(part, bits=bits[path]) if isinstance(part, nn.Conv | nn.Linear) else part
 
     return nn.rewritten(layer, quantized)
+
+
+def bits_by_layer(count: int, weights: Sequence[int] | None, inputs: Sequence[int] | None) -> list[nn.Bits | None]:
+    """Return the bit widths of each of so many layers from a description's two lists, with None for floats."""
+    for key, bits in ((WEIGHT_BITS_KEY, weights), (INPUT_BITS_KEY, inputs)):
+        if bits is not None and len(bits) != count:
+            raise SettingError(key, f"needs a width for each of {count} layers with weights, but has {len(bits)}")
+    lists = (
+        [None if each == FLOAT_BITS else each for each in bits or [FLOAT_BITS] * count] for bits in (weights, inputs)
+    )
+    return [nn.Bits(*own) if any(own) else None for own in zip(*lists, strict=True)]
 
 
 def precision_costs(layer: Layer, shape: Shape) -> dict[str, float]:

@@ -3,14 +3,16 @@
 import itertools
 import string
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx.version_converter
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-OPSET = 18
+OPSET, _INT4_OPSET = 18, 21
 BATCH = "batch"
 _IR_VERSION = 8  # the oldest that has this opset, so that old runtimes load the file
 _MOST_SHARED_VALUES = 8
@@ -140,6 +142,45 @@ def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 rename(attribute.g, names)
+
+
+def set_properties(path: Path, properties: Mapping[str, str]) -> None:
+    """Store texts in an ONNX file's metadata."""
+    model = onnx.load(path)
+    helper.set_model_props(model, dict(properties))
+    onnx.save(model, path)
+
+
+def shorten_names(graph: onnx.GraphProto) -> None:
+    """Take out the long names and the notes that an exporter leaves, which can be a tenth of a small file."""
+    if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
+        return  # a branch has names of its own, with which short ones could clash
+    ends = {entry.name for entry in (*graph.input, *graph.output)}
+    inner = [*(each.name for each in graph.initializer), *(name for node in graph.node for name in node.output)]
+    short = (name for name in _short_names() if name not in ends)
+    graph.ClearField("value_info")
+    rename(graph, {name: next(short) for name in inner if name and name not in ends})
+    for node in graph.node:
+        for note in ("name", "doc_string", "metadata_props"):
+            node.ClearField(note)
+
+
+def pack_nibbles(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a model in which the stored bytes that are only cast to floats take four bits, if their values fit."""
+    others = {name for node in model.graph.node if node.op_type != "Cast" for name in node.input}
+    stored = (each for each in model.graph.initializer if each.data_type == onnx.TensorProto.INT8)
+    arrays = {each.name: numpy_helper.to_array(each) for each in stored if each.name not in others}
+    small = {name: array for name, array in arrays.items() if array.size and -8 <= array.min() <= array.max() <= 7}
+    if not small:
+        return model
+    model = onnx.version_converter.convert_version(model, _INT4_OPSET)
+    model.graph.ClearField("value_info")  # which still says int8
+    require_opsets(model, {})
+    for tensor in model.graph.initializer:
+        if (array := small.get(tensor.name)) is not None:
+            pairs = np.pad(array.ravel().view(np.uint8) & 15, (0, array.size % 2)).reshape(-1, 2)
+            tensor.data_type, tensor.raw_data = onnx.TensorProto.INT4, (pairs[:, 0] | pairs[:, 1] << 4).tobytes()
+    return model
 
 
 def batch_of(name: str, shape: Sequence[int | str], dtype: DTypeLike = np.float32) -> onnx.ValueInfoProto:

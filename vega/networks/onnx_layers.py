@@ -19,7 +19,8 @@ from vega.networks.folding import Form, Join, Op, Range, Weighted
 from vega.networks.int8 import GATE_GRIDS, HARDSIGMOID, TOP, Quantization, largest_weight
 from vega.networks.int8_simulation import folded_weights, input_factors, norm_factors, weight_steps
 from vega.networks.measure import padding
-from vega.networks.onnx_graph import OnnxGraph, batch_of
+from vega.networks.onnx_graph import OnnxGraph, batch_of, pack_nibbles
+from vega.networks.quantization import integer_weights
 from vega.networks.torch_builder import build_leaf
 
 INPUT, OUTPUT = "input", "output"
@@ -34,7 +35,7 @@ _GATE_BYTES, _SCALED_GATE_BYTES = 25, 135
 def write_graph(ops: Sequence[Op], module: nn.Module, quantization: Quantization) -> onnx.ModelProto:
     """Return the ONNX graph of a folded network, with the weights of the module that was built from its description."""
     with torch.no_grad():
-        return _Writer(ops, module, quantization).write()
+        return pack_nibbles(_Writer(ops, module, quantization).write())
 
 
 def blank_graph(ops: Sequence[Op], form: Form) -> onnx.ModelProto:
@@ -189,7 +190,13 @@ class _Writer:
             weight, bias = weight / own[:, None], None if bias is None else bias / own.flatten()
         if op.inputs[0] in self._grids:
             return self._integer_weights(op, weight, bias)
-        if self._form == "float32":
+        if self._module is not None and (bits := _stored_bits(op, self._form)):
+            levels = integer_weights(self._module.get_parameter(f"{op.path}.weight".lstrip(".")), bits)[0]
+            others = tuple(range(1, weight.dim()))
+            # Each channel's step, as folding the batch norm has left it.
+            steps = (weight * levels).sum(others, True) / levels.float().square().sum(others, True).clamp_min(1)
+            name = graph.add("Mul", graph.weights(levels.numpy()), graph.constant(steps))
+        elif self._form == "float32":
             name = graph.constant(weight.detach())
         else:  # a runtime computes this product once, when it loads the file, which it does not for DequantizeLinear
             steps = weight_steps(weight, largest_weight(op, self._grids))
@@ -265,6 +272,12 @@ def _takes_any_size(ops: Sequence[Op]) -> bool:
     return len(ops[0].shape) == len(ops[-1].shape) == 3 and not is_bound
 
 
+def _stored_bits(op: Op, form: Form) -> int | None:
+    """Return the bit width of an operation's weights, if a search has given it one and the file's form leaves that."""
+    bits = op.kind.bits if isinstance(op.kind, layers.Conv | layers.Linear) and form == "float32" else None
+    return bits.weights if bits else None
+
+
 def _needs_true_scale(op: Op, rounded: Container[Op], scaled: Container[Op]) -> bool:
     """Tell whether an operation runs in floats, and neither passes its input's factors on nor folds them in."""
     return op not in rounded and op not in scaled and not isinstance(op.kind, layers.Conv)
@@ -285,7 +298,11 @@ def graph_bytes(ops: Sequence[Op], form: Form) -> int:
         if isinstance(op.kind, Weighted):
             weights, channels = math.prod(op.weight_shape), op.weight_shape[0]
             total += op.has_bias * (4 * channels + _TENSOR_BYTES) + _TENSOR_BYTES
-            if form == "float32":
+            if bits := _stored_bits(op, form):
+                total += (
+                    math.ceil(weights * (0.5 if bits <= 4 else 1 if bits <= 8 else 2)) + 4 * channels + _SCALING_BYTES
+                )
+            elif form == "float32":
                 total += 4 * weights
             elif op.inputs[0] in rounded:
                 zero_points = channels + _TENSOR_BYTES if isinstance(op.kind, layers.Linear) else 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from vega.networks import layers as nn
+from vega.networks.families.transformer import patches, transformer_block
 from vega.networks.layers import ActivationName, Chain, Layer, chain
 
 BackboneName = Literal[
@@ -288,19 +289,12 @@ def _resnet(repository: str, revision: str, depths: Sequence[int], has_bottlenec
 def _vision_transformer(repository: str, revision: str) -> Published:
     """Describe DINOv2's small transformer (Oquab and others, 2023)."""
     width, patch = 384, 14
-
-    def linear(features: int) -> nn.Conv:
-        return nn.Conv(features, 1, bias=True)
-
-    attention = chain(norm=nn.LayerNorm(), qkv=linear(3 * width), attention=nn.Attention(6), proj=linear(width))
-    perceptron = chain(norm=nn.LayerNorm(), fc1=linear(4 * width), act=nn.Activation("gelu"), fc2=linear(width))
-    block = chain(attn=nn.Residual(attention), mlp=nn.Residual(perceptron))
-    patches = nn.Conv(width, patch, patch, padded=False, bias=True)
+    block = transformer_block(width, 6, 4 * width)
     return Published(
         repository=repository,
         revision=revision,
         license="apache-2.0",
-        stem=(("patch_embed", chain(proj=patches)), ("tokens", nn.Tokens())),
+        stem=(("patch_embed", patches(width, patch)), ("tokens", nn.Tokens())),
         blocks=tuple(Block(str(number), block, stage="blocks") for number in range(12)),
         ending=(("norm", nn.LayerNorm()),),
         classifier="head",

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from vega.config.binding import Count, bind, build, expect_mapping, find_component, signature_of
+from vega.config.binding import Count, Index, bind, build, expect_mapping, find_component, signature_of
 from vega.config.diagnostics import ConfigError, Diagnostics, blame, raising, suggestion
 from vega.config.node import Node, typed
 from vega.errors import InputError
@@ -20,12 +20,13 @@ from vega.networks.layers import DataShape, Family, Layer, chain
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.measure import Measure, measure, with_bits
 from vega.registry import ClassFactory, ClassType
+from vega.registry.objects import GivenObject, is_object_name
 from vega.users_code import is_users_file
 
 _PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+")
 _VEGAS_PREFIX = "torchvision_"
 _ZOOS = ("timm.models.", "torchvision.models.")
-KEPT_KEY = "kept_channels"
+KEPT_KEY, RECORD_KEY = "kept_channels", "pruning_record"
 BitWidth = Literal[1, 2, 3, 4, 5, 6, 7, 8, 16, 32]
 _CLASS_ARGUMENTS = ("num_classes", "num_class")
 FROM_DATA = (*_CLASS_ARGUMENTS, "input_shape", "in_channels", "categories")  # given to a user's network that takes them
@@ -79,10 +80,22 @@ class Modules:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compression:
-    """The keys that prune and quantize a network of built-in parts. Any such description may have them."""
+class PruningRecord:
+    """The cuts that turn a user's module into its pruned form."""
 
-    kept_channels: list[Count] | None = None
+    sizes: list[tuple[str, Index, Count]] = field(default_factory=list)  # a layer, one of its sides, and its new size
+    skipped: list[tuple[str, bool]] = field(default_factory=list)  # a block, and whether it returned a tuple
+
+    def __bool__(self) -> bool:
+        return bool(self.sizes or self.skipped)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compression:
+    """The keys that prune and quantize a network. Any description may have them."""
+
+    kept_channels: list[Count] | None = None  # for a network of built-in parts
+    pruning_record: PruningRecord = field(default_factory=PruningRecord)  # for any other
     nbit_w_list: list[BitWidth] | None = None
     nbit_a_list: list[BitWidth] | None = None
 
@@ -108,9 +121,11 @@ def plan_network(desc: Node, diagnostics: Diagnostics) -> NetworkSpec | None:
         return None
     whole = desc.without(*COMPRESSION_KEYS)
     spec = _plan_modules(whole, diagnostics) if "modules" in desc else _plan_single(whole, diagnostics)
-    if spec and (given := [key for key in COMPRESSION_KEYS if desc[key].given]):
-        if not is_described(spec):
-            diagnostics.error(desc[given[0]], "only a network of built-in parts can be compressed")
+    if spec and any(desc[key].given for key in COMPRESSION_KEYS):
+        if is_described(spec) and desc[RECORD_KEY].given:
+            diagnostics.error(desc[RECORD_KEY], f"is for a module of your own; a built-in network has `{KEPT_KEY}`")
+        if not is_described(spec) and desc[KEPT_KEY].given:
+            diagnostics.error(desc[KEPT_KEY], "is for a network of built-in parts; PruneEA prunes any other too")
         spec = Compressed(desc, spec, Compression(**bind(Compression, desc, diagnostics, elsewhere=desc.entries)))
     return spec if diagnostics.error_count == errors else None
 
@@ -168,6 +183,13 @@ def is_described(spec: NetworkSpec) -> bool:
     if isinstance(spec, Modules):
         return all(map(is_described, spec.members.values()))
     return is_described(spec.whole) if isinstance(spec, Compressed) else isinstance(spec, BuiltIn)
+
+
+def brings_weights(desc: Node) -> bool:
+    """Tell whether a description stands for a module that a user has passed in, which comes with its weights."""
+    name = typed(desc)["type"].as_text
+    is_known = is_object_name(name) and ClassFactory.is_exists(ClassType.NETWORK, name)
+    return is_known and isinstance(ClassFactory.get_cls(ClassType.NETWORK, name), GivenObject)
 
 
 def is_quantized(spec: NetworkSpec) -> bool:

@@ -1,20 +1,27 @@
 """The results that `vega.fit`, `vega.run` and `vega.optimize` return."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vega.errors import RunFailed
+from vega.html_report.summary import summary_html
 from vega.inference.best_model import BestModel
-from vega.report.answer import answer_of
+from vega.report.answer import answer_of, show_cost
 from vega.report.gain import Comparison, comparison_of
 from vega.report.models import Model
-from vega.report.records import Objectives, TrialRecord
+from vega.report.ranking import rank_key
+from vega.report.records import Objectives, Status, TrialRecord
 from vega.report.server import ReportServer
-from vega.report.text import show_value
+from vega.report.text import show_value, shown_hps
+from vega.storage.files import nearby
+from vega.storage.layout import TaskFolder
 
 if TYPE_CHECKING:
     import polars as pl
+
+_TRIALS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,26 @@ class RunResult:
     def __repr__(self) -> str:
         return f"RunResult(task_dir={self.task_dir!r}, steps={list(self.steps)})"
 
+    def _repr_html_(self) -> str:
+        """Show the best trials of the last step that made models, as a notebook displays a result."""
+        made = [step for step in self.steps.values() if step.models]
+        step = next((step for step in reversed(made) if step.trials[1:]), made[-1] if made else None)
+        if step is None:
+            return summary_html("No step has handed on a model", [], [], self._places)
+        best = {model.id: place for place, model in enumerate(step.models)}
+        finished = (trial for trial in step.trials if trial.status is Status.FINISHED)
+        shown = sorted(finished, key=lambda t: (best.get(t.id, len(best)), rank_key(t.performance, step.objectives)))
+        del shown[_TRIALS_SHOWN:]
+        keys = list(dict.fromkeys(key for trial in shown for key in shown_hps(trial.hps)))
+        rows = [[t.id, *map(t.performance.get, step.objectives), *map(t.hps.get, keys)] for t in shown]
+        counts = ", ".join(f"{count} {status}" for status, count in Counter(t.status for t in step.trials).items())
+        title = f"The best trials of {step.name} ({counts})"
+        return summary_html(title, ["trial", *step.objectives, *keys], rows, self._places)
+
+    @property
+    def _places(self) -> list[str]:
+        return [f"Report: {nearby(TaskFolder(self.task_dir).page)}"] if self.task_dir else []
+
 
 @dataclass(frozen=True, kw_only=True)
 class FitResult(RunResult):
@@ -129,4 +156,10 @@ class FitResult(RunResult):
 
     def __repr__(self) -> str:
         figures = f"parameters={self.parameters}, size={self.size}, latency={show_value(self.latency)}"
-        return f"FitResult(onnx={str(self.onnx)!r}, {figures}, metric={self.metric!r}, score={show_value(self.score)})"
+        score = f"metric={self.metric!r}, score={show_value(self.score)}"
+        return f"{type(self).__name__}(onnx={str(self.onnx)!r}, {figures}, {score})"
+
+    def _repr_html_(self) -> str:
+        headers = [self.metric or "score", "parameters", "size", "latency"]
+        row = [self.score, self.parameters, show_cost("size", self.size), show_cost("latency", self.latency)]
+        return summary_html(f"Ship this file: {nearby(self.onnx)}", headers, [row], self._places)

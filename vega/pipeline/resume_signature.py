@@ -7,8 +7,10 @@ definitions in the same file do not count.
 
 import ast
 import hashlib
+import inspect
 import linecache
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from vega.pipeline.check import CheckedStep
 from vega.pipeline.defaults import engines_of
 from vega.registry.factory import user_entries
 from vega.registry.kinds import kind_label
+from vega.registry.objects import GivenObject
 from vega.report.records import ResumeSignature
 from vega.trainer.plan import SCRIPT_DIGEST
 from vega.users_code import is_users_file
@@ -143,10 +146,13 @@ def _show(value: object) -> str:
 
 def _code_digest(component: object) -> str | None:
     """Return a digest of the code behind a user's component, or None if Python has no source for it."""
+    if isinstance(component, GivenObject):
+        is_users = is_users_file(getattr(sys.modules.get(getattr(component.code, "__module__", "")), "__file__", ".py"))
+        return f"{(is_users and _code_digest(component.code)) or ''}{component.digest}" or None
     module = sys.modules.get(getattr(component, "__module__", ""))
     file = Path(getattr(module, "__file__", None) or "").absolute()
     if not (statements := _statements(file)):
-        return None
+        return _cell_digest(component)
     qualified_name = getattr(component, "__qualname__", "")
     root = qualified_name.partition(".")[0]
     if root != qualified_name or not any(root in _bound_names(statement) for statement in statements):
@@ -155,6 +161,15 @@ def _code_digest(component: object) -> str | None:
         root = qualified_name.rpartition(".")[2]
     text = "\n".join(_reachable_code(file, statements, {root}, {file}))
     return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
+
+
+def _cell_digest(component: Any) -> str | None:
+    """Return a digest of a function that a notebook defines. Python keeps its text, but not that of what it uses."""
+    try:
+        text = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(component))))
+    except (OSError, TypeError, SyntaxError):
+        return None
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _reachable_code(file: Path, statements: list[ast.stmt], roots: set[str], seen: set[Path]) -> Iterator[str]:

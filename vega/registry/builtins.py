@@ -25,7 +25,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.search.vega_algorithms": "AshaHpo BohbHpo BossHpo BayesSearch PBTHpo PBAHpo",
         "vega.search.portfolio": "PortfolioSearch",
         "vega.nas.spaces": "BackboneNas",
-        "vega.compression.algorithms": "PruneEA QuantEA",
+        "vega.compression.algorithms": "PruneEA QuantEA _ModulePruning=ModulePruning",
         "vega.nas.one_shot": "DifferentialAlgorithm SupernetSearch CARSAlgorithm",
         "vega.nas.subnetworks.algorithm": "SubnetworkSearch",
     },
@@ -49,6 +49,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.trainer.multi_task": "_Tasks=MultiTaskTrainer",
         "vega.nas.darts": "_Darts=DartsTrainer",
         "vega.nas.supernet_trainer": "_Supernet=SupernetTrainer",
+        "vega.compression.pruning_trial": "_Pruning=PruningTrainer",
         "vega.nas.subnetworks.trial": "_Subnetworks=SubnetworkTrainer",
     },
     ClassType.LAUNCHER: {
@@ -84,6 +85,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.networks.families.resnet": """ResNet ResNetGeneral LinearClassificationHead
             resnet18 resnet34 resnet50 resnet101 resnet152""",
         "vega.networks.families.regnet": " ".join(["RegNet", *_REGNETS]),
+        "vega.networks.families.transformer": "VisionTransformer",
         "vega.networks.families.backbone": "Backbone",
         "vega.networks.families.encoder_decoder": "Segmenter Detector",
         "vega.networks.families.upscaler": "Upscaler",
@@ -124,7 +126,9 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.problems.dense": "Segmentation Detection SuperResolution",
     },
     ClassType.TRANSFORM: {
-        "vega.datasets.transforms": "ToTensor Normalize Resize CenterCrop ResizedCenterCrop Grayscale",
+        "vega.datasets.transforms": """ToTensor ConvertImageDtype Normalize Resize CenterCrop ResizedCenterCrop
+            Grayscale""",
+        "vega.datasets.compositions": "RandomApply RandomChoice RandomOrder",
         "vega.datasets.operations": LEVELLED_OPERATIONS,
         "vega.datasets.augmentations": """RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip
             RandomTranspose RandomAffine RandomRotation Cutout ColorJitter""",

@@ -17,6 +17,7 @@ from vega.storage.files import remove
 
 # The forecast of an export. It is generous, since a budget cannot shorten this step.
 _START_SECONDS, _SECONDS_A_FORMAT, _TRACING_SECONDS, _SECONDS_A_PARAMETER = 1.2, 0.4, 2.0, 5e-8
+_TRACING_A_PARAMETER = 4e-7
 _TRANSFORMER_SECONDS = 4.0  # an estimator's size is not known beforehand, and one for text may be large
 
 
@@ -62,7 +63,9 @@ class ExportPipeStep(PipeStep):
             size = shipping.likely_size(model, info)
             each = _SECONDS_A_FORMAT + items * shipping.inference_seconds(size) + size.parameters * _SECONDS_A_PARAMETER
             is_traced = settings.onnx and model.desc and not size.layers and not names_an_estimator(Node.of(model.desc))
-            seconds += each * formats + (_TRACING_SECONDS if is_traced else 0.0)
+            seconds += each * formats + (
+                _TRACING_SECONDS + size.parameters * _TRACING_A_PARAMETER if is_traced else 0.0
+            )
         return seconds
 
     @property
@@ -82,7 +85,7 @@ class ExportPipeStep(PipeStep):
         if settings.end_to_end:
             _check_end_to_end(context, info)
         if settings.form not in (None, "float32"):
-            shipping.require_built_in(context, info)
+            shipping.require_networks(context, info)
         is_quantized = any(shipping.is_of_type(each.section, "QuantizePipeStep") for each in info.inputs.upstream)
         if not (is_quantized or info.inputs.models):  # a stored model may be quantized too
             shipping.check_limits(context, info, settings.form or "float32")

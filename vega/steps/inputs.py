@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vega.config.attributes import read_mapping
 from vega.config.diagnostics import blame, suggestion
+from vega.config.dialect import where_to_get_weights
 from vega.config.node import Node, Origin, flatten, typed
 from vega.errors import InputError
 from vega.execution.context import UNKNOWN_MODEL, CheckContext, InputInfo, StepContext
@@ -169,7 +170,9 @@ def _can_read_now(node: Node, context: CheckContext) -> bool:
         return False
     if not path.exists():
         report = diagnostics.error if context.reads_data else diagnostics.warn
-        report(node, f"{path.absolute()} does not exist")
+        is_weights = node.origin.path.endswith(("pretrained_model_file", "init_model_file"))
+        advice = f". {where_to_get_weights(path.name)}" if is_weights else ""
+        report(node, f"{path.absolute()} does not exist{advice}")
     return path.exists()
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from random import Random
+from typing import Any
 
 from vega.config.diagnostics import ConfigError, Diagnostics, raising
 from vega.config.node import Node
@@ -100,6 +101,7 @@ class SampledNetworks:
     def __init__(self, section: Node, shape: DataShape) -> None:
         self._section, self._shape = section, shape
         self._known: dict[str, _Facts] = {}
+        self._built: list[Any] = []
 
     def spec(self, sample: Sample, diagnostics: Diagnostics) -> NetworkSpec | None:
         """Return the checked description of a sample's network, or None if it has none or a faulty one."""
@@ -129,6 +131,14 @@ class SampledNetworks:
             self._known[key] = self._work_out(network) or _Facts(key)
         return self._known[key]
 
+    def _weight_bits(self, spec: Compressed) -> float:
+        """Return the mean bits of the weights of a user's own module, which is built only once."""
+        from vega.networks.assembly import build_module
+        from vega.networks.quantization import mean_weight_bits
+
+        self._built = self._built or [build_module(spec, self._shape)]
+        return mean_weight_bits(self._built[0], spec.how.nbit_w_list)
+
     def _work_out(self, network: Sample) -> _Facts | None:
         diagnostics = Diagnostics()
         if (spec := self.spec(network, diagnostics)) is None:
@@ -138,6 +148,8 @@ class SampledNetworks:
                 met = marks_of(spec, self._shape)
                 chosen = {name: value for name, value in spec.choices.items() if name in met}
                 return _Facts(sample_key(spec.node.plain() | {CHOICES_KEY: chosen}))
+            if isinstance(spec, Compressed) and not is_described(spec) and spec.how.nbit_w_list:
+                return _Facts(sample_key(network), {"weight_bits": self._weight_bits(spec)})
             if not is_described(spec):
                 return None
             layer, size = describe_layers(spec, self._shape)

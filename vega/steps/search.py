@@ -15,7 +15,7 @@ from vega.execution.placement import run_trials
 from vega.execution.trial_folders import clean_search
 from vega.execution.trial_loop import require_success
 from vega.networks.layers import DataShape
-from vega.networks.spec import COMPRESSION_KEYS
+from vega.networks.spec import COMPRESSION_KEYS, brings_weights
 from vega.registry import ClassFactory, ClassType
 from vega.report.records import EXPORTABLE_KEY, Objectives, TrialRecord
 from vega.report.views import vega_fields
@@ -139,12 +139,16 @@ def _prepare(context: StepContext, section: Node, key: str) -> _Prepared:
     search, setup = _search_of(context), None
     with raising() as diagnostics:
         completed = shaped(section, diagnostics, search.data_shape)
-        if completed is not None and completed["search_space"] != section["search_space"]:
+        if completed is not None and _search_parts(completed) != _search_parts(section):
             setup = read_search(completed, diagnostics)[0]
     assert completed is not None
     shape = next((model.trained_on for model in context.info.outputs if model.trained_on), None)
     networks = SampledNetworks(completed, DataShape.from_json(shape)) if shape else None
     return _Prepared(key, completed, setup or search.setup, networks)
+
+
+def _search_parts(section: Node) -> tuple[Node, Node]:
+    return section["search_space"], typed(section["search_algorithm"])["type"]
 
 
 def _search_of(context: StepContext) -> SearchInfo:
@@ -271,7 +275,8 @@ def _check_parent(
 ) -> CheckedTrials:
     """Check the model to compress as it is, with its weights."""
     model, parent, diagnostics = section["model"], next(iter(inputs.candidates), None), context.diagnostics
-    if algorithm.needs_weights and not (model["pretrained_model_file"].given or model["pretrained"].given):
+    has_own = model["pretrained_model_file"].given or model["pretrained"].given or brings_weights(model["model_desc"])
+    if algorithm.needs_weights and not has_own:
         lack = None
         if parent is None:
             lack = "put it after a step that trains one, or give pipe_step.models_folder or this file"

@@ -9,6 +9,7 @@ from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
 from vega.execution.context import CheckContext, DataInfo, StepInfo
 from vega.inference.export_folder import has_data
+from vega.models.base import names_an_estimator
 from vega.networks.folding import Form
 from vega.networks.layers import Layer, Shape
 from vega.networks.measure import Measure, measure
@@ -70,13 +71,11 @@ def ships_end_to_end(pipeline: Node | None) -> bool:
     return any(root[name.as_text]["pipe_step"]["end_to_end"].value for name in root["pipeline"].items)
 
 
-def require_built_in(context: CheckContext, info: StepInfo) -> None:
-    """Report a step's key `form` if an input model is known not to be a network of built-in parts."""
-    for candidate in info.outputs:
-        if candidate.trained_on and candidate.desc and not stored_layers(candidate.desc.plain(), candidate.trained_on):
-            message = "only a network of built-in parts can have this form; for others an export has `int8: true`"
-            context.diagnostics.error(context.section["pipe_step"]["form"], message)
-            return
+def require_networks(context: CheckContext, info: StepInfo) -> None:
+    """Report a step's key `form` if an input model is known not to be a network."""
+    if any(candidate.desc and names_an_estimator(candidate.desc) for candidate in info.outputs):
+        message = "only a network can have this form; for other models an export has `int8: true`"
+        context.diagnostics.error(context.section["pipe_step"]["form"], message)
 
 
 def check_limits(context: CheckContext, info: StepInfo, form: Form | None) -> None:

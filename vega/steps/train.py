@@ -19,6 +19,7 @@ from vega.execution.context import CheckContext, InputInfo, StepContext, StepInf
 from vega.execution.journal import desc_of, network_part
 from vega.execution.placement import run_trials
 from vega.execution.trial_loop import require_success
+from vega.networks.spec import brings_weights
 from vega.report.models import Model
 from vega.report.ranking import rank_key
 from vega.report.records import BASELINE_KEY, REPEAT_KEY, SCHEDULE_KEY, Status, TrialRecord
@@ -157,7 +158,8 @@ def _loads_weights(arguments: StepArguments) -> bool:
 
 def _check_weights(context: CheckContext, section: Node, candidates: Sequence[Candidate]) -> None:
     file = section["model"]["pretrained_model_file"]
-    if not (file.given or section["model"]["pretrained"].given or all(model.weights for model in candidates)):
+    has_own = file.given or section["model"]["pretrained"].given or brings_weights(section["model"]["model_desc"])
+    if not (has_own or all(model.weights for model in candidates)):
         message = "a benchmark needs weights: give this file, or a models_folder in which every model has them"
         context.diagnostics.error(file, message)
 

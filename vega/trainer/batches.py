@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -16,10 +17,13 @@ _ELEMENTWISE_LOSSES = (*_DISTANCE_LOSSES, nn.BCELoss, nn.BCEWithLogitsLoss, nn.P
 
 
 def split_batch(batch: object) -> tuple[Any, Any]:
-    """Return inputs and target. The target is a tuple's last member, or a dict's `label`, `labels` or `target`."""
+    """Return inputs and target. The target is the one named `label`, `labels` or `target`, or a tuple's last."""
     if isinstance(batch, Mapping):
         key = next((key for key in _TARGET_KEYS if key in batch), None)
         return {name: value for name, value in batch.items() if name != key}, batch.get(key)
+    if (key := next((key for key in _TARGET_KEYS if key in getattr(batch, "_fields", ())), None)) is not None:
+        others = [value for name, value in batch._asdict().items() if name != key]  # type: ignore[attr-defined]
+        return others[0] if len(others) == 1 else others, getattr(batch, key)
     if not isinstance(batch, list | tuple) or len(batch) < 2:
         raise TypeError(f"an item must be (input, target) or a dict, not a {type(batch).__name__} alone")
     return batch[0] if len(batch) == 2 else list(batch[:-1]), batch[-1]
@@ -37,7 +41,9 @@ def first_items(batch: Any, count: int) -> Any:
     """Return a batch cut down to its first `count` items."""
     if isinstance(batch, Mapping):
         return {name: first_items(part, count) for name, part in batch.items()}
-    if isinstance(batch, list | tuple) and any(isinstance(part, Tensor | Mapping | list | tuple) for part in batch):
+    if isinstance(batch, list | tuple) and any(
+        isinstance(part, Tensor | np.ndarray | Mapping | list | tuple) for part in batch
+    ):
         parts = [first_items(part, count) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else parts  # a network may read it by name
     return batch[:count]

@@ -20,7 +20,8 @@ from vega.errors import InputError, TrialFailed, describe
 from vega.networks.assembly import call, evaluating
 from vega.networks.layers import DataShape
 from vega.networks.measure import PRECISION_METRICS, precision_costs
-from vega.networks.spec import NetworkSpec, describe_layers, is_described, is_quantized
+from vega.networks.quantization import mean_weight_bits
+from vega.networks.spec import Compressed, NetworkSpec, describe_layers, is_described, is_quantized
 from vega.registry import ClassType
 from vega.report.ranking import is_finite
 from vega.report.records import Metrics
@@ -32,6 +33,7 @@ from vega.trainer.parts import BoundComponent
 from vega.trainer.settings import EvaluatorSettings
 
 SIZE_METRICS = ("parameters", "macs", "params", "flops")
+FILE_METRICS = ("file_bytes", "file_latency")  # of the ONNX file
 _MOST_OUTLINED = 300
 
 
@@ -132,7 +134,10 @@ def model_size(
     from vega.networks.tracing import trace_macs  # a slow import
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    return traced_size(parameters, lambda: trace_macs(model, split_batch(batch)[0], batch_length(batch)), needed)
+    size, notes = traced_size(parameters, lambda: trace_macs(model, split_batch(batch)[0], batch_length(batch)), needed)
+    if isinstance(network, Compressed) and is_quantized(network):
+        size["weight_bits"] = mean_weight_bits(model, network.how.nbit_w_list)
+    return size, notes
 
 
 def described_size(network: NetworkSpec, shape: DataShape, needed: set[str]) -> Metrics:

@@ -79,9 +79,18 @@ class Trial:
         """The step's sections, with this trial's hyperparameters in place."""
         return Config(self._section.plain())
 
-    def report(self, epoch: int, **metrics: object) -> None:
-        """Record an epoch's metrics. Save any state in `dir` first. Does not return if the trial is stopped."""
-        self._report(epoch, metrics)
+    @property
+    def is_whole(self) -> bool:
+        """Whether `epochs` reach the end of the training, which a pause or a budget may prevent."""
+        return self._stop == self._asked_epochs
+
+    def report(self, epoch: int, *result: object, **metrics: object) -> None:
+        """Record an epoch's metrics. Save any state in `dir` first. Does not return if the trial is stopped.
+
+        A `result` without a name is read like the function's own: as a mapping, or as the objectives in order.
+        """
+        objectives = self._context.setup.objectives
+        self._report(epoch, metrics | as_result(result[0] if len(result) == 1 else result or None, objectives))
 
     def _report(self, epoch: int, metrics: Metrics) -> None:
         if (epoch := operator.index(epoch)) < 0:
@@ -159,8 +168,8 @@ class FunctionPlan(TrialPlan):
             returned = None
         objectives = context.setup.objectives
         history, paused = trial._close()
-        reported = history[max(history)] if paused and history else _best_epoch(history, objectives)
-        return Finished(reported | _as_result(returned, objectives), paused=paused)
+        reported = history[max(history)] if paused and history else best_epoch(history, objectives)
+        return Finished(reported | as_result(returned, objectives), paused=paused)
 
 
 def plan_function(
@@ -191,13 +200,13 @@ def plan_function(
     return kind(trial_config, component, arguments, CommonSettings(**settings))
 
 
-def _best_epoch(history: dict[int, Metrics], objectives: Objectives) -> Metrics:
+def best_epoch(history: dict[int, Metrics], objectives: Objectives) -> Metrics:
     """Return the metrics of the epoch that is best by the objectives reported, and of equals the latest."""
     reported = {name: way for name, way in objectives.items() if any(name in metrics for metrics in history.values())}
     return min(reversed(history.values()), key=lambda metrics: rank_key(metrics, reported), default={})
 
 
-def _as_result(returned: object, objectives: Objectives) -> Metrics:
+def as_result(returned: object, objectives: Objectives) -> Metrics:
     """Read a function's return value: a mapping of metrics, or the value of each objective in order."""
     if returned is None or isinstance(returned, Mapping):
         return as_metrics(returned or {})

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from vega.config.binding import Fraction, NonNegative, bind, find_component, signature_of
@@ -18,6 +19,7 @@ from vega.config.node import Node, typed
 from vega.errors import SettingError
 from vega.networks.assembly import auxiliary_tensor, main_tensor
 from vega.registry import ClassFactory, ClassType
+from vega.registry.objects import GivenObject
 from vega.trainer.class_balance import balanced_softmax_in
 from vega.trainer.parameter_groups import parameter_groups, set_options
 from vega.users_code import is_built_in
@@ -111,7 +113,8 @@ def plan_metrics(
             if is_built_in(part.component) and name in signature_of(part.component):
                 part.arguments.setdefault(name, value)
         with diagnostics.blaming(part.node["params"]):
-            if not all(hasattr(part.component, method) for method in ("reset", "summary")):
+            is_whole = all(hasattr(part.component, method) for method in ("reset", "summary"))
+            if not (is_whole or isinstance(part.component, GivenObject)):
                 raise TypeError("a metric must be a class with __call__, reset and summary; see vega.MetricBase")
             part.build()
     return tuple(parts)
@@ -119,8 +122,9 @@ def plan_metrics(
 
 def build_loss(part: BoundComponent, labels: NDArray[Any] | None, classes: int | None, device: torch.device) -> object:
     """Build a loss on a device. `labels` are those of the items to train on, for a loss that balances the classes."""
-    if not inspect.isclass(part.component):
-        return lambda output, target: part.build(output, target)
+    if not (inspect.isclass(part.component) or isinstance(part.component, GivenObject)):
+        takes_one_tensor = getattr(part.component, "__module__", None) == functional.__name__
+        return lambda output, target: part.build(main_tensor(output) if takes_one_tensor else output, target)
     tensors = {}
     for key in part.arguments.keys() & _TENSOR_PARAMS if _takes_tensors(part) else ():
         value = part.arguments[key]

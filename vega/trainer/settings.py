@@ -44,6 +44,7 @@ class TrainerSettings(CommonSettings):
     use_amp: bool | Literal["auto", "bf16", "fp16"] = False
     channels_last: bool = True
     syncbn: bool = False
+    keep_norm_statistics: bool = False  # batch norms go on using those of the weights that the trial starts from
     deterministic: bool = False
     cudnn_benchmark: bool = True
     tf32: bool | None = None  # None leaves torch's choice: for convolutions, but not for matrix products

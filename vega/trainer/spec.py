@@ -34,7 +34,7 @@ from vega.networks.public_weights import (
     source_of,
 )
 from vega.networks.published import IMAGENET_MEAN, IMAGENET_SIDE, IMAGENET_STD
-from vega.networks.spec import BuiltIn, NetworkSpec, is_described
+from vega.networks.spec import BuiltIn, NetworkSpec, is_described, is_quantized
 from vega.networks.weights import freeze, load_weights
 from vega.registry import ClassFactory, ClassType
 from vega.report.ranking import DeclaredDirections
@@ -45,7 +45,7 @@ from vega.trainer.class_balance import labels_of
 from vega.trainer.distillation import Distillation
 from vega.trainer.distribution import Distribution
 from vega.trainer.engine import Engine, EngineKeys, TrialData
-from vega.trainer.evaluator import SIZE_METRICS, HostEvaluator
+from vega.trainer.evaluator import FILE_METRICS, SIZE_METRICS, HostEvaluator
 from vega.trainer.job import JobContext, Role, StepSetup
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
 from vega.trainer.metrics import MetricSet
@@ -188,11 +188,13 @@ class TrainingSpec(LoopPlan):
         found: DeclaredDirections = {}
         if self.settings.validates or not self.trains or self.evaluator is not None:
             found = {**self.new_metrics(with_evaluator=True).directions(), "loss": "min"}
-        costs = ["train_loss", *SIZE_METRICS, LATENCY]
+        costs = ["train_loss", *SIZE_METRICS, *FILE_METRICS, LATENCY]
         if self.device_evaluator:
             costs.append(DEVICE_LATENCY)
         if self.network is None or is_described(self.network):
             costs += PRECISION_METRICS
+        elif is_quantized(self.network):
+            costs.append("weight_bits")
         found |= dict.fromkeys(costs, "min")
         found |= dict.fromkeys(ClassFactory.names(ClassType.SCORE), "max")
         return found

@@ -42,6 +42,8 @@ def check_network(spec: NetworkSpec, diagnostics: Diagnostics) -> None:
             diagnostics.error(member.node["type"], "is a torch module; MindSpore needs a built-in network or a Cell")
         elif member.choices:
             diagnostics.error(member.node[CHOICES_KEY], "only the pytorch back end builds marked choices")
+    if isinstance(spec, Compressed) and not is_described(spec):
+        diagnostics.error(spec.node["type"], "is pruned or quantized, which only the pytorch back end does to your own")
     for part in [spec] if isinstance(spec, Compressed) else _members(spec):
         if is_described(part):
             usual = next(m.family.usual_data for m in _members(part) if isinstance(m, BuiltIn))

@@ -46,7 +46,7 @@ _KEYS = EngineKeys(
     honored=f"""{LOOP_KEYS}
         optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp channels_last
         deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency device_evaluator
-        average_weights calibrate layer_lr_ratio relative_lr lr_factor decay_weights_only
+        average_weights calibrate layer_lr_ratio relative_lr lr_factor decay_weights_only keep_norm_statistics
         host_evaluator.evaluate_latency host_evaluator.latency_batch_size host_evaluator.latency_threads
         host_evaluator.latency_device""".split(),
     refusal="is for the mindspore back end only",
@@ -122,6 +122,9 @@ class TorchEngine(Engine):
 
     def set_training(self, training: bool) -> None:
         self.model.train(training)
+        for part in self.model.modules() if self._settings.keep_norm_statistics else ():
+            if isinstance(part, nn.modules.batchnorm._BatchNorm):
+                part.eval()
 
     def make_batch(self, batch: object) -> object:
         return to_device(batch, self.device)
