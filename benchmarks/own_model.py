@@ -5,8 +5,8 @@ fifths of the training images. `vega.compress` then gets those, the other fifth 
 limits are a sixth of the size of the network's ONNX file in floats, and that file's latency divided by 2.5.
 
 The peer cuts the same share of every group of channels by the size of their weights, with Torch-Pruning. That share is
-the least at which its file is as fast as ours, whatever its size. It is then fine-tuned on the labels for as long as
-our step `tune` took. `uniform` ships floats, and `uniform-int8` is quantized in the same way as our file.
+the least, in steps of 5%, at which its file is nearly as fast as ours, whatever its size. It is then fine-tuned on the
+labels for as long as our step `tune` took. `uniform` ships floats, and `uniform-int8` is quantized as our file is.
 
 Every file is scored once on the test images, and timed for one image on one thread, with onnxruntime alone.
 """
@@ -31,6 +31,7 @@ from vega.inference.onnx_int8 import in_form
 
 SMALLER, FASTER = 6, 2.5
 PEERS = {"uniform": "float32", "uniform-int8": "int8"}
+NEARLY = 0.95  # a peer with this part of our speed counts as equally fast
 PEERS_RATE = 0.3  # times that of the first fine-tuning
 
 
@@ -95,11 +96,11 @@ def run_peer(peer, name, model, data, ours, seed):
     def shipped(pruned):
         return in_form(exported(pruned), PEERS[peer], calibration)
 
-    low, high = 0.0, 0.9
-    for _ in range(6):
-        own, whole = latencies(shipped(uniformly_pruned(model, share := (low + high) / 2)), original, rounds=8)
-        low, high = (low, share) if whole / own >= ours["faster"] else (share, high)
-    pruned = uniformly_pruned(model, high).to(memory_format=torch.channels_last)
+    for share in (twentieths / 20 for twentieths in range(19)):  # in turn, since a narrower layer is not always faster
+        own, whole = latencies(shipped(uniformly_pruned(model, share)), original)
+        if whole / own >= NEARLY * ours["faster"]:
+            break
+    pruned = uniformly_pruned(model, share).to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(pruned.parameters(), fused=True)
     cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEERS_RATE * MODELS[name][2], total_steps=10_001)
     begun, batches = time.monotonic(), []
@@ -108,8 +109,9 @@ def run_peer(peer, name, model, data, ours, seed):
         step(pruned, optimizer, *batches.pop())
         while cycle.last_epoch < int(done * 10_000):  # the cycle spans the time, however many steps fit
             cycle.step()
-    sizes = {"share": high, "parameters": sum(weight.numel() for weight in pruned.parameters())}
-    return figures(shipped(pruned), original, data[2]) | sizes
+    sizes = {"share": share, "parameters": sum(weight.numel() for weight in pruned.parameters())}
+    in_floats = figures(exported(pruned), original, data[2])["accuracy"]
+    return figures(shipped(pruned), original, data[2]) | sizes | {"accuracy_in_floats": in_floats}
 
 
 def summarize(runs):

@@ -143,6 +143,15 @@ def test_arena_images():
 
 
 @lengthy
+def test_own_model():
+    digits = load_digits(n_class=3)
+    for number, (image, label) in enumerate(zip(digits.images[:120], digits.target, strict=False)):
+        (folder := Path("flowers", "train" if number < 90 else "test", str(label))).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 15).astype("uint8")).save(folder / f"{number}.png")
+    assert "uniform-int8: " in benchmark("own_model.py", ".", "--seconds=90", "--models=mobilenetv2")
+
+
+@lengthy
 def test_arena_dense():
     for part, seed in (("train", 0), ("test", 1)):
         write_shapes(f"shapes/{part}", seed=seed)

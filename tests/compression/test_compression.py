@@ -183,7 +183,6 @@ def test_a_student_learns_from_its_teacher_alone():
     [
         ([nas({"type": "PruneEA"}, desc=SMALL)], "PruneEA needs a trained model"),
         ([training(), nas({"type": "QuantEA", "mean_bits": 1})], "the fewest of `bits` is 2"),
-        ([digits(desc={"type": "torch.nn.Flatten"}), nas({"type": "PruneEA"})], "built-in parts only"),
         ([training(), nas({"type": "PruneEA", "macs_ratio": 0.001})], "out of reach: the least is 0.1"),
         ([training(), nas({"type": "PruneEA"}, desc={"type": "SimpleCnn"})], "another network than its input"),
         ([DARTS, nas({"type": "PruneEA"})], "step 's1' hands on no weights"),

@@ -67,3 +67,9 @@ def test_the_tutorial_works_as_it_is_written():
     assert Path("tasks/first/export/model.onnx").stat().st_size <= 500_000
     assert Path("sevens.csv").read_text().count(".png,7,") > 160
     assert "input,prediction,probability\ndata/digits/3/3.png,3," in printed
+
+
+def test_tuning_a_loop_changes_as_many_lines_as_the_manual_says():
+    blocks = blocks_of(ROOT / "docs/python.md")[:3]
+    plain, ours, optunas = ([line.partition("  #")[0] for line in block.text.splitlines()] for block in blocks)
+    assert [sum(line not in plain for line in tuned) for tuned in (ours, optunas)] == [7, 11]

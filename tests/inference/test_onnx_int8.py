@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from own_models import digits, trained
@@ -9,7 +10,7 @@ from torch import nn
 
 from vega.config.node import Node
 from vega.inference.onnx_int8 import in_form
-from vega.inference.traced_files import trace
+from vega.inference.traced_files import TracedFiles, trace
 from vega.models.network import Network
 from vega.models.onnx_runner import OnnxRunner
 
@@ -41,3 +42,18 @@ def test_one_huge_channel_costs_a_linear_layer_no_precision_and_items_do_not_aff
     assert "MatMulInteger" in {node.op_type for node in onnx.load_from_string(graph).graph.node}
     assert error_of(graph, module, rows) < 0.03
     assert np.allclose(OnnxRunner(graph).predict(rows)[:1], OnnxRunner(graph).predict(rows[:1]), atol=1e-5)
+
+
+def test_a_file_in_int8_loads_without_warnings(capfd):
+    module, images = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU6(), nn.Conv2d(8, 8, 3)), digits()[1].tensors[0].numpy()
+    graph = in_form(graph_of(module, images), "int8", [images[:20]])
+    capfd.readouterr()
+    onnxruntime.InferenceSession(graph)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("aim", "found"), [(None, 1.3), (2.0, 1.3), (0.5, 1.3), (1.1, 1.0)])
+def test_a_file_that_seems_just_too_slow_is_timed_until_a_busy_moment_has_passed(aim, found, monkeypatch):
+    timings, images = iter([1.3] * 10 + [1.0]), digits()[1].tensors[0].numpy()
+    monkeypatch.setattr(OnnxRunner, "latency", lambda self, item: next(timings))
+    assert TracedFiles(graph_of(nn.Conv2d(1, 2, 3), images), list, images[:1], 0).latency("float32", aim) == found

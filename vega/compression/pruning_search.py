@@ -119,7 +119,8 @@ class PruningSearch:
         if limits.size:
             usage["parameters"] = self.shipped.files(selection).size(self._form) / limits.size
         if limits.latency:
-            usage["work"] = self.shipped.files(selection).latency(self._form) / (_LATENCY_MARGIN * limits.latency)
+            aim = _LATENCY_MARGIN * limits.latency
+            usage["work"] = self.shipped.files(selection).latency(self._form, aim) / aim
         return usage
 
     def _implied(self, selection: Selection, costs: Mapping[str, float]) -> dict[str, float]:
@@ -194,6 +195,7 @@ class PruningSearch:
 
     def _measure(self, selection: Selection) -> Measured:
         if selection not in self._measured:
+            self._usage(selection)  # which times a file that is near the limit with more care
             self._measured[selection] = self.shipped.measure(selection, self._form)
         return self._measured[selection]
 

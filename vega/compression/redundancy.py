@@ -113,7 +113,7 @@ def rank(group: Group, readings: dict[str, Reading], counts: Sequence[int]) -> t
 
 
 def _eliminate(inverse: Tensor, lost: Tensor) -> Tensor:
-    """Turn the inverse of the moments into that for the other inputs, and return what they leave unexplained of each."""
+    """Turn the inverse of the moments into that of the other inputs. Return what they leave unexplained of each."""
     if inverse.dim() == 1:
         return 1 / inverse[lost]
     unexplained: Tensor = torch.linalg.inv(inverse[lost][:, lost])

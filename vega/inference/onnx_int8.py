@@ -160,12 +160,14 @@ def _store_weights_in_bytes(model: onnx.ModelProto) -> None:
 
 
 def _replace_nodes(model: onnx.ModelProto, graph: OnnxGraph, nodes: Sequence[onnx.NodeProto]) -> None:
-    """Give a model these nodes and the graph's constants, and drop the weights that those have replaced."""
+    """Give a model these nodes and the graph's constants, and drop the stored values that none of them reads."""
     written = {name for node in nodes for name in node.output}
-    read = {name for node in nodes for name in node.input}
+    read = {name for node in nodes for name in node.input} | {each.name for each in model.graph.output}
     has_branches = any(attribute.HasField("g") for node in nodes for attribute in node.attribute)  # which read too
     kept = [
         each for each in model.graph.initializer if each.name not in written and (has_branches or each.name in read)
     ]
+    # The bounds of a folded Clip are left over, and onnxruntime would warn of each one whenever it loads the file.
+    nodes = [node for node in nodes if has_branches or node.op_type != "Constant" or node.output[0] in read]
     ends = model.graph.input, model.graph.output
     model.graph.CopyFrom(onnx.helper.make_graph(nodes, "model", *ends, initializer=[*kept, *graph.constants]))

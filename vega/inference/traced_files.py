@@ -23,7 +23,8 @@ from vega.trainer.batches import first_items
 CALIBRATION_ITEMS = 128
 HARMFUL_DRIFT = 0.1  # from which int8 is given up, and the network is to be pruned further instead
 _CARD_BYTES = 1800  # for the scores, the hyperparameters and the fixed keys of the card in a file
-_TIMINGS = 4
+_TIMINGS, _MOST_TIMINGS = 4, 30
+_BUSY_MOMENT = 1.5  # a shared machine may be slower by this factor for about a second
 
 
 def trace(network: Network, sample: Inputs, other: Inputs | None = None) -> bytes:
@@ -64,7 +65,7 @@ class TracedFiles:
     item: Inputs
     further_bytes: int
     _graphs: dict[Form, bytes] = field(default_factory=dict)
-    _latencies: dict[bool, float] = field(default_factory=dict)  # by whether it computes in integers
+    _timings: dict[bool, list[float]] = field(default_factory=dict)  # by whether it computes in integers
 
     def graph(self, form: Form) -> bytes:
         """Return the graph in a form."""
@@ -76,18 +77,25 @@ class TracedFiles:
         """Return the most bytes that the exported file will have."""
         return len(self.graph(form)) + self.further_bytes
 
-    def latency(self, form: Form) -> float:
-        """Return the milliseconds for one item on one thread. Weights in bytes are floats once they are loaded."""
-        if (in_integers := form == "int8") not in self._latencies:
-            runner = OnnxRunner(self.graph(form), threads=1)
-            self._latencies[in_integers] = min(runner.latency(self.item) for _ in range(_TIMINGS))
-        return self._latencies[in_integers]
+    def latency(self, form: Form, aim: float | None = None) -> float:
+        """Return the milliseconds for one item on one thread. Weights in bytes are floats once they are loaded.
+
+        A file that is a little slower than `aim` is timed for longer, or a busy moment would have it pruned further.
+        """
+        timings, runner = self._timings.setdefault(form == "int8", []), None
+        while len(timings) < _TIMINGS or (
+            aim and 1 < min(timings) / aim < _BUSY_MOMENT and len(timings) < _MOST_TIMINGS
+        ):
+            runner = runner or OnnxRunner(self.graph(form), threads=1)
+            timings.append(runner.latency(self.item))
+        return min(timings)
 
     def forms_within(self, limits: Limits, margin: float) -> Iterator[Form]:
         """Yield the forms that meet the limit of size and `margin` times that of latency, the least lossy first."""
         for form in FORMS:
             is_small = limits.size is None or self.size(form) <= limits.size
-            if is_small and (limits.latency is None or self.latency(form) <= margin * limits.latency):
+            aim = limits.latency and margin * limits.latency
+            if is_small and (not aim or self.latency(form, aim) <= aim):
                 yield form
 
     def outputs(self, form: Form, batches: Sequence[Inputs]) -> Array:

@@ -79,7 +79,8 @@ class LineProgress(Progress):
 
     def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None:
         if trial.total_epochs != 1:  # or else the line of its end says the same
-            self.note(f"[{step}] trial {trial.id} epoch {trial.epochs}/{trial.total_epochs}: {show_values(metrics)}")
+            shown = f": {show_values(metrics)}" if metrics else ""
+            self.note(f"[{step}] trial {trial.id} epoch {trial.epochs}/{trial.total_epochs}{shown}")
 
     def trial_ended(self, step: str, trial: TrialRecord) -> None:
         label = f"[{step}] trial {trial.id} {trial.status}"
