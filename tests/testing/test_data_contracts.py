@@ -16,7 +16,9 @@ from vega.datasets.preprocessor import input_placeholder
 from vega.datasets.splits import Data, SourceCache
 from vega.testing import PreprocessorContract, TransformContract
 
+FLIPS = {"transforms": ["RandomHorizontalFlip", "RandomVerticalFlip"]}
 REQUIRED_KEYS = {
+    **dict.fromkeys(["RandomApply", "RandomChoice", "RandomOrder"], FLIPS),
     "Normalize": {"mean": 0.5, "std": 0.25},
     "Resize": {"size": [37, 50]},
     "CenterCrop": {"size": 14},

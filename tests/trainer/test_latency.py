@@ -104,7 +104,7 @@ def test_a_device_evaluator_must_give_a_latency():
 
 def test_vegas_evaluation_service_is_refused_by_name():
     step = digits() | {"evaluator": {"device_evaluator": {"type": "DeviceEvaluator", "hardware": "Davinci"}}}
-    assert "not in this version" in step_problems(step)
+    assert "use a registered class of your own" in step_problems(step)
 
 
 @pytest.mark.parametrize("asked", [False, True])
