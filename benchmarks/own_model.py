@@ -48,7 +48,7 @@ def session_of(graph):
     return onnxruntime.InferenceSession(graph, options)
 
 
-def latencies(*graphs, rounds=20):
+def latencies(*graphs, seconds=3):
     """Return each file's median milliseconds in its quietest round. The files take turns, so noise meets all alike."""
     sessions, item = list(map(session_of, graphs)), {"input": np.zeros((1, 3, SIDE, SIDE), np.float32)}
 
@@ -57,7 +57,10 @@ def latencies(*graphs, rounds=20):
         session.run(None, item)
         return 1000 * (time.perf_counter() - begun)
 
-    return np.min([[statistics.median(once(each) for _ in range(15)) for each in sessions] for _ in range(rounds)], 0)
+    rounds, until = [], time.monotonic() + seconds
+    while time.monotonic() < until:
+        rounds.append([statistics.median(once(each) for _ in range(15)) for each in sessions])
+    return np.min(rounds, 0)
 
 
 def figures(graph, original, held_out):
@@ -69,7 +72,8 @@ def figures(graph, original, held_out):
 
 def run_ours(name, model, data, options):
     original = exported(model)
-    limits = {"max_size": len(original) // SMALLER, "max_latency": round(latencies(original)[0] / FASTER, 3)}
+    (whole,) = latencies(original, seconds=20)  # a slow spell of a shared host would make the limit lax
+    limits = {"max_size": len(original) // SMALLER, "max_latency": round(whole / FASTER, 3)}
     with run_folder(options.keep, f"{name}-{options.seed}") as folder:
         begun = time.monotonic()
         result = vega.compress(model, *data[:2], budget=options.seconds, seed=options.seed, output=folder, **limits)
