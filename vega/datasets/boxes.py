@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vega.datasets.tensors import send
+
 CLASS, IS_UNSURE = 4, 5  # the columns after a box's left, top, right and bottom
 NOTHING = -1  # the class of a row that only fills a batch
 _LEAST_VISIBLE = 0.4  # of a box's area. What shows less is neither to be found nor wrong to find
@@ -21,8 +23,9 @@ class Boxes:
 
     def moved(self, matrices: Tensor) -> "Boxes":
         """Return the smallest upright boxes around these, in images that `BatchTransform.matrices` describe."""
-        matrices = matrices.to(self.rows)
-        corners = (self.rows[..., [0, 1, 2, 1, 0, 3, 2, 3]] * 2 - 1).unflatten(2, (4, 2))
+        matrices = send(matrices, self.rows.device).to(self.rows.dtype)
+        left, top, right, bottom = (self.rows[..., :4] * 2 - 1).unbind(2)
+        corners = torch.stack([left, top, right, top, left, bottom, right, bottom], 2).unflatten(2, (4, 2))
         forward = torch.linalg.inv_ex(matrices[..., :2]).inverse  # which, unlike `inv`, does not wait for a GPU
         moved = ((corners - matrices[:, None, None, :, 2]) @ forward.mT[:, None] + 1) / 2
         return Boxes(clipped(torch.cat([moved.amin(2), moved.amax(2), self.rows[..., CLASS:]], 2)))

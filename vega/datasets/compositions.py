@@ -13,7 +13,7 @@ from vega.config.binding import Fraction
 from vega.config.diagnostics import raising
 from vega.config.node import Node, Origin
 from vega.datasets.chain import plan_transforms
-from vega.datasets.tensors import as_float
+from vega.datasets.tensors import as_float, send
 from vega.datasets.transforms import BatchTransform
 from vega.errors import SettingError
 
@@ -27,6 +27,7 @@ class _Composition(BatchTransform):
     __slots__ = ("_members",)  # apart from `vars`, which a model stores as the settings
 
     transforms: list[Any]
+    draws_on_host = True  # which members run must be known there
 
     def __post_init__(self) -> None:
         with raising() as diagnostics:
@@ -74,14 +75,14 @@ class _Composition(BatchTransform):
             for number, (member, own) in enumerate(zip(self.members, draws, strict=True)):
                 if not (is_chosen := turn == number).any():
                     continue
-                changed = change(member, images, own.cpu() if member.draws_on_host else own)
+                changed = change(member, images, own if member.draws_on_host else send(own, images.device))
                 if changed.shape != images.shape:
                     raise SettingError(
                         "transforms", f"{member.describe()} changes the size, so it must run on all images"
                     )
                 if changed.dtype != images.dtype:
                     images, changed = as_float(images), as_float(changed)
-                images = torch.where(is_chosen.view(-1, 1, 1, 1), changed, images)
+                images = torch.where(send(is_chosen, images.device).view(-1, 1, 1, 1), changed, images)
         return images
 
 
@@ -92,7 +93,7 @@ class RandomApply(_Composition):
     p: Fraction = 0.5
 
     def _turns(self, uniform: Tensor) -> Tensor:
-        return torch.where(uniform[:, :1] < self.p, torch.arange(uniform.shape[1], device=uniform.device), -1)
+        return torch.where(uniform[:, :1] < self.p, torch.arange(uniform.shape[1]), -1)
 
 
 @dataclass(frozen=True, kw_only=True)

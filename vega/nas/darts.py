@@ -127,7 +127,7 @@ class _DartsLearner(SharingLearner):
         rate = group["lr"]
         starts = [weight.detach().clone() for weight in weights]
 
-        def move_by(length: float, directions: Sequence[Tensor]) -> None:
+        def move_by(length: float | Tensor, directions: Sequence[Tensor]) -> None:
             for weight, start, direction in zip(weights, starts, directions, strict=True):
                 weight.data.copy_(start + length * direction)
 
@@ -139,7 +139,7 @@ class _DartsLearner(SharingLearner):
         move_by(-rate, steps)
         grads = self._gradients(held_out, logits + weights)
         direct, directions = grads[: len(logits)], grads[len(logits) :]
-        nudge = _NUDGE / max(float(torch.stack([direction.norm() for direction in directions]).norm()), 1e-12)
+        nudge = _NUDGE / torch.stack([direction.norm() for direction in directions]).norm().clamp_min(1e-12)
         sides = []
         for sign in (1, -1):
             move_by(sign * nudge, directions)

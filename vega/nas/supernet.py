@@ -135,6 +135,6 @@ class Paths:
 
     def _without_weights(self, module: nn.Module) -> nn.Module:
         """Move a module to the device, and keep only the shapes of its weights."""
-        for parameter in module.to(self._device).parameters():
+        for parameter in module.to(self._device, non_blocking=self._device.type != "cpu").parameters():
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
         return module
