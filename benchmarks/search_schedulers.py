@@ -40,7 +40,8 @@ class Meter:
     """Hands out the values of one seed's rows, and keeps the best regret after each epoch spent."""
 
     def __init__(self, folder, name, seed, budget=BUDGET):
-        self.rows = np.random.default_rng(seed).permutation(curves(folder, name))
+        self.order = np.random.default_rng(seed).permutation(len(curves(folder, name)))
+        self.rows = curves(folder, name)[self.order]
         self.regrets, self.budget = [1.0], budget
 
     def __call__(self, row, epoch):

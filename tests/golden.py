@@ -2,7 +2,7 @@
 
     python tests/golden.py [NAME ...]
 
-A record changes only when a wrong result is put right, and the commit then says why.
+A record changes only when a wrong result is put right or an algorithm is changed on purpose, and the commit says why.
 """
 
 import json

@@ -57,11 +57,13 @@ def test_search_tables():
     assert "ratio at 50 trials" in benchmark("search_tables.py", ".", "--seeds=1")
 
 
-def test_search_schedulers():
-    rows = [[f"step_{n}" for n in range(51)], *([row % 7 + 1 / (n + 1) for n in range(51)] for row in range(30))]
+def test_search_schedulers_and_curves():
+    rows = [["lr", *(f"step_{n}" for n in range(51))]]
+    rows += [[row + 1, *(row % 7 + 1 / (n + 1) for n in range(51))] for row in range(30)]
     Path("c.csv.gz").write_bytes(gzip.compress("\n".join(",".join(map(str, row)) for row in rows).encode()))
-    Path("index.json").write_text(json.dumps({"c": {"file": "c.csv.gz", "best": 0, "median": 3}}))
+    Path("index.json").write_text(json.dumps({"c": {"file": "c.csv.gz", "best": 0, "median": 3, "parameters": ["lr"]}}))
     assert "Hyperband" in benchmark("search_schedulers.py", ".", "--seeds=1")
+    assert "our share" in benchmark("search_curves.py", ".", "--seeds=1")
 
 
 @lengthy

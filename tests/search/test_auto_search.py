@@ -7,9 +7,14 @@ from scipy import optimize, stats
 
 import vega
 from vega.pipeline.optimize import simulate
+from vega.report.records import Status, TrialRecord
 from vega.search import gaussian_process
+from vega.search.algorithms import model_searcher
 from vega.search.evolution import best_first
 from vega.search.gaussian_process import log_expected_improvement
+from vega.search.parameters import Interval
+from vega.search.space import Space
+from vega.search.strategy import SearchProblem
 
 BOX = [X | {"key": key} for key in "xyz"]
 
@@ -175,3 +180,30 @@ def test_a_warm_start_and_a_target_heed_the_constraints():
     write(code, general={"quota": {"target": {"type": "loss", "value": -3}}}, first=step, second=step)
     result = run(overrides={"second.search_algorithm.warm_start": {"step": "first"}})
     assert [[trial.hps["x"] for trial in step.trials] for step in result.steps.values()] == [[9, 1, 4], [4]]
+
+
+def test_each_parameters_effect_is_learned_from_all_trials():
+    def two_dips_each(hps):
+        return sum((x**4 - 16 * x**2 + 5 * x) / 2 + 39.17 for x in hps.values())
+
+    space = [X | {"key": key} for key in "abcdef"]
+    assert typical_best(None, space, two_dips_each, trials=90) < 14  # which one value in its worse dip would cost
+
+
+def test_under_a_deadline_the_quicker_of_equally_good_trials_are_chosen():
+    def seconds_of_a_search(has_deadline, pace):
+        space = Space({key: Interval(-5, 5) for key in "xyz"})
+        searcher, spent = (
+            model_searcher(SearchProblem(space=space, objectives={"v": "min"}, has_deadline=has_deadline)),
+            [],
+        )
+        for trial in range(1, 31):
+            searcher.add_trial(trial, hps := searcher.suggest(searcher.problem.rng(trial)))
+            spent.append(2 ** hps["z"])
+            result = {"performance": {"v": bowl(hps | {"z": 1})}, "seconds": spent[-1] ** pace}
+            searcher.on_trial_complete(TrialRecord(id=trial, status=Status.FINISHED, hps=hps, **result))
+        return spent[6:]
+
+    without = seconds_of_a_search(False, pace=1)
+    assert without == seconds_of_a_search(False, pace=-1)
+    assert np.median(seconds_of_a_search(True, pace=1)) * 10 < np.median(seconds_of_a_search(True, pace=-1))

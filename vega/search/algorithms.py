@@ -102,6 +102,13 @@ def model_searcher(problem: SearchProblem, warm_up: int | None = None) -> Search
 class AutoSearch(Algorithm):
     """The default: a Gaussian process chooses the trials, and weak ones are stopped early if they have epochs."""
 
+    def strategy(self, problem: SearchProblem, scheduler: FullLength | None = None) -> Strategy:
+        if problem.own and not problem.earlier:
+            # The user has not asked for this trial, so it is no news if the quota rules it out.
+            own = complete_initial(replace(problem, initial=[problem.own], warn=lambda message: None))
+            problem = replace(problem, initial=[*problem.initial, *own])
+        return super().strategy(problem, scheduler)
+
     def _searcher(self, problem: SearchProblem) -> Searcher:
         return model_searcher(problem)
 

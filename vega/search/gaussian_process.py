@@ -22,6 +22,8 @@ _JITTER = 1e-6
 _WEIGHTS_SUM, _WEIGHT_DEVIATION = 6.0, 1.4
 _SIGNAL_PRIOR = (0.0, 1.0)
 _NOISE_PRIOR = (math.log(0.05), 1.2)
+_ADDITIVE_PRIOR, _SHARE_DEVIATION = (-2.5, 1.7), 1.0  # of all own effects together, and of one parameter's share
+_WAVES = 6
 _WARP_OFFSET = 0.2
 _EARLY_RESULTS = 12
 _DIRECTIONS, _DRAWS = 48, 6
@@ -30,17 +32,28 @@ _REFERENCE_MARGIN = 0.2
 
 @dataclass(frozen=True)
 class Kernel:
-    """A Matérn-5/2 covariance with a length scale for each parameter, plus a trend toward the edges of the space."""
+    """A Matérn-5/2 covariance, plus an effect of each parameter alone, plus a trend toward the edges of the space.
+
+    A parameter's own effect is learned from all trials, however far apart their other values are.
+    """
 
     scales: Array  # the inverse length scale of each column of the embedding
     signal: float
     noise: float
     edges: Array  # each column's part in a trend from the middle of the space to its edges
+    on_a_line: NDArray[np.bool_]
+    amplitudes: Array  # of each of the `_own_effects`
+
+    def features(self, points: Array) -> Array:
+        """Return the vectors whose dot products are the covariance, apart from its Matérn term."""
+        return np.column_stack(
+            [_own_effects(points, self.on_a_line) * self.amplitudes, _edge_trend(points, self.edges)]
+        )
 
     def __call__(self, left: Array, right: Array) -> Array:
         distances = _distances(left * self.scales, right * self.scales)
         local = self.signal * (1 + distances + distances**2 / 3) * np.exp(-distances)
-        return np.asarray(local + np.outer(_edge_trend(left, self.edges), _edge_trend(right, self.edges)))
+        return np.asarray(local + self.features(left) @ self.features(right).T)
 
 
 def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: float) -> Kernel:
@@ -50,14 +63,19 @@ def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: 
     """
     count, size = owners[-1] + 1, len(targets)
     weight_prior = (math.log(_WEIGHTS_SUM / count), _WEIGHT_DEVIATION)
-    means, deviations = np.array([*[weight_prior] * count, _SIGNAL_PRIOR, _NOISE_PRIOR]).T
+    share_prior = (-math.log(count), _SHARE_DEVIATION)
+    priors = [*[weight_prior] * count, *[share_prior] * count, _ADDITIVE_PRIOR, _SIGNAL_PRIOR, _NOISE_PRIOR]
+    means, deviations = np.array(priors).T
     on_a_line = np.bincount(owners)[owners] == 1
+    effects = _own_effects(points, on_a_line)
+    effect_owners = np.concatenate([np.repeat(owners[on_a_line], _WAVES), owners[~on_a_line]])
     edges = on_a_line * trend / math.sqrt(max(on_a_line.sum(), 1))
     squares, outward = points**2, _edge_trend(points, edges)
     shared = np.outer(outward, outward)
 
     def kernel_at(logs: Array) -> Kernel:
-        return Kernel(np.exp(logs[owners] / 2), math.exp(logs[-2]), math.exp(logs[-1]) + _JITTER, edges)
+        scales, amplitudes = np.exp(logs[owners] / 2), np.exp((logs[count + effect_owners] + logs[-3]) / 2)
+        return Kernel(scales, math.exp(logs[-2]), math.exp(logs[-1]) + _JITTER, edges, on_a_line, amplitudes)
 
     def objective(logs: Array) -> tuple[float, Array]:
         """Return the negative log posterior of the kernel's parameters, and its gradient, divided by the size."""
@@ -67,7 +85,8 @@ def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: 
         decay = kernel.signal * np.exp(-distances)
         slope = (1 + distances) * decay
         covariance = slope + distances**2 / 3 * decay
-        lower = _cholesky(covariance + shared, kernel.noise)
+        own = effects * kernel.amplitudes
+        lower = _cholesky(covariance + own @ own.T + shared, kernel.noise)
         root = lapack.dtrtri(lower, lower=1)[0]
         inverse = root.T @ root
         alpha = inverse @ targets
@@ -75,7 +94,8 @@ def fit_kernel(points: Array, targets: Array, owners: NDArray[np.int64], trend: 
         pull = residual * slope
         by_column = (squares.T @ pull.sum(1) - (points * (pull @ points)).sum(0)) * kernel.scales**2 * (-5 / 6)
         by_signal, by_noise = (residual * covariance).sum() / 2, residual.trace() * kernel.noise / 2
-        gradient = [*np.bincount(owners, by_column), by_signal, by_noise]
+        by_share = np.bincount(effect_owners, (own * (residual @ own)).sum(0) / 2)
+        gradient = [*np.bincount(owners, by_column), *by_share, by_share.sum(), by_signal, by_noise]
         offsets = (logs - means) / deviations
         value = targets @ alpha / 2 + np.log(lower.diagonal()).sum() + offsets @ offsets / 2
         return value / size, (np.array(gradient) + offsets / deviations) / size
@@ -98,13 +118,22 @@ class Posterior:
         """Return the mean and standard deviation of a new result at each point, counting in a share of the noise."""
         covariance = self.kernel(points, self.points)
         explained = np.square(covariance @ self._root.T).sum(1)
-        prior = self.kernel.signal + _edge_trend(points, self.kernel.edges) ** 2
+        prior = self.kernel.signal + np.square(self.kernel.features(points)).sum(1)
         variance = np.maximum(prior - explained, 0) + self.kernel.noise * noise_share + _JITTER**2
         return covariance @ self._alpha, np.sqrt(variance)
 
     def assuming(self, points: Array, targets: Array) -> "Posterior":
         """Return the posterior with assumed results added, as for trials that are still running."""
         return Posterior(self.kernel, np.vstack([self.points, points]), np.concatenate([self.targets, targets]))
+
+
+def _own_effects(points: Array, on_a_line: NDArray[np.bool_]) -> Array:
+    """Return functions of one column each: cosines along a line, weaker as they get faster, or else the column."""
+    frequencies = np.arange(1, _WAVES + 1)
+    weights = 1 / frequencies
+    waves = np.cos(np.pi * points[:, on_a_line, None] * frequencies) * weights / np.linalg.norm(weights)
+    flat = waves.reshape(len(points), on_a_line.sum() * _WAVES)
+    return np.asarray(math.sqrt(2) * np.hstack([flat, points[:, ~on_a_line]]))
 
 
 def _edge_trend(points: Array, edges: Array) -> Array:

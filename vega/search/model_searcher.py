@@ -29,6 +29,7 @@ _WARM_UP, _MOST_SPREAD = 6, 32
 _EXPLORE_EVERY, _OPTIMISM = 3, 2.0  # in suggestions, and in standard deviations
 _TREND = 0.5
 _BRANCH_VISITS = 0.3
+_COST_RIDGE, _LEAST_SECONDS = 0.1, 0.05
 _SMALL_TO_LARGE_DIGITS = (6, 9)  # log10 of the space's size, over which caution rises from 0 to 1
 _RANDOM_CANDIDATES, _MUTANTS, _PARENTS = 200, 300, 5
 _REFINEMENT_STEPS, _REFINED = (0.3, 0.1), 100
@@ -45,6 +46,7 @@ class _Evidence:
     values: Array  # a column for each objective, then one for each constraint's excess
     ranks: Array  # lower is better
     feasible: NDArray[np.bool_]
+    log_seconds: Array  # of a trial's whole length
 
 
 class ModelSearcher(RandomSearcher):
@@ -63,7 +65,7 @@ class ModelSearcher(RandomSearcher):
         self._blas = ThreadpoolController()
         self._rows: dict[int, Array] = {}
         self._pending: dict[int, None] = {}
-        self._log: list[list[float]] = []  # trial, epochs reached or -1, costs, excesses; a trial's last counts
+        self._log: list[list[float]] = []  # trial, epochs reached or -1, seconds, costs, excesses; its last counts
         self._kernels: tuple[int, list[Kernel]] = (0, [])
 
     def on_trial_start(self, trial: int, sample: Sample) -> None:
@@ -81,7 +83,8 @@ class ModelSearcher(RandomSearcher):
         reached = trial.epochs if trial.status in (Status.PAUSED, Status.STOPPED) else _FULL_LENGTH
         if not found:
             reached, found = -1, (np.nan,) * len(problem.objectives)
-        self._log.append([trial.id, reached, *found, *excesses])
+        to_full_length = (trial.total_epochs or 1) / max(trial.epochs, 1) if 0 <= reached < _FULL_LENGTH else 1
+        self._log.append([trial.id, reached, trial.seconds * to_full_length, *found, *excesses])
 
     def suggest(self, rng: Random) -> Sample | None:
         warming_up = len(self._log) < self._warm_up
@@ -124,8 +127,11 @@ class ModelSearcher(RandomSearcher):
         # A branch's own parameters are learned only there, so one that started badly must be visited now and then.
         branch = rows[0] if self.problem.space.conditions and rng.random() < _BRANCH_VISITS else None
 
+        log_seconds = self._cost_model(evidence)
+
         def score(rows: Array) -> Array:
-            found = acquisition(encoder.embed(rows))
+            points = encoder.embed(rows)
+            found = acquisition(points) - log_seconds(points)  # the logarithm of the expected gain for each second
             return found if branch is None else np.where(encoder.same_branch(rows, branch), found, -np.inf)
 
         scores = score(rows)
@@ -134,6 +140,19 @@ class ModelSearcher(RandomSearcher):
             refined = encoder.mutate(np.repeat(leaders, _REFINED // _PARENTS, 0), rng, step)
             rows, scores = np.vstack([rows, refined]), np.concatenate([scores, score(refined)])
         return _best_first(rows, scores)
+
+    def _cost_model(self, evidence: _Evidence) -> Callable[[Array], Array | float]:
+        """Return a ridge regression of the logarithm of a trial's time, which is mostly a product of its settings.
+
+        Without a deadline, time does not count, and so the same seed gives the same trials.
+        """
+        if not self.problem.has_deadline:
+            return lambda points: 0.0
+        centered = evidence.points - evidence.points.mean(0)
+        slopes = np.linalg.solve(
+            centered.T @ centered + _COST_RIDGE * np.eye(centered.shape[1]), centered.T @ evidence.log_seconds
+        )
+        return lambda points: points @ slopes
 
     def _fitted_kernels(self, log: Array, evidence: _Evidence) -> list[Kernel]:
         """Return a kernel for each column. Fitting is slow, so it waits until the results have grown by 3-6%."""
@@ -149,7 +168,7 @@ class ModelSearcher(RandomSearcher):
         objectives = len(self.problem.objectives)
         latest = len(log) - 1 - np.unique(log[::-1, 0], return_index=True)[1]  # each trial's last entry
         log = log[np.sort(latest)]
-        reached, values = log[:, 1], np.clip(log[:, 2:], -1e150, 1e150)
+        reached, values = log[:, 1], np.clip(log[:, 3:], -1e150, 1e150)
         feasible = (reached >= 0) & (values[:, objectives:] <= 0).all(1)
         for column in values.T[objectives:]:  # a stopped trial has not measured such things as its size
             if not np.isnan(column).all():
@@ -166,7 +185,10 @@ class ModelSearcher(RandomSearcher):
             ranks[np.flatnonzero(feasible)[non_dominated(values[feasible, :objectives])]] = 0
         kept = _subset(ranks)
         rows = np.array([self._rows[int(trial)] for trial in log[kept, 0]])
-        return _Evidence(rows, self._encoder.embed(rows), values[kept], ranks[kept], feasible[kept])
+        log_seconds = np.log(log[:, 2] + _LEAST_SECONDS)
+        if (reached >= 0).any():  # a trial that fails at once is no bargain
+            log_seconds[reached < 0] = np.median(log_seconds[reached >= 0])
+        return _Evidence(rows, self._encoder.embed(rows), values[kept], ranks[kept], feasible[kept], log_seconds[kept])
 
     def _models(self, evidence: _Evidence, kernels: list[Kernel], caution: float) -> tuple[list[Warp], list[Posterior]]:
         warps = [Warp.of(values, caution) for values in evidence.values.T]

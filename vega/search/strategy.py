@@ -32,6 +32,8 @@ class SearchProblem:
     network: Callable[[Sample], dict[str, Any]] = lambda sample: {}  # the description of a sample's network
     size: Callable[[Sample], Metrics | None] = lambda sample: None  # its parameters and MACs, if they can be counted
     initial: Sequence[Sample] = ()  # to be tried first; the values that they leave out are drawn
+    own: Sample = field(default_factory=dict)  # the values that the step would have without a search, as far as known
+    has_deadline: bool = False  # it runs until its time is used up, so a cheaper trial leaves time for more
     earlier: Sequence[TrialRecord] = ()  # the results of a warm start, all within the space
     warn: Callable[[str], None] = lambda message: None
 

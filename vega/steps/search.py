@@ -25,6 +25,7 @@ from vega.search.space import Sample, sample_key
 from vega.search.strategy import SearchProblem, Strategy
 from vega.steps.base import PipeStep, StepArguments
 from vega.steps.inputs import check_files, check_inputs, going_on_from, going_on_from_best, section_with_files
+from vega.steps.own_settings import own_settings
 from vega.steps.screening import SIZE_SCORES, Measurements, QuotaFilter, SampledNetworks
 from vega.steps.trial_check import SECTIONS, CheckedTrials, Directions, check_keys, check_sections, check_trials
 from vega.trainer.cache import Cache
@@ -166,13 +167,15 @@ def _problem(context: StepContext) -> SearchProblem:
         most_epochs=context.allotment.epochs,
         constraints=search.setup.constraints,
         initial=search.setup.initial,
+        has_deadline=context.has_budget and context.allotment.endless,
         warn=context.progress.warning,
     )
 
 
 def _screened(context: StepContext, prepared: _Prepared, quota_filter: QuotaFilter) -> SearchProblem:
     """Return the problem with the quota as its filter, and with the best of the screened networks first."""
-    problem = replace(_problem(context), admits=quota_filter.admits)
+    own = own_settings(prepared.section, context.inherited_hps, prepared.setup.space)
+    problem = replace(_problem(context), admits=quota_filter.admits, own=own)
     if prepared.networks:
         problem = prepared.networks.posed(problem)
     if (screen := prepared.setup.screen) is None:
