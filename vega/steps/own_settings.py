@@ -5,7 +5,6 @@ from typing import Any
 
 from vega.config.binding import defaults_of
 from vega.config.node import Node, typed
-from vega.datasets.plan import SplitSettings
 from vega.registry import ClassFactory, ClassType
 from vega.search.space import Sample, Space
 from vega.trainer.settings import TrainerSettings
@@ -35,6 +34,8 @@ def _settings(step: Node, section: str) -> dict[str, Any]:
         desc = typed(step["model"]["model_desc"])
         return _defaults(ClassType.NETWORK, desc["type"].as_text) | _written(desc)
     if section == "dataset":
+        from vega.datasets.plan import SplitSettings  # which imports torch
+
         dataset = typed(step["dataset"])
         train = (
             defaults_of(SplitSettings) | _written(dataset) | _written(dataset["common"]) | _written(dataset["train"])
