@@ -145,7 +145,10 @@ def strike(task, driver, kind, rng, start_up_seconds):
     with suppress(psutil.Error):
         if kind in ("worker", "both"):
             victims += [
-                child for supervisor in driver.children() for child in supervisor.children() if "python" in child.name()
+                worker
+                for server in driver.children()
+                for supervisor in server.children()
+                for worker in supervisor.children()
             ]
     for victim in victims:
         with suppress(psutil.Error):

@@ -1,8 +1,9 @@
 """Training throughput on Fashion-MNIST: our trainer, the tutorial loop, and hand-tuned loops.
 
-All train the same network with the same augmentation, optimiser and batch size, in fp32. Each contender runs in a
-fresh process, in turns, and its first epoch is a warm-up. Ours is timed from one epoch's start to the next, so its
-checkpoint and report count. `--compile` adds a loop under torch.compile, which needs a C++ compiler.
+All train the same network with the same augmentation, optimiser and batch size, in fp32 unless their name says
+otherwise. Each contender runs in a fresh process, in turns, and its first epoch is a warm-up. Ours is timed from one
+epoch's start to the next, so its checkpoint and report count. `--compile` adds loops under torch.compile, which needs
+a C++ compiler.
 """
 
 import argparse
@@ -80,7 +81,7 @@ def tutorial(options, loader_workers=0):
     return [*starts, time.perf_counter()], sum(p.numel() for p in model.parameters())
 
 
-def hand_tuned(options, compiled=False):
+def hand_tuned(options, compiled=False, bf16=False):
     """Padded and normalised once; one gather a batch does crop and flip; channels_last; fused; tuned allocator."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((-4, 0), (-1, 2**31 - 1), (-2, 2**24)):
@@ -97,7 +98,9 @@ def hand_tuned(options, compiled=False):
         draws = [torch.randint(high, order.shape) for high in (2, 2 * PADDING + 1, 2 * PADDING + 1)]
         for rows, flip, top, left in zip(order, *draws, strict=True):
             inputs = windows[flip, rows, top, left][:, None].to(memory_format=torch.channels_last)
-            functional.cross_entropy(forward(inputs), labels[rows]).backward()
+            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+                scores = forward(inputs)
+            functional.cross_entropy(scores.float(), labels[rows]).backward()
             optimizer.step()
             optimizer.zero_grad()
     return [*starts, time.perf_counter()], sum(p.numel() for p in model.parameters())
@@ -112,7 +115,7 @@ class EpochClock(vega.Callback):
         print(time.perf_counter())
 
 
-def ours(options):
+def ours(options, **keys):
     transforms = [
         {"type": "RandomCrop", "size": 28, "padding": PADDING},
         {"type": "RandomHorizontalFlip"},
@@ -133,6 +136,7 @@ def ours(options):
             "with_valid": False,
             "optimizer": {"type": "SGD", "params": SGD},
             "callbacks": "EpochClock",
+            **keys,
         },
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -146,7 +150,10 @@ CONTENDERS = {
     "tutorial, 2 loader workers": partial(tutorial, loader_workers=2),
     "hand-tuned": hand_tuned,
     "hand-tuned, compiled": partial(hand_tuned, compiled=True),
+    "hand-tuned, bf16": partial(hand_tuned, bf16=True),
+    "hand-tuned, bf16, compiled": partial(hand_tuned, compiled=True, bf16=True),
     "vega-nas": ours,
+    "vega-nas, auto": partial(ours, use_amp="auto", compile="auto"),
 }
 
 
@@ -176,7 +183,8 @@ def main():
     median = {name: statistics.median(found) for name, found in rates.items()}
     for name, found in rates.items():
         spread = f"({min(found):,.0f} to {max(found):,.0f})"
-        print(f"{name:28} {median[name]:7,.0f} images/s {spread:20} ours is {median['vega-nas'] / median[name]:.2f}x")
+        plain, auto = (median[own] / median[name] for own in ("vega-nas", "vega-nas, auto"))
+        print(f"{name:28} {median[name]:7,.0f} images/s {spread:20} ours is {plain:.2f}x, and {auto:.2f}x with auto")
 
 
 if __name__ == "__main__":

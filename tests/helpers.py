@@ -44,7 +44,8 @@ def once(name):
 
 def kill_driver(number=signal.SIGKILL):
     import psutil
-    os.kill(psutil.Process().parent().ppid(), number)
+    above = psutil.Process().parents()[1:]  # the supervisor, which then comes from the fork server or the driver
+    os.kill(next(each for each in above if "vega.execution.fork_server" not in " ".join(each.cmdline())).pid, number)
     time.sleep(60)
 
 def log(name, *words):

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, wraps
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -25,6 +26,19 @@ _LARGE = """torch torch._dynamo torch.distributed.fsdp torch.onnx mindspore ray 
 # torch's two decorators, by the names of the functions that they return. One that torch renames just stays in force.
 _GUARD, _STEP_GUARD = "_disable_dynamo.<locals>.inner", "_use_grad_for_differentiable.<locals>._use_grad"
 _STANDARD_ERROR = 2
+
+
+def python_command(module: str, function: str = "main") -> list[str]:
+    """Return the command that calls a function of a module in a new process, with this very copy of the package.
+
+    `multiprocessing` would instead run the user's script again.
+    """
+    boot = (
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); "
+        "from vega.quick_start import speed_up_process; speed_up_process(); "
+        f"import {module} as _m; del sys.path[0]; _m.{function}()"
+    )
+    return [sys.executable, "-P", "-u", "-c", boot, str(Path(__file__).parents[1])]
 
 
 @cache

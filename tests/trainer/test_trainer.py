@@ -17,7 +17,6 @@ from vega.networks.bf16 import has_bf16
 from vega.trainer import builtin_metrics
 from vega.trainer.cache import Cache
 from vega.trainer.callbacks import CallbackList
-from vega.trainer.engines.torch.device import autocast_type
 from vega.trainer.job import Job, JobContext, Role, StepSetup
 from vega.trainer.learner import Learner
 from vega.trainer.loop import fit
@@ -195,7 +194,7 @@ def test_mixed_precision():
 
     native = has_bf16(torch.device("cpu"))
     assert (output_type(True), output_type(False)) == ([torch.bfloat16], [torch.float32])
-    assert autocast_type("auto", torch.device("cpu")) == (torch.bfloat16 if native else None)
+    assert output_type("auto") == [torch.bfloat16 if native else torch.float32]
 
 
 def test_the_fast_path_is_the_default_and_yields_to_a_model_that_cannot_take_it():

@@ -139,7 +139,7 @@ class BudgetController(Timekeeper):
         elif context.info.trials is not None:
             self._decide("share", None, _describe_share(self._shares[step.name].seconds, step.counts))
         if self._warm_workers and context.info.trials is None:  # it may need their memory
-            self._warm_workers.close()
+            self._warm_workers.dismiss()
         context = replace(context, allotment=step.counts, warm_workers=self._warm_workers)
         return replace(context, timekeeper_for=self._timekeeper, seconds_left=lambda: self._share_end() - self.clock())
 
@@ -197,7 +197,7 @@ class BudgetController(Timekeeper):
 
     def _timekeeper(self, plan: StepPlan, workers: int) -> Timekeeper:
         if self._warm_workers:
-            self._warm_workers.close(keep=workers)
+            self._warm_workers.dismiss(keep=workers)
         costs, end = self._ahead[0].costs, self._share_end()
         self._monitor = StepMonitor(plan, costs)
         self._rules = timekeeper_class(plan, end)(plan, costs, workers, self.clock, end, self._decide)

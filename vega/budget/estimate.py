@@ -14,6 +14,7 @@ from vega.budget.cost_model import TIME_PARTS
 from vega.budget.forecaster import Forecaster
 from vega.budget.sharing import Share
 from vega.budget.simulation import CannotForecast, SimulatedRun, likely_models
+from vega.execution.forking import ForkServer
 from vega.execution.resources import usable_cores
 from vega.report.models import Model
 
@@ -140,9 +141,9 @@ def model_error(step: Forecaster, runs: Sequence[SimulatedRun]) -> float:
 class StepEstimator:
     """Turns each step's simulated runs into a `StepEstimate`. Add the steps in order, since disk use accumulates."""
 
-    def __init__(self, most_workers: int) -> None:
+    def __init__(self, most_workers: int, server: ForkServer | None) -> None:
         self._most_workers = most_workers  # that this machine holds
-        self._driver_bytes = psutil.Process().memory_info().rss
+        self._driver_bytes = psutil.Process().memory_info().rss + (server.memory_bytes() if server else 0)
         self._kept = self._log_pages = 0.0
         self.worst_memory = self.worst_disk = 0.0
 

@@ -13,7 +13,7 @@ from vega.nas.sharing import calibrate, calibration_batches
 from vega.networks.assembly import build_module, call
 from vega.networks.channels import ChannelMap, Channels, Group
 from vega.networks.layers import child_path
-from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
+from vega.networks.onednn import work_around_onednn
 from vega.networks.spec import Compressed, brings_weights, describe_layers, require_network
 from vega.networks.weights import snapshot_weights
 from vega.search.setup import built_in_algorithm
@@ -82,7 +82,7 @@ class _Parent:
 def rank_channels(net: nn.Module, wiring: ChannelMap, batches: Iterable[object], loss: object) -> dict[Group, Tensor]:
     """Rank each group's channels by how much removing one would raise the loss (Molchanov and others, 2019)."""
     importance = {group: torch.zeros(group.width) for group in wiring.groups}
-    guard_narrow_shortcuts(net).train().requires_grad_()
+    work_around_onednn(net).train().requires_grad_()
     for inputs, target in map(split_batch, batches):
         net.zero_grad()
         compute_loss(loss, call(net, inputs), target).backward()

@@ -11,6 +11,7 @@ import shutil
 import tarfile
 import zlib
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
@@ -147,20 +148,25 @@ class FashionMnist(_IdxImages):
 
 def _read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
     try:
-        with path.open("rb") as raw:
-            file = unzipped(raw)
-            header = file.read(4 + 4 * dimensions)
-            if len(header) < 4 + 4 * dimensions or header[:4] != _UNSIGNED_BYTES + bytes([dimensions]):
-                raise ValueError(f"it is not an idx file of bytes in {dimensions} dimension(s)")
-            shape = np.frombuffer(header[4:], ">u4").tolist()
-            if not 0 < (size := math.prod(shape)) <= _MAX_FILE_BYTES:
-                raise ValueError(f"its header gives the shape {shape}, which is empty or over 4 GiB")
-            content = bytearray(file.read(size + 1))
-            if len(content) != size:
-                raise ValueError(f"it is {'cut short' if len(content) < size else 'too long'} for its shape {shape}")
+        facts = path.stat()
+        return _unpacked_idx(path, (facts.st_ino, facts.st_size, facts.st_ctime_ns), dimensions).copy()
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise SettingError("data_path", f"cannot read {path}: {error}") from error
-    return np.frombuffer(content, np.uint8).reshape(shape)
+
+
+@lru_cache(maxsize=4)  # a run reads its four files for each step's check and forecast, and unzipping them is slow
+def _unpacked_idx(path: Path, version: object, dimensions: int) -> NDArray[np.uint8]:
+    with path.open("rb") as raw:
+        file = unzipped(raw)
+        header = file.read(4 + 4 * dimensions)
+        if len(header) < 4 + 4 * dimensions or header[:4] != _UNSIGNED_BYTES + bytes([dimensions]):
+            raise ValueError(f"it is not an idx file of bytes in {dimensions} dimension(s)")
+        shape = np.frombuffer(header[4:], ">u4").tolist()
+        if not 0 < (size := math.prod(shape)) <= _MAX_FILE_BYTES:
+            raise ValueError(f"its header gives the shape {shape}, which is empty or over 4 GiB")
+        if len(content := file.read(size + 1)) != size:
+            raise ValueError(f"it is {'cut short' if len(content) < size else 'too long'} for its shape {shape}")
+        return np.frombuffer(content, np.uint8).reshape(shape)
 
 
 def _cifar_defaults(mean: list[float], std: list[float]) -> dict[str, object]:

@@ -15,6 +15,7 @@ from vega.config.general import GeneralSettings
 from vega.config.node import Node, Origin
 from vega.config.quota import Quota
 from vega.execution.executor import Executor
+from vega.execution.forking import ForkServer
 from vega.execution.local import WarmWorkers
 from vega.execution.timekeeper import Timekeeper
 from vega.networks.layers import DataShape
@@ -150,6 +151,7 @@ class StepContext:
     retry_failed: bool = False
     quota: Quota = field(default_factory=Quota)
     allotment: BudgetedCounts = field(default_factory=BudgetedCounts)
+    fork_server: ForkServer | None = None
     warm_workers: WarmWorkers | None = None
     timekeeper_for: Callable[["StepPlan", int], Timekeeper] = lambda step_plan, workers: Timekeeper()
     pipeline: Node | None = None  # the whole file

@@ -5,7 +5,6 @@ import selectors
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,9 +14,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from vega.execution.executor import Executor, Listener
+from vega.execution.forking import ForkedSupervisor, ForkServer, needs_torch
 from vega.execution.resources import Slot
 from vega.execution.snapshot import NextStep
 from vega.execution.supervisor import SIGNAL_BASE
+from vega.quick_start import python_command
 from vega.trainer.job import EpochEnded, Failed, Job, Killed, Started, StepSetup
 
 GRACE_SECONDS = 2.0
@@ -31,7 +32,7 @@ class SupervisedProcess:
     def __init__(
         self, arguments: Sequence[object], output: IO[bytes] | int, environment: Mapping[str, str], **options: Any
     ) -> None:
-        self.supervisor = subprocess.Popen(
+        self.supervisor: subprocess.Popen[bytes] | ForkedSupervisor = subprocess.Popen(
             [*python_command("vega.execution.supervisor"), str(os.getpid()), *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=output,
@@ -51,19 +52,22 @@ class SupervisedProcess:
             self.supervisor.wait(GRACE_SECONDS)
         if self.supervisor.returncode is None or self.supervisor.returncode < 0:  # it is stuck, or was killed
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.supervisor.pid, signal.SIGKILL)
+                if group := self.supervisor.pid:
+                    os.killpg(group, signal.SIGKILL)
         return self.supervisor.wait()
 
 
 class Worker(SupervisedProcess):
     """The driver's handle on one worker process, with the channel on which it takes jobs."""
 
-    def __init__(self, slot: Slot, snapshot: Path | None, log: Path) -> None:
-        """Without a `snapshot`, the worker imports each module whose name it is sent, until a `NextStep` comes."""
+    def __init__(self, slot: Slot, snapshot: Path, log: Path, server: ForkServer | None = None) -> None:
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
-            arguments = ["serve", theirs.fileno(), snapshot or ""]
-            super().__init__(arguments, output, os.environ | slot.environment(), pass_fds=[theirs.fileno()])
+            if server and server.is_possible:
+                self.supervisor = server.fork(slot, snapshot, output, theirs.fileno())
+            else:
+                arguments = ["serve", theirs.fileno(), snapshot]
+                super().__init__(arguments, output, os.environ | slot.environment(), pass_fds=[theirs.fileno()])
         self.channel = Connection(ours.detach())
         self.devices = slot.gpu, slot.npu
         self.trial: int | None = None  # the one that this worker is running
@@ -76,8 +80,10 @@ class Worker(SupervisedProcess):
 class LocalPool(Executor):
     """Runs jobs on one worker process for each slot. A worker that dies is replaced when there is another job."""
 
-    def __init__(self, setup: StepSetup, snapshot: Path, slots: list[Slot], warm: "WarmWorkers | None") -> None:
-        self._warm_workers = warm
+    def __init__(
+        self, setup: StepSetup, snapshot: Path, slots: list[Slot], warm: "WarmWorkers | None", server: ForkServer | None
+    ) -> None:
+        self._warm_workers, self._server, self._needs_torch = warm, server, needs_torch(setup.section)
         assert setup.folder is not None
         self._step, self._folder = setup.name, setup.folder
         self._snapshot, self._slots = snapshot, slots
@@ -120,7 +126,9 @@ class LocalPool(Executor):
     def _start_worker(self, slot: Slot) -> Worker:
         log = self._folder.workers_log
         if self._warm_workers is None or (worker := self._warm_workers.take(slot)) is None:
-            return Worker(slot, self._snapshot, log)
+            if self._server:
+                self._server.warm_up(self._needs_torch)
+            return Worker(slot, self._snapshot, log, self._server)
         with suppress(OSError):
             worker.channel.send(NextStep(self._snapshot, log, slot.environment(), slot.threads))
         return worker
@@ -160,33 +168,11 @@ class LocalPool(Executor):
 
 
 class WarmWorkers:
-    """Keeps a step's idle worker processes for the next step, which saves their start-up time in a short budget."""
+    """Keeps a step's idle worker processes for the next step, which then need not read the data or warm up again."""
 
     def __init__(self) -> None:
         self.workers: list[Worker] = []
-
-    def start(self, slot: Slot) -> None:
-        """Start a worker before any step needs it, so that its imports run beside the driver's own."""
-        self.workers.append(Worker(slot, None, Path(os.devnull)))
-
-    def preload(self, *modules: str) -> None:
-        """Have the workers from `start` import these modules while they wait."""
-        for worker in self.workers:
-            with suppress(OSError):  # one that has died is replaced when it is needed
-                for module in modules:
-                    worker.channel.send(module)
-
-    def hand_over(self, heir: "WarmWorkers | None") -> None:
-        """Pass the workers on to those that a run keeps, or end them if it keeps none."""
-        if heir is None:
-            return self.discard()
-        heir.workers += self.workers
-        self.workers = []
-
-    def discard(self) -> None:
-        """End the workers at once. That suits those which have run nothing, and may still be busy importing."""
-        while self.workers:
-            self.workers.pop().end()
+        self._leaving: list[Worker] = []
 
     def take(self, slot: Slot) -> Worker | None:
         """Hand over a living worker that has the slot's devices, if there is one."""
@@ -196,10 +182,18 @@ class WarmWorkers:
                 return worker
         return None
 
-    def close(self, keep: int = 0) -> None:
-        """End all of the idle workers but the first `keep`."""
-        _end_all(self.workers[keep:])
+    def dismiss(self, keep: int = 0) -> None:
+        """Tell the idle workers but the first `keep` to exit. They take a while over that, so it is not waited for."""
+        for worker in self.workers[keep:]:
+            worker.channel.close()
+            self._leaving.append(worker)
         del self.workers[keep:]
+
+    def close(self) -> None:
+        """End all of the workers."""
+        self.dismiss()
+        _end_all(self._leaving)
+        self._leaving = []
 
 
 def _end_all(workers: list[Worker]) -> None:
@@ -208,19 +202,6 @@ def _end_all(workers: list[Worker]) -> None:
         worker.channel.close()
     for worker in sorted(workers, key=lambda worker: worker.trial is None):  # idle ones may exit by themselves
         worker.end(max(0.0, deadline - time.monotonic()) if worker.trial is None else 0.0)
-
-
-def python_command(module: str, function: str = "main") -> list[str]:
-    """Return the command that calls a function of a module in a new process, with this very copy of the package.
-
-    `multiprocessing` would instead run the user's script again.
-    """
-    boot = (
-        "import sys; sys.path.insert(0, sys.argv.pop(1)); "
-        "from vega.quick_start import speed_up_process; speed_up_process(); "
-        f"import {module} as _m; del sys.path[0]; _m.{function}()"
-    )
-    return [sys.executable, "-P", "-u", "-c", boot, str(Path(__file__).parents[2])]
 
 
 def ending_of(status: int, who: str, logs: Sequence[Path]) -> Killed | Failed:

@@ -159,11 +159,13 @@ def _on_ranks(step_plan: StepPlan, needs: TrialNeeds, trials: int | None) -> Pla
 
 @contextmanager
 def _open_pool(slots: list[Slot], step_plan: StepPlan) -> Iterator[Executor]:
-    setup = step_plan.setup
+    setup, context = step_plan.setup, step_plan.context
     assert setup.folder is not None
-    content = snapshot.packed(snapshot.take(setup, step_plan.context.plugins))
-    file, warm_workers = setup.folder.temp / "snapshot.pkl", step_plan.context.warm_workers
-    with snapshot.written(file, content), closing(LocalPool(setup, file, slots, warm_workers)) as pool:
+    content = snapshot.packed(snapshot.take(setup, context.plugins))
+    with (
+        snapshot.written(setup.folder.temp / "snapshot.pkl", content) as file,
+        closing(LocalPool(setup, file, slots, context.warm_workers, context.fork_server)) as pool,
+    ):
         yield pool
 
 

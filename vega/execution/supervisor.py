@@ -24,39 +24,54 @@ def main() -> None:
     """Fork a worker and supervise it. The arguments are the driver's pid, and `serve FD SNAPSHOT` or `run COMMAND`."""
     born = time.monotonic()
     driver, mode, arguments = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
+    if not fork_worker(driver, int(arguments[0]) if mode == "serve" else None):
+        return
+    if mode == "run":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execvp(arguments[0], arguments)
+    from vega.execution.worker import serve
+
+    serve(int(arguments[0]), arguments[1], born)
+
+
+def fork_worker(parent: int, channel: int | None, status: int | None = None) -> bool:
+    """Become the supervisor of a new process. Only that one returns, with whether it may go on.
+
+    The descriptor `channel` stays open in the worker alone. The worker's exit status is written to `status`, if given.
+    """
     if sys.platform == "linux":  # orphans come to us, even those that left the session
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     armed, arming = os.pipe()  # the worker starts only once it is sure to be killed with us
     if worker := os.fork():
-        if mode == "serve":
-            os.close(int(arguments[0]))
-        _supervise(worker, driver, arming)
+        if channel is not None:
+            os.close(channel)
+        _supervise(worker, parent, arming, status)
     os.close(arming)
+    if status is not None:
+        os.close(status)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if os.read(armed, 1):
-        if mode == "run":
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-            os.execvp(arguments[0], arguments)
-        from vega.execution.worker import serve
-
-        serve(int(arguments[0]), arguments[1], born)
+    return bool(os.read(armed, 1))
 
 
-def _supervise(worker: int, driver: int, arming: int) -> NoReturn:
+def _supervise(worker: int, parent: int, arming: int, status: int | None) -> NoReturn:
     _tripwire = _kill_group_on_exit()
     signal.signal(signal.SIGTERM, lambda *_: _kill(worker))
     os.write(arming, b"!")
-    threading.Thread(target=_watch_driver, args=(worker, driver), daemon=True).start()
+    threading.Thread(target=_watch_driver, args=(worker, parent), daemon=True).start()
     while (ended := os.wait())[0] != worker:
         pass
     _kill_descendants()
     code = os.waitstatus_to_exitcode(ended[1])
-    os._exit(code if code >= 0 else SIGNAL_BASE - code)
+    code = code if code >= 0 else SIGNAL_BASE - code
+    if status is not None:
+        with suppress(BrokenPipeError):
+            os.write(status, b"%d\n" % code)
+    os._exit(code)
 
 
-def _watch_driver(worker: int, driver: int) -> None:
-    # The pipe alone would not do: a process that the driver forked can hold it open.
-    while not select.select([0], [], [], 0.5)[0] and os.getppid() == driver:
+def _watch_driver(worker: int, parent: int) -> None:
+    # The pipe alone would not do: a process that the driver forked can hold it open. A fork server ends with it.
+    while not select.select([0], [], [], 0.5)[0] and os.getppid() == parent:
         pass
     _kill(worker)
 

@@ -1,7 +1,6 @@
 """Running jobs: the runner that any process can use, the main loop of a worker, and an executor without workers."""
 
 import faulthandler
-import importlib
 import os
 import sys
 import traceback
@@ -11,6 +10,8 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+from threadpoolctl import threadpool_limits
 
 from vega.config.diagnostics import raising
 from vega.errors import DiskFull, RunFailed, TrialFailed, describe, describe_with_place
@@ -152,14 +153,6 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
             sys.exit()
         return setup, JobRunner(setup)
 
-    if not snapshot:  # it was started ahead of its first step
-        try:
-            while not isinstance(first := driver.recv(), NextStep):
-                importlib.import_module(first)
-        except (EOFError, ConnectionError):
-            return
-        _switch_to(first)
-        snapshot, born = str(first.snapshot), None
     setup, runner = load_step(Path(snapshot))
     home = Path.cwd()
     with suppress(EOFError, ConnectionError):
@@ -181,13 +174,16 @@ def serve(descriptor: int, snapshot: str, born: float | None) -> None:
             send(ending)
 
 
-def _switch_to(step: NextStep) -> None:
-    from threadpoolctl import threadpool_limits
-
-    os.environ.update(step.environment)
-    threadpool_limits(step.threads)
+def use_threads(count: int) -> None:
+    """Set the thread counts of the libraries that are loaded already, and so will not read the environment again."""
+    threadpool_limits(count)
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(step.threads)
+        torch.set_num_threads(count)
+
+
+def _switch_to(step: NextStep) -> None:
+    os.environ.update(step.environment)
+    use_threads(step.threads)
     with step.log.open("ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)

@@ -41,7 +41,7 @@ from vega.trainer.timing import Workload
 from vega.trainer.trial_config import TrialConfig
 
 _CALIBRATION_ITEMS = 512
-_UNSUITED = {"trainer": ("distributed", "mesh"), "model": ("pretrained", "pretrained_model_file", "freeze")}
+_UNSUITED = {"trainer": ("distributed", "mesh", "compile"), "model": ("pretrained", "pretrained_model_file", "freeze")}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vega.config.node import Node
 from vega.networks.assembly import build_module
 from vega.networks.layers import DataShape, Leaf, Shape
-from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
+from vega.networks.onednn import work_around_onednn
 from vega.networks.spec import NetworkSpec, describe_layers, is_described, require_network
 from vega.networks.torch_builder import build_layer, build_leaf
 from vega.search.space import Sample, sample_key
@@ -44,7 +44,7 @@ class Supernet(nn.Module):
 
     def follow(self, path: nn.Module) -> None:
         """Make `forward` run this network, with the shared weights in place of its own."""
-        self._path[:] = [guard_narrow_shortcuts(path)]
+        self._path[:] = [work_around_onednn(path)]
 
     def forward(self, *args: object, **kwargs: object) -> object:
         path = self._path[0].train(self.training)

@@ -129,7 +129,7 @@ class SimulatedInt8(nn.Module):
         part: Any = self.network.get_submodule(op.path)
         if isinstance(op.kind, layers.Conv):
             stride = op.kind.stride
-            if weight.shape[2:] == (1, 1):  # the same result, without the bug that narrow_shortcuts.py describes
+            if weight.shape[2:] == (1, 1):  # the same result, without the bug that onednn.py describes
                 features, stride = features[..., ::stride, ::stride], 1
             return functional.conv2d(features, weight, bias, stride, part.padding, part.dilation, part.groups)
         if isinstance(op.kind, layers.Linear):

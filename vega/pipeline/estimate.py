@@ -21,7 +21,7 @@ from vega.html_report.page import page_bytes
 from vega.pipeline.check import check_steps, with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
 from vega.pipeline.options import Options, Source
-from vega.pipeline.run import REAL, Machine, forecasters_of
+from vega.pipeline.run import REAL, Machine, forecasters_of, with_fork_server
 from vega.report.progress import LineProgress, Progress
 from vega.report.text import counted, show_bytes
 
@@ -39,7 +39,10 @@ def estimate_pipeline(
         raise InputError(f"the time to probe must be above 0 and at most a day, not {probe_seconds:g} seconds")
     diagnostics = Diagnostics(options.strict)
     loaded, fetching_began = load_pipeline(source, options, diagnostics), machine.clock()
-    with with_inputs_fetched(loaded, diagnostics, display or Progress()) as pipeline:
+    with (
+        with_fork_server(machine, loaded) as machine,
+        with_inputs_fetched(loaded, diagnostics, display or Progress()) as pipeline,
+    ):
         begun = options.begun + machine.clock() - fetching_began  # the run will find its files in the cache
         checked = check_steps(pipeline, diagnostics, reads_data=True)
         diagnostics.raise_errors()
@@ -73,7 +76,7 @@ def _estimate(pipeline: Pipeline, steps: Sequence[Forecaster], before: float, ho
             step.costs.probe.startup = step.costs.probe.closing = 0.0
         shares = first_shares(steps, {}, budget, before)
 
-    scenarios, estimator = simulate_scenarios(steps, shares), StepEstimator(holds)
+    scenarios, estimator = simulate_scenarios(steps, shares), StepEstimator(holds, steps[0].context.fork_server)
     estimates, known, assumptions, error = [], [], [], 0.0
     for step in steps:
         runs = scenarios[step.name]

@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import sqlite3
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -21,14 +22,15 @@ from vega.budget.cost_model import StepCosts
 from vega.budget.forecaster import Forecaster
 from vega.budget.sharing import screening_limit
 from vega.config.diagnostics import Diagnostics
-from vega.config.node import typed
+from vega.config.node import Node, typed
 from vega.config.quota import budget_on_resume
 from vega.errors import DiskFull, InputError, RunFailed, UploadFailed, VegaError, describe
 from vega.execution.context import StepContext, StepPlan
 from vega.execution.executor import Executor
-from vega.execution.local import WarmWorkers
+from vega.execution.forking import ForkServer, needs_torch
 from vega.execution.ranks.copies import leading_the_copies
 from vega.execution.ray.executor import own_session
+from vega.execution.resources import usable_cores
 from vega.execution.timekeeper import Clock
 from vega.html_report.page import write_page
 from vega.pipeline.backup import open_backup
@@ -54,10 +56,11 @@ _PACKAGES = "torch numpy scipy scikit-learn pillow polars mindspore horovod ray 
 
 @dataclass(frozen=True)
 class Machine:
-    """The clock that a run reads and, for a test of budgets, the simulated workers that replace the real ones."""
+    """The clock that a run reads, and where its workers come from. A test of budgets simulates both."""
 
     clock: Clock = time.monotonic
     simulated_workers: Callable[[StepPlan, int], Executor] | None = None
+    fork_server: ForkServer | None = None
 
 
 REAL = Machine()
@@ -76,18 +79,17 @@ def run_as_driver(
     display: Progress,
     machine: Machine = REAL,
     *,
-    early: WarmWorkers | None = None,
     has_new_folder: bool = False,
 ) -> Path:
     """Do the work of `run_pipeline`, in the one process that is known to be the driver.
 
-    `early` are workers that the caller has started already. With `has_new_folder`, it has also made the task's folder,
-    and what lies there is the task's own.
+    With `has_new_folder`, the caller has made the task's folder, and what lies there is the task's own.
     """
     diagnostics = Diagnostics(options.strict)
     pipeline = load_pipeline(source, options, diagnostics)
     folder = pipeline.folder
     with ExitStack() as stack:
+        machine = stack.enter_context(with_fork_server(machine, pipeline))
         backup = None if diagnostics.error_count else open_backup(pipeline, options.resumes, display)
         if exists := _task_exists(folder, options, has_new_folder):
             stack.enter_context(exclusive(folder.lock))
@@ -103,8 +105,6 @@ def run_as_driver(
         forecasters, origin = forecasters_of(pipeline, steps, plan.seed, machine), options.begun - plan.spent
         controller = BudgetController(pipeline.budget, forecasters, plan.steps, finished, origin, machine.clock)
         stack.callback(controller.close)
-        if early:
-            early.hand_over(forecasters[0].context.warm_workers)
         controller.plan(folder, display)
         stack.enter_context(_naming_a_full_disk(folder))
         if not exists:
@@ -132,6 +132,18 @@ def run_as_driver(
         for step in steps:
             runner.run(step)
     return folder.root
+
+
+@contextmanager
+def with_fork_server(machine: Machine, pipeline: Pipeline) -> Iterator[Machine]:
+    """Give a machine a fork server for the block. It imports on a spare core while the pipeline is checked."""
+    with closing(machine.fork_server or ForkServer()) as server:
+        sections = (step.section or Node() for step in pipeline.steps)
+        local = [section for section in sections if not section["trainer"]["distributed"].plain()]
+        # A process that has torch already ends its check too soon to gain, as after an earlier run in a notebook.
+        if local and usable_cores() > 1 and "torch" not in sys.modules and not pipeline.general.cluster.ray_address:
+            server.warm_up(any(map(needs_torch, local)))
+        yield replace(machine, fork_server=server)
 
 
 @dataclass(frozen=True)
@@ -223,6 +235,7 @@ def step_context(
         pipeline=pipeline.root,
         clock=machine.clock,
         simulated_workers=machine.simulated_workers,
+        fork_server=machine.fork_server,
         has_budget=budget_seconds < math.inf,
         screening_limit=screening_limit(budget_seconds),
     )

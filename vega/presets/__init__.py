@@ -66,7 +66,6 @@ class Draft:
     general: Section = field(default_factory=dict)
     decisions: Sequence[str] = ()  # lines for the log
     warnings: Sequence[str] = ()  # lines for the log, and for the top of the file
-    worker_modules: Sequence[str] = ()  # that its workers need, and that are slow to import
     is_quick_to_read: bool = True  # if so, `vega init` reads it once before it writes the file
     guessed_target: str | None = None
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,12 @@ from vega.config.diagnostics import raising
 from vega.config.general import TaskSettings
 from vega.config.node import Node
 from vega.errors import InputError
-from vega.execution.local import WarmWorkers
+from vega.execution.forking import ForkServer
 from vega.execution.ranks.copies import leading_the_copies
-from vega.execution.resources import share_machine, usable_cores
+from vega.execution.resources import usable_cores
 from vega.pipeline.load import task_folder
 from vega.pipeline.options import Options
-from vega.pipeline.run import run_as_driver
+from vega.pipeline.run import Machine, run_as_driver
 from vega.presets import Request
 from vega.presets.in_memory import InMemory
 from vega.presets.pipeline_file import compose, refusing, with_dataset_keys
@@ -42,7 +42,10 @@ def fit(request: Request, options: Options, display: Progress, in_memory: InMemo
     request, options = with_dataset_keys(request, options)
     flags = _flags_of(request, options, in_memory is not None)
     named = replace(options, task_id=folder.root.name, output=folder.root.parent)
-    with _starting_a_worker(options) as early:
+    with closing(ForkServer()) as server:
+        if usable_cores() > 1:  # it imports torch on a spare core, while this process looks at the data
+            server.warm_up(with_torch=True)
+        machine = Machine(fork_server=server)
         file, has_records = folder.root / _PIPELINE, folder.database.exists()
         # A task that was killed during its check has its file, and no records yet.
         if has_records or (options.resumes and file.exists() and (folder.root / _FLAGS).exists()):
@@ -50,7 +53,7 @@ def fit(request: Request, options: Options, display: Progress, in_memory: InMemo
             if in_memory:
                 display.note(f"the task goes on with its own copy of the data, in {folder.root / _DATA}")
             with exclusive(folder.root / _FLAGS):
-                return run_as_driver(file, named, display, early=early, has_new_folder=not has_records)
+                return run_as_driver(file, named, display, machine, has_new_folder=not has_records)
 
         with _claiming(folder, flags):
             with refusing(file, folder):
@@ -58,12 +61,11 @@ def fit(request: Request, options: Options, display: Progress, in_memory: InMemo
                     request = in_memory.save(request, folder.root / _DATA)
                 written = compose(request, options, folder.root)
                 write_text(file, written.text)
-            early.preload(*written.draft.worker_modules)
             for note in written.notes:
                 display.note(note)
             with refusing(file, folder, written.draft):
                 others = replace(_not_in_the_file(named), fit_arguments=arguments)
-                return run_as_driver(file, others, display, early=early, has_new_folder=True)
+                return run_as_driver(file, others, display, machine, has_new_folder=True)
 
 
 def _folder_of(options: Options) -> TaskFolder:
@@ -74,19 +76,6 @@ def _folder_of(options: Options) -> TaskFolder:
         settings = build(TaskSettings, root["general"]["task"], diagnostics)
     assert settings is not None
     return task_folder(replace(settings, local_base_path=str(Path(settings.local_base_path).expanduser())))
-
-
-@contextmanager
-def _starting_a_worker(options: Options) -> Iterator[WarmWorkers]:
-    """Have the first worker import torch on a spare core, while this process looks at the data and checks the file."""
-    early = WarmWorkers()
-    try:
-        if options.budget != "none" and usable_cores() > 1:  # only a run with a budget keeps its workers
-            early.start(share_machine(1, 1, use_gpus=True)[0])
-            early.preload("vega.trainer.engines.torch.trainer")
-        yield early
-    finally:
-        early.discard()
 
 
 def _not_in_the_file(options: Options) -> Options:

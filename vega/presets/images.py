@@ -88,7 +88,6 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
         about=_describe(listing, target, dataset),
         steps=steps | {"export": {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True}}},
         comments=_comments(is_test_carved=bool(test_portion)),
-        worker_modules=["vega.nas.subnetworks.trial"],
         core_seconds=epochs * trained_on * _CORE_SECONDS_AN_IMAGE,
     )
 
@@ -98,6 +97,8 @@ def _trainer(metric: str, target: str) -> Section:
     if target == "class":
         # Label smoothing is left out. On few images or in few steps, it spoils pretrained features.
         trainer["loss"] = {"type": "BalancedSoftmaxLoss" if metric == "balanced_accuracy" else "CrossEntropyLoss"}
+    if target != "quantity":  # bf16 has under three digits, which would limit a predicted number
+        trainer["use_amp"] = "auto"
     usual = _USUAL_METRICS[target]
     if metric == "loss":
         usual = usual[::-1] if target == "class" else usual

@@ -179,7 +179,6 @@ def _draft_for_tables(request: Request, tables: dict[str, Path], columns: Column
         comments=_COMMENTS | {f"search.{key}": reason for key, reason in reasons.items()},
         decisions=[f"{key.rpartition('.')[2]}: {reason}" for key, reason in reasons.items()],
         warnings=warnings,
-        worker_modules=["vega.trainer.estimator", "vega.datasets.tables.table", "onnxruntime", "lightgbm"],
         core_seconds=core_seconds,
     )
 

@@ -16,7 +16,7 @@ from vega.steps.base import PipeStep
 from vega.storage.files import remove
 
 # The forecast of an export. It is generous, since a budget cannot shorten this step.
-_START_SECONDS, _SECONDS_A_FORMAT, _TRACING_SECONDS, _SECONDS_A_PARAMETER = 1.2, 0.4, 2.0, 5e-8
+_START_SECONDS, _SECONDS_A_FORMAT, _TRACING_SECONDS, _SECONDS_A_PARAMETER = 0.5, 0.3, 2.0, 5e-8
 _TRACING_A_PARAMETER = 4e-7
 _TRANSFORMER_SECONDS = 4.0  # an estimator's size is not known beforehand, and one for text may be large
 

@@ -9,6 +9,8 @@ from vega.trainer.state import DEFAULT_BACKEND, Trainable, TrainState
 
 CHECKPOINT_NAME = "checkpoint.pth"
 AVERAGE_KEY = "average"  # of the averaged weights in a checkpoint
+SPEED_KEY = "speed"  # of the precision and the compilation that timing has chosen
+_OPTIONAL_KEYS = (AVERAGE_KEY, SPEED_KEY)  # a clone may need these although its source did not
 _CHECKPOINT_FORMAT = 1
 
 
@@ -58,7 +60,7 @@ def resume(state: TrainState, learner: Trainable, callbacks: CallbackList) -> in
     if (other := stored.get("backend", DEFAULT_BACKEND)) != learner.backend:
         raise InputError(f"{path} was written by the {other} back end; go back to it, or start afresh with --from-step")
     for key, part in learner.stateful().items():
-        if key in stored or key != AVERAGE_KEY:  # a clone may average its weights although its source did not
+        if key in stored or key not in _OPTIONAL_KEYS:
             part.load_state_dict(stored[key])
     state.history, state.should_stop = stored["history"], stored["should_stop"]
     state.best_performance, state.best_weights = stored["best_performance"], stored["best_weight"]

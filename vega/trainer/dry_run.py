@@ -21,7 +21,7 @@ from vega.errors import InputError
 from vega.networks.assembly import call, evaluating, item_shape, main_tensor
 from vega.networks.layers import DataShape
 from vega.networks.measure import Measure, frozen_macs, show
-from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
+from vega.networks.onednn import work_around_onednn
 from vega.networks.spec import NetworkSpec, describe_layers, is_described
 from vega.networks.weights import mismatch
 from vega.problems.choice import trained_problem
@@ -330,7 +330,7 @@ def _score(name: str, plan: TrainingSpec, network: NetworkSpec, batches: _Sample
     with PrivateRandomness(0).active():  # a separate block, so that reading batches cannot alter initial weights
         scored = batches.scored
     with PrivateRandomness(0).active(), torch.enable_grad():
-        model = guard_narrow_shortcuts(plan.cpu_module(network, batches.shape, scored[0][0]))
+        model = work_around_onednn(plan.cpu_module(network, batches.shape, scored[0][0]))
         value = float(ClassFactory.get_cls(ClassType.SCORE, name)(model, scored, batches.loss))
     if not math.isfinite(value):
         raise InputError(f"its {name} is {value}")

@@ -42,6 +42,7 @@ class TrainerSettings(CommonSettings):
     calibrate: bool = False
     mixup: bool | NonNegative = False
     use_amp: bool | Literal["auto", "bf16", "fp16"] = False
+    compile: bool | Literal["auto"] = False
     channels_last: bool = True
     syncbn: bool = False
     keep_norm_statistics: bool = False  # batch norms go on using those of the weights that the trial starts from

@@ -15,11 +15,12 @@ from pathlib import Path
 
 from vega.config.general import GeneralSettings
 from vega.execution import snapshot
-from vega.execution.local import GRACE_SECONDS, SupervisedProcess, python_command
+from vega.execution.local import GRACE_SECONDS, SupervisedProcess
 from vega.execution.ranks.faults import Fault, HangDetector
 from vega.execution.ranks.identity import DEVICES_VARIABLE, LOOPBACK, GroupSpec, listen_at
 from vega.execution.resources import Slot
 from vega.execution.snapshot import Snapshot
+from vega.quick_start import python_command
 from vega.trainer.distribution import Distribution
 from vega.trainer.job import Job, StepSetup
 

@@ -1,4 +1,4 @@
-"""Choosing torch's device, and the fast settings that it supports: precision, memory layout and threads."""
+"""Choosing torch's device, and the fast settings that it supports: arithmetic, memory layout and threads."""
 
 import ctypes
 import os
@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from vega.networks.assembly import call, evaluating
-from vega.networks.bf16 import has_bf16
 from vega.trainer.cache import Cache
 from vega.trainer.settings import TrainerSettings
 
@@ -56,22 +55,6 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**24)):
             ctypes.CDLL(None).mallopt(option, value)
-
-
-def autocast_type(use_amp: bool | str, device: torch.device) -> torch.dtype | None:
-    """Return the type in which mixed precision computes, or None for full precision.
-
-    `auto` takes bf16 where the processor has it. `true` insists: fp16 on older GPUs, emulated bf16 on other CPUs.
-    """
-    if not use_amp:
-        return None
-    if use_amp in ("bf16", "fp16"):
-        return torch.bfloat16 if use_amp == "bf16" else torch.float16
-    if has_bf16(device):
-        return torch.bfloat16
-    if use_amp == "auto":
-        return None
-    return torch.float16 if device.type == "cuda" else torch.bfloat16
 
 
 def to_channels_last(inputs: object) -> object:

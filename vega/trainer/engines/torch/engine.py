@@ -17,7 +17,7 @@ from vega.errors import TrialFailed
 from vega.networks.assembly import build_module, call, evaluating
 from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import users_cells
-from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
+from vega.networks.onednn import work_around_onednn
 from vega.networks.spec import NetworkSpec, is_described
 from vega.networks.torch_folding import folding_frozen_norms
 from vega.problems.choice import classes_compete
@@ -26,6 +26,7 @@ from vega.seeding import derive_seed, seed_globals
 from vega.trainer.batches import compute_loss, first_items, in_full_precision, split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.calibration import output_weights
+from vega.trainer.checkpoint import SPEED_KEY
 from vega.trainer.class_balance import balanced_softmax_in, labels_of
 from vega.trainer.distillation import Teacher
 from vega.trainer.distribution import Distribution
@@ -33,6 +34,7 @@ from vega.trainer.engine import LOOP_KEYS, Engine, EngineKeys, TrialData
 from vega.trainer.engines.torch import device as devices
 from vega.trainer.engines.torch import parallel
 from vega.trainer.engines.torch.device import to_channels_last, try_channels_last
+from vega.trainer.engines.torch.speed import Speed
 from vega.trainer.evaluator import measure_latency, measure_on_device, model_size, outline, synchronize
 from vega.trainer.job import Finished, JobContext
 from vega.trainer.latency import DEVICE_LATENCY, LATENCY
@@ -44,11 +46,11 @@ from vega.trainer.state import Loaders, Stateful
 
 _KEYS = EngineKeys(
     honored=f"""{LOOP_KEYS}
-        optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp channels_last
-        deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency device_evaluator
-        average_weights calibrate layer_lr_ratio relative_lr lr_factor decay_weights_only keep_norm_statistics
-        host_evaluator.evaluate_latency host_evaluator.latency_batch_size host_evaluator.latency_threads
-        host_evaluator.latency_device""".split(),
+        optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp compile
+        channels_last deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency
+        device_evaluator average_weights calibrate layer_lr_ratio relative_lr lr_factor decay_weights_only
+        keep_norm_statistics host_evaluator.evaluate_latency host_evaluator.latency_batch_size
+        host_evaluator.latency_threads host_evaluator.latency_device""".split(),
     refusal="is for the mindspore back end only",
     harmless=("execute_mode", "dataset_sink_mode"),
 )
@@ -66,8 +68,10 @@ class TorchEngine(Engine):
         self.device = data.device
         self.channels_last = False  # whether the model has that memory layout, which its inputs then get too
         self._timing_device = plan.host.timing_device()  # at once, so that a missing GPU costs no training
-        self._amp = devices.autocast_type(plan.settings.use_amp, self.device)
-        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._amp is torch.float16)
+        self._speed = Speed(plan.settings, self.device)
+        self._steps_in_all = 0
+        self._chooses_speed = False  # on the next batch
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._speed.precision is torch.float16)
         self._sharded = plan.is_sharded
         self._prepared: nn.Module | None = None
         self._averager: parallel.GradientAverager | None = None
@@ -83,7 +87,7 @@ class TorchEngine(Engine):
         plan.prepare(self.model, plan.initial_weights if self._ranks.rank == 0 else None, self.data)
         if self._prepared is not None and self.optimizer is not None and not self._optimizer_fits_model():
             self.optimizer = self.lr_scheduler = None  # they belonged to the replaced model
-        self._prepared = guard_narrow_shortcuts(self.model.to(self.device))
+        self._prepared = work_around_onednn(self.model.to(self.device))
         wanted = self._settings.channels_last and not self._sharded
         self.channels_last = wanted and try_channels_last(self.model, inputs)
         if self._ranks.size > 1:
@@ -113,10 +117,13 @@ class TorchEngine(Engine):
         return build_optimizer(self._plan.optimizer, self.model, **grouping)
 
     def training(self, loaders: Loaders, epochs: int, takes_the_steps: bool) -> AbstractContextManager[object]:
+        self._steps_in_all = epochs * loaders.batches("train")
         is_ours = self.network is not None and is_described(self.network) and not self._sharded
         return folding_frozen_norms(self.model) if is_ours and self._plan.model.freeze else nullcontext()
 
     def begin_epoch(self, epoch: int) -> None:
+        # Ranks must all compute alike, and a probe has no time to spare.
+        self._chooses_speed = epoch == 0 and self._ranks.size == 1 and not self.context.job.probe
         if self._averager:
             self._averager.follow(self.model)
 
@@ -131,6 +138,8 @@ class TorchEngine(Engine):
 
     def train_step(self, batch: object) -> dict[str, Any]:
         inputs, target = split_batch(batch)
+        if self._chooses_speed:
+            self._choose_speed(inputs)
         share = None
         if self._settings.mixup:
             share = float(np.random.beta(self._settings.mixup_alpha, self._settings.mixup_alpha))
@@ -143,7 +152,7 @@ class TorchEngine(Engine):
             if share is not None:
                 loss = share * loss + (1 - share) * self.loss_of(output, target.roll(1, 0))
             if distillation := self._plan.distillation:
-                with self._autocast():
+                with self._speed.autocast():
                     taught = self._teacher.scores(inputs, balanced_softmax_in(self.loss))
                 use_softmax = classes_compete(self._plan.data.problem, self.loss)
                 loss = distillation.blend(loss, output, taught, use_softmax)
@@ -168,6 +177,12 @@ class TorchEngine(Engine):
             self._scaler.update()
             self.optimizer.zero_grad()
         return logs
+
+    def _choose_speed(self, inputs: object) -> None:
+        stopwatch, self._chooses_speed = self.context.stopwatch, False
+        begun = stopwatch.elapsed
+        self._speed.choose(self.model, self._laid_out(inputs), self._steps_in_all, self.context.seconds_left)
+        stopwatch.move(stopwatch.elapsed - begun, "train", "setup")
 
     @cached_property
     def _teacher(self) -> Teacher:
@@ -195,26 +210,22 @@ class TorchEngine(Engine):
 
     def forward(self, inputs: object) -> object:
         """Run the model in the trial's precision and memory layout."""
-        with self._autocast():
-            return call(self.model, self._laid_out(inputs))
+        return self._speed.run(self.model, self._laid_out(inputs))
 
     def loss_of(self, output: object, target: object) -> Tensor:
         """Return the loss in full precision. Autocast would refuse some losses on a GPU, and round others."""
         return compute_loss(self.loss, self.to_torch(output), target)
 
     def to_torch(self, value: object) -> object:
-        return in_full_precision(value) if self._amp else value
+        return in_full_precision(value) if self._speed.precision else value
 
     def use_full_precision(self) -> None:
-        self._amp = None
+        self._speed.precision = None
 
     def divide_scores(self, temperature: float) -> None:
         names = output_weights(self.model, self._laid_out(self.data.sample_inputs))
         weights: Any = self.weights.state_dict()  # by way of the state dict, since the weights may be sharded
         self.weights.load_state_dict(weights | {name: weights[name] / temperature for name in names})
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self._amp, enabled=self._amp is not None)
 
     def _laid_out(self, inputs: object) -> object:
         return to_channels_last(inputs) if self.channels_last else inputs
@@ -226,6 +237,8 @@ class TorchEngine(Engine):
     def optimizer_state(self) -> dict[str, Stateful]:
         optimizer = parallel.Unsharded(self.optimizer) if self._sharded else self.optimizer
         parts: dict[str, Stateful] = {"optimizer": optimizer, "scaler": self._scaler}
+        if "auto" in (self._settings.use_amp, self._settings.compile):
+            parts[SPEED_KEY] = self._speed
         # A built-in loss's tensors are settings, which a trial that clones another's checkpoint must not load.
         if isinstance(self.loss, nn.Module) and not type(self.loss).__module__.startswith(("torch.", "vega.")):
             parts["loss"] = self.loss

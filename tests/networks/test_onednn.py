@@ -8,7 +8,7 @@ from torch import nn
 
 from vega.nas.supernet import Supernet
 from vega.networks.layers import Bits
-from vega.networks.narrow_shortcuts import guard_narrow_shortcuts
+from vega.networks.onednn import work_around_onednn
 from vega.networks.quantization import QuantizedConv
 
 
@@ -24,7 +24,7 @@ def test_narrow_shortcuts_get_the_true_gradients(stride, size):
     for channels in (1, 3, 4, 7, 8, 12, 15, 16, 20):
         conv, images = nn.Conv2d(channels, 16, 1, stride), torch.randn(32, channels, *size)
         true = output_and_gradients(deepcopy(conv).double(), images.double())  # oneDNN takes no doubles
-        guard_narrow_shortcuts(conv).to(memory_format=torch.channels_last)
+        work_around_onednn(conv).to(memory_format=torch.channels_last)
         found = output_and_gradients(conv, images.to(memory_format=torch.channels_last))
         torch.testing.assert_close(found, true, check_dtype=False, rtol=1e-3, atol=1e-5)
 
@@ -57,7 +57,7 @@ def test_a_supernets_path_loses_only_edges_that_no_layer_reads(conv, side):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_trained_model_can_still_be_scripted_and_traced():
-    network, images = guard_narrow_shortcuts(nn.Sequential(nn.Conv2d(4, 8, 1, 2))), torch.randn(2, 4, 8, 8)
+    network, images = work_around_onednn(nn.Sequential(nn.Conv2d(4, 8, 1, 2))), torch.randn(2, 4, 8, 8)
     for compiled in (torch.jit.script(network), torch.jit.trace(network, images)):
         torch.testing.assert_close(compiled(images), network(images))
 

@@ -1,4 +1,4 @@
-"""Two workarounds for a bug in oneDNN, which computes torch's convolutions on x86 processors.
+"""Workarounds for a bug and for slow routines in oneDNN, which computes torch's convolutions on x86 processors.
 
 Given a strided 1 x 1 convolution in channels_last with fewer input channels than a SIMD vector holds, it overruns a
 buffer while it computes the weights' gradient: training crashes, hangs or goes quietly wrong. Narrow and pruned
@@ -6,9 +6,11 @@ networks have such shortcuts. See https://github.com/uxlfoundation/oneDNN/issues
 
 The faulty code runs only in two dimensions, and only where the strides divide the image's sides. A plain convolution
 layer is kept from it at no cost, by trimming the edges that it does not read. Other code may convolve in any way, so
-for it the gradient itself is intercepted, at the cost of a Python call for each convolution.
+for it the gradient itself is intercepted, at the cost of a Python call for each convolution. So it is for the
+slow routines, which `depthwise_gradients` avoids.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -16,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import is_scripting, is_tracing  # type: ignore[attr-defined]
 
+from vega.networks.depthwise_gradients import Backward, Gradients, depthwise_gradients, may_be_slow
 from vega.networks.quantization import QuantizedConv
 
 _WIDEST_VECTOR = 16  # AVX-512's; AVX2's holds 8
@@ -23,15 +26,15 @@ _KNOWN_FORWARDS = (nn.Conv2d.forward, QuantizedConv.forward)  # another might re
 _KNOWN_PACKAGES = ("torch.nn.", "vega.")
 
 
-def guard_narrow_shortcuts(network: nn.Module) -> nn.Module:
-    """Protect a network's backward pass from the oneDNN bug, on its current device. Its outputs do not change."""
-    may_convolve_otherwise = False
+def work_around_onednn(network: nn.Module) -> nn.Module:
+    """Keep a network's backward pass from oneDNN's faults, on its current device. Its outputs do not change."""
+    must_intercept = False
     for part in network.modules():
-        if isinstance(part, nn.ConvTranspose2d) or not type(part).__module__.startswith(_KNOWN_PACKAGES):
-            may_convolve_otherwise = True
+        is_known = type(part).__module__.startswith(_KNOWN_PACKAGES) and not isinstance(part, nn.ConvTranspose2d)
+        must_intercept |= not is_known or may_be_slow(part)
         if _can_be_trimmed(part) and _trim_unread_edges not in part._forward_pre_hooks.values():
             part.register_forward_pre_hook(_trim_unread_edges)
-    if may_convolve_otherwise and any(parameter.is_cpu for parameter in network.parameters()):
+    if must_intercept and any(parameter.is_cpu for parameter in network.parameters()):
         _intercept_gradients()
     return network
 
@@ -54,26 +57,27 @@ def _trim_unread_edges(conv: nn.Conv2d, arguments: tuple[Tensor]) -> tuple[Tenso
 
 @cache
 def _intercept_gradients() -> torch.library.Library:
-    """For the rest of this process, compute the affected gradients in the contiguous layout, where they are right.
+    """For the rest of this process, compute the affected gradients in ways that are right and fast.
 
     The registration lasts as long as the library object, which the cache keeps. Every call of the operator passes the
     dispatch key BackendSelect just before its kernel, and torch registers nothing of its own there for this one.
     """
     operator, key = torch.ops.aten.convolution_backward.default, torch.DispatchKey.BackendSelect
 
-    def convolution_backward(keys: Any, gradient: Tensor, images: Tensor, weight: Tensor, *options: Any) -> object:
-        if _meets_the_fault(gradient, images, weight, stride=options[1]):
+    def convolution_backward(keys: Any, *arguments: Any) -> Gradients:
+        call = Backward(*arguments)
+        if _meets_the_fault(call.gradient, call.images, call.weight, call.stride):
             # Unlike contiguous(), this also changes a tensor whose shape fits both layouts.
-            copies = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (gradient, images, weight))
-            gradient, images, weight = copies
-        return operator.redispatch(keys.remove(key), gradient, images, weight, *options)
+            copies = (tensor.clone(memory_format=torch.contiguous_format) for tensor in arguments[:3])
+            call = Backward(*copies, *arguments[3:])
+        return depthwise_gradients(call, lambda each: operator.redispatch(keys.remove(key), *each))
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(operator, convolution_backward, key.name, with_keyset=True)
     return library
 
 
-def _meets_the_fault(gradient: Tensor, images: Tensor, weight: Tensor, stride: list[int]) -> bool:
+def _meets_the_fault(gradient: Tensor, images: Tensor, weight: Tensor, stride: Sequence[int]) -> bool:
     if max(stride) == 1 or weight.shape[2:] != (1, 1) or weight.shape[1] >= _WIDEST_VECTOR or not weight.is_cpu:
         return False
     # In a transposed convolution, the larger image is the output.

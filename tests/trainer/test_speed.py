@@ -1,0 +1,108 @@
+import shutil
+import time
+
+import pytest
+import torch
+from helpers import TINY, digits, needs, one_trial
+from torch import nn
+
+from vega import ClassFactory, ClassType
+from vega.config.node import Node
+from vega.networks.weights import read_tensors
+from vega.trainer.engines.torch import speed
+from vega.trainer.engines.torch.speed import Speed
+from vega.trainer.settings import TrainerSettings
+
+CPU = torch.device("cpu")
+
+
+class Picky(nn.Module):
+    """It is slow in one precision, and notes in which it has trained."""
+
+    slow_in_bf16, seen = True, []
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Dropout(0.3), nn.Linear(64, 10))
+
+    def forward(self, images):
+        if self.training:
+            Picky.seen.append(is_bf16 := torch.is_autocast_enabled("cpu"))
+            time.sleep(0.02 * (is_bf16 == self.slow_in_bf16))
+        return self.layers(images)
+
+
+@pytest.fixture(autouse=True)
+def _with_bf16(monkeypatch):
+    monkeypatch.setattr(speed, "has_bf16", lambda device: True)  # torch emulates it elsewhere
+    monkeypatch.setattr(Picky, "seen", [])
+    ClassFactory.register_cls(Picky, ClassType.NETWORK)
+
+
+def speed_of(**keys):
+    nodes = [
+        "optimizer",
+        "lr_scheduler",
+        "loss",
+        "metric",
+        "callbacks",
+        "distributed",
+        "mesh",
+        "distill",
+        "augment",
+        "all_configs",
+    ]
+    return Speed(TrainerSettings(**dict.fromkeys(nodes, Node()), **keys), CPU)
+
+
+@pytest.mark.parametrize("slow_in_bf16", [True, False])
+def test_auto_takes_the_faster_precision_and_timing_changes_no_result(slow_in_bf16, monkeypatch):
+    monkeypatch.setattr(speed, "_STEPS_TO_REPAY_TIMING", 4)
+    monkeypatch.setattr(Picky, "slow_in_bf16", slow_in_bf16)
+
+    def trained(folder, use_amp):
+        section = digits(desc={"type": "Picky"}, epochs=2, max_train_steps=2, use_amp=use_amp)
+        return one_trial(section, folder=folder)[0].performance
+
+    assert trained("auto", "auto") == trained("fixed", False if slow_in_bf16 else "bf16")
+    assert len(Picky.seen) == 8 + 4 + 4
+
+
+@pytest.mark.parametrize(("steps", "seconds"), [(499, 1e6), (10**6, 1.0)])
+def test_a_short_training_takes_bf16_without_comparing(steps, seconds):
+    (chosen := speed_of(use_amp="auto", compile="auto")).choose(Picky(), torch.rand(4, 64), steps, seconds)
+    assert (chosen.state_dict(), False in Picky.seen) == ({"mixed_precision": True, "compiled": False}, False)
+
+
+def test_a_resume_keeps_the_choice_though_timing_would_now_make_another(monkeypatch):
+    monkeypatch.setattr(speed, "_STEPS_TO_REPAY_TIMING", 4)
+    section = digits(desc={"type": "Picky"}, epochs=2, max_train_steps=2, use_amp="auto")
+    _, history = one_trial(section, pause_at=1)
+    monkeypatch.setattr(Picky, "slow_in_bf16", False)
+    Picky.seen.clear()
+    one_trial(section, attempt=2, history=history)
+    assert Picky.seen == [False, False]
+
+
+def test_without_a_working_compiler_auto_goes_on_and_true_says_why(monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no C++ compiler")
+
+    compile_with = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model, **_: compile_with(model, backend=broken))
+    (chosen := speed_of(compile="auto")).choose(nn.Linear(4, 4), torch.rand(2, 4), 10**12, float("inf"))
+    assert not chosen.compiles
+    assert "set trainer.compile to auto or false" in one_trial(digits(max_train_steps=1, compile=True))[0].error
+
+
+@pytest.mark.slow
+def test_a_compiled_training_gives_the_eager_ones_weights_under_their_own_names(tmp_path):
+    needs(shutil.which("g++"), "a C++ compiler")
+    counters = pytest.importorskip("torch._dynamo.utils").counters
+    counters.clear()
+    for name, compiles in (("eager", False), ("compiled", True)):
+        sgd = {"type": "SGD", "params": {"lr": 0.001}}
+        one_trial(digits(desc=TINY, optimizer=sgd, compile=compiles), folder=name)  # its last batch is shorter
+    assert counters["stats"]["unique_graphs"] == 1
+    eager, compiled = (read_tensors(next((tmp_path / name).rglob("model_*.pth"))) for name in ("eager", "compiled"))
+    torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-4)
