@@ -94,7 +94,7 @@ def main():
 
     theirs = mean_regrets(run_optuna, MARKS[-1])
     print(f"Optuna's regrets after {MARKS} epochs: {[theirs[mark].round(3).tolist() for mark in MARKS]}")
-    for scheduler in ("EarlyStopping", "SuccessiveHalving"):
+    for scheduler in ("CurveRacing", "EarlyStopping", "SuccessiveHalving"):
         ours = mean_regrets(partial(run_ours, scheduler), OUR_EPOCHS)
         for mark in MARKS:
             each = " ".join(share(ours[:, [column]], theirs[:, [column]], mark) for column in range(len(names)))

@@ -64,7 +64,7 @@ def test_a_small_space_is_covered_without_repeats_by_several_workers(algorithm):
 
 @every_algorithm
 def test_several_objectives_and_lists_of_bits(algorithm):
-    if algorithm.get("scheduler") == "EarlyStopping":
+    if algorithm.get("scheduler") in ("EarlyStopping", "CurveRacing"):
         with pytest.raises(vega.ConfigError, match="judges by one objective"):
             simulated(algorithm, objectives=["loss", "gain"])
         return

@@ -33,6 +33,23 @@ def test_early_stopping_keeps_the_best_third_so_far():
     assert lengths("EarlyStopping", [5, 6, 4, 7, 4.5, 1]) == [9, 1, 9, 1, 3, 9]
 
 
+@pytest.mark.parametrize(
+    ("scheduler", "last_curve", "epochs"),
+    [
+        ("EarlyStopping", lambda epoch: 0 if epoch + 1 in (2, 6, 18) else 99, 50),
+        ("CurveRacing", lambda epoch: 0 if epoch + 1 in (2, 6, 18) else 99, 50),  # it goes by the best so far
+        ("EarlyStopping", lambda epoch: 30, 18),
+        ("CurveRacing", lambda epoch: 30, 11),  # where the three others pass it, and 25 / 11 places are left
+    ],
+)
+def test_racing_stops_a_trial_between_rungs_once_too_many_curves_are_ahead(scheduler, last_curve, epochs):
+    def model(job, epoch):
+        return 1, {"loss": last_curve(epoch) if job.trial == 4 else 40 - epoch - job.trial / 10}
+
+    algorithm = {"type": "GridSearch", "trials": 4, "scheduler": scheduler, "objective_keys": "loss"}
+    assert [trial.epochs for trial in simulate(model, ROWS, algorithm, epochs=50).trials] == [50, 50, 50, epochs]
+
+
 def test_a_constraint_that_is_known_only_at_the_end_does_not_keep_trials_from_stopping():
     def model(job, epoch):
         return 1, {"loss": job.trial} | ({"size": 1} if epoch == 8 else {})
@@ -41,7 +58,7 @@ def test_a_constraint_that_is_known_only_at_the_end_does_not_keep_trials_from_st
     assert [trial.epochs for trial in simulate(model, ROWS, algorithm, epochs=9).trials] == [9] + [1] * 8
 
 
-@pytest.mark.parametrize("scheduler", ["EarlyStopping", "SuccessiveHalving", "Hyperband", "Population"])
+@pytest.mark.parametrize("scheduler", ["EarlyStopping", "CurveRacing", "SuccessiveHalving", "Hyperband", "Population"])
 def test_schedulers_favour_trials_within_the_constraints(scheduler):
     algorithm = {
         "type": "RandomSearch",

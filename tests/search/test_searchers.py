@@ -74,7 +74,12 @@ def test_a_listener_hears_every_epoch_once_and_each_cost_across_resumes(schedule
     unbroken = listeners[-1]
     assert [(heard.trial, heard.epoch) for heard in unbroken.of("result")] == ran
     assert len(set(ran)) == len(ran)
-    cut_short = {"FullLength": set(), "EarlyStopping": {"stopped"}, "Population": {"paused"}}
+    cut_short = {
+        "FullLength": set(),
+        "EarlyStopping": {"stopped"},
+        "CurveRacing": {"stopped"},
+        "Population": {"paused"},
+    }
     statuses = {trial.status for trial in unbroken.of("complete")}
     assert statuses == {"finished", "failed", *cut_short.get(scheduler, {"paused", "stopped"})}
     last_heard = {trial.id: trial.status for trial in unbroken.of("complete")}
@@ -90,7 +95,7 @@ def test_a_listener_hears_every_epoch_once_and_each_cost_across_resumes(schedule
     assert listeners[-1].heard == unbroken.heard
 
 
-@pytest.mark.parametrize("scheduler", ["EarlyStopping", "SuccessiveHalving"])
+@pytest.mark.parametrize("scheduler", ["EarlyStopping", "CurveRacing", "SuccessiveHalving"])
 def test_with_several_workers_a_resume_first_repeats_all_that_was_heard(scheduler, listeners):
     with pytest.raises(KeyboardInterrupt):
         simulated(scheduler, interrupt_after=9, workers=3, records=Path())

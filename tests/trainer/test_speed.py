@@ -1,5 +1,6 @@
 import shutil
 import time
+from dataclasses import fields
 
 import pytest
 import torch
@@ -40,18 +41,7 @@ def _with_bf16(monkeypatch):
 
 
 def speed_of(**keys):
-    nodes = [
-        "optimizer",
-        "lr_scheduler",
-        "loss",
-        "metric",
-        "callbacks",
-        "distributed",
-        "mesh",
-        "distill",
-        "augment",
-        "all_configs",
-    ]
+    nodes = [field.name for field in fields(TrainerSettings) if field.type is Node]
     return Speed(TrainerSettings(**dict.fromkeys(nodes, Node()), **keys), CPU)
 
 

@@ -35,7 +35,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
     },
     ClassType.SCORE: {"vega.networks.scores": "synflow naswot grad_norm zico"},
     ClassType.SCHEDULER: {
-        "vega.search.scheduler": "FullLength EarlyStopping SuccessiveHalving Hyperband",
+        "vega.search.scheduler": "FullLength EarlyStopping CurveRacing SuccessiveHalving Hyperband",
         "vega.search.population": "Population",
     },
     ClassType.CALLBACK: {

@@ -14,7 +14,7 @@ from vega.errors import RunFailed
 from vega.report.ranking import pareto_front
 from vega.report.records import Metrics, Objectives, TrialRecord
 from vega.search.evolution import EvolutionSearcher
-from vega.search.scheduler import EarlyStopping, FullLength, Scheduler
+from vega.search.scheduler import CurveRacing, FullLength, Scheduler
 from vega.search.searcher import GridSearcher, OptunaSearcher, RandomSearcher, Searcher, count_cells
 from vega.search.space import Sample, Space
 from vega.search.strategy import EpochResult, Idle, SearchProblem, Strategy, TrialRequest
@@ -115,7 +115,7 @@ class AutoSearch(Algorithm):
     def _scheduler(self, problem: SearchProblem) -> Scheduler:
         # With several objectives, a small network that lags in accuracy may be just what is wanted.
         stoppable = (problem.epochs or 0) >= _FEWEST_EPOCHS_TO_STOP and len(problem.objectives) == 1
-        return EarlyStopping().scheduler(problem) if stoppable else Scheduler()
+        return CurveRacing().scheduler(problem) if stoppable else Scheduler()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ A rung is an epoch count. Early stopping ends weak trials there; halving and Hyp
 import bisect
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -23,6 +24,9 @@ from vega.search.strategy import SearchProblem, TrialControl, TrialRequest
 Eta = Annotated[int, Field(ge=2)]
 _Result = tuple[tuple[float, ...], int]  # a trial's costs, and its id
 _Size = tuple[int, float]  # a bracket's first rung, and its number of trials
+
+_LEAST_SAVING = 1.5  # a whole trial over one that is worth stopping
+_SHORTEST_RACE, _FEWEST_PLACES = 50, 2  # shorter trials get as many places as those of this many epochs
 
 
 class Scheduler(TrialControl):
@@ -92,10 +96,56 @@ class EarlyStopping(FullLength):
 
     def scheduler(self, problem: SearchProblem) -> Scheduler:
         if len(problem.objectives) > 1:
-            raise InputError("EarlyStopping judges by one objective; for several, use SuccessiveHalving")
+            raise InputError(f"{type(self).__name__} judges by one objective; for several, use SuccessiveHalving")
         length = full_length(problem)
         first = self.min_epochs or math.ceil(length / self.eta**3)
-        return _Stopper(problem, _rungs_up_to(length, first, self.eta)[:-1], self.eta)
+        return self._stopper(problem, _rungs_up_to(length, first, self.eta)[:-1], length)
+
+    def _stopper(self, problem: SearchProblem, rungs: list[int], length: int) -> Scheduler:
+        return _Stopper(problem, rungs, self.eta)
+
+
+class _Racer(_Stopper):
+    """Also stops a trial after any epoch at which its best result so far is behind too many earlier curves.
+
+    A fixed share of the trials passes a rung, though a good searcher soon proposes many alike, of which few can win.
+    Here the number of places is fixed instead. It falls with the epochs, as a late overtaking is less likely.
+    """
+
+    def __init__(self, problem: SearchProblem, rungs: list[int], eta: int, length: int) -> None:
+        super().__init__(problem, rungs, eta)
+        self._places_at_first = max(length, _SHORTEST_RACE) / 2
+        self._epochs = range(rungs[0], int(length / _LEAST_SAVING) + 1) if rungs else range(0)
+        self._bests_by_epoch: dict[int, list[float]] = defaultdict(list)
+        self._curves: dict[int, list[tuple[int, float]]] = defaultdict(list)  # of the running trials
+
+    def on_trial_complete(self, trial: TrialRecord) -> None:
+        super().on_trial_complete(trial)
+        for epochs, best in self._curves.pop(trial.id, []):
+            if trial.status is Status.FAILED:
+                self._bests_by_epoch[epochs].remove(best)
+
+    def watches(self, epoch: int) -> bool:
+        return epoch + 1 in self._epochs
+
+    def should_stop(self, trial: int, epoch: int, metrics: Metrics) -> bool:
+        if (found := self._problem.ranking_costs(metrics)) is None:
+            return False
+        curve, seen = self._curves[trial], self._bests_by_epoch[epoch + 1]
+        best = min(found[0], curve[-1][1]) if curve else found[0]  # so that one noisy epoch ends no trial
+        ahead = bisect.bisect_left(seen, best)
+        bisect.insort(seen, best)
+        curve.append((epoch + 1, best))
+        fails_rung = super().watches(epoch) and super().should_stop(trial, epoch, metrics)
+        return fails_rung or (self._any_finished and ahead >= max(self._places_at_first / (epoch + 1), _FEWEST_PLACES))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurveRacing(EarlyStopping):
+    """As EarlyStopping, but after every epoch a trial must also be among the few best curves so far."""
+
+    def _stopper(self, problem: SearchProblem, rungs: list[int], length: int) -> Scheduler:
+        return _Racer(problem, rungs, self.eta, length)
 
 
 @dataclass
@@ -259,7 +309,7 @@ def full_length(problem: SearchProblem) -> int:
 
 def _is_worth_a_rung(epochs: int, length: int) -> bool:
     """Tell whether a rung after so many epochs is far enough from the end to save any time."""
-    return epochs * 1.5 <= length and epochs < length
+    return epochs * _LEAST_SAVING <= length and epochs < length
 
 
 def _rungs_up_to(length: int, first: int, eta: int) -> list[int]:
