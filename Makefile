@@ -13,7 +13,7 @@ endif
 # Nothing is compiled when it is installed. Without byte code, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-all demo lint test test-quick test-lowest test-slow try-benchmarks
+.PHONY: install install-all demo lint test test-quick test-lowest test-slow test-gpu try-benchmarks
 
 install: .venv/installed
 
@@ -86,8 +86,14 @@ test-lowest: .venv/lowest/installed
 
 # The long tests, and those that need system packages; see .ci/run.
 test-slow: .venv/engines .venv/mindspore/installed .venv/seaweedfs/bin/weed
-	PATH="$(abspath .venv/seaweedfs/bin):$$PATH" UV=$(abspath $(UV)) $(BIN)/pytest $(SLOW) -m 'slow and not mindspore and not lengthy'
+	PATH="$(abspath .venv/seaweedfs/bin):$$PATH" UV=$(abspath $(UV)) $(BIN)/pytest $(SLOW) -m 'slow and not mindspore and not lengthy and not gpu'
 	.venv/mindspore/bin/pytest $(SLOW) tests/*/test_mindspore_*.py -m mindspore
+
+# On a machine with CUDA. It installs and downloads nothing, so PYTHON must have the dependencies and pytest already.
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "this torch finds no GPU")'
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest tests/trainer/test_gpu.py -m gpu
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) benchmarks/throughput.py --device cuda --noise --compile --steps 100 --rounds 1
 
 # The benchmarks that are too long for CI even in small. Run it after changing one.
 try-benchmarks: .venv/engines

@@ -34,6 +34,8 @@ class Note(vega.Callback):
 """
 FINAL = train(epochs=30, callbacks="Note")
 SPACE = [widths(4, 20), DEPTH, LR]
+CELLS = {"type": "NasBench201Network", "width": 16, "cells": 1, "stages": 2, "stem_halvings": 1}
+CELL_SPACE = {"search_space": {"type": "NasBench201Space"}, "model": {"model_desc": CELLS}}
 PIPELINES = {
     "open-ended AutoSearch, 2 workers": pipeline(
         2, search=search({}, SPACE, epochs=6, max_train_steps=50), train=FINAL
@@ -51,6 +53,12 @@ PIPELINES = {
         search=search({"type": "RandomSearch", "trials": 500}, SPACE, epochs=2, max_train_steps=50),
         train=train(epochs=1, callbacks="Note"),
     ),
+    **{
+        f"{name} alone": pipeline(
+            1, search=search({"type": name}, [], epochs=200, max_train_steps=50, callbacks="Note") | CELL_SPACE
+        )
+        for name in ("SupernetSearch", "CARSAlgorithm")
+    },
 }
 
 
@@ -72,14 +80,17 @@ def measure(config, seconds, disturbed, flags):
                 process.wait()
         if exit_status:
             return f"FAILED with status {exit_status} after {took:.1f} s"
-        searching, training = task_status(folder / "tasks" / "t")["steps"]
+        searching, *later = task_status(folder / "tasks" / "t")["steps"]
         rate = float((folder / "last-rate").read_text())
-    model, trials = training["trials"][0], searching["trials"]
-    work = sum(trial["seconds"] for trial in trials) / config["general"]["workers"] + model["seconds"]
+    models, trials = [step["trials"][0] for step in later], searching["trials"]
+    work = sum(trial["seconds"] for trial in trials) / config["general"]["workers"]
+    work += sum(model["seconds"] for model in models)
+    trained = (
+        f"trained {m['epochs']} epochs to a test accuracy of {m['performance']['test_accuracy']:.3f}, " for m in models
+    )
     return (
         f"{took:.1f} s of {seconds}; real work {work / seconds:.0%}; "
-        f"{len(trials)} trials in {searching['seconds']:.0f} s; "
-        f"trained {model['epochs']} epochs to a test accuracy of {model['performance']['test_accuracy']:.3f}, "
+        f"{len(trials)} trials in {searching['seconds']:.0f} s; {''.join(trained)}"
         f"ending at {rate:.1e} of the peak rate"
     )
 

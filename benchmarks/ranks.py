@@ -55,7 +55,8 @@ def by_hand(engine, steps, data):
         optimizer = hvd.DistributedOptimizer(optimizer, network.named_parameters())
     else:
         torch.distributed.init_process_group("gloo")
-        rank, network = torch.distributed.get_rank(), torch.nn.parallel.DistributedDataParallel(network)
+        rank = torch.distributed.get_rank()
+        network = network if engine == "unconnected" else torch.nn.parallel.DistributedDataParallel(network)
     for epoch in range(EPOCHS):
         begun = time.perf_counter()
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(epoch))[rank::2]
@@ -113,6 +114,7 @@ def main():
     if options.by_hand:
         return by_hand(options.by_hand, options.steps, options.data)
     runs = {("", 1, True): [], **{(engine, 2, ours): [] for engine in ("torch", "horovod") for ours in (True, False)}}
+    runs["unconnected", 2, False] = []  # two processes that share no gradients, which is the most that two ranks can do
     for _ in range(options.rounds):
         for run, speeds in runs.items():
             speeds += speed(*run, options)

@@ -66,7 +66,7 @@ class PerImage(torch.utils.data.Dataset):
 def tutorial(options, loader_workers=0):
     data = PerImage(*FashionMnist(data_path=options.data).read("train"))
     loader = torch.utils.data.DataLoader(data, BATCH, shuffle=True, num_workers=loader_workers)
-    model = network(**NETWORKS[options.network])
+    model = network(**NETWORKS[options.network]).to(options.device)
     optimizer, starts = torch.optim.SGD(model.parameters(), **SGD), []
     batches = iter(loader)
     for _ in range(options.epochs + 1):
@@ -74,7 +74,7 @@ def tutorial(options, loader_workers=0):
         running = 0.0
         for _, (inputs, labels) in zip(range(options.steps), batches, strict=False):
             optimizer.zero_grad()
-            loss = functional.cross_entropy(model(inputs), labels)
+            loss = functional.cross_entropy(model(inputs.to(options.device)), labels.to(options.device))
             loss.backward()
             optimizer.step()
             running += loss.item()
@@ -86,23 +86,26 @@ def hand_tuned(options, compiled=False, bf16=False):
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((-4, 0), (-1, 2**31 - 1), (-2, 2**24)):
             ctypes.CDLL(None).mallopt(option, value)
-    images, labels = map(torch.from_numpy, FashionMnist(data_path=options.data).read("train"))
+    device, read = options.device, FashionMnist(data_path=options.data).read("train")
+    images, labels = (torch.from_numpy(array).to(device) for array in read)
+    torch.backends.cudnn.benchmark = True
     padded = (functional.pad(images[:, 0], [PADDING] * 4) / 255 - MEAN) / STD
     windows = torch.stack([padded, padded.flip(2)]).unfold(2, 28, 1).unfold(3, 28, 1)
-    model = network(**NETWORKS[options.network]).to(memory_format=torch.channels_last)
-    forward = torch.compile(model) if compiled else model
+    model = network(**NETWORKS[options.network]).to(device, memory_format=torch.channels_last)
+    forward = torch.compile(model, mode="reduce-overhead" if device == "cuda" else None) if compiled else model
     optimizer, starts = torch.optim.SGD(model.parameters(), fused=True, **SGD), []
     for _ in range(options.epochs + 1):
         starts.append(time.perf_counter())
-        order = torch.randperm(len(labels))[: options.steps * BATCH].view(-1, BATCH)
-        draws = [torch.randint(high, order.shape) for high in (2, 2 * PADDING + 1, 2 * PADDING + 1)]
+        order = torch.randperm(len(labels), device=device)[: options.steps * BATCH].view(-1, BATCH)
+        draws = [torch.randint(high, order.shape, device=device) for high in (2, 2 * PADDING + 1, 2 * PADDING + 1)]
         for rows, flip, top, left in zip(order, *draws, strict=True):
             inputs = windows[flip, rows, top, left][:, None].to(memory_format=torch.channels_last)
-            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            with torch.autocast(device, torch.bfloat16, enabled=bf16):
                 scores = forward(inputs)
             functional.cross_entropy(scores.float(), labels[rows]).backward()
             optimizer.step()
             optimizer.zero_grad()
+        scores.sum().item()  # which waits for a GPU
     return [*starts, time.perf_counter()], sum(p.numel() for p in model.parameters())
 
 
@@ -139,8 +142,9 @@ def ours(options, **keys):
             **keys,
         },
     }
+    general = {"device_category": "GPU" if options.device == "cuda" else "CPU"}
     with tempfile.TemporaryDirectory() as folder:
-        result = vega.run({"pipeline": ["train"], "train": step}, output=folder, quiet=True)
+        result = vega.run({"general": general, "pipeline": ["train"], "train": step}, output=folder, quiet=True)
         times = Path(result.task_dir, "logs", "train_worker_1.log").read_text().split()
     return [float(moment) for moment in times], result.best.performance["parameters"]
 
@@ -157,9 +161,22 @@ CONTENDERS = {
 }
 
 
+def write_noise(folder, count):
+    rng = np.random.default_rng(0)
+    for split, size in (("train", count), ("t10k", BATCH)):
+        for name, shape, values in (("images-idx3", (size, 28, 28), 256), ("labels-idx1", (size,), 10)):
+            header = bytes([0, 0, 8, len(shape)]) + np.array(shape, ">u4").tobytes()
+            (folder / f"{split}-{name}-ubyte").write_bytes(
+                header + rng.integers(values, size=shape, dtype="u1").tobytes()
+            )
+    return folder
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="folder of the idx files; by default as the FashionMnist data set finds them")
+    parser.add_argument("--noise", action="store_true", help="make up the images, which does not change the speed")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--network", choices=NETWORKS, default="70k")
     parser.add_argument("--steps", type=int, default=60, help="batches in an epoch")
     parser.add_argument("--epochs", type=int, default=3, help="timed epochs in a round")
@@ -169,8 +186,15 @@ def main():
     options = parser.parse_args()
     if options.only:
         return print(json.dumps(CONTENDERS[options.only](options)))
+    with tempfile.TemporaryDirectory() as folder:
+        if options.noise:
+            options.data = write_noise(Path(folder), 2 * (options.epochs + 1) * options.steps * BATCH)
+        compare(options)
 
-    passed = [f"--{key}={value}" for key in ("data", "network", "steps", "epochs") if (value := getattr(options, key))]
+
+def compare(options):
+    keys = "data", "device", "network", "steps", "epochs"
+    passed = [f"--{key}={value}" for key in keys if (value := getattr(options, key))]
     rates = {name: [] for name in CONTENDERS if options.compile or "compiled" not in name}
     sizes = set()
     for _ in range(options.rounds):

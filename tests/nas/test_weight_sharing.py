@@ -97,9 +97,10 @@ def test_a_killed_search_goes_on_from_its_epoch_to_the_same_end(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["DARTS", "supernet", "CARS"])
 def test_finds_keep_to_the_quota_and_a_budget_shortens_the_training(name):
-    search = nas(METHODS[name], CELLS, SMALL, epochs=2000)
+    more = {"trials": 10_000} if name == "supernet" else {}  # far more than there is time to score
+    search = nas(METHODS[name] | more, CELLS, SMALL, epochs=2000)
     write("", {"quota": "parameters < 400"}, search=search, train=digits(desc=None))
-    result = run(budget=25)
+    result = run(budget=20)
     assert 0 < trials()[0]["epochs"] < 2000
     assert all(trial.performance["parameters"] < 400 for step in result.steps.values() for trial in step.trials)
 

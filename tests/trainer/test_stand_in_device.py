@@ -8,41 +8,14 @@ from pathlib import Path
 import pytest
 import stand_in_device
 from dense_helpers import write_shapes
-from helpers import digits, nas, write, write_images
+from device_pipelines import BRIEF, PIPELINES
+from helpers import digits, write, write_images
 from own_models import digits as own_digits
 from own_models import trained
 
 import vega
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stand-in")]
-BRIEF = {"epochs": 2, "max_train_steps": 4, "max_valid_steps": 1}
-CELLS = {"type": "NasBench201Space"}, {"width": 4, "cells": 1, "stages": 1}
-TRANSFORMS = [
-    {"type": "RandomCrop", "size": 8, "padding": 1},
-    {"type": "RandomHorizontalFlip"},
-    {"type": "RandomRotation", "degrees": 10},
-    {"type": "RandomResizedCrop", "size": 8},
-    {"type": "ColorJitter", "brightness": 0.2, "contrast": 0.2},
-    {"type": "RandomAffine", "degrees": 5, "shear": 5},
-    {"type": "RandomApply", "transforms": [{"type": "RandomTranspose"}]},
-    {"type": "RandomChoice", "transforms": [{"type": "Invert"}, {"type": "Equalize"}, {"type": "AutoContrast"}]},
-    {"type": "ToTensor"},
-    {"type": "Normalize", "mean": 0.3, "std": 0.3},
-    {"type": "Cutout", "length": 2},
-]
-OPERATIONS = "Cutout Rotate Shear_X Translate_Y Brightness Color Contrast Sharpness Posterize Solarize"
-RECIPE = {"mixup": 0.2, "grad_clip": 1, "average_weights": True, "calibrate": True, "loss": "BalancedSoftmaxLoss"}
-COMPRESSED = {"pipe_step": {"type": "SearchPipeStep"}, "dataset": {"type": "Digits"}, "trainer": BRIEF}
-PIPELINES = {
-    "recipe": [digits(**BRIEF, **RECIPE, optimizer="SGD", metric=["accuracy", "auc"], calc_latency=True)],
-    "transforms": [digits(dataset={"type": "Digits", "train": {"transforms": TRANSFORMS}}, **BRIEF)],
-    "muon": [digits(**BRIEF, optimizer="MuonAdamW")],
-    "policies": [digits(**BRIEF, augment={name: {"probability": 0.5, "level": 3} for name in OPERATIONS.split()})],
-    "darts": [nas({"type": "DifferentialAlgorithm", "second_order": True}, *CELLS, **BRIEF)],
-    "supernet": [nas({"type": "SupernetSearch", "trials": 2}, *CELLS, **BRIEF)],
-    "pruning": [digits(**BRIEF), COMPRESSED | {"search_algorithm": {"type": "PruneEA", "trials": 2}}],
-    "quantization": [digits(**BRIEF), COMPRESSED | {"search_algorithm": {"type": "QuantEA", "trials": 2}}],
-}
 
 
 @pytest.fixture(scope="module")

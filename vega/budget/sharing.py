@@ -144,7 +144,11 @@ def _assess(step: Forecaster, inputs: Sequence[Model], seconds: float) -> tuple[
 
 def _demand(step: Forecaster, outline: StepOutline) -> Demand:
     overhead, workers = step.costs.probe.overhead, step.workers(outline.placement, outline.planned_trials)
-    shortest = [timing.trial(workload, min(1, epochs)) for workload, timing, epochs in outline.trials]
+    # A search that scores networks after its epochs can do with fewer of those.
+    optional = 1 - outline.plan.algorithm.ending_share_of_budget if outline.plan.algorithm else 0.0
+    shortest = [
+        timing.trial(work, min(1, epochs)) - optional * timing.ending for work, timing, epochs in outline.trials
+    ]
     if step.searches:
         wanted = math.inf if outline.is_open_ended else step.search_seconds(outline) * _MARGIN
         is_timed = bool(outline.plan.algorithm and outline.plan.algorithm.counts_time_as_epochs)

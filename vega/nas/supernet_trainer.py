@@ -35,7 +35,7 @@ from vega.trainer.state import Assignment, Stateful
 _EXAMPLES = 60  # random networks from which the shared weights take their shapes
 _DRAWS_A_STEP = 4  # tries to draw a path within the quota, before an earlier path is trained again
 _EXPLORATION = 0.25  # the share of steps that train a random path, so that new children find trained weights
-_PROBED_CANDIDATES = 3
+_PROBED_CANDIDATES, _MOST_CANDIDATES = 3, 500
 _SAVE_EVERY_SECONDS = 10.0
 
 Scored = tuple[Sample, Metrics]
@@ -189,11 +189,10 @@ class _SupernetLearner(SharingLearner):
     def _discover(self) -> tuple[list[DiscoveredCandidate], dict[str, object]]:
         self._final_search()
         objectives = self._problem.objectives
-        trials = [trial for trial in _as_trials(self._progress.scored) if costs(trial.performance, objectives)]
+        trials, chosen = self._chosen()
         if not trials:
             first = next((metrics for _, metrics in self._progress.scored), {})
             raise TrialFailed(f"no network has a finite {' and '.join(objectives)}: {first.get('error', first)}")
-        chosen = [trial.id for trial in self._search.choose(trials, objectives)]
         trials.sort(key=lambda trial: (trial.id not in chosen, rank_key(trial.performance, objectives)))
         discovered = []
         for place, trial in enumerate(trials[:1] if self.context.job.probe else trials):
@@ -204,11 +203,19 @@ class _SupernetLearner(SharingLearner):
             discovered.append(DiscoveredCandidate(trial.hps, trial.performance, name))
         return discovered, {}
 
+    def _chosen(self) -> tuple[list[TrialRecord], list[int]]:
+        """Return the networks that have a final score, and the ids of those among them to hand on."""
+        objectives = self._problem.objectives
+        trials = [trial for trial in _as_trials(self._progress.scored) if costs(trial.performance, objectives)]
+        return trials, [trial.id for trial in self._search.choose(trials, objectives)] if trials else []
+
     def _final_search(self) -> None:
         """Evolve networks on the final weights. A probe (a timing run) scores a few, and extrapolates the rest."""
         progress, stopwatch, cars = self._progress, self.context.stopwatch, self._cars
         algorithm, limit = self._algorithm, self.context.job.time_limit
         count = algorithm.policy.generation_size if isinstance(algorithm, CARSAlgorithm) else algorithm.candidates
+        if limit and self.assignment.pacer.skipped and not algorithm.trials:
+            count = max(count, _MOST_CANDIDATES)  # the training has left a margin, which more scoring can use
         stopwatch.switch("ending")
         before, saved = stopwatch.seconds("ending"), time.monotonic()
         first = [*complete_initial(self._problem), *progress.population]
@@ -222,7 +229,7 @@ class _SupernetLearner(SharingLearner):
                 stopwatch.move(each * max(0, total - done), None, "ending")
                 stopwatch.add_to_each_lap(each * total * generations / max(epochs, 1), "train")
                 return
-            if limit and not limit.allows_scoring(stopwatch.elapsed, each, self._search.hand_on or 1):
+            if limit and not limit.allows_scoring(stopwatch.elapsed, each, len(self._chosen()[1])):
                 return
             if time.monotonic() - saved > _SAVE_EVERY_SECONDS:
                 save_checkpoint(self._epoch - 1, self.state, self, self.callbacks)
