@@ -47,7 +47,7 @@ def test_progress_is_drawn_and_an_interrupt_leaves_a_task_to_resume(manager):
     client, messages = manager.client(), []
     client.start_channels()
     client.wait_for_ready(60)
-    client.execute(SEARCH)
+    client.execute(SEARCH, stop_on_error=False)  # or the kernel may drop the next request too
     wait_until(Path("waiting").exists, 60)
     manager.interrupt_kernel()
     assert "task_id='t', resume=True" in "".join(client.get_shell_msg(timeout=60)["content"]["traceback"])

@@ -8,13 +8,16 @@ from helpers import TINY, digits, needs, one_trial
 from torch import nn
 
 from vega import ClassFactory, ClassType
+from vega.budget.deadline import Deadline
 from vega.config.node import Node
 from vega.networks.weights import read_tensors
 from vega.trainer.engines.torch import speed
 from vega.trainer.engines.torch.speed import Speed
 from vega.trainer.settings import TrainerSettings
+from vega.trainer.timing import Timing
 
 CPU = torch.device("cpu")
+AMPLE = Deadline(seconds=1e6, expected=Timing())
 
 
 class Picky(nn.Module):
@@ -52,25 +55,25 @@ def test_auto_takes_the_faster_precision_and_timing_changes_no_result(slow_in_bf
 
     def trained(folder, use_amp):
         section = digits(desc={"type": "Picky"}, epochs=2, max_train_steps=2, use_amp=use_amp)
-        return one_trial(section, folder=folder)[0].performance
+        return one_trial(section, folder=folder, time_limit=AMPLE)[0].performance
 
     assert trained("auto", "auto") == trained("fixed", False if slow_in_bf16 else "bf16")
     assert len(Picky.seen) == 8 + 4 + 4
 
 
-@pytest.mark.parametrize(("steps", "seconds"), [(499, 1e6), (10**6, 1.0)])
-def test_a_short_training_takes_bf16_without_comparing(steps, seconds):
-    (chosen := speed_of(use_amp="auto", compile="auto")).choose(Picky(), torch.rand(4, 64), steps, seconds)
+@pytest.mark.parametrize(("steps", "seconds"), [(499, 1e6), (10**6, 1.0), (10**6, float("inf"))])
+def test_a_short_training_and_one_without_a_deadline_take_bf16_without_comparing(steps, seconds):
+    (chosen := speed_of(use_amp="auto")).choose(Picky(), torch.rand(4, 64), steps, seconds)
     assert (chosen.state_dict(), False in Picky.seen) == ({"mixed_precision": True, "compiled": False}, False)
 
 
 def test_a_resume_keeps_the_choice_though_timing_would_now_make_another(monkeypatch):
     monkeypatch.setattr(speed, "_STEPS_TO_REPAY_TIMING", 4)
     section = digits(desc={"type": "Picky"}, epochs=2, max_train_steps=2, use_amp="auto")
-    _, history = one_trial(section, pause_at=1)
+    _, history = one_trial(section, pause_at=1, time_limit=AMPLE)
     monkeypatch.setattr(Picky, "slow_in_bf16", False)
     Picky.seen.clear()
-    one_trial(section, attempt=2, history=history)
+    one_trial(section, attempt=2, history=history, time_limit=AMPLE)
     assert Picky.seen == [False, False]
 
 

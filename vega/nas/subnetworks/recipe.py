@@ -130,7 +130,7 @@ def _frozen_layers(candidate: Candidate, conditions: Conditions) -> list[str]:
                 break
             if number not in network.skip:
                 frozen.append(path_of(block))
-    if conditions.is_on_cpu:  # there, the gradient of such a kernel takes 5 to 50 times as long as its forward pass
+    if conditions.is_on_cpu:  # there, the gradient of such a kernel takes several times as long as its forward pass
         for path, wiring in ChannelMap(candidate.layers, candidate.shape).wirings.items():
             is_slow = isinstance(conv := wiring.layer, nn.Conv) and conv.depthwise and kernel_size(conv)[0] > 3
             if is_slow and not path.startswith(tuple(frozen)):

@@ -60,7 +60,8 @@ class Speed:
 
     def choose(self, model: nn.Module, inputs: object, steps: int, seconds_left: float) -> None:
         """Settle the keys that are `auto`, if a training of so many steps and seconds repays timing them."""
-        tries_precision = self._settings.use_amp == "auto" and self.precision is not None
+        # Without a deadline, the same seed must give the same result, so the clock has no say in the precision.
+        tries_precision = self._settings.use_amp == "auto" and self.precision is not None and seconds_left < math.inf
         tries_compiling = self._settings.compile == "auto" and isinstance(inputs, Tensor)
         if steps < _STEPS_TO_REPAY_TIMING or not (tries_precision or tries_compiling):
             return
