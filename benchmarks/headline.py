@@ -74,6 +74,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=900)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--pipeline", type=Path, default=ROOT / "examples/headline.yml")
     parser.add_argument("--keep", type=Path, help="a new folder in which the tasks stay")
@@ -83,7 +84,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         for contender in options.only:
             seconds, results = options.seconds / (3 if contender == "third" else 1), []
-            for seed in range(options.seeds if contender == "ours" else 1):
+            for seed in range(options.first_seed, options.first_seed + (options.seeds if contender == "ours" else 1)):
                 (folder := Path(options.keep or scratch, f"{contender}-{seed}").absolute()).mkdir(parents=True)
                 found = measure(contender, config, seconds, seed, folder)
                 results.append(found["test_accuracy"])

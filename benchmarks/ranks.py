@@ -68,6 +68,9 @@ def by_hand(engine, steps, data):
         if rank == 0:
             with Path("laps").open("a") as file:
                 print(time.perf_counter() - begun, file=file)
+    if engine != "horovod":  # Gloo aborts a rank whose peer has left without notice
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
 
 
 def speed(engine, ranks, ours, options):
