@@ -11,7 +11,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 import vega
-from vega.cli.main import app
+from vega.cli.commands import app
 
 FIXTURES = Path(__file__).parent / "fixtures"
 _MEASURED_BY_THE_CLOCK = ("latency", "seconds", "per_second", "memory")

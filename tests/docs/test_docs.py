@@ -11,7 +11,7 @@ import typer
 from doc_blocks import PAGES, blocks_of
 from helpers import BIN, ROOT, problems, status
 
-from vega.cli.main import app
+from vega.cli.commands import app
 from vega.cli.reference import list_registry
 
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import vega
 from vega import ClassFactory, ClassType
-from vega.cli.main import app
+from vega.cli.commands import app
 from vega.inference.best_model import BestModel
 from vega.networks.spec import stored_layers
 

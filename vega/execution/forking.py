@@ -76,10 +76,12 @@ class ForkServer:
 
     def warm_up(self, with_torch: bool) -> None:
         """Have the server begin its imports, while this process does something else."""
-        if self.is_possible:
-            self._start()
+        if not self.is_possible:
+            return
+        self._start()
+        if with_torch:
             with suppress(OSError):  # it has just died, and is started again for the first worker
-                self._requests.send(TRAINER_MODULE if with_torch else __package__)
+                self._requests.send(TRAINER_MODULE)
 
     def fork(self, slot: Slot, snapshot: Path, log: IO[bytes], channel: int) -> ForkedSupervisor:
         """Ask for a worker under a supervisor, without waiting for it."""
