@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from vega.report.mean_ranks import mean_ranks
 from vega.report.ranking import is_finite
 from vega.report.records import TrialRecord
 from vega.report.text import shown_hps
@@ -45,9 +46,7 @@ def importances(trials: Sequence[TrialRecord], metric: str) -> dict[str, float]:
 
 def _ranks(values: Matrix) -> Matrix:
     """Return the values' ranks, scaled to run from -1 to 1. Equal values have equal ranks."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    ranks: Matrix = (2 * np.cumsum(counts) - counts)[places] / len(values) - 1
-    return ranks
+    return (2 * mean_ranks(values) - 1) / len(values) - 1
 
 
 def _columns(values: Sequence[object]) -> Matrix:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import log_ndtr, ndtri
 from threadpoolctl import ThreadpoolController
 
+from vega.report.mean_ranks import mean_ranks
 from vega.report.ranking import costs, is_finite
 from vega.report.records import Status, TrialRecord
 from vega.search.embedding import Array, Encoder
@@ -177,9 +178,9 @@ class ModelSearcher(RandomSearcher):
         if len(np.unique(reached[reached >= 0])) > 1:
             # Results after different epochs do not compare, but a trial that was taken further was the better one.
             for column in values.T[:objectives]:
-                order = _ranks(_ranks(column) - np.unique(reached, return_inverse=True)[1] * len(log))
+                order = mean_ranks(mean_ranks(column) - np.unique(reached, return_inverse=True)[1] * len(log))
                 column[:] = np.exp(ndtri(order / (len(log) + 1)))
-        ranks = np.min([_ranks(column) for column in values.T[:objectives]], 0) + np.where(feasible, 0, len(log))
+        ranks = np.min([mean_ranks(column) for column in values.T[:objectives]], 0) + np.where(feasible, 0, len(log))
         if objectives > 1 and feasible.any():
             ranks[np.flatnonzero(feasible)[non_dominated(values[feasible, :objectives])]] = 0
         kept = _subset(ranks)
@@ -225,12 +226,6 @@ class ModelSearcher(RandomSearcher):
 def _log_chance_to_hold(excesses: Sequence[tuple[Array, Array]], warps: Sequence[Warp]) -> Array:
     pairs = zip(excesses, warps, strict=True)
     return np.asarray(sum(log_ndtr((warp(np.zeros(1)) - mean) / deviation) for (mean, deviation), warp in pairs))
-
-
-def _ranks(values: Array) -> Array:
-    """Return ranks from 1, with their mean for equal values. SciPy's statistics take over half a second to import."""
-    _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((sizes.cumsum() - (sizes - 1) / 2)[groups])
 
 
 def _best_first(rows: Array, scores: Array) -> Array:
