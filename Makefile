@@ -92,7 +92,7 @@ test-slow: .venv/engines .venv/mindspore/installed .venv/seaweedfs/bin/weed
 # On a machine with CUDA. It installs and downloads nothing, so PYTHON must have the dependencies and pytest already.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "this torch finds no GPU")'
-	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest tests/trainer/test_gpu.py -m gpu
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest tests/trainer/test_gpu.py tests/trainer/test_cuda_graphs.py -m gpu
 	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) benchmarks/throughput.py --device cuda --noise --compile --steps 100 --rounds 1
 
 # The benchmarks that are too long for CI even in small. Run it after changing one.

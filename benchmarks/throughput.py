@@ -157,6 +157,7 @@ CONTENDERS = {
     "hand-tuned, bf16": partial(hand_tuned, bf16=True),
     "hand-tuned, bf16, compiled": partial(hand_tuned, compiled=True, bf16=True),
     "vega-nas": ours,
+    "vega-nas, CUDA graphs": partial(ours, cuda_graphs=True),
     "vega-nas, auto": partial(ours, use_amp="auto", compile="auto"),
 }
 
@@ -196,6 +197,8 @@ def compare(options):
     keys = "data", "device", "network", "steps", "epochs"
     passed = [f"--{key}={value}" for key in keys if (value := getattr(options, key))]
     rates = {name: [] for name in CONTENDERS if options.compile or "compiled" not in name}
+    if options.device == "cpu":
+        del rates["vega-nas, CUDA graphs"]
     sizes = set()
     for _ in range(options.rounds):
         for name, found in rates.items():

@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 from vega.config.diagnostics import ConfigError
 from vega.config.limits import Limits
 from vega.inference.shipping import Shipment
-from vega.nas.subnetworks import ranking, search, trial, tuning
+from vega.nas.subnetworks import ranking, search, teaching, trial, tuning
 from vega.nas.subnetworks.probe import NORM_EPSILON, Probe, Task
 from vega.nas.subnetworks.recipe import Conditions, hyperparameters
 from vega.nas.subnetworks.samples import Images
@@ -25,6 +25,7 @@ from vega.networks.published import PUBLISHED
 from vega.networks.weights import read_tensors
 from vega.report.records import Status
 from vega.report.server import ReportServer
+from vega.trainer.distillation import Distillation, Teacher
 
 SMALL, TRANSFORMER = "mobilenetv3_small_050", "vit_small_patch14_dinov2"
 CPU = torch.device("cpu")
@@ -133,11 +134,9 @@ def test_sizes_enlarge_small_images_and_shrink_photographs():
     assert usual_sizes(2000, True)[0] == 32
 
 
-def test_first_blocks_and_slow_kernels_are_frozen_only_where_that_saves_needed_time():
+def test_first_blocks_are_frozen_only_where_that_saves_needed_time():
     cut = space_with().cuts("mobilenetv3_small_100", 96)[4]
     assert "model.freeze" not in hyperparameters(cut, Conditions(epochs=100))
-    slow = [f"blocks.2.{number}.conv_dw" for number in range(2)]
-    assert hyperparameters(cut, Conditions(epochs=100, is_on_cpu=True))["model.freeze"] == slow
     assert hyperparameters(cut, Conditions(epochs=2))["model.freeze"][:3] == ["conv_stem", "bn1", "blocks.0.0"]
 
 
@@ -169,6 +168,7 @@ def test_mirroring_is_found_harmful_where_it_changes_the_class(kinds, harmless, 
         space=Space(1, 2, Limits(), Shipment()),
         files=files,
         images=images,
+        all_images=len(images),
         task=Task("class", images.targets, 2),
         folds=images.folds(by_class=True),
         unlearnt=None,
@@ -219,6 +219,34 @@ def test_few_images_are_judged_by_probes_alone_and_the_winner_is_a_working_model
     scored = json.loads((TASK / "output/score/performance_1.json").read_text())
     assert scored["parameters"] == winner.performance["parameters"]
     assert scored["test_accuracy"] > 0.8
+
+
+def taught_batches(monkeypatch, **dataset):
+    """Search under a tight limit, and train. Return the scores that were taught, and the teacher's passes."""
+    monkeypatch.setattr(teaching, "_TEACHERS_LEAD", 1.0)
+    monkeypatch.setattr(teaching, "has_bf16", lambda device: False)
+    taught, passes, blend, scores = [], [], Distillation.blend, Teacher.scores
+    monkeypatch.setattr(Distillation, "blend", lambda *given: taught.append(given[3]) or blend(*given))
+    monkeypatch.setattr(Teacher, "scores", lambda *given: passes.append(1) or scores(*given))
+    trainer = {"ref": "search.trainer", "epochs": 1, "refit": "all"}
+    step = {"pipe_step": {"type": "FullyTrainPipeStep"}, "dataset": {"ref": "search.dataset"} | dataset}
+    write_search(150, {"limits": {"parameters": 2500}}, {"train": step | {"trainer": trainer}}, from_scratch=False)
+    run()
+    return torch.cat(taught), len(passes)
+
+
+def test_a_teacher_scores_each_image_once_and_training_takes_those_scores(files, inline, monkeypatch):
+    taught, passes = taught_batches(monkeypatch)
+    (table,) = read_tensors(TASK / "workers/search/1/teacher_scores.pth")["tables"].values()
+    assert passes == 0
+    assert len({*map(tuple, taught.tolist())} & {*map(tuple, table.tolist())}) == len(taught) == 128
+    assert (table.argmax(1) == torch.arange(150) // 50).float().mean() > 0.9
+
+
+def test_other_images_are_scored_by_the_teacher_itself(files, inline, monkeypatch):
+    write_search(120)
+    Path("digits").rename("others")
+    assert taught_batches(monkeypatch, data_path="others")[1] > 0
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import base64
 import io
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ from vega.trainer.averaging import WeightAverage
 from vega.trainer.builtin_metrics import BalancedAccuracy, BalancedLogLoss
 from vega.trainer.calibration import TemperatureFit, output_weights
 from vega.trainer.class_balance import BalancedSoftmaxLoss, labels_of
-from vega.trainer.distillation import Distillation, Teacher
+from vega.trainer.distillation import Distillation, StoredScores, Teacher
 from vega.trainer.item_scoring import ItemRecorder
 from vega.trainer.job import Role
 from vega.trainer.lineage import lineage_in, seen_splits
@@ -343,6 +344,20 @@ def test_a_teacher_gets_its_own_size_and_normalization_and_has_its_batch_norms_f
     for balanced, students_loss, prior in [(False, None, 1.0), (True, loss, 1.0), (False, loss, [0.9, 0.1])]:
         teacher = Teacher(module, fitted_to | {"balanced": balanced}, shape, students["preprocessing"])
         torch.testing.assert_close(teacher.scores(inputs, students_loss), expected - torch.tensor(prior).log())
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_stored_scores_belong_to_the_items_of_each_batch(joined):
+    data = open_data({"type": "Digits"})
+    split = replace(data.train, parts=(*data.train.parts, *data.test.parts)) if joined else data.train
+    tables = {part.source.digest: nn.functional.one_hot(part.source.targets).float() for part in split.parts}
+    StoredScores(tables, is_balanced=True).write(Path("scores.pth"))
+    scores, loader = StoredScores.read(Path("scores.pth")).of(split, None, "cpu"), make_loader(split, training=True)
+    for inputs, targets in loader:
+        assert torch.equal(scores[loader.items_in(inputs)].argmax(1), targets)
+        assert loader.items_in(inputs.clone()) is None
+    next(iter(tables.values()))[split.parts[0].indices[3]] = torch.nan
+    assert StoredScores(tables, is_balanced=True).of(split, None, "cpu") is None
 
 
 def test_a_teacher_that_a_hyperparameter_names_moves_with_its_task():

@@ -1,9 +1,14 @@
 """What only a real GPU can show. Each test also has a case for the CPU, which checks the test itself."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from dense_helpers import write_shapes
 from device_pipelines import PIPELINES
 from helpers import TINY, digits, digits_search, lines, needs, run, write
+from own_models import digits as own_digits
+from own_models import trained
 
 import vega
 
@@ -42,6 +47,7 @@ def seen(general):
         ({"use_amp": "bf16"}, "bfloat16"),
         ({"use_amp": "fp16", "grad_clip": 5}, "float16"),
         ({"compile": True}, "float32"),
+        ({"cuda_graphs": True}, "float32"),
     ],
     ids=str,
 )
@@ -72,3 +78,21 @@ def test_a_pipeline(general, name):
     steps = {f"step{number}": step for number, step in enumerate(PIPELINES[name])}
     result = vega.run({"general": general, "pipeline": list(steps), **steps}, quiet=True)
     assert 0 < result.best.performance["accuracy"] <= 1
+
+
+@pytest.mark.parametrize("problem", ["segmentation", "detection", "super-resolution"])
+def test_a_dense_fit(general, problem):
+    write_shapes(count=40)
+    overrides = {"search.search_algorithm.trials": 2, **{f"general.{key}": value for key, value in general.items()}}
+    overrides |= {f"{step}.trainer.epochs": 4 for step in ("search", "train", "refit")}
+    data = "data/images" if problem == "super-resolution" else "data"
+    result = vega.fit(data, problem=problem, budget="none", overrides=overrides)
+    assert Path(result.task_dir, "export/model.onnx").is_file()
+
+
+def test_compressing_a_module(general):
+    overrides = {"tune.trainer.epochs": 1, "prune.search_algorithm.trials": 2}
+    overrides |= {f"general.{key}": value for key, value in general.items()}
+    limits = {"max_parameters": 30_000, "max_size": "30kB"}
+    result = vega.compress(trained(), *own_digits(), **limits, budget="none", overrides=overrides)
+    assert Path(result.task_dir, "export/model.onnx").stat().st_size <= 30_000

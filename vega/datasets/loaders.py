@@ -86,6 +86,7 @@ class Loader(ABC):
         self._chain = TransformChain(split.plan.transforms, split.plan.settings.move_targets)
         self._shuffle = training and split.plan.settings.shuffle
         self._epoch = 0
+        self._latest: tuple[Tensor, Tensor] | None = None  # the inputs of the latest batch, and its items
         self.batch_size = split.plan.settings.batch_size
         self._all_items = epoch_items(len(split), split.plan.settings, training, self._ranks)
         rounds, odd = divmod(self._all_items, self.batch_size * self._ranks)
@@ -105,6 +106,18 @@ class Loader(ABC):
     def augment_first(self, transform: BatchTransform) -> None:
         """Put a transform before the split's own, in place of any that was put there earlier."""
         self._chain = TransformChain([transform, *self._split.plan.transforms], self._chain.moves_targets)
+
+    @property
+    def split(self) -> Split:
+        """The split whose items it yields."""
+        return self._split
+
+    def items_in(self, inputs: object) -> Tensor | None:
+        """Return which items these inputs are, if they are the latest batch's and the loader knows.
+
+        Items are numbered through the whole sources of the split's parts, one after another.
+        """
+        return self._latest[1] if self._latest and self._latest[0] is inputs else None
 
     def __len__(self) -> int:
         return -(-self.items // self.batch_size)
@@ -163,7 +176,9 @@ class ArrayLoader(Loader):
             inputs = send(self._inputs.index_select(0, places[part]), self._device)
             targets = send(self._targets.index_select(0, places[part]), self._device)
             inputs, targets = self._chain(inputs, targets, uniform[part], items[part], seed)
-            yield from zip(inputs.split(self.batch_size), targets.split(self.batch_size), strict=True)
+            for batch in zip(*(each.split(self.batch_size) for each in (inputs, targets, items[part])), strict=True):
+                self._latest = batch[0], batch[2]
+                yield batch[:2]
             start += chunk
             chunk = self.batch_size * max(1, _CHUNK_VALUES // (inputs[0].numel() * self.batch_size))
 
@@ -189,7 +204,9 @@ class _ReadAheadLoader(Loader):
         threads = self._split.plan.settings.num_workers or decoding_threads()
         batches = (items[order[start : start + self.batch_size]] for start in range(0, len(order), self.batch_size))
         for rows, inputs, targets in _read_ahead(read, batches, threads):
-            yield self._chain(send(inputs, self._device), send(targets, self._device), uniform[rows], rows, seed)
+            batch = self._chain(send(inputs, self._device), send(targets, self._device), uniform[rows], rows, seed)
+            self._latest = batch[0], rows
+            yield batch
 
 
 class _ImageLoader(Loader):

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from vega.config.binding import Fraction, Positive
 from vega.config.node import Node, Origin
+from vega.datasets.splits import Split
 from vega.errors import InputError
 from vega.networks.assembly import build_alone, call, main_tensor
 from vega.networks.layers import DataShape
 from vega.networks.measure import show
 from vega.networks.torch_folding import folded
-from vega.networks.weights import load_weights
+from vega.networks.weights import load_weights, read_tensors, write_tensors
 from vega.report.models import find_model
 from vega.seeding import PrivateRandomness
 from vega.trainer.class_balance import BalancedSoftmaxLoss
@@ -29,6 +30,7 @@ class Distillation:
     """The settings of `trainer.distill`, with the methods that load the teacher and compute the distillation loss."""
 
     teacher: str  # a step's output folder, or a model's file in one
+    scores: str | None = None  # a file of `StoredScores`, which spares the teacher's passes
     weight: Fraction = 0.5  # of the teacher's part of the loss
     temperature: Positive = 2.0
 
@@ -37,11 +39,13 @@ class Distillation:
 
         It means the task whose output the student's `weights` are, if that has the teacher, or else the running task.
         """
-        if not self.teacher.startswith(_TASK_FOLDER):
-            return self
-        inside = self.teacher.removeprefix(_TASK_FOLDER)
-        root = next((root for root in (weights.parents[2:3] if weights else ()) if (root / inside).exists()), task)
-        return replace(self, teacher=str(root / inside)) if root else self
+
+        def locate(path: str) -> str:
+            inside = path.removeprefix(_TASK_FOLDER)
+            root = next((root for root in (weights.parents[2:3] if weights else ()) if (root / inside).exists()), task)
+            return str(root / inside) if root and inside != path else path
+
+        return replace(self, teacher=locate(self.teacher), scores=self.scores and locate(self.scores))
 
     def load_teacher(self, student: DataShape) -> tuple[nn.Module, Mapping[str, Any]]:
         """Load the teacher for evaluation, with its `fitted_to`. It must know data like the student's."""
@@ -100,11 +104,44 @@ class Teacher:
         with torch.inference_mode():
             scores = main_tensor(call(self._module, self.lay_out(self.own_inputs(inputs))))
         scores = scores.to(torch.float32, copy=True)  # autograd cannot keep a tensor that inference mode has made
-        if students_loss is None or self._is_balanced:
-            return scores
-        if scores.numel() == len(scores):  # the logit of the second of two classes
-            return scores - students_loss.prior(2).log().diff()
-        return scores - students_loss.prior(scores.shape[1]).log()
+        return scores if self._is_balanced else _without_frequencies(scores, students_loss)
+
+
+@dataclass(frozen=True)
+class StoredScores:
+    """A teacher's scores for the items as they are without augmentation, by the digest of each source of items."""
+
+    tables: Mapping[str, Tensor]  # a row for each item, which holds NaN if it has not been scored
+    is_balanced: bool
+
+    def write(self, path: Path) -> None:
+        """Store the scores in a file."""
+        write_tensors(path, {"tables": dict(self.tables), "is_balanced": self.is_balanced})
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Return the scores that `write` has stored."""
+        if not isinstance(stored := read_tensors(path), dict) or stored.keys() != {"tables", "is_balanced"}:
+            raise InputError(f"{path} does not hold a teacher's scores, as a SubnetworkSearch stores them")
+        return cls(**stored)
+
+    def of(self, split: Split, students_loss: BalancedSoftmaxLoss | None, device: torch.device) -> Tensor | None:
+        """Return scores as `Teacher` does, in the rows that `Loader.items_in` names, or None if an item has none."""
+        tables = []
+        for part in split.parts:
+            if (table := self.tables.get(part.source.digest)) is None or table[part.indices].isnan().any():
+                return None
+            tables.append(table)
+        scores = torch.cat(tables).to(device)
+        return scores if self.is_balanced else _without_frequencies(scores, students_loss)
+
+
+def _without_frequencies(scores: Tensor, students_loss: BalancedSoftmaxLoss | None) -> Tensor:
+    if students_loss is None:
+        return scores
+    if scores.numel() == len(scores):  # the logit of the second of two classes
+        return scores - students_loss.prior(2).log().diff()
+    return scores - students_loss.prior(scores.shape[1]).log()
 
 
 def _normalization(preprocessing: Mapping[str, Any]) -> tuple[Tensor, Tensor]:

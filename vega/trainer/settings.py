@@ -48,6 +48,7 @@ class TrainerSettings(CommonSettings):
     keep_norm_statistics: bool = False  # batch norms go on using those of the weights that the trial starts from
     deterministic: bool = False
     cudnn_benchmark: bool = True
+    cuda_graphs: bool = False
     tf32: bool | None = None  # None leaves torch's choice: for convolutions, but not for matrix products
     refit: bool | Literal["all"] = False
     multi_task: bool = False  # Vega wants it in each task of a MultiTaskPipeStep; here it changes nothing

@@ -25,7 +25,7 @@ _STRENGTHS = (0.1, 0.4, 1.5)  # of the ridge
 _MAX_POOLING_MARGIN = 1.15  # it is tried on every backbone if it comes so near to average pooling on the first
 _HALF_TRAINED_EPOCHS, _EPOCHS_EXPONENT = 6.0, 0.35
 _QUICK_SIZE, _TIMED_IMAGES = 96, 10
-EPOCHS_TO_DISTILL = 15
+_PROBED_PART_TO_TEACH = 0.4  # of all images. A student that sees many more than a probe did soon surpasses it
 # A transformer is not fine-tuned, so its probe must lead by about what fine-tuning gains for the others.
 _FINE_TUNING_GAIN = 1.5
 _FEWEST_HEAD_EPOCHS, _FEWEST_PATCHES = 2.5, 8  # the latter along a side
@@ -70,6 +70,7 @@ class Ranking:
     space: Space
     files: Mapping[BackboneName, Path]
     images: Images
+    all_images: int  # that the last training takes
     task: Task
     folds: list[Tensor]
     unlearnt: Tensor | None  # the fold that heads must leave out, since it holds validation images
@@ -77,6 +78,7 @@ class Ranking:
     score: Callable[[Tensor, Tensor], dict[str, float]]  # the step's metrics, of outputs and targets
     clock: Callable[[], float]
     epochs_for: Callable[[float], float]  # of the final training, given the seconds for one image
+    after_batch: Callable[[], None] = lambda: None
     speed: Speed = field(default_factory=Speed)
     found: list[Probed] = field(default_factory=list)
 
@@ -100,6 +102,12 @@ class Ranking:
         if candidate.is_transformer:
             return _FINE_TUNING_GAIN
         return float((1 + _HALF_TRAINED_EPOCHS / self.epochs(candidate)) ** _EPOCHS_EXPONENT)
+
+    def teaching_seconds(self, candidate: Candidate) -> float:
+        """Return the time in which a candidate would score all images, or infinity if its probe is no fit teacher."""
+        if len(self.images) < _PROBED_PART_TO_TEACH * self.all_images:
+            return math.inf
+        return self.speed_of(candidate).seconds_for(candidate.work * self.all_images)
 
     def promise(self, probed: Probed) -> float:
         """Return the probe's loss, raised for a network so slow that its training would be short. Lower is better."""
@@ -137,9 +145,9 @@ class Ranking:
                 if not self._transformer_speed.work:
                     each = time_a_pass(cuts[0], _TIMED_IMAGES, self.device, self.clock)
                     self._transformer_speed = Speed(cuts[0].work * _TIMED_IMAGES, each * _TIMED_IMAGES)
-                if self._forward_seconds(whole) > seconds or (epochs := self.epochs(whole)) < _FEWEST_HEAD_EPOCHS:
+                if self._forward_seconds(whole) > seconds or self.epochs(whole) < _FEWEST_HEAD_EPOCHS:
                     continue
-                if epochs > 2 * EPOCHS_TO_DISTILL or self.space.cost(whole):  # a student needs half of the time
+                if self._forward_seconds(whole) + self.teaching_seconds(whole) <= seconds or self.space.cost(whole):
                     self._probe_cuts(cuts, math.inf, to_the_end=True)
                     yield
                     break
@@ -304,6 +312,7 @@ class Ranking:
         with torch.no_grad():
             for batch in self.images.batches(candidate.size, self.device, view):
                 module(batch)
+                self.after_batch()
         features = {key: torch.cat(parts).cpu() for key, parts in pieces.items()}
         speed = self.speed_of(candidate)
         speed.work += candidate.work * len(self.images)

@@ -6,9 +6,8 @@ from typing import Any
 
 from vega.nas.subnetworks.space import Candidate, work_of
 from vega.networks import layers as nn
-from vega.networks.channels import ChannelMap
 from vega.networks.families.backbone import Backbone, path_of
-from vega.networks.measure import kernel_size, measure
+from vega.networks.measure import measure
 from vega.networks.published import IMAGENET_MEAN, IMAGENET_STD
 from vega.search.space import Sample
 
@@ -43,7 +42,6 @@ class Conditions:
     epochs: float  # that the final training is likely to have time for
     images: int = 0  # that it trains on
     seen: float | None = None  # images in all, if this training is a shorter one than the final
-    is_on_cpu: bool = False
 
 
 def normalization(channels: int) -> dict[str, Any]:
@@ -100,7 +98,8 @@ def _augmentation(candidate: Candidate, conditions: Conditions) -> list[dict[str
             slant = {"degrees": 10, "shear": 12, "translate": 0.08, "scale": [0.85, 1.15]}
             transforms.append({"type": "RandomAffine", **slant, "fill": harmless.background})
         elif harmless.crop and epochs >= _EPOCHS_TO_AUGMENT_STRONGLY:
-            transforms.append({"type": "RandomResizedCrop", "size": candidate.size, "scale": [0.5, 1.0]})
+            least = 0.5 if epochs >= _EPOCHS_TO_TRAIN_ALL else 0.7
+            transforms.append({"type": "RandomResizedCrop", "size": candidate.size, "scale": [least, 1.0]})
         else:
             shift = candidate.size // (16 if harmless.crop else 32)
             transforms.append({"type": "RandomCrop", "padding": shift, "padding_mode": "edge"})
@@ -117,22 +116,17 @@ def _frozen_layers(candidate: Candidate, conditions: Conditions) -> list[str]:
     """Return the layers whose training would cost more time than it is worth, as `model.freeze` names them."""
     network = candidate.network
     assert isinstance(network, Backbone)
-    frozen: list[str] = []
-    if conditions.epochs < _EPOCHS_TO_TRAIN_ALL:
-        frozen = [name for name, layer in network.published.stem if not isinstance(layer, nn.Weightless)]
-        unpruned = candidate.changed(skip=[], width=1.0, max_channels=None)
-        size = measure(nn.Chain(network.published.stem), candidate.shape)
-        spent = work_of(size)
-        for number, block in enumerate(network.published.blocks[: network.depth], start=1):
-            size = measure(block.layer, size.shape)
-            spent += work_of(size)
-            if spent > _FROZEN_WORK * unpruned.work:
-                break
-            if number not in network.skip:
-                frozen.append(path_of(block))
-    if conditions.is_on_cpu:  # there, the gradient of such a kernel takes several times as long as its forward pass
-        for path, wiring in ChannelMap(candidate.layers, candidate.shape).wirings.items():
-            is_slow = isinstance(conv := wiring.layer, nn.Conv) and conv.depthwise and kernel_size(conv)[0] > 3
-            if is_slow and not path.startswith(tuple(frozen)):
-                frozen.append(path)
+    if conditions.epochs >= _EPOCHS_TO_TRAIN_ALL:
+        return []
+    frozen = [name for name, layer in network.published.stem if not isinstance(layer, nn.Weightless)]
+    unpruned = candidate.changed(skip=[], width=1.0, max_channels=None)
+    size = measure(nn.Chain(network.published.stem), candidate.shape)
+    spent = work_of(size)
+    for number, block in enumerate(network.published.blocks[: network.depth], start=1):
+        size = measure(block.layer, size.shape)
+        spent += work_of(size)
+        if spent > _FROZEN_WORK * unpruned.work:
+            break
+        if number not in network.skip:
+            frozen.append(path_of(block))
     return frozen

@@ -21,6 +21,7 @@ from vega.storage.layout import weights_name
 from vega.trainer.job import JobContext
 from vega.trainer.lineage import BALANCED, ORIGIN
 
+SCORES_FILE = "teacher_scores.pth"
 _TEACHERS_WEIGHT = 0.7
 _POINTS = 4  # that are kept from each front: that of error against size, and that of error against work
 
@@ -59,16 +60,21 @@ class Results:
             records.append(record)
             if each is teacher:
                 findings.append(f"training also learns from {each.candidate}, which is past the limits")
-                trial = self.context.job.trial + len(records) - 1  # discovered trials are numbered in their order
-                file = f"{{local_base_path}}/workers/{self.context.setup.name}/{trial}/{weights_name(trial)}"
-                records[0] = replace(
-                    records[0],
-                    hps=records[0].hps | {"trainer.distill.teacher": file, "trainer.distill.weight": _TEACHERS_WEIGHT},
-                )
+                records[0] = replace(records[0], hps=records[0].hps | self._distilling(len(records) - 1))
         return [
             replace(records[0], is_stopped=False, extras=records[0].extras | {FINDINGS_KEY: findings}),
             *records[1:],
         ]
+
+    def _distilling(self, place: int) -> Sample:
+        """Return the hyperparameters for learning from the record at this place, and from its stored scores."""
+        workers, own = f"{{local_base_path}}/workers/{self.context.setup.name}", self.context.job.trial
+        trial = own + place  # discovered trials are numbered in their order
+        return {
+            "trainer.distill.teacher": f"{workers}/{trial}/{weights_name(trial)}",
+            "trainer.distill.scores": f"{workers}/{own}/{SCORES_FILE}",
+            "trainer.distill.weight": _TEACHERS_WEIGHT,
+        }
 
     def _record(self, scored: Finalist | Probed, stage: str) -> DiscoveredCandidate:
         candidate = scored.candidate

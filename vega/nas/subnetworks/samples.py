@@ -84,10 +84,11 @@ def draw_images(split: Split, count: int, side: int, seed: int, by_class: bool) 
         order = order[turns.argsort(kind="stable")]
     rows, groups = indices[order[:count]], split.groups()
     targets = source.targets[torch.from_numpy(rows)]
-    return Images(_pixels(source, rows, side), targets, None if groups is None else groups[order[:count]])
+    return Images(read_pixels(source, rows, side), targets, None if groups is None else groups[order[:count]])
 
 
-def _pixels(source: RowSource, rows: Indices, side: int) -> Tensor:
+def read_pixels(source: RowSource, rows: Indices, side: int) -> Tensor:
+    """Return these images of a source. Files are decoded to squares with this side."""
     paths, preprocessor = [path for row in rows if (path := source.path(int(row)))], source.preprocessor
     if not (paths and isinstance(preprocessor, ImagePreprocessor)):
         return source.read(torch.from_numpy(rows))

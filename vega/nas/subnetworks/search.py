@@ -17,16 +17,19 @@ from vega.execution.journal import DiscoveredCandidate
 from vega.nas.subnetworks.algorithm import TICKS, SubnetworkSearch
 from vega.nas.subnetworks.probe import Task
 from vega.nas.subnetworks.progress import Progress
-from vega.nas.subnetworks.ranking import EPOCHS_TO_DISTILL, Probed, Ranking, backbone_of, time_a_pass
+from vega.nas.subnetworks.ranking import Probed, Ranking, backbone_of, time_a_pass
 from vega.nas.subnetworks.recipe import Augmentation, Conditions, hyperparameters, training_work
-from vega.nas.subnetworks.results import Results
+from vega.nas.subnetworks.results import SCORES_FILE, Results
 from vega.nas.subnetworks.samples import Images, draw_images
 from vega.nas.subnetworks.space import STAND_IN, Candidate, Space, usual_sizes
+from vega.nas.subnetworks.teaching import choose_teacher, score_images
 from vega.nas.subnetworks.tuning import Finalist, Halving, rounds_for
 from vega.networks.published import BackboneName
 from vega.problems.base import ProblemType
 from vega.search.space import Sample
 from vega.seeding import derive_seed, seed_globals
+from vega.trainer.distillation import StoredScores
+from vega.trainer.engines.torch.device import governor
 from vega.trainer.engines.torch.engine import TorchPlan
 from vega.trainer.job import JobContext
 from vega.trainer.parts import is_balanced
@@ -45,7 +48,6 @@ _HOPELESS = 1.6  # times the best promise
 _SMALL_SIDE, _TINY_PARAMETERS = 64, 60_000  # up to which a network from scratch may win
 _ENDING_SECONDS = 3.5
 _TICKS_A_REPORT = 8
-_TEACHERS_LEAD = 0.85
 
 
 @dataclass(kw_only=True)
@@ -87,9 +89,10 @@ class Search:
         finalists = self._halving.best_first(progress.finalists) if progress.has_tuned else progress.finalists
         if finalists[0].rounds and finalists[0].loss == math.inf:
             raise TrialFailed("the training of every finalist diverged; is the learning rate too high?")
+        teacher = self._teacher(finalists[0], until)
         self._stopwatch.switch("ending")
         results = Results(self.context, self.space, self._ranking, self.fitted_to, self._is_balanced, self._recipe)
-        return results.discovered(finalists, self._teacher(finalists[0]), self._findings(finalists))
+        return results.discovered(finalists, teacher, self._findings(finalists))
 
     def _halving_seconds(self, until: float) -> float:
         left = until - self._stopwatch.elapsed
@@ -119,10 +122,13 @@ class Search:
         stand_in = self.space.candidate(STAND_IN.network, STAND_IN.size)
         return time_a_pass(stand_in, 32, self._device, lambda: self._stopwatch.elapsed)
 
+    @property
+    def _side(self) -> int:
+        return min(max(self._sizes), max(self._raw_side, 16))
+
     def _draw(self, split: str, count: float) -> Images:
-        side = min(max(self._sizes), max(self._raw_side, 16))
         own, seed = getattr(self.data, split), derive_seed(self.seed, "images", split)
-        return draw_images(own, int(count), side, seed, self._by_class)
+        return draw_images(own, int(count), self._side, seed, self._by_class)
 
     @cached_property
     def _is_balanced(self) -> bool:
@@ -158,6 +164,7 @@ class Search:
             space=self.space,
             files=self.files,
             images=images,
+            all_images=len(self.data.everything),
             task=self._task(images),
             folds=folds,
             unlearnt=unlearnt,
@@ -165,9 +172,14 @@ class Search:
             score=self._score,
             clock=lambda: self._stopwatch.elapsed,
             epochs_for=lambda seconds: final_seconds / (items * seconds) if seconds else math.inf,
+            after_batch=self._yield_cores,
             speed=progress.speed,
             found=progress.probed,
         )
+
+    def _yield_cores(self) -> None:
+        if self.context.job.under_budget:
+            governor(self.context.cache).check()
 
     def _rank(self) -> Iterator[None]:
         progress, ranking = self._progress, self._ranking
@@ -283,21 +295,20 @@ class Search:
             epochs=self._ranking.epochs(candidate),
             images=len(self.data.train),
             seen=seen,
-            is_on_cpu=self._device.type == "cpu",
         )
         return hyperparameters(candidate, conditions)
 
-    def _teacher(self, winner: Finalist) -> Probed | None:
-        """Return a candidate past the limits that the winner could learn from, if there is time to consult it."""
-        ranking = self._ranking
-        past = [probed for probed in ranking.found if probed.head and not probed.is_within_limits]
-        best = min(past, key=lambda probed: probed.loss, default=None)
-        # A teacher is only probed. It helps even if the fine-tuned winner has caught up with it.
-        needed = min(_TEACHERS_LEAD * (winner.probe_loss or math.inf), winner.loss / _TEACHERS_LEAD)
-        if best is None or best.loss > needed:
+    def _teacher(self, winner: Finalist, until: float) -> Probed | None:
+        """Return a teacher for the winner, once its scores are stored, if there is a good one and time for that."""
+        ranking, stopwatch = self._ranking, self._stopwatch
+        seconds = min(until - stopwatch.elapsed, _TRANSFORMER_PART * self._whole_seconds)
+        if (teacher := choose_teacher(ranking, winner, seconds)) is None:
             return None
-        consulting = 1 / ranking.epochs_for(ranking.speed_of(best.candidate).seconds_for(best.candidate.work))
-        return best if EPOCHS_TO_DISTILL * (consulting + 1 / ranking.epochs(winner.candidate)) <= 1 else None
+        scores = score_images(ranking, teacher, self.data.everything, self._side, lambda: stopwatch.elapsed < until)
+        if scores is None:
+            return None
+        StoredScores(scores, self._is_balanced).write(self.context.folder / SCORES_FILE)
+        return teacher
 
     def _findings(self, finalists: list[Finalist]) -> list[str]:
         """Return the lines that tell the user what the search did and found."""

@@ -41,7 +41,7 @@ _TORCH_ONLY = "is for the pytorch back end only"
 _KEYS = EngineKeys(
     # `_check_values` narrows some of these. `cudnn_benchmark` and `latency_threads` have nothing to act on here.
     honored=f"""{LOOP_KEYS}
-        optimizer loss grad_clip grad_accumulation mixup distributed mesh syncbn use_amp cudnn_benchmark
+        optimizer loss grad_clip grad_accumulation mixup distributed mesh syncbn use_amp cudnn_benchmark cuda_graphs
         load_weights_file model_statistics calc_latency execute_mode amp_level dataset_sink_mode export
         train_report_steps host_evaluator.evaluate_latency host_evaluator.latency_batch_size
         host_evaluator.latency_threads host_evaluator.latency_device""".split(),

@@ -1,6 +1,7 @@
 """The torch engine, and the plan of a trial that runs on it."""
 
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
-from vega.datasets.loaders import to_device
+from vega.datasets.loaders import Loader, to_device
+from vega.datasets.tensors import send
 from vega.errors import TrialFailed
 from vega.networks.assembly import build_module, call, evaluating
 from vega.networks.layers import DataShape
@@ -20,6 +22,7 @@ from vega.networks.mindspore.limits import users_cells
 from vega.networks.onednn import work_around_onednn
 from vega.networks.spec import NetworkSpec, is_described
 from vega.networks.torch_folding import folding_frozen_norms
+from vega.networks.weights import is_frozen_norm
 from vega.problems.choice import classes_compete
 from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
 from vega.seeding import derive_seed, seed_globals
@@ -28,11 +31,12 @@ from vega.trainer.cache import Cache
 from vega.trainer.calibration import output_weights
 from vega.trainer.checkpoint import SPEED_KEY
 from vega.trainer.class_balance import balanced_softmax_in, labels_of
-from vega.trainer.distillation import Teacher
+from vega.trainer.distillation import StoredScores, Teacher
 from vega.trainer.distribution import Distribution
 from vega.trainer.engine import LOOP_KEYS, Engine, EngineKeys, TrialData
 from vega.trainer.engines.torch import device as devices
 from vega.trainer.engines.torch import parallel
+from vega.trainer.engines.torch.cuda_graphs import GraphedTraining
 from vega.trainer.engines.torch.device import to_channels_last, try_channels_last
 from vega.trainer.engines.torch.speed import Speed
 from vega.trainer.evaluator import measure_latency, measure_on_device, model_size, outline, synchronize
@@ -47,7 +51,7 @@ from vega.trainer.state import Loaders, Stateful
 _KEYS = EngineKeys(
     honored=f"""{LOOP_KEYS}
         optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp compile
-        channels_last deterministic cudnn_benchmark tf32 load_weights_file model_statistics calc_latency
+        channels_last deterministic cudnn_benchmark cuda_graphs tf32 load_weights_file model_statistics calc_latency
         device_evaluator average_weights calibrate layer_lr_ratio relative_lr lr_factor decay_weights_only
         keep_norm_statistics host_evaluator.evaluate_latency host_evaluator.latency_batch_size
         host_evaluator.latency_threads host_evaluator.latency_device""".split(),
@@ -69,6 +73,8 @@ class TorchEngine(Engine):
         self.channels_last = False  # whether the model has that memory layout, which its inputs then get too
         self._timing_device = plan.host.timing_device()  # at once, so that a missing GPU costs no training
         self._speed = Speed(plan.settings, self.device)
+        self._graphs: GraphedTraining | None = None
+        self._loader: Any = None  # of the training batches
         self._steps_in_all = 0
         self._chooses_speed = False  # on the next batch
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._speed.precision is torch.float16)
@@ -117,9 +123,20 @@ class TorchEngine(Engine):
         return build_optimizer(self._plan.optimizer, self.model, **grouping)
 
     def training(self, loaders: Loaders, epochs: int, takes_the_steps: bool) -> AbstractContextManager[object]:
+        self._loader = loaders.train
         self._steps_in_all = epochs * loaders.batches("train")
+        if self.device.type == "cuda" and self._settings.cuda_graphs and self._ranks.size == 1:
+            return self._replaying()
         is_ours = self.network is not None and is_described(self.network) and not self._sharded
         return folding_frozen_norms(self.model) if is_ours and self._plan.model.freeze else nullcontext()
+
+    @contextmanager
+    def _replaying(self) -> Iterator[None]:
+        self._graphs = GraphedTraining()
+        try:
+            yield
+        finally:
+            self._graphs = None  # left to the garbage collector, they might be freed within a later capture
 
     def begin_epoch(self, epoch: int) -> None:
         # Ranks must all compute alike, and a probe has no time to spare.
@@ -129,8 +146,9 @@ class TorchEngine(Engine):
 
     def set_training(self, training: bool) -> None:
         self.model.train(training)
-        for part in self.model.modules() if self._settings.keep_norm_statistics else ():
-            if isinstance(part, nn.modules.batchnorm._BatchNorm):
+        keeps_all, has_frozen = self._settings.keep_norm_statistics, self._plan.model.freeze
+        for part in self.model.modules() if keeps_all or has_frozen else ():
+            if isinstance(part, nn.modules.batchnorm._BatchNorm) and (keeps_all or is_frozen_norm(part)):
                 part.eval()
 
     def make_batch(self, batch: object) -> object:
@@ -147,15 +165,13 @@ class TorchEngine(Engine):
         logs: dict[str, object] = {}
 
         def backward() -> Tensor:
-            output = self.forward(inputs)
+            output = self._training_pass(inputs)
             loss = self.loss_of(output, target)
             if share is not None:
                 loss = share * loss + (1 - share) * self.loss_of(output, target.roll(1, 0))
             if distillation := self._plan.distillation:
-                with self._speed.autocast():
-                    taught = self._teacher.scores(inputs, balanced_softmax_in(self.loss))
                 use_softmax = classes_compete(self._plan.data.problem, self.loss)
-                loss = distillation.blend(loss, output, taught, use_softmax)
+                loss = distillation.blend(loss, output, self._teachers_scores(inputs), use_softmax)
             self._scaler.scale(loss / self.accumulating if self.accumulating > 1 else loss).backward()
             logs.update(loss=loss.detach(), train_batch_output=output)
             return loss
@@ -178,11 +194,31 @@ class TorchEngine(Engine):
             self.optimizer.zero_grad()
         return logs
 
+    def _training_pass(self, inputs: object) -> object:
+        inputs = self._laid_out(inputs)
+        if self._graphs and isinstance(inputs, Tensor) and not self._speed.compiles:
+            with self._speed.autocast():
+                return self._graphs.run(self.model, inputs)
+        return self._speed.run(self.model, inputs)
+
     def _choose_speed(self, inputs: object) -> None:
         stopwatch, self._chooses_speed = self.context.stopwatch, False
         begun = stopwatch.elapsed
         self._speed.choose(self.model, self._laid_out(inputs), self._steps_in_all, self.context.seconds_left)
         stopwatch.move(stopwatch.elapsed - begun, "train", "setup")
+
+    def _teachers_scores(self, inputs: object) -> Tensor:
+        if self._stored_scores is not None and (items := self._loader.items_in(inputs)) is not None:
+            return self._stored_scores[send(items, self.device)]
+        with self._speed.autocast():
+            return self._teacher.scores(inputs, balanced_softmax_in(self.loss))
+
+    @cached_property
+    def _stored_scores(self) -> Tensor | None:
+        file = self._plan.distillation and self._plan.distillation.scores
+        if not (file and isinstance(self._loader, Loader)):
+            return None
+        return StoredScores.read(Path(file)).of(self._loader.split, balanced_softmax_in(self.loss), self.device)
 
     @cached_property
     def _teacher(self) -> Teacher:
