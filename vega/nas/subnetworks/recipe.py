@@ -14,6 +14,7 @@ from vega.search.space import Sample
 _GRAY_MEAN, _GRAY_STD = 0.449, 0.226  # the means of ImageNet's three
 _EPOCHS_TO_AUGMENT = 3  # with fewer, no image is seen often enough to be memorized
 _EPOCHS_TO_AUGMENT_STRONGLY = 15
+_EPOCHS_TO_CROP_FAR = 60
 _FEW_IMAGES = 4000  # cannot improve on the first layers, so those learn more slowly
 _EPOCHS_TO_TRAIN_ALL = 60  # with fewer, more steps gain more than training the first blocks does
 _FROZEN_WORK = 0.45  # the part of a forward pass that those blocks may take
@@ -98,7 +99,7 @@ def _augmentation(candidate: Candidate, conditions: Conditions) -> list[dict[str
             slant = {"degrees": 10, "shear": 12, "translate": 0.08, "scale": [0.85, 1.15]}
             transforms.append({"type": "RandomAffine", **slant, "fill": harmless.background})
         elif harmless.crop and epochs >= _EPOCHS_TO_AUGMENT_STRONGLY:
-            least = 0.5 if epochs >= _EPOCHS_TO_TRAIN_ALL else 0.7
+            least = 0.5 if epochs >= _EPOCHS_TO_CROP_FAR else 0.7
             transforms.append({"type": "RandomResizedCrop", "size": candidate.size, "scale": [least, 1.0]})
         else:
             shift = candidate.size // (16 if harmless.crop else 32)
@@ -116,7 +117,7 @@ def _frozen_layers(candidate: Candidate, conditions: Conditions) -> list[str]:
     """Return the layers whose training would cost more time than it is worth, as `model.freeze` names them."""
     network = candidate.network
     assert isinstance(network, Backbone)
-    if conditions.epochs >= _EPOCHS_TO_TRAIN_ALL:
+    if conditions.epochs * training_work(candidate) >= _EPOCHS_TO_TRAIN_ALL * candidate.work * (1 + _BACKWARD):
         return []
     frozen = [name for name, layer in network.published.stem if not isinstance(layer, nn.Weightless)]
     unpruned = candidate.changed(skip=[], width=1.0, max_channels=None)

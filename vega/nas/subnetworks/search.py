@@ -38,6 +38,7 @@ FULL_WORK = 600_000 * STAND_IN.work  # of a search that no budget shortens, roug
 # Parts of the search's time, at most. What it leaves goes to the final training, where a second usually gains more.
 _RANKING_PART, _SCOUTING_PART, _TRANSFORMER_PART, _HALVING_PART = 0.4, 0.18, 0.35, 0.3
 _FINAL_TIMES = 2.2  # a budget gives the final training about so many times the search's time
+_USUALLY_USED = 0.8  # of the search's time
 _PASSES_AN_IMAGE = 80  # the whole ranking takes about as long for each image as so many passes through the stand-in
 _FEWEST_PROBED, _MOST_PROBED, _PROBED_A_CLASS = 100, 2000, 6
 _FEWEST_TO_VALIDATE, _MOST_VALIDATING = 100, 1000  # with fewer, the probes' cross-validation decides alone
@@ -48,6 +49,7 @@ _HOPELESS = 1.6  # times the best promise
 _SMALL_SIDE, _TINY_PARAMETERS = 64, 60_000  # up to which a network from scratch may win
 _ENDING_SECONDS = 3.5
 _TICKS_A_REPORT = 8
+_TEACHING_MARGIN = 1.3  # on its forecast, since the halving may end late
 
 
 @dataclass(kw_only=True)
@@ -95,7 +97,12 @@ class Search:
         return results.discovered(finalists, teacher, self._findings(finalists))
 
     def _halving_seconds(self, until: float) -> float:
-        left = until - self._stopwatch.elapsed
+        left, leaders = until - self._stopwatch.elapsed, self._ranking.best_first()
+        if leaders and (
+            teacher := choose_teacher(self._ranking, leaders[0].loss, math.inf, self._teaching_time(until))
+        ):
+            # A teacher gains more than a longer halving does.
+            left -= _TEACHING_MARGIN * self._ranking.teaching_seconds(teacher.candidate)
         return left if self.algorithm.finalists else min(left, _HALVING_PART * self._progress.seconds)
 
     def _seconds_left(self) -> float:
@@ -159,7 +166,9 @@ class Search:
             extra = self._draw("val", _FEWEST_TO_VALIDATE)
             unlearnt = torch.arange(len(extra)) + len(images)
             images, folds = images.joined(extra), [*folds, unlearnt]
-        final_seconds, items = _FINAL_TIMES * progress.seconds, len(self.data.train) + len(self.data.val)
+        items, budget = len(self.data.train) + len(self.data.val), self.context.setup.general.budget_seconds or math.inf
+        # On few images the search gets up to half of the budget, and the training no more than the rest.
+        final_seconds = min(_FINAL_TIMES * progress.seconds, max(budget - _USUALLY_USED * progress.seconds, budget / 2))
         return Ranking(
             space=self.space,
             files=self.files,
@@ -301,14 +310,17 @@ class Search:
     def _teacher(self, winner: Finalist, until: float) -> Probed | None:
         """Return a teacher for the winner, once its scores are stored, if there is a good one and time for that."""
         ranking, stopwatch = self._ranking, self._stopwatch
-        seconds = min(until - stopwatch.elapsed, _TRANSFORMER_PART * self._whole_seconds)
-        if (teacher := choose_teacher(ranking, winner, seconds)) is None:
+        seconds = self._teaching_time(until)
+        if (teacher := choose_teacher(ranking, winner.probe_loss or math.inf, winner.loss, seconds)) is None:
             return None
         scores = score_images(ranking, teacher, self.data.everything, self._side, lambda: stopwatch.elapsed < until)
         if scores is None:
             return None
         StoredScores(scores, self._is_balanced).write(self.context.folder / SCORES_FILE)
         return teacher
+
+    def _teaching_time(self, until: float) -> float:
+        return min(until - self._stopwatch.elapsed, _TRANSFORMER_PART * self._whole_seconds)
 
     def _findings(self, finalists: list[Finalist]) -> list[str]:
         """Return the lines that tell the user what the search did and found."""

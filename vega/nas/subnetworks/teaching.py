@@ -11,7 +11,6 @@ from vega.datasets.sources import RowSource
 from vega.datasets.splits import Split
 from vega.nas.subnetworks.ranking import Probed, Ranking
 from vega.nas.subnetworks.samples import Images, read_pixels
-from vega.nas.subnetworks.tuning import Finalist
 from vega.networks.bf16 import has_bf16
 from vega.networks.torch_folding import folded
 
@@ -19,10 +18,10 @@ _TEACHERS_LEAD = 0.85
 _IMAGES_AT_ONCE = 256
 
 
-def choose_teacher(ranking: Ranking, winner: Finalist, seconds: float) -> Probed | None:
-    """Return a candidate past the limits that the winner could learn from, and that scores all images in this time."""
+def choose_teacher(ranking: Ranking, probe_loss: float, tuned_loss: float, seconds: float) -> Probed | None:
+    """Return a candidate past the limits that could teach a student with these losses, in so many seconds."""
     # A teacher is only probed. It helps even if the fine-tuned winner has caught up with it.
-    needed = min(_TEACHERS_LEAD * (winner.probe_loss or math.inf), winner.loss / _TEACHERS_LEAD)
+    needed = min(_TEACHERS_LEAD * probe_loss, tuned_loss / _TEACHERS_LEAD)
     past = [probed for probed in ranking.found if probed.head and not probed.is_within_limits]
     able = [each for each in past if each.loss <= needed and ranking.teaching_seconds(each.candidate) <= seconds]
     return min(able, key=lambda probed: probed.loss, default=None)
