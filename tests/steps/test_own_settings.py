@@ -38,6 +38,12 @@ def test_a_value_is_the_written_one_or_the_default(key, value):
     assert own(key, "other", value, inherited={key: "other"}) == {key: "other"}
 
 
+@pytest.mark.parametrize("name", ["Trainer", "trainer"])
+def test_the_trainer_has_its_defaults_in_any_letter_case(name):
+    step = Node.of({"trainer": {"type": name}})
+    assert own("trainer.grad_accumulation", 2, 1, step=step) == {"trainer.grad_accumulation": 1}
+
+
 def test_what_has_no_value_is_left_out():
     assert own("x", 1) == own("network.widths.2", 8, 24) == own("trainer.nothing.at.all", 1) == {}
     assert own("trainer.grad_accumulation", 1, step=Node.of({"trainer": {"type": "fit"}})) == {}

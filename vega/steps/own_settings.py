@@ -8,6 +8,7 @@ from vega.config.node import Node, typed
 from vega.registry import ClassFactory, ClassType
 from vega.search.space import Sample, Space
 from vega.trainer.settings import TrainerSettings
+from vega.users_code import is_built_in
 
 # The trainer's sections of the form `{type, params}`, each with its kind and its default type.
 _PARTS = {
@@ -44,10 +45,15 @@ def _settings(step: Node, section: str) -> dict[str, Any]:
     if section != "trainer":
         return {}
     trainer = typed(step["trainer"])
-    if trainer["type"].given and trainer["type"].as_text != "Trainer":  # its defaults are its own affair
+    if trainer["type"].given and not _is_our_trainer(trainer["type"].as_text):  # its defaults are its own affair
         return _written(trainer)
     parts = {name: _part(typed(trainer[name]), *known) for name, known in _PARTS.items()}
     return defaults_of(TrainerSettings) | _written(trainer) | parts
+
+
+def _is_our_trainer(name: str) -> bool:
+    # The name comes first, so that a search over a function does not import torch.
+    return name.lower() == "trainer" and is_built_in(ClassFactory.get_cls(ClassType.TRAINER, name))
 
 
 def _part(section: Node, kind: str, default: str) -> dict[str, Any]:

@@ -39,7 +39,7 @@ _TORCH_LOSSES = "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss 
 LOSSES = (*(getattr(torch.nn, name) for name in _TORCH_LOSSES.split()), CrossEntropyLabelSmooth, MixAuxiliaryLoss)
 _TORCH_ONLY = "is for the pytorch back end only"
 _KEYS = EngineKeys(
-    # `_check_values` narrows some of these. `cudnn_benchmark` and `latency_threads` have nothing to act on here.
+    # `_check_values` narrows some of these. The keys for CUDA and `latency_threads` have nothing to act on here.
     honored=f"""{LOOP_KEYS}
         optimizer loss grad_clip grad_accumulation mixup distributed mesh syncbn use_amp cudnn_benchmark cuda_graphs
         load_weights_file model_statistics calc_latency execute_mode amp_level dataset_sink_mode export
