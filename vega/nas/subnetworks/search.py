@@ -98,10 +98,8 @@ class Search:
 
     def _halving_seconds(self, until: float) -> float:
         left, leaders = until - self._stopwatch.elapsed, self._ranking.best_first()
-        if leaders and (
-            teacher := choose_teacher(self._ranking, leaders[0].loss, math.inf, self._teaching_time(until))
-        ):
-            # A teacher gains more than a longer halving does.
+        teacher = leaders and choose_teacher(self._ranking, leaders[0].loss, math.inf, self._teaching_time(until))
+        if teacher:  # which gains more than a longer halving does
             left -= _TEACHING_MARGIN * self._ranking.teaching_seconds(teacher.candidate)
         return left if self.algorithm.finalists else min(left, _HALVING_PART * self._progress.seconds)
 

@@ -75,6 +75,7 @@ class TorchEngine(Engine):
         self._speed = Speed(plan.settings, self.device)
         self._graphs: GraphedTraining | None = None
         self._loader: Any = None  # of the training batches
+        self._stored_scores: Tensor | None = None  # a teacher's, for that loader's items
         self._steps_in_all = 0
         self._chooses_speed = False  # on the next batch
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=self._speed.precision is torch.float16)
@@ -124,6 +125,7 @@ class TorchEngine(Engine):
 
     def training(self, loaders: Loaders, epochs: int, takes_the_steps: bool) -> AbstractContextManager[object]:
         self._loader = loaders.train
+        self._stored_scores = self._read_stored_scores()
         self._steps_in_all = epochs * loaders.batches("train")
         if self.device.type == "cuda" and self._settings.cuda_graphs and self._ranks.size == 1:
             return self._replaying()
@@ -213,8 +215,7 @@ class TorchEngine(Engine):
         with self._speed.autocast():
             return self._teacher.scores(inputs, balanced_softmax_in(self.loss))
 
-    @cached_property
-    def _stored_scores(self) -> Tensor | None:
+    def _read_stored_scores(self) -> Tensor | None:
         file = self._plan.distillation and self._plan.distillation.scores
         if not (file and isinstance(self._loader, Loader)):
             return None
