@@ -15,8 +15,8 @@ from vega.networks.quantization import QuantizedConv, QuantizedLinear
 
 _LeafBuilder = Callable[[Leaf, Shape], nn.Module]
 
-_ACTIVATION_CLASSES = (nn.ReLU, nn.ReLU6, nn.SiLU, nn.GELU, nn.Hardswish, nn.Hardsigmoid, nn.Sigmoid)
-_ACTIVATIONS: dict[str, type[nn.Module]] = {kind.__name__.lower(): kind for kind in _ACTIVATION_CLASSES}
+ACTIVATION_CLASSES = (nn.ReLU, nn.ReLU6, nn.SiLU, nn.GELU, nn.Hardswish, nn.Hardsigmoid, nn.Sigmoid)
+_ACTIVATIONS: dict[str, type[nn.Module]] = {kind.__name__.lower(): kind for kind in ACTIVATION_CLASSES}
 
 
 def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:

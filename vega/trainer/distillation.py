@@ -41,9 +41,11 @@ class Distillation:
         """
 
         def locate(path: str) -> str:
+            if not path.startswith(_TASK_FOLDER):
+                return path
             inside = path.removeprefix(_TASK_FOLDER)
             root = next((root for root in (weights.parents[2:3] if weights else ()) if (root / inside).exists()), task)
-            return str(root / inside) if root and inside != path else path
+            return str(root / inside) if root else path
 
         return replace(self, teacher=locate(self.teacher), scores=self.scores and locate(self.scores))
 

@@ -18,7 +18,7 @@ _SPARE_MEMORY = 3  # times the peak so far. The graphs keep their activations, a
 # Layers whose passes launch the same kernels whatever the values, and do nothing else.
 _STATIC_LAYERS = {
     *(nn.Sequential, nn.Identity, nn.Flatten, nn.Conv2d, nn.Linear, nn.BatchNorm1d, nn.BatchNorm2d, nn.Dropout),
-    *(nn.ReLU, nn.ReLU6, nn.SiLU, nn.GELU, nn.Hardswish, nn.Hardsigmoid, nn.Sigmoid),
+    *torch_builder.ACTIVATION_CLASSES,
     *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Upsample, nn.PixelShuffle),
     *(torch_builder.GlobalPool, torch_builder.Residual, torch_builder.Gate, torch_builder.Sum),
     *(torch_builder.DropPath, torch_builder.Graph),

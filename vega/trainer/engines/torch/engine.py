@@ -148,6 +148,7 @@ class TorchEngine(Engine):
 
     def set_training(self, training: bool) -> None:
         self.model.train(training)
+        # A frozen norm's own hook does not run in a replay, and CUDA graphs would take the mode for a change.
         keeps_all, has_frozen = self._settings.keep_norm_statistics, self._plan.model.freeze
         for part in self.model.modules() if keeps_all or has_frozen else ():
             if isinstance(part, nn.modules.batchnorm._BatchNorm) and (keeps_all or is_frozen_norm(part)):
