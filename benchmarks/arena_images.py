@@ -75,6 +75,7 @@ def write_without_search(train, file, seed, is_random):
         candidate = rng.choice([*cuts[:within], *space.pruned(cuts, within)])
     safe = Augmentation(brightness=True)  # with small shifts. Mirroring and cropping each harm some tasks
     hps = hyperparameters(candidate, Conditions(augmentation=safe, epochs=20, images=len(files)))
+    hps |= {"network.dropout": 0.2, "network.views": "shifted"}  # which the search mostly adds too
     config = resolve(Node.of(search), Candidate.of("benchmark", hps, {}), Role.TRAIN)
     sections = config.section.plain()
     model = sections["model"] | {"model_desc": config.desc.plain()}

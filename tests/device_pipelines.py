@@ -11,6 +11,7 @@ TRANSFORMS = [
     {"type": "RandomResizedCrop", "size": 8},
     {"type": "ColorJitter", "brightness": 0.2, "contrast": 0.2},
     {"type": "RandomAffine", "degrees": 5, "shear": 5},
+    {"type": "RandomWarp"},
     {"type": "RandomApply", "transforms": [{"type": "RandomTranspose"}]},
     {"type": "RandomChoice", "transforms": [{"type": "Invert"}, {"type": "Equalize"}, {"type": "AutoContrast"}]},
     {"type": "ToTensor"},

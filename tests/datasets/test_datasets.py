@@ -172,6 +172,8 @@ def test_transforms_by_hand():
     assert applied(augmentations.Cutout(length=1), 0.5, 0.5)[1:3] == [[5, 0, 0, 8], [9, 0, 0, 12]]
     assert applied(augmentations.RandomRotation(degrees=(90, 90)), *[0.5] * 5) == np.rot90(rows, -1).tolist()
     assert applied(augmentations.RandomAffine(translate=(0.25, 0)), 0.5, 0.5, 0.5, 1.0, 0.5)[0] == [0, 1, 2, 3]
+    left_then_still = [1.0] * 36 + [0.5] * 36
+    assert applied(augmentations.RandomWarp(strength=0.25, fill=7), *left_then_still)[0] == [2, 3, 4, 7]
     assert applied(transforms.CenterCrop(size=2)) == [[6, 7], [10, 11]]
     assert applied(transforms.Normalize(mean=[0.2], std=0.5), image=IMAGE * 0 + 255)[0] == pytest.approx([1.6] * 4)
     assert transforms.Resize(size=2)(torch.zeros(1, 1, 4, 8), None).shape == (1, 1, 2, 4)

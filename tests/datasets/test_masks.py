@@ -26,6 +26,7 @@ MOVEMENTS = [
     {"type": "Resize", "size": [37, 50]},
     {"type": "CenterCrop", "size": 14},
     {"type": "ResizedCenterCrop", "size": 28},
+    {"type": "RandomWarp", "strength": 0.1},
     *({"type": name, "level": 9} for name in ("Rotate", "Shear_X", "Shear_Y", "Translate_X", "Translate_Y")),
 ]
 FLIP_AND_CROP = ["RandomHorizontalFlip", {"type": "RandomCrop", "size": 20, "padding": 2}]
@@ -96,8 +97,9 @@ def test_a_policy_moves_the_mask_and_changes_none_of_its_values():
 
 def test_a_target_that_is_an_image_is_resampled_as_the_image_is_and_large_ids_stay_exact():
     noise = torch.rand(30, 3, 24, 32)
-    images, targets = epoch(split_of(lambda: TensorDataset(noise, noise), MOVEMENTS[:8]))
-    assert torch.allclose(images, targets, atol=1e-5)
+    for transforms in (MOVEMENTS[:8], ["RandomWarp"]):
+        images, targets = epoch(split_of(lambda: TensorDataset(noise, noise), transforms))
+        assert torch.allclose(images, targets, atol=1e-5)
     ids = epoch(split_of(lambda: TensorDataset(IMAGES, MASKS.long() + 2**40 + 1), MOVEMENTS[:2]))[1]
     assert (ids - 2**40 - 1).unique().tolist() == [0, 100, 250]
 

@@ -17,7 +17,7 @@ from vega.config.limits import Limits
 from vega.inference.shipping import Shipment
 from vega.nas.subnetworks import ranking, search, teaching, trial, tuning
 from vega.nas.subnetworks.probe import NORM_EPSILON, Probe, Task
-from vega.nas.subnetworks.recipe import Conditions, hyperparameters
+from vega.nas.subnetworks.recipe import Augmentation, Conditions, hyperparameters
 from vega.nas.subnetworks.samples import Images
 from vega.nas.subnetworks.space import Space, usual_sizes
 from vega.networks.public_weights import fetch
@@ -150,6 +150,31 @@ def test_the_rate_is_lower_for_large_networks_and_short_trainings():
     assert 0.3 < factor("mobilenetv3_large_100", epochs=50) < 0.4
 
 
+def test_many_photographs_in_few_epochs_get_more_frozen_blocks_and_a_lower_rate():
+    cut = space_with().cuts("mobilenetv3_large_100", 96)[8]
+    hurried, calm = (hyperparameters(cut, Conditions(images=10_000, epochs=epochs)) for epochs in (8, 20))
+    assert set(hurried["model.freeze"]) > set(calm["model.freeze"])
+    assert (hurried["trainer.lr_factor"], calm.get("trainer.lr_factor", 1)) == (0.7, 1)
+
+
+@pytest.mark.parametrize(("epochs", "seen", "is_long"), [(50, None, True), (10, None, False), (50, 3000, False)])
+def test_only_a_long_final_training_gets_dropout_and_bent_drawings(epochs, seen, is_long):
+    conditions = Conditions(augmentation=Augmentation(background=255), epochs=epochs, images=1000, seen=seen)
+    hps = hyperparameters(space_with().cuts(SMALL, 96)[7], conditions)
+    assert ("network.dropout" in hps) == is_long
+    assert ({"type": "RandomWarp", "fill": 255} in hps["dataset.transforms"]) == is_long
+
+
+def test_two_views_never_cost_a_limit_or_the_precision_of_the_file():
+    cut = space_with().cuts(SMALL, 96)[7]
+    in_floats = space_with().cost(cut).bytes
+    assert space_with(parameters=cut.measure.parameters).allows(cut, "shifted")
+    assert space_with(size=in_floats + 1000).allows(cut, "mirrored")
+    assert not space_with(size=in_floats).allows(cut, "shifted")
+    assert not space_with(latency="1s").allows(cut, "shifted")
+    assert not space_with().allows(space_with().smallest, "shifted")
+
+
 def strokes(kinds, count=40):
     """Images of two classes of drawings, each at random places on a black ground."""
     bar, rng, images = torch.eye(12), np.random.default_rng(0), []
@@ -219,6 +244,23 @@ def test_few_images_are_judged_by_probes_alone_and_the_winner_is_a_working_model
     scored = json.loads((TASK / "output/score/performance_1.json").read_text())
     assert scored["parameters"] == winner.performance["parameters"]
     assert scored["test_accuracy"] > 0.8
+    assert "views" not in winner.desc  # these digits are aligned, and a shift costs a third of the accuracy
+
+
+@pytest.mark.parametrize(("setting", "views"), [("auto", "mirrored"), ("single", None)])
+def test_the_winner_alone_takes_two_views_of_images_whose_place_does_not_matter(setting, views, files, inline):
+    scoring = {"pipe_step": {"type": "BenchmarkPipeStep"}, "dataset": {"ref": "search.dataset"}}
+    write_search(0, later={"score": scoring}, from_scratch=False, views=setting, mirror="horizontal")
+    noise, images = torch.Generator().manual_seed(0), strokes("-|", count=120)
+    for number, (pixels, label) in enumerate(zip(images.pixels, images.targets, strict=True)):
+        noisy = pixels[0] // 4 + torch.randint(190, (32, 32), generator=noise)
+        Path(f"digits/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noisy.byte().numpy()).save(f"digits/{label}/{number}.png")
+    run()
+    winner, *others = trials()
+    assert winner.desc.get("views") == views
+    assert not any("views" in each.desc for each in others)
+    assert json.loads((TASK / "output/score/performance_1.json").read_text())["macs"] == winner.performance["macs"]
 
 
 def taught_batches(monkeypatch, **dataset):

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from vega.nas.supernet import Supernet
-from vega.networks.layers import Bits
+from vega.networks.layers import AveragePool, Bits
 from vega.networks.onednn import work_around_onednn
 from vega.networks.quantization import QuantizedConv
+from vega.networks.torch_builder import build_layer
 
 
 def output_and_gradients(network, images):
@@ -111,3 +112,11 @@ def test_a_users_own_convolutions_get_the_true_gradients():
     """This has a process of its own, because the fault corrupts memory."""
     done = subprocess.run([sys.executable, "-c", OWN_CONVOLUTIONS], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_gradient_of_a_pooling_keeps_the_layout_of_its_images():
+    images = torch.randn(2, 8, 5, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
+    pooled = build_layer(AveragePool(1), (8, 5, 5))(images)
+    torch.testing.assert_close(pooled, images.mean((2, 3), keepdim=True))
+    (gradient,) = torch.autograd.grad(pooled, images, torch.randn(2, 8, 1, 1))
+    assert gradient.is_contiguous(memory_format=torch.channels_last)

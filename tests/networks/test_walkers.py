@@ -48,6 +48,8 @@ LEAVES = [
     nn.LayerNorm(),
     nn.Attention(2),
     nn.ClassToken(),
+    nn.TwoViews(1, mirrors=True),
+    nn.MeanOfViews(),
 ]
 EXAMPLES = {type(leaf): leaf for leaf in LEAVES} | {kind: wrap(nn.Conv(4)) for kind, wrap in CONTAINERS.items()}
 every_kind = pytest.mark.parametrize("kind", get_args(nn.Layer), ids=lambda kind: kind.__name__)
@@ -58,6 +60,10 @@ def network_around(kind):
     head = {"flatten": nn.Flatten(), "hidden": nn.Linear(6), "fc": nn.Linear(3)}
     if kind in (nn.Embedding, nn.Interactions, nn.Linear):
         return chain(example=EXAMPLES[kind], **head), ROW
+    if kind is nn.TwoViews:
+        return chain(example=EXAMPLES[kind], stem=nn.Conv(4), mean=nn.MeanOfViews(), **head), IMAGE
+    if kind is nn.MeanOfViews:
+        return chain(views=nn.TwoViews(2), stem=nn.Conv(4), example=EXAMPLES[kind], **head), IMAGE
     return chain(stem=nn.Conv(12 if kind is nn.Attention else 4), example=EXAMPLES[kind], **head), IMAGE
 
 

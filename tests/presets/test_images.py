@@ -82,6 +82,18 @@ def test_lengths_follow_the_data_and_a_tight_budget_leaves_refit_its_part(count,
 
 
 @pytest.mark.parametrize(
+    ("count", "flags", "smoothing"),
+    [(1000, {}, 0.1), (300, {}, None), (1000, {"core_seconds": 60}, None), (1000, {"metric": "log_loss"}, None)],
+)
+def test_labels_are_smoothed_only_in_a_long_training_on_enough_images(count, flags, smoothing):
+    write_images("photos", count=1)
+    listing = Listing(Path("photos"), ["red", "blue"], ["red/0.png"] * count, [0, 1] * (count // 2))
+    steps = draft_for_images(Request(data=Path("photos"), **flags), listing, {}, "class", set()).steps
+    for name in ("train", "refit"):
+        assert steps[name]["trainer"].get("loss") == (smoothing and {"params": {"label_smoothing": smoothing}})
+
+
+@pytest.mark.parametrize(
     ("targets", "problem", "objective"),
     [
         ([], "classification", "balanced_accuracy"),

@@ -26,6 +26,7 @@ REQUIRED_KEYS = {
     "RandomCrop": {"size": 20, "padding": 4},
     "RandomResizedCrop": {"size": 30, "scale": [0.3, 1]},
     "RandomAffine": {"degrees": 40, "translate": 0.2, "fill": 255},
+    "RandomWarp": {"strength": 0.1, "fill": 255},
     "RandomRotation": {"degrees": 90},
     "Cutout": {"length": 2},
     "ColorJitter": {"brightness": 0.4, "contrast": 0.4, "hue": 0.2},

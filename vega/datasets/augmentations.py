@@ -26,6 +26,7 @@ from vega.datasets.transforms import (
 from vega.errors import InputError, SettingError
 
 Span = NonNegative | tuple[float, float]
+_LATTICE = 6
 _TO_YIQ = ((0.299, 0.587, 0.114), (0.596, -0.274, -0.322), (0.211, -0.523, 0.312))
 _FROM_YIQ = tuple(map(tuple, torch.tensor(_TO_YIQ).inverse().tolist()))
 
@@ -190,8 +191,7 @@ class RandomAffine(BatchTransform):
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         matrices = self.matrices(uniform, images.shape, images.shape)
         grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
-        moved = functional.grid_sample(images.to(grid.dtype) - self.fill, grid, self.interpolation, align_corners=False)
-        return like(moved + self.fill, images)
+        return _sampled(images, grid, self.interpolation, self.fill)
 
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
         return replace(self, interpolation="nearest" if nearest else self.interpolation, fill=0)(maps, uniform)
@@ -216,6 +216,34 @@ class RandomRotation(BatchTransform):
 
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
         return replace(self, interpolation="nearest" if nearest else self.interpolation, fill=0)(maps, uniform)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomWarp(BatchTransform):
+    """Bend smoothly, as handwriting varies: each point of a 6 x 6 lattice moves by up to `strength` of each side."""
+
+    strength: Fraction = 0.035
+    interpolation: Literal["bilinear", "nearest"] = "bilinear"
+    fill: float = 0
+
+    draws = 2 * _LATTICE**2
+    geometry = "relative"
+
+    def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
+        moves = _between(uniform, 2 * self.strength).reshape(-1, 2, _LATTICE, _LATTICE)
+        down, across = (_spline(side, uniform.dtype, uniform.device) for side in images.shape[2:])
+        unmoved = torch.eye(2, 3, dtype=uniform.dtype, device=uniform.device)[None]
+        grid = functional.affine_grid(unmoved, [1, *images.shape[1:]], align_corners=False)
+        return _sampled(images, grid + (down @ moves @ across.T).permute(0, 2, 3, 1), self.interpolation, self.fill)
+
+    def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
+        return replace(self, interpolation="nearest" if nearest else self.interpolation, fill=0)(maps, uniform)
+
+
+def _spline(side: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the weights by which each of so many pixels follows the lattice's points along one side."""
+    points = torch.eye(_LATTICE, dtype=dtype, device=device)[None, None]
+    return functional.interpolate(points, (side, _LATTICE), mode="bicubic", align_corners=True)[0, 0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -267,6 +295,11 @@ class ColorJitter(BatchTransform):
             there_and_back = constant(_FROM_YIQ, uniform) @ turn @ constant(_TO_YIQ, uniform)
             changed = (there_and_back @ changed.flatten(2)).view(images.shape).clamp_(0, top)
         return like(changed, images)
+
+
+def _sampled(images: Tensor, grid: Tensor, interpolation: str, fill: float) -> Tensor:
+    moved = functional.grid_sample(images.to(grid.dtype) - fill, grid, interpolation, align_corners=False)
+    return like(moved + fill, images)
 
 
 def _factor(uniform: Tensor, span: float | tuple[float, float]) -> Tensor:

@@ -124,6 +124,10 @@ def _leaf(layer: nn.Leaf) -> Box:
             return Box("pool", f"{kind} pool {_show((layer.kernel,) * 2)}")
         case nn.GlobalPool() | nn.AveragePool() | nn.Flatten():
             return Box("pool", "flatten" if isinstance(layer, nn.Flatten) else "average")
+        case nn.TwoViews():
+            return Box("pool", "two views, one mirrored" if layer.mirrors else "two views")
+        case nn.MeanOfViews():
+            return Box("pool", "mean of the views")
         case nn.Upsample() | nn.PixelShuffle():
             return Box("pool", f"{'upsample' if isinstance(layer, nn.Upsample) else 'pixel shuffle'} by {layer.factor}")
         case nn.Dropout() | nn.DropPath():

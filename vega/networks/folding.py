@@ -41,7 +41,8 @@ class Join(Enum):
 
 Weighted: TypeAlias = nn.Conv | nn.Linear | nn.Embedding
 Pooling: TypeAlias = nn.MaxPool | nn.MeanPool | nn.GlobalPool | nn.AveragePool
-_Other: TypeAlias = nn.Norm | nn.Activation | nn.Flatten | nn.Interactions | nn.TransformerLayer | nn.Enlarging
+_Moving: TypeAlias = nn.Flatten | nn.Enlarging | nn.Viewing
+_Other: TypeAlias = nn.Norm | nn.Activation | nn.Interactions | nn.TransformerLayer | _Moving
 # `Bits` stands for the simulated rounding of a layer's inputs, and None for the network's input.
 Computation: TypeAlias = Weighted | Pooling | _Other | nn.Bits | Join | None
 
@@ -155,7 +156,7 @@ class _Recorder(nn.Walker[Op]):
                 return self._note(nn.GlobalPool(), (value.shape[0], 1, 1), [value])
             case nn.MaxPool() | nn.MeanPool() | nn.AveragePool() | nn.Embedding() | nn.Flatten():
                 pass
-            case nn.Upsample() | nn.PixelShuffle():
+            case nn.Upsample() | nn.PixelShuffle() | nn.TwoViews() | nn.MeanOfViews():
                 pass
             case nn.Interactions() | nn.Tokens() | nn.LayerNorm() | nn.Attention() | nn.ClassToken():
                 pass

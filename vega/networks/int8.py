@@ -119,7 +119,7 @@ def scaled_groups(ops: Sequence[Op], form: Form) -> list[list[Op]]:
 
 def keeps_grid(op: Op) -> bool:
     """Tell whether an operation only moves its input's values, which then need not be rounded again."""
-    return isinstance(op.kind, nn.MaxPool | nn.Flatten)
+    return isinstance(op.kind, nn.MaxPool | nn.Flatten | nn.TwoViews)
 
 
 def largest_weight(op: Op, rounded: Container[Op]) -> int:

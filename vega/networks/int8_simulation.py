@@ -111,8 +111,8 @@ class SimulatedInt8(nn.Module):
                 part = self.network.get_submodule(op.path)
             case layers.Activation() | layers.MaxPool() | layers.MeanPool() | layers.AveragePool() | layers.Flatten():
                 part = build_leaf(op.kind, op.shape)
-            case layers.Upsample() | layers.PixelShuffle():
-                part = build_leaf(op.kind, op.shape)
+            case layers.Upsample() | layers.PixelShuffle() | layers.TwoViews() | layers.MeanOfViews():
+                part = build_leaf(op.kind, op.shape).eval()
             case layers.Interactions() | layers.Attention() | layers.ClassToken():
                 part = build_leaf(op.kind, op.shape)
             case _:
@@ -166,16 +166,19 @@ def calibrate(network: nn.Module, ops: Sequence[Op], form: Form, batches: Iterab
     observers = {op: _Observer(op) for op in int8.quantized_tensors(ops, form)}
     biased = [op for op in ops if isinstance(op.kind, layers.Conv | layers.Linear) and op.has_bias]
     sums = {op.inputs[0]: torch.zeros(op.inputs[0].shape) for op in biased}
+    counts = dict.fromkeys(sums, 0)  # which differ where a network takes several views of an item
 
     def observe(op: Op, features: Tensor) -> None:
         if op in sums:
             sums[op] += features.sum(0)
+            counts[op] += len(features)
         if op in observers:
             observers[op].add(features)
 
     with torch.no_grad():
         in_floats = SimulatedInt8(network, ops, Quantization())
-        items = sum(len(in_floats(batch, observe)) for batch in batches)
+        for batch in batches:
+            in_floats(batch, observe)
         factors = [observers[group[0]].factors() for group in int8.scaled_groups(ops, form)]
         by_tensor = Quantization(form, (), factors).channel_factors(ops)
         ranges: dict[Op, Range] = {}
@@ -188,7 +191,7 @@ def calibrate(network: nn.Module, ops: Sequence[Op], form: Form, batches: Iterab
         quantization = Quantization(form, list(ranges.values()), factors)
         simulated = SimulatedInt8(network, ops, quantization)
         for op in biased:
-            simulated.correct_bias(op, sums[op.inputs[0]] / items)
+            simulated.correct_bias(op, sums[op.inputs[0]] / counts[op.inputs[0]])
     return quantization
 
 

@@ -164,6 +164,19 @@ class DropPath:
 
 
 @dataclass(frozen=True)
+class TwoViews:
+    """Test-time augmentation. Outside training, each image goes on twice, shifted so many pixels in opposite ways."""
+
+    shift: int
+    mirrors: bool = False  # the second view, from left to right
+
+
+@dataclass(frozen=True)
+class MeanOfViews:
+    """Averages what has become of the two views of each item, outside training."""
+
+
+@dataclass(frozen=True)
 class Linear:
     """A fully connected layer, with a bias, that puts out `features` values."""
 
@@ -253,7 +266,9 @@ class Choice:
 
 
 Enlarging = Upsample | PixelShuffle
-Weightless = Activation | MaxPool | MeanPool | GlobalPool | AveragePool | Enlarging | Flatten | Dropout | DropPath
+Viewing = TwoViews | MeanOfViews
+_Pooling = MaxPool | MeanPool | GlobalPool | AveragePool
+Weightless = Activation | _Pooling | Enlarging | Viewing | Flatten | Dropout | DropPath
 TransformerLayer = Tokens | LayerNorm | Attention | ClassToken  # these are neither pruned nor quantized
 TableLayer = Embedding | Interactions  # these know a row's columns by their places
 Leaf = Conv | Norm | TableLayer | Linear | Weightless | TransformerLayer

@@ -21,14 +21,15 @@ class Measure:
     """The output shape and the costs of a layer or a network, for one item.
 
     Convolutions and linear layers count one multiply-accumulate (MAC) for each use of a weight or bias. Attention
-    counts its two matrix products, and other layers count nothing.
+    counts its two matrix products, and other layers count nothing. Each view of an item counts.
     """
 
     shape: Shape
     parameters: int = 0
     macs: int = 0
     layers: int = 0
-    activations: int = 0  # values that the layers put out
+    activations: int = 0  # values that the layers put out, for one view
+    views: int = 1  # that it takes of an item outside training
 
 
 def measure(layer: Layer | None, shape: Shape, path: str = "") -> Measure:
@@ -37,7 +38,8 @@ def measure(layer: Layer | None, shape: Shape, path: str = "") -> Measure:
     output = counter.walk(layer, shape, path)
     leaves = [size for _, _, size in counter.leaves]
     parameters, macs = sum(size.parameters for size in leaves), sum(size.macs for size in leaves)
-    return Measure(output, parameters, macs, len(leaves), sum(math.prod(size.shape) for size in leaves))
+    views = 2 if any(isinstance(leaf, nn.TwoViews) for _, leaf, _ in counter.leaves) else 1
+    return Measure(output, parameters, macs, len(leaves), sum(math.prod(size.shape) for size in leaves), views)
 
 
 def frozen_macs(layer: Layer, shape: Shape, prefixes: Sequence[str]) -> int:
@@ -56,9 +58,13 @@ class _Counter(nn.Walker[Shape]):
 
     def __init__(self) -> None:
         self.leaves: list[tuple[str, Leaf, Measure]] = []
+        self._views = 1  # of each item, at this place
 
     def leaf(self, layer: Leaf, value: Shape, path: str) -> Shape:
         size = _measure_leaf(layer, value, path)
+        if isinstance(layer, nn.Viewing):
+            self._views = 2 if isinstance(layer, nn.TwoViews) else 1
+        size = replace(size, macs=size.macs * self._views) if self._views > 1 else size
         self.leaves.append((path, layer, size))
         return size.shape
 
@@ -124,7 +130,10 @@ def _measure_leaf(layer: Leaf, shape: Shape, path: str) -> Measure:
         case nn.Linear():
             weights = (shape[0] + 1) * layer.features
             return Measure((layer.features,), weights, weights)
-        case nn.Activation() | nn.Dropout() | nn.DropPath():
+        case nn.TwoViews():
+            require_image(shape, f"layer {path}")
+            return Measure(shape)
+        case nn.Activation() | nn.Dropout() | nn.DropPath() | nn.MeanOfViews():
             return Measure(shape)
         case _:
             assert_never(layer)

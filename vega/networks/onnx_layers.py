@@ -123,6 +123,11 @@ class _Writer:
                 return enlarged(graph, inputs[0], kind.factor)
             case layers.PixelShuffle():
                 return graph.add("DepthToSpace", inputs[0], blocksize=kind.factor, mode="CRD")
+            case layers.TwoViews():
+                return _two_views(graph, kind, inputs[0], op.shape)
+            case layers.MeanOfViews():
+                by_view = graph.add("Reshape", inputs[0], graph.integers(2, -1, *op.shape))
+                return graph.add("ReduceMean", by_view, graph.integers(0), keepdims=0)
             case layers.Flatten():
                 return graph.add("Flatten", inputs[0])
             case layers.Tokens() | layers.LayerNorm() | layers.Attention() | layers.ClassToken():
@@ -266,6 +271,15 @@ def enlarged(graph: OnnxGraph, images: str, factor: int) -> str:
     return graph.add("Resize", images, "", graph.constant([1, 1, factor, factor]), mode="linear")
 
 
+def _two_views(graph: OnnxGraph, layer: layers.TwoViews, images: str, shape: layers.Shape) -> str:
+    (_, rows, columns), far, axes = shape, 2 * layer.shift, graph.integers(2, 3)
+    padded = graph.add("Pad", images, graph.integers(*[0, 0, layer.shift, layer.shift] * 2), mode="edge")
+    first = graph.add("Slice", padded, graph.integers(0, 0), graph.integers(rows, columns), axes)
+    start, end, step = (far + columns - 1, far - 1, -1) if layer.mirrors else (far, far + columns, 1)
+    bounds = graph.integers(far, start), graph.integers(far + rows, end)
+    return graph.add("Concat", first, graph.add("Slice", padded, *bounds, axes, graph.integers(1, step)), axis=0)
+
+
 def _takes_any_size(ops: Sequence[Op]) -> bool:
     """Tell whether a network turns an image into an image, with no layer that is made for one size."""
     is_bound = any(isinstance(op.kind, layers.AveragePool | layers.Flatten | layers.Tokens) for op in ops)
@@ -338,8 +352,10 @@ def _structure_bytes(op: Op) -> int:
             return 90 + 4 * op.kind.side * sum(op.inputs[0].shape[1:])
         case layers.Activation():
             return 160 if op.kind.name == "gelu" else 42
-        case layers.Bits():
+        case layers.Bits() | layers.MeanOfViews():
             return 150
+        case layers.TwoViews():
+            return 420
         case layers.MaxPool() | layers.MeanPool() | layers.Upsample() | layers.PixelShuffle():
             return 86
         case layers.Linear() | layers.GlobalPool() | layers.Flatten():

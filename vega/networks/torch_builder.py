@@ -40,7 +40,11 @@ def build_leaf(layer: Leaf, shape: Shape) -> nn.Module:
         case layers.GlobalPool():
             return GlobalPool()
         case layers.AveragePool():
-            return nn.AdaptiveAvgPool2d(layer.side)
+            return AveragePool(layer.side)
+        case layers.TwoViews():
+            return TwoViews(layer)
+        case layers.MeanOfViews():
+            return MeanOfViews()
         case layers.Upsample():
             return nn.Upsample(scale_factor=layer.factor, mode="bilinear")
         case layers.PixelShuffle():
@@ -118,8 +122,46 @@ class GlobalPool(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         if features.dim() < 4:
             return features
-        # Unlike mean(), this keeps the gradient in channels_last, which spares the layers below a copy.
-        return nn.functional.adaptive_avg_pool2d(features, 1).flatten(1)
+        return _channel_means(features, self.training).flatten(1)
+
+
+class AveragePool(nn.AdaptiveAvgPool2d):
+    """Adaptive average pooling, which trains faster where it leaves one pixel."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.output_size == 1:
+            return _channel_means(features, self.training)
+        return nn.functional.adaptive_avg_pool2d(features, self.output_size)
+
+
+def _channel_means(images: Tensor, is_training: bool) -> Tensor:
+    if is_training and images.stride(1) == 1:
+        # torch's pooling lays its gradient out channel by channel. Beside tensors in channels_last, that makes a gate
+        # three times as slow, and the layers below fall back to slow routines.
+        return images.permute(0, 2, 3, 1).mean((1, 2))[..., None, None]
+    return nn.functional.adaptive_avg_pool2d(images, 1)
+
+
+class TwoViews(nn.Module):
+    """Outside training, doubles a batch: its images moved down and right, and then the same moved up and left."""
+
+    def __init__(self, layer: layers.TwoViews) -> None:
+        super().__init__()
+        self.shift, self.mirrors = layer.shift, layer.mirrors
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.training:
+            return images
+        padded, far = nn.functional.pad(images, [self.shift] * 4, "replicate"), 2 * self.shift
+        second = padded[:, :, far:, far:]
+        return torch.cat([padded[:, :, :-far, :-far], second.flip(3) if self.mirrors else second])
+
+
+class MeanOfViews(nn.Module):
+    """Outside training, averages the two halves of a batch that `TwoViews` has doubled."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features if self.training else features.unflatten(0, (2, -1)).mean(0)
 
 
 class Residual(nn.Module):

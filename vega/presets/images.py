@@ -18,6 +18,8 @@ _TRAINER: Section = {"lr_scheduler": {"type": "OneCycleLR", "params": {"pct_star
 _TRAIN_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 6000, 10, 100
 # As parts of those of `train`. The refit's steps follow the part of the images that are new to it.
 _REFIT_STEPS_A_NEW_PART, _FEWEST_REFIT_STEPS, _REFIT_RATE = 0.6, 1 / 16, 1 / 8
+# On few images or in few epochs, label smoothing spoils pretrained features.
+_SMOOTHING, _IMAGES_TO_SMOOTH, _EPOCHS_TO_SMOOTH = 0.1, 400, 25
 _LONG_EPOCH = 64  # steps
 _VAL_PORTION, _TEST_PORTION, _MOST_HELD_OUT = 0.2, 0.1, 2000
 _CORE_SECONDS_AN_IMAGE = 0.004  # that `train` sees, with the search's time included
@@ -72,6 +74,11 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
         "optimizer": {"params": {"lr": _RATE * _REFIT_RATE}},
         "refit": "all" if test_portion else True,
     }
+    likely_epochs = min(epochs, request.core_seconds / (trained_on * _CORE_SECONDS_AN_IMAGE))
+    is_long = trained_on >= _IMAGES_TO_SMOOTH and likely_epochs >= _EPOCHS_TO_SMOOTH
+    if is_long and target == "class" and metric not in ("loss", "log_loss"):  # which smoothing would distort
+        for trainer in (train, refit):
+            trainer["loss"] = {"params": {"label_smoothing": _SMOOTHING}}
     steps = {
         "search": {
             "pipe_step": {"type": "SearchPipeStep"},
@@ -95,7 +102,6 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
 def _trainer(metric: str, target: str) -> Section:
     trainer: Section = {"optimizer": {"type": "AdamW", "params": {"lr": _RATE, "weight_decay": _WEIGHT_DECAY}}}
     if target == "class":
-        # Label smoothing is left out. On few images or in few steps, it spoils pretrained features.
         trainer["loss"] = {"type": "BalancedSoftmaxLoss" if metric == "balanced_accuracy" else "CrossEntropyLoss"}
     if target != "quantity":  # bf16 has under three digits, which would limit a predicted number
         trainer["use_amp"] = "auto"

@@ -131,7 +131,7 @@ BUILT_INS: dict[str, dict[str, str]] = {
         "vega.datasets.compositions": "RandomApply RandomChoice RandomOrder",
         "vega.datasets.operations": LEVELLED_OPERATIONS,
         "vega.datasets.augmentations": """RandomCrop RandomResizedCrop RandomHorizontalFlip RandomVerticalFlip
-            RandomTranspose RandomAffine RandomRotation Cutout ColorJitter""",
+            RandomTranspose RandomAffine RandomRotation RandomWarp Cutout ColorJitter""",
     },
 }
 

@@ -132,4 +132,4 @@ def likely_size(model: Model, info: StepInfo) -> Measure:
 
 def inference_seconds(size: Measure) -> float:
     """Return a generous forecast of the seconds that torch takes for one item of a batch, on the CPU."""
-    return _SECONDS_AN_ITEM + size.macs * _SECONDS_A_MAC + size.activations * _SECONDS_AN_ACTIVATION
+    return _SECONDS_AN_ITEM + size.macs * _SECONDS_A_MAC + size.views * size.activations * _SECONDS_AN_ACTIVATION

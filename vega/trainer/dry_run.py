@@ -112,7 +112,7 @@ def workload_of(plan: TrainingSpec, cache: Cache) -> Workload:
         ending_items=facts.samples.get("test", 0) // ranks + (valid_items if scored_again else 0),
         layers=size.layers,
         parameters=size.parameters,
-        macs=size.macs,
+        macs=size.macs // size.views,
         activations=size.activations,
         frozen_part=frozen / max(size.macs, 1),
     )

@@ -45,6 +45,7 @@ class SubnetworkSearch(Algorithm):
     finalists: Count | None = None
     mirror: Literal["auto", "none", "horizontal", "both"] = "auto"
     from_scratch: bool | Literal["auto"] = "auto"
+    views: Literal["auto", "single"] = "auto"
 
     can_add_trials = False
     needs_network = True

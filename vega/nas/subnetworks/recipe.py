@@ -13,11 +13,14 @@ from vega.search.space import Sample
 
 _GRAY_MEAN, _GRAY_STD = 0.449, 0.226  # the means of ImageNet's three
 _EPOCHS_TO_AUGMENT = 3  # with fewer, no image is seen often enough to be memorized
-_EPOCHS_TO_AUGMENT_STRONGLY = 15
+_EPOCHS_TO_AUGMENT_STRONGLY = 10
+_EPOCHS_TO_MEMORIZE, _DROPOUT = 25, 0.2
 _EPOCHS_TO_CROP_FAR = 60
 _FEW_IMAGES = 4000  # cannot improve on the first layers, so those learn more slowly
 _EPOCHS_TO_TRAIN_ALL = 60  # with fewer, more steps gain more than training the first blocks does
 _FROZEN_WORK = 0.45  # the part of a forward pass that those blocks may take
+# With many images and few epochs, the later blocks learn best on first ones that hold still, and at a lower rate.
+_FEW_EPOCHS, _FROZEN_WORK_IN_A_HURRY, _RATE_IN_A_HURRY = 15, 0.65, 0.7
 _SEEN_AT_FULL_RATE, _PARAMETERS_AT_FULL_RATE, _GENTLEST = 12_000, 400_000, 0.3
 _BACKWARD = 2.5  # times as long as a forward pass
 _FROM_SCRATCH = {"trainer.optimizer.type": "MuonAdamW", "trainer.lr_factor": 4.0}
@@ -44,6 +47,21 @@ class Conditions:
     images: int = 0  # that it trains on
     seen: float | None = None  # images in all, if this training is a shorter one than the final
 
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the images lie on a plain ground, and so are far from what the public weights have learnt."""
+        return self.augmentation.background is not None
+
+    @property
+    def is_hurried(self) -> bool:
+        """Whether there are many photographs, and time for few passes over them."""
+        return self.images >= _FEW_IMAGES and self.epochs < _FEW_EPOCHS and not self.is_drawn
+
+    @property
+    def is_long(self) -> bool:
+        """Whether this is a final training with time to memorize its images."""
+        return self.seen is None and self.epochs >= _EPOCHS_TO_MEMORIZE
+
 
 def normalization(channels: int) -> dict[str, Any]:
     """Return the arguments of the `Normalize` that the public weights expect."""
@@ -63,11 +81,12 @@ def hyperparameters(candidate: Candidate, conditions: Conditions | None = None) 
         hps |= {"model.pretrained": True, "model.freeze": [name for name, _ in candidate.network.features().layers]}
     elif conditions and isinstance(candidate.network, Backbone):
         hps |= _FINE_TUNING
-        is_drawn = conditions.augmentation.background is not None  # and so far from what the weights have learnt
-        if (factor := (2.0 if is_drawn else 1.0) * _gentleness(candidate, conditions)) != 1:
+        if (factor := (2.0 if conditions.is_drawn else 1.0) * _gentleness(candidate, conditions)) != 1:
             hps["trainer.lr_factor"] = factor
-        if conditions.images < _FEW_IMAGES and not is_drawn:
+        if conditions.images < _FEW_IMAGES and not conditions.is_drawn:
             hps["trainer.layer_lr_ratio"] = 0.3
+        if conditions.is_long:
+            hps["network.dropout"] = _DROPOUT
         if frozen := _frozen_layers(candidate, conditions):
             hps["model.freeze"] = frozen
     elif conditions:
@@ -88,7 +107,8 @@ def _gentleness(candidate: Candidate, conditions: Conditions) -> float:
     seen = conditions.seen or (conditions.epochs * conditions.images if conditions.images else math.inf)
     shortness = min(seen / _SEEN_AT_FULL_RATE, 1.0)
     largeness = min(_PARAMETERS_AT_FULL_RATE / candidate.measure.parameters, 1.0)
-    return round(max(math.sqrt(shortness * largeness), _GENTLEST), 2)
+    most = _RATE_IN_A_HURRY if conditions.is_hurried else 1.0
+    return round(min(max(math.sqrt(shortness * largeness), _GENTLEST), most), 2)
 
 
 def _augmentation(candidate: Candidate, conditions: Conditions) -> list[dict[str, Any]]:
@@ -98,6 +118,8 @@ def _augmentation(candidate: Candidate, conditions: Conditions) -> list[dict[str
         if harmless.background is not None:
             slant = {"degrees": 10, "shear": 12, "translate": 0.08, "scale": [0.85, 1.15]}
             transforms.append({"type": "RandomAffine", **slant, "fill": harmless.background})
+            if conditions.is_long:
+                transforms.append({"type": "RandomWarp", "fill": harmless.background})
         elif harmless.crop and epochs >= _EPOCHS_TO_AUGMENT_STRONGLY:
             least = 0.5 if epochs >= _EPOCHS_TO_CROP_FAR else 0.7
             transforms.append({"type": "RandomResizedCrop", "size": candidate.size, "scale": [least, 1.0]})
@@ -122,11 +144,11 @@ def _frozen_layers(candidate: Candidate, conditions: Conditions) -> list[str]:
     frozen = [name for name, layer in network.published.stem if not isinstance(layer, nn.Weightless)]
     unpruned = candidate.changed(skip=[], width=1.0, max_channels=None)
     size = measure(nn.Chain(network.published.stem), candidate.shape)
-    spent = work_of(size)
+    spent, part = work_of(size), _FROZEN_WORK_IN_A_HURRY if conditions.is_hurried else _FROZEN_WORK
     for number, block in enumerate(network.published.blocks[: network.depth], start=1):
         size = measure(block.layer, size.shape)
         spent += work_of(size)
-        if spent > _FROZEN_WORK * unpruned.work:
+        if spent > part * unpruned.work:
             break
         if number not in network.skip:
             frozen.append(path_of(block))

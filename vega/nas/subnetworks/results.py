@@ -12,7 +12,7 @@ from vega.nas.subnetworks.ranking import Probed, Ranking
 from vega.nas.subnetworks.recipe import hyperparameters
 from vega.nas.subnetworks.space import Candidate, Space
 from vega.nas.subnetworks.tuning import Finalist, plan_for
-from vega.networks.families.backbone import Backbone
+from vega.networks.families.backbone import Backbone, Views
 from vega.networks.public_weights import origin_of
 from vega.networks.weights import snapshot_weights, write_tensors
 from vega.report.records import EXPORTABLE_KEY, PROBE, STAGE_KEY, TUNED
@@ -36,6 +36,7 @@ class Results:
     fitted_to: dict[str, Any]
     is_balanced: bool
     recipe: Callable[[Candidate], Sample]
+    views: Views  # that the winner takes of an image from now on
 
     def discovered(
         self, finalists: Sequence[Finalist], teacher: Probed | None, findings: list[str]
@@ -90,14 +91,16 @@ class Results:
     ) -> DiscoveredCandidate:
         """Add all that exporting or training a candidate needs, and its file's measured latency."""
         write_tensors(self.context.folder / (name := candidate_weights_name(place)), weights)
+        hps = self.recipe(candidate)
+        if place == 0 and self.views != "single":
+            hps, candidate = hps | {"network.views": self.views}, candidate.changed(views=self.views)
         cost = None if "over_limits" in record.extras else self.space.cost(candidate)
         cost = cost or self.space.unmeasured_cost(candidate)
         measured = {"file_bytes": cost.bytes, "file_latency": self.space.latency(candidate, cost)}
-        hps = self.recipe(candidate)
         return replace(
             record,
             hps=hps,
-            performance=record.performance | measured,
+            performance=record.performance | measured | {"macs": candidate.measure.macs},
             weights=name,
             fitted_to=self._fitted_to(candidate, hps),
             extras=record.extras | {EXPORTABLE_KEY: True, "file_form": cost.form},

@@ -14,6 +14,7 @@ from torch import Tensor
 from vega.datasets.splits import Data
 from vega.errors import TrialFailed
 from vega.execution.journal import DiscoveredCandidate
+from vega.nas.subnetworks import views as viewing
 from vega.nas.subnetworks.algorithm import TICKS, SubnetworkSearch
 from vega.nas.subnetworks.probe import Task
 from vega.nas.subnetworks.progress import Progress
@@ -24,6 +25,7 @@ from vega.nas.subnetworks.samples import Images, draw_images
 from vega.nas.subnetworks.space import STAND_IN, Candidate, Space, usual_sizes
 from vega.nas.subnetworks.teaching import choose_teacher, score_images
 from vega.nas.subnetworks.tuning import Finalist, Halving, rounds_for
+from vega.networks.families.backbone import Views
 from vega.networks.published import BackboneName
 from vega.problems.base import ProblemType
 from vega.search.space import Sample
@@ -92,9 +94,25 @@ class Search:
         if finalists[0].rounds and finalists[0].loss == math.inf:
             raise TrialFailed("the training of every finalist diverged; is the learning rate too high?")
         teacher = self._teacher(finalists[0], until)
+        views = self._views(finalists[0], until)
         self._stopwatch.switch("ending")
-        results = Results(self.context, self.space, self._ranking, self.fitted_to, self._is_balanced, self._recipe)
-        return results.discovered(finalists, teacher, self._findings(finalists))
+        results = Results(
+            self.context, self.space, self._ranking, self.fitted_to, self._is_balanced, self._recipe, views
+        )
+        return results.discovered(finalists, teacher, self._findings(finalists, views))
+
+    def _views(self, winner: Finalist, until: float) -> Views:
+        """Return the winner's test-time augmentation. A shift may change a number to be predicted."""
+        views: Views = "mirrored" if self._progress.augmentation.horizontal_mirror else "shifted"
+        is_wanted = self.algorithm.views == "auto" and self.problem.target != "quantity"
+        count = min(len(self.data.val), viewing.MOST_IMAGES)
+        seconds = self._progress.speed.seconds_for(viewing.PASSES * count * winner.candidate.work)
+        can_judge = count >= viewing.FEWEST_IMAGES and self._stopwatch.elapsed + seconds < until
+        if not (is_wanted and can_judge and self.space.allows(winner.candidate, views)):
+            return "single"
+        validation = self._draw("val", count)
+        is_harmless = viewing.are_harmless(views, winner, validation, self._task(validation), self._device)
+        return views if is_harmless else "single"
 
     def _halving_seconds(self, until: float) -> float:
         left, leaders = until - self._stopwatch.elapsed, self._ranking.best_first()
@@ -320,7 +338,7 @@ class Search:
     def _teaching_time(self, until: float) -> float:
         return min(until - self._stopwatch.elapsed, _TRANSFORMER_PART * self._whole_seconds)
 
-    def _findings(self, finalists: list[Finalist]) -> list[str]:
+    def _findings(self, finalists: list[Finalist], views: Views) -> list[str]:
         """Return the lines that tell the user what the search did and found."""
         harmless, lines = self._progress.augmentation, []
         if probed := self._ranking.found:
@@ -335,6 +353,8 @@ class Search:
             lines.append("no pretrained network meets the limits, so the network trains from scratch")
         elif tuned := sum(bool(finalist.rounds) for finalist in finalists):
             lines.append(f"compared {tuned} finalists by a short training")
+        if views != "single":
+            lines.append("the model averages two views of an image; `views: single` would halve its latency")
         winner = finalists[0].candidate
         return [*lines, f"chose {winner}, with {winner.measure.parameters:,} parameters"]
 

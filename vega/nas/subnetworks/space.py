@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from vega.config.limits import Limits
-from vega.networks.families.backbone import Backbone
+from vega.networks.families.backbone import Backbone, Views
 from vega.networks.families.convnet import ConvNet
 from vega.networks.layers import DataShape, Layer, Shape
 from vega.networks.measure import Measure, measure
@@ -132,6 +132,13 @@ class Space:
         from vega.inference.shipping import file_latency
 
         return cost.latency or file_latency(candidate.layers, candidate.shape, cost.form, self._shipment)
+
+    def allows(self, candidate: Candidate, views: Views) -> bool:
+        """Tell whether a candidate can take two views of an image. Under a limit on latency, it has used that up."""
+        if self.limits.latency or candidate.is_transformer or not isinstance(candidate.network, Backbone):
+            return False
+        single, double = self.cost(candidate), self.cost(candidate.changed(views=views))
+        return single is not None and double is not None and single.form == double.form
 
     def is_small_enough(self, candidate: Candidate) -> bool:
         """Tell whether a candidate meets the limits on parameters and bytes."""

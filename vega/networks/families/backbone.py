@@ -17,8 +17,10 @@ from vega.networks.measure import measure, require_image
 from vega.networks.published import PUBLISHED, BackboneName, Block, Named, Published, multiple_of_8
 
 Pooling = Literal["average", "max", "token"]
+Views = Literal["single", "shifted", "mirrored"]
 FEATURE_NORM, HEAD = "feature_norm", "head_fc"  # the layers after the pooling of a network that is cut
 _NARROW = 48  # layers of up to so many channels are never pruned, since they hold few weights and much information
+_WIDEST_SHIFT = 4  # of each view, which sets the two half a step apart for the usual cut, with its stride of 16
 _GATE_PART = 1 / 8  # of `max_channels`, for the middle of a squeeze-and-excitation
 
 
@@ -36,6 +38,7 @@ class Backbone(Family):
     max_channels: Annotated[int, Field(ge=8, multiple_of=8)] | None = None
     pooling: Pooling = "average"
     dropout: DropRate = 0.0
+    views: Views = "single"  # else it answers from two shifted copies of an image, of which one may be mirrored
     num_classes: Count | None = None
 
     usual_data = IMAGENET
@@ -95,7 +98,11 @@ class Backbone(Family):
         else:
             closing = chain(flatten=nn.Flatten(), dropout=dropout).layers
             head = self.published.hidden + closing + nested([(self.published.classifier, last)])
-        whole = Chain((*features.layers, ("pool", pool), *head))
+        pooled: Named = (*features.layers, ("pool", pool))
+        if self.views != "single":
+            views = nn.TwoViews(min(max(min(shape[1:]) // 16, 1), _WIDEST_SHIFT), self.views == "mirrored")
+            pooled = (("views", views), *pooled, ("mean_of_views", nn.MeanOfViews()))
+        whole = Chain(pooled + head)
         if self.width == 1 and not self.max_channels:
             return whole
         channels = ChannelMap(whole, shape)

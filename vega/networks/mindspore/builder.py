@@ -141,6 +141,10 @@ def _build(layer: Layer | None, shape: Shape) -> nn.Cell:
             return Embedding(layer, shape[0])
         case layers.Interactions():
             return Interactions(layer)
+        case layers.TwoViews():
+            return TwoViews(layer, shape)
+        case layers.MeanOfViews():
+            return MeanOfViews()
         case layers.Flatten():
             return nn.Flatten()
         case layers.Dropout():
@@ -282,6 +286,33 @@ class GlobalPool(nn.Cell):
 
     def construct(self, features: Tensor) -> Tensor:
         return ops.mean(features, (2, 3))
+
+
+class TwoViews(nn.Cell):
+    """Outside training, doubles a batch with two shifted views of each image, which repeat the pixels at its edge."""
+
+    def __init__(self, layer: layers.TwoViews, shape: Shape) -> None:
+        super().__init__()
+
+        def moved(side: int, shift: int, step: int = 1) -> Tensor:
+            return Tensor((np.arange(side) + shift).clip(0, side - 1)[::step].astype(np.int32))
+
+        self.first_rows, self.first_columns = moved(shape[1], -layer.shift), moved(shape[2], -layer.shift)
+        self.second_rows = moved(shape[1], layer.shift)
+        self.second_columns = moved(shape[2], layer.shift, -1 if layer.mirrors else 1)
+
+    def construct(self, images: Tensor) -> Tensor:
+        if self.training:
+            return images
+        first = ops.gather(ops.gather(images, self.first_rows, 2), self.first_columns, 3)
+        return ops.cat((first, ops.gather(ops.gather(images, self.second_rows, 2), self.second_columns, 3)))
+
+
+class MeanOfViews(nn.Cell):
+    """Outside training, averages the two halves of a batch that `TwoViews` has doubled."""
+
+    def construct(self, features: Tensor) -> Tensor:
+        return features if self.training else features.reshape((2, -1, *features.shape[1:])).mean(0)
 
 
 class MaxPool(nn.Cell):

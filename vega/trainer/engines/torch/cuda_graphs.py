@@ -20,6 +20,7 @@ _STATIC_LAYERS = {
     *(nn.Sequential, nn.Identity, nn.Flatten, nn.Conv2d, nn.Linear, nn.BatchNorm1d, nn.BatchNorm2d, nn.Dropout),
     *torch_builder.ACTIVATION_CLASSES,
     *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Upsample, nn.PixelShuffle),
+    *(torch_builder.AveragePool, torch_builder.TwoViews, torch_builder.MeanOfViews),
     *(torch_builder.GlobalPool, torch_builder.Residual, torch_builder.Gate, torch_builder.Sum),
     *(torch_builder.DropPath, torch_builder.Graph),
     *(torch_tokens.Tokens, torch_tokens.LayerNorm, torch_tokens.Attention, torch_tokens.ClassToken),
