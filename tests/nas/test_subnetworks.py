@@ -46,10 +46,6 @@ def made_up(kind, count=60):
     return features, Task(kind, targets[kind], 1 if kind == "quantity" else 3)
 
 
-def through(head, features):
-    return (features - head.mean) / (head.variance + NORM_EPSILON).sqrt() @ head.weight.T + head.bias
-
-
 @pytest.mark.parametrize("kind", ["class", "labels", "quantity"])
 def test_the_closed_form_equals_a_ridge_that_never_saw_the_fold(kind):
     features, task = made_up(kind)
@@ -68,7 +64,7 @@ def test_the_closed_form_equals_a_ridge_that_never_saw_the_fold(kind):
     close = {"atol": 2e-3, "rtol": 2e-3}
     torch.testing.assert_close(probe.outputs, held_out * factors + offsets, **close)
     torch.testing.assert_close(probe.outputs_for(others), mirrored * factors + offsets, **close)
-    torch.testing.assert_close(through(probe.head(folds[2]), features[folds[2]]), probe.outputs[folds[2]], **close)
+    torch.testing.assert_close(probe.head(folds[2]).outputs(features[folds[2]]), probe.outputs[folds[2]], **close)
     assert probe.loss < 0.8 * task.guessing_loss
 
 
@@ -283,6 +279,22 @@ def test_a_teacher_scores_each_image_once_and_training_takes_those_scores(files,
     assert passes == 0
     assert len({*map(tuple, taught.tolist())} & {*map(tuple, table.tolist())}) == len(taught) == 128
     assert (table.argmax(1) == torch.arange(150) // 50).float().mean() > 0.9
+
+
+def test_a_teacher_takes_the_probed_images_scores_from_its_probe(files, inline, monkeypatch):
+    read, tables, read_pixels = [], [], teaching.read_pixels
+    monkeypatch.setattr(teaching, "read_pixels", lambda *given: read.append(len(given[1])) or read_pixels(*given))
+    monkeypatch.setattr(search, "_MOST_PROBED", 100)
+
+    def score_both_ways(probing, teacher, *rest):
+        for each in (replace(teacher, outputs=None), teacher):
+            tables.append(teaching.score_images(probing, each, *rest))
+        assert read == [150, 150 - len(probing.images)]
+        return tables[-1]
+
+    monkeypatch.setattr(search, "score_images", score_both_ways)
+    taught_batches(monkeypatch)
+    torch.testing.assert_close(*tables, atol=1e-2, rtol=1e-2)
 
 
 def test_other_images_are_scored_by_the_teacher_itself(files, inline, monkeypatch):

@@ -105,6 +105,10 @@ class Head:
     weight: Tensor
     bias: Tensor
 
+    def outputs(self, features: Tensor) -> Tensor:
+        """Return what the two layers make of these features."""
+        return (features - self.mean) / (self.variance + NORM_EPSILON).sqrt() @ self.weight.T + self.bias
+
 
 class Probe:
     """A ridge regression from features to targets, with the `outputs` that each image gets while its fold is left out.

@@ -44,6 +44,7 @@ class Probed:
     metrics: dict[str, float]
     head: Head | None  # None if a smaller cut is better. With many classes, all heads would take gigabytes
     is_within_limits: bool
+    outputs: Tensor | None = None  # of the head for the probed images, if the candidate could teach
 
 
 @dataclass
@@ -104,10 +105,10 @@ class Ranking:
         return float((1 + _HALF_TRAINED_EPOCHS / self.epochs(candidate)) ** _EPOCHS_EXPONENT)
 
     def teaching_seconds(self, candidate: Candidate) -> float:
-        """Return the time in which a candidate would score all images, or infinity if its probe is no fit teacher."""
+        """Return the time to score the images that were not probed, or infinity if a probe is no fit teacher."""
         if len(self.images) < _PROBED_PART_TO_TEACH * self.all_images:
             return math.inf
-        return self.speed_of(candidate).seconds_for(candidate.work * self.all_images)
+        return self.speed_of(candidate).seconds_for(candidate.work * max(0, self.all_images - len(self.images)))
 
     def promise(self, probed: Probed) -> float:
         """Return the probe's loss, raised for a network so slow that its training would be short. Lower is better."""
@@ -131,16 +132,20 @@ class Ranking:
             self._probe_cuts(whole, until, to_the_end=True)
             yield
 
-    def try_transformers(self, sizes: Sequence[int], seconds: float) -> Iterator[None]:
-        """Probe each transformer at the largest size that takes no longer than this, if it could win or teach."""
+    def try_transformers(self, sizes: Sequence[int], seconds: float, may_shrink: bool) -> Iterator[None]:
+        """Probe each transformer at the largest size that takes no longer than this, if it could win or teach.
+
+        With `may_shrink`, the last resort is the least size at which it works, though that is not among the sizes.
+        """
         scouted = min(self.found, key=lambda probed: probed.loss)
         alike = (probed for probed in self.found if probed.candidate.size == scouted.candidate.size)
         deepest = min(alike, key=lambda probed: (-(backbone_of(probed.candidate).depth or 0), probed.loss))
         if deepest.loss > _UNLIKE_PHOTOGRAPHS * scouted.loss:
             return
         for name in list(self.files)[1:]:
-            patch = PUBLISHED[name].patch
-            for size in sorted((each for each in sizes if patch and each >= _FEWEST_PATCHES * patch), reverse=True):
+            least = _FEWEST_PATCHES * (PUBLISHED[name].patch or 0)
+            fitting = {size for size in sizes if 0 < least <= size}
+            for size in sorted(fitting | {least} if fitting and may_shrink else fitting, reverse=True):
                 whole = (cuts := self.space.cuts(name, size))[-1]
                 if not self._transformer_speed.work:
                     each = time_a_pass(cuts[0], _TIMED_IMAGES, self.device, self.clock)
@@ -245,7 +250,7 @@ class Ranking:
         least = math.inf
         for probed in sorted(cuts, key=lambda each: (each.candidate.measure.parameters, each.loss)):
             loss = probed.loss * self._prior(probed.candidate)
-            yield probed if loss < least else replace(probed, head=None)
+            yield probed if loss < least else replace(probed, head=None, outputs=None)
             least = min(least, loss)
 
     def _probe(self, features: Tensor) -> Probe:
@@ -254,12 +259,14 @@ class Ranking:
 
     def _probed(self, candidate: Candidate, features: Tensor, is_within_limits: bool) -> Probed:
         probe = self._probe(features)
+        head = probe.head(self.unlearnt)
         return Probed(
             candidate=candidate,
             loss=probe.loss,
             metrics=self.score(probe.outputs, self.task.targets) | {"loss": probe.loss},
-            head=probe.head(self.unlearnt),
+            head=head,
             is_within_limits=is_within_limits,
+            outputs=None if is_within_limits else head.outputs(features),
         )
 
     def network(self, candidate: Candidate, head: Head | None = None) -> nn.Module:

@@ -1,6 +1,6 @@
 """Samples of the images that are held in memory, so that any network can read them at any size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -27,6 +27,7 @@ class Images:
     pixels: Tensor
     targets: Tensor
     groups: Indices | None = None
+    origins: Sequence[tuple[RowSource, int]] = ()  # the row of a source that each is, if they were drawn
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -37,7 +38,8 @@ class Images:
 
     def joined(self, other: "Images") -> "Images":
         """Return these images followed by the others, without groups."""
-        return Images(torch.cat([self.pixels, other.pixels]), torch.cat([self.targets, other.targets]))
+        pixels, targets = torch.cat([self.pixels, other.pixels]), torch.cat([self.targets, other.targets])
+        return Images(pixels, targets, origins=[*self.origins, *other.origins])
 
     def batches(
         self, size: int, device: torch.device, view: Callable[[Tensor], Tensor] | None = None
@@ -84,7 +86,8 @@ def draw_images(split: Split, count: int, side: int, seed: int, by_class: bool) 
         order = order[turns.argsort(kind="stable")]
     rows, groups = indices[order[:count]], split.groups()
     targets = source.targets[torch.from_numpy(rows)]
-    return Images(read_pixels(source, rows, side), targets, None if groups is None else groups[order[:count]])
+    own_groups = None if groups is None else groups[order[:count]]
+    return Images(read_pixels(source, rows, side), targets, own_groups, [(source, int(row)) for row in rows])
 
 
 def read_pixels(source: RowSource, rows: Indices, side: int) -> Tensor:

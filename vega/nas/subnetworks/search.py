@@ -217,7 +217,8 @@ class Search:
             if self._stopwatch.elapsed < start + part * progress.seconds:
                 found = ranking.augmentation()
             begun = self._stopwatch.elapsed
-            yield from ranking.try_transformers(self._sizes, _TRANSFORMER_PART * self._whole_seconds)
+            seconds = _TRANSFORMER_PART * self._whole_seconds
+            yield from ranking.try_transformers(self._sizes, seconds, may_shrink=not self.algorithm.sizes)
             until = start + part * progress.seconds + self._stopwatch.elapsed - begun
             yield from ranking.explore(self._sizes, min(until, start + (1 - _SCOUTING_PART) * progress.seconds))
         else:

@@ -38,6 +38,10 @@ def score_images(
         source, positions = part.source, np.asarray(part.indices)
         assert isinstance(source, RowSource)
         table = scores.setdefault(source.digest, torch.full((len(source), teacher.candidate.outputs), math.nan))
+        if teacher.outputs is not None:
+            probed = {row: place for place, (own, row) in enumerate(ranking.images.origins) if own is source}
+            table[list(probed)] = teacher.outputs[list(probed.values())]
+            positions = np.setdiff1d(positions, list(probed))
         for start in range(0, len(positions), _IMAGES_AT_ONCE):
             rows, features = positions[start : start + _IMAGES_AT_ONCE], []
             for batch in Images(read_pixels(source, rows, side), source.targets[rows]).batches(size, device):
