@@ -107,7 +107,7 @@ class Head:
 
     def outputs(self, features: Tensor) -> Tensor:
         """Return what the two layers make of these features."""
-        return (features - self.mean) / (self.variance + NORM_EPSILON).sqrt() @ self.weight.T + self.bias
+        return _standardized(features, self.mean, self.variance) @ self.weight.T + self.bias
 
 
 class Probe:
@@ -120,7 +120,7 @@ class Probe:
         self._folds, self._weights = folds, task.even_weights
         self._mean = self._weights @ features
         self._variance = self._weights @ (features - self._mean).square()
-        standard = self._standardized(features)
+        standard = _standardized(features, self._mean, self._variance)
         count, width = standard.shape
         gram = standard.T @ (standard * self._weights[:, None])
         gram.diagonal().add_(strength * width / count + 1e-4 * width)
@@ -136,9 +136,6 @@ class Probe:
         self.outputs = (centered - self._residuals) * self._factors + self._offsets
         self.loss = task.loss(self.outputs)
 
-    def _standardized(self, features: Tensor) -> Tensor:
-        return (features - self._mean) / (self._variance + NORM_EPSILON).sqrt()
-
     def _whiten(self, standard: Tensor) -> Tensor:
         whitened: Tensor = torch.linalg.solve_triangular(self._factor, standard.T, upper=False).T
         return whitened
@@ -149,7 +146,7 @@ class Probe:
 
     def outputs_for(self, features: Tensor) -> Tensor:
         """Return the cross-validated outputs for other views of the same images, such as their mirror images."""
-        whitened = self._whiten(self._standardized(features))
+        whitened = self._whiten(_standardized(features, self._mean, self._variance))
         centered = whitened @ self._solution
         for fold in self._folds:
             centered[fold] -= self._influence(whitened, fold) @ self._residuals[fold]
@@ -163,3 +160,7 @@ class Probe:
             solution, shift = solution - self._whitened[without].T @ weighted, -weighted.sum(0)
         weight = torch.linalg.solve_triangular(self._factor.T, solution, upper=True) * self._factors
         return Head(self._mean, self._variance, weight.T, self._offsets + shift * self._factors)
+
+
+def _standardized(features: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    return (features - mean) / (variance + NORM_EPSILON).sqrt()

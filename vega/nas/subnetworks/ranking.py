@@ -143,9 +143,13 @@ class Ranking:
         if deepest.loss > _UNLIKE_PHOTOGRAPHS * scouted.loss:
             return
         for name in list(self.files)[1:]:
-            least = _FEWEST_PATCHES * (PUBLISHED[name].patch or 0)
-            fitting = {size for size in sizes if 0 < least <= size}
-            for size in sorted(fitting | {least} if fitting and may_shrink else fitting, reverse=True):
+            if not (patch := PUBLISHED[name].patch):
+                continue
+            least = _FEWEST_PATCHES * patch
+            fitting = {size for size in sizes if size >= least}
+            if fitting and may_shrink:
+                fitting.add(least)
+            for size in sorted(fitting, reverse=True):
                 whole = (cuts := self.space.cuts(name, size))[-1]
                 if not self._transformer_speed.work:
                     each = time_a_pass(cuts[0], _TIMED_IMAGES, self.device, self.clock)
