@@ -15,6 +15,7 @@ from vega.networks.measure import fingerprint, measure, precision_costs, weighte
 from vega.networks.mindspore.limits import unbuildable
 from vega.networks.torch_builder import build_layer
 from vega.networks.tracing import trace_macs
+from vega.networks.traversal import all_layers
 
 IMAGE, ROW = (4, 6, 6), (4,)
 # Each container, with a place for one child.
@@ -107,7 +108,7 @@ def test_quantization_reaches_every_matrix_of_weights(kind):
 @every_kind
 def test_a_layer_shows_in_the_list_of_layers_the_fingerprint_and_the_drawing(kind):
     layer, _ = network_around(kind)
-    assert ("example", EXAMPLES[kind]) in nn.all_layers(layer)
+    assert ("example", EXAMPLES[kind]) in all_layers(layer)
     others = [example for other, example in EXAMPLES.items() if other is not kind]
     assert fingerprint(EXAMPLES[kind]) not in map(fingerprint, [*others, chain()])
     assert drawing._boxes(EXAMPLES[kind])
@@ -119,7 +120,7 @@ class Recurrent:
 
 
 WALKERS = {
-    "all_layers": nn.all_layers,
+    "all_layers": all_layers,
     "fingerprint": fingerprint,
     "weighted_layers": weighted_layers,
     "unbuildable": unbuildable,

@@ -12,9 +12,9 @@ from vega.errors import TrialFailed
 from vega.nas.sharing import calibrate, calibration_batches
 from vega.networks.assembly import build_module, call
 from vega.networks.channels import ChannelMap, Channels, Group
-from vega.networks.layers import child_path
 from vega.networks.onednn import work_around_onednn
 from vega.networks.spec import Compressed, brings_weights, describe_layers, require_network
+from vega.networks.traversal import child_path
 from vega.networks.weights import snapshot_weights
 from vega.search.setup import built_in_algorithm
 from vega.seeding import PrivateRandomness

@@ -10,6 +10,7 @@ from vega.errors import InputError
 from vega.networks import layers as nn
 from vega.networks.layers import Layer, Leaf, Shape
 from vega.networks.measure import measure
+from vega.networks.traversal import Walker, rewritten
 
 
 @dataclass(eq=False)
@@ -54,7 +55,7 @@ class Wiring:
         return self.inputs is not self.outputs
 
 
-class ChannelMap(nn.Walker[_Flow]):
+class ChannelMap(Walker[_Flow]):
     """Finds a description's prunable channel `groups`, and in `wirings` the groups that each layer reads and writes."""
 
     def __init__(self, layer: Layer, shape: Shape) -> None:
@@ -83,7 +84,7 @@ class ChannelMap(nn.Walker[_Flow]):
             groups = max(1, layer.groups * width // layer.channels)
             return replace(layer, channels=width, groups=groups, was_grouped=layer.groups > 1)
 
-        return nn.rewritten(self._layer, narrow)
+        return rewritten(self._layer, narrow)
 
     def leaf(self, layer: Leaf, value: _Flow, path: str) -> _Flow:
         inputs, shape = value.channels, measure(layer, value.shape, path).shape

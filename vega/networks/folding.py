@@ -14,6 +14,7 @@ from vega.errors import InputError
 from vega.networks import layers as nn
 from vega.networks.layers import Layer, Leaf, Shape
 from vega.networks.measure import measure
+from vega.networks.traversal import Walker, child_path
 
 Form = Literal["float32", "int8_weights", "int8"]  # of a file, from the least lossy to the most
 Range = tuple[float, float]
@@ -128,7 +129,7 @@ def _absorbs(source: Op, reader: Op) -> bool:
     return False
 
 
-class _Recorder(nn.Walker[Op]):
+class _Recorder(Walker[Op]):
     """Walks a description, and notes an operation for each layer that does something in inference."""
 
     def __init__(self, shape: Shape) -> None:
@@ -151,7 +152,7 @@ class _Recorder(nn.Walker[Op]):
                 return self._note(nn.Flatten(), value.shape[:1], [pooled])
             case nn.Conv() | nn.Linear():
                 if layer.bits and layer.bits.inputs:
-                    value = self._note(layer.bits, value.shape, [value], nn.child_path(path, "inputs"))
+                    value = self._note(layer.bits, value.shape, [value], child_path(path, "inputs"))
             case nn.AveragePool(side=1):
                 return self._note(nn.GlobalPool(), (value.shape[0], 1, 1), [value])
             case nn.MaxPool() | nn.MeanPool() | nn.AveragePool() | nn.Embedding() | nn.Flatten():

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from vega.networks import layers
 from vega.networks.assembly import evaluating
 from vega.networks.channels import ChannelMap, Group, Wiring
-from vega.networks.layers import Layer, Leaf, Walker
+from vega.networks.layers import Layer, Leaf
 from vega.networks.torch_builder import build_leaf
+from vega.networks.traversal import Walker
 
 _MOST_ROWS = 8192  # pixels, from which one layer's covariance is estimated
 _RIDGE = 0.03  # of each channel's variance. It pulls toward the old weights, where there are few images

@@ -13,6 +13,7 @@ from vega.networks.folding import Form, Join, Op, Range
 from vega.networks.int8 import GATE_GRIDS, HARDSIGMOID, TOP, Quantization
 from vega.networks.quantization import quantize_weights
 from vega.networks.torch_builder import build_leaf
+from vega.networks.traversal import child_path
 
 _TINY = 1e-12
 _SAMPLED_VALUES = 2**14  # of each tensor in each batch, besides its extremes
@@ -141,7 +142,7 @@ class SimulatedInt8(nn.Module):
         """Subtract from an operation's bias the mean shift that rounding its weights causes."""
         error = self._rounding_error(op, folded_weights(self.network, op)[0])
         shift = self._apply_weights(op, mean_input[None], error, None).reshape(len(error), -1).mean(1)
-        self.network.get_parameter(layers.child_path(op.norm or op.path, "bias")).sub_(shift)
+        self.network.get_parameter(child_path(op.norm or op.path, "bias")).sub_(shift)
 
 
 class _Round(torch.autograd.Function):

@@ -9,6 +9,7 @@ from typing import assert_never
 from vega.errors import InputError, SettingError
 from vega.networks import layers as nn
 from vega.networks.layers import Layer, Leaf, Shape
+from vega.networks.traversal import Walker, all_layers, rewritten
 
 FLOAT_BITS = 32
 WEIGHT_BITS_KEY, INPUT_BITS_KEY = "nbit_w_list", "nbit_a_list"
@@ -53,7 +54,7 @@ def frozen_macs(layer: Layer, shape: Shape, prefixes: Sequence[str]) -> int:
     return macs
 
 
-class _Counter(nn.Walker[Shape]):
+class _Counter(Walker[Shape]):
     """Follows shapes through a description, and notes the measure of each leaf."""
 
     def __init__(self) -> None:
@@ -193,7 +194,7 @@ def show(shape: Shape) -> str:
 def weighted_layers(layer: Layer) -> dict[str, nn.Conv | nn.Linear]:
     """Return the layers that can be quantized, by their dotted names."""
     found = {}
-    for path, part in nn.all_layers(layer):
+    for path, part in all_layers(layer):
         if isinstance(part, nn.Conv | nn.Linear):
             found[path] = part
         elif not isinstance(part, nn.Norm | nn.TableLayer | nn.Weightless | nn.TransformerLayer | nn.Container):
@@ -209,7 +210,7 @@ def with_bits(layer: Layer, weights: Sequence[int] | None, inputs: Sequence[int]
     def quantized(path: str, part: Layer) -> Layer:
         return replace(part, bits=bits[path]) if isinstance(part, nn.Conv | nn.Linear) else part
 
-    return nn.rewritten(layer, quantized)
+    return rewritten(layer, quantized)
 
 
 def bits_by_layer(count: int, weights: Sequence[int] | None, inputs: Sequence[int] | None) -> list[nn.Bits | None]:
@@ -246,7 +247,7 @@ def fingerprint(layer: Layer) -> str:
     return _digest(hasher.walk(layer, (nn.INPUT,)), sorted(hasher.learnt))
 
 
-class _Hasher(nn.Walker[_Terms]):
+class _Hasher(Walker[_Terms]):
     """Walks a description for `fingerprint`, representing each value by a hash of how it was computed."""
 
     def __init__(self) -> None:

@@ -14,6 +14,7 @@ from vega.networks.families.backbone import Backbone, nested, path_of
 from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, Vertex, chain
 from vega.networks.measure import measure, require_image, show
 from vega.networks.published import PUBLISHED, BackboneName, Named, multiple_of_8
+from vega.networks.traversal import all_layers
 from vega.problems.dense import BOX_OUTPUTS
 
 Operation = Literal["pointwise", "separable", "separable5", "conv"]
@@ -83,7 +84,7 @@ class EncoderDecoder(Family):
     def _encoder_levels(self, channels: int) -> dict[int, Chain]:
         """Return the encoder's layers by the stride of their output, under the names that the backbone has for them."""
         backbone = self.backbone
-        pruned = dict(nn.all_layers(backbone.layers((channels, _PROBE_SIDE, _PROBE_SIDE), DataShape())))
+        pruned = dict(all_layers(backbone.layers((channels, _PROBE_SIDE, _PROBE_SIDE), DataShape())))
         paths = [*dict(backbone.published.stem), *map(path_of, backbone.published.blocks[: backbone.depth])]
         pieces = tuple((path, pruned[path]) for path in paths)
         by_stride = itertools.groupby(zip(_strides(pieces, channels), pieces, strict=True), lambda pair: pair[0])

@@ -9,10 +9,11 @@ import numpy as np
 
 from vega.config.diagnostics import ConfigError, Diagnostics
 from vega.errors import InputError
-from vega.networks.layers import Choice, Enlarging, Layer, TransformerLayer, all_layers
+from vega.networks.layers import Choice, Enlarging, Layer, TransformerLayer
 from vega.networks.marks import CHOICES_KEY
 from vega.networks.measure import weighted_layers
 from vega.networks.spec import BuiltIn, Compressed, Custom, Modules, NetworkSpec, describe_layers, is_described
+from vega.networks.traversal import all_layers
 
 _INSTALL = "run: pip install 'vega-nas[mindspore]'"
 
