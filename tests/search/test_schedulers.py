@@ -33,21 +33,44 @@ def test_early_stopping_keeps_the_best_third_so_far():
     assert lengths("EarlyStopping", [5, 6, 4, 7, 4.5, 1]) == [9, 1, 9, 1, 3, 9]
 
 
+def raced(*curves, scheduler="CurveRacing"):
+    """Return the lengths of trials whose losses are these functions of the epochs done."""
+
+    def model(job, epoch):
+        return 1, {"loss": curves[job.trial - 1](epoch + 1)}
+
+    algorithm = {"type": "GridSearch", "trials": len(curves), "scheduler": scheduler, "objective_keys": "loss"}
+    return [trial.epochs for trial in simulate(model, ROWS, algorithm, epochs=50).trials]
+
+
+def steady(epochs):
+    return 10 - math.log2(epochs)
+
+
 @pytest.mark.parametrize(
-    ("scheduler", "last_curve", "epochs"),
+    ("curve", "racing", "early_stopping"),
     [
-        ("EarlyStopping", lambda epoch: 0 if epoch + 1 in (2, 6, 18) else 99, 50),
-        ("CurveRacing", lambda epoch: 0 if epoch + 1 in (2, 6, 18) else 99, 50),  # it goes by the best so far
-        ("EarlyStopping", lambda epoch: 30, 18),
-        ("CurveRacing", lambda epoch: 30, 11),  # where the three others pass it, and 25 / 11 places are left
+        (lambda epochs: 5, 2, 50),  # it leads at every rung, but has stalled above the first trial's end
+        (lambda epochs: max(5, 9 - epochs), 7, 50),
+        (lambda epochs: 5 + epochs % 2 / 2, 28, 50),  # noise gives it more time
+        (lambda epochs: steady(epochs) - 0.1, 50, 50),
+        (lambda epochs: 4, 50, 50),
     ],
 )
-def test_racing_stops_a_trial_between_rungs_once_too_many_curves_are_ahead(scheduler, last_curve, epochs):
-    def model(job, epoch):
-        return 1, {"loss": last_curve(epoch) if job.trial == 4 else 40 - epoch - job.trial / 10}
+def test_racing_stops_a_trial_whose_curve_cannot_reach_the_best_result(curve, racing, early_stopping):
+    assert raced(steady, curve) == [50, racing]
+    assert raced(steady, curve, scheduler="EarlyStopping") == [50, early_stopping]
 
-    algorithm = {"type": "GridSearch", "trials": 4, "scheduler": scheduler, "objective_keys": "loss"}
-    assert [trial.epochs for trial in simulate(model, ROWS, algorithm, epochs=50).trials] == [50, 50, 50, epochs]
+
+def test_racing_spares_a_plateau_if_the_best_trial_has_left_one_too():
+    def stepped(plateau):
+        return lambda epochs: plateau if epochs < 40 else plateau / 2
+
+    assert raced(stepped(5), stepped(4), stepped(4.5)) == [50, 50, 2]
+
+
+def test_racing_begins_at_the_first_rung():
+    assert raced(steady, lambda epochs: 5, scheduler={"type": "CurveRacing", "min_epochs": 9}) == [50, 9]
 
 
 def test_a_constraint_that_is_known_only_at_the_end_does_not_keep_trials_from_stopping():

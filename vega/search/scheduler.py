@@ -26,7 +26,7 @@ _Result = tuple[tuple[float, ...], int]  # a trial's costs, and its id
 _Size = tuple[int, float]  # a bracket's first rung, and its number of trials
 
 _LEAST_SAVING = 1.5  # a whole trial over one that is worth stopping
-_SHORTEST_RACE, _FEWEST_PLACES = 50, 2  # shorter trials get as many places as those of this many epochs
+_OPTIMISM = 1.5  # a factor on the gain that is extrapolated from a curve
 
 
 class Scheduler(TrialControl):
@@ -105,44 +105,73 @@ class EarlyStopping(FullLength):
         return _Stopper(problem, rungs, self.eta)
 
 
-class _Racer(_Stopper):
-    """Also stops a trial after any epoch at which its best result so far is behind too many earlier curves.
+@dataclass
+class _Curve:
+    """A trial's costs after those of its epochs that were watched and validated."""
 
-    A fixed share of the trials passes a rung, though a good searcher soon proposes many alike, of which few can win.
-    Here the number of places is fixed instead. It falls with the epochs, as a late overtaking is less likely.
+    epochs: list[int] = field(default_factory=list)
+    costs: list[float] = field(default_factory=list)
+
+    def best(self, epochs: int) -> float:
+        """Return the lowest cost within so many epochs."""
+        return min(self.costs[: bisect.bisect_right(self.epochs, epochs)], default=math.inf)
+
+    def reach(self, epochs: int, length: int) -> float:
+        """Return an optimistic forecast of the lowest cost within `length` epochs, made after `epochs`.
+
+        A curve usually gains no more in each doubling of its epochs than in the one before. Movement in either
+        direction counts as a gain, so a noisy curve, which a falling learning rate will settle, is given more room.
+        """
+        last = bisect.bisect_right(self.epochs, epochs) - 1
+        first = bisect.bisect_right(self.epochs, math.ceil(epochs / 2)) - 1
+        if not 0 <= first < last:
+            return -math.inf
+        recent = self.costs[first : last + 1]
+        doublings = math.log(length / self.epochs[last]) / math.log(self.epochs[last] / self.epochs[first])
+        return self.best(epochs) - _OPTIMISM * (max(recent) - min(recent)) * doublings
+
+
+class _Racer(_Stopper):
+    """Also stops a trial after any epoch at which its curve can no longer reach the best finished trial's result.
+
+    A fixed share of the trials passes a rung, even if all of them have stalled far behind.
     """
 
     def __init__(self, problem: SearchProblem, rungs: list[int], eta: int, length: int) -> None:
         super().__init__(problem, rungs, eta)
-        self._places_at_first = max(length, _SHORTEST_RACE) / 2
-        self._epochs = range(rungs[0], int(length / _LEAST_SAVING) + 1) if rungs else range(0)
-        self._bests_by_epoch: dict[int, list[float]] = defaultdict(list)
-        self._curves: dict[int, list[tuple[int, float]]] = defaultdict(list)  # of the running trials
+        self._length, self._first_rung = length, min(rungs, default=length)
+        self._watched = range(max(self._first_rung // 2, 1), int(length / _LEAST_SAVING) + 1 if rungs else 0)
+        self._curves: dict[int, _Curve] = defaultdict(_Curve)  # of the running trials
+        self._leader, self._leaders_cost = _Curve(), math.inf
 
     def on_trial_complete(self, trial: TrialRecord) -> None:
         super().on_trial_complete(trial)
-        for epochs, best in self._curves.pop(trial.id, []):
-            if trial.status is Status.FAILED:
-                self._bests_by_epoch[epochs].remove(best)
+        curve, found = self._curves.pop(trial.id, _Curve()), self._problem.ranking_costs(trial.performance)
+        if trial.status is Status.FINISHED and found and found[0] < self._leaders_cost:
+            self._leader, self._leaders_cost = curve, found[0]
 
     def watches(self, epoch: int) -> bool:
-        return epoch + 1 in self._epochs
+        return epoch + 1 in self._watched
 
     def should_stop(self, trial: int, epoch: int, metrics: Metrics) -> bool:
         if (found := self._problem.ranking_costs(metrics)) is None:
             return False
-        curve, seen = self._curves[trial], self._bests_by_epoch[epoch + 1]
-        best = min(found[0], curve[-1][1]) if curve else found[0]  # so that one noisy epoch ends no trial
-        ahead = bisect.bisect_left(seen, best)
-        bisect.insort(seen, best)
-        curve.append((epoch + 1, best))
-        fails_rung = super().watches(epoch) and super().should_stop(trial, epoch, metrics)
-        return fails_rung or (self._any_finished and ahead >= max(self._places_at_first / (epoch + 1), _FEWEST_PLACES))
+        curve, epochs = self._curves[trial], epoch + 1
+        curve.epochs.append(epochs)
+        curve.costs.append(found[0])
+        if super().watches(epoch) and super().should_stop(trial, epoch, metrics):
+            return True
+        return epochs >= self._first_rung and curve.reach(epochs, self._length) > self._cost_to_reach(epochs)
+
+    def _cost_to_reach(self, epochs: int) -> float:
+        # If the leader beat its own forecast, as after a late step of the learning rate, others may do the same.
+        was_underrated = self._leader.reach(epochs, self._length) > self._leaders_cost
+        return self._leader.best(epochs) if was_underrated else self._leaders_cost
 
 
 @dataclass(frozen=True, kw_only=True)
 class CurveRacing(EarlyStopping):
-    """As EarlyStopping, but after every epoch a trial must also be among the few best curves so far."""
+    """As EarlyStopping, but a trial also stops once its curve can no longer reach the best result so far."""
 
     def _stopper(self, problem: SearchProblem, rungs: list[int], length: int) -> Scheduler:
         return _Racer(problem, rungs, self.eta, length)
