@@ -1,5 +1,6 @@
 """The search inside pretrained networks: its probes, its space, what it finds out about images, and whole runs."""
 
+import itertools
 import json
 import statistics
 from dataclasses import replace
@@ -104,6 +105,33 @@ def test_pruned_candidates_are_deeper_than_any_cut_and_fill_the_limit(limits):
         assert candidate.network.depth > within
         used = candidate.measure.parameters if "parameters" in limits else space.cost(candidate).bytes
         assert 0.7 < used / max(limits.values()) <= 1
+
+
+def ranking_of(files, **limits):
+    """Return a ranking of a few noisy images, on a clock that stands still."""
+    targets = torch.arange(12) % 2
+    images = Images(torch.randint(255, (12, 3, 32, 32), generator=torch.Generator().manual_seed(0)).byte(), targets)
+    return ranking.Ranking(
+        space=Space(3, 2, Limits(**limits), Shipment()),
+        files=files,
+        images=images,
+        all_images=len(images),
+        task=Task("class", targets, 2),
+        folds=images.folds(True),
+        unlearnt=None,
+        device=CPU,
+        score=lambda outputs, targets: {},
+        clock=lambda: 0.0,
+        epochs_for=lambda seconds: 100.0,
+    )
+
+
+def test_the_leading_backbone_is_pruned_at_two_sizes_before_further_prunings_are_tried(files):
+    ranked, sizes = ranking_of(files, parameters=50_000), [32, 48]
+    list(ranked.scout(sizes, until=1))
+    cuts = len(ranked.found)
+    list(itertools.islice(ranked.explore(sizes, until=1), 3))
+    assert {probed.candidate.size for probed in ranked.found[cuts:]} == set(sizes)
 
 
 def test_a_limit_that_nothing_meets_names_one_that_is_met():
@@ -324,6 +352,19 @@ def test_a_transformer_that_leads_is_trained_in_its_head_only_and_ships(inline, 
     card = json.loads((TASK / "export/model.json").read_text())
     assert card["files"]["model.onnx"]["largest_difference"] < 1e-3
     assert "LVD-142M" in json.dumps(card)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("may_shrink", "sizes"), [(True, {112}), (False, set())])
+def test_a_transformer_that_is_too_slow_for_every_size_is_probed_at_its_least(may_shrink, sizes, monkeypatch):
+    files, failure = fetch([SMALL, TRANSFORMER])
+    needs(failure is None, "the Hugging Face hub")
+    monkeypatch.setattr(ranking, "_UNLIKE_PHOTOGRAPHS", 1000)
+    ranked = ranking_of(files)
+    list(ranked.scout([32], until=1))
+    ranked._transformer_speed = ranking.Speed(work=ranked.space.cuts(TRANSFORMER, 112)[-1].work * 12, seconds=1)
+    list(ranked.try_transformers([32, 160], seconds=1.1, may_shrink=may_shrink))
+    assert {probed.candidate.size for probed in ranked.found if probed.candidate.is_transformer} == sizes
 
 
 def test_a_handful_of_images_does_not_get_a_shallow_network_by_luck(files, inline):

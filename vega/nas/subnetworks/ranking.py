@@ -171,13 +171,15 @@ class Ranking:
         size = max((each for each in sizes if each < scouted.size and each >= _QUICK_SIZE), default=scouted.size)
         names = [name for place, name in enumerate(self.files) if not (place and PUBLISHED[name].patch)]
         yield from self._passes([(name, size) for name in names[1:3]], until)
-        yield from self._pruned(until, count=2)
+        yield from self._pruned(self._leaders()[:2], until, count=2)
+        # Or else the second size would enter the halving unpruned, and lose for that reason alone.
+        yield from self._pruned(self._leaders_sizes()[1:2], until, count=1)
         yield from self._passes([(name, size) for name in names[3:]], until)
         for distance in range(1, len(sizes)):
             leaders = self._leaders()[:3]
             near = [(name, sizes.index(own) + step) for name, own in leaders for step in (distance, -distance)]
             yield from self._passes([(name, sizes[place]) for name, place in near if 0 <= place < len(sizes)], until)
-            yield from self._pruned(until, count=2 + 4 * distance)
+            yield from self._pruned(self._leaders()[:2], until, count=2 + 4 * distance)
 
     def _least_loss(self, pooling: Pooling) -> float:
         own = (probed for probed in self.found if not probed.candidate.is_transformer)
@@ -193,6 +195,12 @@ class Ranking:
             sizes.setdefault(backbone_of(probed.candidate).name, probed.candidate.size)
         return list(sizes.items())
 
+    def _leaders_sizes(self) -> list[tuple[BackboneName, int]]:
+        """Return the leading backbone with each size at which it was probed, the most promising first."""
+        pairs = dict.fromkeys((backbone_of(each.candidate).name, each.candidate.size) for each in self._tunable())
+        leader = next(iter(pairs), None)
+        return [pair for pair in pairs if leader and pair[0] == leader[0]]
+
     def _passes(self, wanted: Sequence[tuple[BackboneName, int]], until: float) -> Iterator[None]:
         for name, size in wanted:
             if (name, size) in self._within or self.clock() > until:
@@ -206,13 +214,13 @@ class Ranking:
                 self._probe_cuts(cuts, until, to_the_end=is_second and self._has_time_for(cuts[-1], until))
                 yield
 
-    def _pruned(self, until: float, count: int) -> Iterator[None]:
-        """Probe the `count` mildest prunings of each of the two leading backbones, unless that has been done."""
-        for name, size in self._leaders()[:2]:
+    def _pruned(self, wanted: Sequence[tuple[BackboneName, int]], until: float, count: int) -> Iterator[None]:
+        """Probe the `count` mildest prunings of each backbone at its size, unless that has been done."""
+        for name, size in wanted:
             best = next(p.candidate for p in self.best_first() if backbone_of(p.candidate).name == name)
             variants = self.space.pruned(self.space.cuts(name, size), self._within[name, size])
             for _ in range(count):
-                if not self._has_time_for(best, until) or (variant := next(variants, None)) is None:
+                if not self._has_time_for(replace(best, size=size), until) or (variant := next(variants, None)) is None:
                     break
                 variant = variant.changed(pooling=backbone_of(best).pooling)
                 if all(probed.candidate != variant for probed in self.found):
