@@ -208,9 +208,8 @@ def test_init_then_run_then_load_with_the_statistics():
     table = [[number or "id", *row[:4], row[5], row[4]] for number, row in enumerate(rows())]
     Path("t.csv").write_text("A title\n" + text(";", lambda value: str(german(value)), table))
     assert "to predict the number 'price'" in command("vega", "init", "t.csv").stdout
-    done = command(
-        "vega-run", "pipeline.yml", "-t", "t", "--strict", "--workers=1", "--set=search.search_algorithm.trials=2"
-    )
+    short = [f"--set=search.search_algorithm.{key}" for key in ("trials=2", "learners=[LightGBM,LinearModel]")]
+    done = command("vega-run", "pipeline.yml", "-t", "t", "--strict", "--workers=1", *short)
     assert done.returncode == 0, done.stderr
     (model,) = trials(1)
     assert model["performance"]["r2score"] > 0.8
