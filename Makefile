@@ -77,8 +77,7 @@ test-quick: install
 
 # These test our own handling of processes, signals, time and task folders, or the source, on which no dependency's version bears.
 NO_DEPENDENCY := ascend pipeline/test_failures.py pipeline/test_resume.py trainer/test_scripts.py test_source.py \
-	search/test_plugin_algorithms.py search/test_schedulers.py steps/test_quota.py budget/test_controller.py report/test_gain.py \
-	search/test_algorithms.py budget/test_pacing.py budget/test_estimate.py testing/test_contracts.py
+	search/test_plugin_algorithms.py search/test_schedulers.py steps/test_quota.py budget/test_controller.py report/test_gain.py
 
 # The oldest torch has no Muon of its own to compare ours with.
 test-lowest: .venv/lowest/installed
