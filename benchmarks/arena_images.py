@@ -70,9 +70,12 @@ def write_without_search(train, file, seed, is_random):
     if is_random:
         rng = random.Random(f"{train.parent.name} {seed}")
         side = math.sqrt(math.prod(Survey(len(files), lambda row: files[row][0]).typical_size))
-        cuts = space.cuts(rng.choice(SubnetworkSearch().backbones), rng.choice(usual_sizes(side, False)))
-        within = space.count_within(cuts)
-        candidate = rng.choice([*cuts[:within], *space.pruned(cuts, within)])
+        allowed = []
+        while not allowed:  # no part of the transformer is within the limit
+            cuts = space.cuts(rng.choice(SubnetworkSearch().backbones), rng.choice(usual_sizes(side, False)))
+            within = space.count_within(cuts)
+            allowed = [*cuts[:within], *space.pruned(cuts, within)]
+        candidate = rng.choice(allowed)
     safe = Augmentation(brightness=True)  # with small shifts. Mirroring and cropping each harm some tasks
     hps = hyperparameters(candidate, Conditions(augmentation=safe, epochs=20, images=len(files)))
     hps |= {"network.dropout": 0.2, "network.views": "shifted"}  # which the search mostly adds too
