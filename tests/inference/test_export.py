@@ -6,6 +6,7 @@ import json
 import shutil
 from collections import UserDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -32,10 +33,12 @@ from vega.cli import using
 from vega.config.node import Node
 from vega.datasets.loaders import make_loader
 from vega.datasets.published import FashionMnist
+from vega.inference import export_validation
 from vega.inference.best_model import BestModel
 from vega.inference.export import export_model
 from vega.inference.export_folder import ExportSettings
 from vega.inference.stored_model import locate
+from vega.models.network import Network
 from vega.pipeline.stored_task import export_from_task
 
 EXPORT = {"pipe_step": {"type": "ExportPipeStep"}}
@@ -405,3 +408,24 @@ def test_a_task_is_exported_with_the_preparation_of_data_that_it_ran_with():
     write("", {"data_preparation": 1}, train=digits(dataset=PHOTOS))
     run()
     assert export_from_task(Path("tasks/t"), None, ExportSettings(onnx=False)).card["checked_on"] == 3
+
+
+@pytest.mark.parametrize(
+    ("seconds", "int8", "items"), [(1000, False, "all"), (64, False, 64), (-5, False, 16), (64, True, "all")]
+)
+def test_a_slow_model_is_checked_on_as_many_items_as_its_time_allows(monkeypatch, seconds, int8, items):
+    section = digits(dataset={"type": "Digits", "batch_size": 16}, max_train_steps=1)
+    model, predict, seen = trained(section), Network.predict, []
+    monkeypatch.setattr(Network, "predict", lambda self, inputs: seen.append(len(inputs)) or predict(self, inputs))
+    monkeypatch.setattr(export_validation, "time", SimpleNamespace(perf_counter=lambda: sum(seen) / 4))
+    settings = ExportSettings(int8=int8, int8_tolerance=1)
+    card = export_model(model, Node.of(section), Path("out"), settings, seconds=seconds).card
+    assert card["checked_on"] == (len(open_data(section["dataset"]).val) if items == "all" else items)
+
+
+def test_large_images_are_checked_a_few_at_a_time():
+    dataset = {"type": "Digits", "batch_size": 64, "transforms": [{"type": "Resize", "size": [224, 224]}]}
+    validator = export_validation.ExportValidator(Node.of({"dataset": dataset}), vega.Model(id=1, desc={}), 32)
+    seen = []
+    validator.evaluate(lambda images: seen.append(len(images)) or np.zeros((len(images), 10), np.float32))
+    assert seen == [8] * 4

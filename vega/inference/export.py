@@ -42,6 +42,7 @@ from vega.version import VERSION
 Figures = dict[str, Any]  # what `model.json` records of one file
 _DRIFT_MARGIN = 1.5  # since the step may have measured it on other items
 _MOST_TIMINGS = 30  # of a file that seems to be over its limit, which may be only a busy moment of the machine
+_PART_FOR_A_PASS, _LEAST_PASS_SECONDS = 0.25, 1.0  # the model and its file each take a pass, and both are timed too
 
 
 def export_model(
@@ -54,15 +55,17 @@ def export_model(
     limits: Limits | None = None,
     enforce_limits: bool = True,
     remarks: Mapping[str, object] | None = None,
+    seconds: float = math.inf,
 ) -> Export:
     """Export a model, and check its files on the data of the step `section`. `remarks` go into its card.
 
+    They are checked on fewer items if all would not fit into `seconds`.
     Raises RunFailed if a file differs from the model or, with `enforce_limits`, if `model.onnx` is over a limit.
     """
     validator = ExportValidator(section, model, settings.items, settings.end_to_end)
     model = replace(model, fitted_to=validator.fitted_to(model))
     with _drafting(folder) as draft:
-        card = _Writer(model, validator, draft, settings, limits or Limits()).write(remarks or {})
+        card = _Writer(model, validator, draft, settings, limits or Limits(), seconds).write(remarks or {})
         if enforce_limits and card["over_limits"]:
             raise RunFailed(
                 f"model {model.id} is over general.limits: it has {'; '.join(card['over_limits'])}. Choose a smaller "
@@ -108,7 +111,13 @@ class _Writer:
     """Writes the files of one export, and checks each against the model."""
 
     def __init__(
-        self, model: Model, validator: ExportValidator, folder: Path, settings: ExportSettings, limits: Limits
+        self,
+        model: Model,
+        validator: ExportValidator,
+        folder: Path,
+        settings: ExportSettings,
+        limits: Limits,
+        seconds: float,
     ) -> None:
         self._model, self._validator, self._folder = model, validator, folder
         self._settings, self._limits = settings, limits
@@ -119,6 +128,9 @@ class _Writer:
         stored_form = Quantization.of(model.fitted_to).form
         self._own_form, self._form = "float32" if self._is_traced else stored_form, settings.form or stored_form
         self._shipped = self._fitted if self._is_traced else self._in_form(self._form)
+        # A form that the model does not have yet is judged by the metric, which one of a few items could decide.
+        if seconds < math.inf and self._form == self._own_form and not settings.int8:
+            validator.fit_into(max(seconds * _PART_FOR_A_PASS, _LEAST_PASS_SECONDS), self._fitted.predict)
         self._reference = validator.evaluate(self._fitted.predict)
         if not self._reference.outputs.isfinite().all():
             raise RunFailed(f"model {model.id} gives outputs that are not finite numbers")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -38,6 +39,8 @@ from vega.trainer.trial_config import Candidate, resolve
 
 _CALIBRATION_ITEMS, _RAW_IMAGES = 512, 3
 _MOST_AT_ONCE, _TEXTS_AT_ONCE, _FINE_TUNING_BATCH = 256, 4, 32
+_MOST_VALUES_AT_ONCE = 2**19  # a CPU is slower with many large images at once, whose activations fill fresh memory
+_FEWEST_ITEMS = 16
 
 
 def plan_scoring(section: Node, hps: dict[str, Any], diagnostics: Diagnostics) -> NetworkPlan | None:
@@ -91,15 +94,17 @@ class ExportValidator:
 
     def evaluate(self, predict: Predict, raw: bool = False) -> Evaluation:
         """Run a model or an ONNX file on the validation items, and score it. With `raw` it gets raw items."""
-        split = self._data.val
-        if isinstance(split.parts[0].source, EncodedTable) and (raw or self.is_end_to_end):
-            return evaluate(predict, self._rows(split.parts[0], raw), self._data, self._plan.new_metrics())
-        if raw:  # without transforms, a loader only scales the bytes to floats
-            split = Split(split.parts, replace(split.plan, planned_transforms=()))
-        batches = self._batches(split, self._most_items)
-        if raw:
-            batches = ((images.mul(255).round().to(torch.uint8).movedim(1, 3), targets) for images, targets in batches)
-        return evaluate(predict, batches, self._data, self._plan.new_metrics())
+        return evaluate(predict, self._items(raw), self._data, self._plan.new_metrics())
+
+    def fit_into(self, seconds: float, predict: Predict) -> None:
+        """From now on evaluate on fewer items, if `predict` would take longer than this for all of them."""
+        each = math.inf
+        for inputs, _ in itertools.islice(self._items(raw=False), 2):  # the first may include a warm-up
+            begun = time.perf_counter()
+            outputs = predict(as_arrays(inputs))
+            each = min(each, (time.perf_counter() - begun) / len(outputs))
+        if each * min(self._most_items, len(self._data.val)) > seconds:
+            self._most_items = min(self._most_items, max(int(seconds / each), _FEWEST_ITEMS))
 
     def raw_images(self) -> list[Array]:
         """Return a few validation images of one of our dense datasets, as bytes of (row, column, channel)."""
@@ -124,6 +129,20 @@ class ExportValidator:
         plan = replace(split.plan, settings=replace(split.plan.settings, batch_size=size, shuffle=True))
         return make_loader(Split(split.parts, plan), training=True, seed=seed)
 
+    def _items(self, raw: bool) -> Iterator[tuple[Any, Any]]:
+        split = self._data.val
+        if isinstance(split.parts[0].source, EncodedTable) and (raw or self.is_end_to_end):
+            return self._rows(split.parts[0], raw)
+        if raw:  # without transforms, a loader only scales the bytes to floats
+            split = Split(split.parts, replace(split.plan, planned_transforms=()))
+        at_once, values = _MOST_AT_ONCE, self.one_item.size if isinstance(self.one_item, np.ndarray) else 0
+        while at_once > 2 and at_once * values > _MOST_VALUES_AT_ONCE:
+            at_once //= 2
+        batches = self._batches(split, self._most_items, at_once)
+        if raw:
+            return ((images.mul(255).round().to(torch.uint8).movedim(1, 3), targets) for images, targets in batches)
+        return batches
+
     def _rows(self, part: Part, raw: bool) -> Iterator[tuple[Any, Any]]:
         """Yield a table's rows as an end-to-end file takes them, or else encoded from just those values."""
         source = part.source
@@ -134,7 +153,7 @@ class ExportValidator:
             columns, table = {name: cells.gather(rows) for name, cells in source.columns.items()}, source.table
             yield file_inputs(table, columns) if raw else table.encode(as_in_file(table, columns)), source.targets[rows]
 
-    def _batches(self, split: Split, most: int, at_once: int = _MOST_AT_ONCE) -> Iterator[tuple[Any, Any]]:
+    def _batches(self, split: Split, most: int, at_once: int) -> Iterator[tuple[Any, Any]]:
         """Yield the same batches each time. A subset is drawn at random, since data often comes sorted by class."""
         size = min(split.plan.settings.batch_size, at_once, most)
         settings = replace(split.plan.settings, batch_size=size, shuffle=True, drop_last=False)

@@ -15,7 +15,7 @@ from vega.steps import shipping
 from vega.steps.base import PipeStep
 from vega.storage.files import remove
 
-# The forecast of an export. It is generous, since a budget cannot shorten this step.
+# The forecast of an export. It is generous, since a budget can shorten only its checks.
 _START_SECONDS, _SECONDS_A_FORMAT, _TRACING_SECONDS, _SECONDS_A_PARAMETER = 0.5, 0.3, 2.0, 5e-8
 _TRACING_A_PARAMETER = 4e-7
 _TRANSFORMER_SECONDS = 4.0  # an estimator's size is not known beforehand, and one for text may be large
@@ -41,10 +41,14 @@ class ExportPipeStep(PipeStep):
         output, section = task.step_output(context.name), shipping.data_section(context.info)
         for stale in exports_in(output):
             remove(stale.folder)
-        for rank, model in enumerate(self.inputs[: self._count], start=1):
+        models = self.inputs[: self._count]
+        for rank, model in enumerate(models, start=1):
             remarks = earlier_test_scores(self.reports.store, context.info.inputs.step, model)
             folder, limits = output / folder_name(rank), context.general.limits
-            export = export_model(model, section, folder, settings, context.plugins, limits=limits, remarks=remarks)
+            seconds = context.seconds_left() / (len(models) - rank + 1)
+            export = export_model(
+                model, section, folder, settings, context.plugins, limits=limits, remarks=remarks, seconds=seconds
+            )
             if rank == 1 and (settings.end_to_end if self._ships is None else self._ships):
                 if not is_replaceable(task.export):
                     raise RunFailed(f"{task.export} holds something other than an export; move that away, and resume")
