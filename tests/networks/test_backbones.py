@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import TASK, digits, needs, run, write
+from helpers import TASK, digits, needs, run, step_problems, write
 from sklearn.datasets import load_sample_images
 
 from vega.config.diagnostics import ConfigError
@@ -21,6 +21,7 @@ from vega.networks.public_weights import fetch, load_public
 from vega.networks.published import PUBLISHED
 from vega.networks.torch_builder import build_layer
 from vega.report.server import ReportServer
+from vega.trainer import spec
 
 SMALL, TRANSFORMER = "mobilenetv3_small_050", "vit_small_patch14_dinov2"
 CONVOLUTIONAL = [name for name in PUBLISHED if name != TRANSFORMER]
@@ -201,6 +202,18 @@ def test_a_pipeline_starts_a_pruned_cut_from_the_public_weights_and_credits_them
     torch.testing.assert_close(torch.load(model.weights)["conv_stem.weight"], public.sum(1, keepdim=True))
     origin = model.fitted_to["origin"]
     assert (origin["revision"], origin["license"]) == (PUBLISHED[SMALL].revision, "apache-2.0")
+
+
+@pytest.mark.parametrize("name", [SMALL, "regnety_002"])
+def test_a_check_prunes_public_weights_on_only_a_few_images(name, monkeypatch):
+    weights(name)
+    counts = []
+    monkeypatch.setattr(spec, "adapt_norms", lambda module, x: counts.append(len(x)) or adapt_norms(module, x))
+    desc = {"type": "Backbone", "name": name, "depth": 9, "max_channels": 96}
+    step = digits(desc=desc, dataset={"type": "Digits", "transforms": [{"type": "Resize", "size": 32}]}, calibrate=True)
+    step["model"]["pretrained"] = True
+    assert not step_problems(step, reads_data=True)
+    assert counts == [4]
 
 
 def test_true_names_no_weights_for_other_networks():

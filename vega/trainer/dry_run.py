@@ -46,6 +46,7 @@ from vega.users_code import is_built_in
 
 _MODULES_BUILT = 8  # the most for one step; every built-in network is also checked without being built
 _SCORED_BATCHES, _SCORED_ITEMS = 2, 32
+_TRIED_IMAGES = 4  # to show that pretrained weights can be pruned; doing it well may take half a minute
 
 
 def shape_of(data: Data) -> DataShape:
@@ -159,7 +160,9 @@ def try_on_data(plan: TrainingSpec, diagnostics: Diagnostics, cache: Cache) -> D
                 cache.get(key, lambda: Teacher(*distill.load_teacher(shape), *own).scores(inputs, None))
         if plan.network is not None:
             with dry_run.misfits.blaming(plan.network.node):
-                trial_data = TrialData(data, shape, batches["train"], torch.device("cpu"), seed=0)
+                trial_data = TrialData(
+                    data, shape, batches["train"], torch.device("cpu"), seed=0, most_inputs=_TRIED_IMAGES
+                )
                 output = _try_network(plan, plan.network, trial_data, cache)
                 if standard and output is not None:
                     _try_scoring(plan, data, shape.num_classes, output, target)

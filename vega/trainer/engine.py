@@ -59,6 +59,7 @@ class TrialData:
     sample: object
     device: torch.device  # where loaders put their batches
     seed: int
+    most_inputs: int | None = None  # that `some_inputs` gives, however many are asked for
 
     @property
     def sample_inputs(self) -> object:
@@ -67,7 +68,7 @@ class TrialData:
 
     def some_inputs(self, count: int) -> torch.Tensor:
         """Return the inputs of up to `count` training items, drawn from the whole split and the same in every trial."""
-        loader = make_loader(self.splits.train, training=True)
+        loader, count = make_loader(self.splits.train, training=True), min(count, self.most_inputs or count)
         batches = itertools.islice(loader, -(-count // loader.batch_size))
         return torch.cat([split_batch(batch)[0] for batch in batches])[:count]
 
