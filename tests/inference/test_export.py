@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import shutil
 from collections import UserDict
@@ -421,6 +422,15 @@ def test_a_slow_model_is_checked_on_as_many_items_as_its_time_allows(monkeypatch
     settings = ExportSettings(int8=int8, int8_tolerance=1)
     card = export_model(model, Node.of(section), Path("out"), settings, seconds=seconds).card
     assert card["checked_on"] == (len(open_data(section["dataset"]).val) if items == "all" else items)
+
+
+@pytest.mark.usefixtures("inline")
+def test_a_budget_shortens_the_checks_of_an_export_step(monkeypatch):
+    hours = itertools.count(step=3600)
+    monkeypatch.setattr(export_validation, "time", SimpleNamespace(perf_counter=lambda: next(hours)))
+    write("", {"budget": "10m"}, train=digits(max_train_steps=1), export=EXPORT)
+    run()
+    assert json.loads(Path("tasks/t/output/export/model/model.json").read_text())["checked_on"] == 16
 
 
 def test_large_images_are_checked_a_few_at_a_time():
