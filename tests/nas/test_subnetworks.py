@@ -181,6 +181,26 @@ def test_many_photographs_in_few_epochs_get_more_frozen_blocks_and_a_lower_rate(
     assert (hurried["trainer.lr_factor"], calm.get("trainer.lr_factor", 1)) == (0.7, 1)
 
 
+@pytest.mark.parametrize(
+    ("changed", "mixup"),
+    [
+        ({}, 0.4),
+        ({"epochs": 10}, None),
+        ({"images": 1000}, None),
+        ({"images": 50_000}, None),
+        ({"seen": 3000}, None),
+        ({"may_blend": False}, None),
+        ({"augmentation": Augmentation(background=255)}, None),
+    ],
+)
+def test_only_thousands_of_photographs_in_many_epochs_get_mixup(changed, mixup):
+    conditions = Conditions(**{"images": 7000, "epochs": 20, "may_blend": True} | changed)
+    hps = hyperparameters(space_with().cuts(SMALL, 96)[7], conditions)
+    assert hps.get("trainer.mixup") == mixup
+    if mixup:
+        assert hps["trainer.lr_factor"] == 0.5
+
+
 @pytest.mark.parametrize(("epochs", "seen", "is_long"), [(50, None, True), (10, None, False), (50, 3000, False)])
 def test_only_a_long_final_training_gets_dropout_and_bent_drawings(epochs, seen, is_long):
     conditions = Conditions(augmentation=Augmentation(background=255), epochs=epochs, images=1000, seen=seen)

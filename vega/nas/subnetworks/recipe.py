@@ -21,6 +21,8 @@ _EPOCHS_TO_TRAIN_ALL = 60  # with fewer, more steps gain more than training the 
 _FROZEN_WORK = 0.45  # the part of a forward pass that those blocks may take
 # With many images and few epochs, the later blocks learn best on first ones that hold still, and at a lower rate.
 _FEW_EPOCHS, _FROZEN_WORK_IN_A_HURRY, _RATE_IN_A_HURRY = 15, 0.65, 0.7
+# More epochs do harm, unless mixup blends the images and the rate is low. Still more images get few epochs anyway.
+_MIXUP, _RATE_WITH_MIXUP, _MOST_IMAGES_TO_BLEND = 0.4, 0.5, 10_000
 _SEEN_AT_FULL_RATE, _PARAMETERS_AT_FULL_RATE, _GENTLEST = 12_000, 400_000, 0.3
 _BACKWARD = 2.5  # times as long as a forward pass
 _FROM_SCRATCH = {"trainer.optimizer.type": "MuonAdamW", "trainer.lr_factor": 4.0}
@@ -46,6 +48,7 @@ class Conditions:
     epochs: float  # that the final training is likely to have time for
     images: int = 0  # that it trains on
     seen: float | None = None  # images in all, if this training is a shorter one than the final
+    may_blend: bool = False  # whether the targets are classes, and no teacher's stored scores rule out mixup
 
     @property
     def is_drawn(self) -> bool:
@@ -56,6 +59,12 @@ class Conditions:
     def is_hurried(self) -> bool:
         """Whether there are many photographs, and time for few passes over them."""
         return self.images >= _FEW_IMAGES and self.epochs < _FEW_EPOCHS and not self.is_drawn
+
+    @property
+    def needs_mixup(self) -> bool:
+        """Whether this is a final training with time to memorize thousands of photographs."""
+        has_thousands = _FEW_IMAGES <= self.images <= _MOST_IMAGES_TO_BLEND and not self.is_drawn
+        return self.may_blend and has_thousands and self.seen is None and not self.is_hurried
 
     @property
     def is_long(self) -> bool:
@@ -87,6 +96,8 @@ def hyperparameters(candidate: Candidate, conditions: Conditions | None = None) 
             hps["trainer.layer_lr_ratio"] = 0.3
         if conditions.is_long:
             hps["network.dropout"] = _DROPOUT
+        if conditions.needs_mixup:
+            hps["trainer.mixup"] = _MIXUP
         if frozen := _frozen_layers(candidate, conditions):
             hps["model.freeze"] = frozen
     elif conditions:
@@ -107,7 +118,7 @@ def _gentleness(candidate: Candidate, conditions: Conditions) -> float:
     seen = conditions.seen or (conditions.epochs * conditions.images if conditions.images else math.inf)
     shortness = min(seen / _SEEN_AT_FULL_RATE, 1.0)
     largeness = min(_PARAMETERS_AT_FULL_RATE / candidate.measure.parameters, 1.0)
-    most = _RATE_IN_A_HURRY if conditions.is_hurried else 1.0
+    most = _RATE_WITH_MIXUP if conditions.needs_mixup else _RATE_IN_A_HURRY if conditions.is_hurried else 1.0
     return round(min(max(math.sqrt(shortness * largeness), _GENTLEST), most), 2)
 
 

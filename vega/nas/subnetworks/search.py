@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -96,9 +96,8 @@ class Search:
         teacher = self._teacher(finalists[0], until)
         views = self._views(finalists[0], until)
         self._stopwatch.switch("ending")
-        results = Results(
-            self.context, self.space, self._ranking, self.fitted_to, self._is_balanced, self._recipe, views
-        )
+        recipe = partial(self._recipe, may_blend=self._by_class and teacher is None)
+        results = Results(self.context, self.space, self._ranking, self.fitted_to, self._is_balanced, recipe, views)
         return results.discovered(finalists, teacher, self._findings(finalists, views))
 
     def _views(self, winner: Finalist, until: float) -> Views:
@@ -315,12 +314,13 @@ class Search:
     def _short_recipe(self, candidate: Candidate, steps: int, seconds: float) -> Sample:
         return self._recipe(candidate, max(1.0, min(steps, seconds / self._step_seconds(candidate))) * self._batch_size)
 
-    def _recipe(self, candidate: Candidate, seen: float | None = None) -> Sample:
+    def _recipe(self, candidate: Candidate, seen: float | None = None, may_blend: bool = False) -> Sample:
         conditions = Conditions(
             augmentation=self._progress.augmentation,
             epochs=self._ranking.epochs(candidate),
             images=len(self.data.train),
             seen=seen,
+            may_blend=may_blend,
         )
         return hyperparameters(candidate, conditions)
 
