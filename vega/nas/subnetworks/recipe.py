@@ -118,7 +118,11 @@ def _gentleness(candidate: Candidate, conditions: Conditions) -> float:
     seen = conditions.seen or (conditions.epochs * conditions.images if conditions.images else math.inf)
     shortness = min(seen / _SEEN_AT_FULL_RATE, 1.0)
     largeness = min(_PARAMETERS_AT_FULL_RATE / candidate.measure.parameters, 1.0)
-    most = _RATE_WITH_MIXUP if conditions.needs_mixup else _RATE_IN_A_HURRY if conditions.is_hurried else 1.0
+    most = 1.0
+    if conditions.is_hurried:
+        most = _RATE_IN_A_HURRY
+    elif conditions.needs_mixup:
+        most = _RATE_WITH_MIXUP
     return round(min(max(math.sqrt(shortness * largeness), _GENTLEST), most), 2)
 
 
