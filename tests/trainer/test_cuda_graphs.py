@@ -54,7 +54,7 @@ def test_a_change_of_the_network_is_noticed_but_training_and_loading_are_none(ch
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_built_in_networks_can_be_replayed(name):
-    assert all(map(cuda_graphs._is_static, built(name).modules()))
+    assert all(map(cuda_graphs.is_plain, built(name).modules()))
 
 
 def test_a_users_own_code_is_never_replayed():
@@ -62,7 +62,7 @@ def test_a_users_own_code_is_never_replayed():
         pass
 
     (hooked := nn.ReLU()).register_forward_pre_hook(lambda *_: None)
-    assert not any(map(cuda_graphs._is_static, [Own(1, 1), hooked, nn.BatchNorm1d(1, momentum=None)]))
+    assert not any(map(cuda_graphs.is_plain, [Own(1, 1), hooked, nn.BatchNorm1d(1, momentum=None)]))
 
 
 def trained(name, run, change=None, bf16=False):

@@ -25,7 +25,7 @@ from vega.pipeline.load import load_pipeline
 from vega.pipeline.options import Options
 from vega.trainer import checking
 from vega.trainer.engines.mindspore.plan import MindSporePlan
-from vega.trainer.engines.torch.engine import TorchPlan
+from vega.trainer.engines.torch.plan import TorchPlan
 from vega.trainer.evaluator import HostEvaluator
 from vega.trainer.settings import MindSporeSettings, TrainerSettings
 

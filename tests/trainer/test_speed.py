@@ -10,9 +10,11 @@ from torch import nn
 from vega import ClassFactory, ClassType
 from vega.budget.deadline import Deadline
 from vega.config.node import Node
+from vega.errors import TrialFailed
 from vega.networks.weights import read_tensors
 from vega.trainer.engines.torch import speed
 from vega.trainer.engines.torch.speed import Speed
+from vega.trainer.evaluator import torch_threads
 from vega.trainer.settings import TrainerSettings
 from vega.trainer.timing import Timing
 
@@ -61,10 +63,10 @@ def test_auto_takes_the_faster_precision_and_timing_changes_no_result(slow_in_bf
     assert len(Picky.seen) == 8 + 4 + 4
 
 
-@pytest.mark.parametrize(("steps", "seconds"), [(499, 1e6), (10**6, 1.0), (10**6, float("inf"))])
+@pytest.mark.parametrize(("steps", "seconds"), [(199, 1e6), (10**6, 1.0), (10**6, float("inf"))])
 def test_a_short_training_and_one_without_a_deadline_take_bf16_without_comparing(steps, seconds):
     (chosen := speed_of(use_amp="auto")).choose(Picky(), torch.rand(4, 64), steps, seconds)
-    assert (chosen.state_dict(), False in Picky.seen) == ({"mixed_precision": True, "compiled": False}, False)
+    assert (chosen.precision, False in Picky.seen) == (torch.bfloat16, False)
 
 
 def test_a_resume_keeps_the_choice_though_timing_would_now_make_another(monkeypatch):
@@ -75,6 +77,65 @@ def test_a_resume_keeps_the_choice_though_timing_would_now_make_another(monkeypa
     Picky.seen.clear()
     one_trial(section, attempt=2, history=history, time_limit=AMPLE)
     assert Picky.seen == [False, False]
+
+
+@pytest.mark.parametrize(("slow_for", "replicas"), [(32, 2), (16, 1)])
+def test_auto_takes_replicas_if_they_are_faster_and_a_resume_keeps_them(slow_for, replicas, monkeypatch):
+    forward = nn.Linear.forward
+    monkeypatch.setattr(nn.Linear, "forward", lambda it, x: time.sleep(0.03 * (len(x) == slow_for)) or forward(it, x))
+    with torch_threads(2):
+        (chosen := speed_of(replicas="auto")).choose(nn.Linear(4, 4), torch.rand(32, 4), 1000, 1000)
+    (resumed := speed_of(replicas="auto")).load_state_dict(chosen.state_dict())
+    assert resumed.replicas == replicas
+
+
+def test_a_checkpoint_without_the_later_choices_resumes():
+    chosen = speed_of(use_amp="auto", replicas="auto", progressive_resizing="auto")
+    chosen.load_state_dict({"mixed_precision": False, "compiled": False})
+    assert (chosen.precision, chosen.replicas, chosen.resizes) == (None, 1, False)
+
+
+class Areal(nn.Module):
+    """Its time goes with the area of its images, whose sides it notes."""
+
+    sides, is_rigid = [], False
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(64, 10)
+
+    def forward(self, images):
+        if self.training:
+            Areal.sides.append(images.shape[2])
+            time.sleep(images.shape[2] ** 2 / 3000)
+        return self.fc((images if self.is_rigid else nn.functional.adaptive_avg_pool2d(images, 8)).flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "is_rigid", "resizes"), [(1000, False, True), (1000, True, False), (10**8, False, False)]
+)
+def test_auto_resizes_if_time_is_short_and_the_network_takes_smaller_images(seconds, is_rigid, resizes, monkeypatch):
+    monkeypatch.setattr(Areal, "is_rigid", is_rigid)
+    (chosen := speed_of(progressive_resizing="auto")).choose(Areal(), torch.rand(2, 1, 8, 8), 10**6, seconds, True)
+    (resumed := speed_of(progressive_resizing="auto")).load_state_dict(chosen.state_dict())
+    assert resumed.resizes == resizes
+
+
+def test_images_grow_with_the_schedule_also_over_a_resume_and_when_a_budget_shortens_it(monkeypatch):
+    monkeypatch.setattr(Areal, "sides", [])
+    ClassFactory.register_cls(Areal, ClassType.NETWORK)
+    section = digits(desc={"type": "Areal"}, epochs=4, max_train_steps=2, progressive_resizing=True)
+    _, history = one_trial(section, pause_at=3)
+    one_trial(section, attempt=2, history=history)
+    assert Areal.sides == [6, 6, 6, 6, 7, 7, 8, 8]
+    Areal.sides.clear()
+    one_trial(section, folder="shorter", most_epochs=2)
+    assert Areal.sides == [6, 6, 7, 8]
+
+
+def test_rows_cannot_be_resized():
+    with pytest.raises(TrialFailed, match="needs images"):
+        speed_of(progressive_resizing=True).resized(torch.rand(2, 4), torch.zeros(2), 0.0)
 
 
 def test_without_a_working_compiler_auto_goes_on_and_true_says_why(monkeypatch):

@@ -33,7 +33,7 @@ from vega.storage.plain_data import plain
 from vega.trainer import dry_run
 from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
-from vega.trainer.engines.torch.engine import TorchPlan
+from vega.trainer.engines.torch.plan import TorchPlan
 from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.evaluator import FILE_METRICS, SIZE_METRICS
 from vega.trainer.fitted_to import fitted_to

@@ -105,7 +105,7 @@ class RandomResizedCrop(BatchTransform):
         source, matrices = images, self.matrices(uniform, images.shape, images.shape)
         if self.antialias and min(images.shape[2:]) > 2 * max(pair(self.size)):
             source = Resize(size=2 * max(pair(self.size)))(images, uniform)
-        grid = functional.affine_grid(matrices, [*images.shape[:2], *pair(self.size)], align_corners=False)
+        grid = _upright_grid(matrices, *pair(self.size))
         return like(functional.grid_sample(source.to(grid.dtype), grid, self.interpolation, "border", False), images)
 
     def move(self, maps: Tensor, uniform: Tensor, nearest: bool) -> Tensor:
@@ -284,8 +284,8 @@ class ColorJitter(BatchTransform):
         top = 255 if images.dtype == torch.uint8 else 1
         changed = (images * _factor(uniform[:, 0], self.brightness)).clamp_(0, top)
         if self.contrast:
-            mean = brightness(changed).mean((2, 3), keepdim=True)
-            changed = torch.lerp(mean, changed, _factor(uniform[:, 1], self.contrast)).clamp_(0, top)
+            mean, factor = brightness(changed.mean((2, 3), keepdim=True)), _factor(uniform[:, 1], self.contrast)
+            changed = changed.mul_(factor).add_(mean * (1 - factor)).clamp_(0, top)
         if (self.saturation or self.hue) and images.shape[1] == 3:
             # Saturation scales the chroma plane of YIQ and hue rotates it, so one matrix does both.
             angle = _between(uniform[:, 3], self.hue) * 2 * math.pi
@@ -295,6 +295,17 @@ class ColorJitter(BatchTransform):
             there_and_back = constant(_FROM_YIQ, uniform) @ turn @ constant(_TO_YIQ, uniform)
             changed = (there_and_back @ changed.flatten(2)).view(images.shape).clamp_(0, top)
         return like(changed, images)
+
+
+def _upright_grid(matrices: Tensor, rows: int, columns: int) -> Tensor:
+    """Return the `affine_grid` of maps that neither turn nor shear, several times as fast."""
+
+    def along(axis: int, count: int) -> Tensor:
+        centers = torch.linspace(-1, 1, count, dtype=matrices.dtype, device=matrices.device) * (count - 1) / count
+        return matrices[:, axis, axis, None] * centers + matrices[:, axis, 2, None]
+
+    # Complex numbers interleave the two coordinates ten times as fast as `stack` does.
+    return torch.view_as_real(torch.complex(along(0, columns)[:, None, :], along(1, rows)[:, :, None]))
 
 
 def _sampled(images: Tensor, grid: Tensor, interpolation: str, fill: float) -> Tensor:

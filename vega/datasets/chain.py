@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from vega.config.binding import bind, build, find_component, signature_of
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
+from vega.datasets.augmentations import RandomHorizontalFlip, RandomTranspose
 from vega.datasets.tensors import as_float, image_tensor, map_members, send, target_tensor
 from vega.datasets.transforms import BatchTransform, Geometry, Targets, ToTensor, may_lie_on_the_image
 from vega.registry import ClassType
@@ -98,6 +99,21 @@ class TransformChain:
 
     def __bool__(self) -> bool:
         return bool(self.transforms)
+
+    @cached_property
+    def versions(self) -> int | None:
+        """Into how many images it can turn one, if its only random transforms are flips. Otherwise it is None."""
+        is_known = all(is_built_in(type(each)) and not isinstance(each, _PlainCallable) for each in self.transforms)
+        return 2 ** len(self._flips) if is_known and len(self._flips) == sum(self._draws) else None
+
+    def version_of(self, uniform: Tensor) -> Tensor:
+        """Return which of its `versions` each row of `draw` leads to."""
+        is_flipped = uniform < torch.tensor([flip.p for flip in self._flips])
+        return (is_flipped * 2 ** torch.arange(len(self._flips))).sum(1)
+
+    @cached_property
+    def _flips(self) -> list[RandomHorizontalFlip | RandomTranspose]:
+        return [each for each in self.transforms if isinstance(each, RandomHorizontalFlip | RandomTranspose)]
 
     def draw(self, items: int, seed: int) -> Tensor:
         """Return the random numbers of a whole epoch, a row for each item."""

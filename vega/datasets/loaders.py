@@ -6,13 +6,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
@@ -25,6 +23,7 @@ from vega.datasets.plan import SplitSettings
 from vega.datasets.sources import ArraySource, BlockSource, ImageSource, ItemSource, RowSource
 from vega.datasets.splits import Part, Split
 from vega.datasets.tensors import as_float, image_tensor, map_members, members, send, target_tensor, with_members
+from vega.datasets.threads import use_cores
 from vega.datasets.transforms import BatchTransform
 from vega.errors import SettingError
 from vega.registry.by_value import SentByValue
@@ -86,7 +85,7 @@ class Loader(ABC):
         self._chain = TransformChain(split.plan.transforms, split.plan.settings.move_targets)
         self._shuffle = training and split.plan.settings.shuffle
         self._epoch = 0
-        self._latest: tuple[Tensor, Tensor] | None = None  # the inputs of the latest batch, and its items
+        self._latest: tuple[Tensor, Tensor, Tensor] | None = None  # the latest batch's inputs, items and draws
         self.batch_size = split.plan.settings.batch_size
         self._all_items = epoch_items(len(split), split.plan.settings, training, self._ranks)
         rounds, odd = divmod(self._all_items, self.batch_size * self._ranks)
@@ -118,6 +117,23 @@ class Loader(ABC):
         Items are numbered through the whole sources of the split's parts, one after another.
         """
         return self._latest[1] if self._latest and self._latest[0] is inputs else None
+
+    def repeats_in(self, inputs: object) -> Tensor | None:
+        """Return a number for each of the latest batch's inputs that only equal inputs share, if inputs do repeat."""
+        if self._latest is None or self._latest[0] is not inputs or self._chain.versions is None:
+            return None
+        return self._latest[1] * self._chain.versions + self._chain.version_of(self._latest[2])
+
+    @property
+    def distinct_inputs(self) -> int:
+        """How many numbers `repeats_in` can give over all epochs."""
+        return len(self._split) * (self._chain.versions or 1)
+
+    def expected_inputs(self, items: int, passes: int) -> float:
+        """Return how many distinct inputs are likely to come in so many passes, each over so many items."""
+        versions = self._chain.versions or 1
+        reached = self.distinct_inputs if self._shuffle else items * versions
+        return float(reached * (1 - (1 - items / reached) ** passes))
 
     def __len__(self) -> int:
         return -(-self.items // self.batch_size)
@@ -176,8 +192,9 @@ class ArrayLoader(Loader):
             inputs = send(self._inputs.index_select(0, places[part]), self._device)
             targets = send(self._targets.index_select(0, places[part]), self._device)
             inputs, targets = self._chain(inputs, targets, uniform[part], items[part], seed)
-            for batch in zip(*(each.split(self.batch_size) for each in (inputs, targets, items[part])), strict=True):
-                self._latest = batch[0], batch[2]
+            columns = inputs, targets, items[part], uniform[part]
+            for batch in zip(*(each.split(self.batch_size) for each in columns), strict=True):
+                self._latest = batch[0], batch[2], batch[3]
                 yield batch[:2]
             start += chunk
             chunk = self.batch_size * max(1, _CHUNK_VALUES // (inputs[0].numel() * self.batch_size))
@@ -205,7 +222,7 @@ class _ReadAheadLoader(Loader):
         batches = (items[order[start : start + self.batch_size]] for start in range(0, len(order), self.batch_size))
         for rows, inputs, targets in _read_ahead(read, batches, threads):
             batch = self._chain(send(inputs, self._device), send(targets, self._device), uniform[rows], rows, seed)
-            self._latest = batch[0], rows
+            self._latest = batch[0], rows, uniform[rows]
             yield batch
 
 
@@ -236,7 +253,7 @@ class _ImageLoader(Loader):
 
 
 def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], threads: int) -> Iterator[_Result]:
-    pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
+    pool = ThreadPoolExecutor(threads, initializer=use_cores, initargs=(1,))
     try:
         pending = deque(pool.submit(read, request) for request in itertools.islice(requests, threads + 1))
         while pending:
@@ -245,21 +262,6 @@ def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], t
             yield result
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _use_one_core() -> None:
-    """Keep the calling thread's torch operations from starting OpenMP threads of their own.
-
-    Once there are more of those than cores, all of them sleep between operations instead of spinning. That halves the
-    speed at which a small network trains. `torch.set_num_threads` will not do, since it acts on other threads too.
-    """
-    torch.get_num_threads()  # the first call in a thread sets its count, which would undo the limit
-    _openmp().limit(limits=1)
-
-
-@cache
-def _openmp() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="openmp")
 
 
 class _BlockLoader(Loader):

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 from vega.config.general import given_ascend_device
 from vega.report.text import counted
+from vega.trainer.timing import available_memory
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _BYTES_PER_WORKER = 2**30
@@ -80,16 +79,6 @@ def usable_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
-
-
-def available_memory() -> int:
-    """Return how many more bytes this process could take, within a container's limit if there is one."""
-    available = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError, IndexError):  # a container's limit; its cached files can be dropped
-        group = Path("/sys/fs/cgroup")
-        used = int((group / "memory.stat").read_text().partition("anon ")[2].split()[0])
-        available = min(available, int((group / "memory.max").read_text()) - used)
-    return available
 
 
 def listed_npus() -> list[str] | None:

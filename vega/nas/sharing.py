@@ -28,7 +28,8 @@ from vega.steps.screening import QuotaFilter, SampledNetworks
 from vega.trainer.batches import split_batch
 from vega.trainer.cache import Cache
 from vega.trainer.callbacks import CallbackList
-from vega.trainer.engines.torch.engine import TorchEngine, TorchPlan
+from vega.trainer.engines.torch.engine import TorchEngine
+from vega.trainer.engines.torch.plan import TorchPlan
 from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.fitted_to import fitted_to
 from vega.trainer.job import Finished

@@ -16,7 +16,7 @@ from vega.config.diagnostics import Diagnostics
 from vega.errors import InputError
 from vega.execution.ranks.copies import leading_the_copies
 from vega.execution.ray.executor import own_session
-from vega.execution.resources import available_memory, machine_holds
+from vega.execution.resources import machine_holds
 from vega.html_report.page import page_bytes
 from vega.pipeline.check import check_steps, with_inputs_fetched
 from vega.pipeline.load import Pipeline, load_pipeline
@@ -24,6 +24,7 @@ from vega.pipeline.options import Options, Source
 from vega.pipeline.run import REAL, Machine, forecasters_of, with_fork_server
 from vega.report.progress import LineProgress, Progress
 from vega.report.text import counted, show_bytes
+from vega.trainer.timing import available_memory
 
 _EXIT_SECONDS = 0.3
 _DISK_HEADROOM = 1.5  # a file is written beside the one that it replaces

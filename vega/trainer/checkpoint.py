@@ -9,7 +9,7 @@ from vega.trainer.state import DEFAULT_BACKEND, Trainable, TrainState
 
 CHECKPOINT_NAME = "checkpoint.pth"
 AVERAGE_KEY = "average"  # of the averaged weights in a checkpoint
-SPEED_KEY = "speed"  # of the precision and the compilation that timing has chosen
+SPEED_KEY = "speed"  # of what timing has chosen, such as the precision
 _OPTIONAL_KEYS = (AVERAGE_KEY, SPEED_KEY)  # a clone may need these although its source did not
 _CHECKPOINT_FORMAT = 1
 

@@ -95,6 +95,7 @@ class Engine(ABC):
         self.lr_scheduler: Any = None
         self.built: tuple[object, NetworkSpec] | None = None  # the model that the engine built, and from what
         self.accumulating = 1  # how many batches make up the optimizer's next step
+        self.schedule_progress = 0.0  # the part of the learning-rate schedule that has passed
         self.step_due = True  # false while gradients only accumulate
 
     @property

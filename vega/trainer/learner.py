@@ -207,6 +207,8 @@ class Learner(Trainable):
         self.context.timing_lock.give_way()
         engine, group = self.engine, self.plan.settings.grad_accumulation
         batch = self._step("make_batch")(raw)
+        epochs_passed = len(self.state.history) + self.assignment.pacer.skipped + index / count
+        engine.schedule_progress = epochs_passed / self.assignment.schedule_epochs
         engine.accumulating = min(group, count - index // group * group)
         engine.step_due = (index + 1) % group == 0 or index + 1 == count or self.assignment.pacer.finished
         self.callbacks.fire("before_train_step", index, {"train_batch": batch})

@@ -43,6 +43,9 @@ class TrainerSettings(CommonSettings):
     mixup: bool | NonNegative = False
     use_amp: bool | Literal["auto", "bf16", "fp16"] = False
     compile: bool | Literal["auto"] = False
+    replicas: Count | Literal["auto"] = 1  # threads that share each batch
+    progressive_resizing: bool | Literal["auto"] = False
+    cache_features: bool | Literal["auto"] = "auto"
     channels_last: bool = True
     syncbn: bool = False
     keep_norm_statistics: bool = False  # batch norms go on using those of the weights that the trial starts from

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
+
 Batch = TypeVar("Batch")
 
 _SECONDS_BETWEEN_FULL_COLLECTIONS = 30.0
@@ -194,6 +196,16 @@ class JobCleaner:
                 self._last_full = time.monotonic()
             gc.collect()
             gc.unfreeze()
+
+
+def available_memory() -> int:
+    """Return how many more bytes this process could take, within a container's limit if there is one."""
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError, IndexError):  # a container's limit; its cached files can be dropped
+        group = Path("/sys/fs/cgroup")
+        used = int((group / "memory.stat").read_text().partition("anon ")[2].split()[0])
+        available = min(available, int((group / "memory.max").read_text()) - used)
+    return available
 
 
 def peak_memory() -> int:

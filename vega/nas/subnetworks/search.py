@@ -32,7 +32,7 @@ from vega.search.space import Sample
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.distillation import StoredScores
 from vega.trainer.engines.torch.device import governor
-from vega.trainer.engines.torch.engine import TorchPlan
+from vega.trainer.engines.torch.plan import TorchPlan
 from vega.trainer.job import JobContext
 from vega.trainer.parts import is_balanced
 

@@ -33,7 +33,7 @@ from vega.search.setup import built_in_algorithm
 from vega.storage.layout import weights_name
 from vega.trainer import dry_run
 from vega.trainer.cache import Cache
-from vega.trainer.engines.torch.engine import TorchPlan
+from vega.trainer.engines.torch.plan import TorchPlan
 from vega.trainer.engines.torch.trainer import Trainer
 from vega.trainer.fitted_to import fitted_to
 from vega.trainer.job import Finished, JobContext

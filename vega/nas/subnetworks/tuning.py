@@ -20,7 +20,7 @@ from vega.registry.scope import current_scope, entered
 from vega.search.space import Sample
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer import trial_config
-from vega.trainer.engines.torch.engine import TorchPlan
+from vega.trainer.engines.torch.plan import TorchPlan
 from vega.trainer.job import Job, JobContext, Role
 from vega.trainer.planning import plan_trial
 from vega.trainer.state import Assignment

@@ -11,21 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vega.networks import torch_builder, torch_tokens
+from vega.trainer.engines.torch.plain_layers import hooks_of, is_plain
 
 _STEPS_TO_WARM_UP = 3  # in which cuDNN chooses its kernels, which it cannot do during a capture
 _SPARE_MEMORY = 3  # times the peak so far. The graphs keep their activations, and passes of other shapes need theirs
-# Layers whose passes launch the same kernels whatever the values, and do nothing else.
-_STATIC_LAYERS = {
-    *(nn.Sequential, nn.Identity, nn.Flatten, nn.Conv2d, nn.Linear, nn.BatchNorm1d, nn.BatchNorm2d, nn.Dropout),
-    *torch_builder.ACTIVATION_CLASSES,
-    *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Upsample, nn.PixelShuffle),
-    *(torch_builder.AveragePool, torch_builder.TwoViews, torch_builder.MeanOfViews),
-    *(torch_builder.GlobalPool, torch_builder.Residual, torch_builder.Gate, torch_builder.Sum),
-    *(torch_builder.DropPath, torch_builder.Graph),
-    *(torch_tokens.Tokens, torch_tokens.LayerNorm, torch_tokens.Attention, torch_tokens.ClassToken),
-}
-_HARMLESS_HOOKS = ("vega.networks.weights", "vega.networks.onednn")  # by their modules
 
 
 class GraphedTraining:
@@ -49,7 +38,7 @@ class GraphedTraining:
         batch = inputs.shape, inputs.stride(), inputs.dtype, inputs.requires_grad, torch.is_autocast_enabled("cuda")
         if model is not self._model or (self._layers and self._has_changed()):
             layers = list(model.modules())
-            self._model, self._layers = model, layers if all(map(_is_static, layers)) else []
+            self._model, self._layers = model, layers if all(map(is_plain, layers)) else []
             self._members, self._tensors = _state_of(self._layers)
             self._passes, self._steps_alike = None, 0
         if self._layers and self._passes is None:
@@ -74,25 +63,10 @@ def _state_of(layers: Sequence[nn.Module]) -> tuple[list[object], list[tuple[int
     for layer in layers:
         members += vars(layer).values()
         members += layer._modules.values()
-        members += _hooks(layer)
+        members += hooks_of(layer)
         tensors += layer._parameters.values()
         tensors += layer._buffers.values()
     return members, [(tensor.data_ptr(), tensor.requires_grad) for tensor in tensors if tensor is not None]
-
-
-def _hooks(layer: nn.Module) -> tuple[object, ...]:
-    forward = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
-    return *forward, *layer._backward_pre_hooks.values(), *layer._backward_hooks.values()
-
-
-def _is_static(layer: nn.Module) -> bool:
-    """Tell whether a replay of a layer's kernels does all that calling the layer does."""
-    return (
-        type(layer) in _STATIC_LAYERS
-        and "forward" not in vars(layer)
-        and getattr(layer, "momentum", 0) is not None  # such a norm reads its count on the host
-        and all(getattr(hook, "__module__", None) in _HARMLESS_HOOKS for hook in _hooks(layer))
-    )
 
 
 def _has_room(device: torch.device) -> bool:

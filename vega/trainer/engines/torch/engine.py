@@ -1,8 +1,9 @@
-"""The torch engine, and the plan of a trial that runs on it."""
+"""The torch engine, which takes the single steps of training and evaluation."""
 
+import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,53 +12,36 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vega.config.diagnostics import Diagnostics
-from vega.config.node import Node
 from vega.datasets.loaders import Loader, to_device
 from vega.datasets.tensors import send
 from vega.errors import TrialFailed
-from vega.networks.assembly import build_module, call, evaluating
-from vega.networks.layers import DataShape
-from vega.networks.mindspore.limits import users_cells
+from vega.networks.assembly import build_module
 from vega.networks.onednn import work_around_onednn
-from vega.networks.spec import NetworkSpec, is_described
+from vega.networks.spec import is_described
 from vega.networks.torch_folding import folding_frozen_norms
 from vega.networks.weights import is_frozen_norm
 from vega.problems.choice import classes_compete
 from vega.report.records import ITEM_LATENCY_KEY, OUTLINE_KEY, Metrics
 from vega.seeding import derive_seed, seed_globals
 from vega.trainer.batches import compute_loss, first_items, in_full_precision, split_batch
-from vega.trainer.cache import Cache
 from vega.trainer.calibration import output_weights
 from vega.trainer.checkpoint import SPEED_KEY
 from vega.trainer.class_balance import balanced_softmax_in, labels_of
 from vega.trainer.distillation import StoredScores, Teacher
-from vega.trainer.distribution import Distribution
-from vega.trainer.engine import LOOP_KEYS, Engine, EngineKeys, TrialData
+from vega.trainer.engine import Engine, TrialData
 from vega.trainer.engines.torch import device as devices
 from vega.trainer.engines.torch import parallel
 from vega.trainer.engines.torch.cuda_graphs import GraphedTraining
 from vega.trainer.engines.torch.device import to_channels_last, try_channels_last
+from vega.trainer.engines.torch.frozen_features import FeatureCache
+from vega.trainer.engines.torch.resizing import can_resize
 from vega.trainer.engines.torch.speed import Speed
-from vega.trainer.evaluator import measure_latency, measure_on_device, model_size, outline, synchronize
+from vega.trainer.evaluator import measure_latency, model_size, outline, synchronize
 from vega.trainer.job import Finished, JobContext
-from vega.trainer.latency import DEVICE_LATENCY, LATENCY
-from vega.trainer.network_plan import NetworkPlan
 from vega.trainer.parameter_groups import GROUPING_KEYS
 from vega.trainer.parts import build_loss, build_optimizer
 from vega.trainer.spec import TrainingSpec
 from vega.trainer.state import Loaders, Stateful
-
-_KEYS = EngineKeys(
-    honored=f"""{LOOP_KEYS}
-        optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp compile
-        channels_last deterministic cudnn_benchmark cuda_graphs tf32 load_weights_file model_statistics calc_latency
-        device_evaluator average_weights calibrate layer_lr_ratio relative_lr lr_factor decay_weights_only
-        keep_norm_statistics host_evaluator.evaluate_latency host_evaluator.latency_batch_size
-        host_evaluator.latency_threads host_evaluator.latency_device""".split(),
-    refusal="is for the mindspore back end only",
-    harmless=("execute_mode", "dataset_sink_mode"),
-)
 
 
 class TorchEngine(Engine):
@@ -72,8 +56,9 @@ class TorchEngine(Engine):
         self.device = data.device
         self.channels_last = False  # whether the model has that memory layout, which its inputs then get too
         self._timing_device = plan.host.timing_device()  # at once, so that a missing GPU costs no training
-        self._speed = Speed(plan.settings, self.device)
+        self._speed = Speed(plan.settings, self.device, self._ranks.size)
         self._graphs: GraphedTraining | None = None
+        self._features: FeatureCache | None = None
         self._loader: Any = None  # of the training batches
         self._stored_scores: Tensor | None = None  # a teacher's, for that loader's items
         self._steps_in_all = 0
@@ -123,28 +108,44 @@ class TorchEngine(Engine):
         grouping = {key: getattr(self._settings, key) for key in GROUPING_KEYS}
         return build_optimizer(self._plan.optimizer, self.model, **grouping)
 
-    def training(self, loaders: Loaders, epochs: int, takes_the_steps: bool) -> AbstractContextManager[object]:
+    @contextmanager
+    def training(self, loaders: Loaders, epochs: int, takes_the_steps: bool) -> Iterator[None]:
+        settings, job = self._settings, self.context.job
         self._loader = loaders.train
         self._stored_scores = self._read_stored_scores()
         self._steps_in_all = epochs * loaders.batches("train")
-        if self.device.type == "cuda" and self._settings.cuda_graphs and self._ranks.size == 1:
-            return self._replaying()
+        if self.device.type == "cuda" and settings.cuda_graphs and self._ranks.size == 1:
+            self._graphs = GraphedTraining()
+        if self._caches_features and epochs > 1:
+            self._features = FeatureCache(loaders, bool(job.probe))
         is_ours = self.network is not None and is_described(self.network) and not self._sharded
-        return folding_frozen_norms(self.model) if is_ours and self._plan.model.freeze else nullcontext()
-
-    @contextmanager
-    def _replaying(self) -> Iterator[None]:
-        self._graphs = GraphedTraining()
+        folds = is_ours and self._plan.model.freeze and not self._graphs
         try:
-            yield
+            with folding_frozen_norms(self.model) if folds else nullcontext():
+                yield
+            if self._features and job.probe:
+                validations = math.ceil(epochs / max(settings.valid_interval, 1))
+                self._features.correct_forecast(self.context.stopwatch, {"train": epochs, "valid": validations})
         finally:
-            self._graphs = None  # left to the garbage collector, they might be freed within a later capture
+            # Left to the garbage collector, graphs might be freed within a later capture.
+            self._graphs = self._features = None
+
+    @property
+    def _caches_features(self) -> bool:
+        wanted, job = self._settings.cache_features, self.context.job
+        if wanted == "auto":  # features from other batches may differ in rounding, so a resume would not be exact
+            has_budget = job.under_budget or (job.probe and self.context.setup.general.budget_seconds)
+            wanted = bool(has_budget) and not self._plan.runs_users_code
+        return bool(wanted) and self._ranks.size == 1
 
     def begin_epoch(self, epoch: int) -> None:
         # Ranks must all compute alike, and a probe has no time to spare.
-        self._chooses_speed = epoch == 0 and self._ranks.size == 1 and not self.context.job.probe
+        may_choose = self._speed.has_a_choice and self._ranks.size == 1 and not self.context.job.probe
+        self._chooses_speed = may_choose and epoch == 0
         if self._averager:
             self._averager.follow(self.model)
+        if self._features:
+            self._features.follow(self.model)
 
     def set_training(self, training: bool) -> None:
         self.model.train(training)
@@ -160,7 +161,7 @@ class TorchEngine(Engine):
     def train_step(self, batch: object) -> dict[str, Any]:
         inputs, target = split_batch(batch)
         if self._chooses_speed:
-            self._choose_speed(inputs)
+            self._choose_speed(inputs, target)
         share = None
         if self._settings.mixup:
             share = float(np.random.beta(self._settings.mixup_alpha, self._settings.mixup_alpha))
@@ -168,7 +169,7 @@ class TorchEngine(Engine):
         logs: dict[str, object] = {}
 
         def backward() -> Tensor:
-            output = self._training_pass(inputs)
+            output = self._training_pass(inputs, target)
             loss = self.loss_of(output, target)
             if share is not None:
                 loss = share * loss + (1 - share) * self.loss_of(output, target.roll(1, 0))
@@ -197,17 +198,31 @@ class TorchEngine(Engine):
             self.optimizer.zero_grad()
         return logs
 
-    def _training_pass(self, inputs: object) -> object:
-        inputs = self._laid_out(inputs)
+    def _training_pass(self, inputs: object, target: object) -> object:
+        progress = None if self.context.job.probe else self.schedule_progress
+        model, inputs = self._left_to_run(self._speed.resized(inputs, target, progress))
         if self._graphs and isinstance(inputs, Tensor) and not self._speed.compiles:
             with self._speed.autocast():
-                return self._graphs.run(self.model, inputs)
-        return self._speed.run(self.model, inputs)
+                return self._graphs.run(model, inputs)
+        return self._speed.run(model, inputs)
 
-    def _choose_speed(self, inputs: object) -> None:
+    def _left_to_run(self, inputs: object) -> tuple[nn.Module, object]:
+        """Return the model and a batch's inputs in its layout, or its later layers and the cached features."""
+        if self._features:
+            with self._speed.autocast():
+                if shortcut := self._features.shortcut(inputs, self.model.training, self._laid_out):
+                    return shortcut
+        return self.model, self._laid_out(inputs)
+
+    def _choose_speed(self, inputs: object, target: object) -> None:
         stopwatch, self._chooses_speed = self.context.stopwatch, False
-        begun = stopwatch.elapsed
-        self._speed.choose(self.model, self._laid_out(inputs), self._steps_in_all, self.context.seconds_left)
+        begun, precision = stopwatch.elapsed, self._speed.precision
+        may_mix = self._settings.mixup  # and then no input repeats
+        model, inputs = (self.model, self._laid_out(inputs)) if may_mix else self._left_to_run(inputs)
+        may_resize = model is self.model and can_resize(inputs, target)
+        self._speed.choose(model, self.to_torch(inputs), self._steps_in_all, self.context.seconds_left, may_resize)
+        if self._features and self._speed.precision is not precision:
+            self._features.forget()
         stopwatch.move(stopwatch.elapsed - begun, "train", "setup")
 
     def _teachers_scores(self, inputs: object) -> Tensor:
@@ -248,7 +263,7 @@ class TorchEngine(Engine):
 
     def forward(self, inputs: object) -> object:
         """Run the model in the trial's precision and memory layout."""
-        return self._speed.run(self.model, self._laid_out(inputs))
+        return self._speed.run(*self._left_to_run(inputs))
 
     def loss_of(self, output: object, target: object) -> Tensor:
         """Return the loss in full precision. Autocast would refuse some losses on a GPU, and round others."""
@@ -275,7 +290,7 @@ class TorchEngine(Engine):
     def optimizer_state(self) -> dict[str, Stateful]:
         optimizer = parallel.Unsharded(self.optimizer) if self._sharded else self.optimizer
         parts: dict[str, Stateful] = {"optimizer": optimizer, "scaler": self._scaler}
-        if "auto" in (self._settings.use_amp, self._settings.compile):
+        if self._speed.has_a_choice:
             parts[SPEED_KEY] = self._speed
         # A built-in loss's tensors are settings, which a trial that clones another's checkpoint must not load.
         if isinstance(self.loss, nn.Module) and not type(self.loss).__module__.startswith(("torch.", "vega.")):
@@ -317,53 +332,3 @@ class TorchEngine(Engine):
         if self.device.type == "cuda":
             self.context.stopwatch.note_size("device_bytes", torch.cuda.max_memory_reserved(self.device))
         return result
-
-
-@dataclass(frozen=True, kw_only=True)
-class TorchPlan(NetworkPlan):
-    """A checked trial that the torch engine is to run."""
-
-    keys = _KEYS
-
-    @staticmethod
-    def check_network_and_launcher(
-        network: NetworkSpec | None, distribution: Distribution | None, trainer: Node, diagnostics: Diagnostics
-    ) -> None:
-        for cell in users_cells(network) if network else ():
-            diagnostics.error(cell.node["type"], "is a MindSpore Cell, which needs `backend: mindspore`")
-        if distribution and distribution.engine != "torch":
-            reason = f"the launcher '{distribution.launcher}' needs `backend: mindspore`"
-            diagnostics.error(trainer["distributed"], reason)
-
-    def usable_gpus(self) -> int:
-        return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-    def running(self, context: JobContext) -> AbstractContextManager[object]:
-        return devices.gpu_arithmetic(self.settings)
-
-    def loader_device(self, context: JobContext) -> torch.device:
-        return devices.choose_device(context.setup.general.device_category)
-
-    def new_engine(self, data: TrialData, context: JobContext) -> Engine:
-        return TorchEngine(self, data, context)
-
-    def measure_built(
-        self, network: NetworkSpec, shape: DataShape, batch: object, names: set[str], cache: Cache
-    ) -> Metrics:
-        if not names & {LATENCY, DEVICE_LATENCY}:
-            batch = first_items(batch, 2)
-        inputs = split_batch(batch)[0]
-        with evaluating(model := self.cpu_module(network, shape, inputs)):
-            call(model, inputs)
-        found = model_size(model, network, shape, batch, names)[0]
-        if DEVICE_LATENCY in names and self.device_evaluator:
-            with cache.timing_lock.in_turn("device"):
-                found |= measure_on_device(self.device_evaluator, model, inputs, cache)
-        if LATENCY in names:
-            device = self.host.timing_device()
-            model, inputs = model.to(device), to_device(inputs, device)
-            if self.settings.channels_last and try_channels_last(model, inputs):
-                inputs = to_channels_last(inputs)
-            with cache.timing_lock.alone():
-                found[LATENCY] = measure_latency(model, inputs, device, self.host.latency_threads)
-        return found

@@ -1,4 +1,4 @@
-"""A training's precision and whether it is compiled. Where those are left to us, a few passes are timed to choose."""
+"""A training's precision, replicas, resizing and compiling. Where those are left to us, a few passes are timed."""
 
 import math
 import time
@@ -13,13 +13,16 @@ from vega.errors import TrialFailed, describe
 from vega.networks.assembly import call, main_tensor
 from vega.networks.bf16 import has_bf16
 from vega.seeding import PrivateRandomness
+from vega.trainer.engines.torch import resizing
+from vega.trainer.engines.torch.replicas import Replicas, most_replicas
 from vega.trainer.evaluator import synchronize
 from vega.trainer.settings import TrainerSettings
 
 _TIMED_PASSES = 3  # after one to warm up
-_STEPS_TO_REPAY_TIMING = 500
+_STEPS_TO_REPAY_TIMING = 200
 _SECONDS_TO_REPAY_COMPILING = 900  # of training; compiling takes 10 to 40 seconds on two cores
-_LEAST_GAIN_OF_COMPILING = 1.1
+_LEAST_GAIN = 1.1  # of compiling or of replicas, since a few passes cannot tell less from noise
+_LEAST_GAIN_OF_RESIZING = 1.3  # while the images are smallest; less does not make up for the lost detail
 
 
 class Speed:
@@ -28,11 +31,28 @@ class Speed:
     Its state is what timing has chosen. A checkpoint keeps that, so a resume computes as the first run did.
     """
 
-    def __init__(self, settings: TrainerSettings, device: torch.device) -> None:
+    def __init__(self, settings: TrainerSettings, device: torch.device, ranks: int = 1) -> None:
         self._settings, self._device = settings, device
         self.precision = _autocast_type(settings.use_amp, device)  # None stands for fp32
         self.compiles = settings.compile is True
+        self.replicas = 1 if settings.replicas == "auto" or ranks > 1 else settings.replicas
+        self.resizes = settings.progressive_resizing is True
         self._compiled: tuple[nn.Module, torch.Size, Callable[[Tensor], object]] | None = None
+        self._replicas: Replicas | None = None
+
+    @property
+    def has_a_choice(self) -> bool:
+        """Whether any key is left to timing."""
+        settings = self._settings
+        return "auto" in (settings.use_amp, settings.compile, settings.replicas, settings.progressive_resizing)
+
+    def resized(self, inputs: object, target: object, progress: float | None) -> object:
+        """Return a training batch's inputs at their size for this point of the schedule, or for None its usual one."""
+        if not self.resizes:
+            return inputs
+        if not (isinstance(inputs, Tensor) and resizing.can_resize(inputs, target)):
+            raise TrialFailed("trainer.progressive_resizing needs images with classes, labels or numbers as targets")
+        return resizing.resized(inputs, resizing.usual_scale() if progress is None else resizing.scale_at(progress))
 
     def autocast(self) -> torch.autocast:
         """Return the context in which a model computes in this precision."""
@@ -40,6 +60,11 @@ class Speed:
 
     def run(self, model: nn.Module, inputs: object) -> object:
         """Return the model's output for a batch."""
+        if self.replicas > 1 and not self.compiles and isinstance(inputs, Tensor):
+            if self._replicas is None or self._replicas.model is not model:
+                self._replicas = Replicas(model)
+            if (count := min(self.replicas, most_replicas(inputs))) > 1 and self._replicas.can_run:
+                return self._replicas.run(inputs, count, self.autocast)
         with self.autocast():
             if not (self.compiles and model.training and isinstance(inputs, Tensor)):
                 return call(model, inputs)
@@ -58,26 +83,51 @@ class Speed:
             reason = describe(error).partition("\n")[0]
             raise TrialFailed(f"torch.compile failed, so set trainer.compile to auto or false: {reason}") from error
 
-    def choose(self, model: nn.Module, inputs: object, steps: int, seconds_left: float) -> None:
+    def choose(
+        self, model: nn.Module, inputs: object, steps: int, seconds_left: float, may_resize: bool = False
+    ) -> None:
         """Settle the keys that are `auto`, if a training of so many steps and seconds repays timing them."""
-        # Without a deadline, the same seed must give the same result, so the clock has no say in the precision.
-        tries_precision = self._settings.use_amp == "auto" and self.precision is not None and seconds_left < math.inf
-        tries_compiling = self._settings.compile == "auto" and isinstance(inputs, Tensor)
-        if steps < _STEPS_TO_REPAY_TIMING or not (tries_precision or tries_compiling):
+        settings = self._settings
+        tries_compiling = settings.compile == "auto" and isinstance(inputs, Tensor)
+        # Without a deadline, the same seed must give the same result, so the clock has no say in the other keys.
+        tries_precision = settings.use_amp == "auto" and self.precision is not None
+        counts = _replica_counts(model, inputs) if settings.replicas == "auto" and not self.compiles else []
+        tries_resizing = settings.progressive_resizing == "auto" and may_resize and not self.compiles
+        tries_others = seconds_left < math.inf and bool(tries_precision or counts or tries_resizing)
+        if steps < _STEPS_TO_REPAY_TIMING or not (tries_compiling or tries_others):
             return
         with _unchanged(model, self._device):
             best = self._seconds_a_pass(model, inputs)
-            if tries_precision and seconds_left > best * _STEPS_TO_REPAY_TIMING:
-                self.precision = None
-                if (full := self._seconds_a_pass(model, inputs)) >= best:
-                    self.precision = torch.bfloat16
-                best = min(best, full)
-            if tries_compiling and min(seconds_left, best * steps) > _SECONDS_TO_REPAY_COMPILING:
-                self.compiles = True
+            if tries_others and seconds_left > best * _STEPS_TO_REPAY_TIMING:
+                if tries_precision:
+                    best = self._keep_if_faster("precision", None, model, inputs, best, 1.0)
+                for count in counts:
+                    best = self._keep_if_faster("replicas", count, model, inputs, best, _LEAST_GAIN)
+                if tries_resizing and isinstance(inputs, Tensor) and best * steps > seconds_left:
+                    self.resizes = self._is_faster_when_small(model, inputs, best)
+            if tries_compiling and not self.resizes and min(seconds_left, best * steps) > _SECONDS_TO_REPAY_COMPILING:
                 try:
-                    self.compiles = self._seconds_a_pass(model, inputs) * _LEAST_GAIN_OF_COMPILING < best
+                    self._keep_if_faster("compiles", True, model, inputs, best, _LEAST_GAIN)
                 except (TrialFailed, torch._dynamo.exc.TorchDynamoException):  # such as for lack of a C++ compiler
                     self.compiles = False
+
+    def _keep_if_faster(
+        self, name: str, value: object, model: nn.Module, inputs: object, best: float, gain: float
+    ) -> float:
+        """Try another value of an attribute, and return the seconds of a pass with the value that stays."""
+        before = getattr(self, name)
+        setattr(self, name, value)
+        if (seconds := self._seconds_a_pass(model, inputs)) * gain < best:
+            return seconds
+        setattr(self, name, before)
+        return best
+
+    def _is_faster_when_small(self, model: nn.Module, images: Tensor, best: float) -> bool:
+        try:
+            small = self._seconds_a_pass(model, resizing.resized(images, resizing.LEAST_SCALE))
+        except (RuntimeError, ValueError):  # the network takes only one size
+            return False
+        return small * _LEAST_GAIN_OF_RESIZING < best
 
     def _seconds_a_pass(self, model: nn.Module, inputs: object) -> float:
         """Return the least time of a forward and backward pass, since other processes can only add to it."""
@@ -91,9 +141,10 @@ class Speed:
             least = min(least, time.perf_counter() - begun) if number else least
         return least
 
-    def state_dict(self) -> dict[str, bool]:
+    def state_dict(self) -> dict[str, bool | int]:
         """Return what is in force."""
-        return {"mixed_precision": self.precision is not None, "compiled": self.compiles}
+        chosen = {"replicas": self.replicas, "resizes": self.resizes}
+        return {"mixed_precision": self.precision is not None, "compiled": self.compiles, **chosen}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over an earlier choice, for the keys that are `auto`."""
@@ -101,6 +152,16 @@ class Speed:
             self.precision = None
         if self._settings.compile == "auto":
             self.compiles = state["compiled"]
+        if self._settings.replicas == "auto":
+            self.replicas = state.get("replicas", 1)
+        if self._settings.progressive_resizing == "auto":
+            self.resizes = state.get("resizes", False)
+
+
+def _replica_counts(model: nn.Module, inputs: object) -> list[int]:
+    """Return the numbers of replicas that are worth timing, which are powers of two."""
+    most = most_replicas(inputs) if isinstance(inputs, Tensor) and Replicas(model).can_run else 1
+    return [2**power for power in range(1, most.bit_length())]
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from vega.report.records import Metrics
 from vega.report.views import nested_hps
 from vega.trainer.callbacks import CallbackList
 from vega.trainer.checking import plan_network_trial
-from vega.trainer.engines.torch.engine import TorchPlan
+from vega.trainer.engines.torch.plan import TorchPlan
 from vega.trainer.learner import Learner
 from vega.trainer.loop import Passes, fit
 from vega.trainer.plan import TrainerBase, TrialPlan
