@@ -1,5 +1,6 @@
 """A stand-in for a GPU. It computes on the CPU, but refuses what a GPU refuses, and notes where the host would wait.
 
+With the environment variable STAND_IN_FOR=MPS, it also refuses what is known to fail on the GPU of a Mac.
 torch cannot forget a device, so `install` is for a process of its own.
 """
 
@@ -13,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import vega
+from vega.datasets import tensors
 
 aten = torch.ops.aten
 NAME = "standin"
@@ -45,6 +47,8 @@ class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, host):
+        if tensors.MPS == NAME and (host.dtype == torch.float64 or host.is_complex()):
+            raise TypeError(f"MPS has no {host.dtype}")
         layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
         tensor = torch.Tensor._make_wrapper_subclass(cls, host.shape, device=torch.device(NAME, 0), **layout)
         tensor.host = host
@@ -97,6 +101,9 @@ def check(name, args, kwargs, stays):
     """Raise as CUDA does for a tensor or a generator that was left on the CPU, and note a wait."""
     leaves = tree_leaves((args, kwargs))
     left = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and not isinstance(leaf, OnDevice) and leaf.dim()]
+    is_wrong_on_mps = name == "native_batch_norm_backward" and not args[1].is_contiguous()
+    if tensors.MPS == NAME and (is_wrong_on_mps or name == "grid_sampler_2d"):
+        raise RuntimeError(f"{name} would fail or go wrong on MPS")
     if name in ("copy_", "_copy_from"):
         source, target = args[:2] if name == "_copy_from" else (args[1], args[0])
         is_asynchronous = isinstance(target, OnDevice) and (isinstance(source, OnDevice) or any(args[2:]))
@@ -156,6 +163,7 @@ def watched(folder, environment, function, *arguments, **options):
     """Call a function in a folder. Return the steps that it trained on the device, and the places where it waited."""
     os.chdir(folder)
     os.environ.update(environment)
+    tensors.MPS = NAME if environment.get("STAND_IN_FOR") == "MPS" else "mps"
     Watch.steps, Watch.waits, Watch.is_mid_epoch = 0, Counter(), False
     function(*arguments, **options)
     return Watch.steps, dict(Watch.waits)

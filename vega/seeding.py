@@ -28,6 +28,8 @@ def seed_globals(seed: int, *, devices: bool = True) -> None:
         torch.default_generator.manual_seed(seed)
         if devices and torch.cuda.is_available():
             torch.cuda.manual_seed_all(seed)
+        if devices and torch.backends.mps.is_available():
+            torch.mps.manual_seed(seed)
 
 
 def seed_torch_on_import() -> None:

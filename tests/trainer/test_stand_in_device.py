@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import stand_in_device
+import torch
 from dense_helpers import write_shapes
 from device_pipelines import BRIEF, PIPELINES
 from helpers import digits, write, write_images
@@ -62,6 +63,18 @@ def test_a_pipeline(on_device, name):
     assert_trains_without_waiting(on_device(vega.run, config, quiet=True))
 
 
+@pytest.mark.parametrize("name", ["recipe", "transforms", "frozen", "pruning", "quantization"])
+def test_a_pipeline_does_without_what_mps_lacks(on_device, name, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FOR", "MPS")
+    test_a_pipeline(on_device, name)
+
+
+def test_the_device_refuses_doubles_where_it_stands_in_for_mps(on_device, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FOR", "MPS")
+    with pytest.raises(TypeError, match=r"MPS has no torch\.float64"):
+        on_device(torch.zeros, 1, dtype=torch.float64, device=stand_in_device.NAME)
+
+
 @pytest.mark.parametrize("problem", ["segmentation", "detection", "super-resolution"])
 def test_a_dense_fit(on_device, problem):
     write_shapes(count=40)
@@ -77,7 +90,9 @@ def test_a_fit_of_photographs(on_device):
     assert_trains_without_waiting(on_device(vega.fit, "photos", budget="40s", max_parameters="50k"))
 
 
-def test_compressing_a_module(on_device):
+@pytest.mark.parametrize("kind", ["CUDA", "MPS"])
+def test_compressing_a_module(on_device, kind, monkeypatch):
+    monkeypatch.setenv("STAND_IN_FOR", kind)
     overrides = {"tune.trainer.epochs": 1, "prune.search_algorithm.trials": 2}
     options = {"max_parameters": 30_000, "max_size": "30kB", "budget": "none", "overrides": overrides}
     assert_trains_without_waiting(on_device(vega.compress, trained(), *own_digits(), **options))

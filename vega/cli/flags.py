@@ -21,7 +21,9 @@ DataDir = Annotated[
     str | None, option("DIR", "Where --data_url is cached, or without it the data.", "--data_dir", "--data-dir")
 ]
 TrainUrl = Annotated[str | None, option("URL", "Keep a backup of the task here.", "--train_url", "--train-url")]
-Device = Annotated[str | None, option("NAME", "Train on Ascend, GPU or CPU.", "--device_target", "--device-target")]
+Device = Annotated[
+    str | None, option("NAME", "Train on Ascend, GPU, MPS or CPU.", "--device_target", "--device-target")
+]
 Resume = Annotated[bool, switch("Continue the task named by -t, or extend it.", "-r", "--resume")]
 FromStep = Annotated[str | None, option("NAME", "Resume, but run this step and later ones again.")]
 RetryFailed = Annotated[bool, switch("Resume, and run the failed trials again.", "--retry-failed")]

@@ -12,7 +12,7 @@ from vega.registry.scope import running_scope
 from vega.storage import files
 
 _BACKENDS = {"p": "pytorch", "m": "mindspore"}
-_CATEGORIES = ("GPU", "CPU", "NPU")
+_CATEGORIES = ("GPU", "CPU", "NPU", "MPS")
 _PathLike = str | os.PathLike[str]
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from vega.compression.structure import Group
+from vega.datasets.tensors import doubles
 from vega.networks.assembly import call, main_tensor
 from vega.networks.cuts import INPUTS, part_of, size_of, weight_axis
 
@@ -32,7 +33,7 @@ class Reading:
 
     def moments(self) -> Tensor:
         """Return the mean products, shrunk toward independence as far as the samples are too few for the channels."""
-        products = self.products.double() / max(self.samples, 1)
+        products = doubles(self.products) / max(self.samples, 1)
         if products.dim() == 1:
             return products + _TINY
         own = products.diagonal()
@@ -134,4 +135,4 @@ def make_up_for(layer: nn.Module, reading: Reading, is_kept: Tensor) -> None:
     is_kept = is_kept.to(moments.device)
     mixes = torch.linalg.solve(moments[is_kept][:, is_kept], moments[is_kept][:, ~is_kept])
     weight = layer.get_parameter("weight").detach().movedim(weight_axis(layer, INPUTS), -1)
-    weight[..., is_kept] += weight[..., ~is_kept] @ mixes.T.to(weight.dtype)
+    weight[..., is_kept] += weight[..., ~is_kept] @ mixes.T.to(weight.dtype).to(weight.device)

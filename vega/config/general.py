@@ -124,7 +124,7 @@ class GeneralSettings:
     budget: str | None = None
     limits: Limits = field(default_factory=Limits)
     backend: Literal["pytorch", "p", "tensorflow", "t", "mindspore", "m"] = "pytorch"
-    device_category: Literal["GPU", "CPU", "NPU"] = "GPU"
+    device_category: Literal["GPU", "CPU", "NPU", "MPS"] = "GPU"
     ms_execute_mode: Literal[0, 1, "graph", "pynative"] = "graph"
     dataset_sink_mode: bool = False
     workers: Count | None = None
@@ -162,6 +162,8 @@ class GeneralSettings:
             reasons["backend"] = f"TensorFlow is not supported; {remedy}"
         if self.device_category == "NPU" and self.backend not in ("mindspore", "m"):
             reasons["device_category"] = "NPUs need `backend: mindspore`"
+        if self.device_category == "MPS" and (self.backend in ("mindspore", "m") or self.cluster.ray_address):
+            reasons["device_category"] = "MPS is for the pytorch back end on one machine"
         return reasons
 
 

@@ -22,7 +22,16 @@ from vega.datasets.items import transformed_item
 from vega.datasets.plan import SplitSettings
 from vega.datasets.sources import ArraySource, BlockSource, ImageSource, ItemSource, RowSource
 from vega.datasets.splits import Part, Split
-from vega.datasets.tensors import as_float, image_tensor, map_members, members, send, target_tensor, with_members
+from vega.datasets.tensors import (
+    as_float,
+    image_tensor,
+    is_mps,
+    map_members,
+    members,
+    send,
+    target_tensor,
+    with_members,
+)
 from vega.datasets.threads import use_cores
 from vega.datasets.transforms import BatchTransform
 from vega.errors import SettingError
@@ -81,6 +90,7 @@ class Loader(ABC):
 
     def __init__(self, split: Split, training: bool, seed: int, device: torch.device, share: tuple[int, int]) -> None:
         self._split, self._seed, self._device, self._training = split, seed, device, training
+        self._transforming = torch.device("cpu") if is_mps(device) else device  # where the transforms run
         self._rank, self._ranks = share
         self._chain = TransformChain(split.plan.transforms, split.plan.settings.move_targets)
         self._shuffle = training and split.plan.settings.shuffle
@@ -157,6 +167,9 @@ class Loader(ABC):
         resized.batch_size = count
         return next(resized._batches(torch.arange(min(count, len(self._split))), 0, in_process=True))
 
+    def _delivered(self, transformed: object) -> Any:
+        return transformed if self._transforming == self._device else to_device(transformed, self._device)
+
     def _refuse_single_boxes(self, first_targets: Callable[[int], object]) -> None:
         """Refuse to move images whose target is one box. It takes many items to show that four numbers are a box."""
         moving = [transform for transform in self._chain.transforms if transform.geometry not in ("none", "unknown")]
@@ -178,7 +191,7 @@ class ArrayLoader(Loader):
         super().__init__(split, training, seed, device, share)
         source = split.parts[0].source
         assert isinstance(source, ArraySource)
-        self._inputs, self._targets = source.near(self._device)
+        self._inputs, self._targets = source.near(self._transforming)
         self._host_targets = source.targets
         self._indices = torch.as_tensor(split.parts[0].indices)
 
@@ -189,9 +202,9 @@ class ArrayLoader(Loader):
         start, chunk = 0, self.batch_size  # the first batch shows how large the transforms make an item
         while start < len(items):
             part = slice(start, start + chunk)
-            inputs = send(self._inputs.index_select(0, places[part]), self._device)
-            targets = send(self._targets.index_select(0, places[part]), self._device)
-            inputs, targets = self._chain(inputs, targets, uniform[part], items[part], seed)
+            inputs = send(self._inputs.index_select(0, places[part]), self._transforming)
+            targets = send(self._targets.index_select(0, places[part]), self._transforming)
+            inputs, targets = self._delivered(self._chain(inputs, targets, uniform[part], items[part], seed))
             columns = inputs, targets, items[part], uniform[part]
             for batch in zip(*(each.split(self.batch_size) for each in columns), strict=True):
                 self._latest = batch[0], batch[2], batch[3]
@@ -221,7 +234,8 @@ class _ReadAheadLoader(Loader):
         threads = self._split.plan.settings.num_workers or decoding_threads()
         batches = (items[order[start : start + self.batch_size]] for start in range(0, len(order), self.batch_size))
         for rows, inputs, targets in _read_ahead(read, batches, threads):
-            batch = self._chain(send(inputs, self._device), send(targets, self._device), uniform[rows], rows, seed)
+            sent = send(inputs, self._transforming), send(targets, self._transforming)
+            batch = self._delivered(self._chain(*sent, uniform[rows], rows, seed))
             self._latest = batch[0], rows, uniform[rows]
             yield batch
 
@@ -247,9 +261,9 @@ class _ImageLoader(Loader):
         if not (source.is_decoded and self._device.type == "cpu"):  # else they would only take the training's cores
             threads = threads or decoding_threads()
         for rows, images, targets in _read_ahead(read, batches, threads) if threads else map(read, batches):
-            batch = send(images, self._device), source.stacked(targets, self._device)
+            batch = send(images, self._transforming), source.stacked(targets, self._transforming)
             images, moved = self._chain(*batch, uniform[rows], rows, seed)
-            yield images, source.finished(moved)
+            yield self._delivered((images, source.finished(moved)))
 
 
 def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], threads: int) -> Iterator[_Result]:
@@ -325,7 +339,7 @@ class _ItemLoader(Loader):
         is_as_given = isinstance(items.datasets[0], GivenItems) and not self._chain  # so even its bytes stay bytes
         takes_transforms = not (items.transform_themselves or is_as_given)
         for number, (positions, batch) in enumerate(zip(batches, loader, strict=True)):
-            batch = to_device(batch, self._device)
+            batch = to_device(batch, self._transforming)
             if takes_transforms and isinstance(batch, list | tuple) and isinstance(batch[0], Tensor):
                 if number == 0 and any(getattr(part, "shape", ())[1:] == (4,) for _, part in members(batch[1:])):
                     self._refuse_single_boxes(items.first_targets)
@@ -335,7 +349,7 @@ class _ItemLoader(Loader):
                 raise SettingError("transforms", "apply only to items that are a tensor and a target")
             # Loading reseeded the generators only if it ran in this process; dropout must not depend on that.
             seed_globals(derive_seed(seed, "batch", number * self._ranks + self._rank), devices=False)
-            yield batch
+            yield self._delivered(batch)
 
 
 class _Items(SentByValue, Dataset[object]):

@@ -10,7 +10,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+MPS = "mps"  # the type of Apple's GPU
 _FLOAT32_RESOLVES = 1e4  # times the deviation: around a larger mean, float32 would merge values that differ
+
+
+def is_mps(device: torch.device) -> bool:
+    """Tell whether a device is Apple's GPU, which has no float64, and lacks some of what transforms need."""
+    return device.type == MPS
+
+
+def doubles(tensor: Tensor) -> Tensor:
+    """Return a tensor in float64, on the CPU if its own device has no such type."""
+    return (tensor.cpu() if is_mps(tensor.device) else tensor).double()
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -77,6 +77,8 @@ def place(step_plan: StepPlan, trials: int | None) -> Placement:
         return Placement(count, general.worker.cpus, 0, description, partial(_open_ray, most))
     if general.device_category == "NPU":
         slots = resources.share_npus(step_plan.workers, trials)
+    elif general.device_category == "MPS":
+        slots = resources.share_mps(step_plan.workers, trials)
     else:
         slots = resources.share_machine(step_plan.workers, trials, general.device_category == "GPU", needs.usable_gpus)
     description = resources.describe_slots(slots, needs.usable_gpus is not None)
@@ -95,10 +97,17 @@ def check_machines(general: GeneralSettings, written: Node, diagnostics: Diagnos
             from vega.trainer.engines.mindspore.device import require_ascend
 
             require_ascend()
+    elif general.device_category == "MPS":
+        with diagnostics.blaming(written["device_category"]):
+            from vega.trainer.engines.torch.device import choose_device
+
+            choose_device("MPS")
 
 
 def require_possible(how: Distribution, general: GeneralSettings) -> None:
     """Raise InputError if the ranks that a trial asks for cannot be started."""
+    if general.device_category == "MPS":
+        raise InputError("MPS is one device, so it cannot have several ranks")
     if copies := copy_launcher():
         size = copies.copy.size
         if how.launcher == "horovod" or how.size > size:

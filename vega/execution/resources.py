@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -24,11 +24,13 @@ class Slot:
     threads: int
     gpu: str | None = None
     npu: str | None = None
+    uses_mps: bool = False
 
     def environment(self) -> dict[str, str]:
         """Return the environment variables that limit a process to this slot. Thread counts that the user set win."""
         threads = {name: os.environ.get(name, str(self.threads)) for name in _THREAD_VARIABLES}
         devices = {"CUDA_VISIBLE_DEVICES": self.gpu, "DEVICE_ID": self.npu}
+        devices["PYTORCH_ENABLE_MPS_FALLBACK"] = "1" if self.uses_mps else None  # to the CPU, for kernels that it lacks
         return threads | {name: device for name, device in devices.items() if device is not None}
 
 
@@ -46,6 +48,11 @@ def share_machine(workers: int | None, most: int | None, use_gpus: bool, usable_
     return [Slot(threads, gpus[index % len(gpus)] if gpus else None) for index in range(count)]
 
 
+def share_mps(workers: int | None, most: int | None) -> list[Slot]:
+    """Let `workers` share Apple's GPU, which by default gets one."""
+    return [replace(slot, uses_mps=True) for slot in share_machine(workers or 1, most, use_gpus=False)]
+
+
 def share_npus(workers: int | None, most: int | None) -> list[Slot]:
     """Give each worker an Ascend device of its own and a share of the cores. The devices limit the workers."""
     npus = visible_npus()[:workers][:most]
@@ -61,7 +68,7 @@ def machine_holds(use_gpus: bool, usable_gpus: int | None = None) -> int:
 def describe_slots(slots: list[Slot], device_is_known: bool = True) -> str:
     """Describe the slots for the log. A user's function is only offered its device, and may well not use it."""
     kind, names = ("NPU", [slot.npu for slot in slots]) if slots[0].npu else ("GPU", [slot.gpu for slot in slots])
-    devices = "on the CPU"
+    devices = f"{'on' if device_is_known else 'with access to'} MPS" if slots[0].uses_mps else "on the CPU"
     if names[0] is not None:
         devices = f"{'on' if device_is_known else 'with access to'} {kind} {', '.join(map(str, names))}"
     return f"{counted(len(slots), 'worker')} {devices}, {counted(slots[0].threads, 'thread')} each"

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vega.datasets.tensors import is_mps
 from vega.networks.layers import Bits
 from vega.networks.measure import FLOAT_BITS, bits_by_layer
 
@@ -159,7 +160,7 @@ class InputQuantizer(nn.Module):
 
     def _quantize_on_device(self, features: Tensor) -> Tensor:
         """Quantize as on the CPU, in more passes but without making the host wait to read the bounds."""
-        low, high = self.bounds.double()
+        low, high = self.bounds if is_mps(self.bounds.device) else self.bounds.double()
         has_seen = low != high
         step = torch.where(has_seen, (high - low) / self._top, 1.0)
         zero, step = (-low / step).round().float(), step.float()

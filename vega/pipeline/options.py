@@ -13,7 +13,7 @@ from vega.config.reader import parse
 from vega.errors import InputError
 
 EVERY_STEP = "*"
-_DEVICE_TARGETS = {"Ascend": "NPU", "GPU": "GPU", "CPU": "CPU"}
+_DEVICE_TARGETS = {"Ascend": "NPU", "GPU": "GPU", "MPS": "MPS", "CPU": "CPU"}
 
 Source = str | os.PathLike[str] | Mapping[str, object]
 

@@ -110,6 +110,8 @@ def synchronize(device: torch.device) -> None:
     """Wait until a GPU has done its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
 
 
 def measure_on_device(evaluator: BoundComponent, model: nn.Module, inputs: object, cache: Cache) -> Metrics:

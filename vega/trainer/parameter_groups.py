@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from vega.datasets.tensors import doubles
+
 GROUPING_KEYS = ("layer_lr_ratio", "decay_weights_only", "relative_lr", "lr_factor")  # of the trainer section
 _USUAL_KERNEL_SIZE = 0.1  # the root mean square of the weights that get the optimizer's own rate
 _WIDEST_FACTOR = 16
@@ -47,7 +49,7 @@ def _relative(ratio: float, kernel: Any) -> float:
     Adam's steps have one size whatever the weights' scale, which the batch norm behind a convolution leaves arbitrary.
     """
     whole = kernel.full_tensor() if hasattr(kernel, "full_tensor") else kernel  # it may be sharded
-    size = float(whole.detach().double().square().mean().sqrt())
+    size = float(doubles(whole.detach()).square().mean().sqrt())
     if not 0 < size < math.inf:  # a kernel that starts from zeros must still learn
         return ratio
     factor = min(max(size / _USUAL_KERNEL_SIZE, 1 / _WIDEST_FACTOR), _WIDEST_FACTOR)

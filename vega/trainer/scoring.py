@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vega.datasets.loaders import to_device
+from vega.datasets.tensors import is_mps
 from vega.networks.assembly import main_tensor
 from vega.report.records import Metrics
 from vega.trainer import sharding
@@ -55,7 +56,7 @@ class Scorer:
         with torch.no_grad():
             for turn, raw in enumerate(itertools.islice(timed(self.learner, own, turns), turns)):
                 scored = self._score_batch(raw, turn * ranks.size + ranks.rank, hooks)
-                if ranks.size > 1:
+                if ranks.size > 1 or is_mps(self.engine.data.device):  # metrics compute in float64
                     scored = to_device(scored, torch.device("cpu"))
                 for output, target, loss, count in filter(None, ranks.gather(scored)):
                     if balanced and count:

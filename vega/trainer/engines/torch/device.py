@@ -12,6 +12,8 @@ import psutil
 import torch
 from torch import nn
 
+from vega.datasets.tensors import is_mps
+from vega.errors import InputError
 from vega.networks.assembly import call, evaluating
 from vega.trainer.cache import Cache
 from vega.trainer.settings import TrainerSettings
@@ -22,6 +24,10 @@ _CHECK_SECONDS = 1.0
 
 def choose_device(category: str) -> torch.device:
     """Return the current GPU, or the CPU if the category asks for that or there is no GPU."""
+    if category == "MPS":
+        if not torch.backends.mps.is_available():
+            raise InputError("this torch finds no MPS device, which takes a Mac with Apple silicon; choose GPU or CPU")
+        return torch.device("mps", 0)
     if category != "CPU" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     keep_freed_memory()
@@ -66,7 +72,8 @@ def to_channels_last(inputs: object) -> object:
 
 def try_channels_last(model: nn.Module, inputs: object) -> bool:
     """Switch a convolutional model to channels_last, unless it then fails, as one that calls `view` does."""
-    if not any(isinstance(part, nn.Conv2d) for part in model.modules()):
+    # On MPS, batch norms get wrong gradients in that layout: https://github.com/pytorch/pytorch/issues/175189
+    if not any(isinstance(part, nn.Conv2d) and not is_mps(part.weight.device) for part in model.modules()):
         return False
     try:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

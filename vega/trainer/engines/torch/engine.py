@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from vega.datasets.loaders import Loader, to_device
-from vega.datasets.tensors import send
+from vega.datasets.tensors import doubles, is_mps, map_members, send
 from vega.errors import TrialFailed
 from vega.networks.assembly import build_module
 from vega.networks.onednn import work_around_onednn
@@ -259,7 +259,7 @@ class TorchEngine(Engine):
         return {"valid_batch_output": self.forward(split_batch(batch)[0])}
 
     def valid_loss(self, output: object, target: object) -> Tensor:
-        return self.loss_of(output, target).double()
+        return doubles(self.loss_of(output, target))
 
     def forward(self, inputs: object) -> object:
         """Run the model in the trial's precision and memory layout."""
@@ -281,6 +281,8 @@ class TorchEngine(Engine):
         self.weights.load_state_dict(weights | {name: weights[name] / temperature for name in names})
 
     def _laid_out(self, inputs: object) -> object:
+        if is_mps(self.device):  # also images that a loader has left in channels_last
+            return map_members(inputs, lambda part: part.contiguous() if isinstance(part, Tensor) else part)
         return to_channels_last(inputs) if self.channels_last else inputs
 
     @property
