@@ -82,6 +82,17 @@ def test_lengths_follow_the_data_and_a_tight_budget_leaves_refit_its_part(count,
 
 
 @pytest.mark.parametrize(
+    ("count", "core_seconds", "epochs"),
+    [(1000, 100, 100), (1000, 720, 200), (1000, 10**6, 300), (300, 10**6, 100), (10_000, 1800, 50)],
+)
+def test_a_long_budget_buys_more_epochs_unless_the_images_are_few(count, core_seconds, epochs):
+    write_images("photos", count=1)
+    listing = Listing(Path("photos"), ["red", "blue"], ["red/0.png"] * count, [0, 1] * (count // 2))
+    request = Request(data=Path("photos"), core_seconds=core_seconds + 0.1)
+    assert draft_for_images(request, listing, {}, "class", set()).steps["train"]["trainer"]["epochs"] == epochs
+
+
+@pytest.mark.parametrize(
     ("count", "flags", "smoothing"),
     [(1000, {}, 0.1), (300, {}, None), (1000, {"core_seconds": 60}, None), (1000, {"metric": "log_loss"}, None)],
 )

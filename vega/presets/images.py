@@ -16,6 +16,7 @@ _BATCH_SIZE = 32
 _RATE, _WEIGHT_DECAY = 2e-3, 0.05
 _TRAINER: Section = {"lr_scheduler": {"type": "OneCycleLR", "params": {"pct_start": 0.15}}, "average_weights": True}
 _TRAIN_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 6000, 10, 100
+_IMAGES_TO_PROLONG, _MOST_EPOCHS_OF_A_BUDGET = 400, 300
 # As parts of those of `train`. The refit's steps follow the part of the images that are new to it.
 _REFIT_STEPS_A_NEW_PART, _FEWEST_REFIT_STEPS, _REFIT_RATE = 0.6, 1 / 16, 1 / 8
 # On few images or in few epochs, label smoothing spoils pretrained features.
@@ -67,15 +68,17 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
     # With a carved test split, `train` has the validation images too, and `refit` adds the test images.
     trained_on = count * (1 - (test_portion or val_portion))
     batches = max(1, int(trained_on / _BATCH_SIZE))
-    epochs = min(max(_TRAIN_STEPS // batches, _FEWEST_EPOCHS), _MOST_EPOCHS)
+    epochs = usual_epochs = min(max(_TRAIN_STEPS // batches, _FEWEST_EPOCHS), _MOST_EPOCHS)
+    affordable = request.core_seconds / (trained_on * _CORE_SECONDS_AN_IMAGE)
+    if trained_on >= _IMAGES_TO_PROLONG and usual_epochs < affordable < math.inf:  # time that was given is used
+        epochs = min(int(affordable), _MOST_EPOCHS_OF_A_BUDGET)
     train: Section = {"refit": True} if test_portion else {"valid_interval": 0}
     refit: Section = {
         **refit_length(epochs, batches, trained_on / count),
         "optimizer": {"params": {"lr": _RATE * _REFIT_RATE}},
         "refit": "all" if test_portion else True,
     }
-    likely_epochs = min(epochs, request.core_seconds / (trained_on * _CORE_SECONDS_AN_IMAGE))
-    is_long = trained_on >= _IMAGES_TO_SMOOTH and likely_epochs >= _EPOCHS_TO_SMOOTH
+    is_long = trained_on >= _IMAGES_TO_SMOOTH and min(epochs, affordable) >= _EPOCHS_TO_SMOOTH
     if is_long and target == "class" and metric not in ("loss", "log_loss"):  # which smoothing would distort
         for trainer in (train, refit):
             trainer["loss"] = {"params": {"label_smoothing": _SMOOTHING}}
@@ -95,7 +98,7 @@ def draft_for_images(request: Request, listing: Listing, dataset: Section, targe
         about=_describe(listing, target, dataset),
         steps=steps | {"export": {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True}}},
         comments=_comments(is_test_carved=bool(test_portion)),
-        core_seconds=epochs * trained_on * _CORE_SECONDS_AN_IMAGE,
+        core_seconds=usual_epochs * trained_on * _CORE_SECONDS_AN_IMAGE,
     )
 
 
