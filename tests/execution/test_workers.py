@@ -59,6 +59,19 @@ def test_cores_are_split_among_workers(monkeypatch):
     assert [threads(1), threads(None), threads(None, most=1), threads(3)] == [[2], [1, 1], [2], [1, 1, 1]]
 
 
+def test_apples_gpu_gets_one_worker_unless_more_are_asked_for():
+    (alone,), shared = resources.share_mps(None, 8), resources.share_mps(3, 2)
+    assert alone.environment()["PYTORCH_ENABLE_MPS_FALLBACK"] == "1"
+    assert resources.describe_slots(shared).startswith("2 workers on MPS")
+    assert "PYTORCH_ENABLE_MPS_FALLBACK" not in resources.share_machine(1, 1, use_gpus=False)[0].environment()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has the device")
+def test_apples_gpu_is_refused_where_there_is_none():
+    write(general={"device_category": "MPS"}, train=digits())
+    assert any("finds no MPS device" in problem for problem in problems())
+
+
 MEET = """
 @trainer
 def fit(trial):

@@ -15,6 +15,7 @@ from vega.datasets.tensors import constant
 from vega.datasets.transforms import (
     BatchTransform,
     CenterCrop,
+    Flip,
     Resize,
     ResizedCenterCrop,
     Size,
@@ -118,15 +119,10 @@ class RandomResizedCrop(BatchTransform):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomHorizontalFlip(BatchTransform):
+class RandomHorizontalFlip(Flip):
     """Mirror left and right with probability `p`."""
 
-    p: Fraction = 0.5
-
-    draws = 1
-    geometry = "relative"
     _axis = 3
-    _only_rearranges = True
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         return torch.where(uniform.view(-1, 1, 1, 1) < self.p, images.flip(self._axis), images)
@@ -145,14 +141,8 @@ class RandomVerticalFlip(RandomHorizontalFlip):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomTranspose(BatchTransform):
+class RandomTranspose(Flip):
     """Swap rows and columns with probability `p`, if the image is square. With the flips it gives all quarter turns."""
-
-    p: Fraction = 0.5
-
-    draws = 1
-    geometry = "relative"
-    _only_rearranges = True
 
     def __call__(self, images: Tensor, uniform: Tensor) -> Tensor:
         if images.shape[2] != images.shape[3]:

@@ -13,9 +13,8 @@ from torch import Tensor
 from vega.config.binding import bind, build, find_component, signature_of
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node, typed
-from vega.datasets.augmentations import RandomHorizontalFlip, RandomTranspose
 from vega.datasets.tensors import as_float, image_tensor, map_members, send, target_tensor
-from vega.datasets.transforms import BatchTransform, Geometry, Targets, ToTensor, may_lie_on_the_image
+from vega.datasets.transforms import BatchTransform, Flip, Geometry, Targets, ToTensor, may_lie_on_the_image
 from vega.registry import ClassType
 from vega.seeding import derive_seed, seed_globals
 from vega.users_code import is_built_in
@@ -112,8 +111,8 @@ class TransformChain:
         return (is_flipped * 2 ** torch.arange(len(self._flips))).sum(1)
 
     @cached_property
-    def _flips(self) -> list[RandomHorizontalFlip | RandomTranspose]:
-        return [each for each in self.transforms if isinstance(each, RandomHorizontalFlip | RandomTranspose)]
+    def _flips(self) -> list[Flip]:
+        return [each for each in self.transforms if isinstance(each, Flip)]
 
     def draw(self, items: int, seed: int) -> Tensor:
         """Return the random numbers of a whole epoch, a row for each item."""

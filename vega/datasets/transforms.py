@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from vega.config.binding import Count, Positive
+from vega.config.binding import Count, Fraction, Positive
 from vega.datasets.boxes import Boxes
 from vega.datasets.tensors import as_float, constant, map_members, members
 from vega.errors import InputError, SettingError
@@ -164,6 +164,17 @@ def _are_masks(maps: Tensor) -> Tensor:
     is_whole = (maps == maps.round()).flatten(1).all(1)
     is_flat = (maps[..., 1:] == maps[..., :-1]).flatten(1).float().mean(1) > 0.5
     return is_whole | is_flat | maps.isnan().flatten(1).any(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flip(BatchTransform):
+    """Base of the transforms that mirror an image if their one draw is below `p`, and so give two versions of it."""
+
+    p: Fraction = 0.5
+
+    draws = 1
+    geometry = "relative"
+    _only_rearranges = True
 
 
 @dataclass(frozen=True, kw_only=True)
