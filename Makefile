@@ -13,7 +13,7 @@ endif
 # Nothing is compiled when it is installed. Without byte code, every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-all demo lint test test-quick test-lowest test-slow test-gpu try-benchmarks
+.PHONY: install install-all demo lint test test-quick test-lowest test-slow test-lengthy test-gpu
 
 install: .venv/installed
 
@@ -75,26 +75,25 @@ test: lint test-quick
 test-quick: install
 	$(BIN)/pytest $(QUICK)
 
-# These test our own handling of processes, signals, time and task folders, or the source, on which no dependency's version bears.
-NO_DEPENDENCY := ascend pipeline/test_failures.py pipeline/test_resume.py trainer/test_scripts.py test_source.py \
-	search/test_plugin_algorithms.py search/test_schedulers.py steps/test_quota.py budget/test_controller.py report/test_gain.py
+# These test our own handling of processes, time, searches and task folders, or the source, on which no dependency's version bears.
+NO_DEPENDENCY := ascend budget execution testing pipeline/test_failures.py pipeline/test_resume.py trainer/test_scripts.py \
+	test_source.py search/test_plugin_algorithms.py search/test_algorithms.py search/test_schedulers.py steps/test_quota.py \
+	report/test_gain.py presets/test_fit.py nas/test_subnetworks.py
 
 # The oldest torch has no Muon of its own to compare ours with.
 test-lowest: .venv/lowest/installed
 	.venv/lowest/bin/pytest $(QUICK) $(NO_DEPENDENCY:%=--ignore tests/%) \
 		--deselect tests/trainer/test_muon.py::test_kernels_move_as_under_torchs_muon
 
-# The long tests, and those that need system packages; see .ci/run.
-test-slow: .venv/engines .venv/mindspore/installed .venv/seaweedfs/bin/weed
-	PATH="$(abspath .venv/seaweedfs/bin):$$PATH" UV=$(abspath $(UV)) $(BIN)/pytest $(SLOW) -m 'slow and not mindspore and not lengthy and not gpu'
-	.venv/mindspore/bin/pytest $(SLOW) tests/*/test_mindspore_*.py -m mindspore
+# The long tests, and those that need system packages; see .ci/run. CI has no time for the lengthy ones.
+test-slow: TIER := not lengthy
+test-lengthy: TIER := lengthy
+test-slow test-lengthy: .venv/engines .venv/mindspore/installed .venv/seaweedfs/bin/weed
+	PATH="$(abspath .venv/seaweedfs/bin):$$PATH" UV=$(abspath $(UV)) $(BIN)/pytest $(SLOW) -m 'slow and $(TIER) and not mindspore and not gpu'
+	.venv/mindspore/bin/pytest $(SLOW) tests/*/test_mindspore_*.py -m 'mindspore and $(TIER)'
 
 # On a machine with CUDA. It installs and downloads nothing, so PYTHON must have the dependencies and pytest already.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "this torch finds no GPU")'
 	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest tests/trainer/test_gpu.py tests/trainer/test_cuda_graphs.py -m gpu
 	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) benchmarks/throughput.py --device cuda --noise --compile --steps 100 --rounds 1
-
-# The benchmarks that are too long for CI even in small. Run it after changing one.
-try-benchmarks: .venv/engines
-	$(BIN)/pytest -m lengthy

@@ -152,6 +152,12 @@ def problems(source="pipeline.yml", reads_data=False, severity="error", **option
     return [str(problem) for problem in diagnostics.problems if problem.severity == severity]
 
 
+def lengthy_except(kept, variants):
+    """Return a slow test's parameters, of which CI runs only one."""
+    assert kept in variants
+    return [each if each == kept else pytest.param(each, marks=pytest.mark.lengthy) for each in variants]
+
+
 def step_problems(*steps, **options):
     named = {f"s{number}": step for number, step in enumerate(steps, start=1)}
     return "\n".join(problems({"pipeline": list(named), **named}, **options))

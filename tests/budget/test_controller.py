@@ -255,6 +255,7 @@ class Rate(vega.Callback):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_real_function_that_is_killed_resumes_within_the_same_budget():
     code = """
 @trainer

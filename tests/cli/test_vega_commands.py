@@ -117,6 +117,7 @@ def test_inference_gives_class_numbers_also_from_vegas_own_files():
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_cluster_is_verified_host_by_host():
     with two_hosts() as (first, second):
 

@@ -67,6 +67,7 @@ def test_own_script_shortened():
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_pareto():
     run_example("pareto.yml")
     assert len(trials(0)) == 7
@@ -98,6 +99,7 @@ def test_fashion_mnist_shortened(run_inline):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_headline_shortened():
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
     short = ["search.search_algorithm.trials=1", "search.trainer.epochs=1", "export.pipe_step.max_items=100"]
@@ -117,18 +119,21 @@ def own_data(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_table(own_data):
     run_example(own_data / "table.yml", "--set=search.search_algorithm.trials=2", "--workers=1")
     assert trials(1)[0]["performance"]["test_auc"] > 0.98
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_fine_tune_shortened(run_inline, own_data):
     run_inline(own_data / "fine_tune.yml", "head.trainer.epochs=1")
     assert 0.6 < trials(0)[0]["performance"]["test_accuracy"] < trials(1)[0]["performance"]["test_accuracy"]
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_family_sweep_shortened(run_inline, own_data):
     run_inline(own_data / "family_sweep.yml", "sweep.trainer.max_train_steps=2", "sweep.trainer.max_valid_steps=1")
     assert (len(trials()), trials()[4]["performance"]["test_auc"] > 0.75) == (6, True)
@@ -141,6 +146,7 @@ def test_a_few_of_the_regnet_sweep(run_inline, own_data):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_multi_task_shortened(run_inline):
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
     run_inline("multi_task.yml", "both.pipe_step.multi_task_epochs=2")

@@ -29,6 +29,7 @@ def manager():
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.lengthy
 def test_the_example_runs_and_displays_its_results(manager):
     import nbformat
     from nbclient import NotebookClient

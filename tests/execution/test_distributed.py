@@ -136,6 +136,7 @@ def test_two_horovod_ranks_equal_it_too_in_a_folder_that_a_shell_would_misread(t
 
 
 @slow
+@pytest.mark.lengthy
 def test_a_two_by_two_mesh_equals_it_after_a_kill_and_its_checkpoint_loads_on_one_device():
     settings = {"max_train_steps": 11, "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "eps": 1e-3}}, **FINAL}
     write(CODE, train=training(4, mesh="b1:2;b2:2", **settings))
@@ -171,6 +172,7 @@ def test_horovod_trains_across_two_hosts_over_ssh_and_names_an_unreachable_one()
 
 
 @slow
+@pytest.mark.lengthy
 def test_a_managed_platforms_launcher_gets_world_size_and_snapshot():
     needs(HOROVOD, "Horovod")
     rank = f'{BIN}/python -m vega.horovod.rank --cf_file "$2"'
@@ -235,6 +237,7 @@ def test_copies_on_two_hosts_listen_at_their_own_addresses_and_need_a_secret_if_
 
 
 @slow
+@pytest.mark.lengthy
 def test_copies_started_by_slurm_all_end_with_the_failing_ranks_error():
     write(CODE, train=training(2))
     done = launch(prefix=srun(), MISCHIEF='{"1": "raise"}', **SLURM)
@@ -246,12 +249,17 @@ def test_copies_started_by_slurm_all_end_with_the_failing_ranks_error():
     ("launcher", "mischief", "message"),
     [
         ("torch", '{"0": "sleep", "1": "raise"}', "rank 1: ValueError: my own fault"),
-        pytest.param("torch", '{"0": "raise", "1": "sleep"}', "rank 0: ValueError: my own fault", marks=slow),
+        pytest.param(
+            "torch",
+            '{"0": "raise", "1": "sleep"}',
+            "rank 0: ValueError: my own fault",
+            marks=[slow, pytest.mark.lengthy],
+        ),
         pytest.param("torch", '{"0": "enqueue", "1": "sleep"}', "rank 1: it hung", marks=slow),
-        pytest.param("mesh", '{"1": "sleep"}', "rank 1: it hung", marks=slow),
+        pytest.param("mesh", '{"1": "sleep"}', "rank 1: it hung", marks=[slow, pytest.mark.lengthy]),
         pytest.param("torch", '{"1": "crash"}', "rank 1 was killed by SIGSEGV", marks=slow),
         pytest.param("horovod", '{"1": "raise"}', "rank 1: ValueError: my own fault", marks=slow),
-        pytest.param("horovod", '{"0": "sleep"}', "rank 0: it hung", marks=slow),
+        pytest.param("horovod", '{"0": "sleep"}', "rank 0: it hung", marks=[slow, pytest.mark.lengthy]),
     ],
 )
 def test_the_error_is_the_failing_ranks_own_and_no_rank_is_left(launcher, mischief, message):
@@ -285,6 +293,7 @@ def test_a_killed_rank_changes_no_result_and_a_search_hands_on_to_ranks():
 
 
 @slow
+@pytest.mark.lengthy
 def test_a_sweep_over_device_counts_gives_scaling_and_ranks_are_forecast_and_keep_a_budget():
     step = training(distributed={"scale_epochs": True, "scale_batch_size": False}, epochs=1)
     step["pipe_step"] = {"type": "SweepPipeStep", "matrix": {"trainer.distributed.world_size": [1, 2]}}

@@ -44,6 +44,7 @@ def test_two_ranks_under_msrun_equal_one_process_with_the_doubled_batch_though_o
     assert_equals_one_process(backend="mindspore")
 
 
+@pytest.mark.lengthy
 def test_copies_on_two_servers_of_a_rank_table_form_one_run_of_the_hccl_step():
     write(CODE + SEEN, GENERAL, train=training(2, step_type="HcclTrainStep", callbacks="Seen", **SHORT))
     servers = [
@@ -73,6 +74,7 @@ def test_copies_on_two_servers_of_a_rank_table_form_one_run_of_the_hccl_step():
     assert_equals_one_process()
 
 
+@pytest.mark.lengthy
 def test_the_hccl_step_starts_the_visible_devices_of_its_table_and_reports_a_ranks_own_error():
     devices = [{"device_id": str(number), "rank_id": str(number)} for number in range(4)]
     Path("table.json").write_text(json.dumps({"server_list": [{"server_id": "10.0.0.1", "device": devices}]}))

@@ -63,6 +63,7 @@ def test_a_local_cluster_gives_the_results_of_local_workers():
     assert vega.load_model(TASK).fc.weight.equal(vega.load_model("tasks/local").fc.weight)
 
 
+@pytest.mark.lengthy
 def test_a_search_on_it_is_forecast():
     write(code(0.05), {"cluster": "local"}, hpo=search(200, epochs=20))
     command = offline(BIN / "vega", "estimate", "pipeline.yml", "--json", "--probe-seconds=2", "--workers=1")
@@ -103,6 +104,7 @@ assert ray.is_initialized()
 """
 
 
+@pytest.mark.lengthy
 def test_a_wait_for_a_busy_cluster_states_its_reason():
     write(code(0), {"cluster": "local"})
     Path("script.py").write_text(CROWDED)
@@ -110,6 +112,7 @@ def test_a_wait_for_a_busy_cluster_states_its_reason():
     assert [trial["status"] for trial in trials()] == ["finished"] * 3
 
 
+@pytest.mark.lengthy
 def test_a_node_joins_and_is_killed_in_the_middle_of_a_trial():
     write(code(0.5), {"cluster": "10.77.0.1:6379"}, hpo=search(10, epochs=6))
     with two_hosts() as (first, second):

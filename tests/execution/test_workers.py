@@ -69,7 +69,7 @@ def test_apples_gpu_gets_one_worker_unless_more_are_asked_for():
 @pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has the device")
 def test_apples_gpu_is_refused_where_there_is_none():
     write(general={"device_category": "MPS"}, train=digits())
-    assert any("finds no MPS device" in problem for problem in problems())
+    assert any("finds no MPS device" in problem for problem in problems(reads_data=True))
 
 
 MEET = """

@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 from dense_helpers import EXAMPLE, noise, save, write_shapes
-from helpers import results, start, status, step_problems, trials, wait_until
+from helpers import lengthy_except, results, start, status, step_problems, trials, wait_until
 from PIL import Image
 
 import vega
@@ -181,7 +181,7 @@ def test_what_does_not_suit_a_dense_problem_is_refused_before_training():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["segmentation", "detection", "super_resolution"])
+@pytest.mark.parametrize("name", lengthy_except("segmentation", ["segmentation", "detection", "super_resolution"]))
 def test_a_killed_training_resumes_to_the_same_model(inline, name):
     pipeline = example(name)
     pipeline["search"]["search_algorithm"]["trials"] = 1

@@ -385,6 +385,7 @@ def test_each_folder_stands_for_its_own_steps_choice():
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_fashion_mnist_saved_as_pictures_gives_the_recorded_test_accuracy():
     needs(Path(FashionMnist.installed_in[0]).is_dir(), "Debian's dataset-fashion-mnist")
     steps = {"max_train_steps": 60, "max_valid_steps": 2, "use_amp": "auto"}

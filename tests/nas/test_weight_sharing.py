@@ -6,7 +6,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TASK, digits, finished, nas, one_trial, results, run, start, status, step_problems, trials, write
+from helpers import (
+    TASK,
+    digits,
+    finished,
+    lengthy_except,
+    nas,
+    one_trial,
+    results,
+    run,
+    start,
+    status,
+    step_problems,
+    trials,
+    write,
+)
 from torch import nn
 
 import vega
@@ -80,7 +94,7 @@ def test_it_prefers_a_convolution_to_a_planted_useless_operation(algorithm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", list(METHODS)[1:])
+@pytest.mark.parametrize("name", lengthy_except("CARS", list(METHODS)[1:]))
 def test_a_killed_search_goes_on_from_its_epoch_to_the_same_end(name):
     write(KILLER, {"seed": 0}, search=nas(METHODS[name], CELLS, SMALL, 4, callbacks="Killer", max_train_steps=4))
     run("unbroken")
@@ -95,7 +109,7 @@ def test_a_killed_search_goes_on_from_its_epoch_to_the_same_end(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["DARTS", "supernet", "CARS"])
+@pytest.mark.parametrize("name", lengthy_except("supernet", ["DARTS", "supernet", "CARS"]))
 def test_finds_keep_to_the_quota_and_a_budget_shortens_the_training(name):
     more = {"trials": 10_000} if name == "supernet" else {}  # far more than there is time to score
     search = nas(METHODS[name] | more, CELLS, SMALL, epochs=2000)
@@ -106,6 +120,7 @@ def test_finds_keep_to_the_quota_and_a_budget_shortens_the_training(name):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_next_step_gets_the_inherited_weights_and_is_forecast_for_every_find():
     search = nas(METHODS["supernet"] | {"hand_on": 3}, CELLS, SMALL, epochs=2)
     write("", search=search, check=digits("BenchmarkPipeStep", None))

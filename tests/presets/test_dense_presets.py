@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import yaml
 from dense_helpers import noise, save, write_shapes, write_text
-from helpers import problems, write_images
+from helpers import lengthy_except, problems, write_images
 from PIL import Image
 
 import vega
@@ -117,7 +117,7 @@ def test_a_decoder_at_the_full_resolution_competes_where_it_costs_about_as_much(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("problem", ["segmentation", "detection"])
+@pytest.mark.parametrize("problem", lengthy_except("detection", ["segmentation", "detection"]))
 def test_fit_starts_from_public_weights_and_keeps_the_limits(problem):
     write_shapes(count=40)
     result = vega.fit("data", problem=problem, budget="30s", max_size="60kB", max_latency="20ms", quiet=True)

@@ -143,6 +143,7 @@ def test_a_killed_command_resumes_with_a_larger_budget_and_init_writes_the_same_
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_script_without_a_main_guard_fits_a_torch_dataset_of_images():
     write_images("photos", count=30)
     Path("script.py").write_text(

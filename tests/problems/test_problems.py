@@ -182,6 +182,7 @@ def test_a_problem_that_breaks_its_promises_is_named():
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_example_is_checked_searched_resumed_reported_exported_and_used():
     shutil.copytree(EXAMPLE, ".", dirs_exist_ok=True)
     runpy.run_path("make_data.py")

@@ -51,6 +51,7 @@ def test_both_tasks_learn_on_one_backbone_and_a_crash_changes_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_it_is_forecast_and_keeps_a_budget():
     write(CODE, both=step(rounds=5000))
     (forecast,) = vega.estimate("pipeline.yml", probe_seconds=1).steps

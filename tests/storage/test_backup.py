@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from helpers import BOWL, TASK, X, lines, results, run, search, start, status, train, wait_until, write
+from helpers import BOWL, TASK, X, lengthy_except, lines, results, run, search, start, status, train, wait_until, write
 
 import vega
 from vega.pipeline import backup
@@ -95,7 +95,7 @@ def test_an_upload_that_is_cut_off_anywhere_leaves_one_whole_state(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["AshaHpo", "PBTHpo"])
+@pytest.mark.parametrize("algorithm", lengthy_except("PBTHpo", ["AshaHpo", "PBTHpo"]))
 def test_every_backup_of_a_search_resumes_to_the_same_results(algorithm, monkeypatch):
     hpo = search(4, [X], algorithm, epochs=4)
     if algorithm == "PBTHpo":

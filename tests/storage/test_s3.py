@@ -66,6 +66,7 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.lengthy
 def test_eight_copies_started_by_a_platform_download_once_and_upload_once(s3):
     write("", train=digits(dataset=MNIST, epochs=1))
     flags = ["--data_url", f"{S3}/mnist/", "--train_url", f"{S3}/eight/", "--device_target", "CPU"]
@@ -81,6 +82,7 @@ def test_eight_copies_started_by_a_platform_download_once_and_upload_once(s3):
     assert s3.get("eight/t/output/train/model_1.pth") == Path("cache/output/t/output/train/model_1.pth").read_bytes()
 
 
+@pytest.mark.lengthy
 def test_a_sweep_of_three_regnets_uploads_each_model_as_it_finishes(s3):
     gate = """
     @ClassFactory.register(ClassType.CALLBACK)

@@ -10,7 +10,7 @@ import stand_in_device
 import torch
 from dense_helpers import write_shapes
 from device_pipelines import BRIEF, PIPELINES
-from helpers import digits, write, write_images
+from helpers import digits, lengthy_except, write, write_images
 from own_models import digits as own_digits
 from own_models import trained
 
@@ -75,7 +75,7 @@ def test_the_device_refuses_doubles_where_it_stands_in_for_mps(on_device, monkey
         on_device(torch.zeros, 1, dtype=torch.float64, device=stand_in_device.NAME)
 
 
-@pytest.mark.parametrize("problem", ["segmentation", "detection", "super-resolution"])
+@pytest.mark.parametrize("problem", lengthy_except("segmentation", ["segmentation", "detection", "super-resolution"]))
 def test_a_dense_fit(on_device, problem):
     write_shapes(count=40)
     data = "data/images" if problem == "super-resolution" else "data"
