@@ -47,10 +47,10 @@ def watched_run(folder, file, task, flags):
 
 def vegas_forecast(steps, workers):
     first = steps[0]["trials"][0]
-    epoch, total = first["seconds"] / first["epochs"], 0
+    epoch, total = first["seconds"] / max(first["epochs"], 1), 0
     for step in steps:
         trials = len(step["trials"]) / workers if step["type"] == "SearchPipeStep" else 1
-        total += epoch * max(trial["epochs"] for trial in step["trials"]) * trials
+        total += epoch * max((trial["epochs"] for trial in step["trials"]), default=0) * trials
     return total
 
 

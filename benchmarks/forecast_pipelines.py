@@ -1,6 +1,10 @@
-"""The pipelines on which forecasts and budgets are measured. All train on Fashion-MNIST but for the last."""
+"""The pipelines on which forecasts and budgets are measured. Most train on Fashion-MNIST, some on made-up data."""
 
 import json
+import runpy
+
+import numpy as np
+from common import ROOT
 
 LR = {"key": "trainer.optimizer.params.lr", "type": "FLOAT_EXP", "range": [1e-3, 3e-2]}
 BATCH = {"key": "dataset.batch_size", "type": "ORDINAL", "range": [16, 32, 64, 128]}
@@ -48,6 +52,15 @@ def train(desc=None, **trainer):
 def pipeline(workers, **steps):
     return {"general": {"workers": workers}, "pipeline": list(steps), **steps}
 
+
+def dense(dataset, network):
+    trainer = {"epochs": 12, "optimizer": "MuonAdamW", "lr_scheduler": "OneCycleLR"}
+    model = {"model_desc": {"type": network, "encoder": "mobilenetv3_small_100", "levels": [8], "width": 32}}
+    return train() | {"dataset": dataset | {"data_path": SHAPES}, "model": model, "trainer": trainer}
+
+
+SHAPES, TABLE = "shapes", "table.csv"
+EXPORT = {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True}}
 
 PIPELINES = {
     "random, tenfold space": pipeline(
@@ -118,11 +131,46 @@ PIPELINES = {
             "trainer": {"type": "factorise", "epochs": 10},
         },
     ),
+    "train, quantize, export": pipeline(
+        1,
+        train=train({"widths": 16, "depths": 2}, epochs=3, max_train_steps=300),
+        quantize={"pipe_step": {"type": "QuantizePipeStep", "form": "int8_weights"}},
+        export=EXPORT,
+    ),
+    "segmentation, export": pipeline(
+        1, train=dense({"type": "SegmentationDataset", "crop_size": 64}, "Segmenter"), export=EXPORT
+    ),
+    "detection, export": pipeline(
+        1, train=dense({"type": "DetectionDataset", "image_size": 64}, "Detector"), export=EXPORT
+    ),
+    "a portfolio for a table, ensemble, export": pipeline(
+        2,
+        search={
+            "pipe_step": {"type": "SearchPipeStep"},
+            "search_algorithm": {"type": "PortfolioSearch", "trials": 8},
+            "dataset": {"type": "Table", "data_path": TABLE, "target": "y", "task": "regression", "folds": 5},
+        },
+        ensemble={"pipe_step": {"type": "EnsemblePipeStep"}},
+        export=EXPORT,
+    ),
 }
+
+
+def write_table(path):
+    rng = np.random.default_rng(0)
+    columns = rng.normal(size=(4000, 12))
+    target = np.sin(2 * columns[:, 0]) + columns[:, 1] * columns[:, 2] + columns[:, 3:8].sum(1) / 3
+    header = ",".join([*(f"x{number}" for number in range(12)), "y"])
+    np.savetxt(path, np.c_[columns, target + rng.normal(size=4000) / 2], "%.4f", ",", header=header, comments="")
 
 
 def write(config, folder):
     (folder / "factorise.py").write_text(FUNCTION)
+    paths = {step.get("dataset", {}).get("data_path") for step in map(config.get, config["pipeline"])}
+    if TABLE in paths:
+        write_table(folder / TABLE)
+    if SHAPES in paths:
+        runpy.run_path(ROOT / "examples/dense/make_data.py")["make"](folder / SHAPES, count=600)
     general = config["general"] | {"plugins": ["factorise.py"]}
     (folder / "pipeline.json").write_text(json.dumps(config | {"general": general}))
     return "pipeline.json"

@@ -3,7 +3,7 @@
 All train the same network with the same augmentation, optimiser and batch size, in fp32 unless their name says
 otherwise. Each contender runs in a fresh process, in turns, and its first epoch is a warm-up. Ours is timed from one
 epoch's start to the next, so its checkpoint and report count. `--compile` adds loops under torch.compile, which needs
-a C++ compiler.
+a C++ compiler. `auto` has a budget that it never reaches, since only then does the trainer time its choices.
 """
 
 import argparse
@@ -118,7 +118,7 @@ class EpochClock(vega.Callback):
         print(time.perf_counter())
 
 
-def ours(options, **keys):
+def ours(options, budget=None, **keys):
     transforms = [
         {"type": "RandomCrop", "size": 28, "padding": PADDING},
         {"type": "RandomHorizontalFlip"},
@@ -142,7 +142,7 @@ def ours(options, **keys):
             **keys,
         },
     }
-    general = {"device_category": "GPU" if options.device == "cuda" else "CPU"}
+    general = {"device_category": "GPU" if options.device == "cuda" else "CPU", "budget": budget}
     with tempfile.TemporaryDirectory() as folder:
         result = vega.run({"general": general, "pipeline": ["train"], "train": step}, output=folder, quiet=True)
         times = Path(result.task_dir, "logs", "train_worker_1.log").read_text().split()
@@ -158,7 +158,7 @@ CONTENDERS = {
     "hand-tuned, bf16, compiled": partial(hand_tuned, compiled=True, bf16=True),
     "vega-nas": ours,
     "vega-nas, CUDA graphs": partial(ours, cuda_graphs=True),
-    "vega-nas, auto": partial(ours, use_amp="auto", compile="auto"),
+    "vega-nas, auto": partial(ours, budget="1h", use_amp="auto", compile="auto", replicas="auto"),
 }
 
 

@@ -218,6 +218,22 @@ def estimate_here():
 
 
 @pytest.mark.usefixtures("inline")
+def test_the_disk_forecast_counts_exports_and_results_on_test_items():
+    network = {"type": "ConvNet", "stages": 2, "widths": [64, 256]}
+    export = {"pipe_step": {"type": "ExportPipeStep", "end_to_end": True}}
+    write(train=digits(desc=network, epochs=1, max_train_steps=1), export=export)
+    trained, exported = estimate_here().steps
+    run()
+
+    def stored(*patterns):
+        return sum(file.stat().st_size for each in patterns for file in Path("tasks/t").glob(each) if file.is_file())
+
+    assert trained.disk_bytes == pytest.approx(stored("workers/**/*", "output/train/*"), rel=0.1)
+    added = stored("output/export/**/*", "export/*")
+    assert exported.disk_bytes - trained.disk_bytes == pytest.approx(added, rel=0.1)
+
+
+@pytest.mark.usefixtures("inline")
 def test_the_page_is_not_added_to_the_fullest_step():
     code = """
     @trainer

@@ -29,7 +29,7 @@ Feature = Callable[[Values], float]
 _Terms = Callable[[Values, Workload], list[float]]
 
 TIME_PARTS = ("setup", "train", "valid", "checkpoint", "ending")  # these and the next are fields of Timing
-_PARTS = (*TIME_PARTS, "checkpoint_bytes", "weights_bytes")
+_PARTS = (*TIME_PARTS, "checkpoint_bytes", "weights_bytes", "results_bytes")
 _NOISE = 0.08  # of one measurement
 _RATE_DOUBT = 1.0  # how far a term's rate may be from the usual one
 _RIDGE = 0.01
@@ -232,6 +232,7 @@ _TERMS: dict[str, Callable[[Workload], list[float]]] = {
     "ending": lambda w: [5e-3, w.parameters * 1e-8, *_passes(w.ending_items // 256, w.ending_items, w, 1)],
     "checkpoint_bytes": lambda w: [1e4, w.layers * 2e3, w.parameters * 16.0],
     "weights_bytes": lambda w: [1e3, w.layers * 7e2, w.parameters * 4.0],
+    "results_bytes": lambda _: [1e5],
 }
 
 

@@ -145,6 +145,7 @@ class StepEstimator:
         self._most_workers = most_workers  # that this machine holds
         self._driver_bytes = psutil.Process().memory_info().rss + (server.memory_bytes() if server else 0)
         self._kept = self._log_pages = 0.0
+        self._weights: Sequence[float] = ()  # the bytes of each model that the latest step hands on
         self.worst_memory = self.worst_disk = 0.0
 
     @property
@@ -162,6 +163,10 @@ class StepEstimator:
         seconds = TimeRange.of([run.seconds for run in runs], model_error(step, runs))
         self._log_pages += _JOB_PAGES * median("jobs") + _EPOCH_PAGES * median("epochs")
         self._log_pages += _SECOND_PAGES * seconds.middle
+        if runs[0].trials:
+            self._weights = sorted((run.weights_bytes for run in runs), key=sum)[len(runs) // 2]
+        else:
+            self._kept += step.stored_bytes(runs[0].models, self._weights)
         held = self.left_on_disk
         self._kept += median("kept_disk")
         memories = [self._driver_bytes + self._worker_bytes(step, run) for run in runs]

@@ -128,6 +128,11 @@ class Forecaster:
                     raise CannotForecast(f"its estimate_seconds failed: {describe_with_place(error)}") from error
         raise CannotForecast("a plug-in step cannot be shortened, so it was not run; it can define estimate_seconds()")
 
+    def stored_bytes(self, inputs: Sequence[Model], weights: Sequence[float]) -> float:
+        """Return what a step that runs no trials writes, given the size of each input model."""
+        with self._planned_in_memory(inputs, BudgetedCounts()):
+            return self._component(**self._arguments)._stored_bytes(weights)
+
     def outline(self, inputs: Sequence[Model]) -> StepOutline | None:
         """List the step's first trials with their costs, or return None for a step that runs no trials."""
         with self._planned_in_memory(inputs, BudgetedCounts()) as plan:

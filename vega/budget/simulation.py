@@ -55,6 +55,7 @@ class SimulatedRun:
     epoch_seconds: float = 0.0
     peak_disk: float = 0.0
     kept_disk: float = 0.0
+    weights_bytes: list[float] = field(default_factory=list)  # of each output model
     workers: int = 0
     footprint: float = 0.0  # of its largest trial
     scaled: bool = False  # from the part that there was time to simulate
@@ -116,6 +117,7 @@ class Simulation(Progress):
         run.longest = max(((t.total_epochs or 0) if run.scaled else t.epochs for t in records), default=0)
         run.models = likely_models(plan, self._costs, records, None)
         run.peak_disk, run.kept_disk = disk.publish([model.id for model in run.models], trials_scale)
+        run.weights_bytes = [disk.weights.get(model.id, 0.0) for model in run.models]
         return run
 
     def epoch_ended(self, step: str, trial: TrialRecord, metrics: Metrics) -> None:
@@ -241,7 +243,8 @@ class _DiskUse:
         self._moves_weights = moves_weights  # to the output folder, rather than copying them
         self._keeps_checkpoints, self._keeps_weights = keeps_checkpoints, keeps_weights
         self._held: dict[int, float] = {}
-        self._weights: dict[int, float] = {}
+        self._products: dict[int, float] = {}  # a trial's weights and test results
+        self.weights: dict[int, float] = {}
         self._files = self._peak = 0.0
         self.jobs = self.epochs = 0
 
@@ -250,15 +253,17 @@ class _DiskUse:
         self._hold(trial, timing.checkpoint_bytes)
 
     def ended(self, trial: TrialRecord, timing: Timing) -> None:
-        self._weights[trial.id] = timing.weights_bytes if trial.status is Status.FINISHED else 0.0
-        self._hold(trial.id, timing.checkpoint_bytes + self._weights[trial.id])
+        is_finished = trial.status is Status.FINISHED
+        self.weights[trial.id] = timing.weights_bytes if is_finished else 0.0
+        self._products[trial.id] = timing.weights_bytes + timing.results_bytes if is_finished else 0.0
+        self._hold(trial.id, timing.checkpoint_bytes + self._products[trial.id])
         if trial.status is not Status.PAUSED and not self._keeps_checkpoints:
-            self._hold(trial.id, self._weights[trial.id])
+            self._hold(trial.id, self._products[trial.id])
 
     def publish(self, chosen: list[int], scale: float) -> tuple[float, float]:
         """Return the step's peak and final bytes on disk. `scale` extrapolates from the simulated part."""
         records = _TRIAL_BYTES * len(self._held) + _EPOCH_BYTES * self.epochs
-        output = sum(self._weights.get(trial, 0.0) for trial in chosen)
+        output = sum(self._products.get(trial, 0.0) for trial in chosen)
         staying = self._files * scale - (output if self._moves_weights else 0.0)
         kept = staying if self._keeps_weights else 0.0
         return max(self._peak * scale, staying + output) + records * scale, kept + output + records * scale

@@ -77,6 +77,10 @@ class PipeStep:
         """Return the seconds that `do` will take, for forecasts and budgets. None leaves the step's time unknown."""
         return None
 
+    def _stored_bytes(self, weights: Sequence[float]) -> float:
+        """Forecast what a step without trials writes, given the size of each input model. It hands all of them on."""
+        return sum(weights)
+
     @classmethod
     def _step_plan(cls, context: StepContext, arguments: StepArguments) -> StepPlan | None:
         """Return the plan of the step's trials, if it runs any. Forecasts and budgets need nothing more."""

@@ -1,5 +1,6 @@
 """The step that makes one model of its input models."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -73,6 +74,9 @@ class EnsemblePipeStep(PipeStep):
         if self._settings.refit or (self._settings.distill and context.general.limits):
             seconds += _FITTING_PART * budget if budget else _FITTING_SECONDS
         return seconds
+
+    def _stored_bytes(self, weights: Sequence[float]) -> float:
+        return 2 * max(weights, default=0.0)  # a few members, in the step's output and in its worker's folder
 
     def _test_seconds(self) -> float:
         """Return the time for scoring the test split, which is long only for a large network."""

@@ -1,5 +1,6 @@
 """The step that exports models for deployment, as safetensors and ONNX files."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from vega.config.binding import Count
@@ -49,7 +50,7 @@ class ExportPipeStep(PipeStep):
             export = export_model(
                 model, section, folder, settings, context.plugins, limits=limits, remarks=remarks, seconds=seconds
             )
-            if rank == 1 and (settings.end_to_end if self._ships is None else self._ships):
+            if rank == 1 and self._ships_its_best:
                 if not is_replaceable(task.export):
                     raise RunFailed(f"{task.export} holds something other than an export; move that away, and resume")
                 export = copy_export(export, task.export)
@@ -71,6 +72,15 @@ class ExportPipeStep(PipeStep):
                 _TRACING_SECONDS + size.parameters * _TRACING_A_PARAMETER if is_traced else 0.0
             )
         return seconds
+
+    def _stored_bytes(self, weights: Sequence[float]) -> float:
+        settings = self._settings
+        exported = [*weights[: self._count], *(weights[:1] if self._ships_its_best else ())]
+        return sum(weights) + sum(exported) * (1 + settings.onnx + settings.int8 / 4)
+
+    @property
+    def _ships_its_best(self) -> bool:
+        return self._settings.end_to_end if self._ships is None else self._ships
 
     @property
     def _settings(self) -> ExportSettings:

@@ -141,7 +141,8 @@ class EstimatorPlan(TrialPlan):
         weights = context.folder / weights_name(context.job.trial)
         state = estimator.trial_state() if isinstance(estimator, Bag) else estimator.state_dict()
         write_arrays(state, weights, type(self.estimator).__name__)
-        stopwatch.note_size("weights_bytes", weights.stat().st_size)
+        folds = scoring.folds if context.job.probe and scoring.trains else 1  # of which a probe fits one
+        stopwatch.note_size("weights_bytes", weights.stat().st_size * folds)
         if not isinstance(self.estimator, TableEstimator | Ensemble):
             self._check_fitted(estimator, weights, data, shape.num_classes)
         if not performance and "val" in splits and not has_seen(lineage, data, "val"):
@@ -153,6 +154,7 @@ class EstimatorPlan(TrialPlan):
             scores = self._score(estimator, splits["test"], data, recorder if context.setup.role.inherits else None)
             performance |= {f"test_{name}": value for name, value in scores.items()}
             recorder.store(weights, fitted)
+            stopwatch.note_size("results_bytes", recorder.likely_bytes())
         if scoring.reports_latency(context.setup):
             batch = as_arrays(split_batch(next(iter(make_loader(data.val, training=False))))[0])
             performance[LATENCY] = latency_on_one_thread(estimator.predict, batch)

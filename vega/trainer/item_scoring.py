@@ -26,6 +26,7 @@ _MOST_CONFUSIONS = 10_000
 _MOST_SAMPLED_ITEMS, _MOST_SAMPLED_PROBABILITIES = 5000, 100_000
 _THUMBNAIL_SIDE = 96
 _DECIMALS = 4
+_ITEM_BYTES, _PROBABILITY_BYTES = 65, 8  # in the file
 
 _Answer = tuple[list[int], list[int], list[float]]  # an item's true and predicted classes, and probabilities
 
@@ -79,10 +80,23 @@ class ItemRecorder:
             heapq.heappush(self._mistakes, (float(margins[row]), -(self._items + row), answer(row)))
             if len(self._mistakes) > _MOST_MISTAKES:
                 heapq.heappop(self._mistakes)
-        most = max(1, min(_MOST_SAMPLED_ITEMS, _MOST_SAMPLED_PROBABILITIES // probabilities.shape[1]))
-        stride = -(-len(self._part.indices) // most)
+        stride = self._stride(probabilities.shape[1])
         self._sample += [(self._items + row, answer(row)) for row in range(-self._items % stride, len(scores), stride)]
         self._items += len(scores)
+
+    def _stride(self, probabilities: int) -> int:
+        """Return how far apart the sampled items are, if each has so many probabilities."""
+        most = max(1, min(_MOST_SAMPLED_ITEMS, _MOST_SAMPLED_PROBABILITIES // probabilities))
+        return -(-len(self._part.indices) // most)
+
+    def likely_bytes(self) -> float:
+        """Return the rough size of the file, once the first batch has been seen."""
+        if not (self._applies and self._sample):
+            return 0.0
+        probabilities = len(self._sample[0][1][2])
+        return (
+            len(self._part.indices) / self._stride(probabilities) * (_ITEM_BYTES + probabilities * _PROBABILITY_BYTES)
+        )
 
     def _as_arrays(self, output: object, target: object) -> tuple[NDArray[Any], NDArray[np.bool_]] | None:
         """Return the scores, and which classes or labels are true, as two matrices. A user's own may be neither."""

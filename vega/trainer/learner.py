@@ -273,6 +273,7 @@ class Learner(Trainable):
             loader, self.plan.new_metrics(with_evaluator=True).observed_by(recorder if records else None)
         )
         recorder.store(weights, fitted)
+        self.context.stopwatch.note_size("results_bytes", recorder.likely_bytes())
         return {f"test_{name}": value for name, value in scores.items()}
 
     def fitted_to(self) -> dict[str, object]:

@@ -64,6 +64,7 @@ class Timing:
     ending: float = 0.0  # final scores and weights
     checkpoint_bytes: float = 0.0
     weights_bytes: float = 0.0
+    results_bytes: float = 0.0  # on single test items
     memory_bytes: float = 0.0  # the worker's peak so far
     device_bytes: float = 0.0
 

@@ -29,6 +29,7 @@ from vega.trainer.dense.super_resolution import Psnr
 
 Array = NDArray[Any]
 _MOST_PICTURES, _SIDE, _GAP = 12, 280, 4
+_PICTURE_BYTES = 24_000
 _SHOWN_PROBABILITY = 0.4
 _DETAIL_SIDE = 64  # of the part of an enlarged image that is shown
 _GOLDEN_RATIO = 0.618034  # as a step of hue, it keeps any number of colors apart
@@ -57,6 +58,10 @@ class PictureRecorder(ABC):
         if len(self._worst) > _MOST_PICTURES:
             heapq.heappop(self._worst)
         self._items += 1
+
+    def likely_bytes(self) -> float:
+        """Return the rough size of the file, once the first image has been seen."""
+        return min(len(self._positions), _MOST_PICTURES) * _PICTURE_BYTES if self._items else 0.0
 
     def store(self, weights: Path, fitted_to: Mapping[str, Any]) -> None:
         """Write the results beside a file of weights, if every image of the split has been seen."""
