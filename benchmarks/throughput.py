@@ -158,7 +158,7 @@ CONTENDERS = {
     "hand-tuned, bf16, compiled": partial(hand_tuned, compiled=True, bf16=True),
     "vega-nas": ours,
     "vega-nas, CUDA graphs": partial(ours, cuda_graphs=True),
-    "vega-nas, auto": partial(ours, budget="1h", use_amp="auto", compile="auto", replicas="auto"),
+    "vega-nas, auto": partial(ours, budget="1h", use_amp="auto", compile="auto"),
 }
 
 

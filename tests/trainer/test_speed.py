@@ -14,7 +14,6 @@ from vega.errors import TrialFailed
 from vega.networks.weights import read_tensors
 from vega.trainer.engines.torch import speed
 from vega.trainer.engines.torch.speed import Speed
-from vega.trainer.evaluator import torch_threads
 from vega.trainer.settings import TrainerSettings
 from vega.trainer.timing import Timing
 
@@ -77,22 +76,6 @@ def test_a_resume_keeps_the_choice_though_timing_would_now_make_another(monkeypa
     Picky.seen.clear()
     one_trial(section, attempt=2, history=history, time_limit=AMPLE)
     assert Picky.seen == [False, False]
-
-
-@pytest.mark.parametrize(("slow_for", "replicas"), [(32, 2), (16, 1)])
-def test_auto_takes_replicas_if_they_are_faster_and_a_resume_keeps_them(slow_for, replicas, monkeypatch):
-    forward = nn.Linear.forward
-    monkeypatch.setattr(nn.Linear, "forward", lambda it, x: time.sleep(0.03 * (len(x) == slow_for)) or forward(it, x))
-    with torch_threads(2):
-        (chosen := speed_of(replicas="auto")).choose(nn.Linear(4, 4), torch.rand(32, 4), 1000, 1000)
-    (resumed := speed_of(replicas="auto")).load_state_dict(chosen.state_dict())
-    assert resumed.replicas == replicas
-
-
-def test_a_checkpoint_without_the_later_choices_resumes():
-    chosen = speed_of(use_amp="auto", replicas="auto", progressive_resizing="auto")
-    chosen.load_state_dict({"mixed_precision": False, "compiled": False})
-    assert (chosen.precision, chosen.replicas, chosen.resizes) == (None, 1, False)
 
 
 class Areal(nn.Module):

@@ -32,7 +32,7 @@ from vega.datasets.tensors import (
     target_tensor,
     with_members,
 )
-from vega.datasets.threads import use_cores
+from vega.datasets.threads import use_one_core
 from vega.datasets.transforms import BatchTransform
 from vega.errors import SettingError
 from vega.registry.by_value import SentByValue
@@ -267,7 +267,7 @@ class _ImageLoader(Loader):
 
 
 def _read_ahead(read: Callable[[Tensor], _Result], requests: Iterator[Tensor], threads: int) -> Iterator[_Result]:
-    pool = ThreadPoolExecutor(threads, initializer=use_cores, initargs=(1,))
+    pool = ThreadPoolExecutor(threads, initializer=use_one_core)
     try:
         pending = deque(pool.submit(read, request) for request in itertools.islice(requests, threads + 1))
         while pending:

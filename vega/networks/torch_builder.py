@@ -248,7 +248,6 @@ class Graph(nn.ModuleDict):
     def __init__(self, graph: layers.Graph, modules: Mapping[str, nn.Module]) -> None:
         super().__init__(modules)
         self._graph = graph
-        self.has_auxiliary_output = bool(graph.auxiliary)
         self._last_readers = {source: name for name, vertex in graph.vertices for source in vertex.inputs}
 
     def forward(self, features: Tensor) -> Tensor | tuple[Tensor, Tensor]:

@@ -72,8 +72,7 @@ class _FrozenPair:
         tensors = conv.weight, conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var
         if (versions := [(each.data_ptr(), each._version) for each in tensors if each is not None]) != self._versions:
             with torch.inference_mode(False):  # so that training can use them too
-                self._folded = _folded_weights(conv, norm)
-            self._versions = versions  # last, since another replica's thread may be reading both
+                self._versions, self._folded = versions, _folded_weights(conv, norm)
         outputs: Tensor = conv._conv_forward(features, *self._folded)
         return outputs
 

@@ -43,7 +43,6 @@ class TrainerSettings(CommonSettings):
     mixup: bool | NonNegative = False
     use_amp: bool | Literal["auto", "bf16", "fp16"] = False
     compile: bool | Literal["auto"] = False
-    replicas: Count | Literal["auto"] = 1  # threads that share each batch
     progressive_resizing: bool | Literal["auto"] = False
     cache_features: bool | Literal["auto"] = "auto"
     channels_last: bool = True

@@ -56,7 +56,7 @@ class TorchEngine(Engine):
         self.device = data.device
         self.channels_last = False  # whether the model has that memory layout, which its inputs then get too
         self._timing_device = plan.host.timing_device()  # at once, so that a missing GPU costs no training
-        self._speed = Speed(plan.settings, self.device, self._ranks.size)
+        self._speed = Speed(plan.settings, self.device)
         self._graphs: GraphedTraining | None = None
         self._features: FeatureCache | None = None
         self._loader: Any = None  # of the training batches

@@ -28,7 +28,7 @@ from vega.trainer.network_plan import NetworkPlan
 _KEYS = EngineKeys(
     honored=f"""{LOOP_KEYS}
         optimizer loss grad_clip grad_accumulation mixup distill distributed mesh syncbn use_amp compile
-        replicas progressive_resizing cache_features channels_last deterministic cudnn_benchmark cuda_graphs tf32
+        progressive_resizing cache_features channels_last deterministic cudnn_benchmark cuda_graphs tf32
         load_weights_file model_statistics calc_latency
         device_evaluator average_weights calibrate layer_lr_ratio relative_lr lr_factor decay_weights_only
         keep_norm_statistics host_evaluator.evaluate_latency host_evaluator.latency_batch_size

@@ -1,4 +1,4 @@
-"""A training's precision, replicas, resizing and compiling. Where those are left to us, a few passes are timed."""
+"""A training's precision, resizing and compiling. Where those are left to us, a few passes are timed."""
 
 import math
 import time
@@ -14,14 +14,13 @@ from vega.networks.assembly import call, main_tensor
 from vega.networks.bf16 import has_bf16
 from vega.seeding import PrivateRandomness
 from vega.trainer.engines.torch import resizing
-from vega.trainer.engines.torch.replicas import Replicas, most_replicas
 from vega.trainer.evaluator import synchronize
 from vega.trainer.settings import TrainerSettings
 
 _TIMED_PASSES = 3  # after one to warm up
 _STEPS_TO_REPAY_TIMING = 200
 _SECONDS_TO_REPAY_COMPILING = 900  # of training; compiling takes 10 to 40 seconds on two cores
-_LEAST_GAIN = 1.1  # of compiling or of replicas, since a few passes cannot tell less from noise
+_LEAST_GAIN = 1.1  # of compiling, since a few passes cannot tell less from noise
 _LEAST_GAIN_OF_RESIZING = 1.3  # while the images are smallest; less does not make up for the lost detail
 
 
@@ -31,20 +30,18 @@ class Speed:
     Its state is what timing has chosen. A checkpoint keeps that, so a resume computes as the first run did.
     """
 
-    def __init__(self, settings: TrainerSettings, device: torch.device, ranks: int = 1) -> None:
+    def __init__(self, settings: TrainerSettings, device: torch.device) -> None:
         self._settings, self._device = settings, device
         self.precision = _autocast_type(settings.use_amp, device)  # None stands for fp32
         self.compiles = settings.compile is True
-        self.replicas = 1 if settings.replicas == "auto" or ranks > 1 else settings.replicas
         self.resizes = settings.progressive_resizing is True
         self._compiled: tuple[nn.Module, torch.Size, Callable[[Tensor], object]] | None = None
-        self._replicas: Replicas | None = None
 
     @property
     def has_a_choice(self) -> bool:
         """Whether any key is left to timing."""
         settings = self._settings
-        return "auto" in (settings.use_amp, settings.compile, settings.replicas, settings.progressive_resizing)
+        return "auto" in (settings.use_amp, settings.compile, settings.progressive_resizing)
 
     def resized(self, inputs: object, target: object, progress: float | None) -> object:
         """Return a training batch's inputs at their size for this point of the schedule, or for None its usual one."""
@@ -60,11 +57,6 @@ class Speed:
 
     def run(self, model: nn.Module, inputs: object) -> object:
         """Return the model's output for a batch."""
-        if self.replicas > 1 and not self.compiles and isinstance(inputs, Tensor):
-            if self._replicas is None or self._replicas.model is not model:
-                self._replicas = Replicas(model)
-            if (count := min(self.replicas, most_replicas(inputs))) > 1 and self._replicas.can_run:
-                return self._replicas.run(inputs, count, self.autocast)
         with self.autocast():
             if not (self.compiles and model.training and isinstance(inputs, Tensor)):
                 return call(model, inputs)
@@ -91,9 +83,8 @@ class Speed:
         tries_compiling = settings.compile == "auto" and isinstance(inputs, Tensor)
         # Without a deadline, the same seed must give the same result, so the clock has no say in the other keys.
         tries_precision = settings.use_amp == "auto" and self.precision is not None
-        counts = _replica_counts(model, inputs) if settings.replicas == "auto" and not self.compiles else []
         tries_resizing = settings.progressive_resizing == "auto" and may_resize and not self.compiles
-        tries_others = seconds_left < math.inf and bool(tries_precision or counts or tries_resizing)
+        tries_others = seconds_left < math.inf and (tries_precision or tries_resizing)
         if steps < _STEPS_TO_REPAY_TIMING or not (tries_compiling or tries_others):
             return
         with _unchanged(model, self._device):
@@ -101,8 +92,6 @@ class Speed:
             if tries_others and seconds_left > best * _STEPS_TO_REPAY_TIMING:
                 if tries_precision:
                     best = self._keep_if_faster("precision", None, model, inputs, best, 1.0)
-                for count in counts:
-                    best = self._keep_if_faster("replicas", count, model, inputs, best, _LEAST_GAIN)
                 if tries_resizing and isinstance(inputs, Tensor) and best * steps > seconds_left:
                     self.resizes = self._is_faster_when_small(model, inputs, best)
             if tries_compiling and not self.resizes and min(seconds_left, best * steps) > _SECONDS_TO_REPAY_COMPILING:
@@ -141,10 +130,9 @@ class Speed:
             least = min(least, time.perf_counter() - begun) if number else least
         return least
 
-    def state_dict(self) -> dict[str, bool | int]:
+    def state_dict(self) -> dict[str, bool]:
         """Return what is in force."""
-        chosen = {"replicas": self.replicas, "resizes": self.resizes}
-        return {"mixed_precision": self.precision is not None, "compiled": self.compiles, **chosen}
+        return {"mixed_precision": self.precision is not None, "compiled": self.compiles, "resizes": self.resizes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over an earlier choice, for the keys that are `auto`."""
@@ -152,16 +140,8 @@ class Speed:
             self.precision = None
         if self._settings.compile == "auto":
             self.compiles = state["compiled"]
-        if self._settings.replicas == "auto":
-            self.replicas = state.get("replicas", 1)
         if self._settings.progressive_resizing == "auto":
-            self.resizes = state.get("resizes", False)
-
-
-def _replica_counts(model: nn.Module, inputs: object) -> list[int]:
-    """Return the numbers of replicas that are worth timing, which are powers of two."""
-    most = most_replicas(inputs) if isinstance(inputs, Tensor) and Replicas(model).can_run else 1
-    return [2**power for power in range(1, most.bit_length())]
+            self.resizes = state["resizes"]
 
 
 @contextmanager
