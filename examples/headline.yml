@@ -23,8 +23,8 @@ search:
     type: FashionMnist
     common: {download: true}
     train: {batch_size: 48}
-  model:    # every width and depth is searched
-    model_desc: {type: ConvNet, widths: [1, 1, 1], depths: [1, 1, 1], pooling: before_norm}
+  model:    # every width and depth is searched; the network answers from each image and its mirror image
+    model_desc: {type: ConvNet, widths: [1, 1, 1], depths: [1, 1, 1], pooling: before_norm, views: flipped}
   trainer:
     epochs: 3
     max_train_steps: 100    # not inherited through `ref`

@@ -32,6 +32,7 @@ NETWORKS = {
         name: (chain(nn.Conv(8), nn.Norm(), nn.Activation(name), **HEAD), IMAGE) for name in get_args(nn.ActivationName)
     },
     **{desc["type"]: (stored_layers(desc, {"input_shape": IMAGE, "num_classes": 3})[0], IMAGE) for desc in FAMILIES},
+    "flipped": (chain(nn.TwoViews(0, True), nn.Conv(4), nn.Flatten(), nn.MeanOfViews(), nn.Linear(3)), IMAGE),
     "uneven pool": (chain(nn.Conv(4, dilation=2), nn.AveragePool(5), nn.Flatten(), nn.Linear(3)), IMAGE),
     "summed embedding": (chain(nn.Embedding((2, 3), 2, summed=True), nn.Linear(4), nn.Norm(), nn.Linear(3)), (4,)),
     "shared before its norm": (chain(nn.Conv(4), nn.Residual(chain(nn.Norm(), nn.Activation())), **HEAD), IMAGE),

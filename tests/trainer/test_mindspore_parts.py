@@ -30,7 +30,10 @@ SMALL = {
     "Backbone": [
         {"name": "mobilenetv3_small_050", "depth": 5, "max_channels": 64},
         {"name": "regnety_002", "depth": 2, "pooling": "max"},
-        *({"name": "mobilenetv3_small_050", "depth": 1, "views": views} for views in ("shifted", "mirrored")),
+        *(
+            {"name": "mobilenetv3_small_050", "depth": 1, "views": views}
+            for views in ("shifted", "mirrored", "flipped")
+        ),
         {"name": "vit_small_patch14_dinov2", "depth": 1},
     ],
     "ConvNet": [

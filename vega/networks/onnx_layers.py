@@ -275,7 +275,7 @@ def _two_views(graph: OnnxGraph, layer: layers.TwoViews, images: str, shape: lay
     (_, rows, columns), far, axes = shape, 2 * layer.shift, graph.integers(2, 3)
     padded = graph.add("Pad", images, graph.integers(*[0, 0, layer.shift, layer.shift] * 2), mode="edge")
     first = graph.add("Slice", padded, graph.integers(0, 0), graph.integers(rows, columns), axes)
-    start, end, step = (far + columns - 1, far - 1, -1) if layer.mirrors else (far, far + columns, 1)
+    start, end, step = (-1, -columns - 1, -1) if layer.mirrors else (far, far + columns, 1)
     bounds = graph.integers(far, start), graph.integers(far + rows, end)
     return graph.add("Concat", first, graph.add("Slice", padded, *bounds, axes, graph.integers(1, step)), axis=0)
 

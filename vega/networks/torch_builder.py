@@ -153,8 +153,8 @@ class TwoViews(nn.Module):
         if self.training:
             return images
         padded, far = nn.functional.pad(images, [self.shift] * 4, "replicate"), 2 * self.shift
-        second = padded[:, :, far:, far:]
-        return torch.cat([padded[:, :, :-far, :-far], second.flip(3) if self.mirrors else second])
+        first, second = padded[:, :, : images.shape[2], : images.shape[3]], padded[:, :, far:, far:]
+        return torch.cat([first, second.flip(3) if self.mirrors else second])
 
 
 class MeanOfViews(nn.Module):

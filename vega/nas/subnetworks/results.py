@@ -12,7 +12,8 @@ from vega.nas.subnetworks.ranking import Probed, Ranking
 from vega.nas.subnetworks.recipe import hyperparameters
 from vega.nas.subnetworks.space import Candidate, Space
 from vega.nas.subnetworks.tuning import Finalist, plan_for
-from vega.networks.families.backbone import Backbone, Views
+from vega.networks.families import Views
+from vega.networks.families.backbone import Backbone
 from vega.networks.public_weights import origin_of
 from vega.networks.weights import snapshot_weights, write_tensors
 from vega.report.records import EXPORTABLE_KEY, PROBE, STAGE_KEY, TUNED

@@ -25,7 +25,7 @@ from vega.nas.subnetworks.samples import Images, draw_images
 from vega.nas.subnetworks.space import STAND_IN, Candidate, Space, usual_sizes
 from vega.nas.subnetworks.teaching import choose_teacher, score_images
 from vega.nas.subnetworks.tuning import Finalist, Halving, rounds_for
-from vega.networks.families.backbone import Views
+from vega.networks.families import Views
 from vega.networks.published import BackboneName
 from vega.problems.base import ProblemType
 from vega.search.space import Sample

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from vega.config.limits import Limits
-from vega.networks.families.backbone import Backbone, Views
+from vega.networks.families import Views
+from vega.networks.families.backbone import Backbone
 from vega.networks.families.convnet import ConvNet
 from vega.networks.layers import DataShape, Layer, Shape
 from vega.networks.measure import Measure, measure

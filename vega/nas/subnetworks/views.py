@@ -6,7 +6,7 @@ from vega.nas.subnetworks.probe import Task
 from vega.nas.subnetworks.samples import Images
 from vega.nas.subnetworks.space import Candidate
 from vega.nas.subnetworks.tuning import Finalist
-from vega.networks.families.backbone import Views
+from vega.networks.families import Views
 from vega.networks.torch_builder import build_layer
 from vega.networks.torch_folding import folded
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import field, fields, make_dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -14,6 +14,8 @@ from vega.networks.layers import DataShape, Family, Shape, chain
 IMAGENET = DataShape(input_shape=(3, 224, 224), num_classes=1000)
 DropRate = Annotated[float, Field(ge=0, lt=1)]
 Halvings = Annotated[int, Field(ge=0, le=10)]
+Views = Literal["single", "shifted", "mirrored", "flipped"]  # `mirrored` also shifts, and `flipped` only mirrors
+_WIDEST_SHIFT = 4  # of each view, which sets the two half a step apart in a network with a stride of 16
 _LARGEST_SIDE = 48  # of the images that a stem puts out, unless it is told how often to halve them
 
 
@@ -38,6 +40,15 @@ def stem(channels: int, shape: Shape, halvings: int | None) -> nn.Chain:
         halvings = next(count for count in range(64) if min(shape[1:]) <= _LARGEST_SIDE << count)
     further: list[nn.Layer] = [nn.Activation(), nn.Conv(channels, 3, 2), nn.Norm()]
     return chain(nn.Conv(channels, 3, 2 if halvings else 1), nn.Norm(), *further * (halvings - 1))
+
+
+def with_views(views: Views, features: nn.Chain, shape: Shape) -> nn.Chain:
+    """Return layers that outside training give the mean of their features for two views, unless `views` is single."""
+    if views == "single":
+        return features
+    shift = 0 if views == "flipped" else min(max(min(shape[1:]) // 16, 1), _WIDEST_SHIFT)
+    both = nn.TwoViews(shift, mirrors=views != "shifted")
+    return nn.Chain((("views", both), *features.layers, ("mean_of_views", nn.MeanOfViews())))
 
 
 def require_odd(kernels: int | Sequence[int]) -> None:

@@ -11,16 +11,14 @@ from vega.config.binding import Count
 from vega.errors import SettingError
 from vega.networks import layers as nn
 from vega.networks.channels import ChannelMap, Group
-from vega.networks.families import IMAGENET, DropRate, classifier
+from vega.networks.families import IMAGENET, DropRate, Views, classifier, with_views
 from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, chain
 from vega.networks.measure import measure, require_image
 from vega.networks.published import PUBLISHED, BackboneName, Block, Named, Published, multiple_of_8
 
 Pooling = Literal["average", "max", "token"]
-Views = Literal["single", "shifted", "mirrored"]
 FEATURE_NORM, HEAD = "feature_norm", "head_fc"  # the layers after the pooling of a network that is cut
 _NARROW = 48  # layers of up to so many channels are never pruned, since they hold few weights and much information
-_WIDEST_SHIFT = 4  # of each view, which sets the two half a step apart for the usual cut, with its stride of 16
 _GATE_PART = 1 / 8  # of `max_channels`, for the middle of a squeeze-and-excitation
 
 
@@ -38,7 +36,7 @@ class Backbone(Family):
     max_channels: Annotated[int, Field(ge=8, multiple_of=8)] | None = None
     pooling: Pooling = "average"
     dropout: DropRate = 0.0
-    views: Views = "single"  # else it answers from two shifted copies of an image, of which one may be mirrored
+    views: Views = "single"
     num_classes: Count | None = None
 
     usual_data = IMAGENET
@@ -98,11 +96,8 @@ class Backbone(Family):
         else:
             closing = chain(flatten=nn.Flatten(), dropout=dropout).layers
             head = self.published.hidden + closing + nested([(self.published.classifier, last)])
-        pooled: Named = (*features.layers, ("pool", pool))
-        if self.views != "single":
-            views = nn.TwoViews(min(max(min(shape[1:]) // 16, 1), _WIDEST_SHIFT), self.views == "mirrored")
-            pooled = (("views", views), *pooled, ("mean_of_views", nn.MeanOfViews()))
-        whole = Chain(pooled + head)
+        pooled = with_views(self.views, Chain((*features.layers, ("pool", pool))), shape)
+        whole = Chain(pooled.layers + head)
         if self.width == 1 and not self.max_channels:
             return whole
         channels = ChannelMap(whole, shape)

@@ -9,7 +9,7 @@ from vega.config.binding import Count, Index
 from vega.config.dialect import Treatment, vega_keys
 from vega.errors import SettingError
 from vega.networks import layers as nn
-from vega.networks.families import IMAGENET, DropRate, add_preset, classifier, conv_unit, require_odd
+from vega.networks.families import IMAGENET, DropRate, Views, add_preset, classifier, conv_unit, require_odd, with_views
 from vega.networks.layers import Chain, DataShape, Family, Layer, Shape, chain
 from vega.networks.measure import measure, require_image
 
@@ -33,6 +33,7 @@ class ConvNet(Family):
     activation: nn.ActivationName = "relu"
     head: Literal["average", "flatten"] = "average"
     dropout: DropRate = 0.0
+    views: Views = "single"
     num_classes: Count | None = None
 
     def __post_init__(self) -> None:
@@ -54,6 +55,7 @@ class ConvNet(Family):
 
     def layers(self, shape: Shape, data: DataShape) -> Chain:
         require_image(shape, "ConvNet")
+        image = shape
         stages: dict[str, Layer] = {}
         settings = zip(self._each(self.widths, 2), self._each(self.depths), self._each(self.kernels), strict=True)
         for number, (width, depth, kernel) in enumerate(settings, start=1):
@@ -69,7 +71,8 @@ class ConvNet(Family):
             shape = measure(stage, shape).shape
         pooled = nn.GlobalPool() if self.head == "average" else nn.Flatten()
         dropout = nn.Dropout(self.dropout) if self.dropout else None
-        return chain(**stages, pool=pooled, dropout=dropout, fc=classifier(self.num_classes, data))
+        features = with_views(self.views, chain(**stages, pool=pooled), image)
+        return Chain(features.layers + chain(dropout=dropout, fc=classifier(self.num_classes, data)).layers)
 
     def _unit(self, conv: nn.Conv, pool: nn.MaxPool | None = None) -> Chain:
         return chain(conv=conv, pool=pool, bn=nn.Norm(), act=nn.Activation(self.activation))
