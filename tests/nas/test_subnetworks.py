@@ -321,8 +321,21 @@ def taught_batches(monkeypatch, **dataset):
     return torch.cat(taught), len(passes)
 
 
-def test_a_teacher_scores_each_image_once_and_training_takes_those_scores(files, inline, monkeypatch):
+@pytest.fixture
+def eager_mixup(monkeypatch):
+    monkeypatch.setattr(Conditions, "needs_mixup", property(lambda conditions: conditions.may_blend))
+
+
+def test_a_winner_without_a_teacher_may_be_blended(files, inline, eager_mixup):
+    write_search(150, from_scratch=False)
+    run()
+    assert not list(TASK.glob("workers/search/*/teacher_scores.pth"))
+    assert "trainer.mixup" in trials()[0].hps
+
+
+def test_a_teacher_scores_each_image_once_and_training_takes_those_scores(files, inline, monkeypatch, eager_mixup):
     taught, passes = taught_batches(monkeypatch)
+    assert "trainer.mixup" not in trials()[0].hps
     (table,) = read_tensors(TASK / "workers/search/1/teacher_scores.pth")["tables"].values()
     assert passes == 0
     assert len({*map(tuple, taught.tolist())} & {*map(tuple, table.tolist())}) == len(taught) == 128
