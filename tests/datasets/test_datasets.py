@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 import vega
 from vega.config.diagnostics import Diagnostics, raising
 from vega.config.node import Node
-from vega.datasets import augmentations, transforms
+from vega.datasets import augmentations, transforms, worker_choice
 from vega.datasets.loaders import ArrayLoader, make_loader
 from vega.datasets.new_data import read_inputs
 from vega.datasets.plan import plan_data
@@ -229,6 +229,24 @@ def test_a_plain_dataset_is_split_for_the_user_and_loads_alike_in_loader_workers
     data, parallel = data_of("Numbers", batch_size=4), data_of("Numbers", batch_size=4, num_workers=2)
     assert (len(data.train), len(data.val), len(data.test), data.num_classes) == (36, 4, 10, 2)
     assert torch.equal(epoch(data.train)[0], epoch(parallel.train)[0])
+
+
+def test_loader_workers_that_start_within_an_epoch_change_no_batch_and_no_dropout(monkeypatch):
+    class Located(Numbers):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0], int(torch.utils.data.get_worker_info() is not None)
+
+    def read(workers):
+        loader = make_loader(data_of("Located", batch_size=4, num_workers=workers).train, training=True)
+        return [torch.cat(column) for column in zip(*((*batch, torch.rand(1)) for batch in loader), strict=True)]
+
+    dataset(Located)
+    monkeypatch.setattr(worker_choice, "_TIMED_SECONDS", 0)
+    monkeypatch.setattr(worker_choice, "_WORTHWHILE", 0)
+    (inputs, _, draws), (auto_inputs, in_worker, auto_draws) = read(0), read("auto")
+    assert in_worker.tolist() == [0] * 24 + [1] * 12
+    assert torch.equal(inputs, auto_inputs)
+    assert torch.equal(draws, auto_draws)
 
 
 def test_a_dataset_with_a_mode_brings_its_own_splits_unless_they_are_the_same():

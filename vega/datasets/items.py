@@ -32,12 +32,13 @@ def standalone_loader(dataset: Any) -> Any:
     if chain := TransformChain([transform for transform, _ in planned], args.get("move_targets", True)):
         dataset.transforms = chain.on_item
     items, size = TransformedItems(dataset, chain), args.get("batch_size", DEFAULT_BATCH_SIZE)
+    workers = args.get("num_workers", 0)
     return DataLoader(
         items,
         size,
         shuffle=is_training and args.get("shuffle", True),
         drop_last=is_training and args.get("drop_last", True) and len(dataset) > size,
-        num_workers=args.get("num_workers", 0),
+        num_workers=0 if str(workers).lower() == "auto" else workers,
         collate_fn=items.collate,
     )
 

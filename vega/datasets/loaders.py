@@ -34,6 +34,7 @@ from vega.datasets.tensors import (
 )
 from vega.datasets.threads import use_one_core
 from vega.datasets.transforms import BatchTransform
+from vega.datasets.worker_choice import WorkerChoice
 from vega.errors import SettingError
 from vega.registry.by_value import SentByValue
 from vega.seeding import derive_seed, seed_globals
@@ -231,7 +232,7 @@ class _ReadAheadLoader(Loader):
                     pieces.append((own, source.read(own - first), source.targets[own - first]))
             return [torch.cat(column) for column in zip(*pieces, strict=True)]
 
-        threads = self._split.plan.settings.num_workers or decoding_threads()
+        threads = self._split.plan.settings.stated_workers or decoding_threads()
         batches = (items[order[start : start + self.batch_size]] for start in range(0, len(order), self.batch_size))
         for rows, inputs, targets in _read_ahead(read, batches, threads):
             sent = send(inputs, self._transforming), send(targets, self._transforming)
@@ -257,7 +258,7 @@ class _ImageLoader(Loader):
             return rows, torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), targets
 
         batches = iter(order.split(self.batch_size) if len(order) else ())
-        threads = self._split.plan.settings.num_workers
+        threads = self._split.plan.settings.stated_workers
         if not (source.is_decoded and self._device.type == "cpu"):  # else they would only take the training's cores
             threads = threads or decoding_threads()
         for rows, images, targets in _read_ahead(read, batches, threads) if threads else map(read, batches):
@@ -320,21 +321,36 @@ def _read_block(block: Part) -> tuple[Tensor, Tensor]:
 class _ItemLoader(Loader):
     """Reads a user's dataset item by item, through torch's DataLoader."""
 
-    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[object]:
-        settings, items = self._split.plan.settings, _Items(self._split, self._chain, seed)
-        batches = order.split(self.batch_size) if len(order) else ()
-        workers = 0 if in_process else settings.num_workers
+    def __init__(self, split: Split, training: bool, seed: int, device: torch.device, share: tuple[int, int]) -> None:
+        super().__init__(split, training, seed, device, share)
+        self._choice = WorkerChoice(most=torch.get_num_threads())
+
+    def _collated(self, items: "_Items", batches: Sequence[Tensor], in_process: bool) -> Iterator[Any]:
+        settings = self._split.plan.settings
+        forks = settings.num_workers != 0 and not in_process
         pins = settings.pin_memory and self._device.type == "cuda"
-        if (workers or pins) and any(isinstance(part, Tensor) and not part.is_cpu for _, part in members(items[0])):
-            workers, pins = 0, False  # tensors on a GPU can be neither pinned nor read by a forked process
-        loader = DataLoader(
-            items,
-            batch_sampler=[batch.tolist() for batch in batches],
-            collate_fn=items.collate,
-            num_workers=workers,
-            pin_memory=pins,
-            generator=torch.Generator(),
-        )
+        if (forks or pins) and any(isinstance(part, Tensor) and not part.is_cpu for _, part in members(items[0])):
+            forks = pins = False  # tensors on a GPU can be neither pinned nor read by a forked process
+
+        def batches_from(first: int, workers: int) -> Iterator[Any]:
+            loader = DataLoader(
+                items,
+                batch_sampler=[batch.tolist() for batch in batches[first:]],
+                collate_fn=items.collate,
+                num_workers=workers,
+                pin_memory=pins,
+                generator=torch.Generator(),
+            )
+            return iter(loader)
+
+        if forks and settings.num_workers == "auto":
+            return self._choice.read(batches_from)
+        return batches_from(0, settings.stated_workers if forks else 0)
+
+    def _batches(self, order: Tensor, seed: int, in_process: bool = False) -> Iterator[object]:
+        items = _Items(self._split, self._chain, seed)
+        batches = order.split(self.batch_size) if len(order) else ()
+        loader = self._collated(items, batches, in_process)
         uniform = self._chain.draw(len(items), seed)
         is_as_given = isinstance(items.datasets[0], GivenItems) and not self._chain  # so even its bytes stay bytes
         takes_transforms = not (items.transform_themselves or is_as_given)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -34,7 +34,7 @@ class SplitSettings:
     batch_size: Count = DEFAULT_BATCH_SIZE
     shuffle: bool = True
     drop_last: bool = True
-    num_workers: Index = 0
+    num_workers: Index | Literal["auto"] = 0
     pin_memory: bool = True
     train_portion: Annotated[float, Field(gt=0, le=1)] = 1.0
     test_portion: Annotated[float, Field(ge=0, lt=1)] = 0.2  # held out if the dataset has no test split
@@ -47,6 +47,11 @@ class SplitSettings:
         no_effect="""distributed imgs_per_gpu buffer_size fp16 num_parallel_batches num_parallel_calls num_images
             padding n_class cutout_length data_path download"""
     )
+
+    @property
+    def stated_workers(self) -> int:
+        """The number of loader workers, or 0 if that is left open."""
+        return 0 if self.num_workers == "auto" else self.num_workers
 
 
 _SETTINGS = [setting.name for setting in fields(SplitSettings)]
