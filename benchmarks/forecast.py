@@ -2,7 +2,7 @@
 
 The order is run, estimate, run. An error is relative to the mean of the two runs, and the noise is their difference
 over that mean. Memory is the summed resident size of all processes, and disk the task folder's size, each at its
-peak when looked at twice a second. The page is written in a run's last moment, so it is added to the last look.
+peak when looked at twice a second. The folder is also looked at once the run has ended.
 
 Vega's method times one epoch of the first trial, e. A search then takes e x epochs x trials / workers, and a
 training e x epochs. It is given the first trial's real time for an epoch, and the algorithm's true longest length.
@@ -25,23 +25,25 @@ from forecast_pipelines import PIPELINES, write
 from vega.report.status import task_status
 
 
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def watched_run(folder, file, task, flags):
     begun = time.perf_counter()
     process = psutil.Popen(
         [sys.executable, "-m", "vega", file, "-t", task, *flags], cwd=folder, stdout=subprocess.DEVNULL
     )
-    memory = disk = last = 0
-    page = folder / "tasks" / task / "report.html"
+    memory = disk = 0
     while process.poll() is None:
         with suppress(psutil.Error, OSError):
             memory = max(memory, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
-            last = sum(p.stat().st_size for p in page.parent.rglob("*") if p.is_file() and page.name not in p.name)
-            disk = max(disk, last)
+            disk = max(disk, size_of(folder / "tasks" / task))
         with suppress(psutil.TimeoutExpired):
             process.wait(0.5)
     seconds, status = time.perf_counter() - begun, task_status(folder / "tasks" / task)
     assert status["status"] == "finished", status["message"]
-    disk = max(disk, last + page.stat().st_size)
+    disk = max(disk, size_of(folder / "tasks" / task))
     return {"seconds": seconds, "memory": memory, "disk": disk, "steps": status["steps"]}
 
 

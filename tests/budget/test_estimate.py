@@ -14,7 +14,7 @@ from vega.budget.cost_model import Observation, ProbeResult
 from vega.budget.simulation import CannotForecast
 from vega.config.diagnostics import raising
 from vega.execution.simulated import SimulatedClock
-from vega.html_report.page import page_bytes
+from vega.html_report.page import page_bytes, write_page
 from vega.pipeline.check import check_steps
 from vega.pipeline.estimate import estimate_pipeline
 from vega.pipeline.load import load_pipeline
@@ -231,6 +231,28 @@ def test_the_disk_forecast_counts_exports_and_results_on_test_items():
     assert trained.disk_bytes == pytest.approx(stored("workers/**/*", "output/train/*"), rel=0.1)
     added = stored("output/export/**/*", "export/*")
     assert exported.disk_bytes - trained.disk_bytes == pytest.approx(added, rel=0.1)
+
+
+@pytest.mark.usefixtures("inline")
+def test_a_small_task_is_fullest_at_its_end_and_the_forecast_gives_that_size(monkeypatch):
+    def size():
+        return sum(file.stat().st_size for file in Path("tasks/t").rglob("*") if file.is_file())
+
+    def write_and_measure(*args, **kwargs):
+        write_page(*args, **kwargs)
+        with_page.append(size())
+
+    code = """
+    @trainer
+    def fit(trial):
+        return {"loss": trial.hps["x"]}
+    """
+    write(code, hpo=search(80))
+    with_page = []
+    monkeypatch.setattr("vega.pipeline.run.write_page", write_and_measure)
+    found = estimate_here()
+    run()
+    assert [*with_page, found.disk_bytes] == pytest.approx([size()] * 2, rel=0.1)
 
 
 @pytest.mark.usefixtures("inline")

@@ -144,14 +144,10 @@ class StepEstimator:
     def __init__(self, most_workers: int, server: ForkServer | None) -> None:
         self._most_workers = most_workers  # that this machine holds
         self._driver_bytes = psutil.Process().memory_info().rss + (server.memory_bytes() if server else 0)
-        self._kept = self._log_pages = 0.0
+        self.left_on_disk = 0.0  # the bytes that the steps so far leave behind
+        self._log_pages = 30.0  # of SQLite's write-ahead log, which is there only while the steps run
         self._weights: Sequence[float] = ()  # the bytes of each model that the latest step hands on
         self.worst_memory = self.worst_disk = 0.0
-
-    @property
-    def left_on_disk(self) -> float:
-        """The bytes that the steps so far leave behind, with SQLite's write-ahead log."""
-        return self._kept + min(self._log_pages + 30, _MOST_LOG_PAGES) * _PAGE_BYTES
 
     def add(self, step: Forecaster, runs: Sequence[SimulatedRun], share: Share | None) -> StepEstimate:
         """Return the estimate of the next step, and add its memory and disk use to the pipeline's totals."""
@@ -166,9 +162,9 @@ class StepEstimator:
         if runs[0].trials:
             self._weights = sorted((run.weights_bytes for run in runs), key=sum)[len(runs) // 2]
         else:
-            self._kept += step.stored_bytes(runs[0].models, self._weights)
-        held = self.left_on_disk
-        self._kept += median("kept_disk")
+            self.left_on_disk += step.stored_bytes(runs[0].models, self._weights)
+        held = self.left_on_disk + min(self._log_pages, _MOST_LOG_PAGES) * _PAGE_BYTES
+        self.left_on_disk += median("kept_disk")
         memories = [self._driver_bytes + self._worker_bytes(step, run) for run in runs]
         self.worst_memory = max(self.worst_memory, *memories)
         self.worst_disk = max(self.worst_disk, *(held + run.peak_disk for run in runs))

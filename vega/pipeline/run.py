@@ -357,6 +357,7 @@ def _recording_the_outcome(reports: ReportServer, folder: TaskFolder, progress: 
         remove(folder.temp)
         write_reports_json(reports.store, folder)
         reports.store.update_task(status=status, message=message, sync=True)
+        reports.store.merge_log()  # or a small task would need almost twice its room, for the log and the page
         try:
             write_page(reports, has_driver=False)
         except Exception as error:  # it is only a view, and `vega report` writes it again

@@ -16,6 +16,7 @@ from vega.storage.files import is_local, replacing
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x56454741  # "VEGA"
 _BUSY_SECONDS = 30
+_MERGE_WAIT_MILLISECONDS = 200
 
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
@@ -89,6 +90,13 @@ class RecordStore:
             yield
         finally:
             self._listeners.remove(listener)
+
+    def merge_log(self) -> None:
+        """Empty the write-ahead log into the database, unless a reader or a full disk prevents that."""
+        self._connection.execute(f"PRAGMA busy_timeout = {_MERGE_WAIT_MILLISECONDS}")
+        with suppress(sqlite3.OperationalError):
+            self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._connection.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000}")
 
     def copy_to(self, path: Path) -> None:
         """Copy the database to `path` as a single SQLite file, without a write-ahead log."""
@@ -240,7 +248,7 @@ def open_for_writing(path: Path | None) -> sqlite3.Connection:
 def close_writer(connection: sqlite3.Connection) -> None:
     """Close the database, first merging its write-ahead log unless a reader or a full disk prevents that."""
     with closing(connection), suppress(sqlite3.OperationalError):
-        connection.execute("PRAGMA busy_timeout = 200")
+        connection.execute(f"PRAGMA busy_timeout = {_MERGE_WAIT_MILLISECONDS}")
         connection.execute("PRAGMA journal_mode = DELETE")
 
 
