@@ -217,6 +217,10 @@ def estimate_here():
     return estimate_pipeline("pipeline.yml", Options(begun=0), 10, machine=Machine(SimulatedClock(tick=5e-3)))
 
 
+def stored(*patterns):
+    return sum(file.stat().st_size for each in patterns for file in Path("tasks/t").glob(each) if file.is_file())
+
+
 @pytest.mark.usefixtures("inline")
 def test_the_disk_forecast_counts_exports_and_results_on_test_items():
     network = {"type": "ConvNet", "stages": 2, "widths": [64, 256]}
@@ -225,9 +229,6 @@ def test_the_disk_forecast_counts_exports_and_results_on_test_items():
     trained, exported = estimate_here().steps
     run()
 
-    def stored(*patterns):
-        return sum(file.stat().st_size for each in patterns for file in Path("tasks/t").glob(each) if file.is_file())
-
     assert trained.disk_bytes == pytest.approx(stored("workers/**/*", "output/train/*"), rel=0.1)
     added = stored("output/export/**/*", "export/*")
     assert exported.disk_bytes - trained.disk_bytes == pytest.approx(added, rel=0.1)
@@ -235,12 +236,9 @@ def test_the_disk_forecast_counts_exports_and_results_on_test_items():
 
 @pytest.mark.usefixtures("inline")
 def test_a_small_task_is_fullest_at_its_end_and_the_forecast_gives_that_size(monkeypatch):
-    def size():
-        return sum(file.stat().st_size for file in Path("tasks/t").rglob("*") if file.is_file())
-
     def write_and_measure(*args, **kwargs):
         write_page(*args, **kwargs)
-        with_page.append(size())
+        with_page.append(stored("**/*"))
 
     code = """
     @trainer
@@ -252,7 +250,7 @@ def test_a_small_task_is_fullest_at_its_end_and_the_forecast_gives_that_size(mon
     monkeypatch.setattr("vega.pipeline.run.write_page", write_and_measure)
     found = estimate_here()
     run()
-    assert [*with_page, found.disk_bytes] == pytest.approx([size()] * 2, rel=0.1)
+    assert [*with_page, found.disk_bytes] == pytest.approx([stored("**/*")] * 2, rel=0.1)
 
 
 @pytest.mark.usefixtures("inline")

@@ -15,7 +15,8 @@ import vega
 from vega.config.diagnostics import raising
 from vega.config.node import Node
 from vega.datasets import loaders
-from vega.datasets.loaders import make_loader, to_device
+from vega.datasets.loaders import make_loader
+from vega.datasets.tensors import to_device
 from vega.registry.builtins import POLICY_OPERATIONS
 from vega.trainer.replay import read_policy
 

@@ -15,7 +15,8 @@ from vega.config.diagnostics import Diagnostics
 from vega.config.limits import Limits
 from vega.config.node import Node
 from vega.config.quota import read_quota
-from vega.datasets.loaders import make_loader, to_device
+from vega.datasets.loaders import make_loader
+from vega.datasets.tensors import to_device
 from vega.errors import InputError, TrialFailed, describe_with_place
 from vega.execution.journal import DISCOVERED_KEY, FINDINGS_KEY, DiscoveredCandidate, candidate_weights_name
 from vega.inference.export_folder import FORM_KEY

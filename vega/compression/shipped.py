@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from vega.compression.pruner import Pruner, Selection, distortion, outputs_of
-from vega.datasets.loaders import make_loader, to_device
+from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Data, Split
+from vega.datasets.tensors import to_device
 from vega.inference.onnx_outputs import drift
 from vega.inference.traced_files import CALIBRATION_ITEMS, TracedFiles, card_bytes, trace
 from vega.models.base import Inputs

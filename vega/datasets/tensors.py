@@ -123,3 +123,16 @@ def digest_of(value: object) -> str:
 
     feed(value)
     return digest.hexdigest()[:16]
+
+
+def to_device(value: object, device: torch.device) -> Any:
+    """Move every tensor of a batch to a device, converting float64 to float32."""
+
+    def moved(member: object) -> object:
+        if not isinstance(member, Tensor):
+            return member
+        kind = torch.float32 if member.dtype == torch.float64 else None
+        # Only a copy to a GPU may be asynchronous: the host would read its own copy before it has arrived.
+        return member.to(device, kind, non_blocking=device.type == "cuda")
+
+    return map_members(value, moved)

@@ -13,7 +13,8 @@ import torch
 from vega.config.diagnostics import Diagnostics, raising
 from vega.config.node import Node, typed
 from vega.datasets.dense.source import DenseSource
-from vega.datasets.loaders import Loader, make_loader
+from vega.datasets.loader import Loader
+from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Part, Split
 from vega.datasets.tables.table import EncodedTable
 from vega.errors import InputError

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vega.config.limits import Limits
-from vega.datasets.loaders import Loader
+from vega.datasets.loader import Loader
 from vega.inference.export_validation import ExportValidator
 from vega.inference.onnx_outputs import drift
 from vega.inference.traced_files import CALIBRATION_ITEMS, HARMFUL_DRIFT, TracedFiles, trace

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vega.config.limits import Limits
-from vega.datasets.loaders import to_device
+from vega.datasets.tensors import to_device
 from vega.errors import InputError, describe_with_place
 from vega.networks.assembly import call, evaluating, main_tensor
 from vega.pipeline.objects import Objects

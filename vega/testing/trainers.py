@@ -10,7 +10,7 @@ from vega.api import load_model
 from vega.compat.models import get_dataset
 from vega.config.general import GeneralSettings
 from vega.config.node import Node
-from vega.datasets.loaders import to_device
+from vega.datasets.tensors import to_device
 from vega.execution.worker import JobRunner
 from vega.networks.assembly import call
 from vega.report.models import Model

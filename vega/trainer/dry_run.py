@@ -14,7 +14,8 @@ import torch
 from vega.config.binding import signature_of
 from vega.config.diagnostics import Diagnostics, blame, config_error
 from vega.config.node import Node
-from vega.datasets.loaders import epoch_items, make_loader
+from vega.datasets.loader import epoch_items
+from vega.datasets.loaders import make_loader
 from vega.datasets.sources import hold_the_same
 from vega.datasets.splits import Data, Split
 from vega.errors import InputError

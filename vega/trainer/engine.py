@@ -15,7 +15,8 @@ import torch
 
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
-from vega.datasets.loaders import Loader, make_loader
+from vega.datasets.loader import Loader
+from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Data, Split
 from vega.networks.layers import DataShape
 from vega.networks.spec import NetworkSpec

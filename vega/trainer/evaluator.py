@@ -15,7 +15,7 @@ from vega.config.binding import Count, bind, build, find_component
 from vega.config.diagnostics import Diagnostics
 from vega.config.dialect import Treatment, vega_keys
 from vega.config.node import Node, typed
-from vega.datasets.loaders import to_device
+from vega.datasets.tensors import to_device
 from vega.errors import InputError, TrialFailed, describe
 from vega.networks.assembly import call, evaluating
 from vega.networks.layers import DataShape

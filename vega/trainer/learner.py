@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from vega.datasets.loaders import Loader, make_loader
+from vega.datasets.loader import Loader
+from vega.datasets.loaders import make_loader
 from vega.datasets.splits import Split
 from vega.errors import TrialFailed
 from vega.networks.weights import snapshot_weights, write_tensors

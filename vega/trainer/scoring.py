@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vega.datasets.loaders import to_device
-from vega.datasets.tensors import is_mps
+from vega.datasets.tensors import is_mps, to_device
 from vega.networks.assembly import main_tensor
 from vega.report.records import Metrics
 from vega.trainer import sharding

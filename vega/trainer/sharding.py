@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from vega.datasets.loaders import Loader
+from vega.datasets.loader import Loader
 from vega.seeding import PrivateRandomness, derive_seed
 from vega.trainer.distribution import Collectives
 

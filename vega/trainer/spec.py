@@ -13,7 +13,7 @@ from torch import nn
 
 from vega.config.diagnostics import Diagnostics, blame
 from vega.config.node import Node
-from vega.datasets.loaders import Loader
+from vega.datasets.loader import Loader
 from vega.datasets.plan import DataPlan
 from vega.datasets.pretrained import ExpectedImages, with_expected_images
 from vega.datasets.splits import Data, SourceCache, Split

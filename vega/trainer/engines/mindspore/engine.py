@@ -13,7 +13,7 @@ import mindspore as ms
 import numpy as np
 import torch
 
-from vega.datasets.loaders import Loader
+from vega.datasets.loader import Loader
 from vega.errors import TrialFailed
 from vega.networks.mindspore.builder import Drop, build_cell, require_cell
 from vega.networks.mindspore.exchange import CellWeights, as_array, to_mindspore, to_torch

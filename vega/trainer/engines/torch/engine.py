@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vega.datasets.loaders import Loader, to_device
-from vega.datasets.tensors import doubles, is_mps, map_members, send
+from vega.datasets.loader import Loader
+from vega.datasets.tensors import doubles, is_mps, map_members, send, to_device
 from vega.errors import TrialFailed
 from vega.networks.assembly import build_module
 from vega.networks.onednn import work_around_onednn

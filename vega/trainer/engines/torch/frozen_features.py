@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from vega.datasets.loaders import Loader
+from vega.datasets.loader import Loader
 from vega.datasets.tensors import send
 from vega.networks.torch_builder import DropPath
 from vega.networks.weights import is_frozen_norm

@@ -7,7 +7,7 @@ import torch
 
 from vega.config.diagnostics import Diagnostics
 from vega.config.node import Node
-from vega.datasets.loaders import to_device
+from vega.datasets.tensors import to_device
 from vega.networks.assembly import call, evaluating
 from vega.networks.layers import DataShape
 from vega.networks.mindspore.limits import users_cells
